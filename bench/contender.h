@@ -1,0 +1,43 @@
+/* The things that halay-bench times beside each other. */
+#ifndef HALAY_BENCH_CONTENDER_H
+#define HALAY_BENCH_CONTENDER_H
+
+#include "bench/workload.h"
+
+typedef struct trial {
+  halay_context *context;
+  workload model;
+  const char *optimizer, *strategy;
+  bool adopts;
+  double max_grad_norm; /* 0: no clipping */
+} trial;
+
+typedef struct contender contender;
+
+struct contender {
+  const char *key, *label;
+  /* Writes fresh gradients, as a backward pass would. Not timed. */
+  void (*prepare)(contender *self);
+  void (*run)(contender *self);
+  void (*destroy)(contender *self);
+  halay_optimizer *optimizer; /* if it has one */
+};
+
+/* All are collective. */
+contender *halay_contender(const trial *what);
+contender *plain_contender(const trial *what);
+contender *memcpy_contender(const trial *what);
+/* NULL unless there are 2 ranks, on one host with enough shared memory, and no clipping. */
+contender *flat_loop_contender(const trial *what);
+
+/* What every contender trains with. */
+#define BENCH_LR 1e-3F
+#define BENCH_WEIGHT_DECAY 0.01F
+
+/* Ordinary-sized numbers, repeating in a way that `salt` shifts. */
+static inline void fill(float *values, size_t length, unsigned salt) {
+  for (size_t i = 0; i < length; i++)
+    values[i] = (float)(((unsigned)i + salt) % 256) * 1e-3F - 0.1275F;
+}
+
+#endif

@@ -1,0 +1,111 @@
+/* Halay's own step, and the plain way: MPI_Allreduce, then Halay's update on every rank. */
+#include "bench/contender.h"
+
+#include "cli/outcome.h"
+
+#include <mpi.h>
+#include <stdlib.h>
+
+enum { MAX_MPI_COUNT = 1 << 30 };
+
+typedef struct stepper {
+  contender base;
+  float *weights, *grads; /* one flat buffer each, if the optimizer adopts them */
+  size_t parameters;
+  halay_context *lone_context;
+  unsigned salt;
+} stepper;
+
+static bool add_tensors(stepper *self, const workload *model) {
+  halay_optimizer *optimizer = self->base.optimizer;
+  for (size_t i = 0, at = 0; i < model->count; at += model->tensors[i++].length) {
+    const workload_tensor *tensor = &model->tensors[i];
+    halay_status status =
+        self->weights
+            ? halay_optimizer_adopt(optimizer, tensor->name, HALAY_F32, tensor->shape, tensor->ndim,
+                                    self->weights + at, self->grads + at, NULL)
+            : halay_optimizer_add(optimizer, tensor->name, HALAY_F32, tensor->shape, tensor->ndim,
+                                  NULL);
+    if (status != HALAY_OK)
+      return refuse("%s, line %zu: %s", model->path, tensor->line, halay_last_error());
+  }
+  return true;
+}
+
+static void fill_tensors(const stepper *self, void *(*memory_of)(const halay_param *),
+                         unsigned salt) {
+  for (size_t i = 0; i < halay_optimizer_param_count(self->base.optimizer); i++) {
+    const halay_param *param = halay_optimizer_param(self->base.optimizer, i);
+    fill(memory_of(param), (size_t)halay_param_length(param), salt);
+  }
+}
+
+static void write_gradients(contender *base) {
+  stepper *self = (stepper *)base;
+  fill_tensors(self, halay_param_grad, self->salt += 37);
+}
+
+static void step(contender *self) { check(halay_step(self->optimizer, NULL)); }
+
+static void allreduce_and_step(contender *base) {
+  stepper *self = (stepper *)base;
+  int ranks = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  for (size_t at = 0; at < self->parameters; at += MAX_MPI_COUNT) {
+    size_t count = self->parameters - at < MAX_MPI_COUNT ? self->parameters - at : MAX_MPI_COUNT;
+    MPI_Allreduce(MPI_IN_PLACE, self->grads + at, (int)count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+  }
+  check(halay_set_sample_weight(base->optimizer, ranks));
+  step(base);
+}
+
+static void destroy(contender *base) {
+  stepper *self = (stepper *)base;
+  check(halay_optimizer_destroy(base->optimizer));
+  check(halay_shutdown(self->lone_context));
+  free(self->weights);
+  free(self->grads);
+  free(self);
+}
+
+static stepper *make_stepper(const trial *what, halay_context *context, bool adopts) {
+  stepper *self = allocate(1, sizeof *self);
+  *self = (stepper){.base = {.prepare = write_gradients, .destroy = destroy},
+                    .parameters = what->model.parameters,
+                    .salt = (unsigned)halay_rank(what->context)};
+  if (adopts) {
+    self->weights = allocate(self->parameters, sizeof(float));
+    self->grads = allocate(self->parameters, sizeof(float));
+  }
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = what->strategy};
+  check(halay_optimizer_create(context, what->optimizer, &options, &self->base.optimizer));
+  check(halay_optimizer_set(self->base.optimizer, "lr", BENCH_LR));
+  check(halay_optimizer_set(self->base.optimizer, "weight_decay", BENCH_WEIGHT_DECAY));
+  check(halay_optimizer_set(self->base.optimizer, "max_grad_norm", what->max_grad_norm));
+  check_all(what->context, add_tensors(self, &what->model));
+  check_all(what->context, halay_optimizer_commit(self->base.optimizer) == HALAY_OK);
+  fill_tensors(self, halay_param_data, 0);
+  return self;
+}
+
+contender *halay_contender(const trial *what) {
+  contender *made = &make_stepper(what, what->context, what->adopts)->base;
+  made->key = "step";
+  made->label = "Halay's step";
+  made->run = step;
+  return made;
+}
+
+contender *plain_contender(const trial *what) {
+  MPI_Comm alone = MPI_COMM_SELF;
+  halay_options options = {HALAY_OPTIONS_DEFAULTS, .mpi_comm = &alone,
+                           .threads = halay_thread_count(what->context)};
+  halay_context *context = NULL;
+  check(halay_init(&options, &context));
+  stepper *self = make_stepper(what, context, true);
+  self->lone_context = context;
+  self->base.key = "plain";
+  self->base.label = "MPI_Allreduce, then update";
+  self->base.run = allreduce_and_step;
+  return &self->base;
+}

@@ -1,0 +1,126 @@
+/* halay-bench: times a whole step beside its baselines, in one run. */
+#include "bench/contender.h"
+#include "cli/flags.h"
+#include "cli/outcome.h"
+#include "cli/stopwatch.h"
+
+#include <inttypes.h>
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_CONTENDERS = 4, STEPS_PER_TURN = 5, WARM_UP_STEPS = 2, MAX_STEPS = 1000000 };
+
+typedef struct race {
+  trial what;
+  int64_t steps;
+  bool alone;
+  contender *contenders[MAX_CONTENDERS]; /* Halay's first */
+  double median_ms[MAX_CONTENDERS];
+  int count;
+} race;
+
+static bool parse(int argc, char **argv, race *self, const char **path) {
+  trial *what = &self->what;
+  const flag flags[] = {
+      {"workload", "FILE.tsv", "tensor names and shapes; see bench/workloads/", .text = path},
+      {"optimizer", "adamw|lamb|sgd", "(adamw)", .text = &what->optimizer},
+      {"strategy", "sharded|replicated", "(sharded)", .text = &what->strategy},
+      {"steps", "K", "how many to time (20)", .integer = &self->steps, .min = 1},
+      {"max-grad-norm", "X", "clip by global norm (off)", .number = &what->max_grad_norm},
+      {"adopt", NULL, "keep the tensors in the program's own memory", .is_set = &what->adopts},
+      {"no-baselines", NULL, "time Halay alone, in a third of the memory", .is_set = &self->alone},
+  };
+  const command spec = {"Usage: [mpirun -np N] halay-bench step --workload FILE.tsv [FLAG]...\n"
+                        "Times whole steps: average, update, and new weights on every rank.",
+                        flags, sizeof flags / sizeof flags[0]};
+  bool has_command = argc > 1 && argv[1][0] != '-';
+  if (!flags_parse(&spec, argc - has_command, argv + has_command)) return false;
+  if (!has_command || strcmp(argv[1], "step") != 0)
+    return refuse("the first argument must be the benchmark, and the only one is: step");
+  if (self->steps > MAX_STEPS) return refuse("--steps may be at most %d", MAX_STEPS);
+  return *path || refuse("--workload is needed; there are some in bench/workloads/");
+}
+
+/* A step lasts from the moment all ranks have gradients until the last one is done. */
+static double time_one_step(contender *runner) {
+  runner->prepare(runner);
+  MPI_Barrier(MPI_COMM_WORLD);
+  stopwatch watch = stopwatch_start();
+  runner->run(runner);
+  double ms = 1e3 * stopwatch_lap(&watch);
+  MPI_Allreduce(MPI_IN_PLACE, &ms, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return ms;
+}
+
+static int compare_times(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* The contenders take turns, so a machine whose speed drifts is equally unfair to all. Each turn
+ * begins with untimed steps, which bring that contender's data back into the cache. */
+static void run_race(race *self) {
+  size_t steps = (size_t)self->steps;
+  double *times = allocate((size_t)self->count * steps, sizeof *times);
+  for (size_t first = 0; first < steps; first += STEPS_PER_TURN)
+    for (int i = 0; i < self->count; i++) {
+      for (int warm = 0; warm < WARM_UP_STEPS; warm++) time_one_step(self->contenders[i]);
+      for (size_t step = first; step < steps && step < first + STEPS_PER_TURN; step++)
+        times[(size_t)i * steps + step] = time_one_step(self->contenders[i]);
+    }
+  for (int i = 0; i < self->count; i++) {
+    double *own = times + (size_t)i * steps;
+    qsort(own, steps, sizeof *own, compare_times);
+    self->median_ms[i] = (own[(steps - 1) / 2] + own[steps / 2]) / 2;
+  }
+  free(times);
+}
+
+static void print_results(const race *self) {
+  const trial *what = &self->what;
+  halay_memory_report memory = {HALAY_MEMORY_REPORT_DEFAULTS};
+  check(halay_optimizer_memory(self->contenders[0]->optimizer, &memory));
+  printf("%s: %zu tensors, %zu parameters\n", what->model.path, what->model.count,
+         what->model.parameters);
+  printf("%s, %s; %d rank(s) on %d host(s); transport %s, kernels %s, %d thread(s) a rank\n",
+         what->optimizer, what->strategy, halay_size(what->context),
+         halay_host_count(what->context), halay_transport_name(what->context),
+         halay_kernels_name(what->context), halay_thread_count(what->context));
+  printf("rank 0 holds %.2f bytes of state a parameter and %.1f MiB of staging\n",
+         (double)memory.state_bytes / (double)what->model.parameters,
+         (double)memory.staging_bytes / (1 << 20));
+  printf("median of %" PRId64 " steps:\n", self->steps);
+  for (int i = 0; i < self->count; i++)
+    printf("  %-28s %10.3f ms  %6.2fx\n", self->contenders[i]->label, self->median_ms[i],
+           self->median_ms[i] / self->median_ms[0]);
+  for (int i = 0; i < self->count; i++)
+    printf("%s_ms=%.4f%c", self->contenders[i]->key, self->median_ms[i],
+           i + 1 < self->count ? ' ' : '\n');
+}
+
+static void enter(race *self, contender *runner) {
+  if (runner) self->contenders[self->count++] = runner;
+}
+
+int main(int argc, char **argv) {
+  race self = {.what = {.optimizer = "adamw", .strategy = "sharded"}, .steps = 20};
+  const char *path = NULL;
+  bool is_understood = parse(argc, argv, &self, &path);
+  check(halay_init(NULL, &self.what.context));
+  check_all(self.what.context, is_understood && workload_read(path, &self.what.model));
+
+  enter(&self, halay_contender(&self.what));
+  if (!self.alone) {
+    enter(&self, memcpy_contender(&self.what));
+    enter(&self, plain_contender(&self.what));
+    enter(&self, flat_loop_contender(&self.what));
+  }
+  run_race(&self);
+  if (halay_rank(self.what.context) == 0) print_results(&self);
+
+  for (int i = 0; i < self.count; i++) self.contenders[i]->destroy(self.contenders[i]);
+  workload_free(&self.what.model);
+  check(halay_shutdown(self.what.context));
+  return EXIT_SUCCESS;
+}

@@ -1,0 +1,24 @@
+/* A model's tensor shapes, from a text file with one "name<TAB>768x3072" to a line. */
+#ifndef HALAY_BENCH_WORKLOAD_H
+#define HALAY_BENCH_WORKLOAD_H
+
+#include <halay/halay.h>
+
+typedef struct workload_tensor {
+  char *name;
+  int64_t shape[HALAY_MAX_DIMS];
+  int ndim;
+  size_t length, line;
+} workload_tensor;
+
+typedef struct workload {
+  const char *path;
+  workload_tensor *tensors;
+  size_t count, parameters;
+} workload;
+
+/* Returns false with the reason, which names the file and line, in halay_last_error(). */
+bool workload_read(const char *path, workload *result);
+void workload_free(workload *self);
+
+#endif

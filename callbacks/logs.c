@@ -1,0 +1,131 @@
+#include <halay/logs.h>
+
+#include "collectives/agreement.h"
+#include "runtime/context.h"
+
+#include <halay/param.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct entry {
+  double value;
+  char name[];
+} entry;
+
+struct halay_logs {
+  list entries; /* sorted by name, so the order of setting may differ between ranks */
+};
+
+static entry *entry_at(const halay_logs *logs, size_t index) { return logs->entries.items[index]; }
+
+/* Gives the entry's index, or the one it would get. */
+static entry *find(const halay_logs *logs, const char *name, size_t *index) {
+  for (*index = 0; *index < logs->entries.count; ++*index) {
+    int order = strcmp(entry_at(logs, *index)->name, name);
+    if (order >= 0) return order == 0 ? entry_at(logs, *index) : NULL;
+  }
+  return NULL;
+}
+
+halay_status halay_logs_create(halay_logs **logs) {
+  REQUIRE(logs);
+  *logs = calloc(1, sizeof **logs);
+  return *logs ? HALAY_OK : OUT_OF_MEMORY("logs");
+}
+
+void halay_logs_clear(halay_logs *logs) {
+  if (logs) list_clear(&logs->entries, free);
+}
+
+void halay_logs_destroy(halay_logs *logs) {
+  halay_logs_clear(logs);
+  free(logs);
+}
+
+halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
+  REQUIRE(logs);
+  REQUIRE(name);
+  size_t bytes = strlen(name);
+  if (bytes == 0 || bytes > HALAY_MAX_NAME_BYTES)
+    return FAIL(HALAY_ERROR_ARGUMENT, "a metric's name has %zu bytes, but must have 1 to %d", bytes,
+                HALAY_MAX_NAME_BYTES);
+  size_t index = 0;
+  entry *found = find(logs, name, &index);
+  if (found) {
+    found->value = value;
+    return HALAY_OK;
+  }
+  entry *made = malloc(sizeof *made + bytes + 1);
+  if (!made) return OUT_OF_MEMORY("logs");
+  made->value = value;
+  memcpy(made->name, name, bytes + 1);
+  halay_status status = list_insert(&logs->entries, index, made);
+  if (status != HALAY_OK) free(made);
+  return status;
+}
+
+halay_status halay_logs_get(const halay_logs *logs, const char *name, double *value) {
+  REQUIRE(logs);
+  REQUIRE(name);
+  REQUIRE(value);
+  size_t index = 0;
+  const entry *found = find(logs, name, &index);
+  if (!found) return FAIL(HALAY_ERROR_ARGUMENT, "the logs have no metric '%s'", name);
+  *value = found->value;
+  return HALAY_OK;
+}
+
+size_t halay_logs_count(const halay_logs *logs) {
+  REQUIRE_OR(logs, 0);
+  return logs->entries.count;
+}
+
+const char *halay_logs_name(const halay_logs *logs, size_t index) {
+  REQUIRE_OR(logs, NULL);
+  if (index < logs->entries.count) return entry_at(logs, index)->name;
+  halay_fail(HALAY_ERROR_ARGUMENT, "there is no metric %zu; the logs have %zu", index,
+             logs->entries.count);
+  return NULL;
+}
+
+static void describe_names(const void *argument, facts *out) {
+  const halay_logs *logs = argument;
+  for (size_t i = 0; i < logs->entries.count; i++)
+    facts_add(out, "metric '%s'", entry_at(logs, i)->name);
+}
+
+/* Every rank adds all the values in rank order, so all get the same bits. */
+static halay_status average(halay_context *context, halay_logs *logs, double *table) {
+  size_t count = logs->entries.count;
+  size_t ranks = (size_t)context->layout->size;
+  for (size_t i = 0; i < count; i++)
+    table[(size_t)context->layout->rank * count + i] = entry_at(logs, i)->value;
+  TRY(set_allgather(context->set, table, count * sizeof *table));
+  for (size_t i = 0; i < count; i++) {
+    double sum = 0;
+    for (size_t rank = 0; rank < ranks; rank++) sum += table[rank * count + i];
+    entry_at(logs, i)->value = sum / (double)ranks;
+  }
+  return HALAY_OK;
+}
+
+static halay_status make_table(const halay_context *context, const halay_logs *logs,
+                               double **table) {
+  REQUIRE_IN("halay_logs_average", logs);
+  *table = calloc(logs->entries.count * (size_t)context->layout->size + 1, sizeof **table);
+  return *table ? HALAY_OK : OUT_OF_MEMORY("averaging metrics");
+}
+
+halay_status halay_logs_average(halay_context *context, halay_logs *logs) {
+  REQUIRE(context);
+  double *table = NULL;
+  halay_status status = make_table(context, logs, &table);
+  status = agree(context->set, &(proposal){.call = __func__,
+                                           .status = status,
+                                           .describe = describe_names,
+                                           .argument = logs,
+                                           .advice = "all ranks must log the same names"});
+  if (status == HALAY_OK && table) status = average(context, logs, table);
+  set_free(context->set, table);
+  return status;
+}

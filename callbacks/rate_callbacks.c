@@ -1,0 +1,191 @@
+/* The learning-rate schedule and warm-up: one callback, with different multipliers. */
+#include "callbacks/callbacks.h"
+
+#include "core/sized_struct.h"
+#include "runtime/context.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+enum { DEFAULT_WARMUP_EPOCHS = 5 };
+static const double max_warmup_epochs = 1e15;
+
+typedef struct schedule {
+  rate_control *control;
+  halay_lr_schedule_options options;
+  double warmup_epochs, start_divisor; /* both 0 unless this is a warm-up */
+  bool verbose;
+} schedule;
+
+typedef struct position {
+  int64_t epoch, batch;
+} position;
+
+static int64_t steps_per_epoch(const schedule *self, const halay_event *event) {
+  return self->options.steps_per_epoch ? self->options.steps_per_epoch : event->steps_per_epoch;
+}
+
+static double multiplier(const schedule *self, const halay_event *event, position at) {
+  const halay_lr_schedule_options *options = &self->options;
+  double steps = (double)steps_per_epoch(self, event);
+  double epoch = (double)at.epoch;
+  if (self->warmup_epochs > 0) {
+    double progress = (epoch + ((double)at.batch + 1) / steps) / self->warmup_epochs;
+    return progress >= 1 ? 1 : (1 + (self->start_divisor - 1) * progress) / self->start_divisor;
+  }
+  if (options->every_batch) epoch += (double)at.batch / steps;
+  if (options->multiplier) return options->multiplier(options->user, epoch);
+  if (options->decay > 0) return pow(options->decay, epoch - (double)options->start_epoch);
+  return options->constant;
+}
+
+/* A group's base is the rate it has when a rate callback first sees it. */
+static halay_status note_bases(rate_control *control, const halay_optimizer *optimizer) {
+  size_t groups = halay_optimizer_group_count(optimizer);
+  if (groups == control->base_count) return HALAY_OK;
+  double *bases = realloc(control->bases, groups * sizeof *bases);
+  if (!bases) return OUT_OF_MEMORY("base rates");
+  control->bases = bases;
+  for (; control->base_count < groups; control->base_count++)
+    TRY(halay_group_get(halay_optimizer_group(optimizer, control->base_count), "lr",
+                        &bases[control->base_count]));
+  return HALAY_OK;
+}
+
+static halay_status set_rates(const schedule *self, const halay_event *event, position at,
+                              bool corrected) {
+  const double *bases = self->control->bases;
+  double factor = multiplier(self, event, at);
+  if (!(factor >= 0 && isfinite(factor)))
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "the LR schedule's multiplier is %g in epoch %" PRId64 ", batch %" PRId64
+                ", but must be finite and not negative",
+                factor, at.epoch, at.batch);
+  for (size_t i = 0; i < self->control->base_count; i++) {
+    double base = bases[i];
+    if (self->options.initial_lr > 0)
+      base = self->options.initial_lr * (bases[0] > 0 ? bases[i] / bases[0] : 1);
+    halay_group *group = halay_optimizer_group(event->optimizer, i);
+    TRY(corrected ? halay_group_set_lr_corrected(group, base * factor)
+                  : halay_group_set(group, "lr", base * factor));
+  }
+  return HALAY_OK;
+}
+
+static bool covers(const schedule *self, int64_t epoch) {
+  return epoch >= self->options.start_epoch && epoch < self->options.end_epoch;
+}
+
+/* Where the schedule would last have acted before this batch. False if it never would have. */
+static bool previous_action(const schedule *self, const halay_event *event, position *at) {
+  at->epoch = event->batch > 0 ? event->epoch : event->epoch - 1;
+  if (at->epoch >= self->options.end_epoch) at->epoch = self->options.end_epoch - 1;
+  int64_t batches = event->steps_per_epoch ? event->steps_per_epoch : steps_per_epoch(self, event);
+  at->batch = at->epoch == event->epoch ? event->batch - 1 : batches - 1;
+  if (!self->options.every_batch) at->batch = 0;
+  return covers(self, at->epoch);
+}
+
+/* A run that starts past its first batch takes up the rate that an unbroken run would hold. */
+static halay_status catch_up(const rate_control *control, const halay_event *event) {
+  const schedule *latest = NULL;
+  position latest_at = {0, 0};
+  for (size_t i = 0; i < control->schedules.count; i++) {
+    position at;
+    if (!previous_action(control->schedules.items[i], event, &at)) continue;
+    if (at.epoch < latest_at.epoch || (at.epoch == latest_at.epoch && at.batch < latest_at.batch))
+      continue;
+    latest = control->schedules.items[i];
+    latest_at = at;
+  }
+  return latest ? set_rates(latest, event, latest_at, false) : HALAY_OK;
+}
+
+static halay_status begin_batch(const schedule *self, const halay_event *event) {
+  TRY(note_bases(self->control, event->optimizer));
+  if (!self->control->has_seen_a_batch) TRY(catch_up(self->control, event));
+  self->control->has_seen_a_batch = true;
+  if (!covers(self, event->epoch) || (event->batch > 0 && !self->options.every_batch))
+    return HALAY_OK;
+  return set_rates(self, event, (position){event->epoch, event->batch},
+                   !self->options.no_momentum_correction);
+}
+
+static halay_status end_epoch(const schedule *self, const halay_event *event) {
+  double lr = 0;
+  TRY(halay_optimizer_get(event->optimizer, "lr", &lr));
+  if (self->verbose && event->epoch == self->options.end_epoch - 1 &&
+      halay_rank(event->context) == 0)
+    log_write(&event->context->settings.log, HALAY_LOG_INFO,
+              "the warm-up ended after %" PRId64 " epoch(s), at learning rate %g", event->epoch + 1,
+              lr);
+  return halay_logs_set(event->logs, "lr", lr);
+}
+
+static halay_status on_event(void *user, const halay_event *event) {
+  const schedule *self = user;
+  if (event->hook == HALAY_BATCH_BEGIN) return begin_batch(self, event);
+  if (event->hook == HALAY_EPOCH_END) return end_epoch(self, event);
+  if (event->hook != HALAY_TRAIN_BEGIN) return HALAY_OK;
+  if (self->options.every_batch && steps_per_epoch(self, event) == 0)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "the LR %s needs the length of an epoch: give it steps_per_epoch, or give "
+                "halay_on_train_begin steps_per_epoch, or samples and batch_size",
+                self->warmup_epochs > 0 ? "warm-up" : "schedule");
+  return HALAY_OK;
+}
+
+static halay_status check_range(const char *field, double value, double lowest, double highest) {
+  if (value >= lowest && value <= highest) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ARGUMENT, "%s is %g, but must be finite and at least %g", field, value,
+              lowest);
+}
+
+static halay_status add_schedule(halay_callbacks *callbacks, schedule made) {
+  TRY(check_range("initial_lr", made.options.initial_lr, 0, FLT_MAX));
+  TRY(check_range("steps_per_epoch", (double)made.options.steps_per_epoch, 0, DBL_MAX));
+  made.control = &callbacks->rates;
+  TRY(list_reserve(&made.control->schedules));
+  void *copy = NULL;
+  TRY(callbacks_add_stock(callbacks, on_event, &made, sizeof made, &copy));
+  return list_append(&made.control->schedules, copy);
+}
+
+halay_status halay_callbacks_add_lr_schedule(halay_callbacks *callbacks,
+                                             const halay_lr_schedule_options *options) {
+  REQUIRE(callbacks);
+  halay_lr_schedule_options given;
+  TRY(sized_struct_read("halay_lr_schedule_options", options, &given, sizeof given));
+  TRY(check_range("constant", given.constant, 0, DBL_MAX));
+  TRY(check_range("decay", given.decay, 0, DBL_MAX));
+  TRY(check_range("start_epoch", (double)given.start_epoch, 0, DBL_MAX));
+  if ((given.multiplier != NULL) + (given.constant > 0) + (given.decay > 0) != 1)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "an LR schedule needs exactly one of multiplier, constant and decay");
+  if (given.end_epoch == 0) given.end_epoch = INT64_MAX;
+  TRY(check_range("end_epoch", (double)given.end_epoch, (double)given.start_epoch, DBL_MAX));
+  if (given.constant > 0) given.every_batch = false;
+  return add_schedule(callbacks, (schedule){.options = given});
+}
+
+halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks,
+                                           const halay_lr_warmup_options *options) {
+  REQUIRE(callbacks);
+  halay_lr_warmup_options given;
+  TRY(sized_struct_read("halay_lr_warmup_options", options, &given, sizeof given));
+  if (given.epochs == 0) given.epochs = DEFAULT_WARMUP_EPOCHS;
+  if (given.start_divisor == 0) given.start_divisor = halay_size(callbacks->where.context);
+  TRY(check_range("epochs", given.epochs, 0, max_warmup_epochs));
+  TRY(check_range("start_divisor", given.start_divisor, 1, DBL_MAX));
+  return add_schedule(callbacks,
+                      (schedule){.options = {.initial_lr = given.initial_lr,
+                                             .end_epoch = (int64_t)ceil(given.epochs),
+                                             .every_batch = true,
+                                             .no_momentum_correction = given.no_momentum_correction,
+                                             .steps_per_epoch = given.steps_per_epoch},
+                                 .warmup_epochs = given.epochs,
+                                 .start_divisor = given.start_divisor,
+                                 .verbose = given.verbose});
+}

@@ -1,0 +1,31 @@
+/* Command-line flags, described once for both parsing and --help. */
+#ifndef HALAY_CLI_FLAGS_H
+#define HALAY_CLI_FLAGS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Exactly one of the four targets is set. */
+typedef struct flag {
+  const char *name;
+  const char *value; /* as --help shows it; if it has a '|', the only values allowed */
+  const char *help;
+  bool *is_set;
+  const char **text;
+  int64_t *integer; /* at least `min` */
+  double *number;   /* finite and above 0 */
+  int64_t min;
+} flag;
+
+typedef struct command {
+  const char *usage;
+  const flag *flags;
+  size_t flag_count;
+} command;
+
+/* --help and --version print and exit. A bad argument returns false, with the reason in
+ * halay_last_error(). */
+bool flags_parse(const command *spec, int argc, char **argv);
+
+#endif

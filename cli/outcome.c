@@ -1,0 +1,38 @@
+#include "cli/outcome.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+void check(halay_status status) {
+  if (status == HALAY_OK) return;
+  fprintf(stderr, "%s: %s\n", program_invocation_short_name, halay_last_error());
+  exit(EXIT_FAILURE);
+}
+
+void check_all(halay_context *context, bool succeeded) {
+  halay_logs *votes = NULL;
+  double failed_share = 0;
+  check(halay_logs_create(&votes));
+  check(halay_logs_set(votes, "failed", !succeeded));
+  check(halay_logs_average(context, votes));
+  check(halay_logs_get(votes, "failed", &failed_share));
+  halay_logs_destroy(votes);
+  if (failed_share == 0) return;
+
+  if (failed_share == 1 && halay_rank(context) == 0)
+    fprintf(stderr, "%s: %s\n", program_invocation_short_name, halay_last_error());
+  else if (failed_share < 1 && !succeeded)
+    fprintf(stderr, "%s: on rank %d: %s\n", program_invocation_short_name, halay_rank(context),
+            halay_last_error());
+  check(halay_shutdown(context));
+  exit(EXIT_FAILURE);
+}
+
+void *allocate(size_t count, size_t size) {
+  void *memory = calloc(count ? count : 1, size);
+  if (!memory)
+    check(
+        halay_fail(HALAY_ERROR_RESOURCE, "out of memory for %zu items of %zu bytes", count, size));
+  return memory;
+}

@@ -1,0 +1,20 @@
+/* How the programs fail: with one clear message, and with all ranks ending together. */
+#ifndef HALAY_CLI_OUTCOME_H
+#define HALAY_CLI_OUTCOME_H
+
+#include <halay/halay.h>
+
+/* Records why something cannot be done, in halay_last_error(), and is false. */
+#define refuse(...) (halay_fail(HALAY_ERROR_ARGUMENT, __VA_ARGS__), false)
+
+/* Ends the program if a Halay call has failed. The launcher then ends the other ranks. */
+void check(halay_status status);
+
+/* Collective. Ends the program on all ranks unless `succeeded` is true on all of them. A failure
+ * that all share is printed once. */
+void check_all(halay_context *context, bool succeeded);
+
+/* calloc that ends the program when memory is short. */
+void *allocate(size_t count, size_t size);
+
+#endif

@@ -1,0 +1,116 @@
+#include "collectives/agreement.h"
+
+#include "collectives/mpi_set.h"
+#include "core/hash.h"
+#include "core/util.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+const header *agreed_headers(const process_set *set) { return set->headers; }
+
+/* Gives all ranks the root's bytes, which must fit in set->text. */
+static halay_status share(process_set *set, void *value, size_t bytes, int root) {
+  memcpy(set->text, value, bytes);
+  TRY(set_broadcast(set, set->text, bytes, root));
+  memcpy(value, set->text, bytes);
+  return HALAY_OK;
+}
+
+static halay_status check_calls(const process_set *set) {
+  const header *first = &set->headers[0];
+  for (int rank = 1; rank < set->layout.size; rank++) {
+    const header *other = &set->headers[rank];
+    if (strcmp(first->call, other->call) != 0)
+      return FAIL(HALAY_ERROR_MISMATCH, "rank 0 is in %s while rank %d is in %s", first->call, rank,
+                  other->call);
+    if (first->subject != other->subject)
+      return FAIL(HALAY_ERROR_MISMATCH,
+                  "%s: rank 0 means optimizer %" PRIu64 " but rank %d means optimizer %" PRIu64
+                  ", counting in the order they were created",
+                  first->call, first->subject, rank, other->subject);
+  }
+  return HALAY_OK;
+}
+
+/* Every rank reports the lowest failing rank's error, naming that rank if some did not fail. */
+static halay_status check_statuses(process_set *set) {
+  int failed = -1;
+  bool unanimous = true;
+  for (int rank = set->layout.size - 1; rank >= 0; rank--) {
+    if (set->headers[rank].status != HALAY_OK) failed = rank;
+    unanimous &= set->headers[rank].status == set->headers[0].status;
+  }
+  if (failed < 0) return HALAY_OK;
+  halay_status status = (halay_status)set->headers[failed].status;
+  snprintf(set->text, sizeof set->text, "%s", halay_last_error());
+  TRY(set_broadcast(set, set->text, sizeof set->text, failed));
+  if (unanimous) return FAIL(status, "%s", set->text);
+  return FAIL(status, "on rank %d: %s", failed, set->text);
+}
+
+/* Streams rank 0's facts past rank `odd`, which tells everyone where its own first differ. */
+static halay_status find_difference(process_set *set, const facts *mine, int odd,
+                                    size_t *position) {
+  size_t total = mine->bytes;
+  TRY(share(set, &total, sizeof total, 0));
+  *position = 0;
+  for (size_t at = 0; at < total; at += sizeof set->text) {
+    size_t piece = min_size(sizeof set->text, total - at);
+    if (set->layout.rank == 0) memcpy(set->text, mine->text + at, piece);
+    TRY(set_broadcast(set, set->text, piece, 0));
+    while (*position >= at && *position < min_size(at + piece, mine->bytes) &&
+           mine->text[*position] == set->text[*position - at])
+      ++*position;
+  }
+  return share(set, position, sizeof *position, odd);
+}
+
+static halay_status check_digests(process_set *set, const proposal *mine, facts *described) {
+  int odd = 1;
+  while (odd < set->layout.size && set->headers[odd].digest == set->headers[0].digest) odd++;
+  if (odd == set->layout.size) return HALAY_OK;
+
+  if (mine->describe && mine->digest) mine->describe(mine->argument, described);
+  size_t position = 0;
+  TRY(find_difference(set, described, odd, &position));
+  char sides[2][FACT_BYTES] = {"", ""};
+  for (int side = 0; side < 2; side++) {
+    snprintf(sides[side], FACT_BYTES, "%s", facts_at(described, position));
+    TRY(share(set, sides[side], FACT_BYTES, side == 0 ? 0 : odd));
+  }
+  return FAIL(HALAY_ERROR_MISMATCH, "%s: rank 0 has %s, but rank %d has %s%s%s", mine->call,
+              sides[0], odd, sides[1], mine->advice ? "; " : "", mine->advice ? mine->advice : "");
+}
+
+halay_status agree(process_set *set, const proposal *mine) {
+  TRY(set_check(set));
+  set->call = mine->call;
+  header *own = &set->headers[set->layout.rank];
+  *own = (header){.subject = mine->subject,
+                  .digest = mine->digest,
+                  .weight = mine->weight,
+                  .flags = mine->flags,
+                  .status = (int32_t)mine->status};
+  strncpy(own->call, mine->call, sizeof own->call - 1);
+
+  facts described = {0};
+  if (mine->describe && !mine->digest && mine->status == HALAY_OK && set->layout.size > 1) {
+    mine->describe(mine->argument, &described);
+    own->digest = hash_bytes(described.text, described.bytes, 0);
+    if (described.out_of_memory) own->status = OUT_OF_MEMORY("comparing the ranks");
+  }
+  halay_status status = set_allgather(set, set->headers, sizeof *own);
+  if (status == HALAY_OK) status = check_calls(set);
+  if (status == HALAY_OK) status = check_statuses(set);
+  if (status == HALAY_OK) status = check_digests(set, mine, &described);
+  free(described.text);
+  return status;
+}
+
+halay_status agree_on_outcome(process_set *set, halay_status mine) {
+  if (set_is_broken(set) && mine != HALAY_OK) return mine;
+  return agree(set, &(proposal){.call = set->call, .status = mine});
+}

@@ -1,0 +1,44 @@
+/* Every collective call opens with the same small exchange, the header. Ranks that are in different
+ * calls, that have failed, or that mean different things all find out here, before data moves. */
+#ifndef HALAY_COLLECTIVES_AGREEMENT_H
+#define HALAY_COLLECTIVES_AGREEMENT_H
+
+#include "collectives/facts.h"
+#include "collectives/process_set.h"
+
+typedef struct header {
+  char call[32];
+  uint64_t subject;
+  uint64_t digest;
+  double weight;
+  uint32_t flags;
+  int32_t status;
+} header;
+
+typedef struct proposal {
+  const char *call;    /* the public function */
+  uint64_t subject;    /* the number of the optimizer it concerns; 0 for none */
+  halay_status status; /* this rank's own checks; a failure reaches every rank, with its text */
+
+  /* What must be equal on all ranks. A caller in a hurry hashes it itself into `digest`; the facts
+   * are then written only to explain a difference. */
+  void (*describe)(const void *argument, facts *out);
+  const void *argument;
+  uint64_t digest;
+  const char *advice; /* added to the message about a difference */
+
+  /* These may differ, and are read from agreed_headers. */
+  double weight;
+  uint32_t flags;
+} proposal;
+
+/* Returns the same status on all ranks, unless the set breaks. */
+halay_status agree(process_set *set, const proposal *mine);
+
+/* Shares how a later phase of the same call went on each rank. */
+halay_status agree_on_outcome(process_set *set, halay_status mine);
+
+/* One per rank, from the latest agreement. */
+const header *agreed_headers(const process_set *set);
+
+#endif

@@ -1,0 +1,48 @@
+/* The inside of a process set, for the code that speaks MPI. */
+#ifndef HALAY_COLLECTIVES_MPI_SET_H
+#define HALAY_COLLECTIVES_MPI_SET_H
+
+#include "collectives/process_set.h"
+
+#include <mpi.h>
+
+/* Messages of one tag match in the order they were posted, which is the same on all ranks. */
+enum { TAG_CONTROL, TAG_GATHER, TAG_PUBLISH };
+
+struct process_set {
+  set_layout layout;
+  MPI_Comm comm;
+  double timeout_seconds;
+  const char *call; /* the public call under way, for messages */
+  halay_status fault;
+  char fault_text[ERROR_TEXT_BYTES];
+
+  /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
+  MPI_Request *requests; /* a batch, see below */
+  struct header *headers;
+  char text[ERROR_TEXT_BYTES];
+};
+
+/* Breaks the set unless `code`, which `what` returned, is MPI_SUCCESS. */
+halay_status mpi_check(process_set *set, const char *what, int code);
+#define TRY_MPI(set, function, ...) TRY(mpi_check(set, #function, function(__VA_ARGS__)))
+
+/* Waits for a request that involves every rank. */
+halay_status mpi_wait(process_set *set, MPI_Request *request);
+
+/* A batch is a receive and a send for each rank. NULL if memory is short; freed by free(). */
+MPI_Request *batch_create(const process_set *set);
+
+/* Posts both halves of an exchange with `peer`. An empty half is left out, on both sides. */
+halay_status batch_post(process_set *set, MPI_Request *batch, int peer, int tag, void *receive,
+                        size_t receive_bytes, const void *send, size_t send_bytes);
+
+/* Sets `pending` to a rank whose part is not done, or to -1. */
+halay_status batch_test(process_set *set, MPI_Request *batch, int *pending);
+
+/* Going round from the next rank keeps all ranks from turning to the same one at once. */
+static inline int nth_peer(const set_layout *layout, int n) {
+  return (layout->rank + 1 + n) % layout->size;
+}
+
+#endif

@@ -1,0 +1,104 @@
+/* Making and ending a process set, and finding out where its ranks are. */
+#include "collectives/agreement.h"
+#include "collectives/mpi_lifetime.h"
+#include "collectives/mpi_set.h"
+#include "core/machine.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static halay_status choose_parent(const void *mpi_comm, MPI_Comm *parent) {
+  *parent = mpi_comm ? *(const MPI_Comm *)mpi_comm : MPI_COMM_WORLD;
+  if (*parent == MPI_COMM_NULL)
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: mpi_comm points to MPI_COMM_NULL");
+  int joins_two_groups = 0;
+  MPI_Comm_test_inter(*parent, &joins_two_groups);
+  if (joins_two_groups)
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: mpi_comm is an intercommunicator");
+  return HALAY_OK;
+}
+
+static halay_status connect_set(process_set *set, const void *mpi_comm) {
+  MPI_Comm parent = MPI_COMM_NULL;
+  TRY(choose_parent(mpi_comm, &parent));
+  TRY_MPI(set, MPI_Comm_rank, parent, &set->layout.rank);
+  TRY_MPI(set, MPI_Comm_size, parent, &set->layout.size);
+  set->requests = batch_create(set);
+  set->headers = calloc((size_t)set->layout.size, sizeof *set->headers);
+  if (!set->requests || !set->headers) return OUT_OF_MEMORY("the process set");
+  TRY_MPI(set, MPI_Comm_idup, parent, &set->comm, &set->requests[0]);
+  TRY(mpi_wait(set, &set->requests[0]));
+  TRY_MPI(set, MPI_Comm_set_errhandler, set->comm, MPI_ERRORS_RETURN);
+  return HALAY_OK;
+}
+
+halay_status set_create(const void *mpi_comm, double timeout_seconds, process_set **set) {
+  process_set *made = malloc(sizeof *made);
+  if (!made) return OUT_OF_MEMORY("the process set");
+  *made = (process_set){.layout.crowded = true,
+                        .comm = MPI_COMM_NULL,
+                        .timeout_seconds = timeout_seconds,
+                        .call = "halay_init"};
+  halay_status status = mpi_hold(mpi_comm == NULL);
+  if (status != HALAY_OK) {
+    free(made);
+    return status;
+  }
+  status = connect_set(made, mpi_comm);
+  if (status == HALAY_OK)
+    *set = made;
+  else
+    set_destroy(made);
+  return status;
+}
+
+/* Each CPU is divided among the ranks that may run on it. */
+static double share_of_cpus(const cpu_set_t *allowed, int ranks, int me) {
+  double share = 0;
+  for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+    if (!CPU_ISSET(cpu, &allowed[me])) continue;
+    int users = 0;
+    for (int rank = 0; rank < ranks; rank++) users += CPU_ISSET(cpu, &allowed[rank]) != 0;
+    share += 1.0 / users;
+  }
+  return fmin(share, machine_cpu_quota() / ranks) + 1e-9;
+}
+
+static halay_status survey_host(process_set *set, MPI_Comm host, cpu_set_t *allowed) {
+  set_layout *layout = &set->layout;
+  TRY_MPI(set, MPI_Comm_rank, host, &layout->local_rank);
+  TRY_MPI(set, MPI_Comm_size, host, &layout->local_size);
+  machine_affinity(&allowed[layout->local_rank]);
+  TRY_MPI(set, MPI_Allgather, MPI_IN_PLACE, 0, MPI_BYTE, allowed, sizeof *allowed, MPI_BYTE, host);
+  double share = share_of_cpus(allowed, layout->local_size, layout->local_rank);
+  layout->crowded = share < 1;
+  layout->core_share = layout->crowded ? 1 : (int)share;
+  int leads = layout->local_rank == 0;
+  TRY_MPI(set, MPI_Allreduce, &leads, &layout->host_count, 1, MPI_INT, MPI_SUM, set->comm);
+  return HALAY_OK;
+}
+
+halay_status set_survey(process_set *set) {
+  cpu_set_t *allowed = calloc((size_t)set->layout.size, sizeof *allowed);
+  MPI_Comm host = MPI_COMM_NULL;
+  halay_status status = agree_on_outcome(set, allowed ? HALAY_OK : OUT_OF_MEMORY("the CPU masks"));
+  if (status == HALAY_OK)
+    status = mpi_check(set, "MPI_Comm_split_type",
+                       MPI_Comm_split_type(set->comm, MPI_COMM_TYPE_SHARED, set->layout.rank,
+                                           MPI_INFO_NULL, &host));
+  if (status == HALAY_OK) status = survey_host(set, host, allowed);
+  if (status == HALAY_OK) status = mpi_check(set, "MPI_Comm_free", MPI_Comm_free(&host));
+  free(allowed);
+  return status;
+}
+
+void set_destroy(process_set *set) {
+  if (set_is_broken(set)) return;
+  if (set->comm != MPI_COMM_NULL) MPI_Comm_free(&set->comm);
+  free(set->requests);
+  free(set->headers);
+  free(set);
+  mpi_let_go();
+}
+
+const set_layout *set_layout_of(const process_set *set) { return &set->layout; }

@@ -1,0 +1,45 @@
+/* The ranks that work together, and the small blocking exchanges between them. Every wait has a
+ * deadline. A fault or a missed deadline breaks the set for good. */
+#ifndef HALAY_COLLECTIVES_PROCESS_SET_H
+#define HALAY_COLLECTIVES_PROCESS_SET_H
+
+#include "core/settings.h"
+#include "core/status.h"
+
+#include <stdint.h>
+
+typedef struct process_set process_set;
+
+typedef struct set_layout {
+  int rank, size, local_rank, local_size, host_count;
+  int core_share; /* this rank's part of the cores that it may use */
+  bool crowded;   /* that part is less than a core, so spinning would starve a peer */
+} set_layout;
+
+/* Collective. `mpi_comm` is as in halay_options. The layout has only rank and size until
+ * set_survey, which is collective too. */
+halay_status set_create(const void *mpi_comm, double timeout_seconds, process_set **set);
+halay_status set_survey(process_set *set);
+/* Collective. A broken set is left allocated, because MPI may still write to it. */
+void set_destroy(process_set *set);
+
+const set_layout *set_layout_of(const process_set *set);
+
+bool set_is_broken(const process_set *set);
+/* Repeats the error that broke the set, if one did. */
+halay_status set_check(const process_set *set);
+/* Frees memory that an exchange has used, unless a broken one may still be using it. */
+void set_free(const process_set *set, void *memory);
+
+/* In place, on host memory. Rank r gives bytes cuts[r] to cuts[r + 1], fewer than 2 GiB. */
+halay_status set_allgather_ragged(process_set *set, void *buffer, const size_t *cuts);
+halay_status set_allgather(process_set *set, void *buffer, size_t bytes_each);
+halay_status set_broadcast(process_set *set, void *buffer, size_t bytes, int root);
+/* Bitwise or. */
+halay_status set_merge_bits(process_set *set, uint8_t *bits, size_t bytes);
+
+/* One turn of a wait for `rank` (-1: unknown): spins, yields or sleeps, and breaks the set at the
+ * deadline. `since` is 0 as a wait begins, and after any progress. */
+halay_status set_idle(process_set *set, double *since, int rank);
+
+#endif

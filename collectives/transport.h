@@ -1,0 +1,79 @@
+/* A transport makes a kernel's source and destination pointers valid, one bucket at a time:
+ *
+ *   open -> test until done -> locate -> the kernel runs -> close -> test until done
+ *
+ * None of these blocks. All ranks open and close the same transfers in the same order. A transport
+ * moves bytes and never does arithmetic, so it is indifferent to the element type. */
+#ifndef HALAY_COLLECTIVES_TRANSPORT_H
+#define HALAY_COLLECTIVES_TRANSPORT_H
+
+#include "collectives/process_set.h"
+#include "core/device.h"
+
+/* How many transfers may be under way at once. */
+enum { TRANSFER_SLOTS = 4 };
+
+/* Zeroed memory of the same size on every rank, which a transport can move data from and to. */
+typedef struct region {
+  char *memory;
+  size_t bytes;
+  struct window *window; /* NULL for private memory */
+} region;
+
+/* Where a bucket lies, at the same offset on every rank. No region: that half is not wanted. */
+typedef struct place {
+  const region *region;
+  size_t offset;
+} place;
+
+typedef struct transfer {
+  place gather;       /* each owner reads its shard from every rank's copy of this */
+  place publish;      /* each owner's result reaches every other rank's copy of this */
+  const size_t *cuts; /* rank r owns bytes cuts[r] to cuts[r + 1] of the bucket */
+  bool staged;        /* the owner's result is not in its own `publish` unless located there */
+  int slot;
+  stream_handle stream; /* what the transfer is ordered on, if the memory is a device's */
+
+  uint64_t ticket; /* the transport's own */
+  bool closed;
+} transfer;
+
+/* Pointers to the start of this rank's shard. The arrays have room for one entry per rank. */
+typedef struct shard_pointers {
+  const void **sources; /* in rank order; this rank's own is NULL */
+  void **destinations;
+  int source_count, destination_count;
+} shard_pointers;
+
+typedef struct transport transport;
+
+struct transport {
+  /* Kernels work on other ranks' memory in place, so publishing costs no separate pass. */
+  bool is_direct;
+  size_t bucket_bytes;  /* the best size for a bucket that lies in a region */
+  size_t staging_bytes; /* the same for one that must be copied through `staging` */
+  region staging;       /* TRANSFER_SLOTS times staging_bytes, once something needs it */
+  size_t inbox_bytes;
+
+  /* Collective. HALAY_ERROR_RESOURCE leaves the set usable. */
+  halay_status (*allocate)(transport *self, size_t bytes, region *memory);
+  void (*release)(transport *self, region *memory);
+  /* Optional and local: makes room for shards of this size, so that transfers allocate nothing. */
+  halay_status (*reserve)(transport *self, size_t shard_bytes);
+
+  halay_status (*open)(transport *self, transfer *bucket);
+  void (*locate)(transport *self, const transfer *bucket, shard_pointers *pointers);
+  halay_status (*close)(transport *self, transfer *bucket);
+  /* Sets `pending` to a rank that the latest open or close still waits for, or to -1. */
+  halay_status (*test)(transport *self, transfer *bucket, int *pending);
+
+  /* Collective. `staging` has been released. */
+  void (*destroy)(transport *self);
+};
+
+/* Collective, and for ranks on one host. */
+halay_status shared_memory_transport_create(process_set *set, transport **result);
+/* Local. */
+halay_status message_transport_create(process_set *set, transport **result);
+
+#endif

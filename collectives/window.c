@@ -1,0 +1,100 @@
+#include "collectives/window.h"
+
+#include "collectives/agreement.h"
+#include "collectives/mpi_set.h"
+#include "core/pages.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/statvfs.h>
+
+/* MPI's own transport shares the directory, and takes its pages only as it needs them. */
+#define MPI_HEADROOM_PER_RANK (5 * MIB)
+
+struct window {
+  MPI_Win handle;
+  char *parts;
+  size_t stride;
+  void *alias;
+  size_t alias_bytes;
+};
+
+static const char *backing_directory(void) {
+  const char *directory = getenv("OMPI_MCA_osc_sm_backing_directory");
+  return directory ? directory : "/dev/shm";
+}
+
+/* Open MPI wants 5% more than the size free. Short of that, it fails on rank 0 and hangs on the
+ * others, so we look first. */
+static halay_status check_room(size_t bytes, int ranks) {
+  struct statvfs disk;
+  if (statvfs(backing_directory(), &disk) != 0)
+    return FAIL(HALAY_ERROR_RESOURCE, "cannot use %s: %s", backing_directory(), strerror(errno));
+  size_t needed = bytes + bytes / 16 + (size_t)ranks * MPI_HEADROOM_PER_RANK;
+  size_t available = disk.f_flag & ST_RDONLY ? 0 : disk.f_bavail * disk.f_frsize;
+  if (available >= needed) return HALAY_OK;
+  return FAIL(HALAY_ERROR_RESOURCE, "%s has %zu MiB free, but %zu MiB are needed",
+              backing_directory(), available / MIB, divide_up(needed, MIB));
+}
+
+/* Blocks without a deadline, so it follows an agreement. */
+static halay_status allocate(process_set *set, window *self, size_t total) {
+  void *base = NULL;
+  MPI_Win handle = MPI_WIN_NULL;
+  MPI_Aint bytes = set->layout.rank == 0 ? (MPI_Aint)total : 0;
+  int code = MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, set->comm, &base, &handle);
+  halay_status status = HALAY_OK;
+  if (code != MPI_SUCCESS)
+    status = FAIL(HALAY_ERROR_RESOURCE, "MPI_Win_allocate_shared failed with code %d", code);
+  /* A window that only some ranks got is dropped, since freeing it would wait for the others. */
+  TRY(agree_on_outcome(set, status));
+  self->handle = handle;
+  return HALAY_OK;
+}
+
+/* MPI's base is only 8-byte aligned, and its mapping is not aligned for huge pages. Offsets are
+ * counted from the base's page, which is the same page in every process. */
+static halay_status map_parts(process_set *set, window *self, size_t total, size_t alignment) {
+  char *base = NULL;
+  MPI_Aint bytes = 0;
+  int unit = 0;
+  TRY_MPI(set, MPI_Win_set_errhandler, self->handle, MPI_ERRORS_RETURN);
+  TRY_MPI(set, MPI_Win_shared_query, self->handle, 0, &bytes, &unit, &base);
+  char *first_page = base - (uintptr_t)base % page_bytes();
+  if (alignment == HUGE_PAGE_BYTES) self->alias = pages_alias(first_page, total);
+  self->alias_bytes = total;
+  self->parts = (self->alias ? (char *)self->alias : first_page) + alignment;
+  if (pages_claim(window_part(self, set->layout.rank), self->stride)) return HALAY_OK;
+  return FAIL(HALAY_ERROR_RESOURCE, "%s filled up while %zu MiB were being taken from it",
+              backing_directory(), divide_up(total, MIB));
+}
+
+halay_status window_create(process_set *set, size_t bytes_each, window **result) {
+  size_t alignment = bytes_each >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : page_bytes();
+  size_t stride = round_up(max_size(bytes_each, 1), alignment);
+  size_t total = alignment + stride * (size_t)set->layout.size;
+
+  window *made = malloc(sizeof *made);
+  if (!made) return agree_on_outcome(set, OUT_OF_MEMORY("a shared window"));
+  *made = (window){.handle = MPI_WIN_NULL, .stride = stride};
+  halay_status status = agree_on_outcome(set, check_room(total, set->layout.size));
+  if (status == HALAY_OK) status = allocate(set, made, total);
+  if (status == HALAY_OK) status = agree_on_outcome(set, map_parts(set, made, total, alignment));
+  if (status == HALAY_OK)
+    *result = made;
+  else
+    window_destroy(set, made);
+  return status;
+}
+
+void window_destroy(process_set *set, window *self) {
+  if (!self || set_is_broken(set)) return;
+  if (self->alias) pages_unmap(self->alias, self->alias_bytes);
+  if (self->handle != MPI_WIN_NULL) MPI_Win_free(&self->handle);
+  free(self);
+}
+
+char *window_part(const window *self, int rank) {
+  return self->parts + (size_t)rank * self->stride;
+}

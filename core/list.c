@@ -1,0 +1,38 @@
+#include "core/list.h"
+
+#include "core/util.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+halay_status list_reserve(list *self) {
+  if (self->count < self->capacity) return HALAY_OK;
+  size_t capacity = max_size(8, 2 * self->capacity);
+  void **items = realloc(self->items, capacity * sizeof *items);
+  if (!items) return OUT_OF_MEMORY("a list");
+  self->items = items;
+  self->capacity = capacity;
+  return HALAY_OK;
+}
+
+halay_status list_insert(list *self, size_t index, void *item) {
+  TRY(list_reserve(self));
+  memmove(self->items + index + 1, self->items + index, (self->count++ - index) * sizeof item);
+  self->items[index] = item;
+  return HALAY_OK;
+}
+
+halay_status list_append(list *self, void *item) { return list_insert(self, self->count, item); }
+
+void list_remove(list *self, const void *item) {
+  size_t kept = 0;
+  for (size_t i = 0; i < self->count; i++)
+    if (self->items[i] != item) self->items[kept++] = self->items[i];
+  self->count = kept;
+}
+
+void list_clear(list *self, void (*release)(void *item)) {
+  for (size_t i = 0; release && i < self->count; i++) release(self->items[i]);
+  free(self->items);
+  *self = (list){0};
+}

@@ -1,0 +1,14 @@
+#ifndef HALAY_CORE_LOG_H
+#define HALAY_CORE_LOG_H
+
+#include <halay/context.h>
+
+typedef struct logger {
+  halay_log_function function; /* NULL: stderr */
+  void *user;
+} logger;
+
+__attribute__((format(printf, 3, 4))) void log_write(const logger *log, halay_log_level level,
+                                                     const char *format, ...);
+
+#endif

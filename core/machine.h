@@ -1,0 +1,17 @@
+/* What this process may use of the machine. */
+#ifndef HALAY_CORE_MACHINE_H
+#define HALAY_CORE_MACHINE_H
+
+#include <sched.h>
+#include <stddef.h>
+
+/* The CPUs this thread may run on. */
+void machine_affinity(cpu_set_t *cpus);
+
+/* How many CPUs' worth of time the container allows; infinity if it sets no limit. */
+double machine_cpu_quota(void);
+
+/* Memory and swap together. */
+size_t machine_memory_bytes(void);
+
+#endif

@@ -1,0 +1,41 @@
+/* A context's settings: from the caller's options, else the environment, else the defaults. */
+#ifndef HALAY_CORE_SETTINGS_H
+#define HALAY_CORE_SETTINGS_H
+
+#include "core/log.h"
+
+#include <stdbool.h>
+
+enum { MAX_THREADS = 1024 };
+
+typedef enum transport_choice {
+  TRANSPORT_AUTO,
+  TRANSPORT_SHARED_MEMORY,
+  TRANSPORT_MESSAGES,
+  TRANSPORT_CHOICES
+} transport_choice;
+
+typedef enum kernel_choice {
+  KERNELS_AUTO,
+  KERNELS_REFERENCE,
+  KERNELS_AVX2,
+  KERNELS_AVX512,
+  KERNELS_NEON,
+  KERNEL_CHOICES
+} kernel_choice;
+
+extern const char *const transport_names[TRANSPORT_CHOICES];
+extern const char *const kernel_names[KERNEL_CHOICES];
+
+typedef struct settings {
+  transport_choice transport;
+  kernel_choice kernels;
+  int threads; /* 0: this rank's share of the cores */
+  double timeout_seconds;
+  logger log;
+} settings;
+
+/* Leaves usable defaults in `result` even on failure, so the ranks can still share the error. */
+halay_status settings_read(const halay_options *options, settings *result);
+
+#endif

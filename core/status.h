@@ -1,0 +1,42 @@
+/* The place that fails writes the message; its callers only pass the status upward. */
+#ifndef HALAY_CORE_STATUS_H
+#define HALAY_CORE_STATUS_H
+
+#include <halay/status.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Holds two tensor names of the greatest length and the sentence around them. */
+enum { ERROR_TEXT_BYTES = 4096 };
+
+/* Unlike a bare halay_fail, lets the compiler and the analyzer see which status results. */
+#define FAIL(status, ...) (halay_fail(status, __VA_ARGS__), (status))
+
+/* How often this thread has set the error text. */
+uint64_t failure_count(void);
+
+#define TRY(call)                                                                                  \
+  do {                                                                                             \
+    halay_status tried = (call);                                                                   \
+    if (tried != HALAY_OK) return tried;                                                           \
+  } while (0)
+
+#define REQUIRE_IN(function, pointer)                                                              \
+  do {                                                                                             \
+    if (!(pointer)) return FAIL(HALAY_ERROR_ARGUMENT, "%s: '%s' is NULL", function, #pointer);     \
+  } while (0)
+
+#define REQUIRE(pointer) REQUIRE_IN(__func__, pointer)
+
+/* For calls that return a value instead of a status. */
+#define REQUIRE_OR(pointer, fallback)                                                              \
+  do {                                                                                             \
+    if (!(pointer)) {                                                                              \
+      halay_fail(HALAY_ERROR_ARGUMENT, "%s: '%s' is NULL", __func__, #pointer);                    \
+      return fallback;                                                                             \
+    }                                                                                              \
+  } while (0)
+
+#define OUT_OF_MEMORY(what) FAIL(HALAY_ERROR_RESOURCE, "out of memory for %s", what)
+
+#endif

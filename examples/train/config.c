@@ -1,0 +1,104 @@
+#include "examples/train/config.h"
+
+#include "cli/flags.h"
+#include "cli/outcome.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+enum { BASE_BATCH = 512, BASE_EPOCHS = 10, MAX_EPOCHS = 100000 };
+enum { LARGEST_DEFAULT_MICRO_BATCH = 1024, REPRODUCIBLE_MICRO_BATCHES = 8 };
+
+static int64_t divide_up(int64_t value, int64_t unit) { return (value - 1) / unit + 1; }
+
+/* A larger batch takes fewer, surer steps: it wants a higher rate, a longer warm-up, more epochs.
+ */
+static void fill_in_schedule(config *self) {
+  double growth = (double)self->batch / BASE_BATCH;
+  double base_lr = 0.02;
+  if (strcmp(self->optimizer, "adamw") == 0) base_lr = 0.002;
+  if (strcmp(self->optimizer, "sgd") == 0) base_lr = 0.05;
+  if (self->lr == 0) self->lr = base_lr * pow(growth, growth < 1 ? 0.5 : 0.25);
+  if (self->epochs == 0) self->epochs = lround(BASE_EPOCHS * pow(fmax(growth, 1), 0.25));
+  if (self->warmup_epochs < 0)
+    self->warmup_epochs = lround(fmin(sqrt(fmax(growth, 1)), floor((double)self->epochs / 2)));
+}
+
+bool config_parse(int argc, char **argv, config *result) {
+  *result = (config){.data = "/usr/share/datasets/fashion-mnist",
+                     .optimizer = "lamb",
+                     .strategy = "sharded",
+                     .curves = "halay-curves",
+                     .batch = BASE_BATCH,
+                     .warmup_epochs = -1,
+                     .stop_after = INT64_MAX};
+  const char *precision = "fp32";
+  const char *device = "auto";
+  const char *checkpoint = NULL;
+  int64_t checkpoint_every = 0;
+  const flag flags[] = {
+      {"data", "DIR", "IDX files, gzipped or not (Debian's Fashion-MNIST)", .text = &result->data},
+      {"optimizer", "adamw|lamb|sgd", "(lamb)", .text = &result->optimizer},
+      {"batch", "GLOBAL", "samples in a step, over all ranks (512)", .integer = &result->batch,
+       .min = 1},
+      {"micro-batch", "B", "the most samples in one backward pass (1024)",
+       .integer = &result->micro_batch, .min = 1},
+      {"epochs", "E", "(10 at batch 512, 20 at 8192)", .integer = &result->epochs, .min = 1},
+      {"warmup-epochs", "E", "(1 at batch 512, 4 at 8192)", .integer = &result->warmup_epochs},
+      {"lr", "X", "the peak rate (lamb: 0.02 at batch 512, 0.04 at 8192)", .number = &result->lr},
+      {"seed", "S", "for the weights and the order of samples (0)", .integer = &result->seed},
+      {"strategy", "sharded|replicated", "(sharded)", .text = &result->strategy},
+      {"reproducible", NULL, "the same weights on 1, 2, 4 or 8 ranks",
+       .is_set = &result->reproducible},
+      {"stop-after", "STEPS", "end early, on the full run's schedule",
+       .integer = &result->stop_after, .min = 1},
+      {"curves", "PATH", "write PATH.csv and PATH.svg (halay-curves)", .text = &result->curves},
+      {"precision", "fp32|bf16|fp16", "this version has only fp32", .text = &precision},
+      {"device", "auto|cpu|cuda", "this version has only the CPU", .text = &device},
+      {"checkpoint", "DIR", "not in this version", .text = &checkpoint},
+      {"checkpoint-every", "STEPS", "not in this version", .integer = &checkpoint_every, .min = 1},
+  };
+  const command spec = {"Usage: [mpirun -np N] halay-train [FLAG]...\n"
+                        "Trains a small image classifier across ranks. Defaults are in brackets.",
+                        flags, sizeof flags / sizeof flags[0]};
+  if (!flags_parse(&spec, argc, argv)) return false;
+  if (strcmp(precision, "fp32") != 0)
+    return refuse("--precision %s: this version trains in fp32 only", precision);
+  if (strcmp(device, "cuda") == 0) return refuse("--device cuda: this version has no GPU support");
+  if (checkpoint || checkpoint_every)
+    return refuse("--checkpoint: this version has no checkpoints");
+  if (result->epochs > MAX_EPOCHS) return refuse("--epochs may be at most %d", MAX_EPOCHS);
+  fill_in_schedule(result);
+  if (result->warmup_epochs > result->epochs)
+    return refuse("--warmup-epochs %" PRId64 " is more than the %" PRId64 " epochs of the run",
+                  result->warmup_epochs, result->epochs);
+  return true;
+}
+
+/* The micro-batches do not depend on the ranks, and each rank sums a whole subtree of them. */
+static bool fit_reproducibly(config *self, int ranks) {
+  int64_t count =
+      self->micro_batch ? divide_up(self->batch, self->micro_batch) : REPRODUCIBLE_MICRO_BATCHES;
+  int64_t each = count / ranks;
+  if (count % ranks != 0 || (ranks > 1 && (each & (each - 1)) != 0))
+    return refuse("--reproducible cannot share %" PRId64 " micro-batches among %d ranks: each rank "
+                  "needs the same number, a power of two; change --micro-batch or the ranks",
+                  count, ranks);
+  self->micro_batches_per_rank = each;
+  return true;
+}
+
+bool config_fit(config *self, int ranks, int64_t samples) {
+  if (self->batch > samples)
+    return refuse("--batch %" PRId64 " is more than the %" PRId64 " training samples in %s",
+                  self->batch, samples, self->data);
+  if (self->reproducible) {
+    if (!fit_reproducibly(self, ranks)) return false;
+  } else {
+    int64_t limit = self->micro_batch ? self->micro_batch : LARGEST_DEFAULT_MICRO_BATCH;
+    self->micro_batches_per_rank = divide_up(divide_up(self->batch, ranks), limit);
+  }
+  self->micro_batch = divide_up(self->batch, ranks * self->micro_batches_per_rank);
+  return true;
+}

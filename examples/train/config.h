@@ -1,0 +1,21 @@
+/* What the user asked for, with the defaults filled in. */
+#ifndef HALAY_TRAIN_CONFIG_H
+#define HALAY_TRAIN_CONFIG_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct config {
+  const char *data, *optimizer, *strategy, *curves;
+  int64_t batch, micro_batch, epochs, warmup_epochs, seed, stop_after;
+  double lr;
+  bool reproducible;
+  int64_t micro_batches_per_rank;
+} config;
+
+/* Both return false with the reason in halay_last_error(). */
+bool config_parse(int argc, char **argv, config *result);
+/* Settles how a batch is divided. */
+bool config_fit(config *self, int ranks, int64_t samples);
+
+#endif

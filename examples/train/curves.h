@@ -1,0 +1,29 @@
+/* The learning curves, as a CSV table and an SVG chart. */
+#ifndef HALAY_TRAIN_CURVES_H
+#define HALAY_TRAIN_CURVES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* What is logged for each epoch. */
+typedef enum metric {
+  TRAIN_LOSS,
+  TRAIN_ACCURACY,
+  TEST_LOSS,
+  TEST_ACCURACY,
+  LEARNING_RATE,
+  COMPUTE_SECONDS,
+  STEP_SECONDS,
+  METRICS
+} metric;
+
+extern const char *const metric_names[METRICS];
+
+typedef struct epoch_record {
+  double values[METRICS];
+} epoch_record;
+
+/* Writes `path`.csv and `path`.svg. Returns false with the reason in halay_last_error(). */
+bool curves_write(const char *path, const epoch_record *epochs, size_t count);
+
+#endif

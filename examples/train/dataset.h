@@ -1,0 +1,25 @@
+/* A folder of four IDX files: images and labels, for training and for testing. */
+#ifndef HALAY_TRAIN_DATASET_H
+#define HALAY_TRAIN_DATASET_H
+
+#include "examples/train/idx.h"
+
+typedef struct split {
+  idx_file images, labels;
+} split;
+
+typedef struct dataset {
+  split train, test;
+  int pixels, classes;
+  float mean, deviation; /* of the training pixels */
+} dataset;
+
+/* Returns false with the reason, which names the file, in halay_last_error(). */
+bool dataset_load(const char *folder, dataset *result);
+void dataset_free(dataset *self);
+
+/* Writes the chosen samples' standardized pixels, and their labels. */
+void dataset_fetch(const dataset *self, const split *from, const uint32_t *indices, int count,
+                   float *inputs, uint8_t *labels);
+
+#endif

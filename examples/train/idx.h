@@ -1,0 +1,19 @@
+/* IDX files of unsigned bytes, as MNIST and its relatives use, gzipped or not. */
+#ifndef HALAY_TRAIN_IDX_H
+#define HALAY_TRAIN_IDX_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct idx_file {
+  uint32_t shape[3];
+  size_t count, item_bytes; /* shape[0], and the product of the rest */
+  uint8_t *bytes;           /* the caller frees it, also after a failure */
+} idx_file;
+
+/* Expects 1 dimension (labels) or 3 (images). Returns false with the reason, which names the file,
+ * in halay_last_error(). */
+bool idx_read(const char *path, int dimensions, idx_file *result);
+
+#endif

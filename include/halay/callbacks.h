@@ -1,0 +1,114 @@
+/* Callbacks in the manner of Horovod's: the training loop reports where it is, and each callback
+ * acts, in the order they were added. */
+#ifndef HALAY_CALLBACKS_H
+#define HALAY_CALLBACKS_H
+
+#include <halay/logs.h>
+#include <halay/optimizer.h>
+
+typedef struct halay_callbacks halay_callbacks;
+
+/* The caller owns the result, and may use it while the optimizer lives. */
+HALAY_API halay_status halay_callbacks_create(halay_optimizer *optimizer,
+                                              halay_callbacks **callbacks);
+HALAY_API void halay_callbacks_destroy(halay_callbacks *callbacks);
+
+/* ---- Hooks, for the loop to call. Epochs and batches count from 0, and a resumed run may start at
+ * any. A hook is collective if one of its callbacks is. It stops at the first callback that fails,
+ * and then counts as not called. `logs` may be NULL. halay_on_train_end may come at any point. */
+
+/* How long an epoch is on this rank. Zero means unknown. */
+typedef struct halay_loop {
+  size_t size;
+  int64_t steps_per_epoch; /* default: samples / batch_size, rounded down */
+  int64_t samples;
+  int64_t batch_size;
+} halay_loop;
+
+#define HALAY_LOOP_DEFAULTS .size = sizeof(halay_loop)
+
+HALAY_API halay_status halay_on_train_begin(halay_callbacks *callbacks, const halay_loop *loop);
+HALAY_API halay_status halay_on_epoch_begin(halay_callbacks *callbacks, int64_t epoch);
+HALAY_API halay_status halay_on_batch_begin(halay_callbacks *callbacks, int64_t batch);
+HALAY_API halay_status halay_on_batch_end(halay_callbacks *callbacks, halay_logs *logs);
+HALAY_API halay_status halay_on_epoch_end(halay_callbacks *callbacks, halay_logs *logs);
+HALAY_API halay_status halay_on_train_end(halay_callbacks *callbacks, halay_logs *logs);
+
+/* ---- Your own callback. Callbacks are added while no training is under way. */
+
+/* Later releases add hooks, so ignore those you do not know. */
+typedef enum halay_hook {
+  HALAY_TRAIN_BEGIN = 0,
+  HALAY_EPOCH_BEGIN = 1,
+  HALAY_BATCH_BEGIN = 2,
+  HALAY_BATCH_END = 3,
+  HALAY_EPOCH_END = 4,
+  HALAY_TRAIN_END = 5
+} halay_hook;
+
+typedef struct halay_event {
+  halay_hook hook;
+  halay_context *context;
+  halay_optimizer *optimizer;
+  int64_t epoch;
+  int64_t batch;
+  int64_t steps_per_epoch; /* the loop's; 0 if unknown */
+  halay_logs *logs;        /* never NULL */
+} halay_event;
+
+typedef halay_status (*halay_callback)(void *user, const halay_event *event);
+
+/* `release`, unless NULL, is given `user` when the callbacks are destroyed. */
+HALAY_API halay_status halay_callbacks_add(halay_callbacks *callbacks, halay_callback callback,
+                                           void *user, void (*release)(void *user));
+
+/* ---- Stock callbacks. */
+
+/* Calls halay_optimizer_broadcast once, as training first begins. */
+HALAY_API halay_status halay_callbacks_add_broadcast(halay_callbacks *callbacks, int root);
+
+/* Calls halay_logs_average as each epoch ends. Only callbacks added later see the means. */
+HALAY_API halay_status halay_callbacks_add_metric_average(halay_callbacks *callbacks);
+
+/* Both rate callbacks set each group's rate to its base times a multiplier, and log group 0's rate
+ * as "lr" when an epoch ends. A group's base is its rate as the first batch begins. `initial_lr`
+ * replaces group 0's base, and the other groups keep their ratio to it. A run that starts at a
+ * later batch gets the rates of an unbroken one. */
+
+typedef struct halay_lr_schedule_options {
+  size_t size;
+  /* The multiplier: give exactly one of these three. */
+  double (*multiplier)(void *user, double epoch);
+  double constant; /* the same in every epoch */
+  double decay;    /* decay ^ (epoch - start_epoch) */
+  void *user;
+  double initial_lr;
+  int64_t start_epoch;
+  int64_t end_epoch; /* the first epoch that is left alone; default: none */
+  bool every_batch;  /* follow fractional epochs, instead of one step per epoch */
+  bool no_momentum_correction;
+  int64_t steps_per_epoch; /* needed for every_batch; default: the loop's */
+} halay_lr_schedule_options;
+
+#define HALAY_LR_SCHEDULE_DEFAULTS .size = sizeof(halay_lr_schedule_options)
+
+HALAY_API halay_status halay_callbacks_add_lr_schedule(halay_callbacks *callbacks,
+                                                       const halay_lr_schedule_options *options);
+
+/* Climbs in a straight line from base / start_divisor, and reaches base on its last batch. */
+typedef struct halay_lr_warmup_options {
+  size_t size;
+  double epochs;        /* default: 5; may be fractional */
+  double start_divisor; /* default: the number of ranks */
+  double initial_lr;
+  bool no_momentum_correction;
+  bool verbose;            /* rank 0 logs the final rate */
+  int64_t steps_per_epoch; /* default: the loop's */
+} halay_lr_warmup_options;
+
+#define HALAY_LR_WARMUP_DEFAULTS .size = sizeof(halay_lr_warmup_options)
+
+HALAY_API halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks,
+                                                     const halay_lr_warmup_options *options);
+
+#endif

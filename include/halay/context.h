@@ -1,0 +1,50 @@
+/* A context joins this process to a job. Everything else is made from one. */
+#ifndef HALAY_CONTEXT_H
+#define HALAY_CONTEXT_H
+
+#include <halay/status.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct halay_context halay_context;
+
+typedef enum halay_log_level { HALAY_LOG_INFO = 1, HALAY_LOG_WARNING = 2 } halay_log_level;
+typedef void (*halay_log_function)(void *user, halay_log_level level, const char *message);
+
+/* A field left at zero is read from the environment variable beside it, if that is set. */
+typedef struct halay_options {
+  size_t size;
+  const void *mpi_comm;   /* the address of an MPI_Comm; default: MPI_COMM_WORLD */
+  const char *transport;  /* HALAY_TRANSPORT: auto, shared-memory or messages */
+  const char *kernels;    /* HALAY_KERNELS: auto, reference, avx2, avx512 or neon */
+  int64_t threads;        /* HALAY_THREADS: default: this rank's share of the cores */
+  double timeout_seconds; /* HALAY_TIMEOUT_SECONDS: the longest wait for a rank; default: 600 */
+  halay_log_function log; /* default: a line on stderr */
+  void *log_user;
+} halay_options;
+
+/* halay_options options = {HALAY_OPTIONS_DEFAULTS, .threads = 4}; */
+#define HALAY_OPTIONS_DEFAULTS .size = sizeof(halay_options)
+
+/* Collective. Works on a duplicate of the communicator, so the caller's messages are undisturbed.
+ * Starts MPI if nobody has, and in that case finalizes it when the process exits. A process with
+ * no launcher is rank 0 of 1. */
+HALAY_API halay_status halay_init(const halay_options *options, halay_context **context);
+
+/* Collective. Frees the context and its optimizers, even when it returns an error. Ranks that are
+ * in another collective call get an error that says this rank left. NULL is ignored. */
+HALAY_API halay_status halay_shutdown(halay_context *context);
+
+/* Each returns -1 for a NULL context. "Local" means on this host. */
+HALAY_API int halay_rank(const halay_context *context);
+HALAY_API int halay_size(const halay_context *context);
+HALAY_API int halay_local_rank(const halay_context *context);
+HALAY_API int halay_local_size(const halay_context *context);
+HALAY_API int halay_host_count(const halay_context *context);
+HALAY_API int halay_thread_count(const halay_context *context);
+
+/* The names of the kernels in use and of the transport that the next commit will try. */
+HALAY_API const char *halay_kernels_name(const halay_context *context);
+HALAY_API const char *halay_transport_name(const halay_context *context);
+
+#endif

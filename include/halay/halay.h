@@ -1,0 +1,35 @@
+/* Halay: distributed data-parallel training. This header includes all the others.
+ *
+ *   halay_context *context;
+ *   halay_optimizer *optimizer;
+ *   halay_param *weight;
+ *   halay_init(NULL, &context);
+ *   halay_optimizer_create(context, "lamb", NULL, &optimizer);
+ *   halay_optimizer_add(optimizer, "fc/weight", HALAY_F32, (int64_t[]){10, 784}, 2, &weight);
+ *   halay_optimizer_commit(optimizer);
+ *   initialize(halay_param_data(weight));
+ *   halay_optimizer_broadcast(optimizer, 0);
+ *   while (more_batches()) {
+ *     backward(halay_param_data(weight), halay_param_grad(weight));
+ *     halay_step(optimizer, NULL);
+ *   }
+ *   halay_shutdown(context);
+ *
+ * Rules for every call:
+ * - A call marked "Collective" is made by all ranks in the same order, and blocks until they have
+ *   all made it or the context's timeout passes. Any other call is local and never waits.
+ * - One thread at a time may use a context and the objects made from it.
+ * - Strings, shapes and option structs are copied; the caller keeps them.
+ * - In an option struct zero means the default, and a NULL struct means all defaults. */
+#ifndef HALAY_HALAY_H
+#define HALAY_HALAY_H
+
+#include <halay/callbacks.h>
+#include <halay/context.h>
+#include <halay/dtype.h>
+#include <halay/logs.h>
+#include <halay/optimizer.h>
+#include <halay/param.h>
+#include <halay/status.h>
+
+#endif

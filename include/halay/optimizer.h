@@ -1,0 +1,113 @@
+/* An optimizer holds a model's tensors, averages their gradients and updates them. */
+#ifndef HALAY_OPTIMIZER_H
+#define HALAY_OPTIMIZER_H
+
+#include <halay/context.h>
+#include <stdbool.h>
+
+typedef struct halay_optimizer halay_optimizer;
+typedef struct halay_group halay_group;
+
+typedef struct halay_optimizer_options {
+  size_t size;
+  const char *strategy; /* "sharded" (default) or "replicated" */
+  bool reproducible;    /* sum micro-batches in the same tree as ranks */
+  size_t bucket_bytes;  /* an upper limit on the unit of communication; changes no result */
+} halay_optimizer_options;
+
+#define HALAY_OPTIMIZER_DEFAULTS .size = sizeof(halay_optimizer_options)
+
+/* `name` is "adamw", "lamb", "sgd" or a preset such as "timm/lamb". All ranks create their
+ * optimizers in the same order. The context owns the result. */
+HALAY_API halay_status halay_optimizer_create(halay_context *context, const char *name,
+                                              const halay_optimizer_options *options,
+                                              halay_optimizer **optimizer);
+
+/* Collective, and optional: halay_shutdown does the same. Frees the optimizer with its groups and
+ * tensors, but not memory that it adopted. On an error nothing is freed. NULL is ignored. */
+HALAY_API halay_status halay_optimizer_destroy(halay_optimizer *optimizer);
+
+HALAY_API halay_context *halay_optimizer_context(const halay_optimizer *optimizer);
+
+/* ---- Hyperparameters: "lr", "weight_decay" and so on; flags are 0 or 1. They may change between
+ * steps, and must then be equal on all ranks. */
+
+/* Sets the value in every group. */
+HALAY_API halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name,
+                                           double value);
+/* Reads the value of group 0. */
+HALAY_API halay_status halay_optimizer_get(const halay_optimizer *optimizer, const char *name,
+                                           double *value);
+/* Replaces the list "no_decay" or "no_adapt": POSIX extended expressions, searched for in each
+ * tensor's name. */
+HALAY_API halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer,
+                                                    const char *list_name,
+                                                    const char *const *patterns, size_t count);
+
+/* ---- Groups: each has its own hyperparameters. Group 0 always exists, and tensors start in it. */
+
+/* The new group starts with group 0's values. */
+HALAY_API halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group **group);
+HALAY_API size_t halay_optimizer_group_count(const halay_optimizer *optimizer);
+/* NULL if there is no such group. */
+HALAY_API halay_group *halay_optimizer_group(const halay_optimizer *optimizer, size_t index);
+HALAY_API halay_status halay_group_set(halay_group *group, const char *name, double value);
+HALAY_API halay_status halay_group_get(const halay_group *group, const char *name, double *value);
+/* Sets "lr" with momentum correction: the next update of "keras/sgd" multiplies its momentum by
+ * new rate / old rate. The other optimizers need no correction and only take the rate. */
+HALAY_API halay_status halay_group_set_lr_corrected(halay_group *group, double lr);
+
+/* ---- Training. Tensors are added with the calls in param.h. */
+
+/* Collective. Checks that all ranks hold the same model and hyperparameters, then gives zeroed
+ * memory to the tensors added since the last commit. Earlier tensors keep their addresses and
+ * their state. */
+HALAY_API halay_status halay_optimizer_commit(halay_optimizer *optimizer);
+
+/* Collective. Gives every rank the root's weights, variables, optimizer state, update counts and
+ * hyperparameter values. */
+HALAY_API halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root);
+
+/* Zeroes the gradients and drops accumulated micro-batches. Needed only by a backward pass that
+ * adds to the gradients, or to abandon a batch. */
+HALAY_API halay_status halay_zero_grad(halay_optimizer *optimizer);
+
+/* Ends a micro-batch: moves the gradients into a running sum and leaves them zero. The next step
+ * adds that sum to whatever the gradients then hold, so the last micro-batch may skip this call. */
+HALAY_API halay_status halay_accumulate(halay_optimizer *optimizer);
+
+/* Says that this rank's gradients for the next step, accumulated ones included, are a sum over
+ * `weight` samples. That step divides by the total weight instead of by the number of ranks.
+ * Either every rank gives a weight or none does. */
+HALAY_API halay_status halay_set_sample_weight(halay_optimizer *optimizer, double weight);
+
+typedef struct halay_step_report {
+  size_t size;
+  bool applied;     /* false if no tensor had a gradient or the total sample weight was 0 */
+  int64_t step;     /* steps applied so far, this one included */
+  double lr;        /* group 0's rate */
+  double momentum;  /* group 0's SGD momentum after any correction; 0 for AdamW and LAMB */
+  double grad_norm; /* of the averaged gradient before clipping; NaN without "max_grad_norm" */
+} halay_step_report;
+
+#define HALAY_STEP_REPORT_DEFAULTS .size = sizeof(halay_step_report)
+
+/* Collective. Averages the gradients, updates the weights, and returns once this rank holds the new
+ * ones. The gradients are consumed: their contents are then unspecified. After an error that leaves
+ * the context usable, weights, gradients and state are as they were. `report` may be NULL. */
+HALAY_API halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report);
+
+/* What this rank has set aside, in bytes, beyond weights and gradients. */
+typedef struct halay_memory_report {
+  size_t size;
+  size_t state_bytes;
+  size_t accumulator_bytes;
+  size_t staging_bytes; /* shared by all the context's optimizers */
+} halay_memory_report;
+
+#define HALAY_MEMORY_REPORT_DEFAULTS .size = sizeof(halay_memory_report)
+
+HALAY_API halay_status halay_optimizer_memory(const halay_optimizer *optimizer,
+                                              halay_memory_report *report);
+
+#endif

@@ -1,0 +1,37 @@
+/* Status codes, error text and the version. */
+#ifndef HALAY_STATUS_H
+#define HALAY_STATUS_H
+
+#define HALAY_VERSION "0.0.1"
+
+#ifdef __cplusplus
+#define HALAY_API extern "C" __attribute__((visibility("default")))
+#else
+#define HALAY_API __attribute__((visibility("default")))
+#endif
+
+/* After TIMEOUT or TRANSPORT the context is broken: shut it down and exit with a failure, so that
+ * the launcher ends the job. After any other error it stays usable. */
+typedef enum halay_status {
+  HALAY_OK = 0,
+  HALAY_ERROR_ARGUMENT = 1,    /* a null pointer, a bad value or an unknown name */
+  HALAY_ERROR_ORDER = 2,       /* the call is not allowed yet, or no longer */
+  HALAY_ERROR_UNSUPPORTED = 3, /* this build or this machine cannot do it */
+  HALAY_ERROR_RESOURCE = 4,    /* out of memory, shared memory or threads */
+  HALAY_ERROR_MISMATCH = 5,    /* the ranks disagree; nothing was changed */
+  HALAY_ERROR_TIMEOUT = 6,     /* another rank did not answer in time */
+  HALAY_ERROR_TRANSPORT = 7,   /* MPI reported a fault */
+  HALAY_ERROR_CALLBACK = 8     /* for a caller's own callbacks to return */
+} halay_status;
+
+/* Why this thread's latest failing call failed. Valid until the thread's next failure. */
+HALAY_API const char *halay_last_error(void);
+
+/* Sets the text of halay_last_error() and returns `status`. For use in callbacks. */
+HALAY_API __attribute__((format(printf, 2, 3))) halay_status halay_fail(halay_status status,
+                                                                        const char *format, ...);
+
+/* The version of the library that is loaded, in the form of HALAY_VERSION. */
+HALAY_API const char *halay_version(void);
+
+#endif

@@ -1,0 +1,23 @@
+/* What runs kernel jobs on a device. */
+#ifndef HALAY_KERNELS_BACKEND_H
+#define HALAY_KERNELS_BACKEND_H
+
+#include "core/device.h"
+#include "core/settings.h"
+#include "kernels/job.h"
+
+typedef struct backend backend;
+
+struct backend {
+  const char *name;
+  const device *device;
+  bool (*can_train)(halay_dtype dtype);
+  /* Queues the job behind the stream's earlier work. */
+  halay_status (*launch)(backend *self, const kernel_job *job, stream_handle stream);
+  void (*destroy)(backend *self);
+};
+
+/* KERNELS_AUTO takes the widest vectors that this processor has. */
+halay_status cpu_backend_create(kernel_choice choice, int threads, backend **result);
+
+#endif

@@ -1,0 +1,113 @@
+/* Chooses a build of the loops, and spreads each job over the threads. */
+#include "kernels/backend.h"
+
+#include "core/thread_pool.h"
+#include "core/util.h"
+#include "kernels/cpu/loops.h"
+
+#include <fenv.h>
+#include <stdlib.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+/* With fewer blocks than this, waking a thread takes longer than the work. */
+enum { MIN_BLOCKS_PER_TASK = 64, TASKS_PER_THREAD = 4 };
+
+typedef struct cpu_backend {
+  backend base;
+  cpu_loops *loops;
+  thread_pool *pool;
+  size_t threads;
+} cpu_backend;
+
+typedef struct split_job {
+  cpu_loops *loops;
+  const kernel_job *job;
+  size_t parts;
+} split_job;
+
+#if defined(__x86_64__)
+/* Older Clangs do not know "f16c" in __builtin_cpu_supports. */
+static bool has_f16c(void) {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
+/* NULL if this processor cannot run them. */
+static cpu_loops *loops_for(kernel_choice choice) {
+#if defined(__x86_64__)
+  if (choice == KERNELS_AVX512 && __builtin_cpu_supports("avx512f")) return cpu_run_avx512;
+  if (choice == KERNELS_AVX2 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      has_f16c())
+    return cpu_run_avx2;
+#elif defined(__aarch64__)
+  if (choice == KERNELS_NEON) return cpu_run_neon;
+#endif
+  return choice == KERNELS_REFERENCE ? cpu_run_reference : NULL;
+}
+
+static kernel_choice widest_kernels(void) {
+  kernel_choice choice = KERNEL_CHOICES - 1;
+  while (!loops_for(choice)) choice--;
+  return choice;
+}
+
+static void run_part(void *argument, size_t index) {
+  const split_job *split = argument;
+  kernel_job part = *split->job;
+  size_t blocks = part.end_block - part.first_block;
+  part.end_block = part.first_block + blocks * (index + 1) / split->parts;
+  part.first_block += blocks * index / split->parts;
+
+  /* A host program that flushes subnormals, or traps on NaN, must not change or stop a step. */
+  fenv_t callers;
+  fegetenv(&callers);
+  fesetenv(FE_DFL_ENV);
+  split->loops(&part);
+  fesetenv(&callers);
+}
+
+static halay_status cpu_launch(backend *self, const kernel_job *job, stream_handle stream) {
+  (void)stream;
+  cpu_backend *cpu = (cpu_backend *)self;
+  /* Many tasks even out the load, but each cut may split a tensor that could have been finished. */
+  size_t most =
+      cpu->threads == 1 || job->may_finish ? cpu->threads : cpu->threads * TASKS_PER_THREAD;
+  size_t worthwhile = max_size(1, (job->end_block - job->first_block) / MIN_BLOCKS_PER_TASK);
+  split_job split = {cpu->loops, job, min_size(most, worthwhile)};
+  thread_pool_run(cpu->pool, run_part, &split, split.parts);
+  return HALAY_OK;
+}
+
+static bool cpu_can_train(halay_dtype dtype) { return dtype == HALAY_F32; }
+
+static void cpu_destroy(backend *self) {
+  thread_pool_destroy(((cpu_backend *)self)->pool);
+  free(self);
+}
+
+halay_status cpu_backend_create(kernel_choice choice, int threads, backend **result) {
+  if (choice == KERNELS_AUTO) choice = widest_kernels();
+  if (!loops_for(choice))
+    return FAIL(HALAY_ERROR_UNSUPPORTED,
+                "this processor cannot run the %s kernels; its best are the %s ones",
+                kernel_names[choice], kernel_names[widest_kernels()]);
+  cpu_backend *cpu = malloc(sizeof *cpu);
+  if (!cpu) return OUT_OF_MEMORY("the CPU back end");
+  *cpu = (cpu_backend){
+      .base = {kernel_names[choice], &host_device, cpu_can_train, cpu_launch, cpu_destroy},
+      .loops = loops_for(choice),
+      .threads = (size_t)threads};
+  halay_status status = thread_pool_create(threads, &cpu->pool);
+  if (status == HALAY_OK)
+    *result = &cpu->base;
+  else
+    free(cpu);
+  return status;
+}

@@ -1,0 +1,298 @@
+/* The CPU's loops around the formulas. This file is compiled once for each instruction set. */
+#include "kernels/cpu/loops.h"
+
+#include "kernels/cpu/simd.h"
+
+#include "kernels/formulas.h"
+
+#include <stdalign.h>
+#include <string.h>
+
+enum { LINE_LENGTH = 16, PREFETCH_DISTANCE = 256 };
+
+/* ---- Whole vectors and ragged ends share one body; `count` is a constant for whole ones. */
+
+KERNEL_INLINE real load(const float *from, size_t count) {
+  return count == LANES ? load_all(from) : load_some(from, count);
+}
+
+KERNEL_INLINE void store(float *to, real x, size_t count) {
+  if (count == LANES)
+    store_all(to, x);
+  else
+    store_some(to, x, count);
+}
+
+KERNEL_INLINE void publish(float *to, real x, size_t count, bool streaming) {
+  if (streaming && count == LANES)
+    stream_all(to, x);
+  else
+    store(to, x, count);
+}
+
+KERNEL_INLINE void add_squares(float *lanes, size_t i, real x, size_t count) {
+  float kept[LANES];
+  if (count != LANES) { /* the spare lanes may hold 0 / 0 */
+    store_all(kept, x);
+    x = load_some(kept, count);
+  }
+  float *lane = lanes + i % NORM_LANES;
+  store_all(lane, real_fma(x, x, load_all(lane)));
+}
+
+KERNEL_INLINE float fold_lanes(float *lanes) {
+#pragma GCC unroll 8
+  for (size_t half = NORM_LANES / 2; half > 0; half /= 2) {
+    if (half >= LANES)
+      for (size_t i = 0; i < half; i += LANES)
+        store_all(lanes + i, load_all(lanes + i) + load_all(lanes + half + i));
+    else
+      for (size_t i = 0; i < half; i++) lanes[i] += lanes[half + i];
+  }
+  return lanes[0];
+}
+
+/* ---- The sum of the sources. */
+
+/* The greatest power of two below `count`. */
+static int left_size(int count) { return 1 << (31 - __builtin_clz((unsigned)count - 1)); }
+
+KERNEL_INLINE const float *source(const kernel_job *job, int index, size_t offset,
+                                  const float *own) {
+  return job->sources[index] ? (const float *)job->sources[index] + offset : own;
+}
+
+/* Sums `count` of the sources into `scratch`, and returns it. It recurses log2(count) deep. */
+static const float *sum_tree(const kernel_job *job, int first, int count, size_t offset,
+                             const float *own, size_t length, float *scratch) {
+  if (count == 1) return source(job, first, offset, own);
+  alignas(64) float right_scratch[BLOCK_LENGTH];
+  int half = left_size(count);
+  const float *left = sum_tree(job, first, half, offset, own, length, scratch);
+  const float *right =
+      sum_tree(job, first + half, count - half, offset, own, length, right_scratch);
+  size_t i = 0;
+  for (; i + LANES <= length; i += LANES)
+    store_all(scratch + i, load_all(left + i) + load_all(right + i));
+  for (; i < length; i++) scratch[i] = left[i] + right[i];
+  return scratch;
+}
+
+/* ---- One block. The tree's last addition and the first destination are part of the main loop, so
+ * that on two ranks every stream of memory is in flight at once. */
+
+typedef struct block_view {
+  const float *left, *right; /* the gradient is their sum; `right` may be NULL */
+  float *grad, *w, *m, *v;
+  float *destination; /* may be NULL */
+  float *w_lanes, *direction_lanes;
+  kernel_rule rule;
+  float grad_scale, lamb_rate;
+  bool streaming;
+} block_view;
+
+KERNEL_INLINE bool reads_sources(kernel_op op) { return op != KERNEL_LAMB_APPLY; }
+KERNEL_INLINE bool takes_norms(kernel_op op) {
+  return op == KERNEL_SUM_NORM || op == KERNEL_LAMB_MOMENTS;
+}
+KERNEL_INLINE bool uses_moments(kernel_op op) {
+  return op == KERNEL_ADAMW || op == KERNEL_LAMB_MOMENTS || op == KERNEL_LAMB_APPLY;
+}
+KERNEL_INLINE bool updates_weights(kernel_op op) {
+  return op == KERNEL_ADAMW || op == KERNEL_SGD || op == KERNEL_LAMB_APPLY;
+}
+
+KERNEL_INLINE real optimize(kernel_op op, const block_view *view, real sum, size_t i, size_t n) {
+  const kernel_rule *rule = &view->rule;
+  real w = load(view->w + i, n);
+  if (op == KERNEL_LAMB_APPLY) {
+    real u = lamb_direction(rule, w, load(view->m + i, n), load(view->v + i, n));
+    return lamb_weight(rule, view->lamb_rate, w, u);
+  }
+  real g = sum * real_splat(view->grad_scale);
+  if (op != KERNEL_ADAMW) g = with_l2_decay(rule, g, w);
+  bool keeps_m = op != KERNEL_SGD || rule->has_momentum;
+  real m = first_moment(rule, keeps_m ? load(view->m + i, n) : real_splat(0), g);
+  if (keeps_m) store(view->m + i, m, n);
+  if (op == KERNEL_SGD) return sgd_weight(rule, w, m, g);
+
+  real v = second_moment(rule, load(view->v + i, n), g);
+  store(view->v + i, v, n);
+  if (op == KERNEL_ADAMW) return adamw_weight(rule, w, m, v);
+  add_squares(view->w_lanes, i, w, n);
+  add_squares(view->direction_lanes, i, lamb_direction(rule, w, m, v), n);
+  return w;
+}
+
+/* Elements i to i + n of the block. */
+KERNEL_INLINE void run_vector(kernel_op op, const block_view *view, size_t i, size_t n) {
+  real result = real_splat(0);
+  if (reads_sources(op)) {
+    result = load(view->left + i, n);
+    if (view->right) result += load(view->right + i, n);
+  }
+  if (updates_weights(op) || uses_moments(op)) result = optimize(op, view, result, i, n);
+  if (op == KERNEL_LAMB_MOMENTS) return;
+
+  if (op == KERNEL_SUM_NORM)
+    add_squares(view->direction_lanes, i, result * real_splat(view->grad_scale), n);
+  bool is_in_place = view->left == view->grad && !view->right;
+  if ((op == KERNEL_SUM || op == KERNEL_SUM_NORM) && !is_in_place) store(view->grad + i, result, n);
+  if (op == KERNEL_STASH) store(view->grad + i, real_splat(0), n);
+  if (op == KERNEL_UNPACK_WEIGHTS || updates_weights(op)) store(view->w + i, result, n);
+  if (view->destination) publish(view->destination + i, result, n, view->streaming);
+}
+
+KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
+  if (reads_sources(op)) {
+    __builtin_prefetch(view->left + i);
+    if (view->right) __builtin_prefetch(view->right + i);
+  }
+  if (updates_weights(op) || uses_moments(op)) __builtin_prefetch(view->w + i);
+  if (uses_moments(op)) {
+    __builtin_prefetch(view->m + i);
+    __builtin_prefetch(view->v + i);
+  }
+}
+
+static void copy_out(float *to, const float *from, size_t length, bool streaming) {
+  size_t i = 0;
+  for (; i + LANES <= length; i += LANES) publish(to + i, load_all(from + i), LANES, streaming);
+  for (; i < length; i++) to[i] = from[i];
+}
+
+KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_block *block) {
+  const kernel_tables *tables = job->tables;
+  const kernel_update *update = &tables->updates[block->tensor];
+  if (update->rule == NO_RULE) return;
+  const kernel_tensor *tensor = &tables->tensors[block->tensor];
+  size_t length = block->length;
+  size_t offset = block->flat - job->origin;
+  float *weights = (float *)tensor->weights + (block->flat - tensor->flat);
+
+  alignas(64) float scratch[2][BLOCK_LENGTH];
+  alignas(64) float lanes[2][NORM_LANES];
+  block_view view = {.grad = (float *)tensor->grad + (block->flat - tensor->flat),
+                     .w = weights,
+                     .w_lanes = lanes[0],
+                     .direction_lanes = lanes[1],
+                     .grad_scale = tables->scalars->grad_scale,
+                     .lamb_rate = update->lamb_rate,
+                     .streaming = job->streaming};
+  if (updates_weights(op) || uses_moments(op)) {
+    view.rule = tables->rules[update->rule];
+    view.m = job->m + block->state;
+    if (uses_moments(op)) view.v = job->v + block->state;
+    if (job->master) view.w = job->master + block->state;
+  }
+  if (job->destination_count > 0) view.destination = (float *)job->destinations[0] + offset;
+  if (reads_sources(op) && job->source_count <= 2) {
+    view.left = source(job, 0, offset, view.grad);
+    if (job->source_count == 2) view.right = source(job, 1, offset, view.grad);
+  } else if (reads_sources(op)) {
+    int half = left_size(job->source_count);
+    int rest = job->source_count - half;
+    view.left = sum_tree(job, 0, half, offset, view.grad, length, scratch[0]);
+    view.right = sum_tree(job, half, rest, offset, view.grad, length, scratch[1]);
+  }
+  if (takes_norms(op))
+    for (size_t i = 0; i < NORM_LANES; i += LANES) {
+      store_all(lanes[0] + i, real_splat(0));
+      store_all(lanes[1] + i, real_splat(0));
+    }
+
+  size_t i = 0;
+  for (; i + LANES <= length; i += LANES) {
+    if (i % LINE_LENGTH == 0) prefetch(op, &view, i + PREFETCH_DISTANCE);
+    run_vector(op, &view, i, LANES);
+  }
+  if (i < length) run_vector(op, &view, i, length - i);
+
+  if (takes_norms(op))
+    tables->norms[block->norm_slot] = (kernel_norms){fold_lanes(lanes[0]), fold_lanes(lanes[1])};
+  if (op == KERNEL_LAMB_MOMENTS) return;
+  if (view.w != weights) copy_out(weights, view.w, length, false);
+  const float *result = view.w;
+  if (op == KERNEL_SUM || op == KERNEL_SUM_NORM) result = view.grad;
+  if (op == KERNEL_PACK || op == KERNEL_STASH) result = view.destination;
+  for (int other = 1; other < job->destination_count; other++)
+    copy_out((float *)job->destinations[other] + offset, result, length, job->streaming);
+}
+
+KERNEL_INLINE void run_blocks(kernel_op op, const kernel_job *job, size_t first, size_t end) {
+  for (size_t block = first; block < end; block++) run_block(op, job, &job->tables->blocks[block]);
+}
+
+/* ---- Whole tensors. */
+
+typedef struct square_sums {
+  double weights, direction;
+} square_sums;
+
+static square_sums add_tensor_norms(const kernel_tables *tables, size_t index, square_sums sums) {
+  const kernel_tensor *tensor = &tables->tensors[index];
+  for (size_t i = 0; i < tensor->block_count; i++) {
+    kernel_norms norms = tables->norms[tables->blocks[tensor->first_block + i].norm_slot];
+    sums.weights += (double)norms.weights;
+    sums.direction += (double)norms.direction;
+  }
+  return sums;
+}
+
+static void set_lamb_rate(const kernel_tables *tables, size_t tensor) {
+  kernel_update *update = &tables->updates[tensor];
+  if (update->rule == NO_RULE) return;
+  square_sums sums = add_tensor_norms(tables, tensor, (square_sums){0, 0});
+  update->lamb_rate = lamb_rate(&tables->rules[update->rule], sums.weights, sums.direction);
+}
+
+static void clip(const kernel_tables *tables, float max_norm) {
+  square_sums sums = {0, 0};
+  for (size_t tensor = 0; tensor < tables->tensor_count; tensor++)
+    if (tables->updates[tensor].rule != NO_RULE) sums = add_tensor_norms(tables, tensor, sums);
+  kernel_scalars *scalars = tables->scalars;
+  scalars->grad_norm = sqrt(sums.direction);
+  scalars->grad_scale = clipped_scale(scalars->grad_scale, scalars->grad_norm, max_norm);
+}
+
+static void lamb_apply(const kernel_job *job, size_t first, size_t end) {
+  run_blocks(KERNEL_LAMB_APPLY, job, first, end);
+}
+
+static void lamb_moments(const kernel_job *job) {
+  const kernel_tables *tables = job->tables;
+  for (size_t block = job->first_block; block < job->end_block; block++) {
+    run_block(KERNEL_LAMB_MOMENTS, job, &tables->blocks[block]);
+    size_t index = tables->blocks[block].tensor;
+    const kernel_tensor *tensor = &tables->tensors[index];
+    bool is_whole = tensor->first_block >= job->first_block &&
+                    tensor->first_block + tensor->block_count == block + 1;
+    if (job->may_finish && is_whole) {
+      set_lamb_rate(tables, index);
+      lamb_apply(job, tensor->first_block, block + 1);
+      tables->updates[index].rule = NO_RULE;
+    }
+  }
+}
+
+void RUN_JOB(const kernel_job *job) {
+  size_t first = job->first_block;
+  size_t end = job->end_block;
+  switch (job->op) {
+  case KERNEL_SUM: run_blocks(KERNEL_SUM, job, first, end); break;
+  case KERNEL_SUM_NORM: run_blocks(KERNEL_SUM_NORM, job, first, end); break;
+  case KERNEL_PACK: run_blocks(KERNEL_PACK, job, first, end); break;
+  case KERNEL_STASH: run_blocks(KERNEL_STASH, job, first, end); break;
+  case KERNEL_UNPACK_WEIGHTS: run_blocks(KERNEL_UNPACK_WEIGHTS, job, first, end); break;
+  case KERNEL_ADAMW: run_blocks(KERNEL_ADAMW, job, first, end); break;
+  case KERNEL_SGD: run_blocks(KERNEL_SGD, job, first, end); break;
+  case KERNEL_LAMB_MOMENTS: lamb_moments(job); break;
+  case KERNEL_LAMB_APPLY: lamb_apply(job, first, end); break;
+  case KERNEL_CLIP: clip(job->tables, job->max_grad_norm); break;
+  case KERNEL_LAMB_RATES:
+    for (size_t i = 0; i < job->tables->tensor_count; i++) set_lamb_rate(job->tables, i);
+    break;
+  }
+  /* Streaming stores are not ordered by the release that tells other ranks about them. */
+  if (job->streaming) stream_fence();
+}

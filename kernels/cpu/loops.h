@@ -1,0 +1,11 @@
+/* The builds of loops.c. Each runs a whole job on the calling thread. */
+#ifndef HALAY_KERNELS_CPU_LOOPS_H
+#define HALAY_KERNELS_CPU_LOOPS_H
+
+#include "kernels/job.h"
+
+typedef void cpu_loops(const kernel_job *job);
+
+cpu_loops cpu_run_reference, cpu_run_avx2, cpu_run_avx512, cpu_run_neon;
+
+#endif

@@ -1,0 +1,29 @@
+#ifndef HALAY_KERNELS_CPU_SIMD_NEON_H
+#define HALAY_KERNELS_CPU_SIMD_NEON_H
+
+#include "kernels/inline.h"
+
+#include <arm_neon.h>
+#include <stddef.h>
+
+typedef float32x4_t real;
+enum { LANES = 4 };
+
+KERNEL_INLINE real real_splat(float x) { return vdupq_n_f32(x); }
+KERNEL_INLINE real real_fma(real a, real b, real c) { return vfmaq_f32(c, a, b); }
+KERNEL_INLINE real real_sqrt(real x) { return vsqrtq_f32(x); }
+KERNEL_INLINE real real_round_f16(real x) { return vcvt_f32_f16(vcvt_f16_f32(x)); }
+
+KERNEL_INLINE real load_all(const float *from) { return vld1q_f32(from); }
+KERNEL_INLINE void store_all(float *to, real x) { vst1q_f32(to, x); }
+KERNEL_INLINE real load_some(const float *from, size_t count) {
+  return (real){count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+}
+KERNEL_INLINE void store_some(float *to, real x, size_t count) {
+  for (size_t lane = 0; lane < count; lane++) to[lane] = x[lane];
+}
+/* Arm's server cores notice runs of whole-line stores, and bypass the cache on their own. */
+KERNEL_INLINE void stream_all(float *to, real x) { vst1q_f32(to, x); }
+KERNEL_INLINE void stream_fence(void) {}
+
+#endif

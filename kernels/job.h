@@ -1,0 +1,123 @@
+/* One launch of a kernel: an operation over a run of blocks, from any number of tensors.
+ *
+ * Tensors lie end to end in a "flat" index space, cut into blocks that never straddle a tensor. A
+ * job holds only plain pointers and tables, all in the memory of the device that runs it. */
+#ifndef HALAY_KERNELS_JOB_H
+#define HALAY_KERNELS_JOB_H
+
+#include <halay/dtype.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* These two fix the order in which norms are summed, so changing either changes results. Element i
+ * of a block goes to lane i % NORM_LANES; lanes are then folded in halves; blocks are added in
+ * index order, in double. 128 lanes suit every vector width, and a warp with 128-bit loads. */
+enum { BLOCK_LENGTH = 2048, NORM_LANES = 128 };
+
+/* Tensors start at multiples of this in the flat space, so that blocks start on a cache line. */
+enum { TENSOR_ALIGNMENT = 16 };
+
+typedef struct kernel_block {
+  uint64_t flat;  /* its first element in the flat space */
+  uint64_t state; /* its first element in this rank's state arrays */
+  uint32_t tensor;
+  uint32_t length;
+  uint32_t norm_slot; /* its entry in kernel_tables.norms */
+} kernel_block;
+
+typedef struct kernel_tensor {
+  void *weights, *grad; /* this rank's own, with no alignment beyond the type's */
+  uint64_t flat;
+  uint32_t first_block, block_count;
+} kernel_tensor;
+
+/* One update's coefficients, worked out on the host and shared by all tensors that they fit. */
+typedef struct kernel_rule {
+  float l2;                 /* g <- g + l2 * w */
+  float m_keep, m_gain;     /* m <- m_keep * m + m_gain * g */
+  float v_keep, v_gain;     /* v <- v_keep * v + v_gain * g * g */
+  float m_debias, v_debias; /* 1 / c1 and 1 / sqrt(c2) */
+  float eps;
+  float decay;
+  float lr;
+  float look_ahead;      /* Nesterov's weight on m */
+  float max_weight_norm; /* LAMB's limits; infinity for none */
+  float max_ratio;
+  bool adapt, apply_fp16, nesterov, has_momentum;
+} kernel_rule;
+
+#define NO_RULE UINT32_MAX
+
+/* What one tensor does in this step. Every operation passes over a tensor with NO_RULE. */
+typedef struct kernel_update {
+  uint32_t rule;
+  float lamb_rate; /* lr times the trust ratio */
+} kernel_update;
+
+/* A block's sums of squares. */
+typedef struct kernel_norms {
+  float weights;
+  float direction; /* of the gradient after KERNEL_SUM_NORM; of LAMB's u after its moments */
+} kernel_norms;
+
+/* Values that one kernel decides and the next reads, with no trip through the host. */
+typedef struct kernel_scalars {
+  float grad_scale; /* turns the sum of the sources into the gradient that is applied */
+  double grad_norm;
+} kernel_scalars;
+
+typedef struct kernel_tables {
+  const kernel_block *blocks;
+  const kernel_tensor *tensors;
+  size_t tensor_count;
+  const kernel_rule *rules;
+  kernel_update *updates; /* one per tensor */
+  kernel_norms *norms;    /* one per block */
+  kernel_scalars *scalars;
+} kernel_tables;
+
+/* "The sum" is that of the sources, in float32, as a pairwise tree whose left side holds the
+ * greatest power of two: ((0 + 1) + (2 + 3)) + 4. Results also go to every destination. */
+typedef enum kernel_op {
+  KERNEL_SUM,            /* the sum becomes the tensor's gradient */
+  KERNEL_SUM_NORM,       /* likewise, with the norms of the sum times grad_scale */
+  KERNEL_PACK,           /* the sum goes to the destinations alone */
+  KERNEL_STASH,          /* likewise, and the tensor's gradient becomes zero */
+  KERNEL_UNPACK_WEIGHTS, /* the sum becomes the tensor's weights */
+  KERNEL_ADAMW,
+  KERNEL_SGD,
+  KERNEL_LAMB_MOMENTS, /* updates m and v, and takes the norms of w and u */
+  KERNEL_LAMB_APPLY,   /* forms u again, which is cheaper than storing it, and updates w */
+  /* These two read the norms of all tensors, and no blocks. */
+  KERNEL_CLIP,      /* sets grad_norm, and lowers grad_scale to meet max_grad_norm */
+  KERNEL_LAMB_RATES /* sets each lamb_rate */
+} kernel_op;
+
+typedef struct kernel_job {
+  kernel_op op;
+  const kernel_tables *tables;
+  size_t first_block, end_block;
+  halay_dtype dtype; /* of weights, gradients, sources and destinations */
+
+  /* Element 0 of each is flat element `origin`. A NULL source is the tensors' own gradients.
+   * Destinations are 64-byte aligned, and one may be a source too. */
+  uint64_t origin;
+  const void *const *sources;
+  void *const *destinations;
+  int source_count, destination_count;
+
+  /* Indexed by kernel_block.state. With `master`, that is what is read and updated, and the
+   * tensor's weights receive a copy. */
+  float *m, *v, *master;
+
+  float max_grad_norm;
+
+  /* Lets KERNEL_LAMB_MOMENTS also apply a tensor that lies wholly in the job, while it is still in
+   * cache. It then gives that tensor NO_RULE, so that KERNEL_LAMB_APPLY passes over it. */
+  bool may_finish;
+  /* A hint that the step is larger than the cache, so destinations should bypass it. */
+  bool streaming;
+} kernel_job;
+
+#endif

@@ -1,0 +1,195 @@
+/* A commit gives new tensors their memory and makes the plan. If it fails, nothing has changed. */
+#include "collectives/agreement.h"
+#include "core/dtype.h"
+#include "core/machine.h"
+#include "core/util.h"
+#include "runtime/describe.h"
+
+#include <stdlib.h>
+
+/* ---- Checks that each rank makes alone. */
+
+typedef struct extent {
+  uintptr_t start, end;
+  const halay_param *param;
+  const char *part;
+} extent;
+
+static int compare_starts(const void *a, const void *b) {
+  uintptr_t left = ((const extent *)a)->start;
+  uintptr_t right = ((const extent *)b)->start;
+  return (left > right) - (left < right);
+}
+
+/* Tied weights adopted twice would be updated twice, by ranks that race. */
+static halay_status check_overlaps(const halay_optimizer *optimizer) {
+  extent *extents = malloc(2 * optimizer->params.count * sizeof *extents);
+  if (!extents) return OUT_OF_MEMORY("checking the tensors");
+  size_t count = 0;
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    const halay_param *param = optimizer->params.items[i];
+    uintptr_t data = (uintptr_t)param->data;
+    uintptr_t grad = (uintptr_t)param->grad;
+    size_t bytes = param_bytes(param);
+    if (data && bytes) extents[count++] = (extent){data, data + bytes, param, "data"};
+    if (grad && bytes) extents[count++] = (extent){grad, grad + bytes, param, "gradient"};
+  }
+  qsort(extents, count, sizeof *extents, compare_starts);
+  halay_status status = HALAY_OK;
+  for (size_t i = 1; i < count && status == HALAY_OK; i++)
+    if (extents[i].start < extents[i - 1].end)
+      status = FAIL(HALAY_ERROR_ARGUMENT,
+                    "the %s of '%s' overlaps the %s of '%s'; add a shared tensor only once",
+                    extents[i - 1].part, extents[i - 1].param->name, extents[i].part,
+                    extents[i].param->name);
+  free(extents);
+  return status;
+}
+
+/* Linux grants memory that it does not have, and kills the process that touches it. */
+static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
+  const set_layout *layout = optimizer->context->layout;
+  /* SGD touches its state only if it has momentum. */
+  double state_copies = is_sgd(optimizer->algorithm) ? 0 : STATE_SLOTS;
+  if (!optimizer->replicated) state_copies /= layout->size;
+  double bytes = 0;
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    const halay_param *param = optimizer->params.items[i];
+    bytes += (double)param_bytes(param) * (param->kind == PARAM_VARIABLE ? 1 : 2 + state_copies);
+  }
+  double gib = (double)(1024 * MIB);
+  double available = (double)machine_memory_bytes();
+  if (bytes * layout->local_size <= available) return HALAY_OK;
+  return FAIL(
+      HALAY_ERROR_RESOURCE,
+      "the model needs %.1f GiB for each of this host's %d rank(s), but the host has %.1f GiB",
+      bytes / gib, layout->local_size, available / gib);
+}
+
+static halay_status check_locally(const halay_optimizer *optimizer) {
+  if (optimizer->params.count == 0)
+    return FAIL(HALAY_ERROR_ORDER, "halay_optimizer_commit: no tensor has been added");
+  if (optimizer->micro_batches > 0)
+    return FAIL(HALAY_ERROR_ORDER,
+                "halay_optimizer_commit: accumulated gradients are waiting; call "
+                "halay_step or halay_zero_grad first");
+  TRY(groups_check(optimizer));
+  TRY(check_fits_in_memory(optimizer));
+  return check_overlaps(optimizer);
+}
+
+static void describe_everything(const void *optimizer, facts *out) {
+  describe_model(optimizer, out);
+  describe_hyperparameters(optimizer, out);
+}
+
+/* ---- Memory and the plan. */
+
+static halay_status add_section(halay_optimizer *optimizer, param_kind kind) {
+  bool is_needed = false;
+  size_t length = 0;
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    halay_param *param = trained_at(optimizer, i);
+    if (param->is_committed || param->kind != kind) continue;
+    param->section = optimizer->sections.count;
+    length += plan_padded_length(param->length);
+    is_needed = true;
+  }
+  if (!is_needed) return HALAY_OK;
+  halay_context *context = optimizer->context;
+  TRY(agree_on_outcome(context->set, list_reserve(&optimizer->sections)));
+  section *made = NULL;
+  TRY(section_create(&context->transports, device_of(optimizer), length * sizeof(float),
+                     kind == PARAM_ADOPTED, optimizer->bucket_bytes, &made));
+  return list_append(&optimizer->sections, made);
+}
+
+static halay_status make_workspace(const halay_optimizer *optimizer, workspace *work) {
+  size_t tensors = optimizer->trained.count;
+  size_t sections = optimizer->sections.count;
+  size_t *lengths = calloc(2 * tensors + sections + 1, sizeof *lengths);
+  if (!lengths) return OUT_OF_MEMORY("the plan");
+  size_t *homes = lengths + tensors;
+  size_t *bucket_lengths = homes + tensors;
+  for (size_t i = 0; i < tensors; i++) {
+    lengths[i] = trained_at(optimizer, i)->length;
+    homes[i] = trained_at(optimizer, i)->section;
+  }
+  for (size_t i = 0; i < sections; i++)
+    bucket_lengths[i] = section_at(optimizer, i)->bucket_bytes / sizeof(float);
+  halay_status status = workspace_create(&(plan_input){.rank = optimizer->context->layout->rank,
+                                                       .size = optimizer->context->layout->size,
+                                                       .replicated = optimizer->replicated,
+                                                       .element_bytes = sizeof(float),
+                                                       .tensor_count = tensors,
+                                                       .section_count = sections,
+                                                       .tensor_lengths = lengths,
+                                                       .tensor_sections = homes,
+                                                       .bucket_lengths = bucket_lengths},
+                                         work);
+  free(lengths);
+  return status;
+}
+
+static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_new_section,
+                                     workspace *work) {
+  TRY(make_workspace(optimizer, work));
+  for (size_t i = first_new_section; i < optimizer->sections.count; i++) {
+    section *part = section_at(optimizer, i);
+    const plan_section *planned = &work->plan.sections[i];
+    TRY(section_allocate_state(part, state_slot_count(optimizer), planned->state_length));
+    if (part->transport->reserve)
+      TRY(part->transport->reserve(part->transport, planned->largest_shard_bytes));
+  }
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    halay_param *param = optimizer->params.items[i];
+    if (param->kind != PARAM_VARIABLE || param->data) continue;
+    TRY(device_of(optimizer)->allocate(param_bytes(param), param->name, &param->data));
+    param->owns_data = true;
+  }
+  return HALAY_OK;
+}
+
+static void switch_to(halay_optimizer *optimizer, const workspace *work) {
+  workspace_free(&optimizer->work);
+  optimizer->work = *work;
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    halay_param *param = optimizer->params.items[i];
+    param->is_committed = true;
+    if (param->kind == PARAM_VARIABLE) continue;
+    kernel_tensor *tensor = &work->plan.tensors[param->tensor];
+    if (param->kind == PARAM_OWNED) {
+      const section *part = section_at(optimizer, param->section);
+      param->data = part->memory.memory + tensor->flat * dtype_bytes(param->dtype);
+      param->grad = (char *)param->data + part->grad_offset;
+    }
+    tensor->weights = param->data;
+    tensor->grad = param->grad;
+  }
+  optimizer->is_committed = true;
+  optimizer->needs_replica_check = true;
+}
+
+halay_status halay_optimizer_commit(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  process_set *set = optimizer->context->set;
+  TRY(agree(set, &(proposal){.call = __func__,
+                             .subject = optimizer->number,
+                             .status = check_locally(optimizer),
+                             .describe = describe_everything,
+                             .argument = optimizer}));
+  size_t old_sections = optimizer->sections.count;
+  workspace work = {0};
+  halay_status status = add_section(optimizer, PARAM_OWNED);
+  if (status == HALAY_OK) status = add_section(optimizer, PARAM_ADOPTED);
+  if (status == HALAY_OK)
+    status = agree_on_outcome(set, allocate_locally(optimizer, old_sections, &work));
+  if (status == HALAY_OK) {
+    switch_to(optimizer, &work);
+    return HALAY_OK;
+  }
+  workspace_free(&work);
+  while (optimizer->sections.count > old_sections)
+    section_free(optimizer->sections.items[--optimizer->sections.count]);
+  return status;
+}

@@ -1,0 +1,16 @@
+/* An optimizer put into facts, for ranks to compare. Each function takes a halay_optimizer. */
+#ifndef HALAY_RUNTIME_DESCRIBE_H
+#define HALAY_RUNTIME_DESCRIBE_H
+
+#include "collectives/facts.h"
+#include "runtime/optimizer.h"
+
+/* The algorithm, the options and the tensors. */
+void describe_model(const void *argument, facts *out);
+
+/* Every group's values, and which apply to each parameter. */
+void describe_hyperparameters(const void *argument, facts *out);
+/* Stands for those same facts, fast enough for every step. Never 0. */
+uint64_t hyperparameters_digest(halay_optimizer *optimizer);
+
+#endif

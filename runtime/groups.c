@@ -1,0 +1,148 @@
+/* Which hyperparameters each parameter gets: groups, their values, and the name patterns. */
+#include "runtime/optimizer.h"
+
+#include "core/names.h"
+#include "core/util.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static halay_status append_group(halay_optimizer *optimizer, group_values values) {
+  halay_group *group = malloc(sizeof *group);
+  if (!group) return OUT_OF_MEMORY("a group");
+  *group =
+      (halay_group){.optimizer = optimizer, .index = optimizer->groups.count, .values = values};
+  group->values.lr_before_change = NO_CORRECTION;
+  halay_status status = list_append(&optimizer->groups, group);
+  if (status != HALAY_OK) free(group);
+  return status;
+}
+
+static halay_status use_preset_patterns(pattern_list *patterns, const char *const *given) {
+  size_t count = 0;
+  while (given && given[count]) count++;
+  return patterns_replace(patterns, given, count);
+}
+
+halay_status groups_init(halay_optimizer *optimizer, const preset *defaults) {
+  group_values values = {0};
+  memcpy(values.hypers, defaults->values, sizeof values.hypers);
+  TRY(append_group(optimizer, values));
+  TRY(use_preset_patterns(&optimizer->no_decay, defaults->no_decay));
+  return use_preset_patterns(&optimizer->no_adapt, defaults->no_adapt);
+}
+
+halay_status groups_check(const halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->groups.count; i++)
+    TRY(hyper_check_together(group_at(optimizer, i)->values.hypers, i));
+  return HALAY_OK;
+}
+
+halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group **group) {
+  REQUIRE(group);
+  *group = NULL;
+  REQUIRE(optimizer);
+  TRY(append_group(optimizer, group_at(optimizer, 0)->values));
+  *group = group_at(optimizer, optimizer->groups.count - 1);
+  return HALAY_OK;
+}
+
+size_t halay_optimizer_group_count(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, 0);
+  return optimizer->groups.count;
+}
+
+halay_group *halay_optimizer_group(const halay_optimizer *optimizer, size_t index) {
+  REQUIRE_OR(optimizer, NULL);
+  if (index < optimizer->groups.count) return group_at(optimizer, index);
+  halay_fail(HALAY_ERROR_ARGUMENT, "there is no group %zu; the last is %zu", index,
+             optimizer->groups.count - 1);
+  return NULL;
+}
+
+static halay_status find_and_check(algorithm kind, const char *name, double value, hyper *which) {
+  TRY(hyper_find(kind, name, which));
+  return hyper_check_value(kind, *which, value);
+}
+
+/* Ranks compare values by their bits, so -0 becomes 0. */
+static void store(halay_group *group, hyper which, double value) {
+  group->values.hypers[which] = value == 0 ? 0 : value;
+}
+
+halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name, double value) {
+  REQUIRE(optimizer);
+  hyper which = HYPER_LR;
+  TRY(find_and_check(optimizer->algorithm, name, value, &which));
+  for (size_t i = 0; i < optimizer->groups.count; i++) store(group_at(optimizer, i), which, value);
+  return HALAY_OK;
+}
+
+halay_status halay_group_set(halay_group *group, const char *name, double value) {
+  REQUIRE(group);
+  hyper which = HYPER_LR;
+  TRY(find_and_check(group->optimizer->algorithm, name, value, &which));
+  if (which == HYPER_MAX_GRAD_NORM)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "max_grad_norm covers all groups together; set it with halay_optimizer_set");
+  store(group, which, value);
+  return HALAY_OK;
+}
+
+halay_status halay_group_set_lr_corrected(halay_group *group, double lr) {
+  REQUIRE(group);
+  double before = group->values.hypers[HYPER_LR];
+  TRY(halay_group_set(group, "lr", lr));
+  /* However many changes precede an update, it is corrected once, from the first. */
+  if (group->optimizer->algorithm == KERAS_SGD && group->values.lr_before_change == NO_CORRECTION)
+    group->values.lr_before_change = before;
+  return HALAY_OK;
+}
+
+halay_status halay_group_get(const halay_group *group, const char *name, double *value) {
+  REQUIRE(group);
+  REQUIRE(value);
+  hyper which = HYPER_LR;
+  TRY(hyper_find(group->optimizer->algorithm, name, &which));
+  *value = group->values.hypers[which];
+  return HALAY_OK;
+}
+
+halay_status halay_optimizer_get(const halay_optimizer *optimizer, const char *name,
+                                 double *value) {
+  REQUIRE(optimizer);
+  REQUIRE(value);
+  return halay_group_get(group_at(optimizer, 0), name, value);
+}
+
+void groups_match_patterns(halay_param *param) {
+  halay_optimizer *optimizer = param->optimizer;
+  param->no_decay = patterns_match(&optimizer->no_decay, param->name);
+  param->no_adapt = patterns_match(&optimizer->no_adapt, param->name);
+  optimizer->roles_digest = 0;
+}
+
+halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char *list_name,
+                                          const char *const *patterns, size_t count) {
+  REQUIRE(optimizer);
+  if (count > 0) REQUIRE(patterns);
+  const char *const names[] = {"no_decay", optimizer->algorithm == LAMB ? "no_adapt" : NULL};
+  size_t which = 0;
+  TRY(names_find("pattern list", list_name, names, LENGTH(names), &which));
+  TRY(patterns_replace(which == 0 ? &optimizer->no_decay : &optimizer->no_adapt, patterns, count));
+  for (size_t i = 0; i < optimizer->trained.count; i++)
+    groups_match_patterns(trained_at(optimizer, i));
+  return HALAY_OK;
+}
+
+halay_status halay_param_set_group(halay_param *param, halay_group *group) {
+  TRY(param_check_trained(param, __func__));
+  REQUIRE(group);
+  if (group->optimizer != param->optimizer)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "%s: tensor '%s' and the group belong to different optimizers", __func__,
+                param->name);
+  param->group = group;
+  param->optimizer->roles_digest = 0;
+  return HALAY_OK;
+}

@@ -1,0 +1,98 @@
+/* An optimizer's life: creating it, asking about it and freeing it. */
+#include "runtime/optimizer.h"
+
+#include "collectives/agreement.h"
+#include "core/names.h"
+#include "core/sized_struct.h"
+#include "core/util.h"
+
+#include <stdlib.h>
+
+halay_status halay_optimizer_create(halay_context *context, const char *name,
+                                    const halay_optimizer_options *options,
+                                    halay_optimizer **optimizer) {
+  static const char *const strategies[] = {"sharded", "replicated"};
+  REQUIRE(optimizer);
+  *optimizer = NULL;
+  REQUIRE(context);
+  REQUIRE(name);
+  TRY(set_check(context->set));
+  halay_optimizer_options given;
+  const preset *defaults = NULL;
+  size_t strategy = 0;
+  TRY(sized_struct_read("halay_optimizer_options", options, &given, sizeof given));
+  TRY(preset_find(name, &defaults));
+  if (given.strategy)
+    TRY(names_find("strategy", given.strategy, strategies, LENGTH(strategies), &strategy));
+
+  halay_optimizer *made = malloc(sizeof *made);
+  if (!made) return OUT_OF_MEMORY("an optimizer");
+  *made = (halay_optimizer){.context = context,
+                            .number = context->optimizers_created + 1,
+                            .algorithm = defaults->algorithm,
+                            .replicated = strategy == 1,
+                            .reproducible = given.reproducible,
+                            .bucket_bytes = given.bucket_bytes};
+  halay_status status = groups_init(made, defaults);
+  if (status == HALAY_OK) status = list_append(&context->optimizers, made);
+  if (status != HALAY_OK) {
+    optimizer_free(made);
+    return status;
+  }
+  context->optimizers_created++;
+  *optimizer = made;
+  return HALAY_OK;
+}
+
+void optimizer_free(void *item) {
+  halay_optimizer *optimizer = item;
+  workspace_free(&optimizer->work);
+  list_clear(&optimizer->sections, section_free);
+  params_free(optimizer);
+  list_clear(&optimizer->groups, free);
+  patterns_clear(&optimizer->no_decay);
+  patterns_clear(&optimizer->no_adapt);
+  free(optimizer);
+}
+
+halay_status halay_optimizer_destroy(halay_optimizer *optimizer) {
+  if (!optimizer) return HALAY_OK;
+  halay_context *context = optimizer->context;
+  TRY(agree(context->set, &(proposal){.call = __func__, .subject = optimizer->number}));
+  list_remove(&context->optimizers, optimizer);
+  optimizer_free(optimizer);
+  return HALAY_OK;
+}
+
+halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, NULL);
+  return optimizer->context;
+}
+
+halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call) {
+  TRY(set_check(optimizer->context->set));
+  if (optimizer->is_committed) return HALAY_OK;
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    const halay_param *param = optimizer->params.items[i];
+    if (!param->is_committed)
+      return FAIL(HALAY_ERROR_ORDER, "%s: tensor '%s' needs halay_optimizer_commit first", call,
+                  param->name);
+  }
+  return FAIL(HALAY_ERROR_ORDER, "%s: add tensors and call halay_optimizer_commit first", call);
+}
+
+halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memory_report *report) {
+  REQUIRE(optimizer);
+  REQUIRE(report);
+  TRY(sized_struct_check("halay_memory_report", report));
+  halay_memory_report used = {.staging_bytes =
+                                  transports_staging_bytes(&optimizer->context->transports)};
+  for (size_t i = 0; i < optimizer->sections.count; i++) {
+    const section *part = section_at(optimizer, i);
+    used.state_bytes += state_slot_count(optimizer) * part->state_bytes;
+    for (size_t level = 0; level < ACCUMULATOR_LEVELS; level++)
+      if (part->accumulators[level]) used.accumulator_bytes += part->flat_bytes;
+  }
+  sized_struct_write(report, &used, sizeof used);
+  return HALAY_OK;
+}

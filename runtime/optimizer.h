@@ -1,0 +1,118 @@
+/* The inside of an optimizer, its groups and its tensors. */
+#ifndef HALAY_RUNTIME_OPTIMIZER_H
+#define HALAY_RUNTIME_OPTIMIZER_H
+
+#include "runtime/context.h"
+#include "runtime/hyperparameters.h"
+#include "runtime/patterns.h"
+#include "runtime/section.h"
+#include "runtime/workspace.h"
+
+#include <halay/param.h>
+
+#define NO_CORRECTION (-1.0)
+
+/* All that a group adds to an update; ranks compare and broadcast it whole. */
+typedef struct group_values {
+  double hypers[HYPER_COUNT];
+  double lr_before_change; /* what momentum correction starts from, or NO_CORRECTION */
+} group_values;
+
+typedef struct shared_rule {
+  int64_t update;
+  uint32_t rule;
+} shared_rule;
+
+struct halay_group {
+  halay_optimizer *optimizer;
+  size_t index;
+  group_values values;
+  /* The latest rule made in this step, by no_decay and no_adapt; most tensors can share it. */
+  shared_rule latest_rules[2][2];
+};
+
+typedef enum param_kind { PARAM_OWNED, PARAM_ADOPTED, PARAM_VARIABLE } param_kind;
+
+struct halay_param {
+  /* Every step reads these, so they come first, together. */
+  halay_group *group;
+  int64_t update_count;
+  bool has_grad, is_accumulated, no_decay, no_adapt;
+
+  halay_optimizer *optimizer;
+  char *name;
+  param_kind kind;
+  halay_dtype dtype;
+  int ndim;
+  int64_t shape[HALAY_MAX_DIMS];
+  size_t length;
+  void *data, *grad;
+  bool owns_data; /* a variable in Halay's memory */
+  bool is_committed;
+  size_t tensor, section;            /* a trained parameter's place in the plan */
+  float *written_state[STATE_SLOTS]; /* whole slots that the other ranks have yet to confirm */
+};
+
+struct halay_optimizer {
+  halay_context *context;
+  uint64_t number; /* from 1, in order of creation */
+  algorithm algorithm;
+  bool replicated, reproducible;
+  size_t bucket_bytes;
+  stream_handle stream; /* orders all work on the tensors */
+  list groups;
+  pattern_list no_decay, no_adapt;
+
+  list params;  /* all tensors, in the order they were added */
+  list trained; /* those that are not variables */
+  void *params_by_name;
+  uint64_t roles_digest; /* of each parameter's group and flags; 0 when out of date */
+
+  bool is_committed; /* and nothing has been added since */
+  list sections;
+  workspace work;
+
+  int64_t steps;
+  uint64_t micro_batches;
+  bool needs_replica_check, has_sample_weight;
+  double sample_weight;
+};
+
+static inline halay_group *group_at(const halay_optimizer *optimizer, size_t index) {
+  return optimizer->groups.items[index];
+}
+
+static inline halay_param *trained_at(const halay_optimizer *optimizer, size_t tensor) {
+  return optimizer->trained.items[tensor];
+}
+
+static inline section *section_at(const halay_optimizer *optimizer, size_t index) {
+  return optimizer->sections.items[index];
+}
+
+static inline const device *device_of(const halay_optimizer *optimizer) {
+  return optimizer->context->backend->device;
+}
+
+static inline size_t state_slot_count(const halay_optimizer *optimizer) {
+  return is_sgd(optimizer->algorithm) ? 1 : STATE_SLOTS;
+}
+
+/* Collective. Takes a halay_optimizer. */
+void optimizer_free(void *item);
+
+/* Fails unless everything added has been committed, and the context is usable. */
+halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call);
+
+/* In groups.c. */
+halay_status groups_init(halay_optimizer *optimizer, const preset *defaults);
+halay_status groups_check(const halay_optimizer *optimizer);
+void groups_match_patterns(halay_param *param);
+
+/* In params.c. */
+void params_free(halay_optimizer *optimizer);
+size_t param_bytes(const halay_param *param);
+/* Fails unless `param` is trained. */
+halay_status param_check_trained(const halay_param *param, const char *call);
+
+#endif

@@ -1,0 +1,146 @@
+#include "runtime/plan.h"
+
+#include "core/util.h"
+
+#include <stdlib.h>
+
+size_t plan_padded_length(size_t length) { return round_up(length, TENSOR_ALIGNMENT); }
+
+static size_t block_extent(const plan *self, size_t block) {
+  return plan_padded_length(self->blocks[block].length);
+}
+
+static void cut_blocks(plan *self, const plan_input *input, size_t section) {
+  self->sections[section].first_block = self->block_count;
+  size_t flat = 0;
+  for (size_t index = 0; index < input->tensor_count; index++) {
+    if (input->tensor_sections[index] != section) continue;
+    size_t length = input->tensor_lengths[index];
+    self->tensors[index] =
+        (kernel_tensor){.flat = flat,
+                        .first_block = (uint32_t)self->block_count,
+                        .block_count = (uint32_t)divide_up(length, BLOCK_LENGTH)};
+    for (size_t start = 0; start < length; start += BLOCK_LENGTH)
+      self->blocks[self->block_count++] =
+          (kernel_block){.flat = flat + start,
+                         .tensor = (uint32_t)index,
+                         .length = (uint32_t)min_size(BLOCK_LENGTH, length - start)};
+    flat += plan_padded_length(length);
+  }
+  self->sections[section].end_block = self->block_count;
+}
+
+/* Every bucket is split among all ranks, so all links and cores are busy whatever is frozen. Each
+ * cut goes where it best evens out the totals so far, which `owned` carries between buckets. */
+static void share_out(const plan *self, const plan_input *input, plan_bucket *bucket, size_t block,
+                      size_t end, size_t length, size_t *owned) {
+  size_t ranks = (size_t)input->size;
+  size_t total = length;
+  for (size_t rank = 0; rank < ranks; rank++) total += owned[rank];
+  size_t owned_up_to_here = 0;
+  size_t taken = 0;
+  for (size_t rank = 0; rank < ranks; rank++) {
+    bucket->block_cuts[rank] = block;
+    bucket->byte_cuts[rank] = taken * input->element_bytes;
+    owned_up_to_here += owned[rank];
+    size_t fair = total * (rank + 1) / ranks;
+    for (; block < end && owned_up_to_here + block_extent(self, block) / 2 <= fair; block++) {
+      size_t extent = block_extent(self, block);
+      owned[rank] += extent;
+      owned_up_to_here += extent;
+      taken += extent;
+    }
+  }
+  bucket->block_cuts[ranks] = end;
+  bucket->byte_cuts[ranks] = length * input->element_bytes;
+}
+
+static halay_status cut_buckets(plan *self, const plan_input *input, size_t section,
+                                size_t *owned) {
+  size_t cuts = (size_t)input->size + 1;
+  size_t end = self->sections[section].first_block;
+  while (end < self->sections[section].end_block) {
+    size_t first = end;
+    size_t length = block_extent(self, end++);
+    while (end < self->sections[section].end_block &&
+           length + block_extent(self, end) <= input->bucket_lengths[section])
+      length += block_extent(self, end++);
+    size_t *table = malloc(2 * cuts * sizeof *table);
+    if (!table) return OUT_OF_MEMORY("the plan");
+    plan_bucket *bucket = &self->buckets[self->bucket_count++];
+    *bucket = (plan_bucket){.section = section, .block_cuts = table, .byte_cuts = table + cuts};
+    share_out(self, input, bucket, first, end, length, owned);
+  }
+  return HALAY_OK;
+}
+
+static void number_norms(plan *self, int ranks) {
+  uint32_t slot = 0;
+  for (int rank = 0; rank < ranks; rank++) {
+    for (size_t i = 0; i < self->bucket_count; i++) {
+      const size_t *cuts = self->buckets[i].block_cuts;
+      for (size_t block = cuts[rank]; block < cuts[rank + 1]; block++)
+        self->blocks[block].norm_slot = slot++;
+    }
+    self->norm_cuts[rank + 1] = slot * sizeof(kernel_norms);
+  }
+}
+
+static void place_state(plan *self, const plan_input *input) {
+  for (size_t i = 0; i < self->bucket_count; i++) {
+    const plan_bucket *bucket = &self->buckets[i];
+    plan_section *section = &self->sections[bucket->section];
+    size_t shard_bytes = bucket->byte_cuts[input->rank + 1] - bucket->byte_cuts[input->rank];
+    section->largest_shard_bytes = max_size(section->largest_shard_bytes, shard_bytes);
+    size_t end = bucket->block_cuts[input->replicated ? input->size : input->rank + 1];
+    for (size_t block = bucket->block_cuts[input->replicated ? 0 : input->rank]; block < end;
+         block++) {
+      self->blocks[block].state = section->state_length;
+      section->state_length += block_extent(self, block);
+    }
+  }
+}
+
+halay_status plan_build(const plan_input *input, plan *result) {
+  size_t blocks = 0;
+  for (size_t i = 0; i < input->tensor_count; i++)
+    blocks += divide_up(input->tensor_lengths[i], BLOCK_LENGTH);
+  if (blocks > INT32_MAX / sizeof(kernel_norms))
+    return FAIL(HALAY_ERROR_UNSUPPORTED, "the model has %zu blocks; the most is %zu", blocks,
+                INT32_MAX / sizeof(kernel_norms));
+
+  /* One spare entry each keeps an empty table from being NULL. */
+  plan made = {.tensor_count = input->tensor_count,
+               .tensors = calloc(input->tensor_count + 1, sizeof *made.tensors),
+               .blocks = calloc(blocks + 1, sizeof *made.blocks),
+               .buckets = calloc(blocks + 1, sizeof *made.buckets),
+               .sections = calloc(input->section_count + 1, sizeof *made.sections),
+               .norm_cuts = calloc((size_t)input->size + 1, sizeof *made.norm_cuts)};
+  size_t *owned = calloc((size_t)input->size, sizeof *owned);
+  halay_status status = HALAY_OK;
+  if (!made.tensors || !made.blocks || !made.buckets || !made.sections || !made.norm_cuts || !owned)
+    status = OUT_OF_MEMORY("the plan");
+  for (size_t section = 0; section < input->section_count && status == HALAY_OK; section++) {
+    cut_blocks(&made, input, section);
+    status = cut_buckets(&made, input, section, owned);
+  }
+  free(owned);
+  if (status != HALAY_OK) {
+    plan_free(&made);
+    return status;
+  }
+  number_norms(&made, input->size);
+  place_state(&made, input);
+  *result = made;
+  return HALAY_OK;
+}
+
+void plan_free(plan *self) {
+  for (size_t i = 0; i < self->bucket_count; i++) free(self->buckets[i].block_cuts);
+  free(self->tensors);
+  free(self->blocks);
+  free(self->buckets);
+  free(self->sections);
+  free(self->norm_cuts);
+  *self = (plan){0};
+}

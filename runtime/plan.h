@@ -1,0 +1,49 @@
+/* The plan: how tensors are cut into blocks, blocks grouped into buckets, and buckets shared out.
+ *
+ * It is a pure function of its input. Sections are planned in order, so appending tensors in new
+ * sections leaves the earlier offsets and owners as they were, and no state ever has to move. */
+#ifndef HALAY_RUNTIME_PLAN_H
+#define HALAY_RUNTIME_PLAN_H
+
+#include "core/status.h"
+#include "kernels/job.h"
+
+typedef struct plan_input {
+  int rank, size;
+  bool replicated;
+  size_t element_bytes;
+  size_t tensor_count, section_count;
+  const size_t *tensor_lengths;
+  const size_t *tensor_sections;
+  const size_t *bucket_lengths; /* the most elements in a bucket, for each section */
+} plan_input;
+
+typedef struct plan_bucket {
+  size_t section;
+  size_t *block_cuts; /* rank r owns blocks block_cuts[r] to block_cuts[r + 1] */
+  size_t *byte_cuts;  /* the same, in bytes from the bucket's start */
+} plan_bucket;
+
+/* Each section has its own flat space and its own state arrays. */
+typedef struct plan_section {
+  size_t first_block, end_block;
+  size_t state_length;
+  size_t largest_shard_bytes; /* of this rank's */
+} plan_section;
+
+typedef struct plan {
+  kernel_tensor *tensors; /* without their pointers */
+  kernel_block *blocks;
+  plan_bucket *buckets;
+  plan_section *sections;
+  size_t tensor_count, block_count, bucket_count;
+  size_t *norm_cuts; /* bytes of the norms table by owner, so that one exchange shares them all */
+} plan;
+
+/* What a tensor takes of the flat space. */
+size_t plan_padded_length(size_t length);
+
+halay_status plan_build(const plan_input *input, plan *result);
+void plan_free(plan *self);
+
+#endif

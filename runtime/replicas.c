@@ -1,0 +1,147 @@
+#include "runtime/replicas.h"
+
+#include "collectives/agreement.h"
+#include "core/hash.h"
+#include "core/util.h"
+#include "runtime/describe.h"
+#include "runtime/state.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+static void describe_replica(const void *argument, facts *out) {
+  const halay_optimizer *optimizer = argument;
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    facts_add(out, "weights of '%s' with hash %016" PRIx64, param->name,
+              hash_bytes(param->data, param_bytes(param), 0));
+    facts_add(out, "%" PRId64 " update(s) of '%s'", param->update_count, param->name);
+    state_describe_written(param, out);
+  }
+}
+
+halay_status replicas_check(halay_optimizer *optimizer) {
+  TRY(agree(
+      optimizer->context->set,
+      &(proposal){.call = "halay_step",
+                  .subject = optimizer->number,
+                  .describe = describe_replica,
+                  .argument = optimizer,
+                  .advice = "call halay_optimizer_broadcast, or add the broadcast callback"}));
+  for (size_t i = 0; i < optimizer->trained.count; i++)
+    TRY(state_accept_written(trained_at(optimizer, i)));
+  optimizer->needs_replica_check = false;
+  return HALAY_OK;
+}
+
+/* ---- Broadcast. */
+
+typedef struct tensor_summary {
+  int64_t update_count;
+  bool is_written[STATE_SLOTS];
+} tensor_summary;
+
+typedef struct broadcast {
+  halay_optimizer *optimizer;
+  process_set *set;
+  int root;
+  bool is_root;
+  tensor_summary *summaries; /* the root's, one for each parameter */
+  float *incoming;           /* room for the longest slot that the root has written */
+} broadcast;
+
+static void describe_broadcast(const void *argument, facts *out) {
+  const broadcast *self = argument;
+  facts_add(out, "root %d", self->root);
+  describe_model(self->optimizer, out);
+}
+
+static halay_status prepare(broadcast *self) {
+  const halay_optimizer *optimizer = self->optimizer;
+  TRY(context_check_root(optimizer->context, self->root));
+  TRY(optimizer_check_ready(optimizer, "halay_optimizer_broadcast"));
+  self->summaries = calloc(optimizer->trained.count + 1, sizeof *self->summaries);
+  if (!self->summaries) return OUT_OF_MEMORY("a broadcast");
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    self->summaries[i].update_count = param->update_count;
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      self->summaries[i].is_written[slot] = param->written_state[slot] != NULL;
+  }
+  return HALAY_OK;
+}
+
+static halay_status send_summaries(broadcast *self) {
+  size_t count = self->optimizer->trained.count;
+  TRY(set_broadcast(self->set, self->summaries, count * sizeof *self->summaries, self->root));
+  size_t longest = 1;
+  for (size_t i = 0; i < count && !self->is_root; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (self->summaries[i].is_written[slot])
+        longest = max_size(longest, trained_at(self->optimizer, i)->length);
+  self->incoming = malloc(longest * sizeof(float));
+  return agree_on_outcome(self->set, self->incoming ? HALAY_OK : OUT_OF_MEMORY("a broadcast"));
+}
+
+static halay_status send_tensors(const broadcast *self) {
+  halay_optimizer *optimizer = self->optimizer;
+  for (size_t i = 0; i < optimizer->sections.count; i++) {
+    const section *part = section_at(optimizer, i);
+    if (!part->is_adopted)
+      TRY(set_broadcast(self->set, part->memory.memory, part->flat_bytes, self->root));
+    /* Sharded state has one copy, and state that no step has touched is the same everywhere. */
+    if (!optimizer->replicated || optimizer->steps == 0) continue;
+    for (size_t slot = 0; slot < state_slot_count(optimizer); slot++)
+      TRY(set_broadcast(self->set, part->state[slot], part->state_bytes, self->root));
+  }
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    const halay_param *param = optimizer->params.items[i];
+    if (param->kind != PARAM_OWNED)
+      TRY(set_broadcast(self->set, param->data, param_bytes(param), self->root));
+  }
+  return HALAY_OK;
+}
+
+static halay_status send_written_state(const broadcast *self, halay_param *param) {
+  const tensor_summary *summary = &self->summaries[param->tensor];
+  for (size_t slot = 0; slot < STATE_SLOTS; slot++) {
+    if (!summary->is_written[slot]) continue;
+    float *values = self->is_root ? param->written_state[slot] : self->incoming;
+    TRY(set_broadcast(self->set, values, param->length * sizeof(float), self->root));
+    TRY(state_install(param, slot, values));
+  }
+  state_drop_written(param);
+  param->update_count = summary->update_count;
+  return HALAY_OK;
+}
+
+static halay_status send_everything(broadcast *self) {
+  halay_optimizer *optimizer = self->optimizer;
+  TRY(send_summaries(self));
+  TRY(send_tensors(self));
+  for (size_t i = 0; i < optimizer->trained.count; i++)
+    TRY(send_written_state(self, trained_at(optimizer, i)));
+  for (size_t i = 0; i < optimizer->groups.count; i++)
+    TRY(set_broadcast(self->set, &group_at(optimizer, i)->values, sizeof(group_values),
+                      self->root));
+  return HALAY_OK;
+}
+
+halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root) {
+  REQUIRE(optimizer);
+  halay_context *context = optimizer->context;
+  broadcast self = {.optimizer = optimizer,
+                    .set = context->set,
+                    .root = root,
+                    .is_root = context->layout->rank == root};
+  halay_status status = prepare(&self);
+  status = agree(self.set, &(proposal){.call = __func__,
+                                       .subject = optimizer->number,
+                                       .status = status,
+                                       .describe = describe_broadcast,
+                                       .argument = &self});
+  if (status == HALAY_OK) status = send_everything(&self);
+  set_free(self.set, self.summaries);
+  set_free(self.set, self.incoming);
+  return status;
+}

@@ -1,0 +1,34 @@
+/* The memory of the parameters that one commit added. Those in Halay's memory form one section, and
+ * adopted ones another. */
+#ifndef HALAY_RUNTIME_SECTION_H
+#define HALAY_RUNTIME_SECTION_H
+
+#include "collectives/transports.h"
+
+enum { STATE_SLOTS = 2, ACCUMULATOR_LEVELS = 64 };
+
+typedef struct section {
+  const device *device;
+  transport *transport;
+  size_t flat_bytes;
+  size_t bucket_bytes;
+
+  /* Weights, then gradients. An adopted section has none, and is copied through staging. */
+  bool is_adopted;
+  region memory;
+  size_t grad_offset;
+
+  void *state[STATE_SLOTS];
+  size_t state_bytes; /* of each slot */
+  void *accumulators[ACCUMULATOR_LEVELS];
+} section;
+
+/* Collective. `bucket_limit` is in bytes, and 0 for none. */
+halay_status section_create(transports *available, const device *where, size_t flat_bytes,
+                            bool is_adopted, size_t bucket_limit, section **result);
+/* Collective. Takes a section. */
+void section_free(void *item);
+
+halay_status section_allocate_state(section *self, size_t slots, size_t length);
+
+#endif

@@ -1,0 +1,161 @@
+#include "runtime/state.h"
+
+#include "collectives/agreement.h"
+#include "core/hash.h"
+#include "core/names.h"
+#include "core/util.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char *const slot_names[STATE_SLOTS] = {"m", "v"};
+
+/* The part of a tensor that lies in blocks `first` to `end`, in the tensor's own elements. */
+typedef struct span {
+  size_t start, end;
+  size_t first_block;
+} span;
+
+static span span_of(const halay_param *param, size_t first, size_t end) {
+  const kernel_tensor *tensor = &param->optimizer->work.plan.tensors[param->tensor];
+  size_t low = tensor->first_block;
+  size_t high = low + tensor->block_count;
+  first = min_size(max_size(first, low), high);
+  end = min_size(max_size(end, low), high);
+  return (span){min_size((first - low) * BLOCK_LENGTH, param->length),
+                min_size((end - low) * BLOCK_LENGTH, param->length), first};
+}
+
+/* Copies this rank's part of a slot from `in`, or else to `out`. */
+static halay_status copy_held(const halay_param *param, size_t slot, const float *in, float *out) {
+  const halay_optimizer *optimizer = param->optimizer;
+  const set_layout *layout = optimizer->context->layout;
+  const plan *planned = &optimizer->work.plan;
+  float *state = section_at(optimizer, param->section)->state[slot];
+  for (size_t i = 0; i < planned->bucket_count; i++) {
+    const size_t *cuts = planned->buckets[i].block_cuts;
+    span held = optimizer->replicated ? span_of(param, cuts[0], cuts[layout->size])
+                                      : span_of(param, cuts[layout->rank], cuts[layout->rank + 1]);
+    if (held.start == held.end) continue;
+    float *stored = state + planned->blocks[held.first_block].state;
+    TRY(device_of(optimizer)->copy(in ? stored : out + held.start, in ? in + held.start : stored,
+                                   (held.end - held.start) * sizeof(float), optimizer->stream));
+  }
+  return HALAY_OK;
+}
+
+halay_status state_install(const halay_param *param, size_t slot, const float *values) {
+  return copy_held(param, slot, values, NULL);
+}
+
+void state_describe_written(const halay_param *param, facts *out) {
+  for (size_t slot = 0; slot < state_slot_count(param->optimizer); slot++) {
+    const float *written = param->written_state[slot];
+    if (written)
+      facts_add(out, "written state '%s' of '%s' (hash %016" PRIx64 ")", slot_names[slot],
+                param->name, hash_bytes(written, param->length * sizeof(float), 0));
+    else
+      facts_add(out, "unwritten state '%s' of '%s'", slot_names[slot], param->name);
+  }
+}
+
+void state_drop_written(halay_param *param) {
+  for (size_t slot = 0; slot < STATE_SLOTS; slot++) {
+    free(param->written_state[slot]);
+    param->written_state[slot] = NULL;
+  }
+}
+
+halay_status state_accept_written(halay_param *param) {
+  for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+    if (param->written_state[slot]) TRY(state_install(param, slot, param->written_state[slot]));
+  state_drop_written(param);
+  return HALAY_OK;
+}
+
+static halay_status check_access(const char *call, const halay_param *param, const char *slot_name,
+                                 const float *values, int64_t length, size_t *slot) {
+  TRY(param_check_trained(param, call));
+  TRY(optimizer_check_ready(param->optimizer, call));
+  TRY(names_find("state slot", slot_name, slot_names, state_slot_count(param->optimizer), slot));
+  if (length != (int64_t)param->length)
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s: the length is %" PRId64 ", but '%s' has %zu elements",
+                call, length, param->name, param->length);
+  if (length > 0) REQUIRE_IN(call, values);
+  return HALAY_OK;
+}
+
+halay_status halay_param_write_state(halay_param *param, const char *slot, const float *values,
+                                     int64_t length) {
+  size_t index = 0;
+  TRY(check_access(__func__, param, slot, values, length, &index));
+  if (length == 0) return HALAY_OK;
+  size_t bytes = param->length * sizeof(float);
+  if (!param->written_state[index]) param->written_state[index] = malloc(bytes);
+  if (!param->written_state[index]) return OUT_OF_MEMORY("written optimizer state");
+  memcpy(param->written_state[index], values, bytes);
+  param->optimizer->needs_replica_check = true;
+  return HALAY_OK;
+}
+
+typedef struct reading {
+  const halay_param *param;
+  size_t slot;
+} reading;
+
+static void describe_reading(const void *argument, facts *out) {
+  const reading *read = argument;
+  facts_add(out, "a request for state '%s' of '%s'", slot_names[read->slot], read->param->name);
+  state_describe_written(read->param, out);
+}
+
+/* `cuts` has room for one entry more than there are ranks. */
+static halay_status gather_shards(const halay_param *param, float *values, size_t *cuts) {
+  const halay_context *context = param->optimizer->context;
+  const plan *planned = &param->optimizer->work.plan;
+  int ranks = context->layout->size;
+  for (size_t i = 0; i < planned->bucket_count; i++) {
+    const size_t *blocks = planned->buckets[i].block_cuts;
+    span whole = span_of(param, blocks[0], blocks[ranks]);
+    if (whole.start == whole.end) continue;
+    for (int rank = 0; rank <= ranks; rank++)
+      cuts[rank] = span_of(param, blocks[0], blocks[rank]).end * sizeof(float);
+    TRY(set_allgather_ragged(context->set, values, cuts));
+  }
+  return HALAY_OK;
+}
+
+halay_status halay_param_read_state(halay_param *param, const char *slot, float *values,
+                                    int64_t length) {
+  REQUIRE(param);
+  halay_optimizer *optimizer = param->optimizer;
+  reading read = {.param = param};
+  size_t *cuts = calloc((size_t)optimizer->context->layout->size + 1, sizeof *cuts);
+  halay_status status = cuts ? check_access(__func__, param, slot, values, length, &read.slot)
+                             : OUT_OF_MEMORY("reading optimizer state");
+  status = agree(optimizer->context->set, &(proposal){.call = __func__,
+                                                      .subject = optimizer->number,
+                                                      .status = status,
+                                                      .describe = describe_reading,
+                                                      .argument = &read});
+  if (status == HALAY_OK) status = state_accept_written(param);
+  if (status == HALAY_OK) status = copy_held(param, read.slot, NULL, values);
+  if (status == HALAY_OK && !optimizer->replicated) status = gather_shards(param, values, cuts);
+  free(cuts);
+  return status;
+}
+
+int64_t halay_param_update_count(const halay_param *param) {
+  return param_check_trained(param, __func__) == HALAY_OK ? param->update_count : -1;
+}
+
+halay_status halay_param_set_update_count(halay_param *param, int64_t count) {
+  TRY(param_check_trained(param, __func__));
+  if (count < 0 || count > INT64_MAX / 2)
+    return FAIL(HALAY_ERROR_ARGUMENT, "the update count of '%s' cannot be %" PRId64, param->name,
+                count);
+  param->update_count = count;
+  param->optimizer->needs_replica_check = true;
+  return HALAY_OK;
+}

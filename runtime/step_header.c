@@ -1,0 +1,64 @@
+#include "runtime/step_header.h"
+
+#include "collectives/agreement.h"
+#include "runtime/describe.h"
+#include "runtime/gradients.h"
+#include "runtime/replicas.h"
+
+/* The first two call for a further exchange, which most steps therefore do without. */
+enum { LACKS_GRADIENTS = 1, WANTS_REPLICA_CHECK = 2, HAS_SAMPLE_WEIGHT = 4 };
+
+/* The reciprocal of a total weight must be a normal float32. */
+static const double min_sample_weight = 1e-30;
+static const double max_sample_weight = 1e30;
+
+halay_status halay_set_sample_weight(halay_optimizer *optimizer, double weight) {
+  REQUIRE(optimizer);
+  if (weight != 0 && !(weight >= min_sample_weight && weight <= max_sample_weight))
+    return FAIL(HALAY_ERROR_ARGUMENT, "the sample weight is %g, but must be 0 or from %g to %g",
+                weight, min_sample_weight, max_sample_weight);
+  optimizer->has_sample_weight = true;
+  optimizer->sample_weight = weight;
+  return HALAY_OK;
+}
+
+static halay_status pool_headers(const header *headers, int ranks, uint32_t *flags,
+                                 double *total_weight) {
+  *total_weight = 0;
+  for (int rank = 0; rank < ranks; rank++) {
+    bool has_weight = headers[rank].flags & HAS_SAMPLE_WEIGHT;
+    if (has_weight != ((headers[0].flags & HAS_SAMPLE_WEIGHT) != 0))
+      return FAIL(HALAY_ERROR_MISMATCH,
+                  "halay_step: rank %d gave a sample weight, but rank %d did not",
+                  has_weight ? rank : 0, has_weight ? 0 : rank);
+    *flags |= headers[rank].flags;
+    *total_weight += headers[rank].weight;
+  }
+  return HALAY_OK;
+}
+
+halay_status step_header_exchange(halay_optimizer *optimizer, halay_status status,
+                                  double *divisor) {
+  halay_context *context = optimizer->context;
+  if (status == HALAY_OK) status = optimizer_check_ready(optimizer, "halay_step");
+  if (status == HALAY_OK) status = groups_check(optimizer);
+  uint32_t flags = 0;
+  if (status == HALAY_OK && !gradients_mark_present(optimizer)) flags |= LACKS_GRADIENTS;
+  if (optimizer->needs_replica_check) flags |= WANTS_REPLICA_CHECK;
+  if (optimizer->has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
+  TRY(agree(context->set,
+            &(proposal){.call = "halay_step",
+                        .subject = optimizer->number,
+                        .status = status,
+                        .describe = describe_hyperparameters,
+                        .argument = optimizer,
+                        .digest = hyperparameters_digest(optimizer),
+                        .weight = optimizer->has_sample_weight ? optimizer->sample_weight : 1,
+                        .flags = flags}));
+  TRY(pool_headers(agreed_headers(context->set), context->layout->size, &flags, divisor));
+  if (flags & WANTS_REPLICA_CHECK) TRY(replicas_check(optimizer));
+  if (flags & LACKS_GRADIENTS)
+    TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
+  optimizer->has_sample_weight = false;
+  return HALAY_OK;
+}

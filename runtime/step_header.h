@@ -1,0 +1,11 @@
+/* How a step opens: the ranks check that they mean the same update, and pool what may differ. */
+#ifndef HALAY_RUNTIME_STEP_HEADER_H
+#define HALAY_RUNTIME_STEP_HEADER_H
+
+#include "runtime/optimizer.h"
+
+/* Collective. `status` is the outcome of the caller's own checks. Fills work.is_active and gives
+ * the divisor of the summed gradients. An error changes no weight, gradient or state. */
+halay_status step_header_exchange(halay_optimizer *optimizer, halay_status status, double *divisor);
+
+#endif
