@@ -1,4 +1,4 @@
-/* Each rank pulls one weight toward its own rank number, so together they find the mean. */
+/* Each rank pulls one weight toward its rank plus one, so together they find the mean. */
 #include <halay/halay.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,7 +25,7 @@ int main(void) {
   weight[0] = 5;
   check(halay_optimizer_broadcast(optimizer, 0));
   for (int step = 0; step < 1000; step++) {
-    grad[0] = weight[0] - (float)halay_rank(context); /* your backward pass */
+    grad[0] = weight[0] - (float)(halay_rank(context) + 1); /* your backward pass */
     check(halay_step(optimizer, NULL));
   }
   if (halay_rank(context) == 0) printf("w = %.2f\n", weight[0]);

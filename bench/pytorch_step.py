@@ -1,0 +1,77 @@
+"""One rank of PyTorch's step: a gloo allreduce of one flat buffer, then fused AdamW or timm's Lamb.
+
+compare.py starts this under mpirun. It does the arithmetic that halay-bench does, so Lamb does not
+clip, and it is timed the same way.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+WARM_UP_STEPS = 2
+
+
+def make_optimizer(name: str, params: list[torch.Tensor]) -> torch.optim.Optimizer:
+    if name == "adamw":
+        return torch.optim.AdamW(params, lr=1e-3, weight_decay=0.01, fused=True)
+    from timm.optim import Lamb
+
+    return Lamb(params, lr=1e-3, weight_decay=0.01, max_grad_norm=None)
+
+
+def time_steps(shapes: list[list[int]], optimizer_name: str, steps: int) -> list[float]:
+    lengths = [math.prod(shape) for shape in shapes]
+    fresh = torch.rand(sum(lengths)).sub_(0.5).mul_(0.25)
+    flat = fresh.clone()
+    params = []
+    for shape, grad in zip(shapes, flat.split(lengths), strict=True):
+        params.append(grad.view(shape).clone().requires_grad_())
+        params[-1].grad = grad.view(shape)
+    optimizer = make_optimizer(optimizer_name, params)
+
+    times = []
+    for _ in range(WARM_UP_STEPS + steps):
+        flat.copy_(fresh)
+        dist.barrier()
+        start = time.perf_counter()
+        dist.all_reduce(flat)
+        flat.div_(dist.get_world_size())
+        optimizer.step()
+        milliseconds = torch.tensor(1e3 * (time.perf_counter() - start))
+        dist.all_reduce(milliseconds, dist.ReduceOp.MAX)
+        times.append(milliseconds.item())
+    return times[WARM_UP_STEPS:]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", type=Path)
+    parser.add_argument("optimizer", choices=["adamw", "lamb"])
+    parser.add_argument("steps", type=int)
+    parser.add_argument("meeting_file", type=Path)
+    arguments = parser.parse_args()
+    lines = arguments.workload.read_text().splitlines()
+    shapes = [[int(extent) for extent in line.split("\t")[1].split("x")] for line in lines]
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    dist.init_process_group(
+        "gloo",
+        init_method=arguments.meeting_file.as_uri(),
+        rank=int(os.environ["OMPI_COMM_WORLD_RANK"]),
+        world_size=int(os.environ["OMPI_COMM_WORLD_SIZE"]),
+    )
+    times = time_steps(shapes, arguments.optimizer, arguments.steps)
+    if dist.get_rank() == 0:
+        print(f"pytorch_ms={statistics.median(times):.4f}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
