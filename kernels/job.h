@@ -87,8 +87,8 @@ typedef enum kernel_op {
   KERNEL_UNPACK_WEIGHTS, /* the sum becomes the tensor's weights */
   KERNEL_ADAMW,
   KERNEL_SGD,
-  KERNEL_LAMB_MOMENTS, /* updates m and v, and takes the norms of w and u */
-  KERNEL_LAMB_APPLY,   /* forms u again, which is cheaper than storing it, and updates w */
+  KERNEL_LAMB_MOMENTS, /* updates m and v, leaves u in the gradient, takes the norms of w and u */
+  KERNEL_LAMB_APPLY,   /* updates w from that u, and reads no sources */
   /* These two read the norms of all tensors, and no blocks. */
   KERNEL_CLIP,      /* sets grad_norm, and lowers grad_scale to meet max_grad_norm */
   KERNEL_LAMB_RATES /* sets each lamb_rate */
@@ -116,7 +116,7 @@ typedef struct kernel_job {
   /* Lets KERNEL_LAMB_MOMENTS also apply a tensor that lies wholly in the job, while it is still in
    * cache. It then gives that tensor NO_RULE, so that KERNEL_LAMB_APPLY passes over it. */
   bool may_finish;
-  /* A hint that the step is larger than the cache, so destinations should bypass it. */
+  /* A hint that other processors read the destinations next, so stores should bypass the cache. */
   bool streaming;
 } kernel_job;
 

@@ -1,10 +1,6 @@
 #include "runtime/pipeline.h"
 
-#include "core/util.h"
 #include "runtime/launch.h"
-
-/* From this size on, new weights leave the cache before another rank reads them. */
-#define STREAMING_BYTES (8 * MIB)
 
 typedef struct bucket_run {
   const plan_bucket *planned;
@@ -107,8 +103,7 @@ static halay_status compute_and_close(pipeline *self, bucket_run *run) {
   job.destinations = pointers->destinations;
   job.destination_count = pointers->destination_count;
   job.may_finish = may_finish(self, run);
-  job.streaming = self->pass.publishes != PUBLISH_GRADIENTS && !run->section->is_adopted &&
-                  run->section->flat_bytes >= STREAMING_BYTES;
+  job.streaming = self->pass.publishes != PUBLISH_GRADIENTS && !run->section->is_adopted;
   TRY(launch(self->optimizer, &job));
   self->closed++;
   return carrier->close(carrier, &run->transfer);

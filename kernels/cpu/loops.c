@@ -8,7 +8,11 @@
 #include <stdalign.h>
 #include <string.h>
 
-enum { LINE_LENGTH = 16, PREFETCH_DISTANCE = 256 };
+/* In elements. Hardware prefetchers stop at each page's end, which costs a tenth of the speed. */
+enum { LINE_LENGTH = 16, PREFETCH_DISTANCE = 512 };
+
+/* A longer tensor has left the cache by the end of its first LAMB pass. */
+enum { MAX_BLOCKS_TO_FINISH = 512 };
 
 /* ---- Whole vectors and ragged ends share one body; `count` is a constant for whole ones. */
 
@@ -41,15 +45,10 @@ KERNEL_INLINE void add_squares(float *lanes, size_t i, real x, size_t count) {
 }
 
 KERNEL_INLINE float fold_lanes(float *lanes) {
-#pragma GCC unroll 8
-  for (size_t half = NORM_LANES / 2; half > 0; half /= 2) {
-    if (half >= LANES)
-      for (size_t i = 0; i < half; i += LANES)
-        store_all(lanes + i, load_all(lanes + i) + load_all(lanes + half + i));
-    else
-      for (size_t i = 0; i < half; i++) lanes[i] += lanes[half + i];
-  }
-  return lanes[0];
+  for (size_t half = NORM_LANES / 2; half >= LANES; half /= 2)
+    for (size_t i = 0; i < half; i += LANES)
+      store_all(lanes + i, load_all(lanes + i) + load_all(lanes + half + i));
+  return fold_vector(load_all(lanes));
 }
 
 /* ---- The sum of the sources. */
@@ -96,7 +95,7 @@ KERNEL_INLINE bool takes_norms(kernel_op op) {
   return op == KERNEL_SUM_NORM || op == KERNEL_LAMB_MOMENTS;
 }
 KERNEL_INLINE bool uses_moments(kernel_op op) {
-  return op == KERNEL_ADAMW || op == KERNEL_LAMB_MOMENTS || op == KERNEL_LAMB_APPLY;
+  return op == KERNEL_ADAMW || op == KERNEL_LAMB_MOMENTS;
 }
 KERNEL_INLINE bool updates_weights(kernel_op op) {
   return op == KERNEL_ADAMW || op == KERNEL_SGD || op == KERNEL_LAMB_APPLY;
@@ -105,10 +104,8 @@ KERNEL_INLINE bool updates_weights(kernel_op op) {
 KERNEL_INLINE real optimize(kernel_op op, const block_view *view, real sum, size_t i, size_t n) {
   const kernel_rule *rule = &view->rule;
   real w = load(view->w + i, n);
-  if (op == KERNEL_LAMB_APPLY) {
-    real u = lamb_direction(rule, w, load(view->m + i, n), load(view->v + i, n));
-    return lamb_weight(rule, view->lamb_rate, w, u);
-  }
+  if (op == KERNEL_LAMB_APPLY)
+    return lamb_weight(rule, view->lamb_rate, w, load(view->grad + i, n));
   real g = sum * real_splat(view->grad_scale);
   if (op != KERNEL_ADAMW) g = with_l2_decay(rule, g, w);
   bool keeps_m = op != KERNEL_SGD || rule->has_momentum;
@@ -119,8 +116,10 @@ KERNEL_INLINE real optimize(kernel_op op, const block_view *view, real sum, size
   real v = second_moment(rule, load(view->v + i, n), g);
   store(view->v + i, v, n);
   if (op == KERNEL_ADAMW) return adamw_weight(rule, w, m, v);
+  real u = lamb_direction(rule, w, m, v);
+  store(view->grad + i, u, n);
   add_squares(view->w_lanes, i, w, n);
-  add_squares(view->direction_lanes, i, lamb_direction(rule, w, m, v), n);
+  add_squares(view->direction_lanes, i, u, n);
   return w;
 }
 
@@ -147,7 +146,10 @@ KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
   if (reads_sources(op)) {
     __builtin_prefetch(view->left + i);
     if (view->right) __builtin_prefetch(view->right + i);
+  } else {
+    __builtin_prefetch(view->grad + i);
   }
+  if (op == KERNEL_SGD && view->rule.has_momentum) __builtin_prefetch(view->m + i);
   if (updates_weights(op) || uses_moments(op)) __builtin_prefetch(view->w + i);
   if (uses_moments(op)) {
     __builtin_prefetch(view->m + i);
@@ -267,7 +269,7 @@ static void lamb_moments(const kernel_job *job) {
     const kernel_tensor *tensor = &tables->tensors[index];
     bool is_whole = tensor->first_block >= job->first_block &&
                     tensor->first_block + tensor->block_count == block + 1;
-    if (job->may_finish && is_whole) {
+    if (job->may_finish && is_whole && tensor->block_count <= MAX_BLOCKS_TO_FINISH) {
       set_lamb_rate(tables, index);
       lamb_apply(job, tensor->first_block, block + 1);
       tables->updates[index].rule = NO_RULE;

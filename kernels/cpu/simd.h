@@ -1,6 +1,6 @@
 /* Picks the vector type for this compilation of loops.c. Beside what formulas.h needs, each header
- * gives LANES, whole and partial loads and stores, and a store that bypasses the cache. A partial
- * load fills the other lanes with zero. */
+ * gives LANES, whole and partial loads and stores, a store that bypasses the cache, and a sum of
+ * lanes that folds them in halves. A partial load fills the other lanes with zero. */
 #ifndef HALAY_KERNELS_CPU_SIMD_H
 #define HALAY_KERNELS_CPU_SIMD_H
 

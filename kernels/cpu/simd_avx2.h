@@ -21,6 +21,11 @@ KERNEL_INLINE __m256i first_lanes(size_t count) {
                             _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
 }
 
+KERNEL_INLINE float fold_vector(real x) {
+  __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
 KERNEL_INLINE real load_all(const float *from) { return _mm256_loadu_ps(from); }
 KERNEL_INLINE void store_all(float *to, real x) { _mm256_storeu_ps(to, x); }
 KERNEL_INLINE real load_some(const float *from, size_t count) {

@@ -18,6 +18,12 @@ KERNEL_INLINE real real_round_f16(real x) {
 
 KERNEL_INLINE __mmask16 first_lanes(size_t count) { return (__mmask16)((1U << count) - 1); }
 
+KERNEL_INLINE float fold_vector(real x) {
+  x += _mm512_shuffle_f32x4(x, x, _MM_SHUFFLE(1, 0, 3, 2));
+  __m128 four = _mm512_castps512_ps128(x) + _mm512_extractf32x4_ps(x, 1);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
 KERNEL_INLINE real load_all(const float *from) { return _mm512_loadu_ps(from); }
 KERNEL_INLINE void store_all(float *to, real x) { _mm512_storeu_ps(to, x); }
 KERNEL_INLINE real load_some(const float *from, size_t count) {

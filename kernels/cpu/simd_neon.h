@@ -14,6 +14,8 @@ KERNEL_INLINE real real_fma(real a, real b, real c) { return vfmaq_f32(c, a, b);
 KERNEL_INLINE real real_sqrt(real x) { return vsqrtq_f32(x); }
 KERNEL_INLINE real real_round_f16(real x) { return vcvt_f32_f16(vcvt_f16_f32(x)); }
 
+KERNEL_INLINE float fold_vector(real x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+
 KERNEL_INLINE real load_all(const float *from) { return vld1q_f32(from); }
 KERNEL_INLINE void store_all(float *to, real x) { vst1q_f32(to, x); }
 KERNEL_INLINE real load_some(const float *from, size_t count) {
