@@ -59,7 +59,7 @@ static halay_status find_difference(process_set *set, const facts *mine, int odd
   *position = 0;
   for (size_t at = 0; at < total; at += sizeof set->text) {
     size_t piece = min_size(sizeof set->text, total - at);
-    if (set->layout.rank == 0) memcpy(set->text, mine->text + at, piece);
+    if (set->layout.rank == 0 && mine->text) memcpy(set->text, mine->text + at, piece);
     TRY(set_broadcast(set, set->text, piece, 0));
     while (*position >= at && *position < min_size(at + piece, mine->bytes) &&
            mine->text[*position] == set->text[*position - at])
@@ -85,7 +85,7 @@ static halay_status check_digests(process_set *set, const proposal *mine, facts 
               sides[0], odd, sides[1], mine->advice ? "; " : "", mine->advice ? mine->advice : "");
 }
 
-halay_status agree(process_set *set, const proposal *mine) {
+halay_status exchange_headers(process_set *set, const proposal *mine) {
   TRY(set_check(set));
   set->call = mine->call;
   header *own = &set->headers[set->layout.rank];
@@ -110,7 +110,7 @@ halay_status agree(process_set *set, const proposal *mine) {
   return status;
 }
 
-halay_status agree_on_outcome(process_set *set, halay_status mine) {
+halay_status exchange_outcomes(process_set *set, halay_status mine) {
   if (set_is_broken(set) && mine != HALAY_OK) return mine;
-  return agree(set, &(proposal){.call = set->call, .status = mine});
+  return exchange_headers(set, &(proposal){.call = set->call, .status = mine});
 }

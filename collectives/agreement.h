@@ -32,11 +32,25 @@ typedef struct proposal {
   uint32_t flags;
 } proposal;
 
+halay_status exchange_headers(process_set *set, const proposal *mine);
+halay_status exchange_outcomes(process_set *set, halay_status mine);
+
+/* The exchanges never turn this rank's failure into a success. Saying so inline lets the static
+ * analyzer rely on it. */
+static inline halay_status first_failure(halay_status shared, halay_status mine) {
+  return shared == HALAY_OK ? mine : shared;
+}
+
 /* Returns the same status on all ranks, unless the set breaks. */
-halay_status agree(process_set *set, const proposal *mine);
+static inline halay_status agree(process_set *set, const proposal *mine) {
+  halay_status own = mine->status;
+  return first_failure(exchange_headers(set, mine), own);
+}
 
 /* Shares how a later phase of the same call went on each rank. */
-halay_status agree_on_outcome(process_set *set, halay_status mine);
+static inline halay_status agree_on_outcome(process_set *set, halay_status mine) {
+  return first_failure(exchange_outcomes(set, mine), mine);
+}
 
 /* One per rank, from the latest agreement. */
 const header *agreed_headers(const process_set *set);

@@ -40,7 +40,7 @@ static halay_status shared_allocate(transport *self, size_t bytes, region *memor
 }
 
 static void shared_release(transport *self, region *memory) {
-  window_destroy(cast(self)->set, memory->window);
+  if (memory->window) window_destroy(cast(self)->set, memory->window);
   *memory = (region){0};
 }
 

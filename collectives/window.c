@@ -89,9 +89,8 @@ halay_status window_create(process_set *set, size_t bytes_each, window **result)
 }
 
 void window_destroy(process_set *set, window *self) {
-  if (!self || set_is_broken(set)) return;
   if (self->alias) pages_unmap(self->alias, self->alias_bytes);
-  if (self->handle != MPI_WIN_NULL) MPI_Win_free(&self->handle);
+  if (self->handle != MPI_WIN_NULL && !set_is_broken(set)) MPI_Win_free(&self->handle);
   free(self);
 }
 

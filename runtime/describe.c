@@ -31,6 +31,7 @@ void describe_model(const void *argument, facts *out) {
   facts_add(out, "%zu group(s)", optimizer->groups.count);
   for (size_t i = 0; i < optimizer->params.count; i++)
     describe_param(optimizer->params.items[i], out);
+  facts_add(out, "no further tensor");
 }
 
 /* Short where that loses nothing: two values that differ must read differently. */

@@ -33,7 +33,7 @@ static kernel_rule adamw_rule(const double *hypers, int64_t update, double decay
 }
 
 static kernel_rule lamb_rule(const double *hypers, int64_t update, double decay, bool no_adapt) {
-  kernel_rule rule = adam_moments(hypers, update, hypers[HYPER_DEBIAS]);
+  kernel_rule rule = adam_moments(hypers, update, hypers[HYPER_DEBIAS] != 0);
   if (!hypers[HYPER_GRAD_AVERAGING]) rule.m_gain = 1;
   if (hypers[HYPER_L2_DECAY])
     rule.l2 = (float)decay;
@@ -43,7 +43,7 @@ static kernel_rule lamb_rule(const double *hypers, int64_t update, double decay,
   rule.max_weight_norm =
       hypers[HYPER_WEIGHT_NORM_CLIP] > 0 ? (float)hypers[HYPER_WEIGHT_NORM_CLIP] : INFINITY;
   rule.max_ratio = hypers[HYPER_TRUST_CLIP] ? 1 : INFINITY;
-  rule.apply_fp16 = hypers[HYPER_APPLY_FP16];
+  rule.apply_fp16 = hypers[HYPER_APPLY_FP16] != 0;
   return rule;
 }
 
@@ -55,7 +55,7 @@ static kernel_rule sgd_rule(const halay_group *group, int64_t update, double dec
                       .m_gain = (float)(1 - hypers[HYPER_DAMPENING]),
                       .look_ahead = momentum,
                       .lr = (float)hypers[HYPER_LR],
-                      .nesterov = hypers[HYPER_NESTEROV],
+                      .nesterov = hypers[HYPER_NESTEROV] != 0,
                       .has_momentum = hypers[HYPER_MOMENTUM] > 0};
   if (group->optimizer->algorithm == KERAS_SGD) {
     rule.m_gain = -rule.lr;

@@ -119,7 +119,8 @@ void network_backward(network *self, int count) {
 }
 
 static uint64_t hash_param(const halay_param *param, uint64_t seed) {
-  return XXH64(halay_param_data(param), (size_t)halay_param_length(param) * sizeof(float), seed);
+  const float *values = halay_param_data(param);
+  return values ? XXH64(values, (size_t)halay_param_length(param) * sizeof *values, seed) : seed;
 }
 
 uint64_t network_hash(const network *self) {

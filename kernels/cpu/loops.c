@@ -61,7 +61,8 @@ KERNEL_INLINE const float *source(const kernel_job *job, int index, size_t offse
   return job->sources[index] ? (const float *)job->sources[index] + offset : own;
 }
 
-/* Sums `count` of the sources into `scratch`, and returns it. It recurses log2(count) deep. */
+/* Sums `count` of the sources into `scratch`, and returns it. */
+/* NOLINTNEXTLINE(misc-no-recursion): only log2(count) deep */
 static const float *sum_tree(const kernel_job *job, int first, int count, size_t offset,
                              const float *own, size_t length, float *scratch) {
   if (count == 1) return source(job, first, offset, own);

@@ -1,0 +1,79 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+# The tests in programs/ read this from a file.
+set(environment
+  OMPI_ALLOW_RUN_AS_ROOT=1
+  OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  OMPI_MCA_rmaps_base_oversubscribe=1
+  PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+  OMPI_MCA_odls_base_sigkill_timeout=0
+  # Naming the components spares each start a search for network cards.
+  OMPI_MCA_pml=ob1
+  OMPI_MCA_btl=^openib,ofi,uct
+  ASAN_OPTIONS=fast_unwind_on_malloc=0
+  LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp:print_suppressions=0)
+list(JOIN environment "\n" lines)
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
+
+# With the library's objects rather than the library, so that tests can reach its inside.
+file(GLOB sources CONFIGURE_DEPENDS support/*.c)
+add_library(test_support STATIC ${sources} ${HALAY_OBJECTS})
+target_compile_definitions(test_support PRIVATE REFERENCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}/reference")
+target_link_libraries(test_support PUBLIC PkgConfig::cmocka PkgConfig::jansson MPI::MPI_C Threads::Threads m)
+
+function(test_program source)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_support)
+endfunction()
+
+function(register name labels)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" LABELS "${labels}" TIMEOUT 300)
+endfunction()
+
+foreach(name kernels plan)
+  test_program(unit/test_${name}.c)
+  register(${name} quick test_${name})
+endforeach()
+
+foreach(name arguments broadcast callbacks embedding mismatch reference_callbacks
+             reference_optimizers same_bits step)
+  test_program(ranks/test_${name}.c)
+  foreach(ranks RANGE 1 4)
+    string(REGEX MATCH "^reference" labels ${name})
+    if(ranks EQUAL 3)
+      list(APPEND labels quick)
+    endif()
+    if(ranks GREATER 1 OR NOT name STREQUAL mismatch)
+      register(${name}.${ranks} "${labels}" ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
+               $<TARGET_FILE:test_${name}>)
+    endif()
+  endforeach()
+endforeach()
+target_link_options(test_step PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign)
+
+test_program(programs/faulty_job.c)
+test_program(unit/kernel_digests.c)
+
+# The NEON kernels, for qemu-user.
+find_program(AARCH64_CC aarch64-linux-gnu-gcc)
+if(AARCH64_CC AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  set(compile ${AARCH64_CC} -std=c11 -O3 ${HALAY_MATH_FLAGS} -Wall -Wextra $<$<BOOL:${HALAY_WERROR}>:-Werror>
+              -D_GNU_SOURCE -I. -Iinclude)
+  set(neon ${CMAKE_CURRENT_BINARY_DIR}/neon.o)
+  set(program ${CMAKE_CURRENT_BINARY_DIR}/kernel_digests_aarch64)
+  add_custom_command(
+    OUTPUT ${program}
+    COMMAND ${compile} -DBUILD_NEON -c kernels/cpu/loops.c -o ${neon}
+    COMMAND ${compile} -static -o ${program} ${neon} kernels/cpu/backend.c kernels/cpu/loops.c
+            core/host_device.c core/names.c core/pages.c core/settings.c core/status.c
+            core/thread_pool.c tests/support/kernel_rig.c tests/unit/kernel_digests.c -lm -pthread
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+    DEPENDS kernel_digests ${PROJECT_SOURCE_DIR}/kernels/cpu/simd_neon.h
+    COMMAND_EXPAND_LISTS)
+  add_custom_target(aarch64_kernels ALL DEPENDS ${program})
+endif()

@@ -1,0 +1,55 @@
+/* A job in which rank 1 misbehaves as the argument says. test_faults.py reads what the others say.
+ */
+#include "tests/support/model.h"
+
+#include <signal.h>
+#include <stdio.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void sleep_for_good(int signal_number) {
+  (void)signal_number;
+  for (;;) pause();
+}
+
+/* The alarm lands anywhere in a step, most often inside a pass. */
+static void stall_soon(void) {
+  signal(SIGALRM, sleep_for_good);
+  setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 50000}, NULL);
+}
+
+static void fork_a_child_that_exits(void) {
+  pid_t child = fork();
+  if (child == 0) exit(EXIT_SUCCESS);
+  int status = -1;
+  waitpid(child, &status, 0);
+  if (status != 0) exit(EXIT_FAILURE);
+}
+
+int main(int argc, char **argv) {
+  const char *fault = argv[argc - 1];
+  OK(halay_init(NULL, &context));
+  model net = model_create(context, (recipe){.optimizer = "lamb", .memory = SOME_ADOPTED});
+  model_train(&net, 0, 1);
+  if (strcmp(fault, "fork") == 0) {
+    model_destroy(&net);
+    OK(halay_shutdown(context));
+    fork_a_child_that_exits();
+    OK(halay_init(NULL, &context));
+    return halay_shutdown(context);
+  }
+  if (halay_rank(context) == 1) {
+    if (strcmp(fault, "return") == 0) return EXIT_SUCCESS;
+    if (strcmp(fault, "die") == 0) raise(SIGKILL);
+    if (strcmp(fault, "stall-between-steps") == 0) sleep_for_good(0);
+    stall_soon();
+  }
+  halay_status status = HALAY_OK;
+  while (status == HALAY_OK) status = halay_step(net.optimizer, NULL);
+  printf("step: %d %s\n", status, halay_last_error());
+  status = halay_step(net.optimizer, NULL);
+  printf("again: %d %s\n", status, halay_last_error());
+  printf("shutdown: %d\n", halay_shutdown(context));
+  return EXIT_FAILURE;
+}

@@ -1,0 +1,58 @@
+import pytest
+from conftest import ROOT
+
+CLEAN = "fc.weight\t30x20\nfc.bias\t30\n"
+
+
+def bench(path, *flags):
+    return ["halay-bench", "step", "--workload", path, "--steps", 2, *flags]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+def test_the_last_line_has_every_time(build, optimizer):
+    workload = ROOT / "bench/workloads/many-small.tsv"
+    times = build.result(*bench(workload, "--optimizer", optimizer), ranks=2)
+    assert list(times) == ["step_ms", "memcpy_ms", "plain_ms", "flat_loop_ms"]
+    assert all(float(value) > 0 for value in times.values())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.encode("utf-16"),
+        b"# shapes\n\nName\tShape\n fc.weight  30 X 20 # the big one\n\t\nfc.bias\t30",
+        b'"fc.weight";"30x20";;\n"fc.bias",30,\n',
+    ],
+)
+def test_a_workload_reads_however_it_was_saved(build, content):
+    (build.work / "model.tsv").write_bytes(content)
+    finished = build.run(*bench("model.tsv", "--no-baselines"))
+    assert "model.tsv: 2 tensors, 630 parameters" in finished.stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "x\t3y4\n", "model.tsv, line 3: the shape of 'x' is '3y4'"),
+        (CLEAN + "x\t-3\n", "line 3"),
+        (CLEAN + "x\t1,024\n", "line 3"),
+        (CLEAN + "x\n", "line 3"),
+        (CLEAN + "x\t99999999x99999999\n", "line 3"),
+        (CLEAN + "\nfc.bias\t3\n", "line 4: there is already a tensor named 'fc.bias'"),
+        ("x\t500000x500000\n", "the model needs"),
+        ("# nothing\n", "model.tsv lists no parameters"),
+        ("x\t3\0", "not a text file"),
+    ],
+)
+def test_a_bad_workload_is_named(build, content, message):
+    (build.work / "model.tsv").write_text(content)
+    assert message in build.error(*bench("model.tsv"))
+
+
+def test_bad_commands_are_named(build):
+    assert "cannot open gone.tsv" in build.error(*bench("gone.tsv"))
+    assert "--workload is needed" in build.error("halay-bench", "step")
+    assert "the only one is: step" in build.error("halay-bench", "walk")

@@ -1,0 +1,89 @@
+"""Jobs in bad surroundings: a rank that stalls or dies, and little shared memory."""
+
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, fields
+
+TIMEOUT = 6
+# These processes end in mid-job on purpose, with their memory still allocated.
+NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
+
+
+@pytest.mark.parametrize("transport", ["shared-memory", "messages"])
+@pytest.mark.parametrize("fault", ["stall-between-steps", "stall-inside-a-step"])
+def test_a_stalled_rank_is_named_and_the_job_ends(build, fault, transport):
+    settings = {"HALAY_TIMEOUT_SECONDS": "2", "HALAY_TRANSPORT": transport}
+    finished = build.run("faulty_job", fault, ranks=2, env=NO_LEAK_CHECK | settings)
+    assert finished.returncode != 0
+    assert f"step: {TIMEOUT} halay_step on rank 0 has waited 2 s for rank 1" in finished.stdout
+    assert f"again: {TIMEOUT} the context is broken" in finished.stdout
+    assert f"shutdown: {TIMEOUT}" in finished.stdout
+
+
+@pytest.mark.parametrize("fault", ["die", "return"])
+def test_a_vanished_rank_ends_the_job_and_leaves_no_window(build, fault):
+    before = set(Path("/dev/shm").glob("osc_sm*"))
+    finished = build.run("faulty_job", fault, ranks=3, env=NO_LEAK_CHECK)
+    assert finished.returncode != 0
+    assert "waited" not in finished.stdout
+    assert set(Path("/dev/shm").glob("osc_sm*")) <= before
+
+
+def test_a_forked_child_does_not_finalize_mpi(build):
+    assert build.run("faulty_job", "fork", ranks=2, env=NO_LEAK_CHECK).returncode == 0
+
+
+def with_small_shared_memory(command):
+    script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    return ["unshare", "--mount", "sh", "-c", script, "sh", *command]
+
+
+@pytest.mark.usefixtures("namespaces")
+@pytest.mark.parametrize(("length", "warnings"), [(1_000_000, 0), (3_900_000, 1), (6_000_000, 1)])
+def test_64_mb_of_shared_memory_gives_one_warning_then_messages(build, length, warnings):
+    (build.work / "model.tsv").write_text(f"w\t{length}\n")
+    command = build.command("halay-bench", "step", "--workload", "model.tsv", "--steps", 1, ranks=2)
+    finished = build.execute(with_small_shared_memory(command))
+    assert "step_ms" in fields(finished)
+    assert finished.stderr.count("halay: warning: /dev/shm has") == warnings
+    assert ("transport messages" if warnings else "transport shared-memory") in finished.stdout
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_demanding_shared_memory_that_is_not_there_is_an_error(build):
+    workload = ROOT / "bench/workloads/resnet50.tsv"
+    command = build.command("halay-bench", "step", "--workload", workload, ranks=2)
+    finished = build.execute(
+        with_small_shared_memory(command), {"HALAY_TRANSPORT": "shared-memory"}
+    )
+    assert finished.returncode == 1
+    assert "MiB are needed" in finished.stderr
+
+
+# Stands in for ssh: each "host" is this machine with its own name and its own /dev/shm.
+REMOTE_SHELL = """#!/bin/sh
+host=host${1##*.}
+shift
+exec unshare --mount --uts sh -c "hostname $host; mount -t tmpfs tmpfs /dev/shm; $*"
+"""
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_two_hosts_use_messages_and_get_the_same_weights(build, data):
+    agent = build.work / "agent"
+    agent.write_text(REMOTE_SHELL)
+    agent.chmod(0o755)
+    mpi = ["-H", "127.0.0.2:2,127.0.0.3:1", "--bind-to", "none"]
+    for name, value in {
+        "plm_rsh_agent": agent,
+        "plm_rsh_no_tree_spawn": 1,
+        "oob_tcp_if_include": "lo",
+        "btl_tcp_if_include": "lo",
+    }.items():
+        mpi += ["--mca", name, value]
+    flags = ["halay-train", "--data", data, "--batch", 32, "--epochs", 1]
+    settings = NO_LEAK_CHECK | {"HALAY_THREADS": "1"}
+    finished = build.run(*flags, ranks=3, mpi=mpi, env=settings)
+    assert fields(finished) == build.result(*flags, ranks=3, env=settings)
+    assert "3 rank(s) on 2 host(s); transport messages" in finished.stdout

@@ -1,0 +1,38 @@
+"""The library as a user's build sees it."""
+
+import re
+
+import pytest
+from conftest import ROOT
+
+
+def declared_functions():
+    headers = "".join(path.read_text() for path in (ROOT / "include/halay").glob("*.h"))
+    return set(re.findall(r"^HALAY_API [^;]*?(halay_\w+)\(", headers, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("library", "table"), [("libhalay.so", "-D"), ("libhalay.a", "-g")])
+def test_exactly_the_declared_functions_are_exported(build, library, table):
+    listing = build.execute(["nm", table, "--defined-only", build.folder / "lib" / library]).stdout
+    assert set(re.findall(r"^\w+ \w (\S+)$", listing, re.MULTILINE)) == declared_functions()
+
+
+def test_the_api_page_names_every_function():
+    assert declared_functions() <= set(re.findall(r"halay_\w+", (ROOT / "docs/api.md").read_text()))
+
+
+def test_the_readme_shows_the_minimal_example():
+    (shown,) = re.findall(r"```c\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    example = [line.strip() for line in (ROOT / "examples/minimal.c").read_text().splitlines()]
+    assert "\n".join(line.strip() for line in shown.splitlines()) in "\n".join(example)
+
+
+@pytest.mark.parametrize(("ranks", "mean"), [(None, "1.00"), (4, "2.50")])
+def test_the_minimal_example_finds_the_mean(build, ranks, mean):
+    assert build.run("halay-minimal", ranks=ranks).stdout == f"w = {mean}\n"
+
+
+@pytest.mark.parametrize("program", ["halay-train", "halay-bench"])
+def test_help_and_version(build, program):
+    assert "--strategy sharded|replicated" in build.run(program, "--help").stdout
+    assert re.fullmatch(r"Halay \d+\.\d+\.\d+\n", build.run(program, "--version").stdout)

@@ -1,0 +1,86 @@
+/* A host program that runs MPI itself and hands Halay a part of the job. */
+#include "tests/support/job.h"
+
+#include <mpi.h>
+
+TEST(the_context_knows_where_it_is) {
+  int world_rank = -1;
+  MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
+  assert_int_equal(rank, world_rank);
+  assert_int_equal(halay_local_rank(context), rank);
+  assert_int_equal(halay_local_size(context), ranks);
+  assert_int_equal(halay_host_count(context), 1);
+  assert_string_equal(halay_transport_name(context), ranks > 1 ? "shared-memory" : "none");
+}
+
+/* Returns the mean of `value` over the communicator, as a step finds it. */
+static float average_over(MPI_Comm comm, const char *transport, float value) {
+  halay_context *part = NULL;
+  halay_optimizer *optimizer = NULL;
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = &comm, .transport = transport},
+                &part));
+  OK(halay_optimizer_create(part, "sgd", NULL, &optimizer));
+  OK(halay_optimizer_set(optimizer, "lr", 1));
+  OK(halay_optimizer_add(optimizer, "w", HALAY_F32, (int64_t[]){9000}, 1, NULL));
+  OK(halay_optimizer_commit(optimizer));
+  OK(halay_optimizer_broadcast(optimizer, 0));
+  grads_of(optimizer, "w")[8999] = value;
+  OK(halay_step(optimizer, NULL));
+  float mean = -weights_of(optimizer, "w")[8999];
+  OK(halay_shutdown(part));
+  return mean;
+}
+
+TEST(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed) {
+  MPI_Comm half = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &half);
+  int half_rank = 0;
+  int half_size = 0;
+  MPI_Comm_rank(half, &half_rank);
+  MPI_Comm_size(half, &half_size);
+  int received = -1;
+  int arrived = 0;
+  MPI_Request wildcard = MPI_REQUEST_NULL;
+  MPI_Irecv(&received, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, half, &wildcard);
+
+  double mean_rank = rank % 2 + half_size - 1;
+  NEAR(average_over(half, "auto", (float)rank), mean_rank, 1e-6);
+  NEAR(average_over(half, "messages", (float)rank), mean_rank, 1e-6);
+
+  MPI_Test(&wildcard, &arrived, MPI_STATUS_IGNORE);
+  assert_false(arrived);
+  MPI_Send(&rank, 1, MPI_INT, half_rank, 0, half);
+  MPI_Wait(&wildcard, MPI_STATUS_IGNORE);
+  assert_int_equal(received, rank);
+  MPI_Errhandler handler = MPI_ERRHANDLER_NULL;
+  MPI_Comm_get_errhandler(half, &handler);
+  assert_true(handler == MPI_ERRORS_ARE_FATAL);
+  MPI_Errhandler_free(&handler);
+  MPI_Comm_free(&half);
+}
+
+TEST(a_null_communicator_is_refused) {
+  MPI_Comm none = MPI_COMM_NULL;
+  halay_context *made = NULL;
+  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = &none}, &made),
+        HALAY_ERROR_ARGUMENT, "MPI_COMM_NULL");
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(the_context_knows_where_it_is),
+      cmocka_unit_test(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed),
+      cmocka_unit_test(a_null_communicator_is_refused),
+  };
+  MPI_Comm world = MPI_COMM_WORLD;
+  halay_context *untimely = NULL;
+  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = &world}, &untimely),
+        HALAY_ERROR_ORDER, "MPI has not been started");
+  MPI_Init(NULL, NULL);
+  int failed = run_job(tests, COUNT(tests));
+  /* This aborts unless Halay has left MPI running. */
+  MPI_Barrier(MPI_COMM_WORLD);
+  MPI_Finalize();
+  FAILS(halay_init(NULL, &untimely), HALAY_ERROR_ORDER, "MPI has been finalized");
+  return failed;
+}

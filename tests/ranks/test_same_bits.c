@@ -1,0 +1,186 @@
+/* What must not change a bit of the result, and whether those bits are right. */
+#include "tests/support/model.h"
+#include "tests/support/noise.h"
+
+#include <unistd.h>
+
+enum { STEPS = 2 };
+
+static const recipe recipes[] = {{.optimizer = "adamw"},
+                                 {.optimizer = "lamb"},
+                                 {.optimizer = "lamb", .max_grad_norm = 1},
+                                 {.optimizer = "sgd", .max_grad_norm = 1}};
+
+static uint64_t train(halay_context *where, recipe how) {
+  model net = model_create(where, how);
+  model_train(&net, 0, STEPS);
+  uint64_t digest = model_digest(&net);
+  model_destroy(&net);
+  return digest;
+}
+
+/* ---- The update again, in double and in the plainest way. */
+
+typedef struct oracle {
+  double *w, *g, *m, *v, *u;
+  size_t length;
+} oracle;
+
+static void add_noise(double *sums, size_t length, uint64_t seed, double scale) {
+  float *values = zeros(length, sizeof *values);
+  noise_fill(values, length, seed);
+  for (size_t i = 0; i < length; i++) sums[i] += scale * values[i];
+  free(values);
+}
+
+static double squares(const double *values, size_t length) {
+  double sum = 0;
+  for (size_t i = 0; i < length; i++) sum += values[i] * values[i];
+  return sum;
+}
+
+static void oracle_update(const oracle *t, const char *name, int update, double clip) {
+  double c1 = 1 - pow(0.9, update);
+  double c2 = 1 - pow(0.999, update);
+  bool is_sgd = strcmp(name, "sgd") == 0;
+  bool is_lamb = strcmp(name, "lamb") == 0;
+  for (size_t i = 0; i < t->length; i++) {
+    double g = t->g[i] / clip;
+    t->m[i] = 0.9 * t->m[i] + (is_sgd ? g + 0.1 * t->w[i] : 0.1 * g);
+    t->v[i] = 0.999 * t->v[i] + 0.001 * g * g;
+    double a = t->m[i] / c1 / (sqrt(t->v[i] / c2) + (is_lamb ? 1e-6 : 1e-8));
+    t->u[i] = is_sgd ? t->m[i] : a + 0.1 * t->w[i];
+  }
+  double ratio = is_lamb ? sqrt(squares(t->w, t->length) / squares(t->u, t->length)) : 1;
+  for (size_t i = 0; i < t->length; i++) t->w[i] -= 0.01 * ratio * t->u[i];
+}
+
+static void oracle_step(const oracle *tensors, recipe how, int step) {
+  double total = 0;
+  for (int i = 0; i < MODEL_TENSORS; i++) {
+    memset(tensors[i].g, 0, tensors[i].length * sizeof(double));
+    for (int worker = 0; worker < ranks; worker++)
+      add_noise(tensors[i].g, tensors[i].length, grad_seed(step, worker, i), 1.0 / ranks);
+    total += squares(tensors[i].g, tensors[i].length);
+  }
+  double clip = how.max_grad_norm > 0 ? fmax(1, sqrt(total) / how.max_grad_norm) : 1;
+  for (int i = 0; i < MODEL_TENSORS; i++) oracle_update(&tensors[i], how.optimizer, step + 1, clip);
+}
+
+/* Adam magnifies the rounding of a gradient that nearly cancels, so no one element is a fair test.
+ */
+static void expect_close(const float *got, const double *want, size_t length) {
+  double error = 0;
+  for (size_t i = 0; i < length; i++) error += (got[i] - want[i]) * (got[i] - want[i]);
+  NEAR(sqrt(error), 0, 2e-6 * sqrt(squares(want, length)));
+}
+
+TEST(weights_match_a_serial_oracle) {
+  for (size_t which = 0; which < COUNT(recipes); which++) {
+    oracle tensors[MODEL_TENSORS];
+    for (int i = 0; i < MODEL_TENSORS; i++) {
+      size_t n = (size_t)model_lengths[i];
+      double *all = zeros(5 * n, sizeof *all);
+      tensors[i] = (oracle){all, all + n, all + 2 * n, all + 3 * n, all + 4 * n, n};
+      add_noise(tensors[i].w, n, weight_seed(i), 1);
+    }
+    model net = model_create(context, recipes[which]);
+    model_train(&net, 0, STEPS);
+    for (int step = 0; step < STEPS; step++) oracle_step(tensors, recipes[which], step);
+    for (int i = 0; i < MODEL_TENSORS; i++) {
+      expect_close(halay_param_data(net.params[i]), tensors[i].w, tensors[i].length);
+      free(tensors[i].w);
+    }
+    model_destroy(&net);
+  }
+}
+
+static void expect_digest_in_every_layout(halay_context *where, recipe how, uint64_t expected) {
+  for (int variant = 0; variant < 6; variant++) {
+    how.strategy = variant % 2 ? "replicated" : "sharded";
+    how.memory = (memory_kind)(variant / 2);
+    how.bucket_bytes = how.memory == SOME_ADOPTED ? 20000 : 0;
+    assert_int_equal(train(where, how), expected);
+  }
+}
+
+TEST(strategy_transport_memory_buckets_and_threads_change_no_bit) {
+  halay_context *messages = NULL;
+  halay_context *threaded = NULL;
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .transport = "messages"}, &messages));
+  OK(halay_init(
+      &(halay_options){HALAY_OPTIONS_DEFAULTS, .transport = "shared-memory", .threads = 3},
+      &threaded));
+  if (ranks > 1) assert_string_equal(halay_transport_name(messages), "messages");
+  if (ranks > 1) assert_string_equal(halay_transport_name(threaded), "shared-memory");
+  for (size_t i = 0; i < COUNT(recipes); i++) {
+    uint64_t expected = train(context, recipes[i]);
+    assert_same_on_all_ranks(expected);
+    expect_digest_in_every_layout(messages, recipes[i], expected);
+    expect_digest_in_every_layout(threaded, recipes[i], expected);
+  }
+  OK(halay_shutdown(messages));
+  OK(halay_shutdown(threaded));
+}
+
+TEST(ranks_may_use_different_kernels) {
+  halay_context *mixed = NULL;
+  OK(halay_init(
+      &(halay_options){HALAY_OPTIONS_DEFAULTS, .kernels = rank % 2 ? "auto" : "reference"},
+      &mixed));
+  assert_int_equal(train(mixed, recipes[2]), train(context, recipes[2]));
+  OK(halay_shutdown(mixed));
+}
+
+TEST(random_delays_change_no_bit) {
+  recipe how = {
+      .optimizer = "lamb", .max_grad_norm = 1, .bucket_bytes = 50000, .memory = SOME_ADOPTED};
+  model net = model_create(context, how);
+  uint64_t seed = (uint64_t)rank;
+  for (int step = 0; step < STEPS; step++) {
+    usleep((useconds_t)noise_below(&seed, 20000));
+    model_write_grads(&net, step, rank);
+    usleep((useconds_t)noise_below(&seed, 20000));
+    OK(halay_step(net.optimizer, NULL));
+  }
+  assert_int_equal(model_digest(&net), train(context, how));
+  model_destroy(&net);
+}
+
+/* `workers` micro-batches, shared evenly among the context's ranks. */
+static uint64_t train_reproducibly(halay_context *where, int workers) {
+  model net = model_create(where, (recipe){.optimizer = "lamb", .reproducible = true});
+  int each = workers / halay_size(where);
+  for (int step = 0; step < STEPS; step++) {
+    for (int i = 0; i < each; i++) {
+      if (i > 0) OK(halay_accumulate(net.optimizer));
+      model_write_grads(&net, step, halay_rank(where) * each + i);
+    }
+    OK(halay_set_sample_weight(net.optimizer, each));
+    OK(halay_step(net.optimizer, NULL));
+  }
+  uint64_t digest = model_digest(&net);
+  model_destroy(&net);
+  return digest;
+}
+
+TEST(lamb_on_split_tensors_equals_lamb_on_one_rank) {
+  halay_context *alone = context_of_first(1);
+  for (int each = 1; each <= 4; each *= 4) {
+    uint64_t digest = train_reproducibly(context, each * ranks);
+    if (each == 1) assert_int_equal(digest, train(context, (recipe){.optimizer = "lamb"}));
+    if (alone) assert_int_equal(digest, train_reproducibly(alone, each * ranks));
+  }
+  OK(halay_shutdown(alone));
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(weights_match_a_serial_oracle),
+      cmocka_unit_test(strategy_transport_memory_buckets_and_threads_change_no_bit),
+      cmocka_unit_test(ranks_may_use_different_kernels),
+      cmocka_unit_test(random_delays_change_no_bit),
+      cmocka_unit_test(lamb_on_split_tensors_equals_lamb_on_one_rank),
+  };
+  return run_job(tests, COUNT(tests));
+}

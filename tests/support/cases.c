@@ -1,0 +1,87 @@
+#include "tests/support/cases.h"
+
+#include <limits.h>
+#include <stdio.h>
+
+void for_each_case(const char *file, const char *(*run)(json_t *one)) {
+  const char *folder = getenv("HALAY_REFERENCE_DIR");
+  char path[PATH_MAX];
+  snprintf(path, sizeof path, "%s/%s", folder && *folder ? folder : REFERENCE_DIR, file);
+  json_error_t error;
+  json_t *root = json_load_file(path, 0, &error);
+  if (!root) fail_msg("%s, line %d: %s", path, error.line, error.text);
+  size_t index = 0;
+  json_t *one = NULL;
+  json_array_foreach(at(root, "cases"), index, one) {
+    print_message("  %s: ", json_string_value(at(one, "name")));
+    const char *skipped =
+        json_is_true(at(one, "quirk")) ? "it shows another library's fault" : run(one);
+    print_message("%s%s\n", skipped ? "skipped, as " : "ok", skipped ? skipped : "");
+  }
+  json_decref(root);
+}
+
+json_t *at(json_t *object, const char *path) {
+  for (const char *key = path; *key; key += *key == '.') {
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(key, "."), key);
+    object = json_object_get(object, name);
+    key += strlen(name);
+  }
+  if (!object) fail_msg("the case has no %s", path);
+  return object;
+}
+
+double number(json_t *value) {
+  assert_non_null(value);
+  if (json_is_string(value)) return strtod(json_string_value(value), NULL);
+  return json_is_true(value) ? 1 : json_number_value(value);
+}
+
+bool has_text(json_t *object, const char *key, const char *text) {
+  const char *value = json_string_value(json_object_get(object, key));
+  return value && strcmp(value, text) == 0;
+}
+
+void read_floats(json_t *array, float *values) {
+  for (size_t i = 0; i < json_array_size(array); i++)
+    values[i] = (float)number(json_array_get(array, i));
+}
+
+void add_case_tensors(halay_optimizer *optimizer, json_t *one) {
+  size_t index = 0;
+  json_t *tensor = NULL;
+  json_array_foreach(at(one, "tensors"), index, tensor) {
+    int64_t shape[HALAY_MAX_DIMS];
+    size_t ndim = json_array_size(at(tensor, "shape"));
+    assert_true(ndim <= HALAY_MAX_DIMS);
+    for (size_t axis = 0; axis < ndim; axis++)
+      shape[axis] = (int64_t)number(json_array_get(at(tensor, "shape"), axis));
+    OK(halay_optimizer_add(optimizer, json_string_value(at(tensor, "name")), HALAY_F32, shape,
+                           (int)ndim, NULL));
+  }
+  OK(halay_optimizer_commit(optimizer));
+  json_array_foreach(at(one, "tensors"), index, tensor)
+      read_floats(at(tensor, "data"), halay_param_data(halay_optimizer_param(optimizer, index)));
+}
+
+void expect_floats(json_t *want, const float *got, double tol) {
+  double largest = 0;
+  for (size_t i = 0; i < json_array_size(want); i++) {
+    double value = number(json_array_get(want, i));
+    if (isfinite(value)) largest = fmax(largest, fabs(value));
+  }
+  for (size_t i = 0; i < json_array_size(want); i++)
+    NEAR(got[i], (float)number(json_array_get(want, i)), tol * largest);
+}
+
+void expect_number(json_t *want, double got, double tol) {
+  NEAR(got, number(want), tol * fabs(number(want)));
+}
+
+void expect_weights(json_t *want, halay_optimizer *optimizer, double tol) {
+  assert_int_equal(json_array_size(want), halay_optimizer_param_count(optimizer));
+  for (size_t i = 0; i < json_array_size(want); i++)
+    expect_floats(json_array_get(want, i), halay_param_data(halay_optimizer_param(optimizer, i)),
+                  tol);
+}

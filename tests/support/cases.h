@@ -1,0 +1,26 @@
+/* Reading the reference cases; tests/reference/README.md gives their format. */
+#ifndef HALAY_TESTS_CASES_H
+#define HALAY_TESTS_CASES_H
+
+#include "tests/support/job.h"
+
+#include <jansson.h>
+
+/* Runs `run` on each case of the file that is not a quirk. It returns NULL, or why it skipped. */
+void for_each_case(const char *file, const char *(*run)(json_t *one));
+
+/* Follows a path such as "in.grads", which must exist. */
+json_t *at(json_t *object, const char *path);
+/* Also reads flags, null as 0, and "inf", "-inf" and "nan". */
+double number(json_t *value);
+bool has_text(json_t *object, const char *key, const char *text);
+
+void add_case_tensors(halay_optimizer *optimizer, json_t *one);
+void read_floats(json_t *array, float *values);
+
+/* Within `tol` times the largest finite value expected. */
+void expect_floats(json_t *want, const float *got, double tol);
+void expect_number(json_t *want, double got, double tol);
+void expect_weights(json_t *want, halay_optimizer *optimizer, double tol);
+
+#endif

@@ -1,0 +1,23 @@
+/* Tests that every rank of an mpirun job runs together. */
+#ifndef HALAY_TESTS_JOB_H
+#define HALAY_TESTS_JOB_H
+
+#include "tests/support/check.h"
+
+extern halay_context *context; /* over all ranks, with default settings */
+extern int rank, ranks;
+
+/* The first failure on any rank ends the job, since the others could not go on in step. */
+int run_job(const struct CMUnitTest *tests, size_t count);
+
+/* The first `count` ranks get a context of their own; the others get NULL. */
+halay_context *context_of_first(int count);
+
+void assert_same_on_all_ranks(uint64_t value);
+
+/* A committed optimizer with the one tensor "w", whose weights are 0. */
+halay_optimizer *one_tensor(const char *name, int64_t length);
+float *weights_of(halay_optimizer *optimizer, const char *tensor);
+float *grads_of(halay_optimizer *optimizer, const char *tensor);
+
+#endif

@@ -1,0 +1,42 @@
+#include "tests/support/kernel_rig.h"
+
+#include "core/util.h"
+#include "tests/support/noise.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+void rig_reset(kernel_rig *self, size_t length, int sources, uint64_t seed) {
+  memset(self, 0, sizeof *self);
+  for (uint64_t row = 0; row < RIG_ROWS; row++)
+    noise_fill(self->rows[row], RIG_ROW, seed * RIG_ROWS + row);
+  for (size_t i = 0; i < RIG_ROW; i++) self->rows[ROW_V][i] = fabsf(self->rows[ROW_V][i]);
+  self->w = self->rows[ROW_W] + 1;
+  self->grad = self->rows[ROW_GRAD] + 3;
+  for (int i = 1; i < RIG_SOURCES; i++) self->sources[i] = self->rows[ROW_SOURCES + i];
+  for (int i = 0; i < RIG_DESTINATIONS; i++)
+    self->destinations[i] = self->rows[ROW_DESTINATIONS + i];
+  uint32_t blocks = 0;
+  for (size_t at = 0; at < length; at += BLOCK_LENGTH, blocks++)
+    self->blocks[blocks] = (kernel_block){.flat = at,
+                                          .state = at,
+                                          .norm_slot = blocks,
+                                          .length = (uint32_t)min_size(BLOCK_LENGTH, length - at)};
+  self->tensor = (kernel_tensor){.weights = self->w, .grad = self->grad, .block_count = blocks};
+  self->scalars.grad_scale = 1;
+  self->tables = (kernel_tables){self->blocks, &self->tensor, 1, &self->rule, &self->update,
+                                 self->norms,  &self->scalars};
+  self->job = (kernel_job){.tables = &self->tables,
+                           .end_block = blocks,
+                           .sources = self->sources,
+                           .source_count = sources,
+                           .destinations = self->destinations,
+                           .m = self->rows[ROW_M],
+                           .v = self->rows[ROW_V]};
+}
+
+void rig_run(kernel_rig *self, backend *runner, kernel_op op) {
+  self->job.op = op;
+  if (runner->launch(runner, &self->job, NULL) != HALAY_OK) abort();
+}

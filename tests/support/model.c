@@ -1,0 +1,89 @@
+#include "tests/support/model.h"
+
+#include "core/hash.h"
+#include "tests/support/noise.h"
+
+#include <stdio.h>
+
+/* Empty, shorter than the ranks, ragged, exactly a block, and long enough for several threads. */
+const int64_t model_lengths[] = {7, 0, 2048, 1, 600001, 33, 2049, 20000, 3};
+
+static const float guard = 12345;
+
+/* One buffer holds guard, weights, guard, gradient, guard, so neither is aligned for vectors. */
+static void adopt(model *self, int tensor, const char *name) {
+  int64_t length = model_lengths[tensor];
+  float *buffer = self->adopted[tensor] = zeros(2 * (size_t)length + 3, sizeof(float));
+  buffer[0] = buffer[length + 1] = buffer[2 * length + 2] = guard;
+  OK(halay_optimizer_adopt(self->optimizer, name, HALAY_F32, &length, 1, buffer + 1,
+                           buffer + length + 2, &self->params[tensor]));
+}
+
+model model_create(halay_context *where, recipe how) {
+  model self = {.slots = strstr(how.optimizer, "sgd") ? 1 : 2};
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = how.strategy,
+                                     .reproducible = how.reproducible,
+                                     .bucket_bytes = how.bucket_bytes};
+  OK(halay_optimizer_create(where, how.optimizer, &options, &self.optimizer));
+  OK(halay_optimizer_set(self.optimizer, "lr", 0.01));
+  OK(halay_optimizer_set(self.optimizer, "weight_decay", 0.1));
+  OK(halay_optimizer_set(self.optimizer, "max_grad_norm", how.max_grad_norm));
+  if (self.slots == 1) OK(halay_optimizer_set(self.optimizer, "momentum", 0.9));
+  for (int i = 0; i < MODEL_TENSORS; i++) {
+    char name[16];
+    snprintf(name, sizeof name, "t%d", i);
+    if (how.memory == ALL_ADOPTED || (how.memory == SOME_ADOPTED && i % 2 == 1))
+      adopt(&self, i, name);
+    else
+      OK(halay_optimizer_add(self.optimizer, name, HALAY_F32, &model_lengths[i], 1,
+                             &self.params[i]));
+  }
+  OK(halay_optimizer_commit(self.optimizer));
+  for (int i = 0; i < MODEL_TENSORS; i++)
+    noise_fill(halay_param_data(self.params[i]), (size_t)model_lengths[i], weight_seed(i));
+  return self;
+}
+
+void model_destroy(model *self) {
+  OK(halay_optimizer_destroy(self->optimizer));
+  for (int i = 0; i < MODEL_TENSORS; i++) {
+    for (int64_t at = 0; self->adopted[i] && at < 3; at++)
+      NEAR(self->adopted[i][at * (model_lengths[i] + 1)], guard, 0);
+    free(self->adopted[i]);
+  }
+}
+
+uint64_t weight_seed(int tensor) { return (uint64_t)tensor; }
+
+uint64_t grad_seed(int step, int worker, int tensor) {
+  return (uint64_t)(step + 1) << 32 | (uint64_t)worker << 16 | (uint64_t)tensor;
+}
+
+void model_write_grads(const model *self, int step, int worker) {
+  for (int i = 0; i < MODEL_TENSORS; i++)
+    noise_fill(halay_param_grad(self->params[i]), (size_t)model_lengths[i],
+               grad_seed(step, worker, i));
+}
+
+void model_train(const model *self, int first, int end) {
+  for (int step = first; step < end; step++) {
+    model_write_grads(self, step, halay_rank(halay_optimizer_context(self->optimizer)));
+    OK(halay_step(self->optimizer, NULL));
+  }
+}
+
+uint64_t model_digest(const model *self) {
+  uint64_t digest = 0;
+  for (int i = 0; i < MODEL_TENSORS; i++) {
+    size_t bytes = (size_t)model_lengths[i] * sizeof(float);
+    float *values = zeros(bytes, 1);
+    digest += (uint64_t)halay_param_update_count(self->params[i]);
+    digest = hash_bytes(halay_param_data(self->params[i]), bytes, digest);
+    for (int slot = 0; slot < self->slots; slot++) {
+      OK(halay_param_read_state(self->params[i], slot ? "v" : "m", values, model_lengths[i]));
+      digest = hash_bytes(values, bytes, digest);
+    }
+    free(values);
+  }
+  return digest;
+}

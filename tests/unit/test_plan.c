@@ -1,0 +1,142 @@
+/* Properties of the plan, on seeded models and up to 1,024 ranks. */
+#include "runtime/plan.h"
+#include "tests/support/check.h"
+#include "tests/support/noise.h"
+
+enum { TRIALS = 200, MAX_TENSORS = 40, SECTIONS = 3 };
+
+typedef struct example {
+  size_t lengths[MAX_TENSORS], sections[MAX_TENSORS], bucket_lengths[SECTIONS];
+  plan_input input;
+} example;
+
+static void make_example(example *self, uint64_t seed) {
+  static const size_t limits[] = {1, 40, 5000, 400000};
+  static const int sizes[] = {1, 2, 3, 4, 7, 64, 1024};
+  size_t count = 1 + noise_below(&seed, MAX_TENSORS);
+  for (size_t i = 0; i < count; i++) {
+    size_t limit = limits[noise_below(&seed, COUNT(limits))];
+    self->lengths[i] = noise_below(&seed, limit);
+    self->sections[i] = i * SECTIONS / count;
+  }
+  for (size_t i = 0; i < SECTIONS; i++) self->bucket_lengths[i] = noise_below(&seed, 300000);
+  int size = sizes[noise_below(&seed, COUNT(sizes))];
+  self->input = (plan_input){.rank = (int)noise_below(&seed, (size_t)size),
+                             .size = size,
+                             .element_bytes = sizeof(float),
+                             .tensor_count = count,
+                             .section_count = SECTIONS,
+                             .tensor_lengths = self->lengths,
+                             .tensor_sections = self->sections,
+                             .bucket_lengths = self->bucket_lengths};
+}
+
+static void expect_blocks_to_tile_tensors(const plan *made, const plan_input *input) {
+  for (size_t index = 0; index < input->tensor_count; index++) {
+    const kernel_tensor *tensor = &made->tensors[index];
+    size_t covered = 0;
+    assert_int_equal(tensor->flat % TENSOR_ALIGNMENT, 0);
+    for (size_t i = 0; i < tensor->block_count; i++) {
+      const kernel_block *block = &made->blocks[tensor->first_block + i];
+      assert_int_equal(block->tensor, index);
+      assert_int_equal(block->flat, tensor->flat + i * BLOCK_LENGTH);
+      covered += block->length;
+    }
+    assert_int_equal(covered, input->tensor_lengths[index]);
+  }
+}
+
+/* Returns how many elements the rank owns. */
+static size_t expect_consistent_shards(const plan *made, int rank) {
+  size_t owned = 0;
+  size_t slot = made->norm_cuts[rank] / sizeof(kernel_norms);
+  for (size_t i = 0; i < made->bucket_count; i++) {
+    const plan_bucket *bucket = &made->buckets[i];
+    size_t length = 0;
+    for (size_t block = bucket->block_cuts[rank]; block < bucket->block_cuts[rank + 1]; block++) {
+      assert_int_equal(made->blocks[block].norm_slot, slot++);
+      length += plan_padded_length(made->blocks[block].length);
+    }
+    assert_int_equal(bucket->byte_cuts[rank + 1] - bucket->byte_cuts[rank], length * sizeof(float));
+    owned += length;
+  }
+  assert_int_equal(slot * sizeof(kernel_norms), made->norm_cuts[rank + 1]);
+  return owned;
+}
+
+TEST(every_block_has_one_owner_and_the_shares_are_even) {
+  for (uint64_t seed = 0; seed < TRIALS; seed++) {
+    example trial;
+    plan made;
+    make_example(&trial, seed);
+    OK(plan_build(&trial.input, &made));
+    expect_blocks_to_tile_tensors(&made, &trial.input);
+    size_t next = 0;
+    size_t total = 0;
+    for (size_t i = 0; i < made.bucket_count; i++) {
+      const plan_bucket *bucket = &made.buckets[i];
+      size_t length = bucket->byte_cuts[trial.input.size] / sizeof(float);
+      assert_int_equal(bucket->block_cuts[0], next);
+      next = bucket->block_cuts[trial.input.size];
+      assert_true(length <= trial.bucket_lengths[bucket->section] || length <= BLOCK_LENGTH);
+      total += length;
+    }
+    assert_int_equal(next, made.block_count);
+    for (int rank = 0; rank < trial.input.size; rank++) {
+      size_t owned = expect_consistent_shards(&made, rank);
+      NEAR((double)owned, (double)total / trial.input.size, 2 * BLOCK_LENGTH);
+      if (rank != trial.input.rank) continue;
+      for (size_t i = 0; i < SECTIONS; i++) owned -= made.sections[i].state_length;
+      assert_int_equal(owned, 0);
+    }
+    plan_free(&made);
+  }
+}
+
+TEST(a_new_section_moves_nothing_in_the_earlier_ones) {
+  for (uint64_t seed = 0; seed < TRIALS; seed++) {
+    example trial;
+    plan before;
+    plan after;
+    make_example(&trial, seed);
+    OK(plan_build(&trial.input, &after));
+    trial.input.section_count--;
+    while (trial.sections[trial.input.tensor_count - 1] == SECTIONS - 1) trial.input.tensor_count--;
+    OK(plan_build(&trial.input, &before));
+    for (size_t i = 0; i < before.block_count; i++) {
+      assert_int_equal(before.blocks[i].flat, after.blocks[i].flat);
+      assert_int_equal(before.blocks[i].state, after.blocks[i].state);
+    }
+    for (size_t i = 0; i < before.bucket_count; i++)
+      assert_memory_equal(before.buckets[i].block_cuts, after.buckets[i].block_cuts,
+                          ((size_t)trial.input.size + 1) * sizeof(size_t));
+    plan_free(&before);
+    plan_free(&after);
+  }
+}
+
+TEST(offsets_past_32_bits_are_kept) {
+  size_t length = ((size_t)1 << 32) + 5;
+  plan made;
+  OK(plan_build(&(plan_input){.size = 1,
+                              .element_bytes = 4,
+                              .tensor_count = 1,
+                              .section_count = 1,
+                              .tensor_lengths = &length,
+                              .tensor_sections = (size_t[]){0},
+                              .bucket_lengths = (size_t[]){1 << 24}},
+                &made));
+  const kernel_block *last = &made.blocks[made.block_count - 1];
+  assert_int_equal(last->flat + last->length, length);
+  assert_int_equal(last->state, last->flat);
+  plan_free(&made);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(every_block_has_one_owner_and_the_shares_are_even),
+      cmocka_unit_test(a_new_section_moves_nothing_in_the_earlier_ones),
+      cmocka_unit_test(offsets_past_32_bits_are_kept),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}
