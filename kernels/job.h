@@ -30,6 +30,7 @@ typedef struct kernel_tensor {
   void *weights, *grad; /* this rank's own, with no alignment beyond the type's */
   uint64_t flat;
   uint32_t first_block, block_count;
+  bool is_held; /* this rank updates at least part of it */
 } kernel_tensor;
 
 /* One update's coefficients, worked out on the host and shared by all tensors that they fit. */
@@ -91,7 +92,7 @@ typedef enum kernel_op {
   KERNEL_LAMB_APPLY,   /* updates w from that u, and reads no sources */
   /* These two read the norms of all tensors, and no blocks. */
   KERNEL_CLIP,      /* sets grad_norm, and lowers grad_scale to meet max_grad_norm */
-  KERNEL_LAMB_RATES /* sets each lamb_rate */
+  KERNEL_LAMB_RATES /* sets each held tensor's lamb_rate */
 } kernel_op;
 
 typedef struct kernel_job {

@@ -95,6 +95,7 @@ static void place_state(plan *self, const plan_input *input) {
     size_t end = bucket->block_cuts[input->replicated ? input->size : input->rank + 1];
     for (size_t block = bucket->block_cuts[input->replicated ? 0 : input->rank]; block < end;
          block++) {
+      self->tensors[self->blocks[block].tensor].is_held = true;
       self->blocks[block].state = section->state_length;
       section->state_length += block_extent(self, block);
     }

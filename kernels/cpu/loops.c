@@ -8,8 +8,9 @@
 #include <stdalign.h>
 #include <string.h>
 
-/* In elements. Hardware prefetchers stop at each page's end, which costs a tenth of the speed. */
-enum { LINE_LENGTH = 16, PREFETCH_DISTANCE = 512 };
+/* In elements. Hardware prefetchers stop at each page's end, which costs a tenth of the speed. A
+ * loop with fewer streams must look further ahead to keep as many loads in flight. */
+enum { LINE_LENGTH = 16, PREFETCH_DISTANCE = 384, FEW_STREAMS_PREFETCH_DISTANCE = 1024 };
 
 /* A longer tensor has left the cache by the end of its first LAMB pass. */
 enum { MAX_BLOCKS_TO_FINISH = 512 };
@@ -144,6 +145,7 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_view *view, size_t i, si
 }
 
 KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
+  i += uses_moments(op) || op == KERNEL_SGD ? PREFETCH_DISTANCE : FEW_STREAMS_PREFETCH_DISTANCE;
   if (reads_sources(op)) {
     __builtin_prefetch(view->left + i);
     if (view->right) __builtin_prefetch(view->right + i);
@@ -206,7 +208,7 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
 
   size_t i = 0;
   for (; i + LANES <= length; i += LANES) {
-    if (i % LINE_LENGTH == 0) prefetch(op, &view, i + PREFETCH_DISTANCE);
+    if (i % LINE_LENGTH == 0) prefetch(op, &view, i);
     run_vector(op, &view, i, LANES);
   }
   if (i < length) run_vector(op, &view, i, length - i);
@@ -244,7 +246,7 @@ static square_sums add_tensor_norms(const kernel_tables *tables, size_t index, s
 
 static void set_lamb_rate(const kernel_tables *tables, size_t tensor) {
   kernel_update *update = &tables->updates[tensor];
-  if (update->rule == NO_RULE) return;
+  if (update->rule == NO_RULE || !tables->tensors[tensor].is_held) return;
   square_sums sums = add_tensor_norms(tables, tensor, (square_sums){0, 0});
   update->lamb_rate = lamb_rate(&tables->rules[update->rule], sums.weights, sums.direction);
 }

@@ -23,7 +23,8 @@ void rig_reset(kernel_rig *self, size_t length, int sources, uint64_t seed) {
                                           .state = at,
                                           .norm_slot = blocks,
                                           .length = (uint32_t)min_size(BLOCK_LENGTH, length - at)};
-  self->tensor = (kernel_tensor){.weights = self->w, .grad = self->grad, .block_count = blocks};
+  self->tensor = (kernel_tensor){
+      .weights = self->w, .grad = self->grad, .block_count = blocks, .is_held = true};
   self->scalars.grad_scale = 1;
   self->tables = (kernel_tables){self->blocks, &self->tensor, 1, &self->rule, &self->update,
                                  self->norms,  &self->scalars};
