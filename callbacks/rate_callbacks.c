@@ -2,14 +2,13 @@
 #include "callbacks/callbacks.h"
 
 #include "core/sized_struct.h"
-#include "runtime/context.h"
+#include "runtime/optimizer.h"
 
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
-enum { DEFAULT_WARMUP_EPOCHS = 5 };
 static const double max_warmup_epochs = 1e15;
 
 typedef struct schedule {
@@ -41,16 +40,21 @@ static double multiplier(const schedule *self, const halay_event *event, positio
   return options->constant;
 }
 
-/* A group's base is the rate it has when a rate callback first sees it. */
+/* A group's base is the rate it has when a rate callback first sees it. One that joins in
+ * mid-run with a copy of group 0's rate has copied a scheduled rate, and so takes group 0's base.
+ */
 static halay_status note_bases(rate_control *control, const halay_optimizer *optimizer) {
   size_t groups = halay_optimizer_group_count(optimizer);
   if (groups == control->base_count) return HALAY_OK;
   double *bases = realloc(control->bases, groups * sizeof *bases);
   if (!bases) return OUT_OF_MEMORY("base rates");
   control->bases = bases;
-  for (; control->base_count < groups; control->base_count++)
-    TRY(halay_group_get(halay_optimizer_group(optimizer, control->base_count), "lr",
-                        &bases[control->base_count]));
+  for (size_t i = control->base_count; i < groups; i++) {
+    const halay_group *group = group_at(optimizer, i);
+    bool follows = control->base_count > 0 && group->has_inherited_lr;
+    bases[i] = follows ? bases[0] : group->values.hypers[HYPER_LR];
+  }
+  control->base_count = groups;
   return HALAY_OK;
 }
 
@@ -170,22 +174,22 @@ halay_status halay_callbacks_add_lr_schedule(halay_callbacks *callbacks,
   return add_schedule(callbacks, (schedule){.options = given});
 }
 
-halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks,
+halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks, double epochs,
                                            const halay_lr_warmup_options *options) {
   REQUIRE(callbacks);
   halay_lr_warmup_options given;
   TRY(sized_struct_read("halay_lr_warmup_options", options, &given, sizeof given));
-  if (given.epochs == 0) given.epochs = DEFAULT_WARMUP_EPOCHS;
+
   if (given.start_divisor == 0) given.start_divisor = halay_size(callbacks->where.context);
-  TRY(check_range("epochs", given.epochs, 0, max_warmup_epochs));
+  TRY(check_range("epochs", epochs, 0, max_warmup_epochs));
   TRY(check_range("start_divisor", given.start_divisor, 1, DBL_MAX));
   return add_schedule(callbacks,
                       (schedule){.options = {.initial_lr = given.initial_lr,
-                                             .end_epoch = (int64_t)ceil(given.epochs),
-                                             .every_batch = true,
+                                             .end_epoch = (int64_t)ceil(epochs),
+                                             .every_batch = epochs > 0,
                                              .no_momentum_correction = given.no_momentum_correction,
                                              .steps_per_epoch = given.steps_per_epoch},
-                                 .warmup_epochs = given.epochs,
+                                 .warmup_epochs = epochs,
                                  .start_divisor = given.start_divisor,
                                  .verbose = given.verbose});
 }

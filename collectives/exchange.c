@@ -49,11 +49,11 @@ static halay_status allgather(process_set *set, char *buffer, const size_t *cuts
                    cuts ? cuts[peer + 1] - theirs : each, buffer + mine,
                    cuts ? cuts[me + 1] - mine : each));
   }
-  for (double since = 0;;) {
+  for (wait_clock clock = {0};;) {
     int pending = -1;
     TRY(batch_test(set, set->requests, &pending));
     if (pending < 0) return HALAY_OK;
-    TRY(set_idle(set, &since, pending));
+    TRY(set_idle(set, &clock, pending));
   }
 }
 

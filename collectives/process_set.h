@@ -38,8 +38,13 @@ halay_status set_broadcast(process_set *set, void *buffer, size_t bytes, int roo
 /* Bitwise or. */
 halay_status set_merge_bits(process_set *set, uint8_t *bits, size_t bytes);
 
+/* All zeros as a wait begins, and again after any progress. */
+typedef struct wait_clock {
+  double last_turn, waited;
+} wait_clock;
+
 /* One turn of a wait for `rank` (-1: unknown): spins, yields or sleeps, and breaks the set at the
- * deadline. `since` is 0 as a wait begins, and after any progress. */
-halay_status set_idle(process_set *set, double *since, int rank);
+ * deadline. */
+halay_status set_idle(process_set *set, wait_clock *clock, int rank);
 
 #endif

@@ -2,13 +2,13 @@
  *
  *   open -> test until done -> locate -> the kernel runs -> close -> test until done
  *
- * None of these blocks. All ranks open and close the same transfers in the same order. A transport
- * moves bytes and never does arithmetic, so it is indifferent to the element type. */
+ * None of these blocks. All ranks open and close the same transfers in the same order. */
 #ifndef HALAY_COLLECTIVES_TRANSPORT_H
 #define HALAY_COLLECTIVES_TRANSPORT_H
 
 #include "collectives/process_set.h"
 #include "core/device.h"
+#include "core/dtype.h"
 
 /* How many transfers may be under way at once. */
 enum { TRANSFER_SLOTS = 4 };
@@ -31,6 +31,7 @@ typedef struct transfer {
   place publish;      /* each owner's result reaches every other rank's copy of this */
   const size_t *cuts; /* rank r owns bytes cuts[r] to cuts[r + 1] of the bucket */
   bool staged;        /* the owner's result is not in its own `publish` unless located there */
+  halay_dtype dtype;  /* for a transport that sums on the way */
   int slot;
   stream_handle stream; /* what the transfer is ordered on, if the memory is a device's */
 

@@ -10,6 +10,8 @@
 static const double spin_seconds = 100e-6;
 static const double yield_seconds = 5e-3;
 static const double longest_nap_seconds = 1e-3;
+/* A longer turn means that this process was suspended, and probably the whole job with it. */
+static const double longest_turn_seconds = 0.25;
 
 bool set_is_broken(const process_set *set) { return set->fault != HALAY_OK; }
 
@@ -48,10 +50,11 @@ static halay_status time_out(process_set *set, int rank) {
                              set->call, set->layout.rank, set->timeout_seconds, missing));
 }
 
-halay_status set_idle(process_set *set, double *since, int rank) {
+halay_status set_idle(process_set *set, wait_clock *clock, int rank) {
   double now = now_seconds();
-  if (*since == 0) *since = now;
-  double waited = now - *since;
+  if (clock->last_turn > 0) clock->waited += fmin(now - clock->last_turn, longest_turn_seconds);
+  clock->last_turn = now;
+  double waited = clock->waited;
   if (waited > set->timeout_seconds) return time_out(set, rank);
   if (waited < spin_seconds && !set->layout.crowded) {
     cpu_relax();
@@ -66,10 +69,10 @@ halay_status set_idle(process_set *set, double *since, int rank) {
 }
 
 halay_status mpi_wait(process_set *set, MPI_Request *request) {
-  for (double since = 0;;) {
+  for (wait_clock clock = {0};;) {
     int done = 0;
     TRY_MPI(set, MPI_Test, request, &done, MPI_STATUS_IGNORE);
     if (done) return HALAY_OK;
-    TRY(set_idle(set, &since, -1));
+    TRY(set_idle(set, &clock, -1));
   }
 }

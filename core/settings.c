@@ -69,13 +69,15 @@ static halay_status read_number(const number_setting *setting, double given, dou
   return HALAY_OK;
 }
 
+settings settings_defaults(void) { return (settings){.timeout_seconds = DEFAULT_TIMEOUT_SECONDS}; }
+
 halay_status settings_read(const halay_options *options, settings *result) {
   static const number_setting timeout = {"halay_options.timeout_seconds", "HALAY_TIMEOUT_SECONDS",
                                          "a number of seconds", 1e9, false};
   static const number_setting threads = {"halay_options.threads", "HALAY_THREADS", "a whole number",
                                          MAX_THREADS, true};
-  *result = (settings){.timeout_seconds = DEFAULT_TIMEOUT_SECONDS,
-                       .log = {options->log, options->log_user}};
+  *result = settings_defaults();
+  result->log = (logger){options->log, options->log_user};
   double thread_count = 0;
   size_t transport = 0;
   size_t kernels = 0;

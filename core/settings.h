@@ -35,6 +35,8 @@ typedef struct settings {
   logger log;
 } settings;
 
+settings settings_defaults(void);
+
 /* Leaves usable defaults in `result` even on failure, so the ranks can still share the error. */
 halay_status settings_read(const halay_options *options, settings *result);
 

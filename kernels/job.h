@@ -15,8 +15,9 @@
  * index order, in double. 128 lanes suit every vector width, and a warp with 128-bit loads. */
 enum { BLOCK_LENGTH = 2048, NORM_LANES = 128 };
 
-/* Tensors start at multiples of this in the flat space, so that blocks start on a cache line. */
-enum { TENSOR_ALIGNMENT = 16 };
+/* Tensors start at multiples of this in the flat space, so that blocks start on a cache line even
+ * in a 16-bit type. */
+enum { TENSOR_ALIGNMENT = 32 };
 
 typedef struct kernel_block {
   uint64_t flat;  /* its first element in the flat space */
@@ -99,7 +100,8 @@ typedef struct kernel_job {
   kernel_op op;
   const kernel_tables *tables;
   size_t first_block, end_block;
-  halay_dtype dtype; /* of weights, gradients, sources and destinations */
+  halay_dtype tensor_type; /* of the tensors' own weights and gradients */
+  halay_dtype source_type, destination_type;
 
   /* Element 0 of each is flat element `origin`. A NULL source is the tensors' own gradients.
    * Destinations are 64-byte aligned, and one may be a source too. */
@@ -109,8 +111,9 @@ typedef struct kernel_job {
   int source_count, destination_count;
 
   /* Indexed by kernel_block.state. With `master`, that is what is read and updated, and the
-   * tensor's weights receive a copy. */
-  float *m, *v, *master;
+   * tensor's weights receive a copy. With `scratch`, the sum and LAMB's u are kept there instead of
+   * in the tensor's gradient. A 16-bit tensor needs both. */
+  float *m, *v, *master, *scratch;
 
   float max_grad_norm;
 

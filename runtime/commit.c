@@ -69,10 +69,6 @@ static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
 static halay_status check_locally(const halay_optimizer *optimizer) {
   if (optimizer->params.count == 0)
     return FAIL(HALAY_ERROR_ORDER, "halay_optimizer_commit: no tensor has been added");
-  if (optimizer->micro_batches > 0)
-    return FAIL(HALAY_ERROR_ORDER,
-                "halay_optimizer_commit: accumulated gradients are waiting; call "
-                "halay_step or halay_zero_grad first");
   TRY(groups_check(optimizer));
   TRY(check_fits_in_memory(optimizer));
   return check_overlaps(optimizer);

@@ -46,10 +46,11 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
   REQUIRE(context);
   *context = NULL;
   halay_options given;
-  TRY(sized_struct_read("halay_options", options, &given, sizeof given));
+  halay_status settings_status = sized_struct_read("halay_options", options, &given, sizeof given);
   halay_context *made = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("the context");
-  halay_status settings_status = settings_read(&given, &made->settings);
+  made->settings = settings_defaults();
+  if (settings_status == HALAY_OK) settings_status = settings_read(&given, &made->settings);
   halay_status status = set_create(given.mpi_comm, made->settings.timeout_seconds, &made->set);
   if (status != HALAY_OK) {
     free(made);

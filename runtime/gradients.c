@@ -87,7 +87,13 @@ halay_status halay_zero_grad(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
   TRY(optimizer_check_ready(optimizer, __func__));
   for (size_t i = 0; i < optimizer->trained.count; i++) TRY(zero_grad(trained_at(optimizer, i)));
+  return HALAY_OK;
+}
+
+halay_status halay_discard_batch(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
   forget_micro_batches(optimizer);
+  optimizer->has_sample_weight = false;
   return HALAY_OK;
 }
 

@@ -44,6 +44,7 @@ halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group *
   REQUIRE(optimizer);
   TRY(append_group(optimizer, group_at(optimizer, 0)->values));
   *group = group_at(optimizer, optimizer->groups.count - 1);
+  (*group)->has_inherited_lr = true;
   return HALAY_OK;
 }
 
@@ -68,6 +69,7 @@ static halay_status find_and_check(algorithm kind, const char *name, double valu
 /* Ranks compare values by their bits, so -0 becomes 0. */
 static void store(halay_group *group, hyper which, double value) {
   group->values.hypers[which] = value == 0 ? 0 : value;
+  if (which == HYPER_LR) group->has_inherited_lr = false;
 }
 
 halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name, double value) {

@@ -93,6 +93,10 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
     for (size_t level = 0; level < ACCUMULATOR_LEVELS; level++)
       if (part->accumulators[level]) used.accumulator_bytes += part->flat_bytes;
   }
+  for (size_t i = 0; i < optimizer->trained.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (trained_at(optimizer, i)->written_state[slot])
+        used.state_bytes += trained_at(optimizer, i)->length * sizeof(float);
   sized_struct_write(report, &used, sizeof used);
   return HALAY_OK;
 }

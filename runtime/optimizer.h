@@ -27,6 +27,7 @@ struct halay_group {
   halay_optimizer *optimizer;
   size_t index;
   group_values values;
+  bool has_inherited_lr; /* its rate is still the copy of group 0's that it began with */
   /* The latest rule made in this step, by no_decay and no_adapt; most tensors can share it. */
   shared_rule latest_rules[2][2];
 };

@@ -98,6 +98,11 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
   if (result) *result = NULL;
   REQUIRE_IN(call, optimizer);
   REQUIRE_IN(call, name);
+  if (optimizer->micro_batches > 0)
+    return FAIL(HALAY_ERROR_ORDER,
+                "%s: accumulated gradients are waiting; call halay_step or halay_discard_batch "
+                "before adding '%.100s'",
+                call, name);
   draft.optimizer = optimizer;
   TRY(check_name(optimizer, name));
   TRY(take_shape(&draft, shape));
@@ -144,6 +149,21 @@ halay_status halay_optimizer_add_variable(halay_optimizer *optimizer, const char
   halay_param draft = {.name = (char *)name, .kind = PARAM_VARIABLE, .dtype = dtype, .ndim = ndim};
   draft.data = data;
   return add(__func__, optimizer, draft, shape, param);
+}
+
+halay_status halay_optimizer_roll_back(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  while (optimizer->params.count > 0 && !optimizer->is_committed) {
+    halay_param *last = optimizer->params.items[optimizer->params.count - 1];
+    optimizer->is_committed = last->is_committed;
+    if (last->is_committed) break;
+    optimizer->params.count--;
+    optimizer->trained.count -= last->kind != PARAM_VARIABLE;
+    tdelete(last, &optimizer->params_by_name, compare_names);
+    free_param(last);
+  }
+  optimizer->roles_digest = 0;
+  return HALAY_OK;
 }
 
 halay_param *halay_optimizer_find(const halay_optimizer *optimizer, const char *name) {

@@ -80,6 +80,7 @@ static halay_status open_bucket(pipeline *self, const plan_bucket *planned) {
                       .section = part,
                       .transfer = {.cuts = planned->byte_cuts,
                                    .staged = part->is_adopted,
+                                   .dtype = HALAY_F32,
                                    .slot = slot,
                                    .stream = self->optimizer->stream}};
   choose_places(self, run);
@@ -151,14 +152,14 @@ static halay_status advance(pipeline *self, bool *moved, int *pending) {
 
 halay_status pipeline_run(halay_optimizer *optimizer, pass what) {
   pipeline self = {.optimizer = optimizer, .pass = what};
-  for (double since = 0;;) {
+  for (wait_clock clock = {0};;) {
     bool moved = false;
     int pending = -1;
     TRY(advance(&self, &moved, &pending));
     if (moved)
-      since = 0;
+      clock = (wait_clock){0};
     else if (pending >= 0)
-      TRY(set_idle(optimizer->context->set, &since, pending));
+      TRY(set_idle(optimizer->context->set, &clock, pending));
     else
       return HALAY_OK;
   }

@@ -61,6 +61,7 @@ static kernel_rule sgd_rule(const halay_group *group, int64_t update, double dec
     rule.m_gain = -rule.lr;
     rule.lr = -1;
   } else if (update == 1 || !rule.has_momentum) {
+    rule.m_keep = 0;
     rule.m_gain = 1;
   }
   return rule;

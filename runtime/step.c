@@ -1,4 +1,5 @@
 /* The step, as the fewest passes over memory that its options allow. */
+#include "core/float_mode.h"
 #include "core/sized_struct.h"
 #include "runtime/gradients.h"
 #include "runtime/launch.h"
@@ -77,8 +78,7 @@ static halay_status update(halay_optimizer *optimizer, double divisor) {
   return HALAY_OK;
 }
 
-halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {
-  REQUIRE(optimizer);
+static halay_status step(halay_optimizer *optimizer, halay_step_report *report) {
   double divisor = 0;
   TRY(step_header_exchange(optimizer, sized_struct_check("halay_step_report", report), &divisor));
   TRY(gradients_finish(optimizer));
@@ -93,4 +93,12 @@ halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {
   result.grad_norm = result.applied ? work->tables.scalars->grad_norm : NAN;
   sized_struct_write(report, &result, sizeof result);
   return HALAY_OK;
+}
+
+halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {
+  REQUIRE(optimizer);
+  fenv_t callers = float_mode_reset();
+  halay_status status = step(optimizer, report);
+  float_mode_restore(&callers);
+  return status;
 }

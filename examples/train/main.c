@@ -61,8 +61,7 @@ static double cosine_decay(void *user, double epoch) {
 static void set_up_callbacks(run *self) {
   config *settings = &self->settings;
   /* By default a warm-up starts at 1 / ranks. A fixed start keeps the ranks out of the result. */
-  halay_lr_warmup_options warmup = {HALAY_LR_WARMUP_DEFAULTS, .start_divisor = 100,
-                                    .epochs = (double)settings->warmup_epochs};
+  halay_lr_warmup_options warmup = {HALAY_LR_WARMUP_DEFAULTS, .start_divisor = 100};
   halay_lr_schedule_options decay = {HALAY_LR_SCHEDULE_DEFAULTS, .multiplier = cosine_decay,
                                      .user = settings, .start_epoch = settings->warmup_epochs,
                                      .every_batch = true};
@@ -70,7 +69,7 @@ static void set_up_callbacks(run *self) {
   check(halay_callbacks_create(self->optimizer, &self->callbacks));
   check(halay_callbacks_add_broadcast(self->callbacks, 0));
   check(halay_callbacks_add_metric_average(self->callbacks));
-  if (settings->warmup_epochs > 0) check(halay_callbacks_add_lr_warmup(self->callbacks, &warmup));
+  check(halay_callbacks_add_lr_warmup(self->callbacks, (double)settings->warmup_epochs, &warmup));
   check(halay_callbacks_add_lr_schedule(self->callbacks, &decay));
   if (self->rank == 0) check(reporter_add(self->callbacks, settings));
 }

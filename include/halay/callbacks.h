@@ -15,7 +15,8 @@ HALAY_API void halay_callbacks_destroy(halay_callbacks *callbacks);
 
 /* ---- Hooks, for the loop to call. Epochs and batches count from 0, and a resumed run may start at
  * any. A hook is collective if one of its callbacks is. It stops at the first callback that fails,
- * and then counts as not called. `logs` may be NULL. halay_on_train_end may come at any point. */
+ * and then counts as not called. A callback's own failure stays on its rank. `logs` may be NULL.
+ * halay_on_train_end may come at any point. */
 
 /* How long an epoch is on this rank. Zero means unknown. */
 typedef struct halay_loop {
@@ -98,7 +99,6 @@ HALAY_API halay_status halay_callbacks_add_lr_schedule(halay_callbacks *callback
 /* Climbs in a straight line from base / start_divisor, and reaches base on its last batch. */
 typedef struct halay_lr_warmup_options {
   size_t size;
-  double epochs;        /* default: 5; may be fractional */
   double start_divisor; /* default: the number of ranks */
   double initial_lr;
   bool no_momentum_correction;
@@ -108,7 +108,8 @@ typedef struct halay_lr_warmup_options {
 
 #define HALAY_LR_WARMUP_DEFAULTS .size = sizeof(halay_lr_warmup_options)
 
-HALAY_API halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks,
+/* `epochs` may be fractional, or 0 for no warm-up. Horovod uses 5. */
+HALAY_API halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks, double epochs,
                                                      const halay_lr_warmup_options *options);
 
 #endif

@@ -31,8 +31,9 @@ typedef struct halay_options {
  * no launcher is rank 0 of 1. */
 HALAY_API halay_status halay_init(const halay_options *options, halay_context **context);
 
-/* Collective. Frees the context and its optimizers, even when it returns an error. Ranks that are
- * in another collective call get an error that says this rank left. NULL is ignored. */
+/* Collective. Frees the context and its optimizers. Ranks that are in another collective call get
+ * an error that says this rank left. On an error the memory stays allocated, since MPI may still
+ * write to it, but the handles are invalid all the same. NULL is ignored. */
 HALAY_API halay_status halay_shutdown(halay_context *context);
 
 /* Each returns -1 for a NULL context. "Local" means on this host. */

@@ -12,7 +12,7 @@ typedef struct halay_optimizer_options {
   size_t size;
   const char *strategy; /* "sharded" (default) or "replicated" */
   bool reproducible;    /* sum micro-batches in the same tree as ranks */
-  size_t bucket_bytes;  /* an upper limit on the unit of communication; changes no result */
+  size_t bucket_bytes;  /* an upper limit on the unit of communication; the default suits most */
 } halay_optimizer_options;
 
 #define HALAY_OPTIMIZER_DEFAULTS .size = sizeof(halay_optimizer_options)
@@ -64,22 +64,29 @@ HALAY_API halay_status halay_group_set_lr_corrected(halay_group *group, double l
  * their state. */
 HALAY_API halay_status halay_optimizer_commit(halay_optimizer *optimizer);
 
+/* Removes the tensors added since the last commit, for instance after it has refused them. Their
+ * handles become invalid. */
+HALAY_API halay_status halay_optimizer_roll_back(halay_optimizer *optimizer);
+
 /* Collective. Gives every rank the root's weights, variables, optimizer state, update counts and
  * hyperparameter values. */
 HALAY_API halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root);
 
-/* Zeroes the gradients and drops accumulated micro-batches. Needed only by a backward pass that
- * adds to the gradients, or to abandon a batch. */
+/* Zeroes the gradients, for a backward pass that adds to them. Accumulated micro-batches stay. */
 HALAY_API halay_status halay_zero_grad(halay_optimizer *optimizer);
 
-/* Ends a micro-batch: moves the gradients into a running sum and leaves them zero. The next step
- * adds that sum to whatever the gradients then hold, so the last micro-batch may skip this call. */
+/* Ends a micro-batch: moves the gradients into a running sum and leaves zeros in their place. The
+ * next step adds that sum to whatever the gradients then hold, so the last micro-batch may skip
+ * this call. */
 HALAY_API halay_status halay_accumulate(halay_optimizer *optimizer);
 
 /* Says that this rank's gradients for the next step, accumulated ones included, are a sum over
  * `weight` samples. That step divides by the total weight instead of by the number of ranks.
  * Either every rank gives a weight or none does. */
 HALAY_API halay_status halay_set_sample_weight(halay_optimizer *optimizer, double weight);
+
+/* Forgets the accumulated micro-batches and the sample weight, as a step would have. */
+HALAY_API halay_status halay_discard_batch(halay_optimizer *optimizer);
 
 typedef struct halay_step_report {
   size_t size;
@@ -100,7 +107,7 @@ HALAY_API halay_status halay_step(halay_optimizer *optimizer, halay_step_report 
 /* What this rank has set aside, in bytes, beyond weights and gradients. */
 typedef struct halay_memory_report {
   size_t size;
-  size_t state_bytes;
+  size_t state_bytes; /* with any written state that is still waiting */
   size_t accumulator_bytes;
   size_t staging_bytes; /* shared by all the context's optimizers */
 } halay_memory_report;

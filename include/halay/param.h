@@ -57,7 +57,8 @@ HALAY_API halay_status halay_param_mark_written(halay_param *param);
 
 /* ---- Optimizer state. The slots are "m" and "v" for AdamW and LAMB, and "m" for SGD. `length` is
  * the tensor's number of elements. What one rank writes must reach the others before the next step
- * or read: either all ranks write the same, or the writer is the root of a broadcast. */
+ * or read: either all ranks write the same, or the writer is the root of a broadcast. Until then
+ * the writer holds a whole copy of the slot; reading the slot back frees it. */
 
 /* Collective. Gives every rank the whole slot, however it is sharded. */
 HALAY_API halay_status halay_param_read_state(halay_param *param, const char *slot, float *values,

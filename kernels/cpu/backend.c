@@ -1,11 +1,11 @@
 /* Chooses a build of the loops, and spreads each job over the threads. */
 #include "kernels/backend.h"
 
+#include "core/float_mode.h"
 #include "core/thread_pool.h"
 #include "core/util.h"
 #include "kernels/cpu/loops.h"
 
-#include <fenv.h>
 #include <stdlib.h>
 
 #if defined(__x86_64__)
@@ -65,12 +65,9 @@ static void run_part(void *argument, size_t index) {
   part.end_block = part.first_block + blocks * (index + 1) / split->parts;
   part.first_block += blocks * index / split->parts;
 
-  /* A host program that flushes subnormals, or traps on NaN, must not change or stop a step. */
-  fenv_t callers;
-  fegetenv(&callers);
-  fesetenv(FE_DFL_ENV);
+  fenv_t callers = float_mode_reset();
   split->loops(&part);
-  fesetenv(&callers);
+  float_mode_restore(&callers);
 }
 
 static halay_status cpu_launch(backend *self, const kernel_job *job, stream_handle stream) {

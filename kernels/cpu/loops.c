@@ -85,6 +85,7 @@ static const float *sum_tree(const kernel_job *job, int first, int count, size_t
 typedef struct block_view {
   const float *left, *right; /* the gradient is their sum; `right` may be NULL */
   float *grad, *w, *m, *v;
+  float *kept;        /* the sum, or LAMB's u */
   float *destination; /* may be NULL */
   float *w_lanes, *direction_lanes;
   kernel_rule rule;
@@ -107,7 +108,7 @@ KERNEL_INLINE real optimize(kernel_op op, const block_view *view, real sum, size
   const kernel_rule *rule = &view->rule;
   real w = load(view->w + i, n);
   if (op == KERNEL_LAMB_APPLY)
-    return lamb_weight(rule, view->lamb_rate, w, load(view->grad + i, n));
+    return lamb_weight(rule, view->lamb_rate, w, load(view->kept + i, n));
   real g = sum * real_splat(view->grad_scale);
   if (op != KERNEL_ADAMW) g = with_l2_decay(rule, g, w);
   bool keeps_m = op != KERNEL_SGD || rule->has_momentum;
@@ -119,7 +120,7 @@ KERNEL_INLINE real optimize(kernel_op op, const block_view *view, real sum, size
   store(view->v + i, v, n);
   if (op == KERNEL_ADAMW) return adamw_weight(rule, w, m, v);
   real u = lamb_direction(rule, w, m, v);
-  store(view->grad + i, u, n);
+  store(view->kept + i, u, n);
   add_squares(view->w_lanes, i, w, n);
   add_squares(view->direction_lanes, i, u, n);
   return w;
@@ -137,8 +138,8 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_view *view, size_t i, si
 
   if (op == KERNEL_SUM_NORM)
     add_squares(view->direction_lanes, i, result * real_splat(view->grad_scale), n);
-  bool is_in_place = view->left == view->grad && !view->right;
-  if ((op == KERNEL_SUM || op == KERNEL_SUM_NORM) && !is_in_place) store(view->grad + i, result, n);
+  bool is_in_place = view->left == view->kept && !view->right;
+  if ((op == KERNEL_SUM || op == KERNEL_SUM_NORM) && !is_in_place) store(view->kept + i, result, n);
   if (op == KERNEL_STASH) store(view->grad + i, real_splat(0), n);
   if (op == KERNEL_UNPACK_WEIGHTS || updates_weights(op)) store(view->w + i, result, n);
   if (view->destination) publish(view->destination + i, result, n, view->streaming);
@@ -150,7 +151,7 @@ KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
     __builtin_prefetch(view->left + i);
     if (view->right) __builtin_prefetch(view->right + i);
   } else {
-    __builtin_prefetch(view->grad + i);
+    __builtin_prefetch(view->kept + i);
   }
   if (op == KERNEL_SGD && view->rule.has_momentum) __builtin_prefetch(view->m + i);
   if (updates_weights(op) || uses_moments(op)) __builtin_prefetch(view->w + i);
@@ -175,7 +176,7 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
   size_t offset = block->flat - job->origin;
   float *weights = (float *)tensor->weights + (block->flat - tensor->flat);
 
-  alignas(64) float scratch[2][BLOCK_LENGTH];
+  alignas(64) float halves[2][BLOCK_LENGTH];
   alignas(64) float lanes[2][NORM_LANES];
   block_view view = {.grad = (float *)tensor->grad + (block->flat - tensor->flat),
                      .w = weights,
@@ -184,6 +185,7 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
                      .grad_scale = tables->scalars->grad_scale,
                      .lamb_rate = update->lamb_rate,
                      .streaming = job->streaming};
+  view.kept = job->scratch ? job->scratch + block->state : view.grad;
   if (updates_weights(op) || uses_moments(op)) {
     view.rule = tables->rules[update->rule];
     view.m = job->m + block->state;
@@ -197,8 +199,8 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
   } else if (reads_sources(op)) {
     int half = left_size(job->source_count);
     int rest = job->source_count - half;
-    view.left = sum_tree(job, 0, half, offset, view.grad, length, scratch[0]);
-    view.right = sum_tree(job, half, rest, offset, view.grad, length, scratch[1]);
+    view.left = sum_tree(job, 0, half, offset, view.grad, length, halves[0]);
+    view.right = sum_tree(job, half, rest, offset, view.grad, length, halves[1]);
   }
   if (takes_norms(op))
     for (size_t i = 0; i < NORM_LANES; i += LANES) {
@@ -218,7 +220,7 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
   if (op == KERNEL_LAMB_MOMENTS) return;
   if (view.w != weights) copy_out(weights, view.w, length, false);
   const float *result = view.w;
-  if (op == KERNEL_SUM || op == KERNEL_SUM_NORM) result = view.grad;
+  if (op == KERNEL_SUM || op == KERNEL_SUM_NORM) result = view.kept;
   if (op == KERNEL_PACK || op == KERNEL_STASH) result = view.destination;
   for (int other = 1; other < job->destination_count; other++)
     copy_out((float *)job->destinations[other] + offset, result, length, job->streaming);

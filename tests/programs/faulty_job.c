@@ -13,9 +13,8 @@ static void sleep_for_good(int signal_number) {
   for (;;) pause();
 }
 
-/* The alarm lands anywhere in a step, most often inside a pass. */
-static void stall_soon(void) {
-  signal(SIGALRM, sleep_for_good);
+static void interrupt_soon(void (*handler)(int)) {
+  signal(SIGALRM, handler);
   setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 50000}, NULL);
 }
 
@@ -27,9 +26,30 @@ static void fork_a_child_that_exits(void) {
   if (status != 0) exit(EXIT_FAILURE);
 }
 
+static void sleep_3_s(int signal_number) {
+  (void)signal_number;
+  sleep(3);
+}
+
+/* Both ranks stand still for longer than the timeout, rank 0 while it waits for rank 1. */
+static halay_status wait_across_a_suspension(void) {
+  halay_context *impatient = NULL;
+  halay_logs *logs = NULL;
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .timeout_seconds = 2}, &impatient));
+  OK(halay_logs_create(&logs));
+  if (halay_rank(impatient) == 0)
+    interrupt_soon(sleep_3_s);
+  else
+    usleep(3200000);
+  OK(halay_logs_average(impatient, logs));
+  OK(halay_shutdown(impatient));
+  return halay_shutdown(context);
+}
+
 int main(int argc, char **argv) {
   const char *fault = argv[argc - 1];
   OK(halay_init(NULL, &context));
+  if (strcmp(fault, "suspend") == 0) return wait_across_a_suspension();
   model net = model_create(context, (recipe){.optimizer = "lamb", .memory = SOME_ADOPTED});
   model_train(&net, 0, 1);
   if (strcmp(fault, "fork") == 0) {
@@ -43,7 +63,7 @@ int main(int argc, char **argv) {
     if (strcmp(fault, "return") == 0) return EXIT_SUCCESS;
     if (strcmp(fault, "die") == 0) raise(SIGKILL);
     if (strcmp(fault, "stall-between-steps") == 0) sleep_for_good(0);
-    stall_soon();
+    interrupt_soon(sleep_for_good); /* anywhere in a step, most often inside a pass */
   }
   halay_status status = HALAY_OK;
   while (status == HALAY_OK) status = halay_step(net.optimizer, NULL);

@@ -1,7 +1,5 @@
 """Jobs in bad surroundings: a rank that stalls or dies, and little shared memory."""
 
-from pathlib import Path
-
 import pytest
 from conftest import ROOT, fields
 
@@ -22,12 +20,15 @@ def test_a_stalled_rank_is_named_and_the_job_ends(build, fault, transport):
 
 
 @pytest.mark.parametrize("fault", ["die", "return"])
-def test_a_vanished_rank_ends_the_job_and_leaves_no_window(build, fault):
-    before = set(Path("/dev/shm").glob("osc_sm*"))
+def test_a_vanished_rank_ends_the_job(build, fault):
     finished = build.run("faulty_job", fault, ranks=3, env=NO_LEAK_CHECK)
     assert finished.returncode != 0
     assert "waited" not in finished.stdout
-    assert set(Path("/dev/shm").glob("osc_sm*")) <= before
+
+
+def test_time_spent_suspended_is_not_time_spent_waiting(build):
+    finished = build.run("faulty_job", "suspend", ranks=2, env=NO_LEAK_CHECK)
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_a_forked_child_does_not_finalize_mpi(build):

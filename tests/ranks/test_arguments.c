@@ -34,6 +34,8 @@ TEST(null_pointers_to_the_optimizer) {
   NULL_IN(halay_optimizer_commit, "optimizer", NULL);
   NULL_IN(halay_optimizer_broadcast, "optimizer", NULL, 0);
   NULL_IN(halay_zero_grad, "optimizer", NULL);
+  NULL_IN(halay_discard_batch, "optimizer", NULL);
+  NULL_IN(halay_optimizer_roll_back, "optimizer", NULL);
   NULL_IN(halay_accumulate, "optimizer", NULL);
   NULL_IN(halay_set_sample_weight, "optimizer", NULL, 1);
   NULL_IN(halay_step, "optimizer", NULL, NULL);
@@ -64,7 +66,7 @@ TEST(null_pointers_to_tensors_logs_and_hooks) {
   NULL_IN(halay_callbacks_add_broadcast, "callbacks", NULL, 0);
   NULL_IN(halay_callbacks_add_metric_average, "callbacks", NULL);
   NULL_IN(halay_callbacks_add_lr_schedule, "callbacks", NULL, NULL);
-  NULL_IN(halay_callbacks_add_lr_warmup, "callbacks", NULL, NULL);
+  NULL_IN(halay_callbacks_add_lr_warmup, "callbacks", NULL, 5, NULL);
   NULL_IN(halay_on_train_begin, "callbacks", NULL, NULL);
   NULL_IN(halay_on_epoch_begin, "callbacks", NULL, 0);
   NULL_IN(halay_on_batch_begin, "callbacks", NULL, 0);
@@ -197,7 +199,8 @@ TEST(calls_out_of_order) {
   FAILS(halay_param_read_state(param, "m", &value, 1), HALAY_ERROR_ORDER, "commit first");
   OK(halay_optimizer_commit(optimizer));
   OK(halay_accumulate(optimizer));
-  FAILS(halay_optimizer_commit(optimizer), HALAY_ERROR_ORDER, "accumulated gradients are waiting");
+  FAILS(halay_optimizer_add(optimizer, "x", HALAY_F32, NULL, 0, NULL), HALAY_ERROR_ORDER,
+        "accumulated gradients are waiting");
   OK(halay_step(optimizer, NULL));
 }
 

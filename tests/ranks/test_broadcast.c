@@ -103,12 +103,24 @@ TEST(a_broadcast_in_mid_run_keeps_the_roots_state) {
   }
 }
 
+TEST(a_broadcast_mends_replicated_state_that_has_drifted) {
+  model net = model_create(context, (recipe){.optimizer = "sgd", .strategy = "replicated"});
+  model_train(&net, 0, 1);
+  /* SGD's decay carries unannounced weights into its momentum. */
+  scramble_weights(&net);
+  model_train(&net, 1, 2);
+  OK(halay_optimizer_broadcast(net.optimizer, ranks - 1));
+  assert_same_on_all_ranks(model_digest(&net));
+  model_destroy(&net);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(weights_variables_and_hyperparameters_come_from_any_root),
       cmocka_unit_test(broadcasting_before_the_first_step_changes_and_counts_nothing),
       cmocka_unit_test(a_run_resumes_from_state_that_one_rank_or_all_have_loaded),
       cmocka_unit_test(a_broadcast_in_mid_run_keeps_the_roots_state),
+      cmocka_unit_test(a_broadcast_mends_replicated_state_that_has_drifted),
   };
   return run_job(tests, COUNT(tests));
 }

@@ -19,9 +19,9 @@ static loop loop_create(const char *optimizer, double lr) {
   return self;
 }
 
-static void add_warmup(const loop *self, halay_lr_warmup_options options) {
+static void add_warmup(const loop *self, double epochs, halay_lr_warmup_options options) {
   options.size = sizeof options;
-  OK(halay_callbacks_add_lr_warmup(self->callbacks, &options));
+  OK(halay_callbacks_add_lr_warmup(self->callbacks, epochs, &options));
 }
 
 static halay_status add_schedule(const loop *self, halay_lr_schedule_options options) {
@@ -49,18 +49,18 @@ static void loop_run(loop *self, int first) {
 
 TEST(the_default_warmup_starts_from_one_ranks_share) {
   loop run = loop_create("sgd", 0.4);
-  OK(halay_callbacks_add_lr_warmup(run.callbacks, NULL));
+  OK(halay_callbacks_add_lr_warmup(run.callbacks, 5, NULL));
   loop_run(&run, 0);
   NEAR(run.reports[0].lr, 0.4 * (1 + (ranks - 1) / 20.0) / ranks, 1e-15);
   NEAR(run.reports[19].lr, 0.4, 0);
 }
 
 TEST(a_warmup_never_passes_the_base_rate) {
-  const halay_lr_warmup_options overshooting[] = {
-      {.epochs = 1.5, .start_divisor = 4}, {.epochs = 1, .start_divisor = 4, .steps_per_epoch = 2}};
-  for (size_t i = 0; i < COUNT(overshooting); i++) {
+  for (int fractional = 0; fractional < 2; fractional++) {
     loop run = loop_create("sgd", 0.4);
-    add_warmup(&run, overshooting[i]);
+    add_warmup(
+        &run, fractional ? 1.5 : 1,
+        (halay_lr_warmup_options){.start_divisor = 4, .steps_per_epoch = fractional ? 0 : 2});
     loop_run(&run, 0);
     assert_true(run.reports[0].lr < 0.4);
     for (int step = 5; step < STEPS; step++) NEAR(run.reports[step].lr, 0.4, 0);
@@ -70,7 +70,7 @@ TEST(a_warmup_never_passes_the_base_rate) {
 static void add_three_phases(const loop *self) {
   OK(add_schedule(self, (halay_lr_schedule_options){
                             .initial_lr = 0.4, .decay = 0.5, .start_epoch = 3, .end_epoch = 5}));
-  add_warmup(self, (halay_lr_warmup_options){.initial_lr = 0.4, .epochs = 2, .start_divisor = 4});
+  add_warmup(self, 2, (halay_lr_warmup_options){.initial_lr = 0.4, .start_divisor = 4});
 }
 
 TEST(a_run_resumed_at_any_batch_has_the_rates_of_an_unbroken_one) {
@@ -92,7 +92,7 @@ TEST(a_run_resumed_at_any_batch_has_the_rates_of_an_unbroken_one) {
 TEST(corrected_keras_momentum_follows_pytorch_even_with_two_callbacks_at_once) {
   loop runs[] = {loop_create("keras/sgd", 0.4), loop_create("sgd", 0.4)};
   for (size_t i = 0; i < COUNT(runs); i++) {
-    add_warmup(&runs[i], (halay_lr_warmup_options){.epochs = 2, .start_divisor = 4});
+    add_warmup(&runs[i], 2, (halay_lr_warmup_options){.start_divisor = 4});
     OK(add_schedule(&runs[i], (halay_lr_schedule_options){.decay = 0.7}));
     loop_run(&runs[i], 0);
   }
@@ -103,7 +103,7 @@ TEST(corrected_keras_momentum_follows_pytorch_even_with_two_callbacks_at_once) {
 
 TEST(there_is_no_correction_from_a_rate_of_zero) {
   loop run = loop_create("keras/sgd", 0);
-  add_warmup(&run, (halay_lr_warmup_options){.initial_lr = 0.4, .epochs = 1, .start_divisor = 4});
+  add_warmup(&run, 1, (halay_lr_warmup_options){.initial_lr = 0.4, .start_divisor = 4});
   loop_run(&run, 0);
   NEAR(run.reports[0].momentum, 0.9, 0);
   assert_true(isfinite(weights_of(run.optimizer, "w")[0]));
@@ -123,6 +123,34 @@ TEST(groups_keep_their_ratio) {
   }
 }
 
+TEST(a_warmup_of_no_epochs_does_nothing) {
+  loop run = loop_create("sgd", 0.4);
+  add_warmup(&run, 0, (halay_lr_warmup_options){.start_divisor = 4});
+  loop_run(&run, 0);
+  NEAR(run.reports[0].lr, 0.4, 0);
+}
+
+static halay_status add_two_groups_in_epoch_2(void *user, const halay_event *event) {
+  halay_group **groups = user;
+  if (event->hook != HALAY_EPOCH_BEGIN || event->epoch != 2) return HALAY_OK;
+  OK(halay_optimizer_add_group(event->optimizer, &groups[0]));
+  OK(halay_optimizer_add_group(event->optimizer, &groups[1]));
+  return halay_group_set(groups[1], "lr", 8);
+}
+
+TEST(a_group_added_in_mid_run_is_scheduled_once) {
+  loop run = loop_create("sgd", 1);
+  halay_group *groups[2] = {NULL, NULL};
+  OK(halay_callbacks_add(run.callbacks, add_two_groups_in_epoch_2, groups, NULL));
+  OK(add_schedule(&run, (halay_lr_schedule_options){.constant = 0.25}));
+  loop_run(&run, 0);
+  for (int i = 0; i < 2; i++) {
+    double lr = 0;
+    OK(halay_group_get(groups[i], "lr", &lr));
+    NEAR(lr, i == 0 ? 0.25 : 2, 0);
+  }
+}
+
 static void keep_message(void *user, halay_log_level level, const char *message) {
   assert_int_equal(level, HALAY_LOG_INFO);
   assert_string_equal(user, "");
@@ -135,7 +163,7 @@ TEST(a_verbose_warmup_reports_once_on_rank_0) {
   OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .log = keep_message, .log_user = message},
                 &context));
   loop run = loop_create("sgd", 0.4);
-  add_warmup(&run, (halay_lr_warmup_options){.epochs = 2, .verbose = true});
+  add_warmup(&run, 2, (halay_lr_warmup_options){.verbose = true});
   loop_run(&run, 0);
   assert_string_equal(message,
                       rank ? "" : "the warm-up ended after 2 epoch(s), at learning rate 0.4");
@@ -201,9 +229,8 @@ TEST(bad_options_and_hooks_out_of_order) {
   FAILS(
       add_schedule(&run, (halay_lr_schedule_options){.decay = 1, .start_epoch = 3, .end_epoch = 2}),
       HALAY_ERROR_ARGUMENT, "end_epoch is 2");
-  FAILS(halay_callbacks_add_lr_warmup(
-            hooks, &(halay_lr_warmup_options){HALAY_LR_WARMUP_DEFAULTS, .epochs = INFINITY}),
-        HALAY_ERROR_ARGUMENT, "epochs is inf");
+  FAILS(halay_callbacks_add_lr_warmup(hooks, INFINITY, NULL), HALAY_ERROR_ARGUMENT,
+        "epochs is inf");
   OK(halay_callbacks_add(hooks, fail_in_epoch_1, hooks, NULL));
   OK(add_schedule(&run, (halay_lr_schedule_options){.multiplier = not_a_number}));
 
@@ -229,6 +256,8 @@ int main(void) {
       cmocka_unit_test(corrected_keras_momentum_follows_pytorch_even_with_two_callbacks_at_once),
       cmocka_unit_test(there_is_no_correction_from_a_rate_of_zero),
       cmocka_unit_test(groups_keep_their_ratio),
+      cmocka_unit_test(a_warmup_of_no_epochs_does_nothing),
+      cmocka_unit_test(a_group_added_in_mid_run_is_scheduled_once),
       cmocka_unit_test(a_verbose_warmup_reports_once_on_rank_0),
       cmocka_unit_test(callbacks_run_in_order_and_only_later_ones_see_the_mean),
       cmocka_unit_test(bad_options_and_hooks_out_of_order),

@@ -135,6 +135,8 @@ TEST(one_ranks_bad_argument_reaches_all) {
   halay_context *other = NULL;
   halay_options options = {HALAY_OPTIONS_DEFAULTS, .threads = is_odd_one() ? -1 : 1};
   FAILS(halay_init(&options, &other), HALAY_ERROR_ARGUMENT, "on rank *threads is '-1'");
+  options = (halay_options){.size = is_odd_one() ? 0 : sizeof options};
+  FAILS(halay_init(&options, &other), HALAY_ERROR_ARGUMENT, "on rank *size is 0");
   options =
       (halay_options){HALAY_OPTIONS_DEFAULTS, .transport = is_odd_one() ? "messages" : "auto"};
   FAILS(halay_init(&options, &other), HALAY_ERROR_MISMATCH,

@@ -9,10 +9,10 @@ static void add_rate_callback(halay_callbacks *callbacks, json_t *spec, double s
   int64_t steps = (int64_t)number(at(spec, "steps_per_epoch"));
   if (has_text(spec, "type", "warmup")) {
     OK(halay_callbacks_add_lr_warmup(
-        callbacks, &(halay_lr_warmup_options){
-                       HALAY_LR_WARMUP_DEFAULTS, .initial_lr = initial_lr,
-                       .epochs = number(at(spec, "warmup_epochs")), .start_divisor = size,
-                       .no_momentum_correction = uncorrected, .steps_per_epoch = steps}));
+        callbacks, number(at(spec, "warmup_epochs")),
+        &(halay_lr_warmup_options){HALAY_LR_WARMUP_DEFAULTS, .initial_lr = initial_lr,
+                                   .start_divisor = size, .no_momentum_correction = uncorrected,
+                                   .steps_per_epoch = steps}));
     return;
   }
   halay_lr_schedule_options options = {HALAY_LR_SCHEDULE_DEFAULTS,
@@ -89,9 +89,9 @@ static void expect_epoch_length(json_t *step) {
   halay_callbacks *callbacks = NULL;
   OK(halay_callbacks_create(optimizer, &callbacks));
   OK(halay_callbacks_add_lr_warmup(
-      callbacks, &(halay_lr_warmup_options){
-                     HALAY_LR_WARMUP_DEFAULTS, .epochs = 1, .start_divisor = 2, .initial_lr = 1,
-                     .steps_per_epoch = (int64_t)number(at(step, "in.given"))}));
+      callbacks, 1,
+      &(halay_lr_warmup_options){HALAY_LR_WARMUP_DEFAULTS, .start_divisor = 2, .initial_lr = 1,
+                                 .steps_per_epoch = (int64_t)number(at(step, "in.given"))}));
   halay_loop loop = {HALAY_LOOP_DEFAULTS, .steps_per_epoch = (int64_t)number(at(step, "in.steps")),
                      .samples = (int64_t)number(at(step, "in.samples")),
                      .batch_size = (int64_t)number(at(step, "in.batch_size"))};

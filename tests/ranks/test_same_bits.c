@@ -2,7 +2,10 @@
 #include "tests/support/model.h"
 #include "tests/support/noise.h"
 
-#include <unistd.h>
+#include <fenv.h>
+#include <signal.h>
+#include <sys/time.h>
+#include <time.h>
 
 enum { STEPS = 2 };
 
@@ -132,16 +135,42 @@ TEST(ranks_may_use_different_kernels) {
   OK(halay_shutdown(mixed));
 }
 
+static uint64_t nap_seed;
+static volatile sig_atomic_t naps;
+
+static void nap(int signal_number) {
+  (void)signal_number;
+  naps++;
+  nanosleep(&(struct timespec){.tv_nsec = (long)noise_below(&nap_seed, 200000)}, NULL);
+}
+
+/* A timer puts the delays inside the passes; the header would absorb any that came before. */
 TEST(random_delays_change_no_bit) {
   recipe how = {
-      .optimizer = "lamb", .max_grad_norm = 1, .bucket_bytes = 50000, .memory = SOME_ADOPTED};
+      .optimizer = "lamb", .max_grad_norm = 1, .bucket_bytes = 50000, .memory = ALL_ADOPTED};
+  uint64_t expected = train(context, how);
+  sigaction(SIGALRM, &(struct sigaction){.sa_handler = nap, .sa_flags = SA_RESTART}, NULL);
+  for (int slow = 0; slow < ranks; slow++) {
+    how.memory = (memory_kind)(slow % 3);
+    model net = model_create(context, how);
+    if (rank == slow) setitimer(ITIMER_REAL, &(struct itimerval){{0, 400}, {0, 400}}, NULL);
+    model_train(&net, 0, STEPS);
+    setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
+    assert_int_equal(model_digest(&net), expected);
+    model_destroy(&net);
+  }
+  assert_true(naps > 0);
+}
+
+TEST(one_ranks_rounding_mode_changes_no_bit) {
+  recipe how = {.optimizer = "adamw", .strategy = "replicated"};
   model net = model_create(context, how);
-  uint64_t seed = (uint64_t)rank;
   for (int step = 0; step < STEPS; step++) {
-    usleep((useconds_t)noise_below(&seed, 20000));
     model_write_grads(&net, step, rank);
-    usleep((useconds_t)noise_below(&seed, 20000));
+    if (rank == 0) fesetround(FE_UPWARD);
     OK(halay_step(net.optimizer, NULL));
+    assert_int_equal(fegetround(), rank == 0 ? FE_UPWARD : FE_TONEAREST);
+    fesetround(FE_TONEAREST);
   }
   assert_int_equal(model_digest(&net), train(context, how));
   model_destroy(&net);
@@ -180,6 +209,7 @@ int main(void) {
       cmocka_unit_test(strategy_transport_memory_buckets_and_threads_change_no_bit),
       cmocka_unit_test(ranks_may_use_different_kernels),
       cmocka_unit_test(random_delays_change_no_bit),
+      cmocka_unit_test(one_ranks_rounding_mode_changes_no_bit),
       cmocka_unit_test(lamb_on_split_tensors_equals_lamb_on_one_rank),
   };
   return run_job(tests, COUNT(tests));

@@ -199,14 +199,28 @@ TEST(micro_batches_add_up) {
   for (int variant = 0; variant < 4; variant++) expect_accumulation(variant & 1, variant & 2);
 }
 
-TEST(zero_grad_abandons_a_batch) {
+TEST(zero_grad_keeps_micro_batches_and_discarding_forgets_them) {
   halay_optimizer *optimizer = gradient_probe(1);
   float *grad = grads_of(optimizer, "w");
   grad[0] = 100;
   OK(halay_accumulate(optimizer));
+  OK(halay_set_sample_weight(optimizer, 100));
+  OK(halay_discard_batch(optimizer));
   grad[0] = 10;
-  OK(halay_zero_grad(optimizer));
-  grad[0] += 1;
+  for (int micro = 0; micro < 4; micro++) {
+    if (micro > 0) OK(halay_accumulate(optimizer));
+    OK(halay_zero_grad(optimizer));
+    grad[0] += 1;
+  }
+  OK(halay_step(optimizer, NULL));
+  NEAR(weights_of(optimizer, "w")[0], -4, 1e-6);
+}
+
+TEST(sgds_first_update_ignores_written_momentum) {
+  halay_optimizer *optimizer = gradient_probe(1);
+  OK(halay_optimizer_set(optimizer, "momentum", 0.9));
+  OK(halay_param_write_state(halay_optimizer_find(optimizer, "w"), "m", (float[]){10}, 1));
+  grads_of(optimizer, "w")[0] = 1;
   OK(halay_step(optimizer, NULL));
   NEAR(weights_of(optimizer, "w")[0], -1, 1e-6);
 }
@@ -242,6 +256,14 @@ TEST(committing_again_keeps_state_and_addresses) {
   model plain = model_create(context, how);
   model_train(&grown, 0, 1);
   void *address = halay_param_data(grown.params[4]);
+  OK(halay_optimizer_add_variable(grown.optimizer, "count", HALAY_I64, NULL, 0, NULL, NULL));
+  OK(halay_optimizer_add(grown.optimizer, "extra", HALAY_F32, (int64_t[]){1LL << 38}, 1, NULL));
+  FAILS(halay_optimizer_commit(grown.optimizer), HALAY_ERROR_RESOURCE, "the model needs");
+
+  OK(halay_optimizer_roll_back(grown.optimizer));
+  assert_int_equal(halay_optimizer_param_count(grown.optimizer), MODEL_TENSORS);
+  model_train(&plain, 0, 1);
+  assert_int_equal(model_digest(&grown), model_digest(&plain));
   OK(halay_optimizer_add(grown.optimizer, "extra", HALAY_F32, (int64_t[]){5000}, 1, NULL));
   FAILS(halay_step(grown.optimizer, NULL), HALAY_ERROR_ORDER,
         "'extra' needs halay_optimizer_commit");
@@ -249,7 +271,7 @@ TEST(committing_again_keeps_state_and_addresses) {
   assert_ptr_equal(halay_param_data(grown.params[4]), address);
   grads_of(grown.optimizer, "extra")[4999] = 1;
   model_train(&grown, 1, 2);
-  model_train(&plain, 0, 2);
+  model_train(&plain, 1, 2);
   assert_int_equal(model_digest(&grown), model_digest(&plain));
   NEAR(weights_of(grown.optimizer, "extra")[4999], -0.01, 1e-6);
   model_destroy(&grown);
@@ -293,7 +315,8 @@ int main(void) {
       cmocka_unit_test(each_tensor_counts_its_own_updates),
       cmocka_unit_test(two_optimizers_do_not_disturb_each_other),
       cmocka_unit_test(micro_batches_add_up),
-      cmocka_unit_test(zero_grad_abandons_a_batch),
+      cmocka_unit_test(sgds_first_update_ignores_written_momentum),
+      cmocka_unit_test(zero_grad_keeps_micro_batches_and_discarding_forgets_them),
       cmocka_unit_test(groups_and_patterns_choose_each_tensors_values),
       cmocka_unit_test(committing_again_keeps_state_and_addresses),
       cmocka_unit_test(a_step_allocates_nothing_and_state_is_sharded),

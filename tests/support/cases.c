@@ -10,6 +10,8 @@ void for_each_case(const char *file, const char *(*run)(json_t *one)) {
   json_error_t error;
   json_t *root = json_load_file(path, 0, &error);
   if (!root) fail_msg("%s, line %d: %s", path, error.line, error.text);
+  /* A caller's own folder may leave a file empty; the project's may not. */
+  assert_true(folder || json_array_size(at(root, "cases")) > 0);
   size_t index = 0;
   json_t *one = NULL;
   json_array_foreach(at(root, "cases"), index, one) {

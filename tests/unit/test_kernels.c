@@ -84,6 +84,25 @@ static void expect_master_weights_to_lead(backend *runner) {
   NEAR(rig.w[LENGTH], past_the_end, 0);
 }
 
+static void expect_scratch_to_spare_the_gradient(backend *runner) {
+  static kernel_rig without;
+  for (int spares = 0; spares < 2; spares++) {
+    kernel_rig *one = spares ? &rig : &without;
+    rig_reset(one, BLOCK_LENGTH + 5, 2, 0);
+    one->rule =
+        (kernel_rule){.m_gain = 1, .v_gain = 1, .m_debias = 1, .eps = 1, .lr = 1, .max_ratio = 1};
+    one->job.scratch = spares ? one->rows[ROW_SCRATCH] : NULL;
+    one->job.may_finish = true;
+    float first_grad = one->grad[0];
+    rig_run(one, runner, KERNEL_LAMB_MOMENTS);
+    assert_int_equal(one->grad[0] == first_grad, spares);
+  }
+  assert_memory_equal(rig.rows[ROW_W], without.rows[ROW_W], sizeof rig.rows[ROW_W]);
+}
+
+TEST(scratch_stands_in_for_the_gradient) {
+  with_each_backend(expect_scratch_to_spare_the_gradient);
+}
 TEST(sources_are_summed_as_a_pairwise_tree) { with_each_backend(expect_pairwise_tree); }
 TEST(norms_are_summed_by_lanes) { with_each_backend(expect_lane_order); }
 TEST(apply_fp16_rounds_to_the_nearest_even_half) { with_each_backend(expect_half_rounding); }
@@ -116,6 +135,7 @@ int main(void) {
       cmocka_unit_test(norms_are_summed_by_lanes),
       cmocka_unit_test(apply_fp16_rounds_to_the_nearest_even_half),
       cmocka_unit_test(weights_follow_the_master_copy),
+      cmocka_unit_test(scratch_stands_in_for_the_gradient),
       cmocka_unit_test(subnormals_survive_a_host_program_that_flushes_them),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
