@@ -41,6 +41,7 @@ find_package(Threads REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 include_directories(SYSTEM ${XXHASH_INCLUDE_DIR})
 
+include(GNUInstallDirs)
 include(cmake/library.cmake)
 if(HALAY_PROGRAMS OR HALAY_TESTS)
   include(cmake/programs.cmake)

@@ -97,8 +97,8 @@ contender *halay_contender(const trial *what) {
 }
 
 contender *plain_contender(const trial *what) {
-  MPI_Comm alone = MPI_COMM_SELF;
-  halay_options options = {HALAY_OPTIONS_DEFAULTS, .mpi_comm = &alone,
+
+  halay_options options = {HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(MPI_COMM_SELF),
                            .threads = halay_thread_count(what->context)};
   halay_context *context = NULL;
   check(halay_init(&options, &context));

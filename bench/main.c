@@ -81,7 +81,7 @@ static void print_results(const race *self) {
   const trial *what = &self->what;
   halay_memory_report memory = {HALAY_MEMORY_REPORT_DEFAULTS};
   check(halay_optimizer_memory(self->contenders[0]->optimizer, &memory));
-  printf("%s: %zu tensors, %zu parameters\n", what->model.path, what->model.count,
+  printf("%s: %zu tensor(s), %zu parameter(s)\n", what->model.path, what->model.count,
          what->model.parameters);
   printf("%s, %s; %d rank(s) on %d host(s); transport %s, kernels %s, %d thread(s) a rank\n",
          what->optimizer, what->strategy, halay_size(what->context),

@@ -120,25 +120,44 @@ static halay_status begin_batch(const schedule *self, const halay_event *event) 
 static halay_status end_epoch(const schedule *self, const halay_event *event) {
   double lr = 0;
   TRY(halay_optimizer_get(event->optimizer, "lr", &lr));
-  if (self->verbose && event->epoch == self->options.end_epoch - 1 &&
-      halay_rank(event->context) == 0)
-    log_write(&event->context->settings.log, HALAY_LOG_INFO,
-              "the warm-up ended after %" PRId64 " epoch(s), at learning rate %g", event->epoch + 1,
-              lr);
+  if (self->verbose && event->epoch == self->options.end_epoch - 1)
+    LOG_ONCE(event->context, HALAY_LOG_INFO,
+             "the warm-up ended after %" PRId64 " epoch(s), at learning rate %g", event->epoch + 1,
+             lr);
   return halay_logs_set(event->logs, "lr", lr);
 }
 
-static halay_status on_event(void *user, const halay_event *event) {
-  const schedule *self = user;
-  if (event->hook == HALAY_BATCH_BEGIN) return begin_batch(self, event);
-  if (event->hook == HALAY_EPOCH_END) return end_epoch(self, event);
-  if (event->hook != HALAY_TRAIN_BEGIN) return HALAY_OK;
+static void warn_of_overlap(const schedule *self, const halay_event *event) {
+  for (size_t i = 0; self->control->schedules.items[i] != self; i++) {
+    const schedule *earlier = self->control->schedules.items[i];
+    int64_t first = self->options.start_epoch;
+    if (earlier->options.start_epoch > first) first = earlier->options.start_epoch;
+    if (covers(self, first) && covers(earlier, first))
+      LOG_ONCE(event->context, HALAY_LOG_WARNING,
+               "two callbacks set the learning rate in epoch %" PRId64
+               ", and overwrite each other; keep them apart with start_epoch and end_epoch",
+               first);
+  }
+}
+
+static halay_status begin_training(const schedule *self, const halay_event *event) {
   if (self->options.every_batch && steps_per_epoch(self, event) == 0)
-    return FAIL(HALAY_ERROR_ARGUMENT,
-                "the LR %s needs the length of an epoch: give it steps_per_epoch, or give "
-                "halay_on_train_begin steps_per_epoch, or samples and batch_size",
-                self->warmup_epochs > 0 ? "warm-up" : "schedule");
+    return FAIL(
+        HALAY_ERROR_ARGUMENT,
+        "the LR %s needs the length of an epoch: give it steps_per_epoch, or give "
+        "halay_on_train_begin steps_per_epoch, or a batch_size and at least that many samples",
+        self->warmup_epochs > 0 ? "warm-up" : "schedule");
+  warn_of_overlap(self, event);
   return HALAY_OK;
+}
+
+static halay_status on_event(void *user, const halay_event *event) {
+  switch (event->hook) {
+  case HALAY_TRAIN_BEGIN: return begin_training(user, event);
+  case HALAY_BATCH_BEGIN: return begin_batch(user, event);
+  case HALAY_EPOCH_END: return end_epoch(user, event);
+  default: return HALAY_OK;
+  }
 }
 
 static halay_status check_range(const char *field, double value, double lowest, double highest) {

@@ -23,6 +23,13 @@ static void print_help(const command *spec) {
   printf("  --help, --version\n");
 }
 
+/* Asks the launcher, so that --help works even where MPI cannot start. */
+static bool is_first_rank(void) {
+  const char *rank = getenv("OMPI_COMM_WORLD_RANK");
+  if (!rank) rank = getenv("PMI_RANK");
+  return !rank || strcmp(rank, "0") == 0;
+}
+
 static bool is_among(const char *text, const char *choices) {
   for (const char *choice = choices; *choice; choice += *choice == '|') {
     size_t length = strcspn(choice, "|");
@@ -65,8 +72,8 @@ bool flags_parse(const command *spec, int argc, char **argv) {
     const char *argument = argv[optind];
     int found = getopt_long(argc, argv, "+:h", options, NULL);
     if (found == -1) break;
-    if (found == HELP) print_help(spec);
-    if (found == VERSION) printf("Halay %s\n", halay_version());
+    if (found == HELP && is_first_rank()) print_help(spec);
+    if (found == VERSION && is_first_rank()) printf("Halay %s\n", halay_version());
     if (found == HELP || found == VERSION) exit(EXIT_SUCCESS);
     if (found == ':') return refuse("%s needs a value", argument);
     if (found < FIRST_FLAG) return refuse("cannot make sense of %s; see --help", argument);

@@ -44,3 +44,6 @@ foreach(library halay halay_static)
   target_include_directories(${library} INTERFACE ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(${library} PRIVATE MPI::MPI_C Threads::Threads m)
 endforeach()
+
+install(TARGETS halay halay_static)
+install(DIRECTORY include/halay TYPE INCLUDE)

@@ -20,3 +20,6 @@ target_link_libraries(halay-bench PRIVATE halay halay_cli MPI::MPI_C m)
 # This baseline has no bits to keep, so the compiler may do all it can with it.
 set_source_files_properties(bench/flat_loop_contender.c PROPERTIES COMPILE_OPTIONS
   "-fassociative-math;-fno-signed-zeros;-fno-trapping-math;-ffp-contract=fast")
+
+set_target_properties(halay-train halay-bench PROPERTIES INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+install(TARGETS halay-train halay-bench)

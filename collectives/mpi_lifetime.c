@@ -1,5 +1,7 @@
 #include "collectives/mpi_lifetime.h"
 
+#include "core/log.h"
+
 #include <mpi.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -16,9 +18,15 @@ static bool is_finalized(void) {
   return finalized;
 }
 
-static void finalize_at_exit(void) {
+static void finalize_at_exit(int exit_status, void *unused) {
+  (void)unused;
   /* A forked child inherits the handler but not the job. */
-  if (getpid() == starter && holds == 0 && !is_finalized()) MPI_Finalize();
+  if (getpid() != starter || is_finalized()) return;
+  if (holds == 0)
+    MPI_Finalize();
+  else if (exit_status == EXIT_SUCCESS)
+    log_write(&(logger){0}, HALAY_LOG_WARNING,
+              "exiting without a successful halay_shutdown, which a launcher takes as a failure");
 }
 
 static halay_status ensure_started(bool may_start) {
@@ -37,7 +45,7 @@ static halay_status ensure_started(bool may_start) {
   if (code != MPI_SUCCESS)
     return FAIL(HALAY_ERROR_TRANSPORT, "halay_init: MPI_Init_thread failed with code %d", code);
   starter = getpid();
-  atexit(finalize_at_exit);
+  on_exit(finalize_at_exit, NULL);
   return HALAY_OK;
 }
 

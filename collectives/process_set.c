@@ -7,10 +7,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-static halay_status choose_parent(const void *mpi_comm, MPI_Comm *parent) {
-  *parent = mpi_comm ? *(const MPI_Comm *)mpi_comm : MPI_COMM_WORLD;
+static halay_status choose_parent(int64_t mpi_comm, MPI_Comm *parent) {
+  /* As a handle, 0 is either the world or invalid. Open MPI turns an invalid one into NULL. */
+  *parent = mpi_comm == 0 ? MPI_COMM_WORLD : MPI_Comm_f2c((MPI_Fint)mpi_comm);
+  if (mpi_comm != (MPI_Fint)mpi_comm || !*parent)
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: mpi_comm is not a result of MPI_Comm_c2f");
   if (*parent == MPI_COMM_NULL)
-    return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: mpi_comm points to MPI_COMM_NULL");
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: mpi_comm is MPI_COMM_NULL");
   int joins_two_groups = 0;
   MPI_Comm_test_inter(*parent, &joins_two_groups);
   if (joins_two_groups)
@@ -18,7 +21,7 @@ static halay_status choose_parent(const void *mpi_comm, MPI_Comm *parent) {
   return HALAY_OK;
 }
 
-static halay_status connect_set(process_set *set, const void *mpi_comm) {
+static halay_status connect_set(process_set *set, int64_t mpi_comm) {
   MPI_Comm parent = MPI_COMM_NULL;
   TRY(choose_parent(mpi_comm, &parent));
   TRY_MPI(set, MPI_Comm_rank, parent, &set->layout.rank);
@@ -32,14 +35,14 @@ static halay_status connect_set(process_set *set, const void *mpi_comm) {
   return HALAY_OK;
 }
 
-halay_status set_create(const void *mpi_comm, double timeout_seconds, process_set **set) {
+halay_status set_create(int64_t mpi_comm, double timeout_seconds, process_set **set) {
   process_set *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the process set");
   *made = (process_set){.layout.crowded = true,
                         .comm = MPI_COMM_NULL,
                         .timeout_seconds = timeout_seconds,
                         .call = "halay_init"};
-  halay_status status = mpi_hold(mpi_comm == NULL);
+  halay_status status = mpi_hold(mpi_comm == 0);
   if (status != HALAY_OK) {
     free(made);
     return status;

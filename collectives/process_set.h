@@ -18,7 +18,7 @@ typedef struct set_layout {
 
 /* Collective. `mpi_comm` is as in halay_options. The layout has only rank and size until
  * set_survey, which is collective too. */
-halay_status set_create(const void *mpi_comm, double timeout_seconds, process_set **set);
+halay_status set_create(int64_t mpi_comm, double timeout_seconds, process_set **set);
 halay_status set_survey(process_set *set);
 /* Collective. A broken set is left allocated, because MPI may still write to it. */
 void set_destroy(process_set *set);

@@ -46,7 +46,8 @@ static halay_status time_out(process_set *set, int rank) {
   char missing[32] = "the other ranks";
   if (rank >= 0) snprintf(missing, sizeof missing, "rank %d", rank);
   return break_set(set, FAIL(HALAY_ERROR_TIMEOUT,
-                             "%s on rank %d has waited %g s for %s (HALAY_TIMEOUT_SECONDS)",
+                             "%s on rank %d has waited %g s for %s; the limit is timeout_seconds, "
+                             "or else HALAY_TIMEOUT_SECONDS",
                              set->call, set->layout.rank, set->timeout_seconds, missing));
 }
 

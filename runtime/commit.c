@@ -182,6 +182,7 @@ halay_status halay_optimizer_commit(halay_optimizer *optimizer) {
     status = agree_on_outcome(set, allocate_locally(optimizer, old_sections, &work));
   if (status == HALAY_OK) {
     switch_to(optimizer, &work);
+    groups_warn_of_idle_patterns(optimizer);
     return HALAY_OK;
   }
   workspace_free(&work);

@@ -124,6 +124,18 @@ void groups_match_patterns(halay_param *param) {
   optimizer->roles_digest = 0;
 }
 
+void groups_warn_of_idle_patterns(const halay_optimizer *optimizer) {
+  bool is_idle[] = {optimizer->no_decay.count > 0, optimizer->no_adapt.count > 0};
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    is_idle[0] &= !trained_at(optimizer, i)->no_decay;
+    is_idle[1] &= !trained_at(optimizer, i)->no_adapt;
+  }
+  for (size_t i = 0; i < LENGTH(is_idle); i++)
+    if (is_idle[i])
+      LOG_ONCE(optimizer->context, HALAY_LOG_WARNING, "no tensor's name matches the %s patterns",
+               i == 0 ? "no_decay" : "no_adapt");
+}
+
 halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char *list_name,
                                           const char *const *patterns, size_t count) {
   REQUIRE(optimizer);
@@ -134,6 +146,7 @@ halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char
   TRY(patterns_replace(which == 0 ? &optimizer->no_decay : &optimizer->no_adapt, patterns, count));
   for (size_t i = 0; i < optimizer->trained.count; i++)
     groups_match_patterns(trained_at(optimizer, i));
+  if (optimizer->is_committed) groups_warn_of_idle_patterns(optimizer);
   return HALAY_OK;
 }
 

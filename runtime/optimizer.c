@@ -75,8 +75,10 @@ halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char 
   for (size_t i = 0; i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
     if (!param->is_committed)
-      return FAIL(HALAY_ERROR_ORDER, "%s: tensor '%s' needs halay_optimizer_commit first", call,
-                  param->name);
+      return FAIL(
+          HALAY_ERROR_ORDER,
+          "%s: tensor '%s' needs halay_optimizer_commit first, or halay_optimizer_roll_back", call,
+          param->name);
   }
   return FAIL(HALAY_ERROR_ORDER, "%s: add tensors and call halay_optimizer_commit first", call);
 }

@@ -109,6 +109,7 @@ halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char 
 halay_status groups_init(halay_optimizer *optimizer, const preset *defaults);
 halay_status groups_check(const halay_optimizer *optimizer);
 void groups_match_patterns(halay_param *param);
+void groups_warn_of_idle_patterns(const halay_optimizer *optimizer);
 
 /* In params.c. */
 void params_free(halay_optimizer *optimizer);

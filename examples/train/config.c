@@ -3,6 +3,7 @@
 #include "cli/flags.h"
 #include "cli/outcome.h"
 
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -69,6 +70,9 @@ bool config_parse(int argc, char **argv, config *result) {
   if (checkpoint || checkpoint_every)
     return refuse("--checkpoint: this version has no checkpoints");
   if (result->epochs > MAX_EPOCHS) return refuse("--epochs may be at most %d", MAX_EPOCHS);
+  if (fnmatch("*@(/|.csv|.svg)", result->curves, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
+    return refuse("--curves is '%s', but must be a file name without an ending, such as out/run1",
+                  result->curves);
   fill_in_schedule(result);
   if (result->warmup_epochs > result->epochs)
     return refuse("--warmup-epochs %" PRId64 " is more than the %" PRId64 " epochs of the run",

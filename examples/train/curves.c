@@ -71,13 +71,16 @@ static void draw_panel(FILE *file, const char *title, const metric series[2],
   for (int line = 0; line < 2; line++) {
     fprintf(file, "<text x='%d' y='24' fill='%s'>%s</text>\n", RIGHT - 70 + 45 * line,
             colours[line], line == 0 ? "train" : "test");
-    fprintf(file, "<path fill='none' stroke='%s' stroke-width='2.5' stroke-linecap='round' d='",
-            colours[line]);
-    /* The empty stroke after each point makes a lone one visible. */
+    fprintf(file, "<path fill='none' stroke='%s' stroke-width='2' d='", colours[line]);
+
     for (size_t i = 0; i < count; i++)
-      fprintf(file, "%c%.1f %.1fh0", i == 0 ? 'M' : 'L', place(x, (double)i + 1, LEFT, RIGHT),
+      fprintf(file, "%c%.1f %.1f", i == 0 ? 'M' : 'L', place(x, (double)i + 1, LEFT, RIGHT),
               place(y, epochs[i].values[series[line]], BOTTOM, TOP));
     fputs("'/>\n", file);
+    if (count > 0)
+      fprintf(file, "<circle r='3.5' fill='%s' cx='%.1f' cy='%.1f'/>\n", colours[line],
+              place(x, (double)count, LEFT, RIGHT),
+              place(y, epochs[count - 1].values[series[line]], BOTTOM, TOP));
   }
 }
 

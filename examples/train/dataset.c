@@ -29,34 +29,45 @@ static bool is_archive_of(const char *archive, const char *plain) {
 
 /* A file that lies beside its own archive is taken; any other pair is ambiguous. */
 static bool consider(char path[PATH_BYTES], const char *candidate) {
-  struct stat info;
-  if (stat(candidate, &info) != 0 || !S_ISREG(info.st_mode) || is_archive_of(candidate, path))
-    return true;
+  if (is_archive_of(candidate, path)) return true;
   if (path[0] && !is_archive_of(path, candidate))
     return refuse("both %s and %s could be meant; keep one data set in a folder", path, candidate);
   snprintf(path, PATH_BYTES, "%s", candidate);
   return true;
 }
 
-static bool find_file(const char *folder, bool is_test, const char *content,
-                      char path[PATH_BYTES]) {
+/* Leaves `path` empty if there is no such file. Archives often unpack each file into a folder of
+ * the same name, which `inner` then gives. */
+static bool search(const char *folder, bool is_test, const char *content, char path[PATH_BYTES],
+                   char inner[PATH_BYTES]) {
   DIR *listing = opendir(folder);
   if (!listing)
-    return refuse("cannot open the data folder %s: %s; install Debian's dataset-fashion-mnist, or "
-                  "give --data a folder of IDX files",
+    return refuse("cannot open the data folder %s: %s; --data takes a folder of IDX files, by "
+                  "default that of Debian's dataset-fashion-mnist",
                   folder, strerror(errno));
-  path[0] = '\0';
   bool is_clear = true;
   for (const struct dirent *entry; is_clear && (entry = readdir(listing));) {
     char candidate[PATH_BYTES];
-    snprintf(candidate, sizeof candidate, "%s/%s", folder, entry->d_name);
-    if (is_named_like(entry->d_name, is_test, content)) is_clear = consider(path, candidate);
+    struct stat info;
+    if (snprintf(candidate, sizeof candidate, "%s/%s", folder, entry->d_name) >= PATH_BYTES)
+      continue;
+    if (!is_named_like(entry->d_name, is_test, content) || stat(candidate, &info) != 0) continue;
+    if (S_ISREG(info.st_mode)) is_clear = consider(path, candidate);
+    if (S_ISDIR(info.st_mode) && inner) memcpy(inner, candidate, sizeof candidate);
   }
   closedir(listing);
-  if (is_clear && !path[0])
-    return refuse("%s/%s-%s-idx%d-ubyte is missing, with or without .gz", folder,
-                  is_test ? "t10k" : "train", content, strcmp(content, "images") == 0 ? 3 : 1);
   return is_clear;
+}
+
+static bool find_file(const char *folder, bool is_test, const char *content,
+                      char path[PATH_BYTES]) {
+  char inner[PATH_BYTES] = "";
+  path[0] = '\0';
+  if (!search(folder, is_test, content, path, inner)) return false;
+  if (!path[0] && inner[0] && !search(inner, is_test, content, path, NULL)) return false;
+  return path[0] ||
+         refuse("%s/%s-%s-idx%d-ubyte is missing, with or without .gz", inner[0] ? inner : folder,
+                is_test ? "t10k" : "train", content, strcmp(content, "images") == 0 ? 3 : 1);
 }
 
 typedef struct split_paths {

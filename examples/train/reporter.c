@@ -52,9 +52,8 @@ static halay_status record_epoch(reporter *self, const halay_event *event) {
   if (self->has_terminal) fputs("\r\033[K", stdout);
   self->cells_drawn = -1;
   printf("epoch %2" PRId64 "/%" PRId64
-         "  loss %.4f  test accuracy %.4f  lr %-8.3g  compute %.2f s  "
-         "step %.3f s\n",
-         event->epoch + 1, self->settings->epochs, values[TRAIN_LOSS], values[TEST_ACCURACY],
+         "  loss %.4f  test %.2f%%  lr %-8.3g  compute %.2f s  step %.3f s\n",
+         event->epoch + 1, self->settings->epochs, values[TRAIN_LOSS], 100 * values[TEST_ACCURACY],
          values[LEARNING_RATE], values[COMPUTE_SECONDS], values[STEP_SECONDS]);
   fflush(stdout);
   return save_curves(self, event->epoch + 1);

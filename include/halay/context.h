@@ -14,10 +14,10 @@ typedef void (*halay_log_function)(void *user, halay_log_level level, const char
 /* A field left at zero is read from the environment variable beside it, if that is set. */
 typedef struct halay_options {
   size_t size;
-  const void *mpi_comm;   /* the address of an MPI_Comm; default: MPI_COMM_WORLD */
-  const char *transport;  /* HALAY_TRANSPORT: auto, shared-memory or messages */
-  const char *kernels;    /* HALAY_KERNELS: auto, reference, avx2, avx512 or neon */
-  int64_t threads;        /* HALAY_THREADS: default: this rank's share of the cores */
+  int64_t mpi_comm;      /* MPI_Comm_c2f(comm), which keeps mpi.h out of here; default: all ranks */
+  const char *transport; /* HALAY_TRANSPORT: auto, shared-memory or messages */
+  const char *kernels;   /* HALAY_KERNELS: auto, reference, avx2, avx512 or neon */
+  int64_t threads;       /* HALAY_THREADS: default: this rank's share of the cores */
   double timeout_seconds; /* HALAY_TIMEOUT_SECONDS: the longest wait for a rank; default: 600 */
   halay_log_function log; /* default: a line on stderr */
   void *log_user;

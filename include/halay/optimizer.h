@@ -91,7 +91,7 @@ HALAY_API halay_status halay_discard_batch(halay_optimizer *optimizer);
 typedef struct halay_step_report {
   size_t size;
   bool applied;     /* false if no tensor had a gradient or the total sample weight was 0 */
-  int64_t step;     /* steps applied so far, this one included */
+  int64_t step;     /* steps applied since the optimizer was made, with this one */
   double lr;        /* group 0's rate */
   double momentum;  /* group 0's SGD momentum after any correction; 0 for AdamW and LAMB */
   double grad_norm; /* of the averaged gradient before clipping; NaN without "max_grad_norm" */

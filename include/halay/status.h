@@ -10,8 +10,8 @@
 #define HALAY_API __attribute__((visibility("default")))
 #endif
 
-/* After TIMEOUT or TRANSPORT the context is broken: shut it down and exit with a failure, so that
- * the launcher ends the job. After any other error it stays usable. */
+/* After TIMEOUT or TRANSPORT the context is broken: exit with a failure, so that the launcher
+ * ends the job. After any other error it stays usable. */
 typedef enum halay_status {
   HALAY_OK = 0,
   HALAY_ERROR_ARGUMENT = 1,    /* a null pointer, a bad value or an unknown name */

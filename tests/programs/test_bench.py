@@ -30,7 +30,7 @@ def test_the_last_line_has_every_time(build, optimizer):
 def test_a_workload_reads_however_it_was_saved(build, content):
     (build.work / "model.tsv").write_bytes(content)
     finished = build.run(*bench("model.tsv", "--no-baselines"))
-    assert "model.tsv: 2 tensors, 630 parameters" in finished.stdout
+    assert "model.tsv: 2 tensor(s), 630 parameter(s)" in finished.stdout
 
 
 @pytest.mark.parametrize(

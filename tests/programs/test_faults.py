@@ -24,6 +24,7 @@ def test_a_vanished_rank_ends_the_job(build, fault):
     finished = build.run("faulty_job", fault, ranks=3, env=NO_LEAK_CHECK)
     assert finished.returncode != 0
     assert "waited" not in finished.stdout
+    assert ("without a successful halay_shutdown" in finished.stderr) == (fault == "return")
 
 
 def test_time_spent_suspended_is_not_time_spent_waiting(build):

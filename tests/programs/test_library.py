@@ -32,7 +32,19 @@ def test_the_minimal_example_finds_the_mean(build, ranks, mean):
     assert build.run("halay-minimal", ranks=ranks).stdout == f"w = {mean}\n"
 
 
+@pytest.mark.slow
+def test_an_installed_copy_links_and_runs(build):
+    prefix = build.work / "prefix"
+    assert build.execute(["cmake", "--install", build.folder, "--prefix", prefix]).returncode == 0
+    (archive,) = prefix.rglob("libhalay.a")
+    source = ROOT / "examples/minimal.c"
+    linked = build.execute(["mpicc", source, f"-I{prefix}/include", archive, "-lm", "-pthread"])
+    assert linked.returncode == 0, linked.stderr
+    assert build.execute(["./a.out"]).stdout == "w = 1.00\n"
+    assert build.execute([prefix / "bin/halay-train", "--version"]).returncode == 0
+
+
 @pytest.mark.parametrize("program", ["halay-train", "halay-bench"])
 def test_help_and_version(build, program):
     assert "--strategy sharded|replicated" in build.run(program, "--help").stdout
-    assert re.fullmatch(r"Halay \d+\.\d+\.\d+\n", build.run(program, "--version").stdout)
+    assert re.fullmatch(r"Halay \d+\.\d+\.\d+\n", build.run(program, "--version", ranks=2).stdout)

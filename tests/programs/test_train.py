@@ -86,6 +86,8 @@ def test_other_spellings_of_the_files_read_the_same(build, data):
     (data / LABELS).rename(data / "Train-Labels.IDX1-ubyte")
     (data / LABELS).mkdir()
     (data / "t10k-images-idx3-ubyte.gz").rename(data / "emnist-test-images-idx3-ubyte.gz")
+    (data / "t10k-labels.idx1-ubyte").mkdir()
+    (data / "t10k-labels-idx1-ubyte").rename(data / "t10k-labels.idx1-ubyte/t10k-labels-idx1-ubyte")
     (data / "._t10k-labels-idx1-ubyte").write_bytes(b"a resource fork")
     (data / "t10k-labels-idx1-ubyte.md5").write_bytes(b"a checksum")
     assert build.result(*small(data)) == expected
@@ -154,6 +156,8 @@ def test_a_failure_is_printed_once_or_with_its_rank(build, data):
         (["--precision", "bf16"], "fp32 only"),
         (["--checkpoint", "here"], "no checkpoints"),
         (["--curves", "no/such/place"], "cannot write no/such/place.csv"),
+        (["--curves", "out.svg"], "without an ending"),
+        (["--curves", "data/"], "without an ending"),
         (["--optimizer", "sgd", "--lr", "1e30"], "not finite after epoch 1"),
     ],
 )

@@ -152,12 +152,12 @@ TEST(a_group_added_in_mid_run_is_scheduled_once) {
 }
 
 static void keep_message(void *user, halay_log_level level, const char *message) {
-  assert_int_equal(level, HALAY_LOG_INFO);
+  assert_int_equal(level, strstr(message, "warm-up ended") ? HALAY_LOG_INFO : HALAY_LOG_WARNING);
   assert_string_equal(user, "");
   snprintf(user, 256, "%s", message);
 }
 
-TEST(a_verbose_warmup_reports_once_on_rank_0) {
+TEST(notes_and_warnings_come_once_on_rank_0) {
   char message[256] = "";
   halay_context *usual = context;
   OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .log = keep_message, .log_user = message},
@@ -167,6 +167,19 @@ TEST(a_verbose_warmup_reports_once_on_rank_0) {
   loop_run(&run, 0);
   assert_string_equal(message,
                       rank ? "" : "the warm-up ended after 2 epoch(s), at learning rate 0.4");
+  message[0] = '\0';
+  run = loop_create("sgd", 0.4);
+  add_warmup(&run, 2.5, (halay_lr_warmup_options){0});
+  OK(add_schedule(&run,
+                  (halay_lr_schedule_options){.decay = 0.5, .start_epoch = 2, .end_epoch = 4}));
+  OK(add_schedule(&run, (halay_lr_schedule_options){.constant = 0.1, .start_epoch = 4}));
+  loop_run(&run, 0);
+  assert_int_equal(strstr(message, "set the learning rate in epoch 2") != NULL, rank == 0);
+
+  message[0] = '\0';
+  OK(halay_optimizer_set_patterns(run.optimizer, "no_decay", (const char *[]){"w", "other"}, 2));
+  OK(halay_optimizer_set_patterns(run.optimizer, "no_decay", (const char *[]){"W"}, 1));
+  assert_string_equal(message, rank ? "" : "no tensor's name matches the no_decay patterns");
   OK(halay_shutdown(context));
   context = usual;
 }
@@ -258,7 +271,7 @@ int main(void) {
       cmocka_unit_test(groups_keep_their_ratio),
       cmocka_unit_test(a_warmup_of_no_epochs_does_nothing),
       cmocka_unit_test(a_group_added_in_mid_run_is_scheduled_once),
-      cmocka_unit_test(a_verbose_warmup_reports_once_on_rank_0),
+      cmocka_unit_test(notes_and_warnings_come_once_on_rank_0),
       cmocka_unit_test(callbacks_run_in_order_and_only_later_ones_see_the_mean),
       cmocka_unit_test(bad_options_and_hooks_out_of_order),
   };

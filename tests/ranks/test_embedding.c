@@ -17,7 +17,8 @@ TEST(the_context_knows_where_it_is) {
 static float average_over(MPI_Comm comm, const char *transport, float value) {
   halay_context *part = NULL;
   halay_optimizer *optimizer = NULL;
-  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = &comm, .transport = transport},
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(comm),
+                                 .transport = transport},
                 &part));
   OK(halay_optimizer_create(part, "sgd", NULL, &optimizer));
   OK(halay_optimizer_set(optimizer, "lr", 1));
@@ -59,22 +60,26 @@ TEST(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed) {
   MPI_Comm_free(&half);
 }
 
-TEST(a_null_communicator_is_refused) {
-  MPI_Comm none = MPI_COMM_NULL;
+TEST(a_bad_communicator_is_refused) {
+
   halay_context *made = NULL;
-  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = &none}, &made),
-        HALAY_ERROR_ARGUMENT, "MPI_COMM_NULL");
+  FAILS(
+      halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(MPI_COMM_NULL)},
+                 &made),
+      HALAY_ERROR_ARGUMENT, "MPI_COMM_NULL");
+  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = (intptr_t)&made}, &made),
+        HALAY_ERROR_ARGUMENT, "MPI_Comm_c2f");
 }
 
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(the_context_knows_where_it_is),
       cmocka_unit_test(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed),
-      cmocka_unit_test(a_null_communicator_is_refused),
+      cmocka_unit_test(a_bad_communicator_is_refused),
   };
-  MPI_Comm world = MPI_COMM_WORLD;
+
   halay_context *untimely = NULL;
-  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = &world}, &untimely),
+  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = 1}, &untimely),
         HALAY_ERROR_ORDER, "MPI has not been started");
   MPI_Init(NULL, NULL);
   int failed = run_job(tests, COUNT(tests));

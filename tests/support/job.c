@@ -23,7 +23,7 @@ halay_context *context_of_first(int count) {
   MPI_Comm_split(MPI_COMM_WORLD, rank < count ? 0 : MPI_UNDEFINED, rank, &some);
   if (some == MPI_COMM_NULL) return NULL;
   halay_context *made = NULL;
-  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = &some}, &made));
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(some)}, &made));
   MPI_Comm_free(&some);
   return made;
 }
