@@ -208,9 +208,10 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
       store_all(lanes[1] + i, real_splat(0));
     }
 
+  bool is_in_cache = op == KERNEL_LAMB_APPLY && job->op == KERNEL_LAMB_MOMENTS;
   size_t i = 0;
   for (; i + LANES <= length; i += LANES) {
-    if (i % LINE_LENGTH == 0) prefetch(op, &view, i);
+    if (i % LINE_LENGTH == 0 && !is_in_cache) prefetch(op, &view, i);
     run_vector(op, &view, i, LANES);
   }
   if (i < length) run_vector(op, &view, i, length - i);
