@@ -14,7 +14,7 @@ set(environment
   OMPI_MCA_pml=ob1
   OMPI_MCA_btl=^openib,ofi,uct
   ASAN_OPTIONS=fast_unwind_on_malloc=0
-  LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp:print_suppressions=0)
+  "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp':print_suppressions=0")
 list(JOIN environment "\n" lines)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 
