@@ -21,7 +21,7 @@ file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 # With the library's objects rather than the library, so that tests can reach its inside.
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${sources} ${HALAY_OBJECTS})
-target_compile_definitions(test_support PRIVATE REFERENCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}/reference")
+target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC PkgConfig::cmocka PkgConfig::jansson MPI::MPI_C Threads::Threads m)
 
 function(test_program source)

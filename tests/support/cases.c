@@ -6,7 +6,9 @@
 void for_each_case(const char *file, const char *(*run)(json_t *one)) {
   const char *folder = getenv("HALAY_REFERENCE_DIR");
   char path[PATH_MAX];
-  snprintf(path, sizeof path, "%s/%s", folder && *folder ? folder : REFERENCE_DIR, file);
+  const char *chosen = folder && *folder ? folder : "tests/reference";
+  /* CTest changes directory, so a relative folder starts from the project's root. */
+  snprintf(path, sizeof path, "%s%s/%s", chosen[0] == '/' ? "" : PROJECT_ROOT "/", chosen, file);
   json_error_t error;
   json_t *root = json_load_file(path, 0, &error);
   if (!root) fail_msg("%s, line %d: %s", path, error.line, error.text);
