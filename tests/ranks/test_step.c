@@ -278,6 +278,23 @@ TEST(committing_again_keeps_state_and_addresses) {
   model_destroy(&plain);
 }
 
+TEST(a_model_with_nothing_to_train_still_steps) {
+  halay_optimizer *optimizer = NULL;
+  halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
+  OK(halay_optimizer_create(context, "timm/lamb", NULL, &optimizer));
+  OK(halay_optimizer_add_variable(optimizer, "count", HALAY_I64, NULL, 0, NULL, NULL));
+  OK(halay_optimizer_commit(optimizer));
+  OK(halay_step(optimizer, &report));
+  assert_false(report.applied);
+  OK(halay_optimizer_add(optimizer, "empty", HALAY_F32, (int64_t[]){4, 0}, 2, NULL));
+  OK(halay_optimizer_adopt(optimizer, "absent", HALAY_F32, (int64_t[]){0}, 1, NULL, NULL, NULL));
+  OK(halay_optimizer_commit(optimizer));
+  OK(halay_optimizer_broadcast(optimizer, 0));
+  OK(halay_accumulate(optimizer));
+  OK(halay_step(optimizer, &report));
+  NEAR(report.grad_norm, 0, 0);
+}
+
 TEST(a_step_allocates_nothing_and_state_is_sharded) {
   double parameters = 0;
   for (int i = 0; i < MODEL_TENSORS; i++) parameters += (double)model_lengths[i];
@@ -315,6 +332,7 @@ int main(void) {
       cmocka_unit_test(each_tensor_counts_its_own_updates),
       cmocka_unit_test(two_optimizers_do_not_disturb_each_other),
       cmocka_unit_test(micro_batches_add_up),
+      cmocka_unit_test(a_model_with_nothing_to_train_still_steps),
       cmocka_unit_test(sgds_first_update_ignores_written_momentum),
       cmocka_unit_test(zero_grad_keeps_micro_batches_and_discarding_forgets_them),
       cmocka_unit_test(groups_and_patterns_choose_each_tensors_values),
