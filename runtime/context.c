@@ -47,6 +47,8 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
   *context = NULL;
   halay_options given;
   halay_status settings_status = sized_struct_read("halay_options", options, &given, sizeof given);
+  /* Even that error may go only to the ranks that the caller meant. */
+  if (settings_status != HALAY_OK) given.mpi_comm = options->mpi_comm;
   halay_context *made = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("the context");
   made->settings = settings_defaults();

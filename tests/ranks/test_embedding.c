@@ -71,11 +71,19 @@ TEST(a_bad_communicator_is_refused) {
         HALAY_ERROR_ARGUMENT, "MPI_Comm_c2f");
 }
 
+TEST(options_of_a_bad_size_still_involve_only_their_communicator) {
+  if (rank != 0) return;
+  halay_context *made = NULL;
+  FAILS(halay_init(&(halay_options){.mpi_comm = MPI_Comm_c2f(MPI_COMM_SELF)}, &made),
+        HALAY_ERROR_ARGUMENT, "size is 0");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(the_context_knows_where_it_is),
       cmocka_unit_test(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed),
       cmocka_unit_test(a_bad_communicator_is_refused),
+      cmocka_unit_test(options_of_a_bad_size_still_involve_only_their_communicator),
   };
 
   halay_context *untimely = NULL;
