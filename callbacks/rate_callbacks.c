@@ -198,7 +198,6 @@ halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks, double ep
   REQUIRE(callbacks);
   halay_lr_warmup_options given;
   TRY(sized_struct_read("halay_lr_warmup_options", options, &given, sizeof given));
-
   if (given.start_divisor == 0) given.start_divisor = halay_size(callbacks->where.context);
   TRY(check_range("epochs", epochs, 0, max_warmup_epochs));
   TRY(check_range("start_divisor", given.start_divisor, 1, DBL_MAX));

@@ -76,7 +76,6 @@ halay_status settings_read(const halay_options *options, settings *result) {
                                          "a number of seconds", 1e9, false};
   static const number_setting threads = {"halay_options.threads", "HALAY_THREADS", "a whole number",
                                          MAX_THREADS, true};
-  *result = settings_defaults();
   result->log = (logger){options->log, options->log_user};
   double thread_count = 0;
   size_t transport = 0;

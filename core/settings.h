@@ -37,7 +37,8 @@ typedef struct settings {
 
 settings settings_defaults(void);
 
-/* Leaves usable defaults in `result` even on failure, so the ranks can still share the error. */
+/* Overrides the defaults in `result`. It stays usable on failure, so the ranks can share the error.
+ */
 halay_status settings_read(const halay_options *options, settings *result);
 
 #endif

@@ -162,7 +162,6 @@ static void switch_to(halay_optimizer *optimizer, const workspace *work) {
     tensor->weights = param->data;
     tensor->grad = param->grad;
   }
-  optimizer->is_committed = true;
   optimizer->needs_replica_check = true;
 }
 

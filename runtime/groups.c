@@ -146,7 +146,7 @@ halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char
   TRY(patterns_replace(which == 0 ? &optimizer->no_decay : &optimizer->no_adapt, patterns, count));
   for (size_t i = 0; i < optimizer->trained.count; i++)
     groups_match_patterns(trained_at(optimizer, i));
-  if (optimizer->is_committed) groups_warn_of_idle_patterns(optimizer);
+  if (is_all_committed(optimizer)) groups_warn_of_idle_patterns(optimizer);
   return HALAY_OK;
 }
 

@@ -71,7 +71,7 @@ halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {
 
 halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call) {
   TRY(set_check(optimizer->context->set));
-  if (optimizer->is_committed) return HALAY_OK;
+  if (is_all_committed(optimizer)) return HALAY_OK;
   for (size_t i = 0; i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
     if (!param->is_committed)

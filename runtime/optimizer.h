@@ -69,7 +69,6 @@ struct halay_optimizer {
   void *params_by_name;
   uint64_t roles_digest; /* of each parameter's group and flags; 0 when out of date */
 
-  bool is_committed; /* and nothing has been added since */
   list sections;
   workspace work;
 
@@ -85,6 +84,15 @@ static inline halay_group *group_at(const halay_optimizer *optimizer, size_t ind
 
 static inline halay_param *trained_at(const halay_optimizer *optimizer, size_t tensor) {
   return optimizer->trained.items[tensor];
+}
+
+/* NULL if there is none. Tensors are committed in the order they were added. */
+static inline halay_param *newest_param(const halay_optimizer *optimizer) {
+  return optimizer->params.count > 0 ? optimizer->params.items[optimizer->params.count - 1] : NULL;
+}
+
+static inline bool is_all_committed(const halay_optimizer *optimizer) {
+  return newest_param(optimizer) && newest_param(optimizer)->is_committed;
 }
 
 static inline section *section_at(const halay_optimizer *optimizer, size_t index) {

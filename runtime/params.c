@@ -123,7 +123,6 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
     return status;
   }
   groups_match_patterns(param);
-  optimizer->is_committed = false;
   if (result) *result = param;
   return HALAY_OK;
 }
@@ -153,10 +152,7 @@ halay_status halay_optimizer_add_variable(halay_optimizer *optimizer, const char
 
 halay_status halay_optimizer_roll_back(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
-  while (optimizer->params.count > 0 && !optimizer->is_committed) {
-    halay_param *last = optimizer->params.items[optimizer->params.count - 1];
-    optimizer->is_committed = last->is_committed;
-    if (last->is_committed) break;
+  for (halay_param *last; (last = newest_param(optimizer)) && !last->is_committed;) {
     optimizer->params.count--;
     optimizer->trained.count -= last->kind != PARAM_VARIABLE;
     tdelete(last, &optimizer->params_by_name, compare_names);

@@ -72,7 +72,6 @@ static void draw_panel(FILE *file, const char *title, const metric series[2],
     fprintf(file, "<text x='%d' y='24' fill='%s'>%s</text>\n", RIGHT - 70 + 45 * line,
             colours[line], line == 0 ? "train" : "test");
     fprintf(file, "<path fill='none' stroke='%s' stroke-width='2' d='", colours[line]);
-
     for (size_t i = 0; i < count; i++)
       fprintf(file, "%c%.1f %.1f", i == 0 ? 'M' : 'L', place(x, (double)i + 1, LEFT, RIGHT),
               place(y, epochs[i].values[series[line]], BOTTOM, TOP));
