@@ -6,6 +6,8 @@ project(Halay VERSION ${version} LANGUAGES C)
 
 option(HALAY_PROGRAMS "Build halay-train, halay-bench and the examples" ON)
 option(HALAY_TESTS "Build the tests, which need the programs too" OFF)
+option(HALAY_CUDA "Build for GPUs too, if there is a CUDA toolkit" ON)
+option(HALAY_KERNEL_CHECK_ONLY "Build only the check of the CUDA kernels, which needs no MPI" OFF)
 option(HALAY_WERROR "Treat warnings as errors" OFF)
 set(HALAY_SANITIZE "" CACHE STRING "Sanitizers, as in -fsanitize=")
 
@@ -24,20 +26,28 @@ set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 # Results must not depend on the compiler's choice of fused or reordered arithmetic.
 set(HALAY_MATH_FLAGS -fno-fast-math -ffp-contract=off -fno-math-errno)
-add_compile_options(${HALAY_MATH_FLAGS} -Wall -Wextra -Wpedantic -Wshadow -Wvla
-                    -Wstrict-prototypes -Wmissing-prototypes)
-add_compile_definitions(_GNU_SOURCE)
-include_directories(${PROJECT_SOURCE_DIR} include)
+set(host_flags ${HALAY_MATH_FLAGS} -Wall -Wextra -Wpedantic -Wshadow -Wvla)
 if(HALAY_WERROR)
-  add_compile_options(-Werror)
+  list(APPEND host_flags -Werror)
 endif()
 if(HALAY_SANITIZE)
-  add_compile_options(-fsanitize=${HALAY_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  list(APPEND host_flags -fsanitize=${HALAY_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${HALAY_SANITIZE})
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>"
+                    "$<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes;-Wmissing-prototypes>")
+add_compile_definitions(_GNU_SOURCE)
+include_directories(${PROJECT_SOURCE_DIR} include)
+
+find_package(Threads REQUIRED)
+include(cmake/cuda.cmake)
+include(cmake/kernels.cmake)
+if(HALAY_KERNEL_CHECK_ONLY)
+  include(tests/gpu/kernel_check.cmake)
+  return()
 endif()
 
 find_package(MPI REQUIRED COMPONENTS C)
-find_package(Threads REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 include_directories(SYSTEM ${XXHASH_INCLUDE_DIR})
 

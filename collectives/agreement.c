@@ -28,7 +28,7 @@ static halay_status check_calls(const process_set *set) {
                   other->call);
     if (first->subject != other->subject)
       return FAIL(HALAY_ERROR_MISMATCH,
-                  "%s: rank 0 means optimizer %" PRIu64 " but rank %d means optimizer %" PRIu64
+                  "%s: rank 0 means optimizer %" PRIu32 " but rank %d means optimizer %" PRIu32
                   ", counting in the order they were created",
                   first->call, first->subject, rank, other->subject);
   }
@@ -93,6 +93,7 @@ halay_status exchange_headers(process_set *set, const proposal *mine) {
                   .digest = mine->digest,
                   .weight = mine->weight,
                   .flags = mine->flags,
+                  .early_buckets = mine->early_buckets,
                   .status = (int32_t)mine->status};
   strncpy(own->call, mine->call, sizeof own->call - 1);
 
@@ -102,7 +103,9 @@ halay_status exchange_headers(process_set *set, const proposal *mine) {
     own->digest = hash_bytes(described.text, described.bytes, 0);
     if (described.out_of_memory) own->status = OUT_OF_MEMORY("comparing the ranks");
   }
-  halay_status status = set_allgather(set, set->headers, sizeof *own);
+  /* Describing may have read a GPU, and found it failed. */
+  halay_status status = set_is_broken(set) ? set_check(set) : HALAY_OK;
+  if (status == HALAY_OK) status = set_allgather(set, set->headers, sizeof *own);
   if (status == HALAY_OK) status = check_calls(set);
   if (status == HALAY_OK) status = check_statuses(set);
   if (status == HALAY_OK) status = check_digests(set, mine, &described);

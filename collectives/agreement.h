@@ -8,7 +8,8 @@
 
 typedef struct header {
   char call[32];
-  uint64_t subject;
+  uint32_t subject;
+  uint32_t early_buckets;
   uint64_t digest;
   double weight;
   uint32_t flags;
@@ -17,7 +18,7 @@ typedef struct header {
 
 typedef struct proposal {
   const char *call;    /* the public function */
-  uint64_t subject;    /* the number of the optimizer it concerns; 0 for none */
+  uint32_t subject;    /* the number of the optimizer it concerns; 0 for none */
   halay_status status; /* this rank's own checks; a failure reaches every rank, with its text */
 
   /* What must be equal on all ranks. A caller in a hurry hashes it itself into `digest`; the facts
@@ -30,6 +31,7 @@ typedef struct proposal {
   /* These may differ, and are read from agreed_headers. */
   double weight;
   uint32_t flags;
+  uint32_t early_buckets; /* reductions started since the last step, with no agreement */
 } proposal;
 
 halay_status exchange_headers(process_set *set, const proposal *mine);

@@ -38,6 +38,15 @@ halay_status batch_test(process_set *set, MPI_Request *batch, int *pending) {
   return HALAY_OK;
 }
 
+static halay_status finish_batch(process_set *set) {
+  for (wait_clock clock = {0};;) {
+    int pending = -1;
+    TRY(batch_test(set, set->requests, &pending));
+    if (pending < 0) return HALAY_OK;
+    TRY(set_idle(set, &clock, pending));
+  }
+}
+
 /* Point to point rather than MPI_Iallgather, so that a missed deadline can name the rank. */
 static halay_status allgather(process_set *set, char *buffer, const size_t *cuts, size_t each) {
   int me = set->layout.rank;
@@ -49,12 +58,7 @@ static halay_status allgather(process_set *set, char *buffer, const size_t *cuts
                    cuts ? cuts[peer + 1] - theirs : each, buffer + mine,
                    cuts ? cuts[me + 1] - mine : each));
   }
-  for (wait_clock clock = {0};;) {
-    int pending = -1;
-    TRY(batch_test(set, set->requests, &pending));
-    if (pending < 0) return HALAY_OK;
-    TRY(set_idle(set, &clock, pending));
-  }
+  return finish_batch(set);
 }
 
 halay_status set_allgather_ragged(process_set *set, void *buffer, const size_t *cuts) {
@@ -63,6 +67,16 @@ halay_status set_allgather_ragged(process_set *set, void *buffer, const size_t *
 
 halay_status set_allgather(process_set *set, void *buffer, size_t bytes_each) {
   return allgather(set, buffer, NULL, bytes_each);
+}
+
+halay_status set_alltoall(process_set *set, const void *from, void *to, size_t bytes_each) {
+  for (int n = 0; n < set->layout.size - 1; n++) {
+    int peer = nth_peer(&set->layout, n);
+    size_t at = (size_t)peer * bytes_each;
+    TRY(batch_post(set, set->requests, peer, TAG_CONTROL, (char *)to + at, bytes_each,
+                   (const char *)from + at, bytes_each));
+  }
+  return finish_batch(set);
 }
 
 halay_status set_broadcast(process_set *set, void *buffer, size_t bytes, int root) {

@@ -4,6 +4,7 @@
 
 #include "collectives/agreement.h"
 #include "collectives/mpi_set.h"
+#include "core/device.h"
 #include "core/util.h"
 
 #include <stdlib.h>
@@ -39,13 +40,14 @@ static char *inbox_for(transport *self, const transfer *bucket, int peer) {
 
 static void message_release(transport *self, region *memory) {
   (void)self;
-  host_device.release(memory->memory, memory->bytes);
+  host_device.release(&host_device, memory->memory, memory->bytes);
   *memory = (region){0};
 }
 
 static halay_status message_allocate(transport *self, size_t bytes, region *memory) {
   void *allocated = NULL;
-  halay_status status = host_device.allocate(bytes, "weights and gradients", &allocated);
+  halay_status status =
+      host_device.allocate(&host_device, bytes, "weights and gradients", &allocated);
   *memory = (region){.memory = allocated, .bytes = bytes};
   status = agree_on_outcome(cast(self)->set, status);
   if (status != HALAY_OK) message_release(self, memory);
@@ -57,8 +59,8 @@ static halay_status message_reserve(transport *self, size_t bytes) {
   if (bytes <= messages->shard_capacity) return HALAY_OK;
   size_t total = bytes * TRANSFER_SLOTS * (size_t)(messages->set->layout.size - 1);
   void *inbox = NULL;
-  TRY(host_device.allocate(total, "incoming gradients", &inbox));
-  host_device.release(messages->inbox, self->inbox_bytes);
+  TRY(host_device.allocate(&host_device, total, "incoming gradients", &inbox));
+  host_device.release(&host_device, messages->inbox, self->inbox_bytes);
   messages->inbox = inbox;
   messages->shard_capacity = bytes;
   self->inbox_bytes = total;
@@ -105,7 +107,7 @@ static halay_status message_test(transport *self, transfer *bucket, int *pending
 
 static void message_destroy(transport *self) {
   for (int slot = 0; slot < TRANSFER_SLOTS; slot++) free(cast(self)->batches[slot]);
-  host_device.release(cast(self)->inbox, self->inbox_bytes);
+  host_device.release(&host_device, cast(self)->inbox, self->inbox_bytes);
   free(self);
 }
 

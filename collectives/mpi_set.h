@@ -7,7 +7,13 @@
 #include <mpi.h>
 
 /* Messages of one tag match in the order they were posted, which is the same on all ranks. */
-enum { TAG_CONTROL, TAG_GATHER, TAG_PUBLISH };
+enum { TAG_CONTROL, TAG_GATHER, TAG_PUBLISH, TAG_FAULT };
+
+/* Short enough that MPI sends it without waiting for the receiver. */
+typedef struct fault_notice {
+  int32_t status;
+  char text[1020];
+} fault_notice;
 
 struct process_set {
   set_layout layout;
@@ -16,12 +22,19 @@ struct process_set {
   const char *call; /* the public call under way, for messages */
   halay_status fault;
   char fault_text[ERROR_TEXT_BYTES];
+  set_companion companion;
 
   /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
   MPI_Request *requests; /* a batch, see below */
   struct header *headers;
   char text[ERROR_TEXT_BYTES];
+  fault_notice notice;
 };
+
+/* Takes the status of an error whose text is set. */
+halay_status set_break(process_set *set, halay_status status);
+/* Breaks the set if its companion has failed or another rank has sent word of a fault. */
+halay_status set_listen_for_faults(process_set *set);
 
 /* Breaks the set unless `code`, which `what` returned, is MPI_SUCCESS. */
 halay_status mpi_check(process_set *set, const char *what, int code);

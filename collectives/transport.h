@@ -7,8 +7,6 @@
 #define HALAY_COLLECTIVES_TRANSPORT_H
 
 #include "collectives/process_set.h"
-#include "core/device.h"
-#include "core/dtype.h"
 
 /* How many transfers may be under way at once. */
 enum { TRANSFER_SLOTS = 4 };
@@ -31,9 +29,7 @@ typedef struct transfer {
   place publish;      /* each owner's result reaches every other rank's copy of this */
   const size_t *cuts; /* rank r owns bytes cuts[r] to cuts[r + 1] of the bucket */
   bool staged;        /* the owner's result is not in its own `publish` unless located there */
-  halay_dtype dtype;  /* for a transport that sums on the way */
   int slot;
-  stream_handle stream; /* what the transfer is ordered on, if the memory is a device's */
 
   uint64_t ticket; /* the transport's own */
   bool closed;

@@ -6,6 +6,9 @@ halay_status transports_init(transports *self, process_set *set, const settings 
                        .settings = chosen,
                        .prefers_shared_memory = chosen->transport != TRANSPORT_MESSAGES &&
                                                 layout->host_count == 1 && layout->size > 1};
+  if (chosen->transport == TRANSPORT_NCCL)
+    return FAIL(HALAY_ERROR_UNSUPPORTED,
+                "the nccl transport needs GPUs, but the device is the CPU");
   if (chosen->transport == TRANSPORT_SHARED_MEMORY && layout->host_count > 1)
     return FAIL(HALAY_ERROR_UNSUPPORTED,
                 "the shared-memory transport needs all ranks on one host, but they are on %d",

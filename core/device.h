@@ -4,19 +4,19 @@
 
 #include "core/status.h"
 
-/* A queue whose work runs in order. The host's is NULL: its work is done when a call returns. */
+/* A queue whose work runs in order. The host has none: its work is done when a call returns. */
 typedef struct device_stream *stream_handle;
 
 enum { DEVICE_ALIGNMENT = 64 };
 
-typedef struct device {
+typedef struct device device;
+
+struct device {
   /* Zeroed and aligned. Never NULL on success, even for 0 bytes. */
-  halay_status (*allocate)(size_t bytes, const char *purpose, void **memory);
-  void (*release)(void *memory, size_t bytes);
-  /* Either side may be host memory. */
-  halay_status (*copy)(void *to, const void *from, size_t bytes, stream_handle stream);
-  halay_status (*zero)(void *memory, size_t bytes, stream_handle stream);
-} device;
+  halay_status (*allocate)(const device *self, size_t bytes, const char *purpose, void **memory);
+  void (*release)(const device *self, void *memory, size_t bytes);
+  halay_status (*zero)(const device *self, void *memory, size_t bytes, stream_handle stream);
+};
 
 extern const device host_device;
 

@@ -9,7 +9,9 @@
  * SGD without momentum, never is. */
 static bool deserves_mapping(size_t bytes) { return bytes >= 256 * KIB; }
 
-static halay_status host_allocate(size_t bytes, const char *purpose, void **memory) {
+static halay_status host_allocate(const device *self, size_t bytes, const char *purpose,
+                                  void **memory) {
+  (void)self;
   if (deserves_mapping(bytes))
     *memory = pages_map(bytes);
   else if (posix_memalign(memory, DEVICE_ALIGNMENT, max_size(bytes, 1)) == 0)
@@ -20,23 +22,20 @@ static halay_status host_allocate(size_t bytes, const char *purpose, void **memo
   return FAIL(HALAY_ERROR_RESOURCE, "out of memory: %zu bytes for %s", bytes, purpose);
 }
 
-static void host_release(void *memory, size_t bytes) {
+static void host_release(const device *self, void *memory, size_t bytes) {
+  (void)self;
   if (memory && deserves_mapping(bytes))
     pages_unmap(memory, bytes);
   else
     free(memory);
 }
 
-static halay_status host_copy(void *to, const void *from, size_t bytes, stream_handle stream) {
-  (void)stream;
-  if (bytes > 0) memcpy(to, from, bytes);
-  return HALAY_OK;
-}
-
-static halay_status host_zero(void *memory, size_t bytes, stream_handle stream) {
+static halay_status host_zero(const device *self, void *memory, size_t bytes,
+                              stream_handle stream) {
+  (void)self;
   (void)stream;
   if (bytes > 0) memset(memory, 0, bytes);
   return HALAY_OK;
 }
 
-const device host_device = {host_allocate, host_release, host_copy, host_zero};
+const device host_device = {host_allocate, host_release, host_zero};

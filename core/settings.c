@@ -11,7 +11,8 @@
 
 enum { DEFAULT_TIMEOUT_SECONDS = 600, VALUE_BYTES = 128 };
 
-const char *const transport_names[] = {"auto", "shared-memory", "messages"};
+const char *const device_names[] = {"cpu", "cuda", "auto"};
+const char *const transport_names[] = {"auto", "shared-memory", "messages", "nccl"};
 const char *const kernel_names[] = {"auto", "reference", "avx2", "avx512", "neon"};
 
 /* Variables often come from job scripts, so case, spaces and a stray CR are forgiven. */
@@ -69,7 +70,28 @@ static halay_status read_number(const number_setting *setting, double given, dou
   return HALAY_OK;
 }
 
-settings settings_defaults(void) { return (settings){.timeout_seconds = DEFAULT_TIMEOUT_SECONDS}; }
+/* No variable sets this: the program must know where its tensors are. */
+static halay_status read_device(const char *given, settings *result) {
+  static const char prefix[] = "cuda:";
+  size_t choice = DEVICE_CPU;
+  if (given && strncmp(given, prefix, strlen(prefix)) == 0) {
+    const char *digits = given + strlen(prefix);
+    size_t length = strspn(digits, "0123456789");
+    if (length == 0 || length > 4 || digits[length] != '\0')
+      return FAIL(HALAY_ERROR_ARGUMENT,
+                  "halay_options.device is '%.100s', but a GPU is named as in 'cuda:0'", given);
+    result->gpu_index = (int)strtol(digits, NULL, 10);
+    choice = DEVICE_CUDA;
+  } else if (given) {
+    TRY(names_find("value of halay_options.device", given, device_names, DEVICE_CHOICES, &choice));
+  }
+  result->device = (device_choice)choice;
+  return HALAY_OK;
+}
+
+settings settings_defaults(void) {
+  return (settings){.gpu_index = -1, .timeout_seconds = DEFAULT_TIMEOUT_SECONDS};
+}
 
 halay_status settings_read(const halay_options *options, settings *result) {
   static const number_setting timeout = {"halay_options.timeout_seconds", "HALAY_TIMEOUT_SECONDS",
@@ -81,6 +103,7 @@ halay_status settings_read(const halay_options *options, settings *result) {
   size_t transport = 0;
   size_t kernels = 0;
   TRY(read_number(&timeout, options->timeout_seconds, &result->timeout_seconds));
+  TRY(read_device(options->device, result));
   TRY(read_number(&threads, (double)options->threads, &thread_count));
   TRY(read_choice("halay_options.transport", options->transport, "HALAY_TRANSPORT", transport_names,
                   TRANSPORT_CHOICES, &transport));

@@ -12,6 +12,7 @@ typedef enum transport_choice {
   TRANSPORT_AUTO,
   TRANSPORT_SHARED_MEMORY,
   TRANSPORT_MESSAGES,
+  TRANSPORT_NCCL,
   TRANSPORT_CHOICES
 } transport_choice;
 
@@ -24,10 +25,15 @@ typedef enum kernel_choice {
   KERNEL_CHOICES
 } kernel_choice;
 
+typedef enum device_choice { DEVICE_CPU, DEVICE_CUDA, DEVICE_AUTO, DEVICE_CHOICES } device_choice;
+
+extern const char *const device_names[DEVICE_CHOICES];
 extern const char *const transport_names[TRANSPORT_CHOICES];
 extern const char *const kernel_names[KERNEL_CHOICES];
 
 typedef struct settings {
+  device_choice device;
+  int gpu_index; /* -1: by local rank */
   transport_choice transport;
   kernel_choice kernels;
   int threads; /* 0: this rank's share of the cores */

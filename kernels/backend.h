@@ -2,7 +2,7 @@
 #ifndef HALAY_KERNELS_BACKEND_H
 #define HALAY_KERNELS_BACKEND_H
 
-#include "core/device.h"
+#include "core/gpu_device.h"
 #include "core/settings.h"
 #include "kernels/job.h"
 
@@ -11,7 +11,6 @@ typedef struct backend backend;
 struct backend {
   const char *name;
   const device *device;
-  bool (*can_train)(halay_dtype dtype);
   /* Queues the job behind the stream's earlier work. */
   halay_status (*launch)(backend *self, const kernel_job *job, stream_handle stream);
   void (*destroy)(backend *self);
@@ -19,5 +18,12 @@ struct backend {
 
 /* KERNELS_AUTO takes the widest vectors that this processor has. */
 halay_status cpu_backend_create(kernel_choice choice, int threads, backend **result);
+
+/* The most sources, and the most destinations, in one job on a GPU. A power of two, so that a
+ * longer list can be summed in groups without changing the tree. */
+enum { MAX_GPU_OPERANDS = 8 };
+
+/* Loads every kernel now: a first launch could wait for an NCCL kernel that awaits a peer. */
+halay_status cuda_backend_create(const gpu_device *gpu, backend **result);
 
 #endif

@@ -6,8 +6,7 @@
 #ifndef HALAY_KERNELS_FORMULAS_H
 #define HALAY_KERNELS_FORMULAS_H
 
-#include "kernels/inline.h"
-#include "kernels/job.h"
+#include "kernels/ops.h"
 
 #include <math.h>
 
@@ -50,6 +49,35 @@ KERNEL_INLINE real lamb_weight(const kernel_rule *rule, float rate, real w, real
   return w - real_round_f16(real_round_f16(real_splat(rate)) * real_round_f16(u));
 }
 
+typedef struct element {
+  real w, m, v, u;
+} element;
+
+/* One of the optimizers' operations, on what it reads of `x`. */
+KERNEL_INLINE element optimize(kernel_op op, const kernel_rule *rule, float rate, real g,
+                               element x) {
+  if (op == KERNEL_LAMB_APPLY) {
+    x.w = lamb_weight(rule, rate, x.w, x.u);
+    return x;
+  }
+  if (op != KERNEL_ADAMW) g = with_l2_decay(rule, g, x.w);
+  x.m = first_moment(rule, x.m, g);
+  if (uses_moments(op)) x.v = second_moment(rule, x.v, g);
+  if (op == KERNEL_SGD) x.w = sgd_weight(rule, x.w, x.m, g);
+  if (op == KERNEL_ADAMW) x.w = adamw_weight(rule, x.w, x.m, x.v);
+  if (op == KERNEL_LAMB_MOMENTS) x.u = lamb_direction(rule, x.w, x.m, x.v);
+  return x;
+}
+
+/* 0 if x is finite, and otherwise NaN, which survives any sum. A norm would not do as the test,
+ * since finite values can overflow it. */
+KERNEL_INLINE real zero_if_finite(real x) { return x * real_splat(0); }
+
+KERNEL_INLINE void add_sums(kernel_sums *total, double weights, double direction) {
+  total->weights += weights;
+  total->direction += direction;
+}
+
 /* lr times the trust ratio, from a whole tensor's sums of squares. */
 KERNEL_INLINE float lamb_rate(const kernel_rule *rule, double w_squares, double u_squares) {
   float w_norm = (float)sqrt(w_squares);
@@ -59,9 +87,14 @@ KERNEL_INLINE float lamb_rate(const kernel_rule *rule, double w_squares, double 
   return rule->lr * (ratio > rule->max_ratio ? rule->max_ratio : ratio);
 }
 
-/* A norm that is NaN spreads to the scale, as in PyTorch. */
-KERNEL_INLINE float clipped_scale(float scale, double norm, float max_norm) {
-  return norm <= (double)max_norm ? scale : (float)((double)scale * (double)max_norm / norm);
+/* From the whole gradient's sums. A norm that is NaN spreads to the scale, as in PyTorch. */
+KERNEL_INLINE void clip(kernel_scalars *scalars, kernel_sums total, float max_norm,
+                        bool skips_non_finite) {
+  double norm = sqrt(total.direction);
+  scalars->grad_norm = norm;
+  scalars->skips = skips_non_finite && total.weights != 0;
+  if (!(norm <= (double)max_norm))
+    scalars->grad_scale = (float)((double)scalars->grad_scale * (double)max_norm / norm);
 }
 
 #endif

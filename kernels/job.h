@@ -1,7 +1,7 @@
 /* One launch of a kernel: an operation over a run of blocks, from any number of tensors.
  *
  * Tensors lie end to end in a "flat" index space, cut into blocks that never straddle a tensor. A
- * job holds only plain pointers and tables, all in the memory of the device that runs it. */
+ * job and its lists are the host's; all that they point to is on the device that runs it. */
 #ifndef HALAY_KERNELS_JOB_H
 #define HALAY_KERNELS_JOB_H
 
@@ -10,9 +10,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* These two fix the order in which norms are summed, so changing either changes results. Element i
- * of a block goes to lane i % NORM_LANES; lanes are then folded in halves; blocks are added in
- * index order, in double. 128 lanes suit every vector width, and a warp with 128-bit loads. */
+/* These two fix the order in which norms are summed, so changing either changes results. Term i
+ * goes to lane i % NORM_LANES, and the lanes are then folded in halves. The terms are a block's
+ * elements; then, in double, a tensor's blocks; then a model's tensors. 128 lanes suit every vector
+ * width, and a warp with 128-bit loads. */
 enum { BLOCK_LENGTH = 2048, NORM_LANES = 128 };
 
 /* Tensors start at multiples of this in the flat space, so that blocks start on a cache line even
@@ -29,6 +30,10 @@ typedef struct kernel_block {
 
 typedef struct kernel_tensor {
   void *weights, *grad; /* this rank's own, with no alignment beyond the type's */
+  /* Indexed by kernel_block.state. With `master`, that is what is read and updated, and the
+   * weights receive a copy. With `scratch`, the sum and LAMB's u are kept there instead of in the
+   * gradient. A 16-bit tensor needs both. */
+  float *m, *v, *master, *scratch;
   uint64_t flat;
   uint32_t first_block, block_count;
   bool is_held; /* this rank updates at least part of it */
@@ -51,7 +56,7 @@ typedef struct kernel_rule {
 
 #define NO_RULE UINT32_MAX
 
-/* What one tensor does in this step. Every operation passes over a tensor with NO_RULE. */
+/* What one tensor does in this step. A job passes over a tensor with NO_RULE. */
 typedef struct kernel_update {
   uint32_t rule;
   float lamb_rate; /* lr times the trust ratio */
@@ -59,23 +64,31 @@ typedef struct kernel_update {
 
 /* A block's sums of squares. */
 typedef struct kernel_norms {
-  float weights;
+  float weights; /* after KERNEL_SUM_NORM: 0, or NaN if an element of the gradient is not finite */
   float direction; /* of the gradient after KERNEL_SUM_NORM; of LAMB's u after its moments */
 } kernel_norms;
+
+/* The same for many blocks. */
+typedef struct __attribute__((aligned(16))) kernel_sums {
+  double weights, direction;
+} kernel_sums;
 
 /* Values that one kernel decides and the next reads, with no trip through the host. */
 typedef struct kernel_scalars {
   float grad_scale; /* turns the sum of the sources into the gradient that is applied */
+  bool skips;       /* the step is to change no weight and no state */
   double grad_norm;
+  unsigned finished_groups; /* how a GPU's last group of threads knows itself; 0 between launches */
 } kernel_scalars;
 
 typedef struct kernel_tables {
   const kernel_block *blocks;
   const kernel_tensor *tensors;
   size_t tensor_count;
-  const kernel_rule *rules;
+  kernel_rule *rules;
   kernel_update *updates; /* one per tensor */
   kernel_norms *norms;    /* one per block */
+  kernel_sums *sums;      /* one per tensor, on a GPU */
   kernel_scalars *scalars;
 } kernel_tables;
 
@@ -86,13 +99,15 @@ typedef enum kernel_op {
   KERNEL_SUM_NORM,       /* likewise, with the norms of the sum times grad_scale */
   KERNEL_PACK,           /* the sum goes to the destinations alone */
   KERNEL_STASH,          /* likewise, and the tensor's gradient becomes zero */
+  KERNEL_ZERO,           /* the tensor's gradient becomes zero; reads no sources */
+  KERNEL_PACK_WEIGHTS,   /* KERNEL_PACK, but the tensors' own source is their weights */
   KERNEL_UNPACK_WEIGHTS, /* the sum becomes the tensor's weights */
   KERNEL_ADAMW,
   KERNEL_SGD,
   KERNEL_LAMB_MOMENTS, /* updates m and v, leaves u in the gradient, takes the norms of w and u */
   KERNEL_LAMB_APPLY,   /* updates w from that u, and reads no sources */
   /* These two read the norms of all tensors, and no blocks. */
-  KERNEL_CLIP,      /* sets grad_norm, and lowers grad_scale to meet max_grad_norm */
+  KERNEL_CLIP,      /* sets grad_norm and skips, and lowers grad_scale to meet max_grad_norm */
   KERNEL_LAMB_RATES /* sets each held tensor's lamb_rate */
 } kernel_op;
 
@@ -100,27 +115,26 @@ typedef struct kernel_job {
   kernel_op op;
   const kernel_tables *tables;
   size_t first_block, end_block;
-  halay_dtype tensor_type; /* of the tensors' own weights and gradients */
-  halay_dtype source_type, destination_type;
+  halay_dtype tensor_type;                   /* of the tensors' own weights and gradients */
+  halay_dtype source_type, destination_type; /* the CPU has only float32 for all three */
+  bool ignores_rules; /* takes in tensors with NO_RULE too; not for the optimizers' operations */
 
-  /* Element 0 of each is flat element `origin`. A NULL source is the tensors' own gradients.
-   * Destinations are 64-byte aligned, and one may be a source too. */
+  /* Element 0 of each is flat element `origin`. A NULL source is the tensors' own gradients, and
+   * no source at all is the sum that an earlier job kept. Destinations are 64-byte aligned, and one
+   * may be a source too. */
   uint64_t origin;
   const void *const *sources;
   void *const *destinations;
   int source_count, destination_count;
 
-  /* Indexed by kernel_block.state. With `master`, that is what is read and updated, and the
-   * tensor's weights receive a copy. With `scratch`, the sum and LAMB's u are kept there instead of
-   * in the tensor's gradient. A 16-bit tensor needs both. */
-  float *m, *v, *master, *scratch;
+  float max_grad_norm; /* infinity for none */
+  bool skips_non_finite;
 
-  float max_grad_norm;
-
-  /* Lets KERNEL_LAMB_MOMENTS also apply a tensor that lies wholly in the job, while it is still in
-   * cache. It then gives that tensor NO_RULE, so that KERNEL_LAMB_APPLY passes over it. */
+  /* Hints, which a GPU ignores. This one lets KERNEL_LAMB_MOMENTS also apply a tensor that lies
+   * wholly in the job, while it is still in cache. It then gives that tensor NO_RULE, so that
+   * KERNEL_LAMB_APPLY passes over it. */
   bool may_finish;
-  /* A hint that other processors read the destinations next, so stores should bypass the cache. */
+  /* Other processors read the destinations next, so stores should bypass the cache. */
   bool streaming;
 } kernel_job;
 

@@ -6,6 +6,10 @@
 
 #include <math.h>
 
+#ifdef __CUDACC__
+#include <cuda_fp16.h>
+#endif
+
 typedef float real;
 
 KERNEL_INLINE real real_splat(float x) { return x; }
@@ -14,6 +18,9 @@ KERNEL_INLINE real real_sqrt(real x) { return sqrtf(x); }
 
 /* To the nearest IEEE half, ties to even. */
 KERNEL_INLINE real real_round_f16(real x) {
+#ifdef __CUDACC__
+  return __half2float(__float2half_rn(x));
+#else
   const float first_overflow = 65520.0F;
   if (isnan(x)) return x;
   if (fabsf(x) >= first_overflow) return copysignf(INFINITY, x);
@@ -21,6 +28,7 @@ KERNEL_INLINE real real_round_f16(real x) {
   frexpf(x, &exponent);
   int last_place = (exponent < -13 ? -13 : exponent) - 11;
   return ldexpf(rintf(ldexpf(x, -last_place)), last_place);
+#endif
 }
 
 #endif

@@ -1,9 +1,11 @@
 /* A commit gives new tensors their memory and makes the plan. If it fails, nothing has changed. */
-#include "collectives/agreement.h"
+#include "collectives/gpu/link.h"
 #include "core/dtype.h"
 #include "core/machine.h"
 #include "core/util.h"
 #include "runtime/describe.h"
+#include "runtime/gpu/workspace.h"
+#include "runtime/gradients.h"
 
 #include <stdlib.h>
 
@@ -70,7 +72,8 @@ static halay_status check_locally(const halay_optimizer *optimizer) {
   if (optimizer->params.count == 0)
     return FAIL(HALAY_ERROR_ORDER, "halay_optimizer_commit: no tensor has been added");
   TRY(groups_check(optimizer));
-  TRY(check_fits_in_memory(optimizer));
+  TRY(gradients_check_none_waiting(optimizer, "halay_optimizer_commit"));
+  if (!optimizer->context->gpu) TRY(check_fits_in_memory(optimizer));
   return check_overlaps(optimizer);
 }
 
@@ -95,8 +98,8 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind) {
   halay_context *context = optimizer->context;
   TRY(agree_on_outcome(context->set, list_reserve(&optimizer->sections)));
   section *made = NULL;
-  TRY(section_create(&context->transports, device_of(optimizer), length * sizeof(float),
-                     kind == PARAM_ADOPTED, optimizer->bucket_bytes, &made));
+  TRY(section_create(context, length * sizeof(float), kind == PARAM_ADOPTED,
+                     optimizer->bucket_bytes, &made));
   return list_append(&optimizer->sections, made);
 }
 
@@ -113,37 +116,62 @@ static halay_status make_workspace(const halay_optimizer *optimizer, workspace *
   }
   for (size_t i = 0; i < sections; i++)
     bucket_lengths[i] = section_at(optimizer, i)->bucket_bytes / sizeof(float);
-  halay_status status = workspace_create(&(plan_input){.rank = optimizer->context->layout->rank,
-                                                       .size = optimizer->context->layout->size,
-                                                       .replicated = optimizer->replicated,
-                                                       .element_bytes = sizeof(float),
-                                                       .tensor_count = tensors,
-                                                       .section_count = sections,
-                                                       .tensor_lengths = lengths,
-                                                       .tensor_sections = homes,
-                                                       .bucket_lengths = bucket_lengths},
-                                         work);
+  halay_status status =
+      workspace_create(&(plan_input){.rank = optimizer->context->layout->rank,
+                                     .size = optimizer->context->layout->size,
+                                     .replicated = optimizer->replicated,
+                                     .equal_shards = optimizer->context->gpu != NULL,
+                                     .element_bytes = sizeof(float),
+                                     .tensor_count = tensors,
+                                     .section_count = sections,
+                                     .tensor_lengths = lengths,
+                                     .tensor_sections = homes,
+                                     .bucket_lengths = bucket_lengths},
+                       work);
   free(lengths);
   return status;
+}
+
+static void point_at_memory(const halay_optimizer *optimizer, plan *planned) {
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    const section *part = section_at(optimizer, param->section);
+    kernel_tensor *tensor = &planned->tensors[i];
+    tensor->weights = param->data;
+    tensor->grad = param->grad;
+    tensor->m = part->state[0];
+    tensor->v = part->state[1];
+    if (part->is_adopted) continue;
+    tensor->weights = part->memory.memory + tensor->flat * dtype_bytes(param->dtype);
+    tensor->grad = (char *)tensor->weights + part->grad_offset;
+  }
+}
+
+static halay_status mirror_on_gpu(const halay_optimizer *optimizer, workspace *work) {
+  gpu *card = optimizer->context->gpu;
+  gpu_needs needs = {.holds_all_blocks = holds_all_state(optimizer),
+                     .sums_in_fixed_order =
+                         card->link && (optimizer->reproducible || !card->link->allreduce)};
+  for (size_t i = 0; i < optimizer->sections.count; i++)
+    needs.has_adopted_tensors |= section_at(optimizer, i)->is_adopted;
+  return gpu_workspace_create(work, card, needs, optimizer->stream);
 }
 
 static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_new_section,
                                      workspace *work) {
   TRY(make_workspace(optimizer, work));
-  for (size_t i = first_new_section; i < optimizer->sections.count; i++) {
-    section *part = section_at(optimizer, i);
-    const plan_section *planned = &work->plan.sections[i];
-    TRY(section_allocate_state(part, state_slot_count(optimizer), planned->state_length));
-    if (part->transport->reserve)
-      TRY(part->transport->reserve(part->transport, planned->largest_shard_bytes));
-  }
+  for (size_t i = first_new_section; i < optimizer->sections.count; i++)
+    TRY(section_allocate(section_at(optimizer, i), &work->plan.sections[i],
+                         state_slot_count(optimizer)));
+  const device *where = device_of(optimizer);
   for (size_t i = 0; i < optimizer->params.count; i++) {
     halay_param *param = optimizer->params.items[i];
     if (param->kind != PARAM_VARIABLE || param->data) continue;
-    TRY(device_of(optimizer)->allocate(param_bytes(param), param->name, &param->data));
+    TRY(where->allocate(where, param_bytes(param), param->name, &param->data));
     param->owns_data = true;
   }
-  return HALAY_OK;
+  point_at_memory(optimizer, &work->plan);
+  return optimizer->context->gpu ? mirror_on_gpu(optimizer, work) : HALAY_OK;
 }
 
 static void switch_to(halay_optimizer *optimizer, const workspace *work) {
@@ -153,14 +181,8 @@ static void switch_to(halay_optimizer *optimizer, const workspace *work) {
     halay_param *param = optimizer->params.items[i];
     param->is_committed = true;
     if (param->kind == PARAM_VARIABLE) continue;
-    kernel_tensor *tensor = &work->plan.tensors[param->tensor];
-    if (param->kind == PARAM_OWNED) {
-      const section *part = section_at(optimizer, param->section);
-      param->data = part->memory.memory + tensor->flat * dtype_bytes(param->dtype);
-      param->grad = (char *)param->data + part->grad_offset;
-    }
-    tensor->weights = param->data;
-    tensor->grad = param->grad;
+    param->data = work->plan.tensors[param->tensor].weights;
+    param->grad = work->plan.tensors[param->tensor].grad;
   }
   optimizer->needs_replica_check = true;
 }
@@ -168,11 +190,13 @@ static void switch_to(halay_optimizer *optimizer, const workspace *work) {
 halay_status halay_optimizer_commit(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
   process_set *set = optimizer->context->set;
-  TRY(agree(set, &(proposal){.call = __func__,
-                             .subject = optimizer->number,
-                             .status = check_locally(optimizer),
-                             .describe = describe_everything,
-                             .argument = optimizer}));
+  TRY(optimizer_agree(optimizer, (proposal){.call = __func__,
+                                            .status = check_locally(optimizer),
+                                            .describe = describe_everything,
+                                            .argument = optimizer}));
+  /* The old tables are about to go. */
+  TRY(step_read_norm(optimizer));
+  if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
   size_t old_sections = optimizer->sections.count;
   workspace work = {0};
   halay_status status = add_section(optimizer, PARAM_OWNED);

@@ -1,41 +1,73 @@
 #include "runtime/context.h"
 
 #include "collectives/agreement.h"
+#include "collectives/gpu/link.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/optimizer.h"
 
+#include <halay/device.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* A step is bound by memory, which this many threads saturate on any one socket. */
 enum { MAX_DEFAULT_THREADS = 32 };
 
-static void describe_transport(const void *argument, facts *out) {
+static void describe_settings(const void *argument, facts *out) {
   const settings *chosen = argument;
+  facts_add(out, "device '%s'", device_names[chosen->device]);
   facts_add(out, "transport '%s'", transport_names[chosen->transport]);
+}
+
+static void close_device(halay_context *context) {
+  if (context->backend) context->backend->destroy(context->backend);
+  gpu_destroy(context->gpu);
+  context->backend = NULL;
+  context->gpu = NULL;
+}
+
+/* Collective. With "auto", leaves all ranks without a GPU unless all have one. */
+static halay_status open_gpu(halay_context *context) {
+  const settings *chosen = &context->settings;
+  halay_status status = gpu_create(context->set, chosen->gpu_index, &context->gpu);
+  if (status == HALAY_OK) status = cuda_backend_create(context->gpu->device, &context->backend);
+  status = agree_on_outcome(context->set, status);
+  if (status == HALAY_OK) return gpu_join(context->gpu, chosen);
+  if (status != HALAY_ERROR_UNSUPPORTED) return status;
+  char reason[ERROR_TEXT_BYTES];
+  snprintf(reason, sizeof reason, "%s", halay_last_error());
+  close_device(context);
+  if (chosen->device == DEVICE_CUDA)
+    return FAIL(status, "cannot use the device 'cuda': %s", reason);
+  LOG_ONCE(context, HALAY_LOG_INFO, "using the CPU: %s", reason);
+  return HALAY_OK;
 }
 
 /* A rank whose settings are bad still comes here, so that the others learn why. */
 static halay_status join_job(halay_context *context, halay_status settings_status) {
   settings *chosen = &context->settings;
-  TRY(agree(context->set, &(proposal){.call = "halay_init",
-                                      .status = settings_status,
-                                      .describe = describe_transport,
-                                      .argument = chosen,
-                                      .advice = "give every rank the same HALAY_TRANSPORT"}));
+  TRY(agree(context->set,
+            &(proposal){.call = "halay_init",
+                        .status = settings_status,
+                        .describe = describe_settings,
+                        .argument = chosen,
+                        .advice = "give every rank the same device and HALAY_TRANSPORT"}));
   TRY(set_survey(context->set));
   if (chosen->threads == 0)
     chosen->threads = (int)min_size((size_t)context->layout->core_share, MAX_DEFAULT_THREADS);
+  if (chosen->device != DEVICE_CPU) TRY(open_gpu(context));
+  if (context->gpu) return HALAY_OK;
   halay_status status = transports_init(&context->transports, context->set, chosen);
   if (status == HALAY_OK)
     status = cpu_backend_create(chosen->kernels, chosen->threads, &context->backend);
   return agree_on_outcome(context->set, status);
 }
 
-/* Unless the ranks are here together, whatever MPI knows of must stay allocated. */
+/* Unless the ranks are here together, whatever MPI or a GPU knows of must stay allocated. */
 static void free_context(halay_context *context, bool together) {
   if (together) list_clear(&context->optimizers, optimizer_free);
-  if (context->backend) context->backend->destroy(context->backend);
+  if (!together && context->gpu) return;
+  close_device(context);
   if (!together) return;
   transports_destroy(&context->transports);
   set_destroy(context->set);
@@ -72,9 +104,27 @@ halay_status halay_shutdown(halay_context *context) {
   /* Each round that fails has told the ranks that are still at work that this one has left. */
   halay_status status = HALAY_ERROR_MISMATCH;
   while (status == HALAY_ERROR_MISMATCH)
-    status = agree(context->set, &(proposal){.call = __func__});
+    status =
+        agree(context->set, &(proposal){.call = __func__, .early_buckets = context->early_buckets});
+  if (status == HALAY_OK && context->gpu) {
+    /* Reductions that only some ranks have started would never end. */
+    if (context_uneven_rank(context)) context->gpu->link->stop(context->gpu->link);
+    status = gpu_drain(context->gpu);
+  }
   free_context(context, status == HALAY_OK);
   return status;
+}
+
+halay_status context_begin_call(halay_context *context, const char *call) {
+  set_name_call(context->set, call);
+  return set_check(context->set);
+}
+
+int context_uneven_rank(const halay_context *context) {
+  const header *headers = agreed_headers(context->set);
+  int rank = context->layout->size - 1;
+  while (headers[rank].early_buckets == headers[0].early_buckets && rank > 0) rank--;
+  return rank;
 }
 
 halay_status context_check_root(const halay_context *context, int root) {
@@ -120,5 +170,16 @@ const char *halay_kernels_name(const halay_context *context) {
 
 const char *halay_transport_name(const halay_context *context) {
   REQUIRE_OR(context, NULL);
-  return transports_name(&context->transports);
+  if (!context->gpu) return transports_name(&context->transports);
+  return context->gpu->link ? transport_names[context->gpu->link->kind] : "none";
+}
+
+const char *halay_device_name(const halay_context *context) {
+  REQUIRE_OR(context, NULL);
+  return context->gpu ? context->gpu->device->model : device_names[DEVICE_CPU];
+}
+
+int halay_gpu_index(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->gpu ? context->gpu->device->index : -1;
 }

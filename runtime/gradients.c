@@ -3,6 +3,8 @@
  * the same pairwise tree as ranks are. */
 #include "runtime/gradients.h"
 
+#include "core/util.h"
+#include "runtime/gpu/schedule.h"
 #include "runtime/launch.h"
 
 #define NO_LEVEL (-1)
@@ -11,37 +13,56 @@ static uint64_t occupied_levels(const halay_optimizer *optimizer) {
   return optimizer->reproducible ? optimizer->micro_batches : optimizer->micro_batches > 0;
 }
 
-static halay_status zero_grad(const halay_param *param) {
-  return device_of(param->optimizer)
-      ->zero(param->grad, param_bytes(param), param->optimizer->stream);
+static halay_status zero_blocks(const halay_optimizer *optimizer, size_t first, size_t end) {
+  if (first == end) return HALAY_OK;
+  kernel_job job = blocks_job(optimizer, KERNEL_ZERO, first, end);
+  job.ignores_rules = true;
+  return launch(optimizer, &job);
 }
 
-/* Points the kernels at the tensors that have something in the accumulators. */
-static void select_accumulated(halay_optimizer *optimizer) {
-  for (size_t i = 0; i < optimizer->trained.count; i++)
-    optimizer->work.tables.updates[i].rule = trained_at(optimizer, i)->is_accumulated ? 0 : NO_RULE;
+/* Zeroes the wanted gradients that this rank lacks, with one launch for each run of them. */
+static halay_status zero_missing(const halay_optimizer *optimizer, size_t first, size_t end,
+                                 const uint8_t *wanted) {
+  const plan *planned = &optimizer->work.plan;
+  for (size_t block = first, next = 0; block < end; block = next) {
+    size_t tensor = planned->blocks[block].tensor;
+    next =
+        min_size(planned->tensors[tensor].first_block + planned->tensors[tensor].block_count, end);
+    if (!trained_at(optimizer, tensor)->has_grad && (!wanted || wanted[tensor])) continue;
+    TRY(zero_blocks(optimizer, first, block));
+    first = next;
+  }
+  return zero_blocks(optimizer, first, end);
+}
+
+/* Points the kernels at the tensors that have something in the accumulators. That holds until the
+ * step gives them their rules. */
+static halay_status select_accumulated(halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    optimizer->work.is_active[i] = trained_at(optimizer, i)->is_accumulated;
+    optimizer->work.tables.updates[i].rule = optimizer->work.is_active[i] ? 0 : NO_RULE;
+  }
+  return upload_updates(optimizer);
 }
 
 /* Adds level `from` to the gradients, then moves the result to level `to`. Either may be absent. */
-static halay_status combine(halay_optimizer *optimizer, int from, int to) {
-  for (size_t i = 0; i < optimizer->sections.count; i++) {
-    void **accumulators = section_at(optimizer, i)->accumulators;
-    const void *sources[] = {from == NO_LEVEL ? NULL : accumulators[from], NULL};
-    kernel_job job = section_job(optimizer, i, to == NO_LEVEL ? KERNEL_SUM : KERNEL_STASH);
-    job.sources = sources;
-    job.source_count = from == NO_LEVEL ? 1 : 2;
-    job.destinations = to == NO_LEVEL ? NULL : &accumulators[to];
-    job.destination_count = to != NO_LEVEL;
-    TRY(launch(optimizer, &job));
-  }
-  return HALAY_OK;
+static halay_status combine(halay_optimizer *optimizer, size_t section_index, size_t first,
+                            size_t end, int from, int to) {
+  void **accumulators = section_at(optimizer, section_index)->accumulators;
+  const void *sources[] = {from == NO_LEVEL ? NULL : accumulators[from], NULL};
+  kernel_job job = blocks_job(optimizer, to == NO_LEVEL ? KERNEL_SUM : KERNEL_STASH, first, end);
+  job.sources = sources;
+  job.source_count = from == NO_LEVEL ? 1 : 2;
+  job.destinations = to == NO_LEVEL ? NULL : &accumulators[to];
+  job.destination_count = to != NO_LEVEL;
+  return launch(optimizer, &job);
 }
 
 static halay_status allocate_level(halay_optimizer *optimizer, int level) {
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     section *part = section_at(optimizer, i);
     if (!part->accumulators[level])
-      TRY(part->device->allocate(part->flat_bytes, "accumulated gradients",
+      TRY(part->device->allocate(part->device, part->flat_bytes, "accumulated gradients",
                                  &part->accumulators[level]));
   }
   return HALAY_OK;
@@ -53,47 +74,82 @@ static halay_status join_accumulation(halay_param *param) {
   const section *part = section_at(optimizer, param->section);
   size_t flat = optimizer->work.plan.tensors[param->tensor].flat;
   for (uint64_t levels = occupied_levels(optimizer); levels; levels &= levels - 1)
-    TRY(part->device->zero((float *)part->accumulators[__builtin_ctzll(levels)] + flat,
+    TRY(part->device->zero(part->device,
+                           (float *)part->accumulators[__builtin_ctzll(levels)] + flat,
                            param->length * sizeof(float), optimizer->stream));
   param->is_accumulated = true;
   return HALAY_OK;
 }
 
+static halay_status check_none_ready(const halay_optimizer *optimizer, const char *call) {
+  if (!optimizer->has_ready_tensors) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER,
+              "%s: gradients have been marked ready, so halay_step must come first", call);
+}
+
+halay_status gradients_check_none_waiting(const halay_optimizer *optimizer, const char *call) {
+  if (optimizer->micro_batches == 0) return check_none_ready(optimizer, call);
+  return FAIL(HALAY_ERROR_ORDER,
+              "%s: accumulated gradients are waiting; call halay_step or halay_discard_batch first",
+              call);
+}
+
 halay_status halay_accumulate(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
   TRY(optimizer_check_ready(optimizer, __func__));
+  TRY(check_none_ready(optimizer, __func__));
   int target = optimizer->reproducible ? __builtin_ctzll(~optimizer->micro_batches) : 0;
   TRY(allocate_level(optimizer, target));
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     halay_param *param = trained_at(optimizer, i);
     if (param->has_grad && !param->is_accumulated) TRY(join_accumulation(param));
-    if (!param->has_grad && param->is_accumulated) TRY(zero_grad(param));
   }
-  select_accumulated(optimizer);
+  TRY(select_accumulated(optimizer));
   int carries = optimizer->reproducible ? target : (int)occupied_levels(optimizer);
-  for (int level = 0; level < carries - 1; level++) TRY(combine(optimizer, level, NO_LEVEL));
-  TRY(combine(optimizer, carries > 0 ? carries - 1 : NO_LEVEL, target));
+  for (size_t i = 0; i < optimizer->sections.count; i++) {
+    size_t first = optimizer->work.plan.sections[i].first_block;
+    size_t end = optimizer->work.plan.sections[i].end_block;
+    TRY(zero_missing(optimizer, first, end, optimizer->work.is_active));
+    for (int level = 0; level < carries - 1; level++)
+      TRY(combine(optimizer, i, first, end, level, NO_LEVEL));
+    TRY(combine(optimizer, i, first, end, carries > 0 ? carries - 1 : NO_LEVEL, target));
+  }
   optimizer->micro_batches++;
   return HALAY_OK;
 }
 
-static void forget_micro_batches(halay_optimizer *optimizer) {
-  for (size_t i = 0; i < optimizer->trained.count; i++)
-    trained_at(optimizer, i)->is_accumulated = false;
+halay_status halay_param_ready(halay_param *param) {
+  TRY(param_check_trained(param, __func__));
+  halay_optimizer *optimizer = param->optimizer;
+  TRY(optimizer_check_ready(optimizer, __func__));
+  if (param->is_ready && param->has_grad)
+    return FAIL(HALAY_ERROR_ORDER,
+                "%s: '%s' is marked twice in one step; mark it only once its gradient is final, on "
+                "the last micro-batch",
+                __func__, param->name);
+  param->is_ready = optimizer->has_ready_tensors = true;
+  return schedule_start_ready(optimizer);
+}
+
+void gradients_forget_batch(halay_optimizer *optimizer) {
+  bool has_marks = optimizer->micro_batches > 0 || optimizer->has_ready_tensors;
+  for (size_t i = 0; has_marks && i < optimizer->trained.count; i++)
+    trained_at(optimizer, i)->is_accumulated = trained_at(optimizer, i)->is_ready = false;
   optimizer->micro_batches = 0;
+  optimizer->has_ready_tensors = optimizer->has_sample_weight = false;
 }
 
 halay_status halay_zero_grad(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
   TRY(optimizer_check_ready(optimizer, __func__));
-  for (size_t i = 0; i < optimizer->trained.count; i++) TRY(zero_grad(trained_at(optimizer, i)));
-  return HALAY_OK;
+  TRY(check_none_ready(optimizer, __func__));
+  return zero_blocks(optimizer, 0, optimizer->work.plan.block_count);
 }
 
 halay_status halay_discard_batch(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
-  forget_micro_batches(optimizer);
-  optimizer->has_sample_weight = false;
+  TRY(check_none_ready(optimizer, __func__));
+  gradients_forget_batch(optimizer);
   return HALAY_OK;
 }
 
@@ -107,14 +163,19 @@ bool gradients_mark_present(halay_optimizer *optimizer) {
   return all;
 }
 
-halay_status gradients_finish(halay_optimizer *optimizer) {
-  for (size_t i = 0; i < optimizer->trained.count; i++)
-    if (optimizer->work.is_active[i] && !trained_at(optimizer, i)->has_grad)
-      TRY(zero_grad(trained_at(optimizer, i)));
-  if (optimizer->micro_batches == 0) return HALAY_OK;
-  select_accumulated(optimizer);
+halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
+                                size_t first_block, size_t end_block, const uint8_t *wanted) {
+  if (optimizer->has_had_missing_grad) TRY(zero_missing(optimizer, first_block, end_block, wanted));
   for (uint64_t levels = occupied_levels(optimizer); levels; levels &= levels - 1)
-    TRY(combine(optimizer, __builtin_ctzll(levels), NO_LEVEL));
-  forget_micro_batches(optimizer);
+    TRY(combine(optimizer, section_index, first_block, end_block, __builtin_ctzll(levels),
+                NO_LEVEL));
+  return HALAY_OK;
+}
+
+halay_status gradients_complete_all(halay_optimizer *optimizer) {
+  const workspace *work = &optimizer->work;
+  for (size_t i = 0; i < optimizer->sections.count; i++)
+    TRY(gradients_complete(optimizer, i, work->plan.sections[i].first_block,
+                           work->plan.sections[i].end_block, work->is_active));
   return HALAY_OK;
 }

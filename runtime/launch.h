@@ -4,11 +4,22 @@
 
 #include "runtime/optimizer.h"
 
-/* A job over a whole section, with the tensors' own gradients as its one source. */
-kernel_job section_job(const halay_optimizer *optimizer, size_t section_index, kernel_op op);
+/* The copy of the tables that kernels read. */
+const kernel_tables *device_tables(const halay_optimizer *optimizer);
+/* Bring that copy up to date: all that a step fills in, or only the tensors' updates. */
+halay_status upload_step_tables(const halay_optimizer *optimizer, stream_handle stream);
+halay_status upload_updates(const halay_optimizer *optimizer);
 
+/* A job with the tensors' own gradients as its one source. */
+kernel_job blocks_job(const halay_optimizer *optimizer, kernel_op op, size_t first, size_t end);
+/* KERNEL_CLIP or KERNEL_LAMB_RATES. */
+kernel_job decision_job(const halay_optimizer *optimizer, kernel_op op);
+kernel_op first_update_op(const halay_optimizer *optimizer);
+
+halay_status launch_on(const halay_optimizer *optimizer, const kernel_job *job,
+                       stream_handle stream);
+/* On the optimizer's own stream. */
 halay_status launch(const halay_optimizer *optimizer, const kernel_job *job);
-
 /* Runs `op` on every block, with no other rank involved. */
 halay_status launch_everywhere(const halay_optimizer *optimizer, kernel_op op);
 

@@ -1,10 +1,10 @@
 /* An optimizer's life: creating it, asking about it and freeing it. */
 #include "runtime/optimizer.h"
 
-#include "collectives/agreement.h"
 #include "core/names.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
+#include "runtime/gpu/workspace.h"
 
 #include <stdlib.h>
 
@@ -55,10 +55,27 @@ void optimizer_free(void *item) {
   free(optimizer);
 }
 
+halay_status agree_in_order(halay_optimizer *optimizer, proposal mine, bool evens_out) {
+  halay_context *context = optimizer->context;
+  mine.subject = optimizer->number;
+  mine.early_buckets = context->early_buckets;
+  TRY(agree(context->set, &mine));
+  int odd = evens_out ? 0 : context_uneven_rank(context);
+  if (odd == 0) return HALAY_OK;
+  const header *headers = agreed_headers(context->set);
+  return FAIL(HALAY_ERROR_MISMATCH,
+              "%s: halay_param_ready has started %u bucket(s) of optimizer %u on rank 0, but %u on "
+              "rank %d; step that optimizer first",
+              mine.call, headers[0].early_buckets, context->next_to_step,
+              headers[odd].early_buckets, odd);
+}
+
 halay_status halay_optimizer_destroy(halay_optimizer *optimizer) {
   if (!optimizer) return HALAY_OK;
   halay_context *context = optimizer->context;
-  TRY(agree(context->set, &(proposal){.call = __func__, .subject = optimizer->number}));
+  TRY(optimizer_agree(optimizer, (proposal){.call = __func__}));
+  if (context->gpu) TRY(gpu_drain(context->gpu));
+  if (context->last_to_step == optimizer) context->last_to_step = NULL;
   list_remove(&context->optimizers, optimizer);
   optimizer_free(optimizer);
   return HALAY_OK;
@@ -70,7 +87,7 @@ halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {
 }
 
 halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call) {
-  TRY(set_check(optimizer->context->set));
+  TRY(context_begin_call(optimizer->context, call));
   if (is_all_committed(optimizer)) return HALAY_OK;
   for (size_t i = 0; i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
@@ -89,6 +106,7 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
   TRY(sized_struct_check("halay_memory_report", report));
   halay_memory_report used = {.staging_bytes =
                                   transports_staging_bytes(&optimizer->context->transports)};
+  if (optimizer->work.on_gpu) used.staging_bytes = optimizer->work.on_gpu->staging_bytes;
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     const section *part = section_at(optimizer, i);
     used.state_bytes += state_slot_count(optimizer) * part->state_bytes;

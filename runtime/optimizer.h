@@ -2,6 +2,7 @@
 #ifndef HALAY_RUNTIME_OPTIMIZER_H
 #define HALAY_RUNTIME_OPTIMIZER_H
 
+#include "collectives/agreement.h"
 #include "runtime/context.h"
 #include "runtime/hyperparameters.h"
 #include "runtime/patterns.h"
@@ -38,7 +39,7 @@ struct halay_param {
   /* Every step reads these, so they come first, together. */
   halay_group *group;
   int64_t update_count;
-  bool has_grad, is_accumulated, no_decay, no_adapt;
+  bool has_grad, is_accumulated, is_ready, no_decay, no_adapt;
 
   halay_optimizer *optimizer;
   char *name;
@@ -56,7 +57,8 @@ struct halay_param {
 
 struct halay_optimizer {
   halay_context *context;
-  uint64_t number; /* from 1, in order of creation */
+  uint32_t number;    /* from 1, in order of creation */
+  uint32_t successor; /* the number of the one that stepped next last time, or 0 */
   algorithm algorithm;
   bool replicated, reproducible;
   size_t bucket_bytes;
@@ -74,8 +76,12 @@ struct halay_optimizer {
 
   int64_t steps;
   uint64_t micro_batches;
-  bool needs_replica_check, has_sample_weight;
+  bool needs_replica_check, has_sample_weight, has_ready_tensors;
+  bool has_had_missing_grad; /* until then, steps need not look for one */
   double sample_weight;
+
+  halay_step_report report; /* of the latest step; all zeros before the first */
+  bool has_unread_norm;
 };
 
 static inline halay_group *group_at(const halay_optimizer *optimizer, size_t index) {
@@ -107,11 +113,30 @@ static inline size_t state_slot_count(const halay_optimizer *optimizer) {
   return is_sgd(optimizer->algorithm) ? 1 : STATE_SLOTS;
 }
 
+static inline bool holds_all_state(const halay_optimizer *optimizer) {
+  return optimizer->replicated || optimizer->context->layout->size == 1;
+}
+
+static inline float max_grad_norm(const halay_optimizer *optimizer) {
+  return (float)group_at(optimizer, 0)->values.hypers[HYPER_MAX_GRAD_NORM];
+}
+
+/* `agree`, about this optimizer. Also fails if the ranks have started different numbers of early
+ * reductions, unless `evens_out` says that this call will start the rest. */
+halay_status agree_in_order(halay_optimizer *optimizer, proposal mine, bool evens_out);
+
+static inline halay_status optimizer_agree(halay_optimizer *optimizer, proposal mine) {
+  return first_failure(agree_in_order(optimizer, mine, false), mine.status);
+}
+
 /* Collective. Takes a halay_optimizer. */
 void optimizer_free(void *item);
 
 /* Fails unless everything added has been committed, and the context is usable. */
 halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call);
+
+/* In step.c. Completes the report from the tables. */
+halay_status step_read_norm(halay_optimizer *optimizer);
 
 /* In groups.c. */
 halay_status groups_init(halay_optimizer *optimizer, const preset *defaults);

@@ -2,6 +2,8 @@
 #include "runtime/optimizer.h"
 
 #include "core/dtype.h"
+#include "runtime/gradients.h"
+#include "runtime/memory.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -56,7 +58,7 @@ static halay_status check_type_and_memory(const halay_param *param) {
   if (!dtype_is_valid(param->dtype))
     return FAIL(HALAY_ERROR_ARGUMENT, "tensor '%s' has the unknown dtype %d", param->name,
                 (int)param->dtype);
-  if (param->kind != PARAM_VARIABLE && !param->optimizer->context->backend->can_train(param->dtype))
+  if (param->kind != PARAM_VARIABLE && param->dtype != HALAY_F32)
     return FAIL(HALAY_ERROR_UNSUPPORTED, "tensor '%s' is %s, but only float32 can be trained",
                 param->name, dtype_name(param->dtype));
   if (param->kind == PARAM_ADOPTED && param->length > 0 && (!param->data || !param->grad))
@@ -68,10 +70,20 @@ static halay_status check_type_and_memory(const halay_param *param) {
   return HALAY_OK;
 }
 
+static halay_status check_on_device(const halay_param *param, const void *memory,
+                                    const char *part) {
+  halay_context *context = param->optimizer->context;
+  if (!memory || param->length == 0 || memory_is_on_device(context, memory)) return HALAY_OK;
+  TRY(set_check(context->set));
+  return FAIL(HALAY_ERROR_ARGUMENT, "the %s of tensor '%s' is not in the memory of GPU %d", part,
+              param->name, context->gpu->device->index);
+}
+
 static void free_param(void *item) {
   halay_param *param = item;
   for (size_t slot = 0; slot < STATE_SLOTS; slot++) free(param->written_state[slot]);
-  if (param->owns_data) device_of(param->optimizer)->release(param->data, param_bytes(param));
+  const device *where = device_of(param->optimizer);
+  if (param->owns_data) where->release(where, param->data, param_bytes(param));
   free(param->name);
   free(param);
 }
@@ -98,15 +110,13 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
   if (result) *result = NULL;
   REQUIRE_IN(call, optimizer);
   REQUIRE_IN(call, name);
-  if (optimizer->micro_batches > 0)
-    return FAIL(HALAY_ERROR_ORDER,
-                "%s: accumulated gradients are waiting; call halay_step or halay_discard_batch "
-                "before adding '%.100s'",
-                call, name);
+  TRY(gradients_check_none_waiting(optimizer, call));
   draft.optimizer = optimizer;
   TRY(check_name(optimizer, name));
   TRY(take_shape(&draft, shape));
   TRY(check_type_and_memory(&draft));
+  TRY(check_on_device(&draft, draft.data, "data"));
+  TRY(check_on_device(&draft, draft.grad, "gradient"));
 
   halay_param *param = malloc(sizeof *param);
   if (!param) return OUT_OF_MEMORY("a tensor");
@@ -219,7 +229,12 @@ halay_status param_check_trained(const halay_param *param, const char *call) {
 
 halay_status halay_param_set_has_grad(halay_param *param, bool has_grad) {
   TRY(param_check_trained(param, __func__));
+  if (param->is_ready && has_grad != param->has_grad)
+    return FAIL(HALAY_ERROR_ORDER,
+                "%s: the gradient of '%s' counts as ready, so this must wait for halay_step",
+                __func__, param->name);
   param->has_grad = has_grad;
+  param->optimizer->has_had_missing_grad |= !has_grad;
   return HALAY_OK;
 }
 

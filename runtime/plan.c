@@ -10,12 +10,42 @@ static size_t block_extent(const plan *self, size_t block) {
   return plan_padded_length(self->blocks[block].length);
 }
 
-static void cut_blocks(plan *self, const plan_input *input, size_t section) {
+/* Shards of `shard_length`, unless that is 0, end at multiples of BLOCK_LENGTH. A tensor that would
+ * cross such an end moves up to a multiple too, so that the end falls between two of its blocks. */
+static size_t place_tensor(size_t flat, size_t length, size_t shard_length) {
+  bool crosses =
+      shard_length > 0 && flat % shard_length + plan_padded_length(length) > shard_length;
+  return crosses ? round_up(flat, BLOCK_LENGTH) : flat;
+}
+
+static size_t measure_section(const plan_input *input, size_t section, size_t shard_length) {
+  size_t flat = 0;
+  for (size_t index = 0; index < input->tensor_count; index++) {
+    size_t length = input->tensor_lengths[index];
+    if (input->tensor_sections[index] == section)
+      flat = place_tensor(flat, length, shard_length) + plan_padded_length(length);
+  }
+  return flat;
+}
+
+/* Buckets share the section evenly, so that the last is not mostly padding. Each end of a shard
+ * wastes less than a block, so one more block always makes room. */
+static size_t choose_shard_length(const plan_input *input, size_t section) {
+  size_t total = max_size(measure_section(input, section, 0), 1);
+  size_t shards =
+      divide_up(total, max_size(input->bucket_lengths[section], 1)) * (size_t)input->size;
+  size_t length = round_up(divide_up(total, shards), BLOCK_LENGTH);
+  return measure_section(input, section, length) <= shards * length ? length
+                                                                    : length + BLOCK_LENGTH;
+}
+
+static void cut_blocks(plan *self, const plan_input *input, size_t section, size_t shard_length) {
   self->sections[section].first_block = self->block_count;
   size_t flat = 0;
   for (size_t index = 0; index < input->tensor_count; index++) {
     if (input->tensor_sections[index] != section) continue;
     size_t length = input->tensor_lengths[index];
+    flat = place_tensor(flat, length, shard_length);
     self->tensors[index] =
         (kernel_tensor){.flat = flat,
                         .first_block = (uint32_t)self->block_count,
@@ -28,6 +58,37 @@ static void cut_blocks(plan *self, const plan_input *input, size_t section) {
     flat += plan_padded_length(length);
   }
   self->sections[section].end_block = self->block_count;
+  self->sections[section].flat_length = flat;
+}
+
+/* NULL if memory is short. */
+static plan_bucket *add_bucket(plan *self, const plan_input *input, size_t section, size_t flat) {
+  size_t cuts = (size_t)input->size + 1;
+  size_t *table = malloc(2 * cuts * sizeof *table);
+  if (!table) return NULL;
+  plan_bucket *bucket = &self->buckets[self->bucket_count++];
+  *bucket = (plan_bucket){
+      .section = section, .flat = flat, .block_cuts = table, .byte_cuts = table + cuts};
+  return bucket;
+}
+
+static halay_status cut_equal_buckets(plan *self, const plan_input *input, size_t index,
+                                      size_t shard_length) {
+  plan_section *section = &self->sections[index];
+  size_t bucket_length = shard_length * (size_t)input->size;
+  section->flat_length = round_up(section->flat_length, bucket_length);
+  size_t block = section->first_block;
+  for (size_t flat = 0; flat < section->flat_length; flat += bucket_length) {
+    plan_bucket *bucket = add_bucket(self, input, index, flat);
+    if (!bucket) return OUT_OF_MEMORY("the plan");
+    for (size_t rank = 0; rank <= (size_t)input->size; rank++) {
+      while (block < section->end_block && self->blocks[block].flat < flat + rank * shard_length)
+        block++;
+      bucket->block_cuts[rank] = block;
+      bucket->byte_cuts[rank] = rank * shard_length * input->element_bytes;
+    }
+  }
+  return HALAY_OK;
 }
 
 /* Every bucket is split among all ranks, so all links and cores are busy whatever is frozen. Each
@@ -57,7 +118,6 @@ static void share_out(const plan *self, const plan_input *input, plan_bucket *bu
 
 static halay_status cut_buckets(plan *self, const plan_input *input, size_t section,
                                 size_t *owned) {
-  size_t cuts = (size_t)input->size + 1;
   size_t end = self->sections[section].first_block;
   while (end < self->sections[section].end_block) {
     size_t first = end;
@@ -65,23 +125,34 @@ static halay_status cut_buckets(plan *self, const plan_input *input, size_t sect
     while (end < self->sections[section].end_block &&
            length + block_extent(self, end) <= input->bucket_lengths[section])
       length += block_extent(self, end++);
-    size_t *table = malloc(2 * cuts * sizeof *table);
-    if (!table) return OUT_OF_MEMORY("the plan");
-    plan_bucket *bucket = &self->buckets[self->bucket_count++];
-    *bucket = (plan_bucket){.section = section, .block_cuts = table, .byte_cuts = table + cuts};
+    plan_bucket *bucket = add_bucket(self, input, section, self->blocks[first].flat);
+    if (!bucket) return OUT_OF_MEMORY("the plan");
     share_out(self, input, bucket, first, end, length, owned);
   }
   return HALAY_OK;
 }
 
-static void number_norms(plan *self, int ranks) {
-  uint32_t slot = 0;
+static size_t most_blocks_owned(const plan *self, int ranks) {
+  size_t most = 0;
   for (int rank = 0; rank < ranks; rank++) {
+    size_t count = 0;
+    for (size_t i = 0; i < self->bucket_count; i++)
+      count += self->buckets[i].block_cuts[rank + 1] - self->buckets[i].block_cuts[rank];
+    most = max_size(most, count);
+  }
+  return most;
+}
+
+static void number_norms(plan *self, const plan_input *input) {
+  size_t least_each = input->equal_shards ? most_blocks_owned(self, input->size) : 0;
+  size_t slot = 0;
+  for (int rank = 0; rank < input->size; rank++) {
     for (size_t i = 0; i < self->bucket_count; i++) {
       const size_t *cuts = self->buckets[i].block_cuts;
       for (size_t block = cuts[rank]; block < cuts[rank + 1]; block++)
-        self->blocks[block].norm_slot = slot++;
+        self->blocks[block].norm_slot = (uint32_t)slot++;
     }
+    slot = max_size(slot, (size_t)(rank + 1) * least_each);
     self->norm_cuts[rank + 1] = slot * sizeof(kernel_norms);
   }
 }
@@ -122,15 +193,17 @@ halay_status plan_build(const plan_input *input, plan *result) {
   if (!made.tensors || !made.blocks || !made.buckets || !made.sections || !made.norm_cuts || !owned)
     status = OUT_OF_MEMORY("the plan");
   for (size_t section = 0; section < input->section_count && status == HALAY_OK; section++) {
-    cut_blocks(&made, input, section);
-    status = cut_buckets(&made, input, section, owned);
+    size_t shard_length = input->equal_shards ? choose_shard_length(input, section) : 0;
+    cut_blocks(&made, input, section, shard_length);
+    status = input->equal_shards ? cut_equal_buckets(&made, input, section, shard_length)
+                                 : cut_buckets(&made, input, section, owned);
   }
   free(owned);
   if (status != HALAY_OK) {
     plan_free(&made);
     return status;
   }
-  number_norms(&made, input->size);
+  number_norms(&made, input);
   place_state(&made, input);
   *result = made;
   return HALAY_OK;

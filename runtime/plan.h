@@ -11,6 +11,9 @@
 typedef struct plan_input {
   int rank, size;
   bool replicated;
+  /* As NCCL needs: a bucket's shards are equally long, and so are the ranks' runs of norms. The
+   * flat space is padded to suit, and a bucket may pass its length by a block or two a rank. */
+  bool equal_shards;
   size_t element_bytes;
   size_t tensor_count, section_count;
   const size_t *tensor_lengths;
@@ -20,6 +23,7 @@ typedef struct plan_input {
 
 typedef struct plan_bucket {
   size_t section;
+  size_t flat;        /* where it starts */
   size_t *block_cuts; /* rank r owns blocks block_cuts[r] to block_cuts[r + 1] */
   size_t *byte_cuts;  /* the same, in bytes from the bucket's start */
 } plan_bucket;
@@ -27,7 +31,7 @@ typedef struct plan_bucket {
 /* Each section has its own flat space and its own state arrays. */
 typedef struct plan_section {
   size_t first_block, end_block;
-  size_t state_length;
+  size_t flat_length, state_length;
   size_t largest_shard_bytes; /* of this rank's */
 } plan_section;
 

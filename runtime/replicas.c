@@ -1,9 +1,10 @@
 #include "runtime/replicas.h"
 
-#include "collectives/agreement.h"
-#include "core/hash.h"
+#include "collectives/gpu/link.h"
 #include "core/util.h"
 #include "runtime/describe.h"
+#include "runtime/gpu/schedule.h"
+#include "runtime/memory.h"
 #include "runtime/state.h"
 
 #include <inttypes.h>
@@ -14,13 +15,14 @@ static void describe_replica(const void *argument, facts *out) {
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
     facts_add(out, "weights of '%s' with hash %016" PRIx64, param->name,
-              hash_bytes(param->data, param_bytes(param), 0));
+              memory_hash(optimizer, param->data, param_bytes(param)));
     facts_add(out, "%" PRId64 " update(s) of '%s'", param->update_count, param->name);
     state_describe_written(param, out);
   }
 }
 
 halay_status replicas_check(halay_optimizer *optimizer) {
+  TRY(schedule_await_all(optimizer));
   TRY(agree(
       optimizer->context->set,
       &(proposal){.call = "halay_step",
@@ -83,21 +85,25 @@ static halay_status send_summaries(broadcast *self) {
   return agree_on_outcome(self->set, self->incoming ? HALAY_OK : OUT_OF_MEMORY("a broadcast"));
 }
 
+static halay_status send_memory(const broadcast *self, void *memory, size_t bytes) {
+  const gpu *card = self->optimizer->context->gpu;
+  if (!card) return set_broadcast(self->set, memory, bytes, self->root);
+  return card->link ? card->link->broadcast(card->link, memory, bytes, self->root) : HALAY_OK;
+}
+
 static halay_status send_tensors(const broadcast *self) {
   halay_optimizer *optimizer = self->optimizer;
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     const section *part = section_at(optimizer, i);
-    if (!part->is_adopted)
-      TRY(set_broadcast(self->set, part->memory.memory, part->flat_bytes, self->root));
+    if (!part->is_adopted) TRY(send_memory(self, part->memory.memory, part->flat_bytes));
     /* Sharded state has one copy, and state that no step has touched is the same everywhere. */
     if (!optimizer->replicated || optimizer->steps == 0) continue;
     for (size_t slot = 0; slot < state_slot_count(optimizer); slot++)
-      TRY(set_broadcast(self->set, part->state[slot], part->state_bytes, self->root));
+      TRY(send_memory(self, part->state[slot], part->state_bytes));
   }
   for (size_t i = 0; i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
-    if (param->kind != PARAM_OWNED)
-      TRY(set_broadcast(self->set, param->data, param_bytes(param), self->root));
+    if (param->kind != PARAM_OWNED) TRY(send_memory(self, param->data, param_bytes(param)));
   }
   return HALAY_OK;
 }
@@ -118,7 +124,11 @@ static halay_status send_written_state(const broadcast *self, halay_param *param
 static halay_status send_everything(broadcast *self) {
   halay_optimizer *optimizer = self->optimizer;
   TRY(send_summaries(self));
+  gpu *card = optimizer->context->gpu;
+  bool has_link = card && card->link;
+  if (has_link) TRY(gpu_order(card, card->link->stream, optimizer->stream));
   TRY(send_tensors(self));
+  if (has_link) TRY(gpu_order(card, optimizer->stream, card->link->stream));
   for (size_t i = 0; i < optimizer->trained.count; i++)
     TRY(send_written_state(self, trained_at(optimizer, i)));
   for (size_t i = 0; i < optimizer->groups.count; i++)
@@ -135,11 +145,10 @@ halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root) {
                     .root = root,
                     .is_root = context->layout->rank == root};
   halay_status status = prepare(&self);
-  status = agree(self.set, &(proposal){.call = __func__,
-                                       .subject = optimizer->number,
-                                       .status = status,
-                                       .describe = describe_broadcast,
-                                       .argument = &self});
+  status = optimizer_agree(optimizer, (proposal){.call = __func__,
+                                                 .status = status,
+                                                 .describe = describe_broadcast,
+                                                 .argument = &self});
   if (status == HALAY_OK) status = send_everything(&self);
   set_free(self.set, self.summaries);
   set_free(self.set, self.incoming);

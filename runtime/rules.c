@@ -81,15 +81,15 @@ void rules_begin_update(halay_optimizer *optimizer) {
   workspace *work = &optimizer->work;
   for (size_t i = 0; i < optimizer->groups.count; i++)
     memset(group_at(optimizer, i)->latest_rules, 0, sizeof group_at(optimizer, i)->latest_rules);
-  uint32_t rule_count = 0;
+  work->rule_count = 0;
   for (size_t tensor = 0; tensor < optimizer->trained.count; tensor++) {
     work->tables.updates[tensor].rule = NO_RULE;
     if (!work->is_active[tensor]) continue;
     halay_param *param = trained_at(optimizer, tensor);
     shared_rule *latest = &param->group->latest_rules[param->no_decay][param->no_adapt];
     if (latest->update != ++param->update_count) {
-      work->rules[rule_count] = rule_for(param);
-      *latest = (shared_rule){param->update_count, rule_count++};
+      work->tables.rules[work->rule_count] = rule_for(param);
+      *latest = (shared_rule){param->update_count, (uint32_t)work->rule_count++};
     }
     work->tables.updates[tensor].rule = latest->rule;
   }

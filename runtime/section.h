@@ -3,13 +3,14 @@
 #ifndef HALAY_RUNTIME_SECTION_H
 #define HALAY_RUNTIME_SECTION_H
 
-#include "collectives/transports.h"
+#include "runtime/context.h"
+#include "runtime/plan.h"
 
 enum { STATE_SLOTS = 2, ACCUMULATOR_LEVELS = 64 };
 
 typedef struct section {
   const device *device;
-  transport *transport;
+  transport *transport; /* NULL on a GPU */
   size_t flat_bytes;
   size_t bucket_bytes;
 
@@ -23,12 +24,14 @@ typedef struct section {
   void *accumulators[ACCUMULATOR_LEVELS];
 } section;
 
-/* Collective. `bucket_limit` is in bytes, and 0 for none. */
-halay_status section_create(transports *available, const device *where, size_t flat_bytes,
-                            bool is_adopted, size_t bucket_limit, section **result);
+/* Collective. `bucket_limit` is in bytes, and 0 for none. On the CPU the weights and gradients come
+ * now, since where they fit decides the buckets; on a GPU they wait for the plan's padding. */
+halay_status section_create(halay_context *context, size_t flat_bytes, bool is_adopted,
+                            size_t bucket_limit, section **result);
 /* Collective. Takes a section. */
 void section_free(void *item);
 
-halay_status section_allocate_state(section *self, size_t slots, size_t length);
+/* Local. All the memory that is still missing. */
+halay_status section_allocate(section *self, const plan_section *planned, size_t state_slots);
 
 #endif

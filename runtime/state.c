@@ -1,9 +1,9 @@
 #include "runtime/state.h"
 
-#include "collectives/agreement.h"
 #include "core/hash.h"
 #include "core/names.h"
 #include "core/util.h"
+#include "runtime/memory.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -39,8 +39,9 @@ static halay_status copy_held(const halay_param *param, size_t slot, const float
                                       : span_of(param, cuts[layout->rank], cuts[layout->rank + 1]);
     if (held.start == held.end) continue;
     float *stored = state + planned->blocks[held.first_block].state;
-    TRY(device_of(optimizer)->copy(in ? stored : out + held.start, in ? in + held.start : stored,
-                                   (held.end - held.start) * sizeof(float), optimizer->stream));
+    size_t bytes = (held.end - held.start) * sizeof(float);
+    TRY(in ? memory_write(optimizer, stored, in + held.start, bytes)
+           : memory_read(optimizer, out + held.start, stored, bytes));
   }
   return HALAY_OK;
 }
@@ -134,11 +135,10 @@ halay_status halay_param_read_state(halay_param *param, const char *slot, float 
   size_t *cuts = calloc((size_t)optimizer->context->layout->size + 1, sizeof *cuts);
   halay_status status = cuts ? check_access(__func__, param, slot, values, length, &read.slot)
                              : OUT_OF_MEMORY("reading optimizer state");
-  status = agree(optimizer->context->set, &(proposal){.call = __func__,
-                                                      .subject = optimizer->number,
-                                                      .status = status,
-                                                      .describe = describe_reading,
-                                                      .argument = &read});
+  status = optimizer_agree(optimizer, (proposal){.call = __func__,
+                                                 .status = status,
+                                                 .describe = describe_reading,
+                                                 .argument = &read});
   if (status == HALAY_OK) status = state_accept_written(param);
   if (status == HALAY_OK) status = copy_held(param, read.slot, NULL, values);
   if (status == HALAY_OK && !optimizer->replicated) status = gather_shards(param, values, cuts);

@@ -1,6 +1,5 @@
 #include "runtime/step_header.h"
 
-#include "collectives/agreement.h"
 #include "runtime/describe.h"
 #include "runtime/gradients.h"
 #include "runtime/replicas.h"
@@ -46,19 +45,20 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (status == HALAY_OK && !gradients_mark_present(optimizer)) flags |= LACKS_GRADIENTS;
   if (optimizer->needs_replica_check) flags |= WANTS_REPLICA_CHECK;
   if (optimizer->has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
-  TRY(agree(context->set,
-            &(proposal){.call = "halay_step",
-                        .subject = optimizer->number,
-                        .status = status,
-                        .describe = describe_hyperparameters,
-                        .argument = optimizer,
-                        .digest = hyperparameters_digest(optimizer),
-                        .weight = optimizer->has_sample_weight ? optimizer->sample_weight : 1,
-                        .flags = flags}));
+  TRY(agree_in_order(
+      optimizer,
+      (proposal){.call = "halay_step",
+                 .status = status,
+                 .describe = describe_hyperparameters,
+                 .argument = optimizer,
+                 .digest = hyperparameters_digest(optimizer),
+                 .weight = optimizer->has_sample_weight ? optimizer->sample_weight : 1,
+                 .flags = flags},
+      context->next_to_step == optimizer->number));
   TRY(pool_headers(agreed_headers(context->set), context->layout->size, &flags, divisor));
   if (flags & WANTS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
-  optimizer->has_sample_weight = false;
+
   return HALAY_OK;
 }

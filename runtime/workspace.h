@@ -7,13 +7,22 @@
 
 typedef struct workspace {
   plan plan;
-  kernel_tables tables;
-  kernel_rule *rules;
-  uint8_t *is_active; /* for each tensor: some rank has a gradient in this step */
+  int ranks;
+  kernel_tables tables; /* in host memory */
+  size_t rule_count;
+  struct gpu_workspace *on_gpu; /* NULL on the CPU */
+  uint8_t *is_active;           /* for each tensor: some rank has a gradient in this step */
   shard_pointers pointers;
 } workspace;
 
 halay_status workspace_create(const plan_input *input, workspace *result);
 void workspace_free(workspace *self);
+
+/* All ranks get the same answer. */
+bool is_bucket_active(const workspace *self, const plan_bucket *bucket);
+
+/* Scalars, updates and rules lie end to end, so that one copy takes a step's tables to a GPU. */
+size_t step_tables_bytes(size_t tensors, size_t rules);
+void step_tables_place(kernel_tables *tables, void *memory);
 
 #endif

@@ -22,7 +22,7 @@ file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${sources} ${HALAY_OBJECTS})
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_support PUBLIC PkgConfig::cmocka PkgConfig::jansson MPI::MPI_C Threads::Threads m)
+target_link_libraries(test_support PUBLIC PkgConfig::cmocka PkgConfig::jansson ${HALAY_SYSTEM_LIBRARIES} ${HALAY_CUDA_RUNTIME})
 
 function(test_program source)
   get_filename_component(name ${source} NAME_WE)

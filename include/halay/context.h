@@ -15,8 +15,9 @@ typedef void (*halay_log_function)(void *user, halay_log_level level, const char
 typedef struct halay_options {
   size_t size;
   int64_t mpi_comm;      /* MPI_Comm_c2f(comm), which keeps mpi.h out of here; default: all ranks */
-  const char *transport; /* HALAY_TRANSPORT: auto, shared-memory or messages */
-  const char *kernels;   /* HALAY_KERNELS: auto, reference, avx2, avx512 or neon */
+  const char *device;    /* where tensors live: cpu (default), cuda, cuda:N or auto; see device.h */
+  const char *transport; /* HALAY_TRANSPORT: auto, shared-memory, messages or nccl */
+  const char *kernels;   /* HALAY_KERNELS: for the CPU: auto, reference, avx2, avx512 or neon */
   int64_t threads;       /* HALAY_THREADS: default: this rank's share of the cores */
   double timeout_seconds; /* HALAY_TIMEOUT_SECONDS: the longest wait for a rank; default: 600 */
   halay_log_function log; /* default: a line on stderr */

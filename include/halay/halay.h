@@ -26,6 +26,7 @@
 
 #include <halay/callbacks.h>
 #include <halay/context.h>
+#include <halay/device.h>
 #include <halay/dtype.h>
 #include <halay/logs.h>
 #include <halay/optimizer.h>

@@ -11,8 +11,8 @@ typedef struct halay_group halay_group;
 typedef struct halay_optimizer_options {
   size_t size;
   const char *strategy; /* "sharded" (default) or "replicated" */
-  bool reproducible;    /* sum micro-batches in the same tree as ranks */
-  size_t bucket_bytes;  /* an upper limit on the unit of communication; the default suits most */
+  bool reproducible;    /* sum micro-batches and ranks in one fixed tree, on GPUs too */
+  size_t bucket_bytes;  /* roughly the largest unit of communication; the default suits most */
 } halay_optimizer_options;
 
 #define HALAY_OPTIMIZER_DEFAULTS .size = sizeof(halay_optimizer_options)
@@ -100,16 +100,22 @@ typedef struct halay_step_report {
 #define HALAY_STEP_REPORT_DEFAULTS .size = sizeof(halay_step_report)
 
 /* Collective. Averages the gradients, updates the weights, and returns once this rank holds the new
- * ones. The gradients are consumed: their contents are then unspecified. After an error that leaves
- * the context usable, weights, gradients and state are as they were. `report` may be NULL. */
+ * ones, or on a GPU once that is queued. The gradients are consumed: their contents are then
+ * unspecified. After an error that leaves the context usable the step can be tried again: weights,
+ * state, and any gradients not marked ready are as they were. `report` may be NULL; asking for it
+ * is the same as calling halay_last_step_report. */
 HALAY_API halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report);
+
+/* The report of the latest step. With "max_grad_norm", this waits for the GPU to find the norm. */
+HALAY_API halay_status halay_last_step_report(halay_optimizer *optimizer,
+                                              halay_step_report *report);
 
 /* What this rank has set aside, in bytes, beyond weights and gradients. */
 typedef struct halay_memory_report {
   size_t size;
   size_t state_bytes; /* with any written state that is still waiting */
   size_t accumulator_bytes;
-  size_t staging_bytes; /* shared by all the context's optimizers */
+  size_t staging_bytes; /* on the CPU, shared by all the context's optimizers */
 } halay_memory_report;
 
 #define HALAY_MEMORY_REPORT_DEFAULTS .size = sizeof(halay_memory_report)

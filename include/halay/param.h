@@ -51,14 +51,20 @@ HALAY_API halay_status halay_param_set_group(halay_param *param, halay_group *gr
  * for is frozen: its weights, state and update count stay as they are. */
 HALAY_API halay_status halay_param_set_has_grad(halay_param *param, bool has_grad);
 
+/* Optional. Says that this step's gradient is final, so that a GPU can start to reduce it while the
+ * backward pass goes on. Call it once for each tensor, on the last micro-batch; the gradient is
+ * then Halay's until the step. Ranks may call it in any order, or not at all. */
+HALAY_API halay_status halay_param_ready(halay_param *param);
+
 /* Call this after writing the weights between steps. The next step then checks, as the first one
  * after a commit does, that all ranks hold the same weights. */
 HALAY_API halay_status halay_param_mark_written(halay_param *param);
 
-/* ---- Optimizer state. The slots are "m" and "v" for AdamW and LAMB, and "m" for SGD. `length` is
- * the tensor's number of elements. What one rank writes must reach the others before the next step
- * or read: either all ranks write the same, or the writer is the root of a broadcast. Until then
- * the writer holds a whole copy of the slot; reading the slot back frees it. */
+/* ---- Optimizer state. The slots are "m" and "v" for AdamW and LAMB, and "m" for SGD. `values` is
+ * host memory, and `length` the tensor's number of elements. What one rank writes must reach the
+ * others before the next step or read: either all ranks write the same, or the writer is the root
+ * of a broadcast. Until then the writer holds a whole copy of the slot; reading the slot back frees
+ * it. */
 
 /* Collective. Gives every rank the whole slot, however it is sharded. */
 HALAY_API halay_status halay_param_read_state(halay_param *param, const char *slot, float *values,

@@ -10,18 +10,19 @@
 #define HALAY_API __attribute__((visibility("default")))
 #endif
 
-/* After TIMEOUT or TRANSPORT the context is broken: exit with a failure, so that the launcher
- * ends the job. After any other error it stays usable. */
+/* After TIMEOUT, TRANSPORT or DEVICE the context is broken: exit with a failure, so that the
+ * launcher ends the job. After any other error it stays usable. */
 typedef enum halay_status {
   HALAY_OK = 0,
   HALAY_ERROR_ARGUMENT = 1,    /* a null pointer, a bad value or an unknown name */
   HALAY_ERROR_ORDER = 2,       /* the call is not allowed yet, or no longer */
   HALAY_ERROR_UNSUPPORTED = 3, /* this build or this machine cannot do it */
-  HALAY_ERROR_RESOURCE = 4,    /* out of memory, shared memory or threads */
+  HALAY_ERROR_RESOURCE = 4,    /* out of memory of any kind, or of threads */
   HALAY_ERROR_MISMATCH = 5,    /* the ranks disagree; nothing was changed */
   HALAY_ERROR_TIMEOUT = 6,     /* another rank did not answer in time */
-  HALAY_ERROR_TRANSPORT = 7,   /* MPI reported a fault */
-  HALAY_ERROR_CALLBACK = 8     /* for a caller's own callbacks to return */
+  HALAY_ERROR_TRANSPORT = 7,   /* MPI or NCCL reported a fault */
+  HALAY_ERROR_CALLBACK = 8,    /* for a caller's own callbacks to return */
+  HALAY_ERROR_DEVICE = 9       /* CUDA reported a fault */
 } halay_status;
 
 /* Why this thread's latest failing call failed. Valid until the thread's next failure. */

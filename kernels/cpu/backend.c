@@ -82,8 +82,6 @@ static halay_status cpu_launch(backend *self, const kernel_job *job, stream_hand
   return HALAY_OK;
 }
 
-static bool cpu_can_train(halay_dtype dtype) { return dtype == HALAY_F32; }
-
 static void cpu_destroy(backend *self) {
   thread_pool_destroy(((cpu_backend *)self)->pool);
   free(self);
@@ -97,10 +95,9 @@ halay_status cpu_backend_create(kernel_choice choice, int threads, backend **res
                 kernel_names[choice], kernel_names[widest_kernels()]);
   cpu_backend *cpu = malloc(sizeof *cpu);
   if (!cpu) return OUT_OF_MEMORY("the CPU back end");
-  *cpu = (cpu_backend){
-      .base = {kernel_names[choice], &host_device, cpu_can_train, cpu_launch, cpu_destroy},
-      .loops = loops_for(choice),
-      .threads = (size_t)threads};
+  *cpu = (cpu_backend){.base = {kernel_names[choice], &host_device, cpu_launch, cpu_destroy},
+                       .loops = loops_for(choice),
+                       .threads = (size_t)threads};
   halay_status status = thread_pool_create(threads, &cpu->pool);
   if (status == HALAY_OK)
     *result = &cpu->base;

@@ -93,37 +93,21 @@ typedef struct block_view {
   bool streaming;
 } block_view;
 
-KERNEL_INLINE bool reads_sources(kernel_op op) { return op != KERNEL_LAMB_APPLY; }
-KERNEL_INLINE bool takes_norms(kernel_op op) {
-  return op == KERNEL_SUM_NORM || op == KERNEL_LAMB_MOMENTS;
-}
-KERNEL_INLINE bool uses_moments(kernel_op op) {
-  return op == KERNEL_ADAMW || op == KERNEL_LAMB_MOMENTS;
-}
-KERNEL_INLINE bool updates_weights(kernel_op op) {
-  return op == KERNEL_ADAMW || op == KERNEL_SGD || op == KERNEL_LAMB_APPLY;
-}
-
-KERNEL_INLINE real optimize(kernel_op op, const block_view *view, real sum, size_t i, size_t n) {
-  const kernel_rule *rule = &view->rule;
-  real w = load(view->w + i, n);
-  if (op == KERNEL_LAMB_APPLY)
-    return lamb_weight(rule, view->lamb_rate, w, load(view->kept + i, n));
-  real g = sum * real_splat(view->grad_scale);
-  if (op != KERNEL_ADAMW) g = with_l2_decay(rule, g, w);
-  bool keeps_m = op != KERNEL_SGD || rule->has_momentum;
-  real m = first_moment(rule, keeps_m ? load(view->m + i, n) : real_splat(0), g);
-  if (keeps_m) store(view->m + i, m, n);
-  if (op == KERNEL_SGD) return sgd_weight(rule, w, m, g);
-
-  real v = second_moment(rule, load(view->v + i, n), g);
-  store(view->v + i, v, n);
-  if (op == KERNEL_ADAMW) return adamw_weight(rule, w, m, v);
-  real u = lamb_direction(rule, w, m, v);
-  store(view->kept + i, u, n);
-  add_squares(view->w_lanes, i, w, n);
-  add_squares(view->direction_lanes, i, u, n);
-  return w;
+KERNEL_INLINE real update_vector(kernel_op op, const block_view *view, real sum, size_t i,
+                                 size_t n) {
+  element x = {.w = load(view->w + i, n)};
+  if (uses_m(op, &view->rule)) x.m = load(view->m + i, n);
+  if (uses_moments(op)) x.v = load(view->v + i, n);
+  if (op == KERNEL_LAMB_APPLY) x.u = load(view->kept + i, n);
+  x = optimize(op, &view->rule, view->lamb_rate, sum * real_splat(view->grad_scale), x);
+  if (uses_m(op, &view->rule)) store(view->m + i, x.m, n);
+  if (uses_moments(op)) store(view->v + i, x.v, n);
+  if (op == KERNEL_LAMB_MOMENTS) {
+    store(view->kept + i, x.u, n);
+    add_squares(view->w_lanes, i, x.w, n);
+    add_squares(view->direction_lanes, i, x.u, n);
+  }
+  return x.w;
 }
 
 /* Elements i to i + n of the block. */
@@ -133,14 +117,17 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_view *view, size_t i, si
     result = load(view->left + i, n);
     if (view->right) result += load(view->right + i, n);
   }
-  if (updates_weights(op) || uses_moments(op)) result = optimize(op, view, result, i, n);
+  if (optimizes(op)) result = update_vector(op, view, result, i, n);
   if (op == KERNEL_LAMB_MOMENTS) return;
 
-  if (op == KERNEL_SUM_NORM)
-    add_squares(view->direction_lanes, i, result * real_splat(view->grad_scale), n);
+  if (op == KERNEL_SUM_NORM) {
+    real g = result * real_splat(view->grad_scale);
+    add_squares(view->w_lanes, i, zero_if_finite(g), n);
+    add_squares(view->direction_lanes, i, g, n);
+  }
   bool is_in_place = view->left == view->kept && !view->right;
-  if ((op == KERNEL_SUM || op == KERNEL_SUM_NORM) && !is_in_place) store(view->kept + i, result, n);
-  if (op == KERNEL_STASH) store(view->grad + i, real_splat(0), n);
+  if (keeps_sum(op) && !is_in_place) store(view->kept + i, result, n);
+  if (clears_gradient(op)) store(view->grad + i, real_splat(0), n);
   if (op == KERNEL_UNPACK_WEIGHTS || updates_weights(op)) store(view->w + i, result, n);
   if (view->destination) publish(view->destination + i, result, n, view->streaming);
 }
@@ -154,7 +141,7 @@ KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
     __builtin_prefetch(view->kept + i);
   }
   if (op == KERNEL_SGD && view->rule.has_momentum) __builtin_prefetch(view->m + i);
-  if (updates_weights(op) || uses_moments(op)) __builtin_prefetch(view->w + i);
+  if (optimizes(op)) __builtin_prefetch(view->w + i);
   if (uses_moments(op)) {
     __builtin_prefetch(view->m + i);
     __builtin_prefetch(view->v + i);
@@ -170,7 +157,8 @@ static void copy_out(float *to, const float *from, size_t length, bool streaming
 KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_block *block) {
   const kernel_tables *tables = job->tables;
   const kernel_update *update = &tables->updates[block->tensor];
-  if (update->rule == NO_RULE) return;
+  if (update->rule == NO_RULE && !job->ignores_rules) return;
+  if (optimizes(op) && tables->scalars->skips) return;
   const kernel_tensor *tensor = &tables->tensors[block->tensor];
   size_t length = block->length;
   size_t offset = block->flat - job->origin;
@@ -185,22 +173,25 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
                      .grad_scale = tables->scalars->grad_scale,
                      .lamb_rate = update->lamb_rate,
                      .streaming = job->streaming};
-  view.kept = job->scratch ? job->scratch + block->state : view.grad;
-  if (updates_weights(op) || uses_moments(op)) {
+  view.kept = tensor->scratch ? tensor->scratch + block->state : view.grad;
+  if (optimizes(op)) {
     view.rule = tables->rules[update->rule];
-    view.m = job->m + block->state;
-    if (uses_moments(op)) view.v = job->v + block->state;
-    if (job->master) view.w = job->master + block->state;
+    view.m = tensor->m + block->state;
+    if (uses_moments(op)) view.v = tensor->v + block->state;
+    if (tensor->master) view.w = tensor->master + block->state;
   }
   if (job->destination_count > 0) view.destination = (float *)job->destinations[0] + offset;
-  if (reads_sources(op) && job->source_count <= 2) {
-    view.left = source(job, 0, offset, view.grad);
-    if (job->source_count == 2) view.right = source(job, 1, offset, view.grad);
+  const float *own = op == KERNEL_PACK_WEIGHTS ? weights : view.grad;
+  if (job->source_count == 0) {
+    view.left = view.kept;
+  } else if (reads_sources(op) && job->source_count <= 2) {
+    view.left = source(job, 0, offset, own);
+    if (job->source_count == 2) view.right = source(job, 1, offset, own);
   } else if (reads_sources(op)) {
     int half = left_size(job->source_count);
     int rest = job->source_count - half;
-    view.left = sum_tree(job, 0, half, offset, view.grad, length, halves[0]);
-    view.right = sum_tree(job, half, rest, offset, view.grad, length, halves[1]);
+    view.left = sum_tree(job, 0, half, offset, own, length, halves[0]);
+    view.right = sum_tree(job, half, rest, offset, own, length, halves[1]);
   }
   if (takes_norms(op))
     for (size_t i = 0; i < NORM_LANES; i += LANES) {
@@ -221,8 +212,9 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
   if (op == KERNEL_LAMB_MOMENTS) return;
   if (view.w != weights) copy_out(weights, view.w, length, false);
   const float *result = view.w;
-  if (op == KERNEL_SUM || op == KERNEL_SUM_NORM) result = view.kept;
-  if (op == KERNEL_PACK || op == KERNEL_STASH) result = view.destination;
+  if (keeps_sum(op)) result = view.kept;
+  if (op == KERNEL_PACK || op == KERNEL_PACK_WEIGHTS || clears_gradient(op))
+    result = view.destination;
   for (int other = 1; other < job->destination_count; other++)
     copy_out((float *)job->destinations[other] + offset, result, length, job->streaming);
 }
@@ -233,34 +225,54 @@ KERNEL_INLINE void run_blocks(kernel_op op, const kernel_job *job, size_t first,
 
 /* ---- Whole tensors. */
 
-typedef struct square_sums {
-  double weights, direction;
-} square_sums;
+/* Lanes that have had no term are left out, which changes no bit and suits small tensors. */
+typedef struct sum_lanes {
+  kernel_sums lanes[NORM_LANES];
+  size_t terms;
+} sum_lanes;
 
-static square_sums add_tensor_norms(const kernel_tables *tables, size_t index, square_sums sums) {
-  const kernel_tensor *tensor = &tables->tensors[index];
-  for (size_t i = 0; i < tensor->block_count; i++) {
-    kernel_norms norms = tables->norms[tables->blocks[tensor->first_block + i].norm_slot];
-    sums.weights += (double)norms.weights;
-    sums.direction += (double)norms.direction;
+KERNEL_INLINE void add_term(sum_lanes *self, double weights, double direction) {
+  kernel_sums *lane = &self->lanes[self->terms % NORM_LANES];
+  if (self->terms++ < NORM_LANES) *lane = (kernel_sums){0, 0};
+  add_sums(lane, weights, direction);
+}
+
+KERNEL_INLINE kernel_sums fold_terms(sum_lanes *self) {
+  size_t used = self->terms < NORM_LANES ? self->terms : NORM_LANES;
+  while (used > 1) {
+    size_t half = (size_t)left_size((int)used);
+    for (size_t i = half; i < used; i++)
+      add_sums(&self->lanes[i - half], self->lanes[i].weights, self->lanes[i].direction);
+    used = half;
   }
-  return sums;
+  return used ? self->lanes[0] : (kernel_sums){0, 0};
+}
+
+static kernel_sums sum_tensor(const kernel_tables *tables, size_t index) {
+  const kernel_tensor *tensor = &tables->tensors[index];
+  sum_lanes sums;
+  sums.terms = 0;
+  for (size_t i = 0; i < tensor->block_count && tables->updates[index].rule != NO_RULE; i++) {
+    kernel_norms norms = tables->norms[tables->blocks[tensor->first_block + i].norm_slot];
+    add_term(&sums, (double)norms.weights, (double)norms.direction);
+  }
+  return fold_terms(&sums);
 }
 
 static void set_lamb_rate(const kernel_tables *tables, size_t tensor) {
   kernel_update *update = &tables->updates[tensor];
   if (update->rule == NO_RULE || !tables->tensors[tensor].is_held) return;
-  square_sums sums = add_tensor_norms(tables, tensor, (square_sums){0, 0});
+  kernel_sums sums = sum_tensor(tables, tensor);
   update->lamb_rate = lamb_rate(&tables->rules[update->rule], sums.weights, sums.direction);
 }
 
-static void clip(const kernel_tables *tables, float max_norm) {
-  square_sums sums = {0, 0};
-  for (size_t tensor = 0; tensor < tables->tensor_count; tensor++)
-    if (tables->updates[tensor].rule != NO_RULE) sums = add_tensor_norms(tables, tensor, sums);
-  kernel_scalars *scalars = tables->scalars;
-  scalars->grad_norm = sqrt(sums.direction);
-  scalars->grad_scale = clipped_scale(scalars->grad_scale, scalars->grad_norm, max_norm);
+static void clip_model(const kernel_job *job) {
+  sum_lanes sums = {0};
+  for (size_t tensor = 0; tensor < job->tables->tensor_count; tensor++) {
+    kernel_sums term = sum_tensor(job->tables, tensor);
+    add_term(&sums, term.weights, term.direction);
+  }
+  clip(job->tables->scalars, fold_terms(&sums), job->max_grad_norm, job->skips_non_finite);
 }
 
 static void lamb_apply(const kernel_job *job, size_t first, size_t end) {
@@ -291,12 +303,14 @@ void RUN_JOB(const kernel_job *job) {
   case KERNEL_SUM_NORM: run_blocks(KERNEL_SUM_NORM, job, first, end); break;
   case KERNEL_PACK: run_blocks(KERNEL_PACK, job, first, end); break;
   case KERNEL_STASH: run_blocks(KERNEL_STASH, job, first, end); break;
+  case KERNEL_ZERO: run_blocks(KERNEL_ZERO, job, first, end); break;
+  case KERNEL_PACK_WEIGHTS: run_blocks(KERNEL_PACK_WEIGHTS, job, first, end); break;
   case KERNEL_UNPACK_WEIGHTS: run_blocks(KERNEL_UNPACK_WEIGHTS, job, first, end); break;
   case KERNEL_ADAMW: run_blocks(KERNEL_ADAMW, job, first, end); break;
   case KERNEL_SGD: run_blocks(KERNEL_SGD, job, first, end); break;
   case KERNEL_LAMB_MOMENTS: lamb_moments(job); break;
   case KERNEL_LAMB_APPLY: lamb_apply(job, first, end); break;
-  case KERNEL_CLIP: clip(job->tables, job->max_grad_norm); break;
+  case KERNEL_CLIP: clip_model(job); break;
   case KERNEL_LAMB_RATES:
     for (size_t i = 0; i < job->tables->tensor_count; i++) set_lamb_rate(job->tables, i);
     break;

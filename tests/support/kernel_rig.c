@@ -23,18 +23,20 @@ void rig_reset(kernel_rig *self, size_t length, int sources, uint64_t seed) {
                                           .state = at,
                                           .norm_slot = blocks,
                                           .length = (uint32_t)min_size(BLOCK_LENGTH, length - at)};
-  self->tensor = (kernel_tensor){
-      .weights = self->w, .grad = self->grad, .block_count = blocks, .is_held = true};
+  self->tensor = (kernel_tensor){.weights = self->w,
+                                 .grad = self->grad,
+                                 .m = self->rows[ROW_M],
+                                 .v = self->rows[ROW_V],
+                                 .block_count = blocks,
+                                 .is_held = true};
   self->scalars.grad_scale = 1;
-  self->tables = (kernel_tables){self->blocks, &self->tensor, 1, &self->rule, &self->update,
-                                 self->norms,  &self->scalars};
+  self->tables = (kernel_tables){self->blocks,  &self->tensor, 1,    &self->rule,
+                                 &self->update, self->norms,   NULL, &self->scalars};
   self->job = (kernel_job){.tables = &self->tables,
                            .end_block = blocks,
                            .sources = self->sources,
                            .source_count = sources,
-                           .destinations = self->destinations,
-                           .m = self->rows[ROW_M],
-                           .v = self->rows[ROW_V]};
+                           .destinations = self->destinations};
 }
 
 void rig_run(kernel_rig *self, backend *runner, kernel_op op) {

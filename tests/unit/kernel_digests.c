@@ -42,8 +42,8 @@ static void randomize(uint64_t seed) {
   rule->max_weight_norm = coin(&seed) ? INFINITY : 3;
   rule->max_ratio = coin(&seed) ? INFINITY : 1;
   rig.job.destination_count = (int)noise_below(&seed, RIG_DESTINATIONS + 1);
-  if (coin(&seed)) rig.job.master = rig.rows[ROW_MASTER];
-  if (coin(&seed)) rig.job.scratch = rig.rows[ROW_SCRATCH];
+  if (coin(&seed)) rig.tensor.master = rig.rows[ROW_MASTER];
+  if (coin(&seed)) rig.tensor.scratch = rig.rows[ROW_SCRATCH];
 
   static const float awkward[] = {0, -0.0F, 1e-40F, 1e-20F, 3e38F, INFINITY, NAN};
   for (size_t left = noise_below(&seed, 4) == 0 ? 20 : 0; left > 0; left--) {

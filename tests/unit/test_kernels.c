@@ -75,11 +75,11 @@ static void expect_master_weights_to_lead(backend *runner) {
   static float expected[LENGTH];
   rig_reset(&rig, LENGTH, 1, 0);
   rig.rule = (kernel_rule){.m_gain = 1, .lr = 1};
-  rig.job.master = rig.rows[ROW_MASTER];
+  rig.tensor.master = rig.rows[ROW_MASTER];
   float past_the_end = rig.w[LENGTH];
-  for (size_t i = 0; i < LENGTH; i++) expected[i] = rig.job.master[i] - rig.grad[i];
+  for (size_t i = 0; i < LENGTH; i++) expected[i] = rig.tensor.master[i] - rig.grad[i];
   rig_run(&rig, runner, KERNEL_SGD);
-  assert_memory_equal(rig.job.master, expected, sizeof expected);
+  assert_memory_equal(rig.tensor.master, expected, sizeof expected);
   assert_memory_equal(rig.w, expected, sizeof expected);
   NEAR(rig.w[LENGTH], past_the_end, 0);
 }
@@ -91,7 +91,7 @@ static void expect_scratch_to_spare_the_gradient(backend *runner) {
     rig_reset(one, BLOCK_LENGTH + 5, 2, 0);
     one->rule =
         (kernel_rule){.m_gain = 1, .v_gain = 1, .m_debias = 1, .eps = 1, .lr = 1, .max_ratio = 1};
-    one->job.scratch = spares ? one->rows[ROW_SCRATCH] : NULL;
+    one->tensor.scratch = spares ? one->rows[ROW_SCRATCH] : NULL;
     one->job.may_finish = true;
     float first_grad = one->grad[0];
     rig_run(one, runner, KERNEL_LAMB_MOMENTS);

@@ -4,8 +4,8 @@
  *   waiting --pack, open--> opening --kernel, close--> closing --unpack--> done
  *
  * Only adopted tensors are packed and unpacked. */
-#ifndef HALAY_RUNTIME_PIPELINE_H
-#define HALAY_RUNTIME_PIPELINE_H
+#ifndef HALAY_RUNTIME_CPU_PIPELINE_H
+#define HALAY_RUNTIME_CPU_PIPELINE_H
 
 #include "runtime/optimizer.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/pipeline.h"
+#include "runtime/cpu/pipeline.h"
 
 #include "runtime/launch.h"
 
@@ -23,10 +23,8 @@ static const set_layout *layout_of(const pipeline *self) {
 
 static kernel_job job_for(const pipeline *self, const bucket_run *run, kernel_op op,
                           int first_owner, int end_owner) {
-  const plan_bucket *planned = run->planned;
-  kernel_job job = section_job(self->optimizer, planned->section, op);
-  job.first_block = planned->block_cuts[first_owner];
-  job.end_block = planned->block_cuts[end_owner];
+  const size_t *cuts = run->planned->block_cuts;
+  kernel_job job = blocks_job(self->optimizer, op, cuts[first_owner], cuts[end_owner]);
   job.origin = job.tables->blocks[job.first_block].flat;
   return job;
 }
@@ -58,7 +56,7 @@ static bool may_finish(const pipeline *self, const bucket_run *run) {
 
 static void choose_places(const pipeline *self, bucket_run *run) {
   const section *part = run->section;
-  size_t offset = job_for(self, run, self->pass.op, 0, 0).origin * sizeof(float);
+  size_t offset = run->planned->flat * sizeof(float);
   place weights = {&part->memory, offset};
   place grads = {&part->memory, part->grad_offset + offset};
   if (part->is_adopted)
@@ -76,13 +74,10 @@ static halay_status open_bucket(pipeline *self, const plan_bucket *planned) {
   int slot = (int)(self->opened++ % TRANSFER_SLOTS);
   const section *part = section_at(self->optimizer, planned->section);
   bucket_run *run = &self->slots[slot];
-  *run = (bucket_run){.planned = planned,
-                      .section = part,
-                      .transfer = {.cuts = planned->byte_cuts,
-                                   .staged = part->is_adopted,
-                                   .dtype = HALAY_F32,
-                                   .slot = slot,
-                                   .stream = self->optimizer->stream}};
+  *run = (bucket_run){
+      .planned = planned,
+      .section = part,
+      .transfer = {.cuts = planned->byte_cuts, .staged = part->is_adopted, .slot = slot}};
   choose_places(self, run);
   if (part->is_adopted && self->pass.gathers)
     TRY(copy_staged(self, run, KERNEL_PACK, &run->transfer.gather));
@@ -122,9 +117,7 @@ static const plan_bucket *next_active_bucket(pipeline *self) {
   const workspace *work = &self->optimizer->work;
   while (self->next_bucket < work->plan.bucket_count) {
     const plan_bucket *bucket = &work->plan.buckets[self->next_bucket++];
-    for (size_t block = bucket->block_cuts[0]; block < bucket->block_cuts[layout_of(self)->size];
-         block++)
-      if (work->is_active[work->plan.blocks[block].tensor]) return bucket;
+    if (is_bucket_active(work, bucket)) return bucket;
   }
   return NULL;
 }

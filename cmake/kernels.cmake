@@ -1,0 +1,30 @@
+# The layers that need no MPI. HALAY_KERNEL_OBJECTS has all of them except the device code, which is
+# HALAY_DEVICE_CODE, so that the tests can put an emulation in its place.
+
+file(GLOB sources CONFIGURE_DEPENDS core/*.c kernels/cpu/*.c)
+list(FILTER sources EXCLUDE REGEX "core/hash.c$")
+if(HALAY_HAS_CUDA)
+  list(APPEND sources core/cuda/cuda_device.c kernels/cuda/backend.c)
+  add_library(halay_device_code OBJECT kernels/cuda/kernels.cu)
+  set(HALAY_DEVICE_CODE $<TARGET_OBJECTS:halay_device_code>)
+  set(HALAY_CUDA_RUNTIME CUDA::cudart_static)
+else()
+  list(APPEND sources kernels/cuda/absent.c)
+endif()
+add_library(halay_kernels OBJECT ${sources})
+set(HALAY_KERNEL_OBJECTS $<TARGET_OBJECTS:halay_kernels>)
+
+# loops.c is among the sources above as the plain reference, and is built again for each vector set.
+function(halay_vector_kernels name)
+  string(TOUPPER ${name} upper)
+  add_library(halay_${name} OBJECT kernels/cpu/loops.c)
+  target_compile_definitions(halay_${name} PRIVATE BUILD_${upper})
+  target_compile_options(halay_${name} PRIVATE ${ARGN})
+  set(HALAY_KERNEL_OBJECTS ${HALAY_KERNEL_OBJECTS} $<TARGET_OBJECTS:halay_${name}> PARENT_SCOPE)
+endfunction()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  halay_vector_kernels(avx2 -mavx2 -mfma -mf16c)
+  halay_vector_kernels(avx512 -mavx512f -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  halay_vector_kernels(neon)
+endif()

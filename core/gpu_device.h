@@ -1,0 +1,59 @@
+/* One GPU. Each call makes it current and then restores the thread's own choice. */
+#ifndef HALAY_CORE_GPU_DEVICE_H
+#define HALAY_CORE_GPU_DEVICE_H
+
+#include "core/device.h"
+
+#include <stdbool.h>
+
+/* A stream's work as of the latest record. One that was never recorded is done. */
+typedef struct device_event *event_handle;
+
+enum { GPU_UUID_BYTES = 16 };
+
+typedef struct gpu_device gpu_device;
+
+struct gpu_device {
+  device base;
+  int index, multiprocessors;
+  char model[64];
+  char uuid[GPU_UUID_BYTES];
+
+  /* Optional. Hears of each HALAY_ERROR_DEVICE, once its text is set. */
+  void (*on_fault)(void *listener);
+  void *listener;
+
+  /* For calls that use the current GPU. `enter` gives what `leave` takes. */
+  halay_status (*enter)(const gpu_device *self, int *previous);
+  void (*leave)(const gpu_device *self, int previous);
+  /* Turns the code that the CUDA call `what` returned into a status. */
+  halay_status (*check)(const gpu_device *self, const char *what, int code);
+
+  halay_status (*allocate_pinned)(const gpu_device *self, size_t bytes, void **memory);
+  void (*release_pinned)(const gpu_device *self, void *memory);
+  /* Whether kernels on this GPU can use the address. */
+  bool (*holds)(const gpu_device *self, const void *memory);
+  /* Host memory must be pinned, and left alone until the stream has got there. */
+  halay_status (*copy)(const gpu_device *self, void *to, const void *from, size_t bytes,
+                       stream_handle stream);
+
+  /* The stream has the highest priority, and no implicit tie to any other. */
+  halay_status (*create_stream)(const gpu_device *self, stream_handle *stream);
+  void (*destroy_stream)(const gpu_device *self, stream_handle stream);
+  halay_status (*create_event)(const gpu_device *self, event_handle *event);
+  void (*destroy_event)(const gpu_device *self, event_handle event);
+  halay_status (*record)(const gpu_device *self, event_handle event, stream_handle stream);
+  halay_status (*wait)(const gpu_device *self, stream_handle stream, event_handle event);
+  halay_status (*query)(const gpu_device *self, event_handle event, bool *is_done);
+  /* Waits for every stream, with no deadline. */
+  halay_status (*synchronize)(const gpu_device *self);
+
+  void (*destroy)(gpu_device *self);
+};
+
+/* Opens visible GPU `index`, or for -1 the one that falls to `local_rank`, and leaves it current:
+ * going back to GPU 0 would cost every rank a CUDA context there. Gives HALAY_ERROR_UNSUPPORTED if
+ * there is none to be had. */
+halay_status gpu_device_open(int index, int local_rank, gpu_device **result);
+
+#endif

@@ -1,0 +1,31 @@
+/* Between the back end, in C, and the kernels, in CUDA. */
+#ifndef HALAY_KERNELS_CUDA_LAUNCH_H
+#define HALAY_KERNELS_CUDA_LAUNCH_H
+
+#include "kernels/backend.h"
+
+#include <cuda_runtime_api.h>
+
+enum { WARP_LANES = 32, GROUP_THREADS = NORM_LANES, GROUP_WARPS = GROUP_THREADS / WARP_LANES };
+
+/* A job with the host's lists copied in, to travel as a kernel's one parameter. */
+typedef struct cuda_job {
+  kernel_job common;
+  kernel_tables tables;
+  const void *sources[MAX_GPU_OPERANDS];
+  void *destinations[MAX_GPU_OPERANDS];
+} cuda_job;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+cudaError_t cuda_preload_kernels(void);
+/* Any number of thread groups from 1 up does the whole job. */
+cudaError_t cuda_launch_kernel(cuda_job *job, unsigned groups, cudaStream_t stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,12 @@
+/* One bucket's journeys between GPUs, queued on the link's stream. */
+#ifndef HALAY_RUNTIME_GPU_BUCKET_H
+#define HALAY_RUNTIME_GPU_BUCKET_H
+
+#include "runtime/optimizer.h"
+
+/* Leaves the sum over ranks in the gradients that this rank updates from. */
+halay_status bucket_reduce(halay_optimizer *optimizer, const plan_bucket *bucket);
+/* Brings each owner's weights to the other ranks. */
+halay_status bucket_publish(halay_optimizer *optimizer, const plan_bucket *bucket);
+
+#endif

@@ -1,0 +1,58 @@
+/* A step on GPUs: reduce the buckets, update all that this rank holds at once, publish. The host
+ * only queues it. */
+#include "runtime/passes.h"
+
+#include "collectives/gpu/link.h"
+#include "runtime/gpu/schedule.h"
+#include "runtime/gpu/workspace.h"
+#include "runtime/gradients.h"
+#include "runtime/launch.h"
+
+static halay_status launch_on_held(halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
+  const gpu_workspace *work = optimizer->work.on_gpu;
+  kernel_job job = blocks_job(optimizer, op, work->first_held, work->end_held);
+  return launch_on(optimizer, &job, stream);
+}
+
+static bool shares_shards(const halay_optimizer *optimizer) {
+  return optimizer->context->gpu->link && !optimizer->replicated;
+}
+
+static halay_status decide_from_norms(halay_optimizer *optimizer, kernel_op op,
+                                      stream_handle stream) {
+  const workspace *work = &optimizer->work;
+  gpu_link *link = optimizer->context->gpu->link;
+  if (shares_shards(optimizer))
+    TRY(link->allgather(link, work->on_gpu->tables.norms, work->plan.norm_cuts[1]));
+  kernel_job job = decision_job(optimizer, op);
+  return launch_on(optimizer, &job, stream);
+}
+
+static halay_status update_held(halay_optimizer *optimizer, stream_handle stream) {
+  TRY(upload_step_tables(optimizer, stream));
+  if (max_grad_norm(optimizer) > 0) {
+    TRY(launch_on_held(optimizer, KERNEL_SUM_NORM, stream));
+    TRY(decide_from_norms(optimizer, KERNEL_CLIP, stream));
+  }
+  TRY(launch_on_held(optimizer, first_update_op(optimizer), stream));
+  if (optimizer->algorithm != LAMB) return HALAY_OK;
+  TRY(decide_from_norms(optimizer, KERNEL_LAMB_RATES, stream));
+  return launch_on_held(optimizer, KERNEL_LAMB_APPLY, stream);
+}
+
+halay_status gpu_passes_gather(halay_optimizer *optimizer) {
+  gpu *card = optimizer->context->gpu;
+  if (!card->link) return gradients_complete_all(optimizer);
+  TRY(schedule_finish_reductions(optimizer));
+  /* Backward may read the weights after its last gradient is ready. */
+  return gpu_order(card, card->link->stream, optimizer->stream);
+}
+
+halay_status gpu_passes_update(halay_optimizer *optimizer, bool applies) {
+  gpu *card = optimizer->context->gpu;
+  stream_handle stream = card->link ? card->link->stream : optimizer->stream;
+  if (applies) TRY(update_held(optimizer, stream));
+  /* From here the gradients, the state and the tables are the caller's stream's again. */
+  TRY(gpu_order(card, optimizer->stream, stream));
+  return applies && shares_shards(optimizer) ? schedule_publish(optimizer) : HALAY_OK;
+}
