@@ -23,12 +23,20 @@ struct contender {
   halay_optimizer *optimizer; /* if it has one */
 };
 
-/* All are collective. */
+/* Collective. NULL if it does not suit the trial. */
+typedef contender *(*contender_maker)(const trial *what);
+
 contender *halay_contender(const trial *what);
 contender *plain_contender(const trial *what);
 contender *memcpy_contender(const trial *what);
-/* NULL unless there are 2 ranks, on one host with enough shared memory, and no clipping. */
+/* Only for 2 ranks, on one host with enough shared memory, and no clipping. */
 contender *flat_loop_contender(const trial *what);
+/* Halay's first, then the copy; NULL ends the list. */
+extern const contender_maker gpu_contenders[];
+
+/* Collective. Committed; it adopts the two flat buffers unless they are NULL. */
+halay_optimizer *trial_optimizer(const trial *what, halay_context *context, float *weights,
+                                 float *grads);
 
 /* What every contender trains with. */
 #define BENCH_LR 1e-3F

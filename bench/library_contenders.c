@@ -16,20 +16,32 @@ typedef struct stepper {
   unsigned salt;
 } stepper;
 
-static bool add_tensors(stepper *self, const workload *model) {
-  halay_optimizer *optimizer = self->base.optimizer;
+static bool add_tensors(halay_optimizer *optimizer, const workload *model, float *weights,
+                        float *grads) {
   for (size_t i = 0, at = 0; i < model->count; at += model->tensors[i++].length) {
     const workload_tensor *tensor = &model->tensors[i];
     halay_status status =
-        self->weights
-            ? halay_optimizer_adopt(optimizer, tensor->name, HALAY_F32, tensor->shape, tensor->ndim,
-                                    self->weights + at, self->grads + at, NULL)
-            : halay_optimizer_add(optimizer, tensor->name, HALAY_F32, tensor->shape, tensor->ndim,
-                                  NULL);
+        weights ? halay_optimizer_adopt(optimizer, tensor->name, HALAY_F32, tensor->shape,
+                                        tensor->ndim, weights + at, grads + at, NULL)
+                : halay_optimizer_add(optimizer, tensor->name, HALAY_F32, tensor->shape,
+                                      tensor->ndim, NULL);
     if (status != HALAY_OK)
       return refuse("%s, line %zu: %s", model->path, tensor->line, halay_last_error());
   }
   return true;
+}
+
+halay_optimizer *trial_optimizer(const trial *what, halay_context *context, float *weights,
+                                 float *grads) {
+  halay_optimizer *optimizer = NULL;
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = what->strategy};
+  check(halay_optimizer_create(context, what->optimizer, &options, &optimizer));
+  check(halay_optimizer_set(optimizer, "lr", BENCH_LR));
+  check(halay_optimizer_set(optimizer, "weight_decay", BENCH_WEIGHT_DECAY));
+  check(halay_optimizer_set(optimizer, "max_grad_norm", what->max_grad_norm));
+  check_all(what->context, add_tensors(optimizer, &what->model, weights, grads));
+  check_all(what->context, halay_optimizer_commit(optimizer) == HALAY_OK);
+  return optimizer;
 }
 
 static void fill_tensors(const stepper *self, void *(*memory_of)(const halay_param *),
@@ -77,13 +89,7 @@ static stepper *make_stepper(const trial *what, halay_context *context, bool ado
     self->weights = allocate(self->parameters, sizeof(float));
     self->grads = allocate(self->parameters, sizeof(float));
   }
-  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = what->strategy};
-  check(halay_optimizer_create(context, what->optimizer, &options, &self->base.optimizer));
-  check(halay_optimizer_set(self->base.optimizer, "lr", BENCH_LR));
-  check(halay_optimizer_set(self->base.optimizer, "weight_decay", BENCH_WEIGHT_DECAY));
-  check(halay_optimizer_set(self->base.optimizer, "max_grad_norm", what->max_grad_norm));
-  check_all(what->context, add_tensors(self, &what->model));
-  check_all(what->context, halay_optimizer_commit(self->base.optimizer) == HALAY_OK);
+  self->base.optimizer = trial_optimizer(what, context, self->weights, self->grads);
   fill_tensors(self, halay_param_data, 0);
   return self;
 }
@@ -97,7 +103,6 @@ contender *halay_contender(const trial *what) {
 }
 
 contender *plain_contender(const trial *what) {
-
   halay_options options = {HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(MPI_COMM_SELF),
                            .threads = halay_thread_count(what->context)};
   halay_context *context = NULL;

@@ -4,6 +4,10 @@
 
 #include <halay/halay.h>
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 /* Records why something cannot be done, in halay_last_error(), and is false. */
 #define refuse(...) (halay_fail(HALAY_ERROR_ARGUMENT, __VA_ARGS__), false)
 
@@ -16,5 +20,9 @@ void check_all(halay_context *context, bool succeeded);
 
 /* calloc that ends the program when memory is short. */
 void *allocate(size_t count, size_t size);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

@@ -6,7 +6,8 @@
 
 #include <math.h>
 
-#ifdef __CUDACC__
+/* The CUDA kernels are the only C++, whether for a GPU or under emulation. */
+#ifdef __cplusplus
 #include <cuda_fp16.h>
 #endif
 
@@ -18,7 +19,7 @@ KERNEL_INLINE real real_sqrt(real x) { return sqrtf(x); }
 
 /* To the nearest IEEE half, ties to even. */
 KERNEL_INLINE real real_round_f16(real x) {
-#ifdef __CUDACC__
+#ifdef __cplusplus
   return __half2float(__float2half_rn(x));
 #else
   const float first_overflow = 65520.0F;

@@ -30,12 +30,12 @@ bool config_parse(int argc, char **argv, config *result) {
   *result = (config){.data = "/usr/share/datasets/fashion-mnist",
                      .optimizer = "lamb",
                      .strategy = "sharded",
+                     .device = "auto",
                      .curves = "halay-curves",
                      .batch = BASE_BATCH,
                      .warmup_epochs = -1,
                      .stop_after = INT64_MAX};
   const char *precision = "fp32";
-  const char *device = "auto";
   const char *checkpoint = NULL;
   int64_t checkpoint_every = 0;
   const flag flags[] = {
@@ -56,7 +56,8 @@ bool config_parse(int argc, char **argv, config *result) {
        .integer = &result->stop_after, .min = 1},
       {"curves", "PATH", "write PATH.csv and PATH.svg (halay-curves)", .text = &result->curves},
       {"precision", "fp32|bf16|fp16", "this version has only fp32", .text = &precision},
-      {"device", "auto|cpu|cuda", "this version has only the CPU", .text = &device},
+      {"device", "auto|cpu|cuda", "(auto: a GPU for each rank, if there are any)",
+       .text = &result->device},
       {"checkpoint", "DIR", "not in this version", .text = &checkpoint},
       {"checkpoint-every", "STEPS", "not in this version", .integer = &checkpoint_every, .min = 1},
   };
@@ -66,7 +67,6 @@ bool config_parse(int argc, char **argv, config *result) {
   if (!flags_parse(&spec, argc, argv)) return false;
   if (strcmp(precision, "fp32") != 0)
     return refuse("--precision %s: this version trains in fp32 only", precision);
-  if (strcmp(device, "cuda") == 0) return refuse("--device cuda: this version has no GPU support");
   if (checkpoint || checkpoint_every)
     return refuse("--checkpoint: this version has no checkpoints");
   if (result->epochs > MAX_EPOCHS) return refuse("--epochs may be at most %d", MAX_EPOCHS);

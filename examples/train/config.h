@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 typedef struct config {
-  const char *data, *optimizer, *strategy, *curves;
+  const char *data, *optimizer, *strategy, *device, *curves;
   int64_t batch, micro_batch, epochs, warmup_epochs, seed, stop_after;
   double lr;
   bool reproducible;

@@ -1,4 +1,5 @@
 /* halay-train: data-parallel training from start to end, on Halay's public API alone. */
+#include "cli/layout.h"
 #include "cli/outcome.h"
 #include "cli/stopwatch.h"
 #include "examples/train/config.h"
@@ -46,7 +47,12 @@ static void set_up_optimizer(run *self) {
   check(halay_optimizer_set_patterns(self->optimizer, "no_decay", (const char *[]){"bias"}, 1));
 
   int capacity = settings->micro_batch > TEST_CHUNK ? (int)settings->micro_batch : TEST_CHUNK;
-  self->model = network_create(self->optimizer, self->data.pixels, self->data.classes, capacity);
+  /* BLAS may round differently on another number of threads. */
+  int threads = settings->reproducible ? 1 : halay_thread_count(self->context);
+  const arithmetic *math =
+      halay_gpu_index(self->context) >= 0 ? gpu_arithmetic() : cpu_arithmetic(threads);
+  self->model =
+      network_create(self->optimizer, math, self->data.pixels, self->data.classes, capacity);
   check(halay_optimizer_commit(self->optimizer));
   /* The broadcast callback brings these weights to the other ranks. */
   if (self->rank == 0) network_randomize(&self->model, ~(uint64_t)settings->seed);
@@ -83,7 +89,7 @@ static void shuffle(run *self) {
 }
 
 /* Cuts a global batch into even micro-batches, and leaves this rank's gradients with Halay. */
-static void compute_gradients(run *self, const uint32_t *batch, int64_t size, score *total) {
+static void compute_gradients(run *self, const uint32_t *batch, int64_t size) {
   int64_t each = self->settings.micro_batches_per_rank;
   int64_t pieces = each * self->ranks;
   int64_t samples = 0;
@@ -92,10 +98,10 @@ static void compute_gradients(run *self, const uint32_t *batch, int64_t size, sc
     int64_t first = size * piece / pieces;
     int count = (int)(size * (piece + 1) / pieces - first);
     if (i > 0) check(halay_accumulate(self->optimizer));
-    dataset_fetch(&self->data, &self->data.train, batch + first, count, self->model.input,
-                  self->model.labels);
-    network_forward(&self->model, count, total);
-    network_backward(&self->model, count);
+    dataset_fetch(&self->data, &self->data.train, batch + first, count, self->model.on_host.inputs,
+                  self->model.on_host.labels);
+    network_forward(&self->model, count);
+    network_backward(&self->model, count, i == each - 1);
     samples += count;
   }
   check(halay_set_sample_weight(self->optimizer, (double)samples));
@@ -109,7 +115,6 @@ static void log_score(run *self, metric loss, metric accuracy, score total, int6
 }
 
 static void train_epoch(run *self) {
-  score total = {0};
   int64_t seen = 0;
   double compute_seconds = 0;
   double step_seconds = 0;
@@ -119,15 +124,15 @@ static void train_epoch(run *self) {
     int64_t size = smaller(self->settings.batch, self->samples - seen);
     check(halay_on_batch_begin(self->callbacks, batch));
     stopwatch watch = stopwatch_start();
-    compute_gradients(self, self->order + seen, size, &total);
+    compute_gradients(self, self->order + seen, size);
     compute_seconds += stopwatch_lap(&watch);
-    check(halay_step(self->optimizer, NULL));
+    check(halay_step_async(self->optimizer, NULL));
     step_seconds += stopwatch_lap(&watch);
     check(halay_on_batch_end(self->callbacks, NULL));
     seen += size;
     self->steps_taken++;
   }
-  log_score(self, TRAIN_LOSS, TRAIN_ACCURACY, total, seen);
+  log_score(self, TRAIN_LOSS, TRAIN_ACCURACY, network_take_score(&self->model), seen);
   check(halay_logs_set(self->logs, metric_names[COMPUTE_SECONDS], compute_seconds));
   check(halay_logs_set(self->logs, metric_names[STEP_SECONDS], step_seconds));
 }
@@ -135,15 +140,15 @@ static void train_epoch(run *self) {
 /* Returns whether the loss is finite. */
 static bool evaluate(run *self) {
   int64_t samples = (int64_t)self->data.test.images.count;
-  score total = {0};
   for (int64_t chunk = self->rank; chunk * TEST_CHUNK < samples; chunk += self->ranks) {
     uint32_t indices[TEST_CHUNK];
     int count = (int)smaller(TEST_CHUNK, samples - chunk * TEST_CHUNK);
     for (int i = 0; i < count; i++) indices[i] = (uint32_t)(chunk * TEST_CHUNK + i);
-    dataset_fetch(&self->data, &self->data.test, indices, count, self->model.input,
-                  self->model.labels);
-    network_forward(&self->model, count, &total);
+    dataset_fetch(&self->data, &self->data.test, indices, count, self->model.on_host.inputs,
+                  self->model.on_host.labels);
+    network_forward(&self->model, count);
   }
+  score total = network_take_score(&self->model);
   log_score(self, TEST_LOSS, TEST_ACCURACY, total, samples);
   return isfinite(total.loss);
 }
@@ -169,9 +174,7 @@ static void print_plan(const run *self) {
   printf("%d-512-256-%d network, %" PRId64 " samples; %s, %s, batch %" PRId64 ", peak rate %.3g\n",
          self->data.pixels, self->data.classes, self->samples, settings->optimizer,
          settings->strategy, settings->batch, settings->lr);
-  printf("%d rank(s) on %d host(s); transport %s, kernels %s, %d thread(s) a rank\n", self->ranks,
-         halay_host_count(self->context), halay_transport_name(self->context),
-         halay_kernels_name(self->context), halay_thread_count(self->context));
+  print_layout(self->context);
   fflush(stdout);
 }
 
@@ -187,7 +190,8 @@ int main(int argc, char **argv) {
   stopwatch watch = stopwatch_start();
   run self = {0};
   bool is_understood = config_parse(argc, argv, &self.settings);
-  check(halay_init(NULL, &self.context));
+  const char *device = is_understood ? self.settings.device : "cpu";
+  check(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device}, &self.context));
   check_all(self.context, is_understood);
   self.rank = halay_rank(self.context);
   self.ranks = halay_size(self.context);
@@ -197,8 +201,6 @@ int main(int argc, char **argv) {
   self.steps_per_epoch = (self.samples - 1) / self.settings.batch + 1;
   self.order = allocate((size_t)self.samples, sizeof *self.order);
   self.random = (uint64_t)self.settings.seed;
-  /* BLAS may round differently on another number of threads. */
-  network_use_threads(self.settings.reproducible ? 1 : halay_thread_count(self.context));
 
   set_up_optimizer(&self);
   set_up_callbacks(&self);

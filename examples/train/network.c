@@ -3,27 +3,30 @@
 #include "cli/outcome.h"
 #include "examples/train/random.h"
 
-#include <cblas.h>
-#include <dlfcn.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-network network_create(halay_optimizer *optimizer, int pixels, int classes, int capacity) {
+network network_create(halay_optimizer *optimizer, const arithmetic *math, int pixels, int classes,
+                       int capacity) {
   const int widths[LAYERS + 1] = {pixels, 512, 256, classes};
-  network self = {.input = allocate((size_t)capacity * (size_t)pixels, sizeof(float)),
-                  .labels = allocate((size_t)capacity, sizeof(uint8_t))};
+  size_t rows = (size_t)capacity;
+  size_t input_bytes = rows * (size_t)pixels * sizeof(float);
+  network self = {.optimizer = optimizer,
+                  .math = math,
+                  .capacity = capacity,
+                  .on_host = {allocate(input_bytes, 1), allocate(rows, 1)},
+                  .on_device = {math->allocate(input_bytes), math->allocate(rows)},
+                  .scores = math->allocate(rows * sizeof(score))};
   for (int i = 0; i < LAYERS; i++) {
     layer *dense = &self.layers[i];
-    size_t values = (size_t)capacity * (size_t)widths[i + 1];
+    size_t bytes = rows * (size_t)widths[i + 1] * sizeof(float);
     *dense = (layer){.inputs = widths[i],
                      .outputs = widths[i + 1],
-                     .output = allocate(values, sizeof(float)),
-                     .output_grad = allocate(values, sizeof(float))};
+                     .output = math->allocate(bytes),
+                     .output_grad = math->allocate(bytes)};
     const int64_t shape[] = {dense->outputs, dense->inputs};
     char name[32];
     snprintf(name, sizeof name, "fc%d/weight", i + 1);
@@ -36,103 +39,117 @@ network network_create(halay_optimizer *optimizer, int pixels, int classes, int 
 
 void network_free(network *self) {
   for (int i = 0; i < LAYERS; i++) {
-    free(self->layers[i].output);
-    free(self->layers[i].output_grad);
+    self->math->release(self->layers[i].output);
+    self->math->release(self->layers[i].output_grad);
   }
-  free(self->input);
-  free(self->labels);
+  self->math->release(self->on_device.inputs);
+  self->math->release(self->on_device.labels);
+  self->math->release(self->scores);
+  free(self->on_host.inputs);
+  free(self->on_host.labels);
 }
 
-static void randomize(halay_param *param, float bound, uint64_t *state) {
-  float *values = halay_param_data(param);
-  int64_t length = halay_param_length(param);
-  for (int64_t i = 0; i < length; i++) values[i] = bound * random_signed(state);
+static void randomize(const network *self, halay_param *param, float bound, uint64_t *state) {
+  size_t length = (size_t)halay_param_length(param);
+  float *values = allocate(length, sizeof *values);
+  for (size_t i = 0; i < length; i++) values[i] = bound * random_signed(state);
+  check(halay_upload(self->optimizer, halay_param_data(param), values, length * sizeof *values));
+  free(values);
 }
 
 void network_randomize(network *self, uint64_t seed) {
   for (int i = 0; i < LAYERS; i++) {
     float bound = 1 / sqrtf((float)self->layers[i].inputs);
-    randomize(self->layers[i].weight, bound, &seed);
-    randomize(self->layers[i].bias, bound, &seed);
+    randomize(self, self->layers[i].weight, bound, &seed);
+    randomize(self, self->layers[i].bias, bound, &seed);
   }
 }
 
-static const float *input_of(const network *self, int index) {
-  return index == 0 ? self->input : self->layers[index - 1].output;
+static factor input_of(const network *self, int index) {
+  const float *values = index == 0 ? self->on_device.inputs : self->layers[index - 1].output;
+  return (factor){values, self->layers[index].inputs, false};
 }
 
-/* Softmax and cross-entropy for one sample, with the loss's gradient. */
-static void judge(const float *logits, int classes, int label, float *grad, score *total) {
-  int best = 0;
-  for (int i = 1; i < classes; i++)
-    if (logits[i] > logits[best]) best = i;
-  float sum = 0;
-  for (int i = 0; i < classes; i++) sum += grad[i] = expf(logits[i] - logits[best]);
-  for (int i = 0; i < classes; i++) grad[i] = grad[i] / sum - (float)(i == label);
-  total->loss += logf(sum) + logits[best] - logits[label];
-  total->correct += best == label;
-}
-
-void network_forward(network *self, int count, score *total) {
+void network_forward(network *self, int count) {
+  size_t rows = (size_t)count;
+  check(halay_upload(self->optimizer, self->on_device.labels, self->on_host.labels, rows));
+  check(halay_upload(self->optimizer, self->on_device.inputs, self->on_host.inputs,
+                     rows * (size_t)self->layers[0].inputs * sizeof(float)));
   for (int i = 0; i < LAYERS; i++) {
     const layer *dense = &self->layers[i];
-    size_t width = (size_t)dense->outputs;
-    for (size_t row = 0; row < (size_t)count; row++)
-      memcpy(dense->output + row * width, halay_param_data(dense->bias), width * sizeof(float));
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, count, dense->outputs, dense->inputs, 1,
-                input_of(self, i), dense->inputs, halay_param_data(dense->weight), dense->inputs, 1,
-                dense->output, dense->outputs);
-    if (i == LAYERS - 1) break;
-    for (size_t at = 0; at < (size_t)count * width; at++)
-      dense->output[at] = dense->output[at] < 0 ? 0 : dense->output[at];
+    /* Later layers' weights may still be on their way. */
+    check(halay_param_wait(dense->weight));
+    check(halay_param_wait(dense->bias));
+    self->math->repeat_row(dense->output, halay_param_data(dense->bias), count, dense->outputs);
+    self->math->multiply((product){input_of(self, i),
+                                   {halay_param_data(dense->weight), dense->inputs, true},
+                                   dense->output,
+                                   count,
+                                   dense->outputs,
+                                   dense->inputs,
+                                   .adds = true});
+    if (i < LAYERS - 1)
+      self->math->gate(dense->output, dense->output, rows * (size_t)dense->outputs);
   }
   const layer *last = &self->layers[LAYERS - 1];
-  for (size_t row = 0; row < (size_t)count; row++) {
-    size_t at = row * (size_t)last->outputs;
-    judge(last->output + at, last->outputs, self->labels[row], last->output_grad + at, total);
-  }
+  self->math->judge((judging){last->output, self->on_device.labels, last->output_grad, self->scores,
+                              count, last->outputs});
 }
 
-void network_backward(network *self, int count) {
+void network_backward(network *self, int count, bool is_last) {
   for (int i = LAYERS - 1; i >= 0; i--) {
     const layer *dense = &self->layers[i];
-    size_t width = (size_t)dense->outputs;
-    cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, dense->outputs, dense->inputs, count, 1,
-                dense->output_grad, dense->outputs, input_of(self, i), dense->inputs, 0,
-                halay_param_grad(dense->weight), dense->inputs);
-    float *bias_grad = halay_param_grad(dense->bias);
-    memset(bias_grad, 0, width * sizeof(float));
-    for (size_t row = 0; row < (size_t)count; row++)
-      for (size_t unit = 0; unit < width; unit++)
-        bias_grad[unit] += dense->output_grad[row * width + unit];
+    self->math->multiply((product){{dense->output_grad, dense->outputs, true},
+                                   input_of(self, i),
+                                   halay_param_grad(dense->weight),
+                                   dense->outputs,
+                                   dense->inputs,
+                                   count,
+                                   .adds = false});
+    self->math->sum_rows(halay_param_grad(dense->bias), dense->output_grad, count, dense->outputs);
+    if (is_last) check(halay_param_ready(dense->bias));
+    if (is_last) check(halay_param_ready(dense->weight));
     if (i == 0) break;
 
     const layer *below = &self->layers[i - 1];
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, count, dense->inputs, dense->outputs, 1,
-                dense->output_grad, dense->outputs, halay_param_data(dense->weight), dense->inputs,
-                0, below->output_grad, dense->inputs);
-    for (size_t at = 0; at < (size_t)count * (size_t)below->outputs; at++) {
-      float grad = below->output_grad[at];
-      below->output_grad[at] = below->output[at] > 0 ? grad : 0;
-    }
+    self->math->multiply((product){{dense->output_grad, dense->outputs, false},
+                                   {halay_param_data(dense->weight), dense->inputs, false},
+                                   below->output_grad,
+                                   count,
+                                   dense->inputs,
+                                   dense->outputs,
+                                   .adds = false});
+    self->math->gate(below->output_grad, below->output, (size_t)count * (size_t)below->outputs);
   }
 }
 
-static uint64_t hash_param(const halay_param *param, uint64_t seed) {
-  const float *values = halay_param_data(param);
-  return values ? XXH64(values, (size_t)halay_param_length(param) * sizeof *values, seed) : seed;
+score network_take_score(network *self) {
+  size_t bytes = (size_t)self->capacity * sizeof(score);
+  score *scores = allocate(bytes, 1);
+  score total = {0};
+  check(halay_download(self->optimizer, scores, self->scores, bytes));
+  for (int i = 0; i < self->capacity; i++) {
+    total.loss += scores[i].loss;
+    total.correct += scores[i].correct;
+    scores[i] = (score){0};
+  }
+  check(halay_upload(self->optimizer, self->scores, scores, bytes));
+  free(scores);
+  return total;
+}
+
+static uint64_t hash_param(const network *self, const halay_param *param, uint64_t seed) {
+  size_t bytes = (size_t)halay_param_length(param) * sizeof(float);
+  void *values = allocate(bytes, 1);
+  check(halay_download(self->optimizer, values, halay_param_data(param), bytes));
+  uint64_t hash = values ? XXH64(values, bytes, seed) : seed;
+  free(values);
+  return hash;
 }
 
 uint64_t network_hash(const network *self) {
   uint64_t hash = 0;
   for (int i = 0; i < LAYERS; i++)
-    hash = hash_param(self->layers[i].bias, hash_param(self->layers[i].weight, hash));
+    hash = hash_param(self, self->layers[i].bias, hash_param(self, self->layers[i].weight, hash));
   return hash;
-}
-
-void network_use_threads(int threads) {
-  /* CBLAS has no such call, so use OpenBLAS's if that is the BLAS that was loaded. */
-  void (*set_threads)(int) = NULL;
-  *(void **)&set_threads = dlsym(RTLD_DEFAULT, "openblas_set_num_threads");
-  if (set_threads) set_threads(threads);
 }

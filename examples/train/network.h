@@ -2,7 +2,7 @@
 #ifndef HALAY_TRAIN_NETWORK_H
 #define HALAY_TRAIN_NETWORK_H
 
-#include <halay/halay.h>
+#include "examples/train/arithmetic.h"
 
 enum { LAYERS = 3 };
 
@@ -12,32 +12,36 @@ typedef struct layer {
   float *output, *output_grad; /* a row for each sample */
 } layer;
 
-typedef struct network {
-  layer layers[LAYERS];
-  float *input; /* the caller fills these two */
+typedef struct sample_batch {
+  float *inputs;
   uint8_t *labels;
+} sample_batch;
+
+typedef struct network {
+  halay_optimizer *optimizer;
+  const arithmetic *math;
+  int capacity;
+  layer layers[LAYERS];
+  sample_batch on_host; /* the caller fills this */
+  sample_batch on_device;
+  score *scores; /* for each place in a batch, so that no batch waits to be scored */
 } network;
 
-/* Sums over samples. */
-typedef struct score {
-  double loss, correct;
-} score;
-
 /* Adds the tensors to the optimizer, and makes room for `capacity` samples at a time. */
-network network_create(halay_optimizer *optimizer, int pixels, int classes, int capacity);
+network network_create(halay_optimizer *optimizer, const arithmetic *math, int pixels, int classes,
+                       int capacity);
 void network_free(network *self);
 
 /* Needs the commit. */
 void network_randomize(network *self, uint64_t seed);
 
-/* Classifies the first `count` samples, and adds their results to `total`. */
-void network_forward(network *self, int count, score *total);
-/* Writes the gradient of those samples' summed loss. */
-void network_backward(network *self, int count);
+/* Classifies and scores the first `count` samples. */
+void network_forward(network *self, int count);
+/* Writes the gradient of those samples' summed loss. `is_last` is for a step's last micro-batch. */
+void network_backward(network *self, int count, bool is_last);
+/* The score since the previous call. */
+score network_take_score(network *self);
 
 uint64_t network_hash(const network *self);
-
-/* BLAS would otherwise take every core of the host on each rank. */
-void network_use_threads(int threads);
 
 #endif

@@ -1,0 +1,17 @@
+#ifndef HALAY_CLI_LAYOUT_H
+#define HALAY_CLI_LAYOUT_H
+
+#include <halay/halay.h>
+#include <stdio.h>
+
+/* One line on what the job runs on. */
+static inline void print_layout(const halay_context *context) {
+  printf("%d rank(s) on %d host(s); transport %s, kernels %s, ", halay_size(context),
+         halay_host_count(context), halay_transport_name(context), halay_kernels_name(context));
+  if (halay_gpu_index(context) >= 0)
+    printf("rank 0 on GPU %d (%s)\n", halay_gpu_index(context), halay_device_name(context));
+  else
+    printf("%d thread(s) a rank\n", halay_thread_count(context));
+}
+
+#endif

@@ -1,0 +1,23 @@
+/* The parts of arithmetic.h that cuBLAS does not have. */
+#ifndef HALAY_TRAIN_GPU_KERNELS_H
+#define HALAY_TRAIN_GPU_KERNELS_H
+
+#include "examples/train/judge.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A first launch could otherwise wait for NCCL. */
+void gpu_load_kernels(void);
+
+void gpu_repeat_row(float *rows, const float *row, int count, int width);
+void gpu_sum_rows(float *sum, const float *rows, int count, int width);
+void gpu_gate(float *values, const float *gates, size_t length);
+void gpu_judge(judging batch);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

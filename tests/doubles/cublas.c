@@ -1,0 +1,54 @@
+/* The little of cuBLAS that halay-train uses, on the legacy stream. */
+#include "tests/doubles/inside.h"
+
+#include <cblas.h>
+#include <cublas_v2.h>
+
+struct cublasContext {
+  int gpu;
+};
+
+typedef struct product {
+  bool transposes_a, transposes_b;
+  int m, n, k, lda, ldb, ldc;
+  float alpha, beta;
+  const float *a, *b;
+  float *c;
+} product;
+
+cublasStatus_t cublasCreate(cublasHandle_t *handle) {
+  static struct cublasContext only;
+  only.gpu = current_gpu();
+  *handle = &only;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+static bool multiply(void *argument) {
+  const product *p = argument;
+  open_gpu_memory();
+  cblas_sgemm(CblasColMajor, p->transposes_a ? CblasTrans : CblasNoTrans,
+              p->transposes_b ? CblasTrans : CblasNoTrans, p->m, p->n, p->k, p->alpha, p->a, p->lda,
+              p->b, p->ldb, p->beta, p->c, p->ldc);
+  return true;
+}
+
+static void require_matrix(const float *start, int rows, int columns, int stride) {
+  if (rows < 1 || columns < 1 || stride < rows)
+    violation("cublasSgemm has a %d by %d matrix of stride %d", rows, columns, stride);
+  require_gpu_memory("cublasSgemm", start,
+                     ((size_t)(columns - 1) * (size_t)stride + (size_t)rows) * sizeof *start);
+}
+
+cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t transa,
+                           cublasOperation_t transb, int m, int n, int k, const float *alpha,
+                           const float *A, int lda, const float *B, int ldb, const float *beta,
+                           float *C, int ldc) {
+  HOLD_LOCK;
+  product p = {
+      transa != CUBLAS_OP_N, transb != CUBLAS_OP_N, m, n, k, lda, ldb, ldc, *alpha, *beta, A, B, C};
+  require_matrix(A, p.transposes_a ? k : m, p.transposes_a ? m : k, lda);
+  require_matrix(B, p.transposes_b ? n : k, p.transposes_b ? k : n, ldb);
+  require_matrix(C, m, n, ldc);
+  enqueue("cublasSgemm", NULL, handle->gpu, multiply, &p, sizeof p);
+  return CUBLAS_STATUS_SUCCESS;
+}

@@ -1,0 +1,75 @@
+/* CUDA's keywords and intrinsics for a host C++ compiler. A .cu file included after this one runs
+ * under the emulation of simt.h. */
+#ifndef HALAY_TESTS_DOUBLES_CUDA_LANGUAGE_H
+#define HALAY_TESTS_DOUBLES_CUDA_LANGUAGE_H
+
+#include "tests/doubles/simt.h"
+
+#include <string.h>
+
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+#undef __global__
+#undef __shared__
+#undef __grid_constant__
+#undef __launch_bounds__
+#define __global__
+#define __shared__ static
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+template <class Value> static Value __ldcs(const Value *from) {
+  Value value;
+  simt_access(from, sizeof value);
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class Value> static void __stcs(Value *to, Value value) {
+  simt_access(to, sizeof value);
+  memcpy(to, &value, sizeof value);
+}
+
+/* This one reads tables, which are not counted as traffic. */
+template <class Value> static Value __ldcg(const Value *from) {
+  Value value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+static inline float __uint_as_float(unsigned bits) {
+  float value = 0;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+static inline float __shfl_down_sync(unsigned mask, float value, unsigned distance) {
+  return simt_shuffle_down(mask, value, distance);
+}
+
+static inline void __syncthreads() { simt_barrier(); }
+static inline void __threadfence() {}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+static inline unsigned atomicInc(unsigned *counter, unsigned last) {
+  unsigned old = *counter;
+  *counter = old >= last ? 0 : old + 1;
+  return old;
+}
+
+template <class Parameter>
+static cudaError_t cudaFuncGetAttributes(cudaFuncAttributes * /*unused*/,
+                                         void (*kernel)(Parameter)) {
+  return simt_load_kernel((simt_kernel)kernel);
+}
+
+template <class Parameter>
+static cudaError_t cudaLaunchKernel(void (*kernel)(Parameter), dim3 grid, dim3 block,
+                                    void **parameters, size_t /*shared*/, cudaStream_t stream) {
+  simt_caller call = [](simt_kernel untyped, const void *parameter) {
+    ((void (*)(Parameter))untyped)(*(const Parameter *)parameter);
+  };
+  return simt_launch((simt_kernel)kernel, call, grid, block, parameters[0], sizeof(Parameter),
+                     stream);
+}
+
+#endif

@@ -1,0 +1,3 @@
+#include "tests/doubles/cuda_language.h"
+
+#include "kernels/cuda/kernels.cu" /* NOLINT(bugprone-suspicious-include) */

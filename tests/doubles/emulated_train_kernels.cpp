@@ -1,0 +1,3 @@
+#include "tests/doubles/cuda_language.h"
+
+#include "examples/train/gpu_kernels.cu" /* NOLINT(bugprone-suspicious-include) */

@@ -1,0 +1,70 @@
+/* What the doubles share among themselves. One lock guards all of it. */
+#ifndef HALAY_TESTS_DOUBLES_INSIDE_H
+#define HALAY_TESTS_DOUBLES_INSIDE_H
+
+#include "tests/doubles/controls.h"
+
+#include <stdint.h>
+
+enum { MAX_GPUS = 16 };
+
+int take_lock(void);
+void drop_lock(const int *held);
+#define HOLD_LOCK const int held __attribute__((cleanup(drop_lock), unused)) = take_lock()
+/* Lets the other threads run. The lock is held once. */
+void pause_unlocked(void);
+
+__attribute__((noreturn, format(printf, 1, 2))) void violation(const char *format, ...);
+
+/* The error that any call gets now, if there is one. */
+cudaError_t admit_call(void);
+#define CUDA_CALL                                                                                  \
+  HOLD_LOCK;                                                                                       \
+  const cudaError_t refusal = admit_call();                                                        \
+  if (refusal != cudaSuccess) return refusal
+
+/* Returns `code`, which cudaGetLastError then gives. */
+cudaError_t raise_error(cudaError_t code);
+bool is_gpu_ruined(void);
+/* Whether this call takes a counter of `faults` to zero. Only the main thread's calls count. */
+bool counts_down(size_t *counter);
+bool is_main_thread(void);
+int setting(const char *variable, int fallback);
+
+int current_gpu(void);
+int physical_gpu(int visible);
+
+/* ---- Memory. */
+
+/* The bytes must lie in one live allocation on a GPU. */
+void require_gpu_memory(const char *user, const void *memory, size_t bytes);
+/* GPU memory can be touched from now until the lock is dropped. */
+void open_gpu_memory(void);
+void close_gpu_memory(void);
+
+/* ---- Streams. */
+
+/* Returns false if it must wait for another rank, and is then called again. */
+typedef bool (*work_function)(void *argument);
+
+typedef struct ticket {
+  int stream;
+  uint64_t position;
+} ticket;
+
+/* The argument is copied. The stream must be on `gpu`. */
+ticket enqueue(const char *name, cudaStream_t handle, int gpu, work_function run,
+               const void *argument, size_t bytes);
+/* Runs as much as that work needs and can. Returns whether it is done. */
+bool advance(ticket work);
+bool is_done(ticket work);
+/* Whether new work on the stream would wait for this. */
+bool follows(cudaStream_t handle, ticket work);
+/* While NCCL has a call in progress, nothing else may use its stream. */
+void claim_stream(cudaStream_t handle, bool is_claimed);
+void finish_all_streams(void);
+
+/* The latest that NCCL has queued. */
+extern ticket latest_nccl_work;
+
+#endif

@@ -1,0 +1,114 @@
+/* The machine: its driver, its GPUs and its errors. */
+#include "tests/doubles/inside.h"
+
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+double_counters counters;
+double_faults faults;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static bool is_ruined;
+static _Thread_local cudaError_t last_error;
+static _Thread_local int current;
+
+int take_lock(void) { return pthread_mutex_lock(&lock); }
+
+void drop_lock(const int *held) {
+  (void)held;
+  close_gpu_memory();
+  pthread_mutex_unlock(&lock);
+}
+
+void pause_unlocked(void) {
+  drop_lock(NULL);
+  usleep(50);
+  take_lock();
+}
+
+void violation(const char *format, ...) {
+  char message[512];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+  fprintf(stderr, "double: %s\n", message);
+  abort();
+}
+
+int setting(const char *variable, int fallback) {
+  const char *text = getenv(variable);
+  return text ? (int)strtol(text, NULL, 10) : fallback;
+}
+
+bool is_main_thread(void) { return gettid() == getpid(); }
+bool counts_down(size_t *counter) { return *counter > 0 && is_main_thread() && --*counter == 0; }
+bool is_gpu_ruined(void) { return is_ruined; }
+cudaError_t raise_error(cudaError_t code) { return last_error = code; }
+int current_gpu(void) { return current; }
+
+/* -1 past the last. As in CUDA, the list ends at its first entry that names no GPU. */
+int physical_gpu(int visible) {
+  int installed = setting("DOUBLE_GPUS", MAX_GPUS);
+  const char *list = getenv("CUDA_VISIBLE_DEVICES");
+  if (!list) return visible < installed ? visible : -1;
+  for (char *end = NULL;; list = end + (*end == ',')) {
+    long named = strtol(list, &end, 10);
+    if (end == list || named < 0 || named >= installed) return -1;
+    if (visible-- == 0) return (int)named;
+  }
+}
+
+static int driver_version(void) { return setting("DOUBLE_DRIVER_VERSION", CUDART_VERSION); }
+
+cudaError_t admit_call(void) {
+  if (driver_version() / 1000 < CUDART_VERSION / 1000)
+    return raise_error(cudaErrorInsufficientDriver);
+  if (physical_gpu(0) < 0) return raise_error(cudaErrorNoDevice);
+  is_ruined |= counts_down(&faults.calls_until_error);
+  return is_ruined ? raise_error(cudaErrorIllegalAddress) : cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *driverVersion) {
+  *driverVersion = driver_version();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetLastError(void) {
+  cudaError_t code = last_error;
+  last_error = cudaSuccess;
+  return code;
+}
+
+const char *cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorIllegalAddress ? "an illegal address" : "another error";
+}
+
+cudaError_t cudaGetDeviceCount(int *count) {
+  CUDA_CALL;
+  for (*count = 0; physical_gpu(*count) >= 0;) ++*count;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int *device) {
+  CUDA_CALL;
+  *device = current;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  CUDA_CALL;
+  if (device < 0 || physical_gpu(device) < 0) return raise_error(cudaErrorInvalidDevice);
+  current = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
+  CUDA_CALL;
+  *prop = (struct cudaDeviceProp){.name = "Emulated GPU", .multiProcessorCount = 1};
+  prop->uuid.bytes[0] = (char)physical_gpu(device);
+  return cudaSuccess;
+}

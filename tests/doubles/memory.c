@@ -1,0 +1,207 @@
+/* GPU memory that the host cannot touch, and pinned memory.
+ *
+ * Addresses are never used twice, and an unused page follows each allocation. The pages allow
+ * access only while queued work runs. */
+#include "tests/doubles/inside.h"
+
+#include "core/util.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define PAGE (64 * KIB)
+#define ARENA_BYTES (256 * KIB * MIB)
+#define GPU_BYTES (2048 * MIB)
+enum { MAX_PINNED = 64 };
+
+typedef struct allocation {
+  char *start, *end;
+  int gpu;
+} allocation;
+
+static char *arena;
+static allocation *by_page;
+static size_t first_live_page, used_pages, used_bytes;
+static bool is_open;
+static allocation pinned[MAX_PINNED];
+static struct sigaction usual_handler;
+
+static void explain_fault(int signal_number, siginfo_t *info, void *unused) {
+  static const char message[] = "double: the host touched GPU memory\n";
+  (void)unused;
+  if ((uintptr_t)info->si_addr - (uintptr_t)arena < ARENA_BYTES &&
+      write(STDERR_FILENO, message, sizeof message - 1))
+    abort();
+  sigaction(signal_number, &usual_handler, NULL);
+}
+
+static void *reserve(void *at, size_t bytes, int access) {
+  void *memory = mmap(at, bytes, access,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0), -1, 0);
+  if (memory == MAP_FAILED) violation("the system has no room for the GPU's memory");
+  return memory;
+}
+
+static void make_arena(void) {
+  arena = reserve(NULL, ARENA_BYTES, PROT_NONE);
+  by_page = reserve(NULL, ARENA_BYTES / PAGE * sizeof *by_page, PROT_READ | PROT_WRITE);
+  sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = explain_fault, .sa_flags = SA_SIGINFO},
+            &usual_handler);
+}
+
+static void set_open(bool wanted) {
+  if (is_open == wanted || !arena) return;
+  is_open = wanted;
+  mprotect(arena + first_live_page * PAGE, (used_pages - first_live_page) * PAGE,
+           wanted ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+void open_gpu_memory(void) { set_open(true); }
+void close_gpu_memory(void) { set_open(false); }
+
+static const allocation *on_gpu(const void *memory, size_t bytes) {
+  size_t page = ((uintptr_t)memory - (uintptr_t)arena) / PAGE;
+  return page < used_pages && (const char *)memory + bytes <= by_page[page].end ? &by_page[page]
+                                                                                : NULL;
+}
+
+static bool is_pinned(const char *memory, size_t bytes) {
+  for (int i = 0; i < MAX_PINNED; i++)
+    if (memory >= pinned[i].start && memory + bytes <= pinned[i].end) return true;
+  return false;
+}
+
+void require_gpu_memory(const char *user, const void *memory, size_t bytes) {
+  if (!on_gpu(memory, bytes))
+    violation("%s uses %zu bytes at %p, outside any allocation on the GPU", user, bytes, memory);
+}
+
+cudaError_t cudaMalloc(void **devPtr, size_t size) {
+  CUDA_CALL;
+  if (!arena) make_arena();
+  size_t pages = divide_up(size, PAGE);
+  if (size > GPU_BYTES - used_bytes || counts_down(&faults.allocations_until_full))
+    return raise_error(cudaErrorMemoryAllocation);
+  if ((used_pages + pages + 1) * PAGE > ARENA_BYTES)
+    violation("the test has used up all addresses");
+  char *start = *devPtr = arena + used_pages * PAGE;
+  for (size_t i = 0; i < pages; i++)
+    by_page[used_pages + i] = (allocation){start, start + size, current_gpu()};
+  used_pages += pages + 1;
+  used_bytes += size;
+  mprotect(start, pages * PAGE, PROT_READ | PROT_WRITE);
+  memset(start, 0xff, size);
+  mprotect(start, pages * PAGE, PROT_NONE);
+  counters.allocations++;
+  counters.live_handles++;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void *devPtr) {
+  CUDA_CALL;
+  if (!devPtr) return cudaSuccess;
+  finish_all_streams();
+  close_gpu_memory();
+  const allocation *found = on_gpu(devPtr, 1);
+  if (!found || found->start != devPtr)
+    violation("cudaFree of %p, which is no live allocation", devPtr);
+  size_t bytes = (size_t)(found->end - found->start);
+  reserve(devPtr, round_up(bytes, PAGE), PROT_NONE);
+  memset(&by_page[found - by_page], 0, divide_up(bytes, PAGE) * sizeof *by_page);
+  while (first_live_page < used_pages && !by_page[first_live_page].start) first_live_page++;
+  used_bytes -= bytes;
+  counters.live_handles--;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+  CUDA_CALL;
+  *free = GPU_BYTES - used_bytes;
+  *total = GPU_BYTES;
+  return cudaSuccess;
+}
+
+static allocation *find_pinned(const void *start) {
+  for (int i = 0; i < MAX_PINNED; i++)
+    if (pinned[i].start == start) return &pinned[i];
+  violation("there is no pinned allocation at %p, or no room for another", start);
+}
+
+cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags) {
+  CUDA_CALL;
+  (void)flags;
+  char *start = *pHost = reserve(NULL, size, PROT_READ | PROT_WRITE);
+  *find_pinned(NULL) = (allocation){start, start + size, current_gpu()};
+  counters.allocations++;
+  counters.live_handles++;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *ptr) {
+  CUDA_CALL;
+  finish_all_streams();
+  allocation *found = find_pinned(ptr);
+  munmap(ptr, (size_t)(found->end - found->start));
+  *found = (allocation){0};
+  counters.live_handles--;
+  return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *ptr) {
+  CUDA_CALL;
+  const allocation *found = on_gpu(ptr, 1);
+  *attributes = (struct cudaPointerAttributes){
+      .type = is_pinned(ptr, 1) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered};
+  if (found)
+    *attributes =
+        (struct cudaPointerAttributes){.type = cudaMemoryTypeDevice, .device = found->gpu};
+  return cudaSuccess;
+}
+
+typedef struct transfer {
+  char *to;
+  const char *from; /* NULL to fill */
+  int fill;
+  size_t bytes;
+} transfer;
+
+static bool run_transfer(void *argument) {
+  const transfer *self = argument;
+  open_gpu_memory();
+  if (self->from)
+    memcpy(self->to, self->from, self->bytes);
+  else
+    memset(self->to, self->fill, self->bytes);
+  return true;
+}
+
+static void require_copyable(const char *memory, size_t bytes) {
+  if (!on_gpu(memory, bytes) && !is_pinned(memory, bytes))
+    violation("cudaMemcpyAsync uses %zu bytes at %p, which are neither a GPU's nor pinned, so it "
+              "may block",
+              bytes, (const void *)memory);
+}
+
+cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  CUDA_CALL;
+  transfer copy = {dst, src, 0, count};
+  if (kind != cudaMemcpyDefault) violation("only cudaMemcpyDefault is modelled");
+  require_copyable(dst, count);
+  require_copyable(src, count);
+  if (copy.to < copy.from + count && copy.from < copy.to + count)
+    violation("cudaMemcpyAsync's ranges overlap");
+  enqueue(__func__, stream, current_gpu(), run_transfer, &copy, sizeof copy);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream) {
+  CUDA_CALL;
+  transfer fill = {devPtr, NULL, value, count};
+  require_gpu_memory(__func__, devPtr, count);
+  enqueue(__func__, stream, current_gpu(), run_transfer, &fill, sizeof fill);
+  return cudaSuccess;
+}

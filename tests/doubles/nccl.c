@@ -1,0 +1,307 @@
+/* NCCL's calls, with its rules enforced. */
+#include "tests/doubles/nccl_wire.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { MAX_COMMUNICATORS = 256, MAX_QUEUED = 4096 };
+
+typedef enum phase { STARTING, READY, ISSUING, FINALIZING, FINALIZED, GONE } phase;
+
+/* Never freed, so that use after the end is caught. */
+struct ncclComm {
+  phase phase;
+  bool is_blocking, was_polled, is_connected[CALL_KINDS];
+  ncclResult_t failure;
+  int rank, ranks, gpu, file;
+  wire *shared;
+  pthread_t helper;
+  group issuing;
+  cudaStream_t stream;
+  uint64_t queued;
+  ticket tickets[MAX_QUEUED];
+};
+
+typedef struct queued_group {
+  ncclComm_t comm;
+  group calls;
+} queued_group;
+
+static struct ncclComm communicators[MAX_COMMUNICATORS];
+static int communicator_count;
+static _Thread_local int group_depth;
+static _Thread_local ncclComm_t group_comm;
+
+static seat *own_seat(ncclComm_t comm) { return &comm->shared->seats[comm->rank]; }
+
+static bool run_group(void *argument) {
+  const queued_group *self = argument;
+  ncclComm_t comm = self->comm;
+  if (comm->phase == GONE) return true;
+  return faults.network == NETWORK_WORKS &&
+         wire_run(comm->shared, comm->rank, comm->ranks, &self->calls);
+}
+
+/* A real GPU runs while its host does something else. This one does when a peer waits for it. */
+static void *serve_peers(void *argument) {
+  ncclComm_t comm = argument;
+  HOLD_LOCK;
+  while (comm->phase != GONE) {
+    uint64_t next = own_seat(comm)->ended + 1;
+    bool is_awaited = false;
+    for (int peer = 0; peer < comm->ranks; peer++)
+      is_awaited |= comm->shared->seats[peer].begun >= next;
+    if (!is_awaited || next > comm->queued || !advance(comm->tickets[next % MAX_QUEUED]))
+      pause_unlocked();
+  }
+  return NULL;
+}
+
+/* ---- Calls in progress. Each returns whether it has finished. */
+
+static bool finish_starting(ncclComm_t comm) {
+  const seat *seats = comm->shared->seats;
+  for (int rank = 0; rank < comm->ranks; rank++) {
+    if (seats[rank].gpu_plus_one == 0) return false;
+    for (int other = 0; other < rank; other++)
+      if (seats[other].gpu_plus_one == seats[rank].gpu_plus_one) comm->failure = ncclInvalidUsage;
+  }
+  return true;
+}
+
+/* The first call of a kind connects to the peers, and so waits for their hosts. */
+static bool finish_issuing(ncclComm_t comm) {
+  call_kind kind = comm->issuing.calls[0].kind;
+  for (int peer = 0; peer < comm->ranks && !comm->is_connected[kind]; peer++)
+    if (comm->shared->seats[peer].issued < comm->issuing.number) return false;
+  comm->is_connected[kind] = true;
+  claim_stream(comm->stream, false);
+  if (!is_done(latest_nccl_work) && !follows(comm->stream, latest_nccl_work))
+    violation("%s is not ordered after the NCCL call before it", call_names[kind]);
+  if (++comm->queued - own_seat(comm)->ended >= MAX_QUEUED)
+    violation("the test has queued too many groups");
+  queued_group work = {comm, comm->issuing};
+  latest_nccl_work = comm->tickets[comm->queued % MAX_QUEUED] =
+      enqueue(call_names[kind], comm->stream, comm->gpu, run_group, &work, sizeof work);
+  comm->issuing.count = 0;
+  return true;
+}
+
+static ncclResult_t poll_call(ncclComm_t comm) {
+  if (comm->phase == READY || comm->phase == FINALIZED)
+    return faults.network == NETWORK_FAILS ? ncclRemoteError : comm->failure;
+  bool is_finished = comm->was_polled;
+  if (is_finished && comm->phase == STARTING) is_finished = finish_starting(comm);
+  if (is_finished && comm->phase == ISSUING) is_finished = finish_issuing(comm);
+  comm->was_polled = !is_finished;
+  if (!is_finished) return ncclInProgress;
+  comm->phase = comm->phase == FINALIZING ? FINALIZED : READY;
+  return comm->failure;
+}
+
+static ncclResult_t begin_call(ncclComm_t comm, phase next) {
+  comm->phase = next;
+  ncclResult_t result = ncclInProgress;
+  while (comm->is_blocking && (result = poll_call(comm)) == ncclInProgress) pause_unlocked();
+  return result;
+}
+
+static void require_phase(const char *name, ncclComm_t comm, phase wanted) {
+  static const char *const states[] = {"is still starting",      "is not finalized",
+                                       "has a call in progress", "is being finalized",
+                                       "is finalized",           "is gone"};
+  if (!comm || comm->phase != wanted)
+    violation("%s on a communicator that %s", name, states[comm ? comm->phase : GONE]);
+}
+
+/* ---- Communicators. */
+
+ncclResult_t ncclGetVersion(int *version) {
+  *version = setting("DOUBLE_NCCL_VERSION", NCCL_VERSION_CODE);
+  return ncclSuccess;
+}
+
+const char *ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "a remote error" : "another error";
+}
+
+const char *ncclGetLastError(ncclComm_t comm) {
+  (void)comm;
+  return "";
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
+  int file = memfd_create("nccl-double", MFD_CLOEXEC);
+  if (file < 0 || ftruncate(file, sizeof(wire)) != 0) return ncclSystemError;
+  snprintf(uniqueId->internal, sizeof uniqueId->internal, "/proc/%d/fd/%d", (int)getpid(), file);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
+                                    ncclConfig_t *config) {
+  static const ncclConfig_t defaults = NCCL_CONFIG_INITIALIZER;
+  HOLD_LOCK;
+  if (config->magic != defaults.magic || config->version < NCCL_VERSION(2, 14, 0) ||
+      config->size < offsetof(ncclConfig_t, blocking) + sizeof config->blocking)
+    violation("NCCL's config is not initialized");
+  if (group_depth > 0) violation("init shares a group with communication");
+  if (nranks > MAX_RANKS || communicator_count == MAX_COMMUNICATORS)
+    violation("the test has too many ranks or communicators");
+  int file = open(commId.internal, O_RDWR | O_CLOEXEC);
+  wire *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (shared == MAP_FAILED) return ncclSystemError;
+  ncclComm_t made = *comm = &communicators[communicator_count++];
+  made->is_blocking = setting("NCCL_COMM_BLOCKING", config->blocking != 0);
+  made->rank = rank;
+  made->ranks = nranks;
+  made->gpu = current_gpu();
+  made->file = file;
+  made->shared = shared;
+  own_seat(made)->gpu_plus_one = physical_gpu(made->gpu) + 1;
+  pthread_create(&made->helper, NULL, serve_peers, made);
+  counters.live_handles++;
+  return begin_call(made, STARTING);
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank) {
+  ncclConfig_t blocking = NCCL_CONFIG_INITIALIZER;
+  return ncclCommInitRankConfig(comm, nranks, commId, rank, &blocking);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
+  HOLD_LOCK;
+  if (!comm || comm->phase == GONE) require_phase(__func__, comm, READY);
+  if (comm->phase != READY && comm->phase != FINALIZED && !is_main_thread())
+    violation("two threads use one communicator at once");
+  *asyncError = poll_call(comm);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  HOLD_LOCK;
+  require_phase(__func__, comm, READY);
+  if (own_seat(comm)->ended < comm->queued)
+    violation("ncclCommFinalize would wait for queued work, with no deadline");
+  return begin_call(comm, FINALIZING);
+}
+
+static ncclResult_t end_communicator(const char *name, ncclComm_t comm, bool is_clean) {
+  {
+    HOLD_LOCK;
+    if (!comm || comm->phase == GONE || (is_clean && !comm->is_blocking))
+      require_phase(name, comm, FINALIZED);
+    if (comm->phase == ISSUING) claim_stream(comm->stream, false);
+    comm->phase = GONE;
+    counters.live_handles--;
+  }
+  pthread_join(comm->helper, NULL);
+  munmap(comm->shared, sizeof *comm->shared);
+  close(comm->file);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end_communicator(__func__, comm, true); }
+ncclResult_t ncclCommAbort(ncclComm_t comm) { return end_communicator(__func__, comm, false); }
+
+/* ---- Communication. */
+
+static ncclResult_t issue(ncclComm_t comm) {
+  comm->issuing.number = ++own_seat(comm)->issued;
+  claim_stream(comm->stream, true);
+  return begin_call(comm, ISSUING);
+}
+
+ncclResult_t ncclGroupStart(void) {
+  group_depth++;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd(void) {
+  HOLD_LOCK;
+  if (group_depth == 0) return ncclInvalidUsage;
+  ncclComm_t comm = group_comm;
+  if (--group_depth > 0 || !comm) return ncclSuccess;
+  group_comm = NULL;
+  return issue(comm);
+}
+
+static void check_buffers(const call *one, int rank) {
+  const char *name = call_names[one->kind];
+  if (one->from_bytes > 0) require_gpu_memory(name, one->from, one->from_bytes);
+  if (one->to_bytes > 0) require_gpu_memory(name, one->to, one->to_bytes);
+  size_t own_part = (size_t)rank * one->bytes;
+  bool is_in_place = one->from + (one->kind == REDUCE_SCATTER ? own_part : 0) ==
+                     one->to + (one->kind == ALLGATHER ? own_part : 0);
+  if (!is_in_place && one->from < one->to + one->to_bytes && one->to < one->from + one->from_bytes)
+    violation("the buffers of %s overlap, but are not in place", name);
+}
+
+static ncclResult_t add_call(call one, size_t count, ncclComm_t comm, cudaStream_t stream) {
+  HOLD_LOCK;
+  require_phase(call_names[one.kind], comm, READY);
+  if (one.type != ncclUint8 && one.type != ncclFloat32)
+    violation("only bytes and float32 are modelled");
+  if (one.peer < 0 || one.peer >= comm->ranks) violation("there is no rank %d", one.peer);
+  one.bytes = count * (one.type == ncclFloat32 ? sizeof(float) : 1);
+  if (count == 0 && one.kind != SEND && one.kind != RECEIVE) return ncclSuccess;
+  one.from_bytes =
+      one.kind == RECEIVE ? 0 : one.bytes * (size_t)(one.kind == REDUCE_SCATTER ? comm->ranks : 1);
+  one.to_bytes =
+      one.kind == SEND ? 0 : one.bytes * (size_t)(one.kind == ALLGATHER ? comm->ranks : 1);
+  check_buffers(&one, comm->rank);
+  if (comm->issuing.count == MAX_CALLS ||
+      (group_comm && (group_comm != comm || comm->stream != stream)))
+    violation("only groups of a few calls, on one communicator and stream, are modelled");
+  comm->issuing.calls[comm->issuing.count++] = one;
+  comm->stream = stream;
+  if (group_depth == 0) return issue(comm);
+  group_comm = comm;
+  return ncclSuccess;
+}
+
+static ncclResult_t add_sum(call one, size_t count, ncclRedOp_t op, ncclComm_t comm,
+                            cudaStream_t stream) {
+  if (op != ncclSum || one.type != ncclFloat32) violation("only sums of float32 are modelled");
+  return add_call(one, count, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count,
+                           ncclDataType_t datatype, int root, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return add_call((call){BROADCAST, datatype, .peer = root, .from = sendbuff, .to = recvbuff},
+                  count, comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,
+                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
+  return add_call((call){ALLGATHER, datatype, .from = sendbuff, .to = recvbuff}, sendcount, comm,
+                  stream);
+}
+
+ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
+                           ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return add_sum((call){ALLREDUCE, datatype, .from = sendbuff, .to = recvbuff}, count, op, comm,
+                 stream);
+}
+
+ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount,
+                               ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
+                               cudaStream_t stream) {
+  return add_sum((call){REDUCE_SCATTER, datatype, .from = sendbuff, .to = recvbuff}, recvcount, op,
+                 comm, stream);
+}
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add_call((call){SEND, datatype, .peer = peer, .from = sendbuff}, count, comm, stream);
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add_call((call){RECEIVE, datatype, .peer = peer, .to = recvbuff}, count, comm, stream);
+}

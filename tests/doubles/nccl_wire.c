@@ -1,0 +1,100 @@
+#include "tests/doubles/nccl_wire.h"
+
+#include <string.h>
+
+const char *const call_names[] = {"ncclBroadcast",     "ncclAllGather", "ncclAllReduce",
+                                  "ncclReduceScatter", "ncclSend",      "ncclRecv"};
+
+typedef struct meeting {
+  wire *shared;
+  int rank, ranks;
+} meeting;
+
+static void post(const meeting *self, const group *calls) {
+  group *posted = &self->shared->seats[self->rank].current;
+  size_t offset = 0;
+  *posted = *calls;
+  for (call *one = posted->calls; one < posted->calls + posted->count; one++) {
+    if (offset + one->from_bytes > sizeof self->shared->outboxes[0])
+      violation("a group is too large for the test");
+    if (one->from_bytes > 0)
+      memcpy(self->shared->outboxes[self->rank] + offset, one->from, one->from_bytes);
+    one->outbox_offset = offset;
+    offset += one->from_bytes;
+  }
+}
+
+static bool is_collective(const call *one) { return one->kind != SEND && one->kind != RECEIVE; }
+
+/* Whether both go in one queue: of collectives, or of sends or receives between two ranks. */
+static bool is_alike(const call *a, const call *b) {
+  return is_collective(a) ? is_collective(b) : a->kind == b->kind && a->peer == b->peer;
+}
+
+/* The data of the call that `peer` pairs with `mine`. */
+static const char *partner_data(const meeting *self, const call *mine, int peer) {
+  const group *theirs = &self->shared->seats[peer].current;
+  call wanted = *mine;
+  if (!is_collective(mine)) {
+    wanted.kind = mine->kind == SEND ? RECEIVE : SEND;
+    wanted.peer = self->rank;
+  }
+  int earlier = 0;
+  for (const call *one = self->shared->seats[self->rank].current.calls; one < mine; one++)
+    earlier += is_alike(one, mine);
+  const call *found = theirs->calls;
+  for (const call *one = theirs->calls; one < theirs->calls + theirs->count; one++)
+    if (is_alike(one, &wanted) && earlier-- == 0) found = one;
+  if (earlier >= 0 || found->kind != wanted.kind || found->bytes != wanted.bytes ||
+      found->type != wanted.type || found->peer != wanted.peer)
+    violation("the ranks' NCCL calls differ: rank %d has %s of %zu bytes, and rank %d %s of %zu",
+              self->rank, call_names[mine->kind], mine->bytes, peer, call_names[found->kind],
+              found->bytes);
+  return self->shared->outboxes[peer] + found->outbox_offset;
+}
+
+/* Round a ring, from a rank that depends on the position: on purpose not Halay's own order. */
+static void add_up(const meeting *self, const call *mine, const char *const *data) {
+  size_t start = mine->kind == REDUCE_SCATTER ? (size_t)self->rank * mine->bytes : 0;
+  for (size_t at = 0; at < mine->bytes; at += sizeof(float)) {
+    float sum = 0;
+    for (size_t hop = 0; hop < (size_t)self->ranks; hop++) {
+      float term = 0;
+      memcpy(&term, data[((start + at) / 1024 + hop) % (size_t)self->ranks] + start + at,
+             sizeof term);
+      sum = hop == 0 ? term : sum + term;
+    }
+    memcpy(mine->to + at, &sum, sizeof sum);
+  }
+}
+
+static void complete(const meeting *self, const call *mine) {
+  const char *data[MAX_RANKS] = {0};
+  for (int peer = 0; peer < self->ranks; peer++) {
+    if (!is_collective(mine) && peer != mine->peer) continue;
+    data[peer] = partner_data(self, mine, peer);
+    if (mine->kind == ALLGATHER)
+      memcpy(mine->to + (size_t)peer * mine->bytes, data[peer], mine->bytes);
+    if ((mine->kind == BROADCAST || mine->kind == RECEIVE) && peer == mine->peer)
+      memcpy(mine->to, data[peer], mine->bytes);
+  }
+  if (mine->kind == ALLREDUCE || mine->kind == REDUCE_SCATTER) add_up(self, mine, data);
+}
+
+bool wire_run(wire *shared, int rank, int ranks, const group *calls) {
+  const meeting self = {shared, rank, ranks};
+  seat *mine = &shared->seats[rank];
+  if (mine->begun < calls->number) {
+    for (int peer = 0; peer < ranks; peer++)
+      if (shared->seats[peer].ended < calls->number - 1) return false;
+    open_gpu_memory();
+    post(&self, calls);
+    mine->begun = calls->number;
+  }
+  for (int peer = 0; peer < ranks; peer++)
+    if (shared->seats[peer].begun < calls->number) return false;
+  open_gpu_memory();
+  for (int i = 0; i < calls->count; i++) complete(&self, &mine->current.calls[i]);
+  mine->ended = calls->number;
+  return true;
+}

@@ -1,0 +1,56 @@
+/* How the ranks of NCCL's double meet: through shared memory, one group of calls at a time. Every
+ * rank takes part in every group, which is stricter than NCCL. */
+#ifndef HALAY_TESTS_DOUBLES_NCCL_WIRE_H
+#define HALAY_TESTS_DOUBLES_NCCL_WIRE_H
+
+#include "tests/doubles/inside.h"
+
+#include <nccl.h>
+#include <stdatomic.h>
+
+enum { MAX_RANKS = MAX_GPUS, MAX_CALLS = 2 * MAX_RANKS };
+
+typedef enum call_kind {
+  BROADCAST,
+  ALLGATHER,
+  ALLREDUCE,
+  REDUCE_SCATTER,
+  SEND,
+  RECEIVE,
+  CALL_KINDS
+} call_kind;
+extern const char *const call_names[CALL_KINDS];
+
+typedef struct call {
+  call_kind kind;
+  ncclDataType_t type;
+  size_t bytes; /* of the count that was given */
+  int peer;     /* or root */
+  const char *from;
+  char *to;
+  size_t from_bytes, to_bytes;
+  size_t outbox_offset;
+} call;
+
+typedef struct group {
+  uint64_t number; /* from 1 */
+  int count;
+  call calls[MAX_CALLS];
+} group;
+
+typedef struct seat {
+  _Atomic int gpu_plus_one;
+  /* The numbers of the latest groups that the host has issued, and the GPU has begun and ended. */
+  _Atomic uint64_t issued, begun, ended;
+  group current;
+} seat;
+
+typedef struct wire {
+  seat seats[MAX_RANKS];
+  char outboxes[MAX_RANKS][64 << 20];
+} wire;
+
+/* As much of the group as the other ranks allow. Returns whether it has ended. */
+bool wire_run(wire *shared, int rank, int ranks, const group *calls);
+
+#endif

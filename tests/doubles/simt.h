@@ -1,0 +1,31 @@
+/* Running a kernel's threads on the host, each as a fiber that yields at barriers and shuffles. */
+#ifndef HALAY_TESTS_DOUBLES_SIMT_H
+#define HALAY_TESTS_DOUBLES_SIMT_H
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Only x is modelled. */
+extern uint3 threadIdx, blockIdx, blockDim, gridDim;
+
+typedef void (*simt_kernel)(void);
+/* Calls the kernel with its one parameter, as its true type. */
+typedef void (*simt_caller)(simt_kernel kernel, const void *parameter);
+
+cudaError_t simt_load_kernel(simt_kernel kernel);
+cudaError_t simt_launch(simt_kernel kernel, simt_caller call, dim3 grid, dim3 block,
+                        const void *parameter, size_t bytes, cudaStream_t stream);
+
+void simt_barrier(void);
+float simt_shuffle_down(unsigned mask, float value, unsigned distance);
+/* Checks and counts an access to GPU memory. */
+void simt_access(const void *memory, size_t bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
