@@ -58,5 +58,8 @@ if(HALAY_PROGRAMS OR HALAY_TESTS)
 endif()
 if(HALAY_TESTS)
   enable_testing()
+  if(HALAY_HAS_CUDA)
+    enable_language(CXX) # for the emulation
+  endif()
   add_subdirectory(tests)
 endif()

@@ -1,4 +1,4 @@
-"""Prints the table in docs/performance.md: halay-bench on 2 ranks, beside PyTorch if installed."""
+"""Times the step beside its peers: on 2 CPU ranks, and on one GPU if there is one."""
 
 import argparse
 import os
@@ -6,68 +6,123 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 STEPS = {"bert-base": 10, "resnet50": 20, "many-small": 200}
 PYTORCH_STEPS = {"bert-base": 5, "resnet50": 10, "many-small": 30}
+GPU_STEPS = 50
 NEEDS = {"adamw": ["torch"], "lamb": ["torch", "timm"]}
-# How many times faster than PyTorch a step should be.
+# How many times faster than PyTorch a step on CPUs should be.
 TARGETS = {
     ("bert-base", "adamw"): 5,
     ("bert-base", "lamb"): 10,
     ("many-small", "adamw"): 25,
     ("many-small", "lamb"): 25,
 }
+GPU_SHARE_OF_COPY = 0.9
 BASELINES = {
-    "memcpy": "memcpy",
-    "flat_loop": "one-tensor loop",
-    "plain": "plain MPI",
-    "pytorch": "PyTorch",
+    "memcpy_ms": "memcpy",
+    "flat_loop_ms": "one-tensor loop",
+    "plain_ms": "plain MPI",
+    "pytorch_ms": "PyTorch",
 }
 
+Figures = dict[str, float]
 
-def run_on_two_ranks(*command: object) -> dict[str, float]:
-    """Returns the times on the command's last line, such as step_ms=1.5, by name."""
-    crowded = ["--oversubscribe"] if len(os.sched_getaffinity(0)) < 2 else []
-    words = ["mpirun", *crowded, "-np", "2", *map(str, command)]
+
+def run(*command: object) -> Figures:
+    """Returns the fields of the command's last line, such as step_ms=1.5."""
+    words = [str(word) for word in command]
     finished = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=False)
     if finished.returncode != 0:
         sys.exit(f"this failed with status {finished.returncode}: {' '.join(words)}")
-    fields = (field.split("_ms=") for field in finished.stdout.splitlines()[-1].split())
-    return {name: float(value) for name, value in fields}
+    last_line = finished.stdout.strip().rpartition("\n")[2]
+    return {name: float(value) for name, value in (field.split("=") for field in last_line.split())}
 
 
-def measure_round(bench: Path, workload: str, optimizer: str) -> dict[str, float]:
-    shapes = HERE / "workloads" / f"{workload}.tsv"
-    flags = ["--workload", shapes, "--optimizer", optimizer, "--steps", STEPS[workload]]
-    times = run_on_two_ranks(bench, "step", *flags)
+def step_command(bench: Path, workload: str, optimizer: str, steps: int) -> list[object]:
+    flags = ["--workload", shapes_of(workload), "--optimizer", optimizer, "--steps", steps]
+    return [bench, "step", *flags]
+
+
+def shapes_of(workload: str) -> Path:
+    return HERE / "workloads" / f"{workload}.tsv"
+
+
+def measure_on_cpus(bench: Path, workload: str, optimizer: str) -> Figures:
+    crowded = ["--oversubscribe"] if len(os.sched_getaffinity(0)) < 2 else []
+    mpirun = ["mpirun", *crowded, "-np", 2]
+    figures = run(*mpirun, *step_command(bench, workload, optimizer, STEPS[workload]))
     if all(find_spec(module) for module in NEEDS[optimizer]):
         with tempfile.TemporaryDirectory() as folder:
-            arguments = [shapes, optimizer, PYTORCH_STEPS[workload], Path(folder) / "meeting"]
-            times |= run_on_two_ranks(sys.executable, HERE / "pytorch_step.py", *arguments)
-    return times
+            arguments = [shapes_of(workload), optimizer, PYTORCH_STEPS[workload], f"{folder}/meet"]
+            figures |= run(*mpirun, sys.executable, HERE / "pytorch_step.py", *arguments)
+    return figures
 
 
-def format_row(workload: str, optimizer: str, rounds: list[dict[str, float]]) -> str:
-    times = defaultdict(list)
-    for measured in rounds:
-        for name, milliseconds in measured.items():
-            times[name].append(milliseconds)
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    step = medians["step"]
-    cells = [workload, optimizer, f"{step:.3g}"]
-    for name in BASELINES:
-        other = medians.get(name)
-        cells.append(f"{float(f'{other:.3g}'):g} ({other / step:.2f}x)" if other else "not run")
+def measure_on_gpu(bench: Path, workload: str, optimizer: str) -> Figures:
+    figures = run(*step_command(bench, workload, optimizer, GPU_STEPS), "--device", "cuda")
+    if optimizer == "adamw" and find_spec("torch"):
+        figures |= run(sys.executable, HERE / "pytorch_gpu_step.py", shapes_of(workload), GPU_STEPS)
+    return figures
+
+
+def beside_step(figures: Figures, name: str) -> str:
+    other = figures.get(name)
+    return f"{float(f'{other:.3g}'):g} ({other / figures['step_ms']:.2f}x)" if other else "not run"
+
+
+def verdict(target: str, is_met: bool) -> str:
+    return f"{target}: {'met' if is_met else 'missed'}"
+
+
+def cpu_cells(workload: str, optimizer: str, figures: Figures) -> list[str]:
     target = TARGETS.get((workload, optimizer))
-    if target and "pytorch" in medians:
-        cells.append(f"{target}x: {'met' if medians['pytorch'] >= target * step else 'missed'}")
-    else:
-        cells.append("")
-    return f"| {' | '.join(cells)} |"
+    outcome = ""
+    if target and "pytorch_ms" in figures:
+        outcome = verdict(f"{target}x", figures["pytorch_ms"] >= target * figures["step_ms"])
+    return [*(beside_step(figures, name) for name in BASELINES), outcome]
+
+
+def gpu_cells(workload: str, _optimizer: str, figures: Figures) -> list[str]:
+    share = figures["step_gbps"] / figures["memcpy_gbps"]
+    outcomes = []
+    if workload == "bert-base":
+        outcomes.append(verdict(f"{GPU_SHARE_OF_COPY:.0%} of the copy", share >= GPU_SHARE_OF_COPY))
+    if "pytorch_ms" in figures:
+        outcomes.append(verdict("ahead of PyTorch", figures["pytorch_ms"] > figures["step_ms"]))
+    speeds = [f"{figures['step_gbps']:g} ({share:.0%})", f"{figures['memcpy_gbps']:g}"]
+    return [*speeds, beside_step(figures, "pytorch_ms"), "; ".join(outcomes)]
+
+
+def print_table(
+    arguments: argparse.Namespace,
+    columns: list[str],
+    measure: Callable[[Path, str, str], Figures],
+    cells: Callable[[str, str, Figures], list[str]],
+) -> None:
+    headings = ["model", "optimizer", "Halay", *columns, "target"]
+    print(f"\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
+    for workload in arguments.workload or STEPS:
+        for optimizer in NEEDS:
+            runs = [measure(arguments.bench, workload, optimizer) for _ in range(arguments.rounds)]
+            medians = {
+                name: statistics.median(one[name] for one in runs if name in one)
+                for name in runs[0]
+            }
+            row = [workload, optimizer, f"{medians['step_ms']:.3g}"]
+            print(f"| {' | '.join(row + cells(workload, optimizer, medians))} |", flush=True)
+
+
+def why_no_gpu(bench: Path) -> str:
+    with tempfile.NamedTemporaryFile("w") as shapes:
+        print("w\t1", file=shapes, flush=True)
+        probe = [str(bench), "step", "--workload", shapes.name, "--device", "cuda", "--steps", "1"]
+        finished = subprocess.run(probe, capture_output=True, text=True, check=False)
+    return "" if finished.returncode == 0 else finished.stderr.strip() or "halay-bench failed"
 
 
 def main() -> None:
@@ -75,21 +130,23 @@ def main() -> None:
     parser.add_argument("--bench", type=Path, default=HERE.parent / "build/bin/halay-bench")
     parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of (3)")
     parser.add_argument("--workload", choices=STEPS, action="append", help="(all three)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="(both)")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
     if missing := [module for module in NEEDS["lamb"] if not find_spec(module)]:
         print(f"To add PyTorch: {sys.executable} -m pip install {' '.join(missing)}")
-    print("Milliseconds a step on 2 ranks; in brackets, that time over Halay's.\n")
-    headings = ["model", "optimizer", "Halay", *BASELINES.values(), "target"]
-    print(f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
-    for workload in arguments.workload or STEPS:
-        for optimizer in NEEDS:
-            rounds = [
-                measure_round(arguments.bench, workload, optimizer) for _ in range(arguments.rounds)
-            ]
-            print(format_row(workload, optimizer, rounds), flush=True)
+    if arguments.device != "cuda":
+        print("Milliseconds a step on 2 CPU ranks; in brackets, that time over Halay's.")
+        print_table(arguments, list(BASELINES.values()), measure_on_cpus, cpu_cells)
+    if arguments.device == "cpu":
+        return
+    if reason := why_no_gpu(arguments.bench):
+        print(f"\nNot run on a GPU: {reason}")
+        sys.exit(arguments.device == "cuda")
+    print("\nMilliseconds a step on one GPU, and GB/s as a share of a device copy's.")
+    print_table(arguments, ["GB/s", "copy GB/s", "PyTorch"], measure_on_gpu, gpu_cells)
 
 
 if __name__ == "__main__":

@@ -25,14 +25,25 @@ def make_optimizer(name: str, params: list[torch.Tensor]) -> torch.optim.Optimiz
     return Lamb(params, lr=1e-3, weight_decay=0.01, max_grad_norm=None)
 
 
-def time_steps(shapes: list[list[int]], optimizer_name: str, steps: int) -> list[float]:
+def read_shapes(workload: Path) -> list[list[int]]:
+    lines = workload.read_text().splitlines()
+    return [[int(extent) for extent in line.split("\t")[1].split("x")] for line in lines]
+
+
+def make_params(shapes: list[list[int]], device: str) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """Also returns the one flat buffer that holds their gradients."""
     lengths = [math.prod(shape) for shape in shapes]
-    fresh = torch.rand(sum(lengths)).sub_(0.5).mul_(0.25)
-    flat = fresh.clone()
+    flat = torch.rand(sum(lengths), device=device).sub_(0.5).mul_(0.25)
     params = []
     for shape, grad in zip(shapes, flat.split(lengths), strict=True):
         params.append(grad.view(shape).clone().requires_grad_())
         params[-1].grad = grad.view(shape)
+    return params, flat
+
+
+def time_steps(shapes: list[list[int]], optimizer_name: str, steps: int) -> list[float]:
+    params, flat = make_params(shapes, "cpu")
+    fresh = flat.clone()
     optimizer = make_optimizer(optimizer_name, params)
 
     times = []
@@ -56,8 +67,7 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     parser.add_argument("meeting_file", type=Path)
     arguments = parser.parse_args()
-    lines = arguments.workload.read_text().splitlines()
-    shapes = [[int(extent) for extent in line.split("\t")[1].split("x")] for line in lines]
+    shapes = read_shapes(arguments.workload)
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(len(os.sched_getaffinity(0)))

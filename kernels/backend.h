@@ -19,10 +19,6 @@ struct backend {
 /* KERNELS_AUTO takes the widest vectors that this processor has. */
 halay_status cpu_backend_create(kernel_choice choice, int threads, backend **result);
 
-/* The most sources, and the most destinations, in one job on a GPU. A power of two, so that a
- * longer list can be summed in groups without changing the tree. */
-enum { MAX_GPU_OPERANDS = 8 };
-
 /* Loads every kernel now: a first launch could wait for an NCCL kernel that awaits a peer. */
 halay_status cuda_backend_create(const gpu_device *gpu, backend **result);
 

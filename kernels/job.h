@@ -20,6 +20,10 @@ enum { BLOCK_LENGTH = 2048, NORM_LANES = 128 };
  * in a 16-bit type. */
 enum { TENSOR_ALIGNMENT = 32 };
 
+/* The most sources, and the most destinations, in one job on a GPU. A power of two, so that a
+ * longer list can be summed in groups without changing the tree. */
+enum { MAX_GPU_OPERANDS = 8 };
+
 typedef struct kernel_block {
   uint64_t flat;  /* its first element in the flat space */
   uint64_t state; /* its first element in this rank's state arrays */

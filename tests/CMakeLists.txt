@@ -20,19 +20,32 @@ file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 
 # With the library's objects rather than the library, so that tests can reach its inside.
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)
-add_library(test_support STATIC ${sources} ${HALAY_OBJECTS})
+add_library(test_support STATIC ${sources} ${HALAY_HOST_OBJECTS})
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_support PUBLIC PkgConfig::cmocka PkgConfig::jansson ${HALAY_SYSTEM_LIBRARIES} ${HALAY_CUDA_RUNTIME})
+target_link_libraries(test_support PUBLIC PkgConfig::cmocka PkgConfig::jansson ${HALAY_SYSTEM_LIBRARIES})
 
 function(test_program source)
   get_filename_component(name ${source} NAME_WE)
-  add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE test_support)
+  add_executable(${name} ${source} ${HALAY_DEVICE_CODE})
+  target_link_libraries(${name} PRIVATE test_support ${HALAY_CUDA_RUNTIME})
 endfunction()
 
 function(register name labels)
   add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" LABELS "${labels}" TIMEOUT 300)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" LABELS "${labels}" TIMEOUT 300
+                                          SKIP_RETURN_CODE 77)
+endfunction()
+
+function(register_on_ranks name ranks labels program)
+  if(ranks EQUAL 3)
+    list(APPEND labels quick)
+  endif()
+  register(${name}.${ranks} "${labels}" ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
+           $<TARGET_FILE:${program}> ${ARGN})
+endfunction()
+
+function(register_skip name reason)
+  register(${name} "" sh -c "echo 'skipped: ${reason}' && exit 77")
 endfunction()
 
 foreach(name kernels plan)
@@ -45,12 +58,8 @@ foreach(name arguments broadcast callbacks embedding mismatch reference_callback
   test_program(ranks/test_${name}.c)
   foreach(ranks RANGE 1 4)
     string(REGEX MATCH "^reference" labels ${name})
-    if(ranks EQUAL 3)
-      list(APPEND labels quick)
-    endif()
     if(ranks GREATER 1 OR NOT name STREQUAL mismatch)
-      register(${name}.${ranks} "${labels}" ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${ranks}
-               $<TARGET_FILE:test_${name}>)
+      register_on_ranks(${name} ${ranks} "${labels}" test_${name})
     endif()
   endforeach()
 endforeach()
@@ -58,6 +67,12 @@ target_link_options(test_step PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=
 
 test_program(programs/faulty_job.c)
 test_program(unit/kernel_digests.c)
+
+if(HALAY_HAS_CUDA)
+  add_subdirectory(gpu)
+else()
+  register_skip(gpu "this build has no CUDA toolkit")
+endif()
 
 # The NEON kernels, for qemu-user.
 find_program(AARCH64_CC aarch64-linux-gnu-gcc)

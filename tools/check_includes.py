@@ -1,4 +1,4 @@
-"""Checks that includes point one way, and that the library keeps MPI inside collectives/."""
+"""Checks the direction of includes, and that the library keeps MPI, NCCL and CUDA in their place."""
 
 import re
 import sys
@@ -10,9 +10,12 @@ LIBRARY = ["core", "kernels", "collectives", "runtime", "callbacks"]
 PROGRAMS = ["cli", "examples", "bench"]
 
 
-def is_allowed(folder: str, header: str) -> bool:
-    if header == "mpi.h":
+def is_allowed(path: Path, header: str) -> bool:
+    folder = path.parts[0]
+    if header in ("mpi.h", "nccl.h"):
         return folder in ("collectives", "bench")
+    if header.startswith(("cuda", "cublas")):
+        return folder in PROGRAMS or "cuda" in path.parts or path.name == "real_scalar.h"
     target = header.split("/")[0]
     if target not in [*LIBRARY, *PROGRAMS, "tests"]:
         return True
@@ -26,9 +29,10 @@ def main() -> None:
     faults = [
         f"{path.relative_to(root)} may not include {header}"
         for folder in ["include", *LIBRARY, *PROGRAMS]
-        for path in sorted((root / folder).rglob("*.[ch]"))
+        for path in sorted((root / folder).rglob("*"))
+        if path.suffix in (".c", ".h", ".cu", ".cuh")
         for header in re.findall(r'^#include [<"](.+)[>"]', path.read_text(), re.MULTILINE)
-        if not is_allowed(folder, header)
+        if not is_allowed(path.relative_to(root), header)
     ]
     if faults:
         sys.exit("\n".join(faults))

@@ -1,4 +1,6 @@
 /* Sizes each job's grid, and launches it. */
+#include "kernels/backend.h"
+
 #include "core/util.h"
 #include "kernels/cuda/launch.h"
 

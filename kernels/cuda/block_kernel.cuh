@@ -123,9 +123,9 @@ KERNEL_INLINE void run_rows(const cuda_job &job, const block_view &view, extent 
 /* Lane 0 has the result. */
 KERNEL_INLINE float fold_lanes(quad lanes) {
 #pragma unroll
-  for (int half = WARP_LANES / 2; half > 0; half /= 2)
+  for (int gap = WARP_LANES / 2; gap > 0; gap /= 2)
 #pragma unroll
-    for (float &lane : lanes.at) lane += __shfl_down_sync(~0U, lane, half);
+    for (float &lane : lanes.at) lane += __shfl_down_sync(~0U, lane, gap);
   return (lanes.at[0] + lanes.at[2]) + (lanes.at[1] + lanes.at[3]);
 }
 

@@ -2,7 +2,7 @@
 #ifndef HALAY_KERNELS_CUDA_LAUNCH_H
 #define HALAY_KERNELS_CUDA_LAUNCH_H
 
-#include "kernels/backend.h"
+#include "kernels/job.h"
 
 #include <cuda_runtime_api.h>
 

@@ -10,11 +10,11 @@
 /* Thread 0 has the result. */
 KERNEL_INLINE kernel_sums fold_group(kernel_sums mine) {
   __shared__ kernel_sums lanes[GROUP_THREADS];
-  for (unsigned half = GROUP_THREADS / 2; half > 0; half /= 2) {
-    if (threadIdx.x >= half && threadIdx.x < 2 * half) lanes[threadIdx.x] = mine;
+  for (unsigned gap = GROUP_THREADS / 2; gap > 0; gap /= 2) {
+    if (threadIdx.x >= gap && threadIdx.x < 2 * gap) lanes[threadIdx.x] = mine;
     __syncthreads();
-    if (threadIdx.x < half)
-      add_sums(&mine, lanes[threadIdx.x + half].weights, lanes[threadIdx.x + half].direction);
+    if (threadIdx.x < gap)
+      add_sums(&mine, lanes[threadIdx.x + gap].weights, lanes[threadIdx.x + gap].direction);
   }
   return mine;
 }

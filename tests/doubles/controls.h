@@ -1,6 +1,6 @@
 /* What a test can ask of the doubles of CUDA and NCCL, and do to them.
  *
- * Their GPU runs nothing until something needs the result, so a missing wait gives a wrong answer.
+ * Their GPU runs nothing until something needs the result, and it reports streams that race.
  * A broken rule prints "double: " and the rule, and aborts. Variables set up the machine:
  * DOUBLE_GPUS (16), DOUBLE_DRIVER_VERSION (0 for none), DOUBLE_NCCL_VERSION, and the real ones'
  * CUDA_VISIBLE_DEVICES and NCCL_COMM_BLOCKING. */
@@ -16,6 +16,7 @@ typedef struct double_counters {
   size_t bytes, wide_bytes; /* that kernels stream, and the part of it in 128-bit accesses */
   size_t host_waits;        /* times that the host asked after unfinished work */
   size_t allocations;
+  size_t races;
   size_t live_handles; /* allocations, streams, events and communicators */
 } double_counters;
 
@@ -25,6 +26,7 @@ typedef struct double_faults {
   size_t calls_until_error; /* counts down, if set, to a sticky illegal address */
   size_t allocations_until_full;
   size_t waits_until_dropped; /* that cudaStreamWaitEvent does nothing */
+  bool only_counts_races;
   network_state network;
 } double_faults;
 

@@ -3,6 +3,7 @@
 
 #include <cblas.h>
 #include <cublas_v2.h>
+#include <dlfcn.h>
 
 struct cublasContext {
   int gpu;
@@ -18,6 +19,10 @@ typedef struct product {
 
 cublasStatus_t cublasCreate(cublasHandle_t *handle) {
   static struct cublasContext only;
+  /* OpenBLAS's bits depend on its threads, and cuBLAS's on nothing of the kind. */
+  void (*set_threads)(int) = NULL;
+  *(void **)&set_threads = dlsym(RTLD_DEFAULT, "openblas_set_num_threads");
+  if (set_threads) set_threads(1);
   only.gpu = current_gpu();
   *handle = &only;
   return CUBLAS_STATUS_SUCCESS;
@@ -26,6 +31,9 @@ cublasStatus_t cublasCreate(cublasHandle_t *handle) {
 static bool multiply(void *argument) {
   const product *p = argument;
   open_gpu_memory();
+  note_access(p->a, (size_t)p->m * (size_t)p->k * sizeof(float), false);
+  note_access(p->b, (size_t)p->k * (size_t)p->n * sizeof(float), false);
+  note_access(p->c, (size_t)p->m * (size_t)p->n * sizeof(float), true);
   cblas_sgemm(CblasColMajor, p->transposes_a ? CblasTrans : CblasNoTrans,
               p->transposes_b ? CblasTrans : CblasNoTrans, p->m, p->n, p->k, p->alpha, p->a, p->lda,
               p->b, p->ldb, p->beta, p->c, p->ldc);
@@ -33,10 +41,10 @@ static bool multiply(void *argument) {
 }
 
 static void require_matrix(const float *start, int rows, int columns, int stride) {
-  if (rows < 1 || columns < 1 || stride < rows)
-    violation("cublasSgemm has a %d by %d matrix of stride %d", rows, columns, stride);
-  require_gpu_memory("cublasSgemm", start,
-                     ((size_t)(columns - 1) * (size_t)stride + (size_t)rows) * sizeof *start);
+  if (rows < 1 || columns < 1 || stride != rows)
+    violation("cublasSgemm has a %d by %d matrix of stride %d; only dense ones are modelled", rows,
+              columns, stride);
+  require_gpu_memory("cublasSgemm", start, (size_t)columns * (size_t)rows * sizeof *start);
 }
 
 cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t transa,

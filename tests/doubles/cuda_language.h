@@ -19,13 +19,13 @@
 
 template <class Value> static Value __ldcs(const Value *from) {
   Value value;
-  simt_access(from, sizeof value);
+  simt_access(from, sizeof value, false);
   memcpy(&value, from, sizeof value);
   return value;
 }
 
 template <class Value> static void __stcs(Value *to, Value value) {
-  simt_access(to, sizeof value);
+  simt_access(to, sizeof value, true);
   memcpy(to, &value, sizeof value);
 }
 

@@ -12,7 +12,7 @@ int take_lock(void);
 void drop_lock(const int *held);
 #define HOLD_LOCK const int held __attribute__((cleanup(drop_lock), unused)) = take_lock()
 /* Lets the other threads run. The lock is held once. */
-void pause_unlocked(void);
+void pause_unlocked(unsigned microseconds);
 
 __attribute__((noreturn, format(printf, 1, 2))) void violation(const char *format, ...);
 
@@ -42,6 +42,15 @@ void require_gpu_memory(const char *user, const void *memory, size_t bytes);
 void open_gpu_memory(void);
 void close_gpu_memory(void);
 
+typedef struct word_history {
+  uint32_t write, reads[2];
+} word_history;
+
+/* NULL unless this is GPU memory. */
+word_history *history_of(const void *memory);
+/* By the work that is running. */
+void note_access(const void *memory, size_t bytes, bool is_write);
+
 /* ---- Streams. */
 
 /* Returns false if it must wait for another rank, and is then called again. */
@@ -63,6 +72,12 @@ bool follows(cudaStream_t handle, ticket work);
 /* While NCCL has a call in progress, nothing else may use its stream. */
 void claim_stream(cudaStream_t handle, bool is_claimed);
 void finish_all_streams(void);
+
+extern ticket running_work;
+extern const char *running_work_name;
+/* Whether streams, events or the host's waits put the running work after this, or it is the same.
+ */
+bool running_work_follows(ticket earlier);
 
 /* The latest that NCCL has queued. */
 extern ticket latest_nccl_work;

@@ -23,9 +23,9 @@ void drop_lock(const int *held) {
   pthread_mutex_unlock(&lock);
 }
 
-void pause_unlocked(void) {
+void pause_unlocked(unsigned microseconds) {
   drop_lock(NULL);
-  usleep(50);
+  usleep(microseconds);
   take_lock();
 }
 

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 #define PAGE (64 * KIB)
-#define ARENA_BYTES (256 * KIB * MIB)
+#define ARENA_BYTES (64 * KIB * MIB)
 #define GPU_BYTES (2048 * MIB)
 enum { MAX_PINNED = 64 };
 
@@ -24,6 +24,7 @@ typedef struct allocation {
 
 static char *arena;
 static allocation *by_page;
+static word_history *histories;
 static size_t first_live_page, used_pages, used_bytes;
 static bool is_open;
 static allocation pinned[MAX_PINNED];
@@ -48,6 +49,8 @@ static void *reserve(void *at, size_t bytes, int access) {
 static void make_arena(void) {
   arena = reserve(NULL, ARENA_BYTES, PROT_NONE);
   by_page = reserve(NULL, ARENA_BYTES / PAGE * sizeof *by_page, PROT_READ | PROT_WRITE);
+  histories =
+      reserve(NULL, ARENA_BYTES / sizeof(float) * sizeof *histories, PROT_READ | PROT_WRITE);
   sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = explain_fault, .sa_flags = SA_SIGINFO},
             &usual_handler);
 }
@@ -66,6 +69,11 @@ static const allocation *on_gpu(const void *memory, size_t bytes) {
   size_t page = ((uintptr_t)memory - (uintptr_t)arena) / PAGE;
   return page < used_pages && (const char *)memory + bytes <= by_page[page].end ? &by_page[page]
                                                                                 : NULL;
+}
+
+word_history *history_of(const void *memory) {
+  return on_gpu(memory, 1) ? &histories[(size_t)((const char *)memory - arena) / sizeof(float)]
+                           : NULL;
 }
 
 static bool is_pinned(const char *memory, size_t bytes) {
@@ -110,6 +118,8 @@ cudaError_t cudaFree(void *devPtr) {
     violation("cudaFree of %p, which is no live allocation", devPtr);
   size_t bytes = (size_t)(found->end - found->start);
   reserve(devPtr, round_up(bytes, PAGE), PROT_NONE);
+  madvise(history_of(devPtr), round_up(bytes, PAGE) / sizeof(float) * sizeof *histories,
+          MADV_DONTNEED);
   memset(&by_page[found - by_page], 0, divide_up(bytes, PAGE) * sizeof *by_page);
   while (first_live_page < used_pages && !by_page[first_live_page].start) first_live_page++;
   used_bytes -= bytes;
@@ -171,6 +181,8 @@ typedef struct transfer {
 static bool run_transfer(void *argument) {
   const transfer *self = argument;
   open_gpu_memory();
+  note_access(self->from, self->bytes, false);
+  note_access(self->to, self->bytes, true);
   if (self->from)
     memcpy(self->to, self->from, self->bytes);
   else

@@ -56,7 +56,7 @@ static void *serve_peers(void *argument) {
     for (int peer = 0; peer < comm->ranks; peer++)
       is_awaited |= comm->shared->seats[peer].begun >= next;
     if (!is_awaited || next > comm->queued || !advance(comm->tickets[next % MAX_QUEUED]))
-      pause_unlocked();
+      pause_unlocked(500);
   }
   return NULL;
 }
@@ -80,7 +80,7 @@ static bool finish_issuing(ncclComm_t comm) {
     if (comm->shared->seats[peer].issued < comm->issuing.number) return false;
   comm->is_connected[kind] = true;
   claim_stream(comm->stream, false);
-  if (!is_done(latest_nccl_work) && !follows(comm->stream, latest_nccl_work))
+  if (!follows(comm->stream, latest_nccl_work))
     violation("%s is not ordered after the NCCL call before it", call_names[kind]);
   if (++comm->queued - own_seat(comm)->ended >= MAX_QUEUED)
     violation("the test has queued too many groups");
@@ -106,7 +106,7 @@ static ncclResult_t poll_call(ncclComm_t comm) {
 static ncclResult_t begin_call(ncclComm_t comm, phase next) {
   comm->phase = next;
   ncclResult_t result = ncclInProgress;
-  while (comm->is_blocking && (result = poll_call(comm)) == ncclInProgress) pause_unlocked();
+  while (comm->is_blocking && (result = poll_call(comm)) == ncclInProgress) pause_unlocked(50);
   return result;
 }
 

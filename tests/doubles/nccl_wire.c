@@ -19,6 +19,7 @@ static void post(const meeting *self, const group *calls) {
       violation("a group is too large for the test");
     if (one->from_bytes > 0)
       memcpy(self->shared->outboxes[self->rank] + offset, one->from, one->from_bytes);
+    note_access(one->from, one->from_bytes, false);
     one->outbox_offset = offset;
     offset += one->from_bytes;
   }
@@ -70,6 +71,7 @@ static void add_up(const meeting *self, const call *mine, const char *const *dat
 
 static void complete(const meeting *self, const call *mine) {
   const char *data[MAX_RANKS] = {0};
+  note_access(mine->to, mine->to_bytes, true);
   for (int peer = 0; peer < self->ranks; peer++) {
     if (!is_collective(mine) && peer != mine->peer) continue;
     data[peer] = partner_data(self, mine, peer);

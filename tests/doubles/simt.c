@@ -122,10 +122,11 @@ float simt_shuffle_down(unsigned mask, float value, unsigned distance) {
   return fibers[threadIdx.x].taken;
 }
 
-void simt_access(const void *memory, size_t bytes) {
+void simt_access(const void *memory, size_t bytes, bool is_write) {
   if ((uintptr_t)memory & (bytes - 1))
     violation("a kernel's access of %zu bytes is misaligned", bytes);
   require_gpu_memory("a kernel", memory, bytes);
+  note_access(memory, bytes, is_write);
   counters.bytes += bytes;
   if (bytes == sizeof(float4)) counters.wide_bytes += bytes;
 }

@@ -3,6 +3,7 @@
 #define HALAY_TESTS_DOUBLES_SIMT_H
 
 #include <cuda_runtime_api.h>
+#include <stdbool.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -22,7 +23,7 @@ cudaError_t simt_launch(simt_kernel kernel, simt_caller call, dim3 grid, dim3 bl
 void simt_barrier(void);
 float simt_shuffle_down(unsigned mask, float value, unsigned distance);
 /* Checks and counts an access to GPU memory. */
-void simt_access(const void *memory, size_t bytes);
+void simt_access(const void *memory, size_t bytes, bool is_write);
 
 #ifdef __cplusplus
 }

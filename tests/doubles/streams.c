@@ -15,6 +15,7 @@ typedef struct frontier {
 
 typedef struct work {
   struct work *next;
+  const char *name;
   frontier needs;
   work_function run;
   alignas(16) char argument[];
@@ -40,7 +41,10 @@ typedef struct entry {
   frontier needs;
 } entry;
 
-ticket latest_nccl_work;
+ticket latest_nccl_work, running_work;
+const char *running_work_name;
+static const frontier *running_work_needs;
+static frontier seen_by_host; /* which all later work therefore follows */
 static queue queues[MAX_STREAMS];
 static entry entries[MAX_RECORDED];
 static int entry_count;
@@ -82,7 +86,8 @@ ticket enqueue(const char *name, cudaStream_t handle, int gpu, work_function run
     violation("%s for GPU %d uses a stream of GPU %d", name, gpu, stream->gpu);
   work *made = malloc(sizeof *made + bytes);
   if (!made) abort();
-  *made = (work){.needs = stream->reach, .run = run};
+  merge(&stream->reach, &seen_by_host);
+  *made = (work){.name = name, .needs = stream->reach, .run = run};
   if (bytes > 0) memcpy(made->argument, argument, bytes);
   *(stream->first ? &stream->last->next : &stream->first) = made;
   stream->last = made;
@@ -104,7 +109,11 @@ bool advance(ticket wanted) {
   queue *stream = &queues[wanted.stream];
   while (!is_done(wanted)) {
     work *next = stream->first;
-    if (is_gpu_ruined() || !reach(&next->needs) || !next->run(next->argument)) return false;
+    if (is_gpu_ruined() || !reach(&next->needs)) return false;
+    running_work = (ticket){wanted.stream, stream->done + 1};
+    running_work_name = next->name;
+    running_work_needs = &next->needs;
+    if (!next->run(next->argument)) return false;
     stream->first = next->next;
     stream->done++;
     free(next);
@@ -112,6 +121,11 @@ bool advance(ticket wanted) {
   return true;
 }
 /* NOLINTEND(misc-no-recursion) */
+
+bool running_work_follows(ticket earlier) {
+  return earlier.stream == running_work.stream ||
+         running_work_needs->of[earlier.stream] >= earlier.position;
+}
 
 static bool is_reached(const frontier *needs) {
   for (int i = 0; i < MAX_STREAMS; i++)
@@ -121,7 +135,8 @@ static bool is_reached(const frontier *needs) {
 
 static void block_until(frontier needs) {
   counters.host_waits += !is_reached(&needs);
-  while (!reach(&needs) && !is_gpu_ruined()) pause_unlocked();
+  while (!reach(&needs) && !is_gpu_ruined()) pause_unlocked(50);
+  merge(&seen_by_host, &needs);
 }
 
 void finish_all_streams(void) {
@@ -131,7 +146,8 @@ void finish_all_streams(void) {
 }
 
 bool follows(cudaStream_t handle, ticket earlier) {
-  return find_stream(handle)->reach.of[earlier.stream] >= earlier.position;
+  return seen_by_host.of[earlier.stream] >= earlier.position ||
+         find_stream(handle)->reach.of[earlier.stream] >= earlier.position;
 }
 
 void claim_stream(cudaStream_t handle, bool is_claimed) {
@@ -220,12 +236,15 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 /* It takes asking twice to make progress, and another thread's asking makes none. */
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   CUDA_CALL;
-  if (is_reached(&event->reach)) return cudaSuccess;
-  if (!is_main_thread()) return cudaErrorNotReady;
-  counters.host_waits += !event->was_asked;
-  if (event->was_asked && reach(&event->reach)) return cudaSuccess;
-  event->was_asked = true;
-  return cudaErrorNotReady;
+  if (!is_main_thread()) return is_reached(&event->reach) ? cudaSuccess : cudaErrorNotReady;
+  if (!is_reached(&event->reach) && !event->was_asked) {
+    counters.host_waits++;
+    event->was_asked = true;
+    return cudaErrorNotReady;
+  }
+  if (!reach(&event->reach)) return cudaErrorNotReady;
+  merge(&seen_by_host, &event->reach);
+  return cudaSuccess;
 }
 
 /* ---- The record. */

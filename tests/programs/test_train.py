@@ -152,7 +152,7 @@ def test_a_failure_is_printed_once_or_with_its_rank(build, data):
         (["--warmup-epochs", "4"], "more than the 3 epochs"),
         (["--bogus"], "--bogus"),
         (["stray"], "'stray'"),
-        (["--device", "cuda"], "no GPU support"),
+        (["--device", "tpu"], "auto|cpu|cuda"),
         (["--precision", "bf16"], "fp32 only"),
         (["--checkpoint", "here"], "no checkpoints"),
         (["--curves", "no/such/place"], "cannot write no/such/place.csv"),

@@ -293,8 +293,43 @@ TEST(the_bert_preset_decays_gamma_but_does_not_adapt_it) {
     NEAR(weights_of(optimizer, names[i])[0], expected[i], 0);
 }
 
+TEST(a_batch_with_ready_gradients_can_only_end_in_a_step) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_param *param = halay_optimizer_find(optimizer, "w");
+  halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
+  FAILS(halay_last_step_report(optimizer, &report), HALAY_ERROR_ORDER, "there has been no step");
+  for (int step = 1; step <= 2; step++) {
+    OK(halay_param_ready(param));
+    FAILS(halay_param_ready(param), HALAY_ERROR_ORDER, "'w' is marked twice");
+    FAILS(halay_param_set_has_grad(param, false), HALAY_ERROR_ORDER, "'w' counts as ready");
+    FAILS(halay_accumulate(optimizer), HALAY_ERROR_ORDER, "halay_accumulate: * marked ready");
+    FAILS(halay_zero_grad(optimizer), HALAY_ERROR_ORDER, "marked ready");
+    FAILS(halay_discard_batch(optimizer), HALAY_ERROR_ORDER, "marked ready");
+    FAILS(halay_optimizer_commit(optimizer), HALAY_ERROR_ORDER, "marked ready");
+    OK(halay_step_async(optimizer, NULL));
+    OK(halay_last_step_report(optimizer, &report));
+    assert_int_equal(report.step, step);
+  }
+}
+
+TEST(device_calls_check_their_arguments) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_context *other = NULL;
+  float value = 0;
+  FAILS(halay_upload(optimizer, NULL, &value, 4), HALAY_ERROR_ARGUMENT, "pointer is NULL");
+  FAILS(halay_download(optimizer, NULL, &value, 4), HALAY_ERROR_ARGUMENT, "'host' is NULL");
+  FAILS(halay_param_wait(NULL), HALAY_ERROR_ARGUMENT, "'param' is NULL");
+  FAILS(halay_synchronize(NULL), HALAY_ERROR_ARGUMENT, "'optimizer' is NULL");
+  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "gpu"}, &other),
+        HALAY_ERROR_ARGUMENT, "gpu*cpu, cuda, auto");
+  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda:-1"}, &other),
+        HALAY_ERROR_ARGUMENT, "as in 'cuda:0'");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
+      cmocka_unit_test(a_batch_with_ready_gradients_can_only_end_in_a_step),
+      cmocka_unit_test(device_calls_check_their_arguments),
       cmocka_unit_test(null_pointers_to_the_optimizer),
       cmocka_unit_test(null_pointers_to_tensors_logs_and_hooks),
       cmocka_unit_test(null_pointers_to_calls_that_return_a_value),

@@ -1,6 +1,8 @@
-/* The optimizers against other libraries' outputs, in both strategies and over both transports. */
+/* The optimizers against other libraries' outputs, in both strategies and over two transports.
+ * The argument is the device. */
 #include "tests/support/cases.h"
 
+static const char *device_name = "cpu";
 static halay_context *message_context;
 
 static bool is_hyperparameter(const char *key) {
@@ -33,10 +35,13 @@ static void set_options(halay_optimizer *optimizer, json_t *options) {
 static void deal_out_grads(halay_optimizer *optimizer, json_t *grads, double replicas) {
   for (size_t i = 0; i < json_array_size(grads); i++) {
     halay_param *param = halay_optimizer_param(optimizer, i);
-    float *grad = halay_param_grad(param);
+    size_t length = (size_t)halay_param_length(param);
+    float *grad = zeros(length, sizeof *grad);
     read_floats(json_array_get(grads, i), grad);
     for (int64_t at = 0; at < halay_param_length(param); at++)
       if (at % ranks != rank) grad[at] = 0;
+    OK(halay_upload(optimizer, halay_param_grad(param), grad, length * sizeof *grad));
+    free(grad);
   }
   OK(halay_set_sample_weight(optimizer, rank == 0 ? replicas : 0));
 }
@@ -91,8 +96,9 @@ static const char *run_case(json_t *one) {
 }
 
 static void run_file(const char *file) {
-  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .transport = "messages"},
-                &message_context));
+  OK(halay_init(
+      &(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device_name, .transport = "messages"},
+      &message_context));
   for_each_case(file, run_case);
   OK(halay_shutdown(message_context));
 }
@@ -102,8 +108,9 @@ TEST(lamb) { run_file("lamb.json"); }
 TEST(sgd) { run_file("sgd.json"); }
 TEST(train_step) { run_file("train_step.json"); }
 
-int main(void) {
+int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(adamw), cmocka_unit_test(lamb),
                                      cmocka_unit_test(sgd), cmocka_unit_test(train_step)};
-  return run_job(tests, COUNT(tests));
+  if (argc > 1) device_name = argv[1];
+  return run_job_on(device_name, tests, COUNT(tests));
 }

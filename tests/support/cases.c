@@ -65,8 +65,14 @@ void add_case_tensors(halay_optimizer *optimizer, json_t *one) {
                            (int)ndim, NULL));
   }
   OK(halay_optimizer_commit(optimizer));
-  json_array_foreach(at(one, "tensors"), index, tensor)
-      read_floats(at(tensor, "data"), halay_param_data(halay_optimizer_param(optimizer, index)));
+  json_array_foreach(at(one, "tensors"), index, tensor) {
+    size_t length = json_array_size(at(tensor, "data"));
+    float *values = zeros(length, sizeof *values);
+    read_floats(at(tensor, "data"), values);
+    OK(halay_upload(optimizer, halay_param_data(halay_optimizer_param(optimizer, index)), values,
+                    length * sizeof *values));
+    free(values);
+  }
 }
 
 void expect_floats(json_t *want, const float *got, double tol) {
@@ -85,7 +91,12 @@ void expect_number(json_t *want, double got, double tol) {
 
 void expect_weights(json_t *want, halay_optimizer *optimizer, double tol) {
   assert_int_equal(json_array_size(want), halay_optimizer_param_count(optimizer));
-  for (size_t i = 0; i < json_array_size(want); i++)
-    expect_floats(json_array_get(want, i), halay_param_data(halay_optimizer_param(optimizer, i)),
-                  tol);
+  for (size_t i = 0; i < json_array_size(want); i++) {
+    size_t length = json_array_size(json_array_get(want, i));
+    float *values = zeros(length, sizeof *values);
+    OK(halay_download(optimizer, values, halay_param_data(halay_optimizer_param(optimizer, i)),
+                      length * sizeof *values));
+    expect_floats(json_array_get(want, i), values, tol);
+    free(values);
+  }
 }

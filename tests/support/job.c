@@ -7,9 +7,19 @@ halay_context *context;
 int rank, ranks;
 
 int run_job(const struct CMUnitTest *tests, size_t count) {
+  return run_job_on("cpu", tests, count);
+}
+
+int run_job_on(const char *device_name, const struct CMUnitTest *tests, size_t count) {
   setenv("CMOCKA_TEST_ABORT", "1", 1);
   setenv("HALAY_TIMEOUT_SECONDS", "60", 0);
-  OK(halay_init(NULL, &context));
+  halay_status status =
+      halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device_name}, &context);
+  if (status == HALAY_ERROR_UNSUPPORTED && strstr(halay_last_error(), "cannot use the device")) {
+    printf("skipped: %s\n", halay_last_error());
+    return 77;
+  }
+  OK(status);
   rank = halay_rank(context);
   ranks = halay_size(context);
   if (rank != 0 && !freopen("/dev/null", "w", stdout)) return EXIT_FAILURE;

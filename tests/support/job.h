@@ -9,6 +9,8 @@ extern int rank, ranks;
 
 /* The first failure on any rank ends the job, since the others could not go on in step. */
 int run_job(const struct CMUnitTest *tests, size_t count);
+/* Returns 77, CTest's code for a skip, if there is no such device. */
+int run_job_on(const char *device_name, const struct CMUnitTest *tests, size_t count);
 
 /* The first `count` ranks get a context of their own; the others get NULL. */
 halay_context *context_of_first(int count);

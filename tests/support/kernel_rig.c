@@ -43,3 +43,17 @@ void rig_run(kernel_rig *self, backend *runner, kernel_op op) {
   self->job.op = op;
   if (runner->launch(runner, &self->job, NULL) != HALAY_OK) abort();
 }
+
+kernel_rule random_rule(uint64_t *seed) {
+  kernel_rule rule = {0};
+  float *const numbers[] = {&rule.l2,     &rule.m_keep,    &rule.m_gain,   &rule.v_keep,
+                            &rule.v_gain, &rule.m_debias,  &rule.v_debias, &rule.decay,
+                            &rule.lr,     &rule.look_ahead};
+  bool *const flags[] = {&rule.adapt, &rule.apply_fp16, &rule.nesterov, &rule.has_momentum};
+  for (size_t i = 0; i < LENGTH(numbers); i++) *numbers[i] = fabsf(random_signed(seed));
+  for (size_t i = 0; i < LENGTH(flags); i++) *flags[i] = noise_below(seed, 2);
+  rule.eps = noise_below(seed, 2) ? 1e-6F : 0;
+  rule.max_weight_norm = noise_below(seed, 2) ? INFINITY : 3;
+  rule.max_ratio = noise_below(seed, 2) ? INFINITY : 1;
+  return rule;
+}

@@ -35,4 +35,7 @@ typedef struct kernel_rig {
 void rig_reset(kernel_rig *self, size_t length, int sources, uint64_t seed);
 void rig_run(kernel_rig *self, backend *runner, kernel_op op);
 
+/* Every option at random. */
+kernel_rule random_rule(uint64_t *seed);
+
 #endif

@@ -1,6 +1,7 @@
 #include "tests/support/model.h"
 
 #include "core/hash.h"
+#include "tests/support/device_memory.h"
 #include "tests/support/noise.h"
 
 #include <stdio.h>
@@ -9,12 +10,20 @@
 const int64_t model_lengths[] = {7, 0, 2048, 1, 600001, 33, 2049, 20000, 3};
 
 static const float guard = 12345;
+static float values[600001];
+
+static void write_noise(const model *self, void *to, int tensor, uint64_t seed) {
+  noise_fill(values, (size_t)model_lengths[tensor], seed);
+  OK(halay_upload(self->optimizer, to, values, (size_t)model_lengths[tensor] * sizeof *values));
+}
 
 /* One buffer holds guard, weights, guard, gradient, guard, so neither is aligned for vectors. */
 static void adopt(model *self, int tensor, const char *name) {
   int64_t length = model_lengths[tensor];
-  float *buffer = self->adopted[tensor] = zeros(2 * (size_t)length + 3, sizeof(float));
-  buffer[0] = buffer[length + 1] = buffer[2 * length + 2] = guard;
+  float *buffer = self->adopted[tensor] =
+      device_floats(halay_optimizer_context(self->optimizer), 2 * (size_t)length + 3);
+  for (int64_t at = 0; at < 3; at++)
+    OK(halay_upload(self->optimizer, buffer + at * (length + 1), &guard, sizeof guard));
   OK(halay_optimizer_adopt(self->optimizer, name, HALAY_F32, &length, 1, buffer + 1,
                            buffer + length + 2, &self->params[tensor]));
 }
@@ -40,17 +49,20 @@ model model_create(halay_context *where, recipe how) {
   }
   OK(halay_optimizer_commit(self.optimizer));
   for (int i = 0; i < MODEL_TENSORS; i++)
-    noise_fill(halay_param_data(self.params[i]), (size_t)model_lengths[i], weight_seed(i));
+    write_noise(&self, halay_param_data(self.params[i]), i, weight_seed(i));
   return self;
 }
 
 void model_destroy(model *self) {
+  halay_context *where = halay_optimizer_context(self->optimizer);
+  for (int i = 0; i < MODEL_TENSORS; i++)
+    for (int64_t at = 0; self->adopted[i] && at < 3; at++) {
+      OK(halay_download(self->optimizer, values, self->adopted[i] + at * (model_lengths[i] + 1),
+                        sizeof guard));
+      NEAR(values[0], guard, 0);
+    }
   OK(halay_optimizer_destroy(self->optimizer));
-  for (int i = 0; i < MODEL_TENSORS; i++) {
-    for (int64_t at = 0; self->adopted[i] && at < 3; at++)
-      NEAR(self->adopted[i][at * (model_lengths[i] + 1)], guard, 0);
-    free(self->adopted[i]);
-  }
+  for (int i = 0; i < MODEL_TENSORS; i++) device_free(where, self->adopted[i]);
 }
 
 uint64_t weight_seed(int tensor) { return (uint64_t)tensor; }
@@ -61,8 +73,7 @@ uint64_t grad_seed(int step, int worker, int tensor) {
 
 void model_write_grads(const model *self, int step, int worker) {
   for (int i = 0; i < MODEL_TENSORS; i++)
-    noise_fill(halay_param_grad(self->params[i]), (size_t)model_lengths[i],
-               grad_seed(step, worker, i));
+    write_noise(self, halay_param_grad(self->params[i]), i, grad_seed(step, worker, i));
 }
 
 void model_train(const model *self, int first, int end) {
@@ -76,14 +87,13 @@ uint64_t model_digest(const model *self) {
   uint64_t digest = 0;
   for (int i = 0; i < MODEL_TENSORS; i++) {
     size_t bytes = (size_t)model_lengths[i] * sizeof(float);
-    float *values = zeros(bytes, 1);
+    OK(halay_download(self->optimizer, values, halay_param_data(self->params[i]), bytes));
     digest += (uint64_t)halay_param_update_count(self->params[i]);
-    digest = hash_bytes(halay_param_data(self->params[i]), bytes, digest);
+    digest = hash_bytes(values, bytes, digest);
     for (int slot = 0; slot < self->slots; slot++) {
       OK(halay_param_read_state(self->params[i], slot ? "v" : "m", values, model_lengths[i]));
       digest = hash_bytes(values, bytes, digest);
     }
-    free(values);
   }
   return digest;
 }

@@ -29,18 +29,11 @@ static float positive(uint64_t *seed) { return fabsf(random_signed(seed)); }
 static bool coin(uint64_t *seed) { return noise_below(seed, 2); }
 
 static void randomize(uint64_t seed) {
-  kernel_rule *rule = &rig.rule;
-  float *const numbers[] = {
-      &rule->l2,     &rule->m_keep,     &rule->m_gain,           &rule->v_keep,
-      &rule->v_gain, &rule->m_debias,   &rule->v_debias,         &rule->decay,
-      &rule->lr,     &rule->look_ahead, &rig.scalars.grad_scale, &rig.job.max_grad_norm};
-  bool *const flags[] = {&rule->adapt,        &rule->apply_fp16,   &rule->nesterov,
-                         &rule->has_momentum, &rig.job.may_finish, &rig.job.streaming};
-  for (size_t i = 0; i < LENGTH(numbers); i++) *numbers[i] = positive(&seed);
-  for (size_t i = 0; i < LENGTH(flags); i++) *flags[i] = coin(&seed);
-  rule->eps = coin(&seed) ? 1e-6F : 0;
-  rule->max_weight_norm = coin(&seed) ? INFINITY : 3;
-  rule->max_ratio = coin(&seed) ? INFINITY : 1;
+  rig.rule = random_rule(&seed);
+  rig.scalars.grad_scale = positive(&seed);
+  rig.job.max_grad_norm = positive(&seed);
+  rig.job.may_finish = coin(&seed);
+  rig.job.streaming = coin(&seed);
   rig.job.destination_count = (int)noise_below(&seed, RIG_DESTINATIONS + 1);
   if (coin(&seed)) rig.tensor.master = rig.rows[ROW_MASTER];
   if (coin(&seed)) rig.tensor.scratch = rig.rows[ROW_SCRATCH];

@@ -100,6 +100,26 @@ static void expect_scratch_to_spare_the_gradient(backend *runner) {
   assert_memory_equal(rig.rows[ROW_W], without.rows[ROW_W], sizeof rig.rows[ROW_W]);
 }
 
+static void expect_skips_only_if_not_finite(backend *runner) {
+  static const float values[] = {1, 3e38F, INFINITY, -INFINITY, NAN};
+  for (size_t i = 0; i < COUNT(values); i++) {
+    rig_reset(&rig, BLOCK_LENGTH + 5, 1, 0);
+    rig.rule = (kernel_rule){.m_gain = 1, .lr = 1};
+    rig.job.max_grad_norm = INFINITY;
+    rig.job.skips_non_finite = true;
+    rig.grad[BLOCK_LENGTH + 4] = values[i];
+    float expected = isfinite(values[i]) ? rig.w[0] - rig.grad[0] : rig.w[0];
+    rig_run(&rig, runner, KERNEL_SUM_NORM);
+    rig_run(&rig, runner, KERNEL_CLIP);
+    rig_run(&rig, runner, KERNEL_SGD);
+    assert_int_equal(rig.scalars.skips, !isfinite(values[i]));
+    NEAR(rig.w[0], expected, 0);
+  }
+}
+
+TEST(a_huge_gradient_is_applied_but_an_infinite_one_can_be_skipped) {
+  with_each_backend(expect_skips_only_if_not_finite);
+}
 TEST(scratch_stands_in_for_the_gradient) {
   with_each_backend(expect_scratch_to_spare_the_gradient);
 }
@@ -135,6 +155,7 @@ int main(void) {
       cmocka_unit_test(norms_are_summed_by_lanes),
       cmocka_unit_test(apply_fp16_rounds_to_the_nearest_even_half),
       cmocka_unit_test(weights_follow_the_master_copy),
+      cmocka_unit_test(a_huge_gradient_is_applied_but_an_infinite_one_can_be_skipped),
       cmocka_unit_test(scratch_stands_in_for_the_gradient),
       cmocka_unit_test(subnormals_survive_a_host_program_that_flushes_them),
   };

@@ -93,6 +93,50 @@ TEST(every_block_has_one_owner_and_the_shares_are_even) {
   }
 }
 
+static void expect_equal_shards(const plan *made, const plan_bucket *bucket, int ranks,
+                                size_t *slots) {
+  size_t shard = bucket->byte_cuts[1] / sizeof(float);
+  assert_true(bucket->flat + shard * (size_t)ranks <= made->sections[bucket->section].flat_length);
+  for (int rank = 0; rank < ranks; rank++) {
+    size_t start = bucket->flat + (size_t)rank * shard;
+    assert_int_equal(bucket->byte_cuts[rank + 1], (size_t)(rank + 1) * bucket->byte_cuts[1]);
+    for (size_t i = bucket->block_cuts[rank]; i < bucket->block_cuts[rank + 1]; i++) {
+      assert_in_range(made->blocks[i].flat, start, start + shard - made->blocks[i].length);
+      assert_int_equal(made->blocks[i].norm_slot * sizeof(kernel_norms),
+                       made->norm_cuts[rank] + slots[rank]++ * sizeof(kernel_norms));
+    }
+    assert_true(slots[rank] * sizeof(kernel_norms) <= made->norm_cuts[1]);
+    assert_int_equal(made->norm_cuts[rank], (size_t)rank * made->norm_cuts[1]);
+  }
+}
+
+TEST(equal_shards_hold_whole_blocks_with_little_padding) {
+  for (uint64_t seed = 0; seed < TRIALS; seed++) {
+    example trial;
+    plan made;
+    make_example(&trial, seed);
+    trial.input.equal_shards = true;
+    OK(plan_build(&trial.input, &made));
+    expect_blocks_to_tile_tensors(&made, &trial.input);
+    size_t *slots = zeros((size_t)trial.input.size, sizeof *slots);
+    size_t next = 0;
+    size_t allowed = 0;
+    for (size_t i = 0; i < made.bucket_count; i++) {
+      assert_int_equal(made.buckets[i].block_cuts[0], next);
+      next = made.buckets[i].block_cuts[trial.input.size];
+      expect_equal_shards(&made, &made.buckets[i], trial.input.size, slots);
+      allowed += 2 * BLOCK_LENGTH * (size_t)trial.input.size;
+    }
+    assert_int_equal(next, made.block_count);
+    for (size_t i = 0; i < made.tensor_count; i++) allowed += plan_padded_length(trial.lengths[i]);
+    assert_true(made.sections[0].flat_length + made.sections[1].flat_length +
+                    made.sections[2].flat_length <=
+                allowed);
+    free(slots);
+    plan_free(&made);
+  }
+}
+
 TEST(a_new_section_moves_nothing_in_the_earlier_ones) {
   for (uint64_t seed = 0; seed < TRIALS; seed++) {
     example trial;
@@ -135,6 +179,7 @@ TEST(offsets_past_32_bits_are_kept) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(every_block_has_one_owner_and_the_shares_are_even),
+      cmocka_unit_test(equal_shards_hold_whole_blocks_with_little_padding),
       cmocka_unit_test(a_new_section_moves_nothing_in_the_earlier_ones),
       cmocka_unit_test(offsets_past_32_bits_are_kept),
   };

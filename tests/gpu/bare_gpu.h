@@ -1,0 +1,50 @@
+/* A GPU and its kernels with no context, for programs that need neither MPI nor a test library. */
+#ifndef HALAY_TESTS_GPU_BARE_GPU_H
+#define HALAY_TESTS_GPU_BARE_GPU_H
+
+#include "kernels/backend.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { CANNOT_RUN = 77 };
+
+typedef struct bare_gpu {
+  gpu_device *card;
+  backend *kernels;
+} bare_gpu;
+
+static inline void must(halay_status status) {
+  if (status == HALAY_OK) return;
+  printf("failed: %s\n", halay_last_error());
+  exit(EXIT_FAILURE);
+}
+
+static inline bare_gpu bare_gpu_open(void) {
+  bare_gpu self = {0};
+  if (gpu_device_open(0, 0, &self.card) != HALAY_OK) {
+    printf("there is no GPU to test: %s\n", halay_last_error());
+    exit(CANNOT_RUN);
+  }
+  must(cuda_backend_create(self.card, &self.kernels));
+  return self;
+}
+
+static inline void bare_gpu_close(bare_gpu self) {
+  self.kernels->destroy(self.kernels);
+  self.card->destroy(self.card);
+}
+
+static inline void *bare_gpu_allocate(bare_gpu self, size_t bytes) {
+  void *memory = NULL;
+  must(self.card->base.allocate(&self.card->base, bytes, "a test", &memory));
+  return memory;
+}
+
+static inline void *bare_gpu_pin(bare_gpu self, size_t bytes) {
+  void *memory = NULL;
+  must(self.card->allocate_pinned(self.card, bytes, &memory));
+  return memory;
+}
+
+#endif

@@ -1,0 +1,117 @@
+/* What a step launches, moves, allocates and waits for, as the doubles count it. */
+#include "tests/gpu/layers.h"
+
+static double_counters count_step(halay_optimizer *optimizer) {
+  double_counters before = counters;
+  record_start();
+  OK(halay_step(optimizer, NULL));
+  assert_int_equal(counters.host_waits, before.host_waits);
+  OK(halay_synchronize(optimizer));
+  assert_true(counters.host_waits > before.host_waits);
+  assert_int_equal(counters.allocations, before.allocations);
+  return (double_counters){.launches = counters.launches - before.launches,
+                           .bytes = counters.bytes - before.bytes,
+                           .wide_bytes = counters.wide_bytes - before.wide_bytes};
+}
+
+TEST(launches_and_bytes_are_fixed_and_the_host_never_waits) {
+  static const struct {
+    const char *name;
+    double clip;
+    size_t launches, bytes_each;
+  } costs[] = {{"adamw", 0, 1, 28},
+               {"adamw", 1, 3, 32},
+               {"lamb", 0, 3, 40},
+               {"lamb", 1, 5, 44},
+               {"sgd", 0, 1, 12}};
+  for (size_t i = 0; i < COUNT(costs); i++)
+    for (int variant = 0; variant < 4; variant++) {
+      int layers = variant & 1 ? 9 : 1;
+      bool is_replicated = variant & 2;
+      halay_optimizer_options options = {.strategy = is_replicated ? "replicated" : "sharded"};
+      halay_optimizer *optimizer = layers_create(costs[i].name, options, layers, costs[i].clip);
+      double_counters step = count_step(optimizer);
+      assert_int_equal(step.launches, costs[i].launches);
+      assert_int_equal(step.bytes * (size_t)(is_replicated ? 1 : ranks),
+                       costs[i].bytes_each * (size_t)layers * LAYER_LENGTH);
+      assert_int_equal(step.wide_bytes, step.bytes);
+      OK(halay_optimizer_destroy(optimizer));
+    }
+}
+
+TEST(later_commits_and_ragged_tensors_add_no_launch) {
+  halay_optimizer *optimizer = one_tensor("adamw", 5);
+  for (int64_t i = 0; i < 300; i++) {
+    const char name[] = {(char)('a' + i / 26), (char)('a' + i % 26), '\0'};
+    OK(halay_optimizer_add(optimizer, name, HALAY_F32, &i, 1, NULL));
+    if (i % 100 == 99) OK(halay_optimizer_commit(optimizer));
+  }
+  OK(halay_step(optimizer, NULL));
+  OK(halay_synchronize(optimizer));
+  assert_int_equal(count_step(optimizer).launches, 1);
+  size_t before = counters.launches;
+  OK(halay_zero_grad(optimizer));
+  assert_int_equal(counters.launches, before + 1);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(each_strategy_uses_its_own_collectives) {
+  static const char *const names[] = {"ncclAllReduce", "ncclReduceScatter", "ncclSend",
+                                      "ncclAllGather"};
+  static const int used[][COUNT(names)] = {{0, 1, 0, 1}, {1, 0, 0, 0}, {0, 0, 1, 1}, {0, 0, 1, 1}};
+  for (int variant = 0; variant < 4; variant++) {
+    halay_optimizer_options options = {.strategy = variant & 1 ? "replicated" : "sharded",
+                                       .reproducible = variant & 2};
+    halay_optimizer *optimizer = layers_create("adamw", options, LAYERS, 0);
+    count_step(optimizer);
+    for (size_t i = 0; i < COUNT(names); i++)
+      assert_int_equal(record_count(names[i]), (ranks > 1) * used[variant][i] * LAYERS);
+    OK(halay_optimizer_broadcast(optimizer, 0));
+    assert_int_equal(record_count("ncclBroadcast") > 0, ranks > 1);
+    OK(halay_optimizer_destroy(optimizer));
+  }
+}
+
+TEST(a_frozen_bucket_stops_travelling) {
+  halay_optimizer *optimizer = layers_create("adamw", (halay_optimizer_options){0}, LAYERS, 0);
+  OK(halay_param_set_has_grad(halay_optimizer_find(optimizer, "w1"), false));
+  count_step(optimizer);
+  count_step(optimizer);
+  assert_int_equal(record_count("ncclReduceScatter"), (ranks > 1) * (LAYERS - 1));
+  assert_int_equal(record_count("ncclAllGather"), (ranks > 1) * (LAYERS - 1));
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(a_commit_survives_each_allocation_failing_and_nothing_leaks) {
+  halay_context *own = NULL;
+  halay_optimizer *optimizer = NULL;
+  size_t before = counters.live_handles;
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda"}, &own));
+  OK(halay_optimizer_create(
+      own, "lamb", &(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .reproducible = true},
+      &optimizer));
+  OK(halay_optimizer_add(optimizer, "w", HALAY_F32, (int64_t[]){9000}, 1, NULL));
+  size_t failing = 0;
+  for (halay_status status = HALAY_ERROR_RESOURCE; status != HALAY_OK;) {
+    faults.allocations_until_full = ++failing * (rank == ranks - 1);
+    status = halay_optimizer_commit(optimizer);
+    if (status != HALAY_OK) FAILS(status, HALAY_ERROR_RESOURCE, "out of memory on GPU");
+  }
+  faults.allocations_until_full = 0;
+  assert_true(failing > 5);
+  OK(halay_accumulate(optimizer));
+  OK(halay_step_async(optimizer, NULL));
+  OK(halay_shutdown(own));
+  assert_int_equal(counters.live_handles, before);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(launches_and_bytes_are_fixed_and_the_host_never_waits),
+      cmocka_unit_test(later_commits_and_ragged_tensors_add_no_launch),
+      cmocka_unit_test(each_strategy_uses_its_own_collectives),
+      cmocka_unit_test(a_frozen_bucket_stops_travelling),
+      cmocka_unit_test(a_commit_survives_each_allocation_failing_and_nothing_leaks),
+  };
+  return run_job_on("cuda", tests, COUNT(tests));
+}

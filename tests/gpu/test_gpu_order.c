@@ -1,0 +1,130 @@
+/* What overlaps what, on the doubles' record of which work waits for which. Needs two ranks. */
+
+#include "tests/gpu/layers.h"
+#include "tests/support/device_memory.h"
+
+static const halay_optimizer_options usual = {0};
+
+static void expect_both_overlaps(halay_optimizer *optimizer, cudaStream_t stream) {
+  record_start();
+  layers_backward(optimizer, stream, 0);
+  record_mark("end of backward", stream);
+  assert_int_equal(record_count("ncclReduceScatter"), LAYERS);
+  OK(halay_step_async(optimizer, NULL));
+  layers_forward(optimizer, stream);
+  for (int bucket = 0; bucket < LAYERS; bucket++)
+    for (int layer = 0; layer < LAYERS; layer++) {
+      assert_int_equal(record_waits_for("ncclReduceScatter", bucket, "backward", layer),
+                       layer <= bucket);
+      assert_false(record_waits_for("backward", layer, "ncclReduceScatter", bucket));
+      assert_int_equal(record_waits_for("forward", layer, "ncclAllGather", bucket),
+                       bucket <= layer);
+      assert_false(record_waits_for("ncclAllGather", bucket, "forward", layer));
+    }
+  assert_true(record_waits_for("kernel", 0, "end of backward", 0));
+}
+
+TEST(reduction_overlaps_backward_and_publishing_overlaps_forward) {
+  halay_optimizer *optimizer = layers_create("adamw", usual, LAYERS, 0);
+  cudaStream_t own = NULL;
+  assert_int_equal(cudaStreamCreateWithPriority(&own, cudaStreamNonBlocking, 0), cudaSuccess);
+  expect_both_overlaps(optimizer, NULL);
+  OK(halay_optimizer_set_stream(optimizer, own));
+  record_mark("first on the new stream", own);
+  assert_true(record_waits_for("first on the new stream", 0, "forward", LAYERS - 1));
+  expect_both_overlaps(optimizer, own);
+  assert_int_equal(cudaStreamDestroy(own), cudaSuccess);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(after_a_plain_step_the_stream_has_all_the_weights) {
+  halay_optimizer *optimizer = layers_create("adamw", usual, LAYERS, 0);
+  record_start();
+  OK(halay_step(optimizer, NULL));
+  record_mark("next", NULL);
+  assert_true(record_waits_for("next", 0, "ncclAllGather", LAYERS - 1));
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(optimizers_that_take_turns_both_overlap_and_never_cross) {
+  halay_optimizer *both[] = {layers_create("adamw", usual, LAYERS, 0),
+                             layers_create("adamw", usual, LAYERS, 0)};
+  OK(halay_step(both[0], NULL));
+  for (int turn = 1; turn < 4; turn++) expect_both_overlaps(both[turn % 2], NULL);
+  /* The ranks mark the two in opposite orders, and only the next to step starts early. */
+  record_start();
+  for (int i = 0; i < 2; i++) layers_backward(both[(i + rank) % 2], NULL, 0);
+  assert_int_equal(record_count("ncclReduceScatter"), LAYERS);
+  for (int i = 0; i < 2; i++) OK(halay_step(both[1 - i], NULL));
+  assert_int_equal(record_count("ncclReduceScatter"), 2 * LAYERS);
+  for (int i = 0; i < 2; i++) OK(halay_optimizer_destroy(both[i]));
+}
+
+TEST(reductions_that_only_some_ranks_began_hang_nothing) {
+  halay_context *shared = context;
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda"}, &context));
+  halay_optimizer *other = layers_create("sgd", usual, 1, 0);
+  halay_optimizer *optimizer = layers_create("adamw", usual, LAYERS, 0);
+  if (rank == 0) layers_backward(optimizer, NULL, 1);
+  OK(halay_synchronize(optimizer));
+  static const char message[] = "has started 3 bucket(s) of optimizer 2 on rank 0, but 0 on rank";
+  FAILS(halay_step(other, NULL), HALAY_ERROR_MISMATCH, message);
+  FAILS(halay_optimizer_broadcast(optimizer, 0), HALAY_ERROR_MISMATCH, message);
+  FAILS(halay_optimizer_destroy(optimizer), HALAY_ERROR_MISMATCH, message);
+  OK(halay_optimizer_set(optimizer, "lr", rank));
+  FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH, "lr = 0");
+  OK(halay_optimizer_set(optimizer, "lr", 1));
+  OK(halay_step(optimizer, NULL));
+  OK(halay_synchronize(optimizer));
+  if (rank == 1) layers_backward(optimizer, NULL, 0);
+  OK(halay_shutdown(context));
+  context = shared;
+}
+
+static void read_layers(halay_optimizer *optimizer, float *seen) {
+  for (size_t i = 0; i < LAYERS; i++) {
+    halay_param *layer = halay_optimizer_param(optimizer, i);
+    OK(halay_param_wait(layer));
+    device_copy(optimizer, seen, halay_param_data(layer), LAYER_LENGTH);
+  }
+}
+
+/* The races in one step that drops its nth wait, if it has that many. */
+static size_t races_dropping(size_t nth) {
+  halay_optimizer *optimizer = layers_create("sgd", usual, LAYERS, 0);
+  float *seen = device_floats(context, LAYER_LENGTH);
+  size_t before = counters.races;
+  faults = (double_faults){.waits_until_dropped = nth, .only_counts_races = true};
+  for (size_t i = LAYERS; i-- > 0;) {
+    halay_param *layer = halay_optimizer_param(optimizer, i);
+    device_copy(optimizer, halay_param_grad(layer), seen, LAYER_LENGTH);
+    OK(halay_param_ready(layer));
+  }
+  read_layers(optimizer, seen);
+  OK(halay_step_async(optimizer, NULL));
+  OK(halay_zero_grad(optimizer));
+  read_layers(optimizer, seen);
+  OK(halay_optimizer_destroy(optimizer));
+  faults = (double_faults){0};
+  device_free(context, seen);
+  return counters.races - before;
+}
+
+TEST(every_wait_in_a_step_is_needed_and_the_doubles_miss_none) {
+  /* One for each bucket in each direction, and one before and after the update. */
+  const size_t waits = 2 * LAYERS + 2;
+  for (size_t nth = 1; nth <= waits; nth++)
+    if (races_dropping(nth) == 0) fail_msg("dropping wait %zu goes unnoticed", nth);
+  assert_int_equal(races_dropping(waits + 1), 0);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(reduction_overlaps_backward_and_publishing_overlaps_forward),
+      cmocka_unit_test(after_a_plain_step_the_stream_has_all_the_weights),
+      cmocka_unit_test(optimizers_that_take_turns_both_overlap_and_never_cross),
+      cmocka_unit_test(reductions_that_only_some_ranks_began_hang_nothing),
+      cmocka_unit_test(every_wait_in_a_step_is_needed_and_the_doubles_miss_none),
+  };
+  return run_job_on("cuda", tests, COUNT(tests));
+}

@@ -1,0 +1,190 @@
+"""The programs on emulated GPUs, faults on them, and whether the doubles catch broken rules."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, fields
+
+HAS_GPU = any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/dxg").exists()
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def emulated(build):
+    if not (build.folder / "tests/emulated").exists():
+        pytest.skip("this build has no CUDA toolkit with the headers of NCCL and cuBLAS")
+    return build
+
+
+def train(data, *flags, program="emulated/halay-train"):
+    return [program, "--data", data, "--batch", 64, "--epochs", 3, *flags]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags", "env"),
+    [
+        (1, [], {}),
+        (2, ["--optimizer", "adamw", "--strategy", "replicated"], {"NCCL_COMM_BLOCKING": "1"}),
+        (3, ["--optimizer", "sgd", "--micro-batch", 8], {"DOUBLE_GPUS": "2"}),
+        (4, ["--batch", 101], {}),
+    ],
+)
+def test_training_on_gpus_follows_the_cpu(emulated, data, ranks, flags, env):
+    losses = {}
+    for device in ("cpu", "cuda"):
+        command = train(data, "--device", device, "--curves", device, *flags)
+        finished = emulated.run(*command, ranks=ranks, env=env)
+        assert float(fields(finished)["test_accuracy"]) > 0.9
+        losses[device] = [float(loss) for loss in re.findall(r" loss (\S+)", finished.stdout)]
+    assert "kernels cuda, rank 0 on GPU 0 (Emulated GPU)" in finished.stdout
+    assert finished.stderr.count("share a GPU") == ("DOUBLE_GPUS" in env)
+    assert len(losses["cuda"]) == 3
+    assert losses["cuda"] == pytest.approx(losses["cpu"], abs=2e-3)
+
+
+def test_reproducible_training_gives_one_hash_on_any_number_of_gpus(emulated, data):
+    command = train(data, "--reproducible", "--stop-after", 3)
+    assert len({emulated.result(*command, ranks=n)["weights_hash"] for n in (1, 2, 4)}) == 1
+
+
+def test_without_a_gpu_auto_says_so_once_and_cuda_fails(build, data):
+    finished = build.run(*train(data, program="halay-train"), ranks=2, env=NO_GPU)
+    assert "test_accuracy" in fields(finished)
+    assert finished.stderr.count("halay: using the CPU: ") == 1
+    for command in (train(data, program="halay-train"), bench("halay-bench")):
+        assert "cannot use the device 'cuda': " in build.error(
+            *command, "--device", "cuda", env=NO_GPU
+        )
+
+
+def bench(program, workload=ROOT / "bench/workloads/many-small.tsv"):
+    return [program, "step", "--workload", workload, "--steps", 1, "--device", "cuda"]
+
+
+@pytest.fixture
+def workloads(tmp_path):
+    (tmp_path / "workloads").mkdir()
+    (tmp_path / "workloads/tiny.tsv").write_text("w\t100x99\nb\t100\n")
+    return tmp_path / "workloads"
+
+
+@pytest.mark.parametrize(("ranks", "flags", "step_bytes"), [(1, [], 28), (2, ["--adopt"], 4)])
+def test_the_benchmark_gives_bandwidths(emulated, workloads, ranks, flags, step_bytes):
+    command = bench("emulated/halay-bench", workloads / "tiny.tsv")
+    result = {k: float(v) for k, v in emulated.result(*command, *flags, ranks=ranks).items()}
+    moved = {"step": step_bytes, "memcpy": 8} | ({"nccl": 4} if ranks > 1 else {})
+    assert len(result) == 2 * len(moved)
+    for name, each in moved.items():
+        assert result[f"{name}_gbps"] * result[f"{name}_ms"] * 100 == pytest.approx(each, rel=0.02)
+
+
+def run_faulty(build, *arguments, timeout="60"):
+    started = time.monotonic()
+    env = {"HALAY_TIMEOUT_SECONDS": timeout, "ASAN_OPTIONS": "detect_leaks=0"}
+    finished = build.run("emulated/faulty_gpu_job", *arguments, ranks=3, env=env)
+    assert finished.returncode == 1, finished.stderr
+    # A rank that heard nothing would have waited for the deadline.
+    assert time.monotonic() - started < 50
+    assert len(re.findall(r"^shutdown: [679]$", finished.stdout, re.MULTILINE)) == 3
+    return re.findall(r"^step: (.*)", finished.stdout, re.MULTILINE)
+
+
+@pytest.mark.parametrize("nth_call", [1, 2, 3, 4, 9, 18, 23, 26, 29, 32, 35, 38, 44, 47, 52, 80])
+def test_a_cuda_error_reaches_every_rank(emulated, nth_call):
+    for line in run_faulty(emulated, "cuda", nth_call):
+        assert re.match(r"9 .*on rank 1: .* failed on GPU 1: an illegal address", line)
+
+
+@pytest.mark.parametrize("waiting", ["polling", "blocked"])
+def test_a_network_fault_reaches_every_rank(emulated, waiting):
+    timeout = "3" if waiting == "blocked" else "60"
+    lines = run_faulty(emulated, "network", waiting, timeout=timeout)
+    named = [line for line in lines if re.match("7 .*on rank 1: .*failed: a remote error", line)]
+    # A rank that is blocked in CUDA hears no other rank, and is freed by its own deadline.
+    assert len(named) == 3 or (waiting == "blocked" and named)
+
+
+@pytest.mark.parametrize("waiting", ["polling", "blocked"])
+def test_a_stalled_collective_is_aborted_at_the_deadline(emulated, waiting):
+    for line in run_faulty(emulated, "stall", waiting, timeout="2"):
+        assert re.match("6 .*has waited 2 s", line)
+
+
+@pytest.mark.parametrize(
+    ("rule", "complaint"),
+    [
+        ("missing-wait", "with no wait between them"),
+        ("host-read", "the host touched GPU memory"),
+        ("order", "the ranks' NCCL calls differ"),
+        ("count", "the ranks' NCCL calls differ"),
+        ("in-place", "overlap, but are not in place"),
+        ("call-in-progress", "has a call in progress"),
+        ("stream-in-progress", "an NCCL call is still in progress"),
+        ("two-streams", "is not ordered after the NCCL call before it"),
+        ("finalize", "is not finalized"),
+        ("lazy-loading", "first launch"),
+        ("pageable", "neither a GPU's nor pinned"),
+        ("wrong-gpu", "uses a stream of GPU"),
+        ("empty-grid", "a launch has 0 blocks"),
+        ("alignment", "misaligned"),
+        ("bounds", "outside any allocation"),
+        ("shuffle", "only 31 lanes"),
+        ("barrier", "only 63 threads"),
+    ],
+)
+def test_the_doubles_end_a_program_that_breaks_a_rule(emulated, rule, complaint):
+    finished = emulated.run("emulated/rule_breaker", rule, ranks=2)
+    assert finished.returncode != 0
+    assert re.search(f"^double: .*{complaint}", finished.stderr, re.MULTILINE), finished.stderr
+
+
+def test_the_doubles_accept_the_same_program_when_it_keeps_the_rules(emulated):
+    assert emulated.run("emulated/rule_breaker", "none", ranks=2).returncode == 0
+
+
+@pytest.mark.slow
+def test_gpu_check_reports_each_check(emulated, workloads):
+    script, tests = ROOT / "tools/gpu_check.sh", emulated.folder / "tests/emulated"
+    kernels = emulated.execute([script, "kernels", "log", tests, "4096"])
+    job = emulated.execute([script, "job", "log", tests, tests, workloads, "-np", "2"])
+    assert (kernels.returncode, job.returncode) == (0, 0), kernels.stdout + job.stdout
+    assert re.search(r"AdamW .* GB/s .*% of the copy", kernels.stdout)
+    assert len(re.findall("^ok ", job.stdout, re.MULTILINE)) == 4
+    assert re.search("bare ncclAllReduce .* GB/s of bus", job.stdout)
+    failed = emulated.execute([script, "kernels", "log", tests], env=NO_GPU)
+    assert failed.returncode == 1
+    assert "there is no GPU to test" in failed.stdout
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+def test_gpu_check_fails_with_no_gpu(build):
+    finished = build.execute([ROOT / "run", "gpu-check"])
+    assert finished.returncode == 1
+    assert "no NVIDIA GPU" in finished.stderr
+
+
+def compile_project(build, *options):
+    strict = f"-DHALAY_WERROR={'ON' if os.environ.get('CI') == 'true' else 'OFF'}"
+    for command in (["-S", ROOT, "-B", "other", strict, *options], ["--build", "other", "-j2"]):
+        finished = build.execute(["cmake", *command])
+        assert finished.returncode == 0, finished.stderr
+
+
+@pytest.mark.slow
+def test_a_build_without_the_toolkit_trains_on_the_cpu(build, data):
+    compile_project(build, "-DHALAY_CUDA=OFF")
+    finished = build.execute(["other/bin/halay-train", "--data", data, "--batch", "64"])
+    assert "test_accuracy" in fields(finished)
+    assert "using the CPU: this Halay was built without the CUDA toolkit" in finished.stderr
+
+
+@pytest.mark.slow
+def test_the_kernel_check_builds_without_mpi(emulated):
+    without = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("MPI", "PkgConfig", "BLAS")]
+    only = ["-DHALAY_KERNEL_CHECK_ONLY=ON", "-DCMAKE_CUDA_ARCHITECTURES=75-virtual"]
+    compile_project(emulated, *only, *without)
+    finished = emulated.execute(["other/tests/kernel_check"], env=NO_GPU)
+    assert finished.stdout.startswith("there is no GPU to test")

@@ -1,0 +1,11 @@
+"""Prints, each followed by a NUL, the C and C++ files that clang-tidy has the flags for."""
+
+import json
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+commands = json.loads((Path(sys.argv[1]) / "compile_commands.json").read_text())
+# Only a build without the toolkit compiles this one, but it needs no special flags.
+files = {str(ROOT / "kernels/cuda/absent.c"), *(command["file"] for command in commands)}
+print(*sorted(file for file in files if file.endswith((".c", ".cpp"))), sep="\0", end="\0")
