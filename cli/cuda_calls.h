@@ -30,9 +30,10 @@ static inline void free_on_gpu(void *memory) { CHECK_CUDA(cudaFree(memory)); }
 static inline void load_function(const char *library, const char *name, void *function) {
   void *handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
   *(void **)function = handle ? dlsym(handle, name) : NULL;
-  if (!*(void **)function)
-    check(halay_fail(HALAY_ERROR_UNSUPPORTED, "%s; put %s on LD_LIBRARY_PATH, or use --device cpu",
-                     dlerror(), library));
+  if (*(void **)function) return;
+  halay_fail(HALAY_ERROR_UNSUPPORTED, "%s; put %s on LD_LIBRARY_PATH, or use --device cpu",
+             dlerror(), library);
+  give_up();
 }
 
 #endif

@@ -4,10 +4,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-void check(halay_status status) {
-  if (status == HALAY_OK) return;
+void give_up(void) {
   fprintf(stderr, "%s: %s\n", program_invocation_short_name, halay_last_error());
   exit(EXIT_FAILURE);
+}
+
+void check(halay_status status) {
+  if (status != HALAY_OK) give_up();
 }
 
 void check_all(halay_context *context, bool succeeded) {

@@ -11,6 +11,9 @@ extern "C" {
 /* Records why something cannot be done, in halay_last_error(), and is false. */
 #define refuse(...) (halay_fail(HALAY_ERROR_ARGUMENT, __VA_ARGS__), false)
 
+/* Prints halay_last_error() and ends the program. */
+__attribute__((noreturn)) void give_up(void);
+
 /* Ends the program if a Halay call has failed. The launcher then ends the other ranks. */
 void check(halay_status status);
 

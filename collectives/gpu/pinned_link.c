@@ -23,10 +23,10 @@ static halay_status copy(const pinned_link *self, void *to, const void *from, si
 
 /* Between buffers whose parts lie `to_stride` and `from_stride` apart. */
 static halay_status copy_peers_parts(const pinned_link *self, char *to, size_t to_stride,
-                                     const char *from, size_t from_stride, size_t bytes) {
+                                     const char *from, size_t from_stride, size_t piece) {
   for (size_t peer = 0; peer < self->ranks; peer++)
     if (peer != self->rank)
-      TRY(copy(self, to + peer * to_stride, from + peer * from_stride, bytes));
+      TRY(copy(self, to + peer * to_stride, from + peer * from_stride, piece));
   return HALAY_OK;
 }
 

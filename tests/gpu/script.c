@@ -6,7 +6,7 @@
 
 #include <stdio.h>
 
-enum { MAX_TENSORS = 12, MAX_LENGTH = 14000, STEPS = 6, READS_A_STEP = 2 };
+enum { FIRST_TENSORS = 9, MAX_TENSORS = 12, MAX_LENGTH = 14000, STEPS = 6, READS_A_STEP = 2 };
 
 typedef struct script {
   halay_context *where;
@@ -73,7 +73,7 @@ static void begin(script *self, bool reproducible) {
   OK(halay_optimizer_set(self->optimizer, "weight_decay", 0.1));
   if (self->slots == 1) OK(halay_optimizer_set(self->optimizer, "momentum", 0.9));
   if (one_in(&self->shared, 3)) OK(halay_optimizer_set(self->optimizer, "max_grad_norm", 2));
-  add_tensors(self, MAX_TENSORS - 3);
+  add_tensors(self, FIRST_TENSORS);
 }
 
 static void read_weights(script *self) {
@@ -89,7 +89,7 @@ static void read_weights(script *self) {
 /* Ranks lack different gradients, and mark different ones ready. */
 static void run_backward(script *self, bool is_last) {
   bool marks = is_last && !one_in(&self->own, 5);
-  bool has_grad[MAX_TENSORS];
+  bool has_grad[MAX_TENSORS] = {0};
   for (int i = 0; i < self->count; i++) {
     has_grad[i] = !self->is_frozen[i] && !one_in(&self->own, 8);
     OK(halay_param_set_has_grad(self->params[i], has_grad[i]));
@@ -125,8 +125,9 @@ static void take_step(script *self) {
 }
 
 static void interfere(script *self) {
-  halay_param *param = self->params[noise_below(&self->shared, (size_t)self->count)];
-  if (one_in(&self->shared, 8) && self->count < MAX_TENSORS) add_tensors(self, 3);
+  halay_param *param = self->params[noise_below(&self->shared, FIRST_TENSORS)];
+  if (one_in(&self->shared, 8) && self->count < MAX_TENSORS)
+    add_tensors(self, MAX_TENSORS - FIRST_TENSORS);
   if (one_in(&self->shared, 8)) OK(halay_optimizer_broadcast(self->optimizer, 0));
   if (one_in(&self->shared, 8)) {
     noise_fill(values, length_of(param), random_next(&self->shared));

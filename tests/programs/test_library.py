@@ -17,8 +17,9 @@ def test_exactly_the_declared_functions_are_exported(build, library, table):
     assert set(re.findall(r"^\w+ \w (\S+)$", listing, re.MULTILINE)) == declared_functions()
 
 
-def test_the_api_page_names_every_function():
-    assert declared_functions() <= set(re.findall(r"halay_\w+", (ROOT / "docs/api.md").read_text()))
+def test_the_docs_name_every_function():
+    pages = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "gpus.md"))
+    assert declared_functions() <= set(re.findall(r"halay_\w+", pages))
 
 
 def test_the_readme_shows_the_minimal_example():
