@@ -77,7 +77,7 @@ static void fill_row(const scene *self, scene_tables *image, bool is_for_gpu, in
   uint64_t seed = self->seed * SCENE_ROWS + (uint64_t)row;
   float *values = (float *)((char *)image + offset_of(self, is_for_gpu, row, 0));
   noise_fill(values, self->row_length, seed);
-  if (is_awkward) {
+  if (is_awkward && self->row_length > 0) {
     float value = awkward[noise_below(&seed, LENGTH(awkward))];
     values[noise_below(&seed, min_size(self->row_length, 300))] = value;
   }
