@@ -8,6 +8,7 @@
 #include "cli/cuda_calls.h"
 
 #include <mpi.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -142,12 +143,15 @@ static contender *allreduce_contender(const trial *what) {
              init(&self->comm, halay_size(what->context), id, halay_rank(what->context)));
   return &self->base;
 }
+#else
+static contender *allreduce_contender(const trial *what) {
+  if (halay_rank(what->context) == 0 && halay_size(what->context) > 1)
+    printf("no bare ncclAllReduce: this halay-bench was built without nccl.h\n");
+  return NULL;
+}
 #endif
 
-const contender_maker gpu_contenders[] = {step_contender, copy_contender,
-#ifdef HAS_NCCL
-                                          allreduce_contender,
-#endif
+const contender_maker gpu_contenders[] = {step_contender, copy_contender, allreduce_contender,
                                           NULL};
 
 #else

@@ -1,4 +1,4 @@
-/* One GPU. Each call makes it current and then restores the thread's own choice. */
+/* One GPU. Each call makes it current and then restores the thread's own choice, if it had one. */
 #ifndef HALAY_CORE_GPU_DEVICE_H
 #define HALAY_CORE_GPU_DEVICE_H
 
@@ -19,6 +19,9 @@ struct gpu_device {
   char model[64];
   char uuid[GPU_UUID_BYTES];
 
+  /* The driver's cuCtxGetCurrent, if it can be found. */
+  int (*current_context)(void **context);
+
   /* Optional. Hears of each HALAY_ERROR_DEVICE, once its text is set. */
   void (*on_fault)(void *listener);
   void *listener;
@@ -26,6 +29,9 @@ struct gpu_device {
   /* For calls that use the current GPU. `enter` gives what `leave` takes. */
   halay_status (*enter)(const gpu_device *self, int *previous);
   void (*leave)(const gpu_device *self, int previous);
+  /* For a thread of Halay's own: makes the GPU current, and keeps the thread's calls from spoiling
+   * a graph that the program is capturing. */
+  halay_status (*adopt_thread)(const gpu_device *self);
   /* Turns the code that the CUDA call `what` returned into a status. */
   halay_status (*check)(const gpu_device *self, const char *what, int code);
 

@@ -83,7 +83,10 @@ static halay_status read_device(const char *given, settings *result) {
     result->gpu_index = (int)strtol(digits, NULL, 10);
     choice = DEVICE_CUDA;
   } else if (given) {
-    TRY(names_find("value of halay_options.device", given, device_names, DEVICE_CHOICES, &choice));
+    while (choice < DEVICE_CHOICES && strcmp(given, device_names[choice]) != 0) choice++;
+    if (choice == DEVICE_CHOICES)
+      return FAIL(HALAY_ERROR_ARGUMENT,
+                  "halay_options.device is '%.100s', but must be cpu, cuda, cuda:N or auto", given);
   }
   result->device = (device_choice)choice;
   return HALAY_OK;

@@ -40,6 +40,8 @@ static halay_status check_copy(const char *call, const halay_optimizer *optimize
   if (bytes == 0) return HALAY_OK;
   REQUIRE_IN(call, host);
   if (!memory) return FAIL(HALAY_ERROR_ARGUMENT, "%s: the device's pointer is NULL", call);
+  if (context->gpu && memory_is_on_device(context, host))
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s: 'host' points into the GPU's memory", call);
   bool is_right = memory_is_on_device(context, memory) &&
                   memory_is_on_device(context, (const char *)memory + bytes - 1);
   TRY(set_check(context->set));
@@ -48,8 +50,29 @@ static halay_status check_copy(const char *call, const halay_optimizer *optimize
               bytes, memory, halay_gpu_index(context));
 }
 
+static bool overlaps(const void *tensor, const halay_param *param, const void *memory,
+                     size_t bytes) {
+  return (uintptr_t)memory < (uintptr_t)tensor + param_bytes(param) &&
+         (uintptr_t)tensor < (uintptr_t)memory + bytes;
+}
+
+/* Other memory, such as the next batch, need not wait for any weights. */
+static halay_status prepare_to_overwrite(halay_optimizer *optimizer, const void *memory,
+                                         size_t bytes) {
+  if (!optimizer->has_ready_tensors && !schedule_has_unawaited(optimizer)) return HALAY_OK;
+  for (size_t i = 0; i < optimizer->work.plan.tensor_count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    if (overlaps(param->data, param, memory, bytes)) TRY(schedule_await_tensor(optimizer, i));
+    if (param->is_ready && overlaps(param->grad, param, memory, bytes))
+      return FAIL(HALAY_ERROR_ORDER, "halay_upload: the gradient of '%s' has been marked ready",
+                  param->name);
+  }
+  return HALAY_OK;
+}
+
 halay_status halay_upload(halay_optimizer *optimizer, void *to, const void *host, size_t bytes) {
   TRY(check_copy(__func__, optimizer, host, to, bytes));
+  TRY(prepare_to_overwrite(optimizer, to, bytes));
   return memory_write(optimizer, to, host, bytes);
 }
 

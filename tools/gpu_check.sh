@@ -20,7 +20,9 @@ check() {
     echo "ok      $title"
   else
     echo "FAILED  $title (status $status)"
-    tail -n 5 <<<"$output" | sed 's/^/          /'
+    # Open MPI's own remarks stand between lines of dashes.
+    sed '/^-\{20,\}$/,/^-\{20,\}$/d' <<<"$output" | grep -v '^\[.*:[0-9]*\]' | tail -n 5 |
+      sed 's/^/          /' || true
     failures=$((failures + 1))
   fi
   ((status == 0))
@@ -38,14 +40,16 @@ check_kernels() {
 check_job() {
   local programs=$1 workloads=$2 workload optimizer
   shift 2
-  check "the reference cases" mpirun "$@" "$tests/test_reference_optimizers" cuda || true
+  check "the reference cases" mpirun "$@" "$tests/test_reference_optimizers" cuda || return 0
   check "the step against the CPU's" mpirun "$@" "$tests/test_gpu_step" || true
-  show '^halay: |skipped: '
+  show '^halay: '
+  # The checks above turn to MPI where NCCL cannot be used, so this one insists on it.
+  check "the step over NCCL" mpirun "$@" "$tests/test_gpu_step" 12 'naming_nccl*' insist || true
   for workload in "$workloads"/*.tsv; do
     for optimizer in adamw lamb; do
       check "speed of $optimizer on $(basename "$workload" .tsv)" mpirun "$@" \
         "$programs/halay-bench" step --device cuda --workload "$workload" --optimizer $optimizer || continue
-      show 'transport|GB/s'
+      show 'transport|GB/s|ncclAllReduce'
     done
   done
 }

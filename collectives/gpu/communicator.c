@@ -67,8 +67,8 @@ static void doze(communicator *self) {
 
 static void *keep_watch(void *argument) {
   communicator *self = argument;
-  int previous = 0;
-  halay_status status = self->device.enter(&self->device, &previous);
+  pthread_setname_np(pthread_self(), "halay-watchdog");
+  halay_status status = self->device.adopt_thread(&self->device);
   watch current = {0};
   pthread_mutex_lock(&self->lock);
   while (status == HALAY_OK && self->comm && !self->is_closing) {

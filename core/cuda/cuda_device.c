@@ -4,6 +4,7 @@
 #include "core/util.h"
 
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,8 +23,13 @@ static halay_status check(const gpu_device *self, const char *what, int code) {
   return HALAY_ERROR_DEVICE;
 }
 
+/* The runtime says GPU 0 for a thread that has chosen none, and going back to that would create a
+ * context there. */
 static cudaError_t make_current(const gpu_device *self, int *previous) {
+  void *context = NULL;
   *previous = self->index;
+  if (self->current_context && self->current_context(&context) == 0 && !context)
+    return cudaSetDevice(self->index);
   cudaError_t code = cudaGetDevice(previous);
   return code != cudaSuccess || *previous == self->index ? code : cudaSetDevice(self->index);
 }
@@ -34,6 +40,13 @@ static halay_status enter(const gpu_device *self, int *previous) {
 
 static void leave(const gpu_device *self, int previous) {
   if (previous != self->index) cudaSetDevice(previous);
+}
+
+static halay_status adopt_thread(const gpu_device *self) {
+  enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  TRY(check(self, "cudaSetDevice", cudaSetDevice(self->index)));
+  return check(self, "cudaThreadExchangeStreamCaptureMode",
+               cudaThreadExchangeStreamCaptureMode(&mode));
 }
 
 /* Sets `code` to the result of `call`, made with the GPU current. */
@@ -205,6 +218,8 @@ static halay_status start(cuda_device *self) {
   struct cudaDeviceProp properties;
   TRY(check(gpu, "cudaSetDevice", cudaSetDevice(gpu->index)));
   TRY_CUDA(gpu, cudaGetDeviceProperties, &properties, gpu->index);
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *(void **)&gpu->current_context = dlsym(driver ? driver : RTLD_DEFAULT, "cuCtxGetCurrent");
   gpu->multiprocessors = properties.multiProcessorCount;
   snprintf(gpu->model, sizeof gpu->model, "%.*s", (int)sizeof gpu->model - 1, properties.name);
   memcpy(gpu->uuid, properties.uuid.bytes, sizeof gpu->uuid);
@@ -222,6 +237,7 @@ halay_status gpu_device_open(int index, int local_rank, gpu_device **result) {
                                  .index = index >= 0 ? index : local_rank % count,
                                  .enter = enter,
                                  .leave = leave,
+                                 .adopt_thread = adopt_thread,
                                  .check = check,
                                  .allocate_pinned = allocate_pinned,
                                  .release_pinned = release_pinned,

@@ -20,8 +20,9 @@ HALAY_API int halay_gpu_index(const halay_context *context);
  * the old, which must still exist. */
 HALAY_API halay_status halay_optimizer_set_stream(halay_optimizer *optimizer, void *stream);
 
-/* Copy from and to any host memory, in the stream's order. The host's side is done with on return.
- * halay_download waits, and sees the newest weights. */
+/* Copy from and to any host memory, in the stream's order. The host's side is done with on return,
+ * and both come after any weights that are still arriving. halay_download waits. So does an upload
+ * or a step while eight earlier ones, or 8 MiB, are still queued. */
 HALAY_API halay_status halay_upload(halay_optimizer *optimizer, void *to, const void *host,
                                     size_t bytes);
 HALAY_API halay_status halay_download(halay_optimizer *optimizer, void *host, const void *from,

@@ -97,3 +97,8 @@ halay_status schedule_await_tensor(halay_optimizer *optimizer, size_t tensor) {
 halay_status schedule_await_all(halay_optimizer *optimizer) {
   return await_blocks(optimizer, SIZE_MAX);
 }
+
+bool schedule_has_unawaited(const halay_optimizer *optimizer) {
+  const gpu_workspace *work = optimizer->work.on_gpu;
+  return work && work->first_unawaited_bucket < work->bucket_count;
+}

@@ -20,5 +20,6 @@ halay_status schedule_publish(halay_optimizer *optimizer);
 /* Make the optimizer's stream wait for new weights. On the CPU they do nothing. */
 halay_status schedule_await_tensor(halay_optimizer *optimizer, size_t tensor);
 halay_status schedule_await_all(halay_optimizer *optimizer);
+bool schedule_has_unawaited(const halay_optimizer *optimizer);
 
 #endif

@@ -17,7 +17,8 @@ typedef struct double_counters {
   size_t host_waits;        /* times that the host asked after unfinished work */
   size_t allocations;
   size_t races;
-  size_t live_handles; /* allocations, streams, events and communicators */
+  unsigned gpus_with_context; /* a bit for each */
+  size_t live_handles;        /* allocations, streams, events and communicators */
 } double_counters;
 
 typedef enum network_state { NETWORK_WORKS, NETWORK_STALLS, NETWORK_FAILS } network_state;

@@ -26,9 +26,11 @@ cudaError_t admit_call(void);
 /* Returns `code`, which cudaGetLastError then gives. */
 cudaError_t raise_error(cudaError_t code);
 bool is_gpu_ruined(void);
-/* Whether this call takes a counter of `faults` to zero. Only the main thread's calls count. */
+/* Whether this call takes a counter of `faults` to zero. The watchdog's calls do not count. */
 bool counts_down(size_t *counter);
-bool is_main_thread(void);
+bool is_watchdog(void);
+bool may_spoil_a_capture(void);
+int cuCtxGetCurrent(void **context);
 int setting(const char *variable, int fallback);
 
 int current_gpu(void);

@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 double_counters counters;
@@ -14,6 +15,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool is_ruined;
 static _Thread_local cudaError_t last_error;
 static _Thread_local int current;
+static _Thread_local bool has_context, is_capture_relaxed;
 
 int take_lock(void) { return pthread_mutex_lock(&lock); }
 
@@ -44,8 +46,14 @@ int setting(const char *variable, int fallback) {
   return text ? (int)strtol(text, NULL, 10) : fallback;
 }
 
-bool is_main_thread(void) { return gettid() == getpid(); }
-bool counts_down(size_t *counter) { return *counter > 0 && is_main_thread() && --*counter == 0; }
+bool is_watchdog(void) {
+  static _Thread_local char name[16];
+  if (!name[0]) pthread_getname_np(pthread_self(), name, sizeof name);
+  return strcmp(name, "halay-watchdog") == 0;
+}
+
+bool may_spoil_a_capture(void) { return is_watchdog() && !is_capture_relaxed; }
+bool counts_down(size_t *counter) { return *counter > 0 && !is_watchdog() && --*counter == 0; }
 bool is_gpu_ruined(void) { return is_ruined; }
 cudaError_t raise_error(cudaError_t code) { return last_error = code; }
 int current_gpu(void) { return current; }
@@ -103,6 +111,19 @@ cudaError_t cudaSetDevice(int device) {
   CUDA_CALL;
   if (device < 0 || physical_gpu(device) < 0) return raise_error(cudaErrorInvalidDevice);
   current = device;
+  has_context = true;
+  counters.gpus_with_context |= 1U << device;
+  return cudaSuccess;
+}
+
+int cuCtxGetCurrent(void **context) {
+  *context = has_context ? &counters : NULL;
+  return 0;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+  is_capture_relaxed = *mode == cudaStreamCaptureModeRelaxed;
+  *mode = cudaStreamCaptureModeGlobal;
   return cudaSuccess;
 }
 

@@ -175,7 +175,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
   HOLD_LOCK;
   if (!comm || comm->phase == GONE) require_phase(__func__, comm, READY);
-  if (comm->phase != READY && comm->phase != FINALIZED && !is_main_thread())
+  if (comm->phase != READY && comm->phase != FINALIZED && is_watchdog())
     violation("two threads use one communicator at once");
   *asyncError = poll_call(comm);
   return ncclSuccess;

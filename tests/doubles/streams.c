@@ -179,6 +179,10 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, 
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned flags) {
+  return cudaStreamCreateWithPriority(pStream, flags, 0);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   CUDA_CALL;
   use_stream(__func__, stream)->exists = false;
@@ -233,10 +237,11 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
-/* It takes asking twice to make progress, and another thread's asking makes none. */
+/* It takes asking twice to make progress, and the watchdog's asking makes none. */
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   CUDA_CALL;
-  if (!is_main_thread()) return is_reached(&event->reach) ? cudaSuccess : cudaErrorNotReady;
+  if (may_spoil_a_capture()) violation("a query from the background would spoil a graph capture");
+  if (is_watchdog()) return is_reached(&event->reach) ? cudaSuccess : cudaErrorNotReady;
   if (!is_reached(&event->reach) && !event->was_asked) {
     counters.host_waits++;
     event->was_asked = true;

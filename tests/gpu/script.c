@@ -136,7 +136,6 @@ static void interfere(script *self) {
     OK(halay_param_write_state(param, "m", values, halay_param_length(param)));
   }
   if (one_in(&self->shared, 8)) {
-    OK(halay_param_wait(param));
     write_noise(self, halay_param_data(param), length_of(param), &self->shared);
     OK(halay_param_mark_written(param));
   }

@@ -1,6 +1,7 @@
 /* Which GPU and which link a rank gets, on machines that the doubles make up. Needs two ranks. */
 #include "tests/gpu/layers.h"
 
+#include <pthread.h>
 #include <stdio.h>
 
 static char logged[4096];
@@ -36,6 +37,20 @@ TEST(each_rank_takes_the_gpu_of_its_local_rank) {
   assert_int_equal(halay_gpu_index(context), rank);
   assert_string_equal(halay_device_name(context), "Emulated GPU");
   assert_string_equal(halay_transport_name(context), "nccl");
+}
+
+static void *step_once(void *optimizer) {
+  OK(halay_step(optimizer, NULL));
+  return NULL;
+}
+
+TEST(a_new_thread_makes_no_context_on_another_gpu) {
+  halay_optimizer *optimizer = layers_create("sgd", (halay_optimizer_options){0}, 1, 0);
+  pthread_t thread;
+  assert_int_equal(pthread_create(&thread, NULL, step_once, optimizer), 0);
+  pthread_join(thread, NULL);
+  assert_int_equal(counters.gpus_with_context, 1U << rank);
+  OK(halay_optimizer_destroy(optimizer));
 }
 
 TEST(a_thread_that_chooses_another_gpu_keeps_it) {
@@ -117,6 +132,7 @@ TEST(settings_that_do_not_go_together_are_named) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(each_rank_takes_the_gpu_of_its_local_rank),
+      cmocka_unit_test(a_new_thread_makes_no_context_on_another_gpu),
       cmocka_unit_test(a_thread_that_chooses_another_gpu_keeps_it),
       cmocka_unit_test(a_scheduler_may_show_each_rank_one_gpu_or_the_program_name_it),
       cmocka_unit_test(without_nccl_one_line_says_why),

@@ -4,6 +4,7 @@
 
 static halay_context *cpu;
 static uint64_t seed_count = 12;
+static bool insists_on_nccl;
 
 static halay_context *gpus_over(const char *transport) {
   halay_context *made = NULL;
@@ -36,9 +37,10 @@ TEST(naming_nccl_gives_it_even_to_a_lone_rank) {
   halay_context *named = NULL;
   halay_status status = halay_init(
       &(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda", .transport = "nccl"}, &named);
-  if (status == HALAY_ERROR_UNSUPPORTED) {
+  if (status == HALAY_ERROR_UNSUPPORTED && !insists_on_nccl) {
     print_message("  skipped: %s\n", halay_last_error());
-    return;
+    unsetenv("CMOCKA_TEST_ABORT"); /* which would take a skip for a failure */
+    skip();
   }
   OK(status);
   assert_string_equal(halay_transport_name(named), "nccl");
@@ -105,6 +107,8 @@ TEST(host_memory_and_too_large_a_model_are_refused) {
         HALAY_ERROR_ARGUMENT, "the data of tensor 'x' is not in the memory of GPU");
   FAILS(halay_upload(optimizer, host, weights_of(optimizer, "w"), 4), HALAY_ERROR_ARGUMENT,
         "halay_upload: the 4 bytes at * are not in the memory of GPU");
+  FAILS(halay_download(optimizer, grads_of(optimizer, "w"), weights_of(optimizer, "w"), 4),
+        HALAY_ERROR_ARGUMENT, "'host' points into");
   OK(halay_optimizer_add(optimizer, "huge", HALAY_F32, (int64_t[]){1LL << 35}, 1, NULL));
   FAILS(halay_optimizer_commit(optimizer), HALAY_ERROR_RESOURCE, "out of memory on GPU * MiB free");
   OK(halay_optimizer_roll_back(optimizer));
@@ -120,13 +124,15 @@ static int open_cpu(void **state) {
 
 static int close_cpu(void **state) {
   (void)state;
+  setenv("CMOCKA_TEST_ABORT", "1", 1);
   OK(halay_shutdown(cpu));
   return 0;
 }
 
 #define BESIDE_CPU(test) cmocka_unit_test_setup_teardown(test, open_cpu, close_cpu)
 
-/* The arguments are the number of seeds for each kind of script, and a pattern of tests to run. */
+/* The arguments are the number of seeds for each kind of script, a pattern of tests to run, and
+ * any word to make a missing NCCL a failure. */
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       BESIDE_CPU(by_default_only_the_order_of_ranks_may_differ_from_the_cpu),
@@ -140,5 +146,6 @@ int main(int argc, char **argv) {
   };
   if (argc > 1) seed_count = strtoul(argv[1], NULL, 10);
   if (argc > 2) cmocka_set_test_filter(argv[2]);
+  insists_on_nccl = argc > 3;
   return run_job_on("cuda", tests, COUNT(tests));
 }

@@ -304,6 +304,8 @@ TEST(a_batch_with_ready_gradients_can_only_end_in_a_step) {
     FAILS(halay_param_set_has_grad(param, false), HALAY_ERROR_ORDER, "'w' counts as ready");
     FAILS(halay_accumulate(optimizer), HALAY_ERROR_ORDER, "halay_accumulate: * marked ready");
     FAILS(halay_zero_grad(optimizer), HALAY_ERROR_ORDER, "marked ready");
+    FAILS(halay_upload(optimizer, halay_param_grad(param), &step, 4), HALAY_ERROR_ORDER,
+          "marked ready");
     FAILS(halay_discard_batch(optimizer), HALAY_ERROR_ORDER, "marked ready");
     FAILS(halay_optimizer_commit(optimizer), HALAY_ERROR_ORDER, "marked ready");
     OK(halay_step_async(optimizer, NULL));
@@ -321,7 +323,7 @@ TEST(device_calls_check_their_arguments) {
   FAILS(halay_param_wait(NULL), HALAY_ERROR_ARGUMENT, "'param' is NULL");
   FAILS(halay_synchronize(NULL), HALAY_ERROR_ARGUMENT, "'optimizer' is NULL");
   FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "gpu"}, &other),
-        HALAY_ERROR_ARGUMENT, "gpu*cpu, cuda, auto");
+        HALAY_ERROR_ARGUMENT, "gpu*cpu, cuda, cuda:N or auto");
   FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda:-1"}, &other),
         HALAY_ERROR_ARGUMENT, "as in 'cuda:0'");
 }
