@@ -105,7 +105,7 @@ TEST(host_memory_and_too_large_a_model_are_refused) {
   float host[2] = {0};
   FAILS(halay_optimizer_adopt(optimizer, "x", HALAY_F32, NULL, 0, host, host + 1, NULL),
         HALAY_ERROR_ARGUMENT, "the data of tensor 'x' is not in the memory of GPU");
-  FAILS(halay_upload(optimizer, host, weights_of(optimizer, "w"), 4), HALAY_ERROR_ARGUMENT,
+  FAILS(halay_upload(optimizer, host, host + 1, 4), HALAY_ERROR_ARGUMENT,
         "halay_upload: the 4 bytes at * are not in the memory of GPU");
   FAILS(halay_download(optimizer, grads_of(optimizer, "w"), weights_of(optimizer, "w"), 4),
         HALAY_ERROR_ARGUMENT, "'host' points into");
