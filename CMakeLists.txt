@@ -49,7 +49,8 @@ endif()
 
 find_package(MPI REQUIRED COMPONENTS C)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-include_directories(SYSTEM ${XXHASH_INCLUDE_DIR})
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
+include_directories(SYSTEM ${XXHASH_INCLUDE_DIR} ${DLPACK_INCLUDE_DIR})
 
 include(GNUInstallDirs)
 include(cmake/library.cmake)

@@ -116,11 +116,10 @@ static halay_status make_table(const halay_context *context, const halay_logs *l
   return *table ? HALAY_OK : OUT_OF_MEMORY("averaging metrics");
 }
 
-halay_status halay_logs_average(halay_context *context, halay_logs *logs) {
-  REQUIRE(context);
+static halay_status agree_and_average(halay_context *context, halay_logs *logs) {
   double *table = NULL;
   halay_status status = make_table(context, logs, &table);
-  status = agree(context->set, &(proposal){.call = __func__,
+  status = agree(context->set, &(proposal){.call = "halay_logs_average",
                                            .status = status,
                                            .describe = describe_names,
                                            .argument = logs,
@@ -128,4 +127,9 @@ halay_status halay_logs_average(halay_context *context, halay_logs *logs) {
   if (status == HALAY_OK && table) status = average(context, logs, table);
   set_free(context->set, table);
   return status;
+}
+
+halay_status halay_logs_average(halay_context *context, halay_logs *logs) {
+  REQUIRE(context);
+  RETURN_IN_TURN(context, agree_and_average(context, logs));
 }

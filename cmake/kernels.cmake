@@ -2,7 +2,7 @@
 # HALAY_DEVICE_CODE, so that the tests can put an emulation in its place.
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.c kernels/cpu/*.c)
-list(FILTER sources EXCLUDE REGEX "core/hash.c$")
+list(FILTER sources EXCLUDE REGEX "core/(hash|name_table).c$")
 if(HALAY_HAS_CUDA)
   list(APPEND sources core/cuda/cuda_device.c kernels/cuda/backend.c)
   add_library(halay_device_code OBJECT kernels/cuda/kernels.cu)
@@ -24,6 +24,7 @@ function(halay_vector_kernels name)
 endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   halay_vector_kernels(avx2 -mavx2 -mfma -mf16c)
+  target_sources(halay_avx2 PRIVATE kernels/cpu/element_loops.c)
   halay_vector_kernels(avx512 -mavx512f -mfma)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   halay_vector_kernels(neon)

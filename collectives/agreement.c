@@ -19,18 +19,26 @@ static halay_status share(process_set *set, void *value, size_t bytes, int root)
   return HALAY_OK;
 }
 
+int first_active_rank(const process_set *set) {
+  for (int rank = 0; rank < set->layout.size; rank++)
+    if (!(set->headers[rank].flags & STANDS_BY)) return rank;
+  return 0;
+}
+
 static halay_status check_calls(const process_set *set) {
-  const header *first = &set->headers[0];
-  for (int rank = 1; rank < set->layout.size; rank++) {
+  int leader = first_active_rank(set);
+  const header *first = &set->headers[leader];
+  for (int rank = 0; rank < set->layout.size; rank++) {
     const header *other = &set->headers[rank];
+    if ((other->flags & STANDS_BY) && (first->flags & ADMITS_STAND_BYS)) continue;
     if (strcmp(first->call, other->call) != 0)
-      return FAIL(HALAY_ERROR_MISMATCH, "rank 0 is in %s while rank %d is in %s", first->call, rank,
-                  other->call);
+      return FAIL(HALAY_ERROR_MISMATCH, "rank %d is in %s while rank %d is in %s", leader,
+                  first->call, rank, other->call);
     if (first->subject != other->subject)
       return FAIL(HALAY_ERROR_MISMATCH,
-                  "%s: rank 0 means optimizer %" PRIu32 " but rank %d means optimizer %" PRIu32
+                  "%s: rank %d means optimizer %" PRIu32 " but rank %d means optimizer %" PRIu32
                   ", counting in the order they were created",
-                  first->call, first->subject, rank, other->subject);
+                  first->call, leader, first->subject, rank, other->subject);
   }
   return HALAY_OK;
 }
@@ -48,7 +56,7 @@ static halay_status check_statuses(process_set *set) {
   snprintf(set->text, sizeof set->text, "%s", halay_last_error());
   TRY(set_broadcast(set, set->text, sizeof set->text, failed));
   if (unanimous) return FAIL(status, "%s", set->text);
-  return FAIL(status, "on rank %d: %s", failed, set->text);
+  return FAIL(status, "on rank %d: %s", set_whole_rank(set, failed), set->text);
 }
 
 /* Streams rank 0's facts past rank `odd`, which tells everyone where its own first differ. */
@@ -87,13 +95,13 @@ static halay_status check_digests(process_set *set, const proposal *mine, facts 
 
 halay_status exchange_headers(process_set *set, const proposal *mine) {
   TRY(set_check(set));
-  set->call = mine->call;
+  this_thread()->call = mine->call;
   header *own = &set->headers[set->layout.rank];
   *own = (header){.subject = mine->subject,
                   .digest = mine->digest,
                   .weight = mine->weight,
                   .flags = mine->flags,
-                  .early_buckets = mine->early_buckets,
+                  .checksum = mine->checksum,
                   .status = (int32_t)mine->status};
   strncpy(own->call, mine->call, sizeof own->call - 1);
 
@@ -115,5 +123,5 @@ halay_status exchange_headers(process_set *set, const proposal *mine) {
 
 halay_status exchange_outcomes(process_set *set, halay_status mine) {
   if (set_is_broken(set) && mine != HALAY_OK) return mine;
-  return exchange_headers(set, &(proposal){.call = set->call, .status = mine});
+  return exchange_headers(set, &(proposal){.call = this_thread()->call, .status = mine});
 }

@@ -9,12 +9,15 @@
 typedef struct header {
   char call[32];
   uint32_t subject;
-  uint32_t early_buckets;
+  uint32_t checksum;
   uint64_t digest;
   double weight;
   uint32_t flags;
   int32_t status;
 } header;
+
+/* A header that stands by is no mismatch with headers that admit it. The other flags are free. */
+enum { STANDS_BY = 1 << 16, ADMITS_STAND_BYS = 1 << 17 };
 
 typedef struct proposal {
   const char *call;    /* the public function */
@@ -31,7 +34,7 @@ typedef struct proposal {
   /* These may differ, and are read from agreed_headers. */
   double weight;
   uint32_t flags;
-  uint32_t early_buckets; /* reductions started since the last step, with no agreement */
+  uint32_t checksum;
 } proposal;
 
 halay_status exchange_headers(process_set *set, const proposal *mine);
@@ -53,6 +56,9 @@ static inline halay_status agree(process_set *set, const proposal *mine) {
 static inline halay_status agree_on_outcome(process_set *set, halay_status mine) {
   return first_failure(exchange_outcomes(set, mine), mine);
 }
+
+/* In the latest agreement, the lowest rank that did not stand by. */
+int first_active_rank(const process_set *set);
 
 /* One per rank, from the latest agreement. */
 const header *agreed_headers(const process_set *set);

@@ -69,14 +69,27 @@ halay_status set_allgather(process_set *set, void *buffer, size_t bytes_each) {
   return allgather(set, buffer, NULL, bytes_each);
 }
 
-halay_status set_alltoall(process_set *set, const void *from, void *to, size_t bytes_each) {
-  for (int n = 0; n < set->layout.size - 1; n++) {
-    int peer = nth_peer(&set->layout, n);
-    size_t at = (size_t)peer * bytes_each;
-    TRY(batch_post(set, set->requests, peer, TAG_CONTROL, (char *)to + at, bytes_each,
-                   (const char *)from + at, bytes_each));
+halay_status set_exchange(process_set *set, const parcel *parcels) {
+  for (size_t at = 0, longest = 1; at < longest; at += PIECE_BYTES) {
+    for (int n = 0; n < set->layout.size - 1; n++) {
+      int peer = nth_peer(&set->layout, n);
+      parcel piece = parcel_piece(parcels[peer], at, PIECE_BYTES);
+      longest = max_size(longest, max_size(parcels[peer].from_bytes, parcels[peer].to_bytes));
+      TRY(batch_post(set, set->requests, peer, TAG_CONTROL, piece.to, piece.to_bytes, piece.from,
+                     piece.from_bytes));
+    }
+    TRY(finish_batch(set));
   }
-  return finish_batch(set);
+  return HALAY_OK;
+}
+
+parcel parcel_piece(parcel whole, size_t at, size_t most) {
+  parcel piece = {0};
+  if (at < whole.from_bytes) piece.from = (const char *)whole.from + at;
+  if (at < whole.from_bytes) piece.from_bytes = min_size(most, whole.from_bytes - at);
+  if (at < whole.to_bytes) piece.to = (char *)whole.to + at;
+  if (at < whole.to_bytes) piece.to_bytes = min_size(most, whole.to_bytes - at);
+  return piece;
 }
 
 halay_status set_broadcast(process_set *set, void *buffer, size_t bytes, int root) {

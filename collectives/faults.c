@@ -1,4 +1,4 @@
-/* How a process set breaks, and how the other ranks hear of it. */
+/* How a process set breaks, and how the other ranks hear of it. Any thread may be here. */
 #include "collectives/mpi_set.h"
 #include "core/util.h"
 
@@ -8,16 +8,18 @@
 /* A peer that has not taken the notice by then is left to its own deadline. */
 static const double notice_seconds = 1;
 
-bool set_is_broken(const process_set *set) { return set->fault != HALAY_OK; }
+bool set_is_broken(const process_set *set) { return set->whole->fault != HALAY_OK; }
+
+halay_status set_repeat_fault(const process_set *set) {
+  halay_status fault = set->whole->fault;
+  return FAIL(fault, "%s", set->whole->fault_text);
+}
 
 void set_attach(process_set *set, set_companion companion) { set->companion = companion; }
-void set_name_call(process_set *set, const char *call) { set->call = call; }
 
-halay_status set_break(process_set *set, halay_status status) {
-  set->fault = status;
-  snprintf(set->fault_text, sizeof set->fault_text, "%s", halay_last_error());
-  if (set->companion.stop) set->companion.stop(set->companion.self);
-  return status;
+void set_on_break(process_set *set, void (*listener)(void *self), void *self) {
+  set->on_break = listener;
+  set->listener = self;
 }
 
 /* MPI's own errors are ignored here, so that the first fault is the one reported. */
@@ -32,13 +34,31 @@ static void send_notices(process_set *set) {
   }
 }
 
+static halay_status break_whole(process_set *set, halay_status status, bool tells_others) {
+  pthread_mutex_lock(&set->fault_lock);
+  bool is_first = !set_is_broken(set);
+  if (is_first && tells_others) {
+    set->notice.status = (int32_t)status;
+    snprintf(set->notice.text, sizeof set->notice.text, "on rank %d: %s", set->layout.rank,
+             halay_last_error());
+    send_notices(set);
+  }
+  if (is_first) {
+    snprintf(set->fault_text, sizeof set->fault_text, "%s",
+             tells_others ? set->notice.text : halay_last_error());
+    set->fault = status;
+  }
+  pthread_mutex_unlock(&set->fault_lock);
+  if (is_first && set->companion.stop) set->companion.stop(set->companion.self);
+  if (is_first && set->on_break) set->on_break(set->listener);
+  return set_repeat_fault(set);
+}
+
+halay_status set_break(process_set *set, halay_status status) {
+  return break_whole(set->whole, status, false);
+}
 halay_status set_break_all(process_set *set, halay_status status) {
-  if (set_is_broken(set)) return status;
-  set->notice.status = (int32_t)status;
-  snprintf(set->notice.text, sizeof set->notice.text, "on rank %d: %s", set->layout.rank,
-           halay_last_error());
-  send_notices(set);
-  return set_break(set, FAIL(status, "%s", set->notice.text));
+  return break_whole(set->whole, status, true);
 }
 
 static halay_status check_companion(process_set *set) {
@@ -46,24 +66,37 @@ static halay_status check_companion(process_set *set) {
   return status == HALAY_OK ? status : set_break_all(set, status);
 }
 
-halay_status set_listen_for_faults(process_set *set) {
-  if (!set->companion.check) return HALAY_OK;
+/* Returns the notice's status and sets the error text, if there is one. */
+static halay_status take_notice(process_set *set) {
   int has_notice = 0;
   MPI_Status sender;
-  TRY_MPI(set, MPI_Iprobe, MPI_ANY_SOURCE, TAG_FAULT, set->comm, &has_notice, &sender);
-  if (!has_notice) return check_companion(set);
-  TRY_MPI(set, MPI_Recv, &set->notice, sizeof set->notice, MPI_BYTE, sender.MPI_SOURCE, TAG_FAULT,
-          set->comm, MPI_STATUS_IGNORE);
-  return set_break(set, FAIL((halay_status)set->notice.status, "%s", set->notice.text));
+  fault_notice notice;
+  if (MPI_Iprobe(MPI_ANY_SOURCE, TAG_FAULT, set->comm, &has_notice, &sender) != MPI_SUCCESS ||
+      !has_notice ||
+      MPI_Recv(&notice, sizeof notice, MPI_BYTE, sender.MPI_SOURCE, TAG_FAULT, set->comm,
+               MPI_STATUS_IGNORE) != MPI_SUCCESS)
+    return HALAY_OK;
+  return FAIL((halay_status)notice.status, "%s", notice.text);
+}
+
+halay_status set_listen_for_faults(process_set *set) {
+  process_set *whole = set->whole;
+  if (whole->comm == MPI_COMM_NULL) return HALAY_OK;
+  pthread_mutex_lock(&whole->fault_lock);
+  halay_status status = take_notice(whole);
+  pthread_mutex_unlock(&whole->fault_lock);
+  return status == HALAY_OK ? check_companion(whole) : set_break(whole, status);
 }
 
 halay_status set_check(process_set *set) {
-  if (set_is_broken(set))
-    return FAIL(set->fault, "the context is broken by an earlier error: %s", set->fault_text);
+  process_set *whole = set->whole;
+  halay_status fault = whole->fault;
+  if (fault != HALAY_OK)
+    return FAIL(fault, "the context is broken by an earlier error: %s", whole->fault_text);
   int finalized = 0;
   MPI_Finalized(&finalized);
   if (finalized) return FAIL(HALAY_ERROR_ORDER, "MPI was finalized before halay_shutdown");
-  return check_companion(set);
+  return check_companion(whole);
 }
 
 void set_free(const process_set *set, void *memory) {
@@ -75,6 +108,6 @@ halay_status mpi_check(process_set *set, const char *what, int code) {
   char reason[MPI_MAX_ERROR_STRING] = "";
   int length = 0;
   MPI_Error_string(code, reason, &length);
-  return set_break(set, FAIL(HALAY_ERROR_TRANSPORT, "%s: %s failed on rank %d: %s", set->call, what,
-                             set->layout.rank, reason));
+  return set_break(set, FAIL(HALAY_ERROR_TRANSPORT, "%s: %s failed on rank %d: %s",
+                             this_thread()->call, what, set->whole->layout.rank, reason));
 }

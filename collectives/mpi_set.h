@@ -2,12 +2,14 @@
 #ifndef HALAY_COLLECTIVES_MPI_SET_H
 #define HALAY_COLLECTIVES_MPI_SET_H
 
-#include "collectives/process_set.h"
+#include "collectives/waiting.h"
 
 #include <mpi.h>
+#include <pthread.h>
+#include <stdatomic.h>
 
 /* Messages of one tag match in the order they were posted, which is the same on all ranks. */
-enum { TAG_CONTROL, TAG_GATHER, TAG_PUBLISH, TAG_FAULT };
+enum { TAG_CONTROL, TAG_GATHER, TAG_PUBLISH, TAG_FAULT, TAG_ROUND, TAG_ROUND_REST };
 
 /* Short enough that MPI sends it without waiting for the receiver. */
 typedef struct fault_notice {
@@ -15,26 +17,36 @@ typedef struct fault_notice {
   char text[1020];
 } fault_notice;
 
+enum { HOST_NAME_BYTES = 64 };
+
 struct process_set {
   set_layout layout;
   MPI_Comm comm;
-  double timeout_seconds;
-  const char *call; /* the public call under way, for messages */
-  halay_status fault;
-  char fault_text[ERROR_TEXT_BYTES];
-  set_companion companion;
+  process_set *whole; /* itself, unless this is a subset */
+  const int *members; /* NULL for the whole */
 
   /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
   MPI_Request *requests; /* a batch, see below */
   struct header *headers;
   char text[ERROR_TEXT_BYTES];
+
+  /* The rest is used only in the whole set. */
+  const settings *settings;
+  char (*host_names)[HOST_NAME_BYTES];
+  sighting *sightings;
+
+  /* Any thread may find a fault. The first to take the lock writes the text, then the status. */
+  pthread_mutex_t fault_lock;
+  _Atomic halay_status fault;
+  char fault_text[ERROR_TEXT_BYTES];
   fault_notice notice;
+  set_companion companion;
+  void (*on_break)(void *listener);
+  void *listener;
 };
 
 /* Takes the status of an error whose text is set. */
 halay_status set_break(process_set *set, halay_status status);
-/* Breaks the set if its companion has failed or another rank has sent word of a fault. */
-halay_status set_listen_for_faults(process_set *set);
 
 /* Breaks the set unless `code`, which `what` returned, is MPI_SUCCESS. */
 halay_status mpi_check(process_set *set, const char *what, int code);

@@ -6,6 +6,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 static halay_status choose_parent(int64_t mpi_comm, MPI_Comm *parent) {
   /* As a handle, 0 is either the world or invalid. Open MPI turns an invalid one into NULL. */
@@ -21,27 +22,62 @@ static halay_status choose_parent(int64_t mpi_comm, MPI_Comm *parent) {
   return HALAY_OK;
 }
 
-static halay_status connect_set(process_set *set, int64_t mpi_comm) {
-  MPI_Comm parent = MPI_COMM_NULL;
-  TRY(choose_parent(mpi_comm, &parent));
-  TRY_MPI(set, MPI_Comm_rank, parent, &set->layout.rank);
-  TRY_MPI(set, MPI_Comm_size, parent, &set->layout.size);
-  set->requests = batch_create(set);
-  set->headers = calloc((size_t)set->layout.size, sizeof *set->headers);
-  if (!set->requests || !set->headers) return OUT_OF_MEMORY("the process set");
-  TRY_MPI(set, MPI_Comm_idup, parent, &set->comm, &set->requests[0]);
-  TRY(mpi_wait(set, &set->requests[0]));
-  TRY_MPI(set, MPI_Comm_set_errhandler, set->comm, MPI_ERRORS_RETURN);
+/* Under a launcher that this MPI does not speak, every process starts as rank 0 of 1. */
+static halay_status check_launcher(void) {
+  /* Each size counts only beside its rank, since a job's shell may have the size alone. */
+  static const char *const pairs[][2] = {{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
+                                         {"PMI_SIZE", "PMI_RANK"},
+                                         {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"},
+                                         {"WORLD_SIZE", "RANK"}};
+  for (size_t i = 0; i < sizeof pairs / sizeof pairs[0]; i++) {
+    char size[VALUE_BYTES];
+    if (!environment_text(pairs[i][0], size) || !getenv(pairs[i][1])) continue;
+    if (!(parse_number(size) > 1)) return HALAY_OK;
+    return FAIL(
+        HALAY_ERROR_MISMATCH,
+        "halay_init: MPI has this process as rank 0 of 1, but %s is %.20s, so each process would "
+        "train alone. Start the job with the mpirun of the MPI that Halay was built with, or with "
+        "srun --mpi=pmix; to run alone on purpose, unset %s",
+        pairs[i][0], size, pairs[i][0]);
+  }
   return HALAY_OK;
 }
 
-halay_status set_create(int64_t mpi_comm, double timeout_seconds, process_set **set) {
+static halay_status equip(process_set *set, MPI_Comm comm) {
+  TRY_MPI(set, MPI_Comm_rank, comm, &set->layout.rank);
+  TRY_MPI(set, MPI_Comm_size, comm, &set->layout.size);
+  set->requests = batch_create(set);
+  set->headers = calloc((size_t)set->layout.size, sizeof *set->headers);
+  return set->requests && set->headers ? HALAY_OK : OUT_OF_MEMORY("the process set");
+}
+
+static halay_status connect_set(process_set *set, int64_t mpi_comm) {
+  MPI_Comm parent = MPI_COMM_NULL;
+  TRY(choose_parent(mpi_comm, &parent));
+  TRY(equip(set, parent));
+  if (mpi_comm == 0 && set->layout.size == 1) TRY(check_launcher());
+  set->host_names = calloc((size_t)set->layout.size, sizeof *set->host_names);
+  set->sightings = calloc((size_t)set->layout.size, sizeof *set->sightings);
+  if (!set->host_names || !set->sightings) return OUT_OF_MEMORY("the process set");
+  /* Until the copy is ready, nothing may listen on it. */
+  MPI_Comm *copy = (MPI_Comm *)(void *)set->headers;
+  TRY_MPI(set, MPI_Comm_idup, parent, copy, &set->requests[0]);
+  TRY(mpi_wait(set, &set->requests[0]));
+  set->comm = *copy;
+  TRY_MPI(set, MPI_Comm_set_errhandler, set->comm, MPI_ERRORS_RETURN);
+  gethostname(set->host_names[set->layout.rank], HOST_NAME_BYTES - 1);
+  return set_allgather(set, set->host_names, HOST_NAME_BYTES);
+}
+
+halay_status set_create(int64_t mpi_comm, const settings *chosen, process_set **set) {
   process_set *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the process set");
   *made = (process_set){.layout.crowded = true,
                         .comm = MPI_COMM_NULL,
-                        .timeout_seconds = timeout_seconds,
-                        .call = "halay_init"};
+                        .whole = made,
+                        .settings = chosen,
+                        .fault_lock = PTHREAD_MUTEX_INITIALIZER};
+  this_thread()->call = "halay_init";
   halay_status status = mpi_hold(mpi_comm == 0);
   if (status != HALAY_OK) {
     free(made);
@@ -53,6 +89,26 @@ halay_status set_create(int64_t mpi_comm, double timeout_seconds, process_set **
   else
     set_destroy(made);
   return status; /* NOLINT(clang-analyzer-unix.Malloc): a broken set stays allocated */
+}
+
+halay_status set_create_subset(process_set *whole, const int *members, int count,
+                               process_set **subset) {
+  bool is_member = false;
+  for (int i = 0; i < count; i++) is_member |= members[i] == whole->layout.rank;
+  MPI_Comm comm = MPI_COMM_NULL;
+  *subset = NULL;
+  TRY_MPI(whole, MPI_Comm_split, whole->comm, is_member ? 0 : MPI_UNDEFINED, whole->layout.rank,
+          &comm);
+  if (!is_member) return HALAY_OK;
+  process_set *made = *subset = malloc(sizeof *made);
+  if (made)
+    *made = (process_set){.layout.crowded = true, .comm = comm, .whole = whole, .members = members};
+  /* The other members are about to wait for this one. */
+  if (!made || equip(made, comm) != HALAY_OK)
+    return set_break_all(whole, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a process set"));
+  TRY(set_survey(made));
+  made->layout.crowded = whole->layout.crowded;
+  return HALAY_OK;
 }
 
 /* Each CPU is divided among the ranks that may run on it. */
@@ -100,8 +156,24 @@ void set_destroy(process_set *set) {
   if (set->comm != MPI_COMM_NULL) MPI_Comm_free(&set->comm);
   free(set->requests);
   free(set->headers);
+  free(set->host_names);
+  free(set->sightings);
+  if (set->whole == set) mpi_let_go();
   free(set);
-  mpi_let_go();
+}
+
+int set_whole_rank(const process_set *set, int rank) {
+  return set->members ? set->members[rank] : rank;
+}
+
+const char *set_host_name(const process_set *set, int rank) {
+  return set->whole->host_names[set_whole_rank(set, rank)];
+}
+
+bool mpi_allows_threads(void) {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  return level == MPI_THREAD_MULTIPLE;
 }
 
 const set_layout *set_layout_of(const process_set *set) { return &set->layout; }

@@ -18,14 +18,26 @@ typedef struct set_layout {
 
 /* Collective. `mpi_comm` is as in halay_options. The layout has only rank and size until
  * set_survey, which is collective too. */
-halay_status set_create(int64_t mpi_comm, double timeout_seconds, process_set **set);
+halay_status set_create(int64_t mpi_comm, const settings *chosen, process_set **set);
 halay_status set_survey(process_set *set);
+/* Collective over `whole`, straight after an agreement. `members` are its ranks, in order, and must
+ * outlive the result, which is NULL on the others. A subset breaks with the whole. */
+halay_status set_create_subset(process_set *whole, const int *members, int count,
+                               process_set **subset);
 /* Collective. A broken set is left allocated, because MPI may still write to it. */
 void set_destroy(process_set *set);
 
 const set_layout *set_layout_of(const process_set *set);
 
+/* The same rank as the user knows it: in the whole set. */
+int set_whole_rank(const process_set *set, int rank);
+const char *set_host_name(const process_set *set, int rank);
+/* Whether MPI lets a thread of Halay's own call it. */
+bool mpi_allows_threads(void);
+
 bool set_is_broken(const process_set *set);
+/* For a broken set: that error, as it first was. */
+halay_status set_repeat_fault(const process_set *set);
 /* Repeats the error that broke the set, if one did. */
 halay_status set_check(process_set *set);
 /* Breaks the set with a fault of this rank's, whose text is set, and tells the other ranks. */
@@ -40,32 +52,31 @@ typedef struct set_companion {
 
 /* All zeros detaches it. */
 void set_attach(process_set *set, set_companion companion);
-/* For messages: names the public call under way, if it is not one that opens with an agreement. */
-void set_name_call(process_set *set, const char *call);
+/* `listener` is told, once, when the set breaks. */
+void set_on_break(process_set *set, void (*listener)(void *self), void *self);
+/* Breaks the set if its companion has failed or another rank has sent word of a fault. */
+halay_status set_listen_for_faults(process_set *set);
 /* Frees memory that an exchange has used, unless a broken one may still be using it. */
 void set_free(const process_set *set, void *memory);
 
 /* In place, on host memory. Rank r gives bytes cuts[r] to cuts[r + 1], fewer than 2 GiB. */
 halay_status set_allgather_ragged(process_set *set, void *buffer, const size_t *cuts);
 halay_status set_allgather(process_set *set, void *buffer, size_t bytes_each);
-/* Each buffer has a piece for each rank; this rank's own is left alone. */
-halay_status set_alltoall(process_set *set, const void *from, void *to, size_t bytes_each);
+/* What goes to one rank, and comes from it. */
+typedef struct parcel {
+  const void *from;
+  size_t from_bytes;
+  void *to;
+  size_t to_bytes;
+} parcel;
+
+/* At most `most` bytes of each half, from byte `at` on. */
+parcel parcel_piece(parcel whole, size_t at, size_t most);
+
+/* Takes one for each rank, and passes over this rank's own. */
+halay_status set_exchange(process_set *set, const parcel *parcels);
 halay_status set_broadcast(process_set *set, void *buffer, size_t bytes, int root);
 /* Bitwise or. */
 halay_status set_merge_bits(process_set *set, uint8_t *bits, size_t bytes);
-
-/* All zeros as a wait begins, and again after any progress. */
-typedef struct wait_clock {
-  double last_turn, waited;
-} wait_clock;
-
-/* The seconds waited so far, without any that the process spent suspended. */
-double wait_clock_tick(wait_clock *clock);
-
-enum { ANY_RANK = -1, OWN_GPU = -2 };
-
-/* One turn of a wait for `rank`, which may be one of those two: spins, yields or sleeps, and breaks
- * the set at the deadline. */
-halay_status set_idle(process_set *set, wait_clock *clock, int rank);
 
 #endif

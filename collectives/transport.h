@@ -6,7 +6,7 @@
 #ifndef HALAY_COLLECTIVES_TRANSPORT_H
 #define HALAY_COLLECTIVES_TRANSPORT_H
 
-#include "collectives/process_set.h"
+#include "collectives/waiting.h"
 
 /* How many transfers may be under way at once. */
 enum { TRANSFER_SLOTS = 4 };

@@ -6,9 +6,7 @@ halay_status transports_init(transports *self, process_set *set, const settings 
                        .settings = chosen,
                        .prefers_shared_memory = chosen->transport != TRANSPORT_MESSAGES &&
                                                 layout->host_count == 1 && layout->size > 1};
-  if (chosen->transport == TRANSPORT_NCCL)
-    return FAIL(HALAY_ERROR_UNSUPPORTED,
-                "the nccl transport needs GPUs, but the device is the CPU");
+
   if (chosen->transport == TRANSPORT_SHARED_MEMORY && layout->host_count > 1)
     return FAIL(HALAY_ERROR_UNSUPPORTED,
                 "the shared-memory transport needs all ranks on one host, but they are on %d",
@@ -42,7 +40,7 @@ halay_status transports_place(transports *self, size_t bytes, region *memory, tr
     if (!self->shared_memory)
       status = shared_memory_transport_create(self->set, &self->shared_memory);
     if (status == HALAY_OK) status = place_in(self->shared_memory, bytes, memory, chosen);
-    if (status != HALAY_ERROR_RESOURCE || self->settings->transport != TRANSPORT_AUTO)
+    if (status != HALAY_ERROR_RESOURCE || self->settings->transport == TRANSPORT_SHARED_MEMORY)
       return status;
     self->prefers_shared_memory = false;
     if (set_layout_of(self->set)->rank == 0)

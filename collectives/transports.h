@@ -9,7 +9,7 @@ typedef struct transports {
   const settings *settings;
   transport *messages;
   transport *shared_memory; /* made on first use */
-  bool prefers_shared_memory;
+  _Atomic bool prefers_shared_memory;
 } transports;
 
 halay_status transports_init(transports *self, process_set *set, const settings *chosen);

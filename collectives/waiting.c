@@ -1,10 +1,13 @@
-/* Waiting with a deadline. */
+#include "collectives/waiting.h"
+
 #include "collectives/mpi_set.h"
 #include "core/util.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <sched.h>
 #include <stdio.h>
+#include <string.h>
 
 static const double spin_seconds = 100e-6;
 static const double yield_seconds = 5e-3;
@@ -12,14 +15,15 @@ static const double longest_nap_seconds = 1e-3;
 /* A longer turn means that this process was suspended, and probably the whole job with it. */
 static const double longest_turn_seconds = 0.25;
 
-static halay_status time_out(process_set *set, int rank) {
-  char missing[64] = "the other ranks";
-  if (rank == OWN_GPU) snprintf(missing, sizeof missing, "its GPU, which may await another rank");
-  if (rank >= 0) snprintf(missing, sizeof missing, "rank %d", rank);
-  return set_break(set, FAIL(HALAY_ERROR_TIMEOUT,
-                             "%s on rank %d has waited %g s for %s; the limit is timeout_seconds, "
-                             "or else HALAY_TIMEOUT_SECONDS",
-                             set->call, set->layout.rank, set->timeout_seconds, missing));
+enum { MAX_RANKS_LISTED = 8 };
+
+waiter *this_thread(void) {
+  static _Thread_local waiter own = {.call = "a call"};
+  return &own;
+}
+
+sighting *set_sighting(process_set *set, int rank) {
+  return &set->whole->sightings[set_whole_rank(set, rank)];
 }
 
 double wait_clock_tick(wait_clock *clock) {
@@ -29,9 +33,8 @@ double wait_clock_tick(wait_clock *clock) {
   return clock->waited;
 }
 
-halay_status set_idle(process_set *set, wait_clock *clock, int rank) {
-  double waited = wait_clock_tick(clock);
-  if (waited > set->timeout_seconds) return time_out(set, rank);
+halay_status set_pause(process_set *set, double waited) {
+  if (set_is_broken(set)) return set_repeat_fault(set);
   if (waited < spin_seconds && !set->layout.crowded) {
     cpu_relax();
   } else if (waited < yield_seconds) {
@@ -39,10 +42,54 @@ halay_status set_idle(process_set *set, wait_clock *clock, int rank) {
   } else {
     TRY(set_listen_for_faults(set));
     /* Naps grow with the wait, so oversleeping adds about 1% to it. */
-    double nap = fmin(waited / 100, longest_nap_seconds);
-    nanosleep(&(struct timespec){.tv_nsec = (long)(nap * 1e9)}, NULL);
+    nap(fmin(waited / 100, longest_nap_seconds));
   }
   return HALAY_OK;
+}
+
+#define APPEND(text, ...) snprintf((text) + strlen(text), sizeof(text) - strlen(text), __VA_ARGS__)
+
+bool set_is_overdue(const process_set *set, double waited, int warnings) {
+  const patience *limits = &set->whole->settings->patience;
+  return waited > limits->timeout_seconds || waited > limits->warning_seconds * (warnings + 1);
+}
+
+halay_status set_report_stall(process_set *set, const stall *wait) {
+  const settings *chosen = set->whole->settings;
+  bool is_final = wait->waited > chosen->patience.timeout_seconds;
+  double seconds = is_final ? chosen->patience.timeout_seconds
+                            : chosen->patience.warning_seconds * ++*wait->warnings;
+  char text[ERROR_TEXT_BYTES / 2] = "";
+  int rank = wait->missing[0];
+  APPEND(text, "%s has waited %g s for ", wait->what, seconds);
+  if (rank == OWN_GPU)
+    APPEND(text, "the GPU of rank %d, which may await another rank", set->whole->layout.rank);
+  if (rank == ANY_RANK) APPEND(text, "the other ranks");
+  if (rank >= 0)
+    APPEND(text, "rank %d%s%s", set_whole_rank(set, rank), *set_host_name(set, rank) ? " on " : "",
+           set_host_name(set, rank));
+  if (rank >= 0 && set_sighting(set, rank)->name[0])
+    APPEND(text, ", whose last operation was '%s' in step %" PRId64, set_sighting(set, rank)->name,
+           set_sighting(set, rank)->step);
+  for (int i = 1; i < wait->missing_count && i < MAX_RANKS_LISTED; i++)
+    APPEND(text, "%s %d", i > 1 ? "," : ", and for rank(s)", set_whole_rank(set, wait->missing[i]));
+  if (wait->missing_count > MAX_RANKS_LISTED)
+    APPEND(text, " and %d more", wait->missing_count - MAX_RANKS_LISTED);
+  if (is_final)
+    return set_break(set,
+                     FAIL(HALAY_ERROR_TIMEOUT,
+                          "%s; the limit is timeout_seconds, or else HALAY_TIMEOUT_SECONDS", text));
+  if (wait->is_spokesman) log_write(&chosen->log, HALAY_LOG_WARNING, "%s", text);
+  return HALAY_OK;
+}
+
+halay_status set_idle(process_set *set, wait_clock *clock, int rank) {
+  const waiter *self = this_thread();
+  double waited = wait_clock_tick(clock);
+  if (set_is_overdue(set, waited, clock->warnings))
+    TRY(set_report_stall(set, &(stall){self->call, waited, &clock->warnings, &rank, 1, true}));
+  if (self->meanwhile) self->meanwhile(self->argument);
+  return set_pause(set, waited);
 }
 
 halay_status mpi_wait(process_set *set, MPI_Request *request) {

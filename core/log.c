@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 void log_write(const logger *log, halay_log_level level, const char *format, ...) {
+  if (level < log->lowest) return;
   char message[ERROR_TEXT_BYTES];
   va_list arguments;
   va_start(arguments, format);

@@ -6,6 +6,7 @@
 typedef struct logger {
   halay_log_function function; /* NULL: stderr */
   void *user;
+  halay_log_level lowest;
 } logger;
 
 __attribute__((format(printf, 3, 4))) void log_write(const logger *log, halay_log_level level,

@@ -1,71 +1,77 @@
 #include "core/settings.h"
 
 #include "core/names.h"
+#include "core/util.h"
 
-#include <ctype.h>
-#include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_TIMEOUT_SECONDS = 600, VALUE_BYTES = 128 };
-
 const char *const device_names[] = {"cpu", "cuda", "auto"};
 const char *const transport_names[] = {"auto", "shared-memory", "messages", "nccl"};
 const char *const kernel_names[] = {"auto", "reference", "avx2", "avx512", "neon"};
 
-/* Variables often come from job scripts, so case, spaces and a stray CR are forgiven. */
-static bool read_variable(const char *variable, char value[VALUE_BYTES]) {
-  const char *text = getenv(variable);
-  if (!text) return false;
-  while (isspace((unsigned char)*text)) text++;
-  snprintf(value, VALUE_BYTES, "%s", text);
-  size_t length = strlen(value);
-  while (length > 0 && isspace((unsigned char)value[length - 1])) value[--length] = '\0';
-  for (char *letter = value; *letter; letter++)
-    if (*letter >= 'A' && *letter <= 'Z') *letter += 'a' - 'A';
-  return length > 0;
+static const char *const variables[] = {"HALAY_TRANSPORT",
+                                        "HALAY_KERNELS",
+                                        "HALAY_THREADS",
+                                        "HALAY_TIMEOUT_SECONDS",
+                                        "HALAY_STALL_WARNING_SECONDS",
+                                        "HALAY_FUSION_BYTES",
+                                        "HALAY_REPLICA_CHECK",
+                                        "HALAY_TIMELINE",
+                                        "HALAY_SUMMARY",
+                                        "HALAY_LOG_LEVEL",
+                                        "HALAY_REFERENCE_DIR" /* the tests' */,
+                                        NULL};
+
+/* Where a setting may come from, in order. */
+typedef struct origin {
+  const char *field, *variable, *horovod;
+} origin;
+
+/* The name of the variable that is set, or NULL. */
+static const char *read_variable(origin from, char value[VALUE_BYTES]) {
+  if (environment_word(from.variable, value)) return from.variable;
+  return environment_word(from.horovod, value) ? from.horovod : NULL;
 }
 
-static halay_status read_choice(const char *field, const char *given, const char *variable,
-                                const char *const *names, size_t count, size_t *choice) {
+/* Leaves `choice` alone if the setting is absent. */
+static halay_status read_choice(origin from, const char *given, const char *const *names,
+                                size_t count, size_t *choice) {
   char value[VALUE_BYTES];
-  char what[VALUE_BYTES];
-  *choice = 0;
-  if (!given && !read_variable(variable, value)) return HALAY_OK;
-  snprintf(what, sizeof what, "value of %s", given ? field : variable);
+  const char *source = given ? from.field : read_variable(from, value);
+  if (!source) return HALAY_OK;
+  char what[128];
+  snprintf(what, sizeof what, "value of %s%s", given ? "halay_options." : "", source);
   return names_find(what, given ? given : value, names, count, choice);
 }
 
-/* The decimal point is a point, whatever locale the host program has chosen. */
-static double parse_number(const char *text) {
-  locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-  if (!plain) return NAN;
-  char *end = NULL;
-  double number = strtod_l(text, &end, plain);
-  freelocale(plain);
-  return *end == '\0' ? number : NAN;
+static halay_status read_switch(origin from, const char *given, bool *result) {
+  static const char *const names[] = {"off", "on", "0", "1", "false", "true", "no", "yes"};
+  size_t choice = *result;
+  TRY(read_choice(from, given, names, LENGTH(names), &choice));
+  *result = choice % 2;
+  return HALAY_OK;
 }
 
-typedef struct number_setting {
-  const char *field, *variable, *expected;
+typedef struct range {
+  const char *expected;
   double limit;
   bool whole;
-} number_setting;
+} range;
 
 /* Leaves `result` alone if the setting is absent or zero. */
-static halay_status read_number(const number_setting *setting, double given, double *result) {
+static halay_status read_number(origin from, range allowed, double given, double *result) {
   char text[VALUE_BYTES];
-  double number = given;
-  if (given != 0)
-    snprintf(text, sizeof text, "%g", given);
-  else if (read_variable(setting->variable, text))
-    number = parse_number(text);
-  if (!(number >= 0 && number <= setting->limit) || (setting->whole && number != floor(number)))
-    return FAIL(HALAY_ERROR_ARGUMENT, "%s is '%s', but must be %s from 0 (the default) to %.0f",
-                given != 0 ? setting->field : setting->variable, text, setting->expected,
-                setting->limit);
+  const char *source = given != 0 ? from.field : read_variable(from, text);
+  if (!source) return HALAY_OK;
+  if (given != 0) snprintf(text, sizeof text, "%g", given);
+  double number = given != 0 ? given : parse_number(text);
+  if (!(number >= 0 && number <= allowed.limit) || (allowed.whole && number != floor(number)))
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "%s%s is '%.100s', but must be %s from 0 (the default) to %.0f",
+                given != 0 ? "halay_options." : "", source, text, allowed.expected, allowed.limit);
   if (number > 0) *result = number;
   return HALAY_OK;
 }
@@ -92,28 +98,97 @@ static halay_status read_device(const char *given, settings *result) {
   return HALAY_OK;
 }
 
-settings settings_defaults(void) {
-  return (settings){.gpu_index = -1, .timeout_seconds = DEFAULT_TIMEOUT_SECONDS};
-}
-
-halay_status settings_read(const halay_options *options, settings *result) {
-  static const number_setting timeout = {"halay_options.timeout_seconds", "HALAY_TIMEOUT_SECONDS",
-                                         "a number of seconds", 1e9, false};
-  static const number_setting threads = {"halay_options.threads", "HALAY_THREADS", "a whole number",
-                                         MAX_THREADS, true};
-  result->log = (logger){options->log, options->log_user};
-  double thread_count = 0;
-  size_t transport = 0;
-  size_t kernels = 0;
-  TRY(read_number(&timeout, options->timeout_seconds, &result->timeout_seconds));
+static halay_status read_hardware(const halay_options *options, settings *result) {
+  double threads = 0;
+  size_t transport = TRANSPORT_AUTO;
+  size_t kernels = KERNELS_AUTO;
   TRY(read_device(options->device, result));
-  TRY(read_number(&threads, (double)options->threads, &thread_count));
-  TRY(read_choice("halay_options.transport", options->transport, "HALAY_TRANSPORT", transport_names,
-                  TRANSPORT_CHOICES, &transport));
-  TRY(read_choice("halay_options.kernels", options->kernels, "HALAY_KERNELS", kernel_names,
+  TRY(read_number((origin){"threads", "HALAY_THREADS", NULL},
+                  (range){"a whole number", MAX_THREADS, true}, (double)options->threads,
+                  &threads));
+  TRY(read_choice((origin){"transport", "HALAY_TRANSPORT", NULL}, options->transport,
+                  transport_names, TRANSPORT_CHOICES, &transport));
+  TRY(read_choice((origin){"kernels", "HALAY_KERNELS", NULL}, options->kernels, kernel_names,
                   KERNEL_CHOICES, &kernels));
-  result->threads = (int)thread_count;
+  result->threads = (int)threads;
   result->transport = (transport_choice)transport;
   result->kernels = (kernel_choice)kernels;
   return HALAY_OK;
+}
+
+static halay_status read_patience(const halay_options *options, patience *result) {
+  static const range seconds = {"a number of seconds", 1e9, false};
+  bool is_quiet = false;
+  TRY(read_switch((origin){.horovod = "HOROVOD_STALL_CHECK_DISABLE"}, NULL, &is_quiet));
+  if (is_quiet) result->warning_seconds = INFINITY;
+  TRY(read_number(
+      (origin){"timeout_seconds", "HALAY_TIMEOUT_SECONDS", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"},
+      seconds, options->timeout_seconds, &result->timeout_seconds));
+  return read_number((origin){"stall_warning_seconds", "HALAY_STALL_WARNING_SECONDS",
+                              is_quiet ? NULL : "HOROVOD_STALL_CHECK_TIME_SECONDS"},
+                     seconds, options->stall_warning_seconds, &result->warning_seconds);
+}
+
+static halay_status read_fusion(const halay_options *options, settings *result) {
+  static const origin from = {"fusion_bytes", "HALAY_FUSION_BYTES", "HOROVOD_FUSION_THRESHOLD"};
+  char text[VALUE_BYTES];
+  /* In Horovod, 0 turns fusion off. */
+  bool is_off = read_variable(from, text) == from.horovod && parse_number(text) == 0;
+  double bytes = is_off ? 1 : (double)result->fusion_bytes;
+  TRY(read_number(from, (range){"a whole number", 1e12, true}, (double)options->fusion_bytes,
+                  &bytes));
+  result->fusion_bytes = (size_t)bytes;
+  return HALAY_OK;
+}
+
+static halay_status read_log_level(const halay_options *options, logger *log) {
+  /* The levels' own numbers, then the names that only Horovod has. */
+  static const char *const names[] = {"debug", "info", "warning", "error", "trace", "fatal"};
+  size_t choice = HALAY_LOG_INFO;
+  TRY(read_choice((origin){"log_level", "HALAY_LOG_LEVEL", "HOROVOD_LOG_LEVEL"}, options->log_level,
+                  names, LENGTH(names), &choice));
+  if (choice > HALAY_LOG_ERROR)
+    choice = strcmp(names[choice], "trace") == 0 ? HALAY_LOG_DEBUG : HALAY_LOG_ERROR;
+  log->lowest = (halay_log_level)choice;
+  return HALAY_OK;
+}
+
+static halay_status read_timeline(const halay_options *options, char path[VALUE_BYTES]) {
+  if (options->timeline) {
+    if (snprintf(path, VALUE_BYTES, "%s", options->timeline) < VALUE_BYTES) return HALAY_OK;
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_options.timeline is longer than %d bytes",
+                VALUE_BYTES - 1);
+  }
+  if (environment_text("HALAY_TIMELINE", path)) return HALAY_OK;
+  /* Horovod's word for a timeline that the program starts itself. */
+  if (!environment_text("HOROVOD_TIMELINE", path) || strcmp(path, "DYNAMIC") == 0) path[0] = '\0';
+  return HALAY_OK;
+}
+
+settings settings_defaults(void) {
+  return (settings){.gpu_index = -1,
+                    .patience = {.warning_seconds = 60, .timeout_seconds = 600},
+                    .fusion_bytes = 64 * MIB,
+                    .checks_replicas = true,
+                    .log.lowest = HALAY_LOG_INFO};
+}
+
+halay_status settings_read(const halay_options *options, settings *result) {
+  result->log.function = options->log;
+  result->log.user = options->log_user;
+  TRY(read_patience(options, &result->patience));
+  TRY(read_log_level(options, &result->log));
+  TRY(read_hardware(options, result));
+  TRY(read_fusion(options, result));
+  TRY(read_timeline(options, result->timeline));
+  TRY(read_switch((origin){"replica_check", "HALAY_REPLICA_CHECK", NULL}, options->replica_check,
+                  &result->checks_replicas));
+  return read_switch((origin){"summary", "HALAY_SUMMARY", NULL}, options->summary,
+                     &result->prints_summary);
+}
+
+void settings_warn_of_misspelling(const settings *self) {
+  char message[VALUE_BYTES];
+  if (environment_find_unknown("HALAY_", variables, message))
+    log_write(&self->log, HALAY_LOG_WARNING, "%s", message);
 }

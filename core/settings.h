@@ -2,6 +2,7 @@
 #ifndef HALAY_CORE_SETTINGS_H
 #define HALAY_CORE_SETTINGS_H
 
+#include "core/environment.h"
 #include "core/log.h"
 
 #include <stdbool.h>
@@ -31,13 +32,21 @@ extern const char *const device_names[DEVICE_CHOICES];
 extern const char *const transport_names[TRANSPORT_CHOICES];
 extern const char *const kernel_names[KERNEL_CHOICES];
 
+/* How long a wait for another rank may last before it warns, and before it fails. */
+typedef struct patience {
+  double warning_seconds, timeout_seconds;
+} patience;
+
 typedef struct settings {
   device_choice device;
   int gpu_index; /* -1: by local rank */
   transport_choice transport;
   kernel_choice kernels;
   int threads; /* 0: this rank's share of the cores */
-  double timeout_seconds;
+  patience patience;
+  size_t fusion_bytes;
+  bool checks_replicas, prints_summary;
+  char timeline[VALUE_BYTES]; /* empty for none */
   logger log;
 } settings;
 
@@ -46,5 +55,6 @@ settings settings_defaults(void);
 /* Overrides the defaults in `result`. It stays usable on failure, so the ranks can share the error.
  */
 halay_status settings_read(const halay_options *options, settings *result);
+void settings_warn_of_misspelling(const settings *self);
 
 #endif

@@ -1,7 +1,7 @@
 #include "core/thread_pool.h"
 
-#include <pthread.h>
-#include <signal.h>
+#include "core/threads.h"
+
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,18 +38,12 @@ static void *work(void *argument) {
   return NULL;
 }
 
-/* Workers block every signal, so the host program's handlers run on its own threads. */
 static int start_workers(thread_pool *pool, int count) {
-  sigset_t all;
-  sigset_t previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
   int error = 0;
   while (pool->worker_count < count && !error) {
-    error = pthread_create(&pool->workers[pool->worker_count], NULL, work, pool);
+    error = start_quiet_thread(&pool->workers[pool->worker_count], work, pool);
     if (!error) pool->worker_count++;
   }
-  pthread_sigmask(SIG_SETMASK, &previous, NULL);
   return error;
 }
 

@@ -14,10 +14,21 @@ static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
 static inline size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
 static inline size_t round_up(size_t value, size_t unit) { return divide_up(value, unit) * unit; }
 
+/* In a pairwise tree of `count` terms, from 2 up: the greatest power of two below that. */
+static inline int tree_left_size(int count) {
+  return 1 << (31 - __builtin_clz((unsigned)count - 1));
+}
+
 static inline double now_seconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+/* For less than a second. */
+static inline void nap(double seconds) {
+  struct timespec length = {0, (long)(seconds * 1e9)};
+  nanosleep(&length, NULL);
 }
 
 /* One turn of a spin loop. */

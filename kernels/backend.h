@@ -4,6 +4,7 @@
 
 #include "core/gpu_device.h"
 #include "core/settings.h"
+#include "kernels/elements.h"
 #include "kernels/job.h"
 
 typedef struct backend backend;
@@ -14,6 +15,12 @@ struct backend {
   /* Queues the job behind the stream's earlier work. */
   halay_status (*launch)(backend *self, const kernel_job *job, stream_handle stream);
   void (*destroy)(backend *self);
+
+  /* For named collectives on a GPU. The host's are in cpu/elements.h, and need no back end. */
+  halay_status (*convert)(backend *self, const formula *how, const segment *segments, size_t count,
+                          stream_handle stream);
+  halay_status (*reduce)(backend *self, const formula *how, stack sources, void *to,
+                         stream_handle stream);
 };
 
 /* KERNELS_AUTO takes the widest vectors that this processor has. */

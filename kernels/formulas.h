@@ -73,6 +73,12 @@ KERNEL_INLINE element optimize(kernel_op op, const kernel_rule *rule, float rate
  * since finite values can overflow it. */
 KERNEL_INLINE real zero_if_finite(real x) { return x * real_splat(0); }
 
+/* An element's term of the checksum, which wraps and so may be added in any order. Any change to
+ * one element changes it, since the factor is odd. */
+KERNEL_INLINE uint32_t checksum_term(uint32_t bits, uint32_t position) {
+  return (bits ^ bits >> 15) * (2 * position + 1);
+}
+
 KERNEL_INLINE void add_sums(kernel_sums *total, double weights, double direction) {
   total->weights += weights;
   total->direction += direction;

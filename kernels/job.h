@@ -82,6 +82,7 @@ typedef struct kernel_scalars {
   float grad_scale; /* turns the sum of the sources into the gradient that is applied */
   bool skips;       /* the step is to change no weight and no state */
   double grad_norm;
+  uint32_t checksum;
   unsigned finished_groups; /* how a GPU's last group of threads knows itself; 0 between launches */
 } kernel_scalars;
 
@@ -106,6 +107,7 @@ typedef enum kernel_op {
   KERNEL_ZERO,           /* the tensor's gradient becomes zero; reads no sources */
   KERNEL_PACK_WEIGHTS,   /* KERNEL_PACK, but the tensors' own source is their weights */
   KERNEL_UNPACK_WEIGHTS, /* the sum becomes the tensor's weights */
+  KERNEL_CHECKSUM,       /* adds the float32 weights' bits into the checksum; reads no sources */
   KERNEL_ADAMW,
   KERNEL_SGD,
   KERNEL_LAMB_MOMENTS, /* updates m and v, leaves u in the gradient, takes the norms of w and u */

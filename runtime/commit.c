@@ -187,10 +187,9 @@ static void switch_to(halay_optimizer *optimizer, const workspace *work) {
   optimizer->needs_replica_check = true;
 }
 
-halay_status halay_optimizer_commit(halay_optimizer *optimizer) {
-  REQUIRE(optimizer);
+static halay_status commit(halay_optimizer *optimizer) {
   process_set *set = optimizer->context->set;
-  TRY(optimizer_agree(optimizer, (proposal){.call = __func__,
+  TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_commit",
                                             .status = check_locally(optimizer),
                                             .describe = describe_everything,
                                             .argument = optimizer}));
@@ -212,4 +211,9 @@ halay_status halay_optimizer_commit(halay_optimizer *optimizer) {
   while (optimizer->sections.count > old_sections)
     section_free(optimizer->sections.items[--optimizer->sections.count]);
   return status;
+}
+
+halay_status halay_optimizer_commit(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  RETURN_IN_TURN(optimizer->context, commit(optimizer));
 }

@@ -17,6 +17,8 @@ static void describe_settings(const void *argument, facts *out) {
   const settings *chosen = argument;
   facts_add(out, "device '%s'", device_names[chosen->device]);
   facts_add(out, "transport '%s'", transport_names[chosen->transport]);
+  facts_add(out, "fusion_bytes %zu", chosen->fusion_bytes);
+  facts_add(out, "replica_check %s", chosen->checks_replicas ? "on" : "off");
 }
 
 static void close_device(halay_context *context) {
@@ -43,6 +45,18 @@ static halay_status open_gpu(halay_context *context) {
   return HALAY_OK;
 }
 
+static halay_status start_locally(halay_context *context) {
+  const settings *chosen = &context->settings;
+  if (!context->gpu && chosen->transport == TRANSPORT_NCCL)
+    return FAIL(HALAY_ERROR_UNSUPPORTED,
+                "the nccl transport needs GPUs, but the device is the CPU");
+  if (!context->gpu) TRY(cpu_backend_create(chosen->kernels, chosen->threads, &context->backend));
+  TRY(engine_create(context->set, chosen, context->gpu, context->gpu ? context->backend : NULL,
+                    &context->engine));
+  context->engine->everyone->context = context;
+  return HALAY_OK;
+}
+
 /* A rank whose settings are bad still comes here, so that the others learn why. */
 static halay_status join_job(halay_context *context, halay_status settings_status) {
   settings *chosen = &context->settings;
@@ -51,27 +65,37 @@ static halay_status join_job(halay_context *context, halay_status settings_statu
                         .status = settings_status,
                         .describe = describe_settings,
                         .argument = chosen,
-                        .advice = "give every rank the same device and HALAY_TRANSPORT"}));
+                        .flags = chosen->prints_summary,
+                        .advice = "give every rank the same settings, as with mpirun -x"}));
+  chosen->prints_summary = agreed_headers(context->set)[0].flags;
   TRY(set_survey(context->set));
+  if (context->layout->local_rank == 0) settings_warn_of_misspelling(chosen);
   if (chosen->threads == 0)
     chosen->threads = (int)min_size((size_t)context->layout->core_share, MAX_DEFAULT_THREADS);
   if (chosen->device != DEVICE_CPU) TRY(open_gpu(context));
-  if (context->gpu) return HALAY_OK;
-  halay_status status = transports_init(&context->transports, context->set, chosen);
-  if (status == HALAY_OK)
-    status = cpu_backend_create(chosen->kernels, chosen->threads, &context->backend);
-  return agree_on_outcome(context->set, status);
+  TRY(agree_on_outcome(context->set, start_locally(context)));
+  log_write(&chosen->log, HALAY_LOG_DEBUG,
+            "rank %d of %d on %s: device %s, kernels %s, %d thread(s), transport %s, %s background "
+            "thread",
+            context->layout->rank, context->layout->size,
+            set_host_name(context->set, context->layout->rank), halay_device_name(context),
+            halay_kernels_name(context), chosen->threads, halay_transport_name(context),
+            context->engine->may_have_thread ? "a" : "no");
+  return timeline_start(&context->engine->timeline, context->set, chosen->timeline);
 }
 
-/* Unless the ranks are here together, whatever MPI or a GPU knows of must stay allocated. */
-static void free_context(halay_context *context, bool together) {
-  if (together) list_clear(&context->optimizers, optimizer_free);
-  if (!together && context->gpu) return;
+/* Unless the ranks are here together, whatever MPI or a GPU knows of must stay allocated. Returns
+ * whether they still are at the end. */
+static bool free_context(halay_context *context, bool together) {
+  if (!together && !context->gpu) close_device(context);
+  if (!together) return false;
+  list_clear(&context->optimizers, optimizer_free);
+  engine_destroy(context->engine);
   close_device(context);
-  if (!together) return;
-  transports_destroy(&context->transports);
+  if (set_is_broken(context->set)) return false;
   set_destroy(context->set);
   free(context);
+  return true;
 }
 
 halay_status halay_init(const halay_options *options, halay_context **context) {
@@ -85,7 +109,7 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
   if (!made) return OUT_OF_MEMORY("the context");
   made->settings = settings_defaults();
   if (settings_status == HALAY_OK) settings_status = settings_read(&given, &made->settings);
-  halay_status status = set_create(given.mpi_comm, made->settings.timeout_seconds, &made->set);
+  halay_status status = set_create(given.mpi_comm, &made->settings, &made->set);
   if (status != HALAY_OK) {
     free(made);
     return status;
@@ -99,32 +123,39 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
   return status;
 }
 
+/* Fails, and so tells the ranks that are still at work that this one has left. */
+static halay_status refuse_turn(void *context) {
+  return agree(((halay_context *)context)->set, &(proposal){.call = "halay_shutdown"});
+}
+
+static halay_status leave(halay_context *context) {
+  engine *owner = context->engine;
+  for (size_t i = 0; i < owner->teams.count; i++)
+    TRY(engine_stand_by(owner, owner->teams.items[i], LEFT, "halay_shutdown", refuse_turn,
+                        context));
+  engine_stop(owner);
+  this_thread()->call = "halay_shutdown";
+  if (context->gpu) TRY(gpu_drain(context->gpu));
+  if (context->settings.prints_summary)
+    TRY(journal_write_summary(&owner->journal, context->set, &context->settings.log));
+  halay_status status = timeline_stop(&owner->timeline, context->set, &context->settings.log);
+  /* A full disk is no reason to fail the job. */
+  if (status != HALAY_OK && !set_is_broken(context->set))
+    LOG_ONCE(context, HALAY_LOG_WARNING, "%s", halay_last_error());
+  return agree(context->set, &(proposal){.call = "halay_shutdown"});
+}
+
 halay_status halay_shutdown(halay_context *context) {
   if (!context) return HALAY_OK;
-  /* Each round that fails has told the ranks that are still at work that this one has left. */
-  halay_status status = HALAY_ERROR_MISMATCH;
-  while (status == HALAY_ERROR_MISMATCH)
-    status =
-        agree(context->set, &(proposal){.call = __func__, .early_buckets = context->early_buckets});
-  if (status == HALAY_OK && context->gpu) {
-    /* Reductions that only some ranks have started would never end. */
-    if (context_uneven_rank(context)) context->gpu->link->stop(context->gpu->link);
-    status = gpu_drain(context->gpu);
-  }
-  free_context(context, status == HALAY_OK);
-  return status;
+  halay_status status = leave(context);
+  engine_stop(context->engine);
+  bool is_freed = free_context(context, status == HALAY_OK);
+  return is_freed || status != HALAY_OK ? status : set_repeat_fault(context->set);
 }
 
 halay_status context_begin_call(halay_context *context, const char *call) {
-  set_name_call(context->set, call);
+  this_thread()->call = call;
   return set_check(context->set);
-}
-
-int context_uneven_rank(const halay_context *context) {
-  const header *headers = agreed_headers(context->set);
-  int rank = context->layout->size - 1;
-  while (headers[rank].early_buckets == headers[0].early_buckets && rank > 0) rank--;
-  return rank;
 }
 
 halay_status context_check_root(const halay_context *context, int root) {
@@ -170,7 +201,7 @@ const char *halay_kernels_name(const halay_context *context) {
 
 const char *halay_transport_name(const halay_context *context) {
   REQUIRE_OR(context, NULL);
-  if (!context->gpu) return transports_name(&context->transports);
+  if (!context->gpu) return transports_name(context_transports(context));
   return context->gpu->link ? transport_names[context->gpu->link->kind] : "none";
 }
 

@@ -1,26 +1,19 @@
 #ifndef HALAY_RUNTIME_CONTEXT_H
 #define HALAY_RUNTIME_CONTEXT_H
 
-#include "collectives/gpu/gpu.h"
-#include "collectives/transports.h"
-#include "core/list.h"
-#include "kernels/backend.h"
+#include "collectives/engine/engine.h"
+#include "runtime/hyperparameters.h"
 
 struct halay_context {
   settings settings;
   process_set *set;
   const set_layout *layout;
-  transports transports; /* the CPU's */
-  gpu *gpu;              /* NULL on the CPU */
+  engine *engine;
+  gpu *gpu; /* NULL on the CPU */
   backend *backend;
   list optimizers;
   uint32_t optimizers_created;
-
-  /* Only the optimizer expected to step next may reduce early, or ranks could interleave two of
-   * them differently. All ranks expect the same one. */
-  struct halay_optimizer *last_to_step;
-  uint32_t next_to_step; /* its number */
-  uint32_t early_buckets;
+  group_values briefing; /* on its way to ranks that have joined */
 };
 
 /* For what all ranks would say alike: only rank 0 logs it. */
@@ -33,8 +26,18 @@ struct halay_context {
  */
 halay_status context_begin_call(halay_context *context, const char *call);
 
-/* After an agreement: a rank that has started another number of buckets than rank 0, or else 0. */
-int context_uneven_rank(const halay_context *context);
+/* The body of a collective call: takes a turn, and returns `work`, which is evaluated within it. */
+#define RETURN_IN_TURN(context, work)                                                              \
+  do {                                                                                             \
+    engine *turn_giver = (context)->engine;                                                        \
+    TRY(engine_begin_turn(turn_giver, __func__));                                                  \
+    return engine_end_turn(turn_giver, work);                                                      \
+  } while (0)
+
+/* The host's, which steps and named operations share. */
+static inline transports *context_transports(const halay_context *context) {
+  return &context->engine->everyone->fabrics.transports;
+}
 
 halay_status context_check_root(const halay_context *context, int root);
 

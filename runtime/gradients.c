@@ -9,6 +9,10 @@
 
 #define NO_LEVEL (-1)
 
+static bool has_grad(const halay_param *param) {
+  return param->has_grad && !param->optimizer->is_standing_in;
+}
+
 static uint64_t occupied_levels(const halay_optimizer *optimizer) {
   return optimizer->reproducible ? optimizer->micro_batches : optimizer->micro_batches > 0;
 }
@@ -28,7 +32,7 @@ static halay_status zero_missing(const halay_optimizer *optimizer, size_t first,
     size_t tensor = planned->blocks[block].tensor;
     next =
         min_size(planned->tensors[tensor].first_block + planned->tensors[tensor].block_count, end);
-    if (!trained_at(optimizer, tensor)->has_grad && (!wanted || wanted[tensor])) continue;
+    if (!has_grad(trained_at(optimizer, tensor)) && (!wanted || wanted[tensor])) continue;
     TRY(zero_blocks(optimizer, first, block));
     first = next;
   }
@@ -122,13 +126,13 @@ halay_status halay_param_ready(halay_param *param) {
   TRY(param_check_trained(param, __func__));
   halay_optimizer *optimizer = param->optimizer;
   TRY(optimizer_check_ready(optimizer, __func__));
-  if (param->is_ready && param->has_grad)
+  if (param->is_ready)
     return FAIL(HALAY_ERROR_ORDER,
                 "%s: '%s' is marked twice in one step; mark it only once its gradient is final, on "
                 "the last micro-batch",
                 __func__, param->name);
   param->is_ready = optimizer->has_ready_tensors = true;
-  return schedule_start_ready(optimizer);
+  return schedule_note_ready(optimizer, param->tensor);
 }
 
 void gradients_forget_batch(halay_optimizer *optimizer) {
@@ -157,7 +161,8 @@ bool gradients_mark_present(halay_optimizer *optimizer) {
   bool all = true;
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
-    optimizer->work.is_active[i] = param->has_grad || param->is_accumulated;
+    optimizer->work.is_active[i] =
+        (param->has_grad && !optimizer->is_standing_in) || param->is_accumulated;
     all &= optimizer->work.is_active[i];
   }
   return all;

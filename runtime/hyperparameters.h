@@ -30,6 +30,14 @@ typedef enum hyper {
   HYPER_COUNT
 } hyper;
 
+/* All that a group adds to an update; ranks compare and broadcast it whole. */
+typedef struct group_values {
+  double hypers[HYPER_COUNT];
+  double lr_before_change; /* what momentum correction starts from, or NO_CORRECTION */
+} group_values;
+
+#define NO_CORRECTION (-1.0)
+
 typedef struct preset {
   const char *name;
   algorithm algorithm;

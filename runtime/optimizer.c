@@ -55,30 +55,18 @@ void optimizer_free(void *item) {
   free(optimizer);
 }
 
-halay_status agree_in_order(halay_optimizer *optimizer, proposal mine, bool evens_out) {
+static halay_status destroy(halay_optimizer *optimizer) {
   halay_context *context = optimizer->context;
-  mine.subject = optimizer->number;
-  mine.early_buckets = context->early_buckets;
-  TRY(agree(context->set, &mine));
-  int odd = evens_out ? 0 : context_uneven_rank(context);
-  if (odd == 0) return HALAY_OK;
-  const header *headers = agreed_headers(context->set);
-  return FAIL(HALAY_ERROR_MISMATCH,
-              "%s: halay_param_ready has started %u bucket(s) of optimizer %u on rank 0, but %u on "
-              "rank %d; step that optimizer first",
-              mine.call, headers[0].early_buckets, context->next_to_step,
-              headers[odd].early_buckets, odd);
+  TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_destroy"}));
+  if (context->gpu) TRY(gpu_drain(context->gpu));
+  list_remove(&context->optimizers, optimizer);
+  optimizer_free(optimizer);
+  return HALAY_OK;
 }
 
 halay_status halay_optimizer_destroy(halay_optimizer *optimizer) {
   if (!optimizer) return HALAY_OK;
-  halay_context *context = optimizer->context;
-  TRY(optimizer_agree(optimizer, (proposal){.call = __func__}));
-  if (context->gpu) TRY(gpu_drain(context->gpu));
-  if (context->last_to_step == optimizer) context->last_to_step = NULL;
-  list_remove(&context->optimizers, optimizer);
-  optimizer_free(optimizer);
-  return HALAY_OK;
+  RETURN_IN_TURN(optimizer->context, destroy(optimizer));
 }
 
 halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {
@@ -104,8 +92,11 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
   REQUIRE(optimizer);
   REQUIRE(report);
   TRY(sized_struct_check("halay_memory_report", report));
+  engine *owner = optimizer->context->engine;
+  pthread_mutex_lock(&owner->drive); /* the first named operation adds staging */
   halay_memory_report used = {.staging_bytes =
-                                  transports_staging_bytes(&optimizer->context->transports)};
+                                  transports_staging_bytes(context_transports(optimizer->context))};
+  pthread_mutex_unlock(&owner->drive);
   if (optimizer->work.on_gpu) used.staging_bytes = optimizer->work.on_gpu->staging_bytes;
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     const section *part = section_at(optimizer, i);

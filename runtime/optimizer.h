@@ -11,14 +11,6 @@
 
 #include <halay/param.h>
 
-#define NO_CORRECTION (-1.0)
-
-/* All that a group adds to an update; ranks compare and broadcast it whole. */
-typedef struct group_values {
-  double hypers[HYPER_COUNT];
-  double lr_before_change; /* what momentum correction starts from, or NO_CORRECTION */
-} group_values;
-
 typedef struct shared_rule {
   int64_t update;
   uint32_t rule;
@@ -57,8 +49,7 @@ struct halay_param {
 
 struct halay_optimizer {
   halay_context *context;
-  uint32_t number;    /* from 1, in order of creation */
-  uint32_t successor; /* the number of the one that stepped next last time, or 0 */
+  uint32_t number; /* from 1, in order of creation */
   algorithm algorithm;
   bool replicated, reproducible;
   size_t bucket_bytes;
@@ -79,6 +70,8 @@ struct halay_optimizer {
   bool needs_replica_check, has_sample_weight, has_ready_tensors;
   bool has_had_missing_grad; /* until then, steps need not look for one */
   double sample_weight;
+  bool is_standing_in; /* in a step that this rank takes after halay_join */
+  bool wants_to_stop, should_stop;
 
   halay_step_report report; /* of the latest step; all zeros before the first */
   bool has_unread_norm;
@@ -121,12 +114,10 @@ static inline float max_grad_norm(const halay_optimizer *optimizer) {
   return (float)group_at(optimizer, 0)->values.hypers[HYPER_MAX_GRAD_NORM];
 }
 
-/* `agree`, about this optimizer. Also fails if the ranks have started different numbers of early
- * reductions, unless `evens_out` says that this call will start the rest. */
-halay_status agree_in_order(halay_optimizer *optimizer, proposal mine, bool evens_out);
-
-static inline halay_status optimizer_agree(halay_optimizer *optimizer, proposal mine) {
-  return first_failure(agree_in_order(optimizer, mine, false), mine.status);
+/* `agree`, about this optimizer. */
+static inline halay_status optimizer_agree(const halay_optimizer *optimizer, proposal mine) {
+  mine.subject = optimizer->number;
+  return agree(optimizer->context->set, &mine);
 }
 
 /* Collective. Takes a halay_optimizer. */
@@ -135,7 +126,9 @@ void optimizer_free(void *item);
 /* Fails unless everything added has been committed, and the context is usable. */
 halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call);
 
-/* In step.c. Completes the report from the tables. */
+/* In step.c. The first is a whole step, within a turn; `status` is that of the caller's checks. The
+ * second completes the report from the tables. */
+halay_status step_take(halay_optimizer *optimizer, halay_status status);
 halay_status step_read_norm(halay_optimizer *optimizer);
 
 /* In groups.c. */

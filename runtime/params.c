@@ -4,14 +4,11 @@
 #include "core/dtype.h"
 #include "runtime/gradients.h"
 #include "runtime/memory.h"
+#include "runtime/shapes.h"
 
-#include <inttypes.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* Far beyond any memory, and far enough below 2^64 that sums of byte counts cannot wrap. */
-static const int64_t max_length = (int64_t)1 << 38;
 
 size_t param_bytes(const halay_param *param) { return param->length * dtype_bytes(param->dtype); }
 
@@ -32,25 +29,6 @@ static halay_status check_name(const halay_optimizer *optimizer, const char *nam
                 HALAY_MAX_NAME_BYTES);
   if (lookup(optimizer, name))
     return FAIL(HALAY_ERROR_ARGUMENT, "there is already a tensor named '%s'", name);
-  return HALAY_OK;
-}
-
-static halay_status take_shape(halay_param *param, const int64_t *shape) {
-  if (param->ndim < 0 || param->ndim > HALAY_MAX_DIMS)
-    return FAIL(HALAY_ERROR_ARGUMENT, "tensor '%s' has %d dimensions, but may have 0 to %d",
-                param->name, param->ndim, HALAY_MAX_DIMS);
-  if (param->ndim > 0 && !shape)
-    return FAIL(HALAY_ERROR_ARGUMENT, "the shape of tensor '%s' is NULL", param->name);
-  int64_t length = 1;
-  for (int axis = 0; axis < param->ndim; axis++) {
-    if (shape[axis] < 0)
-      return FAIL(HALAY_ERROR_ARGUMENT, "dimension %d of tensor '%s' is negative: %" PRId64, axis,
-                  param->name, shape[axis]);
-    if (__builtin_mul_overflow(length, shape[axis], &length) || length > max_length)
-      return FAIL(HALAY_ERROR_ARGUMENT, "tensor '%s' has more than 2^38 elements", param->name);
-    param->shape[axis] = shape[axis];
-  }
-  param->length = (size_t)length;
   return HALAY_OK;
 }
 
@@ -113,7 +91,7 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
   TRY(gradients_check_none_waiting(optimizer, call));
   draft.optimizer = optimizer;
   TRY(check_name(optimizer, name));
-  TRY(take_shape(&draft, shape));
+  TRY(shape_read("tensor", name, shape, draft.ndim, draft.shape, &draft.length));
   TRY(check_type_and_memory(&draft));
   TRY(check_on_device(&draft, draft.data, "data"));
   TRY(check_on_device(&draft, draft.grad, "gradient"));
@@ -231,7 +209,7 @@ halay_status halay_param_set_has_grad(halay_param *param, bool has_grad) {
   TRY(param_check_trained(param, __func__));
   if (param->is_ready && has_grad != param->has_grad)
     return FAIL(HALAY_ERROR_ORDER,
-                "%s: the gradient of '%s' counts as ready, so this must wait for halay_step",
+                "%s: the gradient of '%s' has been marked ready, so this must wait for halay_step",
                 __func__, param->name);
   param->has_grad = has_grad;
   param->optimizer->has_had_missing_grad |= !has_grad;

@@ -7,8 +7,7 @@
 /* The gradients are complete, and the step's tables are filled. */
 halay_status cpu_passes_update(halay_optimizer *optimizer);
 
-/* Completes the gradients and queues their reduction. That happens even in a step that applies
- * nothing, because other ranks may have begun. */
+/* Completes the gradients and queues their reduction. */
 halay_status gpu_passes_gather(halay_optimizer *optimizer);
 halay_status gpu_passes_update(halay_optimizer *optimizer, bool applies);
 

@@ -50,6 +50,8 @@ typedef struct broadcast {
   bool is_root;
   tensor_summary *summaries; /* the root's, one for each parameter */
   float *incoming;           /* room for the longest slot that the root has written */
+  span spans[MAX_SPANS];
+  size_t span_count;
 } broadcast;
 
 static void describe_broadcast(const void *argument, facts *out) {
@@ -85,13 +87,22 @@ static halay_status send_summaries(broadcast *self) {
   return agree_on_outcome(self->set, self->incoming ? HALAY_OK : OUT_OF_MEMORY("a broadcast"));
 }
 
-static halay_status send_memory(const broadcast *self, void *memory, size_t bytes) {
-  const gpu *card = self->optimizer->context->gpu;
-  if (!card) return set_broadcast(self->set, memory, bytes, self->root);
-  return card->link ? card->link->broadcast(card->link, memory, bytes, self->root) : HALAY_OK;
+static halay_status flush_spans(broadcast *self) {
+  gpu_link *link = self->optimizer->context->gpu->link;
+  size_t count = self->span_count;
+  self->span_count = 0;
+  return link->broadcast(link, self->spans, count, self->root);
 }
 
-static halay_status send_tensors(const broadcast *self) {
+/* Between GPUs, many go in one call. */
+static halay_status send_memory(broadcast *self, void *memory, size_t bytes) {
+  const gpu *card = self->optimizer->context->gpu;
+  if (!card) return set_broadcast(self->set, memory, bytes, self->root);
+  if (card->link && bytes > 0) self->spans[self->span_count++] = (span){memory, bytes};
+  return self->span_count == MAX_SPANS ? flush_spans(self) : HALAY_OK;
+}
+
+static halay_status send_tensors(broadcast *self) {
   halay_optimizer *optimizer = self->optimizer;
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     const section *part = section_at(optimizer, i);
@@ -128,6 +139,7 @@ static halay_status send_everything(broadcast *self) {
   bool has_link = card && card->link;
   if (has_link) TRY(gpu_order(card, card->link->stream, optimizer->stream));
   TRY(send_tensors(self));
+  if (self->span_count > 0) TRY(flush_spans(self));
   if (has_link) TRY(gpu_order(card, optimizer->stream, card->link->stream));
   for (size_t i = 0; i < optimizer->trained.count; i++)
     TRY(send_written_state(self, trained_at(optimizer, i)));
@@ -137,15 +149,14 @@ static halay_status send_everything(broadcast *self) {
   return HALAY_OK;
 }
 
-halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root) {
-  REQUIRE(optimizer);
+static halay_status broadcast_from(halay_optimizer *optimizer, int root) {
   halay_context *context = optimizer->context;
   broadcast self = {.optimizer = optimizer,
                     .set = context->set,
                     .root = root,
                     .is_root = context->layout->rank == root};
   halay_status status = prepare(&self);
-  status = optimizer_agree(optimizer, (proposal){.call = __func__,
+  status = optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_broadcast",
                                                  .status = status,
                                                  .describe = describe_broadcast,
                                                  .argument = &self});
@@ -153,4 +164,9 @@ halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root) {
   set_free(self.set, self.summaries);
   set_free(self.set, self.incoming);
   return status;
+}
+
+halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root) {
+  REQUIRE(optimizer);
+  RETURN_IN_TURN(optimizer->context, broadcast_from(optimizer, root));
 }

@@ -28,7 +28,8 @@ halay_status section_create(halay_context *context, size_t flat_bytes, bool is_a
                                              (size_t)context->layout->size * MIN_GPU_SHARD_BYTES),
                     .is_adopted = is_adopted};
   halay_status status = agree_on_outcome(context->set, HALAY_OK);
-  if (status == HALAY_OK && !context->gpu) status = choose_transport(made, &context->transports);
+  if (status == HALAY_OK && !context->gpu)
+    status = choose_transport(made, context_transports(context));
   if (status != HALAY_OK) {
     free(made);
     return status;

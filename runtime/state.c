@@ -12,19 +12,19 @@
 static const char *const slot_names[STATE_SLOTS] = {"m", "v"};
 
 /* The part of a tensor that lies in blocks `first` to `end`, in the tensor's own elements. */
-typedef struct span {
+typedef struct stretch {
   size_t start, end;
   size_t first_block;
-} span;
+} stretch;
 
-static span span_of(const halay_param *param, size_t first, size_t end) {
+static stretch stretch_of(const halay_param *param, size_t first, size_t end) {
   const kernel_tensor *tensor = &param->optimizer->work.plan.tensors[param->tensor];
   size_t low = tensor->first_block;
   size_t high = low + tensor->block_count;
   first = min_size(max_size(first, low), high);
   end = min_size(max_size(end, low), high);
-  return (span){min_size((first - low) * BLOCK_LENGTH, param->length),
-                min_size((end - low) * BLOCK_LENGTH, param->length), first};
+  return (stretch){min_size((first - low) * BLOCK_LENGTH, param->length),
+                   min_size((end - low) * BLOCK_LENGTH, param->length), first};
 }
 
 /* Copies this rank's part of a slot from `in`, or else to `out`. */
@@ -35,8 +35,9 @@ static halay_status copy_held(const halay_param *param, size_t slot, const float
   float *state = section_at(optimizer, param->section)->state[slot];
   for (size_t i = 0; i < planned->bucket_count; i++) {
     const size_t *cuts = planned->buckets[i].block_cuts;
-    span held = optimizer->replicated ? span_of(param, cuts[0], cuts[layout->size])
-                                      : span_of(param, cuts[layout->rank], cuts[layout->rank + 1]);
+    stretch held = optimizer->replicated
+                       ? stretch_of(param, cuts[0], cuts[layout->size])
+                       : stretch_of(param, cuts[layout->rank], cuts[layout->rank + 1]);
     if (held.start == held.end) continue;
     float *stored = state + planned->blocks[held.first_block].state;
     size_t bytes = (held.end - held.start) * sizeof(float);
@@ -118,32 +119,36 @@ static halay_status gather_shards(const halay_param *param, float *values, size_
   int ranks = context->layout->size;
   for (size_t i = 0; i < planned->bucket_count; i++) {
     const size_t *blocks = planned->buckets[i].block_cuts;
-    span whole = span_of(param, blocks[0], blocks[ranks]);
+    stretch whole = stretch_of(param, blocks[0], blocks[ranks]);
     if (whole.start == whole.end) continue;
     for (int rank = 0; rank <= ranks; rank++)
-      cuts[rank] = span_of(param, blocks[0], blocks[rank]).end * sizeof(float);
+      cuts[rank] = stretch_of(param, blocks[0], blocks[rank]).end * sizeof(float);
     TRY(set_allgather_ragged(context->set, values, cuts));
   }
   return HALAY_OK;
 }
 
-halay_status halay_param_read_state(halay_param *param, const char *slot, float *values,
-                                    int64_t length) {
-  REQUIRE(param);
+static halay_status read_state(const char *call, halay_param *param, const char *slot,
+                               float *values, int64_t length) {
   halay_optimizer *optimizer = param->optimizer;
   reading read = {.param = param};
   size_t *cuts = calloc((size_t)optimizer->context->layout->size + 1, sizeof *cuts);
-  halay_status status = cuts ? check_access(__func__, param, slot, values, length, &read.slot)
+  halay_status status = cuts ? check_access(call, param, slot, values, length, &read.slot)
                              : OUT_OF_MEMORY("reading optimizer state");
-  status = optimizer_agree(optimizer, (proposal){.call = __func__,
-                                                 .status = status,
-                                                 .describe = describe_reading,
-                                                 .argument = &read});
+  status = optimizer_agree(
+      optimizer,
+      (proposal){.call = call, .status = status, .describe = describe_reading, .argument = &read});
   if (status == HALAY_OK) status = state_accept_written(param);
   if (status == HALAY_OK) status = copy_held(param, read.slot, NULL, values);
   if (status == HALAY_OK && !optimizer->replicated) status = gather_shards(param, values, cuts);
   free(cuts);
   return status;
+}
+
+halay_status halay_param_read_state(halay_param *param, const char *slot, float *values,
+                                    int64_t length) {
+  REQUIRE(param);
+  RETURN_IN_TURN(param->optimizer->context, read_state(__func__, param, slot, values, length));
 }
 
 int64_t halay_param_update_count(const halay_param *param) {

@@ -3,6 +3,7 @@
 #include "core/sized_struct.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/gradients.h"
+#include "runtime/join.h"
 #include "runtime/launch.h"
 #include "runtime/memory.h"
 #include "runtime/passes.h"
@@ -21,21 +22,12 @@ static void begin_update(halay_optimizer *optimizer, double divisor) {
   optimizer->steps++;
 }
 
-/* Optimizers are expected to step in the order that they did before. */
-static void note_turn(halay_optimizer *optimizer) {
-  halay_context *context = optimizer->context;
-  if (context->last_to_step) context->last_to_step->successor = optimizer->number;
-  context->last_to_step = optimizer;
-  context->next_to_step = optimizer->successor ? optimizer->successor : optimizer->number;
-}
-
-static halay_status step(halay_optimizer *optimizer, const halay_step_report *report) {
+static halay_status step(halay_optimizer *optimizer, halay_status status) {
   double divisor = 0;
-  TRY(step_header_exchange(optimizer, sized_struct_check("halay_step_report", report), &divisor));
+  TRY(step_header_exchange(optimizer, status, &divisor));
   bool is_on_gpu = optimizer->context->gpu != NULL;
   TRY(is_on_gpu ? gpu_passes_gather(optimizer) : gradients_complete_all(optimizer));
   gradients_forget_batch(optimizer);
-  note_turn(optimizer);
 
   bool applies = divisor > 0 && memchr(optimizer->work.is_active, true, optimizer->trained.count);
   optimizer->report = (halay_step_report){.size = sizeof optimizer->report,
@@ -48,6 +40,19 @@ static halay_status step(halay_optimizer *optimizer, const halay_step_report *re
   if (applies) begin_update(optimizer, divisor);
   if (is_on_gpu) return gpu_passes_update(optimizer, applies);
   return applies ? cpu_passes_update(optimizer) : HALAY_OK;
+}
+
+halay_status step_take(halay_optimizer *optimizer, halay_status status) {
+  fenv_t callers = float_mode_reset();
+  status = step(optimizer, status);
+  float_mode_restore(&callers);
+  if (status == HALAY_OK) optimizer->context->engine->step++;
+  return status;
+}
+
+static halay_status lead_step(halay_optimizer *optimizer, const halay_step_report *report) {
+  if (engine_has_joined_ranks(optimizer->context->engine)) TRY(join_brief_the_joined(optimizer));
+  return step_take(optimizer, sized_struct_check("halay_step_report", report));
 }
 
 halay_status step_read_norm(halay_optimizer *optimizer) {
@@ -67,10 +72,10 @@ static halay_status write_report(halay_optimizer *optimizer, halay_step_report *
 
 halay_status halay_step_async(halay_optimizer *optimizer, halay_step_report *report) {
   REQUIRE(optimizer);
-  fenv_t callers = float_mode_reset();
-  halay_status status = step(optimizer, report);
-  float_mode_restore(&callers);
-  return status == HALAY_OK ? write_report(optimizer, report) : status;
+  engine *owner = optimizer->context->engine;
+  TRY(engine_begin_turn(owner, "halay_step"));
+  TRY(engine_end_turn(owner, lead_step(optimizer, report)));
+  return write_report(optimizer, report);
 }
 
 halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {

@@ -2,10 +2,17 @@
 
 #include "runtime/describe.h"
 #include "runtime/gradients.h"
+#include "runtime/replica_watch.h"
 #include "runtime/replicas.h"
 
 /* The first two call for a further exchange, which most steps therefore do without. */
-enum { LACKS_GRADIENTS = 1, WANTS_REPLICA_CHECK = 2, HAS_SAMPLE_WEIGHT = 4 };
+enum {
+  LACKS_GRADIENTS = 1,
+  WANTS_REPLICA_CHECK = 2,
+  HAS_SAMPLE_WEIGHT = 4,
+  HAS_JOINED = 8,
+  WANTS_TO_STOP = 16
+};
 
 /* The reciprocal of a total weight must be a normal float32. */
 static const double min_sample_weight = 1e-30;
@@ -21,17 +28,33 @@ halay_status halay_set_sample_weight(halay_optimizer *optimizer, double weight) 
   return HALAY_OK;
 }
 
+halay_status halay_request_stop(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  optimizer->wants_to_stop = true;
+  return HALAY_OK;
+}
+
+bool halay_should_stop(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, false);
+  return optimizer->should_stop;
+}
+
+/* A rank that has joined counts as a rank, but has no samples. */
 static halay_status pool_headers(const header *headers, int ranks, uint32_t *flags,
                                  double *total_weight) {
-  *total_weight = 0;
+  int leader = 0;
+  while (headers[leader].flags & HAS_JOINED) leader++;
+  bool has_weights = headers[leader].flags & HAS_SAMPLE_WEIGHT;
+  *total_weight = has_weights ? 0 : ranks;
   for (int rank = 0; rank < ranks; rank++) {
-    bool has_weight = headers[rank].flags & HAS_SAMPLE_WEIGHT;
-    if (has_weight != ((headers[0].flags & HAS_SAMPLE_WEIGHT) != 0))
+    *flags |= headers[rank].flags;
+    if (headers[rank].checksum != headers[0].checksum) *flags |= WANTS_REPLICA_CHECK;
+    if (headers[rank].flags & HAS_JOINED) continue;
+    if (has_weights != ((headers[rank].flags & HAS_SAMPLE_WEIGHT) != 0))
       return FAIL(HALAY_ERROR_MISMATCH,
                   "halay_step: rank %d gave a sample weight, but rank %d did not",
-                  has_weight ? rank : 0, has_weight ? 0 : rank);
-    *flags |= headers[rank].flags;
-    *total_weight += headers[rank].weight;
+                  has_weights ? leader : rank, has_weights ? rank : leader);
+    if (has_weights) *total_weight += headers[rank].weight;
   }
   return HALAY_OK;
 }
@@ -39,26 +62,29 @@ static halay_status pool_headers(const header *headers, int ranks, uint32_t *fla
 halay_status step_header_exchange(halay_optimizer *optimizer, halay_status status,
                                   double *divisor) {
   halay_context *context = optimizer->context;
+  uint32_t checksum = 0;
   if (status == HALAY_OK) status = optimizer_check_ready(optimizer, "halay_step");
   if (status == HALAY_OK) status = groups_check(optimizer);
+  if (status == HALAY_OK) status = replica_watch_collect(optimizer, &checksum);
   uint32_t flags = 0;
   if (status == HALAY_OK && !gradients_mark_present(optimizer)) flags |= LACKS_GRADIENTS;
   if (optimizer->needs_replica_check) flags |= WANTS_REPLICA_CHECK;
   if (optimizer->has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
-  TRY(agree_in_order(
-      optimizer,
-      (proposal){.call = "halay_step",
-                 .status = status,
-                 .describe = describe_hyperparameters,
-                 .argument = optimizer,
-                 .digest = hyperparameters_digest(optimizer),
-                 .weight = optimizer->has_sample_weight ? optimizer->sample_weight : 1,
-                 .flags = flags},
-      context->next_to_step == optimizer->number));
+  if (optimizer->is_standing_in) flags |= HAS_JOINED;
+  if (optimizer->wants_to_stop) flags |= WANTS_TO_STOP;
+  TRY(optimizer_agree(optimizer, (proposal){.call = "halay_step",
+                                            .status = status,
+                                            .describe = describe_hyperparameters,
+                                            .argument = optimizer,
+                                            .digest = hyperparameters_digest(optimizer),
+                                            .weight = optimizer->sample_weight,
+                                            .flags = flags,
+                                            .checksum = checksum}));
   TRY(pool_headers(agreed_headers(context->set), context->layout->size, &flags, divisor));
   if (flags & WANTS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
-
+  optimizer->should_stop = flags & WANTS_TO_STOP;
+  optimizer->wants_to_stop = optimizer->work.has_checksum = false;
   return HALAY_OK;
 }

@@ -10,6 +10,7 @@ typedef struct workspace {
   int ranks;
   kernel_tables tables; /* in host memory */
   size_t rule_count;
+  bool has_checksum;            /* from the latest step */
   struct gpu_workspace *on_gpu; /* NULL on the CPU */
   uint8_t *is_active;           /* for each tensor: some rank has a gradient in this step */
   shard_pointers pointers;

@@ -86,7 +86,7 @@ if(AARCH64_CC AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     OUTPUT ${program}
     COMMAND ${compile} -DBUILD_NEON -c kernels/cpu/loops.c -o ${neon}
     COMMAND ${compile} -static -o ${program} ${neon} kernels/cpu/backend.c kernels/cpu/loops.c
-            core/host_device.c core/names.c core/pages.c core/settings.c core/status.c
+            core/environment.c core/host_device.c core/log.c core/names.c core/pages.c core/settings.c core/status.c
             core/thread_pool.c tests/support/kernel_rig.c tests/unit/kernel_digests.c -lm -pthread
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     DEPENDS kernel_digests ${PROJECT_SOURCE_DIR}/kernels/cpu/simd_neon.h

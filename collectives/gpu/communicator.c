@@ -1,8 +1,8 @@
 #include "collectives/gpu/communicator.h"
 
 #include "collectives/agreement.h"
+#include "core/threads.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -85,13 +85,7 @@ static void *keep_watch(void *argument) {
 }
 
 static halay_status start_watchdog(communicator *self) {
-  /* The host program's signals are for its own threads. */
-  sigset_t all;
-  sigset_t usual;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &usual);
-  int error = pthread_create(&self->watchdog, NULL, keep_watch, self);
-  pthread_sigmask(SIG_SETMASK, &usual, NULL);
+  int error = start_quiet_thread(&self->watchdog, keep_watch, self);
   self->has_watchdog = error == 0;
   return error ? FAIL(HALAY_ERROR_RESOURCE, "cannot start NCCL's watchdog: %s", strerror(error))
                : HALAY_OK;
@@ -101,9 +95,10 @@ static halay_status start_watchdog(communicator *self) {
 
 halay_status communicator_begin(communicator *self) {
   pthread_mutex_lock(&self->lock);
-  halay_status status = set_check(self->set);
-  if (status != HALAY_OK) pthread_mutex_unlock(&self->lock);
-  return status;
+  if (self->comm) return HALAY_OK;
+  pthread_mutex_unlock(&self->lock);
+  halay_status verdict = communicator_check(self);
+  return verdict == HALAY_OK ? set_check(self->set) : set_break_all(self->set, verdict);
 }
 
 static halay_status settle(communicator *self, const char *what, int result) {
@@ -157,9 +152,9 @@ static halay_status connect_ranks(communicator *self, const gpu_device *card, co
   return settle(self, "ncclCommInitRankConfig", result);
 }
 
-halay_status communicator_open(communicator *self, gpu *owner, double timeout_seconds) {
-  *self = (communicator){
-      .set = owner->set, .device = *owner->device, .timeout_seconds = timeout_seconds};
+halay_status communicator_open(communicator *self, const gpu *owner, process_set *set,
+                               double timeout_seconds) {
+  *self = (communicator){.set = set, .device = *owner->device, .timeout_seconds = timeout_seconds};
   self->device.on_fault = NULL;
   init_locks(self);
   nccl_id *id = calloc(1, sizeof *id);
@@ -167,6 +162,7 @@ halay_status communicator_open(communicator *self, gpu *owner, double timeout_se
   if (status == HALAY_OK) status = set_broadcast(self->set, id, sizeof *id, 0);
   if (status == HALAY_OK) status = connect_ranks(self, owner->device, id);
   set_free(self->set, id);
+  if (set_is_broken(set)) communicator_abort(self);
   return status == HALAY_OK ? agree_on_outcome(self->set, start_watchdog(self)) : status;
 }
 

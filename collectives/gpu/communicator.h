@@ -37,7 +37,8 @@ typedef struct communicator {
 } communicator;
 
 /* Collective. After a failure too, `self` is ready for communicator_close. */
-halay_status communicator_open(communicator *self, gpu *owner, double timeout_seconds);
+halay_status communicator_open(communicator *self, const gpu *owner, process_set *set,
+                               double timeout_seconds);
 /* Collective. The stream is idle. */
 void communicator_close(communicator *self);
 

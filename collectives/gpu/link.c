@@ -21,8 +21,8 @@ static int compare_gpus(const void *a, const void *b) {
 static halay_status compare_ranks(rank_facts *all, int ranks) {
   for (int rank = 1; rank < ranks; rank++)
     if (all[rank].nccl_version != all[0].nccl_version)
-      return FAIL(HALAY_ERROR_UNSUPPORTED, "rank 0 has NCCL version %d, but rank %d has %d",
-                  all[0].nccl_version, rank, all[rank].nccl_version);
+      return FAIL(HALAY_ERROR_UNSUPPORTED, "rank %d has NCCL version %d, but rank %d has %d",
+                  all[0].rank, all[0].nccl_version, all[rank].rank, all[rank].nccl_version);
   qsort(all, (size_t)ranks, sizeof *all, compare_gpus);
   for (int i = 1; i < ranks; i++)
     if (memcmp(all[i - 1].uuid, all[i].uuid, GPU_UUID_BYTES) == 0)
@@ -32,36 +32,37 @@ static halay_status compare_ranks(rank_facts *all, int ranks) {
 }
 
 /* Collective, with the same answer on all ranks. */
-static halay_status check_nccl_is_usable(const gpu *owner) {
-  const set_layout *layout = set_layout_of(owner->set);
+static halay_status check_nccl_is_usable(const gpu *owner, process_set *set) {
+  const set_layout *layout = set_layout_of(set);
   nccl_library nccl = {0};
   rank_facts *all = calloc((size_t)layout->size, sizeof *all);
-  halay_status status = agree_on_outcome(owner->set, all ? nccl_library_load(&nccl)
-                                                         : OUT_OF_MEMORY("the list of GPUs"));
+  halay_status status =
+      agree_on_outcome(set, all ? nccl_library_load(&nccl) : OUT_OF_MEMORY("the list of GPUs"));
   if (status == HALAY_OK) {
-    all[layout->rank] = (rank_facts){.nccl_version = nccl.version, .rank = layout->rank};
+    all[layout->rank] =
+        (rank_facts){.nccl_version = nccl.version, .rank = set_whole_rank(set, layout->rank)};
     memcpy(all[layout->rank].uuid, owner->device->uuid, GPU_UUID_BYTES);
-    status = set_allgather(owner->set, all, sizeof *all);
+    status = set_allgather(set, all, sizeof *all);
   }
   if (status == HALAY_OK) status = compare_ranks(all, layout->size);
-  set_free(owner->set, all);
+  set_free(set, all);
   return status;
 }
 
-halay_status gpu_link_choose(gpu *owner, const settings *chosen) {
-  const set_layout *layout = set_layout_of(owner->set);
-  if (chosen->transport == TRANSPORT_SHARED_MEMORY)
-    return FAIL(HALAY_ERROR_UNSUPPORTED,
-                "the shared-memory transport is the CPU's; on GPUs use auto, nccl or messages");
-  /* A lone rank gets a link only by naming one, which lets one GPU test it. */
-  if (layout->size == 1 && chosen->transport == TRANSPORT_AUTO) return HALAY_OK;
-  if (chosen->transport == TRANSPORT_MESSAGES) return pinned_link_create(owner);
-  halay_status status = check_nccl_is_usable(owner);
-  if (status == HALAY_OK) return nccl_link_create(owner, chosen->timeout_seconds);
+halay_status gpu_link_choose(gpu *owner, process_set *set, const settings *chosen,
+                             gpu_link **link) {
+  const set_layout *layout = set_layout_of(set);
+  if (chosen->transport == TRANSPORT_MESSAGES ||
+      (layout->size == 1 && chosen->transport == TRANSPORT_AUTO))
+    return pinned_link_create(owner, set, link);
+  halay_status status = check_nccl_is_usable(owner, set);
+  if (status == HALAY_OK)
+    return nccl_link_create(owner, set, chosen->patience.timeout_seconds, link);
   if (status != HALAY_ERROR_UNSUPPORTED || chosen->transport == TRANSPORT_NCCL) return status;
-  if (layout->rank == 0)
+  /* A subset's reason is one that the whole has given. */
+  if (layout->rank == 0 && set == owner->set)
     log_write(&chosen->log, HALAY_LOG_WARNING,
               "%s; GPU memory goes over MPI through pinned memory, which is slower",
               halay_last_error());
-  return pinned_link_create(owner);
+  return pinned_link_create(owner, set, link);
 }

@@ -8,16 +8,25 @@
 
 typedef struct gpu_link gpu_link;
 
+typedef struct span {
+  void *memory;
+  size_t bytes;
+} span;
+
+/* The most spans in one broadcast. */
+enum { MAX_SPANS = 32 };
+
 struct gpu_link {
   transport_choice kind;
   stream_handle stream;
-  /* Otherwise a call waits for the other ranks, so none may be made before they have agreed. */
+  event_handle marker;
+  /* Otherwise a call waits for the other ranks, and for the GPU. */
   bool only_queues;
 
-  halay_status (*broadcast)(gpu_link *self, void *memory, size_t bytes, int root);
+  halay_status (*broadcast)(gpu_link *self, const span *spans, size_t count, int root);
   halay_status (*allgather)(gpu_link *self, void *parts, size_t bytes_each);
-  /* This rank's own part is not copied. */
-  halay_status (*alltoall)(gpu_link *self, const void *from, void *to, size_t bytes_each);
+  /* As set_exchange. */
+  halay_status (*exchange)(gpu_link *self, const parcel *parcels);
 
   /* Optional: sums in place, in an order of the link's own. Reduce-scatter leaves each rank the sum
    * of its own part. */
@@ -31,9 +40,13 @@ struct gpu_link {
   void (*destroy)(gpu_link *self);
 };
 
-/* All are collective, and set owner->link. That may be set on failure too, for gpu_destroy. */
-halay_status gpu_link_choose(gpu *owner, const settings *chosen);
-halay_status nccl_link_create(gpu *owner, double timeout_seconds);
-halay_status pinned_link_create(gpu *owner);
+/* The host waits for the link's stream. */
+halay_status link_finish(gpu *owner, gpu_link *link);
+
+/* All are collective over `set`. `link` may be set on failure too, to be destroyed. */
+halay_status gpu_link_choose(gpu *owner, process_set *set, const settings *chosen, gpu_link **link);
+halay_status nccl_link_create(gpu *owner, process_set *set, double timeout_seconds,
+                              gpu_link **link);
+halay_status pinned_link_create(gpu *owner, process_set *set, gpu_link **link);
 
 #endif

@@ -13,59 +13,58 @@
 typedef struct pinned_link {
   gpu_link base;
   gpu *owner;
+  process_set *set;
   size_t rank, ranks;
   char *outgoing, *incoming;
+  parcel parcels[]; /* for each rank: one as given, and one in pinned memory */
 } pinned_link;
 
 static halay_status copy(const pinned_link *self, void *to, const void *from, size_t bytes) {
   return self->owner->device->copy(self->owner->device, to, from, bytes, self->base.stream);
 }
 
-/* Between buffers whose parts lie `to_stride` and `from_stride` apart. */
-static halay_status copy_peers_parts(const pinned_link *self, char *to, size_t to_stride,
-                                     const char *from, size_t from_stride, size_t piece) {
-  for (size_t peer = 0; peer < self->ranks; peer++)
-    if (peer != self->rank)
-      TRY(copy(self, to + peer * to_stride, from + peer * from_stride, piece));
+static halay_status pinned_broadcast(gpu_link *base, const span *spans, size_t count, int root) {
+  const pinned_link *self = (pinned_link *)base;
+  bool is_root = self->rank == (size_t)root;
+  for (const span *one = spans; one < spans + count && self->ranks > 1; one++)
+    for (size_t at = 0; at < one->bytes; at += BUFFER_BYTES) {
+      size_t piece = min_size(BUFFER_BYTES, one->bytes - at);
+      if (is_root) TRY(copy(self, self->incoming, (char *)one->memory + at, piece));
+      TRY(link_finish(self->owner, base));
+      TRY(set_broadcast(self->set, self->incoming, piece, root));
+      if (!is_root) TRY(copy(self, (char *)one->memory + at, self->incoming, piece));
+    }
   return HALAY_OK;
 }
 
-static halay_status pinned_broadcast(gpu_link *base, void *memory, size_t bytes, int root) {
-  const pinned_link *self = (pinned_link *)base;
-  bool is_root = self->rank == (size_t)root;
-  for (size_t at = 0; at < bytes; at += BUFFER_BYTES) {
-    size_t piece = min_size(BUFFER_BYTES, bytes - at);
-    if (is_root) TRY(copy(self, self->incoming, (char *)memory + at, piece));
-    TRY(gpu_finish(self->owner, base->stream));
-    TRY(set_broadcast(self->owner->set, self->incoming, piece, root));
-    if (!is_root) TRY(copy(self, (char *)memory + at, self->incoming, piece));
+static halay_status pinned_exchange(gpu_link *base, const parcel *parcels) {
+  pinned_link *self = (pinned_link *)base;
+  parcel *pinned = self->parcels + self->ranks;
+  size_t room = BUFFER_BYTES / self->ranks;
+  for (size_t at = 0, longest = self->ranks - 1; at < longest; at += room) {
+    for (size_t peer = 0; peer < self->ranks; peer++) {
+      if (peer == self->rank) continue;
+      parcel piece = parcel_piece(parcels[peer], at, room);
+      pinned[peer] = (parcel){self->outgoing + peer * room, piece.from_bytes,
+                              self->incoming + peer * room, piece.to_bytes};
+      longest = max_size(longest, max_size(parcels[peer].from_bytes, parcels[peer].to_bytes));
+      TRY(copy(self, self->outgoing + peer * room, piece.from, piece.from_bytes));
+    }
+    TRY(link_finish(self->owner, base));
+    TRY(set_exchange(self->set, pinned));
+    for (size_t peer = 0; peer < self->ranks; peer++)
+      TRY(copy(self, parcel_piece(parcels[peer], at, room).to, pinned[peer].to,
+               pinned[peer].to_bytes));
   }
   return HALAY_OK;
 }
 
 static halay_status pinned_allgather(gpu_link *base, void *parts, size_t bytes_each) {
-  const pinned_link *self = (pinned_link *)base;
-  for (size_t at = 0; at < bytes_each; at += BUFFER_BYTES / self->ranks) {
-    size_t piece = min_size(BUFFER_BYTES / self->ranks, bytes_each - at);
-    char *start = (char *)parts + at;
-    TRY(copy(self, self->incoming + self->rank * piece, start + self->rank * bytes_each, piece));
-    TRY(gpu_finish(self->owner, base->stream));
-    TRY(set_allgather(self->owner->set, self->incoming, piece));
-    TRY(copy_peers_parts(self, start, bytes_each, self->incoming, piece, piece));
-  }
-  return HALAY_OK;
-}
-
-static halay_status pinned_alltoall(gpu_link *base, const void *from, void *to, size_t bytes_each) {
-  const pinned_link *self = (pinned_link *)base;
-  for (size_t at = 0; at < bytes_each; at += BUFFER_BYTES / self->ranks) {
-    size_t piece = min_size(BUFFER_BYTES / self->ranks, bytes_each - at);
-    TRY(copy_peers_parts(self, self->outgoing, piece, (const char *)from + at, bytes_each, piece));
-    TRY(gpu_finish(self->owner, base->stream));
-    TRY(set_alltoall(self->owner->set, self->outgoing, self->incoming, piece));
-    TRY(copy_peers_parts(self, (char *)to + at, bytes_each, self->incoming, piece, piece));
-  }
-  return HALAY_OK;
+  pinned_link *self = (pinned_link *)base;
+  for (size_t peer = 0; peer < self->ranks; peer++)
+    self->parcels[peer] = (parcel){(char *)parts + self->rank * bytes_each, bytes_each,
+                                   (char *)parts + peer * bytes_each, bytes_each};
+  return pinned_exchange(base, self->parcels);
 }
 
 static void pinned_destroy(gpu_link *base) {
@@ -77,24 +76,26 @@ static void pinned_destroy(gpu_link *base) {
   free(self);
 }
 
-static halay_status create_locally(gpu *owner) {
-  pinned_link *made = malloc(sizeof *made);
+static halay_status create_locally(gpu *owner, process_set *set, gpu_link **link) {
+  pinned_link *made =
+      calloc(1, sizeof *made + 2 * (size_t)set_layout_of(set)->size * sizeof(parcel));
   if (!made) return OUT_OF_MEMORY("the link between GPUs");
   *made = (pinned_link){.base = {.kind = TRANSPORT_MESSAGES,
                                  .broadcast = pinned_broadcast,
                                  .allgather = pinned_allgather,
-                                 .alltoall = pinned_alltoall,
+                                 .exchange = pinned_exchange,
                                  .destroy = pinned_destroy},
                         .owner = owner,
-                        .rank = (size_t)set_layout_of(owner->set)->rank,
-                        .ranks = (size_t)set_layout_of(owner->set)->size};
-  owner->link = &made->base;
+                        .set = set,
+                        .rank = (size_t)set_layout_of(set)->rank,
+                        .ranks = (size_t)set_layout_of(set)->size};
+  *link = &made->base;
   const gpu_device *card = owner->device;
   TRY(card->create_stream(card, &made->base.stream));
   TRY(card->allocate_pinned(card, BUFFER_BYTES, (void **)&made->outgoing));
   return card->allocate_pinned(card, BUFFER_BYTES, (void **)&made->incoming);
 }
 
-halay_status pinned_link_create(gpu *owner) {
-  return agree_on_outcome(owner->set, create_locally(owner));
+halay_status pinned_link_create(gpu *owner, process_set *set, gpu_link **link) {
+  return agree_on_outcome(set, create_locally(owner, set, link));
 }

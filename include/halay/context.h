@@ -8,19 +8,32 @@
 
 typedef struct halay_context halay_context;
 
-typedef enum halay_log_level { HALAY_LOG_INFO = 1, HALAY_LOG_WARNING = 2 } halay_log_level;
+typedef enum halay_log_level {
+  HALAY_LOG_DEBUG = 0,
+  HALAY_LOG_INFO = 1,
+  HALAY_LOG_WARNING = 2,
+  HALAY_LOG_ERROR = 3
+} halay_log_level;
+/* May run on any thread, and must not call Halay. */
 typedef void (*halay_log_function)(void *user, halay_log_level level, const char *message);
 
-/* A field left at zero is read from the environment variable beside it, if that is set. */
+/* A field left at zero is read from the environment, as HALAY_ and its name in capitals, except for
+ * mpi_comm, device and the log function. docs/api.md has the table. */
 typedef struct halay_options {
   size_t size;
-  int64_t mpi_comm;      /* MPI_Comm_c2f(comm), which keeps mpi.h out of here; default: all ranks */
-  const char *device;    /* where tensors live: cpu (default), cuda, cuda:N or auto; see device.h */
-  const char *transport; /* HALAY_TRANSPORT: auto, shared-memory, messages or nccl */
-  const char *kernels;   /* HALAY_KERNELS: for the CPU: auto, reference, avx2, avx512 or neon */
-  int64_t threads;       /* HALAY_THREADS: default: this rank's share of the cores */
-  double timeout_seconds; /* HALAY_TIMEOUT_SECONDS: the longest wait for a rank; default: 600 */
-  halay_log_function log; /* default: a line on stderr */
+  int64_t mpi_comm;   /* MPI_Comm_c2f(comm), which keeps mpi.h out of here; default: all ranks */
+  const char *device; /* where an optimizer's tensors live: cpu (default), cuda, cuda:N or auto */
+  const char *transport; /* auto, shared-memory, messages or nccl */
+  const char *kernels;   /* the CPU's: auto, reference, avx2, avx512 or neon */
+  int64_t threads;       /* default: this rank's share of the cores */
+  int64_t fusion_bytes;  /* the most that small allreduces are joined into; default: 64 MiB */
+  double stall_warning_seconds; /* a wait for another rank warns after this; default: 60 */
+  double timeout_seconds;       /* and fails after this; default: 600 */
+  const char *replica_check;    /* on (default) or off */
+  const char *timeline;         /* the path of one to record from the start */
+  const char *summary;          /* on or off (default): where the time went, at shutdown */
+  const char *log_level;        /* debug, info (default), warning or error */
+  halay_log_function log;       /* default: a line on stderr */
   void *log_user;
 } halay_options;
 
@@ -32,8 +45,8 @@ typedef struct halay_options {
  * no launcher is rank 0 of 1. */
 HALAY_API halay_status halay_init(const halay_options *options, halay_context **context);
 
-/* Collective. Frees the context and its optimizers. Ranks that are in another collective call get
- * an error that says this rank left. On an error the memory stays allocated, since MPI may still
+/* Collective. Frees the context and its optimizers. Ranks whose calls or operations need this one
+ * get an error that says it left. On an error the memory stays allocated, since MPI may still
  * write to it, but the handles are invalid all the same. NULL is ignored. */
 HALAY_API halay_status halay_shutdown(halay_context *context);
 

@@ -25,6 +25,7 @@
 #define HALAY_HALAY_H
 
 #include <halay/callbacks.h>
+#include <halay/collectives.h>
 #include <halay/context.h>
 #include <halay/device.h>
 #include <halay/dtype.h>

@@ -110,6 +110,11 @@ HALAY_API halay_status halay_step(halay_optimizer *optimizer, halay_step_report 
 HALAY_API halay_status halay_last_step_report(halay_optimizer *optimizer,
                                               halay_step_report *report);
 
+/* For stopping early on one rank's say-so. After the step that follows any rank's request,
+ * halay_should_stop is true on all ranks, until another step. */
+HALAY_API halay_status halay_request_stop(halay_optimizer *optimizer);
+HALAY_API bool halay_should_stop(const halay_optimizer *optimizer);
+
 /* What this rank has set aside, in bytes, beyond weights and gradients. */
 typedef struct halay_memory_report {
   size_t size;

@@ -95,9 +95,10 @@ halay_status cpu_backend_create(kernel_choice choice, int threads, backend **res
                 kernel_names[choice], kernel_names[widest_kernels()]);
   cpu_backend *cpu = malloc(sizeof *cpu);
   if (!cpu) return OUT_OF_MEMORY("the CPU back end");
-  *cpu = (cpu_backend){.base = {kernel_names[choice], &host_device, cpu_launch, cpu_destroy},
-                       .loops = loops_for(choice),
-                       .threads = (size_t)threads};
+  *cpu = (cpu_backend){
+      .base = {kernel_names[choice], &host_device, cpu_launch, .destroy = cpu_destroy},
+      .loops = loops_for(choice),
+      .threads = (size_t)threads};
   halay_status status = thread_pool_create(threads, &cpu->pool);
   if (status == HALAY_OK)
     *result = &cpu->base;

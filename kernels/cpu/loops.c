@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/simd.h"
 
+#include "core/util.h"
 #include "kernels/formulas.h"
 
 #include <stdalign.h>
@@ -54,9 +55,6 @@ KERNEL_INLINE float fold_lanes(float *lanes) {
 
 /* ---- The sum of the sources. */
 
-/* The greatest power of two below `count`. */
-static int left_size(int count) { return 1 << (31 - __builtin_clz((unsigned)count - 1)); }
-
 KERNEL_INLINE const float *source(const kernel_job *job, int index, size_t offset,
                                   const float *own) {
   return job->sources[index] ? (const float *)job->sources[index] + offset : own;
@@ -68,7 +66,7 @@ static const float *sum_tree(const kernel_job *job, int first, int count, size_t
                              const float *own, size_t length, float *scratch) {
   if (count == 1) return source(job, first, offset, own);
   alignas(64) float right_scratch[BLOCK_LENGTH];
-  int half = left_size(count);
+  int half = tree_left_size(count);
   const float *left = sum_tree(job, first, half, offset, own, length, scratch);
   const float *right =
       sum_tree(job, first + half, count - half, offset, own, length, right_scratch);
@@ -188,7 +186,7 @@ KERNEL_INLINE void run_block(kernel_op op, const kernel_job *job, const kernel_b
     view.left = source(job, 0, offset, own);
     if (job->source_count == 2) view.right = source(job, 1, offset, own);
   } else if (reads_sources(op)) {
-    int half = left_size(job->source_count);
+    int half = tree_left_size(job->source_count);
     int rest = job->source_count - half;
     view.left = sum_tree(job, 0, half, offset, own, length, halves[0]);
     view.right = sum_tree(job, half, rest, offset, own, length, halves[1]);
@@ -223,6 +221,20 @@ KERNEL_INLINE void run_blocks(kernel_op op, const kernel_job *job, size_t first,
   for (size_t block = first; block < end; block++) run_block(op, job, &job->tables->blocks[block]);
 }
 
+static void add_checksum(const kernel_tables *tables, size_t first, size_t end) {
+  uint32_t sum = 0;
+  for (const kernel_block *block = tables->blocks + first; block < tables->blocks + end; block++) {
+    const kernel_tensor *tensor = &tables->tensors[block->tensor];
+    const float *weights = (const float *)tensor->weights + (block->flat - tensor->flat);
+    for (size_t i = 0; i < block->length; i++) {
+      uint32_t bits = 0;
+      memcpy(&bits, &weights[i], sizeof bits);
+      sum += checksum_term(bits, (uint32_t)block->flat + (uint32_t)i);
+    }
+  }
+  __atomic_fetch_add(&tables->scalars->checksum, sum, __ATOMIC_RELAXED);
+}
+
 /* ---- Whole tensors. */
 
 /* Lanes that have had no term are left out, which changes no bit and suits small tensors. */
@@ -240,7 +252,7 @@ KERNEL_INLINE void add_term(sum_lanes *self, double weights, double direction) {
 KERNEL_INLINE kernel_sums fold_terms(sum_lanes *self) {
   size_t used = self->terms < NORM_LANES ? self->terms : NORM_LANES;
   while (used > 1) {
-    size_t half = (size_t)left_size((int)used);
+    size_t half = (size_t)tree_left_size((int)used);
     for (size_t i = half; i < used; i++)
       add_sums(&self->lanes[i - half], self->lanes[i].weights, self->lanes[i].direction);
     used = half;
@@ -306,6 +318,7 @@ void RUN_JOB(const kernel_job *job) {
   case KERNEL_ZERO: run_blocks(KERNEL_ZERO, job, first, end); break;
   case KERNEL_PACK_WEIGHTS: run_blocks(KERNEL_PACK_WEIGHTS, job, first, end); break;
   case KERNEL_UNPACK_WEIGHTS: run_blocks(KERNEL_UNPACK_WEIGHTS, job, first, end); break;
+  case KERNEL_CHECKSUM: add_checksum(job->tables, first, end); break;
   case KERNEL_ADAMW: run_blocks(KERNEL_ADAMW, job, first, end); break;
   case KERNEL_SGD: run_blocks(KERNEL_SGD, job, first, end); break;
   case KERNEL_LAMB_MOMENTS: lamb_moments(job); break;

@@ -1,6 +1,7 @@
 /* Sizes each job's grid, and launches it. */
 #include "kernels/backend.h"
 
+#include "core/dtype.h"
 #include "core/util.h"
 #include "kernels/cuda/launch.h"
 
@@ -8,6 +9,8 @@
 
 /* Many more groups than run at once, so that the hardware evens out the load. */
 enum { GROUPS_PER_MULTIPROCESSOR = 128 };
+/* A few turns of the loop for each thread. */
+enum { ELEMENTS_PER_GROUP = 8 * GROUP_THREADS, BYTES_PER_GROUP = 64 * GROUP_THREADS };
 
 typedef struct cuda_backend {
   backend base;
@@ -20,23 +23,61 @@ static size_t useful_groups(const kernel_job *job) {
   return divide_up(job->end_block - job->first_block, GROUP_WARPS);
 }
 
+static unsigned at_most_a_full_grid(const gpu_device *gpu, size_t groups) {
+  return (unsigned)min_size(groups, (size_t)gpu->multiprocessors * GROUPS_PER_MULTIPROCESSOR);
+}
+
+#define LAUNCH_ON(gpu, call)                                                                       \
+  do {                                                                                             \
+    int previous = 0;                                                                              \
+    TRY((gpu)->enter(gpu, &previous));                                                             \
+    cudaError_t code = (call);                                                                     \
+    (gpu)->leave(gpu, previous);                                                                   \
+    TRY((gpu)->check(gpu, "a kernel launch", code));                                               \
+  } while (0)
+
 static halay_status cuda_launch(backend *self, const kernel_job *job, stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
   if (job->source_count > MAX_GPU_OPERANDS || job->destination_count > MAX_GPU_OPERANDS)
     return FAIL(HALAY_ERROR_ARGUMENT, "a GPU kernel takes at most %d sources and destinations",
                 MAX_GPU_OPERANDS);
-  size_t groups =
-      min_size(useful_groups(job), (size_t)gpu->multiprocessors * GROUPS_PER_MULTIPROCESSOR);
+  unsigned groups = at_most_a_full_grid(gpu, useful_groups(job));
   if (groups == 0) return HALAY_OK;
   cuda_job packed = {.common = *job, .tables = *job->tables};
   for (int i = 0; i < job->source_count; i++) packed.sources[i] = job->sources[i];
   for (int i = 0; i < job->destination_count; i++) packed.destinations[i] = job->destinations[i];
+  LAUNCH_ON(gpu, cuda_launch_kernel(&packed, groups, (cudaStream_t)stream));
+  return HALAY_OK;
+}
 
-  int previous = 0;
-  TRY(gpu->enter(gpu, &previous));
-  cudaError_t code = cuda_launch_kernel(&packed, (unsigned)groups, (cudaStream_t)stream);
-  gpu->leave(gpu, previous);
-  return gpu->check(gpu, "a kernel launch", code);
+static halay_status cuda_reduce(backend *self, const formula *how, stack sources, void *to,
+                                stream_handle stream) {
+  const gpu_device *gpu = ((cuda_backend *)self)->gpu;
+  unsigned groups = at_most_a_full_grid(gpu, divide_up(sources.length, ELEMENTS_PER_GROUP));
+  cuda_reduce_job job = {*how, sources, to};
+  if (groups > 0) LAUNCH_ON(gpu, cuda_launch_reduce(&job, groups, (cudaStream_t)stream));
+  return HALAY_OK;
+}
+
+static halay_status cuda_convert(backend *self, const formula *how, const segment *segments,
+                                 size_t count, stream_handle stream) {
+  const gpu_device *gpu = ((cuda_backend *)self)->gpu;
+  bool is_plain = is_plain_copy(how);
+  cuda_convert_job job = {.how = *how};
+  for (size_t i = 0; i < count; i++) {
+    segment one = segments[i];
+    if (one.length > 0 && !(is_plain && one.from == one.to)) {
+      if (is_plain) one.length *= dtype_bytes(how->to);
+      size_t groups = divide_up(one.length, is_plain ? BYTES_PER_GROUP : ELEMENTS_PER_GROUP);
+      job.first_group[job.count + 1] =
+          job.first_group[job.count] + at_most_a_full_grid(gpu, groups);
+      job.segments[job.count++] = one;
+    }
+    if (job.count == 0 || (job.count < MAX_SEGMENTS && i + 1 < count)) continue;
+    LAUNCH_ON(gpu, cuda_launch_convert(&job, (cudaStream_t)stream));
+    job.count = 0;
+  }
+  return HALAY_OK;
 }
 
 static void cuda_destroy(backend *self) { free(self); }
@@ -55,7 +96,8 @@ halay_status cuda_backend_create(const gpu_device *gpu, backend **result) {
   }
   cuda_backend *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the CUDA back end");
-  *made = (cuda_backend){{"cuda", &gpu->base, cuda_launch, cuda_destroy}, gpu};
+  *made = (cuda_backend){{"cuda", &gpu->base, cuda_launch, cuda_destroy, cuda_convert, cuda_reduce},
+                         gpu};
   *result = &made->base;
   return HALAY_OK;
 }

@@ -1,5 +1,6 @@
 /* Every kernel that is built, and which one a job gets. */
 #include "kernels/cuda/block_kernel.cuh"
+#include "kernels/cuda/element_kernels.cuh"
 #include "kernels/cuda/tensor_kernels.cuh"
 
 typedef void kernel_function(cuda_job job);
@@ -22,6 +23,7 @@ static kernel_function *kernel_for(kernel_op op, int variant) {
   case KERNEL_ZERO: return block_kernel<KERNEL_ZERO, GENERAL>;
   case KERNEL_PACK_WEIGHTS: return specialized<KERNEL_PACK_WEIGHTS>(variant);
   case KERNEL_UNPACK_WEIGHTS: return specialized<KERNEL_UNPACK_WEIGHTS>(variant);
+  case KERNEL_CHECKSUM: return checksum_kernel;
   case KERNEL_ADAMW: return specialized<KERNEL_ADAMW>(variant);
   case KERNEL_SGD: return specialized<KERNEL_SGD>(variant);
   case KERNEL_LAMB_MOMENTS: return specialized<KERNEL_LAMB_MOMENTS>(variant);
@@ -32,22 +34,45 @@ static kernel_function *kernel_for(kernel_op op, int variant) {
   return nullptr;
 }
 
+static void (*const reduce_kernels[])(cuda_reduce_job) = {
+    reduce_kernel<float>, reduce_kernel<double>, reduce_kernel<integer>};
+static void (*const convert_kernels[])(cuda_convert_job) = {
+    convert_kernel<float>, convert_kernel<double>, convert_kernel<integer>, copy_kernel};
+
+template <class Job> static void preload(void (*kernel)(Job), cudaError_t &code) {
+  cudaFuncAttributes unused;
+  if (code == cudaSuccess) code = cudaFuncGetAttributes(&unused, kernel);
+}
+
+template <class Job>
+static cudaError_t launch(void (*kernel)(Job), Job *job, unsigned groups, cudaStream_t stream) {
+  void *arguments[] = {job};
+  return cudaLaunchKernel(kernel, dim3(groups), dim3(GROUP_THREADS), arguments, 0, stream);
+}
+
 cudaError_t cuda_preload_kernels(void) {
+  cudaError_t code = cudaSuccess;
   for (int op = 0; op <= KERNEL_LAMB_RATES; op++)
-    for (int variant = GENERAL; variant <= HALAY_BF16; variant++) {
-      cudaFuncAttributes unused;
-      cudaError_t code = cudaFuncGetAttributes(&unused, kernel_for((kernel_op)op, variant));
-      if (code != cudaSuccess) return code;
-    }
-  return cudaSuccess;
+    for (int variant = GENERAL; variant <= HALAY_BF16; variant++)
+      preload(kernel_for((kernel_op)op, variant), code);
+  for (auto *kernel : reduce_kernels) preload(kernel, code);
+  for (auto *kernel : convert_kernels) preload(kernel, code);
+  return code;
 }
 
 cudaError_t cuda_launch_kernel(cuda_job *job, unsigned groups, cudaStream_t stream) {
   const kernel_job &common = job->common;
   bool is_general =
       common.source_count > 1 || (job->sources[0] && common.source_type != common.tensor_type);
-  void *arguments[] = {job};
-  return cudaLaunchKernel(
-      kernel_for(common.op, is_general ? (int)GENERAL : (int)common.tensor_type), dim3(groups),
-      dim3(GROUP_THREADS), arguments, 0, stream);
+  return launch(kernel_for(common.op, is_general ? (int)GENERAL : (int)common.tensor_type), job,
+                groups, stream);
+}
+
+cudaError_t cuda_launch_reduce(cuda_reduce_job *job, unsigned groups, cudaStream_t stream) {
+  return launch(reduce_kernels[lane_of(&job->how)], job, groups, stream);
+}
+
+cudaError_t cuda_launch_convert(cuda_convert_job *job, cudaStream_t stream) {
+  auto *kernel = is_plain_copy(&job->how) ? copy_kernel : convert_kernels[lane_of(&job->how)];
+  return launch(kernel, job, job->first_group[job->count], stream);
 }

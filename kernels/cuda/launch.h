@@ -2,6 +2,7 @@
 #ifndef HALAY_KERNELS_CUDA_LAUNCH_H
 #define HALAY_KERNELS_CUDA_LAUNCH_H
 
+#include "kernels/elements.h"
 #include "kernels/job.h"
 
 #include <cuda_runtime_api.h>
@@ -16,6 +17,23 @@ typedef struct cuda_job {
   void *destinations[MAX_GPU_OPERANDS];
 } cuda_job;
 
+/* The first keeps a job under 4 KiB; the second allows 65,535 sources. */
+enum { MAX_SEGMENTS = 128, TREE_LEVELS = 16 };
+
+typedef struct cuda_reduce_job {
+  formula how;
+  stack sources;
+  void *to;
+} cuda_reduce_job;
+
+/* For a plain copy, the segments' lengths are in bytes. */
+typedef struct cuda_convert_job {
+  formula how;
+  int count;
+  unsigned first_group[MAX_SEGMENTS + 1];
+  segment segments[MAX_SEGMENTS];
+} cuda_convert_job;
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -23,6 +41,8 @@ extern "C" {
 cudaError_t cuda_preload_kernels(void);
 /* Any number of thread groups from 1 up does the whole job. */
 cudaError_t cuda_launch_kernel(cuda_job *job, unsigned groups, cudaStream_t stream);
+cudaError_t cuda_launch_reduce(cuda_reduce_job *job, unsigned groups, cudaStream_t stream);
+cudaError_t cuda_launch_convert(cuda_convert_job *job, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

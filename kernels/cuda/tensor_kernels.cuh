@@ -1,4 +1,4 @@
-/* The decisions made from norms. A group of threads takes a tensor, with a thread for each lane. */
+/* Sums over whole tensors, and what is decided from them. A group has a thread for each lane. */
 #ifndef HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 #define HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 
@@ -41,6 +41,24 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
     if (threadIdx.x == 0)
       update.lamb_rate = lamb_rate(&tables.rules[update.rule], sums.weights, sums.direction);
   }
+}
+
+/* A group takes a block, whatever its tensor's rule. */
+static __global__ void __launch_bounds__(GROUP_THREADS)
+    checksum_kernel(const __grid_constant__ cuda_job job) {
+  uint32_t sum = 0;
+  for (size_t index = job.common.first_block + blockIdx.x; index < job.common.end_block;
+       index += gridDim.x) {
+    const kernel_block block = job.tables.blocks[index];
+    const kernel_tensor &tensor = job.tables.tensors[block.tensor];
+    const unsigned *weights = (const unsigned *)tensor.weights + (block.flat - tensor.flat);
+#pragma unroll 8
+    for (unsigned i = threadIdx.x; i < block.length; i += GROUP_THREADS)
+      sum += checksum_term(__ldcs(weights + i), (uint32_t)block.flat + i);
+  }
+  /* 128 such terms add up exactly in a double. */
+  kernel_sums total = fold_group({(double)sum, 0});
+  if (threadIdx.x == 0) atomicAdd(&job.tables.scalars->checksum, (uint32_t)(uint64_t)total.weights);
 }
 
 /* Whichever group finishes last adds up all tensors, in their own order. So one launch does it, and

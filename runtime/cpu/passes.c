@@ -3,6 +3,7 @@
 
 #include "runtime/cpu/pipeline.h"
 #include "runtime/launch.h"
+#include "runtime/replica_watch.h"
 
 /* Ranks share each block's norms, not each shard's, so no sum depends on who owns what. */
 static halay_status share_norms(halay_optimizer *optimizer) {
@@ -51,5 +52,6 @@ static halay_status update_sharded(halay_optimizer *optimizer) {
 }
 
 halay_status cpu_passes_update(halay_optimizer *optimizer) {
-  return holds_all_state(optimizer) ? update_replicated(optimizer) : update_sharded(optimizer);
+  TRY(holds_all_state(optimizer) ? update_replicated(optimizer) : update_sharded(optimizer));
+  return replica_watch_launch(optimizer, NULL);
 }

@@ -54,8 +54,8 @@ static halay_status unpack(const journey *self, kernel_op op, int first_owner, i
 }
 
 static char *copy_from(const journey *self, int rank) {
-  char *buffer = rank == self->rank ? self->parts : self->optimizer->work.on_gpu->inbox;
-  return buffer + (size_t)rank * self->shard_bytes;
+  char *copies = rank == self->rank ? self->parts : self->optimizer->work.on_gpu->inbox;
+  return copies + (size_t)rank * self->shard_bytes;
 }
 
 /* Sums the copies from rank `first` on, `gap` ranks apart, as many as a kernel takes. */
@@ -75,7 +75,11 @@ static halay_status sum_group(const journey *self, int first, int gap, void *des
 /* Each group is a whole subtree of the pairwise sum, and leaves its result in its first copy. */
 static halay_status sum_in_fixed_order(const journey *self) {
   gpu_link *link = self->link;
-  TRY(link->alltoall(link, self->parts, self->optimizer->work.on_gpu->inbox, self->shard_bytes));
+  parcel *parcels = self->optimizer->work.on_gpu->parcels;
+  for (int rank = 0; rank < self->ranks; rank++)
+    parcels[rank] = (parcel){self->parts + (size_t)rank * self->shard_bytes, self->shard_bytes,
+                             copy_from(self, rank), self->shard_bytes};
+  TRY(link->exchange(link, parcels));
   int gap = 1;
   for (; gap * MAX_GPU_OPERANDS < self->ranks; gap *= MAX_GPU_OPERANDS)
     for (int first = 0; first + gap < self->ranks; first += gap * MAX_GPU_OPERANDS)

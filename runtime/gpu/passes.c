@@ -7,6 +7,7 @@
 #include "runtime/gpu/workspace.h"
 #include "runtime/gradients.h"
 #include "runtime/launch.h"
+#include "runtime/replica_watch.h"
 
 static halay_status launch_on_held(halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
   const gpu_workspace *work = optimizer->work.on_gpu;
@@ -52,6 +53,7 @@ halay_status gpu_passes_update(halay_optimizer *optimizer, bool applies) {
   gpu *card = optimizer->context->gpu;
   stream_handle stream = card->link ? card->link->stream : optimizer->stream;
   if (applies) TRY(update_held(optimizer, stream));
+  if (applies) TRY(replica_watch_launch(optimizer, stream));
   /* From here the gradients, the state and the tables are the caller's stream's again. */
   TRY(gpu_order(card, optimizer->stream, stream));
   return applies && shares_shards(optimizer) ? schedule_publish(optimizer) : HALAY_OK;

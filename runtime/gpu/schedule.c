@@ -1,66 +1,100 @@
 #include "runtime/gpu/schedule.h"
 
 #include "collectives/gpu/link.h"
+#include "core/util.h"
 #include "runtime/gpu/bucket.h"
 #include "runtime/gpu/workspace.h"
 #include "runtime/gradients.h"
 
+#include <stdio.h>
+
 /* `wanted` is as for gradients_complete. */
-static halay_status start_reduction(halay_optimizer *optimizer, size_t index,
-                                    const uint8_t *wanted) {
+static halay_status complete_gradients(halay_optimizer *optimizer, size_t index,
+                                       const uint8_t *wanted) {
+  const gpu_device *card = optimizer->context->gpu->device;
+  const plan_bucket *planned = &optimizer->work.plan.buckets[index];
+  gpu_bucket *bucket = &optimizer->work.on_gpu->buckets[index];
+  bucket->optimizer = optimizer;
+  bucket->is_complete = true;
+  TRY(gradients_complete(optimizer, planned->section, planned->block_cuts[0],
+                         planned->block_cuts[optimizer->work.ranks], wanted));
+  return card->record(card, bucket->completed, optimizer->stream);
+}
+
+/* As a task this runs on any thread, so it reads nothing that changes between commits. */
+static halay_status reduce(void *argument) {
+  gpu_bucket *bucket = argument;
+  halay_optimizer *optimizer = bucket->optimizer;
   gpu *card = optimizer->context->gpu;
-  const plan_bucket *bucket = &optimizer->work.plan.buckets[index];
-  TRY(gradients_complete(optimizer, bucket->section, bucket->block_cuts[0],
-                         bucket->block_cuts[optimizer->context->layout->size], wanted));
-  TRY(gpu_order(card, card->link->stream, optimizer->stream));
-  return bucket_reduce(optimizer, bucket);
+  bucket->is_reduced = true;
+  TRY(gpu_turn_to(card, card->link));
+  TRY(card->device->wait(card->device, card->link->stream, bucket->completed));
+  return bucket_reduce(optimizer,
+                       &optimizer->work.plan.buckets[bucket - optimizer->work.on_gpu->buckets]);
 }
 
-/* A tensor without a gradient has nothing to wait for, and from here on cannot get one. */
-static void pass_ready_tensors(halay_optimizer *optimizer) {
-  const plan *planned = &optimizer->work.plan;
-  size_t *first = &optimizer->work.on_gpu->first_ready_block;
-  while (*first > 0) {
-    size_t tensor = planned->blocks[*first - 1].tensor;
-    halay_param *param = trained_at(optimizer, tensor);
-    if (param->has_grad && !param->is_ready) return;
-    param->is_ready = true;
-    *first = planned->tensors[tensor].first_block;
+static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
+  engine *owner = optimizer->context->engine;
+  char name[64];
+  halay_handle *task = NULL;
+  snprintf(name, sizeof name, "bucket %zu of optimizer %u", index, optimizer->number);
+  TRY(complete_gradients(optimizer, index, NULL));
+  TRY(handle_create(name, 1, 0, &task));
+  task->specs[0].kind = OP_TASK;
+  task->team = owner->everyone;
+  task->task = reduce;
+  task->user = &optimizer->work.on_gpu->buckets[index];
+  halay_status status = engine_submit(owner, task, false);
+  if (status == HALAY_OK) engine_poll(owner, task);
+  handle_release(task);
+  return status;
+}
+
+/* The first bucket that ends after `block`. */
+static size_t bucket_of(const workspace *work, size_t block) {
+  size_t low = 0;
+  for (size_t high = work->plan.bucket_count; low < high;) {
+    size_t middle = (low + high) / 2;
+    if (work->plan.buckets[middle].block_cuts[work->ranks] <= block)
+      low = middle + 1;
+    else
+      high = middle;
   }
+  return low;
 }
 
-halay_status schedule_start_ready(halay_optimizer *optimizer) {
-  halay_context *context = optimizer->context;
-  gpu_workspace *work = optimizer->work.on_gpu;
-  if (!work || !context->gpu->link || !context->gpu->link->only_queues ||
-      context->next_to_step != optimizer->number)
+halay_status schedule_note_ready(halay_optimizer *optimizer, size_t tensor) {
+  const workspace *work = &optimizer->work;
+  const kernel_tensor *planned = &work->plan.tensors[tensor];
+  const halay_param *param = trained_at(optimizer, tensor);
+  const gpu *card = optimizer->context->gpu;
+  if (!card || !card->link || !card->link->only_queues || planned->block_count == 0)
     return HALAY_OK;
-  pass_ready_tensors(optimizer);
-  while (work->first_started_bucket > 0) {
-    size_t index = work->first_started_bucket - 1;
-    if (optimizer->work.plan.buckets[index].block_cuts[0] < work->first_ready_block) break;
-    work->first_started_bucket = index;
-    if (!work->buckets[index].was_active) continue;
-    TRY(start_reduction(optimizer, index, NULL));
-    context->early_buckets++;
+  size_t first = planned->first_block;
+  size_t end = first + planned->block_count;
+  for (size_t index = bucket_of(work, end - 1) + 1, lowest = bucket_of(work, first);
+       index-- > lowest;) {
+    const size_t *cuts = work->plan.buckets[index].block_cuts;
+    gpu_bucket *bucket = &work->on_gpu->buckets[index];
+    bucket->ready_blocks += min_size(end, cuts[work->ranks]) - max_size(first, cuts[0]);
+    bucket->has_gradient |= param->has_grad || param->is_accumulated;
+    if (bucket->has_gradient && bucket->ready_blocks == cuts[work->ranks] - cuts[0])
+      TRY(ask_to_reduce(optimizer, index));
   }
   return HALAY_OK;
 }
 
 halay_status schedule_finish_reductions(halay_optimizer *optimizer) {
-  const workspace *host = &optimizer->work;
-  gpu_workspace *work = host->on_gpu;
-  for (size_t index = work->first_started_bucket; index-- > 0;)
-    if (work->buckets[index].was_active) TRY(start_reduction(optimizer, index, host->is_active));
-  for (size_t index = work->bucket_count; index-- > 0;) {
-    bool is_active = is_bucket_active(host, &host->plan.buckets[index]);
-    if (is_active && !work->buckets[index].was_active)
-      TRY(start_reduction(optimizer, index, host->is_active));
-    work->buckets[index].was_active = is_active;
+  const workspace *work = &optimizer->work;
+  for (size_t index = work->plan.bucket_count; index-- > 0;) {
+    gpu_bucket *bucket = &work->on_gpu->buckets[index];
+    bool is_active = is_bucket_active(work, &work->plan.buckets[index]);
+    if (is_active && !bucket->is_complete)
+      TRY(complete_gradients(optimizer, index, work->is_active));
+    if (is_active && !bucket->is_reduced) TRY(reduce(bucket));
+    *bucket = (gpu_bucket){
+        .completed = bucket->completed, .published = bucket->published, .is_active = is_active};
   }
-  work->first_started_bucket = work->bucket_count;
-  work->first_ready_block = host->plan.block_count;
-  optimizer->context->early_buckets = 0;
   return HALAY_OK;
 }
 
@@ -68,7 +102,7 @@ halay_status schedule_publish(halay_optimizer *optimizer) {
   const gpu *card = optimizer->context->gpu;
   gpu_workspace *work = optimizer->work.on_gpu;
   for (size_t index = 0; index < work->bucket_count; index++) {
-    if (work->buckets[index].was_active)
+    if (work->buckets[index].is_active)
       TRY(bucket_publish(optimizer, &optimizer->work.plan.buckets[index]));
     TRY(card->device->record(card->device, work->buckets[index].published, card->link->stream));
   }

@@ -1,18 +1,15 @@
 /* When each bucket travels between GPUs.
  *
- * NCCL needs one order on all ranks, but gradients become ready with no agreement. So the order is
- * fixed: first the buckets that the previous step used, last to first, each as soon as it and all
- * before it in that order are ready; then, in the step, any others that are now in use. A rank that
- * is behind catches up in the step. The first step starts nothing early, which also lets NCCL make
- * its connections, for which it blocks the host, while all ranks are known to be there. */
+ * A bucket whose tensors are all marked ready becomes a task of the engine's, which runs once every
+ * rank has asked for it, in the order of all else. The step reduces whatever is left. */
 #ifndef HALAY_RUNTIME_GPU_SCHEDULE_H
 #define HALAY_RUNTIME_GPU_SCHEDULE_H
 
 #include "runtime/optimizer.h"
 
-/* Starts what the tensors marked ready allow. */
-halay_status schedule_start_ready(halay_optimizer *optimizer);
-/* Collective, after the step's header. Starts all the other reductions. */
+/* The tensor has just been marked ready. */
+halay_status schedule_note_ready(halay_optimizer *optimizer, size_t tensor);
+/* Collective, after the step's header. */
 halay_status schedule_finish_reductions(halay_optimizer *optimizer);
 
 /* Collective. Sends the new weights round, first to last. */

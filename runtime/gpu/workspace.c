@@ -57,12 +57,14 @@ static halay_status make_tables(gpu_workspace *self, const plan *planned, stream
 static halay_status make_buckets(gpu_workspace *self, const plan *planned, gpu_needs needs) {
   const gpu_device *card = self->owner->device;
   self->buckets = calloc(planned->bucket_count + 1, sizeof *self->buckets);
-  if (!self->buckets) return OUT_OF_MEMORY("the buckets");
-  self->bucket_count = self->first_started_bucket = self->first_unawaited_bucket =
-      planned->bucket_count;
-  self->first_ready_block = planned->block_count;
+  self->parcels = calloc((size_t)set_layout_of(self->owner->set)->size, sizeof *self->parcels);
+  if (!self->buckets || !self->parcels) return OUT_OF_MEMORY("the buckets");
+  self->bucket_count = self->first_unawaited_bucket = planned->bucket_count;
+  TRY(card->allocate_pinned(card, sizeof *self->checksum, (void **)&self->checksum));
+  TRY(card->create_event(card, &self->checksum_copied));
   size_t largest = 0;
   for (size_t i = 0; i < planned->bucket_count; i++) {
+    TRY(card->create_event(card, &self->buckets[i].completed));
     TRY(card->create_event(card, &self->buckets[i].published));
     largest =
         max_size(largest, planned->buckets[i].byte_cuts[set_layout_of(self->owner->set)->size]);
@@ -89,8 +91,13 @@ void gpu_workspace_free(gpu_workspace *self) {
   for (size_t i = 0; i < self->allocations.count; i++)
     card->base.release(&card->base, self->allocations.items[i], 0);
   list_clear(&self->allocations, NULL);
-  for (size_t i = 0; i < self->bucket_count; i++)
+  for (size_t i = 0; i < self->bucket_count; i++) {
+    card->destroy_event(card, self->buckets[i].completed);
     card->destroy_event(card, self->buckets[i].published);
+  }
+  card->destroy_event(card, self->checksum_copied);
+  card->release_pinned(card, self->checksum);
+  free(self->parcels);
   free(self->buckets);
   free(self);
 }

@@ -6,9 +6,12 @@
 #include "core/list.h"
 #include "runtime/workspace.h"
 
+/* A bucket's progress through one step. */
 typedef struct gpu_bucket {
-  event_handle published;
-  bool was_active; /* in the previous step, so all ranks expect to reduce it in this one */
+  event_handle completed, published;
+  struct halay_optimizer *optimizer;
+  size_t ready_blocks;
+  bool has_gradient, is_complete, is_reduced, is_active;
 } gpu_bucket;
 
 typedef struct gpu_workspace {
@@ -23,8 +26,11 @@ typedef struct gpu_workspace {
 
   gpu_bucket *buckets;
   size_t bucket_count;
-  /* Reduction runs from the last bucket down, and weights arrive from the first up. */
-  size_t first_ready_block, first_started_bucket, first_unawaited_bucket;
+  size_t first_unawaited_bucket; /* new weights arrive from the first up */
+  parcel *parcels;               /* for each rank */
+
+  uint32_t *checksum; /* pinned */
+  event_handle checksum_copied;
 } gpu_workspace;
 
 typedef struct gpu_needs {

@@ -50,6 +50,8 @@ static inline void __syncthreads() { simt_barrier(); }
 static inline void __threadfence() {}
 /* NOLINTEND(bugprone-reserved-identifier) */
 
+static inline void atomicAdd(unsigned *counter, unsigned term) { *counter += term; }
+
 static inline unsigned atomicInc(unsigned *counter, unsigned last) {
   unsigned old = *counter;
   *counter = old >= last ? 0 : old + 1;

@@ -77,7 +77,7 @@ static void complete(const meeting *self, const call *mine) {
     data[peer] = partner_data(self, mine, peer);
     if (mine->kind == ALLGATHER)
       memcpy(mine->to + (size_t)peer * mine->bytes, data[peer], mine->bytes);
-    if ((mine->kind == BROADCAST || mine->kind == RECEIVE) && peer == mine->peer)
+    if ((mine->kind == BROADCAST || mine->kind == RECEIVE) && peer == mine->peer && mine->bytes > 0)
       memcpy(mine->to, data[peer], mine->bytes);
   }
   if (mine->kind == ALLREDUCE || mine->kind == REDUCE_SCATTER) add_up(self, mine, data);

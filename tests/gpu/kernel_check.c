@@ -36,6 +36,7 @@ static void compare(const scene *one, const scene_tables *cpu, const scene_table
   for (size_t i = 0; i < SCENE_TENSORS; i++)
     expect_same(one, "rate", i, cpu->updates[i].lamb_rate, gpu->updates[i].lamb_rate);
   expect_same(one, "the gradient's norm", 0, cpu->scalars.grad_norm, gpu->scalars.grad_norm);
+  expect_same(one, "the checksum", 0, cpu->scalars.checksum, gpu->scalars.checksum);
   expect_same(one, "the skip decision", 0, cpu->scalars.skips, gpu->scalars.skips);
   expect_same(one, "the count of groups", 0, 0, gpu->scalars.finished_groups);
   for (int row = 0; row < SCENE_ROWS; row++) {

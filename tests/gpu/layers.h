@@ -12,7 +12,8 @@ enum { LAYERS = 4, LAYER_LENGTH = 12 * 2048 };
 halay_optimizer *layers_create(const char *name, halay_optimizer_options options, int count,
                                double clip);
 
-/* Mark "forward" and "backward" for each layer; the second goes from the last down to `end`. */
+/* Mark "forward" and "backward" for each layer; the second goes from the last down to `end`, and
+ * is collective. */
 void layers_forward(halay_optimizer *optimizer, cudaStream_t stream);
 void layers_backward(halay_optimizer *optimizer, cudaStream_t stream, int end);
 

@@ -107,6 +107,7 @@ void scene_choose(scene *self, uint64_t seed) {
   job->max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
   job->skips_non_finite = one_in(&seed, 2);
   job->ignores_rules = job->op < KERNEL_ADAMW && job->op != KERNEL_SUM_NORM && one_in(&seed, 2);
+  if (job->op == KERNEL_CHECKSUM) job->tensor_type = HALAY_F32;
   self->has_master = job->tensor_type != HALAY_F32 || one_in(&seed, 4);
   self->has_scratch = job->tensor_type != HALAY_F32 || one_in(&seed, 4);
 

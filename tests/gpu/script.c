@@ -97,7 +97,7 @@ static void run_backward(script *self, bool is_last) {
   for (int i = self->count - 1; i >= 0; i--) {
     if (has_grad[i])
       write_noise(self, halay_param_grad(self->params[i]), length_of(self->params[i]), &self->own);
-    if (marks && has_grad[i] && !one_in(&self->own, 16)) OK(halay_param_ready(self->params[i]));
+    if (marks && !one_in(&self->own, 16)) OK(halay_param_ready(self->params[i]));
   }
 }
 
@@ -114,6 +114,8 @@ static void take_step(script *self) {
   }
   run_backward(self, true);
   read_weights(self);
+  /* The buckets then surely start before the step. */
+  if (one_in(&self->shared, 2)) OK(halay_barrier(self->where));
   if (one_in(&self->shared, 4))
     OK(halay_set_sample_weight(self->optimizer, (double)noise_below(&self->shared, 3)));
   OK((one_in(&self->own, 2) ? halay_step : halay_step_async)(self->optimizer, NULL));

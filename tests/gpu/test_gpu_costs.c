@@ -72,10 +72,9 @@ TEST(each_strategy_uses_its_own_collectives) {
   }
 }
 
-TEST(a_frozen_bucket_stops_travelling) {
+TEST(a_frozen_bucket_does_not_travel) {
   halay_optimizer *optimizer = layers_create("adamw", (halay_optimizer_options){0}, LAYERS, 0);
   OK(halay_param_set_has_grad(halay_optimizer_find(optimizer, "w1"), false));
-  count_step(optimizer);
   count_step(optimizer);
   assert_int_equal(record_count("ncclReduceScatter"), (ranks > 1) * (LAYERS - 1));
   assert_int_equal(record_count("ncclAllGather"), (ranks > 1) * (LAYERS - 1));
@@ -110,7 +109,7 @@ int main(void) {
       cmocka_unit_test(launches_and_bytes_are_fixed_and_the_host_never_waits),
       cmocka_unit_test(later_commits_and_ragged_tensors_add_no_launch),
       cmocka_unit_test(each_strategy_uses_its_own_collectives),
-      cmocka_unit_test(a_frozen_bucket_stops_travelling),
+      cmocka_unit_test(a_frozen_bucket_does_not_travel),
       cmocka_unit_test(a_commit_survives_each_allocation_failing_and_nothing_leaks),
   };
   return run_job_on("cuda", tests, COUNT(tests));

@@ -46,39 +46,55 @@ TEST(after_a_plain_step_the_stream_has_all_the_weights) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
-TEST(optimizers_that_take_turns_both_overlap_and_never_cross) {
+TEST(two_optimizers_marked_in_opposite_orders_never_cross) {
   halay_optimizer *both[] = {layers_create("adamw", usual, LAYERS, 0),
-                             layers_create("adamw", usual, LAYERS, 0)};
-  OK(halay_step(both[0], NULL));
-  for (int turn = 1; turn < 4; turn++) expect_both_overlaps(both[turn % 2], NULL);
-  /* The ranks mark the two in opposite orders, and only the next to step starts early. */
+                             layers_create("adamw", usual, 2, 0)};
   record_start();
   for (int i = 0; i < 2; i++) layers_backward(both[(i + rank) % 2], NULL, 0);
-  assert_int_equal(record_count("ncclReduceScatter"), LAYERS);
-  for (int i = 0; i < 2; i++) OK(halay_step(both[1 - i], NULL));
-  assert_int_equal(record_count("ncclReduceScatter"), 2 * LAYERS);
+  assert_int_equal(record_count("ncclReduceScatter"), LAYERS + 2);
+  for (int i = 0; i < 2; i++) OK(halay_step(both[i], NULL));
+  assert_int_equal(record_count("ncclReduceScatter"), LAYERS + 2);
   for (int i = 0; i < 2; i++) OK(halay_optimizer_destroy(both[i]));
 }
 
-TEST(reductions_that_only_some_ranks_began_hang_nothing) {
+TEST(a_bucket_that_only_some_ranks_mark_waits_for_the_step) {
   halay_context *shared = context;
   OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda"}, &context));
   halay_optimizer *other = layers_create("sgd", usual, 1, 0);
   halay_optimizer *optimizer = layers_create("adamw", usual, LAYERS, 0);
-  if (rank == 0) layers_backward(optimizer, NULL, 1);
-  OK(halay_synchronize(optimizer));
-  static const char message[] = "has started 3 bucket(s) of optimizer 2 on rank 0, but 0 on rank";
-  FAILS(halay_step(other, NULL), HALAY_ERROR_MISMATCH, message);
-  FAILS(halay_optimizer_broadcast(optimizer, 0), HALAY_ERROR_MISMATCH, message);
-  FAILS(halay_optimizer_destroy(optimizer), HALAY_ERROR_MISMATCH, message);
+  record_start();
+  layers_backward(optimizer, NULL, rank == 0 ? 0 : LAYERS - 1);
+  assert_int_equal(record_count("ncclReduceScatter"), 1);
+  assert_int_equal(cudaDeviceSynchronize(), cudaSuccess);
+  OK(halay_step(other, NULL));
+  OK(halay_optimizer_broadcast(optimizer, 0));
   OK(halay_optimizer_set(optimizer, "lr", rank));
   FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH, "lr = 0");
   OK(halay_optimizer_set(optimizer, "lr", 1));
   OK(halay_step(optimizer, NULL));
-  OK(halay_synchronize(optimizer));
-  if (rank == 1) layers_backward(optimizer, NULL, 0);
+  assert_int_equal(record_count("ncclReduceScatter"), 1 + LAYERS);
+  layers_backward(optimizer, NULL, rank == 1 ? 0 : LAYERS);
   OK(halay_shutdown(context));
   context = shared;
+}
+
+TEST(a_named_operation_overlaps_the_stream_until_it_is_waited_for) {
+  float *values = device_floats(context, 8);
+  halay_handle *handle = NULL;
+  halay_op op = {HALAY_OP_DEFAULTS,       .name = "x", .output = values,
+                 .shape = (int64_t[]){8}, .ndim = 1,   .on_gpu = true};
+  record_start();
+  record_mark("before", NULL);
+  OK(halay_submit(context, &op, 1, &handle));
+  OK(halay_barrier(context));
+  record_mark("meanwhile", NULL);
+  OK(halay_wait(handle));
+  record_mark("after", NULL);
+  assert_true(record_waits_for("ncclAllReduce", 0, "before", 0));
+  assert_false(record_waits_for("meanwhile", 0, "ncclAllReduce", 0));
+  assert_true(record_waits_for("after", 0, "ncclAllReduce", 0));
+  halay_handle_free(handle);
+  device_free(context, values);
 }
 
 static void read_layers(halay_optimizer *optimizer, float *seen) {
@@ -122,8 +138,9 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(reduction_overlaps_backward_and_publishing_overlaps_forward),
       cmocka_unit_test(after_a_plain_step_the_stream_has_all_the_weights),
-      cmocka_unit_test(optimizers_that_take_turns_both_overlap_and_never_cross),
-      cmocka_unit_test(reductions_that_only_some_ranks_began_hang_nothing),
+      cmocka_unit_test(two_optimizers_marked_in_opposite_orders_never_cross),
+      cmocka_unit_test(a_bucket_that_only_some_ranks_mark_waits_for_the_step),
+      cmocka_unit_test(a_named_operation_overlaps_the_stream_until_it_is_waited_for),
       cmocka_unit_test(every_wait_in_a_step_is_needed_and_the_doubles_miss_none),
   };
   return run_job_on("cuda", tests, COUNT(tests));

@@ -301,7 +301,7 @@ TEST(a_batch_with_ready_gradients_can_only_end_in_a_step) {
   for (int step = 1; step <= 2; step++) {
     OK(halay_param_ready(param));
     FAILS(halay_param_ready(param), HALAY_ERROR_ORDER, "'w' is marked twice");
-    FAILS(halay_param_set_has_grad(param, false), HALAY_ERROR_ORDER, "'w' counts as ready");
+    FAILS(halay_param_set_has_grad(param, false), HALAY_ERROR_ORDER, "'w' has been marked ready");
     FAILS(halay_accumulate(optimizer), HALAY_ERROR_ORDER, "halay_accumulate: * marked ready");
     FAILS(halay_zero_grad(optimizer), HALAY_ERROR_ORDER, "marked ready");
     FAILS(halay_upload(optimizer, halay_param_grad(param), &step, 4), HALAY_ERROR_ORDER,

@@ -1,0 +1,70 @@
+/* The thread that drives the engine while work is outstanding and nobody waits. It never spins,
+ * since it may share a core with the program. */
+#include "collectives/engine/engine.h"
+
+#include "core/threads.h"
+#include "core/util.h"
+
+#include <math.h>
+
+static const double shortest_nap_seconds = 30e-6;
+static const double longest_nap_seconds = 1e-3;
+
+static bool is_needed(const engine *self) { return self->outstanding > 0 && self->waiters == 0; }
+
+/* A program that is submitting one operation after another is left to finish, so that they fuse. */
+static void let_a_burst_end(engine *self) {
+  double began_at = now_seconds();
+  for (size_t seen = 0; is_needed(self) && seen != self->journal.count &&
+                        now_seconds() - began_at < longest_nap_seconds;) {
+    seen = self->journal.count;
+    pthread_mutex_unlock(&self->lock);
+    nap(shortest_nap_seconds);
+    pthread_mutex_lock(&self->lock);
+  }
+}
+
+static void *drive_in_background(void *argument) {
+  engine *self = argument;
+  pthread_setname_np(pthread_self(), "halay-engine");
+  if (self->gpu) self->gpu->device->adopt_thread(self->gpu->device);
+  wait_clock clock = {0};
+  pthread_mutex_lock(&self->lock);
+  while (!self->is_stopping) {
+    if (!is_needed(self)) {
+      self->is_asleep = true;
+      pthread_cond_wait(&self->wake, &self->lock);
+      let_a_burst_end(self);
+      clock = (wait_clock){0};
+      continue;
+    }
+    self->is_asleep = false;
+    pthread_mutex_unlock(&self->lock);
+    if (engine_try_progress(self))
+      clock = (wait_clock){0};
+    else
+      nap(fmin(shortest_nap_seconds + wait_clock_tick(&clock) / 20, longest_nap_seconds));
+    pthread_mutex_lock(&self->lock);
+  }
+  pthread_mutex_unlock(&self->lock);
+  return NULL;
+}
+
+/* Without the thread, work still gets done when it is waited for. */
+void engine_wake_thread(engine *self) {
+  if (!is_needed(self) || !self->may_have_thread || self->is_stopping) return;
+  if (!self->has_thread)
+    self->has_thread = start_quiet_thread(&self->thread, drive_in_background, self) == 0;
+  if (self->is_asleep) pthread_cond_signal(&self->wake);
+  self->is_asleep = false;
+}
+
+void engine_stop(engine *self) {
+  pthread_mutex_lock(&self->lock);
+  self->is_stopping = true;
+  pthread_cond_signal(&self->wake);
+  pthread_mutex_unlock(&self->lock);
+  if (self->has_thread) pthread_join(self->thread, NULL);
+  self->has_thread = false;
+  if (set_is_broken(self->set)) engine_try_progress(self);
+}

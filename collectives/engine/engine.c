@@ -1,0 +1,277 @@
+/* Handles on their way in and out, and the driver's loop. */
+#include "collectives/engine/engine.h"
+
+#include "core/util.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void write_ring(void *argument) {
+  engine *self = argument;
+  pthread_mutex_lock(&self->lock);
+  journal copy = {0};
+  memcpy(copy.ring, self->journal.ring, sizeof copy.ring);
+  copy.count = self->journal.count;
+  pthread_mutex_unlock(&self->lock);
+  journal_write_ring(&copy, set_layout_of(self->set)->rank, &self->settings->log);
+}
+
+halay_status engine_create(process_set *set, const settings *chosen, gpu *card,
+                           backend *gpu_kernels, engine **result) {
+  engine *made = *result = malloc(sizeof *made);
+  if (!made) return OUT_OF_MEMORY("the engine");
+  *made = (engine){.set = set,
+                   .settings = chosen,
+                   .gpu = card,
+                   .gpu_kernels = gpu_kernels,
+                   .step = 1,
+                   .lock = PTHREAD_MUTEX_INITIALIZER,
+                   .wake = PTHREAD_COND_INITIALIZER,
+                   .may_have_thread = mpi_allows_threads(),
+                   .drive = PTHREAD_MUTEX_INITIALIZER,
+                   .journal.began_at = now_seconds(),
+                   .call_spec.kind = OP_TURN};
+  int size = set_layout_of(set)->size;
+  int *members = malloc((size_t)size * sizeof *members);
+  if (!members || list_reserve(&made->teams) != HALAY_OK) {
+    free(members);
+    return OUT_OF_MEMORY("the engine");
+  }
+  for (int rank = 0; rank < size; rank++) members[rank] = rank;
+  halay_status status = team_create(made, set, members, size, &made->everyone);
+  list_append(&made->teams, made->everyone);
+  set_on_break(set, write_ring, made);
+  return status;
+}
+
+void engine_destroy(engine *self) {
+  if (!self) return;
+  set_on_break(self->set, NULL, NULL);
+  list_clear(&self->teams, team_free);
+  list_clear(&self->batch, NULL);
+  timeline_free(&self->timeline);
+  free(self->segments.data);
+  free(self);
+}
+
+/* ---- In. */
+
+static const char *name_of(const engine *self, const halay_handle *handle) {
+  return handle == &self->call ? self->call_name : handle->key.name;
+}
+
+static halay_status reserve_name(team *which, halay_handle *handle) {
+  if (which->is_closing)
+    return FAIL(HALAY_ERROR_ORDER,
+                "'%s' comes too late: its process set is being removed or shut down",
+                handle->key.name);
+  if (!name_table_find(&which->pending, &handle->key))
+    return name_table_insert(&which->pending, &handle->key);
+  return FAIL(HALAY_ERROR_ORDER,
+              "an operation named '%s' is already pending; wait for it, or use another name",
+              handle->key.name);
+}
+
+halay_status engine_submit(engine *self, halay_handle *handle, bool is_awaited) {
+  bool is_call = handle == &self->call;
+  if (self->timeline.is_on) handle->submitted_at = now_seconds();
+  pthread_mutex_lock(&self->lock);
+  halay_status status = is_call ? HALAY_OK : reserve_name(handle->team, handle);
+  if (status == HALAY_OK) {
+    handle->owners++;
+    self->outstanding += !is_call;
+    queue_push(&self->submitted, handle);
+    atomic_store_explicit(&self->has_submitted, true, memory_order_release);
+    journal_note(&self->journal, handle->specs[0].kind, name_of(self, handle), self->step);
+    if (!is_awaited) engine_wake_thread(self);
+  }
+  pthread_mutex_unlock(&self->lock);
+  return status;
+}
+
+void engine_admit(engine *self) {
+  if (!self->has_submitted) return;
+  pthread_mutex_lock(&self->lock);
+  handle_queue arrivals = self->submitted;
+  self->submitted = (handle_queue){0};
+  self->has_submitted = false;
+  pthread_mutex_unlock(&self->lock);
+  self->latest.step = self->step;
+  *(char *)mempcpy(self->latest.name, name_of(self, arrivals.last),
+                   strnlen(name_of(self, arrivals.last), sizeof self->latest.name - 1)) = '\0';
+  wait_clock_tick(&self->clock);
+  for (halay_handle *handle = NULL; (handle = queue_pop(&arrivals));) {
+    handle->admitted = self->clock.waited;
+    handle->older = self->newest;
+    *(self->newest ? &self->newest->newer : &self->oldest) = handle;
+    self->newest = handle;
+    handle->team->outstanding++;
+    /* A call that stands by has no name: its rank's presence speaks for it. */
+    if (handle->key.name) queue_push(&handle->team->news, handle);
+  }
+}
+
+/* ---- Out. */
+
+void engine_finish(engine *self, halay_handle *handle) {
+  *(handle->older ? &handle->older->newer : &self->oldest) = handle->newer;
+  *(handle->newer ? &handle->newer->older : &self->newest) = handle->older;
+  handle->team->outstanding--;
+  if (self->timeline.is_on)
+    timeline_add(&self->timeline, handle->specs[0].kind, name_of(self, handle),
+                 handle->submitted_at, handle->started_at);
+  if (handle == &self->call) {
+    handle->team = NULL;
+    handle->state = DONE;
+  } else {
+    queue_push(&self->finished, handle);
+  }
+}
+
+static void complete(halay_handle *handle) {
+  atomic_store_explicit(&handle->state, DONE, memory_order_release);
+  handle_release(handle);
+}
+
+/* Which handles' callbacks this thread is inside. */
+typedef struct frame {
+  const halay_handle *handle;
+  const struct frame *outer;
+} frame;
+static _Thread_local const frame *innermost;
+
+/* One at a time from a shared queue, so that a callback may wait for another operation. */
+static bool run_a_callback(engine *self) {
+  if (!self->has_callbacks) return false;
+  pthread_mutex_lock(&self->lock);
+  halay_handle *handle = queue_pop(&self->with_callbacks);
+  self->has_callbacks = self->with_callbacks.first != NULL;
+  pthread_mutex_unlock(&self->lock);
+  if (!handle) return false;
+  frame own = {handle, innermost};
+  innermost = &own;
+  handle->on_done(handle->user, handle, handle_outcome(handle));
+  innermost = own.outer;
+  complete(handle);
+  return true;
+}
+
+void engine_stop_driving(engine *self) {
+  handle_queue silent = {0};
+  if (self->finished.first) {
+    pthread_mutex_lock(&self->lock);
+    for (halay_handle *handle = NULL; (handle = queue_pop(&self->finished)); self->outstanding--) {
+      name_table_remove(&handle->team->pending, &handle->key);
+      queue_push(handle->on_done ? &self->with_callbacks : &silent, handle);
+    }
+    self->has_callbacks = self->with_callbacks.first != NULL;
+    pthread_mutex_unlock(&self->lock);
+  }
+  for (halay_handle *handle = NULL; (handle = queue_pop(&silent));) complete(handle);
+  pthread_mutex_unlock(&self->drive);
+  while (run_a_callback(self)) continue;
+}
+
+halay_status handle_outcome(const halay_handle *handle) {
+  if (handle->status == HALAY_OK) return HALAY_OK;
+  return FAIL(handle->status, "%s", handle->error ? handle->error : "an operation failed");
+}
+
+/* ---- Driving. */
+
+static halay_status negotiate(engine *self, bool *moved) {
+  for (size_t i = 0; i < self->teams.count; i++) TRY(team_negotiate(self->teams.items[i], moved));
+  return HALAY_OK;
+}
+
+static void negotiate_meanwhile(void *argument) {
+  bool moved = false;
+  negotiate(argument, &moved);
+}
+
+waiter engine_begin_blocking(engine *self, const char *what) {
+  waiter callers = *this_thread();
+  *this_thread() = (waiter){what, self->teams.count > 1 ? negotiate_meanwhile : NULL, self};
+  return callers;
+}
+
+/* The team with the lowest stamp, unless that stamp is not settled yet. */
+static team *next_due(const engine *self) {
+  team *next = NULL;
+  for (size_t i = 0; i < self->teams.count; i++) {
+    team *one = self->teams.items[i];
+    if ((one->phase == ORDERING || one->phase == DUE) && (!next || one->stamp < next->stamp))
+      next = one;
+  }
+  return next && next->phase == DUE ? next : NULL;
+}
+
+static halay_status progress(engine *self, bool *moved) {
+  if (set_is_broken(self->set)) return set_repeat_fault(self->set);
+  TRY(negotiate(self, moved));
+  team *due = self->is_turn_granted ? NULL : next_due(self);
+  if (due) TRY(team_run_next(due));
+  *moved |= due != NULL;
+  return wait_clock_tick(&self->clock) < self->next_stall_check ? HALAY_OK
+                                                                : engine_check_stalls(self);
+}
+
+static void fail_everything(engine *self) {
+  timeline_salvage(&self->timeline, &self->settings->log);
+  halay_status fault = set_repeat_fault(self->set);
+  self->is_turn_granted = false;
+  while (self->oldest) {
+    self->oldest->is_stranded = true;
+    handle_note_failure(self->oldest, fault);
+    engine_finish(self, self->oldest);
+  }
+}
+
+bool engine_try_progress(engine *self) {
+  if (pthread_mutex_trylock(&self->drive) != 0) return run_a_callback(self);
+  bool moved = false;
+  engine_admit(self);
+  if (progress(self, &moved) != HALAY_OK) fail_everything(self);
+  engine_stop_driving(self);
+  return moved;
+}
+
+/* ---- Waiting. */
+
+static bool is_done(const engine *self, const halay_handle *handle) {
+  if (handle->state == DONE || (handle == &self->call && self->is_turn_granted)) return true;
+  for (const frame *one = innermost; one; one = one->outer)
+    if (one->handle == handle) return true;
+  return false;
+}
+
+bool engine_poll(engine *self, halay_handle *handle) {
+  while (!is_done(self, handle) && !self->may_have_thread && engine_try_progress(self)) continue;
+  return is_done(self, handle);
+}
+
+void engine_wait(engine *self, halay_handle *handle) {
+  if (is_done(self, handle)) return;
+  double began_at = now_seconds();
+  double paused_seconds = 0;
+  pthread_mutex_lock(&self->lock);
+  self->waiters++;
+  pthread_mutex_unlock(&self->lock);
+  for (wait_clock clock = {0}; !is_done(self, handle);) {
+    if (engine_try_progress(self)) {
+      paused_seconds += clock.waited;
+      clock = (wait_clock){0};
+    } else if (!is_done(self, handle) &&
+               set_pause(self->set, wait_clock_tick(&clock)) != HALAY_OK) {
+      sched_yield(); /* the driver is about to fail this handle */
+    }
+    if (is_done(self, handle)) paused_seconds += clock.waited;
+  }
+  pthread_mutex_lock(&self->lock);
+  self->waiters--;
+  self->journal.waiting_seconds += paused_seconds;
+  self->journal.blocked_seconds += now_seconds() - began_at;
+  engine_wake_thread(self);
+  pthread_mutex_unlock(&self->lock);
+}

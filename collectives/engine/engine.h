@@ -1,0 +1,105 @@
+/* The engine agrees an order for all that a context communicates, and runs it in that order.
+ *
+ * Whichever thread waits for something drives it. While work is outstanding and nobody waits, a
+ * thread of its own does; with no work, that thread sleeps until it is woken. */
+#ifndef HALAY_COLLECTIVES_ENGINE_ENGINE_H
+#define HALAY_COLLECTIVES_ENGINE_ENGINE_H
+
+#include "collectives/engine/journal.h"
+#include "collectives/engine/team.h"
+#include "collectives/engine/timeline.h"
+
+#include <pthread.h>
+
+struct engine {
+  process_set *set;
+  const settings *settings;
+  gpu *gpu; /* these two are NULL on the CPU */
+  backend *gpu_kernels;
+  team *everyone;
+  _Atomic int64_t step; /* the one under way, from 1 */
+
+  /* Guards the next group, and each team's pending names. It is never held for long. */
+  pthread_mutex_t lock;
+  handle_queue submitted, with_callbacks;
+  _Atomic bool has_submitted, has_callbacks;
+  size_t outstanding; /* without the call */
+  int waiters;
+  pthread_t thread;
+  pthread_cond_t wake;
+  bool may_have_thread, has_thread, is_asleep, is_stopping;
+
+  /* Whoever holds this is the driver, and owns the rest. A call holds it for its whole turn. */
+  pthread_mutex_t drive;
+  list teams;
+  uint32_t teams_created;
+  halay_handle *oldest, *newest;
+  handle_queue finished;
+  wait_clock clock;
+  double next_stall_check;
+  uint64_t greatest_stamp;
+  sighting latest;
+  list batch;
+  buffer segments;
+  timeline timeline;
+  journal journal; /* its ring is under the lock */
+
+  /* The collective call under way; there is one at a time. */
+  halay_handle call;
+  op_spec call_spec;
+  const char *call_name;
+  _Atomic bool is_in_call, is_turn_granted;
+  waiter callers_waiter;
+  int last_to_join;
+};
+
+/* Local. On failure too, the result is for engine_destroy. */
+halay_status engine_create(process_set *set, const settings *chosen, gpu *card,
+                           backend *gpu_kernels, engine **result);
+/* Local. Ends its thread, and fails what is outstanding if the set is broken. */
+void engine_stop(engine *self);
+/* Collective. Every team is closed, or has had no round. */
+void engine_destroy(engine *self);
+
+/* The engine becomes an owner of the handle, which has its team. `is_awaited` promises a wait at
+ * once, which spares waking the thread. */
+halay_status engine_submit(engine *self, halay_handle *handle, bool is_awaited);
+/* Returns whether it is done. */
+bool engine_poll(engine *self, halay_handle *handle);
+void engine_wait(engine *self, halay_handle *handle);
+/* The handle's status, with its text as the thread's last error. */
+halay_status handle_outcome(const halay_handle *handle);
+
+/* ---- In turn.c. A collective call, such as a step, takes a turn: between these two it has all
+ * ranks' attention and the set to itself. The second takes and returns its status. */
+
+halay_status engine_begin_turn(engine *self, const char *call);
+halay_status engine_end_turn(engine *self, halay_status status);
+
+/* In a turn: whether some rank is only standing by. */
+bool engine_has_joined_ranks(const engine *self);
+
+/* Tells `which` that this rank has joined or left, and waits until all members have. Meanwhile
+ * `serve` takes this rank's part in the others' turns; its failures end the wait only if the set
+ * breaks. */
+halay_status engine_stand_by(engine *self, team *which, presence absence, const char *call,
+                             halay_status (*serve)(void *argument), void *argument);
+
+/* ---- For the driver. */
+
+void engine_admit(engine *self);
+void engine_finish(engine *self, halay_handle *handle);
+/* Lets go of the drive, and completes what has finished. */
+void engine_stop_driving(engine *self);
+/* Before work that blocks: keeps the other teams negotiating. Returns what to put back afterwards.
+ */
+waiter engine_begin_blocking(engine *self, const char *what);
+/* Drives, if nobody else does, as far as it goes without waiting. Returns whether anything moved.
+ */
+bool engine_try_progress(engine *self);
+/* In stall.c. */
+halay_status engine_check_stalls(engine *self);
+/* In background.c. The lock is held. */
+void engine_wake_thread(engine *self);
+
+#endif

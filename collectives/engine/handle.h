@@ -1,0 +1,108 @@
+/* A submitted operation, or group of them, from the caller's struct to its result. */
+#ifndef HALAY_COLLECTIVES_ENGINE_HANDLE_H
+#define HALAY_COLLECTIVES_ENGINE_HANDLE_H
+
+#include "core/gpu_device.h"
+#include "core/name_table.h"
+
+#include <halay/collectives.h>
+#include <halay/param.h>
+#include <stdatomic.h>
+
+typedef struct engine engine;
+typedef struct halay_process_set team;
+
+/* Beyond halay_op_kind: the turn of a collective call such as a step, and work of Halay's own that
+ * runs once all ranks have asked for it. */
+enum { OP_TURN = HALAY_BARRIER + 1, OP_TASK };
+
+/* What must be equal on all ranks. It is compared as bytes, so it has no padding. */
+typedef struct op_spec {
+  int32_t kind, dtype, reduction, compression;
+  int16_t on_gpu, ndim;
+  int32_t root; /* within the set */
+  double prescale, postscale;
+  int64_t shape[HALAY_MAX_DIMS]; /* where rows may differ, there are 0 */
+} op_spec;
+
+/* What is this rank's own. */
+typedef struct op_data {
+  const void *input;
+  void *output;
+  size_t output_bytes;
+  int64_t input_rows, output_rows;
+  int64_t *splits, *rows_by_rank; /* where rows may differ */
+  bool owns_output;
+} op_data;
+
+typedef enum handle_state { PENDING, DONE } handle_state; /* done includes the callback */
+
+struct halay_handle {
+  named key;
+  engine *engine;
+  team *team;
+  size_t count;
+  op_spec *specs;
+  op_data *data;
+  halay_status (*task)(void *user);
+  void (*on_done)(void *user, halay_handle *handle, halay_status status);
+  void *user;
+
+  /* On a GPU. The event stands first for the inputs, then for the results. */
+  const gpu_device *card;
+  stream_handle stream;
+  event_handle event;
+
+  _Atomic handle_state state;
+  atomic_int owners; /* the engine until it is done, and the caller until it frees it */
+  halay_status status;
+  char *error;
+  bool is_stranded; /* by a fault, so that MPI or the GPU may still write its output */
+
+  /* The engine's own. */
+  halay_handle *next;          /* in whichever queue it is in */
+  halay_handle *older, *newer; /* among those that are outstanding */
+  struct ledger_entry *entry;
+  size_t parts_left;
+  double admitted; /* on the engine's clock */
+  double submitted_at, started_at;
+  int warnings;
+};
+
+typedef struct handle_queue {
+  halay_handle *first, *last;
+} handle_queue;
+
+static inline void queue_push(handle_queue *queue, halay_handle *handle) {
+  handle->next = NULL;
+  *(queue->first ? &queue->last->next : &queue->first) = handle;
+  queue->last = handle;
+}
+
+/* NULL if it is empty. */
+static inline halay_handle *queue_pop(handle_queue *queue) {
+  halay_handle *handle = queue->first;
+  if (handle) queue->first = handle->next;
+  return handle;
+}
+
+/* Zeroed, with one owner. Each operation has room for the row counts of `ranks` ranks. */
+halay_status handle_create(const char *name, size_t count, size_t ranks, halay_handle **result);
+void handle_release(halay_handle *self);
+/* Keeps the first failure, with the thread's error text. */
+void handle_note_failure(halay_handle *self, halay_status status);
+
+static inline bool has_ragged_rows(int kind) {
+  return kind == HALAY_ALLGATHER || kind == HALAY_ALLTOALL;
+}
+/* Elements in all, and in one row. */
+size_t spec_length(const op_spec *spec);
+size_t spec_row_length(const op_spec *spec);
+
+const char *op_kind_name(int kind);
+/* Such as "allreduce 'fc1/bias'". */
+void describe_operation(int kind, const char *name, char *text, size_t bytes);
+/* Such as "an allreduce (sum) of float32 [3, 4]". `members` turns the root into the user's rank. */
+void describe_spec(const op_spec *spec, const int *members, char *text, size_t bytes);
+
+#endif

@@ -1,0 +1,26 @@
+/* One round: every member sends one message to all the others. Nothing here blocks. */
+#ifndef HALAY_COLLECTIVES_ENGINE_MAILBOX_H
+#define HALAY_COLLECTIVES_ENGINE_MAILBOX_H
+
+#include "collectives/process_set.h"
+#include "core/buffer.h"
+
+typedef struct mailbox mailbox;
+
+halay_status mailbox_create(process_set *set, mailbox **result);
+/* Between rounds. */
+void mailbox_destroy(mailbox *self);
+
+/* A message starts with a uint64_t, which mailbox_send sets to its length. This rank's own is
+ * written before the round, and the others are valid from its end until the next call. */
+buffer *mailbox_message(mailbox *self, int rank);
+
+/* Whether another member has begun the next round. */
+halay_status mailbox_peek(mailbox *self, bool *has_mail);
+halay_status mailbox_send(mailbox *self);
+halay_status mailbox_test(mailbox *self, bool *is_complete);
+
+/* Whether the round under way still waits for that rank. */
+bool mailbox_awaits(const mailbox *self, int rank);
+
+#endif

@@ -1,0 +1,60 @@
+/* Finds the operation that has waited longest, and whom it waits for. */
+#include "collectives/engine/engine.h"
+
+#include <stdlib.h>
+
+static const double check_seconds = 0.05;
+
+static bool has_done_its_part(const halay_handle *handle, int rank) {
+  const team *which = handle->team;
+  if (rank == which->rank || which->ledger.presences[rank] != PRESENT) return true;
+  return handle->entry && has_submitted(handle->entry, rank);
+}
+
+/* A round that has stood still shows who is not answering, and those are to blame: the others'
+ * submissions may be stuck behind it. */
+static int find_missing(const engine *self, const halay_handle *handle, int *missing,
+                        bool *is_spokesman) {
+  const team *which = handle->team;
+  double waited = self->clock.waited - handle->admitted;
+  bool is_stuck = (which->phase == IN_ROUND || which->phase == ORDERING) &&
+                  self->clock.waited - which->phase_began > waited / 2;
+  int count = 0;
+  *is_spokesman = true;
+  for (int rank = 0; rank < which->size; rank++) {
+    bool is_missing =
+        is_stuck ? mailbox_awaits(which->mail, rank) : !has_done_its_part(handle, rank);
+    if (is_missing) missing[count++] = rank;
+    *is_spokesman &= is_missing || rank >= which->rank;
+  }
+  if (count == 0) missing[count++] = ANY_RANK;
+  return count;
+}
+
+halay_status engine_check_stalls(engine *self) {
+  self->next_stall_check = self->clock.waited + check_seconds;
+  TRY(set_listen_for_faults(self->set));
+  /* Tasks end with the next call in any case. */
+  halay_handle *longest = NULL;
+  for (halay_handle *one = self->oldest; one; one = one->newer)
+    if (one->specs[0].kind != OP_TASK && (!longest || one->admitted < longest->admitted))
+      longest = one;
+  if (!longest ||
+      !set_is_overdue(self->set, self->clock.waited - longest->admitted, longest->warnings))
+    return HALAY_OK;
+
+  char what[ERROR_TEXT_BYTES / 3];
+  describe_operation(longest->specs[0].kind,
+                     longest == &self->call ? self->call_name : longest->key.name, what,
+                     sizeof what);
+  int *missing = malloc((size_t)longest->team->size * sizeof *missing);
+  stall wait = {
+      what, self->clock.waited - longest->admitted, &longest->warnings, (int[]){ANY_RANK}, 1, true};
+  if (missing) {
+    wait.missing_count = find_missing(self, longest, missing, &wait.is_spokesman);
+    wait.missing = missing;
+  }
+  halay_status status = set_report_stall(longest->team->set, &wait);
+  free(missing);
+  return status;
+}

@@ -1,0 +1,179 @@
+#include "collectives/engine/timeline.h"
+
+#include "collectives/agreement.h"
+#include "collectives/engine/handle.h"
+#include "core/json_text.h"
+#include "core/util.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_EVENT_BYTES (256 * MIB)
+enum { CLOCK_READINGS = 16, QUOTED_BYTES = 6 * HALAY_MAX_NAME_BYTES + 3 };
+
+/* ---- Events. Each begins with a comma. Times are whole numbers, which no locale can spoil. */
+
+static long long nanoseconds(const timeline *self, double at) {
+  return llround(fmax(at - self->origin, 0) * 1e9);
+}
+
+static bool append(timeline *self, const char *quoted, const char *kind, const char *phase,
+                   long long at, const char *rest) {
+  char event[QUOTED_BYTES + 256];
+  int bytes = snprintf(
+      event, sizeof event,
+      ",\n{\"name\":%s,\"cat\":\"%s\",\"ph\":\"%s\",\"pid\":%d,\"tid\":0,\"ts\":%lld.%03lld,%s}",
+      quoted, kind, phase, self->rank, at / 1000, at % 1000, rest);
+  return buffer_append(&self->events, event, (size_t)bytes) == HALAY_OK;
+}
+
+void timeline_add(timeline *self, int kind, const char *name, double submitted_at,
+                  double started_at) {
+  char quoted[QUOTED_BYTES];
+  char rest[64];
+  json_quote(name, quoted);
+  long long end = nanoseconds(self, now_seconds());
+  long long start = started_at > 0 ? nanoseconds(self, started_at) : end;
+  size_t before = self->events.bytes;
+  /* Waits overlap each other, which only events with an id may. */
+  snprintf(rest, sizeof rest, "\"id\":\"%d.%zu\"", self->rank, self->event_count++);
+  bool is_kept = before < MAX_EVENT_BYTES &&
+                 append(self, quoted, "waiting", "b", nanoseconds(self, submitted_at), rest) &&
+                 append(self, quoted, "waiting", "e", start, rest);
+  snprintf(rest, sizeof rest, "\"dur\":%lld.%03lld", (end - start) / 1000, (end - start) % 1000);
+  if (is_kept && append(self, quoted, op_kind_name(kind), "X", start, rest)) return;
+  self->events.bytes = before;
+  self->dropped++;
+}
+
+static void name_the_rank(timeline *self, const process_set *set) {
+  char label[128];
+  char quoted[6 * sizeof label + 3];
+  char rest[sizeof quoted + 32];
+  snprintf(label, sizeof label, "rank %d on %s", self->rank, set_host_name(set, self->rank));
+  json_quote(label, quoted);
+  snprintf(rest, sizeof rest, "\"args\":{\"name\":%s}", quoted);
+  append(self, "\"process_name\"", "", "M", 0, rest);
+}
+
+/* ---- Starting. */
+
+/* Rank 0 reads its clock after this rank has entered one exchange, and before it leaves the next.
+ * The narrowest such bracket places that reading on this rank's clock. */
+static halay_status find_origin(timeline *self, process_set *set, double *readings) {
+  double narrowest = INFINITY;
+  double entered = 0;
+  double roots_origin = 0;
+  for (int i = 0; i < CLOCK_READINGS; i++) {
+    double now = readings[self->rank] = now_seconds();
+    TRY(set_allgather(set, readings, sizeof *readings));
+    double left = now_seconds();
+    if (i == 0) roots_origin = readings[0];
+    if (i > 0 && left - entered < narrowest) {
+      narrowest = left - entered;
+      bool shares_clock = readings[0] >= entered && readings[0] <= left;
+      self->origin = roots_origin + (shares_clock ? 0 : (entered + left) / 2 - readings[0]);
+    }
+    entered = now;
+  }
+  return HALAY_OK;
+}
+
+static halay_status open_file(timeline *self) {
+  if (self->rank != 0 || (self->file = fopen(self->path, "we"))) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ARGUMENT, "cannot write the timeline %.2000s: %s", self->path,
+              strerror(errno));
+}
+
+halay_status timeline_start(timeline *self, process_set *set, const char *path) {
+  self->rank = set_layout_of(set)->rank;
+  snprintf(self->path, sizeof self->path, "%s", path);
+  TRY(set_broadcast(set, self->path, sizeof self->path, 0));
+  if (!self->path[0]) return HALAY_OK;
+  double *readings = calloc((size_t)set_layout_of(set)->size, sizeof *readings);
+  halay_status status =
+      agree_on_outcome(set, readings ? open_file(self) : OUT_OF_MEMORY("the timeline"));
+  if (status == HALAY_OK) status = find_origin(self, set, readings);
+  set_free(set, readings);
+  if (status == HALAY_OK) name_the_rank(self, set);
+  if (status != HALAY_OK) timeline_free(self);
+  self->is_on = status == HALAY_OK;
+  return status;
+}
+
+/* ---- Writing. */
+
+void timeline_free(timeline *self) {
+  self->is_on = false;
+  if (self->file) fclose(self->file);
+  free(self->events.data);
+  self->file = NULL;
+  self->events = (buffer){0};
+  self->dropped = 0;
+}
+
+static void begin_file(const timeline *self, FILE *file) {
+  fputs("[", file);
+  if (self->events.bytes > 0) fwrite(self->events.data + 1, 1, self->events.bytes - 1, file);
+}
+
+static halay_status end_file(FILE *file, const char *path) {
+  bool is_whole = fputs("\n]\n", file) >= 0 && !ferror(file);
+  if (fclose(file) == 0 && is_whole) return HALAY_OK;
+  return FAIL(HALAY_ERROR_RESOURCE, "cannot write the timeline %.2000s: %s", path, strerror(errno));
+}
+
+/* One rank at a time, through rank 0's own buffer. */
+static halay_status collect(timeline *self, process_set *set, size_t *sizes, parcel *parcels) {
+  int ranks = set_layout_of(set)->size;
+  sizes[self->rank] = self->events.bytes;
+  TRY(set_allgather(set, sizes, sizeof *sizes));
+  size_t largest = 0;
+  for (int rank = 0; rank < ranks; rank++) largest = max_size(largest, sizes[rank]);
+  TRY(agree_on_outcome(set, self->rank == 0 ? buffer_reserve(&self->events, largest) : HALAY_OK));
+  if (self->rank != 0) {
+    parcels[0] = (parcel){.from = self->events.data, .from_bytes = self->events.bytes};
+    return set_exchange(set, parcels);
+  }
+  begin_file(self, self->file);
+  for (int rank = 1; rank < ranks; rank++) {
+    parcels[rank - 1] = (parcel){0};
+    parcels[rank] = (parcel){.to = self->events.data, .to_bytes = sizes[rank]};
+    TRY(set_exchange(set, parcels));
+    fwrite(self->events.data, 1, sizes[rank], self->file);
+  }
+  FILE *file = self->file;
+  self->file = NULL;
+  return end_file(file, self->path);
+}
+
+halay_status timeline_stop(timeline *self, process_set *set, const logger *log) {
+  if (!self->is_on) return HALAY_OK;
+  self->is_on = false;
+  if (self->dropped > 0)
+    log_write(log, HALAY_LOG_WARNING,
+              "the timeline of rank %d is full, and lacks its last %zu operations", self->rank,
+              self->dropped);
+  size_t *sizes = calloc((size_t)set_layout_of(set)->size, sizeof *sizes);
+  parcel *parcels = calloc((size_t)set_layout_of(set)->size, sizeof *parcels);
+  halay_status status =
+      agree_on_outcome(set, sizes && parcels ? HALAY_OK : OUT_OF_MEMORY("the timeline"));
+  if (status == HALAY_OK) status = agree_on_outcome(set, collect(self, set, sizes, parcels));
+  set_free(set, sizes);
+  free(parcels);
+  if (!set_is_broken(set)) timeline_free(self);
+  return status;
+}
+
+void timeline_salvage(timeline *self, const logger *log) {
+  if (!self->is_on) return;
+  self->is_on = false;
+  char path[VALUE_BYTES + 32];
+  snprintf(path, sizeof path, "%s.rank%d", self->path, self->rank);
+  FILE *file = fopen(path, "we");
+  if (file) begin_file(self, file);
+  if (file && end_file(file, path) == HALAY_OK)
+    log_write(log, HALAY_LOG_WARNING, "the timeline of rank %d is in %.2000s", self->rank, path);
+}

@@ -1,0 +1,98 @@
+/* Collective calls within the engine's order, and standing by while the other ranks make them. */
+#include "collectives/engine/engine.h"
+
+#include "core/util.h"
+
+#include <stdlib.h>
+
+/* Every call has this one name, which no operation can have. So ranks in different calls still
+ * meet, and their headers then tell them. */
+static const char turn_name[] = "";
+
+static halay_status submit_call(engine *self, team *which, const char *call, const char *name) {
+  TRY(set_check(self->set));
+  if (atomic_exchange(&self->is_in_call, true))
+    return FAIL(HALAY_ERROR_ORDER, "%s: another collective call is under way on this context",
+                call);
+  pthread_mutex_lock(&self->drive);
+  self->call_name = call;
+  self->call = (halay_handle){.key = name ? name_key(name) : (named){0},
+                              .team = which,
+                              .count = 1,
+                              .specs = &self->call_spec};
+  return engine_submit(self, &self->call, true);
+}
+
+static halay_status end_call(engine *self) {
+  halay_status status = handle_outcome(&self->call);
+  free(self->call.error);
+  self->is_in_call = false;
+  return status;
+}
+
+/* Returns whether a turn has begun; otherwise the call is over. */
+static bool await_turn(engine *self) {
+  for (;;) {
+    engine_wait(self, &self->call);
+    pthread_mutex_lock(&self->drive);
+    if (self->is_turn_granted) break;
+    pthread_mutex_unlock(&self->drive);
+    if (self->call.state == DONE) return false;
+  }
+  self->call.started_at = now_seconds();
+  self->callers_waiter = engine_begin_blocking(self, self->call_name);
+  if (self->gpu) gpu_turn_to(self->gpu, self->gpu->link);
+  return true;
+}
+
+static void leave_turn(engine *self) {
+  *this_thread() = self->callers_waiter;
+  double seconds = now_seconds() - self->call.started_at;
+  self->journal.communication_seconds += seconds;
+  self->journal.turn_seconds += seconds;
+  self->is_turn_granted = false;
+  if (self->call.key.name) engine_finish(self, &self->call);
+  if (!set_is_broken(self->set)) team_settle(self->everyone);
+  engine_stop_driving(self);
+}
+
+halay_status engine_begin_turn(engine *self, const char *call) {
+  TRY(submit_call(self, self->everyone, call, turn_name));
+  pthread_mutex_unlock(&self->drive);
+  return await_turn(self) ? HALAY_OK : end_call(self);
+}
+
+halay_status engine_end_turn(engine *self, halay_status status) {
+  /* Callbacks may run now, and change the thread's error text. */
+  handle_note_failure(&self->call, status);
+  leave_turn(self);
+  return end_call(self);
+}
+
+bool engine_has_joined_ranks(const engine *self) { return self->everyone->ledger.joined > 0; }
+
+/* Leaving the whole set is leaving them all. */
+static void declare_absence(engine *self, team *which, presence absence) {
+  pthread_mutex_lock(&self->lock);
+  for (size_t i = 0; i < self->teams.count; i++) {
+    team *one = self->teams.items[i];
+    if (one != which && (which != self->everyone || absence != LEFT)) continue;
+    one->presence = absence;
+    one->is_closing = absence == LEFT;
+  }
+  pthread_mutex_unlock(&self->lock);
+  engine_admit(self);
+  if (which->phase == CLOSED) engine_finish(self, &self->call);
+}
+
+halay_status engine_stand_by(engine *self, team *which, presence absence, const char *call,
+                             halay_status (*serve)(void *argument), void *argument) {
+  TRY(submit_call(self, which, call, NULL));
+  declare_absence(self, which, absence);
+  pthread_mutex_unlock(&self->drive);
+  while (await_turn(self)) {
+    serve(argument);
+    leave_turn(self);
+  }
+  return end_call(self);
+}

@@ -1,0 +1,121 @@
+#include "collectives/ops/fabric.h"
+
+#include "collectives/agreement.h"
+#include "core/util.h"
+#include "kernels/cpu/elements.h"
+
+#include <stdlib.h>
+
+/* Small enough to stay in a processor's cache; large enough for NCCL to near its full bandwidth. */
+#define HOST_SCRATCH_BYTES (1 * MIB)
+#define GPU_SCRATCH_BYTES (16 * MIB)
+#define MIN_SCRATCH_BYTES_A_RANK (4 * KIB)
+
+halay_status fabrics_init(fabrics *self, process_set *set, const settings *chosen, gpu *card,
+                          backend *gpu_kernels) {
+  const set_layout *layout = set_layout_of(set);
+  fabric common = {.set = set, .rank = layout->rank, .ranks = layout->size, .device = &host_device};
+  *self = (fabrics){.settings = chosen, .gpu = card, .on_host = common, .on_gpu = common};
+  if (card) self->on_gpu.device = &card->device->base;
+  self->on_gpu.kernels = gpu_kernels;
+  return transports_init(&self->transports, set, chosen);
+}
+
+static void free_room(fabric *self) {
+  if (!self->set) return;
+  self->device->release(self->device, self->packed, self->scratch_bytes);
+  self->device->release(self->device, self->inbox, self->scratch_bytes);
+  free(self->parcels);
+  free(self->pointers.sources);
+  free(self->cuts);
+  *self = (fabric){.set = self->set,
+                   .rank = self->rank,
+                   .ranks = self->ranks,
+                   .device = self->device,
+                   .link = self->link,
+                   .kernels = self->kernels};
+}
+
+void fabrics_free(fabrics *self) {
+  gpu_link *link = self->on_gpu.link;
+  if (link && link != self->gpu->link && link_finish(self->gpu, link) == HALAY_OK)
+    gpu_close_link(self->gpu, link);
+  free_room(&self->on_gpu);
+  free_room(&self->on_host);
+  transports_destroy(&self->transports);
+}
+
+static halay_status make_room(fabric *self) {
+  size_t entries = (size_t)self->ranks + 1;
+  self->parcels = calloc(entries, sizeof *self->parcels);
+  self->cuts = calloc(TRANSFER_SLOTS * entries, sizeof *self->cuts);
+  void **lists = calloc(4 * entries, sizeof(void *));
+  self->pointers.sources = (const void **)lists;
+  if (!self->parcels || !self->cuts || !lists) return OUT_OF_MEMORY("named collectives");
+  self->pointers.destinations = lists + entries;
+  self->shifted = (shard_pointers){.sources = (const void **)lists + 2 * entries,
+                                   .destinations = lists + 3 * entries};
+  self->scratch_bytes = max_size(self->link ? GPU_SCRATCH_BYTES : HOST_SCRATCH_BYTES,
+                                 entries * MIN_SCRATCH_BYTES_A_RANK);
+  TRY(self->device->allocate(self->device, self->scratch_bytes, "named collectives",
+                             (void **)&self->inbox));
+  if (self->link)
+    return self->device->allocate(self->device, self->scratch_bytes, "named collectives",
+                                  (void **)&self->packed);
+  if (!self->carrier->reserve) return HALAY_OK;
+  return self->carrier->reserve(
+      self->carrier,
+      round_up(divide_up(self->carrier->staging_bytes, (size_t)self->ranks), DEVICE_ALIGNMENT));
+}
+
+static halay_status connect_fabric(fabrics *self, fabric *one) {
+  if (one == &self->on_host) return transports_place(&self->transports, 0, NULL, &one->carrier);
+  if (!one->link && one->set == self->gpu->set) one->link = self->gpu->link;
+  if (!one->link) TRY(gpu_open_link(self->gpu, one->set, self->settings, &one->link));
+  one->stream = one->link->stream;
+  return HALAY_OK;
+}
+
+halay_status fabrics_get(fabrics *self, bool on_gpu, fabric **result) {
+  fabric *one = *result = on_gpu ? &self->on_gpu : &self->on_host;
+  if (!one->is_ready) {
+    TRY(connect_fabric(self, one));
+    halay_status status = agree_on_outcome(one->set, make_room(one));
+    if (status != HALAY_OK && !set_is_broken(one->set)) free_room(one);
+    TRY(status);
+    one->is_ready = true;
+  }
+  return on_gpu ? gpu_turn_to(self->gpu, one->link) : HALAY_OK;
+}
+
+halay_status fabric_convert(fabric *self, const formula *how, const segment *segments,
+                            size_t count) {
+  if (self->link) return self->kernels->convert(self->kernels, how, segments, count, self->stream);
+  cpu_convert(how, segments, count);
+  return HALAY_OK;
+}
+
+halay_status fabric_copy(fabric *self, void *to, const void *from, size_t bytes) {
+  formula copy = plain_copy(HALAY_U8);
+  return fabric_convert(self, &copy, &(segment){from, to, bytes}, 1);
+}
+
+halay_status fabric_reduce(fabric *self, const formula *how, stack sources, void *to) {
+  if (self->link) return self->kernels->reduce(self->kernels, how, sources, to, self->stream);
+  for (int i = 0; i < sources.count; i++)
+    self->pointers.sources[i] = sources.first + (size_t)i * sources.stride;
+  cpu_reduce(how, &(reduce_job){self->pointers.sources, &to, sources.count, 1, sources.length});
+  return HALAY_OK;
+}
+
+halay_status fabric_exchange(fabric *self) {
+  const parcel *own = &self->parcels[self->rank];
+  TRY(fabric_copy(self, own->to, own->from, own->to_bytes));
+  return self->link ? self->link->exchange(self->link, self->parcels)
+                    : set_exchange(self->set, self->parcels);
+}
+
+halay_status fabric_broadcast(fabric *self, void *memory, size_t bytes, int root) {
+  if (self->link) return self->link->broadcast(self->link, &(span){memory, bytes}, 1, root);
+  return set_broadcast(self->set, memory, bytes, root);
+}

@@ -1,0 +1,147 @@
+/* Chunks pass through a transport's staging, several at a time. Each rank reduces one shard of
+ * each, reading its own part where it lies and writing the result straight to its output. So every
+ * byte leaves the cache once on the way in and once on the way out. */
+#include "collectives/ops/fusion.h"
+
+#include "core/util.h"
+#include "kernels/cpu/elements.h"
+
+/* For each rank: small enough that a chunk is still in cache when it comes back. */
+#define SHARD_BYTES (128 * KIB)
+
+typedef struct chunk {
+  size_t first, length;
+  transfer transfer;
+} chunk;
+
+/* Chunks change state in order, so three counts tell the state of each. */
+typedef struct flow {
+  const fusion *tensors;
+  fabric *medium;
+  transport *carrier;
+  size_t chunk_length, chunk_count;
+  size_t opened, closed, done;
+  cursor packing, reducing, unpacking;
+  chunk slots[TRANSFER_SLOTS];
+} flow;
+
+static char *staged(const flow *self, const chunk *one) {
+  return self->carrier->staging.memory + one->transfer.gather.offset;
+}
+
+static size_t shard_start(const flow *self, const chunk *one, int rank) {
+  return one->first + one->transfer.cuts[rank] / self->tensors->wire_width;
+}
+
+static halay_status open_chunk(flow *self) {
+  size_t ranks = (size_t)self->medium->ranks;
+  size_t slot = self->opened % TRANSFER_SLOTS;
+  size_t first = self->opened++ * self->chunk_length;
+  size_t length = min_size(self->chunk_length, self->tensors->length - first);
+  size_t bytes = length * self->tensors->wire_width;
+  size_t *cuts = self->medium->cuts + slot * (ranks + 1);
+  for (size_t rank = 0; rank <= ranks; rank++)
+    cuts[rank] = min_size(rank * round_up(divide_up(bytes, ranks), DEVICE_ALIGNMENT), bytes);
+  place where = {&self->carrier->staging, slot * self->carrier->staging_bytes};
+  chunk *one = &self->slots[slot];
+  *one =
+      (chunk){first,
+              length,
+              {.gather = where, .publish = where, .cuts = cuts, .staged = true, .slot = (int)slot}};
+
+  int me = self->medium->rank;
+  TRY(fusion_pack(self->tensors, &self->packing, first, shard_start(self, one, me),
+                  staged(self, one)));
+  TRY(fusion_pack(self->tensors, &self->packing, shard_start(self, one, me + 1), first + length,
+                  staged(self, one) + cuts[me + 1]));
+  return self->carrier->open(self->carrier, &one->transfer);
+}
+
+/* `offset` is the piece's place in the shard. It goes through staging only if it must be converted.
+ */
+static void reduce_piece(const flow *self, segment piece, char *own_shard, size_t offset) {
+  const fusion *tensors = self->tensors;
+  const shard_pointers *shard = &self->medium->pointers;
+  const shard_pointers *shifted = &self->medium->shifted;
+  bool is_direct = piece.from && tensors->packing.from == tensors->packing.to;
+  char *own = own_shard + offset;
+  if (!is_direct) cpu_convert(&tensors->packing, &(segment){piece.from, own, piece.length}, 1);
+  for (int i = 0; i < shard->source_count; i++)
+    shifted->sources[i] = shard->sources[i] ? (const char *)shard->sources[i] + offset : own;
+  if (is_direct) shifted->sources[self->medium->rank] = piece.from;
+  int destinations = 1;
+  shifted->destinations[0] = is_direct ? piece.to : own;
+  for (int i = 0; i < shard->destination_count; i++)
+    if (is_direct || shard->destinations[i] != own_shard)
+      shifted->destinations[destinations++] = (char *)shard->destinations[i] + offset;
+  cpu_reduce(&tensors->reducing, &(reduce_job){shifted->sources, shifted->destinations,
+                                               shard->source_count, destinations, piece.length});
+  if (!is_direct && piece.to)
+    cpu_convert(&tensors->unpacking, &(segment){own, piece.to, piece.length}, 1);
+}
+
+static halay_status reduce_and_close(flow *self, chunk *one) {
+  int me = self->medium->rank;
+  shard_pointers *pointers = &self->medium->pointers;
+  pointers->source_count = pointers->destination_count = 0;
+  self->carrier->locate(self->carrier, &one->transfer, pointers);
+  size_t start = shard_start(self, one, me);
+  size_t end = shard_start(self, one, me + 1);
+  for (size_t first = start; first < end;) {
+    segment piece = fusion_piece(self->tensors, &self->reducing, first, end);
+    reduce_piece(self, piece, staged(self, one) + one->transfer.cuts[me],
+                 (first - start) * self->tensors->wire_width);
+    first += piece.length;
+  }
+  self->closed++;
+  return self->carrier->close(self->carrier, &one->transfer);
+}
+
+static halay_status unpack_chunk(flow *self, const chunk *one) {
+  int me = self->medium->rank;
+  self->done++;
+  TRY(fusion_unpack(self->tensors, &self->unpacking, one->first, shard_start(self, one, me),
+                    staged(self, one)));
+  return fusion_unpack(self->tensors, &self->unpacking, shard_start(self, one, me + 1),
+                       one->first + one->length, staged(self, one) + one->transfer.cuts[me + 1]);
+}
+
+/* Makes one change of state, or sets `pending` to the rank that is awaited. The oldest chunk comes
+ * first, so that few are in the cache at once. */
+static halay_status advance(flow *self, int *pending) {
+  if (self->done < self->closed) {
+    chunk *one = &self->slots[self->done % TRANSFER_SLOTS];
+    TRY(self->carrier->test(self->carrier, &one->transfer, pending));
+    if (*pending < 0) return unpack_chunk(self, one);
+  }
+  if (self->closed < self->opened) {
+    chunk *one = &self->slots[self->closed % TRANSFER_SLOTS];
+    TRY(self->carrier->test(self->carrier, &one->transfer, pending));
+    if (*pending < 0) return reduce_and_close(self, one);
+  }
+  if (self->opened == self->chunk_count || self->opened - self->done == TRANSFER_SLOTS)
+    return HALAY_OK;
+  *pending = -1;
+  return open_chunk(self);
+}
+
+halay_status allreduce_on_host(const fusion *self) {
+  fabric *medium = self->medium;
+  size_t chunk_bytes = medium->carrier->staging_bytes;
+  if (medium->carrier->is_direct)
+    chunk_bytes = min_size(chunk_bytes, (size_t)medium->ranks * SHARD_BYTES);
+  flow state = {.tensors = self,
+                .medium = medium,
+                .carrier = medium->carrier,
+                .chunk_length = chunk_bytes / self->wire_width};
+  state.chunk_count = divide_up(self->length, state.chunk_length);
+  for (wait_clock clock = {0}; state.done < state.chunk_count;) {
+    int pending = -1;
+    TRY(advance(&state, &pending));
+    if (pending < 0)
+      clock = (wait_clock){0};
+    else
+      TRY(set_idle(medium->set, &clock, pending));
+  }
+  return HALAY_OK;
+}

@@ -1,0 +1,25 @@
+/* Reading environment variables as job scripts really set them: case, spaces and a stray CR are
+ * forgiven, and an empty one is unset. */
+#ifndef HALAY_CORE_ENVIRONMENT_H
+#define HALAY_CORE_ENVIRONMENT_H
+
+#include "core/status.h"
+
+#include <stdbool.h>
+
+enum { VALUE_BYTES = 4096 };
+
+/* Returns whether it is set. */
+bool environment_text(const char *variable, char value[VALUE_BYTES]);
+/* Likewise, in lower case. */
+bool environment_word(const char *variable, char value[VALUE_BYTES]);
+
+/* NaN unless the whole text is a number. The decimal point is a point in any locale. */
+double parse_number(const char *text);
+
+/* Describes the first variable that starts with `prefix` but is not among `known`, and the known
+ * one nearest to it. Returns whether there is one. `known` ends with NULL. */
+bool environment_find_unknown(const char *prefix, const char *const *known,
+                              char message[VALUE_BYTES]);
+
+#endif

@@ -1,0 +1,155 @@
+/* Reduces a tile at a time, in loops simple enough for the compiler to vectorize. This file is
+ * compiled for the baseline and for AVX2; wider vectors would only wait for memory. */
+#include "core/dtype.h"
+#include "core/util.h"
+#include "kernels/cpu/elements.h"
+#include "kernels/cpu/halves.h"
+
+#ifdef BUILD_AVX2
+#define REDUCE cpu_reduce_avx2
+#else
+#define REDUCE cpu_reduce_reference
+#endif
+
+enum { TILE_LENGTH = 512 };
+
+typedef union __attribute__((aligned(64))) tile {
+  float floats[TILE_LENGTH];
+  double doubles[TILE_LENGTH];
+  integer integers[TILE_LENGTH];
+} tile;
+
+/* One tile of one job. */
+typedef struct piece {
+  const formula *how;
+  const reduce_job *job;
+  lane_kind lane;
+  size_t first, length;
+} piece;
+
+/* Sets each of `to` to `expression`, in which x is the element of `from` in that place. */
+#define MAP(to_type, from_type, expression)                                                        \
+  for (size_t i = 0; i < length; i++) {                                                            \
+    from_type x = ((const from_type *)from)[i];                                                    \
+    ((to_type *)to)[i] = (to_type)(expression);                                                    \
+  }
+
+static bool is_lane_type(halay_dtype type) { return type == HALAY_F32 || dtype_bytes(type) == 8; }
+
+static void widen(halay_dtype type, void *to, const void *from, size_t length) {
+  switch (type) {
+  case HALAY_F16: widen_f16(to, from, length); break;
+  case HALAY_BF16: MAP(float, uint16_t, from_bf16(x)) break;
+  case HALAY_I8: MAP(int64_t, int8_t, x) break; /* NOLINT(bugprone-signed-char-misuse) */
+  case HALAY_I16: MAP(int64_t, int16_t, x) break;
+  case HALAY_I32: MAP(int64_t, int32_t, x) break;
+  case HALAY_U16: MAP(integer, uint16_t, x) break;
+  case HALAY_U32: MAP(integer, uint32_t, x) break;
+  case HALAY_BOOL: MAP(integer, uint8_t, x != 0) break;
+  default: MAP(integer, uint8_t, x) break;
+  }
+}
+
+static void narrow_floats(halay_dtype type, void *to, const void *from, size_t length) {
+  switch (type) {
+  case HALAY_F16: narrow_f16(to, from, length); break;
+  case HALAY_BF16: MAP(uint16_t, float, to_bf16(x)) break;
+  case HALAY_F64: MAP(double, float, x) break;
+  default: memmove(to, from, length * sizeof(float));
+  }
+}
+
+static void doubles_to_floats(void *to, const void *from, size_t length) { MAP(float, double, x) }
+
+static void narrow(const piece *self, void *to, const void *from) {
+  halay_dtype type = self->how->to;
+  size_t length = self->length;
+  tile floats;
+  if (self->lane == FLOAT_LANE) {
+    narrow_floats(type, to, from, length);
+  } else if (dtype_bytes(type) == 8) {
+    memmove(to, from, length * 8);
+  } else if (self->lane == DOUBLE_LANE) {
+    doubles_to_floats(&floats, from, length);
+    narrow_floats(type, to, &floats, length);
+  } else if (type == HALAY_BOOL) {
+    MAP(uint8_t, integer, x != 0)
+  } else if (dtype_bytes(type) == 1) {
+    MAP(uint8_t, integer, x)
+  } else if (dtype_bytes(type) == 2) {
+    MAP(uint16_t, integer, x)
+  } else {
+    MAP(uint32_t, integer, x)
+  }
+}
+
+/* Each of these returns where its result is: `to`, or `from` if there was nothing to do. */
+
+#define IN_EACH_LANE(function, argument)                                                           \
+  size_t length = self->length;                                                                    \
+  bool has_sign = is_signed(self->how->from);                                                      \
+  if (self->lane == FLOAT_LANE) MAP(float, float, function##_float(has_sign, x, argument))         \
+  if (self->lane == DOUBLE_LANE) MAP(double, double, function##_double(has_sign, x, argument))     \
+  if (self->lane == INTEGER_LANE) MAP(integer, integer, function##_integer(has_sign, x, argument))
+
+static const void *scale(const piece *self, tile *to, const void *from, double factor) {
+  if (factor == 1) return from;
+  IN_EACH_LANE(scale, factor)
+  return to;
+}
+
+static const void *divide(const piece *self, tile *to, const void *from, int divisor) {
+  if (divisor == 1) return from;
+  /* The same bits, and much quicker. */
+  if (self->lane != INTEGER_LANE && (divisor & (divisor - 1)) == 0)
+    return scale(self, to, from, 1.0 / divisor);
+  IN_EACH_LANE(divide, divisor)
+  return to;
+}
+
+KERNEL_INLINE void combine_as(halay_reduction reduction, const piece *self, tile *to,
+                              const void *from, const void *other) {
+  size_t length = self->length;
+  bool has_sign = is_signed(self->how->from);
+  if (self->lane == FLOAT_LANE)
+    MAP(float, float, combine_float(reduction, has_sign, x, ((const float *)other)[i]))
+  if (self->lane == DOUBLE_LANE)
+    MAP(double, double, combine_double(reduction, has_sign, x, ((const double *)other)[i]))
+  if (self->lane == INTEGER_LANE)
+    MAP(integer, integer, combine_integer(reduction, has_sign, x, ((const integer *)other)[i]))
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): only log2(count) deep */
+static const void *reduce_tree(const piece *self, int first, int count, tile *to) {
+  if (count == 1) {
+    halay_dtype type = self->how->from;
+    const void *from = (const char *)self->job->sources[first] + self->first * dtype_bytes(type);
+    if (!is_lane_type(type)) widen(type, to, from, self->length);
+    return scale(self, to, is_lane_type(type) ? from : to, self->how->prescale);
+  }
+  tile spare;
+  int half = tree_left_size(count);
+  const void *left = reduce_tree(self, first, half, to);
+  const void *right = reduce_tree(self, first + half, count - half, &spare);
+  switch (self->how->reduction) {
+  case HALAY_MIN: combine_as(HALAY_MIN, self, to, left, right); break;
+  case HALAY_MAX: combine_as(HALAY_MAX, self, to, left, right); break;
+  case HALAY_PRODUCT: combine_as(HALAY_PRODUCT, self, to, left, right); break;
+  default: combine_as(HALAY_SUM, self, to, left, right);
+  }
+  return to;
+}
+
+void REDUCE(const formula *how, const reduce_job *job) {
+  size_t width = dtype_bytes(how->to);
+  for (size_t first = 0; first < job->length; first += TILE_LENGTH) {
+    const piece self = {how, job, lane_of(how), first, min_size(TILE_LENGTH, job->length - first)};
+    tile own;
+    const void *result = reduce_tree(&self, 0, job->source_count, &own);
+    result = scale(&self, &own, divide(&self, &own, result, how->divisor), how->postscale);
+    char *narrowed = (char *)job->destinations[0] + first * width;
+    narrow(&self, narrowed, result);
+    for (int i = 1; i < job->destination_count; i++)
+      memcpy((char *)job->destinations[i] + first * width, narrowed, self.length * width);
+  }
+}

@@ -1,0 +1,23 @@
+/* The arithmetic of kernels/elements.h on host memory, by the calling thread. */
+#ifndef HALAY_KERNELS_CPU_ELEMENTS_H
+#define HALAY_KERNELS_CPU_ELEMENTS_H
+
+#include "kernels/elements.h"
+
+/* Each array has `length` elements. A destination may be
+ * one of the sources. */
+typedef struct reduce_job {
+  const void *const *sources;
+  void *const *destinations;
+  int source_count, destination_count;
+  size_t length;
+} reduce_job;
+
+void cpu_reduce(const formula *how, const reduce_job *job);
+void cpu_convert(const formula *how, const segment *segments, size_t count);
+
+/* The builds of element_loops.c. */
+void cpu_reduce_reference(const formula *how, const reduce_job *job);
+void cpu_reduce_avx2(const formula *how, const reduce_job *job);
+
+#endif

@@ -1,0 +1,11 @@
+/* Checking a caller's halay_op, and turning it into a handle. */
+#ifndef HALAY_RUNTIME_NAMED_REQUEST_H
+#define HALAY_RUNTIME_NAMED_REQUEST_H
+
+#include "runtime/context.h"
+
+/* `needs_outputs` is for callers that get no handle to find a result in. */
+halay_status request_read(const char *call, halay_context *context, const halay_op *ops,
+                          size_t count, bool needs_outputs, halay_handle **result);
+
+#endif

@@ -1,0 +1,11 @@
+#ifndef HALAY_RUNTIME_SHAPES_H
+#define HALAY_RUNTIME_SHAPES_H
+
+#include "core/status.h"
+
+/* Checks a caller's shape, copies it, and counts its elements. Errors speak of `subject`, followed
+ * by `name` unless that is NULL. */
+halay_status shape_read(const char *subject, const char *name, const int64_t *shape, int ndim,
+                        int64_t *copy, size_t *length);
+
+#endif
