@@ -84,6 +84,16 @@ bool workload_read(const char *path, workload *result) {
   return is_read && (result->parameters > 0 || refuse("%s lists no parameters", path));
 }
 
+void workload_of_one_tensor(size_t length, workload *result) {
+  static const char name[] = "tensor";
+  *result = (workload){.path = name,
+                       .tensors = allocate(1, sizeof(workload_tensor)),
+                       .count = 1,
+                       .parameters = length};
+  result->tensors[0] = (workload_tensor){
+      memcpy(allocate(sizeof name, 1), name, sizeof name), {(int64_t)length}, 1, length, 1};
+}
+
 void workload_free(workload *self) {
   for (size_t i = 0; i < self->count; i++) free(self->tensors[i].name);
   free(self->tensors);

@@ -19,6 +19,7 @@ typedef struct workload {
 
 /* Returns false with the reason, which names the file and line, in halay_last_error(). */
 bool workload_read(const char *path, workload *result);
+void workload_of_one_tensor(size_t length, workload *result);
 void workload_free(workload *self);
 
 #endif

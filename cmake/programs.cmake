@@ -12,6 +12,9 @@ set_target_properties(halay_cli PROPERTIES ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BI
 add_executable(halay-minimal examples/minimal.c)
 target_link_libraries(halay-minimal PRIVATE halay_static)
 
+add_executable(halay-embed examples/embed.c)
+target_link_libraries(halay-embed PRIVATE halay MPI::MPI_C)
+
 file(GLOB sources CONFIGURE_DEPENDS examples/train/*.c)
 add_library(train_objects OBJECT ${sources})
 target_link_libraries(train_objects PUBLIC halay_cli BLAS::BLAS ZLIB::ZLIB ${CMAKE_DL_LIBS} m)

@@ -22,6 +22,8 @@ file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 # With the library's objects rather than the library, so that tests can reach its inside.
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${sources} ${HALAY_HOST_OBJECTS})
+# Its own header comes first, and has globals that the library's parameters are named like.
+set_source_files_properties(support/tensors.c PROPERTIES COMPILE_OPTIONS -Wno-shadow)
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC PkgConfig::cmocka PkgConfig::jansson ${HALAY_SYSTEM_LIBRARIES})
 
@@ -49,22 +51,27 @@ function(register_skip name reason)
   register(${name} "" sh -c "echo 'skipped: ${reason}' && exit 77")
 endfunction()
 
-foreach(name kernels plan)
+foreach(name elements kernels plan)
   test_program(unit/test_${name}.c)
   register(${name} quick test_${name})
 endforeach()
 
-foreach(name arguments broadcast callbacks embedding mismatch reference_callbacks
-             reference_optimizers same_bits step)
+foreach(name arguments broadcast callbacks embedding mismatch named reference_callbacks
+             reference_optimizers same_bits step uneven)
   test_program(ranks/test_${name}.c)
   foreach(ranks RANGE 1 4)
     string(REGEX MATCH "^reference" labels ${name})
-    if(ranks GREATER 1 OR NOT name STREQUAL mismatch)
+    if(ranks GREATER 1 OR NOT name MATCHES "mismatch|uneven")
       register_on_ranks(${name} ${ranks} "${labels}" test_${name})
     endif()
   endforeach()
 endforeach()
 target_link_options(test_step PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign)
+
+test_program(ranks/test_stress.c)
+foreach(ranks RANGE 2 5)
+  register_on_ranks(stress ${ranks} "" test_stress)
+endforeach()
 
 test_program(programs/faulty_job.c)
 test_program(unit/kernel_digests.c)

@@ -13,7 +13,7 @@ PROGRAMS = ["cli", "examples", "bench"]
 def is_allowed(path: Path, header: str) -> bool:
     folder = path.parts[0]
     if header in ("mpi.h", "nccl.h"):
-        return folder in ("collectives", "bench")
+        return folder in ("collectives", "bench") or path.name == "embed.c"
     if header.startswith(("cuda", "cublas")):
         return folder in PROGRAMS or "cuda" in path.parts or path.name == "real_scalar.h"
     target = header.split("/")[0]

@@ -1,0 +1,43 @@
+#include "bench/race.h"
+
+#include "cli/outcome.h"
+#include "cli/stopwatch.h"
+
+#include <mpi.h>
+#include <stdlib.h>
+
+enum { STEPS_PER_TURN = 5, WARM_UP_STEPS = 2 };
+
+/* A step lasts from the moment all ranks have gradients until the last one is done. */
+static double time_one_step(contender *runner) {
+  runner->prepare(runner);
+  MPI_Barrier(MPI_COMM_WORLD);
+  stopwatch watch = stopwatch_start();
+  runner->run(runner);
+  double ms = 1e3 * stopwatch_lap(&watch);
+  MPI_Allreduce(MPI_IN_PLACE, &ms, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return ms;
+}
+
+static int compare_times(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* The contenders take turns, so a machine whose speed drifts is equally unfair to all. Each turn
+ * begins with untimed steps, which bring that contender's data back into the cache. */
+void race_run(race *self) {
+  size_t steps = (size_t)self->steps;
+  double *times = allocate((size_t)self->count * steps, sizeof *times);
+  for (size_t first = 0; first < steps; first += STEPS_PER_TURN)
+    for (int i = 0; i < self->count; i++) {
+      for (int warm = 0; warm < WARM_UP_STEPS; warm++) time_one_step(self->contenders[i]);
+      for (size_t step = first; step < steps && step < first + STEPS_PER_TURN; step++)
+        times[(size_t)i * steps + step] = time_one_step(self->contenders[i]);
+    }
+  for (int i = 0; i < self->count; i++) {
+    double *own = times + (size_t)i * steps;
+    qsort(own, steps, sizeof *own, compare_times);
+    self->median_ms[i] = (own[(steps - 1) / 2] + own[steps / 2]) / 2;
+  }
+  free(times);
+}

@@ -1,0 +1,147 @@
+/* Ranks that run out of work, leave, ask to stop or drift. The argument is the device. Needs two
+ * ranks. */
+#include "tests/support/model.h"
+#include "tests/support/tensors.h"
+
+static const char *device_name = "cpu";
+
+static bool is_last(void) { return rank == ranks - 1; }
+
+static float read_weight(halay_optimizer *optimizer, const float *where) {
+  float value = 0;
+  OK(halay_download(optimizer, &value, where, sizeof value));
+  return value;
+}
+
+/* The last rank has 3 batches of 5; then it either joins, or says that it has no gradients. */
+static uint64_t train_unevenly(recipe how, bool joins, bool has_weights) {
+  model net = model_create(context, how);
+  int last_to_join = -1;
+  for (int step = 0; step < (is_last() && joins ? 3 : 5); step++) {
+    bool has_batch = !is_last() || step < 3;
+    for (int i = 0; i < MODEL_TENSORS; i++) OK(halay_param_set_has_grad(net.params[i], has_batch));
+    OK(halay_optimizer_set(net.optimizer, "lr", 0.01 * (step + 1)));
+    if (has_weights) OK(halay_set_sample_weight(net.optimizer, has_batch ? 7 : 0));
+    model_train(&net, step, step + 1);
+  }
+  if (joins) OK(halay_join(context, &last_to_join));
+  if (joins) assert_in_range(last_to_join, 0, ranks - 2);
+  uint64_t digest = model_digest(&net);
+  model_destroy(&net);
+  return digest;
+}
+
+TEST(a_rank_that_has_joined_gives_zeros_and_still_owns_its_shard) {
+  for (int variant = 0; variant < 2; variant++) {
+    recipe how = {.optimizer = variant ? "adamw" : "lamb",
+                  .strategy = variant ? "replicated" : "sharded",
+                  .memory = SOME_ADOPTED,
+                  .reproducible = true};
+    uint64_t digest = train_unevenly(how, true, variant);
+    assert_same_on_all_ranks(digest);
+    assert_int_equal(digest, train_unevenly(how, false, variant));
+  }
+}
+
+TEST(a_rank_that_has_joined_takes_part_in_sums_and_barriers_only) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  bool on_gpu = job_has_gpu();
+  double value = 6 * ranks;
+  void *memory = tensor_allocate(on_gpu, 1);
+  halay_op op = {HALAY_OP_DEFAULTS, .name = "mean", .output = memory, .reduction = HALAY_AVERAGE,
+                 .on_gpu = on_gpu};
+  for (int round = 0; round < 2; round++) {
+    int last = -1;
+    if (rank == 1) {
+      tensor_write(on_gpu, memory, HALAY_F32, (double[]){6 * ranks}, 1);
+      OK(halay_run(context, &op, 1));
+      tensor_read(on_gpu, memory, HALAY_F32, &value, 1);
+      NEAR(value, 6, 0);
+      OK(halay_barrier(context));
+      FAILS(halay_allreduce(context, "most", &value, 1, HALAY_F64, HALAY_MAX), HALAY_ERROR_MISMATCH,
+            "allreduce 'most' needs rank *, which has joined");
+      FAILS(halay_optimizer_broadcast(optimizer, 0), HALAY_ERROR_MISMATCH,
+            "rank 1 is in halay_optimizer_broadcast while rank 0 is in halay_join");
+    }
+    OK(halay_join(context, &last));
+    assert_int_equal(last, 1);
+  }
+  tensor_free(on_gpu, memory);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(a_rank_that_leaves_is_named_by_whatever_needs_it) {
+  halay_context *usual = context;
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device_name}, &context));
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  if (!is_last()) {
+    FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH,
+          "is in halay_step while rank * is in halay_shutdown");
+    FAILS(halay_barrier(context), HALAY_ERROR_MISMATCH, "needs rank * it is in halay_shutdown");
+    FAILS(halay_join(context, NULL), HALAY_ERROR_MISMATCH,
+          "halay_join needs rank * in halay_shutdown");
+  }
+  OK(halay_shutdown(context));
+  context = usual;
+}
+
+TEST(all_ranks_stop_after_the_same_step) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  int steps = 0;
+  for (; steps < 10 && !halay_should_stop(optimizer); steps++) {
+    if (is_last() && steps == 3) OK(halay_request_stop(optimizer));
+    OK(halay_step(optimizer, NULL));
+  }
+  assert_int_equal(steps, 4);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+/* Returns the step that fails after one bit has changed on the last rank, or 0. */
+static int steps_until_noticed(const char *strategy, bool is_frozen, bool *is_mended) {
+  enum { LENGTH = 40000, MOST_STEPS = 257 };
+  halay_optimizer *optimizer = NULL;
+  halay_param *victim = NULL;
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = strategy,
+                                     .bucket_bytes = job_has_gpu() ? 0 : 8192};
+  OK(halay_optimizer_create(context, "sgd", &options, &optimizer));
+  OK(halay_optimizer_add(optimizer, "victim", HALAY_F32, (int64_t[]){LENGTH}, 1, &victim));
+  OK(halay_optimizer_add(optimizer, "other", HALAY_F32, (int64_t[]){9}, 1, NULL));
+  OK(halay_optimizer_commit(optimizer));
+  OK(halay_param_set_has_grad(victim, !is_frozen));
+  OK(halay_step(optimizer, NULL));
+  float *weight = halay_param_data(victim);
+  if (is_last()) OK(halay_upload(optimizer, weight, (float[]){0x1p-149F}, sizeof *weight));
+  int step = 1;
+  while (step <= MOST_STEPS && halay_step(optimizer, NULL) == HALAY_OK) step++;
+  *is_mended = read_weight(optimizer, weight) == 0;
+  if (step <= MOST_STEPS)
+    FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH,
+          "rank 0 has weights of 'victim'*but rank");
+  OK(halay_optimizer_broadcast(optimizer, 0));
+  OK(halay_step(optimizer, NULL));
+  OK(halay_optimizer_destroy(optimizer));
+  return step <= MOST_STEPS ? step : 0;
+}
+
+TEST(a_flipped_bit_is_mended_or_named_within_257_steps) {
+  bool is_mended = false;
+  assert_int_not_equal(steps_until_noticed("replicated", false, &is_mended), 0);
+  for (int is_frozen = 0; is_frozen < 2; is_frozen++) {
+    int step = steps_until_noticed("sharded", is_frozen, &is_mended);
+    /* On a GPU a frozen tensor travels with the others in its bucket. */
+    assert_int_equal(step > 0, is_frozen && !job_has_gpu());
+    assert_true(step > 0 || is_mended);
+  }
+}
+
+int main(int argc, char **argv) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(a_rank_that_has_joined_gives_zeros_and_still_owns_its_shard),
+      cmocka_unit_test(a_rank_that_has_joined_takes_part_in_sums_and_barriers_only),
+      cmocka_unit_test(a_rank_that_leaves_is_named_by_whatever_needs_it),
+      cmocka_unit_test(all_ranks_stop_after_the_same_step),
+      cmocka_unit_test(a_flipped_bit_is_mended_or_named_within_257_steps),
+  };
+  if (argc > 1) device_name = argv[1];
+  return run_job_on(device_name, tests, COUNT(tests));
+}

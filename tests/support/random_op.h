@@ -1,0 +1,29 @@
+/* A seeded named operation, and a serial oracle for its result. Every rank draws the same one. */
+#ifndef HALAY_TESTS_RANDOM_OP_H
+#define HALAY_TESTS_RANDOM_OP_H
+
+#include "tests/support/tensors.h"
+
+enum { MAX_TEST_RANKS = 8 };
+
+typedef struct test_set {
+  halay_process_set *handle; /* NULL for all ranks */
+  int members[MAX_TEST_RANKS];
+  int size, own_rank; /* -1 for no member */
+} test_set;
+
+typedef struct random_op {
+  uint64_t seed;
+  const test_set *set;
+  int root;
+  int64_t rows, shape[2], splits[MAX_TEST_RANKS];
+  void *input, *output;
+} random_op;
+
+/* Fills in `op`, but for its name, and writes its input. */
+void random_op_create(random_op *self, halay_op *op, const test_set *set, uint64_t seed,
+                      bool may_be_large);
+/* Also frees its memory. */
+void random_op_check(random_op *self, const halay_op *op, halay_handle *handle, size_t index);
+
+#endif

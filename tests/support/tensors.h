@@ -1,0 +1,21 @@
+/* Tensors of any type, on the host or on the job's GPU, written and read as doubles. */
+#ifndef HALAY_TESTS_TENSORS_H
+#define HALAY_TESTS_TENSORS_H
+
+#include "tests/support/job.h"
+
+bool job_has_gpu(void);
+
+/* Zeroed. */
+void *tensor_allocate(bool on_gpu, size_t length);
+void tensor_free(bool on_gpu, void *memory);
+
+/* Integers wrap. Only one thread may be in these at a time. */
+void tensor_write(bool on_gpu, void *memory, halay_dtype dtype, const double *values,
+                  size_t length);
+void tensor_read(bool on_gpu, const void *memory, halay_dtype dtype, double *values, size_t length);
+
+/* What the type makes of a value. */
+double as_stored(halay_dtype dtype, double value);
+
+#endif
