@@ -15,7 +15,8 @@ set(environment
   OMPI_MCA_pml=ob1
   OMPI_MCA_btl=^openib,ofi,uct
   ASAN_OPTIONS=fast_unwind_on_malloc=0
-  "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp':print_suppressions=0")
+  "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp':print_suppressions=0"
+  "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/threads.supp':halt_on_error=1")
 list(JOIN environment "\n" lines)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 
@@ -74,6 +75,12 @@ foreach(ranks RANGE 2 5)
 endforeach()
 
 test_program(programs/faulty_job.c)
+test_program(programs/named_job.c)
+test_program(programs/phased_job.c)
+set(phases engine_begin_turn step_header_exchange pipeline_run set_allgather_ragged bucket_reduce
+           bucket_publish fabrics_get)
+list(TRANSFORM phases PREPEND LINKER:--wrap=)
+target_link_options(phased_job PRIVATE ${phases})
 test_program(unit/kernel_digests.c)
 
 if(HALAY_HAS_CUDA)

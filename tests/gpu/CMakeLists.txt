@@ -73,6 +73,8 @@ add_library(layers OBJECT layers.c)
 foreach(name test_gpu_choice test_gpu_costs test_gpu_order faulty_gpu_job)
   emulated_program(${name} ${name}.c LIBRARIES layers test_support)
 endforeach()
+emulated_program(phased_job ../programs/phased_job.c LIBRARIES test_support)
+target_link_options(emulated_phased_job PRIVATE ${phases})
 add_executable(rule_breaker rule_breaker.c)
 target_link_libraries(rule_breaker PRIVATE nccl_double MPI::MPI_C)
 

@@ -1,5 +1,6 @@
 /* What a step launches, moves, allocates and waits for, as the doubles count it. */
 #include "tests/gpu/layers.h"
+#include "tests/support/device_memory.h"
 
 static double_counters count_step(halay_optimizer *optimizer) {
   double_counters before = counters;
@@ -81,6 +82,20 @@ TEST(a_frozen_bucket_does_not_travel) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
+TEST(small_named_allreduces_fuse_into_one_call) {
+  enum { TENSORS = 200 };
+  float *values = device_floats(context, TENSORS);
+  halay_op ops[TENSORS];
+  for (int i = 0; i < TENSORS; i++)
+    ops[i] = (halay_op){HALAY_OP_DEFAULTS, .name = "many", .output = values + i, .on_gpu = true};
+  record_start();
+  OK(halay_run(context, ops, TENSORS));
+  assert_int_equal(record_count("ncclAllReduce"), ranks > 1);
+  /* Two to pack and two to unpack; a lone rank also copies and reduces. */
+  assert_int_equal(record_count("kernel"), ranks > 1 ? 4 : 6);
+  device_free(context, values);
+}
+
 TEST(a_commit_survives_each_allocation_failing_and_nothing_leaks) {
   halay_context *own = NULL;
   halay_optimizer *optimizer = NULL;
@@ -110,6 +125,7 @@ int main(void) {
       cmocka_unit_test(later_commits_and_ragged_tensors_add_no_launch),
       cmocka_unit_test(each_strategy_uses_its_own_collectives),
       cmocka_unit_test(a_frozen_bucket_does_not_travel),
+      cmocka_unit_test(small_named_allreduces_fuse_into_one_call),
       cmocka_unit_test(a_commit_survives_each_allocation_failing_and_nothing_leaks),
   };
   return run_job_on("cuda", tests, COUNT(tests));

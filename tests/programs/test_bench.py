@@ -55,4 +55,15 @@ def test_a_bad_workload_is_named(build, content, message):
 def test_bad_commands_are_named(build):
     assert "cannot open gone.tsv" in build.error(*bench("gone.tsv"))
     assert "--workload is needed" in build.error("halay-bench", "step")
-    assert "the only one is: step" in build.error("halay-bench", "walk")
+    assert "step or allreduce" in build.error("halay-bench", "walk")
+    assert "either --bytes or --workload" in build.error("halay-bench", "allreduce")
+    assert "a multiple of 4" in build.error("halay-bench", "allreduce", "--bytes", 6)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--bytes", 4], ["--workload", ROOT / "bench/workloads/many-small.tsv"]]
+)
+def test_allreduce_ends_with_both_times(build, flags):
+    times = build.result("halay-bench", "allreduce", *flags, "--steps", 1, ranks=2)
+    assert list(times) == ["halay_us", "mpi_us"]
+    assert all(float(value) > 0 for value in times.values())

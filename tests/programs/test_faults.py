@@ -14,7 +14,7 @@ def test_a_stalled_rank_is_named_and_the_job_ends(build, fault, transport):
     settings = {"HALAY_TIMEOUT_SECONDS": "2", "HALAY_TRANSPORT": transport}
     finished = build.run("faulty_job", fault, ranks=2, env=NO_LEAK_CHECK | settings)
     assert finished.returncode != 0
-    assert f"step: {TIMEOUT} halay_step on rank 0 has waited 2 s for rank 1" in finished.stdout
+    assert f"step: {TIMEOUT} halay_step has waited 2 s for rank 1" in finished.stdout
     assert f"again: {TIMEOUT} the context is broken" in finished.stdout
     assert f"shutdown: {TIMEOUT}" in finished.stdout
 

@@ -6,6 +6,9 @@ import pytest
 from conftest import ROOT
 
 
+API_PAGES = ["api.md", "collectives.md", "diagnostics.md", "gpus.md"]
+
+
 def declared_functions():
     headers = "".join(path.read_text() for path in (ROOT / "include/halay").glob("*.h"))
     return set(re.findall(r"^HALAY_API [^;]*?(halay_\w+)\(", headers, re.MULTILINE))
@@ -18,7 +21,7 @@ def test_exactly_the_declared_functions_are_exported(build, library, table):
 
 
 def test_the_docs_name_every_function():
-    pages = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "gpus.md"))
+    pages = "".join((ROOT / "docs" / page).read_text() for page in API_PAGES)
     assert declared_functions() <= set(re.findall(r"halay_\w+", pages))
 
 
@@ -47,5 +50,7 @@ def test_an_installed_copy_links_and_runs(build):
 
 @pytest.mark.parametrize("program", ["halay-train", "halay-bench"])
 def test_help_and_version(build, program):
-    assert "--strategy sharded|replicated" in build.run(program, "--help").stdout
+    words = ["step"] if program == "halay-bench" else []
+    assert "Usage" in build.run(program, "--help").stdout
+    assert "--strategy sharded|replicated" in build.run(program, *words, "--help").stdout
     assert re.fullmatch(r"Halay \d+\.\d+\.\d+\n", build.run(program, "--version", ranks=2).stdout)

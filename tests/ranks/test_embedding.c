@@ -1,4 +1,5 @@
 /* A host program that runs MPI itself and hands Halay a part of the job. */
+#include "runtime/context.h"
 #include "tests/support/job.h"
 
 #include <mpi.h>
@@ -14,11 +15,11 @@ TEST(the_context_knows_where_it_is) {
 }
 
 /* Returns the mean of `value` over the communicator, as a step finds it. */
-static float average_over(MPI_Comm comm, const char *transport, float value) {
+static float average_over(MPI_Comm comm, const char *carrier, float value) {
   halay_context *part = NULL;
   halay_optimizer *optimizer = NULL;
   OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(comm),
-                                 .transport = transport},
+                                 .transport = carrier},
                 &part));
   OK(halay_optimizer_create(part, "sgd", NULL, &optimizer));
   OK(halay_optimizer_set(optimizer, "lr", 1));
@@ -60,6 +61,23 @@ TEST(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed) {
   MPI_Comm_free(&half);
 }
 
+/* This program starts MPI for one thread. */
+TEST(without_threads_operations_advance_inside_halays_calls) {
+  int32_t values[] = {1, 2};
+  halay_handle *handles[2];
+  for (int i = 0; i < 2; i++) {
+    int which = (i + rank) % 2;
+    halay_op op = {HALAY_OP_DEFAULTS, .name = which ? "b" : "a", .dtype = HALAY_I32,
+                   .output = &values[which]};
+    OK(halay_submit(context, &op, 1, &handles[which]));
+  }
+  for (bool is_done = false; !is_done;) OK(halay_poll(handles[0], &is_done));
+  OK(halay_wait(handles[1]));
+  assert_int_equal(values[0] + values[1], 3 * ranks);
+  assert_false(context->engine->has_thread);
+  for (int i = 0; i < 2; i++) halay_handle_free(handles[i]);
+}
+
 TEST(a_bad_communicator_is_refused) {
 
   halay_context *made = NULL;
@@ -82,6 +100,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(the_context_knows_where_it_is),
       cmocka_unit_test(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed),
+      cmocka_unit_test(without_threads_operations_advance_inside_halays_calls),
       cmocka_unit_test(a_bad_communicator_is_refused),
       cmocka_unit_test(options_of_a_bad_size_still_involve_only_their_communicator),
   };

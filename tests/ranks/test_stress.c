@@ -5,6 +5,7 @@
 #include "tests/support/noise.h"
 #include "tests/support/random_op.h"
 
+#include <mpi.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -128,7 +129,7 @@ static void run_round(uint64_t round) {
   uint64_t seed = round;
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   OK(halay_optimizer_set(optimizer, "lr", 1));
-  sets[0] = (test_set){.size = ranks, .own_rank = rank, .members = {0, 1, 2, 3, 4, 5, 6, 7}};
+  sets[0] = (test_set){.size = ranks, .own_rank = rank, .members = {0, 1, 2, 3, 4}};
   run_pass(sets, 1, optimizer, round, 0);
   add_sets(sets, &seed);
   for (uint64_t pass = 1; pass < 3; pass++) run_pass(sets, SETS, optimizer, round, pass);
@@ -141,15 +142,18 @@ static void run_round(uint64_t round) {
 
 TEST(every_result_matches_the_oracle) {
   halay_context *usual = context;
-  assert_true(ranks <= MAX_TEST_RANKS);
-  for (uint64_t round = 0; round < round_count; round++) {
-    halay_options options = {HALAY_OPTIONS_DEFAULTS, .device = device_name,
-                             .transport = round % 2 ? "messages" : "auto",
+  MPI_Comm some = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, rank < MAX_TEST_RANKS, rank, &some);
+  if (ranks > MAX_TEST_RANKS) ranks = MAX_TEST_RANKS;
+  for (uint64_t round = 0; round < round_count && rank < ranks; round++) {
+    halay_options options = {HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(some),
+                             .device = device_name, .transport = round % 2 ? "messages" : "auto",
                              .fusion_bytes = round % 3 == 2 ? 4000 : 0};
     OK(halay_init(&options, &context));
     run_round(round);
     OK(halay_shutdown(context));
   }
+  MPI_Comm_free(&some);
   context = usual;
 }
 

@@ -4,7 +4,8 @@
 
 #include "tests/support/tensors.h"
 
-enum { MAX_TEST_RANKS = 8 };
+/* On more, the oracle's products would outgrow the narrow types. */
+enum { MAX_TEST_RANKS = 5 };
 
 typedef struct test_set {
   halay_process_set *handle; /* NULL for all ranks */

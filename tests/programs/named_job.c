@@ -1,0 +1,75 @@
+/* Small jobs of named operations, chosen by the argument. test_diagnostics.py reads what they say.
+ */
+#include "core/util.h"
+#include "tests/support/job.h"
+
+#include <stdio.h>
+
+static halay_status sum(const char *name) {
+  float value = 1;
+  return halay_allreduce(context, name, &value, 1, HALAY_F32, HALAY_SUM);
+}
+
+/* The last rank takes a second longer, in its second step. */
+static void straggle(void) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  OK(halay_step(optimizer, NULL));
+  OK(sum("fc1/bias"));
+  if (rank == ranks - 1) nanosleep(&(struct timespec){.tv_sec = 1}, NULL);
+  OK(sum("fc2/weight"));
+}
+
+static void use_awkward_names(void) {
+  OK(sum("say \"hi\"\\\n\t\x01"));
+  OK(sum("caf\xc3\xa9 \xff"));
+  straggle();
+}
+
+static void record_a_part(void) {
+  OK(sum("unseen"));
+  FAILS(halay_timeline_start(context, "no/such/folder"), HALAY_ERROR_ARGUMENT,
+        "cannot write the timeline no/such");
+  OK(halay_timeline_start(context, rank == 0 ? "part.json" : NULL));
+  FAILS(halay_timeline_start(context, "other.json"), HALAY_ERROR_ORDER, "already");
+  OK(sum("seen"));
+  OK(halay_timeline_stop(context));
+  OK(sum("unseen"));
+}
+
+/* Rank 0 logs a metric of its own while the others go on to the step. */
+static halay_status diverge(void) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  return rank == 0 ? sum("val_loss") : halay_step(optimizer, NULL);
+}
+
+static void reduce_past_2_to_31(void) {
+  const int64_t length = ((int64_t)1 << 31) + 3;
+  uint8_t *values = zeros((size_t)length, 1);
+  values[length - 1] = 1;
+  OK(halay_allreduce(context, "long", values, length, HALAY_U8, HALAY_SUM));
+  assert_int_equal(values[length - 1], ranks);
+  values[length - 1] = (uint8_t)(7 + rank);
+  OK(halay_broadcast(context, "long", values, length, HALAY_U8, 0));
+  assert_int_equal(values[length - 1], 7);
+  free(values);
+}
+
+int main(int argc, char **argv) {
+  const char *job = argv[argc - 1];
+  halay_status status = halay_init(NULL, &context);
+  if (status == HALAY_OK) {
+    rank = halay_rank(context);
+    ranks = halay_size(context);
+    if (strcmp(job, "straggle") == 0) straggle();
+    if (strcmp(job, "names") == 0) use_awkward_names();
+    if (strcmp(job, "part") == 0) record_a_part();
+    if (strcmp(job, "long") == 0) reduce_past_2_to_31();
+    if (strcmp(job, "diverge") == 0) status = diverge();
+  }
+  if (status == HALAY_OK) return halay_shutdown(context);
+  printf("%d %s\n", status, halay_last_error());
+  fflush(stdout);
+  nap(0.4);
+  halay_shutdown(context);
+  return EXIT_FAILURE;
+}

@@ -1,0 +1,64 @@
+/* A job in which one rank sends itself a signal as it enters one phase of its third step. The
+ * arguments are the device, the rank, the signal's number and the phase. */
+#include "collectives/engine/engine.h"
+#include "runtime/cpu/pipeline.h"
+#include "runtime/gpu/bucket.h"
+#include "runtime/step_header.h"
+
+#include "tests/support/job.h"
+
+#include <signal.h>
+#include <stdio.h>
+
+static const char *fatal_phase;
+static int signal_number;
+static bool is_armed;
+
+static void enter(const char *phase) {
+  if (is_armed && strcmp(phase, fatal_phase) == 0) raise(signal_number);
+}
+
+/* The linker sends the library's calls through these. */
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+#define PHASE(name, parameters, arguments, phase)                                                  \
+  halay_status __real_##name parameters;                                                           \
+  halay_status __wrap_##name parameters;                                                           \
+  halay_status __wrap_##name parameters {                                                          \
+    enter(phase);                                                                                  \
+    return __real_##name arguments;                                                                \
+  }
+PHASE(engine_begin_turn, (engine * self, const char *call), (self, call), "before")
+PHASE(step_header_exchange, (halay_optimizer * self, halay_status status, double *divisor),
+      (self, status, divisor), "header")
+PHASE(pipeline_run, (halay_optimizer * self, pass what), (self, what),
+      what.gathers ? "reduce" : "publish")
+PHASE(set_allgather_ragged, (process_set * set, void *norms, const size_t *cuts),
+      (set, norms, cuts), "norms")
+PHASE(bucket_reduce, (halay_optimizer * self, const plan_bucket *bucket), (self, bucket), "reduce")
+PHASE(bucket_publish, (halay_optimizer * self, const plan_bucket *bucket), (self, bucket),
+      "publish")
+PHASE(fabrics_get, (fabrics * self, bool on_gpu, fabric **result), (self, on_gpu, result), "named")
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+int main(int argc, char **argv) {
+  if (argc != 5) return EXIT_FAILURE;
+  signal_number = (int)strtol(argv[3], NULL, 10);
+  fatal_phase = argv[4];
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = argv[1]}, &context));
+  halay_optimizer *optimizer = one_tensor("lamb", 20000);
+  halay_status status = HALAY_OK;
+  for (int step = 1; status == HALAY_OK; step++) {
+    float loss = 0;
+    is_armed = step == 3 && halay_rank(context) == strtol(argv[2], NULL, 10);
+    status = halay_step(optimizer, NULL);
+    if (status == HALAY_OK) status = halay_synchronize(optimizer);
+    if (status == HALAY_OK)
+      status = halay_allreduce(context, "loss", &loss, 1, HALAY_F32, HALAY_SUM);
+  }
+  printf("rank %d: %d %s\n", halay_rank(context), status, halay_last_error());
+  fflush(stdout);
+  /* The first to exit ends the job, so the others get time to report too. */
+  nanosleep(&(struct timespec){.tv_nsec = 400000000}, NULL);
+  halay_shutdown(context);
+  return EXIT_FAILURE;
+}
