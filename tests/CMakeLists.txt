@@ -16,7 +16,8 @@ set(environment
   OMPI_MCA_btl=^openib,ofi,uct
   ASAN_OPTIONS=fast_unwind_on_malloc=0
   "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp':print_suppressions=0"
-  "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/threads.supp':halt_on_error=1")
+  # A suppression matches only while the earlier access's stack is still in the history.
+  "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/threads.supp':halt_on_error=1:history_size=7")
 list(JOIN environment "\n" lines)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 

@@ -114,6 +114,7 @@ TEST(one_ranks_small_output_fails_on_all) {
 TEST(bad_operations_are_refused_at_once) {
   static float memory[8];
   static const int64_t shape[] = {5};
+  static const int64_t too_many[64] = {6};
   static const struct {
     halay_op op;
     const char *text;
@@ -126,7 +127,8 @@ TEST(bad_operations_are_refused_at_once) {
                {{.kind = HALAY_BROADCAST, .root = 99}, "its root, rank 99"},
                {{.kind = HALAY_BROADCAST, .reduction = HALAY_MAX}, "reduces nothing"},
                {{.kind = HALAY_ALLGATHER}, "its input is NULL"},
-               {{.kind = HALAY_ALLTOALL, .splits = shape + 0, .input = memory}, ""},
+               {{.kind = HALAY_ALLTOALL, .splits = too_many, .input = memory},
+                "'bad': its splits do not add up"},
                {{.input = memory + 1}, "overlap"},
                {{.on_gpu = true}, "on_gpu"}};
   for (size_t i = 0; i < COUNT(cases); i++) {
@@ -136,9 +138,8 @@ TEST(bad_operations_are_refused_at_once) {
     op.output = memory;
     op.shape = shape;
     op.ndim = 1;
-    if (op.splits) op.splits = (int64_t[8]){6};
-    FAILS(halay_run(context, &op, 1), HALAY_ERROR_ARGUMENT,
-          op.splits ? "'bad': its splits do not add up" : cases[i].text);
+
+    FAILS(halay_run(context, &op, 1), HALAY_ERROR_ARGUMENT, cases[i].text);
   }
   FAILS(halay_allreduce(context, "", memory, 1, HALAY_F32, HALAY_SUM), HALAY_ERROR_ARGUMENT,
         "needs a name");
