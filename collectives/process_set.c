@@ -162,6 +162,8 @@ void set_destroy(process_set *set) {
   free(set);
 }
 
+bool set_is_whole(const process_set *set) { return set == set->whole; }
+
 int set_whole_rank(const process_set *set, int rank) {
   return set->members ? set->members[rank] : rank;
 }

@@ -29,6 +29,7 @@ void set_destroy(process_set *set);
 
 const set_layout *set_layout_of(const process_set *set);
 
+bool set_is_whole(const process_set *set);
 /* The same rank as the user knows it: in the whole set. */
 int set_whole_rank(const process_set *set, int rank);
 const char *set_host_name(const process_set *set, int rank);

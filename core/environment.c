@@ -60,7 +60,7 @@ bool environment_find_unknown(const char *prefix, const char *const *known,
     const char *nearest = known[0];
     for (const char *const *name = known; *name; name++)
       if (likeness(*entry, length, *name) > likeness(*entry, length, nearest)) nearest = *name;
-    if (strlen(nearest) == length && strncmp(*entry, nearest, length) == 0) continue;
+    if (!nearest || (strlen(nearest) == length && strncmp(*entry, nearest, length) == 0)) continue;
     snprintf(message, VALUE_BYTES, "%.*s is not a setting, and is ignored; the nearest is %s",
              (int)length, *entry, nearest);
     return true;

@@ -189,6 +189,10 @@ halay_status settings_read(const halay_options *options, settings *result) {
 
 void settings_warn_of_misspelling(const settings *self) {
   char message[VALUE_BYTES];
-  if (environment_find_unknown("HALAY_", variables, message))
+  if (environment_text("HALAY_DEVICE", message))
+    log_write(&self->log, HALAY_LOG_WARNING,
+              "HALAY_DEVICE is not a setting, and is ignored; the program chooses with "
+              "halay_options.device");
+  else if (environment_find_unknown("HALAY_", variables, message))
     log_write(&self->log, HALAY_LOG_WARNING, "%s", message);
 }

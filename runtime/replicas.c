@@ -87,8 +87,7 @@ static halay_status send_summaries(broadcast *self) {
   return agree_on_outcome(self->set, self->incoming ? HALAY_OK : OUT_OF_MEMORY("a broadcast"));
 }
 
-static halay_status flush_spans(broadcast *self) {
-  gpu_link *link = self->optimizer->context->gpu->link;
+static halay_status flush_spans(broadcast *self, gpu_link *link) {
   size_t count = self->span_count;
   self->span_count = 0;
   return link->broadcast(link, self->spans, count, self->root);
@@ -98,8 +97,9 @@ static halay_status flush_spans(broadcast *self) {
 static halay_status send_memory(broadcast *self, void *memory, size_t bytes) {
   const gpu *card = self->optimizer->context->gpu;
   if (!card) return set_broadcast(self->set, memory, bytes, self->root);
-  if (card->link && bytes > 0) self->spans[self->span_count++] = (span){memory, bytes};
-  return self->span_count == MAX_SPANS ? flush_spans(self) : HALAY_OK;
+  if (!card->link || bytes == 0) return HALAY_OK;
+  self->spans[self->span_count++] = (span){memory, bytes};
+  return self->span_count == MAX_SPANS ? flush_spans(self, card->link) : HALAY_OK;
 }
 
 static halay_status send_tensors(broadcast *self) {
@@ -139,7 +139,7 @@ static halay_status send_everything(broadcast *self) {
   bool has_link = card && card->link;
   if (has_link) TRY(gpu_order(card, card->link->stream, optimizer->stream));
   TRY(send_tensors(self));
-  if (self->span_count > 0) TRY(flush_spans(self));
+  if (has_link && self->span_count > 0) TRY(flush_spans(self, card->link));
   if (has_link) TRY(gpu_order(card, optimizer->stream, card->link->stream));
   for (size_t i = 0; i < optimizer->trained.count; i++)
     TRY(send_written_state(self, trained_at(optimizer, i)));

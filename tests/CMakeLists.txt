@@ -16,8 +16,8 @@ set(environment
   OMPI_MCA_btl=^openib,ofi,uct
   ASAN_OPTIONS=fast_unwind_on_malloc=0
   "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp':print_suppressions=0"
-  # A suppression matches only while the earlier access's stack is still in the history.
-  "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/threads.supp':halt_on_error=1:history_size=7")
+  # Open MPI's copies would count as races, since the sanitizer cannot see its atomics.
+  "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/threads.supp':halt_on_error=1:ignore_interceptors_accesses=1")
 list(JOIN environment "\n" lines)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 
@@ -71,8 +71,12 @@ endforeach()
 target_link_options(test_step PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign)
 
 test_program(ranks/test_stress.c)
+set(stress_rounds 12)
+if(HALAY_SANITIZE STREQUAL thread)
+  set(stress_rounds 4)
+endif()
 foreach(ranks RANGE 2 5)
-  register_on_ranks(stress ${ranks} "" test_stress)
+  register_on_ranks(stress ${ranks} "" test_stress cpu ${stress_rounds})
 endforeach()
 
 test_program(programs/faulty_job.c)

@@ -66,6 +66,10 @@ static halay_status reserve_name(team *which, halay_handle *handle) {
     return FAIL(HALAY_ERROR_ORDER,
                 "'%s' comes too late: its process set is being removed or shut down",
                 handle->key.name);
+  if (which->has_joined)
+    return FAIL(HALAY_ERROR_ORDER,
+                "'%s' comes while this rank is in halay_join, where it gives zeros",
+                handle->key.name);
   if (!name_table_find(&which->pending, &handle->key))
     return name_table_insert(&which->pending, &handle->key);
   return FAIL(HALAY_ERROR_ORDER,
@@ -141,7 +145,28 @@ typedef struct frame {
 } frame;
 static _Thread_local const frame *innermost;
 
-/* One at a time from a shared queue, so that a callback may wait for another operation. */
+static bool is_inside_callback_of(const halay_handle *handle) {
+  for (const frame *one = innermost; one; one = one->outer)
+    if (one->handle == handle) return true;
+  return false;
+}
+
+halay_status engine_check_may_wait(const halay_handle *handle, const char *call) {
+  if (!innermost || is_inside_callback_of(handle)) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER,
+              "%s: the callback of '%s' may wait only for its own operation; submit the next one "
+              "with a callback instead",
+              call, innermost->handle->key.name);
+}
+
+static void complete_silently(const engine *self, halay_handle *handle) {
+  bool is_unwatched = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
+  if (is_unwatched && handle->error && !handle->is_stranded)
+    log_write(&self->settings->log, HALAY_LOG_WARNING,
+              "an operation with no handle or callback failed: %s", handle->error);
+  complete(handle);
+}
+
 static bool run_a_callback(engine *self) {
   if (!self->has_callbacks) return false;
   pthread_mutex_lock(&self->lock);
@@ -168,7 +193,7 @@ void engine_stop_driving(engine *self) {
     self->has_callbacks = self->with_callbacks.first != NULL;
     pthread_mutex_unlock(&self->lock);
   }
-  for (halay_handle *handle = NULL; (handle = queue_pop(&silent));) complete(handle);
+  for (halay_handle *handle = NULL; (handle = queue_pop(&silent));) complete_silently(self, handle);
   pthread_mutex_unlock(&self->drive);
   while (run_a_callback(self)) continue;
 }
@@ -217,7 +242,7 @@ static halay_status progress(engine *self, bool *moved) {
                                                                 : engine_check_stalls(self);
 }
 
-static void fail_everything(engine *self) {
+void engine_fail_everything(engine *self) {
   timeline_salvage(&self->timeline, &self->settings->log);
   halay_status fault = set_repeat_fault(self->set);
   self->is_turn_granted = false;
@@ -232,7 +257,7 @@ bool engine_try_progress(engine *self) {
   if (pthread_mutex_trylock(&self->drive) != 0) return run_a_callback(self);
   bool moved = false;
   engine_admit(self);
-  if (progress(self, &moved) != HALAY_OK) fail_everything(self);
+  if (progress(self, &moved) != HALAY_OK) engine_fail_everything(self);
   engine_stop_driving(self);
   return moved;
 }
@@ -240,10 +265,8 @@ bool engine_try_progress(engine *self) {
 /* ---- Waiting. */
 
 static bool is_done(const engine *self, const halay_handle *handle) {
-  if (handle->state == DONE || (handle == &self->call && self->is_turn_granted)) return true;
-  for (const frame *one = innermost; one; one = one->outer)
-    if (one->handle == handle) return true;
-  return false;
+  return handle->state == DONE || (handle == &self->call && self->is_turn_granted) ||
+         is_inside_callback_of(handle);
 }
 
 bool engine_poll(engine *self, halay_handle *handle) {

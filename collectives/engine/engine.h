@@ -27,7 +27,8 @@ struct engine {
   int waiters;
   pthread_t thread;
   pthread_cond_t wake;
-  bool may_have_thread, has_thread, is_asleep, is_stopping;
+  _Atomic bool may_have_thread;
+  bool has_thread, is_asleep, is_stopping;
 
   /* Whoever holds this is the driver, and owns the rest. A call holds it for its whole turn. */
   pthread_mutex_t drive;
@@ -67,6 +68,8 @@ halay_status engine_submit(engine *self, halay_handle *handle, bool is_awaited);
 /* Returns whether it is done. */
 bool engine_poll(engine *self, halay_handle *handle);
 void engine_wait(engine *self, halay_handle *handle);
+/* Fails inside any callback but the handle's own, where a wait could keep a turn from beginning. */
+halay_status engine_check_may_wait(const halay_handle *handle, const char *call);
 /* The handle's status, with its text as the thread's last error. */
 halay_status handle_outcome(const halay_handle *handle);
 
@@ -89,6 +92,7 @@ halay_status engine_stand_by(engine *self, team *which, presence absence, const 
 
 void engine_admit(engine *self);
 void engine_finish(engine *self, halay_handle *handle);
+void engine_fail_everything(engine *self);
 /* Lets go of the drive, and completes what has finished. */
 void engine_stop_driving(engine *self);
 /* Before work that blocks: keeps the other teams negotiating. Returns what to put back afterwards.

@@ -25,7 +25,8 @@ static int find_missing(const engine *self, const halay_handle *handle, int *mis
     bool is_missing =
         is_stuck ? mailbox_awaits(which->mail, rank) : !has_done_its_part(handle, rank);
     if (is_missing) missing[count++] = rank;
-    *is_spokesman &= is_missing || rank >= which->rank;
+    bool waits_alike = (which->ledger.presences[rank] == PRESENT) == (which->presence == PRESENT);
+    *is_spokesman &= is_missing || !waits_alike || rank >= which->rank;
   }
   if (count == 0) missing[count++] = ANY_RANK;
   return count;

@@ -2,6 +2,7 @@
 
 #include "collectives/engine/engine.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -45,9 +46,24 @@ static void enter_phase(team *self, team_phase next) {
   self->phase_began = self->engine->clock.waited;
 }
 
+static bool wants_a_sign_of_life(const team *self) {
+  const patience *limits = &self->engine->settings->patience;
+  return self->presence != PRESENT &&
+         self->engine->clock.waited - self->phase_began >
+             fmin(limits->warning_seconds, limits->timeout_seconds) / 4;
+}
+
+/* A call alone does not count, or ranks that stand by in different sets would reassure each other.
+ */
+static bool has_operations(const engine *owner) {
+  return owner->oldest && (owner->oldest != &owner->call || owner->oldest->newer);
+}
+
 static halay_status begin_round(team *self) {
-  bool has_cause = self->news.first || self->presence != self->told_presence;
-  if (!has_cause && (self->outstanding > 0 || self->presence != PRESENT))
+  bool has_cause =
+      self->news.first || self->presence != self->told_presence || wants_a_sign_of_life(self);
+  if (!has_cause &&
+      (self->outstanding > 0 || self->presence != PRESENT || has_operations(self->engine)))
     TRY(mailbox_peek(self->mail, &has_cause));
   if (!has_cause) return HALAY_OK;
   self->told_presence = self->presence;
@@ -119,6 +135,9 @@ static void end_join(team *self) {
     if (book->presences[rank] == JOINED) book->presences[rank] = PRESENT;
   if (self->presence != JOINED) return;
   self->presence = self->told_presence = PRESENT;
+  pthread_mutex_lock(&self->engine->lock);
+  self->has_joined = false;
+  pthread_mutex_unlock(&self->engine->lock);
   halay_handle *call = &self->engine->call;
   if (book->left > 0)
     handle_note_failure(call, FAIL(HALAY_ERROR_MISMATCH,

@@ -3,7 +3,8 @@
  *   quiet --news or mail--> in a round --some are ready--> ordering --> due --all have run--> quiet
  *
  * A member begins a round when it has something new to say, and answers one only while it waits for
- * something. One that waits for nothing need not: no name can be ready without it.
+ * something. One that waits for nothing need not: no name can be ready without it. One that stands
+ * by also begins a round now and then, to learn that the others are still at work in other sets.
  *
  * Ready names run to the end, blocking. So that two sets that share ranks cannot wait for each
  * other, all ranks run sets in one order: in "ordering" each member proposes a stamp above any it
@@ -27,7 +28,7 @@ struct halay_process_set {
 
   /* Under the engine's lock. */
   name_table pending;
-  bool is_closing;
+  bool is_closing, has_joined;
 
   /* The driver's. */
   team_phase phase;

@@ -170,6 +170,11 @@ halay_status timeline_stop(timeline *self, process_set *set, const logger *log) 
 void timeline_salvage(timeline *self, const logger *log) {
   if (!self->is_on) return;
   self->is_on = false;
+  if (self->file) {
+    begin_file(self, self->file);
+    end_file(self->file, self->path);
+    self->file = NULL;
+  }
   char path[VALUE_BYTES + 32];
   snprintf(path, sizeof path, "%s.rank%d", self->path, self->rank);
   FILE *file = fopen(path, "we");

@@ -11,6 +11,7 @@ static const char turn_name[] = "";
 
 static halay_status submit_call(engine *self, team *which, const char *call, const char *name) {
   TRY(set_check(self->set));
+  TRY(engine_check_may_wait(NULL, call));
   if (atomic_exchange(&self->is_in_call, true))
     return FAIL(HALAY_ERROR_ORDER, "%s: another collective call is under way on this context",
                 call);
@@ -52,7 +53,10 @@ static void leave_turn(engine *self) {
   self->journal.turn_seconds += seconds;
   self->is_turn_granted = false;
   if (self->call.key.name) engine_finish(self, &self->call);
-  if (!set_is_broken(self->set)) team_settle(self->everyone);
+  if (set_is_broken(self->set))
+    engine_fail_everything(self);
+  else
+    team_settle(self->everyone);
   engine_stop_driving(self);
 }
 
@@ -79,6 +83,7 @@ static void declare_absence(engine *self, team *which, presence absence) {
     if (one != which && (which != self->everyone || absence != LEFT)) continue;
     one->presence = absence;
     one->is_closing = absence == LEFT;
+    one->has_joined = absence == JOINED;
   }
   pthread_mutex_unlock(&self->lock);
   engine_admit(self);

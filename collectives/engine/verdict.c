@@ -6,6 +6,10 @@
 
 enum { SPEC_TEXT_BYTES = 640 };
 
+static bool is_same_spec(const void *a, const void *b) {
+  return memcmp(a, b, sizeof(op_spec)) == 0;
+}
+
 static halay_status explain_difference(const ledger *self, const ledger_entry *name) {
   const version *sides[] = {&name->agreed, &name->odd};
   if (sides[0]->rank > sides[1]->rank) {
@@ -14,10 +18,7 @@ static halay_status explain_difference(const ledger *self, const ledger_entry *n
   }
   bool is_other_count = sides[0]->count != sides[1]->count;
   size_t part = 0;
-  /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison) */
-  while (!is_other_count &&
-         memcmp(&sides[0]->specs[part], &sides[1]->specs[part], sizeof(op_spec)) == 0)
-    part++;
+  while (!is_other_count && is_same_spec(&sides[0]->specs[part], &sides[1]->specs[part])) part++;
   char texts[2][SPEC_TEXT_BYTES];
   char within[64] = "";
   for (int side = 0; side < 2; side++)
@@ -46,10 +47,9 @@ static halay_status explain_absence(const ledger *self, const ledger_entry *name
   char what[ERROR_TEXT_BYTES / 2];
   describe_operation(kind_of(name), name->key.name, what, sizeof what);
   if (self->presences[rank] == LEFT)
-    return FAIL(
-        HALAY_ERROR_MISMATCH,
-        "%s needs rank %d, which has left: it is in halay_shutdown or halay_process_set_remove",
-        what, self->members[rank]);
+    return FAIL(HALAY_ERROR_MISMATCH, "%s needs rank %d, which has left: it is in halay_shutdown%s",
+                what, self->members[rank],
+                set_is_whole(self->set) ? "" : " or halay_process_set_remove");
   return FAIL(HALAY_ERROR_MISMATCH,
               "%s needs rank %d, which has joined, and so takes part only in sums, averages, "
               "barriers and steps",

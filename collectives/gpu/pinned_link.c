@@ -40,7 +40,7 @@ static halay_status pinned_broadcast(gpu_link *base, const span *spans, size_t c
 static halay_status pinned_exchange(gpu_link *base, const parcel *parcels) {
   pinned_link *self = (pinned_link *)base;
   parcel *pinned = self->parcels + self->ranks;
-  size_t room = BUFFER_BYTES / self->ranks;
+  size_t room = BUFFER_BYTES / max_size(self->ranks, 1);
   for (size_t at = 0, longest = self->ranks - 1; at < longest; at += room) {
     for (size_t peer = 0; peer < self->ranks; peer++) {
       if (peer == self->rank) continue;

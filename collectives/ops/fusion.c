@@ -16,7 +16,8 @@ segment fusion_piece(const fusion *self, cursor *at, size_t first, size_t end) {
 }
 
 static halay_status convert_range(const fusion *self, const formula *how, cursor *at, size_t first,
-                                  size_t end, char *wire) {
+                                  size_t end, void *packed) {
+  char *wire = packed;
   segment pieces[SEGMENTS_AT_ONCE];
   size_t count = 0;
   while (first < end) {

@@ -18,7 +18,7 @@ HALAY_API void halay_callbacks_destroy(halay_callbacks *callbacks);
  * and then counts as not called. A callback's own failure stays on its rank. `logs` may be NULL.
  * halay_on_train_end may come at any point. */
 
-/* How long an epoch is on this rank. Zero means unknown. */
+/* How long an epoch is; where ranks differ, the longest. Zero means unknown. */
 typedef struct halay_loop {
   size_t size;
   int64_t steps_per_epoch; /* default: samples / batch_size, rounded down */

@@ -45,7 +45,7 @@ typedef struct halay_op {
   halay_dtype dtype;
   const char *name;
   halay_process_set *process_set; /* default: all ranks */
-  const int64_t *shape;           /* the input's */
+  const int64_t *shape;           /* the input's; NULL, with `ndim` 0, for one number */
   int ndim;
   bool on_gpu; /* the tensors are in the memory of the context's GPU */
 
@@ -64,7 +64,8 @@ typedef struct halay_op {
   const int64_t *splits;         /* one for each rank of the set; default: equal */
 
   /* Optional. Runs once, as the operation ends, on any thread that is in Halay or on Halay's own.
-   * It may submit operations, and call halay_wait and halay_result on this handle. */
+   * It may submit operations, and call halay_wait and halay_result on this handle; any other wait
+   * is refused. */
   void (*on_done)(void *user, halay_handle *handle, halay_status status);
   void *user;
 } halay_op;
@@ -111,11 +112,12 @@ HALAY_API halay_status halay_allreduce(halay_context *context, const char *name,
                                        halay_reduction reduction);
 HALAY_API halay_status halay_broadcast(halay_context *context, const char *name, void *values,
                                        int64_t length, halay_dtype dtype, int root);
-HALAY_API halay_status halay_barrier(halay_context *context);
+HALAY_API halay_status halay_barrier(halay_context *context, const char *name);
 
 /* Says that this rank has run out of work, and waits until all have. Meanwhile it gives zeros to
  * the sums and averages of all ranks, passes their barriers, and takes their steps with no
- * gradient. `last_rank`, unless NULL, becomes the rank that joined last. */
+ * gradient; its own operations over all ranks are refused. No batch may be half done.
+ * `last_rank`, unless NULL, becomes the rank that joined last. */
 HALAY_API halay_status halay_join(halay_context *context, int *last_rank);
 
 /* Fills in the tensors, type, shape and device of `op` from two DLTensor pointers, of which one may

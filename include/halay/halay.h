@@ -17,8 +17,9 @@
  *
  * Rules for every call:
  * - A call marked "Collective" is made by all ranks in the same order, and blocks until they have
- *   all made it or the context's timeout passes. Any other call is local and never waits.
- * - One thread at a time may use a context and the objects made from it.
+ *   all made it or the context's timeout passes. Any other call is local, and says if it waits.
+ * - One thread at a time may use a context and the objects made from it, except for the named
+ *   collectives, which any thread may.
  * - Strings, shapes and option structs are copied; the caller keeps them.
  * - In an option struct zero means the default, and a NULL struct means all defaults. */
 #ifndef HALAY_HALAY_H

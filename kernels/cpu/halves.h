@@ -72,7 +72,7 @@ KERNEL_INLINE void narrow_f16(uint16_t *to, const float *from, size_t length) {
   for (; i + 4 <= length; i += 4)
     vst1_u16(to + i, vreinterpret_u16_f16(vcvt_f16_f32(vld1q_f32(from + i))));
 #endif
-  for (; i < length; i++) to[i] = to_f16(from[i]);
+  for (; i < length; i++) to[i] = to_f16(from[i]); /* NOLINT(*CallAndMessage) */
 }
 
 #endif

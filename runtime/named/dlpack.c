@@ -65,7 +65,7 @@ halay_status halay_op_from_dlpack(halay_op *op, const void *input, const void *o
     return REFUSE("the input has %zu bytes, but the output %zu", in.bytes, out.bytes);
   filled.dtype = input ? in.dtype : out.dtype;
   filled.on_gpu = in.on_gpu || out.on_gpu;
-  filled.shape = leading->shape;
+  filled.shape = leading->ndim > 0 ? leading->shape : NULL;
   filled.ndim = leading->ndim;
   filled.input = in.data;
   filled.output = out.data;

@@ -30,6 +30,8 @@ static halay_status read_shape(request *self) {
   const halay_op *op = &self->op;
   size_t length = 0;
   if (!dtype_is_valid(op->dtype)) return REFUSE("the dtype %d is unknown", (int)op->dtype);
+  if (op->ndim == 0 && op->shape)
+    return REFUSE("it has a shape, but its ndim is 0; for one number, leave the shape NULL");
   TRY(shape_read("its tensor", NULL, op->shape, op->ndim, self->spec->shape, &length));
   bool has_rows = op->kind != HALAY_ALLREDUCE && op->kind != HALAY_BROADCAST;
   if (has_rows && op->ndim == 0)

@@ -33,5 +33,5 @@ void layers_backward(halay_optimizer *optimizer, cudaStream_t stream, int end) {
     OK(halay_param_ready(halay_optimizer_param(optimizer, (size_t)i)));
   }
   /* It comes after the buckets, so they have all been queued by its end. */
-  OK(halay_barrier(halay_optimizer_context(optimizer)));
+  OK(halay_barrier(halay_optimizer_context(optimizer), "barrier"));
 }

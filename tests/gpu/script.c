@@ -115,7 +115,7 @@ static void take_step(script *self) {
   run_backward(self, true);
   read_weights(self);
   /* The buckets then surely start before the step. */
-  if (one_in(&self->shared, 2)) OK(halay_barrier(self->where));
+  if (one_in(&self->shared, 2)) OK(halay_barrier(self->where, "barrier"));
   if (one_in(&self->shared, 4))
     OK(halay_set_sample_weight(self->optimizer, (double)noise_below(&self->shared, 3)));
   OK((one_in(&self->own, 2) ? halay_step : halay_step_async)(self->optimizer, NULL));

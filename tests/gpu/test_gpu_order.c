@@ -86,7 +86,7 @@ TEST(a_named_operation_overlaps_the_stream_until_it_is_waited_for) {
   record_start();
   record_mark("before", NULL);
   OK(halay_submit(context, &op, 1, &handle));
-  OK(halay_barrier(context));
+  OK(halay_barrier(context, "barrier"));
   record_mark("meanwhile", NULL);
   OK(halay_wait(handle));
   record_mark("after", NULL);

@@ -108,7 +108,7 @@ TEST(one_ranks_small_output_fails_on_all) {
                  .ndim = 1};
   FAILS(halay_run(context, &op, 1), HALAY_ERROR_ARGUMENT,
         "allgather 'x': the result has * bytes, but output_bytes is 3");
-  OK(halay_barrier(context));
+  OK(halay_barrier(context, "barrier"));
 }
 
 TEST(bad_operations_are_refused_at_once) {
@@ -141,6 +141,10 @@ TEST(bad_operations_are_refused_at_once) {
 
     FAILS(halay_run(context, &op, 1), HALAY_ERROR_ARGUMENT, cases[i].text);
   }
+  FAILS(halay_run(context,
+                  &(halay_op){HALAY_OP_DEFAULTS, .name = "flat", .output = memory, .shape = shape},
+                  1),
+        HALAY_ERROR_ARGUMENT, "has a shape, but its ndim is 0");
   FAILS(halay_allreduce(context, "", memory, 1, HALAY_F32, HALAY_SUM), HALAY_ERROR_ARGUMENT,
         "needs a name");
   FAILS(halay_broadcast(context, "n", memory, -1, HALAY_F32, 0), HALAY_ERROR_ARGUMENT,
@@ -170,13 +174,25 @@ TEST(a_pending_name_is_refused_and_progress_needs_no_call) {
   halay_handle_free(handle);
 }
 
+static int32_t chained;
+
+static void end_chain(void *user, halay_handle *handle, halay_status status) {
+  (void)handle;
+  OK(status);
+  *(_Atomic int *)user = chained + 1;
+}
+
 static void chain(void *user, halay_handle *handle, halay_status status) {
   halay_op_result result = {HALAY_OP_RESULT_DEFAULTS};
   OK(status);
   OK(halay_result(handle, 0, &result));
-  int32_t last = ((int32_t *)result.output)[result.rows - 1];
-  OK(halay_allreduce(context, "gather", &last, 1, HALAY_I32, HALAY_SUM));
-  *(_Atomic int *)user = last + 1;
+  chained = ((int32_t *)result.output)[result.rows - 1];
+  FAILS(halay_barrier(context, "inner"), HALAY_ERROR_ORDER,
+        "the callback of 'gather' may wait only");
+  FAILS(halay_join(context, NULL), HALAY_ERROR_ORDER, "the callback of 'gather' may wait only");
+  halay_op next = {HALAY_OP_DEFAULTS,  .name = "gather",     .dtype = HALAY_I32,
+                   .output = &chained, .on_done = end_chain, .user = user};
+  OK(halay_submit(context, &next, 1, NULL));
 }
 
 TEST(a_callback_may_read_its_result_and_use_its_name_again) {
@@ -261,7 +277,7 @@ static long wakeups(void) {
 TEST(an_idle_job_sleeps) {
   halay_op op = barrier_named("x");
   OK(halay_submit(context, &op, 1, NULL));
-  OK(halay_barrier(context));
+  OK(halay_barrier(context, "barrier"));
   nap(0.05);
 
   long before = wakeups();

@@ -1,5 +1,6 @@
 /* Ranks that run out of work, leave, ask to stop or drift. The argument is the device. Needs two
  * ranks. */
+#include "core/util.h"
 #include "tests/support/model.h"
 #include "tests/support/tensors.h"
 
@@ -57,7 +58,7 @@ TEST(a_rank_that_has_joined_takes_part_in_sums_and_barriers_only) {
       OK(halay_run(context, &op, 1));
       tensor_read(on_gpu, memory, HALAY_F32, &value, 1);
       NEAR(value, 6, 0);
-      OK(halay_barrier(context));
+      OK(halay_barrier(context, "barrier"));
       FAILS(halay_allreduce(context, "most", &value, 1, HALAY_F64, HALAY_MAX), HALAY_ERROR_MISMATCH,
             "allreduce 'most' needs rank *, which has joined");
       FAILS(halay_optimizer_broadcast(optimizer, 0), HALAY_ERROR_MISMATCH,
@@ -77,12 +78,54 @@ TEST(a_rank_that_leaves_is_named_by_whatever_needs_it) {
   if (!is_last()) {
     FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH,
           "is in halay_step while rank * is in halay_shutdown");
-    FAILS(halay_barrier(context), HALAY_ERROR_MISMATCH, "needs rank * it is in halay_shutdown");
+    FAILS(halay_barrier(context, "barrier"), HALAY_ERROR_MISMATCH,
+          "needs rank * it is in halay_shutdown");
     FAILS(halay_join(context, NULL), HALAY_ERROR_MISMATCH,
           "halay_join needs rank * in halay_shutdown");
   }
   OK(halay_shutdown(context));
   context = usual;
+}
+
+static void submit_while_joined(void *user, halay_handle *handle, halay_status status) {
+  (void)handle;
+  OK(status);
+  halay_op late = {HALAY_OP_DEFAULTS, .name = "late", .output = user};
+  FAILS(halay_submit(context, &late, 1, NULL), HALAY_ERROR_ORDER,
+        "'late' comes while this rank is in halay_join");
+  *(float *)user = -1;
+}
+
+TEST(a_rank_that_has_joined_cannot_submit) {
+  float value = 1;
+  halay_op op = {HALAY_OP_DEFAULTS, .name = "early", .output = &value};
+  if (is_last()) {
+    op.on_done = submit_while_joined;
+    op.user = &value;
+    OK(halay_submit(context, &op, 1, NULL));
+  } else {
+    nap(0.5);
+    OK(halay_run(context, &op, 1));
+    nap(0.2);
+  }
+  OK(halay_join(context, NULL));
+  NEAR(value, is_last() ? -1 : ranks, 0);
+}
+
+TEST(a_rank_that_stands_by_outlasts_its_deadline_while_a_subset_works) {
+  halay_context *own = NULL;
+  halay_process_set *set = NULL;
+  int members[] = {0, 1, 2};
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .timeout_seconds = 2}, &own));
+  OK(halay_process_set_add(own, members, (size_t)ranks - 1, &set));
+  for (int i = 0; i < 30 && !is_last(); i++) {
+    nap(0.1);
+    OK(halay_run(
+        own,
+        &(halay_op){HALAY_OP_DEFAULTS, .kind = HALAY_BARRIER, .name = "work", .process_set = set},
+        1));
+  }
+  OK(halay_shutdown(own));
 }
 
 TEST(all_ranks_stop_after_the_same_step) {
@@ -139,6 +182,8 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_rank_that_has_joined_gives_zeros_and_still_owns_its_shard),
       cmocka_unit_test(a_rank_that_has_joined_takes_part_in_sums_and_barriers_only),
       cmocka_unit_test(a_rank_that_leaves_is_named_by_whatever_needs_it),
+      cmocka_unit_test(a_rank_that_has_joined_cannot_submit),
+      cmocka_unit_test(a_rank_that_stands_by_outlasts_its_deadline_while_a_subset_works),
       cmocka_unit_test(all_ranks_stop_after_the_same_step),
       cmocka_unit_test(a_flipped_bit_is_mended_or_named_within_257_steps),
   };
