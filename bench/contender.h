@@ -8,7 +8,9 @@ typedef struct trial {
   halay_context *context;
   workload model;
   const char *optimizer, *strategy;
-  bool adopts;
+  halay_dtype dtype;
+  halay_compression compression;
+  bool adopts, has_dynamic_scale;
   double max_grad_norm; /* 0: no clipping */
 } trial;
 
@@ -27,6 +29,9 @@ struct contender {
 typedef contender *(*contender_maker)(const trial *what);
 
 contender *halay_contender(const trial *what);
+/* Halay's step in float32, and without the dynamic scale, where the trial differs in that. */
+contender *float32_contender(const trial *what);
+contender *unscaled_contender(const trial *what);
 contender *plain_contender(const trial *what);
 contender *memcpy_contender(const trial *what);
 /* Only for 2 ranks, on one host with enough shared memory, and no clipping. */

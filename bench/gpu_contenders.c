@@ -19,6 +19,7 @@
 
 typedef struct gpu_runner {
   contender base;
+  halay_dtype dtype;
   size_t bytes;
   char *fresh;            /* ordinary numbers, to refill from */
   float *weights, *grads; /* flat, unless the optimizer owns them */
@@ -49,7 +50,8 @@ static void destroy(contender *base) {
 
 static gpu_runner *make_runner(const trial *what, contender base) {
   gpu_runner *self = allocate(1, sizeof *self);
-  *self = (gpu_runner){.base = base, .bytes = what->model.parameters * sizeof(float)};
+  *self = (gpu_runner){
+      .base = base, .dtype = what->dtype, .bytes = what->model.parameters * sizeof(float)};
   self->base.destroy = destroy;
   self->fresh = allocate_on_gpu(self->bytes);
   void *pinned = NULL;
@@ -62,12 +64,14 @@ static gpu_runner *make_runner(const trial *what, contender base) {
 }
 
 static void refill_tensors(const gpu_runner *self, void *(*memory_of)(const halay_param *)) {
-  const char *from = self->fresh;
+  char *from = self->fresh;
   for (size_t i = 0; i < halay_optimizer_param_count(self->base.optimizer); i++) {
     const halay_param *param = halay_optimizer_param(self->base.optimizer, i);
-    size_t bytes = (size_t)halay_param_length(param) * sizeof(float);
-    copy(memory_of(param), from, bytes);
-    from += bytes;
+    int64_t length = halay_param_length(param);
+    check(halay_scale(halay_optimizer_context(self->base.optimizer),
+                      (halay_array){memory_of(param), length, self->dtype},
+                      (halay_array){from, length, HALAY_F32}, 1, NULL));
+    from += (size_t)length * sizeof(float);
   }
   finish();
 }

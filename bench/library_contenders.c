@@ -13,17 +13,19 @@ typedef struct stepper {
   float *weights, *grads; /* one flat buffer each, if the optimizer adopts them */
   size_t parameters;
   halay_context *lone_context;
+  halay_dtype dtype;
   unsigned salt;
 } stepper;
 
-static bool add_tensors(halay_optimizer *optimizer, const workload *model, float *weights,
+static bool add_tensors(halay_optimizer *optimizer, const trial *what, float *weights,
                         float *grads) {
+  const workload *model = &what->model;
   for (size_t i = 0, at = 0; i < model->count; at += model->tensors[i++].length) {
     const workload_tensor *tensor = &model->tensors[i];
     halay_status status =
         weights ? halay_optimizer_adopt(optimizer, tensor->name, HALAY_F32, tensor->shape,
                                         tensor->ndim, weights + at, grads + at, NULL)
-                : halay_optimizer_add(optimizer, tensor->name, HALAY_F32, tensor->shape,
+                : halay_optimizer_add(optimizer, tensor->name, what->dtype, tensor->shape,
                                       tensor->ndim, NULL);
     if (status != HALAY_OK)
       return refuse("%s, line %zu: %s", model->path, tensor->line, halay_last_error());
@@ -34,21 +36,37 @@ static bool add_tensors(halay_optimizer *optimizer, const workload *model, float
 halay_optimizer *trial_optimizer(const trial *what, halay_context *context, float *weights,
                                  float *grads) {
   halay_optimizer *optimizer = NULL;
-  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = what->strategy};
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = what->strategy,
+                                     .compression = what->compression};
   check(halay_optimizer_create(context, what->optimizer, &options, &optimizer));
   check(halay_optimizer_set(optimizer, "lr", BENCH_LR));
   check(halay_optimizer_set(optimizer, "weight_decay", BENCH_WEIGHT_DECAY));
   check(halay_optimizer_set(optimizer, "max_grad_norm", what->max_grad_norm));
-  check_all(what->context, add_tensors(optimizer, &what->model, weights, grads));
+  if (what->has_dynamic_scale)
+    check(halay_optimizer_set_loss_scale(
+        optimizer,
+        &(halay_loss_scale){HALAY_LOSS_SCALE_DEFAULTS, .mode = HALAY_SCALE_DYNAMIC, .scale = 1}));
+  check_all(what->context, add_tensors(optimizer, what, weights, grads));
   check_all(what->context, halay_optimizer_commit(optimizer) == HALAY_OK);
   return optimizer;
+}
+
+static void fill_as(halay_dtype dtype, void *values, size_t length, unsigned salt) {
+  enum { PIECE = 4096 };
+  float piece[PIECE];
+  fill(dtype == HALAY_F32 ? values : piece, dtype == HALAY_F32 ? length : PIECE, salt);
+  for (size_t at = 0; dtype != HALAY_F32 && at < length; at += PIECE) {
+    int64_t count = (int64_t)(length - at < PIECE ? length - at : PIECE);
+    check(halay_scale(NULL, (halay_array){(uint16_t *)values + at, count, dtype},
+                      (halay_array){piece, count, HALAY_F32}, 1, NULL));
+  }
 }
 
 static void fill_tensors(const stepper *self, void *(*memory_of)(const halay_param *),
                          unsigned salt) {
   for (size_t i = 0; i < halay_optimizer_param_count(self->base.optimizer); i++) {
     const halay_param *param = halay_optimizer_param(self->base.optimizer, i);
-    fill(memory_of(param), (size_t)halay_param_length(param), salt);
+    fill_as(self->dtype, memory_of(param), (size_t)halay_param_length(param), salt);
   }
 }
 
@@ -84,6 +102,7 @@ static stepper *make_stepper(const trial *what, halay_context *context, bool ado
   stepper *self = allocate(1, sizeof *self);
   *self = (stepper){.base = {.prepare = write_gradients, .destroy = destroy},
                     .parameters = what->model.parameters,
+                    .dtype = what->dtype,
                     .salt = (unsigned)halay_rank(what->context)};
   if (adopts) {
     self->weights = allocate(self->parameters, sizeof(float));
@@ -102,12 +121,39 @@ contender *halay_contender(const trial *what) {
   return made;
 }
 
+static trial in_float32(const trial *what) {
+  trial plain = *what;
+  plain.dtype = HALAY_F32;
+  plain.compression = HALAY_COMPRESS_NONE;
+  return plain;
+}
+
+static contender *variant(trial changed, const char *key, const char *label) {
+  contender *made = halay_contender(&changed);
+  made->key = key;
+  made->label = label;
+  return made;
+}
+
+contender *float32_contender(const trial *what) {
+  if (what->dtype == HALAY_F32 && !what->compression) return NULL;
+  return variant(in_float32(what), "fp32", "the same in float32");
+}
+
+contender *unscaled_contender(const trial *what) {
+  trial unscaled = *what;
+  unscaled.has_dynamic_scale = false;
+  return what->has_dynamic_scale ? variant(unscaled, "unscaled", "the same with no loss scale")
+                                 : NULL;
+}
+
 contender *plain_contender(const trial *what) {
+  trial plain = in_float32(what);
   halay_options options = {HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(MPI_COMM_SELF),
                            .threads = halay_thread_count(what->context)};
   halay_context *context = NULL;
   check(halay_init(&options, &context));
-  stepper *self = make_stepper(what, context, true);
+  stepper *self = make_stepper(&plain, context, true);
   self->lone_context = context;
   self->base.key = "plain";
   self->base.label = "MPI_Allreduce, then update";

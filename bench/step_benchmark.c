@@ -17,6 +17,8 @@ typedef struct benchmark {
 
 static bool parse(int argc, char **argv, benchmark *self, const char **path) {
   trial *what = &self->what;
+  const char *precision = "fp32";
+  const char *compression = "none";
   const flag flags[] = {
       {"workload", "FILE.tsv", "tensor names and shapes; see bench/workloads/", .text = path},
       {"optimizer", "adamw|lamb|sgd", "(adamw)", .text = &what->optimizer},
@@ -24,6 +26,10 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
       {"device", "auto|cpu|cuda", "(cpu)", .text = &self->device},
       {"steps", "K", "how many to time (20)", .integer = &self->timing.steps, .min = 1},
       {"max-grad-norm", "X", "clip by global norm (off)", .number = &what->max_grad_norm},
+      {"precision", "fp32|bf16|fp16", "of weights and gradients (fp32)", .text = &precision},
+      {"compression", "none|bf16|fp16", "what float32 gradients travel as (none)",
+       .text = &compression},
+      {"dynamic-scale", NULL, "use a dynamic loss scale", .is_set = &what->has_dynamic_scale},
       {"adopt", NULL, "keep the tensors in the program's own memory", .is_set = &what->adopts},
       {"no-baselines", NULL, "time Halay alone, in a third of the memory", .is_set = &self->alone},
   };
@@ -31,13 +37,20 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
                         "Times whole steps: average, update, and new weights on every rank.",
                         flags, sizeof flags / sizeof flags[0]};
   if (!flags_parse(&spec, argc, argv)) return false;
+  if (strcmp(precision, "fp32") != 0)
+    what->dtype = strcmp(precision, "fp16") == 0 ? HALAY_F16 : HALAY_BF16;
+  if (strcmp(compression, "none") != 0)
+    what->compression = strcmp(compression, "fp16") == 0 ? HALAY_COMPRESS_F16 : HALAY_COMPRESS_BF16;
+  if (what->dtype != HALAY_F32 && what->adopts) return refuse("--adopt needs --precision fp32");
   if (self->timing.steps > MAX_STEPS) return refuse("--steps may be at most %d", MAX_STEPS);
   return *path || refuse("--workload is needed; there are some in bench/workloads/");
 }
 
 /* What the kernels of one rank read and write for each parameter that they update. */
 static double update_bytes(const trial *what) {
-  double clipping = what->max_grad_norm > 0 ? 4 : 0;
+  double clipping = what->max_grad_norm > 0 || what->has_dynamic_scale ? 4 : 0;
+  /* A 16-bit gradient saves what writing the rounded weight costs. */
+  if (what->dtype != HALAY_F32) clipping /= 2;
   if (strcmp(what->optimizer, "sgd") == 0) return 12 + clipping;
   return (strcmp(what->optimizer, "lamb") == 0 ? 40 : 28) + clipping;
 }
@@ -91,8 +104,12 @@ static void print_results(const benchmark *self) {
 static void enter_contenders(benchmark *self) {
   static const contender_maker cpu_contenders[] = {halay_contender, memcpy_contender,
                                                    plain_contender, flat_loop_contender, NULL};
-  const contender_maker *makers =
-      halay_gpu_index(self->what.context) >= 0 ? gpu_contenders : cpu_contenders;
+  static const contender_maker variants[] = {halay_contender, float32_contender, unscaled_contender,
+                                             memcpy_contender, NULL};
+  const trial *what = &self->what;
+  const contender_maker *makers = cpu_contenders;
+  if (what->dtype != HALAY_F32 || what->compression || what->has_dynamic_scale) makers = variants;
+  if (halay_gpu_index(what->context) >= 0) makers = gpu_contenders;
   for (int i = 0; makers[i] && (i == 0 || !self->alone); i++) {
     contender *runner = makers[i](&self->what);
     if (runner) self->timing.contenders[self->timing.count++] = runner;

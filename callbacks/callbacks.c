@@ -23,6 +23,10 @@ static const struct {
     [HALAY_BATCH_END] = {"halay_on_batch_end", IN_BATCH, BETWEEN_BATCHES},
     [HALAY_EPOCH_END] = {"halay_on_epoch_end", BETWEEN_BATCHES, BETWEEN_EPOCHS},
     [HALAY_TRAIN_END] = {"halay_on_train_end", BETWEEN_EPOCHS, BEFORE_TRAINING},
+    [HALAY_EVAL_BEGIN] = {"halay_on_eval_begin", BETWEEN_EPOCHS, IN_EVAL},
+    [HALAY_EVAL_BATCH_BEGIN] = {"halay_on_eval_batch_begin", IN_EVAL, IN_EVAL_BATCH},
+    [HALAY_EVAL_BATCH_END] = {"halay_on_eval_batch_end", IN_EVAL_BATCH, IN_EVAL},
+    [HALAY_EVAL_END] = {"halay_on_eval_end", IN_EVAL, IN_EVAL /* then as before it */},
 };
 
 static const char *const expected_next[] = {
@@ -30,6 +34,8 @@ static const char *const expected_next[] = {
     [BETWEEN_EPOCHS] = "halay_on_epoch_begin or halay_on_train_end",
     [BETWEEN_BATCHES] = "halay_on_batch_begin or halay_on_epoch_end",
     [IN_BATCH] = "halay_on_batch_end",
+    [IN_EVAL] = "halay_on_eval_batch_begin or halay_on_eval_end",
+    [IN_EVAL_BATCH] = "halay_on_eval_batch_end",
 };
 
 halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks **callbacks) {
@@ -40,11 +46,14 @@ halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks 
   if (!made) return OUT_OF_MEMORY("callbacks");
   made->where =
       (halay_event){.context = halay_optimizer_context(optimizer), .optimizer = optimizer};
-  halay_status status = halay_logs_create(&made->spare_logs);
+  made->rates.first_ranks = halay_size(made->where.context);
+  made->notes = json_object();
+  halay_status status =
+      made->notes ? halay_logs_create(&made->spare_logs) : OUT_OF_MEMORY("callbacks");
   if (status == HALAY_OK)
     *callbacks = made;
   else
-    free(made);
+    halay_callbacks_destroy(made);
   return status;
 }
 
@@ -59,6 +68,8 @@ void halay_callbacks_destroy(halay_callbacks *callbacks) {
   list_clear(&callbacks->entries, free_entry);
   list_clear(&callbacks->rates.schedules, NULL);
   free(callbacks->rates.bases);
+  json_decref(callbacks->notes);
+  checkpoints_untrack(&callbacks->part);
   halay_logs_destroy(callbacks->spare_logs);
   free(callbacks);
 }
@@ -73,7 +84,13 @@ halay_status halay_callbacks_add(halay_callbacks *callbacks, halay_callback call
   entry *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("a callback");
   *made = (entry){callback, user, release};
-  return list_append(&callbacks->entries, made);
+  return list_insert(&callbacks->entries, callbacks->entries.count - callbacks->last_entries, made);
+}
+
+halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callback, void *user) {
+  TRY(halay_callbacks_add(callbacks, callback, user, NULL));
+  callbacks->last_entries++;
+  return HALAY_OK;
 }
 
 halay_status callbacks_add_stock(halay_callbacks *callbacks, halay_callback callback,
@@ -93,9 +110,37 @@ static halay_status check_order(const halay_callbacks *callbacks, halay_hook hoo
   if (callbacks->is_dispatching)
     return FAIL(HALAY_ERROR_ORDER, "%s was called from inside a callback", hooks[hook].name);
   bool stops_early = hook == HALAY_TRAIN_END && callbacks->phase != BEFORE_TRAINING;
-  if (callbacks->phase == hooks[hook].from || stops_early) return HALAY_OK;
+  bool evaluates = hook == HALAY_EVAL_BEGIN && callbacks->phase < IN_BATCH;
+  if (callbacks->phase == hooks[hook].from || stops_early || evaluates) return HALAY_OK;
   return FAIL(HALAY_ERROR_ORDER, "%s is out of order: next comes %s", hooks[hook].name,
               expected_next[callbacks->phase]);
+}
+
+static void move_on(halay_callbacks *callbacks, const halay_event *event) {
+  if (event->hook == HALAY_TRAIN_BEGIN && !callbacks->is_resumed) {
+    callbacks->next_epoch = callbacks->next_batch = 0;
+    json_object_clear(callbacks->notes);
+  }
+  bool is_in_batch = event->hook == HALAY_BATCH_BEGIN || event->hook == HALAY_BATCH_END;
+  if (is_in_batch || (event->hook == HALAY_EPOCH_BEGIN && event->epoch != callbacks->next_epoch)) {
+    callbacks->next_epoch = event->epoch;
+    callbacks->next_batch = event->batch + (event->hook == HALAY_BATCH_END);
+  }
+  if (event->hook != HALAY_EPOCH_END) return;
+  callbacks->next_epoch = event->epoch + 1;
+  callbacks->next_batch = 0;
+}
+
+halay_status halay_callbacks_position(const halay_callbacks *callbacks, int64_t *epoch,
+                                      int64_t *batch) {
+  REQUIRE(callbacks);
+  REQUIRE(epoch);
+  REQUIRE(batch);
+  bool has_stepped = callbacks->phase == IN_BATCH && !callbacks->is_dispatching &&
+                     callbacks->where.optimizer->steps_taken != callbacks->where.steps;
+  *epoch = callbacks->next_epoch;
+  *batch = callbacks->next_batch + has_stepped;
+  return HALAY_OK;
 }
 
 static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_event event,
@@ -107,6 +152,8 @@ static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_
   halay_logs_clear(callbacks->spare_logs);
   event.hook = hook;
   event.logs = logs ? logs : callbacks->spare_logs;
+  event.steps = event.optimizer->steps_taken;
+  move_on(callbacks, &event);
   halay_status status = HALAY_OK;
   callbacks->is_dispatching = true;
   for (size_t i = 0; i < callbacks->entries.count && status == HALAY_OK; i++) {
@@ -135,7 +182,9 @@ halay_status halay_on_train_begin(halay_callbacks *callbacks, const halay_loop *
   event.steps_per_epoch = given.steps_per_epoch;
   if (event.steps_per_epoch == 0 && given.batch_size > 0)
     event.steps_per_epoch = given.samples / given.batch_size;
-  return dispatch(callbacks, HALAY_TRAIN_BEGIN, event, NULL);
+  TRY(dispatch(callbacks, HALAY_TRAIN_BEGIN, event, NULL));
+  callbacks->is_resumed = false;
+  return HALAY_OK;
 }
 
 halay_status halay_on_epoch_begin(halay_callbacks *callbacks, int64_t epoch) {
@@ -166,4 +215,33 @@ halay_status halay_on_epoch_end(halay_callbacks *callbacks, halay_logs *logs) {
 halay_status halay_on_train_end(halay_callbacks *callbacks, halay_logs *logs) {
   REQUIRE(callbacks);
   return dispatch(callbacks, HALAY_TRAIN_END, callbacks->where, logs);
+}
+
+halay_status halay_on_eval_begin(halay_callbacks *callbacks) {
+  REQUIRE(callbacks);
+  phase before = callbacks->phase;
+  TRY(dispatch(callbacks, HALAY_EVAL_BEGIN, callbacks->where, NULL));
+  callbacks->phase_before_eval = before;
+  callbacks->batch_before_eval = callbacks->where.batch;
+  return HALAY_OK;
+}
+
+halay_status halay_on_eval_batch_begin(halay_callbacks *callbacks, int64_t batch) {
+  REQUIRE(callbacks);
+  halay_event event = callbacks->where;
+  event.batch = batch;
+  return dispatch(callbacks, HALAY_EVAL_BATCH_BEGIN, event, NULL);
+}
+
+halay_status halay_on_eval_batch_end(halay_callbacks *callbacks, halay_logs *logs) {
+  REQUIRE(callbacks);
+  return dispatch(callbacks, HALAY_EVAL_BATCH_END, callbacks->where, logs);
+}
+
+halay_status halay_on_eval_end(halay_callbacks *callbacks, halay_logs *logs) {
+  REQUIRE(callbacks);
+  TRY(dispatch(callbacks, HALAY_EVAL_END, callbacks->where, logs));
+  callbacks->phase = callbacks->phase_before_eval;
+  callbacks->where.batch = callbacks->batch_before_eval;
+  return HALAY_OK;
 }

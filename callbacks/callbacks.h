@@ -1,28 +1,47 @@
 #ifndef HALAY_CALLBACKS_CALLBACKS_H
 #define HALAY_CALLBACKS_CALLBACKS_H
 
-#include "core/list.h"
+#include "runtime/checkpoint/checkpoints.h"
 
 #include <halay/callbacks.h>
 
-typedef enum phase { BEFORE_TRAINING, BETWEEN_EPOCHS, BETWEEN_BATCHES, IN_BATCH } phase;
+typedef enum phase {
+  BEFORE_TRAINING,
+  BETWEEN_EPOCHS,
+  BETWEEN_BATCHES,
+  IN_BATCH,
+  IN_EVAL,
+  IN_EVAL_BATCH
+} phase;
 
 /* What the rate callbacks of one list share. */
 typedef struct rate_control {
   list schedules; /* the entries own them */
   double *bases;  /* one for each group seen so far */
   size_t base_count;
+  int first_ranks; /* that the run began with */
   bool has_seen_a_batch;
 } rate_control;
 
 struct halay_callbacks {
   list entries;
-  phase phase;
+  phase phase, phase_before_eval;
   bool is_dispatching;
   halay_event where; /* the latest hook's */
+  int64_t batch_before_eval;
   halay_logs *spare_logs;
+  size_t last_entries;
+
+  /* What a checkpoint holds of them. */
+  int64_t next_epoch, next_batch;
   rate_control rates;
+  json_t *notes;   /* for each stock callback that has state, by name */
+  bool is_resumed; /* until training begins */
+  checkpoint_part part;
 };
+
+/* Adds a callback that runs after all others, whenever those are added. */
+halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callback, void *user);
 
 /* Adds a callback whose `user` is a copy of `state`, and gives that copy unless `copy` is NULL. */
 halay_status callbacks_add_stock(halay_callbacks *callbacks, halay_callback callback,

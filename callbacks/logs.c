@@ -1,14 +1,15 @@
-#include <halay/logs.h>
+#include "callbacks/logs.h"
 
 #include "collectives/agreement.h"
 #include "runtime/context.h"
 
 #include <halay/param.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 typedef struct entry {
-  double value;
+  weighted mean;
   char name[];
 } entry;
 
@@ -42,26 +43,71 @@ void halay_logs_destroy(halay_logs *logs) {
   free(logs);
 }
 
-halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
-  REQUIRE(logs);
-  REQUIRE(name);
+halay_status logs_check_name(const char *name) {
   size_t bytes = strlen(name);
   if (bytes == 0 || bytes > HALAY_MAX_NAME_BYTES)
     return FAIL(HALAY_ERROR_ARGUMENT, "a metric's name has %zu bytes, but must have 1 to %d", bytes,
                 HALAY_MAX_NAME_BYTES);
+  return HALAY_OK;
+}
+
+/* A new entry has weight 0. */
+static halay_status find_or_add(halay_logs *logs, const char *name, entry **result) {
+  TRY(logs_check_name(name));
+  size_t bytes = strlen(name);
   size_t index = 0;
-  entry *found = find(logs, name, &index);
-  if (found) {
-    found->value = value;
-    return HALAY_OK;
-  }
-  entry *made = malloc(sizeof *made + bytes + 1);
+  *result = find(logs, name, &index);
+  if (*result) return HALAY_OK;
+  entry *made = *result = malloc(sizeof *made + bytes + 1);
   if (!made) return OUT_OF_MEMORY("logs");
-  made->value = value;
+  made->mean = (weighted){NAN, 0};
   memcpy(made->name, name, bytes + 1);
   halay_status status = list_insert(&logs->entries, index, made);
   if (status != HALAY_OK) free(made);
   return status;
+}
+
+halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
+  REQUIRE(logs);
+  REQUIRE(name);
+  entry *found = NULL;
+  TRY(find_or_add(logs, name, &found));
+  found->mean = (weighted){value, 1};
+  return HALAY_OK;
+}
+
+/* A value with no weight stays out, even if it is NaN. */
+static weighted pool(const weighted *means, size_t count, size_t stride) {
+  weighted total = {0, 0};
+  for (size_t i = 0; i < count; i++) {
+    weighted one = means[i * stride];
+    if (one.weight > 0)
+      total = (weighted){total.value + one.value * one.weight, total.weight + one.weight};
+  }
+  return (weighted){total.weight > 0 ? total.value / total.weight : NAN, total.weight};
+}
+
+halay_status halay_logs_add(halay_logs *logs, const char *name, double value, double weight) {
+  REQUIRE(logs);
+  REQUIRE(name);
+  if (!(weight >= 0 && isfinite(weight)))
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "the weight of metric '%.200s' is %g, but must be finite and not negative", name,
+                weight);
+  entry *found = NULL;
+  TRY(find_or_add(logs, name, &found));
+  found->mean = pool((weighted[]){found->mean, {value, weight}}, 2, 1);
+  return HALAY_OK;
+}
+
+const weighted *logs_find(const halay_logs *logs, const char *name) {
+  size_t index = 0;
+  const entry *found = find(logs, name, &index);
+  return found ? &found->mean : NULL;
+}
+
+double logs_value(const halay_logs *logs, size_t index) {
+  return entry_at(logs, index)->mean.value;
 }
 
 halay_status halay_logs_get(const halay_logs *logs, const char *name, double *value) {
@@ -71,7 +117,7 @@ halay_status halay_logs_get(const halay_logs *logs, const char *name, double *va
   size_t index = 0;
   const entry *found = find(logs, name, &index);
   if (!found) return FAIL(HALAY_ERROR_ARGUMENT, "the logs have no metric '%s'", name);
-  *value = found->value;
+  *value = found->mean.value;
   return HALAY_OK;
 }
 
@@ -95,29 +141,29 @@ static void describe_names(const void *argument, facts *out) {
 }
 
 /* Every rank adds all the values in rank order, so all get the same bits. */
-static halay_status average(halay_context *context, halay_logs *logs, double *table) {
+static halay_status average(halay_context *context, halay_logs *logs, weighted *table) {
   size_t count = logs->entries.count;
   size_t ranks = (size_t)context->layout->size;
   for (size_t i = 0; i < count; i++)
-    table[(size_t)context->layout->rank * count + i] = entry_at(logs, i)->value;
+    table[(size_t)context->layout->rank * count + i] = entry_at(logs, i)->mean;
   TRY(set_allgather(context->set, table, count * sizeof *table));
   for (size_t i = 0; i < count; i++) {
-    double sum = 0;
-    for (size_t rank = 0; rank < ranks; rank++) sum += table[rank * count + i];
-    entry_at(logs, i)->value = sum / (double)ranks;
+    entry_at(logs, i)->mean = pool(table + i, ranks, count);
+    /* Every rank now holds it, and a later mean must count it once. */
+    entry_at(logs, i)->mean.weight /= (double)ranks;
   }
   return HALAY_OK;
 }
 
 static halay_status make_table(const halay_context *context, const halay_logs *logs,
-                               double **table) {
+                               weighted **table) {
   REQUIRE_IN("halay_logs_average", logs);
   *table = calloc(logs->entries.count * (size_t)context->layout->size + 1, sizeof **table);
   return *table ? HALAY_OK : OUT_OF_MEMORY("averaging metrics");
 }
 
 static halay_status agree_and_average(halay_context *context, halay_logs *logs) {
-  double *table = NULL;
+  weighted *table = NULL;
   halay_status status = make_table(context, logs, &table);
   status = agree(context->set, &(proposal){.call = "halay_logs_average",
                                            .status = status,

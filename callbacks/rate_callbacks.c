@@ -14,7 +14,7 @@ static const double max_warmup_epochs = 1e15;
 typedef struct schedule {
   rate_control *control;
   halay_lr_schedule_options options;
-  double warmup_epochs, start_divisor; /* both 0 unless this is a warm-up */
+  double warmup_epochs, start_divisor; /* of a warm-up; a divisor of 0 is the ranks */
   bool verbose;
 } schedule;
 
@@ -32,7 +32,8 @@ static double multiplier(const schedule *self, const halay_event *event, positio
   double epoch = (double)at.epoch;
   if (self->warmup_epochs > 0) {
     double progress = (epoch + ((double)at.batch + 1) / steps) / self->warmup_epochs;
-    return progress >= 1 ? 1 : (1 + (self->start_divisor - 1) * progress) / self->start_divisor;
+    double divisor = self->start_divisor > 0 ? self->start_divisor : self->control->first_ranks;
+    return progress >= 1 ? 1 : (1 + (divisor - 1) * progress) / divisor;
   }
   if (options->every_batch) epoch += (double)at.batch / steps;
   if (options->multiplier) return options->multiplier(options->user, epoch);
@@ -198,9 +199,9 @@ halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks, double ep
   REQUIRE(callbacks);
   halay_lr_warmup_options given;
   TRY(sized_struct_read("halay_lr_warmup_options", options, &given, sizeof given));
-  if (given.start_divisor == 0) given.start_divisor = halay_size(callbacks->where.context);
+
   TRY(check_range("epochs", epochs, 0, max_warmup_epochs));
-  TRY(check_range("start_divisor", given.start_divisor, 1, DBL_MAX));
+  if (given.start_divisor != 0) TRY(check_range("start_divisor", given.start_divisor, 1, DBL_MAX));
   return add_schedule(callbacks,
                       (schedule){.options = {.initial_lr = given.initial_lr,
                                              .end_epoch = (int64_t)ceil(epochs),

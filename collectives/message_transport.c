@@ -24,12 +24,12 @@ typedef struct message_transport {
 
 static message_transport *cast(transport *self) { return (message_transport *)self; }
 
-static size_t shard_bytes(const transfer *bucket, int rank) {
-  return bucket->cuts[rank + 1] - bucket->cuts[rank];
+static size_t shard_bytes(const place *where, int rank) {
+  return where->ends[rank] - where->starts[rank];
 }
 
-static char *shard_in(const place *where, const transfer *bucket, int rank) {
-  return where->region->memory + where->offset + bucket->cuts[rank];
+static char *shard_in(const place *where, int rank) {
+  return where->region->memory + where->offset + where->starts[rank];
 }
 
 static char *inbox_for(transport *self, const transfer *bucket, int peer) {
@@ -72,8 +72,8 @@ static halay_status message_open(transport *self, transfer *bucket) {
   for (int n = 0; bucket->gather.region && n < set->layout.size - 1; n++) {
     int peer = nth_peer(&set->layout, n);
     TRY(batch_post(set, cast(self)->batches[bucket->slot], peer, TAG_GATHER,
-                   inbox_for(self, bucket, peer), shard_bytes(bucket, set->layout.rank),
-                   shard_in(&bucket->gather, bucket, peer), shard_bytes(bucket, peer)));
+                   inbox_for(self, bucket, peer), shard_bytes(&bucket->gather, set->layout.rank),
+                   shard_in(&bucket->gather, peer), shard_bytes(&bucket->gather, peer)));
   }
   return HALAY_OK;
 }
@@ -85,7 +85,7 @@ static void message_locate(transport *self, const transfer *bucket, shard_pointe
         rank == layout->rank ? NULL : inbox_for(self, bucket, rank);
   if (bucket->publish.region && bucket->staged)
     pointers->destinations[pointers->destination_count++] =
-        shard_in(&bucket->publish, bucket, layout->rank);
+        shard_in(&bucket->publish, layout->rank);
 }
 
 static halay_status message_close(transport *self, transfer *bucket) {
@@ -95,8 +95,8 @@ static halay_status message_close(transport *self, transfer *bucket) {
   for (int n = 0; bucket->publish.region && n < set->layout.size - 1; n++) {
     int peer = nth_peer(&set->layout, n);
     TRY(batch_post(set, cast(self)->batches[bucket->slot], peer, TAG_PUBLISH,
-                   shard_in(&bucket->publish, bucket, peer), shard_bytes(bucket, peer),
-                   shard_in(&bucket->publish, bucket, me), shard_bytes(bucket, me)));
+                   shard_in(&bucket->publish, peer), shard_bytes(&bucket->publish, peer),
+                   shard_in(&bucket->publish, me), shard_bytes(&bucket->publish, me)));
   }
   return HALAY_OK;
 }

@@ -53,17 +53,20 @@ static halay_status shared_open(transport *self, transfer *bucket) {
 
 static void shared_locate(transport *self, const transfer *bucket, shard_pointers *pointers) {
   const set_layout *layout = cast(self)->layout;
-  size_t shard = bucket->cuts[layout->rank];
+
   const place *gather = &bucket->gather;
   const place *publish = &bucket->publish;
   for (int rank = 0; rank < layout->size; rank++) {
     bool is_me = rank == layout->rank;
     if (gather->region)
       pointers->sources[pointers->source_count++] =
-          is_me ? NULL : window_part(gather->region->window, rank) + gather->offset + shard;
+          is_me ? NULL
+                : window_part(gather->region->window, rank) + gather->offset +
+                      gather->starts[layout->rank];
     if (publish->region && !is_me)
       pointers->destinations[pointers->destination_count++] =
-          window_part(publish->region->window, rank) + publish->offset + shard;
+          window_part(publish->region->window, rank) + publish->offset +
+          publish->starts[layout->rank];
   }
 }
 

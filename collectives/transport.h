@@ -18,17 +18,19 @@ typedef struct region {
   struct window *window; /* NULL for private memory */
 } region;
 
-/* Where a bucket lies, at the same offset on every rank. No region: that half is not wanted. */
+/* Where a bucket lies, the same on every rank: rank r's shard is bytes starts[r] to ends[r] after
+ * the offset. No region: that half is not wanted. */
 typedef struct place {
   const region *region;
   size_t offset;
+  const size_t *starts, *ends;
 } place;
 
 typedef struct transfer {
-  place gather;       /* each owner reads its shard from every rank's copy of this */
-  place publish;      /* each owner's result reaches every other rank's copy of this */
-  const size_t *cuts; /* rank r owns bytes cuts[r] to cuts[r + 1] of the bucket */
-  bool staged;        /* the owner's result is not in its own `publish` unless located there */
+  place gather;  /* each owner reads its shard from every rank's copy of this */
+  place publish; /* each owner's result reaches every other rank's copy of this */
+
+  bool staged; /* the owner's result is not in its own `publish` unless located there */
   int slot;
 
   uint64_t ticket; /* the transport's own */
@@ -47,8 +49,8 @@ typedef struct transport transport;
 struct transport {
   /* Kernels work on other ranks' memory in place, so publishing costs no separate pass. */
   bool is_direct;
-  size_t bucket_bytes;  /* the best size for a bucket that lies in a region */
-  size_t staging_bytes; /* the same for one that must be copied through `staging` */
+  size_t bucket_bytes;  /* the best size for a bucket */
+  size_t staging_bytes; /* the most that one transfer copies through `staging` */
   region staging;       /* TRANSFER_SLOTS times staging_bytes, once something needs it */
   size_t inbox_bytes;
 

@@ -25,21 +25,22 @@ void transports_destroy(transports *self) {
   destroy_one(self->messages);
 }
 
-static halay_status place_in(transport *one, size_t bytes, region *memory, transport **chosen) {
-  if (memory)
-    TRY(one->allocate(one, bytes, memory));
-  else if (!one->staging.memory)
+static halay_status place_in(transport *one, size_t bytes, region *memory, bool stages,
+                             transport **chosen) {
+  if (stages && !one->staging.memory)
     TRY(one->allocate(one, TRANSFER_SLOTS * one->staging_bytes, &one->staging));
+  if (memory) TRY(one->allocate(one, bytes, memory));
   *chosen = one;
   return HALAY_OK;
 }
 
-halay_status transports_place(transports *self, size_t bytes, region *memory, transport **chosen) {
+halay_status transports_place(transports *self, size_t bytes, region *memory, bool stages,
+                              transport **chosen) {
   if (self->prefers_shared_memory) {
     halay_status status = HALAY_OK;
     if (!self->shared_memory)
       status = shared_memory_transport_create(self->set, &self->shared_memory);
-    if (status == HALAY_OK) status = place_in(self->shared_memory, bytes, memory, chosen);
+    if (status == HALAY_OK) status = place_in(self->shared_memory, bytes, memory, stages, chosen);
     if (status != HALAY_ERROR_RESOURCE || self->settings->transport == TRANSPORT_SHARED_MEMORY)
       return status;
     self->prefers_shared_memory = false;
@@ -49,7 +50,7 @@ halay_status transports_place(transports *self, size_t bytes, region *memory, tr
                 "--shm-size)",
                 halay_last_error());
   }
-  return place_in(self->messages, bytes, memory, chosen);
+  return place_in(self->messages, bytes, memory, stages, chosen);
 }
 
 const char *transports_name(const transports *self) {

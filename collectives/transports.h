@@ -16,9 +16,11 @@ halay_status transports_init(transports *self, process_set *set, const settings 
 /* Collective. */
 void transports_destroy(transports *self);
 
-/* Collective. Picks a transport and allocates `memory` from it; for NULL, gives it staging instead.
- * The first time that shared memory runs short, this warns and turns to messages for good. */
-halay_status transports_place(transports *self, size_t bytes, region *memory, transport **chosen);
+/* Collective. Picks a transport and allocates `memory`, unless NULL, from it; `stages` gives it
+ * staging too. The first time that shared memory runs short, this warns and turns to messages for
+ * good. */
+halay_status transports_place(transports *self, size_t bytes, region *memory, bool stages,
+                              transport **chosen);
 
 const char *transports_name(const transports *self);
 size_t transports_staging_bytes(const transports *self);

@@ -64,6 +64,7 @@ halay_status set_report_stall(process_set *set, const stall *wait) {
   APPEND(text, "%s has waited %g s for ", wait->what, seconds);
   if (rank == OWN_GPU)
     APPEND(text, "the GPU of rank %d, which may await another rank", set->whole->layout.rank);
+  if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", set->whole->layout.rank);
   if (rank == ANY_RANK) APPEND(text, "the other ranks");
   if (rank >= 0)
     APPEND(text, "rank %d%s%s", set_whole_rank(set, rank), *set_host_name(set, rank) ? " on " : "",

@@ -34,9 +34,9 @@ double wait_clock_tick(wait_clock *clock);
 /* Spins, yields or sleeps, the longer the wait has been. Fails if the set has broken. */
 halay_status set_pause(process_set *set, double waited);
 
-enum { ANY_RANK = -1, OWN_GPU = -2 };
+enum { ANY_RANK = -1, OWN_GPU = -2, OWN_DISK = -3 };
 
-/* One turn of a wait for `rank`, which may be one of those two. */
+/* One turn of a wait for `rank`, which may be one of those. */
 halay_status set_idle(process_set *set, wait_clock *clock, int rank);
 
 typedef struct stall {

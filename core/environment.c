@@ -39,6 +39,16 @@ double parse_number(const char *text) {
   return *end == '\0' ? number : NAN;
 }
 
+const char *format_number(double value, char text[NUMBER_BYTES]) {
+  locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+  locale_t callers = uselocale(plain);
+  snprintf(text, NUMBER_BYTES, "%.15g", isnan(value) ? NAN : value);
+  if (isfinite(value) && strtod(text, NULL) != value) snprintf(text, NUMBER_BYTES, "%.17g", value);
+  uselocale(callers);
+  if (plain) freelocale(plain);
+  return text;
+}
+
 /* How many letters the two have in common, in order, less those that they do not. */
 static int likeness(const char *name, size_t length, const char *known) {
   int common[MAX_NAME_BYTES + 1] = {0};

@@ -17,6 +17,11 @@ bool environment_word(const char *variable, char value[VALUE_BYTES]);
 /* NaN unless the whole text is a number. The decimal point is a point in any locale. */
 double parse_number(const char *text);
 
+enum { NUMBER_BYTES = 32 };
+
+/* The reverse: short, where that loses nothing. Returns `text`. */
+const char *format_number(double value, char text[NUMBER_BYTES]);
+
 /* Describes the first variable that starts with `prefix` but is not among `known`, and the known
  * one nearest to it. Returns whether there is one. `known` ends with NULL. */
 bool environment_find_unknown(const char *prefix, const char *const *known,

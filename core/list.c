@@ -5,9 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-halay_status list_reserve(list *self) {
-  if (self->count < self->capacity) return HALAY_OK;
-  size_t capacity = max_size(8, 2 * self->capacity);
+halay_status list_reserve(list *self) { return list_make_room(self, 1); }
+
+halay_status list_make_room(list *self, size_t insertions) {
+  if (self->count + insertions <= self->capacity) return HALAY_OK;
+  size_t capacity = max_size(self->count + insertions + 7, 2 * self->capacity);
   void **items = realloc(self->items, capacity * sizeof *items);
   if (!items) return OUT_OF_MEMORY("a list");
   self->items = items;

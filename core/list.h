@@ -9,8 +9,9 @@ typedef struct list {
   size_t count, capacity;
 } list;
 
-/* Makes sure that the next insertion cannot fail. */
+/* Makes sure that the next insertion, or several, cannot fail. */
 halay_status list_reserve(list *self);
+halay_status list_make_room(list *self, size_t insertions);
 halay_status list_insert(list *self, size_t index, void *item);
 halay_status list_append(list *self, void *item);
 void list_remove(list *self, const void *item);

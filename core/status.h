@@ -37,6 +37,11 @@ uint64_t failure_count(void);
     }                                                                                              \
   } while (0)
 
+/* Puts a place, such as a file, in front of the text of a failure. */
+static inline halay_status failing_in(const char *place, halay_status status) {
+  return status == HALAY_OK ? status : FAIL(status, "%.2000s: %s", place, halay_last_error());
+}
+
 #define OUT_OF_MEMORY(what) FAIL(HALAY_ERROR_RESOURCE, "out of memory for %s", what)
 
 #endif

@@ -21,6 +21,9 @@ struct backend {
                           stream_handle stream);
   halay_status (*reduce)(backend *self, const formula *how, stack sources, void *to,
                          stream_handle stream);
+  /* Sets the uint32_t at values.to to 1 if an element, of a type up to float32, is not finite. */
+  halay_status (*flag_non_finite)(backend *self, halay_dtype type, segment values,
+                                  stream_handle stream);
 };
 
 /* KERNELS_AUTO takes the widest vectors that this processor has. */

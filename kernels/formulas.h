@@ -1,8 +1,9 @@
 /* The optimizers' arithmetic, written once for every back end.
  *
  * The including file defines `real`, one float or a vector of them, with real_splat, real_fma,
- * real_sqrt and real_round_f16. Only correctly rounded operations appear, every fused multiply-add
- * is explicit and the build forbids contraction, so all back ends give the same bits. */
+ * real_sqrt, real_min_number and real_round_f16. Only correctly rounded operations appear, every
+ * fused multiply-add is explicit and the build forbids contraction, so all back ends give the same
+ * bits. */
 #ifndef HALAY_KERNELS_FORMULAS_H
 #define HALAY_KERNELS_FORMULAS_H
 
@@ -12,6 +13,10 @@
 
 /* a * x + y */
 KERNEL_INLINE real scale_add(float a, real x, real y) { return real_fma(real_splat(a), x, y); }
+
+KERNEL_INLINE real gradient_of(real sum, float unscale, float grad_scale) {
+  return sum * real_splat(unscale) * real_splat(grad_scale);
+}
 
 KERNEL_INLINE real first_moment(const kernel_rule *rule, real m, real g) {
   return scale_add(rule->m_keep, m, real_splat(rule->m_gain) * g);
@@ -72,6 +77,10 @@ KERNEL_INLINE element optimize(kernel_op op, const kernel_rule *rule, float rate
 /* 0 if x is finite, and otherwise NaN, which survives any sum. A norm would not do as the test,
  * since finite values can overflow it. */
 KERNEL_INLINE real zero_if_finite(real x) { return x * real_splat(0); }
+
+KERNEL_INLINE real one_if_not_finite(real x) {
+  return real_min_number(zero_if_finite(x), real_splat(1));
+}
 
 /* An element's term of the checksum, which wraps and so may be added in any order. Any change to
  * one element changes it, since the factor is odd. */

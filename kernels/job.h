@@ -72,15 +72,22 @@ typedef struct kernel_norms {
   float direction; /* of the gradient after KERNEL_SUM_NORM; of LAMB's u after its moments */
 } kernel_norms;
 
-/* The same for many blocks. */
+/* What a job that `measures` finds in a block: sums of squares, and a count. */
+typedef struct kernel_statistics {
+  float gradient, weights, non_finite;
+} kernel_statistics;
+
+/* kernel_norms for many blocks. */
 typedef struct __attribute__((aligned(16))) kernel_sums {
   double weights, direction;
 } kernel_sums;
 
 /* Values that one kernel decides and the next reads, with no trip through the host. */
 typedef struct kernel_scalars {
-  float grad_scale; /* turns the sum of the sources into the gradient that is applied */
-  bool skips;       /* the step is to change no weight and no state */
+  /* The gradient is the sum of the sources times these two. The first is a power of two, apart so
+   * that a great loss scale cannot make the second subnormal. */
+  float unscale, grad_scale;
+  bool skips; /* the step is to change no weight and no state */
   double grad_norm;
   uint32_t checksum;
   unsigned finished_groups; /* how a GPU's last group of threads knows itself; 0 between launches */
@@ -95,19 +102,21 @@ typedef struct kernel_tables {
   kernel_norms *norms;    /* one per block */
   kernel_sums *sums;      /* one per tensor, on a GPU */
   kernel_scalars *scalars;
+  kernel_statistics *statistics; /* laid out like the norms */
 } kernel_tables;
 
 /* "The sum" is that of the sources, in float32, as a pairwise tree whose left side holds the
  * greatest power of two: ((0 + 1) + (2 + 3)) + 4. Results also go to every destination. */
 typedef enum kernel_op {
   KERNEL_SUM,            /* the sum becomes the tensor's gradient */
-  KERNEL_SUM_NORM,       /* likewise, with the norms of the sum times grad_scale */
+  KERNEL_SUM_NORM,       /* likewise, with the norms of the gradient that it gives */
   KERNEL_PACK,           /* the sum goes to the destinations alone */
   KERNEL_STASH,          /* likewise, and the tensor's gradient becomes zero */
   KERNEL_ZERO,           /* the tensor's gradient becomes zero; reads no sources */
   KERNEL_PACK_WEIGHTS,   /* KERNEL_PACK, but the tensors' own source is their weights */
   KERNEL_UNPACK_WEIGHTS, /* the sum becomes the tensor's weights */
-  KERNEL_CHECKSUM,       /* adds the float32 weights' bits into the checksum; reads no sources */
+  KERNEL_CHECKSUM, /* adds the weights' bits, as float32, into the checksum; reads no sources */
+  KERNEL_FOLLOW_WEIGHTS, /* a master weight that does not round to its weight becomes that weight */
   KERNEL_ADAMW,
   KERNEL_SGD,
   KERNEL_LAMB_MOMENTS, /* updates m and v, leaves u in the gradient, takes the norms of w and u */
@@ -121,8 +130,8 @@ typedef struct kernel_job {
   kernel_op op;
   const kernel_tables *tables;
   size_t first_block, end_block;
-  halay_dtype tensor_type;                   /* of the tensors' own weights and gradients */
-  halay_dtype source_type, destination_type; /* the CPU has only float32 for all three */
+  halay_dtype tensor_type; /* of the tensors' own weights and gradients */
+  halay_dtype source_type, destination_type;
   bool ignores_rules; /* takes in tensors with NO_RULE too; not for the optimizers' operations */
 
   /* Element 0 of each is flat element `origin`. A NULL source is the tensors' own gradients, and
@@ -135,6 +144,8 @@ typedef struct kernel_job {
 
   float max_grad_norm; /* infinity for none */
   bool skips_non_finite;
+  bool measures;    /* for the operations that can_measure */
+  bool forgets_sum; /* KERNEL_SUM_NORM, with no destination, takes only the norms */
 
   /* Hints, which a GPU ignores. This one lets KERNEL_LAMB_MOMENTS also apply a tensor that lies
    * wholly in the job, while it is still in cache. It then gives that tensor NO_RULE, so that

@@ -30,4 +30,9 @@ KERNEL_INLINE bool updates_weights(kernel_op op) {
 /* These need the tensor's rule, and do nothing in a step that is skipped. */
 KERNEL_INLINE bool optimizes(kernel_op op) { return updates_weights(op) || uses_moments(op); }
 
+/* Either can be the first to see a step's gradient. */
+KERNEL_INLINE bool can_measure(kernel_op op) {
+  return op == KERNEL_SUM_NORM || (optimizes(op) && op != KERNEL_LAMB_APPLY);
+}
+
 #endif

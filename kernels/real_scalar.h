@@ -17,6 +17,9 @@ KERNEL_INLINE real real_splat(float x) { return x; }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return fmaf(a, b, c); }
 KERNEL_INLINE real real_sqrt(real x) { return sqrtf(x); }
 
+/* `b` if `a` is NaN. */
+KERNEL_INLINE real real_min_number(real a, real b) { return a < b ? a : b; }
+
 /* To the nearest IEEE half, ties to even. */
 KERNEL_INLINE real real_round_f16(real x) {
 #ifdef __cplusplus

@@ -1,8 +1,9 @@
 /* A commit gives new tensors their memory and makes the plan. If it fails, nothing has changed. */
-#include "collectives/gpu/link.h"
+
 #include "core/dtype.h"
 #include "core/machine.h"
 #include "core/util.h"
+#include "runtime/decision.h"
 #include "runtime/describe.h"
 #include "runtime/gpu/workspace.h"
 #include "runtime/gradients.h"
@@ -51,13 +52,15 @@ static halay_status check_overlaps(const halay_optimizer *optimizer) {
 /* Linux grants memory that it does not have, and kills the process that touches it. */
 static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
   const set_layout *layout = optimizer->context->layout;
-  /* SGD touches its state only if it has momentum. */
-  double state_copies = is_sgd(optimizer->algorithm) ? 0 : STATE_SLOTS;
-  if (!optimizer->replicated) state_copies /= layout->size;
+  double share = optimizer->replicated ? 1 : 1.0 / layout->size;
   double bytes = 0;
   for (size_t i = 0; i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
-    bytes += (double)param_bytes(param) * (param->kind == PARAM_VARIABLE ? 1 : 2 + state_copies);
+    bytes += (double)param_bytes(param);
+    if (param->kind == PARAM_VARIABLE) continue;
+    /* SGD touches its state only if it has momentum. */
+    int slots = 2 * has_slot(param, SLOT_V) + has_slot(param, SLOT_MASTER);
+    bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
   }
   double gib = (double)(1024 * MIB);
   double available = (double)machine_memory_bytes();
@@ -84,12 +87,12 @@ static void describe_everything(const void *optimizer, facts *out) {
 
 /* ---- Memory and the plan. */
 
-static halay_status add_section(halay_optimizer *optimizer, param_kind kind) {
+static halay_status add_section(halay_optimizer *optimizer, param_kind kind, halay_dtype type) {
   bool is_needed = false;
   size_t length = 0;
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     halay_param *param = trained_at(optimizer, i);
-    if (param->is_committed || param->kind != kind) continue;
+    if (param->is_committed || param->kind != kind || param->dtype != type) continue;
     param->section = optimizer->sections.count;
     length += plan_padded_length(param->length);
     is_needed = true;
@@ -98,9 +101,22 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind) {
   halay_context *context = optimizer->context;
   TRY(agree_on_outcome(context->set, list_reserve(&optimizer->sections)));
   section *made = NULL;
-  TRY(section_create(context, length * sizeof(float), kind == PARAM_ADOPTED,
-                     optimizer->bucket_bytes, &made));
+  section draft = {.dtype = type,
+                   .flat_length = length,
+                   .bucket_length = divide_up(optimizer->bucket_bytes, sizeof(float)),
+                   .is_adopted = kind == PARAM_ADOPTED,
+                   .may_stage =
+                       kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->compression};
+  TRY(section_create(context, draft, &made));
   return list_append(&optimizer->sections, made);
+}
+
+static halay_status add_sections(halay_optimizer *optimizer) {
+  for (int type = 0; type < TRAINED_TYPES; type++) {
+    TRY(add_section(optimizer, PARAM_OWNED, (halay_dtype)type));
+    TRY(add_section(optimizer, PARAM_ADOPTED, (halay_dtype)type));
+  }
+  return HALAY_OK;
 }
 
 static halay_status make_workspace(const halay_optimizer *optimizer, workspace *work) {
@@ -114,14 +130,13 @@ static halay_status make_workspace(const halay_optimizer *optimizer, workspace *
     lengths[i] = trained_at(optimizer, i)->length;
     homes[i] = trained_at(optimizer, i)->section;
   }
-  for (size_t i = 0; i < sections; i++)
-    bucket_lengths[i] = section_at(optimizer, i)->bucket_bytes / sizeof(float);
+  for (size_t i = 0; i < sections; i++) bucket_lengths[i] = section_at(optimizer, i)->bucket_length;
   halay_status status =
       workspace_create(&(plan_input){.rank = optimizer->context->layout->rank,
                                      .size = optimizer->context->layout->size,
                                      .replicated = optimizer->replicated,
                                      .equal_shards = optimizer->context->gpu != NULL,
-                                     .element_bytes = sizeof(float),
+
                                      .tensor_count = tensors,
                                      .section_count = sections,
                                      .tensor_lengths = lengths,
@@ -139,22 +154,14 @@ static void point_at_memory(const halay_optimizer *optimizer, plan *planned) {
     kernel_tensor *tensor = &planned->tensors[i];
     tensor->weights = param->data;
     tensor->grad = param->grad;
-    tensor->m = part->state[0];
-    tensor->v = part->state[1];
+    tensor->m = part->state[SLOT_M];
+    tensor->v = part->state[SLOT_V];
+    tensor->master = part->state[SLOT_MASTER];
+    tensor->scratch = part->scratch;
     if (part->is_adopted) continue;
     tensor->weights = part->memory.memory + tensor->flat * dtype_bytes(param->dtype);
     tensor->grad = (char *)tensor->weights + part->grad_offset;
   }
-}
-
-static halay_status mirror_on_gpu(const halay_optimizer *optimizer, workspace *work) {
-  gpu *card = optimizer->context->gpu;
-  gpu_needs needs = {.holds_all_blocks = holds_all_state(optimizer),
-                     .sums_in_fixed_order =
-                         card->link && (optimizer->reproducible || !card->link->allreduce)};
-  for (size_t i = 0; i < optimizer->sections.count; i++)
-    needs.has_adopted_tensors |= section_at(optimizer, i)->is_adopted;
-  return gpu_workspace_create(work, card, needs, optimizer->stream);
 }
 
 static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_new_section,
@@ -162,7 +169,7 @@ static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_ne
   TRY(make_workspace(optimizer, work));
   for (size_t i = first_new_section; i < optimizer->sections.count; i++)
     TRY(section_allocate(section_at(optimizer, i), &work->plan.sections[i],
-                         state_slot_count(optimizer)));
+                         !is_sgd(optimizer->algorithm)));
   const device *where = device_of(optimizer);
   for (size_t i = 0; i < optimizer->params.count; i++) {
     halay_param *param = optimizer->params.items[i];
@@ -171,7 +178,7 @@ static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_ne
     param->owns_data = true;
   }
   point_at_memory(optimizer, &work->plan);
-  return optimizer->context->gpu ? mirror_on_gpu(optimizer, work) : HALAY_OK;
+  return optimizer->context->gpu ? gpu_workspace_create(optimizer, work) : HALAY_OK;
 }
 
 static void switch_to(halay_optimizer *optimizer, const workspace *work) {
@@ -194,12 +201,11 @@ static halay_status commit(halay_optimizer *optimizer) {
                                             .describe = describe_everything,
                                             .argument = optimizer}));
   /* The old tables are about to go. */
-  TRY(step_read_norm(optimizer));
+  TRY(decision_await(optimizer));
   if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
   size_t old_sections = optimizer->sections.count;
   workspace work = {0};
-  halay_status status = add_section(optimizer, PARAM_OWNED);
-  if (status == HALAY_OK) status = add_section(optimizer, PARAM_ADOPTED);
+  halay_status status = add_sections(optimizer);
   if (status == HALAY_OK)
     status = agree_on_outcome(set, allocate_locally(optimizer, old_sections, &work));
   if (status == HALAY_OK) {

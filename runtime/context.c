@@ -4,7 +4,8 @@
 #include "collectives/gpu/link.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
-#include "runtime/optimizer.h"
+#include "runtime/checkpoint/checkpoints.h"
+#include "runtime/outfeed/queue.h"
 
 #include <halay/device.h>
 #include <stdio.h>
@@ -22,6 +23,8 @@ static void describe_settings(const void *argument, facts *out) {
 }
 
 static void close_device(halay_context *context) {
+  if (context->flag_on_gpu)
+    context->backend->device->release(context->backend->device, context->flag_on_gpu, 0);
   if (context->backend) context->backend->destroy(context->backend);
   gpu_destroy(context->gpu);
   context->backend = NULL;
@@ -90,6 +93,7 @@ static bool free_context(halay_context *context, bool together) {
   if (!together && !context->gpu) close_device(context);
   if (!together) return false;
   list_clear(&context->optimizers, optimizer_free);
+  list_clear(&context->outfeeds, outfeed_free);
   engine_destroy(context->engine);
   close_device(context);
   if (set_is_broken(context->set)) return false;
@@ -128,7 +132,9 @@ static halay_status refuse_turn(void *context) {
   return agree(((halay_context *)context)->set, &(proposal){.call = "halay_shutdown"});
 }
 
-static halay_status leave(halay_context *context) {
+/* `saving` is how the last checkpoints ended, which does not keep the ranks from leaving together.
+ */
+static halay_status leave(halay_context *context, halay_status *saving) {
   engine *owner = context->engine;
   for (size_t i = 0; i < owner->teams.count; i++)
     TRY(engine_stand_by(owner, owner->teams.items[i], LEFT, "halay_shutdown", refuse_turn,
@@ -142,15 +148,21 @@ static halay_status leave(halay_context *context) {
   /* A full disk is no reason to fail the job. */
   if (status != HALAY_OK && !set_is_broken(context->set))
     LOG_ONCE(context, HALAY_LOG_WARNING, "%s", halay_last_error());
+  for (size_t i = 0; i < context->optimizers.count; i++)
+    *saving = first_failure(
+        *saving,
+        checkpoints_finish(((halay_optimizer *)context->optimizers.items[i])->checkpoints));
   return agree(context->set, &(proposal){.call = "halay_shutdown"});
 }
 
 halay_status halay_shutdown(halay_context *context) {
   if (!context) return HALAY_OK;
-  halay_status status = leave(context);
+  halay_status saving = HALAY_OK;
+  halay_status status = leave(context, &saving);
   engine_stop(context->engine);
   bool is_freed = free_context(context, status == HALAY_OK);
-  return is_freed || status != HALAY_OK ? status : set_repeat_fault(context->set);
+  if (is_freed) return saving;
+  return status != HALAY_OK ? status : set_repeat_fault(context->set);
 }
 
 halay_status context_begin_call(halay_context *context, const char *call) {

@@ -11,7 +11,8 @@ struct halay_context {
   engine *engine;
   gpu *gpu; /* NULL on the CPU */
   backend *backend;
-  list optimizers;
+  void *flag_on_gpu; /* for halay_all_finite, once that has been called */
+  list optimizers, outfeeds;
   uint32_t optimizers_created;
   group_values briefing; /* on its way to ranks that have joined */
 };

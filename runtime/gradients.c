@@ -6,22 +6,19 @@
 #include "core/util.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/launch.h"
-
-#define NO_LEVEL (-1)
+#include "runtime/loss_scale.h"
+#include "runtime/outfeed/feeds.h"
 
 static bool has_grad(const halay_param *param) {
   return param->has_grad && !param->optimizer->is_standing_in;
 }
 
-static uint64_t occupied_levels(const halay_optimizer *optimizer) {
+uint64_t occupied_levels(const halay_optimizer *optimizer) {
   return optimizer->reproducible ? optimizer->micro_batches : optimizer->micro_batches > 0;
 }
 
 static halay_status zero_blocks(const halay_optimizer *optimizer, size_t first, size_t end) {
-  if (first == end) return HALAY_OK;
-  kernel_job job = blocks_job(optimizer, KERNEL_ZERO, first, end);
-  job.ignores_rules = true;
-  return launch(optimizer, &job);
+  return launch_across_types(optimizer, KERNEL_ZERO, first, end, optimizer->stream);
 }
 
 /* Zeroes the wanted gradients that this rank lacks, with one launch for each run of them. */
@@ -49,35 +46,47 @@ static halay_status select_accumulated(halay_optimizer *optimizer) {
   return upload_updates(optimizer);
 }
 
-/* Adds level `from` to the gradients, then moves the result to level `to`. Either may be absent. */
-static halay_status combine(halay_optimizer *optimizer, size_t section_index, size_t first,
-                            size_t end, int from, int to) {
-  void **accumulators = section_at(optimizer, section_index)->accumulators;
-  const void *sources[] = {from == NO_LEVEL ? NULL : accumulators[from], NULL};
-  kernel_job job = blocks_job(optimizer, to == NO_LEVEL ? KERNEL_SUM : KERNEL_STASH, first, end);
-  job.sources = sources;
-  job.source_count = from == NO_LEVEL ? 1 : 2;
-  job.destinations = to == NO_LEVEL ? NULL : &accumulators[to];
-  job.destination_count = to != NO_LEVEL;
-  return launch(optimizer, &job);
+/* Adds the gradients and then each of `levels`, lowest first, using those up. The result goes to
+ * the accumulator `to`, leaving the gradients zero; or for NULL into the gradients. */
+static halay_status add_levels(halay_optimizer *optimizer, const section *part, size_t first,
+                               size_t end, uint64_t levels, void *to) {
+  const void *so_far = NULL;
+  do {
+    void *level = levels ? part->accumulators[__builtin_ctzll(levels)] : NULL;
+    levels &= levels - 1;
+    void *result = levels ? level : to;
+    kernel_op op = so_far ? KERNEL_PACK : KERNEL_STASH;
+    kernel_job job = blocks_job(optimizer, result ? op : KERNEL_SUM, first, end);
+    job.sources = (const void *const[]){so_far, level};
+    job.source_count = level ? 2 : 1;
+    job.destinations = &result;
+    job.destination_count = result != NULL;
+    job.source_type = job.destination_type = HALAY_F32;
+    job.ignores_rules = part->dtype != HALAY_F32;
+    TRY(launch(optimizer, &job));
+    so_far = result;
+  } while (levels);
+  return HALAY_OK;
 }
 
 static halay_status allocate_level(halay_optimizer *optimizer, int level) {
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     section *part = section_at(optimizer, i);
     if (!part->accumulators[level])
-      TRY(part->device->allocate(part->device, part->flat_bytes, "accumulated gradients",
+      TRY(part->device->allocate(part->device, accumulator_bytes(part), "accumulated gradients",
                                  &part->accumulators[level]));
   }
   return HALAY_OK;
 }
 
-/* A tensor stays out of the accumulators until it has a gradient, so frozen ones cost nothing. */
+/* A float32 tensor stays out of the accumulators until it has a gradient, so frozen ones cost
+ * nothing. A 16-bit one is always in, since the accumulators are what travels. */
 static halay_status join_accumulation(halay_param *param) {
   halay_optimizer *optimizer = param->optimizer;
   const section *part = section_at(optimizer, param->section);
   size_t flat = optimizer->work.plan.tensors[param->tensor].flat;
-  for (uint64_t levels = occupied_levels(optimizer); levels; levels &= levels - 1)
+  for (uint64_t levels = occupied_levels(optimizer); levels && part->dtype == HALAY_F32;
+       levels &= levels - 1)
     TRY(part->device->zero(part->device,
                            (float *)part->accumulators[__builtin_ctzll(levels)] + flat,
                            param->length * sizeof(float), optimizer->stream));
@@ -104,19 +113,21 @@ halay_status halay_accumulate(halay_optimizer *optimizer) {
   TRY(check_none_ready(optimizer, __func__));
   int target = optimizer->reproducible ? __builtin_ctzll(~optimizer->micro_batches) : 0;
   TRY(allocate_level(optimizer, target));
+  TRY(feeds_record_micro_batch(optimizer));
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     halay_param *param = trained_at(optimizer, i);
     if (param->has_grad && !param->is_accumulated) TRY(join_accumulation(param));
   }
   TRY(select_accumulated(optimizer));
-  int carries = optimizer->reproducible ? target : (int)occupied_levels(optimizer);
+  uint64_t carries =
+      optimizer->reproducible ? ((uint64_t)1 << target) - 1 : occupied_levels(optimizer);
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     size_t first = optimizer->work.plan.sections[i].first_block;
     size_t end = optimizer->work.plan.sections[i].end_block;
-    TRY(zero_missing(optimizer, first, end, optimizer->work.is_active));
-    for (int level = 0; level < carries - 1; level++)
-      TRY(combine(optimizer, i, first, end, level, NO_LEVEL));
-    TRY(combine(optimizer, i, first, end, carries > 0 ? carries - 1 : NO_LEVEL, target));
+    const section *part = section_at(optimizer, i);
+    TRY(zero_missing(optimizer, first, end,
+                     part->dtype == HALAY_F32 ? optimizer->work.is_active : NULL));
+    TRY(add_levels(optimizer, part, first, end, carries, part->accumulators[target]));
   }
   optimizer->micro_batches++;
   return HALAY_OK;
@@ -132,6 +143,8 @@ halay_status halay_param_ready(halay_param *param) {
                 "the last micro-batch",
                 __func__, param->name);
   param->is_ready = optimizer->has_ready_tensors = true;
+  /* An early reduction would overwrite what the step must first look at. */
+  if (feeds_read_gradients(optimizer) || loss_scale_nears_last_chance(optimizer)) return HALAY_OK;
   return schedule_note_ready(optimizer, param->tensor);
 }
 
@@ -171,9 +184,35 @@ bool gradients_mark_present(halay_optimizer *optimizer) {
 halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
                                 size_t first_block, size_t end_block, const uint8_t *wanted) {
   if (optimizer->has_had_missing_grad) TRY(zero_missing(optimizer, first_block, end_block, wanted));
-  for (uint64_t levels = occupied_levels(optimizer); levels; levels &= levels - 1)
-    TRY(combine(optimizer, section_index, first_block, end_block, __builtin_ctzll(levels),
-                NO_LEVEL));
+  if (optimizer->micro_batches == 0) return HALAY_OK;
+  const section *part = section_at(optimizer, section_index);
+  return add_levels(optimizer, part, first_block, end_block, occupied_levels(optimizer),
+                    gradients_contribution(optimizer, part));
+}
+
+void *gradients_contribution(const halay_optimizer *optimizer, const section *part) {
+  if (part->dtype == HALAY_F32 || optimizer->micro_batches == 0) return NULL;
+  return part->accumulators[63 - __builtin_clzll(occupied_levels(optimizer))];
+}
+
+halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
+                                bool is_wide) {
+  if (part->dtype != HALAY_F32 && !is_wide) return part->dtype;
+  if (!optimizer->compression) return HALAY_F32;
+  return optimizer->compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
+}
+
+halay_status gradients_keep_alone(halay_optimizer *optimizer) {
+  optimizer->work.is_summed = optimizer->micro_batches > 0;
+  for (size_t i = 0; i < optimizer->sections.count; i++) {
+    const plan_section *planned = &optimizer->work.plan.sections[i];
+    const void *own = gradients_contribution(optimizer, section_at(optimizer, i));
+    kernel_job job = blocks_job(optimizer, KERNEL_SUM, planned->first_block, planned->end_block);
+    job.sources = &own;
+    job.source_type = HALAY_F32;
+    job.ignores_rules = true;
+    if (own) TRY(launch(optimizer, &job));
+  }
   return HALAY_OK;
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/names.h"
 #include "core/util.h"
+#include "runtime/schedules/schedule.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -32,6 +33,11 @@ halay_status groups_init(halay_optimizer *optimizer, const preset *defaults) {
   return use_preset_patterns(&optimizer->no_adapt, defaults->no_adapt);
 }
 
+void group_free(void *item) {
+  halay_schedule_destroy(((halay_group *)item)->schedule);
+  free(item);
+}
+
 halay_status groups_check(const halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->groups.count; i++)
     TRY(hyper_check_together(group_at(optimizer, i)->values.hypers, i));
@@ -44,6 +50,8 @@ halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group *
   REQUIRE(optimizer);
   TRY(append_group(optimizer, group_at(optimizer, 0)->values));
   *group = group_at(optimizer, optimizer->groups.count - 1);
+  (*group)->spent_correction = NO_CORRECTION;
+  (*group)->schedule = schedule_share(group_at(optimizer, 0)->schedule);
   (*group)->has_inherited_lr = true;
   return HALAY_OK;
 }
@@ -115,6 +123,40 @@ halay_status halay_optimizer_get(const halay_optimizer *optimizer, const char *n
   REQUIRE(optimizer);
   REQUIRE(value);
   return halay_group_get(group_at(optimizer, 0), name, value);
+}
+
+static void use_schedule(halay_group *group, halay_schedule *copy) {
+  halay_schedule_destroy(group->schedule);
+  group->schedule = schedule_share(copy);
+}
+
+halay_status halay_group_set_schedule(halay_group *group, const halay_schedule *schedule) {
+  REQUIRE(group);
+  halay_schedule *copy = NULL;
+  TRY(schedule_copy(schedule, &copy));
+  use_schedule(group, copy);
+  halay_schedule_destroy(copy);
+  return HALAY_OK;
+}
+
+halay_status halay_optimizer_set_schedule(halay_optimizer *optimizer,
+                                          const halay_schedule *schedule) {
+  REQUIRE(optimizer);
+  TRY(halay_group_set_schedule(group_at(optimizer, 0), schedule));
+  for (size_t i = 1; i < optimizer->groups.count; i++)
+    use_schedule(group_at(optimizer, i), group_at(optimizer, 0)->schedule);
+  return HALAY_OK;
+}
+
+halay_status groups_follow_schedules(halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->groups.count; i++) {
+    halay_group *group = group_at(optimizer, i);
+    double lr = 0;
+    if (!group->schedule) continue;
+    TRY(halay_schedule_rate(group->schedule, optimizer->steps, &lr));
+    store(group, HYPER_LR, lr);
+  }
+  return HALAY_OK;
 }
 
 void groups_match_patterns(halay_param *param) {

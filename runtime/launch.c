@@ -1,6 +1,9 @@
 #include "runtime/launch.h"
 
+#include "core/util.h"
 #include "runtime/gpu/workspace.h"
+
+#include <math.h>
 
 const kernel_tables *device_tables(const halay_optimizer *optimizer) {
   const workspace *work = &optimizer->work;
@@ -20,22 +23,36 @@ halay_status upload_updates(const halay_optimizer *optimizer) {
                     work->tables.tensor_count * sizeof(kernel_update), optimizer->stream);
 }
 
+halay_status download_norms(const halay_optimizer *optimizer) {
+  const workspace *work = &optimizer->work;
+  if (!work->on_gpu) return HALAY_OK;
+  return gpu_download(optimizer->context->gpu, work->tables.norms, work->on_gpu->tables.norms,
+                      norm_slot_count(work) * sizeof(kernel_norms), optimizer->stream);
+}
+
 kernel_job blocks_job(const halay_optimizer *optimizer, kernel_op op, size_t first, size_t end) {
   static const void *const own_gradient[] = {NULL};
+  const plan *planned = &optimizer->work.plan;
+  halay_dtype type = first < planned->block_count
+                         ? trained_at(optimizer, planned->blocks[first].tensor)->dtype
+                         : HALAY_F32;
   return (kernel_job){.op = op,
                       .tables = device_tables(optimizer),
                       .first_block = first,
                       .end_block = end,
-                      .tensor_type = HALAY_F32,
-                      .source_type = HALAY_F32,
-                      .destination_type = HALAY_F32,
+                      .tensor_type = type,
+                      .source_type = type,
+                      .destination_type = type,
                       .sources = own_gradient,
                       .source_count = 1};
 }
 
 kernel_job decision_job(const halay_optimizer *optimizer, kernel_op op) {
-  return (kernel_job){
-      .op = op, .tables = device_tables(optimizer), .max_grad_norm = max_grad_norm(optimizer)};
+  return (kernel_job){.op = op,
+                      .tables = device_tables(optimizer),
+                      .max_grad_norm =
+                          max_grad_norm(optimizer) > 0 ? max_grad_norm(optimizer) : INFINITY,
+                      .skips_non_finite = may_skip(optimizer)};
 }
 
 kernel_op first_update_op(const halay_optimizer *optimizer) {
@@ -53,8 +70,54 @@ halay_status launch(const halay_optimizer *optimizer, const kernel_job *job) {
   return launch_on(optimizer, job, optimizer->stream);
 }
 
-halay_status launch_everywhere(const halay_optimizer *optimizer, kernel_op op) {
-  kernel_job job = blocks_job(optimizer, op, 0, optimizer->work.plan.block_count);
-  job.may_finish = op == KERNEL_LAMB_MOMENTS;
-  return launch(optimizer, &job);
+halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op, size_t first,
+                                 size_t end, stream_handle stream) {
+  for (size_t i = 0; i < optimizer->sections.count && first < end; i++) {
+    size_t stop = min_size(optimizer->work.plan.sections[i].end_block, end);
+    bool goes_on =
+        stop < end && section_at(optimizer, i + 1)->dtype == section_at(optimizer, i)->dtype;
+    if (goes_on || stop <= first) continue;
+    kernel_job job = blocks_job(optimizer, op, first, stop);
+    job.ignores_rules = true;
+    TRY(launch_on(optimizer, &job, stream));
+    first = stop;
+  }
+  return HALAY_OK;
+}
+
+bool op_measures(const halay_optimizer *optimizer, kernel_op op) {
+  return optimizer->work.measures &&
+         op == (needs_decision(optimizer) ? KERNEL_SUM_NORM : first_update_op(optimizer));
+}
+
+static halay_status launch_on_run(const halay_optimizer *optimizer, kernel_op op, size_t first,
+                                  size_t end, halay_dtype type, stream_handle stream) {
+  if (first == end) return HALAY_OK;
+  kernel_job job = blocks_job(optimizer, op, first, end);
+  job.tensor_type = job.source_type = job.destination_type = type;
+  job.source_count = !optimizer->work.is_summed;
+  job.forgets_sum = true;
+  job.measures = op_measures(optimizer, op);
+  job.may_finish = op == KERNEL_LAMB_MOMENTS && !optimizer->work.measures;
+  return launch_on(optimizer, &job, stream);
+}
+
+halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
+  const workspace *work = &optimizer->work;
+  for (int type = 0; work->on_gpu && type < TRAINED_TYPES; type++)
+    TRY(launch_on_run(optimizer, op, work->on_gpu->held_cuts[type],
+                      work->on_gpu->held_cuts[type + 1], (halay_dtype)type, stream));
+  for (size_t i = 0; !work->on_gpu && i < work->plan.bucket_count; i++) {
+    const plan_bucket *bucket = &work->plan.buckets[i];
+    size_t first = bucket->block_cuts[optimizer->context->layout->rank];
+    size_t end = bucket->block_cuts[optimizer->context->layout->rank + 1];
+    if (holds_all_state(optimizer)) {
+      first = work->plan.sections[bucket->section].first_block;
+      end = work->plan.sections[bucket->section].end_block;
+      if (bucket->block_cuts[0] != first) continue;
+    }
+    TRY(launch_on_run(optimizer, op, first, end, section_at(optimizer, bucket->section)->dtype,
+                      stream));
+  }
+  return HALAY_OK;
 }

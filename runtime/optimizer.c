@@ -4,7 +4,10 @@
 #include "core/names.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
+#include "runtime/checkpoint/checkpoints.h"
 #include "runtime/gpu/workspace.h"
+#include "runtime/loss_scale.h"
+#include "runtime/outfeed/feeds.h"
 
 #include <stdlib.h>
 
@@ -25,6 +28,12 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
   if (given.strategy)
     TRY(names_find("strategy", given.strategy, strategies, LENGTH(strategies), &strategy));
 
+  if ((unsigned)given.compression > HALAY_COMPRESS_BF16)
+    return FAIL(HALAY_ERROR_ARGUMENT, "the compression %d is unknown", (int)given.compression);
+  if (given.compression && given.reproducible)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "compression rounds each rank's sum, so it cannot be reproducible");
+
   halay_optimizer *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("an optimizer");
   *made = (halay_optimizer){.context = context,
@@ -32,6 +41,8 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
                             .algorithm = defaults->algorithm,
                             .replicated = strategy == 1,
                             .reproducible = given.reproducible,
+                            .compression = given.compression,
+                            .loss_scale = no_loss_scale,
                             .bucket_bytes = given.bucket_bytes};
   halay_status status = groups_init(made, defaults);
   if (status == HALAY_OK) status = list_append(&context->optimizers, made);
@@ -46,10 +57,12 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
 
 void optimizer_free(void *item) {
   halay_optimizer *optimizer = item;
+  checkpoints_free(optimizer->checkpoints);
+  feeds_clear(optimizer);
   workspace_free(&optimizer->work);
   list_clear(&optimizer->sections, section_free);
   params_free(optimizer);
-  list_clear(&optimizer->groups, free);
+  list_clear(&optimizer->groups, group_free);
   patterns_clear(&optimizer->no_decay);
   patterns_clear(&optimizer->no_adapt);
   free(optimizer);
@@ -58,6 +71,7 @@ void optimizer_free(void *item) {
 static halay_status destroy(halay_optimizer *optimizer) {
   halay_context *context = optimizer->context;
   TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_destroy"}));
+  TRY(checkpoints_finish(optimizer->checkpoints));
   if (context->gpu) TRY(gpu_drain(context->gpu));
   list_remove(&context->optimizers, optimizer);
   optimizer_free(optimizer);
@@ -100,9 +114,11 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
   if (optimizer->work.on_gpu) used.staging_bytes = optimizer->work.on_gpu->staging_bytes;
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     const section *part = section_at(optimizer, i);
-    used.state_bytes += state_slot_count(optimizer) * part->state_bytes;
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (part->state[slot]) used.state_bytes += part->state_bytes;
+    if (part->scratch) used.state_bytes += part->state_bytes;
     for (size_t level = 0; level < ACCUMULATOR_LEVELS; level++)
-      if (part->accumulators[level]) used.accumulator_bytes += part->flat_bytes;
+      if (part->accumulators[level]) used.accumulator_bytes += accumulator_bytes(part);
   }
   for (size_t i = 0; i < optimizer->trained.count; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)

@@ -9,7 +9,10 @@
 #include "runtime/section.h"
 #include "runtime/workspace.h"
 
+#include <halay/checkpoints.h>
+#include <halay/loss_scale.h>
 #include <halay/param.h>
+#include <halay/schedule.h>
 
 typedef struct shared_rule {
   int64_t update;
@@ -20,7 +23,9 @@ struct halay_group {
   halay_optimizer *optimizer;
   size_t index;
   group_values values;
-  bool has_inherited_lr; /* its rate is still the copy of group 0's that it began with */
+  halay_schedule *schedule; /* may be NULL */
+  double spent_correction;  /* the latest step's lr_before_change, in case that step is skipped */
+  bool has_inherited_lr;    /* its rate is still the copy of group 0's that it began with */
   /* The latest rule made in this step, by no_decay and no_adapt; most tensors can share it. */
   shared_rule latest_rules[2][2];
 };
@@ -31,7 +36,7 @@ struct halay_param {
   /* Every step reads these, so they come first, together. */
   halay_group *group;
   int64_t update_count;
-  bool has_grad, is_accumulated, is_ready, no_decay, no_adapt;
+  bool has_grad, was_updated, is_accumulated, is_ready, no_decay, no_adapt;
 
   halay_optimizer *optimizer;
   char *name;
@@ -43,6 +48,7 @@ struct halay_param {
   void *data, *grad;
   bool owns_data; /* a variable in Halay's memory */
   bool is_committed;
+  size_t index;                      /* among all tensors */
   size_t tensor, section;            /* a trained parameter's place in the plan */
   float *written_state[STATE_SLOTS]; /* whole slots that the other ranks have yet to confirm */
 };
@@ -52,6 +58,7 @@ struct halay_optimizer {
   uint32_t number; /* from 1, in order of creation */
   algorithm algorithm;
   bool replicated, reproducible;
+  halay_compression compression;
   size_t bucket_bytes;
   stream_handle stream; /* orders all work on the tensors */
   list groups;
@@ -65,16 +72,21 @@ struct halay_optimizer {
   list sections;
   workspace work;
 
-  int64_t steps;
+  int64_t steps, steps_taken; /* applied; and whether applied or not */
+  halay_loss_scale loss_scale;
+  int64_t skips_at_floor;
+  list outfeeds;
+  halay_checkpoints *checkpoints; /* may be NULL */
   uint64_t micro_batches;
   bool needs_replica_check, has_sample_weight, has_ready_tensors;
   bool has_had_missing_grad; /* until then, steps need not look for one */
   double sample_weight;
   bool is_standing_in; /* in a step that this rank takes after halay_join */
-  bool wants_to_stop, should_stop;
+  bool wants_to_stop, should_stop, stops_on_signal;
+  unsigned signals_seen;
 
   halay_step_report report; /* of the latest step; all zeros before the first */
-  bool has_unread_norm;
+  bool has_unread_decision;
 };
 
 static inline halay_group *group_at(const halay_optimizer *optimizer, size_t index) {
@@ -102,8 +114,9 @@ static inline const device *device_of(const halay_optimizer *optimizer) {
   return optimizer->context->backend->device;
 }
 
-static inline size_t state_slot_count(const halay_optimizer *optimizer) {
-  return is_sgd(optimizer->algorithm) ? 1 : STATE_SLOTS;
+static inline bool has_slot(const halay_param *param, size_t slot) {
+  if (slot == SLOT_MASTER) return param->dtype != HALAY_F32;
+  return slot == SLOT_M || !is_sgd(param->optimizer->algorithm);
 }
 
 static inline bool holds_all_state(const halay_optimizer *optimizer) {
@@ -112,6 +125,15 @@ static inline bool holds_all_state(const halay_optimizer *optimizer) {
 
 static inline float max_grad_norm(const halay_optimizer *optimizer) {
   return (float)group_at(optimizer, 0)->values.hypers[HYPER_MAX_GRAD_NORM];
+}
+
+static inline bool may_skip(const halay_optimizer *optimizer) {
+  return optimizer->loss_scale.mode == HALAY_SCALE_DYNAMIC;
+}
+
+/* Whether a step must see the whole gradient before it updates any of it. */
+static inline bool needs_decision(const halay_optimizer *optimizer) {
+  return max_grad_norm(optimizer) > 0 || may_skip(optimizer);
 }
 
 /* `agree`, about this optimizer. */
@@ -126,13 +148,13 @@ void optimizer_free(void *item);
 /* Fails unless everything added has been committed, and the context is usable. */
 halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call);
 
-/* In step.c. The first is a whole step, within a turn; `status` is that of the caller's checks. The
- * second completes the report from the tables. */
+/* In step.c. A whole step, within a turn; `status` is that of the caller's checks. */
 halay_status step_take(halay_optimizer *optimizer, halay_status status);
-halay_status step_read_norm(halay_optimizer *optimizer);
 
 /* In groups.c. */
 halay_status groups_init(halay_optimizer *optimizer, const preset *defaults);
+void group_free(void *item);
+halay_status groups_follow_schedules(halay_optimizer *optimizer);
 halay_status groups_check(const halay_optimizer *optimizer);
 void groups_match_patterns(halay_param *param);
 void groups_warn_of_idle_patterns(const halay_optimizer *optimizer);

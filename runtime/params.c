@@ -36,8 +36,9 @@ static halay_status check_type_and_memory(const halay_param *param) {
   if (!dtype_is_valid(param->dtype))
     return FAIL(HALAY_ERROR_ARGUMENT, "tensor '%s' has the unknown dtype %d", param->name,
                 (int)param->dtype);
-  if (param->kind != PARAM_VARIABLE && param->dtype != HALAY_F32)
-    return FAIL(HALAY_ERROR_UNSUPPORTED, "tensor '%s' is %s, but only float32 can be trained",
+  if (param->kind != PARAM_VARIABLE && param->dtype > HALAY_BF16)
+    return FAIL(HALAY_ERROR_UNSUPPORTED,
+                "tensor '%s' is %s, but only float32, float16 and bfloat16 can be trained",
                 param->name, dtype_name(param->dtype));
   if (param->kind == PARAM_ADOPTED && param->length > 0 && (!param->data || !param->grad))
     return FAIL(HALAY_ERROR_ARGUMENT, "the %s of adopted tensor '%s' is NULL",
@@ -102,6 +103,7 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
   param->name = strdup(name);
   param->group = group_at(optimizer, 0);
   param->has_grad = true;
+  param->index = optimizer->params.count;
   param->tensor = optimizer->trained.count;
   halay_status status = param->name ? enlist(optimizer, param) : OUT_OF_MEMORY("a tensor");
   if (status != HALAY_OK) {

@@ -63,12 +63,12 @@ static void cut_blocks(plan *self, const plan_input *input, size_t section, size
 
 /* NULL if memory is short. */
 static plan_bucket *add_bucket(plan *self, const plan_input *input, size_t section, size_t flat) {
-  size_t cuts = (size_t)input->size + 1;
-  size_t *table = malloc(2 * cuts * sizeof *table);
+  size_t count = (size_t)input->size + 1;
+  size_t *table = malloc(2 * count * sizeof *table);
   if (!table) return NULL;
   plan_bucket *bucket = &self->buckets[self->bucket_count++];
-  *bucket = (plan_bucket){
-      .section = section, .flat = flat, .block_cuts = table, .byte_cuts = table + cuts};
+  *bucket =
+      (plan_bucket){.section = section, .flat = flat, .block_cuts = table, .cuts = table + count};
   return bucket;
 }
 
@@ -85,7 +85,7 @@ static halay_status cut_equal_buckets(plan *self, const plan_input *input, size_
       while (block < section->end_block && self->blocks[block].flat < flat + rank * shard_length)
         block++;
       bucket->block_cuts[rank] = block;
-      bucket->byte_cuts[rank] = rank * shard_length * input->element_bytes;
+      bucket->cuts[rank] = rank * shard_length;
     }
   }
   return HALAY_OK;
@@ -102,7 +102,7 @@ static void share_out(const plan *self, const plan_input *input, plan_bucket *bu
   size_t taken = 0;
   for (size_t rank = 0; rank < ranks; rank++) {
     bucket->block_cuts[rank] = block;
-    bucket->byte_cuts[rank] = taken * input->element_bytes;
+    bucket->cuts[rank] = taken;
     owned_up_to_here += owned[rank];
     size_t fair = total * (rank + 1) / ranks;
     for (; block < end && owned_up_to_here + block_extent(self, block) / 2 <= fair; block++) {
@@ -113,7 +113,7 @@ static void share_out(const plan *self, const plan_input *input, plan_bucket *bu
     }
   }
   bucket->block_cuts[ranks] = end;
-  bucket->byte_cuts[ranks] = length * input->element_bytes;
+  bucket->cuts[ranks] = length;
 }
 
 static halay_status cut_buckets(plan *self, const plan_input *input, size_t section,
@@ -161,8 +161,8 @@ static void place_state(plan *self, const plan_input *input) {
   for (size_t i = 0; i < self->bucket_count; i++) {
     const plan_bucket *bucket = &self->buckets[i];
     plan_section *section = &self->sections[bucket->section];
-    size_t shard_bytes = bucket->byte_cuts[input->rank + 1] - bucket->byte_cuts[input->rank];
-    section->largest_shard_bytes = max_size(section->largest_shard_bytes, shard_bytes);
+    size_t shard = bucket->cuts[input->rank + 1] - bucket->cuts[input->rank];
+    section->longest_shard = max_size(section->longest_shard, shard);
     size_t end = bucket->block_cuts[input->replicated ? input->size : input->rank + 1];
     for (size_t block = bucket->block_cuts[input->replicated ? 0 : input->rank]; block < end;
          block++) {

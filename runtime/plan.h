@@ -14,7 +14,7 @@ typedef struct plan_input {
   /* As NCCL needs: a bucket's shards are equally long, and so are the ranks' runs of norms. The
    * flat space is padded to suit, and a bucket may pass its length by a block or two a rank. */
   bool equal_shards;
-  size_t element_bytes;
+
   size_t tensor_count, section_count;
   const size_t *tensor_lengths;
   const size_t *tensor_sections;
@@ -25,14 +25,14 @@ typedef struct plan_bucket {
   size_t section;
   size_t flat;        /* where it starts */
   size_t *block_cuts; /* rank r owns blocks block_cuts[r] to block_cuts[r + 1] */
-  size_t *byte_cuts;  /* the same, in bytes from the bucket's start */
+  size_t *cuts;       /* the same, in elements from the bucket's start */
 } plan_bucket;
 
 /* Each section has its own flat space and its own state arrays. */
 typedef struct plan_section {
   size_t first_block, end_block;
   size_t flat_length, state_length;
-  size_t largest_shard_bytes; /* of this rank's */
+  size_t longest_shard; /* of this rank's */
 } plan_section;
 
 typedef struct plan {

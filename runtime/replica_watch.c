@@ -9,8 +9,7 @@ static halay_status add_run(halay_optimizer *optimizer, size_t first, size_t end
                             stream_handle stream) {
   if (first == end) return HALAY_OK;
   optimizer->work.has_checksum = true;
-  kernel_job job = blocks_job(optimizer, KERNEL_CHECKSUM, first, end);
-  return launch_on(optimizer, &job, stream);
+  return launch_across_types(optimizer, KERNEL_CHECKSUM, first, end, stream);
 }
 
 halay_status replica_watch_launch(halay_optimizer *optimizer, stream_handle stream) {
@@ -30,7 +29,7 @@ halay_status replica_watch_launch(halay_optimizer *optimizer, stream_handle stre
   TRY(add_run(optimizer, first, end, stream));
   if (!work->has_checksum || !work->on_gpu) return HALAY_OK;
   const gpu_device *card = context->gpu->device;
-  TRY(card->copy(card, work->on_gpu->checksum, &work->on_gpu->tables.scalars->checksum,
+  TRY(card->copy(card, &work->on_gpu->pinned->checksum, &work->on_gpu->tables.scalars->checksum,
                  sizeof(uint32_t), stream));
   return card->record(card, work->on_gpu->checksum_copied, stream);
 }
@@ -40,6 +39,6 @@ halay_status replica_watch_collect(halay_optimizer *optimizer, uint32_t *checksu
   *checksum = 0;
   if (!work->has_checksum) return HALAY_OK;
   if (work->on_gpu) TRY(gpu_await(optimizer->context->gpu, work->on_gpu->checksum_copied));
-  *checksum = work->on_gpu ? *work->on_gpu->checksum : work->tables.scalars->checksum;
+  *checksum = work->on_gpu ? work->on_gpu->pinned->checksum : work->tables.scalars->checksum;
   return HALAY_OK;
 }

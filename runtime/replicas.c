@@ -2,6 +2,7 @@
 
 #include "collectives/gpu/link.h"
 #include "core/util.h"
+#include "runtime/decision.h"
 #include "runtime/describe.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/memory.h"
@@ -25,7 +26,7 @@ halay_status replicas_check(halay_optimizer *optimizer) {
   TRY(schedule_await_all(optimizer));
   TRY(agree(
       optimizer->context->set,
-      &(proposal){.call = "halay_step",
+      &(proposal){.call = this_thread()->call,
                   .subject = optimizer->number,
                   .describe = describe_replica,
                   .argument = optimizer,
@@ -33,7 +34,7 @@ halay_status replicas_check(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->trained.count; i++)
     TRY(state_accept_written(trained_at(optimizer, i)));
   optimizer->needs_replica_check = false;
-  return HALAY_OK;
+  return state_follow_weights(optimizer);
 }
 
 /* ---- Broadcast. */
@@ -61,9 +62,10 @@ static void describe_broadcast(const void *argument, facts *out) {
 }
 
 static halay_status prepare(broadcast *self) {
-  const halay_optimizer *optimizer = self->optimizer;
+  halay_optimizer *optimizer = self->optimizer;
   TRY(context_check_root(optimizer->context, self->root));
   TRY(optimizer_check_ready(optimizer, "halay_optimizer_broadcast"));
+  TRY(decision_settle(optimizer));
   self->summaries = calloc(optimizer->trained.count + 1, sizeof *self->summaries);
   if (!self->summaries) return OUT_OF_MEMORY("a broadcast");
   for (size_t i = 0; i < optimizer->trained.count; i++) {
@@ -106,11 +108,11 @@ static halay_status send_tensors(broadcast *self) {
   halay_optimizer *optimizer = self->optimizer;
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     const section *part = section_at(optimizer, i);
-    if (!part->is_adopted) TRY(send_memory(self, part->memory.memory, part->flat_bytes));
+    if (!part->is_adopted) TRY(send_memory(self, part->memory.memory, part->grad_offset));
     /* Sharded state has one copy, and state that no step has touched is the same everywhere. */
     if (!optimizer->replicated || optimizer->steps == 0) continue;
-    for (size_t slot = 0; slot < state_slot_count(optimizer); slot++)
-      TRY(send_memory(self, part->state[slot], part->state_bytes));
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (part->state[slot]) TRY(send_memory(self, part->state[slot], part->state_bytes));
   }
   for (size_t i = 0; i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
@@ -146,7 +148,9 @@ static halay_status send_everything(broadcast *self) {
   for (size_t i = 0; i < optimizer->groups.count; i++)
     TRY(set_broadcast(self->set, &group_at(optimizer, i)->values, sizeof(group_values),
                       self->root));
-  return HALAY_OK;
+  TRY(set_broadcast(self->set, &optimizer->loss_scale, sizeof optimizer->loss_scale, self->root));
+  TRY(set_broadcast(self->set, &optimizer->skips_at_floor, sizeof(int64_t), self->root));
+  return state_follow_weights(optimizer);
 }
 
 static halay_status broadcast_from(halay_optimizer *optimizer, int root) {

@@ -1,6 +1,7 @@
 #include "runtime/section.h"
 
 #include "collectives/agreement.h"
+#include "core/dtype.h"
 #include "core/util.h"
 
 #include <stdlib.h>
@@ -10,48 +11,53 @@
 #define GPU_BUCKET_BYTES (24 * MIB)
 #define MIN_GPU_SHARD_BYTES (128 * KIB)
 
-static halay_status choose_transport(section *self, transports *available) {
-  TRY(transports_place(available, 2 * self->flat_bytes, self->is_adopted ? NULL : &self->memory,
-                       &self->transport));
-  self->bucket_bytes =
-      self->is_adopted ? self->transport->staging_bytes : self->transport->bucket_bytes;
-  return HALAY_OK;
+static size_t tensor_bytes(const section *self) {
+  return self->flat_length * dtype_bytes(self->dtype);
 }
 
-halay_status section_create(halay_context *context, size_t flat_bytes, bool is_adopted,
-                            size_t bucket_limit, section **result) {
+halay_status section_create(halay_context *context, section draft, section **result) {
   section *made = malloc(sizeof *made);
   if (!made) return agree_on_outcome(context->set, OUT_OF_MEMORY("a section"));
-  *made = (section){.device = context->backend->device,
-                    .flat_bytes = flat_bytes,
-                    .bucket_bytes = max_size(GPU_BUCKET_BYTES,
-                                             (size_t)context->layout->size * MIN_GPU_SHARD_BYTES),
-                    .is_adopted = is_adopted};
+  *made = draft;
+  made->device = context->backend->device;
   halay_status status = agree_on_outcome(context->set, HALAY_OK);
   if (status == HALAY_OK && !context->gpu)
-    status = choose_transport(made, context_transports(context));
+    status = transports_place(context_transports(context), 2 * tensor_bytes(made),
+                              made->is_adopted ? NULL : &made->memory, made->may_stage,
+                              &made->transport);
   if (status != HALAY_OK) {
     free(made);
     return status;
   }
-  if (bucket_limit > 0 && bucket_limit < made->bucket_bytes) made->bucket_bytes = bucket_limit;
+  /* Whatever its type, a bucket may have to travel as float32. */
+  size_t bytes = made->transport ? made->transport->bucket_bytes
+                                 : max_size(GPU_BUCKET_BYTES,
+                                            (size_t)context->layout->size * MIN_GPU_SHARD_BYTES);
+  if (made->bucket_length == 0 || made->bucket_length > bytes / sizeof(float))
+    made->bucket_length = bytes / sizeof(float);
   *result = made;
   return HALAY_OK;
 }
 
-halay_status section_allocate(section *self, const plan_section *planned, size_t state_slots) {
+halay_status section_allocate(section *self, const plan_section *planned, bool has_v) {
   const device *where = self->device;
-  self->flat_bytes = self->grad_offset = planned->flat_length * sizeof(float);
+  self->flat_length = planned->flat_length;
+  self->grad_offset = tensor_bytes(self);
   if (!self->transport && !self->is_adopted) {
-    self->memory.bytes = 2 * self->flat_bytes;
+    self->memory.bytes = 2 * tensor_bytes(self);
     TRY(where->allocate(where, self->memory.bytes, "weights and gradients",
                         (void **)&self->memory.memory));
   }
   self->state_bytes = planned->state_length * sizeof(float);
-  for (size_t slot = 0; slot < state_slots; slot++)
-    TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[slot]));
+  TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[SLOT_M]));
+  if (has_v)
+    TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[SLOT_V]));
+  if (self->dtype != HALAY_F32) {
+    TRY(where->allocate(where, self->state_bytes, "master weights", &self->state[SLOT_MASTER]));
+    TRY(where->allocate(where, self->state_bytes, "summed gradients", &self->scratch));
+  }
   if (!self->transport || !self->transport->reserve) return HALAY_OK;
-  return self->transport->reserve(self->transport, planned->largest_shard_bytes);
+  return self->transport->reserve(self->transport, planned->longest_shard * sizeof(float));
 }
 
 void section_free(void *item) {
@@ -63,7 +69,8 @@ void section_free(void *item) {
     where->release(where, self->memory.memory, self->memory.bytes);
   for (size_t slot = 0; slot < STATE_SLOTS; slot++)
     where->release(where, self->state[slot], self->state_bytes);
+  where->release(where, self->scratch, self->state_bytes);
   for (size_t level = 0; level < ACCUMULATOR_LEVELS; level++)
-    where->release(where, self->accumulators[level], self->flat_bytes);
+    where->release(where, self->accumulators[level], accumulator_bytes(self));
   free(self);
 }

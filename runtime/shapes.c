@@ -2,6 +2,7 @@
 
 #include <halay/param.h>
 #include <inttypes.h>
+#include <stdio.h>
 
 /* Far beyond any memory, and far enough below 2^64 that sums of byte counts cannot wrap. */
 static const int64_t max_length = (int64_t)1 << 38;
@@ -30,4 +31,13 @@ halay_status shape_read(const char *subject, const char *name, const int64_t *sh
   }
   *length = is_empty ? 0 : (size_t)product;
   return HALAY_OK;
+}
+
+const char *shape_text(const int64_t *shape, int ndim, char text[SHAPE_TEXT_BYTES]) {
+  size_t used = (size_t)snprintf(text, SHAPE_TEXT_BYTES, "[");
+  for (int axis = 0; axis < ndim; axis++)
+    used += (size_t)snprintf(text + used, SHAPE_TEXT_BYTES - used, "%s%" PRId64, axis ? ", " : "",
+                             shape[axis]);
+  snprintf(text + used, SHAPE_TEXT_BYTES - used, "]");
+  return text;
 }

@@ -8,6 +8,22 @@
 #include "collectives/facts.h"
 #include "runtime/optimizer.h"
 
+extern const char *const slot_names[STATE_SLOTS];
+
+/* A run of a tensor's elements whose state lies together on this rank. */
+typedef struct state_piece {
+  size_t start, end; /* in the tensor */
+  size_t stored;     /* in the section's state */
+  size_t next_bucket;
+} state_piece;
+
+/* Moves a piece, at first all zeros, on to the next, and returns whether there is one. Where state
+ * is replicated, `only_owned` leaves out the other ranks' shards. */
+bool state_next_piece(const halay_param *param, bool only_owned, state_piece *piece);
+
+/* Brings the master weights in line with weights that the program has written. */
+halay_status state_follow_weights(halay_optimizer *optimizer);
+
 /* Copies from a whole slot the part that this rank holds. */
 halay_status state_install(const halay_param *param, size_t slot, const float *values);
 

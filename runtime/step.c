@@ -1,11 +1,13 @@
 /* A step from start to end, and its report. */
 #include "core/float_mode.h"
 #include "core/sized_struct.h"
+#include "runtime/decision.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/gradients.h"
 #include "runtime/join.h"
-#include "runtime/launch.h"
-#include "runtime/memory.h"
+#include "runtime/loss_scale.h"
+#include "runtime/outfeed/feeds.h"
+#include "runtime/overflow.h"
 #include "runtime/passes.h"
 #include "runtime/rules.h"
 #include "runtime/step_header.h"
@@ -15,38 +17,65 @@
 #include <string.h>
 
 static void begin_update(halay_optimizer *optimizer, double divisor) {
-  *optimizer->work.tables.scalars = (kernel_scalars){.grad_scale = (float)(1 / divisor)};
+  scale_factors loss = loss_scale_factors(optimizer->loss_scale.scale);
+  *optimizer->work.tables.scalars = (kernel_scalars){.unscale = (float)loss.power_of_two,
+                                                     .grad_scale = (float)(loss.rest / divisor)};
   rules_begin_update(optimizer);
-  for (size_t i = 0; i < optimizer->groups.count; i++)
-    group_at(optimizer, i)->values.lr_before_change = NO_CORRECTION;
+  for (size_t i = 0; i < optimizer->groups.count; i++) {
+    halay_group *group = group_at(optimizer, i);
+    group->spent_correction = group->values.lr_before_change;
+    group->values.lr_before_change = NO_CORRECTION;
+  }
   optimizer->steps++;
 }
 
-static halay_status step(halay_optimizer *optimizer, halay_status status) {
-  double divisor = 0;
-  TRY(step_header_exchange(optimizer, status, &divisor));
+/* What each rank does alone. A failure still reaches the header, and so the others. */
+static halay_status prepare(halay_optimizer *optimizer) {
+  TRY(optimizer_check_ready(optimizer, "halay_step"));
+  TRY(decision_settle(optimizer));
+  TRY(groups_follow_schedules(optimizer));
+  if (loss_scale_is_last_chance(optimizer)) TRY(overflow_blame_this_rank(optimizer));
+  return feeds_begin_step(optimizer);
+}
+
+static halay_status update(halay_optimizer *optimizer, double divisor) {
   bool is_on_gpu = optimizer->context->gpu != NULL;
   TRY(is_on_gpu ? gpu_passes_gather(optimizer) : gradients_complete_all(optimizer));
-  gradients_forget_batch(optimizer);
-
   bool applies = divisor > 0 && memchr(optimizer->work.is_active, true, optimizer->trained.count);
   optimizer->report = (halay_step_report){.size = sizeof optimizer->report,
                                           .applied = applies,
                                           .step = optimizer->steps + applies,
                                           .lr = group_at(optimizer, 0)->values.hypers[HYPER_LR],
                                           .momentum = rules_momentum(group_at(optimizer, 0)),
-                                          .grad_norm = NAN};
-  optimizer->has_unread_norm = applies && max_grad_norm(optimizer) > 0;
+                                          .grad_norm = NAN,
+                                          .loss_scale = optimizer->loss_scale.scale};
+  optimizer->has_unread_decision = applies && needs_decision(optimizer);
+  optimizer->work.measures &= applies;
   if (applies) begin_update(optimizer, divisor);
   if (is_on_gpu) return gpu_passes_update(optimizer, applies);
-  return applies ? cpu_passes_update(optimizer) : HALAY_OK;
+  if (applies) TRY(cpu_passes_update(optimizer));
+  return decision_await(optimizer);
+}
+
+static halay_status step(halay_optimizer *optimizer, halay_status status) {
+  double divisor = 0;
+  TRY(step_header_exchange(optimizer, status == HALAY_OK ? prepare(optimizer) : status, &divisor));
+  bool is_last_chance = loss_scale_is_last_chance(optimizer);
+  TRY(update(optimizer, divisor));
+  gradients_forget_batch(optimizer);
+  TRY(feeds_end_step(optimizer));
+  optimizer->steps_taken++;
+  return is_last_chance ? overflow_blame_the_sum(optimizer) : HALAY_OK;
 }
 
 halay_status step_take(halay_optimizer *optimizer, halay_status status) {
   fenv_t callers = float_mode_reset();
   status = step(optimizer, status);
   float_mode_restore(&callers);
-  if (status == HALAY_OK) optimizer->context->engine->step++;
+  if (status == HALAY_OK)
+    optimizer->context->engine->step++;
+  else
+    feeds_abandon_step(optimizer);
   return status;
 }
 
@@ -55,17 +84,9 @@ static halay_status lead_step(halay_optimizer *optimizer, const halay_step_repor
   return step_take(optimizer, sized_struct_check("halay_step_report", report));
 }
 
-halay_status step_read_norm(halay_optimizer *optimizer) {
-  if (!optimizer->has_unread_norm) return HALAY_OK;
-  TRY(memory_read(optimizer, &optimizer->report.grad_norm,
-                  &device_tables(optimizer)->scalars->grad_norm, sizeof(double)));
-  optimizer->has_unread_norm = false;
-  return HALAY_OK;
-}
-
 static halay_status write_report(halay_optimizer *optimizer, halay_step_report *report) {
   if (!report) return HALAY_OK;
-  TRY(step_read_norm(optimizer));
+  TRY(decision_await(optimizer));
   sized_struct_write(report, &optimizer->report, sizeof optimizer->report);
   return HALAY_OK;
 }
@@ -92,4 +113,9 @@ halay_status halay_last_step_report(halay_optimizer *optimizer, halay_step_repor
   if (optimizer->report.size == 0)
     return FAIL(HALAY_ERROR_ORDER, "%s: there has been no step", __func__);
   return write_report(optimizer, report);
+}
+
+int64_t halay_optimizer_steps(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, -1);
+  return optimizer->steps_taken;
 }

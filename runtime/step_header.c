@@ -2,8 +2,10 @@
 
 #include "runtime/describe.h"
 #include "runtime/gradients.h"
+#include "runtime/outfeed/feeds.h"
 #include "runtime/replica_watch.h"
 #include "runtime/replicas.h"
+#include "runtime/stop_signal.h"
 
 /* The first two call for a further exchange, which most steps therefore do without. */
 enum {
@@ -11,7 +13,9 @@ enum {
   WANTS_REPLICA_CHECK = 2,
   HAS_SAMPLE_WEIGHT = 4,
   HAS_JOINED = 8,
-  WANTS_TO_STOP = 16
+  WANTS_TO_STOP = 16,
+  HAS_ACCUMULATED = 32,
+  WANTS_STATISTICS = 64
 };
 
 /* The reciprocal of a total weight must be a normal float32. */
@@ -63,7 +67,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
                                   double *divisor) {
   halay_context *context = optimizer->context;
   uint32_t checksum = 0;
-  if (status == HALAY_OK) status = optimizer_check_ready(optimizer, "halay_step");
+
   if (status == HALAY_OK) status = groups_check(optimizer);
   if (status == HALAY_OK) status = replica_watch_collect(optimizer, &checksum);
   uint32_t flags = 0;
@@ -71,7 +75,11 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (optimizer->needs_replica_check) flags |= WANTS_REPLICA_CHECK;
   if (optimizer->has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
   if (optimizer->is_standing_in) flags |= HAS_JOINED;
+  if (optimizer->stops_on_signal && stop_signal_has_come(&optimizer->signals_seen))
+    optimizer->wants_to_stop = true;
   if (optimizer->wants_to_stop) flags |= WANTS_TO_STOP;
+  if (optimizer->micro_batches > 0) flags |= HAS_ACCUMULATED;
+  if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
   TRY(optimizer_agree(optimizer, (proposal){.call = "halay_step",
                                             .status = status,
                                             .describe = describe_hyperparameters,
@@ -84,6 +92,8 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (flags & WANTS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
+  optimizer->work.is_wide = flags & HAS_ACCUMULATED;
+  optimizer->work.measures = flags & WANTS_STATISTICS;
   optimizer->should_stop = flags & WANTS_TO_STOP;
   optimizer->wants_to_stop = optimizer->work.has_checksum = false;
   return HALAY_OK;

@@ -5,6 +5,9 @@
 #include "collectives/transport.h"
 #include "runtime/plan.h"
 
+/* How many tables with an entry for each rank the pipeline needs. */
+enum { TABLES_PER_SLOT = 6, RANK_TABLES = TRANSFER_SLOTS * TABLES_PER_SLOT + 1 };
+
 typedef struct workspace {
   plan plan;
   int ranks;
@@ -13,11 +16,25 @@ typedef struct workspace {
   bool has_checksum;            /* from the latest step */
   struct gpu_workspace *on_gpu; /* NULL on the CPU */
   uint8_t *is_active;           /* for each tensor: some rank has a gradient in this step */
+  size_t *statistics_cuts;      /* as the plan's norm_cuts */
+
+  /* About the step under way. */
+  bool is_wide;   /* some rank has accumulated, so 16-bit gradients travel as float32 */
+  bool is_summed; /* where the update is local, it reads the kept sums */
+  bool measures;
+
+  /* The CPU's pipeline's. */
   shard_pointers pointers;
+  uint8_t *is_bucket_summed;
+  size_t *rank_tables;
 } workspace;
 
 halay_status workspace_create(const plan_input *input, workspace *result);
 void workspace_free(workspace *self);
+
+/* The first bucket that ends after `block`. */
+size_t bucket_of(const workspace *self, size_t block);
+size_t norm_slot_count(const workspace *self);
 
 /* All ranks get the same answer. */
 bool is_bucket_active(const workspace *self, const plan_bucket *bucket);

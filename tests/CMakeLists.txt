@@ -1,6 +1,5 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
-pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
@@ -27,7 +26,7 @@ add_library(test_support STATIC ${sources} ${HALAY_HOST_OBJECTS})
 # Its own header comes first, and has globals that the library's parameters are named like.
 set_source_files_properties(support/tensors.c PROPERTIES COMPILE_OPTIONS -Wno-shadow)
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_support PUBLIC PkgConfig::cmocka PkgConfig::jansson ${HALAY_SYSTEM_LIBRARIES})
+target_link_libraries(test_support PUBLIC PkgConfig::cmocka ${HALAY_SYSTEM_LIBRARIES})
 
 function(test_program source)
   get_filename_component(name ${source} NAME_WE)
@@ -58,8 +57,8 @@ foreach(name elements kernels plan)
   register(${name} quick test_${name})
 endforeach()
 
-foreach(name arguments broadcast callbacks embedding mismatch named reference_callbacks
-             reference_optimizers same_bits step uneven)
+foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatch named outfeed precision
+             reference_callbacks reference_optimizers reference_training same_bits sampler step uneven)
   test_program(ranks/test_${name}.c)
   foreach(ranks RANGE 1 4)
     string(REGEX MATCH "^reference" labels ${name})
@@ -80,6 +79,7 @@ foreach(ranks RANGE 2 5)
 endforeach()
 
 test_program(programs/faulty_job.c)
+test_program(programs/file_job.c)
 test_program(programs/named_job.c)
 test_program(programs/phased_job.c)
 set(phases engine_begin_turn step_header_exchange pipeline_run set_allgather_ragged bucket_reduce
@@ -87,6 +87,17 @@ set(phases engine_begin_turn step_header_exchange pipeline_run set_allgather_rag
 list(TRANSFORM phases PREPEND LINKER:--wrap=)
 target_link_options(phased_job PRIVATE ${phases})
 test_program(unit/kernel_digests.c)
+
+test_program(fuzz/fuzz_readers.c)
+target_sources(fuzz_readers PRIVATE ${PROJECT_SOURCE_DIR}/examples/train/idx.c)
+target_link_libraries(fuzz_readers PRIVATE halay_cli ZLIB::ZLIB)
+if(HALAY_SANITIZE MATCHES fuzzer)
+  target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
+else()
+  target_sources(fuzz_readers PRIVATE fuzz/replay.c)
+  file(GLOB inputs CONFIGURE_DEPENDS fuzz/inputs/*)
+  register(fuzzed_inputs quick fuzz_readers ${inputs})
+endif()
 
 if(HALAY_HAS_CUDA)
   add_subdirectory(gpu)
@@ -106,7 +117,8 @@ if(AARCH64_CC AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     COMMAND ${compile} -DBUILD_NEON -c kernels/cpu/loops.c -o ${neon}
     COMMAND ${compile} -static -o ${program} ${neon} kernels/cpu/backend.c kernels/cpu/loops.c
             core/environment.c core/host_device.c core/log.c core/names.c core/pages.c core/settings.c core/status.c
-            core/thread_pool.c tests/support/kernel_rig.c tests/unit/kernel_digests.c -lm -pthread
+            core/thread_pool.c tests/support/kernel_rig.c tests/support/scene.c tests/support/scene_check.c
+            tests/unit/kernel_digests.c -lm -pthread
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     DEPENDS kernel_digests ${PROJECT_SOURCE_DIR}/kernels/cpu/simd_neon.h
     COMMAND_EXPAND_LISTS)

@@ -1,4 +1,4 @@
-"""Checks the direction of includes, and that the library keeps MPI, NCCL and CUDA in their place."""
+"""Checks the direction of includes, and that MPI, NCCL and CUDA stay in their place."""
 
 import re
 import sys

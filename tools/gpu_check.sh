@@ -45,6 +45,7 @@ check_job() {
   show '^halay: '
   # The checks above turn to MPI where NCCL cannot be used, so this one insists on it.
   check "the step over NCCL" mpirun "$@" "$tests/test_gpu_step" 12 'naming_nccl*' insist || true
+  check "mixed precision" mpirun "$@" "$tests/test_precision" cuda || true
   check "named collectives" mpirun "$@" "$tests/test_stress" cuda 2 || true
   for workload in "$workloads"/*.tsv; do
     for optimizer in adamw lamb; do

@@ -69,7 +69,8 @@ static halay_status make_room(fabric *self) {
 }
 
 static halay_status connect_fabric(fabrics *self, fabric *one) {
-  if (one == &self->on_host) return transports_place(&self->transports, 0, NULL, &one->carrier);
+  if (one == &self->on_host)
+    return transports_place(&self->transports, 0, NULL, true, &one->carrier);
   if (!one->link && one->set == self->gpu->set) one->link = self->gpu->link;
   if (!one->link) TRY(gpu_open_link(self->gpu, one->set, self->settings, &one->link));
   one->stream = one->link->stream;

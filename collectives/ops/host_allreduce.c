@@ -30,7 +30,7 @@ static char *staged(const flow *self, const chunk *one) {
 }
 
 static size_t shard_start(const flow *self, const chunk *one, int rank) {
-  return one->first + one->transfer.cuts[rank] / self->tensors->wire_width;
+  return one->first + one->transfer.gather.starts[rank] / self->tensors->wire_width;
 }
 
 static halay_status open_chunk(flow *self) {
@@ -42,12 +42,10 @@ static halay_status open_chunk(flow *self) {
   size_t *cuts = self->medium->cuts + slot * (ranks + 1);
   for (size_t rank = 0; rank <= ranks; rank++)
     cuts[rank] = min_size(rank * round_up(divide_up(bytes, ranks), DEVICE_ALIGNMENT), bytes);
-  place where = {&self->carrier->staging, slot * self->carrier->staging_bytes};
+  place where = {&self->carrier->staging, slot * self->carrier->staging_bytes, cuts, cuts + 1};
   chunk *one = &self->slots[slot];
-  *one =
-      (chunk){first,
-              length,
-              {.gather = where, .publish = where, .cuts = cuts, .staged = true, .slot = (int)slot}};
+  *one = (chunk){
+      first, length, {.gather = where, .publish = where, .staged = true, .slot = (int)slot}};
 
   int me = self->medium->rank;
   TRY(fusion_pack(self->tensors, &self->packing, first, shard_start(self, one, me),
@@ -89,7 +87,7 @@ static halay_status reduce_and_close(flow *self, chunk *one) {
   size_t end = shard_start(self, one, me + 1);
   for (size_t first = start; first < end;) {
     segment piece = fusion_piece(self->tensors, &self->reducing, first, end);
-    reduce_piece(self, piece, staged(self, one) + one->transfer.cuts[me],
+    reduce_piece(self, piece, staged(self, one) + one->transfer.gather.starts[me],
                  (first - start) * self->tensors->wire_width);
     first += piece.length;
   }
@@ -103,7 +101,8 @@ static halay_status unpack_chunk(flow *self, const chunk *one) {
   TRY(fusion_unpack(self->tensors, &self->unpacking, one->first, shard_start(self, one, me),
                     staged(self, one)));
   return fusion_unpack(self->tensors, &self->unpacking, shard_start(self, one, me + 1),
-                       one->first + one->length, staged(self, one) + one->transfer.cuts[me + 1]);
+                       one->first + one->length,
+                       staged(self, one) + one->transfer.gather.starts[me + 1]);
 }
 
 /* Makes one change of state, or sets `pending` to the rank that is awaited. The oldest chunk comes

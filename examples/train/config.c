@@ -31,13 +31,12 @@ bool config_parse(int argc, char **argv, config *result) {
                      .optimizer = "lamb",
                      .strategy = "sharded",
                      .device = "auto",
+                     .precision = "fp32",
                      .curves = "halay-curves",
                      .batch = BASE_BATCH,
                      .warmup_epochs = -1,
                      .stop_after = INT64_MAX};
-  const char *precision = "fp32";
-  const char *checkpoint = NULL;
-  int64_t checkpoint_every = 0;
+
   const flag flags[] = {
       {"data", "DIR", "IDX files, gzipped or not (Debian's Fashion-MNIST)", .text = &result->data},
       {"optimizer", "adamw|lamb|sgd", "(lamb)", .text = &result->optimizer},
@@ -52,23 +51,25 @@ bool config_parse(int argc, char **argv, config *result) {
       {"strategy", "sharded|replicated", "(sharded)", .text = &result->strategy},
       {"reproducible", NULL, "the same weights on 1, 2, 4 or 8 ranks",
        .is_set = &result->reproducible},
-      {"stop-after", "STEPS", "end early, on the full run's schedule",
-       .integer = &result->stop_after, .min = 1},
+      {"stop-after", "STEPS", "stop at this step of the full run", .integer = &result->stop_after,
+       .min = 1},
       {"curves", "PATH", "write PATH.csv and PATH.svg (halay-curves)", .text = &result->curves},
-      {"precision", "fp32|bf16|fp16", "this version has only fp32", .text = &precision},
+      {"precision", "fp32|bf16|fp16", "of weights and gradients (fp32)",
+       .text = &result->precision},
       {"device", "auto|cpu|cuda", "(auto: a GPU for each rank, if there are any)",
        .text = &result->device},
-      {"checkpoint", "DIR", "not in this version", .text = &checkpoint},
-      {"checkpoint-every", "STEPS", "not in this version", .integer = &checkpoint_every, .min = 1},
+      {"checkpoint", "DIR", "save there, and resume if it has a checkpoint",
+       .text = &result->checkpoint},
+      {"checkpoint-every", "STEPS", "(each epoch)", .integer = &result->checkpoint_every, .min = 1},
+      {"log-dir", "DIR", "write metrics.csv and TensorBoard's events there",
+       .text = &result->log_dir},
   };
   const command spec = {"Usage: [mpirun -np N] halay-train [FLAG]...\n"
                         "Trains a small image classifier across ranks. Defaults are in brackets.",
                         flags, sizeof flags / sizeof flags[0]};
   if (!flags_parse(&spec, argc, argv)) return false;
-  if (strcmp(precision, "fp32") != 0)
-    return refuse("--precision %s: this version trains in fp32 only", precision);
-  if (checkpoint || checkpoint_every)
-    return refuse("--checkpoint: this version has no checkpoints");
+  if (result->checkpoint_every && !result->checkpoint)
+    return refuse("--checkpoint-every needs --checkpoint");
   if (result->epochs > MAX_EPOCHS) return refuse("--epochs may be at most %d", MAX_EPOCHS);
   if (fnmatch("*@(/|.csv|.svg)", result->curves, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
     return refuse("--curves is '%s', but must be a file name without an ending, such as out/run1",

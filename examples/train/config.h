@@ -6,8 +6,8 @@
 #include <stdint.h>
 
 typedef struct config {
-  const char *data, *optimizer, *strategy, *device, *curves;
-  int64_t batch, micro_batch, epochs, warmup_epochs, seed, stop_after;
+  const char *data, *optimizer, *strategy, *device, *precision, *curves, *checkpoint, *log_dir;
+  int64_t batch, micro_batch, epochs, warmup_epochs, seed, stop_after, checkpoint_every;
   double lr;
   bool reproducible;
   int64_t micro_batches_per_rank;

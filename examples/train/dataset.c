@@ -133,7 +133,7 @@ void dataset_free(dataset *self) {
   free(self->test.labels.bytes);
 }
 
-void dataset_fetch(const dataset *self, const split *from, const uint32_t *indices, int count,
+void dataset_fetch(const dataset *self, const split *from, const int64_t *indices, int count,
                    float *inputs, uint8_t *labels) {
   size_t pixels = (size_t)self->pixels;
   float mean = self->mean;

@@ -19,7 +19,7 @@ bool dataset_load(const char *folder, dataset *result);
 void dataset_free(dataset *self);
 
 /* Writes the chosen samples' standardized pixels, and their labels. */
-void dataset_fetch(const dataset *self, const split *from, const uint32_t *indices, int count,
+void dataset_fetch(const dataset *self, const split *from, const int64_t *indices, int count,
                    float *inputs, uint8_t *labels);
 
 #endif

@@ -9,13 +9,63 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-network network_create(halay_optimizer *optimizer, const arithmetic *math, int pixels, int classes,
-                       int capacity) {
+/* ---- Tensors. */
+
+static tensor add_tensor(const network *self, const char *name, const int64_t *shape, int ndim) {
+  tensor made = {0};
+  check(halay_optimizer_add(self->optimizer, name, self->dtype, shape, ndim, &made.param));
+  if (self->dtype == HALAY_F32) return made;
+  size_t bytes = (size_t)halay_param_length(made.param) * sizeof(float);
+  made.wide_values = self->math->allocate(bytes);
+  made.wide_grad = self->math->allocate(bytes);
+  return made;
+}
+
+static void free_tensor(const network *self, tensor one) {
+  self->math->release(one.wide_values);
+  self->math->release(one.wide_grad);
+}
+
+static float *values_of(tensor one) {
+  return one.wide_values ? one.wide_values : halay_param_data(one.param);
+}
+static float *grad_of(tensor one) {
+  return one.wide_grad ? one.wide_grad : halay_param_grad(one.param);
+}
+
+static void convert(const network *self, tensor one, void *to, const void *from, bool narrows,
+                    double scale) {
+  int64_t length = halay_param_length(one.param);
+  if (to == from) return;
+  check(halay_scale(halay_optimizer_context(self->optimizer),
+                    (halay_array){to, length, narrows ? self->dtype : HALAY_F32},
+                    (halay_array){(void *)from, length, narrows ? HALAY_F32 : self->dtype}, scale,
+                    NULL));
+}
+
+/* Later layers' weights may still be on their way. */
+static void fetch_values(const network *self, tensor one) {
+  check(halay_param_wait(one.param));
+  convert(self, one, values_of(one), halay_param_data(one.param), false, 1);
+}
+
+static void deliver_grad(const network *self, tensor one, bool is_last) {
+  halay_loss_scale loss = {HALAY_LOSS_SCALE_DEFAULTS};
+  check(halay_optimizer_get_loss_scale(self->optimizer, &loss));
+  convert(self, one, halay_param_grad(one.param), grad_of(one), true, loss.scale);
+  if (is_last) check(halay_param_ready(one.param));
+}
+
+/* ---- The network. */
+
+network network_create(halay_optimizer *optimizer, const arithmetic *math, halay_dtype dtype,
+                       int pixels, int classes, int capacity) {
   const int widths[LAYERS + 1] = {pixels, 512, 256, classes};
   size_t rows = (size_t)capacity;
   size_t input_bytes = rows * (size_t)pixels * sizeof(float);
   network self = {.optimizer = optimizer,
                   .math = math,
+                  .dtype = dtype,
                   .capacity = capacity,
                   .on_host = {allocate(input_bytes, 1), allocate(rows, 1)},
                   .on_device = {math->allocate(input_bytes), math->allocate(rows)},
@@ -30,15 +80,17 @@ network network_create(halay_optimizer *optimizer, const arithmetic *math, int p
     const int64_t shape[] = {dense->outputs, dense->inputs};
     char name[32];
     snprintf(name, sizeof name, "fc%d/weight", i + 1);
-    check(halay_optimizer_add(optimizer, name, HALAY_F32, shape, 2, &dense->weight));
+    dense->weight = add_tensor(&self, name, shape, 2);
     snprintf(name, sizeof name, "fc%d/bias", i + 1);
-    check(halay_optimizer_add(optimizer, name, HALAY_F32, shape, 1, &dense->bias));
+    dense->bias = add_tensor(&self, name, shape, 1);
   }
   return self;
 }
 
 void network_free(network *self) {
   for (int i = 0; i < LAYERS; i++) {
+    free_tensor(self, self->layers[i].weight);
+    free_tensor(self, self->layers[i].bias);
     self->math->release(self->layers[i].output);
     self->math->release(self->layers[i].output_grad);
   }
@@ -49,11 +101,12 @@ void network_free(network *self) {
   free(self->on_host.labels);
 }
 
-static void randomize(const network *self, halay_param *param, float bound, uint64_t *state) {
-  size_t length = (size_t)halay_param_length(param);
+static void randomize(const network *self, tensor one, float bound, uint64_t *state) {
+  size_t length = (size_t)halay_param_length(one.param);
   float *values = allocate(length, sizeof *values);
   for (size_t i = 0; i < length; i++) values[i] = bound * random_signed(state);
-  check(halay_upload(self->optimizer, halay_param_data(param), values, length * sizeof *values));
+  check(halay_upload(self->optimizer, values_of(one), values, length * sizeof *values));
+  convert(self, one, halay_param_data(one.param), values_of(one), true, 1);
   free(values);
 }
 
@@ -77,12 +130,11 @@ void network_forward(network *self, int count) {
                      rows * (size_t)self->layers[0].inputs * sizeof(float)));
   for (int i = 0; i < LAYERS; i++) {
     const layer *dense = &self->layers[i];
-    /* Later layers' weights may still be on their way. */
-    check(halay_param_wait(dense->weight));
-    check(halay_param_wait(dense->bias));
-    self->math->repeat_row(dense->output, halay_param_data(dense->bias), count, dense->outputs);
+    fetch_values(self, dense->weight);
+    fetch_values(self, dense->bias);
+    self->math->repeat_row(dense->output, values_of(dense->bias), count, dense->outputs);
     self->math->multiply((product){input_of(self, i),
-                                   {halay_param_data(dense->weight), dense->inputs, true},
+                                   {values_of(dense->weight), dense->inputs, true},
                                    dense->output,
                                    count,
                                    dense->outputs,
@@ -101,19 +153,19 @@ void network_backward(network *self, int count, bool is_last) {
     const layer *dense = &self->layers[i];
     self->math->multiply((product){{dense->output_grad, dense->outputs, true},
                                    input_of(self, i),
-                                   halay_param_grad(dense->weight),
+                                   grad_of(dense->weight),
                                    dense->outputs,
                                    dense->inputs,
                                    count,
                                    .adds = false});
-    self->math->sum_rows(halay_param_grad(dense->bias), dense->output_grad, count, dense->outputs);
-    if (is_last) check(halay_param_ready(dense->bias));
-    if (is_last) check(halay_param_ready(dense->weight));
+    self->math->sum_rows(grad_of(dense->bias), dense->output_grad, count, dense->outputs);
+    deliver_grad(self, dense->bias, is_last);
+    deliver_grad(self, dense->weight, is_last);
     if (i == 0) break;
 
     const layer *below = &self->layers[i - 1];
     self->math->multiply((product){{dense->output_grad, dense->outputs, false},
-                                   {halay_param_data(dense->weight), dense->inputs, false},
+                                   {values_of(dense->weight), dense->inputs, false},
                                    below->output_grad,
                                    count,
                                    dense->inputs,
@@ -139,7 +191,7 @@ score network_take_score(network *self) {
 }
 
 static uint64_t hash_param(const network *self, const halay_param *param, uint64_t seed) {
-  size_t bytes = (size_t)halay_param_length(param) * sizeof(float);
+  size_t bytes = (size_t)halay_param_length(param) * (self->dtype == HALAY_F32 ? 4 : 2);
   void *values = allocate(bytes, 1);
   check(halay_download(self->optimizer, values, halay_param_data(param), bytes));
   uint64_t hash = values ? XXH64(values, bytes, seed) : seed;
@@ -150,6 +202,7 @@ static uint64_t hash_param(const network *self, const halay_param *param, uint64
 uint64_t network_hash(const network *self) {
   uint64_t hash = 0;
   for (int i = 0; i < LAYERS; i++)
-    hash = hash_param(self, self->layers[i].bias, hash_param(self, self->layers[i].weight, hash));
+    hash = hash_param(self, self->layers[i].bias.param,
+                      hash_param(self, self->layers[i].weight.param, hash));
   return hash;
 }

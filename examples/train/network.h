@@ -6,9 +6,15 @@
 
 enum { LAYERS = 3 };
 
+/* The arithmetic is float32, so a 16-bit tensor has copies in that type. */
+typedef struct tensor {
+  halay_param *param;
+  float *wide_values, *wide_grad;
+} tensor;
+
 typedef struct layer {
   int inputs, outputs;
-  halay_param *weight, *bias;
+  tensor weight, bias;
   float *output, *output_grad; /* a row for each sample */
 } layer;
 
@@ -20,6 +26,7 @@ typedef struct sample_batch {
 typedef struct network {
   halay_optimizer *optimizer;
   const arithmetic *math;
+  halay_dtype dtype;
   int capacity;
   layer layers[LAYERS];
   sample_batch on_host; /* the caller fills this */
@@ -28,8 +35,8 @@ typedef struct network {
 } network;
 
 /* Adds the tensors to the optimizer, and makes room for `capacity` samples at a time. */
-network network_create(halay_optimizer *optimizer, const arithmetic *math, int pixels, int classes,
-                       int capacity);
+network network_create(halay_optimizer *optimizer, const arithmetic *math, halay_dtype dtype,
+                       int pixels, int classes, int capacity);
 void network_free(network *self);
 
 /* Needs the commit. */
@@ -37,7 +44,8 @@ void network_randomize(network *self, uint64_t seed);
 
 /* Classifies and scores the first `count` samples. */
 void network_forward(network *self, int count);
-/* Writes the gradient of those samples' summed loss. `is_last` is for a step's last micro-batch. */
+/* Writes the gradient of those samples' summed loss, times the loss scale. `is_last` is for a
+ * step's last micro-batch. */
 void network_backward(network *self, int count, bool is_last);
 /* The score since the previous call. */
 score network_take_score(network *self);

@@ -7,38 +7,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-enum { BAR_WIDTH = 30 };
+static const char blob_name[] = "curves";
 
 typedef struct reporter {
   const config *settings;
-  bool has_terminal;
-  int64_t cells_drawn;
+  halay_checkpoints *checkpoints;
   epoch_record epochs[];
 } reporter;
-
-/* Open MPI gives every rank a terminal of its own, so ask where mpirun's output goes instead. */
-static bool writes_to_terminal(void) {
-  const char *kind = getenv("TERM");
-  if (!isatty(STDOUT_FILENO) || (kind && strcmp(kind, "dumb") == 0)) return false;
-  if (!getenv("OMPI_COMM_WORLD_LOCAL_SIZE")) return true;
-  char link[64];
-  char target[64] = "";
-  snprintf(link, sizeof link, "/proc/%d/fd/1", (int)getppid());
-  if (readlink(link, target, sizeof target - 1) < 0) return false;
-  return strncmp(target, "/dev/pts/", 9) == 0 || strncmp(target, "/dev/tty", 8) == 0;
-}
-
-static void draw_bar(reporter *self, const halay_event *event) {
-  int64_t cells = (event->batch + 1) * BAR_WIDTH / event->steps_per_epoch;
-  if (cells == self->cells_drawn) return;
-  self->cells_drawn = cells;
-  printf("\repoch %2" PRId64 "/%" PRId64 "  [", event->epoch + 1, self->settings->epochs);
-  for (int cell = 0; cell < BAR_WIDTH; cell++) putchar(cell < cells ? '#' : '.');
-  printf("] %" PRId64 "/%" PRId64, event->batch + 1, event->steps_per_epoch);
-  fflush(stdout);
-}
 
 static halay_status save_curves(const reporter *self, int64_t epochs) {
   bool is_saved = curves_write(self->settings->curves, self->epochs, (size_t)epochs);
@@ -49,8 +25,9 @@ static halay_status record_epoch(reporter *self, const halay_event *event) {
   double *values = self->epochs[event->epoch].values;
   for (int which = 0; which < METRICS; which++)
     check(halay_logs_get(event->logs, metric_names[which], &values[which]));
-  if (self->has_terminal) fputs("\r\033[K", stdout);
-  self->cells_drawn = -1;
+  size_t bytes = (size_t)(event->epoch + 1) * sizeof(epoch_record);
+  if (self->checkpoints)
+    check(halay_checkpoints_set_blob(self->checkpoints, blob_name, self->epochs, bytes));
   printf("epoch %2" PRId64 "/%" PRId64
          "  loss %.4f  test %.2f%%  lr %-8.3g  compute %.2f s  step %.3f s\n",
          event->epoch + 1, self->settings->epochs, values[TRAIN_LOSS], 100 * values[TEST_ACCURACY],
@@ -59,15 +36,27 @@ static halay_status record_epoch(reporter *self, const halay_event *event) {
   return save_curves(self, event->epoch + 1);
 }
 
+/* Writing the curves now also finds a bad path now, not after an epoch. */
+static halay_status begin(reporter *self) {
+  const void *saved = NULL;
+  size_t bytes = 0;
+  if (self->checkpoints)
+    check(halay_checkpoints_get_blob(self->checkpoints, blob_name, &saved, &bytes));
+  int64_t epochs = (int64_t)(bytes / sizeof(epoch_record));
+  if (epochs > self->settings->epochs) epochs = self->settings->epochs;
+  if (saved) memcpy(self->epochs, saved, (size_t)epochs * sizeof(epoch_record));
+  return save_curves(self, epochs);
+}
+
 static halay_status report(void *user, const halay_event *event) {
   reporter *self = user;
-  if (event->hook == HALAY_TRAIN_BEGIN) return save_curves(self, 0); /* fail now, not later */
-  if (event->hook == HALAY_BATCH_END && self->has_terminal) draw_bar(self, event);
+  if (event->hook == HALAY_TRAIN_BEGIN) return begin(self);
   return event->hook == HALAY_EPOCH_END ? record_epoch(self, event) : HALAY_OK;
 }
 
-halay_status reporter_add(halay_callbacks *callbacks, const config *settings) {
+halay_status reporter_add(halay_callbacks *callbacks, const config *settings,
+                          halay_checkpoints *checkpoints) {
   reporter *self = allocate(1, sizeof *self + (size_t)settings->epochs * sizeof(epoch_record));
-  *self = (reporter){.settings = settings, .has_terminal = writes_to_terminal(), .cells_drawn = -1};
+  *self = (reporter){settings, checkpoints};
   return halay_callbacks_add(callbacks, report, self, free);
 }

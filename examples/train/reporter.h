@@ -1,4 +1,4 @@
-/* A callback of the example's own: a progress bar, a line for each epoch, and the curves. */
+/* A callback of the program's own: a line for each epoch, and the learning curves. */
 #ifndef HALAY_TRAIN_REPORTER_H
 #define HALAY_TRAIN_REPORTER_H
 
@@ -6,7 +6,8 @@
 
 #include <halay/halay.h>
 
-/* For one rank to add, after the callbacks whose logs it should show. */
-halay_status reporter_add(halay_callbacks *callbacks, const config *settings);
+/* With `checkpoints`, the curves so far are kept in them. */
+halay_status reporter_add(halay_callbacks *callbacks, const config *settings,
+                          halay_checkpoints *checkpoints);
 
 #endif

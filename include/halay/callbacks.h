@@ -3,8 +3,9 @@
 #ifndef HALAY_CALLBACKS_H
 #define HALAY_CALLBACKS_H
 
+#include <halay/checkpoints.h>
 #include <halay/logs.h>
-#include <halay/optimizer.h>
+#include <halay/outfeed.h>
 
 typedef struct halay_callbacks halay_callbacks;
 
@@ -35,6 +36,16 @@ HALAY_API halay_status halay_on_batch_end(halay_callbacks *callbacks, halay_logs
 HALAY_API halay_status halay_on_epoch_end(halay_callbacks *callbacks, halay_logs *logs);
 HALAY_API halay_status halay_on_train_end(halay_callbacks *callbacks, halay_logs *logs);
 
+/* An evaluation may come at any point outside a batch, also outside training. */
+HALAY_API halay_status halay_on_eval_begin(halay_callbacks *callbacks);
+HALAY_API halay_status halay_on_eval_batch_begin(halay_callbacks *callbacks, int64_t batch);
+HALAY_API halay_status halay_on_eval_batch_end(halay_callbacks *callbacks, halay_logs *logs);
+HALAY_API halay_status halay_on_eval_end(halay_callbacks *callbacks, halay_logs *logs);
+
+/* The training batch that comes next: after loading a checkpoint, the one to resume at. */
+HALAY_API halay_status halay_callbacks_position(const halay_callbacks *callbacks, int64_t *epoch,
+                                                int64_t *batch);
+
 /* ---- Your own callback. Callbacks are added while no training is under way. */
 
 /* Later releases add hooks, so ignore those you do not know. */
@@ -44,7 +55,11 @@ typedef enum halay_hook {
   HALAY_BATCH_BEGIN = 2,
   HALAY_BATCH_END = 3,
   HALAY_EPOCH_END = 4,
-  HALAY_TRAIN_END = 5
+  HALAY_TRAIN_END = 5,
+  HALAY_EVAL_BEGIN = 6,
+  HALAY_EVAL_BATCH_BEGIN = 7,
+  HALAY_EVAL_BATCH_END = 8,
+  HALAY_EVAL_END = 9
 } halay_hook;
 
 typedef struct halay_event {
@@ -55,6 +70,7 @@ typedef struct halay_event {
   int64_t batch;
   int64_t steps_per_epoch; /* the loop's; 0 if unknown */
   halay_logs *logs;        /* never NULL */
+  int64_t steps;           /* calls of halay_step so far, those before a checkpoint included */
 } halay_event;
 
 typedef halay_status (*halay_callback)(void *user, const halay_event *event);
@@ -68,8 +84,54 @@ HALAY_API halay_status halay_callbacks_add(halay_callbacks *callbacks, halay_cal
 /* Calls halay_optimizer_broadcast once, as training first begins. */
 HALAY_API halay_status halay_callbacks_add_broadcast(halay_callbacks *callbacks, int root);
 
-/* Calls halay_logs_average as each epoch ends. Only callbacks added later see the means. */
+/* Calls halay_logs_average as each epoch or evaluation ends. Only callbacks added later see the
+ * means. */
 HALAY_API halay_status halay_callbacks_add_metric_average(halay_callbacks *callbacks);
+
+/* Collective. As each epoch ends, takes the mean of a metric over the ranks. Once that has not
+ * improved for `patience` epochs, halay_should_stop is true on all of them. */
+typedef struct halay_early_stopping_options {
+  size_t size;
+  bool maximizes;
+  int64_t patience; /* default: 1 */
+  double min_delta; /* a smaller change is no improvement */
+} halay_early_stopping_options;
+
+#define HALAY_EARLY_STOPPING_DEFAULTS .size = sizeof(halay_early_stopping_options)
+
+HALAY_API halay_status halay_callbacks_add_early_stopping(
+    halay_callbacks *callbacks, const char *metric, const halay_early_stopping_options *options);
+
+/* Collective, and always runs last. Calls halay_checkpoints_save_if_due after each batch; saves as
+ * an epoch ends if there is no every_steps; and as training ends saves and waits. The callbacks'
+ * own state is saved and restored too. */
+HALAY_API halay_status halay_callbacks_add_checkpoint(halay_callbacks *callbacks,
+                                                      halay_checkpoints *checkpoints);
+
+/* Collective. After each batch of training or evaluation, dequeues, and logs as `name` the mean of
+ * all values over all ranks, if there are any. */
+HALAY_API halay_status halay_callbacks_add_outfeed(halay_callbacks *callbacks, halay_outfeed *queue,
+                                                   const char *name);
+
+/* These three write on rank 0 alone. The bar goes to stderr, if that is a terminal, and a line with
+ * the logs follows each epoch. */
+typedef struct halay_progress_options {
+  size_t size;
+  bool no_epoch_lines;
+  int64_t epochs; /* to show; default: unknown */
+} halay_progress_options;
+
+#define HALAY_PROGRESS_DEFAULTS .size = sizeof(halay_progress_options)
+
+HALAY_API halay_status halay_callbacks_add_progress(halay_callbacks *callbacks,
+                                                    const halay_progress_options *options);
+
+/* Record the logs as each epoch or evaluation ends, and unless `every_steps` is 0, those of a batch
+ * that often. The CSV file is appended to, and the folder gets a new event file. */
+HALAY_API halay_status halay_callbacks_add_csv_log(halay_callbacks *callbacks, const char *path,
+                                                   int64_t every_steps);
+HALAY_API halay_status halay_callbacks_add_tensorboard(halay_callbacks *callbacks,
+                                                       const char *folder, int64_t every_steps);
 
 /* Both rate callbacks set each group's rate to its base times a multiplier, and log group 0's rate
  * as "lr" when an epoch ends. A group's base is its rate as the first batch begins. `initial_lr`
@@ -99,7 +161,7 @@ HALAY_API halay_status halay_callbacks_add_lr_schedule(halay_callbacks *callback
 /* Climbs in a straight line from base / start_divisor, and reaches base on its last batch. */
 typedef struct halay_lr_warmup_options {
   size_t size;
-  double start_divisor; /* default: the number of ranks */
+  double start_divisor; /* default: the number of ranks that the run began with */
   double initial_lr;
   bool no_momentum_correction;
   bool verbose;            /* rank 0 logs the final rate */

@@ -31,12 +31,6 @@ typedef enum halay_reduction {
   HALAY_PRODUCT = 4
 } halay_reduction;
 
-typedef enum halay_compression {
-  HALAY_COMPRESS_NONE = 0,
-  HALAY_COMPRESS_F16 = 1,
-  HALAY_COMPRESS_BF16 = 2
-} halay_compression;
-
 /* The struct, name, shape and splits are copied. The tensors are dense, and are Halay's until the
  * operation is done. */
 typedef struct halay_op {

@@ -1,4 +1,4 @@
-/* Element types. Trained parameters are HALAY_F32; variables may have any type. */
+/* Element types. Trained parameters have one of the first three; variables may have any. */
 #ifndef HALAY_DTYPE_H
 #define HALAY_DTYPE_H
 
@@ -17,5 +17,12 @@ typedef enum halay_dtype {
   HALAY_U64 = 11,
   HALAY_BOOL = 12
 } halay_dtype;
+
+/* The 16-bit type, if any, in which wider floats travel between ranks. */
+typedef enum halay_compression {
+  HALAY_COMPRESS_NONE = 0,
+  HALAY_COMPRESS_F16 = 1,
+  HALAY_COMPRESS_BF16 = 2
+} halay_compression;
 
 #endif

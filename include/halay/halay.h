@@ -26,13 +26,18 @@
 #define HALAY_HALAY_H
 
 #include <halay/callbacks.h>
+#include <halay/checkpoints.h>
 #include <halay/collectives.h>
 #include <halay/context.h>
 #include <halay/device.h>
 #include <halay/dtype.h>
 #include <halay/logs.h>
+#include <halay/loss_scale.h>
 #include <halay/optimizer.h>
+#include <halay/outfeed.h>
 #include <halay/param.h>
+#include <halay/sampler.h>
+#include <halay/schedule.h>
 #include <halay/status.h>
 
 #endif

@@ -3,6 +3,7 @@
 #define HALAY_OPTIMIZER_H
 
 #include <halay/context.h>
+#include <halay/dtype.h>
 #include <stdbool.h>
 
 typedef struct halay_optimizer halay_optimizer;
@@ -10,9 +11,10 @@ typedef struct halay_group halay_group;
 
 typedef struct halay_optimizer_options {
   size_t size;
-  const char *strategy; /* "sharded" (default) or "replicated" */
-  bool reproducible;    /* sum micro-batches and ranks in one fixed tree, on GPUs too */
-  size_t bucket_bytes;  /* roughly the largest unit of communication; the default suits most */
+  const char *strategy;          /* "sharded" (default) or "replicated" */
+  bool reproducible;             /* sum micro-batches and ranks in one fixed tree, on GPUs too */
+  halay_compression compression; /* each rank rounds its gradients to this, to send them */
+  size_t bucket_bytes; /* roughly the largest unit of communication; the default suits most */
 } halay_optimizer_options;
 
 #define HALAY_OPTIMIZER_DEFAULTS .size = sizeof(halay_optimizer_options)
@@ -68,14 +70,14 @@ HALAY_API halay_status halay_optimizer_commit(halay_optimizer *optimizer);
  * handles become invalid. */
 HALAY_API halay_status halay_optimizer_roll_back(halay_optimizer *optimizer);
 
-/* Collective. Gives every rank the root's weights, variables, optimizer state, update counts and
- * hyperparameter values. */
+/* Collective. Gives every rank the root's weights, variables, optimizer state, update counts,
+ * hyperparameter values and loss scale. */
 HALAY_API halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root);
 
 /* Zeroes the gradients, for a backward pass that adds to them. Accumulated micro-batches stay. */
 HALAY_API halay_status halay_zero_grad(halay_optimizer *optimizer);
 
-/* Ends a micro-batch: moves the gradients into a running sum and leaves zeros in their place. The
+/* Ends a micro-batch: moves the gradients into a float32 sum and leaves zeros in their place. The
  * next step adds that sum to whatever the gradients then hold, so the last micro-batch may skip
  * this call. */
 HALAY_API halay_status halay_accumulate(halay_optimizer *optimizer);
@@ -90,11 +92,13 @@ HALAY_API halay_status halay_discard_batch(halay_optimizer *optimizer);
 
 typedef struct halay_step_report {
   size_t size;
-  bool applied;     /* false if no tensor had a gradient or the total sample weight was 0 */
-  int64_t step;     /* steps applied since the optimizer was made, with this one */
-  double lr;        /* group 0's rate */
-  double momentum;  /* group 0's SGD momentum after any correction; 0 for AdamW and LAMB */
-  double grad_norm; /* of the averaged gradient before clipping; NaN without "max_grad_norm" */
+  bool applied; /* false if skipped, if no tensor had a gradient, or if the sample weight was 0 */
+  bool skipped; /* by a dynamic loss scale, since a gradient was not finite */
+  int64_t step; /* steps applied so far, with this one */
+  double lr;    /* group 0's rate */
+  double momentum;   /* group 0's SGD momentum after any correction; 0 for AdamW and LAMB */
+  double grad_norm;  /* before clipping; NaN without "max_grad_norm" or a dynamic loss scale */
+  double loss_scale; /* what this step divided by */
 } halay_step_report;
 
 #define HALAY_STEP_REPORT_DEFAULTS .size = sizeof(halay_step_report)
@@ -106,9 +110,12 @@ typedef struct halay_step_report {
  * is the same as calling halay_last_step_report. */
 HALAY_API halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report);
 
-/* The report of the latest step. With "max_grad_norm", this waits for the GPU to find the norm. */
+/* The report of the latest step. If it has a norm, this waits for the GPU to find that. */
 HALAY_API halay_status halay_last_step_report(halay_optimizer *optimizer,
                                               halay_step_report *report);
+
+/* How often halay_step has run, applied or not, before a checkpoint too; -1 for NULL. */
+HALAY_API int64_t halay_optimizer_steps(const halay_optimizer *optimizer);
 
 /* For stopping early on one rank's say-so. After the step that follows any rank's request,
  * halay_should_stop is true on all ranks, until another step. */
@@ -118,7 +125,7 @@ HALAY_API bool halay_should_stop(const halay_optimizer *optimizer);
 /* What this rank has set aside, in bytes, beyond weights and gradients. */
 typedef struct halay_memory_report {
   size_t size;
-  size_t state_bytes; /* with any written state that is still waiting */
+  size_t state_bytes; /* with master weights, their scratch, and written state that is waiting */
   size_t accumulator_bytes;
   size_t staging_bytes; /* on the CPU, shared by all the context's optimizers */
 } halay_memory_report;

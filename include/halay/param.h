@@ -11,7 +11,10 @@
 typedef struct halay_param halay_param;
 
 /* All ranks add the same tensors in the same way and order, then commit. Tensors are dense; with
- * `ndim` 0 a tensor is one number. The optimizer owns the handle, and `param` may be NULL. */
+ * `ndim` 0 a tensor is one number. The optimizer owns the handle, and `param` may be NULL.
+ *
+ * A gradient has its parameter's type. A 16-bit parameter is updated in float32 master weights, and
+ * holds their rounding. */
 
 /* A parameter in Halay's memory, which is the fastest: ranks on one host read it in place. */
 HALAY_API halay_status halay_optimizer_add(halay_optimizer *optimizer, const char *name,
@@ -58,10 +61,11 @@ HALAY_API halay_status halay_param_set_has_grad(halay_param *param, bool has_gra
 HALAY_API halay_status halay_param_ready(halay_param *param);
 
 /* Call this after writing the weights between steps. The next step then checks, as the first one
- * after a commit does, that all ranks hold the same weights. */
+ * after a commit does, that all ranks hold the same weights, and the master weights follow them. */
 HALAY_API halay_status halay_param_mark_written(halay_param *param);
 
-/* ---- Optimizer state. The slots are "m" and "v" for AdamW and LAMB, and "m" for SGD. `values` is
+/* ---- Optimizer state. The slots are "m" and "v" for AdamW and LAMB, "m" for SGD, and
+ * "master" for a 16-bit parameter, whose weights follow what is written there. `values` is
  * host memory, and `length` the tensor's number of elements. What one rank writes must reach the
  * others before the next step or read: either all ranks write the same, or the writer is the root
  * of a broadcast. Until then the writer holds a whole copy of the slot; reading the slot back frees

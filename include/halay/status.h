@@ -22,7 +22,10 @@ typedef enum halay_status {
   HALAY_ERROR_TIMEOUT = 6,     /* another rank did not answer in time */
   HALAY_ERROR_TRANSPORT = 7,   /* MPI or NCCL reported a fault */
   HALAY_ERROR_CALLBACK = 8,    /* for a caller's own callbacks to return */
-  HALAY_ERROR_DEVICE = 9       /* CUDA reported a fault */
+  HALAY_ERROR_DEVICE = 9,      /* CUDA reported a fault */
+  HALAY_ERROR_NOT_FINITE =
+      10,               /* gradients keep overflowing, though the loss scale is at its floor */
+  HALAY_ERROR_FILE = 11 /* a file cannot be read or written, is damaged, or does not fit */
 } halay_status;
 
 /* Why this thread's latest failing call failed. Valid until the thread's next failure. */

@@ -1,6 +1,7 @@
 #include "kernels/cpu/elements.h"
 
 #include "core/dtype.h"
+#include "kernels/cpu/halves.h"
 
 #include <string.h>
 
@@ -27,4 +28,20 @@ void cpu_convert(const formula *how, const segment *segments, size_t count) {
     else
       cpu_reduce(how, &(reduce_job){&one->from, &one->to, 1, 1, one->length});
   }
+}
+
+/* Adding the lowest bit of the exponent carries into the sign only if all its bits are set. */
+bool cpu_all_finite(const void *values, halay_dtype type, size_t length) {
+  if (type == HALAY_F32) {
+    uint32_t carries = 0;
+    for (size_t i = 0; i < length; i++)
+      carries |= (bits_of(((const float *)values)[i]) & 0x7f800000) + 0x800000;
+    return carries >> 31 == 0;
+  }
+  uint16_t exponent = type == HALAY_F16 ? 0x7c00 : 0x7f80;
+  uint16_t lowest = 0x8000 - exponent;
+  uint16_t carries = 0;
+  for (size_t i = 0; i < length; i++)
+    carries |= (uint16_t)((((const uint16_t *)values)[i] & exponent) + lowest);
+  return carries >> 15 == 0;
 }

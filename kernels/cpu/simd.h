@@ -1,6 +1,7 @@
 /* Picks the vector type for this compilation of loops.c. Beside what formulas.h needs, each header
  * gives LANES, whole and partial loads and stores, a store that bypasses the cache, and a sum of
- * lanes that folds them in halves. A partial load fills the other lanes with zero. */
+ * lanes that folds them in halves. A partial load fills the other lanes with zero. `halves` holds
+ * LANES 16-bit floats; narrowing to them rounds to the nearest, ties to even. */
 #ifndef HALAY_KERNELS_CPU_SIMD_H
 #define HALAY_KERNELS_CPU_SIMD_H
 

@@ -12,6 +12,7 @@ enum { LANES = 16 };
 KERNEL_INLINE real real_splat(float x) { return _mm512_set1_ps(x); }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return _mm512_fmadd_ps(a, b, c); }
 KERNEL_INLINE real real_sqrt(real x) { return _mm512_sqrt_ps(x); }
+KERNEL_INLINE real real_min_number(real a, real b) { return _mm512_min_ps(a, b); }
 KERNEL_INLINE real real_round_f16(real x) {
   return _mm512_cvtph_ps(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -34,5 +35,24 @@ KERNEL_INLINE void store_some(float *to, real x, size_t count) {
 }
 KERNEL_INLINE void stream_all(float *to, real x) { _mm512_stream_ps(to, x); }
 KERNEL_INLINE void stream_fence(void) { _mm_sfence(); }
+
+typedef __m256i halves;
+
+KERNEL_INLINE real real_from_f16(halves x) { return _mm512_cvtph_ps(x); }
+KERNEL_INLINE halves real_to_f16(real x) {
+  return _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+}
+KERNEL_INLINE real real_from_bf16(halves x) {
+  return (real)_mm512_slli_epi32(_mm512_cvtepu16_epi32(x), 16);
+}
+KERNEL_INLINE halves real_to_bf16(real x) {
+  __m512i bits = _mm512_add_epi32((__m512i)x, _mm512_set1_epi32(0x7fff));
+  __mmask16 is_odd = _mm512_test_epi32_mask((__m512i)x, _mm512_set1_epi32(0x10000));
+  bits = _mm512_mask_add_epi32(bits, is_odd, bits, _mm512_set1_epi32(1));
+  __mmask16 is_number = _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q);
+  return _mm512_cvtepi32_epi16(
+      _mm512_mask_srli_epi32(_mm512_set1_epi32(0x7fff), is_number, bits, 16));
+}
+KERNEL_INLINE void stream_halves(void *to, halves x) { _mm256_stream_si256(to, x); }
 
 #endif

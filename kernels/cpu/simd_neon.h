@@ -12,6 +12,7 @@ enum { LANES = 4 };
 KERNEL_INLINE real real_splat(float x) { return vdupq_n_f32(x); }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return vfmaq_f32(c, a, b); }
 KERNEL_INLINE real real_sqrt(real x) { return vsqrtq_f32(x); }
+KERNEL_INLINE real real_min_number(real a, real b) { return vminnmq_f32(a, b); }
 KERNEL_INLINE real real_round_f16(real x) { return vcvt_f32_f16(vcvt_f16_f32(x)); }
 
 KERNEL_INLINE float fold_vector(real x) { return (x[0] + x[2]) + (x[1] + x[3]); }
@@ -27,5 +28,17 @@ KERNEL_INLINE void store_some(float *to, real x, size_t count) {
 /* Arm's server cores notice runs of whole-line stores, and bypass the cache on their own. */
 KERNEL_INLINE void stream_all(float *to, real x) { vst1q_f32(to, x); }
 KERNEL_INLINE void stream_fence(void) {}
+
+typedef uint16x4_t halves;
+
+KERNEL_INLINE real real_from_f16(halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+KERNEL_INLINE halves real_to_f16(real x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+KERNEL_INLINE real real_from_bf16(halves x) { return vreinterpretq_f32_u32(vshll_n_u16(x, 16)); }
+KERNEL_INLINE halves real_to_bf16(real x) {
+  uint32x4_t bits = vreinterpretq_u32_f32(x);
+  bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return vmovn_u32(vbslq_u32(vceqq_f32(x, x), bits, vdupq_n_u32(0x7fff)));
+}
+KERNEL_INLINE void stream_halves(void *to, halves x) { vst1_u16(to, x); }
 
 #endif

@@ -59,6 +59,15 @@ static halay_status cuda_reduce(backend *self, const formula *how, stack sources
   return HALAY_OK;
 }
 
+static halay_status cuda_flag_non_finite(backend *self, halay_dtype type, segment values,
+                                         stream_handle stream) {
+  const gpu_device *gpu = ((cuda_backend *)self)->gpu;
+  unsigned groups = at_most_a_full_grid(gpu, divide_up(values.length, ELEMENTS_PER_GROUP));
+  cuda_reduce_job job = {plain_copy(type), {values.from, 0, values.length, 1}, values.to};
+  if (groups > 0) LAUNCH_ON(gpu, cuda_launch_non_finite(&job, groups, (cudaStream_t)stream));
+  return HALAY_OK;
+}
+
 static halay_status cuda_convert(backend *self, const formula *how, const segment *segments,
                                  size_t count, stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
@@ -96,7 +105,8 @@ halay_status cuda_backend_create(const gpu_device *gpu, backend **result) {
   }
   cuda_backend *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the CUDA back end");
-  *made = (cuda_backend){{"cuda", &gpu->base, cuda_launch, cuda_destroy, cuda_convert, cuda_reduce},
+  *made = (cuda_backend){{"cuda", &gpu->base, cuda_launch, cuda_destroy, cuda_convert, cuda_reduce,
+                          cuda_flag_non_finite},
                          gpu};
   *result = &made->base;
   return HALAY_OK;

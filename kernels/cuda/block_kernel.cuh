@@ -13,7 +13,7 @@ enum { ROW = WARP_LANES * QUAD };
 static_assert((int)ROW == (int)NORM_LANES, "a warp's row holds each norm lane once");
 
 /* A kernel is built for one type of tensor, with one source of that type; or it is GENERAL, and
- * reads the types and the number of sources from the job. */
+ * reads from the job the types, the number of sources and whether to measure. */
 enum { GENERAL = -1 };
 
 struct block_view {
@@ -22,8 +22,8 @@ struct block_view {
   operand own_source;    /* unless the kernel is GENERAL, the only one */
   uint64_t offset;       /* in the sources and destinations */
   kernel_rule rule;
-  float grad_scale, lamb_rate;
-  bool has_master, keeps_in_place;
+  float unscale, grad_scale, lamb_rate;
+  bool has_master, stores_sum, measures;
 };
 
 struct row_values {
@@ -32,6 +32,7 @@ struct row_values {
 
 struct norm_lanes {
   quad weights, direction;
+  quad measured_gradient, measured_weights, non_finite;
 };
 
 KERNEL_INLINE operand source_of(const cuda_job &job, const block_view &view, int index) {
@@ -58,7 +59,7 @@ KERNEL_INLINE quad sum_sources(const cuda_job &job, const block_view &view, exte
 template <kernel_op op, int variant>
 KERNEL_INLINE row_values load_row(const cuda_job &job, const block_view &view, extent where) {
   row_values row = {};
-  if (optimizes(op)) row.w = load(view.w, where);
+  if (optimizes(op) || view.measures) row.w = load(view.w, where);
   if (uses_m(op, &view.rule)) row.m = load(view.m, where);
   if (uses_moments(op)) row.v = load(view.v, where);
   if (op == KERNEL_LAMB_APPLY) row.u = load(view.kept, where);
@@ -74,7 +75,12 @@ KERNEL_INLINE void compute_row(const block_view &view, int count, row_values &ro
                                norm_lanes &norms) {
 #pragma unroll
   for (int k = 0; k < QUAD; k++) {
-    float g = row.sum.at[k] * view.grad_scale;
+    float g = gradient_of(row.sum.at[k], view.unscale, view.grad_scale);
+    if (view.measures && k < count) {
+      add_square(norms.measured_gradient.at[k], g);
+      add_square(norms.measured_weights.at[k], row.w.at[k]);
+      add_square(norms.non_finite.at[k], one_if_not_finite(g));
+    }
     element x = {row.w.at[k], row.m.at[k], row.v.at[k], row.u.at[k]};
     if (optimizes(op)) x = optimize(op, &view.rule, view.lamb_rate, g, x);
     row.w.at[k] = x.w;
@@ -93,7 +99,7 @@ KERNEL_INLINE void store_row(const cuda_job &job, const block_view &view, extent
   if (uses_m(op, &view.rule)) store(view.m, where, row.m);
   if (uses_moments(op)) store(view.v, where, row.v);
   if (op == KERNEL_LAMB_MOMENTS) store(view.kept, where, row.u);
-  if (keeps_sum(op) && !view.keeps_in_place) store(view.kept, where, row.sum);
+  if (keeps_sum(op) && view.stores_sum) store(view.kept, where, row.sum);
   if (clears_gradient(op)) store(view.grad, where, quad{});
   if (op == KERNEL_UNPACK_WEIGHTS) store(view.weights, where, row.sum);
   if (updates_weights(op)) store(view.w, where, row.w);
@@ -139,20 +145,24 @@ KERNEL_INLINE block_view view_of(const cuda_job &job, const kernel_block &block)
   view.kept = tensor.scratch ? operand_at(tensor.scratch, HALAY_F32, block.state) : view.grad;
   view.own_source = op == KERNEL_PACK_WEIGHTS ? view.weights : view.grad;
   if (job.common.source_count == 0) view.own_source = view.kept;
-  view.keeps_in_place =
-      view.own_source.start == view.kept.start && job.common.source_count <= 1 && !job.sources[0];
+  view.stores_sum = !job.common.forgets_sum && (view.own_source.start != view.kept.start ||
+                                                job.common.source_count > 1 || job.sources[0]);
+  view.measures = variant == GENERAL && can_measure(op) && job.common.measures;
   view.offset = block.flat - job.common.origin;
   if (variant != GENERAL && job.sources[0])
     view.own_source = operand_at(job.sources[0], type, view.offset);
-  if (optimizes(op) || takes_norms(op)) view.grad_scale = job.tables.scalars->grad_scale;
+  if (!optimizes(op) && !takes_norms(op)) return view;
+
+  view.unscale = job.tables.scalars->unscale;
+  view.grad_scale = job.tables.scalars->grad_scale;
+  view.has_master = tensor.master != nullptr;
+  view.w = view.has_master ? operand_at(tensor.master, HALAY_F32, block.state) : view.weights;
+  view.w.type = view.kept.type = HALAY_F32;
   if (!optimizes(op)) return view;
 
   const kernel_update &update = job.tables.updates[block.tensor];
   view.rule = job.tables.rules[update.rule];
   view.lamb_rate = update.lamb_rate;
-  view.has_master = tensor.master != nullptr;
-  view.w = view.has_master ? operand_at(tensor.master, HALAY_F32, block.state) : view.weights;
-  view.w.type = view.kept.type = HALAY_F32;
   view.m = operand_at(tensor.m, HALAY_F32, block.state);
   view.v = operand_at(tensor.v, HALAY_F32, block.state);
   return view;
@@ -188,6 +198,11 @@ KERNEL_INLINE void run_block(const cuda_job &job, const kernel_block block, int 
     run_rows<op, variant, 1>(job, view,
                              {first, length - first < QUAD ? length - first : QUAD, false}, norms);
 
+  if (view.measures) {
+    kernel_statistics found = {fold_lanes(norms.measured_gradient),
+                               fold_lanes(norms.measured_weights), fold_lanes(norms.non_finite)};
+    if (lane == 0) job.tables.statistics[block.norm_slot] = found;
+  }
   if (!takes_norms(op)) return;
   kernel_norms folded = {fold_lanes(norms.weights), fold_lanes(norms.direction)};
   if (lane == 0) job.tables.norms[block.norm_slot] = folded;

@@ -136,6 +136,15 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
   }
 }
 
+/* Threads that find something all write the same. */
+static __global__ void __launch_bounds__(GROUP_THREADS, 4)
+    non_finite_kernel(const __grid_constant__ cuda_reduce_job job) {
+  bool is_finite = true;
+  for (size_t i = first_index(); i < job.sources.length; i += all_threads())
+    is_finite = is_finite && load_element<float>(job.sources.first, job.how.from, i) * 0 == 0;
+  if (!is_finite) store_as<unsigned>(job.to, 0, 1);
+}
+
 /* Returns how many bytes that leaves done. */
 template <class Word> KERNEL_INLINE size_t copy_words(const share &own, size_t done) {
   const char *from = own.elements.from ? (const char *)own.elements.from + done : nullptr;

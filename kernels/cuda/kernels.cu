@@ -24,6 +24,7 @@ static kernel_function *kernel_for(kernel_op op, int variant) {
   case KERNEL_PACK_WEIGHTS: return specialized<KERNEL_PACK_WEIGHTS>(variant);
   case KERNEL_UNPACK_WEIGHTS: return specialized<KERNEL_UNPACK_WEIGHTS>(variant);
   case KERNEL_CHECKSUM: return checksum_kernel;
+  case KERNEL_FOLLOW_WEIGHTS: return follow_weights_kernel;
   case KERNEL_ADAMW: return specialized<KERNEL_ADAMW>(variant);
   case KERNEL_SGD: return specialized<KERNEL_SGD>(variant);
   case KERNEL_LAMB_MOMENTS: return specialized<KERNEL_LAMB_MOMENTS>(variant);
@@ -57,19 +58,24 @@ cudaError_t cuda_preload_kernels(void) {
       preload(kernel_for((kernel_op)op, variant), code);
   for (auto *kernel : reduce_kernels) preload(kernel, code);
   for (auto *kernel : convert_kernels) preload(kernel, code);
+  preload(non_finite_kernel, code);
   return code;
 }
 
 cudaError_t cuda_launch_kernel(cuda_job *job, unsigned groups, cudaStream_t stream) {
   const kernel_job &common = job->common;
-  bool is_general =
-      common.source_count > 1 || (job->sources[0] && common.source_type != common.tensor_type);
+  bool is_general = common.source_count > 1 || common.measures ||
+                    (job->sources[0] && common.source_type != common.tensor_type);
   return launch(kernel_for(common.op, is_general ? (int)GENERAL : (int)common.tensor_type), job,
                 groups, stream);
 }
 
 cudaError_t cuda_launch_reduce(cuda_reduce_job *job, unsigned groups, cudaStream_t stream) {
   return launch(reduce_kernels[lane_of(&job->how)], job, groups, stream);
+}
+
+cudaError_t cuda_launch_non_finite(cuda_reduce_job *job, unsigned groups, cudaStream_t stream) {
+  return launch(non_finite_kernel, job, groups, stream);
 }
 
 cudaError_t cuda_launch_convert(cuda_convert_job *job, cudaStream_t stream) {

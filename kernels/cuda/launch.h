@@ -42,6 +42,7 @@ cudaError_t cuda_preload_kernels(void);
 /* Any number of thread groups from 1 up does the whole job. */
 cudaError_t cuda_launch_kernel(cuda_job *job, unsigned groups, cudaStream_t stream);
 cudaError_t cuda_launch_reduce(cuda_reduce_job *job, unsigned groups, cudaStream_t stream);
+cudaError_t cuda_launch_non_finite(cuda_reduce_job *job, unsigned groups, cudaStream_t stream);
 cudaError_t cuda_launch_convert(cuda_convert_job *job, cudaStream_t stream);
 
 #ifdef __cplusplus

@@ -5,6 +5,7 @@
 #include "kernels/real_scalar.h"
 
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/quads.cuh"
 #include "kernels/formulas.h"
 
 /* Thread 0 has the result. */
@@ -43,18 +44,39 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
   }
 }
 
-/* A group takes a block, whatever its tensor's rule. */
+KERNEL_INLINE float weight_at(const cuda_job &job, const kernel_block &block, unsigned i) {
+  const kernel_tensor &tensor = job.tables.tensors[block.tensor];
+  return load(operand_at(tensor.weights, job.common.tensor_type, block.flat - tensor.flat),
+              {(int)i, 1, false})
+      .at[0];
+}
+
+/* In these two a group takes a block, whatever its tensor's rule. */
+static __global__ void __launch_bounds__(GROUP_THREADS)
+    follow_weights_kernel(const __grid_constant__ cuda_job job) {
+  halay_dtype type = job.common.tensor_type;
+  for (size_t index = job.common.first_block + blockIdx.x; index < job.common.end_block;
+       index += gridDim.x) {
+    const kernel_block block = job.tables.blocks[index];
+    float *master = job.tables.tensors[block.tensor].master;
+    for (unsigned i = threadIdx.x; master && i < block.length; i += GROUP_THREADS) {
+      float rounded = __ldcs(master + block.state + i);
+      if (type != HALAY_F32) rounded = widen(narrow(rounded, type), type);
+      float weight = weight_at(job, block, i);
+      if (rounded != weight) __stcs(master + block.state + i, weight);
+    }
+  }
+}
+
 static __global__ void __launch_bounds__(GROUP_THREADS)
     checksum_kernel(const __grid_constant__ cuda_job job) {
   uint32_t sum = 0;
   for (size_t index = job.common.first_block + blockIdx.x; index < job.common.end_block;
        index += gridDim.x) {
     const kernel_block block = job.tables.blocks[index];
-    const kernel_tensor &tensor = job.tables.tensors[block.tensor];
-    const unsigned *weights = (const unsigned *)tensor.weights + (block.flat - tensor.flat);
 #pragma unroll 8
     for (unsigned i = threadIdx.x; i < block.length; i += GROUP_THREADS)
-      sum += checksum_term(__ldcs(weights + i), (uint32_t)block.flat + i);
+      sum += checksum_term(__float_as_uint(weight_at(job, block, i)), (uint32_t)block.flat + i);
   }
   /* 128 such terms add up exactly in a double. */
   kernel_sums total = fold_group({(double)sum, 0});

@@ -2,8 +2,11 @@
 #include "runtime/passes.h"
 
 #include "runtime/cpu/pipeline.h"
+#include "runtime/gradients.h"
 #include "runtime/launch.h"
 #include "runtime/replica_watch.h"
+
+#include <string.h>
 
 /* Ranks share each block's norms, not each shard's, so no sum depends on who owns what. */
 static halay_status share_norms(halay_optimizer *optimizer) {
@@ -16,42 +19,44 @@ static halay_status decide_from_norms(halay_optimizer *optimizer, kernel_op op) 
   return launch(optimizer, &job);
 }
 
-/* Leaves the summed gradient with each block's owner, or with every rank if replicated. */
-static halay_status sum_and_clip(halay_optimizer *optimizer) {
-  bool clips = max_grad_norm(optimizer) > 0;
-  kernel_op op = clips ? KERNEL_SUM_NORM : KERNEL_SUM;
-  publication publishes = optimizer->replicated ? PUBLISH_GRADIENTS : PUBLISH_NOTHING;
-  if (optimizer->context->layout->size > 1)
-    TRY(pipeline_run(optimizer, (pass){.op = op, .gathers = true, .publishes = publishes}));
-  else if (clips)
-    TRY(launch_everywhere(optimizer, op));
-  if (!clips) return HALAY_OK;
+/* The pass before the update, if one is needed. */
+static halay_status sum_and_decide(halay_optimizer *optimizer) {
+  bool decides = needs_decision(optimizer);
+  kernel_op op = decides ? KERNEL_SUM_NORM : KERNEL_SUM;
+  optimizer->work.is_summed = true;
+  if (optimizer->context->layout->size == 1) {
+    TRY(gradients_keep_alone(optimizer));
+    if (decides) TRY(launch_on_held(optimizer, op, NULL));
+  } else if (optimizer->replicated || decides) {
+    TRY(pipeline_run(optimizer,
+                     (pass){op, optimizer->replicated ? PUBLISH_SUMS : PUBLISH_NOTHING}));
+  }
+  if (!decides) return HALAY_OK;
   TRY(share_norms(optimizer));
   return decide_from_norms(optimizer, KERNEL_CLIP);
 }
 
 static halay_status update_replicated(halay_optimizer *optimizer) {
-  TRY(sum_and_clip(optimizer));
-  TRY(launch_everywhere(optimizer, first_update_op(optimizer)));
+  TRY(launch_on_held(optimizer, first_update_op(optimizer), NULL));
   if (optimizer->algorithm != LAMB) return HALAY_OK;
   TRY(decide_from_norms(optimizer, KERNEL_LAMB_RATES));
-  return launch_everywhere(optimizer, KERNEL_LAMB_APPLY);
+  return launch_on_held(optimizer, KERNEL_LAMB_APPLY, NULL);
 }
 
-/* Unless clipping needs the sum first, it happens inside the update's own pass. */
 static halay_status update_sharded(halay_optimizer *optimizer) {
-  bool clips = max_grad_norm(optimizer) > 0;
-  if (clips) TRY(sum_and_clip(optimizer));
-  pass first = {.op = first_update_op(optimizer), .gathers = !clips};
-  if (optimizer->algorithm != LAMB) first.publishes = PUBLISH_WEIGHTS;
-  TRY(pipeline_run(optimizer, first));
-  if (optimizer->algorithm != LAMB) return HALAY_OK;
+  if (optimizer->algorithm != LAMB)
+    return pipeline_run(optimizer, (pass){first_update_op(optimizer), PUBLISH_WEIGHTS});
+  TRY(pipeline_run(optimizer, (pass){KERNEL_LAMB_MOMENTS, PUBLISH_NOTHING}));
   TRY(share_norms(optimizer));
   TRY(decide_from_norms(optimizer, KERNEL_LAMB_RATES));
-  return pipeline_run(optimizer, (pass){.op = KERNEL_LAMB_APPLY, .publishes = PUBLISH_WEIGHTS});
+  return pipeline_run(optimizer, (pass){KERNEL_LAMB_APPLY, PUBLISH_WEIGHTS});
 }
 
 halay_status cpu_passes_update(halay_optimizer *optimizer) {
+  workspace *work = &optimizer->work;
+  memset(work->is_bucket_summed, false, work->plan.bucket_count);
+  TRY(sum_and_decide(optimizer));
+  if (work->tables.scalars->skips) return HALAY_OK;
   TRY(holds_all_state(optimizer) ? update_replicated(optimizer) : update_sharded(optimizer));
   return replica_watch_launch(optimizer, NULL);
 }

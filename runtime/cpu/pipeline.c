@@ -1,143 +1,141 @@
 #include "runtime/cpu/pipeline.h"
 
+#include "kernels/ops.h"
+#include "runtime/gradients.h"
 #include "runtime/launch.h"
 
-typedef struct bucket_run {
-  const plan_bucket *planned;
-  const section *section;
-  transfer transfer;
-} bucket_run;
+#include <string.h>
 
-/* Buckets change state in order, so three counts tell the state of each. */
+/* Slices change state in order, so three counts tell the state of each. */
 typedef struct pipeline {
   halay_optimizer *optimizer;
   pass pass;
   size_t next_bucket;
+  route route; /* of the bucket that is being sliced */
+  bool has_more_slices;
   size_t opened, closed, done;
-  bucket_run slots[TRANSFER_SLOTS];
+  slice slots[TRANSFER_SLOTS];
 } pipeline;
 
 static const set_layout *layout_of(const pipeline *self) {
   return self->optimizer->context->layout;
 }
 
-static kernel_job job_for(const pipeline *self, const bucket_run *run, kernel_op op,
-                          int first_owner, int end_owner) {
-  const size_t *cuts = run->planned->block_cuts;
-  kernel_job job = blocks_job(self->optimizer, op, cuts[first_owner], cuts[end_owner]);
+static kernel_job job_for(const pipeline *self, const slice *one, kernel_op op, int owner) {
+  kernel_job job =
+      blocks_job(self->optimizer, op, one->first_blocks[owner], one->end_blocks[owner]);
   job.origin = job.tables->blocks[job.first_block].flat;
   return job;
 }
 
-/* Copies the other ranks' shards between adopted tensors and their place in staging. */
-static halay_status copy_staged(const pipeline *self, const bucket_run *run, kernel_op op,
-                                const place *where) {
-  const int owners[2][2] = {{0, layout_of(self)->rank},
-                            {layout_of(self)->rank + 1, layout_of(self)->size}};
-  for (int side = 0; side < 2; side++) {
-    kernel_job job = job_for(self, run, op, owners[side][0], owners[side][1]);
-    if (job.first_block == job.end_block) continue;
-    void *staged = where->region->memory + where->offset + run->transfer.cuts[owners[side][0]];
-    if (op == KERNEL_PACK) {
-      job.destinations = &staged;
-      job.destination_count = 1;
-    } else {
-      job.sources = (const void *const *)&staged;
-    }
+static void *shard_in(const place *where, int owner) {
+  return where->region->memory + where->offset + where->starts[owner];
+}
+
+/* This rank's own shard is read where it lies, unless the others' are rounded or it is elsewhere.
+ */
+static bool packs_own_shard(const pipeline *self, const route *way) {
+  return way->gather.is_staged && (way->gather.type != way->section->dtype ||
+                                   gradients_contribution(self->optimizer, way->section));
+}
+
+static halay_status pack(const pipeline *self, const slice *one) {
+  const float *contribution = gradients_contribution(self->optimizer, one->route.section);
+  for (int owner = 0; owner < layout_of(self)->size; owner++) {
+    if (one->first_blocks[owner] == one->end_blocks[owner]) continue;
+    if (owner == layout_of(self)->rank && !packs_own_shard(self, &one->route)) continue;
+    kernel_job job = job_for(self, one, KERNEL_PACK, owner);
+    job.sources = (const void *const[]){contribution ? contribution + job.origin : NULL};
+    job.source_type = HALAY_F32;
+    job.destinations = (void *const[]){shard_in(&one->transfer.gather, owner)};
+    job.destination_count = 1;
+    job.destination_type = one->route.gather.type;
     TRY(launch(self->optimizer, &job));
   }
   return HALAY_OK;
 }
 
-/* LAMB can finish a tensor in its first pass only if the weights need no unpacking later. */
-static bool may_finish(const pipeline *self, const bucket_run *run) {
-  return self->pass.op == KERNEL_LAMB_MOMENTS && !run->section->is_adopted;
-}
-
-static void choose_places(const pipeline *self, bucket_run *run) {
-  const section *part = run->section;
-  size_t offset = run->planned->flat * sizeof(float);
-  place weights = {&part->memory, offset};
-  place grads = {&part->memory, part->grad_offset + offset};
-  if (part->is_adopted)
-    weights = grads = (place){&part->transport->staging,
-                              (size_t)run->transfer.slot * part->transport->staging_bytes};
-  if (self->pass.gathers) run->transfer.gather = grads;
-  if (self->pass.publishes == PUBLISH_GRADIENTS) run->transfer.publish = grads;
-  /* Over messages, weights that were finished early travel with the rest in the last pass. */
-  if (self->pass.publishes == PUBLISH_WEIGHTS ||
-      (may_finish(self, run) && part->transport->is_direct))
-    run->transfer.publish = weights;
-}
-
-static halay_status open_bucket(pipeline *self, const plan_bucket *planned) {
-  int slot = (int)(self->opened++ % TRANSFER_SLOTS);
-  const section *part = section_at(self->optimizer, planned->section);
-  bucket_run *run = &self->slots[slot];
-  *run = (bucket_run){
-      .planned = planned,
-      .section = part,
-      .transfer = {.cuts = planned->byte_cuts, .staged = part->is_adopted, .slot = slot}};
-  choose_places(self, run);
-  if (part->is_adopted && self->pass.gathers)
-    TRY(copy_staged(self, run, KERNEL_PACK, &run->transfer.gather));
-  return part->transport->open(part->transport, &run->transfer);
-}
-
-static halay_status compute_and_close(pipeline *self, bucket_run *run) {
-  transport *carrier = run->section->transport;
-  shard_pointers *pointers = &self->optimizer->work.pointers;
-  pointers->source_count = pointers->destination_count = 0;
-  carrier->locate(carrier, &run->transfer, pointers);
-
-  int me = layout_of(self)->rank;
-  kernel_job job = job_for(self, run, self->pass.op, me, me + 1);
-  if (self->pass.gathers) {
-    job.sources = pointers->sources;
-    job.source_count = pointers->source_count;
+static halay_status unpack(const pipeline *self, const slice *one) {
+  kernel_op op = self->pass.publishes == PUBLISH_WEIGHTS ? KERNEL_UNPACK_WEIGHTS : KERNEL_SUM;
+  for (int owner = 0; owner < layout_of(self)->size; owner++) {
+    if (one->first_blocks[owner] == one->end_blocks[owner] || owner == layout_of(self)->rank)
+      continue;
+    kernel_job job = job_for(self, one, op, owner);
+    job.sources = (const void *const[]){shard_in(&one->transfer.publish, owner)};
+    job.source_type = one->route.publish.type;
+    TRY(launch(self->optimizer, &job));
   }
-  job.destinations = pointers->destinations;
-  job.destination_count = pointers->destination_count;
-  job.may_finish = may_finish(self, run);
-  job.streaming = self->pass.publishes != PUBLISH_GRADIENTS && !run->section->is_adopted;
-  TRY(launch(self->optimizer, &job));
-  self->closed++;
-  return carrier->close(carrier, &run->transfer);
-}
-
-static halay_status finish_bucket(pipeline *self, bucket_run *run) {
-  self->done++;
-  if (!run->section->is_adopted || self->pass.publishes == PUBLISH_NOTHING) return HALAY_OK;
-  kernel_op unpack = self->pass.publishes == PUBLISH_WEIGHTS ? KERNEL_UNPACK_WEIGHTS : KERNEL_SUM;
-  return copy_staged(self, run, unpack, &run->transfer.publish);
+  return HALAY_OK;
 }
 
 /* Every rank passes over the same buckets: those whose tensors are all frozen. */
-static const plan_bucket *next_active_bucket(pipeline *self) {
-  const workspace *work = &self->optimizer->work;
-  while (self->next_bucket < work->plan.bucket_count) {
-    const plan_bucket *bucket = &work->plan.buckets[self->next_bucket++];
-    if (is_bucket_active(work, bucket)) return bucket;
+static bool find_next_slice(pipeline *self) {
+  workspace *work = &self->optimizer->work;
+  while (!self->has_more_slices && self->next_bucket < work->plan.bucket_count) {
+    size_t bucket = self->next_bucket++;
+    if (!is_bucket_active(work, &work->plan.buckets[bucket])) continue;
+    self->route = route_choose(self->optimizer, self->pass, bucket);
+    self->has_more_slices = true;
+    memcpy(work->rank_tables, self->route.bucket->block_cuts, (size_t)work->ranks * sizeof(size_t));
+    work->is_bucket_summed[bucket] |= keeps_sum(self->pass.op) && !self->route.forgets_sum;
   }
-  return NULL;
+  return self->has_more_slices;
+}
+
+static halay_status open_slice(pipeline *self) {
+  int slot = (int)(self->opened++ % TRANSFER_SLOTS);
+  slice *one = &self->slots[slot];
+  self->has_more_slices =
+      route_slice(self->optimizer, &self->route, slot, self->optimizer->work.rank_tables, one);
+  if (one->route.gather.is_staged) TRY(pack(self, one));
+  return one->route.section->transport->open(one->route.section->transport, &one->transfer);
+}
+
+static halay_status compute_and_close(pipeline *self, slice *one) {
+  const route *way = &one->route;
+  transport *carrier = way->section->transport;
+  shard_pointers *pointers = &self->optimizer->work.pointers;
+  pointers->source_count = pointers->destination_count = 0;
+  carrier->locate(carrier, &one->transfer, pointers);
+
+  int me = layout_of(self)->rank;
+  if (packs_own_shard(self, way)) pointers->sources[me] = shard_in(&one->transfer.gather, me);
+  kernel_job job = job_for(self, one, self->pass.op, me);
+  job.sources = pointers->sources;
+  job.source_count = pointers->source_count;
+  job.source_type = way->gather.type;
+  job.destinations = pointers->destinations;
+  job.destination_count = pointers->destination_count;
+  job.destination_type = way->publish.type;
+  job.may_finish = way->may_finish;
+  job.forgets_sum = way->forgets_sum;
+  job.measures = op_measures(self->optimizer, job.op);
+  job.streaming = self->pass.publishes != PUBLISH_SUMS && !way->section->is_adopted;
+  TRY(launch(self->optimizer, &job));
+  self->closed++;
+  return carrier->close(carrier, &one->transfer);
+}
+
+static halay_status test(slice *one, int *pending) {
+  transport *carrier = one->route.section->transport;
+  return carrier->test(carrier, &one->transfer, pending);
 }
 
 /* Makes one change of state, if any can be made without waiting. Otherwise `pending` becomes the
  * rank that is awaited, or stays -1 because the pass is over. */
 static halay_status advance(pipeline *self, bool *moved, int *pending) {
   *moved = true;
-  const plan_bucket *next = NULL;
-  if (self->opened - self->done < TRANSFER_SLOTS) next = next_active_bucket(self);
-  if (next) return open_bucket(self, next);
+  if (self->opened - self->done < TRANSFER_SLOTS && find_next_slice(self)) return open_slice(self);
   if (self->done < self->closed) {
-    bucket_run *run = &self->slots[self->done % TRANSFER_SLOTS];
-    TRY(run->section->transport->test(run->section->transport, &run->transfer, pending));
-    if (*pending < 0) return finish_bucket(self, run);
+    slice *one = &self->slots[self->done % TRANSFER_SLOTS];
+    TRY(test(one, pending));
+    self->done += *pending < 0;
+    if (*pending < 0) return one->route.publish.is_staged ? unpack(self, one) : HALAY_OK;
   }
   if (self->closed < self->opened) {
-    bucket_run *run = &self->slots[self->closed % TRANSFER_SLOTS];
-    TRY(run->section->transport->test(run->section->transport, &run->transfer, pending));
-    if (*pending < 0) return compute_and_close(self, run);
+    slice *one = &self->slots[self->closed % TRANSFER_SLOTS];
+    TRY(test(one, pending));
+    if (*pending < 0) return compute_and_close(self, one);
   }
   *moved = false;
   return HALAY_OK;

@@ -4,8 +4,9 @@
 
 #include "runtime/optimizer.h"
 
-/* Leaves the sum over ranks in the gradients that this rank updates from. */
-halay_status bucket_reduce(halay_optimizer *optimizer, const plan_bucket *bucket);
+/* Leaves the sum over ranks where this rank's update reads it. */
+halay_status bucket_reduce(halay_optimizer *optimizer, const plan_bucket *bucket,
+                           halay_dtype wire_type);
 /* Brings each owner's weights to the other ranks. */
 halay_status bucket_publish(halay_optimizer *optimizer, const plan_bucket *bucket);
 

@@ -9,12 +9,6 @@
 #include "runtime/launch.h"
 #include "runtime/replica_watch.h"
 
-static halay_status launch_on_held(halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
-  const gpu_workspace *work = optimizer->work.on_gpu;
-  kernel_job job = blocks_job(optimizer, op, work->first_held, work->end_held);
-  return launch_on(optimizer, &job, stream);
-}
-
 static bool shares_shards(const halay_optimizer *optimizer) {
   return optimizer->context->gpu->link && !optimizer->replicated;
 }
@@ -29,11 +23,20 @@ static halay_status decide_from_norms(halay_optimizer *optimizer, kernel_op op,
   return launch_on(optimizer, &job, stream);
 }
 
+static halay_status send_decision_home(const halay_optimizer *optimizer, stream_handle stream) {
+  const gpu_workspace *work = optimizer->work.on_gpu;
+  const gpu_device *card = work->owner->device;
+  TRY(card->copy(card, &work->pinned->decision, work->tables.scalars, sizeof(kernel_scalars),
+                 stream));
+  return card->record(card, work->decision_copied, stream);
+}
+
 static halay_status update_held(halay_optimizer *optimizer, stream_handle stream) {
   TRY(upload_step_tables(optimizer, stream));
-  if (max_grad_norm(optimizer) > 0) {
+  if (needs_decision(optimizer)) {
     TRY(launch_on_held(optimizer, KERNEL_SUM_NORM, stream));
     TRY(decide_from_norms(optimizer, KERNEL_CLIP, stream));
+    TRY(send_decision_home(optimizer, stream));
   }
   TRY(launch_on_held(optimizer, first_update_op(optimizer), stream));
   if (optimizer->algorithm != LAMB) return HALAY_OK;
@@ -43,7 +46,11 @@ static halay_status update_held(halay_optimizer *optimizer, stream_handle stream
 
 halay_status gpu_passes_gather(halay_optimizer *optimizer) {
   gpu *card = optimizer->context->gpu;
-  if (!card->link) return gradients_complete_all(optimizer);
+  if (!card->link) {
+    TRY(gradients_complete_all(optimizer));
+    return gradients_keep_alone(optimizer);
+  }
+  optimizer->work.is_summed = true;
   TRY(schedule_finish_reductions(optimizer));
   /* Backward may read the weights after its last gradient is ready. */
   return gpu_order(card, card->link->stream, optimizer->stream);

@@ -1,6 +1,7 @@
 #include "runtime/gpu/schedule.h"
 
 #include "collectives/gpu/link.h"
+#include "core/dtype.h"
 #include "core/util.h"
 #include "runtime/gpu/bucket.h"
 #include "runtime/gpu/workspace.h"
@@ -21,7 +22,7 @@ static halay_status complete_gradients(halay_optimizer *optimizer, size_t index,
   return card->record(card, bucket->completed, optimizer->stream);
 }
 
-/* As a task this runs on any thread, so it reads nothing that changes between commits. */
+/* As a task this runs on any thread, so it reads nothing that changes before the step. */
 static halay_status reduce(void *argument) {
   gpu_bucket *bucket = argument;
   halay_optimizer *optimizer = bucket->optimizer;
@@ -30,14 +31,23 @@ static halay_status reduce(void *argument) {
   TRY(gpu_turn_to(card, card->link));
   TRY(card->device->wait(card->device, card->link->stream, bucket->completed));
   return bucket_reduce(optimizer,
-                       &optimizer->work.plan.buckets[bucket - optimizer->work.on_gpu->buckets]);
+                       &optimizer->work.plan.buckets[bucket - optimizer->work.on_gpu->buckets],
+                       bucket->wire_type);
+}
+
+static halay_dtype choose_wire_type(halay_optimizer *optimizer, size_t index, bool is_wide) {
+  const section *part = section_at(optimizer, optimizer->work.plan.buckets[index].section);
+  return optimizer->work.on_gpu->buckets[index].wire_type =
+             gradients_wire_type(optimizer, part, is_wide);
 }
 
 static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
   engine *owner = optimizer->context->engine;
-  char name[64];
+  char name[80];
   halay_handle *task = NULL;
-  snprintf(name, sizeof name, "bucket %zu of optimizer %u", index, optimizer->number);
+  /* Ranks that would send different types ask for different names, and leave it to the step. */
+  snprintf(name, sizeof name, "bucket %zu of optimizer %u as %s", index, optimizer->number,
+           dtype_name(choose_wire_type(optimizer, index, optimizer->micro_batches > 0)));
   TRY(complete_gradients(optimizer, index, NULL));
   TRY(handle_create(name, 1, 0, &task));
   task->specs[0].kind = OP_TASK;
@@ -48,19 +58,6 @@ static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
   if (status == HALAY_OK) engine_poll(owner, task);
   handle_release(task);
   return status;
-}
-
-/* The first bucket that ends after `block`. */
-static size_t bucket_of(const workspace *work, size_t block) {
-  size_t low = 0;
-  for (size_t high = work->plan.bucket_count; low < high;) {
-    size_t middle = (low + high) / 2;
-    if (work->plan.buckets[middle].block_cuts[work->ranks] <= block)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  return low;
 }
 
 halay_status schedule_note_ready(halay_optimizer *optimizer, size_t tensor) {
@@ -91,7 +88,10 @@ halay_status schedule_finish_reductions(halay_optimizer *optimizer) {
     bool is_active = is_bucket_active(work, &work->plan.buckets[index]);
     if (is_active && !bucket->is_complete)
       TRY(complete_gradients(optimizer, index, work->is_active));
-    if (is_active && !bucket->is_reduced) TRY(reduce(bucket));
+    if (is_active && !bucket->is_reduced) {
+      choose_wire_type(optimizer, index, work->is_wide);
+      TRY(reduce(bucket));
+    }
     *bucket = (gpu_bucket){
         .completed = bucket->completed, .published = bucket->published, .is_active = is_active};
   }

@@ -1,8 +1,11 @@
 #include "runtime/gpu/workspace.h"
 
+#include "collectives/gpu/link.h"
 #include "core/util.h"
+#include "runtime/gradients.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static halay_status allocate(gpu_workspace *self, size_t bytes, const char *purpose,
                              void *pointer) {
@@ -12,32 +15,38 @@ static halay_status allocate(gpu_workspace *self, size_t bytes, const char *purp
   return list_append(&self->allocations, *(void **)pointer);
 }
 
-static halay_status upload_blocks(gpu_workspace *self, const plan *planned, bool holds_all,
-                                  stream_handle stream) {
-  int rank = set_layout_of(self->owner->set)->rank;
-  self->first_held = holds_all ? 0 : planned->block_count;
-  self->end_held = planned->block_count;
-  for (size_t i = 0; i < planned->bucket_count && !holds_all; i++)
-    self->end_held +=
-        planned->buckets[i].block_cuts[rank + 1] - planned->buckets[i].block_cuts[rank];
-
-  kernel_block *blocks = NULL;
-  TRY(allocate(self, self->end_held * sizeof *blocks, "the step's tables", &blocks));
-  self->tables.blocks = blocks;
-  TRY(gpu_upload(self->owner, blocks, planned->blocks, planned->block_count * sizeof *blocks,
-                 stream));
-  blocks += planned->block_count;
-  for (size_t i = 0; i < planned->bucket_count && !holds_all; i++) {
-    const size_t *cuts = planned->buckets[i].block_cuts;
-    size_t count = cuts[rank + 1] - cuts[rank];
-    TRY(gpu_upload(self->owner, blocks, planned->blocks + cuts[rank], count * sizeof *blocks,
-                   stream));
-    blocks += count;
+/* The table has all blocks in order, and then this rank's again, by type. */
+static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *optimizer,
+                                  const plan *planned) {
+  const set_layout *layout = optimizer->context->layout;
+  int first_owner = holds_all_state(optimizer) ? 0 : layout->rank;
+  int end_owner = holds_all_state(optimizer) ? layout->size : layout->rank + 1;
+  kernel_block *blocks = malloc((2 * planned->block_count + 1) * sizeof *blocks);
+  if (!blocks) return OUT_OF_MEMORY("the step's tables");
+  size_t count = planned->block_count;
+  memcpy(blocks, planned->blocks, count * sizeof *blocks);
+  for (int type = 0; type < TRAINED_TYPES; type++) {
+    self->held_cuts[type] = count;
+    for (const plan_bucket *one = planned->buckets; one < planned->buckets + planned->bucket_count;
+         one++) {
+      if ((int)section_at(optimizer, one->section)->dtype != type) continue;
+      for (size_t block = one->block_cuts[first_owner]; block < one->block_cuts[end_owner]; block++)
+        blocks[count++] = planned->blocks[block];
+    }
   }
-  return HALAY_OK;
+  self->held_cuts[TRAINED_TYPES] = count;
+  kernel_block *on_gpu = NULL;
+  halay_status status = allocate(self, count * sizeof *blocks, "the step's tables", &on_gpu);
+  if (status == HALAY_OK)
+    status = gpu_upload(self->owner, on_gpu, blocks, count * sizeof *blocks, optimizer->stream);
+  self->tables.blocks = on_gpu;
+  free(blocks);
+  return status;
 }
 
-static halay_status make_tables(gpu_workspace *self, const plan *planned, stream_handle stream) {
+static halay_status make_tables(gpu_workspace *self, const workspace *work, stream_handle stream) {
+  const plan *planned = &work->plan;
+  const gpu_device *card = self->owner->device;
   static const char purpose[] = "the step's tables";
   size_t count = planned->tensor_count;
   kernel_tensor *tensors = NULL;
@@ -45,44 +54,56 @@ static halay_status make_tables(gpu_workspace *self, const plan *planned, stream
   TRY(allocate(self, count * sizeof *tensors, purpose, &tensors));
   TRY(gpu_upload(self->owner, tensors, planned->tensors, count * sizeof *tensors, stream));
   TRY(allocate(self, count * sizeof(kernel_sums), purpose, &self->tables.sums));
-  TRY(allocate(self, planned->norm_cuts[set_layout_of(self->owner->set)->size], purpose,
-               &self->tables.norms));
+  TRY(allocate(self, norm_slot_count(work) * sizeof(kernel_norms), purpose, &self->tables.norms));
+  TRY(allocate(self, norm_slot_count(work) * sizeof(kernel_statistics), purpose,
+               &self->tables.statistics));
   TRY(allocate(self, step_tables_bytes(count, count), purpose, &step_tables));
   self->tables.tensors = tensors;
   self->tables.tensor_count = count;
   step_tables_place(&self->tables, step_tables);
-  return HALAY_OK;
+  TRY(card->allocate_pinned(card, sizeof *self->pinned, (void **)&self->pinned));
+  TRY(card->create_event(card, &self->checksum_copied));
+  return card->create_event(card, &self->decision_copied);
 }
 
-static halay_status make_buckets(gpu_workspace *self, const plan *planned, gpu_needs needs) {
+bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type) {
+  return wire_type != HALAY_F32 || optimizer->reproducible ||
+         !optimizer->context->gpu->link->allreduce;
+}
+
+static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *optimizer,
+                                 const plan *planned) {
   const gpu_device *card = self->owner->device;
   self->buckets = calloc(planned->bucket_count + 1, sizeof *self->buckets);
   self->parcels = calloc((size_t)set_layout_of(self->owner->set)->size, sizeof *self->parcels);
   if (!self->buckets || !self->parcels) return OUT_OF_MEMORY("the buckets");
   self->bucket_count = self->first_unawaited_bucket = planned->bucket_count;
-  TRY(card->allocate_pinned(card, sizeof *self->checksum, (void **)&self->checksum));
-  TRY(card->create_event(card, &self->checksum_copied));
   size_t largest = 0;
+  bool stages = false;
+  bool has_inbox = false;
   for (size_t i = 0; i < planned->bucket_count; i++) {
     TRY(card->create_event(card, &self->buckets[i].completed));
     TRY(card->create_event(card, &self->buckets[i].published));
-    largest =
-        max_size(largest, planned->buckets[i].byte_cuts[set_layout_of(self->owner->set)->size]);
+    const section *part = section_at(optimizer, planned->buckets[i].section);
+    largest = max_size(largest,
+                       planned->buckets[i].cuts[optimizer->context->layout->size] * sizeof(float));
+    stages |= part->may_stage;
+    has_inbox |= gpu_sums_in_fixed_order(optimizer, gradients_wire_type(optimizer, part, false));
   }
-  if (needs.has_adopted_tensors) TRY(allocate(self, largest, "staging", &self->staging));
-  if (needs.sums_in_fixed_order) TRY(allocate(self, largest, "incoming gradients", &self->inbox));
-  self->staging_bytes = largest * (needs.has_adopted_tensors + needs.sums_in_fixed_order);
+  if (stages) TRY(allocate(self, largest, "staging", &self->staging));
+  if (has_inbox) TRY(allocate(self, largest, "incoming gradients", &self->inbox));
+  self->staging_bytes = largest * (stages + has_inbox);
   return HALAY_OK;
 }
 
-halay_status gpu_workspace_create(workspace *work, gpu *owner, gpu_needs needs,
-                                  stream_handle stream) {
+halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work) {
+  gpu *owner = optimizer->context->gpu;
   gpu_workspace *made = work->on_gpu = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("the step's tables");
   made->owner = owner;
-  TRY(upload_blocks(made, &work->plan, needs.holds_all_blocks, stream));
-  TRY(make_tables(made, &work->plan, stream));
-  return owner->link ? make_buckets(made, &work->plan, needs) : HALAY_OK;
+  TRY(upload_blocks(made, optimizer, &work->plan));
+  TRY(make_tables(made, work, optimizer->stream));
+  return owner->link ? make_buckets(made, optimizer, &work->plan) : HALAY_OK;
 }
 
 void gpu_workspace_free(gpu_workspace *self) {
@@ -96,7 +117,8 @@ void gpu_workspace_free(gpu_workspace *self) {
     card->destroy_event(card, self->buckets[i].published);
   }
   card->destroy_event(card, self->checksum_copied);
-  card->release_pinned(card, self->checksum);
+  card->destroy_event(card, self->decision_copied);
+  card->release_pinned(card, self->pinned);
   free(self->parcels);
   free(self->buckets);
   free(self);

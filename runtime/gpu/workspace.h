@@ -4,23 +4,30 @@
 
 #include "collectives/gpu/gpu.h"
 #include "core/list.h"
-#include "runtime/workspace.h"
+#include "runtime/optimizer.h"
 
 /* A bucket's progress through one step. */
 typedef struct gpu_bucket {
   event_handle completed, published;
-  struct halay_optimizer *optimizer;
+  halay_optimizer *optimizer;
+  halay_dtype wire_type;
   size_t ready_blocks;
   bool has_gradient, is_complete, is_reduced, is_active;
 } gpu_bucket;
+
+/* What the host reads later, without holding up the step. */
+typedef struct pinned_results {
+  kernel_scalars decision;
+  uint32_t checksum;
+} pinned_results;
 
 typedef struct gpu_workspace {
   gpu *owner;
   list allocations;
   kernel_tables tables;
-  /* The blocks that this rank updates, as one run of tables.blocks, so that one launch does all. */
-  size_t first_held, end_held;
-  /* Each has room for a bucket: adopted tensors on their way, and the peers' copies of a shard. */
+  /* The blocks that this rank updates, as one run of tables.blocks and one launch for each type. */
+  size_t held_cuts[TRAINED_TYPES + 1];
+  /* Each has room for a float32 bucket: one on its way, and the peers' copies of a shard. */
   char *staging, *inbox;
   size_t staging_bytes;
 
@@ -29,17 +36,15 @@ typedef struct gpu_workspace {
   size_t first_unawaited_bucket; /* new weights arrive from the first up */
   parcel *parcels;               /* for each rank */
 
-  uint32_t *checksum; /* pinned */
-  event_handle checksum_copied;
+  pinned_results *pinned;
+  event_handle checksum_copied, decision_copied;
 } gpu_workspace;
 
-typedef struct gpu_needs {
-  bool holds_all_blocks, has_adopted_tensors, sums_in_fixed_order;
-} gpu_needs;
+/* Otherwise the link's own sum is used. NCCL would round a 16-bit one at every hop. */
+bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type);
 
 /* Sets work->on_gpu, on failure too. The plan's tensors have their pointers. */
-halay_status gpu_workspace_create(workspace *work, gpu *owner, gpu_needs needs,
-                                  stream_handle stream);
+halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work);
 void gpu_workspace_free(gpu_workspace *self);
 
 #endif

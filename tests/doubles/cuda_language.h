@@ -36,6 +36,12 @@ template <class Value> static Value __ldcg(const Value *from) {
   return value;
 }
 
+static inline unsigned __float_as_uint(float value) {
+  unsigned bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
 static inline float __uint_as_float(unsigned bits) {
   float value = 0;
   memcpy(&value, &bits, sizeof value);

@@ -53,7 +53,7 @@ static void make_tables(rig *self) {
                         .max_ratio = INFINITY,
                         .adapt = true,
                         .has_momentum = true},
-               .scalars.grad_scale = 1};
+               .scalars = {.unscale = 1, .grad_scale = 1}};
   for (size_t i = 0; i < self->blocks; i++)
     host->blocks[i] =
         (kernel_block){i * BLOCK_LENGTH, i * BLOCK_LENGTH, 0, BLOCK_LENGTH, (uint32_t)i};
@@ -68,7 +68,8 @@ static void make_tables(rig *self) {
                                &on_gpu->update,
                                bare_gpu_allocate(self->gpu, self->blocks * sizeof(kernel_norms)),
                                NULL,
-                               &on_gpu->scalars};
+                               &on_gpu->scalars,
+                               NULL};
 }
 
 static double time_trial(const rig *self, const trial *what) {

@@ -31,10 +31,11 @@ PHASE(engine_begin_turn, (engine * self, const char *call), (self, call), "befor
 PHASE(step_header_exchange, (halay_optimizer * self, halay_status status, double *divisor),
       (self, status, divisor), "header")
 PHASE(pipeline_run, (halay_optimizer * self, pass what), (self, what),
-      what.gathers ? "reduce" : "publish")
+      what.publishes == PUBLISH_NOTHING ? "reduce" : "publish")
 PHASE(set_allgather_ragged, (process_set * set, void *norms, const size_t *cuts),
       (set, norms, cuts), "norms")
-PHASE(bucket_reduce, (halay_optimizer * self, const plan_bucket *bucket), (self, bucket), "reduce")
+PHASE(bucket_reduce, (halay_optimizer * self, const plan_bucket *bucket, halay_dtype wire),
+      (self, bucket, wire), "reduce")
 PHASE(bucket_publish, (halay_optimizer * self, const plan_bucket *bucket), (self, bucket),
       "publish")
 PHASE(fabrics_get, (fabrics * self, bool on_gpu, fabric **result), (self, on_gpu, result), "named")

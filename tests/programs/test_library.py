@@ -5,8 +5,14 @@ import re
 import pytest
 from conftest import ROOT
 
-
-API_PAGES = ["api.md", "collectives.md", "diagnostics.md", "gpus.md"]
+API_PAGES = [
+    "api.md",
+    "collectives.md",
+    "diagnostics.md",
+    "gpus.md",
+    "training.md",
+    "checkpoints.md",
+]
 
 
 def declared_functions():
@@ -42,7 +48,9 @@ def test_an_installed_copy_links_and_runs(build):
     assert build.execute(["cmake", "--install", build.folder, "--prefix", prefix]).returncode == 0
     (archive,) = prefix.rglob("libhalay.a")
     source = ROOT / "examples/minimal.c"
-    linked = build.execute(["mpicc", source, f"-I{prefix}/include", archive, "-lm", "-pthread"])
+    linked = build.execute(
+        ["mpicc", source, f"-I{prefix}/include", archive, "-ljansson", "-lm", "-pthread"]
+    )
     assert linked.returncode == 0, linked.stderr
     assert build.execute(["./a.out"]).stdout == "w = 1.00\n"
     assert build.execute([prefix / "bin/halay-train", "--version"]).returncode == 0

@@ -20,7 +20,9 @@ def small(data):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="dataset-fashion-mnist is not installed")
-@pytest.mark.parametrize(("flags", "target"), [((), 0.885), (("--batch", 8192), 0.88)])
+@pytest.mark.parametrize(
+    ("flags", "target"), [((), 0.885), (("--batch", 8192), 0.88), (("--precision", "fp16"), 0.885)]
+)
 def test_fashion_mnist_reaches_its_accuracy(build, flags, target):
     assert float(build.result("halay-train", *flags, ranks=2)["test_accuracy"]) >= target
 
@@ -30,7 +32,7 @@ def test_it_learns_and_writes_its_curves(build, data, optimizer, ranks):
     finished = build.run(*small(data), "--optimizer", optimizer, "--micro-batch", 5, ranks=ranks)
     assert finished.stdout.splitlines()[-1].startswith("test_accuracy=1.0000 weights_hash=")
     assert finished.stdout.count(" compute ") == 3
-    assert "[#" not in finished.stdout
+    assert "[#" not in finished.stdout + finished.stderr
     rows = list(csv.DictReader((build.work / "halay-curves.csv").read_text().splitlines()))
     assert [row["epoch"] for row in rows] == ["1", "2", "3"]
     assert float(rows[2]["train_loss"]) < float(rows[0]["train_loss"])
@@ -51,9 +53,27 @@ def test_strategy_and_transport_change_no_weight_but_the_seed_does(build, data):
     assert build.result(*small(data), "--seed", 1, ranks=3)["weights_hash"] not in hashes
 
 
-def test_reproducible_gives_one_result_on_1_2_and_4_ranks(build, data):
-    results = [build.result(*small(data), "--reproducible", ranks=ranks) for ranks in (1, 2, 4)]
-    assert results[0] == results[1] == results[2]
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_reproducible_gives_one_result_on_1_to_8_ranks_and_across_a_move(build, data, precision):
+    run = [*small(data), "--reproducible", "--precision", precision]
+    expected = build.result(*run)
+    assert expected["test_accuracy"] == "1.0000"
+    for ranks in (2, 4, 8):
+        assert build.result(*run, ranks=ranks) == expected
+    curves = read_curves(build)
+    assert build.result(*run, "--checkpoint", "saved", "--stop-after", 10, ranks=4) != expected
+    moved = [*run, "--checkpoint", "saved", "--strategy", "replicated"]
+    assert build.result(*moved, ranks=2) == expected
+    assert read_curves(build) == pytest.approx(curves, rel=1e-4)
+    assert build.result(*moved) == expected
+
+
+def read_curves(build):
+    rows = csv.DictReader((build.work / "halay-curves.csv").read_text().splitlines())
+    return [float(row[name]) for row in rows for name in ("train_loss", "test_loss", "lr")]
+
+
+def test_reproducible_refuses_ranks_that_would_change_the_sums(build, data):
     assert "8 micro-batches among 3 ranks" in build.error(*small(data), "--reproducible", ranks=3)
 
 
@@ -71,11 +91,12 @@ def test_a_terminal_gets_a_progress_bar(build, data, ranks):
         cwd=build.work,
         env=build.environment | {"TERM": "xterm"},
         stdin=subprocess.DEVNULL,
-        stdout=theirs,
+        stdout=subprocess.DEVNULL,
+        stderr=theirs,
         timeout=300,
         check=True,
     )
-    assert f"[{'#' * 30}] 7/7" in os.read(ours, 65536).decode()
+    assert f"[{'#' * 24}] 7/7" in os.read(ours, 65536).decode()
     os.close(ours)
     os.close(theirs)
 
@@ -153,8 +174,10 @@ def test_a_failure_is_printed_once_or_with_its_rank(build, data):
         (["--bogus"], "--bogus"),
         (["stray"], "'stray'"),
         (["--device", "tpu"], "auto|cpu|cuda"),
-        (["--precision", "bf16"], "fp32 only"),
-        (["--checkpoint", "here"], "no checkpoints"),
+        (["--precision", "fp8"], "fp32|bf16|fp16"),
+        (["--checkpoint-every", "5"], "needs --checkpoint"),
+        (["--checkpoint", "data/train-labels-idx1-ubyte"], "Not a directory"),
+        (["--log-dir", "data/train-labels-idx1-ubyte"], "Not a directory"),
         (["--curves", "no/such/place"], "cannot write no/such/place.csv"),
         (["--curves", "out.svg"], "without an ending"),
         (["--curves", "data/"], "without an ending"),

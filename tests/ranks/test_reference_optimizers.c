@@ -32,7 +32,8 @@ static void set_options(halay_optimizer *optimizer, json_t *options) {
 }
 
 /* Each element comes from one rank alone, so the sum is exact and still needs every rank. */
-static void deal_out_grads(halay_optimizer *optimizer, json_t *grads, double replicas) {
+static void deal_out_grads(halay_optimizer *optimizer, json_t *grads, halay_dtype dtype,
+                           double replicas) {
   for (size_t i = 0; i < json_array_size(grads); i++) {
     halay_param *param = halay_optimizer_param(optimizer, i);
     size_t length = (size_t)halay_param_length(param);
@@ -40,20 +41,50 @@ static void deal_out_grads(halay_optimizer *optimizer, json_t *grads, double rep
     read_floats(json_array_get(grads, i), grad);
     for (int64_t at = 0; at < halay_param_length(param); at++)
       if (at % ranks != rank) grad[at] = 0;
-    OK(halay_upload(optimizer, halay_param_grad(param), grad, length * sizeof *grad));
+    put_floats(optimizer, halay_param_grad(param), dtype, grad, (int64_t)length);
     free(grad);
   }
   OK(halay_set_sample_weight(optimizer, rank == 0 ? replicas : 0));
 }
 
-static void expect_state(json_t *out, halay_optimizer *optimizer, const char *slot, double tol) {
-  json_t *want = json_object_get(out, slot);
+static void expect_state(json_t *want, halay_optimizer *optimizer, const char *slot, double tol) {
   for (size_t i = 0; i < json_array_size(want); i++) {
     halay_param *param = halay_optimizer_param(optimizer, i);
     float *values = zeros((size_t)halay_param_length(param), sizeof *values);
     OK(halay_param_read_state(param, slot, values, halay_param_length(param)));
     expect_floats(json_array_get(want, i), values, tol);
     free(values);
+  }
+}
+
+static void expect_counts(json_t *out, halay_optimizer *optimizer) {
+  halay_loss_scale scale = {HALAY_LOSS_SCALE_DEFAULTS};
+  halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
+  OK(halay_optimizer_get_loss_scale(optimizer, &scale));
+  OK(halay_last_step_report(optimizer, &report));
+  NEAR(scale.scale, (float)number(at(out, "loss_scale")), 0);
+  assert_int_equal(scale.counter, number(at(out, "counter")));
+  assert_int_equal(report.step, number(at(out, "t")));
+  assert_int_equal(halay_param_update_count(halay_optimizer_param(optimizer, 0)), report.step);
+}
+
+/* The step's own figures for the gradient that it applied. */
+static void expect_gradients(json_t *want, halay_outfeed *queue, double tol) {
+  size_t records = 0;
+  OK(halay_outfeed_dequeue(queue, &records));
+  for (size_t i = 0; i < json_array_size(want); i++) {
+    json_t *g = json_array_get(want, json_array_size(want) - 1 - i);
+    double squares = 0;
+    int non_finite = 0;
+    for (size_t k = 0; k < json_array_size(g); k++) {
+      squares += pow(number(json_array_get(g, k)), 2);
+      non_finite += !isfinite(number(json_array_get(g, k)));
+    }
+    halay_outfeed_entry entry = {HALAY_OUTFEED_ENTRY_DEFAULTS};
+    OK(halay_outfeed_read(queue, 0, 4 * i, &entry));
+    if (non_finite == 0) NEAR(entry.values[0], sqrt(squares), tol * sqrt(squares));
+    OK(halay_outfeed_read(queue, 0, 4 * i + 3, &entry));
+    NEAR(entry.values[0], non_finite, 0);
   }
 }
 
@@ -70,24 +101,36 @@ static void replay(json_t *one, halay_context *where, const char *strategy) {
       &optimizer));
   set_options(optimizer, options);
   add_case_tensors(optimizer, one);
+  halay_dtype dtype = case_dtype(options, "grad_dtype");
+  halay_loss_scale scale = case_loss_scale(options);
+  scale.max_skips = INT64_MAX;
+  OK(halay_optimizer_set_loss_scale(optimizer, &scale));
+  halay_outfeed *queue = NULL;
+  if (replicas) {
+    OK(halay_outfeed_create(where, 0, &queue));
+    OK(halay_optimizer_add_outfeed(
+        optimizer, queue, &(halay_outfeed_options){HALAY_OUTFEED_DEFAULTS, .mode = "statistics"}));
+  }
   size_t index = 0;
   json_t *step = NULL;
   json_array_foreach(at(one, "steps"), index, step) {
     OK(halay_optimizer_set(optimizer, "lr", number(at(step, "in.lr"))));
-    deal_out_grads(optimizer, at(step, "in.grads"), replicas ? number(replicas) : 1);
+    deal_out_grads(optimizer, at(step, "in.grads"), dtype, replicas ? number(replicas) : 1);
     OK(halay_step(optimizer, NULL));
-    expect_weights(at(step, "out.weights"), optimizer, tol);
-    expect_state(at(step, "out"), optimizer, "m", tol);
-    expect_state(at(step, "out"), optimizer, "v", tol);
+    json_t *out = at(step, "out");
+    if (dtype == HALAY_F32)
+      expect_weights(at(out, "weights"), optimizer, tol);
+    else
+      expect_state(at(out, "weights"), optimizer, "master", tol);
+    expect_state(json_object_get(out, "m"), optimizer, "m", tol);
+    expect_state(json_object_get(out, "v"), optimizer, "v", tol);
+    if (replicas) expect_counts(out, optimizer);
+    if (replicas) expect_gradients(at(out, "g"), queue, tol);
   }
   OK(halay_optimizer_destroy(optimizer));
 }
 
 static const char *run_case(json_t *one) {
-  json_t *options = at(one, "options");
-  if (json_object_get(options, "loss_scale_mode") &&
-      !(has_text(options, "loss_scale_mode", "none") && has_text(options, "grad_dtype", "fp32")))
-    return "Halay has no loss scale or 16-bit gradients";
   replay(one, context, "sharded");
   replay(one, context, "replicated");
   replay(one, message_context, "sharded");

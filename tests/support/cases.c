@@ -52,7 +52,26 @@ void read_floats(json_t *array, float *values) {
     values[i] = (float)number(json_array_get(array, i));
 }
 
+halay_dtype case_dtype(json_t *object, const char *key) {
+  if (has_text(object, key, "bf16")) return HALAY_BF16;
+  return has_text(object, key, "fp16") ? HALAY_F16 : HALAY_F32;
+}
+
+halay_loss_scale case_loss_scale(json_t *options) {
+  halay_loss_scale scale = {HALAY_LOSS_SCALE_DEFAULTS};
+  if (!json_object_get(options, "loss_scale_mode")) return scale;
+  if (has_text(options, "loss_scale_mode", "static")) scale.mode = HALAY_SCALE_STATIC;
+  if (has_text(options, "loss_scale_mode", "dynamic")) scale.mode = HALAY_SCALE_DYNAMIC;
+  scale.scale = number(at(options, "loss_scale"));
+  scale.counter = (int64_t)number(at(options, "counter"));
+  scale.period = (int64_t)number(at(options, "period"));
+  scale.factor = number(at(options, "factor"));
+  scale.min_scale = number(at(options, "min_loss_scale"));
+  return scale;
+}
+
 void add_case_tensors(halay_optimizer *optimizer, json_t *one) {
+  halay_dtype dtype = case_dtype(at(one, "options"), "grad_dtype");
   size_t index = 0;
   json_t *tensor = NULL;
   json_array_foreach(at(one, "tensors"), index, tensor) {
@@ -61,7 +80,7 @@ void add_case_tensors(halay_optimizer *optimizer, json_t *one) {
     assert_true(ndim <= HALAY_MAX_DIMS);
     for (size_t axis = 0; axis < ndim; axis++)
       shape[axis] = (int64_t)number(json_array_get(at(tensor, "shape"), axis));
-    OK(halay_optimizer_add(optimizer, json_string_value(at(tensor, "name")), HALAY_F32, shape,
+    OK(halay_optimizer_add(optimizer, json_string_value(at(tensor, "name")), dtype, shape,
                            (int)ndim, NULL));
   }
   OK(halay_optimizer_commit(optimizer));
@@ -69,8 +88,10 @@ void add_case_tensors(halay_optimizer *optimizer, json_t *one) {
     size_t length = json_array_size(at(tensor, "data"));
     float *values = zeros(length, sizeof *values);
     read_floats(at(tensor, "data"), values);
-    OK(halay_upload(optimizer, halay_param_data(halay_optimizer_param(optimizer, index)), values,
-                    length * sizeof *values));
+    halay_param *param = halay_optimizer_param(optimizer, index);
+    OK(dtype == HALAY_F32
+           ? halay_upload(optimizer, halay_param_data(param), values, length * sizeof *values)
+           : halay_param_write_state(param, "master", values, (int64_t)length));
     free(values);
   }
 }

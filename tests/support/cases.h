@@ -15,6 +15,11 @@ json_t *at(json_t *object, const char *path);
 double number(json_t *value);
 bool has_text(json_t *object, const char *key, const char *text);
 
+/* "fp32" if the object has no such key. */
+halay_dtype case_dtype(json_t *object, const char *key);
+halay_loss_scale case_loss_scale(json_t *options);
+
+/* They have the case's grad_dtype. With 16 bits, its weights are the master weights. */
 void add_case_tensors(halay_optimizer *optimizer, json_t *one);
 void read_floats(json_t *array, float *values);
 

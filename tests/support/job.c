@@ -1,5 +1,6 @@
 #include "tests/support/job.h"
 
+#include <ftw.h>
 #include <mpi.h>
 #include <stdio.h>
 
@@ -44,10 +45,51 @@ void assert_same_on_all_ranks(uint64_t value) {
   assert_int_equal(value, roots);
 }
 
+void put_floats(halay_optimizer *optimizer, void *to, halay_dtype dtype, const float *values,
+                int64_t length) {
+  void *typed = zeros((size_t)length, sizeof *values);
+  OK(halay_scale(NULL, (halay_array){typed, length, dtype},
+                 (halay_array){(float *)values, length, HALAY_F32}, 1, NULL));
+  OK(halay_upload(optimizer, to, typed, (size_t)length * (dtype == HALAY_F32 ? 4 : 2)));
+  free(typed);
+}
+
+void get_floats(halay_optimizer *optimizer, float *values, const void *from, halay_dtype dtype,
+                int64_t length) {
+  void *typed = zeros((size_t)length, sizeof *values);
+  OK(halay_download(optimizer, typed, from, (size_t)length * (dtype == HALAY_F32 ? 4 : 2)));
+  OK(halay_scale(NULL, (halay_array){values, length, HALAY_F32},
+                 (halay_array){typed, length, dtype}, 1, NULL));
+  free(typed);
+}
+
+void scratch_make(char path[64]) {
+  snprintf(path, 64, "scratch-XXXXXX");
+  if (rank == 0) assert_non_null(mkdtemp(path));
+  MPI_Bcast(path, 64, MPI_CHAR, 0, MPI_COMM_WORLD);
+}
+
+static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *depth) {
+  (void)facts;
+  (void)kind;
+  (void)depth;
+  return remove(path);
+}
+
+void scratch_remove(const char *path) {
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (rank == 0) assert_int_equal(nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
+}
+
 halay_optimizer *one_tensor(const char *name, int64_t length) {
+  return one_typed_tensor(name, HALAY_F32, length, NULL);
+}
+
+halay_optimizer *one_typed_tensor(const char *name, halay_dtype dtype, int64_t length,
+                                  const halay_optimizer_options *options) {
   halay_optimizer *optimizer = NULL;
-  OK(halay_optimizer_create(context, name, NULL, &optimizer));
-  OK(halay_optimizer_add(optimizer, "w", HALAY_F32, &length, 1, NULL));
+  OK(halay_optimizer_create(context, name, options, &optimizer));
+  OK(halay_optimizer_add(optimizer, "w", dtype, &length, 1, NULL));
   OK(halay_optimizer_commit(optimizer));
   return optimizer;
 }

@@ -19,6 +19,18 @@ void assert_same_on_all_ranks(uint64_t value);
 
 /* A committed optimizer with the one tensor "w", whose weights are 0. */
 halay_optimizer *one_tensor(const char *name, int64_t length);
+/* The same for any type and options; and writing and reading such a tensor's memory as floats. */
+halay_optimizer *one_typed_tensor(const char *name, halay_dtype dtype, int64_t length,
+                                  const halay_optimizer_options *options);
+void put_floats(halay_optimizer *optimizer, void *to, halay_dtype dtype, const float *values,
+                int64_t length);
+void get_floats(halay_optimizer *optimizer, float *values, const void *from, halay_dtype dtype,
+                int64_t length);
+
+/* Collective. A new, empty folder, the same on all ranks; and removing it. */
+void scratch_make(char path[64]);
+void scratch_remove(const char *path);
+
 float *weights_of(halay_optimizer *optimizer, const char *tensor);
 float *grads_of(halay_optimizer *optimizer, const char *tensor);
 

@@ -29,9 +29,10 @@ void rig_reset(kernel_rig *self, size_t length, int sources, uint64_t seed) {
                                  .v = self->rows[ROW_V],
                                  .block_count = blocks,
                                  .is_held = true};
-  self->scalars.grad_scale = 1;
-  self->tables = (kernel_tables){self->blocks,  &self->tensor, 1,    &self->rule,
-                                 &self->update, self->norms,   NULL, &self->scalars};
+  self->scalars.unscale = self->scalars.grad_scale = 1;
+  self->tables =
+      (kernel_tables){self->blocks, &self->tensor,  1,   &self->rule, &self->update, self->norms,
+                      NULL,         &self->scalars, NULL};
   self->job = (kernel_job){.tables = &self->tables,
                            .end_block = blocks,
                            .sources = self->sources,

@@ -11,10 +11,29 @@ const int64_t model_lengths[] = {7, 0, 2048, 1, 600001, 33, 2049, 20000, 3};
 
 static const float guard = 12345;
 static float values[600001];
+static uint16_t halves[2][600001];
+
+static halay_dtype mixed_type(int tensor) { return (halay_dtype)((tensor + 1) % 3); }
+static halay_dtype type_of(const model *self, int tensor) {
+  return self->how.types == MIXED_TYPES ? mixed_type(tensor) : HALAY_F32;
+}
+
+static void round_values(halay_dtype type, int64_t length) {
+  halay_array narrow = {halves[0], length, type};
+  OK(halay_scale(NULL, narrow, (halay_array){values, length, HALAY_F32}, 1, NULL));
+  OK(halay_scale(NULL, (halay_array){values, length, HALAY_F32}, narrow, 1, NULL));
+}
 
 static void write_noise(const model *self, void *to, int tensor, uint64_t seed) {
   noise_fill(values, (size_t)model_lengths[tensor], seed);
-  OK(halay_upload(self->optimizer, to, values, (size_t)model_lengths[tensor] * sizeof *values));
+  halay_dtype rounding = self->how.types == ALL_FLOAT32 ? HALAY_F32 : mixed_type(tensor);
+  if (rounding == HALAY_F32 && self->how.types == MIXED_TWIN && self->how.compression &&
+      to == halay_param_grad(self->params[tensor]))
+    rounding = self->how.compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
+  if (rounding != HALAY_F32) round_values(rounding, model_lengths[tensor]);
+  bool is_narrow = type_of(self, tensor) != HALAY_F32;
+  OK(halay_upload(self->optimizer, to, is_narrow ? (void *)halves[0] : values,
+                  (size_t)model_lengths[tensor] * (is_narrow ? 2 : 4)));
 }
 
 /* One buffer holds guard, weights, guard, gradient, guard, so neither is aligned for vectors. */
@@ -24,15 +43,16 @@ static void adopt(model *self, int tensor, const char *name) {
       device_floats(halay_optimizer_context(self->optimizer), 2 * (size_t)length + 3);
   for (int64_t at = 0; at < 3; at++)
     OK(halay_upload(self->optimizer, buffer + at * (length + 1), &guard, sizeof guard));
-  OK(halay_optimizer_adopt(self->optimizer, name, HALAY_F32, &length, 1, buffer + 1,
+  OK(halay_optimizer_adopt(self->optimizer, name, type_of(self, tensor), &length, 1, buffer + 1,
                            buffer + length + 2, &self->params[tensor]));
 }
 
 model model_create(halay_context *where, recipe how) {
-  model self = {.slots = strstr(how.optimizer, "sgd") ? 1 : 2};
+  model self = {.slots = strstr(how.optimizer, "sgd") ? 1 : 2, .how = how};
   halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = how.strategy,
                                      .reproducible = how.reproducible,
                                      .bucket_bytes = how.bucket_bytes};
+  if (how.types != MIXED_TWIN) options.compression = how.compression;
   OK(halay_optimizer_create(where, how.optimizer, &options, &self.optimizer));
   OK(halay_optimizer_set(self.optimizer, "lr", 0.01));
   OK(halay_optimizer_set(self.optimizer, "weight_decay", 0.1));
@@ -44,7 +64,7 @@ model model_create(halay_context *where, recipe how) {
     if (how.memory == ALL_ADOPTED || (how.memory == SOME_ADOPTED && i % 2 == 1))
       adopt(&self, i, name);
     else
-      OK(halay_optimizer_add(self.optimizer, name, HALAY_F32, &model_lengths[i], 1,
+      OK(halay_optimizer_add(self.optimizer, name, type_of(&self, i), &model_lengths[i], 1,
                              &self.params[i]));
   }
   OK(halay_optimizer_commit(self.optimizer));
@@ -83,11 +103,25 @@ void model_train(const model *self, int first, int end) {
   }
 }
 
+static void read_weights(const model *self, int tensor) {
+  halay_param *param = self->params[tensor];
+  int64_t length = model_lengths[tensor];
+  if (type_of(self, tensor) == HALAY_F32) {
+    OK(halay_download(self->optimizer, values, halay_param_data(param), (size_t)length * 4));
+    return;
+  }
+  OK(halay_param_read_state(param, "master", values, length));
+  OK(halay_download(self->optimizer, halves[1], halay_param_data(param), (size_t)length * 2));
+  OK(halay_scale(NULL, (halay_array){halves[0], length, type_of(self, tensor)},
+                 (halay_array){values, length, HALAY_F32}, 1, NULL));
+  assert_true(memcmp(halves[0], halves[1], (size_t)length * 2) == 0);
+}
+
 uint64_t model_digest(const model *self) {
   uint64_t digest = 0;
   for (int i = 0; i < MODEL_TENSORS; i++) {
     size_t bytes = (size_t)model_lengths[i] * sizeof(float);
-    OK(halay_download(self->optimizer, values, halay_param_data(self->params[i]), bytes));
+    read_weights(self, i);
     digest += (uint64_t)halay_param_update_count(self->params[i]);
     digest = hash_bytes(values, bytes, digest);
     for (int slot = 0; slot < self->slots; slot++) {

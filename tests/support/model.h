@@ -9,6 +9,9 @@ extern const int64_t model_lengths[MODEL_TENSORS];
 
 typedef enum memory_kind { ALL_OWNED, ALL_ADOPTED, SOME_ADOPTED } memory_kind;
 
+/* A twin is float32, with the weights and gradients that the mixed model's rounding leaves. */
+typedef enum type_mix { ALL_FLOAT32, MIXED_TYPES, MIXED_TWIN } type_mix;
+
 typedef struct recipe {
   const char *optimizer;
   double max_grad_norm;
@@ -16,6 +19,8 @@ typedef struct recipe {
   size_t bucket_bytes;
   memory_kind memory;
   bool reproducible;
+  type_mix types;
+  halay_compression compression;
 } recipe;
 
 typedef struct model {
@@ -23,6 +28,7 @@ typedef struct model {
   halay_param *params[MODEL_TENSORS];
   float *adopted[MODEL_TENSORS];
   int slots;
+  recipe how;
 } model;
 
 /* Committed, with lr 0.01, weight decay 0.1 and, for SGD, momentum 0.9. */
@@ -36,7 +42,8 @@ void model_write_grads(const model *self, int step, int worker);
 /* Steps `first` to `end`, with each rank as one worker. */
 void model_train(const model *self, int first, int end);
 
-/* Collective. Of the weights, the state and the update counts. */
+/* Collective. Of the weights, the state and the update counts. Master weights stand for theirs,
+ * after a check that those are their rounding. */
 uint64_t model_digest(const model *self);
 
 #endif

@@ -1,13 +1,16 @@
 /* Runs seeded jobs of every kind with the named kernels, and prints a digest of each job's memory.
- * test_kernels.py compares the output between instruction sets. */
+ * test_kernels.py compares the output between instruction sets. Jobs of other types are checked
+ * here, against the same in float32. */
 #include "core/names.h"
 #include "core/util.h"
 #include "tests/support/kernel_rig.h"
 #include "tests/support/noise.h"
+#include "tests/support/scene.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 enum { CASES = 400, CANNOT_RUN = 77 };
@@ -66,6 +69,26 @@ static uint64_t run_case(backend *runner, uint64_t index) {
   return digest;
 }
 
+static void check_types(backend *runner) {
+  backend *reference = NULL;
+  if (cpu_backend_create(KERNELS_REFERENCE, 1, &reference) != HALAY_OK) abort();
+  for (uint64_t seed = 0; seed < CASES; seed++) {
+    scene one;
+    scene_choose(&one, seed);
+    scene_tables *plain =
+        aligned_alloc(_Alignof(scene_tables), round_up(one.bytes, _Alignof(scene_tables)));
+    scene_tables *typed =
+        aligned_alloc(_Alignof(scene_tables), round_up(one.bytes, _Alignof(scene_tables)));
+    if (!plain || !typed) abort();
+    scene_run(reference, scene_lay_out(&one, plain, (char *)plain, false));
+    scene_run(runner, scene_lay_out(&one, typed, (char *)typed, true));
+    scene_compare(&one, plain, typed);
+    free(plain);
+    free(typed);
+  }
+  reference->destroy(reference);
+}
+
 int main(int argc, char **argv) {
   size_t choice = 0;
   backend *runner = NULL;
@@ -78,6 +101,7 @@ int main(int argc, char **argv) {
   }
   puts(runner->name);
   for (uint64_t i = 0; i < CASES; i++) printf("%016" PRIx64 "\n", run_case(runner, i));
+  check_types(runner);
   runner->destroy(runner);
   return 0;
 }

@@ -23,7 +23,6 @@ static void make_example(example *self, uint64_t seed) {
   int size = sizes[noise_below(&seed, COUNT(sizes))];
   self->input = (plan_input){.rank = (int)noise_below(&seed, (size_t)size),
                              .size = size,
-                             .element_bytes = sizeof(float),
                              .tensor_count = count,
                              .section_count = SECTIONS,
                              .tensor_lengths = self->lengths,
@@ -57,7 +56,7 @@ static size_t expect_consistent_shards(const plan *made, int rank) {
       assert_int_equal(made->blocks[block].norm_slot, slot++);
       length += plan_padded_length(made->blocks[block].length);
     }
-    assert_int_equal(bucket->byte_cuts[rank + 1] - bucket->byte_cuts[rank], length * sizeof(float));
+    assert_int_equal(bucket->cuts[rank + 1] - bucket->cuts[rank], length);
     owned += length;
   }
   assert_int_equal(slot * sizeof(kernel_norms), made->norm_cuts[rank + 1]);
@@ -75,7 +74,7 @@ TEST(every_block_has_one_owner_and_the_shares_are_even) {
     size_t total = 0;
     for (size_t i = 0; i < made.bucket_count; i++) {
       const plan_bucket *bucket = &made.buckets[i];
-      size_t length = bucket->byte_cuts[trial.input.size] / sizeof(float);
+      size_t length = bucket->cuts[trial.input.size];
       assert_int_equal(bucket->block_cuts[0], next);
       next = bucket->block_cuts[trial.input.size];
       assert_true(length <= trial.bucket_lengths[bucket->section] || length <= BLOCK_LENGTH);
@@ -95,11 +94,11 @@ TEST(every_block_has_one_owner_and_the_shares_are_even) {
 
 static void expect_equal_shards(const plan *made, const plan_bucket *bucket, int ranks,
                                 size_t *slots) {
-  size_t shard = bucket->byte_cuts[1] / sizeof(float);
+  size_t shard = bucket->cuts[1];
   assert_true(bucket->flat + shard * (size_t)ranks <= made->sections[bucket->section].flat_length);
   for (int rank = 0; rank < ranks; rank++) {
     size_t start = bucket->flat + (size_t)rank * shard;
-    assert_int_equal(bucket->byte_cuts[rank + 1], (size_t)(rank + 1) * bucket->byte_cuts[1]);
+    assert_int_equal(bucket->cuts[rank + 1], (size_t)(rank + 1) * bucket->cuts[1]);
     for (size_t i = bucket->block_cuts[rank]; i < bucket->block_cuts[rank + 1]; i++) {
       assert_in_range(made->blocks[i].flat, start, start + shard - made->blocks[i].length);
       assert_int_equal(made->blocks[i].norm_slot * sizeof(kernel_norms),
@@ -163,7 +162,6 @@ TEST(offsets_past_32_bits_are_kept) {
   size_t length = ((size_t)1 << 32) + 5;
   plan made;
   OK(plan_build(&(plan_input){.size = 1,
-                              .element_bytes = 4,
                               .tensor_count = 1,
                               .section_count = 1,
                               .tensor_lengths = &length,

@@ -1,7 +1,7 @@
 /* Seeded tensors with all that a kernel job can touch, in one block of memory that can be laid out
- * for the CPU in float32, or for a GPU in any types. */
-#ifndef HALAY_TESTS_GPU_SCENE_H
-#define HALAY_TESTS_GPU_SCENE_H
+ * in float32, or in any types. */
+#ifndef HALAY_TESTS_SCENE_H
+#define HALAY_TESTS_SCENE_H
 
 #include "kernels/backend.h"
 
@@ -18,11 +18,12 @@ typedef struct __attribute__((aligned(256))) scene_tables {
   kernel_norms norms[SCENE_BLOCKS];
   kernel_sums sums[SCENE_TENSORS];
   kernel_scalars scalars;
+  kernel_statistics statistics[SCENE_BLOCKS];
 } scene_tables;
 
 typedef struct scene {
   uint64_t seed;
-  kernel_job job; /* its types are the GPU's */
+  kernel_job job; /* with the typed layout's types */
   size_t lengths[SCENE_TENSORS];
   size_t tensor_count, row_length, bytes;
   bool has_master, has_scratch;
@@ -34,10 +35,14 @@ typedef struct scene {
 void scene_choose(scene *self, uint64_t seed);
 
 /* Fills `image` for use at `address`, and returns the job. */
-kernel_job scene_lay_out(scene *self, scene_tables *image, char *address, bool is_for_gpu);
+kernel_job scene_lay_out(scene *self, scene_tables *image, char *address, bool is_typed);
 
-/* Element `index` of a row, as the GPU's type for that row would hold it. */
-float scene_value(const scene *self, const scene_tables *image, bool is_for_gpu, int row,
+/* Element `index` of a row, as that row's type would hold it. */
+float scene_value(const scene *self, const scene_tables *image, bool is_typed, int row,
                   size_t index);
+
+/* In scene_check.c. Runs the job and those that follow from it; and exits at any difference. */
+void scene_run(backend *kernels, kernel_job job);
+void scene_compare(const scene *one, const scene_tables *plain, const scene_tables *typed);
 
 #endif

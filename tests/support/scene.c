@@ -1,4 +1,4 @@
-#include "tests/gpu/scene.h"
+#include "tests/support/scene.h"
 
 #include "core/util.h"
 #include "kernels/real_scalar.h"
@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-/* Added to every index on the GPU and taken from every pointer, so 32-bit arithmetic goes astray.
+/* Added to every typed index and taken from every pointer, so 32-bit arithmetic goes astray.
  */
 #define FAR ((uint64_t)1 << 33)
 
@@ -55,36 +55,38 @@ static halay_dtype type_of(const scene *self, int row) {
   return row <= GRADS ? self->job.tensor_type : HALAY_F32;
 }
 
-static bool is_narrow(const scene *self, bool is_for_gpu, int row) {
-  return is_for_gpu && type_of(self, row) != HALAY_F32;
+static bool is_narrow(const scene *self, bool is_typed, int row) {
+  return is_typed && type_of(self, row) != HALAY_F32;
 }
 
-static size_t offset_of(const scene *self, bool is_for_gpu, int row, size_t index) {
+static size_t offset_of(const scene *self, bool is_typed, int row, size_t index) {
   return sizeof(scene_tables) + (size_t)row * self->row_length * sizeof(float) +
-         index * (is_narrow(self, is_for_gpu, row) ? 2 : 4);
+         index * (is_narrow(self, is_typed, row) ? 2 : 4);
 }
 
-float scene_value(const scene *self, const scene_tables *image, bool is_for_gpu, int row,
+float scene_value(const scene *self, const scene_tables *image, bool is_typed, int row,
                   size_t index) {
-  const char *at = (const char *)image + offset_of(self, is_for_gpu, row, index);
-  if (is_narrow(self, is_for_gpu, row)) return decode(type_of(self, row), *(const uint16_t *)at);
+  const char *at = (const char *)image + offset_of(self, is_typed, row, index);
+  if (is_narrow(self, is_typed, row)) return decode(type_of(self, row), *(const uint16_t *)at);
   return round_to(type_of(self, row), *(const float *)at);
 }
 
-static void fill_row(const scene *self, scene_tables *image, bool is_for_gpu, int row,
+static void fill_row(const scene *self, scene_tables *image, bool is_typed, int row,
                      bool is_awkward) {
   static const float awkward[] = {0, -0.0F, 1e-40F, 1e-20F, 3e-6F, 6e4F, 3e38F, INFINITY, NAN};
   uint64_t seed = self->seed * SCENE_ROWS + (uint64_t)row;
-  float *values = (float *)((char *)image + offset_of(self, is_for_gpu, row, 0));
+  float *values = (float *)((char *)image + offset_of(self, is_typed, row, 0));
   noise_fill(values, self->row_length, seed);
   if (is_awkward && self->row_length > 0) {
     float value = awkward[noise_below(&seed, LENGTH(awkward))];
-    values[noise_below(&seed, min_size(self->row_length, 300))] = value;
+    /* Processors differ in which NaN a conversion makes. */
+    if (self->job.op != KERNEL_CHECKSUM || !isnan(value))
+      values[noise_below(&seed, min_size(self->row_length, 300))] = value;
   }
   for (size_t i = 0; i < self->row_length; i++) {
     values[i] = round_to(type_of(self, row), row == V ? fabsf(values[i]) : values[i]);
-    uint16_t bits = is_narrow(self, is_for_gpu, row) ? encode(type_of(self, row), values[i]) : 0;
-    if (is_narrow(self, is_for_gpu, row))
+    uint16_t bits = is_narrow(self, is_typed, row) ? encode(type_of(self, row), values[i]) : 0;
+    if (is_narrow(self, is_typed, row))
       memcpy((char *)values + i * sizeof bits, &bits, sizeof bits);
   }
 }
@@ -107,7 +109,11 @@ void scene_choose(scene *self, uint64_t seed) {
   job->max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
   job->skips_non_finite = one_in(&seed, 2);
   job->ignores_rules = job->op < KERNEL_ADAMW && job->op != KERNEL_SUM_NORM && one_in(&seed, 2);
-  if (job->op == KERNEL_CHECKSUM) job->tensor_type = HALAY_F32;
+  job->measures = one_in(&seed, 3);
+  job->streaming = one_in(&seed, 2);
+  job->forgets_sum = job->op == KERNEL_SUM_NORM && job->destination_count == 0 && one_in(&seed, 2);
+  /* It rounds to the tensors' type, which the plain layout lacks. */
+  if (job->op == KERNEL_FOLLOW_WEIGHTS) job->tensor_type = HALAY_F32;
   self->has_master = job->tensor_type != HALAY_F32 || one_in(&seed, 4);
   self->has_scratch = job->tensor_type != HALAY_F32 || one_in(&seed, 4);
 
@@ -127,13 +133,13 @@ void scene_choose(scene *self, uint64_t seed) {
 typedef struct layout {
   const scene *of;
   char *address;
-  bool is_for_gpu;
+  bool is_typed;
   uint64_t far;
 } layout;
 
 static void *pointer_to(const layout *self, int row, size_t index) {
-  size_t width = is_narrow(self->of, self->is_for_gpu, row) ? 2 : 4;
-  return self->address + offset_of(self->of, self->is_for_gpu, row, index) - self->far * width;
+  size_t width = is_narrow(self->of, self->is_typed, row) ? 2 : 4;
+  return self->address + offset_of(self->of, self->is_typed, row, index) - self->far * width;
 }
 
 static size_t lay_out_tensors(const layout *where, scene_tables *image, uint64_t *seed) {
@@ -164,13 +170,14 @@ static size_t lay_out_tensors(const layout *where, scene_tables *image, uint64_t
   return blocks;
 }
 
-kernel_job scene_lay_out(scene *self, scene_tables *image, char *address, bool is_for_gpu) {
+kernel_job scene_lay_out(scene *self, scene_tables *image, char *address, bool is_typed) {
   uint64_t seed = ~self->seed;
-  layout where = {self, address, is_for_gpu, is_for_gpu ? FAR : 0};
+  layout where = {self, address, is_typed, is_typed ? FAR : 0};
   memset(image, 0, sizeof *image);
   bool is_awkward = one_in(&seed, 3);
-  for (int row = 0; row < SCENE_ROWS; row++) fill_row(self, image, is_for_gpu, row, is_awkward);
+  for (int row = 0; row < SCENE_ROWS; row++) fill_row(self, image, is_typed, row, is_awkward);
   for (int i = 0; i < SCENE_RULES; i++) image->rules[i] = random_rule(&seed);
+  image->scalars.unscale = one_in(&seed, 2) ? 1 : 0.25F;
   image->scalars.grad_scale = fabsf(random_signed(&seed));
 
   kernel_job job = self->job;
@@ -181,12 +188,12 @@ kernel_job scene_lay_out(scene *self, scene_tables *image, char *address, bool i
   for (int i = 0; i < SCENE_DESTINATIONS; i++)
     self->destinations[i] = pointer_to(&where, DESTINATIONS + i, 0);
   scene_tables *tables = (scene_tables *)address;
-  self->tables =
-      (kernel_tables){tables->blocks,  tables->tensors, self->tensor_count, tables->rules,
-                      tables->updates, tables->norms,   tables->sums,       &tables->scalars};
+  self->tables = (kernel_tables){tables->blocks, tables->tensors,  self->tensor_count,
+                                 tables->rules,  tables->updates,  tables->norms,
+                                 tables->sums,   &tables->scalars, tables->statistics};
   job.tables = &self->tables;
   job.sources = self->sources;
   job.destinations = self->destinations;
-  if (!is_for_gpu) job.tensor_type = job.source_type = job.destination_type = HALAY_F32;
+  if (!is_typed) job.tensor_type = job.source_type = job.destination_type = HALAY_F32;
   return job;
 }

@@ -1,0 +1,70 @@
+#include "callbacks/callbacks.h"
+#include "callbacks/logs.h"
+#include "core/sized_struct.h"
+#include "runtime/checkpoint/safetensors.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+typedef struct early_stopping {
+  halay_callbacks *callbacks;
+  halay_early_stopping_options options;
+  char metric[HALAY_MAX_NAME_BYTES + 1];
+  char note_name[HALAY_MAX_NAME_BYTES + 32];
+} early_stopping;
+
+/* A rank that lacks the metric still takes part, so that all get the error. */
+static halay_status mean_of_metric(const early_stopping *self, const halay_event *event,
+                                   double *mean) {
+  const weighted *own = logs_find(event->logs, self->metric);
+  halay_logs *alone = NULL;
+  TRY(halay_logs_create(&alone));
+  halay_status status =
+      own ? halay_logs_add(alone, self->metric, own->value, own->weight) : HALAY_OK;
+  if (status == HALAY_OK) status = halay_logs_average(event->context, alone);
+  if (status == HALAY_OK) status = halay_logs_get(alone, self->metric, mean);
+  halay_logs_destroy(alone);
+  return failing_in("early stopping", status);
+}
+
+static halay_status judge_epoch(void *user, const halay_event *event) {
+  const early_stopping *self = user;
+  if (event->hook != HALAY_EPOCH_END) return HALAY_OK;
+  double mean = 0;
+  TRY(mean_of_metric(self, event, &mean));
+  json_t *note = json_object_get(self->callbacks->notes, self->note_name);
+  json_t *best = json_object_get(note, "best");
+  double gain = (mean - json_number_value(best)) * (self->options.maximizes ? 1 : -1);
+  bool improves = isfinite(mean) && (!best || gain > self->options.min_delta);
+  json_int_t waited = json_integer_value(json_object_get(note, "epochs_waited"));
+  waited = improves ? 0 : waited + (waited < INT64_MAX);
+  note = json_pack("{so* sI}", "best", improves ? json_real(mean) : json_incref(best),
+                   "epochs_waited", waited);
+  if (json_object_set_new(self->callbacks->notes, self->note_name, note) != 0)
+    return OUT_OF_MEMORY("early stopping");
+  if (waited < self->options.patience) return HALAY_OK;
+  event->optimizer->should_stop = true;
+  LOG_ONCE(event->context, HALAY_LOG_INFO,
+           "stopping early: '%s' has not improved for %lld epoch(s)", self->metric, waited);
+  return HALAY_OK;
+}
+
+halay_status halay_callbacks_add_early_stopping(halay_callbacks *callbacks, const char *metric,
+                                                const halay_early_stopping_options *options) {
+  REQUIRE(callbacks);
+  REQUIRE(metric);
+  TRY(safetensors_check_name(metric));
+  early_stopping state = {.callbacks = callbacks};
+  TRY(sized_struct_read("halay_early_stopping_options", options, &state.options,
+                        sizeof state.options));
+  if (state.options.patience < 0 || !(state.options.min_delta >= 0))
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "early stopping has patience %" PRId64
+                " and min_delta %g, but neither may be negative",
+                state.options.patience, state.options.min_delta);
+  if (state.options.patience == 0) state.options.patience = 1;
+  snprintf(state.metric, sizeof state.metric, "%s", metric);
+  snprintf(state.note_name, sizeof state.note_name, "early stopping on %s", metric);
+  return callbacks_add_stock(callbacks, judge_epoch, &state, sizeof state, NULL);
+}

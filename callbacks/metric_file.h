@@ -1,0 +1,21 @@
+/* A file that rank 0 writes the logs to, in some format. */
+#ifndef HALAY_CALLBACKS_METRIC_FILE_H
+#define HALAY_CALLBACKS_METRIC_FILE_H
+
+#include "callbacks/callbacks.h"
+
+#include <stdio.h>
+
+typedef struct metric_format {
+  void (*begin_file)(FILE *file);
+  void (*begin_training)(FILE *file, const halay_event *event); /* optional */
+  /* `when` is "batch", "epoch" or "evaluation". */
+  void (*write)(FILE *file, const halay_event *event, const char *when, const char *name,
+                double value);
+} metric_format;
+
+/* Makes the file's folder, and appends to the file. */
+halay_status metric_file_add(halay_callbacks *callbacks, const metric_format *format,
+                             const char *path, int64_t every_steps);
+
+#endif

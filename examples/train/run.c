@@ -1,0 +1,123 @@
+#include "examples/train/run.h"
+
+#include "cli/outcome.h"
+#include "examples/train/reporter.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { TEST_CHUNK = 250 };
+
+/* Gradients here are sums over a micro-batch, so the usual 32768 would skip the first steps. */
+static const double first_loss_scale = 256;
+
+static halay_dtype dtype_of(const config *settings) {
+  if (strcmp(settings->precision, "fp32") == 0) return HALAY_F32;
+  return strcmp(settings->precision, "fp16") == 0 ? HALAY_F16 : HALAY_BF16;
+}
+
+static void set_up_optimizer(run *self) {
+  const config *settings = &self->settings;
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = settings->strategy,
+                                     .reproducible = settings->reproducible};
+  check(halay_optimizer_create(self->context, settings->optimizer, &options, &self->optimizer));
+  check(halay_optimizer_set(self->optimizer, "lr", settings->lr));
+  if (strcmp(settings->optimizer, "sgd") == 0)
+    check(halay_optimizer_set(self->optimizer, "momentum", 0.9));
+  else
+    check(halay_optimizer_set(self->optimizer, "weight_decay", 0.01));
+  check(halay_optimizer_set_patterns(self->optimizer, "no_decay", (const char *[]){"bias"}, 1));
+
+  if (dtype_of(settings) == HALAY_F16)
+    check(halay_optimizer_set_loss_scale(
+        self->optimizer, &(halay_loss_scale){HALAY_LOSS_SCALE_DEFAULTS, .mode = HALAY_SCALE_DYNAMIC,
+                                             .scale = first_loss_scale}));
+
+  int capacity = settings->micro_batch > TEST_CHUNK ? (int)settings->micro_batch : TEST_CHUNK;
+  /* BLAS may round differently on another number of threads. */
+  int threads = settings->reproducible ? 1 : halay_thread_count(self->context);
+  const arithmetic *math =
+      halay_gpu_index(self->context) >= 0 ? gpu_arithmetic() : cpu_arithmetic(threads);
+  self->model = network_create(self->optimizer, math, dtype_of(settings), self->data.pixels,
+                               self->data.classes, capacity);
+  check(halay_optimizer_commit(self->optimizer));
+  /* The broadcast callback brings these weights to the other ranks. */
+  if (self->rank == 0) network_randomize(&self->model, ~(uint64_t)settings->seed);
+}
+
+static double cosine_decay(void *user, double epoch) {
+  const config *settings = user;
+  double warmup = (double)settings->warmup_epochs;
+  return (1 + cos(M_PI * (epoch - warmup) / ((double)settings->epochs - warmup))) / 2;
+}
+
+static bool add_log_files(const run *self) {
+  char path[PATH_MAX + 16];
+  snprintf(path, sizeof path, "%s/metrics.csv", self->settings.log_dir);
+  return halay_callbacks_add_tensorboard(self->callbacks, self->settings.log_dir, 0) == HALAY_OK &&
+         halay_callbacks_add_csv_log(self->callbacks, path, 0) == HALAY_OK;
+}
+
+static void set_up_callbacks(run *self) {
+  config *settings = &self->settings;
+  /* By default a warm-up starts at 1 / ranks. A fixed start keeps the ranks out of the result. */
+  halay_lr_warmup_options warmup = {HALAY_LR_WARMUP_DEFAULTS, .start_divisor = 100,
+                                    .initial_lr = settings->lr};
+  halay_lr_schedule_options decay = {
+      HALAY_LR_SCHEDULE_DEFAULTS, .multiplier = cosine_decay,
+      .user = settings,           .start_epoch = settings->warmup_epochs,
+      .every_batch = true,        .initial_lr = settings->lr};
+  check(halay_logs_create(&self->logs));
+  check(halay_callbacks_create(self->optimizer, &self->callbacks));
+  check(halay_callbacks_add_broadcast(self->callbacks, 0));
+  check(halay_callbacks_add_metric_average(self->callbacks));
+  check(halay_callbacks_add_lr_warmup(self->callbacks, (double)settings->warmup_epochs, &warmup));
+  check(halay_callbacks_add_lr_schedule(self->callbacks, &decay));
+  check(halay_callbacks_add_progress(
+      self->callbacks, &(halay_progress_options){HALAY_PROGRESS_DEFAULTS, .no_epoch_lines = true,
+                                                 .epochs = settings->epochs}));
+  if (self->rank == 0) check(reporter_add(self->callbacks, settings, self->checkpoints));
+  if (settings->log_dir) check_all(self->context, add_log_files(self));
+  if (self->checkpoints) check(halay_callbacks_add_checkpoint(self->callbacks, self->checkpoints));
+}
+
+static void set_up_samplers(run *self) {
+  halay_sampler_options shuffled = {HALAY_SAMPLER_DEFAULTS, .seed = (uint64_t)self->settings.seed};
+  halay_sampler_options in_order = {HALAY_SAMPLER_DEFAULTS, .in_order = true};
+  check(halay_sampler_create(self->context, (int64_t)self->data.train.images.count,
+                             self->settings.batch, &shuffled, &self->train_sampler));
+  check(halay_sampler_create(self->context, (int64_t)self->data.test.images.count,
+                             (int64_t)TEST_CHUNK * self->ranks, &in_order, &self->test_sampler));
+}
+
+static void resume(run *self) {
+  halay_checkpoints_options options = {HALAY_CHECKPOINTS_DEFAULTS, .stops_on_signal = true,
+                                       .every_steps = self->settings.checkpoint_every};
+  bool was_found = false;
+  check_all(self->context, halay_checkpoints_open(self->optimizer, self->settings.checkpoint,
+                                                  &options, &self->checkpoints) == HALAY_OK);
+  check(halay_checkpoints_track_sampler(self->checkpoints, "train", self->train_sampler));
+  check_all(self->context, halay_checkpoints_load(self->checkpoints, NULL, &was_found) == HALAY_OK);
+}
+
+void run_set_up(run *self) {
+  self->rank = halay_rank(self->context);
+  self->ranks = halay_size(self->context);
+  check_all(self->context, dataset_load(self->settings.data, &self->data));
+  check_all(self->context,
+            config_fit(&self->settings, self->ranks, (int64_t)self->data.train.images.count));
+  set_up_optimizer(self);
+  set_up_samplers(self);
+  if (self->settings.checkpoint) resume(self);
+  set_up_callbacks(self);
+}
+
+void run_free(run *self) {
+  halay_callbacks_destroy(self->callbacks);
+  halay_logs_destroy(self->logs);
+  halay_sampler_destroy(self->train_sampler);
+  halay_sampler_destroy(self->test_sampler);
+  network_free(&self->model);
+  dataset_free(&self->data);
+}

@@ -1,0 +1,71 @@
+/* A folder of checkpoints, from which a run goes on exactly as it would have: on any number of
+ * ranks, with either strategy, on either device. docs/checkpoints.md has the format. */
+#ifndef HALAY_CHECKPOINTS_H
+#define HALAY_CHECKPOINTS_H
+
+#include <halay/optimizer.h>
+#include <halay/sampler.h>
+
+typedef struct halay_checkpoints halay_checkpoints;
+
+typedef struct halay_checkpoints_options {
+  size_t size;
+  /* SIGUSR1 on any rank acts as halay_request_stop. The handler replaces the program's, for good.
+   */
+  bool stops_on_signal;
+  int64_t keep;        /* how many of the newest; default: 3 */
+  int64_t every_steps; /* for halay_checkpoints_save_if_due; default: none */
+} halay_checkpoints_options;
+
+#define HALAY_CHECKPOINTS_DEFAULTS .size = sizeof(halay_checkpoints_options)
+
+/* Collective. Makes the folder, which all ranks must share and no other optimizer or job may use.
+ * The optimizer owns the result, and has at most one. */
+HALAY_API halay_status halay_checkpoints_open(halay_optimizer *optimizer, const char *folder,
+                                              const halay_checkpoints_options *options,
+                                              halay_checkpoints **checkpoints);
+
+/* Saves and restores the sampler's place too, for as long as it lives. */
+HALAY_API halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkpoints,
+                                                       const char *name, halay_sampler *sampler);
+
+/* Blobs are the program's own bytes. Rank 0's are saved, and a load gives them to every rank. The
+ * first call copies. The second gives NULL and 0 if there is no such blob, and otherwise memory
+ * that is valid until that blob is next set or loaded. */
+HALAY_API halay_status halay_checkpoints_set_blob(halay_checkpoints *checkpoints, const char *name,
+                                                  const void *data, size_t bytes);
+HALAY_API halay_status halay_checkpoints_get_blob(const halay_checkpoints *checkpoints,
+                                                  const char *name, const void **data,
+                                                  size_t *bytes);
+
+/* Collective, between batches. Waits for the previous save, copies this rank's shard in memory, and
+ * returns while a thread writes it. If the previous save failed, returns that error instead. */
+HALAY_API halay_status halay_checkpoints_save(halay_checkpoints *checkpoints);
+/* Collective, after each step. Saves every `every_steps` calls of halay_step; and if
+ * halay_should_stop, saves and waits. */
+HALAY_API halay_status halay_checkpoints_save_if_due(halay_checkpoints *checkpoints);
+/* Collective. Returns once the latest save is on disk and in place, or with its error. Destroying
+ * the optimizer and halay_shutdown do this too. */
+HALAY_API halay_status halay_checkpoints_wait(halay_checkpoints *checkpoints);
+
+/* Collective, after the commit. Loads the one checkpoint at `path`, or for NULL the folder's
+ * newest. If the folder has none, `was_found` becomes false; with that NULL, it is an error. On any
+ * error that leaves the context usable, nothing has changed. */
+HALAY_API halay_status halay_checkpoints_load(halay_checkpoints *checkpoints, const char *path,
+                                              bool *was_found);
+
+typedef struct halay_weights_options {
+  size_t size;
+  int64_t allows_missing; /* 1: tensors that the file lacks stay as they are */
+} halay_weights_options;
+
+#define HALAY_WEIGHTS_DEFAULTS .size = sizeof(halay_weights_options)
+
+/* Collective, after the commit. Sets the weights and variables, by name, from a safetensors file,
+ * or from a folder that has model.safetensors or model.safetensors.index.json. Floats are
+ * converted, and further tensors in the file are ignored. Errors are as for halay_checkpoints_load.
+ */
+HALAY_API halay_status halay_optimizer_load_weights(halay_optimizer *optimizer, const char *path,
+                                                    const halay_weights_options *options);
+
+#endif

@@ -1,0 +1,230 @@
+/* The operations on one block. Each is built twice: "plain", for float32 throughout with nothing to
+ * measure, and for any job. */
+#ifndef HALAY_KERNELS_CPU_BLOCK_H
+#define HALAY_KERNELS_CPU_BLOCK_H
+
+#include "kernels/cpu/operands.h"
+
+#include "core/util.h"
+#include "kernels/formulas.h"
+
+#include <stdalign.h>
+
+/* In elements. Hardware prefetchers stop at each page's end, which costs a tenth of the speed. A
+ * loop with fewer streams must look further ahead to keep as many loads in flight. */
+enum { LINE_LENGTH = 16, PREFETCH_DISTANCE = 384, FEW_STREAMS_PREFETCH_DISTANCE = 1024 };
+
+/* ---- Sums of squares. */
+
+enum { WEIGHT_LANES, DIRECTION_LANES, MEASURED_GRADIENT, MEASURED_WEIGHTS, NON_FINITE, LANE_SETS };
+
+KERNEL_INLINE void add_squares(float *lanes, size_t i, real x, size_t count) {
+  float kept[LANES];
+  if (count != LANES) { /* the spare lanes may hold 0 / 0 */
+    store_all(kept, x);
+    x = load_some(kept, count);
+  }
+  float *lane = lanes + i % NORM_LANES;
+  store_all(lane, real_fma(x, x, load_all(lane)));
+}
+
+KERNEL_INLINE void clear_lanes(float (*lanes)[NORM_LANES], int first, int end) {
+  for (int set = first; set < end; set++)
+    for (size_t i = 0; i < NORM_LANES; i += LANES) store_all(lanes[set] + i, real_splat(0));
+}
+
+KERNEL_INLINE float fold_lanes(float *lanes) {
+  for (size_t half = NORM_LANES / 2; half >= LANES; half /= 2)
+    for (size_t i = 0; i < half; i += LANES)
+      store_all(lanes + i, load_all(lanes + i) + load_all(lanes + half + i));
+  return fold_vector(load_all(lanes));
+}
+
+/* ---- The sum of the sources. */
+
+KERNEL_INLINE operand source(const kernel_job *job, int index, size_t offset, operand own) {
+  return job->sources[index] ? operand_at(job->sources[index], job->source_type, offset) : own;
+}
+
+/* Sums `count` of the sources, into `scratch` if there are several. */
+/* NOLINTNEXTLINE(misc-no-recursion): only log2(count) deep */
+static operand sum_tree(const kernel_job *job, int first, int count, size_t offset, operand own,
+                        size_t length, float *scratch) {
+  if (count == 1) return source(job, first, offset, own);
+  alignas(64) float right_scratch[BLOCK_LENGTH];
+  int half = tree_left_size(count);
+  operand left = sum_tree(job, first, half, offset, own, length, scratch);
+  operand right = sum_tree(job, first + half, count - half, offset, own, length, right_scratch);
+  size_t i = 0;
+  for (; i + LANES <= length; i += LANES)
+    store_all(scratch + i, load(left, i, LANES) + load(right, i, LANES));
+  if (i < length) store_all(scratch + i, load(left, i, length - i) + load(right, i, length - i));
+  return floats_at(scratch, 0);
+}
+
+/* ---- The main loop. It has the tree's last addition and the first destination, so that on two
+ * ranks every stream of memory is in flight at once. */
+
+typedef struct block_view {
+  operand left, right; /* the gradient is their sum; `right` may start at NULL */
+  operand grad, weights;
+  operand w, m, v;
+  operand kept;        /* the sum, or LAMB's u */
+  operand destination; /* may start at NULL */
+  float (*lanes)[NORM_LANES];
+  kernel_rule rule;
+  float unscale, grad_scale, lamb_rate;
+  bool streaming, stores_sum, measures, copies_master, streams_weights;
+} block_view;
+
+KERNEL_INLINE real update_vector(kernel_op op, const block_view *view, real g, size_t i, size_t n) {
+  element x = {.w = load(view->w, i, n)};
+  if (uses_m(op, &view->rule)) x.m = load(view->m, i, n);
+  if (uses_moments(op)) x.v = load(view->v, i, n);
+  if (op == KERNEL_LAMB_APPLY) x.u = load(view->kept, i, n);
+  x = optimize(op, &view->rule, view->lamb_rate, g, x);
+  if (uses_m(op, &view->rule)) store(view->m, i, x.m, n);
+  if (uses_moments(op)) store(view->v, i, x.v, n);
+  if (op == KERNEL_LAMB_MOMENTS) {
+    store(view->kept, i, x.u, n);
+    add_squares(view->lanes[WEIGHT_LANES], i, x.w, n);
+    add_squares(view->lanes[DIRECTION_LANES], i, x.u, n);
+  }
+  return x.w;
+}
+
+/* Elements i to i + n of the block. */
+KERNEL_INLINE void run_vector(kernel_op op, const block_view *view, size_t i, size_t n) {
+  real result = real_splat(0);
+  if (reads_sources(op)) {
+    result = load(view->left, i, n);
+    if (view->right.start) result += load(view->right, i, n);
+  }
+  real g = gradient_of(result, view->unscale, view->grad_scale);
+  if (view->measures) {
+    add_squares(view->lanes[MEASURED_GRADIENT], i, g, n);
+    add_squares(view->lanes[MEASURED_WEIGHTS], i, load(view->w, i, n), n);
+    add_squares(view->lanes[NON_FINITE], i, one_if_not_finite(g), n);
+  }
+  if (optimizes(op)) result = update_vector(op, view, g, i, n);
+  if (op == KERNEL_LAMB_MOMENTS) return;
+
+  if (op == KERNEL_SUM_NORM) {
+    add_squares(view->lanes[WEIGHT_LANES], i, zero_if_finite(g), n);
+    add_squares(view->lanes[DIRECTION_LANES], i, g, n);
+  }
+  if (view->stores_sum) store(view->kept, i, result, n);
+  if (clears_gradient(op)) store(view->grad, i, real_splat(0), n);
+  if (op == KERNEL_UNPACK_WEIGHTS) store(view->weights, i, result, n);
+  if (updates_weights(op)) store(view->w, i, result, n);
+  if (view->copies_master) publish(view->weights, i, result, n, view->streams_weights);
+  if (view->destination.start) publish(view->destination, i, result, n, view->streaming);
+}
+
+KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
+  i += uses_moments(op) || op == KERNEL_SGD ? PREFETCH_DISTANCE : FEW_STREAMS_PREFETCH_DISTANCE;
+  if (reads_sources(op)) {
+    __builtin_prefetch(address_of(view->left, i));
+    if (view->right.start) __builtin_prefetch(address_of(view->right, i));
+  } else {
+    __builtin_prefetch(address_of(view->kept, i));
+  }
+  if (uses_m(op, &view->rule)) __builtin_prefetch(address_of(view->m, i));
+  if (optimizes(op)) __builtin_prefetch(address_of(view->w, i));
+  if (uses_moments(op)) __builtin_prefetch(address_of(view->v, i));
+}
+
+KERNEL_INLINE void copy_out(operand to, operand from, size_t length, bool streaming) {
+  size_t i = 0;
+  for (; i + LANES <= length; i += LANES) publish(to, i, load(from, i, LANES), LANES, streaming);
+  if (i < length) store(to, i, load(from, i, length - i), length - i);
+}
+
+/* All but the sources and the lanes. */
+KERNEL_INLINE block_view view_of(kernel_op op, bool is_plain, const kernel_job *job,
+                                 const kernel_block *block) {
+  const kernel_tables *tables = job->tables;
+  const kernel_tensor *tensor = &tables->tensors[block->tensor];
+  const kernel_update *update = &tables->updates[block->tensor];
+  halay_dtype type = is_plain ? HALAY_F32 : job->tensor_type;
+  block_view view = {.grad = operand_at(tensor->grad, type, block->flat - tensor->flat),
+                     .weights = operand_at(tensor->weights, type, block->flat - tensor->flat),
+                     .unscale = tables->scalars->unscale,
+                     .grad_scale = tables->scalars->grad_scale,
+                     .lamb_rate = update->lamb_rate,
+                     .streaming = job->streaming,
+                     .measures = !is_plain && can_measure(op) && job->measures};
+  view.kept = tensor->scratch ? floats_at(tensor->scratch, block->state) : view.grad;
+  view.w = tensor->master ? floats_at(tensor->master, block->state) : view.weights;
+  view.kept.type = view.w.type = HALAY_F32;
+  view.copies_master = !is_plain && updates_weights(op) && tensor->master;
+  view.streams_weights = job->streaming && (uintptr_t)view.weights.start % 64 == 0;
+  if (optimizes(op)) {
+    view.rule = tables->rules[update->rule];
+    view.m = floats_at(tensor->m, block->state);
+    if (uses_moments(op)) view.v = floats_at(tensor->v, block->state);
+  }
+  if (job->destination_count > 0)
+    view.destination =
+        operand_at(job->destinations[0], is_plain ? HALAY_F32 : job->destination_type,
+                   block->flat - job->origin);
+  return view;
+}
+
+KERNEL_INLINE void run_block(kernel_op op, bool is_plain, const kernel_job *job,
+                             const kernel_block *block) {
+  const kernel_tables *tables = job->tables;
+  if (tables->updates[block->tensor].rule == NO_RULE && !job->ignores_rules) return;
+  if (optimizes(op) && tables->scalars->skips) return;
+  size_t length = block->length;
+  size_t offset = block->flat - job->origin;
+  alignas(64) float partial_sums[2][BLOCK_LENGTH];
+  alignas(64) float lanes[LANE_SETS][NORM_LANES];
+  block_view view = view_of(op, is_plain, job, block);
+  view.lanes = lanes;
+
+  operand own = op == KERNEL_PACK_WEIGHTS ? view.weights : view.grad;
+  if (job->source_count == 0) {
+    view.left = view.kept;
+  } else if (reads_sources(op) && job->source_count <= 2) {
+    view.left = source(job, 0, offset, own);
+    if (job->source_count == 2) view.right = source(job, 1, offset, own);
+  } else if (reads_sources(op)) {
+    int half = tree_left_size(job->source_count);
+    view.left = sum_tree(job, 0, half, offset, own, length, partial_sums[0]);
+    view.right =
+        sum_tree(job, half, job->source_count - half, offset, own, length, partial_sums[1]);
+  }
+  if (is_plain) view.left.type = view.right.type = HALAY_F32;
+  view.stores_sum = keeps_sum(op) && !job->forgets_sum &&
+                    (view.left.start != view.kept.start || view.right.start);
+  if (takes_norms(op)) clear_lanes(lanes, WEIGHT_LANES, MEASURED_GRADIENT);
+  if (view.measures) clear_lanes(lanes, MEASURED_GRADIENT, LANE_SETS);
+
+  bool is_in_cache = op == KERNEL_LAMB_APPLY && job->op == KERNEL_LAMB_MOMENTS;
+  size_t i = 0;
+  for (; i + LANES <= length; i += LANES) {
+    if (i % LINE_LENGTH == 0 && !is_in_cache) prefetch(op, &view, i);
+    run_vector(op, &view, i, LANES);
+  }
+  if (i < length) run_vector(op, &view, i, length - i);
+
+  if (takes_norms(op))
+    tables->norms[block->norm_slot] =
+        (kernel_norms){fold_lanes(lanes[WEIGHT_LANES]), fold_lanes(lanes[DIRECTION_LANES])};
+  if (view.measures)
+    tables->statistics[block->norm_slot] =
+        (kernel_statistics){fold_lanes(lanes[MEASURED_GRADIENT]),
+                            fold_lanes(lanes[MEASURED_WEIGHTS]), fold_lanes(lanes[NON_FINITE])};
+  if (op == KERNEL_LAMB_MOMENTS) return;
+  if (is_plain && updates_weights(op) && view.w.start != view.weights.start)
+    copy_out(view.weights, view.w, length, false);
+  operand result = view.destination;
+  if (updates_weights(op)) result = view.w;
+  if (keeps_sum(op)) result = view.kept;
+  for (int other = 1; other < job->destination_count; other++)
+    copy_out(operand_at(job->destinations[other], view.destination.type, offset), result, length,
+             job->streaming);
+}
+
+#endif

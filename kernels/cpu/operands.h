@@ -1,0 +1,61 @@
+/* Loading and storing vectors of any type, as floats. Whole vectors and ragged ends share one body;
+ * `count` is a constant for whole ones. */
+#ifndef HALAY_KERNELS_CPU_OPERANDS_H
+#define HALAY_KERNELS_CPU_OPERANDS_H
+
+#include "kernels/cpu/simd.h"
+
+#include <halay/dtype.h>
+#include <stdbool.h>
+#include <string.h>
+
+/* A block's elements in one array. */
+typedef struct operand {
+  char *start;
+  halay_dtype type;
+} operand;
+
+KERNEL_INLINE char *address_of(operand array, size_t i) {
+  return array.type == HALAY_F32 ? array.start + 4 * i : array.start + 2 * i;
+}
+
+KERNEL_INLINE operand operand_at(const void *array, halay_dtype type, size_t i) {
+  return (operand){address_of((operand){(char *)array, type}, i), type};
+}
+
+KERNEL_INLINE operand floats_at(const float *array, size_t i) {
+  return operand_at(array, HALAY_F32, i);
+}
+
+KERNEL_INLINE real load(operand from, size_t i, size_t count) {
+  const void *at = address_of(from, i);
+  if (from.type == HALAY_F32) return count == LANES ? load_all(at) : load_some(at, count);
+  halves x = {0};
+  memcpy(&x, at, 2 * count);
+  return from.type == HALAY_BF16 ? real_from_bf16(x) : real_from_f16(x);
+}
+
+/* With `streaming`, the array is aligned. */
+KERNEL_INLINE void publish(operand to, size_t i, real x, size_t count, bool streaming) {
+  void *at = address_of(to, i);
+  if (to.type == HALAY_F32) {
+    if (count != LANES)
+      store_some(at, x, count);
+    else if (streaming)
+      stream_all(at, x);
+    else
+      store_all(at, x);
+    return;
+  }
+  halves narrowed = to.type == HALAY_BF16 ? real_to_bf16(x) : real_to_f16(x);
+  if (streaming && count == LANES)
+    stream_halves(at, narrowed);
+  else
+    memcpy(at, &narrowed, 2 * count);
+}
+
+KERNEL_INLINE void store(operand to, size_t i, real x, size_t count) {
+  publish(to, i, x, count, false);
+}
+
+#endif

@@ -1,0 +1,55 @@
+/* The inside of a folder of checkpoints. */
+#ifndef HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
+#define HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
+
+#include "core/json_file.h"
+#include "runtime/optimizer.h"
+
+#include <limits.h>
+
+/* Something of the program's, such as a sampler, whose state goes into the manifest. It lies inside
+ * that thing. Either side may end first. */
+typedef struct checkpoint_part {
+  void *self;
+  json_t *(*save)(const void *self); /* NULL if memory is short */
+  /* Called twice: to check, and once nothing can fail any more, to apply. */
+  halay_status (*restore)(void *self, json_t *saved, bool applies);
+  halay_checkpoints *tracker; /* may be NULL */
+  char *name;
+} checkpoint_part;
+
+typedef struct blob {
+  char *name;
+  size_t bytes;
+  _Alignas(max_align_t) char data[];
+} blob;
+
+struct halay_checkpoints {
+  halay_optimizer *optimizer;
+  char folder[PATH_MAX];
+  halay_checkpoints_options options;
+  uint64_t next_draft; /* random, so that no earlier job's ranks can still be writing there */
+  list parts, blobs;
+  json_t *loaded_parts;  /* for those that are tracked only after the load */
+  int64_t latest_step;   /* the steps_taken of the latest save or load, or -1 */
+  struct writer *writer; /* of the save under way, if any */
+};
+
+/* A part that the checkpoint just loaded has is restored at once. */
+halay_status checkpoints_track(halay_checkpoints *self, const char *prefix, const char *name,
+                               checkpoint_part methods, checkpoint_part *part);
+void checkpoints_untrack(checkpoint_part *part);
+
+/* Leaves the data for the caller to fill. */
+halay_status blob_create(const char *name, size_t bytes, blob **result);
+/* Replaces any of that name. The list has room. */
+void blobs_put(list *blobs, blob *made);
+
+/* Both ignore NULL. The first, in save.c, is collective, and ends the save under way. */
+halay_status checkpoints_finish(halay_checkpoints *self);
+void checkpoints_free(halay_checkpoints *self);
+
+/* Fails unless the optimizer is committed and between batches; waits for its latest decision. */
+halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *call);
+
+#endif

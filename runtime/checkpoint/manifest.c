@@ -1,0 +1,208 @@
+/* What a manifest says, in pairs: writing it, and checking and applying it. */
+#include "runtime/checkpoint/manifest.h"
+
+#include "core/names.h"
+#include "core/util.h"
+#include "runtime/checkpoint/weights.h"
+#include "runtime/loss_scale.h"
+
+#include <string.h>
+
+/* Takes over both, and returns the object, or NULL if memory is short. */
+static json_t *with_key(json_t *object, const char *key, json_t *value) {
+  if (json_object_set_new(object, key, value) == 0) return object;
+  json_decref(object);
+  return NULL;
+}
+
+static halay_status check_count(const char *field, json_int_t count) {
+  return count >= 0 && count <= INT64_MAX / 2 ? HALAY_OK
+                                              : FAIL(HALAY_ERROR_FILE, "%s is %lld", field, count);
+}
+
+/* ---- Tensors. */
+
+static json_t *describe_tensors(const halay_optimizer *optimizer) {
+  json_t *all = json_object();
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    const halay_param *param = optimizer->params.items[i];
+    all = with_key(all, param->name,
+                   json_pack("{ss so sb sI}", "dtype", safetensors_type_name(param->dtype), "shape",
+                             json_shape(param->shape, param->ndim), "trained",
+                             param->kind != PARAM_VARIABLE, "updates",
+                             (json_int_t)param->update_count));
+  }
+  return all;
+}
+
+static halay_status restore_tensor(halay_param *param, json_t *saved, bool applies) {
+  const char *type = "";
+  json_t *shape = NULL;
+  int is_trained = 0;
+  json_int_t updates = 0;
+  tensor_form form;
+  size_t length = 0;
+  if (!saved) return FAIL(HALAY_ERROR_FILE, "it has no tensor '%s'", param->name);
+  TRY(json_take(saved, "{ss so sb sI}", "dtype", &type, "shape", &shape, "trained", &is_trained,
+                "updates", &updates));
+  TRY(tensor_form_read(param->name, type, shape, &form, &length));
+  TRY(weights_check_form(param, &form, false));
+  if (is_trained != (param->kind != PARAM_VARIABLE))
+    return FAIL(HALAY_ERROR_FILE, "tensor '%s' is %s there", param->name,
+                is_trained ? "trained" : "a variable");
+  TRY(check_count("updates", updates));
+  if (applies) param->update_count = updates;
+  return HALAY_OK;
+}
+
+static halay_status restore_tensors(halay_optimizer *optimizer, json_t *all, bool applies) {
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    halay_param *param = optimizer->params.items[i];
+    TRY(restore_tensor(param, json_object_get(all, param->name), applies));
+  }
+  const char *name = NULL;
+  json_t *saved = NULL;
+  json_object_foreach(all, name, saved) {
+    if (!halay_optimizer_find(optimizer, name))
+      return FAIL(HALAY_ERROR_FILE, "it has tensor '%.1100s', which this model lacks", name);
+  }
+  return HALAY_OK;
+}
+
+/* ---- Hyperparameters. */
+
+static const char correction_key[] = "lr_before_change";
+
+static json_t *describe_groups(const halay_optimizer *optimizer) {
+  json_t *all = json_array();
+  for (size_t i = 0; i < optimizer->groups.count; i++) {
+    const group_values *values = &group_at(optimizer, i)->values;
+    json_t *group = json_pack("{sf}", correction_key, values->lr_before_change);
+    for (hyper which = 0; which < HYPER_COUNT; which++)
+      if (hyper_name(optimizer->algorithm, which))
+        group = with_key(group, hyper_name(optimizer->algorithm, which),
+                         json_real(values->hypers[which]));
+    if (json_array_append_new(all, group) == 0) continue;
+    json_decref(all);
+    return NULL;
+  }
+  return all;
+}
+
+static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool applies) {
+  if (json_array_size(all) != optimizer->groups.count)
+    return FAIL(HALAY_ERROR_FILE, "it has %zu group(s), but this optimizer has %zu",
+                json_array_size(all), optimizer->groups.count);
+  for (size_t i = 0; i < optimizer->groups.count; i++) {
+    group_values values = {0};
+    TRY(json_take(json_array_get(all, i), "{sF}", correction_key, &values.lr_before_change));
+    for (hyper which = 0; which < HYPER_COUNT; which++) {
+      if (!hyper_name(optimizer->algorithm, which)) continue;
+      TRY(json_take(json_array_get(all, i), "{sF}", hyper_name(optimizer->algorithm, which),
+                    &values.hypers[which]));
+      TRY(hyper_check_value(optimizer->algorithm, which, values.hypers[which]));
+    }
+    if (applies) group_at(optimizer, i)->values = values;
+  }
+  return HALAY_OK;
+}
+
+/* ---- The loss scale. */
+
+static json_t *describe_loss_scale(const halay_optimizer *optimizer) {
+  const halay_loss_scale *scale = &optimizer->loss_scale;
+  return json_pack("{ss sf sI sI sf sf sI sI}", "mode", loss_scale_mode_names[scale->mode], "scale",
+                   scale->scale, "counter", (json_int_t)scale->counter, "period",
+                   (json_int_t)scale->period, "factor", scale->factor, "min_scale",
+                   scale->min_scale, "max_skips", (json_int_t)scale->max_skips, "skips_at_floor",
+                   (json_int_t)optimizer->skips_at_floor);
+}
+
+static halay_status restore_loss_scale(halay_optimizer *optimizer, json_t *saved, bool applies) {
+  halay_loss_scale scale = {HALAY_LOSS_SCALE_DEFAULTS};
+  const char *mode_name = "";
+  size_t mode = 0;
+  json_int_t counter = 0;
+  json_int_t period = 0;
+  json_int_t max_skips = 0;
+  json_int_t skips = 0;
+  TRY(json_take(saved, "{ss sF sI sI sF sF sI sI}", "mode", &mode_name, "scale", &scale.scale,
+                "counter", &counter, "period", &period, "factor", &scale.factor, "min_scale",
+                &scale.min_scale, "max_skips", &max_skips, "skips_at_floor", &skips));
+  TRY(names_find("loss scale", mode_name, loss_scale_mode_names, LENGTH(loss_scale_mode_names),
+                 &mode));
+  TRY(check_count("skips_at_floor", skips));
+  scale.mode = (halay_scale_mode)mode;
+  scale.counter = counter;
+  scale.period = period;
+  scale.max_skips = max_skips;
+  if (applies) optimizer->skips_at_floor = skips;
+  return loss_scale_read(&scale, applies ? &optimizer->loss_scale : &scale);
+}
+
+/* ---- Parts. */
+
+static json_t *describe_parts(const halay_checkpoints *from) {
+  json_t *all = json_object();
+  for (size_t i = 0; i < from->parts.count; i++) {
+    const checkpoint_part *part = from->parts.items[i];
+    all = with_key(all, part->name, part->save(part->self));
+  }
+  return all;
+}
+
+static halay_status restore_parts(halay_checkpoints *to, json_t *all, bool applies) {
+  for (size_t i = 0; i < to->parts.count; i++) {
+    const checkpoint_part *part = to->parts.items[i];
+    json_t *saved = json_object_get(all, part->name);
+    if (saved) TRY(failing_in(part->name, part->restore(part->self, saved, applies)));
+    if (!saved && applies)
+      LOG_ONCE(to->optimizer->context, HALAY_LOG_WARNING, "the checkpoint has nothing for the %s",
+               part->name);
+  }
+  if (!applies) return HALAY_OK;
+  json_decref(to->loaded_parts);
+  to->loaded_parts = json_incref(all);
+  return HALAY_OK;
+}
+
+/* ---- The whole. */
+
+static const char *const algorithm_keys[] = {
+    [ADAMW] = "adamw", [LAMB] = "lamb", [PYTORCH_SGD] = "sgd", [KERAS_SGD] = "keras/sgd"};
+
+halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest) {
+  const halay_optimizer *optimizer = from->optimizer;
+  TRY(groups_check(optimizer));
+  *manifest = json_pack(
+      "{ss sI sI so so so so s{}}", "optimizer", algorithm_keys[optimizer->algorithm], "steps",
+      (json_int_t)optimizer->steps_taken, "applied_steps", (json_int_t)optimizer->steps,
+      "loss_scale", describe_loss_scale(optimizer), "groups", describe_groups(optimizer), "parts",
+      describe_parts(from), "tensors", describe_tensors(optimizer), "files");
+  return *manifest ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+}
+
+halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool applies) {
+  halay_optimizer *optimizer = to->optimizer;
+  const char *key = "";
+  json_int_t steps = 0;
+  json_int_t applied_steps = 0;
+  TRY(json_take(manifest, "{ss sI sI}", "optimizer", &key, "steps", &steps, "applied_steps",
+                &applied_steps));
+  TRY(check_count("steps", steps));
+  TRY(check_count("applied_steps", applied_steps));
+  TRY(failing_in("this is another model's checkpoint",
+                 restore_tensors(optimizer, json_object_get(manifest, "tensors"), applies)));
+  if (strcmp(key, algorithm_keys[optimizer->algorithm]) != 0)
+    return FAIL(HALAY_ERROR_FILE, "it was saved by %.100s, but this optimizer is %s", key,
+                algorithm_keys[optimizer->algorithm]);
+  TRY(restore_groups(optimizer, json_object_get(manifest, "groups"), applies));
+  TRY(restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies));
+  TRY(restore_parts(to, json_object_get(manifest, "parts"), applies));
+  if (!applies) return HALAY_OK;
+  optimizer->steps = applied_steps;
+  optimizer->steps_taken = to->latest_step = steps;
+  optimizer->context->engine->step = steps + 1;
+  optimizer->should_stop = optimizer->work.has_checksum = false;
+  return HALAY_OK;
+}

@@ -1,0 +1,92 @@
+#include "core/hash.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/manifest.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define FORMAT_NAME "halay-checkpoint"
+
+enum { CHECKSUM_DIGITS = 16 };
+
+static const char *checksum_text(uint64_t checksum, char text[CHECKSUM_DIGITS + 1]) {
+  snprintf(text, CHECKSUM_DIGITS + 1, "%016" PRIx64, checksum);
+  return text;
+}
+
+/* Of all that follows the checksum, less white space, so that a change of line endings is no
+ * damage. The text is used up. */
+static uint64_t hash_rest(char *rest) {
+  size_t kept = 0;
+  for (const char *at = rest; *at; at++)
+    if (!strchr(" \t\r\n", *at)) rest[kept++] = *at;
+  return hash_bytes(rest, kept, 0);
+}
+
+halay_status manifest_write(json_t *manifest, const char *checkpoint) {
+  static const char blank[] = "0000000000000000";
+  char path[PATH_MAX];
+  TRY(path_join(checkpoint, MANIFEST_FILE, path));
+  json_t *whole = json_pack("{ss ss si ss}", "checksum", blank, "format", FORMAT_NAME, "version",
+                            FORMAT_VERSION, "written_by", "Halay " HALAY_VERSION);
+  char *text = json_object_update(whole, manifest) == 0 ? json_dumps(whole, JSON_INDENT(1)) : NULL;
+  json_decref(whole);
+  char *found = text ? strstr(text, blank) : NULL;
+  char *rest = found ? strdup(found + CHECKSUM_DIGITS) : NULL;
+  halay_status status = rest ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+  if (status == HALAY_OK) {
+    char digits[CHECKSUM_DIGITS + 1];
+    memcpy(found, checksum_text(hash_rest(rest), digits), CHECKSUM_DIGITS);
+    status = file_write(path, text, strlen(text));
+  }
+  free(rest);
+  free(text);
+  return status;
+}
+
+static halay_status check(const char *path, json_t *manifest, char *text) {
+  const char *format = "";
+  const char *checksum = "";
+  json_int_t number = 0;
+  if (json_take(manifest, "{ss sI}", "format", &format, "version", &number) != HALAY_OK ||
+      strcmp(format, FORMAT_NAME) != 0)
+    return FAIL(HALAY_ERROR_FILE, "%.2000s is not the manifest of a Halay checkpoint", path);
+  if (number > FORMAT_VERSION)
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s has format %lld, which is newer than the %d that Halay %s reads", path,
+                number, FORMAT_VERSION, HALAY_VERSION);
+  TRY(failing_in(path, json_take(manifest, "{ss}", "checksum", &checksum)));
+  char *found = strlen(checksum) == CHECKSUM_DIGITS ? strstr(text, checksum) : NULL;
+  char digits[CHECKSUM_DIGITS + 1];
+  if (found && strcmp(checksum, checksum_text(hash_rest(found + CHECKSUM_DIGITS), digits)) == 0)
+    return HALAY_OK;
+  return FAIL(HALAY_ERROR_FILE, "%.2000s is damaged: it fails its checksum", path);
+}
+
+halay_status manifest_read(const char *path, json_t **manifest) {
+  char *text = NULL;
+  halay_status status = json_file_read_text(path, &text);
+  if (status == HALAY_OK) status = json_parse_object(path, text, strlen(text), manifest);
+  if (status == HALAY_OK) status = check(path, *manifest, text);
+  free(text);
+  return status;
+}
+
+halay_status manifest_list_file(json_t *files, const char *name, listed_file file) {
+  char digits[CHECKSUM_DIGITS + 1];
+  json_t *entry = json_pack("{ss sI ss}", "holds", file.holds, "bytes", (json_int_t)file.bytes,
+                            "xxh3", checksum_text(file.checksum, digits));
+  return json_object_set_new(files, name, entry) == 0 ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+}
+
+halay_status manifest_read_file(const char *name, json_t *entry, listed_file *file) {
+  json_int_t bytes = 0;
+  const char *digits = "";
+  if (strchr(name, '/'))
+    return FAIL(HALAY_ERROR_FILE, "it lists '%.200s', which is outside the checkpoint", name);
+  TRY(json_take(entry, "{ss sI ss}", "holds", &file->holds, "bytes", &bytes, "xxh3", &digits));
+  file->bytes = (uint64_t)bytes;
+  file->checksum = strtoull(digits, NULL, CHECKSUM_DIGITS);
+  return HALAY_OK;
+}

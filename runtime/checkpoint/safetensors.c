@@ -1,0 +1,147 @@
+#include "runtime/checkpoint/safetensors.h"
+
+#include "core/dtype.h"
+#include "core/files.h"
+#include "core/util.h"
+#include "runtime/shapes.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static const char metadata_key[] = "__metadata__";
+static const char *const type_names[] = {"F32", "F16", "BF16", "F64", "I8",  "I16", "I32",
+                                         "I64", "U8",  "U16",  "U32", "U64", "BOOL"};
+
+const char *safetensors_type_name(halay_dtype dtype) { return type_names[dtype]; }
+
+halay_status safetensors_check_name(const char *name) {
+  json_t *text = json_string(name);
+  bool is_fit =
+      text && name[0] && strlen(name) <= HALAY_MAX_NAME_BYTES && strcmp(name, metadata_key) != 0;
+  json_decref(text);
+  if (is_fit) return HALAY_OK;
+  return FAIL(
+      HALAY_ERROR_ARGUMENT,
+      "a checkpoint cannot hold the name '%.200s'; it must be 1 to %d bytes of UTF-8, and not %s",
+      name, HALAY_MAX_NAME_BYTES, metadata_key);
+}
+
+json_t *json_shape(const int64_t *shape, int ndim) {
+  json_t *list = json_array();
+  for (int axis = 0; axis < ndim; axis++)
+    if (json_array_append_new(list, json_integer(shape[axis])) != 0) {
+      json_decref(list);
+      return NULL;
+    }
+  return list;
+}
+
+halay_status tensor_form_read(const char *name, const char *type, json_t *shape, tensor_form *form,
+                              size_t *length) {
+  size_t dtype = 0;
+  while (dtype < LENGTH(type_names) && strcmp(type, type_names[dtype]) != 0) dtype++;
+  *form = (tensor_form){
+      (halay_dtype)dtype, (int)min_size(json_array_size(shape), HALAY_MAX_DIMS + 1), {0}};
+  bool is_numbers = json_is_array(shape);
+  for (size_t axis = 0; axis < min_size(json_array_size(shape), HALAY_MAX_DIMS); axis++) {
+    is_numbers &= json_is_integer(json_array_get(shape, axis));
+    form->shape[axis] = json_integer_value(json_array_get(shape, axis));
+  }
+  if (!is_numbers)
+    return FAIL(HALAY_ERROR_FILE, "the shape of tensor '%.1100s' is not a list of whole numbers",
+                name);
+  return shape_read("tensor", name, form->shape, form->ndim, form->shape, length) == HALAY_OK
+             ? HALAY_OK
+             : HALAY_ERROR_FILE;
+}
+
+static halay_status read_entry(const char *name, json_t *entry, uint64_t data_at,
+                               stored_tensor *tensor) {
+  const char *type = "";
+  json_t *shape = NULL;
+  json_int_t start = 0;
+  json_int_t end = 0;
+  TRY(failing_in(name, json_take(entry, "{ss so s[II!]}", "dtype", &type, "shape", &shape,
+                                 "data_offsets", &start, &end)));
+  *tensor = (stored_tensor){
+      .name = name, .at = data_at + (uint64_t)start, .bytes = (uint64_t)end - (uint64_t)start};
+  TRY(tensor_form_read(name, type, shape, &tensor->form, &tensor->length));
+  if (start >= 0 && end >= start &&
+      (!dtype_is_valid(tensor->form.dtype) ||
+       tensor->bytes == tensor->length * dtype_bytes(tensor->form.dtype)))
+    return HALAY_OK;
+  return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' do not fit its shape and type",
+              name);
+}
+
+static int compare_places(const void *a, const void *b) {
+  const stored_tensor *left = a;
+  const stored_tensor *right = b;
+  if (left->at != right->at) return left->at < right->at ? -1 : 1;
+  return (left->bytes > right->bytes) - (left->bytes < right->bytes);
+}
+
+static halay_status read_entries(safetensors *self, uint64_t data_at, uint64_t file_bytes) {
+  self->tensors = calloc(json_object_size(self->header) + 1, sizeof *self->tensors);
+  if (!self->tensors) return OUT_OF_MEMORY("a safetensors header");
+  const char *name = NULL;
+  json_t *entry = NULL;
+  json_object_foreach(self->header, name, entry) {
+    if (strcmp(name, metadata_key) != 0)
+      TRY(failing_in(self->path, read_entry(name, entry, data_at, &self->tensors[self->count++])));
+  }
+  qsort(self->tensors, self->count, sizeof *self->tensors, compare_places);
+  uint64_t end = data_at;
+  for (const stored_tensor *one = self->tensors; one < self->tensors + self->count; one++) {
+    if (one->at != end)
+      return FAIL(HALAY_ERROR_FILE,
+                  "%.2000s is damaged: tensor '%.1100s' does not start where the one before ends",
+                  self->path, one->name);
+    end += one->bytes;
+  }
+  if (end == file_bytes) return HALAY_OK;
+  return FAIL(HALAY_ERROR_FILE,
+              "%.2000s is %s: it has %" PRIu64 " bytes, but its header promises %" PRIu64,
+              self->path, end > file_bytes ? "cut off" : "damaged", file_bytes, end);
+}
+
+static halay_status read_header(safetensors *self, uint64_t file_bytes) {
+  uint64_t bytes = 0;
+  TRY(file_read_at(self->file, self->path, 0, &bytes, sizeof bytes));
+  if (memcmp(&bytes, "version ", sizeof bytes) == 0)
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s is only a Git LFS pointer; fetch the file with git lfs pull", self->path);
+  if (bytes > MAX_JSON_MIB * MIB)
+    return FAIL(HALAY_ERROR_FILE, "%.2000s is not a safetensors file", self->path);
+  if (bytes > file_bytes)
+    return FAIL(HALAY_ERROR_FILE, "%.2000s is cut off inside its header", self->path);
+  char *text = malloc(bytes + 1);
+  halay_status status = text ? file_read_at(self->file, self->path, sizeof bytes, text, bytes)
+                             : OUT_OF_MEMORY("a safetensors header");
+  if (status == HALAY_OK) status = json_parse_object(self->path, text, bytes, &self->header);
+  free(text);
+  return status == HALAY_OK ? read_entries(self, sizeof bytes + bytes, file_bytes) : status;
+}
+
+halay_status safetensors_visit(const char *path,
+                               halay_status (*visit)(void *user, const safetensors *file,
+                                                     const stored_tensor *tensor),
+                               void *user) {
+  safetensors self = {.path = path};
+  uint64_t file_bytes = 0;
+  TRY(file_open(path, &self.file, &file_bytes));
+  halay_status status = read_header(&self, file_bytes);
+  for (size_t i = 0; i < self.count && status == HALAY_OK; i++)
+    status = visit(user, &self, &self.tensors[i]);
+  close(self.file);
+  json_decref(self.header);
+  free(self.tensors);
+  return status;
+}
+
+halay_status safetensors_read(const safetensors *file, const stored_tensor *tensor, size_t first,
+                              size_t length, void *to) {
+  size_t width = dtype_bytes(tensor->form.dtype);
+  return file_read_at(file->file, file->path, tensor->at + first * width, to, length * width);
+}

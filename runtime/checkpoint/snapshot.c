@@ -1,0 +1,212 @@
+#include "runtime/checkpoint/snapshot.h"
+
+#include "core/buffer.h"
+#include "core/dtype.h"
+#include "core/util.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/safetensors.h"
+#include "runtime/memory.h"
+#include "runtime/state.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* ---- One safetensors file in the making. */
+
+typedef struct source {
+  const void *memory;
+  size_t bytes;
+} source;
+
+typedef struct builder {
+  const halay_optimizer *optimizer;
+  bool is_on_host;
+  json_t *header;
+  buffer sources;
+  size_t bytes;
+} builder;
+
+static halay_status add_tensor(builder *self, const char *name, halay_dtype dtype,
+                               const int64_t *shape, int ndim, source from) {
+  json_t *entry = json_pack("{ss so s[II]}", "dtype", safetensors_type_name(dtype), "shape",
+                            json_shape(shape, ndim), "data_offsets", (json_int_t)self->bytes,
+                            (json_int_t)self->bytes + (json_int_t)from.bytes);
+  if (json_object_set_new(self->header, name, entry) != 0) return OUT_OF_MEMORY("a checkpoint");
+  self->bytes += from.bytes;
+  return buffer_append(&self->sources, &from, sizeof from);
+}
+
+static halay_status add_image(snapshot *all, const char *name, const char *holds, size_t bytes,
+                              char **data) {
+  file_image *image = &all->files[all->count];
+  *image = (file_image){.holds = holds, .bytes = bytes};
+  snprintf(image->name, sizeof image->name, "%s", name);
+  TRY(host_device.allocate(&host_device, bytes, "a checkpoint's copy", &image->data));
+  all->count++;
+  *data = image->data;
+  return HALAY_OK;
+}
+
+/* Spaces after the header align the data. */
+static halay_status copy_tensors(const builder *self, snapshot *all, const char *name,
+                                 const char *holds) {
+  uint64_t header_bytes = round_up(json_dumpb(self->header, NULL, 0, JSON_COMPACT), 8);
+  char *to = NULL;
+  TRY(add_image(all, name, holds, sizeof header_bytes + header_bytes + self->bytes, &to));
+  to = mempcpy(to, &header_bytes, sizeof header_bytes);
+  memset(to, ' ', header_bytes);
+  if (json_dumpb(self->header, to, header_bytes, JSON_COMPACT) == 0)
+    return OUT_OF_MEMORY("a checkpoint");
+  to += header_bytes;
+  const source *sources = (const source *)self->sources.data;
+  for (size_t i = 0; i < self->sources.bytes / sizeof *sources; to += sources[i++].bytes)
+    if (self->is_on_host)
+      memcpy(to, sources[i].memory, sources[i].bytes);
+    else
+      TRY(memory_read(self->optimizer, to, sources[i].memory, sources[i].bytes));
+  return HALAY_OK;
+}
+
+/* Hugging Face's loaders ask for the metadata. */
+static builder begin_file(const halay_optimizer *optimizer) {
+  return (builder){optimizer, .header = json_pack("{s{ss}}", "__metadata__", "format", "pt")};
+}
+
+/* `status` is that of adding the tensors. With none there is no file. */
+static halay_status end_file(builder *self, halay_status status, snapshot *all, const char *name,
+                             const char *holds) {
+  if (status == HALAY_OK && self->sources.bytes > 0) status = copy_tensors(self, all, name, holds);
+  json_decref(self->header);
+  free(self->sources.data);
+  return status;
+}
+
+/* ---- The files. */
+
+enum { NAME_BYTES = sizeof((file_image *)0)->name };
+
+static const char *shard_name(const char *stem, int rank, int ranks, char name[NAME_BYTES]) {
+  if (ranks == 1)
+    snprintf(name, NAME_BYTES, "%s.safetensors", stem);
+  else
+    snprintf(name, NAME_BYTES, "%s-%05d-of-%05d.safetensors", stem, rank + 1, ranks);
+  return name;
+}
+
+/* Each parameter goes to the rank that has least so far. Variables may differ, and are rank 0's. */
+static void deal_out_weights(const halay_optimizer *optimizer, int *writers, size_t *loads) {
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    const halay_param *param = optimizer->params.items[i];
+    for (int rank = 1; param->kind != PARAM_VARIABLE && rank < optimizer->context->layout->size;
+         rank++)
+      if (loads[rank] < loads[writers[i]]) writers[i] = rank;
+    loads[writers[i]] += param_bytes(param);
+  }
+}
+
+/* The widest types come first, which aligns them all. */
+static halay_status add_weights(builder *self, const int *writers) {
+  const halay_optimizer *optimizer = self->optimizer;
+  for (size_t width = 8; width > 0; width /= 2)
+    for (size_t i = 0; i < optimizer->params.count; i++) {
+      const halay_param *param = optimizer->params.items[i];
+      if (writers[i] == optimizer->context->layout->rank && dtype_bytes(param->dtype) == width)
+        TRY(add_tensor(self, param->name, param->dtype, param->shape, param->ndim,
+                       (source){param->data, param_bytes(param)}));
+    }
+  return HALAY_OK;
+}
+
+static halay_status add_index(const halay_optimizer *optimizer, const int *writers, snapshot *all) {
+  json_t *files = json_object();
+  json_int_t total = 0;
+  bool is_whole = true;
+  for (size_t i = 0; i < optimizer->params.count; i++) {
+    const halay_param *param = optimizer->params.items[i];
+    char name[NAME_BYTES];
+    is_whole &=
+        json_object_set_new(files, param->name,
+                            json_string(shard_name("model", writers[i],
+                                                   optimizer->context->layout->size, name))) == 0;
+    total += (json_int_t)param_bytes(param);
+  }
+  json_t *index = json_pack("{s{sI} so}", "metadata", "total_size", total, "weight_map", files);
+  size_t bytes = json_dumpb(index, NULL, 0, JSON_INDENT(2));
+  char *data = NULL;
+  halay_status status = is_whole && bytes > 0
+                            ? add_image(all, WEIGHTS_INDEX_FILE, "index", bytes, &data)
+                            : OUT_OF_MEMORY("a checkpoint");
+  if (status == HALAY_OK && json_dumpb(index, data, bytes, JSON_INDENT(2)) != bytes)
+    status = OUT_OF_MEMORY("a checkpoint");
+  json_decref(index);
+  return status;
+}
+
+static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all) {
+  const set_layout *layout = optimizer->context->layout;
+  int *writers = calloc(optimizer->params.count, sizeof *writers);
+  size_t *loads = calloc((size_t)layout->size, sizeof *loads);
+  halay_status status = writers && loads ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+  if (status == HALAY_OK) {
+    char name[NAME_BYTES];
+    builder file = begin_file(optimizer);
+    deal_out_weights(optimizer, writers, loads);
+    status = end_file(&file, add_weights(&file, writers), all,
+                      shard_name("model", layout->rank, layout->size, name), "weights");
+  }
+  if (status == HALAY_OK && layout->rank == 0 && layout->size > 1)
+    status = add_index(optimizer, writers, all);
+  free(writers);
+  free(loads);
+  return status;
+}
+
+/* A piece is named by its slot, its first element and its tensor, and never by its owner. */
+static halay_status add_state(builder *self) {
+  const halay_optimizer *optimizer = self->optimizer;
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    for (state_piece piece = {0}; state_next_piece(param, true, &piece);)
+      for (size_t slot = 0; slot < STATE_SLOTS; slot++) {
+        const float *state = section_at(optimizer, param->section)->state[slot];
+        int64_t length = (int64_t)(piece.end - piece.start);
+        char name[HALAY_MAX_NAME_BYTES + 32];
+        snprintf(name, sizeof name, "%s/%zu/%s", slot_names[slot], piece.start, param->name);
+        if (state)
+          TRY(add_tensor(self, name, HALAY_F32, &length, 1,
+                         (source){state + piece.stored, (size_t)length * sizeof *state}));
+      }
+  }
+  return HALAY_OK;
+}
+
+static halay_status add_blobs(builder *self, const list *blobs) {
+  self->is_on_host = true;
+  for (size_t i = 0; i < blobs->count; i++) {
+    const blob *one = blobs->items[i];
+    TRY(add_tensor(self, one->name, HALAY_U8, (int64_t[]){(int64_t)one->bytes}, 1,
+                   (source){one->data, one->bytes}));
+  }
+  return HALAY_OK;
+}
+
+halay_status snapshot_take(const halay_checkpoints *from, snapshot *result) {
+  const halay_optimizer *optimizer = from->optimizer;
+  const set_layout *layout = optimizer->context->layout;
+  char name[NAME_BYTES];
+  for (size_t i = 0; i < optimizer->params.count; i++)
+    TRY(safetensors_check_name(halay_param_name(optimizer->params.items[i])));
+  TRY(take_weights(optimizer, result));
+  builder file = begin_file(optimizer);
+  TRY(end_file(&file, add_state(&file), result,
+               shard_name("state", layout->rank, layout->size, name), "state"));
+  if (layout->rank != 0) return HALAY_OK;
+  file = begin_file(optimizer);
+  return end_file(&file, add_blobs(&file, &from->blobs), result, "blobs.safetensors", "blobs");
+}
+
+void snapshot_free(snapshot *self) {
+  for (size_t i = 0; i < self->count; i++)
+    host_device.release(&host_device, self->files[i].data, self->files[i].bytes);
+  self->count = 0;
+}

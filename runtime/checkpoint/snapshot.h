@@ -1,0 +1,24 @@
+/* This rank's files of one checkpoint, as bytes in host memory. Each rank has the state that it
+ * owns, and a share of the weights as whole tensors, so that other tools can read those. */
+#ifndef HALAY_RUNTIME_CHECKPOINT_SNAPSHOT_H
+#define HALAY_RUNTIME_CHECKPOINT_SNAPSHOT_H
+
+#include "runtime/checkpoint/checkpoints.h"
+
+typedef struct file_image {
+  char name[64];
+  const char *holds; /* "weights", "state", "blobs" or "index" */
+  void *data;
+  size_t bytes;
+} file_image;
+
+typedef struct snapshot {
+  file_image files[4];
+  size_t count;
+} snapshot;
+
+/* Local. `result` starts as zeros, and is for snapshot_free on failure too. */
+halay_status snapshot_take(const halay_checkpoints *from, snapshot *result);
+void snapshot_free(snapshot *self);
+
+#endif

@@ -1,0 +1,28 @@
+/* Weights from safetensors files. They wait in host memory until all ranks have read them all. */
+#ifndef HALAY_RUNTIME_CHECKPOINT_WEIGHTS_H
+#define HALAY_RUNTIME_CHECKPOINT_WEIGHTS_H
+
+#include "runtime/checkpoint/safetensors.h"
+#include "runtime/optimizer.h"
+
+typedef struct staged_tensor {
+  void *values;
+  float *master; /* may be NULL */
+} staged_tensor;
+
+typedef struct staged_weights {
+  halay_optimizer *optimizer;
+  bool converts; /* between floats; and the master weights come from the file too */
+  staged_tensor *tensors;
+} staged_weights;
+
+halay_status weights_check_form(const halay_param *param, const tensor_form *form, bool converts);
+
+/* `self` has its first two fields. */
+halay_status weights_begin(staged_weights *self);
+halay_status weights_read_file(staged_weights *self, const char *path);
+halay_status weights_check_complete(const staged_weights *self, const char *path);
+halay_status weights_install(const staged_weights *self);
+void weights_free(staged_weights *self);
+
+#endif

@@ -1,0 +1,102 @@
+#include "runtime/outfeed/readings.h"
+
+#include "kernels/real_scalar.h"
+
+#include "core/dtype.h"
+#include "core/util.h"
+#include "kernels/cpu/elements.h"
+#include "kernels/formulas.h"
+#include "runtime/decision.h"
+#include "runtime/gradients.h"
+#include "runtime/launch.h"
+#include "runtime/memory.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { PIECE_LENGTH = 1 << 18 };
+
+/* `room` and `values` each hold `length` floats. */
+static halay_status read_piece(const halay_param *param, uint64_t levels, size_t first,
+                               size_t length, float *room, float *values) {
+  const halay_optimizer *optimizer = param->optimizer;
+  size_t width = dtype_bytes(param->dtype);
+  formula widening = plain_copy(HALAY_F32);
+  widening.from = param->dtype;
+  if (param->has_grad)
+    TRY(memory_read(optimizer, room, (char *)param->grad + first * width, length * width));
+  cpu_convert(&widening, &(segment){param->has_grad ? room : NULL, values, length}, 1);
+  for (; levels; levels &= levels - 1) {
+    const float *sums =
+        section_at(optimizer, param->section)->accumulators[__builtin_ctzll(levels)];
+    TRY(memory_read(optimizer, room,
+                    sums + optimizer->work.plan.tensors[param->tensor].flat + first,
+                    length * sizeof *room));
+    for (size_t i = 0; i < length; i++) values[i] += room[i];
+  }
+  return HALAY_OK;
+}
+
+halay_status read_gradient(const halay_param *param, bool with_accumulated, float *values) {
+  uint64_t levels =
+      with_accumulated && param->is_accumulated ? occupied_levels(param->optimizer) : 0;
+  float *room = calloc(min_size(param->length + 1, PIECE_LENGTH), sizeof *room);
+  halay_status status = room ? HALAY_OK : OUT_OF_MEMORY("an outfeed's record");
+  for (size_t at = 0; at < param->length && status == HALAY_OK; at += PIECE_LENGTH)
+    status = read_piece(param, levels, at, min_size(PIECE_LENGTH, param->length - at), room,
+                        values + at);
+  free(room);
+  return status;
+}
+
+halay_status gradients_are_zero(const halay_optimizer *optimizer, bool *are_zero) {
+  char *piece = malloc(PIECE_LENGTH);
+  halay_status status = piece ? HALAY_OK : OUT_OF_MEMORY("an outfeed's record");
+  *are_zero = true;
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    for (size_t at = 0;
+         param->has_grad && at < param_bytes(param) && *are_zero && status == HALAY_OK;
+         at += PIECE_LENGTH) {
+      size_t bytes = min_size(PIECE_LENGTH, param_bytes(param) - at);
+      status = memory_read(optimizer, piece, (char *)param->grad + at, bytes);
+      *are_zero = status == HALAY_OK && piece[0] == 0 && memcmp(piece, piece + 1, bytes - 1) == 0;
+    }
+  }
+  free(piece);
+  return status;
+}
+
+halay_status gather_statistics(halay_optimizer *optimizer) {
+  workspace *work = &optimizer->work;
+  TRY(decision_await(optimizer));
+  if (optimizer->algorithm == LAMB) TRY(download_norms(optimizer));
+  if (work->on_gpu)
+    TRY(memory_read(optimizer, work->tables.statistics, device_tables(optimizer)->statistics,
+                    work->statistics_cuts[work->ranks]));
+  return set_allgather_ragged(optimizer->context->set, work->tables.statistics,
+                              work->statistics_cuts);
+}
+
+void read_statistics(const halay_param *param, float values[STATISTICS]) {
+  const halay_optimizer *optimizer = param->optimizer;
+  const kernel_tables *tables = &optimizer->work.tables;
+  const kernel_tensor *tensor = &tables->tensors[param->tensor];
+  kernel_sums measured = {0, 0};
+  kernel_sums lambs = {0, 0};
+  double non_finite = 0;
+  for (size_t i = 0; i < tensor->block_count; i++) {
+    uint32_t slot = tables->blocks[tensor->first_block + i].norm_slot;
+    add_sums(&measured, tables->statistics[slot].weights, tables->statistics[slot].gradient);
+    add_sums(&lambs, tables->norms[slot].weights, tables->norms[slot].direction);
+    non_finite += tables->statistics[slot].non_finite;
+  }
+  kernel_rule rule = tables->rules[tables->updates[param->tensor].rule];
+  rule.lr = 1;
+  values[GRADIENT_NORM] = (float)sqrt(measured.direction);
+  values[WEIGHT_NORM] = (float)sqrt(measured.weights);
+  values[TRUST_RATIO] =
+      optimizer->algorithm == LAMB ? lamb_rate(&rule, lambs.weights, lambs.direction) : 1;
+  if (optimizer->report.skipped) values[TRUST_RATIO] = NAN;
+  values[NON_FINITE_COUNT] = (float)non_finite;
+}

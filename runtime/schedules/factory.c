@@ -1,0 +1,117 @@
+/* Schedules from a description in epochs. */
+#include "core/names.h"
+#include "core/sized_struct.h"
+#include "core/util.h"
+#include "runtime/schedules/schedule.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+typedef enum kind { CONSTANT, COSINE, STEPPED, POLYNOMIAL } kind;
+
+static const double max_steps = 1e18;
+
+static halay_status need(const halay_schedule_config *config, const char *field, double value,
+                         double least) {
+  if (!isnan(value)) return schedule_check(field, value, least);
+  return FAIL(HALAY_ERROR_ARGUMENT, "this %s schedule needs %s", config->name, field);
+}
+
+static halay_status need_count(const halay_schedule_config *config, const char *field,
+                               int64_t value) {
+  return need(config, field, value == 0 ? NAN : (double)value, 1);
+}
+
+/* Rounded down, from the product in double. */
+static halay_status steps_of(const halay_schedule_config *config, const char *field, double epochs,
+                             int64_t *steps) {
+  TRY(need(config, field, epochs, 0));
+  TRY(need_count(config, "updates_per_epoch", config->updates_per_epoch));
+  *steps = (int64_t)fmin(epochs * (double)config->updates_per_epoch, max_steps);
+  return HALAY_OK;
+}
+
+static halay_status fill_stepped(const halay_schedule_config *config, int64_t *boundaries,
+                                 double *values, halay_schedule **schedule) {
+  for (size_t i = 0; i < config->boundary_count; i++)
+    TRY(steps_of(config, "an entry of boundaries", config->boundaries[i], &boundaries[i]));
+  for (size_t i = 0; i < config->value_count; i++) values[i] = config->values[i] * config->factor;
+  return halay_schedule_stepped(boundaries, config->boundary_count, values, schedule);
+}
+
+static halay_status make_stepped(const halay_schedule_config *config, halay_schedule **schedule) {
+  if (!config->values || (config->boundary_count > 0 && !config->boundaries))
+    return need(config, config->values ? "boundaries" : "values", NAN, 0);
+  if (config->value_count == 0 || config->value_count - 1 != config->boundary_count)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "there are %zu values, but %zu boundaries need one more than that",
+                config->value_count, config->boundary_count);
+  int64_t *boundaries = calloc(config->value_count, sizeof *boundaries);
+  double *values = calloc(config->value_count, sizeof *values);
+  halay_status status = boundaries && values ? fill_stepped(config, boundaries, values, schedule)
+                                             : OUT_OF_MEMORY("a schedule");
+  free(boundaries);
+  free(values);
+  return status;
+}
+
+static halay_status make_curve(const halay_schedule_config *config, halay_schedule **schedule) {
+  static const char *const names[] = {"const", "cosine", "stepped", "polynomial"};
+  size_t which = 0;
+  TRY(names_find("schedule name", config->name ? config->name : "", names, LENGTH(names), &which));
+  TRY(schedule_check("factor", config->factor, 0));
+  if (which == STEPPED) return make_stepped(config, schedule);
+
+  TRY(need(config, "initial_learning_rate", config->initial_learning_rate, 0));
+  TRY(need_count(config, "global_batch_size", config->global_batch_size));
+  double lr = config->initial_learning_rate * (double)config->global_batch_size * config->factor;
+  if (which == CONSTANT) return halay_schedule_constant(lr, schedule);
+
+  int64_t steps = 0;
+  double epochs = config->epochs_to_total_decay;
+  TRY(steps_of(config, "epochs_to_total_decay", epochs, &steps));
+  if (which == COSINE ? steps == 0 : epochs == 0)
+    return FAIL(HALAY_ERROR_ARGUMENT, "epochs_to_total_decay is %g, which is less than one update",
+                epochs);
+  if (which == COSINE) return halay_schedule_cosine(lr, steps, schedule);
+
+  TRY(need(config, "end_learning_rate_ratio", config->end_learning_rate_ratio, 0));
+  TRY(need(config, "power", config->power, 0));
+  return halay_schedule_polynomial(lr, lr * config->end_learning_rate_ratio,
+                                   epochs * (double)config->updates_per_epoch, config->power,
+                                   schedule);
+}
+
+static halay_status add_wrappers(const halay_schedule_config *config, halay_schedule *schedule) {
+  if (config->warmup_mode || config->warmup_epochs > 0) {
+    int64_t steps = 0;
+    TRY(steps_of(config, "warmup_epochs", config->warmup_epochs, &steps));
+    TRY(halay_schedule_add_warmup(schedule, config->warmup_mode ? config->warmup_mode : "", steps));
+  }
+  if (!config->staircase) return HALAY_OK;
+  TRY(need_count(config, "updates_per_epoch", config->updates_per_epoch));
+  return halay_schedule_add_staircase(schedule, config->updates_per_epoch);
+}
+
+halay_status schedule_from_config(const halay_schedule_config *config, halay_schedule **schedule) {
+  TRY(make_curve(config, schedule));
+  halay_status status = add_wrappers(config, *schedule);
+  if (status == HALAY_OK) return HALAY_OK;
+  halay_schedule_destroy(*schedule);
+  *schedule = NULL;
+  return status;
+}
+
+halay_status halay_schedule_create(const halay_schedule_config *config, halay_schedule **schedule) {
+  REQUIRE(schedule);
+  *schedule = NULL;
+  REQUIRE(config);
+  halay_schedule_config given;
+  TRY(sized_struct_read("halay_schedule_config", config, &given, sizeof given));
+  if (given.factor == 0) given.factor = 1;
+  if (given.initial_learning_rate == 0) given.initial_learning_rate = NAN;
+  if (given.epochs_to_total_decay == 0) given.epochs_to_total_decay = NAN;
+  if (given.power == 0) given.power = NAN;
+  return schedule_from_config(&given, schedule);
+}

@@ -1,0 +1,89 @@
+"""Schedules that people type, and logs that other tools read."""
+
+import csv
+import json
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+SCHEDULE = {
+    "name": "cosine",
+    "params": {"initial_learning_rate": 0.01, "epochs_to_total_decay": 2},
+    "global_batch_size": 100,
+    "warmup": {"warmup_mode": "shift", "warmup_epochs": 0.7},
+}
+CLEAN = json.dumps(SCHEDULE, indent=2)
+
+
+def read_schedule(build, content):
+    (build.work / "lr.json").write_bytes(content)
+    return build.run("file_job", "schedule", "lr.json").stdout
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n").encode(),
+        CLEAN.replace("\n", ' // a "note"\r').encode(),
+        ("# a note\n/* and\nanother */" + CLEAN.replace("0.7", "0.7, /* last */")).encode(),
+        CLEAN.replace("warmup_epochs", "Warmup_Epochs").replace("100", "1e2").encode(),
+    ],
+)
+def test_a_schedule_reads_however_it_was_saved(build, content):
+    assert read_schedule(build, content) == "0.125 1 0.726995 0.206107 0 "
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"cosine"', '"Cosine"', "name 'Cosine'; the known ones are: const, cosine, stepped, poly"),
+        ('"shift"', '"fade"', "warmup_mode 'fade'; the known ones are: shift, mask"),
+        ("_decay", "_delay", "'epochs_to_total_delay'; the known ones are: initial_learning_rate"),
+        ('"global_batch_size": 100', '"factor": 1', "needs global_batch_size"),
+        (": 100", ': "100"', "global_batch_size must be a whole number"),
+        (": 2\n", ": 0.05\n", "epochs_to_total_decay is 0.05, which is less than one update"),
+        ("0.01", "-1", "initial_learning_rate is -1"),
+        ("0.01,", "0.01", ", line 5: "),
+        ("0.01", "[" * 5000, "depth"),
+    ],
+)
+def test_a_bad_schedule_names_the_file_and_the_field(build, old, new, message):
+    error = read_schedule(build, CLEAN.replace(old, new).encode())
+    assert "lr.json" in error
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("name", "in_csv"), [("loss", "loss"), ('=A1, "é"\n', '\'=A1, "é"\n'), ("x" * 1024, "x" * 1024)]
+)
+def test_the_logs_read_back_as_they_were_written(build, name, in_csv):
+    finished = build.run("file_job", "logs", "out/run", name, ranks=2)
+    assert finished.stderr.count("epoch 2/2  ") == 1
+    with (build.work / "out/run/metrics.csv").open(newline="") as file:
+        rows = [row for row in csv.DictReader(file) if row["metric"] == in_csv]
+    assert [(row["when"], row["epoch"], row["step"], row["value"]) for row in rows] == [
+        ("batch", "0", "2", "1"),
+        ("epoch", "0", "3", "2.5"),
+        ("batch", "1", "4", "3"),
+        ("batch", "1", "6", "5"),
+        ("epoch", "1", "6", "5.5"),
+    ]
+    events = EventAccumulator(str(build.work / "out/run")).Reload()
+    assert [(one.step, one.value) for one in events.Scalars(f"epoch/{name}")] == [
+        (3, 2.5),
+        (6, 5.5),
+    ]
+    assert [one.step for one in events.Scalars(f"batch/{name}")] == [2, 4, 6]
+
+
+def test_a_resumed_run_adds_to_the_logs(build, data):
+    run = ["halay-train", "--data", data, "--batch", 32, "--epochs", 3, "--log-dir", "logs"]
+    build.result(*run, "--checkpoint", "saved", "--stop-after", 10)
+    build.result(*run, "--checkpoint", "saved")
+    with (build.work / "logs/metrics.csv").open() as file:
+        steps = [int(row["step"]) for row in csv.DictReader(file) if row["metric"] == "test_loss"]
+    events = EventAccumulator(str(build.work / "logs")).Reload()
+    assert steps == [one.step for one in events.Scalars("epoch/test_loss")] == [7, 10, 14, 21]

@@ -1,0 +1,265 @@
+/* Saving and resuming, on other ranks, strategies and devices. The argument is the device. */
+#include "tests/support/model.h"
+#include "tests/support/tensors.h"
+
+#include <glob.h>
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/resource.h>
+
+static char folder[64];
+
+static halay_checkpoints *open_in(halay_optimizer *optimizer, halay_checkpoints_options options) {
+  halay_checkpoints *checkpoints = NULL;
+  options.size = sizeof options;
+  OK(halay_checkpoints_open(optimizer, folder, &options, &checkpoints));
+  return checkpoints;
+}
+
+static size_t count_files(const char *pattern) {
+  char path[128];
+  glob_t found = {0};
+  snprintf(path, sizeof path, "%s/%s", folder, pattern);
+  size_t count = glob(path, 0, NULL, &found) == 0 ? found.gl_pathc : 0;
+  globfree(&found);
+  return count;
+}
+
+TEST(a_checkpoint_loads_on_any_ranks_strategy_and_device) {
+  static const char *const names[] = {"lamb", "sgd", "adamw"};
+  for (int variant = 0; variant < (job_has_gpu() ? 2 : 3); variant++) {
+    scratch_make(folder);
+    recipe how = {.optimizer = names[variant],
+                  .types = MIXED_TYPES,
+                  .strategy = variant == 1 ? "replicated" : "sharded",
+                  .reproducible = true};
+    model first = model_create(context, how);
+    model_train(&first, 0, 2);
+    uint64_t saved = model_digest(&first);
+    OK(halay_checkpoints_save(open_in(first.optimizer, (halay_checkpoints_options){0})));
+    model_train(&first, 2, 3);
+    uint64_t later = model_digest(&first);
+    model_destroy(&first);
+
+    how.strategy = variant == 0 ? "replicated" : "sharded";
+    how.memory = SOME_ADOPTED;
+    how.bucket_bytes = 300000;
+    halay_context *fewer = context_of_first(ranks > 1 ? ranks - 1 : 1);
+    if (fewer) {
+      model moved = model_create(fewer, how);
+      halay_checkpoints *checkpoints = open_in(moved.optimizer, (halay_checkpoints_options){0});
+      OK(halay_checkpoints_load(checkpoints, NULL, NULL));
+      assert_int_equal(model_digest(&moved), saved);
+      OK(halay_checkpoints_save(checkpoints));
+      model_destroy(&moved);
+      OK(halay_shutdown(fewer));
+    }
+    model back = model_create(context, how);
+    OK(halay_optimizer_set(back.optimizer, "lr", 5));
+    OK(halay_checkpoints_load(open_in(back.optimizer, (halay_checkpoints_options){0}), NULL, NULL));
+    model_train(&back, 2, 3);
+    assert_int_equal(model_digest(&back), later);
+    model_destroy(&back);
+    scratch_remove(folder);
+  }
+}
+
+/* ---- A whole run: 10 steps an epoch, with a warm-up, a sampler and a dynamic loss scale. */
+
+enum { SAMPLES = 77, BATCH = 8, STEPS = 50 };
+
+typedef struct history {
+  double rates[STEPS + 1], scales[STEPS + 1];
+  int seen[STEPS / 10][SAMPLES];
+} history;
+
+static void run_until(halay_context *where, int64_t last_step, bool loads_first, history *notes) {
+  halay_optimizer *optimizer = NULL;
+  halay_sampler *sampler = NULL;
+  halay_callbacks *callbacks = NULL;
+  bool was_found = false;
+  OK(halay_optimizer_create(where, "sgd", NULL, &optimizer));
+  OK(halay_optimizer_add(optimizer, "w", HALAY_F32, NULL, 0, NULL));
+  OK(halay_optimizer_commit(optimizer));
+  OK(halay_optimizer_set(optimizer, "lr", 0.4));
+  OK(halay_optimizer_set_loss_scale(optimizer, &(halay_loss_scale){HALAY_LOSS_SCALE_DEFAULTS,
+                                                                   .mode = HALAY_SCALE_DYNAMIC,
+                                                                   .scale = 1, .period = 7}));
+  halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){0});
+  if (loads_first) OK(halay_checkpoints_load(checkpoints, NULL, &was_found));
+  OK(halay_sampler_create(where, SAMPLES, BATCH, NULL, &sampler));
+  OK(halay_checkpoints_track_sampler(checkpoints, "train", sampler));
+  OK(halay_callbacks_create(optimizer, &callbacks));
+  OK(halay_callbacks_add_checkpoint(callbacks, checkpoints));
+  OK(halay_callbacks_add_lr_warmup(callbacks, 5, NULL));
+  if (!loads_first) OK(halay_checkpoints_load(checkpoints, NULL, &was_found));
+  assert_int_equal(was_found, halay_optimizer_steps(optimizer) > 0);
+
+  int64_t epoch = 0;
+  int64_t first_batch = 0;
+  OK(halay_callbacks_position(callbacks, &epoch, &first_batch));
+  assert_int_equal(10 * epoch + first_batch, halay_optimizer_steps(optimizer));
+  OK(halay_on_train_begin(callbacks, &(halay_loop){HALAY_LOOP_DEFAULTS, .steps_per_epoch = 10}));
+  for (; !halay_should_stop(optimizer); epoch++) {
+    OK(halay_on_epoch_begin(callbacks, epoch));
+    for (halay_batch batch = {HALAY_BATCH_DEFAULTS}; !halay_should_stop(optimizer);) {
+      halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
+      OK(halay_sampler_next(sampler, &batch));
+      if (batch.global_count == 0) break;
+      for (int64_t i = 0; i < batch.count; i++) notes->seen[epoch][batch.samples[i]]++;
+      OK(halay_on_batch_begin(callbacks, batch.index));
+      if (rank == 0 && halay_optimizer_steps(optimizer) + 1 == last_step)
+        OK(halay_request_stop(optimizer));
+      OK(halay_step(optimizer, &report));
+      notes->rates[report.step] = report.lr;
+      notes->scales[report.step] = report.loss_scale;
+      OK(halay_on_batch_end(callbacks, NULL));
+    }
+    OK(halay_on_epoch_end(callbacks, NULL));
+  }
+  OK(halay_on_train_end(callbacks, NULL));
+  halay_sampler_destroy(sampler);
+  OK(halay_optimizer_destroy(optimizer));
+  halay_callbacks_destroy(callbacks);
+}
+
+TEST(a_resumed_run_has_the_rates_scales_and_samples_of_an_unbroken_one) {
+  history notes = {0};
+  scratch_make(folder);
+  run_until(context, 20, false, &notes);
+  run_until(context, 23, true, &notes);
+  halay_context *fewer = context_of_first(ranks > 1 ? ranks - 1 : 1);
+  if (fewer) run_until(fewer, STEPS, false, &notes);
+  OK(halay_shutdown(fewer));
+  MPI_Allreduce(MPI_IN_PLACE, notes.seen, sizeof notes.seen / sizeof(int), MPI_INT, MPI_SUM,
+                MPI_COMM_WORLD);
+  for (int i = 0; i < STEPS / 10 * SAMPLES; i++)
+    assert_int_equal(notes.seen[i / SAMPLES][i % SAMPLES], 1);
+  for (int step = 1; step <= STEPS && rank == 0; step++) {
+    NEAR(notes.rates[step], 0.4 * (1 + (ranks - 1) * step / 50.0) / ranks, 1e-12);
+    NEAR(notes.scales[step], 1 << (step - 1) / 7, 0);
+  }
+  if (rank == 0 && ranks == 4) NEAR(notes.rates[21], 0.226, 1e-12);
+  assert_int_equal(count_files("*"), 3);
+  assert_int_equal(count_files("checkpoint-*-step-50"), 1);
+  scratch_remove(folder);
+}
+
+TEST(blobs_and_variables_are_rank_zeros) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_param *variable = NULL;
+  int64_t value = 40 + rank;
+  const void *data = NULL;
+  size_t bytes = 0;
+  OK(halay_optimizer_add_variable(optimizer, "count", HALAY_I64, NULL, 0, NULL, &variable));
+  OK(halay_optimizer_commit(optimizer));
+  halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){0});
+  FAILS(halay_checkpoints_load(checkpoints, NULL, NULL), HALAY_ERROR_FILE, "has no checkpoint");
+  OK(halay_upload(optimizer, halay_param_data(variable), &value, sizeof value));
+  OK(halay_checkpoints_set_blob(checkpoints, "\"a\"/b\n", &value, sizeof value));
+  OK(halay_checkpoints_set_blob(checkpoints, "empty", NULL, 0));
+  FAILS(halay_checkpoints_set_blob(checkpoints, "\xff", NULL, 0), HALAY_ERROR_ARGUMENT, "UTF-8");
+  OK(halay_checkpoints_save(checkpoints));
+  OK(halay_checkpoints_set_blob(checkpoints, "\"a\"/b\n", "later", 5));
+  OK(halay_checkpoints_load(checkpoints, NULL, NULL));
+  OK(halay_checkpoints_get_blob(checkpoints, "\"a\"/b\n", &data, &bytes));
+  assert_int_equal(bytes, sizeof value);
+  assert_int_equal(*(const int64_t *)data, 40);
+  OK(halay_download(optimizer, &value, halay_param_data(variable), sizeof value));
+  assert_int_equal(value, 40);
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+TEST(a_save_that_fails_on_one_rank_is_reported_on_all_and_spares_the_last) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("adamw", 100000);
+  halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){.keep = 1});
+  OK(halay_step(optimizer, NULL));
+  OK(halay_checkpoints_save(checkpoints));
+  OK(halay_checkpoints_wait(checkpoints));
+  OK(halay_step(optimizer, NULL));
+  struct rlimit usual;
+  getrlimit(RLIMIT_FSIZE, &usual);
+  if (rank == ranks - 1) setrlimit(RLIMIT_FSIZE, &(struct rlimit){50000, usual.rlim_max});
+  OK(halay_checkpoints_save(checkpoints));
+  FAILS(halay_checkpoints_wait(checkpoints), HALAY_ERROR_FILE,
+        "was not saved: cannot write *.safetensors: File too large");
+  setrlimit(RLIMIT_FSIZE, &usual);
+  OK(halay_checkpoints_load(checkpoints, NULL, NULL));
+  assert_int_equal(halay_optimizer_steps(optimizer), 1);
+  assert_int_equal(count_files("*"), 1);
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+static void expect_refusal(halay_optimizer *optimizer, const char *text) {
+  float weight = 5;
+  put_floats(optimizer, weights_of(optimizer, "w"), HALAY_F32, &weight, 1);
+  FAILS(halay_checkpoints_load(open_in(optimizer, (halay_checkpoints_options){0}), NULL, NULL),
+        HALAY_ERROR_FILE, text);
+  get_floats(optimizer, &weight, weights_of(optimizer, "w"), HALAY_F32, 1);
+  NEAR(weight, 5, 0);
+  assert_int_equal(halay_optimizer_steps(optimizer), 0);
+  OK(halay_step(optimizer, NULL));
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(another_models_checkpoint_is_refused_and_nothing_changes) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("adamw", 3);
+  OK(halay_step(optimizer, NULL));
+  OK(halay_checkpoints_save(open_in(optimizer, (halay_checkpoints_options){0})));
+  OK(halay_optimizer_destroy(optimizer));
+  expect_refusal(one_tensor("adamw", 4),
+                 "checkpoint-000001-step-1: this is another model's checkpoint: tensor 'w' is "
+                 "float32 [3] there, but float32 [4] here");
+  expect_refusal(one_tensor("lamb", 3), "saved by adamw, but this optimizer is lamb");
+  optimizer = one_tensor("adamw", 3);
+  OK(halay_optimizer_add(optimizer, "head", HALAY_F32, NULL, 0, NULL));
+  OK(halay_optimizer_commit(optimizer));
+  expect_refusal(optimizer, "it has no tensor 'head'");
+  scratch_remove(folder);
+}
+
+TEST(a_signal_on_one_rank_saves_at_the_next_step_and_stops_all) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_checkpoints *checkpoints =
+      open_in(optimizer, (halay_checkpoints_options){.stops_on_signal = true, .every_steps = 3});
+  for (int step = 1; step < 100 && !halay_should_stop(optimizer); step++) {
+    if (step == 5 && rank == ranks - 1) raise(SIGUSR1);
+    OK(halay_step(optimizer, NULL));
+    OK(halay_checkpoints_save_if_due(checkpoints));
+  }
+  assert_int_equal(count_files("checkpoint-000001-step-3"), 1);
+  assert_int_equal(count_files("checkpoint-000002-step-5"), 1);
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+TEST(replicas_that_differ_are_not_saved) {
+  if (ranks == 1) skip();
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  put_floats(optimizer, weights_of(optimizer, "w"), HALAY_F32, (float[]){(float)rank}, 1);
+  FAILS(halay_checkpoints_save(open_in(optimizer, (halay_checkpoints_options){0})),
+        HALAY_ERROR_MISMATCH, "halay_checkpoints_save: rank 0 has weights of 'w'");
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+int main(int argc, char **argv) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(a_checkpoint_loads_on_any_ranks_strategy_and_device),
+      cmocka_unit_test(a_resumed_run_has_the_rates_scales_and_samples_of_an_unbroken_one),
+      cmocka_unit_test(blobs_and_variables_are_rank_zeros),
+      cmocka_unit_test(a_save_that_fails_on_one_rank_is_reported_on_all_and_spares_the_last),
+      cmocka_unit_test(another_models_checkpoint_is_refused_and_nothing_changes),
+      cmocka_unit_test(a_signal_on_one_rank_saves_at_the_next_step_and_stops_all),
+      cmocka_unit_test(replicas_that_differ_are_not_saved),
+  };
+  return run_job_on(argc > 1 ? argv[1] : "cpu", tests, COUNT(tests));
+}
