@@ -1,0 +1,167 @@
+/* The latency and bandwidth between hosts, through the library's own operations on host memory. */
+#include "cli/outcome.h"
+#include "cli/stopwatch.h"
+#include "launch/doctor.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Each host is paired with this many after it, round a ring: all pairs, for up to 7 hosts. */
+enum { NEIGHBOURS = 3 };
+enum { LATENCY_ROUNDS = 40, BANDWIDTH_ROUNDS = 3, FIRST_BYTES = 1 << 18, MOST_BYTES = 1 << 26 };
+static const double long_enough_seconds = 0.05;
+
+typedef struct speed {
+  double latency_us, gbps;
+} speed;
+
+typedef struct host_link {
+  int ends[2];
+  speed measured;
+} host_link;
+
+typedef struct pair {
+  halay_context *context;
+  halay_process_set *set;
+  char *buffer;
+} pair;
+
+/* Leaves both ranks with the greater value, and so is a barrier too. */
+static double agree(const pair *self, double value) {
+  halay_op op = {HALAY_OP_DEFAULTS,       .name = "ping",   .process_set = self->set,
+                 .dtype = HALAY_F64,      .output = &value, .reduction = HALAY_MAX,
+                 .shape = (int64_t[]){1}, .ndim = 1};
+  check(halay_run(self->context, &op, 1));
+  return value;
+}
+
+/* Best times, since a busy core can only add to them. */
+static double measure_latency(const pair *self) {
+  double best = INFINITY;
+  stopwatch watch = stopwatch_start();
+  for (int round = 0; round < LATENCY_ROUNDS; round++) {
+    agree(self, 0);
+    best = fmin(best, stopwatch_lap(&watch));
+  }
+  return 1e6 * agree(self, best);
+}
+
+static double time_transfer(const pair *self, int sender, int64_t bytes) {
+  halay_op op = {HALAY_OP_DEFAULTS,
+                 .kind = HALAY_BROADCAST,
+                 .name = "payload",
+                 .dtype = HALAY_U8,
+                 .process_set = self->set,
+                 .output = self->buffer,
+                 .shape = &bytes,
+                 .ndim = 1,
+                 .root = sender};
+  agree(self, 0);
+  stopwatch watch = stopwatch_start();
+  check(halay_run(self->context, &op, 1));
+  return agree(self, stopwatch_lap(&watch));
+}
+
+static double measure_bandwidth(const pair *self, int sender) {
+  int64_t bytes = FIRST_BYTES;
+  double best = 0;
+  for (int long_rounds = 0; long_rounds < BANDWIDTH_ROUNDS;) {
+    double seconds = time_transfer(self, sender, bytes);
+    /* A short transfer may fit in a burst that the link cannot keep up. */
+    if (seconds < long_enough_seconds && bytes < MOST_BYTES) {
+      bytes *= 4;
+      best = long_rounds = 0;
+    } else {
+      best = fmax(best, 8e-9 * (double)bytes / seconds);
+      long_rounds++;
+    }
+  }
+  return best;
+}
+
+/* Collective, so that one link is measured at a time. */
+static speed measure(halay_context *context, const int ranks[2]) {
+  pair both = {.context = context};
+  double found[2] = {0};
+  check(halay_process_set_add(context, ranks, 2, &both.set));
+  if (halay_process_set_rank(both.set) >= 0) {
+    both.buffer = allocate(MOST_BYTES, 1);
+    found[0] = measure_latency(&both);
+    found[1] = measure_bandwidth(&both, ranks[0]);
+    found[1] = fmin(found[1], measure_bandwidth(&both, ranks[1]));
+    free(both.buffer);
+  }
+  check(halay_allreduce(context, "speed", found, 2, HALAY_F64, HALAY_MAX));
+  check(halay_process_set_remove(both.set));
+  return (speed){found[0], found[1]};
+}
+
+static speed best_of_host(const host_link *links, int count, int host) {
+  speed best = {INFINITY, 0};
+  for (const host_link *one = links; one < links + count; one++)
+    if (one->ends[0] == host || one->ends[1] == host)
+      best = (speed){fmin(best.latency_us, one->measured.latency_us),
+                     fmax(best.gbps, one->measured.gbps)};
+  return best;
+}
+
+static int ascending(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* The median of each host's best link. One bad host spoils all its own links, but no other's best.
+ */
+static speed usual_speed(const host_link *links, int count, int hosts) {
+  double *latencies = allocate(2 * (size_t)hosts, sizeof *latencies);
+  double *rates = latencies + hosts;
+  for (int host = 0; host < hosts; host++) {
+    speed best = best_of_host(links, count, host);
+    latencies[host] = best.latency_us;
+    rates[host] = best.gbps;
+  }
+  qsort(latencies, (size_t)hosts, sizeof *latencies, ascending);
+  qsort(rates, (size_t)hosts, sizeof *rates, ascending);
+  speed usual = {latencies[(hosts - 1) / 2], rates[hosts / 2]};
+  free(latencies);
+  return usual;
+}
+
+static bool is_slow(speed one, speed usual) {
+  return one.gbps < usual.gbps / 2 || one.latency_us > 3 * usual.latency_us + 100;
+}
+
+static void report(const host_link *links, int count, const delegate *delegates, int hosts,
+                   words *findings) {
+  speed usual = usual_speed(links, count, hosts);
+  printf("\n%12s  %10s  between\n", "latency, us", "Gbit/s");
+  for (const host_link *one = links; one < links + count; one++) {
+    const char *from = delegates[one->ends[0]].host;
+    const char *to = delegates[one->ends[1]].host;
+    bool is_odd = is_slow(one->measured, usual);
+    printf("%12.1f  %10.3f  %s and %s%s\n", one->measured.latency_us, one->measured.gbps, from, to,
+           is_odd ? ODD_MARK "slow" : "");
+    if (is_odd && !is_slow(best_of_host(links, count, one->ends[0]), usual) &&
+        !is_slow(best_of_host(links, count, one->ends[1]), usual))
+      words_add(findings, "the link between %s and %s is slow", from, to);
+  }
+  for (int host = 0; host < hosts; host++) {
+    speed best = best_of_host(links, count, host);
+    if (is_slow(best, usual))
+      words_add(findings, "%s is slow: at best %.3f Gbit/s and %.0f us, against %.3f and %.0f",
+                delegates[host].host, best.gbps, best.latency_us, usual.gbps, usual.latency_us);
+  }
+}
+
+void examine_links(halay_context *context, const delegate *delegates, int count, words *findings) {
+  host_link *links = allocate((size_t)count * NEIGHBOURS, sizeof *links);
+  int made = 0;
+  for (int from = 0; from < count; from++)
+    for (int to = from + 1; to < count; to++) {
+      if (to - from > NEIGHBOURS && count - (to - from) > NEIGHBOURS) continue;
+      speed found = measure(context, (int[]){delegates[from].rank, delegates[to].rank});
+      links[made++] = (host_link){{from, to}, found};
+    }
+  if (halay_rank(context) == 0) report(links, made, delegates, count, findings);
+  free(links);
+}

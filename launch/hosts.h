@@ -1,0 +1,39 @@
+/* The hosts of a job, as -H, a hostfile or Slurm lists them. */
+#ifndef HALAY_LAUNCH_HOSTS_H
+#define HALAY_LAUNCH_HOSTS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { HOST_NAME_BYTES = 256, MAX_HOSTS = 4096, MAX_SLOTS = 4096 };
+/* As a number of slots: one for each GPU, or else for each NUMA node. */
+enum { SLOTS_UNSTATED = -1 };
+
+typedef struct host {
+  char name[HOST_NAME_BYTES], user[HOST_NAME_BYTES]; /* the user may be empty */
+  int slots;
+  bool is_allocated; /* by Slurm */
+} host;
+
+typedef struct hosts {
+  host *items;
+  size_t count;
+  bool has_repeats;
+} hosts;
+
+/* All of these return false with the reason in halay_last_error(). */
+
+/* The name is [USER@]HOST. Naming a host again adds to its slots. */
+bool hosts_add(hosts *self, const char *name, int slots);
+/* "a:4,b:4" */
+bool hosts_parse_list(hosts *self, const char *list);
+bool hosts_read_file(hosts *self, const char *path);
+
+/* Hosts without a stated number share what the others leave of `ranks`. */
+void hosts_share_out(hosts *self, int ranks);
+
+host *hosts_find(const hosts *self, const char *name);
+/* Whether the name is one of this machine's, without asking a name server. */
+bool host_is_local(const host *one);
+
+#endif

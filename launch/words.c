@@ -1,0 +1,110 @@
+#include "launch/words.h"
+
+#include "cli/outcome.h"
+
+#include <ctype.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static __attribute__((noreturn)) void run_out_of_memory(void) {
+  halay_fail(HALAY_ERROR_RESOURCE, "out of memory");
+  give_up();
+}
+
+void *resize(void *memory, size_t bytes) {
+  void *moved = realloc(memory, bytes);
+  if (!moved) run_out_of_memory();
+  return moved;
+}
+
+static char *text_of_list(const char *format, va_list values) {
+  char *text = NULL;
+  if (vasprintf(&text, format, values) < 0) run_out_of_memory();
+  return text;
+}
+
+char *text_of(const char *format, ...) {
+  va_list values;
+  va_start(values, format);
+  char *text = text_of_list(format, values);
+  va_end(values);
+  return text;
+}
+
+void words_add(words *self, const char *format, ...) {
+  self->items = resize(self->items, (self->count + 2) * sizeof *self->items);
+  va_list values;
+  va_start(values, format);
+  self->items[self->count++] = text_of_list(format, values);
+  va_end(values);
+  self->items[self->count] = NULL;
+}
+
+void words_add_all(words *self, const char *const *until_null) {
+  for (; until_null && *until_null; until_null++) words_add(self, "%s", *until_null);
+}
+
+void words_clear(words *self) {
+  for (size_t i = 0; i < self->count; i++) free(self->items[i]);
+  free(self->items);
+  *self = (words){0};
+}
+
+bool words_split(words *self, const char *text, const char *origin) {
+  char *word = allocate(strlen(text) + 1, 1);
+  char quote = 0;
+  for (const char *from = text; *(from += strspn(from, " \t\n\v\f\r"));) {
+    int length = 0;
+    for (; *from && (quote || !isspace((unsigned char)*from)); from++) {
+      if (*from == quote) {
+        quote = 0;
+      } else if (!quote && strchr("'\"", *from)) {
+        quote = *from;
+      } else {
+        if (*from == '\\' && from[1] && (!quote || (quote == '"' && strchr("\"\\", from[1]))))
+          from++;
+        word[length++] = *from;
+      }
+    }
+    words_add(self, "%.*s", length, word);
+  }
+  free(word);
+  return !quote || refuse("%s has a %c that is never closed", origin, quote);
+}
+
+char *words_join(const words *self, const char *separator) {
+  size_t bytes = 1;
+  for (size_t i = 0; i < self->count; i++) bytes += strlen(self->items[i]) + strlen(separator);
+  char *text = allocate(bytes, 1);
+  char *end = text;
+  for (size_t i = 0; i < self->count; i++)
+    end = stpcpy(stpcpy(end, i ? separator : ""), self->items[i]);
+  return text;
+}
+
+static bool is_plain(const char *word) {
+  for (const char *letter = word; *letter; letter++)
+    if (!isalnum((unsigned char)*letter) && !strchr("_-+=/.,:@", *letter)) return false;
+  return *word;
+}
+
+char *words_quote(const words *self) {
+  words quoted = {0};
+  for (size_t i = 0; i < self->count; i++) {
+    const char *word = self->items[i];
+    char *inside = allocate(4 * strlen(word) + 1, 1);
+    for (char *end = inside; *word; word++)
+      end = *word == '\'' ? stpcpy(end, "'\\''") : mempcpy(end, word, 1);
+    words_add(&quoted, is_plain(inside) ? "%s" : "'%s'", inside);
+    free(inside);
+  }
+  char *text = words_join(&quoted, " ");
+  words_clear(&quoted);
+  return text;
+}
+
+bool starts_with(const char *text, const char *prefix) {
+  return strncmp(text, prefix, strlen(prefix)) == 0;
+}

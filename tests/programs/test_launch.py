@@ -1,0 +1,235 @@
+"""halayrun at work on one host. tests/cluster/ has the jobs on several."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+AWKWARD = ["a b", "", "it's", '"$HOME"', "`date`;*", ":", "-np", "two\nlines\r\\n", "caf\u00e9"]
+
+
+def command(build, *arguments):
+    return [str(word) for word in (build.folder / "bin/halayrun", *arguments)]
+
+
+def halayrun(build, *arguments, env=None):
+    return build.execute(command(build, *arguments), env)
+
+
+def script(text):
+    return ["sh", "-c", f"rank=${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}}; {text}"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def processes_in(folder):
+    def is_there(process):
+        try:
+            return (process / "cwd").readlink() == folder
+        except OSError:
+            return False
+
+    return [process for process in Path("/proc").glob("[0-9]*") if is_there(process)]
+
+
+@contextmanager
+def running(build, *flags, first="", then="while sleep 0.05; do :; done"):
+    """A job of two ranks, once both have done `first`."""
+    words = command(build, "-np", 2, *flags, *script(f"{first}\n: >ready$rank; {then}"))
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(words, cwd=build.work, env=build.environment, text=True, **pipes) as job:
+        try:
+            wait_until(lambda: len(list(build.work.glob("ready*"))) == 2)
+            time.sleep(0.2)  # for the launcher to have heard of them
+            yield job
+        finally:
+            job.kill()
+    wait_until(lambda: not processes_in(build.work))
+
+
+def test_training_gives_the_same_weights_as_under_mpirun(build, data):
+    flags = ["--data", data, "--batch", 32, "--epochs", 1, "--reproducible"]
+    finished = halayrun(build, "-np", 2, build.folder / "bin/halay-train", *flags)
+    assert finished.returncode == 0, finished.stderr
+    expected = build.run("halay-train", *flags, ranks=2).stdout.splitlines()[-1]
+    assert finished.stdout.splitlines()[-1] == f"[0] {expected}"
+
+
+def test_lines_are_tagged_whole_and_in_order_and_copied_to_files(build):
+    text = "seq -f %0300g 3000; printf 'no end' >&2"
+    finished = halayrun(build, "-np", 3, "--output-filename", "my logs/a", *script(text))
+    lines = [f"{number:0300}" for number in range(1, 3001)]
+    for rank in range(3):
+        assert re.findall(rf"^\[{rank}\] (.*)", finished.stdout, re.M) == lines
+        assert f"[{rank}] no end\n" in finished.stderr
+        assert (build.work / f"my logs/a/rank.{rank}/stdout").read_text().splitlines() == lines
+        assert (build.work / f"my logs/a/rank.{rank}/stderr").read_text() == "no end"
+    assert halayrun(build, "-np", 1, "--no-tag-output", "echo", "plain").stdout == "plain\n"
+    assert "cannot write /dev/null/" in halayrun(build, "--output-filename=/dev/null", "env").stderr
+
+
+def test_rank_0_reads_the_input(build):
+    finished = build.execute(["sh", "-c", 'echo hi | "$@"', "sh", *command(build, "-np", 1, "cat")])
+    assert finished.stdout == "[0] hi\n"
+
+
+def test_ranks_are_bound_apart_unless_told_not_to_be(build):
+    cpus = os.sched_getaffinity(0)
+    if len(cpus) < 2:
+        pytest.skip("there is only one CPU")
+
+    def shares(*flags):
+        program = [sys.executable, "-c", "import os; print(*os.sched_getaffinity(0))"]
+        lines = halayrun(build, "-np", 2, *flags, *program).stdout.splitlines()
+        return [set(map(int, line.split()[1:])) for line in lines]
+
+    first, second = shares()
+    assert first.isdisjoint(second)
+    assert shares("--no-bind") == [cpus, cpus]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [("exit 7", 7, "exited with status 7"), ("kill -KILL $$", 137, "was ended by signal 9")],
+)
+def test_the_failing_ranks_status_is_passed_on_and_nothing_is_left(build, fault, status, words):
+    text = f"trap '' TERM; setsid sleep 200 & [ $rank = 1 ] && sleep 0.3 && {fault}; sleep 200"
+    finished = halayrun(build, "-np", 3, *script(text))
+    assert finished.returncode == status
+    assert finished.stderr.startswith(f"halayrun: rank 1 on localhost {words}")
+    assert not processes_in(build.work)
+
+
+def test_a_missing_program_is_named(build):
+    finished = halayrun(build, "-np", 1, "./absent")
+    assert finished.returncode == 127
+    assert "cannot run ./absent: No such file" in finished.stderr
+
+
+def test_mpiruns_own_failure_is_passed_on(build):
+    finished = halayrun(build, "--mpi-args=--no-such-flag", "true")
+    assert finished.returncode != 0
+    assert "no-such-flag" in finished.stderr
+    assert "halayrun: mpirun exited with status" in finished.stderr
+
+
+def test_sigterm_gives_time_to_checkpoint_and_no_restart(build):
+    with running(
+        build, "--max-restarts", 3, first="trap 'sleep 1.5; echo saved; exit' USR1"
+    ) as job:
+        job.terminate()
+        time.sleep(0.2)
+        job.terminate()
+        output, errors = job.communicate(timeout=30)
+    assert job.returncode == 0, errors
+    assert sorted(output.splitlines()) == ["[0] saved", "[1] saved"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "first", "words"),
+    [
+        (signal.SIGTERM, "", "does not checkpoint"),
+        (signal.SIGTERM, "trap '' USR1 TERM", "did not end within 1 s"),
+        (signal.SIGINT, "", "on signal 2"),
+        (signal.SIGKILL, "trap '' TERM; setsid sleep 200 &", ""),
+    ],
+)
+def test_a_signal_ends_any_job(build, sent, first, words):
+    if signal.getsignal(sent) == signal.SIG_IGN:
+        pytest.skip(f"the tests were started with {sent.name} ignored")
+    first = f"echo /dev/shm/halayrun-* >scratch; {first}"
+    earlier = set(Path("/dev/shm").glob("halayrun-*"))
+    with running(build, "--max-restarts", 3, "--grace-period", 1, first=first) as job:
+        job.send_signal(sent)
+        errors = job.communicate(timeout=30)[1]
+    assert job.returncode == (-sent if sent == signal.SIGKILL else 128 + sent)
+    assert words in errors
+    assert "restart" not in errors
+    made = set(map(Path, (build.work / "scratch").read_text().split())) - earlier
+    assert made
+    assert not any(folder.exists() for folder in made)
+
+
+def test_a_reader_that_pauses_loses_nothing_and_is_no_lost_host(build):
+    with running(build, "--host-timeout", 2, then="seq -f %01000g 5000") as job:
+        time.sleep(3)
+        output, errors = job.communicate(timeout=60)
+    assert job.returncode == 0, errors
+    assert output.count("\n") == 10000
+
+
+def test_a_reader_that_leaves_ends_the_job(build):
+    with running(build, then="yes") as job:
+        job.stdout.close()
+        assert job.wait(timeout=30) == 128 + signal.SIGPIPE
+
+
+@pytest.mark.parametrize(("restarts", "status"), [(1, 5), (3, 0)])
+def test_a_failed_job_is_restarted_up_to_the_limit(build, restarts, status):
+    text = "echo $HALAYRUN_RESTART_COUNT; [ $HALAYRUN_RESTART_COUNT = 2 ] || exit 5"
+    flags = ["-np", 1, "--max-restarts", restarts, "--output-filename", "logs"]
+    assert halayrun(build, *flags, *script(text)).returncode == status
+    assert (build.work / "logs/rank.0/stdout").read_text().split() == list("012")[: restarts + 1]
+
+
+def test_the_doctor_lists_each_rank(build):
+    finished = halayrun(build, "-np", 2, "--doctor")
+    assert len(re.findall(r"^ +[01]  .*MPI", finished.stdout, re.M)) == 2
+    assert (finished.returncode == 0) == ("Nothing stands out" in finished.stdout)
+
+
+def with_ssh(build, text):
+    """A stand-in for ssh, which reaches nothing but this machine."""
+    folder = build.work / "tools"
+    folder.mkdir()
+    (folder / "ssh").write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" >ssh-arguments\n{text}\n')
+    (folder / "ssh").chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+LOG_IN = 'printf "Welcome!"; for last; do :; done; cd / && exec sh -c "$last"'
+
+
+def test_arguments_and_variables_arrive_unchanged_through_ssh(build):
+    (build.work / "my key").touch()
+    settings = with_ssh(build, LOG_IN) | {"LD_LIBRARY_PATH": "/it's; $(exit 1)"}
+    program = "import os, sys; print(ascii([os.environ['A'], *sys.argv[1:]]))"
+    flags = ["-H", "me@far:1", "-p", 2222, "-i", "my key", "-x", "A=$b 'c'"]
+    finished = halayrun(build, *flags, sys.executable, "-c", program, *AWKWARD, env=settings)
+    expected = ["$b 'c'", *AWKWARD]
+    assert finished.stdout == f"[0] {expected!a}\n", finished.stderr
+    assert "\n-p\n2222\n-i\nmy key\nme@far\n" in (build.work / "ssh-arguments").read_text()
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "flags", "cause"),
+    [
+        ("exec sleep 200", ["--start-timeout", 1], "no answer within 1 s"),
+        ("echo 'Permission denied (publickey).' >&2; exit 255", [], "Permission denied"),
+        (LOG_IN, ["--network-interface", "absent9"], "it has no network interface absent9"),
+    ],
+)
+def test_a_host_that_cannot_be_used_is_named(build, behaviour, flags, cause):
+    finished = halayrun(build, "-H", "far:1", *flags, "true", env=with_ssh(build, behaviour))
+    assert finished.returncode == 1
+    assert f"halayrun: cannot use far: {cause}" in finished.stderr
+    assert not processes_in(build.work)
+
+
+@pytest.mark.parametrize(("least", "output"), [(2, "[0] up\n[1] up\n"), (3, "")])
+def test_min_np_goes_on_without_a_host_while_enough_slots_remain(build, least, output):
+    flags = ["-np", 4, "-H", "far,localhost", "--min-np", least, "echo", "up"]
+    finished = halayrun(build, *flags, env=with_ssh(build, "exit 255"))
+    assert "".join(sorted(finished.stdout.splitlines(keepends=True))) == output
+    assert ("--min-np is 3, but the hosts have 2 slot(s)" in finished.stderr) == (not output)
