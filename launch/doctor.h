@@ -15,6 +15,6 @@ typedef struct delegate {
 } delegate;
 
 /* Collective. Measures links between the hosts. On rank 0, prints them and adds to `findings`. */
-void examine_links(halay_context *context, const delegate *delegates, int count, words *findings);
+void examine_links(halay_context *context, const delegate *delegates, int hosts, words *findings);
 
 #endif

@@ -153,15 +153,15 @@ static void report(const host_link *links, int count, const delegate *delegates,
   }
 }
 
-void examine_links(halay_context *context, const delegate *delegates, int count, words *findings) {
-  host_link *links = allocate((size_t)count * NEIGHBOURS, sizeof *links);
-  int made = 0;
-  for (int from = 0; from < count; from++)
-    for (int to = from + 1; to < count; to++) {
-      if (to - from > NEIGHBOURS && count - (to - from) > NEIGHBOURS) continue;
+void examine_links(halay_context *context, const delegate *delegates, int hosts, words *findings) {
+  host_link *links = allocate((size_t)hosts * NEIGHBOURS, sizeof *links);
+  int count = 0;
+  for (int from = 0; from < hosts; from++)
+    for (int to = from + 1; to < hosts; to++) {
+      if (to - from > NEIGHBOURS && hosts - (to - from) > NEIGHBOURS) continue;
       speed found = measure(context, (int[]){delegates[from].rank, delegates[to].rank});
-      links[made++] = (host_link){{from, to}, found};
+      links[count++] = (host_link){{from, to}, found};
     }
-  if (halay_rank(context) == 0) report(links, made, delegates, count, findings);
+  if (halay_rank(context) == 0) report(links, count, delegates, hosts, findings);
   free(links);
 }

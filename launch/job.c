@@ -51,6 +51,7 @@ static void start_mpirun(job *self) {
   mpi_layout layout = {.job_name = self->name};
   words command = {0};
   describe_layout(self->members, self->member_count, &layout);
+  WORDS_ADD(&command, own_path(), AS_GUARD, self->name);
   mpirun_command(&self->owner->mpi, &self->owner->given, &layout, &command);
   show_command(self, &command);
   if (has_member(self, GONE))
@@ -64,8 +65,8 @@ static void start_mpirun(job *self) {
     if (one->is_here && one->ranks > 0) setenv(KEEPER_VARIABLE, one->socket_name, 1);
   int theirs = -1;
   pipe_from_child(&self->mpirun_output.from, &theirs);
-  self->mpirun =
-      process_start(command.items, isatty(STDIN_FILENO) ? -1 : STDIN_FILENO, theirs, theirs);
+  self->mpirun = process_start_survivor(command.items, isatty(STDIN_FILENO) ? -1 : STDIN_FILENO,
+                                        theirs, theirs);
   close(theirs);
   unsetenv(LAUNCHER_VARIABLE);
   unsetenv(KEEPER_VARIABLE);
@@ -92,6 +93,8 @@ static void supervise(job *self) {
   double end_by = INFINITY;
   while (!self->has_failed && self->mpirun && self->seconds < end_by) {
     job_serve(self);
+    /* News of a start may be waiting behind lines that nobody reads. */
+    if (output_is_full(&self->owner->output)) start_by = self->seconds + given->start_seconds;
     if (self->started_ranks < self->ranks && self->seconds > start_by) fail_to_start(self);
     if (self->ended_ranks == self->ranks) end_by = fmin(end_by, self->seconds + lingering_seconds);
     if (self->seconds > self->asked_to_end_at + given->grace_seconds) {

@@ -46,9 +46,10 @@ static bool prepare(launcher *self, char **argv) {
 
 /* Each host takes four, and each rank two with --output-filename. */
 static void allow_many_files(void) {
+  const rlim_t enough = 1 << 16;
   struct rlimit files;
-  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = files.rlim_max;
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur >= enough) return;
+  files.rlim_cur = files.rlim_max < enough ? files.rlim_max : enough;
   setrlimit(RLIMIT_NOFILE, &files);
 }
 
@@ -79,6 +80,7 @@ int main(int argc, char **argv) {
   if (argc == 2 && strcmp(argv[1], AS_KEEPER) == 0) return keeper_main();
   if (argc == 2 && strcmp(argv[1], AS_WARDEN) == 0) return warden_main();
   if (argc == 2 && strcmp(argv[1], AS_DOCTOR) == 0) return doctor_main();
+  if (argc > 3 && strcmp(argv[1], AS_GUARD) == 0) return guard_main(argv[2], argv + 3);
   static launcher self;
   if (!prepare(&self, argv)) give_up();
   if (!self.given.checks_build && !self.given.is_dry_run) return run_with_restarts(&self);

@@ -64,6 +64,8 @@ static bool read_repeated_flags(options *self) {
     is_good = matches("+([a-z0-9_./:-])*(,+([a-z0-9_./:-]))", value) ||
               refuse("--network-interface is '%s', but must be names such as eth0,eth1", value);
   }
+  for (size_t i = 0; i < self->mpi_arguments.count; i++)
+    self->is_unbound |= matches("?(-)-bind-to", self->mpi_arguments.items[i]);
   if (interfaces.count > 0) self->interfaces = words_join(&interfaces, ",");
   if (self->interfaces && !strchr(self->interfaces, '/')) /* the second '=' asks for whole names */
     words_add(&self->variables, "NCCL_SOCKET_IFNAME==%s", self->interfaces);

@@ -124,6 +124,17 @@ def test_mpiruns_own_failure_is_passed_on(build):
     assert "halayrun: mpirun exited with status" in finished.stderr
 
 
+def test_an_mpirun_that_starts_nothing_is_given_up_on(build):
+    real = re.search(r"mpirun: (\S+)", halayrun(build, "--dry-run", "true").stdout)[1]
+    stuck = build.work / "stuck"
+    stuck.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exec {real} "$1"\nsleep 200\n')
+    stuck.chmod(0o755)
+    finished = halayrun(build, "--mpirun", stuck, "--start-timeout", 2, "true")
+    assert finished.returncode == 1
+    assert "mpirun started no ranks on localhost within 2 s" in finished.stderr
+    assert not processes_in(build.work)
+
+
 def test_sigterm_gives_time_to_checkpoint_and_no_restart(build):
     with running(
         build, "--max-restarts", 3, first="trap 'sleep 1.5; echo saved; exit' USR1"

@@ -137,6 +137,7 @@ def test_horovods_flags_become_settings_and_arguments(build):
     command = words_after("mpirun", text)
     assert command[-8:-4] == ["--bind-to", "core", "-x", "A=b c"]
     assert command.count("--bind-to") == 1
+    assert "CPUs" not in text
     assert "HALAY_FUSION_BYTES=1\n" in plan(build, "--fusion-threshold-mb", 0)
 
 
