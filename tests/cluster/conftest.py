@@ -1,0 +1,170 @@
+import os
+import random
+import re
+import shutil
+import signal
+import struct
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from virtual_hosts import UnavailableError, VirtualHosts
+
+ROOT = Path(__file__).resolve().parents[2]
+JOB_SECONDS = 150
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build", default=ROOT / "build", help="the CMake build to test")
+    parser.addoption("--hostfile", help="real hosts, which see the build at the same path")
+
+
+def pytest_configure():
+    # So that the fixtures clear up, as after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.02)
+
+
+class Job:
+    """Its output goes to files, so that a test can watch it."""
+
+    def __init__(self, process, logs):
+        self.process = process
+        self.logs = logs
+
+    @property
+    def stdout(self):
+        return (self.logs / "stdout").read_text()
+
+    @property
+    def stderr(self):
+        return (self.logs / "stderr").read_text()
+
+    def wait(self, seconds=JOB_SECONDS):
+        return self.process.wait(seconds)
+
+    def wait_for_output(self, text):
+        wait_until(lambda: text in self.stdout or self.process.poll() is not None)
+        assert self.process.poll() is None, self.stderr
+
+    def succeed(self):
+        assert self.wait() == 0, self.stdout + self.stderr
+        return self
+
+    def weights_hash(self):
+        return re.findall(r"weights_hash=(\w+)", self.succeed().stdout)[-1]
+
+
+class Cluster:
+    """`virtual` is None on real hosts."""
+
+    def __init__(self, build, work, names, virtual):
+        self.build = build
+        self.work = work
+        self.names = names
+        self.virtual = virtual
+
+    def hosts(self, layout):
+        if len(layout) > len(self.names):
+            pytest.skip(f"this needs {len(layout)} hosts, and the hostfile has {len(self.names)}")
+        return ",".join(f"{name}:{ranks}" for name, ranks in zip(self.names, layout, strict=False))
+
+    @contextmanager
+    def start_command(self, words, env=None):
+        words = self.virtual.command("host0", words, self.work) if self.virtual else words
+        logs = Path(tempfile.mkdtemp(dir=self.work))
+        with (logs / "stdout").open("w") as stdout, (logs / "stderr").open("w") as stderr:
+            process = subprocess.Popen(
+                list(map(str, words)),
+                cwd=self.work,
+                env=os.environ | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+            )
+        try:
+            yield Job(process, logs)
+        finally:
+            process.kill()
+            process.wait()
+
+    def start(self, layout, *arguments, env=None):
+        """halayrun, with as many ranks on each host as `layout` says."""
+        launcher = [self.build / "bin/halayrun", "-H", self.hosts(layout)]
+        return self.start_command([*launcher, *arguments], env)
+
+    def run(self, layout, *arguments, env=None):
+        with self.start(layout, *arguments, env=env) as job:
+            job.wait()
+        return job
+
+    def training(self, *flags, program="bin/halay-train"):
+        return [self.build / program, "--data", "data", "--batch", 32, *flags]
+
+    def expect_clean(self, *hosts, seconds=5):
+        for host in hosts:
+            wait_until(lambda host=host: not self.virtual.processes(host), seconds)
+            # MPICH cannot be told where to put its own file.
+            assert all(file.match("mpich_shm_*") for file in self.virtual.shared_memory(host))
+
+
+def write_data(folder):
+    """Noisy 4x4 images, in which the label's own pixel is the bright one."""
+    folder.mkdir()
+    noise = random.Random(1)
+    for prefix, count in (("train", 256), ("t10k", 64)):
+        labels = bytes(index % 4 for index in range(count))
+        pixels = bytes(noise.randrange(99) + 150 * (at == n) for n in labels for at in range(16))
+        images = struct.pack(">4I", 0x803, count, 4, 4) + pixels
+        (folder / f"{prefix}-images-idx3-ubyte").write_bytes(images)
+        (folder / f"{prefix}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I", 0x801, count) + labels
+        )
+
+
+def read_hostfile(build, path):
+    words = [build / "bin/halayrun", "--dry-run", "--hostfile", path, "true"]
+    plan = subprocess.run(words, capture_output=True, text=True, check=False)
+    if plan.returncode != 0:
+        pytest.exit(plan.stderr.strip(), returncode=1)
+    return re.findall(r"^host (\S+):", plan.stdout, re.M)
+
+
+@pytest.fixture
+def namespace_hosts():
+    try:
+        with VirtualHosts(3) as hosts:
+            yield hosts
+    except UnavailableError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def cluster(request):
+    build = Path(request.config.getoption("--build")).resolve()
+    hostfile = request.config.getoption("--hostfile")
+    virtual = None if hostfile else request.getfixturevalue("namespace_hosts")
+    names = virtual.names if virtual else read_hostfile(build, hostfile)
+    # In the build, since that is the one folder that all hosts are known to see.
+    work = Path(tempfile.mkdtemp(prefix="cluster test ", dir=build))
+    try:
+        write_data(work / "data")
+        yield Cluster(build, work, names, virtual)
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+@pytest.fixture
+def virtual(request):
+    if request.config.getoption("--hostfile"):
+        pytest.skip("this changes or inspects hosts and links, which is done only to virtual ones")
+    return request.getfixturevalue("namespace_hosts")
