@@ -32,6 +32,8 @@ static bool find_hosts(launcher *self) {
 static bool prepare(launcher *self, char **argv) {
   options *given = &self->given;
   if (!options_parse(argv, given)) return false;
+  /* Ranks always write to a terminal, but their progress bars are not for a log. */
+  if (!isatty(STDOUT_FILENO) || given->output_folder) setenv("TERM", "dumb", 1);
   for (size_t i = 0; i < given->variables.count; i++) putenv(given->variables.items[i]);
   if (given->ssh_identity && access(given->ssh_identity, R_OK) != 0)
     return refuse("-i: cannot read %s: %s", given->ssh_identity, strerror(errno));

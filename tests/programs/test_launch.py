@@ -60,7 +60,9 @@ def running(build, *flags, first="", then="while sleep 0.05; do :; done"):
 
 def test_training_gives_the_same_weights_as_under_mpirun(build, data):
     flags = ["--data", data, "--batch", 32, "--epochs", 1, "--reproducible"]
-    finished = halayrun(build, "-np", 2, build.folder / "bin/halay-train", *flags)
+    program = build.folder / "bin/halay-train"
+    finished = halayrun(build, "-np", 2, program, *flags, env={"TERM": "xterm"})
+    assert "[#" not in finished.stdout, "a progress bar, in what is not a terminal"
     assert finished.returncode == 0, finished.stderr
     expected = build.run("halay-train", *flags, ranks=2).stdout.splitlines()[-1]
     assert finished.stdout.splitlines()[-1] == f"[0] {expected}"
