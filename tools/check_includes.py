@@ -7,7 +7,7 @@ from pathlib import Path
 # Each may include itself and those before it.
 LIBRARY = ["core", "kernels", "collectives", "runtime", "callbacks"]
 # Each may include itself, cli/ and the public headers.
-PROGRAMS = ["cli", "examples", "bench"]
+PROGRAMS = ["cli", "examples", "bench", "launch"]
 
 
 def is_allowed(path: Path, header: str) -> bool:

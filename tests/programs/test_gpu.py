@@ -152,7 +152,7 @@ def test_gpu_check_reports_each_check(emulated, workloads):
     job = emulated.execute([script, "job", "log", tests, tests, workloads, "-np", "2"])
     assert (kernels.returncode, job.returncode) == (0, 0), kernels.stdout + job.stdout
     assert re.search(r"AdamW .* GB/s .*% of the copy", kernels.stdout)
-    assert len(re.findall("^ok ", job.stdout, re.MULTILINE)) == 6
+    assert len(re.findall("^ok ", job.stdout, re.MULTILINE)) == 7
     assert re.search("bare ncclAllReduce .* GB/s of bus", job.stdout)
     old_nccl = {"DOUBLE_NCCL_VERSION": "21000"}
     job = emulated.execute([script, "job", "log", tests, tests, workloads, "-np", "2"], old_nccl)
