@@ -1,5 +1,5 @@
-/* The operations on one block. Each is built twice: "plain", for float32 throughout with nothing to
- * measure, and for any job. */
+/* The operations on one block. A variant is built for jobs that have one type throughout and
+ * nothing to measure; or it is GENERAL. */
 #ifndef HALAY_KERNELS_CPU_BLOCK_H
 #define HALAY_KERNELS_CPU_BLOCK_H
 
@@ -10,9 +10,14 @@
 
 #include <stdalign.h>
 
+enum { GENERAL = -1 };
+
 /* In elements. Hardware prefetchers stop at each page's end, which costs a tenth of the speed. A
  * loop with fewer streams must look further ahead to keep as many loads in flight. */
 enum { LINE_LENGTH = 16, PREFETCH_DISTANCE = 384, FEW_STREAMS_PREFETCH_DISTANCE = 1024 };
+
+/* A longer tensor has left the cache by the end of its first LAMB pass. */
+enum { MAX_BLOCKS_TO_FINISH = 512 };
 
 /* ---- Sums of squares. */
 
@@ -74,7 +79,7 @@ typedef struct block_view {
   float (*lanes)[NORM_LANES];
   kernel_rule rule;
   float unscale, grad_scale, lamb_rate;
-  bool streaming, stores_sum, measures, copies_master, streams_weights;
+  bool streaming, stores_sum, measures, copies_master, streams_u, prefetches_u;
 } block_view;
 
 KERNEL_INLINE real update_vector(kernel_op op, const block_view *view, real g, size_t i, size_t n) {
@@ -86,7 +91,7 @@ KERNEL_INLINE real update_vector(kernel_op op, const block_view *view, real g, s
   if (uses_m(op, &view->rule)) store(view->m, i, x.m, n);
   if (uses_moments(op)) store(view->v, i, x.v, n);
   if (op == KERNEL_LAMB_MOMENTS) {
-    store(view->kept, i, x.u, n);
+    publish(view->kept, i, x.u, n, view->streams_u);
     add_squares(view->lanes[WEIGHT_LANES], i, x.w, n);
     add_squares(view->lanes[DIRECTION_LANES], i, x.u, n);
   }
@@ -117,7 +122,7 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_view *view, size_t i, si
   if (clears_gradient(op)) store(view->grad, i, real_splat(0), n);
   if (op == KERNEL_UNPACK_WEIGHTS) store(view->weights, i, result, n);
   if (updates_weights(op)) store(view->w, i, result, n);
-  if (view->copies_master) publish(view->weights, i, result, n, view->streams_weights);
+  if (view->copies_master) store(view->weights, i, result, n);
   if (view->destination.start) publish(view->destination, i, result, n, view->streaming);
 }
 
@@ -129,9 +134,32 @@ KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
   } else {
     __builtin_prefetch(address_of(view->kept, i));
   }
+  if (view->prefetches_u) __builtin_prefetch(address_of(view->kept, i));
   if (uses_m(op, &view->rule)) __builtin_prefetch(address_of(view->m, i));
   if (optimizes(op)) __builtin_prefetch(address_of(view->w, i));
   if (uses_moments(op)) __builtin_prefetch(address_of(view->v, i));
+}
+
+KERNEL_INLINE bool can_stream_lines(const block_view *view) {
+  return view->copies_master && view->streaming && view->weights.type != HALAY_F32 &&
+         (uintptr_t)view->weights.start % 64 == 0 &&
+         (!view->destination.start || view->destination.type == view->weights.type);
+}
+
+/* An update of 16-bit weights, a whole line of them at a time. Returns how far it got. */
+KERNEL_INLINE size_t run_lines(kernel_op op, block_view view, size_t length, bool is_in_cache) {
+  operand destination = view.destination;
+  view.destination.start = NULL;
+  view.copies_master = false;
+  size_t line = 0;
+  for (; line + HALVES_IN_LINE <= length; line += HALVES_IN_LINE) {
+    for (size_t i = 0; i < HALVES_IN_LINE; i += LANES) {
+      if (i % LINE_LENGTH == 0 && !is_in_cache) prefetch(op, &view, line + i);
+      run_vector(op, &view, line + i, LANES);
+    }
+    stream_line(view.weights, destination, view.w, line);
+  }
+  return line;
 }
 
 KERNEL_INLINE void copy_out(operand to, operand from, size_t length, bool streaming) {
@@ -141,24 +169,31 @@ KERNEL_INLINE void copy_out(operand to, operand from, size_t length, bool stream
 }
 
 /* All but the sources and the lanes. */
-KERNEL_INLINE block_view view_of(kernel_op op, bool is_plain, const kernel_job *job,
+KERNEL_INLINE block_view view_of(kernel_op op, int variant, const kernel_job *job,
                                  const kernel_block *block) {
   const kernel_tables *tables = job->tables;
   const kernel_tensor *tensor = &tables->tensors[block->tensor];
   const kernel_update *update = &tables->updates[block->tensor];
-  halay_dtype type = is_plain ? HALAY_F32 : job->tensor_type;
+  bool is_plain = variant == HALAY_F32;
+  halay_dtype type = variant == GENERAL ? job->tensor_type : (halay_dtype)variant;
   block_view view = {.grad = operand_at(tensor->grad, type, block->flat - tensor->flat),
                      .weights = operand_at(tensor->weights, type, block->flat - tensor->flat),
                      .unscale = tables->scalars->unscale,
                      .grad_scale = tables->scalars->grad_scale,
                      .lamb_rate = update->lamb_rate,
                      .streaming = job->streaming,
-                     .measures = !is_plain && can_measure(op) && job->measures};
+                     .measures = variant == GENERAL && can_measure(op) && job->measures};
   view.kept = tensor->scratch ? floats_at(tensor->scratch, block->state) : view.grad;
   view.w = tensor->master ? floats_at(tensor->master, block->state) : view.weights;
   view.kept.type = view.w.type = HALAY_F32;
-  view.copies_master = !is_plain && updates_weights(op) && tensor->master;
-  view.streams_weights = job->streaming && (uintptr_t)view.weights.start % 64 == 0;
+  view.copies_master = !is_plain && updates_weights(op) && (variant != GENERAL || tensor->master);
+
+  /* Unlike a gradient, scratch has not just been read. */
+  if (!is_plain && op == KERNEL_LAMB_MOMENTS && tensor->scratch && job->source_count > 0) {
+    view.streams_u =
+        job->streaming && !(job->may_finish && tensor->block_count <= MAX_BLOCKS_TO_FINISH);
+    view.prefetches_u = !view.streams_u;
+  }
   if (optimizes(op)) {
     view.rule = tables->rules[update->rule];
     view.m = floats_at(tensor->m, block->state);
@@ -166,12 +201,12 @@ KERNEL_INLINE block_view view_of(kernel_op op, bool is_plain, const kernel_job *
   }
   if (job->destination_count > 0)
     view.destination =
-        operand_at(job->destinations[0], is_plain ? HALAY_F32 : job->destination_type,
+        operand_at(job->destinations[0], variant == GENERAL ? job->destination_type : type,
                    block->flat - job->origin);
   return view;
 }
 
-KERNEL_INLINE void run_block(kernel_op op, bool is_plain, const kernel_job *job,
+KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_job *job,
                              const kernel_block *block) {
   const kernel_tables *tables = job->tables;
   if (tables->updates[block->tensor].rule == NO_RULE && !job->ignores_rules) return;
@@ -180,7 +215,7 @@ KERNEL_INLINE void run_block(kernel_op op, bool is_plain, const kernel_job *job,
   size_t offset = block->flat - job->origin;
   alignas(64) float partial_sums[2][BLOCK_LENGTH];
   alignas(64) float lanes[LANE_SETS][NORM_LANES];
-  block_view view = view_of(op, is_plain, job, block);
+  block_view view = view_of(op, variant, job, block);
   view.lanes = lanes;
 
   operand own = op == KERNEL_PACK_WEIGHTS ? view.weights : view.grad;
@@ -195,14 +230,14 @@ KERNEL_INLINE void run_block(kernel_op op, bool is_plain, const kernel_job *job,
     view.right =
         sum_tree(job, half, job->source_count - half, offset, own, length, partial_sums[1]);
   }
-  if (is_plain) view.left.type = view.right.type = HALAY_F32;
+  if (variant != GENERAL) view.left.type = view.right.type = (halay_dtype)variant;
   view.stores_sum = keeps_sum(op) && !job->forgets_sum &&
                     (view.left.start != view.kept.start || view.right.start);
   if (takes_norms(op)) clear_lanes(lanes, WEIGHT_LANES, MEASURED_GRADIENT);
   if (view.measures) clear_lanes(lanes, MEASURED_GRADIENT, LANE_SETS);
 
   bool is_in_cache = op == KERNEL_LAMB_APPLY && job->op == KERNEL_LAMB_MOMENTS;
-  size_t i = 0;
+  size_t i = can_stream_lines(&view) ? run_lines(op, view, length, is_in_cache) : 0;
   for (; i + LANES <= length; i += LANES) {
     if (i % LINE_LENGTH == 0 && !is_in_cache) prefetch(op, &view, i);
     run_vector(op, &view, i, LANES);
@@ -217,7 +252,7 @@ KERNEL_INLINE void run_block(kernel_op op, bool is_plain, const kernel_job *job,
         (kernel_statistics){fold_lanes(lanes[MEASURED_GRADIENT]),
                             fold_lanes(lanes[MEASURED_WEIGHTS]), fold_lanes(lanes[NON_FINITE])};
   if (op == KERNEL_LAMB_MOMENTS) return;
-  if (is_plain && updates_weights(op) && view.w.start != view.weights.start)
+  if (variant == HALAY_F32 && updates_weights(op) && view.w.start != view.weights.start)
     copy_out(view.weights, view.w, length, false);
   operand result = view.destination;
   if (updates_weights(op)) result = view.w;

@@ -3,18 +3,37 @@
 
 #include "kernels/cpu/block.h"
 
-/* A longer tensor has left the cache by the end of its first LAMB pass. */
-enum { MAX_BLOCKS_TO_FINISH = 512 };
-
 /* ---- Runs of blocks. */
 
+/* More than two 16-bit sources are first summed into float32, and so are of two types. */
+KERNEL_INLINE int variant_for(kernel_op op, const kernel_job *job) {
+  halay_dtype type = job->tensor_type;
+  if (job->measures || (job->destination_count > 0 && job->destination_type != type))
+    return GENERAL;
+  if (type == HALAY_F32)
+    return job->source_count == 0 || job->source_type == type ? HALAY_F32 : GENERAL;
+  bool has_own_type =
+      job->source_type == type && (job->source_count == 1 || job->source_count == 2);
+  return has_own_type || !reads_sources(op) ? (int)type : GENERAL;
+}
+
+KERNEL_INLINE void run_variant(kernel_op op, int variant, const kernel_job *job, size_t first,
+                               size_t end) {
+  for (size_t block = first; block < end; block++)
+    run_block(op, variant, job, &job->tables->blocks[block]);
+}
+
 KERNEL_INLINE void run_blocks(kernel_op op, const kernel_job *job, size_t first, size_t end) {
-  const kernel_block *blocks = job->tables->blocks;
-  if (job->tensor_type == HALAY_F32 && job->source_type == HALAY_F32 &&
-      job->destination_type == HALAY_F32 && !job->measures)
-    for (size_t block = first; block < end; block++) run_block(op, true, job, &blocks[block]);
+  int variant = variant_for(op, job);
+  bool is_hot = LANES > 1 && (optimizes(op) || op == KERNEL_SUM_NORM);
+  if (variant == HALAY_F32)
+    run_variant(op, HALAY_F32, job, first, end);
+  else if (is_hot && variant == HALAY_F16)
+    run_variant(op, HALAY_F16, job, first, end);
+  else if (is_hot && variant == HALAY_BF16)
+    run_variant(op, HALAY_BF16, job, first, end);
   else
-    for (size_t block = first; block < end; block++) run_block(op, false, job, &blocks[block]);
+    run_variant(op, GENERAL, job, first, end);
 }
 
 /* As floats, with room for a whole last vector. */
