@@ -12,6 +12,9 @@ set_target_properties(halay_cli PROPERTIES ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BI
 add_executable(halay-minimal examples/minimal.c)
 target_link_libraries(halay-minimal PRIVATE halay_static)
 
+add_executable(halay-resume examples/resume.c)
+target_link_libraries(halay-resume PRIVATE halay)
+
 add_executable(halay-embed examples/embed.c)
 target_link_libraries(halay-embed PRIVATE halay MPI::MPI_C)
 

@@ -204,3 +204,11 @@ def test_a_manifest_that_has_been_through_windows_still_loads(build):
     file = shutil.copytree(FORMAT_1, build.work / "copy") / "manifest.json"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     assert build.result("file_job", "load", "copy", "print")["steps"] == "3"
+
+
+def test_the_example_fits_its_line_and_resumes(build):
+    first = build.run("halay-resume", "saved", ranks=3)
+    shutil.rmtree(newest(build.work / "saved"))
+    second = build.run("halay-resume", "saved", ranks=2)
+    assert first.stdout == second.stdout == "y = 3.00 x -1.00\n"
+    assert (first.stderr.count("epoch "), second.stderr.count("epoch ")) == (30, 1)
