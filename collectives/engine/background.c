@@ -54,8 +54,8 @@ static void *drive_in_background(void *argument) {
 void engine_wake_thread(engine *self) {
   if (!is_needed(self) || !self->may_have_thread || self->is_stopping) return;
   if (!self->has_thread)
-    self->has_thread = self->may_have_thread =
-        start_quiet_thread(&self->thread, drive_in_background, self) == 0;
+    self->has_thread = start_quiet_thread(&self->thread, drive_in_background, self) == 0;
+  if (!self->has_thread) self->may_have_thread = false;
   if (self->is_asleep) pthread_cond_signal(&self->wake);
   self->is_asleep = false;
 }
