@@ -2,6 +2,7 @@
 #include "collectives/mpi_set.h"
 #include "core/util.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
 /* MPI counts are ints, and the deadline applies to each piece. */
@@ -38,35 +39,77 @@ halay_status batch_test(process_set *set, MPI_Request *batch, int *pending) {
   return HALAY_OK;
 }
 
-static halay_status finish_batch(process_set *set) {
+static halay_status finish_batch(process_set *set, MPI_Request *batch) {
   for (wait_clock clock = {0};;) {
     int pending = -1;
-    TRY(batch_test(set, set->requests, &pending));
+    TRY(batch_test(set, batch, &pending));
     if (pending < 0) return HALAY_OK;
     TRY(set_idle(set, &clock, pending));
   }
 }
 
+/* Each rank's part of a buffer. */
+typedef struct parts {
+  char *buffer;
+  const size_t *cuts; /* NULL if they are equal */
+  size_t each;
+} parts;
+
+typedef struct stretch {
+  char *start;
+  size_t bytes;
+} stretch;
+
+static stretch stretch_of(const parts *all, int first, int end) {
+  size_t from = all->cuts ? all->cuts[first] : (size_t)first * all->each;
+  return (stretch){all->buffer + from,
+                   (all->cuts ? all->cuts[end] : (size_t)end * all->each) - from};
+}
+
+/* The `count` parts that end with that of `last`. They may wrap round, and so have two halves. */
+static stretch half_of(const process_set *set, const parts *all, int last, int count, int half) {
+  int first = last + 1 - count;
+  if (half == 0) return stretch_of(all, first < 0 ? 0 : first, last + 1);
+  return stretch_of(all, set->layout.size + (first < 0 ? first : 0), set->layout.size);
+}
+
+static halay_status relay(process_set *set, const parts *all) {
+  const set_layout *layout = &set->layout;
+  MPI_Request *batches[] = {set->requests, set->more_requests};
+  for (int gap = 1; gap < layout->size; gap *= 2) {
+    int from = rank_after(layout, layout->rank, -gap);
+    for (int half = 0; half < 2; half++) {
+      stretch in = half_of(set, all, from, relayed_parts(layout, gap), half);
+      stretch out = half_of(set, all, layout->rank, relayed_parts(layout, gap), half);
+      TRY(batch_post(set, batches[half], from, TAG_CONTROL, in.start, in.bytes, NULL, 0));
+      TRY(batch_post(set, batches[half], rank_after(layout, layout->rank, gap), TAG_CONTROL, NULL,
+                     0, out.start, out.bytes));
+    }
+    for (int half = 0; half < 2; half++) TRY(finish_batch(set, batches[half]));
+  }
+  return HALAY_OK;
+}
+
 /* Point to point rather than MPI_Iallgather, so that a missed deadline can name the rank. */
-static halay_status allgather(process_set *set, char *buffer, const size_t *cuts, size_t each) {
-  int me = set->layout.rank;
+static halay_status allgather(process_set *set, parts all) {
+  if (set_is_relayed(set) && stretch_of(&all, 0, set->layout.size).bytes <= INT_MAX)
+    return relay(set, &all);
+  stretch mine = stretch_of(&all, set->layout.rank, set->layout.rank + 1);
   for (int n = 0; n < set->layout.size - 1; n++) {
     int peer = nth_peer(&set->layout, n);
-    size_t theirs = cuts ? cuts[peer] : (size_t)peer * each;
-    size_t mine = cuts ? cuts[me] : (size_t)me * each;
-    TRY(batch_post(set, set->requests, peer, TAG_CONTROL, buffer + theirs,
-                   cuts ? cuts[peer + 1] - theirs : each, buffer + mine,
-                   cuts ? cuts[me + 1] - mine : each));
+    stretch theirs = stretch_of(&all, peer, peer + 1);
+    TRY(batch_post(set, set->requests, peer, TAG_CONTROL, theirs.start, theirs.bytes, mine.start,
+                   mine.bytes));
   }
-  return finish_batch(set);
+  return finish_batch(set, set->requests);
 }
 
 halay_status set_allgather_ragged(process_set *set, void *buffer, const size_t *cuts) {
-  return allgather(set, buffer, cuts, 0);
+  return allgather(set, (parts){buffer, cuts, 0});
 }
 
 halay_status set_allgather(process_set *set, void *buffer, size_t bytes_each) {
-  return allgather(set, buffer, NULL, bytes_each);
+  return allgather(set, (parts){buffer, NULL, bytes_each});
 }
 
 halay_status set_exchange(process_set *set, const parcel *parcels) {
@@ -78,7 +121,7 @@ halay_status set_exchange(process_set *set, const parcel *parcels) {
       TRY(batch_post(set, set->requests, peer, TAG_CONTROL, piece.to, piece.to_bytes, piece.from,
                      piece.from_bytes));
     }
-    TRY(finish_batch(set));
+    TRY(finish_batch(set, set->requests));
   }
   return HALAY_OK;
 }

@@ -10,9 +10,10 @@
 #include <stdlib.h>
 
 /* Small enough that an inbox is still in cache when it is summed, and large enough that a message's
- * fixed cost does not count. The cap keeps staging and inboxes under 64 MiB together. */
+ * fixed cost does not count. The cap keeps staging small, until shards would get too short. */
 #define SHARD_BYTES (256 * KIB)
 #define MAX_BUCKET_BYTES (4 * MIB)
+#define MIN_SHARD_BYTES (16 * KIB)
 
 typedef struct message_transport {
   transport base;
@@ -23,14 +24,6 @@ typedef struct message_transport {
 } message_transport;
 
 static message_transport *cast(transport *self) { return (message_transport *)self; }
-
-static size_t shard_bytes(const place *where, int rank) {
-  return where->ends[rank] - where->starts[rank];
-}
-
-static char *shard_in(const place *where, int rank) {
-  return where->region->memory + where->offset + where->starts[rank];
-}
 
 static char *inbox_for(transport *self, const transfer *bucket, int peer) {
   const set_layout *layout = &cast(self)->set->layout;
@@ -111,10 +104,15 @@ static void message_destroy(transport *self) {
   free(self);
 }
 
+size_t message_bucket_bytes(const set_layout *layout) {
+  size_t ranks = (size_t)layout->size;
+  return max_size(min_size(SHARD_BYTES * ranks, MAX_BUCKET_BYTES), MIN_SHARD_BYTES * ranks);
+}
+
 halay_status message_transport_create(process_set *set, transport **result) {
   message_transport *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the message transport");
-  size_t bucket_bytes = min_size(SHARD_BYTES * (size_t)set->layout.size, MAX_BUCKET_BYTES);
+  size_t bucket_bytes = message_bucket_bytes(&set->layout);
   *made = (message_transport){.base = {.bucket_bytes = bucket_bytes,
                                        .staging_bytes = bucket_bytes,
                                        .allocate = message_allocate,

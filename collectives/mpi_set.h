@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 
 /* Messages of one tag match in the order they were posted, which is the same on all ranks. */
-enum { TAG_CONTROL, TAG_GATHER, TAG_PUBLISH, TAG_FAULT, TAG_ROUND, TAG_ROUND_REST };
+enum { TAG_CONTROL, TAG_GATHER, TAG_PUBLISH, TAG_FAULT, TAG_ROUND, TAG_ROUND_REST, TAG_BLAME };
 
 /* Short enough that MPI sends it without waiting for the receiver. */
 typedef struct fault_notice {
@@ -19,14 +19,21 @@ typedef struct fault_notice {
 
 enum { HOST_NAME_BYTES = 64 };
 
+/* Whom a rank last said that it was waiting for. */
+typedef struct hearsay {
+  double heard_at;
+  int32_t culprit;
+  int32_t own_number; /* what is sent to blame this rank, which MPI may read at any later time */
+} hearsay;
+
 struct process_set {
   set_layout layout;
   MPI_Comm comm;
   process_set *whole; /* itself, unless this is a subset */
-  const int *members; /* NULL for the whole */
+  int *members;       /* NULL for the whole */
 
   /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
-  MPI_Request *requests; /* a batch, see below */
+  MPI_Request *requests, *more_requests; /* batches, see below */
   struct header *headers;
   char text[ERROR_TEXT_BYTES];
 
@@ -34,6 +41,7 @@ struct process_set {
   const settings *settings;
   char (*host_names)[HOST_NAME_BYTES];
   sighting *sightings;
+  hearsay *hearsay; /* for each rank; under the fault lock */
 
   /* Any thread may find a fault. The first to take the lock writes the text, then the status. */
   pthread_mutex_t fault_lock;
@@ -44,6 +52,11 @@ struct process_set {
   void (*on_break)(void *listener);
   void *listener;
 };
+
+/* In blame.c. The first takes in what others have said. The second gives the rank at the end of the
+ * chain, in the whole set. */
+void set_hear_blame(process_set *set);
+int set_trace_blame(process_set *set, int rank);
 
 /* Takes the status of an error whose text is set. */
 halay_status set_break(process_set *set, halay_status status);
@@ -68,6 +81,15 @@ halay_status batch_test(process_set *set, MPI_Request *batch, int *pending);
 /* Going round from the next rank keeps all ranks from turning to the same one at once. */
 static inline int nth_peer(const set_layout *layout, int n) {
   return (layout->rank + 1 + n) % layout->size;
+}
+
+static inline int rank_after(const set_layout *layout, int rank, int gap) {
+  return (rank + gap + layout->size) % layout->size;
+}
+
+/* How many ranks' parts, from the sender's backward, go on in the stage that spans `gap` ranks. */
+static inline int relayed_parts(const set_layout *layout, int gap) {
+  return gap < layout->size - gap ? gap : layout->size - gap;
 }
 
 #endif

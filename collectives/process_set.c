@@ -1,12 +1,13 @@
-/* Making and ending a process set, and finding out where its ranks are. */
+/* Making and ending a process set. */
+
 #include "collectives/agreement.h"
 #include "collectives/mpi_lifetime.h"
 #include "collectives/mpi_set.h"
-#include "core/machine.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
+
+enum { MAX_RANKS_TO_ADDRESS = 8 };
 
 static halay_status choose_parent(int64_t mpi_comm, MPI_Comm *parent) {
   /* As a handle, 0 is either the world or invalid. Open MPI turns an invalid one into NULL. */
@@ -47,8 +48,10 @@ static halay_status equip(process_set *set, MPI_Comm comm) {
   TRY_MPI(set, MPI_Comm_rank, comm, &set->layout.rank);
   TRY_MPI(set, MPI_Comm_size, comm, &set->layout.size);
   set->requests = batch_create(set);
+  set->more_requests = batch_create(set);
   set->headers = calloc((size_t)set->layout.size, sizeof *set->headers);
-  return set->requests && set->headers ? HALAY_OK : OUT_OF_MEMORY("the process set");
+  return set->requests && set->more_requests && set->headers ? HALAY_OK
+                                                             : OUT_OF_MEMORY("the process set");
 }
 
 static halay_status connect_set(process_set *set, int64_t mpi_comm) {
@@ -58,7 +61,8 @@ static halay_status connect_set(process_set *set, int64_t mpi_comm) {
   if (mpi_comm == 0 && set->layout.size == 1) TRY(check_launcher());
   set->host_names = calloc((size_t)set->layout.size, sizeof *set->host_names);
   set->sightings = calloc((size_t)set->layout.size, sizeof *set->sightings);
-  if (!set->host_names || !set->sightings) return OUT_OF_MEMORY("the process set");
+  set->hearsay = calloc((size_t)set->layout.size, sizeof *set->hearsay);
+  if (!set->host_names || !set->sightings || !set->hearsay) return OUT_OF_MEMORY("the process set");
   /* Until the copy is ready, nothing may listen on it. */
   MPI_Comm *copy = (MPI_Comm *)(void *)set->headers;
   TRY_MPI(set, MPI_Comm_idup, parent, copy, &set->requests[0]);
@@ -91,76 +95,55 @@ halay_status set_create(int64_t mpi_comm, const settings *chosen, process_set **
   return status; /* NOLINT(clang-analyzer-unix.Malloc): a broken set stays allocated */
 }
 
-halay_status set_create_subset(process_set *whole, const int *members, int count,
+/* Several subsets can be made at once, if they share no rank. */
+halay_status set_create_subset(process_set *parent, const int *members, int count,
                                process_set **subset) {
   bool is_member = false;
-  for (int i = 0; i < count; i++) is_member |= members[i] == whole->layout.rank;
+  for (int i = 0; i < count; i++) is_member |= members[i] == parent->layout.rank;
   MPI_Comm comm = MPI_COMM_NULL;
   *subset = NULL;
-  TRY_MPI(whole, MPI_Comm_split, whole->comm, is_member ? 0 : MPI_UNDEFINED, whole->layout.rank,
-          &comm);
+  TRY_MPI(parent, MPI_Comm_split, parent->comm, is_member ? members[0] : MPI_UNDEFINED,
+          parent->layout.rank, &comm);
   if (!is_member) return HALAY_OK;
   process_set *made = *subset = malloc(sizeof *made);
   if (made)
-    *made = (process_set){.layout.crowded = true, .comm = comm, .whole = whole, .members = members};
+    *made = (process_set){.layout.crowded = true,
+                          .comm = comm,
+                          .whole = parent->whole,
+                          .members = calloc((size_t)count, sizeof(int))};
   /* The other members are about to wait for this one. */
-  if (!made || equip(made, comm) != HALAY_OK)
-    return set_break_all(whole, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a process set"));
+  if (!made || !made->members || equip(made, comm) != HALAY_OK)
+    return set_break_all(parent, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a process set"));
+  for (int i = 0; i < count; i++) made->members[i] = set_whole_rank(parent, members[i]);
   TRY(set_survey(made));
-  made->layout.crowded = whole->layout.crowded;
+  made->layout.crowded = parent->layout.crowded;
   return HALAY_OK;
 }
 
-/* Each CPU is divided among the ranks that may run on it. */
-static double share_of_cpus(const cpu_set_t *allowed, int ranks, int me) {
-  double share = 0;
-  for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-    if (!CPU_ISSET(cpu, &allowed[me])) continue;
-    int users = 0;
-    for (int rank = 0; rank < ranks; rank++) users += CPU_ISSET(cpu, &allowed[rank]) != 0;
-    share += 1.0 / users;
-  }
-  return fmin(share, machine_cpu_quota() / ranks) + 1e-9;
-}
-
-static halay_status survey_host(process_set *set, MPI_Comm host, cpu_set_t *allowed) {
-  set_layout *layout = &set->layout;
-  TRY_MPI(set, MPI_Comm_rank, host, &layout->local_rank);
-  TRY_MPI(set, MPI_Comm_size, host, &layout->local_size);
-  machine_affinity(&allowed[layout->local_rank]);
-  TRY_MPI(set, MPI_Allgather, MPI_IN_PLACE, 0, MPI_BYTE, allowed, sizeof *allowed, MPI_BYTE, host);
-  double share = share_of_cpus(allowed, layout->local_size, layout->local_rank);
-  layout->crowded = share < 1;
-  layout->core_share = layout->crowded ? 1 : (int)share;
-  int leads = layout->local_rank == 0;
-  TRY_MPI(set, MPI_Allreduce, &leads, &layout->host_count, 1, MPI_INT, MPI_SUM, set->comm);
-  return HALAY_OK;
-}
-
-halay_status set_survey(process_set *set) {
-  cpu_set_t *allowed = calloc((size_t)set->layout.size, sizeof *allowed);
-  MPI_Comm host = MPI_COMM_NULL;
-  halay_status status = agree_on_outcome(set, allowed ? HALAY_OK : OUT_OF_MEMORY("the CPU masks"));
-  if (status == HALAY_OK)
-    status = mpi_check(set, "MPI_Comm_split_type",
-                       MPI_Comm_split_type(set->comm, MPI_COMM_TYPE_SHARED, set->layout.rank,
-                                           MPI_INFO_NULL, &host));
-  if (status == HALAY_OK) status = survey_host(set, host, allowed);
-  if (status == HALAY_OK) status = mpi_check(set, "MPI_Comm_free", MPI_Comm_free(&host));
-  free(allowed);
-  return status;
+halay_status set_create_for_host(process_set *set, process_set **subset) {
+  const set_layout *layout = &set->layout;
+  return set_create_subset(set, layout->by_host + layout->host_starts[layout->hosts[layout->rank]],
+                           layout->local_size, subset);
 }
 
 void set_destroy(process_set *set) {
   if (set_is_broken(set)) return;
+  if (set->whole == set) set_hear_blame(set);
   if (set->comm != MPI_COMM_NULL) MPI_Comm_free(&set->comm);
   free(set->requests);
+  free(set->more_requests);
+  free(set->layout.hosts);
+  free(set->layout.shares);
+  free(set->members);
+  free(set->hearsay);
   free(set->headers);
   free(set->host_names);
   free(set->sightings);
   if (set->whole == set) mpi_let_go();
   free(set);
 }
+
+bool set_is_relayed(const process_set *set) { return set->layout.size > MAX_RANKS_TO_ADDRESS; }
 
 bool set_is_whole(const process_set *set) { return set == set->whole; }
 

@@ -14,20 +14,39 @@ typedef struct set_layout {
   int rank, size, local_rank, local_size, host_count;
   int core_share; /* this rank's part of the cores that it may use */
   bool crowded;   /* that part is less than a core, so spinning would starve a peer */
+
+  /* Hosts are numbered in the order of their first ranks. */
+  int *hosts;       /* for each rank */
+  int *local_ranks; /* likewise */
+  int *by_host; /* the ranks of host h are by_host[host_starts[h]] up to the next host's start */
+  int *host_starts;
+  /* Each host owns an equal part of a sum, and divides it among its ranks, since that needs the
+   * least traffic. Rank r's part is from shares[r] to shares[r + 1], of 1. */
+  double *shares;
 } set_layout;
 
 /* Collective. `mpi_comm` is as in halay_options. The layout has only rank and size until
  * set_survey, which is collective too. */
 halay_status set_create(int64_t mpi_comm, const settings *chosen, process_set **set);
 halay_status set_survey(process_set *set);
-/* Collective over `whole`, straight after an agreement. `members` are its ranks, in order, and must
- * outlive the result, which is NULL on the others. A subset breaks with the whole. */
-halay_status set_create_subset(process_set *whole, const int *members, int count,
+/* Collective over `parent`, straight after an agreement. `members` are its ranks, in order; the
+ * result is NULL on the others. A subset breaks with the whole. */
+halay_status set_create_subset(process_set *parent, const int *members, int count,
                                process_set **subset);
+/* Likewise. Each rank gets the subset that is on its own host. */
+halay_status set_create_for_host(process_set *set, process_set **subset);
 /* Collective. A broken set is left allocated, because MPI may still write to it. */
 void set_destroy(process_set *set);
 
 const set_layout *set_layout_of(const process_set *set);
+
+static inline int host_size(const set_layout *layout, int host) {
+  return layout->host_starts[host + 1] - layout->host_starts[host];
+}
+
+/* On few ranks each speaks to every other. On more, what all must hear is relayed: in stage k, each
+ * rank passes on what it has to the rank 2^k after it. */
+bool set_is_relayed(const process_set *set);
 
 bool set_is_whole(const process_set *set);
 /* The same rank as the user knows it: in the whole set. */

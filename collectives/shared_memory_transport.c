@@ -3,20 +3,14 @@
  * Each rank counts the transfers it has opened and closed. Opening the nth says "my copy of that
  * bucket is yours to read and write"; closing it says "I am done with all copies of my shard".
  * Shards are disjoint, so between the two no byte has more than one user. Transfers go in one order
- * on all ranks, so two counters stand for any number of them, and release and acquire on those
- * counters order the data. */
+ * on all ranks, so two counters stand for any number of them. */
 #include "collectives/transport.h"
 
 #include "collectives/agreement.h"
-#include "collectives/window.h"
+#include "collectives/counters.h"
 #include "core/util.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
-
-typedef struct progress {
-  _Atomic uint64_t opened, closed;
-} progress;
 
 typedef struct shared_transport {
   transport base;
@@ -27,10 +21,6 @@ typedef struct shared_transport {
 } shared_transport;
 
 static shared_transport *cast(transport *self) { return (shared_transport *)self; }
-
-static progress *progress_of(transport *self, int rank) {
-  return (progress *)window_part(cast(self)->counters, rank);
-}
 
 static halay_status shared_allocate(transport *self, size_t bytes, region *memory) {
   window *made = NULL;
@@ -46,8 +36,7 @@ static void shared_release(transport *self, region *memory) {
 
 static halay_status shared_open(transport *self, transfer *bucket) {
   bucket->ticket = ++cast(self)->tickets;
-  atomic_store_explicit(&progress_of(self, cast(self)->layout->rank)->opened, bucket->ticket,
-                        memory_order_release);
+  counters_announce(cast(self)->counters, cast(self)->layout->rank, false, bucket->ticket);
   return HALAY_OK;
 }
 
@@ -72,17 +61,13 @@ static void shared_locate(transport *self, const transfer *bucket, shard_pointer
 
 static halay_status shared_close(transport *self, transfer *bucket) {
   bucket->closed = true;
-  atomic_store_explicit(&progress_of(self, cast(self)->layout->rank)->closed, bucket->ticket,
-                        memory_order_release);
+  counters_announce(cast(self)->counters, cast(self)->layout->rank, true, bucket->ticket);
   return HALAY_OK;
 }
 
 static halay_status shared_test(transport *self, transfer *bucket, int *pending) {
-  for (*pending = cast(self)->layout->size - 1; *pending >= 0; --*pending) {
-    progress *theirs = progress_of(self, *pending);
-    _Atomic uint64_t *counter = bucket->closed ? &theirs->closed : &theirs->opened;
-    if (atomic_load_explicit(counter, memory_order_acquire) < bucket->ticket) break;
-  }
+  *pending = counters_find_behind(cast(self)->counters, cast(self)->layout->size, bucket->closed,
+                                  bucket->ticket);
   return HALAY_OK;
 }
 
@@ -108,7 +93,7 @@ halay_status shared_memory_transport_create(process_set *set, transport **result
                                       .destroy = shared_destroy},
                              .set = set,
                              .layout = set_layout_of(set)};
-  halay_status status = window_create(set, sizeof(progress), &made->counters);
+  halay_status status = window_create(set, sizeof(transfer_counters), &made->counters);
   if (status == HALAY_OK)
     *result = &made->base;
   else

@@ -33,13 +33,21 @@ typedef struct transfer {
   bool staged; /* the owner's result is not in its own `publish` unless located there */
   int slot;
 
+  /* For a transport that combines. `combine` sums one host's copies of an owner's shard, whose
+   * elements are `width` bytes each, into elements of `partial_width`. */
+  halay_status (*combine)(const struct transfer *self, int owner, const void *const *copies,
+                          int count, void *partial);
+  void *user;
+  size_t width, partial_width;
+
   uint64_t ticket; /* the transport's own */
   bool closed;
 } transfer;
 
 /* Pointers to the start of this rank's shard. The arrays have room for one entry per rank. */
 typedef struct shard_pointers {
-  const void **sources; /* in rank order; this rank's own is NULL */
+  const void *
+      *sources; /* in rank order, with NULL for this rank's own; or each host's partial sum */
   void **destinations;
   int source_count, destination_count;
 } shard_pointers;
@@ -49,6 +57,8 @@ typedef struct transport transport;
 struct transport {
   /* Kernels work on other ranks' memory in place, so publishing costs no separate pass. */
   bool is_direct;
+  /* Each host's copies are summed first. This rank's own shard must then be in `gather` too. */
+  bool combines;
   size_t bucket_bytes;  /* the best size for a bucket */
   size_t staging_bytes; /* the most that one transfer copies through `staging` */
   region staging;       /* TRANSFER_SLOTS times staging_bytes, once something needs it */
@@ -72,7 +82,19 @@ struct transport {
 
 /* Collective, and for ranks on one host. */
 halay_status shared_memory_transport_create(process_set *set, transport **result);
+/* Collective, and for several hosts. */
+halay_status hosts_transport_create(process_set *set, transport **result);
 /* Local. */
 halay_status message_transport_create(process_set *set, transport **result);
+/* The size of a bucket that goes in messages. */
+size_t message_bucket_bytes(const set_layout *layout);
+
+static inline size_t shard_bytes(const place *where, int rank) {
+  return where->ends[rank] - where->starts[rank];
+}
+/* In this rank's own copy. */
+static inline char *shard_in(const place *where, int rank) {
+  return where->region->memory + where->offset + where->starts[rank];
+}
 
 #endif

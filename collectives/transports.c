@@ -5,7 +5,7 @@ halay_status transports_init(transports *self, process_set *set, const settings 
   *self = (transports){.set = set,
                        .settings = chosen,
                        .prefers_shared_memory = chosen->transport != TRANSPORT_MESSAGES &&
-                                                layout->host_count == 1 && layout->size > 1};
+                                                layout->size > layout->host_count};
 
   if (chosen->transport == TRANSPORT_SHARED_MEMORY && layout->host_count > 1)
     return FAIL(HALAY_ERROR_UNSUPPORTED,
@@ -25,22 +25,22 @@ void transports_destroy(transports *self) {
   destroy_one(self->messages);
 }
 
-static halay_status place_in(transport *one, size_t bytes, region *memory, bool stages,
-                             transport **chosen) {
-  if (stages && !one->staging.memory)
+static halay_status place_in(transport *one, placement wanted, transport **chosen) {
+  if (wanted.stages && !one->staging.memory)
     TRY(one->allocate(one, TRANSFER_SLOTS * one->staging_bytes, &one->staging));
-  if (memory) TRY(one->allocate(one, bytes, memory));
+  if (wanted.memory) TRY(one->allocate(one, wanted.bytes, wanted.memory));
   *chosen = one;
   return HALAY_OK;
 }
 
-halay_status transports_place(transports *self, size_t bytes, region *memory, bool stages,
-                              transport **chosen) {
-  if (self->prefers_shared_memory) {
+halay_status transports_place(transports *self, placement wanted, transport **chosen) {
+  bool is_one_host = set_layout_of(self->set)->host_count == 1;
+  if (self->prefers_shared_memory && (is_one_host || !wanted.keeps_tree)) {
     halay_status status = HALAY_OK;
     if (!self->shared_memory)
-      status = shared_memory_transport_create(self->set, &self->shared_memory);
-    if (status == HALAY_OK) status = place_in(self->shared_memory, bytes, memory, stages, chosen);
+      status = (is_one_host ? shared_memory_transport_create
+                            : hosts_transport_create)(self->set, &self->shared_memory);
+    if (status == HALAY_OK) status = place_in(self->shared_memory, wanted, chosen);
     if (status != HALAY_ERROR_RESOURCE || self->settings->transport == TRANSPORT_SHARED_MEMORY)
       return status;
     self->prefers_shared_memory = false;
@@ -50,11 +50,13 @@ halay_status transports_place(transports *self, size_t bytes, region *memory, bo
                 "--shm-size)",
                 halay_last_error());
   }
-  return place_in(self->messages, bytes, memory, stages, chosen);
+  return place_in(self->messages, wanted, chosen);
 }
 
 const char *transports_name(const transports *self) {
   if (set_layout_of(self->set)->size == 1) return "none";
+  if (self->prefers_shared_memory && set_layout_of(self->set)->host_count > 1)
+    return "shared-memory+messages";
   return transport_names[self->prefers_shared_memory ? TRANSPORT_SHARED_MEMORY
                                                      : TRANSPORT_MESSAGES];
 }

@@ -11,6 +11,7 @@
 
 static const double spin_seconds = 100e-6;
 static const double yield_seconds = 5e-3;
+static const double shortest_nap_seconds = 50e-6;
 static const double longest_nap_seconds = 1e-3;
 /* A longer turn means that this process was suspended, and probably the whole job with it. */
 static const double longest_turn_seconds = 0.25;
@@ -35,7 +36,9 @@ double wait_clock_tick(wait_clock *clock) {
 
 halay_status set_pause(process_set *set, double waited) {
   if (set_is_broken(set)) return set_repeat_fault(set);
-  if (waited < spin_seconds && !set->layout.crowded) {
+  if (waited < yield_seconds && this_thread()->is_beside_program) {
+    nap(shortest_nap_seconds);
+  } else if (waited < spin_seconds && !set->layout.crowded) {
     cpu_relax();
   } else if (waited < yield_seconds) {
     sched_yield();
@@ -61,17 +64,23 @@ halay_status set_report_stall(process_set *set, const stall *wait) {
                             : chosen->patience.warning_seconds * ++*wait->warnings;
   char text[ERROR_TEXT_BYTES / 2] = "";
   int rank = wait->missing[0];
+  bool is_first_hand = true;
+  if (rank >= 0) {
+    rank = set_trace_blame(set, rank);
+    is_first_hand = rank == set_whole_rank(set, wait->missing[0]);
+  }
+  process_set *whole = set->whole;
   APPEND(text, "%s has waited %g s for ", wait->what, seconds);
   if (rank == OWN_GPU)
     APPEND(text, "the GPU of rank %d, which may await another rank", set->whole->layout.rank);
   if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", set->whole->layout.rank);
   if (rank == ANY_RANK) APPEND(text, "the other ranks");
   if (rank >= 0)
-    APPEND(text, "rank %d%s%s", set_whole_rank(set, rank), *set_host_name(set, rank) ? " on " : "",
-           set_host_name(set, rank));
-  if (rank >= 0 && set_sighting(set, rank)->name[0])
-    APPEND(text, ", whose last operation was '%s' in step %" PRId64, set_sighting(set, rank)->name,
-           set_sighting(set, rank)->step);
+    APPEND(text, "rank %d%s%s", rank, *set_host_name(whole, rank) ? " on " : "",
+           set_host_name(whole, rank));
+  if (rank >= 0 && set_sighting(whole, rank)->name[0])
+    APPEND(text, ", whose last operation was '%s' in step %" PRId64,
+           set_sighting(whole, rank)->name, set_sighting(whole, rank)->step);
   for (int i = 1; i < wait->missing_count && i < MAX_RANKS_LISTED; i++)
     APPEND(text, "%s %d", i > 1 ? "," : ", and for rank(s)", set_whole_rank(set, wait->missing[i]));
   if (wait->missing_count > MAX_RANKS_LISTED)
@@ -80,7 +89,7 @@ halay_status set_report_stall(process_set *set, const stall *wait) {
     return set_break(set,
                      FAIL(HALAY_ERROR_TIMEOUT,
                           "%s; the limit is timeout_seconds, or else HALAY_TIMEOUT_SECONDS", text));
-  if (wait->is_spokesman) log_write(&chosen->log, HALAY_LOG_WARNING, "%s", text);
+  if (wait->is_spokesman && is_first_hand) log_write(&chosen->log, HALAY_LOG_WARNING, "%s", text);
   return HALAY_OK;
 }
 
@@ -89,6 +98,10 @@ halay_status set_idle(process_set *set, wait_clock *clock, int rank) {
   double waited = wait_clock_tick(clock);
   if (set_is_overdue(set, waited, clock->warnings))
     TRY(set_report_stall(set, &(stall){self->call, waited, &clock->warnings, &rank, 1, true}));
+  if (rank >= 0 && set_is_relayed(set) && waited - clock->blamed_at > set_blame_seconds(set)) {
+    clock->blamed_at = waited;
+    set_pass_blame(set, rank);
+  }
   if (self->meanwhile) self->meanwhile(self->argument);
   return set_pause(set, waited);
 }

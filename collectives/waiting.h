@@ -10,6 +10,7 @@ typedef struct waiter {
   /* Optional. Runs in each turn of a wait, for what must not stand still meanwhile. */
   void (*meanwhile)(void *argument);
   void *argument;
+  bool is_beside_program; /* a thread of Halay's, which must leave the core to the program */
 } waiter;
 
 waiter *this_thread(void);
@@ -24,7 +25,7 @@ sighting *set_sighting(process_set *set, int rank);
 
 /* All zeros as a wait begins, and again after any progress. */
 typedef struct wait_clock {
-  double last_turn, waited;
+  double last_turn, waited, blamed_at;
   int warnings;
 } wait_clock;
 
@@ -47,6 +48,11 @@ typedef struct stall {
   int missing_count; /* from 1 */
   bool is_spokesman; /* otherwise another rank gives the warning */
 } stall;
+
+/* In blame.c. In a relayed set, a wait for `rank` calls the first each time it has lasted the
+ * second. */
+void set_pass_blame(process_set *set, int rank);
+double set_blame_seconds(const process_set *set);
 
 bool set_is_overdue(const process_set *set, double waited, int warnings);
 /* For a wait that is overdue: warns, or at the deadline breaks the set. */

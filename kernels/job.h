@@ -151,6 +151,8 @@ typedef struct kernel_job {
    * wholly in the job, while it is still in cache. It then gives that tensor NO_RULE, so that
    * KERNEL_LAMB_APPLY passes over it. */
   bool may_finish;
+  /* Another thread may be launching too. */
+  bool runs_alone;
   /* Other processors read the destinations next, so stores should bypass the cache. */
   bool streaming;
 } kernel_job;

@@ -52,7 +52,8 @@ static halay_status check_overlaps(const halay_optimizer *optimizer) {
 /* Linux grants memory that it does not have, and kills the process that touches it. */
 static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
   const set_layout *layout = optimizer->context->layout;
-  double share = optimizer->replicated ? 1 : 1.0 / layout->size;
+  double share =
+      optimizer->replicated ? 1 : layout->shares[layout->rank + 1] - layout->shares[layout->rank];
   double bytes = 0;
   for (size_t i = 0; i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
@@ -106,7 +107,8 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
                    .bucket_length = divide_up(optimizer->bucket_bytes, sizeof(float)),
                    .is_adopted = kind == PARAM_ADOPTED,
                    .may_stage =
-                       kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->compression};
+                       kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->compression,
+                   .keeps_tree = optimizer->reproducible};
   TRY(section_create(context, draft, &made));
   return list_append(&optimizer->sections, made);
 }
@@ -137,6 +139,7 @@ static halay_status make_workspace(const halay_optimizer *optimizer, workspace *
                                      .replicated = optimizer->replicated,
                                      .equal_shards = optimizer->context->gpu != NULL,
 
+                                     .shares = optimizer->context->layout->shares,
                                      .tensor_count = tensors,
                                      .section_count = sections,
                                      .tensor_lengths = lengths,

@@ -4,10 +4,11 @@
 #include "runtime/gradients.h"
 
 #include "core/util.h"
-#include "runtime/gpu/schedule.h"
+
 #include "runtime/launch.h"
-#include "runtime/loss_scale.h"
+
 #include "runtime/outfeed/feeds.h"
+#include "runtime/readiness.h"
 
 static bool has_grad(const halay_param *param) {
   return param->has_grad && !param->optimizer->is_standing_in;
@@ -143,9 +144,7 @@ halay_status halay_param_ready(halay_param *param) {
                 "the last micro-batch",
                 __func__, param->name);
   param->is_ready = optimizer->has_ready_tensors = true;
-  /* An early reduction would overwrite what the step must first look at. */
-  if (feeds_read_gradients(optimizer) || loss_scale_nears_last_chance(optimizer)) return HALAY_OK;
-  return schedule_note_ready(optimizer, param->tensor);
+  return readiness_note(optimizer, param->tensor);
 }
 
 void gradients_forget_batch(halay_optimizer *optimizer) {
@@ -218,7 +217,12 @@ halay_status gradients_keep_alone(halay_optimizer *optimizer) {
 
 halay_status gradients_complete_all(halay_optimizer *optimizer) {
   const workspace *work = &optimizer->work;
-  for (size_t i = 0; i < optimizer->sections.count; i++)
+  bool has_begun = false;
+  for (size_t i = 0; optimizer->has_ready_tensors && i < work->plan.bucket_count; i++)
+    has_begun |= work->progress[i].is_complete;
+  for (size_t i = 0; has_begun && i < work->plan.bucket_count; i++)
+    TRY(readiness_complete(optimizer, i));
+  for (size_t i = 0; !has_begun && i < optimizer->sections.count; i++)
     TRY(gradients_complete(optimizer, i, work->plan.sections[i].first_block,
                            work->plan.sections[i].end_block, work->is_active));
   return HALAY_OK;

@@ -104,7 +104,8 @@ static void share_out(const plan *self, const plan_input *input, plan_bucket *bu
     bucket->block_cuts[rank] = block;
     bucket->cuts[rank] = taken;
     owned_up_to_here += owned[rank];
-    size_t fair = total * (rank + 1) / ranks;
+    size_t fair = input->shares ? (size_t)((double)total * input->shares[rank + 1])
+                                : total * (rank + 1) / ranks;
     for (; block < end && owned_up_to_here + block_extent(self, block) / 2 <= fair; block++) {
       size_t extent = block_extent(self, block);
       owned[rank] += extent;

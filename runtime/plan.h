@@ -15,6 +15,7 @@ typedef struct plan_input {
    * flat space is padded to suit, and a bucket may pass its length by a block or two a rank. */
   bool equal_shards;
 
+  const double *shares; /* otherwise, as in set_layout; NULL for equal ones */
   size_t tensor_count, section_count;
   const size_t *tensor_lengths;
   const size_t *tensor_sections;

@@ -22,8 +22,10 @@ halay_status section_create(halay_context *context, section draft, section **res
   made->device = context->backend->device;
   halay_status status = agree_on_outcome(context->set, HALAY_OK);
   if (status == HALAY_OK && !context->gpu)
-    status = transports_place(context_transports(context), 2 * tensor_bytes(made),
-                              made->is_adopted ? NULL : &made->memory, made->may_stage,
+    status = transports_place(context_transports(context),
+                              (placement){2 * tensor_bytes(made),
+                                          made->is_adopted ? NULL : &made->memory, made->may_stage,
+                                          made->keeps_tree},
                               &made->transport);
   if (status != HALAY_OK) {
     free(made);

@@ -17,7 +17,7 @@ typedef struct section {
 
   /* Weights, then gradients. An adopted section has none, and is copied through staging. */
   bool is_adopted;
-  bool may_stage;
+  bool may_stage, keeps_tree;
   region memory;
   size_t grad_offset;
 
@@ -28,7 +28,7 @@ typedef struct section {
   void *accumulators[ACCUMULATOR_LEVELS];
 } section;
 
-/* Collective. `draft` has the type, the lengths and the two flags; a bucket length of 0 is no
+/* Collective. `draft` has the type, the lengths and the flags; a bucket length of 0 is no
  * limit. On the CPU the weights and gradients come now, since where they fit decides the buckets;
  * on a GPU they wait for the plan's padding. */
 halay_status section_create(halay_context *context, section draft, section **result);

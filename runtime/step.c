@@ -9,6 +9,7 @@
 #include "runtime/outfeed/feeds.h"
 #include "runtime/overflow.h"
 #include "runtime/passes.h"
+#include "runtime/readiness.h"
 #include "runtime/rules.h"
 #include "runtime/step_header.h"
 
@@ -63,6 +64,7 @@ static halay_status step(halay_optimizer *optimizer, halay_status status) {
   bool is_last_chance = loss_scale_is_last_chance(optimizer);
   TRY(update(optimizer, divisor));
   gradients_forget_batch(optimizer);
+  readiness_forget(optimizer);
   TRY(feeds_end_step(optimizer));
   optimizer->steps_taken++;
   return is_last_chance ? overflow_blame_the_sum(optimizer) : HALAY_OK;

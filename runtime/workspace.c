@@ -22,7 +22,7 @@ halay_status workspace_create(const plan_input *input, workspace *result) {
   made.pointers.sources = calloc((size_t)input->size, sizeof(void *));
   made.pointers.destinations = calloc((size_t)input->size, sizeof(void *));
   made.statistics_cuts = calloc((size_t)input->size + 1, sizeof(size_t));
-  made.is_bucket_summed = calloc(made.plan.bucket_count + 1, 1);
+  made.progress = calloc(made.plan.bucket_count + 1, sizeof *made.progress);
   made.rank_tables = calloc((size_t)input->size * RANK_TABLES, sizeof(size_t));
   made.tables =
       (kernel_tables){.blocks = made.plan.blocks,
@@ -32,8 +32,8 @@ halay_status workspace_create(const plan_input *input, workspace *result) {
                       .statistics = calloc(norm_slot_count(&made) + 1, sizeof(kernel_statistics)),
                       .scalars = calloc(1, step_tables_bytes(tensors, tensors))};
   if (!made.is_active || !made.pointers.sources || !made.pointers.destinations ||
-      !made.statistics_cuts || !made.is_bucket_summed || !made.rank_tables ||
-      !made.tables.statistics || !made.tables.norms || !made.tables.scalars) {
+      !made.statistics_cuts || !made.progress || !made.rank_tables || !made.tables.statistics ||
+      !made.tables.norms || !made.tables.scalars) {
     workspace_free(&made);
     return OUT_OF_MEMORY("the step's tables");
   }
@@ -52,7 +52,7 @@ void workspace_free(workspace *self) {
   free(self->pointers.sources);
   free(self->pointers.destinations);
   free(self->statistics_cuts);
-  free(self->is_bucket_summed);
+  free(self->progress);
   free(self->rank_tables);
   free(self->tables.statistics);
   free(self->tables.norms);

@@ -8,6 +8,15 @@
 /* How many tables with an entry for each rank the pipeline needs. */
 enum { TABLES_PER_SLOT = 6, RANK_TABLES = TRANSFER_SLOTS * TABLES_PER_SLOT + 1 };
 
+/* A bucket's way through one step. */
+typedef struct bucket_progress {
+  struct halay_optimizer *optimizer;
+  size_t ready_blocks;
+  bool has_gradient, is_complete, is_wide;
+  /* From a task on, these are the engine's driver's. */
+  bool is_due, is_summed;
+} bucket_progress;
+
 typedef struct workspace {
   plan plan;
   int ranks;
@@ -22,10 +31,11 @@ typedef struct workspace {
   bool is_wide;   /* some rank has accumulated, so 16-bit gradients travel as float32 */
   bool is_summed; /* where the update is local, it reads the kept sums */
   bool measures;
+  bucket_progress *progress;
 
   /* The CPU's pipeline's. */
   shard_pointers pointers;
-  uint8_t *is_bucket_summed;
+
   size_t *rank_tables;
 } workspace;
 

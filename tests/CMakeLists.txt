@@ -28,6 +28,8 @@ set_source_files_properties(support/tensors.c PROPERTIES COMPILE_OPTIONS -Wno-sh
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC PkgConfig::cmocka ${HALAY_SYSTEM_LIBRARIES})
 
+target_link_options(test_support INTERFACE LINKER:--wrap=set_is_relayed,--wrap=MPI_Comm_split_type)
+
 function(test_program source)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source} ${HALAY_DEVICE_CODE})
@@ -76,6 +78,25 @@ if(HALAY_SANITIZE STREQUAL thread)
 endif()
 foreach(ranks RANGE 2 5)
   register_on_ranks(stress ${ranks} "" test_stress cpu ${stress_rounds})
+endforeach()
+
+# With the hosts and relays of support/pretence.c. Takes the program and its arguments.
+function(register_on_hosts name hosts)
+  string(LENGTH ${hosts} ranks)
+  register_on_ranks(${name}.${hosts} ${ranks} hosts ${ARGN})
+  set_property(TEST ${name}.${hosts}.${ranks} APPEND PROPERTY ENVIRONMENT TEST_HOSTS=${hosts})
+  if(NOT name STREQUAL scaling)
+    set_property(TEST ${name}.${hosts}.${ranks} APPEND PROPERTY ENVIRONMENT TEST_RELAYS=1)
+  endif()
+endfunction()
+
+test_program(ranks/test_scaling.c)
+foreach(hosts ab aabb aaab aabbccdd aaaaabbbccd aaaabbbbccccdddd aaaabbbbccccddddeeeeffffgggghhhh)
+  register_on_hosts(scaling ${hosts} test_scaling)
+endforeach()
+register_on_hosts(stress abaca test_stress cpu 4)
+foreach(name checkpoints mismatch named outfeed precision reference_optimizers uneven)
+  register_on_hosts(${name} abbb test_${name})
 endforeach()
 
 test_program(programs/faulty_job.c)

@@ -79,11 +79,19 @@ static halay_status mark_results(const engine *owner, const fabric *medium) {
   return HALAY_OK;
 }
 
+static halay_status run_task(const team *self, const item *one) {
+  const halay_handle *task = one->name->mine;
+  const item *next = one + 1;
+  bool has_sibling = next < items_of(self) + item_count(self) && spec_of(next)->kind == OP_TASK &&
+                     next->name->mine->family == task->family;
+  return task->task(task->user, !has_sibling);
+}
+
 static halay_status run_batch(team *self, const item *first) {
   engine *owner = self->engine;
   const op_spec *spec = spec_of(first);
   if (spec->kind == HALAY_BARRIER) return HALAY_OK;
-  if (spec->kind == OP_TASK) return first->name->mine->task(first->name->mine->user);
+  if (spec->kind == OP_TASK) return run_task(self, first);
   fabric *medium = NULL;
   TRY(fabrics_get(&self->fabrics, spec->on_gpu, &medium));
   TRY(await_inputs(owner, medium));

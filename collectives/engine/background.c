@@ -28,6 +28,7 @@ static void *drive_in_background(void *argument) {
   engine *self = argument;
   pthread_setname_np(pthread_self(), "halay-engine");
   if (self->gpu) self->gpu->device->adopt_thread(self->gpu->device);
+  this_thread()->is_beside_program = true;
   wait_clock clock = {0};
   pthread_mutex_lock(&self->lock);
   while (!self->is_stopping) {

@@ -44,7 +44,9 @@ struct halay_handle {
   size_t count;
   op_spec *specs;
   op_data *data;
-  halay_status (*task)(void *user);
+  /* Tasks of one family that are ready together may leave their work to the last. */
+  halay_status (*task)(void *user, bool is_last);
+  const void *family;
   void (*on_done)(void *user, halay_handle *handle, halay_status status);
   void *user;
 

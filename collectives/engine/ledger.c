@@ -228,11 +228,11 @@ halay_status ledger_apply(ledger *self, mailbox *mail, handle_queue *ended) {
   int ranks = set_layout_of(self->set)->size;
   self->joined = self->left = 0;
   for (int rank = 0; rank < ranks; rank++) {
-    const head *top = (const head *)mailbox_message(mail, rank)->data;
+    const head *top = mailbox_message(mail, rank);
     read_presence(self, top, rank);
     TRY(read_runs(self, top, rank));
   }
   for (int rank = 0; rank < ranks; rank++)
-    TRY(read_records(self, (const head *)mailbox_message(mail, rank)->data, rank));
+    TRY(read_records(self, mailbox_message(mail, rank), rank));
   return sort_out(self, ended);
 }

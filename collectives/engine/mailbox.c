@@ -1,124 +1,142 @@
-/* Receives are posted before a message's length is known. So it goes in two parts, of which the
- * first is short, and is usually all there is. */
+/* A round goes over links. Without relays there is one for each other rank, and all are used at
+ * once. With them there is one for each stage, and a letter is a bundle: its length, then messages,
+ * from the sender's own backward. A message that equals the one before it is sent as the length 0,
+ * so ranks that announce the same names cost no more than one. */
 #include "collectives/engine/mailbox.h"
 
-#include "collectives/mpi_set.h"
-#include "core/util.h"
+#include "collectives/engine/letter.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { FIRST_PART_BYTES = 1024 };
-
-typedef enum arrival { NOT_POSTED, FIRST_PART, SECOND_PART, ARRIVED } arrival;
-
-typedef struct correspondent {
-  buffer message;
-  arrival stage;
-  MPI_Request receiving, sending[2];
-} correspondent;
+typedef struct round_link {
+  int gap; /* to the rank that it sends to, and from the one it hears from */
+  incoming_letter in;
+  outgoing_letter out;
+  buffer bundle;
+} round_link;
 
 struct mailbox {
   process_set *set;
-  correspondent of[];
+  bool is_relayed;
+  buffer own;
+  const void **messages; /* for each rank, once it has arrived */
+  int link_count, links_read;
+  round_link links[];
 };
 
 halay_status mailbox_create(process_set *set, mailbox **result) {
-  mailbox *made = *result = calloc(1, sizeof *made + (size_t)set->layout.size * sizeof made->of[0]);
+  size_t ranks = (size_t)set->layout.size;
+  mailbox *made = *result = calloc(
+      1, sizeof *made + (set_is_relayed(set) ? 8 * sizeof(int) : ranks) * sizeof made->links[0]);
   if (!made) return OUT_OF_MEMORY("a process set's messages");
   made->set = set;
-  for (int rank = 0; rank < set->layout.size; rank++) {
-    made->of[rank].sending[0] = made->of[rank].sending[1] = MPI_REQUEST_NULL;
-    TRY(buffer_reserve(&made->of[rank].message, FIRST_PART_BYTES));
-  }
-  return HALAY_OK;
+  made->is_relayed = set_is_relayed(set);
+  for (int gap = 1; gap < set->layout.size; gap += made->is_relayed ? gap : 1)
+    made->links[made->link_count++].gap = gap;
+  made->messages = calloc(ranks, sizeof *made->messages);
+  return made->messages ? HALAY_OK : OUT_OF_MEMORY("a process set's messages");
 }
 
 void mailbox_destroy(mailbox *self) {
-  for (int rank = 0; self && rank < self->set->layout.size; rank++)
-    free(self->of[rank].message.data);
+  if (!self) return;
+  for (round_link *link = self->links; link < self->links + self->link_count; link++) {
+    free(link->in.message.data);
+    free(link->bundle.data);
+  }
+  free(self->own.data);
+  free(self->messages);
   free(self);
 }
 
-buffer *mailbox_message(mailbox *self, int rank) { return &self->of[rank].message; }
+buffer *mailbox_draft(mailbox *self) { return &self->own; }
+const void *mailbox_message(const mailbox *self, int rank) { return self->messages[rank]; }
 
-static halay_status receive_from(mailbox *self, int peer) {
-  process_set *set = self->set;
-  correspondent *other = &self->of[peer];
-  buffer *message = &other->message;
-  if (other->stage == ARRIVED) return HALAY_OK;
-  if (other->stage == NOT_POSTED) {
-    TRY_MPI(set, MPI_Irecv, message->data, FIRST_PART_BYTES, MPI_BYTE, peer, TAG_ROUND, set->comm,
-            &other->receiving);
-    other->stage = FIRST_PART;
-  }
-  int done = 0;
-  TRY_MPI(set, MPI_Test, &other->receiving, &done, MPI_STATUS_IGNORE);
-  if (!done) return HALAY_OK;
-  message->bytes = *(const uint64_t *)message->data;
-  if (other->stage == SECOND_PART || message->bytes <= FIRST_PART_BYTES) {
-    other->stage = ARRIVED;
-    return HALAY_OK;
-  }
-  other->stage = SECOND_PART;
-  TRY(buffer_reserve(message, message->bytes));
-  TRY_MPI(set, MPI_Irecv, message->data + FIRST_PART_BYTES,
-          (int)(message->bytes - FIRST_PART_BYTES), MPI_BYTE, peer, TAG_ROUND_REST, set->comm,
-          &other->receiving);
-  return HALAY_OK;
+static int ranks_away(const mailbox *self, int gap) {
+  return rank_after(&self->set->layout, self->set->layout.rank, gap);
+}
+
+static halay_status receive(mailbox *self, round_link *link) {
+  return letter_receive(self->set, &link->in, ranks_away(self, -link->gap));
 }
 
 halay_status mailbox_peek(mailbox *self, bool *has_mail) {
   *has_mail = false;
-  for (int n = 0; n < self->set->layout.size - 1 && !*has_mail; n++) {
-    int peer = nth_peer(&self->set->layout, n);
-    TRY(receive_from(self, peer));
-    *has_mail = self->of[peer].stage != FIRST_PART;
+  for (round_link *link = self->links; link < self->links + self->link_count && !*has_mail;
+       link++) {
+    TRY(receive(self, link));
+    *has_mail = link->in.stage != FIRST_PART;
   }
   return HALAY_OK;
 }
 
-halay_status mailbox_send(mailbox *self) {
-  process_set *set = self->set;
-  buffer *message = &self->of[set->layout.rank].message;
-  if (message->bytes > INT_MAX)
-    return FAIL(HALAY_ERROR_RESOURCE, "the names of the pending operations take over 2 GiB");
-  *(uint64_t *)message->data = message->bytes;
-  size_t first = min_size(message->bytes, FIRST_PART_BYTES);
-  for (int n = 0; n < set->layout.size - 1; n++) {
-    int peer = nth_peer(&set->layout, n);
-    MPI_Request *sending = self->of[peer].sending;
-    TRY_MPI(set, MPI_Isend, message->data, (int)first, MPI_BYTE, peer, TAG_ROUND, set->comm,
-            &sending[0]);
-    if (message->bytes > first)
-      TRY_MPI(set, MPI_Isend, message->data + first, (int)(message->bytes - first), MPI_BYTE, peer,
-              TAG_ROUND_REST, set->comm, &sending[1]);
+static size_t length_of(const void *message) { return *(const uint64_t *)message; }
+
+static halay_status send_bundle(mailbox *self, round_link *link) {
+  const uint64_t nothing = 0;
+  const void *previous = NULL;
+  link->bundle.bytes = 0;
+  TRY(buffer_append(&link->bundle, &nothing, sizeof nothing));
+  for (int i = 0; i < relayed_parts(&self->set->layout, link->gap); i++) {
+    const void *message = self->messages[ranks_away(self, -i)];
+    bool repeats = previous && length_of(previous) == length_of(message) &&
+                   (previous == message || memcmp(previous, message, length_of(message)) == 0);
+    TRY(repeats ? buffer_append(&link->bundle, &nothing, sizeof nothing)
+                : buffer_append(&link->bundle, message, length_of(message)));
+    previous = message;
   }
+  return letter_send(self->set, &link->out, &link->bundle, ranks_away(self, link->gap));
+}
+
+static void read_bundle(mailbox *self, const round_link *link) {
+  const char *at = link->in.message.data + sizeof(uint64_t);
+  const void *message = NULL;
+  for (int i = 0; i < relayed_parts(&self->set->layout, link->gap); i++) {
+    if (length_of(at) > 0) message = at;
+    at += length_of(at) > 0 ? length_of(at) : sizeof(uint64_t);
+    self->messages[ranks_away(self, -link->gap - i)] = message;
+  }
+}
+
+halay_status mailbox_send(mailbox *self) {
+  *(uint64_t *)self->own.data = self->own.bytes;
+  self->messages[self->set->layout.rank] = self->own.data;
+  self->links_read = 0;
+  if (self->is_relayed) return self->link_count > 0 ? send_bundle(self, &self->links[0]) : HALAY_OK;
+  for (round_link *link = self->links; link < self->links + self->link_count; link++)
+    TRY(letter_send(self->set, &link->out, &self->own, ranks_away(self, link->gap)));
   return HALAY_OK;
 }
 
 bool mailbox_awaits(const mailbox *self, int rank) {
-  const correspondent *other = &self->of[rank];
-  return rank != self->set->layout.rank &&
-         (other->stage != ARRIVED || other->sending[0] != MPI_REQUEST_NULL ||
-          other->sending[1] != MPI_REQUEST_NULL);
+  for (int i = 0; i < self->link_count; i++) {
+    const round_link *link = &self->links[i];
+    /* Later stages may only be held up by this one. */
+    bool is_heeded = !self->is_relayed || i == self->links_read;
+    if (is_heeded && link->in.stage != ARRIVED && ranks_away(self, -link->gap) == rank) return true;
+    if ((!self->is_relayed || self->links_read == self->link_count) &&
+        link->out.parts_under_way > 0 && ranks_away(self, link->gap) == rank)
+      return true;
+  }
+  return false;
 }
 
 halay_status mailbox_test(mailbox *self, bool *is_complete) {
-  process_set *set = self->set;
-  *is_complete = true;
-  for (int n = 0; n < set->layout.size - 1; n++) {
-    int peer = nth_peer(&set->layout, n);
-    if (!mailbox_awaits(self, peer)) continue;
-    TRY(receive_from(self, peer));
-    int done = 0;
-    for (int part = 0; part < 2; part++)
-      if (self->of[peer].sending[part] != MPI_REQUEST_NULL)
-        TRY_MPI(set, MPI_Test, &self->of[peer].sending[part], &done, MPI_STATUS_IGNORE);
-    *is_complete &= !mailbox_awaits(self, peer);
+  bool is_all_sent = true;
+  for (int i = 0; i < self->link_count; i++) {
+    round_link *link = &self->links[i];
+    TRY(receive(self, link));
+    TRY(letter_test(self->set, &link->out));
+    is_all_sent &= link->out.parts_under_way == 0;
+    if (i != self->links_read || link->in.stage != ARRIVED) continue;
+    self->links_read++;
+    if (self->is_relayed)
+      read_bundle(self, link);
+    else
+      self->messages[ranks_away(self, -link->gap)] = link->in.message.data;
+    if (self->is_relayed && self->links_read < self->link_count) TRY(send_bundle(self, link + 1));
   }
-  for (int rank = 0; *is_complete && rank < set->layout.size; rank++)
-    self->of[rank].stage = NOT_POSTED;
+  *is_complete = is_all_sent && self->links_read == self->link_count;
+  for (int i = 0; *is_complete && i < self->link_count; i++) self->links[i].in.stage = NOT_POSTED;
   return HALAY_OK;
 }

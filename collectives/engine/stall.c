@@ -1,6 +1,7 @@
 /* Finds the operation that has waited longest, and whom it waits for. */
 #include "collectives/engine/engine.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static const double check_seconds = 0.05;
@@ -28,13 +29,29 @@ static int find_missing(const engine *self, const halay_handle *handle, int *mis
     bool waits_alike = (which->ledger.presences[rank] == PRESENT) == (which->presence == PRESENT);
     *is_spokesman &= is_missing || !waits_alike || rank >= which->rank;
   }
+  /* Only those that wait for the missing rank itself will speak. */
+  if (is_stuck && set_is_relayed(which->set)) *is_spokesman = true;
   if (count == 0) missing[count++] = ANY_RANK;
   return count;
+}
+
+static void pass_blame(const engine *self, team *which) {
+  if ((which->phase != IN_ROUND && which->phase != ORDERING) || !set_is_relayed(which->set) ||
+      self->clock.waited - fmax(which->phase_began, which->blamed_at) <
+          set_blame_seconds(which->set))
+    return;
+  which->blamed_at = self->clock.waited;
+  for (int rank = 0; rank < which->size; rank++) {
+    if (!mailbox_awaits(which->mail, rank)) continue;
+    set_pass_blame(which->set, rank);
+    return;
+  }
 }
 
 halay_status engine_check_stalls(engine *self) {
   self->next_stall_check = self->clock.waited + check_seconds;
   TRY(set_listen_for_faults(self->set));
+  for (size_t i = 0; i < self->teams.count; i++) pass_blame(self, self->teams.items[i]);
   /* Tasks end with the next call in any case. */
   halay_handle *longest = NULL;
   for (halay_handle *one = self->oldest; one; one = one->newer)

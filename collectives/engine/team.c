@@ -46,11 +46,13 @@ static void enter_phase(team *self, team_phase next) {
   self->phase_began = self->engine->clock.waited;
 }
 
+/* Through relays, word of a round may stop short of a member that waits. So that one begins it too.
+ */
 static bool wants_a_sign_of_life(const team *self) {
+  bool waits = self->presence != PRESENT || (self->outstanding > 0 && set_is_relayed(self->set));
   const patience *limits = &self->engine->settings->patience;
-  return self->presence != PRESENT &&
-         self->engine->clock.waited - self->phase_began >
-             fmin(limits->warning_seconds, limits->timeout_seconds) / 4;
+  return waits && self->engine->clock.waited - self->phase_began >
+                      fmin(limits->warning_seconds, limits->timeout_seconds) / 4;
 }
 
 /* A call alone does not count, or ranks that stand by in different sets would reassure each other.
@@ -68,14 +70,14 @@ static halay_status begin_round(team *self) {
   if (!has_cause) return HALAY_OK;
   self->told_presence = self->presence;
   TRY(ledger_announce(&self->ledger, &self->news, self->presence, &self->engine->latest,
-                      mailbox_message(self->mail, self->rank)));
+                      mailbox_draft(self->mail)));
   enter_phase(self, IN_ROUND);
   return mailbox_send(self->mail);
 }
 
 static halay_status propose_stamp(team *self) {
   self->stamp = ++self->engine->greatest_stamp;
-  buffer *message = mailbox_message(self->mail, self->rank);
+  buffer *message = mailbox_draft(self->mail);
   message->bytes = 0;
   TRY(buffer_append(message, &(stamp_message){.stamp = self->stamp}, sizeof(stamp_message)));
   enter_phase(self, ORDERING);
@@ -84,7 +86,7 @@ static halay_status propose_stamp(team *self) {
 
 static void settle_stamp(team *self) {
   for (int rank = 0; rank < self->size; rank++) {
-    uint64_t theirs = ((const stamp_message *)mailbox_message(self->mail, rank)->data)->stamp;
+    uint64_t theirs = ((const stamp_message *)mailbox_message(self->mail, rank))->stamp;
     if (theirs > self->stamp) self->stamp = theirs;
   }
   if (self->stamp > self->engine->greatest_stamp) self->engine->greatest_stamp = self->stamp;

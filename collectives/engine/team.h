@@ -32,7 +32,7 @@ struct halay_process_set {
 
   /* The driver's. */
   team_phase phase;
-  double phase_began; /* on the engine's clock */
+  double phase_began, blamed_at; /* on the engine's clock */
   presence presence, told_presence;
   handle_queue news;
   size_t outstanding;

@@ -40,6 +40,14 @@ struct gpu_link {
   void (*destroy)(gpu_link *self);
 };
 
+/* In an exchange every GPU sends its own copy to every other. Where a host has many GPUs, or there
+ * are many in all, the link's own sum costs less even at twice the width. */
+static inline bool link_prefers_float32(const gpu_link *link, const set_layout *layout) {
+  enum { MAX_RANKS_TO_EXCHANGE = 64 };
+  return link->allreduce && layout->host_count > 1 &&
+         (layout->size > 2 * layout->host_count || layout->size > MAX_RANKS_TO_EXCHANGE);
+}
+
 /* The host waits for the link's stream. */
 halay_status link_finish(gpu *owner, gpu_link *link);
 

@@ -63,14 +63,16 @@ static halay_status make_room(fabric *self) {
     return self->device->allocate(self->device, self->scratch_bytes, "named collectives",
                                   (void **)&self->packed);
   if (!self->carrier->reserve) return HALAY_OK;
-  return self->carrier->reserve(
-      self->carrier,
-      round_up(divide_up(self->carrier->staging_bytes, (size_t)self->ranks), DEVICE_ALIGNMENT));
+  const double *shares = set_layout_of(self->set)->shares + self->rank;
+  /* Each end of a shard is rounded to a cache line, of elements that may grow eightfold. */
+  size_t own_bytes = (size_t)((double)self->carrier->staging_bytes * (shares[1] - shares[0]));
+  return self->carrier->reserve(self->carrier,
+                                round_up(own_bytes, DEVICE_ALIGNMENT) + 16 * DEVICE_ALIGNMENT);
 }
 
 static halay_status connect_fabric(fabrics *self, fabric *one) {
   if (one == &self->on_host)
-    return transports_place(&self->transports, 0, NULL, true, &one->carrier);
+    return transports_place(&self->transports, (placement){.stages = true}, &one->carrier);
   if (!one->link && one->set == self->gpu->set) one->link = self->gpu->link;
   if (!one->link) TRY(gpu_open_link(self->gpu, one->set, self->settings, &one->link));
   one->stream = one->link->stream;

@@ -59,6 +59,10 @@ halay_status run_allreduce(fabric *medium, const op_spec *spec, const segment *t
     self.unpacking.postscale = spec->postscale;
     self.reducing.prescale = self.reducing.postscale = 1;
   }
+  if (medium->link && dtype_bytes(self.reducing.from) == 2 &&
+      lane_of(&self.reducing) == FLOAT_LANE && spec->reduction <= HALAY_AVERAGE &&
+      link_prefers_float32(medium->link, set_layout_of(medium->set)))
+    self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = HALAY_F32;
   self.wire_width = dtype_bytes(self.reducing.from);
   for (size_t i = 0; i < count; i++) self.length += tensors[i].length;
   return medium->link ? allreduce_on_gpu(&self) : allreduce_on_host(&self);

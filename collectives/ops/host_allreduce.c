@@ -3,6 +3,7 @@
  * byte leaves the cache once on the way in and once on the way out. */
 #include "collectives/ops/fusion.h"
 
+#include "core/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 
@@ -19,6 +20,7 @@ typedef struct flow {
   const fusion *tensors;
   fabric *medium;
   transport *carrier;
+  formula combining, reducing_rest; /* within a host, if the transport does that; and the rest */
   size_t chunk_length, chunk_count;
   size_t opened, closed, done;
   cursor packing, reducing, unpacking;
@@ -33,6 +35,14 @@ static size_t shard_start(const flow *self, const chunk *one, int rank) {
   return one->first + one->transfer.gather.starts[rank] / self->tensors->wire_width;
 }
 
+static halay_status combine(const transfer *bucket, int owner, const void *const *copies, int count,
+                            void *partial) {
+  const flow *self = bucket->user;
+  cpu_reduce(&self->combining, &(reduce_job){copies, &partial, count, 1,
+                                             shard_bytes(&bucket->gather, owner) / bucket->width});
+  return HALAY_OK;
+}
+
 static halay_status open_chunk(flow *self) {
   size_t ranks = (size_t)self->medium->ranks;
   size_t slot = self->opened % TRANSFER_SLOTS;
@@ -40,16 +50,26 @@ static halay_status open_chunk(flow *self) {
   size_t length = min_size(self->chunk_length, self->tensors->length - first);
   size_t bytes = length * self->tensors->wire_width;
   size_t *cuts = self->medium->cuts + slot * (ranks + 1);
+  const double *shares = set_layout_of(self->medium->set)->shares;
   for (size_t rank = 0; rank <= ranks; rank++)
-    cuts[rank] = min_size(rank * round_up(divide_up(bytes, ranks), DEVICE_ALIGNMENT), bytes);
+    cuts[rank] =
+        min_size(round_up((size_t)(shares[rank] * (double)bytes), DEVICE_ALIGNMENT), bytes);
   place where = {&self->carrier->staging, slot * self->carrier->staging_bytes, cuts, cuts + 1};
   chunk *one = &self->slots[slot];
-  *one = (chunk){
-      first, length, {.gather = where, .publish = where, .staged = true, .slot = (int)slot}};
+  *one = (chunk){first,
+                 length,
+                 {.gather = where,
+                  .publish = where,
+                  .staged = true,
+                  .slot = (int)slot,
+                  .combine = combine,
+                  .user = self,
+                  .width = self->tensors->wire_width,
+                  .partial_width = dtype_bytes(self->combining.to)}};
 
   int me = self->medium->rank;
-  TRY(fusion_pack(self->tensors, &self->packing, first, shard_start(self, one, me),
-                  staged(self, one)));
+  TRY(fusion_pack(self->tensors, &self->packing, first,
+                  shard_start(self, one, me + self->carrier->combines), staged(self, one)));
   TRY(fusion_pack(self->tensors, &self->packing, shard_start(self, one, me + 1), first + length,
                   staged(self, one) + cuts[me + 1]));
   return self->carrier->open(self->carrier, &one->transfer);
@@ -78,6 +98,15 @@ static void reduce_piece(const flow *self, segment piece, char *own_shard, size_
     cpu_convert(&tensors->unpacking, &(segment){own, piece.to, piece.length}, 1);
 }
 
+/* The hosts' partial sums are not cut by tensor, so the result goes through staging. */
+static halay_status reduce_partials(flow *self, const chunk *one, size_t start, size_t end) {
+  const shard_pointers *shard = &self->medium->pointers;
+  cpu_reduce(&self->reducing_rest, &(reduce_job){shard->sources, shard->destinations,
+                                                 shard->source_count, 1, end - start});
+  return fusion_unpack(self->tensors, &self->reducing, start, end,
+                       shard_in(&one->transfer.publish, self->medium->rank));
+}
+
 static halay_status reduce_and_close(flow *self, chunk *one) {
   int me = self->medium->rank;
   shard_pointers *pointers = &self->medium->pointers;
@@ -85,7 +114,8 @@ static halay_status reduce_and_close(flow *self, chunk *one) {
   self->carrier->locate(self->carrier, &one->transfer, pointers);
   size_t start = shard_start(self, one, me);
   size_t end = shard_start(self, one, me + 1);
-  for (size_t first = start; first < end;) {
+  if (self->carrier->combines) TRY(reduce_partials(self, one, start, end));
+  for (size_t first = start; first < end && !self->carrier->combines;) {
     segment piece = fusion_piece(self->tensors, &self->reducing, first, end);
     reduce_piece(self, piece, staged(self, one) + one->transfer.gather.starts[me],
                  (first - start) * self->tensors->wire_width);
@@ -124,15 +154,40 @@ static halay_status advance(flow *self, int *pending) {
   return open_chunk(self);
 }
 
+/* A host's partial result must lose nothing that the whole would keep, unless the caller has chosen
+ * to compress. Even then it must not overflow, so a float16 sum travels divided by a power of two.
+ */
+static void split_formula(flow *self) {
+  const fusion *tensors = self->tensors;
+  formula *first = &self->combining;
+  formula *rest = &self->reducing_rest;
+  *first = *rest = tensors->reducing;
+  first->divisor = 1;
+  first->postscale = rest->prescale = 1;
+  bool is_compressed = tensors->packing.from != tensors->packing.to;
+  bool is_scaled = tensors->reducing.divisor != 1 || first->prescale != 1 || rest->postscale != 1;
+  bool adds = first->reduction <= HALAY_AVERAGE;
+  if (lane_of(first) == INTEGER_LANE && is_scaled)
+    first->to = is_signed(first->from) ? HALAY_I64 : HALAY_U64;
+  if (lane_of(first) == FLOAT_LANE && !is_compressed) first->to = HALAY_F32;
+  if (is_compressed && adds && first->from == HALAY_F16) {
+    const set_layout *layout = set_layout_of(self->medium->set);
+    for (int host = 0; host < layout->host_count; host++)
+      while (rest->prescale < host_size(layout, host)) rest->prescale *= 2;
+    first->postscale = 1 / rest->prescale;
+  }
+  rest->from = first->to;
+}
+
 halay_status allreduce_on_host(const fusion *self) {
   fabric *medium = self->medium;
   size_t chunk_bytes = medium->carrier->staging_bytes;
   if (medium->carrier->is_direct)
     chunk_bytes = min_size(chunk_bytes, (size_t)medium->ranks * SHARD_BYTES);
-  flow state = {.tensors = self,
-                .medium = medium,
-                .carrier = medium->carrier,
-                .chunk_length = chunk_bytes / self->wire_width};
+  flow state = {.tensors = self, .medium = medium, .carrier = medium->carrier};
+  if (medium->carrier->combines) split_formula(&state);
+  state.chunk_length = chunk_bytes / (medium->carrier->combines ? dtype_bytes(state.combining.to)
+                                                                : self->wire_width);
   state.chunk_count = divide_up(self->length, state.chunk_length);
   for (wait_clock clock = {0}; state.done < state.chunk_count;) {
     int pending = -1;

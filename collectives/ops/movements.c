@@ -4,6 +4,8 @@
 #include "core/dtype.h"
 #include "core/util.h"
 
+#include <limits.h>
+
 static size_t row_bytes(const op_spec *spec) {
   return spec_row_length(spec) * dtype_bytes((halay_dtype)spec->dtype);
 }
@@ -27,12 +29,14 @@ static halay_status provide_output(const fabric *medium, const op_spec *spec, op
 }
 
 /* Tells each rank how many rows it gets from this one. */
-static halay_status share_row_counts(fabric *medium, op_data *data) {
+static halay_status share_row_counts(fabric *medium, const op_spec *spec, op_data *data) {
   for (int rank = 0; rank < medium->ranks; rank++)
     medium->parcels[rank] =
         (parcel){&data->splits[rank], sizeof(int64_t), &data->rows_by_rank[rank], sizeof(int64_t)};
   data->rows_by_rank[medium->rank] = data->splits[medium->rank];
-  TRY(set_exchange(medium->set, medium->parcels));
+  TRY(spec->kind == HALAY_ALLGATHER
+          ? set_allgather(medium->set, data->rows_by_rank, sizeof(int64_t))
+          : set_exchange(medium->set, medium->parcels));
   data->output_rows = 0;
   for (int rank = 0; rank < medium->ranks; rank++) data->output_rows += data->rows_by_rank[rank];
   return HALAY_OK;
@@ -46,7 +50,7 @@ static bool has_equal_rows(const fabric *medium, const op_data *data) {
 
 /* An allgather is an alltoall in which every split is the whole input. */
 static halay_status exchange_rows(fabric *medium, const op_spec *spec, op_data *data) {
-  TRY(share_row_counts(medium, data));
+  TRY(share_row_counts(medium, spec, data));
   TRY(agree_on_outcome(medium->set, provide_output(medium, spec, data)));
   const char *from = data->input;
   char *to = data->output;
@@ -57,11 +61,17 @@ static halay_status exchange_rows(fabric *medium, const op_spec *spec, op_data *
     if (spec->kind == HALAY_ALLTOALL && one->from_bytes > 0) from += one->from_bytes;
     to += one->to_bytes;
   }
-  if (spec->kind == HALAY_ALLTOALL || !medium->link || !has_equal_rows(medium, data))
+  size_t total = (size_t)(to - (char *)data->output);
+  if (spec->kind == HALAY_ALLTOALL ||
+      (medium->link ? !has_equal_rows(medium, data) : total > INT_MAX))
     return fabric_exchange(medium);
   const parcel *own = &medium->parcels[medium->rank];
   TRY(fabric_copy(medium, own->to, own->from, own->to_bytes));
-  return medium->link->allgather(medium->link, data->output, own->to_bytes);
+  if (medium->link) return medium->link->allgather(medium->link, data->output, own->to_bytes);
+  medium->cuts[0] = 0;
+  for (int rank = 0; rank < medium->ranks; rank++)
+    medium->cuts[rank + 1] = medium->cuts[rank] + medium->parcels[rank].to_bytes;
+  return set_allgather_ragged(medium->set, data->output, medium->cuts);
 }
 
 static size_t first_row(const op_spec *spec, int rank, int ranks) {

@@ -54,10 +54,10 @@ HALAY_API halay_status halay_param_set_group(halay_param *param, halay_group *gr
  * for is frozen: its weights, state and update count stay as they are. */
 HALAY_API halay_status halay_param_set_has_grad(halay_param *param, bool has_grad);
 
-/* Optional. Says that this step's gradient is final, so that a GPU can start to reduce it while the
- * backward pass goes on. Call it once for each tensor, on the last micro-batch, whether or not the
- * tensor has a gradient. Ranks may call it in any order, or not at all. The gradient is then
- * Halay's, and only a step can end the batch: to drop it, give a sample weight of 0. */
+/* Optional. Says that this step's gradient is final, so that it can travel between GPUs or hosts
+ * while the backward pass goes on. Call it once for each tensor, on the last micro-batch, whether
+ * or not the tensor has a gradient. Ranks may call it in any order, or not at all. The gradient is
+ * then Halay's, and only a step can end the batch: to drop it, give a sample weight of 0. */
 HALAY_API halay_status halay_param_ready(halay_param *param);
 
 /* Call this after writing the weights between steps. The next step then checks, as the first one

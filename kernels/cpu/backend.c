@@ -78,7 +78,11 @@ static halay_status cpu_launch(backend *self, const kernel_job *job, stream_hand
       cpu->threads == 1 || job->may_finish ? cpu->threads : cpu->threads * TASKS_PER_THREAD;
   size_t worthwhile = max_size(1, (job->end_block - job->first_block) / MIN_BLOCKS_PER_TASK);
   split_job split = {cpu->loops, job, min_size(most, worthwhile)};
-  thread_pool_run(cpu->pool, run_part, &split, split.parts);
+  if (job->runs_alone) split.parts = 1;
+  if (split.parts == 1)
+    run_part(&split, 0);
+  else
+    thread_pool_run(cpu->pool, run_part, &split, split.parts);
   return HALAY_OK;
 }
 

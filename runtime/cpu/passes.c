@@ -6,8 +6,6 @@
 #include "runtime/launch.h"
 #include "runtime/replica_watch.h"
 
-#include <string.h>
-
 /* Ranks share each block's norms, not each shard's, so no sum depends on who owns what. */
 static halay_status share_norms(halay_optimizer *optimizer) {
   workspace *work = &optimizer->work;
@@ -28,8 +26,8 @@ static halay_status sum_and_decide(halay_optimizer *optimizer) {
     TRY(gradients_keep_alone(optimizer));
     if (decides) TRY(launch_on_held(optimizer, op, NULL));
   } else if (optimizer->replicated || decides) {
-    TRY(pipeline_run(optimizer,
-                     (pass){op, optimizer->replicated ? PUBLISH_SUMS : PUBLISH_NOTHING}));
+    TRY(pipeline_run(optimizer, (pass){op, .publishes = optimizer->replicated ? PUBLISH_SUMS
+                                                                              : PUBLISH_NOTHING}));
   }
   if (!decides) return HALAY_OK;
   TRY(share_norms(optimizer));
@@ -45,18 +43,17 @@ static halay_status update_replicated(halay_optimizer *optimizer) {
 
 static halay_status update_sharded(halay_optimizer *optimizer) {
   if (optimizer->algorithm != LAMB)
-    return pipeline_run(optimizer, (pass){first_update_op(optimizer), PUBLISH_WEIGHTS});
-  TRY(pipeline_run(optimizer, (pass){KERNEL_LAMB_MOMENTS, PUBLISH_NOTHING}));
+    return pipeline_run(optimizer,
+                        (pass){first_update_op(optimizer), .publishes = PUBLISH_WEIGHTS});
+  TRY(pipeline_run(optimizer, (pass){KERNEL_LAMB_MOMENTS, .publishes = PUBLISH_NOTHING}));
   TRY(share_norms(optimizer));
   TRY(decide_from_norms(optimizer, KERNEL_LAMB_RATES));
-  return pipeline_run(optimizer, (pass){KERNEL_LAMB_APPLY, PUBLISH_WEIGHTS});
+  return pipeline_run(optimizer, (pass){KERNEL_LAMB_APPLY, .publishes = PUBLISH_WEIGHTS});
 }
 
 halay_status cpu_passes_update(halay_optimizer *optimizer) {
-  workspace *work = &optimizer->work;
-  memset(work->is_bucket_summed, false, work->plan.bucket_count);
   TRY(sum_and_decide(optimizer));
-  if (work->tables.scalars->skips) return HALAY_OK;
+  if (optimizer->work.tables.scalars->skips) return HALAY_OK;
   TRY(holds_all_state(optimizer) ? update_replicated(optimizer) : update_sharded(optimizer));
   return replica_watch_launch(optimizer, NULL);
 }

@@ -1,5 +1,6 @@
 #include "runtime/cpu/pipeline.h"
 
+#include "core/dtype.h"
 #include "kernels/ops.h"
 #include "runtime/gradients.h"
 #include "runtime/launch.h"
@@ -25,18 +26,17 @@ static kernel_job job_for(const pipeline *self, const slice *one, kernel_op op, 
   kernel_job job =
       blocks_job(self->optimizer, op, one->first_blocks[owner], one->end_blocks[owner]);
   job.origin = job.tables->blocks[job.first_block].flat;
+  /* The ranks do not know yet which tensors are frozen. */
+  job.ignores_rules = job.runs_alone = self->pass.is_early;
   return job;
 }
 
-static void *shard_in(const place *where, int owner) {
-  return where->region->memory + where->offset + where->starts[owner];
-}
-
-/* This rank's own shard is read where it lies, unless the others' are rounded or it is elsewhere.
+/* This rank's own shard is read where it lies, unless it must be treated as the others' are.
  */
 static bool packs_own_shard(const pipeline *self, const route *way) {
-  return way->gather.is_staged && (way->gather.type != way->section->dtype ||
-                                   gradients_contribution(self->optimizer, way->section));
+  return way->gather.is_staged &&
+         (way->section->transport->combines || way->gather.type != way->section->dtype ||
+          gradients_contribution(self->optimizer, way->section));
 }
 
 static halay_status pack(const pipeline *self, const slice *one) {
@@ -68,16 +68,34 @@ static halay_status unpack(const pipeline *self, const slice *one) {
   return HALAY_OK;
 }
 
+static halay_status combine(const transfer *bucket, int owner, const void *const *copies, int count,
+                            void *partial) {
+  const pipeline *self = bucket->user;
+  const slice *one = &self->slots[bucket->slot];
+  kernel_job job = job_for(self, one, KERNEL_PACK, owner);
+  job.sources = copies;
+  job.source_count = count;
+  job.source_type = one->route.gather.type;
+  job.destinations = &partial;
+  job.destination_count = 1;
+  job.destination_type = one->route.source_type;
+  return launch(self->optimizer, &job);
+}
+
 /* Every rank passes over the same buckets: those whose tensors are all frozen. */
 static bool find_next_slice(pipeline *self) {
   workspace *work = &self->optimizer->work;
   while (!self->has_more_slices && self->next_bucket < work->plan.bucket_count) {
     size_t bucket = self->next_bucket++;
-    if (!is_bucket_active(work, &work->plan.buckets[bucket])) continue;
+    bucket_progress *progress = &work->progress[bucket];
+    if (self->pass.is_early ? !progress->is_due
+                            : !is_bucket_active(work, &work->plan.buckets[bucket]))
+      continue;
+    if (self->pass.op == KERNEL_SUM && progress->is_summed) continue;
     self->route = route_choose(self->optimizer, self->pass, bucket);
     self->has_more_slices = true;
     memcpy(work->rank_tables, self->route.bucket->block_cuts, (size_t)work->ranks * sizeof(size_t));
-    work->is_bucket_summed[bucket] |= keeps_sum(self->pass.op) && !self->route.forgets_sum;
+    progress->is_summed |= keeps_sum(self->pass.op) && !self->route.forgets_sum;
   }
   return self->has_more_slices;
 }
@@ -87,6 +105,10 @@ static halay_status open_slice(pipeline *self) {
   slice *one = &self->slots[slot];
   self->has_more_slices =
       route_slice(self->optimizer, &self->route, slot, self->optimizer->work.rank_tables, one);
+  one->transfer.combine = combine;
+  one->transfer.user = self;
+  one->transfer.width = dtype_bytes(one->route.gather.type);
+  one->transfer.partial_width = dtype_bytes(one->route.source_type);
   if (one->route.gather.is_staged) TRY(pack(self, one));
   return one->route.section->transport->open(one->route.section->transport, &one->transfer);
 }
@@ -99,17 +121,18 @@ static halay_status compute_and_close(pipeline *self, slice *one) {
   carrier->locate(carrier, &one->transfer, pointers);
 
   int me = layout_of(self)->rank;
-  if (packs_own_shard(self, way)) pointers->sources[me] = shard_in(&one->transfer.gather, me);
+  if (packs_own_shard(self, way) && !carrier->combines)
+    pointers->sources[me] = shard_in(&one->transfer.gather, me);
   kernel_job job = job_for(self, one, self->pass.op, me);
   job.sources = pointers->sources;
   job.source_count = pointers->source_count;
-  job.source_type = way->gather.type;
+  job.source_type = way->source_type;
   job.destinations = pointers->destinations;
   job.destination_count = pointers->destination_count;
   job.destination_type = way->publish.type;
   job.may_finish = way->may_finish;
   job.forgets_sum = way->forgets_sum;
-  job.measures = op_measures(self->optimizer, job.op);
+  job.measures = !self->pass.is_early && op_measures(self->optimizer, job.op);
   job.streaming = self->pass.publishes != PUBLISH_SUMS && !way->section->is_adopted;
   TRY(launch(self->optimizer, &job));
   self->closed++;

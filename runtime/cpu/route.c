@@ -11,19 +11,21 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   const workspace *work = &optimizer->work;
   const section *part = section_at(optimizer, work->plan.buckets[bucket].section);
   bool is_narrow = part->dtype != HALAY_F32;
-  halay_dtype wire = gradients_wire_type(optimizer, part, work->is_wide);
+  bool is_wide = what.is_early ? work->progress[bucket].is_wide : work->is_wide;
+  halay_dtype wire = gradients_wire_type(optimizer, part, is_wide);
   route way = {.bucket = &work->plan.buckets[bucket], .section = part};
-  if (what.op != KERNEL_LAMB_APPLY && !work->is_bucket_summed[bucket])
-    way.gather =
-        (leg){true, part->is_adopted || wire != part->dtype || (is_narrow && work->is_wide), wire,
-              part->grad_offset};
+  if (what.op != KERNEL_LAMB_APPLY && !work->progress[bucket].is_summed)
+    way.gather = (leg){true, part->is_adopted || wire != part->dtype || (is_narrow && is_wide),
+                       wire, part->grad_offset};
+
+  way.source_type = part->transport->combines && !optimizer->compression ? HALAY_F32 : wire;
 
   /* LAMB can finish a tensor in its first pass only if the weights need no unpacking later. Over
    * messages they travel with the rest in the last pass. */
   way.may_finish = what.op == KERNEL_LAMB_MOMENTS && !part->is_adopted && !work->measures;
   if (what.publishes == PUBLISH_WEIGHTS || (way.may_finish && part->transport->is_direct))
     way.publish = (leg){true, part->is_adopted, part->dtype, 0};
-  if (what.publishes == PUBLISH_SUMS)
+  if (what.publishes == PUBLISH_SUMS && way.gather.is_used)
     way.publish = (leg){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
 
   way.forgets_sum = what.op == KERNEL_SUM_NORM && is_narrow && part->transport->is_direct &&

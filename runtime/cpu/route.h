@@ -10,6 +10,7 @@ typedef enum publication { PUBLISH_NOTHING, PUBLISH_SUMS, PUBLISH_WEIGHTS } publ
 typedef struct pass {
   kernel_op op;
   publication publishes;
+  bool is_early; /* before the step, beside the program, and over only the buckets that are due */
 } pass;
 
 /* To the owners, or back from them. */
@@ -24,6 +25,7 @@ typedef struct route {
   const plan_bucket *bucket;
   const section *section;
   leg gather, publish;
+  halay_dtype source_type;      /* that of the hosts' partial sums, if there are any */
   bool may_finish, forgets_sum; /* as in a kernel job */
 } route;
 

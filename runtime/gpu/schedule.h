@@ -1,14 +1,13 @@
-/* When each bucket travels between GPUs.
- *
- * A bucket whose tensors are all marked ready becomes a task of the engine's, which runs once every
- * rank has asked for it, in the order of all else. The step reduces whatever is left. */
+/* When each bucket travels between GPUs. */
 #ifndef HALAY_RUNTIME_GPU_SCHEDULE_H
 #define HALAY_RUNTIME_GPU_SCHEDULE_H
 
 #include "runtime/optimizer.h"
 
-/* The tensor has just been marked ready. */
-halay_status schedule_note_ready(halay_optimizer *optimizer, size_t tensor);
+/* Its gradients are as the optimizer's stream now leaves them. */
+halay_status schedule_note_complete(halay_optimizer *optimizer, size_t bucket);
+/* Collective, and on any thread. */
+halay_status schedule_reduce(halay_optimizer *optimizer, size_t bucket, bool is_wide);
 /* Collective, after the step's header. */
 halay_status schedule_finish_reductions(halay_optimizer *optimizer);
 

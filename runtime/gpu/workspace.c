@@ -66,6 +66,13 @@ static halay_status make_tables(gpu_workspace *self, const workspace *work, stre
   return card->create_event(card, &self->decision_copied);
 }
 
+halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide) {
+  const halay_context *context = optimizer->context;
+  bool is_links =
+      !optimizer->reproducible && link_prefers_float32(context->gpu->link, context->layout);
+  return is_links ? HALAY_F32 : gradients_wire_type(optimizer, part, is_wide);
+}
+
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type) {
   return wire_type != HALAY_F32 || optimizer->reproducible ||
          !optimizer->context->gpu->link->allreduce;
@@ -88,7 +95,7 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
     largest = max_size(largest,
                        planned->buckets[i].cuts[optimizer->context->layout->size] * sizeof(float));
     stages |= part->may_stage;
-    has_inbox |= gpu_sums_in_fixed_order(optimizer, gradients_wire_type(optimizer, part, false));
+    has_inbox |= gpu_sums_in_fixed_order(optimizer, gpu_wire_type(optimizer, part, false));
   }
   if (stages) TRY(allocate(self, largest, "staging", &self->staging));
   if (has_inbox) TRY(allocate(self, largest, "incoming gradients", &self->inbox));

@@ -6,13 +6,9 @@
 #include "core/list.h"
 #include "runtime/optimizer.h"
 
-/* A bucket's progress through one step. */
 typedef struct gpu_bucket {
   event_handle completed, published;
-  halay_optimizer *optimizer;
-  halay_dtype wire_type;
-  size_t ready_blocks;
-  bool has_gradient, is_complete, is_reduced, is_active;
+  bool is_active;
 } gpu_bucket;
 
 /* What the host reads later, without holding up the step. */
@@ -40,6 +36,8 @@ typedef struct gpu_workspace {
   event_handle checksum_copied, decision_copied;
 } gpu_workspace;
 
+/* What a section's gradients travel as. */
+halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide);
 /* Otherwise the link's own sum is used. NCCL would round a 16-bit one at every hop. */
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type);
 

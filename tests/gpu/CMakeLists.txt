@@ -97,6 +97,8 @@ endforeach()
 foreach(ranks 1 2 5)
   register_on_ranks(emulated.stress ${ranks} emulated emulated_test_stress cuda 3)
 endforeach()
+register_on_hosts(emulated.precision aaabb emulated_test_precision cuda *summed_in_float32)
+register_on_hosts(emulated.stress aaabb emulated_test_stress cuda 1)
 register_on_ranks(emulated.uneven 2 emulated emulated_test_uneven cuda)
 # More ranks than one kernel sums.
 register_on_ranks(emulated.step 10 emulated emulated_test_gpu_step 3 reproducible*)

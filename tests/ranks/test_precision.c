@@ -46,7 +46,10 @@ TEST(master_weights_get_the_bits_of_float32_training_on_the_same_gradients) {
     how.max_grad_norm = one_in(&seed, 3);
     how.compression =
         ranks > 1 && one_in(&seed, 4) ? (halay_compression)(1 + trial % 2) : HALAY_COMPRESS_NONE;
-    bool uses_messages = one_in(&seed, 3);
+    /* Between hosts, messages alone sum in another order, and compression rounds again. */
+    bool is_one_host = halay_host_count(context) == 1;
+    bool uses_messages = one_in(&seed, 3) && is_one_host;
+    if (!is_one_host) how.compression = HALAY_COMPRESS_NONE;
     /* NCCL's own sums have another order. */
     how.reproducible = !how.compression && (one_in(&seed, 3) || (job_has_gpu() && ranks > 2));
     uint64_t expected = train_awkwardly(on_cpu, how, trial);

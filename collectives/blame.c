@@ -1,0 +1,63 @@
+/* Where messages are relayed, a rank may wait for one that only waits in turn. So a rank whose wait
+ * drags on tells those after it whom it holds to blame, and the name of the rank that is really
+ * missing spreads along the same few links. */
+#include "collectives/mpi_set.h"
+#include "core/util.h"
+
+#include <math.h>
+
+/* A word stands until it has been missed this often. */
+enum { WORDS_TO_MISS = 4 };
+
+/* Often enough to pass every stage before the first warning. */
+double set_blame_seconds(const process_set *set) {
+  const patience *limits = &set->whole->settings->patience;
+  return fmax(fmin(limits->warning_seconds, limits->timeout_seconds) / 16, 0.05);
+}
+
+void set_hear_blame(process_set *set) {
+  process_set *whole = set->whole;
+  if (whole->comm == MPI_COMM_NULL || !whole->hearsay) return;
+  pthread_mutex_lock(&whole->fault_lock);
+  MPI_Status sender;
+  int has_word = 0;
+  int32_t culprit = 0;
+  while (MPI_Iprobe(MPI_ANY_SOURCE, TAG_BLAME, whole->comm, &has_word, &sender) == MPI_SUCCESS &&
+         has_word &&
+         MPI_Recv(&culprit, 1, MPI_INT32_T, sender.MPI_SOURCE, TAG_BLAME, whole->comm,
+                  MPI_STATUS_IGNORE) == MPI_SUCCESS) {
+    if (culprit < 0 || culprit >= whole->layout.size) continue;
+    whole->hearsay[sender.MPI_SOURCE].culprit = culprit;
+    whole->hearsay[sender.MPI_SOURCE].heard_at = now_seconds();
+  }
+  pthread_mutex_unlock(&whole->fault_lock);
+}
+
+int set_trace_blame(process_set *set, int rank) {
+  process_set *whole = set->whole;
+  int culprit = set_whole_rank(set, rank);
+  if (!set_is_relayed(set)) return culprit;
+  set_hear_blame(set);
+  pthread_mutex_lock(&whole->fault_lock);
+  const hearsay *word = &whole->hearsay[culprit];
+  if (now_seconds() - word->heard_at < WORDS_TO_MISS * set_blame_seconds(set))
+    culprit = word->culprit;
+  pthread_mutex_unlock(&whole->fault_lock);
+  return culprit;
+}
+
+/* MPI's errors are left for the wait itself to find. */
+void set_pass_blame(process_set *set, int rank) {
+  int culprit = set_trace_blame(set, rank);
+  pthread_mutex_lock(&set->whole->fault_lock);
+  int32_t *number = &set->whole->hearsay[culprit].own_number;
+  if (*number != culprit) *number = culprit;
+  for (int gap = 1; gap < set->layout.size; gap *= 2) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    int peer = set_whole_rank(set, rank_after(&set->layout, set->layout.rank, gap));
+    if (peer != culprit && MPI_Isend(number, 1, MPI_INT32_T, peer, TAG_BLAME, set->whole->comm,
+                                     &request) == MPI_SUCCESS)
+      MPI_Request_free(&request);
+  }
+  pthread_mutex_unlock(&set->whole->fault_lock);
+}

@@ -1,0 +1,166 @@
+/* What a step sends and holds, counted at MPI's door, against the formulas in docs/performance.md.
+ */
+#include "runtime/context.h"
+#include "tests/support/job.h"
+
+#include <mpi.h>
+#include <stdio.h>
+
+enum { LENGTH = 1 << 21, MAX_RANKS = 64 };
+
+typedef struct traffic {
+  double messages, partners, bytes_off_host;
+} traffic;
+
+static traffic sent;
+static bool has_partner[MAX_RANKS];
+
+/* Only sets of all ranks send while this counts. */
+int MPI_Isend(const void *data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
+              MPI_Request *request) {
+  if (context) {
+    const set_layout *layout = context->layout;
+    sent.messages++;
+    sent.partners += !has_partner[to];
+    has_partner[to] = true;
+    if (layout->hosts[to] != layout->hosts[layout->rank]) sent.bytes_off_host += count;
+  }
+  return PMPI_Isend(data, count, type, to, tag, comm, request);
+}
+
+static void start_counting(void) {
+  sent = (traffic){0};
+  memset(has_partner, 0, sizeof has_partner);
+}
+
+static double stages(void) { return ranks <= 8 ? ranks - 1 : ceil(log2(ranks)); }
+static int own_host(void) { return context->layout->hosts[rank]; }
+
+/* `least_bytes` is what each element must take on the wire. */
+static void expect_least_traffic(const char *what, double least_bytes) {
+  double by_host[MAX_RANKS] = {0};
+  double hosts = halay_host_count(context);
+  by_host[own_host()] = sent.bytes_off_host;
+  MPI_Allreduce(MPI_IN_PLACE, by_host, MAX_RANKS, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+  double least = 2 * (hosts - 1) / hosts * LENGTH * least_bytes;
+  printf("%s: rank 0 sends %.0f messages to %.0f ranks; its host sends %.4f of the least\n", what,
+         sent.messages, sent.partners, by_host[0] / least);
+  NEAR(by_host[own_host()], least, 0.05 * least);
+}
+
+static void count_step(halay_optimizer *optimizer) {
+  OK(halay_step(optimizer, NULL));
+  start_counting();
+  OK(halay_step(optimizer, NULL));
+}
+
+TEST(a_step_sends_the_least_between_hosts_in_few_messages) {
+  static const char *const names[] = {"adamw", "lamb"};
+  for (size_t i = 0; i < 2 * COUNT(names); i++) {
+    halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS,
+                                       .strategy = i < COUNT(names) ? "sharded" : "replicated"};
+    halay_optimizer *optimizer =
+        one_typed_tensor(names[i % COUNT(names)], HALAY_F32, LENGTH, &options);
+    count_step(optimizer);
+    expect_least_traffic(names[i % COUNT(names)], 4);
+    halay_memory_report memory = {HALAY_MEMORY_REPORT_DEFAULTS};
+    OK(halay_optimizer_memory(optimizer, &memory));
+    double bucket_bytes = fmin(ranks * 0x1p18, 0x1p22);
+    double hosts = halay_host_count(context);
+    double owners_carried =
+        ceil((double)(ranks - halay_local_size(context)) / halay_local_size(context));
+    assert_true(sent.messages <=
+                (hosts - 1 + owners_carried) * (ceil(4 * LENGTH / bucket_bytes) + 1) +
+                    6 * stages());
+    if (ranks == halay_local_size(context) * halay_host_count(context))
+      assert_true(sent.partners <= hosts - 1 + stages());
+    printf("  and holds %.1f MiB of staging and %.3f bytes of state a parameter\n",
+           (double)memory.staging_bytes / 0x1p20, (double)memory.state_bytes / LENGTH);
+    assert_true((double)memory.staging_bytes <= 9 * bucket_bytes);
+    if (i < COUNT(names))
+      NEAR((double)memory.state_bytes, 8.0 * LENGTH / hosts / halay_local_size(context),
+           8 * 2 * 2048);
+    OK(halay_optimizer_destroy(optimizer));
+  }
+}
+
+TEST(compression_of_16_bit_tensors_halves_it) {
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .compression = HALAY_COMPRESS_BF16};
+  halay_optimizer *optimizer = one_typed_tensor("adamw", HALAY_BF16, LENGTH, &options);
+  count_step(optimizer);
+  expect_least_traffic("bfloat16", 2);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(so_does_a_named_allreduce) {
+  float *values = zeros(LENGTH, sizeof *values);
+  for (int round = 0; round < 2; round++) {
+    start_counting();
+    OK(halay_allreduce(context, "values", values, LENGTH, HALAY_F32, HALAY_SUM));
+  }
+  expect_least_traffic("allreduce", 4);
+  free(values);
+}
+
+TEST(a_barrier_takes_one_message_a_stage) {
+  OK(halay_barrier(context, "first"));
+  start_counting();
+  OK(halay_barrier(context, "first"));
+  printf("barrier: rank 0 sends %.0f messages to %.0f ranks\n", sent.messages, sent.partners);
+  NEAR(sent.partners, stages(), 0);
+}
+
+TEST(a_partial_sum_neither_rounds_nor_overflows) {
+  static const halay_dtype types[] = {HALAY_F16, HALAY_BF16};
+  for (size_t i = 0; i < COUNT(types); i++) {
+    float values[] = {40000, rank == 0 ? 256.0F * (float)ranks : 0, 0x1p-24F};
+    uint16_t halves[3];
+    float expected[3];
+    halay_array wide = {values, 3, HALAY_F32};
+    halay_array narrow = {halves, 3, types[i]};
+    OK(halay_scale(NULL, narrow, wide, 1, NULL));
+    OK(halay_scale(NULL, (halay_array){expected, 3, HALAY_F32}, narrow, 1, NULL));
+    OK(halay_allreduce(context, "halves", halves, 3, types[i], HALAY_AVERAGE));
+    OK(halay_scale(NULL, wide, narrow, 1, NULL));
+    NEAR(values[0], expected[0], 0);
+    NEAR(values[1], 256, 0);
+    NEAR(values[2], expected[2], 0);
+  }
+  int8_t small = -120;
+  float compressed = 40000;
+  OK(halay_allreduce(context, "small", &small, 1, HALAY_I8, HALAY_AVERAGE));
+  OK(halay_run(context,
+               &(halay_op){HALAY_OP_DEFAULTS, .name = "compressed", .output = &compressed,
+                           .reduction = HALAY_AVERAGE, .compression = HALAY_COMPRESS_F16},
+               1));
+  assert_int_equal(small, -120);
+  NEAR(compressed, 40000, 32);
+}
+
+/* The step has nothing left to gather, whatever the ranks' timing. */
+TEST(buckets_marked_ready_travel_before_the_step) {
+  halay_optimizer *optimizer = one_tensor("sgd", LENGTH);
+  OK(halay_optimizer_set(optimizer, "lr", 1));
+  OK(halay_step(optimizer, NULL));
+  grads_of(optimizer, "w")[LENGTH - 1] = (float)(ranks * rank);
+  OK(halay_param_ready(halay_optimizer_find(optimizer, "w")));
+  OK(halay_barrier(context, "backward"));
+  OK(halay_barrier(context, "backward"));
+  start_counting();
+  OK(halay_step(optimizer, NULL));
+  expect_least_traffic("after an early reduction", 2);
+  NEAR(weights_of(optimizer, "w")[LENGTH - 1], -ranks * (ranks - 1) / 2.0, 1e-3);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(a_step_sends_the_least_between_hosts_in_few_messages),
+      cmocka_unit_test(compression_of_16_bit_tensors_halves_it),
+      cmocka_unit_test(so_does_a_named_allreduce),
+      cmocka_unit_test(a_barrier_takes_one_message_a_stage),
+      cmocka_unit_test(a_partial_sum_neither_rounds_nor_overflows),
+      cmocka_unit_test(buckets_marked_ready_travel_before_the_step),
+  };
+  return run_job(tests, COUNT(tests));
+}
