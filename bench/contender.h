@@ -12,6 +12,7 @@ typedef struct trial {
   halay_compression compression;
   bool adopts, has_dynamic_scale;
   double max_grad_norm; /* 0: no clipping */
+  double backward_ms;
 } trial;
 
 typedef struct contender contender;
@@ -32,6 +33,10 @@ contender *halay_contender(const trial *what);
 /* Halay's step in float32, and without the dynamic scale, where the trial differs in that. */
 contender *float32_contender(const trial *what);
 contender *unscaled_contender(const trial *what);
+/* A backward pass that keeps the core busy, then the step: with each tensor marked ready, or none.
+ */
+contender *overlapped_contender(const trial *what);
+contender *serial_contender(const trial *what);
 contender *plain_contender(const trial *what);
 contender *memcpy_contender(const trial *what);
 /* Only for 2 ranks, on one host with enough shared memory, and no clipping. */

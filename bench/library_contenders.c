@@ -2,7 +2,9 @@
 #include "bench/contender.h"
 
 #include "cli/outcome.h"
+#include "cli/stopwatch.h"
 
+#include <math.h>
 #include <mpi.h>
 #include <stdlib.h>
 
@@ -13,6 +15,8 @@ typedef struct stepper {
   float *weights, *grads; /* one flat buffer each, if the optimizer adopts them */
   size_t parameters;
   halay_context *lone_context;
+  double sums_a_parameter; /* of the backward pass */
+  bool marks_ready;
   halay_dtype dtype;
   unsigned salt;
 } stepper;
@@ -145,6 +149,49 @@ contender *unscaled_contender(const trial *what) {
   unscaled.has_dynamic_scale = false;
   return what->has_dynamic_scale ? variant(unscaled, "unscaled", "the same with no loss scale")
                                  : NULL;
+}
+
+static void add_up(double count) {
+  volatile double total = 0;
+  for (int64_t i = 0; i < (int64_t)count; i++) total = total * 0.5 + 1;
+}
+
+/* Work rather than waiting, so that any time that Halay's thread takes from it shows. */
+static void backward_and_step(contender *base) {
+  const stepper *self = (stepper *)base;
+  for (size_t i = halay_optimizer_param_count(base->optimizer); i-- > 0;) {
+    halay_param *param = halay_optimizer_param(base->optimizer, i);
+    add_up(self->sums_a_parameter * (double)halay_param_length(param));
+    if (self->marks_ready) check(halay_param_ready(param));
+  }
+  step(base);
+}
+
+static double sums_a_millisecond(void) {
+  static double fastest;
+  for (int left = fastest > 0 ? 0 : 20; left > 0; left--) {
+    stopwatch watch = stopwatch_start();
+    add_up(1e6);
+    fastest = fmax(fastest, 1e3 / stopwatch_lap(&watch));
+  }
+  return fastest;
+}
+
+static contender *with_backward(const trial *what, bool marks_ready, const char *key,
+                                const char *label) {
+  stepper *self = (stepper *)variant(*what, key, label);
+  self->sums_a_parameter =
+      what->backward_ms * sums_a_millisecond() / (double)what->model.parameters;
+  self->marks_ready = marks_ready;
+  self->base.run = backward_and_step;
+  return &self->base;
+}
+
+contender *overlapped_contender(const trial *what) {
+  return with_backward(what, true, "overlapped", "backward, marking, and step");
+}
+contender *serial_contender(const trial *what) {
+  return with_backward(what, false, "serial", "backward, then step");
 }
 
 contender *plain_contender(const trial *what) {

@@ -66,10 +66,11 @@ def main() -> None:
     parser.add_argument("optimizer", choices=["adamw", "lamb"])
     parser.add_argument("steps", type=int)
     parser.add_argument("meeting_file", type=Path)
+    parser.add_argument("--interface", default="lo")
     arguments = parser.parse_args()
     shapes = read_shapes(arguments.workload)
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = arguments.interface
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     dist.init_process_group(
         "gloo",

@@ -30,6 +30,8 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
       {"compression", "none|bf16|fp16", "what float32 gradients travel as (none)",
        .text = &compression},
       {"dynamic-scale", NULL, "use a dynamic loss scale", .is_set = &what->has_dynamic_scale},
+      {"backward-ms", "X", "also time it after a backward pass that long",
+       .number = &what->backward_ms},
       {"adopt", NULL, "keep the tensors in the program's own memory", .is_set = &what->adopts},
       {"no-baselines", NULL, "time Halay alone, in a third of the memory", .is_set = &self->alone},
   };
@@ -106,9 +108,12 @@ static void enter_contenders(benchmark *self) {
                                                    plain_contender, flat_loop_contender, NULL};
   static const contender_maker variants[] = {halay_contender, float32_contender, unscaled_contender,
                                              memcpy_contender, NULL};
+  static const contender_maker overlaps[] = {halay_contender, serial_contender,
+                                             overlapped_contender, NULL};
   const trial *what = &self->what;
   const contender_maker *makers = cpu_contenders;
   if (what->dtype != HALAY_F32 || what->compression || what->has_dynamic_scale) makers = variants;
+  if (what->backward_ms > 0) makers = overlaps;
   if (halay_gpu_index(what->context) >= 0) makers = gpu_contenders;
   for (int i = 0; makers[i] && (i == 0 || !self->alone); i++) {
     contender *runner = makers[i](&self->what);

@@ -1,6 +1,7 @@
 /* The list of callbacks, and the hooks that run it. */
 #include "callbacks/callbacks.h"
 
+#include "callbacks/logs.h"
 #include "core/sized_struct.h"
 
 #include <inttypes.h>
@@ -44,12 +45,16 @@ halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks 
   REQUIRE(optimizer);
   halay_callbacks *made = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("callbacks");
-  made->where =
-      (halay_event){.context = halay_optimizer_context(optimizer), .optimizer = optimizer};
+  made->where = (halay_event){.size = sizeof(halay_event),
+                              .context = halay_optimizer_context(optimizer),
+                              .optimizer = optimizer};
   made->rates.first_ranks = halay_size(made->where.context);
   made->notes = json_object();
   halay_status status =
       made->notes ? halay_logs_create(&made->spare_logs) : OUT_OF_MEMORY("callbacks");
+  if (status == HALAY_OK) status = halay_logs_create(&made->batch_logs);
+  if (status == HALAY_OK) status = halay_logs_create(&made->carried_logs);
+  if (status == HALAY_OK) status = callbacks_track(made);
   if (status == HALAY_OK)
     *callbacks = made;
   else
@@ -71,6 +76,9 @@ void halay_callbacks_destroy(halay_callbacks *callbacks) {
   json_decref(callbacks->notes);
   checkpoints_untrack(&callbacks->part);
   halay_logs_destroy(callbacks->spare_logs);
+  halay_logs_destroy(callbacks->batch_logs);
+  halay_logs_destroy(callbacks->carried_logs);
+  halay_logs_destroy(callbacks->loading_logs);
   free(callbacks);
 }
 
@@ -126,9 +134,26 @@ static void move_on(halay_callbacks *callbacks, const halay_event *event) {
     callbacks->next_epoch = event->epoch;
     callbacks->next_batch = event->batch + (event->hook == HALAY_BATCH_END);
   }
-  if (event->hook != HALAY_EPOCH_END) return;
+  if (event->hook == HALAY_TRAIN_END && callbacks->phase == IN_BATCH &&
+      event->steps_taken != callbacks->where.steps_taken)
+    callbacks->next_batch = callbacks->where.batch + 1;
+  callbacks->is_interrupted = event->hook == HALAY_EPOCH_END && event->optimizer->should_stop &&
+                              event->optimizer->checkpoints;
+  if (event->hook != HALAY_EPOCH_END || callbacks->is_interrupted) return;
   callbacks->next_epoch = event->epoch + 1;
   callbacks->next_batch = 0;
+}
+
+static halay_status carry_logs(halay_callbacks *callbacks, const halay_event *event) {
+  if (!event->optimizer->checkpoints ||
+      (event->hook != HALAY_BATCH_END && event->hook != HALAY_EPOCH_END))
+    return HALAY_OK;
+  if (event->hook == HALAY_EPOCH_END) TRY(logs_merge(event->logs, callbacks->carried_logs));
+  if (callbacks->is_interrupted) return HALAY_OK;
+  halay_logs_clear(callbacks->batch_logs);
+  if (event->hook == HALAY_BATCH_END) return logs_merge(callbacks->batch_logs, event->logs);
+  halay_logs_clear(callbacks->carried_logs);
+  return HALAY_OK;
 }
 
 halay_status halay_callbacks_position(const halay_callbacks *callbacks, int64_t *epoch,
@@ -137,7 +162,7 @@ halay_status halay_callbacks_position(const halay_callbacks *callbacks, int64_t 
   REQUIRE(epoch);
   REQUIRE(batch);
   bool has_stepped = callbacks->phase == IN_BATCH && !callbacks->is_dispatching &&
-                     callbacks->where.optimizer->steps_taken != callbacks->where.steps;
+                     callbacks->where.optimizer->steps_taken != callbacks->where.steps_taken;
   *epoch = callbacks->next_epoch;
   *batch = callbacks->next_batch + has_stepped;
   return HALAY_OK;
@@ -152,8 +177,9 @@ static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_
   halay_logs_clear(callbacks->spare_logs);
   event.hook = hook;
   event.logs = logs ? logs : callbacks->spare_logs;
-  event.steps = event.optimizer->steps_taken;
+  event.steps_taken = event.optimizer->steps_taken;
   move_on(callbacks, &event);
+  TRY(carry_logs(callbacks, &event));
   halay_status status = HALAY_OK;
   callbacks->is_dispatching = true;
   for (size_t i = 0; i < callbacks->entries.count && status == HALAY_OK; i++) {

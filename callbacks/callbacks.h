@@ -35,10 +35,18 @@ struct halay_callbacks {
   /* What a checkpoint holds of them. */
   int64_t next_epoch, next_batch;
   rate_control rates;
-  json_t *notes;   /* for each stock callback that has state, by name */
-  bool is_resumed; /* until training begins */
+  json_t *notes; /* for each stock callback that has state, by name */
+  /* The latest batch's logs; and the share of those from before a resume, which join the epoch's as
+   * it ends. */
+  halay_logs *batch_logs, *carried_logs, *loading_logs;
+  bool is_interrupted; /* the epoch that is ending was stopped, and a resumed run will end it again
+                        */
+  bool is_resumed;     /* until training begins */
   checkpoint_part part;
 };
+
+/* In saved_state.c. */
+halay_status callbacks_track(halay_callbacks *self);
 
 /* Adds a callback that runs after all others, whenever those are added. */
 halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callback, void *user);

@@ -28,25 +28,31 @@ static halay_status mean_of_metric(const early_stopping *self, const halay_event
   return failing_in("early stopping", status);
 }
 
+static void stop_if_due(const early_stopping *self, const halay_event *event, json_int_t waited) {
+  if (waited < self->options.patience) return;
+  event->optimizer->should_stop = true;
+  LOG_ONCE(event->context, HALAY_LOG_INFO,
+           "stopping early: '%s' has not improved for %lld epoch(s)", self->metric, waited);
+}
+
 static halay_status judge_epoch(void *user, const halay_event *event) {
   const early_stopping *self = user;
-  if (event->hook != HALAY_EPOCH_END) return HALAY_OK;
+  json_t *note = json_object_get(self->callbacks->notes, self->note_name);
+  json_int_t waited = json_integer_value(json_object_get(note, "epochs_waited"));
+  /* A run that stopped early stays stopped when it is started again. */
+  if (event->hook == HALAY_TRAIN_BEGIN) stop_if_due(self, event, waited);
+  if (event->hook != HALAY_EPOCH_END || self->callbacks->is_interrupted) return HALAY_OK;
   double mean = 0;
   TRY(mean_of_metric(self, event, &mean));
-  json_t *note = json_object_get(self->callbacks->notes, self->note_name);
   json_t *best = json_object_get(note, "best");
   double gain = (mean - json_number_value(best)) * (self->options.maximizes ? 1 : -1);
   bool improves = isfinite(mean) && (!best || gain > self->options.min_delta);
-  json_int_t waited = json_integer_value(json_object_get(note, "epochs_waited"));
   waited = improves ? 0 : waited + (waited < INT64_MAX);
   note = json_pack("{so* sI}", "best", improves ? json_real(mean) : json_incref(best),
                    "epochs_waited", waited);
   if (json_object_set_new(self->callbacks->notes, self->note_name, note) != 0)
     return OUT_OF_MEMORY("early stopping");
-  if (waited < self->options.patience) return HALAY_OK;
-  event->optimizer->should_stop = true;
-  LOG_ONCE(event->context, HALAY_LOG_INFO,
-           "stopping early: '%s' has not improved for %lld epoch(s)", self->metric, waited);
+  stop_if_due(self, event, waited);
   return HALAY_OK;
 }
 

@@ -1,6 +1,7 @@
 #include "callbacks/logs.h"
 
 #include "collectives/agreement.h"
+#include "core/json_file.h"
 #include "runtime/context.h"
 
 #include <halay/param.h>
@@ -10,6 +11,7 @@
 
 typedef struct entry {
   weighted mean;
+  bool is_running;
   char name[];
 } entry;
 
@@ -61,6 +63,7 @@ static halay_status find_or_add(halay_logs *logs, const char *name, entry **resu
   entry *made = *result = malloc(sizeof *made + bytes + 1);
   if (!made) return OUT_OF_MEMORY("logs");
   made->mean = (weighted){NAN, 0};
+  made->is_running = true;
   memcpy(made->name, name, bytes + 1);
   halay_status status = list_insert(&logs->entries, index, made);
   if (status != HALAY_OK) free(made);
@@ -73,6 +76,7 @@ halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
   entry *found = NULL;
   TRY(find_or_add(logs, name, &found));
   found->mean = (weighted){value, 1};
+  found->is_running = false;
   return HALAY_OK;
 }
 
@@ -97,6 +101,44 @@ halay_status halay_logs_add(halay_logs *logs, const char *name, double value, do
   entry *found = NULL;
   TRY(find_or_add(logs, name, &found));
   found->mean = pool((weighted[]){found->mean, {value, weight}}, 2, 1);
+  return HALAY_OK;
+}
+
+static halay_status merge_one(halay_logs *logs, const char *name, weighted mean, bool is_running) {
+  if (is_running) return halay_logs_add(logs, name, mean.value, mean.weight);
+  return logs_find(logs, name) ? HALAY_OK : halay_logs_set(logs, name, mean.value);
+}
+
+halay_status logs_merge(halay_logs *logs, const halay_logs *more) {
+  for (size_t i = 0; i < more->entries.count; i++)
+    TRY(merge_one(logs, entry_at(more, i)->name, entry_at(more, i)->mean,
+                  entry_at(more, i)->is_running));
+  return HALAY_OK;
+}
+
+/* The value is text, since JSON has no NaN. */
+json_t *logs_save(const halay_logs *logs) {
+  json_t *saved = json_object();
+  for (size_t i = 0; i < logs->entries.count; i++) {
+    const entry *one = entry_at(logs, i);
+    char value[NUMBER_BYTES];
+    json_object_set_new(saved, one->name,
+                        json_pack("{ss sf sb}", "value", format_number(one->mean.value, value),
+                                  "weight", one->mean.weight, "running", one->is_running));
+  }
+  return saved;
+}
+
+halay_status logs_restore(halay_logs *logs, json_t *saved, double share) {
+  const char *name = NULL;
+  json_t *one = NULL;
+  json_object_foreach(saved, name, one) {
+    const char *value = "";
+    double weight = 0;
+    int is_running = 0;
+    TRY(json_take(one, "{ss sF sb}", "value", &value, "weight", &weight, "running", &is_running));
+    TRY(merge_one(logs, name, (weighted){parse_number(value), weight * share}, is_running));
+  }
   return HALAY_OK;
 }
 

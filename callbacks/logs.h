@@ -2,6 +2,7 @@
 #define HALAY_CALLBACKS_LOGS_H
 
 #include <halay/logs.h>
+#include <jansson.h>
 
 typedef struct weighted {
   double value, weight;
@@ -12,5 +13,13 @@ halay_status logs_check_name(const char *name);
 const weighted *logs_find(const halay_logs *logs, const char *name);
 /* In the order of halay_logs_name. */
 double logs_value(const halay_logs *logs, size_t index);
+
+/* Running means are pooled. A value that was set is taken
+ * only if there is none. */
+halay_status logs_merge(halay_logs *logs, const halay_logs *more);
+/* NULL if memory is short. Names that are not UTF-8 are left out. */
+json_t *logs_save(const halay_logs *logs);
+/* Merges what was saved, with its weights times `share`. */
+halay_status logs_restore(halay_logs *logs, json_t *saved, double share);
 
 #endif

@@ -74,7 +74,7 @@ static void write_version(FILE *file) {
 /* This has TensorBoard forget what a killed run logged after its last checkpoint. */
 static void write_start(FILE *file, const halay_event *event) {
   const uint8_t session[] = {SESSION_STATUS, STATUS_START};
-  write_event(file, event->steps + 1, EVENT_SESSION_LOG, session, sizeof session);
+  write_event(file, event->steps_taken + 1, EVENT_SESSION_LOG, session, sizeof session);
 }
 
 static void write_scalar(FILE *file, const halay_event *event, const char *when, const char *name,
@@ -91,7 +91,7 @@ static void write_scalar(FILE *file, const halay_event *event, const char *when,
   put_bytes(&scalar, VALUE_TAG, tag, strlen(tag));
   put_fixed(&scalar, VALUE_NUMBER, &(float){(float)value}, sizeof(float));
   put_bytes(&summary, SUMMARY_VALUE, scalar.data, scalar.bytes);
-  write_event(file, event->steps, EVENT_SUMMARY, summary.data, summary.bytes);
+  write_event(file, event->steps_taken, EVENT_SUMMARY, summary.data, summary.bytes);
 }
 
 halay_status halay_callbacks_add_tensorboard(halay_callbacks *callbacks, const char *folder,

@@ -18,6 +18,12 @@ bool path_is_folder(const char *path) {
   return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
 }
 
+bool paths_are_same(const char *a, const char *b) {
+  struct stat facts[2];
+  return stat(a, &facts[0]) == 0 && stat(b, &facts[1]) == 0 && facts[0].st_dev == facts[1].st_dev &&
+         facts[0].st_ino == facts[1].st_ino;
+}
+
 halay_status file_open(const char *path, int *file, uint64_t *bytes) {
   struct stat facts;
   *file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);

@@ -16,6 +16,8 @@
 halay_status path_join(const char *folder, const char *name, char path[PATH_MAX]);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
+/* False unless both exist. */
+bool paths_are_same(const char *a, const char *b);
 
 /* For reading. Refuses all but a regular file, since a pipe could block for ever. */
 halay_status file_open(const char *path, int *file, uint64_t *bytes);

@@ -4,6 +4,8 @@
 #include "collectives/engine/engine.h"
 #include "runtime/hyperparameters.h"
 
+#include <halay/loss_scale.h>
+
 struct halay_context {
   settings settings;
   process_set *set;
@@ -14,7 +16,9 @@ struct halay_context {
   void *flag_on_gpu; /* for halay_all_finite, once that has been called */
   list optimizers, outfeeds;
   uint32_t optimizers_created;
-  group_values briefing; /* on its way to ranks that have joined */
+  /* On their way to ranks that have joined. */
+  group_values briefing;
+  halay_loss_scale briefed_scale;
 };
 
 /* For what all ranks would say alike: only rank 0 logs it. */

@@ -1,5 +1,6 @@
 #include "runtime/join.h"
 
+#include "runtime/decision.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/gradients.h"
 
@@ -12,7 +13,13 @@ static halay_status share_hyperparameters(halay_context *context, halay_optimize
         HALAY_ERROR_MISMATCH,
         "halay_step: rank %d steps optimizer %u with %.0f group(s), which this rank does not have",
         leader, theirs->subject, theirs->weight);
+  if (status == HALAY_OK) status = decision_settle(optimizer);
   TRY(agree_on_outcome(context->set, status));
+  halay_loss_scale *scale = &context->briefed_scale;
+  *scale = optimizer->loss_scale;
+  TRY(set_broadcast(context->set, scale, sizeof *scale, leader));
+  if (optimizer->is_standing_in) optimizer->loss_scale = *scale;
+  TRY(set_broadcast(context->set, &optimizer->skips_at_floor, sizeof(int64_t), leader));
   for (size_t i = 0; i < optimizer->groups.count; i++) {
     group_values *leaders = &context->briefing;
     *leaders = group_at(optimizer, i)->values;
@@ -59,6 +66,8 @@ halay_status halay_join(halay_context *context, int *last_rank) {
     TRY(gradients_check_none_waiting(context->optimizers.items[i], __func__));
   TRY(engine_stand_by(context->engine, context->engine->everyone, JOINED, __func__,
                       take_part_in_turn, context));
+  for (size_t i = 0; i < context->optimizers.count; i++)
+    ((halay_optimizer *)context->optimizers.items[i])->has_joined_ranks = false;
   if (last_rank) *last_rank = context->engine->last_to_join;
   return HALAY_OK;
 }

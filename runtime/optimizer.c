@@ -57,7 +57,7 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
 
 void optimizer_free(void *item) {
   halay_optimizer *optimizer = item;
-  checkpoints_free(optimizer->checkpoints);
+  checkpoints_free(optimizer);
   feeds_clear(optimizer);
   workspace_free(&optimizer->work);
   list_clear(&optimizer->sections, section_free);

@@ -77,11 +77,13 @@ struct halay_optimizer {
   int64_t skips_at_floor;
   list outfeeds;
   halay_checkpoints *checkpoints; /* may be NULL */
+  list checkpoint_parts;
   uint64_t micro_batches;
   bool needs_replica_check, has_sample_weight, has_ready_tensors;
   bool has_had_missing_grad; /* until then, steps need not look for one */
   double sample_weight;
-  bool is_standing_in; /* in a step that this rank takes after halay_join */
+  bool is_standing_in;   /* in a step that this rank takes after halay_join */
+  bool has_joined_ranks; /* in the latest step, until halay_join ends */
   bool wants_to_stop, should_stop, stops_on_signal;
   unsigned signals_seen;
 

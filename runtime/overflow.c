@@ -41,7 +41,7 @@ halay_status overflow_blame_the_sum(halay_optimizer *optimizer) {
          (!work->is_active[block->tensor] || work->tables.norms[block->norm_slot].weights == 0))
     block++;
   return FAIL(HALAY_ERROR_NOT_FINITE,
-              "halay_step: each rank's gradient of '%s' is finite, but their sum " AFTER_SKIPS,
+              "halay_step: the sum of the ranks' gradients of '%s' " AFTER_SKIPS,
               trained_at(optimizer, block->tensor)->name, optimizer->skips_at_floor - 1,
               optimizer->loss_scale.scale);
 }

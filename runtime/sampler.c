@@ -170,23 +170,25 @@ halay_status halay_sampler_seek(halay_sampler *sampler, int64_t epoch, int64_t p
 
 static json_t *save(const void *argument) {
   const halay_sampler *self = argument;
-  char order[ORDER_BYTES];
-  return json_pack("{ss sI sI}", "order", order_of(self, order), "epoch", (json_int_t)self->epoch,
-                   "position", (json_int_t)self->position);
+  return json_pack("{sI sb sI sI sI}", "samples", (json_int_t)self->samples, "in_order",
+                   self->options.in_order, "seed", (json_int_t)self->options.seed, "epoch",
+                   (json_int_t)self->epoch, "position", (json_int_t)self->position);
 }
 
 static halay_status restore(void *argument, json_t *saved, bool applies) {
-  halay_sampler trial = *(halay_sampler *)argument;
-  char order[ORDER_BYTES];
-  const char *saved_order = "";
+  json_int_t samples = 0;
+  int in_order = 0;
+  json_int_t seed = 0;
   json_int_t epoch = 0;
   json_int_t position = 0;
-  TRY(json_take(saved, "{ss sI sI}", "order", &saved_order, "epoch", &epoch, "position",
-                &position));
-  if (strcmp(saved_order, order_of(&trial, order)) != 0)
-    return FAIL(HALAY_ERROR_FILE, "it was saved with %.200s, but this run has %s", saved_order,
-                order);
-  return halay_sampler_seek(applies ? argument : &trial, epoch, position);
+  TRY(json_take(saved, "{sI sb sI sI sI}", "samples", &samples, "in_order", &in_order, "seed",
+                &seed, "epoch", &epoch, "position", &position));
+  halay_sampler earlier = {samples, .options = {.in_order = in_order, .seed = (uint64_t)seed}};
+  char orders[2][ORDER_BYTES];
+  if (strcmp(order_of(&earlier, orders[0]), order_of(argument, orders[1])) != 0)
+    return FAIL(HALAY_ERROR_FILE, "it was saved with %s, but this run has %s", orders[0],
+                orders[1]);
+  return halay_sampler_seek(applies ? argument : &earlier, epoch, position);
 }
 
 halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkpoints, const char *name,
@@ -194,7 +196,7 @@ halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkpoints, con
   REQUIRE(checkpoints);
   REQUIRE(name);
   REQUIRE(sampler);
-  return checkpoints_track(checkpoints, "sampler ", name,
+  return checkpoints_track(checkpoints->optimizer, "sampler ", name,
                            (checkpoint_part){.self = sampler, .save = save, .restore = restore},
                            &sampler->part);
 }

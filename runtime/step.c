@@ -1,6 +1,7 @@
 /* A step from start to end, and its report. */
 #include "core/float_mode.h"
 #include "core/sized_struct.h"
+#include "runtime/checkpoint/checkpoints.h"
 #include "runtime/decision.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/gradients.h"
@@ -35,7 +36,9 @@ static halay_status prepare(halay_optimizer *optimizer) {
   TRY(optimizer_check_ready(optimizer, "halay_step"));
   TRY(decision_settle(optimizer));
   TRY(groups_follow_schedules(optimizer));
-  if (loss_scale_is_last_chance(optimizer)) TRY(overflow_blame_this_rank(optimizer));
+  bool is_dropped = optimizer->has_sample_weight && optimizer->sample_weight == 0;
+  if (loss_scale_is_last_chance(optimizer) && !is_dropped) TRY(overflow_blame_this_rank(optimizer));
+  checkpoints_end_loading(optimizer->checkpoints);
   return feeds_begin_step(optimizer);
 }
 
@@ -67,6 +70,7 @@ static halay_status step(halay_optimizer *optimizer, halay_status status) {
   readiness_forget(optimizer);
   TRY(feeds_end_step(optimizer));
   optimizer->steps_taken++;
+  optimizer->context->engine->step++;
   return is_last_chance ? overflow_blame_the_sum(optimizer) : HALAY_OK;
 }
 
@@ -74,10 +78,7 @@ halay_status step_take(halay_optimizer *optimizer, halay_status status) {
   fenv_t callers = float_mode_reset();
   status = step(optimizer, status);
   float_mode_restore(&callers);
-  if (status == HALAY_OK)
-    optimizer->context->engine->step++;
-  else
-    feeds_abandon_step(optimizer);
+  if (status != HALAY_OK) feeds_abandon_step(optimizer);
   return status;
 }
 
@@ -117,7 +118,7 @@ halay_status halay_last_step_report(halay_optimizer *optimizer, halay_step_repor
   return write_report(optimizer, report);
 }
 
-int64_t halay_optimizer_steps(const halay_optimizer *optimizer) {
+int64_t halay_optimizer_steps_taken(const halay_optimizer *optimizer) {
   REQUIRE_OR(optimizer, -1);
   return optimizer->steps_taken;
 }

@@ -92,6 +92,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (flags & WANTS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
+  optimizer->has_joined_ranks = flags & HAS_JOINED;
   optimizer->work.is_wide = flags & HAS_ACCUMULATED;
   optimizer->work.measures = flags & WANTS_STATISTICS;
   optimizer->should_stop = flags & WANTS_TO_STOP;

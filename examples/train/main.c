@@ -10,8 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const char score_blob[] = "score";
-
 static void forward(run *self, const split *from, const int64_t *samples, int64_t count) {
   dataset_fetch(&self->data, from, samples, (int)count, self->model.on_host.inputs,
                 self->model.on_host.labels);
@@ -43,56 +41,44 @@ static void log_score(run *self, metric loss, metric accuracy) {
   self->unlogged_samples = 0;
 }
 
-/* A checkpoint in mid-epoch holds the epoch's score so far. */
-static void keep_score(run *self) {
-  score mean = {0};
-  log_score(self, TRAIN_LOSS, TRAIN_ACCURACY);
-  check(halay_logs_average(self->context, self->logs));
-  check(halay_logs_get(self->logs, metric_names[TRAIN_LOSS], &mean.loss));
-  check(halay_logs_get(self->logs, metric_names[TRAIN_ACCURACY], &mean.correct));
-  check(halay_checkpoints_set_blob(self->checkpoints, score_blob, &mean, sizeof mean));
-}
+typedef struct epoch_times {
+  double compute_seconds, step_seconds;
+} epoch_times;
 
-static void recall_score(run *self) {
-  const void *saved = NULL;
-  size_t bytes = 0;
-  double samples = (double)halay_sampler_position(self->train_sampler) / self->ranks;
-  check(halay_checkpoints_get_blob(self->checkpoints, score_blob, &saved, &bytes));
-  if (bytes != sizeof(score)) return;
-  const score *mean = saved;
-  check(halay_logs_add(self->logs, metric_names[TRAIN_LOSS], mean->loss, samples));
-  check(halay_logs_add(self->logs, metric_names[TRAIN_ACCURACY], mean->correct, samples));
+static void log_times_and_score(run *self, const epoch_times *times) {
+  log_score(self, TRAIN_LOSS, TRAIN_ACCURACY);
+  check(halay_logs_set(self->logs, metric_names[COMPUTE_SECONDS], times->compute_seconds));
+  check(halay_logs_set(self->logs, metric_names[STEP_SECONDS], times->step_seconds));
 }
 
 static bool is_stopping(const run *self) {
   return halay_should_stop(self->optimizer) ||
-         halay_optimizer_steps(self->optimizer) >= self->settings.stop_after;
+         halay_optimizer_steps_taken(self->optimizer) >= self->settings.stop_after;
 }
 
 static void train_epoch(run *self) {
   const config *settings = &self->settings;
-  double compute_seconds = 0;
-  double step_seconds = 0;
+  epoch_times times = {0};
   halay_logs_clear(self->logs);
-  if (self->checkpoints) recall_score(self);
+
   for (halay_batch batch = {HALAY_BATCH_DEFAULTS}; !is_stopping(self);) {
     check(halay_sampler_next(self->train_sampler, &batch));
     if (batch.global_count == 0) break;
     check(halay_on_batch_begin(self->callbacks, batch.index));
-    int64_t step = halay_optimizer_steps(self->optimizer) + 1;
+    int64_t step = halay_optimizer_steps_taken(self->optimizer) + 1;
     if (step == settings->stop_after) check(halay_request_stop(self->optimizer));
     stopwatch watch = stopwatch_start();
     compute_gradients(self, &batch);
-    compute_seconds += stopwatch_lap(&watch);
+    times.compute_seconds += stopwatch_lap(&watch);
     check(halay_step_async(self->optimizer, NULL));
-    step_seconds += stopwatch_lap(&watch);
+    times.step_seconds += stopwatch_lap(&watch);
     bool is_due = settings->checkpoint_every > 0 && step % settings->checkpoint_every == 0;
-    if (self->checkpoints && (is_due || is_stopping(self))) keep_score(self);
-    check(halay_on_batch_end(self->callbacks, NULL));
+    /* A checkpoint holds the epoch's logs so far. */
+    if (is_due || is_stopping(self)) log_times_and_score(self, &times);
+    check(halay_on_batch_end(self->callbacks, self->logs));
   }
-  log_score(self, TRAIN_LOSS, TRAIN_ACCURACY);
-  check(halay_logs_set(self->logs, metric_names[COMPUTE_SECONDS], compute_seconds));
-  check(halay_logs_set(self->logs, metric_names[STEP_SECONDS], step_seconds));
+  /* If a resumed epoch had no batch left, the saved logs stand. */
+  if (times.step_seconds > 0) log_times_and_score(self, &times);
 }
 
 /* Returns whether the loss is finite. */
@@ -137,7 +123,7 @@ static void print_plan(const run *self) {
 
 static void print_result(const run *self, int64_t steps_before, double seconds) {
   double accuracy = 0;
-  int64_t steps = halay_optimizer_steps(self->optimizer);
+  int64_t steps = halay_optimizer_steps_taken(self->optimizer);
   check(halay_logs_get(self->logs, metric_names[TEST_ACCURACY], &accuracy));
   printf("%" PRId64 " steps in %.1f s; the curves are in %s.csv and .svg\n", steps - steps_before,
          seconds, self->settings.curves);
@@ -155,7 +141,7 @@ int main(int argc, char **argv) {
   check(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device}, &self.context));
   check_all(self.context, is_understood);
   run_set_up(&self);
-  int64_t steps_before = halay_optimizer_steps(self.optimizer);
+  int64_t steps_before = halay_optimizer_steps_taken(self.optimizer);
   if (self.rank == 0) print_plan(&self);
   train(&self);
   if (self.rank == 0) print_result(&self, steps_before, stopwatch_lap(&watch));

@@ -26,7 +26,8 @@ static halay_status record_epoch(reporter *self, const halay_event *event) {
   for (int which = 0; which < METRICS; which++)
     check(halay_logs_get(event->logs, metric_names[which], &values[which]));
   size_t bytes = (size_t)(event->epoch + 1) * sizeof(epoch_record);
-  if (self->checkpoints)
+  /* A resumed run ends a stopped epoch again. */
+  if (self->checkpoints && !halay_should_stop(event->optimizer))
     check(halay_checkpoints_set_blob(self->checkpoints, blob_name, self->epochs, bytes));
   printf("epoch %2" PRId64 "/%" PRId64
          "  loss %.4f  test %.2f%%  lr %-8.3g  compute %.2f s  step %.3f s\n",

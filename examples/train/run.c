@@ -3,6 +3,7 @@
 #include "cli/outcome.h"
 #include "examples/train/reporter.h"
 
+#include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
@@ -91,6 +92,23 @@ static void set_up_samplers(run *self) {
                              (int64_t)TEST_CHUNK * self->ranks, &in_order, &self->test_sampler));
 }
 
+/* These may change, but the run is then no longer the one that was begun. */
+static void note_changed_flags(const run *self) {
+  const config *settings = &self->settings;
+  char flags[160];
+  const void *saved = NULL;
+  size_t bytes = 0;
+  int length = snprintf(flags, sizeof flags,
+                        "--batch %" PRId64 " --lr %g --epochs %" PRId64 " --warmup-epochs %" PRId64,
+                        settings->batch, settings->lr, settings->epochs, settings->warmup_epochs);
+  check(halay_checkpoints_get_blob(self->checkpoints, "flags", &saved, &bytes));
+  if (saved && bytes == (size_t)length && memcmp(saved, flags, bytes) == 0) return;
+  if (saved && self->rank == 0)
+    fprintf(stderr, "halay-train: warning: the checkpoint had %.*s, but this run has %s\n",
+            (int)bytes, (const char *)saved, flags);
+  check(halay_checkpoints_set_blob(self->checkpoints, "flags", flags, (size_t)length));
+}
+
 static void resume(run *self) {
   halay_checkpoints_options options = {HALAY_CHECKPOINTS_DEFAULTS, .stops_on_signal = true,
                                        .every_steps = self->settings.checkpoint_every};
@@ -99,6 +117,7 @@ static void resume(run *self) {
                                                   &options, &self->checkpoints) == HALAY_OK);
   check(halay_checkpoints_track_sampler(self->checkpoints, "train", self->train_sampler));
   check_all(self->context, halay_checkpoints_load(self->checkpoints, NULL, &was_found) == HALAY_OK);
+  note_changed_flags(self);
 }
 
 void run_set_up(run *self) {

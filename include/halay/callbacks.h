@@ -9,7 +9,8 @@
 
 typedef struct halay_callbacks halay_callbacks;
 
-/* The caller owns the result, and may use it while the optimizer lives. */
+/* The caller owns the result, and may use it while the optimizer lives. The optimizer's checkpoints
+ * hold the stock callbacks' state, and the logs of an epoch that is under way. */
 HALAY_API halay_status halay_callbacks_create(halay_optimizer *optimizer,
                                               halay_callbacks **callbacks);
 HALAY_API void halay_callbacks_destroy(halay_callbacks *callbacks);
@@ -63,6 +64,7 @@ typedef enum halay_hook {
 } halay_hook;
 
 typedef struct halay_event {
+  size_t size; /* as the library has it; later releases add fields */
   halay_hook hook;
   halay_context *context;
   halay_optimizer *optimizer;
@@ -70,7 +72,7 @@ typedef struct halay_event {
   int64_t batch;
   int64_t steps_per_epoch; /* the loop's; 0 if unknown */
   halay_logs *logs;        /* never NULL */
-  int64_t steps;           /* calls of halay_step so far, those before a checkpoint included */
+  int64_t steps_taken;     /* as halay_optimizer_steps_taken */
 } halay_event;
 
 typedef halay_status (*halay_callback)(void *user, const halay_event *event);
@@ -103,8 +105,7 @@ HALAY_API halay_status halay_callbacks_add_early_stopping(
     halay_callbacks *callbacks, const char *metric, const halay_early_stopping_options *options);
 
 /* Collective, and always runs last. Calls halay_checkpoints_save_if_due after each batch; saves as
- * an epoch ends if there is no every_steps; and as training ends saves and waits. The callbacks'
- * own state is saved and restored too. */
+ * an epoch ends if there is no every_steps; and as training ends saves anything new, and waits. */
 HALAY_API halay_status halay_callbacks_add_checkpoint(halay_callbacks *callbacks,
                                                       halay_checkpoints *checkpoints);
 

@@ -39,10 +39,12 @@ HALAY_API halay_status halay_checkpoints_get_blob(const halay_checkpoints *check
                                                   size_t *bytes);
 
 /* Collective, between batches. Waits for the previous save, copies this rank's shard in memory, and
- * returns while a thread writes it. If the previous save failed, returns that error instead. */
+ * returns while a thread writes it. If the previous save failed, returns that error instead, unless
+ * halay_should_stop. */
 HALAY_API halay_status halay_checkpoints_save(halay_checkpoints *checkpoints);
 /* Collective, after each step. Saves every `every_steps` calls of halay_step; and if
- * halay_should_stop, saves and waits. */
+ * halay_should_stop, saves and waits. While some rank has joined, it leaves the save for the first
+ * call after halay_join. */
 HALAY_API halay_status halay_checkpoints_save_if_due(halay_checkpoints *checkpoints);
 /* Collective. Returns once the latest save is on disk and in place, or with its error. Destroying
  * the optimizer and halay_shutdown do this too. */
@@ -56,7 +58,8 @@ HALAY_API halay_status halay_checkpoints_load(halay_checkpoints *checkpoints, co
 
 typedef struct halay_weights_options {
   size_t size;
-  int64_t allows_missing; /* 1: tensors that the file lacks stay as they are */
+  bool allows_missing; /* tensors that the file lacks stay as they are, if it has any */
+  const char *prefix;  /* what the file's names have in front, such as "module." */
 } halay_weights_options;
 
 #define HALAY_WEIGHTS_DEFAULTS .size = sizeof(halay_weights_options)

@@ -106,7 +106,8 @@ typedef struct halay_step_report {
 /* Collective. Averages the gradients, updates the weights, and returns once this rank holds the new
  * ones, or on a GPU once that is queued. The gradients are consumed: their contents are then
  * unspecified. After an error that leaves the context usable the step can be tried again: weights,
- * state, and any gradients not marked ready are as they were. `report` may be NULL; asking for it
+ * state, and any gradients not marked ready are as they were; only a sum that overflows, with
+ * HALAY_ERROR_NOT_FINITE, counts as a skipped step. `report` may be NULL; asking for it
  * is the same as calling halay_last_step_report. */
 HALAY_API halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report);
 
@@ -115,7 +116,7 @@ HALAY_API halay_status halay_last_step_report(halay_optimizer *optimizer,
                                               halay_step_report *report);
 
 /* How often halay_step has run, applied or not, before a checkpoint too; -1 for NULL. */
-HALAY_API int64_t halay_optimizer_steps(const halay_optimizer *optimizer);
+HALAY_API int64_t halay_optimizer_steps_taken(const halay_optimizer *optimizer);
 
 /* For stopping early on one rank's say-so. After the step that follows any rank's request,
  * halay_should_stop is true on all ranks, until another step. */

@@ -42,6 +42,7 @@ HALAY_API halay_status halay_group_set_schedule(halay_group *group, const halay_
 typedef struct halay_schedule_config {
   size_t size;
   const char *name; /* const, cosine, stepped or polynomial */
+  bool staircase;   /* the rate changes once an epoch */
   int64_t global_batch_size, updates_per_epoch;
   double factor;                         /* multiplies every rate; default: 1 */
   double initial_learning_rate;          /* for one sample; not for stepped */
@@ -51,7 +52,7 @@ typedef struct halay_schedule_config {
   size_t boundary_count, value_count;
   const char *warmup_mode; /* shift or mask; default: no warm-up */
   double warmup_epochs;
-  int64_t staircase; /* 1: the rate changes once an epoch */
+
 } halay_schedule_config;
 
 #define HALAY_SCHEDULE_CONFIG_DEFAULTS .size = sizeof(halay_schedule_config)

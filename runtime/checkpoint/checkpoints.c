@@ -5,6 +5,7 @@
 #include "core/hash.h"
 #include "core/sized_struct.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/decision.h"
 #include "runtime/gpu/schedule.h"
@@ -12,7 +13,7 @@
 #include "runtime/stop_signal.h"
 
 #include <inttypes.h>
-#include <stdio.h>
+
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -41,10 +42,17 @@ static halay_status prepare(halay_checkpoints *self, const char *folder,
                 self->options.keep < 0 ? "keep" : "every_steps");
   if (self->options.keep == 0) self->options.keep = DEFAULT_KEEP;
   TRY(read_folder(folder, self->folder));
+  char manifest[PATH_MAX];
+  TRY(path_join(self->folder, MANIFEST_FILE, manifest));
+  if (manifest_is_there(manifest))
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s is one checkpoint, not a folder of them; give its parent, and move any "
+                "newer ones away",
+                self->folder);
   const list *others = &self->optimizer->context->optimizers;
   for (size_t i = 0; i < others->count; i++) {
     const halay_checkpoints *other = ((halay_optimizer *)others->items[i])->checkpoints;
-    if (other && strcmp(other->folder, self->folder) == 0)
+    if (other && paths_are_same(other->folder, self->folder))
       return FAIL(HALAY_ERROR_ARGUMENT,
                   "another optimizer saves to %.2000s; give each its own folder", self->folder);
   }
@@ -68,6 +76,10 @@ static halay_status try_out_folder(halay_checkpoints *self) {
   char mark[PATH_MAX];
   halay_status status = draft_path(self->folder, self->next_draft++, mark);
   if (status == HALAY_OK && is_root) status = folder_make(mark);
+  char parent[PATH_MAX];
+  /* The folder itself may be new. */
+  if (is_root && status == HALAY_OK && path_join(self->folder, "..", parent) == HALAY_OK)
+    folder_sync(parent);
   TRY(agree_on_outcome(context->set, status));
   if (!path_is_folder(mark))
     status = FAIL(HALAY_ERROR_FILE,
@@ -83,7 +95,7 @@ static halay_status open_folder(halay_optimizer *optimizer, const char *folder,
                                 const halay_checkpoints_options *options,
                                 halay_checkpoints **checkpoints) {
   halay_checkpoints *made = malloc(sizeof *made);
-  if (made) *made = (halay_checkpoints){.optimizer = optimizer, .latest_step = -1};
+  if (made) *made = (halay_checkpoints){.optimizer = optimizer, .lock = -1, .latest_step = -1};
   halay_status status = prepare(made, folder, options);
   status = optimizer_agree(optimizer, (proposal){.call = "halay_checkpoints_open",
                                                  .status = status,
@@ -112,10 +124,13 @@ halay_status halay_checkpoints_open(halay_optimizer *optimizer, const char *fold
   RETURN_IN_TURN(optimizer->context, open_folder(optimizer, folder, options, checkpoints));
 }
 
-void checkpoints_free(halay_checkpoints *self) {
+void checkpoints_free(halay_optimizer *optimizer) {
+  while (optimizer->checkpoint_parts.count > 0)
+    checkpoints_untrack(optimizer->checkpoint_parts.items[0]);
+  list_clear(&optimizer->checkpoint_parts, NULL);
+  halay_checkpoints *self = optimizer->checkpoints;
   if (!self) return;
-  while (self->parts.count > 0) checkpoints_untrack(self->parts.items[0]);
-  list_clear(&self->parts, NULL);
+  if (self->lock >= 0) close(self->lock);
   list_clear(&self->blobs, free);
   json_decref(self->loaded_parts);
   free(self);
@@ -126,40 +141,6 @@ halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *ca
   TRY(gradients_check_none_waiting(optimizer, call));
   TRY(decision_await(optimizer));
   return schedule_await_all(optimizer);
-}
-
-/* ---- Parts. */
-
-static halay_status admit_part(const halay_checkpoints *self, const checkpoint_part *part) {
-  for (size_t i = 0; i < self->parts.count; i++)
-    if (strcmp(((const checkpoint_part *)self->parts.items[i])->name, part->name) == 0)
-      return FAIL(HALAY_ERROR_ORDER, "the checkpoints already track the %s", part->name);
-  json_t *saved = json_object_get(self->loaded_parts, part->name);
-  if (!saved || self->latest_step != self->optimizer->steps_taken) return HALAY_OK;
-  TRY(failing_in(part->name, part->restore(part->self, saved, false)));
-  return part->restore(part->self, saved, true);
-}
-
-halay_status checkpoints_track(halay_checkpoints *self, const char *prefix, const char *name,
-                               checkpoint_part methods, checkpoint_part *part) {
-  if (part->tracker) return FAIL(HALAY_ERROR_ORDER, "checkpoints already track the %s", part->name);
-  TRY(safetensors_check_name(name));
-  TRY(list_reserve(&self->parts));
-  if (asprintf(&methods.name, "%s%s", prefix, name) < 0) return OUT_OF_MEMORY("checkpoints");
-  halay_status status = admit_part(self, &methods);
-  if (status != HALAY_OK) {
-    free(methods.name);
-    return status;
-  }
-  *part = methods;
-  part->tracker = self;
-  return list_append(&self->parts, part);
-}
-
-void checkpoints_untrack(checkpoint_part *part) {
-  if (part->tracker) list_remove(&part->tracker->parts, part);
-  free(part->name);
-  *part = (checkpoint_part){0};
 }
 
 /* ---- Blobs. */
@@ -200,6 +181,7 @@ halay_status halay_checkpoints_set_blob(halay_checkpoints *checkpoints, const ch
   TRY(blob_create(name, bytes, &made));
   if (bytes > 0) memcpy(made->data, data, bytes);
   blobs_put(&checkpoints->blobs, made);
+  checkpoints->has_news = true;
   return HALAY_OK;
 }
 

@@ -12,9 +12,11 @@
 typedef struct checkpoint_part {
   void *self;
   json_t *(*save)(const void *self); /* NULL if memory is short */
+  /* Optional. What differs between ranks; it comes back as the list "by_rank" in the rest. */
+  json_t *(*save_own)(const void *self);
   /* Called twice: to check, and once nothing can fail any more, to apply. */
   halay_status (*restore)(void *self, json_t *saved, bool applies);
-  halay_checkpoints *tracker; /* may be NULL */
+  halay_optimizer *tracker; /* may be NULL */
   char *name;
 } checkpoint_part;
 
@@ -29,15 +31,19 @@ struct halay_checkpoints {
   char folder[PATH_MAX];
   halay_checkpoints_options options;
   uint64_t next_draft; /* random, so that no earlier job's ranks can still be writing there */
-  list parts, blobs;
-  json_t *loaded_parts;  /* for those that are tracked only after the load */
+  list blobs;
+  int lock; /* on rank 0, from the first save; or -1 */
+  bool is_loaded, has_saved, has_news;
+  json_t *loaded_parts;  /* until the next step, for those that are tracked only after the load */
   int64_t latest_step;   /* the steps_taken of the latest save or load, or -1 */
+  uint64_t last_foreign; /* checkpoints up to this number are another run's, and stay */
   struct writer *writer; /* of the save under way, if any */
 };
 
-/* A part that the checkpoint just loaded has is restored at once. */
-halay_status checkpoints_track(halay_checkpoints *self, const char *prefix, const char *name,
+/* In parts.c. A part that the checkpoint just loaded has is restored at once. */
+halay_status checkpoints_track(halay_optimizer *optimizer, const char *prefix, const char *name,
                                checkpoint_part methods, checkpoint_part *part);
+bool checkpoints_tracks(const halay_optimizer *optimizer, const char *name);
 void checkpoints_untrack(checkpoint_part *part);
 
 /* Leaves the data for the caller to fill. */
@@ -45,9 +51,15 @@ halay_status blob_create(const char *name, size_t bytes, blob **result);
 /* Replaces any of that name. The list has room. */
 void blobs_put(list *blobs, blob *made);
 
-/* Both ignore NULL. The first, in save.c, is collective, and ends the save under way. */
+/* In save.c, and collective. The first ignores NULL, and ends the save under way. The second takes
+ * a turn, and saves unless nothing has changed on any rank. */
 halay_status checkpoints_finish(halay_checkpoints *self);
-void checkpoints_free(halay_checkpoints *self);
+halay_status checkpoints_save_news(halay_checkpoints *self);
+
+/* Before a step. Warns of saved parts that nothing has taken up. NULL is ignored. */
+void checkpoints_end_loading(halay_checkpoints *self);
+/* With the parts' ties to it. */
+void checkpoints_free(halay_optimizer *optimizer);
 
 /* Fails unless the optimizer is committed and between batches; waits for its latest decision. */
 halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *call);

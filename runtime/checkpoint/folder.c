@@ -23,8 +23,12 @@ static int is_checkpoint(const struct dirent *entry) {
   return fnmatch(CHECKPOINT_PREFIX "+([0-9])-step-+([0-9])", entry->d_name, FNM_EXTMATCH) == 0;
 }
 
+uint64_t checkpoint_number(const char *name) {
+  return strtoull(name + strlen(CHECKPOINT_PREFIX), NULL, 10);
+}
+
 static unsigned long long number_of(const struct dirent *entry) {
-  return strtoull(entry->d_name + strlen(CHECKPOINT_PREFIX), NULL, 10);
+  return checkpoint_number(entry->d_name);
 }
 
 static int newest_first(const struct dirent **a, const struct dirent **b) {
@@ -54,8 +58,15 @@ halay_status folder_find_newest(const char *folder, char name[NAME_MAX + 1]) {
   return HALAY_OK;
 }
 
+halay_status folder_refuse_as_checkpoint(const char *folder) {
+  char name[NAME_MAX + 1];
+  if (folder_find_newest(folder, name) != HALAY_OK || !name[0]) return HALAY_OK;
+  return FAIL(HALAY_ERROR_FILE, "%.2000s is a folder of checkpoints; give one of them, such as %s",
+              folder, name);
+}
+
 static halay_status publish(const char *folder, const char *draft, int64_t step, int64_t keep,
-                            const listing *older) {
+                            uint64_t last_foreign, const listing *older) {
   char name[80];
   char path[PATH_MAX];
   snprintf(name, sizeof name, CHECKPOINT_PREFIX "%06llu-step-%" PRId64,
@@ -66,15 +77,17 @@ static halay_status publish(const char *folder, const char *draft, int64_t step,
   TRY(folder_sync(folder));
   /* Each becomes a draft first, so that no half of one is ever on show. */
   for (int i = older->count - 1; i >= keep - 1; i--)
-    if (path_join(folder, older->entries[i]->d_name, path) == HALAY_OK && rename(path, draft) == 0)
+    if (number_of(older->entries[i]) > last_foreign &&
+        path_join(folder, older->entries[i]->d_name, path) == HALAY_OK && rename(path, draft) == 0)
       folder_remove(draft);
   return HALAY_OK;
 }
 
-halay_status folder_publish(const char *folder, const char *draft, int64_t step, int64_t keep) {
+halay_status folder_publish(const char *folder, const char *draft, int64_t step, int64_t keep,
+                            uint64_t last_foreign) {
   listing older = {0};
   TRY(list_checkpoints(folder, &older));
-  halay_status status = publish(folder, draft, step, keep, &older);
+  halay_status status = publish(folder, draft, step, keep, last_foreign, &older);
   free_listing(&older);
   return status;
 }

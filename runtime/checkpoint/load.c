@@ -1,6 +1,6 @@
 /* Loading. The ranks share out the checksums; each then reads all that it needs into host memory;
  * and only when all have done so does anything change. */
-#include "core/hash.h"
+
 #include "core/util.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
@@ -8,14 +8,13 @@
 #include "runtime/memory.h"
 #include "runtime/state.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 typedef struct loader {
   halay_checkpoints *checkpoints;
   halay_optimizer *optimizer;
-  char checkpoint[PATH_MAX], manifest_path[PATH_MAX];
+  char checkpoint[PATH_MAX];
   char newest[NAME_MAX + 1];
   json_t *manifest;
   staged_weights weights;
@@ -105,58 +104,30 @@ static halay_status stage_blob(void *user, const safetensors *file, const stored
   return safetensors_read(file, tensor, 0, tensor->length, made->data);
 }
 
-static halay_status verify_file(loader *self, size_t index, const char *path, listed_file listed) {
-  const set_layout *layout = self->optimizer->context->layout;
-  uint64_t checksum = 0;
-  uint64_t bytes = 0;
-  if (index % (size_t)layout->size != (size_t)layout->rank) return HALAY_OK;
-  TRY(hash_file(path, &checksum, &bytes));
-  if (bytes != listed.bytes)
-    return FAIL(HALAY_ERROR_FILE,
-                "%.2000s is %s: it has %" PRIu64 " bytes, but should have %" PRIu64, path,
-                bytes < listed.bytes ? "cut off" : "damaged", bytes, listed.bytes);
-  return checksum == listed.checksum
-             ? HALAY_OK
-             : FAIL(HALAY_ERROR_FILE, "%.2000s is damaged: it fails its checksum", path);
-}
-
-static halay_status stage_file(loader *self, size_t index, const char *path, listed_file listed) {
-  (void)index;
+static halay_status stage_file(void *user, const char *path, listed_file listed) {
+  loader *self = user;
   if (strcmp(listed.holds, "weights") == 0) return weights_read_file(&self->weights, path);
   if (strcmp(listed.holds, "state") == 0) return safetensors_visit(path, stage_piece, self);
   return strcmp(listed.holds, "blobs") == 0 ? safetensors_visit(path, stage_blob, self) : HALAY_OK;
 }
 
-static halay_status for_each_file(loader *self,
-                                  halay_status (*use)(loader *self, size_t index, const char *path,
-                                                      listed_file listed)) {
-  const char *name = NULL;
-  json_t *entry = NULL;
-  size_t index = 0;
-  json_object_foreach(json_object_get(self->manifest, "files"), name, entry) {
-    char path[PATH_MAX];
-    listed_file listed = {0};
-    TRY(failing_in(self->manifest_path, manifest_read_file(name, entry, &listed)));
-    TRY(path_join(self->checkpoint, name, path));
-    TRY(use(self, index++, path, listed));
-  }
-  return HALAY_OK;
-}
-
 /* ---- The three phases. */
 
 static halay_status verify(loader *self) {
-  TRY(path_join(self->checkpoint, MANIFEST_FILE, self->manifest_path));
-  TRY(manifest_read(self->manifest_path, &self->manifest));
+  char path[PATH_MAX];
+  TRY(folder_refuse_as_checkpoint(self->checkpoint));
+  TRY(path_join(self->checkpoint, MANIFEST_FILE, path));
+  TRY(manifest_read(path, &self->manifest));
   if (manifest_restore(self->checkpoints, self->manifest, false) != HALAY_OK)
     return failing_in(self->checkpoint, HALAY_ERROR_FILE);
-  return for_each_file(self, verify_file);
+  return manifest_verify_files(self->manifest, self->checkpoint, self->optimizer->context->layout,
+                               NULL);
 }
 
 static halay_status stage(loader *self) {
   TRY(weights_begin(&self->weights));
   TRY(begin_state(self));
-  TRY(for_each_file(self, stage_file));
+  TRY(manifest_for_each_file(self->manifest, self->checkpoint, stage_file, self));
   TRY(weights_check_complete(&self->weights, self->checkpoint));
   TRY(check_state_complete(self));
   return list_make_room(&self->checkpoints->blobs, self->blobs.count);
@@ -175,7 +146,8 @@ static halay_status install(loader *self) {
   for (size_t i = 0; i < self->blobs.count; i++)
     blobs_put(&self->checkpoints->blobs, self->blobs.items[i]);
   self->blobs.count = 0;
-  optimizer->needs_replica_check = true;
+  self->checkpoints->is_loaded = true;
+  self->checkpoints->has_news = optimizer->needs_replica_check = false;
   return manifest_restore(self->checkpoints, self->manifest, true);
 }
 
@@ -202,7 +174,11 @@ static halay_status load(loader *self, const char *path, bool *was_found) {
     return was_found
                ? HALAY_OK
                : FAIL(HALAY_ERROR_FILE, "%.2000s has no checkpoint", self->checkpoints->folder);
-  TRY(agree_on_outcome(set, verify(self)));
+  halay_status status = agree_on_outcome(set, verify(self));
+  if (status == HALAY_ERROR_FILE && !path)
+    return FAIL(status, "%s; to use an older checkpoint, or none, move this one away",
+                halay_last_error());
+  TRY(status);
   TRY(agree_on_outcome(set, stage(self)));
   TRY(install(self));
   LOG_ONCE(self->optimizer->context, HALAY_LOG_INFO, "loaded %.2000s", self->checkpoint);

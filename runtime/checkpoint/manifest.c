@@ -94,11 +94,12 @@ static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool
     return FAIL(HALAY_ERROR_FILE, "it has %zu group(s), but this optimizer has %zu",
                 json_array_size(all), optimizer->groups.count);
   for (size_t i = 0; i < optimizer->groups.count; i++) {
-    group_values values = {0};
+    /* A hyperparameter that is newer than the file keeps its value. */
+    group_values values = group_at(optimizer, i)->values;
     TRY(json_take(json_array_get(all, i), "{sF}", correction_key, &values.lr_before_change));
     for (hyper which = 0; which < HYPER_COUNT; which++) {
       if (!hyper_name(optimizer->algorithm, which)) continue;
-      TRY(json_take(json_array_get(all, i), "{sF}", hyper_name(optimizer->algorithm, which),
+      TRY(json_take(json_array_get(all, i), "{s?F}", hyper_name(optimizer->algorithm, which),
                     &values.hypers[which]));
       TRY(hyper_check_value(optimizer->algorithm, which, values.hypers[which]));
     }
@@ -144,16 +145,41 @@ static halay_status restore_loss_scale(halay_optimizer *optimizer, json_t *saved
 
 static json_t *describe_parts(const halay_checkpoints *from) {
   json_t *all = json_object();
-  for (size_t i = 0; i < from->parts.count; i++) {
-    const checkpoint_part *part = from->parts.items[i];
-    all = with_key(all, part->name, part->save(part->self));
+  for (size_t i = 0; i < from->optimizer->checkpoint_parts.count; i++) {
+    const checkpoint_part *part = from->optimizer->checkpoint_parts.items[i];
+    json_t *saved = part->save(part->self);
+    all = with_key(all, part->name,
+                   part->save_own ? with_key(saved, "by_rank", json_array()) : saved);
   }
   return all;
 }
 
+halay_status manifest_begin_receipt(const halay_checkpoints *from, json_t **receipt) {
+  json_t *own = json_object();
+  for (size_t i = 0; i < from->optimizer->checkpoint_parts.count; i++) {
+    const checkpoint_part *part = from->optimizer->checkpoint_parts.items[i];
+    if (part->save_own) own = with_key(own, part->name, part->save_own(part->self));
+  }
+  *receipt = json_pack("{s{} so}", "files", "parts", own);
+  return *receipt ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+}
+
+halay_status manifest_take_receipt(json_t *manifest, json_t *receipt) {
+  bool is_taken = json_object_update(json_object_get(manifest, "files"),
+                                     json_object_get(receipt, "files")) == 0;
+  const char *name = NULL;
+  json_t *own = NULL;
+  json_object_foreach(json_object_get(receipt, "parts"), name, own) {
+    json_t *by_rank =
+        json_object_get(json_object_get(json_object_get(manifest, "parts"), name), "by_rank");
+    is_taken &= !by_rank || json_array_append(by_rank, own) == 0;
+  }
+  return is_taken ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+}
+
 static halay_status restore_parts(halay_checkpoints *to, json_t *all, bool applies) {
-  for (size_t i = 0; i < to->parts.count; i++) {
-    const checkpoint_part *part = to->parts.items[i];
+  for (size_t i = 0; i < to->optimizer->checkpoint_parts.count; i++) {
+    const checkpoint_part *part = to->optimizer->checkpoint_parts.items[i];
     json_t *saved = json_object_get(all, part->name);
     if (saved) TRY(failing_in(part->name, part->restore(part->self, saved, applies)));
     if (!saved && applies)

@@ -14,17 +14,29 @@ halay_status manifest_write(json_t *manifest, const char *checkpoint);
 /* Checks the format, the version and the checksum. `manifest` may be set on failure too. */
 halay_status manifest_read(const char *path, json_t **manifest);
 
+/* Whether the file says that it is one. */
+bool manifest_is_there(const char *path);
+
 typedef struct listed_file {
   const char *holds;
   uint64_t bytes, checksum;
 } listed_file;
 
 halay_status manifest_list_file(json_t *files, const char *name, listed_file file);
-halay_status manifest_read_file(const char *name, json_t *entry, listed_file *file);
+typedef halay_status file_user(void *user, const char *path, listed_file listed);
+halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_user *use,
+                                    void *user);
+/* Checks this rank's share of the files' sizes and checksums; of those that hold `only`, unless
+ * NULL. */
+halay_status manifest_verify_files(json_t *manifest, const char *checkpoint,
+                                   const set_layout *layout, const char *only);
 
 /* ---- In manifest.c. */
 
 halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest);
+/* Each rank begins a receipt, and lists its files in that. */
+halay_status manifest_begin_receipt(const halay_checkpoints *from, json_t **receipt);
+halay_status manifest_take_receipt(json_t *manifest, json_t *receipt);
 /* As checkpoint_part.restore. */
 halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool applies);
 

@@ -73,6 +73,15 @@ halay_status manifest_read(const char *path, json_t **manifest) {
   return status;
 }
 
+bool manifest_is_there(const char *path) {
+  json_t *manifest = NULL;
+  if (!path_exists(path) || json_file_read(path, &manifest) != HALAY_OK) return false;
+  const char *format = json_string_value(json_object_get(manifest, "format"));
+  bool is_ours = format && strcmp(format, FORMAT_NAME) == 0;
+  json_decref(manifest);
+  return is_ours;
+}
+
 halay_status manifest_list_file(json_t *files, const char *name, listed_file file) {
   char digits[CHECKSUM_DIGITS + 1];
   json_t *entry = json_pack("{ss sI ss}", "holds", file.holds, "bytes", (json_int_t)file.bytes,
@@ -80,7 +89,7 @@ halay_status manifest_list_file(json_t *files, const char *name, listed_file fil
   return json_object_set_new(files, name, entry) == 0 ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
 
-halay_status manifest_read_file(const char *name, json_t *entry, listed_file *file) {
+static halay_status read_listing(const char *name, json_t *entry, listed_file *file) {
   json_int_t bytes = 0;
   const char *digits = "";
   if (strchr(name, '/'))
@@ -89,4 +98,45 @@ halay_status manifest_read_file(const char *name, json_t *entry, listed_file *fi
   file->bytes = (uint64_t)bytes;
   file->checksum = strtoull(digits, NULL, CHECKSUM_DIGITS);
   return HALAY_OK;
+}
+
+halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_user *use,
+                                    void *user) {
+  const char *name = NULL;
+  json_t *entry = NULL;
+  json_object_foreach(json_object_get(manifest, "files"), name, entry) {
+    char path[PATH_MAX];
+    listed_file listed = {0};
+    TRY(failing_in(checkpoint, read_listing(name, entry, &listed)));
+    TRY(path_join(checkpoint, name, path));
+    TRY(use(user, path, listed));
+  }
+  return HALAY_OK;
+}
+
+typedef struct verifier {
+  const set_layout *layout;
+  const char *only;
+  int files_seen;
+} verifier;
+
+static halay_status verify_file(void *user, const char *path, listed_file listed) {
+  verifier *self = user;
+  uint64_t checksum = 0;
+  uint64_t bytes = 0;
+  if (self->only && strcmp(listed.holds, self->only) != 0) return HALAY_OK;
+  if (self->files_seen++ % self->layout->size != self->layout->rank) return HALAY_OK;
+  TRY(hash_file(path, &checksum, &bytes));
+  if (bytes != listed.bytes)
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s is %s: it has %" PRIu64 " bytes, but should have %" PRIu64, path,
+                bytes < listed.bytes ? "cut off" : "damaged", bytes, listed.bytes);
+  return checksum == listed.checksum
+             ? HALAY_OK
+             : FAIL(HALAY_ERROR_FILE, "%.2000s is damaged: it fails its checksum", path);
+}
+
+halay_status manifest_verify_files(json_t *manifest, const char *checkpoint,
+                                   const set_layout *layout, const char *only) {
+  return manifest_for_each_file(manifest, checkpoint, verify_file, &(verifier){layout, only, 0});
 }

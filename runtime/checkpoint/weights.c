@@ -4,12 +4,14 @@
 #include "core/dtype.h"
 #include "core/sized_struct.h"
 #include "kernels/cpu/elements.h"
-#include "runtime/checkpoint/checkpoints.h"
+
 #include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/manifest.h"
 #include "runtime/memory.h"
 #include "runtime/shapes.h"
 #include "runtime/state.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 halay_status weights_check_form(const halay_param *param, const tensor_form *form, bool converts) {
@@ -44,16 +46,26 @@ static halay_status convert(const halay_param *param, halay_dtype stored_type,
   bool has_master = param->kind != PARAM_VARIABLE && has_slot(param, SLOT_MASTER);
   if (has_master) staged->master = converted(stored, stored_type, HALAY_F32, param->length);
   if (stored_type != param->dtype) {
+    bool was_finite =
+        stored_type == HALAY_F64 || cpu_all_finite(stored, stored_type, param->length);
     staged->values = converted(stored, stored_type, param->dtype, param->length);
     free(stored);
+    if (was_finite && staged->values && param->dtype != HALAY_F64 &&
+        !cpu_all_finite(staged->values, param->dtype, param->length))
+      return FAIL(HALAY_ERROR_FILE, "tensor '%s' has values beyond the range of %s", param->name,
+                  dtype_name(param->dtype));
   }
   return staged->values && (staged->master || !has_master) ? HALAY_OK
                                                            : OUT_OF_MEMORY("reading weights");
 }
 
 static halay_status stage_tensor(void *user, const safetensors *file, const stored_tensor *tensor) {
-  const staged_weights *self = user;
-  const halay_param *param = halay_optimizer_find(self->optimizer, tensor->name);
+  staged_weights *self = user;
+  size_t skipped = self->prefix ? strlen(self->prefix) : 0;
+  bool has_prefix = skipped == 0 || strncmp(tensor->name, self->prefix, skipped) == 0;
+  const halay_param *param =
+      has_prefix ? halay_optimizer_find(self->optimizer, tensor->name + skipped) : NULL;
+  if (!param) snprintf(self->stranger, sizeof self->stranger, "%s", tensor->name);
   if (!param) return HALAY_OK;
   staged_tensor *staged = &self->tensors[param->index];
   TRY(failing_in(file->path, weights_check_form(param, &tensor->form, self->converts)));
@@ -63,7 +75,8 @@ static halay_status stage_tensor(void *user, const safetensors *file, const stor
   staged->values = malloc(tensor->bytes + 1);
   if (!staged->values) return OUT_OF_MEMORY("reading weights");
   TRY(safetensors_read(file, tensor, 0, tensor->length, staged->values));
-  return self->converts ? convert(param, tensor->form.dtype, staged) : HALAY_OK;
+  return self->converts ? failing_in(file->path, convert(param, tensor->form.dtype, staged))
+                        : HALAY_OK;
 }
 
 halay_status weights_read_file(staged_weights *self, const char *path) {
@@ -73,8 +86,10 @@ halay_status weights_read_file(staged_weights *self, const char *path) {
 halay_status weights_check_complete(const staged_weights *self, const char *path) {
   for (size_t i = 0; i < self->optimizer->params.count; i++)
     if (!self->tensors[i].values)
-      return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%s'", path,
-                  halay_param_name(self->optimizer->params.items[i]));
+      return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%.200s%s'%s%s", path,
+                  self->prefix ? self->prefix : "",
+                  halay_param_name(self->optimizer->params.items[i]),
+                  self->stranger[0] ? "; among its other names is " : "", self->stranger);
   return HALAY_OK;
 }
 
@@ -108,7 +123,9 @@ static halay_status read_listed_files(staged_weights *self, const char *folder,
   json_t *files = NULL;
   TRY(failing_in(index_path, json_take(index, "{so}", "weight_map", &files)));
   for (size_t i = 0; i < self->optimizer->params.count; i++) {
-    const char *tensor = halay_param_name(self->optimizer->params.items[i]);
+    char tensor[2 * HALAY_MAX_NAME_BYTES];
+    snprintf(tensor, sizeof tensor, "%s%s", self->prefix ? self->prefix : "",
+             halay_param_name(self->optimizer->params.items[i]));
     const char *name = json_string_value(json_object_get(files, tensor));
     char path[PATH_MAX];
     if (!name || self->tensors[i].values) continue;
@@ -118,14 +135,28 @@ static halay_status read_listed_files(staged_weights *self, const char *folder,
     TRY(path_join(folder, name, path));
     TRY(weights_read_file(self, path));
     if (!self->tensors[i].values)
-      return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%s', though its index says so", path,
-                  tensor);
+      return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%.1100s', though its index says so",
+                  path, tensor);
   }
   return HALAY_OK;
 }
 
+static halay_status verify_if_checkpoint(const staged_weights *self, const char *folder) {
+  char path[PATH_MAX];
+  json_t *manifest = NULL;
+  TRY(folder_refuse_as_checkpoint(folder));
+  TRY(path_join(folder, MANIFEST_FILE, path));
+  if (!manifest_is_there(path)) return HALAY_OK;
+  halay_status status = manifest_read(path, &manifest);
+  if (status == HALAY_OK)
+    status = manifest_verify_files(manifest, folder, self->optimizer->context->layout, "weights");
+  json_decref(manifest);
+  return status;
+}
+
 static halay_status read_folder(staged_weights *self, const char *folder) {
   char path[PATH_MAX];
+  TRY(verify_if_checkpoint(self, folder));
   TRY(path_join(folder, WEIGHTS_INDEX_FILE, path));
   if (!path_exists(path)) {
     TRY(path_join(folder, WEIGHTS_FILE, path));
@@ -144,6 +175,7 @@ static halay_status read_weights(staged_weights *self, const char *call, const c
   REQUIRE_IN(call, path);
   TRY(sized_struct_read("halay_weights_options", options, &given, sizeof given));
   TRY(checkpoints_check_moment(self->optimizer, call));
+  self->prefix = given.prefix;
   TRY(weights_begin(self));
   TRY(path_is_folder(path) ? read_folder(self, path) : weights_read_file(self, path));
   /* A file that has none of the names is surely not what was meant. */

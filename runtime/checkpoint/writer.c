@@ -50,13 +50,11 @@ static halay_status leave_receipt(const writer *self, const char *text) {
 }
 
 static halay_status write_shard(writer *self) {
-  json_t *listed = json_object();
-  halay_status status = write_files(self, listed);
+  halay_status status = write_files(self, json_object_get(self->receipt, "files"));
   snapshot_free(&self->files);
-  char *text = json_dumps(listed, 0);
+  char *text = json_dumps(self->receipt, 0);
   if (status == HALAY_OK) status = leave_receipt(self, text);
   free(text);
-  json_decref(listed);
   return status;
 }
 
@@ -67,12 +65,12 @@ static halay_status collect_receipt(const writer *self, int rank) {
     if (self->is_cancelled) return HALAY_ERROR_ORDER;
     nap(fmin(shortest_nap_seconds + wait_clock_tick(&clock) / 20, longest_nap_seconds));
   }
-  json_t *listed = NULL;
-  TRY(json_file_read(path, &listed));
+  json_t *receipt = NULL;
+  TRY(json_file_read(path, &receipt));
   unlink(path);
-  bool is_added = json_object_update(json_object_get(self->manifest, "files"), listed) == 0;
-  json_decref(listed);
-  return is_added ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+  halay_status status = manifest_take_receipt(self->manifest, receipt);
+  json_decref(receipt);
+  return status;
 }
 
 static halay_status publish(const writer *self) {
@@ -80,7 +78,7 @@ static halay_status publish(const writer *self) {
     TRY(collect_receipt(self, rank));
   TRY(manifest_write(self->manifest, self->draft));
   return folder_publish(self->checkpoints->folder, self->draft, self->step,
-                        self->checkpoints->options.keep);
+                        self->checkpoints->options.keep, self->checkpoints->last_foreign);
 }
 
 /* The next collective call reports it too, but that may be a long way off. */
@@ -115,6 +113,7 @@ void writer_free(writer *self) {
   if (!self) return;
   if (self->has_thread) pthread_join(self->thread, NULL);
   snapshot_free(&self->files);
+  json_decref(self->receipt);
   json_decref(self->manifest);
   free(self);
 }

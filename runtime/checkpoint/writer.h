@@ -13,6 +13,7 @@ typedef struct writer {
   char draft[PATH_MAX];
   int64_t step;
   snapshot files;
+  json_t *receipt;  /* this rank's files, and its own share of the parts */
   json_t *manifest; /* on rank 0, without its files */
 
   pthread_t thread;

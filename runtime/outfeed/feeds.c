@@ -47,6 +47,8 @@ static halay_status copy_filters(const halay_outfeed_options *options, list *cop
   return HALAY_OK;
 }
 
+static void warn_if_idle(const feed *self, const halay_optimizer *optimizer);
+
 halay_status halay_optimizer_add_outfeed(halay_optimizer *optimizer, halay_outfeed *queue,
                                          const halay_outfeed_options *options) {
   static const char *const modes[] = {"before_apply", "after_compute", "statistics"};
@@ -70,6 +72,7 @@ halay_status halay_optimizer_add_outfeed(halay_optimizer *optimizer, halay_outfe
   halay_status status = copy_filters(&given, &made->filters);
   if (status == HALAY_OK) status = list_append(&optimizer->outfeeds, made);
   if (status != HALAY_OK) free_feed(made);
+  if (status == HALAY_OK && made->filters.count > 0) warn_if_idle(made, optimizer);
   return status;
 }
 
@@ -95,6 +98,17 @@ static bool make_key(const feed *self, const halay_param *param, int which, char
   for (size_t i = 0; i < self->filters.count; i++)
     if (strstr(key, self->filters.items[i])) return true;
   return self->keeps_all;
+}
+
+static void warn_if_idle(const feed *self, const halay_optimizer *optimizer) {
+  char key[KEY_BYTES] = "";
+  for (size_t i = 0; i < optimizer->trained.count; i++)
+    for (int which = 0; which < keys_per_tensor(self); which++)
+      if (make_key(self, trained_at(optimizer, i), which, key)) return;
+  if (key[0])
+    LOG_ONCE(optimizer->context, HALAY_LOG_WARNING,
+             "none of the outfeed's filters is part of any key, such as '%s'; they are plain text",
+             key);
 }
 
 /* Which tensors have statistics is known only after the header. */

@@ -60,7 +60,7 @@ static halay_status make_curve(const halay_schedule_config *config, halay_schedu
   static const char *const names[] = {"const", "cosine", "stepped", "polynomial"};
   size_t which = 0;
   TRY(names_find("schedule name", config->name ? config->name : "", names, LENGTH(names), &which));
-  TRY(schedule_check("factor", config->factor, 0));
+  TRY(schedule_check("factor", config->factor, DBL_MIN));
   if (which == STEPPED) return make_stepped(config, schedule);
 
   TRY(need(config, "initial_learning_rate", config->initial_learning_rate, 0));
@@ -86,8 +86,12 @@ static halay_status make_curve(const halay_schedule_config *config, halay_schedu
 static halay_status add_wrappers(const halay_schedule_config *config, halay_schedule *schedule) {
   if (config->warmup_mode || config->warmup_epochs > 0) {
     int64_t steps = 0;
+    if (!config->warmup_mode)
+      return FAIL(HALAY_ERROR_ARGUMENT, "the warm-up needs warmup_mode: shift or mask");
+    if (isnan(config->warmup_epochs))
+      return FAIL(HALAY_ERROR_ARGUMENT, "the warm-up needs warmup_epochs");
     TRY(steps_of(config, "warmup_epochs", config->warmup_epochs, &steps));
-    TRY(halay_schedule_add_warmup(schedule, config->warmup_mode ? config->warmup_mode : "", steps));
+    TRY(halay_schedule_add_warmup(schedule, config->warmup_mode, steps));
   }
   if (!config->staircase) return HALAY_OK;
   TRY(need_count(config, "updates_per_epoch", config->updates_per_epoch));

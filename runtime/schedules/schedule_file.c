@@ -18,7 +18,8 @@ typedef struct field {
   const char *name;
   const char **text;
   double *number;
-  int64_t *count, *flag;
+  int64_t *count;
+  bool *flag;
   numbers *list;
   json_t **object;
 } field;

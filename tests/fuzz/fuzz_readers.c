@@ -127,7 +127,7 @@ static halay_status run_reader(uint8_t which) {
 
 static uint64_t digest_state(void) {
   uint64_t seed =
-      (uint64_t)halay_optimizer_steps(optimizer) + (uint64_t)halay_sampler_position(sampler);
+      (uint64_t)halay_optimizer_steps_taken(optimizer) + (uint64_t)halay_sampler_position(sampler);
   return hash_bytes(halay_param_data(halay_optimizer_param(optimizer, 0)), 6 * sizeof(uint16_t),
                     seed);
 }

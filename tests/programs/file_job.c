@@ -85,12 +85,12 @@ static void take_step(void) {
 static void train(const char *folder, int64_t steps) {
   open_folder(folder);
   OK(halay_checkpoints_load(checkpoints, NULL, &(bool){false}));
-  if (rank == 0) printf("from %" PRId64 "\n", halay_optimizer_steps(optimizer));
+  if (rank == 0) printf("from %" PRId64 "\n", halay_optimizer_steps_taken(optimizer));
   fflush(stdout);
   OK(halay_checkpoints_set_blob(checkpoints, "note", "hello", 5));
   OK(halay_on_train_begin(callbacks, NULL));
   OK(halay_on_epoch_begin(callbacks, 0));
-  while (halay_optimizer_steps(optimizer) < steps) {
+  while (halay_optimizer_steps_taken(optimizer) < steps) {
     take_step();
     if (!report(halay_on_batch_end(callbacks, NULL))) return;
   }
@@ -119,7 +119,7 @@ static void print_state(void) {
   }
   if (rank == 0)
     printf("steps=%" PRId64 " scale=%g counter=%" PRId64 " note=%.*s hash=%016" PRIx64 "\n",
-           halay_optimizer_steps(optimizer), scale.scale, scale.counter, (int)note_bytes,
+           halay_optimizer_steps_taken(optimizer), scale.scale, scale.counter, (int)note_bytes,
            note ? (const char *)note : "", hash);
 }
 

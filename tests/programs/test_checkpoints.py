@@ -167,6 +167,8 @@ def test_weights_that_do_not_fit_are_refused(build):
     save_file({NAMES[1]: np.ones((1, 3), np.float32)}, file)
     assert "has no tensor 'embed.weight'" in refusal(build, "weights", file)
     assert build.result("file_job", "some-weights", file, "print")["last1"] == "1"
+    save_file(pretrained() | {"norm.mean": np.full((2, 1), 1e5, np.float32)}, file)
+    assert "'norm.mean' has values beyond the range of float16" in refusal(build, "weights", file)
     file.write_text("version https://git-lfs.github.com/spec/v1\n")
     assert "Git LFS pointer" in refusal(build, "weights", file)
 
@@ -198,6 +200,21 @@ def test_a_damaged_checkpoint_is_refused_by_name(build, name, damage, message):
     error = refusal(build, "load", "damaged")
     assert f"damaged/{name}" in error
     assert message in error
+
+
+def test_the_wrong_kind_of_folder_is_named(build, data):
+    shutil.copytree(FORMAT_1, build.work / "run/checkpoint-000001-step-3")
+    for command in ("load", "weights"):
+        assert "such as checkpoint-000001-step-3" in refusal(build, command, "run")
+    train = ["halay-train", "--data", data, "--batch", 8, "--checkpoint", FORMAT_1]
+    assert "is one checkpoint, not a folder of them" in build.error(*train)
+
+
+def test_weights_from_a_checkpoint_are_checked_too(build):
+    file = shutil.copytree(FORMAT_1, build.work / "copy") / "model-00002-of-00002.safetensors"
+    assert build.result("file_job", "weights", "copy", "print")["last1"] == FORMAT_1_STATE["last1"]
+    file.write_bytes(flip_last_bit(file.read_bytes()))
+    assert "fails its checksum" in refusal(build, "weights", "copy")
 
 
 def test_a_manifest_that_has_been_through_windows_still_loads(build):

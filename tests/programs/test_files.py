@@ -86,4 +86,12 @@ def test_a_resumed_run_adds_to_the_logs(build, data):
     with (build.work / "logs/metrics.csv").open() as file:
         steps = [int(row["step"]) for row in csv.DictReader(file) if row["metric"] == "test_loss"]
     events = EventAccumulator(str(build.work / "logs")).Reload()
-    assert steps == [one.step for one in events.Scalars("epoch/test_loss")] == [7, 10, 14, 21]
+    assert steps == [one.step for one in events.Scalars("epoch/test_loss")] == [7, 14, 21]
+
+
+def test_a_log_is_not_added_to_another_file(build, data):
+    (build.work / "metrics.csv").write_text("my,notes")
+    assert "does not start with" in build.error(
+        "halay-train", "--data", data, "--log-dir", ".", "--batch", 8
+    )
+    assert (build.work / "metrics.csv").read_text() == "my,notes"

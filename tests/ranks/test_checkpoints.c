@@ -70,7 +70,7 @@ TEST(a_checkpoint_loads_on_any_ranks_strategy_and_device) {
 enum { SAMPLES = 77, BATCH = 8, STEPS = 50 };
 
 typedef struct history {
-  double rates[STEPS + 1], scales[STEPS + 1];
+  double rates[STEPS + 1], scales[STEPS + 1], means[STEPS / 10];
   int seen[STEPS / 10][SAMPLES];
 } history;
 
@@ -91,15 +91,18 @@ static void run_until(halay_context *where, int64_t last_step, bool loads_first,
   OK(halay_sampler_create(where, SAMPLES, BATCH, NULL, &sampler));
   OK(halay_checkpoints_track_sampler(checkpoints, "train", sampler));
   OK(halay_callbacks_create(optimizer, &callbacks));
-  OK(halay_callbacks_add_checkpoint(callbacks, checkpoints));
+  if (!loads_first) OK(halay_callbacks_add_checkpoint(callbacks, checkpoints));
   OK(halay_callbacks_add_lr_warmup(callbacks, 5, NULL));
+  OK(halay_callbacks_add_metric_average(callbacks));
+  halay_logs *logs = NULL;
+  OK(halay_logs_create(&logs));
   if (!loads_first) OK(halay_checkpoints_load(checkpoints, NULL, &was_found));
-  assert_int_equal(was_found, halay_optimizer_steps(optimizer) > 0);
+  assert_int_equal(was_found, halay_optimizer_steps_taken(optimizer) > 0);
 
   int64_t epoch = 0;
   int64_t first_batch = 0;
   OK(halay_callbacks_position(callbacks, &epoch, &first_batch));
-  assert_int_equal(10 * epoch + first_batch, halay_optimizer_steps(optimizer));
+  assert_int_equal(10 * epoch + first_batch, halay_optimizer_steps_taken(optimizer));
   OK(halay_on_train_begin(callbacks, &(halay_loop){HALAY_LOOP_DEFAULTS, .steps_per_epoch = 10}));
   for (; !halay_should_stop(optimizer); epoch++) {
     OK(halay_on_epoch_begin(callbacks, epoch));
@@ -107,28 +110,36 @@ static void run_until(halay_context *where, int64_t last_step, bool loads_first,
       halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
       OK(halay_sampler_next(sampler, &batch));
       if (batch.global_count == 0) break;
-      for (int64_t i = 0; i < batch.count; i++) notes->seen[epoch][batch.samples[i]]++;
+      for (int64_t i = 0; i < batch.count; i++) {
+        notes->seen[epoch][batch.samples[i]]++;
+        OK(halay_logs_add(logs, "sample", (double)batch.samples[i], 1));
+      }
       OK(halay_on_batch_begin(callbacks, batch.index));
-      if (rank == 0 && halay_optimizer_steps(optimizer) + 1 == last_step)
+      if (rank == 0 && halay_optimizer_steps_taken(optimizer) + 1 == last_step)
         OK(halay_request_stop(optimizer));
       OK(halay_step(optimizer, &report));
       notes->rates[report.step] = report.lr;
       notes->scales[report.step] = report.loss_scale;
-      OK(halay_on_batch_end(callbacks, NULL));
+      OK(halay_on_batch_end(callbacks, logs));
+      if (loads_first) OK(halay_checkpoints_save_if_due(checkpoints));
     }
-    OK(halay_on_epoch_end(callbacks, NULL));
+    OK(halay_on_epoch_end(callbacks, logs));
+    OK(halay_logs_get(logs, "sample", &notes->means[epoch]));
+    halay_logs_clear(logs);
   }
   OK(halay_on_train_end(callbacks, NULL));
+  halay_logs_destroy(logs);
   halay_sampler_destroy(sampler);
   OK(halay_optimizer_destroy(optimizer));
   halay_callbacks_destroy(callbacks);
 }
 
-TEST(a_resumed_run_has_the_rates_scales_and_samples_of_an_unbroken_one) {
+TEST(a_resumed_run_has_the_rates_scales_samples_and_logs_of_an_unbroken_one) {
   history notes = {0};
   scratch_make(folder);
   run_until(context, 20, false, &notes);
   run_until(context, 23, true, &notes);
+  run_until(context, 26, false, &notes);
   halay_context *fewer = context_of_first(ranks > 1 ? ranks - 1 : 1);
   if (fewer) run_until(fewer, STEPS, false, &notes);
   OK(halay_shutdown(fewer));
@@ -140,6 +151,8 @@ TEST(a_resumed_run_has_the_rates_scales_and_samples_of_an_unbroken_one) {
     NEAR(notes.rates[step], 0.4 * (1 + (ranks - 1) * step / 50.0) / ranks, 1e-12);
     NEAR(notes.scales[step], 1 << (step - 1) / 7, 0);
   }
+  for (int epoch = 0; epoch < STEPS / 10 && rank == 0; epoch++)
+    NEAR(notes.means[epoch], (SAMPLES - 1) / 2.0, 1e-9);
   if (rank == 0 && ranks == 4) NEAR(notes.rates[21], 0.226, 1e-12);
   assert_int_equal(count_files("*"), 3);
   assert_int_equal(count_files("checkpoint-*-step-50"), 1);
@@ -189,7 +202,7 @@ TEST(a_save_that_fails_on_one_rank_is_reported_on_all_and_spares_the_last) {
         "was not saved: cannot write *.safetensors: File too large");
   setrlimit(RLIMIT_FSIZE, &usual);
   OK(halay_checkpoints_load(checkpoints, NULL, NULL));
-  assert_int_equal(halay_optimizer_steps(optimizer), 1);
+  assert_int_equal(halay_optimizer_steps_taken(optimizer), 1);
   assert_int_equal(count_files("*"), 1);
   OK(halay_optimizer_destroy(optimizer));
   scratch_remove(folder);
@@ -202,7 +215,7 @@ static void expect_refusal(halay_optimizer *optimizer, const char *text) {
         HALAY_ERROR_FILE, text);
   get_floats(optimizer, &weight, weights_of(optimizer, "w"), HALAY_F32, 1);
   NEAR(weight, 5, 0);
-  assert_int_equal(halay_optimizer_steps(optimizer), 0);
+  assert_int_equal(halay_optimizer_steps_taken(optimizer), 0);
   OK(halay_step(optimizer, NULL));
   OK(halay_optimizer_destroy(optimizer));
 }
@@ -240,6 +253,76 @@ TEST(a_signal_on_one_rank_saves_at_the_next_step_and_stops_all) {
   scratch_remove(folder);
 }
 
+TEST(a_stop_while_a_rank_has_joined_is_saved_after_the_join) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_checkpoints *checkpoints =
+      open_in(optimizer, (halay_checkpoints_options){.every_steps = 2});
+  for (int step = 1; step <= (rank == 1 ? 1 : 9) && !halay_should_stop(optimizer); step++) {
+    if (step == 2)
+      OK(halay_optimizer_set_loss_scale(
+          optimizer, &(halay_loss_scale){HALAY_LOSS_SCALE_DEFAULTS, .mode = HALAY_SCALE_DYNAMIC}));
+    if (step == 5) OK(halay_request_stop(optimizer));
+    OK(halay_step(optimizer, NULL));
+    OK(halay_checkpoints_save_if_due(checkpoints));
+  }
+  OK(halay_join(context, NULL));
+  OK(halay_checkpoints_save_if_due(checkpoints));
+  assert_int_equal(count_files("checkpoint-*-step-5"), 1);
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+TEST(the_end_of_training_saves_what_is_new_and_whole) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){.keep = 9});
+  halay_callbacks *callbacks = NULL;
+  int64_t epoch = 0;
+  int64_t batch = 0;
+  OK(halay_callbacks_create(optimizer, &callbacks));
+  OK(halay_callbacks_add_checkpoint(callbacks, checkpoints));
+  for (int steps = 0; steps < 2; steps++) {
+    OK(halay_on_train_begin(callbacks, NULL));
+    OK(halay_on_epoch_begin(callbacks, 0));
+    OK(halay_on_batch_begin(callbacks, 6));
+    if (steps > 0) OK(halay_step(optimizer, NULL));
+    OK(halay_on_train_end(callbacks, NULL));
+    assert_int_equal(count_files("*"), steps);
+  }
+  OK(halay_checkpoints_load(checkpoints, NULL, NULL));
+  OK(halay_callbacks_position(callbacks, &epoch, &batch));
+  assert_int_equal(batch, 7);
+  for (int has_news = 0; has_news < 2; has_news++) {
+    OK(halay_on_train_begin(callbacks, NULL));
+    if (has_news && rank == 0) OK(halay_checkpoints_set_blob(checkpoints, "best", "x", 1));
+    OK(halay_on_train_end(callbacks, NULL));
+    assert_int_equal(count_files("*"), 1 + has_news);
+  }
+  halay_callbacks_destroy(callbacks);
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+TEST(another_runs_checkpoints_are_spared) {
+  scratch_make(folder);
+  for (int run = 1; run <= 2; run++) {
+    halay_optimizer *optimizer = one_tensor("sgd", 1);
+    halay_optimizer *second = one_tensor("sgd", 1);
+    halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){.keep = 1});
+    char same[80];
+    snprintf(same, sizeof same, "./%s/", folder);
+    FAILS(halay_checkpoints_open(second, same, NULL, &(halay_checkpoints *){NULL}),
+          HALAY_ERROR_ARGUMENT, "another optimizer saves to");
+    OK(halay_checkpoints_save(checkpoints));
+    OK(halay_checkpoints_save(checkpoints));
+    OK(halay_optimizer_destroy(optimizer));
+    OK(halay_optimizer_destroy(second));
+    assert_int_equal(count_files("*"), run);
+  }
+  scratch_remove(folder);
+}
+
 TEST(replicas_that_differ_are_not_saved) {
   if (ranks == 1) skip();
   scratch_make(folder);
@@ -254,7 +337,10 @@ TEST(replicas_that_differ_are_not_saved) {
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_checkpoint_loads_on_any_ranks_strategy_and_device),
-      cmocka_unit_test(a_resumed_run_has_the_rates_scales_and_samples_of_an_unbroken_one),
+      cmocka_unit_test(a_resumed_run_has_the_rates_scales_samples_and_logs_of_an_unbroken_one),
+      cmocka_unit_test(a_stop_while_a_rank_has_joined_is_saved_after_the_join),
+      cmocka_unit_test(the_end_of_training_saves_what_is_new_and_whole),
+      cmocka_unit_test(another_runs_checkpoints_are_spared),
       cmocka_unit_test(blobs_and_variables_are_rank_zeros),
       cmocka_unit_test(a_save_that_fails_on_one_rank_is_reported_on_all_and_spares_the_last),
       cmocka_unit_test(another_models_checkpoint_is_refused_and_nothing_changes),

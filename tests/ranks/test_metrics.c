@@ -99,6 +99,7 @@ TEST(all_ranks_stop_early_together_even_across_a_resume) {
   scratch_make(folder);
   assert_int_equal(run_epochs(folder, 5), 4);
   assert_int_equal(run_epochs(folder, 9), 6);
+  assert_int_equal(run_epochs(folder, 9), 6);
   scratch_remove(folder);
 }
 

@@ -157,7 +157,7 @@ TEST(one_ranks_overflow_skips_the_step_on_all) {
   NEAR(report.grad_norm, 1, 1e-6);
   NEAR(master_of(optimizer), -3, 1e-6);
   assert_int_equal(halay_param_update_count(halay_optimizer_find(optimizer, "w")), 2);
-  assert_int_equal(halay_optimizer_steps(optimizer), 4);
+  assert_int_equal(halay_optimizer_steps_taken(optimizer), 4);
   OK(halay_optimizer_destroy(optimizer));
 }
 
@@ -205,7 +205,8 @@ TEST(an_overflow_of_the_sum_alone_is_named_too) {
   put_grad(optimizer, HALAY_F32, 3e38F);
   OK(halay_step(optimizer, NULL));
   put_grad(optimizer, HALAY_F32, 3e38F);
-  FAILS(halay_step(optimizer, NULL), HALAY_ERROR_NOT_FINITE, "'w' is finite, but their sum is not");
+  FAILS(halay_step(optimizer, NULL), HALAY_ERROR_NOT_FINITE,
+        "the sum of the ranks' gradients of 'w' is not");
   put_grad(optimizer, HALAY_F32, 1);
   OK(halay_step(optimizer, NULL));
   OK(halay_optimizer_destroy(optimizer));

@@ -1,0 +1,90 @@
+/* What a checkpoint holds of the callbacks. */
+#include "callbacks/callbacks.h"
+#include "callbacks/logs.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static json_t *save_own(const void *argument) {
+  const halay_callbacks *self = argument;
+  halay_logs *all = NULL;
+  json_t *saved = NULL;
+  if (halay_logs_create(&all) == HALAY_OK && logs_merge(all, self->batch_logs) == HALAY_OK &&
+      logs_merge(all, self->carried_logs) == HALAY_OK)
+    saved = logs_save(all);
+  halay_logs_destroy(all);
+  return saved;
+}
+
+/* Every rank takes an equal share of what all had, so that a mean over them counts it once. */
+static halay_status read_logs(const halay_callbacks *self, json_t *by_rank, halay_logs **pooled) {
+  halay_logs_destroy(*pooled);
+  TRY(halay_logs_create(pooled));
+  for (size_t rank = 0; rank < json_array_size(by_rank); rank++)
+    TRY(logs_restore(*pooled, json_array_get(by_rank, rank),
+                     1.0 / halay_size(self->where.context)));
+  return HALAY_OK;
+}
+
+static json_t *save(const void *argument) {
+  const halay_callbacks *self = argument;
+  int64_t epoch = 0;
+  int64_t batch = 0;
+  halay_callbacks_position(self, &epoch, &batch);
+  json_t *bases = json_array();
+  for (size_t i = 0; i < self->rates.base_count; i++)
+    json_array_append_new(bases, json_real(self->rates.bases[i]));
+  bool is_whole = json_array_size(bases) == self->rates.base_count;
+  json_t *saved = json_pack("{sI sI si so so}", "epoch", (json_int_t)epoch, "batch",
+                            (json_int_t)batch, "first_ranks", self->rates.first_ranks, "base_rates",
+                            bases, "notes", json_deep_copy(self->notes));
+  if (is_whole) return saved;
+  json_decref(saved);
+  return NULL;
+}
+
+static halay_status restore(void *argument, json_t *saved, bool applies) {
+  halay_callbacks *self = argument;
+  json_int_t epoch = 0;
+  json_int_t batch = 0;
+  int first_ranks = 0;
+  json_t *bases = NULL;
+  json_t *notes = NULL;
+  TRY(json_take(saved, "{sI sI si so so}", "epoch", &epoch, "batch", &batch, "first_ranks",
+                &first_ranks, "base_rates", &bases, "notes", &notes));
+  size_t count = json_array_size(bases);
+  size_t groups = self->where.optimizer->groups.count;
+  if (epoch < 0 || batch < 0 || first_ranks < 1 || count > groups || !json_is_object(notes))
+    return FAIL(HALAY_ERROR_FILE, "their state does not fit this optimizer");
+  if (!applies) {
+    double *room = realloc(self->rates.bases, groups * sizeof *room);
+    if (room) self->rates.bases = room;
+    return room ? read_logs(self, json_object_get(saved, "by_rank"), &self->loading_logs)
+                : OUT_OF_MEMORY("base rates");
+  }
+  for (size_t i = 0; i < count; i++)
+    self->rates.bases[i] = json_number_value(json_array_get(bases, i));
+  self->rates.base_count = count;
+  self->rates.has_seen_a_batch = count > 0;
+  self->rates.first_ranks = first_ranks;
+  self->next_epoch = epoch;
+  self->next_batch = batch;
+  json_decref(self->notes);
+  self->notes = json_incref(notes);
+  halay_logs_clear(self->batch_logs);
+  halay_logs_destroy(self->carried_logs);
+  self->carried_logs = self->loading_logs;
+  self->loading_logs = NULL;
+  self->is_resumed = true;
+  return HALAY_OK;
+}
+
+halay_status callbacks_track(halay_callbacks *self) {
+  char name[32] = "callbacks";
+  for (int number = 2; checkpoints_tracks(self->where.optimizer, name); number++)
+    snprintf(name, sizeof name, "callbacks %d", number);
+  return checkpoints_track(
+      self->where.optimizer, "", name,
+      (checkpoint_part){.self = self, .save = save, .save_own = save_own, .restore = restore},
+      &self->part);
+}

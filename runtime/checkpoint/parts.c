@@ -1,0 +1,61 @@
+/* Things of the program's whose state goes into checkpoints. */
+#include "runtime/checkpoint/checkpoints.h"
+#include "runtime/checkpoint/safetensors.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool checkpoints_tracks(const halay_optimizer *optimizer, const char *name) {
+  for (size_t i = 0; i < optimizer->checkpoint_parts.count; i++)
+    if (strcmp(((const checkpoint_part *)optimizer->checkpoint_parts.items[i])->name, name) == 0)
+      return true;
+  return false;
+}
+
+static halay_status admit(const halay_optimizer *optimizer, const checkpoint_part *part) {
+  if (checkpoints_tracks(optimizer, part->name))
+    return FAIL(HALAY_ERROR_ORDER, "the checkpoints already track the %s", part->name);
+  json_t *saved = optimizer->checkpoints
+                      ? json_object_get(optimizer->checkpoints->loaded_parts, part->name)
+                      : NULL;
+  if (!saved) return HALAY_OK;
+  TRY(failing_in(part->name, part->restore(part->self, saved, false)));
+  return part->restore(part->self, saved, true);
+}
+
+halay_status checkpoints_track(halay_optimizer *optimizer, const char *prefix, const char *name,
+                               checkpoint_part methods, checkpoint_part *part) {
+  if (part->tracker) return FAIL(HALAY_ERROR_ORDER, "checkpoints already track the %s", part->name);
+  TRY(safetensors_check_name(name));
+  TRY(list_reserve(&optimizer->checkpoint_parts));
+  if (asprintf(&methods.name, "%s%s", prefix, name) < 0) return OUT_OF_MEMORY("checkpoints");
+  halay_status status = admit(optimizer, &methods);
+  if (status != HALAY_OK) {
+    free(methods.name);
+    return status;
+  }
+  *part = methods;
+  part->tracker = optimizer;
+  return list_append(&optimizer->checkpoint_parts, part);
+}
+
+void checkpoints_untrack(checkpoint_part *part) {
+  if (part->tracker) list_remove(&part->tracker->checkpoint_parts, part);
+  free(part->name);
+  *part = (checkpoint_part){0};
+}
+
+void checkpoints_end_loading(halay_checkpoints *self) {
+  if (!self || !self->loaded_parts) return;
+  const char *name = NULL;
+  json_t *saved = NULL;
+  json_object_foreach(self->loaded_parts, name, saved) {
+    if (!checkpoints_tracks(self->optimizer, name))
+      LOG_ONCE(self->optimizer->context, HALAY_LOG_WARNING,
+               "the checkpoint has the state of the %.1100s, which this run does not take up",
+               name);
+  }
+  json_decref(self->loaded_parts);
+  self->loaded_parts = NULL;
+}
