@@ -37,7 +37,8 @@ double wait_clock_tick(wait_clock *clock) {
 halay_status set_pause(process_set *set, double waited) {
   if (set_is_broken(set)) return set_repeat_fault(set);
   if (waited < yield_seconds && this_thread()->is_beside_program) {
-    nap(shortest_nap_seconds);
+    /* Each waking is taken from the program, so a slow link is looked at less often. */
+    nap(fmin(shortest_nap_seconds + 2 * waited, longest_nap_seconds / 2));
   } else if (waited < spin_seconds && !set->layout.crowded) {
     cpu_relax();
   } else if (waited < yield_seconds) {

@@ -11,6 +11,9 @@ void machine_affinity(cpu_set_t *cpus);
 /* How many CPUs' worth of time the container allows; infinity if it sets no limit. */
 double machine_cpu_quota(void);
 
+/* Asks that this thread run soon after it wakes, though for no greater share of the time. */
+void machine_ask_for_short_turns(void);
+
 /* Memory and swap together. */
 size_t machine_memory_bytes(void);
 

@@ -2,6 +2,7 @@
  * since it may share a core with the program. */
 #include "collectives/engine/engine.h"
 
+#include "core/machine.h"
 #include "core/threads.h"
 #include "core/util.h"
 
@@ -29,6 +30,7 @@ static void *drive_in_background(void *argument) {
   pthread_setname_np(pthread_self(), "halay-engine");
   if (self->gpu) self->gpu->device->adopt_thread(self->gpu->device);
   this_thread()->is_beside_program = true;
+  machine_ask_for_short_turns();
   wait_clock clock = {0};
   pthread_mutex_lock(&self->lock);
   while (!self->is_stopping) {
