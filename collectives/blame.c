@@ -1,6 +1,5 @@
-/* Where messages are relayed, a rank may wait for one that only waits in turn. So a rank whose wait
- * drags on tells those after it whom it holds to blame, and the name of the rank that is really
- * missing spreads along the same few links. */
+/* Through relays and across hosts, a rank may wait for one that only waits in turn. So a rank whose
+ * wait drags on says whom it holds to blame: to those that it relays to, and to any that ask. */
 #include "collectives/mpi_set.h"
 #include "core/util.h"
 
@@ -8,6 +7,12 @@
 
 /* A word stands until it has been missed this often. */
 enum { WORDS_TO_MISS = 4 };
+
+static const int32_t question = -1;
+
+bool set_has_chained_waits(const process_set *set) {
+  return set_is_relayed(set) || set->layout.host_count > 1;
+}
 
 /* Often enough to pass every stage before the first warning. */
 double set_blame_seconds(const process_set *set) {
@@ -26,9 +31,12 @@ void set_hear_blame(process_set *set) {
          has_word &&
          MPI_Recv(&culprit, 1, MPI_INT32_T, sender.MPI_SOURCE, TAG_BLAME, whole->comm,
                   MPI_STATUS_IGNORE) == MPI_SUCCESS) {
+    hearsay *word = &whole->hearsay[sender.MPI_SOURCE];
+    word->has_asked |= culprit == question;
     if (culprit < 0 || culprit >= whole->layout.size) continue;
-    whole->hearsay[sender.MPI_SOURCE].culprit = culprit;
-    whole->hearsay[sender.MPI_SOURCE].heard_at = now_seconds();
+    word->culprit = culprit;
+    word->heard_at = now_seconds();
+    word->was_asked = false;
   }
   pthread_mutex_unlock(&whole->fault_lock);
 }
@@ -36,7 +44,7 @@ void set_hear_blame(process_set *set) {
 int set_trace_blame(process_set *set, int rank) {
   process_set *whole = set->whole;
   int culprit = set_whole_rank(set, rank);
-  if (!set_is_relayed(set)) return culprit;
+  if (!set_has_chained_waits(set)) return culprit;
   set_hear_blame(set);
   pthread_mutex_lock(&whole->fault_lock);
   const hearsay *word = &whole->hearsay[culprit];
@@ -47,17 +55,30 @@ int set_trace_blame(process_set *set, int rank) {
 }
 
 /* MPI's errors are left for the wait itself to find. */
+static void send_word(const process_set *whole, const int32_t *word, int peer) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  if (*word != peer &&
+      MPI_Isend(word, 1, MPI_INT32_T, peer, TAG_BLAME, whole->comm, &request) == MPI_SUCCESS)
+    MPI_Request_free(&request);
+}
+
 void set_pass_blame(process_set *set, int rank) {
+  process_set *whole = set->whole;
   int culprit = set_trace_blame(set, rank);
-  pthread_mutex_lock(&set->whole->fault_lock);
-  int32_t *number = &set->whole->hearsay[culprit].own_number;
+  int awaited = set_whole_rank(set, rank);
+  pthread_mutex_lock(&whole->fault_lock);
+  int32_t *number = &whole->hearsay[culprit].own_number;
   if (*number != culprit) *number = culprit;
   for (int gap = 1; gap < set->layout.size; gap *= 2) {
-    MPI_Request request = MPI_REQUEST_NULL;
     int peer = set_whole_rank(set, rank_after(&set->layout, set->layout.rank, gap));
-    if (peer != culprit && MPI_Isend(number, 1, MPI_INT32_T, peer, TAG_BLAME, set->whole->comm,
-                                     &request) == MPI_SUCCESS)
-      MPI_Request_free(&request);
+    whole->hearsay[peer].has_asked = true;
   }
-  pthread_mutex_unlock(&set->whole->fault_lock);
+  for (int peer = 0; peer < whole->layout.size; peer++) {
+    if (!whole->hearsay[peer].has_asked) continue;
+    send_word(whole, number, peer);
+    whole->hearsay[peer].has_asked = peer == culprit;
+  }
+  if (!whole->hearsay[awaited].was_asked) send_word(whole, &question, awaited);
+  whole->hearsay[awaited].was_asked = true;
+  pthread_mutex_unlock(&whole->fault_lock);
 }

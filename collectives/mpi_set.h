@@ -23,6 +23,7 @@ enum { HOST_NAME_BYTES = 64 };
 typedef struct hearsay {
   double heard_at;
   int32_t culprit;
+  bool has_asked, was_asked; /* whom the other waits for, with no answer yet */
   int32_t own_number; /* what is sent to blame this rank, which MPI may read at any later time */
 } hearsay;
 

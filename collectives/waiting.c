@@ -99,7 +99,8 @@ halay_status set_idle(process_set *set, wait_clock *clock, int rank) {
   double waited = wait_clock_tick(clock);
   if (set_is_overdue(set, waited, clock->warnings))
     TRY(set_report_stall(set, &(stall){self->call, waited, &clock->warnings, &rank, 1, true}));
-  if (rank >= 0 && set_is_relayed(set) && waited - clock->blamed_at > set_blame_seconds(set)) {
+  if (rank >= 0 && set_has_chained_waits(set) &&
+      waited - clock->blamed_at > set_blame_seconds(set)) {
     clock->blamed_at = waited;
     set_pass_blame(set, rank);
   }

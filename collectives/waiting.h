@@ -49,8 +49,8 @@ typedef struct stall {
   bool is_spokesman; /* otherwise another rank gives the warning */
 } stall;
 
-/* In blame.c. In a relayed set, a wait for `rank` calls the first each time it has lasted the
- * second. */
+/* In blame.c. If waits are chained, one for `rank` passes the blame every so many seconds. */
+bool set_has_chained_waits(const process_set *set);
 void set_pass_blame(process_set *set, int rank);
 double set_blame_seconds(const process_set *set);
 

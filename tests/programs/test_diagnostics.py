@@ -16,14 +16,15 @@ CPU_PHASES = ["before", "header", "reduce", "norms", "publish", "named"]
 FAULTS = [("cpu", phase) for phase in CPU_PHASES] + [("cuda", "reduce"), ("cuda", "publish")]
 
 
-def run_phased(build, device, victim, signal_number, phase):
+def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
     program = "phased_job" if device == "cpu" else "emulated/phased_job"
     if not (build.folder / "tests" / program).exists():
         pytest.skip("this build has no emulated GPU")
     shared_files = set(Path("/dev/shm").iterdir())
     started = time.monotonic()
-    settings = NO_LEAK_CHECK | {"HALAY_TIMEOUT_SECONDS": "1.5"}
-    finished = build.run(program, device, victim, int(signal_number), phase, ranks=3, env=settings)
+    settings = NO_LEAK_CHECK | {"HALAY_TIMEOUT_SECONDS": "1.5"} | extra
+    arguments = (device, victim, int(signal_number), phase)
+    finished = build.run(program, *arguments, ranks=ranks, env=settings)
     assert finished.returncode != 0
     assert time.monotonic() - started < 10
     assert not [
@@ -53,6 +54,17 @@ def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase
     assert all(re.search(named if device == "cpu" else "has waited 1.5 s", one) for one in reports)
     assert finished.stderr.count("the last operations of rank") == 2
     assert "  allreduce 'loss' in step 3\n  halay_step in step 3" in finished.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 3])
+@pytest.mark.parametrize("phase", CPU_PHASES)
+@pytest.mark.parametrize("relays", [{}, {"TEST_RELAYS": "1"}])
+def test_a_stopped_rank_is_named_through_relays_and_across_hosts(build, relays, phase, victim):
+    pretence = relays | {"TEST_HOSTS": "aabbcc"}
+    finished = run_phased(build, "cpu", victim, signal.SIGSTOP, phase, ranks=6, **pretence)
+    blamed = re.findall(r"^rank \d: 6 .*has waited 1.5 s for rank (\d)", finished.stdout, re.M)
+    assert blamed == [str(victim)] * 5, finished.stdout
 
 
 @pytest.mark.parametrize(
