@@ -1,14 +1,11 @@
 # halayrun. It links the library for the doctor, and to learn which MPI that has loaded.
 
-find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
-find_library(HWLOC_LIBRARY hwloc REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS launch/*.c)
 add_executable(halayrun ${sources})
 target_include_directories(halayrun SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(halayrun PRIVATE halay_cli halay ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS} m)
 set_target_properties(halayrun PROPERTIES INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
-install(TARGETS halayrun)
+install(TARGETS halayrun COMPONENT runtime)
 
 if(HALAY_TESTS)
   add_library(cuda_driver_double SHARED tests/programs/cuda_driver_double.c)

@@ -33,5 +33,6 @@ foreach(library halay halay_static)
   target_link_libraries(${library} PRIVATE ${HALAY_SYSTEM_LIBRARIES})
 endforeach()
 
-install(TARGETS halay halay_static)
+install(TARGETS halay COMPONENT runtime)
+install(TARGETS halay_static)
 install(DIRECTORY include/halay TYPE INCLUDE)

@@ -6,9 +6,6 @@ find_package(ZLIB REQUIRED)
 find_path(CBLAS_INCLUDE_DIR cblas.h PATH_SUFFIXES openblas REQUIRED)
 include_directories(SYSTEM ${CBLAS_INCLUDE_DIR})
 
-add_library(halay_cli STATIC cli/flags.c cli/outcome.c cli/text_file.c)
-set_target_properties(halay_cli PROPERTIES ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-
 add_executable(halay-minimal examples/minimal.c)
 target_link_libraries(halay-minimal PRIVATE halay_static)
 

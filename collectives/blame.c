@@ -27,6 +27,9 @@ void set_hear_blame(process_set *set) {
   MPI_Status sender;
   int has_word = 0;
   int32_t culprit = 0;
+  /* What has lain unread for long may be about an earlier wait. */
+  bool is_news = now_seconds() - whole->listened_at < WORDS_TO_MISS * set_blame_seconds(set);
+  whole->listened_at = now_seconds();
   while (MPI_Iprobe(MPI_ANY_SOURCE, TAG_BLAME, whole->comm, &has_word, &sender) == MPI_SUCCESS &&
          has_word &&
          MPI_Recv(&culprit, 1, MPI_INT32_T, sender.MPI_SOURCE, TAG_BLAME, whole->comm,
@@ -35,7 +38,7 @@ void set_hear_blame(process_set *set) {
     word->has_asked |= culprit == question;
     if (culprit < 0 || culprit >= whole->layout.size) continue;
     word->culprit = culprit;
-    word->heard_at = now_seconds();
+    word->heard_at = is_news ? now_seconds() : 0;
     word->was_asked = false;
   }
   pthread_mutex_unlock(&whole->fault_lock);

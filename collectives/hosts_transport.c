@@ -75,7 +75,8 @@ static halay_status hosts_open(transport *base, transfer *bucket) {
   for (int host = 0; bucket->gather.region && host < self->layout->host_count; host++)
     if (host != self->own_host)
       TRY(batch_post(self->set, self->batches[bucket->slot], carrier(self, bucket, me, host),
-                     TAG_GATHER, inbox(self, bucket, host), partial_bytes(bucket, me), NULL, 0));
+                     TAG_HOST_GATHER, inbox(self, bucket, host), partial_bytes(bucket, me), NULL,
+                     0));
   return HALAY_OK;
 }
 
@@ -94,7 +95,7 @@ static halay_status combine_and_send(const hosts_transport *self, const transfer
     int owner = nth_peer(self->layout, n);
     if (!carries_for(self, bucket, owner)) continue;
     TRY(combine(self, bucket, owner, outbox));
-    TRY(batch_post(self->set, self->batches[bucket->slot], owner, TAG_GATHER, NULL, 0, outbox,
+    TRY(batch_post(self->set, self->batches[bucket->slot], owner, TAG_HOST_GATHER, NULL, 0, outbox,
                    partial_bytes(bucket, owner)));
     outbox += round_up(partial_bytes(bucket, owner), DEVICE_ALIGNMENT);
   }
@@ -128,12 +129,12 @@ static halay_status hosts_close(transport *base, transfer *bucket) {
   if (!where->region) return HALAY_OK;
   for (int owner = 0; owner < self->layout->size; owner++)
     if (carries_for(self, bucket, owner))
-      TRY(batch_post(self->set, batch, owner, TAG_PUBLISH, shard_in(where, owner),
+      TRY(batch_post(self->set, batch, owner, TAG_HOST_PUBLISH, shard_in(where, owner),
                      shard_bytes(where, owner), NULL, 0));
   for (int n = 1; n < self->layout->host_count; n++)
     TRY(batch_post(self->set, batch,
                    carrier(self, bucket, me, (self->own_host + n) % self->layout->host_count),
-                   TAG_PUBLISH, NULL, 0, shard_in(where, me), shard_bytes(where, me)));
+                   TAG_HOST_PUBLISH, NULL, 0, shard_in(where, me), shard_bytes(where, me)));
   hand_round(self, where, me);
   return HALAY_OK;
 }

@@ -8,8 +8,19 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-/* Messages of one tag match in the order they were posted, which is the same on all ranks. */
-enum { TAG_CONTROL, TAG_GATHER, TAG_PUBLISH, TAG_FAULT, TAG_ROUND, TAG_ROUND_REST, TAG_BLAME };
+/* Messages of one tag match in the order they were posted, which is the same on all ranks. Two
+ * transports can share a pass but post at different moments, so each has its own. */
+enum {
+  TAG_CONTROL,
+  TAG_GATHER,
+  TAG_PUBLISH,
+  TAG_HOST_GATHER,
+  TAG_HOST_PUBLISH,
+  TAG_FAULT,
+  TAG_ROUND,
+  TAG_ROUND_REST,
+  TAG_BLAME
+};
 
 /* Short enough that MPI sends it without waiting for the receiver. */
 typedef struct fault_notice {
@@ -42,7 +53,8 @@ struct process_set {
   const settings *settings;
   char (*host_names)[HOST_NAME_BYTES];
   sighting *sightings;
-  hearsay *hearsay; /* for each rank; under the fault lock */
+  hearsay *hearsay;   /* for each rank; under the fault lock */
+  double listened_at; /* for hearsay; likewise */
 
   /* Any thread may find a fault. The first to take the lock writes the text, then the status. */
   pthread_mutex_t fault_lock;

@@ -54,11 +54,38 @@ static halay_status equip(process_set *set, MPI_Comm comm) {
                                                              : OUT_OF_MEMORY("the process set");
 }
 
-static halay_status connect_set(process_set *set, int64_t mpi_comm) {
-  MPI_Comm parent = MPI_COMM_NULL;
-  TRY(choose_parent(mpi_comm, &parent));
+static halay_status check_ranks(const halay_options *given, int own, int size) {
+  bool is_member = false;
+  for (size_t i = 0; given->ranks && i < given->rank_count; i++) {
+    int rank = given->ranks[i];
+    if (rank < 0 || rank >= size)
+      return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: ranks has %d, but the ranks are 0 to %d", rank,
+                  size - 1);
+    for (size_t earlier = 0; earlier < i; earlier++)
+      if (given->ranks[earlier] == rank)
+        return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: ranks has %d twice", rank);
+    is_member |= rank == own;
+  }
+  return is_member ? HALAY_OK
+                   : FAIL(HALAY_ERROR_ARGUMENT, "halay_init: rank %d is not among the ranks", own);
+}
+
+/* Like MPI_Init, this has no deadline. */
+static halay_status pick_ranks(const halay_options *given, MPI_Comm parent, MPI_Comm *picked) {
+  MPI_Group all = MPI_GROUP_NULL;
+  MPI_Group some = MPI_GROUP_NULL;
+  int code = MPI_Comm_group(parent, &all);
+  if (code == MPI_SUCCESS) code = MPI_Group_incl(all, (int)given->rank_count, given->ranks, &some);
+  if (code == MPI_SUCCESS) code = MPI_Comm_create_group(parent, some, 0, picked);
+  if (some != MPI_GROUP_NULL) MPI_Group_free(&some);
+  if (all != MPI_GROUP_NULL) MPI_Group_free(&all);
+  return code == MPI_SUCCESS
+             ? HALAY_OK
+             : FAIL(HALAY_ERROR_TRANSPORT, "halay_init: picking ranks failed with code %d", code);
+}
+
+static halay_status copy_communicator(process_set *set, MPI_Comm parent) {
   TRY(equip(set, parent));
-  if (mpi_comm == 0 && set->layout.size == 1) TRY(check_launcher());
   set->host_names = calloc((size_t)set->layout.size, sizeof *set->host_names);
   set->sightings = calloc((size_t)set->layout.size, sizeof *set->sightings);
   set->hearsay = calloc((size_t)set->layout.size, sizeof *set->hearsay);
@@ -73,7 +100,22 @@ static halay_status connect_set(process_set *set, int64_t mpi_comm) {
   return set_allgather(set, set->host_names, HOST_NAME_BYTES);
 }
 
-halay_status set_create(int64_t mpi_comm, const settings *chosen, process_set **set) {
+static halay_status connect_set(process_set *set, const halay_options *given) {
+  MPI_Comm parent = MPI_COMM_NULL;
+  int rank = 0;
+  int size = 0;
+  TRY(choose_parent(given->mpi_comm, &parent));
+  TRY_MPI(set, MPI_Comm_rank, parent, &rank);
+  TRY_MPI(set, MPI_Comm_size, parent, &size);
+  if (given->mpi_comm == 0 && size == 1) TRY(check_launcher());
+  if (given->rank_count == 0) return copy_communicator(set, parent);
+  TRY(check_ranks(given, rank, size));
+  TRY(pick_ranks(given, parent, &parent));
+  TRY(copy_communicator(set, parent));
+  return mpi_check(set, "MPI_Comm_free", MPI_Comm_free(&parent));
+}
+
+halay_status set_create(const halay_options *given, const settings *chosen, process_set **set) {
   process_set *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the process set");
   *made = (process_set){.layout.crowded = true,
@@ -82,12 +124,12 @@ halay_status set_create(int64_t mpi_comm, const settings *chosen, process_set **
                         .settings = chosen,
                         .fault_lock = PTHREAD_MUTEX_INITIALIZER};
   this_thread()->call = "halay_init";
-  halay_status status = mpi_hold(mpi_comm == 0);
+  halay_status status = mpi_hold(given->mpi_comm == 0);
   if (status != HALAY_OK) {
     free(made);
     return status;
   }
-  status = connect_set(made, mpi_comm);
+  status = connect_set(made, given);
   if (status == HALAY_OK)
     *set = made;
   else

@@ -25,9 +25,9 @@ typedef struct set_layout {
   double *shares;
 } set_layout;
 
-/* Collective. `mpi_comm` is as in halay_options. The layout has only rank and size until
+/* Collective. Reads `mpi_comm` and `ranks`. The layout has only rank and size until
  * set_survey, which is collective too. */
-halay_status set_create(int64_t mpi_comm, const settings *chosen, process_set **set);
+halay_status set_create(const halay_options *given, const settings *chosen, process_set **set);
 halay_status set_survey(process_set *set);
 /* Collective over `parent`, straight after an agreement. `members` are its ranks, in order; the
  * result is NULL on the others. A subset breaks with the whole. */

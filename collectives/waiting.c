@@ -13,6 +13,7 @@ static const double spin_seconds = 100e-6;
 static const double yield_seconds = 5e-3;
 static const double shortest_nap_seconds = 50e-6;
 static const double longest_nap_seconds = 1e-3;
+static const double seconds_between_asking = 0.05;
 /* A longer turn means that this process was suspended, and probably the whole job with it. */
 static const double longest_turn_seconds = 0.25;
 
@@ -34,6 +35,17 @@ double wait_clock_tick(wait_clock *clock) {
   return clock->waited;
 }
 
+static halay_status ask_to_cancel(process_set *set) {
+  const settings *chosen = set->whole->settings;
+  waiter *self = this_thread();
+  if (!chosen->should_cancel || self->is_beside_program ||
+      now_seconds() - self->asked_at < seconds_between_asking)
+    return HALAY_OK;
+  self->asked_at = now_seconds();
+  if (!chosen->should_cancel(chosen->cancel_user)) return HALAY_OK;
+  return set_break_all(set, FAIL(HALAY_ERROR_CANCELLED, "the program cancelled a wait"));
+}
+
 halay_status set_pause(process_set *set, double waited) {
   if (set_is_broken(set)) return set_repeat_fault(set);
   if (waited < yield_seconds && this_thread()->is_beside_program) {
@@ -45,6 +57,7 @@ halay_status set_pause(process_set *set, double waited) {
     sched_yield();
   } else {
     TRY(set_listen_for_faults(set));
+    TRY(ask_to_cancel(set));
     /* Naps grow with the wait, so oversleeping adds about 1% to it. */
     nap(fmin(waited / 100, longest_nap_seconds));
   }

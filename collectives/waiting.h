@@ -11,6 +11,7 @@ typedef struct waiter {
   void (*meanwhile)(void *argument);
   void *argument;
   bool is_beside_program; /* a thread of Halay's, which must leave the core to the program */
+  double asked_at;        /* whether to cancel */
 } waiter;
 
 waiter *this_thread(void);

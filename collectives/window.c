@@ -16,8 +16,9 @@ struct window {
   MPI_Win handle;
   char *parts;
   size_t stride;
-  void *alias;
-  size_t alias_bytes;
+  void *mapping; /* Halay's own, unless the system refused one */
+  size_t mapping_bytes;
+  bool has_given_mapping;
 };
 
 static const char *backing_directory(void) {
@@ -62,12 +63,22 @@ static halay_status map_parts(process_set *set, window *self, size_t total, size
   TRY_MPI(set, MPI_Win_set_errhandler, self->handle, MPI_ERRORS_RETURN);
   TRY_MPI(set, MPI_Win_shared_query, self->handle, 0, &bytes, &unit, &base);
   char *first_page = base - (uintptr_t)base % page_bytes();
-  if (alignment == HUGE_PAGE_BYTES) self->alias = pages_alias(first_page, total);
-  self->alias_bytes = total;
-  self->parts = (self->alias ? (char *)self->alias : first_page) + alignment;
+  self->mapping = pages_alias(first_page, total);
+  self->parts = (self->mapping ? (char *)self->mapping : first_page) + alignment;
   if (pages_claim(window_part(self, set->layout.rank), self->stride)) return HALAY_OK;
   return FAIL(HALAY_ERROR_RESOURCE, "%s filled up while %zu MiB were being taken from it",
               backing_directory(), divide_up(total, MIB));
+}
+
+static halay_status share(process_set *set, window *self, size_t alignment) {
+  TRY(agree_on_outcome(set, check_room(self->mapping_bytes, set->layout.size)));
+  TRY(allocate(set, self, self->mapping_bytes));
+  return agree_on_outcome(set, map_parts(set, self, self->mapping_bytes, alignment));
+}
+
+static halay_status map_alone(window *self) {
+  self->parts = self->mapping = pages_map(self->mapping_bytes);
+  return self->mapping ? HALAY_OK : OUT_OF_MEMORY("a window");
 }
 
 halay_status window_create(process_set *set, size_t bytes_each, window **result) {
@@ -77,10 +88,8 @@ halay_status window_create(process_set *set, size_t bytes_each, window **result)
 
   window *made = malloc(sizeof *made);
   if (!made) return agree_on_outcome(set, OUT_OF_MEMORY("a shared window"));
-  *made = (window){.handle = MPI_WIN_NULL, .stride = stride};
-  halay_status status = agree_on_outcome(set, check_room(total, set->layout.size));
-  if (status == HALAY_OK) status = allocate(set, made, total);
-  if (status == HALAY_OK) status = agree_on_outcome(set, map_parts(set, made, total, alignment));
+  *made = (window){.handle = MPI_WIN_NULL, .stride = stride, .mapping_bytes = total};
+  halay_status status = set->layout.size == 1 ? map_alone(made) : share(set, made, alignment);
   if (status == HALAY_OK)
     *result = made;
   else
@@ -89,9 +98,15 @@ halay_status window_create(process_set *set, size_t bytes_each, window **result)
 }
 
 void window_destroy(process_set *set, window *self) {
-  if (self->alias) pages_unmap(self->alias, self->alias_bytes);
+  if (self->mapping && !self->has_given_mapping) pages_unmap(self->mapping, self->mapping_bytes);
   if (self->handle != MPI_WIN_NULL && !set_is_broken(set)) MPI_Win_free(&self->handle);
   free(self);
+}
+
+bool window_give_mapping(window *self, void **mapping, size_t *bytes) {
+  *mapping = self->mapping;
+  *bytes = self->mapping_bytes;
+  return self->has_given_mapping = self->mapping != NULL;
 }
 
 char *window_part(const window *self, int rank) {

@@ -62,4 +62,6 @@ struct gpu_device {
  * there is none to be had. */
 halay_status gpu_device_open(int index, int local_rank, gpu_device **result);
 
+extern const bool gpu_device_is_built;
+
 #endif

@@ -176,6 +176,8 @@ settings settings_defaults(void) {
 halay_status settings_read(const halay_options *options, settings *result) {
   result->log.function = options->log;
   result->log.user = options->log_user;
+  result->should_cancel = options->should_cancel;
+  result->cancel_user = options->cancel_user;
   TRY(read_patience(options, &result->patience));
   TRY(read_log_level(options, &result->log));
   TRY(read_hardware(options, result));

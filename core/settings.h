@@ -48,6 +48,8 @@ typedef struct settings {
   bool checks_replicas, prints_summary;
   char timeline[VALUE_BYTES]; /* empty for none */
   logger log;
+  bool (*should_cancel)(void *user);
+  void *cancel_user;
 } settings;
 
 settings settings_defaults(void);

@@ -53,7 +53,11 @@ static void note_rank_end(job *self, const member *one, int rank, int status) {
   self->ended_ranks++;
   if (status == 0) return;
   if (self->owner->is_asked_to_end && exit_code_of(status) == 128 + SIGUSR1)
-    job_fail(self, 128 + SIGTERM, "the program does not checkpoint on SIGUSR1, and has ended");
+    job_fail(self, 128 + SIGTERM,
+             "the program has ended without a checkpoint, since it does not handle SIGUSR1, or did "
+             "not yet");
+  if (self->owner->given.is_doctor && exit_code_of(status) == EXIT_FAILURE)
+    job_fail(self, EXIT_FAILURE, "the check did not pass");
   char *how = describe_exit(status);
   job_fail(self, exit_code_of(status), "rank %d on %s %s", rank, one->host->name, how);
   free(how);

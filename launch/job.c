@@ -44,7 +44,8 @@ static void call_hosts(job *self) {
   for (size_t i = 0; i < self->member_count && !self->has_failed; i++)
     if (self->members[i].state == CALLED) job_lose(self, &self->members[i], reason);
   if (has_member(self, GONE) && !given->min_ranks)
-    job_fail(self, EXIT_FAILURE, "the job needs every host, unless --min-np is given");
+    job_fail(self, EXIT_FAILURE, "the job needs %s",
+             self->member_count > 1 ? "every host, unless --min-np is given" : "its host");
 }
 
 static void start_mpirun(job *self) {
@@ -103,10 +104,14 @@ static void supervise(job *self) {
                given->grace_seconds);
     }
   }
-  if (!self->has_failed && self->mpirun_status == 0) return;
+  if (!self->has_failed && self->mpirun_status == 0 && self->started_ranks == self->ranks) return;
   for (end_by = self->seconds + settling_seconds; self->seconds < end_by;) job_serve(self);
   char *how = describe_exit(self->mpirun_status);
-  job_fail(self, exit_code_of(self->mpirun_status), "mpirun %s", how);
+  if (self->mpirun_status != 0)
+    job_fail(self, exit_code_of(self->mpirun_status), "mpirun %s", how);
+  else if (self->started_ranks < self->ranks)
+    job_fail(self, EXIT_FAILURE, "mpirun ended after starting %d of %d rank(s)",
+             self->started_ranks, self->ranks);
   free(how);
 }
 

@@ -43,7 +43,7 @@ static bool prepare(launcher *self, char **argv) {
     given->is_untagged = true;
   }
   self->output.given = given;
-  return find_hosts(self) && mpirun_find(given->mpirun, &self->mpi);
+  return mpirun_check_values(given) && find_hosts(self) && mpirun_find(given->mpirun, &self->mpi);
 }
 
 /* Each host takes four, and each rank two with --output-filename. */
@@ -64,6 +64,10 @@ static int run_with_restarts(launcher *self) {
     setenv("HALAYRUN_RESTART_COUNT", count, 1);
     bool has_run = false;
     int exit_code = job_run(self, &has_run);
+    if (exit_code == 0 && self->output.lost_to) {
+      fprintf(stderr, "halayrun: the job's output was lost: %s\n", strerror(self->output.lost_to));
+      return EXIT_FAILURE;
+    }
     if (exit_code == 0 || !has_run || self->is_asked_to_end || restarts == self->given.max_restarts)
       return exit_code;
     output_say(&self->output, "restart %d of %d", ++restarts, (int)self->given.max_restarts);

@@ -26,6 +26,9 @@ const char *mpi_library_version(void);
 /* Only checks `chosen`, unless that is NULL. */
 bool mpirun_find(const char *chosen, mpirun *result);
 
+/* Refuses values that mpirun would let a remote shell expand. */
+bool mpirun_check_values(const options *given);
+
 void mpirun_command(const mpirun *self, const options *given, const mpi_layout *layout,
                     words *command);
 

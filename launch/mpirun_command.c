@@ -1,3 +1,4 @@
+#include "cli/outcome.h"
 #include "launch/mpirun.h"
 #include "launch/process.h"
 #include "launch/roles.h"
@@ -71,6 +72,23 @@ static void speak_to_hydra(draft *self, const char *interfaces) {
   if (!interfaces || user_gives(self, "-iface")) return;
   words_add(self->command, "-iface");
   words_add(self->command, "%.*s", (int)strcspn(interfaces, ","), interfaces);
+}
+
+/* Open MPI puts each parameter on its daemons' command line, in double quotes alone. */
+static bool check_value(const char *place, const char *value) {
+  return !strpbrk(value, "$`\"\\") ||
+         refuse("%s has '%s', but mpirun would let a shell act on $, `, \" and \\", place, value);
+}
+
+bool mpirun_check_values(const options *given) {
+  bool is_safe = !given->interfaces || check_value("--network-interface", given->interfaces);
+  for (size_t i = 0; is_safe && i < given->mpi_arguments.count; i++)
+    is_safe = check_value("--mpi-args", given->mpi_arguments.items[i]);
+  for (char **entry = environ; is_safe && *entry; entry++) {
+    const char *mark = strstr(*entry, "_MCA_");
+    if (mark && mark < strchrnul(*entry, '=')) is_safe = check_value("the environment", *entry);
+  }
+  return is_safe;
 }
 
 void mpirun_command(const mpirun *self, const options *given, const mpi_layout *layout,

@@ -100,6 +100,7 @@ int output_flush(output *self) {
                             head.bytes < PIPE_BUF ? head.bytes : PIPE_BUF);
     if (written < 0 && (errno == EAGAIN || errno == EINTR)) return head.file;
     self->is_broken |= written < 0 && errno == EPIPE;
+    if (written < 0 && errno != EPIPE) self->lost_to = errno;
     size_t done = written < 0 ? head.bytes : (size_t)written;
     head.bytes -= done;
     queue_pop(&self->lines, head.bytes > 0 ? done : done + sizeof head);

@@ -13,6 +13,7 @@ typedef struct output {
   int rank_count, rank_digits;
   bool is_broken;  /* whoever read stdout has left */
   bool is_hurried; /* lines that cannot be written at once are dropped */
+  int lost_to;     /* the errno of a line that could not be written, or 0 */
 } output;
 
 /* A line of halayrun's own, on stderr. */

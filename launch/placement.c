@@ -30,8 +30,8 @@ int place_ranks(member *members, size_t count, const options *given) {
   }
   int64_t needed = given->min_ranks ? given->min_ranks : given->ranks;
   if (placed >= needed && placed > 0) return check_distinct(members, count) ? placed : 0;
-  return refuse("%s is %d, but the hosts have %d slot(s)", given->min_ranks ? "--min-np" : "-np",
-                (int)needed, placed);
+  return refuse("%s is %d, but the hosts that answered have %d slot(s)",
+                given->min_ranks ? "--min-np" : "-np", (int)needed, placed);
 }
 
 /* mpirun knows its own host by this name without asking a name server. */

@@ -108,12 +108,12 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
   halay_options given;
   halay_status settings_status = sized_struct_read("halay_options", options, &given, sizeof given);
   /* Even that error may go only to the ranks that the caller meant. */
-  if (settings_status != HALAY_OK) given.mpi_comm = options->mpi_comm;
+  if (settings_status != HALAY_OK) given = (halay_options){.mpi_comm = options->mpi_comm};
   halay_context *made = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("the context");
   made->settings = settings_defaults();
   if (settings_status == HALAY_OK) settings_status = settings_read(&given, &made->settings);
-  halay_status status = set_create(given.mpi_comm, &made->settings, &made->set);
+  halay_status status = set_create(&given, &made->settings, &made->set);
   if (status != HALAY_OK) {
     free(made);
     return status;
@@ -174,55 +174,4 @@ halay_status context_check_root(const halay_context *context, int root) {
   if (root >= 0 && root < context->layout->size) return HALAY_OK;
   return FAIL(HALAY_ERROR_ARGUMENT, "the root is %d, but the ranks are 0 to %d", root,
               context->layout->size - 1);
-}
-
-int halay_rank(const halay_context *context) {
-  REQUIRE_OR(context, -1);
-  return context->layout->rank;
-}
-
-int halay_size(const halay_context *context) {
-  REQUIRE_OR(context, -1);
-  return context->layout->size;
-}
-
-int halay_local_rank(const halay_context *context) {
-  REQUIRE_OR(context, -1);
-  return context->layout->local_rank;
-}
-
-int halay_local_size(const halay_context *context) {
-  REQUIRE_OR(context, -1);
-  return context->layout->local_size;
-}
-
-int halay_host_count(const halay_context *context) {
-  REQUIRE_OR(context, -1);
-  return context->layout->host_count;
-}
-
-int halay_thread_count(const halay_context *context) {
-  REQUIRE_OR(context, -1);
-  return context->settings.threads;
-}
-
-const char *halay_kernels_name(const halay_context *context) {
-  REQUIRE_OR(context, NULL);
-  return context->backend->name;
-}
-
-const char *halay_transport_name(const halay_context *context) {
-  REQUIRE_OR(context, NULL);
-  if (!context->gpu) return transports_name(context_transports(context));
-  return context->gpu->link ? transport_names[context->gpu->link->kind] : "none";
-}
-
-const char *halay_device_name(const halay_context *context) {
-  REQUIRE_OR(context, NULL);
-  return context->gpu ? context->gpu->device->model : device_names[DEVICE_CPU];
-}
-
-int halay_gpu_index(const halay_context *context) {
-  REQUIRE_OR(context, -1);
-  return context->gpu ? context->gpu->device->index : -1;
 }

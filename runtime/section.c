@@ -65,10 +65,12 @@ halay_status section_allocate(section *self, const plan_section *planned, bool h
 void section_free(void *item) {
   section *self = item;
   const device *where = self->device;
+  if (self->hold) self->memory.memory = NULL;
   if (self->transport)
     self->transport->release(self->transport, &self->memory);
   else
     where->release(where, self->memory.memory, self->memory.bytes);
+  halay_hold_release(self->hold);
   for (size_t slot = 0; slot < STATE_SLOTS; slot++)
     where->release(where, self->state[slot], self->state_bytes);
   where->release(where, self->scratch, self->state_bytes);

@@ -6,6 +6,8 @@
 #include "runtime/context.h"
 #include "runtime/plan.h"
 
+#include <halay/param.h>
+
 enum { SLOT_M, SLOT_V, SLOT_MASTER, STATE_SLOTS };
 enum { ACCUMULATOR_LEVELS = 64, TRAINED_TYPES = HALAY_BF16 + 1 };
 
@@ -19,6 +21,7 @@ typedef struct section {
   bool is_adopted;
   bool may_stage, keeps_tree;
   region memory;
+  halay_hold *hold; /* NULL, or what will free the memory */
   size_t grad_offset;
 
   /* All float32. A slot that the section does not have is NULL. */

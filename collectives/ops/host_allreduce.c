@@ -169,7 +169,8 @@ static void split_formula(flow *self) {
   bool adds = first->reduction <= HALAY_AVERAGE;
   if (lane_of(first) == INTEGER_LANE && is_scaled)
     first->to = is_signed(first->from) ? HALAY_I64 : HALAY_U64;
-  if (lane_of(first) == FLOAT_LANE && !is_compressed) first->to = HALAY_F32;
+  bool only_picks = !adds && first->reduction != HALAY_PRODUCT && !is_scaled;
+  if (lane_of(first) == FLOAT_LANE && !is_compressed && !only_picks) first->to = HALAY_F32;
   if (is_compressed && adds && first->from == HALAY_F16) {
     const set_layout *layout = set_layout_of(self->medium->set);
     for (int host = 0; host < layout->host_count; host++)

@@ -259,3 +259,5 @@ halay_status gpu_device_open(int index, int local_rank, gpu_device **result) {
   *result = &made->base;
   return HALAY_OK;
 }
+
+const bool gpu_device_is_built = true;

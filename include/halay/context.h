@@ -3,6 +3,7 @@
 #define HALAY_CONTEXT_H
 
 #include <halay/status.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -18,7 +19,7 @@ typedef enum halay_log_level {
 typedef void (*halay_log_function)(void *user, halay_log_level level, const char *message);
 
 /* A field left at zero is read from the environment, as HALAY_ and its name in capitals, except for
- * mpi_comm, device and the log function. docs/api.md has the table. */
+ * mpi_comm, ranks, device and the functions. docs/api.md has the table. */
 typedef struct halay_options {
   size_t size;
   int64_t mpi_comm;   /* MPI_Comm_c2f(comm), which keeps mpi.h out of here; default: all ranks */
@@ -35,6 +36,13 @@ typedef struct halay_options {
   const char *log_level;        /* debug, info (default), warning or error */
   halay_log_function log;       /* default: a line on stderr */
   void *log_user;
+  /* Only these ranks of mpi_comm form the context, in this order; any other is refused. */
+  const int *ranks;
+  size_t rank_count;
+  /* Asked every 50 ms of a wait, on a thread of the caller's. True breaks the context on all ranks.
+   * It must not call Halay. */
+  bool (*should_cancel)(void *user);
+  void *cancel_user;
 } halay_options;
 
 /* halay_options options = {HALAY_OPTIONS_DEFAULTS, .threads = 4}; */
@@ -57,6 +65,12 @@ HALAY_API int halay_local_rank(const halay_context *context);
 HALAY_API int halay_local_size(const halay_context *context);
 HALAY_API int halay_host_count(const halay_context *context);
 HALAY_API int halay_thread_count(const halay_context *context);
+/* "Cross" means among the ranks that have this local rank. */
+HALAY_API int halay_cross_rank(const halay_context *context);
+HALAY_API int halay_cross_size(const halay_context *context);
+
+/* Whether MPI lets several threads make calls at once; false for NULL. */
+HALAY_API bool halay_allows_threads(const halay_context *context);
 
 /* The names of the kernels in use and of the transport that the next commit will try. */
 HALAY_API const char *halay_kernels_name(const halay_context *context);

@@ -11,6 +11,9 @@
 
 #include <halay/param.h>
 
+/* Whether the library was built for GPUs, whatever this machine has. */
+HALAY_API bool halay_has_cuda(void);
+
 /* "cpu", or the GPU's model. */
 HALAY_API const char *halay_device_name(const halay_context *context);
 /* As for cudaSetDevice; -1 on the CPU, and for NULL. */

@@ -47,6 +47,14 @@ HALAY_API int64_t halay_param_length(const halay_param *param);
 HALAY_API void *halay_param_data(const halay_param *param);
 HALAY_API void *halay_param_grad(const halay_param *param);
 
+/* Keeps a committed parameter's weights and gradient valid past its optimizer and context, for a
+ * language whose arrays end when they please. Only for Halay's memory on the CPU. Any thread may
+ * release a hold, at any time; NULL is ignored. Tensors of one type and commit are freed together.
+ */
+typedef struct halay_hold halay_hold;
+HALAY_API halay_status halay_param_hold(halay_param *param, halay_hold **hold);
+HALAY_API void halay_hold_release(halay_hold *hold);
+
 HALAY_API halay_status halay_param_set_group(halay_param *param, halay_group *group);
 
 /* Says whether this rank's backward pass writes the gradient, from now until the next such call

@@ -10,8 +10,8 @@
 #define HALAY_API __attribute__((visibility("default")))
 #endif
 
-/* After TIMEOUT, TRANSPORT or DEVICE the context is broken: exit with a failure, so that the
- * launcher ends the job. After any other error it stays usable. */
+/* After TIMEOUT, TRANSPORT, DEVICE or CANCELLED the context is broken: exit with a failure, so that
+ * the launcher ends the job. After any other error it stays usable. */
 typedef enum halay_status {
   HALAY_OK = 0,
   HALAY_ERROR_ARGUMENT = 1,    /* a null pointer, a bad value or an unknown name */
@@ -23,9 +23,9 @@ typedef enum halay_status {
   HALAY_ERROR_TRANSPORT = 7,   /* MPI or NCCL reported a fault */
   HALAY_ERROR_CALLBACK = 8,    /* for a caller's own callbacks to return */
   HALAY_ERROR_DEVICE = 9,      /* CUDA reported a fault */
-  HALAY_ERROR_NOT_FINITE =
-      10,               /* gradients keep overflowing, though the loss scale is at its floor */
-  HALAY_ERROR_FILE = 11 /* a file cannot be read or written, is damaged, or does not fit */
+  HALAY_ERROR_NOT_FINITE = 10, /* gradients keep overflowing at the least loss scale */
+  HALAY_ERROR_FILE = 11,       /* a file cannot be read or written, is damaged, or does not fit */
+  HALAY_ERROR_CANCELLED = 12   /* by some rank's should_cancel */
 } halay_status;
 
 /* Why this thread's latest failing call failed. Valid until the thread's next failure. */

@@ -17,3 +17,5 @@ halay_status cuda_backend_create(const gpu_device *gpu, backend **result) {
   *result = NULL;
   return refuse();
 }
+
+const bool gpu_device_is_built = false;

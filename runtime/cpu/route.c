@@ -18,7 +18,9 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
     way.gather = (leg){true, part->is_adopted || wire != part->dtype || (is_narrow && is_wide),
                        wire, part->grad_offset};
 
-  way.source_type = part->transport->combines && !optimizer->compression ? HALAY_F32 : wire;
+  /* A host's sum is rounded only on request, and never to float16, which it could overflow. */
+  bool rounds_partials = optimizer->compression && wire == HALAY_BF16;
+  way.source_type = part->transport->combines && !rounds_partials ? HALAY_F32 : wire;
 
   /* LAMB can finish a tensor in its first pass only if the weights need no unpacking later. Over
    * messages they travel with the rest in the last pass. */

@@ -9,8 +9,9 @@ from conftest import wait_until
 ENDLESS = ["--device", "cpu", "--epochs", 100000]
 
 
-def test_a_killed_hosts_job_is_finished_on_the_rest(cluster, virtual):
-    train = cluster.training("--device", "cpu", "--reproducible", "--epochs", 40)
+@pytest.mark.parametrize("exactness", [[], ["--reproducible"]])
+def test_a_killed_hosts_job_is_finished_on_the_rest(cluster, virtual, exactness):
+    train = cluster.training("--device", "cpu", *exactness, "--epochs", 40)
     flags = ["--max-restarts", 1, "--min-np", 2, "--host-timeout", 3, "--start-timeout", 5]
     saving = ["--checkpoint", "saved", "--checkpoint-every", 8]
     with cluster.start((1, 1, 2), *flags, *train, *saving) as job:
@@ -20,7 +21,9 @@ def test_a_killed_hosts_job_is_finished_on_the_rest(cluster, virtual):
     assert "halayrun: lost host2: silent for 3 s" in job.stderr
     after_restart = job.stdout.split("2 rank(s) on 2 host(s)")[1]
     assert " 1/40" not in after_restart
-    assert weights == cluster.run([1], *train).weights_hash()
+    assert "40/40" in after_restart
+    if exactness:
+        assert weights == cluster.run([1], *train).weights_hash()
     cluster.expect_clean("host0", "host1")
 
 

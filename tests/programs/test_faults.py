@@ -72,7 +72,7 @@ exec unshare --mount --uts sh -c "hostname $host; mount -t tmpfs tmpfs /dev/shm;
 
 
 @pytest.mark.usefixtures("namespaces")
-def test_two_hosts_use_messages_and_get_the_same_weights(build, data):
+def test_two_hosts_under_plain_mpirun_get_the_same_weights(build, data):
     agent = build.work / "agent"
     agent.write_text(REMOTE_SHELL)
     agent.chmod(0o755)
@@ -88,4 +88,4 @@ def test_two_hosts_use_messages_and_get_the_same_weights(build, data):
     settings = NO_LEAK_CHECK | {"HALAY_THREADS": "1"}
     finished = build.run(*flags, ranks=3, mpi=mpi, env=settings)
     assert fields(finished) == build.result(*flags, ranks=3, env=settings)
-    assert "3 rank(s) on 2 host(s); transport messages" in finished.stdout
+    assert "3 rank(s) on 2 host(s); transport shared-memory+messages" in finished.stdout

@@ -126,6 +126,35 @@ def test_mpiruns_own_failure_is_passed_on(build):
     assert "halayrun: mpirun exited with status" in finished.stderr
 
 
+def test_an_mpirun_that_succeeds_without_ranks_is_a_failure(build):
+    finished = halayrun(build, "-np", 2, "--mpi-args=--version", "true")
+    assert finished.returncode == 1
+    assert "mpirun ended after starting 0 of 2 rank(s)" in finished.stderr
+
+
+@pytest.mark.parametrize(
+    "flags", [["--mpi-args=--mca note '$HOME'"], ["-x", 'OMPI_MCA_note=a"b'], ["--mpi-args='`'"]]
+)
+def test_a_value_that_mpirun_would_give_a_shell_is_refused(build, flags):
+    finished = halayrun(build, *flags, "true")
+    assert finished.returncode == 1
+    assert "would let a shell act" in finished.stderr
+
+
+def test_output_that_cannot_be_written_fails_the_job(build):
+    command = ["sh", "-c", '"$0" -np 1 echo hello >/dev/full', build.folder / "bin/halayrun"]
+    finished = build.execute(command)
+    assert finished.returncode == 1
+    assert "output was lost: No space left" in finished.stderr
+
+
+def test_horovodruns_other_flags_are_ignored_or_explained(build):
+    ignored = ["--gloo", "--autotune-log-file", "log", "--no-torus-allreduce", "-prefix-timestamp"]
+    finished = halayrun(build, *ignored, "--dry-run", "true")
+    assert (finished.returncode, finished.stderr.count("has no effect")) == (0, 3)
+    assert "--max-restarts" in halayrun(build, "--max-np", 4, "true").stderr
+
+
 def test_an_mpirun_that_starts_nothing_is_given_up_on(build):
     real = re.search(r"mpirun: (\S+)", halayrun(build, "--dry-run", "true").stdout)[1]
     stuck = build.work / "stuck"
@@ -152,7 +181,7 @@ def test_sigterm_gives_time_to_checkpoint_and_no_restart(build):
 @pytest.mark.parametrize(
     ("sent", "first", "words"),
     [
-        (signal.SIGTERM, "", "does not checkpoint"),
+        (signal.SIGTERM, "", "ended without a checkpoint"),
         (signal.SIGTERM, "trap '' USR1 TERM", "did not end within 1 s"),
         (signal.SIGINT, "", "on signal 2"),
         (signal.SIGKILL, "trap '' TERM; setsid sleep 200 &", ""),
@@ -245,4 +274,6 @@ def test_min_np_goes_on_without_a_host_while_enough_slots_remain(build, least, o
     flags = ["-np", 4, "-H", "far,localhost", "--min-np", least, "echo", "up"]
     finished = halayrun(build, *flags, env=with_ssh(build, "exit 255"))
     assert "".join(sorted(finished.stdout.splitlines(keepends=True))) == output
-    assert ("--min-np is 3, but the hosts have 2 slot(s)" in finished.stderr) == (not output)
+    assert ("--min-np is 3, but the hosts that answered have 2 slot(s)" in finished.stderr) == (
+        not output
+    )

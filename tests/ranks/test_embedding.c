@@ -11,6 +11,7 @@ TEST(the_context_knows_where_it_is) {
   assert_int_equal(halay_local_rank(context), rank);
   assert_int_equal(halay_local_size(context), ranks);
   assert_int_equal(halay_host_count(context), 1);
+  assert_false(halay_allows_threads(context));
   assert_string_equal(halay_transport_name(context), ranks > 1 ? "shared-memory" : "none");
 }
 
@@ -96,12 +97,55 @@ TEST(options_of_a_bad_size_still_involve_only_their_communicator) {
         HALAY_ERROR_ARGUMENT, "size is 0");
 }
 
+TEST(a_list_of_ranks_forms_a_context_in_its_order) {
+  halay_context *part = NULL;
+  halay_options options = {HALAY_OPTIONS_DEFAULTS, .ranks = (int[]){ranks - 1, 0},
+                           .rank_count = ranks > 1 ? 2 : 1};
+  if (rank == 0 || rank == ranks - 1) {
+    OK(halay_init(&options, &part));
+    assert_int_equal(halay_rank(part), rank < ranks - 1);
+    assert_int_equal(halay_size(part), options.rank_count);
+    OK(halay_shutdown(part));
+  } else {
+    FAILS(halay_init(&options, &part), HALAY_ERROR_ARGUMENT, "is not among the ranks");
+  }
+  options.rank_count = 2;
+  options.ranks = (int[]){0, 0};
+  FAILS(halay_init(&options, &part), HALAY_ERROR_ARGUMENT, "ranks has 0 twice");
+  options.ranks = (int[]){0, ranks};
+  FAILS(halay_init(&options, &part), HALAY_ERROR_ARGUMENT, "but the ranks are 0 to");
+}
+
+TEST(held_memory_outlives_its_context) {
+  static const char *const carriers[] = {"shared-memory", "messages"};
+  for (size_t i = 0; i < 2 * COUNT(carriers); i++) {
+    halay_context *own = NULL;
+    halay_optimizer *optimizer = NULL;
+    halay_param *param = NULL;
+    halay_hold *hold = NULL;
+    int64_t length = i < COUNT(carriers) ? 10 : 1 << 20;
+    OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .transport = carriers[i % 2]}, &own));
+    OK(halay_optimizer_create(own, "sgd", NULL, &optimizer));
+    OK(halay_optimizer_add(optimizer, "w", HALAY_F32, &length, 1, &param));
+    FAILS(halay_param_hold(param, &hold), HALAY_ERROR_ORDER, "has not been committed");
+    OK(halay_optimizer_commit(optimizer));
+    OK(halay_param_hold(param, &hold));
+    float *last = (float *)halay_param_grad(param) + length - 1;
+    *last = 7;
+    OK(halay_shutdown(own));
+    NEAR(*last, 7, 0);
+    halay_hold_release(hold);
+  }
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(the_context_knows_where_it_is),
       cmocka_unit_test(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed),
       cmocka_unit_test(without_threads_operations_advance_inside_halays_calls),
       cmocka_unit_test(a_bad_communicator_is_refused),
+      cmocka_unit_test(a_list_of_ranks_forms_a_context_in_its_order),
+      cmocka_unit_test(held_memory_outlives_its_context),
       cmocka_unit_test(options_of_a_bad_size_still_involve_only_their_communicator),
   };
 

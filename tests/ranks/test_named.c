@@ -245,8 +245,7 @@ TEST(a_repeated_step_costs_one_short_message_and_new_names_do_not_pile_up) {
       halay_handle_free(handles[i]);
     }
     pthread_mutex_lock(&context->engine->drive);
-    if (repeat < 2)
-      assert_int_equal(mailbox_draft(everyone->mail)->bytes < 100, repeat == 1);
+    if (repeat < 2) assert_int_equal(mailbox_draft(everyone->mail)->bytes < 100, repeat == 1);
     assert_true(everyone->ledger.by_number.count <= (1 << 16) + NAMES);
     pthread_mutex_unlock(&context->engine->drive);
   }

@@ -62,6 +62,7 @@ TEST(a_step_sends_the_least_between_hosts_in_few_messages) {
     halay_optimizer *optimizer =
         one_typed_tensor(names[i % COUNT(names)], HALAY_F32, LENGTH, &options);
     count_step(optimizer);
+    printf("%s ", options.strategy);
     expect_least_traffic(names[i % COUNT(names)], 4);
     halay_memory_report memory = {HALAY_MEMORY_REPORT_DEFAULTS};
     OK(halay_optimizer_memory(optimizer, &memory));
@@ -82,6 +83,18 @@ TEST(a_step_sends_the_least_between_hosts_in_few_messages) {
            8 * 2 * 2048);
     OK(halay_optimizer_destroy(optimizer));
   }
+}
+
+TEST(cross_ranks_count_the_hosts_that_have_this_local_rank) {
+  MPI_Comm across = MPI_COMM_NULL;
+  int own = 0;
+  int size = 0;
+  MPI_Comm_split(MPI_COMM_WORLD, halay_local_rank(context), rank, &across);
+  MPI_Comm_rank(across, &own);
+  MPI_Comm_size(across, &size);
+  MPI_Comm_free(&across);
+  assert_int_equal(halay_cross_rank(context), own);
+  assert_int_equal(halay_cross_size(context), size);
 }
 
 TEST(compression_of_16_bit_tensors_halves_it) {
@@ -137,6 +150,35 @@ TEST(a_partial_sum_neither_rounds_nor_overflows) {
   NEAR(compressed, 40000, 32);
 }
 
+static halay_optimizer *descending(const halay_optimizer_options *options) {
+  halay_optimizer *optimizer = one_typed_tensor("sgd", HALAY_F32, 1 << 18, options);
+  OK(halay_optimizer_set(optimizer, "lr", 1));
+  return optimizer;
+}
+
+TEST(nor_does_a_compressed_step_overflow) {
+  for (halay_compression type = HALAY_COMPRESS_F16; type <= HALAY_COMPRESS_BF16; type++) {
+    halay_optimizer *optimizer =
+        descending(&(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .compression = type});
+    grads_of(optimizer, "w")[0] = 40960;
+    OK(halay_step(optimizer, NULL));
+    NEAR(weights_of(optimizer, "w")[0], -40960, 1);
+    OK(halay_optimizer_destroy(optimizer));
+  }
+}
+
+/* As when /dev/shm fills up between two commits. */
+TEST(two_transports_in_one_step_keep_their_messages_apart) {
+  halay_optimizer *optimizer = descending(NULL);
+  context_transports(context)->prefers_shared_memory = false;
+  OK(halay_optimizer_add(optimizer, "later", HALAY_F32, (int64_t[]){LENGTH}, 1, NULL));
+  OK(halay_optimizer_commit(optimizer));
+  for (int i = 0; i < 1 << 18; i++) grads_of(optimizer, "w")[i] = 1;
+  OK(halay_step(optimizer, NULL));
+  for (int i = 0; i < 1 << 18; i++) NEAR(weights_of(optimizer, "w")[i], -1, 1e-6);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
 /* The step has nothing left to gather, whatever the ranks' timing. */
 TEST(buckets_marked_ready_travel_before_the_step) {
   halay_optimizer *optimizer = one_tensor("sgd", LENGTH);
@@ -156,11 +198,14 @@ TEST(buckets_marked_ready_travel_before_the_step) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_step_sends_the_least_between_hosts_in_few_messages),
+      cmocka_unit_test(cross_ranks_count_the_hosts_that_have_this_local_rank),
       cmocka_unit_test(compression_of_16_bit_tensors_halves_it),
       cmocka_unit_test(so_does_a_named_allreduce),
       cmocka_unit_test(a_barrier_takes_one_message_a_stage),
       cmocka_unit_test(a_partial_sum_neither_rounds_nor_overflows),
+      cmocka_unit_test(nor_does_a_compressed_step_overflow),
       cmocka_unit_test(buckets_marked_ready_travel_before_the_step),
+      cmocka_unit_test(two_transports_in_one_step_keep_their_messages_apart),
   };
   return run_job(tests, COUNT(tests));
 }

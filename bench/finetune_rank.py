@@ -1,0 +1,67 @@
+"""One rank of examples/python/finetune_gpt2.py, with the fused AdamW or with DDP and PyTorch's."""
+
+import os
+import statistics
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+import halay.torch as hvd
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "examples/python"))
+from finetune_gpt2 import make_parser, read_rows, train
+
+
+def watch_memory(samples: list[float], stop: threading.Event) -> None:
+    """Shared pages count in equal parts for the processes that map them."""
+    while not stop.wait(0.02):
+        fields = Path("/proc/self/smaps_rollup").read_text().split()
+        samples.append(int(fields[fields.index("Pss:") + 1]) / 1024)
+
+
+def with_ddp(model: Any, lr: float, meeting: Path) -> tuple[Any, torch.optim.Optimizer]:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", meeting.as_uri(), rank=hvd.rank(), world_size=hvd.size())
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return wrapped, torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
+
+
+def main() -> None:
+    parser = make_parser()
+    parser.add_argument("--ddp", type=Path, metavar="MEETING_FILE")
+    parser.add_argument("--memory", action="store_true", help="sample it, which costs time")
+    arguments = parser.parse_args()
+    hvd.init(device="cpu")
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    rows = read_rows(arguments)
+    samples, stop = [0.0], threading.Event()
+    if arguments.memory:
+        threading.Thread(target=watch_memory, args=(samples, stop)).start()
+    model = AutoModelForCausalLM.from_pretrained(arguments.model).train()
+    if arguments.ddp:
+        model, optimizer = with_ddp(model, arguments.lr, arguments.ddp)
+    else:
+        optimizer = hvd.optim.AdamW(model.parameters(), lr=arguments.lr)
+
+    losses, ends = [], []
+    for loss in train(model, optimizer, rows, arguments.steps):
+        losses.append(hvd.allreduce(loss, name="loss").item())
+        ends.append(time.perf_counter())
+    stop.set()
+    peak = hvd.allreduce(torch.tensor(max(samples)), op=hvd.Sum).item()
+    milliseconds = 1e3 * statistics.median(b - a for a, b in zip(ends, ends[1:]))
+    if hvd.rank() == 0:
+        curve = " ".join(f"loss{step}={loss:.6f}" for step, loss in enumerate(losses))
+        print(f"ms={milliseconds:.1f} pss_mib={peak:.0f} {curve}")
+    if arguments.ddp:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+# Finds what the library and the launcher need, and names all that is missing in one message.
+
+function(require what found debian conda)
+  if(NOT found)
+    set(missing "${missing} ${what}" PARENT_SCOPE)
+    set(from_debian "${from_debian} ${debian}" PARENT_SCOPE)
+    set(from_conda "${from_conda} ${conda}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+set(missing "")
+set(from_debian "")
+set(from_conda "")
+if(DEFINED ENV{CONDA_PREFIX})
+  list(APPEND CMAKE_SYSTEM_PREFIX_PATH $ENV{CONDA_PREFIX})
+endif()
+
+find_package(MPI COMPONENTS C)
+require(MPI "${MPI_C_FOUND}" "libopenmpi-dev openmpi-bin" "openmpi c-compiler")
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+require(xxHash "${XXHASH_INCLUDE_DIR}" libxxhash-dev xxhash)
+find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h)
+require(DLPack "${DLPACK_INCLUDE_DIR}" libdlpack-dev dlpack)
+find_path(JANSSON_INCLUDE_DIR jansson.h)
+find_library(JANSSON_LIBRARY jansson)
+require(Jansson "${JANSSON_INCLUDE_DIR}" libjansson-dev jansson)
+if(HALAY_LAUNCHER OR HALAY_TESTS)
+  find_path(HWLOC_INCLUDE_DIR hwloc.h)
+  find_library(HWLOC_LIBRARY hwloc)
+  require(hwloc "${HWLOC_INCLUDE_DIR}" libhwloc-dev libhwloc)
+endif()
+
+if(missing)
+  message(FATAL_ERROR "Halay cannot find:${missing}. Install with one of\n"
+                      "  sudo apt-get install${from_debian}\n"
+                      "  conda install -c conda-forge${from_conda}\n"
+                      "or load your cluster's modules.")
+endif()
+include_directories(SYSTEM ${XXHASH_INCLUDE_DIR} ${DLPACK_INCLUDE_DIR} ${JANSSON_INCLUDE_DIR})

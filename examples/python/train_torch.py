@@ -1,0 +1,63 @@
+"""A Horovod script with one import changed: halayrun -np 2 python train_torch.py [--fused]"""
+
+import argparse
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import halay.torch as hvd
+
+
+def spirals(count: int) -> TensorDataset:
+    """Points on three interleaved arms, each labelled with its arm."""
+    generator = torch.Generator().manual_seed(0)
+    arms = torch.arange(count) % 3
+    radii = 0.2 + 2 * torch.rand(count, generator=generator)
+    angles = 2 * radii + arms * 2 * torch.pi / 3 + 0.2 * torch.randn(count, generator=generator)
+    return TensorDataset(torch.stack([radii * angles.cos(), radii * angles.sin()], 1), arms)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fused", action="store_true", help="use halay.torch.optim.AdamW")
+    parser.add_argument("--epochs", type=int, default=5)
+    arguments = parser.parse_args()
+
+    hvd.init()
+    device = "cpu"
+    if hvd.cuda_built() and torch.cuda.is_available():
+        torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
+        device = "cuda"
+    data = spirals(4096)
+    sampler: DistributedSampler[object] = DistributedSampler(data, hvd.size(), hvd.rank())
+    loader = DataLoader(data, batch_size=32, sampler=sampler)
+    model = nn.Sequential(
+        nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)
+    ).to(device)
+
+    optimizer: torch.optim.Optimizer
+    if arguments.fused:
+        optimizer = hvd.optim.AdamW(model.parameters(), lr=0.01)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+
+    for epoch in range(arguments.epochs):
+        sampler.set_epoch(epoch)
+        correct = torch.zeros((), device=device)
+        for points, labels in loader:
+            optimizer.zero_grad()
+            scores = model(points.to(device))
+            nn.functional.cross_entropy(scores, labels.to(device)).backward()
+            optimizer.step()
+            correct += (scores.argmax(1) == labels.to(device)).sum()
+        accuracy = hvd.allreduce(correct / len(sampler), name="accuracy")
+        if hvd.rank() == 0:
+            print(f"epoch={epoch + 1} accuracy={accuracy:.4f}")
+
+
+if __name__ == "__main__":
+    main()

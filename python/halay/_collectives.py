@@ -1,0 +1,349 @@
+"""Horovod's collectives, with its signatures. A front end exports the methods of one instance.
+
+`_async` returns a handle for synchronize, and a final underscore means in place.
+"""
+
+from __future__ import annotations
+
+import operator
+import pickle
+import struct
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import accumulate
+from typing import Any, TypeVar
+
+from halay import _job
+from halay._compression import STOCK, Compression
+from halay._errors import HorovodInternalError
+from halay._handles import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER, synchronize
+from halay._operations import Manner, Operations, reducing
+from halay._process_sets import ProcessSet, global_process_set
+from halay._reductions import Average, choose
+
+T = TypeVar("T")
+
+
+class Collectives(Operations[T]):
+    # A framework with autograd overrides these two, which all blocking forms come to.
+
+    def run(
+        self, manner: Manner, tensors: Sequence[T], name: str | None, process_set: ProcessSet
+    ) -> tuple[T, ...]:
+        return tuple(synchronize(self.start_group(manner, tensors, name, process_set)))
+
+    def run_alltoall(
+        self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet
+    ) -> tuple[T, T]:
+        output, received = synchronize(self.start_alltoall(tensor, splits, name, process_set))
+        return output, received
+
+    def _run_compressed(
+        self,
+        manner: Manner,
+        compression: Any,
+        tensors: Sequence[T],
+        name: str | None,
+        process_set: ProcessSet,
+    ) -> list[T]:
+        if manner.kind == ALLREDUCE and compression in STOCK:
+            manner = manner._replace(compression=STOCK[compression])
+            return list(self.run(manner, tensors, name, process_set))
+        pairs = [compression.compress(tensor) for tensor in tensors]
+        outputs = self.run(manner, [pair[0] for pair in pairs], name, process_set)
+        return [compression.decompress(output, pair[1]) for output, pair in zip(outputs, pairs)]
+
+    # ---- Allreduce. The default op is Average.
+
+    def allreduce(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Any = Compression.none,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Every rank gets postscale_factor * op(prescale_factor * each rank's tensor)."""
+        manner = reducing(ALLREDUCE, False, choose(op, average), prescale_factor, postscale_factor)
+        return self._run_compressed(manner, compression, [tensor], name, process_set)[0]
+
+    def allreduce_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        manner = reducing(ALLREDUCE, True, choose(op, average), prescale_factor, postscale_factor)
+        return self.run(manner, [tensor], name, process_set)[0]
+
+    def allreduce_async(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        manner = reducing(ALLREDUCE, False, choose(op, average), prescale_factor, postscale_factor)
+        return self.start(manner, tensor, name, process_set)
+
+    def allreduce_async_(
+        self,
+        tensor: T,
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        manner = reducing(ALLREDUCE, True, choose(op, average), prescale_factor, postscale_factor)
+        return self.start(manner, tensor, name, process_set)
+
+    def grouped_allreduce(
+        self,
+        tensors: Sequence[T],
+        average: bool | None = None,
+        name: str | None = None,
+        compression: Any = Compression.none,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> list[T]:
+        manner = reducing(ALLREDUCE, False, choose(op, average), prescale_factor, postscale_factor)
+        return self._run_compressed(manner, compression, tensors, name, process_set)
+
+    def grouped_allreduce_(
+        self,
+        tensors: Sequence[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> tuple[T, ...]:
+        manner = reducing(ALLREDUCE, True, choose(op, average), prescale_factor, postscale_factor)
+        return self.run(manner, tensors, name, process_set)
+
+    def grouped_allreduce_async(
+        self,
+        tensors: Sequence[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        manner = reducing(ALLREDUCE, False, choose(op, average), prescale_factor, postscale_factor)
+        return self.start_group(manner, tensors, name, process_set)
+
+    def grouped_allreduce_async_(
+        self,
+        tensors: Sequence[T],
+        average: bool | None = None,
+        name: str | None = None,
+        op: int | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        manner = reducing(ALLREDUCE, True, choose(op, average), prescale_factor, postscale_factor)
+        return self.start_group(manner, tensors, name, process_set)
+
+    # ---- Allgather.
+
+    def allgather(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    ) -> T:
+        """Joins all ranks' tensors along the first dimension, in which they may differ."""
+        return self.run(Manner(ALLGATHER), [tensor], name, process_set)[0]
+
+    def allgather_async(
+        self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
+    ) -> int:
+        return self.start(Manner(ALLGATHER), tensor, name, process_set)
+
+    def grouped_allgather(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> tuple[T, ...]:
+        return self.run(Manner(ALLGATHER), tensors, name, process_set)
+
+    def grouped_allgather_async(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        return self.start_group(Manner(ALLGATHER), tensors, name, process_set)
+
+    # ---- Broadcast. The root is a rank of the job, also within a process set.
+
+    def broadcast(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        """Every rank gets the root's tensor."""
+        return self.run(broadcasting(root_rank, False), [tensor], name, process_set)[0]
+
+    def broadcast_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T:
+        return self.run(broadcasting(root_rank, True), [tensor], name, process_set)[0]
+
+    def broadcast_async(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        return self.start(broadcasting(root_rank, False), tensor, name, process_set)
+
+    def broadcast_async_(
+        self,
+        tensor: T,
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        return self.start(broadcasting(root_rank, True), tensor, name, process_set)
+
+    # ---- Alltoall.
+
+    def alltoall(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> T | tuple[T, T]:
+        """Sends splits[r] rows to rank r. With splits, also returns how many came from each."""
+        output, received = self.run_alltoall(tensor, splits, name, process_set)
+        return output if splits is None else (output, received)
+
+    def alltoall_async(
+        self,
+        tensor: T,
+        splits: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> int:
+        return self.start_alltoall(tensor, splits, name, process_set)
+
+    # ---- Reducescatter.
+
+    def reducescatter(
+        self,
+        tensor: T,
+        name: str | None = None,
+        compression: Any = Compression.none,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> T:
+        """Each rank gets its share of the reduction's rows; the first ranks get any left over."""
+        manner = reducing(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        return self._run_compressed(manner, compression, [tensor], name, process_set)[0]
+
+    def reducescatter_async(
+        self,
+        tensor: T,
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        manner = reducing(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        return self.start(manner, tensor, name, process_set)
+
+    def grouped_reducescatter(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        compression: Any = Compression.none,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[T]:
+        manner = reducing(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        return self._run_compressed(manner, compression, tensors, name, process_set)
+
+    def grouped_reducescatter_async(
+        self,
+        tensors: Sequence[T],
+        name: str | None = None,
+        op: int = Average,
+        process_set: ProcessSet = global_process_set,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> int:
+        manner = reducing(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        return self.start_group(manner, tensors, name, process_set)
+
+    # ---- Objects, which travel pickled.
+
+    def broadcast_object(
+        self,
+        obj: Any,
+        root_rank: int = 0,
+        name: str | None = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> Any:
+        """Every rank gets the root's object."""
+        if root_rank not in process_set.members():
+            raise ValueError(f"the root, rank {root_rank}, is not in {process_set}")
+        is_root = root_rank == _job.rank()
+        (data, *others) = self._gather_bytes(_pickled(obj) if is_root else b"", name, process_set)
+        if others or not data:
+            raise HorovodInternalError("the ranks gave broadcast_object different roots")
+        return obj if is_root else pickle.loads(data)
+
+    def allgather_object(self, obj: Any, name: str | None = None) -> list[Any]:
+        """Every rank gets a list of all ranks' objects."""
+        return list(map(pickle.loads, self._gather_bytes(_pickled(obj), name, global_process_set)))
+
+    def _gather_bytes(self, data: bytes, name: str | None, process_set: ProcessSet) -> list[bytes]:
+        """Returns what the ranks gave, less the empty ones; or one empty one."""
+        sizes = self.adapter.from_bytes(len(data).to_bytes(8, "little"))
+        parts = [sizes, self.adapter.from_bytes(data)]
+        lengths, joined = map(
+            self.adapter.to_bytes, self.grouped_allgather(parts, name, process_set)
+        )
+        ends = list(accumulate(length for (length,) in struct.iter_unpack("<q", lengths)))
+        return [joined[start:end] for start, end in zip([0, *ends], ends) if end > start] or [b""]
+
+
+def broadcasting(root_rank: int, in_place: bool) -> Manner:
+    return Manner(BROADCAST, in_place, root=operator.index(root_rank))
+
+
+def _pickled(obj: object) -> bytes:
+    """cloudpickle, if it is there, can also take lambdas."""
+    pickler = import_module("cloudpickle") if find_spec("cloudpickle") else pickle
+    return bytes(pickler.dumps(obj))

@@ -1,0 +1,49 @@
+"""Horovod's compressors. The library does the work of the stock ones, and sums in float32."""
+
+from typing import Any
+
+
+class Compressor:
+    """A subclass turns a tensor into another for the trip, with whatever turns it back."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return tensor
+
+
+def _convert(tensor: Any, dtype: Any) -> Any:
+    return tensor.to(dtype) if hasattr(tensor, "to") else tensor.astype(dtype)
+
+
+class NoneCompressor(Compressor):
+    pass
+
+
+class FP16Compressor(Compressor):
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        if "float" not in str(tensor.dtype):
+            return tensor, tensor.dtype
+        return tensor.half() if hasattr(tensor, "half") else tensor.astype("float16"), tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Any, ctx: Any) -> Any:
+        return _convert(tensor, ctx)
+
+
+class BF16Compressor(Compressor):
+    """Only an allreduce knows this one; anything else sends the tensor as it is."""
+
+
+class Compression:
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor
+
+
+# As halay_compression has them.
+STOCK: dict[object, int] = {NoneCompressor: 0, FP16Compressor: 1, BF16Compressor: 2}

@@ -1,0 +1,173 @@
+"""The process's one context: joining the job, leaving it, and where this rank is."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from halay import _interrupts
+from halay._errors import FATAL, HorovodInternalError, NotInitializedError
+from halay._library import c, check, encode, failure, make
+from halay._structs import Options
+
+
+class Job:
+    """What lasts from an init to its shutdown."""
+
+    def __init__(self, context: int, comm: Any) -> None:
+        self.context = context
+        self.comm = comm
+        self.gpu: int = c.halay_gpu_index(context)
+        self.joins = 0
+        self.is_forked_copy = False
+        self.is_open = True
+        # Each handle's C handle, the tensors that it uses, and what makes its result.
+        self.pending: dict[int, tuple[int, object, Any]] = {}
+        self.process_sets: dict[int, Any] = {}
+
+
+_current: Job | None = None
+# Operations of a broken context may still write to these.
+_stranded: list[object] = []
+
+
+def current() -> Job:
+    if _current is None:
+        raise NotInitializedError
+    return _current
+
+
+def for_communication() -> Job:
+    job = _current
+    if job is None:
+        raise NotInitializedError
+    if job.is_forked_copy:
+        raise HorovodInternalError(
+            "a forked process, such as a DataLoader worker, cannot communicate"
+        )
+    return job
+
+
+def strand(status: int, tensors: object) -> BaseException:
+    """Returns the exception for a status."""
+    if status in FATAL:
+        _stranded.append(tensors)
+    return failure(status)
+
+
+def _handle_of(comm: Any) -> int:
+    from mpi4py import MPI
+
+    if not isinstance(comm, MPI.Comm):
+        raise ValueError(f"comm must be a list of ranks or an mpi4py communicator, not {comm!r}")
+    ours = ctypes.create_string_buffer(1 << 16)
+    c.MPI_Get_library_version(ours, ctypes.byref(ctypes.c_int()))
+    versions = ours.value.decode().strip(), MPI.Get_library_version().strip("\0 \n")
+    if versions[0] != versions[1]:
+        raise ValueError("Halay uses {:.40}, but mpi4py uses {:.40}".format(*versions))
+    return int(comm.py2f())
+
+
+def start(comm: Any, device: str) -> Job:
+    global _current
+    options = Options(device=encode(device), should_cancel=_interrupts.should_cancel)
+    if isinstance(comm, Iterable):
+        ranks = list(comm)
+        options.ranks, options.rank_count = (ctypes.c_int * len(ranks))(*ranks), len(ranks)
+    elif comm is not None:
+        options.mpi_comm = _handle_of(comm)
+    _current = Job(make(c.halay_init, ctypes.byref(options)), comm)
+    return _current
+
+
+def shutdown() -> None:
+    """Leaves the job, once all ranks do. It happens at exit too, and init may follow it."""
+    global _current
+    job, _current = _current, None
+    if job is None or job.is_forked_copy:
+        return
+    job.is_open = False
+    for process_set in job.process_sets.values():
+        process_set.forget()
+    for handle, _, _ in job.pending.values():
+        c.halay_handle_free(handle)
+    status = c.halay_shutdown(job.context)
+    if status:
+        raise strand(status, job)
+    job.pending.clear()
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    """After an uncaught exception, not leaving is what makes the launcher end the job at once."""
+    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1") and not sys.flags.inspect
+    if _current is not None and _current.is_forked_copy:
+        return
+    is_abandoned = has_crashed and _current is not None and size() > 1
+    if not is_abandoned:
+        try:
+            shutdown()
+        except HorovodInternalError as error:
+            if not has_crashed:
+                print(f"halay: error: {error}", file=sys.stderr)
+    if (is_abandoned or _stranded) and "mpi4py.MPI" in sys.modules:
+        # mpi4py's MPI_Finalize would wait for ranks that are not coming.
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)
+
+
+def _note_fork() -> None:
+    if _current is not None:
+        _current.is_forked_copy = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def is_initialized() -> bool:
+    return _current is not None
+
+
+def rank() -> int:
+    return int(c.halay_rank(current().context))
+
+
+def size() -> int:
+    return int(c.halay_size(current().context))
+
+
+def local_rank() -> int:
+    """This rank's place on its host."""
+    return int(c.halay_local_rank(current().context))
+
+
+def local_size() -> int:
+    return int(c.halay_local_size(current().context))
+
+
+def cross_rank() -> int:
+    """This rank's place among those with the same local rank."""
+    return int(c.halay_cross_rank(current().context))
+
+
+def cross_size() -> int:
+    return int(c.halay_cross_size(current().context))
+
+
+def mpi_threads_supported() -> bool:
+    return bool(c.halay_allows_threads(current().context))
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """All ranks call this. Halay has no cycles to mark."""
+    check(c.halay_timeline_start(for_communication().context, encode(os.fspath(file_path))))
+
+
+def stop_timeline() -> None:
+    """All ranks call this, and rank 0 writes the file."""
+    check(c.halay_timeline_stop(for_communication().context))

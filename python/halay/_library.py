@@ -1,0 +1,88 @@
+"""Loads libhalay and declares what the package uses of it. ctypes releases the GIL in each call."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from halay import _interrupts
+from halay._errors import CANCELLED, exception_for
+
+FOLDER = Path(__file__).parent
+# In the order of halay_dtype.
+DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64")
+DTYPES += ("uint8", "uint16", "uint32", "uint64", "bool")
+
+_ADVICE = """Halay needs the MPI and the Jansson that it was built with. Install with one of
+  sudo apt-get install openmpi-bin libjansson4 libhwloc15
+  conda install -c conda-forge openmpi jansson libhwloc
+or load your cluster's MPI module."""
+
+try:
+    # Open MPI's plugins may need libmpi's symbols to be global.
+    c = ctypes.CDLL(str(FOLDER / "lib/libhalay.so"), ctypes.RTLD_GLOBAL)
+except OSError as error:
+    raise ImportError(f"{error}\n{_ADVICE}") from None
+
+# Each function's result, then its arguments.
+_TYPES = dict(
+    zip("bdilpszv", (c_bool, c_double, c_int, c_int64, c_void_p, c_char_p, c_size_t, None))
+)
+_SIGNATURES = {
+    "s": "last_error",
+    "b": "has_cuda",
+    "bp": "allows_threads",
+    "ip": "rank size local_rank local_size cross_rank cross_size gpu_index shutdown wait "
+    "process_set_remove timeline_stop optimizer_commit optimizer_roll_back optimizer_destroy "
+    "param_ready param_mark_written logs_create",
+    "ipp": "init join poll step optimizer_add_group optimizer_set_stream param_set_group "
+    "param_hold logs_average callbacks_create callbacks_add_lr_schedule on_train_begin "
+    "on_batch_end on_epoch_end",
+    "ipb": "param_set_has_grad",
+    "ipi": "optimizer_broadcast",
+    "ipl": "param_set_update_count on_epoch_begin on_batch_begin",
+    "ips": "timeline_start",
+    "ipdp": "callbacks_add_lr_warmup",
+    "ipsd": "optimizer_set group_set logs_set",
+    "ipsp": "optimizer_get logs_get",
+    "ipzp": "result",
+    "ippzp": "submit process_set_add",
+    "ipspl": "param_read_state param_write_state",
+    "ipspp": "optimizer_create",
+    "ipsipip": "optimizer_add",
+    "ipsipippp": "optimizer_adopt",
+    "lp": "param_update_count",
+    "pp": "param_data param_grad",
+    "ppz": "optimizer_group",
+    "vp": "handle_free hold_release logs_destroy callbacks_destroy",
+}
+for _letters, _names in _SIGNATURES.items():
+    for _name in _names.split():
+        _function = getattr(c, f"halay_{_name}")
+        _function.restype, *_function.argtypes = (_TYPES[letter] for letter in _letters)
+
+
+def failure(status: int) -> BaseException:
+    if status == CANCELLED and _interrupts.take():
+        return KeyboardInterrupt()
+    return exception_for(status, c.halay_last_error().decode(errors="replace"))
+
+
+def check(status: int) -> None:
+    if status:
+        raise failure(status)
+
+
+def make(function: Any, *arguments: object) -> int:
+    """Calls a function whose last argument receives a handle."""
+    handle = c_void_p()
+    check(function(*arguments, ctypes.byref(handle)))
+    return handle.value or 0
+
+
+def encode(text: str) -> bytes:
+    if "\0" in text:
+        raise ValueError(f"{text!r} has a NUL character")
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,208 @@
+"""Starts operations on any framework's tensors, which an adapter describes."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, Callable, Generic, NamedTuple, TypeVar
+
+from halay import _job
+from halay._handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
+from halay._library import DTYPES, c, check
+from halay._process_sets import ProcessSet
+from halay._reductions import code_of
+from halay._structs import OP, OpResult
+
+T = TypeVar("T")
+_LAST_FLOAT = DTYPES.index("float64")
+# To the library a scale of 0 means 1. This one rounds to 0.
+_ALMOST_ZERO = 5e-324
+
+
+class Adapter(ABC, Generic[T]):
+    @abstractmethod
+    def dense(self, tensor: T, job: _job.Job, in_place: bool) -> T:
+        """The tensor itself if the library can use its memory, and otherwise a copy."""
+
+    @abstractmethod
+    def describe(self, dense: T) -> tuple[int, int, tuple[int, ...], int | None]:
+        """Its address, halay_dtype and shape, and its stream if it is on the GPU."""
+
+    @abstractmethod
+    def empty(self, dense: T, shape: tuple[int, ...]) -> T:
+        """A new tensor of the same type, in the same place."""
+
+    @abstractmethod
+    def copy_from(self, address: int, dense: T) -> None: ...
+
+    @abstractmethod
+    def deliver(self, output: T, given: T, in_place: bool) -> T:
+        """The caller's result, where its tensor `given` is."""
+
+    def follow(self, dense: T, stream: int) -> None:
+        """Orders the caller's later work after that on `stream`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def from_counts(self, counts: list[int], splits: Any) -> T:
+        """An int32 tensor, where the caller's `splits` are."""
+
+    @abstractmethod
+    def from_bytes(self, data: bytes) -> T: ...
+
+    @abstractmethod
+    def to_bytes(self, tensor: T) -> bytes: ...
+
+
+class Manner(NamedTuple):
+    """What the operations of a group share."""
+
+    kind: int
+    in_place: bool = False
+    reduction: int = 0
+    prescale: float = 1.0
+    postscale: float = 1.0
+    compression: int = 0
+    root: int = 0
+
+
+@lru_cache(maxsize=64)
+def reducing(
+    kind: int, in_place: bool, op: int, prescale: float, postscale: float, compression: int = 0
+) -> Manner:
+    scales = float(prescale) or _ALMOST_ZERO, float(postscale) or _ALMOST_ZERO
+    return Manner(kind, in_place, code_of(op), *scales, compression)
+
+
+@lru_cache(maxsize=1 << 14)
+def _c_numbers(numbers: tuple[int, ...]) -> tuple[object, int]:
+    stored = array("q", numbers)
+    return stored, stored.buffer_info()[0] if numbers else 0
+
+
+class _Part(NamedTuple):
+    """One operation of a group. Its output is None if the library allocates that."""
+
+    output: Any
+    given: Any
+    dense: Any
+    stream: int | None
+    op: bytes
+    kept: object
+
+
+class Operations(Generic[T]):
+    def __init__(self, adapter: Adapter[T]) -> None:
+        self.adapter = adapter
+
+    def start(self, manner: Manner, tensor: T, name: str | None, process_set: ProcessSet) -> int:
+        job = _job.for_communication()
+        _text, address = c_name(name, process_set)
+        part = self._prepare(job, manner, tensor, address, process_set)
+        output, _, dense, stream, op, _ = part
+        if output is not None and dense is tensor and stream is None:
+            return submit(job, op, part, None)
+        return submit(job, op, part, lambda handle: self._finish(manner, part, handle, 0))
+
+    def start_group(
+        self, manner: Manner, tensors: Sequence[T], name: str | None, process_set: ProcessSet
+    ) -> int:
+        job = _job.for_communication()
+        _text, address = c_name(name, process_set)
+        parts = [self._prepare(job, manner, tensor, address, process_set) for tensor in tensors]
+
+        def finish(handle: int) -> tuple[T, ...]:
+            return tuple(self._finish(manner, part, handle, i) for i, part in enumerate(parts))
+
+        return submit(job, b"".join([part.op for part in parts]), parts, finish)
+
+    def start_alltoall(
+        self, tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
+    ) -> int:
+        job = _job.for_communication()
+        ranks = len(process_set.members())
+        counts = () if splits is None else _read_splits(splits, ranks)
+        if counts and tensor.ndim > 0 and min(counts) >= 0:
+            tensor = tensor[: sum(counts)]
+        manner = Manner(ALLTOALL)
+        _text, address = c_name(name, process_set)
+        part = self._prepare(job, manner, tensor, address, process_set, counts)
+
+        def finish(handle: int) -> tuple[T, T]:
+            received = _result(handle, 0).rows_by_rank[:ranks]
+            return self._finish(manner, part, handle, 0), self.adapter.from_counts(received, splits)
+
+        return submit(job, part.op, part, finish)
+
+    def _prepare(
+        self,
+        job: _job.Job,
+        manner: Manner,
+        given: T,
+        name: int,
+        process_set: ProcessSet,
+        splits: tuple[int, ...] = (),
+    ) -> _Part:
+        kind, in_place, reduction, prescale, postscale, compression, root = manner
+        adapter = self.adapter
+        dense = adapter.dense(given, job, in_place)
+        source, dtype, shape, stream = adapter.describe(dense)
+        output: Any = dense
+        target, room = source, 0
+        if kind in (ALLGATHER, ALLTOALL):
+            output, target = None, 0
+        elif not in_place:
+            is_share = kind == REDUCESCATTER and shape
+            output = adapter.empty(dense, _share(shape, process_set) if is_share else shape)
+            target, room = adapter.describe(output)[0], output.nbytes
+        c_shape = _c_numbers(shape)
+        c_splits = _c_numbers(splits) if splits else (None, 0)
+        op = OP.pack(
+            OP.size, kind, dtype, name, process_set.handle, c_shape[1], len(shape),
+            stream is not None, source, target, room, stream or 0, reduction,
+            compression if dtype <= _LAST_FLOAT else 0, prescale, postscale, root, c_splits[1],
+            0, 0,
+        )  # fmt: skip
+        return _new_part((output, given, dense, stream, op, (c_shape, c_splits)))
+
+    def _finish(self, manner: Manner, part: _Part, handle: int, index: int) -> T:
+        output = part.output
+        if part.stream is not None:
+            self.adapter.follow(part.dense, part.stream)
+        if output is None:
+            result = _result(handle, index)
+            output = self.adapter.empty(part.dense, (result.rows, *part.dense.shape[1:]))
+            if output.nbytes:
+                self.adapter.copy_from(result.output, output)
+        return self.adapter.deliver(output, part.given, manner.in_place)
+
+
+# Several times faster than the constructor.
+_new_part: Callable[[tuple[Any, ...]], _Part] = partial(tuple.__new__, _Part)
+
+
+def _result(handle: int, index: int) -> OpResult:
+    result = OpResult()
+    check(c.halay_result(handle, index, ctypes.byref(result)))
+    return result
+
+
+def _share(shape: tuple[int, ...], process_set: ProcessSet) -> tuple[int, ...]:
+    rows, left_over = divmod(shape[0], len(process_set.members()))
+    return (rows + ((process_set.rank() or 0) < left_over), *shape[1:])
+
+
+def _read_splits(splits: Any, ranks: int) -> tuple[int, ...]:
+    try:
+        counts = tuple(
+            map(operator.index, splits.tolist() if hasattr(splits, "tolist") else splits)
+        )
+    except TypeError:
+        raise ValueError(f"splits must be integers, not {splits!r}") from None
+    if len(counts) != ranks:
+        raise ValueError(f"there are {len(counts)} splits for {ranks} rank(s)")
+    return counts

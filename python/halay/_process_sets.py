@@ -1,0 +1,118 @@
+"""Subsets of the ranks, and init, which can declare them."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from halay import _job
+from halay._library import c, check, make
+
+
+class ProcessSet:
+    """Some ranks, as a list or an mpi4py communicator. It is usable once it has been added."""
+
+    def __init__(self, ranks_or_comm: Any) -> None:
+        self.ranks: list[int] | None = None
+        self.mpi_comm: Any = None
+        if hasattr(ranks_or_comm, "py2f"):
+            self.mpi_comm = ranks_or_comm
+        else:
+            try:
+                self.ranks = sorted(map(operator.index, ranks_or_comm))
+            except TypeError:
+                raise ValueError("a ProcessSet needs ranks or an mpi4py communicator") from None
+        self.forget()
+
+    def forget(self) -> None:
+        self.process_set_id: int | None = None
+        self.handle = 0
+        self.unnamed = itertools.count()
+        self.name_uses: Counter[str] = Counter()
+
+    def included(self) -> bool | None:
+        return None if self.ranks is None else _job.rank() in self.ranks
+
+    def size(self) -> int | None:
+        return None if self.process_set_id is None else len(self.members())
+
+    def rank(self) -> int | None:
+        if self.process_set_id is None:
+            return None
+        if not self.included():
+            raise ValueError(f"rank {_job.rank()} is not in {self}")
+        return self.members().index(_job.rank())
+
+    def members(self) -> list[int]:
+        _job.current()
+        if self.process_set_id is None or self.ranks is None:
+            raise ValueError(f"{self} has not been added, or has been removed")
+        return self.ranks
+
+    def __str__(self) -> str:
+        fields = f"process_set_id={self.process_set_id}, ranks={self.ranks}"
+        return f"ProcessSet({fields}, mpi_comm={self.mpi_comm})"
+
+    __repr__ = __str__
+
+
+global_process_set = ProcessSet([])
+
+
+def init(comm: Any, process_sets: Iterable[ProcessSet] | str | None, device: str) -> None:
+    if _job.is_initialized():
+        return
+    if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
+        raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
+    job = _job.start(comm, device)
+    global_process_set.ranks = list(range(_job.size()))
+    global_process_set.process_set_id = 0
+    job.process_sets[0] = global_process_set
+    for process_set in [] if isinstance(process_sets, str) else process_sets or []:
+        if process_set.mpi_comm is None:
+            add_process_set(process_set)
+        else:
+            _add_communicator(job, process_set)
+
+
+def _add_communicator(job: _job.Job, process_set: ProcessSet) -> None:
+    """Each rank may hold a different part of a split, and all must add every part."""
+    from mpi4py import MPI
+
+    if not hasattr(job.comm, "py2f"):
+        raise NotImplementedError("to make process sets from communicators, give init a comm too")
+    is_null = process_set.mpi_comm == MPI.COMM_NULL
+    own = () if is_null else tuple(sorted(process_set.mpi_comm.allgather(_job.rank())))
+    process_set.ranks = list(own)
+    for ranks in sorted(set(job.comm.allgather(own)) - {()}):
+        add_process_set(process_set if ranks == own else ranks)
+
+
+def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
+    """All ranks call this alike, members or not."""
+    job = _job.for_communication()
+    added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
+    if added.ranks is None:
+        raise NotImplementedError("only init can add a communicator; give a list of ranks")
+    if any(other.ranks == added.ranks for other in job.process_sets.values()):
+        raise ValueError(f"there is already a process set of the ranks {added.ranks}")
+    ranks = (ctypes.c_int * len(added.ranks))(*added.ranks)
+    added.handle = make(c.halay_process_set_add, job.context, ranks, len(ranks))
+    added.process_set_id = next(i for i in itertools.count() if i not in job.process_sets)
+    job.process_sets[added.process_set_id] = added
+    return added
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """All ranks call this alike. Returns whether there was such a set to remove."""
+    if not process_set.process_set_id:
+        return False
+    job = _job.for_communication()
+    check(c.halay_process_set_remove(process_set.handle))
+    del job.process_sets[process_set.process_set_id]
+    process_set.forget()
+    return True

@@ -1,0 +1,85 @@
+"""The structs of include/halay/, as ctypes has them."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+Multiplier = ctypes.CFUNCTYPE(c_double, c_void_p, c_double)
+
+
+class _Sized(ctypes.Structure):
+    def __init__(self, **values: Any) -> None:
+        super().__init__(ctypes.sizeof(self), **values)
+
+
+def _fields(**types: Any) -> list[tuple[str, Any]]:
+    return [("size", c_size_t), *types.items()]
+
+
+class Options(_Sized):
+    _fields_ = _fields(
+        mpi_comm=c_int64,
+        device=c_char_p,
+        transport=c_char_p,
+        kernels=c_char_p,
+        threads=c_int64,
+        fusion_bytes=c_int64,
+        stall_warning_seconds=c_double,
+        timeout_seconds=c_double,
+        replica_check=c_char_p,
+        timeline=c_char_p,
+        summary=c_char_p,
+        log_level=c_char_p,
+        log=c_void_p,
+        log_user=c_void_p,
+        ranks=ctypes.POINTER(c_int),
+        rank_count=c_size_t,
+        should_cancel=ctypes.CFUNCTYPE(c_bool, c_void_p),
+        cancel_user=c_void_p,
+    )
+
+
+class OpResult(_Sized):
+    _fields_ = _fields(output=c_void_p, rows=c_int64, rows_by_rank=ctypes.POINTER(c_int64))
+
+
+class OptimizerOptions(_Sized):
+    _fields_ = _fields(
+        strategy=c_char_p, reproducible=c_bool, compression=c_int, bucket_bytes=c_size_t
+    )
+
+
+class Loop(_Sized):
+    _fields_ = _fields(steps_per_epoch=c_int64, samples=c_int64, batch_size=c_int64)
+
+
+class LrScheduleOptions(_Sized):
+    _fields_ = _fields(
+        multiplier=Multiplier,
+        constant=c_double,
+        decay=c_double,
+        user=c_void_p,
+        initial_lr=c_double,
+        start_epoch=c_int64,
+        end_epoch=c_int64,
+        every_batch=c_bool,
+        no_momentum_correction=c_bool,
+        steps_per_epoch=c_int64,
+    )
+
+
+class LrWarmupOptions(_Sized):
+    _fields_ = _fields(
+        start_divisor=c_double,
+        initial_lr=c_double,
+        no_momentum_correction=c_bool,
+        verbose=c_bool,
+        steps_per_epoch=c_int64,
+    )
+
+
+# halay_op, which is packed for every operation; that is several times faster than a Structure.
+OP = struct.Struct("N ii PPP i? PPNP ii dd q P PP")

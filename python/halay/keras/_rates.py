@@ -1,0 +1,92 @@
+"""Runs the library's learning-rate callbacks for a fit, on a stand-in for the model's optimizer."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from halay import _job
+from halay._library import c, check, failure, make
+from halay._structs import Loop, Multiplier
+from halay.keras._backend import keras
+
+# One for each job, since destroying an optimizer is collective.
+_stand_ins: weakref.WeakKeyDictionary[_job.Job, int] = weakref.WeakKeyDictionary()
+
+
+class Rates:
+    """All of a fit's rate callbacks share one, so that a resumed run finds the right rate."""
+
+    def __init__(self, optimizer: Any, steps_per_epoch: int) -> None:
+        job = _job.current()
+        if job not in _stand_ins:
+            _stand_ins[job] = make(c.halay_optimizer_create, job.context, b"sgd", None)
+        self.stand_in = _stand_ins[job]
+        self.handle = make(c.halay_callbacks_create, self.stand_in)
+        weakref.finalize(self, c.halay_callbacks_destroy, self.handle)
+        self.optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        self.steps_per_epoch = steps_per_epoch
+        self.members: list[Any] = []
+        self.has_begun = False
+        self._functions: list[object] = []
+        self._errors: list[BaseException] = []
+        self._momentum: float | None = None
+
+    def c_function(self, multiplier: Callable[[float], float]) -> Any:
+        errors = self._errors
+
+        def guarded(user: object, epoch: float) -> float:
+            try:
+                return float(multiplier(epoch))
+            except BaseException as error:
+                errors.append(error)
+                return math.nan
+
+        self._functions.append(Multiplier(guarded))
+        return self._functions[-1]
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.learning_rate)
+
+    def begin_epoch(self, epoch: int) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            check(
+                c.halay_on_train_begin(
+                    self.handle, ctypes.byref(Loop(steps_per_epoch=self.steps_per_epoch))
+                )
+            )
+        self.epoch = epoch
+        check(c.halay_on_epoch_begin(self.handle, epoch))
+
+    def begin_batch(self, batch: int) -> None:
+        before, after = self.lr, ctypes.c_double()
+        check(c.halay_optimizer_set(self.stand_in, b"lr", before))
+        status = c.halay_on_batch_begin(self.handle, batch)
+        if status:
+            raise self._errors.pop() if self._errors else failure(status)
+        check(c.halay_optimizer_get(self.stand_in, b"lr", ctypes.byref(after)))
+        if after.value == before:
+            return
+        self.optimizer.learning_rate = after.value
+        acting = [member for member in self.members if member.covers(self.epoch)]
+        if (
+            acting
+            and acting[-1].momentum_correction
+            and before > 0
+            and isinstance(self.optimizer, keras.optimizers.SGD)
+        ):
+            self._momentum = self.optimizer.momentum
+            self.optimizer.momentum *= self.lr / before
+
+    def end_batch(self) -> None:
+        if self._momentum is not None:
+            self.optimizer.momentum, self._momentum = self._momentum, None
+        check(c.halay_on_batch_end(self.handle, None))
+
+    def end_epoch(self) -> None:
+        check(c.halay_on_epoch_end(self.handle, None))

@@ -1,0 +1,208 @@
+"""Horovod's Keras callbacks. Tensors travel from where they lie, so `device` changes nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, Optional
+
+import numpy as np
+
+from halay import _job
+from halay._library import c, check, encode, make
+from halay._structs import LrScheduleOptions, LrWarmupOptions
+from halay.keras._backend import keras
+from halay.keras._optimizer import broadcast_variables
+from halay.keras._rates import Rates
+from halay.numpy import allreduce
+
+Logs = Optional[dict[str, Any]]
+
+
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+    """Gives every rank the root's weights and optimizer state, before the first batch."""
+
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.broadcast_done = False
+        self._local: list[Any] = list(local_variables or [])
+
+    def register_local_var(self, var: Any) -> None:
+        """Leaves this variable out."""
+        self._local.append(var)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if self.broadcast_done:
+            return
+        optimizer = self.model.optimizer
+        # Only a rank that has loaded a checkpoint may have the state yet.
+        if not optimizer.built:
+            optimizer.build(self.model.trainable_variables)
+        local = set(map(id, self._local))
+        variables = [*self.model.weights, *optimizer.variables]
+        broadcast_variables([one for one in variables if id(one) not in local], self.root_rank)
+        self.broadcast_done = True
+
+
+class MetricAverageCallback(keras.callbacks.Callback):
+    """As an epoch ends, replaces each metric by its mean over the ranks, for later callbacks."""
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        logs = {} if logs is None else logs
+        values = {
+            name: keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else value
+            for name, value in sorted(logs.items())
+        }
+        arrays = {
+            name: value
+            for name, value in values.items()
+            if isinstance(value, np.ndarray) and value.ndim
+        }
+        scalars = {
+            name: value
+            for name, value in values.items()
+            if isinstance(value, (numbers.Real, np.ndarray)) and name not in arrays
+        }
+        logs.update(_averaged(scalars))
+        logs.update(
+            {name: allreduce(value, name=f"metric {name}") for name, value in arrays.items()}
+        )
+
+
+def _averaged(metrics: dict[str, Any]) -> dict[str, float]:
+    handle, mean, means = make(c.halay_logs_create), ctypes.c_double(), {}
+    try:
+        for name, value in metrics.items():
+            check(c.halay_logs_set(handle, encode(name), float(value)))
+        check(c.halay_logs_average(_job.for_communication().context, handle))
+        for name in metrics:
+            check(c.halay_logs_get(handle, encode(name), ctypes.byref(mean)))
+            means[name] = mean.value
+    finally:
+        c.halay_logs_destroy(handle)
+    return means
+
+
+class _RateCallback(keras.callbacks.Callback):
+    # The fit that is starting, whose callbacks hear of that one after another.
+    _latest: Rates | None = None
+
+    def __init__(
+        self,
+        initial_lr: float,
+        start_epoch: int,
+        end_epoch: float | None,
+        momentum_correction: bool,
+        steps_per_epoch: int | None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None or not initial_lr > 0:
+            raise ValueError(f"initial_lr must be above 0, not {initial_lr}")
+        self.initial_lr, self.start_epoch, self.end_epoch = initial_lr, start_epoch, end_epoch
+        self.momentum_correction, self.steps_per_epoch = momentum_correction, steps_per_epoch
+
+    def covers(self, epoch: int) -> bool:
+        return self.start_epoch <= epoch < (math.inf if self.end_epoch is None else self.end_epoch)
+
+    def _add_to(self, rates: Rates) -> None:
+        raise NotImplementedError
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        rates = _RateCallback._latest
+        if rates is None or self in rates.members or rates.members[0].model is not self.model:
+            rates = Rates(self.model.optimizer, self.params.get("steps") or 0)
+        self._add_to(rates)
+        rates.members.append(self)
+        self._rates = _RateCallback._latest = rates
+        self._leads = len(rates.members) == 1
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        _RateCallback._latest = None
+        if self._leads:
+            self._rates.begin_epoch(epoch)
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        if self._leads:
+            self._rates.begin_batch(batch)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if self._leads:
+            self._rates.end_batch()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._leads:
+            self._rates.end_epoch()
+        if logs is not None:
+            logs["lr"] = self._rates.lr
+
+
+class LearningRateScheduleCallback(_RateCallback):
+    """From start_epoch until end_epoch, the rate is initial_lr * multiplier(epoch).
+
+    Without `staircase` it follows fractional epochs. A number as the multiplier is raised to the
+    power of the epochs since start_epoch.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: int | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__(initial_lr, start_epoch, end_epoch, momentum_correction, steps_per_epoch)
+        self.multiplier, self.staircase = multiplier, staircase
+
+    def _factor(self, epoch: float) -> float:
+        if callable(self.multiplier):
+            return self.multiplier(int(epoch) if self.staircase else epoch)
+        return float(self.multiplier ** (epoch - self.start_epoch))
+
+    def _add_to(self, rates: Rates) -> None:
+        if not self.covers(self.start_epoch):
+            return
+        options = LrScheduleOptions(
+            multiplier=rates.c_function(self._factor),
+            initial_lr=self.initial_lr,
+            start_epoch=math.ceil(self.start_epoch),
+            end_epoch=math.ceil(self.end_epoch or 0),
+            every_batch=not self.staircase,
+            steps_per_epoch=self.steps_per_epoch or 0,
+        )
+        check(c.halay_callbacks_add_lr_schedule(rates.handle, ctypes.byref(options)))
+
+
+class LearningRateWarmupCallback(_RateCallback):
+    """Climbs in a straight line from initial_lr / size() to initial_lr."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(initial_lr, 0, warmup_epochs, momentum_correction, steps_per_epoch)
+        self.warmup_epochs, self.verbose = warmup_epochs, verbose
+
+    def _add_to(self, rates: Rates) -> None:
+        options = LrWarmupOptions(
+            initial_lr=self.initial_lr,
+            verbose=self.verbose > 0,
+            steps_per_epoch=self.steps_per_epoch or 0,
+        )
+        check(
+            c.halay_callbacks_add_lr_warmup(rates.handle, self.warmup_epochs, ctypes.byref(options))
+        )

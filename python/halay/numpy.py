@@ -1,0 +1,87 @@
+"""Horovod's collectives for NumPy arrays, with no framework: `import halay.numpy as hvd`."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halay import _job, _process_sets
+from halay._collectives import Collectives
+from halay._common import *  # noqa: F403
+from halay._compression import Compression as Compression
+from halay._library import DTYPES
+from halay._operations import Adapter
+
+Array = NDArray[Any]
+_CODES = {name: code for code, name in enumerate(DTYPES)}
+
+
+class _Arrays(Adapter[Array]):
+    def dense(self, tensor: Array, job: _job.Job, in_place: bool) -> Array:
+        if in_place and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
+            raise ValueError("an operation in place needs a writeable array")
+        array = np.asarray(tensor)
+        return np.require(array, array.dtype.newbyteorder("="), "CA")
+
+    def describe(self, dense: Array) -> tuple[int, int, tuple[int, ...], None]:
+        if dense.dtype.name not in _CODES:
+            raise ValueError(f"the type {dense.dtype} is not supported")
+        return dense.ctypes.data, _CODES[dense.dtype.name], dense.shape, None
+
+    def empty(self, dense: Array, shape: tuple[int, ...]) -> Array:
+        return np.empty(shape, dense.dtype)
+
+    def copy_from(self, address: int, dense: Array) -> None:
+        ctypes.memmove(dense.ctypes.data, address, dense.nbytes)
+
+    def deliver(self, output: Array, given: Array, in_place: bool) -> Array:
+        if in_place and output is not given:
+            given[...] = output
+        return given if in_place else output
+
+    def from_counts(self, counts: list[int], splits: Any) -> Array:
+        return np.array(counts, np.int32)
+
+    def from_bytes(self, data: bytes) -> Array:
+        return np.frombuffer(data, np.uint8)
+
+    def to_bytes(self, tensor: Array) -> bytes:
+        return tensor.tobytes()
+
+
+def init(
+    comm: Any = None, process_sets: Iterable[_process_sets.ProcessSet] | str | None = None
+) -> None:
+    """Joins the job. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks."""
+    _process_sets.init(comm, process_sets, "cpu")
+
+
+collectives = Collectives(_Arrays())
+allreduce = collectives.allreduce
+allreduce_ = collectives.allreduce_
+allreduce_async = collectives.allreduce_async
+allreduce_async_ = collectives.allreduce_async_
+grouped_allreduce = collectives.grouped_allreduce
+grouped_allreduce_ = collectives.grouped_allreduce_
+grouped_allreduce_async = collectives.grouped_allreduce_async
+grouped_allreduce_async_ = collectives.grouped_allreduce_async_
+allgather = collectives.allgather
+allgather_async = collectives.allgather_async
+grouped_allgather = collectives.grouped_allgather
+grouped_allgather_async = collectives.grouped_allgather_async
+broadcast = collectives.broadcast
+broadcast_ = collectives.broadcast_
+broadcast_async = collectives.broadcast_async
+broadcast_async_ = collectives.broadcast_async_
+alltoall = collectives.alltoall
+alltoall_async = collectives.alltoall_async
+reducescatter = collectives.reducescatter
+reducescatter_async = collectives.reducescatter_async
+grouped_reducescatter = collectives.grouped_reducescatter
+grouped_reducescatter_async = collectives.grouped_reducescatter_async
+broadcast_object = collectives.broadcast_object
+allgather_object = collectives.allgather_object

@@ -1,0 +1,100 @@
+"""The collectives on tensors, with Horovod's gradients.
+
+Horovod takes the whole loss to be the mean of the ranks' losses wherever a result is replicated, so
+the gradients of allgather and broadcast are averages. Those of reducescatter are the number of
+ranks times the adjoint.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halay import _job
+from halay._collectives import Collectives
+from halay._handles import ALLGATHER, ALLREDUCE, BROADCAST
+from halay._operations import Manner, reducing
+from halay._process_sets import ProcessSet
+from halay._reductions import Average, code_of
+from halay.torch._tensors import Tensors
+
+_AVERAGING = reducing(ALLREDUCE, False, Average, 1.0, 1.0)
+
+
+class _Differentiable(Collectives[Tensor]):
+    def run(
+        self, manner: Manner, tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet
+    ) -> tuple[Tensor, ...]:
+        if not manner.in_place and _needs_grad(tensors):
+            return tuple(_Operation.apply(manner, name, process_set, *tensors))
+        return super().run(manner, tensors, name, process_set)
+
+    def run_alltoall(
+        self, tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
+    ) -> tuple[Tensor, Tensor]:
+        if not _needs_grad([tensor]):
+            return super().run_alltoall(tensor, splits, name, process_set)
+        output, received = _Alltoall.apply(tensor, splits, name, process_set)
+        return output, received
+
+
+collectives = _Differentiable(Tensors())
+
+
+def _needs_grad(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in tensors)
+
+
+class _Operation(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, manner: Manner, name: str | None, process_set: ProcessSet, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.manner, ctx.process_set = manner, process_set
+        ctx.shapes = [tensor.shape for tensor in tensors]
+        return collectives.run(manner, tensors, name, process_set)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, None, None, *_gradients(ctx.manner, grads, ctx.shapes, ctx.process_set))
+
+
+def _gradients(
+    manner: Manner, grads: Sequence[Tensor], shapes: list[torch.Size], process_set: ProcessSet
+) -> Sequence[Tensor]:
+    if manner.kind == ALLREDUCE:
+        return collectives.run(manner, grads, None, process_set)
+    if manner.kind == BROADCAST:
+        means = collectives.run(_AVERAGING, grads, None, process_set)
+        return means if manner.root == _job.rank() else [torch.zeros_like(mean) for mean in means]
+    if manner.kind == ALLGATHER:
+        means = collectives.run(_AVERAGING, grads, None, process_set)
+        own_rows = torch.tensor([[shape[0] for shape in shapes]], device="cpu")
+        earlier = collectives.allgather(own_rows, None, process_set)[: process_set.rank()]
+        starts = earlier.sum(0).tolist()
+        return [
+            mean.narrow(0, start, shape[0]) for mean, start, shape in zip(means, starts, shapes)
+        ]
+    ranks = 1 if manner.reduction == code_of(Average) else len(process_set.members())
+    factor = ranks * manner.prescale * manner.postscale
+    return [factor * whole for whole in collectives.grouped_allgather(grads, None, process_set)]
+
+
+class _Alltoall(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
+    ) -> tuple[Tensor, Tensor]:
+        output, received = collectives.run_alltoall(tensor, splits, name, process_set)
+        ctx.received, ctx.process_set, ctx.rows = received.tolist(), process_set, len(tensor)
+        ctx.mark_non_differentiable(received)
+        return output, received
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        returned, _ = collectives.run_alltoall(grads[0], ctx.received, None, ctx.process_set)
+        unsent = returned.new_zeros((ctx.rows - len(returned), *returned.shape[1:]))
+        return torch.cat([returned, unsent]) if len(unsent) else returned, None, None, None

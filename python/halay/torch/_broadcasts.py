@@ -1,0 +1,101 @@
+"""Giving every rank the root's model and optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halay import _job
+from halay._collectives import broadcasting
+from halay._errors import HorovodInternalError
+from halay._process_sets import global_process_set
+from halay.torch._autograd import collectives
+from halay.torch._fused import FusedOptimizer
+
+
+def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
+    """`params` is a state_dict(), named_parameters() or parameters(). They change in place."""
+    if not isinstance(params, Iterable) or isinstance(params, Tensor):
+        raise ValueError(f"params must be a dict or a list, not a {type(params).__name__}")
+    items = sorted(params.items()) if isinstance(params, Mapping) else params
+    named = [item if isinstance(item, tuple) else (i, item) for i, item in enumerate(items)]
+    tensors = [(name, value) for name, value in named if isinstance(value, Tensor)]
+    _check_same_model([(name, tuple(one.shape), one.dtype) for name, one in tensors], root_rank)
+    # A tied tensor goes once.
+    unique = {(one.data_ptr(), one.shape, one.stride()): one for _, one in tensors}
+    if unique:
+        collectives.run(
+            broadcasting(root_rank, True),
+            [*unique.values()],
+            "broadcast_parameters",
+            global_process_set,
+        )
+    for tensor in unique.values():
+        # This is how the fused optimizers learn of it.
+        torch.autograd.graph.increment_version(tensor)
+
+
+def _check_same_model(layout: list[Any], root_rank: int) -> None:
+    roots = collectives.broadcast_object(layout, root_rank, "the model's layout")
+    differences = (pair for pair in zip_longest(layout, roots) if pair[0] != pair[1])
+    for rank, found in enumerate(
+        collectives.allgather_object(next(differences, None), "its differences")
+    ):
+        if found:
+            own, theirs = (item or "nothing" for item in found)
+            raise HorovodInternalError(
+                f"broadcast_parameters: rank {rank} has {own} where rank {root_rank} has {theirs}"
+            )
+
+
+class _Outline(NamedTuple):
+    """Stands for a tensor in a pickled state."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def _replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: _replace(item, kind, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_replace(item, kind, change) for item in value)
+    return value
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer, root_rank: int, model: object = None
+) -> None:
+    """Gives every rank the root's state and hyperparameters, also one that has no state yet."""
+    if isinstance(optimizer, FusedOptimizer):
+        optimizer.broadcast(root_rank)
+        return
+    is_root = _job.rank() == root_rank
+    tensors: list[Tensor] = []
+
+    def outline_of(tensor: Tensor) -> Tensor | _Outline:
+        if tensor.layout is not torch.strided:
+            return tensor.cpu()
+        tensors.append(tensor.detach().cpu())
+        return _Outline(tensor.shape, tensor.dtype)
+
+    def room_for(outline: _Outline) -> Tensor:
+        tensors.append(torch.empty(outline.shape, dtype=outline.dtype, device="cpu"))
+        return tensors[-1]
+
+    state = _replace(optimizer.state_dict(), Tensor, outline_of) if is_root else None
+    state = collectives.broadcast_object(state, root_rank, "the optimizer's layout")
+    if not is_root:
+        state = _replace(state, _Outline, room_for)
+    if tensors:
+        collectives.run(
+            broadcasting(root_rank, True), tensors, "optimizer state", global_process_set
+        )
+    if not is_root:
+        optimizer.load_state_dict(state)

@@ -1,0 +1,215 @@
+"""DistributedOptimizer: any PyTorch optimizer, stepping with all ranks' gradients."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halay._compression import Compression
+from halay._handles import ALLREDUCE
+from halay._operations import reducing
+from halay._process_sets import ProcessSet, global_process_set
+from halay._reductions import Average
+from halay.torch._autograd import collectives
+from halay.torch._averager import Averager
+from halay.torch._fused import FusedOptimizer
+
+
+class _Distributed(Optimizer):
+    """Comes before the wrapped optimizer's class."""
+
+    _averager: Averager
+    _names: dict[int, str]
+    _is_active: bool
+    _synchronized_by = ""
+    _steps_alone = False
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        # GradScaler offers no hook, and must see the averages so that all ranks skip alike.
+        if self._averager.passes and sys._getframe(1).f_globals.get("__name__", "").endswith(
+            ".grad_scaler"
+        ):
+            self.synchronize()
+            self._synchronized_by = "scaler"
+        return self.__dict__["param_groups"]  # type: ignore[no-any-return]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.__dict__["param_groups"] = groups
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._averager.passes_per_step
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        if passes <= 0:
+            raise ValueError(f"backward_passes_per_step is {passes}, but must be at least 1")
+        self._averager.passes_per_step = passes
+
+    def _trained(self) -> Iterator[tuple[str, Tensor]]:
+        for i, group in enumerate(self.param_groups):
+            for j, param in enumerate(group["params"]):
+                if param.requires_grad and id(param) not in self._averager.watched:
+                    yield self._names.get(id(param)) or f"parameter {j} of group {i}", param
+
+    def _watch_groups(self, groups: int | list[list[Tensor]]) -> None:
+        named = list(self._trained())
+        names = {id(param): name for name, param in named}
+        if isinstance(groups, int):
+            # In the root's order, which is that of the layers.
+            process_set = self._averager.process_set
+            order = [name for name, _ in named]
+            order = collectives.broadcast_object(order, process_set.members()[0], None, process_set)
+            places = {name: place for place, name in enumerate(order)}
+            params = [param for _, param in sorted(named, key=lambda pair: places[pair[0]])]
+            cuts = [len(params) * i // groups for i in range(groups + 1)]
+            groups = [params[start:end] for start, end in zip(cuts, cuts[1:])]
+        for group in groups:
+            members = [param for param in group if id(param) in names]
+            if members:
+                self._averager.watch(names[id(members[0])], members)
+
+    def _watch_the_rest(self) -> None:
+        """Parameters may be unfrozen or added at any time."""
+        for name, param in self._trained():
+            self._averager.watch(name, [param])
+
+    def synchronize(self) -> None:
+        """Waits until each gradient is that of all ranks, as is needed before clipping."""
+        if self._is_active:
+            self._watch_the_rest()
+            self._averager.finish()
+        self._synchronized_by = "program"
+
+    @contextmanager
+    def skip_synchronize(self) -> Iterator[None]:
+        """Within this, step takes the gradients as they are."""
+        self._steps_alone = True
+        try:
+            yield
+        finally:
+            self._steps_alone = False
+
+    def _synchronize_for_step(self) -> None:
+        by = "" if self._averager.passes else self._synchronized_by
+        if by == "program" and not self._steps_alone:
+            warnings.warn(
+                "step() after synchronize() reduces the gradients again; "
+                "put it inside `with optimizer.skip_synchronize():`",
+                stacklevel=3,
+            )
+        if by != "scaler" and not self._steps_alone:
+            self.synchronize()
+        self._synchronized_by = ""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        def evaluate() -> Any:
+            assert closure is not None
+            loss = closure()
+            self._synchronize_for_step()
+            if isinstance(self, torch.optim.LBFGS) and self._is_active:
+                # Its line search must take the same turns on every rank.
+                loss = torch.as_tensor(loss).detach()
+                return collectives.allreduce(
+                    loss, op=self._averager.op, process_set=self._averager.process_set
+                )
+            return loss
+
+        if closure is not None:
+            return super().step(evaluate)
+        self._synchronize_for_step()
+        return super().step()
+
+    # The wrapped class's step runs the step hooks already.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
+        if self._averager.passes:
+            raise AssertionError(
+                "zero_grad() came after backward() but before step() or synchronize(), "
+                "while the gradients were on their way"
+            )
+        self._synchronized_by = ""
+        super().zero_grad(*arguments, **keywords)
+
+
+def _read_names(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> dict[int, str]:
+    if named_parameters is None:
+        return {}
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) for pair in pairs):
+        raise ValueError(
+            "named_parameters must be (name, parameter) pairs, as from model.named_parameters()"
+        )
+    repeated = [name for name, uses in Counter(name for name, _ in pairs).items() if uses > 1]
+    if repeated:
+        raise ValueError(f"named_parameters repeats the names {repeated}")
+    names = {id(param): name for name, param in reversed(pairs)}
+    for i, group in enumerate(optimizer.param_groups):
+        for j, param in enumerate(group["params"]):
+            if id(param) not in names:
+                raise ValueError(f"named_parameters lacks parameter {j} of group {i}")
+    return names
+
+
+def _check_groups(groups: object) -> None:
+    if groups is None or (isinstance(groups, int) and groups > 0):
+        return
+    members = [one for group in groups for one in group] if isinstance(groups, list) else [None]
+    if not all(isinstance(member, Tensor) for member in members):
+        raise ValueError("groups must be a number from 1, or a list of lists of parameters")
+    if len(set(map(id, members))) < len(members):
+        raise ValueError("groups has a parameter twice")
+
+
+def DistributedOptimizer(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+    compression: Any = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: int | list[list[Tensor]] | None = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> _Distributed:
+    """Returns an optimizer of the same class and state that first reduces the ranks' gradients.
+
+    They start to travel during the last of `backward_passes_per_step` backward passes. `groups`,
+    a count or lists of parameters, makes some wait to travel together.
+    """
+    if isinstance(optimizer, (FusedOptimizer, _Distributed)):
+        raise ValueError(
+            f"this {type(optimizer).__name__} averages gradients already; use it as it is"
+        )
+    if gradient_predivide_factor != 1 and op != Average:
+        raise ValueError("gradient_predivide_factor needs op=hvd.Average")
+    if num_groups:
+        warnings.warn("num_groups is now called groups", DeprecationWarning, stacklevel=2)
+        groups = num_groups if groups is None else groups
+    _check_groups(groups)
+    factors = 1 / gradient_predivide_factor, gradient_predivide_factor
+    manner = reducing(ALLREDUCE, True, op, *factors)
+
+    base = type(optimizer)
+    result: _Distributed = object.__new__(type(base.__name__, (_Distributed, base), {}))
+    # An LR scheduler leaves a step of its own on the instance, which is bound to the original.
+    vars(result).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    result._names = _read_names(optimizer, named_parameters)
+    result._averager = Averager(manner, op, compression, sparse_as_dense, process_set)
+    result.set_backward_passes_per_step(backward_passes_per_step)
+    result._is_active = len(process_set.members()) > 1 and bool(process_set.included())
+    if result._is_active:
+        result._watch_groups(groups or [])
+        result._watch_the_rest()
+    return result

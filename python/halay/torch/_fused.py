@@ -1,0 +1,340 @@
+"""What the fused optimizers share: PyTorch's Optimizer interface over the library's step."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, Callable, ClassVar, NoReturn
+
+import torch
+from torch import Tensor
+
+from halay import _job
+from halay._compression import STOCK, Compression
+from halay._errors import HorovodInternalError
+from halay._library import c, check, encode, make
+from halay._reductions import Sum
+from halay._structs import OptimizerOptions
+from halay.torch import _fused_state
+from halay.torch._autograd import collectives
+from halay.torch._resident import Resident
+from halay.torch._tensors import check_gpu, current_stream
+
+_TRAINED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """All ranks make it, step it and call state_dict together. It starts from rank 0's weights.
+
+    Beside PyTorch's arguments, each takes:
+      max_grad_norm             clip the averaged gradients to this global norm
+      strategy                  "sharded", or "replicated" to keep all state on every rank
+      compression               hvd.Compression.bf16 or fp16, for gradients on their way
+      backward_passes_per_step  if given, gradients start to travel in the last of that many
+                                passes, and must not be touched before the step
+    """
+
+    _preset: ClassVar[str]
+    # The keys of a parameter's state, and the library's slots.
+    _slots: ClassVar[dict[str, str]]
+    _unsupported: ClassVar[tuple[str, ...]] = ("capturable", "differentiable")
+    # GradScaler then leaves the decision to skip to the step, where all ranks can share it.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        defaults: dict[str, Any],
+        *,
+        strategy: str = "sharded",
+        compression: Any = Compression.none,
+        backward_passes_per_step: int | None = None,
+    ) -> None:
+        if compression not in STOCK:
+            raise ValueError("compression must be hvd.Compression.none, fp16 or bf16")
+        if backward_passes_per_step is not None and backward_passes_per_step < 1:
+            raise ValueError("backward_passes_per_step must be at least 1, or None")
+        self._job = _job.for_communication()
+        self._passes_per_step = backward_passes_per_step
+        self._residents: dict[int, Resident] = {}
+        self._told: list[object] = []
+        self._handle = 0
+        groups, self._names = _without_names(params)
+        super().__init__(groups, defaults)
+        options = OptimizerOptions(strategy=encode(strategy), compression=STOCK[compression])
+        self._handle = make(
+            c.halay_optimizer_create, self._job.context, encode(self._preset), ctypes.byref(options)
+        )
+        self._admit(0)
+        self.broadcast(0)
+
+    def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
+        """A group's values, by the library's names."""
+        raise NotImplementedError
+
+    def _open_handle(self) -> int:
+        if not self._handle or _job.for_communication() is not self._job:
+            raise HorovodInternalError("this optimizer was closed, or made before hvd.shutdown()")
+        return self._handle
+
+    # ---- Parameters.
+
+    def _admit(self, first_group: int) -> None:
+        handle = self._open_handle()
+        self._tell_hyperparameters()
+        try:
+            added = [
+                resident
+                for index in range(first_group, len(self.param_groups))
+                for resident in self._register(index)
+            ]
+            self._tell_stream(added)
+            check(c.halay_optimizer_commit(handle))
+        except BaseException:
+            c.halay_optimizer_roll_back(handle)
+            raise
+        for resident in added:
+            resident.move_in()
+            self._residents[id(resident.param)] = resident
+            self._hook(resident.param)
+
+    def _register(self, index: int) -> Iterator[Resident]:
+        group = self.param_groups[index]
+        for place, param in enumerate({id(param): param for param in group["params"]}.values()):
+            name = self._names.get(id(param)) or f"parameter {place} of group {index}"
+            if param.dtype not in _TRAINED_TYPES or param.layout is not torch.strided:
+                if not param.requires_grad:
+                    continue
+                raise ValueError(
+                    f"'{name}' is not dense float32, float16 or bfloat16; "
+                    "use hvd.DistributedOptimizer"
+                )
+            self._check_device(name, param)
+            resident = Resident(self._handle, name, param)
+            check(
+                c.halay_param_set_group(
+                    resident.handle, c.halay_optimizer_group(self._handle, index)
+                )
+            )
+            yield resident
+
+    def _check_device(self, name: str, param: Tensor) -> None:
+        if param.is_cuda and self._job.gpu >= 0:
+            check_gpu(param, self._job)
+        elif not param.is_cpu or self._job.gpu >= 0:
+            own = "cpu" if self._job.gpu < 0 else f"cuda:{self._job.gpu}"
+            raise ValueError(
+                f"'{name}' is on {param.device}, but Halay is on {own}; "
+                "move the model first, or choose with hvd.init(device=...)"
+            )
+
+    def _hook(self, param: Tensor) -> None:
+        """A frozen parameter gets its hook too, for when it is unfrozen."""
+        is_trained = param.requires_grad
+        param.requires_grad_().register_post_accumulate_grad_hook(
+            partial(_on_gradient, weakref.ref(self))
+        )
+        param.requires_grad_(is_trained)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        (group,), names = _without_names([param_group])
+        super().add_param_group(group)
+        if not self._handle:
+            return
+        self._names.update(names)
+        try:
+            self._admit(len(self.param_groups) - 1)
+        except BaseException:
+            self.param_groups.pop()
+            raise
+        for param in self.param_groups[-1]["params"]:
+            collectives.broadcast_(param, 0, "an added parameter")
+
+    # ---- The step.
+
+    def _note_gradient(self, param: Tensor) -> None:
+        resident = self._residents[id(param)]
+        # A later optimizer may have taken the parameter.
+        if param.data_ptr() != resident.address:
+            return
+        resident.take_gradient()
+        resident.passes += 1
+        if self._passes_per_step is None or resident.passes < self._passes_per_step:
+            return
+        self._open_handle()
+        if resident.passes > self._passes_per_step:
+            raise AssertionError(
+                f"'{resident.name}' got a gradient {resident.passes} times before step(); "
+                "raise backward_passes_per_step"
+            )
+        self._tell_stream([resident])
+        resident.set_has_grad(True)
+        check(c.halay_param_ready(resident.handle))
+        resident.is_ready = True
+
+    def _tell_stream(self, residents: Iterable[Resident]) -> None:
+        first = next(iter(residents), None) if self._job.gpu >= 0 else None
+        if first:
+            check(c.halay_optimizer_set_stream(self._handle, current_stream(first.param)))
+
+    def _tell_hyperparameters(self) -> None:
+        limits = {group["max_grad_norm"] or 0 for group in self.param_groups}
+        if len(limits) > 1:
+            raise ValueError("max_grad_norm covers all groups, so it must be the same in each")
+        check(c.halay_optimizer_set(self._handle, b"max_grad_norm", float(limits.pop())))
+        for index, group in enumerate(self.param_groups):
+            for option in self._unsupported:
+                if group.get(option):
+                    raise ValueError(
+                        f"the fused step has no {option}; use hvd.DistributedOptimizer"
+                    )
+            if index == len(self._told):
+                if index > 0:
+                    make(c.halay_optimizer_add_group, self._handle)
+                self._told.append(None)
+            values = {name: float(value) for name, value in self._hyperparameters(group).items()}
+            # While a rank has joined, the library gives it the others' values.
+            if self._told[index] != (values, self._job.joins):
+                self._told[index] = None
+                for name, value in values.items():
+                    check(
+                        c.halay_group_set(
+                            c.halay_optimizer_group(self._handle, index), encode(name), value
+                        )
+                    )
+                self._told[index] = values, self._job.joins
+
+    def _catch_up(self) -> int:
+        handle = self._open_handle()
+        self._tell_stream(self._residents.values())
+        self._tell_hyperparameters()
+        for resident in self._residents.values():
+            resident.catch_up()
+        return handle
+
+    def _scale_gradients(self, groups: list[dict[str, Any]], factor: Any) -> None:
+        residents = [
+            self._residents.get(id(param)) for group in groups for param in group["params"]
+        ]
+        for resident in dict.fromkeys(residents):
+            if resident and resident.has_grad:
+                resident.grad.mul_(factor)
+
+    def _accepts_scaled_gradients(self) -> bool:
+        """Each rank unscales by its own scale, and all skip if any has overflowed."""
+        found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        if found_inf is None:
+            return True
+        own = torch.tensor(float(found_inf), device="cpu")
+        if collectives.allreduce(own, name="GradScaler's overflow", op=Sum):
+            return False
+        if scale is not None:
+            self._scale_gradients(self.param_groups, 1 / float(scale))
+        return True
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Averages the ranks' gradients and updates. They are then undefined until zero_grad."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        handle = self._catch_up()
+        climbing = [group for group in self.param_groups if group.get("maximize")]
+        if self._passes_per_step and (climbing or hasattr(self, "found_inf")):
+            raise ValueError("backward_passes_per_step rules out GradScaler and maximize")
+        if self._accepts_scaled_gradients():
+            self._scale_gradients(climbing, -1)
+            check(c.halay_step(handle, None))
+        if self._passes_per_step:
+            for resident in self._residents.values():
+                resident.passes, resident.is_ready = 0, False
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for resident in self._residents.values():
+            if resident.is_ready:
+                raise AssertionError(
+                    "zero_grad() came before step(), while the gradients were on their way"
+                )
+            resident.passes = 0
+        super().zero_grad(set_to_none)
+
+    # ---- State.
+
+    def broadcast(self, root_rank: int) -> None:
+        """Gives every rank the root's weights, state and hyperparameters."""
+        own = [
+            {key: value for key, value in group.items() if key != "params"}
+            for group in self.param_groups
+        ]
+        for group, values in zip(
+            self.param_groups, collectives.broadcast_object(own, root_rank, "hyperparameters")
+        ):
+            group.update(values)
+        check(c.halay_optimizer_broadcast(self._catch_up(), root_rank))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every rank must call this, and each gets the whole state, in PyTorch's format."""
+        self._catch_up()
+        try:
+            self.state.update(_fused_state.gather(self._residents.values(), self._slots))
+            return super().state_dict()
+        finally:
+            self.state.clear()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes that of any rank count, or of the PyTorch optimizer of the same name."""
+        self._open_handle()
+        saved = [index for group in state_dict["param_groups"] for index in group["params"]]
+        params = [param for group in self.param_groups for param in group["params"]]
+        states = {
+            id(param): state_dict["state"].get(index, {}) for index, param in zip(saved, params)
+        }
+        earlier = self.param_groups
+        # PyTorch would round the state to a 16-bit parameter's type, so it gets only the groups.
+        super().load_state_dict({**state_dict, "state": {}})
+        try:
+            for group, before in zip(self.param_groups, earlier):
+                group.update({key: value for key, value in before.items() if key not in group})
+            self._tell_hyperparameters()
+            _fused_state.check_shapes(self._residents, states, self._slots)
+        except ValueError:
+            self.param_groups = earlier
+            raise
+        for key, resident in self._residents.items():
+            _fused_state.install(resident, states[key], self._slots)
+
+    def close(self) -> None:
+        """All ranks call this, to free the state before the shutdown would. The weights stay."""
+        if self._handle and self._job.is_open:
+            check(c.halay_optimizer_destroy(self._open_handle()))
+        self._handle = 0
+        self._residents = {}
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a fused optimizer cannot be copied or pickled; save its state_dict()")
+
+
+def _on_gradient(reference: weakref.ref[FusedOptimizer], param: Tensor) -> None:
+    optimizer = reference()
+    if optimizer is not None and optimizer._handle:
+        optimizer._note_gradient(param)
+
+
+def _without_names(params: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
+    """Takes named_parameters() on any version of PyTorch. The names are for error messages."""
+    names: dict[int, str] = {}
+
+    def strip(item: Any) -> Any:
+        if isinstance(item, dict) and not isinstance(item["params"], (Tensor, set)):
+            item["params"] = [strip(one) for one in item["params"]]
+        elif isinstance(item, tuple):
+            name, item = item
+            names.setdefault(id(item), name if name not in taken else "")
+            taken.add(name)
+        return item
+
+    taken: set[str] = set()
+    return (params if isinstance(params, Tensor) else [strip(item) for item in params]), names

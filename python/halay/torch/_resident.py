@@ -1,0 +1,119 @@
+"""A parameter whose weights and gradient lie where the library's step works on them."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+
+import torch
+from torch import Tensor
+
+from halay._library import c, check, encode, make
+from halay.torch._tensors import CODES
+
+
+class Resident:
+    def __init__(self, optimizer: int, name: str, param: Tensor) -> None:
+        """Adds it to the optimizer. move_in must follow the commit."""
+        self.param, self.name = param, name
+        # A layout such as channels-last is kept. The library sees the dimensions in memory's order.
+        self.strides = torch.empty_like(param, device="meta").stride()
+        lengths = [n for _, n in sorted(zip(self.strides, param.shape), key=lambda pair: -pair[0])]
+        shape = (ctypes.c_int64 * len(lengths))(*lengths) if lengths else None
+        outline = optimizer, encode(name), CODES[param.dtype], shape, len(lengths)
+        if param.is_cpu:
+            self.handle = make(c.halay_optimizer_add, *outline)
+        else:
+            # PyTorch's allocator would not know the library's memory, or count it.
+            self.weights, self.grad = self.new_like(param), self.new_like(param)
+            addresses = self.weights.data_ptr(), self.grad.data_ptr()
+            self.handle = make(c.halay_optimizer_adopt, *outline, *addresses)
+        self.version = -1
+        self.has_grad = True
+        self.passes = 0
+        self.is_ready = False
+        self.loaded_master: Tensor | None = None
+
+    def new_like(self, other: Tensor) -> Tensor:
+        return other.new_empty_strided(self.param.shape, self.strides)
+
+    def new_state(self) -> Tensor:
+        return self.new_like(torch.empty(0, dtype=torch.float32, device="cpu"))
+
+    def _tensor_at(self, address: int) -> Tensor:
+        if self.param.numel() == 0:
+            return self.new_like(self.param)
+        memory = (ctypes.c_char * self.param.nbytes).from_address(address)
+        hold = make(c.halay_param_hold, self.handle)
+        weakref.finalize(memory, c.halay_hold_release, hold).atexit = False
+        storage = torch.frombuffer(memory, dtype=self.param.dtype).untyped_storage()
+        return self.param.new_empty(0).set_(storage, 0, self.param.shape, self.strides)
+
+    def move_in(self) -> None:
+        if self.param.is_cpu:
+            self.weights = self._tensor_at(c.halay_param_data(self.handle))
+            self.grad = self._tensor_at(c.halay_param_grad(self.handle))
+        self.address = self.weights.data_ptr()
+        self._take_weights()
+        self.take_gradient()
+
+    def _take_weights(self) -> None:
+        param, weights = self.param, self.weights
+        if (param.dtype, param.device, param.shape) != (
+            weights.dtype,
+            weights.device,
+            weights.shape,
+        ):
+            raise ValueError(
+                f"'{self.name}' has changed its type, device or shape; "
+                "make the optimizer after that"
+            )
+        if weights.data_ptr() != self.address:
+            # share_memory_ has moved the storage itself.
+            weights = self.weights = self._tensor_at(self.address)
+        weights.copy_(param.detach())
+        param.data = weights
+        self.version = -1
+
+    def take_gradient(self) -> None:
+        """After set_to_none it arrives in new memory, and a copy beats zeroing and adding."""
+        grad = self.param.grad
+        if grad is not None and grad is not self.grad:
+            self.grad.copy_(grad.detach().to_dense())
+            self.param.grad = self.grad
+
+    def catch_up(self) -> None:
+        """Tells the library what the program has done to the parameter."""
+        param = self.param
+        if param.data_ptr() != self.address:
+            self._take_weights()
+        if param._version != self.version:
+            self.version = param._version
+            check(c.halay_param_mark_written(self.handle))
+        if self.loaded_master is not None:
+            self._install_master(self.loaded_master)
+        if param.grad is not self.grad:
+            self.take_gradient()
+        if self.has_grad == (param.grad is None):
+            self.set_has_grad(not self.has_grad)
+
+    def set_has_grad(self, has_grad: bool) -> None:
+        check(c.halay_param_set_has_grad(self.handle, has_grad))
+        self.has_grad = has_grad
+
+    def _install_master(self, master: Tensor) -> None:
+        """The model may be loaded after the optimizer, and with other weights, which then count."""
+        self.loaded_master = None
+        weights = self.weights.cpu()
+        self.write("master", master.where(master.to(weights.dtype) == weights, weights.float()))
+
+    def read(self, slot: str) -> Tensor:
+        values = self.new_state()
+        check(
+            c.halay_param_read_state(self.handle, encode(slot), values.data_ptr(), values.numel())
+        )
+        return values
+
+    def write(self, slot: str, values: Tensor | None) -> None:
+        own = self.new_state().zero_() if values is None else self.new_state().copy_(values)
+        check(c.halay_param_write_state(self.handle, encode(slot), own.data_ptr(), own.numel()))

@@ -1,0 +1,32 @@
+"""Allreduce of sparse tensors, by gathering every rank's entries."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from halay._handles import synchronize
+from halay._process_sets import ProcessSet, global_process_set
+from halay._reductions import Average, Sum, code_of
+from halay.torch._autograd import collectives
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Returns a function that waits, and returns the sum or the average."""
+    if code_of(op) not in (code_of(Sum), code_of(Average)):
+        raise ValueError("a sparse allreduce takes only hvd.Sum or hvd.Average")
+    entries = tensor.detach().coalesce()
+    parts = [entries.indices().t(), entries.values()]
+    handle = collectives.grouped_allgather_async(parts, name, process_set)
+
+    def wait() -> Tensor:
+        indices, values = synchronize(handle)
+        if op == Average:
+            values = values / len(process_set.members())
+        return torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=True)
+
+    return wait

@@ -1,0 +1,165 @@
+"""The fast path: optimizers that average and update in one sharded step, with no wrapper or DDP.
+
+FusedOptimizer describes the arguments that they share. `foreach` and `fused` change nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from halay.torch._fused import FusedOptimizer
+
+__all__ = ["SGD", "AdamW", "FusedOptimizer", "Lamb"]
+
+_MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
+
+
+def _picked(group: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: group[name] for name in ("lr", "weight_decay", *names)}
+
+
+def _with_moments(group: dict[str, Any], *names: str) -> dict[str, Any]:
+    beta1, beta2 = group["betas"]
+    return {**_picked(group, "eps", *names), "beta1": beta1, "beta2": beta2}
+
+
+class AdamW(FusedOptimizer):
+    """torch.optim.AdamW, without amsgrad."""
+
+    _preset = "pytorch/adamw"
+    _slots = _MOMENTS
+    _unsupported = ("amsgrad", "capturable", "differentiable")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "max_grad_norm": max_grad_norm,
+        }
+        super().__init__(params, defaults, **options)
+
+    def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
+        return _with_moments(group)
+
+
+class Lamb(FusedOptimizer):
+    """timm.optim.Lamb, without caution and its variants of weight decay."""
+
+    _preset = "timm/lamb"
+    _slots = _MOMENTS
+    _unsupported = ("caution", "decoupled_decay", "corrected_weight_decay")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        grad_averaging: bool = True,
+        max_grad_norm: float | None = 1.0,
+        trust_clip: bool = False,
+        always_adapt: bool = False,
+        caution: bool = False,
+        decoupled_decay: bool = False,
+        corrected_weight_decay: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "grad_averaging": grad_averaging,
+            "max_grad_norm": max_grad_norm,
+            "trust_clip": trust_clip,
+            "always_adapt": always_adapt,
+            "caution": caution,
+            "decoupled_decay": decoupled_decay,
+            "corrected_weight_decay": corrected_weight_decay,
+        }
+        super().__init__(params, defaults, **options)
+
+    def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
+        flags = _with_moments(group, "grad_averaging", "trust_clip", "always_adapt")
+        return {**flags, "debias": group["bias_correction"]}
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        # This is where timm looks for the count.
+        for group in saved["param_groups"]:
+            counts = [saved["state"][i]["step"] for i in group["params"] if i in saved["state"]]
+            group["step"] = int(max(counts, default=0))
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        states = dict(state_dict["state"])
+        # timm counts for the whole group, and carries any parameter's own count along unchanged.
+        for group in state_dict["param_groups"]:
+            counts = {i: int(states[i].get("step", 0)) for i in group["params"] if states.get(i)}
+            since = max(group.get("step", 0) - max(counts.values(), default=0), 0)
+            states.update({i: {**states[i], "step": count + since} for i, count in counts.items()})
+        super().load_state_dict({**state_dict, "state": states})
+
+
+class SGD(FusedOptimizer):
+    """torch.optim.SGD."""
+
+    _preset = "pytorch/sgd"
+    _slots: ClassVar[dict[str, str]] = {"momentum_buffer": "m"}
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+            "differentiable": differentiable,
+            "max_grad_norm": max_grad_norm,
+        }
+        super().__init__(params, defaults, **options)
+
+    def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
+        return _picked(group, "momentum", "dampening", "nesterov")

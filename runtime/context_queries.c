@@ -1,0 +1,79 @@
+/* Where a rank is, and what its context chose. */
+#include "collectives/gpu/link.h"
+#include "runtime/context.h"
+
+#include <halay/device.h>
+
+int halay_rank(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->layout->rank;
+}
+
+int halay_size(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->layout->size;
+}
+
+int halay_local_rank(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->layout->local_rank;
+}
+
+int halay_local_size(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->layout->local_size;
+}
+
+int halay_host_count(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->layout->host_count;
+}
+
+static int count_counterparts(const set_layout *layout, int end) {
+  int count = 0;
+  for (int rank = 0; rank < end; rank++) count += layout->local_ranks[rank] == layout->local_rank;
+  return count;
+}
+
+int halay_cross_rank(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return count_counterparts(context->layout, context->layout->rank);
+}
+
+int halay_cross_size(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return count_counterparts(context->layout, context->layout->size);
+}
+
+bool halay_allows_threads(const halay_context *context) {
+  REQUIRE_OR(context, false);
+  return mpi_allows_threads();
+}
+
+int halay_thread_count(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->settings.threads;
+}
+
+const char *halay_kernels_name(const halay_context *context) {
+  REQUIRE_OR(context, NULL);
+  return context->backend->name;
+}
+
+const char *halay_transport_name(const halay_context *context) {
+  REQUIRE_OR(context, NULL);
+  if (!context->gpu) return transports_name(context_transports(context));
+  return context->gpu->link ? transport_names[context->gpu->link->kind] : "none";
+}
+
+bool halay_has_cuda(void) { return gpu_device_is_built; }
+
+const char *halay_device_name(const halay_context *context) {
+  REQUIRE_OR(context, NULL);
+  return context->gpu ? context->gpu->device->model : device_names[DEVICE_CPU];
+}
+
+int halay_gpu_index(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->gpu ? context->gpu->device->index : -1;
+}

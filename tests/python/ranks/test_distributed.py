@@ -1,0 +1,222 @@
+"""DistributedOptimizer beside the plain optimizer on the whole batch."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from job import (
+    RANK,
+    SIZE,
+    close,
+    needs_cpu_scaler,
+    network,
+    own_loss,
+    same_weights,
+    scaler,
+    train,
+    whole_loss,
+)
+from torch import nn
+
+import halay.torch as hvd
+
+MOMENTUM = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+
+
+def pair(make=MOMENTUM, build=network, **options):
+    model, twin = build(), build()
+    return (
+        model,
+        hvd.DistributedOptimizer(make(model.parameters()), model.named_parameters(), **options),
+        twin,
+        make(twin.parameters()),
+    )
+
+
+class Doubling:
+    compress = staticmethod(lambda tensor: (tensor * 2, 2))
+    decompress = staticmethod(lambda tensor, factor: tensor / factor)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"groups": 2},
+        {"groups": 99},
+        {"gradient_predivide_factor": 4.0},
+        {"compression": Doubling},
+    ],
+)
+def test_it_follows_the_whole_batch(options, set_to_none):
+    model, ours, twin, theirs = pair(
+        build=lambda: network().to(memory_format=torch.channels_last), **options
+    )
+    assert isinstance(ours, torch.optim.SGD)
+    train(model, ours, own_loss, set_to_none=set_to_none)
+    train(twin, theirs, whole_loss)
+    same_weights(model, twin)
+
+
+def test_compression_rounds_and_a_sum_is_a_sum():
+    model, ours, twin, _ = pair(compression=hvd.Compression.fp16, op=hvd.Sum)
+    own_loss(model, 0).backward()
+    ours.synchronize()
+    (SIZE * whole_loss(twin, 0)).backward()
+    close(model[5].bias.grad, twin[5].bias.grad, 2e-3)
+    close(model[5].bias.grad, model[5].bias.grad.half().float(), 0)
+
+
+def test_state_schedulers_and_step_hooks_carry_over():
+    model, twin = network(), network()
+    ours, theirs = MOMENTUM(model.parameters()), MOMENTUM(twin.parameters())
+    calls = []
+    ours.register_step_post_hook(lambda *_: calls.append(1))
+    train(model, ours, whole_loss, [0])
+    train(twin, theirs, whole_loss, [0])
+    schedulers = [torch.optim.lr_scheduler.StepLR(one, 1) for one in (ours, theirs)]
+    ours = hvd.DistributedOptimizer(ours)
+    ours.load_state_dict(ours.state_dict())
+    schedulers[0] = torch.optim.lr_scheduler.StepLR(ours, 1)
+    for step in (1, 2):
+        train(model, ours, own_loss, [step])
+        train(twin, theirs, whole_loss, [step])
+        for scheduler in schedulers:
+            scheduler.step()
+    same_weights(model, twin)
+    assert len(calls) == 3
+
+
+def test_accumulation_and_clipping():
+    model, ours, twin, theirs = pair(backward_passes_per_step=2)
+    for step in range(2):
+        own_loss(model, step).backward()
+        whole_loss(twin, step).backward()
+    with pytest.raises(AssertionError, match="before step"):
+        ours.zero_grad()
+    ours.synchronize()
+    for one in (model, twin):
+        nn.utils.clip_grad_norm_(one.parameters(), 0.1)
+    with ours.skip_synchronize():
+        ours.step()
+    theirs.step()
+    same_weights(model, twin)
+
+
+def test_misuse_is_reported():
+    model, ours, _, _ = pair()
+    own_loss(model, 0).backward()
+    with pytest.raises(AssertionError, match="raise backward_passes_per_step"):
+        own_loss(model, 1).backward()
+    ours.synchronize()
+    with pytest.warns(UserWarning, match="skip_synchronize"):
+        ours.step()
+    for options, message in [
+        ({"named_parameters": list(model.named_parameters())[1:]}, "lacks parameter 0"),
+        ({"named_parameters": [("w", p) for p in model.parameters()]}, "repeats"),
+        ({"named_parameters": model.parameters()}, "pairs"),
+        ({"groups": 0}, "groups must be"),
+        ({"backward_passes_per_step": 0}, "at least 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hvd.DistributedOptimizer(MOMENTUM(model.parameters()), **options)
+
+
+def test_unused_frozen_and_tied_parameters():
+    def build():
+        torch.manual_seed(0)
+        layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(4))
+        layers[1].weight = layers[0].weight
+        layers[3].requires_grad_(False)
+        return layers
+
+    def loss(layers, step, rank=RANK):
+        layers[3].requires_grad_(step > 0)
+        hidden = layers[3](layers[1](layers[0](torch.full((2,), rank + 1.0))))
+        return (layers[2](hidden) if rank == 0 else hidden).sum()
+
+    model, ours, twin, theirs = pair(build=build)
+    train(model, ours, loss)
+    train(twin, theirs, lambda m, step: sum(loss(m, step, rank) for rank in range(SIZE)) / SIZE)
+    same_weights(model, twin)
+
+
+def test_two_optimizers_may_use_the_same_names():
+    first, ours, twin, theirs = pair()
+    second, others, _, _ = pair()
+    (own_loss(first, 0) + own_loss(second, 0)).backward()
+    ours.step()
+    others.step()
+    train(twin, theirs, whole_loss, [0])
+    same_weights(first, twin)
+    same_weights(second, twin)
+
+
+@pytest.mark.parametrize("sparse_as_dense", [False, True])
+def test_sparse_gradients(sparse_as_dense):
+    def build():
+        torch.manual_seed(0)
+        return nn.Embedding(9, 2, sparse=True)
+
+    model, ours, twin, theirs = pair(
+        lambda params: torch.optim.SparseAdam(list(params)), build, sparse_as_dense=sparse_as_dense
+    )
+    train(model, ours, lambda m, _: m(torch.tensor([RANK, 8])).square().sum())
+    train(
+        twin,
+        theirs,
+        lambda m, _: m(torch.tensor([*range(SIZE), *[8] * SIZE])).square().sum() / SIZE,
+    )
+    same_weights(model, twin)
+
+
+def test_an_optimizer_that_needs_a_closure():
+    model, ours, twin, theirs = pair(
+        partial(torch.optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")
+    )
+
+    def evaluate(one, optimizer, loss):
+        optimizer.zero_grad()
+        value = loss(one, 0)
+        value.backward()
+        return value.detach()
+
+    ours.step(partial(evaluate, model, ours, own_loss))
+    theirs.step(partial(evaluate, twin, theirs, whole_loss))
+    same_weights(model, twin, 1e-3)
+
+
+@needs_cpu_scaler
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("recipe", ["plain", "unscale first", "horovod's"])
+def test_an_overflow_on_one_rank_makes_all_scalers_skip(recipe):
+    model, ours, twin, theirs = pair()
+    scaling = scaler()
+    for step in range(3):
+        ours.zero_grad()
+        scaling.scale(own_loss(model, step) * (torch.inf if step == RANK == 1 else 1)).backward()
+        if recipe == "horovod's":
+            ours.synchronize()
+        if recipe != "plain":
+            scaling.unscale_(ours)
+        with ours.skip_synchronize() if recipe == "horovod's" else nullcontext():
+            scaling.step(ours)
+        scaling.update()
+    train(twin, theirs, whole_loss, [0, 2])
+    same_weights(model, twin)
+    assert scaling.get_scale() == 128
+
+
+def test_ranks_with_fewer_batches_join():
+    model, ours, twin, theirs = pair()
+    train(model, ours, own_loss, range(1 + (RANK == 1)))
+    hvd.broadcast_parameters(model.state_dict(), hvd.join())
+    train(
+        twin,
+        theirs,
+        lambda m, step: own_loss(m, 1, 1) / SIZE if step else whole_loss(m, 0),
+        range(2),
+    )
+    same_weights(model, twin)

@@ -1,0 +1,234 @@
+"""halay.torch.optim beside PyTorch's and timm's optimizers on the whole batch."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from job import (
+    RANK,
+    SIZE,
+    close,
+    needs_cpu_scaler,
+    network,
+    own_loss,
+    same_weights,
+    scaler,
+    train,
+    whole_loss,
+)
+
+import halay.torch as hvd
+from halay.torch import optim
+
+# A large eps keeps the rounding of tiny gradients from deciding the update.
+ADAM = {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}
+CASES = [
+    ("AdamW", ADAM),
+    ("AdamW", ADAM | {"betas": (0.5, 0.9), "maximize": True}),
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+    ("Lamb", ADAM),
+    ("Lamb", ADAM | {"bias_correction": False, "trust_clip": True, "max_grad_norm": None}),
+]
+
+
+def peer(name):
+    return getattr(pytest.importorskip("timm.optim") if name == "Lamb" else torch.optim, name)
+
+
+def groups(model):
+    weights = [param for param in model.parameters() if param.dim() > 1]
+    biases = [param for param in model.parameters() if param.dim() == 1]
+    return [{"params": weights}, {"params": biases, "lr": 0.02, "weight_decay": 0}]
+
+
+def pair(name="AdamW", values=ADAM, **options):
+    model, twin = network(RANK).to(memory_format=torch.channels_last), network()
+    return (
+        model,
+        getattr(optim, name)(groups(model), **values, **options),
+        twin,
+        peer(name)(groups(twin), **values),
+    )
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(("name", "values"), CASES)
+def test_it_follows_its_peer_under_a_scheduler(name, values, set_to_none):
+    model, ours, twin, theirs = pair(name, values)
+    for one, optimizer, loss in ((model, ours, own_loss), (twin, theirs, whole_loss)):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for step in range(3):
+            train(one, optimizer, loss, [step], set_to_none=set_to_none)
+            scheduler.step()
+    same_weights(model, twin)
+    assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"backward_passes_per_step": 2}, {"strategy": "replicated"}]
+)
+def test_accumulation_and_clipping(options):
+    model, ours, twin, theirs = pair(max_grad_norm=0.1, **options)
+    for step in range(4):
+        own_loss(model, step).backward()
+        whole_loss(twin, step).backward()
+        if step % 2:
+            torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.1)
+            for one, optimizer in ((model, ours), (twin, theirs)):
+                optimizer.step()
+                one.zero_grad()
+    same_weights(model, twin)
+
+
+@pytest.mark.parametrize(("name", "values"), [CASES[0], CASES[3], CASES[5]])
+def test_state_goes_to_the_peer_and_back(name, values):
+    model, ours, twin, theirs = pair(name, values)
+    train(model, ours, own_loss)
+    twin.load_state_dict(model.state_dict())
+    theirs.load_state_dict(ours.state_dict())
+    train(twin, theirs, whole_loss, [3])
+    model, ours, _, _ = pair(name, values | {"lr": 5})
+    ours.load_state_dict(theirs.state_dict())
+    model.load_state_dict(twin.state_dict())
+    train(model, ours, own_loss, [4])
+    unbroken, reference = pair(name, values)[2:]
+    train(unbroken, reference, whole_loss, range(5))
+    same_weights(model, unbroken)
+
+
+def test_state_that_the_root_alone_loaded_is_broadcast():
+    model, ours, twin, theirs = pair()
+    theirs.param_groups[0]["lr"] = 0.003
+    train(twin, theirs, whole_loss)
+    if RANK == SIZE - 1:
+        model.load_state_dict(twin.state_dict())
+        ours.load_state_dict(theirs.state_dict())
+    hvd.broadcast_parameters(model.state_dict(), SIZE - 1)
+    hvd.broadcast_optimizer_state(ours, SIZE - 1)
+    train(model, ours, own_loss, [3])
+    train(twin, theirs, whole_loss, [3])
+    same_weights(model, twin)
+
+
+def test_bfloat16_keeps_small_updates_through_a_reload_and_follows_new_weights():
+    def start():
+        weight = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+        return weight, optim.SGD([weight], lr=2**-10)
+
+    def descend(steps):
+        train(weight, ours, lambda w, _: w.sum(), range(steps))
+
+    weight, ours = start()
+    descend(2)
+    saved = ours.state_dict()
+    weight, ours = start()
+    ours.load_state_dict(saved)
+    descend(1)
+    assert weight.tolist() == [1 - 2**-8] * 3
+    with torch.no_grad():
+        weight.fill_(4)
+    descend(1)
+    assert weight.tolist() == [4] * 3
+
+
+def test_parameters_that_are_unused_frozen_replaced_or_added():
+    def run(make, ranks):
+        a, b, c, d = (torch.nn.Parameter(torch.full((3,), 1.0)) for _ in range(4))
+        empty = torch.nn.Parameter(torch.ones(0))
+        optimizer = make([a, b, c.requires_grad_(False), empty], **ADAM)
+        for step in range(4):
+            c.requires_grad_(step > 1)
+            if step == 1:
+                a.data = a.data * 2
+            if step == 2:
+                optimizer.add_param_group({"params": d.requires_grad_(), "lr": 0.5})
+            optimizer.zero_grad()
+            terms = [(a * c * d * (b if rank == 0 and step else 1)).sum() for rank in ranks]
+            d.grad = None
+            (sum(terms) / len(terms)).backward()
+            optimizer.step()
+        return a, b, c, d
+
+    close(run(optim.AdamW, [RANK]), run(torch.optim.AdamW, range(SIZE)))
+
+
+@needs_cpu_scaler
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_an_overflow_on_one_rank_makes_all_skip(unscales_first):
+    model, ours, twin, theirs = pair()
+    scaling = scaler()
+    for step in range(3):
+        ours.zero_grad()
+        scaling.scale(
+            own_loss(model, step) * (torch.inf if (step, RANK) == (1, 0) else 1)
+        ).backward()
+        if unscales_first:
+            scaling.unscale_(ours)
+        scaling.step(ours)
+        scaling.update()
+    train(twin, theirs, whole_loss, [0, 2])
+    same_weights(model, twin)
+
+
+def test_a_joined_rank_keeps_stepping():
+    model, ours, twin, theirs = pair()
+    train(model, ours, own_loss, range(1 + (RANK == 0)))
+    hvd.join()
+    train(
+        twin,
+        theirs,
+        lambda m, step: own_loss(m, 1, 0) / SIZE if step else whole_loss(m, 0),
+        range(2),
+    )
+    same_weights(model, twin)
+
+
+def test_weights_outlive_the_optimizer_and_pass_to_the_next():
+    model, ours, twin, theirs = pair("SGD", {"lr": 0.1})
+    train(model, ours, own_loss)
+    earlier = model.state_dict()
+    expected = copy.deepcopy(earlier)
+    ours.close()
+    with pytest.raises(hvd.HorovodInternalError, match="closed"):
+        ours.step()
+    train(model, optim.SGD(groups(model), lr=0.1), own_loss, [3])
+    gc.collect()
+    close(earlier, expected, 0)
+    train(twin, theirs, whole_loss, range(4))
+    same_weights(model, twin)
+
+
+def test_what_cannot_work_is_refused_and_changes_nothing():
+    model, ours, twin, theirs = pair()
+    for call, message in [
+        (lambda: optim.AdamW(network().parameters(), amsgrad=True), "no amsgrad"),
+        (lambda: optim.AdamW(network().parameters(), lr=-1), "lr"),
+        (lambda: optim.AdamW(network().double().named_parameters()), "'0.weight' is not dense"),
+        (lambda: hvd.DistributedOptimizer(ours), "averages gradients already"),
+        (lambda: ours.add_param_group({"params": network().double().parameters()}), "not dense"),
+        (lambda: ours.load_state_dict(theirs.state_dict() | {"state": {0: {"x": 1}}}), "needs"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    train(model, ours, own_loss)
+    train(twin, theirs, whole_loss)
+    same_weights(model, twin)
+
+
+if SIZE > 1:
+
+    def test_ranks_that_differ_are_told_and_can_go_on():
+        with pytest.raises(hvd.HorovodInternalError, match="'weight'"):
+            optim.AdamW(torch.nn.Linear(2, RANK + 1).named_parameters())
+        model, ours, twin, theirs = pair()
+        train(model, ours, own_loss, [0])
+        with pytest.raises(
+            hvd.HorovodInternalError, match="must call state_dict" if RANK == 0 else "rank 0"
+        ):
+            ours.state_dict() if RANK == 0 else ours.step()
+        train(model, ours, own_loss, [1])
+        train(twin, theirs, whole_loss, range(2))
+        same_weights(model, twin)

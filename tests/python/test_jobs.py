@@ -1,0 +1,189 @@
+"""Whole programs: the examples, and how a process starts and ends."""
+
+import json
+import re
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import halay
+from halay import _structs
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+PRELUDE = "import os, signal, sys, time, numpy as np, halay.numpy as hvd\n"
+
+
+def script(launch, ranks, text, **keywords):
+    return launch(ranks, "-c", PRELUDE + text, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "files"), [(1, "fused numpy"), (2, "*"), (3, "collectives distributed fused")]
+)
+def test_on_ranks(launch, ranks, files):
+    paths = [path for name in files.split() for path in sorted(HERE.glob(f"ranks/test_{name}.py"))]
+    finished = launch(ranks, "-m", "pytest", "-x", *paths)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    for reason in set(re.findall(r"^SKIPPED .*", finished.stdout, re.MULTILINE)):
+        pytest.skip(f"the rest passed, but: {reason}")
+
+
+@pytest.mark.parametrize("command", ["train_torch.py", "train_torch.py --fused", "train_keras.py"])
+def test_the_examples_learn(launch, command):
+    if "keras" in command:
+        pytest.importorskip("keras")
+    name, *flags = command.split()
+    finished = launch(2, ROOT / "examples/python" / name, *flags)
+    assert finished.returncode == 0, finished.stderr
+    assert float(finished.stdout.rpartition("accuracy=")[2]) > 0.9
+
+
+def test_the_docs_programs_run(launch):
+    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/python.md").read_text()
+    programs = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
+    setting = "import torch; model = torch.nn.Linear(2, 1); batches = torch.ones(3, 1, 2)\n"
+    assert len(programs) >= 2
+    finished = launch(2, "-c", setting + "".join(programs))
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_the_structs_are_the_headers(tmp_path):
+    names = {
+        "Options": "options",
+        "OpResult": "op_result",
+        "OptimizerOptions": "optimizer_options",
+        "Loop": "loop",
+        "LrScheduleOptions": "lr_schedule_options",
+        "LrWarmupOptions": "lr_warmup_options",
+    }
+    checks = [f"sizeof(halay_op) == {_structs.OP.size}"]
+    for ours, theirs in names.items():
+        struct = getattr(_structs, ours)
+        checks.append(f"sizeof(halay_{theirs}) == {struct().size}")
+        checks += [
+            f"offsetof(halay_{theirs}, {field}) == {getattr(struct, field).offset}"
+            for field, _ in struct._fields_
+        ]
+    source = "#include <halay/halay.h>\n" + "".join(f'_Static_assert({c}, "");\n' for c in checks)
+    command = ["cc", "-fsyntax-only", f"-I{ROOT}/include", "-x", "c", "-"]
+    assert subprocess.run(command, input=source, text=True, check=False).returncode == 0
+
+
+def test_a_process_alone_is_rank_0_of_1_and_can_start_again(launch):
+    text = """
+try: hvd.rank()
+except ValueError as error: print(error)
+for _ in range(2):
+    hvd.init(); hvd.init()
+    hvd.allreduce_async(np.ones(2))
+    print(hvd.rank(), hvd.size(), hvd.allreduce(np.ones(1)), hvd.is_initialized())
+    hvd.shutdown()
+print(hvd.is_initialized(), "torch" in sys.modules)"""
+    finished = script(launch, None, text)
+    assert finished.stdout.splitlines() == [
+        "Halay has not been initialized; call hvd.init()",
+        *["0 1 [1.] True"] * 2,
+        "False False",
+    ]
+    assert (finished.returncode, finished.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("first", ["", "from mpi4py import MPI"])
+def test_an_exception_on_one_rank_ends_the_job_at_once(launch, first):
+    started = time.monotonic()
+    finished = script(launch, 2, f"{first}\nhvd.init()\n1 / hvd.rank()\ntime.sleep(100)")
+    assert finished.returncode == 1
+    assert "ZeroDivisionError" in finished.stderr
+    assert time.monotonic() - started < 30
+
+
+def test_a_rank_that_exits_early_is_named(launch):
+    finished = script(
+        launch, 2, "hvd.init()\nif hvd.rank() == 0: hvd.allreduce(np.ones(1), name='x')"
+    )
+    assert finished.returncode == 1
+    assert re.search("HorovodInternalError: .*'x'.* rank 1", finished.stderr)
+
+
+@pytest.mark.parametrize("wait", ["hvd.barrier()", "hvd.join()", "hvd.add_process_set([0])"])
+def test_ctrl_c_ends_a_wait_during_which_threads_run(launch, wait):
+    text = f"""
+import threading
+hvd.init()
+if hvd.rank() == 1: time.sleep(100)
+threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+try: {wait}
+except KeyboardInterrupt: sys.exit(7)"""
+    started = time.monotonic()
+    assert script(launch, 2, text).returncode == 7
+    assert time.monotonic() - started < 30
+
+
+def test_a_programs_own_sigint_handler_cancels_nothing(launch):
+    text = """
+import threading
+hvd.init()
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+if hvd.rank() == 1: time.sleep(1.5)
+else: threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+hvd.barrier()"""
+    finished = script(launch, 2, text)
+    assert (finished.returncode, finished.stdout) == (0, "handled\n")
+
+
+@pytest.mark.parametrize(
+    ("start", "results"),
+    [
+        ("half = MPI.COMM_WORLD.Split(own % 2); hvd.init(half)", "0 2,1 1,2 2"),
+        ("hvd.init([2, 0] if own != 1 else [1])", "0 2,1 1,2 2"),
+        (
+            "group = hvd.ProcessSet(MPI.COMM_WORLD.Split(own // 2))\n"
+            "hvd.init(MPI.COMM_WORLD, [group])",
+            "0 1,1 1,2 2",
+        ),
+        ("group = hvd.ProcessSet([1, 2]); hvd.init(process_sets=[group])", "1 3,2 3"),
+    ],
+)
+def test_init_takes_communicators_ranks_and_process_sets(launch, start, results):
+    text = f"""
+from mpi4py import MPI
+own, group = MPI.COMM_WORLD.rank, hvd.global_process_set
+{start}
+if group.included(): print(own, hvd.allreduce(np.array(own), op=hvd.Sum, process_set=group))
+assert MPI.COMM_WORLD.allreduce(1) == 3"""
+    finished = script(launch, 3, text)
+    assert finished.returncode == 0, finished.stderr
+    assert ",".join(sorted(finished.stdout.splitlines())) == results
+
+
+def test_the_timeline_names_operations(launch, tmp_path):
+    text = "hvd.init(); hvd.start_timeline('t.json'); "
+    text += "hvd.allreduce(1., name='a\"b'); hvd.stop_timeline()"
+    assert script(launch, 2, text).returncode == 0
+    assert 'a"b' in {event["name"] for event in json.loads((tmp_path / "t.json").read_text())}
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_another_keras_backend_is_refused(launch, backend):
+    pytest.importorskip("keras")
+    finished = launch(None, "-c", "import halay.keras", env={"KERAS_BACKEND": backend})
+    assert "ImportError: halay.keras needs Keras 3 on PyTorch: set KERAS_BACKEND" in finished.stderr
+
+
+def test_a_missing_mpi_at_import_gives_the_command(launch, tmp_path):
+    shutil.copytree(Path(halay.__file__).parent, tmp_path / "halay")
+    library = tmp_path / "halay/lib/libhalay.so"
+    library.write_bytes(library.read_bytes().replace(b"libmpi.so", b"libmpo.so"))
+    finished = launch(None, "-c", "import halay.numpy")
+    assert re.search("libmpo.so.*apt-get install openmpi-bin", finished.stderr, re.DOTALL)
+
+
+def test_a_missing_mpi_at_install_gives_the_command(tmp_path):
+    flags = ["-DHALAY_CUDA=OFF", "-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON"]
+    command = ["cmake", "-S", ROOT, "-B", tmp_path, *flags]
+    finished = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "sudo apt-get install libopenmpi-dev openmpi-bin\n" in finished.stderr
