@@ -20,7 +20,7 @@ static void let_a_burst_end(engine *self) {
                         now_seconds() - began_at < longest_nap_seconds;) {
     seen = self->journal.count;
     pthread_mutex_unlock(&self->lock);
-    nap(shortest_nap_seconds);
+    nap(shortest_nap_seconds + 2 * (now_seconds() - began_at));
     pthread_mutex_lock(&self->lock);
   }
 }
@@ -43,11 +43,13 @@ static void *drive_in_background(void *argument) {
     }
     self->is_asleep = false;
     pthread_mutex_unlock(&self->lock);
+
     if (engine_try_progress(self))
       clock = (wait_clock){0};
     else
       nap(fmin(shortest_nap_seconds + wait_clock_tick(&clock) / 20, longest_nap_seconds));
     pthread_mutex_lock(&self->lock);
+    if (self->has_submitted) let_a_burst_end(self);
   }
   pthread_mutex_unlock(&self->lock);
   return NULL;

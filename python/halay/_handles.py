@@ -19,7 +19,11 @@ ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER = range(6)
 _UNNAMED_PERIOD = 1 << 15
 
 _numbers = itertools.count()
-_submit, _wait, _free = c.halay_submit, c.halay_wait, c.halay_handle_free
+_wait, _free = c.halay_wait, c.halay_handle_free
+# With no declared types, so that ctypes converts nothing.
+_submit = c["halay_submit"]
+_Out = ctypes.c_void_p * 1
+_ONE = ctypes.c_size_t(1)
 
 
 @lru_cache(maxsize=1 << 17)
@@ -37,13 +41,14 @@ def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:
 
 def submit(job: _job.Job, ops: bytes, tensors: object, finish: Any) -> int:
     """`finish` makes the result from the C handle; with None, `tensors[0]` is the result."""
-    handle = ctypes.c_void_p()
-    status = _submit(job.context, ops, len(ops) // OP.size, ctypes.byref(handle))
+    handle = _Out()
+    count = _ONE if len(ops) == OP.size else ctypes.c_size_t(len(ops) // OP.size)
+    status = _submit(job.c_context, ops, count, handle)
     if status:
         error = failure(status)
         raise ValueError(str(error)) if status == ORDER else error
     number = next(_numbers)
-    job.pending[number] = handle.value, tensors, finish  # type: ignore[assignment]
+    job.pending[number] = handle[0], tensors, finish
     return number
 
 

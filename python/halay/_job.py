@@ -20,6 +20,7 @@ class Job:
 
     def __init__(self, context: int, comm: Any) -> None:
         self.context = context
+        self.c_context = ctypes.c_void_p(context)
         self.comm = comm
         self.gpu: int = c.halay_gpu_index(context)
         self.joins = 0

@@ -48,7 +48,7 @@ _SIGNATURES = {
     "ipsd": "optimizer_set group_set logs_set",
     "ipsp": "optimizer_get logs_get",
     "ipzp": "result",
-    "ippzp": "submit process_set_add",
+    "ippzp": "process_set_add",
     "ipspl": "param_read_state param_write_state",
     "ipspp": "optimizer_create",
     "ipsipip": "optimizer_add",

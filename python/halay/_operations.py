@@ -4,26 +4,36 @@ from __future__ import annotations
 
 import ctypes
 import operator
+import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import Any, Callable, Generic, NamedTuple, TypeVar
+from functools import lru_cache
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from halay import _job
 from halay._handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
 from halay._library import DTYPES, c, check
 from halay._process_sets import ProcessSet
 from halay._reductions import code_of
-from halay._structs import OP, OpResult
+from halay._structs import OP, OP_TENSORS, OpResult
 
 T = TypeVar("T")
 _LAST_FLOAT = DTYPES.index("float64")
 # To the library a scale of 0 means 1. This one rounds to 0.
 _ALMOST_ZERO = 5e-324
+_MAX_TEMPLATES = 1 << 16
+_pack_addresses = struct.Struct("PP").pack
 
 
 class Adapter(ABC, Generic[T]):
+    def form(self, tensor: T) -> tuple[object, int]:
+        """For a dense tensor on the host, its type and shape, and its address; otherwise None.
+
+        A name that comes again in the same form skips the rest, as gradients do in every step.
+        """
+        return None, 0
+
     @abstractmethod
     def dense(self, tensor: T, job: _job.Job, in_place: bool) -> T:
         """The tensor itself if the library can use its memory, and otherwise a copy."""
@@ -101,12 +111,19 @@ class Operations(Generic[T]):
 
     def start(self, manner: Manner, tensor: T, name: str | None, process_set: ProcessSet) -> int:
         job = _job.for_communication()
-        _text, address = c_name(name, process_set)
-        part = self._prepare(job, manner, tensor, address, process_set)
-        output, _, dense, stream, op, _ = part
-        if output is not None and dense is tensor and stream is None:
-            return submit(job, op, part, None)
-        return submit(job, op, part, lambda handle: self._finish(manner, part, handle, 0))
+        form, address = self.adapter.form(tensor) if manner.in_place and name else (None, 0)
+        known = process_set.templates.get(name)
+        if known and known[0] == form and known[1] is manner:
+            op = known[2] + _pack_addresses(address, address) + known[3]
+            return submit(job, op, (tensor, known), None)
+        text, c_text = c_name(name, process_set)
+        part = self._prepare(job, manner, tensor, c_text, process_set)
+        if form is not None:
+            if len(process_set.templates) >= _MAX_TEMPLATES:
+                process_set.templates.clear()
+            head, tail = part.op[: OP_TENSORS.start], part.op[OP_TENSORS.stop :]
+            process_set.templates[name] = form, manner, head, tail, text, part.kept
+        return submit(job, part.op, part, lambda handle: self._finish(manner, part, handle, 0))
 
     def start_group(
         self, manner: Manner, tensors: Sequence[T], name: str | None, process_set: ProcessSet
@@ -167,7 +184,7 @@ class Operations(Generic[T]):
             compression if dtype <= _LAST_FLOAT else 0, prescale, postscale, root, c_splits[1],
             0, 0,
         )  # fmt: skip
-        return _new_part((output, given, dense, stream, op, (c_shape, c_splits)))
+        return _Part(output, given, dense, stream, op, (c_shape, c_splits))
 
     def _finish(self, manner: Manner, part: _Part, handle: int, index: int) -> T:
         output = part.output
@@ -179,10 +196,6 @@ class Operations(Generic[T]):
             if output.nbytes:
                 self.adapter.copy_from(result.output, output)
         return self.adapter.deliver(output, part.given, manner.in_place)
-
-
-# Several times faster than the constructor.
-_new_part: Callable[[tuple[Any, ...]], _Part] = partial(tuple.__new__, _Part)
 
 
 def _result(handle: int, index: int) -> OpResult:

@@ -31,6 +31,7 @@ class ProcessSet:
     def forget(self) -> None:
         self.process_set_id: int | None = None
         self.handle = 0
+        self.templates: dict[str | None, tuple[Any, ...]] = {}
         self.unnamed = itertools.count()
         self.name_uses: Counter[str] = Counter()
 

@@ -61,6 +61,7 @@ def test_the_structs_are_the_headers(tmp_path):
         "LrWarmupOptions": "lr_warmup_options",
     }
     checks = [f"sizeof(halay_op) == {_structs.OP.size}"]
+    checks.append(f"offsetof(halay_op, input) == {_structs.OP_TENSORS.start}")
     for ours, theirs in names.items():
         struct = getattr(_structs, ours)
         checks.append(f"sizeof(halay_{theirs}) == {struct().size}")

@@ -29,6 +29,14 @@ def check_gpu(tensor: Tensor, job: _job.Job) -> None:
 
 
 class Tensors(Adapter[Tensor]):
+    def form(self, tensor: Tensor) -> tuple[object, int]:
+        try:
+            if tensor.is_cpu and tensor.is_contiguous():
+                return (tensor.dtype, tensor.shape), tensor.data_ptr()
+        except (AttributeError, RuntimeError):
+            pass  # dense says what is wrong
+        return None, 0
+
     def dense(self, tensor: Tensor, job: _job.Job, in_place: bool) -> Tensor:
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise ValueError(f"expected a dense tensor, not {_kind_of(tensor)}")

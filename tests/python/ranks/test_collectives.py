@@ -74,6 +74,22 @@ def test_ranks_may_lay_a_tensor_out_differently():
     close(hvd.allreduce(whole[..., 0].mT), whole[..., 0].mT)
 
 
+def test_a_name_may_come_again_with_another_tensor():
+    ones = torch.ones(2, 3)
+    for tensor in (
+        ones,
+        ones.clone(),
+        ones.t().clone(),
+        ones.int(),
+        ones[0].clone(),
+        ones[0].clone(),
+    ):
+        for op, factor in ((hvd.Sum, SIZE), (hvd.Sum, SIZE), (hvd.Max, 1)):
+            expected = tensor * factor
+            assert hvd.synchronize(hvd.allreduce_async_(tensor, name="again", op=op)) is tensor
+            close(tensor, expected)
+
+
 def test_moving_rows():
     gathered = hvd.allgather(torch.full((RANK, 2), RANK))
     assert gathered.tolist() == [[rank] * 2 for rank in range(SIZE) for _ in range(rank)]
