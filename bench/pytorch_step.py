@@ -22,7 +22,8 @@ def make_optimizer(name: str, params: list[torch.Tensor]) -> torch.optim.Optimiz
         return torch.optim.AdamW(params, lr=1e-3, weight_decay=0.01, fused=True)
     from timm.optim import Lamb
 
-    return Lamb(params, lr=1e-3, weight_decay=0.01, max_grad_norm=None)
+    lamb: torch.optim.Optimizer = Lamb(params, lr=1e-3, weight_decay=0.01, max_grad_norm=None)
+    return lamb
 
 
 def read_shapes(workload: Path) -> list[list[int]]:

@@ -12,17 +12,15 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 from halay import _job
 from halay._compression import STOCK, Compression
 from halay._errors import HorovodInternalError
 from halay._handles import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER, synchronize
-from halay._operations import Manner, Operations, reducing
+from halay._operations import Manner, Operations, T, reducing
 from halay._process_sets import ProcessSet, global_process_set
 from halay._reductions import Average, choose
-
-T = TypeVar("T")
 
 
 class Collectives(Operations[T]):

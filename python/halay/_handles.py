@@ -48,7 +48,7 @@ def submit(job: _job.Job, ops: bytes, tensors: object, finish: Any) -> int:
         error = failure(status)
         raise ValueError(str(error)) if status == ORDER else error
     number = next(_numbers)
-    job.pending[number] = handle[0], tensors, finish
+    job.pending[number] = handle[0] or 0, tensors, finish
     return number
 
 

@@ -12,8 +12,8 @@ from halay._errors import CANCELLED, exception_for
 
 FOLDER = Path(__file__).parent
 # In the order of halay_dtype.
-DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64")
-DTYPES += ("uint8", "uint16", "uint32", "uint64", "bool")
+DTYPES = ["float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64"]
+DTYPES += ["uint8", "uint16", "uint32", "uint64", "bool"]
 
 _ADVICE = """Halay needs the MPI and the Jansson that it was built with. Install with one of
   sudo apt-get install openmpi-bin libjansson4 libhwloc15

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from halay import _job
 from halay._handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
@@ -18,7 +18,16 @@ from halay._process_sets import ProcessSet
 from halay._reductions import code_of
 from halay._structs import OP, OP_TENSORS, OpResult
 
-T = TypeVar("T")
+
+class Shaped(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+T = TypeVar("T", bound=Shaped)
 _LAST_FLOAT = DTYPES.index("float64")
 # To the library a scale of 0 means 1. This one rounds to 0.
 _ALMOST_ZERO = 5e-324
@@ -193,7 +202,7 @@ class Operations(Generic[T]):
         if output is None:
             result = _result(handle, index)
             output = self.adapter.empty(part.dense, (result.rows, *part.dense.shape[1:]))
-            if output.nbytes:
+            if 0 not in output.shape:
                 self.adapter.copy_from(result.output, output)
         return self.adapter.deliver(output, part.given, manner.in_place)
 

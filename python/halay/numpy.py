@@ -25,7 +25,7 @@ class _Arrays(Adapter[Array]):
         if in_place and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
             raise ValueError("an operation in place needs a writeable array")
         array = np.asarray(tensor)
-        return np.require(array, array.dtype.newbyteorder("="), "CA")
+        return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
 
     def describe(self, dense: Array) -> tuple[int, int, tuple[int, ...], None]:
         if dense.dtype.name not in _CODES:

@@ -19,12 +19,14 @@ from halay._handles import ALLGATHER, ALLREDUCE, BROADCAST
 from halay._operations import Manner, reducing
 from halay._process_sets import ProcessSet
 from halay._reductions import Average, code_of
+from halay.torch._eager import eagerly
 from halay.torch._tensors import Tensors
 
 _AVERAGING = reducing(ALLREDUCE, False, Average, 1.0, 1.0)
 
 
 class _Differentiable(Collectives[Tensor]):
+    @eagerly
     def run(
         self, manner: Manner, tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet
     ) -> tuple[Tensor, ...]:
@@ -32,6 +34,7 @@ class _Differentiable(Collectives[Tensor]):
             return tuple(_Operation.apply(manner, name, process_set, *tensors))
         return super().run(manner, tensors, name, process_set)
 
+    @eagerly
     def run_alltoall(
         self, tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
     ) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from halay._handles import synchronize
 from halay._operations import Manner
 from halay._process_sets import ProcessSet
 from halay.torch._autograd import collectives
+from halay.torch._eager import eagerly
 from halay.torch._sparse import sparse_allreduce_async
 
 
@@ -67,6 +68,7 @@ class Averager:
         if bundle.complete == len(bundle.params):
             self._start(bundle)
 
+    @eagerly
     def finish(self) -> None:
         """Starts the rest, with zeros for a missing gradient, and waits for all of them."""
         errors = []
@@ -108,6 +110,7 @@ class Averager:
         )
 
 
+@eagerly
 def _on_gradient(reference: weakref.ref[Averager], index: int, param: Tensor) -> None:
     averager = reference()
     if averager is not None:

@@ -20,7 +20,12 @@ from halay._process_sets import ProcessSet, global_process_set
 from halay._reductions import Average
 from halay.torch._autograd import collectives
 from halay.torch._averager import Averager
+from halay.torch._eager import is_compiling
 from halay.torch._fused import FusedOptimizer
+
+
+def _is_read_by_scaler() -> bool:
+    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".grad_scaler")
 
 
 class _Distributed(Optimizer):
@@ -35,9 +40,7 @@ class _Distributed(Optimizer):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         # GradScaler offers no hook, and must see the averages so that all ranks skip alike.
-        if self._averager.passes and sys._getframe(1).f_globals.get("__name__", "").endswith(
-            ".grad_scaler"
-        ):
+        if self._averager.passes and not is_compiling() and _is_read_by_scaler():
             self.synchronize()
             self._synchronized_by = "scaler"
         return self.__dict__["param_groups"]  # type: ignore[no-any-return]

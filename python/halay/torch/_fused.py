@@ -19,6 +19,7 @@ from halay._reductions import Sum
 from halay._structs import OptimizerOptions
 from halay.torch import _fused_state
 from halay.torch._autograd import collectives
+from halay.torch._eager import eagerly
 from halay.torch._resident import Resident
 from halay.torch._tensors import check_gpu, current_stream
 
@@ -234,6 +235,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._scale_gradients(self.param_groups, 1 / float(scale))
         return True
 
+    @eagerly
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Averages the ranks' gradients and updates. They are then undefined until zero_grad."""
         loss = None
@@ -317,13 +319,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise TypeError("a fused optimizer cannot be copied or pickled; save its state_dict()")
 
 
+@eagerly
 def _on_gradient(reference: weakref.ref[FusedOptimizer], param: Tensor) -> None:
     optimizer = reference()
     if optimizer is not None and optimizer._handle:
         optimizer._note_gradient(param)
 
 
-def _without_names(params: Iterable[Any]) -> tuple[list[Any], dict[int, str]]:
+def _without_names(params: Iterable[Any]) -> tuple[Any, dict[int, str]]:
     """Takes named_parameters() on any version of PyTorch. The names are for error messages."""
     names: dict[int, str] = {}
 
