@@ -48,8 +48,8 @@ static halay_status judge_epoch(void *user, const halay_event *event) {
   double gain = (mean - json_number_value(best)) * (self->options.maximizes ? 1 : -1);
   bool improves = isfinite(mean) && (!best || gain > self->options.min_delta);
   waited = improves ? 0 : waited + (waited < INT64_MAX);
-  note = json_pack("{so* sI}", "best", improves ? json_real(mean) : json_incref(best),
-                   "epochs_waited", waited);
+  note = json_pack(improves ? "{so sI}" : "{so* sI}", "best",
+                   improves ? json_real(mean) : json_incref(best), "epochs_waited", waited);
   if (json_object_set_new(self->callbacks->notes, self->note_name, note) != 0)
     return OUT_OF_MEMORY("early stopping");
   stop_if_due(self, event, waited);

@@ -4,6 +4,7 @@
 #include "core/json_file.h"
 #include "runtime/context.h"
 
+#include <errno.h>
 #include <halay/param.h>
 #include <math.h>
 #include <stdlib.h>
@@ -122,9 +123,13 @@ json_t *logs_save(const halay_logs *logs) {
   for (size_t i = 0; i < logs->entries.count; i++) {
     const entry *one = entry_at(logs, i);
     char value[NUMBER_BYTES];
-    json_object_set_new(saved, one->name,
-                        json_pack("{ss sf sb}", "value", format_number(one->mean.value, value),
-                                  "weight", one->mean.weight, "running", one->is_running));
+    json_t *kept = json_pack("{ss sf sb}", "value", format_number(one->mean.value, value), "weight",
+                             one->mean.weight, "running", one->is_running);
+    errno = 0;
+    /* A name that is not UTF-8 is left out. */
+    if (kept && (json_object_set_new(saved, one->name, kept) == 0 || errno != ENOMEM)) continue;
+    json_decref(saved);
+    return NULL;
   }
   return saved;
 }

@@ -9,7 +9,10 @@ set(HALAY_SYSTEM_LIBRARIES MPI::MPI_C ${JANSSON_LIBRARY} ${HALAY_ICONV} Threads:
 
 add_library(halay SHARED ${HALAY_OBJECTS})
 target_link_libraries(halay PRIVATE ${HALAY_CUDA_RUNTIME})
-set_target_properties(halay PROPERTIES LINKER_LANGUAGE C)
+# Releases only add to the interface, so this number stays.
+set_target_properties(halay PROPERTIES LINKER_LANGUAGE C SOVERSION 0
+                                       LINK_DEPENDS ${PROJECT_SOURCE_DIR}/abi/halay.map)
+target_link_options(halay PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/abi/halay.map)
 # The exit handler that finalizes MPI must not run early, at a dlclose.
 target_link_options(halay PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
 
@@ -29,10 +32,9 @@ add_library(halay_static STATIC ${joined})
 set_target_properties(halay_static PROPERTIES OUTPUT_NAME halay LINKER_LANGUAGE C)
 
 foreach(library halay halay_static)
-  target_include_directories(${library} INTERFACE ${PROJECT_SOURCE_DIR}/include)
+  add_library(Halay::${library} ALIAS ${library})
+  target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_link_libraries(${library} PRIVATE ${HALAY_SYSTEM_LIBRARIES})
 endforeach()
 
-install(TARGETS halay COMPONENT runtime)
-install(TARGETS halay_static)
-install(DIRECTORY include/halay TYPE INCLUDE)
+

@@ -137,9 +137,8 @@ halay_status set_create(const halay_options *given, const settings *chosen, proc
   return status; /* NOLINT(clang-analyzer-unix.Malloc): a broken set stays allocated */
 }
 
-/* Several subsets can be made at once, if they share no rank. */
-halay_status set_create_subset(process_set *parent, const int *members, int count,
-                               process_set **subset) {
+static halay_status split_off(process_set *parent, const int *members, int count,
+                              process_set **subset) {
   bool is_member = false;
   for (int i = 0; i < count; i++) is_member |= members[i] == parent->layout.rank;
   MPI_Comm comm = MPI_COMM_NULL;
@@ -157,9 +156,21 @@ halay_status set_create_subset(process_set *parent, const int *members, int coun
   if (!made || !made->members || equip(made, comm) != HALAY_OK)
     return set_break_all(parent, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a process set"));
   for (int i = 0; i < count; i++) made->members[i] = set_whole_rank(parent, members[i]);
-  TRY(set_survey(made));
+  halay_status status = set_survey(made);
   made->layout.crowded = parent->layout.crowded;
-  return HALAY_OK;
+  return status;
+}
+
+/* Several subsets can be made at once, if they share no rank. */
+halay_status set_create_subset(process_set *parent, const int *members, int count,
+                               process_set **subset) {
+  halay_status status = split_off(parent, members, count, subset);
+  if (set_is_broken(parent)) return set_repeat_fault(parent);
+  status = agree_on_outcome(parent, status);
+  if (status == HALAY_OK || !*subset) return status;
+  set_destroy(*subset);
+  *subset = NULL;
+  return status;
 }
 
 halay_status set_create_for_host(process_set *set, process_set **subset) {

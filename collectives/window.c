@@ -49,7 +49,10 @@ static halay_status allocate(process_set *set, window *self, size_t total) {
   if (code != MPI_SUCCESS)
     status = FAIL(HALAY_ERROR_RESOURCE, "MPI_Win_allocate_shared failed with code %d", code);
   /* A window that only some ranks got is dropped, since freeing it would wait for the others. */
-  TRY(agree_on_outcome(set, status));
+  status = agree_on_outcome(set, status);
+  if (code != MPI_SUCCESS && set_is_broken(set))
+    return failing_in("MPI_Win_allocate_shared failed on this rank alone", status);
+  TRY(status);
   self->handle = handle;
   return HALAY_OK;
 }
@@ -99,7 +102,10 @@ halay_status window_create(process_set *set, size_t bytes_each, window **result)
 
 void window_destroy(process_set *set, window *self) {
   if (self->mapping && !self->has_given_mapping) pages_unmap(self->mapping, self->mapping_bytes);
-  if (self->handle != MPI_WIN_NULL && !set_is_broken(set)) MPI_Win_free(&self->handle);
+  /* A failure breaks the set, or the next window would wait for ranks that are still at this one.
+   */
+  if (self->handle != MPI_WIN_NULL && !set_is_broken(set))
+    mpi_check(set, "MPI_Win_free", MPI_Win_free(&self->handle));
   free(self);
 }
 

@@ -4,6 +4,7 @@
 #include "core/util.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <iconv.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -84,7 +85,18 @@ halay_status json_file_read_text(const char *path, char **text) {
 
 halay_status json_parse_object(const char *path, const char *text, size_t bytes, json_t **root) {
   json_error_t error;
+  /* Short of memory, Jansson may blame the text, or drop a character and go on. So two readings
+   * must agree. */
+  errno = 0;
   *root = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &error);
+  json_t *again = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, NULL);
+  bool is_sound = *root ? json_equal(*root, again) : !again && errno != ENOMEM;
+  json_decref(again);
+  if (!is_sound) {
+    json_decref(*root);
+    *root = NULL;
+    return OUT_OF_MEMORY(path);
+  }
   if (!*root) return FAIL(HALAY_ERROR_FILE, "%.2000s, line %d: %s", path, error.line, error.text);
   if (json_is_object(*root)) return HALAY_OK;
   json_decref(*root);
@@ -101,11 +113,24 @@ halay_status json_file_read(const char *path, json_t **root) {
   return status;
 }
 
+/* Short of memory, Jansson may leave out a key, so the text is read back. */
+char *json_to_text(const json_t *root, size_t flags) {
+  char *text = json_dumps(root, flags);
+  json_t *again = text ? json_loads(text, 0, NULL) : NULL;
+  bool is_whole = json_equal(root, again);
+  json_decref(again);
+  if (is_whole) return text;
+  free(text);
+  return NULL;
+}
+
 halay_status json_take(json_t *object, const char *format, ...) {
   json_error_t error;
   va_list places;
   va_start(places, format);
+  errno = 0;
   int failed = json_vunpack_ex(object, &error, 0, format, places);
   va_end(places);
+  if (failed && errno == ENOMEM) return OUT_OF_MEMORY("reading JSON");
   return failed ? FAIL(HALAY_ERROR_FILE, "%s", error.text) : HALAY_OK;
 }

@@ -16,6 +16,9 @@ halay_status json_parse_object(const char *path, const char *text, size_t bytes,
 /* Both. */
 halay_status json_file_read(const char *path, json_t **root);
 
+/* json_dumps. NULL means that memory ran out. */
+char *json_to_text(const json_t *root, size_t flags);
+
 /* json_unpack, whose failure is HALAY_ERROR_FILE. */
 halay_status json_take(json_t *object, const char *format, ...);
 

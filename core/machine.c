@@ -1,9 +1,11 @@
 #include "core/machine.h"
 
+#include <limits.h>
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
@@ -14,21 +16,38 @@ void machine_affinity(cpu_set_t *cpus) {
   for (int cpu = 0; cpu < get_nprocs() && cpu < CPU_SETSIZE; cpu++) CPU_SET(cpu, cpus);
 }
 
-double machine_cpu_quota(void) {
-  char line[64] = ""; /* "QUOTA PERIOD", or "max PERIOD" */
-  FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
-  if (!file) return INFINITY;
-  if (!fgets(line, sizeof line, file)) line[0] = '\0';
-  fclose(file);
-  char *rest = NULL;
-  long quota = strtol(line, &rest, 10);
-  long period = strtol(rest, NULL, 10);
-  return quota > 0 && period > 0 ? (double)quota / (double)period : INFINITY;
+/* The least that this process's control group, or one above it, allows. A limit is a number, or a
+ * quota and its period; "max" and a missing file are none. */
+static double limit_of_group(const char *name) {
+  char group[PATH_MAX] = "";
+  FILE *file = fopen("/proc/self/cgroup", "re");
+  while (file && fgets(group, sizeof group, file) && strncmp(group, "0::/", 4) != 0) continue;
+  if (file) fclose(file);
+  if (strncmp(group, "0::/", 4) != 0) snprintf(group, sizeof group, "0::/");
+  double least = INFINITY;
+  for (char *end = strchrnul(group, '\n'); end; end = strrchr(group, '/')) {
+    char text[PATH_MAX + 64];
+    *end = '\0';
+    snprintf(text, sizeof text, "/sys/fs/cgroup%s/%s", group + 3, name);
+    file = fopen(text, "re");
+    if (!file) continue;
+    char *rest = text;
+    double amount = fgets(text, sizeof text, file) ? strtod(text, &rest) : 0;
+    if (rest != text) least = fmin(least, amount / fmax(strtod(rest, NULL), 1));
+    fclose(file);
+  }
+  return least;
 }
 
-size_t machine_memory_bytes(void) {
+double machine_cpu_quota(void) { return limit_of_group("cpu.max"); }
+
+double machine_memory_bytes(void) {
   struct sysinfo info;
-  return sysinfo(&info) == 0 ? (info.totalram + info.totalswap) * info.mem_unit : SIZE_MAX;
+  if (sysinfo(&info) != 0) return INFINITY;
+  double memory = fmin((double)info.totalram * info.mem_unit, limit_of_group("memory.max"));
+  /* In the first version of control groups, a container sees its own at the top. */
+  memory = fmin(memory, limit_of_group("memory/memory.limit_in_bytes"));
+  return memory + fmin((double)info.totalswap * info.mem_unit, limit_of_group("memory.swap.max"));
 }
 
 /* Linux 6.12 and later take this as the length of the thread's turns; earlier ones ignore it. */

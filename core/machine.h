@@ -14,7 +14,7 @@ double machine_cpu_quota(void);
 /* Asks that this thread run soon after it wakes, though for no greater share of the time. */
 void machine_ask_for_short_turns(void);
 
-/* Memory and swap together. */
-size_t machine_memory_bytes(void);
+/* Memory and swap together, or what a container or a scheduler allows. */
+double machine_memory_bytes(void);
 
 #endif

@@ -64,11 +64,11 @@ static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
     bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
   }
   double gib = (double)(1024 * MIB);
-  double available = (double)machine_memory_bytes();
+  double available = machine_memory_bytes();
   if (bytes * layout->local_size <= available) return HALAY_OK;
   return FAIL(
       HALAY_ERROR_RESOURCE,
-      "the model needs %.1f GiB for each of this host's %d rank(s), but the host has %.1f GiB",
+      "the model needs %.1f GiB for each of this host's %d rank(s), but the job may use %.1f GiB",
       bytes / gib, layout->local_size, available / gib);
 }
 

@@ -99,6 +99,14 @@ foreach(name checkpoints mismatch named outfeed precision reference_optimizers u
   register_on_hosts(${name} abbb test_${name})
 endforeach()
 
+test_program(ranks/test_endurance.c)
+if(HALAY_SANITIZE)
+  register_skip(endurance "the sanitizers hold on to freed memory")
+else()
+  register_on_ranks(endurance 2 "" test_endurance)
+  register_on_hosts(endurance ab test_endurance)
+endif()
+
 test_program(programs/faulty_job.c)
 test_program(programs/file_job.c)
 test_program(programs/named_job.c)
@@ -125,6 +133,8 @@ if(HALAY_HAS_CUDA)
 else()
   register_skip(gpu "this build has no CUDA toolkit")
 endif()
+
+add_subdirectory(faults)
 
 # The NEON kernels, for qemu-user.
 find_program(AARCH64_CC aarch64-linux-gnu-gcc)

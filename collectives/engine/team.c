@@ -14,6 +14,7 @@ halay_status team_create(engine *owner, process_set *set, int *members, int size
   team *made = *result = calloc(1, sizeof *made);
   if (!made) {
     free(members);
+    if (set && set != owner->set) set_destroy(set);
     return OUT_OF_MEMORY("a process set");
   }
   *made = (team){.engine = owner,

@@ -87,7 +87,8 @@ static void *keep_watch(void *argument) {
 static halay_status start_watchdog(communicator *self) {
   int error = start_quiet_thread(&self->watchdog, keep_watch, self);
   self->has_watchdog = error == 0;
-  return error ? FAIL(HALAY_ERROR_RESOURCE, "cannot start NCCL's watchdog: %s", strerror(error))
+  return error ? FAIL(HALAY_ERROR_RESOURCE, "cannot start the thread that watches NCCL: %s",
+                      strerror(error))
                : HALAY_OK;
 }
 

@@ -2,7 +2,7 @@
 #ifndef HALAY_STATUS_H
 #define HALAY_STATUS_H
 
-#define HALAY_VERSION "0.0.1"
+#define HALAY_VERSION "0.1.0"
 
 #ifdef __cplusplus
 #define HALAY_API extern "C" __attribute__((visibility("default")))

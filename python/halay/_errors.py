@@ -19,7 +19,18 @@ class NotInitializedError(HorovodInternalError, ValueError):
         super().__init__("Halay has not been initialized; call hvd.init()")
 
 
+# The library's advice, for Python.
+_TRANSLATIONS = {
+    "halay_optimizer_broadcast, or add the broadcast callback": "hvd.broadcast_parameters",
+    "timeout_seconds, or else HALAY_TIMEOUT_SECONDS": "HALAY_TIMEOUT_SECONDS",
+}
+
+
 def exception_for(status: int, message: str) -> Exception:
+    for theirs, ours in _TRANSLATIONS.items():
+        message = message.replace(theirs, ours)
+    if status == MISMATCH and "halay_shutdown" in message:
+        message += "; if it only has fewer batches, call hvd.join() after them"
     if status in (ARGUMENT, UNSUPPORTED):
         return ValueError(message)
     return MemoryError(message) if status == RESOURCE else HorovodInternalError(message)

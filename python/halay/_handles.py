@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from halay import _job
-from halay._errors import ORDER
+from halay._errors import ORDER, NotInitializedError
 from halay._library import c, check, encode, failure
 from halay._process_sets import ProcessSet, global_process_set
 from halay._structs import OP
@@ -22,7 +22,7 @@ _numbers = itertools.count()
 _wait, _free = c.halay_wait, c.halay_handle_free
 # With no declared types, so that ctypes converts nothing.
 _submit = c["halay_submit"]
-_Out = ctypes.c_void_p * 1
+_Cell = ctypes.c_void_p * 1
 _ONE = ctypes.c_size_t(1)
 
 
@@ -39,43 +39,60 @@ def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:
     return _stored(name or f"unnamed {next(process_set.unnamed) % _UNNAMED_PERIOD}")
 
 
-def submit(job: _job.Job, ops: bytes, tensors: object, finish: Any) -> int:
+def submit(job: _job.Job, ops: bytes, tensors: Any, finish: Any) -> int:
     """`finish` makes the result from the C handle; with None, `tensors[0]` is the result."""
-    handle = _Out()
+    number, cell = next(_numbers), _Cell()
     count = _ONE if len(ops) == OP.size else ctypes.c_size_t(len(ops) // OP.size)
-    status = _submit(job.c_context, ops, count, handle)
+    try:
+        # First, so that neither Ctrl-C nor a shutdown can come between the library and its tensors.
+        job.pending[number] = cell, tensors, finish
+        if not job.is_open:
+            raise NotInitializedError
+        status = _submit(job.c_context, ops, count, cell)
+    finally:
+        if not cell[0]:
+            job.pending.pop(number, None)
     if status:
         error = failure(status)
         raise ValueError(str(error)) if status == ORDER else error
-    number = next(_numbers)
-    job.pending[number] = handle[0] or 0, tensors, finish
     return number
 
 
 def poll(handle: int) -> bool:
     """Whether synchronize would return at once."""
-    entry = _job.for_communication().pending.get(handle)
-    if entry is None:
-        raise ValueError(f"the handle {handle} is unknown, or has been synchronized")
-    is_done = ctypes.c_bool()
-    check(c.halay_poll(entry[0], ctypes.byref(is_done)))
+    job, is_done = _job.for_communication(), ctypes.c_bool()
+    try:
+        entry = job.in_use[id(is_done)] = job.pending.get(handle)
+        if entry is None or not job.is_open:
+            raise ValueError(f"the handle {handle} is unknown, or has been synchronized")
+        check(c.halay_poll(entry[0][0], ctypes.byref(is_done)))
+    finally:
+        job.in_use.pop(id(is_done), None)
     return is_done.value
 
 
 def synchronize(handle: int) -> Any:
     """Waits for an operation and returns its result; None if that has been taken already."""
     job = _job.for_communication()
-    entry = job.pending.pop(handle, None)
+    entry = job.pending.get(handle)
     if entry is None:
         return None
-    c_handle, tensors, finish = entry
+    cell, tensors, finish = entry
     try:
-        status = _wait(c_handle)
-        if status:
-            raise _job.strand(status, tensors)
-        return finish(c_handle) if finish else tensors[0]  # type: ignore[index]
+        job.in_use[handle] = entry
+        if not job.is_open:
+            raise NotInitializedError
+        status = _wait(cell[0])
+        if job.pending.pop(handle, None) is None:
+            return None
+        try:
+            if status:
+                raise _job.strand(status, tensors)
+            return finish(cell[0]) if finish else tensors[0]
+        finally:
+            _free(cell[0])
     finally:
-        _free(c_handle)
+        job.in_use.pop(handle, None)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import os
 import sys
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,10 +27,18 @@ class Job:
         self.joins = 0
         self.is_forked_copy = False
         self.is_open = True
-        # Each handle's C handle, the tensors that it uses, and what makes its result.
-        self.pending: dict[int, tuple[int, object, Any]] = {}
+        # For each handle: a cell with the C handle, the tensors that it uses, and what makes its
+        # result. The cell is empty while a thread is submitting it.
+        self.pending: dict[int, tuple[Any, Any, Any]] = {}
+        self.in_use: dict[int, object] = {}  # by threads that wait or poll
+        self.adopted: dict[int, list[object]] = {}  # the tensors of each optimizer on a GPU
         self.process_sets: dict[int, Any] = {}
 
+    def is_busy(self) -> bool:
+        return bool(self.in_use) or not all(cell[0] for cell, _, _ in list(self.pending.values()))
+
+
+_SECONDS_FOR_THREADS = 2
 
 _current: Job | None = None
 # Operations of a broken context may still write to these.
@@ -92,14 +101,21 @@ def shutdown() -> None:
     if job is None or job.is_forked_copy:
         return
     job.is_open = False
+    deadline = time.monotonic() + _SECONDS_FOR_THREADS
+    while job.is_busy() and time.monotonic() < deadline:
+        time.sleep(0.001)
     for process_set in job.process_sets.values():
         process_set.forget()
-    for handle, _, _ in job.pending.values():
-        c.halay_handle_free(handle)
+    if job.is_busy():
+        _stranded.append(job)
+        raise HorovodInternalError("cannot shut down while another thread waits for an operation")
+    for cell, _, _ in job.pending.values():
+        c.halay_handle_free(cell[0])
     status = c.halay_shutdown(job.context)
     if status:
         raise strand(status, job)
     job.pending.clear()
+    job.adopted.clear()
 
 
 @atexit.register

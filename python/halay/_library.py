@@ -22,7 +22,7 @@ or load your cluster's MPI module."""
 
 try:
     # Open MPI's plugins may need libmpi's symbols to be global.
-    c = ctypes.CDLL(str(FOLDER / "lib/libhalay.so"), ctypes.RTLD_GLOBAL)
+    c = ctypes.CDLL(str(FOLDER / "lib/libhalay.so.0"), ctypes.RTLD_GLOBAL)
 except OSError as error:
     raise ImportError(f"{error}\n{_ADVICE}") from None
 
@@ -39,7 +39,7 @@ _SIGNATURES = {
     "param_ready param_mark_written logs_create",
     "ipp": "init join poll step optimizer_add_group optimizer_set_stream param_set_group "
     "param_hold logs_average callbacks_create callbacks_add_lr_schedule on_train_begin "
-    "on_batch_end on_epoch_end",
+    "on_batch_end on_epoch_end last_step_report",
     "ipb": "param_set_has_grad",
     "ipi": "optimizer_broadcast",
     "ipl": "param_set_update_count on_epoch_begin on_batch_begin",

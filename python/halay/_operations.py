@@ -16,7 +16,7 @@ from halay._handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
 from halay._library import DTYPES, c, check
 from halay._process_sets import ProcessSet
 from halay._reductions import code_of
-from halay._structs import OP, OP_TENSORS, OpResult
+from halay._structs import OP, OP_STREAM_OFFSET, OP_TENSORS, OpResult
 
 
 class Shaped(Protocol):
@@ -62,8 +62,8 @@ class Adapter(ABC, Generic[T]):
     def deliver(self, output: T, given: T, in_place: bool) -> T:
         """The caller's result, where its tensor `given` is."""
 
-    def follow(self, dense: T, stream: int) -> None:
-        """Orders the caller's later work after that on `stream`."""
+    def follow(self, tensors: list[T], stream: int) -> None:
+        """Orders the caller's later work on these after that on `stream`."""
         raise NotImplementedError
 
     @abstractmethod
@@ -144,7 +144,11 @@ class Operations(Generic[T]):
         def finish(handle: int) -> tuple[T, ...]:
             return tuple(self._finish(manner, part, handle, i) for i, part in enumerate(parts))
 
-        return submit(job, b"".join([part.op for part in parts]), parts, finish)
+        ops = bytearray().join([part.op for part in parts])
+        # A group has the stream of its first operation, which may be on the host.
+        if stream := next((part.stream for part in parts if part.stream), None):
+            struct.pack_into("P", ops, OP_STREAM_OFFSET, stream)
+        return submit(job, bytes(ops), parts, finish)
 
     def start_alltoall(
         self, tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
@@ -198,7 +202,7 @@ class Operations(Generic[T]):
     def _finish(self, manner: Manner, part: _Part, handle: int, index: int) -> T:
         output = part.output
         if part.stream is not None:
-            self.adapter.follow(part.dense, part.stream)
+            self.adapter.follow([part.dense, *([] if output is None else [output])], part.stream)
         if output is None:
             result = _result(handle, index)
             output = self.adapter.empty(part.dense, (result.rows, *part.dense.shape[1:]))

@@ -52,6 +52,18 @@ class OptimizerOptions(_Sized):
     )
 
 
+class StepReport(_Sized):
+    _fields_ = _fields(
+        applied=c_bool,
+        skipped=c_bool,
+        step=c_int64,
+        lr=c_double,
+        momentum=c_double,
+        grad_norm=c_double,
+        loss_scale=c_double,
+    )
+
+
 class Loop(_Sized):
     _fields_ = _fields(steps_per_epoch=c_int64, samples=c_int64, batch_size=c_int64)
 
@@ -85,3 +97,4 @@ class LrWarmupOptions(_Sized):
 OP = struct.Struct("N ii PPP i? PPNP ii dd q P PP")
 # Where its input and output are.
 OP_TENSORS = range(48, 64)
+OP_STREAM_OFFSET = 72

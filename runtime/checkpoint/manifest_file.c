@@ -30,7 +30,8 @@ halay_status manifest_write(json_t *manifest, const char *checkpoint) {
   TRY(path_join(checkpoint, MANIFEST_FILE, path));
   json_t *whole = json_pack("{ss ss si ss}", "checksum", blank, "format", FORMAT_NAME, "version",
                             FORMAT_VERSION, "written_by", "Halay " HALAY_VERSION);
-  char *text = json_object_update(whole, manifest) == 0 ? json_dumps(whole, JSON_INDENT(1)) : NULL;
+  char *text =
+      json_object_update(whole, manifest) == 0 ? json_to_text(whole, JSON_INDENT(1)) : NULL;
   json_decref(whole);
   char *found = text ? strstr(text, blank) : NULL;
   char *rest = found ? strdup(found + CHECKSUM_DIGITS) : NULL;
@@ -49,8 +50,9 @@ static halay_status check(const char *path, json_t *manifest, char *text) {
   const char *format = "";
   const char *checksum = "";
   json_int_t number = 0;
-  if (json_take(manifest, "{ss sI}", "format", &format, "version", &number) != HALAY_OK ||
-      strcmp(format, FORMAT_NAME) != 0)
+  halay_status status = json_take(manifest, "{ss sI}", "format", &format, "version", &number);
+  if (status == HALAY_ERROR_RESOURCE) return status;
+  if (status != HALAY_OK || strcmp(format, FORMAT_NAME) != 0)
     return FAIL(HALAY_ERROR_FILE, "%.2000s is not the manifest of a Halay checkpoint", path);
   if (number > FORMAT_VERSION)
     return FAIL(HALAY_ERROR_FILE,

@@ -5,6 +5,7 @@
 #include "core/util.h"
 #include "runtime/shapes.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -16,7 +17,9 @@ static const char *const type_names[] = {"F32", "F16", "BF16", "F64", "I8",  "I1
 const char *safetensors_type_name(halay_dtype dtype) { return type_names[dtype]; }
 
 halay_status safetensors_check_name(const char *name) {
+  errno = 0;
   json_t *text = json_string(name);
+  if (!text && errno == ENOMEM) return OUT_OF_MEMORY("a name");
   bool is_fit =
       text && name[0] && strlen(name) <= HALAY_MAX_NAME_BYTES && strcmp(name, metadata_key) != 0;
   json_decref(text);

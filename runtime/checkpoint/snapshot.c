@@ -50,13 +50,18 @@ static halay_status add_image(snapshot *all, const char *name, const char *holds
 /* Spaces after the header align the data. */
 static halay_status copy_tensors(const builder *self, snapshot *all, const char *name,
                                  const char *holds) {
-  uint64_t header_bytes = round_up(json_dumpb(self->header, NULL, 0, JSON_COMPACT), 8);
+  char *text = json_to_text(self->header, JSON_COMPACT);
+  if (!text) return OUT_OF_MEMORY("a checkpoint");
+  uint64_t header_bytes = round_up(strlen(text), 8);
   char *to = NULL;
-  TRY(add_image(all, name, holds, sizeof header_bytes + header_bytes + self->bytes, &to));
-  to = mempcpy(to, &header_bytes, sizeof header_bytes);
-  memset(to, ' ', header_bytes);
-  if (json_dumpb(self->header, to, header_bytes, JSON_COMPACT) == 0)
-    return OUT_OF_MEMORY("a checkpoint");
+  halay_status status =
+      add_image(all, name, holds, sizeof header_bytes + header_bytes + self->bytes, &to);
+  if (status == HALAY_OK) {
+    to = mempcpy(to, &header_bytes, sizeof header_bytes);
+    memset(mempcpy(to, text, strlen(text)), ' ', header_bytes - strlen(text));
+  }
+  free(text);
+  TRY(status);
   to += header_bytes;
   const source *sources = (const source *)self->sources.data;
   for (size_t i = 0; i < self->sources.bytes / sizeof *sources; to += sources[i++].bytes)
@@ -131,13 +136,13 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
     total += (json_int_t)param_bytes(param);
   }
   json_t *index = json_pack("{s{sI} so}", "metadata", "total_size", total, "weight_map", files);
-  size_t bytes = json_dumpb(index, NULL, 0, JSON_INDENT(2));
+  char *text = is_whole ? json_to_text(index, JSON_INDENT(2)) : NULL;
+  size_t bytes = text ? strlen(text) : 0;
   char *data = NULL;
-  halay_status status = is_whole && bytes > 0
-                            ? add_image(all, WEIGHTS_INDEX_FILE, "index", bytes, &data)
-                            : OUT_OF_MEMORY("a checkpoint");
-  if (status == HALAY_OK && json_dumpb(index, data, bytes, JSON_INDENT(2)) != bytes)
-    status = OUT_OF_MEMORY("a checkpoint");
+  halay_status status = text ? add_image(all, WEIGHTS_INDEX_FILE, "index", bytes, &data)
+                             : OUT_OF_MEMORY("a checkpoint");
+  if (status == HALAY_OK) memcpy(data, text, bytes);
+  free(text);
   json_decref(index);
   return status;
 }

@@ -52,7 +52,7 @@ static halay_status leave_receipt(const writer *self, const char *text) {
 static halay_status write_shard(writer *self) {
   halay_status status = write_files(self, json_object_get(self->receipt, "files"));
   snapshot_free(&self->files);
-  char *text = json_dumps(self->receipt, 0);
+  char *text = json_to_text(self->receipt, 0);
   if (status == HALAY_OK) status = leave_receipt(self, text);
   free(text);
   return status;

@@ -1,5 +1,7 @@
 """Jobs in bad surroundings: a rank that stalls or dies, and little shared memory."""
 
+import re
+
 import pytest
 from conftest import ROOT, fields
 
@@ -61,6 +63,19 @@ def test_demanding_shared_memory_that_is_not_there_is_an_error(build):
     )
     assert finished.returncode == 1
     assert "MiB are needed" in finished.stderr
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_model_beyond_a_containers_memory_is_refused_with_the_sizes(build):
+    script = "mount -t tmpfs tmpfs /sys/fs/cgroup && echo 1073741824 >/sys/fs/cgroup/memory.max && "
+    script += 'echo 0 >/sys/fs/cgroup/memory.swap.max && exec "$@"'
+    workload = ROOT / "bench/workloads/bert-base.tsv"
+    command = build.command(
+        "halay-bench", "step", "--workload", workload, "--no-baselines", ranks=2
+    )
+    finished = build.execute(["unshare", "--mount", "sh", "-c", script, "sh", *command])
+    assert finished.returncode == 1
+    assert re.search(r"needs 1.2 GiB for each .* 2 rank.* may use 1.0 GiB", finished.stderr)
 
 
 # Stands in for ssh: each "host" is this machine with its own name and its own /dev/shm.

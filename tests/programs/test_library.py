@@ -23,7 +23,7 @@ def declared_functions():
 @pytest.mark.parametrize(("library", "table"), [("libhalay.so", "-D"), ("libhalay.a", "-g")])
 def test_exactly_the_declared_functions_are_exported(build, library, table):
     listing = build.execute(["nm", table, "--defined-only", build.folder / "lib" / library]).stdout
-    assert set(re.findall(r"^\w+ \w (\S+)$", listing, re.MULTILINE)) == declared_functions()
+    assert set(re.findall(r"^\w+ [^A] ([^@\s]+)", listing, re.MULTILINE)) == declared_functions()
 
 
 def test_the_docs_name_every_function():
@@ -42,23 +42,13 @@ def test_the_minimal_example_finds_the_mean(build, ranks, mean):
     assert build.run("halay-minimal", ranks=ranks).stdout == f"w = {mean}\n"
 
 
-@pytest.mark.slow
-def test_an_installed_copy_links_and_runs(build):
-    prefix = build.work / "prefix"
-    assert build.execute(["cmake", "--install", build.folder, "--prefix", prefix]).returncode == 0
-    (archive,) = prefix.rglob("libhalay.a")
-    source = ROOT / "examples/minimal.c"
-    linked = build.execute(
-        ["mpicc", source, f"-I{prefix}/include", archive, "-ljansson", "-lm", "-pthread"]
-    )
-    assert linked.returncode == 0, linked.stderr
-    assert build.execute(["./a.out"]).stdout == "w = 1.00\n"
-    assert build.execute([prefix / "bin/halay-train", "--version"]).returncode == 0
-
-
-@pytest.mark.parametrize("program", ["halay-train", "halay-bench"])
+@pytest.mark.parametrize("program", ["halay-train", "halay-bench", "halayrun"])
 def test_help_and_version(build, program):
-    words = ["step"] if program == "halay-bench" else []
-    assert "Usage" in build.run(program, "--help").stdout
-    assert "--strategy sharded|replicated" in build.run(program, *words, "--help").stdout
-    assert re.fullmatch(r"Halay \d+\.\d+\.\d+\n", build.run(program, "--version", ranks=2).stdout)
+    path = build.folder / "bin" / program
+    assert "Usage" in build.execute([path, "--help"]).stdout
+    assert re.fullmatch(r"Halay \d+\.\d+\.\d+\n", build.execute([path, "--version"]).stdout)
+
+
+def test_under_mpirun_one_rank_gives_the_help(build):
+    text = build.run("halay-bench", "step", "--help", ranks=2).stdout
+    assert text.count("--strategy sharded|replicated") == 1

@@ -57,11 +57,13 @@ def test_the_structs_are_the_headers(tmp_path):
         "OpResult": "op_result",
         "OptimizerOptions": "optimizer_options",
         "Loop": "loop",
+        "StepReport": "step_report",
         "LrScheduleOptions": "lr_schedule_options",
         "LrWarmupOptions": "lr_warmup_options",
     }
     checks = [f"sizeof(halay_op) == {_structs.OP.size}"]
     checks.append(f"offsetof(halay_op, input) == {_structs.OP_TENSORS.start}")
+    checks.append(f"offsetof(halay_op, stream) == {_structs.OP_STREAM_OFFSET}")
     for ours, theirs in names.items():
         struct = getattr(_structs, ours)
         checks.append(f"sizeof(halay_{theirs}) == {struct().size}")
@@ -107,7 +109,7 @@ def test_a_rank_that_exits_early_is_named(launch):
         launch, 2, "hvd.init()\nif hvd.rank() == 0: hvd.allreduce(np.ones(1), name='x')"
     )
     assert finished.returncode == 1
-    assert re.search("HorovodInternalError: .*'x'.* rank 1", finished.stderr)
+    assert re.search("HorovodInternalError: .*'x'.* rank 1.*hvd.join", finished.stderr)
 
 
 @pytest.mark.parametrize("wait", ["hvd.barrier()", "hvd.join()", "hvd.add_process_set([0])"])
@@ -161,6 +163,58 @@ assert MPI.COMM_WORLD.allreduce(1) == 3"""
     assert ",".join(sorted(finished.stdout.splitlines())) == results
 
 
+def test_ctrl_c_as_a_submit_returns_leaves_the_library_its_tensor(launch):
+    text = """
+import weakref
+from halay import _handles
+hvd.init()
+def interrupted(*arguments, submit=_handles._submit):
+    submit(*arguments)
+    raise KeyboardInterrupt
+_handles._submit, array = interrupted, np.ones(9)
+alive = weakref.ref(array)
+try: hvd.allreduce_async_(array)
+except KeyboardInterrupt: del array
+print(alive() is not None)"""
+    assert script(launch, None, text).stdout == "True\n"
+
+
+def test_a_call_that_a_shutdown_overtakes_gets_an_error(launch):
+    text = """
+class Slow:
+    def __array__(self, *_, **__):
+        hvd.shutdown()
+        return np.ones(1)
+hvd.init()
+hvd.allreduce(Slow())"""
+    assert "has not been initialized" in script(launch, None, text).stderr
+
+
+def test_fused_state_resumes_on_another_rank_count(launch):
+    text = """
+import torch, halay.torch as hvd
+hvd.init()
+torch.manual_seed(0)
+weight = torch.nn.Parameter(torch.randn(9000))
+optimizer = hvd.optim.AdamW([weight], lr=0.1)
+if os.path.exists("saved"):
+    weight.data, state = torch.load("saved")
+    optimizer.load_state_dict(state)
+for _ in range(int(sys.argv[1])):
+    optimizer.zero_grad()
+    weight.square().sum().backward()
+    optimizer.step()
+state = optimizer.state_dict()
+hvd.shutdown()
+if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == "0":
+    torch.save((weight.data, state), "saved")
+    print(weight.double().abs().sum().item())"""
+    launch(2, "-c", PRELUDE + text, 2)
+    resumed = launch(4, "-c", PRELUDE + text, 2).stdout
+    unbroken = launch(1, "-c", PRELUDE + text.replace('"saved"', '"other"'), 4).stdout
+    assert float(resumed) == float(unbroken)
+
+
 def test_the_timeline_names_operations(launch, tmp_path):
     text = "hvd.init(); hvd.start_timeline('t.json'); "
     text += "hvd.allreduce(1., name='a\"b'); hvd.stop_timeline()"
@@ -177,7 +231,7 @@ def test_another_keras_backend_is_refused(launch, backend):
 
 def test_a_missing_mpi_at_import_gives_the_command(launch, tmp_path):
     shutil.copytree(Path(halay.__file__).parent, tmp_path / "halay")
-    library = tmp_path / "halay/lib/libhalay.so"
+    library = tmp_path / "halay/lib/libhalay.so.0"
     library.write_bytes(library.read_bytes().replace(b"libmpi.so", b"libmpo.so"))
     finished = launch(None, "-c", "import halay.numpy")
     assert re.search("libmpo.so.*apt-get install openmpi-bin", finished.stderr, re.DOTALL)

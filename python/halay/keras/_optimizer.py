@@ -51,14 +51,16 @@ def DistributedOptimizer(
         raise ValueError("backward_passes_per_step must be at least 1")
     if getattr(type(optimizer), "_is_distributed", False):
         raise ValueError("this optimizer is distributed already")
+    is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     postscale = gradient_predivide_factor
     if backward_passes_per_step > 1:
         # Keras averages what it accumulates.
-        accumulating = {"gradient_accumulation_steps": backward_passes_per_step}
-        optimizer = type(optimizer).from_config(optimizer.get_config() | accumulating)
+        inner = optimizer.inner_optimizer if is_scaled else optimizer
+        if inner.built:
+            raise ValueError("backward_passes_per_step needs an optimizer that has no state yet")
+        inner.gradient_accumulation_steps = backward_passes_per_step
         postscale *= 1 if average_aggregated_gradients else backward_passes_per_step
     # compile would put the loss scale outside, where each rank would decide alone to skip.
-    is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     if keras.config.dtype_policy().name == "mixed_float16" and not is_scaled:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     base = type(optimizer)

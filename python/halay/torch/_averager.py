@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from halay._compression import STOCK, Compressor
 from halay._errors import HorovodInternalError
@@ -19,6 +20,9 @@ from halay.torch._autograd import collectives
 from halay.torch._eager import eagerly
 from halay.torch._sparse import sparse_allreduce_async
 
+# Only a parameter's newest optimizer hears of its gradients.
+_hooks = WeakIdKeyDictionary()
+
 
 class _Bundle:
     """Parameters whose gradients travel as one operation."""
@@ -27,7 +31,6 @@ class _Bundle:
         self.name, self.params = name, params
         self.complete = 0
         self.wait: Callable[[], object] | None = None
-        self.was_sparse = False
 
 
 class Averager:
@@ -46,6 +49,7 @@ class Averager:
         self.passes: dict[int, int] = {}
         self.bundles: list[_Bundle] = []
         self.watched: set[int] = set()
+        self.sparse: set[int] = set()
 
     def watch(self, name: str, params: list[Tensor]) -> None:
         """Two optimizers may have the same names pending at once, so a repeated one is numbered."""
@@ -54,7 +58,9 @@ class Averager:
         self.bundles.append(_Bundle(name if uses[name] == 1 else f"{name} #{uses[name]}", params))
         hook = partial(_on_gradient, weakref.ref(self), len(self.bundles) - 1)
         for param in params:
-            param.register_post_accumulate_grad_hook(hook)
+            if param in _hooks:
+                _hooks[param].remove()
+            _hooks[param] = param.register_post_accumulate_grad_hook(hook)
             self.watched.add(id(param))
 
     def note_gradient(self, bundle: _Bundle, param: Tensor) -> None:
@@ -88,11 +94,18 @@ class Averager:
         if errors:
             raise errors[0]
 
+    def _gradient_of(self, param: Tensor) -> Tensor:
+        if param.grad is None:
+            zeros = torch.zeros_like(param)
+            param.grad = zeros.to_sparse(1) if id(param) in self.sparse else zeros
+        elif param.grad.is_sparse:
+            self.sparse.add(id(param))
+        return param.grad
+
     def _start(self, bundle: _Bundle) -> None:
         params = [param for param in bundle.params if param.requires_grad]
-        grads = [_gradient_of(param, bundle.was_sparse) for param in params]
+        grads = [self._gradient_of(param) for param in params]
         if len(grads) == 1 and grads[0].is_sparse and not self.sparse_as_dense:
-            bundle.was_sparse = True
             wait = sparse_allreduce_async(grads[0], bundle.name, self.op, self.process_set)
             bundle.wait = lambda: _store(params, [wait()])
         elif len(grads) == 1 and not self.compressor and not grads[0].is_sparse:
@@ -115,13 +128,6 @@ def _on_gradient(reference: weakref.ref[Averager], index: int, param: Tensor) ->
     averager = reference()
     if averager is not None:
         averager.note_gradient(averager.bundles[index], param)
-
-
-def _gradient_of(param: Tensor, is_sparse: bool) -> Tensor:
-    if param.grad is None:
-        zeros = torch.zeros_like(param)
-        param.grad = zeros.to_sparse(1) if is_sparse else zeros
-    return param.grad
 
 
 def _store(params: list[Tensor], results: Iterable[Tensor]) -> None:

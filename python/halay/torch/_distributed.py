@@ -34,14 +34,18 @@ class _Distributed(Optimizer):
     _averager: Averager
     _names: dict[int, str]
     _is_active: bool
+    op: int
+    process_set: ProcessSet
     _synchronized_by = ""
     _steps_alone = False
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         # GradScaler offers no hook, and must see the averages so that all ranks skip alike.
-        if self._averager.passes and not is_compiling() and _is_read_by_scaler():
-            self.synchronize()
+        # It comes here once a step.
+        if not is_compiling() and _is_read_by_scaler():
+            if self._averager.passes or self._synchronized_by != "program":
+                self.synchronize()
             self._synchronized_by = "scaler"
         return self.__dict__["param_groups"]  # type: ignore[no-any-return]
 
@@ -52,6 +56,10 @@ class _Distributed(Optimizer):
     @property
     def backward_passes_per_step(self) -> int:
         return self._averager.passes_per_step
+
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         if passes <= 0:
@@ -69,7 +77,7 @@ class _Distributed(Optimizer):
         names = {id(param): name for name, param in named}
         if isinstance(groups, int):
             # In the root's order, which is that of the layers.
-            process_set = self._averager.process_set
+            process_set = self.process_set
             order = [name for name, _ in named]
             order = collectives.broadcast_object(order, process_set.members()[0], None, process_set)
             places = {name: place for place, name in enumerate(order)}
@@ -122,9 +130,7 @@ class _Distributed(Optimizer):
             if isinstance(self, torch.optim.LBFGS) and self._is_active:
                 # Its line search must take the same turns on every rank.
                 loss = torch.as_tensor(loss).detach()
-                return collectives.allreduce(
-                    loss, op=self._averager.op, process_set=self._averager.process_set
-                )
+                return collectives.allreduce(loss, op=self.op, process_set=self.process_set)
             return loss
 
         if closure is not None:
@@ -134,6 +140,18 @@ class _Distributed(Optimizer):
 
     # The wrapped class's step runs the step hooks already.
     step.hooked = True  # type: ignore[attr-defined]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keeps the groups themselves, which a scheduler of the wrapped optimizer shares."""
+        groups = self.param_groups
+        super().load_state_dict(state_dict)
+        for group, loaded in zip(groups, self.param_groups):
+            group.update(loaded)
+        self.param_groups = groups
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy is a plain optimizer."""
+        return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
         if self._averager.passes:
@@ -210,6 +228,7 @@ def DistributedOptimizer(
     vars(result).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     result._names = _read_names(optimizer, named_parameters)
     result._averager = Averager(manner, op, compression, sparse_as_dense, process_set)
+    result.op, result.process_set = op, process_set
     result.set_backward_passes_per_step(backward_passes_per_step)
     result._is_active = len(process_set.members()) > 1 and bool(process_set.included())
     if result._is_active:

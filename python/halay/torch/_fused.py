@@ -16,7 +16,7 @@ from halay._compression import STOCK, Compression
 from halay._errors import HorovodInternalError
 from halay._library import c, check, encode, make
 from halay._reductions import Sum
-from halay._structs import OptimizerOptions
+from halay._structs import OptimizerOptions, StepReport
 from halay.torch import _fused_state
 from halay.torch._autograd import collectives
 from halay.torch._eager import eagerly
@@ -60,6 +60,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._job = _job.for_communication()
         self._passes_per_step = backward_passes_per_step
         self._residents: dict[int, Resident] = {}
+        self._left_out: dict[str, Tensor] = {}
         self._told: list[object] = []
         self._handle = 0
         groups, self._names = _without_names(params)
@@ -83,7 +84,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # ---- Parameters.
 
     def _admit(self, first_group: int) -> None:
-        handle = self._open_handle()
+        handle, left_out = self._open_handle(), dict(self._left_out)
         self._tell_hyperparameters()
         try:
             added = [
@@ -95,23 +96,24 @@ class FusedOptimizer(torch.optim.Optimizer):
             check(c.halay_optimizer_commit(handle))
         except BaseException:
             c.halay_optimizer_roll_back(handle)
+            self._left_out = left_out
             raise
         for resident in added:
             resident.move_in()
             self._residents[id(resident.param)] = resident
             self._hook(resident.param)
+            if self._job.gpu >= 0:
+                # A rank that has joined steps even an optimizer that it has dropped.
+                self._job.adopted.setdefault(handle, []).append((resident.weights, resident.grad))
 
     def _register(self, index: int) -> Iterator[Resident]:
         group = self.param_groups[index]
         for place, param in enumerate({id(param): param for param in group["params"]}.values()):
             name = self._names.get(id(param)) or f"parameter {place} of group {index}"
             if param.dtype not in _TRAINED_TYPES or param.layout is not torch.strided:
-                if not param.requires_grad:
-                    continue
-                raise ValueError(
-                    f"'{name}' is not dense float32, float16 or bfloat16; "
-                    "use hvd.DistributedOptimizer"
-                )
+                self._left_out[name] = param
+                self._check_left_out()
+                continue
             self._check_device(name, param)
             resident = Resident(self._handle, name, param)
             check(
@@ -120,6 +122,14 @@ class FusedOptimizer(torch.optim.Optimizer):
                 )
             )
             yield resident
+
+    def _check_left_out(self) -> None:
+        for name, param in self._left_out.items():
+            if param.requires_grad:
+                raise ValueError(
+                    f"'{name}' is not dense float32, float16 or bfloat16; "
+                    "use hvd.DistributedOptimizer"
+                )
 
     def _check_device(self, name: str, param: Tensor) -> None:
         if param.is_cuda and self._job.gpu >= 0:
@@ -209,6 +219,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _catch_up(self) -> int:
         handle = self._open_handle()
+        self._check_left_out()
         self._tell_stream(self._residents.values())
         self._tell_hyperparameters()
         for resident in self._residents.values():
@@ -253,6 +264,18 @@ class FusedOptimizer(torch.optim.Optimizer):
             for resident in self._residents.values():
                 resident.passes, resident.is_ready = 0, False
         return loss
+
+    @property
+    def grad_norm(self) -> float:
+        """The latest step's, over all ranks and before clipping; NaN without max_grad_norm."""
+        report = StepReport()
+        check(c.halay_last_step_report(self._open_handle(), ctypes.byref(report)))
+        return float(report.grad_norm)
+
+    def synchronize(self) -> NoReturn:
+        raise NotImplementedError(
+            "a fused step averages as it updates; to clip, give max_grad_norm"
+        )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for resident in self._residents.values():
@@ -312,6 +335,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """All ranks call this, to free the state before the shutdown would. The weights stay."""
         if self._handle and self._job.is_open:
             check(c.halay_optimizer_destroy(self._open_handle()))
+            self._job.adopted.pop(self._handle, None)
         self._handle = 0
         self._residents = {}
 

@@ -53,7 +53,7 @@ class Resident:
         if self.param.is_cpu:
             self.weights = self._tensor_at(c.halay_param_data(self.handle))
             self.grad = self._tensor_at(c.halay_param_grad(self.handle))
-        self.address = self.weights.data_ptr()
+        self.address, self.grad_address = self.weights.data_ptr(), self.grad.data_ptr()
         self._take_weights()
         self.take_gradient()
 
@@ -78,9 +78,13 @@ class Resident:
     def take_gradient(self) -> None:
         """After set_to_none it arrives in new memory, and a copy beats zeroing and adding."""
         grad = self.param.grad
-        if grad is not None and grad is not self.grad:
-            self.grad.copy_(grad.detach().to_dense())
-            self.param.grad = self.grad
+        if grad is None or (not grad.is_sparse and grad.data_ptr() == self.grad_address):
+            return
+        if self.grad.data_ptr() != self.grad_address:
+            self.grad = self._tensor_at(self.grad_address)
+        self.grad.copy_(grad.detach().to_dense())
+        # An alias, since the program may point p.grad.data elsewhere.
+        self.param.grad = self.grad.detach()
 
     def catch_up(self) -> None:
         """Tells the library what the program has done to the parameter."""
@@ -92,8 +96,7 @@ class Resident:
             check(c.halay_param_mark_written(self.handle))
         if self.loaded_master is not None:
             self._install_master(self.loaded_master)
-        if param.grad is not self.grad:
-            self.take_gradient()
+        self.take_gradient()
         if self.has_grad == (param.grad is None):
             self.set_has_grad(not self.has_grad)
 

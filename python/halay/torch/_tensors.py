@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,7 +32,7 @@ def check_gpu(tensor: Tensor, job: _job.Job) -> None:
 class Tensors(Adapter[Tensor]):
     def form(self, tensor: Tensor) -> tuple[object, int]:
         try:
-            if tensor.is_cpu and tensor.is_contiguous():
+            if tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad:
                 return (tensor.dtype, tensor.shape), tensor.data_ptr()
         except (AttributeError, RuntimeError):
             pass  # dense says what is wrong
@@ -70,24 +71,29 @@ class Tensors(Adapter[Tensor]):
             SimpleNamespace(__cuda_array_interface__=layout), device=dense.device
         )
         dense.view(-1).view(torch.uint8).copy_(source)
-        # The source is freed with its handle.
-        torch.cuda.current_stream(dense.device).synchronize()
+        # The source is freed with its handle. The library's deadline ends any wait for NCCL.
+        copied = torch.cuda.current_stream(dense.device).record_event()
+        while not copied.query():
+            os.sched_yield()
 
-    def follow(self, dense: Tensor, stream: int) -> None:
-        if stream != current_stream(dense):
-            device = dense.device
-            earlier = (
-                torch.cuda.ExternalStream(stream, device)
-                if stream
-                else torch.cuda.default_stream(device)
-            )
-            torch.cuda.current_stream(device).wait_stream(earlier)
+    def follow(self, tensors: list[Tensor], stream: int) -> None:
+        device = tensors[0].device
+        current = torch.cuda.current_stream(device)
+        if stream == current.cuda_stream:
+            return
+        default = torch.cuda.default_stream(device)
+        current.wait_stream(torch.cuda.ExternalStream(stream, device) if stream else default)
+        for tensor in tensors:
+            tensor.record_stream(current)
 
     def deliver(self, output: Tensor, given: Tensor, in_place: bool) -> Tensor:
         if not in_place:
             return output.to(given.device)
         if output is not given:
             given.data.copy_(output)
+        if given.is_leaf and given.dtype in (torch.float16, torch.bfloat16):
+            # So that a fused optimizer's master weights follow.
+            torch.autograd.graph.increment_version(given)
         return given
 
     def from_counts(self, counts: list[int], splits: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """DistributedOptimizer beside the plain optimizer on the whole batch."""
 
+import copy
 from contextlib import nullcontext
 from functools import partial
 
@@ -69,6 +70,7 @@ def test_compression_rounds_and_a_sum_is_a_sum():
     close(model[5].bias.grad, model[5].bias.grad.half().float(), 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 def test_state_schedulers_and_step_hooks_carry_over():
     model, twin = network(), network()
     ours, theirs = MOMENTUM(model.parameters()), MOMENTUM(twin.parameters())
@@ -78,8 +80,9 @@ def test_state_schedulers_and_step_hooks_carry_over():
     train(twin, theirs, whole_loss, [0])
     schedulers = [torch.optim.lr_scheduler.StepLR(one, 1) for one in (ours, theirs)]
     ours = hvd.DistributedOptimizer(ours)
-    ours.load_state_dict(ours.state_dict())
-    schedulers[0] = torch.optim.lr_scheduler.StepLR(ours, 1)
+    hvd.broadcast_optimizer_state(ours, 0)
+    assert type(copy.deepcopy(ours)) is torch.optim.SGD
+
     for step in (1, 2):
         train(model, ours, own_loss, [step])
         train(twin, theirs, whole_loss, [step])
@@ -141,6 +144,33 @@ def test_unused_frozen_and_tied_parameters():
     train(model, ours, loss)
     train(twin, theirs, lambda m, step: sum(loss(m, step, rank) for rank in range(SIZE)) / SIZE)
     same_weights(model, twin)
+
+
+def test_a_new_optimizer_takes_over_from_one_that_is_still_alive():
+    model, _earlier, twin, theirs = pair()
+    train(model, hvd.DistributedOptimizer(MOMENTUM(model.parameters())), own_loss)
+    train(twin, theirs, whole_loss)
+    same_weights(model, twin)
+
+
+def test_dividing_first_keeps_a_sum_in_range():
+    weight = nn.Parameter(torch.ones(1))
+    ours = hvd.DistributedOptimizer(MOMENTUM([weight]), gradient_predivide_factor=4.0)
+    (weight * 2.0**127).backward()
+    ours.synchronize()
+    close(weight.grad, torch.tensor([2.0**127]))
+
+
+@needs_cpu_scaler
+def test_a_rank_with_no_gradient_unscales_the_average_too():
+    weight, other = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    ours, scaling = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1)), scaler()
+    for factor in (torch.inf, SIZE):
+        weight.grad = None
+        scaling.scale(other if RANK else weight * factor).backward()
+        scaling.step(ours)
+        scaling.update()
+    assert weight.item() == -1
 
 
 def test_two_optimizers_may_use_the_same_names():

@@ -76,10 +76,11 @@ def test_accumulation_and_clipping(options):
         own_loss(model, step).backward()
         whole_loss(twin, step).backward()
         if step % 2:
-            torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.1)
+            norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.1)
             for one, optimizer in ((model, ours), (twin, theirs)):
                 optimizer.step()
                 one.zero_grad()
+            assert ours.grad_norm == pytest.approx(norm.item(), 1e-4)
     same_weights(model, twin)
 
 
@@ -132,6 +133,31 @@ def test_bfloat16_keeps_small_updates_through_a_reload_and_follows_new_weights()
         weight.fill_(4)
     descend(1)
     assert weight.tolist() == [4] * 3
+    hvd.allreduce_(weight, op=hvd.Sum, postscale_factor=2)
+    descend(1)
+    assert weight.tolist() == [8 * SIZE] * 3
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_and_weights_may_be_pointed_elsewhere(set_to_none):
+    model, ours, twin, theirs = pair()
+    changes = [lambda m: m.double().float(), torch.nn.Module.share_memory, lambda m: m]
+    for step, change in enumerate(changes):
+        for one, optimizer in ((model, ours), (twin, theirs)):
+            optimizer.zero_grad(set_to_none)
+            whole_loss(one, step).backward()
+            one[5].bias.grad.data = one[5].bias.grad.data.clamp(-0.01, 0.01)
+            optimizer.step()
+            change(one)
+    same_weights(model, twin)
+
+
+def test_a_type_that_cannot_be_trained_is_refused_once_it_is_unfrozen():
+    wide = torch.nn.Parameter(torch.ones(1, dtype=torch.float64), requires_grad=False)
+    ours = optim.SGD([wide, torch.nn.Parameter(torch.ones(1))])
+    wide.requires_grad_()
+    with pytest.raises(ValueError, match="not dense float32"):
+        ours.step()
 
 
 def test_parameters_that_are_unused_frozen_replaced_or_added():

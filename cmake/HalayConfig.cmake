@@ -1,0 +1,11 @@
+# find_package(Halay) gives Halay::halay. COMPONENTS static adds Halay::halay_static, which needs MPI
+# and the language C in the caller's project.
+
+include(${CMAKE_CURRENT_LIST_DIR}/Halay-shared.cmake)
+if("static" IN_LIST Halay_FIND_COMPONENTS)
+  include(CMakeFindDependencyMacro)
+  find_dependency(Threads)
+  find_dependency(MPI COMPONENTS C)
+  include(${CMAKE_CURRENT_LIST_DIR}/Halay-static.cmake)
+  set(Halay_static_FOUND TRUE)
+endif()

@@ -1,0 +1,48 @@
+# sabotaged_job, for the CPU and for the emulated GPU, with these calls routed to saboteur.c.
+
+set(memory_calls mmap pthread_create)
+set(MPI_calls Allgather Bcast Comm_free Comm_idup Comm_rank Comm_set_errhandler Comm_size Comm_split Iallreduce
+              Ibcast Iprobe Irecv Isend Recv Test Win_allocate_shared Win_free Win_set_errhandler Win_shared_query)
+set(cuda_calls DeviceGetStreamPriorityRange DeviceSynchronize EventCreateWithFlags EventDestroy EventQuery
+               EventRecord Free FreeHost GetDevice GetDeviceCount GetDeviceProperties HostAlloc Malloc MemGetInfo
+               MemcpyAsync MemsetAsync PointerGetAttributes SetDevice StreamCreateWithPriority StreamDestroy
+               StreamSynchronize StreamWaitEvent)
+set(nccl_calls GetUniqueId CommInitRankConfig CommGetAsyncError CommFinalize CommDestroy GroupStart GroupEnd Send
+               Recv Broadcast AllGather AllReduce ReduceScatter)
+list(TRANSFORM MPI_calls PREPEND MPI_)
+list(TRANSFORM cuda_calls PREPEND cuda)
+list(TRANSFORM nccl_calls PREPEND nccl)
+
+# Takes the families.
+function(sabotage target)
+  set(wrapped malloc calloc realloc posix_memalign strdup free)
+  set(text "")
+  foreach(family ${ARGN})
+    foreach(call ${${family}_calls})
+      list(APPEND wrapped ${call})
+      string(APPEND text "${family}_CALL(${call})\n")
+    endforeach()
+  endforeach()
+  if(nccl IN_LIST ARGN)
+    list(APPEND wrapped dlsym)
+    string(APPEND text "#define NCCL_WRAPPERS")
+    foreach(call ${nccl_calls})
+      string(APPEND text " {\"${call}\", __wrap_${call}},")
+    endforeach()
+  endif()
+  file(GENERATE OUTPUT ${target}.h/calls.h CONTENT "${text}\n")
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target}.h)
+  target_compile_options(${target} PRIVATE -fno-builtin)
+  list(TRANSFORM wrapped PREPEND LINKER:--wrap=)
+  target_link_options(${target} PRIVATE ${wrapped})
+endfunction()
+
+test_program(sabotaged_job.c)
+target_sources(sabotaged_job PRIVATE saboteur.c)
+sabotage(sabotaged_job memory MPI)
+
+if(TARGET nccl_double)
+  emulated_program(sabotaged_job sabotaged_job.c saboteur.c LIBRARIES test_support)
+  set_target_properties(emulated_sabotaged_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY ../emulated)
+  sabotage(emulated_sabotaged_job memory cuda nccl)
+endif()

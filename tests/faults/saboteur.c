@@ -1,0 +1,131 @@
+#include "tests/faults/saboteur.h"
+
+#include <errno.h>
+#include <execinfo.h>
+#include <jansson.h>
+#include <mpi.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { MAX_PLACES = 4096, MAX_BLOCKS = 1 << 14 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static const char *armed_family = "";
+static const char *_Atomic victim;
+static int armed_place, place_count;
+static uintptr_t places[MAX_PLACES];
+static void *blocks[MAX_BLOCKS];
+static size_t block_count;
+
+/* Allocations go through helpers, so more of their callers count. */
+static __attribute__((noinline)) bool strikes(const char *family, const char *function) {
+  if (victim || armed_place == 0 || strcmp(family, armed_family) != 0) return false;
+  void *frames[8];
+  int depth = backtrace(frames, strcmp(family, "memory") == 0 ? 7 : 4);
+  uintptr_t place = 0;
+  for (int i = 0; i < depth; i++) place = 31 * place + (uintptr_t)frames[i];
+  pthread_mutex_lock(&lock);
+  int index = 0;
+  while (index < place_count && places[index] != place) index++;
+  if (index == place_count && place_count < MAX_PLACES) places[place_count++] = place;
+  bool is_hit = !victim && index + 1 == armed_place;
+  if (is_hit) victim = function;
+  pthread_mutex_unlock(&lock);
+  if (is_hit) errno = ENOMEM;
+  return is_hit;
+}
+
+void saboteur_arm(const char *family, int place) {
+  json_set_alloc_funcs(malloc, free);
+  armed_family = family;
+  armed_place = place;
+  place_count = 0;
+  victim = NULL;
+}
+
+const char *saboteur_victim(void) { return victim; }
+size_t saboteur_live_blocks(void) { return block_count; }
+
+static void *note(void *block) {
+  pthread_mutex_lock(&lock);
+  if (block_count == MAX_BLOCKS) abort();
+  if (block) blocks[block_count++] = block;
+  pthread_mutex_unlock(&lock);
+  return block;
+}
+
+static void forget(const void *block) {
+  pthread_mutex_lock(&lock);
+  for (size_t i = block_count; i-- > 0;)
+    if (blocks[i] == block) {
+      blocks[i] = blocks[--block_count];
+      break;
+    }
+  pthread_mutex_unlock(&lock);
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses): the linker's names */
+
+#define WRAP(type, name, parameters)                                                               \
+  type __real_##name parameters;                                                                   \
+  type __wrap_##name parameters;                                                                   \
+  type __wrap_##name parameters
+
+WRAP(void *, malloc, (size_t bytes)) {
+  return strikes("memory", "malloc") ? NULL : note(__real_malloc(bytes));
+}
+WRAP(void *, calloc, (size_t count, size_t bytes)) {
+  return strikes("memory", "calloc") ? NULL : note(__real_calloc(count, bytes));
+}
+WRAP(char *, strdup, (const char *text)) {
+  return strikes("memory", "strdup") ? NULL : note(__real_strdup(text));
+}
+WRAP(void *, realloc, (void *block, size_t bytes)) {
+  if (strikes("memory", "realloc")) return NULL;
+  forget(block);
+  return note(__real_realloc(block, bytes));
+}
+WRAP(int, posix_memalign, (void **block, size_t alignment, size_t bytes)) {
+  if (strikes("memory", "posix_memalign")) return ENOMEM;
+  int code = __real_posix_memalign(block, alignment, bytes);
+  note(*block);
+  return code;
+}
+WRAP(void, free, (void *block)) {
+  forget(block);
+  __real_free(block);
+}
+
+/* The rest take only integers, pointers and NCCL's id, which this many words carry unchanged. */
+#define EIGHT(f, n) f(n##0), f(n##1), f(n##2), f(n##3), f(n##4), f(n##5), f(n##6), f(n##7)
+#define WORDS(f) EIGHT(f, a), EIGHT(f, b), EIGHT(f, c)
+#define DECLARE(name) long name
+#define PASS(name) name
+#define FAILS_WITH(code, family, name)                                                             \
+  WRAP(long, name, (WORDS(DECLARE))) {                                                             \
+    return strikes(family, #name) ? (code) : __real_##name(WORDS(PASS));                           \
+  }
+
+#define memory_CALL(name) FAILS_WITH(strcmp(#name, "mmap") ? EAGAIN : -1, "memory", name)
+#define MPI_CALL(name) FAILS_WITH(MPI_ERR_OTHER, "MPI", name)
+#define cuda_CALL(name) FAILS_WITH(999, "cuda", name)
+#define nccl_CALL(name) FAILS_WITH(2, "nccl", name)
+#include "calls.h"
+
+#ifdef NCCL_WRAPPERS
+WRAP(void *, dlsym, (void *library, const char *name)) {
+  static const struct {
+    const char *name;
+    long (*function)(WORDS(DECLARE));
+  } wrappers[] = {NCCL_WRAPPERS};
+  for (size_t i = 0; i < sizeof wrappers / sizeof wrappers[0]; i++)
+    if (strcmp(name, wrappers[i].name) == 0) return *(void *const *)&wrappers[i].function;
+  return __real_dlsym(library, name);
+}
+#endif
+
+/* NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses) */
