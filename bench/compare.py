@@ -1,5 +1,7 @@
 """Times the step beside its peers: on 2 CPU ranks, and on one GPU if there is one."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import statistics
@@ -7,8 +9,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+
+from chart import publish
 
 HERE = Path(__file__).resolve().parent
 STEPS = {"bert-base": 10, "resnet50": 20, "many-small": 200}
@@ -22,12 +27,19 @@ TARGETS = {
     ("many-small", "adamw"): 25,
     ("many-small", "lamb"): 25,
 }
+# How many copies of bert-base a step may last.
+MEMCPYS = {"adamw": 2.0, "lamb": 2.7}
+# Memory traffic for each parameter, on both ranks together.
+STEP_BYTES = {"adamw": 36, "lamb": 48}
+MEMCPY_BYTES = 16
 GPU_SHARE_OF_COPY = 0.9
 BASELINES = {
     "memcpy_ms": "memcpy",
     "flat_loop_ms": "one-tensor loop",
     "plain_ms": "plain MPI",
     "pytorch_ms": "PyTorch",
+    "zero_ms": "PyTorch, ZeRO",
+    "horovod_ms": "Horovod",
 }
 
 Figures = dict[str, float]
@@ -52,14 +64,22 @@ def shapes_of(workload: str) -> Path:
     return HERE / "workloads" / f"{workload}.tsv"
 
 
-def measure_on_cpus(bench: Path, workload: str, optimizer: str) -> Figures:
+def in_horovod(python: Path, task: str, workload: str, steps: int) -> Figures:
+    script = [HERE / "python_rank.py", "horovod", task, shapes_of(workload), steps]
+    return run(python.with_name("mpirun"), "-np", 2, python, "-W", "ignore", *script)
+
+
+def measure_on_cpus(horovod: Path | None, bench: Path, workload: str, optimizer: str) -> Figures:
     crowded = ["--oversubscribe"] if len(os.sched_getaffinity(0)) < 2 else []
     mpirun = ["mpirun", *crowded, "-np", 2]
     figures = run(*mpirun, *step_command(bench, workload, optimizer, STEPS[workload]))
-    if all(find_spec(module) for module in NEEDS[optimizer]):
+    steps = PYTORCH_STEPS[workload]
+    for flags in ([], ["--zero"]) if all(find_spec(module) for module in NEEDS[optimizer]) else ():
         with tempfile.TemporaryDirectory() as folder:
-            arguments = [shapes_of(workload), optimizer, PYTORCH_STEPS[workload], f"{folder}/meet"]
+            arguments = [shapes_of(workload), optimizer, steps, f"{folder}/meet", *flags]
             figures |= run(*mpirun, sys.executable, HERE / "pytorch_step.py", *arguments)
+    if horovod and optimizer == "adamw":
+        figures["horovod_ms"] = in_horovod(horovod, "step", workload, steps)["ms"]
     return figures
 
 
@@ -83,8 +103,18 @@ def cpu_cells(workload: str, optimizer: str, figures: Figures) -> list[str]:
     target = TARGETS.get((workload, optimizer))
     outcome = ""
     if target and "pytorch_ms" in figures:
-        outcome = verdict(f"{target}x", figures["pytorch_ms"] >= target * figures["step_ms"])
-    return [*(beside_step(figures, name) for name in BASELINES), outcome]
+        outcome = verdict(
+            f"{target}x PyTorch", figures["pytorch_ms"] >= target * figures["step_ms"]
+        )
+    outcomes = [outcome] if outcome else []
+    if workload == "bert-base":
+        limit = MEMCPYS[optimizer]
+        outcomes.append(
+            verdict(f"{limit} memcpys", figures["step_ms"] <= limit * figures["memcpy_ms"])
+        )
+    share = STEP_BYTES[optimizer] / figures["step_ms"] / (MEMCPY_BYTES / figures["memcpy_ms"])
+    traffic = f"{STEP_BYTES[optimizer]} ({share:.0%})"
+    return [traffic, *(beside_step(figures, name) for name in BASELINES), "; ".join(outcomes)]
 
 
 def gpu_cells(workload: str, _optimizer: str, figures: Figures) -> list[str]:
@@ -103,9 +133,11 @@ def print_table(
     columns: list[str],
     measure: Callable[[Path, str, str], Figures],
     cells: Callable[[str, str, Figures], list[str]],
-) -> None:
+) -> tuple[str, dict[str, Figures]]:
+    """Also returns the table, and each row's figures."""
     headings = ["model", "optimizer", "Halay", *columns, "target"]
-    print(f"\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
+    lines, rows = [f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}"], {}
+    print(f"\n{lines[0]}", flush=True)
     for workload in arguments.workload or STEPS:
         for optimizer in NEEDS:
             runs = [measure(arguments.bench, workload, optimizer) for _ in range(arguments.rounds)]
@@ -114,7 +146,10 @@ def print_table(
                 for name in runs[0]
             }
             row = [workload, optimizer, f"{medians['step_ms']:.3g}"]
-            print(f"| {' | '.join(row + cells(workload, optimizer, medians))} |", flush=True)
+            lines.append(f"| {' | '.join(row + cells(workload, optimizer, medians))} |")
+            rows[f"{workload}, {optimizer}"] = medians
+            print(lines[-1], flush=True)
+    return "\n".join(lines), rows
 
 
 def why_no_gpu(bench: Path) -> str:
@@ -130,6 +165,12 @@ def main() -> None:
     parser.add_argument("--bench", type=Path, default=HERE.parent / "build/bin/halay-bench")
     parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of (3)")
     parser.add_argument("--workload", choices=STEPS, action="append", help="(all three)")
+    parser.add_argument(
+        "--horovod",
+        type=Path,
+        metavar="PYTHON",
+        help="one that has Horovod, with its mpirun beside it",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], help="(both)")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
@@ -139,7 +180,12 @@ def main() -> None:
         print(f"To add PyTorch: {sys.executable} -m pip install {' '.join(missing)}")
     if arguments.device != "cuda":
         print("Milliseconds a step on 2 CPU ranks; in brackets, that time over Halay's.")
-        print_table(arguments, list(BASELINES.values()), measure_on_cpus, cpu_cells)
+        columns = ["bytes a parameter", *BASELINES.values()]
+        measure = partial(measure_on_cpus, arguments.horovod)
+        table, rows = print_table(arguments, columns, measure, cpu_cells)
+        if not arguments.workload:
+            publish(HERE.parent / "docs", table, rows, {"step_ms": "Halay", **BASELINES})
+            print("\nThis is now in docs/performance.md and docs/step.svg.")
     if arguments.device == "cpu":
         return
     if reason := why_no_gpu(arguments.bench):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from compare import HERE, STEPS, Figures, run, shapes_of, step_command, verdict
+from compare import HERE, STEPS, Figures, in_horovod, run, shapes_of, step_command, verdict
 
 PROGRAMS = HERE.parent / "build/bin"
 LAUNCH = [PROGRAMS / "halayrun", "-np", 2, "--no-tag-output"]
@@ -22,13 +22,11 @@ def in_turns(rounds: int, *contenders: Callable[[], Figures]) -> list[Figures]:
 
 
 def from_python(task: str, workload: str, horovods_python: Path | None = None) -> Figures:
-    arguments = [task, shapes_of(workload), min(STEPS[workload], 50)]
-    if not horovods_python:
-        return run(*LAUNCH, sys.executable, HERE / "python_rank.py", "halay", *arguments)
-    mpirun = [horovods_python.with_name("mpirun"), "-np", 2]
-    return run(
-        *mpirun, horovods_python, "-W", "ignore", HERE / "python_rank.py", "horovod", *arguments
-    )
+    steps = min(STEPS[workload], 50)
+    if horovods_python:
+        return in_horovod(horovods_python, task, workload, steps)
+    script = [HERE / "python_rank.py", "halay", task, shapes_of(workload), steps]
+    return run(*LAUNCH, sys.executable, *script)
 
 
 def compare_steps(rounds: int) -> None:

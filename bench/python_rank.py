@@ -1,4 +1,4 @@
-"""One rank's step or named allreduces from Python. python_compare.py starts it."""
+"""One rank's step or named allreduces from Python. The comparisons start it."""
 
 import argparse
 import importlib
@@ -49,8 +49,12 @@ def main() -> None:
     work = allreduce
     if arguments.task == "step":
         params = [torch.nn.Parameter(tensor) for tensor in tensors]
-        work = hvd.optim.AdamW(params).step
+        if arguments.package == "halay":
+            work = hvd.optim.AdamW(params).step
+        else:
+            work = hvd.DistributedOptimizer(torch.optim.AdamW(params)).step
         torch.stack([param.sum() for param in params]).sum().backward()
+        work()
         tensors = [param.grad for param in params if param.grad is not None]
     milliseconds = median_ms(hvd, tensors, work, arguments.steps)
     if hvd.rank() == 0:

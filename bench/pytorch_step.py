@@ -9,7 +9,9 @@ import math
 import os
 import statistics
 import time
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,13 +19,19 @@ import torch.distributed as dist
 WARM_UP_STEPS = 2
 
 
-def make_optimizer(name: str, params: list[torch.Tensor]) -> torch.optim.Optimizer:
-    if name == "adamw":
-        return torch.optim.AdamW(params, lr=1e-3, weight_decay=0.01, fused=True)
-    from timm.optim import Lamb
+def make_optimizer(
+    name: str, params: list[torch.Tensor], is_sharded: bool = False
+) -> torch.optim.Optimizer:
+    kind: type[torch.optim.Optimizer] = torch.optim.AdamW
+    options: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
+    if name == "lamb":
+        kind = import_module("timm.optim").Lamb
+    options |= {"fused": True} if name == "adamw" else {"max_grad_norm": None}
+    if not is_sharded:
+        return kind(params, **options)
+    from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    lamb: torch.optim.Optimizer = Lamb(params, lr=1e-3, weight_decay=0.01, max_grad_norm=None)
-    return lamb
+    return ZeroRedundancyOptimizer(params, kind, parameters_as_bucket_view=True, **options)
 
 
 def read_shapes(workload: Path) -> list[list[int]]:
@@ -42,10 +50,12 @@ def make_params(shapes: list[list[int]], device: str) -> tuple[list[torch.Tensor
     return params, flat
 
 
-def time_steps(shapes: list[list[int]], optimizer_name: str, steps: int) -> list[float]:
+def time_steps(
+    shapes: list[list[int]], optimizer_name: str, steps: int, is_sharded: bool
+) -> list[float]:
     params, flat = make_params(shapes, "cpu")
     fresh = flat.clone()
-    optimizer = make_optimizer(optimizer_name, params)
+    optimizer = make_optimizer(optimizer_name, params, is_sharded)
 
     times = []
     for _ in range(WARM_UP_STEPS + steps):
@@ -68,6 +78,7 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     parser.add_argument("meeting_file", type=Path)
     parser.add_argument("--interface", default="lo")
+    parser.add_argument("--zero", action="store_true", help="use ZeroRedundancyOptimizer")
     arguments = parser.parse_args()
     shapes = read_shapes(arguments.workload)
 
@@ -79,9 +90,9 @@ def main() -> None:
         rank=int(os.environ["OMPI_COMM_WORLD_RANK"]),
         world_size=int(os.environ["OMPI_COMM_WORLD_SIZE"]),
     )
-    times = time_steps(shapes, arguments.optimizer, arguments.steps)
+    times = time_steps(shapes, arguments.optimizer, arguments.steps, arguments.zero)
     if dist.get_rank() == 0:
-        print(f"pytorch_ms={statistics.median(times):.4f}")
+        print(f"{'zero' if arguments.zero else 'pytorch'}_ms={statistics.median(times):.4f}")
     dist.destroy_process_group()
 
 

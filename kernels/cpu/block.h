@@ -126,18 +126,19 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_view *view, size_t i, si
   if (view->destination.start) publish(view->destination, i, result, n, view->streaming);
 }
 
+/* Into the second-level cache, which can have more loads in flight than the first. */
+KERNEL_INLINE void fetch(operand array, size_t i) {
+  __builtin_prefetch(address_of(array, i), 0, 2);
+}
+
 KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
   i += uses_moments(op) || op == KERNEL_SGD ? PREFETCH_DISTANCE : FEW_STREAMS_PREFETCH_DISTANCE;
-  if (reads_sources(op)) {
-    __builtin_prefetch(address_of(view->left, i));
-    if (view->right.start) __builtin_prefetch(address_of(view->right, i));
-  } else {
-    __builtin_prefetch(address_of(view->kept, i));
-  }
-  if (view->prefetches_u) __builtin_prefetch(address_of(view->kept, i));
-  if (uses_m(op, &view->rule)) __builtin_prefetch(address_of(view->m, i));
-  if (optimizes(op)) __builtin_prefetch(address_of(view->w, i));
-  if (uses_moments(op)) __builtin_prefetch(address_of(view->v, i));
+  fetch(reads_sources(op) ? view->left : view->kept, i);
+  if (reads_sources(op) && view->right.start) fetch(view->right, i);
+  if (view->prefetches_u) fetch(view->kept, i);
+  if (uses_m(op, &view->rule)) fetch(view->m, i);
+  if (optimizes(op)) fetch(view->w, i);
+  if (uses_moments(op)) fetch(view->v, i);
 }
 
 KERNEL_INLINE bool can_stream_lines(const block_view *view) {
