@@ -82,9 +82,9 @@ halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
 }
 
 /* A value with no weight stays out, even if it is NaN. */
-static weighted pool(const weighted *means, size_t count, size_t stride) {
+static weighted pool(const weighted *means, size_t parts, size_t stride) {
   weighted total = {0, 0};
-  for (size_t i = 0; i < count; i++) {
+  for (size_t i = 0; i < parts; i++) {
     weighted one = means[i * stride];
     if (one.weight > 0)
       total = (weighted){total.value + one.value * one.weight, total.weight + one.weight};

@@ -5,7 +5,7 @@ add_library(halay_objects OBJECT core/hash.c core/json_file.c core/name_table.c 
 target_link_libraries(halay_objects PRIVATE MPI::MPI_C)
 set(HALAY_HOST_OBJECTS $<TARGET_OBJECTS:halay_objects> ${HALAY_KERNEL_OBJECTS})
 set(HALAY_OBJECTS ${HALAY_HOST_OBJECTS} ${HALAY_DEVICE_CODE})
-set(HALAY_SYSTEM_LIBRARIES MPI::MPI_C ${JANSSON_LIBRARY} ${HALAY_ICONV} Threads::Threads ${CMAKE_DL_LIBS} m)
+set(HALAY_SYSTEM_LIBRARIES MPI::MPI_C ${JANSSON_LIBRARY} ${HALAY_ICONV} Threads::Threads ${CMAKE_DL_LIBS} rt m)
 
 add_library(halay SHARED ${HALAY_OBJECTS})
 target_link_libraries(halay PRIVATE ${HALAY_CUDA_RUNTIME})
@@ -36,5 +36,3 @@ foreach(library halay halay_static)
   target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_link_libraries(${library} PRIVATE ${HALAY_SYSTEM_LIBRARIES})
 endforeach()
-
-

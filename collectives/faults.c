@@ -25,7 +25,7 @@ void set_on_break(process_set *set, void (*listener)(void *self), void *self) {
 /* MPI's own errors are ignored here, so that the first fault is the one reported. */
 static void send_notices(process_set *set) {
   double deadline = now_seconds() + notice_seconds;
-  for (int n = 0; n < set->layout.size - 1; n++) {
+  for (int n = 0; set->comm != MPI_COMM_NULL && n < set->layout.size - 1; n++) {
     MPI_Request request = MPI_REQUEST_NULL;
     int code = MPI_Isend(&set->notice, sizeof set->notice, MPI_BYTE, nth_peer(&set->layout, n),
                          TAG_FAULT, set->comm, &request);
@@ -108,6 +108,7 @@ halay_status mpi_check(process_set *set, const char *what, int code) {
   char reason[MPI_MAX_ERROR_STRING] = "";
   int length = 0;
   MPI_Error_string(code, reason, &length);
-  return set_break(set, FAIL(HALAY_ERROR_TRANSPORT, "%s: %s failed on rank %d: %s",
-                             this_thread()->call, what, set->whole->layout.rank, reason));
+  halay_status status =
+      FAIL(HALAY_ERROR_TRANSPORT, "%s: %s failed: %s", this_thread()->call, what, reason);
+  return set_break_all(set, status);
 }

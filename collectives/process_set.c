@@ -71,17 +71,16 @@ static halay_status check_ranks(const halay_options *given, int own, int size) {
 }
 
 /* Like MPI_Init, this has no deadline. */
-static halay_status pick_ranks(const halay_options *given, MPI_Comm parent, MPI_Comm *picked) {
+static halay_status pick_ranks(process_set *set, const halay_options *given, MPI_Comm parent,
+                               MPI_Comm *picked) {
   MPI_Group all = MPI_GROUP_NULL;
   MPI_Group some = MPI_GROUP_NULL;
-  int code = MPI_Comm_group(parent, &all);
-  if (code == MPI_SUCCESS) code = MPI_Group_incl(all, (int)given->rank_count, given->ranks, &some);
-  if (code == MPI_SUCCESS) code = MPI_Comm_create_group(parent, some, 0, picked);
-  if (some != MPI_GROUP_NULL) MPI_Group_free(&some);
-  if (all != MPI_GROUP_NULL) MPI_Group_free(&all);
-  return code == MPI_SUCCESS
-             ? HALAY_OK
-             : FAIL(HALAY_ERROR_TRANSPORT, "halay_init: picking ranks failed with code %d", code);
+  TRY_MPI(set, MPI_Comm_group, parent, &all);
+  TRY_MPI(set, MPI_Group_incl, all, (int)given->rank_count, given->ranks, &some);
+  TRY_MPI(set, MPI_Comm_create_group, parent, some, 0, picked);
+  MPI_Group_free(&some);
+  MPI_Group_free(&all);
+  return HALAY_OK;
 }
 
 static halay_status copy_communicator(process_set *set, MPI_Comm parent) {
@@ -102,15 +101,14 @@ static halay_status copy_communicator(process_set *set, MPI_Comm parent) {
 
 static halay_status connect_set(process_set *set, const halay_options *given) {
   MPI_Comm parent = MPI_COMM_NULL;
-  int rank = 0;
   int size = 0;
   TRY(choose_parent(given->mpi_comm, &parent));
-  TRY_MPI(set, MPI_Comm_rank, parent, &rank);
+  TRY_MPI(set, MPI_Comm_rank, parent, &set->layout.rank);
   TRY_MPI(set, MPI_Comm_size, parent, &size);
   if (given->mpi_comm == 0 && size == 1) TRY(check_launcher());
   if (given->rank_count == 0) return copy_communicator(set, parent);
-  TRY(check_ranks(given, rank, size));
-  TRY(pick_ranks(given, parent, &parent));
+  TRY(check_ranks(given, set->layout.rank, size));
+  TRY(pick_ranks(set, given, parent, &parent));
   TRY(copy_communicator(set, parent));
   return mpi_check(set, "MPI_Comm_free", MPI_Comm_free(&parent));
 }
@@ -130,6 +128,8 @@ halay_status set_create(const halay_options *given, const settings *chosen, proc
     return status;
   }
   status = connect_set(made, given);
+  /* The others are waiting for this rank, which must then not wait for them in MPI_Finalize. */
+  if (status == HALAY_ERROR_RESOURCE) set_break(made, status);
   if (status == HALAY_OK)
     *set = made;
   else

@@ -23,9 +23,10 @@ static void describe_settings(const void *argument, facts *out) {
 }
 
 static void close_device(halay_context *context) {
-  if (context->flag_on_gpu)
-    context->backend->device->release(context->backend->device, context->flag_on_gpu, 0);
-  if (context->backend) context->backend->destroy(context->backend);
+  backend *runner = context->backend;
+  if (runner && context->flag_on_gpu)
+    runner->device->release(runner->device, context->flag_on_gpu, 0);
+  if (runner) runner->destroy(runner);
   gpu_destroy(context->gpu);
   context->backend = NULL;
   context->gpu = NULL;
@@ -108,7 +109,9 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
   halay_options given;
   halay_status settings_status = sized_struct_read("halay_options", options, &given, sizeof given);
   /* Even that error may go only to the ranks that the caller meant. */
-  if (settings_status != HALAY_OK) given = (halay_options){.mpi_comm = options->mpi_comm};
+  if (settings_status != HALAY_OK)
+    given = (halay_options){
+        .mpi_comm = options->mpi_comm, .ranks = options->ranks, .rank_count = options->rank_count};
   halay_context *made = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("the context");
   made->settings = settings_defaults();

@@ -56,8 +56,13 @@ kernel_job decision_job(const halay_optimizer *optimizer, kernel_op op) {
 }
 
 kernel_op first_update_op(const halay_optimizer *optimizer) {
-  if (is_sgd(optimizer->algorithm)) return KERNEL_SGD;
-  return optimizer->algorithm == LAMB ? KERNEL_LAMB_MOMENTS : KERNEL_ADAMW;
+  switch (optimizer->algorithm) {
+  case ADAMW: return KERNEL_ADAMW;
+  case LAMB: return KERNEL_LAMB_MOMENTS;
+  case PYTORCH_SGD:
+  case KERAS_SGD: break;
+  }
+  return KERNEL_SGD;
 }
 
 halay_status launch_on(const halay_optimizer *optimizer, const kernel_job *job,

@@ -13,6 +13,7 @@ static halay_status compile(regex_t *compiled, const char *pattern, size_t index
                 HALAY_MAX_NAME_BYTES);
   int error = regcomp(compiled, pattern, REG_EXTENDED | REG_NOSUB);
   if (!error) return HALAY_OK;
+  if (error == REG_ESPACE) return OUT_OF_MEMORY("name patterns");
   char reason[128];
   regerror(error, compiled, reason, sizeof reason);
   return FAIL(HALAY_ERROR_ARGUMENT, "pattern '%s' is not a POSIX extended expression: %s", pattern,

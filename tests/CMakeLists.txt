@@ -134,7 +134,10 @@ else()
   register_skip(gpu "this build has no CUDA toolkit")
 endif()
 
-add_subdirectory(faults)
+# The sanitizers replace the same calls as the saboteur does.
+if(NOT HALAY_SANITIZE)
+  add_subdirectory(faults)
+endif()
 
 # The NEON kernels, for qemu-user.
 find_program(AARCH64_CC aarch64-linux-gnu-gcc)

@@ -175,6 +175,8 @@ void communicator_close(communicator *self) {
   if (self->has_watchdog) pthread_join(self->watchdog, NULL);
   if (self->comm && settle(self, "ncclCommFinalize", self->nccl.finalize(self->comm)) == HALAY_OK)
     self->nccl.destroy(self->comm);
+  else
+    communicator_abort(self);
   self->device.destroy_event(&self->device, self->watched);
   self->device.destroy_stream(&self->device, self->stream);
   pthread_cond_destroy(&self->wake);

@@ -25,7 +25,7 @@ typedef struct halay_loop {
   size_t size;
   int64_t steps_per_epoch; /* default: samples / batch_size, rounded down */
   int64_t samples;
-  int64_t batch_size;
+  int64_t batch_size; /* over all ranks if `samples` is, and otherwise this rank's */
 } halay_loop;
 
 #define HALAY_LOOP_DEFAULTS .size = sizeof(halay_loop)
@@ -77,11 +77,13 @@ typedef struct halay_event {
 
 typedef halay_status (*halay_callback)(void *user, const halay_event *event);
 
-/* `release`, unless NULL, is given `user` when the callbacks are destroyed. */
+/* `release`, unless NULL, is given `user` when the callbacks are destroyed, but not if this call
+ * fails. */
 HALAY_API halay_status halay_callbacks_add(halay_callbacks *callbacks, halay_callback callback,
                                            void *user, void (*release)(void *user));
 
-/* ---- Stock callbacks. */
+/* ---- Stock callbacks. Adding one never waits, and copies its strings and options. All ranks add
+ * the first five, whose hooks are collective, in the same order. */
 
 /* Calls halay_optimizer_broadcast once, as training first begins. */
 HALAY_API halay_status halay_callbacks_add_broadcast(halay_callbacks *callbacks, int root);
@@ -90,7 +92,7 @@ HALAY_API halay_status halay_callbacks_add_broadcast(halay_callbacks *callbacks,
  * means. */
 HALAY_API halay_status halay_callbacks_add_metric_average(halay_callbacks *callbacks);
 
-/* Collective. As each epoch ends, takes the mean of a metric over the ranks. Once that has not
+/* As each epoch ends, takes the mean of a metric over the ranks. Once that has not
  * improved for `patience` epochs, halay_should_stop is true on all of them. */
 typedef struct halay_early_stopping_options {
   size_t size;
@@ -104,12 +106,12 @@ typedef struct halay_early_stopping_options {
 HALAY_API halay_status halay_callbacks_add_early_stopping(
     halay_callbacks *callbacks, const char *metric, const halay_early_stopping_options *options);
 
-/* Collective, and always runs last. Calls halay_checkpoints_save_if_due after each batch; saves as
+/* Always runs last. Calls halay_checkpoints_save_if_due after each batch; saves as
  * an epoch ends if there is no every_steps; and as training ends saves anything new, and waits. */
 HALAY_API halay_status halay_callbacks_add_checkpoint(halay_callbacks *callbacks,
                                                       halay_checkpoints *checkpoints);
 
-/* Collective. After each batch of training or evaluation, dequeues, and logs as `name` the mean of
+/* After each batch of training or evaluation, dequeues, and logs as `name` the mean of
  * all values over all ranks, if there are any. */
 HALAY_API halay_status halay_callbacks_add_outfeed(halay_callbacks *callbacks, halay_outfeed *queue,
                                                    const char *name);

@@ -10,8 +10,7 @@ typedef struct halay_checkpoints halay_checkpoints;
 
 typedef struct halay_checkpoints_options {
   size_t size;
-  /* SIGUSR1 on any rank acts as halay_request_stop. The handler replaces the program's, for good.
-   */
+  /* SIGUSR1 on any rank acts as halay_request_stop. The program's handler is replaced for good. */
   bool stops_on_signal;
   int64_t keep;        /* how many of the newest; default: 3 */
   int64_t every_steps; /* for halay_checkpoints_save_if_due; default: none */

@@ -54,7 +54,7 @@ typedef struct halay_op {
   halay_reduction reduction;
   halay_compression compression; /* what an allreduce of float32 or float64 sends */
   double prescale, postscale;    /* factors before and after a reduction; default: 1 */
-  int64_t root;                  /* of a broadcast, as a rank of the context */
+  int root;                      /* of a broadcast, as a rank of the context */
   const int64_t *splits;         /* one for each rank of the set; default: equal */
 
   /* Optional. Runs once, as the operation ends, on any thread that is in Halay or on Halay's own.
@@ -75,7 +75,8 @@ HALAY_API halay_status halay_submit(halay_context *context, const halay_op *ops,
 /* Returns the operation's status once it is done. On a GPU "done" means queued: this makes the
  * operation's stream wait for the result. */
 HALAY_API halay_status halay_wait(halay_handle *handle);
-/* Whether halay_wait would return at once. */
+/* Whether halay_wait would return at once. Without MPI_THREAD_MULTIPLE, Halay has no thread of its
+ * own, and this runs the operations that are ready. */
 HALAY_API halay_status halay_poll(halay_handle *handle, bool *is_done);
 
 typedef struct halay_op_result {
@@ -91,8 +92,8 @@ typedef struct halay_op_result {
  * lasts as long as the handle. */
 HALAY_API halay_status halay_result(halay_handle *handle, size_t index, halay_op_result *result);
 
-/* Free every handle before halay_shutdown. An operation that is not done goes on. NULL is ignored.
- */
+/* Free every handle before halay_shutdown. An operation that is not done goes on. Freeing an output
+ * that Halay allocated on a GPU waits for that GPU, as cudaFree does. NULL is ignored. */
 HALAY_API void halay_handle_free(halay_handle *handle);
 
 /* ---- Blocking forms. */
@@ -115,7 +116,8 @@ HALAY_API halay_status halay_barrier(halay_context *context, const char *name);
 HALAY_API halay_status halay_join(halay_context *context, int *last_rank);
 
 /* Fills in the tensors, type, shape and device of `op` from two DLTensor pointers, of which one may
- * be NULL. The op points at their shape. */
+ * be NULL; of a managed tensor, pass `&managed->dl_tensor`. The op points at their shape, and the
+ * caller keeps them. */
 HALAY_API halay_status halay_op_from_dlpack(halay_op *op, const void *input, const void *output);
 
 /* ---- Process sets. */
@@ -124,7 +126,7 @@ HALAY_API halay_status halay_op_from_dlpack(halay_op *op, const void *input, con
  * result. Ranks within the set count up in the context's order. */
 HALAY_API halay_status halay_process_set_add(halay_context *context, const int *ranks, size_t count,
                                              halay_process_set **set);
-/* Likewise. A pending operation that some member has not submitted fails. */
+/* Likewise, and frees the set. A pending operation that some member has not submitted fails. */
 HALAY_API halay_status halay_process_set_remove(halay_process_set *set);
 
 /* This rank's place in the set, or -1 if it is no member; and the number of members. */

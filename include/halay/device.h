@@ -20,7 +20,8 @@ HALAY_API const char *halay_device_name(const halay_context *context);
 HALAY_API int halay_gpu_index(const halay_context *context);
 
 /* `stream` is a cudaStream_t; at first it is the legacy default stream. The new stream waits for
- * the old, which must still exist. */
+ * the old, which must still exist. cudaStreamPerThread will not do, since it is another stream on
+ * Halay's own thread. */
 HALAY_API halay_status halay_optimizer_set_stream(halay_optimizer *optimizer, void *stream);
 
 /* Copy from and to any host memory, in the stream's order. The host's side is done with on return,

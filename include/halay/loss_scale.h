@@ -17,12 +17,11 @@ typedef struct halay_loss_scale {
   double scale; /* a float32's value; a dynamic one's default is 32768 */
 
   /* For a dynamic scale. */
-  int64_t counter;  /* finite steps since it last changed */
-  int64_t period;   /* after this many it grows; default: 2000 */
-  double factor;    /* by this, and it shrinks by this after an overflow; default: 2 */
-  double min_scale; /* but not below this; default: 1 */
-  int64_t
-      max_skips; /* after this many skips in a row there, an overflow is an error; default: 10 */
+  int64_t counter;   /* finite steps since it last changed */
+  int64_t period;    /* after this many it grows; default: 2000 */
+  double factor;     /* by this, and it shrinks by this after an overflow; default: 2 */
+  double min_scale;  /* but not below this; default: 1 */
+  int64_t max_skips; /* in a row there, after which an overflow is an error; default: 10 */
 } halay_loss_scale;
 
 #define HALAY_LOSS_SCALE_DEFAULTS .size = sizeof(halay_loss_scale)

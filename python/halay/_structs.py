@@ -94,7 +94,7 @@ class LrWarmupOptions(_Sized):
 
 
 # halay_op, which is packed for every operation; that is several times faster than a Structure.
-OP = struct.Struct("N ii PPP i? PPNP ii dd q P PP")
+OP = struct.Struct("N ii PPP i? PPNP ii dd i P PP")
 # Where its input and output are.
 OP_TENSORS = range(48, 64)
 OP_STREAM_OFFSET = 72

@@ -141,6 +141,7 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
   char *data = NULL;
   halay_status status = text ? add_image(all, WEIGHTS_INDEX_FILE, "index", bytes, &data)
                              : OUT_OF_MEMORY("a checkpoint");
+  /* NOLINTNEXTLINE(bugprone-not-null-terminated-result): a file has no terminator */
   if (status == HALAY_OK) memcpy(data, text, bytes);
   free(text);
   json_decref(index);
@@ -149,7 +150,7 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
 
 static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all) {
   const set_layout *layout = optimizer->context->layout;
-  int *writers = calloc(optimizer->params.count, sizeof *writers);
+  int *writers = calloc(optimizer->params.count + 1, sizeof *writers);
   size_t *loads = calloc((size_t)layout->size, sizeof *loads);
   halay_status status = writers && loads ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
   if (status == HALAY_OK) {

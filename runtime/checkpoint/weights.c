@@ -4,13 +4,13 @@
 #include "core/dtype.h"
 #include "core/sized_struct.h"
 #include "kernels/cpu/elements.h"
-
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/memory.h"
 #include "runtime/shapes.h"
 #include "runtime/state.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -40,18 +40,23 @@ static void *converted(const void *values, halay_dtype from, halay_dtype to, siz
   return result;
 }
 
+static bool is_all_finite(const void *values, halay_dtype dtype, size_t length) {
+  if (dtype != HALAY_F64) return cpu_all_finite(values, dtype, length);
+  for (size_t i = 0; i < length; i++)
+    if (!isfinite(((const double *)values)[i])) return false;
+  return true;
+}
+
 static halay_status convert(const halay_param *param, halay_dtype stored_type,
                             staged_tensor *staged) {
   void *stored = staged->values;
   bool has_master = param->kind != PARAM_VARIABLE && has_slot(param, SLOT_MASTER);
   if (has_master) staged->master = converted(stored, stored_type, HALAY_F32, param->length);
   if (stored_type != param->dtype) {
-    bool was_finite =
-        stored_type == HALAY_F64 || cpu_all_finite(stored, stored_type, param->length);
+    bool was_finite = is_all_finite(stored, stored_type, param->length);
     staged->values = converted(stored, stored_type, param->dtype, param->length);
     free(stored);
-    if (was_finite && staged->values && param->dtype != HALAY_F64 &&
-        !cpu_all_finite(staged->values, param->dtype, param->length))
+    if (was_finite && staged->values && !is_all_finite(staged->values, param->dtype, param->length))
       return FAIL(HALAY_ERROR_FILE, "tensor '%s' has values beyond the range of %s", param->name,
                   dtype_name(param->dtype));
   }

@@ -9,8 +9,8 @@ static halay_status submit(const char *call, halay_context *context, const halay
   REQUIRE_IN(call, context);
   REQUIRE_IN(call, ops);
   TRY(set_check(context->set));
-  bool needs_outputs =
-      how == AWAITED || (how == WITHOUT_HANDLE && (ops->size < sizeof *ops || !ops->on_done));
+  bool has_callback = ops->size >= offsetof(halay_op, user) && ops->on_done;
+  bool needs_outputs = how == AWAITED || (how == WITHOUT_HANDLE && !has_callback);
   TRY(request_read(call, context, ops, count, needs_outputs, handle));
   halay_status status = engine_submit(context->engine, *handle, how == AWAITED);
   if (status == HALAY_OK && how != WITHOUT_HANDLE) return HALAY_OK;

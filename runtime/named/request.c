@@ -74,8 +74,8 @@ static halay_status read_root(const request *self) {
     self->spec->root = rank;
     if (self->members->members[rank] == self->op.root) return HALAY_OK;
   }
-  return REFUSE("its root, rank %" PRId64 ", is not among the %d rank(s) of its process set",
-                self->op.root, self->members->size);
+  return REFUSE("its root, rank %d, is not among the %d rank(s) of its process set", self->op.root,
+                self->members->size);
 }
 
 static halay_status read_splits(const request *self) {

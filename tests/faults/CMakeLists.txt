@@ -1,15 +1,17 @@
 # sabotaged_job, for the CPU and for the emulated GPU, with these calls routed to saboteur.c.
 
-set(memory_calls mmap pthread_create)
-set(MPI_calls Allgather Bcast Comm_free Comm_idup Comm_rank Comm_set_errhandler Comm_size Comm_split Iallreduce
-              Ibcast Iprobe Irecv Isend Recv Test Win_allocate_shared Win_free Win_set_errhandler Win_shared_query)
+set(memory_calls asprintf mmap pthread_create regcomp)
+set(MPI_calls Allgather Bcast Comm_create_group Comm_free Comm_group Comm_idup Comm_rank Comm_set_errhandler
+              Comm_size Comm_split Group_incl Iallreduce Ibcast Iprobe Irecv Isend Recv Request_free Test
+              Win_allocate_shared Win_free Win_set_errhandler Win_shared_query)
 set(cuda_calls DeviceGetStreamPriorityRange DeviceSynchronize EventCreateWithFlags EventDestroy EventQuery
                EventRecord Free FreeHost GetDevice GetDeviceCount GetDeviceProperties HostAlloc Malloc MemGetInfo
                MemcpyAsync MemsetAsync PointerGetAttributes SetDevice StreamCreateWithPriority StreamDestroy
-               StreamSynchronize StreamWaitEvent)
+               StreamSynchronize StreamWaitEvent ThreadExchangeStreamCaptureMode)
 set(nccl_calls GetUniqueId CommInitRankConfig CommGetAsyncError CommFinalize CommDestroy GroupStart GroupEnd Send
                Recv Broadcast AllGather AllReduce ReduceScatter)
 list(TRANSFORM MPI_calls PREPEND MPI_)
+list(APPEND MPI_calls PMPI_Comm_split_type) # as support/pretence.c calls it
 list(TRANSFORM cuda_calls PREPEND cuda)
 list(TRANSFORM nccl_calls PREPEND nccl)
 

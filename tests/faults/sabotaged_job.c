@@ -120,7 +120,8 @@ static halay_status communicate(tour *self) {
 
 static halay_status visit_everything(tour *self, const char *device) {
   TRY(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device, .threads = 2,
-                                  .timeline = "timeline.json", .log_level = "error"},
+                                  .timeline = "timeline.json", .log_level = "error",
+                                  .ranks = (int[]){0, 1}, .rank_count = 2},
                  &self->context));
   TRY(make_optimizer(self));
   TRY(make_callbacks(self));

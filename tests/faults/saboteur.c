@@ -5,6 +5,7 @@
 #include <jansson.h>
 #include <mpi.h>
 #include <pthread.h>
+#include <regex.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -110,7 +111,14 @@ WRAP(void, free, (void *block)) {
     return strikes(family, #name) ? (code) : __real_##name(WORDS(PASS));                           \
   }
 
-#define memory_CALL(name) FAILS_WITH(strcmp(#name, "mmap") ? EAGAIN : -1, "memory", name)
+enum {
+  asprintf_failure = -1,
+  mmap_failure = -1,
+  pthread_create_failure = EAGAIN,
+  regcomp_failure = REG_ESPACE
+};
+
+#define memory_CALL(name) FAILS_WITH(name##_failure, "memory", name)
 #define MPI_CALL(name) FAILS_WITH(MPI_ERR_OTHER, "MPI", name)
 #define cuda_CALL(name) FAILS_WITH(999, "cuda", name)
 #define nccl_CALL(name) FAILS_WITH(2, "nccl", name)

@@ -149,6 +149,13 @@ def test_another_tools_weights_load_and_are_converted(build, path):
     assert LOADED.items() <= build.result("file_job", "weights", path, "print", ranks=2).items()
 
 
+@pytest.mark.parametrize("stored", [np.float32, np.float64])
+def test_a_mask_of_infinities_loads_into_a_narrower_type(build, stored):
+    file = build.work / "model.safetensors"
+    save_file(pretrained() | {"norm.mean": np.full((2, 1), -np.inf, stored)}, file)
+    assert build.result("file_job", "weights", file, "print")["last2"] == "-inf"
+
+
 def refusal(build, command, path):
     """The error, after checking that the state is as it was."""
     finished = build.run("file_job", "train", "own", 1, "print", command, path, "print", ranks=2)

@@ -9,14 +9,14 @@ CAUSES = {"memory": "(?i)memory|thread", "MPI": "MPI_", "cuda": "(?i)cuda|GPU", 
 SETTINGS = {"HALAY_TIMEOUT_SECONDS": "1", "MPIEXEC_TIMEOUT": "60"}
 
 
-def tours(build, device, family, rank):
+def tours(build, device, family, rank, env):
     """Yields each place's lines, starting a new job whenever one has broken."""
     program = "sabotaged_job" if device == "cpu" else "emulated/sabotaged_job"
     if not (build.folder / "tests" / program).exists():
         pytest.skip("this build has no emulated GPU")
     first = 1
     while True:
-        finished = build.run(program, device, family, rank, first, ranks=2, env=SETTINGS)
+        finished = build.run(program, device, family, rank, first, ranks=2, env=SETTINGS | env)
         lines = re.findall(r"^(\d+) (.*)", finished.stdout, re.MULTILINE)
         assert lines, f"at place {first}: {finished.stderr}"
         last = int(lines[-1][0])
@@ -32,18 +32,20 @@ def tours(build, device, family, rank):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "family", "rank"),
+    ("device", "family", "rank", "env"),
     [
-        ("cpu", "memory", 0),
-        ("cpu", "memory", 1),
-        ("cpu", "MPI", 1),
-        ("cuda", "memory", 0),
-        ("cuda", "cuda", 1),
-        ("cuda", "nccl", 0),
+        ("cpu", "memory", 0, {}),
+        ("cpu", "memory", 1, {}),
+        ("cpu", "MPI", 1, {}),
+        ("cpu", "MPI", 0, {"HALAY_TRANSPORT": "messages"}),
+        ("cpu", "memory", 1, {"TEST_HOSTS": "ab"}),
+        ("cuda", "memory", 0, {}),
+        ("cuda", "cuda", 1, {}),
+        ("cuda", "nccl", 0, {}),
     ],
 )
-def test_the_job_names_the_cause_or_copes_and_leaks_nothing(build, device, family, rank):
-    *sabotaged, (_, (untouched,)) = tours(build, device, family, rank)
+def test_the_job_names_the_cause_or_copes_and_leaks_nothing(build, device, family, rank, env):
+    *sabotaged, (_, (untouched,)) = tours(build, device, family, rank, env)
     assert len(sabotaged) > 10
     assert untouched.startswith("end 0 ")
     faults = []

@@ -106,6 +106,9 @@ TEST(a_list_of_ranks_forms_a_context_in_its_order) {
     assert_int_equal(halay_rank(part), rank < ranks - 1);
     assert_int_equal(halay_size(part), options.rank_count);
     OK(halay_shutdown(part));
+    options.size = 0;
+    FAILS(halay_init(&options, &part), HALAY_ERROR_ARGUMENT, "halay_options.size is 0");
+    options.size = sizeof options;
   } else {
     FAILS(halay_init(&options, &part), HALAY_ERROR_ARGUMENT, "is not among the ranks");
   }
