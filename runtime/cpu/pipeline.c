@@ -110,6 +110,7 @@ static halay_status open_slice(pipeline *self) {
   one->transfer.width = dtype_bytes(one->route.gather.type);
   one->transfer.partial_width = dtype_bytes(one->route.source_type);
   if (one->route.gather.is_staged) TRY(pack(self, one));
+  /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): it misses that route_slice fills `one`. */
   return one->route.section->transport->open(one->route.section->transport, &one->transfer);
 }
 

@@ -3,6 +3,7 @@ import os
 import random
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,23 @@ class Build:
         assert finished.returncode == 1, finished.stderr
         (line,) = [line for line in finished.stderr.splitlines() if line.startswith(program)]
         return line
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def processes_in(folder):
+    def is_there(process):
+        try:
+            return (process / "cwd").readlink() == folder
+        except OSError:
+            return False
+
+    return [process for process in Path("/proc").glob("[0-9]*") if is_there(process)]
 
 
 def fields(finished):

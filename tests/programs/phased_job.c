@@ -7,8 +7,10 @@
 
 #include "tests/support/job.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
+#include <unistd.h>
 
 static const char *fatal_phase;
 static int signal_number;
@@ -41,6 +43,16 @@ PHASE(bucket_publish, (halay_optimizer * self, const plan_bucket *bucket), (self
 PHASE(fabrics_get, (fabrics * self, bool on_gpu, fabric **result), (self, on_gpu, result), "named")
 /* NOLINTEND(bugprone-reserved-identifier) */
 
+/* The first to exit ends the job, so each survivor adds a byte to a file, and waits for the rest.
+ */
+static void await_other_reports(void) {
+  int file = open("reports", O_WRONLY | O_CREAT | O_APPEND, 0600);
+  if (file < 0 || write(file, "", 1) != 1) abort();
+  for (int nap = 0; nap < 500 && lseek(file, 0, SEEK_END) < halay_size(context) - 1; nap++)
+    nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+  close(file);
+}
+
 int main(int argc, char **argv) {
   if (argc != 5) return EXIT_FAILURE;
   signal_number = (int)strtol(argv[3], NULL, 10);
@@ -58,8 +70,7 @@ int main(int argc, char **argv) {
   }
   printf("rank %d: %d %s\n", halay_rank(context), status, halay_last_error());
   fflush(stdout);
-  /* The first to exit ends the job, so the others get time to report too. */
-  nanosleep(&(struct timespec){.tv_nsec = 400000000}, NULL);
+  await_other_reports();
   halay_shutdown(context);
   return EXIT_FAILURE;
 }

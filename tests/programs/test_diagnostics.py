@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+from conftest import processes_in
 
 HOST = re.escape(socket.gethostname()[:63])
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
@@ -20,18 +21,15 @@ def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
     program = "phased_job" if device == "cpu" else "emulated/phased_job"
     if not (build.folder / "tests" / program).exists():
         pytest.skip("this build has no emulated GPU")
-    shared_files = set(Path("/dev/shm").iterdir())
     started = time.monotonic()
     settings = NO_LEAK_CHECK | {"HALAY_TIMEOUT_SECONDS": "1.5"} | extra
+    settings["OMPI_MCA_osc_sm_backing_directory"] = str(build.work)
     arguments = (device, victim, int(signal_number), phase)
     finished = build.run(program, *arguments, ranks=ranks, env=settings)
     assert finished.returncode != 0
     assert time.monotonic() - started < 10
-    assert not [
-        path for path in set(Path("/dev/shm").iterdir()) - shared_files if "osc" in path.name
-    ]
-    states = build.execute(["ps", "-o", "stat=,args=", "-C", "phased_job"]).stdout.splitlines()
-    assert not [line for line in states if str(build.folder) in line and line[0] != "Z"]
+    assert not list(build.work.glob("osc*"))
+    assert not processes_in(build.work)
     return finished
 
 

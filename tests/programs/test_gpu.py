@@ -172,7 +172,8 @@ def test_gpu_check_fails_with_no_gpu(build):
 
 def compile_project(build, *options):
     strict = f"-DHALAY_WERROR={'ON' if os.environ.get('CI') == 'true' else 'OFF'}"
-    for command in (["-S", ROOT, "-B", "other", strict, *options], ["--build", "other", "-j2"]):
+    configure = ["-S", ROOT, "-B", "other", "-DCMAKE_BUILD_TYPE=Debug", strict, *options]
+    for command in (configure, ["--build", "other", "-j2"]):
         finished = build.execute(["cmake", *command])
         assert finished.returncode == 0, finished.stderr
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from conftest import processes_in, wait_until
 
 AWKWARD = ["a b", "", "it's", '"$HOME"', "`date`;*", ":", "-np", "two\nlines\r\\n", "caf\u00e9"]
 
@@ -24,23 +25,6 @@ def halayrun(build, *arguments, env=None):
 
 def script(text):
     return ["sh", "-c", f"rank=${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}}; {text}"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def processes_in(folder):
-    def is_there(process):
-        try:
-            return (process / "cwd").readlink() == folder
-        except OSError:
-            return False
-
-    return [process for process in Path("/proc").glob("[0-9]*") if is_there(process)]
 
 
 @contextmanager
@@ -151,7 +135,7 @@ def test_output_that_cannot_be_written_fails_the_job(build):
 def test_horovodruns_other_flags_are_ignored_or_explained(build):
     ignored = ["--gloo", "--autotune-log-file", "log", "--no-torus-allreduce", "-prefix-timestamp"]
     finished = halayrun(build, *ignored, "--dry-run", "true")
-    assert (finished.returncode, finished.stderr.count("has no effect")) == (0, 3)
+    assert (finished.returncode, finished.stderr.count("has no effect")) == (0, 4)
     assert "--max-restarts" in halayrun(build, "--max-np", 4, "true").stderr
 
 
@@ -190,15 +174,14 @@ def test_sigterm_gives_time_to_checkpoint_and_no_restart(build):
 def test_a_signal_ends_any_job(build, sent, first, words):
     if signal.getsignal(sent) == signal.SIG_IGN:
         pytest.skip(f"the tests were started with {sent.name} ignored")
-    first = f"echo /dev/shm/halayrun-* >scratch; {first}"
-    earlier = set(Path("/dev/shm").glob("halayrun-*"))
+    first = f"ls -d $(env | grep -o '/dev/shm/halayrun-[0-9a-f]*') >>scratch; {first}"
     with running(build, "--max-restarts", 3, "--grace-period", 1, first=first) as job:
         job.send_signal(sent)
         errors = job.communicate(timeout=30)[1]
     assert job.returncode == (-sent if sent == signal.SIGKILL else 128 + sent)
     assert words in errors
     assert "restart" not in errors
-    made = set(map(Path, (build.work / "scratch").read_text().split())) - earlier
+    made = set(map(Path, (build.work / "scratch").read_text().split()))
     assert made
     assert not any(folder.exists() for folder in made)
 

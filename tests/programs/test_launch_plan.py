@@ -86,7 +86,7 @@ def test_a_bad_line_is_reported_by_number(build, line, cause):
         ("-np 0 x", "whole number from 1 up"),
         ("-np 99999999999 x", "at most"),
         ("-np", "-np needs a value"),
-        ("--gloo x", "cannot make sense of --gloo"),
+        ("--glue x", "cannot make sense of --glue"),
         ("-np 5 -H a:2,b:2 x", "-np is 5, but the hosts have 4 slot(s)"),
         ("-H a:x x", "-H: the slots are 'x'"),
         ("-H localhost:1,127.0.0.1:1 x", "the same host"),
