@@ -4,6 +4,9 @@
 /* Loops rely on inlining to turn their constant arguments into straight code. */
 #ifdef __CUDACC__
 #define KERNEL_INLINE static __device__ __forceinline__
+#elif !defined(__OPTIMIZE__) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+/* Unoptimized, or with the sanitizers' checks, so many copies would take minutes to compile. */
+#define KERNEL_INLINE static inline
 #else
 #define KERNEL_INLINE static inline __attribute__((always_inline))
 #endif

@@ -10,6 +10,9 @@ set(environment
   OMPI_MCA_rmaps_base_oversubscribe=1
   PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
   OMPI_MCA_odls_base_sigkill_timeout=0
+  # Two jobs run at once, and must neither spin nor crowd onto the first cores.
+  OMPI_MCA_mpi_yield_when_idle=1
+  OMPI_MCA_hwloc_base_binding_policy=none
   # Naming the components spares each start a search for network cards.
   OMPI_MCA_pml=ob1
   OMPI_MCA_btl=^openib,ofi,uct

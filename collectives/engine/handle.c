@@ -30,9 +30,9 @@ halay_status handle_create(const char *name, size_t count, size_t ranks, halay_h
 void handle_release(halay_handle *self) {
   if (--self->owners > 0) return;
   for (size_t i = 0; i < self->count && !self->is_stranded; i++) {
+    if (!self->data[i].owns_output) continue;
     const device *where = self->specs[i].on_gpu ? &self->card->base : &host_device;
-    if (self->data[i].owns_output)
-      where->release(where, self->data[i].output, self->data[i].output_bytes);
+    where->release(where, self->data[i].output, self->data[i].output_bytes);
   }
   if (self->event) self->card->destroy_event(self->card, self->event);
   free(self->error);

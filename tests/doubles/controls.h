@@ -2,8 +2,9 @@
  *
  * Their GPU runs nothing until something needs the result, and it reports streams that race.
  * A broken rule prints "double: " and the rule, and aborts. Variables set up the machine:
- * DOUBLE_GPUS (16), DOUBLE_DRIVER_VERSION (0 for none), DOUBLE_NCCL_VERSION, and the real ones'
- * CUDA_VISIBLE_DEVICES and NCCL_COMM_BLOCKING. */
+ * DOUBLE_GPUS (16), DOUBLE_DRIVER_VERSION (0 for none), DOUBLE_NCCL_VERSION, DOUBLE_NO_KEYS (as if
+ * the processor had no protection keys), and the real ones' CUDA_VISIBLE_DEVICES and
+ * NCCL_COMM_BLOCKING. */
 #ifndef HALAY_TESTS_DOUBLES_CONTROLS_H
 #define HALAY_TESTS_DOUBLES_CONTROLS_H
 

@@ -73,9 +73,12 @@ int physical_gpu(int visible) {
 static int driver_version(void) { return setting("DOUBLE_DRIVER_VERSION", CUDART_VERSION); }
 
 cudaError_t admit_call(void) {
-  if (driver_version() / 1000 < CUDART_VERSION / 1000)
-    return raise_error(cudaErrorInsufficientDriver);
-  if (physical_gpu(0) < 0) return raise_error(cudaErrorNoDevice);
+  /* A test may make up another machine for a new context, while an older one's watchdog runs. */
+  if (!is_watchdog()) {
+    if (driver_version() / 1000 < CUDART_VERSION / 1000)
+      return raise_error(cudaErrorInsufficientDriver);
+    if (physical_gpu(0) < 0) return raise_error(cudaErrorNoDevice);
+  }
   is_ruined |= counts_down(&faults.calls_until_error);
   return is_ruined ? raise_error(cudaErrorIllegalAddress) : cudaSuccess;
 }

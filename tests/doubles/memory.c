@@ -27,6 +27,8 @@ static allocation *by_page;
 static word_history *histories;
 static size_t first_live_page, used_pages, used_bytes;
 static bool is_open;
+/* A protection key, where the processor has them, spares changing every page each time. */
+static int key = -1;
 static allocation pinned[MAX_PINNED];
 static struct sigaction usual_handler;
 
@@ -48,6 +50,7 @@ static void *reserve(void *at, size_t bytes, int access) {
 
 static void make_arena(void) {
   arena = reserve(NULL, ARENA_BYTES, PROT_NONE);
+  if (!setting("DOUBLE_NO_KEYS", 0)) key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
   by_page = reserve(NULL, ARENA_BYTES / PAGE * sizeof *by_page, PROT_READ | PROT_WRITE);
   histories =
       reserve(NULL, ARENA_BYTES / sizeof(float) * sizeof *histories, PROT_READ | PROT_WRITE);
@@ -58,8 +61,11 @@ static void make_arena(void) {
 static void set_open(bool wanted) {
   if (is_open == wanted || !arena) return;
   is_open = wanted;
-  mprotect(arena + first_live_page * PAGE, (used_pages - first_live_page) * PAGE,
-           wanted ? PROT_READ | PROT_WRITE : PROT_NONE);
+  if (key >= 0)
+    pkey_set(key, wanted ? 0 : PKEY_DISABLE_ACCESS);
+  else
+    mprotect(arena + first_live_page * PAGE, (used_pages - first_live_page) * PAGE,
+             wanted ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
 void open_gpu_memory(void) { set_open(true); }
@@ -102,7 +108,7 @@ cudaError_t cudaMalloc(void **devPtr, size_t size) {
   used_bytes += size;
   mprotect(start, pages * PAGE, PROT_READ | PROT_WRITE);
   memset(start, 0xff, size);
-  mprotect(start, pages * PAGE, PROT_NONE);
+  pkey_mprotect(start, pages * PAGE, key >= 0 ? PROT_READ | PROT_WRITE : PROT_NONE, key);
   counters.allocations++;
   counters.live_handles++;
   return cudaSuccess;

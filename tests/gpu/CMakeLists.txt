@@ -36,6 +36,8 @@ set_target_properties(cuda_double nccl_double cublas_double PROPERTIES C_VISIBIL
 set_target_properties(nccl_double PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
 set_target_properties(cublas_double PROPERTIES OUTPUT_NAME cublas SOVERSION ${CUDAToolkit_VERSION_MAJOR})
 target_link_libraries(cuda_double PUBLIC Threads::Threads)
+target_compile_options(cuda_double PRIVATE -fno-semantic-interposition)
+target_link_options(cuda_double PRIVATE LINKER:-Bsymbolic-functions)
 target_link_libraries(nccl_double PUBLIC cuda_double)
 target_link_libraries(cublas_double PUBLIC cuda_double BLAS::BLAS ${CMAKE_DL_LIBS})
 target_compile_options(nccl_double PRIVATE -Wno-missing-prototypes) # nccl.h lacks two
@@ -103,3 +105,7 @@ register_on_ranks(emulated.uneven 2 emulated emulated_test_uneven cuda)
 # More ranks than one kernel sums.
 register_on_ranks(emulated.step 10 emulated emulated_test_gpu_step 3 reproducible*)
 register_on_ranks(emulated.precision 9 emulated emulated_test_precision cuda *summed_in_float32)
+
+# The longest of those that also run on other numbers of ranks.
+set_property(TEST emulated.step.4 emulated.precision.1 emulated.precision.4 emulated.stress.1 emulated.checkpoints.4
+             APPEND PROPERTY LABELS thorough)

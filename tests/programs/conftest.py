@@ -57,6 +57,10 @@ class Build:
         return line
 
 
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def wait_until(condition):
     deadline = time.monotonic() + 30
     while not condition():

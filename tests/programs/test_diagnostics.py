@@ -9,12 +9,22 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import processes_in
+from conftest import processes_in, thorough
 
 HOST = re.escape(socket.gethostname()[:63])
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
 CPU_PHASES = ["before", "header", "reduce", "norms", "publish", "named"]
 FAULTS = [("cpu", phase) for phase in CPU_PHASES] + [("cuda", "reduce"), ("cuda", "publish")]
+FAULTS_ON_HOSTS = [(relays, phase) for relays in ({}, {"TEST_RELAYS": "1"}) for phase in CPU_PHASES]
+
+
+def in_turn(cases, victims):
+    """Each case with each victim; an ordinary run has one victim a case, in rotation."""
+    return [
+        (*case, victim) if victim == victims[number % len(victims)] else thorough(*case, victim)
+        for number, case in enumerate(cases)
+        for victim in victims
+    ]
 
 
 def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
@@ -34,15 +44,13 @@ def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", range(3))
-@pytest.mark.parametrize(("device", "phase"), FAULTS)
+@pytest.mark.parametrize(("device", "phase", "victim"), in_turn(FAULTS, range(3)))
 def test_a_rank_killed_in_any_phase_ends_the_job(build, device, phase, victim):
     assert "signal 9" in run_phased(build, device, victim, signal.SIGKILL, phase).stderr
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", range(3))
-@pytest.mark.parametrize(("device", "phase"), FAULTS)
+@pytest.mark.parametrize(("device", "phase", "victim"), in_turn(FAULTS, range(3)))
 def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase, victim):
     finished = run_phased(build, device, victim, signal.SIGSTOP, phase)
     reports = re.findall(r"^rank \d: 6 (.*)", finished.stdout, re.MULTILINE)
@@ -55,9 +63,7 @@ def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [0, 3])
-@pytest.mark.parametrize("phase", CPU_PHASES)
-@pytest.mark.parametrize("relays", [{}, {"TEST_RELAYS": "1"}])
+@pytest.mark.parametrize(("relays", "phase", "victim"), in_turn(FAULTS_ON_HOSTS, (0, 3)))
 def test_a_stopped_rank_is_named_through_relays_and_across_hosts(build, relays, phase, victim):
     pretence = relays | {"TEST_HOSTS": "aabbcc"}
     finished = run_phased(build, "cpu", victim, signal.SIGSTOP, phase, ranks=6, **pretence)

@@ -141,6 +141,13 @@ def test_the_doubles_end_a_program_that_breaks_a_rule(emulated, rule, complaint)
     assert re.search(f"^double: .*{complaint}", finished.stderr, re.MULTILINE), finished.stderr
 
 
+def test_gpu_memory_is_guarded_without_protection_keys_too(emulated):
+    for rule, is_caught in (("host-read", True), ("none", False)):
+        finished = emulated.run("emulated/rule_breaker", rule, ranks=2, env={"DOUBLE_NO_KEYS": "1"})
+        assert ("the host touched GPU memory" in finished.stderr) == is_caught
+        assert (finished.returncode != 0) == is_caught
+
+
 def test_the_doubles_accept_the_same_program_when_it_keeps_the_rules(emulated):
     assert emulated.run("emulated/rule_breaker", "none", ranks=2).returncode == 0
 
@@ -154,13 +161,19 @@ def test_gpu_check_reports_each_check(emulated, workloads):
     assert re.search(r"AdamW .* GB/s .*% of the copy", kernels.stdout)
     assert len(re.findall("^ok ", job.stdout, re.MULTILINE)) == 7
     assert re.search("bare ncclAllReduce .* GB/s of bus", job.stdout)
+    failed = emulated.execute([script, "kernels", "log", tests], env=NO_GPU)
+    assert failed.returncode == 1
+    assert "there is no GPU to test" in failed.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_gpu_check_fails_if_nccl_cannot_be_used(emulated, workloads):
+    script, tests = ROOT / "tools/gpu_check.sh", emulated.folder / "tests/emulated"
     old_nccl = {"DOUBLE_NCCL_VERSION": "21000"}
     job = emulated.execute([script, "job", "log", tests, tests, workloads, "-np", "2"], old_nccl)
     assert job.returncode == 1
     assert re.search("FAILED  the step over NCCL.*NCCL is version 2.10", job.stdout, re.DOTALL)
-    failed = emulated.execute([script, "kernels", "log", tests], env=NO_GPU)
-    assert failed.returncode == 1
-    assert "there is no GPU to test" in failed.stdout
 
 
 @pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
@@ -187,6 +200,7 @@ def test_a_build_without_the_toolkit_trains_on_the_cpu(build, data):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_kernel_check_builds_without_mpi(emulated):
     without = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("MPI", "PkgConfig", "BLAS")]
     only = ["-DHALAY_KERNEL_CHECK_ONLY=ON", "-DCMAKE_CUDA_ARCHITECTURES=75-virtual"]

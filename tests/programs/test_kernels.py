@@ -12,12 +12,12 @@ def expect_reference_bits(build, finished, kernels):
     name, *digests = finished.stdout.splitlines()
     assert (finished.returncode, name) == (0, kernels), finished.stderr
     assert len(set(digests)) == 400
-    assert digests == build.run("kernel_digests", "reference").stdout.splitlines()[1:]
+    assert digests == build.run("kernel_digests", "reference", 0).stdout.splitlines()[1:]
 
 
-@pytest.mark.parametrize("kernels", ["avx2", "avx512", "neon"])
+@pytest.mark.parametrize("kernels", ["reference", "avx2", "avx512", "neon"])
 def test_on_this_processor(build, kernels):
-    finished = build.run("kernel_digests", kernels)
+    finished = build.run("kernel_digests", kernels, 400)
     if finished.returncode == CANNOT_RUN:
         pytest.skip(finished.stdout.strip())
     expect_reference_bits(build, finished, kernels)
@@ -38,5 +38,7 @@ def test_the_choice_on_an_emulated_processor(build, emulator, processor, program
         pytest.skip(f"{emulator} is not installed")
     if not (build.folder / "tests" / program).exists():
         pytest.skip("aarch64-linux-gnu-gcc was not installed when the tests were built")
-    finished = build.execute([emulator, "-cpu", processor, *build.command(program, "auto")])
+    # The x86 kernels also run without emulation, on all their cases.
+    command = build.command(program, "auto", 400 if kernels == "neon" else 20)
+    finished = build.execute([emulator, "-cpu", processor, *command])
     expect_reference_bits(build, finished, kernels)

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from conftest import thorough
 
 CAUSES = {"memory": "(?i)memory|thread", "MPI": "MPI_", "cuda": "(?i)cuda|GPU", "nccl": "(?i)nccl"}
 SETTINGS = {"HALAY_TIMEOUT_SECONDS": "1", "MPIEXEC_TIMEOUT": "60"}
@@ -35,12 +36,12 @@ def tours(build, device, family, rank, env):
     ("device", "family", "rank", "env"),
     [
         ("cpu", "memory", 0, {}),
-        ("cpu", "memory", 1, {}),
+        thorough("cpu", "memory", 1, {}),
         ("cpu", "MPI", 1, {}),
-        ("cpu", "MPI", 0, {"HALAY_TRANSPORT": "messages"}),
-        ("cpu", "memory", 1, {"TEST_HOSTS": "ab"}),
-        ("cuda", "memory", 0, {}),
-        ("cuda", "cuda", 1, {}),
+        thorough("cpu", "MPI", 0, {"HALAY_TRANSPORT": "messages"}),
+        thorough("cpu", "memory", 1, {"TEST_HOSTS": "ab"}),
+        thorough("cuda", "memory", 0, {}),
+        thorough("cuda", "cuda", 1, {}),
         ("cuda", "nccl", 0, {}),
     ],
 )

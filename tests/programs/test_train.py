@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from conftest import idx_bytes
+from conftest import idx_bytes, thorough
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 IMAGES = "train-images-idx3-ubyte.gz"
@@ -21,7 +21,8 @@ def small(data):
 @pytest.mark.slow
 @pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="dataset-fashion-mnist is not installed")
 @pytest.mark.parametrize(
-    ("flags", "target"), [((), 0.885), (("--batch", 8192), 0.88), (("--precision", "fp16"), 0.885)]
+    ("flags", "target"),
+    [((), 0.885), thorough(("--batch", 8192), 0.88), thorough(("--precision", "fp16"), 0.885)],
 )
 def test_fashion_mnist_reaches_its_accuracy(build, flags, target):
     assert float(build.result("halay-train", *flags, ranks=2)["test_accuracy"]) >= target

@@ -22,7 +22,12 @@ def script(launch, ranks, text, **keywords):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "files"), [(1, "fused numpy"), (2, "*"), (3, "collectives distributed fused")]
+    ("ranks", "files"),
+    [
+        pytest.param(1, "fused numpy", marks=pytest.mark.thorough),
+        (2, "*"),
+        (3, "collectives distributed fused"),
+    ],
 )
 def test_on_ranks(launch, ranks, files):
     paths = [path for name in files.split() for path in sorted(HERE.glob(f"ranks/test_{name}.py"))]
@@ -190,7 +195,8 @@ hvd.allreduce(Slow())"""
     assert "has not been initialized" in script(launch, None, text).stderr
 
 
-def test_fused_state_resumes_on_another_rank_count(launch):
+@pytest.mark.parametrize("ranks", [1, pytest.param(4, marks=pytest.mark.thorough)])
+def test_fused_state_resumes_on_another_rank_count(launch, ranks):
     text = """
 import torch, halay.torch as hvd
 hvd.init()
@@ -210,7 +216,7 @@ if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == "0":
     torch.save((weight.data, state), "saved")
     print(weight.double().abs().sum().item())"""
     launch(2, "-c", PRELUDE + text, 2)
-    resumed = launch(4, "-c", PRELUDE + text, 2).stdout
+    resumed = launch(ranks, "-c", PRELUDE + text, 2).stdout
     unbroken = launch(1, "-c", PRELUDE + text.replace('"saved"', '"other"'), 4).stdout
     assert float(resumed) == float(unbroken)
 

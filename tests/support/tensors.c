@@ -47,11 +47,11 @@ static double get(const void *array, halay_dtype dtype, size_t i) {
 }
 
 double as_stored(halay_dtype dtype, double value) {
-  void *stored = zeros(1, 8);
+  /* From the heap, which any type may use; once, since the sanitizers make each allocation slow. */
+  static void *stored;
+  if (!stored) stored = zeros(1, 8);
   put(stored, dtype, 0, value);
-  value = get(stored, dtype, 0);
-  free(stored);
-  return value;
+  return get(stored, dtype, 0);
 }
 
 void tensor_write(bool on_gpu, void *memory, halay_dtype dtype, const double *values,

@@ -1,6 +1,6 @@
 /* Runs seeded jobs of every kind with the named kernels, and prints a digest of each job's memory.
  * test_kernels.py compares the output between instruction sets. Jobs of other types are checked
- * here, against the same in float32. */
+ * here, against the same in float32. The arguments are the kernels and how many of those jobs. */
 #include "core/names.h"
 #include "core/util.h"
 #include "tests/support/kernel_rig.h"
@@ -69,10 +69,10 @@ static uint64_t run_case(backend *runner, uint64_t index) {
   return digest;
 }
 
-static void check_types(backend *runner) {
+static void check_types(backend *runner, uint64_t count) {
   backend *reference = NULL;
   if (cpu_backend_create(KERNELS_REFERENCE, 1, &reference) != HALAY_OK) abort();
-  for (uint64_t seed = 0; seed < CASES; seed++) {
+  for (uint64_t seed = 0; seed < count; seed++) {
     scene one;
     scene_choose(&one, seed);
     scene_tables *plain =
@@ -92,8 +92,8 @@ static void check_types(backend *runner) {
 int main(int argc, char **argv) {
   size_t choice = 0;
   backend *runner = NULL;
-  halay_status status =
-      names_find("kernels", argv[argc - 1], kernel_names, KERNEL_CHOICES, &choice);
+  if (argc != 3) return 1;
+  halay_status status = names_find("kernels", argv[1], kernel_names, KERNEL_CHOICES, &choice);
   if (status == HALAY_OK) status = cpu_backend_create((kernel_choice)choice, 1, &runner);
   if (status != HALAY_OK) {
     puts(halay_last_error());
@@ -101,7 +101,7 @@ int main(int argc, char **argv) {
   }
   puts(runner->name);
   for (uint64_t i = 0; i < CASES; i++) printf("%016" PRIx64 "\n", run_case(runner, i));
-  check_types(runner);
+  check_types(runner, strtoul(argv[2], NULL, 10));
   runner->destroy(runner);
   return 0;
 }
