@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define WORKLOADS "bench/workloads/, installed as share/halay/workloads/"
+
 typedef struct benchmark {
   trial what;
   const char *device;
@@ -20,7 +22,7 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
   const char *precision = "fp32";
   const char *compression = "none";
   const flag flags[] = {
-      {"workload", "FILE.tsv", "tensor names and shapes; see bench/workloads/", .text = path},
+      {"workload", "FILE.tsv", "tensor names and shapes; see " WORKLOADS, .text = path},
       {"optimizer", "adamw|lamb|sgd", "(adamw)", .text = &what->optimizer},
       {"strategy", "sharded|replicated", "(sharded)", .text = &what->strategy},
       {"device", "auto|cpu|cuda", "(cpu)", .text = &self->device},
@@ -45,7 +47,7 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
     what->compression = strcmp(compression, "fp16") == 0 ? HALAY_COMPRESS_F16 : HALAY_COMPRESS_BF16;
   if (what->dtype != HALAY_F32 && what->adopts) return refuse("--adopt needs --precision fp32");
   if (self->timing.steps > MAX_STEPS) return refuse("--steps may be at most %d", MAX_STEPS);
-  return *path || refuse("--workload is needed; there are some in bench/workloads/");
+  return *path || refuse("--workload is needed; there are some in " WORKLOADS);
 }
 
 /* What the kernels of one rank read and write for each parameter that they update. */

@@ -61,6 +61,11 @@ static bool take_value(const flag *one, const char *text) {
   return true;
 }
 
+/* getopt takes any unique prefix, which a flag added later could make ambiguous. */
+static bool is_abbreviation(const char *argument, const char *name) {
+  return strcspn(argument + 2, "=") != strlen(name);
+}
+
 bool flags_parse(const command *spec, int argc, char **argv) {
   struct option options[MAX_FLAGS + 3] = {{"help", no_argument, NULL, HELP},
                                           {"version", no_argument, NULL, VERSION}};
@@ -70,8 +75,12 @@ bool flags_parse(const command *spec, int argc, char **argv) {
                         NULL, FIRST_FLAG + (int)i};
   for (;;) {
     const char *argument = argv[optind];
-    int found = getopt_long(argc, argv, "+:h", options, NULL);
+    int index = -1;
+    int found = getopt_long(argc, argv, "+:h", options, &index);
     if (found == -1) break;
+    if (index >= 0 && is_abbreviation(argument, options[index].name))
+      return refuse("there is no %.*s; the nearest is --%s", (int)strcspn(argument, "="), argument,
+                    options[index].name);
     if (found == HELP && is_first_rank()) print_help(spec);
     if (found == VERSION && is_first_rank()) printf("Halay %s\n", halay_version());
     if (found == HELP || found == VERSION) exit(EXIT_SUCCESS);

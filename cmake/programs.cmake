@@ -6,14 +6,15 @@ find_package(ZLIB REQUIRED)
 find_path(CBLAS_INCLUDE_DIR cblas.h PATH_SUFFIXES openblas REQUIRED)
 include_directories(SYSTEM ${CBLAS_INCLUDE_DIR})
 
-add_executable(halay-minimal examples/minimal.c)
-target_link_libraries(halay-minimal PRIVATE halay_static)
-
-add_executable(halay-resume examples/resume.c)
-target_link_libraries(halay-resume PRIVATE halay)
-
-add_executable(halay-embed examples/embed.c)
-target_link_libraries(halay-embed PRIVATE halay MPI::MPI_C)
+function(add_example name)
+  add_executable(halay_example_${name} examples/${name}.c)
+  target_link_libraries(halay_example_${name} PRIVATE ${ARGN})
+  set_target_properties(halay_example_${name} PROPERTIES
+    OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
+endfunction()
+add_example(minimal halay_static)
+add_example(resume halay)
+add_example(embed halay MPI::MPI_C)
 
 file(GLOB sources CONFIGURE_DEPENDS examples/train/*.c)
 add_library(train_objects OBJECT ${sources})
@@ -44,3 +45,4 @@ if(HALAY_HAS_CUDA AND TARGET CUDA::cublas)
   set_property(TARGET halay-train APPEND PROPERTY INSTALL_RPATH ${cublas_folder})
 endif()
 install(TARGETS halay-train halay-bench)
+install(DIRECTORY bench/workloads DESTINATION ${CMAKE_INSTALL_DATADIR}/halay)

@@ -32,8 +32,8 @@ typedef struct origin {
 
 /* The name of the variable that is set, or NULL. */
 static const char *read_variable(origin from, char value[VALUE_BYTES]) {
-  if (environment_word(from.variable, value)) return from.variable;
-  return environment_word(from.horovod, value) ? from.horovod : NULL;
+  if (environment_text(from.variable, value)) return from.variable;
+  return environment_text(from.horovod, value) ? from.horovod : NULL;
 }
 
 /* Leaves `choice` alone if the setting is absent. */
@@ -42,6 +42,7 @@ static halay_status read_choice(origin from, const char *given, const char *cons
   char value[VALUE_BYTES];
   const char *source = given ? from.field : read_variable(from, value);
   if (!source) return HALAY_OK;
+  if (!given) environment_word(source, value);
   char what[128];
   snprintf(what, sizeof what, "value of %s%s", given ? "halay_options." : "", source);
   return names_find(what, given ? given : value, names, count, choice);

@@ -77,7 +77,8 @@ int main(int argc, char **argv) {
   halay_checkpoints *checkpoints = NULL;
   halay_callbacks *callbacks = NULL;
   bool was_found = false;
-  check(argc == 2 ? HALAY_OK : halay_fail(HALAY_ERROR_ARGUMENT, "Usage: halay-resume FOLDER"));
+  if (argc != 2 || argv[1][0] == '-')
+    check(halay_fail(HALAY_ERROR_ARGUMENT, "Usage: resume FOLDER"));
   check(halay_init(NULL, &context));
   halay_optimizer *optimizer = make_optimizer(context);
   check(halay_sampler_create(context, SAMPLES, BATCH, NULL, &sampler));

@@ -73,11 +73,7 @@ static void list_folders(words *folders) {
       *slash = '\0';
       words_add(folders, "%s/bin", path);
     }
-  for (const char *rest = getenv("PATH"); rest && *rest; rest += *rest == ':') {
-    int length = (int)strcspn(rest, ":");
-    if (length > 0) words_add(folders, "%.*s", length, rest);
-    rest += length;
-  }
+  words_add_path(folders);
 }
 
 bool mpirun_find(const char *chosen, mpirun *result) {

@@ -74,12 +74,34 @@ static bool open_terminal(int *ours, int *theirs) {
   return true;
 }
 
+static bool is_on_path(const char *name) {
+  words folders = {0};
+  words_add_path(&folders);
+  bool is_found = false;
+  for (size_t i = 0; i < folders.count && !is_found; i++) {
+    char *path = text_of("%s/%s", folders.items[i], name);
+    is_found = access(path, X_OK) == 0;
+    free(path);
+  }
+  words_clear(&folders);
+  return is_found;
+}
+
+/* As under mpirun, a bare name that is not on the PATH may be in the working folder. */
+static void locate_program(char **name) {
+  if (strchr(*name, '/') || access(*name, X_OK) != 0 || is_on_path(*name)) return;
+  char *here = text_of("./%s", *name);
+  free(*name);
+  *name = here;
+}
+
 static void start_program(warden *self) {
   int output = -1;
   int errors = -1;
   if (!open_terminal(&self->streams[0].file, &output))
     pipe_from_child(&self->streams[0].file, &output);
   pipe_from_child(&self->streams[1].file, &errors);
+  locate_program(&self->program.items[0]);
   self->child = process_start(self->program.items, STDIN_FILENO, output, errors);
   close(output);
   close(errors);

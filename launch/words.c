@@ -46,6 +46,14 @@ void words_add_all(words *self, const char *const *until_null) {
   for (; until_null && *until_null; until_null++) words_add(self, "%s", *until_null);
 }
 
+void words_add_path(words *self) {
+  for (const char *rest = getenv("PATH"); rest && *rest; rest += *rest == ':') {
+    int length = (int)strcspn(rest, ":");
+    if (length > 0) words_add(self, "%.*s", length, rest);
+    rest += length;
+  }
+}
+
 void words_clear(words *self) {
   for (size_t i = 0; i < self->count; i++) free(self->items[i]);
   free(self->items);

@@ -18,6 +18,8 @@ __attribute__((format(printf, 1, 2))) char *text_of(const char *format, ...);
 __attribute__((format(printf, 2, 3))) void words_add(words *self, const char *format, ...);
 void words_add_all(words *self, const char *const *until_null);
 #define WORDS_ADD(self, ...) words_add_all(self, (const char *const[]){__VA_ARGS__, NULL})
+/* Adds the folders of the PATH. */
+void words_add_path(words *self);
 void words_clear(words *self);
 
 /* Splits at spaces and honours quotes and backslashes, but expands nothing. */

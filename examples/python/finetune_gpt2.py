@@ -1,4 +1,7 @@
-"""Fine-tunes distilgpt2 on a text file: halayrun -np 2 python finetune_gpt2.py book.txt"""
+"""Fine-tunes distilgpt2 on a text file: halayrun -np 2 python finetune_gpt2.py book.txt
+
+Needs torch and transformers.
+"""
 
 from __future__ import annotations
 

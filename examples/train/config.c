@@ -51,7 +51,7 @@ bool config_parse(int argc, char **argv, config *result) {
       {"strategy", "sharded|replicated", "(sharded)", .text = &result->strategy},
       {"reproducible", NULL, "the same weights on 1, 2, 4 or 8 ranks",
        .is_set = &result->reproducible},
-      {"stop-after", "STEPS", "stop at this step of the full run, and save",
+      {"stop-after", "STEPS", "stop at this step of the full run; --checkpoint saves there",
        .integer = &result->stop_after, .min = 1},
       {"curves", "PATH", "write PATH.csv and PATH.svg (halay-curves)", .text = &result->curves},
       {"precision", "fp32|bf16|fp16", "of weights and gradients (fp32)",

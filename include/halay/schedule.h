@@ -59,7 +59,8 @@ typedef struct halay_schedule_config {
 
 HALAY_API halay_status halay_schedule_create(const halay_schedule_config *config,
                                              halay_schedule **schedule);
-/* The same from a JSON file. The two numbers, unless 0, replace the file's. */
+/* The same from a JSON file. The two numbers, unless 0, replace the file's. A file that cannot be
+ * read as JSON gives HALAY_ERROR_FILE, and a bad field HALAY_ERROR_ARGUMENT. */
 HALAY_API halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
                                            int64_t updates_per_epoch, halay_schedule **schedule);
 

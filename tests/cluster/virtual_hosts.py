@@ -65,9 +65,15 @@ class VirtualHosts:
         self._needs_user_namespace = os.geteuid() != 0
 
     def __enter__(self) -> "VirtualHosts":
-        for tool in ("unshare", "nsenter", "ip", "tc"):
+        tools = {
+            "unshare": "util-linux",
+            "nsenter": "util-linux",
+            "ip": "iproute2",
+            "tc": "iproute2",
+        }
+        for tool, package in tools.items():
             if not shutil.which(tool, path=TOOLS_PATH):
-                raise UnavailableError(f"{tool} is not installed")
+                raise UnavailableError(f"{tool} is not installed; it is in {package}")
         with self._stack:
             self._make_switch()
             for index in range(len(self.names)):

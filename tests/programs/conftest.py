@@ -24,7 +24,7 @@ class Build:
 
     def command(self, program, *arguments, ranks=None, mpi=()):
         launcher = ["mpirun", "--oversubscribe", "-np", ranks, *mpi] if ranks else []
-        home = "bin" if program.startswith("halay-") else "tests"
+        home = "bin" if program.startswith("halay-") else "" if "/" in program else "tests"
         return [str(word) for word in (*launcher, self.folder / home / program, *arguments)]
 
     def execute(self, command, env=None):

@@ -231,8 +231,8 @@ def test_a_manifest_that_has_been_through_windows_still_loads(build):
 
 
 def test_the_example_fits_its_line_and_resumes(build):
-    first = build.run("halay-resume", "saved", ranks=3)
+    first = build.run("examples/resume", "saved", ranks=3)
     shutil.rmtree(newest(build.work / "saved"))
-    second = build.run("halay-resume", "saved", ranks=2)
+    second = build.run("examples/resume", "saved", ranks=2)
     assert first.stdout == second.stdout == "y = 3.00 x -1.00\n"
     assert (first.stderr.count("epoch "), second.stderr.count("epoch ")) == (30, 1)

@@ -155,7 +155,7 @@ def test_a_program_can_record_part_of_its_run(build):
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
-        ("HOROVOD_FUSION_THRESHOLD", "64M", "HOROVOD_FUSION_THRESHOLD is '64m', but must be"),
+        ("HOROVOD_FUSION_THRESHOLD", "64M", "HOROVOD_FUSION_THRESHOLD is '64M', but must be"),
         ("HOROVOD_STALL_CHECK_TIME_SECONDS", "-1", "must be a number of seconds"),
         ("HOROVOD_LOG_LEVEL", "loud", "HOROVOD_LOG_LEVEL"),
         ("HALAY_SUMMARY", "maybe", "HALAY_SUMMARY"),
@@ -214,4 +214,4 @@ def test_a_tensor_of_more_than_2_to_31_elements(build):
 
 
 def test_the_embedding_example_pools_its_half(build):
-    assert build.run("halay-embed", ranks=4).stdout == "mean 11, peak 12\n"
+    assert build.run("examples/embed", ranks=4).stdout == "mean 11, peak 12\n"

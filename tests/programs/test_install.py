@@ -43,6 +43,20 @@ def test_find_package(build, prefix, components, target):
     expect_a_working_project(build, finding, target, f"-DCMAKE_PREFIX_PATH={prefix}")
 
 
+def test_a_project_without_c_links_the_static_library(build, prefix):
+    finding = "find_package(Halay REQUIRED static)"
+    project = PROJECT.format(finding=finding, target="halay_static")
+    project = project.replace("App C", "App CXX").replace("minimal.c", "app.cpp")
+    (build.work / "CMakeLists.txt").write_text(project)
+    (build.work / "app.cpp").write_text(
+        "#include <halay/halay.h>\n"
+        "int main() { halay_context *c; return halay_init(nullptr, &c) || halay_shutdown(c); }\n"
+    )
+    succeed(build, "cmake", "-B", "out", f"-DCMAKE_PREFIX_PATH={prefix}")
+    succeed(build, "cmake", "--build", "out")
+    succeed(build, "mpirun", "-np", "2", "out/app")
+
+
 def test_fetch_content(build):
     if not shutil.which("git") or not (ROOT / ".git").exists():
         pytest.skip("this is no git checkout")
@@ -69,6 +83,8 @@ def test_pkg_config(build, prefix, is_static):
 def test_the_installed_programs_run(build, prefix):
     for program in ("halayrun", "halay-train", "halay-bench"):
         assert succeed(build, prefix / "bin" / program, "--version").startswith("Halay")
+    step = ["step", "--steps", "1", "--workload", prefix / "share/halay/workloads/many-small.tsv"]
+    assert "many-small" in succeed(build, prefix / "bin/halay-bench", *step)
 
 
 @pytest.mark.parametrize(

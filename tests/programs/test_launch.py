@@ -103,6 +103,14 @@ def test_a_missing_program_is_named(build):
     assert "cannot run ./absent: No such file" in finished.stderr
 
 
+@pytest.mark.parametrize(("name", "is_run"), [("mine", True), ("true", False)])
+def test_the_working_folder_is_searched_after_the_path(build, name, is_run):
+    (build.work / name).write_text("#!/bin/sh\n: >ran\n")
+    (build.work / name).chmod(0o755)
+    assert halayrun(build, "-np", 1, name).returncode == 0
+    assert (build.work / "ran").exists() == is_run
+
+
 def test_mpiruns_own_failure_is_passed_on(build):
     finished = halayrun(build, "--mpi-args=--no-such-flag", "true")
     assert finished.returncode != 0

@@ -39,7 +39,7 @@ def test_the_readme_shows_the_minimal_example():
 
 @pytest.mark.parametrize(("ranks", "mean"), [(None, "1.00"), (4, "2.50")])
 def test_the_minimal_example_finds_the_mean(build, ranks, mean):
-    assert build.run("halay-minimal", ranks=ranks).stdout == f"w = {mean}\n"
+    assert build.run("examples/minimal", ranks=ranks).stdout == f"w = {mean}\n"
 
 
 @pytest.mark.parametrize("program", ["halay-train", "halay-bench", "halayrun"])

@@ -173,6 +173,7 @@ def test_a_failure_is_printed_once_or_with_its_rank(build, data):
         (["--optimizer", "adam"], "must be adamw|lamb|sgd"),
         (["--warmup-epochs", "4"], "more than the 3 epochs"),
         (["--bogus"], "--bogus"),
+        (["--epoch=1"], "no --epoch; the nearest is --epochs"),
         (["stray"], "'stray'"),
         (["--device", "tpu"], "auto|cpu|cuda"),
         (["--precision", "fp8"], "fp32|bf16|fp16"),
