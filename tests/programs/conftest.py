@@ -24,7 +24,8 @@ class Build:
 
     def command(self, program, *arguments, ranks=None, mpi=()):
         launcher = ["mpirun", "--oversubscribe", "-np", ranks, *mpi] if ranks else []
-        home = "bin" if program.startswith("halay-") else "" if "/" in program else "tests"
+        homes = {"halay-": "bin", "examples/": "", "": "tests"}
+        home = next(home for start, home in homes.items() if program.startswith(start))
         return [str(word) for word in (*launcher, self.folder / home / program, *arguments)]
 
     def execute(self, command, env=None):
