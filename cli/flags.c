@@ -63,7 +63,7 @@ static bool take_value(const flag *one, const char *text) {
 
 /* getopt takes any unique prefix, which a flag added later could make ambiguous. */
 static bool is_abbreviation(const char *argument, const char *name) {
-  return strcspn(argument + 2, "=") != strlen(name);
+  return name && strcspn(argument + 2, "=") != strlen(name);
 }
 
 bool flags_parse(const command *spec, int argc, char **argv) {
