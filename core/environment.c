@@ -23,11 +23,9 @@ bool environment_text(const char *variable, char value[VALUE_BYTES]) {
   return length > 0;
 }
 
-bool environment_word(const char *variable, char value[VALUE_BYTES]) {
-  if (!environment_text(variable, value)) return false;
-  for (char *letter = value; *letter; letter++)
+void to_lower_case(char *text) {
+  for (char *letter = text; *letter; letter++)
     if (*letter >= 'A' && *letter <= 'Z') *letter += 'a' - 'A';
-  return true;
 }
 
 double parse_number(const char *text) {

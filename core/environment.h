@@ -11,8 +11,8 @@ enum { VALUE_BYTES = 4096 };
 
 /* Returns whether it is set. */
 bool environment_text(const char *variable, char value[VALUE_BYTES]);
-/* Likewise, in lower case. */
-bool environment_word(const char *variable, char value[VALUE_BYTES]);
+/* ASCII only, whatever the locale. */
+void to_lower_case(char *text);
 
 /* NaN unless the whole text is a number. The decimal point is a point in any locale. */
 double parse_number(const char *text);

@@ -42,7 +42,7 @@ static halay_status read_choice(origin from, const char *given, const char *cons
   char value[VALUE_BYTES];
   const char *source = given ? from.field : read_variable(from, value);
   if (!source) return HALAY_OK;
-  if (!given) environment_word(source, value);
+  if (!given) to_lower_case(value);
   char what[128];
   snprintf(what, sizeof what, "value of %s%s", given ? "halay_options." : "", source);
   return names_find(what, given ? given : value, names, count, choice);
