@@ -34,6 +34,8 @@ def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
     started = time.monotonic()
     settings = NO_LEAK_CHECK | {"HALAY_TIMEOUT_SECONDS": "1.5"} | extra
     settings["OMPI_MCA_osc_sm_backing_directory"] = str(build.work)
+    # Without its usual pause, mpirun may exit while a rank that it killed is still dying.
+    settings["OMPI_MCA_odls_base_sigkill_timeout"] = "1"
     arguments = (device, victim, int(signal_number), phase)
     finished = build.run(program, *arguments, ranks=ranks, env=settings)
     assert finished.returncode != 0
