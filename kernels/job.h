@@ -146,6 +146,9 @@ typedef struct kernel_job {
   bool skips_non_finite;
   bool measures;    /* for the operations that can_measure */
   bool forgets_sum; /* KERNEL_SUM_NORM, with no destination, takes only the norms */
+  /* GPUs only. If this is not NULL and the word is not zero, an operation on blocks does nothing:
+   * NCCL was aborted, so the collective that should have made the job's input did not finish. */
+  const uint32_t *abort_flag;
 
   /* Hints, which a GPU ignores. This one lets KERNEL_LAMB_MOMENTS also apply a tensor that lies
    * wholly in the job, while it is still in cache. It then gives that tensor NO_RULE, so that

@@ -213,6 +213,7 @@ template <kernel_op op, int variant>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     block_kernel(const __grid_constant__ cuda_job job) {
   if (optimizes(op) && job.tables.scalars->skips) return;
+  if (job.common.abort_flag && *job.common.abort_flag) return;
   size_t warp = (size_t)blockIdx.x * GROUP_WARPS + threadIdx.x / WARP_LANES;
   for (size_t index = job.common.first_block + warp; index < job.common.end_block;
        index += (size_t)gridDim.x * GROUP_WARPS) {
