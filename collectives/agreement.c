@@ -11,6 +11,12 @@
 
 const header *agreed_headers(const process_set *set) { return set->headers; }
 
+bool agreed_checksums_match(const process_set *set) {
+  for (int rank = 1; rank < set->layout.size; rank++)
+    if (set->headers[rank].checksum != set->headers[0].checksum) return false;
+  return true;
+}
+
 /* Gives all ranks the root's bytes, which must fit in set->text. */
 static halay_status share(process_set *set, void *value, size_t bytes, int root) {
   memcpy(set->text, value, bytes);

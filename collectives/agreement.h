@@ -62,5 +62,6 @@ int first_active_rank(const process_set *set);
 
 /* One per rank, from the latest agreement. */
 const header *agreed_headers(const process_set *set);
+bool agreed_checksums_match(const process_set *set);
 
 #endif

@@ -15,7 +15,9 @@ halay_status set_repeat_fault(const process_set *set) {
   return FAIL(fault, "%s", set->whole->fault_text);
 }
 
-void set_attach(process_set *set, set_companion companion) { set->companion = companion; }
+void set_end_job(const process_set *set) { MPI_Abort(set->whole->comm, EXIT_FAILURE); }
+
+void set_attach(process_set *set, const set_companion *companion) { set->companion = companion; }
 
 void set_on_break(process_set *set, void (*listener)(void *self), void *self) {
   set->on_break = listener;
@@ -49,7 +51,8 @@ static halay_status break_whole(process_set *set, halay_status status, bool tell
     set->fault = status;
   }
   pthread_mutex_unlock(&set->fault_lock);
-  if (is_first && set->companion.stop) set->companion.stop(set->companion.self);
+  const set_companion *companion = set->companion;
+  if (is_first && companion) companion->stop(companion->self, set_repeat_fault(set));
   if (is_first && set->on_break) set->on_break(set->listener);
   return set_repeat_fault(set);
 }
@@ -62,7 +65,8 @@ halay_status set_break_all(process_set *set, halay_status status) {
 }
 
 static halay_status check_companion(process_set *set) {
-  halay_status status = set->companion.check ? set->companion.check(set->companion.self) : HALAY_OK;
+  const set_companion *companion = set->companion;
+  halay_status status = companion ? companion->check(companion->self) : HALAY_OK;
   return status == HALAY_OK ? status : set_break_all(set, status);
 }
 

@@ -61,7 +61,7 @@ struct process_set {
   _Atomic halay_status fault;
   char fault_text[ERROR_TEXT_BYTES];
   fault_notice notice;
-  set_companion companion;
+  const set_companion *_Atomic companion;
   void (*on_break)(void *listener);
   void *listener;
 };

@@ -63,15 +63,18 @@ halay_status set_check(process_set *set);
 /* Breaks the set with a fault of this rank's, whose text is set, and tells the other ranks. */
 halay_status set_break_all(process_set *set, halay_status status);
 
+/* Has the launcher end every process of the job, this one included. Any thread may call it. */
+void set_end_job(const process_set *set);
+
 /* A second way that the ranks communicate, whose fate is tied to the set's. */
 typedef struct set_companion {
   halay_status (*check)(void *self); /* quick; a failure breaks the set */
-  void (*stop)(void *self);          /* the set has broken */
+  void (*stop)(void *self, halay_status fault); /* the set has broken; the error text is set */
   void *self;
 } set_companion;
 
-/* All zeros detaches it. */
-void set_attach(process_set *set, set_companion companion);
+/* The companion is not copied. NULL detaches it. */
+void set_attach(process_set *set, const set_companion *companion);
 /* `listener` is told, once, when the set breaks. */
 void set_on_break(process_set *set, void (*listener)(void *self), void *self);
 /* Breaks the set if its companion has failed or another rank has sent word of a fault. */

@@ -29,11 +29,21 @@ struct gpu_device {
   /* For calls that use the current GPU. `enter` gives what `leave` takes. */
   halay_status (*enter)(const gpu_device *self, int *previous);
   void (*leave)(const gpu_device *self, int previous);
+  /* Makes the GPU the calling thread's current one, for good. */
+  halay_status (*select)(const gpu_device *self);
   /* For a thread of Halay's own: makes the GPU current, and keeps the thread's calls from spoiling
    * a graph that the program is capturing. */
   halay_status (*adopt_thread)(const gpu_device *self);
   /* Turns the code that the CUDA call `what` returned into a status. */
   halay_status (*check)(const gpu_device *self, const char *what, int code);
+
+  /* As base.allocate, but the memory is not zeroed. */
+  halay_status (*allocate_scratch)(const gpu_device *self, size_t bytes, const char *purpose,
+                                   void **memory);
+  /* These two are ordered in the stream and never wait for the GPU. The memory is not zeroed. */
+  halay_status (*allocate_async)(const gpu_device *self, size_t bytes, const char *purpose,
+                                 stream_handle stream, void **memory);
+  void (*release_async)(const gpu_device *self, void *memory, stream_handle stream);
 
   halay_status (*allocate_pinned)(const gpu_device *self, size_t bytes, void **memory);
   void (*release_pinned)(const gpu_device *self, void *memory);
@@ -57,9 +67,8 @@ struct gpu_device {
   void (*destroy)(gpu_device *self);
 };
 
-/* Opens visible GPU `index`, or for -1 the one that falls to `local_rank`, and leaves it current:
- * going back to GPU 0 would cost every rank a CUDA context there. Gives HALAY_ERROR_UNSUPPORTED if
- * there is none to be had. */
+/* Opens visible GPU `index`, or for -1 the one that falls to `local_rank`. Gives
+ * HALAY_ERROR_UNSUPPORTED if there is none to be had. */
 halay_status gpu_device_open(int index, int local_rank, gpu_device **result);
 
 extern const bool gpu_device_is_built;

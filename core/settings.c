@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *const device_names[] = {"cpu", "cuda", "auto"};
+const char *const device_names[] = {"cpu", "cuda", "auto", "deferred"};
 const char *const transport_names[] = {"auto", "shared-memory", "messages", "nccl"};
 const char *const kernel_names[] = {"auto", "reference", "avx2", "avx512", "neon"};
 
@@ -21,6 +21,7 @@ static const char *const variables[] = {"HALAY_TRANSPORT",
                                         "HALAY_REPLICA_CHECK",
                                         "HALAY_TIMELINE",
                                         "HALAY_SUMMARY",
+"HALAY_EXIT_ON_ABORT",
                                         "HALAY_LOG_LEVEL",
                                         "HALAY_REFERENCE_DIR" /* the tests' */,
                                         NULL};
@@ -93,7 +94,7 @@ static halay_status read_device(const char *given, settings *result) {
     while (choice < DEVICE_CHOICES && strcmp(given, device_names[choice]) != 0) choice++;
     if (choice == DEVICE_CHOICES)
       return FAIL(HALAY_ERROR_ARGUMENT,
-                  "halay_options.device is '%.100s', but must be cpu, cuda, cuda:N or auto", given);
+                  "halay_options.device is '%.100s', but must be cpu, cuda, cuda:N, auto or deferred", given);
   }
   result->device = (device_choice)choice;
   return HALAY_OK;
@@ -186,6 +187,8 @@ halay_status settings_read(const halay_options *options, settings *result) {
   TRY(read_timeline(options, result->timeline));
   TRY(read_switch((origin){"replica_check", "HALAY_REPLICA_CHECK", NULL}, options->replica_check,
                   &result->checks_replicas));
+  TRY(read_switch((origin){"exit_on_abort", "HALAY_EXIT_ON_ABORT", NULL}, options->exit_on_abort,
+                  &result->exits_on_abort));
   return read_switch((origin){"summary", "HALAY_SUMMARY", NULL}, options->summary,
                      &result->prints_summary);
 }

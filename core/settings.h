@@ -26,7 +26,7 @@ typedef enum kernel_choice {
   KERNEL_CHOICES
 } kernel_choice;
 
-typedef enum device_choice { DEVICE_CPU, DEVICE_CUDA, DEVICE_AUTO, DEVICE_CHOICES } device_choice;
+typedef enum device_choice { DEVICE_CPU, DEVICE_CUDA, DEVICE_AUTO, DEVICE_DEFERRED, DEVICE_CHOICES } device_choice;
 
 extern const char *const device_names[DEVICE_CHOICES];
 extern const char *const transport_names[TRANSPORT_CHOICES];
@@ -45,7 +45,7 @@ typedef struct settings {
   int threads; /* 0: this rank's share of the cores */
   patience patience;
   size_t fusion_bytes;
-  bool checks_replicas, prints_summary;
+  bool checks_replicas, prints_summary, exits_on_abort;
   char timeline[VALUE_BYTES]; /* empty for none */
   logger log;
   bool (*should_cancel)(void *user);

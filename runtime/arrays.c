@@ -97,14 +97,12 @@ static halay_status all_finite_on_gpu(halay_context *context, const halay_array 
                                       size_t count, bool *is_finite, void *stream) {
   const device *card = context->backend->device;
   uint32_t flag = 0;
-  if (!context->flag_on_gpu)
-    TRY(card->allocate(card, sizeof flag, "a flag", &context->flag_on_gpu));
-  TRY(card->zero(card, context->flag_on_gpu, sizeof flag, stream));
+  TRY(card->zero(card, context->gpu->non_finite_flag, sizeof flag, stream));
   for (const halay_array *one = arrays; one < arrays + count; one++)
     TRY(context->backend->flag_non_finite(
         context->backend, one->dtype,
-        (segment){one->data, context->flag_on_gpu, (size_t)one->length}, stream));
-  TRY(gpu_download(context->gpu, &flag, context->flag_on_gpu, sizeof flag, stream));
+        (segment){one->data, context->gpu->non_finite_flag, (size_t)one->length}, stream));
+  TRY(gpu_download(context->gpu, &flag, context->gpu->non_finite_flag, sizeof flag, stream));
   *is_finite = flag == 0;
   return HALAY_OK;
 }

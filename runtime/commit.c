@@ -7,6 +7,7 @@
 #include "runtime/describe.h"
 #include "runtime/gpu/workspace.h"
 #include "runtime/gradients.h"
+#include "runtime/replicas.h"
 
 #include <stdlib.h>
 
@@ -109,6 +110,7 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
                    .may_stage =
                        kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->compression,
                    .keeps_tree = optimizer->reproducible};
+  draft.wire_type = gradients_wire_type(optimizer, &draft, false);
   TRY(section_create(context, draft, &made));
   return list_append(&optimizer->sections, made);
 }
@@ -194,7 +196,7 @@ static void switch_to(halay_optimizer *optimizer, const workspace *work) {
     param->data = work->plan.tensors[param->tensor].weights;
     param->grad = work->plan.tensors[param->tensor].grad;
   }
-  optimizer->needs_replica_check = true;
+  replicas_mark_all(optimizer, true);
 }
 
 static halay_status commit(halay_optimizer *optimizer) {
@@ -205,6 +207,7 @@ static halay_status commit(halay_optimizer *optimizer) {
                                             .argument = optimizer}));
   /* The old tables are about to go. */
   TRY(decision_await(optimizer));
+  if (optimizer->context->gpu) TRY(gpu_connect(optimizer->context->gpu));
   if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
   size_t old_sections = optimizer->sections.count;
   workspace work = {0};

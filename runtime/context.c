@@ -22,40 +22,72 @@ static void describe_settings(const void *argument, facts *out) {
   facts_add(out, "replica_check %s", chosen->checks_replicas ? "on" : "off");
 }
 
-static void close_device(halay_context *context) {
-  backend *runner = context->backend;
-  if (runner && context->flag_on_gpu)
-    runner->device->release(runner->device, context->flag_on_gpu, 0);
-  if (runner) runner->destroy(runner);
-  gpu_destroy(context->gpu);
-  context->backend = NULL;
-  context->gpu = NULL;
+static void close_device(halay_context *context, gpu *card) {
+  if (context->backend && !context->gpu) context->backend->destroy(context->backend);
+  gpu_destroy(card);
+}
+
+static void use_gpu(halay_context *context, gpu *card) {
+  if (context->backend) context->backend->destroy(context->backend);
+  context->backend = card->kernels;
+  context->gpu = card;
 }
 
 /* Collective. With "auto", leaves all ranks without a GPU unless all have one. */
 static halay_status open_gpu(halay_context *context) {
   const settings *chosen = &context->settings;
-  halay_status status = gpu_create(context->set, chosen->gpu_index, &context->gpu);
-  if (status == HALAY_OK) status = cuda_backend_create(context->gpu->device, &context->backend);
-  status = agree_on_outcome(context->set, status);
-  if (status == HALAY_OK) return gpu_join(context->gpu, chosen);
-  if (status != HALAY_ERROR_UNSUPPORTED) return status;
+  gpu *card = NULL;
+  halay_status status =
+      agree_on_outcome(context->set, gpu_create(context->set, chosen, chosen->gpu_index, &card));
+  if (status == HALAY_OK) {
+    use_gpu(context, card);
+    gpu_attach(card);
+    TRY(card->device->select(card->device));
+    return gpu_connect(card);
+  }
   char reason[ERROR_TEXT_BYTES];
   snprintf(reason, sizeof reason, "%s", halay_last_error());
-  close_device(context);
-  if (chosen->device == DEVICE_CUDA)
+  gpu_destroy(card);
+  if (chosen->device == DEVICE_CUDA || status != HALAY_ERROR_UNSUPPORTED)
     return FAIL(status, "cannot use the device 'cuda': %s", reason);
   LOG_ONCE(context, HALAY_LOG_INFO, "using the CPU: %s", reason);
   return HALAY_OK;
 }
 
+static halay_status bind_gpu(halay_context *context, int index) {
+  engine *owner = context->engine;
+  if (!context->gpu && context->optimizers.count > 0)
+    return FAIL(HALAY_ERROR_ORDER, "halay_bind_gpu: the context has an optimizer on the CPU");
+  TRY(engine_bind_gpu(owner, index));
+  int bound = owner->gpu->device->index;
+  if (index >= 0 && index != bound)
+    return FAIL(HALAY_ERROR_ORDER, "halay_bind_gpu: rank %d already uses GPU %d, so not GPU %d",
+                context->layout->rank, bound, index);
+  if (!context->gpu) use_gpu(context, owner->gpu);
+  return HALAY_OK;
+}
+
+halay_status halay_bind_gpu(halay_context *context, int index) {
+  REQUIRE(context);
+  TRY(context_begin_call(context, __func__));
+  TRY(handle_check_may_wait(NULL, __func__));
+  if (index < -1)
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s: the index is %d, but must be -1 or more", __func__, index);
+  if (!context->gpu && context->settings.device != DEVICE_DEFERRED)
+    return FAIL(HALAY_ERROR_ORDER, "%s: the context's device is not 'deferred'", __func__);
+  pthread_mutex_lock(&context->engine->drive);
+  halay_status status = bind_gpu(context, index);
+  pthread_mutex_unlock(&context->engine->drive);
+  return status;
+}
+
 static halay_status start_locally(halay_context *context) {
   const settings *chosen = &context->settings;
-  if (!context->gpu && chosen->transport == TRANSPORT_NCCL)
+  if (!context->gpu && chosen->device != DEVICE_DEFERRED && chosen->transport == TRANSPORT_NCCL)
     return FAIL(HALAY_ERROR_UNSUPPORTED,
                 "the nccl transport needs GPUs, but the device is the CPU");
   if (!context->gpu) TRY(cpu_backend_create(chosen->kernels, chosen->threads, &context->backend));
-  TRY(engine_create(context->set, chosen, context->gpu, context->gpu ? context->backend : NULL,
+  TRY(engine_create(context->set, chosen, context->gpu,
                     &context->engine));
   context->engine->everyone->context = context;
   return HALAY_OK;
@@ -76,7 +108,7 @@ static halay_status join_job(halay_context *context, halay_status settings_statu
   if (context->layout->local_rank == 0) settings_warn_of_misspelling(chosen);
   if (chosen->threads == 0)
     chosen->threads = (int)min_size((size_t)context->layout->core_share, MAX_DEFAULT_THREADS);
-  if (chosen->device != DEVICE_CPU) TRY(open_gpu(context));
+  if (chosen->device == DEVICE_CUDA || chosen->device == DEVICE_AUTO) TRY(open_gpu(context));
   TRY(agree_on_outcome(context->set, start_locally(context)));
   log_write(&chosen->log, HALAY_LOG_DEBUG,
             "rank %d of %d on %s: device %s, kernels %s, %d thread(s), transport %s, %s background "
@@ -91,12 +123,16 @@ static halay_status join_job(halay_context *context, halay_status settings_statu
 /* Unless the ranks are here together, whatever MPI or a GPU knows of must stay allocated. Returns
  * whether they still are at the end. */
 static bool free_context(halay_context *context, bool together) {
-  if (!together && !context->gpu) close_device(context);
+  /* A rank that took a GPU only while it had joined has it in the engine alone. */
+  gpu *card = context->engine ? context->engine->gpu : context->gpu;
+  /* The process must not exit in the middle of an abort. */
+  if (!together && card) watchdog_await_abort(card->watchdog);
+  if (!together && !card) close_device(context, NULL);
   if (!together) return false;
   list_clear(&context->optimizers, optimizer_free);
   list_clear(&context->outfeeds, outfeed_free);
   engine_destroy(context->engine);
-  close_device(context);
+  close_device(context, card);
   if (set_is_broken(context->set)) return false;
   set_destroy(context->set);
   free(context);
@@ -144,7 +180,7 @@ static halay_status leave(halay_context *context, halay_status *saving) {
                         context));
   engine_stop(owner);
   this_thread()->call = "halay_shutdown";
-  if (context->gpu) TRY(gpu_drain(context->gpu));
+  if (owner->gpu) TRY(gpu_drain(owner->gpu));
   if (context->settings.prints_summary)
     TRY(journal_write_summary(&owner->journal, context->set, &context->settings.log));
   halay_status status = timeline_stop(&owner->timeline, context->set, &context->settings.log);

@@ -11,9 +11,8 @@ struct halay_context {
   process_set *set;
   const set_layout *layout;
   engine *engine;
-  gpu *gpu; /* NULL on the CPU */
-  backend *backend;
-  void *flag_on_gpu; /* for halay_all_finite, once that has been called */
+  gpu *_Atomic gpu; /* NULL on the CPU */
+  backend *backend; /* the GPU's kernels if there is one, and otherwise the context's own */
   list optimizers, outfeeds;
   uint32_t optimizers_created;
   /* On their way to ranks that have joined. */

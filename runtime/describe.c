@@ -18,6 +18,7 @@ static void describe_param(const halay_param *param, facts *out) {
 void describe_model(const void *argument, facts *out) {
   const halay_optimizer *optimizer = argument;
   facts_add(out, "the optimizer %s", algorithm_name(optimizer->algorithm));
+  facts_add(out, "its tensors on %s", optimizer->context->gpu ? "a GPU" : "the CPU");
   facts_add(out, "the strategy %s", optimizer->replicated ? "replicated" : "sharded");
   facts_add(out, "reproducible %s", optimizer->reproducible ? "on" : "off");
   facts_add(out, "compression %d", (int)optimizer->compression);

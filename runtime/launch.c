@@ -1,6 +1,7 @@
 #include "runtime/launch.h"
 
 #include "core/util.h"
+#include "kernels/ops.h"
 #include "runtime/gpu/workspace.h"
 
 #include <math.h>
@@ -102,6 +103,7 @@ static halay_status launch_on_run(const halay_optimizer *optimizer, kernel_op op
   job.tensor_type = job.source_type = job.destination_type = type;
   job.source_count = !optimizer->work.is_summed;
   job.forgets_sum = true;
+  if (optimizer->work.on_gpu && optimizes(op)) job.abort_flag = optimizer->work.on_gpu->abort_flag;
   job.measures = op_measures(optimizer, op);
   job.may_finish = op == KERNEL_LAMB_MOMENTS && !optimizer->work.measures;
   return launch_on(optimizer, &job, stream);

@@ -37,6 +37,7 @@ struct halay_param {
   halay_group *group;
   int64_t update_count;
   bool has_grad, was_updated, is_accumulated, is_ready, no_decay, no_adapt;
+  bool is_written; /* outside a step, since the ranks last compared it */
 
   halay_optimizer *optimizer;
   char *name;
@@ -82,6 +83,7 @@ struct halay_optimizer {
   bool needs_replica_check, has_sample_weight, has_ready_tensors;
   bool has_had_missing_grad; /* until then, steps need not look for one */
   double sample_weight;
+  bool is_in_async_step;
   bool is_standing_in;   /* in a step that this rank takes after halay_join */
   bool has_joined_ranks; /* in the latest step, until halay_join ends */
   bool wants_to_stop, should_stop, stops_on_signal;

@@ -48,6 +48,9 @@ typedef struct plan {
 /* What a tensor takes of the flat space. */
 size_t plan_padded_length(size_t length);
 
+/* The default on GPUs, in elements, for gradients that travel as `wire_width` bytes each. */
+size_t plan_gpu_bucket_length(size_t section_length, size_t wire_width, int ranks);
+
 halay_status plan_build(const plan_input *input, plan *result);
 void plan_free(plan *self);
 

@@ -1,10 +1,12 @@
 #include "runtime/replicas.h"
 
 #include "collectives/gpu/link.h"
+#include "core/hash.h"
 #include "core/util.h"
 #include "runtime/decision.h"
 #include "runtime/describe.h"
 #include "runtime/gpu/schedule.h"
+#include "runtime/launch.h"
 #include "runtime/memory.h"
 #include "runtime/state.h"
 
@@ -22,18 +24,68 @@ static void describe_replica(const void *argument, facts *out) {
   }
 }
 
-halay_status replicas_check(halay_optimizer *optimizer) {
+halay_status replicas_compare_all(halay_optimizer *optimizer) {
   TRY(schedule_await_all(optimizer));
-  TRY(agree(
-      optimizer->context->set,
-      &(proposal){.call = this_thread()->call,
-                  .subject = optimizer->number,
-                  .describe = describe_replica,
-                  .argument = optimizer,
-                  .advice = "call halay_optimizer_broadcast, or add the broadcast callback"}));
+  return optimizer_agree(
+      optimizer,
+      (proposal){.call = this_thread()->call,
+                 .describe = describe_replica,
+                 .argument = optimizer,
+                 .advice = "call halay_optimizer_broadcast, or add the broadcast callback"});
+}
+
+void replicas_mark_all(halay_optimizer *optimizer, bool is_written) {
+  for (size_t i = 0; i < optimizer->trained.count; i++)
+    trained_at(optimizer, i)->is_written = is_written;
+  optimizer->needs_replica_check = is_written;
+}
+
+/* The device sums the written weights, a run of neighbouring tensors at a time. */
+static halay_status checksum_written_weights(halay_optimizer *optimizer, uint32_t *checksum) {
+  const plan *planned = &optimizer->work.plan;
+  uint32_t *on_device = &device_tables(optimizer)->scalars->checksum;
+  TRY(schedule_await_all(optimizer));
+  TRY(device_of(optimizer)->zero(device_of(optimizer), on_device, sizeof *on_device,
+                                 optimizer->stream));
+  size_t first = 0;
+  size_t end = 0;
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    if (!trained_at(optimizer, i)->is_written) continue;
+    if (planned->tensors[i].first_block != end) {
+      TRY(launch_across_types(optimizer, KERNEL_CHECKSUM, first, end, optimizer->stream));
+      first = end = planned->tensors[i].first_block;
+    }
+    end += planned->tensors[i].block_count;
+  }
+  TRY(launch_across_types(optimizer, KERNEL_CHECKSUM, first, end, optimizer->stream));
+  return memory_read(optimizer, checksum, on_device, sizeof *checksum);
+}
+
+static halay_status checksum_written(halay_optimizer *optimizer, uint32_t *checksum) {
+  TRY(checksum_written_weights(optimizer, checksum));
+  uint64_t hash = *checksum;
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    hash = hash_bytes(&param->update_count, sizeof param->update_count, hash);
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (param->written_state[slot])
+        hash = hash_bytes(param->written_state[slot], param->length * sizeof(float), hash + slot);
+  }
+  *checksum = (uint32_t)hash;
+  return HALAY_OK;
+}
+
+halay_status replicas_check(halay_optimizer *optimizer) {
+  if (optimizer->context->layout->size > 1) {
+    uint32_t checksum = 0;
+    TRY(checksum_written(optimizer, &checksum));
+    TRY(optimizer_agree(optimizer, (proposal){.call = this_thread()->call, .checksum = checksum}));
+    /* Checksums also differ if ranks hold the same weights but marked different tensors. */
+    if (!agreed_checksums_match(optimizer->context->set)) TRY(replicas_compare_all(optimizer));
+  }
   for (size_t i = 0; i < optimizer->trained.count; i++)
     TRY(state_accept_written(trained_at(optimizer, i)));
-  optimizer->needs_replica_check = false;
+  replicas_mark_all(optimizer, false);
   return state_follow_weights(optimizer);
 }
 
@@ -139,6 +191,7 @@ static halay_status send_everything(broadcast *self) {
   TRY(send_summaries(self));
   gpu *card = optimizer->context->gpu;
   bool has_link = card && card->link;
+  TRY(schedule_await_all(optimizer));
   if (has_link) TRY(gpu_order(card, card->link->stream, optimizer->stream));
   TRY(send_tensors(self));
   if (has_link && self->span_count > 0) TRY(flush_spans(self, card->link));

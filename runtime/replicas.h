@@ -4,7 +4,12 @@
 
 #include "runtime/optimizer.h"
 
-/* Collective. Compares every parameter's weights, update count and written state. */
+/* Collective. Compares the ranks' written weights, written state and update counts, by a checksum
+ * that the device takes. Then the written state takes effect, and the master weights follow. */
 halay_status replicas_check(halay_optimizer *optimizer);
+/* Collective. Hashes every tensor on the host, which is slow, and names the first that differs. */
+halay_status replicas_compare_all(halay_optimizer *optimizer);
+/* Says that every parameter has been written since the last check, or that none has. */
+void replicas_mark_all(halay_optimizer *optimizer, bool is_written);
 
 #endif

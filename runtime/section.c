@@ -6,11 +6,6 @@
 
 #include <stdlib.h>
 
-/* Large enough for NCCL to near its full bandwidth, and two of them stay under 64 MiB. On many
- * ranks a shard must not get so short that latency and padding count. */
-#define GPU_BUCKET_BYTES (24 * MIB)
-#define MIN_GPU_SHARD_BYTES (128 * KIB)
-
 static size_t tensor_bytes(const section *self) {
   return self->flat_length * dtype_bytes(self->dtype);
 }
@@ -31,12 +26,11 @@ halay_status section_create(halay_context *context, section draft, section **res
     free(made);
     return status;
   }
-  /* Whatever its type, a bucket may have to travel as float32. */
-  size_t bytes = made->transport ? made->transport->bucket_bytes
-                                 : max_size(GPU_BUCKET_BYTES,
-                                            (size_t)context->layout->size * MIN_GPU_SHARD_BYTES);
-  if (made->bucket_length == 0 || made->bucket_length > bytes / sizeof(float))
-    made->bucket_length = bytes / sizeof(float);
+  /* On the CPU a bucket must fit the transport even if it has to travel as float32. */
+  size_t usual = made->transport ? made->transport->bucket_bytes / sizeof(float)
+                                 : plan_gpu_bucket_length(made->flat_length, dtype_bytes(made->wire_type), context->layout->size);
+  if (made->bucket_length == 0 || (made->transport && made->bucket_length > usual))
+    made->bucket_length = usual;
   *result = made;
   return HALAY_OK;
 }

@@ -15,6 +15,7 @@ typedef struct section {
   const device *device;
   transport *transport; /* NULL on a GPU */
   halay_dtype dtype;
+  halay_dtype wire_type; /* what its gradients travel as, unless they were accumulated */
   size_t flat_length, bucket_length;
 
   /* Weights, then gradients. An adopted section has none, and is copied through staging. */
@@ -31,8 +32,8 @@ typedef struct section {
   void *accumulators[ACCUMULATOR_LEVELS];
 } section;
 
-/* Collective. `draft` has the type, the lengths and the flags; a bucket length of 0 is no
- * limit. On the CPU the weights and gradients come now, since where they fit decides the buckets;
+/* Collective. `draft` has the type, the lengths and the flags; a bucket length of 0 is the
+ * default. On the CPU the weights and gradients come now, since where they fit decides the buckets;
  * on a GPU they wait for the plan's padding. */
 halay_status section_create(halay_context *context, section draft, section **result);
 /* Collective. Takes a section. */

@@ -94,17 +94,25 @@ static halay_status write_report(halay_optimizer *optimizer, halay_step_report *
   return HALAY_OK;
 }
 
-halay_status halay_step_async(halay_optimizer *optimizer, halay_step_report *report) {
-  REQUIRE(optimizer);
+static halay_status step_in_turn(halay_optimizer *optimizer, halay_step_report *report,
+                                 bool is_async) {
   engine *owner = optimizer->context->engine;
   TRY(engine_begin_turn(owner, "halay_step"));
-  TRY(engine_end_turn(owner, lead_step(optimizer, report)));
+  optimizer->is_in_async_step = is_async;
+  halay_status status = lead_step(optimizer, report);
+  optimizer->is_in_async_step = false;
+  TRY(engine_end_turn(owner, status));
   return write_report(optimizer, report);
+}
+
+halay_status halay_step_async(halay_optimizer *optimizer, halay_step_report *report) {
+  REQUIRE(optimizer);
+  return step_in_turn(optimizer, report, true);
 }
 
 halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {
   REQUIRE(optimizer);
-  TRY(halay_step_async(optimizer, report));
+  TRY(step_in_turn(optimizer, report, false));
   return schedule_await_all(optimizer);
 }
 

@@ -15,7 +15,8 @@ enum {
   HAS_JOINED = 8,
   WANTS_TO_STOP = 16,
   HAS_ACCUMULATED = 32,
-  WANTS_STATISTICS = 64
+  WANTS_STATISTICS = 64,
+  IS_ASYNC = 128
 };
 
 /* The reciprocal of a total weight must be a normal float32. */
@@ -52,7 +53,6 @@ static halay_status pool_headers(const header *headers, int ranks, uint32_t *fla
   *total_weight = has_weights ? 0 : ranks;
   for (int rank = 0; rank < ranks; rank++) {
     *flags |= headers[rank].flags;
-    if (headers[rank].checksum != headers[0].checksum) *flags |= WANTS_REPLICA_CHECK;
     if (headers[rank].flags & HAS_JOINED) continue;
     if (has_weights != ((headers[rank].flags & HAS_SAMPLE_WEIGHT) != 0))
       return FAIL(HALAY_ERROR_MISMATCH,
@@ -80,6 +80,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (optimizer->wants_to_stop) flags |= WANTS_TO_STOP;
   if (optimizer->micro_batches > 0) flags |= HAS_ACCUMULATED;
   if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
+  if (optimizer->is_in_async_step) flags |= IS_ASYNC;
   TRY(optimizer_agree(optimizer, (proposal){.call = "halay_step",
                                             .status = status,
                                             .describe = describe_hyperparameters,
@@ -89,12 +90,14 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
                                             .flags = flags,
                                             .checksum = checksum}));
   TRY(pool_headers(agreed_headers(context->set), context->layout->size, &flags, divisor));
+  if (!agreed_checksums_match(context->set)) TRY(replicas_compare_all(optimizer));
   if (flags & WANTS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
   optimizer->has_joined_ranks = flags & HAS_JOINED;
   optimizer->work.is_wide = flags & HAS_ACCUMULATED;
   optimizer->work.measures = flags & WANTS_STATISTICS;
+  optimizer->work.overlaps_forward = flags & IS_ASYNC;
   optimizer->should_stop = flags & WANTS_TO_STOP;
   optimizer->wants_to_stop = optimizer->work.has_checksum = false;
   return HALAY_OK;

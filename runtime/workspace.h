@@ -31,6 +31,7 @@ typedef struct workspace {
   bool is_wide;   /* some rank has accumulated, so 16-bit gradients travel as float32 */
   bool is_summed; /* where the update is local, it reads the kept sums */
   bool measures;
+  bool overlaps_forward; /* some rank is in halay_step_async */
   bucket_progress *progress;
 
   /* The CPU's pipeline's. */

@@ -93,14 +93,18 @@ static halay_status run_batch(team *self, const item *first) {
   if (spec->kind == HALAY_BARRIER) return HALAY_OK;
   if (spec->kind == OP_TASK) return run_task(self, first);
   fabric *medium = NULL;
-  TRY(fabrics_get(&self->fabrics, spec->on_gpu, &medium));
+  /* A rank that has joined may have had no tensor on a GPU so far. */
+  if (spec->on_gpu && engine_bind_gpu(owner, -1) != HALAY_OK)
+    return set_break_all(self->set, HALAY_ERROR_DEVICE);
+  TRY(fabrics_get(&self->fabrics, spec->on_gpu ? owner->gpu : NULL, &medium));
   TRY(await_inputs(owner, medium));
-  if (spec->kind == HALAY_ALLREDUCE)
-    TRY(run_allreduce(medium, spec, (const segment *)owner->segments.data, owner->batch.count,
-                      self->ledger.joined > 0));
-  else
-    TRY(run_movement(medium, spec, data_of(first)));
-  return mark_results(owner, medium);
+  halay_status status = spec->kind == HALAY_ALLREDUCE
+                            ? run_allreduce(medium, spec, (const segment *)owner->segments.data,
+                                            owner->batch.count, self->ledger.joined > 0)
+                            : run_movement(medium, spec, data_of(first));
+  /* After a failure too, an output may be freed only behind its allocation. */
+  if (!set_is_broken(self->set)) TRY(mark_results(owner, medium));
+  return status;
 }
 
 static void finish_batch(team *self, halay_status status, double started_at) {

@@ -28,7 +28,7 @@ static void let_a_burst_end(engine *self) {
 static void *drive_in_background(void *argument) {
   engine *self = argument;
   pthread_setname_np(pthread_self(), "halay-engine");
-  if (self->gpu) self->gpu->device->adopt_thread(self->gpu->device);
+  const gpu *adopted = NULL;
   this_thread()->is_beside_program = true;
   machine_ask_for_short_turns();
   wait_clock clock = {0};
@@ -43,7 +43,10 @@ static void *drive_in_background(void *argument) {
     }
     self->is_asleep = false;
     pthread_mutex_unlock(&self->lock);
-
+    if (adopted != self->gpu) {
+      adopted = self->gpu;
+      adopted->device->adopt_thread(adopted->device);
+    }
     if (engine_try_progress(self))
       clock = (wait_clock){0};
     else

@@ -17,14 +17,12 @@ static void write_ring(void *argument) {
   journal_write_ring(&copy, set_layout_of(self->set)->rank, &self->settings->log);
 }
 
-halay_status engine_create(process_set *set, const settings *chosen, gpu *card,
-                           backend *gpu_kernels, engine **result) {
+halay_status engine_create(process_set *set, const settings *chosen, gpu *card, engine **result) {
   engine *made = *result = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the engine");
   *made = (engine){.set = set,
                    .settings = chosen,
                    .gpu = card,
-                   .gpu_kernels = gpu_kernels,
                    .step = 1,
                    .lock = PTHREAD_MUTEX_INITIALIZER,
                    .wake = PTHREAD_COND_INITIALIZER,
@@ -53,6 +51,15 @@ void engine_destroy(engine *self) {
   timeline_free(&self->timeline);
   free(self->segments.data);
   free(self);
+}
+
+halay_status engine_bind_gpu(engine *self, int index) {
+  gpu *made = NULL;
+  if (self->gpu) return HALAY_OK;
+  TRY(gpu_create(self->set, self->settings, index, &made));
+  gpu_attach(made);
+  self->gpu = made;
+  return HALAY_OK;
 }
 
 /* ---- In. */
@@ -138,27 +145,6 @@ static void complete(halay_handle *handle) {
   handle_release(handle);
 }
 
-/* Which handles' callbacks this thread is inside. */
-typedef struct frame {
-  const halay_handle *handle;
-  const struct frame *outer;
-} frame;
-static _Thread_local const frame *innermost;
-
-static bool is_inside_callback_of(const halay_handle *handle) {
-  for (const frame *one = innermost; one; one = one->outer)
-    if (one->handle == handle) return true;
-  return false;
-}
-
-halay_status engine_check_may_wait(const halay_handle *handle, const char *call) {
-  if (!innermost || is_inside_callback_of(handle)) return HALAY_OK;
-  return FAIL(HALAY_ERROR_ORDER,
-              "%s: the callback of '%s' may wait only for its own operation; submit the next one "
-              "with a callback instead",
-              call, innermost->handle->key.name);
-}
-
 static void complete_silently(const engine *self, halay_handle *handle) {
   bool is_unwatched = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
   if (is_unwatched && handle->error && !handle->is_stranded)
@@ -174,10 +160,7 @@ static bool run_a_callback(engine *self) {
   self->has_callbacks = self->with_callbacks.first != NULL;
   pthread_mutex_unlock(&self->lock);
   if (!handle) return false;
-  frame own = {handle, innermost};
-  innermost = &own;
-  handle->on_done(handle->user, handle, handle_outcome(handle));
-  innermost = own.outer;
+  handle_call_on_done(handle, handle_outcome(handle));
   complete(handle);
   return true;
 }
@@ -267,7 +250,7 @@ bool engine_try_progress(engine *self) {
 
 static bool is_done(const engine *self, const halay_handle *handle) {
   return handle->state == DONE || (handle == &self->call && self->is_turn_granted) ||
-         is_inside_callback_of(handle);
+         handle_is_in_on_done(handle);
 }
 
 bool engine_poll(engine *self, halay_handle *handle) {

@@ -14,8 +14,7 @@
 struct engine {
   process_set *set;
   const settings *settings;
-  gpu *gpu; /* these two are NULL on the CPU */
-  backend *gpu_kernels;
+  gpu *_Atomic gpu; /* NULL until there is one; the context frees it */
   team *everyone;
   _Atomic int64_t step; /* the one under way, from 1 */
 
@@ -55,8 +54,7 @@ struct engine {
 };
 
 /* Local. On failure too, the result is for engine_destroy. */
-halay_status engine_create(process_set *set, const settings *chosen, gpu *card,
-                           backend *gpu_kernels, engine **result);
+halay_status engine_create(process_set *set, const settings *chosen, gpu *card, engine **result);
 /* Local. Ends its thread, and fails what is outstanding if the set is broken. */
 void engine_stop(engine *self);
 /* Collective. Every team is closed, or has had no round. */
@@ -68,8 +66,6 @@ halay_status engine_submit(engine *self, halay_handle *handle, bool is_awaited);
 /* Returns whether it is done. */
 bool engine_poll(engine *self, halay_handle *handle);
 void engine_wait(engine *self, halay_handle *handle);
-/* Fails inside any callback but the handle's own, where a wait could keep a turn from beginning. */
-halay_status engine_check_may_wait(const halay_handle *handle, const char *call);
 /* The handle's status, with its text as the thread's last error. */
 halay_status handle_outcome(const halay_handle *handle);
 
@@ -90,6 +86,8 @@ halay_status engine_stand_by(engine *self, team *which, presence absence, const 
 
 /* ---- For the driver. */
 
+/* Local. Opens the GPU, as for gpu_create, unless the engine has one. */
+halay_status engine_bind_gpu(engine *self, int index);
 void engine_admit(engine *self);
 void engine_finish(engine *self, halay_handle *handle);
 void engine_fail_everything(engine *self);

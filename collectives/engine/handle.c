@@ -31,8 +31,10 @@ void handle_release(halay_handle *self) {
   if (--self->owners > 0) return;
   for (size_t i = 0; i < self->count && !self->is_stranded; i++) {
     if (!self->data[i].owns_output) continue;
-    const device *where = self->specs[i].on_gpu ? &self->card->base : &host_device;
-    where->release(where, self->data[i].output, self->data[i].output_bytes);
+    if (!self->specs[i].on_gpu)
+      host_device.release(&host_device, self->data[i].output, self->data[i].output_bytes);
+    else if (self->card->wait(self->card, self->stream, self->event) == HALAY_OK)
+      self->card->release_async(self->card, self->data[i].output, self->stream);
   }
   if (self->event) self->card->destroy_event(self->card, self->event);
   free(self->error);
@@ -43,6 +45,46 @@ void handle_note_failure(halay_handle *self, halay_status status) {
   if (status == HALAY_OK || self->status != HALAY_OK) return;
   self->status = status;
   self->error = strdup(halay_last_error());
+}
+
+/* Which handles' callbacks this thread is inside. */
+typedef struct frame {
+  const halay_handle *handle;
+  bool is_done;
+  const struct frame *outer;
+} frame;
+static _Thread_local const frame *innermost;
+
+void handle_call_on_done(halay_handle *self, halay_status status) {
+  frame own = {self, true, innermost};
+  innermost = &own;
+  self->on_done(self->user, self, status);
+  innermost = own.outer;
+}
+
+void *handle_allocate_output(const op_data *data) {
+  frame own = {data->handle, false, innermost};
+  innermost = &own;
+  void *output = data->allocate_output(data->output_bytes, data->user);
+  innermost = own.outer;
+  return output;
+}
+
+bool handle_is_in_on_done(const halay_handle *self) {
+  for (const frame *one = innermost; one; one = one->outer)
+    if (one->handle == self) return one->is_done;
+  return false;
+}
+
+halay_status handle_check_may_wait(const halay_handle *self, const char *call) {
+  if (!innermost || handle_is_in_on_done(self)) return HALAY_OK;
+  if (!innermost->is_done)
+    return FAIL(HALAY_ERROR_ORDER, "%s: the allocate_output of '%s' may not wait", call,
+                innermost->handle->key.name);
+  return FAIL(HALAY_ERROR_ORDER,
+              "%s: the callback of '%s' may wait only for its own operation; submit the next one "
+              "with a callback instead",
+              call, innermost->handle->key.name);
 }
 
 size_t spec_row_length(const op_spec *spec) {

@@ -33,6 +33,9 @@ typedef struct op_data {
   int64_t input_rows, output_rows;
   int64_t *splits, *rows_by_rank; /* where rows may differ */
   bool owns_output;
+  void *(*allocate_output)(size_t bytes, void *user);
+  void *user;
+  const halay_handle *handle;
 } op_data;
 
 typedef enum handle_state { PENDING, DONE } handle_state; /* done includes the callback */
@@ -93,6 +96,14 @@ halay_status handle_create(const char *name, size_t count, size_t ranks, halay_h
 void handle_release(halay_handle *self);
 /* Keeps the first failure, with the thread's error text. */
 void handle_note_failure(halay_handle *self, halay_status status);
+
+/* These two call the program's functions, inside which a thread may not wait for other handles. */
+void handle_call_on_done(halay_handle *self, halay_status status);
+void *handle_allocate_output(const op_data *data);
+bool handle_is_in_on_done(const halay_handle *self);
+/* Fails inside any callback but the handle's own on_done, where a wait could keep a turn from
+ * beginning. */
+halay_status handle_check_may_wait(const halay_handle *self, const char *call);
 
 static inline bool has_ragged_rows(int kind) {
   return kind == HALAY_ALLGATHER || kind == HALAY_ALLTOALL;

@@ -24,7 +24,7 @@ halay_status team_create(engine *owner, process_set *set, int *members, int size
                  .set = set,
                  .phase = set ? QUIET : CLOSED};
   if (!set) return HALAY_OK;
-  TRY(fabrics_init(&made->fabrics, set, owner->settings, owner->gpu, owner->gpu_kernels));
+  TRY(fabrics_init(&made->fabrics, set, owner->settings));
   TRY(ledger_init(&made->ledger, set, members));
   return mailbox_create(set, &made->mail);
 }

@@ -11,7 +11,7 @@ static const char turn_name[] = "";
 
 static halay_status submit_call(engine *self, team *which, const char *call, const char *name) {
   TRY(set_check(self->set));
-  TRY(engine_check_may_wait(NULL, call));
+  TRY(handle_check_may_wait(NULL, call));
   if (atomic_exchange(&self->is_in_call, true))
     return FAIL(HALAY_ERROR_ORDER, "%s: another collective call is under way on this context",
                 call);

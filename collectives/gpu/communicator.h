@@ -1,54 +1,52 @@
-/* An NCCL communicator with a watchdog.
- *
- * NCCL has no timeout, and after a network fault its kernels never end. The caller may by then be
- * blocked in a CUDA call of its own, where Halay cannot poll. So a thread watches the stream, and
- * aborts the communicator on an error or at the deadline; Halay's next call then reports why. */
+/* An NCCL communicator that does not block, with its stream. */
 #ifndef HALAY_COLLECTIVES_GPU_COMMUNICATOR_H
 #define HALAY_COLLECTIVES_GPU_COMMUNICATOR_H
 
-#include "collectives/gpu/gpu.h"
 #include "collectives/gpu/nccl_library.h"
+#include "collectives/waiting.h"
+#include "core/gpu_device.h"
 
 #include <pthread.h>
-#include <stdatomic.h>
 
 typedef struct communicator {
   nccl_library nccl;
   process_set *set;
-  gpu_device
-      device; /* a copy that tells nobody of faults, since the watchdog may not touch the set */
+  const gpu_device *device;
   stream_handle stream;
-  double timeout_seconds;
 
-  /* Guards what follows, and keeps the watchdog out while NCCL is in use. It is recursive, because
-   * a wait that breaks the set aborts the communicator. */
+  /* NCCL allows one thread at a time, so this lock keeps the watchdog out during a call. */
   pthread_mutex_t lock;
-  comm_handle comm; /* NULL once aborted */
-  bool has_unwatched_work, is_closing;
+  comm_handle comm; /* NULL until it is connected, and once it is aborted or destroyed */
+  bool has_unwatched_work;
+  event_handle latest_call;
 
-  pthread_t watchdog;
-  pthread_cond_t wake;
-  bool has_watchdog;
+  /* Only the watchdog's threads use these. The deadline applies to the work before the event. */
   event_handle watched;
-
-  /* The watchdog writes the text before the status, and both before it aborts. */
-  _Atomic halay_status verdict;
-  char verdict_text[ERROR_TEXT_BYTES];
+  bool is_watched;
+  wait_clock watched_for;
+  pthread_t abort_thread;
+  bool has_abort_thread;
 } communicator;
 
-/* Collective. After a failure too, `self` is ready for communicator_close. */
-halay_status communicator_open(communicator *self, const gpu *owner, process_set *set,
-                               double timeout_seconds);
-/* Collective. The stream is idle. */
-void communicator_close(communicator *self);
+/* Local. After a failure too, `self` is ready for communicator_free. */
+halay_status communicator_init(communicator *self, const gpu_device *card, process_set *set);
+void communicator_free(communicator *self);
+/* Both are collective. The stream is idle for the second. */
+halay_status communicator_connect(communicator *self);
+void communicator_disconnect(communicator *self);
 
 /* One NCCL call or group goes between these. The second takes its result and returns once the work
  * is on the stream; an error breaks the set. */
 halay_status communicator_begin(communicator *self);
 halay_status communicator_end(communicator *self, const char *what, int result);
 
-/* The watchdog's verdict, if it has one. */
-halay_status communicator_check(communicator *self);
+/* ---- For the watchdog, which passes a `card` that reports its faults to nobody. */
+
+/* Fails on an asynchronous error of NCCL's, or on work that has outlasted the timeout. */
+halay_status communicator_inspect(communicator *self, const gpu_device *card,
+                                  double timeout_seconds);
+bool communicator_has_work_in_flight(const communicator *self, const gpu_device *card);
+/* This can block until every communicator on the GPU is being aborted. */
 void communicator_abort(communicator *self);
 
 #endif

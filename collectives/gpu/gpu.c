@@ -10,15 +10,29 @@
 
 #define SLOT_BYTES (1 * MIB)
 
+/* Named collectives go through their scratch in pieces of `fusion_bytes`, within these bounds. */
+#define MIN_SCRATCH_BYTES (16 * MIB)
+#define MAX_SCRATCH_BYTES (256 * MIB)
+
+/* All of this is allocated now, because later a framework's cache may hold all the GPU's memory. */
 static halay_status equip(gpu *self) {
   const gpu_device *card = self->device;
+  TRY(cuda_backend_create(card, &self->kernels));
+  TRY(watchdog_create(card, self->set, self->settings, &self->watchdog));
   TRY(card->create_event(card, &self->marker));
   for (int slot = 0; slot < RING_SLOTS; slot++)
     TRY(card->create_event(card, &self->slot_done[slot]));
-  return card->allocate_pinned(card, RING_SLOTS * SLOT_BYTES, (void **)&self->ring);
+  TRY(card->allocate_pinned(card, RING_SLOTS * SLOT_BYTES, (void **)&self->ring));
+  TRY(card->allocate_scratch(card, sizeof(uint32_t), "a flag", &self->non_finite_flag));
+  self->scratch_bytes =
+      min_size(max_size(self->settings->fusion_bytes, MIN_SCRATCH_BYTES), MAX_SCRATCH_BYTES);
+  TRY(card->allocate_scratch(card, self->scratch_bytes, "named collectives",
+                             (void **)&self->packed));
+  return card->allocate_scratch(card, self->scratch_bytes, "named collectives",
+                                (void **)&self->inbox);
 }
 
-halay_status gpu_create(process_set *set, int index, gpu **result) {
+halay_status gpu_create(process_set *set, const settings *chosen, int index, gpu **result) {
   gpu_device *card = NULL;
   TRY(gpu_device_open(index, set_layout_of(set)->local_rank, &card));
   gpu *made = malloc(sizeof *made);
@@ -26,63 +40,40 @@ halay_status gpu_create(process_set *set, int index, gpu **result) {
     card->destroy(card);
     return OUT_OF_MEMORY("a GPU's handle");
   }
-  *made = (gpu){.device = card, .set = set, .links_lock = PTHREAD_MUTEX_INITIALIZER};
-  if (equip(made) != HALAY_OK) {
+  *made = (gpu){.device = card, .set = set, .settings = chosen};
+  halay_status status = equip(made);
+  if (status == HALAY_OK)
+    *result = made;
+  else
     gpu_destroy(made);
-    return HALAY_ERROR_UNSUPPORTED;
-  }
-  *result = made;
-  return HALAY_OK;
+  /* Nothing has broken the set, so a fault this early only means that the GPU cannot be used. */
+  return status == HALAY_ERROR_DEVICE ? HALAY_ERROR_UNSUPPORTED : status;
 }
 
 static void break_set_with_fault(void *set) { set_break_all(set, HALAY_ERROR_DEVICE); }
+static halay_status check_links(void *watcher) { return watchdog_check(watcher); }
+static void abort_links(void *watcher, halay_status fault) { watchdog_abort(watcher, fault); }
 
-/* Whoever holds the lock may be waiting to abort the call that this comes from. */
-static halay_status check_links(void *argument) {
-  gpu *self = argument;
-  halay_status status = HALAY_OK;
-  if (pthread_mutex_trylock(&self->links_lock) != 0) return status;
-  for (size_t i = 0; i < self->links.count && status == HALAY_OK; i++) {
-    gpu_link *link = self->links.items[i];
-    if (link->check) status = link->check(link);
-  }
-  pthread_mutex_unlock(&self->links_lock);
-  return status;
+void gpu_attach(gpu *self) {
+  self->device->on_fault = break_set_with_fault;
+  self->device->listener = self->set;
+  self->companion = (set_companion){check_links, abort_links, self->watchdog};
+  set_attach(self->set, &self->companion);
 }
 
-static void stop_links(void *argument) {
-  gpu *self = argument;
-  pthread_mutex_lock(&self->links_lock);
-  for (size_t i = 0; i < self->links.count; i++) {
-    gpu_link *link = self->links.items[i];
-    if (link->stop) link->stop(link);
-  }
-  pthread_mutex_unlock(&self->links_lock);
-}
-
-static halay_status enlist(gpu *self, gpu_link *link) {
-  TRY(self->device->create_event(self->device, &link->marker));
-  pthread_mutex_lock(&self->links_lock);
-  halay_status status = list_append(&self->links, link);
-  pthread_mutex_unlock(&self->links_lock);
-  return status;
-}
-
-halay_status gpu_open_link(gpu *self, process_set *set, const settings *chosen, gpu_link **link) {
-  *link = NULL;
-  halay_status status = gpu_link_choose(self, set, chosen, link);
-  if (status == HALAY_OK) status = agree_on_outcome(set, enlist(self, *link));
-  if (status == HALAY_OK) return status;
-  if (!set_is_broken(set)) gpu_close_link(self, *link);
-  *link = NULL;
+halay_status gpu_open_link(gpu *self, process_set *set, gpu_link **link) {
+  if (self->settings->transport == TRANSPORT_SHARED_MEMORY)
+    return FAIL(HALAY_ERROR_UNSUPPORTED,
+                "the shared-memory transport is the CPU's; on GPUs use auto, nccl or messages");
+  gpu_link *made = NULL;
+  halay_status status = gpu_link_choose(self, set, &made);
+  if (status == HALAY_OK) *link = made;
+  if (status != HALAY_OK && !set_is_broken(set)) gpu_close_link(self, made);
   return status;
 }
 
 void gpu_close_link(gpu *self, gpu_link *link) {
   if (!link) return;
-  pthread_mutex_lock(&self->links_lock);
-  list_remove(&self->links, link);
-  pthread_mutex_unlock(&self->links_lock);
   if (self->latest_link == link) self->latest_link = NULL;
   self->device->destroy_event(self->device, link->marker);
   link->destroy(link);
@@ -102,24 +93,24 @@ halay_status link_finish(gpu *owner, gpu_link *link) {
   return gpu_await(owner, link->marker);
 }
 
-halay_status gpu_join(gpu *self, const settings *chosen) {
-  self->device->on_fault = break_set_with_fault;
-  self->device->listener = self->set;
-  set_attach(self->set, (set_companion){check_links, stop_links, self});
-  if (chosen->transport == TRANSPORT_SHARED_MEMORY)
-    return FAIL(HALAY_ERROR_UNSUPPORTED,
-                "the shared-memory transport is the CPU's; on GPUs use auto, nccl or messages");
+halay_status gpu_connect(gpu *self) {
   /* A lone rank's step uses a link only if one is named, which lets one GPU test it. */
-  if (set_layout_of(self->set)->size == 1 && chosen->transport == TRANSPORT_AUTO) return HALAY_OK;
-  return gpu_open_link(self, self->set, chosen, &self->link);
+  bool is_alone = set_layout_of(self->set)->size == 1;
+  if (self->link || (is_alone && self->settings->transport == TRANSPORT_AUTO)) return HALAY_OK;
+  TRY(gpu_open_link(self, self->set, &self->link));
+  return gpu_turn_to(self, self->link);
 }
 
 void gpu_destroy(gpu *self) {
   if (!self) return;
   gpu_device *card = self->device;
   gpu_close_link(self, self->link);
-  list_clear(&self->links, NULL);
-  set_attach(self->set, (set_companion){0});
+  set_attach(self->set, NULL);
+  watchdog_destroy(self->watchdog);
+  if (self->kernels) self->kernels->destroy(self->kernels);
+  card->base.release(&card->base, self->non_finite_flag, sizeof(uint32_t));
+  card->base.release(&card->base, self->packed, self->scratch_bytes);
+  card->base.release(&card->base, self->inbox, self->scratch_bytes);
   card->release_pinned(card, self->ring);
   for (int slot = 0; slot < RING_SLOTS; slot++) card->destroy_event(card, self->slot_done[slot]);
   card->destroy_event(card, self->marker);

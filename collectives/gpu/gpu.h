@@ -2,27 +2,30 @@
 #ifndef HALAY_COLLECTIVES_GPU_GPU_H
 #define HALAY_COLLECTIVES_GPU_GPU_H
 
-#include "collectives/waiting.h"
-#include "core/gpu_device.h"
-#include "core/list.h"
-
-#include <pthread.h>
+#include "collectives/gpu/watchdog.h"
+#include "kernels/backend.h"
 
 /* How many uploads the host may be ahead by. */
 enum { RING_SLOTS = 8 };
 
 typedef struct gpu {
   gpu_device *device;
+  backend *kernels;
   process_set *set;
-  struct gpu_link *link; /* over all ranks; NULL if there is nobody to talk to */
+  const settings *settings;
+  watchdog *watchdog;
+  set_companion companion;
 
-  /* Every link, of any process set. They stop when the set breaks. */
-  pthread_mutex_t links_lock;
-  list links;
+  /* Over all ranks. It is NULL until gpu_connect, and also if there is nobody to talk to. */
+  struct gpu_link *link;
   struct gpu_link *latest_link;
+  /* Scratch for named collectives. All links can share it, since their work is in one order. */
+  char *packed, *inbox;
+  size_t scratch_bytes; /* of each */
 
   /* The rest is for one thread at a time: that of the optimizers. */
   event_handle marker;
+  void *non_finite_flag; /* a uint32_t, for halay_all_finite */
 
   /* Pinned memory that all copies from and to the host go through. */
   char *ring;
@@ -30,17 +33,17 @@ typedef struct gpu {
   size_t slots_used;
 } gpu;
 
-/* Local. `index` is as for gpu_device_open. No fault breaks the set until gpu_join. */
-halay_status gpu_create(process_set *set, int index, gpu **result);
-/* Collective. Sets up the link, with one warning if it cannot be NCCL's. */
-halay_status gpu_join(gpu *self, const settings *chosen);
-/* Collective once joined. The GPU has been drained. */
+/* Local. `index` is as for gpu_device_open. No fault breaks the set until gpu_attach. */
+halay_status gpu_create(process_set *set, const settings *chosen, int index, gpu **result);
+void gpu_attach(gpu *self);
+/* Collective. Sets up the link unless there is one, with one warning if it cannot be NCCL's. */
+halay_status gpu_connect(gpu *self);
+/* Collective once connected. The GPU has been drained. */
 void gpu_destroy(gpu *self);
 
 /* Collective over `set`. Another link, for a subset or a lone rank. It must be idle to be closed.
  */
-halay_status gpu_open_link(gpu *self, process_set *set, const settings *chosen,
-                           struct gpu_link **link);
+halay_status gpu_open_link(gpu *self, process_set *set, struct gpu_link **link);
 void gpu_close_link(gpu *self, struct gpu_link *link);
 /* Puts the link's coming work after that of the link used last. NCCL needs one order among all. */
 halay_status gpu_turn_to(gpu *self, struct gpu_link *link);

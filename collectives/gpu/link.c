@@ -49,18 +49,18 @@ static halay_status check_nccl_is_usable(const gpu *owner, process_set *set) {
   return status;
 }
 
-halay_status gpu_link_choose(gpu *owner, process_set *set, const settings *chosen,
-                             gpu_link **link) {
+halay_status gpu_link_choose(gpu *owner, process_set *set, gpu_link **link) {
+  const settings *chosen = owner->settings;
   const set_layout *layout = set_layout_of(set);
   if (chosen->transport == TRANSPORT_MESSAGES ||
       (layout->size == 1 && chosen->transport == TRANSPORT_AUTO))
     return pinned_link_create(owner, set, link);
   halay_status status = check_nccl_is_usable(owner, set);
   if (status == HALAY_OK)
-    return nccl_link_create(owner, set, chosen->patience.timeout_seconds, link);
+    return nccl_link_create(owner, set, link);
   if (status != HALAY_ERROR_UNSUPPORTED || chosen->transport == TRANSPORT_NCCL) return status;
-  /* A subset's reason is one that the whole has given. */
-  if (layout->rank == 0 && set == owner->set)
+  /* A subset's reason is one that the whole has given, if that has a link yet. */
+  if (layout->rank == 0 && !owner->link)
     log_write(&chosen->log, HALAY_LOG_WARNING,
               "%s; GPU memory goes over MPI through pinned memory, which is slower",
               halay_last_error());

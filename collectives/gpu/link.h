@@ -13,7 +13,7 @@ typedef struct span {
   size_t bytes;
 } span;
 
-/* The most spans in one broadcast. */
+/* The most spans in one call. */
 enum { MAX_SPANS = 32 };
 
 struct gpu_link {
@@ -24,25 +24,22 @@ struct gpu_link {
   bool only_queues;
 
   halay_status (*broadcast)(gpu_link *self, const span *spans, size_t count, int root);
-  halay_status (*allgather)(gpu_link *self, void *parts, size_t bytes_each);
+  /* Each span is a buffer for each rank. */
+  halay_status (*allgather)(gpu_link *self, const span *spans, size_t count);
   /* As set_exchange. */
   halay_status (*exchange)(gpu_link *self, const parcel *parcels);
 
   /* Optional: sums in place, in an order of the link's own. Reduce-scatter leaves each rank the sum
-   * of its own part. */
-  halay_status (*allreduce)(gpu_link *self, float *values, size_t length);
-  halay_status (*reduce_scatter)(gpu_link *self, float *parts, size_t length_each);
-
-  /* Optional: reports a fault found in the background; and ends all queued work, for good. */
-  halay_status (*check)(gpu_link *self);
-  void (*stop)(gpu_link *self);
+   * of its own part. The type is float32, or a 16-bit one, which is rounded after each addition. */
+  halay_status (*allreduce)(gpu_link *self, void *values, size_t length, halay_dtype type);
+  halay_status (*reduce_scatter)(gpu_link *self, void *parts, size_t length_each, halay_dtype type);
 
   void (*destroy)(gpu_link *self);
 };
 
 /* In an exchange every GPU sends its own copy to every other. Where a host has many GPUs, or there
  * are many in all, the link's own sum costs less even at twice the width. */
-static inline bool link_prefers_float32(const gpu_link *link, const set_layout *layout) {
+static inline bool link_prefers_own_sum(const gpu_link *link, const set_layout *layout) {
   enum { MAX_RANKS_TO_EXCHANGE = 64 };
   return link->allreduce && layout->host_count > 1 &&
          (layout->size > 2 * layout->host_count || layout->size > MAX_RANKS_TO_EXCHANGE);
@@ -52,9 +49,8 @@ static inline bool link_prefers_float32(const gpu_link *link, const set_layout *
 halay_status link_finish(gpu *owner, gpu_link *link);
 
 /* All are collective over `set`. `link` may be set on failure too, to be destroyed. */
-halay_status gpu_link_choose(gpu *owner, process_set *set, const settings *chosen, gpu_link **link);
-halay_status nccl_link_create(gpu *owner, process_set *set, double timeout_seconds,
-                              gpu_link **link);
+halay_status gpu_link_choose(gpu *owner, process_set *set, gpu_link **link);
+halay_status nccl_link_create(gpu *owner, process_set *set, gpu_link **link);
 halay_status pinned_link_create(gpu *owner, process_set *set, gpu_link **link);
 
 #endif

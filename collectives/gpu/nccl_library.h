@@ -10,7 +10,7 @@
 enum { OLDEST_NCCL_VERSION = 21400 };
 
 enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7 };
-enum { NCCL_BYTES = 1, NCCL_FLOAT32 = 7 };
+enum { NCCL_BYTES = 1, NCCL_FLOAT16 = 6, NCCL_FLOAT32 = 7, NCCL_BFLOAT16 = 9 };
 enum { NCCL_SUM = 0 };
 
 typedef struct nccl_comm *comm_handle;
@@ -36,6 +36,7 @@ typedef struct nccl_library {
   int (*unique_id)(nccl_id *id);
   int (*init)(comm_handle *comm, int ranks, nccl_id id, int rank, nccl_config *config);
   int (*async_error)(comm_handle comm, int *result);
+  int (*count)(comm_handle comm, int *ranks);
   int (*finalize)(comm_handle comm);
   int (*destroy)(comm_handle comm);
   int (*abort)(comm_handle comm);

@@ -2,12 +2,15 @@
 #include "collectives/agreement.h"
 #include "collectives/gpu/communicator.h"
 #include "collectives/gpu/link.h"
+#include "core/dtype.h"
+#include "core/util.h"
 
 #include <stdlib.h>
 
 typedef struct nccl_link {
   gpu_link base;
   communicator shared;
+  watchdog *watchdog;
 } nccl_link;
 
 static communicator *of(gpu_link *link) { return &((nccl_link *)link)->shared; }
@@ -36,28 +39,42 @@ static halay_status nccl_broadcast(gpu_link *link, const span *spans, size_t cou
   return communicator_end(self, "ncclBroadcast", result);
 }
 
-static halay_status nccl_allgather(gpu_link *link, void *parts, size_t bytes_each) {
+static int post_allgathers(const communicator *self, const span *spans, size_t count) {
+  int result = NCCL_SUCCESS;
+  for (const span *one = spans; one < spans + count && result == NCCL_SUCCESS; one++) {
+    size_t each = one->bytes / (size_t)set_layout_of(self->set)->size;
+    result = self->nccl.allgather((char *)one->memory + own_rank(self) * each, one->memory, each,
+                                  NCCL_BYTES, self->comm, self->stream);
+  }
+  return result;
+}
+
+static halay_status nccl_allgather(gpu_link *link, const span *spans, size_t count) {
   communicator *self = of(link);
-  if (bytes_each == 0) return HALAY_OK;
   TRY(communicator_begin(self));
-  int result = self->nccl.allgather((char *)parts + own_rank(self) * bytes_each, parts, bytes_each,
-                                    NCCL_BYTES, self->comm, self->stream);
+  int result = self->nccl.group_start();
+  if (result == NCCL_SUCCESS) result = close_group(self, post_allgathers(self, spans, count));
   return communicator_end(self, "ncclAllGather", result);
 }
 
-static halay_status nccl_allreduce(gpu_link *link, float *values, size_t length) {
+static const int nccl_types[] = {
+    [HALAY_F32] = NCCL_FLOAT32, [HALAY_F16] = NCCL_FLOAT16, [HALAY_BF16] = NCCL_BFLOAT16};
+
+static halay_status nccl_allreduce(gpu_link *link, void *values, size_t length, halay_dtype type) {
   communicator *self = of(link);
   TRY(communicator_begin(self));
-  int result = self->nccl.allreduce(values, values, length, NCCL_FLOAT32, NCCL_SUM, self->comm,
+  int result = self->nccl.allreduce(values, values, length, nccl_types[type], NCCL_SUM, self->comm,
                                     self->stream);
   return communicator_end(self, "ncclAllReduce", result);
 }
 
-static halay_status nccl_reduce_scatter(gpu_link *link, float *parts, size_t length_each) {
+static halay_status nccl_reduce_scatter(gpu_link *link, void *parts, size_t length_each,
+                                        halay_dtype type) {
   communicator *self = of(link);
+  char *own = (char *)parts + own_rank(self) * length_each * dtype_bytes(type);
   TRY(communicator_begin(self));
-  int result = self->nccl.reduce_scatter(parts, parts + own_rank(self) * length_each, length_each,
-                                         NCCL_FLOAT32, NCCL_SUM, self->comm, self->stream);
+  int result = self->nccl.reduce_scatter(parts, own, length_each, nccl_types[type], NCCL_SUM,
+                                         self->comm, self->stream);
   return communicator_end(self, "ncclReduceScatter", result);
 }
 
@@ -84,18 +101,36 @@ static halay_status nccl_exchange(gpu_link *link, const parcel *parcels) {
   return communicator_end(self, "a group of ncclSend and ncclRecv", result);
 }
 
-static halay_status nccl_check(gpu_link *link) { return communicator_check(of(link)); }
-static void nccl_stop(gpu_link *link) { communicator_abort(of(link)); }
-
 static void nccl_destroy(gpu_link *link) {
-  communicator_close(of(link));
+  communicator_disconnect(of(link));
+  watchdog_remove(((nccl_link *)link)->watchdog, of(link));
+  communicator_free(of(link));
   free(link);
 }
 
-halay_status nccl_link_create(gpu *owner, process_set *set, double timeout_seconds,
-                              gpu_link **link) {
+/* NCCL allocates its buffers at the first call of each kind, which could come when a framework
+ * holds all the GPU's memory. So each kind is called now. Sends and receives take buffers for every
+ * pair of ranks, and are left out where sums do without them. */
+static halay_status warm_up(gpu_link *link, gpu *owner, parcel *parcels) {
+  const set_layout *layout = set_layout_of(of(link)->set);
+  size_t ranks = (size_t)layout->size;
+  size_t each = round_up(divide_up(64 * KIB, ranks), DEVICE_ALIGNMENT);
+  span all = {owner->packed, ranks * each};
+  TRY(gpu_turn_to(owner, link));
+  TRY(owner->device->base.zero(&owner->device->base, all.memory, all.bytes, link->stream));
+  TRY(nccl_allreduce(link, all.memory, all.bytes / sizeof(float), HALAY_F32));
+  TRY(nccl_reduce_scatter(link, all.memory, each / sizeof(float), HALAY_F32));
+  TRY(nccl_allgather(link, &all, 1));
+  TRY(nccl_broadcast(link, &all, 1, 0));
+  for (size_t peer = 0; peer < ranks; peer++)
+    parcels[peer] = (parcel){owner->packed + peer * each, each, owner->inbox + peer * each, each};
+  if (!link_prefers_own_sum(link, layout)) TRY(nccl_exchange(link, parcels));
+  return link_finish(owner, link);
+}
+
+static halay_status create_locally(gpu *owner, process_set *set, gpu_link **link) {
   nccl_link *made = calloc(1, sizeof *made);
-  if (!made) return agree_on_outcome(set, OUT_OF_MEMORY("the link between GPUs"));
+  if (!made) return OUT_OF_MEMORY("the link between GPUs");
   made->base = (gpu_link){.kind = TRANSPORT_NCCL,
                           .only_queues = true,
                           .broadcast = nccl_broadcast,
@@ -103,11 +138,21 @@ halay_status nccl_link_create(gpu *owner, process_set *set, double timeout_secon
                           .exchange = nccl_exchange,
                           .allreduce = nccl_allreduce,
                           .reduce_scatter = nccl_reduce_scatter,
-                          .check = nccl_check,
-                          .stop = nccl_stop,
                           .destroy = nccl_destroy};
+  made->watchdog = owner->watchdog;
   *link = &made->base;
-  halay_status status = communicator_open(&made->shared, owner, set, timeout_seconds);
+  TRY(communicator_init(&made->shared, owner->device, set));
   made->base.stream = made->shared.stream;
+  TRY(owner->device->create_event(owner->device, &made->base.marker));
+  return watchdog_add(owner->watchdog, &made->shared);
+}
+
+halay_status nccl_link_create(gpu *owner, process_set *set, gpu_link **link) {
+  parcel *parcels = calloc((size_t)set_layout_of(set)->size, sizeof *parcels);
+  halay_status status = agree_on_outcome(
+      set, parcels ? create_locally(owner, set, link) : OUT_OF_MEMORY("the link between GPUs"));
+  if (status == HALAY_OK) status = communicator_connect(of(*link));
+  if (status == HALAY_OK) status = warm_up(*link, owner, parcels);
+  free(parcels);
   return status;
 }

@@ -59,12 +59,16 @@ static halay_status pinned_exchange(gpu_link *base, const parcel *parcels) {
   return HALAY_OK;
 }
 
-static halay_status pinned_allgather(gpu_link *base, void *parts, size_t bytes_each) {
+static halay_status pinned_allgather(gpu_link *base, const span *spans, size_t count) {
   pinned_link *self = (pinned_link *)base;
-  for (size_t peer = 0; peer < self->ranks; peer++)
-    self->parcels[peer] = (parcel){(char *)parts + self->rank * bytes_each, bytes_each,
-                                   (char *)parts + peer * bytes_each, bytes_each};
-  return pinned_exchange(base, self->parcels);
+  for (const span *one = spans; one < spans + count; one++) {
+    char *parts = one->memory;
+    size_t each = one->bytes / self->ranks;
+    for (size_t peer = 0; peer < self->ranks; peer++)
+      self->parcels[peer] = (parcel){parts + self->rank * each, each, parts + peer * each, each};
+    TRY(pinned_exchange(base, self->parcels));
+  }
+  return HALAY_OK;
 }
 
 static void pinned_destroy(gpu_link *base) {
@@ -92,6 +96,7 @@ static halay_status create_locally(gpu *owner, process_set *set, gpu_link **link
   *link = &made->base;
   const gpu_device *card = owner->device;
   TRY(card->create_stream(card, &made->base.stream));
+  TRY(card->create_event(card, &made->base.marker));
   TRY(card->allocate_pinned(card, BUFFER_BYTES, (void **)&made->outgoing));
   return card->allocate_pinned(card, BUFFER_BYTES, (void **)&made->incoming);
 }

@@ -6,40 +6,33 @@
 
 #include <stdlib.h>
 
-/* Small enough to stay in a processor's cache; large enough for NCCL to near its full bandwidth. */
+/* Small enough to stay in a processor's cache. */
 #define HOST_SCRATCH_BYTES (1 * MIB)
-#define GPU_SCRATCH_BYTES (16 * MIB)
 #define MIN_SCRATCH_BYTES_A_RANK (4 * KIB)
 
-halay_status fabrics_init(fabrics *self, process_set *set, const settings *chosen, gpu *card,
-                          backend *gpu_kernels) {
+halay_status fabrics_init(fabrics *self, process_set *set, const settings *chosen) {
   const set_layout *layout = set_layout_of(set);
-  fabric common = {.set = set, .rank = layout->rank, .ranks = layout->size, .device = &host_device};
-  *self = (fabrics){.settings = chosen, .gpu = card, .on_host = common, .on_gpu = common};
-  if (card) self->on_gpu.device = &card->device->base;
-  self->on_gpu.kernels = gpu_kernels;
+  fabric common = {.set = set, .rank = layout->rank, .ranks = layout->size};
+  *self = (fabrics){.on_host = common, .on_gpu = common};
   return transports_init(&self->transports, set, chosen);
 }
 
 static void free_room(fabric *self) {
-  if (!self->set) return;
-  self->device->release(self->device, self->packed, self->scratch_bytes);
-  self->device->release(self->device, self->inbox, self->scratch_bytes);
+  if (!self->gpu) host_device.release(&host_device, self->inbox, self->scratch_bytes);
   free(self->parcels);
   free(self->pointers.sources);
   free(self->cuts);
   *self = (fabric){.set = self->set,
                    .rank = self->rank,
                    .ranks = self->ranks,
-                   .device = self->device,
-                   .link = self->link,
-                   .kernels = self->kernels};
+                   .gpu = self->gpu,
+                   .link = self->link};
 }
 
 void fabrics_free(fabrics *self) {
+  gpu *card = self->on_gpu.gpu;
   gpu_link *link = self->on_gpu.link;
-  if (link && link != self->gpu->link && link_finish(self->gpu, link) == HALAY_OK)
-    gpu_close_link(self->gpu, link);
+  if (link && link != card->link && link_finish(card, link) == HALAY_OK) gpu_close_link(card, link);
   free_room(&self->on_gpu);
   free_room(&self->on_host);
   transports_destroy(&self->transports);
@@ -55,13 +48,15 @@ static halay_status make_room(fabric *self) {
   self->pointers.destinations = lists + entries;
   self->shifted = (shard_pointers){.sources = (const void **)lists + 2 * entries,
                                    .destinations = lists + 3 * entries};
-  self->scratch_bytes = max_size(self->link ? GPU_SCRATCH_BYTES : HOST_SCRATCH_BYTES,
-                                 entries * MIN_SCRATCH_BYTES_A_RANK);
-  TRY(self->device->allocate(self->device, self->scratch_bytes, "named collectives",
-                             (void **)&self->inbox));
-  if (self->link)
-    return self->device->allocate(self->device, self->scratch_bytes, "named collectives",
-                                  (void **)&self->packed);
+  if (self->gpu) {
+    self->packed = self->gpu->packed;
+    self->inbox = self->gpu->inbox;
+    self->scratch_bytes = self->gpu->scratch_bytes;
+    return HALAY_OK;
+  }
+  self->scratch_bytes = max_size(HOST_SCRATCH_BYTES, entries * MIN_SCRATCH_BYTES_A_RANK);
+  TRY(host_device.allocate(&host_device, self->scratch_bytes, "named collectives",
+                           (void **)&self->inbox));
   if (!self->carrier->reserve) return HALAY_OK;
   const double *shares = set_layout_of(self->set)->shares + self->rank;
   /* Each end of a shard is rounded to a cache line, of elements that may grow eightfold. */
@@ -73,14 +68,18 @@ static halay_status make_room(fabric *self) {
 static halay_status connect_fabric(fabrics *self, fabric *one) {
   if (one == &self->on_host)
     return transports_place(&self->transports, (placement){.stages = true}, &one->carrier);
-  if (!one->link && one->set == self->gpu->set) one->link = self->gpu->link;
-  if (!one->link) TRY(gpu_open_link(self->gpu, one->set, self->settings, &one->link));
+  if (!one->link && one->set == one->gpu->set) {
+    TRY(gpu_connect(one->gpu));
+    one->link = one->gpu->link;
+  }
+  if (!one->link) TRY(gpu_open_link(one->gpu, one->set, &one->link));
   one->stream = one->link->stream;
   return HALAY_OK;
 }
 
-halay_status fabrics_get(fabrics *self, bool on_gpu, fabric **result) {
-  fabric *one = *result = on_gpu ? &self->on_gpu : &self->on_host;
+halay_status fabrics_get(fabrics *self, gpu *card, fabric **result) {
+  fabric *one = *result = card ? &self->on_gpu : &self->on_host;
+  one->gpu = card;
   if (!one->is_ready) {
     TRY(connect_fabric(self, one));
     halay_status status = agree_on_outcome(one->set, make_room(one));
@@ -88,12 +87,12 @@ halay_status fabrics_get(fabrics *self, bool on_gpu, fabric **result) {
     TRY(status);
     one->is_ready = true;
   }
-  return on_gpu ? gpu_turn_to(self->gpu, one->link) : HALAY_OK;
+  return card ? gpu_turn_to(card, one->link) : HALAY_OK;
 }
 
 halay_status fabric_convert(fabric *self, const formula *how, const segment *segments,
                             size_t count) {
-  if (self->link) return self->kernels->convert(self->kernels, how, segments, count, self->stream);
+  if (self->link) return self->gpu->kernels->convert(self->gpu->kernels, how, segments, count, self->stream);
   cpu_convert(how, segments, count);
   return HALAY_OK;
 }
@@ -104,7 +103,7 @@ halay_status fabric_copy(fabric *self, void *to, const void *from, size_t bytes)
 }
 
 halay_status fabric_reduce(fabric *self, const formula *how, stack sources, void *to) {
-  if (self->link) return self->kernels->reduce(self->kernels, how, sources, to, self->stream);
+  if (self->link) return self->gpu->kernels->reduce(self->gpu->kernels, how, sources, to, self->stream);
   for (int i = 0; i < sources.count; i++)
     self->pointers.sources[i] = sources.first + (size_t)i * sources.stride;
   cpu_reduce(how, &(reduce_job){self->pointers.sources, &to, sources.count, 1, sources.length});

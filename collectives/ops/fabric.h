@@ -6,17 +6,14 @@
 #include "collectives/gpu/link.h"
 #include "collectives/transports.h"
 
-#include "kernels/backend.h"
-
 typedef struct fabric {
   process_set *set;
   int rank, ranks;
-  const device *device;
   bool is_ready;
 
   transport *carrier; /* the host's */
-  gpu_link *link;     /* these three are a GPU's */
-  backend *kernels;
+  gpu *gpu;           /* these three are a GPU's */
+  gpu_link *link;
   stream_handle stream;
 
   char *packed, *inbox; /* each of scratch_bytes; only a GPU has the first */
@@ -29,16 +26,13 @@ typedef struct fabric {
 } fabric;
 
 typedef struct fabrics {
-  const settings *settings;
-  gpu *gpu;
   transports transports;
   fabric on_host, on_gpu;
 } fabrics;
 
-halay_status fabrics_init(fabrics *self, process_set *set, const settings *chosen, gpu *card,
-                          backend *gpu_kernels);
-/* Both are collective. */
-halay_status fabrics_get(fabrics *self, bool on_gpu, fabric **result);
+halay_status fabrics_init(fabrics *self, process_set *set, const settings *chosen);
+/* Both are collective. With a NULL `card`, the first gives the host's. */
+halay_status fabrics_get(fabrics *self, gpu *card, fabric **result);
 void fabrics_free(fabrics *self);
 
 halay_status fabric_convert(fabric *self, const formula *how, const segment *segments,

@@ -5,9 +5,10 @@
 
 enum { SEGMENTS_AT_ONCE = 128 };
 
+
 segment fusion_piece(const fusion *self, cursor *at, size_t first, size_t end) {
   while (at->start + self->tensors[at->tensor].length <= first)
-    at->start += self->tensors[at->tensor++].length;
+    at->start += fusion_padded(self, self->tensors[at->tensor++].length);
   const segment *tensor = &self->tensors[at->tensor];
   size_t skipped = (first - at->start) * dtype_bytes(self->packing.from);
   return (segment){tensor->from ? (const char *)tensor->from + skipped : NULL,
@@ -26,8 +27,8 @@ static halay_status convert_range(const fusion *self, const formula *how, cursor
       pieces[count++] = (segment){piece.from, wire, piece.length};
     else if (piece.to)
       pieces[count++] = (segment){wire, piece.to, piece.length};
-    first += piece.length;
-    wire += piece.length * self->wire_width;
+    first += fusion_padded(self, piece.length);
+    wire += fusion_padded(self, piece.length) * self->wire_width;
     if (count < SEGMENTS_AT_ONCE && first < end) continue;
     TRY(fabric_convert(self->medium, how, pieces, count));
     count = 0;
@@ -59,11 +60,15 @@ halay_status run_allreduce(fabric *medium, const op_spec *spec, const segment *t
     self.unpacking.postscale = spec->postscale;
     self.reducing.prescale = self.reducing.postscale = 1;
   }
-  if (medium->link && dtype_bytes(self.reducing.from) == 2 &&
-      lane_of(&self.reducing) == FLOAT_LANE && spec->reduction <= HALAY_AVERAGE &&
-      link_prefers_float32(medium->link, set_layout_of(medium->set)))
+  bool is_float_sum = lane_of(&self.reducing) == FLOAT_LANE && spec->reduction <= HALAY_AVERAGE;
+  self.uses_links_sum = is_float_sum && medium->link && medium->link->allreduce &&
+                        (self.reducing.from == HALAY_F32 ||
+                         link_prefers_own_sum(medium->link, set_layout_of(medium->set)));
+  /* The link rounds a 16-bit sum at every hop, which only `compression` permits. */
+  if (self.uses_links_sum && spec->compression == HALAY_COMPRESS_NONE)
     self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = HALAY_F32;
   self.wire_width = dtype_bytes(self.reducing.from);
-  for (size_t i = 0; i < count; i++) self.length += tensors[i].length;
+  self.alignment = medium->link ? GPU_ACCESS_BYTES / self.wire_width : 1;
+  for (size_t i = 0; i < count; i++) self.length += fusion_padded(&self, tensors[i].length);
   return medium->link ? allreduce_on_gpu(&self) : allreduce_on_host(&self);
 }

@@ -5,6 +5,9 @@
 
 #include "collectives/ops/ops.h"
 
+/* A GPU's kernels use their widest accesses only on memory that is aligned to this. */
+enum { GPU_ACCESS_BYTES = 16 };
+
 /* A place among the tensors that only moves forward. */
 typedef struct cursor {
   size_t tensor, start; /* the element at which that tensor starts */
@@ -13,11 +16,17 @@ typedef struct cursor {
 typedef struct fusion {
   fabric *medium;
   const segment *tensors;
-  size_t length;
+  /* Each tensor starts at a multiple of `alignment` elements, and `length` includes the gaps. */
+  size_t length, alignment;
   formula packing, reducing, unpacking;
   size_t wire_width;
+  bool uses_links_sum;      /* on GPUs; otherwise Halay's kernel reduces */
   bool has_no_joined_ranks; /* so that every rank has the tensors in memory */
 } fusion;
+
+static inline size_t fusion_padded(const fusion *self, size_t length) {
+  return (length + self->alignment - 1) & ~(self->alignment - 1);
+}
 
 /* The next piece of elements `first` to `end` that lies in one tensor, with that tensor's pointers.
  */

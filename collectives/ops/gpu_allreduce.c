@@ -1,6 +1,5 @@
-/* A sum or average of float32 is the link's own, if it has one. Everything else is exchanged and
- * reduced by Halay's kernel, since NCCL would round 16-bit sums at every hop, drop a NaN from a
- * least or a greatest, and lacks some of the types. */
+/* An allreduce on GPUs: the link's own sum, or an exchange and Halay's kernel. NCCL would round
+ * 16-bit sums at every hop, drop a NaN from a least or a greatest, and lacks some of the types. */
 #include "collectives/ops/fusion.h"
 
 #include "core/util.h"
@@ -16,7 +15,7 @@ static halay_status reduce_in_fixed_order(const fusion *self, size_t length) {
   stack copies = {medium->inbox, shard, shard / self->wire_width, medium->ranks};
   TRY(fabric_reduce(medium, &self->reducing, copies,
                     medium->packed + (size_t)medium->rank * shard));
-  return medium->link->allgather(medium->link, medium->packed, shard);
+  return medium->link->allgather(medium->link, &(span){medium->packed, (size_t)medium->ranks * shard}, 1);
 }
 
 /* In the output itself, with no pass through the scratch. */
@@ -24,7 +23,7 @@ static halay_status sum_one_tensor(const fusion *self) {
   fabric *medium = self->medium;
   const segment *tensor = &self->tensors[0];
   TRY(fabric_convert(medium, &self->packing, tensor, 1));
-  TRY(medium->link->allreduce(medium->link, tensor->to, tensor->length));
+  TRY(medium->link->allreduce(medium->link, tensor->to, tensor->length, self->reducing.from));
   return fabric_convert(medium, &self->unpacking,
                         &(segment){tensor->to, tensor->to, tensor->length}, 1);
 }
@@ -32,25 +31,25 @@ static halay_status sum_one_tensor(const fusion *self) {
 halay_status allreduce_on_gpu(fusion *self) {
   fabric *medium = self->medium;
   gpu_link *link = medium->link;
-  bool is_links_sum = link->allreduce && self->reducing.from == HALAY_F32 &&
-                      self->reducing.reduction <= HALAY_AVERAGE;
-  if (is_links_sum) {
-    self->packing.prescale = self->reducing.prescale;
+  if (self->uses_links_sum) {
+    self->packing.prescale *= self->reducing.prescale;
     self->unpacking.divisor = self->reducing.divisor;
-    self->unpacking.postscale = self->reducing.postscale;
+    self->unpacking.postscale *= self->reducing.postscale;
   }
-  if (is_links_sum && self->length > 0 && self->length == self->tensors[0].length &&
-      self->has_no_joined_ranks)
+  bool is_one_tensor = self->length == fusion_padded(self, self->tensors[0].length);
+  if (self->uses_links_sum && self->length > 0 && is_one_tensor && self->has_no_joined_ranks &&
+      self->packing.from == self->packing.to)
     return sum_one_tensor(self);
 
-  size_t chunk_length =
-      (medium->scratch_bytes - (size_t)medium->ranks * DEVICE_ALIGNMENT) / self->wire_width;
+  /* The link's sum fills the scratch; an exchange rounds each rank's shard up. */
+  size_t spare = self->uses_links_sum ? 0 : (size_t)medium->ranks * DEVICE_ALIGNMENT;
+  size_t chunk_length = (medium->scratch_bytes - spare) / GPU_ACCESS_BYTES * self->alignment;
   cursor packing = {0};
   cursor unpacking = {0};
   for (size_t first = 0; first < self->length; first += chunk_length) {
     size_t end = min_size(first + chunk_length, self->length);
     TRY(fusion_pack(self, &packing, first, end, medium->packed));
-    TRY(is_links_sum ? link->allreduce(link, (float *)medium->packed, end - first)
+    TRY(self->uses_links_sum ? link->allreduce(link, medium->packed, end - first, self->reducing.from)
                      : reduce_in_fixed_order(self, end - first));
     TRY(fusion_unpack(self, &unpacking, first, end, medium->packed));
   }

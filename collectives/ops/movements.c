@@ -16,14 +16,31 @@ static halay_status broadcast(fabric *medium, const op_spec *spec, const op_data
   return fabric_broadcast(medium, data->output, bytes, spec->root);
 }
 
+static halay_status ask_for_output(const fabric *medium, op_data *data) {
+  if (data->output_bytes == 0) return HALAY_OK;
+  data->output = handle_allocate_output(data);
+  if (!data->output)
+    return FAIL(HALAY_ERROR_RESOURCE, "%s: out of memory: allocate_output has no %zu bytes",
+                this_thread()->call, data->output_bytes);
+  if (!medium->gpu) return HALAY_OK;
+  /* A caching allocator may hand out memory that the caller's stream is still using. */
+  const halay_handle *handle = data->handle;
+  TRY(handle->card->record(handle->card, handle->event, handle->stream));
+  return handle->card->wait(handle->card, medium->stream, handle->event);
+}
+
 static halay_status provide_output(const fabric *medium, const op_spec *spec, op_data *data) {
+  const char *call = this_thread()->call;
   size_t bytes = (size_t)data->output_rows * row_bytes(spec);
   if (data->output && bytes <= data->output_bytes) return HALAY_OK;
   if (data->output)
-    return FAIL(HALAY_ERROR_ARGUMENT, "%s: the result has %zu bytes, but output_bytes is %zu",
-                this_thread()->call, bytes, data->output_bytes);
-  TRY(medium->device->allocate(medium->device, bytes, this_thread()->call, &data->output));
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s: the result has %zu bytes, but output_bytes is %zu", call,
+                bytes, data->output_bytes);
   data->output_bytes = bytes;
+  if (data->allocate_output) return ask_for_output(medium, data);
+  const gpu_device *card = medium->gpu ? medium->gpu->device : NULL;
+  TRY(card ? card->allocate_async(card, bytes, call, medium->stream, &data->output)
+           : host_device.allocate(&host_device, bytes, call, &data->output));
   data->owns_output = true;
   return HALAY_OK;
 }
@@ -67,7 +84,7 @@ static halay_status exchange_rows(fabric *medium, const op_spec *spec, op_data *
     return fabric_exchange(medium);
   const parcel *own = &medium->parcels[medium->rank];
   TRY(fabric_copy(medium, own->to, own->from, own->to_bytes));
-  if (medium->link) return medium->link->allgather(medium->link, data->output, own->to_bytes);
+  if (medium->link) return medium->link->allgather(medium->link, &(span){data->output, total}, 1);
   medium->cuts[0] = 0;
   for (int rank = 0; rank < medium->ranks; rank++)
     medium->cuts[rank + 1] = medium->cuts[rank] + medium->parcels[rank].to_bytes;

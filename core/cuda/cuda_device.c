@@ -42,9 +42,13 @@ static void leave(const gpu_device *self, int previous) {
   if (previous != self->index) cudaSetDevice(previous);
 }
 
+static halay_status select_gpu(const gpu_device *self) {
+  return check(self, "cudaSetDevice", cudaSetDevice(self->index));
+}
+
 static halay_status adopt_thread(const gpu_device *self) {
   enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  TRY(check(self, "cudaSetDevice", cudaSetDevice(self->index)));
+  TRY(select_gpu(self));
   return check(self, "cudaThreadExchangeStreamCaptureMode",
                cudaThreadExchangeStreamCaptureMode(&mode));
 }
@@ -81,21 +85,40 @@ static halay_status zero(const device *base, void *memory, size_t bytes, stream_
   return HALAY_OK;
 }
 
-static halay_status allocate(const device *base, size_t bytes, const char *purpose, void **memory) {
-  const gpu_device *self = (const gpu_device *)base;
+static halay_status check_allocation(const gpu_device *self, cudaError_t code, size_t bytes,
+                                     const char *purpose, void **memory) {
+  if (code != cudaSuccess) *memory = NULL;
+  if (code != cudaErrorMemoryAllocation) return check(self, "allocating memory", code);
+  cudaGetLastError();
+  size_t available = 0;
+  size_t total = 0;
+  TRY_CUDA(self, cudaMemGetInfo, &available, &total);
+  return FAIL(HALAY_ERROR_RESOURCE,
+              "out of memory on GPU %d: %zu MiB for %s, with %zu of %zu MiB free", self->index,
+              divide_up(bytes, MIB), purpose, available / MIB, total / MIB);
+}
+
+static halay_status allocate_scratch(const gpu_device *self, size_t bytes, const char *purpose,
+                                     void **memory) {
   cudaError_t code = cudaSuccess;
   ON_GPU(self, code, cudaMalloc(memory, max_size(bytes, 1)));
-  if (code != cudaSuccess) *memory = NULL;
-  if (code == cudaErrorMemoryAllocation) {
-    cudaGetLastError();
-    size_t available = 0;
-    size_t total = 0;
-    TRY_CUDA(self, cudaMemGetInfo, &available, &total);
-    return FAIL(HALAY_ERROR_RESOURCE,
-                "out of memory on GPU %d: %zu MiB for %s, with %zu of %zu MiB free", self->index,
-                divide_up(bytes, MIB), purpose, available / MIB, total / MIB);
-  }
-  TRY(check(self, "cudaMalloc", code));
+  return check_allocation(self, code, bytes, purpose, memory);
+}
+
+static halay_status allocate_async(const gpu_device *self, size_t bytes, const char *purpose,
+                                   stream_handle stream, void **memory) {
+  cudaError_t code = cudaSuccess;
+  ON_GPU(self, code, cudaMallocAsync(memory, max_size(bytes, 1), (cudaStream_t)stream));
+  return check_allocation(self, code, bytes, purpose, memory);
+}
+
+static void release_async(const gpu_device *self, void *memory, stream_handle stream) {
+  FREE_ON_GPU(self, cudaFreeAsync(memory, (cudaStream_t)stream));
+}
+
+static halay_status allocate(const device *base, size_t bytes, const char *purpose, void **memory) {
+  const gpu_device *self = (const gpu_device *)base;
+  TRY(allocate_scratch(self, bytes, purpose, memory));
   stream_handle zeroing = ((const cuda_device *)self)->zeroing;
   TRY(zero(base, *memory, bytes, zeroing));
   TRY_CUDA(self, cudaStreamSynchronize, (cudaStream_t)zeroing);
@@ -216,10 +239,9 @@ static halay_status count_gpus(int *count) {
 static halay_status start(cuda_device *self) {
   gpu_device *gpu = &self->base;
   struct cudaDeviceProp properties;
-  TRY(check(gpu, "cudaSetDevice", cudaSetDevice(gpu->index)));
-  TRY_CUDA(gpu, cudaGetDeviceProperties, &properties, gpu->index);
   void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   *(void **)&gpu->current_context = dlsym(driver ? driver : RTLD_DEFAULT, "cuCtxGetCurrent");
+  TRY_CUDA(gpu, cudaGetDeviceProperties, &properties, gpu->index);
   gpu->multiprocessors = properties.multiProcessorCount;
   snprintf(gpu->model, sizeof gpu->model, "%.*s", (int)sizeof gpu->model - 1, properties.name);
   memcpy(gpu->uuid, properties.uuid.bytes, sizeof gpu->uuid);
@@ -237,9 +259,13 @@ halay_status gpu_device_open(int index, int local_rank, gpu_device **result) {
                                  .index = index >= 0 ? index : local_rank % count,
                                  .enter = enter,
                                  .leave = leave,
-                                 .adopt_thread = adopt_thread,
+                                 .select = select_gpu,
+.adopt_thread = adopt_thread,
                                  .check = check,
-                                 .allocate_pinned = allocate_pinned,
+                                 .allocate_scratch = allocate_scratch,
+.allocate_async = allocate_async,
+.release_async = release_async,
+.allocate_pinned = allocate_pinned,
                                  .release_pinned = release_pinned,
                                  .holds = holds,
                                  .copy = copy,

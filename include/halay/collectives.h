@@ -45,7 +45,7 @@ typedef struct halay_op {
 
   /* An allreduce or a broadcast is in place if `input` is NULL or `output`. The others need an
    * input apart from their output, which has room for `output_bytes`; if it is NULL, Halay
-   * allocates it. */
+   * allocates it, or asks `allocate_output`. */
   const void *input;
   void *output;
   size_t output_bytes;
@@ -62,6 +62,12 @@ typedef struct halay_op {
    * is refused. */
   void (*on_done)(void *user, halay_handle *handle, halay_status status);
   void *user;
+
+  /* Optional. Gives the memory for a NULL `output` once its size is known, unless that is 0; the
+   * caller keeps and frees it. NULL fails the operation on all ranks. It runs on any thread that is
+   * in Halay or on Halay's own, and may not wait in Halay. On a GPU the output is written only
+   * after the work that is on `stream` by then, as a caching allocator requires. */
+  void *(*allocate_output)(size_t bytes, void *user);
 } halay_op;
 
 #define HALAY_OP_DEFAULTS .size = sizeof(halay_op)
@@ -92,8 +98,9 @@ typedef struct halay_op_result {
  * lasts as long as the handle. */
 HALAY_API halay_status halay_result(halay_handle *handle, size_t index, halay_op_result *result);
 
-/* Free every handle before halay_shutdown. An operation that is not done goes on. Freeing an output
- * that Halay allocated on a GPU waits for that GPU, as cudaFree does. NULL is ignored. */
+/* Free every handle before halay_shutdown. An operation that is not done goes on. An output that
+ * Halay allocated on a GPU is freed in the order of the operation's stream, as by cudaFreeAsync, so
+ * that stream must still exist and must not be cudaStreamPerThread. NULL is ignored. */
 HALAY_API void halay_handle_free(halay_handle *handle);
 
 /* ---- Blocking forms. */

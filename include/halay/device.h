@@ -2,7 +2,8 @@
  *
  * With halay_options.device "cuda", halay_init gives each rank the visible GPU that falls to its
  * local rank, and makes it the thread's current one; "cuda:N" names the GPU. "auto" is "cuda" if
- * every rank has a GPU, and otherwise says why and uses the CPU.
+ * every rank has a GPU, and otherwise says why and uses the CPU. "deferred" is the CPU, with no
+ * call into CUDA, until halay_bind_gpu.
  *
  * All tensors, adopted ones and variables included, are then in that GPU's memory. Calls queue
  * their work on the optimizer's stream and return, unless they say that they wait. */
@@ -13,6 +14,14 @@
 
 /* Whether the library was built for GPUs, whatever this machine has. */
 HALAY_API bool halay_has_cuda(void);
+
+/* Moves a "deferred" context to visible GPU `index`, or for -1 to the local rank's. Each rank calls
+ * it alone, from one thread at a time, before its first optimizer or operation on the GPU; the same
+ * GPU again is no error. The thread's current device stays as it is. It gives HALAY_ERROR_ORDER if
+ * the context has another GPU or an optimizer on the CPU, and HALAY_ERROR_UNSUPPORTED if the GPU
+ * cannot be used; the context then stays as it was. A rank in halay_join that has no GPU yet takes
+ * its local rank's when an operation on GPUs needs it. */
+HALAY_API halay_status halay_bind_gpu(halay_context *context, int index);
 
 /* "cpu", or the GPU's model. */
 HALAY_API const char *halay_device_name(const halay_context *context);

@@ -68,8 +68,8 @@ HALAY_API halay_status halay_param_set_has_grad(halay_param *param, bool has_gra
  * then Halay's, and only a step can end the batch: to drop it, give a sample weight of 0. */
 HALAY_API halay_status halay_param_ready(halay_param *param);
 
-/* Call this after writing the weights between steps. The next step then checks, as the first one
- * after a commit does, that all ranks hold the same weights, and the master weights follow them. */
+/* Call this for each tensor whose weights you write between steps. The next step then checks that
+ * all ranks hold the same weights in those tensors, and the master weights follow them. */
 HALAY_API halay_status halay_param_mark_written(halay_param *param);
 
 /* ---- Optimizer state. The slots are "m" and "v" for AdamW and LAMB, "m" for SGD, and

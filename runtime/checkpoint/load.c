@@ -6,6 +6,7 @@
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/memory.h"
+#include "runtime/replicas.h"
 #include "runtime/state.h"
 
 #include <stdio.h>
@@ -147,7 +148,8 @@ static halay_status install(loader *self) {
     blobs_put(&self->checkpoints->blobs, self->blobs.items[i]);
   self->blobs.count = 0;
   self->checkpoints->is_loaded = true;
-  self->checkpoints->has_news = optimizer->needs_replica_check = false;
+  self->checkpoints->has_news = false;
+  replicas_mark_all(optimizer, false);
   return manifest_restore(self->checkpoints, self->manifest, true);
 }
 

@@ -7,6 +7,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/memory.h"
+#include "runtime/replicas.h"
 #include "runtime/shapes.h"
 #include "runtime/state.h"
 
@@ -196,7 +197,7 @@ static halay_status load_weights(halay_optimizer *optimizer, const char *call, c
       optimizer, (proposal){.call = call, .status = read_weights(&staged, call, path, options)});
   if (status == HALAY_OK) status = weights_install(&staged);
   /* Each rank may have read its own copy. */
-  optimizer->needs_replica_check |= status == HALAY_OK;
+  if (status == HALAY_OK) replicas_mark_all(optimizer, true);
   weights_free(&staged);
   return status;
 }

@@ -10,6 +10,8 @@ typedef struct journey {
   halay_optimizer *optimizer;
   const plan_bucket *bucket;
   gpu_link *link;
+  const staging_area *area; /* NULL if there is no kernel to run */
+  stream_handle stream;     /* the area's, or else the link's */
   int rank, ranks;
   halay_dtype type;
   bool is_staged;
@@ -18,23 +20,48 @@ typedef struct journey {
 } journey;
 
 /* `is_in_tensors` is false for what lies in accumulators or scratch. */
-static journey set_out(halay_optimizer *optimizer, const plan_bucket *bucket, halay_dtype type,
+static journey set_out(halay_optimizer *optimizer, size_t index, halay_dtype type,
                        bool with_gradients, bool is_in_tensors) {
   const halay_context *context = optimizer->context;
+  const gpu_workspace *work = optimizer->work.on_gpu;
+  const plan_bucket *bucket = &optimizer->work.plan.buckets[index];
   const section *part = section_at(optimizer, bucket->section);
   size_t offset = (with_gradients ? part->grad_offset : 0) + bucket->flat * dtype_bytes(type);
   bool is_staged = part->is_adopted || type != part->dtype || !is_in_tensors;
+  bool has_kernels = is_staged || (with_gradients && (type != HALAY_F32 ||
+                                                      gpu_sums_in_fixed_order(optimizer, type)));
+  const staging_area *area = &work->areas[index % STAGING_AREAS];
   return (journey){.optimizer = optimizer,
                    .bucket = bucket,
                    .link = context->gpu->link,
+                   .area = has_kernels ? area : NULL,
+                   .stream = has_kernels ? area->stream : context->gpu->link->stream,
                    .rank = context->layout->rank,
                    .ranks = context->layout->size,
                    .type = type,
                    .is_staged = is_staged,
-                   .parts =
-                       is_staged ? optimizer->work.on_gpu->staging : part->memory.memory + offset,
+                   .parts = is_staged ? area->packed : part->memory.memory + offset,
                    .shard_length = bucket->cuts[1],
                    .shard_bytes = bucket->cuts[1] * dtype_bytes(type)};
+}
+
+static halay_status order(const journey *self, stream_handle later, stream_handle earlier) {
+  if (!self->area) return HALAY_OK;
+  const gpu_device *card = self->optimizer->context->gpu->device;
+  TRY(card->record(card, self->area->handover, earlier));
+  return card->wait(card, later, self->area->handover);
+}
+
+/* Puts a call of the link's after the bucket's kernels so far, and before those to come. */
+#define TRY_ON_LINK(self, function, ...)                                                           \
+  do {                                                                                             \
+    TRY(order(self, (self)->link->stream, (self)->stream));                                        \
+    TRY((self)->link->function((self)->link, __VA_ARGS__));                                        \
+    TRY(order(self, (self)->stream, (self)->link->stream));                                        \
+  } while (0)
+
+static span all_parts(const journey *self) {
+  return (span){self->parts, (size_t)self->ranks * self->shard_bytes};
 }
 
 /* Frozen tensors travel too: a reduction may start before the ranks know which those are. */
@@ -51,20 +78,27 @@ static halay_status pack(const journey *self, kernel_job job) {
   if (!self->is_staged) return HALAY_OK;
   job.destinations = (void *const[]){self->parts};
   job.destination_count = 1;
-  return launch_on(self->optimizer, &job, self->link->stream);
+  return launch_on(self->optimizer, &job, self->stream);
 }
 
 static halay_status unpack(const journey *self, kernel_op op, int first_owner, int end_owner) {
-  if (!self->is_staged) return HALAY_OK;
+  /* A 16-bit sum is widened for the update even if it was made in place. */
+  if (!self->is_staged && (op != KERNEL_SUM || self->type == HALAY_F32)) return HALAY_OK;
   kernel_job job = shards_job(self, op, first_owner, end_owner);
   job.sources = (const void *const[]){self->parts};
-  return launch_on(self->optimizer, &job, self->link->stream);
+  job.abort_flag = self->area->abort_flag;
+  return launch_on(self->optimizer, &job, self->stream);
 }
 
 /* Brings what `packing` reads of each owner's shard to the other ranks. */
 static halay_status share(const journey *self, kernel_job packing, kernel_op unpacking) {
+  span parts = all_parts(self);
   TRY(pack(self, packing));
-  TRY(self->link->allgather(self->link, self->parts, self->shard_bytes));
+  TRY_ON_LINK(self, allgather, &parts, 1);
+  /* An aborted allgather leaves garbage in the staging, which must not reach the weights. */
+  if (unpacking == KERNEL_UNPACK_WEIGHTS)
+    TRY(watchdog_copy_abort_flag(self->optimizer->context->gpu->watchdog, self->area->abort_flag,
+                                 self->stream));
   TRY(unpack(self, unpacking, 0, self->rank));
   return unpack(self, unpacking, self->rank + 1, self->ranks);
 }
@@ -72,7 +106,7 @@ static halay_status share(const journey *self, kernel_job packing, kernel_op unp
 /* ---- Halay's own sum. Each group of copies, as many as a kernel takes, is a whole subtree. */
 
 static char *copy_from(const journey *self, int rank) {
-  char *copies = rank == self->rank ? self->parts : self->optimizer->work.on_gpu->inbox;
+  char *copies = rank == self->rank ? self->parts : self->area->inbox;
   return copies + (size_t)rank * self->shard_bytes;
 }
 
@@ -80,7 +114,7 @@ static char *copy_from(const journey *self, int rank) {
  */
 static char *sum_from(const journey *self, int rank) {
   if (self->type == HALAY_F32) return copy_from(self, rank);
-  return self->optimizer->work.on_gpu->inbox + (size_t)self->ranks * self->shard_bytes +
+  return self->area->inbox + (size_t)self->ranks * self->shard_bytes +
          (size_t)(rank / MAX_GPU_OPERANDS) * self->shard_length * sizeof(float);
 }
 
@@ -97,48 +131,70 @@ static halay_status sum_group(const journey *self, int first, int gap, bool is_l
   job.destinations = (void *const[]){sum_from(self, first)};
   job.destination_count = !is_last;
   job.destination_type = HALAY_F32;
-  return launch_on(self->optimizer, &job, self->link->stream);
+  return launch_on(self->optimizer, &job, self->stream);
 }
 
-static halay_status sum_in_fixed_order(const journey *self) {
+static halay_status sum_in_fixed_order(const journey *self, size_t index) {
   parcel *parcels = self->optimizer->work.on_gpu->parcels;
   for (int rank = 0; rank < self->ranks; rank++)
     parcels[rank] = (parcel){self->parts + (size_t)rank * self->shard_bytes, self->shard_bytes,
                              copy_from(self, rank), self->shard_bytes};
-  TRY(self->link->exchange(self->link, parcels));
+  TRY_ON_LINK(self, exchange, parcels);
   int gap = 1;
   for (; gap * MAX_GPU_OPERANDS < self->ranks; gap *= MAX_GPU_OPERANDS)
     for (int first = 0; first < self->ranks; first += gap * MAX_GPU_OPERANDS)
       TRY(sum_group(self, first, gap, false));
   TRY(sum_group(self, 0, gap, true));
   if (!self->optimizer->replicated) return HALAY_OK;
-  journey back = set_out(self->optimizer, self->bucket, HALAY_F32, true, true);
+  journey back = set_out(self->optimizer, index, HALAY_F32, true, true);
   kernel_job kept_sums = shards_job(&back, KERNEL_PACK, self->rank, self->rank + 1);
   kept_sums.source_count = 0;
   return share(&back, kept_sums, KERNEL_SUM);
 }
 
-halay_status bucket_reduce(halay_optimizer *optimizer, const plan_bucket *bucket,
-                           halay_dtype wire_type) {
+halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type) {
+  const gpu_device *card = optimizer->context->gpu->device;
+  const plan_bucket *bucket = &optimizer->work.plan.buckets[index];
   const float *accumulated =
       gradients_contribution(optimizer, section_at(optimizer, bucket->section));
-  journey self = set_out(optimizer, bucket, wire_type, true, !accumulated);
+  journey self = set_out(optimizer, index, wire_type, true, !accumulated);
+  TRY(card->wait(card, self.stream, optimizer->work.on_gpu->buckets[index].completed));
   kernel_job packing = shards_job(&self, KERNEL_PACK, 0, self.ranks);
   packing.sources = (const void *const[]){accumulated ? accumulated + bucket->flat : NULL};
   packing.source_type = HALAY_F32;
   TRY(pack(&self, packing));
-  if (gpu_sums_in_fixed_order(optimizer, wire_type)) return sum_in_fixed_order(&self);
+  if (gpu_sums_in_fixed_order(optimizer, wire_type)) return sum_in_fixed_order(&self, index);
   if (!optimizer->replicated) {
-    TRY(self.link->reduce_scatter(self.link, (float *)self.parts, self.shard_length));
+    TRY_ON_LINK(&self, reduce_scatter, self.parts, self.shard_length, wire_type);
     return unpack(&self, KERNEL_SUM, self.rank, self.rank + 1);
   }
-  TRY(self.link->allreduce(self.link, (float *)self.parts, bucket->cuts[self.ranks]));
+  TRY_ON_LINK(&self, allreduce, self.parts, bucket->cuts[self.ranks], wire_type);
   return unpack(&self, KERNEL_SUM, 0, self.ranks);
 }
 
-halay_status bucket_publish(halay_optimizer *optimizer, const plan_bucket *bucket) {
-  journey self =
-      set_out(optimizer, bucket, section_at(optimizer, bucket->section)->dtype, false, true);
-  return share(&self, shards_job(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
-               KERNEL_UNPACK_WEIGHTS);
+bool bucket_publishes_in_place(const halay_optimizer *optimizer, size_t index) {
+  return !section_at(optimizer, optimizer->work.plan.buckets[index].section)->is_adopted;
+}
+
+halay_status bucket_publish(halay_optimizer *optimizer, size_t first, size_t end) {
+  const gpu *card = optimizer->context->gpu;
+  const gpu_bucket *buckets = optimizer->work.on_gpu->buckets;
+  stream_handle stream = card->link->stream;
+  span in_place[MAX_SPANS];
+  size_t count = 0;
+  for (size_t index = first; index < end; index++) {
+    if (!buckets[index].is_active) continue;
+    const section *part = section_at(optimizer, optimizer->work.plan.buckets[index].section);
+    journey self = set_out(optimizer, index, part->dtype, false, true);
+    stream = self.stream;
+    if (self.is_staged)
+      TRY(share(&self, shards_job(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
+                KERNEL_UNPACK_WEIGHTS));
+    else
+      in_place[count++] = all_parts(&self);
+  }
+  if (count > 0) TRY(card->link->allgather(card->link, in_place, count));
+  for (size_t index = first; index < end; index++)
+    TRY(card->device->record(card->device, buckets[index].published, stream));
+  return HALAY_OK;
 }

@@ -1,13 +1,18 @@
-/* One bucket's journeys between GPUs, queued on the link's stream. */
+/* One bucket's transfers between GPUs: NCCL calls on the link's stream, and kernels around them on
+ * the stream of a staging area. Buckets are given by their index in the plan. */
 #ifndef HALAY_RUNTIME_GPU_BUCKET_H
 #define HALAY_RUNTIME_GPU_BUCKET_H
 
 #include "runtime/optimizer.h"
 
-/* Leaves the sum over ranks where this rank's update reads it. */
-halay_status bucket_reduce(halay_optimizer *optimizer, const plan_bucket *bucket,
-                           halay_dtype wire_type);
-/* Brings each owner's weights to the other ranks. */
-halay_status bucket_publish(halay_optimizer *optimizer, const plan_bucket *bucket);
+/* After the bucket's `completed` event, leaves the sum over ranks where this rank's update reads it.
+ */
+halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type);
+
+/* Whether its weights are gathered where they lie, with no staging. */
+bool bucket_publishes_in_place(const halay_optimizer *optimizer, size_t index);
+/* Brings each owner's weights to the other ranks, and records the `published` events. More than one
+ * bucket, up to MAX_SPANS, must all publish in place, and go in one NCCL group. */
+halay_status bucket_publish(halay_optimizer *optimizer, size_t first, size_t end);
 
 #endif

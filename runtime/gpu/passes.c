@@ -18,7 +18,7 @@ static halay_status decide_from_norms(halay_optimizer *optimizer, kernel_op op,
   const workspace *work = &optimizer->work;
   gpu_link *link = optimizer->context->gpu->link;
   if (shares_shards(optimizer))
-    TRY(link->allgather(link, work->on_gpu->tables.norms, work->plan.norm_cuts[1]));
+    TRY(link->allgather(link, &(span){work->on_gpu->tables.norms, work->plan.norm_cuts[work->ranks]}, 1));
   kernel_job job = decision_job(optimizer, op);
   return launch_on(optimizer, &job, stream);
 }
@@ -31,6 +31,14 @@ static halay_status send_decision_home(const halay_optimizer *optimizer, stream_
   return card->record(card, work->decision_copied, stream);
 }
 
+/* The kernel does nothing if an NCCL call before it was aborted, since its sums would be partial. */
+static halay_status launch_update(halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
+  const gpu_workspace *work = optimizer->work.on_gpu;
+  if (work->abort_flag)
+    TRY(watchdog_copy_abort_flag(work->owner->watchdog, work->abort_flag, stream));
+  return launch_on_held(optimizer, op, stream);
+}
+
 static halay_status update_held(halay_optimizer *optimizer, stream_handle stream) {
   TRY(upload_step_tables(optimizer, stream));
   if (needs_decision(optimizer)) {
@@ -38,10 +46,10 @@ static halay_status update_held(halay_optimizer *optimizer, stream_handle stream
     TRY(decide_from_norms(optimizer, KERNEL_CLIP, stream));
     TRY(send_decision_home(optimizer, stream));
   }
-  TRY(launch_on_held(optimizer, first_update_op(optimizer), stream));
+  TRY(launch_update(optimizer, first_update_op(optimizer), stream));
   if (optimizer->algorithm != LAMB) return HALAY_OK;
   TRY(decide_from_norms(optimizer, KERNEL_LAMB_RATES, stream));
-  return launch_on_held(optimizer, KERNEL_LAMB_APPLY, stream);
+  return launch_update(optimizer, KERNEL_LAMB_APPLY, stream);
 }
 
 halay_status gpu_passes_gather(halay_optimizer *optimizer) {

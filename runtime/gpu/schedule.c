@@ -16,9 +16,7 @@ halay_status schedule_reduce(halay_optimizer *optimizer, size_t bucket, bool is_
   const plan_bucket *planned = &optimizer->work.plan.buckets[bucket];
   optimizer->work.progress[bucket].is_summed = true;
   TRY(gpu_turn_to(card, card->link));
-  TRY(card->device->wait(card->device, card->link->stream,
-                         optimizer->work.on_gpu->buckets[bucket].completed));
-  return bucket_reduce(optimizer, planned,
+  return bucket_reduce(optimizer, bucket,
                        gpu_wire_type(optimizer, section_at(optimizer, planned->section), is_wide));
 }
 
@@ -30,16 +28,30 @@ halay_status schedule_finish_reductions(halay_optimizer *optimizer) {
     TRY(readiness_complete(optimizer, index));
     if (!work->progress[index].is_summed) TRY(schedule_reduce(optimizer, index, work->is_wide));
   }
+  gpu *card = optimizer->context->gpu;
+  for (size_t i = 0; i < work->on_gpu->area_count; i++)
+    TRY(gpu_order(card, card->link->stream, work->on_gpu->areas[i].stream));
   return HALAY_OK;
 }
 
+/* One NCCL group pays one latency, but none of its weights arrive before the rest. */
+static size_t end_of_group(const halay_optimizer *optimizer, size_t first) {
+  size_t end = first + 1;
+  if (optimizer->work.overlaps_forward || !bucket_publishes_in_place(optimizer, first)) return end;
+  while (end < optimizer->work.plan.bucket_count && end - first < MAX_SPANS &&
+         bucket_publishes_in_place(optimizer, end))
+    end++;
+  return end;
+}
+
 halay_status schedule_publish(halay_optimizer *optimizer) {
-  const gpu *card = optimizer->context->gpu;
+  gpu *card = optimizer->context->gpu;
   gpu_workspace *work = optimizer->work.on_gpu;
-  for (size_t index = 0; index < work->bucket_count; index++) {
-    if (work->buckets[index].is_active)
-      TRY(bucket_publish(optimizer, &optimizer->work.plan.buckets[index]));
-    TRY(card->device->record(card->device, work->buckets[index].published, card->link->stream));
+  for (size_t i = 0; i < work->area_count; i++)
+    TRY(gpu_order(card, work->areas[i].stream, card->link->stream));
+  for (size_t first = 0, end = 0; first < work->bucket_count; first = end) {
+    end = end_of_group(optimizer, first);
+    TRY(bucket_publish(optimizer, first, end));
   }
   work->first_unawaited_bucket = 0;
   return HALAY_OK;
@@ -48,14 +60,13 @@ halay_status schedule_publish(halay_optimizer *optimizer) {
 /* Waits for every bucket that starts before `end_block`. */
 static halay_status await_blocks(halay_optimizer *optimizer, size_t end_block) {
   gpu_workspace *work = optimizer->work.on_gpu;
-  if (!work) return HALAY_OK;
-  size_t end = work->first_unawaited_bucket;
-  while (end < work->bucket_count && optimizer->work.plan.buckets[end].block_cuts[0] < end_block)
-    end++;
-  if (end == work->first_unawaited_bucket) return HALAY_OK;
-  work->first_unawaited_bucket = end;
-  const gpu_device *card = work->owner->device;
-  return card->wait(card, optimizer->stream, work->buckets[end - 1].published);
+  while (schedule_has_unawaited(optimizer) &&
+         optimizer->work.plan.buckets[work->first_unawaited_bucket].block_cuts[0] < end_block) {
+    const gpu_device *card = work->owner->device;
+    TRY(card->wait(card, optimizer->stream,
+                   work->buckets[work->first_unawaited_bucket++].published));
+  }
+  return HALAY_OK;
 }
 
 halay_status schedule_await_tensor(halay_optimizer *optimizer, size_t tensor) {

@@ -8,7 +8,7 @@
 halay_status schedule_note_complete(halay_optimizer *optimizer, size_t bucket);
 /* Collective, and on any thread. */
 halay_status schedule_reduce(halay_optimizer *optimizer, size_t bucket, bool is_wide);
-/* Collective, after the step's header. */
+/* Collective, after the step's header. The link's stream then has every sum. */
 halay_status schedule_finish_reductions(halay_optimizer *optimizer);
 
 /* Collective. Sends the new weights round, first to last. */

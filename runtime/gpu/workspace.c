@@ -66,16 +66,31 @@ static halay_status make_tables(gpu_workspace *self, const workspace *work, stre
   return card->create_event(card, &self->decision_copied);
 }
 
-halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide) {
+static bool prefers_links_sum(const halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
-  bool is_links =
-      !optimizer->reproducible && link_prefers_float32(context->gpu->link, context->layout);
-  return is_links ? HALAY_F32 : gradients_wire_type(optimizer, part, is_wide);
+  return !optimizer->reproducible && link_prefers_own_sum(context->gpu->link, context->layout);
+}
+
+halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide) {
+  if (prefers_links_sum(optimizer) && !optimizer->compression) return HALAY_F32;
+  return gradients_wire_type(optimizer, part, is_wide);
 }
 
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type) {
-  return wire_type != HALAY_F32 || optimizer->reproducible ||
-         !optimizer->context->gpu->link->allreduce;
+  if (optimizer->reproducible || !optimizer->context->gpu->link->allreduce) return true;
+  return wire_type != HALAY_F32 && !prefers_links_sum(optimizer);
+}
+
+static halay_status make_area(gpu_workspace *self, size_t packed_bytes, size_t inbox_bytes) {
+  const gpu_device *card = self->owner->device;
+  staging_area *area = &self->areas[self->area_count++];
+  TRY(card->create_stream(card, &area->stream));
+  TRY(card->create_event(card, &area->handover));
+  TRY(allocate(self, sizeof *area->abort_flag, "staging", &area->abort_flag));
+  if (packed_bytes > 0) TRY(allocate(self, packed_bytes, "staging", &area->packed));
+  if (inbox_bytes > 0) TRY(allocate(self, inbox_bytes, "incoming gradients", &area->inbox));
+  self->staging_bytes += packed_bytes + inbox_bytes;
+  return HALAY_OK;
 }
 
 static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *optimizer,
@@ -97,10 +112,9 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
     stages |= part->may_stage;
     has_inbox |= gpu_sums_in_fixed_order(optimizer, gpu_wire_type(optimizer, part, false));
   }
-  if (stages) TRY(allocate(self, largest, "staging", &self->staging));
-  if (has_inbox) TRY(allocate(self, largest, "incoming gradients", &self->inbox));
-  self->staging_bytes = largest * (stages + has_inbox);
-  return HALAY_OK;
+  while ((stages || has_inbox) && self->area_count < min_size(STAGING_AREAS, planned->bucket_count))
+    TRY(make_area(self, stages * largest, has_inbox * largest));
+  return allocate(self, sizeof *self->abort_flag, "the step's tables", &self->abort_flag);
 }
 
 halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work) {
@@ -122,6 +136,10 @@ void gpu_workspace_free(gpu_workspace *self) {
   for (size_t i = 0; i < self->bucket_count; i++) {
     card->destroy_event(card, self->buckets[i].completed);
     card->destroy_event(card, self->buckets[i].published);
+  }
+  for (size_t i = 0; i < self->area_count; i++) {
+    card->destroy_event(card, self->areas[i].handover);
+    card->destroy_stream(card, self->areas[i].stream);
   }
   card->destroy_event(card, self->checksum_copied);
   card->destroy_event(card, self->decision_copied);

@@ -11,6 +11,18 @@ typedef struct gpu_bucket {
   bool is_active;
 } gpu_bucket;
 
+/* Where a bucket is packed, summed and unpacked. Buckets take turns between two of these, each with
+ * its own stream, so that one bucket's kernels overlap its neighbour's NCCL call. */
+typedef struct staging_area {
+  stream_handle stream;
+  event_handle handover; /* between that stream and the link's */
+  /* Each has room for a float32 bucket: one on its way, and the peers' copies of a shard. */
+  char *packed, *inbox;
+  uint32_t *abort_flag;
+} staging_area;
+
+enum { STAGING_AREAS = 2 };
+
 /* What the host reads later, without holding up the step. */
 typedef struct pinned_results {
   kernel_scalars decision;
@@ -23,9 +35,10 @@ typedef struct gpu_workspace {
   kernel_tables tables;
   /* The blocks that this rank updates, as one run of tables.blocks and one launch for each type. */
   size_t held_cuts[TRAINED_TYPES + 1];
-  /* Each has room for a float32 bucket: one on its way, and the peers' copies of a shard. */
-  char *staging, *inbox;
+  staging_area areas[STAGING_AREAS];
+  size_t area_count; /* 0 if every bucket travels in place */
   size_t staging_bytes;
+  uint32_t *abort_flag; /* the update's; NULL without a link */
 
   gpu_bucket *buckets;
   size_t bucket_count;
@@ -38,7 +51,8 @@ typedef struct gpu_workspace {
 
 /* What a section's gradients travel as. */
 halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide);
-/* Otherwise the link's own sum is used. NCCL would round a 16-bit one at every hop. */
+/* Otherwise the link's own sum is used. That rounds 16 bits at every hop, which only `compression`
+ * permits. */
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type);
 
 /* Sets work->on_gpu, on failure too. The plan's tensors have their pointers. */

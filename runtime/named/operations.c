@@ -29,7 +29,7 @@ halay_status halay_submit(halay_context *context, const halay_op *ops, size_t co
 
 halay_status halay_wait(halay_handle *handle) {
   REQUIRE(handle);
-  TRY(engine_check_may_wait(handle, __func__));
+  TRY(handle_check_may_wait(handle, __func__));
   engine_wait(handle->engine, handle);
   TRY(handle_outcome(handle));
   return handle->event ? handle->card->wait(handle->card, handle->stream, handle->event) : HALAY_OK;
@@ -64,7 +64,7 @@ void halay_handle_free(halay_handle *handle) {
 static halay_status run(const char *call, halay_context *context, const halay_op *ops,
                         size_t count) {
   halay_handle *handle = NULL;
-  TRY(engine_check_may_wait(NULL, call));
+  TRY(handle_check_may_wait(NULL, call));
   TRY(submit(call, context, ops, count, AWAITED, &handle));
   halay_status status = halay_wait(handle);
   handle_release(handle);

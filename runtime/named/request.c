@@ -116,12 +116,14 @@ static halay_status read_memory(const request *self, bool needs_output) {
   op_data *data = self->data;
   bool keeps_shape = op->kind == HALAY_ALLREDUCE || op->kind == HALAY_BROADCAST;
   if (op->on_gpu && !self->context->gpu)
-    return REFUSE("on_gpu needs a context whose device is cuda");
+    return REFUSE("on_gpu needs a context whose device is cuda, or halay_bind_gpu");
   self->spec->on_gpu = op->on_gpu;
   data->input = keeps_shape && !op->input ? op->output : op->input;
   data->output = op->output;
   data->output_bytes = keeps_shape ? self->input_bytes : op->output ? op->output_bytes : 0;
-  if (!keeps_shape && !op->output && needs_output)
+  data->allocate_output = op->allocate_output;
+  data->user = op->user;
+  if (!keeps_shape && !op->output && !op->allocate_output && needs_output)
     return REFUSE("its output is NULL, and there is no handle to return one in");
   TRY(check_memory(self, data->output, data->output_bytes, "output"));
   if (!keeps_shape || data->input != data->output)
@@ -205,6 +207,7 @@ halay_status request_read(const char *call, halay_context *context, const halay_
   for (size_t i = 0; i < count && status == HALAY_OK; i++) {
     self.spec = &made->specs[i];
     self.data = &made->data[i];
+    self.data->handle = made;
     if (i > 0) status = sized_struct_read("halay_op", nth_op(ops, i), &self.op, sizeof self.op);
     if (status == HALAY_OK) status = read_one(&self, needs_outputs);
     if (status != HALAY_OK) status = say_where(call, made, i, status);

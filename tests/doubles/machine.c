@@ -70,9 +70,15 @@ int physical_gpu(int visible) {
   }
 }
 
+int gpu_identity(int visible) {
+  const char *host = getenv("DOUBLE_HOST");
+  return (host ? host[0] : 0) * MAX_GPUS + physical_gpu(visible);
+}
+
 static int driver_version(void) { return setting("DOUBLE_DRIVER_VERSION", CUDART_VERSION); }
 
 cudaError_t admit_call(void) {
+  while (faults.watchdog_blocks && is_watchdog()) pause_unlocked(100000);
   /* A test may make up another machine for a new context, while an older one's watchdog runs. */
   if (!is_watchdog()) {
     if (driver_version() / 1000 < CUDART_VERSION / 1000)
@@ -133,6 +139,6 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
   CUDA_CALL;
   *prop = (struct cudaDeviceProp){.name = "Emulated GPU", .multiProcessorCount = 1};
-  prop->uuid.bytes[0] = (char)physical_gpu(device);
+  memcpy(prop->uuid.bytes, &(int){gpu_identity(device)}, sizeof(int));
   return cudaSuccess;
 }

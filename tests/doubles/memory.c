@@ -15,6 +15,8 @@
 #define PAGE (64 * KIB)
 #define ARENA_BYTES (64 * KIB * MIB)
 #define GPU_BYTES (2048 * MIB)
+/* Only this much of an allocation starts as garbage, since filling all of it would be slow. */
+#define POISONED_BYTES (4 * MIB)
 enum { MAX_PINNED = 64 };
 
 typedef struct allocation {
@@ -93,8 +95,8 @@ void require_gpu_memory(const char *user, const void *memory, size_t bytes) {
     violation("%s uses %zu bytes at %p, outside any allocation on the GPU", user, bytes, memory);
 }
 
-cudaError_t cudaMalloc(void **devPtr, size_t size) {
-  CUDA_CALL;
+static cudaError_t allocate(void **devPtr, size_t size) {
+  close_gpu_memory();
   if (!arena) make_arena();
   size_t pages = divide_up(size, PAGE);
   if (size > GPU_BYTES - used_bytes || counts_down(&faults.allocations_until_full))
@@ -107,21 +109,21 @@ cudaError_t cudaMalloc(void **devPtr, size_t size) {
   used_pages += pages + 1;
   used_bytes += size;
   mprotect(start, pages * PAGE, PROT_READ | PROT_WRITE);
-  memset(start, 0xff, size);
+  memset(start, 0xff, min_size(size, POISONED_BYTES));
   pkey_mprotect(start, pages * PAGE, key >= 0 ? PROT_READ | PROT_WRITE : PROT_NONE, key);
-  counters.allocations++;
   counters.live_handles++;
   return cudaSuccess;
 }
 
-cudaError_t cudaFree(void *devPtr) {
-  CUDA_CALL;
-  if (!devPtr) return cudaSuccess;
-  finish_all_streams();
+static const allocation *find_allocation(const void *start) {
+  const allocation *found = on_gpu(start, 1);
+  if (!found || found->start != start) violation("%p is freed, but is no live allocation", start);
+  return found;
+}
+
+static void release(void *devPtr) {
   close_gpu_memory();
-  const allocation *found = on_gpu(devPtr, 1);
-  if (!found || found->start != devPtr)
-    violation("cudaFree of %p, which is no live allocation", devPtr);
+  const allocation *found = find_allocation(devPtr);
   size_t bytes = (size_t)(found->end - found->start);
   reserve(devPtr, round_up(bytes, PAGE), PROT_NONE);
   madvise(history_of(devPtr), round_up(bytes, PAGE) / sizeof(float) * sizeof *histories,
@@ -130,6 +132,47 @@ cudaError_t cudaFree(void *devPtr) {
   while (first_live_page < used_pages && !by_page[first_live_page].start) first_live_page++;
   used_bytes -= bytes;
   counters.live_handles--;
+}
+
+cudaError_t cudaMalloc(void **devPtr, size_t size) {
+  CUDA_CALL;
+  counters.allocations++;
+  return allocate(devPtr, size);
+}
+
+cudaError_t cudaFree(void *devPtr) {
+  CUDA_CALL;
+  if (!devPtr) return cudaSuccess;
+  finish_all_streams();
+  release(devPtr);
+  return cudaSuccess;
+}
+
+/* Allocating and freeing in a stream count as writes, so any use that is not ordered between the
+ * two is a race. */
+static bool run_allocation(void *argument) {
+  const allocation *found = find_allocation(*(void **)argument);
+  note_access(found->start, (size_t)(found->end - found->start), true);
+  return true;
+}
+
+static bool run_free(void *argument) {
+  run_allocation(argument);
+  release(*(void **)argument);
+  return true;
+}
+
+cudaError_t cudaMallocAsync(void **devPtr, size_t size, cudaStream_t hStream) {
+  CUDA_CALL;
+  cudaError_t code = allocate(devPtr, size);
+  if (code == cudaSuccess)
+    enqueue(__func__, hStream, current_gpu(), run_allocation, devPtr, sizeof *devPtr);
+  return code;
+}
+
+cudaError_t cudaFreeAsync(void *devPtr, cudaStream_t hStream) {
+  CUDA_CALL;
+  enqueue(__func__, hStream, current_gpu(), run_free, &devPtr, sizeof devPtr);
   return cudaSuccess;
 }
 
@@ -212,6 +255,7 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaM
   require_copyable(src, count);
   if (copy.to < copy.from + count && copy.from < copy.to + count)
     violation("cudaMemcpyAsync's ranges overlap");
+  if (!on_gpu(dst, count)) counters.downloaded_bytes += count;
   enqueue(__func__, stream, current_gpu(), run_transfer, &copy, sizeof copy);
   return cudaSuccess;
 }

@@ -35,13 +35,19 @@ static struct ncclComm communicators[MAX_COMMUNICATORS];
 static int communicator_count;
 static _Thread_local int group_depth;
 static _Thread_local ncclComm_t group_comm;
+/* In NCCL 2.19 to 2.25 a call that does not block leaves its communicator in a list of the
+ * thread's, even after polling. A call on another communicator then crashes. */
+static _Thread_local ncclComm_t left_in_group_list;
 
 static seat *own_seat(ncclComm_t comm) { return &comm->shared->seats[comm->rank]; }
 
 static bool run_group(void *argument) {
   const queued_group *self = argument;
   ncclComm_t comm = self->comm;
-  if (comm->phase == GONE) return true;
+  if (comm->phase == GONE) {
+    wire_abort(comm->rank, &self->calls);
+    return true;
+  }
   return faults.network == NETWORK_WORKS &&
          wire_run(comm->shared, comm->rank, comm->ranks, &self->calls);
 }
@@ -73,11 +79,13 @@ static bool finish_starting(ncclComm_t comm) {
   return true;
 }
 
-/* The first call of a kind connects to the peers, and so waits for their hosts. */
+/* The first call of a kind allocates buffers and connects to the peers, and so waits for their
+ * hosts. */
 static bool finish_issuing(ncclComm_t comm) {
   call_kind kind = comm->issuing.calls[0].kind;
   for (int peer = 0; peer < comm->ranks && !comm->is_connected[kind]; peer++)
     if (comm->shared->seats[peer].issued < comm->issuing.number) return false;
+  counters.allocations += !comm->is_connected[kind];
   comm->is_connected[kind] = true;
   claim_stream(comm->stream, false);
   if (!follows(comm->stream, latest_nccl_work))
@@ -104,6 +112,9 @@ static ncclResult_t poll_call(ncclComm_t comm) {
 }
 
 static ncclResult_t begin_call(ncclComm_t comm, phase next) {
+  if (left_in_group_list && left_in_group_list != comm)
+    violation("NCCL 2.19 to 2.25 crash unless ncclCommCount ends another communicator's call");
+  left_in_group_list = comm->is_blocking ? NULL : comm;
   comm->phase = next;
   ncclResult_t result = ncclInProgress;
   while (comm->is_blocking && (result = poll_call(comm)) == ncclInProgress) pause_unlocked(50);
@@ -161,7 +172,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
   made->gpu = current_gpu();
   made->file = file;
   made->shared = shared;
-  own_seat(made)->gpu_plus_one = physical_gpu(made->gpu) + 1;
+  own_seat(made)->gpu_plus_one = gpu_identity(made->gpu) + 1;
   pthread_create(&made->helper, NULL, serve_peers, made);
   counters.live_handles++;
   return begin_call(made, STARTING);
@@ -181,6 +192,14 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
   return ncclSuccess;
 }
 
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count) {
+  HOLD_LOCK;
+  if (!comm || comm->phase != FINALIZED) require_phase(__func__, comm, READY);
+  if (left_in_group_list == comm) left_in_group_list = NULL;
+  *count = comm->ranks;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   HOLD_LOCK;
   require_phase(__func__, comm, READY);
@@ -194,9 +213,13 @@ static ncclResult_t end_communicator(const char *name, ncclComm_t comm, bool is_
     HOLD_LOCK;
     if (!comm || comm->phase == GONE || (is_clean && !comm->is_blocking))
       require_phase(name, comm, FINALIZED);
+    while (!is_clean && faults.abort_blocks) pause_unlocked(100000);
     if (comm->phase == ISSUING) claim_stream(comm->stream, false);
+    if (left_in_group_list == comm) left_in_group_list = NULL;
     comm->phase = GONE;
     counters.live_handles--;
+    /* An abort frees memory, and so waits for the kernels of every other communicator. */
+    if (!is_clean) finish_all_streams();
   }
   pthread_join(comm->helper, NULL);
   munmap(comm->shared, sizeof *comm->shared);
@@ -243,10 +266,9 @@ static void check_buffers(const call *one, int rank) {
 static ncclResult_t add_call(call one, size_t count, ncclComm_t comm, cudaStream_t stream) {
   HOLD_LOCK;
   require_phase(call_names[one.kind], comm, READY);
-  if (one.type != ncclUint8 && one.type != ncclFloat32)
-    violation("only bytes and float32 are modelled");
+  if (wire_width(one.type) == 0) violation("only bytes and floats up to 32 bits are modelled");
   if (one.peer < 0 || one.peer >= comm->ranks) violation("there is no rank %d", one.peer);
-  one.bytes = count * (one.type == ncclFloat32 ? sizeof(float) : 1);
+  one.bytes = count * wire_width(one.type);
   if (count == 0 && one.kind != SEND && one.kind != RECEIVE) return ncclSuccess;
   one.from_bytes =
       one.kind == RECEIVE ? 0 : one.bytes * (size_t)(one.kind == REDUCE_SCATTER ? comm->ranks : 1);
@@ -265,7 +287,8 @@ static ncclResult_t add_call(call one, size_t count, ncclComm_t comm, cudaStream
 
 static ncclResult_t add_sum(call one, size_t count, ncclRedOp_t op, ncclComm_t comm,
                             cudaStream_t stream) {
-  if (op != ncclSum || one.type != ncclFloat32) violation("only sums of float32 are modelled");
+  if (op != ncclSum || one.type == ncclUint8) violation("only sums of floats are modelled");
+  if (wire_width(one.type) == 2) counters.summed_16_bit_bytes += 2 * count;
   return add_call(one, count, comm, stream);
 }
 

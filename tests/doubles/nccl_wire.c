@@ -1,5 +1,7 @@
 #include "tests/doubles/nccl_wire.h"
 
+#include "kernels/cpu/halves.h"
+
 #include <string.h>
 
 const char *const call_names[] = {"ncclBroadcast",     "ncclAllGather", "ncclAllReduce",
@@ -54,19 +56,34 @@ static const char *partner_data(const meeting *self, const call *mine, int peer)
   return self->shared->outboxes[peer] + found->outbox_offset;
 }
 
-/* Round a ring, from a rank that depends on the position: on purpose not Halay's own order. */
+size_t wire_width(ncclDataType_t type) {
+  if (type == ncclFloat16 || type == ncclBfloat16) return 2;
+  return type == ncclFloat32 ? 4 : type == ncclUint8;
+}
+
+static float load(const char *from, ncclDataType_t type) {
+  if (type == ncclFloat32) return *(const float *)from;
+  return (type == ncclFloat16 ? from_f16 : from_bf16)(*(const uint16_t *)from);
+}
+
+static void store(char *to, ncclDataType_t type, float value) {
+  if (type == ncclFloat32)
+    *(float *)to = value;
+  else
+    *(uint16_t *)to = (type == ncclFloat16 ? to_f16 : to_bf16)(value);
+}
+
+/* Round a ring, from a rank that depends on the position: on purpose not Halay's own order. Each
+ * hop rounds to the type, as in NCCL. */
 static void add_up(const meeting *self, const call *mine, const char *const *data) {
   size_t start = mine->kind == REDUCE_SCATTER ? (size_t)self->rank * mine->bytes : 0;
-  for (size_t at = 0; at < mine->bytes; at += sizeof(float)) {
-    float sum = 0;
+  size_t width = wire_width(mine->type);
+  for (size_t at = 0; at < mine->bytes; at += width)
     for (size_t hop = 0; hop < (size_t)self->ranks; hop++) {
-      float term = 0;
-      memcpy(&term, data[((start + at) / 1024 + hop) % (size_t)self->ranks] + start + at,
-             sizeof term);
-      sum = hop == 0 ? term : sum + term;
+      const char *peers = data[((start + at) / 1024 + hop) % (size_t)self->ranks];
+      float term = load(peers + start + at, mine->type);
+      store(mine->to + at, mine->type, hop == 0 ? term : load(mine->to + at, mine->type) + term);
     }
-    memcpy(mine->to + at, &sum, sizeof sum);
-  }
 }
 
 static void complete(const meeting *self, const call *mine) {
@@ -99,4 +116,12 @@ bool wire_run(wire *shared, int rank, int ranks, const group *calls) {
   for (int i = 0; i < calls->count; i++) complete(&self, &mine->current.calls[i]);
   mine->ended = calls->number;
   return true;
+}
+
+void wire_abort(int rank, const group *calls) {
+  open_gpu_memory();
+  for (const call *one = calls->calls; one < calls->calls + calls->count; one++)
+    for (size_t at = 0; at < one->to_bytes; at += one->bytes)
+      if (one->kind != ALLGATHER || at != (size_t)rank * one->bytes)
+        memset(one->to + at, 0x3f, one->bytes);
 }

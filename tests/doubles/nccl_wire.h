@@ -47,10 +47,15 @@ typedef struct seat {
 
 typedef struct wire {
   seat seats[MAX_RANKS];
-  char outboxes[MAX_RANKS][64 << 20];
+  char outboxes[MAX_RANKS][256 << 20];
 } wire;
+
+/* 0 for a type that is not modelled. */
+size_t wire_width(ncclDataType_t type);
 
 /* As much of the group as the other ranks allow. Returns whether it has ended. */
 bool wire_run(wire *shared, int rank, int ranks, const group *calls);
+/* What an aborted group does: it leaves garbage wherever it was to write a peer's data. */
+void wire_abort(int rank, const group *calls);
 
 #endif

@@ -5,11 +5,11 @@ set(MPI_calls Allgather Bcast Comm_create_group Comm_free Comm_group Comm_idup C
               Comm_size Comm_split Group_incl Iallreduce Ibcast Iprobe Irecv Isend Recv Request_free Test
               Win_allocate_shared Win_free Win_set_errhandler Win_shared_query)
 set(cuda_calls DeviceGetStreamPriorityRange DeviceSynchronize EventCreateWithFlags EventDestroy EventQuery
-               EventRecord Free FreeHost GetDevice GetDeviceCount GetDeviceProperties HostAlloc Malloc MemGetInfo
-               MemcpyAsync MemsetAsync PointerGetAttributes SetDevice StreamCreateWithPriority StreamDestroy
+               EventRecord Free FreeAsync FreeHost GetDevice GetDeviceCount GetDeviceProperties HostAlloc Malloc
+               MallocAsync MemGetInfo MemcpyAsync MemsetAsync PointerGetAttributes SetDevice StreamCreateWithPriority StreamDestroy
                StreamSynchronize StreamWaitEvent ThreadExchangeStreamCaptureMode)
-set(nccl_calls GetUniqueId CommInitRankConfig CommGetAsyncError CommFinalize CommDestroy GroupStart GroupEnd Send
-               Recv Broadcast AllGather AllReduce ReduceScatter)
+set(nccl_calls GetUniqueId CommInitRankConfig CommGetAsyncError CommCount CommFinalize CommDestroy GroupStart
+               GroupEnd Send Recv Broadcast AllGather AllReduce ReduceScatter)
 list(TRANSFORM MPI_calls PREPEND MPI_)
 list(APPEND MPI_calls PMPI_Comm_split_type) # as support/pretence.c calls it
 list(TRANSFORM cuda_calls PREPEND cuda)

@@ -33,6 +33,7 @@ static void use_cuda(float *memory, cudaStream_t stream) {
   if (breaks("pageable"))
     cudaMemcpyAsync(memory, &pageable, sizeof pageable, cudaMemcpyDefault, stream);
   if (breaks("missing-wait")) cudaMemsetAsync(memory, 0, 4, NULL);
+  if (breaks("early-free")) cudaFreeAsync(memory, NULL);
   if (breaks("wrong-gpu")) cudaSetDevice(rank + 1);
   simt_launch((simt_kernel)kernel, kernel, (dim3){!breaks("empty-grid"), 1, 1}, (dim3){64, 1, 1},
               &memory, sizeof memory, stream);
@@ -68,6 +69,7 @@ int main(int argc, char **argv) {
   cudaMalloc((void **)&memory, 2 * LENGTH * sizeof *memory);
   ncclCommInitRankConfig(&comm, 2, id, rank, &config);
   settle(comm);
+  if (breaks("second-communicator")) ncclCommInitRankConfig(&(ncclComm_t){0}, 2, id, rank, &config);
 
   if (!breaks("lazy-loading")) simt_load_kernel((simt_kernel)kernel);
   use_nccl(comm, memory, stream);

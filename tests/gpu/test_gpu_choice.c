@@ -1,5 +1,6 @@
 /* Which GPU and which link a rank gets, on machines that the doubles make up. Needs two ranks. */
 #include "tests/gpu/layers.h"
+#include "tests/support/device_memory.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -119,6 +120,63 @@ TEST(if_one_rank_has_no_gpu_auto_takes_the_cpu_and_cuda_fails) {
   assert_int_equal(counters.live_handles, handles);
 }
 
+static halay_context *deferred_context(void) {
+  halay_context *made = NULL;
+  faults.calls_until_error = 1;
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "deferred"}, &made));
+  assert_int_equal(faults.calls_until_error, 1);
+  faults.calls_until_error = 0;
+  assert_int_equal(halay_gpu_index(made), -1);
+  return made;
+}
+
+TEST(a_deferred_context_calls_no_cuda_until_it_is_bound) {
+  halay_context *shared = context;
+  context = deferred_context();
+  int current = -1;
+  FAILS(halay_bind_gpu(context, 99), HALAY_ERROR_UNSUPPORTED, "there is no GPU 99");
+  OK(halay_barrier(context, "on the CPU"));
+  OK(halay_bind_gpu(context, 7 - rank));
+  OK(halay_bind_gpu(context, 7 - rank));
+  FAILS(halay_bind_gpu(context, 8), HALAY_ERROR_ORDER, "already uses GPU");
+  assert_int_equal(halay_gpu_index(context), 7 - rank);
+  assert_int_equal(cudaGetDevice(&current), cudaSuccess);
+  assert_int_equal(current, rank);
+  layers_create("lamb", (halay_optimizer_options){0}, 2, 1);
+  assert_string_equal(halay_transport_name(context), "nccl");
+  OK(halay_shutdown(context));
+  context = shared;
+}
+
+TEST(ranks_that_disagree_about_the_device_cannot_commit) {
+  halay_context *made = deferred_context();
+  halay_optimizer *optimizer = NULL;
+  if (rank > 0) OK(halay_bind_gpu(made, -1));
+  OK(halay_optimizer_create(made, "sgd", NULL, &optimizer));
+  if (rank == 0) FAILS(halay_bind_gpu(made, -1), HALAY_ERROR_ORDER, "an optimizer on the CPU");
+  OK(halay_optimizer_add(optimizer, "w", HALAY_F32, NULL, 0, NULL));
+  FAILS(halay_optimizer_commit(optimizer), HALAY_ERROR_MISMATCH,
+        "rank 0 has its tensors on the CPU, but rank 1 has its tensors on a GPU");
+  OK(halay_shutdown(made));
+}
+
+TEST(a_rank_that_joins_unbound_still_gives_zeros_on_its_gpu) {
+  size_t handles = counters.live_handles;
+  halay_context *made = deferred_context();
+  if (rank > 0) {
+    OK(halay_bind_gpu(made, -1));
+    float *value = device_floats(made, 1);
+    record_start();
+    OK(halay_run(made, &(halay_op){HALAY_OP_DEFAULTS, .name = "x", .output = value, .on_gpu = true},
+                 1));
+    assert_true(record_count("ncclAllReduce") > 0);
+    device_free(made, value);
+  }
+  OK(halay_join(made, NULL));
+  OK(halay_shutdown(made));
+  assert_int_equal(counters.live_handles, handles);
+}
+
 TEST(settings_that_do_not_go_together_are_named) {
   halay_context *made = NULL;
   FAILS(init_with("HALAY_TRANSPORT", "shared-memory", true, "cuda", NULL, &made),
@@ -137,6 +195,9 @@ int main(void) {
       cmocka_unit_test(a_scheduler_may_show_each_rank_one_gpu_or_the_program_name_it),
       cmocka_unit_test(without_nccl_one_line_says_why),
       cmocka_unit_test(if_one_rank_has_no_gpu_auto_takes_the_cpu_and_cuda_fails),
+      cmocka_unit_test(a_deferred_context_calls_no_cuda_until_it_is_bound),
+      cmocka_unit_test(ranks_that_disagree_about_the_device_cannot_commit),
+      cmocka_unit_test(a_rank_that_joins_unbound_still_gives_zeros_on_its_gpu),
       cmocka_unit_test(settings_that_do_not_go_together_are_named),
   };
   return run_job_on("cuda", tests, COUNT(tests));

@@ -59,14 +59,16 @@ TEST(later_commits_and_ragged_tensors_add_no_launch) {
 TEST(each_strategy_uses_its_own_collectives) {
   static const char *const names[] = {"ncclAllReduce", "ncclReduceScatter", "ncclSend",
                                       "ncclAllGather"};
-  static const int used[][COUNT(names)] = {{0, 1, 0, 1}, {1, 0, 0, 0}, {0, 0, 1, 1}, {0, 0, 1, 1}};
+  /* New weights go in one group, while replicated sums come back a bucket at a time. */
+  static const int calls[][COUNT(names)] = {
+      {0, LAYERS, 0, 1}, {LAYERS, 0, 0, 0}, {0, 0, LAYERS, 1}, {0, 0, LAYERS, LAYERS}};
   for (int variant = 0; variant < 4; variant++) {
     halay_optimizer_options options = {.strategy = variant & 1 ? "replicated" : "sharded",
                                        .reproducible = variant & 2};
     halay_optimizer *optimizer = layers_create("adamw", options, LAYERS, 0);
     count_step(optimizer);
     for (size_t i = 0; i < COUNT(names); i++)
-      assert_int_equal(record_count(names[i]), (ranks > 1) * used[variant][i] * LAYERS);
+      assert_int_equal(record_count(names[i]), (ranks > 1) * calls[variant][i]);
     OK(halay_optimizer_broadcast(optimizer, 0));
     assert_int_equal(record_count("ncclBroadcast") > 0, ranks > 1);
     OK(halay_optimizer_destroy(optimizer));
@@ -78,6 +80,8 @@ TEST(a_frozen_bucket_does_not_travel) {
   OK(halay_param_set_has_grad(halay_optimizer_find(optimizer, "w1"), false));
   count_step(optimizer);
   assert_int_equal(record_count("ncclReduceScatter"), (ranks > 1) * (LAYERS - 1));
+  record_start();
+  OK(halay_step_async(optimizer, NULL));
   assert_int_equal(record_count("ncclAllGather"), (ranks > 1) * (LAYERS - 1));
   OK(halay_optimizer_destroy(optimizer));
 }
@@ -94,6 +98,59 @@ TEST(small_named_allreduces_fuse_into_one_call) {
   /* Two to pack and two to unpack; a lone rank also copies and reduces. */
   assert_int_equal(record_count("kernel"), ranks > 1 ? 4 : 6);
   device_free(context, values);
+}
+
+TEST(an_odd_length_does_not_unalign_the_rest_of_a_fused_batch) {
+  enum { LONG = 1 << 16 };
+  float *values = device_floats(context, LONG + 4);
+  halay_op ops[] = {{HALAY_OP_DEFAULTS, .name = "odd", .output = values, .on_gpu = true},
+                    {HALAY_OP_DEFAULTS, .output = values + 4, .shape = (int64_t[]){LONG}, .ndim = 1,
+                     .on_gpu = true}};
+  assert_int_equal(cudaDeviceSynchronize(), cudaSuccess);
+  double_counters before = counters;
+  OK(halay_run(context, ops, COUNT(ops)));
+  assert_int_equal(cudaDeviceSynchronize(), cudaSuccess);
+  size_t bytes = counters.bytes - before.bytes;
+  assert_true(bytes > LONG);
+  if (ranks > 1) assert_true(bytes - (counters.wide_bytes - before.wide_bytes) < 100);
+  device_free(context, values);
+}
+
+/* By then a framework's cache may hold all the memory, and cudaMalloc may wait for the GPU. */
+TEST(after_init_no_operation_allocates_or_waits_for_the_gpu) {
+  halay_context *own = NULL;
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda", .transport = "nccl"},
+                &own));
+  float *values = device_floats(own, 12);
+  halay_op op = {HALAY_OP_DEFAULTS, .name = "x",    .shape = (int64_t[]){12},
+                 .ndim = 1,         .on_gpu = true, .input = values};
+  size_t handles = counters.live_handles;
+  double_counters before = counters;
+  for (op.kind = HALAY_ALLREDUCE; op.kind < HALAY_BARRIER; op.kind++) {
+    halay_handle *handle = NULL;
+    op.output = op.kind == HALAY_ALLREDUCE || op.kind == HALAY_BROADCAST ? values : NULL;
+    OK(halay_submit(own, &op, 1, &handle));
+    OK(halay_wait(handle));
+    halay_handle_free(handle);
+  }
+  assert_int_equal(counters.allocations, before.allocations);
+  assert_int_equal(counters.host_waits, before.host_waits);
+  OK(halay_barrier(own, "the engine has let go of every handle"));
+  device_free(own, values);
+  assert_int_equal(counters.live_handles, handles - 1);
+  OK(halay_shutdown(own));
+}
+
+TEST(a_write_in_place_has_only_that_tensor_checked_and_on_the_gpu) {
+  halay_optimizer *optimizer = layers_create("adamw", (halay_optimizer_options){0}, LAYERS, 0);
+  size_t usual = count_step(optimizer).bytes;
+  OK(halay_param_mark_written(halay_optimizer_find(optimizer, "w2")));
+  double_counters before = counters;
+  OK(halay_step(optimizer, NULL));
+  OK(halay_synchronize(optimizer));
+  assert_int_equal(counters.bytes - before.bytes, usual + (ranks > 1) * sizeof(float[LAYER_LENGTH]));
+  assert_true(counters.downloaded_bytes - before.downloaded_bytes <= sizeof(uint32_t));
+  OK(halay_optimizer_destroy(optimizer));
 }
 
 TEST(a_commit_survives_each_allocation_failing_and_nothing_leaks) {
@@ -126,6 +183,9 @@ int main(void) {
       cmocka_unit_test(each_strategy_uses_its_own_collectives),
       cmocka_unit_test(a_frozen_bucket_does_not_travel),
       cmocka_unit_test(small_named_allreduces_fuse_into_one_call),
+      cmocka_unit_test(an_odd_length_does_not_unalign_the_rest_of_a_fused_batch),
+      cmocka_unit_test(after_init_no_operation_allocates_or_waits_for_the_gpu),
+      cmocka_unit_test(a_write_in_place_has_only_that_tensor_checked_and_on_the_gpu),
       cmocka_unit_test(a_commit_survives_each_allocation_failing_and_nothing_leaks),
   };
   return run_job_on("cuda", tests, COUNT(tests));

@@ -42,8 +42,45 @@ TEST(after_a_plain_step_the_stream_has_all_the_weights) {
   record_start();
   OK(halay_step(optimizer, NULL));
   record_mark("next", NULL);
-  assert_true(record_waits_for("next", 0, "ncclAllGather", LAYERS - 1));
+  assert_true(record_waits_for("next", 0, "ncclAllGather", 0));
+  assert_int_equal(record_count("ncclAllGather"), 1);
   OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(a_bucket_is_packed_and_unpacked_while_its_neighbour_travels) {
+  halay_optimizer *optimizer = layers_create(
+      "sgd", (halay_optimizer_options){.compression = HALAY_COMPRESS_BF16}, LAYERS, 0);
+  record_start();
+  OK(halay_step(optimizer, NULL));
+  /* Each bucket has a kernel that packs, an exchange, and a kernel that sums. */
+  for (int bucket = 0; bucket + 1 < LAYERS; bucket++) {
+    assert_true(record_waits_for("ncclSend", bucket, "kernel", 2 * bucket));
+    assert_true(record_waits_for("kernel", 2 * bucket + 1, "ncclSend", bucket));
+    assert_false(record_waits_for("kernel", 2 * bucket + 2, "ncclSend", bucket));
+    assert_false(record_waits_for("ncclSend", bucket + 1, "kernel", 2 * bucket + 1));
+  }
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+/* As a caching allocator may, this hands out memory that the stream has yet to finish with. */
+static void *reuse_memory(size_t bytes, void *memory) {
+  assert_int_equal(cudaMemsetAsync(memory, 0, bytes, NULL), cudaSuccess);
+  record_mark("earlier use", NULL);
+  return memory;
+}
+
+TEST(a_callers_output_is_written_after_its_earlier_use) {
+  float *input = device_floats(context, 1);
+  float *output = device_floats(context, (size_t)ranks);
+  record_start();
+  OK(halay_run(context,
+               &(halay_op){HALAY_OP_DEFAULTS, .kind = HALAY_ALLGATHER, .name = "x", .input = input,
+                           .shape = (int64_t[]){1}, .ndim = 1, .on_gpu = true,
+                           .allocate_output = reuse_memory, .user = output},
+               1));
+  assert_true(record_waits_for("ncclAllGather", 0, "earlier use", 0));
+  device_free(context, input);
+  device_free(context, output);
 }
 
 TEST(two_optimizers_marked_in_opposite_orders_never_cross) {
@@ -138,6 +175,8 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(reduction_overlaps_backward_and_publishing_overlaps_forward),
       cmocka_unit_test(after_a_plain_step_the_stream_has_all_the_weights),
+      cmocka_unit_test(a_bucket_is_packed_and_unpacked_while_its_neighbour_travels),
+      cmocka_unit_test(a_callers_output_is_written_after_its_earlier_use),
       cmocka_unit_test(two_optimizers_marked_in_opposite_orders_never_cross),
       cmocka_unit_test(a_bucket_that_only_some_ranks_mark_waits_for_the_step),
       cmocka_unit_test(a_named_operation_overlaps_the_stream_until_it_is_waited_for),

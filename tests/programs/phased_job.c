@@ -36,11 +36,11 @@ PHASE(pipeline_run, (halay_optimizer * self, pass what), (self, what),
       what.publishes == PUBLISH_NOTHING ? "reduce" : "publish")
 PHASE(set_allgather_ragged, (process_set * set, void *norms, const size_t *cuts),
       (set, norms, cuts), "norms")
-PHASE(bucket_reduce, (halay_optimizer * self, const plan_bucket *bucket, halay_dtype wire),
+PHASE(bucket_reduce, (halay_optimizer * self, size_t bucket, halay_dtype wire),
       (self, bucket, wire), "reduce")
-PHASE(bucket_publish, (halay_optimizer * self, const plan_bucket *bucket), (self, bucket),
+PHASE(bucket_publish, (halay_optimizer * self, size_t first, size_t end), (self, first, end),
       "publish")
-PHASE(fabrics_get, (fabrics * self, bool on_gpu, fabric **result), (self, on_gpu, result), "named")
+PHASE(fabrics_get, (fabrics * self, gpu *card, fabric **result), (self, card, result), "named")
 /* NOLINTEND(bugprone-reserved-identifier) */
 
 /* The first to exit ends the job, so each survivor adds a byte to a file, and waits for the rest.

@@ -3,12 +3,10 @@
 import os
 import re
 import time
-from pathlib import Path
 
 import pytest
 from conftest import ROOT, fields
 
-HAS_GPU = any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/dxg").exists()
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -113,6 +111,46 @@ def test_a_stalled_collective_is_aborted_at_the_deadline(emulated, waiting):
         assert re.match("6 .*has waited 2 s", line)
 
 
+def run_aborted(build, variation, timeout="2", **env):
+    started = time.monotonic()
+    env |= {"HALAY_TIMEOUT_SECONDS": timeout, "ASAN_OPTIONS": "detect_leaks=0"}
+    finished = build.run("emulated/aborted_gpu_job", variation, ranks=2, env=env)
+    assert finished.returncode == 1, finished.stderr
+    assert time.monotonic() - started < 50
+    return finished
+
+
+@pytest.mark.parametrize("variation", ["adamw", "lamb", "replicated"])
+def test_an_aborted_step_says_so_and_changes_no_weight(emulated, variation):
+    finished = run_aborted(emulated, variation)
+    assert finished.stdout.count("changed: 0\n") == 2, finished.stdout + finished.stderr
+    assert len(re.findall("halay: rank . aborts NCCL.*has waited 2 s", finished.stderr)) == 2
+
+
+def test_all_communicators_are_aborted_together(emulated):
+    finished = run_aborted(emulated, "cancelled", timeout="60")
+    assert finished.stdout.count("changed: 0\nshutdown: 12\n") == 2, finished.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variation", "cause"),
+    [("abort-blocks", "aborts NCCL.*ncclCommAbort"), ("watchdog-blocks", "a call into CUDA")],
+)
+def test_the_job_is_ended_if_nccl_cannot_be_aborted(emulated, variation, cause):
+    finished = run_aborted(emulated, variation)
+    assert re.search(f"{cause}.* has not returned", finished.stderr, re.DOTALL), finished.stderr
+    assert "changed" not in finished.stdout
+
+
+def test_exit_on_abort_ends_the_job_only_if_nccl_has_work_in_flight(emulated):
+    finished = run_aborted(emulated, "adamw", HALAY_EXIT_ON_ABORT="on")
+    assert re.search("has waited 2 s.*ends the job", finished.stderr, re.DOTALL)
+    assert "changed" not in finished.stdout
+    finished = run_aborted(emulated, "idle", timeout="60", HALAY_EXIT_ON_ABORT="on")
+    assert finished.stdout.count("wait: 12\nchanged: 0\n") == 2
+
+
 @pytest.mark.parametrize(
     ("rule", "complaint"),
     [
@@ -124,6 +162,8 @@ def test_a_stalled_collective_is_aborted_at_the_deadline(emulated, waiting):
         ("call-in-progress", "has a call in progress"),
         ("stream-in-progress", "an NCCL call is still in progress"),
         ("two-streams", "is not ordered after the NCCL call before it"),
+        ("second-communicator", "NCCL 2.19 to 2.25 crash"),
+        ("early-free", "with no wait between them|outside any allocation"),
         ("finalize", "is not finalized"),
         ("lazy-loading", "first launch"),
         ("pageable", "neither a GPU's nor pinned"),
@@ -138,7 +178,7 @@ def test_a_stalled_collective_is_aborted_at_the_deadline(emulated, waiting):
 def test_the_doubles_end_a_program_that_breaks_a_rule(emulated, rule, complaint):
     finished = emulated.run("emulated/rule_breaker", rule, ranks=2)
     assert finished.returncode != 0
-    assert re.search(f"^double: .*{complaint}", finished.stderr, re.MULTILINE), finished.stderr
+    assert re.search(f"^double: .*({complaint})", finished.stderr, re.MULTILINE), finished.stderr
 
 
 def test_gpu_memory_is_guarded_without_protection_keys_too(emulated):
@@ -150,37 +190,6 @@ def test_gpu_memory_is_guarded_without_protection_keys_too(emulated):
 
 def test_the_doubles_accept_the_same_program_when_it_keeps_the_rules(emulated):
     assert emulated.run("emulated/rule_breaker", "none", ranks=2).returncode == 0
-
-
-@pytest.mark.slow
-def test_gpu_check_reports_each_check(emulated, workloads):
-    script, tests = ROOT / "tools/gpu_check.sh", emulated.folder / "tests/emulated"
-    kernels = emulated.execute([script, "kernels", "log", tests, "4096"])
-    job = emulated.execute([script, "job", "log", tests, tests, workloads, "-np", "2"])
-    assert (kernels.returncode, job.returncode) == (0, 0), kernels.stdout + job.stdout
-    assert re.search(r"AdamW .* GB/s .*% of the copy", kernels.stdout)
-    assert len(re.findall("^ok ", job.stdout, re.MULTILINE)) == 7
-    assert re.search("bare ncclAllReduce .* GB/s of bus", job.stdout)
-    failed = emulated.execute([script, "kernels", "log", tests], env=NO_GPU)
-    assert failed.returncode == 1
-    assert "there is no GPU to test" in failed.stdout
-
-
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_gpu_check_fails_if_nccl_cannot_be_used(emulated, workloads):
-    script, tests = ROOT / "tools/gpu_check.sh", emulated.folder / "tests/emulated"
-    old_nccl = {"DOUBLE_NCCL_VERSION": "21000"}
-    job = emulated.execute([script, "job", "log", tests, tests, workloads, "-np", "2"], old_nccl)
-    assert job.returncode == 1
-    assert re.search("FAILED  the step over NCCL.*NCCL is version 2.10", job.stdout, re.DOTALL)
-
-
-@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
-def test_gpu_check_fails_with_no_gpu(build):
-    finished = build.execute([ROOT / "run", "gpu-check"])
-    assert finished.returncode == 1
-    assert "no NVIDIA GPU" in finished.stderr
 
 
 def compile_project(build, *options):
@@ -197,13 +206,3 @@ def test_a_build_without_the_toolkit_trains_on_the_cpu(build, data):
     finished = build.execute(["other/bin/halay-train", "--data", data, "--batch", "64"])
     assert "test_accuracy" in fields(finished)
     assert "using the CPU: this Halay was built without the CUDA toolkit" in finished.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_the_kernel_check_builds_without_mpi(emulated):
-    without = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("MPI", "PkgConfig", "BLAS")]
-    only = ["-DHALAY_KERNEL_CHECK_ONLY=ON", "-DCMAKE_CUDA_ARCHITECTURES=75-virtual"]
-    compile_project(emulated, *only, *without)
-    finished = emulated.execute(["other/tests/kernel_check"], env=NO_GPU)
-    assert finished.stdout.startswith("there is no GPU to test")

@@ -286,8 +286,47 @@ TEST(an_idle_job_sleeps) {
   assert_in_range(clock() - began, 0, CLOCKS_PER_SEC / 200);
 }
 
+typedef struct own_output {
+  halay_context *where;
+  int32_t values[64];
+  size_t bytes;
+  bool is_full;
+} own_output;
+
+static void *allocate_own_output(size_t bytes, void *user) {
+  own_output *self = user;
+  FAILS(halay_barrier(self->where, "inside"), HALAY_ERROR_ORDER, "allocate_output of 'x' may not");
+  self->bytes = bytes;
+  return self->is_full ? NULL : self->values;
+}
+
+TEST(the_caller_may_allocate_an_output_once_its_size_is_known) {
+  own_output own = {context, .is_full = rank == ranks - 1};
+  const int32_t input[] = {rank, rank, rank, rank};
+  halay_op op = {HALAY_OP_DEFAULTS,
+                 .kind = HALAY_ALLGATHER,
+                 .name = "x",
+                 .dtype = HALAY_I32,
+                 .input = input,
+                 .shape = (int64_t[]){rank + 1},
+                 .ndim = 1,
+                 .allocate_output = allocate_own_output,
+                 .user = &own};
+  FAILS(halay_run(context, &op, 1), HALAY_ERROR_RESOURCE, "allocate_output has no");
+  own.is_full = false;
+  OK(halay_run(context, &op, 1));
+  assert_int_equal(own.bytes, (size_t)(ranks * (ranks + 1) / 2) * sizeof(int32_t));
+  for (int from = 0, at = 0; from < ranks; from++)
+    for (int row = 0; row <= from; row++) assert_int_equal(own.values[at++], from);
+  own.bytes = 1;
+  op.shape = (int64_t[]){0};
+  OK(halay_run(context, &op, 1));
+  assert_int_equal(own.bytes, 1);
+}
+
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
+      cmocka_unit_test(the_caller_may_allocate_an_output_once_its_size_is_known),
       cmocka_unit_test(sixteen_bit_sums_are_taken_in_float32),
       cmocka_unit_test(extremes_keep_a_nan_and_averages_of_integers_do_not_wrap),
       cmocka_unit_test(a_tensor_longer_than_the_scratch_is_reduced_in_pieces),

@@ -20,6 +20,8 @@ int __wrap_MPI_Comm_split_type(MPI_Comm comm, int type, int key, MPI_Info info, 
   int rank = 0;
   if (!hosts) return PMPI_Comm_split_type(comm, type, key, info, result);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  return MPI_Comm_split(comm, hosts[(size_t)rank % strlen(hosts)], key, result);
+  const char host[] = {hosts[(size_t)rank % strlen(hosts)], '\0'};
+  setenv("DOUBLE_HOST", host, 0); /* so that each host has GPUs of its own */
+  return MPI_Comm_split(comm, host[0], key, result);
 }
 /* NOLINTEND(bugprone-reserved-identifier) */

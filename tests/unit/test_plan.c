@@ -174,8 +174,19 @@ TEST(offsets_past_32_bits_are_kept) {
   plan_free(&made);
 }
 
+TEST(gpu_buckets_grow_with_the_model_in_the_bytes_that_travel) {
+  const size_t mib = 1 << 20;
+  assert_int_equal(plan_gpu_bucket_length(1000, 4, 8), 8 * mib);
+  assert_int_equal(plan_gpu_bucket_length(1000, 2, 8), 16 * mib);
+  assert_int_equal(plan_gpu_bucket_length(100 * mib, 4, 8), 25 * mib);
+  assert_int_equal(plan_gpu_bucket_length(7000 * mib, 4, 8), 32 * mib);
+  assert_int_equal(plan_gpu_bucket_length(7000 * mib, 2, 8), 64 * mib);
+  assert_int_equal(plan_gpu_bucket_length(1000, 4, 2048), 64 * mib);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
+      cmocka_unit_test(gpu_buckets_grow_with_the_model_in_the_bytes_that_travel),
       cmocka_unit_test(every_block_has_one_owner_and_the_shares_are_even),
       cmocka_unit_test(equal_shards_hold_whole_blocks_with_little_padding),
       cmocka_unit_test(a_new_section_moves_nothing_in_the_earlier_ones),
