@@ -68,7 +68,7 @@ void set_end_job(const process_set *set);
 
 /* A second way that the ranks communicate, whose fate is tied to the set's. */
 typedef struct set_companion {
-  halay_status (*check)(void *self); /* quick; a failure breaks the set */
+  halay_status (*check)(void *self);            /* quick; a failure breaks the set */
   void (*stop)(void *self, halay_status fault); /* the set has broken; the error text is set */
   void *self;
 } set_companion;

@@ -21,7 +21,7 @@ static const char *const variables[] = {"HALAY_TRANSPORT",
                                         "HALAY_REPLICA_CHECK",
                                         "HALAY_TIMELINE",
                                         "HALAY_SUMMARY",
-"HALAY_EXIT_ON_ABORT",
+                                        "HALAY_EXIT_ON_ABORT",
                                         "HALAY_LOG_LEVEL",
                                         "HALAY_REFERENCE_DIR" /* the tests' */,
                                         NULL};
@@ -93,8 +93,10 @@ static halay_status read_device(const char *given, settings *result) {
   } else if (given) {
     while (choice < DEVICE_CHOICES && strcmp(given, device_names[choice]) != 0) choice++;
     if (choice == DEVICE_CHOICES)
-      return FAIL(HALAY_ERROR_ARGUMENT,
-                  "halay_options.device is '%.100s', but must be cpu, cuda, cuda:N, auto or deferred", given);
+      return FAIL(
+          HALAY_ERROR_ARGUMENT,
+          "halay_options.device is '%.100s', but must be cpu, cuda, cuda:N, auto or deferred",
+          given);
   }
   result->device = (device_choice)choice;
   return HALAY_OK;

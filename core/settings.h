@@ -26,7 +26,13 @@ typedef enum kernel_choice {
   KERNEL_CHOICES
 } kernel_choice;
 
-typedef enum device_choice { DEVICE_CPU, DEVICE_CUDA, DEVICE_AUTO, DEVICE_DEFERRED, DEVICE_CHOICES } device_choice;
+typedef enum device_choice {
+  DEVICE_CPU,
+  DEVICE_CUDA,
+  DEVICE_AUTO,
+  DEVICE_DEFERRED,
+  DEVICE_CHOICES
+} device_choice;
 
 extern const char *const device_names[DEVICE_CHOICES];
 extern const char *const transport_names[TRANSPORT_CHOICES];

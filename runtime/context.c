@@ -72,7 +72,8 @@ halay_status halay_bind_gpu(halay_context *context, int index) {
   TRY(context_begin_call(context, __func__));
   TRY(handle_check_may_wait(NULL, __func__));
   if (index < -1)
-    return FAIL(HALAY_ERROR_ARGUMENT, "%s: the index is %d, but must be -1 or more", __func__, index);
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s: the index is %d, but must be -1 or more", __func__,
+                index);
   if (!context->gpu && context->settings.device != DEVICE_DEFERRED)
     return FAIL(HALAY_ERROR_ORDER, "%s: the context's device is not 'deferred'", __func__);
   pthread_mutex_lock(&context->engine->drive);
@@ -87,8 +88,7 @@ static halay_status start_locally(halay_context *context) {
     return FAIL(HALAY_ERROR_UNSUPPORTED,
                 "the nccl transport needs GPUs, but the device is the CPU");
   if (!context->gpu) TRY(cpu_backend_create(chosen->kernels, chosen->threads, &context->backend));
-  TRY(engine_create(context->set, chosen, context->gpu,
-                    &context->engine));
+  TRY(engine_create(context->set, chosen, context->gpu, &context->engine));
   context->engine->everyone->context = context;
   return HALAY_OK;
 }

@@ -220,6 +220,7 @@ halay_status halay_param_set_has_grad(halay_param *param, bool has_grad) {
 
 halay_status halay_param_mark_written(halay_param *param) {
   REQUIRE(param);
-  if (param->kind != PARAM_VARIABLE) param->optimizer->needs_replica_check = param->is_written = true;
+  if (param->kind != PARAM_VARIABLE)
+    param->optimizer->needs_replica_check = param->is_written = true;
   return HALAY_OK;
 }

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 /* A GPU's section is cut into this many buckets, so that all but the last can overlap the backward
- * pass, within bounds on the bytes that a bucket sends. Below the least, NCCL's latency takes over a
- * quarter of a call on NVLink; the most limits the staging. On many ranks a shard must not get so
+ * pass, within bounds on the bytes that a bucket sends. Below the least, NCCL's latency takes over
+ * a quarter of a call on NVLink; the most limits the staging. On many ranks a shard must not get so
  * short that latency and padding count. */
 enum { GPU_BUCKETS = 4 };
 #define MIN_GPU_BUCKET_BYTES (32 * MIB)
@@ -15,8 +15,8 @@ enum { GPU_BUCKETS = 4 };
 
 size_t plan_gpu_bucket_length(size_t section_length, size_t wire_width, int ranks) {
   size_t least = max_size(MIN_GPU_BUCKET_BYTES, (size_t)ranks * MIN_GPU_SHARD_BYTES) / wire_width;
-  return max_size(least, min_size(divide_up(section_length, GPU_BUCKETS),
-                                  MAX_GPU_BUCKET_BYTES / wire_width));
+  return max_size(
+      least, min_size(divide_up(section_length, GPU_BUCKETS), MAX_GPU_BUCKET_BYTES / wire_width));
 }
 
 size_t plan_padded_length(size_t length) { return round_up(length, TENSOR_ALIGNMENT); }

@@ -27,8 +27,10 @@ halay_status section_create(halay_context *context, section draft, section **res
     return status;
   }
   /* On the CPU a bucket must fit the transport even if it has to travel as float32. */
-  size_t usual = made->transport ? made->transport->bucket_bytes / sizeof(float)
-                                 : plan_gpu_bucket_length(made->flat_length, dtype_bytes(made->wire_type), context->layout->size);
+  size_t usual = made->transport
+                     ? made->transport->bucket_bytes / sizeof(float)
+                     : plan_gpu_bucket_length(made->flat_length, dtype_bytes(made->wire_type),
+                                              context->layout->size);
   if (made->bucket_length == 0 || (made->transport && made->bucket_length > usual))
     made->bucket_length = usual;
   *result = made;

@@ -36,7 +36,7 @@ halay_status nccl_library_load(nccl_library *result) {
                 {"ncclCommInitRankConfig", &result->init},
                 {"ncclCommGetAsyncError", &result->async_error},
                 {"ncclCommCount", &result->count},
-{"ncclCommFinalize", &result->finalize},
+                {"ncclCommFinalize", &result->finalize},
                 {"ncclCommDestroy", &result->destroy},
                 {"ncclCommAbort", &result->abort},
                 {"ncclGroupStart", &result->group_start},

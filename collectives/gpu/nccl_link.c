@@ -149,8 +149,8 @@ static halay_status create_locally(gpu *owner, process_set *set, gpu_link **link
 
 halay_status nccl_link_create(gpu *owner, process_set *set, gpu_link **link) {
   parcel *parcels = calloc((size_t)set_layout_of(set)->size, sizeof *parcels);
-  halay_status status = agree_on_outcome(
-      set, parcels ? create_locally(owner, set, link) : OUT_OF_MEMORY("the link between GPUs"));
+  halay_status status = agree_on_outcome(set, parcels ? create_locally(owner, set, link)
+                                                      : OUT_OF_MEMORY("the link between GPUs"));
   if (status == HALAY_OK) status = communicator_connect(of(*link));
   if (status == HALAY_OK) status = warm_up(*link, owner, parcels);
   free(parcels);

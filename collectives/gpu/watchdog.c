@@ -162,7 +162,8 @@ static void *time_the_watch(void *argument) {
     seen = self->rounds;
     if (self->fault != HALAY_OK && wait_clock_tick(&since_fault) > grace_seconds)
       end_job(self, "ncclCommAbort, or a call that it waits for, has not returned");
-    /* An inspection may rightly wait for a call of the program's thread, up to that one's timeout. */
+    /* An inspection may rightly wait for a call of the program's thread, up to that one's timeout.
+     */
     if (self->fault == HALAY_OK &&
         wait_clock_tick(&since_round) > self->settings->patience.timeout_seconds + grace_seconds)
       end_job(self, "a call into CUDA or NCCL has not returned within HALAY_TIMEOUT_SECONDS");

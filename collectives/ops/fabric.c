@@ -92,7 +92,8 @@ halay_status fabrics_get(fabrics *self, gpu *card, fabric **result) {
 
 halay_status fabric_convert(fabric *self, const formula *how, const segment *segments,
                             size_t count) {
-  if (self->link) return self->gpu->kernels->convert(self->gpu->kernels, how, segments, count, self->stream);
+  if (self->link)
+    return self->gpu->kernels->convert(self->gpu->kernels, how, segments, count, self->stream);
   cpu_convert(how, segments, count);
   return HALAY_OK;
 }
@@ -103,7 +104,8 @@ halay_status fabric_copy(fabric *self, void *to, const void *from, size_t bytes)
 }
 
 halay_status fabric_reduce(fabric *self, const formula *how, stack sources, void *to) {
-  if (self->link) return self->gpu->kernels->reduce(self->gpu->kernels, how, sources, to, self->stream);
+  if (self->link)
+    return self->gpu->kernels->reduce(self->gpu->kernels, how, sources, to, self->stream);
   for (int i = 0; i < sources.count; i++)
     self->pointers.sources[i] = sources.first + (size_t)i * sources.stride;
   cpu_reduce(how, &(reduce_job){self->pointers.sources, &to, sources.count, 1, sources.length});

@@ -5,7 +5,6 @@
 
 enum { SEGMENTS_AT_ONCE = 128 };
 
-
 segment fusion_piece(const fusion *self, cursor *at, size_t first, size_t end) {
   while (at->start + self->tensors[at->tensor].length <= first)
     at->start += fusion_padded(self, self->tensors[at->tensor++].length);

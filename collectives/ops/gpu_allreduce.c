@@ -15,7 +15,8 @@ static halay_status reduce_in_fixed_order(const fusion *self, size_t length) {
   stack copies = {medium->inbox, shard, shard / self->wire_width, medium->ranks};
   TRY(fabric_reduce(medium, &self->reducing, copies,
                     medium->packed + (size_t)medium->rank * shard));
-  return medium->link->allgather(medium->link, &(span){medium->packed, (size_t)medium->ranks * shard}, 1);
+  return medium->link->allgather(medium->link,
+                                 &(span){medium->packed, (size_t)medium->ranks * shard}, 1);
 }
 
 /* In the output itself, with no pass through the scratch. */
@@ -49,8 +50,9 @@ halay_status allreduce_on_gpu(fusion *self) {
   for (size_t first = 0; first < self->length; first += chunk_length) {
     size_t end = min_size(first + chunk_length, self->length);
     TRY(fusion_pack(self, &packing, first, end, medium->packed));
-    TRY(self->uses_links_sum ? link->allreduce(link, medium->packed, end - first, self->reducing.from)
-                     : reduce_in_fixed_order(self, end - first));
+    TRY(self->uses_links_sum
+            ? link->allreduce(link, medium->packed, end - first, self->reducing.from)
+            : reduce_in_fixed_order(self, end - first));
     TRY(fusion_unpack(self, &unpacking, first, end, medium->packed));
   }
   return HALAY_OK;

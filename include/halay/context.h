@@ -22,8 +22,8 @@ typedef void (*halay_log_function)(void *user, halay_log_level level, const char
  * mpi_comm, ranks, device and the functions. docs/api.md has the table. */
 typedef struct halay_options {
   size_t size;
-  int64_t mpi_comm;   /* MPI_Comm_c2f(comm), which keeps mpi.h out of here; default: all ranks */
-  const char *device; /* where tensors live: cpu (default), cuda, cuda:N, auto or deferred */
+  int64_t mpi_comm;      /* MPI_Comm_c2f(comm), which keeps mpi.h out of here; default: all ranks */
+  const char *device;    /* where tensors live: cpu (default), cuda, cuda:N, auto or deferred */
   const char *transport; /* auto, shared-memory, messages or nccl */
   const char *kernels;   /* the CPU's: auto, reference, avx2, avx512 or neon */
   int64_t threads;       /* default: this rank's share of the cores */
@@ -43,8 +43,8 @@ typedef struct halay_options {
    * It must not call Halay. */
   bool (*should_cancel)(void *user);
   void *cancel_user;
-  /* on or off (default). With "on", a fault that finds NCCL work in flight ends the job, so that the
-   * program cannot go on with that work's undefined results. */
+  /* on or off (default). With "on", a fault that finds NCCL work in flight ends the job, so that
+   * the program cannot go on with that work's undefined results. */
   const char *exit_on_abort;
 } halay_options;
 

@@ -28,8 +28,8 @@ static journey set_out(halay_optimizer *optimizer, size_t index, halay_dtype typ
   const section *part = section_at(optimizer, bucket->section);
   size_t offset = (with_gradients ? part->grad_offset : 0) + bucket->flat * dtype_bytes(type);
   bool is_staged = part->is_adopted || type != part->dtype || !is_in_tensors;
-  bool has_kernels = is_staged || (with_gradients && (type != HALAY_F32 ||
-                                                      gpu_sums_in_fixed_order(optimizer, type)));
+  bool has_kernels = is_staged || (with_gradients &&
+                                   (type != HALAY_F32 || gpu_sums_in_fixed_order(optimizer, type)));
   const staging_area *area = &work->areas[index % STAGING_AREAS];
   return (journey){.optimizer = optimizer,
                    .bucket = bucket,
@@ -147,6 +147,8 @@ static halay_status sum_in_fixed_order(const journey *self, size_t index) {
   TRY(sum_group(self, 0, gap, true));
   if (!self->optimizer->replicated) return HALAY_OK;
   journey back = set_out(self->optimizer, index, HALAY_F32, true, true);
+  back.area = self->area; /* whose stream has made the sums */
+  back.stream = self->stream;
   kernel_job kept_sums = shards_job(&back, KERNEL_PACK, self->rank, self->rank + 1);
   kept_sums.source_count = 0;
   return share(&back, kept_sums, KERNEL_SUM);

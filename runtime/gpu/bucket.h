@@ -5,7 +5,8 @@
 
 #include "runtime/optimizer.h"
 
-/* After the bucket's `completed` event, leaves the sum over ranks where this rank's update reads it.
+/* After the bucket's `completed` event, leaves the sum over ranks where this rank's update reads
+ * it.
  */
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type);
 

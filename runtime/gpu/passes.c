@@ -18,7 +18,8 @@ static halay_status decide_from_norms(halay_optimizer *optimizer, kernel_op op,
   const workspace *work = &optimizer->work;
   gpu_link *link = optimizer->context->gpu->link;
   if (shares_shards(optimizer))
-    TRY(link->allgather(link, &(span){work->on_gpu->tables.norms, work->plan.norm_cuts[work->ranks]}, 1));
+    TRY(link->allgather(link,
+                        &(span){work->on_gpu->tables.norms, work->plan.norm_cuts[work->ranks]}, 1));
   kernel_job job = decision_job(optimizer, op);
   return launch_on(optimizer, &job, stream);
 }
@@ -31,7 +32,8 @@ static halay_status send_decision_home(const halay_optimizer *optimizer, stream_
   return card->record(card, work->decision_copied, stream);
 }
 
-/* The kernel does nothing if an NCCL call before it was aborted, since its sums would be partial. */
+/* The kernel does nothing if an NCCL call before it was aborted, since its sums would be partial.
+ */
 static halay_status launch_update(halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
   const gpu_workspace *work = optimizer->work.on_gpu;
   if (work->abort_flag)

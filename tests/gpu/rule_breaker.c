@@ -33,7 +33,7 @@ static void use_cuda(float *memory, cudaStream_t stream) {
   if (breaks("pageable"))
     cudaMemcpyAsync(memory, &pageable, sizeof pageable, cudaMemcpyDefault, stream);
   if (breaks("missing-wait")) cudaMemsetAsync(memory, 0, 4, NULL);
-  if (breaks("early-free")) cudaFreeAsync(memory, NULL);
+  if (breaks("early-use")) cudaMallocAsync((void **)&memory, LENGTH, NULL);
   if (breaks("wrong-gpu")) cudaSetDevice(rank + 1);
   simt_launch((simt_kernel)kernel, kernel, (dim3){!breaks("empty-grid"), 1, 1}, (dim3){64, 1, 1},
               &memory, sizeof memory, stream);

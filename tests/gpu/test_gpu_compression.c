@@ -17,6 +17,7 @@ static void expect_means(halay_optimizer *optimizer, const void *from, halay_dty
 }
 
 TEST(a_step_sends_16_bits_if_and_only_if_it_is_asked_to) {
+  assert_string_equal(halay_transport_name(context), "nccl");
   for (int variant = 0; variant < 12; variant++) {
     halay_dtype type = variant & 1 ? HALAY_BF16 : HALAY_F32;
     halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS,

@@ -148,7 +148,8 @@ TEST(a_write_in_place_has_only_that_tensor_checked_and_on_the_gpu) {
   double_counters before = counters;
   OK(halay_step(optimizer, NULL));
   OK(halay_synchronize(optimizer));
-  assert_int_equal(counters.bytes - before.bytes, usual + (ranks > 1) * sizeof(float[LAYER_LENGTH]));
+  assert_int_equal(counters.bytes - before.bytes,
+                   usual + (ranks > 1) * sizeof(float[LAYER_LENGTH]));
   assert_true(counters.downloaded_bytes - before.downloaded_bytes <= sizeof(uint32_t));
   OK(halay_optimizer_destroy(optimizer));
 }

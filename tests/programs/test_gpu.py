@@ -111,6 +111,9 @@ def test_a_stalled_collective_is_aborted_at_the_deadline(emulated, waiting):
         assert re.match("6 .*has waited 2 s", line)
 
 
+ALL_CANCELLED = sorted(["wait: 12", "changed: 0", "shutdown: 12"] * 2)
+
+
 def run_aborted(build, variation, timeout="2", **env):
     started = time.monotonic()
     env |= {"HALAY_TIMEOUT_SECONDS": timeout, "ASAN_OPTIONS": "detect_leaks=0"}
@@ -129,7 +132,7 @@ def test_an_aborted_step_says_so_and_changes_no_weight(emulated, variation):
 
 def test_all_communicators_are_aborted_together(emulated):
     finished = run_aborted(emulated, "cancelled", timeout="60")
-    assert finished.stdout.count("changed: 0\nshutdown: 12\n") == 2, finished.stdout
+    assert sorted(finished.stdout.splitlines()) == ALL_CANCELLED
 
 
 @pytest.mark.slow
@@ -148,7 +151,7 @@ def test_exit_on_abort_ends_the_job_only_if_nccl_has_work_in_flight(emulated):
     assert re.search("has waited 2 s.*ends the job", finished.stderr, re.DOTALL)
     assert "changed" not in finished.stdout
     finished = run_aborted(emulated, "idle", timeout="60", HALAY_EXIT_ON_ABORT="on")
-    assert finished.stdout.count("wait: 12\nchanged: 0\n") == 2
+    assert sorted(finished.stdout.splitlines()) == ALL_CANCELLED
 
 
 @pytest.mark.parametrize(
@@ -163,7 +166,7 @@ def test_exit_on_abort_ends_the_job_only_if_nccl_has_work_in_flight(emulated):
         ("stream-in-progress", "an NCCL call is still in progress"),
         ("two-streams", "is not ordered after the NCCL call before it"),
         ("second-communicator", "NCCL 2.19 to 2.25 crash"),
-        ("early-free", "with no wait between them|outside any allocation"),
+        ("early-use", "with no wait between them"),
         ("finalize", "is not finalized"),
         ("lazy-loading", "first launch"),
         ("pageable", "neither a GPU's nor pinned"),
@@ -178,7 +181,7 @@ def test_exit_on_abort_ends_the_job_only_if_nccl_has_work_in_flight(emulated):
 def test_the_doubles_end_a_program_that_breaks_a_rule(emulated, rule, complaint):
     finished = emulated.run("emulated/rule_breaker", rule, ranks=2)
     assert finished.returncode != 0
-    assert re.search(f"^double: .*({complaint})", finished.stderr, re.MULTILINE), finished.stderr
+    assert re.search(f"^double: .*{complaint}", finished.stderr, re.MULTILINE), finished.stderr
 
 
 def test_gpu_memory_is_guarded_without_protection_keys_too(emulated):

@@ -323,7 +323,7 @@ TEST(device_calls_check_their_arguments) {
   FAILS(halay_param_wait(NULL), HALAY_ERROR_ARGUMENT, "'param' is NULL");
   FAILS(halay_synchronize(NULL), HALAY_ERROR_ARGUMENT, "'optimizer' is NULL");
   FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "gpu"}, &other),
-        HALAY_ERROR_ARGUMENT, "gpu*cpu, cuda, cuda:N or auto");
+        HALAY_ERROR_ARGUMENT, "gpu*cpu, cuda, cuda:N, auto or deferred");
   FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda:-1"}, &other),
         HALAY_ERROR_ARGUMENT, "as in 'cuda:0'");
 }

@@ -303,14 +303,10 @@ static void *allocate_own_output(size_t bytes, void *user) {
 TEST(the_caller_may_allocate_an_output_once_its_size_is_known) {
   own_output own = {context, .is_full = rank == ranks - 1};
   const int32_t input[] = {rank, rank, rank, rank};
-  halay_op op = {HALAY_OP_DEFAULTS,
-                 .kind = HALAY_ALLGATHER,
-                 .name = "x",
-                 .dtype = HALAY_I32,
-                 .input = input,
-                 .shape = (int64_t[]){rank + 1},
-                 .ndim = 1,
-                 .allocate_output = allocate_own_output,
+  halay_op op = {HALAY_OP_DEFAULTS, .kind = HALAY_ALLGATHER,
+                 .name = "x",       .dtype = HALAY_I32,
+                 .input = input,    .shape = (int64_t[]){rank + 1},
+                 .ndim = 1,         .allocate_output = allocate_own_output,
                  .user = &own};
   FAILS(halay_run(context, &op, 1), HALAY_ERROR_RESOURCE, "allocate_output has no");
   own.is_full = false;
