@@ -66,7 +66,8 @@ static void note_rank_end(job *self, const member *one, int rank, int status) {
 static void note_message(job *self, member *one, message *news) {
   switch (news->kind) {
   case READY:
-    if (!member_welcome(one, news->text)) job_lose(self, one, halay_last_error());
+    if (!member_welcome(one, &self->owner->given, news->text))
+      job_lose(self, one, halay_last_error());
     break;
   case TROUBLE: job_lose(self, one, news->text); break;
   case DAEMON_ENDED: channel_close(&one->agent); break;

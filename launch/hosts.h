@@ -12,7 +12,8 @@ enum { SLOTS_UNSTATED = -1 };
 typedef struct host {
   char name[HOST_NAME_BYTES], user[HOST_NAME_BYTES]; /* the user may be empty */
   int slots;
-  bool is_allocated; /* by Slurm */
+  bool is_allocated;  /* by Slurm */
+  int allocated_gpus; /* 0 if there are none, or Slurm was not asked */
 } host;
 
 typedef struct hosts {

@@ -29,6 +29,14 @@ static bool find_hosts(launcher *self) {
          refuse("-np is %d, but the hosts have %d slot(s)", (int)given->ranks, slots);
 }
 
+/* A job that needs no srun may run in a container that has none of Slurm's commands. */
+static bool find_allocated_gpus(launcher *self) {
+  for (size_t i = 0; i < self->hosts.count; i++)
+    if (is_reached_by_srun(&self->given, &self->hosts.items[i]))
+      return slurm_find_gpus(&self->hosts);
+  return true;
+}
+
 static bool prepare(launcher *self, char **argv) {
   options *given = &self->given;
   if (!options_parse(argv, given)) return false;
@@ -43,7 +51,8 @@ static bool prepare(launcher *self, char **argv) {
     given->is_untagged = true;
   }
   self->output.given = given;
-  return mpirun_check_values(given) && find_hosts(self) && mpirun_find(given->mpirun, &self->mpi);
+  return mpirun_check_values(given) && find_hosts(self) && find_allocated_gpus(self) &&
+         mpirun_find(given->mpirun, &self->mpi);
 }
 
 /* Each host takes four, and each rank two with --output-filename. */

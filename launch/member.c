@@ -41,14 +41,17 @@ static void add_ssh(const options *given, const host *target, words *command) {
   words_clear(&remote);
 }
 
-void keeper_command(const options *given, const host *target, words *command) {
+bool is_reached_by_srun(const options *given, const host *target) {
   bool wants_ssh = given->remote_shell.count > 0 || given->ssh_port || given->ssh_identity;
-  if (!host_is_local(target)) {
-    if (wants_ssh || !target->is_allocated) {
-      add_ssh(given, target, command);
-      return;
-    }
+  return target->is_allocated && !wants_ssh && !host_is_local(target);
+}
+
+void keeper_command(const options *given, const host *target, words *command) {
+  if (is_reached_by_srun(given, target)) {
     slurm_add_remote_shell(command, target);
+  } else if (!host_is_local(target)) {
+    add_ssh(given, target, command);
+    return;
   }
   WORDS_ADD(command, own_path(), AS_KEEPER);
 }
@@ -94,7 +97,17 @@ void member_call(member *self, const options *given, const char *job_name) {
 
 static const char *next_word(char **text) { return *text ? strsep(text, " ") : ""; }
 
-bool member_welcome(member *self, char *facts) {
+/* Otherwise ranks would share a GPU, leave some idle, or train on the CPU without a word. */
+static bool check_gpus(const member *self, const options *given) {
+  int expected = self->host->allocated_gpus;
+  return expected == 0 || self->size.gpus == expected || options_choose_gpus(given) ||
+         refuse("CUDA sees %d GPU(s) there, but the job holds %d; check nvidia-smi there, and "
+                "start halayrun from sbatch or salloc, not under srun, with CUDA_VISIBLE_DEVICES "
+                "as Slurm set it; to use fewer GPUs or none, give -x CUDA_VISIBLE_DEVICES=[LIST]",
+                self->size.gpus, expected);
+}
+
+bool member_welcome(member *self, const options *given, char *facts) {
   const char *version = next_word(&facts);
   if (strcmp(version, HALAY_VERSION) != 0)
     return refuse("its halayrun is version %.40s, but this one is " HALAY_VERSION, version);
@@ -103,6 +116,7 @@ bool member_welcome(member *self, char *facts) {
   self->size.cpus = (int)strtol(next_word(&facts), NULL, 10);
   snprintf(self->socket_name, sizeof self->socket_name, "%s", next_word(&facts));
   snprintf(self->identity, sizeof self->identity, "%s", next_word(&facts));
+  if (!check_gpus(self, given)) return false;
   char own[IDENTITY_BYTES];
   machine_identity(own);
   self->is_here = strcmp(own, self->identity) == 0;

@@ -24,13 +24,14 @@ typedef struct member {
   int ranks, started_ranks;
 } member;
 
+bool is_reached_by_srun(const options *given, const host *target);
 /* The command that starts a host's keeper. */
 void keeper_command(const options *given, const host *target, words *command);
 
 /* Starts the keeper, and queues all that it must know. */
 void member_call(member *self, const options *given, const char *job_name);
 /* Takes the text of a READY message. */
-bool member_welcome(member *self, char *facts);
+bool member_welcome(member *self, const options *given, char *facts);
 void member_hang_up(member *self);
 
 /* Gives each member that is not GONE its ranks. Returns their sum, or 0 with the reason in

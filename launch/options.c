@@ -158,3 +158,9 @@ bool options_parse(char **argv, options *result) {
          read_repeated_flags(result) && add_settings(&library, &result->variables) &&
          (!shell || words_split(&result->remote_shell, shell, "--remote-shell"));
 }
+
+bool options_choose_gpus(const options *self) {
+  for (size_t i = 0; i < self->variables.count; i++)
+    if (starts_with(self->variables.items[i], "CUDA_VISIBLE_DEVICES=")) return true;
+  return false;
+}

@@ -21,5 +21,7 @@ typedef struct options {
 
 /* --help and --version print and exit. False with the reason in halay_last_error(). */
 bool options_parse(char **argv, options *result);
+/* Whether -x sets CUDA_VISIBLE_DEVICES, which then holds on every host. */
+bool options_choose_gpus(const options *self);
 
 #endif

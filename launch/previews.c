@@ -11,8 +11,14 @@ static void print_words(const char *title, const words *list) {
   free(text);
 }
 
+/* 0 unless the host's number of GPUs is known without asking that host. */
+static int known_gpus(const options *given, const host *one) {
+  return options_choose_gpus(given) ? 0 : one->allocated_gpus;
+}
+
 static void print_member(const options *given, const machine *here, const member *one) {
-  bool is_guess = !one->is_here && one->host->slots == SLOTS_UNSTATED;
+  bool is_guess =
+      !one->is_here && one->host->slots == SLOTS_UNSTATED && !known_gpus(given, one->host);
   printf("host %s: %d rank(s)%s\n", one->host->name, one->ranks,
          is_guess ? ", if it is like this host" : "");
   words command = {0};
@@ -49,6 +55,7 @@ bool print_dry_run(const launcher *self) {
     const host *one = &self->hosts.items[i];
     members[i] = (member){.host = one, .size = here.size, .is_here = host_is_local(one)};
     if (members[i].is_here) machine_identity(members[i].identity);
+    if (known_gpus(&self->given, one)) members[i].size.gpus = one->allocated_gpus;
   }
   bool is_placed = place_ranks(members, self->hosts.count, &self->given) > 0;
   if (is_placed) print_plan(self, &here, members);

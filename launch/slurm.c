@@ -1,13 +1,31 @@
 #include "launch/slurm.h"
 
 #include "cli/outcome.h"
+#include "launch/process.h"
 
 #include <ctype.h>
+#include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 static const char nodes_variable[] = "SLURM_JOB_NODELIST";
 static const char tasks_variable[] = "SLURM_TASKS_PER_NODE";
+
+typedef struct node_group {
+  char *nodes; /* as in "g[1-2]" */
+  int gpus;    /* on each of them */
+} node_group;
+
+/* What scontrol says of this process's job. */
+static struct {
+  node_group *groups;
+  size_t group_count;
+  bool asks_gpus_in_all, asks_gpus_per_node;
+  words other_gres; /* the generic resources, such as network cards, asked for on each node */
+} this_job;
 
 static const char *value_of(const char *variable) {
   const char *text = getenv(variable);
@@ -106,16 +124,126 @@ bool slurm_find_hosts(hosts *list, bool counts_tasks) {
                 value_of(tasks_variable), list->count);
 }
 
+/* "gpu:a100:2(IDX:0,3),nic:1(IDX:0),gpu:1(IDX:2)" has 3. */
+static int count_gpus(char *gres) {
+  int count = 0;
+  while (gres) {
+    char *item = strsep(&gres, ",");
+    item[strcspn(item, "(")] = '\0';
+    if (starts_with(item, "gpu:")) count += (int)strtol(strrchr(item, ':') + 1, NULL, 10);
+  }
+  return count;
+}
+
+/* "Nodes=g[1-2] CPU_IDs=0-7 Mem=64 GRES=gpu:2(IDX:0-1)" */
+static void read_node_group(char *line, hosts *list) {
+  char *gres = strstr(line, " GRES=");
+  if (!starts_with(line, "Nodes=") || !gres) return;
+  const char *nodes = strchr(line, '=') + 1;
+  node_group group = {.nodes = text_of("%.*s", (int)strcspn(nodes, " "), nodes),
+                      .gpus = count_gpus(strchr(gres, '=') + 1)};
+  this_job.groups = resize(this_job.groups, (this_job.group_count + 1) * sizeof group);
+  this_job.groups[this_job.group_count++] = group;
+  words names = {0};
+  bool is_good = expand(group.nodes, &names);
+  for (size_t i = 0; is_good && i < names.count; i++) {
+    host *found = hosts_find(list, names.items[i]);
+    if (found) found->allocated_gpus = group.gpus;
+  }
+  words_clear(&names);
+}
+
+/* "TresPerNode=gres/gpu:2,gres/nic:1", where older releases write "gres:" or no prefix. */
+static void read_request(char *line) {
+  if (starts_with(line, "TresPerJob=") || starts_with(line, "TresPerTask="))
+    this_job.asks_gpus_in_all |= strstr(line, "gpu") != NULL;
+  if (!starts_with(line, "TresPerNode=")) return;
+  for (char *rest = strchr(line, '=') + 1; rest;) {
+    const char *item = strsep(&rest, ",");
+    if (starts_with(item, "gres/") || starts_with(item, "gres:")) item += strlen("gres/");
+    if (starts_with(item, "gpu") && !isalnum((unsigned char)item[3]) && item[3] != '_')
+      this_job.asks_gpus_per_node = true;
+    else
+      words_add(&this_job.other_gres, "%s", item);
+  }
+}
+
+bool slurm_find_gpus(hosts *list) {
+  char *job = getenv("SLURM_JOB_ID");
+  if (!job) return true;
+  int ends[2];
+  FILE *answer = pipe2(ends, O_CLOEXEC) == 0 ? fdopen(ends[0], "r") : NULL;
+  if (!answer) fail_to("make a pipe");
+  char *command[] = {"scontrol", "--details", "show", "job", job, NULL};
+  pid_t child = process_start(command, -1, ends[1], ends[1]);
+  close(ends[1]);
+
+  /* For an array or a heterogeneous job, scontrol may describe the job's siblings too. */
+  char *heading = text_of("JobId=%s ", job);
+  char last_line[256] = "";
+  char *line = NULL;
+  bool is_this_job = false;
+  for (size_t room = 0; getline(&line, &room, answer) > 0;) {
+    line[strcspn(line, "\n")] = '\0';
+    if (*line) snprintf(last_line, sizeof last_line, "%s", line);
+    if (starts_with(line, "JobId=")) is_this_job = starts_with(line, heading);
+    if (!is_this_job) continue;
+    char *fields = line + strspn(line, " ");
+    read_request(fields);
+    read_node_group(fields, list);
+  }
+  free(line);
+  free(heading);
+  fclose(answer);
+  waitpid(child, NULL, 0);
+  return this_job.group_count > 0 ||
+         refuse("scontrol did not list the nodes of Slurm job %.40s; it says: %s", job, last_line);
+}
+
+static void add_list_option(words *command, const char *option, const words *items) {
+  char *list = words_join(items, ",");
+  if (*list) words_add(command, "%s=%s", option, list);
+  free(list);
+}
+
+/* A step that names no GPUs inherits the job's request, which does not fit one task on one node.
+ * A step that names some inherits no other GRES either, so those are named again. */
+static void add_gpu_options(words *command, int gpus) {
+  /* Both options mean the same on one node. With --exclusive a job holds more GPUs than it asked
+   * for, and up to Slurm 22.05 a step may not exceed the job's number for the same option. */
+  bool is_total_limited = this_job.asks_gpus_in_all && !this_job.asks_gpus_per_node;
+  words_add(command, "--%s=%d", is_total_limited ? "gpus-per-node" : "gpus", gpus);
+  add_list_option(command, "--gres", &this_job.other_gres);
+  /* Slurm 22.05 refuses a step if any node with too few GPUs is left in, despite --nodelist. */
+  words too_few = {0};
+  for (size_t i = 0; i < this_job.group_count; i++)
+    if (this_job.groups[i].gpus < gpus) words_add(&too_few, "%s", this_job.groups[i].nodes);
+  add_list_option(command, "--exclude", &too_few);
+  words_clear(&too_few);
+}
+
 void slurm_add_remote_shell(words *command, const host *target) {
-  /* These would cut the step down to what one task is due. */
-  static const char *const limits[] = {
-      "SLURM_CPUS_PER_TASK",   "SRUN_CPUS_PER_TASK",   "SLURM_GPUS_PER_TASK",
-      "SLURM_TRES_PER_TASK",   "SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_NODE",
-      "SLURM_NTASKS_PER_TRES", "SLURM_GPUS",           "SLURM_TRES_BIND"};
+  /* These would cut the step down to what one task is due, or compete with its GPU options. */
+  static const char *const limits[] = {"SLURM_CPUS_PER_TASK",
+                                       "SRUN_CPUS_PER_TASK",
+                                       "SLURM_GPUS_PER_TASK",
+                                       "SLURM_TRES_PER_TASK",
+                                       "SLURM_NTASKS_PER_GPU",
+                                       "SLURM_NTASKS_PER_NODE",
+                                       "SLURM_NTASKS_PER_TRES",
+                                       "SLURM_GPUS",
+                                       "SLURM_TRES_BIND",
+                                       "SLURM_GPU_BIND",
+                                       "SLURM_GPUS_PER_NODE",
+                                       "SLURM_GPUS_PER_SOCKET",
+                                       "SLURM_GRES",
+                                       "SLURM_CPUS_PER_GPU",
+                                       "SLURM_MEM_PER_GPU"};
   words_add(command, "env");
   for (size_t i = 0; i < sizeof limits / sizeof limits[0]; i++)
     if (getenv(limits[i])) WORDS_ADD(command, "-u", limits[i]);
   WORDS_ADD(command, "srun", "--nodes=1", "--ntasks=1", "--overlap", "--whole", "--cpu-bind=none",
             "--mpi=none", "--export=ALL", "--quiet");
   words_add(command, "--nodelist=%s", target->name);
+  if (target->allocated_gpus > 0) add_gpu_options(command, target->allocated_gpus);
 }

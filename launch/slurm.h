@@ -11,6 +11,10 @@ bool is_in_slurm(void);
  * The slots are the job's tasks, if it asked for any and `counts_tasks` is set. */
 bool slurm_find_hosts(hosts *list, bool counts_tasks);
 
+/* Asks Slurm's controller how many GPUs the job holds on each host. No variable says so: the counts
+ * may differ from node to node, and salloc's shell is on none of the nodes. */
+bool slurm_find_gpus(hosts *list);
+
 /* The start of a command that runs on the host with all that the job has there. */
 void slurm_add_remote_shell(words *command, const host *target);
 

@@ -6,7 +6,8 @@
 #SBATCH --exclusive
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:TERM@180
-# For GPUs, of which each gets a rank, take one '#' away:
+# Each GPU of these whole nodes gets a rank. If the partition also has nodes without GPUs, or the
+# site wants GPUs asked for, take one '#' away and give a node's number of GPUs:
 ##SBATCH --gpus-per-node=8
 set -euo pipefail
 

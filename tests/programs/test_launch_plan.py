@@ -182,6 +182,7 @@ def two_sockets(build, gpu_buses=""):
         "HWLOC_XMLFILE": "machine.xml",
         "LD_LIBRARY_PATH": str(build.folder / "tests/driver"),
         "DOUBLE_GPU_BUSES": gpu_buses,
+        "CUDA_VISIBLE_DEVICES": "0,1,2",
     }
 
 
