@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from halay import _job
@@ -47,22 +48,32 @@ class SyncBatchNorm(_BatchNorm):
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         assert self.num_batches_tracked is not None
         self.num_batches_tracked += 1
-        share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        # The count stays a tensor, because reading it would wait for the GPU.
+        share = 1 / self.num_batches_tracked.double() if self.momentum is None else self.momentum
         for running, latest in ((self.running_mean, mean), (self.running_var, variance)):
             assert running is not None
-            running.lerp_(latest.to(running.dtype), share)
+            running.copy_(running + share * (latest - running))
 
 
 def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Sums of squares travel in float64, so that a large mean does not swamp the variance."""
+    """Returns the mean, variance and count of the global batch, in float64.
+
+    In a float32 sum of squares, a large mean would swamp the variance. So every rank gets each
+    rank's own mean and variance, as the sum of tables that are zero but for that rank's row. That
+    is one NCCL call, where an allgather would also exchange its sizes between the hosts.
+    """
     others = [0, *range(2, values.dim())]
-    own_count = values.numel() // values.shape[1]
+    channels = values.shape[1]
+    own_count = values.numel() // channels
     if own_count:
-        variance, mean = (x.double() for x in torch.var_mean(values, others, correction=0))
+        variance, mean = torch.var_mean(values, others, correction=0)
     else:
-        variance = mean = values.sum(others).double()
-    sums = own_count * torch.stack([mean, variance + mean * mean, torch.ones_like(mean)])
-    total, squares, count = collectives.allreduce(sums, op=Sum)
-    count = count.detach().clamp(min=1)
-    mean = total / count
-    return mean, (squares / count - mean * mean).clamp(min=0), count
+        variance = mean = values.sum(others)
+    row = torch.cat([mean, variance, mean.new_full((1,), own_count)])
+    table = pad(row[None], (0, 0, _job.rank(), _job.size() - 1 - _job.rank()))
+    table = collectives.allreduce(table, op=Sum).double()
+    means, variances, counts = table.split([channels, channels, 1], 1)
+    count = counts.detach().sum().clamp(min=1)
+    shares = counts.detach() / count
+    mean = (shares * means).sum(0)
+    return mean, (shares * (variances + (means - mean).square())).sum(0), count
