@@ -20,7 +20,7 @@ from halay._structs import OptimizerOptions, StepReport
 from halay.torch import _fused_state
 from halay.torch._autograd import collectives
 from halay.torch._eager import eagerly
-from halay.torch._resident import Resident
+from halay.torch._resident import Resident, overlapping
 from halay.torch._tensors import check_gpu, current_stream
 
 _TRAINED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -86,11 +86,18 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _admit(self, first_group: int) -> None:
         handle, left_out = self._open_handle(), dict(self._left_out)
         self._tell_hyperparameters()
+        new = {
+            id(param): param
+            for group in self.param_groups[first_group:]
+            for param in group["params"]
+            if param.is_cuda and param.layout is torch.strided
+        }
+        shared = overlapping([*new.values(), *(one.weights for one in self._residents.values())])
         try:
             added = [
                 resident
                 for index in range(first_group, len(self.param_groups))
-                for resident in self._register(index)
+                for resident in self._register(index, shared)
             ]
             self._tell_stream(added)
             check(c.halay_optimizer_commit(handle))
@@ -106,7 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 # A rank that has joined steps even an optimizer that it has dropped.
                 self._job.adopted.setdefault(handle, []).append((resident.weights, resident.grad))
 
-    def _register(self, index: int) -> Iterator[Resident]:
+    def _register(self, index: int, shared: set[int]) -> Iterator[Resident]:
         group = self.param_groups[index]
         for place, param in enumerate({id(param): param for param in group["params"]}.values()):
             name = self._names.get(id(param)) or f"parameter {place} of group {index}"
@@ -115,7 +122,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._check_left_out()
                 continue
             self._check_device(name, param)
-            resident = Resident(self._handle, name, param)
+            resident = Resident(self._handle, name, param, id(param) in shared)
             check(
                 c.halay_param_set_group(
                     resident.handle, c.halay_optimizer_group(self._handle, index)
@@ -167,8 +174,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _note_gradient(self, param: Tensor) -> None:
         resident = self._residents[id(param)]
-        # A later optimizer may have taken the parameter.
-        if param.data_ptr() != resident.address:
+        if not resident.is_current():
             return
         resident.take_gradient()
         resident.passes += 1

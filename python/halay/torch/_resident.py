@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -11,9 +12,24 @@ from torch import Tensor
 from halay._library import c, check, encode, make
 from halay.torch._tensors import CODES
 
+# For each parameter's id, its Resident in the optimizer that was last made or stepped with it.
+_owners: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()
+
+
+def overlapping(tensors: Iterable[Tensor]) -> set[int]:
+    """Returns the ids of those that would share memory with another if all were dense."""
+    extents = sorted((one.data_ptr(), one.nbytes, id(one)) for one in tensors if one.numel())
+    found: set[int] = set()
+    furthest = 0, 0  # the highest end so far, and its tensor
+    for start, length, identity in extents:
+        if start < furthest[0]:
+            found.update((identity, furthest[1]))
+        furthest = max(furthest, (start + length, identity))
+    return found
+
 
 class Resident:
-    def __init__(self, optimizer: int, name: str, param: Tensor) -> None:
+    def __init__(self, optimizer: int, name: str, param: Tensor, overlaps: bool) -> None:
         """Adds it to the optimizer. move_in must follow the commit."""
         self.param, self.name = param, name
         # A layout such as channels-last is kept. The library sees the dimensions in memory's order.
@@ -24,8 +40,11 @@ class Resident:
         if param.is_cpu:
             self.handle = make(c.halay_optimizer_add, *outline)
         else:
-            # PyTorch's allocator would not know the library's memory, or count it.
-            self.weights, self.grad = self.new_like(param), self.new_like(param)
+            # PyTorch's allocator would not know the library's memory, or count it. The weights stay
+            # where they are if they can, because cuDNN wants those of an RNN in one buffer.
+            stays = param.stride() == self.strides and not overlaps
+            self.weights = param.data if stays else self.new_like(param)
+            self.grad = self.new_like(param)
             addresses = self.weights.data_ptr(), self.grad.data_ptr()
             self.handle = make(c.halay_optimizer_adopt, *outline, *addresses)
         self.version = -1
@@ -71,9 +90,15 @@ class Resident:
         if weights.data_ptr() != self.address:
             # share_memory_ has moved the storage itself.
             weights = self.weights = self._tensor_at(self.address)
-        weights.copy_(param.detach())
-        param.data = weights
+        if param.data_ptr() != self.address:
+            weights.copy_(param.detach())
+            param.data = weights
         self.version = -1
+        _owners[id(param)] = self
+
+    def is_current(self) -> bool:
+        """False once the program has moved the parameter, or another optimizer has taken it."""
+        return self.param.data_ptr() == self.address and _owners.get(id(self.param)) is self
 
     def take_gradient(self) -> None:
         """After set_to_none it arrives in new memory, and a copy beats zeroing and adding."""
@@ -89,7 +114,7 @@ class Resident:
     def catch_up(self) -> None:
         """Tells the library what the program has done to the parameter."""
         param = self.param
-        if param.data_ptr() != self.address:
+        if not self.is_current():
             self._take_weights()
         if param._version != self.version:
             self.version = param._version
