@@ -24,16 +24,18 @@ def script(launch, ranks, text, **keywords):
 @pytest.mark.parametrize(
     ("ranks", "files"),
     [
-        pytest.param(1, "fused numpy", marks=pytest.mark.thorough),
+        (1, "collectives devices"),
+        pytest.param(1, "distributed fused numpy", marks=pytest.mark.thorough),
         (2, "*"),
-        (3, "collectives distributed fused"),
+        (3, "collectives devices distributed fused"),
     ],
 )
 def test_on_ranks(launch, ranks, files):
     paths = [path for name in files.split() for path in sorted(HERE.glob(f"ranks/test_{name}.py"))]
     finished = launch(ranks, "-m", "pytest", "-x", *paths)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    for reason in set(re.findall(r"^SKIPPED .*", finished.stdout, re.MULTILINE)):
+    # A skip that says "only for" is of a test that means nothing in this job.
+    for reason in set(re.findall(r"^SKIPPED (?!.*: only for ).*", finished.stdout, re.MULTILINE)):
         pytest.skip(f"the rest passed, but: {reason}")
 
 

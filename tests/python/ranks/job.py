@@ -1,4 +1,6 @@
-"""What the tests on every rank share."""
+"""What the tests on every rank share. TEST_DEVICE, cpu or cuda, says where their tensors are."""
+
+import os
 
 import pytest
 import torch
@@ -6,9 +8,37 @@ from torch import nn
 
 import halay.torch as hvd
 
-hvd.init(device="cpu")
+hvd.init()
 RANK, SIZE = hvd.rank(), hvd.size()
+LAST = SIZE - 1
 TOTAL = SIZE * (SIZE + 1) // 2  # of RANK + 1
+
+DEVICE = torch.device(os.environ.get("TEST_DEVICE") or "cpu")
+ON_GPU = DEVICE.type == "cuda"
+if ON_GPU:
+    torch.cuda.set_device(hvd.local_rank() % max(torch.cuda.device_count(), 1))
+    DEVICE = torch.device("cuda", torch.cuda.current_device())
+    # By default cuDNN rounds float32 to 10 bits, and may sum in an order that changes.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.deterministic = True
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="only for TEST_DEVICE=cuda")
+needs_peers = pytest.mark.skipif(SIZE == 1, reason="only for several ranks")
+needs_scaler = pytest.mark.skipif(
+    not ON_GPU and not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales only on GPUs"
+)
+
+
+def tensor(values, **options):
+    return torch.tensor(values, device=DEVICE, **options)
+
+
+def full(shape, value, **options):
+    return torch.full(shape, value, device=DEVICE, **options)
+
+
+def parameter(length, value=1.0, **options):
+    return nn.Parameter(full((length,), value, **options))
 
 
 def close(actual, expected, tolerance=1e-5):
@@ -24,11 +54,12 @@ def network(seed=0):
         nn.Linear(16, 300),
         nn.Tanh(),
         nn.Linear(300, 2),
-    )
+    ).to(DEVICE)
 
 
 def batch(step, rank):
-    return torch.randn(5, 3, 3, 3, generator=torch.Generator().manual_seed(100 * step + rank))
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    return torch.randn(5, 3, 3, 3, generator=generator).to(DEVICE)
 
 
 def own_loss(model, step, rank=RANK):
@@ -51,9 +82,6 @@ def same_weights(model, other, tolerance=2e-5):
 
 
 def scaler():
-    return torch.amp.GradScaler("cpu", init_scale=256.0)
-
-
-needs_cpu_scaler = pytest.mark.skipif(
-    not hasattr(torch.amp, "GradScaler"), reason="this PyTorch scales only on GPUs"
-)
+    if hasattr(torch.amp, "GradScaler"):
+        return torch.amp.GradScaler(DEVICE.type, init_scale=256.0)
+    return torch.cuda.amp.GradScaler(init_scale=256.0)

@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import random
@@ -5,12 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from job import RANK, SIZE, TOTAL, close, network, same_weights
+from job import (
+    DEVICE,
+    LAST,
+    RANK,
+    SIZE,
+    TOTAL,
+    close,
+    full,
+    needs_peers,
+    network,
+    same_weights,
+    tensor,
+)
 from torch.utils.data import DataLoader
 
 import halay.torch as hvd
 
-BASE = torch.arange(1.0, 2 * SIZE + 1)
+BASE = torch.arange(1.0, 2 * SIZE + 1, device=DEVICE)
 OWN = BASE * (RANK + 1)
 MEAN = TOTAL / SIZE
 
@@ -40,7 +53,9 @@ def test_the_queries():
     "name", ["float16", "bfloat16", "float32", "float64", "uint8", "int8", "int32", "int64"]
 )
 def test_every_form_of_allreduce(name):
-    own, expected = OWN.to(getattr(torch, name)), (BASE * TOTAL).to(getattr(torch, name))
+    # The sums are small enough to be exact in every type.
+    parts = [((BASE + rank) % 5).to(getattr(torch, name)) for rank in range(SIZE)]
+    own, expected = parts[RANK], sum(parts)
     close(hvd.allreduce(own, op=hvd.Sum), expected)
     close(hvd.synchronize(hvd.allreduce_async(own, average=False)), expected)
     close(hvd.grouped_allreduce([own, own[:0]], op=hvd.Sum), [expected, own[:0]])
@@ -59,14 +74,14 @@ def test_reductions_scales_and_compression():
     close(hvd.allreduce(BASE, op=hvd.Product), BASE**SIZE)
     close(hvd.allreduce(OWN, op=hvd.Sum, prescale_factor=2, postscale_factor=3), BASE * TOTAL * 6)
     close(hvd.allreduce(OWN, prescale_factor=0), BASE * 0)
-    fine = torch.tensor([1 + 2.0**-9, 1 + 2.0**-12])
+    fine = tensor([1 + 2.0**-9, 1 + 2.0**-12])
     assert hvd.allreduce(fine, compression=hvd.Compression.fp16).tolist() == [1 + 2**-9, 1]
     assert hvd.allreduce(fine, compression=hvd.Compression.bf16).tolist() == [1, 1]
-    assert hvd.allreduce(torch.tensor(70000), compression=hvd.Compression.fp16) == 70000
+    assert hvd.allreduce(tensor(70000), compression=hvd.Compression.fp16) == 70000
 
 
 def test_ranks_may_lay_a_tensor_out_differently():
-    whole = torch.arange(48.0).view(2, 3, 4, 2)
+    whole = torch.arange(48.0, device=DEVICE).view(2, 3, 4, 2)
     own = whole.clone(memory_format=torch.channels_last if RANK else torch.contiguous_format)
     strides = own.stride()
     close(hvd.allreduce_(own), whole)
@@ -75,8 +90,8 @@ def test_ranks_may_lay_a_tensor_out_differently():
 
 
 def test_a_name_may_come_again_with_another_tensor():
-    ones = torch.ones(2, 3)
-    for tensor in (
+    ones = full((2, 3), 1.0)
+    for one in (
         ones,
         ones.clone(),
         ones.t().clone(),
@@ -85,44 +100,44 @@ def test_a_name_may_come_again_with_another_tensor():
         ones[0].clone(),
     ):
         for op, factor in ((hvd.Sum, SIZE), (hvd.Sum, SIZE), (hvd.Max, 1)):
-            expected = tensor * factor
-            assert hvd.synchronize(hvd.allreduce_async_(tensor, name="again", op=op)) is tensor
-            close(tensor, expected)
+            expected = one * factor
+            assert hvd.synchronize(hvd.allreduce_async_(one, name="again", op=op)) is one
+            close(one, expected)
 
 
 def test_moving_rows():
-    gathered = hvd.allgather(torch.full((RANK, 2), RANK))
+    gathered = hvd.allgather(full((RANK, 2), RANK))
     assert gathered.tolist() == [[rank] * 2 for rank in range(SIZE) for _ in range(rank)]
-    close(hvd.broadcast(OWN, 1), BASE * 2)
+    close(hvd.broadcast(OWN, LAST), BASE * SIZE)
     close(hvd.synchronize(hvd.broadcast_async_(OWN.clone(), 0)), BASE)
-    output, counts = hvd.alltoall(torch.full((TOTAL + 1,), RANK), range(1, SIZE + 1))
+    output, counts = hvd.alltoall(full((TOTAL + 1,), RANK), range(1, SIZE + 1))
     assert output.tolist() == [rank for rank in range(SIZE) for _ in range(RANK + 1)]
     close(counts, torch.full((SIZE,), RANK + 1, dtype=torch.int32))
-    share = hvd.reducescatter(torch.arange(SIZE + 1.0), op=hvd.Sum)
+    share = hvd.reducescatter(torch.arange(SIZE + 1.0, device=DEVICE), op=hvd.Sum)
     assert share.tolist() == ([0, SIZE] if RANK == 0 else [(RANK + 1) * SIZE])
 
 
 def gradient_of(operation):
     """The loss on rank r weighs element i of the output by (r + 1) * (i + 1)."""
-    tensor = OWN.clone().requires_grad_()
-    output = operation(tensor)
+    leaf = OWN.clone().requires_grad_()
+    output = operation(leaf)
     output = output if isinstance(output, torch.Tensor) else output[0]
-    (output * (RANK + 1) * torch.arange(1, len(output) + 1)).sum().backward()
-    return tensor.grad
+    (output * (RANK + 1) * torch.arange(1, len(output) + 1, device=DEVICE)).sum().backward()
+    return leaf.grad
 
 
 def test_gradients_are_horovods():
-    pairs = torch.tensor([(rank + 1) * i for rank in range(SIZE) for i in (1.0, 2.0)])
+    pairs = tensor([(rank + 1) * i for rank in range(SIZE) for i in (1.0, 2.0)])
     close(gradient_of(hvd.allreduce), BASE * MEAN)
     close(gradient_of(lambda x: hvd.grouped_allreduce([x, 2 * x], op=hvd.Sum)), BASE * TOTAL)
     close(gradient_of(hvd.allgather), (BASE + len(BASE) * RANK) * MEAN)
-    close(gradient_of(lambda x: hvd.broadcast(x, 1)), BASE * MEAN * (RANK == 1))
+    close(gradient_of(lambda x: hvd.broadcast(x, LAST)), BASE * MEAN * (RANK == LAST))
     close(gradient_of(hvd.reducescatter), pairs)
     close(
         gradient_of(lambda x: hvd.reducescatter(x, op=hvd.Sum, prescale_factor=2)), 2 * SIZE * pairs
     )
     returned = [(rank + 1) * (2 * RANK + i) for rank in range(SIZE) for i in (1.0, 2.0)]
-    close(gradient_of(hvd.alltoall), torch.tensor(returned))
+    close(gradient_of(hvd.alltoall), tensor(returned))
 
 
 def test_names_pair_operations_from_any_thread_in_any_order():
@@ -137,15 +152,16 @@ def test_names_pair_operations_from_any_thread_in_any_order():
         hvd.poll(handles[0])
 
 
+@needs_peers
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: hvd.allreduce(torch.ones(RANK + 1)),
+        lambda: hvd.allreduce(full((RANK + 1,), 1.0)),
         lambda: hvd.allreduce(BASE.double() if RANK else BASE),
         lambda: hvd.broadcast(BASE, RANK),
         lambda: hvd.broadcast_object(1, RANK),
         lambda: hvd.allgather(BASE) if RANK else hvd.allreduce(BASE),
-        lambda: hvd.broadcast_parameters({"w": torch.ones(1), f"v{RANK}": torch.ones(1)}, 0),
+        lambda: hvd.broadcast_parameters({"w": BASE, f"v{RANK}": BASE}, 0),
     ],
 )
 def test_a_mismatch_raises_on_every_rank_and_the_next_call_works(call):
@@ -158,14 +174,14 @@ def test_a_mismatch_raises_on_every_rank_and_the_next_call_works(call):
     ("call", "message"),
     [
         (lambda: hvd.allreduce(BASE, average=True, op=hvd.Sum), "not both"),
-        (lambda: hvd.allreduce(BASE * 1j), "not supported"),
+        (lambda: hvd.allreduce(torch.view_as_complex(BASE.view(-1, 2))), "not supported"),
         (lambda: hvd.allreduce([1.0]), "not a list"),
         (lambda: hvd.allreduce(BASE.to_sparse()), "dense"),
         (lambda: hvd.allreduce(BASE, name="a\0b"), "NUL"),
         (lambda: hvd.broadcast(BASE, SIZE), "root"),
-        (lambda: hvd.reducescatter(torch.tensor(1.0)), "no rows"),
-        (lambda: hvd.alltoall(BASE[1:]), "do not divide"),
-        (lambda: hvd.alltoall(BASE, [1]), "1 splits"),
+        (lambda: hvd.reducescatter(tensor(1.0)), "no rows"),
+        pytest.param(lambda: hvd.alltoall(BASE[1:]), "do not divide", marks=needs_peers),
+        (lambda: hvd.alltoall(BASE, [0] * (SIZE + 1)), f"{SIZE + 1} splits"),
         (lambda: hvd.alltoall(BASE, [9] * SIZE), "do not add up"),
         (lambda: hvd.add_process_set(range(SIZE)), "already"),
         (lambda: hvd.add_process_set([SIZE]), str(SIZE)),
@@ -176,6 +192,7 @@ def test_a_bad_argument_is_a_value_error(call, message):
         call()
 
 
+@needs_peers
 def test_a_pending_name_is_refused():
     handle = hvd.allreduce_async(BASE, name=f"of {RANK}")
     with pytest.raises(ValueError, match="already pending"):
@@ -193,6 +210,7 @@ def test_what_halay_lacks_says_so():
             getattr(hvd.elastic, name)(print)
 
 
+@needs_peers
 def test_a_process_set():
     later = hvd.add_process_set(range(1, SIZE))
     assert (later.size(), later.included(), later.process_set_id) == (SIZE - 1, RANK > 0, 1)
@@ -211,7 +229,7 @@ def test_a_process_set():
 
 
 def test_joined_ranks_give_zeros_and_unnamed_operations_pair_again():
-    sums = [hvd.allreduce(torch.ones(()), op=hvd.Sum).item() for _ in range(RANK + 1)]
+    sums = [hvd.allreduce(tensor(1.0), op=hvd.Sum).item() for _ in range(RANK + 1)]
     assert hvd.join() == SIZE - 1
     assert sums == [SIZE - step for step in range(RANK + 1)]
     close(hvd.allreduce(OWN), BASE * MEAN)
@@ -220,43 +238,23 @@ def test_joined_ranks_give_zeros_and_unnamed_operations_pair_again():
 def test_a_sparse_allreduce():
     own = torch.sparse_coo_tensor(
         [[RANK, SIZE, SIZE]], [1.0, 1, 2], (SIZE + 1,), check_invariants=True
-    )
+    ).to(DEVICE)
     mean = hvd.sparse_allreduce_async(own, "sparse", hvd.Average)()
-    close(mean.to_dense(), torch.tensor([1 / SIZE] * SIZE + [3]))
+    close(mean.to_dense(), tensor([1 / SIZE] * SIZE + [3]))
 
 
 def test_a_model_and_an_optimizer_that_only_the_root_has_used_are_broadcast():
     model = network(RANK).to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(model.parameters(), lr=RANK + 1.0)
-    if RANK == 1:
+    if RANK == LAST:
         sum(param.sum() for param in model.parameters()).backward()
         optimizer.step()
         model.load_state_dict(network(7).state_dict())
-    hvd.broadcast_parameters(model.state_dict(), 1)
-    hvd.broadcast_optimizer_state(optimizer, 1)
+    hvd.broadcast_parameters(model.state_dict(), LAST)
+    hvd.broadcast_optimizer_state(optimizer, LAST)
     same_weights(model, network(7), 0)
-    assert optimizer.param_groups[0]["lr"] == 2
-    close(optimizer.state[model[0].bias]["exp_avg"], torch.full((4,), 0.1))
-
-
-@pytest.mark.parametrize("momentum", [0.1, None])
-def test_batch_norm_is_that_of_the_whole_batch(momentum):
-    torch.manual_seed(0)
-    sizes = [0, 3, 4][:SIZE] if momentum is None else [2, 3, 4][:SIZE]
-    whole = (torch.randn(sum(sizes), 3, 2) + 100).requires_grad_()
-    weights = torch.randn_like(whole)
-    plain, synced = (
-        torch.nn.BatchNorm1d(3, momentum=momentum),
-        hvd.SyncBatchNorm(3, momentum=momentum),
-    )
-    own = whole.detach().split(sizes)[RANK].requires_grad_()
-    expected, output = plain(whole), synced(own)
-    (expected * weights).sum().backward()
-    (output * weights.split(sizes)[RANK]).sum().backward()
-    close(output, expected.split(sizes)[RANK], 1e-3)
-    close(own.grad, whole.grad.split(sizes)[RANK], 1e-3)
-    close(hvd.allreduce(synced.weight.grad, op=hvd.Sum), plain.weight.grad, 1e-3)
-    close(synced.state_dict(), plain.state_dict(), 1e-3)
+    assert optimizer.param_groups[0]["lr"] == SIZE
+    close(optimizer.state[model[0].bias]["exp_avg"], full((4,), 0.1))
 
 
 def in_a_worker(batch):
@@ -267,6 +265,7 @@ def in_a_worker(batch):
 
 @pytest.mark.filterwarnings("ignore")
 def test_data_loader_workers_know_their_rank_and_leave_the_job_alone():
+    gc.collect()  # A forked worker must find no CUDA tensor to free.
     loader = DataLoader(
         range(2), num_workers=2, collate_fn=in_a_worker, multiprocessing_context="fork"
     )

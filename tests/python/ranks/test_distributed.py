@@ -7,14 +7,20 @@ from functools import partial
 import pytest
 import torch
 from job import (
+    DEVICE,
+    LAST,
     RANK,
     SIZE,
     close,
-    needs_cpu_scaler,
+    full,
+    needs_peers,
+    needs_scaler,
     network,
     own_loss,
+    parameter,
     same_weights,
     scaler,
+    tensor,
     train,
     whole_loss,
 )
@@ -36,8 +42,8 @@ def pair(make=MOMENTUM, build=network, **options):
 
 
 class Doubling:
-    compress = staticmethod(lambda tensor: (tensor * 2, 2))
-    decompress = staticmethod(lambda tensor, factor: tensor / factor)
+    compress = staticmethod(lambda grad: (grad * 2, 2))
+    decompress = staticmethod(lambda grad, factor: grad / factor)
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -61,6 +67,7 @@ def test_it_follows_the_whole_batch(options, set_to_none):
     same_weights(model, twin)
 
 
+@needs_peers
 def test_compression_rounds_and_a_sum_is_a_sum():
     model, ours, twin, _ = pair(compression=hvd.Compression.fp16, op=hvd.Sum)
     own_loss(model, 0).backward()
@@ -92,6 +99,7 @@ def test_state_schedulers_and_step_hooks_carry_over():
     assert len(calls) == 3
 
 
+@needs_peers
 def test_accumulation_and_clipping():
     model, ours, twin, theirs = pair(backward_passes_per_step=2)
     for step in range(2):
@@ -108,6 +116,7 @@ def test_accumulation_and_clipping():
     same_weights(model, twin)
 
 
+@needs_peers
 def test_misuse_is_reported():
     model, ours, _, _ = pair()
     own_loss(model, 0).backward()
@@ -133,11 +142,11 @@ def test_unused_frozen_and_tied_parameters():
         layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(4))
         layers[1].weight = layers[0].weight
         layers[3].requires_grad_(False)
-        return layers
+        return layers.to(DEVICE)
 
     def loss(layers, step, rank=RANK):
         layers[3].requires_grad_(step > 0)
-        hidden = layers[3](layers[1](layers[0](torch.full((2,), rank + 1.0))))
+        hidden = layers[3](layers[1](layers[0](full((2,), rank + 1.0))))
         return (layers[2](hidden) if rank == 0 else hidden).sum()
 
     model, ours, twin, theirs = pair(build=build)
@@ -154,16 +163,16 @@ def test_a_new_optimizer_takes_over_from_one_that_is_still_alive():
 
 
 def test_dividing_first_keeps_a_sum_in_range():
-    weight = nn.Parameter(torch.ones(1))
-    ours = hvd.DistributedOptimizer(MOMENTUM([weight]), gradient_predivide_factor=4.0)
+    weight = parameter(1)
+    ours = hvd.DistributedOptimizer(MOMENTUM([weight]), gradient_predivide_factor=SIZE)
     (weight * 2.0**127).backward()
     ours.synchronize()
-    close(weight.grad, torch.tensor([2.0**127]))
+    close(weight.grad, tensor([2.0**127]))
 
 
-@needs_cpu_scaler
+@needs_scaler
 def test_a_rank_with_no_gradient_unscales_the_average_too():
-    weight, other = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    weight, other = parameter(1, 0.0), parameter(1, 0.0)
     ours, scaling = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1)), scaler()
     for factor in (torch.inf, SIZE):
         weight.grad = None
@@ -188,16 +197,16 @@ def test_two_optimizers_may_use_the_same_names():
 def test_sparse_gradients(sparse_as_dense):
     def build():
         torch.manual_seed(0)
-        return nn.Embedding(9, 2, sparse=True)
+        return nn.Embedding(SIZE + 5, 2, sparse=True).to(DEVICE)
 
     model, ours, twin, theirs = pair(
         lambda params: torch.optim.SparseAdam(list(params)), build, sparse_as_dense=sparse_as_dense
     )
-    train(model, ours, lambda m, _: m(torch.tensor([RANK, 8])).square().sum())
+    train(model, ours, lambda m, _: m(tensor([RANK, SIZE])).square().sum())
     train(
         twin,
         theirs,
-        lambda m, _: m(torch.tensor([*range(SIZE), *[8] * SIZE])).square().sum() / SIZE,
+        lambda m, _: m(tensor([*range(SIZE), *[SIZE] * SIZE])).square().sum() / SIZE,
     )
     same_weights(model, twin)
 
@@ -218,15 +227,17 @@ def test_an_optimizer_that_needs_a_closure():
     same_weights(model, twin, 1e-3)
 
 
-@needs_cpu_scaler
-@pytest.mark.filterwarnings("error")
+@needs_scaler
+@pytest.mark.filterwarnings("error:.*skip_synchronize")
 @pytest.mark.parametrize("recipe", ["plain", "unscale first", "horovod's"])
 def test_an_overflow_on_one_rank_makes_all_scalers_skip(recipe):
     model, ours, twin, theirs = pair()
     scaling = scaler()
     for step in range(3):
         ours.zero_grad()
-        scaling.scale(own_loss(model, step) * (torch.inf if step == RANK == 1 else 1)).backward()
+        scaling.scale(
+            own_loss(model, step) * (torch.inf if (step, RANK) == (1, LAST) else 1)
+        ).backward()
         if recipe == "horovod's":
             ours.synchronize()
         if recipe != "plain":
@@ -241,12 +252,12 @@ def test_an_overflow_on_one_rank_makes_all_scalers_skip(recipe):
 
 def test_ranks_with_fewer_batches_join():
     model, ours, twin, theirs = pair()
-    train(model, ours, own_loss, range(1 + (RANK == 1)))
+    train(model, ours, own_loss, range(1 + (RANK == LAST)))
     hvd.broadcast_parameters(model.state_dict(), hvd.join())
     train(
         twin,
         theirs,
-        lambda m, step: own_loss(m, 1, 1) / SIZE if step else whole_loss(m, 0),
+        lambda m, step: own_loss(m, 1, LAST) / SIZE if step else whole_loss(m, 0),
         range(2),
     )
     same_weights(model, twin)

@@ -6,12 +6,16 @@ import gc
 import pytest
 import torch
 from job import (
+    DEVICE,
+    ON_GPU,
     RANK,
     SIZE,
     close,
-    needs_cpu_scaler,
+    needs_peers,
+    needs_scaler,
     network,
     own_loss,
+    parameter,
     same_weights,
     scaler,
     train,
@@ -116,7 +120,7 @@ def test_state_that_the_root_alone_loaded_is_broadcast():
 
 def test_bfloat16_keeps_small_updates_through_a_reload_and_follows_new_weights():
     def start():
-        weight = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+        weight = parameter(3, dtype=torch.bfloat16)
         return weight, optim.SGD([weight], lr=2**-10)
 
     def descend(steps):
@@ -153,8 +157,8 @@ def test_gradients_and_weights_may_be_pointed_elsewhere(set_to_none):
 
 
 def test_a_type_that_cannot_be_trained_is_refused_once_it_is_unfrozen():
-    wide = torch.nn.Parameter(torch.ones(1, dtype=torch.float64), requires_grad=False)
-    ours = optim.SGD([wide, torch.nn.Parameter(torch.ones(1))])
+    wide = parameter(1, dtype=torch.float64).requires_grad_(False)
+    ours = optim.SGD([wide, parameter(1)])
     wide.requires_grad_()
     with pytest.raises(ValueError, match="not dense float32"):
         ours.step()
@@ -162,8 +166,8 @@ def test_a_type_that_cannot_be_trained_is_refused_once_it_is_unfrozen():
 
 def test_parameters_that_are_unused_frozen_replaced_or_added():
     def run(make, ranks):
-        a, b, c, d = (torch.nn.Parameter(torch.full((3,), 1.0)) for _ in range(4))
-        empty = torch.nn.Parameter(torch.ones(0))
+        a, b, c, d = (parameter(3) for _ in range(4))
+        empty = parameter(0)
         optimizer = make([a, b, c.requires_grad_(False), empty], **ADAM)
         for step in range(4):
             c.requires_grad_(step > 1)
@@ -181,7 +185,7 @@ def test_parameters_that_are_unused_frozen_replaced_or_added():
     close(run(optim.AdamW, [RANK]), run(torch.optim.AdamW, range(SIZE)))
 
 
-@needs_cpu_scaler
+@needs_scaler
 @pytest.mark.parametrize("unscales_first", [False, True])
 def test_an_overflow_on_one_rank_makes_all_skip(unscales_first):
     model, ours, twin, theirs = pair()
@@ -222,7 +226,8 @@ def test_weights_outlive_the_optimizer_and_pass_to_the_next():
         ours.step()
     train(model, optim.SGD(groups(model), lr=0.1), own_loss, [3])
     gc.collect()
-    close(earlier, expected, 0)
+    # On a GPU the next optimizer updates the weights where they are.
+    close(earlier, model.state_dict() if ON_GPU else expected, 0)
     train(twin, theirs, whole_loss, range(4))
     same_weights(model, twin)
 
@@ -244,17 +249,16 @@ def test_what_cannot_work_is_refused_and_changes_nothing():
     same_weights(model, twin)
 
 
-if SIZE > 1:
-
-    def test_ranks_that_differ_are_told_and_can_go_on():
-        with pytest.raises(hvd.HorovodInternalError, match="'weight'"):
-            optim.AdamW(torch.nn.Linear(2, RANK + 1).named_parameters())
-        model, ours, twin, theirs = pair()
-        train(model, ours, own_loss, [0])
-        with pytest.raises(
-            hvd.HorovodInternalError, match="must call state_dict" if RANK == 0 else "rank 0"
-        ):
-            ours.state_dict() if RANK == 0 else ours.step()
-        train(model, ours, own_loss, [1])
-        train(twin, theirs, whole_loss, range(2))
-        same_weights(model, twin)
+@needs_peers
+def test_ranks_that_differ_are_told_and_can_go_on():
+    with pytest.raises(hvd.HorovodInternalError, match="'weight'"):
+        optim.AdamW(torch.nn.Linear(2, RANK + 1).to(DEVICE).named_parameters())
+    model, ours, twin, theirs = pair()
+    train(model, ours, own_loss, [0])
+    with pytest.raises(
+        hvd.HorovodInternalError, match="must call state_dict" if RANK == 0 else "rank 0"
+    ):
+        ours.state_dict() if RANK == 0 else ours.step()
+    train(model, ours, own_loss, [1])
+    train(twin, theirs, whole_loss, range(2))
+    same_weights(model, twin)

@@ -1,0 +1,314 @@
+"""What a GPU can get wrong where a CPU cannot: mixed precision, streams, memory and waits."""
+
+import copy
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+from job import (
+    DEVICE,
+    LAST,
+    ON_GPU,
+    RANK,
+    SIZE,
+    TOTAL,
+    batch,
+    close,
+    full,
+    needs_gpu,
+    needs_peers,
+    needs_scaler,
+    network,
+    own_loss,
+    parameter,
+    same_weights,
+    scaler,
+    tensor,
+    train,
+    whole_loss,
+)
+from torch import nn
+
+import halay.torch as hvd
+from halay import _job
+from halay._handles import ALLREDUCE
+from halay._library import c
+from halay._reductions import code_of
+
+MOMENTUM = {"lr": 0.1, "momentum": 0.9}
+plain = partial(torch.optim.SGD, **MOMENTUM)
+fused = partial(hvd.optim.SGD, **MOMENTUM)
+
+
+def wrapped(params):
+    return hvd.DistributedOptimizer(plain(params))
+
+
+both_optimizers = pytest.mark.parametrize("make", [wrapped, fused], ids=["wrapped", "fused"])
+
+
+def calls_of(monkeypatch, owner, name):
+    """Returns a list that gets the arguments of each call of that function."""
+    calls, function = [], getattr(owner, name)
+
+    def record(*arguments):
+        calls.append(arguments)
+        return function(*arguments)
+
+    monkeypatch.setattr(owner, name, record)
+    return calls
+
+
+@contextmanager
+def no_wait_for_the_gpu():
+    """Within this, PyTorch raises at any call of its own that would wait."""
+    if ON_GPU:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if ON_GPU:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def test_the_library_is_on_the_tests_device():
+    """Otherwise all other tests would pass on CUDA tensors that travel through the host."""
+    hvd.allreduce(tensor(1.0))
+    assert c.halay_gpu_index(_job.current().context) == (DEVICE.index if ON_GPU else -1)
+
+
+def test_a_group_may_have_tensors_on_the_host_too():
+    given = [torch.full((3,), RANK + 1.0), full((5,), RANK + 1.0)]
+    close(hvd.grouped_allreduce(given, op=hvd.Sum), [torch.full_like(one, TOTAL) for one in given])
+
+
+# ---- Mixed precision.
+
+
+@needs_scaler
+@both_optimizers
+def test_autocast_with_a_scaler_that_skips_an_overflow(make):
+    def loss(model, step, rank):
+        with torch.autocast(DEVICE.type, torch.float16 if ON_GPU else torch.bfloat16):
+            return own_loss(model, step, rank)
+
+    model, twin, scaling = network(), network(), scaler()
+    ours, theirs = make(model.parameters()), plain(twin.parameters())
+    for step in range(3):
+        ours.zero_grad()
+        factor = 1e38 if (step, RANK) == (1, LAST) else 1
+        scaling.scale(loss(model, step, RANK) * factor).backward()
+        scaling.step(ours)
+        scaling.update()
+    for step in (0, 2):
+        theirs.zero_grad()
+        for rank in range(SIZE):
+            (loss(twin, step, rank) * 256).backward()
+        for param in twin.parameters():
+            param.grad /= 256 * SIZE
+        theirs.step()
+    # The last bit of a weight can change how a 16-bit activation rounds.
+    same_weights(model, twin, 1e-3)
+    assert scaling.get_scale() == (128 if RANK == LAST or make is wrapped else 256)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_weights_are_the_rounding_of_float32_ones(dtype):
+    weight, master = parameter(5001, dtype=dtype), parameter(5001)
+    slope = torch.arange(5001, device=DEVICE) % 7 - 3
+    ours, theirs = hvd.optim.AdamW([weight], 0.01), torch.optim.AdamW([master], 0.01)
+    train(weight, ours, lambda w, step: (w * slope * (RANK + step)).sum())
+    train(master, theirs, lambda w, step: (w * slope * (LAST / 2 + step)).sum())
+    saved = ours.state_dict()["state"][0]["master_weights"].to(DEVICE)
+    close(saved, master.detach())
+    close(weight.detach(), saved.to(dtype), 0)
+
+
+# ---- SyncBatchNorm.
+
+
+def rows_by_rank(least):
+    return [least + 3 * rank for rank in range(SIZE)] if SIZE > 1 else [4]
+
+
+@pytest.mark.parametrize(
+    ("least", "momentum", "mean", "tolerance"),
+    [(2, 0.1, 0, 1e-4), (0, None, 0, 1e-4), (0, 0.1, 1e4, 3e-2)],
+    ids=["unequal batches", "an empty batch", "a large mean"],
+)
+@pytest.mark.parametrize("shape", [(3, 8), (1, 4, 2)])
+def test_batch_norm_is_that_of_the_whole_batch(shape, least, momentum, mean, tolerance):
+    """At 1e4 float32 has steps of 1e-3, and its squares have steps of 8 times the variance."""
+    if mean and SIZE == 1:
+        pytest.skip("only for several ranks")
+    torch.manual_seed(0)
+    sizes = rows_by_rank(least)
+    kind = nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d
+    exact = kind(shape[0], momentum=momentum).double()
+    synced = hvd.SyncBatchNorm(shape[0], momentum=momentum).to(DEVICE)
+
+    def same(ours, theirs):
+        close(ours, theirs.to(DEVICE, ours.dtype), tolerance)
+
+    for _ in range(2):
+        whole = (torch.randn(sum(sizes), *shape) + mean).double().requires_grad_()
+        weights = torch.randn_like(whole)
+        own = whole.detach().split(sizes)[RANK].to(DEVICE, torch.float32).requires_grad_()
+        expected, output = exact(whole), synced(own)
+        (expected * weights).sum().backward()
+        (output * weights.split(sizes)[RANK].to(output)).sum().backward()
+        same(output, expected.split(sizes)[RANK])
+        same(own.grad, whole.grad.split(sizes)[RANK])
+    same(hvd.allreduce(synced.weight.grad), exact.weight.grad / SIZE)
+    for name, value in synced.state_dict().items():
+        same(value, exact.state_dict()[name])
+
+
+@needs_peers
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_batch_norm_makes_one_float32_sum_each_way_and_never_waits(dtype, monkeypatch):
+    synced = hvd.SyncBatchNorm(3, momentum=None).to(DEVICE)
+    own = batch(0, RANK).to(dtype).requires_grad_()
+    submitted = calls_of(monkeypatch, hvd.collectives, "start_group")
+    with no_wait_for_the_gpu(), torch.autocast(DEVICE.type, torch.bfloat16):
+        output = synced(own)
+        output.sum().backward()
+    assert output.dtype == own.grad.dtype == dtype
+    sent = [(how.kind, how.reduction, one.dtype) for how, group, *_ in submitted for one in group]
+    assert sent == [(ALLREDUCE, code_of(hvd.Sum), torch.float32)] * 2
+
+
+# ---- Streams.
+
+
+@contextmanager
+def on_a_side_stream():
+    """The stream starts after the default one's work, and the default one does not wait for it."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        yield side
+
+
+def stall():
+    """Holds up the current stream for about 30 ms, so that whatever fails to wait runs ahead."""
+    torch.cuda._sleep(50_000_000)
+
+
+@needs_gpu
+@pytest.mark.parametrize("finishes_there", [True, False])
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        (partial(hvd.allreduce_async, op=hvd.Sum), [TOTAL] * SIZE),
+        (lambda own: hvd.allreduce_async_(own[::2], op=hvd.Max), [SIZE] * ((SIZE + 1) // 2)),
+        (partial(hvd.broadcast_async, root_rank=LAST), [SIZE] * SIZE),
+        (partial(hvd.reducescatter_async, op=hvd.Sum), [TOTAL]),
+        (lambda own: hvd.allgather_async(own[:1]), range(1, SIZE + 1)),
+        (hvd.alltoall_async, range(1, SIZE + 1)),
+    ],
+    ids=["allreduce", "strided", "broadcast", "reducescatter", "allgather", "alltoall"],
+)
+def test_a_collective_follows_a_side_stream(start, expected, finishes_there):
+    def finish(handle):
+        result = hvd.synchronize(handle)
+        return (result[0] if isinstance(result, tuple) else result).tolist()
+
+    # The first round loads kernels and allocates, which waits for the GPU and would hide a fault.
+    for factor in (1, 2):
+        own = full((SIZE,), 0.0)
+        with on_a_side_stream() as side:
+            stall()
+            handle = start(own.fill_(factor * (RANK + 1)))
+        with torch.cuda.stream(side if finishes_there else None):
+            assert finish(handle) == [factor * value for value in expected]
+        side.synchronize()
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "make",
+    [wrapped, fused, partial(fused, backward_passes_per_step=1)],
+    ids=["wrapped", "fused", "overlapped"],
+)
+def test_training_follows_a_side_stream(make):
+    model, twin = network(), network()
+    ours = make(model.parameters())
+    batches = [batch(step, RANK) for step in range(3)]
+    # Each gradient is then late, wherever Halay looks for it.
+    for param in model.parameters():
+        param.register_hook(lambda _: stall())
+    with on_a_side_stream() as side:
+        train(model, ours, lambda m, step: m(batches[step]).square().mean())
+        seen = copy.deepcopy(model.state_dict())
+    side.synchronize()
+    train(twin, plain(twin.parameters()), whole_loss)
+    close(seen, twin.state_dict(), 2e-5)
+
+
+# ---- Where a fused optimizer keeps the weights.
+
+
+def addresses(params):
+    return [param.data_ptr() for param in params]
+
+
+@pytest.mark.filterwarnings("error:RNN module weights are not part")
+@both_optimizers
+def test_an_rnns_weights_stay_in_cudnns_buffer(make):
+    def loss(rnn, step, rank=RANK):
+        return rnn(batch(step, rank)[0])[0].square().mean()
+
+    # With these sizes, most weights in that buffer are not aligned to 16 bytes.
+    torch.manual_seed(0)
+    model, twin = nn.GRU(3, 5, 2).to(DEVICE), nn.GRU(3, 5, 2).to(DEVICE)
+    twin.load_state_dict(model.state_dict())
+    before = addresses(model.parameters())
+    train(model, make(model.parameters()), loss)
+    theirs = plain(twin.parameters())
+    train(twin, theirs, lambda m, step: sum(loss(m, step, rank) for rank in range(SIZE)) / SIZE)
+    same_weights(model, twin)
+    assert addresses(model.parameters()) == before or not ON_GPU
+
+
+def test_parameters_that_overlap_or_have_gaps_get_memory_of_their_own():
+    buffer = torch.arange(40.0, device=DEVICE)
+    views = [buffer[1:8], buffer[8:19], buffer[10:12], buffer[15:20], buffer[20:30:2], buffer[1:4]]
+    params = [nn.Parameter(view) for view in views]
+    expected = [view - 1 for view in views]
+    ours = hvd.optim.SGD(params[:-1], lr=1)
+    ours.add_param_group({"params": params[-1:]})
+    train(params, ours, lambda *_: sum(param.sum() for param in params), [0])
+    close([param.detach() for param in params], expected, 0)
+    stayed = [param.data_ptr() == view.data_ptr() for param, view in zip(params, views)]
+    assert stayed == [ON_GPU] + [False] * 5
+
+
+def test_two_optimizers_may_take_turns_with_a_parameter():
+    weight = parameter(3, dtype=torch.bfloat16)
+    first, second = (hvd.optim.SGD([weight], lr) for lr in (1, 2))
+    for ours in (first, second, first):
+        train(weight, ours, lambda w, _: w.sum(), [0])
+    assert weight.tolist() == [-3] * 3
+
+
+def test_an_earlier_optimizer_hears_of_no_gradient():
+    weight = parameter(3)
+    _earlier = hvd.optim.SGD([weight], 1, backward_passes_per_step=1)
+    train(weight, hvd.optim.SGD([weight], 2), lambda w, _: w.sum())
+    assert weight.tolist() == [-5] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_write_in_place_marks_one_parameter_and_never_waits(dtype, monkeypatch):
+    params = [parameter(3, dtype=dtype) for _ in range(3)]
+    ours = hvd.optim.SGD(params, lr=1)
+    marked = calls_of(monkeypatch, c, "halay_param_mark_written")
+    with no_wait_for_the_gpu():
+        for step in range(3):
+            train(params, ours, lambda *_: sum(param.sum() for param in params), [step])
+            with torch.no_grad():
+                params[1].clamp_(min=0)
+    assert marked == [(ours._residents[id(params[1])].handle,)] * 2
+    assert [param[0].item() for param in params] == [-2, 0, -2]
