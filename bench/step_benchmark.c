@@ -64,7 +64,8 @@ static double update_bytes(const trial *what) {
 static double gigabytes_a_second(const benchmark *self, int index) {
   const char *key = self->timing.contenders[index]->key;
   double ranks = halay_size(self->what.context);
-  double bytes = 2 * sizeof(float) * (ranks - 1) / ranks;
+  bool is_narrow = strcmp(key, "step") == 0 && self->what.dtype != HALAY_F32;
+  double bytes = 2 * (is_narrow ? 2 : 4) * (ranks - 1) / ranks;
   if (strcmp(key, "memcpy") == 0) bytes = 2 * sizeof(float);
   if (strcmp(key, "step") == 0 && ranks == 1) bytes = update_bytes(&self->what);
   return bytes * (double)self->what.model.parameters / self->timing.median_ms[index] / 1e6;

@@ -67,3 +67,13 @@ def test_allreduce_ends_with_both_times(build, flags):
     times = build.result("halay-bench", "allreduce", *flags, "--steps", 1, ranks=2)
     assert list(times) == ["halay_us", "mpi_us"]
     assert all(float(value) > 0 for value in times.values())
+
+
+def test_bus_bandwidth_counts_the_bytes_of_the_models_type(build):
+    if not (build.folder / "tests/emulated").exists():
+        pytest.skip("this build has no CUDA toolkit with the headers of NCCL and cuBLAS")
+    (build.work / "model.tsv").write_text("w\t10000\n")
+    flags = ["--device", "cuda", "--precision", "bf16", "--no-baselines"]
+    result = build.result("emulated/halay-bench", *bench("model.tsv", *flags)[1:], ranks=2)
+    megabytes = float(result["step_gbps"]) * float(result["step_ms"])
+    assert megabytes == pytest.approx(0.02, rel=0.02)
