@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -85,8 +86,10 @@ def measure_on_cpus(horovod: Path | None, bench: Path, workload: str, optimizer:
 
 def measure_on_gpu(bench: Path, workload: str, optimizer: str) -> Figures:
     figures = run(*step_command(bench, workload, optimizer, GPU_STEPS), "--device", "cuda")
-    if optimizer == "adamw" and find_spec("torch"):
-        figures |= run(sys.executable, HERE / "pytorch_gpu_step.py", shapes_of(workload), GPU_STEPS)
+    if find_spec("torch") and import_module("torch").cuda.is_available():
+        flags = ["--steps", GPU_STEPS, "--precision", "fp32", "--optimizer", optimizer]
+        script = [HERE / "pytorch_gpu_step.py", shapes_of(workload)]
+        (figures["pytorch_ms"],) = run(sys.executable, *script, *flags).values()
     return figures
 
 

@@ -39,10 +39,10 @@ def read_shapes(workload: Path) -> list[list[int]]:
     return [[int(extent) for extent in line.split("\t")[1].split("x")] for line in lines]
 
 
-def make_params(shapes: list[list[int]], device: str) -> tuple[list[torch.Tensor], torch.Tensor]:
+def make_params(shapes: list[list[int]]) -> tuple[list[torch.Tensor], torch.Tensor]:
     """Also returns the one flat buffer that holds their gradients."""
     lengths = [math.prod(shape) for shape in shapes]
-    flat = torch.rand(sum(lengths), device=device).sub_(0.5).mul_(0.25)
+    flat = torch.rand(sum(lengths)).sub_(0.5).mul_(0.25)
     params = []
     for shape, grad in zip(shapes, flat.split(lengths), strict=True):
         params.append(grad.view(shape).clone().requires_grad_())
@@ -53,7 +53,7 @@ def make_params(shapes: list[list[int]], device: str) -> tuple[list[torch.Tensor
 def time_steps(
     shapes: list[list[int]], optimizer_name: str, steps: int, is_sharded: bool
 ) -> list[float]:
-    params, flat = make_params(shapes, "cpu")
+    params, flat = make_params(shapes)
     fresh = flat.clone()
     optimizer = make_optimizer(optimizer_name, params, is_sharded)
 
