@@ -15,8 +15,15 @@ if(DEFINED ENV{CONDA_PREFIX})
   list(APPEND CMAKE_SYSTEM_PREFIX_PATH $ENV{CONDA_PREFIX})
 endif()
 
-find_package(MPI COMPONENTS C)
-require(MPI "${MPI_C_FOUND}" "libopenmpi-dev openmpi-bin" "openmpi c-compiler")
+if(HALAY_KIT)
+  # ./run gpu-kit puts MPICH here. FindMPI would write this folder into the programs, or take the system's MPI.
+  add_library(MPI::MPI_C SHARED IMPORTED)
+  set_target_properties(MPI::MPI_C PROPERTIES IMPORTED_LOCATION ${PROJECT_BINARY_DIR}/venv/lib/libmpi.so.12
+                                              INTERFACE_INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/venv/include)
+else()
+  find_package(MPI COMPONENTS C)
+  require(MPI "${MPI_C_FOUND}" "libopenmpi-dev openmpi-bin" "openmpi c-compiler")
+endif()
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 require(xxHash "${XXHASH_INCLUDE_DIR}" libxxhash-dev xxhash)
 find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h)

@@ -1,9 +1,5 @@
 # The programs that test and time the CUDA kernels with no MPI and no test library.
 
-if(NOT HALAY_HAS_CUDA)
-  message(FATAL_ERROR "The kernel check needs the CUDA toolkit, version 12 or later")
-endif()
-
 set(here ${CMAKE_CURRENT_LIST_DIR})
 add_library(kernel_check_objects OBJECT ${here}/kernel_check.c ${here}/../support/kernel_rig.c
                                         ${here}/../support/scene.c ${here}/../support/scene_check.c)

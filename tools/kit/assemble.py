@@ -1,0 +1,136 @@
+"""Makes the GPU kit from a build with -DHALAY_KIT=ON. Usage: assemble.py BUILD KIT"""
+
+from __future__ import annotations
+
+import gzip
+import json
+import re
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+MAX_MIB = 55
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+SAMPLES = {"train": 6000, "t10k": 1000}
+# From the source tree to the kit.
+SOURCES = {
+    "bench/gpu_iteration.py": "bench",
+    "bench/pytorch_gpu_step.py": "bench",
+    "bench/pytorch_step.py": "bench",
+    "bench/workloads": "bench",
+    "docs/gpu-kit.md": ".",
+    "pyproject.toml": "tests",  # for pytest's settings
+    "python/halay": "python",
+    "tests/python/ranks": "tests/python",
+    "tests/reference": "tests",
+    "tools/kit/check": ".",
+    "tools/kit/kit_check": "python",
+}
+# From MPICH's wheel: no compilers, and no second copy of the library with the standard ABI.
+MPICH = {"bin/hydra_pmi_proxy": "bin", "bin/mpiexec.hydra": "bin"}
+MPICH |= {"lib/libmpi.so.12": "lib", "lib/mpich": "lib"}
+GLIBC = re.compile(r"lib(c|dl|m|mvec|pthread|rt|util)\.so")
+
+
+def output_of(*command: object) -> str:
+    """Empty if the program is missing or fails."""
+    words = [str(word) for word in command]
+    if not shutil.which(words[0]):
+        return ""
+    return subprocess.run(words, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def copy(source: Path, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(source, folder / source.name, ignore=ignored, dirs_exist_ok=True)
+    else:
+        shutil.copy(source, folder)
+
+
+def add_licence(file: Path, kit: Path) -> None:
+    """Adds the terms of the Debian package that has `file`, and the texts that those refer to."""
+    # dpkg knows some files of /usr/lib by their older place in /lib.
+    places = (file.resolve(), str(file.resolve()).removeprefix("/usr"))
+    package = output_of("dpkg-query", "-S", *places).partition(":")[0]
+    terms = Path("/usr/share/doc", package, "copyright")
+    if not terms.is_file():
+        print(f"run: add the licence of {file} before you pass the kit on", file=sys.stderr)
+        return
+    source = output_of("dpkg-query", "-Wf", "${source:Package} ${source:Version}", package)
+    text = f"Unchanged from the system's source package {source}.\n\n{terms.read_text()}"
+    (kit / "licences" / package).write_text(text)
+    for name in re.findall(r"/usr/share/common-licenses/[\w.-]*\w", text):
+        if Path(name).exists():
+            copy(Path(name), kit / "licences/common-licenses")
+
+
+def add_system_libraries(kit: Path) -> None:
+    programs = [file for file in (*kit.glob("bin/*"), *kit.glob("tests/*")) if file.is_file()]
+    listing = output_of("ldd", *programs)
+    for name, path in sorted(set(re.findall(r"(\S+) => (.*?)(?: \(0x.*)?$", listing, re.M))):
+        if path == "not found":
+            sys.exit(f"run: the kit needs {name}, which is not on the library path")
+        if not GLIBC.match(name) and kit not in Path(path).resolve().parents:
+            shutil.copy(path, kit / "lib" / name)
+            add_licence(Path(path), kit)
+
+
+def add_data(kit: Path) -> None:
+    """The first samples of each IDX file, whose header has a count and then a sample's extents."""
+    (kit / "data").mkdir()
+    for split, count in SAMPLES.items():
+        for name, extents, size in (("images-idx3", 2, 28 * 28), ("labels-idx1", 0, 1)):
+            path = FASHION_MNIST / f"{split}-{name}-ubyte.gz"
+            with gzip.open(path) as file:
+                magic, _, rest = file.read(4), file.read(4), file.read(4 * extents + count * size)
+            content = magic + struct.pack(">I", count) + rest
+            (kit / "data" / path.name).write_bytes(gzip.compress(content, 6))
+    add_licence(path, kit)
+
+
+def add_wheels(build: Path, kit: Path) -> None:
+    for name, folder in MPICH.items():
+        copy(build / "venv" / name, kit / folder)
+    (licences,) = build.glob("venv/lib/*/site-packages/mpich-*.dist-info/licenses")
+    shutil.copytree(licences, kit / "licences/mpich")
+    # Python imports these as they are, and each has its licence inside.
+    for wheel in build.glob("wheels/*-none-any.whl"):
+        copy(wheel, kit / "python")
+
+
+def add_versions(build: Path, kit: Path) -> None:
+    facts = json.loads((build / "build.json").read_text())
+    facts["commit"] = output_of("git", "-C", ROOT, "describe", "--always", "--dirty") or "unknown"
+    (kit / "build.json").write_text(json.dumps(facts))
+    record = kit / f"python/halay-{facts['version']}.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: halay\nVersion: {facts['version']}\n"
+    )
+
+
+def main() -> None:
+    build, kit = (Path(argument).resolve() for argument in sys.argv[1:])
+    shutil.rmtree(kit, ignore_errors=True)
+    install = ["cmake", "--install", str(build), "--prefix", str(kit), "--component", "kit"]
+    subprocess.run(install, stdout=subprocess.DEVNULL, check=True)
+    add_wheels(build, kit)
+    add_system_libraries(kit)
+    add_data(kit)
+    add_versions(build, kit)
+    for name, folder in SOURCES.items():
+        copy(ROOT / name, kit / folder)
+    mebibytes = sum(path.stat().st_size for path in kit.rglob("*")) / 2**20
+    if mebibytes > MAX_MIB:
+        shutil.rmtree(kit)
+        sys.exit(f"run: the kit would take {mebibytes:.1f} MiB, but may take {MAX_MIB}")
+    print(f"run: {kit} takes {mebibytes:.1f} MiB; its gpu-kit.md says how to use it")
+
+
+if __name__ == "__main__":
+    main()

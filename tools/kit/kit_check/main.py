@@ -1,0 +1,102 @@
+"""The command line, the order of the parts, and the verdict."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from kit_check.node import Node
+from kit_check.parts import PARTS
+from kit_check.report import Report
+from kit_check.runner import RESERVE_SECONDS, Check, Runner
+from kit_check.speed import Speed
+
+ALL_PARTS = [*PARTS, "speed"]
+# The name that the tests' double of CUDA gives its GPUs, and the status of a pass on those.
+EMULATED_GPU = "Emulated GPU"
+PASSED_UNDER_EMULATION = 77
+
+
+def parse(kit: Path) -> tuple[argparse.Namespace, Report]:
+    about = "Tests and times Halay on this node's GPUs, and writes one report."
+    parser = argparse.ArgumentParser(prog="check", description=about, allow_abbrev=False)
+    add = parser.add_argument
+    add("--cpu", action="store_true", help="take the same path on CPUs")
+    add("--part", choices=ALL_PARTS, action="append", help="run only this; may be repeated")
+    add("--hostfile", type=Path, help="use these hosts, which must see the kit and the report")
+    add("--report", type=Path, help="(halay-check.txt, here or else in the temporary folder)")
+    add("--seconds", type=int, default=300, help="the time limit (300)")
+    arguments = parser.parse_args()
+    if arguments.seconds <= RESERVE_SECONDS:
+        parser.error(f"--seconds must be more than {RESERVE_SECONDS}")
+    if arguments.hostfile and not arguments.hostfile.is_file():
+        parser.error(f"there is no hostfile '{arguments.hostfile}'")
+    if os.pathsep in str(kit):
+        parser.error(f"PYTHONPATH cannot name {kit}; move the kit to a path with no '{os.pathsep}'")
+    folder = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
+    try:
+        return arguments, Report((arguments.report or folder / "halay-check.txt").resolve())
+    except OSError as error:
+        parser.error(f"cannot write the report: {error}")
+
+
+def titled(part: str, checks: Iterable[Check]) -> list[Check]:
+    return [(f"{part}: {title}", work) for title, work in checks]
+
+
+def run_parts(node: Node, parts: list[str], runner: Runner, report: Report) -> None:
+    runner.attempt((f"node: a job starts with --device {node.device}", node.find_gpus))
+    if node.lacks_gpu:
+        report.say("There is no GPU that this kit can use; `check --cpu` runs without one.")
+        return
+    runner.attempt(("node: PyTorch, with its NCCL and cuBLAS", node.find_pytorch))
+    # Most of a check's time goes to starting Python, CUDA and NCCL, so checks overlap well.
+    cores = len(os.sched_getaffinity(0))
+    at_once = max(1, min(4, cores // max(2, node.gpus)))
+    chosen = [part for part in PARTS if part in parts]
+    runner.attempt_all([one for part in chosen for one in titled(part, PARTS[part](node))], at_once)
+    if "speed" in parts:
+        speed = Speed(node, runner.folder)
+        runner.attempt_all(titled("speed", speed.checks()), 1)
+        report.say(speed.tables())
+
+
+def verdict(node: Node, report: Report) -> tuple[str, int]:
+    if report.count("FAILED"):
+        return "FAILED", 1
+    if not node.on_gpu:
+        return "PASSED on CPUs; no GPU was tested", 0
+    if any(EMULATED_GPU in attempt.log for attempt in report.attempts):
+        return "PASSED under emulation; no GPU was tested", PASSED_UNDER_EMULATION
+    return f"PASSED on {node.gpus} x {node.gpu_name}", 0
+
+
+def main(kit: Path) -> int:
+    started = time.monotonic()
+    arguments, report = parse(kit)
+    parts = arguments.part or ALL_PARTS
+    node = Node(kit, not arguments.cpu, arguments.hostfile and arguments.hostfile.resolve())
+    built = "Halay {version} ({commit}), built with CUDA {cuda} for {architectures}"
+    report.say(f"{built.format(**node.build)}\n{platform.platform()}; {time.ctime()}\n")
+    # The other hosts must see the jobs' folders.
+    parent = report.path.parent if node.hostfile else None
+    folder = Path(tempfile.mkdtemp(prefix="halay-check-", dir=parent))
+    runner = Runner(arguments.seconds, folder, report.record)
+    runner.environment |= node.variables()
+    try:
+        run_parts(node, parts, runner, report)
+    finally:
+        runner.close()
+        shutil.rmtree(folder, ignore_errors=True)
+    words, status = verdict(node, report)
+    counts = ", ".join(f"{report.count(one)} {one.lower()}" for one in ("ok", "FAILED", "skipped"))
+    scope = f" of {', '.join(parts)} alone" if arguments.part else ""
+    report.say(f"\nChecks{scope}: {counts}, in {time.monotonic() - started:.0f} s.")
+    report.say(f"The report is {report.path}\n{words}")
+    return status

@@ -1,0 +1,142 @@
+"""What the node has, and how jobs start on it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kit_check.runner import Attempt, FailedError, SkippedError
+
+# PyTorch loads its NCCL and cuBLAS on import, wherever they were installed.
+PYTORCH_PROBE = """
+import platform, torch
+print(f"Python {platform.python_version()}, PyTorch {torch.__version__}")
+maps = open("/proc/self/maps").read().splitlines()
+lines = [line for line in maps if "/libnccl.so" in line or "/libcublas.so" in line]
+print(*sorted({line[line.index("/"):] for line in lines}), sep="\\n")
+"""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a job's ranks run."""
+
+    title: str
+    ranks: int
+    transport: str | None = None  # that the job must report
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+ALONE = Layout("1 rank", 1)
+
+
+@dataclass
+class Node:
+    kit: Path
+    on_gpu: bool
+    hostfile: Path | None
+    gpus: int = 1
+    gpu_name: str = ""
+    lacks_gpu: bool = False
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.on_gpu else "cpu"
+
+    @property
+    def build(self) -> dict[str, str]:
+        return dict(json.loads((self.kit / "build.json").read_text()))
+
+    def variables(self) -> dict[str, str]:
+        """What every command gets, beside the user's environment."""
+        python = self.kit / "python"
+        variables = {
+            "PYTHONPATH": search_path("PYTHONPATH", python, *sorted(python.glob("*.whl"))),
+            "PYTHONUNBUFFERED": "1",
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "HALAY_REFERENCE_DIR": str(self.kit / "tests/reference"),
+            # Halay then names the rank and the operation that hang, before the check is ended.
+            "HALAY_TIMEOUT_SECONDS": os.environ.get("HALAY_TIMEOUT_SECONDS", "45"),
+            "OMP_NUM_THREADS": "1",
+            "TEST_DEVICE": self.device,
+        }
+        if not self.on_gpu:
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        if not self.hostfile:
+            # MPICH's UCX would otherwise listen on the network, which one host does not need.
+            variables |= {"UCX_TLS": "self,sm", "GLOO_SOCKET_IFNAME": "lo"}
+        return variables
+
+    def launcher(self, ranks: int | None) -> list[object]:
+        """With no number, halayrun starts a rank in each slot, or for each GPU."""
+        hosts: list[object] = ["-H", "localhost", "--network-interface", "lo"]
+        if self.hostfile:
+            hosts = ["--hostfile", self.hostfile]
+        count = ["-np", ranks] if ranks else []
+        return [self.kit / "bin/halayrun", "--no-tag-output", "--no-bind", *hosts, *count]
+
+    def launch(self, attempt: Attempt, layout: Layout, *command: object) -> str:
+        return attempt.run([*self.launcher(layout.ranks), *command], layout.variables)
+
+    def run_without_mpi(self, attempt: Attempt, *command: object) -> str:
+        """The hostfile's first host runs it, if there is one, since this host may have no GPU."""
+        return self.launch(attempt, ALONE, *command) if self.hostfile else attempt.run(command)
+
+    def each_gpu(self) -> Layout | None:
+        if not self.on_gpu or self.gpus < 2:
+            return None
+        return Layout(f"a rank on each of {self.gpus} GPUs", self.gpus, "nccl")
+
+    def layouts(self) -> list[Layout]:
+        if not self.on_gpu:
+            return [ALONE, Layout("2 ranks", 2)]
+        layouts = [Layout("1 rank through NCCL", 1, "nccl", {"HALAY_TRANSPORT": "nccl"})]
+        if not self.hostfile:
+            first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+            shared = {"CUDA_VISIBLE_DEVICES": first}
+            layouts.append(Layout("2 ranks that share a GPU", 2, "messages", shared))
+        return layouts + [layout for layout in [self.each_gpu()] if layout]
+
+    def find_gpus(self, attempt: Attempt) -> None:
+        """Asks Halay itself, by one step that does without NCCL."""
+        (attempt.folder / "one.tsv").write_text("w\t1\n")
+        flags = ["--workload", "one.tsv", "--steps", 1, "--no-baselines", "--device", self.device]
+        command = [*self.launcher(None), self.kit / "bin/halay-bench", "step", *flags]
+        try:
+            output = attempt.run(command, {"HALAY_TRANSPORT": "messages"})
+        finally:
+            self.lacks_gpu = "cannot use the device" in attempt.output
+        found = re.search(r"(\d+) rank\(s\) on \d+ host\(s\).*", output)
+        if not found:
+            raise FailedError("halay-bench did not say what it ran on")
+        self.gpus = int(found[1])
+        self.gpu_name = "".join(re.findall(r"on GPU \d+ \((.*)\)", found[0]))
+        attempt.notes.append(found[0])
+
+    def find_pytorch(self, attempt: Attempt) -> None:
+        """Points the C programs to PyTorch's NCCL and cuBLAS, which may be the node's only ones."""
+        try:
+            output = attempt.run([sys.executable, "-W", "ignore", "-c", PYTORCH_PROBE])
+        except FailedError:
+            if "No module named 'torch'" in attempt.output:
+                raise SkippedError(f"{sys.executable} has no PyTorch") from None
+            raise
+        attempt.notes += output.strip().splitlines()
+        libraries = [Path(line) for line in output.splitlines() if line.startswith("/")]
+        folders = [library.parent for library in libraries]
+        for cublas in (one for one in libraries if one.name.startswith("libcublas")):
+            # halay-train asks for its own toolkit's version. Its two calls are the same in all.
+            major = self.build["cuda"].partition(".")[0]
+            (attempt.folder / f"libcublas.so.{major}").symlink_to(cublas)
+            folders.append(attempt.folder)
+            break
+        if folders:
+            attempt.runner.environment["LD_LIBRARY_PATH"] = search_path("LD_LIBRARY_PATH", *folders)
+
+
+def search_path(variable: str, *first: Path) -> str:
+    return os.pathsep.join(filter(None, [*map(str, first), os.environ.get(variable)]))

@@ -1,0 +1,172 @@
+"""Runs checks, several at a time, each with a deadline, and ends all that they start."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import shlex
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+PR_SET_CHILD_SUBREAPER = 36
+# How long a process has to end, after a signal.
+GRACE_SECONDS = 3
+# What the time limit keeps back for ending processes and writing the report.
+RESERVE_SECONDS = 3 * GRACE_SECONDS
+EXCERPT_LINES = 6
+
+
+class FailedError(Exception):
+    """A check failed, for the reason given."""
+
+
+class SkippedError(Exception):
+    """A check cannot run on this node, for the reason given."""
+
+
+@dataclass
+class Attempt:
+    """A check that is running, and then its outcome."""
+
+    title: str
+    runner: Runner
+    deadline: float
+    folder: Path
+    state: str = "ok"
+    seconds: float = 0
+    notes: list[str] = field(default_factory=list)
+    log: str = ""
+    output: str = ""  # of the latest command
+
+    def is_late(self) -> bool:
+        return time.monotonic() >= min(self.deadline, self.runner.deadline)
+
+    def run(self, command: Iterable[object], variables: Mapping[str, str] | None = None) -> str:
+        """Returns stdout and stderr together, or raises FailedError."""
+        words = [str(word) for word in command]
+        variables = variables or {}
+        self.output = ""
+        if self.is_late():
+            raise FailedError("there was no time left to run it")
+        # A file, unlike a pipe, cannot keep its reader waiting for a stray process.
+        with tempfile.TemporaryFile(dir=self.folder) as file:
+            process = subprocess.Popen(
+                words,
+                cwd=self.folder,
+                env={**self.runner.environment, **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+            while (status := process.poll()) is None and not self.is_late():
+                time.sleep(0.02)
+            end_group(process)
+            file.seek(0)
+            self.output = file.read().decode(errors="replace")
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        self.log += f"$ {shlex.join(settings + words)}\n{self.output}\n"
+        if status is None:
+            raise FailedError("it had not finished in time, and was ended")
+        if status != 0:
+            raise FailedError(f"it ended with status {status}")
+        return self.output
+
+
+def excerpt(output: str) -> list[str]:
+    """The first lines that look like a complaint, or else the last lines."""
+    lines = [line[:300] for line in output.splitlines() if line.strip()]
+    pattern = r"^(halay\S*:|double:|expected |E  |FAILED )|[eE]rror\b|ERROR|failed"
+    complaints = list(dict.fromkeys(line for line in lines if re.search(pattern, line)))
+    return complaints[:EXCERPT_LINES] or lines[-EXCERPT_LINES:]
+
+
+def end_group(process: subprocess.Popen[bytes]) -> None:
+    # After SIGINT, halayrun ends its ranks on every host and removes their shared memory.
+    process.send_signal(signal.SIGINT)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(GRACE_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def children() -> list[int]:
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(path.parent.name))
+    return found
+
+
+def unmapped_mpich_files() -> set[Path]:
+    """A job that MPICH did not finalize leaves its shared memory behind, under a random name."""
+    files = set(Path("/dev/shm").glob("mpich_shm_*"))
+    for path in Path("/proc").glob("[0-9]*/maps") if files else ():
+        with suppress(OSError):
+            mapped = path.read_bytes()
+            files = {file for file in files if bytes(file) not in mapped}
+    return files
+
+
+Check = tuple[str, Callable[[Attempt], None]]
+
+
+class Runner:
+    def __init__(self, seconds: float, folder: Path, record: Callable[[Attempt], None]) -> None:
+        self.deadline = time.monotonic() + seconds - RESERVE_SECONDS
+        # One check that hangs then leaves time for the others.
+        self.seconds_each = 0.4 * (seconds - RESERVE_SECONDS)
+        self.folder = folder
+        self.record = record
+        self.environment = dict(os.environ)
+        self.earlier_files = set(Path("/dev/shm").glob("mpich_shm_*"))
+        # Orphans become this process's children, so close() finds them all.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self.stop)
+
+    def stop(self, *_: object) -> None:
+        self.deadline = 0
+
+    def attempt(self, check: Check) -> Attempt:
+        title, work = check
+        started = time.monotonic()
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        attempt = Attempt(title, self, started + self.seconds_each, folder)
+        try:
+            work(attempt)
+        except SkippedError as reason:
+            attempt.state, attempt.notes = "skipped", [str(reason)]
+        except Exception as error:  # whatever it is, the other checks go on
+            reason_text = str(error) if isinstance(error, FailedError) else repr(error)
+            attempt.state = "FAILED"
+            attempt.notes += [reason_text, *excerpt(attempt.output)]
+        attempt.seconds = time.monotonic() - started
+        self.record(attempt)
+        return attempt
+
+    def attempt_all(self, checks: Iterable[Check], at_once: int) -> None:
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(self.attempt, checks))
+
+    def close(self) -> None:
+        deadline = time.monotonic() + GRACE_SECONDS
+        while (left := children()) and time.monotonic() < deadline:
+            for child in left:
+                with suppress(ProcessLookupError, ChildProcessError):
+                    os.kill(child, signal.SIGKILL)
+                    os.waitpid(child, os.WNOHANG)
+            time.sleep(0.02)
+        for file in unmapped_mpich_files() - self.earlier_files:
+            with suppress(OSError):
+                if file.stat().st_uid == os.getuid():
+                    file.unlink()

@@ -1,0 +1,145 @@
+"""The part that times. Its checks must run one at a time; a missed target is no failure."""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+from kit_check.node import ALONE, Layout, Node
+from kit_check.parts import PRECISIONS, lines_like
+from kit_check.runner import Attempt, Check, FailedError, SkippedError
+
+# What a step, in either precision, and a float32 copy read and write for each parameter.
+STEP_BYTES = {"adamw": 28, "lamb": 40}
+COPY_BYTES = 8
+SHARE_OF_COPY = 0.9
+PEERS = {"adamw": ("ahead of fused AdamW", 1), "lamb": ("3x foreach LAMB", 3)}
+# On CPUs the whole models would take minutes, so each tensor is this many times shorter.
+CPU_DIVISOR = 64
+
+Row = tuple[str, str, str]  # a workload, a precision, and what was timed
+
+
+def shorten(workload: Path, folder: Path) -> Path:
+    lines = []
+    for line in workload.read_text().splitlines():
+        name, shape = line.split("\t")
+        length = math.prod(int(extent) for extent in shape.split("x"))
+        lines.append(f"{name}\t{math.ceil(length / CPU_DIVISOR)}\n")
+    (folder / workload.name).write_text("".join(lines))
+    return folder / workload.name
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def outcome(target: str, is_met: bool) -> str:
+    return f"{target}: {'met' if is_met else 'missed'}"
+
+
+class Speed:
+    def __init__(self, node: Node, folder: Path) -> None:
+        self.node = node
+        self.workloads = sorted(node.kit.glob("bench/workloads/*.tsv"))
+        if not node.on_gpu:
+            self.workloads = [shorten(workload, folder) for workload in self.workloads]
+        self.steps = 20 if node.on_gpu else 2
+        self.loop_layout = node.each_gpu() or (ALONE if node.on_gpu else node.layouts()[-1])
+        self.ms: dict[Row, float] = {}
+
+    def bench(self, attempt: Attempt, layout: Layout, workload: Path, *flags: str) -> str:
+        choices = ["--device", self.node.device, "--workload", workload, "--steps", self.steps]
+        program = self.node.kit / "bin/halay-bench"
+        return self.node.launch(attempt, layout, program, "step", *choices, *flags)
+
+    def time_kernels(self, attempt: Attempt) -> None:
+        if not self.node.on_gpu:
+            raise SkippedError("it is only for GPUs")
+        output = self.node.run_without_mpi(attempt, self.node.kit / "tests/kernel_speed")
+        attempt.notes += output.splitlines()
+
+    def time_step(self, workload: Path, attempt: Attempt) -> None:
+        for precision, optimizer in product(PRECISIONS, STEP_BYTES):
+            flags = ["--precision", precision, "--optimizer", optimizer]
+            fields = dict(
+                re.findall(r"(\w+)_ms=(\S+)", self.bench(attempt, ALONE, workload, *flags))
+            )
+            self.ms[workload.stem, precision, optimizer] = float(fields["step"])
+            self.ms[workload.stem, precision, f"{optimizer}_copy"] = float(fields["memcpy"])
+
+    def time_across_gpus(self, layout: Layout, attempt: Attempt) -> None:
+        attempt.notes += lines_like(
+            "transport|GB/s", self.bench(attempt, layout, self.workloads[0])
+        )
+
+    def time_script(self, layout: Layout, script: str, attempt: Attempt) -> None:
+        command = [sys.executable, self.node.kit / "bench" / script, *self.workloads]
+        try:
+            choices = ["--device", self.node.device, "--steps", self.steps]
+            self.node.launch(attempt, layout, *command, *choices)
+        finally:
+            found = re.findall(r"^(\S+)/(\w+)/(\w+)=([\d.]+)$", attempt.output, re.MULTILINE)
+            self.ms |= {(name, precision, key): float(ms) for name, precision, key, ms in found}
+        if not found:
+            raise FailedError("it printed no time")
+
+    def checks(self) -> Iterator[Check]:
+        yield "the kernels' bandwidth", self.time_kernels
+        for workload in self.workloads:
+            yield f"Halay's step on {workload.stem}", partial(self.time_step, workload)
+        yield "PyTorch's step", partial(self.time_script, ALONE, "pytorch_gpu_step.py")
+        loop = partial(self.time_script, self.loop_layout, "gpu_iteration.py")
+        yield f"a training loop, {self.loop_layout.title}", loop
+        if layout := self.node.each_gpu():
+            title = f"AdamW on {self.workloads[0].stem}, {layout.title}"
+            yield title, partial(self.time_across_gpus, layout)
+
+    def step_row(self, name: str, precision: str, optimizer: str) -> list[str]:
+        keys = (optimizer, f"{optimizer}_copy", f"pytorch_{optimizer}")
+        step, copy, peer = (self.ms.get((name, precision, key)) for key in keys)
+        share = speedup = "-"
+        outcomes = []
+        if step and copy:
+            fraction = STEP_BYTES[optimizer] / step / (COPY_BYTES / copy)
+            share = f"{fraction:.0%}"
+            if name == "bert-base":
+                target = f"{SHARE_OF_COPY:.0%} of the copy"
+                outcomes.append(outcome(target, fraction >= SHARE_OF_COPY))
+        if step and peer:
+            speedup = f"{peer / step:.2f}x"
+            target, factor = PEERS[optimizer]
+            outcomes.append(outcome(target, peer > factor * step))
+        figures = [shown(step), shown(copy), share, shown(peer), speedup]
+        return [name, precision, optimizer, *figures, "; ".join(outcomes)]
+
+    def loop_row(self, name: str, precision: str) -> list[str]:
+        bare, *wholes = (self.ms.get((name, precision, key)) for key in ("bare", "halay", "ddp"))
+        added = [whole - bare if whole and bare else None for whole in wholes]
+        return [name, precision, *map(shown, [bare, *added])]
+
+    def tables(self) -> str:
+        cases = list(product((workload.stem for workload in self.workloads), PRECISIONS))
+        headings = ["model", "type", "optimizer", "Halay", "copy", "bandwidth", "PyTorch"]
+        headings += ["speed-up", "targets"]
+        steps = [self.step_row(*case, optimizer) for case in cases for optimizer in STEP_BYTES]
+        loops = [self.loop_row(*case) for case in cases]
+        where = self.node.gpu_name or "a GPU"
+        if not self.node.on_gpu:
+            where = f"a CPU, with 1/{CPU_DIVISOR} of each tensor; the targets are for GPUs"
+        return (
+            f"\nMilliseconds a step, and Halay's bandwidth as a share of the copy's, on {where}.\n"
+            f"{aligned([headings, *steps])}\n"
+            f"\nMilliseconds that AdamW adds to a bare training loop, {self.loop_layout.title}.\n"
+            f"{aligned([['model', 'type', 'bare loop', 'Halay adds', 'DDP adds'], *loops])}"
+        )
+
+
+def shown(milliseconds: float | None) -> str:
+    return "-" if milliseconds is None else f"{milliseconds:.3f}"
