@@ -2,7 +2,7 @@
 
 from halay import elastic
 from halay._errors import HorovodInternalError
-from halay._handles import barrier, join, poll, synchronize
+from halay._handles import barrier, poll, synchronize
 from halay._job import (
     cross_rank,
     cross_size,
@@ -41,7 +41,6 @@ __all__ = [
     "gloo_built",
     "gloo_enabled",
     "is_initialized",
-    "join",
     "local_rank",
     "local_size",
     "mpi_built",

@@ -5,12 +5,14 @@ from __future__ import annotations
 import ctypes
 import itertools
 from array import array
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from halay import _job
+from halay import _interrupts, _job
 from halay._errors import ORDER, NotInitializedError
 from halay._library import c, check, encode, failure
+from halay._outputs import LateOutput
 from halay._process_sets import ProcessSet, global_process_set
 from halay._structs import OP
 
@@ -39,13 +41,15 @@ def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:
     return _stored(name or f"unnamed {next(process_set.unnamed) % _UNNAMED_PERIOD}")
 
 
-def submit(job: _job.Job, ops: bytes, tensors: Any, finish: Any) -> int:
+def submit(
+    job: _job.Job, ops: bytes, tensors: Any, finish: Any, outputs: Sequence[LateOutput] = ()
+) -> int:
     """`finish` makes the result from the C handle; with None, `tensors[0]` is the result."""
     number, cell = next(_numbers), _Cell()
     count = _ONE if len(ops) == OP.size else ctypes.c_size_t(len(ops) // OP.size)
     try:
         # First, so that neither Ctrl-C nor a shutdown can come between the library and its tensors.
-        job.pending[number] = cell, tensors, finish
+        job.pending[number] = cell, tensors, finish, outputs
         if not job.is_open:
             raise NotInitializedError
         status = _submit(job.c_context, ops, count, cell)
@@ -77,7 +81,7 @@ def synchronize(handle: int) -> Any:
     entry = job.pending.get(handle)
     if entry is None:
         return None
-    cell, tensors, finish = entry
+    cell, tensors, finish, outputs = entry
     try:
         job.in_use[handle] = entry
         if not job.is_open:
@@ -87,10 +91,13 @@ def synchronize(handle: int) -> Any:
             return None
         try:
             if status:
-                raise _job.strand(status, tensors)
+                error = _job.strand(status, tensors)
+                raise next((cause for output in outputs for cause in output.errors), error)
             return finish(cell[0]) if finish else tensors[0]
         finally:
             _free(cell[0])
+            if _interrupts.caught:
+                _interrupts.raise_caught()
     finally:
         job.in_use.pop(handle, None)
 
@@ -98,7 +105,7 @@ def synchronize(handle: int) -> Any:
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     job = _job.for_communication()
     _text, name = c_name("barrier", process_set)
-    op = OP.pack(OP.size, BARRIER, 0, name, process_set.handle, *[0] * 15)
+    op = OP.pack(OP.size, BARRIER, 0, name, process_set.handle, *[0] * 16)
     synchronize(submit(job, op, (None,), None))
 
 

@@ -22,6 +22,15 @@ _answers = map(_latest.__getitem__, _noting)
 
 should_cancel = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(partial(next, _answers))
 
+# The SystemExit or KeyboardInterrupt of a handler that ran inside another callback. The call into
+# the library that ran it raises it.
+caught: list[BaseException] = []
+
+
+def raise_caught() -> None:
+    if caught and threading.current_thread() is threading.main_thread():
+        raise caught.pop()
+
 
 def take() -> bool:
     """Whether it was this thread's interrupt that cancelled, and not another rank's."""

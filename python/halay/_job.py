@@ -6,36 +6,55 @@ import atexit
 import ctypes
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterable
 from typing import Any
 
 from halay import _interrupts
-from halay._errors import FATAL, HorovodInternalError, NotInitializedError
-from halay._library import c, check, encode, failure, make
+from halay._errors import FATAL, ORDER, UNSUPPORTED, HorovodInternalError, NotInitializedError
+from halay._library import c, check, encode, failure, last_error, make
 from halay._structs import Options
 
 
 class Job:
     """What lasts from an init to its shutdown."""
 
-    def __init__(self, context: int, comm: Any) -> None:
+    def __init__(self, context: int, comm: Any, device: str) -> None:
         self.context = context
         self.c_context = ctypes.c_void_p(context)
         self.comm = comm
         self.gpu: int = c.halay_gpu_index(context)
+        self.is_deferred = device == "deferred"
+        self.why_no_gpu = f"hvd.init chose the CPU, for the device '{device}'"
+        self.copies_through_host = False
+        self._binding = threading.Lock()
         self.joins = 0
         self.is_forked_copy = False
         self.is_open = True
-        # For each handle: a cell with the C handle, the tensors that it uses, and what makes its
-        # result. The cell is empty while a thread is submitting it.
-        self.pending: dict[int, tuple[Any, Any, Any]] = {}
+        # For each handle: a cell with the C handle, the tensors that it uses, what makes its
+        # result, and its LateOutputs. The cell is empty while a thread is submitting it.
+        self.pending: dict[int, tuple[Any, Any, Any, Any]] = {}
         self.in_use: dict[int, object] = {}  # by threads that wait or poll
         self.adopted: dict[int, list[object]] = {}  # the tensors of each optimizer on a GPU
         self.process_sets: dict[int, Any] = {}
 
+    def bind(self, index: int) -> None:
+        """Takes that GPU, if init left the choice open. Otherwise why_no_gpu says why not."""
+        with self._binding:
+            if self.gpu >= 0 or not self.is_deferred:
+                return
+            if not self.is_open:
+                raise NotInitializedError
+            status = c.halay_bind_gpu(self.context, index)
+            if status in (ORDER, UNSUPPORTED):
+                self.why_no_gpu = last_error()
+            else:
+                self.gpu = c.halay_gpu_index(self.context)
+                check(status)
+
     def is_busy(self) -> bool:
-        return bool(self.in_use) or not all(cell[0] for cell, _, _ in list(self.pending.values()))
+        return bool(self.in_use) or not all(cell[0] for cell, *_ in list(self.pending.values()))
 
 
 _SECONDS_FOR_THREADS = 2
@@ -85,12 +104,15 @@ def _handle_of(comm: Any) -> int:
 def start(comm: Any, device: str) -> Job:
     global _current
     options = Options(device=encode(device), should_cancel=_interrupts.should_cancel)
+    if not os.environ.get("HALAY_EXIT_ON_ABORT"):
+        # After an abort, PyTorch would go on with undefined tensors, and could save them.
+        options.exit_on_abort = b"on"
     if isinstance(comm, Iterable):
         ranks = list(comm)
         options.ranks, options.rank_count = (ctypes.c_int * len(ranks))(*ranks), len(ranks)
     elif comm is not None:
         options.mpi_comm = _handle_of(comm)
-    _current = Job(make(c.halay_init, ctypes.byref(options)), comm)
+    _current = Job(make(c.halay_init, ctypes.byref(options)), comm, device)
     return _current
 
 
@@ -109,13 +131,14 @@ def shutdown() -> None:
     if job.is_busy():
         _stranded.append(job)
         raise HorovodInternalError("cannot shut down while another thread waits for an operation")
-    for cell, _, _ in job.pending.values():
+    for cell, *_ in job.pending.values():
         c.halay_handle_free(cell[0])
     status = c.halay_shutdown(job.context)
     if status:
         raise strand(status, job)
     job.pending.clear()
     job.adopted.clear()
+    _interrupts.raise_caught()
 
 
 @atexit.register

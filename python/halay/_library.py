@@ -41,7 +41,7 @@ _SIGNATURES = {
     "param_hold logs_average callbacks_create callbacks_add_lr_schedule on_train_begin "
     "on_batch_end on_epoch_end last_step_report",
     "ipb": "param_set_has_grad",
-    "ipi": "optimizer_broadcast",
+    "ipi": "optimizer_broadcast bind_gpu",
     "ipl": "param_set_update_count on_epoch_begin on_batch_begin",
     "ips": "timeline_start",
     "ipdp": "callbacks_add_lr_warmup",
@@ -64,13 +64,19 @@ for _letters, _names in _SIGNATURES.items():
         _function.restype, *_function.argtypes = (_TYPES[letter] for letter in _letters)
 
 
+def last_error() -> str:
+    return str(c.halay_last_error().decode(errors="replace"))
+
+
 def failure(status: int) -> BaseException:
     if status == CANCELLED and _interrupts.take():
         return KeyboardInterrupt()
-    return exception_for(status, c.halay_last_error().decode(errors="replace"))
+    return exception_for(status, last_error())
 
 
 def check(status: int) -> None:
+    if _interrupts.caught:
+        _interrupts.raise_caught()
     if status:
         raise failure(status)
 

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import operator
 import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from halay import _job
 from halay._handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
 from halay._library import DTYPES, c, check
+from halay._outputs import LateOutput
 from halay._process_sets import ProcessSet
 from halay._reductions import code_of
 from halay._structs import OP, OP_STREAM_OFFSET, OP_TENSORS, OpResult
 
 
 class Shaped(Protocol):
+    @property
+    def itemsize(self) -> int: ...
+
     @property
     def nbytes(self) -> int: ...
 
@@ -52,11 +57,8 @@ class Adapter(ABC, Generic[T]):
         """Its address, halay_dtype and shape, and its stream if it is on the GPU."""
 
     @abstractmethod
-    def empty(self, dense: T, shape: tuple[int, ...]) -> T:
-        """A new tensor of the same type, in the same place."""
-
-    @abstractmethod
-    def copy_from(self, address: int, dense: T) -> None: ...
+    def empty(self, dense: T, shape: tuple[int, ...], stream: int | None = None) -> T:
+        """A new tensor of the same type and place, for that stream or else the current one."""
 
     @abstractmethod
     def deliver(self, output: T, given: T, in_place: bool) -> T:
@@ -104,7 +106,7 @@ def _c_numbers(numbers: tuple[int, ...]) -> tuple[object, int]:
 
 
 class _Part(NamedTuple):
-    """One operation of a group. Its output is None if the library allocates that."""
+    """One operation of a group. Its output is a LateOutput if its size is not yet known."""
 
     output: Any
     given: Any
@@ -132,7 +134,7 @@ class Operations(Generic[T]):
                 process_set.templates.clear()
             head, tail = part.op[: OP_TENSORS.start], part.op[OP_TENSORS.stop :]
             process_set.templates[name] = form, manner, head, tail, text, part.kept
-        return submit(job, part.op, part, lambda handle: self._finish(manner, part, handle, 0))
+        return submit(job, part.op, part, partial(self._finish, manner, part, 0), _late([part]))
 
     def start_group(
         self, manner: Manner, tensors: Sequence[T], name: str | None, process_set: ProcessSet
@@ -142,13 +144,13 @@ class Operations(Generic[T]):
         parts = [self._prepare(job, manner, tensor, address, process_set) for tensor in tensors]
 
         def finish(handle: int) -> tuple[T, ...]:
-            return tuple(self._finish(manner, part, handle, i) for i, part in enumerate(parts))
+            return tuple(self._finish(manner, part, i, handle) for i, part in enumerate(parts))
 
         ops = bytearray().join([part.op for part in parts])
         # A group has the stream of its first operation, which may be on the host.
         if stream := next((part.stream for part in parts if part.stream), None):
             struct.pack_into("P", ops, OP_STREAM_OFFSET, stream)
-        return submit(job, bytes(ops), parts, finish)
+        return submit(job, bytes(ops), parts, finish, _late(parts))
 
     def start_alltoall(
         self, tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
@@ -164,9 +166,9 @@ class Operations(Generic[T]):
 
         def finish(handle: int) -> tuple[T, T]:
             received = _result(handle, 0).rows_by_rank[:ranks]
-            return self._finish(manner, part, handle, 0), self.adapter.from_counts(received, splits)
+            return self._finish(manner, part, 0, handle), self.adapter.from_counts(received, splits)
 
-        return submit(job, part.op, part, finish)
+        return submit(job, part.op, part, finish, _late([part]))
 
     def _prepare(
         self,
@@ -182,9 +184,10 @@ class Operations(Generic[T]):
         dense = adapter.dense(given, job, in_place)
         source, dtype, shape, stream = adapter.describe(dense)
         output: Any = dense
-        target, room = source, 0
+        target, room, callback = source, 0, 0
         if kind in (ALLGATHER, ALLTOALL):
-            output, target = None, 0
+            output = LateOutput(partial(self._allocate_rows, dense, stream))
+            target, callback = 0, output.callback_address
         elif not in_place:
             is_share = kind == REDUCESCATTER and shape
             output = adapter.empty(dense, _share(shape, process_set) if is_share else shape)
@@ -195,20 +198,32 @@ class Operations(Generic[T]):
             OP.size, kind, dtype, name, process_set.handle, c_shape[1], len(shape),
             stream is not None, source, target, room, stream or 0, reduction,
             compression if dtype <= _LAST_FLOAT else 0, prescale, postscale, root, c_splits[1],
-            0, 0,
+            0, 0, callback,
         )  # fmt: skip
         return _Part(output, given, dense, stream, op, (c_shape, c_splits))
 
-    def _finish(self, manner: Manner, part: _Part, handle: int, index: int) -> T:
+    def _allocate_rows(self, dense: T, stream: int | None, nbytes: int) -> tuple[T, int]:
+        row = dense.shape[1:]
+        output = self.adapter.empty(
+            dense, (nbytes // dense.itemsize // math.prod(row), *row), stream
+        )
+        return output, self.adapter.describe(output)[0]
+
+    def _finish(self, manner: Manner, part: _Part, index: int, handle: int) -> T:
         output = part.output
+        if isinstance(output, LateOutput) and output.tensors:
+            output = output.tensors[0]
+        elif isinstance(output, LateOutput):
+            # The library does not ask for an output of no bytes.
+            rows = _result(handle, index).rows
+            output = self.adapter.empty(part.dense, (rows, *part.dense.shape[1:]))
         if part.stream is not None:
-            self.adapter.follow([part.dense, *([] if output is None else [output])], part.stream)
-        if output is None:
-            result = _result(handle, index)
-            output = self.adapter.empty(part.dense, (result.rows, *part.dense.shape[1:]))
-            if 0 not in output.shape:
-                self.adapter.copy_from(result.output, output)
+            self.adapter.follow([part.dense, output], part.stream)
         return self.adapter.deliver(output, part.given, manner.in_place)
+
+
+def _late(parts: list[_Part]) -> list[LateOutput]:
+    return [part.output for part in parts if isinstance(part.output, LateOutput)]
 
 
 def _result(handle: int, index: int) -> OpResult:

@@ -39,6 +39,7 @@ class Options(_Sized):
         rank_count=c_size_t,
         should_cancel=ctypes.CFUNCTYPE(c_bool, c_void_p),
         cancel_user=c_void_p,
+        exit_on_abort=c_char_p,
     )
 
 
@@ -94,7 +95,7 @@ class LrWarmupOptions(_Sized):
 
 
 # halay_op, which is packed for every operation; that is several times faster than a Structure.
-OP = struct.Struct("N ii PPP i? PPNP ii dd i P PP")
+OP = struct.Struct("N ii PPP i? PPNP ii dd i P PPP")
 # Where its input and output are.
 OP_TENSORS = range(48, 64)
 OP_STREAM_OFFSET = 72

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from halay import _job, _process_sets
 from halay._collectives import Collectives
 from halay._common import *  # noqa: F403
 from halay._compression import Compression as Compression
+from halay._handles import join as join
 from halay._library import DTYPES
 from halay._operations import Adapter
 
@@ -32,11 +32,8 @@ class _Arrays(Adapter[Array]):
             raise ValueError(f"the type {dense.dtype} is not supported")
         return dense.ctypes.data, _CODES[dense.dtype.name], dense.shape, None
 
-    def empty(self, dense: Array, shape: tuple[int, ...]) -> Array:
+    def empty(self, dense: Array, shape: tuple[int, ...], stream: int | None = None) -> Array:
         return np.empty(shape, dense.dtype)
-
-    def copy_from(self, address: int, dense: Array) -> None:
-        ctypes.memmove(dense.ctypes.data, address, dense.nbytes)
 
     def deliver(self, output: Array, given: Array, in_place: bool) -> Array:
         if in_place and output is not given:

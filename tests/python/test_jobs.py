@@ -70,6 +70,7 @@ def test_the_structs_are_the_headers(tmp_path):
     }
     checks = [f"sizeof(halay_op) == {_structs.OP.size}"]
     checks.append(f"offsetof(halay_op, input) == {_structs.OP_TENSORS.start}")
+    checks.append(f"offsetof(halay_op, allocate_output) == {_structs.OP.size - 8}")
     checks.append(f"offsetof(halay_op, stream) == {_structs.OP_STREAM_OFFSET}")
     for ours, theirs in names.items():
         struct = getattr(_structs, ours)
@@ -143,6 +144,92 @@ else: threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 hvd.barrier()"""
     finished = script(launch, 2, text)
     assert (finished.returncode, finished.stdout) == (0, "handled\n")
+
+
+@pytest.mark.parametrize("wait", ["hvd.synchronize(handle)", "hvd.join()"])
+def test_an_exit_from_a_handler_that_runs_as_an_output_is_allocated_is_kept(launch, wait):
+    """Without threads in MPI, the call that waits is the one that runs the allgather."""
+    text = f"""
+import ctypes, functools, operator, mpi4py
+mpi4py.rc.thread_level = "single"
+from mpi4py import MPI
+from halay import _handles
+hvd.init()
+assert not hvd.mpi_threads_supported()
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+handle = hvd.allgather_async(np.ones(1))
+
+def after_a_signal(function):
+    # No bytecode runs between the two calls, so the signal is pending in the second.
+    send = functools.partial(getattr(ctypes.CDLL(None), "raise"), int(signal.SIGTERM))
+    return lambda *arguments: list(map(
+        operator.methodcaller("__call__"), [send, functools.partial(function, *arguments)]))[1]
+
+_handles._wait = after_a_signal(_handles._wait)
+_handles.c.halay_join = after_a_signal(_handles.c.halay_join)
+{wait}"""
+    finished = script(launch, None, text)
+    assert (finished.returncode, finished.stderr) == (7, "")
+
+
+# Stands in for the calls of PyTorch's that need a driver, on a host with 8 GPUs.
+EIGHT_GPUS = """
+import sys, torch, halay.torch as hvd
+from halay._library import c
+choices = []
+def choose(index):
+    torch.cuda.init()
+    choices.append(index)
+def count():
+    assert torch.cuda._tls.is_initializing, "the count would fix CUDA_VISIBLE_DEVICES"
+    return 8
+c.halay_has_cuda = lambda: True
+torch._C._cuda_init = torch._C._cuda_getDeviceCount = torch.cuda._cudart = lambda: None
+torch._C._cuda_setDevice, torch.cuda.device_count = choose, count
+torch.cuda._queued_calls.clear()
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "choices"),
+    [
+        ("hvd.init(); assert not torch.cuda.is_initialized(); torch.cuda.init()", ["[0]", "[1]"]),
+        ("hvd.init(); torch.cuda.set_device(5)", ["[5]"] * 2),
+        ("torch.cuda.set_device(5); hvd.init()", ["[5]"] * 2),
+    ],
+)
+def test_pytorch_starts_on_the_local_ranks_gpu_unless_the_program_chooses(launch, program, choices):
+    finished = launch(2, "-c", f"{EIGHT_GPUS}{program}\nsys.stdout.write(f'{{choices}}\\n')")
+    assert sorted(finished.stdout.splitlines()) == choices, finished.stderr
+
+
+def test_cuda_tensors_with_no_usable_gpu_warn_once_with_the_cause(launch):
+    text = """
+import types, torch, halay.torch as hvd
+from halay import _job
+from halay.torch._devices import stays_on_gpu
+hvd.init()
+tensor = types.SimpleNamespace(device=torch.device("cuda:0"))
+print([stays_on_gpu(tensor, _job.current()) for _ in range(2)], hvd.allreduce(torch.ones(())))"""
+    finished = launch(None, "-Walways", "-c", text, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert finished.stdout == "[False, False] tensor(1.)\n"
+    (cause,) = re.findall(
+        "Warning: Halay copies CUDA tensors through the host.*: (.*)", finished.stderr
+    )
+    assert re.search("CUDA|driver|GPU", cause)
+
+
+@pytest.mark.parametrize(("variable", "option"), [("", "b'on'"), ("off", "None")])
+def test_an_abort_ends_the_process_unless_the_variable_is_set(launch, variable, option):
+    text = """
+from halay._library import c
+def show(options, context, init=c.halay_init):
+    print(options._obj.exit_on_abort)
+    return init(options, context)
+c.halay_init = show
+hvd.init()"""
+    finished = script(launch, None, text, env={"HALAY_EXIT_ON_ABORT": variable})
+    assert (finished.returncode, finished.stdout) == (0, f"{option}\n")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from halay.keras._optimizer import broadcast_variables as broadcast_variables
 from halay.torch import allgather_object as allgather_object
 from halay.torch import broadcast_object as broadcast_object
 from halay.torch import init as init
+from halay.torch import join as join
 
 
 def _array(value: Any) -> Any:

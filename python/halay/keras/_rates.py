@@ -12,6 +12,7 @@ from halay import _job
 from halay._library import c, check, failure, make
 from halay._structs import Loop, Multiplier
 from halay.keras._backend import keras
+from halay.torch._devices import bind_to_first
 
 # One for each job, since destroying an optimizer is collective.
 _stand_ins: weakref.WeakKeyDictionary[_job.Job, int] = weakref.WeakKeyDictionary()
@@ -23,6 +24,7 @@ class Rates:
     def __init__(self, optimizer: Any, steps_per_epoch: int) -> None:
         job = _job.current()
         if job not in _stand_ins:
+            bind_to_first((variable.value for variable in optimizer.variables), job)
             _stand_ins[job] = make(c.halay_optimizer_create, job.context, b"sgd", None)
         self.stand_in = _stand_ins[job]
         self.handle = make(c.halay_callbacks_create, self.stand_in)

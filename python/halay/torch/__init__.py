@@ -1,39 +1,16 @@
 """horovod.torch's interface: `import halay.torch as hvd`."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from typing import Any
-
-import torch
-
-from halay import _process_sets
 from halay._common import *  # noqa: F403
 from halay._compression import Compression as Compression
-from halay._library import c
 from halay.torch import optim as optim
 from halay.torch._autograd import collectives
 from halay.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from halay.torch._broadcasts import broadcast_optimizer_state as broadcast_optimizer_state
 from halay.torch._broadcasts import broadcast_parameters as broadcast_parameters
+from halay.torch._devices import init as init
+from halay.torch._devices import join as join
 from halay.torch._distributed import DistributedOptimizer as DistributedOptimizer
 from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
-
-
-def init(
-    comm: Any = None,
-    process_sets: Iterable[_process_sets.ProcessSet] | str | None = None,
-    *,
-    device: str | torch.device | None = None,
-) -> None:
-    """Joins the job. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks.
-
-    `device` is "cpu", "cuda" or "cuda:N". By default it is the local rank's GPU, if there is one.
-    """
-    if device is None:
-        device = "auto" if c.halay_has_cuda() and torch.cuda.device_count() > 0 else "cpu"
-    _process_sets.init(comm, process_sets, str(device))
-
 
 allreduce = collectives.allreduce
 allreduce_ = collectives.allreduce_

@@ -19,9 +19,10 @@ from halay._reductions import Sum
 from halay._structs import OptimizerOptions, StepReport
 from halay.torch import _fused_state
 from halay.torch._autograd import collectives
+from halay.torch._devices import bind_to_first, check_gpu
 from halay.torch._eager import eagerly
 from halay.torch._resident import Resident, overlapping
-from halay.torch._tensors import check_gpu, current_stream
+from halay.torch._tensors import current_stream
 
 _TRAINED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -65,6 +66,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._handle = 0
         groups, self._names = _without_names(params)
         super().__init__(groups, defaults)
+        bind_to_first((one for group in self.param_groups for one in group["params"]), self._job)
         options = OptimizerOptions(strategy=encode(strategy), compression=STOCK[compression])
         self._handle = make(
             c.halay_optimizer_create, self._job.context, encode(self._preset), ctypes.byref(options)
@@ -141,6 +143,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _check_device(self, name: str, param: Tensor) -> None:
         if param.is_cuda and self._job.gpu >= 0:
             check_gpu(param, self._job)
+        elif param.is_cuda:
+            raise ValueError(
+                f"'{name}' is on {param.device}, but Halay has no GPU: {self._job.why_no_gpu}"
+            )
         elif not param.is_cpu or self._job.gpu >= 0:
             own = "cpu" if self._job.gpu < 0 else f"cuda:{self._job.gpu}"
             raise ValueError(

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor
 from halay import _job
 from halay._library import DTYPES
 from halay._operations import Adapter
+from halay.torch._devices import stays_on_gpu
 
 CODES = {getattr(torch, name): code for code, name in enumerate(DTYPES) if hasattr(torch, name)}
 
@@ -21,12 +20,11 @@ def current_stream(tensor: Tensor) -> int:
     return int(torch.cuda.current_stream(tensor.device).cuda_stream)
 
 
-def check_gpu(tensor: Tensor, job: _job.Job) -> None:
-    if tensor.device.index != job.gpu:
-        raise ValueError(
-            f"a tensor is on {tensor.device}, but rank {_job.rank()} uses cuda:{job.gpu}; "
-            "choose with hvd.init(device=...)"
-        )
+def _stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
+    # ExternalStream would take a handle of 0 as a request for a new stream.
+    if handle:
+        return torch.cuda.ExternalStream(handle, device)
+    return torch.cuda.default_stream(device)
 
 
 class Tensors(Adapter[Tensor]):
@@ -41,10 +39,7 @@ class Tensors(Adapter[Tensor]):
     def dense(self, tensor: Tensor, job: _job.Job, in_place: bool) -> Tensor:
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise ValueError(f"expected a dense tensor, not {_kind_of(tensor)}")
-        if tensor.is_cpu:
-            return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-        if tensor.is_cuda and job.gpu >= 0:
-            check_gpu(tensor, job)
+        if tensor.is_cpu or (tensor.is_cuda and stays_on_gpu(tensor, job)):
             return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
         return tensor.detach().cpu().contiguous()
 
@@ -54,35 +49,20 @@ class Tensors(Adapter[Tensor]):
             raise ValueError(f"the type {dense.dtype} is not supported")
         return dense.data_ptr(), code, dense.shape, None if dense.is_cpu else current_stream(dense)
 
-    def empty(self, dense: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return dense.new_empty(shape)
-
-    def copy_from(self, address: int, dense: Tensor) -> None:
-        if dense.is_cpu:
-            ctypes.memmove(dense.data_ptr(), address, dense.nbytes)
-            return
-        layout = {
-            "data": (address, False),
-            "shape": (dense.nbytes,),
-            "typestr": "|u1",
-            "version": 2,
-        }
-        source = torch.as_tensor(
-            SimpleNamespace(__cuda_array_interface__=layout), device=dense.device
-        )
-        dense.view(-1).view(torch.uint8).copy_(source)
-        # The source is freed with its handle. The library's deadline ends any wait for NCCL.
-        copied = torch.cuda.current_stream(dense.device).record_event()
-        while not copied.query():
-            os.sched_yield()
+    def empty(self, dense: Tensor, shape: tuple[int, ...], stream: int | None = None) -> Tensor:
+        if stream is None:
+            return dense.new_empty(shape)
+        # This may be Halay's thread. The device comes first, or leaving the stream would make a
+        # context on the GPU that was current there.
+        with torch.cuda.device(dense.device), torch.cuda.stream(_stream_at(stream, dense.device)):
+            return dense.new_empty(shape)
 
     def follow(self, tensors: list[Tensor], stream: int) -> None:
         device = tensors[0].device
         current = torch.cuda.current_stream(device)
         if stream == current.cuda_stream:
             return
-        default = torch.cuda.default_stream(device)
-        current.wait_stream(torch.cuda.ExternalStream(stream, device) if stream else default)
+        current.wait_stream(_stream_at(stream, device))
         for tensor in tensors:
             tensor.record_stream(current)
 

@@ -1,5 +1,6 @@
 """What the tests on every rank share. TEST_DEVICE, cpu or cuda, says where their tensors are."""
 
+import ctypes
 import os
 
 import pytest
@@ -8,15 +9,26 @@ from torch import nn
 
 import halay.torch as hvd
 
+ON_GPU = os.environ.get("TEST_DEVICE") == "cuda"
+
+
+def has_cuda_started():
+    """Until cuInit, the driver refuses to count the GPUs."""
+    count = ctypes.byref(ctypes.c_int())
+    return torch.cuda.is_initialized() or (
+        ON_GPU and ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(count) == 0
+    )
+
+
+CUDA_BEFORE_INIT = has_cuda_started()
 hvd.init()
+CUDA_AFTER_INIT = has_cuda_started()
 RANK, SIZE = hvd.rank(), hvd.size()
 LAST = SIZE - 1
 TOTAL = SIZE * (SIZE + 1) // 2  # of RANK + 1
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE") or "cpu")
-ON_GPU = DEVICE.type == "cuda"
 if ON_GPU:
-    torch.cuda.set_device(hvd.local_rank() % max(torch.cuda.device_count(), 1))
     DEVICE = torch.device("cuda", torch.cuda.current_device())
     # By default cuDNN rounds float32 to 10 bits, and may sum in an order that changes.
     torch.backends.cudnn.allow_tf32 = False

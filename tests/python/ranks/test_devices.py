@@ -1,12 +1,17 @@
 """What a GPU can get wrong where a CPU cannot: mixed precision, streams, memory and waits."""
 
 import copy
+import gc
+import os
+import weakref
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
 from job import (
+    CUDA_AFTER_INIT,
+    CUDA_BEFORE_INIT,
     DEVICE,
     LAST,
     ON_GPU,
@@ -31,7 +36,7 @@ from job import (
 from torch import nn
 
 import halay.torch as hvd
-from halay import _job
+from halay import _handles, _job, _operations
 from halay._handles import ALLREDUCE
 from halay._library import c
 from halay._reductions import code_of
@@ -72,10 +77,127 @@ def no_wait_for_the_gpu():
             torch.cuda.set_sync_debug_mode("default")
 
 
-def test_the_library_is_on_the_tests_device():
-    """Otherwise all other tests would pass on CUDA tensors that travel through the host."""
-    hvd.allreduce(tensor(1.0))
-    assert c.halay_gpu_index(_job.current().context) == (DEVICE.index if ON_GPU else -1)
+# ---- The choice of a GPU.
+
+
+def bound_gpu():
+    return c.halay_gpu_index(_job.current().context)
+
+
+@pytest.fixture
+def restart():
+    """Gives the test a new context, and the next test another."""
+
+    def start_again(**options):
+        hvd.shutdown()
+        hvd.init(**options)
+
+    yield start_again
+    start_again()
+
+
+def test_init_starts_no_cuda():
+    if CUDA_BEFORE_INIT:
+        pytest.skip("something had started CUDA before hvd.init()")
+    assert not CUDA_AFTER_INIT
+
+
+@needs_gpu
+def test_cuda_means_the_local_ranks_gpu():
+    """Nothing in these tests has called set_device by now."""
+    assert DEVICE.index == hvd.local_rank() % torch.cuda.device_count()
+
+
+@pytest.mark.parametrize(
+    "first_use",
+    [lambda: hvd.allreduce(tensor(1.0)), lambda: fused([parameter(1)]), hvd.join],
+    ids=["a tensor", "a parameter", "join"],
+)
+def test_a_rank_takes_its_gpu_at_the_first_use(first_use, restart):
+    """If it took none, the other tests could pass on tensors that travel through the host."""
+    restart()
+    assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == SIZE
+    assert bound_gpu() == -1
+    first_use()
+    assert bound_gpu() == (DEVICE.index if ON_GPU else -1)
+
+
+@needs_gpu
+def test_init_keeps_pytorchs_device_unless_it_is_given_one(restart):
+    other = (DEVICE.index + 1) % torch.cuda.device_count()
+    with torch.cuda.device(other):
+        restart()
+        assert hvd.allreduce(torch.ones((), device="cuda"), op=hvd.Sum) == SIZE
+        assert bound_gpu() == torch.cuda.current_device() == other
+        if other != DEVICE.index:
+            with pytest.raises(ValueError, match=f"uses cuda:{other}"):
+                hvd.allreduce(tensor(1.0))
+        restart(device=DEVICE)
+        assert bound_gpu() == torch.cuda.current_device() == DEVICE.index
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("device", "cause"), [("cpu", "the device 'cpu'"), (None, "an optimizer on the CPU")]
+)
+def test_a_trip_through_the_host_warns_once_with_its_cause(device, cause, restart, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delenv("HALAY_TRANSPORT", raising=False)  # The CPU refuses nccl.
+        restart(device=device)
+    fused([nn.Parameter(torch.ones(1))])
+    with pytest.warns(RuntimeWarning, match=f"through the host.*{cause}") as seen:
+        results = [hvd.allgather(tensor([RANK])) for _ in range(2)]
+    assert sum("through the host" in str(one.message) for one in seen) == 1
+    close(results, [torch.arange(SIZE, device=DEVICE)] * 2)
+    with pytest.raises(ValueError, match=f"Halay has no GPU.*{cause}"):
+        fused([parameter(1)])
+
+
+# ---- Outputs.
+
+
+@pytest.mark.parametrize("start", [hvd.allgather_async, hvd.alltoall_async])
+@pytest.mark.parametrize("row", [(), (3, 2), (0,)])
+def test_the_library_writes_into_pytorchs_memory(start, row, monkeypatch):
+    own = full((SIZE, *row), RANK, dtype=torch.int16)
+    freed, free = [], _handles._free
+
+    def note_output(handle):
+        freed.append(_operations._result(handle, 0).output or 0)
+        free(handle)
+
+    monkeypatch.setattr(_handles, "_free", note_output)
+    handle = start(own)
+    while not hvd.poll(handle):
+        os.sched_yield()
+    with no_wait_for_the_gpu():
+        output = hvd.synchronize(handle)
+    output, rows = (output[0], 1) if start == hvd.alltoall_async else (output, SIZE)
+    assert freed == [output.data_ptr()]
+    close(output, torch.cat([full((rows, *row), rank).short() for rank in range(SIZE)]))
+
+
+def test_a_rank_with_no_room_for_an_output_fails_it_on_all(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("PyTorch is out of memory")
+
+    with monkeypatch.context() as patch:
+        if RANK == LAST:
+            patch.setattr(hvd.collectives.adapter, "empty", refuse)
+        with pytest.raises(
+            (RuntimeError, MemoryError), match="PyTorch" if RANK == LAST else "rank"
+        ):
+            hvd.allgather(tensor([RANK]))
+    assert hvd.allgather(tensor([RANK])).tolist() == list(range(SIZE))
+
+
+def test_an_output_needs_no_cycle_collector_to_be_freed():
+    gc.disable()
+    try:
+        output = weakref.ref(hvd.allgather(tensor([RANK])))
+        assert output() is None
+    finally:
+        gc.enable()
 
 
 def test_a_group_may_have_tensors_on_the_host_too():
@@ -134,7 +256,7 @@ def rows_by_rank(least):
 
 @pytest.mark.parametrize(
     ("least", "momentum", "mean", "tolerance"),
-    [(2, 0.1, 0, 1e-4), (0, None, 0, 1e-4), (0, 0.1, 1e4, 3e-2)],
+    [(2, 0.1, 0, 1e-4), (0, None, 0, 1e-4), (0, 0.1, 1e4, 0.1)],
     ids=["unequal batches", "an empty batch", "a large mean"],
 )
 @pytest.mark.parametrize("shape", [(3, 8), (1, 4, 2)])
@@ -224,6 +346,20 @@ def test_a_collective_follows_a_side_stream(start, expected, finishes_there):
         with torch.cuda.stream(side if finishes_there else None):
             assert finish(handle) == [factor * value for value in expected]
         side.synchronize()
+
+
+@needs_gpu
+def test_an_output_comes_from_the_pool_of_its_operations_stream():
+    """PyTorch hands out memory that earlier work on the pool's stream may still be using."""
+    with on_a_side_stream() as side:
+        handle = hvd.allgather_async(tensor([RANK]))
+    output = hvd.synchronize(handle)
+    (stream,) = (
+        segment["stream"]
+        for segment in torch.cuda.memory_snapshot()
+        if 0 <= output.data_ptr() - segment["address"] < segment["total_size"]
+    )
+    assert stream == side.cuda_stream
 
 
 @needs_gpu

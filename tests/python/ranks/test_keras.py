@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
-from job import RANK, SIZE, TOTAL
+from job import DEVICE, RANK, SIZE, TOTAL, needs_gpu
 from numpy.testing import assert_allclose
+
+from halay import _job
 
 keras = pytest.importorskip("keras")
 hvd = pytest.importorskip("halay.keras")
@@ -112,6 +114,14 @@ def test_the_warm_up_and_schedules_set_the_rate_and_correct_the_momentum():
     assert_allclose(momenta[1:8], 0.5 * rates[1:8] / rates[:7], 1e-6)
     assert_allclose(momenta[8:], 0.5)
     assert_allclose(rates_and_momenta(initial_epoch=3)[0], rates[6:])
+
+
+@needs_gpu
+def test_a_schedule_that_starts_before_any_gradient_does_not_tie_the_rank_to_the_cpu():
+    hvd.shutdown()
+    hvd.init()
+    rates_and_momenta()
+    assert _job.current().gpu == DEVICE.index
 
 
 def test_a_multipliers_exception_reaches_the_caller():

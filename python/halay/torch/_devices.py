@@ -1,0 +1,83 @@
+"""Which GPU a rank uses. By default, that of the first CUDA tensor that Halay is given."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halay import _handles, _job, _process_sets
+from halay._library import c
+
+
+def init(
+    comm: Any = None,
+    process_sets: Iterable[_process_sets.ProcessSet] | str | None = None,
+    *,
+    device: str | torch.device | None = None,
+) -> None:
+    """Joins the job. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks.
+
+    `device` is "cpu", "cuda" or "cuda:N". By default this does not start CUDA, and the rank takes
+    the GPU of its first CUDA tensor.
+    """
+    if _job.is_initialized():
+        return
+    _process_sets.init(comm, process_sets, "deferred" if device is None else str(device))
+    if device is None and c.halay_has_cuda() and not torch.cuda.is_initialized():
+        torch.cuda._lazy_call(partial(_default_to_own_gpu, _job.local_rank()))
+
+
+def _default_to_own_gpu(local_rank: int) -> None:
+    """Runs as PyTorch starts CUDA, so that a bare .cuda() does not put every rank on GPU 0."""
+    # A set_device that is starting CUDA would replace this choice, but leave a context on its GPU.
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    if torch.cuda.set_device.__code__ not in callers:
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+
+
+def join(device: int = -1) -> int:
+    """Gives zeros to the other ranks until all have joined. Returns the last to do so.
+
+    A rank that has no GPU yet takes `device`, or else PyTorch's current one if CUDA has started.
+    """
+    job = _job.for_communication()
+    if device >= 0 or torch.cuda.is_initialized():
+        job.bind(device if device >= 0 else torch.cuda.current_device())
+    return _handles.join()
+
+
+def bind_to_first(tensors: Iterable[Tensor], job: _job.Job) -> None:
+    """This must precede any optimizer of the library's, which would tie the rank to the CPU."""
+    index = next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
+    if index is not None:
+        job.bind(index)
+
+
+def stays_on_gpu(tensor: Tensor, job: _job.Job) -> bool:
+    """Whether the library can use this CUDA tensor's memory. If not, the first call warns."""
+    if job.gpu < 0 and not job.copies_through_host:
+        job.bind(tensor.device.index)
+        if job.gpu < 0:
+            job.copies_through_host = True
+            warnings.warn(
+                f"Halay copies CUDA tensors through the host, which is slow: {job.why_no_gpu}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+    if job.gpu >= 0:
+        check_gpu(tensor, job)
+    return job.gpu >= 0
+
+
+def check_gpu(tensor: Tensor, job: _job.Job) -> None:
+    if tensor.device.index != job.gpu:
+        raise ValueError(
+            f"a tensor is on {tensor.device}, but rank {_job.rank()} uses cuda:{job.gpu}; a rank "
+            "has one GPU, that of its first CUDA tensor or of hvd.init(device=...)"
+        )
