@@ -17,10 +17,10 @@ HALAY_API bool halay_has_cuda(void);
 
 /* Moves a "deferred" context to visible GPU `index`, or for -1 to the local rank's. Each rank calls
  * it alone, from one thread at a time, before its first optimizer or operation on the GPU; the same
- * GPU again is no error. The thread's current device stays as it is. It gives HALAY_ERROR_ORDER if
- * the context has another GPU or an optimizer on the CPU, and HALAY_ERROR_UNSUPPORTED if the GPU
- * cannot be used; the context then stays as it was. A rank in halay_join that has no GPU yet takes
- * its local rank's when an operation on GPUs needs it. */
+ * GPU again is no error. A current device that the thread has chosen stays. It gives
+ * HALAY_ERROR_ORDER if the context has another GPU or an optimizer on the CPU, and
+ * HALAY_ERROR_UNSUPPORTED if the GPU cannot be used; the context then stays as it was. A rank in
+ * halay_join that has no GPU yet takes its local rank's when an operation on GPUs needs it. */
 HALAY_API halay_status halay_bind_gpu(halay_context *context, int index);
 
 /* "cpu", or the GPU's model. */
