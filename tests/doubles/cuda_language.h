@@ -29,9 +29,13 @@ template <class Value> static void __stcs(Value *to, Value value) {
   memcpy(to, &value, sizeof value);
 }
 
-/* This one reads tables, which are not counted as traffic. */
+/* The hook of kernels/cuda/tables.cuh. */
+#define ON_TABLE_ACCESS(entry, is_write) simt_table_access(&(entry), sizeof(entry), is_write)
+
+/* Kernels use this one only on tables. */
 template <class Value> static Value __ldcg(const Value *from) {
   Value value;
+  ON_TABLE_ACCESS(*from, false);
   memcpy(&value, from, sizeof value);
   return value;
 }
@@ -53,12 +57,16 @@ static inline float __shfl_down_sync(unsigned mask, float value, unsigned distan
 }
 
 static inline void __syncthreads() { simt_barrier(); }
-static inline void __threadfence() {}
+static inline void __threadfence() { simt_fence(); }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-static inline void atomicAdd(unsigned *counter, unsigned term) { *counter += term; }
+static inline void atomicAdd(unsigned *counter, unsigned term) {
+  simt_atomic(counter);
+  *counter += term;
+}
 
 static inline unsigned atomicInc(unsigned *counter, unsigned last) {
+  simt_atomic(counter);
   unsigned old = *counter;
   *counter = old >= last ? 0 : old + 1;
   return old;

@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-enum { MAX_GPUS = 16 };
+enum { MAX_GPUS = 16, MAX_THREADS = 1024 };
 
 int take_lock(void);
 void drop_lock(const int *held);
@@ -52,6 +52,16 @@ typedef struct word_history {
 word_history *history_of(const void *memory);
 /* By the work that is running. */
 void note_access(const void *memory, size_t bytes, bool is_write);
+
+/* ---- What a kernel's running thread does, for the check of races between its blocks. */
+
+void note_kernel_start(void);
+void note_block_start(void);
+void note_barrier(void);
+void note_fence(void);
+void note_atomic(const unsigned *counter);
+/* Includes note_access. */
+void note_table_access(const void *memory, size_t bytes, bool is_write);
 
 /* ---- Streams. */
 

@@ -1,11 +1,19 @@
-/* Finds work on two streams that touches the same bytes with no wait between them, whichever ran
- * first. Each word of GPU memory remembers its latest write, and its latest reads on two streams.
- */
+/* Finds races between streams, and between the blocks of one kernel. */
 #include "tests/doubles/inside.h"
+#include "tests/doubles/simt.h"
 
+#include <stdlib.h>
 #include <string.h>
 
+/* ---- Work on two streams races if it touches the same bytes with no wait between them, whichever
+ * ran first. Each word of GPU memory remembers its latest write, and its latest reads on two
+ * streams. */
+
 enum { POSITION_BITS = 26 };
+
+static uint32_t running_stamp(void) {
+  return (uint32_t)running_work.stream << POSITION_BITS | (uint32_t)running_work.position;
+}
 
 static bool came_before(uint32_t stamp) {
   ticket earlier = {(int)(stamp >> POSITION_BITS), stamp & ((1U << POSITION_BITS) - 1)};
@@ -33,7 +41,7 @@ void note_access(const void *memory, size_t bytes, bool is_write) {
   word_history *first = history_of(memory);
   if (!first || bytes == 0) return;
   const word_history *last = history_of((const char *)memory + bytes - 1);
-  uint32_t now = (uint32_t)running_work.stream << POSITION_BITS | (uint32_t)running_work.position;
+  uint32_t now = running_stamp();
   for (word_history *word = first; word <= last;) {
     word_history before = *word;
     if (is_race(word, now, is_write)) {
@@ -44,4 +52,94 @@ void note_access(const void *memory, size_t bytes, bool is_write) {
     word_history after = *word++;
     while (word <= last && memcmp(word, &before, sizeof before) == 0) *word++ = after;
   }
+}
+
+/* ---- A block may read a table entry that another block of the same kernel wrote only if:
+ *
+ *   the writing thread then made a __threadfence, and then an atomic operation; and
+ *   a thread of the reading block made an atomic operation on that counter, and then a
+ *   __threadfence; and that thread is the reader, or a __syncthreads came between.
+ *
+ * Blocks run one at a time here, so the reader would get the right value without all that. */
+
+typedef struct table_write {
+  const char *start, *end;
+  unsigned thread;
+  bool is_fenced;
+  const unsigned *released_by; /* the counter of the atomic operation after the fence */
+} table_write;
+
+typedef struct thread_order {
+  const unsigned *latest_atomic;
+  const unsigned *acquired; /* the counter of an atomic operation before a fence */
+} thread_order;
+
+static table_write *writes; /* of the running kernel */
+static size_t write_count, write_capacity, first_write_of_block;
+static thread_order threads[MAX_THREADS];
+static const unsigned *acquired_by_a_thread, *acquired_by_the_block;
+
+void note_kernel_start(void) { write_count = 0; }
+
+void note_block_start(void) {
+  first_write_of_block = write_count;
+  memset(threads, 0, blockDim.x * sizeof *threads);
+  acquired_by_a_thread = acquired_by_the_block = NULL;
+}
+
+void note_barrier(void) { acquired_by_the_block = acquired_by_a_thread; }
+
+void note_fence(void) {
+  for (size_t i = first_write_of_block; i < write_count; i++)
+    writes[i].is_fenced |= writes[i].thread == threadIdx.x;
+  thread_order *self = &threads[threadIdx.x];
+  if (self->latest_atomic) acquired_by_a_thread = self->acquired = self->latest_atomic;
+}
+
+void note_atomic(const unsigned *counter) {
+  note_access(counter, sizeof *counter, true);
+  for (size_t i = first_write_of_block; i < write_count; i++)
+    if (writes[i].thread == threadIdx.x && writes[i].is_fenced && !writes[i].released_by)
+      writes[i].released_by = counter;
+  threads[threadIdx.x].latest_atomic = counter;
+}
+
+static void remember_write(const char *start, const char *end) {
+  if (write_count == write_capacity) {
+    write_capacity = 2 * write_capacity + 1;
+    table_write *grown = realloc(writes, write_capacity * sizeof *writes);
+    if (!grown) abort();
+    writes = grown;
+  }
+  writes[write_count++] = (table_write){start, end, .thread = threadIdx.x};
+}
+
+static void check_read(const char *start, const char *end) {
+  for (size_t i = 0; i < first_write_of_block; i++) {
+    if (writes[i].end <= start || end <= writes[i].start) continue;
+    const unsigned *counter = writes[i].released_by;
+    if (counter && (counter == acquired_by_the_block || counter == threads[threadIdx.x].acquired))
+      continue;
+    if (!faults.only_counts_races)
+      violation("a block reads what another block wrote, with no fence %s",
+                counter ? "between the reader's atomic operation and the read"
+                        : "and atomic operation after the write");
+    counters.races++;
+  }
+}
+
+void note_table_access(const void *memory, size_t bytes, bool is_write) {
+  const char *start = memory;
+  note_access(memory, bytes, is_write);
+  if (is_write) {
+    remember_write(start, start + bytes);
+    return;
+  }
+  /* Few reads are of words that this kernel wrote, and only those need the search. */
+  const uint32_t now = running_stamp();
+  const word_history *last = history_of(start + bytes - 1);
+  bool was_written = false;
+  for (const word_history *word = history_of(start); word <= last; word++)
+    was_written |= word->write == now;
+  if (was_written) check_read(start, start + bytes);
 }

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <ucontext.h>
 
-enum { WARP = 32, MAX_THREADS = 1024, MAX_PARAMETER_BYTES = 4096, MAX_KERNELS = 256 };
+enum { WARP = 32, MAX_PARAMETER_BYTES = 4096, MAX_KERNELS = 256 };
 enum { STACK_BYTES = 64 << 10, JUMP_WORDS = 5 };
 
 typedef enum fiber_state { FINISHED, RUNNABLE, AT_BARRIER, AT_SHUFFLE } fiber_state;
@@ -39,7 +39,10 @@ static simt_kernel loaded[MAX_KERNELS];
 
 /* ---- Fibers. swapcontext makes a system call each time, which would take most of the run. */
 
-__attribute__((noinline, noreturn)) static void jump(void **to) { __builtin_longjmp(to, 1); }
+static void long_jump(void **to) { __builtin_longjmp(to, 1); }
+/* Other fibers change every register. If GCC could see what is called here, it would let callers
+ * keep values in the registers that long_jump itself leaves alone. */
+static void (*const volatile jump)(void **to) = long_jump;
 
 __attribute__((noinline)) static void yield(fiber_state state) {
   fibers[threadIdx.x].state = state;
@@ -94,18 +97,21 @@ static void run_warp(unsigned first) {
 }
 
 static void run_block(unsigned threads) {
+  note_block_start();
   for (unsigned waiting = threads; waiting > 0;) {
     for (unsigned i = 0; i < threads; i++) fibers[i].state = RUNNABLE;
     for (unsigned end = threads; end > 0; end -= WARP) run_warp(end - WARP);
     waiting = count_in(AT_BARRIER, 0, threads);
     if (waiting > 0 && waiting < threads)
       violation("only %u threads of a block reach a barrier", waiting);
+    note_barrier();
   }
 }
 
 static bool run_grid(void *argument) {
   running = argument;
   open_gpu_memory();
+  note_kernel_start();
   gridDim.x = running->blocks;
   blockDim.x = running->threads;
   for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) run_block(blockDim.x);
@@ -129,6 +135,18 @@ void simt_access(const void *memory, size_t bytes, bool is_write) {
   note_access(memory, bytes, is_write);
   counters.bytes += bytes;
   if (bytes == sizeof(float4)) counters.wide_bytes += bytes;
+}
+
+void simt_table_access(const void *memory, size_t bytes, bool is_write) {
+  require_gpu_memory("a kernel", memory, bytes);
+  note_table_access(memory, bytes, is_write);
+}
+
+void simt_fence(void) { note_fence(); }
+
+void simt_atomic(const unsigned *counter) {
+  require_gpu_memory("a kernel", counter, sizeof *counter);
+  note_atomic(counter);
 }
 
 /* ---- Launching. */

@@ -24,6 +24,11 @@ void simt_barrier(void);
 float simt_shuffle_down(unsigned mask, float value, unsigned distance);
 /* Checks and counts an access to GPU memory. */
 void simt_access(const void *memory, size_t bytes, bool is_write);
+/* Checks an access to a table in GPU memory, which is not counted as traffic. */
+void simt_table_access(const void *memory, size_t bytes, bool is_write);
+/* These two order the accesses to tables of one kernel's blocks. races.c has the rule. */
+void simt_fence(void);
+void simt_atomic(const unsigned *counter);
 
 #ifdef __cplusplus
 }
