@@ -9,8 +9,6 @@
 
 /* Many more groups than run at once, so that the hardware evens out the load. */
 enum { GROUPS_PER_MULTIPROCESSOR = 128 };
-/* A few turns of the loop for each thread. */
-enum { ELEMENTS_PER_GROUP = 8 * GROUP_THREADS, BYTES_PER_GROUP = 64 * GROUP_THREADS };
 
 typedef struct cuda_backend {
   backend base;

@@ -1,9 +1,13 @@
-/* The arithmetic of kernels/elements.h, with a thread for each element. */
+/* The arithmetic of kernels/elements.h. Aligned arrays of float32 and the 16-bit floats go a quad
+ * at a time. Other arrays, and a ragged end, go an element at a time. */
 #ifndef HALAY_KERNELS_CUDA_ELEMENT_KERNELS_CUH
 #define HALAY_KERNELS_CUDA_ELEMENT_KERNELS_CUH
 
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/quads.cuh"
+
+#include <math.h>
+#include <type_traits>
 
 template <class Stored> KERNEL_INLINE Stored load_as(const void *array, size_t index) {
   return __ldcs((const Stored *)array + index);
@@ -68,99 +72,235 @@ LANE_FORMULAS(float)
 LANE_FORMULAS(double)
 LANE_FORMULAS(integer)
 
-/* The pairwise tree as a binary counter: level k holds 2^k sources combined. The loops are unrolled
- * so that the levels stay in registers. */
-template <class Lane>
-KERNEL_INLINE Lane reduce_element(const formula &how, const stack &sources, size_t index) {
-  Lane levels[TREE_LEVELS] = {};
+KERNEL_INLINE quad combine(const formula &how, quad a, const quad &b) {
+#pragma unroll
+  for (int k = 0; k < QUAD; k++) a.at[k] = combine(how, a.at[k], b.at[k]);
+  return a;
+}
+
+template <class Lane> KERNEL_INLINE Lane divide_and_scale(const formula &how, Lane x) {
+  return scale(how, divide(how, x), how.postscale);
+}
+
+/* The pairwise tree of term(0) to term(count - 1) as a binary counter: level k holds 2^k terms
+ * combined. The loops are unrolled so that the levels stay in registers. */
+template <int level_count, class Term>
+KERNEL_INLINE auto combine_many(const formula &how, int count, Term term) {
+  decltype(term(0)) levels[level_count] = {};
 #pragma unroll 1
-  for (int source = 0; source < sources.count; source++) {
-    Lane carry =
-        scale(how, load_element<Lane>(sources.first + source * sources.stride, how.from, index),
-              how.prescale);
+  for (int index = 0; index < count; index++) {
+    auto carry = term(index);
     bool is_carrying = true;
 #pragma unroll
-    for (int level = 0; level < TREE_LEVELS; level++) {
-      bool is_full = (source >> level & 1) != 0;
+    for (int level = 0; level < level_count; level++) {
+      bool is_full = (index >> level & 1) != 0;
       if (is_carrying && is_full) carry = combine(how, levels[level], carry);
       if (is_carrying && !is_full) levels[level] = carry;
       is_carrying = is_carrying && is_full;
     }
   }
-  Lane result = 0;
+  decltype(term(0)) result = {};
 #pragma unroll
-  for (int level = 0; level < TREE_LEVELS; level++) {
-    bool is_lowest = (sources.count & ((1 << level) - 1)) == 0;
-    if (sources.count >> level & 1)
+  for (int level = 0; level < level_count; level++) {
+    bool is_lowest = (count & ((1 << level) - 1)) == 0;
+    if (count >> level & 1)
       result = is_lowest ? levels[level] : combine(how, levels[level], result);
   }
   return result;
 }
 
-KERNEL_INLINE size_t first_index() { return (size_t)blockIdx.x * blockDim.x + threadIdx.x; }
-KERNEL_INLINE size_t all_threads() { return (size_t)gridDim.x * blockDim.x; }
+/* Which of the groups that work on one array this thread's group is. */
+struct share {
+  unsigned group, groups;
+};
 
-template <class Lane>
+/* Calls finish(index, load(index)) for this thread's part of the indices below `count`. */
+template <int batch, class Load, class Finish>
+KERNEL_INLINE void for_each_index(share own, size_t count, Load load, Finish finish) {
+  constexpr size_t per_group = batch * GROUP_THREADS;
+  for_each_in_batches<batch, GROUP_THREADS>(own.group * per_group, own.groups * per_group, count,
+                                            (int)threadIdx.x, load, finish);
+}
+
+KERNEL_INLINE size_t first_index(share own) {
+  return (size_t)own.group * GROUP_THREADS + threadIdx.x;
+}
+KERNEL_INLINE size_t all_threads(share own) { return (size_t)own.groups * GROUP_THREADS; }
+
+/* ---- Quads. */
+
+enum { QUADS_PER_BATCH = ELEMENTS_PER_GROUP / (GROUP_THREADS * QUAD) };
+
+KERNEL_INLINE raw_quad load_quad(const void *array, halay_dtype type, size_t index) {
+  return load(operand_at(array, type, 0), {index * QUAD, QUAD, true});
+}
+
+/* A factor of 1 changes no bit, and is cheaper than a test. */
+KERNEL_INLINE quad times(quad x, float factor) {
+#pragma unroll
+  for (float &lane : x.at) lane *= factor;
+  return x;
+}
+
+KERNEL_INLINE void store_result(const formula &how, void *to, size_t index, quad x) {
+  if ((how.divisor & (how.divisor - 1)) == 0) {
+    /* The reciprocal of a power of two gives the same bits as dividing, and is much quicker. */
+    x = times(x, 1 / (float)how.divisor);
+  } else {
+#pragma unroll
+    for (float &lane : x.at) lane = divide(how, lane);
+  }
+  store(operand_at(to, how.to, 0), {index * QUAD, QUAD, true}, times(x, (float)how.postscale));
+}
+
+/* The same quad of several sources. */
+template <int max_sources> struct raw_terms { raw_quad of[max_sources]; };
+
+template <halay_dtype from, int max_sources>
+KERNEL_INLINE raw_terms<max_sources> load_terms(const stack &sources, size_t index) {
+  raw_terms<max_sources> terms = {};
+#pragma unroll
+  for (int i = 0; i < max_sources; i++)
+    if (i == 0 || i < sources.count)
+      terms.of[i] = load_quad(sources.first + i * sources.stride, from, index);
+  return terms;
+}
+
+template <halay_dtype from, int max_sources>
+KERNEL_INLINE quad combine_terms(const formula &how, int count,
+                                 const raw_terms<max_sources> &terms) {
+  auto term = [&](int i) { return times(widen(terms.of[i], from), (float)how.prescale); };
+  /* Sums are spared the choice of a reduction at each element. */
+  if (how.reduction <= HALAY_AVERAGE)
+    return combine_pairwise<max_sources>(count, term, [](float a, float b) { return a + b; });
+  return combine_pairwise<max_sources>(count, term,
+                                       [&](float a, float b) { return combine(how, a, b); });
+}
+
+enum { ANY_COUNT = 0 };
+
+/* Returns how many elements that leaves done. */
+template <halay_dtype from, int max_sources>
+KERNEL_INLINE size_t reduce_quads(const formula &how, const stack &sources, void *to, share own) {
+  if (how.to == HALAY_F64 || !sources.first || !is_aligned(operand_at(to, how.to, 0)) ||
+      !is_aligned(operand_at(sources.first, from, 0)) ||
+      sources.stride % (QUAD * width_of(from)) != 0)
+    return 0;
+  const size_t quads = sources.length / QUAD;
+  if constexpr (max_sources == ANY_COUNT) {
+    /* Each run of eight sources is a whole subtree, so 65,535 sources need two levels fewer. */
+    constexpr int run = MAX_GPU_OPERANDS;
+    for (size_t i = first_index(own); i < quads; i += all_threads(own))
+      store_result(how, to, i,
+                   combine_many<TREE_LEVELS - 2>(how, (sources.count + run - 1) / run, [&](int n) {
+                     const stack rest = {sources.first + n * run * sources.stride, sources.stride,
+                                         sources.length, sources.count - n * run};
+                     return combine_terms<from>(how, rest.count, load_terms<from, run>(rest, i));
+                   }));
+  } else {
+    constexpr int batch = max_sources <= 2 ? QUADS_PER_BATCH : (from == HALAY_F32 ? 1 : 2);
+    for_each_index<batch>(
+        own, quads, [&](size_t i) { return load_terms<from, max_sources>(sources, i); },
+        [&](size_t i, const raw_terms<max_sources> &terms) {
+          store_result(how, to, i, combine_terms<from>(how, sources.count, terms));
+        });
+  }
+  return quads * QUAD;
+}
+
+/* ---- The kernels. Each is built for the type `from`, which for integers stands for them all. */
+
+template <halay_dtype from>
+using lane_for = std::conditional_t<(from < HALAY_F64), float,
+                                    std::conditional_t<from == HALAY_F64, double, integer>>;
+
+template <halay_dtype from>
+KERNEL_INLINE lane_for<from> load_term(const formula &how, const void *array, size_t index) {
+  return scale(how, load_element<lane_for<from>>(array, from > HALAY_F64 ? how.from : from, index),
+               how.prescale);
+}
+
+template <halay_dtype from, int max_sources>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     reduce_kernel(const __grid_constant__ cuda_reduce_job job) {
-  for (size_t i = first_index(); i < job.sources.length; i += all_threads()) {
-    Lane x = divide(job.how, reduce_element<Lane>(job.how, job.sources, i));
-    store_element(job.to, job.how.to, i, scale(job.how, x, job.how.postscale));
+  const share own = {blockIdx.x, gridDim.x};
+  const stack &sources = job.sources;
+  size_t done = 0;
+  if constexpr (from < HALAY_F64)
+    done = reduce_quads<from, max_sources>(job.how, sources, job.to, own);
+  for (size_t i = done + first_index(own); i < sources.length; i += all_threads(own)) {
+    auto x = combine_many<TREE_LEVELS>(job.how, sources.count, [&](int source) {
+      return load_term<from>(job.how, sources.first + source * sources.stride, i);
+    });
+    store_element(job.to, job.how.to, i, divide_and_scale(job.how, x));
   }
 }
 
 /* Each segment has its own share of the groups, so one launch packs many small tensors. */
-struct share {
-  segment elements;
-  size_t first, threads;
-};
-
-KERNEL_INLINE share own_share(const cuda_convert_job &job) {
+KERNEL_INLINE segment own_segment(const cuda_convert_job &job, share &own) {
   int index = 0;
   for (int step = MAX_SEGMENTS / 2; step > 0; step /= 2)
     if (index + step < job.count && job.first_group[index + step] <= blockIdx.x) index += step;
-  unsigned groups = job.first_group[index + 1] - job.first_group[index];
-  return {job.segments[index],
-          (size_t)(blockIdx.x - job.first_group[index]) * GROUP_THREADS + threadIdx.x,
-          (size_t)groups * GROUP_THREADS};
+  own = {blockIdx.x - job.first_group[index], job.first_group[index + 1] - job.first_group[index]};
+  return job.segments[index];
 }
 
-template <class Lane>
+template <halay_dtype from>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     convert_kernel(const __grid_constant__ cuda_convert_job job) {
-  const share own = own_share(job);
-  for (size_t i = own.first; i < own.elements.length; i += own.threads) {
-    Lane x = own.elements.from ? load_element<Lane>(own.elements.from, job.how.from, i) : 0;
-    x = scale(job.how, divide(job.how, scale(job.how, x, job.how.prescale)), job.how.postscale);
-    store_element(own.elements.to, job.how.to, i, x);
+  share own = {};
+  const segment elements = own_segment(job, own);
+  size_t done = 0;
+  if constexpr (from < HALAY_F64)
+    done = reduce_quads<from, 1>(job.how, {(const char *)elements.from, 0, elements.length, 1},
+                                 elements.to, own);
+  for (size_t i = done + first_index(own); i < elements.length; i += all_threads(own)) {
+    lane_for<from> x = 0;
+    if (elements.from) x = divide_and_scale(job.how, load_term<from>(job.how, elements.from, i));
+    store_element(elements.to, job.how.to, i, x);
   }
 }
 
 /* Threads that find something all write the same. */
+template <halay_dtype from>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     non_finite_kernel(const __grid_constant__ cuda_reduce_job job) {
-  bool is_finite = true;
-  for (size_t i = first_index(); i < job.sources.length; i += all_threads())
-    is_finite = is_finite && load_element<float>(job.sources.first, job.how.from, i) * 0 == 0;
-  if (!is_finite) store_as<unsigned>(job.to, 0, 1);
+  const share own = {blockIdx.x, gridDim.x};
+  const char *values = job.sources.first;
+  const size_t quads = is_aligned(operand_at(values, from, 0)) ? job.sources.length / QUAD : 0;
+  float zero_or_nan = 0;
+  for_each_index<QUADS_PER_BATCH>(
+      own, quads, [&](size_t i) { return load_quad(values, from, i); },
+      [&](size_t, const raw_quad &raw) {
+#pragma unroll
+        for (float x : widen(raw, from).at) zero_or_nan = fmaf(x, 0, zero_or_nan);
+      });
+  for (size_t i = quads * QUAD + first_index(own); i < job.sources.length; i += all_threads(own))
+    zero_or_nan = fmaf(load_element<float>(values, from, i), 0, zero_or_nan);
+  if (zero_or_nan != 0) store_as<unsigned>(job.to, 0, 1);
 }
 
 /* Returns how many bytes that leaves done. */
-template <class Word> KERNEL_INLINE size_t copy_words(const share &own, size_t done) {
-  const char *from = own.elements.from ? (const char *)own.elements.from + done : nullptr;
-  char *to = (char *)own.elements.to + done;
+template <class Word>
+KERNEL_INLINE size_t copy_words(const segment &bytes, share own, size_t done) {
+  const char *from = bytes.from ? (const char *)bytes.from + done : nullptr;
+  char *to = (char *)bytes.to + done;
   if (((uintptr_t)from | (uintptr_t)to) % sizeof(Word) != 0) return done;
-  size_t words = (own.elements.length - done) / sizeof(Word);
-  for (size_t i = own.first; i < words; i += own.threads)
-    __stcs((Word *)to + i, from ? load_as<Word>(from, i) : Word{});
+  size_t words = (bytes.length - done) / sizeof(Word);
+  for_each_index<BYTES_PER_GROUP / (GROUP_THREADS * sizeof(uint4))>(
+      own, words, [&](size_t i) { return from ? load_as<Word>(from, i) : Word{}; },
+      [&](size_t i, Word word) { __stcs((Word *)to + i, word); });
   return done + words * sizeof(Word);
 }
 
 /* Lengths are in bytes. */
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     copy_kernel(const __grid_constant__ cuda_convert_job job) {
-  const share own = own_share(job);
-  copy_words<unsigned char>(own, copy_words<unsigned>(own, copy_words<uint4>(own, 0)));
+  share own = {};
+  const segment bytes = own_segment(job, own);
+  size_t done = copy_words<uint4>(bytes, own, 0);
+  done = copy_words<unsigned>(bytes, own, done);
+  copy_words<unsigned char>(bytes, own, done);
 }
 
 #endif

@@ -3,46 +3,102 @@
 #include "kernels/cuda/element_kernels.cuh"
 #include "kernels/cuda/tensor_kernels.cuh"
 
-typedef void kernel_function(cuda_job job);
+#include <initializer_list>
 
-template <kernel_op op> static kernel_function *specialized(int variant) {
-  switch (variant) {
-  case HALAY_F32: return block_kernel<op, HALAY_F32>;
-  case HALAY_F16: return block_kernel<op, HALAY_F16>;
-  case HALAY_BF16: return block_kernel<op, HALAY_BF16>;
-  default: return block_kernel<op, GENERAL>;
+typedef void kernel_function(cuda_job job);
+typedef void reduce_function(cuda_reduce_job job);
+typedef void convert_function(cuda_convert_job job);
+
+/* The types that kernels are built for, in the order of halay_dtype. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): a template's name cannot have them */
+#define FOR_TRAINED_TYPES(kernel) kernel<HALAY_F32>, kernel<HALAY_F16>, kernel<HALAY_BF16>
+
+template <kernel_op op, int max_sources> static kernel_function *for_type(int source_type) {
+  switch (source_type) {
+  case HALAY_F32: return block_kernel<op, HALAY_F32, max_sources>;
+  case HALAY_F16: return block_kernel<op, HALAY_F16, max_sources>;
+  case HALAY_BF16: return block_kernel<op, HALAY_BF16, max_sources>;
+  default: return block_kernel<op, GENERAL, MAX_GPU_OPERANDS>;
   }
 }
 
-static kernel_function *kernel_for(kernel_op op, int variant) {
+/* For an operation that usually has one source. */
+template <kernel_op op> static kernel_function *for_one_source(int source_type, int source_count) {
+  return for_type<op, 1>(source_count <= 1 ? source_type : GENERAL);
+}
+
+/* For one that also sums the ranks' gradients. With fewer sources a batch holds more rows. */
+template <kernel_op op> static kernel_function *for_any_sources(int source_type, int source_count) {
+  if (source_count <= 1) return for_type<op, 1>(source_type);
+  if (source_count == 2) return block_kernel<op, GENERAL, 2>;
+  return for_type<op, MAX_GPU_OPERANDS>(source_type);
+}
+
+/* `type` is that of all the job's sources, or GENERAL. */
+static kernel_function *kernel_for(kernel_op op, int type, int count) {
+  static kernel_function *const checksums[] = {FOR_TRAINED_TYPES(checksum_kernel)};
+  static kernel_function *const followers[] = {FOR_TRAINED_TYPES(follow_weights_kernel)};
   switch (op) {
-  case KERNEL_SUM: return specialized<KERNEL_SUM>(variant);
-  case KERNEL_SUM_NORM: return specialized<KERNEL_SUM_NORM>(variant);
-  case KERNEL_PACK: return specialized<KERNEL_PACK>(variant);
-  case KERNEL_STASH: return block_kernel<KERNEL_STASH, GENERAL>;
-  case KERNEL_ZERO: return block_kernel<KERNEL_ZERO, GENERAL>;
-  case KERNEL_PACK_WEIGHTS: return specialized<KERNEL_PACK_WEIGHTS>(variant);
-  case KERNEL_UNPACK_WEIGHTS: return specialized<KERNEL_UNPACK_WEIGHTS>(variant);
-  case KERNEL_CHECKSUM: return checksum_kernel;
-  case KERNEL_FOLLOW_WEIGHTS: return follow_weights_kernel;
-  case KERNEL_ADAMW: return specialized<KERNEL_ADAMW>(variant);
-  case KERNEL_SGD: return specialized<KERNEL_SGD>(variant);
-  case KERNEL_LAMB_MOMENTS: return specialized<KERNEL_LAMB_MOMENTS>(variant);
-  case KERNEL_LAMB_APPLY: return specialized<KERNEL_LAMB_APPLY>(variant);
+  case KERNEL_SUM: return for_any_sources<KERNEL_SUM>(type, count);
+  case KERNEL_SUM_NORM: return for_one_source<KERNEL_SUM_NORM>(type, count);
+  case KERNEL_PACK: return for_any_sources<KERNEL_PACK>(type, count);
+  case KERNEL_STASH:
+    return count <= 2 ? block_kernel<KERNEL_STASH, GENERAL, 2>
+                      : block_kernel<KERNEL_STASH, GENERAL, MAX_GPU_OPERANDS>;
+  case KERNEL_ZERO: return block_kernel<KERNEL_ZERO, HALAY_F32, 1>;
+  case KERNEL_PACK_WEIGHTS: return for_one_source<KERNEL_PACK_WEIGHTS>(type, count);
+  case KERNEL_UNPACK_WEIGHTS: return for_one_source<KERNEL_UNPACK_WEIGHTS>(type, count);
+  case KERNEL_CHECKSUM: return type == GENERAL ? nullptr : checksums[type];
+  case KERNEL_FOLLOW_WEIGHTS: return type == GENERAL ? nullptr : followers[type];
+  case KERNEL_ADAMW: return for_one_source<KERNEL_ADAMW>(type, count);
+  case KERNEL_SGD: return for_one_source<KERNEL_SGD>(type, count);
+  case KERNEL_LAMB_MOMENTS: return for_one_source<KERNEL_LAMB_MOMENTS>(type, count);
+  case KERNEL_LAMB_APPLY: return block_kernel<KERNEL_LAMB_APPLY, HALAY_F32, 1>;
   case KERNEL_CLIP: return clip_kernel;
   case KERNEL_LAMB_RATES: return lamb_rates_kernel;
   }
   return nullptr;
 }
 
-static void (*const reduce_kernels[])(cuda_reduce_job) = {
-    reduce_kernel<float>, reduce_kernel<double>, reduce_kernel<integer>};
-static void (*const convert_kernels[])(cuda_convert_job) = {
-    convert_kernel<float>, convert_kernel<double>, convert_kernel<integer>, copy_kernel};
+/* The one type that the job reads its gradient or its weights in, or GENERAL. */
+static int type_read_by(const cuda_job &job) {
+  const kernel_job &common = job.common;
+  if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_FOLLOW_WEIGHTS) return common.tensor_type;
+  if (common.measures || (common.op == KERNEL_SUM_NORM && !common.forgets_sum)) return GENERAL;
+  if (common.source_count == 0) return HALAY_F32;
+  auto type_of = [&](int i) { return job.sources[i] ? common.source_type : common.tensor_type; };
+  for (int i = 1; i < common.source_count; i++)
+    if (type_of(i) != type_of(0)) return GENERAL;
+  return type_of(0);
+}
+
+template <halay_dtype from> static reduce_function *reduce_floats(int count) {
+  if (count <= 2) return reduce_kernel<from, 2>;
+  if (count <= MAX_GPU_OPERANDS) return reduce_kernel<from, MAX_GPU_OPERANDS>;
+  return reduce_kernel<from, ANY_COUNT>;
+}
+
+static reduce_function *reduce_kernel_for(halay_dtype from, int count) {
+  switch (from) {
+  case HALAY_F32: return reduce_floats<HALAY_F32>(count);
+  case HALAY_F16: return reduce_floats<HALAY_F16>(count);
+  case HALAY_BF16: return reduce_floats<HALAY_BF16>(count);
+  case HALAY_F64: return reduce_kernel<HALAY_F64, ANY_COUNT>;
+  default: return reduce_kernel<HALAY_I64, ANY_COUNT>;
+  }
+}
+
+static convert_function *convert_kernel_for(halay_dtype from) {
+  static convert_function *const floating[] = {FOR_TRAINED_TYPES(convert_kernel),
+                                               convert_kernel<HALAY_F64>};
+  return from <= HALAY_F64 ? floating[from] : convert_kernel<HALAY_I64>;
+}
+
+static reduce_function *const non_finite_kernels[] = {FOR_TRAINED_TYPES(non_finite_kernel)};
 
 template <class Job> static void preload(void (*kernel)(Job), cudaError_t &code) {
   cudaFuncAttributes unused;
-  if (code == cudaSuccess) code = cudaFuncGetAttributes(&unused, kernel);
+  if (kernel && code == cudaSuccess) code = cudaFuncGetAttributes(&unused, kernel);
 }
 
 template <class Job>
@@ -53,32 +109,34 @@ static cudaError_t launch(void (*kernel)(Job), Job *job, unsigned groups, cudaSt
 
 cudaError_t cuda_preload_kernels(void) {
   cudaError_t code = cudaSuccess;
-  for (int op = 0; op <= KERNEL_LAMB_RATES; op++)
-    for (int variant = GENERAL; variant <= HALAY_BF16; variant++)
-      preload(kernel_for((kernel_op)op, variant), code);
-  for (auto *kernel : reduce_kernels) preload(kernel, code);
-  for (auto *kernel : convert_kernels) preload(kernel, code);
-  preload(non_finite_kernel, code);
+  for (int count : {1, 2, +MAX_GPU_OPERANDS, MAX_GPU_OPERANDS + 1}) {
+    for (int op = 0; op <= KERNEL_LAMB_RATES; op++)
+      for (int type = GENERAL; type <= HALAY_BF16; type++)
+        preload(kernel_for((kernel_op)op, type, count), code);
+    for (int type = 0; type <= HALAY_BOOL; type++)
+      preload(reduce_kernel_for((halay_dtype)type, count), code);
+  }
+  for (int type = 0; type <= HALAY_BOOL; type++)
+    preload(convert_kernel_for((halay_dtype)type), code);
+  for (auto *kernel : non_finite_kernels) preload(kernel, code);
+  preload(copy_kernel, code);
   return code;
 }
 
 cudaError_t cuda_launch_kernel(cuda_job *job, unsigned groups, cudaStream_t stream) {
-  const kernel_job &common = job->common;
-  bool is_general = common.source_count > 1 || common.measures ||
-                    (job->sources[0] && common.source_type != common.tensor_type);
-  return launch(kernel_for(common.op, is_general ? (int)GENERAL : (int)common.tensor_type), job,
-                groups, stream);
+  auto *kernel = kernel_for(job->common.op, type_read_by(*job), job->common.source_count);
+  return launch(kernel, job, groups, stream);
 }
 
 cudaError_t cuda_launch_reduce(cuda_reduce_job *job, unsigned groups, cudaStream_t stream) {
-  return launch(reduce_kernels[lane_of(&job->how)], job, groups, stream);
+  return launch(reduce_kernel_for(job->how.from, job->sources.count), job, groups, stream);
 }
 
 cudaError_t cuda_launch_non_finite(cuda_reduce_job *job, unsigned groups, cudaStream_t stream) {
-  return launch(non_finite_kernel, job, groups, stream);
+  return launch(non_finite_kernels[job->how.from], job, groups, stream);
 }
 
 cudaError_t cuda_launch_convert(cuda_convert_job *job, cudaStream_t stream) {
-  auto *kernel = is_plain_copy(&job->how) ? copy_kernel : convert_kernels[lane_of(&job->how)];
+  auto *kernel = is_plain_copy(&job->how) ? copy_kernel : convert_kernel_for(job->how.from);
   return launch(kernel, job, job->first_group[job->count], stream);
 }

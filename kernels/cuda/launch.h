@@ -8,6 +8,8 @@
 #include <cuda_runtime_api.h>
 
 enum { WARP_LANES = 32, GROUP_THREADS = NORM_LANES, GROUP_WARPS = GROUP_THREADS / WARP_LANES };
+/* A group's part of an array that is converted or reduced, or copied: four wide loads a thread. */
+enum { ELEMENTS_PER_GROUP = 16 * GROUP_THREADS, BYTES_PER_GROUP = 64 * GROUP_THREADS };
 
 /* A job with the host's lists copied in, to travel as a kernel's one parameter. */
 typedef struct cuda_job {

@@ -3,7 +3,7 @@
 #ifndef HALAY_KERNELS_CUDA_QUADS_CUH
 #define HALAY_KERNELS_CUDA_QUADS_CUH
 
-#include "kernels/inline.h"
+#include "kernels/cuda/batches.cuh"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -16,6 +16,11 @@ struct quad {
   float at[QUAD];
 };
 
+/* A quad's bits as they lie in memory. Four 16-bit elements fill only the first two words. */
+struct raw_quad {
+  unsigned words[QUAD];
+};
+
 /* A block's elements in one array. */
 struct operand {
   char *start;
@@ -24,7 +29,8 @@ struct operand {
 
 /* Elements `first` to `first + count`. A whole one has all four, and is aligned in every array. */
 struct extent {
-  int first, count;
+  size_t first;
+  int count;
   bool is_whole;
 };
 
@@ -54,41 +60,103 @@ KERNEL_INLINE unsigned narrow(float x, halay_dtype type) {
   return __half_raw(__float2half_rn(x)).x;
 }
 
-/* Elements past the count are zero. */
-KERNEL_INLINE quad load(operand from, extent where) {
-  const char *at = from.start + where.first * width_of(from.type);
+/* From sm_80 on this is one instruction, where narrowing each and packing them takes three. */
+KERNEL_INLINE unsigned narrow_pair(float low, float high, halay_dtype type) {
+  if (type == HALAY_BF16) {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    return pair.x | (unsigned)pair.y << 16;
+  }
+  const __half2_raw pair = __floats2half2_rn(low, high);
+  return pair.x | (unsigned)pair.y << 16;
+}
+
+KERNEL_INLINE quad widen(const raw_quad &raw, halay_dtype type) {
+  const unsigned *words = raw.words;
+  if (type == HALAY_F32)
+    return {{__uint_as_float(words[0]), __uint_as_float(words[1]), __uint_as_float(words[2]),
+             __uint_as_float(words[3])}};
+  return {{widen(words[0], type), widen(words[0] >> 16, type), widen(words[1], type),
+           widen(words[1] >> 16, type)}};
+}
+
+/* Widening is left to the caller, because it waits for the load. Elements past the count are zero.
+ */
+KERNEL_INLINE raw_quad load(operand from, extent where) {
+  const unsigned *floats = (const unsigned *)from.start + where.first;
+  const unsigned short *halves = (const unsigned short *)from.start + where.first;
   if (is_one_access(from, where) && from.type == HALAY_F32) {
-    float4 x = __ldcs((const float4 *)at);
+    uint4 x = __ldcs((const uint4 *)floats);
     return {{x.x, x.y, x.z, x.w}};
   }
   if (is_one_access(from, where)) {
-    uint2 pairs = __ldcs((const uint2 *)at);
-    return {{widen(pairs.x, from.type), widen(pairs.x >> 16, from.type), widen(pairs.y, from.type),
-             widen(pairs.y >> 16, from.type)}};
+    uint2 pairs = __ldcs((const uint2 *)halves);
+    return {{pairs.x, pairs.y}};
   }
-  quad x = {};
+  raw_quad x = {};
 #pragma unroll
-  for (int k = 0; k < QUAD; k++)
-    if (k < where.count)
-      x.at[k] = from.type == HALAY_F32 ? __ldcs((const float *)at + k)
-                                       : widen(__ldcs((const unsigned short *)at + k), from.type);
+  for (int k = 0; k < QUAD; k++) {
+    if (k < where.count && from.type == HALAY_F32) x.words[k] = __ldcs(floats + k);
+    if (k < where.count && from.type != HALAY_F32)
+      x.words[k / 2] |= (unsigned)__ldcs(halves + k) << k % 2 * 16;
+  }
   return x;
 }
 
 KERNEL_INLINE void store(operand to, extent where, const quad &x) {
-  char *at = to.start + where.first * width_of(to.type);
+  float *floats = (float *)to.start + where.first;
+  unsigned short *halves = (unsigned short *)to.start + where.first;
   if (is_one_access(to, where) && to.type == HALAY_F32) {
-    __stcs((float4 *)at, float4{x.at[0], x.at[1], x.at[2], x.at[3]});
+    __stcs((float4 *)floats, float4{x.at[0], x.at[1], x.at[2], x.at[3]});
   } else if (is_one_access(to, where)) {
-    __stcs((uint2 *)at, uint2{narrow(x.at[0], to.type) | narrow(x.at[1], to.type) << 16,
-                              narrow(x.at[2], to.type) | narrow(x.at[3], to.type) << 16});
+    __stcs((uint2 *)halves,
+           uint2{narrow_pair(x.at[0], x.at[1], to.type), narrow_pair(x.at[2], x.at[3], to.type)});
   } else {
 #pragma unroll
     for (int k = 0; k < QUAD; k++) {
-      if (k < where.count && to.type == HALAY_F32) __stcs((float *)at + k, x.at[k]);
+      if (k < where.count && to.type == HALAY_F32) __stcs(floats + k, x.at[k]);
       if (k < where.count && to.type != HALAY_F32)
-        __stcs((unsigned short *)at + k, (unsigned short)narrow(x.at[k], to.type));
+        __stcs(halves + k, (unsigned short)narrow(x.at[k], to.type));
     }
+  }
+}
+
+/* Combines term(0) to term(count - 1), or term(0) alone if the count is 0, as the pairwise tree of
+ * kernels/job.h. The loops are unrolled so that the terms stay in registers. */
+template <int max_count, class Term, class Combine>
+KERNEL_INLINE quad combine_pairwise(int count, Term term, Combine combine) {
+  quad terms[max_count];
+#pragma unroll
+  for (int i = 0; i < max_count; i++) terms[i] = term(i);
+#pragma unroll
+  for (int gap = 1; gap < max_count; gap *= 2)
+#pragma unroll
+    for (int i = 0; i + gap < max_count; i += 2 * gap)
+#pragma unroll
+      for (int k = 0; k < QUAD; k++)
+        if (i + gap < count) terms[i].at[k] = combine(terms[i].at[k], terms[i + gap].at[k]);
+  return terms[0];
+}
+
+/* For the quads of a block of `length` elements that fall to one of `threads` threads, in rising
+ * order, calls finish(extent, load(extent)). Whole quads go in batches. A ragged last one, and all
+ * of a block that is not aligned, go one by one through the same two functions. */
+template <int batch, int threads, class Load, class Finish>
+KERNEL_INLINE void for_each_quad(int thread, int length, bool is_aligned, Load load,
+                                 Finish finish) {
+  constexpr int row = threads * QUAD;
+  const int whole = is_aligned ? length & -QUAD : 0;
+  for_each_in_batches<batch, row>(
+      0, batch * row, whole, thread * QUAD,
+      [&](size_t first) {
+        return load({first, QUAD, true});
+      },
+      [&](size_t first, const auto &loaded) {
+        finish({first, QUAD, true}, loaded);
+      });
+#pragma unroll 1
+  for (int first = whole + ((thread * QUAD - whole) & (row - 1)); first < length; first += row) {
+    const extent where = {(size_t)first, length - first < QUAD ? length - first : QUAD, false};
+    finish(where, load(where));
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/quads.cuh"
+#include "kernels/cuda/tables.cuh"
 #include "kernels/formulas.h"
 
 /* Thread 0 has the result. */
@@ -21,12 +22,12 @@ KERNEL_INLINE kernel_sums fold_group(kernel_sums mine) {
 }
 
 KERNEL_INLINE kernel_sums sum_tensor(const kernel_tables &tables, size_t index) {
-  const kernel_block *blocks = tables.blocks + tables.tensors[index].first_block;
-  unsigned count = tables.tensors[index].block_count;
+  const kernel_block *blocks = tables.blocks + read_table(tables.tensors[index].first_block);
+  unsigned count = read_table(tables.tensors[index].block_count);
   kernel_sums lane = {0, 0};
 #pragma unroll 8
   for (unsigned i = threadIdx.x; i < count; i += GROUP_THREADS) {
-    kernel_norms norms = tables.norms[blocks[i].norm_slot];
+    kernel_norms norms = read_table(tables.norms[read_table(blocks[i].norm_slot)]);
     add_sums(&lane, (double)norms.weights, (double)norms.direction);
   }
   return fold_group(lane);
@@ -36,47 +37,73 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
     lamb_rates_kernel(const __grid_constant__ cuda_job job) {
   const kernel_tables &tables = job.tables;
   for (size_t tensor = blockIdx.x; tensor < tables.tensor_count; tensor += gridDim.x) {
-    kernel_update &update = tables.updates[tensor];
-    if (update.rule == NO_RULE || !tables.tensors[tensor].is_held) continue;
+    uint32_t rule_index = read_table(tables.updates[tensor].rule);
+    if (rule_index == NO_RULE || !read_table(tables.tensors[tensor].is_held)) continue;
     kernel_sums sums = sum_tensor(tables, tensor);
-    if (threadIdx.x == 0)
-      update.lamb_rate = lamb_rate(&tables.rules[update.rule], sums.weights, sums.direction);
+    if (threadIdx.x != 0) continue;
+    const kernel_rule rule = read_table(tables.rules[rule_index]);
+    write_table(tables.updates[tensor].lamb_rate, lamb_rate(&rule, sums.weights, sums.direction));
   }
 }
 
-KERNEL_INLINE float weight_at(const cuda_job &job, const kernel_block &block, unsigned i) {
-  const kernel_tensor &tensor = job.tables.tensors[block.tensor];
-  return load(operand_at(tensor.weights, job.common.tensor_type, block.flat - tensor.flat),
-              {(int)i, 1, false})
-      .at[0];
-}
+/* In the next two kernels a group takes a block, in one batch, whatever its tensor's rule. */
+enum { QUADS_PER_THREAD = BLOCK_LENGTH / (GROUP_THREADS * QUAD) };
 
-/* In these two a group takes a block, whatever its tensor's rule. */
-static __global__ void __launch_bounds__(GROUP_THREADS)
+struct weight_and_master {
+  raw_quad weight, master;
+};
+
+template <halay_dtype type>
+static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     follow_weights_kernel(const __grid_constant__ cuda_job job) {
-  halay_dtype type = job.common.tensor_type;
   for (size_t index = job.common.first_block + blockIdx.x; index < job.common.end_block;
        index += gridDim.x) {
-    const kernel_block block = job.tables.blocks[index];
-    float *master = job.tables.tensors[block.tensor].master;
-    for (unsigned i = threadIdx.x; master && i < block.length; i += GROUP_THREADS) {
-      float rounded = __ldcs(master + block.state + i);
-      if (type != HALAY_F32) rounded = widen(narrow(rounded, type), type);
-      float weight = weight_at(job, block, i);
-      if (rounded != weight) __stcs(master + block.state + i, weight);
-    }
+    const kernel_block block = read_table(job.tables.blocks[index]);
+    const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
+    if (!tensor.master) continue;
+    const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
+    const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
+    for_each_quad<QUADS_PER_THREAD, GROUP_THREADS>(
+        (int)threadIdx.x, (int)block.length, is_aligned(weights),
+        [&](extent where) {
+          return weight_and_master{load(weights, where), load(masters, where)};
+        },
+        [&](extent where, const weight_and_master &raw) {
+          const quad weight = widen(raw.weight, type);
+          quad master = widen(raw.master, HALAY_F32);
+          bool has_changed = false;
+#pragma unroll
+          for (int k = 0; k < QUAD; k++) {
+            float rounded = master.at[k];
+            if (type != HALAY_F32) rounded = widen(narrow(rounded, type), type);
+            if (rounded != weight.at[k]) master.at[k] = weight.at[k];
+            has_changed |= rounded != weight.at[k];
+          }
+          if (has_changed) store(masters, where, master);
+        });
   }
 }
 
-static __global__ void __launch_bounds__(GROUP_THREADS)
+template <halay_dtype type>
+static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     checksum_kernel(const __grid_constant__ cuda_job job) {
   uint32_t sum = 0;
   for (size_t index = job.common.first_block + blockIdx.x; index < job.common.end_block;
        index += gridDim.x) {
-    const kernel_block block = job.tables.blocks[index];
-#pragma unroll 8
-    for (unsigned i = threadIdx.x; i < block.length; i += GROUP_THREADS)
-      sum += checksum_term(__float_as_uint(weight_at(job, block, i)), (uint32_t)block.flat + i);
+    const kernel_block block = read_table(job.tables.blocks[index]);
+    const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
+    const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
+    for_each_quad<QUADS_PER_THREAD, GROUP_THREADS>(
+        (int)threadIdx.x, (int)block.length, is_aligned(weights),
+        [&](extent where) { return load(weights, where); },
+        [&](extent where, const raw_quad &raw) {
+          /* An element past the end is zero, and so is its term. */
+          const quad x = widen(raw, type);
+#pragma unroll
+          for (int k = 0; k < QUAD; k++)
+            sum +=
+                checksum_term(__float_as_uint(x.at[k]), (uint32_t)(block.flat + where.first + k));
+        });
   }
   /* 128 such terms add up exactly in a double. */
   kernel_sums total = fold_group({(double)sum, 0});
@@ -90,8 +117,8 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
   const kernel_tables &tables = job.tables;
   for (size_t tensor = blockIdx.x; tensor < tables.tensor_count; tensor += gridDim.x) {
     kernel_sums sums = {0, 0};
-    if (tables.updates[tensor].rule != NO_RULE) sums = sum_tensor(tables, tensor);
-    if (threadIdx.x == 0) tables.sums[tensor] = sums;
+    if (read_table(tables.updates[tensor].rule) != NO_RULE) sums = sum_tensor(tables, tensor);
+    if (threadIdx.x == 0) write_table(tables.sums[tensor], sums);
   }
   __shared__ bool is_last;
   if (threadIdx.x == 0) {
@@ -109,8 +136,13 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
     add_sums(&lane, sums.x, sums.y);
   }
   kernel_sums total = fold_group(lane);
-  if (threadIdx.x == 0)
-    clip(tables.scalars, total, job.common.max_grad_norm, job.common.skips_non_finite);
+  if (threadIdx.x != 0) return;
+  kernel_scalars decided = {};
+  decided.grad_scale = read_table(tables.scalars->grad_scale);
+  clip(&decided, total, job.common.max_grad_norm, job.common.skips_non_finite);
+  write_table(tables.scalars->grad_scale, decided.grad_scale);
+  write_table(tables.scalars->grad_norm, decided.grad_norm);
+  write_table(tables.scalars->skips, decided.skips);
 }
 
 #endif

@@ -110,3 +110,5 @@ register_on_ranks(emulated.precision 9 emulated emulated_test_precision cuda *su
 # The longest of those that also run on other numbers of ranks.
 set_property(TEST emulated.step.4 emulated.precision.1 emulated.precision.4 emulated.stress.1 emulated.checkpoints.4
              APPEND PROPERTY LABELS thorough)
+
+include(device_code.cmake)

@@ -20,6 +20,17 @@ static inline void must(halay_status status) {
   exit(EXIT_FAILURE);
 }
 
+/* The program's one optional argument. */
+static inline size_t count_argument(int argc, char **argv, const char *name, size_t least,
+                                    size_t fallback) {
+  if (argc == 1) return fallback;
+  char *end = NULL;
+  long long count = strtoll(argv[1], &end, 10);
+  if (argc == 2 && *end == '\0' && count >= (long long)least) return (size_t)count;
+  printf("usage: %s [%s], where %s is a number from %zu up\n", argv[0], name, name, least);
+  exit(EXIT_FAILURE);
+}
+
 static inline bare_gpu bare_gpu_open(void) {
   bare_gpu self = {0};
   if (gpu_device_open(0, 0, &self.card) != HALAY_OK) {

@@ -1,10 +1,12 @@
-/* The CUDA kernels against the CPU's plain ones, bit for bit, on seeded jobs of every kind. */
-#include "tests/gpu/bare_gpu.h"
+/* The CUDA kernels against the CPU's plain ones, bit for bit, on seeded jobs of every kind. The
+ * argument is the number of cases. Each is one job on blocks and one on a collective's elements. */
+#include "tests/gpu/element_check.h"
 #include "tests/support/scene.h"
 
-enum { CASES = 1200, IMAGE_BYTES = 32 << 20 };
+enum { DEFAULT_CASES = 1200, LEAST_CASES = 20, IMAGE_BYTES = 32 << 20 };
 
-int main(void) {
+int main(int argc, char **argv) {
+  size_t cases = count_argument(argc, argv, "CASES", LEAST_CASES, DEFAULT_CASES);
   bare_gpu gpu = bare_gpu_open();
   backend *cpu = NULL;
   must(cpu_backend_create(KERNELS_REFERENCE, 1, &cpu));
@@ -12,7 +14,7 @@ int main(void) {
   scene_tables *got = bare_gpu_pin(gpu, IMAGE_BYTES);
   int skipped_steps = 0;
   int large_cases = 0;
-  for (uint64_t seed = 0; seed < CASES; seed++) {
+  for (uint64_t seed = 0; seed < cases; seed++) {
     scene one;
     scene_choose(&one, seed);
     if (one.bytes > IMAGE_BYTES) must(FAIL(HALAY_ERROR_RESOURCE, "a case is too large"));
@@ -27,10 +29,11 @@ int main(void) {
     gpu.card->base.release(&gpu.card->base, on_gpu, one.bytes);
     skipped_steps += got->scalars.skips;
     large_cases += one.tensor_count == SCENE_TENSORS;
+    check_element_case(gpu, seed, (char *)expected, (char *)got, IMAGE_BYTES);
   }
-  if (skipped_steps == 0 || large_cases == 0)
+  if (large_cases == 0 || (skipped_steps == 0 && cases >= DEFAULT_CASES))
     must(FAIL(HALAY_ERROR_ARGUMENT, "the seeds miss a kind of case"));
-  printf("%s: %d cases match the CPU bit for bit\n", gpu.card->model, CASES);
+  printf("%s: %zu cases match the CPU bit for bit\n", gpu.card->model, cases);
   gpu.card->release_pinned(gpu.card, expected);
   gpu.card->release_pinned(gpu.card, got);
   cpu->destroy(cpu);

@@ -55,8 +55,13 @@ static halay_dtype type_of(const scene *self, int row) {
   return row <= GRADS ? self->job.tensor_type : HALAY_F32;
 }
 
+/* Following the weights rounds to their type, so for that operation both layouts keep it. */
+static bool keeps_types(const scene *self, bool is_typed) {
+  return is_typed || self->job.op == KERNEL_FOLLOW_WEIGHTS;
+}
+
 static bool is_narrow(const scene *self, bool is_typed, int row) {
-  return is_typed && type_of(self, row) != HALAY_F32;
+  return keeps_types(self, is_typed) && type_of(self, row) != HALAY_F32;
 }
 
 static size_t offset_of(const scene *self, bool is_typed, int row, size_t index) {
@@ -76,7 +81,11 @@ static void fill_row(const scene *self, scene_tables *image, bool is_typed, int 
   static const float awkward[] = {0, -0.0F, 1e-40F, 1e-20F, 3e-6F, 6e4F, 3e38F, INFINITY, NAN};
   uint64_t seed = self->seed * SCENE_ROWS + (uint64_t)row;
   float *values = (float *)((char *)image + offset_of(self, is_typed, row, 0));
-  noise_fill(values, self->row_length, seed);
+  /* Most master weights then round to their weights, and must be left as they are. */
+  bool is_like_weights = row == MASTER && self->job.op == KERNEL_FOLLOW_WEIGHTS;
+  noise_fill(values, self->row_length, is_like_weights ? seed - MASTER + WEIGHTS : seed);
+  for (size_t i = 0; is_like_weights && i < self->row_length; i += 1 + noise_below(&seed, 9))
+    values[i] = random_signed(&seed);
   if (is_awkward && self->row_length > 0) {
     float value = awkward[noise_below(&seed, LENGTH(awkward))];
     /* Processors differ in which NaN a conversion makes. */
@@ -111,15 +120,14 @@ void scene_choose(scene *self, uint64_t seed) {
   job->ignores_rules = job->op < KERNEL_ADAMW && job->op != KERNEL_SUM_NORM && one_in(&seed, 2);
   job->measures = one_in(&seed, 3);
   job->streaming = one_in(&seed, 2);
-  job->forgets_sum = job->op == KERNEL_SUM_NORM && job->destination_count == 0 && one_in(&seed, 2);
-  /* It rounds to the tensors' type, which the plain layout lacks. */
-  if (job->op == KERNEL_FOLLOW_WEIGHTS) job->tensor_type = HALAY_F32;
+  job->forgets_sum = job->op == KERNEL_SUM_NORM && one_in(&seed, 2);
+  if (job->forgets_sum) job->destination_count = 0;
   self->has_master = job->tensor_type != HALAY_F32 || one_in(&seed, 4);
   self->has_scratch = job->tensor_type != HALAY_F32 || one_in(&seed, 4);
 
   /* Now and then, more tensors and more blocks in one than there are lanes to sum them in. */
-  bool is_large =
-      (job->op == KERNEL_SUM_NORM || job->op == KERNEL_LAMB_MOMENTS) && one_in(&seed, 16);
+  bool is_large = (job->op == KERNEL_SUM_NORM || job->op == KERNEL_LAMB_MOMENTS) &&
+                  self->seed / KERNEL_LAMB_APPLY % 16 == 0;
   self->tensor_count = is_large ? SCENE_TENSORS : 1 + noise_below(&seed, 5);
   for (size_t i = 0; i < self->tensor_count; i++) {
     size_t limit = limits[noise_below(&seed, LENGTH(limits) - is_large)];
@@ -194,6 +202,7 @@ kernel_job scene_lay_out(scene *self, scene_tables *image, char *address, bool i
   job.tables = &self->tables;
   job.sources = self->sources;
   job.destinations = self->destinations;
-  if (!is_typed) job.tensor_type = job.source_type = job.destination_type = HALAY_F32;
+  if (!keeps_types(self, is_typed))
+    job.tensor_type = job.source_type = job.destination_type = HALAY_F32;
   return job;
 }

@@ -1,0 +1,22 @@
+/* Reading and writing the tables of kernels/job.h. On a GPU these are plain accesses. Kernels use
+ * nothing else on a table, so that the emulation can check each access for bounds and races. */
+#ifndef HALAY_KERNELS_CUDA_TABLES_CUH
+#define HALAY_KERNELS_CUDA_TABLES_CUH
+
+#include "kernels/inline.h"
+
+#ifndef ON_TABLE_ACCESS
+#define ON_TABLE_ACCESS(entry, is_write)
+#endif
+
+template <class Entry> KERNEL_INLINE Entry read_table(const Entry &entry) {
+  ON_TABLE_ACCESS(entry, false);
+  return entry;
+}
+
+template <class Entry> KERNEL_INLINE void write_table(Entry &entry, Entry value) {
+  ON_TABLE_ACCESS(entry, true);
+  entry = value;
+}
+
+#endif
