@@ -1,119 +1,215 @@
-/* The kernels' bandwidth on one long float32 tensor, beside a device copy in the same run. The
- * argument is its length; by default, about bert-base's. */
+/* The kernels' bandwidth on one long tensor of each type, beside a device copy in the same run. The
+ * argument is the tensor's length; by default, about bert-base's. */
+#include "core/dtype.h"
 #include "core/util.h"
+#include "kernels/cpu/halves.h"
+#include "kernels/ops.h"
 #include "tests/gpu/bare_gpu.h"
 
-#include <math.h>
-
-enum { DEFAULT_LENGTH = 53458 * BLOCK_LENGTH, ROUNDS = 7, REPEATS = 10 };
-enum { WEIGHTS, GRADS, M, V, ARRAYS };
+enum { DEFAULT_LENGTH = 53458 * BLOCK_LENGTH, TYPES = HALAY_BF16 + 1, TARGET_PERCENT = 90 };
+enum { ROUNDS = 4, MAX_REPEATS = 20 };
+enum { WEIGHTS, GRADS, M, V, MASTER, SCRATCH, ARRAYS };
 
 typedef struct tables {
-  kernel_tensor tensor;
+  kernel_tensor tensors[TYPES];
   kernel_rule rule;
   kernel_update update;
   kernel_scalars scalars;
   kernel_block blocks[];
 } tables;
 
+typedef enum trial_kind { DEVICE_COPY, ON_BLOCKS, WIDEN, NARROW, COPY, REDUCE, FLAG } trial_kind;
+
+/* For each element, a trial moves `floats` float32s and `typed` elements of the tensor's type. An
+ * update of a 16-bit tensor also writes the copy of its master weights. */
 typedef struct trial {
   const char *name;
-  double bytes_each;
-  int op_count; /* none for the copy */
-  kernel_op ops[3];
+  trial_kind kind;
+  int floats, typed;
+  kernel_op op;
+  int sources; /* as in a kernel job */
 } trial;
+
+static const trial device_copy = {"device copy", DEVICE_COPY, .floats = 2};
+static const trial trials[] = {
+    {"AdamW", ON_BLOCKS, 6, 1, KERNEL_ADAMW, 1},
+    {"AdamW, from a kept sum", ON_BLOCKS, 7, 0, KERNEL_ADAMW, 0},
+    {"SGD with momentum", ON_BLOCKS, 4, 1, KERNEL_SGD, 1},
+    {"SGD, from a kept sum", ON_BLOCKS, 5, 0, KERNEL_SGD, 0},
+    {"LAMB's moments", ON_BLOCKS, 6, 1, KERNEL_LAMB_MOMENTS, 1},
+    {"LAMB's moments, from a kept sum", ON_BLOCKS, 7, 0, KERNEL_LAMB_MOMENTS, 0},
+    {"LAMB's apply", ON_BLOCKS, 3, 0, KERNEL_LAMB_APPLY, 0},
+    {"norm", ON_BLOCKS, 0, 1, KERNEL_SUM_NORM, 1},
+    {"norm, from a kept sum", ON_BLOCKS, 1, 0, KERNEL_SUM_NORM, 0},
+    {"sum of 2 sources", ON_BLOCKS, 1, 2, KERNEL_SUM, 2},
+    {"sum of 8 sources", ON_BLOCKS, 1, 8, KERNEL_SUM, 8},
+    {"checksum", ON_BLOCKS, 0, 1, KERNEL_CHECKSUM, 1},
+    {"convert to float32", WIDEN, .floats = 1, .typed = 1},
+    {"convert from float32", NARROW, .floats = 1, .typed = 1},
+    {"copy kernel", COPY, .typed = 2},
+    {"reduce 2 sources", REDUCE, .typed = 3, .sources = 2},
+    {"reduce 8 sources", REDUCE, .typed = 9, .sources = 8},
+    {"non-finite check", FLAG, .typed = 1}};
 
 typedef struct rig {
   bare_gpu gpu;
-  size_t length, blocks;
-  float *arrays[ARRAYS], *ordinary_numbers;
+  size_t blocks, array_bytes;
+  int repeats;
+  char *arrays[ARRAYS];
+  float (*patterns)[BLOCK_LENGTH]; /* pinned: ordinary numbers, in each type */
   tables *on_gpu;
-  kernel_tables view;
+  kernel_norms *norms;
 } rig;
 
 static void copy(const rig *self, void *to, const void *from, size_t bytes) {
   must(self->gpu.card->copy(self->gpu.card, to, from, bytes, NULL));
 }
 
+static void make_patterns(rig *self) {
+  self->patterns = bare_gpu_pin(self->gpu, TYPES * sizeof *self->patterns);
+  for (size_t i = 0; i < 2 * (size_t)BLOCK_LENGTH; i++) {
+    float x = 1e-3F * (float)(1 + i % 256);
+    self->patterns[HALAY_F32][i % BLOCK_LENGTH] = x;
+    ((uint16_t *)self->patterns[HALAY_F16])[i] = to_f16(x);
+    ((uint16_t *)self->patterns[HALAY_BF16])[i] = to_bf16(x);
+  }
+}
+
+static void fill_arrays(const rig *self, halay_dtype type) {
+  for (int i = 0; i < ARRAYS; i++) {
+    char *array = self->arrays[i];
+    copy(self, array, self->patterns[i <= GRADS ? type : HALAY_F32], sizeof *self->patterns);
+    for (size_t done = sizeof *self->patterns; done < self->array_bytes; done *= 2)
+      copy(self, array + done, array, min_size(done, self->array_bytes - done));
+  }
+}
+
 static void make_tables(rig *self) {
   size_t bytes = sizeof(tables) + self->blocks * sizeof(kernel_block);
   tables *host = bare_gpu_pin(self->gpu, bytes);
-  *host =
-      (tables){.tensor = {self->arrays[WEIGHTS], self->arrays[GRADS], self->arrays[M],
-                          self->arrays[V], .block_count = (uint32_t)self->blocks, .is_held = true},
-               .rule = {.m_keep = 0.9F,
-                        .m_gain = 0.1F,
-                        .v_keep = 0.999F,
-                        .v_gain = 0.001F,
-                        .m_debias = 1,
-                        .v_debias = 1,
-                        .eps = 1e-6F,
-                        .lr = 1e-3F,
-                        .max_weight_norm = INFINITY,
-                        .max_ratio = INFINITY,
-                        .adapt = true,
-                        .has_momentum = true},
-               .scalars = {.unscale = 1, .grad_scale = 1}};
+  *host = (tables){.rule = {.m_keep = 0.9F,
+                            .m_gain = 0.1F,
+                            .v_keep = 0.999F,
+                            .v_gain = 0.001F,
+                            .m_debias = 1,
+                            .v_debias = 1,
+                            .eps = 1e-6F,
+                            .lr = 1e-3F,
+                            .has_momentum = true},
+                   .update.lamb_rate = 1e-3F,
+                   .scalars = {.unscale = 1, .grad_scale = 1}};
+  for (int type = 0; type < TYPES; type++)
+    host->tensors[type] =
+        (kernel_tensor){.weights = self->arrays[WEIGHTS],
+                        .grad = self->arrays[GRADS],
+                        .m = (float *)self->arrays[M],
+                        .v = (float *)self->arrays[V],
+                        .master = type == HALAY_F32 ? NULL : (float *)self->arrays[MASTER],
+                        .scratch = type == HALAY_F32 ? NULL : (float *)self->arrays[SCRATCH]};
   for (size_t i = 0; i < self->blocks; i++)
     host->blocks[i] =
         (kernel_block){i * BLOCK_LENGTH, i * BLOCK_LENGTH, 0, BLOCK_LENGTH, (uint32_t)i};
-  tables *on_gpu = self->on_gpu = bare_gpu_allocate(self->gpu, bytes);
-  copy(self, on_gpu, host, bytes);
+  self->on_gpu = bare_gpu_allocate(self->gpu, bytes);
+  self->norms = bare_gpu_allocate(self->gpu, self->blocks * sizeof(kernel_norms));
+  copy(self, self->on_gpu, host, bytes);
   must(self->gpu.card->synchronize(self->gpu.card));
   self->gpu.card->release_pinned(self->gpu.card, host);
-  self->view = (kernel_tables){on_gpu->blocks,
-                               &on_gpu->tensor,
-                               1,
-                               &on_gpu->rule,
-                               &on_gpu->update,
-                               bare_gpu_allocate(self->gpu, self->blocks * sizeof(kernel_norms)),
-                               NULL,
-                               &on_gpu->scalars,
-                               NULL};
 }
 
-static double time_trial(const rig *self, const trial *what) {
-  size_t bytes = self->length * sizeof(float);
-  for (int i = 0; i < ARRAYS; i++) copy(self, self->arrays[i], self->ordinary_numbers, bytes);
+/* Several sources are equal parts of the weights' array, as a bucket's shards are. */
+static size_t blocks_of(const rig *self, const trial *what) {
+  return what->sources > 1 ? divide_up(self->blocks, (size_t)what->sources) : self->blocks;
+}
+
+static halay_status launch_on_blocks(const rig *self, const trial *what, halay_dtype type) {
+  tables *on_gpu = self->on_gpu;
+  const void *sources[MAX_GPU_OPERANDS] = {NULL};
+  for (int i = 0; what->sources > 1 && i < what->sources; i++)
+    sources[i] = self->arrays[WEIGHTS] +
+                 (size_t)i * blocks_of(self, what) * BLOCK_LENGTH * dtype_bytes(type);
+  kernel_job job = {.op = what->op,
+                    .tables =
+                        &(kernel_tables){on_gpu->blocks, &on_gpu->tensors[type], 1, &on_gpu->rule,
+                                         &on_gpu->update, self->norms, .scalars = &on_gpu->scalars},
+                    .end_block = blocks_of(self, what),
+                    .tensor_type = type,
+                    .source_type = type,
+                    .sources = sources,
+                    .source_count = what->sources,
+                    .forgets_sum = what->op == KERNEL_SUM_NORM};
+  return self->gpu.kernels->launch(self->gpu.kernels, &job, NULL);
+}
+
+static halay_status launch(const rig *self, const trial *what, halay_dtype type) {
+  backend *kernels = self->gpu.kernels;
+  size_t length = blocks_of(self, what) * BLOCK_LENGTH;
+  segment elements = {self->arrays[what->kind == NARROW ? M : WEIGHTS], self->arrays[V], length};
+  formula how = plain_copy(type);
+  if (what->kind != COPY) how.divisor = 2;
+  if (what->kind == WIDEN) how.to = HALAY_F32;
+  if (what->kind == NARROW) how.from = HALAY_F32;
+  stack sources = {elements.from, length * dtype_bytes(type), length, what->sources};
+  switch (what->kind) {
+  case DEVICE_COPY:
+    return self->gpu.card->copy(self->gpu.card, elements.to, elements.from, length * sizeof(float),
+                                NULL);
+  case ON_BLOCKS: return launch_on_blocks(self, what, type);
+  case REDUCE: return kernels->reduce(kernels, &how, sources, elements.to, NULL);
+  case FLAG: return kernels->flag_non_finite(kernels, type, elements, NULL);
+  default: return kernels->convert(kernels, &how, &elements, 1, NULL);
+  }
+}
+
+/* In bytes a second. */
+static double measure(const rig *self, const trial *what, halay_dtype type) {
+  fill_arrays(self, type);
   must(self->gpu.card->synchronize(self->gpu.card));
   double start = now_seconds();
-  for (int repeat = 0; repeat < REPEATS; repeat++) {
-    if (what->op_count == 0) copy(self, self->arrays[WEIGHTS], self->arrays[GRADS], bytes);
-    for (int i = 0; i < what->op_count; i++) {
-      kernel_job job = {.op = what->ops[i], .tables = &self->view, .end_block = self->blocks};
-      must(self->gpu.kernels->launch(self->gpu.kernels, &job, NULL));
-    }
-  }
+  for (int repeat = 0; repeat < self->repeats; repeat++) must(launch(self, what, type));
   must(self->gpu.card->synchronize(self->gpu.card));
-  return (now_seconds() - start) / REPEATS;
+  double seconds = (now_seconds() - start) / self->repeats;
+  size_t typed = (size_t)what->typed + (updates_weights(what->op) && type != HALAY_F32);
+  size_t bytes_each = (size_t)what->floats * sizeof(float) + typed * dtype_bytes(type);
+  return (double)(bytes_each * blocks_of(self, what) * BLOCK_LENGTH) / seconds;
+}
+
+static void report(double copy_speed, double speeds[TYPES][LENGTH(trials)]) {
+  int updates = 0;
+  int met = 0;
+  printf("  %-42s %8.1f GB/s\n", device_copy.name, copy_speed / 1e9);
+  for (int type = 0; type < TYPES; type++)
+    for (size_t i = 0; i < LENGTH(trials); i++) {
+      double percent = 100 * speeds[type][i] / copy_speed;
+      bool is_update = optimizes(trials[i].op) || takes_norms(trials[i].op);
+      const char *verdict = percent >= TARGET_PERCENT ? "  met" : "  missed";
+      printf("  %-9s %-32s %8.1f GB/s  %5.1f%% of the copy%s\n", dtype_name(type), trials[i].name,
+             speeds[type][i] / 1e9, percent, is_update ? verdict : "");
+      updates += is_update;
+      met += is_update && percent >= TARGET_PERCENT;
+    }
+  printf("%d of %d update kernels reach %d%% of the copy\n", met, updates, TARGET_PERCENT);
 }
 
 int main(int argc, char **argv) {
-  static const trial trials[] = {
-      {"device copy", 8, 0, {0}},
-      {"AdamW", 28, 1, {KERNEL_ADAMW}},
-      {"LAMB", 40, 3, {KERNEL_LAMB_MOMENTS, KERNEL_LAMB_RATES, KERNEL_LAMB_APPLY}},
-      {"SGD with momentum", 20, 1, {KERNEL_SGD}},
-      {"norm", 4, 1, {KERNEL_SUM_NORM}}};
-  rig self = {.gpu = bare_gpu_open()};
-  self.blocks =
-      max_size(1, (argc > 1 ? strtoul(argv[1], NULL, 10) : DEFAULT_LENGTH) / BLOCK_LENGTH);
-  self.length = self.blocks * BLOCK_LENGTH;
-  self.ordinary_numbers = bare_gpu_pin(self.gpu, self.length * sizeof(float));
-  for (size_t i = 0; i < self.length; i++) self.ordinary_numbers[i] = 1e-3F * (float)(1 + i % 256);
-  for (int i = 0; i < ARRAYS; i++)
-    self.arrays[i] = bare_gpu_allocate(self.gpu, self.length * sizeof(float));
+  size_t length = count_argument(argc, argv, "LENGTH", 1, DEFAULT_LENGTH);
+  rig self = {.gpu = bare_gpu_open(), .blocks = divide_up(length, BLOCK_LENGTH)};
+  /* A tensor of a few blocks only shows that the program works, so it gets few repeats. */
+  self.repeats = (int)min_size(self.blocks, MAX_REPEATS);
+  self.array_bytes = round_up(self.blocks, MAX_GPU_OPERANDS) * BLOCK_LENGTH * sizeof(float);
+  for (int i = 0; i < ARRAYS; i++) self.arrays[i] = bare_gpu_allocate(self.gpu, self.array_bytes);
+  make_patterns(&self);
   make_tables(&self);
 
-  double speeds[LENGTH(trials)] = {0};
+  double copy_speed = 0;
+  double speeds[TYPES][LENGTH(trials)] = {0};
   for (int round = 0; round < ROUNDS; round++)
-    for (size_t i = 0; i < LENGTH(trials); i++)
-      speeds[i] = fmax(speeds[i],
-                       trials[i].bytes_each * (double)self.length / time_trial(&self, &trials[i]));
-  printf("%zu parameters, best of %d rounds:\n", self.length, ROUNDS);
-  for (size_t i = 0; i < LENGTH(trials); i++)
-    printf("  %-18s %8.1f GB/s  %3.0f%% of the copy\n", trials[i].name, speeds[i] / 1e9,
-           100 * speeds[i] / speeds[0]);
+    for (int type = 0; type < TYPES; type++) {
+      copy_speed = fmax(copy_speed, measure(&self, &device_copy, type));
+      for (size_t i = 0; i < LENGTH(trials); i++)
+        speeds[type][i] = fmax(speeds[type][i], measure(&self, &trials[i], type));
+    }
+  printf("%zu parameters, best of %d rounds:\n", self.blocks * BLOCK_LENGTH, ROUNDS);
+  report(copy_speed, speeds);
   bare_gpu_close(self.gpu);
   return EXIT_SUCCESS;
 }
