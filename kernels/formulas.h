@@ -82,10 +82,14 @@ KERNEL_INLINE real one_if_not_finite(real x) {
   return real_min_number(zero_if_finite(x), real_splat(1));
 }
 
-/* An element's term of the checksum, which wraps and so may be added in any order. Any change to
- * one element changes it, since the factor is odd. */
+/* An element's term of the checksum, which wraps and so may be added in any order. Each step can be
+ * undone, so any change to one element changes the sum. The steps are not linear, so that changes
+ * to many elements, such as another constant in all of them, cancel only by chance. */
 KERNEL_INLINE uint32_t checksum_term(uint32_t bits, uint32_t position) {
-  return (bits ^ bits >> 15) * (2 * position + 1);
+  uint32_t x = bits + position * 0x9e3779b1U;
+  x = (x ^ x >> 16) * 0x85ebca6bU;
+  x = (x ^ x >> 13) * 0xc2b2ae35U;
+  return x ^ x >> 16;
 }
 
 KERNEL_INLINE void add_sums(kernel_sums *total, double weights, double direction) {

@@ -101,8 +101,9 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
           const quad x = widen(raw, type);
 #pragma unroll
           for (int k = 0; k < QUAD; k++)
-            sum +=
-                checksum_term(__float_as_uint(x.at[k]), (uint32_t)(block.flat + where.first + k));
+            if (k < where.count)
+              sum +=
+                  checksum_term(__float_as_uint(x.at[k]), (uint32_t)(block.flat + where.first + k));
         });
   }
   /* 128 such terms add up exactly in a double. */

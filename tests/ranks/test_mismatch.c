@@ -87,6 +87,26 @@ TEST(different_initial_weights_are_caught_before_the_first_update) {
   OK(halay_step(optimizer, NULL));
 }
 
+/* A checksum that is linear in the position would miss most of these. */
+TEST(tensors_filled_with_different_constants_are_told_apart) {
+  for (int64_t length = 1 << 10; length <= 1 << 18; length *= 4) {
+    halay_optimizer *optimizer = one_tensor("sgd", length);
+    for (int64_t i = 0; i < length; i++) weights_of(optimizer, "w")[i] = is_odd_one() ? 1 : 0;
+    FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH, "weights of 'w'");
+    OK(halay_optimizer_destroy(optimizer));
+  }
+}
+
+TEST(ranks_with_equal_weights_may_mark_different_tensors) {
+  halay_optimizer *optimizer = one_tensor("sgd", 3);
+  OK(halay_step(optimizer, NULL));
+  weights_of(optimizer, "w")[1] = 5;
+  if (is_odd_one()) OK(halay_param_mark_written(halay_optimizer_find(optimizer, "w")));
+  OK(halay_step(optimizer, NULL));
+  NEAR(weights_of(optimizer, "w")[1], 5, 0);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
 TEST(what_one_rank_writes_later_is_caught_too) {
   halay_optimizer *optimizer = one_tensor("adamw", 1);
   halay_param *param = halay_optimizer_find(optimizer, "w");
@@ -172,6 +192,8 @@ int main(void) {
       cmocka_unit_test(commit_names_the_first_difference),
       cmocka_unit_test(a_step_with_another_rate_fails_and_can_be_retried),
       cmocka_unit_test(different_initial_weights_are_caught_before_the_first_update),
+      cmocka_unit_test(tensors_filled_with_different_constants_are_told_apart),
+      cmocka_unit_test(ranks_with_equal_weights_may_mark_different_tensors),
       cmocka_unit_test(what_one_rank_writes_later_is_caught_too),
       cmocka_unit_test(different_calls_and_arguments_are_named),
       cmocka_unit_test(one_ranks_bad_argument_reaches_all),
