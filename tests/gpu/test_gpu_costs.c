@@ -8,7 +8,8 @@ static double_counters count_step(halay_optimizer *optimizer) {
   OK(halay_step(optimizer, NULL));
   assert_int_equal(counters.host_waits, before.host_waits);
   OK(halay_synchronize(optimizer));
-  assert_true(counters.host_waits > before.host_waits);
+  /* This shows that waits are counted. With peers, their waiting may have run this GPU already. */
+  if (ranks == 1) assert_true(counters.host_waits > before.host_waits);
   assert_int_equal(counters.allocations, before.allocations);
   return (double_counters){.launches = counters.launches - before.launches,
                            .bytes = counters.bytes - before.bytes,
