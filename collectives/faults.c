@@ -15,8 +15,6 @@ halay_status set_repeat_fault(const process_set *set) {
   return FAIL(fault, "%s", set->whole->fault_text);
 }
 
-void set_end_job(const process_set *set) { MPI_Abort(set->whole->comm, EXIT_FAILURE); }
-
 void set_attach(process_set *set, const set_companion *companion) { set->companion = companion; }
 
 void set_on_break(process_set *set, void (*listener)(void *self), void *self) {
@@ -25,7 +23,11 @@ void set_on_break(process_set *set, void (*listener)(void *self), void *self) {
 }
 
 /* MPI's own errors are ignored here, so that the first fault is the one reported. */
-static void send_notices(process_set *set) {
+static void send_notices(process_set *set, halay_status status) {
+  set->is_announced = true;
+  set->notice.status = (int32_t)status;
+  snprintf(set->notice.text, sizeof set->notice.text, "on rank %d: %s", set->layout.rank,
+           halay_last_error());
   double deadline = now_seconds() + notice_seconds;
   for (int n = 0; set->comm != MPI_COMM_NULL && n < set->layout.size - 1; n++) {
     MPI_Request request = MPI_REQUEST_NULL;
@@ -39,12 +41,7 @@ static void send_notices(process_set *set) {
 static halay_status break_whole(process_set *set, halay_status status, bool tells_others) {
   pthread_mutex_lock(&set->fault_lock);
   bool is_first = !set_is_broken(set);
-  if (is_first && tells_others) {
-    set->notice.status = (int32_t)status;
-    snprintf(set->notice.text, sizeof set->notice.text, "on rank %d: %s", set->layout.rank,
-             halay_last_error());
-    send_notices(set);
-  }
+  if (is_first && tells_others) send_notices(set, status);
   if (is_first) {
     snprintf(set->fault_text, sizeof set->fault_text, "%s",
              tells_others ? set->notice.text : halay_last_error());
@@ -64,6 +61,14 @@ halay_status set_break_all(process_set *set, halay_status status) {
   return break_whole(set->whole, status, true);
 }
 
+void set_announce_fault(process_set *set, halay_status status) {
+  process_set *whole = set->whole;
+  halay_status first = set_break_all(whole, status);
+  pthread_mutex_lock(&whole->fault_lock);
+  if (!whole->is_announced) send_notices(whole, first);
+  pthread_mutex_unlock(&whole->fault_lock);
+}
+
 static halay_status check_companion(process_set *set) {
   const set_companion *companion = set->companion;
   halay_status status = companion ? companion->check(companion->self) : HALAY_OK;
@@ -80,6 +85,7 @@ static halay_status take_notice(process_set *set) {
       MPI_Recv(&notice, sizeof notice, MPI_BYTE, sender.MPI_SOURCE, TAG_FAULT, set->comm,
                MPI_STATUS_IGNORE) != MPI_SUCCESS)
     return HALAY_OK;
+  set->is_announced = true;
   return FAIL((halay_status)notice.status, "%s", notice.text);
 }
 

@@ -61,6 +61,7 @@ struct process_set {
   _Atomic halay_status fault;
   char fault_text[ERROR_TEXT_BYTES];
   fault_notice notice;
+  bool is_announced; /* by this rank or another */
   const set_companion *_Atomic companion;
   void (*on_break)(void *listener);
   void *listener;

@@ -62,9 +62,8 @@ halay_status set_repeat_fault(const process_set *set);
 halay_status set_check(process_set *set);
 /* Breaks the set with a fault of this rank's, whose text is set, and tells the other ranks. */
 halay_status set_break_all(process_set *set, halay_status status);
-
-/* Has the launcher end every process of the job, this one included. Any thread may call it. */
-void set_end_job(const process_set *set);
+/* Likewise, but it tells them also if the set has already broken without doing so. */
+void set_announce_fault(process_set *set, halay_status status);
 
 /* A second way that the ranks communicate, whose fate is tied to the set's. */
 typedef struct set_companion {

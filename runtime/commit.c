@@ -110,7 +110,8 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
                    .may_stage =
                        kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->compression,
                    .keeps_tree = optimizer->reproducible};
-  draft.wire_type = gradients_wire_type(optimizer, &draft, false);
+  bool has_link = context->gpu && context->gpu->link;
+  draft.wire_type = (has_link ? gpu_wire_type : gradients_wire_type)(optimizer, &draft, false);
   TRY(section_create(context, draft, &made));
   return list_append(&optimizer->sections, made);
 }

@@ -123,7 +123,7 @@ static halay_status join_job(halay_context *context, halay_status settings_statu
 /* Unless the ranks are here together, whatever MPI or a GPU knows of must stay allocated. Returns
  * whether they still are at the end. */
 static bool free_context(halay_context *context, bool together) {
-  /* A rank that took a GPU only while it had joined has it in the engine alone. */
+  /* If the GPU was opened during halay_join, only the engine points to it. */
   gpu *card = context->engine ? context->engine->gpu : context->gpu;
   /* The process must not exit in the middle of an abort. */
   if (!together && card) watchdog_await_abort(card->watchdog);

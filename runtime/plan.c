@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 /* A GPU's section is cut into this many buckets, so that all but the last can overlap the backward
- * pass, within bounds on the bytes that a bucket sends. Below the least, NCCL's latency takes over
- * a quarter of a call on NVLink; the most limits the staging. On many ranks a shard must not get so
- * short that latency and padding count. */
+ * pass. The bounds are on the bytes that a bucket sends. Below the minimum, latency takes over a
+ * quarter of an NCCL call on NVLink; the maximum bounds the staging memory. On many ranks a shard
+ * must not get so short that latency and padding count. */
 enum { GPU_BUCKETS = 4 };
 #define MIN_GPU_BUCKET_BYTES (32 * MIB)
 #define MAX_GPU_BUCKET_BYTES (128 * MIB)

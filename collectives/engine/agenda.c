@@ -102,7 +102,8 @@ static halay_status run_batch(team *self, const item *first) {
                             ? run_allreduce(medium, spec, (const segment *)owner->segments.data,
                                             owner->batch.count, self->ledger.joined > 0)
                             : run_movement(medium, spec, data_of(first));
-  /* After a failure too, an output may be freed only behind its allocation. */
+  /* The event is recorded after a failure too, since freeing an output must follow its allocation.
+   */
   if (!set_is_broken(self->set)) TRY(mark_results(owner, medium));
   return status;
 }

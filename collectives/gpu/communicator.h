@@ -31,7 +31,7 @@ typedef struct communicator {
 /* Local. After a failure too, `self` is ready for communicator_free. */
 halay_status communicator_init(communicator *self, const gpu_device *card, process_set *set);
 void communicator_free(communicator *self);
-/* Both are collective. The stream is idle for the second. */
+/* Both are collective. The stream must be idle before disconnecting. */
 halay_status communicator_connect(communicator *self);
 void communicator_disconnect(communicator *self);
 

@@ -39,7 +39,7 @@ struct gpu_link {
 
 /* In an exchange every GPU sends its own copy to every other. Where a host has many GPUs, or there
  * are many in all, the link's own sum costs less even at twice the width. */
-static inline bool link_prefers_own_sum(const gpu_link *link, const set_layout *layout) {
+static inline bool link_prefers_nccl_sum(const gpu_link *link, const set_layout *layout) {
   enum { MAX_RANKS_TO_EXCHANGE = 64 };
   return link->allreduce && layout->host_count > 1 &&
          (layout->size > 2 * layout->host_count || layout->size > MAX_RANKS_TO_EXCHANGE);

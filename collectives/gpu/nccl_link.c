@@ -124,7 +124,7 @@ static halay_status warm_up(gpu_link *link, gpu *owner, parcel *parcels) {
   TRY(nccl_broadcast(link, &all, 1, 0));
   for (size_t peer = 0; peer < ranks; peer++)
     parcels[peer] = (parcel){owner->packed + peer * each, each, owner->inbox + peer * each, each};
-  if (!link_prefers_own_sum(link, layout)) TRY(nccl_exchange(link, parcels));
+  if (!link_prefers_nccl_sum(link, layout)) TRY(nccl_exchange(link, parcels));
   return link_finish(owner, link);
 }
 

@@ -2,19 +2,23 @@
 
 #include "core/list.h"
 #include "core/threads.h"
+#include "core/util.h"
 
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { POLL_NANOSECONDS = 100000000, NANOSECONDS = 1000000000 };
 /* How long the aborts may take, and how long past the timeout an inspection may. */
 static const double grace_seconds = 10;
+/* How long the peers get to hear of a fault, which is several of their watchdogs' rounds. */
+static const double notice_seconds = 0.5;
 
 struct watchdog {
   const gpu_device *card;
-  gpu_device quiet_card; /* reports faults to nobody, since these threads may not touch the set */
+  gpu_device unhooked_card; /* has no on_fault hook, since MPI may forbid these threads */
   process_set *set;
   const settings *settings;
   _Atomic uint32_t *abort_flag; /* in pinned memory */
@@ -43,17 +47,19 @@ static void wait_a_moment(watchdog *self) {
   pthread_cond_timedwait(&self->changed, &self->lock, &until);
 }
 
-static void announce(watchdog *self, bool *flag) {
+static void set_and_signal(watchdog *self, bool *flag) {
   pthread_mutex_lock(&self->lock);
   *flag = true;
   pthread_cond_broadcast(&self->changed);
   pthread_mutex_unlock(&self->lock);
 }
 
+/* Launchers end a job when a rank fails. MPI_Abort could wait for a dead network, and exit's
+ * handlers for the GPU. */
 static void end_job(const watchdog *self, const char *reason) {
   log_write(&self->settings->log, HALAY_LOG_ERROR, "rank %d ends the job: %s",
             set_layout_of(self->set)->rank, reason);
-  set_end_job(self->set);
+  _exit(EXIT_FAILURE);
 }
 
 /* ---- Faults. */
@@ -69,7 +75,7 @@ void watchdog_abort(watchdog *self, halay_status fault) {
     snprintf(self->fault_text, sizeof self->fault_text, "%s", halay_last_error());
     if (self->has_watching_thread)
       log_write(&self->settings->log, HALAY_LOG_ERROR,
-                "rank %d aborts NCCL, and what that had not finished is undefined: %s",
+                "rank %d aborts NCCL, so the results of unfinished operations are undefined: %s",
                 set_layout_of(self->set)->rank, self->fault_text);
     self->fault = fault;
     *self->abort_flag = 1;
@@ -95,13 +101,27 @@ halay_status watchdog_copy_abort_flag(const watchdog *self, uint32_t *on_gpu,
 
 static halay_status inspect_all(watchdog *self) {
   halay_status status = HALAY_OK;
+  bool is_waiting = false;
   pthread_mutex_lock(&self->list_lock);
-  for (size_t i = 0; i < self->communicators.count && status == HALAY_OK; i++)
-    status = communicator_inspect(self->communicators.items[i], &self->quiet_card,
-                                  self->settings->patience.timeout_seconds);
+  for (size_t i = 0; i < self->communicators.count && status == HALAY_OK; i++) {
+    communicator *comm = self->communicators.items[i];
+    status =
+        communicator_inspect(comm, &self->unhooked_card, self->settings->patience.timeout_seconds);
+    is_waiting |= comm->is_watched;
+  }
   pthread_mutex_unlock(&self->list_lock);
   self->rounds++;
-  return status;
+  bool listens = status == HALAY_OK && is_waiting && mpi_allows_threads();
+  return listens ? set_listen_for_faults(self->set) : status;
+}
+
+/* An aborted kernel still signals its peers, whose calls can then end with garbage. So the peers
+ * get time to raise their own abort flags first. */
+static void prepare_to_abort_work(watchdog *self) {
+  if (self->settings->exits_on_abort)
+    end_job(self, "NCCL had work in flight; with HALAY_EXIT_ON_ABORT=off the program goes on");
+  if (mpi_allows_threads()) set_announce_fault(self->set, watchdog_check(self));
+  nap(notice_seconds);
 }
 
 static void *abort_one(void *comm) {
@@ -113,9 +133,10 @@ static void *abort_one(void *comm) {
 static void abort_all(watchdog *self) {
   pthread_mutex_lock(&self->list_lock);
   const list *all = &self->communicators;
-  for (size_t i = 0; i < all->count && self->settings->exits_on_abort; i++)
-    if (communicator_has_work_in_flight(all->items[i], &self->quiet_card))
-      end_job(self, "NCCL had work in flight; with HALAY_EXIT_ON_ABORT=off the program goes on");
+  bool has_work = false;
+  for (size_t i = 0; i < all->count; i++)
+    has_work |= communicator_has_work_in_flight(all->items[i], &self->unhooked_card);
+  if (has_work) prepare_to_abort_work(self);
   for (size_t i = 0; i < all->count; i++) {
     communicator *comm = all->items[i];
     comm->has_abort_thread = start_quiet_thread(&comm->abort_thread, abort_one, comm) == 0;
@@ -141,17 +162,17 @@ static bool await_next_round(watchdog *self) {
 static void *watch(void *argument) {
   watchdog *self = argument;
   pthread_setname_np(pthread_self(), "halay-watchdog");
-  halay_status status = self->quiet_card.adopt_thread(&self->quiet_card);
+  halay_status status = self->unhooked_card.adopt_thread(&self->unhooked_card);
   while (status == HALAY_OK && await_next_round(self)) status = inspect_all(self);
   if (status != HALAY_OK) watchdog_abort(self, status);
   if (self->fault != HALAY_OK) abort_all(self);
-  announce(self, &self->has_finished);
+  set_and_signal(self, &self->has_finished);
   return NULL;
 }
 
 /* ---- The timing thread. */
 
-static void *time_the_watch(void *argument) {
+static void *run_timer(void *argument) {
   watchdog *self = argument;
   pthread_setname_np(pthread_self(), "halay-timer");
   wait_clock since_round = {0};
@@ -162,8 +183,7 @@ static void *time_the_watch(void *argument) {
     seen = self->rounds;
     if (self->fault != HALAY_OK && wait_clock_tick(&since_fault) > grace_seconds)
       end_job(self, "ncclCommAbort, or a call that it waits for, has not returned");
-    /* An inspection may rightly wait for a call of the program's thread, up to that one's timeout.
-     */
+    /* An inspection can wait up to the timeout for a communicator's lock. */
     if (self->fault == HALAY_OK &&
         wait_clock_tick(&since_round) > self->settings->patience.timeout_seconds + grace_seconds)
       end_job(self, "a call into CUDA or NCCL has not returned within HALAY_TIMEOUT_SECONDS");
@@ -179,12 +199,12 @@ halay_status watchdog_create(const gpu_device *card, process_set *set, const set
   watchdog *made = *result = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the watchdog");
   *made = (watchdog){.card = card,
-                     .quiet_card = *card,
+                     .unhooked_card = *card,
                      .set = set,
                      .settings = chosen,
                      .list_lock = PTHREAD_MUTEX_INITIALIZER,
                      .lock = PTHREAD_MUTEX_INITIALIZER};
-  made->quiet_card.on_fault = NULL;
+  made->unhooked_card.on_fault = NULL;
   pthread_condattr_t monotonic;
   pthread_condattr_init(&monotonic);
   pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
@@ -197,7 +217,7 @@ halay_status watchdog_create(const gpu_device *card, process_set *set, const set
 
 void watchdog_destroy(watchdog *self) {
   if (!self) return;
-  announce(self, &self->is_closing);
+  set_and_signal(self, &self->is_closing);
   if (self->has_watching_thread) pthread_join(self->watching_thread, NULL);
   if (self->has_timing_thread) pthread_join(self->timing_thread, NULL);
   self->card->release_pinned(self->card, (void *)self->abort_flag);
@@ -218,7 +238,7 @@ static halay_status start_once(watchdog *self, bool *is_started, pthread_t *thre
 
 halay_status watchdog_add(watchdog *self, communicator *comm) {
   TRY(start_once(self, &self->has_watching_thread, &self->watching_thread, watch));
-  TRY(start_once(self, &self->has_timing_thread, &self->timing_thread, time_the_watch));
+  TRY(start_once(self, &self->has_timing_thread, &self->timing_thread, run_timer));
   pthread_mutex_lock(&self->list_lock);
   halay_status status = list_append(&self->communicators, comm);
   pthread_mutex_unlock(&self->list_lock);

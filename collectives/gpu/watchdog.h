@@ -11,12 +11,12 @@
 
 typedef struct watchdog watchdog;
 
-/* `set` is the whole one. On failure too, the result is for watchdog_destroy. */
+/* `set` has all ranks. On failure too, the result is for watchdog_destroy. */
 halay_status watchdog_create(const gpu_device *card, process_set *set, const settings *chosen,
                              watchdog **result);
 void watchdog_destroy(watchdog *self);
 
-/* The first starts the threads. */
+/* The first watchdog_add starts both threads. */
 halay_status watchdog_add(watchdog *self, communicator *comm);
 void watchdog_remove(watchdog *self, communicator *comm);
 

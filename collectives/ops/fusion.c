@@ -60,11 +60,11 @@ halay_status run_allreduce(fabric *medium, const op_spec *spec, const segment *t
     self.reducing.prescale = self.reducing.postscale = 1;
   }
   bool is_float_sum = lane_of(&self.reducing) == FLOAT_LANE && spec->reduction <= HALAY_AVERAGE;
-  self.uses_links_sum = is_float_sum && medium->link && medium->link->allreduce &&
-                        (self.reducing.from == HALAY_F32 ||
-                         link_prefers_own_sum(medium->link, set_layout_of(medium->set)));
+  self.uses_nccl_sum = is_float_sum && medium->link && medium->link->allreduce &&
+                       (self.reducing.from == HALAY_F32 ||
+                        link_prefers_nccl_sum(medium->link, set_layout_of(medium->set)));
   /* The link rounds a 16-bit sum at every hop, which only `compression` permits. */
-  if (self.uses_links_sum && spec->compression == HALAY_COMPRESS_NONE)
+  if (self.uses_nccl_sum && spec->compression == HALAY_COMPRESS_NONE)
     self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = HALAY_F32;
   self.wire_width = dtype_bytes(self.reducing.from);
   self.alignment = medium->link ? GPU_ACCESS_BYTES / self.wire_width : 1;

@@ -20,7 +20,7 @@ typedef struct fusion {
   size_t length, alignment;
   formula packing, reducing, unpacking;
   size_t wire_width;
-  bool uses_links_sum;      /* on GPUs; otherwise Halay's kernel reduces */
+  bool uses_nccl_sum;       /* on GPUs; otherwise Halay's kernel reduces */
   bool has_no_joined_ranks; /* so that every rank has the tensors in memory */
 } fusion;
 

@@ -32,25 +32,25 @@ static halay_status sum_one_tensor(const fusion *self) {
 halay_status allreduce_on_gpu(fusion *self) {
   fabric *medium = self->medium;
   gpu_link *link = medium->link;
-  if (self->uses_links_sum) {
+  if (self->uses_nccl_sum) {
     self->packing.prescale *= self->reducing.prescale;
     self->unpacking.divisor = self->reducing.divisor;
     self->unpacking.postscale *= self->reducing.postscale;
   }
   bool is_one_tensor = self->length == fusion_padded(self, self->tensors[0].length);
-  if (self->uses_links_sum && self->length > 0 && is_one_tensor && self->has_no_joined_ranks &&
+  if (self->uses_nccl_sum && self->length > 0 && is_one_tensor && self->has_no_joined_ranks &&
       self->packing.from == self->packing.to)
     return sum_one_tensor(self);
 
   /* The link's sum fills the scratch; an exchange rounds each rank's shard up. */
-  size_t spare = self->uses_links_sum ? 0 : (size_t)medium->ranks * DEVICE_ALIGNMENT;
+  size_t spare = self->uses_nccl_sum ? 0 : (size_t)medium->ranks * DEVICE_ALIGNMENT;
   size_t chunk_length = (medium->scratch_bytes - spare) / GPU_ACCESS_BYTES * self->alignment;
   cursor packing = {0};
   cursor unpacking = {0};
   for (size_t first = 0; first < self->length; first += chunk_length) {
     size_t end = min_size(first + chunk_length, self->length);
     TRY(fusion_pack(self, &packing, first, end, medium->packed));
-    TRY(self->uses_links_sum
+    TRY(self->uses_nccl_sum
             ? link->allreduce(link, medium->packed, end - first, self->reducing.from)
             : reduce_in_fixed_order(self, end - first));
     TRY(fusion_unpack(self, &unpacking, first, end, medium->packed));

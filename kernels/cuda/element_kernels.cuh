@@ -179,7 +179,7 @@ KERNEL_INLINE quad combine_terms(const formula &how, int count,
 
 enum { ANY_COUNT = 0 };
 
-/* Returns how many elements that leaves done. */
+/* Returns the number of elements done. */
 template <halay_dtype from, int max_sources>
 KERNEL_INLINE size_t reduce_quads(const formula &how, const stack &sources, void *to, share own) {
   if (how.to == HALAY_F64 || !sources.first || !is_aligned(operand_at(to, how.to, 0)) ||
@@ -280,7 +280,7 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
   if (zero_or_nan != 0) store_as<unsigned>(job.to, 0, 1);
 }
 
-/* Returns how many bytes that leaves done. */
+/* Returns the number of bytes done. */
 template <class Word>
 KERNEL_INLINE size_t copy_words(const segment &bytes, share own, size_t done) {
   const char *from = bytes.from ? (const char *)bytes.from + done : nullptr;

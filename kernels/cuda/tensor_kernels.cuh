@@ -97,7 +97,6 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
         (int)threadIdx.x, (int)block.length, is_aligned(weights),
         [&](extent where) { return load(weights, where); },
         [&](extent where, const raw_quad &raw) {
-          /* An element past the end is zero, and so is its term. */
           const quad x = widen(raw, type);
 #pragma unroll
           for (int k = 0; k < QUAD; k++)

@@ -86,7 +86,7 @@ static halay_status unpack(const journey *self, kernel_op op, int first_owner, i
   if (!self->is_staged && (op != KERNEL_SUM || self->type == HALAY_F32)) return HALAY_OK;
   kernel_job job = shards_job(self, op, first_owner, end_owner);
   job.sources = (const void *const[]){self->parts};
-  job.abort_flag = self->area->abort_flag;
+  if (op == KERNEL_UNPACK_WEIGHTS) job.abort_flag = self->area->abort_flag;
   return launch_on(self->optimizer, &job, self->stream);
 }
 
@@ -174,29 +174,41 @@ halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype
   return unpack(&self, KERNEL_SUM, 0, self.ranks);
 }
 
+static journey set_out_weights(halay_optimizer *optimizer, size_t index) {
+  const section *part = section_at(optimizer, optimizer->work.plan.buckets[index].section);
+  return set_out(optimizer, index, part->dtype, false, true);
+}
+
+static halay_status publish_staged(halay_optimizer *optimizer, size_t index) {
+  const gpu_device *card = optimizer->context->gpu->device;
+  const gpu_bucket *bucket = &optimizer->work.on_gpu->buckets[index];
+  journey self = set_out_weights(optimizer, index);
+  if (bucket->is_active)
+    TRY(share(&self, shards_job(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
+              KERNEL_UNPACK_WEIGHTS));
+  return card->record(card, bucket->published, self.stream);
+}
+
+static halay_status publish_in_place(halay_optimizer *optimizer, size_t first, size_t end) {
+  const gpu *card = optimizer->context->gpu;
+  const gpu_bucket *buckets = optimizer->work.on_gpu->buckets;
+  span spans[MAX_SPANS];
+  size_t count = 0;
+  for (size_t index = first; index < end; index++) {
+    journey self = set_out_weights(optimizer, index);
+    if (buckets[index].is_active) spans[count++] = all_parts(&self);
+  }
+  if (count > 0) TRY(card->link->allgather(card->link, spans, count));
+  for (size_t index = first; index < end; index++)
+    TRY(card->device->record(card->device, buckets[index].published, card->link->stream));
+  return HALAY_OK;
+}
+
 bool bucket_publishes_in_place(const halay_optimizer *optimizer, size_t index) {
   return !section_at(optimizer, optimizer->work.plan.buckets[index].section)->is_adopted;
 }
 
 halay_status bucket_publish(halay_optimizer *optimizer, size_t first, size_t end) {
-  const gpu *card = optimizer->context->gpu;
-  const gpu_bucket *buckets = optimizer->work.on_gpu->buckets;
-  stream_handle stream = card->link->stream;
-  span in_place[MAX_SPANS];
-  size_t count = 0;
-  for (size_t index = first; index < end; index++) {
-    if (!buckets[index].is_active) continue;
-    const section *part = section_at(optimizer, optimizer->work.plan.buckets[index].section);
-    journey self = set_out(optimizer, index, part->dtype, false, true);
-    stream = self.stream;
-    if (self.is_staged)
-      TRY(share(&self, shards_job(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
-                KERNEL_UNPACK_WEIGHTS));
-    else
-      in_place[count++] = all_parts(&self);
-  }
-  if (count > 0) TRY(card->link->allgather(card->link, in_place, count));
-  for (size_t index = first; index < end; index++)
-    TRY(card->device->record(card->device, buckets[index].published, stream));
-  return HALAY_OK;
+  return bucket_publishes_in_place(optimizer, first) ? publish_in_place(optimizer, first, end)
+                                                     : publish_staged(optimizer, first);
 }

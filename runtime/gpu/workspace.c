@@ -66,19 +66,19 @@ static halay_status make_tables(gpu_workspace *self, const workspace *work, stre
   return card->create_event(card, &self->decision_copied);
 }
 
-static bool prefers_links_sum(const halay_optimizer *optimizer) {
+static bool prefers_nccl_sum(const halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
-  return !optimizer->reproducible && link_prefers_own_sum(context->gpu->link, context->layout);
+  return !optimizer->reproducible && link_prefers_nccl_sum(context->gpu->link, context->layout);
 }
 
 halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide) {
-  if (prefers_links_sum(optimizer) && !optimizer->compression) return HALAY_F32;
+  if (prefers_nccl_sum(optimizer) && !optimizer->compression) return HALAY_F32;
   return gradients_wire_type(optimizer, part, is_wide);
 }
 
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type) {
   if (optimizer->reproducible || !optimizer->context->gpu->link->allreduce) return true;
-  return wire_type != HALAY_F32 && !prefers_links_sum(optimizer);
+  return wire_type != HALAY_F32 && !prefers_nccl_sum(optimizer);
 }
 
 static halay_status make_area(gpu_workspace *self, size_t packed_bytes, size_t inbox_bytes) {

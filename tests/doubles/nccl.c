@@ -41,11 +41,21 @@ static _Thread_local ncclComm_t left_in_group_list;
 
 static seat *own_seat(ncclComm_t comm) { return &comm->shared->seats[comm->rank]; }
 
+/* An aborted kernel still tells its peers that data is ready, so theirs can end with garbage. */
+static bool has_aborted_peer(ncclComm_t comm, const group *calls) {
+  for (int peer = 0; peer < comm->ranks; peer++) {
+    const seat *theirs = &comm->shared->seats[peer];
+    if (theirs->aborted >= calls->number && theirs->begun < calls->number) return true;
+  }
+  return false;
+}
+
 static bool run_group(void *argument) {
   const queued_group *self = argument;
   ncclComm_t comm = self->comm;
-  if (comm->phase == GONE) {
+  if (comm->phase == GONE || has_aborted_peer(comm, &self->calls)) {
     wire_abort(comm->rank, &self->calls);
+    if (comm->phase != GONE) own_seat(comm)->ended = self->calls.number;
     return true;
   }
   return faults.network == NETWORK_WORKS &&
@@ -216,6 +226,7 @@ static ncclResult_t end_communicator(const char *name, ncclComm_t comm, bool is_
     while (!is_clean && faults.abort_blocks) pause_unlocked(100000);
     if (comm->phase == ISSUING) claim_stream(comm->stream, false);
     if (left_in_group_list == comm) left_in_group_list = NULL;
+    if (!is_clean && !is_gpu_ruined()) own_seat(comm)->aborted = comm->queued;
     comm->phase = GONE;
     counters.live_handles--;
     /* An abort frees memory, and so waits for the kernels of every other communicator. */

@@ -42,6 +42,7 @@ typedef struct seat {
   _Atomic int gpu_plus_one;
   /* The numbers of the latest groups that the host has issued, and the GPU has begun and ended. */
   _Atomic uint64_t issued, begun, ended;
+  _Atomic uint64_t aborted; /* the latest group that was queued when the rank aborted */
   group current;
 } seat;
 

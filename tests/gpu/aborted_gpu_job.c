@@ -46,6 +46,11 @@ static int count_changed(const float *weights, float *pinned) {
 
 int main(int argc, char **argv) {
   variation = argv[argc - 1];
+  /* Rank 1 would wait for long, but rank 0's abort ends its NCCL kernels too. */
+  int own = 0;
+  MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &(int){0});
+  MPI_Comm_rank(MPI_COMM_WORLD, &own);
+  if (is("peer-aborts") && own == 1) setenv("HALAY_TIMEOUT_SECONDS", "60", 1);
   OK(halay_init(
       &(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda", .should_cancel = should_cancel},
       &context));

@@ -98,11 +98,9 @@ def test_a_cuda_error_reaches_every_rank(emulated, nth_call):
 
 @pytest.mark.parametrize("waiting", ["polling", "blocked"])
 def test_a_network_fault_reaches_every_rank(emulated, waiting):
-    timeout = "3" if waiting == "blocked" else "60"
-    lines = run_faulty(emulated, "network", waiting, timeout=timeout)
+    lines = run_faulty(emulated, "network", waiting)
     named = [line for line in lines if re.match("7 .*on rank 1: .*failed: a remote error", line)]
-    # A rank that is blocked in CUDA hears no other rank, and is freed by its own deadline.
-    assert len(named) == 3 or (waiting == "blocked" and named)
+    assert len(named) == 3
 
 
 @pytest.mark.parametrize("waiting", ["polling", "blocked"])
@@ -123,7 +121,7 @@ def run_aborted(build, variation, timeout="2", **env):
     return finished
 
 
-@pytest.mark.parametrize("variation", ["adamw", "lamb", "replicated"])
+@pytest.mark.parametrize("variation", ["adamw", "lamb", "replicated", "peer-aborts"])
 def test_an_aborted_step_says_so_and_changes_no_weight(emulated, variation):
     finished = run_aborted(emulated, variation)
     assert finished.stdout.count("changed: 0\n") == 2, finished.stdout + finished.stderr
