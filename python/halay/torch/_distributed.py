@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from halay import _job
 from halay._compression import Compression
 from halay._handles import ALLREDUCE
 from halay._operations import reducing
@@ -20,6 +21,7 @@ from halay._process_sets import ProcessSet, global_process_set
 from halay._reductions import Average
 from halay.torch._autograd import collectives
 from halay.torch._averager import Averager
+from halay.torch._devices import bind_to_first
 from halay.torch._eager import is_compiling
 from halay.torch._fused import FusedOptimizer
 
@@ -232,6 +234,9 @@ def DistributedOptimizer(
     result.set_backward_passes_per_step(backward_passes_per_step)
     result._is_active = len(process_set.members()) > 1 and bool(process_set.included())
     if result._is_active:
+        # The library then takes its GPU memory now, before a backward pass can fill the GPU.
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        bind_to_first(params, _job.current())
         result._watch_groups(groups or [])
         result._watch_the_rest()
     return result

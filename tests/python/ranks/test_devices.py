@@ -110,8 +110,8 @@ def test_cuda_means_the_local_ranks_gpu():
 
 @pytest.mark.parametrize(
     "first_use",
-    [lambda: hvd.allreduce(tensor(1.0)), lambda: fused([parameter(1)]), hvd.join],
-    ids=["a tensor", "a parameter", "join"],
+    [lambda: hvd.allreduce(tensor(1.0)), lambda: fused([parameter(1)]), hvd.join]
+    + [lambda: hvd.DistributedOptimizer(torch.optim.SGD([parameter(1)], lr=1))] * (SIZE > 1),
 )
 def test_a_rank_takes_its_gpu_at_the_first_use(first_use, restart):
     """If it took none, the other tests could pass on tensors that travel through the host."""
