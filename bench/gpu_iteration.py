@@ -94,7 +94,7 @@ def main() -> None:
         milliseconds = median_ms(loop, arguments.steps, device, hvd.barrier)
         if hvd.rank() == 0:
             print(f"{workload.stem}/{precision}/{name}={milliseconds:.4f}", flush=True)
-        # The memory is freed now, and not while the next loop is timed.
+        # The collector runs now, and not while the next loop is timed.
         del loop
         gc.collect()
     dist.destroy_process_group()

@@ -63,10 +63,11 @@ typedef struct halay_op {
   void (*on_done)(void *user, halay_handle *handle, halay_status status);
   void *user;
 
-  /* Optional. Gives the memory for a NULL `output` once its size is known, unless that is 0; the
-   * caller keeps and frees it. NULL fails the operation on all ranks. It runs on any thread that is
-   * in Halay or on Halay's own, and may not wait in Halay. On a GPU the output is written only
-   * after the work that is on `stream` by then, as a caching allocator requires. */
+  /* Optional. Gives the memory for the NULL `output` of an allgather, alltoall or reducescatter
+   * once its size is known, unless that is 0; the caller keeps and frees it. NULL fails the
+   * operation on all ranks. It runs on any thread that is in Halay or on Halay's own, and may not
+   * wait in Halay. On a GPU the output is written only after the work that is on `stream` by then,
+   * as a caching allocator requires. */
   void *(*allocate_output)(size_t bytes, void *user);
 } halay_op;
 

@@ -173,6 +173,34 @@ def test_the_programs_get_pytorchs_cublas_whatever_its_version(kit):
     assert status == 77, summary
 
 
+def test_an_interrupt_is_not_reported_as_a_failure_of_the_node(kit):
+    kit.script("tests/kernel_check", "kill -TERM $PPID; sleep 999")
+    status, summary = kit.check("--part", "kernels")
+    assert (status, titles("FAILED", summary)) == (1, [])
+    assert summary.endswith("\nINTERRUPTED\n")
+
+
+def test_a_bad_hostfile_is_reported_once(kit):
+    (kit.build.work / "hosts").write_text("localhost slots=many\n")
+    status, summary = kit.check("--hostfile", "hosts")
+    assert (status, titles(r"\w+", summary)) == (1, [])
+    assert "No job starts on the hostfile's hosts" in summary
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [([], "chmod -R +x"), (["--hostfile", "hosts", "--report", "hosts"], "would overwrite")],
+)
+def test_a_mistake_that_would_spoil_every_check_is_refused(kit, flags, advice):
+    (kit.build.work / "hosts").write_text("localhost\n")
+    if not flags:
+        kit.write("bin/halayrun", "copied without its mode")
+    finished = kit.build.execute([sys.executable, kit.folder / "check", *flags])
+    assert finished.returncode == 2
+    assert advice in finished.stderr
+    assert (kit.build.work / "hosts").read_text() == "localhost\n"
+
+
 def test_with_no_gpu_it_fails_at_once(kit):
     status, summary = kit.check(gpus=0)
     assert status == 1

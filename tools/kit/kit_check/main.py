@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from shlex import quote
 
 from kit_check.node import Node
 from kit_check.parts import PARTS
@@ -39,6 +40,14 @@ def parse(kit: Path) -> tuple[argparse.Namespace, Report]:
         parser.error(f"there is no hostfile '{arguments.hostfile}'")
     if os.pathsep in str(kit):
         parser.error(f"PYTHONPATH cannot name {kit}; move the kit to a path with no '{os.pathsep}'")
+    if not os.access(kit / "bin/halayrun", os.X_OK):
+        parser.error(f"the kit's programs are not executable; do: chmod -R +x {quote(str(kit))}")
+    if (
+        arguments.hostfile
+        and arguments.report
+        and arguments.hostfile.resolve() == arguments.report.resolve()
+    ):
+        parser.error("the report would overwrite the hostfile")
     folder = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
     try:
         return arguments, Report((arguments.report or folder / "halay-check.txt").resolve())
@@ -51,17 +60,23 @@ def titled(part: str, checks: Iterable[Check]) -> list[Check]:
 
 
 def run_parts(node: Node, parts: list[str], runner: Runner, report: Report) -> None:
-    runner.attempt((f"node: a job starts with --device {node.device}", node.find_gpus))
+    first = runner.attempt((f"node: a job starts with --device {node.device}", node.find_gpus))
     if node.lacks_gpu:
         report.say("There is no GPU that this kit can use; `check --cpu` runs without one.")
+        return
+    if node.hostfile and first.state == "FAILED":
+        report.say("No job starts on the hostfile's hosts, and every other check needs one.")
         return
     runner.attempt(("node: PyTorch, with its NCCL and cuBLAS", node.find_pytorch))
     # Most of a check's time goes to starting Python, CUDA and NCCL, so checks overlap well.
     cores = len(os.sched_getaffinity(0))
     at_once = max(1, min(4, cores // max(2, node.gpus)))
     chosen = [part for part in PARTS if part in parts]
+    # On a node where the tests run out of time, the speed tables are still wanted.
+    runner.kept_back = runner.seconds_each / 2 if "speed" in parts else 0
     runner.attempt_all([one for part in chosen for one in titled(part, PARTS[part](node))], at_once)
     if "speed" in parts:
+        runner.kept_back = 0
         speed = Speed(node, runner.folder)
         runner.attempt_all(titled("speed", speed.checks()), 1)
         report.say(speed.tables())
@@ -94,7 +109,7 @@ def main(kit: Path) -> int:
     finally:
         runner.close()
         shutil.rmtree(folder, ignore_errors=True)
-    words, status = verdict(node, report)
+    words, status = ("INTERRUPTED", 1) if runner.is_interrupted else verdict(node, report)
     counts = ", ".join(f"{report.count(one)} {one.lower()}" for one in ("ok", "FAILED", "skipped"))
     scope = f" of {', '.join(parts)} alone" if arguments.part else ""
     report.say(f"\nChecks{scope}: {counts}, in {time.monotonic() - started:.0f} s.")

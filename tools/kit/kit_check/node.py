@@ -93,7 +93,8 @@ class Node:
 
     def layouts(self) -> list[Layout]:
         if not self.on_gpu:
-            return [ALONE, Layout("2 ranks", 2)]
+            has_one_slot = self.hostfile and self.gpus < 2
+            return [ALONE] if has_one_slot else [ALONE, Layout("2 ranks", 2)]
         layouts = [Layout("1 rank through NCCL", 1, "nccl", {"HALAY_TRANSPORT": "nccl"})]
         if not self.hostfile:
             first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
@@ -123,7 +124,8 @@ class Node:
             output = attempt.run([sys.executable, "-W", "ignore", "-c", PYTORCH_PROBE])
         except FailedError:
             if "No module named 'torch'" in attempt.output:
-                raise SkippedError(f"{sys.executable} has no PyTorch") from None
+                advice = "run check with the Python that has it"
+                raise SkippedError(f"{sys.executable} has no PyTorch; {advice}") from None
             raise
         attempt.notes += output.strip().splitlines()
         libraries = [Path(line) for line in output.splitlines() if line.startswith("/")]

@@ -47,7 +47,7 @@ class Attempt:
     output: str = ""  # of the latest command
 
     def is_late(self) -> bool:
-        return time.monotonic() >= min(self.deadline, self.runner.deadline)
+        return time.monotonic() >= min(self.deadline, self.runner.deadline - self.runner.kept_back)
 
     def run(self, command: Iterable[object], variables: Mapping[str, str] | None = None) -> str:
         """Returns stdout and stderr together, or raises FailedError."""
@@ -125,6 +125,8 @@ class Runner:
         self.deadline = time.monotonic() + seconds - RESERVE_SECONDS
         # One check that hangs then leaves time for the others.
         self.seconds_each = 0.4 * (seconds - RESERVE_SECONDS)
+        self.kept_back = 0.0  # seconds before the deadline that later checks need
+        self.is_interrupted = False
         self.folder = folder
         self.record = record
         self.environment = dict(os.environ)
@@ -136,6 +138,7 @@ class Runner:
 
     def stop(self, *_: object) -> None:
         self.deadline = 0
+        self.is_interrupted = True
 
     def attempt(self, check: Check) -> Attempt:
         title, work = check
@@ -150,6 +153,8 @@ class Runner:
             reason_text = str(error) if isinstance(error, FailedError) else repr(error)
             attempt.state = "FAILED"
             attempt.notes += [reason_text, *excerpt(attempt.output)]
+        if self.is_interrupted and attempt.state == "FAILED":
+            attempt.state, attempt.notes = "skipped", ["the check was interrupted"]
         attempt.seconds = time.monotonic() - started
         self.record(attempt)
         return attempt

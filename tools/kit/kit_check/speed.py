@@ -116,6 +116,8 @@ class Speed:
             speedup = f"{peer / step:.2f}x"
             target, factor = PEERS[optimizer]
             outcomes.append(outcome(target, peer > factor * step))
+        if not self.node.on_gpu:
+            outcomes = []
         figures = [shown(step), shown(copy), share, shown(peer), speedup]
         return [name, precision, optimizer, *figures, "; ".join(outcomes)]
 
