@@ -10,8 +10,9 @@ typedef struct journey {
   halay_optimizer *optimizer;
   const plan_bucket *bucket;
   gpu_link *link;
-  const staging_area *area; /* NULL if there is no kernel to run */
-  stream_handle stream;     /* the area's, or else the link's */
+  const staging_area *area;
+  stream_handle
+      stream; /* the area's if there are kernels to run; else the link's, and the area is unused */
   int rank, ranks;
   halay_dtype type;
   bool is_staged;
@@ -34,7 +35,7 @@ static journey set_out(halay_optimizer *optimizer, size_t index, halay_dtype typ
   return (journey){.optimizer = optimizer,
                    .bucket = bucket,
                    .link = context->gpu->link,
-                   .area = has_kernels ? area : NULL,
+                   .area = area,
                    .stream = has_kernels ? area->stream : context->gpu->link->stream,
                    .rank = context->layout->rank,
                    .ranks = context->layout->size,
@@ -46,7 +47,7 @@ static journey set_out(halay_optimizer *optimizer, size_t index, halay_dtype typ
 }
 
 static halay_status order(const journey *self, stream_handle later, stream_handle earlier) {
-  if (!self->area) return HALAY_OK;
+  if (later == earlier) return HALAY_OK;
   const gpu_device *card = self->optimizer->context->gpu->device;
   TRY(card->record(card, self->area->handover, earlier));
   return card->wait(card, later, self->area->handover);
@@ -147,8 +148,7 @@ static halay_status sum_in_fixed_order(const journey *self, size_t index) {
   TRY(sum_group(self, 0, gap, true));
   if (!self->optimizer->replicated) return HALAY_OK;
   journey back = set_out(self->optimizer, index, HALAY_F32, true, true);
-  back.area = self->area; /* whose stream has made the sums */
-  back.stream = self->stream;
+  back.stream = self->stream; /* which has made the sums */
   kernel_job kept_sums = shards_job(&back, KERNEL_PACK, self->rank, self->rank + 1);
   kept_sums.source_count = 0;
   return share(&back, kept_sums, KERNEL_SUM);
