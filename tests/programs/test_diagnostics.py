@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import processes_in, thorough
+from conftest import processes_in, thorough, wait_until
 
 HOST = re.escape(socket.gethostname()[:63])
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
@@ -34,14 +34,15 @@ def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
     started = time.monotonic()
     settings = NO_LEAK_CHECK | {"HALAY_TIMEOUT_SECONDS": "1.5"} | extra
     settings["OMPI_MCA_osc_sm_backing_directory"] = str(build.work)
-    # Without its usual pause, mpirun may exit while a rank that it killed is still dying.
+    # These jobs end as a user's would, with mpirun's usual pause between its signals.
     settings["OMPI_MCA_odls_base_sigkill_timeout"] = "1"
     arguments = (device, victim, int(signal_number), phase)
     finished = build.run(program, *arguments, ranks=ranks, env=settings)
     assert finished.returncode != 0
+    # mpirun exits once it has sent SIGKILL, without waiting for the kernel to end the ranks.
+    wait_until(lambda: not processes_in(build.work))
     assert time.monotonic() - started < 10
     assert not list(build.work.glob("osc*"))
-    assert not processes_in(build.work)
     return finished
 
 
@@ -55,12 +56,14 @@ def test_a_rank_killed_in_any_phase_ends_the_job(build, device, phase, victim):
 @pytest.mark.parametrize(("device", "phase", "victim"), in_turn(FAULTS, range(3)))
 def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase, victim):
     finished = run_phased(build, device, victim, signal.SIGSTOP, phase)
-    reports = re.findall(r"^rank \d: 6 (.*)", finished.stdout, re.MULTILINE)
+    # mpirun continues the victim before ending it, and a GPU's watchdog has told it by then.
+    other = f"rank [^{victim}]"
+    reports = re.findall(f"^{other}: 6 (.*)", finished.stdout, re.MULTILINE)
     assert len(reports) == 2, finished.stdout
     named = f"has waited 1.5 s for rank {victim} on {HOST}, whose last operation was '.*' in step"
     # NCCL does not say whom it waits for.
     assert all(re.search(named if device == "cpu" else "has waited 1.5 s", one) for one in reports)
-    assert finished.stderr.count("the last operations of rank") == 2
+    assert len(re.findall(f"the last operations of {other}", finished.stderr)) == 2
     assert "  allreduce 'loss' in step 3\n  halay_step in step 3" in finished.stderr
 
 
