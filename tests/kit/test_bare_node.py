@@ -96,7 +96,7 @@ def test_check_passes_on_cpus(kit, tmp_path):
     assert "\nPASSED on CPUs; no GPU was tested\n" in report
     assert len(re.findall("^ok +train: ", report, re.MULTILINE)) == 4
     for workload in ("bert-base", "many-small", "resnet50"):
-        assert len(re.findall(rf"^{workload} .*\d% .*\dx .*: (met|missed)$", report, re.M)) == 4
+        assert len(re.findall(rf"^{workload} .*\d% .*\dx$", report, re.M)) == 4
         assert len(re.findall(rf"^{workload} +\w+( +-?[\d.]+){{3}}$", report, re.M)) == 2
     if not prefix:
         pytest.skip("it passed, but with nothing hidden: this user may not make namespaces")
