@@ -16,7 +16,9 @@ set(environment
   # Naming the components spares each start a search for network cards.
   OMPI_MCA_pml=ob1
   OMPI_MCA_btl=^openib,ofi,uct
-  ASAN_OPTIONS=fast_unwind_on_malloc=0
+  # The sanitizer guesses the bounds of a loaded library's thread-local memory from its address, and
+  # LeakSanitizer crashes when the guess is wrong. It finds that memory on the heap without guessing.
+  ASAN_OPTIONS=fast_unwind_on_malloc=0:intercept_tls_get_addr=0
   "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp':print_suppressions=0"
   # Open MPI's copies would count as races, since the sanitizer cannot see its atomics.
   "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/threads.supp':halt_on_error=1:ignore_interceptors_accesses=1")
