@@ -62,7 +62,7 @@ halay_status set_repeat_fault(const process_set *set);
 halay_status set_check(process_set *set);
 /* Breaks the set with a fault of this rank's, whose text is set, and tells the other ranks. */
 halay_status set_break_all(process_set *set, halay_status status);
-/* Likewise, but it tells them also if the set has already broken without doing so. */
+/* As set_break_all, but also tells the other ranks of an earlier fault that they have not heard. */
 void set_announce_fault(process_set *set, halay_status status);
 
 /* A second way that the ranks communicate, whose fate is tied to the set's. */

@@ -58,7 +58,7 @@ halay_status gpu_link_choose(gpu *owner, process_set *set, gpu_link **link) {
   halay_status status = check_nccl_is_usable(owner, set);
   if (status == HALAY_OK) return nccl_link_create(owner, set, link);
   if (status != HALAY_ERROR_UNSUPPORTED || chosen->transport == TRANSPORT_NCCL) return status;
-  /* A subset's reason is one that the whole has given, if that has a link yet. */
+  /* If the link over all ranks exists, it has already given this warning. */
   if (layout->rank == 0 && !owner->link)
     log_write(&chosen->log, HALAY_LOG_WARNING,
               "%s; GPU memory goes over MPI through pinned memory, which is slower",

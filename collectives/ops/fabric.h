@@ -31,7 +31,7 @@ typedef struct fabrics {
 } fabrics;
 
 halay_status fabrics_init(fabrics *self, process_set *set, const settings *chosen);
-/* Both are collective. With a NULL `card`, the first gives the host's. */
+/* Both are collective. With a NULL `card`, fabrics_get gives the host's fabric. */
 halay_status fabrics_get(fabrics *self, gpu *card, fabric **result);
 void fabrics_free(fabrics *self);
 

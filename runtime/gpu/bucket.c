@@ -11,8 +11,8 @@ typedef struct journey {
   const plan_bucket *bucket;
   gpu_link *link;
   const staging_area *area;
-  stream_handle
-      stream; /* the area's if there are kernels to run; else the link's, and the area is unused */
+  /* A transfer with kernels runs on the area's stream. Any other uses the link's, and no area. */
+  stream_handle stream;
   int rank, ranks;
   halay_dtype type;
   bool is_staged;
@@ -53,7 +53,7 @@ static halay_status order(const journey *self, stream_handle later, stream_handl
   return card->wait(card, later, self->area->handover);
 }
 
-/* Puts a call of the link's after the bucket's kernels so far, and before those to come. */
+/* Queues a collective after the bucket's earlier kernels, and before its later ones. */
 #define TRY_ON_LINK(self, function, ...)                                                           \
   do {                                                                                             \
     TRY(order(self, (self)->link->stream, (self)->stream));                                        \

@@ -5,12 +5,10 @@
 
 #include "runtime/optimizer.h"
 
-/* After the bucket's `completed` event, leaves the sum over ranks where this rank's update reads
- * it.
- */
+/* Waits for the bucket's `completed` event, and leaves the sum where the update reads it. */
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type);
 
-/* Whether its weights are gathered where they lie, with no staging. */
+/* Whether the bucket's weights are gathered where they lie, with no staging. */
 bool bucket_publishes_in_place(const halay_optimizer *optimizer, size_t index);
 /* Brings each owner's weights to the other ranks, and records the `published` events. More than one
  * bucket, up to MAX_SPANS, must all publish in place, and go in one NCCL group. */

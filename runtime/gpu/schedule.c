@@ -34,7 +34,7 @@ halay_status schedule_finish_reductions(halay_optimizer *optimizer) {
   return HALAY_OK;
 }
 
-/* One NCCL group pays one latency, but none of its weights arrive before the rest. */
+/* A group of allgathers pays NCCL's latency once, but cannot overlap the forward pass. */
 static size_t end_of_group(const halay_optimizer *optimizer, size_t first) {
   size_t end = first + 1;
   if (optimizer->work.overlaps_forward || !bucket_publishes_in_place(optimizer, first)) return end;
