@@ -1,14 +1,16 @@
 /* When to save. */
 #include "callbacks/callbacks.h"
 
+#include "runtime/checkpoint/interval.h"
+
 static halay_status on_event(void *user, const halay_event *event) {
   const halay_callbacks *callbacks = user;
   halay_checkpoints *checkpoints = event->optimizer->checkpoints;
   if (event->hook == HALAY_BATCH_END) return halay_checkpoints_save_if_due(checkpoints);
   if (event->hook == HALAY_EPOCH_END) {
     checkpoints->has_news |= !callbacks->is_interrupted;
-    return checkpoints->options.every_steps == 0 ? checkpoints_save_news(checkpoints)
-                                                 : halay_checkpoints_save_if_due(checkpoints);
+    return interval_is_given(checkpoints) ? halay_checkpoints_save_if_due(checkpoints)
+                                          : checkpoints_save_news(checkpoints);
   }
   if (event->hook != HALAY_TRAIN_END) return HALAY_OK;
   /* A batch that has been dealt out but not trained on must not be saved as done. */
@@ -24,5 +26,6 @@ halay_status halay_callbacks_add_checkpoint(halay_callbacks *callbacks,
   REQUIRE(checkpoints);
   if (checkpoints->optimizer != callbacks->where.optimizer)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: the checkpoints are another optimizer's", __func__);
+  checkpoints->has_callback = true;
   return callbacks_add_last(callbacks, on_event, callbacks);
 }

@@ -19,7 +19,8 @@ enum {
   TAG_FAULT,
   TAG_ROUND,
   TAG_ROUND_REST,
-  TAG_BLAME
+  TAG_BLAME,
+  TAG_FIRST_TEXT_GATHER /* and all after it */
 };
 
 /* Short enough that MPI sends it without waiting for the receiver. */

@@ -128,6 +128,8 @@ static bool free_context(halay_context *context, bool together) {
   /* The process must not exit in the middle of an abort. */
   if (!together && card) watchdog_await_abort(card->watchdog);
   if (!together && !card) close_device(context, NULL);
+  for (size_t i = 0; !together && i < context->optimizers.count; i++)
+    checkpoints_abandon(context->optimizers.items[i]);
   if (!together) return false;
   list_clear(&context->optimizers, optimizer_free);
   list_clear(&context->outfeeds, outfeed_free);

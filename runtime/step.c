@@ -1,7 +1,6 @@
 /* A step from start to end, and its report. */
 #include "core/float_mode.h"
 #include "core/sized_struct.h"
-#include "runtime/checkpoint/checkpoints.h"
 #include "runtime/decision.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/gradients.h"
@@ -38,7 +37,6 @@ static halay_status prepare(halay_optimizer *optimizer) {
   TRY(groups_follow_schedules(optimizer));
   bool is_dropped = optimizer->has_sample_weight && optimizer->sample_weight == 0;
   if (loss_scale_is_last_chance(optimizer) && !is_dropped) TRY(overflow_blame_this_rank(optimizer));
-  checkpoints_end_loading(optimizer->checkpoints);
   return feeds_begin_step(optimizer);
 }
 

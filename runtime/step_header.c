@@ -1,5 +1,6 @@
 #include "runtime/step_header.h"
 
+#include "runtime/checkpoint/interval.h"
 #include "runtime/describe.h"
 #include "runtime/gradients.h"
 #include "runtime/outfeed/feeds.h"
@@ -16,7 +17,8 @@ enum {
   WANTS_TO_STOP = 16,
   HAS_ACCUMULATED = 32,
   WANTS_STATISTICS = 64,
-  IS_ASYNC = 128
+  IS_ASYNC = 128,
+  WANTS_TO_SAVE = 256
 };
 
 /* The reciprocal of a total weight must be a normal float32. */
@@ -77,6 +79,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (optimizer->is_standing_in) flags |= HAS_JOINED;
   if (optimizer->stops_on_signal && stop_signal_has_come(&optimizer->signals_seen))
     optimizer->wants_to_stop = true;
+  if (interval_has_passed(optimizer->checkpoints)) flags |= WANTS_TO_SAVE;
   if (optimizer->wants_to_stop) flags |= WANTS_TO_STOP;
   if (optimizer->micro_batches > 0) flags |= HAS_ACCUMULATED;
   if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
@@ -94,6 +97,8 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (flags & WANTS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
+  TRY(checkpoints_begin_step(optimizer->checkpoints));
+  if (flags & WANTS_TO_SAVE) interval_plan_saves(optimizer);
   optimizer->has_joined_ranks = flags & HAS_JOINED;
   optimizer->work.is_wide = flags & HAS_ACCUMULATED;
   optimizer->work.measures = flags & WANTS_STATISTICS;

@@ -65,7 +65,7 @@ foreach(name elements kernels plan)
 endforeach()
 
 foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatch named outfeed precision
-             reference_callbacks reference_optimizers reference_training same_bits sampler step uneven)
+             reference_callbacks reference_optimizers reference_training resuming same_bits sampler step uneven)
   test_program(ranks/test_${name}.c)
   foreach(ranks RANGE 1 4)
     string(REGEX MATCH "^reference" labels ${name})
@@ -75,6 +75,14 @@ foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatc
   endforeach()
 endforeach()
 target_link_options(test_step PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=posix_memalign)
+
+test_program(ranks/test_folder_model.c)
+target_link_options(test_folder_model PRIVATE LINKER:--wrap=file_write,--wrap=rename,--wrap=unlinkat,--wrap=nanosleep)
+register_on_ranks(folder_model 3 "" test_folder_model)
+test_program(ranks/test_network_folder.c)
+target_link_options(test_network_folder PRIVATE
+                    LINKER:--wrap=access,--wrap=stat,--wrap=open,--wrap=mkdir,--wrap=flock,--wrap=mpi_allows_threads)
+register_on_ranks(network_folder 2 "" test_network_folder)
 
 test_program(ranks/test_stress.c)
 set(stress_rounds 12)

@@ -4,16 +4,19 @@
 #include "core/files.h"
 #include "core/hash.h"
 #include "core/sized_struct.h"
+#include "core/util.h"
+#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/run.h"
 #include "runtime/checkpoint/safetensors.h"
+#include "runtime/checkpoint/snapshot.h"
 #include "runtime/decision.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/gradients.h"
 #include "runtime/stop_signal.h"
 
 #include <inttypes.h>
-
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -29,19 +32,9 @@ static halay_status read_folder(const char *folder, char absolute[PATH_MAX]) {
   return path_join(here, folder + (folder[0] == '/'), absolute);
 }
 
-static halay_status prepare(halay_checkpoints *self, const char *folder,
-                            const halay_checkpoints_options *options) {
-  if (!self) return OUT_OF_MEMORY("checkpoints");
-  if (self->optimizer->checkpoints)
-    return FAIL(HALAY_ERROR_ORDER, "this optimizer already saves to %.2000s",
-                self->optimizer->checkpoints->folder);
-  TRY(sized_struct_read("halay_checkpoints_options", options, &self->options,
-                        sizeof self->options));
-  if (self->options.keep < 0 || self->options.every_steps < 0)
-    return FAIL(HALAY_ERROR_ARGUMENT, "halay_checkpoints_options.%s is negative",
-                self->options.keep < 0 ? "keep" : "every_steps");
-  if (self->options.keep == 0) self->options.keep = DEFAULT_KEEP;
-  TRY(read_folder(folder, self->folder));
+/* The other ranks leave the folder alone until rank 0 has made it, since an NFS client would
+ * remember for a minute that it was missing. */
+static halay_status make_folder(const halay_checkpoints *self) {
   char manifest[PATH_MAX];
   TRY(path_join(self->folder, MANIFEST_FILE, manifest));
   if (manifest_is_there(manifest))
@@ -56,54 +49,89 @@ static halay_status prepare(halay_checkpoints *self, const char *folder,
       return FAIL(HALAY_ERROR_ARGUMENT,
                   "another optimizer saves to %.2000s; give each its own folder", self->folder);
   }
+  return folder_make(self->folder);
+}
+
+static halay_status read_options(const halay_checkpoints_options *given,
+                                 halay_checkpoints_options *options) {
+  TRY(sized_struct_read("halay_checkpoints_options", given, options, sizeof *options));
+  if (options->keep < 0 || options->every_steps < 0 || !(options->every_seconds >= 0))
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_checkpoints_options.%s is negative",
+                options->keep < 0          ? "keep"
+                : options->every_steps < 0 ? "every_steps"
+                                           : "every_seconds");
+  if (options->keep == 0) options->keep = DEFAULT_KEEP;
   return HALAY_OK;
 }
 
-static void describe_options(const void *argument, facts *out) {
-  facts_add(out, "every_steps = %" PRId64,
-            ((const halay_checkpoints *)argument)->options.every_steps);
+/* A model that no checkpoint can hold is refused now, and not hours later at the first save. */
+static halay_status check_model_fits(const halay_checkpoints *self) {
+  if (self->options.loads_only || !is_all_committed(self->optimizer)) return HALAY_OK;
+  TRY(snapshot_check(self));
+  return manifest_check_size(self->optimizer);
 }
 
-/* Rank 0 leaves a mark, and the others look for it. That finds trouble now, not at the first save.
- */
-static halay_status try_out_folder(halay_checkpoints *self) {
-  const halay_context *context = self->optimizer->context;
-  bool is_root = context->layout->rank == 0;
+static halay_status prepare(halay_checkpoints *self, const char *folder,
+                            const halay_checkpoints_options *options) {
+  if (!self || !self->settings || !self->allowed_changes || !self->restored_parts)
+    return OUT_OF_MEMORY("checkpoints");
+  if (self->optimizer->checkpoints)
+    return FAIL(HALAY_ERROR_ORDER, "this optimizer already saves to %.2000s",
+                self->optimizer->checkpoints->folder);
+  TRY(read_options(options, &self->options));
+  TRY(read_folder(folder, self->folder));
+  TRY(check_model_fits(self));
+  return self->optimizer->context->layout->rank == 0 ? make_folder(self) : HALAY_OK;
+}
+
+static void describe_options(const void *argument, facts *out) {
+  const halay_checkpoints_options *options = &((const halay_checkpoints *)argument)->options;
+  facts_add(out, "every_steps = %" PRId64, options->every_steps);
+  facts_add(out, "every_seconds = %g", options->every_seconds);
+  facts_add(out, "loads_only = %d", options->loads_only);
+}
+
+static halay_checkpoints *create(halay_optimizer *optimizer) {
+  halay_checkpoints *made = malloc(sizeof *made);
+  if (!made) return NULL;
   struct timespec now;
   clock_gettime(CLOCK_REALTIME, &now);
-  self->next_draft = hash_bytes(&now, sizeof now, (uint64_t)getpid());
-  TRY(set_broadcast(context->set, &self->next_draft, sizeof self->next_draft, 0));
-  char mark[PATH_MAX];
-  halay_status status = draft_path(self->folder, self->next_draft++, mark);
-  if (status == HALAY_OK && is_root) status = folder_make(mark);
-  char parent[PATH_MAX];
-  /* The folder itself may be new. */
-  if (is_root && status == HALAY_OK && path_join(self->folder, "..", parent) == HALAY_OK)
-    folder_sync(parent);
-  TRY(agree_on_outcome(context->set, status));
-  if (!path_is_folder(mark))
-    status = FAIL(HALAY_ERROR_FILE,
-                  "%.2000s is not the folder that rank 0 sees; checkpoints need a file system that "
-                  "all ranks share",
-                  self->folder);
-  status = agree_on_outcome(context->set, status);
-  if (is_root) folder_remove(mark);
-  return status;
+  *made = (halay_checkpoints){.optimizer = optimizer,
+                              .next_token = hash_bytes(&now, sizeof now, (uint64_t)getpid()),
+                              .run.lock = -1,
+                              .settings = json_object(),
+                              .allowed_changes = json_object(),
+                              .restored_parts = json_object(),
+                              .resumed_step = -1,
+                              .latest_step = -1,
+                              .latest_time = now_seconds()};
+  return made;
+}
+
+static void destroy(halay_checkpoints *self) {
+  if (!self) return;
+  run_release(self);
+  blobs_free(&self->blobs);
+  json_decref(self->settings);
+  json_decref(self->allowed_changes);
+  json_decref(self->restored_parts);
+  json_decref(self->loaded);
+  set_free(self->optimizer->context->set, self);
 }
 
 static halay_status open_folder(halay_optimizer *optimizer, const char *folder,
                                 const halay_checkpoints_options *options,
                                 halay_checkpoints **checkpoints) {
-  halay_checkpoints *made = malloc(sizeof *made);
-  if (made) *made = (halay_checkpoints){.optimizer = optimizer, .lock = -1, .latest_step = -1};
-  halay_status status = prepare(made, folder, options);
-  status = optimizer_agree(optimizer, (proposal){.call = "halay_checkpoints_open",
-                                                 .status = status,
-                                                 .describe = describe_options,
-                                                 .argument = made});
-  if (status == HALAY_OK) status = try_out_folder(made);
+  halay_checkpoints *made = create(optimizer);
+  halay_status status =
+      optimizer_agree(optimizer, (proposal){.call = "halay_checkpoints_open",
+                                            .status = prepare(made, folder, options),
+                                            .describe = describe_options,
+                                            .argument = made});
+  if (status == HALAY_OK)
+    status = set_broadcast(optimizer->context->set, &made->next_token, sizeof made->next_token, 0);
   if (status != HALAY_OK) {
-    set_free(optimizer->context->set, made);
+    destroy(made);
     return status;
   }
   optimizer->stops_on_signal = made->options.stops_on_signal;
@@ -128,12 +156,28 @@ void checkpoints_free(halay_optimizer *optimizer) {
   while (optimizer->checkpoint_parts.count > 0)
     checkpoints_untrack(optimizer->checkpoint_parts.items[0]);
   list_clear(&optimizer->checkpoint_parts, NULL);
-  halay_checkpoints *self = optimizer->checkpoints;
-  if (!self) return;
-  if (self->lock >= 0) close(self->lock);
-  list_clear(&self->blobs, free);
-  json_decref(self->loaded_parts);
-  free(self);
+  destroy(optimizer->checkpoints);
+}
+
+void checkpoints_abandon(halay_optimizer *optimizer) {
+  if (optimizer->checkpoints) run_release(optimizer->checkpoints);
+}
+
+static halay_status check_locally(const halay_checkpoints *self) {
+  TRY(changes_check(self));
+  return check_model_fits(self);
+}
+
+halay_status checkpoints_check_run(halay_checkpoints *self) {
+  const halay_optimizer *optimizer = self->optimizer;
+  if (self->loaded || self->checked_tensors != optimizer->params.count)
+    TRY(agree_on_outcome(optimizer->context->set, check_locally(self)));
+  if (!self->run.is_claimed && !self->options.loads_only) TRY(run_claim(self));
+  json_decref(self->loaded);
+  self->loaded = NULL;
+  self->resumed_step = -1;
+  self->checked_tensors = optimizer->params.count;
+  return HALAY_OK;
 }
 
 halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *call) {
@@ -145,31 +189,6 @@ halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *ca
 
 /* ---- Blobs. */
 
-static size_t find_blob(const list *blobs, const char *name) {
-  size_t index = 0;
-  while (index < blobs->count && strcmp(((const blob *)blobs->items[index])->name, name) != 0)
-    index++;
-  return index;
-}
-
-halay_status blob_create(const char *name, size_t bytes, blob **result) {
-  size_t name_bytes = strlen(name) + 1;
-  blob *made = *result = bytes < SIZE_MAX / 2 ? malloc(sizeof *made + bytes + name_bytes) : NULL;
-  if (!made) return OUT_OF_MEMORY("a blob");
-  made->name = memcpy(made->data + bytes, name, name_bytes);
-  made->bytes = bytes;
-  return HALAY_OK;
-}
-
-void blobs_put(list *blobs, blob *made) {
-  size_t index = find_blob(blobs, made->name);
-  if (index < blobs->count)
-    free(blobs->items[index]);
-  else
-    blobs->count++;
-  blobs->items[index] = made;
-}
-
 halay_status halay_checkpoints_set_blob(halay_checkpoints *checkpoints, const char *name,
                                         const void *data, size_t bytes) {
   REQUIRE(checkpoints);
@@ -177,10 +196,9 @@ halay_status halay_checkpoints_set_blob(halay_checkpoints *checkpoints, const ch
   if (bytes > 0) REQUIRE(data);
   blob *made = NULL;
   TRY(safetensors_check_name(name));
-  TRY(list_reserve(&checkpoints->blobs));
-  TRY(blob_create(name, bytes, &made));
-  if (bytes > 0) memcpy(made->data, data, bytes);
-  blobs_put(&checkpoints->blobs, made);
+  TRY(blobs_stage(&checkpoints->blobs, name, bytes, &made));
+  if (bytes > 0) memcpy(made->staged.data, data, bytes);
+  blob_settle(made, true);
   checkpoints->has_news = true;
   return HALAY_OK;
 }
@@ -191,9 +209,8 @@ halay_status halay_checkpoints_get_blob(const halay_checkpoints *checkpoints, co
   REQUIRE(name);
   REQUIRE(data);
   REQUIRE(bytes);
-  size_t index = find_blob(&checkpoints->blobs, name);
-  const blob *found = index < checkpoints->blobs.count ? checkpoints->blobs.items[index] : NULL;
-  *data = found ? found->data : NULL;
-  *bytes = found ? found->bytes : 0;
+  const blob *found = blobs_find(&checkpoints->blobs, name);
+  *data = found ? found->value.data : NULL;
+  *bytes = found ? found->value.bytes : 0;
   return HALAY_OK;
 }

@@ -3,6 +3,7 @@
 #define HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
 
 #include "core/json_file.h"
+#include "runtime/checkpoint/blobs.h"
 #include "runtime/optimizer.h"
 
 #include <limits.h>
@@ -20,24 +21,34 @@ typedef struct checkpoint_part {
   char *name;
 } checkpoint_part;
 
-typedef struct blob {
-  char *name;
-  size_t bytes;
-  _Alignas(max_align_t) char data[];
-} blob;
-
 struct halay_checkpoints {
   halay_optimizer *optimizer;
   char folder[PATH_MAX];
   halay_checkpoints_options options;
-  uint64_t next_draft; /* random, so that no earlier job's ranks can still be writing there */
-  list blobs;
-  int lock; /* on rank 0, from the first save; or -1 */
-  bool is_loaded, has_saved, has_news;
-  json_t *loaded_parts;  /* until the next step, for those that are tracked only after the load */
-  int64_t latest_step;   /* the steps_taken of the latest save or load, or -1 */
-  uint64_t last_foreign; /* checkpoints up to this number are another run's, and stay */
+  uint64_t next_token; /* for drafts and runs; random at first, and the same on all ranks */
+  blob_store blobs;
   struct writer *writer; /* of the save under way, if any */
+
+  /* Whose the folder is; see run.h. */
+  struct {
+    bool is_claimed;
+    /* Only rank 0 uses the rest. */
+    int lock;                /* the locked file, or -1 */
+    uint64_t id;             /* in the manifest of each checkpoint that the run saves */
+    uint64_t unknown_number; /* a checkpoint with this number or more is another job's */
+  } run;
+
+  /* What a resume must match; see changes.h. The first three are JSON objects, by name. */
+  json_t *settings, *allowed_changes, *restored_parts;
+  json_t *loaded;         /* the manifest, from a load until the first step or save */
+  int64_t resumed_step;   /* that of the folder's newest, over the same time; otherwise -1 */
+  size_t checked_tensors; /* this many are known to fit into a checkpoint */
+
+  /* When to save; see interval.h. */
+  bool has_news, has_checkpoint, has_callback;
+  int64_t latest_step; /* the steps_taken of the latest save or load, or -1 */
+  double latest_time;  /* of that, or of the opening */
+  int64_t due_step;    /* when a save by the clock is due, or 0 */
 };
 
 /* In parts.c. A part that the checkpoint just loaded has is restored at once. */
@@ -45,21 +56,32 @@ halay_status checkpoints_track(halay_optimizer *optimizer, const char *prefix, c
                                checkpoint_part methods, checkpoint_part *part);
 bool checkpoints_tracks(const halay_optimizer *optimizer, const char *name);
 void checkpoints_untrack(checkpoint_part *part);
+/* The names of the tracked parts, as an object's keys. NULL if memory is short. */
+json_t *checkpoints_part_names(const halay_optimizer *optimizer);
 
-/* Leaves the data for the caller to fill. */
-halay_status blob_create(const char *name, size_t bytes, blob **result);
-/* Replaces any of that name. The list has room. */
-void blobs_put(list *blobs, blob *made);
-
-/* In save.c, and collective. The first ignores NULL, and ends the save under way. The second takes
- * a turn, and saves unless nothing has changed on any rank. */
+/* In save.c, and collective. The first two ignore NULL. One ends the save under way, and one is a
+ * step's part, once the ranks have agreed to take it. The third takes a turn, and saves unless
+ * nothing has changed on any rank. */
 halay_status checkpoints_finish(halay_checkpoints *self);
+halay_status checkpoints_begin_step(halay_checkpoints *self);
 halay_status checkpoints_save_news(halay_checkpoints *self);
 
-/* Before a step. Warns of saved parts that nothing has taken up. NULL is ignored. */
-void checkpoints_end_loading(halay_checkpoints *self);
+/* Collective, before each step and save. The first after an opening, a load or a commit finds
+ * whatever would make the run wrong or its saves fail, and claims the folder. */
+halay_status checkpoints_check_run(halay_checkpoints *self);
+/* Local, for a context that has broken. Lets the next job have the folder. */
+void checkpoints_abandon(halay_optimizer *optimizer);
 /* With the parts' ties to it. */
 void checkpoints_free(halay_optimizer *optimizer);
+
+/* Fails if the JSON in a file of a checkpoint would be too long to load. */
+static inline halay_status checkpoints_check_json_size(const char *file, size_t bytes) {
+  if (bytes <= (size_t)MAX_JSON_MIB << 20) return HALAY_OK;
+  return FAIL(HALAY_ERROR_FILE,
+              "a checkpoint's %s would list %zu MiB of names, but may list %d; use fewer or "
+              "shorter names",
+              file, (bytes >> 20) + 1, MAX_JSON_MIB);
+}
 
 /* Fails unless the optimizer is committed and between batches; waits for its latest decision. */
 halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *call);

@@ -1,12 +1,12 @@
 #include "runtime/checkpoint/folder.h"
 
-#include <dirent.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define CHECKPOINT_PREFIX "checkpoint-"
+#define DAMAGED_PREFIX "damaged-"
 
 halay_status draft_path(const char *folder, uint64_t token, char path[PATH_MAX]) {
   char name[32];
@@ -19,86 +19,95 @@ static int is_draft(const struct dirent *entry) {
          fnmatch("incomplete-+([0-9a-f])", entry->d_name, FNM_EXTMATCH) == 0;
 }
 
+#define CHECKPOINT_PATTERN CHECKPOINT_PREFIX "+([0-9])-step-+([0-9])"
+
 static int is_checkpoint(const struct dirent *entry) {
-  return fnmatch(CHECKPOINT_PREFIX "+([0-9])-step-+([0-9])", entry->d_name, FNM_EXTMATCH) == 0;
+  return fnmatch(CHECKPOINT_PATTERN, entry->d_name, FNM_EXTMATCH) == 0;
+}
+
+static int has_number(const struct dirent *entry) {
+  return fnmatch("?(" DAMAGED_PREFIX ")" CHECKPOINT_PATTERN, entry->d_name, FNM_EXTMATCH) == 0;
 }
 
 uint64_t checkpoint_number(const char *name) {
-  return strtoull(name + strlen(CHECKPOINT_PREFIX), NULL, 10);
+  return strtoull(name + strcspn(name, "0123456789"), NULL, 10);
 }
 
-static unsigned long long number_of(const struct dirent *entry) {
-  return checkpoint_number(entry->d_name);
-}
+static uint64_t number_of(const struct dirent *entry) { return checkpoint_number(entry->d_name); }
 
 static int newest_first(const struct dirent **a, const struct dirent **b) {
   return (number_of(*a) < number_of(*b)) - (number_of(*a) > number_of(*b));
 }
 
-typedef struct listing {
-  struct dirent **entries;
-  int count;
-} listing;
-
-static halay_status list_checkpoints(const char *folder, listing *found) {
-  found->count = scandir(folder, &found->entries, is_checkpoint, newest_first);
+static halay_status list_those(const char *folder, int (*is_wanted)(const struct dirent *entry),
+                               folder_listing *found) {
+  found->count = scandir(folder, &found->entries, is_wanted, newest_first);
   return found->count < 0 ? CANNOT("list", folder) : HALAY_OK;
 }
 
-static void free_listing(listing *self) {
+halay_status folder_list(const char *folder, folder_listing *found) {
+  return list_those(folder, is_checkpoint, found);
+}
+
+void folder_listing_free(folder_listing *self) {
   for (int i = 0; i < self->count; i++) free(self->entries[i]);
   free(self->entries);
 }
 
-halay_status folder_find_newest(const char *folder, char name[NAME_MAX + 1]) {
-  listing found = {0};
-  TRY(list_checkpoints(folder, &found));
-  snprintf(name, NAME_MAX + 1, "%s", found.count > 0 ? found.entries[0]->d_name : "");
-  free_listing(&found);
+halay_status folder_find_newest(const char *folder, uint64_t limit, char name[NAME_MAX + 1]) {
+  folder_listing found = {0};
+  TRY(folder_list(folder, &found));
+  int i = 0;
+  while (i < found.count && number_of(found.entries[i]) >= limit) i++;
+  snprintf(name, NAME_MAX + 1, "%s", i < found.count ? found.entries[i]->d_name : "");
+  folder_listing_free(&found);
   return HALAY_OK;
 }
 
 halay_status folder_refuse_as_checkpoint(const char *folder) {
   char name[NAME_MAX + 1];
-  if (folder_find_newest(folder, name) != HALAY_OK || !name[0]) return HALAY_OK;
+  if (folder_find_newest(folder, UINT64_MAX, name) != HALAY_OK || !name[0]) return HALAY_OK;
   return FAIL(HALAY_ERROR_FILE, "%.2000s is a folder of checkpoints; give one of them, such as %s",
               folder, name);
 }
 
-static halay_status publish(const char *folder, const char *draft, int64_t step, int64_t keep,
-                            uint64_t last_foreign, const listing *older) {
+/* A damaged checkpoint keeps its number, so that no name is ever used twice. */
+halay_status folder_add(const char *folder, const char *draft, int64_t step, uint64_t *number) {
+  folder_listing older = {0};
+  TRY(list_those(folder, has_number, &older));
+  *number = older.count > 0 ? number_of(older.entries[0]) + 1 : 1;
+  folder_listing_free(&older);
   char name[80];
   char path[PATH_MAX];
-  snprintf(name, sizeof name, CHECKPOINT_PREFIX "%06llu-step-%" PRId64,
-           older->count > 0 ? number_of(older->entries[0]) + 1 : 1, step);
+  snprintf(name, sizeof name, CHECKPOINT_PREFIX "%06" PRIu64 "-step-%" PRId64, *number, step);
   TRY(path_join(folder, name, path));
   TRY(folder_sync(draft));
-  if (rename(draft, path) != 0) return CANNOT("make", path);
-  TRY(folder_sync(folder));
-  /* Each becomes a draft first, so that no half of one is ever on show. */
-  for (int i = older->count - 1; i >= keep - 1; i--)
-    if (number_of(older->entries[i]) > last_foreign &&
-        path_join(folder, older->entries[i]->d_name, path) == HALAY_OK && rename(path, draft) == 0)
-      folder_remove(draft);
-  return HALAY_OK;
+  return rename(draft, path) == 0 ? HALAY_OK : CANNOT("make", path);
 }
 
-halay_status folder_publish(const char *folder, const char *draft, int64_t step, int64_t keep,
-                            uint64_t last_foreign) {
-  listing older = {0};
-  TRY(list_checkpoints(folder, &older));
-  halay_status status = publish(folder, draft, step, keep, last_foreign, &older);
-  free_listing(&older);
-  return status;
+void folder_set_aside(const char *folder, uint64_t first, uint64_t last) {
+  folder_listing found = {0};
+  folder_list(folder, &found);
+  for (int i = 0; i < found.count; i++) {
+    char name[sizeof DAMAGED_PREFIX + NAME_MAX];
+    char from[PATH_MAX];
+    char to[PATH_MAX];
+    snprintf(name, sizeof name, DAMAGED_PREFIX "%s", found.entries[i]->d_name);
+    if (number_of(found.entries[i]) >= first && number_of(found.entries[i]) <= last &&
+        path_join(folder, found.entries[i]->d_name, from) == HALAY_OK &&
+        path_join(folder, name, to) == HALAY_OK)
+      rename(from, to);
+  }
+  folder_listing_free(&found);
 }
 
 void folder_remove_other_drafts(const char *folder, const char *draft) {
-  listing found = {0};
-  found.count = scandir(folder, &found.entries, is_draft, NULL);
+  folder_listing found = {0};
+  list_those(folder, is_draft, &found);
   for (int i = 0; i < found.count; i++) {
     char path[PATH_MAX];
     if (path_join(folder, found.entries[i]->d_name, path) == HALAY_OK && strcmp(path, draft) != 0)
       folder_remove(path);
   }
-  free_listing(&found);
+  folder_listing_free(&found);
 }

@@ -1,27 +1,40 @@
-/* What a folder of checkpoints holds. A checkpoint is written as "incomplete-...", and one rename
- * makes it "checkpoint-NUMBER-step-STEP". The greatest number is the newest. Nothing with another
- * name is touched. */
+/* What a folder of checkpoints holds. A checkpoint is written as a draft, "incomplete-...", and one
+ * rename makes it "checkpoint-NUMBER-step-STEP". The greatest number is the newest. One that is
+ * damaged gets "damaged-" in front. Nothing with another name is touched. */
 #ifndef HALAY_RUNTIME_CHECKPOINT_FOLDER_H
 #define HALAY_RUNTIME_CHECKPOINT_FOLDER_H
 
 #include "core/files.h"
+
+#include <dirent.h>
 
 #define MANIFEST_FILE "manifest.json"
 #define WEIGHTS_FILE "model.safetensors"
 #define WEIGHTS_INDEX_FILE "model.safetensors.index.json"
 
 halay_status draft_path(const char *folder, uint64_t token, char path[PATH_MAX]);
+uint64_t checkpoint_number(const char *name);
 
-/* Empty if there is none. */
-halay_status folder_find_newest(const char *folder, char name[NAME_MAX + 1]);
+typedef struct folder_listing {
+  struct dirent **entries;
+  int count;
+} folder_listing;
+
+/* The checkpoints, newest first. The listing starts as zeros, and is freed on failure too. */
+halay_status folder_list(const char *folder, folder_listing *found);
+void folder_listing_free(folder_listing *self);
+
+/* The newest whose number is below `limit`. The name is empty if there is none. */
+halay_status folder_find_newest(const char *folder, uint64_t limit, char name[NAME_MAX + 1]);
 /* Fails, with a hint, if one checkpoint was meant but this is a folder of them. */
 halay_status folder_refuse_as_checkpoint(const char *folder);
-uint64_t checkpoint_number(const char *name);
-/* Makes the draft the newest, on the disk. Then removes all but `keep`, sparing those numbered up
- * to `last_foreign`. */
-halay_status folder_publish(const char *folder, const char *draft, int64_t step, int64_t keep,
-                            uint64_t last_foreign);
-/* What killed jobs have left. */
+
+/* Renames the draft, so that it is the newest checkpoint, and gives its number. */
+halay_status folder_add(const char *folder, const char *draft, int64_t step, uint64_t *number);
+/* Marks as damaged the checkpoints numbered from `first` to `last`, if the folder can be written.
+ */
+void folder_set_aside(const char *folder, uint64_t first, uint64_t last);
+/* Removes the drafts that killed jobs have left. */
 void folder_remove_other_drafts(const char *folder, const char *draft);
 
 #endif

@@ -3,6 +3,8 @@
 
 #include "core/names.h"
 #include "core/util.h"
+#include "runtime/checkpoint/changes.h"
+#include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/loss_scale.h"
 
@@ -137,8 +139,12 @@ static halay_status restore_loss_scale(halay_optimizer *optimizer, json_t *saved
   scale.counter = counter;
   scale.period = period;
   scale.max_skips = max_skips;
-  if (applies) optimizer->skips_at_floor = skips;
-  return loss_scale_read(&scale, applies ? &optimizer->loss_scale : &scale);
+  TRY(loss_scale_read(&scale, &scale));
+  /* A scale of another kind stays as the program set it, and changes_check then judges that. */
+  if (!applies || !changes_same_loss_scale(optimizer, saved)) return HALAY_OK;
+  optimizer->loss_scale = scale;
+  optimizer->skips_at_floor = skips;
+  return HALAY_OK;
 }
 
 /* ---- Parts. */
@@ -182,13 +188,7 @@ static halay_status restore_parts(halay_checkpoints *to, json_t *all, bool appli
     const checkpoint_part *part = to->optimizer->checkpoint_parts.items[i];
     json_t *saved = json_object_get(all, part->name);
     if (saved) TRY(failing_in(part->name, part->restore(part->self, saved, applies)));
-    if (!saved && applies)
-      LOG_ONCE(to->optimizer->context, HALAY_LOG_WARNING, "the checkpoint has nothing for the %s",
-               part->name);
   }
-  if (!applies) return HALAY_OK;
-  json_decref(to->loaded_parts);
-  to->loaded_parts = json_incref(all);
   return HALAY_OK;
 }
 
@@ -201,11 +201,22 @@ halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest)
   const halay_optimizer *optimizer = from->optimizer;
   TRY(groups_check(optimizer));
   *manifest = json_pack(
-      "{ss sI sI so so so so s{}}", "optimizer", algorithm_keys[optimizer->algorithm], "steps",
+      "{sI so ss sI sI so so so so s{}}", "run", (json_int_t)from->run.id, "settings",
+      changes_describe_settings(from), "optimizer", algorithm_keys[optimizer->algorithm], "steps",
       (json_int_t)optimizer->steps_taken, "applied_steps", (json_int_t)optimizer->steps,
       "loss_scale", describe_loss_scale(optimizer), "groups", describe_groups(optimizer), "parts",
       describe_parts(from), "tensors", describe_tensors(optimizer), "files");
   return *manifest ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+}
+
+halay_status manifest_check_size(const halay_optimizer *optimizer) {
+  json_t *tensors = json_pack("{so}", "tensors", describe_tensors(optimizer));
+  size_t bytes = tensors ? json_dumpb(tensors, NULL, 0, MANIFEST_LAYOUT) : 0;
+  json_decref(tensors);
+  if (bytes == 0) return OUT_OF_MEMORY("a checkpoint");
+  /* The update counts will grow, each rank will list its files, and the rest needs some room. */
+  bytes += 16 * optimizer->params.count + KIB * (size_t)optimizer->context->layout->size + MIB;
+  return checkpoints_check_json_size(MANIFEST_FILE, bytes);
 }
 
 halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool applies) {
@@ -227,7 +238,7 @@ halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool appl
   TRY(restore_parts(to, json_object_get(manifest, "parts"), applies));
   if (!applies) return HALAY_OK;
   optimizer->steps = applied_steps;
-  optimizer->steps_taken = to->latest_step = steps;
+  optimizer->steps_taken = steps;
   optimizer->context->engine->step = steps + 1;
   optimizer->should_stop = optimizer->work.has_checksum = false;
   return HALAY_OK;

@@ -5,7 +5,7 @@
 #include "runtime/checkpoint/checkpoints.h"
 
 /* Every later release must open every earlier version. */
-enum { FORMAT_VERSION = 1 };
+enum { FORMAT_VERSION = 1, MANIFEST_LAYOUT = JSON_INDENT(1) };
 
 /* ---- In manifest_file.c. */
 
@@ -30,10 +30,16 @@ halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, fi
  * NULL. */
 halay_status manifest_verify_files(json_t *manifest, const char *checkpoint,
                                    const set_layout *layout, const char *only);
+/* Reads a checkpoint's manifest and checks this rank's share of its files. `is_damaged` tells a
+ * checkpoint that is damaged from one that this rank merely cannot read. */
+halay_status manifest_verify_checkpoint(const char *checkpoint, const set_layout *layout,
+                                        json_t **manifest, bool *is_damaged);
 
 /* ---- In manifest.c. */
 
 halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest);
+/* Fails if this model's manifest could grow too long to load. */
+halay_status manifest_check_size(const halay_optimizer *optimizer);
 /* Each rank begins a receipt, and lists its files in that. */
 halay_status manifest_begin_receipt(const halay_checkpoints *from, json_t **receipt);
 halay_status manifest_take_receipt(json_t *manifest, json_t *receipt);

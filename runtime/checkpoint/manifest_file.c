@@ -31,11 +31,12 @@ halay_status manifest_write(json_t *manifest, const char *checkpoint) {
   json_t *whole = json_pack("{ss ss si ss}", "checksum", blank, "format", FORMAT_NAME, "version",
                             FORMAT_VERSION, "written_by", "Halay " HALAY_VERSION);
   char *text =
-      json_object_update(whole, manifest) == 0 ? json_to_text(whole, JSON_INDENT(1)) : NULL;
+      json_object_update(whole, manifest) == 0 ? json_to_text(whole, MANIFEST_LAYOUT) : NULL;
   json_decref(whole);
   char *found = text ? strstr(text, blank) : NULL;
   char *rest = found ? strdup(found + CHECKSUM_DIGITS) : NULL;
   halay_status status = rest ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+  if (status == HALAY_OK) status = checkpoints_check_json_size(MANIFEST_FILE, strlen(text));
   if (status == HALAY_OK) {
     char digits[CHECKSUM_DIGITS + 1];
     memcpy(found, checksum_text(hash_rest(rest), digits), CHECKSUM_DIGITS);
@@ -120,15 +121,22 @@ typedef struct verifier {
   const set_layout *layout;
   const char *only;
   int files_seen;
+  bool has_found_damage;
 } verifier;
+
+static bool is_missing(const char *path) { return !path_exists(path) && errno == ENOENT; }
 
 static halay_status verify_file(void *user, const char *path, listed_file listed) {
   verifier *self = user;
   uint64_t checksum = 0;
   uint64_t bytes = 0;
   if (self->only && strcmp(listed.holds, self->only) != 0) return HALAY_OK;
+  /* Only rank 0 may call a file lost, since another rank's host may lack the whole file system. */
+  self->has_found_damage = self->layout->rank == 0 && is_missing(path);
+  if (self->has_found_damage) return CANNOT("open", path);
   if (self->files_seen++ % self->layout->size != self->layout->rank) return HALAY_OK;
   TRY(hash_file(path, &checksum, &bytes));
+  self->has_found_damage = bytes != listed.bytes || checksum != listed.checksum;
   if (bytes != listed.bytes)
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s is %s: it has %" PRIu64 " bytes, but should have %" PRIu64, path,
@@ -140,5 +148,29 @@ static halay_status verify_file(void *user, const char *path, listed_file listed
 
 halay_status manifest_verify_files(json_t *manifest, const char *checkpoint,
                                    const set_layout *layout, const char *only) {
-  return manifest_for_each_file(manifest, checkpoint, verify_file, &(verifier){layout, only, 0});
+  return manifest_for_each_file(manifest, checkpoint, verify_file,
+                                &(verifier){layout, .only = only});
+}
+
+/* For a manifest that was refused. One from a later release is not damaged, nor is one that the
+ * disk will not give out at the moment. */
+static bool is_manifest_damaged(const char *path, json_t *manifest) {
+  uint64_t checksum = 0;
+  uint64_t bytes = 0;
+  if (json_integer_value(json_object_get(manifest, "version")) > FORMAT_VERSION) return false;
+  return is_missing(path) || hash_file(path, &checksum, &bytes) == HALAY_OK;
+}
+
+halay_status manifest_verify_checkpoint(const char *checkpoint, const set_layout *layout,
+                                        json_t **manifest, bool *is_damaged) {
+  char path[PATH_MAX];
+  TRY(path_join(checkpoint, MANIFEST_FILE, path));
+  halay_status status = manifest_read(path, manifest);
+  if (status == HALAY_ERROR_FILE && layout->rank == 0)
+    *is_damaged = is_manifest_damaged(path, *manifest);
+  TRY(status);
+  verifier files = {layout, .only = NULL};
+  status = manifest_for_each_file(*manifest, checkpoint, verify_file, &files);
+  *is_damaged = files.has_found_damage;
+  return status;
 }

@@ -13,14 +13,26 @@ bool checkpoints_tracks(const halay_optimizer *optimizer, const char *name) {
   return false;
 }
 
+json_t *checkpoints_part_names(const halay_optimizer *optimizer) {
+  json_t *names = json_object();
+  for (size_t i = 0; i < optimizer->checkpoint_parts.count; i++) {
+    const checkpoint_part *part = optimizer->checkpoint_parts.items[i];
+    if (json_object_set(names, part->name, json_true()) == 0) continue;
+    json_decref(names);
+    return NULL;
+  }
+  return names;
+}
+
 static halay_status admit(const halay_optimizer *optimizer, const checkpoint_part *part) {
   if (checkpoints_tracks(optimizer, part->name))
     return FAIL(HALAY_ERROR_ORDER, "the checkpoints already track the %s", part->name);
-  json_t *saved = optimizer->checkpoints
-                      ? json_object_get(optimizer->checkpoints->loaded_parts, part->name)
-                      : NULL;
+  json_t *loaded = optimizer->checkpoints ? optimizer->checkpoints->loaded : NULL;
+  json_t *saved = json_object_get(json_object_get(loaded, "parts"), part->name);
   if (!saved) return HALAY_OK;
   TRY(failing_in(part->name, part->restore(part->self, saved, false)));
+  if (json_object_set(optimizer->checkpoints->restored_parts, part->name, json_true()) != 0)
+    return OUT_OF_MEMORY("checkpoints");
   return part->restore(part->self, saved, true);
 }
 
@@ -44,18 +56,4 @@ void checkpoints_untrack(checkpoint_part *part) {
   if (part->tracker) list_remove(&part->tracker->checkpoint_parts, part);
   free(part->name);
   *part = (checkpoint_part){0};
-}
-
-void checkpoints_end_loading(halay_checkpoints *self) {
-  if (!self || !self->loaded_parts) return;
-  const char *name = NULL;
-  json_t *saved = NULL;
-  json_object_foreach(self->loaded_parts, name, saved) {
-    if (!checkpoints_tracks(self->optimizer, name))
-      LOG_ONCE(self->optimizer->context, HALAY_LOG_WARNING,
-               "the checkpoint has the state of the %.1100s, which this run does not take up",
-               name);
-  }
-  json_decref(self->loaded_parts);
-  self->loaded_parts = NULL;
 }

@@ -3,6 +3,7 @@
 #include "core/buffer.h"
 #include "core/dtype.h"
 #include "core/util.h"
+#include "kernels/cpu/elements.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/memory.h"
@@ -16,19 +17,20 @@
 typedef struct source {
   const void *memory;
   size_t bytes;
+  halay_dtype dtype;
+  const halay_param *param; /* NULL for a blob */
 } source;
 
 typedef struct builder {
   const halay_optimizer *optimizer;
-  bool is_on_host;
   json_t *header;
   buffer sources;
   size_t bytes;
 } builder;
 
-static halay_status add_tensor(builder *self, const char *name, halay_dtype dtype,
-                               const int64_t *shape, int ndim, source from) {
-  json_t *entry = json_pack("{ss so s[II]}", "dtype", safetensors_type_name(dtype), "shape",
+static halay_status add_tensor(builder *self, const char *name, const int64_t *shape, int ndim,
+                               source from) {
+  json_t *entry = json_pack("{ss so s[II]}", "dtype", safetensors_type_name(from.dtype), "shape",
                             json_shape(shape, ndim), "data_offsets", (json_int_t)self->bytes,
                             (json_int_t)self->bytes + (json_int_t)from.bytes);
   if (json_object_set_new(self->header, name, entry) != 0) return OUT_OF_MEMORY("a checkpoint");
@@ -36,8 +38,10 @@ static halay_status add_tensor(builder *self, const char *name, halay_dtype dtyp
   return buffer_append(&self->sources, &from, sizeof from);
 }
 
+/* Leaves `data` as it is in a trial. */
 static halay_status add_image(snapshot *all, const char *name, const char *holds, size_t bytes,
                               char **data) {
+  if (all->is_trial) return HALAY_OK;
   file_image *image = &all->files[all->count];
   *image = (file_image){.holds = holds, .bytes = bytes};
   snprintf(image->name, sizeof image->name, "%s", name);
@@ -47,6 +51,17 @@ static halay_status add_image(snapshot *all, const char *name, const char *holds
   return HALAY_OK;
 }
 
+static halay_status copy_tensor(const halay_optimizer *optimizer, source from, char *to,
+                                snapshot *all) {
+  if (!from.param) {
+    memcpy(to, from.memory, from.bytes);
+    return HALAY_OK;
+  }
+  TRY(memory_read(optimizer, to, from.memory, from.bytes));
+  from.memory = to;
+  return from.param->update_count > 0 ? buffer_append(&all->updated, &from, sizeof from) : HALAY_OK;
+}
+
 /* Spaces after the header align the data. */
 static halay_status copy_tensors(const builder *self, snapshot *all, const char *name,
                                  const char *holds) {
@@ -54,21 +69,19 @@ static halay_status copy_tensors(const builder *self, snapshot *all, const char 
   if (!text) return OUT_OF_MEMORY("a checkpoint");
   uint64_t header_bytes = round_up(strlen(text), 8);
   char *to = NULL;
-  halay_status status =
-      add_image(all, name, holds, sizeof header_bytes + header_bytes + self->bytes, &to);
-  if (status == HALAY_OK) {
+  halay_status status = checkpoints_check_json_size(name, header_bytes);
+  if (status == HALAY_OK)
+    status = add_image(all, name, holds, sizeof header_bytes + header_bytes + self->bytes, &to);
+  if (to) {
     to = mempcpy(to, &header_bytes, sizeof header_bytes);
     memset(mempcpy(to, text, strlen(text)), ' ', header_bytes - strlen(text));
   }
   free(text);
-  TRY(status);
+  if (!to) return status;
   to += header_bytes;
   const source *sources = (const source *)self->sources.data;
   for (size_t i = 0; i < self->sources.bytes / sizeof *sources; to += sources[i++].bytes)
-    if (self->is_on_host)
-      memcpy(to, sources[i].memory, sources[i].bytes);
-    else
-      TRY(memory_read(self->optimizer, to, sources[i].memory, sources[i].bytes));
+    TRY(copy_tensor(self->optimizer, sources[i], to, all));
   return HALAY_OK;
 }
 
@@ -116,8 +129,8 @@ static halay_status add_weights(builder *self, const int *writers) {
     for (size_t i = 0; i < optimizer->params.count; i++) {
       const halay_param *param = optimizer->params.items[i];
       if (writers[i] == optimizer->context->layout->rank && dtype_bytes(param->dtype) == width)
-        TRY(add_tensor(self, param->name, param->dtype, param->shape, param->ndim,
-                       (source){param->data, param_bytes(param)}));
+        TRY(add_tensor(self, param->name, param->shape, param->ndim,
+                       (source){param->data, param_bytes(param), param->dtype, param}));
     }
   return HALAY_OK;
 }
@@ -142,7 +155,7 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
   halay_status status = text ? add_image(all, WEIGHTS_INDEX_FILE, "index", bytes, &data)
                              : OUT_OF_MEMORY("a checkpoint");
   /* NOLINTNEXTLINE(bugprone-not-null-terminated-result): a file has no terminator */
-  if (status == HALAY_OK) memcpy(data, text, bytes);
+  if (data) memcpy(data, text, bytes);
   free(text);
   json_decref(index);
   return status;
@@ -179,19 +192,20 @@ static halay_status add_state(builder *self) {
         char name[HALAY_MAX_NAME_BYTES + 32];
         snprintf(name, sizeof name, "%s/%zu/%s", slot_names[slot], piece.start, param->name);
         if (state)
-          TRY(add_tensor(self, name, HALAY_F32, &length, 1,
-                         (source){state + piece.stored, (size_t)length * sizeof *state}));
+          TRY(add_tensor(
+              self, name, &length, 1,
+              (source){state + piece.stored, (size_t)length * sizeof *state, HALAY_F32, param}));
       }
   }
   return HALAY_OK;
 }
 
 static halay_status add_blobs(builder *self, const list *blobs) {
-  self->is_on_host = true;
   for (size_t i = 0; i < blobs->count; i++) {
     const blob *one = blobs->items[i];
-    TRY(add_tensor(self, one->name, HALAY_U8, (int64_t[]){(int64_t)one->bytes}, 1,
-                   (source){one->data, one->bytes}));
+    if (one->value.data)
+      TRY(add_tensor(self, one->name, (int64_t[]){(int64_t)one->value.bytes}, 1,
+                     (source){one->value.data, one->value.bytes, HALAY_U8, NULL}));
   }
   return HALAY_OK;
 }
@@ -208,11 +222,42 @@ halay_status snapshot_take(const halay_checkpoints *from, snapshot *result) {
                shard_name("state", layout->rank, layout->size, name), "state"));
   if (layout->rank != 0) return HALAY_OK;
   file = begin_file(optimizer);
-  return end_file(&file, add_blobs(&file, &from->blobs), result, "blobs.safetensors", "blobs");
+  return end_file(&file, add_blobs(&file, &from->blobs.all), result, "blobs.safetensors", "blobs");
+}
+
+halay_status snapshot_check(const halay_checkpoints *from) {
+  return snapshot_take(from, &(snapshot){.is_trial = true});
+}
+
+/* The bits of a 16-bit value go into the upper half of 32. Those of NaN, less the sign, are more
+ * than those of infinity. */
+static bool has_nan_or_plus_infinity(source values) {
+  uint32_t infinity = values.dtype == HALAY_F16 ? 0x7c000000 : 0x7f800000;
+  size_t width = dtype_bytes(values.dtype);
+  bool has_one = false;
+  for (size_t i = 0; i < values.bytes / width; i++) {
+    uint32_t bits = width == 4 ? ((const uint32_t *)values.memory)[i]
+                               : (uint32_t)((const uint16_t *)values.memory)[i] << 16;
+    has_one |= bits == infinity || (bits & INT32_MAX) > infinity;
+  }
+  return has_one;
+}
+
+halay_status snapshot_check_values(const snapshot *self) {
+  const source *all = (const source *)self->updated.data;
+  for (size_t i = 0; i < self->updated.bytes / sizeof *all; i++)
+    if (!cpu_all_finite(all[i].memory, all[i].dtype, all[i].bytes / dtype_bytes(all[i].dtype)) &&
+        has_nan_or_plus_infinity(all[i]))
+      return FAIL(HALAY_ERROR_NOT_FINITE,
+                  "the weights or the optimizer state of '%s' are not finite; load the latest "
+                  "checkpoint",
+                  all[i].param->name);
+  return HALAY_OK;
 }
 
 void snapshot_free(snapshot *self) {
   for (size_t i = 0; i < self->count; i++)
     host_device.release(&host_device, self->files[i].data, self->files[i].bytes);
-  self->count = 0;
+  free(self->updated.data);
+  *self = (snapshot){0};
 }

@@ -3,6 +3,7 @@
 #ifndef HALAY_RUNTIME_CHECKPOINT_SNAPSHOT_H
 #define HALAY_RUNTIME_CHECKPOINT_SNAPSHOT_H
 
+#include "core/buffer.h"
 #include "runtime/checkpoint/checkpoints.h"
 
 typedef struct file_image {
@@ -15,10 +16,17 @@ typedef struct file_image {
 typedef struct snapshot {
   file_image files[4];
   size_t count;
+  bool is_trial;  /* the files get no memory */
+  buffer updated; /* where the files hold weights and state that steps have written */
 } snapshot;
 
 /* Local. `result` starts as zeros, and is for snapshot_free on failure too. */
 halay_status snapshot_take(const halay_checkpoints *from, snapshot *result);
+/* Local. Fails where snapshot_take would for a name or for the number of names; copies nothing. */
+halay_status snapshot_check(const halay_checkpoints *from);
+/* Fails if training or the program has left NaN or +infinity in those weights or that state. A mask
+ * of -infinity passes. */
+halay_status snapshot_check_values(const snapshot *self);
 void snapshot_free(snapshot *self);
 
 #endif

@@ -5,11 +5,11 @@
 #include "core/util.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/run.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 static const double shortest_nap_seconds = 1e-3;
 static const double longest_nap_seconds = 0.05;
@@ -18,14 +18,8 @@ static const halay_context *context_of(const writer *self) {
   return self->checkpoints->optimizer->context;
 }
 
-static halay_status receipt_path(const writer *self, int rank, const char *ending,
-                                 char path[PATH_MAX]) {
-  char name[32];
-  snprintf(name, sizeof name, "receipt-%d%s", rank, ending);
-  return path_join(self->draft, name, path);
-}
-
 static halay_status write_files(const writer *self, json_t *listed) {
+  TRY(snapshot_check_values(&self->files));
   TRY(folder_make(self->draft));
   for (const file_image *one = self->files.files; one < self->files.files + self->files.count;
        one++) {
@@ -39,80 +33,96 @@ static halay_status write_files(const writer *self, json_t *listed) {
   return HALAY_OK;
 }
 
-static halay_status leave_receipt(const writer *self, const char *text) {
-  char partial[PATH_MAX];
-  char path[PATH_MAX];
-  if (!text) return OUT_OF_MEMORY("a checkpoint");
-  TRY(receipt_path(self, context_of(self)->layout->rank, ".part", partial));
-  TRY(receipt_path(self, context_of(self)->layout->rank, "", path));
-  TRY(file_write(partial, text, strlen(text)));
-  return rename(partial, path) == 0 ? HALAY_OK : CANNOT("make", path);
-}
-
 static halay_status write_shard(writer *self) {
   halay_status status = write_files(self, json_object_get(self->receipt, "files"));
   snapshot_free(&self->files);
-  char *text = json_to_text(self->receipt, 0);
-  if (status == HALAY_OK) status = leave_receipt(self, text);
-  free(text);
-  return status;
+  TRY(status);
+  self->receipt_text = json_to_text(self->receipt, JSON_COMPACT);
+  return self->receipt_text ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
 
-static halay_status collect_receipt(const writer *self, int rank) {
-  char path[PATH_MAX];
-  TRY(receipt_path(self, rank, "", path));
-  for (wait_clock clock = {0}; !path_exists(path);) {
-    if (self->is_cancelled) return HALAY_ERROR_ORDER;
-    nap(fmin(shortest_nap_seconds + wait_clock_tick(&clock) / 20, longest_nap_seconds));
-  }
+/* The next collective call reports a failure too, but that may be a long way off. */
+static void note(writer *self, halay_status status) {
+  if (status == HALAY_OK || self->status != HALAY_OK) return;
+  self->status = status;
+  snprintf(self->error, sizeof self->error, "%s", halay_last_error());
+  log_write(&context_of(self)->settings.log, HALAY_LOG_WARNING, "a checkpoint was not saved: %s",
+            self->error);
+}
+
+/* A rank that has failed sends an empty receipt, so that rank 0 never waits in vain. */
+static void gather_receipts(writer *self) {
+  bool is_done = false;
+  text_gather_advance(self->receipts, self->receipt_text ? self->receipt_text : "", &is_done);
+  if (is_done) self->stage = PUBLISHING;
+}
+
+static halay_status take_receipt(const writer *self, const char *text) {
   json_t *receipt = NULL;
-  TRY(json_file_read(path, &receipt));
-  unlink(path);
-  halay_status status = manifest_take_receipt(self->manifest, receipt);
+  halay_status status = json_parse_object("a receipt", text, strlen(text), &receipt);
+  if (status == HALAY_OK) status = manifest_take_receipt(self->manifest, receipt);
   json_decref(receipt);
   return status;
 }
 
 static halay_status publish(const writer *self) {
-  for (int rank = 0; rank < context_of(self)->layout->size; rank++)
-    TRY(collect_receipt(self, rank));
-  TRY(manifest_write(self->manifest, self->draft));
-  return folder_publish(self->checkpoints->folder, self->draft, self->step,
-                        self->checkpoints->options.keep, self->checkpoints->last_foreign);
+  for (int rank = 0; rank < context_of(self)->layout->size; rank++) {
+    const char *text = text_gather_from(self->receipts, rank);
+    if (!text[0]) return HALAY_OK; /* that rank reports its own failure */
+    TRY(take_receipt(self, text));
+  }
+  TRY(run_publish(self->checkpoints, self->draft, self->manifest, self->step));
+  folder_remove_other_drafts(self->checkpoints->folder, self->draft);
+  return HALAY_OK;
 }
 
-/* The next collective call reports it too, but that may be a long way off. */
-static halay_status note(writer *self, halay_status status) {
-  if (status == HALAY_OK || self->is_cancelled) return status;
-  snprintf(self->error, sizeof self->error, "%s", halay_last_error());
-  log_write(&context_of(self)->settings.log, HALAY_LOG_WARNING, "a checkpoint was not saved: %s",
-            self->error);
-  return status;
+static void end(writer *self) {
+  if (self->manifest && self->stage == PUBLISHING) {
+    note(self, publish(self));
+    folder_remove(self->draft);
+  }
+  self->stage = ENDED;
 }
 
 static void *run(void *argument) {
   writer *self = argument;
   pthread_setname_np(pthread_self(), "halay-writer");
-  if (self->manifest) folder_remove_other_drafts(self->checkpoints->folder, self->draft);
-  self->writing = note(self, write_shard(self));
-  self->stage = WRITTEN;
-  if (self->manifest && self->writing == HALAY_OK) self->publishing = note(self, publish(self));
-  self->stage = ENDED;
+  this_thread()->call = "halay_checkpoints_save";
+  /* Without the lock, another draft may be a live job's until this job has published first. */
+  if (self->has_lock) folder_remove_other_drafts(self->checkpoints->folder, self->draft);
+  note(self, write_shard(self));
+  self->stage = GATHERING;
+  for (wait_clock clock = {0}; self->stage == GATHERING && !set_is_broken(context_of(self)->set);) {
+    if (self->thread_may_use_mpi) gather_receipts(self);
+    if (self->stage == GATHERING)
+      nap(fmin(shortest_nap_seconds + wait_clock_tick(&clock) / 20, longest_nap_seconds));
+  }
+  end(self);
   return NULL;
 }
 
 void writer_start(writer *self) {
+  self->thread_may_use_mpi = mpi_allows_threads();
+  self->has_lock = self->checkpoints->run.lock >= 0;
   self->has_thread = start_quiet_thread(&self->thread, run, self) == 0;
   if (self->has_thread) return;
-  self->writing =
-      note(self, FAIL(HALAY_ERROR_RESOURCE, "cannot start a thread to write the checkpoint"));
-  self->stage = ENDED;
+  note(self, FAIL(HALAY_ERROR_RESOURCE, "cannot start a thread to write the checkpoint"));
+  self->thread_may_use_mpi = false;
+  self->stage = GATHERING;
+}
+
+void writer_advance(writer *self) {
+  if (!self || self->thread_may_use_mpi || self->stage != GATHERING) return;
+  gather_receipts(self);
+  if (!self->has_thread && self->stage == PUBLISHING) end(self);
 }
 
 void writer_free(writer *self) {
   if (!self) return;
   if (self->has_thread) pthread_join(self->thread, NULL);
   snapshot_free(&self->files);
+  text_gather_free(self->receipts);
+  set_free(context_of(self)->set, self->receipt_text);
   json_decref(self->receipt);
   json_decref(self->manifest);
   free(self);

@@ -1,31 +1,35 @@
-/* The thread that puts one checkpoint on the disk. It makes no MPI call, so it works at any thread
- * level and whatever the program does meanwhile: each rank leaves a receipt beside its files, and
- * rank 0's thread, once it has seen them all, writes the manifest and makes the switch. */
+/* The thread that puts one checkpoint on the disk. Each rank writes its files into one draft, and
+ * sends rank 0 a receipt that lists them. With all receipts, rank 0 publishes the draft. No rank
+ * looks for another's files, since NFS may go on denying for a minute that they exist. */
 #ifndef HALAY_RUNTIME_CHECKPOINT_WRITER_H
 #define HALAY_RUNTIME_CHECKPOINT_WRITER_H
 
+#include "collectives/text_gather.h"
 #include "runtime/checkpoint/snapshot.h"
 
-typedef enum writer_stage { WRITING, WRITTEN, ENDED } writer_stage;
+typedef enum writer_stage { WRITING, GATHERING, PUBLISHING, ENDED } writer_stage;
 
 typedef struct writer {
-  const halay_checkpoints *checkpoints;
+  halay_checkpoints *checkpoints;
   char draft[PATH_MAX];
   int64_t step;
   snapshot files;
-  json_t *receipt;  /* this rank's files, and its own share of the parts */
+  json_t *receipt;    /* this rank's files, and its own share of the parts */
+  char *receipt_text; /* NULL if they were not written */
+  text_gather *receipts;
   json_t *manifest; /* on rank 0, without its files */
 
   pthread_t thread;
-  bool has_thread;
+  bool has_lock, has_thread, thread_may_use_mpi;
   _Atomic writer_stage stage;
-  _Atomic bool is_cancelled;
-  /* The first is settled once WRITTEN, and the second once ENDED. */
-  halay_status writing, publishing;
+  halay_status status; /* of this rank's own work, once ENDED */
   char error[ERROR_TEXT_BYTES];
 } writer;
 
 void writer_start(writer *self);
+/* For the program's thread, which moves the receipts along where MPI allows no other to. It does
+ * not wait. NULL is ignored. */
+void writer_advance(writer *self);
 /* It has not started, or has ENDED. */
 void writer_free(writer *self);
 

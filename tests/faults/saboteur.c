@@ -1,5 +1,7 @@
 #include "tests/faults/saboteur.h"
 
+#include "tests/support/wrap.h"
+
 #include <errno.h>
 #include <execinfo.h>
 #include <jansson.h>
@@ -70,11 +72,6 @@ static void forget(const void *block) {
 }
 
 /* NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses): the linker's names */
-
-#define WRAP(type, name, parameters)                                                               \
-  type __real_##name parameters;                                                                   \
-  type __wrap_##name parameters;                                                                   \
-  type __wrap_##name parameters
 
 WRAP(void *, malloc, (size_t bytes)) {
   return strikes("memory", "malloc") ? NULL : note(__real_malloc(bytes));

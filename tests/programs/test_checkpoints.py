@@ -16,6 +16,7 @@ from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
 FORMAT_1 = ROOT / "tests/checkpoints/format-1"
+FOLDER_OF_0_1 = ROOT / "tests/checkpoints/folder-of-0.1"
 FORMAT_1_STATE = {
     "last0": "-0.000257492065",
     "master": "-0.000257629494",
@@ -32,6 +33,14 @@ NAMES = ["embed.weight", 'head "one"/bias', "norm.mean"]
 
 def newest(folder):
     return max(folder.glob("checkpoint-*"))
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*")}
 
 
 def ranks_of(launcher):
@@ -71,7 +80,7 @@ def test_killed_at_50_random_moments_it_ends_with_the_same_weights(build):
     last = int(newest(build.work / "saved").name.split("-")[-1]) + 3
     resumed = build.result("file_job", "train", "saved", last, "print", ranks=2)
     assert resumed == build.result("file_job", "train", "unbroken", last, "print")
-    assert len(list((build.work / "saved").iterdir())) == 2
+    assert len(names_in(build.work / "saved")) == 2
 
 
 def test_a_full_disk_is_an_error_and_the_previous_checkpoint_loads(build, namespaces):
@@ -106,6 +115,70 @@ def test_format_1_opens_whole(build, ranks):
     shutil.copytree(FORMAT_1, build.work / "saved/checkpoint-000001-step-3")
     resumed = build.result("file_job", "train", "saved", 6, "print", ranks=ranks)
     assert resumed == build.result("file_job", "train", "unbroken", 6, "print")
+
+
+def test_a_folder_that_0_1_wrote_resumes_and_keeps_its_checkpoints(build):
+    """Release 0.1 wrote it, with `mpirun -np 2 file_job train FOLDER 3`."""
+    folder = shutil.copytree(FOLDER_OF_0_1, build.work / "saved")
+    assert build.result("file_job", "train", "saved", 3, "print", ranks=3) == FORMAT_1_STATE
+    build.run("file_job", "train", "saved", 6, ranks=2)
+    resumed = build.result("file_job", "train", "saved", 9, "print")
+    assert resumed == build.result("file_job", "train", "unbroken", 9, "print")
+    assert contents(FOLDER_OF_0_1).items() <= contents(folder).items()
+    assert [name.split("-")[-1] for name in names_in(folder)] == ["2", "3", "8", "9"]
+
+
+def test_a_damaged_newest_checkpoint_is_set_aside_and_the_one_before_loads(build):
+    folder = shutil.copytree(FOLDER_OF_0_1, build.work / "saved")
+    os.truncate(newest(folder) / "state-00002-of-00002.safetensors", 100)
+    finished = build.run("file_job", "train", "saved", 4, "print", ranks=2)
+    assert finished.stdout.startswith("from 2\n")
+    assert "should have 896; going back to checkpoint-000002-step-2\n" in finished.stderr
+    assert fields(finished) == build.result("file_job", "train", "unbroken", 4, "print")
+    assert names_in(folder)[-2:] == ["checkpoint-000005-step-4", "damaged-checkpoint-000003-step-3"]
+
+
+def test_a_checkpoint_of_a_later_release_is_not_taken_for_damage(build):
+    folder = shutil.copytree(FOLDER_OF_0_1, build.work / "saved")
+    file = newest(folder) / "manifest.json"
+    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
+    assert "has format 2, which is newer" in build.run("file_job", "train", "saved", 4).stderr
+    assert names_in(folder) == names_in(FOLDER_OF_0_1)
+
+
+def test_a_read_only_folder_loads_and_is_refused_before_training(build, data, namespaces):
+    run = ["halay-train", "--data", data, "--batch", 32, "--checkpoint", "saved", "--epochs"]
+    trained = build.result(*run, 1)
+
+    def read_only(epochs):
+        train = " ".join(build.command(*run, epochs, ranks=2))
+        script = f"mount --bind saved saved && mount -o remount,bind,ro saved && {train}"
+        return build.execute(["unshare", "--mount", "sh", "-c", script])
+
+    assert fields(read_only(1)) == trained
+    refused = read_only(2)
+    assert "Read-only file system" in refused.stderr
+    assert "epoch" not in refused.stdout
+
+
+def test_the_same_job_submitted_twice_is_refused_and_the_first_goes_on(build, data):
+    run = ["halay-train", "--data", data, "--batch", 32, "--epochs", 10**5, "--checkpoint", "saved"]
+    with start(build, *run, ranks=1) as first:
+        while not first.stdout.readline().startswith("epoch"):
+            assert first.poll() is None
+        (rank,) = ranks_of(first)
+        os.kill(rank, signal.SIGSTOP)
+        try:
+            before = contents(build.work / "saved")
+            second = build.run(*run)
+            after = contents(build.work / "saved")
+        finally:
+            os.kill(rank, signal.SIGUSR1)
+            os.kill(rank, signal.SIGCONT)
+        first.communicate(timeout=60)
+    assert "another job is saving to" in second.stderr
+    assert (first.returncode, second.returncode) == (0, 1)
+    assert before == after
 
 
 def test_the_weights_open_in_the_safetensors_package(build, data):

@@ -216,7 +216,7 @@ static void expect_refusal(halay_optimizer *optimizer, const char *text) {
   get_floats(optimizer, &weight, weights_of(optimizer, "w"), HALAY_F32, 1);
   NEAR(weight, 5, 0);
   assert_int_equal(halay_optimizer_steps_taken(optimizer), 0);
-  OK(halay_step(optimizer, NULL));
+  FAILS(halay_step(optimizer, NULL), HALAY_ERROR_FILE, "has another run's checkpoints");
   OK(halay_optimizer_destroy(optimizer));
 }
 
@@ -314,11 +314,12 @@ TEST(another_runs_checkpoints_are_spared) {
     snprintf(same, sizeof same, "./%s/", folder);
     FAILS(halay_checkpoints_open(second, same, NULL, &(halay_checkpoints *){NULL}),
           HALAY_ERROR_ARGUMENT, "another optimizer saves to");
-    OK(halay_checkpoints_save(checkpoints));
-    OK(halay_checkpoints_save(checkpoints));
+    for (int i = 0; i < 2; i++)
+      FAILS(halay_checkpoints_save(checkpoints), run == 1 ? HALAY_OK : HALAY_ERROR_FILE,
+            run == 1 ? "" : "has another run's checkpoints, up to checkpoint-000002-step-0");
     OK(halay_optimizer_destroy(optimizer));
     OK(halay_optimizer_destroy(second));
-    assert_int_equal(count_files("*"), run);
+    assert_int_equal(count_files("*"), 1);
   }
   scratch_remove(folder);
 }

@@ -1,0 +1,147 @@
+#include "runtime/checkpoint/changes.h"
+
+#include "runtime/checkpoint/safetensors.h"
+#include "runtime/loss_scale.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#define UNLESS_ALLOWED "; if that is meant, allow a change of '%.1100s'"
+
+halay_status halay_checkpoints_require_same(halay_checkpoints *checkpoints, const char *name,
+                                            const char *value) {
+  REQUIRE(checkpoints);
+  REQUIRE(name);
+  REQUIRE(value);
+  TRY(safetensors_check_name(name));
+  if (value[0]) TRY(safetensors_check_name(value));
+  return json_object_set_new(checkpoints->settings, name, json_string(value)) == 0
+             ? HALAY_OK
+             : OUT_OF_MEMORY("a setting");
+}
+
+halay_status halay_checkpoints_allow_change(halay_checkpoints *checkpoints, const char *name) {
+  REQUIRE(checkpoints);
+  REQUIRE(name);
+  return json_object_set_nocheck(checkpoints->allowed_changes, name, json_true()) == 0
+             ? HALAY_OK
+             : OUT_OF_MEMORY("a setting");
+}
+
+static bool is_allowed(const halay_checkpoints *self, const char *name) {
+  return json_object_get(self->allowed_changes, name) != NULL;
+}
+
+static halay_status compare(const halay_checkpoints *self, const char *name, const char *saved,
+                            const char *own) {
+  if (strcmp(saved, own) == 0 || is_allowed(self, name)) return HALAY_OK;
+  return FAIL(
+      HALAY_ERROR_FILE,
+      "the checkpoint was saved with %.200s = %.1100s, but this run has %.1100s" UNLESS_ALLOWED,
+      name, saved, own, name);
+}
+
+/* ---- Settings. */
+
+json_t *changes_describe_settings(const halay_checkpoints *self) {
+  static const char *const compressions[] = {[HALAY_COMPRESS_NONE] = "none",
+                                             [HALAY_COMPRESS_F16] = "float16",
+                                             [HALAY_COMPRESS_BF16] = "bfloat16"};
+  json_t *all = json_pack("{ss ss}", "reproducible", self->optimizer->reproducible ? "on" : "off",
+                          "compression", compressions[self->optimizer->compression]);
+  if (json_object_update(all, self->settings) == 0) return all;
+  json_decref(all);
+  return NULL;
+}
+
+/* A setting that only one of the two jobs has recorded cannot be compared. */
+static halay_status check_settings(const halay_checkpoints *self, json_t *own) {
+  const char *name = NULL;
+  json_t *value = NULL;
+  if (!own) return OUT_OF_MEMORY("a setting");
+  json_object_foreach(own, name, value) {
+    json_t *saved = json_object_get(json_object_get(self->loaded, "settings"), name);
+    if (json_is_string(saved))
+      TRY(compare(self, name, json_string_value(saved), json_string_value(value)));
+  }
+  return HALAY_OK;
+}
+
+/* ---- The loss scale. A static one's value is part of its kind, since the program may multiply its
+ * loss by a constant of its own. */
+
+enum { KIND_BYTES = 40 };
+
+static const char *scale_kind(const char *mode, double scale, char text[KIND_BYTES]) {
+  if (strcmp(mode, loss_scale_mode_names[HALAY_SCALE_STATIC]) != 0) return mode;
+  snprintf(text, KIND_BYTES, "static %.9g", scale);
+  return text;
+}
+
+static const char *own_scale_kind(const halay_optimizer *optimizer, char text[KIND_BYTES]) {
+  return scale_kind(loss_scale_mode_names[optimizer->loss_scale.mode], optimizer->loss_scale.scale,
+                    text);
+}
+
+static const char *saved_scale_kind(json_t *saved, char text[KIND_BYTES]) {
+  return scale_kind(json_string_value(json_object_get(saved, "mode")),
+                    json_number_value(json_object_get(saved, "scale")), text);
+}
+
+bool changes_same_loss_scale(const halay_optimizer *optimizer, json_t *saved) {
+  char texts[2][KIND_BYTES];
+  return strcmp(saved_scale_kind(saved, texts[0]), own_scale_kind(optimizer, texts[1])) == 0;
+}
+
+/* ---- Parts, and the whole. */
+
+static halay_status check_parts(const halay_checkpoints *self, json_t *saved_parts) {
+  const list *parts = &self->optimizer->checkpoint_parts;
+  for (size_t i = 0; i < parts->count; i++) {
+    const char *name = ((const checkpoint_part *)parts->items[i])->name;
+    if (!json_object_get(saved_parts, name) && !is_allowed(self, name))
+      return FAIL(HALAY_ERROR_FILE,
+                  "the checkpoint has no state for the %s, which would start afresh" UNLESS_ALLOWED,
+                  name, name);
+  }
+  const char *name = NULL;
+  json_t *saved = NULL;
+  json_object_foreach(saved_parts, name, saved) {
+    if (!json_object_get(self->restored_parts, name) && !is_allowed(self, name))
+      return FAIL(HALAY_ERROR_FILE,
+                  "the checkpoint has the state of the %.1100s, which this run does not take "
+                  "up" UNLESS_ALLOWED,
+                  name, name);
+  }
+  return HALAY_OK;
+}
+
+halay_status changes_check(const halay_checkpoints *self) {
+  if (!self->loaded) return HALAY_OK;
+  char texts[2][KIND_BYTES];
+  TRY(compare(self, "loss scale",
+              saved_scale_kind(json_object_get(self->loaded, "loss_scale"), texts[0]),
+              own_scale_kind(self->optimizer, texts[1])));
+  TRY(check_parts(self, json_object_get(self->loaded, "parts")));
+  json_t *own = changes_describe_settings(self);
+  halay_status status = check_settings(self, own);
+  json_decref(own);
+  return status;
+}
+
+halay_status changes_check_steps(const halay_checkpoints *self, int64_t step) {
+  const list *optimizers = &self->optimizer->context->optimizers;
+  for (size_t i = 0; i < optimizers->count && !is_allowed(self, "steps"); i++) {
+    const halay_checkpoints *other = ((const halay_optimizer *)optimizers->items[i])->checkpoints;
+    if (!other || other == self || other->resumed_step < 0 || other->resumed_step == step ||
+        is_allowed(other, "steps"))
+      continue;
+    return FAIL(HALAY_ERROR_FILE,
+                "%.1500s would resume from step %" PRId64 ", but %.1500s resumed from step %" PRId64
+                ", as after a kill between their saves; move the newer checkpoint away, or if the "
+                "optimizers step at different rates, allow a change of 'steps'",
+                self->folder, step, other->folder, other->resumed_step);
+  }
+  return HALAY_OK;
+}

@@ -1,0 +1,182 @@
+#include "runtime/checkpoint/loader.h"
+
+#include "core/util.h"
+#include "runtime/checkpoint/changes.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/interval.h"
+#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/weights.h"
+#include "runtime/memory.h"
+#include "runtime/replicas.h"
+#include "runtime/state.h"
+
+#include <stdlib.h>
+
+typedef struct loader {
+  halay_checkpoints *checkpoints;
+  halay_optimizer *optimizer;
+  const char *checkpoint;
+  json_t *manifest, *part_names;
+  staged_weights weights;
+  float *(*state)[STATE_SLOTS];  /* for each section, laid out as its own */
+  size_t (*filled)[STATE_SLOTS]; /* for each trained tensor, how many elements have been read */
+} loader;
+
+/* ---- State, from pieces that any plan may have cut. */
+
+/* Returns NULL unless the name is "SLOT/FIRST/TENSOR", and the piece lies within that. */
+static const halay_param *find_piece(const loader *self, const stored_tensor *piece, size_t *slot,
+                                     size_t *first) {
+  size_t length = strcspn(piece->name, "/");
+  for (*slot = 0; *slot < STATE_SLOTS; ++*slot)
+    if (strlen(slot_names[*slot]) == length && strncmp(piece->name, slot_names[*slot], length) == 0)
+      break;
+  if (*slot == STATE_SLOTS || piece->name[length] != '/') return NULL;
+  char *end = NULL;
+  *first = strtoull(piece->name + length + 1, &end, 10);
+  const halay_param *param = *end == '/' ? halay_optimizer_find(self->optimizer, end + 1) : NULL;
+  bool fits = param && param->kind != PARAM_VARIABLE && has_slot(param, *slot) &&
+              piece->form.dtype == HALAY_F32 && *first <= param->length &&
+              piece->length <= param->length - *first;
+  return fits ? param : NULL;
+}
+
+static halay_status stage_piece(void *user, const safetensors *file, const stored_tensor *piece) {
+  const loader *self = user;
+  size_t slot = 0;
+  size_t first = 0;
+  const halay_param *param = find_piece(self, piece, &slot, &first);
+  if (!param)
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s has '%.1100s', which is no part of this optimizer's state", file->path,
+                piece->name);
+  for (state_piece held = {0};
+       state_next_piece(param, false, &held) && held.start < first + piece->length;) {
+    size_t start = max_size(held.start, first);
+    size_t end = min_size(held.end, first + piece->length);
+    if (start >= end) continue;
+    TRY(safetensors_read(file, piece, start - first, end - start,
+                         self->state[param->section][slot] + held.stored + (start - held.start)));
+    self->filled[param->tensor][slot] += end - start;
+  }
+  return HALAY_OK;
+}
+
+static halay_status begin_state(loader *self) {
+  const halay_optimizer *optimizer = self->optimizer;
+  self->state = calloc(optimizer->sections.count + 1, sizeof *self->state);
+  self->filled = calloc(optimizer->trained.count + 1, sizeof *self->filled);
+  if (!self->state || !self->filled) return OUT_OF_MEMORY("loading a checkpoint");
+  for (size_t i = 0; i < optimizer->sections.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (section_at(optimizer, i)->state[slot])
+        TRY(host_device.allocate(&host_device, section_at(optimizer, i)->state_bytes,
+                                 "loading a checkpoint", (void **)&self->state[i][slot]));
+  return HALAY_OK;
+}
+
+static halay_status check_state_complete(const loader *self) {
+  for (size_t i = 0; i < self->optimizer->trained.count; i++) {
+    const halay_param *param = trained_at(self->optimizer, i);
+    size_t length = 0;
+    for (state_piece held = {0}; state_next_piece(param, false, &held);)
+      length += held.end - held.start;
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (has_slot(param, slot) && self->filled[i][slot] != length)
+        return FAIL(HALAY_ERROR_FILE, "%.2000s does not have the state '%s' of '%s' exactly once",
+                    self->checkpoint, slot_names[slot], param->name);
+  }
+  return HALAY_OK;
+}
+
+/* ---- Files. */
+
+static halay_status stage_blob(void *user, const safetensors *file, const stored_tensor *tensor) {
+  const loader *self = user;
+  blob *made = NULL;
+  if (tensor->form.dtype != HALAY_U8)
+    return FAIL(HALAY_ERROR_FILE, "%.2000s has '%.1100s', which is not a blob", file->path,
+                tensor->name);
+  TRY(blobs_stage(&self->checkpoints->blobs, tensor->name, tensor->bytes, &made));
+  return safetensors_read(file, tensor, 0, tensor->length, made->staged.data);
+}
+
+static halay_status stage_file(void *user, const char *path, listed_file listed) {
+  loader *self = user;
+  if (strcmp(listed.holds, "weights") == 0) return weights_read_file(&self->weights, path);
+  if (strcmp(listed.holds, "state") == 0) return safetensors_visit(path, stage_piece, self);
+  return strcmp(listed.holds, "blobs") == 0 ? safetensors_visit(path, stage_blob, self) : HALAY_OK;
+}
+
+/* ---- The three phases. */
+
+static halay_status verify(loader *self, bool *is_damaged) {
+  TRY(folder_refuse_as_checkpoint(self->checkpoint));
+  TRY(manifest_verify_checkpoint(self->checkpoint, self->optimizer->context->layout,
+                                 &self->manifest, is_damaged));
+  if (manifest_restore(self->checkpoints, self->manifest, false) != HALAY_OK)
+    return failing_in(self->checkpoint, HALAY_ERROR_FILE);
+  return HALAY_OK;
+}
+
+static halay_status stage(loader *self) {
+  TRY(weights_begin(&self->weights));
+  TRY(begin_state(self));
+  TRY(manifest_for_each_file(self->manifest, self->checkpoint, stage_file, self));
+  TRY(weights_check_complete(&self->weights, self->checkpoint));
+  TRY(check_state_complete(self));
+  self->part_names = checkpoints_part_names(self->optimizer);
+  return self->part_names ? HALAY_OK : OUT_OF_MEMORY("loading a checkpoint");
+}
+
+static halay_status install(loader *self) {
+  halay_optimizer *optimizer = self->optimizer;
+  TRY(weights_install(&self->weights));
+  for (size_t i = 0; i < optimizer->sections.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (self->state[i][slot])
+        TRY(memory_write(optimizer, section_at(optimizer, i)->state[slot], self->state[i][slot],
+                         section_at(optimizer, i)->state_bytes));
+  for (size_t i = 0; i < optimizer->trained.count; i++)
+    state_drop_written(trained_at(optimizer, i));
+  replicas_mark_all(optimizer, false);
+  TRY(manifest_restore(self->checkpoints, self->manifest, true));
+  interval_restart(self->checkpoints);
+  json_decref(self->checkpoints->loaded);
+  json_decref(self->checkpoints->restored_parts);
+  self->checkpoints->loaded = json_incref(self->manifest);
+  self->checkpoints->restored_parts = json_incref(self->part_names);
+  return HALAY_OK;
+}
+
+static halay_status load(loader *self, bool is_resume, bool *is_damaged) {
+  process_set *set = self->optimizer->context->set;
+  TRY(agree_on_outcome(set, verify(self, is_damaged)));
+  int64_t step = json_integer_value(json_object_get(self->manifest, "steps"));
+  TRY(agree_on_outcome(set, is_resume ? changes_check_steps(self->checkpoints, step) : HALAY_OK));
+  TRY(agree_on_outcome(set, stage(self)));
+  return install(self);
+}
+
+static void free_loader(loader *self) {
+  const halay_optimizer *optimizer = self->optimizer;
+  for (size_t i = 0; self->state && i < optimizer->sections.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      host_device.release(&host_device, self->state[i][slot],
+                          section_at(optimizer, i)->state_bytes);
+  free(self->state);
+  free(self->filled);
+  weights_free(&self->weights);
+  json_decref(self->manifest);
+  json_decref(self->part_names);
+}
+
+halay_status loader_load(halay_checkpoints *to, const char *checkpoint, bool is_resume,
+                         bool *is_damaged) {
+  loader self = {to, to->optimizer, checkpoint, .weights.optimizer = to->optimizer};
+  halay_status status = load(&self, is_resume, is_damaged);
+  for (size_t i = 0; i < to->blobs.all.count; i++)
+    blob_settle(to->blobs.all.items[i], status == HALAY_OK);
+  free_loader(&self);
+  return status;
+}

@@ -1,0 +1,166 @@
+#include "runtime/checkpoint/run.h"
+
+#include "core/util.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/manifest.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+/* NFS and Lustre pass on the lock of a regular file, but not that of a folder. */
+#define LOCK_FILE ".lock"
+
+/* A job that has just been killed may hold its lock for a moment more. */
+enum { LOCK_TRIES = 20 };
+static const double seconds_between_tries = 0.1;
+
+/* 0 if the manifest names no run. */
+static uint64_t run_of(json_t *manifest) {
+  return (uint64_t)json_integer_value(json_object_get(manifest, "run"));
+}
+
+/* An identity fits the 53 bits that every reader of JSON keeps, and is never 0. */
+static uint64_t new_id(halay_checkpoints *self) {
+  return self->next_token++ % ((uint64_t)1 << 52) + 1;
+}
+
+void run_resume(halay_checkpoints *self, const char *checkpoint, json_t *manifest,
+                const char *newest) {
+  char parent[PATH_MAX];
+  self->run.id = new_id(self);
+  if (self->optimizer->context->layout->rank != 0) return;
+  /* A checkpoint from elsewhere starts a new run, and gives no right to those in the folder. */
+  bool is_from_folder = !checkpoint || (path_join(checkpoint, "..", parent) == HALAY_OK &&
+                                        paths_are_same(parent, self->folder));
+  if (is_from_folder && run_of(manifest) != 0) self->run.id = run_of(manifest);
+  if (is_from_folder)
+    self->run.unknown_number = checkpoint_number(newest) + 1;
+  else if (!self->run.is_claimed)
+    self->run.unknown_number = 0;
+}
+
+/* ---- Claiming. */
+
+static halay_status check_none_unknown(const halay_checkpoints *self) {
+  char newest[NAME_MAX + 1];
+  TRY(folder_find_newest(self->folder, UINT64_MAX, newest));
+  if (!newest[0] || checkpoint_number(newest) < self->run.unknown_number) return HALAY_OK;
+  if (self->run.is_claimed || self->run.unknown_number > 0)
+    return FAIL(HALAY_ERROR_FILE, "another job has saved %s in %.2000s, which this job would hide",
+                newest, self->folder);
+  return FAIL(HALAY_ERROR_FILE,
+              "%.2000s has another run's checkpoints, up to %s; load from that folder to go on "
+              "with that run, or give this run a folder of its own",
+              self->folder, newest);
+}
+
+/* Where the file system has no locks, the job goes on without one. Of two such jobs, the second to
+ * publish a checkpoint is then refused. */
+static halay_status lock_folder(halay_checkpoints *self) {
+  char path[PATH_MAX];
+  TRY(path_join(self->folder, LOCK_FILE, path));
+  self->run.lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  if (self->run.lock < 0)
+    return FAIL(HALAY_ERROR_FILE,
+                "this job could not save, since it cannot write %.2000s: %s; give it another "
+                "folder, or set loads_only",
+                path, strerror(errno));
+  for (int tries = 0; tries < LOCK_TRIES; tries++) {
+    if (flock(self->run.lock, LOCK_EX | LOCK_NB) == 0) return HALAY_OK;
+    if (errno != EWOULDBLOCK) {
+      run_release(self);
+      return HALAY_OK;
+    }
+    nap(seconds_between_tries);
+  }
+  return FAIL(HALAY_ERROR_FILE,
+              "another job is saving to %.2000s; give this job a folder of its own, or remove "
+              "the file " LOCK_FILE " there if that job's host has died",
+              self->folder);
+}
+
+static halay_status claim_on_root(halay_checkpoints *self, const char *trial) {
+  char parent[PATH_MAX];
+  TRY(lock_folder(self));
+  TRY(check_none_unknown(self));
+  /* The folder itself may be new. */
+  if (path_join(self->folder, "..", parent) == HALAY_OK) folder_sync(parent);
+  return folder_make(trial);
+}
+
+static halay_status try_on_other_rank(const halay_checkpoints *self, const char *trial) {
+  /* An NFS client may remember the folder as missing, but asks the server when told to make it. */
+  folder_make(self->folder);
+  if (access(trial, W_OK) == 0) return HALAY_OK;
+  if (errno != ENOENT) return CANNOT("write in", self->folder);
+  return FAIL(HALAY_ERROR_FILE,
+              "%.2000s is not the folder that rank 0 sees; checkpoints need a file system that all "
+              "ranks share",
+              self->folder);
+}
+
+/* Rank 0 makes an empty draft for the others to look at, so that trouble shows before training. */
+halay_status run_claim(halay_checkpoints *self) {
+  process_set *set = self->optimizer->context->set;
+  bool is_root = set_layout_of(set)->rank == 0;
+  char trial[PATH_MAX];
+  uint64_t id = new_id(self);
+  halay_status status = draft_path(self->folder, self->next_token++, trial);
+  if (status == HALAY_OK && is_root) status = claim_on_root(self, trial);
+  status = agree_on_outcome(set, status);
+  if (status == HALAY_OK) {
+    status = agree_on_outcome(set, is_root ? HALAY_OK : try_on_other_rank(self, trial));
+    if (is_root) folder_remove(trial);
+  }
+  if (self->run.id == 0) self->run.id = id;
+  self->run.is_claimed = status == HALAY_OK;
+  if (status != HALAY_OK) run_release(self);
+  return status;
+}
+
+void run_release(halay_checkpoints *self) {
+  if (self->run.lock < 0) return;
+  /* Closing alone would leave the lock with any child that the program has forked. */
+  flock(self->run.lock, LOCK_UN);
+  close(self->run.lock);
+  self->run.lock = -1;
+}
+
+/* ---- Publishing. */
+
+static bool is_of_run(const char *checkpoint, uint64_t id) {
+  char path[PATH_MAX];
+  json_t *manifest = NULL;
+  bool is_own = path_join(checkpoint, MANIFEST_FILE, path) == HALAY_OK &&
+                manifest_read(path, &manifest) == HALAY_OK && run_of(manifest) == id;
+  json_decref(manifest);
+  return is_own;
+}
+
+/* Each becomes a draft first, so that no half of one is ever on show. */
+static void remove_oldest(const halay_checkpoints *self, const char *draft) {
+  folder_listing all = {0};
+  folder_list(self->folder, &all);
+  int64_t own = 0;
+  for (int i = 0; i < all.count && all.count > self->options.keep; i++) {
+    char path[PATH_MAX];
+    if (path_join(self->folder, all.entries[i]->d_name, path) == HALAY_OK &&
+        is_of_run(path, self->run.id) && ++own > self->options.keep && rename(path, draft) == 0)
+      folder_remove(draft);
+  }
+  folder_listing_free(&all);
+}
+
+halay_status run_publish(halay_checkpoints *self, const char *draft, json_t *manifest,
+                         int64_t step) {
+  uint64_t number = 0;
+  TRY(manifest_write(manifest, draft));
+  TRY(check_none_unknown(self));
+  TRY(folder_add(self->folder, draft, step, &number));
+  self->run.unknown_number = number + 1;
+  TRY(folder_sync(self->folder));
+  remove_oldest(self, draft);
+  return HALAY_OK;
+}
