@@ -14,6 +14,7 @@ struct halay_context {
   gpu *_Atomic gpu; /* NULL on the CPU */
   backend *backend; /* the GPU's kernels if there is one, and otherwise the context's own */
   list optimizers, outfeeds;
+  list samplers; /* the sampler_usage of each */
   uint32_t optimizers_created;
   /* On their way to ranks that have joined. */
   group_values briefing;

@@ -1,7 +1,7 @@
 #include <halay/sampler.h>
 
 #include "core/sized_struct.h"
-#include "runtime/checkpoint/checkpoints.h"
+#include "runtime/sampler_usage.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -17,6 +17,7 @@ struct halay_sampler {
   int64_t rank, ranks;
   int64_t epoch, position;
   checkpoint_part part;
+  sampler_usage usage;
   int64_t *share;
 };
 
@@ -49,6 +50,41 @@ static void shuffle(const halay_sampler *self, int64_t *places, int64_t count) {
   }
 }
 
+/* ---- The shares. A `reproducible` optimizer sums micro-batches, and then ranks, in one pairwise
+ * tree. Its bits stay the same if each rank holds a whole subtree, or all that is left of one. */
+
+static bool has_reproducible_optimizer(const halay_context *context) {
+  for (size_t i = 0; context && i < context->optimizers.count; i++)
+    if (((const halay_optimizer *)context->optimizers.items[i])->reproducible) return true;
+  return false;
+}
+
+static int64_t largest_share(const halay_sampler *self, int64_t size) {
+  if (self->options.micro_batch_size == 0) return (size + self->ranks - 1) / self->ranks;
+  int64_t share = self->options.micro_batch_size;
+  while (share * self->ranks < size) share *= 2;
+  return share < size ? share : size;
+}
+
+/* Where a rank's share starts in a batch of `size` samples. Without a micro-batch size, the only
+ * known boundaries of subtrees are those between a full batch's shares, so a short batch for a
+ * `reproducible` optimizer is cut there too. */
+static int64_t share_start(const halay_sampler *self, int64_t size, int64_t rank) {
+  int64_t start = size * rank / self->ranks;
+  if (self->options.micro_batch_size > 0)
+    start = largest_share(self, size) * rank;
+  else if (size < self->batch_size && has_reproducible_optimizer(self->usage.context))
+    start = self->batch_size * rank / self->ranks;
+  return start < size ? start : size;
+}
+
+/* No share in between can differ if the first and the last are both the average. */
+static bool has_equal_shares(const halay_sampler *self, int64_t size) {
+  int64_t first_share = share_start(self, size, 1);
+  int64_t last_share = size - share_start(self, size, self->ranks - 1);
+  return first_share * self->ranks == size && last_share == first_share;
+}
+
 halay_status halay_sampler_next(halay_sampler *sampler, halay_batch *batch) {
   REQUIRE(sampler);
   REQUIRE(batch);
@@ -61,13 +97,14 @@ halay_status halay_sampler_next(halay_sampler *sampler, halay_batch *batch) {
   halay_batch next = {.epoch = sampler->epoch,
                       .index = (sampler->position + sampler->batch_size - 1) / sampler->batch_size,
                       .global_count = size,
-                      .first = size * sampler->rank / sampler->ranks,
+                      .first = share_start(sampler, size, sampler->rank),
                       .samples = sampler->share};
-  next.count = size * (sampler->rank + 1) / sampler->ranks - next.first;
+  next.count = share_start(sampler, size, sampler->rank + 1) - next.first;
   for (int64_t i = 0; i < next.count; i++) sampler->share[i] = sampler->position + next.first + i;
   if (!sampler->options.in_order) shuffle(sampler, sampler->share, next.count);
   sampler->position = size > 0 ? sampler->position + size : 0;
   sampler->epoch += size == 0;
+  sampler_usage_note_batch(&sampler->usage, size, has_equal_shares(sampler, size));
   sized_struct_write(batch, &next, sizeof next);
   return HALAY_OK;
 }
@@ -83,7 +120,15 @@ static halay_status prepare(halay_sampler *self, const halay_sampler_options *op
   if (self->batch_size < 1 || self->batch_size > max_batch_size)
     return FAIL(HALAY_ERROR_ARGUMENT, "the global batch size is %" PRId64 ", but must be 1 to 2^31",
                 self->batch_size);
-  self->share = calloc((size_t)(self->batch_size / self->ranks + 1), sizeof *self->share);
+  if (self->options.micro_batch_size < 0 || self->options.micro_batch_size > max_batch_size)
+    return FAIL(HALAY_ERROR_ARGUMENT, "the micro-batch size is %" PRId64 ", but must be 0 to 2^31",
+                self->options.micro_batch_size);
+  if (self->options.drop_last && self->samples > 0 && self->samples < self->batch_size)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "drop_last would leave out all %" PRId64
+                " samples, since a global batch has %" PRId64,
+                self->samples, self->batch_size);
+  self->share = calloc((size_t)largest_share(self, self->batch_size), sizeof *self->share);
   return self->share ? HALAY_OK : OUT_OF_MEMORY("a sampler");
 }
 
@@ -104,21 +149,30 @@ static void describe_sampler(const void *argument, facts *out) {
   facts_add(out, "%s", order_of(self, order));
   facts_add(out, "global batches of %" PRId64 "%s", self->batch_size,
             self->options.drop_last ? " and drop_last" : "");
+  facts_add(out, "micro_batch_size %" PRId64, self->options.micro_batch_size);
 }
 
 static halay_status create(halay_context *context, halay_sampler draft,
                            const halay_sampler_options *options, halay_sampler **sampler) {
   halay_sampler *made = malloc(sizeof *made);
   if (made) *made = draft;
-  halay_status status = agree(context->set, &(proposal){.call = "halay_sampler_create",
-                                                        .status = prepare(made, options),
-                                                        .describe = describe_sampler,
-                                                        .argument = made});
-  if (status == HALAY_OK)
-    *sampler = made;
-  else
-    halay_sampler_destroy(made);
-  return status;
+  halay_status status = prepare(made, options);
+  if (status == HALAY_OK) status = list_reserve(&context->samplers);
+  status = agree(context->set, &(proposal){.call = "halay_sampler_create",
+                                           .status = status,
+                                           .describe = describe_sampler,
+                                           .argument = made});
+  if (status != HALAY_OK) {
+    if (made) free(made->share);
+    free(made);
+    return status;
+  }
+  made->usage = (sampler_usage){.part = &made->part,
+                                .in_order = made->options.in_order,
+                                .batches_per_epoch = halay_sampler_steps_per_epoch(made)};
+  sampler_usage_attach(&made->usage, context);
+  *sampler = made;
+  return HALAY_OK;
 }
 
 halay_status halay_sampler_create(halay_context *context, int64_t samples,
@@ -135,6 +189,7 @@ halay_status halay_sampler_create(halay_context *context, int64_t samples,
 void halay_sampler_destroy(halay_sampler *sampler) {
   if (!sampler) return;
   checkpoints_untrack(&sampler->part);
+  sampler_usage_destroy(&sampler->usage);
   free(sampler->share);
   free(sampler);
 }
@@ -155,12 +210,18 @@ int64_t halay_sampler_position(const halay_sampler *sampler) {
   return sampler->position;
 }
 
+static halay_status check_place(const halay_sampler *self, int64_t epoch, int64_t position) {
+  if (epoch >= 0 && epoch <= INT64_MAX / 2 && position >= 0 && position <= self->samples)
+    return HALAY_OK;
+  return FAIL(HALAY_ERROR_ARGUMENT,
+              "a sampler of %" PRId64 " samples has no position %" PRId64 " in epoch %" PRId64,
+              self->samples, position, epoch);
+}
+
 halay_status halay_sampler_seek(halay_sampler *sampler, int64_t epoch, int64_t position) {
   REQUIRE(sampler);
-  if (epoch < 0 || epoch > INT64_MAX / 2 || position < 0 || position > sampler->samples)
-    return FAIL(HALAY_ERROR_ARGUMENT,
-                "a sampler of %" PRId64 " samples has no position %" PRId64 " in epoch %" PRId64,
-                sampler->samples, position, epoch);
+  TRY(check_place(sampler, epoch, position));
+  sampler_usage_note_seek(&sampler->usage);
   sampler->epoch = epoch;
   sampler->position = position;
   return HALAY_OK;
@@ -188,7 +249,8 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
   if (strcmp(order_of(&earlier, orders[0]), order_of(argument, orders[1])) != 0)
     return FAIL(HALAY_ERROR_FILE, "it was saved with %s, but this run has %s", orders[0],
                 orders[1]);
-  return halay_sampler_seek(applies ? argument : &earlier, epoch, position);
+  return applies ? halay_sampler_seek(argument, epoch, position)
+                 : check_place(argument, epoch, position);
 }
 
 halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkpoints, const char *name,

@@ -6,6 +6,7 @@
 #include "runtime/outfeed/feeds.h"
 #include "runtime/replica_watch.h"
 #include "runtime/replicas.h"
+#include "runtime/sampler_usage.h"
 #include "runtime/stop_signal.h"
 
 /* The first two call for a further exchange, which most steps therefore do without. */
@@ -71,6 +72,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   uint32_t checksum = 0;
 
   if (status == HALAY_OK) status = groups_check(optimizer);
+  if (status == HALAY_OK) status = sampler_usage_check_step(optimizer);
   if (status == HALAY_OK) status = replica_watch_collect(optimizer, &checksum);
   uint32_t flags = 0;
   if (status == HALAY_OK && !gradients_mark_present(optimizer)) flags |= LACKS_GRADIENTS;
@@ -99,6 +101,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
   TRY(checkpoints_begin_step(optimizer->checkpoints));
   if (flags & WANTS_TO_SAVE) interval_plan_saves(optimizer);
+  sampler_usage_note_step(optimizer);
   optimizer->has_joined_ranks = flags & HAS_JOINED;
   optimizer->work.is_wide = flags & HAS_ACCUMULATED;
   optimizer->work.measures = flags & WANTS_STATISTICS;

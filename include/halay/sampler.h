@@ -13,6 +13,10 @@ typedef struct halay_sampler_options {
   bool in_order;  /* no shuffling, as for evaluation */
   bool drop_last; /* leave out an epoch's last batch if it is short */
   uint64_t seed;
+  /* For a `reproducible` optimizer. Above 0, each rank gets a power of two of whole micro-batches
+   * of this many samples while the batch lasts, which gives the same bits on any number of ranks.
+   * A share may then be larger than the global batch size divided by the ranks. */
+  int64_t micro_batch_size;
 } halay_sampler_options;
 
 #define HALAY_SAMPLER_DEFAULTS .size = sizeof(halay_sampler_options)
@@ -36,7 +40,8 @@ typedef struct halay_batch {
 
 #define HALAY_BATCH_DEFAULTS .size = sizeof(halay_batch)
 
-/* After an epoch's batches comes one empty batch, and then the next epoch. */
+/* After an epoch's batches comes one empty batch, and then the next epoch. halay_step refuses a
+ * step on the empty batch, and a step on unequal shares without halay_set_sample_weight. */
 HALAY_API halay_status halay_sampler_next(halay_sampler *sampler, halay_batch *batch);
 
 /* Each returns -1 for NULL. The position is how many samples of the epoch have been dealt out. */

@@ -203,6 +203,56 @@ TEST(lamb_on_split_tensors_equals_lamb_on_one_rank) {
   OK(halay_shutdown(alone));
 }
 
+/* One full batch, and then a short one. Each sample's gradient is noise. */
+static uint64_t train_on_a_sampler(halay_context *where, int64_t rest, bool tells_size) {
+  enum { BATCH = 256, MICRO_BATCH = 32, LENGTH = 50 };
+  halay_sampler *sampler = NULL;
+  halay_optimizer *optimizer = NULL;
+  OK(halay_sampler_create(
+      where, BATCH + rest, BATCH,
+      &(halay_sampler_options){HALAY_SAMPLER_DEFAULTS,
+                               .micro_batch_size = tells_size ? MICRO_BATCH : 0},
+      &sampler));
+  OK(halay_optimizer_create(
+      where, "sgd", &(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .reproducible = true},
+      &optimizer));
+  OK(halay_optimizer_add(optimizer, "w", HALAY_F32, (int64_t[]){LENGTH}, 1, NULL));
+  OK(halay_optimizer_commit(optimizer));
+  for (int step = 0; step < 2; step++) {
+    halay_batch batch = {HALAY_BATCH_DEFAULTS};
+    OK(halay_sampler_next(sampler, &batch));
+    OK(halay_zero_grad(optimizer));
+    for (int64_t i = 0; i < batch.count; i++) {
+      float grad[LENGTH];
+      if (i > 0 && i % MICRO_BATCH == 0) OK(halay_accumulate(optimizer));
+      noise_fill(grad, LENGTH, (uint64_t)batch.samples[i]);
+      for (int j = 0; j < LENGTH; j++) grads_of(optimizer, "w")[j] += grad[j] / 3;
+    }
+    OK(halay_set_sample_weight(optimizer, (double)batch.count));
+    OK(halay_step(optimizer, NULL));
+  }
+  uint32_t bits[LENGTH];
+  uint64_t digest = 0;
+  memcpy(bits, weights_of(optimizer, "w"), sizeof bits);
+  for (int j = 0; j < LENGTH; j++) digest = 31 * digest + bits[j];
+  halay_sampler_destroy(sampler);
+  OK(halay_optimizer_destroy(optimizer));
+  return digest;
+}
+
+TEST(a_short_last_batch_gives_the_bits_of_one_rank) {
+  static const int64_t rests[] = {104, 1, 33, 64, 161, 255};
+  halay_context *alone = context_of_first(1);
+  /* Unless it is told the size, the sampler relies on full batches that divide rightly. */
+  for (int tells_size = ranks == 3; tells_size < 2; tells_size++) {
+    for (size_t i = 0; i < COUNT(rests); i++) {
+      uint64_t digest = train_on_a_sampler(context, rests[i], tells_size);
+      if (alone) assert_int_equal(digest, train_on_a_sampler(alone, rests[i], false));
+    }
+  }
+  OK(halay_shutdown(alone));
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(weights_match_a_serial_oracle),
@@ -211,6 +261,7 @@ int main(void) {
       cmocka_unit_test(random_delays_change_no_bit),
       cmocka_unit_test(one_ranks_rounding_mode_changes_no_bit),
       cmocka_unit_test(lamb_on_split_tensors_equals_lamb_on_one_rank),
+      cmocka_unit_test(a_short_last_batch_gives_the_bits_of_one_rank),
   };
   return run_job(tests, COUNT(tests));
 }

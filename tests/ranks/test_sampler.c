@@ -30,8 +30,9 @@ TEST(each_epoch_has_each_sample_once_in_the_batches_of_one_rank) {
     uint64_t seed = trial;
     int64_t samples = trial == 0 ? 10 : (int64_t)noise_below(&seed, trial % 2 ? 20 : 3000);
     int64_t batch_size = 1 + (int64_t)noise_below(&seed, 50);
-    halay_sampler_options options = {
-        .seed = trial, .in_order = trial % 5 == 0, .drop_last = trial % 7 == 3};
+    halay_sampler_options options = {.seed = trial,
+                                     .in_order = trial % 5 == 0,
+                                     .drop_last = trial % 7 == 3 && samples >= batch_size};
     halay_sampler *shared = make(context, samples, batch_size, options);
     halay_sampler *whole = make(own, samples, batch_size, options);
     for (int64_t epoch = 0; epoch < 2; epoch++) {
@@ -97,11 +98,215 @@ TEST(ranks_that_differ_are_named) {
   halay_sampler *sampler = NULL;
   FAILS(halay_sampler_create(context, 10, 0, NULL, &sampler), HALAY_ERROR_ARGUMENT,
         "batch size is 0");
+  halay_sampler_options options = {HALAY_SAMPLER_DEFAULTS, .drop_last = true};
+  FAILS(halay_sampler_create(context, 10, 11, &options, &sampler), HALAY_ERROR_ARGUMENT,
+        "would leave out all 10 samples");
+  options.micro_batch_size = -1;
+  FAILS(halay_sampler_create(context, 10, 2, &options, &sampler), HALAY_ERROR_ARGUMENT,
+        "micro-batch size is -1");
+  options.micro_batch_size = 1 + rank;
+  if (ranks > 1)
+    FAILS(halay_sampler_create(context, 10, 2, &options, &sampler), HALAY_ERROR_MISMATCH,
+          "micro_batch_size 1, but rank 1 has micro_batch_size 2");
   if (ranks > 1)
     FAILS(halay_sampler_create(
               context, 10, 2,
               &(halay_sampler_options){HALAY_SAMPLER_DEFAULTS, .seed = (uint64_t)rank}, &sampler),
           HALAY_ERROR_MISMATCH, "10 samples with seed 0, but rank 1 has 10 samples with seed 1");
+}
+
+TEST(a_sampler_may_outlive_its_context) {
+  halay_context *own = alone();
+  halay_sampler *sampler = make(own, 3, 4, (halay_sampler_options){0});
+  OK(halay_shutdown(own));
+  assert_int_equal(next(sampler).count, 3);
+  halay_sampler_destroy(sampler);
+}
+
+/* ---- Samplers and steps. */
+
+enum { FULL_BATCHES = 3, FEW_EPOCHS = 3 };
+static const char on_empty_batch[] = "the empty one that ends an epoch";
+
+/* FULL_BATCHES with two samples for each rank, and then one of `rest` samples. */
+static halay_sampler *make_with_rest(int64_t rest, bool in_order) {
+  int64_t batch_size = 2 * (int64_t)ranks;
+  return make(context, FULL_BATCHES * batch_size + rest, batch_size,
+              (halay_sampler_options){.in_order = in_order});
+}
+
+static void step_with_weight(halay_optimizer *optimizer, int64_t weight) {
+  OK(halay_set_sample_weight(optimizer, (double)weight));
+  OK(halay_step(optimizer, NULL));
+}
+
+static void evaluate(halay_sampler *sampler) {
+  while (next(sampler).global_count > 0) continue;
+}
+
+static void expect_unequal_shares(halay_optimizer *optimizer) {
+  if (ranks > 1)
+    FAILS(halay_step(optimizer, NULL), HALAY_ERROR_ORDER, "batch of 1 in unequal shares");
+}
+
+TEST(a_loop_that_counts_its_batches_cannot_step_on_the_empty_one) {
+  for (int variant = 0; variant < 16; variant++) {
+    bool has_weights = variant & 1;
+    bool accumulates = variant & 2;
+    halay_optimizer *optimizer = one_tensor("sgd", 1);
+    halay_sampler *train = make_with_rest(ranks, variant & 4);
+    halay_sampler *test = make_with_rest(1, variant & 8);
+    for (int epoch = 0; epoch < FEW_EPOCHS; epoch++) {
+      for (int64_t i = 0; i < halay_sampler_steps_per_epoch(train); i++) {
+        halay_batch batch = next(train);
+        if (accumulates) OK(halay_accumulate(optimizer));
+        if (batch.global_count == 0) {
+          if (has_weights) OK(halay_set_sample_weight(optimizer, 0));
+          FAILS(halay_step(optimizer, NULL), HALAY_ERROR_ORDER, on_empty_batch);
+          batch = next(train);
+        }
+        assert_true(batch.epoch == epoch && batch.index == i);
+        if (has_weights) OK(halay_set_sample_weight(optimizer, (double)batch.count));
+        OK(halay_step(optimizer, NULL));
+      }
+      evaluate(test);
+    }
+    assert_int_equal(halay_optimizer_steps_taken(optimizer), FEW_EPOCHS * (FULL_BATCHES + 1));
+    halay_sampler_destroy(train);
+    halay_sampler_destroy(test);
+    OK(halay_optimizer_destroy(optimizer));
+  }
+}
+
+TEST(a_checkpoint_after_an_epochs_last_batch_resumes_before_the_empty_one) {
+  char folder[64];
+  scratch_make(folder);
+  for (int run = 0; run < 2; run++) {
+    halay_optimizer *optimizer = one_tensor("sgd", 1);
+    halay_sampler *sampler = make_with_rest(0, false);
+    halay_checkpoints *checkpoints = NULL;
+    OK(halay_checkpoints_open(optimizer, folder, NULL, &checkpoints));
+    OK(halay_checkpoints_track_sampler(checkpoints, "train", sampler));
+    OK(halay_checkpoints_load(checkpoints, NULL, &(bool){false}));
+    if (run == 1) {
+      assert_int_equal(next(sampler).global_count, 0);
+      FAILS(halay_step(optimizer, NULL), HALAY_ERROR_ORDER, on_empty_batch);
+    }
+    for (int i = 0; i < FULL_BATCHES; i++) {
+      halay_batch batch = next(sampler);
+      assert_true(batch.epoch == run && batch.index == i);
+      OK(halay_step(optimizer, NULL));
+    }
+    OK(halay_checkpoints_save(checkpoints));
+    halay_sampler_destroy(sampler);
+    OK(halay_optimizer_destroy(optimizer));
+  }
+  scratch_remove(folder);
+}
+
+TEST(unequal_shares_are_found_in_any_accumulated_batch_and_beside_an_evaluation) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_sampler *train = make_with_rest(1, false);
+  halay_sampler *test = make_with_rest(0, true);
+  for (int variant = 0; variant < 3; variant++) {
+    OK(halay_sampler_seek(train, 0, 2 * (int64_t)ranks * FULL_BATCHES));
+    evaluate(test);
+    assert_int_equal(next(train).global_count, 1);
+    if (variant > 0) assert_int_equal(next(train).global_count, 0);
+    if (variant > 1) OK(halay_accumulate(optimizer));
+    if (variant > 1) next(train);
+    expect_unequal_shares(optimizer);
+    OK(halay_discard_batch(optimizer));
+    next(train);
+    next(train);
+    OK(halay_step(optimizer, NULL));
+  }
+  halay_sampler_destroy(train);
+  halay_sampler_destroy(test);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(an_evaluation_or_a_batch_left_out_is_no_mistake) {
+  for (int variant = 0; variant < 8; variant++) {
+    bool has_own_data = variant & 1;
+    halay_optimizer *optimizer = one_tensor("sgd", 1);
+    halay_sampler *train = make_with_rest(1, false);
+    halay_sampler *test = make_with_rest(1, variant & 2);
+    for (int step = 0; step < 4 * FEW_EPOCHS; step++) {
+      while (!has_own_data && next(train).global_count < 2 * (int64_t)ranks) continue;
+      if (has_own_data || variant & 4)
+        evaluate(test);
+      else
+        next(test);
+      OK(halay_step(optimizer, NULL));
+    }
+    halay_sampler_destroy(train);
+    halay_sampler_destroy(test);
+    OK(halay_optimizer_destroy(optimizer));
+  }
+}
+
+TEST(a_loader_may_read_ahead) {
+  for (int variant = 0; variant < 8; variant++) {
+    halay_optimizer *optimizer = one_tensor("sgd", 1);
+    halay_sampler *loader = make_with_rest(0, variant & 1);
+    for (int ahead = 0; ahead < (variant & 2 ? 2 : 1); ahead++) next(loader);
+    for (int turn = 0; turn < FEW_EPOCHS * (FULL_BATCHES + 1); turn++) {
+      next(loader);
+      if (turn % (FULL_BATCHES + 1) == FULL_BATCHES) continue;
+      if (variant & 4) OK(halay_accumulate(optimizer));
+      OK(halay_step(optimizer, NULL));
+    }
+    halay_sampler_destroy(loader);
+    OK(halay_optimizer_destroy(optimizer));
+  }
+}
+
+TEST(the_tracked_sampler_counts_and_not_the_loaders) {
+  char folder[64];
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_sampler *tracked = make_with_rest(1, false);
+  halay_sampler *loader = make_with_rest(1, false);
+  halay_checkpoints *checkpoints = NULL;
+  OK(halay_checkpoints_open(optimizer, folder, NULL, &checkpoints));
+  OK(halay_checkpoints_track_sampler(checkpoints, "train", tracked));
+  next(loader);
+  next(loader);
+  for (int i = 0; i <= FULL_BATCHES; i++) {
+    next(loader);
+    next(tracked);
+    if (i < FULL_BATCHES) OK(halay_step(optimizer, NULL));
+  }
+  expect_unequal_shares(optimizer);
+  halay_sampler_destroy(tracked);
+  halay_sampler_destroy(loader);
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+/* One optimizer steps on two batches at a time, and on the odd one after the epoch's end. The other
+ * has data of its own. */
+TEST(accumulating_over_batches_beside_a_second_optimizer_is_no_mistake) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_optimizer *other = one_tensor("sgd", 1);
+  halay_sampler *sampler = make(context, 4 * (int64_t)ranks + 1, ranks, (halay_sampler_options){0});
+  for (int epoch = 0; epoch < FEW_EPOCHS; epoch++) {
+    int64_t weight = 0;
+    for (halay_batch batch; (batch = next(sampler)).global_count > 0;) {
+      if (epoch > 0) OK(halay_step(other, NULL));
+      weight += batch.count;
+      OK(halay_accumulate(optimizer));
+      if (batch.index % 2 == 0) continue;
+      step_with_weight(optimizer, weight);
+      weight = 0;
+    }
+    OK(halay_step(other, NULL));
+    step_with_weight(optimizer, weight);
+  }
+  halay_sampler_destroy(sampler);
+  OK(halay_optimizer_destroy(other));
+  OK(halay_optimizer_destroy(optimizer));
 }
 
 int main(void) {
@@ -110,6 +315,14 @@ int main(void) {
       cmocka_unit_test(every_order_is_about_as_likely),
       cmocka_unit_test(the_order_never_changes),
       cmocka_unit_test(ranks_that_differ_are_named),
+      cmocka_unit_test(a_sampler_may_outlive_its_context),
+      cmocka_unit_test(a_loop_that_counts_its_batches_cannot_step_on_the_empty_one),
+      cmocka_unit_test(a_checkpoint_after_an_epochs_last_batch_resumes_before_the_empty_one),
+      cmocka_unit_test(unequal_shares_are_found_in_any_accumulated_batch_and_beside_an_evaluation),
+      cmocka_unit_test(an_evaluation_or_a_batch_left_out_is_no_mistake),
+      cmocka_unit_test(a_loader_may_read_ahead),
+      cmocka_unit_test(the_tracked_sampler_counts_and_not_the_loaders),
+      cmocka_unit_test(accumulating_over_batches_beside_a_second_optimizer_is_no_mistake),
   };
   return run_job(tests, COUNT(tests));
 }

@@ -44,6 +44,37 @@ TEST(a_rank_that_has_joined_gives_zeros_and_still_owns_its_shard) {
   }
 }
 
+/* The batch has one sample more than there are ranks, and a sample's gradient is its number. */
+TEST(a_step_gives_the_mean_over_the_samplers_batch_or_fails) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_param *param = halay_optimizer_find(optimizer, "w");
+  halay_sampler *sampler = NULL;
+  halay_batch batch = {HALAY_BATCH_DEFAULTS};
+  OK(halay_optimizer_set(optimizer, "lr", 1));
+  OK(halay_sampler_create(context, ranks + 1, ranks + 1, NULL, &sampler));
+  OK(halay_sampler_next(sampler, &batch));
+  float sum = 0;
+  for (int64_t i = 0; i < batch.count; i++) sum += (float)batch.samples[i];
+  put_floats(optimizer, halay_param_grad(param), HALAY_F32, &sum, 1);
+  OK(halay_param_ready(param));
+  FAILS(halay_step(optimizer, NULL), HALAY_ERROR_ORDER, "unequal shares*halay_set_sample_weight");
+  OK(halay_set_sample_weight(optimizer, (double)batch.count));
+  OK(halay_step(optimizer, NULL));
+  OK(halay_sampler_next(sampler, &batch));
+  FAILS(halay_step(optimizer, NULL), HALAY_ERROR_ORDER, "the empty one that ends an epoch");
+  NEAR(read_weight(optimizer, halay_param_data(param)), -ranks / 2.0, 1e-6);
+
+  /* A rank may join at the epoch's end while the others go on. */
+  if (!is_last()) {
+    OK(halay_sampler_next(sampler, &batch));
+    OK(halay_set_sample_weight(optimizer, (double)batch.count));
+    OK(halay_step(optimizer, NULL));
+  }
+  OK(halay_join(context, NULL));
+  halay_sampler_destroy(sampler);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
 TEST(a_rank_that_has_joined_takes_part_in_sums_and_barriers_only) {
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   bool on_gpu = job_has_gpu();
@@ -180,6 +211,7 @@ TEST(a_flipped_bit_is_mended_or_named_within_257_steps) {
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_rank_that_has_joined_gives_zeros_and_still_owns_its_shard),
+      cmocka_unit_test(a_step_gives_the_mean_over_the_samplers_batch_or_fails),
       cmocka_unit_test(a_rank_that_has_joined_takes_part_in_sums_and_barriers_only),
       cmocka_unit_test(a_rank_that_leaves_is_named_by_whatever_needs_it),
       cmocka_unit_test(a_rank_that_has_joined_cannot_submit),
