@@ -62,6 +62,12 @@ def main() -> None:
     parser.add_argument("--output", help="a folder to save the model in")
     arguments = parser.parse_args()
     hvd.init()
+    if arguments.output and hvd.rank() == 0:
+        # save_pretrained would find a bad path only after the training, and may only log it.
+        try:
+            Path(arguments.output).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            sys.exit(f"cannot make the folder {arguments.output}: {error}")
     has_gpu = hvd.cuda_built() and torch.cuda.is_available()
     device = f"cuda:{hvd.local_rank() % torch.cuda.device_count()}" if has_gpu else "cpu"
     rows = read_rows(arguments).to(device)

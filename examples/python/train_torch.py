@@ -4,7 +4,7 @@ import argparse
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import TensorDataset
 
 import halay.torch as hvd
 
@@ -30,8 +30,6 @@ def main() -> None:
         torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
         device = "cuda"
     data = spirals(4096)
-    sampler: DistributedSampler[object] = DistributedSampler(data, hvd.size(), hvd.rank())
-    loader = DataLoader(data, batch_size=32, sampler=sampler)
     model = nn.Sequential(
         nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)
     ).to(device)
@@ -46,15 +44,19 @@ def main() -> None:
         hvd.broadcast_optimizer_state(optimizer, root_rank=0)
 
     for epoch in range(arguments.epochs):
-        sampler.set_epoch(epoch)
+        # DistributedSampler would repeat some samples to give all ranks equally many.
+        order = torch.randperm(len(data), generator=torch.Generator().manual_seed(epoch))
         correct = torch.zeros((), device=device)
-        for points, labels in loader:
+        for batch in order.split(32 * hvd.size()):
+            points, labels = data[batch.tensor_split(hvd.size())[hvd.rank()]]
             optimizer.zero_grad()
             scores = model(points.to(device))
-            nn.functional.cross_entropy(scores, labels.to(device)).backward()
+            loss = nn.functional.cross_entropy(scores, labels.to(device), reduction="sum")
+            # Shares may differ in size. With this factor, the ranks' mean is the samples' mean.
+            (loss * hvd.size() / len(batch)).backward()
             optimizer.step()
             correct += (scores.argmax(1) == labels.to(device)).sum()
-        accuracy = hvd.allreduce(correct / len(sampler), name="accuracy")
+        accuracy = hvd.allreduce(correct, name="correct", op=hvd.Sum) / len(data)
         if hvd.rank() == 0:
             print(f"epoch={epoch + 1} accuracy={accuracy:.4f}")
 
