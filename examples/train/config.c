@@ -49,9 +49,9 @@ bool config_parse(int argc, char **argv, config *result) {
       {"lr", "X", "the peak rate (lamb: 0.02 at batch 512, 0.04 at 8192)", .number = &result->lr},
       {"seed", "S", "for the weights and the order of samples (0)", .integer = &result->seed},
       {"strategy", "sharded|replicated", "(sharded)", .text = &result->strategy},
-      {"reproducible", NULL, "the same weights on 1, 2, 4 or 8 ranks",
+      {"reproducible", NULL, "the same weights on any number of ranks",
        .is_set = &result->reproducible},
-      {"stop-after", "STEPS", "stop at this step of the full run; --checkpoint saves there",
+      {"stop-after", "STEPS", "save to --checkpoint at this step of the full run, and stop",
        .integer = &result->stop_after, .min = 1},
       {"curves", "PATH", "write PATH.csv and PATH.svg (halay-curves)", .text = &result->curves},
       {"precision", "fp32|bf16|fp16", "of weights and gradients (fp32)",
@@ -70,6 +70,8 @@ bool config_parse(int argc, char **argv, config *result) {
   if (!flags_parse(&spec, argc, argv)) return false;
   if (result->checkpoint_every && !result->checkpoint)
     return refuse("--checkpoint-every needs --checkpoint");
+  if (result->stop_after != INT64_MAX && !result->checkpoint)
+    return refuse("--stop-after needs --checkpoint, or the stopped run could not be resumed");
   if (result->epochs > MAX_EPOCHS) return refuse("--epochs may be at most %d", MAX_EPOCHS);
   if (fnmatch("*@(/|.csv|.svg)", result->curves, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
     return refuse("--curves is '%s', but must be a file name without an ending, such as out/run1",
@@ -81,29 +83,15 @@ bool config_parse(int argc, char **argv, config *result) {
   return true;
 }
 
-/* The micro-batches do not depend on the ranks, and each rank sums a whole subtree of them. */
-static bool fit_reproducibly(config *self, int ranks) {
-  int64_t count =
-      self->micro_batch ? divide_up(self->batch, self->micro_batch) : REPRODUCIBLE_MICRO_BATCHES;
-  int64_t each = count / ranks;
-  if (count % ranks != 0 || (ranks > 1 && (each & (each - 1)) != 0))
-    return refuse("--reproducible cannot share %" PRId64 " micro-batches among %d ranks: each rank "
-                  "needs the same number, a power of two; change --micro-batch or the ranks",
-                  count, ranks);
-  self->micro_batches_per_rank = each;
-  return true;
-}
-
 bool config_fit(config *self, int ranks, int64_t samples) {
   if (self->batch > samples)
     return refuse("--batch %" PRId64 " is more than the %" PRId64 " training samples in %s",
                   self->batch, samples, self->data);
-  if (self->reproducible) {
-    if (!fit_reproducibly(self, ranks)) return false;
-  } else {
-    int64_t limit = self->micro_batch ? self->micro_batch : LARGEST_DEFAULT_MICRO_BATCH;
-    self->micro_batches_per_rank = divide_up(divide_up(self->batch, ranks), limit);
-  }
-  self->micro_batch = divide_up(self->batch, ranks * self->micro_batches_per_rank);
+  /* With --reproducible, the size of a micro-batch must not depend on the ranks. */
+  int64_t to_cut = self->reproducible ? self->batch : divide_up(self->batch, ranks);
+  int64_t pieces =
+      divide_up(to_cut, self->micro_batch ? self->micro_batch : LARGEST_DEFAULT_MICRO_BATCH);
+  if (self->reproducible && !self->micro_batch) pieces = REPRODUCIBLE_MICRO_BATCHES;
+  self->micro_batch = divide_up(to_cut, pieces);
   return true;
 }

@@ -10,12 +10,11 @@ typedef struct config {
   int64_t batch, micro_batch, epochs, warmup_epochs, seed, stop_after, checkpoint_every;
   double lr;
   bool reproducible;
-  int64_t micro_batches_per_rank;
 } config;
 
 /* Both return false with the reason in halay_last_error(). */
 bool config_parse(int argc, char **argv, config *result);
-/* Settles how a batch is divided. */
+/* Settles the size of a micro-batch. */
 bool config_fit(config *self, int ranks, int64_t samples);
 
 #endif

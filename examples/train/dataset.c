@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <zlib.h>
 
 enum { PATH_BYTES = PATH_MAX + NAME_MAX + 2 };
 
@@ -105,6 +106,11 @@ static void measure_pixels(dataset *self) {
   self->deviation = (float)sqrt(fmax((double)squares / (double)count - mean * mean, 1));
 }
 
+static uint64_t digest_split(const split *part, uint64_t so_far) {
+  so_far = crc32_z(so_far, part->images.bytes, part->images.count * part->images.item_bytes);
+  return crc32_z(so_far, part->labels.bytes, part->labels.count);
+}
+
 bool dataset_load(const char *folder, dataset *result) {
   *result = (dataset){0};
   split_paths train;
@@ -123,6 +129,7 @@ bool dataset_load(const char *folder, dataset *result) {
     return refuse("%s has the label %d, but those in %s end at %d", test.labels,
                   largest_label(&result->test), train.labels, result->classes - 1);
   measure_pixels(result);
+  result->digest = digest_split(&result->test, digest_split(&result->train, 0));
   return true;
 }
 

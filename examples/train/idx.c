@@ -8,6 +8,7 @@
 #include <zlib.h>
 
 enum { UNSIGNED_BYTES = 8, MAX_ITEM_BYTES = 1 << 16, MAX_GIB = 16, READ_PIECE = 1 << 30 };
+enum { FIRST_BUFFER_BYTES = 1 << 10 };
 
 /* zlib reads plain files too. Returns how many bytes there were. */
 static size_t read_bytes(gzFile file, uint8_t *bytes, size_t wanted) {
@@ -26,6 +27,7 @@ static bool check_stream(gzFile file, const char *path) {
   gzerror(file, &code);
   if (code == Z_OK) return true;
   if (code == Z_ERRNO) return refuse("cannot read %s: %s", path, strerror(errno));
+  if (code == Z_MEM_ERROR) return refuse("out of memory for decoding %s", path);
   if (code == Z_BUF_ERROR) return refuse("%s is cut off: its gzip stream ends early", path);
   return refuse("%s is damaged: its gzip stream does not decode or fails its checksum", path);
 }
@@ -53,18 +55,26 @@ static bool read_header(gzFile file, const char *path, int dimensions, idx_file 
   if (result->count == 0 || result->item_bytes == 0) return refuse("%s holds no data", path);
   if (result->item_bytes > MAX_ITEM_BYTES || result->count > INT32_MAX ||
       result->count * result->item_bytes > (size_t)MAX_GIB << 30)
-    return refuse(
-        "%s claims %zu items of %zu bytes; the limits are %d bytes each and %d GiB in all", path,
-        result->count, result->item_bytes, MAX_ITEM_BYTES, MAX_GIB);
+    return refuse("%s claims %zu items of %zu bytes; the limits are %d items, %d bytes each and %d "
+                  "GiB in all",
+                  path, result->count, result->item_bytes, INT32_MAX, MAX_ITEM_BYTES, MAX_GIB);
   return true;
 }
 
+/* The buffer grows as data arrives, so a file that lacks what its header promises is reported as
+ * cut off, not as too large for the memory. */
 static bool read_body(gzFile file, const char *path, idx_file *result) {
   size_t promised = result->count * result->item_bytes;
-  result->bytes = malloc(promised + 1);
-  if (!result->bytes) return refuse("out of memory for the %zu bytes of %s", promised, path);
-  /* Asking for one byte more makes zlib reach, and check, the end of the stream. */
-  size_t got = read_bytes(file, result->bytes, promised + 1);
+  size_t got = 0;
+  for (size_t room = 0; got == room && got <= promised;) {
+    room = room ? 2 * room : FIRST_BUFFER_BYTES;
+    /* Asking for one byte more makes zlib reach, and check, the end of the stream. */
+    if (room > promised) room = promised + 1;
+    uint8_t *larger = realloc(result->bytes, room);
+    if (!larger) return refuse("out of memory for the %zu bytes of %s", promised, path);
+    result->bytes = larger;
+    got += read_bytes(file, larger + got, room - got);
+  }
   if (!check_stream(file, path)) return false;
   if (got < promised)
     return refuse("%s is cut off: its header promises %zu bytes, but %zu follow", path, promised,

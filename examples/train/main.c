@@ -17,17 +17,16 @@ static void forward(run *self, const split *from, const int64_t *samples, int64_
   self->unlogged_samples += count;
 }
 
-/* Cuts the global batch into even micro-batches, and leaves this rank's gradients with Halay. */
+/* Cuts this rank's share into micro-batches, and leaves its gradients with Halay. An empty share
+ * still takes one pass, which writes zeros. */
 static void compute_gradients(run *self, const halay_batch *batch) {
-  int64_t each = self->settings.micro_batches_per_rank;
-  int64_t pieces = each * self->ranks;
-  for (int64_t i = 0; i < each; i++) {
-    int64_t piece = self->rank * each + i;
-    int64_t first = batch->global_count * piece / pieces;
-    int64_t count = batch->global_count * (piece + 1) / pieces - first;
-    if (i > 0) check(halay_accumulate(self->optimizer));
-    forward(self, &self->data.train, batch->samples + (first - batch->first), count);
-    network_backward(&self->model, (int)count, i == each - 1);
+  int64_t size = self->settings.micro_batch;
+  for (int64_t first = 0; first == 0 || first < batch->count; first += size) {
+    bool is_last = first + size >= batch->count;
+    int64_t count = is_last ? batch->count - first : size;
+    forward(self, &self->data.train, batch->samples + first, count);
+    network_backward(&self->model, (int)count, is_last);
+    if (!is_last) check(halay_accumulate(self->optimizer));
   }
   check(halay_set_sample_weight(self->optimizer, (double)batch->count));
 }
@@ -110,6 +109,7 @@ static void train(run *self) {
   check(halay_on_train_end(self->callbacks, self->logs));
   /* The checkpoint may have left nothing to do. */
   if (halay_logs_count(self->logs) == 0) evaluate(self);
+  check_all(self->context, !self->reporter || reporter_finish(self->reporter));
 }
 
 static void print_plan(const run *self) {

@@ -10,15 +10,15 @@
 
 static const char blob_name[] = "curves";
 
-typedef struct reporter {
+struct reporter {
   const config *settings;
   halay_checkpoints *checkpoints;
+  int64_t epoch_count;
   epoch_record epochs[];
-} reporter;
+};
 
-static halay_status save_curves(const reporter *self, int64_t epochs) {
-  bool is_saved = curves_write(self->settings->curves, self->epochs, (size_t)epochs);
-  return is_saved ? HALAY_OK : HALAY_ERROR_CALLBACK;
+static bool save_curves(const reporter *self) {
+  return curves_write(self->settings->curves, self->epochs, (size_t)self->epoch_count);
 }
 
 static halay_status record_epoch(reporter *self, const halay_event *event) {
@@ -34,7 +34,10 @@ static halay_status record_epoch(reporter *self, const halay_event *event) {
          event->epoch + 1, self->settings->epochs, values[TRAIN_LOSS], 100 * values[TEST_ACCURACY],
          values[LEARNING_RATE], values[COMPUTE_SECONDS], values[STEP_SECONDS]);
   fflush(stdout);
-  return save_curves(self, event->epoch + 1);
+  self->epoch_count = event->epoch + 1;
+  /* An error here would end the run before this epoch's checkpoint. reporter_finish returns it. */
+  if (!save_curves(self)) fprintf(stderr, "halay-train: warning: %s\n", halay_last_error());
+  return HALAY_OK;
 }
 
 /* Writing the curves now also finds a bad path now, not after an epoch. */
@@ -46,7 +49,8 @@ static halay_status begin(reporter *self) {
   int64_t epochs = (int64_t)(bytes / sizeof(epoch_record));
   if (epochs > self->settings->epochs) epochs = self->settings->epochs;
   if (saved) memcpy(self->epochs, saved, (size_t)epochs * sizeof(epoch_record));
-  return save_curves(self, epochs);
+  self->epoch_count = epochs;
+  return save_curves(self) ? HALAY_OK : HALAY_ERROR_CALLBACK;
 }
 
 static halay_status report(void *user, const halay_event *event) {
@@ -55,9 +59,12 @@ static halay_status report(void *user, const halay_event *event) {
   return event->hook == HALAY_EPOCH_END ? record_epoch(self, event) : HALAY_OK;
 }
 
-halay_status reporter_add(halay_callbacks *callbacks, const config *settings,
-                          halay_checkpoints *checkpoints) {
+reporter *reporter_add(halay_callbacks *callbacks, const config *settings,
+                       halay_checkpoints *checkpoints) {
   reporter *self = allocate(1, sizeof *self + (size_t)settings->epochs * sizeof(epoch_record));
-  *self = (reporter){settings, checkpoints};
-  return halay_callbacks_add(callbacks, report, self, free);
+  *self = (reporter){.settings = settings, .checkpoints = checkpoints};
+  check(halay_callbacks_add(callbacks, report, self, free));
+  return self;
 }
+
+bool reporter_finish(const reporter *self) { return save_curves(self); }

@@ -6,8 +6,13 @@
 
 #include <halay/halay.h>
 
-/* With `checkpoints`, the curves so far are kept in them. */
-halay_status reporter_add(halay_callbacks *callbacks, const config *settings,
-                          halay_checkpoints *checkpoints);
+typedef struct reporter reporter;
+
+/* The callbacks own the result. With `checkpoints`, the curves so far are kept in them. */
+reporter *reporter_add(halay_callbacks *callbacks, const config *settings,
+                       halay_checkpoints *checkpoints);
+
+/* Writes the curves a last time. Returns false with the reason in halay_last_error(). */
+bool reporter_finish(const reporter *self);
 
 #endif

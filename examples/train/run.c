@@ -1,7 +1,6 @@
 #include "examples/train/run.h"
 
 #include "cli/outcome.h"
-#include "examples/train/reporter.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -78,13 +77,14 @@ static void set_up_callbacks(run *self) {
   check(halay_callbacks_add_progress(
       self->callbacks, &(halay_progress_options){HALAY_PROGRESS_DEFAULTS, .no_epoch_lines = true,
                                                  .epochs = settings->epochs}));
-  if (self->rank == 0) check(reporter_add(self->callbacks, settings, self->checkpoints));
+  if (self->rank == 0) self->reporter = reporter_add(self->callbacks, settings, self->checkpoints);
   if (settings->log_dir) check_all(self->context, add_log_files(self));
   if (self->checkpoints) check(halay_callbacks_add_checkpoint(self->callbacks, self->checkpoints));
 }
 
 static void set_up_samplers(run *self) {
   halay_sampler_options shuffled = {HALAY_SAMPLER_DEFAULTS, .seed = (uint64_t)self->settings.seed};
+  if (self->settings.reproducible) shuffled.micro_batch_size = self->settings.micro_batch;
   halay_sampler_options in_order = {HALAY_SAMPLER_DEFAULTS, .in_order = true};
   check(halay_sampler_create(self->context, (int64_t)self->data.train.images.count,
                              self->settings.batch, &shuffled, &self->train_sampler));
@@ -120,10 +120,19 @@ static void resume(run *self) {
   note_changed_flags(self);
 }
 
+/* Each host may read a copy of its own. */
+static bool has_rank_0s_data(const run *self) {
+  uint64_t digest = self->data.digest;
+  check(halay_broadcast(self->context, "data digest", &digest, 1, HALAY_I64, 0));
+  return digest == self->data.digest ||
+         refuse("the data in %s differs from rank 0's", self->settings.data);
+}
+
 void run_set_up(run *self) {
   self->rank = halay_rank(self->context);
   self->ranks = halay_size(self->context);
   check_all(self->context, dataset_load(self->settings.data, &self->data));
+  check_all(self->context, has_rank_0s_data(self));
   check_all(self->context,
             config_fit(&self->settings, self->ranks, (int64_t)self->data.train.images.count));
   set_up_optimizer(self);

@@ -5,6 +5,7 @@
 #include "examples/train/config.h"
 #include "examples/train/dataset.h"
 #include "examples/train/network.h"
+#include "examples/train/reporter.h"
 
 typedef struct run {
   config settings;
@@ -15,6 +16,7 @@ typedef struct run {
   halay_sampler *train_sampler, *test_sampler;
   halay_checkpoints *checkpoints; /* may be NULL */
   halay_callbacks *callbacks;
+  reporter *reporter; /* on rank 0 */
   halay_logs *logs;
   int rank, ranks;
 

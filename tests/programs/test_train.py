@@ -2,12 +2,14 @@ import csv
 import gzip
 import os
 import pty
+import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from conftest import idx_bytes, thorough
+from conftest import idx_bytes, thorough, wait_until
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 IMAGES = "train-images-idx3-ubyte.gz"
@@ -59,7 +61,7 @@ def test_reproducible_gives_one_result_on_1_to_8_ranks_and_across_a_move(build, 
     run = [*small(data), "--reproducible", "--precision", precision]
     expected = build.result(*run)
     assert expected["test_accuracy"] == "1.0000"
-    for ranks in (2, 4, 8):
+    for ranks in (2, 3, 4, 8):
         assert build.result(*run, ranks=ranks) == expected
     curves = read_curves(build)
     assert build.result(*run, "--checkpoint", "saved", "--stop-after", 10, ranks=4) != expected
@@ -74,12 +76,14 @@ def read_curves(build):
     return [float(row[name]) for row in rows for name in ("train_loss", "test_loss", "lr")]
 
 
-def test_reproducible_refuses_ranks_that_would_change_the_sums(build, data):
-    assert "8 micro-batches among 3 ranks" in build.error(*small(data), "--reproducible", ranks=3)
+def test_reproducible_takes_micro_batches_that_do_not_divide_among_the_ranks(build, data):
+    run = [*small(data), "--reproducible", "--micro-batch", 7, "--epochs", 1]
+    assert build.result(*run, ranks=2) == build.result(*run)
 
 
 def test_stop_after_ends_in_mid_epoch_even_with_fewer_samples_than_ranks(build, data):
-    finished = build.run(*small(data), "--batch", 2, "--stop-after", 110, ranks=3)
+    stopping = ["--checkpoint", "saved", "--stop-after", 110]
+    finished = build.run(*small(data), "--batch", 2, *stopping, ranks=3)
     assert finished.stdout.count(" compute ") == 2
     assert "110 steps in" in finished.stdout
 
@@ -135,6 +139,7 @@ def flip_a_checksum_bit(content):
         (IMAGES, flip_a_checksum_bit, "is damaged"),
         (IMAGES, lambda _: idx_bytes((203,), [0] * 203), "has 1 dimension(s)"),
         (IMAGES, lambda _: idx_bytes((2**32 - 1,) * 3, []), "the limits are"),
+        (IMAGES, lambda _: idx_bytes((2**31, 1, 1), []), "the limits are 2147483647 items"),
         (IMAGES, lambda _: idx_bytes((203, 5, 4), [0] * 4060), "has 5x4"),
         ("t10k-labels-idx1-ubyte", lambda content: content[:-1] + b"\x09", "has the label 9"),
     ],
@@ -147,6 +152,41 @@ def test_a_bad_data_file_is_named(build, data, name, damage, message):
     line = build.error(*small(data))
     assert message in line
     assert str(data / name) in line
+
+
+def test_a_header_alone_is_cut_off_even_if_memory_could_not_hold_what_it_promises(build, data):
+    if "HALAY_SANITIZE:STRING=address" in (build.folder / "CMakeCache.txt").read_text():
+        pytest.skip("AddressSanitizer cannot start under a limit on address space")
+    (data / IMAGES).write_bytes(idx_bytes((2**18, 256, 256), []))
+    command = build.command(*small(data), "--device", "cpu")
+    finished = build.execute(["prlimit", f"--as={15 << 30}", *command])
+    assert "is cut off: its header promises 17179869184 bytes, but 0 follow" in finished.stderr
+
+
+def test_ranks_with_different_data_are_refused(build, data):
+    other = shutil.copytree(data, build.work / "other")
+    labels = (data / LABELS).read_bytes()
+    (other / LABELS).write_bytes(labels[:-1] + bytes([labels[-1] ^ 1]))
+    command = [*build.command(*small(data), ranks=1), ":", "-np", "1"]
+    finished = build.execute(command + build.command(*small("other")))
+    assert finished.returncode == 1
+    assert "on rank 1: the data in other differs from rank 0's" in finished.stderr
+
+
+def test_curves_that_can_no_longer_be_written_cost_no_training(build, data):
+    """The chart is a pipe at first, which holds the run while the CSV file is replaced."""
+    table, chart = build.work / "halay-curves.csv", build.work / "halay-curves.svg"
+    os.mkfifo(chart)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(build.run, *small(data), "--checkpoint", "saved")
+        wait_until(table.exists)
+        table.unlink()
+        table.mkdir()
+        chart.read_text()
+        finished = running.result()
+    assert finished.returncode == 1
+    assert finished.stderr.splitlines()[-1].startswith("halay-train: cannot write halay-curves.csv")
+    assert list((build.work / "saved").glob("*-step-21"))
 
 
 def test_two_data_sets_in_a_folder_are_refused(build, data):
@@ -178,6 +218,7 @@ def test_a_failure_is_printed_once_or_with_its_rank(build, data):
         (["--device", "tpu"], "auto|cpu|cuda"),
         (["--precision", "fp8"], "fp32|bf16|fp16"),
         (["--checkpoint-every", "5"], "needs --checkpoint"),
+        (["--stop-after", "5"], "--stop-after needs --checkpoint"),
         (["--checkpoint", "data/train-labels-idx1-ubyte"], "Not a directory"),
         (["--log-dir", "data/train-labels-idx1-ubyte"], "Not a directory"),
         (["--curves", "no/such/place"], "cannot write no/such/place.csv"),
