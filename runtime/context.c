@@ -6,6 +6,7 @@
 #include "core/util.h"
 #include "runtime/checkpoint/checkpoints.h"
 #include "runtime/outfeed/queue.h"
+#include "runtime/sampler_usage.h"
 
 #include <halay/device.h>
 #include <stdio.h>
@@ -133,6 +134,7 @@ static bool free_context(halay_context *context, bool together) {
   if (!together) return false;
   list_clear(&context->optimizers, optimizer_free);
   list_clear(&context->outfeeds, outfeed_free);
+  sampler_usage_detach_all(context);
   engine_destroy(context->engine);
   close_device(context, card);
   if (set_is_broken(context->set)) return false;

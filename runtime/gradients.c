@@ -9,6 +9,7 @@
 
 #include "runtime/outfeed/feeds.h"
 #include "runtime/readiness.h"
+#include "runtime/sampler_usage.h"
 
 static bool has_grad(const halay_param *param) {
   return param->has_grad && !param->optimizer->is_standing_in;
@@ -130,6 +131,7 @@ halay_status halay_accumulate(halay_optimizer *optimizer) {
                      part->dtype == HALAY_F32 ? optimizer->work.is_active : NULL));
     TRY(add_levels(optimizer, part, first, end, carries, part->accumulators[target]));
   }
+  sampler_usage_note_accumulate(optimizer);
   optimizer->micro_batches++;
   return HALAY_OK;
 }

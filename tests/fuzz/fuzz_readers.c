@@ -143,7 +143,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
   if (status == HALAY_OK && data[0] == 'C') {
     halay_batch batch = {HALAY_BATCH_DEFAULTS};
     MUST(halay_sampler_next(sampler, &batch));
-    MUST(halay_step(optimizer, NULL));
+    if (batch.global_count > 0) MUST(halay_step(optimizer, NULL));
   }
   return 0;
 }

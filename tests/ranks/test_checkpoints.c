@@ -115,6 +115,7 @@ static void run_until(halay_context *where, int64_t last_step, bool loads_first,
         OK(halay_logs_add(logs, "sample", (double)batch.samples[i], 1));
       }
       OK(halay_on_batch_begin(callbacks, batch.index));
+      OK(halay_set_sample_weight(optimizer, (double)batch.count));
       if (rank == 0 && halay_optimizer_steps_taken(optimizer) + 1 == last_step)
         OK(halay_request_stop(optimizer));
       OK(halay_step(optimizer, &report));
