@@ -51,7 +51,7 @@ bool config_parse(int argc, char **argv, config *result) {
       {"strategy", "sharded|replicated", "(sharded)", .text = &result->strategy},
       {"reproducible", NULL, "the same weights on any number of ranks",
        .is_set = &result->reproducible},
-      {"stop-after", "STEPS", "save to --checkpoint at this step of the full run, and stop",
+      {"stop-after", "STEPS", "stop at this step of the full run; --checkpoint saves there",
        .integer = &result->stop_after, .min = 1},
       {"curves", "PATH", "write PATH.csv and PATH.svg (halay-curves)", .text = &result->curves},
       {"precision", "fp32|bf16|fp16", "of weights and gradients (fp32)",
@@ -60,7 +60,10 @@ bool config_parse(int argc, char **argv, config *result) {
        .text = &result->device},
       {"checkpoint", "DIR", "save there, and resume if it has a checkpoint",
        .text = &result->checkpoint},
-      {"checkpoint-every", "STEPS", "(each epoch)", .integer = &result->checkpoint_every, .min = 1},
+      {"checkpoint-every", "STEPS", "(each epoch, and every 10 minutes)",
+       .integer = &result->checkpoint_every, .min = 1},
+      {"allow-change", "NAMES", "what a resume may change, such as data,micro-batch,reproducible",
+       .text = &result->allow_change},
       {"log-dir", "DIR", "write metrics.csv and TensorBoard's events there",
        .text = &result->log_dir},
   };
@@ -70,8 +73,9 @@ bool config_parse(int argc, char **argv, config *result) {
   if (!flags_parse(&spec, argc, argv)) return false;
   if (result->checkpoint_every && !result->checkpoint)
     return refuse("--checkpoint-every needs --checkpoint");
-  if (result->stop_after != INT64_MAX && !result->checkpoint)
-    return refuse("--stop-after needs --checkpoint, or the stopped run could not be resumed");
+  if (result->allow_change && !result->checkpoint)
+    return refuse("--allow-change needs --checkpoint");
+  result->micro_batch_flag = result->micro_batch;
   if (result->epochs > MAX_EPOCHS) return refuse("--epochs may be at most %d", MAX_EPOCHS);
   if (fnmatch("*@(/|.csv|.svg)", result->curves, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
     return refuse("--curves is '%s', but must be a file name without an ending, such as out/run1",

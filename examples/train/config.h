@@ -8,6 +8,8 @@
 typedef struct config {
   const char *data, *optimizer, *strategy, *device, *precision, *curves, *checkpoint, *log_dir;
   int64_t batch, micro_batch, epochs, warmup_epochs, seed, stop_after, checkpoint_every;
+  const char *allow_change; /* names, with commas between */
+  int64_t micro_batch_flag; /* as given, or 0; config_fit leaves this as it is */
   double lr;
   bool reproducible;
 } config;

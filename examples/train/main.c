@@ -71,7 +71,7 @@ static void train_epoch(run *self) {
     times.compute_seconds += stopwatch_lap(&watch);
     check(halay_step_async(self->optimizer, NULL));
     times.step_seconds += stopwatch_lap(&watch);
-    bool is_due = settings->checkpoint_every > 0 && step % settings->checkpoint_every == 0;
+    bool is_due = self->checkpoints && halay_checkpoints_is_due(self->checkpoints);
     /* A checkpoint holds the epoch's logs so far. */
     if (is_due || is_stopping(self)) log_times_and_score(self, &times);
     check(halay_on_batch_end(self->callbacks, self->logs));

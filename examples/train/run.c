@@ -92,7 +92,7 @@ static void set_up_samplers(run *self) {
                              (int64_t)TEST_CHUNK * self->ranks, &in_order, &self->test_sampler));
 }
 
-/* These may change, but the run is then no longer the one that was begun. */
+/* A resume may change these flags, for instance to train for longer. */
 static void note_changed_flags(const run *self) {
   const config *settings = &self->settings;
   char flags[160];
@@ -109,6 +109,22 @@ static void note_changed_flags(const run *self) {
   check(halay_checkpoints_set_blob(self->checkpoints, "flags", flags, (size_t)length));
 }
 
+/* The library compares the optimizer's options and the sampler's itself. */
+static void require_same_run(const run *self) {
+  char data[32];
+  char micro_batch[32] = "the default";
+  snprintf(data, sizeof data, "CRC-32 %08" PRIx64, self->data.digest);
+  if (self->settings.micro_batch_flag)
+    snprintf(micro_batch, sizeof micro_batch, "%" PRId64, self->settings.micro_batch_flag);
+  check(halay_checkpoints_require_same(self->checkpoints, "data", data));
+  check(halay_checkpoints_require_same(self->checkpoints, "micro-batch", micro_batch));
+  char names[256];
+  snprintf(names, sizeof names, "%s",
+           self->settings.allow_change ? self->settings.allow_change : "");
+  for (char *rest = names; rest;)
+    check(halay_checkpoints_allow_change(self->checkpoints, strsep(&rest, ",")));
+}
+
 static void resume(run *self) {
   halay_checkpoints_options options = {HALAY_CHECKPOINTS_DEFAULTS, .stops_on_signal = true,
                                        .every_steps = self->settings.checkpoint_every};
@@ -117,6 +133,7 @@ static void resume(run *self) {
                                                   &options, &self->checkpoints) == HALAY_OK);
   check(halay_checkpoints_track_sampler(self->checkpoints, "train", self->train_sampler));
   check_all(self->context, halay_checkpoints_load(self->checkpoints, NULL, &was_found) == HALAY_OK);
+  require_same_run(self);
   note_changed_flags(self);
 }
 

@@ -75,7 +75,8 @@ halay_status folder_refuse_as_checkpoint(const char *folder) {
 halay_status folder_add(const char *folder, const char *draft, int64_t step, uint64_t *number) {
   folder_listing older = {0};
   TRY(list_those(folder, has_number, &older));
-  *number = older.count > 0 ? number_of(older.entries[0]) + 1 : 1;
+  if (older.count > 0 && number_of(older.entries[0]) >= *number)
+    *number = number_of(older.entries[0]) + 1;
   folder_listing_free(&older);
   char name[80];
   char path[PATH_MAX];

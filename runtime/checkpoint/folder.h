@@ -29,7 +29,8 @@ halay_status folder_find_newest(const char *folder, uint64_t limit, char name[NA
 /* Fails, with a hint, if one checkpoint was meant but this is a folder of them. */
 halay_status folder_refuse_as_checkpoint(const char *folder);
 
-/* Renames the draft, so that it is the newest checkpoint, and gives its number. */
+/* Renames the draft, so that it is the newest checkpoint, and gives it `number` or the first
+ * after that which is greater than all in the folder. */
 halay_status folder_add(const char *folder, const char *draft, int64_t step, uint64_t *number);
 /* Marks as damaged the checkpoints numbered from `first` to `last`, if the folder can be written.
  */

@@ -155,7 +155,7 @@ static void remove_oldest(const halay_checkpoints *self, const char *draft) {
 
 halay_status run_publish(halay_checkpoints *self, const char *draft, json_t *manifest,
                          int64_t step) {
-  uint64_t number = 0;
+  uint64_t number = self->run.unknown_number > 0 ? self->run.unknown_number : 1;
   TRY(manifest_write(manifest, draft));
   TRY(check_none_unknown(self));
   TRY(folder_add(self->folder, draft, step, &number));

@@ -181,6 +181,23 @@ def test_the_same_job_submitted_twice_is_refused_and_the_first_goes_on(build, da
     assert before == after
 
 
+def test_a_resume_with_other_data_or_flags_is_refused_unless_it_says_so(build, data):
+    def run(steps, *flags):
+        saving = ["--batch", 32, "--checkpoint", "saved", "--stop-after", steps]
+        return build.run("halay-train", "--data", data, *saving, *flags)
+
+    run(1, "--reproducible")
+    assert "reproducible = on, but this run has off" in run(2).stderr
+    changed = ["--reproducible", "--micro-batch", 8]
+    assert "micro-batch = the default, but this run has 8" in run(2, *changed).stderr
+    labels = data / "train-labels-idx1-ubyte"
+    labels.write_bytes(flip_last_bit(labels.read_bytes()))
+    assert "saved with data = CRC-32 " in run(2, "--reproducible").stderr
+    assert names_in(build.work / "saved") == ["checkpoint-000001-step-1"]
+    assert run(2, *changed, "--allow-change", "data,micro-batch").returncode == 0
+    assert run(3, *changed).returncode == 0
+
+
 def test_the_weights_open_in_the_safetensors_package(build, data):
     run = ["halay-train", "--data", data, "--batch", 32, "--epochs", 1, "--reproducible"]
     build.result(*run, "--checkpoint", "one")

@@ -82,7 +82,7 @@ def test_reproducible_takes_micro_batches_that_do_not_divide_among_the_ranks(bui
 
 
 def test_stop_after_ends_in_mid_epoch_even_with_fewer_samples_than_ranks(build, data):
-    stopping = ["--checkpoint", "saved", "--stop-after", 110]
+    stopping = ["--stop-after", 110]
     finished = build.run(*small(data), "--batch", 2, *stopping, ranks=3)
     assert finished.stdout.count(" compute ") == 2
     assert "110 steps in" in finished.stdout
@@ -218,7 +218,6 @@ def test_a_failure_is_printed_once_or_with_its_rank(build, data):
         (["--device", "tpu"], "auto|cpu|cuda"),
         (["--precision", "fp8"], "fp32|bf16|fp16"),
         (["--checkpoint-every", "5"], "needs --checkpoint"),
-        (["--stop-after", "5"], "--stop-after needs --checkpoint"),
         (["--checkpoint", "data/train-labels-idx1-ubyte"], "Not a directory"),
         (["--log-dir", "data/train-labels-idx1-ubyte"], "Not a directory"),
         (["--curves", "no/such/place"], "cannot write no/such/place.csv"),

@@ -212,6 +212,27 @@ TEST(two_optimizers_resume_from_one_step) {
   scratch_remove(folder);
 }
 
+TEST(a_load_from_elsewhere_begins_a_new_run_even_from_the_same_runs_checkpoint) {
+  char elsewhere[128];
+  char path[128];
+  scratch_make(folder);
+  snprintf(elsewhere, sizeof elsewhere, "%s/best", folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_checkpoints *checkpoints =
+      open_at(optimizer, "run", (halay_checkpoints_options){.keep = 1});
+  for (int number = 1; number <= 3; number++) {
+    if (number == 3) OK(halay_checkpoints_load(checkpoints, elsewhere, NULL));
+    OK(halay_checkpoints_save(checkpoints));
+    OK(halay_checkpoints_wait(checkpoints));
+    snprintf(path, sizeof path, "%s/run/checkpoint-000001-step-0", folder);
+    if (number == 1 && rank == 0) assert_int_equal(rename(path, elsewhere), 0);
+  }
+  snprintf(path, sizeof path, "%s/run/checkpoint-000002-step-0", folder);
+  OK(halay_checkpoints_load(checkpoints, path, NULL));
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
 TEST(with_loads_only_a_job_trains_beside_the_one_that_saves) {
   scratch_make(folder);
   halay_context *main_context = context;
@@ -265,6 +286,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(weights_that_are_not_finite_never_replace_a_checkpoint_but_a_mask_is_saved),
       cmocka_unit_test(each_difference_is_an_error_until_the_program_allows_it),
       cmocka_unit_test(two_optimizers_resume_from_one_step),
+      cmocka_unit_test(a_load_from_elsewhere_begins_a_new_run_even_from_the_same_runs_checkpoint),
       cmocka_unit_test(with_loads_only_a_job_trains_beside_the_one_that_saves),
       cmocka_unit_test(many_blobs_are_saved_and_loaded_by_name),
   };
