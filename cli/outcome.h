@@ -3,6 +3,7 @@
 #define HALAY_CLI_OUTCOME_H
 
 #include <halay/halay.h>
+#include <stdio.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -20,6 +21,13 @@ void check(halay_status status);
 /* Collective. Ends the program on all ranks unless `succeeded` is true on all of them. A failure
  * that all share is printed once. */
 void check_all(halay_context *context, bool succeeded);
+
+/* The text after halay_escape. The caller frees it. */
+char *escaped_copy(const char *text);
+
+/* Prints one line and its newline, with control characters escaped. This is for every line that
+ * holds a file's or a user's text. */
+__attribute__((format(printf, 2, 3))) void print_line(FILE *file, const char *format, ...);
 
 /* calloc that ends the program when memory is short. */
 void *allocate(size_t count, size_t size);

@@ -7,11 +7,13 @@
 
 void log_write(const logger *log, halay_log_level level, const char *format, ...) {
   if (level < log->lowest) return;
+  char text[ERROR_TEXT_BYTES];
   char message[ERROR_TEXT_BYTES];
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(message, sizeof message, format, arguments);
+  vsnprintf(text, sizeof text, format, arguments);
   va_end(arguments);
+  halay_escape(text, message, sizeof message);
   if (log->function)
     log->function(log->user, level, message);
   else

@@ -141,7 +141,7 @@ int doctor_main(void) {
 
   bool is_well = findings.count == 0;
   if (is_printer) printf("\n%s", is_well ? "Nothing stands out.\n" : "");
-  for (size_t i = 0; i < findings.count; i++) printf("Odd: %s.\n", findings.items[i]);
+  for (size_t i = 0; i < findings.count; i++) print_line(stdout, "Odd: %s.", findings.items[i]);
   words_clear(&findings);
   free(delegates);
   free(all);

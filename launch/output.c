@@ -35,7 +35,9 @@ void output_say(output *self, const char *format, ...) {
   int bytes = vasprintf(&text, format, values);
   va_end(values);
   if (bytes < 0) return;
-  add_line(self, STDERR_FILENO, "halayrun: ", text, (size_t)bytes);
+  char *escaped = escaped_copy(text);
+  add_line(self, STDERR_FILENO, "halayrun: ", escaped, strlen(escaped));
+  free(escaped);
   free(text);
 }
 

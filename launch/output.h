@@ -16,7 +16,7 @@ typedef struct output {
   int lost_to;     /* the errno of a line that could not be written, or 0 */
 } output;
 
-/* A line of halayrun's own, on stderr. */
+/* A line of halayrun's own, on stderr, with control characters escaped. */
 __attribute__((format(printf, 2, 3))) void output_say(output *self, const char *format, ...);
 void output_rank_line(output *self, const message *line);
 

@@ -7,7 +7,7 @@
 
 static void print_words(const char *title, const words *list) {
   char *text = words_quote(list);
-  if (list->count > 0) printf("%s: %s\n", title, text);
+  if (list->count > 0) print_line(stdout, "%s: %s", title, text);
   free(text);
 }
 
@@ -19,8 +19,8 @@ static int known_gpus(const options *given, const host *one) {
 static void print_member(const options *given, const machine *here, const member *one) {
   bool is_guess =
       !one->is_here && one->host->slots == SLOTS_UNSTATED && !known_gpus(given, one->host);
-  printf("host %s: %d rank(s)%s\n", one->host->name, one->ranks,
-         is_guess ? ", if it is like this host" : "");
+  print_line(stdout, "host %s: %d rank(s)%s", one->host->name, one->ranks,
+             is_guess ? ", if it is like this host" : "");
   words command = {0};
   if (!one->is_here) keeper_command(given, one->host, &command);
   print_words("  reached by", &command);
@@ -82,8 +82,8 @@ static void print_device_support(void) {
 bool print_build(const launcher *self) {
   machine here;
   if (!machine_survey(&here)) return false;
-  printf("Halay: %s\nMPI: %s\nmpirun: %s\n", halay_version(), mpi_library_version(),
-         self->mpi.path);
+  printf("Halay: %s\nMPI: %s\n", halay_version(), mpi_library_version());
+  print_line(stdout, "mpirun: %s", self->mpi.path);
   printf("CUDA driver: %s\nNCCL: %s\n", cuda_driver_version(), nccl_version());
   print_device_support();
   printf("this host: %d GPU(s), %d NUMA node(s), %d CPU(s)\n", here.size.gpus, here.size.numa_nodes,

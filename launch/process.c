@@ -60,7 +60,7 @@ static pid_t start(char *const *argv, const int files[3], int signal_when_orphan
   sigprocmask(SIG_SETMASK, &none, NULL);
   execvp(argv[0], argv);
   int cause = errno;
-  dprintf(STDERR_FILENO, "cannot run %s: %s\n", argv[0], strerror(cause));
+  print_line(stderr, "cannot run %s: %s", argv[0], strerror(cause));
   _exit(cause == ENOENT ? 127 : 126);
 }
 

@@ -85,7 +85,7 @@ bool respell_arguments(const command *spec, char **argv, words *flags, words *pr
     if (found->value) value = value ? value + 1 : *argv++;
     if (found->value && !value) return refuse("%s needs a value", spelling);
     if (idle)
-      fprintf(stderr, "halayrun: %s has no effect in Halay\n", spelling);
+      print_line(stderr, "halayrun: %s has no effect in Halay", spelling);
     else if (!value)
       words_add(flags, "--%s", name);
     else if (*value || strcmp(name, "mpi-args") != 0)
