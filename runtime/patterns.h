@@ -1,22 +1,30 @@
-/* A list of regular expressions that picks tensors by name. All zeros is an empty one. */
+/* An optimizer's two lists of regular expressions, no_decay and no_adapt, which pick tensors by
+ * name. */
 #ifndef HALAY_RUNTIME_PATTERNS_H
 #define HALAY_RUNTIME_PATTERNS_H
 
-#include "core/status.h"
+#include "runtime/hyperparameters.h"
 
-#include <regex.h>
-#include <stdbool.h>
+#include <halay/param.h>
 
+/* All zeros is an empty one. */
 typedef struct pattern_list {
-  regex_t *compiled;
+  struct pattern *items;
   size_t count;
+  size_t checked_tensors; /* how many trained tensors have been searched for idle patterns */
+  const char *name;
+  bool is_from_preset;
 } pattern_list;
 
-/* Leaves the list as it was on an error. */
-halay_status patterns_replace(pattern_list *self, const char *const *patterns, size_t count);
+halay_status patterns_init(halay_optimizer *optimizer, const preset *defaults);
 void patterns_clear(pattern_list *self);
 
-/* TensorFlow's ":0" at the end of a name is ignored. */
-bool patterns_match(const pattern_list *self, const char *name);
+/* Sets the tensor's no_decay and no_adapt. */
+void patterns_apply(halay_param *param);
+
+/* Before a commit. Fails if a pattern matches nothing only because of its case. */
+halay_status patterns_check_case(const halay_optimizer *optimizer);
+/* After a commit. Warns, once for each, of the patterns that match nothing. */
+void patterns_warn_of_idle(halay_optimizer *optimizer);
 
 #endif
