@@ -44,8 +44,8 @@ halay_status tensor_form_read(const char *name, const char *type, json_t *shape,
                               size_t *length) {
   size_t dtype = 0;
   while (dtype < LENGTH(type_names) && strcmp(type, type_names[dtype]) != 0) dtype++;
-  *form = (tensor_form){
-      (halay_dtype)dtype, (int)min_size(json_array_size(shape), HALAY_MAX_DIMS + 1), {0}};
+  *form =
+      (tensor_form){(halay_dtype)dtype, (int)min_size(json_array_size(shape), INT_MAX), {0}, type};
   bool is_numbers = json_is_array(shape);
   for (size_t axis = 0; axis < min_size(json_array_size(shape), HALAY_MAX_DIMS); axis++) {
     is_numbers &= json_is_integer(json_array_get(shape, axis));
@@ -59,23 +59,40 @@ halay_status tensor_form_read(const char *name, const char *type, json_t *shape,
              : HALAY_ERROR_FILE;
 }
 
-static halay_status read_entry(const char *name, json_t *entry, uint64_t data_at,
-                               stored_tensor *tensor) {
-  const char *type = "";
-  json_t *shape = NULL;
+static halay_status read_offsets(const safetensors *self, const char *name, json_t *entry,
+                                 stored_tensor *tensor) {
   json_int_t start = 0;
   json_int_t end = 0;
-  TRY(failing_in(name, json_take(entry, "{ss so s[II!]}", "dtype", &type, "shape", &shape,
-                                 "data_offsets", &start, &end)));
-  *tensor = (stored_tensor){
-      .name = name, .at = data_at + (uint64_t)start, .bytes = (uint64_t)end - (uint64_t)start};
-  TRY(tensor_form_read(name, type, shape, &tensor->form, &tensor->length));
-  if (start >= 0 && end >= start &&
-      (!dtype_is_valid(tensor->form.dtype) ||
-       tensor->bytes == tensor->length * dtype_bytes(tensor->form.dtype)))
-    return HALAY_OK;
-  return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' do not fit its shape and type",
-              name);
+  TRY(failing_in(name, json_take(entry, "{s[II!]}", "data_offsets", &start, &end)));
+  if (start < 0 || end < start)
+    return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' are negative or out of order",
+                name);
+  *tensor = (stored_tensor){.name = name,
+                            .form = {.dtype = (halay_dtype)LENGTH(type_names)},
+                            .at = self->data_at + (uint64_t)start,
+                            .bytes = (uint64_t)(end - start)};
+  return HALAY_OK;
+}
+
+/* Leaves the tensor as it was on an error. */
+static halay_status read_form(json_t *entry, stored_tensor *tensor) {
+  const char *type = "";
+  json_t *shape = NULL;
+  stored_tensor read = *tensor;
+  TRY(failing_in(read.name, json_take(entry, "{ss so}", "dtype", &type, "shape", &shape)));
+  TRY(tensor_form_read(read.name, type, shape, &read.form, &read.length));
+  if (dtype_is_valid(read.form.dtype) && read.bytes != read.length * dtype_bytes(read.form.dtype))
+    return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' do not fit its shape and type",
+                read.name);
+  *tensor = read;
+  return HALAY_OK;
+}
+
+halay_status safetensors_find(const safetensors *self, const char *name, stored_tensor *tensor) {
+  json_t *entry = json_object_get(self->entries, name);
+  if (!entry) return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%.1100s'", self->path, name);
+  TRY(failing_in(self->path, read_offsets(self, name, entry, tensor)));
+  return failing_in(self->path, read_form(entry, tensor));
 }
 
 static int compare_places(const void *a, const void *b) {
@@ -85,17 +102,20 @@ static int compare_places(const void *a, const void *b) {
   return (left->bytes > right->bytes) - (left->bytes < right->bytes);
 }
 
-static halay_status read_entries(safetensors *self, uint64_t data_at, uint64_t file_bytes) {
-  self->tensors = calloc(json_object_size(self->header) + 1, sizeof *self->tensors);
+static halay_status read_entries(safetensors *self, uint64_t file_bytes) {
+  self->metadata = json_incref(json_object_get(self->entries, metadata_key));
+  json_object_del(self->entries, metadata_key);
+  self->tensors = calloc(json_object_size(self->entries) + 1, sizeof *self->tensors);
   if (!self->tensors) return OUT_OF_MEMORY("a safetensors header");
   const char *name = NULL;
   json_t *entry = NULL;
-  json_object_foreach(self->header, name, entry) {
-    if (strcmp(name, metadata_key) != 0)
-      TRY(failing_in(self->path, read_entry(name, entry, data_at, &self->tensors[self->count++])));
+  json_object_foreach(self->entries, name, entry) {
+    stored_tensor *tensor = &self->tensors[self->count++];
+    TRY(failing_in(self->path, read_offsets(self, name, entry, tensor)));
+    if (read_form(entry, tensor) == HALAY_ERROR_RESOURCE) return HALAY_ERROR_RESOURCE;
   }
   qsort(self->tensors, self->count, sizeof *self->tensors, compare_places);
-  uint64_t end = data_at;
+  uint64_t end = self->data_at;
   for (const stored_tensor *one = self->tensors; one < self->tensors + self->count; one++) {
     if (one->at != end)
       return FAIL(HALAY_ERROR_FILE,
@@ -109,37 +129,64 @@ static halay_status read_entries(safetensors *self, uint64_t data_at, uint64_t f
               self->path, end > file_bytes ? "cut off" : "damaged", file_bytes, end);
 }
 
-static halay_status read_header(safetensors *self, uint64_t file_bytes) {
-  uint64_t bytes = 0;
-  TRY(file_read_at(self->file, self->path, 0, &bytes, sizeof bytes));
-  if (memcmp(&bytes, "version ", sizeof bytes) == 0)
+static halay_status read_header_size(const safetensors *self, uint64_t file_bytes,
+                                     uint64_t *bytes) {
+  char start[sizeof *bytes + 1];
+  TRY(file_read_at(self->file, self->path, 0, start, sizeof start));
+  memcpy(bytes, start, sizeof *bytes);
+  bool is_whole = *bytes <= file_bytes - sizeof *bytes;
+  if (is_whole && *bytes <= MAX_JSON_MIB * MIB) return HALAY_OK;
+  if (memcmp(start, "version ", sizeof *bytes) == 0)
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s is only a Git LFS pointer; fetch the file with git lfs pull", self->path);
-  if (bytes > MAX_JSON_MIB * MIB)
+  if (start[sizeof *bytes] != '{' || *bytes >> 40)
     return FAIL(HALAY_ERROR_FILE, "%.2000s is not a safetensors file", self->path);
-  if (bytes > file_bytes)
-    return FAIL(HALAY_ERROR_FILE, "%.2000s is cut off inside its header", self->path);
+  if (!is_whole) return FAIL(HALAY_ERROR_FILE, "%.2000s is cut off inside its header", self->path);
+  return FAIL(HALAY_ERROR_FILE,
+              "%.2000s has a header of %" PRIu64 " bytes, but the limit is %d MiB", self->path,
+              *bytes, MAX_JSON_MIB);
+}
+
+/* The format allows U+0000 in names and metadata, but Jansson does not. It becomes U+FFFD. */
+static void replace_nuls(char *text, size_t bytes) {
+  for (size_t i = 0; i + 6 <= bytes; i += text[i] == '\\' ? 2 : 1)
+    if (memcmp(text + i, "\\u0000", 6) == 0) mempcpy(text + i + 2, "fffd", 4);
+}
+
+halay_status safetensors_open(const char *path, safetensors *self) {
+  *self = (safetensors){.path = path, .file = -1};
+  uint64_t file_bytes = 0;
+  uint64_t bytes = 0;
+  TRY(file_open(path, &self->file, &file_bytes));
+  TRY(read_header_size(self, file_bytes, &bytes));
+  self->data_at = sizeof bytes + bytes;
   char *text = malloc(bytes + 1);
-  halay_status status = text ? file_read_at(self->file, self->path, sizeof bytes, text, bytes)
-                             : OUT_OF_MEMORY("a safetensors header");
-  if (status == HALAY_OK) status = json_parse_object(self->path, text, bytes, &self->header);
+  if (!text) return OUT_OF_MEMORY("a safetensors header");
+  halay_status status = file_read_at(self->file, path, sizeof bytes, text, bytes);
+  if (status == HALAY_OK) {
+    replace_nuls(text, bytes);
+    status = json_parse_object(path, text, bytes, &self->entries);
+  }
   free(text);
-  return status == HALAY_OK ? read_entries(self, sizeof bytes + bytes, file_bytes) : status;
+  return status == HALAY_OK ? read_entries(self, file_bytes) : status;
+}
+
+void safetensors_close(safetensors *self) {
+  if (self->file >= 0) close(self->file);
+  json_decref(self->entries);
+  json_decref(self->metadata);
+  free(self->tensors);
 }
 
 halay_status safetensors_visit(const char *path,
                                halay_status (*visit)(void *user, const safetensors *file,
                                                      const stored_tensor *tensor),
                                void *user) {
-  safetensors self = {.path = path};
-  uint64_t file_bytes = 0;
-  TRY(file_open(path, &self.file, &file_bytes));
-  halay_status status = read_header(&self, file_bytes);
+  safetensors self;
+  halay_status status = safetensors_open(path, &self);
   for (size_t i = 0; i < self.count && status == HALAY_OK; i++)
     status = visit(user, &self, &self.tensors[i]);
-  close(self.file);
-  json_decref(self.header);
-  free(self.tensors);
+  safetensors_close(&self);
   return status;
 }
 

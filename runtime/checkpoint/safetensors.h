@@ -10,6 +10,7 @@ typedef struct tensor_form {
   halay_dtype dtype;
   int ndim;
   int64_t shape[HALAY_MAX_DIMS];
+  const char *type_name; /* as the file has it */
 } tensor_form;
 
 /* Fails unless a file can hold a tensor of that name. */
@@ -30,12 +31,20 @@ typedef struct stored_tensor {
 typedef struct safetensors {
   const char *path;
   int file;
-  json_t *header;
-  stored_tensor *tensors;
+  json_t *entries, *metadata; /* the header's; the second may be NULL, or not an object */
+  uint64_t data_at;
+  stored_tensor *tensors; /* in the order of their data */
   size_t count;
 } safetensors;
 
-/* Checks the whole header, then gives each tensor to `visit`, until that fails. */
+/* Checks that the tensors fill the file. One whose type or shape Halay cannot hold is no error
+ * yet, and is listed with a type that is not valid. The caller closes the file, on failure too. */
+halay_status safetensors_open(const char *path, safetensors *self);
+void safetensors_close(safetensors *self);
+/* Fails if the file has no such tensor, or if Halay cannot hold its shape. */
+halay_status safetensors_find(const safetensors *self, const char *name, stored_tensor *tensor);
+
+/* Opens the file, then gives each tensor to `visit`, until that fails. */
 halay_status safetensors_visit(const char *path,
                                halay_status (*visit)(void *user, const safetensors *file,
                                                      const stored_tensor *tensor),

@@ -12,16 +12,17 @@ typedef struct staged_tensor {
 
 typedef struct staged_weights {
   halay_optimizer *optimizer;
-  bool converts;      /* between floats; and the master weights come from the file too */
-  const char *prefix; /* of the names in the files; may be NULL */
-  char stranger[64];  /* a name that matched nothing, for messages */
+  bool converts; /* between floats; and the master weights come from the file too */
   staged_tensor *tensors;
 } staged_weights;
 
 halay_status weights_check_form(const halay_param *param, const tensor_form *form, bool converts);
 
-/* `self` has its first three fields. */
+/* `self` has its first two fields. */
 halay_status weights_begin(staged_weights *self);
+halay_status weights_read_tensor(staged_weights *self, const halay_param *param,
+                                 const safetensors *file, const char *stored_name);
+/* Reads those of the model's tensors that the file has under their exact names. */
 halay_status weights_read_file(staged_weights *self, const char *path);
 halay_status weights_check_complete(const staged_weights *self, const char *path);
 halay_status weights_install(const staged_weights *self);

@@ -1,0 +1,203 @@
+#include "runtime/checkpoint/weight_names.h"
+
+#include "core/files.h"
+#include "core/util.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char *model_name(const weight_names *self, size_t index) {
+  return halay_param_name(self->optimizer->params.items[index]);
+}
+
+/* The rest of `name`, or NULL if it does not begin with `prefix`. */
+static const char *after(const char *name, const char *prefix) {
+  return strncmp(name, prefix, strlen(prefix)) == 0 ? name + strlen(prefix) : NULL;
+}
+
+bool weight_name_ends_with(const char *name, const char *ending) {
+  if (strlen(name) < strlen(ending)) return false;
+  const char *tail = name + strlen(name) - strlen(ending);
+  return strcmp(tail, ending) == 0 && (tail == name || tail[-1] == '.');
+}
+
+/* ---- One name. */
+
+static const char *stored_key(const weight_names *self, const char *name) {
+  return name ? json_object_iter_key(json_object_iter_at(self->stored, name)) : NULL;
+}
+
+/* The key of `stored` for a name that lacks the file's prefixes, or NULL. */
+static const char *find_stored(const weight_names *self, const char *name) {
+  static const char *const old_names[][2] = {{"LayerNorm.weight", "LayerNorm.gamma"},
+                                             {"LayerNorm.bias", "LayerNorm.beta"}};
+  char whole[3 * HALAY_MAX_NAME_BYTES + 1];
+  snprintf(whole, sizeof whole, "%s%s%s", self->options.prefix, self->file_prefix, name);
+  const char *key = stored_key(self, whole);
+  if (!key) key = stored_key(self, json_string_value(json_object_get(self->metadata, whole)));
+  for (size_t i = 0; i < LENGTH(old_names) && !key; i++) {
+    if (!weight_name_ends_with(whole, old_names[i][0])) continue;
+    memcpy(whole + strlen(whole) - strlen(old_names[i][0]), old_names[i][1],
+           strlen(old_names[i][1]) + 1);
+    key = stored_key(self, whole);
+  }
+  return key;
+}
+
+/* Returns how many of the model's tensors have a source. */
+static size_t find_sources(weight_names *self) {
+  size_t found = 0;
+  for (size_t i = 0; i < self->optimizer->params.count; i++) {
+    const char *rest = after(model_name(self, i), self->model_prefix);
+    self->sources[i] = find_stored(self, rest ? rest : model_name(self, i));
+    found += self->sources[i] != NULL;
+  }
+  return found;
+}
+
+/* ---- A base model's prefix. transformers has it from the model's class; here it is the first
+ * part of the names on one side, if only one such part makes them match. */
+
+typedef struct prefix_search {
+  const char *names[2]; /* up to two names that match without their first parts, which differ */
+  size_t matches;
+} prefix_search;
+
+/* With its separator; 0 if the name has only one part. */
+static int first_part_length(const char *name) {
+  size_t length = strcspn(name, "./");
+  return name[length] && length < HALAY_MAX_NAME_BYTES ? (int)length + 1 : 0;
+}
+
+static void note_match(prefix_search *search, const char *name) {
+  if (search->matches++ == 0) search->names[0] = name;
+  if (strncmp(search->names[0], name, (size_t)first_part_length(name)) != 0)
+    search->names[1] = name;
+}
+
+static bool file_has_first_part_of(const weight_names *self, const char *name) {
+  const char *key = NULL;
+  json_t *entry = NULL;
+  json_object_foreach(self->stored, key, entry) {
+    const char *rest = after(key, self->options.prefix);
+    if (rest && strncmp(rest, name, (size_t)first_part_length(name)) == 0) return true;
+  }
+  return false;
+}
+
+/* `found` tensors match as they are. A head's may, beside a base model's that need the prefix. */
+static halay_status infer_prefix(weight_names *self, size_t found) {
+  prefix_search search = {0};
+  for (size_t i = 0; i < self->optimizer->params.count; i++) {
+    const char *name = model_name(self, i);
+    if (!self->sources[i] && find_stored(self, name + first_part_length(name)))
+      note_match(&search, name);
+  }
+  if (search.matches <= found ||
+      (!search.names[1] && file_has_first_part_of(self, search.names[0])))
+    search = (prefix_search){0};
+  bool is_models = search.matches > 0;
+  const char *key = NULL;
+  json_t *entry = NULL;
+  json_object_foreach(self->stored, key, entry) {
+    const char *name = found == 0 && !is_models ? after(key, self->options.prefix) : NULL;
+    if (name && halay_optimizer_find(self->optimizer, name + first_part_length(name)))
+      note_match(&search, name);
+  }
+  const char *const *names = search.names;
+  if (names[1])
+    return FAIL(
+        HALAY_ERROR_FILE,
+        "the names in %.1500s fit the model's with the prefix '%.*s', but also with '%.*s'%s",
+        self->path, first_part_length(names[0]), names[0], first_part_length(names[1]), names[1],
+        is_models ? "" : "; choose one with halay_weights_options.prefix");
+  if (names[0])
+    memcpy(is_models ? self->model_prefix : self->file_prefix, names[0],
+           (size_t)first_part_length(names[0]));
+  return HALAY_OK;
+}
+
+/* ---- Tied embeddings. transformers saves them once, and records the tie only in config.json. */
+
+static bool may_be_tied(const char *a, const char *b) {
+  static const char *const ties[][2] = {{"lm_head.weight", "wte.weight"},
+                                        {"lm_head.weight", "embed_tokens.weight"},
+                                        {"lm_head.weight", "shared.weight"},
+                                        {"lm_head.weight", "word_embeddings.weight"},
+                                        {"lm_head.decoder.weight", "word_embeddings.weight"},
+                                        {"lm_head.decoder.bias", "lm_head.bias"},
+                                        {"predictions.decoder.weight", "word_embeddings.weight"},
+                                        {"predictions.decoder.bias", "predictions.bias"},
+                                        {"vocab_projector.weight", "word_embeddings.weight"},
+                                        {"proj_out.weight", "embed_tokens.weight"},
+                                        {"embed_tokens.weight", "shared.weight"}};
+  for (size_t i = 0; i < LENGTH(ties); i++)
+    for (size_t side = 0; side < 2; side++)
+      if (weight_name_ends_with(a, ties[i][side]) &&
+          (!b || weight_name_ends_with(b, ties[i][!side])))
+        return true;
+  return false;
+}
+
+/* NULL unless exactly one of the file's tensors may be tied to that name. */
+static const char *find_tied(const weight_names *self, const char *name) {
+  if (!may_be_tied(name, NULL)) return NULL;
+  const char *tied = NULL;
+  const char *key = NULL;
+  json_t *entry = NULL;
+  json_object_foreach(self->stored, key, entry) {
+    const char *rest = after(key, self->options.prefix);
+    if (!rest || !may_be_tied(name, rest)) continue;
+    if (tied) return NULL;
+    tied = key;
+  }
+  return tied;
+}
+
+/* transformers 4 leaves the setting out when it is true. */
+static halay_status read_config(const char *path, bool *ties) {
+  json_t *config = NULL;
+  if (path_exists(path)) TRY(json_file_read(path, &config));
+  json_t *text_config = json_object_get(config, "text_config");
+  *ties = json_object_get(config, "model_type") &&
+          !json_is_false(json_object_get(config, "tie_word_embeddings")) &&
+          !json_is_false(json_object_get(text_config, "tie_word_embeddings"));
+  json_decref(config);
+  return HALAY_OK;
+}
+
+/* ---- All names. */
+
+static halay_status refuse_missing(const weight_names *self, const char *name, const char *tied) {
+  if (tied)
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s has no tensor '%.200s%s', and no config.json beside it says that this is "
+                "tied to '%.200s'",
+                self->path, self->options.prefix, name, tied);
+  const char *example = json_object_iter_key(json_object_iter(self->stored));
+  return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%.200s%s'%s%.200s", self->path,
+              self->options.prefix, name, example ? "; among its names is " : "",
+              example ? example : "");
+}
+
+halay_status weight_names_match(weight_names *self) {
+  size_t count = self->optimizer->params.count;
+  self->sources = calloc(count, sizeof *self->sources);
+  if (!self->sources) return OUT_OF_MEMORY("reading weights");
+  size_t found = find_sources(self);
+  if (found == count) return HALAY_OK;
+  TRY(infer_prefix(self, found));
+  /* A file that has none of the names is surely not what was meant. */
+  if (find_sources(self) == 0) return refuse_missing(self, model_name(self, 0), NULL);
+  for (size_t i = 0; i < count; i++) {
+    if (self->sources[i]) continue;
+    const char *tied = find_tied(self, model_name(self, i));
+    bool ties = false;
+    if (tied) TRY(read_config(self->config_path, &ties));
+    if (ties) self->sources[i] = tied;
+    if (!ties && !self->options.allows_missing)
+      return refuse_missing(self, model_name(self, i), tied);
+  }
+  return HALAY_OK;
+}
