@@ -96,8 +96,8 @@ static void print_results(const benchmark *self) {
   const trial *what = &self->what;
   halay_memory_report memory = {HALAY_MEMORY_REPORT_DEFAULTS};
   check(halay_optimizer_memory(self->timing.contenders[0]->optimizer, &memory));
-  printf("%s: %zu tensor(s), %zu parameter(s)\n", what->model.path, what->model.count,
-         what->model.parameters);
+  print_line(stdout, "%s: %zu tensor(s), %zu parameter(s)", what->model.path, what->model.count,
+             what->model.parameters);
   printf("%s, %s; ", what->optimizer, what->strategy);
   print_layout(what->context);
   printf("rank 0 holds %.2f bytes of state a parameter and %.1f MiB of staging\n",

@@ -77,6 +77,7 @@ static halay_status check_locally(const halay_optimizer *optimizer) {
   if (optimizer->params.count == 0)
     return FAIL(HALAY_ERROR_ORDER, "halay_optimizer_commit: no tensor has been added");
   TRY(groups_check(optimizer));
+  TRY(patterns_check_case(optimizer));
   TRY(gradients_check_none_waiting(optimizer, "halay_optimizer_commit"));
   if (!optimizer->context->gpu) TRY(check_fits_in_memory(optimizer));
   return check_overlaps(optimizer);
@@ -217,7 +218,7 @@ static halay_status commit(halay_optimizer *optimizer) {
     status = agree_on_outcome(set, allocate_locally(optimizer, old_sections, &work));
   if (status == HALAY_OK) {
     switch_to(optimizer, &work);
-    groups_warn_of_idle_patterns(optimizer);
+    patterns_warn_of_idle(optimizer);
     return HALAY_OK;
   }
   workspace_free(&work);

@@ -1,8 +1,6 @@
-/* Which hyperparameters each parameter gets: groups, their values, and the name patterns. */
+/* Which hyperparameters each parameter gets: groups and their values. */
 #include "runtime/optimizer.h"
 
-#include "core/names.h"
-#include "core/util.h"
 #include "runtime/schedules/schedule.h"
 
 #include <stdlib.h>
@@ -19,18 +17,11 @@ static halay_status append_group(halay_optimizer *optimizer, group_values values
   return status;
 }
 
-static halay_status use_preset_patterns(pattern_list *patterns, const char *const *given) {
-  size_t count = 0;
-  while (given && given[count]) count++;
-  return patterns_replace(patterns, given, count);
-}
-
 halay_status groups_init(halay_optimizer *optimizer, const preset *defaults) {
   group_values values = {0};
   memcpy(values.hypers, defaults->values, sizeof values.hypers);
   TRY(append_group(optimizer, values));
-  TRY(use_preset_patterns(&optimizer->no_decay, defaults->no_decay));
-  return use_preset_patterns(&optimizer->no_adapt, defaults->no_adapt);
+  return patterns_init(optimizer, defaults);
 }
 
 void group_free(void *item) {
@@ -156,39 +147,6 @@ halay_status groups_follow_schedules(halay_optimizer *optimizer) {
     TRY(halay_schedule_rate(group->schedule, optimizer->steps, &lr));
     store(group, HYPER_LR, lr);
   }
-  return HALAY_OK;
-}
-
-void groups_match_patterns(halay_param *param) {
-  halay_optimizer *optimizer = param->optimizer;
-  param->no_decay = patterns_match(&optimizer->no_decay, param->name);
-  param->no_adapt = patterns_match(&optimizer->no_adapt, param->name);
-  optimizer->roles_digest = 0;
-}
-
-void groups_warn_of_idle_patterns(const halay_optimizer *optimizer) {
-  bool is_idle[] = {optimizer->no_decay.count > 0, optimizer->no_adapt.count > 0};
-  for (size_t i = 0; i < optimizer->trained.count; i++) {
-    is_idle[0] &= !trained_at(optimizer, i)->no_decay;
-    is_idle[1] &= !trained_at(optimizer, i)->no_adapt;
-  }
-  for (size_t i = 0; i < LENGTH(is_idle); i++)
-    if (is_idle[i])
-      LOG_ONCE(optimizer->context, HALAY_LOG_WARNING, "no tensor's name matches the %s patterns",
-               i == 0 ? "no_decay" : "no_adapt");
-}
-
-halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char *list_name,
-                                          const char *const *patterns, size_t count) {
-  REQUIRE(optimizer);
-  if (count > 0) REQUIRE(patterns);
-  const char *const names[] = {"no_decay", optimizer->algorithm == LAMB ? "no_adapt" : NULL};
-  size_t which = 0;
-  TRY(names_find("pattern list", list_name, names, LENGTH(names), &which));
-  TRY(patterns_replace(which == 0 ? &optimizer->no_decay : &optimizer->no_adapt, patterns, count));
-  for (size_t i = 0; i < optimizer->trained.count; i++)
-    groups_match_patterns(trained_at(optimizer, i));
-  if (is_all_committed(optimizer)) groups_warn_of_idle_patterns(optimizer);
   return HALAY_OK;
 }
 

@@ -160,8 +160,6 @@ halay_status groups_init(halay_optimizer *optimizer, const preset *defaults);
 void group_free(void *item);
 halay_status groups_follow_schedules(halay_optimizer *optimizer);
 halay_status groups_check(const halay_optimizer *optimizer);
-void groups_match_patterns(halay_param *param);
-void groups_warn_of_idle_patterns(const halay_optimizer *optimizer);
 
 /* In params.c. */
 void params_free(halay_optimizer *optimizer);

@@ -112,7 +112,7 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
     free_param(param);
     return status;
   }
-  groups_match_patterns(param);
+  patterns_apply(param);
   if (result) *result = param;
   return HALAY_OK;
 }

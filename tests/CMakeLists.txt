@@ -83,6 +83,10 @@ test_program(ranks/test_network_folder.c)
 target_link_options(test_network_folder PRIVATE
                     LINKER:--wrap=access,--wrap=stat,--wrap=open,--wrap=mkdir,--wrap=flock,--wrap=mpi_allows_threads)
 register_on_ranks(network_folder 2 "" test_network_folder)
+foreach(name patterns_and_messages weights)
+  test_program(ranks/test_${name}.c)
+  register_on_ranks(${name} 3 "" test_${name})
+endforeach()
 
 test_program(ranks/test_stress.c)
 set(stress_rounds 12)

@@ -24,8 +24,8 @@ void journal_write_ring(const journal *self, int rank, const logger *log) {
     const sighting *what = &self->ring[i % RING_LENGTH].what;
     char operation[80];
     describe_operation(self->ring[i % RING_LENGTH].kind, what->name, operation, sizeof operation);
-    snprintf(text + strlen(text), sizeof text - strlen(text), "\n  %s in step %" PRId64, operation,
-             what->step);
+    snprintf(text + strlen(text), sizeof text - strlen(text), "%s %s in step %" PRId64,
+             *text ? ";" : "", operation, what->step);
   }
   if (self->count > 0)
     log_write(log, HALAY_LOG_ERROR, "the last operations of rank %d, oldest first:%s", rank, text);
@@ -34,6 +34,8 @@ void journal_write_ring(const journal *self, int rank, const logger *log) {
 typedef struct time_spent {
   double compute, waiting, communication;
 } time_spent;
+
+#define TIMES "compute %.3f, waiting %.3f, communication %.3f"
 
 /* The rank that the others wait for is the one that waits least. */
 static void log_summary(const time_spent *all, const process_set *set, const logger *log) {
@@ -48,12 +50,10 @@ static void log_summary(const time_spent *all, const process_set *set, const log
   }
   logger always = *log;
   always.lowest = HALAY_LOG_DEBUG;
-  log_write(&always, HALAY_LOG_INFO,
-            "summary, in seconds:\n"
-            "  the mean of %d rank(s): compute %.3f, waiting %.3f, communication %.3f\n"
-            "  the slowest, rank %d on %s: compute %.3f, waiting %.3f, communication %.3f",
-            ranks, mean.compute, mean.waiting, mean.communication, slowest,
-            set_host_name(set, slowest), all[slowest].compute, all[slowest].waiting,
+  log_write(&always, HALAY_LOG_INFO, "summary, in seconds, for the mean of %d rank(s): " TIMES,
+            ranks, mean.compute, mean.waiting, mean.communication);
+  log_write(&always, HALAY_LOG_INFO, "summary, in seconds, for the slowest, rank %d on %s: " TIMES,
+            slowest, set_host_name(set, slowest), all[slowest].compute, all[slowest].waiting,
             all[slowest].communication);
 }
 

@@ -125,11 +125,11 @@ static void print_result(const run *self, int64_t steps_before, double seconds) 
   double accuracy = 0;
   int64_t steps = halay_optimizer_steps_taken(self->optimizer);
   check(halay_logs_get(self->logs, metric_names[TEST_ACCURACY], &accuracy));
-  printf("%" PRId64 " steps in %.1f s; the curves are in %s.csv and .svg\n", steps - steps_before,
-         seconds, self->settings.curves);
+  print_line(stdout, "%" PRId64 " steps in %.1f s; the curves are in %s.csv and .svg",
+             steps - steps_before, seconds, self->settings.curves);
   if (self->checkpoints && is_stopping(self))
-    printf("stopped after step %" PRId64 ", which is saved in %s\n", steps,
-           self->settings.checkpoint);
+    print_line(stdout, "stopped after step %" PRId64 ", which is saved in %s", steps,
+               self->settings.checkpoint);
   printf("test_accuracy=%.4f weights_hash=%016" PRIx64 "\n", accuracy, network_hash(&self->model));
 }
 

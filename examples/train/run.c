@@ -104,8 +104,8 @@ static void note_changed_flags(const run *self) {
   check(halay_checkpoints_get_blob(self->checkpoints, "flags", &saved, &bytes));
   if (saved && bytes == (size_t)length && memcmp(saved, flags, bytes) == 0) return;
   if (saved && self->rank == 0)
-    fprintf(stderr, "halay-train: warning: the checkpoint had %.*s, but this run has %s\n",
-            (int)bytes, (const char *)saved, flags);
+    print_line(stderr, "halay-train: warning: the checkpoint had %.*s, but this run has %s",
+               (int)bytes, (const char *)saved, flags);
   check(halay_checkpoints_set_blob(self->checkpoints, "flags", flags, (size_t)length));
 }
 

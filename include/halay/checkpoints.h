@@ -73,14 +73,15 @@ typedef struct halay_weights_options {
   size_t size;
   bool allows_missing; /* tensors that the file lacks stay as they are, if it has any */
   const char *prefix;  /* what the file's names have in front, such as "module." */
+  bool allows_extra;   /* the file may have more layers than the model, or more tensors in one */
 } halay_weights_options;
 
 #define HALAY_WEIGHTS_DEFAULTS .size = sizeof(halay_weights_options)
 
 /* Collective, after the commit. Sets the weights and variables, by name, from a safetensors file,
- * or from a folder that has model.safetensors or model.safetensors.index.json. Floats are
- * converted, and further tensors in the file are ignored. Errors are as for halay_checkpoints_load.
- */
+ * from an index of shards, or from a folder: its model.safetensors if it has one, or else its
+ * model.safetensors.index.json. Floats are converted. docs/checkpoints.md says how names are
+ * matched. On any error that leaves the context usable, nothing has changed. */
 HALAY_API halay_status halay_optimizer_load_weights(halay_optimizer *optimizer, const char *path,
                                                     const halay_weights_options *options);
 

@@ -41,7 +41,8 @@ HALAY_API halay_status halay_optimizer_set(halay_optimizer *optimizer, const cha
 HALAY_API halay_status halay_optimizer_get(const halay_optimizer *optimizer, const char *name,
                                            double *value);
 /* Replaces the list "no_decay" or "no_adapt": POSIX extended expressions, searched for in each
- * tensor's name. */
+ * tensor's name. A pattern that matches only if case is ignored is an error, here or at the commit.
+ */
 HALAY_API halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer,
                                                     const char *list_name,
                                                     const char *const *patterns, size_t count);

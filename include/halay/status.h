@@ -2,6 +2,8 @@
 #ifndef HALAY_STATUS_H
 #define HALAY_STATUS_H
 
+#include <stddef.h>
+
 #define HALAY_VERSION "0.1.0"
 
 #ifdef __cplusplus
@@ -34,6 +36,11 @@ HALAY_API const char *halay_last_error(void);
 /* Sets the text of halay_last_error() and returns `status`. For use in callbacks. */
 HALAY_API __attribute__((format(printf, 2, 3))) halay_status halay_fail(halay_status status,
                                                                         const char *format, ...);
+
+/* Makes text safe to print, as Halay does with all its messages: control characters and bytes that
+ * are not UTF-8 become \n, \x1b and the like. Escaping twice changes nothing more. As snprintf
+ * does, it writes at most `size` bytes, with the final 0, and returns the whole result's length. */
+HALAY_API size_t halay_escape(const char *text, char *escaped, size_t size);
 
 /* The version of the library that is loaded, in the form of HALAY_VERSION. */
 HALAY_API const char *halay_version(void);

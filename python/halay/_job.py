@@ -26,7 +26,7 @@ class Job:
         self.comm = comm
         self.gpu: int = c.halay_gpu_index(context)
         self.is_deferred = device == "deferred"
-        self.why_no_gpu = f"hvd.init chose the CPU, for the device '{device}'"
+        self.why_no_gpu = f"hvd.init chose the CPU, for the device {device!r}"
         self.copies_through_host = False
         self._binding = threading.Lock()
         self.joins = 0

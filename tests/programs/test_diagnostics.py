@@ -64,7 +64,7 @@ def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase
     # NCCL does not say whom it waits for.
     assert all(re.search(named if device == "cpu" else "has waited 1.5 s", one) for one in reports)
     assert len(re.findall(f"the last operations of {other}", finished.stderr)) == 2
-    assert "  allreduce 'loss' in step 3\n  halay_step in step 3" in finished.stderr
+    assert " allreduce 'loss' in step 3; halay_step in step 3" in finished.stderr
 
 
 @pytest.mark.slow

@@ -175,11 +175,6 @@ TEST(notes_and_warnings_come_once_on_rank_0) {
   OK(add_schedule(&run, (halay_lr_schedule_options){.constant = 0.1, .start_epoch = 4}));
   loop_run(&run, 0);
   assert_int_equal(strstr(message, "set the learning rate in epoch 2") != NULL, rank == 0);
-
-  message[0] = '\0';
-  OK(halay_optimizer_set_patterns(run.optimizer, "no_decay", (const char *[]){"w", "other"}, 2));
-  OK(halay_optimizer_set_patterns(run.optimizer, "no_decay", (const char *[]){"W"}, 1));
-  assert_string_equal(message, rank ? "" : "no tensor's name matches the no_decay patterns");
   OK(halay_shutdown(context));
   context = usual;
 }

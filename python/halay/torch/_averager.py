@@ -67,7 +67,7 @@ class Averager:
         passes = self.passes[id(param)] = self.passes.get(id(param), 0) + 1
         if passes > self.passes_per_step:
             raise AssertionError(
-                f"'{bundle.name}' got a gradient {passes} times before step(); to accumulate "
+                f"{bundle.name!r} got a gradient {passes} times before step(); to accumulate "
                 "gradients, raise backward_passes_per_step"
             )
         bundle.complete += passes == self.passes_per_step

@@ -136,7 +136,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for name, param in self._left_out.items():
             if param.requires_grad:
                 raise ValueError(
-                    f"'{name}' is not dense float32, float16 or bfloat16; "
+                    f"{name!r} is not dense float32, float16 or bfloat16; "
                     "use hvd.DistributedOptimizer"
                 )
 
@@ -145,12 +145,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             check_gpu(param, self._job)
         elif param.is_cuda:
             raise ValueError(
-                f"'{name}' is on {param.device}, but Halay has no GPU: {self._job.why_no_gpu}"
+                f"{name!r} is on {param.device}, but Halay has no GPU: {self._job.why_no_gpu}"
             )
         elif not param.is_cpu or self._job.gpu >= 0:
             own = "cpu" if self._job.gpu < 0 else f"cuda:{self._job.gpu}"
             raise ValueError(
-                f"'{name}' is on {param.device}, but Halay is on {own}; "
+                f"{name!r} is on {param.device}, but Halay is on {own}; "
                 "move the model first, or choose with hvd.init(device=...)"
             )
 
@@ -189,7 +189,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._open_handle()
         if resident.passes > self._passes_per_step:
             raise AssertionError(
-                f"'{resident.name}' got a gradient {resident.passes} times before step(); "
+                f"{resident.name!r} got a gradient {resident.passes} times before step(); "
                 "raise backward_passes_per_step"
             )
         self._tell_stream([resident])

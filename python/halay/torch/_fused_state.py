@@ -41,12 +41,12 @@ def check_shapes(
         state = states[identity]
         if state and not slots.keys() <= state.keys():
             raise ValueError(
-                f"the state of '{resident.name}' has {list(state)}, but needs {list(slots)}"
+                f"the state of {resident.name!r} has {list(state)}, but needs {list(slots)}"
             )
         for key in (*slots, _MASTER):
             if state.get(key) is not None and state[key].shape != resident.param.shape:
                 raise ValueError(
-                    f"'{key}' of '{resident.name}' has the shape {list(state[key].shape)}, "
+                    f"{key!r} of {resident.name!r} has the shape {list(state[key].shape)}, "
                     f"not {list(resident.param.shape)}"
                 )
 

@@ -84,7 +84,7 @@ class Resident:
             weights.shape,
         ):
             raise ValueError(
-                f"'{self.name}' has changed its type, device or shape; "
+                f"{self.name!r} has changed its type, device or shape; "
                 "make the optimizer after that"
             )
         if weights.data_ptr() != self.address:
