@@ -1,11 +1,11 @@
 /* The tensors of a pretrained file that the model has no place for. Dropping a whole module, such
  * as a head, is usual. Dropping layers, or part of one, leaves a model that computes something
  * else. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_EXTRA_WEIGHTS_H
-#define HALAY_RUNTIME_CHECKPOINT_EXTRA_WEIGHTS_H
+#ifndef HALAY_RUNTIME_PRETRAINED_EXTRA_WEIGHTS_H
+#define HALAY_RUNTIME_PRETRAINED_EXTRA_WEIGHTS_H
 
 #include "runtime/checkpoint/safetensors.h"
-#include "runtime/checkpoint/weight_names.h"
+#include "runtime/pretrained/weight_names.h"
 
 /* All zeros at first. */
 typedef struct extra_weights {

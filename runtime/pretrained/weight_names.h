@@ -1,7 +1,7 @@
 /* Which of a pretrained file's tensors each of the model's tensors is read from. Beyond equal
  * names, this follows transformers: a base model's prefix, old names, and tied tensors. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_WEIGHT_NAMES_H
-#define HALAY_RUNTIME_CHECKPOINT_WEIGHT_NAMES_H
+#ifndef HALAY_RUNTIME_PRETRAINED_WEIGHT_NAMES_H
+#define HALAY_RUNTIME_PRETRAINED_WEIGHT_NAMES_H
 
 #include "core/json_file.h"
 #include "runtime/optimizer.h"

@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/weight_names.h"
+#include "runtime/pretrained/weight_names.h"
 
 #include "core/files.h"
 #include "core/util.h"

@@ -1,10 +1,10 @@
 /* halay_optimizer_load_weights: finds the files, and reads the model's tensors from them. */
 #include "core/files.h"
 #include "core/sized_struct.h"
-#include "runtime/checkpoint/extra_weights.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/weights.h"
+#include "runtime/pretrained/extra_weights.h"
 #include "runtime/replicas.h"
 
 #include <libgen.h>

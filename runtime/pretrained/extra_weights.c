@@ -1,12 +1,12 @@
-#include "runtime/checkpoint/extra_weights.h"
+#include "runtime/pretrained/extra_weights.h"
 
 #include "core/util.h"
 
 #include <stdio.h>
 #include <string.h>
 
-/* Makes the set if it is NULL. */
-static halay_status set_add(json_t **set, const char *key) {
+/* Makes the object if it is NULL. */
+static halay_status add_key(json_t **set, const char *key) {
   if (!*set) *set = json_object();
   return json_object_set_new_nocheck(*set, key, json_null()) == 0
              ? HALAY_OK
@@ -16,7 +16,7 @@ static halay_status set_add(json_t **set, const char *key) {
 halay_status extra_weights_note_types(extra_weights *self, const safetensors *file) {
   for (size_t i = 0; i < file->count; i++)
     if (file->tensors[i].form.dtype > HALAY_F64)
-      TRY(set_add(&self->not_extra, file->tensors[i].name));
+      TRY(add_key(&self->not_extra, file->tensors[i].name));
   return HALAY_OK;
 }
 
@@ -61,9 +61,9 @@ static halay_status note_source(extra_weights *self, const weight_names *names, 
   const char *name = without_prefixes(names, key);
   stems found;
   find_stems(name ? name : "", &found);
-  if (found.module[0]) TRY(set_add(&self->used_stems, found.module));
-  if (found.layers[0]) TRY(set_add(&self->used_stems, found.layers));
-  return set_add(&self->not_extra, key);
+  if (found.module[0]) TRY(add_key(&self->used_stems, found.module));
+  if (found.layers[0]) TRY(add_key(&self->used_stems, found.layers));
+  return add_key(&self->not_extra, key);
 }
 
 halay_status extra_weights_check(extra_weights *self, const weight_names *names) {
