@@ -1,6 +1,7 @@
 /* The list of callbacks, and the hooks that run it. */
 #include "callbacks/callbacks.h"
 
+#include "callbacks/log_writer.h"
 #include "callbacks/logs.h"
 #include "core/sized_struct.h"
 
@@ -39,6 +40,8 @@ static const char *const expected_next[] = {
     [IN_EVAL_BATCH] = "halay_on_eval_batch_end",
 };
 
+const char *callbacks_hook_name(halay_hook hook) { return hooks[hook].name; }
+
 halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks **callbacks) {
   REQUIRE(callbacks);
   *callbacks = NULL;
@@ -54,6 +57,7 @@ halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks 
       made->notes ? halay_logs_create(&made->spare_logs) : OUT_OF_MEMORY("callbacks");
   if (status == HALAY_OK) status = halay_logs_create(&made->batch_logs);
   if (status == HALAY_OK) status = halay_logs_create(&made->carried_logs);
+  if (status == HALAY_OK) status = callbacks_add_last(made, log_writers_queue_logs, made);
   if (status == HALAY_OK) status = callbacks_track(made);
   if (status == HALAY_OK)
     *callbacks = made;
@@ -70,7 +74,10 @@ static void free_entry(void *item) {
 
 void halay_callbacks_destroy(halay_callbacks *callbacks) {
   if (!callbacks) return;
+  bool has_optimizer = callbacks->part.tracker != NULL;
+  if (has_optimizer) log_writers_set_in_epoch(callbacks, false);
   list_clear(&callbacks->entries, free_entry);
+  list_clear(&callbacks->writers, NULL);
   list_clear(&callbacks->rates.schedules, NULL);
   free(callbacks->rates.bases);
   json_decref(callbacks->notes);
@@ -82,21 +89,26 @@ void halay_callbacks_destroy(halay_callbacks *callbacks) {
   free(callbacks);
 }
 
-halay_status halay_callbacks_add(halay_callbacks *callbacks, halay_callback callback, void *user,
-                                 void (*release)(void *user)) {
-  REQUIRE(callbacks);
-  REQUIRE(callback);
+static halay_status insert_entry(halay_callbacks *callbacks, size_t index, entry added) {
   if (callbacks->phase != BEFORE_TRAINING || callbacks->is_dispatching)
     return FAIL(HALAY_ERROR_ORDER, "callbacks must be added before halay_on_train_begin");
   TRY(list_reserve(&callbacks->entries));
   entry *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("a callback");
-  *made = (entry){callback, user, release};
-  return list_insert(&callbacks->entries, callbacks->entries.count - callbacks->last_entries, made);
+  *made = added;
+  return list_insert(&callbacks->entries, index, made);
+}
+
+halay_status halay_callbacks_add(halay_callbacks *callbacks, halay_callback callback, void *user,
+                                 void (*release)(void *user)) {
+  REQUIRE(callbacks);
+  REQUIRE(callback);
+  return insert_entry(callbacks, callbacks->entries.count - callbacks->last_entries,
+                      (entry){callback, user, release});
 }
 
 halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callback, void *user) {
-  TRY(halay_callbacks_add(callbacks, callback, user, NULL));
+  TRY(insert_entry(callbacks, callbacks->entries.count, (entry){callback, user, NULL}));
   callbacks->last_entries++;
   return HALAY_OK;
 }
@@ -194,6 +206,8 @@ static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_
   TRY(status);
   callbacks->where = event;
   callbacks->phase = hooks[hook].to;
+  if (hook == HALAY_EPOCH_BEGIN || hook == HALAY_EPOCH_END || hook == HALAY_TRAIN_END)
+    log_writers_set_in_epoch(callbacks, hook == HALAY_EPOCH_BEGIN);
   return HALAY_OK;
 }
 
@@ -240,7 +254,8 @@ halay_status halay_on_epoch_end(halay_callbacks *callbacks, halay_logs *logs) {
 
 halay_status halay_on_train_end(halay_callbacks *callbacks, halay_logs *logs) {
   REQUIRE(callbacks);
-  return dispatch(callbacks, HALAY_TRAIN_END, callbacks->where, logs);
+  TRY(dispatch(callbacks, HALAY_TRAIN_END, callbacks->where, logs));
+  return log_writers_finish(callbacks->where.optimizer);
 }
 
 halay_status halay_on_eval_begin(halay_callbacks *callbacks) {

@@ -25,8 +25,9 @@ typedef struct rate_control {
 
 struct halay_callbacks {
   list entries;
+  list writers; /* the entries own them */
   phase phase, phase_before_eval;
-  bool is_dispatching;
+  bool is_dispatching, is_in_epoch, has_metric_average;
   halay_event where; /* the latest hook's */
   int64_t batch_before_eval;
   halay_logs *spare_logs;
@@ -45,10 +46,12 @@ struct halay_callbacks {
   checkpoint_part part;
 };
 
+const char *callbacks_hook_name(halay_hook hook);
+
 /* In saved_state.c. */
 halay_status callbacks_track(halay_callbacks *self);
 
-/* Adds a callback that runs after all others, whenever those are added. */
+/* Adds a callback that runs after all of halay_callbacks_add, whenever those are added. */
 halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callback, void *user);
 
 /* Adds a callback whose `user` is a copy of `state`, and gives that copy unless `copy` is NULL. */

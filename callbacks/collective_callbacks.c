@@ -34,7 +34,9 @@ static halay_status average_metrics(void *user, const halay_event *event) {
 
 halay_status halay_callbacks_add_metric_average(halay_callbacks *callbacks) {
   REQUIRE(callbacks);
-  return halay_callbacks_add(callbacks, average_metrics, NULL, NULL);
+  TRY(halay_callbacks_add(callbacks, average_metrics, NULL, NULL));
+  callbacks->has_metric_average = true;
+  return HALAY_OK;
 }
 
 typedef struct outfeed_mean {

@@ -4,22 +4,58 @@
 #include "core/files.h"
 
 #include <inttypes.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define HEADING "when,epoch,step,metric,value"
 
 static void write_heading(FILE *file) { fputs(HEADING "\n", file); }
 
-static halay_status check_is_ours(const char *path) {
-  int file = -1;
-  uint64_t bytes = 0;
+/* A name of the greatest length, all of it quotes, and the other fields. */
+enum { MAX_ROW_BYTES = 2 * HALAY_MAX_NAME_BYTES + 128 };
+
+/* The heading itself may be torn. */
+static halay_status check_heading(FILE *file, const char *path) {
   char start[sizeof HEADING + 3] = ""; /* with room for a byte-order mark */
-  if (file_open(path, &file, &bytes) != HALAY_OK) return HALAY_OK;
-  file_read_at(file, path, 0, start, sizeof start - 1);
-  close(file);
-  if (bytes == 0 || strstr(start, HEADING)) return HALAY_OK;
+  size_t bytes = fread(start, 1, sizeof start - 1, file);
+  if (strstr(start, HEADING) || (bytes < sizeof HEADING && memcmp(start, HEADING, bytes) == 0))
+    return HALAY_OK;
   return FAIL(HALAY_ERROR_FILE,
               "%.2000s exists, and does not start with " HEADING "; choose another file", path);
+}
+
+/* A kill can leave a last row with no line end. It goes, since its number may lack digits. */
+static halay_status cut_torn_row(const halay_context *context, FILE *file, const char *path) {
+  off_t bytes = 0;
+  off_t whole_bytes = 0;
+  bool is_quoted = false;
+  if (fseek(file, 0, SEEK_SET) != 0) return CANNOT("read", path);
+  for (int byte = 0; (byte = getc_unlocked(file)) != EOF;) {
+    bytes++;
+    is_quoted ^= byte == '"';
+    if (!is_quoted && (byte == '\n' || byte == '\r')) whole_bytes = bytes;
+  }
+  if (ferror(file)) return CANNOT("read", path);
+  if (whole_bytes == bytes) return HALAY_OK;
+  if (bytes - whole_bytes > MAX_ROW_BYTES)
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s has a row that never ends, at byte %lld; mend it, or choose another file",
+                path, (long long)whole_bytes);
+  if (truncate(path, whole_bytes) != 0) return CANNOT("write", path);
+  LOG_ONCE(context, HALAY_LOG_WARNING, "%.2000s ended in the middle of a row, which was removed",
+           path);
+  return HALAY_OK;
+}
+
+static halay_status prepare_to_append(const halay_context *context, const char *path) {
+  struct stat about;
+  if (stat(path, &about) != 0 || !S_ISREG(about.st_mode)) return HALAY_OK;
+  FILE *file = fopen(path, "re");
+  if (!file) return CANNOT("read", path);
+  halay_status status = check_heading(file, path);
+  if (status == HALAY_OK) status = cut_torn_row(context, file, path);
+  fclose(file);
+  return status;
 }
 
 /* A spreadsheet would run a name that starts like a formula. */
@@ -47,6 +83,7 @@ halay_status halay_callbacks_add_csv_log(halay_callbacks *callbacks, const char 
   static const metric_format csv = {write_heading, NULL, write_row};
   REQUIRE(callbacks);
   REQUIRE(path);
-  if (halay_rank(callbacks->where.context) == 0) TRY(check_is_ours(path));
+  const halay_context *context = callbacks->where.context;
+  if (halay_rank(context) == 0) TRY(prepare_to_append(context, path));
   return metric_file_add(callbacks, &csv, path, every_steps);
 }

@@ -10,6 +10,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A new name moves the pointers to all later ones, which is quick only up to about this many. */
+enum { MAX_METRICS = 1 << 16 };
+
 typedef struct entry {
   weighted mean;
   bool is_running;
@@ -24,11 +27,16 @@ static entry *entry_at(const halay_logs *logs, size_t index) { return logs->entr
 
 /* Gives the entry's index, or the one it would get. */
 static entry *find(const halay_logs *logs, const char *name, size_t *index) {
-  for (*index = 0; *index < logs->entries.count; ++*index) {
-    int order = strcmp(entry_at(logs, *index)->name, name);
-    if (order >= 0) return order == 0 ? entry_at(logs, *index) : NULL;
+  *index = 0;
+  for (size_t end = logs->entries.count; *index < end;) {
+    size_t middle = (*index + end) / 2;
+    if (strcmp(entry_at(logs, middle)->name, name) < 0)
+      *index = middle + 1;
+    else
+      end = middle;
   }
-  return NULL;
+  entry *next = *index < logs->entries.count ? entry_at(logs, *index) : NULL;
+  return next && strcmp(next->name, name) == 0 ? next : NULL;
 }
 
 halay_status halay_logs_create(halay_logs **logs) {
@@ -61,6 +69,9 @@ static halay_status find_or_add(halay_logs *logs, const char *name, entry **resu
   size_t index = 0;
   *result = find(logs, name, &index);
   if (*result) return HALAY_OK;
+  if (logs->entries.count == MAX_METRICS)
+    return FAIL(HALAY_ERROR_ARGUMENT, "metric '%s' is one too many: logs hold at most %d", name,
+                MAX_METRICS);
   entry *made = *result = malloc(sizeof *made + bytes + 1);
   if (!made) return OUT_OF_MEMORY("logs");
   made->mean = (weighted){NAN, 0};
@@ -81,15 +92,19 @@ halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
   return HALAY_OK;
 }
 
-/* A value with no weight stays out, even if it is NaN. */
+/* A value with no weight stays out, even if it is NaN. Equal values give exactly that value, so a
+ * second average changes no bit. */
 static weighted pool(const weighted *means, size_t parts, size_t stride) {
   weighted total = {0, 0};
+  double common = NAN;
   for (size_t i = 0; i < parts; i++) {
     weighted one = means[i * stride];
-    if (one.weight > 0)
-      total = (weighted){total.value + one.value * one.weight, total.weight + one.weight};
+    if (one.weight == 0) continue;
+    common = total.weight == 0 || one.value == common ? one.value : NAN;
+    total = (weighted){total.value + one.value * one.weight, total.weight + one.weight};
   }
-  return (weighted){total.weight > 0 ? total.value / total.weight : NAN, total.weight};
+  bool needs_division = total.weight > 0 && isnan(common);
+  return (weighted){needs_division ? total.value / total.weight : common, total.weight};
 }
 
 halay_status halay_logs_add(halay_logs *logs, const char *name, double value, double weight) {
@@ -153,9 +168,7 @@ const weighted *logs_find(const halay_logs *logs, const char *name) {
   return found ? &found->mean : NULL;
 }
 
-double logs_value(const halay_logs *logs, size_t index) {
-  return entry_at(logs, index)->mean.value;
-}
+weighted logs_mean(const halay_logs *logs, size_t index) { return entry_at(logs, index)->mean; }
 
 halay_status halay_logs_get(const halay_logs *logs, const char *name, double *value) {
   REQUIRE(logs);

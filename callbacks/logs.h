@@ -12,7 +12,7 @@ halay_status logs_check_name(const char *name);
 /* NULL if there is no such metric. */
 const weighted *logs_find(const halay_logs *logs, const char *name);
 /* In the order of halay_logs_name. */
-double logs_value(const halay_logs *logs, size_t index);
+weighted logs_mean(const halay_logs *logs, size_t index);
 
 /* Running means are pooled. A value that was set is taken
  * only if there is none. */

@@ -1,54 +1,76 @@
 #include "callbacks/metric_file.h"
 
+#include "callbacks/log_writer.h"
 #include "callbacks/logs.h"
 #include "core/files.h"
 
 #include <libgen.h>
+#include <stdio_ext.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 typedef struct metric_file {
+  log_writer writer;
   const halay_callbacks *callbacks;
   const metric_format *format;
   int64_t every_steps;
   FILE *file;
-  bool has_failed;
+  off_t whole_bytes; /* the size before the latest write; -1 for a pipe or a device */
+  bool is_torn;      /* that write failed, and its bytes are still there */
   char path[PATH_MAX];
 } metric_file;
 
-static const char *occasion(const metric_file *self, const halay_event *event) {
-  if (event->hook == HALAY_EPOCH_END) return self->callbacks->is_interrupted ? NULL : "epoch";
-  if (event->hook == HALAY_EVAL_END) return "evaluation";
-  return event->hook == HALAY_BATCH_END && self->every_steps > 0 &&
-                 event->steps_taken % self->every_steps == 0
-             ? "batch"
-             : NULL;
+static bool wants(log_writer *writer, const halay_event *event) {
+  const metric_file *self = (metric_file *)writer;
+  switch (event->hook) {
+  case HALAY_TRAIN_BEGIN: return self->format->begin_training != NULL;
+  case HALAY_BATCH_END: return self->every_steps > 0 && event->steps_taken % self->every_steps == 0;
+  case HALAY_EPOCH_END: return !self->callbacks->is_interrupted;
+  default: return event->hook == HALAY_EVAL_END || event->hook == HALAY_TRAIN_END;
+  }
 }
 
-static halay_status flush(const metric_file *self) {
-  halay_status status =
-      fflush(self->file) == 0 && !ferror(self->file) ? HALAY_OK : CANNOT("write", self->path);
-  clearerr(self->file);
-  return status;
+static void cut_torn_write(metric_file *self) {
+  if (self->is_torn) self->is_torn = ftruncate(fileno(self->file), self->whole_bytes) != 0;
 }
 
-static halay_status on_event(void *user, const halay_event *event) {
-  metric_file *self = user;
-  const char *when = occasion(self, event);
-  if (event->hook == HALAY_TRAIN_BEGIN && self->format->begin_training)
-    self->format->begin_training(self->file, event);
-  for (size_t i = 0; when && i < halay_logs_count(event->logs); i++)
-    self->format->write(self->file, event, when, halay_logs_name(event->logs, i),
-                        logs_value(event->logs, i));
-  /* An error here would part rank 0 from the others, and perhaps from a checkpoint. */
-  bool has_failed = flush(self) != HALAY_OK;
-  if (has_failed && !self->has_failed)
-    LOG_ONCE(event->context, HALAY_LOG_WARNING, "%s; metrics are being lost", halay_last_error());
-  self->has_failed |= has_failed;
+static halay_status begin_write(metric_file *self) {
+  struct stat about;
+  cut_torn_write(self);
+  if (self->is_torn || fstat(fileno(self->file), &about) != 0) return CANNOT("write", self->path);
+  self->whole_bytes = S_ISREG(about.st_mode) ? about.st_size : -1;
   return HALAY_OK;
 }
 
-static void close_file(void *user) {
-  metric_file *self = user;
+static halay_status end_write(metric_file *self) {
+  if (fflush(self->file) == 0 && !ferror(self->file)) return HALAY_OK;
+  halay_status status = CANNOT("write", self->path);
+  __fpurge(self->file);
+  clearerr(self->file);
+  self->is_torn = self->whole_bytes >= 0;
+  cut_torn_write(self);
+  return status;
+}
+
+static halay_status write_logs(log_writer *writer, const halay_event *event) {
+  static const char *const occasions[] = {
+      [HALAY_BATCH_END] = "batch", [HALAY_EPOCH_END] = "epoch", [HALAY_EVAL_END] = "evaluation"};
+  metric_file *self = (metric_file *)writer;
+  TRY(begin_write(self));
+  /* A network file system may not report a full disk until the file is synced. */
+  if (event->hook == HALAY_TRAIN_END)
+    return self->whole_bytes < 0 || fsync(fileno(self->file)) == 0 ? HALAY_OK
+                                                                   : CANNOT("write", self->path);
+  if (event->hook == HALAY_TRAIN_BEGIN) self->format->begin_training(self->file, event);
+  for (size_t i = 0; i < halay_logs_count(event->logs); i++)
+    self->format->write(self->file, event, occasions[event->hook], halay_logs_name(event->logs, i),
+                        logs_mean(event->logs, i).value);
+  return end_write(self);
+}
+
+static void close_file(log_writer *writer) {
+  metric_file *self = (metric_file *)writer;
   if (self->file) fclose(self->file);
   free(self);
 }
@@ -60,8 +82,9 @@ static halay_status open_file(metric_file *self, const char *path) {
   TRY(folder_make(dirname(folder)));
   self->file = fopen(path, "ae");
   if (!self->file) return CANNOT("write", path);
-  if (ftell(self->file) <= 0) self->format->begin_file(self->file);
-  return flush(self);
+  TRY(begin_write(self));
+  if (self->whole_bytes <= 0) self->format->begin_file(self->file);
+  return end_write(self);
 }
 
 halay_status metric_file_add(halay_callbacks *callbacks, const metric_format *format,
@@ -70,9 +93,12 @@ halay_status metric_file_add(halay_callbacks *callbacks, const metric_format *fo
   if (halay_rank(callbacks->where.context) != 0) return HALAY_OK;
   metric_file *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("a callback");
-  *made = (metric_file){callbacks, format, every_steps, .file = NULL};
+  *made = (metric_file){.writer = {.wants = wants, .write = write_logs, .destroy = close_file},
+                        .callbacks = callbacks,
+                        .format = format,
+                        .every_steps = every_steps};
   halay_status status = open_file(made, path);
-  if (status == HALAY_OK) status = halay_callbacks_add(callbacks, on_event, made, close_file);
-  if (status != HALAY_OK) close_file(made);
+  if (status == HALAY_OK) return log_writer_add(callbacks, &made->writer);
+  close_file(&made->writer);
   return status;
 }

@@ -1,4 +1,4 @@
-#include "callbacks/callbacks.h"
+#include "callbacks/log_writer.h"
 #include "callbacks/logs.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
@@ -14,9 +14,11 @@ enum { BAR_WIDTH = 24, TERMINAL_WIDTH = 79, LINE_BYTES = 2048 };
 static const double redraw_seconds = 0.1;
 
 typedef struct progress {
+  log_writer writer;
   halay_progress_options options;
   bool has_terminal, is_drawn;
-  double drawn_at;
+  bool is_among_batches; /* at any other time the program may be printing, so there is no bar */
+  double requested_at;
 } progress;
 
 /* Open MPI gives every rank pipes and a terminal of its own, so ask where mpirun's output goes. */
@@ -45,38 +47,54 @@ static void write_line(const progress *self, const halay_event *event, char line
     APPEND("  batch %" PRId64, event->batch + 1);
   }
   for (size_t i = 0; i < halay_logs_count(event->logs); i++)
-    APPEND("  %s %.4g", halay_logs_name(event->logs, i), logs_value(event->logs, i));
+    APPEND("  %s %.4g", halay_logs_name(event->logs, i), logs_mean(event->logs, i).value);
   for (char *at = line; *at; at++)
-    if ((unsigned char)*at < ' ') *at = '?';
+    if ((unsigned char)*at < ' ' || *at == '\177') *at = '?';
 }
 
-static halay_status draw(void *user, const halay_event *event) {
-  progress *self = user;
-  char line[LINE_BYTES];
-  if (event->hook == HALAY_BATCH_BEGIN) return HALAY_OK;
-  if (event->hook == HALAY_BATCH_END) {
-    bool is_recent = self->is_drawn && now_seconds() - self->drawn_at < redraw_seconds;
-    if (!self->has_terminal || (is_recent && event->batch + 1 != event->steps_per_epoch))
-      return HALAY_OK;
-    write_line(self, event, line);
-    fprintf(stderr, "\r%.*s\033[K", TERMINAL_WIDTH, line);
-    self->is_drawn = true;
-    self->drawn_at = now_seconds();
-    return HALAY_OK;
-  }
+static void erase_bar(progress *self) {
   if (self->is_drawn) fputs("\r\033[K", stderr);
   self->is_drawn = false;
-  if (event->hook != HALAY_EPOCH_END || self->options.no_epoch_lines) return HALAY_OK;
+}
+
+static bool wants(log_writer *writer, const halay_event *event) {
+  progress *self = (progress *)writer;
+  self->is_among_batches = event->hook == HALAY_BATCH_BEGIN || event->hook == HALAY_BATCH_END;
+  if (!self->is_among_batches) erase_bar(self);
+  if (event->hook == HALAY_EPOCH_END) return !self->options.no_epoch_lines;
+  if (event->hook != HALAY_BATCH_END || !self->has_terminal) return false;
+  bool is_recent = self->is_drawn && now_seconds() - self->requested_at < redraw_seconds;
+  if (is_recent && event->batch + 1 != event->steps_per_epoch) return false;
+  self->requested_at = now_seconds();
+  return true;
+}
+
+static halay_status draw(log_writer *writer, const halay_event *event) {
+  progress *self = (progress *)writer;
+  char line[LINE_BYTES];
   write_line(self, event, line);
-  fprintf(stderr, "%s\n", line);
+  if (event->hook == HALAY_EPOCH_END) {
+    erase_bar(self);
+    fprintf(stderr, "%s\n", line);
+  } else if (self->is_among_batches) {
+    fprintf(stderr, "\r%.*s\033[K", TERMINAL_WIDTH, line);
+    self->is_drawn = true;
+  }
   return HALAY_OK;
 }
+
+static void destroy(log_writer *writer) { free(writer); }
 
 halay_status halay_callbacks_add_progress(halay_callbacks *callbacks,
                                           const halay_progress_options *options) {
   REQUIRE(callbacks);
-  progress state = {.has_terminal = writes_to_terminal()};
-  TRY(sized_struct_read("halay_progress_options", options, &state.options, sizeof state.options));
+  halay_progress_options given;
+  TRY(sized_struct_read("halay_progress_options", options, &given, sizeof given));
   if (halay_rank(callbacks->where.context) != 0) return HALAY_OK;
-  return callbacks_add_stock(callbacks, draw, &state, sizeof state, NULL);
+  progress *made = malloc(sizeof *made);
+  if (!made) return OUT_OF_MEMORY("a callback");
+  *made = (progress){.writer = {.wants = wants, .write = draw, .destroy = destroy},
+                     .options = given,
+                     .has_terminal = writes_to_terminal()};
+  return log_writer_add(callbacks, &made->writer);
 }

@@ -1,4 +1,5 @@
-/* Logs are named numbers, such as a loss, that a training loop and its callbacks share. */
+/* Logs are named numbers, such as a loss, that a training loop and its callbacks share.
+ * They hold up to 65,536. */
 #ifndef HALAY_LOGS_H
 #define HALAY_LOGS_H
 
@@ -23,7 +24,7 @@ HALAY_API size_t halay_logs_count(const halay_logs *logs);
 HALAY_API const char *halay_logs_name(const halay_logs *logs, size_t index);
 
 /* Collective. Replaces each value by its weighted mean over the ranks, which must hold the same
- * names. */
+ * names. A second call changes no value. */
 HALAY_API halay_status halay_logs_average(halay_context *context, halay_logs *logs);
 
 #endif

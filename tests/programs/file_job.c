@@ -139,7 +139,6 @@ static void write_logs(const char *folder, const char *name) {
   halay_logs *logs = NULL;
   snprintf(path, sizeof path, "%s/metrics.csv", folder);
   OK(halay_logs_create(&logs));
-  OK(halay_callbacks_add_metric_average(callbacks));
   OK(halay_callbacks_add_csv_log(callbacks, path, 2));
   OK(halay_callbacks_add_tensorboard(callbacks, folder, 2));
   OK(halay_callbacks_add_progress(callbacks,

@@ -1,6 +1,8 @@
 /* Weighted metrics, evaluation's hooks and early stopping. */
 #include "tests/support/job.h"
 
+#include <stdio.h>
+
 static double value_of(const halay_logs *logs, const char *name) {
   double value = 0;
   OK(halay_logs_get(logs, name, &value));
@@ -26,6 +28,34 @@ TEST(a_mean_is_weighted_where_weights_are_given) {
         "the weight of metric 'weighted' is -1");
   halay_logs_destroy(logs);
   OK(halay_shutdown(two));
+}
+
+TEST(a_second_average_changes_no_bit) {
+  halay_logs *logs = NULL;
+  OK(halay_logs_create(&logs));
+  for (int i = 1; i < 100; i++) {
+    halay_logs_clear(logs);
+    OK(halay_logs_add(logs, "loss", 0.1 * i + rank, 3 + rank));
+    OK(halay_logs_average(context, logs));
+    double first = value_of(logs, "loss");
+    OK(halay_logs_average(context, logs));
+    NEAR(value_of(logs, "loss"), first, 0);
+  }
+  halay_logs_destroy(logs);
+}
+
+TEST(logs_hold_many_metrics_up_to_a_limit) {
+  enum { MOST = 1 << 16 };
+  halay_logs *logs = NULL;
+  char name[16];
+  OK(halay_logs_create(&logs));
+  for (int i = 0; i < MOST; i++) {
+    snprintf(name, sizeof name, "%05d", i ^ 0xff);
+    OK(halay_logs_set(logs, name, i ^ 0xff));
+  }
+  for (int i = 0; i < MOST; i++) NEAR(value_of(logs, halay_logs_name(logs, (size_t)i)), i, 0);
+  FAILS(halay_logs_set(logs, "more", 0), HALAY_ERROR_ARGUMENT, "logs hold at most 65536");
+  halay_logs_destroy(logs);
 }
 
 static halay_status note_hook(void *user, const halay_event *event) {
@@ -106,6 +136,8 @@ TEST(all_ranks_stop_early_together_even_across_a_resume) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_mean_is_weighted_where_weights_are_given),
+      cmocka_unit_test(a_second_average_changes_no_bit),
+      cmocka_unit_test(logs_hold_many_metrics_up_to_a_limit),
       cmocka_unit_test(an_evaluation_fits_anywhere_outside_a_batch),
       cmocka_unit_test(all_ranks_stop_early_together_even_across_a_resume),
   };

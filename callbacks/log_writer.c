@@ -1,0 +1,165 @@
+#include "callbacks/log_writer.h"
+
+#include "callbacks/logs.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert((int)HALAY_EVAL_END < LOG_QUEUE_HOOKS, "the queue counts the calls of each hook");
+
+/* One metric of one rank. Its name follows. The nth call of a hook since the latest step is taken
+ * to be the same call on every rank. */
+typedef struct record {
+  size_t hook, call, name_bytes;
+  weighted mean;
+} record;
+
+typedef struct row {
+  log_writer *writer;
+  size_t call;
+  halay_event event; /* with logs of its own, in which the records are pooled */
+} row;
+
+static void release_writer(void *item) {
+  log_writer *writer = item;
+  if (--writer->owners == 0) writer->destroy(writer);
+}
+
+static void free_row(void *item) {
+  row *one = item;
+  release_writer(one->writer);
+  halay_logs_destroy(one->event.logs);
+  free(one);
+}
+
+/* An error now would end training for the sake of a log, so it is kept for the end. */
+static void keep_failure(log_queue *queue, const row *one, halay_status status) {
+  if (status == HALAY_OK) return;
+  if (!queue->failure[0]) snprintf(queue->failure, sizeof queue->failure, "%s", halay_last_error());
+  if (!one->writer->has_warned)
+    LOG_ONCE(one->event.context, HALAY_LOG_WARNING,
+             "%s; training goes on, and will end with this error", halay_last_error());
+  one->writer->has_warned = true;
+}
+
+/* A rank's records and the rows are both in the order of the calls, so one pass matches them. */
+static void pool_records(log_queue *queue, const char *at, const char *end) {
+  size_t first_row[LOG_QUEUE_HOOKS] = {0};
+  for (record one; at < end; at += sizeof one + one.name_bytes) {
+    memcpy(&one, at, sizeof one);
+    for (size_t i = first_row[one.hook]; i < queue->rows.count; i++) {
+      const row *target = queue->rows.items[i];
+      bool is_same_hook = target->event.hook == one.hook;
+      if (is_same_hook && target->call == one.call)
+        keep_failure(
+            queue, target,
+            halay_logs_add(target->event.logs, at + sizeof one, one.mean.value, one.mean.weight));
+      else if (i == first_row[one.hook] && (!is_same_hook || target->call < one.call))
+        first_row[one.hook]++;
+      else
+        break;
+    }
+  }
+}
+
+static void write_rows(log_queue *queue, const char *records, const size_t *cuts, int ranks) {
+  for (int rank = 0; rank < ranks; rank++)
+    pool_records(queue, records + cuts[rank], records + cuts[rank + 1]);
+  for (size_t i = 0; i < queue->rows.count; i++) {
+    const row *one = queue->rows.items[i];
+    keep_failure(queue, one, one->writer->write(one->writer, &one->event));
+  }
+}
+
+static halay_status request_row(void *user, const halay_event *event) {
+  log_writer *writer = user;
+  log_queue *queue = &event->optimizer->log_queue;
+  if (!writer->wants(writer, event)) return HALAY_OK;
+  row *made = malloc(sizeof *made);
+  if (!made) return OUT_OF_MEMORY("logs");
+  *made = (row){writer, queue->hook_calls[event->hook], *event};
+  writer->owners++;
+  halay_status status = halay_logs_create(&made->event.logs);
+  if (status == HALAY_OK) status = list_append(&queue->rows, made);
+  if (status != HALAY_OK) free_row(made);
+  return status;
+}
+
+/* The step is under way, and has not been counted yet. */
+static void request_batch_rows(void *argument) {
+  const halay_callbacks *callbacks = argument;
+  halay_event event = callbacks->where;
+  log_queue *queue = &event.optimizer->log_queue;
+  event.hook = HALAY_BATCH_END;
+  event.steps_taken = event.optimizer->steps_taken + 1;
+  event.batch = callbacks->next_batch + event.optimizer->steps_taken - callbacks->where.steps_taken;
+  for (size_t i = 0; i < callbacks->writers.count; i++) {
+    log_writer *writer = callbacks->writers.items[i];
+    keep_failure(queue, &(row){.writer = writer, .event = event}, request_row(writer, &event));
+  }
+}
+
+halay_status log_writer_add(halay_callbacks *callbacks, log_writer *writer) {
+  log_queue *queue = &callbacks->where.optimizer->log_queue;
+  queue->write_rows = write_rows;
+  queue->free_row = free_row;
+  queue->request_batch_rows = request_batch_rows;
+  writer->owners = 1;
+  halay_status status = list_reserve(&callbacks->writers);
+  if (status == HALAY_OK)
+    status = halay_callbacks_add(callbacks, request_row, writer, release_writer);
+  if (status == HALAY_OK) return list_append(&callbacks->writers, writer);
+  writer->destroy(writer);
+  return status;
+}
+
+void log_writers_set_in_epoch(halay_callbacks *callbacks, bool is_in_epoch) {
+  log_queue *queue = &callbacks->where.optimizer->log_queue;
+  queue->open_epochs += is_in_epoch - callbacks->is_in_epoch;
+  callbacks->is_in_epoch = is_in_epoch;
+  if (callbacks->writers.count > 0) queue->writing_callbacks = is_in_epoch ? callbacks : NULL;
+}
+
+static halay_status add_records(log_queue *queue, const halay_event *event) {
+  size_t call = queue->hook_calls[event->hook]++;
+  for (size_t i = 0; i < halay_logs_count(event->logs); i++) {
+    const char *name = halay_logs_name(event->logs, i);
+    record one = {event->hook, call, strlen(name) + 1, logs_mean(event->logs, i)};
+    TRY(buffer_reserve(&queue->records, queue->records.bytes + sizeof one + one.name_bytes));
+    buffer_append(&queue->records, &one, sizeof one);
+    buffer_append(&queue->records, name, one.name_bytes);
+  }
+  return HALAY_OK;
+}
+
+static halay_status gather_in_turn(halay_optimizer *optimizer, halay_hook hook,
+                                   halay_status (*gather)(log_queue *, process_set *)) {
+  halay_context *context = optimizer->context;
+  TRY(engine_begin_turn(context->engine, callbacks_hook_name(hook)));
+  return engine_end_turn(context->engine, gather(&optimizer->log_queue, context->set));
+}
+
+halay_status log_writers_queue_logs(void *callbacks, const halay_event *event) {
+  log_queue *queue = &event->optimizer->log_queue;
+  bool ends_epoch = event->hook == HALAY_EPOCH_END;
+  bool ends_pass = ends_epoch || event->hook == HALAY_EVAL_END;
+  if (ends_pass || event->hook == HALAY_BATCH_END) TRY(add_records(queue, event));
+  if (event->context->layout->size == 1) {
+    log_queue_write_alone(queue);
+    return HALAY_OK;
+  }
+  bool are_all_here = (ends_pass && ((halay_callbacks *)callbacks)->has_metric_average) ||
+                      (ends_epoch && queue->gathers_at_epoch_end);
+  if (are_all_here) TRY(gather_in_turn(event->optimizer, event->hook, log_queue_gather));
+  queue->gathers_at_epoch_end &= !ends_epoch;
+  return HALAY_OK;
+}
+
+halay_status log_writers_finish(halay_optimizer *optimizer) {
+  log_queue *queue = &optimizer->log_queue;
+  bool are_all_here = queue->gathers_at_train_end;
+  queue->gathers_at_epoch_end = queue->gathers_at_train_end = false;
+  return are_all_here ? gather_in_turn(optimizer, HALAY_TRAIN_END, log_queue_finish)
+                      : log_queue_take_failure(queue);
+}
