@@ -59,28 +59,77 @@ static halay_status note_bases(rate_control *control, const halay_optimizer *opt
   return HALAY_OK;
 }
 
-static halay_status set_rates(const schedule *self, const halay_event *event, position at,
-                              bool corrected) {
-  const double *bases = self->control->bases;
-  double factor = multiplier(self, event, at);
-  if (!(factor >= 0 && isfinite(factor)))
-    return FAIL(HALAY_ERROR_ARGUMENT,
-                "the LR schedule's multiplier is %g in epoch %" PRId64 ", batch %" PRId64
-                ", but must be finite and not negative",
-                factor, at.epoch, at.batch);
-  for (size_t i = 0; i < self->control->base_count; i++) {
-    double base = bases[i];
-    if (self->options.initial_lr > 0)
-      base = self->options.initial_lr * (bases[0] > 0 ? bases[i] / bases[0] : 1);
-    halay_group *group = halay_optimizer_group(event->optimizer, i);
-    TRY(corrected ? halay_group_set_lr_corrected(group, base * factor)
-                  : halay_group_set(group, "lr", base * factor));
+static bool covers(const schedule *self, int64_t epoch) {
+  return epoch >= self->options.start_epoch && epoch < self->options.end_epoch;
+}
+
+/* What the callbacks of one epoch ask for together: a warm-up scales a schedule. */
+typedef struct rate_change {
+  double factor, initial_lr;
+  bool is_corrected;
+} rate_change;
+
+static halay_status combine(const rate_control *control, const halay_event *event, position at,
+                            rate_change *change) {
+  *change = (rate_change){.factor = 1, .is_corrected = true};
+  for (size_t i = 0; i < control->schedules.count; i++) {
+    const schedule *one = control->schedules.items[i];
+    if (!covers(one, at.epoch)) continue;
+    double factor = multiplier(one, event, at);
+    if (!(factor >= 0 && isfinite(factor)))
+      return FAIL(HALAY_ERROR_ARGUMENT,
+                  "the LR schedule's multiplier is %g in epoch %" PRId64 ", batch %" PRId64
+                  ", but must be finite and not negative",
+                  factor, at.epoch, at.batch);
+    change->factor *= factor;
+    change->initial_lr = fmax(change->initial_lr, one->options.initial_lr);
+    change->is_corrected &= !one->options.no_momentum_correction;
   }
   return HALAY_OK;
 }
 
-static bool covers(const schedule *self, int64_t epoch) {
-  return epoch >= self->options.start_epoch && epoch < self->options.end_epoch;
+static double base_of(const rate_control *control, const rate_change *change, size_t group) {
+  const double *bases = control->bases;
+  if (change->initial_lr == 0) return bases[group];
+  return change->initial_lr * (bases[0] > 0 ? bases[group] / bases[0] : 1);
+}
+
+/* Refuses where the callback's rate, or else the program's, would have no effect. A rate that is
+ * set before the first step, or that only repeats the base, asks for nothing else. */
+static halay_status check_no_conflict(const rate_control *control, const rate_change *change,
+                                      const halay_group *group, int64_t epoch) {
+  double lr = group->values.hypers[HYPER_LR];
+  if (group->schedule)
+    return FAIL(HALAY_ERROR_ORDER,
+                "in epoch %" PRId64 " both a rate callback and the schedule of group %zu set lr; "
+                "use one or the other, as with halay_schedule_add_warmup",
+                epoch, group->index);
+  if (group->unused_lr != lr || group->optimizer->steps_taken == 0 ||
+      lr == control->bases[group->index] || lr == base_of(control, change, group->index))
+    return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER,
+              "the lr of group %zu was set to %g, but in epoch %" PRId64
+              " a rate callback would overwrite it before any step; give the callback an "
+              "initial_lr or an end_epoch instead",
+              group->index, lr, epoch);
+}
+
+/* When catching up, a group that has since been given a schedule is left to that. */
+static halay_status set_rates(const rate_control *control, const halay_event *event, position at,
+                              bool is_catching_up) {
+  rate_change change;
+  TRY(combine(control, event, at, &change));
+  for (size_t i = 0; i < control->base_count && !is_catching_up; i++)
+    TRY(check_no_conflict(control, &change, group_at(event->optimizer, i), at.epoch));
+  for (size_t i = 0; i < control->base_count; i++) {
+    halay_group *group = group_at(event->optimizer, i);
+    double lr = base_of(control, &change, i) * change.factor;
+    if (group->schedule) continue;
+    TRY(change.is_corrected && !is_catching_up ? halay_group_set_lr_corrected(group, lr)
+                                               : halay_group_set(group, "lr", lr));
+    group->unused_lr = NAN;
+  }
+  return HALAY_OK;
 }
 
 /* Where the schedule would last have acted before this batch. False if it never would have. */
@@ -105,7 +154,7 @@ static halay_status catch_up(const rate_control *control, const halay_event *eve
     latest = control->schedules.items[i];
     latest_at = at;
   }
-  return latest ? set_rates(latest, event, latest_at, false) : HALAY_OK;
+  return latest ? set_rates(control, event, latest_at, true) : HALAY_OK;
 }
 
 static halay_status begin_batch(const schedule *self, const halay_event *event) {
@@ -114,8 +163,7 @@ static halay_status begin_batch(const schedule *self, const halay_event *event) 
   self->control->has_seen_a_batch = true;
   if (!covers(self, event->epoch) || (event->batch > 0 && !self->options.every_batch))
     return HALAY_OK;
-  return set_rates(self, event, (position){event->epoch, event->batch},
-                   !self->options.no_momentum_correction);
+  return set_rates(self->control, event, (position){event->epoch, event->batch}, false);
 }
 
 static halay_status end_epoch(const schedule *self, const halay_event *event) {
@@ -128,19 +176,6 @@ static halay_status end_epoch(const schedule *self, const halay_event *event) {
   return halay_logs_set(event->logs, "lr", lr);
 }
 
-static void warn_of_overlap(const schedule *self, const halay_event *event) {
-  for (size_t i = 0; self->control->schedules.items[i] != self; i++) {
-    const schedule *earlier = self->control->schedules.items[i];
-    int64_t first = self->options.start_epoch;
-    if (earlier->options.start_epoch > first) first = earlier->options.start_epoch;
-    if (covers(self, first) && covers(earlier, first))
-      LOG_ONCE(event->context, HALAY_LOG_WARNING,
-               "two callbacks set the learning rate in epoch %" PRId64
-               ", and overwrite each other; keep them apart with start_epoch and end_epoch",
-               first);
-  }
-}
-
 static halay_status begin_training(const schedule *self, const halay_event *event) {
   if (self->options.every_batch && steps_per_epoch(self, event) == 0)
     return FAIL(
@@ -148,7 +183,6 @@ static halay_status begin_training(const schedule *self, const halay_event *even
         "the LR %s needs the length of an epoch: give it steps_per_epoch, or give "
         "halay_on_train_begin steps_per_epoch, or a batch_size and at least that many samples",
         self->warmup_epochs > 0 ? "warm-up" : "schedule");
-  warn_of_overlap(self, event);
   return HALAY_OK;
 }
 
@@ -163,14 +197,35 @@ static halay_status on_event(void *user, const halay_event *event) {
 
 static halay_status check_range(const char *field, double value, double lowest, double highest) {
   if (value >= lowest && value <= highest) return HALAY_OK;
+  if (value >= lowest && isfinite(value))
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s is %g, but must be at most %g", field, value, highest);
   return FAIL(HALAY_ERROR_ARGUMENT, "%s is %g, but must be finite and at least %g", field, value,
               lowest);
+}
+
+static halay_status check_overlap(const schedule *self, const schedule *other) {
+  int64_t epoch = self->options.start_epoch;
+  if (other->options.start_epoch > epoch) epoch = other->options.start_epoch;
+  if (!covers(self, epoch) || !covers(other, epoch)) return HALAY_OK;
+  if ((self->warmup_epochs > 0) == (other->warmup_epochs > 0))
+    return FAIL(HALAY_ERROR_ARGUMENT, "two LR %s would set the rate in epoch %" PRId64 "; %s",
+                self->warmup_epochs > 0 ? "warm-ups" : "schedules", epoch,
+                self->warmup_epochs > 0 ? "keep one"
+                                        : "keep them apart with start_epoch and end_epoch");
+  double rates[] = {other->options.initial_lr, self->options.initial_lr};
+  if (rates[0] == 0 || rates[1] == 0 || rates[0] == rates[1]) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ARGUMENT,
+              "the LR warm-up and a schedule share epoch %" PRId64
+              ", so they need the same initial_lr, not %g and %g",
+              epoch, rates[0], rates[1]);
 }
 
 static halay_status add_schedule(halay_callbacks *callbacks, schedule made) {
   TRY(check_range("initial_lr", made.options.initial_lr, 0, FLT_MAX));
   TRY(check_range("steps_per_epoch", (double)made.options.steps_per_epoch, 0, DBL_MAX));
   made.control = &callbacks->rates;
+  for (size_t i = 0; i < made.control->schedules.count; i++)
+    TRY(check_overlap(&made, made.control->schedules.items[i]));
   TRY(list_reserve(&made.control->schedules));
   void *copy = NULL;
   TRY(callbacks_add_stock(callbacks, on_event, &made, sizeof made, &copy));

@@ -3,6 +3,7 @@
 
 #include "runtime/schedules/schedule.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,6 +13,7 @@ static halay_status append_group(halay_optimizer *optimizer, group_values values
   *group =
       (halay_group){.optimizer = optimizer, .index = optimizer->groups.count, .values = values};
   group->values.lr_before_change = NO_CORRECTION;
+  group->unused_lr = NAN;
   halay_status status = list_append(&optimizer->groups, group);
   if (status != HALAY_OK) free(group);
   return status;
@@ -65,8 +67,17 @@ static halay_status find_and_check(algorithm kind, const char *name, double valu
   return hyper_check_value(kind, *which, value);
 }
 
+static halay_status check_unscheduled(const halay_group *group, hyper which) {
+  if (which != HYPER_LR || !group->schedule) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER,
+              "group %zu has a schedule, which would overwrite this lr; first remove it, with "
+              "halay_group_set_schedule(group, NULL)",
+              group->index);
+}
+
 /* Ranks compare values by their bits, so -0 becomes 0. */
 static void store(halay_group *group, hyper which, double value) {
+  if (which == HYPER_LR && value != group->values.hypers[which]) group->unused_lr = value;
   group->values.hypers[which] = value == 0 ? 0 : value;
   if (which == HYPER_LR) group->has_inherited_lr = false;
 }
@@ -75,6 +86,8 @@ halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name, d
   REQUIRE(optimizer);
   hyper which = HYPER_LR;
   TRY(find_and_check(optimizer->algorithm, name, value, &which));
+  for (size_t i = 0; i < optimizer->groups.count; i++)
+    TRY(check_unscheduled(group_at(optimizer, i), which));
   for (size_t i = 0; i < optimizer->groups.count; i++) store(group_at(optimizer, i), which, value);
   return HALAY_OK;
 }
@@ -86,6 +99,7 @@ halay_status halay_group_set(halay_group *group, const char *name, double value)
   if (which == HYPER_MAX_GRAD_NORM)
     return FAIL(HALAY_ERROR_ARGUMENT,
                 "max_grad_norm covers all groups together; set it with halay_optimizer_set");
+  TRY(check_unscheduled(group, which));
   store(group, which, value);
   return HALAY_OK;
 }
@@ -143,9 +157,11 @@ halay_status groups_follow_schedules(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->groups.count; i++) {
     halay_group *group = group_at(optimizer, i);
     double lr = 0;
-    if (!group->schedule) continue;
-    TRY(halay_schedule_rate(group->schedule, optimizer->steps, &lr));
-    store(group, HYPER_LR, lr);
+    if (group->schedule) {
+      TRY(halay_schedule_rate(group->schedule, optimizer->steps, &lr));
+      store(group, HYPER_LR, lr);
+    }
+    group->unused_lr = NAN;
   }
   return HALAY_OK;
 }

@@ -63,7 +63,9 @@ halay_status hyper_find(algorithm kind, const char *name, hyper *found) {
 /* What the value should have been, or NULL if it is fine. The arithmetic is float32. */
 static const char *objection(range allowed, double value) {
   switch (allowed) {
-  case NOT_NEGATIVE: return value >= 0 && value <= FLT_MAX ? NULL : "finite and not negative";
+  case NOT_NEGATIVE:
+    if (!(value >= 0 && isfinite(value))) return "finite and not negative";
+    return value <= FLT_MAX ? NULL : "within float32's range";
   case BELOW_ONE: return value >= 0 && value < 1 ? NULL : "at least 0 and below 1";
   case UP_TO_ONE: return value >= 0 && value <= 1 ? NULL : "from 0 to 1";
   case FLAG: break;

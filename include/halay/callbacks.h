@@ -18,7 +18,8 @@ HALAY_API void halay_callbacks_destroy(halay_callbacks *callbacks);
 /* ---- Hooks, for the loop to call. Epochs and batches count from 0, and a resumed run may start at
  * any. A hook is collective if one of its callbacks is. It stops at the first callback that fails,
  * and then counts as not called. A callback's own failure stays on its rank. `logs` may be NULL.
- * halay_on_train_end may come at any point. */
+ * halay_on_train_end may come at any point. If a log file could not be written, it ends training
+ * and then returns HALAY_ERROR_FILE. */
 
 /* How long an epoch is; where ranks differ, the longest. Zero means unknown. */
 typedef struct halay_loop {
@@ -88,8 +89,8 @@ HALAY_API halay_status halay_callbacks_add(halay_callbacks *callbacks, halay_cal
 /* Calls halay_optimizer_broadcast once, as training first begins. */
 HALAY_API halay_status halay_callbacks_add_broadcast(halay_callbacks *callbacks, int root);
 
-/* Calls halay_logs_average as each epoch or evaluation ends. Only callbacks added later see the
- * means. */
+/* Calls halay_logs_average as each epoch or evaluation ends. Of your own callbacks, only those
+ * added later see the means. */
 HALAY_API halay_status halay_callbacks_add_metric_average(halay_callbacks *callbacks);
 
 /* As each epoch ends, takes the mean of a metric over the ranks. Once that has not
@@ -116,8 +117,12 @@ HALAY_API halay_status halay_callbacks_add_checkpoint(halay_callbacks *callbacks
 HALAY_API halay_status halay_callbacks_add_outfeed(halay_callbacks *callbacks, halay_outfeed *queue,
                                                    const char *name);
 
-/* These three write on rank 0 alone. The bar goes to stderr, if that is a terminal, and a line with
- * the logs follows each epoch. */
+/* These three write on rank 0, and need only be added there. They give each metric's weighted mean
+ * over the ranks that logged it, as the other callbacks leave it. No batch waits for them: the logs
+ * travel in the next step. If all ranks call the hooks, these make halay_on_epoch_end and
+ * halay_on_train_end collective.
+ *
+ * The bar goes to stderr, if that is a terminal, and a line with the logs follows each epoch. */
 typedef struct halay_progress_options {
   size_t size;
   bool no_epoch_lines;
@@ -139,7 +144,12 @@ HALAY_API halay_status halay_callbacks_add_tensorboard(halay_callbacks *callback
 /* Both rate callbacks set each group's rate to its base times a multiplier, and log group 0's rate
  * as "lr" when an epoch ends. A group's base is its rate as the first batch begins. `initial_lr`
  * replaces group 0's base, and the other groups keep their ratio to it. A run that starts at a
- * later batch gets the rates of an unbroken one. */
+ * later batch gets the rates of an unbroken one.
+ *
+ * Where a warm-up and a schedule share an epoch, their multipliers are multiplied; two of one kind
+ * are refused. halay_on_batch_begin gives HALAY_ERROR_ORDER if a callback is to set the rate of a
+ * group that has a halay_schedule, or to overwrite a rate that the program set since the last step.
+ */
 
 typedef struct halay_lr_schedule_options {
   size_t size;

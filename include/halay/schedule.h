@@ -32,12 +32,13 @@ HALAY_API halay_status halay_schedule_rate(const halay_schedule *schedule, int64
 
 /* From now on each step first sets "lr" to the rate for the number of steps applied so far, so a
  * skipped step does not count. The schedule is copied; NULL removes it. The first call is for every
- * group. */
+ * group. While a group has a schedule, setting its "lr" gives HALAY_ERROR_ORDER. */
 HALAY_API halay_status halay_optimizer_set_schedule(halay_optimizer *optimizer,
                                                     const halay_schedule *schedule);
 HALAY_API halay_status halay_group_set_schedule(halay_group *group, const halay_schedule *schedule);
 
-/* ---- The factory, which counts in epochs. */
+/* ---- The factory, which counts in epochs. A field that is for other names than the given one is
+ * refused. */
 
 typedef struct halay_schedule_config {
   size_t size;
@@ -59,8 +60,8 @@ typedef struct halay_schedule_config {
 
 HALAY_API halay_status halay_schedule_create(const halay_schedule_config *config,
                                              halay_schedule **schedule);
-/* The same from a JSON file. The two numbers, unless 0, replace the file's. A file that cannot be
- * read as JSON gives HALAY_ERROR_FILE, and a bad field HALAY_ERROR_ARGUMENT. */
+/* The same from a JSON file of up to 1 MiB. The two numbers, unless 0, replace the file's. A file
+ * that cannot be read as JSON gives HALAY_ERROR_FILE, and a bad field HALAY_ERROR_ARGUMENT. */
 HALAY_API halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
                                            int64_t updates_per_epoch, halay_schedule **schedule);
 

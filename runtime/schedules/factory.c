@@ -36,7 +36,11 @@ static halay_status fill_stepped(const halay_schedule_config *config, int64_t *b
                                  double *values, halay_schedule **schedule) {
   for (size_t i = 0; i < config->boundary_count; i++)
     TRY(steps_of(config, "an entry of boundaries", config->boundaries[i], &boundaries[i]));
-  for (size_t i = 0; i < config->value_count; i++) values[i] = config->values[i] * config->factor;
+  for (size_t i = 0; i < config->value_count; i++) {
+    TRY(schedule_check("an entry of values", config->values[i], 0));
+    values[i] = config->values[i] * config->factor;
+    TRY(schedule_check("an entry of values times factor", values[i], 0));
+  }
   return halay_schedule_stepped(boundaries, config->boundary_count, values, schedule);
 }
 
@@ -56,16 +60,43 @@ static halay_status make_stepped(const halay_schedule_config *config, halay_sche
   return status;
 }
 
+/* A zero asks for nothing, and is what a struct has where it is left out. */
+static bool is_given(double value) { return value != 0 && !isnan(value); }
+
+static halay_status check_all_are_used(const halay_schedule_config *config, size_t which) {
+  const struct {
+    const char *name;
+    bool is_given, is_used;
+  } params[] = {
+      {"initial_learning_rate", is_given(config->initial_learning_rate), which != STEPPED},
+      {"epochs_to_total_decay", is_given(config->epochs_to_total_decay),
+       which == COSINE || which == POLYNOMIAL},
+      {"end_learning_rate_ratio", is_given(config->end_learning_rate_ratio), which == POLYNOMIAL},
+      {"power", is_given(config->power), which == POLYNOMIAL},
+      {"boundaries", config->boundary_count > 0, which == STEPPED},
+      {"values", config->value_count > 0, which == STEPPED}};
+  for (size_t i = 0; i < LENGTH(params); i++)
+    if (params[i].is_given && !params[i].is_used)
+      return FAIL(HALAY_ERROR_ARGUMENT, "a %s schedule has no use for %s; remove it", config->name,
+                  params[i].name);
+  return HALAY_OK;
+}
+
 static halay_status make_curve(const halay_schedule_config *config, halay_schedule **schedule) {
   static const char *const names[] = {"const", "cosine", "stepped", "polynomial"};
   size_t which = 0;
-  TRY(names_find("schedule name", config->name ? config->name : "", names, LENGTH(names), &which));
+  if (!config->name)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "the schedule needs a name: const, cosine, stepped or polynomial");
+  TRY(names_find("schedule name", config->name, names, LENGTH(names), &which));
+  TRY(check_all_are_used(config, which));
   TRY(schedule_check("factor", config->factor, DBL_MIN));
   if (which == STEPPED) return make_stepped(config, schedule);
 
   TRY(need(config, "initial_learning_rate", config->initial_learning_rate, 0));
   TRY(need_count(config, "global_batch_size", config->global_batch_size));
   double lr = config->initial_learning_rate * (double)config->global_batch_size * config->factor;
+  TRY(schedule_check("initial_learning_rate times global_batch_size times factor", lr, 0));
   if (which == CONSTANT) return halay_schedule_constant(lr, schedule);
 
   int64_t steps = 0;
@@ -78,13 +109,15 @@ static halay_status make_curve(const halay_schedule_config *config, halay_schedu
 
   TRY(need(config, "end_learning_rate_ratio", config->end_learning_rate_ratio, 0));
   TRY(need(config, "power", config->power, 0));
-  return halay_schedule_polynomial(lr, lr * config->end_learning_rate_ratio,
-                                   epochs * (double)config->updates_per_epoch, config->power,
-                                   schedule);
+  double end_lr = lr * config->end_learning_rate_ratio;
+  double decay_steps = epochs * (double)config->updates_per_epoch;
+  TRY(schedule_check("the first rate times end_learning_rate_ratio", end_lr, 0));
+  TRY(schedule_check("epochs_to_total_decay times updates_per_epoch", decay_steps, DBL_MIN));
+  return halay_schedule_polynomial(lr, end_lr, decay_steps, config->power, schedule);
 }
 
 static halay_status add_wrappers(const halay_schedule_config *config, halay_schedule *schedule) {
-  if (config->warmup_mode || config->warmup_epochs > 0) {
+  if (config->warmup_mode || is_given(config->warmup_epochs)) {
     int64_t steps = 0;
     if (!config->warmup_mode)
       return FAIL(HALAY_ERROR_ARGUMENT, "the warm-up needs warmup_mode: shift or mask");

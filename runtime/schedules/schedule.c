@@ -65,6 +65,8 @@ void halay_schedule_destroy(halay_schedule *schedule) {
 
 halay_status schedule_check(const char *field, double value, double least) {
   if (value >= least && value <= FLT_MAX) return HALAY_OK;
+  if (value >= least && isfinite(value))
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s is %g, but must be within float32's range", field, value);
   if (least == DBL_MIN)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s is %g, but must be finite and above 0", field, value);
   return FAIL(HALAY_ERROR_ARGUMENT, "%s is %g, but must be finite and at least %g", field, value,
@@ -184,11 +186,9 @@ halay_status halay_schedule_rate(const halay_schedule *schedule, int64_t step, d
     if (kind == STAIRCASE) inner -= inner % steps;
   }
   double rate = curve_at(schedule, inner) * factor;
-  if (!(rate >= 0 && rate <= FLT_MAX))
-    return FAIL(HALAY_ERROR_ARGUMENT,
-                "the schedule's rate for step %" PRId64
-                " is %g, but must be finite and not negative",
-                step, rate);
+  if (schedule_check("its rate", rate, 0) != HALAY_OK)
+    return FAIL(HALAY_ERROR_ARGUMENT, "the schedule at step %" PRId64 ": %s", step,
+                halay_last_error());
   *lr = rate;
   return HALAY_OK;
 }

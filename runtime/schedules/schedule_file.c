@@ -7,6 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 typedef struct numbers {
   double *values;
@@ -24,7 +25,7 @@ typedef struct field {
   json_t **object;
 } field;
 
-enum { MAX_FIELDS = 8 };
+enum { MAX_FIELDS = 8, MAX_FILE_MIB = 1 };
 
 static halay_status expect(const field *one, bool is_right, const char *kind) {
   return is_right ? HALAY_OK : FAIL(HALAY_ERROR_ARGUMENT, "%s must be %s", one->name, kind);
@@ -63,7 +64,7 @@ static halay_status read_field(const field *one, json_t *value) {
     return expect(one, json_is_number(value), "a number");
   }
   TRY(expect(one, number >= 1 && number <= 1e18 && number == floor(number),
-             "a whole number from 1 up"));
+             "a whole number from 1 to 1e18"));
   *one->count = (int64_t)number;
   return HALAY_OK;
 }
@@ -125,6 +126,11 @@ halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
   REQUIRE(schedule);
   *schedule = NULL;
   REQUIRE(path);
+  /* Parsed JSON can take 160 times the memory of its text. */
+  struct stat about;
+  if (stat(path, &about) == 0 && (size_t)about.st_size > MAX_FILE_MIB * MIB)
+    return FAIL(HALAY_ERROR_FILE, "%.2000s is larger than %d MiB, the limit for a schedule", path,
+                MAX_FILE_MIB);
   json_t *root = NULL;
   TRY(json_file_read(path, &root));
   halay_schedule_config config = {.factor = 1,

@@ -46,6 +46,14 @@ def test_a_schedule_reads_however_it_was_saved(build, content):
         (": 100", ': "100"', "global_batch_size must be a whole number"),
         (": 2\n", ": 0.05\n", "epochs_to_total_decay is 0.05, which is less than one update"),
         ("0.01", "-1", "initial_learning_rate is -1"),
+        ('"name": "cosine",', "", "the schedule needs a name: const, cosine"),
+        ('"params"', '"factor": 1e300, "params"', "factor is 1e+300, but must be within float32"),
+        ("0.01", "1e38", "initial_learning_rate times global_batch_size times factor is 1e+40"),
+        ("0.01", '0.01, "end_learning_rate_ratio": 0.1', "has no use for end_learning_rate_ratio"),
+        ("0.01", '0.01, "values": [1]', "a cosine schedule has no use for values"),
+        ('"cosine"', '"const"', "a const schedule has no use for epochs_to_total_decay"),
+        ('"cosine"', '"stepped"', "a stepped schedule has no use for initial_learning_rate"),
+        pytest.param("0.01", "[" + "{}," * 400_000 + "]", "larger than 1 MiB", id="large"),
         ("0.01,", "0.01", ", line 5: "),
         ("0.01", "[" * 5000, "depth"),
     ],
@@ -65,10 +73,10 @@ def test_the_logs_read_back_as_they_were_written(build, name, in_csv):
     with (build.work / "out/run/metrics.csv").open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["metric"] == in_csv]
     assert [(row["when"], row["epoch"], row["step"], row["value"]) for row in rows] == [
-        ("batch", "0", "2", "1"),
+        ("batch", "0", "2", "1.5"),
         ("epoch", "0", "3", "2.5"),
-        ("batch", "1", "4", "3"),
-        ("batch", "1", "6", "5"),
+        ("batch", "1", "4", "3.5"),
+        ("batch", "1", "6", "5.5"),
         ("epoch", "1", "6", "5.5"),
     ]
     events = EventAccumulator(str(build.work / "out/run")).Reload()
@@ -76,7 +84,16 @@ def test_the_logs_read_back_as_they_were_written(build, name, in_csv):
         (3, 2.5),
         (6, 5.5),
     ]
-    assert [one.step for one in events.Scalars(f"batch/{name}")] == [2, 4, 6]
+    assert [(one.step, one.value) for one in events.Scalars(f"batch/{name}")] == [
+        (2, 1.5),
+        (4, 3.5),
+        (6, 5.5),
+    ]
+
+
+def test_the_progress_lines_show_means(build):
+    finished = build.run("file_job", "logs", "out", "loss", ranks=2)
+    assert "epoch 1/2  loss 2.5  lr " in finished.stderr
 
 
 def test_a_resumed_run_adds_to_the_logs(build, data):

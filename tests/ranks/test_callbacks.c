@@ -151,6 +151,73 @@ TEST(a_group_added_in_mid_run_is_scheduled_once) {
   }
 }
 
+TEST(a_warmup_scales_a_schedule_over_the_same_epochs) {
+  for (int first = 0; first < 2 * BATCHES; first++) {
+    loop run = loop_create("sgd", 1);
+    if (first % 2) add_warmup(&run, 2, (halay_lr_warmup_options){.start_divisor = 2});
+    OK(add_schedule(&run, (halay_lr_schedule_options){.decay = 0.5}));
+    if (first % 2 == 0) add_warmup(&run, 2, (halay_lr_warmup_options){.start_divisor = 2});
+    loop_run(&run, first);
+    for (int step = first; step < STEPS; step++)
+      NEAR(run.reports[step].lr, ldexp(fmin(0.5625 + step / 16.0, 1), -(step / BATCHES)), 0);
+  }
+}
+
+TEST(rate_callbacks_that_would_overwrite_each_other_are_refused) {
+  loop run = loop_create("sgd", 1);
+  add_warmup(&run, 2.5, (halay_lr_warmup_options){.initial_lr = 1});
+  FAILS(halay_callbacks_add_lr_warmup(run.callbacks, 1, NULL), HALAY_ERROR_ARGUMENT,
+        "two LR warm-ups would set the rate in epoch 0");
+  FAILS(add_schedule(&run, (halay_lr_schedule_options){.decay = 0.5, .initial_lr = 2}),
+        HALAY_ERROR_ARGUMENT, "the same initial_lr, not 1 and 2");
+  OK(add_schedule(&run, (halay_lr_schedule_options){.decay = 0.5, .start_epoch = 2}));
+  FAILS(add_schedule(&run, (halay_lr_schedule_options){.constant = 0.1, .start_epoch = 4}),
+        HALAY_ERROR_ARGUMENT, "two LR schedules would set the rate in epoch 4");
+  halay_callbacks_destroy(run.callbacks);
+}
+
+TEST(a_rate_that_a_schedule_would_overwrite_is_refused) {
+  loop run = loop_create("sgd", 1);
+  halay_schedule *schedule = NULL;
+  halay_group *group = NULL;
+  double lr = 0;
+  OK(halay_schedule_constant(0.5, &schedule));
+  OK(halay_optimizer_add_group(run.optimizer, &group));
+  OK(halay_group_set_schedule(group, schedule));
+  halay_schedule_destroy(schedule);
+  FAILS(halay_optimizer_set(run.optimizer, "lr", 2), HALAY_ERROR_ORDER, "group 1 has a schedule");
+  FAILS(halay_group_set(group, "lr", 2), HALAY_ERROR_ORDER, "group 1 has a schedule");
+  FAILS(halay_group_set_lr_corrected(group, 2), HALAY_ERROR_ORDER, "group 1 has a schedule");
+  add_warmup(&run, 1, (halay_lr_warmup_options){.start_divisor = 2, .steps_per_epoch = 2});
+  OK(halay_on_train_begin(run.callbacks, NULL));
+  OK(halay_on_epoch_begin(run.callbacks, 0));
+  FAILS(halay_on_batch_begin(run.callbacks, 0), HALAY_ERROR_ORDER,
+        "a rate callback and the schedule of group 1");
+  OK(halay_optimizer_get(run.optimizer, "lr", &lr));
+  NEAR(lr, 1, 0);
+  OK(halay_group_set_schedule(group, NULL));
+  OK(halay_on_batch_begin(run.callbacks, 0));
+  halay_callbacks_destroy(run.callbacks);
+}
+
+TEST(a_rate_that_a_callback_would_overwrite_before_any_step_is_refused) {
+  loop run = loop_create("sgd", 1);
+  OK(add_schedule(&run, (halay_lr_schedule_options){.decay = 0.5, .every_batch = true}));
+  OK(halay_on_train_begin(run.callbacks, &(halay_loop){HALAY_LOOP_DEFAULTS, .steps_per_epoch = 4}));
+  OK(halay_on_epoch_begin(run.callbacks, 0));
+  for (int batch = 0; batch < 2; batch++) {
+    OK(halay_on_batch_begin(run.callbacks, batch));
+    OK(halay_optimizer_set(run.optimizer, "lr", 3)); /* this step uses it */
+    OK(halay_step(run.optimizer, NULL));
+    OK(halay_on_batch_end(run.callbacks, NULL));
+  }
+  OK(halay_optimizer_set(run.optimizer, "lr", 2));
+  FAILS(halay_on_batch_begin(run.callbacks, 2), HALAY_ERROR_ORDER, "lr of group 0 was set to 2");
+  OK(halay_optimizer_set(run.optimizer, "lr", 1));
+  OK(halay_on_batch_begin(run.callbacks, 2));
+  halay_callbacks_destroy(run.callbacks);
+}
+
 static void keep_message(void *user, halay_log_level level, const char *message) {
   assert_int_equal(level, strstr(message, "warm-up ended") ? HALAY_LOG_INFO : HALAY_LOG_WARNING);
   assert_string_equal(user, "");
@@ -167,14 +234,6 @@ TEST(notes_and_warnings_come_once_on_rank_0) {
   loop_run(&run, 0);
   assert_string_equal(message,
                       rank ? "" : "the warm-up ended after 2 epoch(s), at learning rate 0.4");
-  message[0] = '\0';
-  run = loop_create("sgd", 0.4);
-  add_warmup(&run, 2.5, (halay_lr_warmup_options){0});
-  OK(add_schedule(&run,
-                  (halay_lr_schedule_options){.decay = 0.5, .start_epoch = 2, .end_epoch = 4}));
-  OK(add_schedule(&run, (halay_lr_schedule_options){.constant = 0.1, .start_epoch = 4}));
-  loop_run(&run, 0);
-  assert_int_equal(strstr(message, "set the learning rate in epoch 2") != NULL, rank == 0);
   OK(halay_shutdown(context));
   context = usual;
 }
@@ -239,6 +298,9 @@ TEST(bad_options_and_hooks_out_of_order) {
       HALAY_ERROR_ARGUMENT, "end_epoch is 2");
   FAILS(halay_callbacks_add_lr_warmup(hooks, INFINITY, NULL), HALAY_ERROR_ARGUMENT,
         "epochs is inf");
+  FAILS(add_schedule(&run, (halay_lr_schedule_options){.decay = 1, .initial_lr = 1e300}),
+        HALAY_ERROR_ARGUMENT, "initial_lr is 1e+300, but must be at most");
+  FAILS(halay_optimizer_set(run.optimizer, "lr", 1e300), HALAY_ERROR_ARGUMENT, "float32's range");
   OK(halay_callbacks_add(hooks, fail_in_epoch_1, hooks, NULL));
   OK(add_schedule(&run, (halay_lr_schedule_options){.multiplier = not_a_number}));
 
@@ -266,6 +328,10 @@ int main(void) {
       cmocka_unit_test(groups_keep_their_ratio),
       cmocka_unit_test(a_warmup_of_no_epochs_does_nothing),
       cmocka_unit_test(a_group_added_in_mid_run_is_scheduled_once),
+      cmocka_unit_test(a_warmup_scales_a_schedule_over_the_same_epochs),
+      cmocka_unit_test(rate_callbacks_that_would_overwrite_each_other_are_refused),
+      cmocka_unit_test(a_rate_that_a_schedule_would_overwrite_is_refused),
+      cmocka_unit_test(a_rate_that_a_callback_would_overwrite_before_any_step_is_refused),
       cmocka_unit_test(notes_and_warnings_come_once_on_rank_0),
       cmocka_unit_test(callbacks_run_in_order_and_only_later_ones_see_the_mean),
       cmocka_unit_test(bad_options_and_hooks_out_of_order),

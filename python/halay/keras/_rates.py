@@ -36,6 +36,7 @@ class Rates:
         self._functions: list[object] = []
         self._errors: list[BaseException] = []
         self._momentum: float | None = None
+        self._used_lr: float | None = None  # by the latest batch
 
     def c_function(self, multiplier: Callable[[float], float]) -> Any:
         errors = self._errors
@@ -74,11 +75,19 @@ class Rates:
         check(c.halay_optimizer_get(self.stand_in, b"lr", ctypes.byref(after)))
         if after.value == before:
             return
-        self.optimizer.learning_rate = after.value
         acting = [member for member in self.members if member.covers(self.epoch)]
+        # The library makes this check by counting steps, which the stand-in never takes.
+        is_base = any(math.isclose(before, one.initial_lr, rel_tol=1e-6) for one in acting)
+        if self._used_lr not in (None, before) and not is_base:
+            raise ValueError(
+                f"the learning rate was set to {before:g}, but in epoch {self.epoch} "
+                f"{type(acting[-1]).__name__} would overwrite it before any step; "
+                "keep the two to different epochs"
+            )
+        self.optimizer.learning_rate = after.value
         if (
             acting
-            and acting[-1].momentum_correction
+            and all(member.momentum_correction for member in acting)
             and before > 0
             and isinstance(self.optimizer, keras.optimizers.SGD)
         ):
@@ -86,6 +95,7 @@ class Rates:
             self.optimizer.momentum *= self.lr / before
 
     def end_batch(self) -> None:
+        self._used_lr = self.lr
         if self._momentum is not None:
             self.optimizer.momentum, self._momentum = self._momentum, None
         check(c.halay_on_batch_end(self.handle, None))

@@ -116,6 +116,35 @@ def test_the_warm_up_and_schedules_set_the_rate_and_correct_the_momentum():
     assert_allclose(rates_and_momenta(initial_epoch=3)[0], rates[6:])
 
 
+def test_a_warm_up_scales_a_schedule_over_the_same_epochs():
+    model, seen = compiled("sgd"), []
+    callbacks = [
+        hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=2),
+        hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5),
+        keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda *_, **__: seen.append(float(model.optimizer.learning_rate))
+        ),
+    ]
+    fit(model, [RANK], callbacks, epochs=2)
+    warm_up = [0.1 * (1 + (SIZE - 1) * batch / 4) / SIZE for batch in range(1, 5)]
+    assert_allclose(seen, np.multiply(warm_up, [1, 1, 0.5, 0.5]), 1e-6)
+
+
+def test_a_rate_that_a_callback_would_overwrite_is_refused():
+    def fit_with_a_drop_in(drop_epoch):
+        callbacks = [
+            hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=2),
+            keras.callbacks.LearningRateScheduler(
+                lambda epoch: 0.1 if epoch < drop_epoch else 0.01
+            ),
+        ]
+        return fit(compiled("sgd"), [RANK], callbacks, epochs=3)
+
+    assert_allclose(fit_with_a_drop_in(2)["lr"], [0.05 * (1 + SIZE) / SIZE, 0.1, 0.01], 1e-6)
+    with pytest.raises(ValueError, match=r"set to 0\.01, but in epoch 1 LearningRateWarmup"):
+        fit_with_a_drop_in(1)
+
+
 @needs_gpu
 def test_a_schedule_that_starts_before_any_gradient_does_not_tie_the_rank_to_the_cpu():
     hvd.shutdown()
