@@ -35,7 +35,7 @@ TEST(a_second_average_changes_no_bit) {
   OK(halay_logs_create(&logs));
   for (int i = 1; i < 100; i++) {
     halay_logs_clear(logs);
-    OK(halay_logs_add(logs, "loss", 0.1 * i + rank, 3 + rank));
+    OK(halay_logs_add(logs, "loss", 0.1 * i + rank, i + rank));
     OK(halay_logs_average(context, logs));
     double first = value_of(logs, "loss");
     OK(halay_logs_average(context, logs));
