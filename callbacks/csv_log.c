@@ -41,9 +41,11 @@ static halay_status cut_torn_row(const halay_context *context, FILE *file, const
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s has a row that never ends, at byte %lld; mend it, or choose another file",
                 path, (long long)whole_bytes);
+  char torn[MAX_ROW_BYTES + 1] = "";
+  if (pread(fileno(file), torn, MAX_ROW_BYTES, whole_bytes) < 0) return CANNOT("read", path);
   if (truncate(path, whole_bytes) != 0) return CANNOT("write", path);
-  LOG_ONCE(context, HALAY_LOG_WARNING, "%.2000s ended in the middle of a row, which was removed",
-           path);
+  LOG_ONCE(context, HALAY_LOG_WARNING, "%.1000s ended in an unfinished row, which was removed: %s",
+           path, torn);
   return HALAY_OK;
 }
 

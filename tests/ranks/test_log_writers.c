@@ -199,7 +199,7 @@ TEST(a_torn_event_is_cut_off_and_without_an_end_of_training_the_shutdown_fails) 
   snprintf(path, sizeof path, "%s/events*", folder);
   if (rank == 0) assert_int_equal(glob(path, 0, NULL, &found), 0);
   begin();
-  train_on_a_full_disk(rank == 0 ? found.gl_pathv[0] : "");
+  train_on_a_full_disk(found.gl_pathv ? found.gl_pathv[0] : "");
   FAILS(halay_shutdown(context), HALAY_ERROR_FILE, "cannot write *events.out");
   globfree(&found);
   context = usual;
