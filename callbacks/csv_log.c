@@ -24,19 +24,27 @@ static halay_status check_heading(FILE *file, const char *path) {
               "%.2000s exists, and does not start with " HEADING "; choose another file", path);
 }
 
-/* A kill can leave a last row with no line end. It goes, since its number may lack digits. */
-static halay_status cut_torn_row(const halay_context *context, FILE *file, const char *path) {
+/* An editor may leave a whole last row with no line end, and a crash may leave part of one. */
+static halay_status mend_last_row(const halay_context *context, FILE *file, const char *path) {
   off_t bytes = 0;
   off_t whole_bytes = 0;
   bool is_quoted = false;
+  int fields = 0; /* those of the last row that have begun, after its first */
+  int previous = 0;
   if (fseek(file, 0, SEEK_SET) != 0) return CANNOT("read", path);
   for (int byte = 0; (byte = getc_unlocked(file)) != EOF;) {
     bytes++;
     is_quoted ^= byte == '"';
-    if (!is_quoted && (byte == '\n' || byte == '\r')) whole_bytes = bytes;
+    fields += previous == ',';
+    previous = is_quoted ? 0 : byte;
+    if (is_quoted || (byte != '\n' && byte != '\r')) continue;
+    whole_bytes = bytes;
+    fields = 0;
   }
   if (ferror(file)) return CANNOT("read", path);
   if (whole_bytes == bytes) return HALAY_OK;
+  if (fields == 4 && (whole_bytes > 0 || bytes >= (off_t)strlen(HEADING)))
+    return fputc('\n', file) != EOF && fflush(file) == 0 ? HALAY_OK : CANNOT("write", path);
   if (bytes - whole_bytes > MAX_ROW_BYTES)
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s has a row that never ends, at byte %lld; mend it, or choose another file",
@@ -52,10 +60,10 @@ static halay_status cut_torn_row(const halay_context *context, FILE *file, const
 static halay_status prepare_to_append(const halay_context *context, const char *path) {
   struct stat about;
   if (stat(path, &about) != 0 || !S_ISREG(about.st_mode)) return HALAY_OK;
-  FILE *file = fopen(path, "re");
-  if (!file) return CANNOT("read", path);
+  FILE *file = fopen(path, "r+e");
+  if (!file) return CANNOT("write", path);
   halay_status status = check_heading(file, path);
-  if (status == HALAY_OK) status = cut_torn_row(context, file, path);
+  if (status == HALAY_OK) status = mend_last_row(context, file, path);
   fclose(file);
   return status;
 }

@@ -71,8 +71,10 @@ static bool wants(log_writer *writer, const halay_event *event) {
 
 static halay_status draw(log_writer *writer, const halay_event *event) {
   progress *self = (progress *)writer;
-  char line[LINE_BYTES];
-  write_line(self, event, line);
+  char raw[LINE_BYTES];
+  char line[2 * LINE_BYTES];
+  write_line(self, event, raw);
+  halay_escape(raw, line, sizeof line);
   if (event->hook == HALAY_EPOCH_END) {
     erase_bar(self);
     fprintf(stderr, "%s\n", line);

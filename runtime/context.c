@@ -170,6 +170,20 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
   return status;
 }
 
+/* Creating an optimizer is not collective, so a rank may have fewer than rank 0. */
+static halay_status finish_logs(halay_context *context) {
+  const list *optimizers = &context->optimizers;
+  TRY(agree(context->set,
+            &(proposal){.call = "halay_shutdown", .weight = (double)optimizers->count}));
+  halay_status status = HALAY_OK;
+  for (size_t i = 0, count = (size_t)agreed_headers(context->set)[0].weight; i < count; i++) {
+    halay_optimizer *own = i < optimizers->count ? optimizers->items[i] : NULL;
+    status = first_failure(log_queue_finish(own ? &own->log_queue : &(log_queue){0}, context->set),
+                           status);
+  }
+  return status;
+}
+
 /* Fails, and so tells the ranks that are still at work that this one has left. */
 static halay_status refuse_turn(void *context) {
   return agree(((halay_context *)context)->set, &(proposal){.call = "halay_shutdown"});
@@ -195,6 +209,7 @@ static halay_status leave(halay_context *context, halay_status *saving) {
     *saving = first_failure(
         *saving,
         checkpoints_finish(((halay_optimizer *)context->optimizers.items[i])->checkpoints));
+  *saving = first_failure(finish_logs(context), *saving);
   return agree(context->set, &(proposal){.call = "halay_shutdown"});
 }
 

@@ -59,6 +59,7 @@ void optimizer_free(void *item) {
   halay_optimizer *optimizer = item;
   checkpoints_free(optimizer);
   feeds_clear(optimizer);
+  log_queue_free(&optimizer->log_queue);
   workspace_free(&optimizer->work);
   list_clear(&optimizer->sections, section_free);
   params_free(optimizer);
@@ -72,6 +73,7 @@ static halay_status destroy(halay_optimizer *optimizer) {
   halay_context *context = optimizer->context;
   TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_destroy"}));
   TRY(checkpoints_finish(optimizer->checkpoints));
+  TRY(log_queue_finish(&optimizer->log_queue, context->set));
   if (context->gpu) TRY(gpu_drain(context->gpu));
   list_remove(&context->optimizers, optimizer);
   optimizer_free(optimizer);

@@ -5,6 +5,7 @@
 #include "collectives/agreement.h"
 #include "runtime/context.h"
 #include "runtime/hyperparameters.h"
+#include "runtime/log_queue.h"
 #include "runtime/patterns.h"
 #include "runtime/section.h"
 #include "runtime/workspace.h"
@@ -26,6 +27,7 @@ struct halay_group {
   halay_schedule *schedule; /* may be NULL */
   double spent_correction;  /* the latest step's lr_before_change, in case that step is skipped */
   bool has_inherited_lr;    /* its rate is still the copy of group 0's that it began with */
+  double unused_lr;         /* a new rate that no step has used yet, or NaN */
   /* The latest rule made in this step, by no_decay and no_adapt; most tensors can share it. */
   shared_rule latest_rules[2][2];
 };
@@ -77,6 +79,7 @@ struct halay_optimizer {
   halay_loss_scale loss_scale;
   int64_t skips_at_floor;
   list outfeeds;
+  log_queue log_queue;
   halay_checkpoints *checkpoints; /* may be NULL */
   list checkpoint_parts;
   uint64_t micro_batches;

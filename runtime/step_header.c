@@ -74,7 +74,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (status == HALAY_OK) status = groups_check(optimizer);
   if (status == HALAY_OK) status = sampler_usage_check_step(optimizer);
   if (status == HALAY_OK) status = replica_watch_collect(optimizer, &checksum);
-  uint32_t flags = 0;
+  uint32_t flags = log_queue_step_flags(&optimizer->log_queue);
   if (status == HALAY_OK && !gradients_mark_present(optimizer)) flags |= LACKS_GRADIENTS;
   if (optimizer->needs_replica_check) flags |= WANTS_REPLICA_CHECK;
   if (optimizer->has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
@@ -100,6 +100,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (flags & LACKS_GRADIENTS)
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
   TRY(checkpoints_begin_step(optimizer->checkpoints));
+  TRY(log_queue_step(&optimizer->log_queue, context->set, flags, optimizer->is_standing_in));
   if (flags & WANTS_TO_SAVE) interval_plan_saves(optimizer);
   sampler_usage_note_step(optimizer);
   optimizer->has_joined_ranks = flags & HAS_JOINED;

@@ -65,7 +65,7 @@ foreach(name elements kernels plan)
 endforeach()
 
 foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatch named outfeed precision
-             reference_callbacks reference_optimizers reference_training resuming same_bits sampler step uneven)
+             log_writers reference_callbacks reference_optimizers reference_training resuming same_bits sampler step uneven)
   test_program(ranks/test_${name}.c)
   foreach(ranks RANGE 1 4)
     string(REGEX MATCH "^reference" labels ${name})

@@ -108,7 +108,8 @@ HALAY_API halay_status halay_callbacks_add_early_stopping(
     halay_callbacks *callbacks, const char *metric, const halay_early_stopping_options *options);
 
 /* Always runs last. Calls halay_checkpoints_save_if_due after each batch; saves as
- * an epoch ends if there is no every_steps; and as training ends saves anything new, and waits. */
+ * an epoch ends if the options give no interval; and as training ends saves anything new, and
+ * waits. */
 HALAY_API halay_status halay_callbacks_add_checkpoint(halay_callbacks *callbacks,
                                                       halay_checkpoints *checkpoints);
 

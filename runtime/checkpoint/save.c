@@ -62,6 +62,8 @@ static halay_status save(halay_checkpoints *self, const char *call, bool insists
   for (int rank = 0; rank < optimizer->context->layout->size; rank++)
     flags |= agreed_headers(set)[rank].flags;
   if (!(flags & HAS_NEWS)) return HALAY_OK;
+  /* A resumed run does not log these steps again. */
+  TRY(log_queue_gather(&optimizer->log_queue, set));
   /* Each tensor comes from one rank, so all must hold the same. */
   if (flags & NEEDS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   halay_status status = checkpoints_finish(self);

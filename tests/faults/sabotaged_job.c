@@ -45,7 +45,8 @@ static halay_status make_optimizer(tour *self) {
   TRY(halay_optimizer_commit(optimizer));
   TRY(halay_schedule_cosine(0.1, 10, &self->schedule));
   TRY(halay_schedule_add_warmup(self->schedule, "shift", 1));
-  return halay_optimizer_set_schedule(optimizer, self->schedule);
+  TRY(halay_optimizer_set_schedule(optimizer, self->schedule));
+  return halay_optimizer_set_schedule(optimizer, NULL); /* the warm-up callback sets the rate */
 }
 
 static halay_status make_callbacks(tour *self) {
@@ -65,7 +66,7 @@ static halay_status make_callbacks(tour *self) {
   TRY(halay_callbacks_add_outfeed(self->callbacks, queue, "norms"));
   TRY(halay_callbacks_add_metric_average(self->callbacks));
   TRY(halay_callbacks_add_early_stopping(self->callbacks, "norms", NULL));
-  TRY(halay_callbacks_add_tensorboard(self->callbacks, self->folder, 0));
+  TRY(halay_callbacks_add_tensorboard(self->callbacks, self->folder, 2));
   return halay_callbacks_add_checkpoint(self->callbacks, self->checkpoints);
 }
 

@@ -68,7 +68,8 @@ emulated_program(halay-train ${HALAY_HOST_OBJECTS}
                  LIBRARIES train_objects emulated_train_kernels cublas_double ${HALAY_SYSTEM_LIBRARIES})
 emulated_program(halay-bench ${HALAY_HOST_OBJECTS} LIBRARIES bench_objects ${HALAY_SYSTEM_LIBRARIES})
 emulated_program(test_gpu_step LIBRARIES gpu_step_objects test_support)
-foreach(name checkpoints named outfeed precision reference_optimizers reference_training resuming stress uneven weights)
+foreach(name checkpoints log_writers named outfeed precision reference_optimizers reference_training resuming
+             stress uneven weights)
   emulated_program(test_${name} ../ranks/test_${name}.c LIBRARIES test_support)
 endforeach()
 add_library(layers OBJECT layers.c)
@@ -105,6 +106,7 @@ register_on_hosts(emulated.stress aaabb emulated_test_stress cuda 1)
 register_on_ranks(emulated.resuming 2 emulated emulated_test_resuming cuda)
 register_on_ranks(emulated.weights 2 emulated emulated_test_weights cuda)
 register_on_ranks(emulated.uneven 2 emulated emulated_test_uneven cuda)
+register_on_ranks(emulated.log_writers 2 emulated emulated_test_log_writers cuda)
 # More ranks than one kernel sums.
 register_on_ranks(emulated.step 10 emulated emulated_test_gpu_step 3 reproducible*)
 register_on_ranks(emulated.precision 9 emulated emulated_test_precision cuda *summed_in_float32)

@@ -208,8 +208,8 @@ TEST(a_torn_event_is_cut_off_and_without_an_end_of_training_the_shutdown_fails) 
 }
 
 TEST(a_row_that_a_kill_tore_is_removed_when_the_file_is_opened) {
-  static const char *const torn[] = {"when,ep", HEADING "epoch,0,1,loss,0.1",
-                                     HEADING "epoch,0,1,\"two\nli"};
+  static const char *const torn[] = {"when,ep", "when,epoch,step,metric,va",
+                                     HEADING "epoch,0,1,loss,", HEADING "epoch,0,1,\"two\nli"};
   for (size_t i = 0; i < COUNT(torn); i++) {
     set_up();
     FILE *file = rank == 0 ? fopen(path, "we") : NULL;
@@ -223,6 +223,18 @@ TEST(a_row_that_a_kill_tore_is_removed_when_the_file_is_opened) {
   }
 }
 
+TEST(a_whole_last_row_without_a_line_end_stays) {
+  set_up();
+  FILE *file = rank == 0 ? fopen(path, "we") : NULL;
+  if (file) fputs(HEADING "epoch,0,1,\"a,b\",0.1", file);
+  if (file) fclose(file);
+  OK(halay_callbacks_add_csv_log(callbacks, path, 0));
+  evaluate(loss(6));
+  OK(halay_step(optimizer, NULL));
+  expect_file(HEADING "epoch,0,1,\"a,b\",0.1\nevaluation,0,0,loss,6\n");
+  tear_down();
+}
+
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(rows_are_means_wherever_the_writer_and_the_average_are_added),
@@ -234,6 +246,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_torn_row_is_cut_off_and_the_end_of_training_fails),
       cmocka_unit_test(a_torn_event_is_cut_off_and_without_an_end_of_training_the_shutdown_fails),
       cmocka_unit_test(a_row_that_a_kill_tore_is_removed_when_the_file_is_opened),
+      cmocka_unit_test(a_whole_last_row_without_a_line_end_stays),
   };
   return run_job_on(argc > 1 ? argv[1] : "cpu", tests, COUNT(tests));
 }
