@@ -26,3 +26,8 @@ def test_an_odd_name_is_shown_escaped(build, data, command):
     output = finished.stdout + finished.stderr
     assert "\x1b" not in output
     assert SHOWN in output
+
+
+def test_a_metrics_name_is_escaped_in_the_progress_lines(build):
+    finished = build.run("file_job", "logs", "logs", "a\x1b[2J\nb")
+    assert "epoch 2/2  a\\x1b[2J\\nb 5" in finished.stderr
