@@ -120,14 +120,31 @@ static halay_status read_hardware(const halay_options *options, settings *result
   return HALAY_OK;
 }
 
+/* In a variable, 0 is no deadline, as in Horovod. In the options 0 is unset, so they use infinity.
+ */
+static halay_status read_deadline(origin from, double given, double *result) {
+  char text[VALUE_BYTES];
+  const char *source = given != 0 ? from.field : read_variable(from, text);
+  if (!source) return HALAY_OK;
+  double seconds = given != 0 ? given : parse_number(text);
+  if (seconds >= 0) {
+    *result = seconds > 0 ? seconds : INFINITY;
+    return HALAY_OK;
+  }
+  return FAIL(HALAY_ERROR_ARGUMENT,
+              "%s%s is '%.100s', but must be a number of seconds, or %s for no deadline",
+              given != 0 ? "halay_options." : "", source,
+              given != 0 ? format_number(given, text) : text, given != 0 ? "INFINITY" : "0");
+}
+
 static halay_status read_patience(const halay_options *options, patience *result) {
   static const range seconds = {"a number of seconds", 1e9, false};
   bool is_quiet = false;
   TRY(read_switch((origin){.horovod = "HOROVOD_STALL_CHECK_DISABLE"}, NULL, &is_quiet));
-  if (is_quiet) result->warning_seconds = INFINITY;
-  TRY(read_number(
-      (origin){"timeout_seconds", "HALAY_TIMEOUT_SECONDS", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"},
-      seconds, options->timeout_seconds, &result->timeout_seconds));
+  if (is_quiet) *result = (patience){INFINITY, INFINITY};
+  TRY(read_deadline((origin){"timeout_seconds", "HALAY_TIMEOUT_SECONDS",
+                             is_quiet ? NULL : "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"},
+                    options->timeout_seconds, &result->timeout_seconds));
   return read_number((origin){"stall_warning_seconds", "HALAY_STALL_WARNING_SECONDS",
                               is_quiet ? NULL : "HOROVOD_STALL_CHECK_TIME_SECONDS"},
                      seconds, options->stall_warning_seconds, &result->warning_seconds);

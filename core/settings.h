@@ -38,7 +38,8 @@ extern const char *const device_names[DEVICE_CHOICES];
 extern const char *const transport_names[TRANSPORT_CHOICES];
 extern const char *const kernel_names[KERNEL_CHOICES];
 
-/* How long a wait for another rank may last before it warns, and before it fails. */
+/* How long a wait for another rank may last before it warns, and before it fails. Infinity is
+ * never. */
 typedef struct patience {
   double warning_seconds, timeout_seconds;
 } patience;

@@ -29,7 +29,7 @@ typedef struct halay_options {
   int64_t threads;       /* default: this rank's share of the cores */
   int64_t fusion_bytes;  /* the most that small allreduces are joined into; default: 64 MiB */
   double stall_warning_seconds; /* a wait for another rank warns after this; default: 60 */
-  double timeout_seconds;       /* and fails after this; default: 600 */
+  double timeout_seconds;       /* and fails after this, unless it is INFINITY; default: 600 */
   const char *replica_check;    /* on (default) or off */
   const char *timeline;         /* the path of one to record from the start */
   const char *summary;          /* on or off (default): where the time went, at shutdown */

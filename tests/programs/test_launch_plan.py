@@ -139,6 +139,7 @@ def test_horovods_flags_become_settings_and_arguments(build):
     assert command.count("--bind-to") == 1
     assert "CPUs" not in text
     assert "HALAY_FUSION_BYTES=1\n" in plan(build, "--fusion-threshold-mb", 0)
+    assert "HALAY_TIMEOUT_SECONDS=0\n" in plan(build, "--stall-check-shutdown-time-seconds", 0)
 
 
 def test_a_slurm_allocation_needs_no_host_list(build):
