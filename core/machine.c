@@ -16,38 +16,79 @@ void machine_affinity(cpu_set_t *cpus) {
   for (int cpu = 0; cpu < get_nprocs() && cpu < CPU_SETSIZE; cpu++) CPU_SET(cpu, cpus);
 }
 
-/* The least that this process's control group, or one above it, allows. A limit is a number, or a
- * quota and its period; "max" and a missing file are none. */
-static double limit_of_group(const char *name) {
-  char group[PATH_MAX] = "";
+/* Finds the path of this process's control group: for that controller of cgroup v1, or with "" for
+ * cgroup v2. The root is "". A line of the file is like "4:cpu,cpuacct:/slurm/job_7". */
+static void find_group(const char *controller, char group[PATH_MAX]) {
+  char line[PATH_MAX];
+  group[0] = '\0';
   FILE *file = fopen("/proc/self/cgroup", "re");
-  while (file && fgets(group, sizeof group, file) && strncmp(group, "0::/", 4) != 0) continue;
-  if (file) fclose(file);
-  if (strncmp(group, "0::/", 4) != 0) snprintf(group, sizeof group, "0::/");
+  if (!file) return;
+  while (fgets(line, sizeof line, file)) {
+    char *rest = line;
+    strsep(&rest, ":");
+    char *controllers = strsep(&rest, ":");
+    while (rest && controllers)
+      if (strcmp(strsep(&controllers, ","), controller) == 0 && rest[0] == '/' && rest[1] != '\n')
+        snprintf(group, PATH_MAX, "%.*s", (int)strcspn(rest, "\n"), rest);
+  }
+  fclose(file);
+}
+
+static FILE *open_in_group(const char *controller, const char *group, const char *name) {
+  char path[PATH_MAX + 128];
+  snprintf(path, sizeof path, "/sys/fs/cgroup/%s%s/%s", controller, group, name);
+  return fopen(path, "re");
+}
+
+/* A file holds a number, or a quota and its period. A missing file, "max" and -1 are no limit. */
+static double read_limit(const char *controller, const char *group, const char *name) {
+  char text[64];
+  FILE *file = open_in_group(controller, group, name);
+  if (!file) return INFINITY;
+  char *rest = text;
+  double amount = fgets(text, sizeof text, file) ? strtod(text, &rest) : 0;
+  fclose(file);
+  return rest == text || amount < 0 ? INFINITY : amount / fmax(strtod(rest, NULL), 1);
+}
+
+/* The least that this process's control group, or one above it, allows. `period_name` is the file
+ * with the quota's period if that has one of its own, and otherwise NULL. */
+static double limit_of_group(const char *controller, const char *name, const char *period_name) {
+  char path[PATH_MAX];
+  find_group(controller, path);
+  /* A container may be told the host's path, although its own group is mounted as the root. So
+   * leading folders are dropped until the rest exists. */
+  char *group = path;
+  FILE *folder = NULL;
+  while (*group && !(folder = open_in_group(controller, group, ".")))
+    group = strchrnul(group + 1, '/');
+  if (folder) fclose(folder);
   double least = INFINITY;
-  for (char *end = strchrnul(group, '\n'); end; end = strrchr(group, '/')) {
-    char text[PATH_MAX + 64];
+  for (char *end = strchr(group, '\0'); end; end = strrchr(group, '/')) {
     *end = '\0';
-    snprintf(text, sizeof text, "/sys/fs/cgroup%s/%s", group + 3, name);
-    file = fopen(text, "re");
-    if (!file) continue;
-    char *rest = text;
-    double amount = fgets(text, sizeof text, file) ? strtod(text, &rest) : 0;
-    if (rest != text) least = fmin(least, amount / fmax(strtod(rest, NULL), 1));
-    fclose(file);
+    double limit = read_limit(controller, group, name);
+    if (period_name && isfinite(limit)) limit /= read_limit(controller, group, period_name);
+    least = fmin(least, limit);
   }
   return least;
 }
 
-double machine_cpu_quota(void) { return limit_of_group("cpu.max"); }
+double machine_cpu_quota(void) {
+  return fmin(limit_of_group("", "cpu.max", NULL),
+              limit_of_group("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"));
+}
 
 double machine_memory_bytes(void) {
   struct sysinfo info;
   if (sysinfo(&info) != 0) return INFINITY;
-  double memory = fmin((double)info.totalram * info.mem_unit, limit_of_group("memory.max"));
-  /* In the first version of control groups, a container sees its own at the top. */
-  memory = fmin(memory, limit_of_group("memory/memory.limit_in_bytes"));
-  return memory + fmin((double)info.totalswap * info.mem_unit, limit_of_group("memory.swap.max"));
+  double memory = fmin(limit_of_group("", "memory.max", NULL),
+                       limit_of_group("memory", "memory.limit_in_bytes", NULL));
+  memory = fmin(memory, (double)info.totalram * info.mem_unit);
+  if (info.totalswap == 0) return memory;
+  double swap =
+      fmin((double)info.totalswap * info.mem_unit, limit_of_group("", "memory.swap.max", NULL));
+  /* cgroup v1 limits the sum, and not the swap itself. */
+  return fmin(memory + swap, limit_of_group("memory", "memory.memsw.limit_in_bytes", NULL));
 }
 
 /* Linux 6.12 and later take this as the length of the thread's turns; earlier ones ignore it. */

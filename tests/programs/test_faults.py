@@ -1,5 +1,6 @@
 """Jobs in bad surroundings: a rank that stalls or dies, and little shared memory."""
 
+import os
 import re
 
 import pytest
@@ -76,6 +77,54 @@ def test_a_model_beyond_a_containers_memory_is_refused_with_the_sizes(build):
     finished = build.execute(["unshare", "--mount", "sh", "-c", script, "sh", *command])
     assert finished.returncode == 1
     assert re.search(r"needs 1.2 GiB for each .* 2 rank.* may use 1.0 GiB", finished.stderr)
+
+
+def in_control_groups(build, membership, files, command):
+    """The command, with that text in /proc/self/cgroup and those files in /sys/fs/cgroup."""
+    (build.work / "membership").write_text(membership)
+    for name, value in files.items():
+        path = build.work / "groups" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{value}\n")
+    script = "mount --bind groups /sys/fs/cgroup && mount --bind membership /proc/$$/cgroup && "
+    return ["unshare", "--mount", "sh", "-c", script + 'exec "$@"', "sh", *command]
+
+
+def cpu_quota(folder, microseconds):
+    return {f"{folder}/cpu.cfs_quota_us": microseconds, f"{folder}/cpu.cfs_period_us": 50000}
+
+
+@pytest.mark.usefixtures("namespaces")
+@pytest.mark.parametrize(
+    ("group", "files", "is_limited"),
+    [
+        ("/", cpu_quota("cpu", 50000), True),
+        ("/", cpu_quota("cpu", -1), False),
+        ("/job/step", cpu_quota("cpu/job", 50000) | cpu_quota("cpu/job/step", -1), True),
+        ("/job", cpu_quota("cpu/other", 50000) | cpu_quota("cpu/job", -1), False),
+        # A container has its own group at the top, but is told the host's path.
+        ("/docker/f00", cpu_quota("cpu", 50000), True),
+        ("/docker/f00/job", cpu_quota("cpu", -1) | cpu_quota("cpu/job", 50000), True),
+        ("/", {"v2/cpu.max": "50000 50000", "v2/job/cpu.max": "max 50000"}, True),
+    ],
+)
+def test_a_quota_of_one_cpu_gives_one_thread(build, group, files, is_limited):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("this needs two CPUs")
+    membership = f"5:cpuset:/other\n4:cpuacct,cpu:{group}\n0::/v2/job\n"
+    command = in_control_groups(build, membership, files, build.command("named_job", "nothing"))
+    finished = build.execute(command, {"HALAY_LOG_LEVEL": "debug"})
+    assert (re.search(r"(\d+) thread\(s\)", finished.stderr)[1] == "1") == is_limited
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_schedulers_memory_limit_counts_under_cgroup_v1(build):
+    files = {f"memory/job/memory.{name}limit_in_bytes": 1 << 30 for name in ("", "memsw.")}
+    files["memory/job/step/memory.limit_in_bytes"] = 1 << 62
+    workload = ROOT / "bench/workloads/bert-base.tsv"
+    command = build.command("halay-bench", "step", "--workload", workload, "--no-baselines")
+    finished = build.execute(in_control_groups(build, "4:memory:/job/step\n", files, command))
+    assert "may use 1.0 GiB" in finished.stderr
 
 
 # Stands in for ssh: each "host" is this machine with its own name and its own /dev/shm.
