@@ -17,6 +17,7 @@ enum {
   TAG_HOST_GATHER,
   TAG_HOST_PUBLISH,
   TAG_FAULT,
+  TAG_MISSED_DEADLINE,
   TAG_ROUND,
   TAG_ROUND_REST,
   TAG_BLAME,
@@ -75,6 +76,9 @@ int set_trace_blame(process_set *set, int rank);
 
 /* Takes the status of an error whose text is set. */
 halay_status set_break(process_set *set, halay_status status);
+/* Likewise, for a missed deadline. Only ranks in a wait with no deadline hear of it, so that each
+ * of the others still reports what it was waiting for itself. */
+halay_status set_break_at_deadline(process_set *set, halay_status status);
 
 /* Breaks the set unless `code`, which `what` returned, is MPI_SUCCESS. */
 halay_status mpi_check(process_set *set, const char *what, int code);

@@ -1,5 +1,5 @@
-/* The ranks that work together, and the small blocking exchanges between them. Every wait has a
- * deadline. A fault or a missed deadline breaks the set for good. */
+/* The ranks that work together, and the small blocking exchanges between them. A wait has a
+ * deadline, unless waiting.h waives it. A fault or a missed deadline breaks the set for good. */
 #ifndef HALAY_COLLECTIVES_PROCESS_SET_H
 #define HALAY_COLLECTIVES_PROCESS_SET_H
 
@@ -78,6 +78,8 @@ void set_attach(process_set *set, const set_companion *companion);
 void set_on_break(process_set *set, void (*listener)(void *self), void *self);
 /* Breaks the set if its companion has failed or another rank has sent word of a fault. */
 halay_status set_listen_for_faults(process_set *set);
+/* For a wait with no deadline: breaks the set if another rank has missed one. */
+halay_status set_listen_for_missed_deadlines(process_set *set);
 /* Frees memory that an exchange has used, unless a broken one may still be using it. */
 void set_free(const process_set *set, void *memory);
 

@@ -57,6 +57,7 @@ halay_status set_pause(process_set *set, double waited) {
     sched_yield();
   } else {
     TRY(set_listen_for_faults(set));
+    if (this_thread()->has_no_deadline) TRY(set_listen_for_missed_deadlines(set));
     TRY(ask_to_cancel(set));
     /* Naps grow with the wait, so oversleeping adds about 1% to it. */
     nap(fmin(waited / 100, longest_nap_seconds));
@@ -66,14 +67,18 @@ halay_status set_pause(process_set *set, double waited) {
 
 #define APPEND(text, ...) snprintf((text) + strlen(text), sizeof(text) - strlen(text), __VA_ARGS__)
 
-bool set_is_overdue(const process_set *set, double waited, int warnings) {
-  const patience *limits = &set->whole->settings->patience;
-  return waited > limits->timeout_seconds || waited > limits->warning_seconds * (warnings + 1);
+static bool has_missed_deadline(const process_set *set, const stall *wait) {
+  return wait->has_deadline && wait->waited > set->whole->settings->patience.timeout_seconds;
+}
+
+bool set_is_overdue(const process_set *set, const stall *wait) {
+  return has_missed_deadline(set, wait) ||
+         wait->waited > set->whole->settings->patience.warning_seconds * (*wait->warnings + 1);
 }
 
 halay_status set_report_stall(process_set *set, const stall *wait) {
   const settings *chosen = set->whole->settings;
-  bool is_final = wait->waited > chosen->patience.timeout_seconds;
+  bool is_final = has_missed_deadline(set, wait);
   double seconds = is_final ? chosen->patience.timeout_seconds
                             : chosen->patience.warning_seconds * ++*wait->warnings;
   char text[ERROR_TEXT_BYTES / 2] = "";
@@ -100,9 +105,9 @@ halay_status set_report_stall(process_set *set, const stall *wait) {
   if (wait->missing_count > MAX_RANKS_LISTED)
     APPEND(text, " and %d more", wait->missing_count - MAX_RANKS_LISTED);
   if (is_final)
-    return set_break(set,
-                     FAIL(HALAY_ERROR_TIMEOUT,
-                          "%s; the limit is timeout_seconds, or else HALAY_TIMEOUT_SECONDS", text));
+    return set_break_at_deadline(
+        set, FAIL(HALAY_ERROR_TIMEOUT,
+                  "%s; the limit is timeout_seconds, or else HALAY_TIMEOUT_SECONDS", text));
   if (wait->is_spokesman && is_first_hand) log_write(&chosen->log, HALAY_LOG_WARNING, "%s", text);
   return HALAY_OK;
 }
@@ -110,8 +115,9 @@ halay_status set_report_stall(process_set *set, const stall *wait) {
 halay_status set_idle(process_set *set, wait_clock *clock, int rank) {
   const waiter *self = this_thread();
   double waited = wait_clock_tick(clock);
-  if (set_is_overdue(set, waited, clock->warnings))
-    TRY(set_report_stall(set, &(stall){self->call, waited, &clock->warnings, &rank, 1, true}));
+  bool has_deadline = !self->has_no_deadline || rank == OWN_GPU;
+  stall wait = {self->call, waited, &clock->warnings, &rank, 1, true, has_deadline};
+  if (set_is_overdue(set, &wait)) TRY(set_report_stall(set, &wait));
   if (rank >= 0 && set_has_chained_waits(set) &&
       waited - clock->blamed_at > set_blame_seconds(set)) {
     clock->blamed_at = waited;

@@ -12,6 +12,10 @@ typedef struct waiter {
   void *argument;
   bool is_beside_program; /* a thread of Halay's, which must leave the core to the program */
   double asked_at;        /* whether to cancel */
+  /* While this is set, the thread's waits for other ranks and for its disk warn but have no
+   * deadline. Another rank's fault or missed deadline still ends them. The end of a turn resets it.
+   */
+  bool has_no_deadline;
 } waiter;
 
 waiter *this_thread(void);
@@ -48,6 +52,7 @@ typedef struct stall {
   const int *missing;
   int missing_count; /* from 1 */
   bool is_spokesman; /* otherwise another rank gives the warning */
+  bool has_deadline;
 } stall;
 
 /* In blame.c. If waits are chained, one for `rank` passes the blame every so many seconds. */
@@ -55,7 +60,7 @@ bool set_has_chained_waits(const process_set *set);
 void set_pass_blame(process_set *set, int rank);
 double set_blame_seconds(const process_set *set);
 
-bool set_is_overdue(const process_set *set, double waited, int warnings);
+bool set_is_overdue(const process_set *set, const stall *wait);
 /* For a wait that is overdue: warns, or at the deadline breaks the set. */
 halay_status set_report_stall(process_set *set, const stall *wait);
 

@@ -198,6 +198,8 @@ static halay_status leave(halay_context *context, halay_status *saving) {
                         context));
   engine_stop(owner);
   this_thread()->call = "halay_shutdown";
+  /* All ranks have finished, and a deadline could only cut off the files that they are writing. */
+  this_thread()->has_no_deadline = true;
   if (owner->gpu) TRY(gpu_drain(owner->gpu));
   if (context->settings.prints_summary)
     TRY(journal_write_summary(&owner->journal, context->set, &context->settings.log));
@@ -217,6 +219,7 @@ halay_status halay_shutdown(halay_context *context) {
   if (!context) return HALAY_OK;
   halay_status saving = HALAY_OK;
   halay_status status = leave(context, &saving);
+  this_thread()->has_no_deadline = false;
   engine_stop(context->engine);
   bool is_freed = free_context(context, status == HALAY_OK);
   if (is_freed) return saving;

@@ -200,8 +200,11 @@ static void negotiate_meanwhile(void *argument) {
 
 waiter engine_begin_blocking(engine *self, const char *what) {
   waiter callers = *this_thread();
-  *this_thread() = (waiter){what, self->teams.count > 1 ? negotiate_meanwhile : NULL, self,
-                            callers.is_beside_program, callers.asked_at};
+  *this_thread() = (waiter){.call = what,
+                            .meanwhile = self->teams.count > 1 ? negotiate_meanwhile : NULL,
+                            .argument = self,
+                            .is_beside_program = callers.is_beside_program,
+                            .asked_at = callers.asked_at};
   return callers;
 }
 

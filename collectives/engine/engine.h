@@ -74,13 +74,16 @@ halay_status handle_outcome(const halay_handle *handle);
 
 halay_status engine_begin_turn(engine *self, const char *call);
 halay_status engine_end_turn(engine *self, halay_status status);
+/* For a call that ranks make once their work is done, while one of them may still be saving. The
+ * wait for the turn, and the waits within it, warn but have no deadline. */
+halay_status engine_begin_turn_without_deadline(engine *self, const char *call);
 
 /* In a turn: whether some rank is only standing by. */
 bool engine_has_joined_ranks(const engine *self);
 
-/* Tells `which` that this rank has joined or left, and waits until all members have. Meanwhile
- * `serve` takes this rank's part in the others' turns; its failures end the wait only if the set
- * breaks. */
+/* Tells `which` that this rank has joined or left, and waits with no deadline until all members
+ * have. Meanwhile `serve` takes this rank's part in the others' turns; its failures end the wait
+ * only if the set breaks. */
 halay_status engine_stand_by(engine *self, team *which, presence absence, const char *call,
                              halay_status (*serve)(void *argument), void *argument);
 

@@ -72,6 +72,7 @@ struct halay_handle {
   double admitted; /* on the engine's clock */
   double submitted_at, started_at;
   int warnings;
+  bool has_no_deadline; /* only a collective call may lack one */
 };
 
 typedef struct handle_queue {

@@ -48,26 +48,40 @@ static void pass_blame(const engine *self, team *which) {
   }
 }
 
+/* The longest wait that has a deadline, or else the call. NULL if there is neither. */
+static halay_handle *longest_wait(engine *self) {
+  halay_handle *longest = NULL;
+  /* The operations of a rank that is shutting down wait for as long as the shutdown does. */
+  halay_handle *oldest = self->everyone->presence == LEFT ? NULL : self->oldest;
+  /* Tasks end with the next call in any case. */
+  for (halay_handle *one = oldest; one; one = one->newer)
+    if (one->specs[0].kind != OP_TASK && !one->has_no_deadline &&
+        (!longest || one->admitted < longest->admitted))
+      longest = one;
+  return !longest && self->call.team ? &self->call : longest;
+}
+
 halay_status engine_check_stalls(engine *self) {
   self->next_stall_check = self->clock.waited + check_seconds;
   TRY(set_listen_for_faults(self->set));
   for (size_t i = 0; i < self->teams.count; i++) pass_blame(self, self->teams.items[i]);
-  /* Tasks end with the next call in any case. */
-  halay_handle *longest = NULL;
-  for (halay_handle *one = self->oldest; one; one = one->newer)
-    if (one->specs[0].kind != OP_TASK && (!longest || one->admitted < longest->admitted))
-      longest = one;
-  if (!longest ||
-      !set_is_overdue(self->set, self->clock.waited - longest->admitted, longest->warnings))
-    return HALAY_OK;
-
+  halay_handle *longest = longest_wait(self);
+  if (!longest) return HALAY_OK;
+  if (longest->has_no_deadline) TRY(set_listen_for_missed_deadlines(self->set));
   char what[ERROR_TEXT_BYTES / 3];
+  stall wait = {.what = what,
+                .waited = self->clock.waited - longest->admitted,
+                .warnings = &longest->warnings,
+                .missing = (int[]){ANY_RANK},
+                .missing_count = 1,
+                .is_spokesman = true,
+                .has_deadline = !longest->has_no_deadline};
+  if (!set_is_overdue(self->set, &wait)) return HALAY_OK;
+
   describe_operation(longest->specs[0].kind,
                      longest == &self->call ? self->call_name : longest->key.name, what,
                      sizeof what);
   int *missing = malloc((size_t)longest->team->size * sizeof *missing);
-  stall wait = {
-      what, self->clock.waited - longest->admitted, &longest->warnings, (int[]){ANY_RANK}, 1, true};
   if (missing) {
     wait.missing_count = find_missing(self, longest, missing, &wait.is_spokesman);
     wait.missing = missing;

@@ -156,7 +156,7 @@ void team_settle(team *self) {
   book->ready.count = self->agenda.bytes = self->next_on_agenda = 0;
   enter_phase(self, book->left == self->size ? CLOSED : QUIET);
   if (owner->call.team != self || self->told_presence == PRESENT) return;
-  /* A rank that stands by has no deadline while the others get on with their work. */
+  /* A rank that stands by does not warn while the others get on with their work. */
   owner->call.admitted = owner->clock.waited;
   owner->call.warnings = 0;
   if (self->phase == CLOSED)

@@ -9,7 +9,8 @@
  * meet, and their headers then tell them. */
 static const char turn_name[] = "";
 
-static halay_status submit_call(engine *self, team *which, const char *call, const char *name) {
+static halay_status submit_call(engine *self, team *which, const char *call, const char *name,
+                                bool has_no_deadline) {
   TRY(set_check(self->set));
   TRY(handle_check_may_wait(NULL, call));
   if (atomic_exchange(&self->is_in_call, true))
@@ -20,7 +21,8 @@ static halay_status submit_call(engine *self, team *which, const char *call, con
   self->call = (halay_handle){.key = name ? name_key(name) : (named){0},
                               .team = which,
                               .count = 1,
-                              .specs = &self->call_spec};
+                              .specs = &self->call_spec,
+                              .has_no_deadline = has_no_deadline};
   return engine_submit(self, &self->call, true);
 }
 
@@ -60,10 +62,20 @@ static void leave_turn(engine *self) {
   engine_stop_driving(self);
 }
 
-halay_status engine_begin_turn(engine *self, const char *call) {
-  TRY(submit_call(self, self->everyone, call, turn_name));
+static halay_status begin_turn(engine *self, const char *call, bool has_no_deadline) {
+  TRY(submit_call(self, self->everyone, call, turn_name, has_no_deadline));
   pthread_mutex_unlock(&self->drive);
-  return await_turn(self) ? HALAY_OK : end_call(self);
+  if (!await_turn(self)) return end_call(self);
+  this_thread()->has_no_deadline = has_no_deadline;
+  return HALAY_OK;
+}
+
+halay_status engine_begin_turn(engine *self, const char *call) {
+  return begin_turn(self, call, false);
+}
+
+halay_status engine_begin_turn_without_deadline(engine *self, const char *call) {
+  return begin_turn(self, call, true);
 }
 
 halay_status engine_end_turn(engine *self, halay_status status) {
@@ -92,7 +104,7 @@ static void declare_absence(engine *self, team *which, presence absence) {
 
 halay_status engine_stand_by(engine *self, team *which, presence absence, const char *call,
                              halay_status (*serve)(void *argument), void *argument) {
-  TRY(submit_call(self, which, call, NULL));
+  TRY(submit_call(self, which, call, NULL, true));
   declare_absence(self, which, absence);
   pthread_mutex_unlock(&self->drive);
   while (await_turn(self)) {

@@ -117,9 +117,9 @@ HALAY_API halay_status halay_broadcast(halay_context *context, const char *name,
                                        int64_t length, halay_dtype dtype, int root);
 HALAY_API halay_status halay_barrier(halay_context *context, const char *name);
 
-/* Says that this rank has run out of work, and waits until all have. Meanwhile it gives zeros to
- * the sums and averages of all ranks, passes their barriers, and takes their steps with no
- * gradient; its own operations over all ranks are refused. No batch may be half done.
+/* Says that this rank has run out of work, and waits with no deadline until all have. Meanwhile it
+ * gives zeros to the sums and averages of all ranks, passes their barriers, and takes their steps
+ * with no gradient; its own operations over all ranks are refused. No batch may be half done.
  * `last_rank`, unless NULL, becomes the rank that joined last. */
 HALAY_API halay_status halay_join(halay_context *context, int *last_rank);
 

@@ -56,9 +56,11 @@ typedef struct halay_options {
  * no launcher is rank 0 of 1. */
 HALAY_API halay_status halay_init(const halay_options *options, halay_context **context);
 
-/* Collective. Frees the context and its optimizers. Ranks whose calls or operations need this one
- * get an error that says it left. On an error the memory stays allocated, since MPI may still
- * write to it, but the handles are invalid all the same. NULL is ignored. */
+/* Collective. Waits for the other ranks with no deadline, then frees the context and its
+ * optimizers. Ranks whose calls or operations need this one get an error that says it left. A last
+ * checkpoint or a timeline that cannot be written is an error too. If the context is broken, its
+ * memory stays allocated, since MPI may still write to it. The handles are invalid in any case.
+ * NULL is ignored. */
 HALAY_API halay_status halay_shutdown(halay_context *context);
 
 /* Each returns -1 for a NULL context. "Local" means on this host. */

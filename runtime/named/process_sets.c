@@ -99,7 +99,7 @@ static halay_status remove_closed(team *set) {
 halay_status halay_process_set_remove(halay_process_set *set) {
   REQUIRE(set);
   halay_context *context = set->context;
-  TRY(engine_begin_turn(context->engine, __func__));
+  TRY(engine_begin_turn_without_deadline(context->engine, __func__));
   TRY(engine_end_turn(context->engine, agree_to_remove(set)));
   TRY(engine_stand_by(context->engine, set, LEFT, __func__, NULL, NULL));
   RETURN_IN_TURN(context, remove_closed(set));

@@ -30,5 +30,6 @@ static halay_status stop(halay_context *context) {
 
 halay_status halay_timeline_stop(halay_context *context) {
   REQUIRE(context);
-  RETURN_IN_TURN(context, stop(context));
+  TRY(engine_begin_turn_without_deadline(context->engine, __func__));
+  return engine_end_turn(context->engine, stop(context));
 }
