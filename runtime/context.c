@@ -189,8 +189,8 @@ static halay_status refuse_turn(void *context) {
   return agree(((halay_context *)context)->set, &(proposal){.call = "halay_shutdown"});
 }
 
-/* `saving` is how the last checkpoints ended, which does not keep the ranks from leaving together.
- */
+/* `saving` is how the timeline and the last checkpoints ended, which does not keep the ranks from
+ * leaving together. */
 static halay_status leave(halay_context *context, halay_status *saving) {
   engine *owner = context->engine;
   for (size_t i = 0; i < owner->teams.count; i++)
@@ -203,10 +203,7 @@ static halay_status leave(halay_context *context, halay_status *saving) {
   if (owner->gpu) TRY(gpu_drain(owner->gpu));
   if (context->settings.prints_summary)
     TRY(journal_write_summary(&owner->journal, context->set, &context->settings.log));
-  halay_status status = timeline_stop(&owner->timeline, context->set, &context->settings.log);
-  /* A full disk is no reason to fail the job. */
-  if (status != HALAY_OK && !set_is_broken(context->set))
-    LOG_ONCE(context, HALAY_LOG_WARNING, "%s", halay_last_error());
+  *saving = timeline_stop(&owner->timeline, context->set, &context->settings.log);
   for (size_t i = 0; i < context->optimizers.count; i++)
     *saving = first_failure(
         *saving,

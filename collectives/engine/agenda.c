@@ -108,13 +108,15 @@ static halay_status run_batch(team *self, const item *first) {
   return status;
 }
 
-static void finish_batch(team *self, halay_status status, double started_at) {
+static void finish_batch(team *self, halay_status status, double started_at, double ended_at) {
   engine *owner = self->engine;
+  const halay_handle *previous = NULL; /* the parts of a group are next to each other */
   for (size_t i = 0; i < owner->batch.count; i++) {
     halay_handle *handle = ((item *)owner->batch.items[i])->name->mine;
     if (!handle) continue;
     handle_note_failure(handle, status);
-    if (handle->started_at == 0) handle->started_at = started_at;
+    if (handle != previous) engine_note_run(owner, handle, started_at, ended_at);
+    previous = handle;
     if (--handle->parts_left == 0) engine_finish(owner, handle);
   }
   while (self->next_on_agenda < item_count(self) && items_of(self)[self->next_on_agenda].has_run)
@@ -139,10 +141,11 @@ halay_status team_run_next(team *self) {
   fenv_t mode = float_mode_reset();
   double started_at = now_seconds();
   status = run_batch(self, first);
-  owner->journal.communication_seconds += now_seconds() - started_at;
+  double ended_at = now_seconds();
+  owner->journal.communication_seconds += ended_at - started_at;
   float_mode_restore(&mode);
   *this_thread() = callers;
   if (set_is_broken(self->set)) return set_repeat_fault(self->set);
-  finish_batch(self, status, started_at);
+  finish_batch(self, status, started_at, ended_at);
   return HALAY_OK;
 }

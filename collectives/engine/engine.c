@@ -125,13 +125,22 @@ void engine_admit(engine *self) {
 
 /* ---- Out. */
 
+void engine_note_run(engine *self, halay_handle *handle, double began_at, double ended_at) {
+  if (!self->timeline.is_on) return;
+  const char *name = name_of(self, handle);
+  if (!handle->has_run) timeline_add_wait(&self->timeline, name, handle->submitted_at, began_at);
+  timeline_add_run(&self->timeline, handle->specs[0].kind, name, began_at, ended_at);
+  handle->has_run = true;
+}
+
 void engine_finish(engine *self, halay_handle *handle) {
   *(handle->older ? &handle->older->newer : &self->oldest) = handle->newer;
   *(handle->newer ? &handle->newer->older : &self->newest) = handle->older;
   handle->team->outstanding--;
-  if (self->timeline.is_on)
-    timeline_add(&self->timeline, handle->specs[0].kind, name_of(self, handle),
-                 handle->submitted_at, handle->started_at);
+  if (self->timeline.is_on && !handle->has_run) {
+    double now = now_seconds();
+    engine_note_run(self, handle, now, now);
+  }
   if (handle == &self->call) {
     handle->team = NULL;
     handle->state = DONE;

@@ -49,6 +49,7 @@ struct engine {
   op_spec call_spec;
   const char *call_name;
   _Atomic bool is_in_call, is_turn_granted;
+  double turn_began_at;
   waiter callers_waiter;
   int last_to_join;
 };
@@ -92,6 +93,8 @@ halay_status engine_stand_by(engine *self, team *which, presence absence, const 
 /* Local. Opens the GPU, as for gpu_create, unless the engine has one. */
 halay_status engine_bind_gpu(engine *self, int index);
 void engine_admit(engine *self);
+/* Adds a batch or a turn to the timeline, if there is one. */
+void engine_note_run(engine *self, halay_handle *handle, double began_at, double ended_at);
 void engine_finish(engine *self, halay_handle *handle);
 void engine_fail_everything(engine *self);
 /* Lets go of the drive, and completes what has finished. */

@@ -69,8 +69,9 @@ struct halay_handle {
   halay_handle *older, *newer; /* among those that are outstanding */
   struct ledger_entry *entry;
   size_t parts_left;
-  double admitted; /* on the engine's clock */
-  double submitted_at, started_at;
+  double admitted;     /* on the engine's clock */
+  double submitted_at; /* this and the next are kept only for a timeline */
+  bool has_run;
   int warnings;
   bool has_no_deadline; /* only a collective call may lack one */
 };

@@ -21,6 +21,7 @@ static long long nanoseconds(const timeline *self, double at) {
 
 static bool append(timeline *self, const char *quoted, const char *kind, const char *phase,
                    long long at, const char *rest) {
+  if (self->events.bytes >= MAX_EVENT_BYTES) return false;
   char event[QUOTED_BYTES + 256];
   int bytes = snprintf(
       event, sizeof event,
@@ -29,23 +30,29 @@ static bool append(timeline *self, const char *quoted, const char *kind, const c
   return buffer_append(&self->events, event, (size_t)bytes) == HALAY_OK;
 }
 
-void timeline_add(timeline *self, int kind, const char *name, double submitted_at,
-                  double started_at) {
+void timeline_add_wait(timeline *self, const char *name, double began_at, double ended_at) {
   char quoted[QUOTED_BYTES];
   char rest[64];
   json_quote(name, quoted);
-  long long end = nanoseconds(self, now_seconds());
-  long long start = started_at > 0 ? nanoseconds(self, started_at) : end;
   size_t before = self->events.bytes;
   /* Waits overlap each other, which only events with an id may. */
   snprintf(rest, sizeof rest, "\"id\":\"%d.%zu\"", self->rank, self->event_count++);
-  bool is_kept = before < MAX_EVENT_BYTES &&
-                 append(self, quoted, "waiting", "b", nanoseconds(self, submitted_at), rest) &&
-                 append(self, quoted, "waiting", "e", start, rest);
-  snprintf(rest, sizeof rest, "\"dur\":%lld.%03lld", (end - start) / 1000, (end - start) % 1000);
-  if (is_kept && append(self, quoted, op_kind_name(kind), "X", start, rest)) return;
+  if (append(self, quoted, "waiting", "b", nanoseconds(self, began_at), rest) &&
+      append(self, quoted, "waiting", "e", nanoseconds(self, ended_at), rest))
+    return;
   self->events.bytes = before;
   self->dropped++;
+}
+
+void timeline_add_run(timeline *self, int kind, const char *name, double began_at,
+                      double ended_at) {
+  char quoted[QUOTED_BYTES];
+  char rest[64];
+  json_quote(name, quoted);
+  long long start = nanoseconds(self, began_at);
+  long long duration = nanoseconds(self, ended_at) - start;
+  snprintf(rest, sizeof rest, "\"dur\":%lld.%03lld", duration / 1000, duration % 1000);
+  self->dropped += !append(self, quoted, op_kind_name(kind), "X", start, rest);
 }
 
 static void name_the_rank(timeline *self, const process_set *set) {
@@ -122,7 +129,7 @@ static void begin_file(const timeline *self, FILE *file) {
 static halay_status end_file(FILE *file, const char *path) {
   bool is_whole = fputs("\n]\n", file) >= 0 && !ferror(file);
   if (fclose(file) == 0 && is_whole) return HALAY_OK;
-  return FAIL(HALAY_ERROR_RESOURCE, "cannot write the timeline %.2000s: %s", path, strerror(errno));
+  return FAIL(HALAY_ERROR_FILE, "cannot write the timeline %.2000s: %s", path, strerror(errno));
 }
 
 /* One rank at a time, through rank 0's own buffer. */
@@ -154,7 +161,7 @@ halay_status timeline_stop(timeline *self, process_set *set, const logger *log) 
   self->is_on = false;
   if (self->dropped > 0)
     log_write(log, HALAY_LOG_WARNING,
-              "the timeline of rank %d is full, and lacks its last %zu operations", self->rank,
+              "the timeline of rank %d is full, and lacks its last %zu events", self->rank,
               self->dropped);
   size_t *sizes = calloc((size_t)set_layout_of(set)->size, sizeof *sizes);
   parcel *parcels = calloc((size_t)set_layout_of(set)->size, sizeof *parcels);

@@ -24,9 +24,11 @@ halay_status timeline_start(timeline *self, process_set *set, const char *path);
 halay_status timeline_stop(timeline *self, process_set *set, const logger *log);
 void timeline_free(timeline *self);
 
-/* An operation that ends now. A time of 0 is unknown. */
-void timeline_add(timeline *self, int kind, const char *name, double submitted_at,
-                  double started_at);
+/* From an operation's submission until it first runs. Waits may overlap each other. */
+void timeline_add_wait(timeline *self, const char *name, double began_at, double ended_at);
+/* One batch's share of an operation. Viewers need a rank's runs to nest, so all operations of a
+ * batch get the same times, and a group gets a run for each batch that it has a part in. */
+void timeline_add_run(timeline *self, int kind, const char *name, double began_at, double ended_at);
 
 /* After a fault, each rank writes its own events beside the path. */
 void timeline_salvage(timeline *self, const logger *log);

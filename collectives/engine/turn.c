@@ -42,7 +42,7 @@ static bool await_turn(engine *self) {
     pthread_mutex_unlock(&self->drive);
     if (self->call.state == DONE) return false;
   }
-  self->call.started_at = now_seconds();
+  self->turn_began_at = now_seconds();
   self->callers_waiter = engine_begin_blocking(self, self->call_name);
   if (self->gpu) gpu_turn_to(self->gpu, self->gpu->link);
   return true;
@@ -50,7 +50,9 @@ static bool await_turn(engine *self) {
 
 static void leave_turn(engine *self) {
   *this_thread() = self->callers_waiter;
-  double seconds = now_seconds() - self->call.started_at;
+  double now = now_seconds();
+  double seconds = now - self->turn_began_at;
+  engine_note_run(self, &self->call, self->turn_began_at, now);
   self->journal.communication_seconds += seconds;
   self->journal.turn_seconds += seconds;
   self->is_turn_granted = false;

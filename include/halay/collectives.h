@@ -142,7 +142,8 @@ HALAY_API int halay_process_set_rank(const halay_process_set *set);
 HALAY_API int halay_process_set_size(const halay_process_set *set);
 
 /* ---- The timeline, in Chrome's trace format. Both are collective. Rank 0 writes the file at its
- * own `path`, when the timeline stops or the context shuts down. */
+ * own `path`, when the timeline stops or the context shuts down. If it cannot, that call returns
+ * HALAY_ERROR_FILE on all ranks. */
 
 HALAY_API halay_status halay_timeline_start(halay_context *context, const char *path);
 HALAY_API halay_status halay_timeline_stop(halay_context *context);

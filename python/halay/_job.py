@@ -117,7 +117,7 @@ def start(comm: Any, device: str) -> Job:
 
 
 def shutdown() -> None:
-    """Leaves the job, once all ranks do. It happens at exit too, and init may follow it."""
+    """Leaves the job once all ranks do, however late. It happens at exit too; init may follow."""
     global _current
     job, _current = _current, None
     if job is None or job.is_forked_copy:
@@ -141,6 +141,16 @@ def shutdown() -> None:
     _interrupts.raise_caught()
 
 
+def _fail_at_exit() -> None:
+    """Python's exit handlers cannot change the status, and os._exit would skip the later ones.
+
+    So exit(1) becomes a handler of the C library's, which runs once Python has finalized. glibc then
+    runs its remaining handlers, MPI_Finalize among them, and exits with the new status.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
+
+
 @atexit.register
 def _leave_at_exit() -> None:
     """After an uncaught exception, not leaving is what makes the launcher end the job at once."""
@@ -151,9 +161,10 @@ def _leave_at_exit() -> None:
     if not is_abandoned:
         try:
             shutdown()
-        except HorovodInternalError as error:
+        except (HorovodInternalError, MemoryError) as error:
             if not has_crashed:
                 print(f"halay: error: {error}", file=sys.stderr)
+                _fail_at_exit()
     if (is_abandoned or _stranded) and "mpi4py.MPI" in sys.modules:
         # mpi4py's MPI_Finalize would wait for ranks that are not coming.
         from mpi4py.run import set_abort_status

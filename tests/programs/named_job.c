@@ -42,6 +42,50 @@ static halay_status diverge(void) {
   return rank == 0 ? sum("val_loss") : halay_step(optimizer, NULL);
 }
 
+/* Rank 0 works alone for 2.5 s, as in a last save, while the others wait in `call`. */
+static void finish_late(const char *call) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_process_set *set = NULL;
+  halay_op lonely = {HALAY_OP_DEFAULTS, .kind = HALAY_BARRIER, .name = "lonely"};
+  OK(halay_process_set_add(context, (int[]){0, 1}, 2, &set));
+  if (strcmp(call, "halay_shutdown") == 0 && rank == 1) OK(halay_submit(context, &lonely, 1, NULL));
+  if (rank == 0) nap(2.5);
+  if (strcmp(call, "halay_join") == 0) OK(halay_join(context, NULL));
+  if (strcmp(call, "halay_optimizer_destroy") == 0) OK(halay_optimizer_destroy(optimizer));
+  if (strcmp(call, "halay_process_set_remove") == 0) OK(halay_process_set_remove(set));
+  if (strcmp(call, "halay_timeline_stop") == 0) OK(halay_timeline_stop(context));
+}
+
+/* Rank 0 still needs rank 2, which hangs. Rank 1 has joined, so it has no deadline of its own. */
+static halay_status hang_beside_a_joined_rank(void) {
+  if (rank == 2) nap(100);
+  if (rank == 1) return halay_join(context, NULL);
+  halay_status status = sum("loss");
+  nap(2); /* exiting would end the job before rank 1 has printed */
+  return status;
+}
+
+/* The operations of two types fuse into two batches, and each group has a part in both. */
+static void fuse_groups(void) {
+  enum { GROUPS = 50 };
+  static double values[GROUPS][2];
+  halay_handle *handles[GROUPS];
+  for (int repeat = 0; repeat < 10; repeat++) {
+    for (int i = 0; i < GROUPS; i++) {
+      char name[16];
+      snprintf(name, sizeof name, "group %d", i);
+      halay_op ops[] = {
+          {HALAY_OP_DEFAULTS, .name = name, .dtype = HALAY_F64, .output = &values[i][0]},
+          {HALAY_OP_DEFAULTS, .dtype = HALAY_I64, .output = &values[i][1]}};
+      OK(halay_submit(context, ops, 1 + (size_t)i % 2, &handles[i]));
+    }
+    for (int i = 0; i < GROUPS; i++) {
+      OK(halay_wait(handles[i]));
+      halay_handle_free(handles[i]);
+    }
+  }
+}
+
 static void reduce_past_2_to_31(void) {
   const int64_t length = ((int64_t)1 << 31) + 3;
   uint8_t *values = zeros((size_t)length, 1);
@@ -64,9 +108,16 @@ int main(int argc, char **argv) {
     if (strcmp(job, "names") == 0) use_awkward_names();
     if (strcmp(job, "part") == 0) record_a_part();
     if (strcmp(job, "long") == 0) reduce_past_2_to_31();
+    if (strcmp(job, "fuse") == 0) fuse_groups();
     if (strcmp(job, "diverge") == 0) status = diverge();
+    if (strcmp(job, "hang") == 0) status = hang_beside_a_joined_rank();
+    if (strncmp(job, "halay_", strlen("halay_")) == 0) finish_late(job);
   }
-  if (status == HALAY_OK) return halay_shutdown(context);
+  if (status == HALAY_OK) {
+    status = halay_shutdown(context);
+    context = NULL;
+  }
+  if (status == HALAY_OK) return EXIT_SUCCESS;
   printf("%d %s\n", status, halay_last_error());
   fflush(stdout);
   nap(0.4);

@@ -1,11 +1,13 @@
 """A job explains itself: stalls, the ring, the timeline, the summary and the settings."""
 
 import json
+import os
 import re
 import signal
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -109,6 +111,30 @@ def test_an_operation_that_only_rank_0_submits_is_named_with_those_that_lack_it(
     assert "halay_optimizer_commit" in {event["name"] for event in salvaged}
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "halay_shutdown",
+        "halay_join",
+        "halay_optimizer_destroy",
+        "halay_process_set_remove",
+        "halay_timeline_stop",
+    ],
+)
+def test_a_rank_that_has_finished_warns_but_outlasts_the_deadline(build, call):
+    settings = {"HALAY_TIMEOUT_SECONDS": "1.5", "HALAY_STALL_WARNING_SECONDS": "0.5"}
+    finished = build.run("named_job", call, ranks=2, env=settings)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    assert f"{call} has waited 0.5 s for rank 0" in finished.stderr
+
+
+def test_a_rank_with_no_deadline_hears_of_one_that_another_has_missed(build):
+    settings = NO_LEAK_CHECK | {"HALAY_TIMEOUT_SECONDS": "1.5"}
+    finished = build.run("named_job", "hang", ranks=3, env=settings)
+    assert finished.returncode != 0
+    assert "6 on rank 0: allreduce 'loss' has waited 1.5 s for rank 2" in finished.stdout
+
+
 def test_the_summary_names_the_slowest_rank(build):
     finished = build.run("named_job", "straggle", ranks=3, env={"HALAY_SUMMARY": "On"})
     pattern = r"(?:mean of 3 rank\(s\)|slowest, rank 2 on \S+): compute (\S+), waiting (\S+), comm"
@@ -147,6 +173,40 @@ def test_the_timeline_corrects_for_a_rank_with_another_clock(build):
     command += build.command("named_job", "straggle")
     assert build.execute(command, NO_LEAK_CHECK | {"HALAY_TIMELINE": "t.json"}).returncode == 0
     expect_one_clock(build.work / "t.json")
+
+
+def test_the_events_of_fused_operations_and_groups_nest(build):
+    assert build.run("named_job", "fuse", ranks=2, env={"HALAY_TIMELINE": "t"}).returncode == 0
+    events = json.loads((build.work / "t").read_text())
+    runs = [event for event in events if event["ph"] == "X" and event["pid"] == 1]
+    assert len({run["name"] for run in runs}) == 51
+    spans = sorted({(round(run["ts"] * 1000), round(run["dur"] * 1000)) for run in runs})
+    assert len(spans) < len(runs)
+    assert all(start + length <= later for (start, length), (later, _) in zip(spans, spans[1:]))
+
+
+def test_a_timeline_that_cannot_be_written_is_the_error_of_the_shutdown(build):
+    finished = build.run("named_job", "fuse", ranks=2, env={"HALAY_TIMELINE": "/dev/full"})
+    assert finished.returncode == 1
+    error = "11 on rank 0: cannot write the timeline /dev/full: No space left on device\n"
+    assert finished.stdout == error * 2
+
+
+def test_the_shutdown_waits_for_a_disk_that_is_slower_than_the_deadline(build):
+    def read_late():
+        with (build.work / "pipe").open() as pipe:
+            time.sleep(3)
+            return json.load(pipe)
+
+    os.mkfifo(build.work / "pipe")
+    with ThreadPoolExecutor() as pool:
+        events = pool.submit(read_late)
+        settings = {"HALAY_TIMELINE": "pipe", "HALAY_TIMEOUT_SECONDS": "1.5"}
+        finished = build.run("named_job", "fuse", ranks=2, env=settings)
+        # This ends the reader's wait if the job never opened the pipe.
+        os.close(os.open(build.work / "pipe", os.O_RDWR))
+    assert finished.returncode == 0, finished.stdout
+    assert {event["pid"] for event in events.result()} == {0, 1}
 
 
 def test_a_program_can_record_part_of_its_run(build):

@@ -120,6 +120,26 @@ def test_a_rank_that_exits_early_is_named(launch):
     assert re.search("HorovodInternalError: .*'x'.* rank 1.*hvd.join", finished.stderr)
 
 
+def test_a_rank_that_has_finished_waits_at_exit_for_a_slow_save(launch, tmp_path):
+    text = "hvd.init()\nif hvd.rank() == 0: time.sleep(3); np.save('last', np.ones(1))"
+    finished = script(launch, 2, text, env={"HALAY_TIMEOUT_SECONDS": "1.5"})
+    assert finished.returncode == 0, finished.stderr
+    assert (tmp_path / "last.npy").exists()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "ending", "prefix"),
+    [(None, "", "halay: error"), (2, "", "halay: error"), (None, "hvd.shutdown()", "InternalError")],
+)
+def test_a_timeline_that_cannot_be_written_fails_the_job_at_its_end(launch, ranks, ending, prefix):
+    text = "import atexit; atexit.register(print, 'last handler')\n" + PRELUDE
+    text += f"hvd.init(); print(hvd.allreduce(np.ones(1)))\n{ending}"
+    finished = launch(ranks, "-c", text, env={"HALAY_TIMELINE": "/dev/full"})
+    assert finished.returncode == 1
+    assert finished.stdout.count("[1.]") == finished.stdout.count("last handler") == (ranks or 1)
+    assert re.search(f"{prefix}: .*cannot write the timeline /dev/full", finished.stderr)
+
+
 @pytest.mark.parametrize("wait", ["hvd.barrier()", "hvd.join()", "hvd.add_process_set([0])"])
 def test_ctrl_c_ends_a_wait_during_which_threads_run(launch, wait):
     text = f"""
