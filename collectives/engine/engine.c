@@ -39,6 +39,7 @@ halay_status engine_create(process_set *set, const settings *chosen, gpu *card, 
   for (int rank = 0; rank < size; rank++) members[rank] = rank;
   halay_status status = team_create(made, set, members, size, &made->everyone);
   list_append(&made->teams, made->everyone);
+  if (status == HALAY_OK) team_activate(made->everyone);
   set_on_break(set, write_ring, made);
   return status;
 }
@@ -118,6 +119,7 @@ void engine_admit(engine *self) {
     *(self->newest ? &self->newest->newer : &self->oldest) = handle;
     self->newest = handle;
     handle->team->outstanding++;
+    team_activate(handle->team);
     /* A call that stands by has no name: its rank's presence speaks for it. */
     if (handle->key.name) queue_push(&handle->team->news, handle);
   }
@@ -198,7 +200,14 @@ halay_status handle_outcome(const halay_handle *handle) {
 /* ---- Driving. */
 
 static halay_status negotiate(engine *self, bool *moved) {
-  for (size_t i = 0; i < self->teams.count; i++) TRY(team_negotiate(self->teams.items[i], moved));
+  for (team **link = &self->first_active, *one = NULL; (one = *link);) {
+    TRY(team_negotiate(one, moved));
+    one->is_active = !team_is_idle(one);
+    if (one->is_active)
+      link = &one->next_active;
+    else
+      *link = one->next_active;
+  }
   return HALAY_OK;
 }
 
@@ -217,14 +226,17 @@ waiter engine_begin_blocking(engine *self, const char *what) {
   return callers;
 }
 
+/* All ranks must break a tie alike, and each has the active teams in an order of its own. */
+static bool runs_before(const team *one, const team *other) {
+  return one->stamp != other->stamp ? one->stamp < other->stamp : one->number < other->number;
+}
+
 /* The team with the lowest stamp, unless that stamp is not settled yet. */
 static team *next_due(const engine *self) {
   team *next = NULL;
-  for (size_t i = 0; i < self->teams.count; i++) {
-    team *one = self->teams.items[i];
-    if ((one->phase == ORDERING || one->phase == DUE) && (!next || one->stamp < next->stamp))
+  for (team *one = self->first_active; one; one = one->next_active)
+    if ((one->phase == ORDERING || one->phase == DUE) && (!next || runs_before(one, next)))
       next = one;
-  }
   return next && next->phase == DUE ? next : NULL;
 }
 

@@ -32,6 +32,8 @@ struct engine {
   /* Whoever holds this is the driver, and owns the rest. A call holds it for its whole turn. */
   pthread_mutex_t drive;
   list teams;
+  team *first_active; /* only these teams are polled, so idle ones cost nothing */
+  size_t next_idle_poll;
   uint32_t teams_created;
   halay_handle *oldest, *newest;
   handle_queue finished;

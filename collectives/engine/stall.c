@@ -64,7 +64,10 @@ static halay_handle *longest_wait(engine *self) {
 halay_status engine_check_stalls(engine *self) {
   self->next_stall_check = self->clock.waited + check_seconds;
   TRY(set_listen_for_faults(self->set));
-  for (size_t i = 0; i < self->teams.count; i++) pass_blame(self, self->teams.items[i]);
+  /* Idle teams take turns to be polled once. Until this rank answers a team's round, its other
+   * members cannot learn that one of them has left. */
+  team_activate(self->teams.items[self->next_idle_poll++ % self->teams.count]);
+  for (team *one = self->first_active; one; one = one->next_active) pass_blame(self, one);
   halay_handle *longest = longest_wait(self);
   if (!longest) return HALAY_OK;
   if (longest->has_no_deadline) TRY(set_listen_for_missed_deadlines(self->set));

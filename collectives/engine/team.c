@@ -42,6 +42,19 @@ void team_free(void *item) {
   free(self);
 }
 
+void team_activate(team *self) {
+  if (self->is_active || self->phase == CLOSED) return;
+  self->is_active = true;
+  self->next_active = self->engine->first_active;
+  self->engine->first_active = self;
+}
+
+/* The whole set is always polled, because ranks that stand by ask there for signs of life. */
+bool team_is_idle(const team *self) {
+  return self->phase == CLOSED || (self->phase == QUIET && self->outstanding == 0 &&
+                                   self->presence == PRESENT && self != self->engine->everyone);
+}
+
 static void enter_phase(team *self, team_phase next) {
   self->phase = next;
   self->phase_began = self->engine->clock.waited;

@@ -31,6 +31,8 @@ struct halay_process_set {
   bool is_closing, has_joined;
 
   /* The driver's. */
+  team *next_active;
+  bool is_active; /* it is in the engine's list of those to poll */
   team_phase phase;
   double phase_began, blamed_at; /* on the engine's clock */
   presence presence, told_presence;
@@ -48,6 +50,11 @@ struct halay_process_set {
 halay_status team_create(engine *owner, process_set *set, int *members, int size, team **result);
 /* Collective. It is closed, or has had no round. Takes a team. */
 void team_free(void *item);
+
+/* Has the engine poll it, until it is idle again. */
+void team_activate(team *self);
+/* Whether the engine can stop polling it. */
+bool team_is_idle(const team *self);
 
 /* Takes the negotiation as far as it goes without waiting. A failure has broken the set. */
 halay_status team_negotiate(team *self, bool *moved);

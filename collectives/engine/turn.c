@@ -89,16 +89,19 @@ halay_status engine_end_turn(engine *self, halay_status status) {
 
 bool engine_has_joined_ranks(const engine *self) { return self->everyone->ledger.joined > 0; }
 
+static void mark_absent(team *which, presence absence) {
+  which->presence = absence;
+  which->is_closing = absence == LEFT;
+  which->has_joined = absence == JOINED;
+  team_activate(which);
+}
+
 /* Leaving the whole set is leaving them all. */
 static void declare_absence(engine *self, team *which, presence absence) {
   pthread_mutex_lock(&self->lock);
-  for (size_t i = 0; i < self->teams.count; i++) {
-    team *one = self->teams.items[i];
-    if (one != which && (which != self->everyone || absence != LEFT)) continue;
-    one->presence = absence;
-    one->is_closing = absence == LEFT;
-    one->has_joined = absence == JOINED;
-  }
+  mark_absent(which, absence);
+  if (which == self->everyone && absence == LEFT)
+    for (size_t i = 0; i < self->teams.count; i++) mark_absent(self->teams.items[i], LEFT);
   pthread_mutex_unlock(&self->lock);
   engine_admit(self);
   if (which->phase == CLOSED) engine_finish(self, &self->call);
