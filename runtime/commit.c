@@ -11,6 +11,13 @@
 
 #include <stdlib.h>
 
+/* Tensors are committed in the order they were added, so the new ones end the list. */
+static size_t first_uncommitted(const list *params) {
+  size_t first = params->count;
+  while (first > 0 && !((const halay_param *)params->items[first - 1])->is_committed) first--;
+  return first;
+}
+
 /* ---- Checks that each rank makes alone. */
 
 typedef struct extent {
@@ -25,28 +32,55 @@ static int compare_starts(const void *a, const void *b) {
   return (left > right) - (left < right);
 }
 
-/* Tied weights adopted twice would be updated twice, by ranks that race. */
-static halay_status check_overlaps(const halay_optimizer *optimizer) {
-  extent *extents = malloc(2 * optimizer->params.count * sizeof *extents);
-  if (!extents) return OUT_OF_MEMORY("checking the tensors");
+/* For bsearch among extents that do not overlap each other. */
+static int compare_overlap(const void *a, const void *b) {
+  const extent *left = a;
+  const extent *right = b;
+  return (left->start >= right->end) - (left->end <= right->start);
+}
+
+/* Writes up to two extents, and returns how many. */
+static size_t list_extents(const halay_param *param, extent *extents) {
+  uintptr_t data = (uintptr_t)param->data;
+  uintptr_t grad = (uintptr_t)param->grad;
+  size_t bytes = param_bytes(param);
   size_t count = 0;
-  for (size_t i = 0; i < optimizer->params.count; i++) {
-    const halay_param *param = optimizer->params.items[i];
-    uintptr_t data = (uintptr_t)param->data;
-    uintptr_t grad = (uintptr_t)param->grad;
-    size_t bytes = param_bytes(param);
-    if (data && bytes) extents[count++] = (extent){data, data + bytes, param, "data"};
-    if (grad && bytes) extents[count++] = (extent){grad, grad + bytes, param, "gradient"};
+  if (data && bytes) extents[count++] = (extent){data, data + bytes, param, "data"};
+  if (grad && bytes) extents[count++] = (extent){grad, grad + bytes, param, "gradient"};
+  return count;
+}
+
+static halay_status refuse_overlap(const extent *one, const extent *other) {
+  return FAIL(HALAY_ERROR_ARGUMENT,
+              "the %s of '%s' overlaps the %s of '%s'; add a shared tensor only once", one->part,
+              one->param->name, other->part, other->param->name);
+}
+
+/* `added` has the new tensors' extents. The earlier ones are known not to overlap each other. */
+static halay_status find_overlap(const halay_optimizer *optimizer, size_t first_new, extent *added,
+                                 size_t count) {
+  qsort(added, count, sizeof *added, compare_starts);
+  for (size_t i = 1; i < count; i++)
+    if (added[i].start < added[i - 1].end) return refuse_overlap(&added[i - 1], &added[i]);
+  for (size_t i = 0; count > 0 && i < first_new; i++) {
+    extent old[2];
+    for (size_t part = list_extents(optimizer->params.items[i], old); part-- > 0;) {
+      const extent *found = bsearch(&old[part], added, count, sizeof *added, compare_overlap);
+      if (found) return refuse_overlap(&old[part], found);
+    }
   }
-  qsort(extents, count, sizeof *extents, compare_starts);
-  halay_status status = HALAY_OK;
-  for (size_t i = 1; i < count && status == HALAY_OK; i++)
-    if (extents[i].start < extents[i - 1].end)
-      status = FAIL(HALAY_ERROR_ARGUMENT,
-                    "the %s of '%s' overlaps the %s of '%s'; add a shared tensor only once",
-                    extents[i - 1].part, extents[i - 1].param->name, extents[i].part,
-                    extents[i].param->name);
-  free(extents);
+  return HALAY_OK;
+}
+
+/* Tied weights adopted twice would be updated twice, by ranks that race. */
+static halay_status check_overlaps(const halay_optimizer *optimizer, size_t first_new) {
+  extent *added = malloc((2 * (optimizer->params.count - first_new) + 1) * sizeof *added);
+  if (!added) return OUT_OF_MEMORY("checking the tensors");
+  size_t count = 0;
+  for (size_t i = first_new; i < optimizer->params.count; i++)
+    count += list_extents(optimizer->params.items[i], added + count);
+  halay_status status = find_overlap(optimizer, first_new, added, count);
+  free(added);
   return status;
 }
 
@@ -73,14 +107,16 @@ static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
       bytes / gib, layout->local_size, available / gib);
 }
 
-static halay_status check_locally(const halay_optimizer *optimizer) {
+static halay_status check_locally(halay_optimizer *optimizer, uint64_t *digest) {
   if (optimizer->params.count == 0)
     return FAIL(HALAY_ERROR_ORDER, "halay_optimizer_commit: no tensor has been added");
   TRY(groups_check(optimizer));
   TRY(patterns_check_case(optimizer));
   TRY(gradients_check_none_waiting(optimizer, "halay_optimizer_commit"));
   if (!optimizer->context->gpu) TRY(check_fits_in_memory(optimizer));
-  return check_overlaps(optimizer);
+  size_t first_new = first_uncommitted(&optimizer->params);
+  TRY(check_overlaps(optimizer, first_new));
+  return commit_digest(optimizer, first_new, digest);
 }
 
 static void describe_everything(const void *optimizer, facts *out) {
@@ -93,9 +129,9 @@ static void describe_everything(const void *optimizer, facts *out) {
 static halay_status add_section(halay_optimizer *optimizer, param_kind kind, halay_dtype type) {
   bool is_needed = false;
   size_t length = 0;
-  for (size_t i = 0; i < optimizer->trained.count; i++) {
+  for (size_t i = first_uncommitted(&optimizer->trained); i < optimizer->trained.count; i++) {
     halay_param *param = trained_at(optimizer, i);
-    if (param->is_committed || param->kind != kind || param->dtype != type) continue;
+    if (param->kind != kind || param->dtype != type) continue;
     param->section = optimizer->sections.count;
     length += plan_padded_length(param->length);
     is_needed = true;
@@ -178,7 +214,7 @@ static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_ne
     TRY(section_allocate(section_at(optimizer, i), &work->plan.sections[i],
                          !is_sgd(optimizer->algorithm)));
   const device *where = device_of(optimizer);
-  for (size_t i = 0; i < optimizer->params.count; i++) {
+  for (size_t i = first_uncommitted(&optimizer->params); i < optimizer->params.count; i++) {
     halay_param *param = optimizer->params.items[i];
     if (param->kind != PARAM_VARIABLE || param->data) continue;
     TRY(where->allocate(where, param_bytes(param), param->name, &param->data));
@@ -189,9 +225,10 @@ static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_ne
 }
 
 static void switch_to(halay_optimizer *optimizer, const workspace *work) {
+  if (optimizer->work.on_gpu) gpu_workspace_take_events(work->on_gpu, optimizer->work.on_gpu);
   workspace_free(&optimizer->work);
   optimizer->work = *work;
-  for (size_t i = 0; i < optimizer->params.count; i++) {
+  for (size_t i = first_uncommitted(&optimizer->params); i < optimizer->params.count; i++) {
     halay_param *param = optimizer->params.items[i];
     param->is_committed = true;
     if (param->kind == PARAM_VARIABLE) continue;
@@ -203,8 +240,11 @@ static void switch_to(halay_optimizer *optimizer, const workspace *work) {
 
 static halay_status commit(halay_optimizer *optimizer) {
   process_set *set = optimizer->context->set;
+  uint64_t digest = 0;
+  halay_status status = check_locally(optimizer, &digest);
   TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_commit",
-                                            .status = check_locally(optimizer),
+                                            .status = status,
+                                            .digest = digest,
                                             .describe = describe_everything,
                                             .argument = optimizer}));
   /* The old tables are about to go. */
@@ -213,7 +253,7 @@ static halay_status commit(halay_optimizer *optimizer) {
   if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
   size_t old_sections = optimizer->sections.count;
   workspace work = {0};
-  halay_status status = add_sections(optimizer);
+  status = add_sections(optimizer);
   if (status == HALAY_OK)
     status = agree_on_outcome(set, allocate_locally(optimizer, old_sections, &work));
   if (status == HALAY_OK) {

@@ -6,6 +6,7 @@
 #include "runtime/shapes.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 static void describe_param(const halay_param *param, facts *out) {
   static const char *const kinds[] = {
@@ -15,8 +16,7 @@ static void describe_param(const halay_param *param, facts *out) {
             shape_text(param->shape, param->ndim, shape));
 }
 
-void describe_model(const void *argument, facts *out) {
-  const halay_optimizer *optimizer = argument;
+static void describe_model_from(const halay_optimizer *optimizer, size_t first_param, facts *out) {
   facts_add(out, "the optimizer %s", algorithm_name(optimizer->algorithm));
   facts_add(out, "its tensors on %s", optimizer->context->gpu ? "a GPU" : "the CPU");
   facts_add(out, "the strategy %s", optimizer->replicated ? "replicated" : "sharded");
@@ -24,10 +24,12 @@ void describe_model(const void *argument, facts *out) {
   facts_add(out, "compression %d", (int)optimizer->compression);
   facts_add(out, "bucket_bytes = %zu", optimizer->bucket_bytes);
   facts_add(out, "%zu group(s)", optimizer->groups.count);
-  for (size_t i = 0; i < optimizer->params.count; i++)
+  for (size_t i = first_param; i < optimizer->params.count; i++)
     describe_param(optimizer->params.items[i], out);
   facts_add(out, "no further tensor");
 }
+
+void describe_model(const void *argument, facts *out) { describe_model_from(argument, 0, out); }
 
 static void describe_group(const halay_group *group, facts *out) {
   char text[NUMBER_BYTES];
@@ -85,4 +87,12 @@ uint64_t hyperparameters_digest(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->groups.count; i++)
     digest = hash_bytes(&group_at(optimizer, i)->values, sizeof(group_values), digest);
   return digest | 1;
+}
+
+halay_status commit_digest(halay_optimizer *optimizer, size_t first_new_param, uint64_t *digest) {
+  facts model = {0};
+  describe_model_from(optimizer, first_new_param, &model);
+  *digest = hash_bytes(model.text, model.bytes, hyperparameters_digest(optimizer)) | 1;
+  free(model.text);
+  return model.out_of_memory ? OUT_OF_MEMORY("comparing the ranks") : HALAY_OK;
 }

@@ -1,4 +1,4 @@
-/* An optimizer put into facts, for ranks to compare. Each function takes a halay_optimizer. */
+/* An optimizer put into facts, for ranks to compare. Each `argument` is a halay_optimizer. */
 #ifndef HALAY_RUNTIME_DESCRIBE_H
 #define HALAY_RUNTIME_DESCRIBE_H
 
@@ -12,5 +12,7 @@ void describe_model(const void *argument, facts *out);
 void describe_hyperparameters(const void *argument, facts *out);
 /* Stands for those same facts, fast enough for every step. Never 0. */
 uint64_t hyperparameters_digest(halay_optimizer *optimizer);
+/* A digest of both descriptions. It leaves out the tensors that earlier commits have compared. */
+halay_status commit_digest(halay_optimizer *optimizer, size_t first_new_param, uint64_t *digest);
 
 #endif

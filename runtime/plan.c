@@ -33,32 +33,48 @@ static size_t place_tensor(size_t flat, size_t length, size_t shard_length) {
   return crosses ? round_up(flat, BLOCK_LENGTH) : flat;
 }
 
-static size_t measure_section(const plan_input *input, size_t section, size_t shard_length) {
+/* Each section's tensors as a linked list in ascending order, which ends with the tensor count. */
+typedef struct section_lists {
+  size_t *first, *next; /* for each section, and for each tensor */
+} section_lists;
+
+static void link_tensors(const plan_input *input, section_lists lists) {
+  for (size_t section = 0; section < input->section_count; section++)
+    lists.first[section] = input->tensor_count;
+  for (size_t index = input->tensor_count; index-- > 0;) {
+    lists.next[index] = lists.first[input->tensor_sections[index]];
+    lists.first[input->tensor_sections[index]] = index;
+  }
+}
+
+static size_t measure_section(const plan_input *input, section_lists lists, size_t section,
+                              size_t shard_length) {
   size_t flat = 0;
-  for (size_t index = 0; index < input->tensor_count; index++) {
+  for (size_t index = lists.first[section]; index < input->tensor_count;
+       index = lists.next[index]) {
     size_t length = input->tensor_lengths[index];
-    if (input->tensor_sections[index] == section)
-      flat = place_tensor(flat, length, shard_length) + plan_padded_length(length);
+    flat = place_tensor(flat, length, shard_length) + plan_padded_length(length);
   }
   return flat;
 }
 
 /* Buckets share the section evenly, so that the last is not mostly padding. Each end of a shard
  * wastes less than a block, so one more block always makes room. */
-static size_t choose_shard_length(const plan_input *input, size_t section) {
-  size_t total = max_size(measure_section(input, section, 0), 1);
+static size_t choose_shard_length(const plan_input *input, section_lists lists, size_t section) {
+  size_t total = max_size(measure_section(input, lists, section, 0), 1);
   size_t shards =
       divide_up(total, max_size(input->bucket_lengths[section], 1)) * (size_t)input->size;
   size_t length = round_up(divide_up(total, shards), BLOCK_LENGTH);
-  return measure_section(input, section, length) <= shards * length ? length
-                                                                    : length + BLOCK_LENGTH;
+  return measure_section(input, lists, section, length) <= shards * length ? length
+                                                                           : length + BLOCK_LENGTH;
 }
 
-static void cut_blocks(plan *self, const plan_input *input, size_t section, size_t shard_length) {
+static void cut_blocks(plan *self, const plan_input *input, section_lists lists, size_t section,
+                       size_t shard_length) {
   self->sections[section].first_block = self->block_count;
   size_t flat = 0;
-  for (size_t index = 0; index < input->tensor_count; index++) {
-    if (input->tensor_sections[index] != section) continue;
+  for (size_t index = lists.first[section]; index < input->tensor_count;
+       index = lists.next[index]) {
     size_t length = input->tensor_lengths[index];
     flat = place_tensor(flat, length, shard_length);
     self->tensors[index] =
@@ -76,15 +92,20 @@ static void cut_blocks(plan *self, const plan_input *input, size_t section, size
   self->sections[section].flat_length = flat;
 }
 
-/* NULL if memory is short. */
-static plan_bucket *add_bucket(plan *self, const plan_input *input, size_t section, size_t flat) {
+static void point_at_cuts(plan *self, const plan_input *input, size_t bucket) {
   size_t count = (size_t)input->size + 1;
-  size_t *table = malloc(2 * count * sizeof *table);
-  if (!table) return NULL;
-  plan_bucket *bucket = &self->buckets[self->bucket_count++];
-  *bucket =
-      (plan_bucket){.section = section, .flat = flat, .block_cuts = table, .cuts = table + count};
-  return bucket;
+  self->buckets[bucket].block_cuts = (size_t *)self->cut_tables.data + 2 * count * bucket;
+  self->buckets[bucket].cuts = self->buckets[bucket].block_cuts + count;
+}
+
+/* NULL if memory is short. The earlier buckets' tables may move, so they need point_at_cuts again.
+ */
+static plan_bucket *add_bucket(plan *self, const plan_input *input, size_t section, size_t flat) {
+  size_t bytes = 2 * ((size_t)input->size + 1) * sizeof(size_t);
+  if (buffer_reserve(&self->cut_tables, (self->bucket_count + 1) * bytes) != HALAY_OK) return NULL;
+  self->buckets[self->bucket_count] = (plan_bucket){.section = section, .flat = flat};
+  point_at_cuts(self, input, self->bucket_count);
+  return &self->buckets[self->bucket_count++];
 }
 
 static halay_status cut_equal_buckets(plan *self, const plan_input *input, size_t index,
@@ -205,20 +226,29 @@ halay_status plan_build(const plan_input *input, plan *result) {
                .sections = calloc(input->section_count + 1, sizeof *made.sections),
                .norm_cuts = calloc((size_t)input->size + 1, sizeof *made.norm_cuts)};
   size_t *owned = calloc((size_t)input->size, sizeof *owned);
+  size_t *links = calloc(input->section_count + input->tensor_count + 1, sizeof *links);
   halay_status status = HALAY_OK;
-  if (!made.tensors || !made.blocks || !made.buckets || !made.sections || !made.norm_cuts || !owned)
+  if (!made.tensors || !made.blocks || !made.buckets || !made.sections || !made.norm_cuts ||
+      !owned || !links)
     status = OUT_OF_MEMORY("the plan");
+  section_lists lists = {0};
+  if (status == HALAY_OK) {
+    lists = (section_lists){links, links + input->section_count};
+    link_tensors(input, lists);
+  }
   for (size_t section = 0; section < input->section_count && status == HALAY_OK; section++) {
-    size_t shard_length = input->equal_shards ? choose_shard_length(input, section) : 0;
-    cut_blocks(&made, input, section, shard_length);
+    size_t shard_length = input->equal_shards ? choose_shard_length(input, lists, section) : 0;
+    cut_blocks(&made, input, lists, section, shard_length);
     status = input->equal_shards ? cut_equal_buckets(&made, input, section, shard_length)
                                  : cut_buckets(&made, input, section, owned);
   }
   free(owned);
+  free(links);
   if (status != HALAY_OK) {
     plan_free(&made);
     return status;
   }
+  for (size_t i = 0; i < made.bucket_count; i++) point_at_cuts(&made, input, i);
   number_norms(&made, input);
   place_state(&made, input);
   *result = made;
@@ -226,7 +256,7 @@ halay_status plan_build(const plan_input *input, plan *result) {
 }
 
 void plan_free(plan *self) {
-  for (size_t i = 0; i < self->bucket_count; i++) free(self->buckets[i].block_cuts);
+  free(self->cut_tables.data);
   free(self->tensors);
   free(self->blocks);
   free(self->buckets);

@@ -5,7 +5,7 @@
 #ifndef HALAY_RUNTIME_PLAN_H
 #define HALAY_RUNTIME_PLAN_H
 
-#include "core/status.h"
+#include "core/buffer.h"
 #include "kernels/job.h"
 
 typedef struct plan_input {
@@ -40,6 +40,7 @@ typedef struct plan {
   kernel_tensor *tensors; /* without their pointers */
   kernel_block *blocks;
   plan_bucket *buckets;
+  buffer cut_tables; /* what the buckets point to */
   plan_section *sections;
   size_t tensor_count, block_count, bucket_count;
   size_t *norm_cuts; /* bytes of the norms table by owner, so that one exchange shares them all */
