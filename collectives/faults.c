@@ -30,7 +30,8 @@ static void send_notices(process_set *set, halay_status status, int tag) {
   set->notice.status = (int32_t)status;
   snprintf(set->notice.text, sizeof set->notice.text, "on rank %d: %s", set->layout.rank,
            halay_last_error());
-  double deadline = now_seconds() + notice_seconds;
+  /* After a missed deadline some peer is sure not to answer, and waiting would delay the report. */
+  double deadline = tag == TAG_FAULT ? now_seconds() + notice_seconds : 0;
   for (int n = 0; set->comm != MPI_COMM_NULL && n < set->layout.size - 1; n++) {
     MPI_Request request = MPI_REQUEST_NULL;
     int code = MPI_Isend(&set->notice, sizeof set->notice, MPI_BYTE, nth_peer(&set->layout, n), tag,

@@ -4,6 +4,7 @@
 #include "tests/support/job.h"
 
 #include <stdio.h>
+#include <unistd.h>
 
 static halay_status sum(const char *name) {
   float value = 1;
@@ -49,7 +50,7 @@ static void finish_late(const char *call) {
   halay_op lonely = {HALAY_OP_DEFAULTS, .kind = HALAY_BARRIER, .name = "lonely"};
   OK(halay_process_set_add(context, (int[]){0, 1}, 2, &set));
   if (strcmp(call, "halay_shutdown") == 0 && rank == 1) OK(halay_submit(context, &lonely, 1, NULL));
-  if (rank == 0) nap(2.5);
+  if (rank == 0) usleep(2500000);
   if (strcmp(call, "halay_join") == 0) OK(halay_join(context, NULL));
   if (strcmp(call, "halay_optimizer_destroy") == 0) OK(halay_optimizer_destroy(optimizer));
   if (strcmp(call, "halay_process_set_remove") == 0) OK(halay_process_set_remove(set));
@@ -58,10 +59,10 @@ static void finish_late(const char *call) {
 
 /* Rank 0 still needs rank 2, which hangs. Rank 1 has joined, so it has no deadline of its own. */
 static halay_status hang_beside_a_joined_rank(void) {
-  if (rank == 2) nap(100);
+  if (rank == 2) sleep(100);
   if (rank == 1) return halay_join(context, NULL);
   halay_status status = sum("loss");
-  nap(2); /* exiting would end the job before rank 1 has printed */
+  sleep(2); /* exiting would end the job before rank 1 has printed */
   return status;
 }
 
