@@ -189,8 +189,8 @@ static halay_status refuse_turn(void *context) {
   return agree(((halay_context *)context)->set, &(proposal){.call = "halay_shutdown"});
 }
 
-/* `saving` is how the timeline and the last checkpoints ended, which does not keep the ranks from
- * leaving together. */
+/* `saving` is how the timeline, unwatched operations and the last checkpoints ended, which does not
+ * keep the ranks from leaving together. */
 static halay_status leave(halay_context *context, halay_status *saving) {
   engine *owner = context->engine;
   for (size_t i = 0; i < owner->teams.count; i++)
@@ -204,6 +204,8 @@ static halay_status leave(halay_context *context, halay_status *saving) {
   if (context->settings.prints_summary)
     TRY(journal_write_summary(&owner->journal, context->set, &context->settings.log));
   *saving = timeline_stop(&owner->timeline, context->set, &context->settings.log);
+  if (owner->unwatched_status != HALAY_OK)
+    *saving = FAIL(owner->unwatched_status, "%s", owner->unwatched_error);
   for (size_t i = 0; i < context->optimizers.count; i++)
     *saving = first_failure(
         *saving,

@@ -156,11 +156,19 @@ static void complete(halay_handle *handle) {
   handle_release(handle);
 }
 
-static void complete_silently(const engine *self, halay_handle *handle) {
+static void report_unwatched_failure(engine *self, const halay_handle *handle) {
+  char text[ERROR_TEXT_BYTES];
+  snprintf(text, sizeof text, "an operation with no handle or callback failed: %s", handle->error);
+  log_write(&self->settings->log, HALAY_LOG_WARNING, "%s", text);
+  /* An operation that was only abandoned at the end has given the program no wrong result. */
+  if (self->unwatched_status != HALAY_OK || handle->team->ledger.left > 0) return;
+  self->unwatched_status = handle->status;
+  memcpy(self->unwatched_error, text, sizeof text);
+}
+
+static void complete_silently(engine *self, halay_handle *handle) {
   bool is_unwatched = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
-  if (is_unwatched && handle->error && !handle->is_stranded)
-    log_write(&self->settings->log, HALAY_LOG_WARNING,
-              "an operation with no handle or callback failed: %s", handle->error);
+  if (is_unwatched && handle->error && !handle->is_stranded) report_unwatched_failure(self, handle);
   complete(handle);
 }
 

@@ -37,6 +37,9 @@ struct engine {
   uint32_t teams_created;
   halay_handle *oldest, *newest;
   handle_queue finished;
+  /* The first failure of an operation with no handle or callback, which the shutdown returns. */
+  halay_status unwatched_status;
+  char unwatched_error[ERROR_TEXT_BYTES];
   wait_clock clock;
   double next_stall_check;
   uint64_t greatest_stamp;
