@@ -144,8 +144,8 @@ def shutdown() -> None:
 def _fail_at_exit() -> None:
     """Python's exit handlers cannot change the status, and os._exit would skip the later ones.
 
-    So exit(1) becomes a handler of the C library's, which runs once Python has finalized. glibc then
-    runs its remaining handlers, MPI_Finalize among them, and exits with the new status.
+    So exit(1) becomes a handler of the C library's, which runs once Python has finalized. glibc
+    then runs its remaining handlers, MPI_Finalize among them, and exits with the new status.
     """
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
@@ -164,6 +164,8 @@ def _leave_at_exit() -> None:
         except (HorovodInternalError, MemoryError) as error:
             if not has_crashed:
                 print(f"halay: error: {error}", file=sys.stderr)
+            # A broken context fails the job by itself, and the program's own status must survive.
+            if not _stranded:
                 _fail_at_exit()
     if (is_abandoned or _stranded) and "mpi4py.MPI" in sys.modules:
         # mpi4py's MPI_Finalize would wait for ranks that are not coming.

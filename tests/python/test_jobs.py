@@ -129,7 +129,11 @@ def test_a_rank_that_has_finished_waits_at_exit_for_a_slow_save(launch, tmp_path
 
 @pytest.mark.parametrize(
     ("ranks", "ending", "prefix"),
-    [(None, "", "halay: error"), (2, "", "halay: error"), (None, "hvd.shutdown()", "InternalError")],
+    [
+        (None, "", "halay: error"),
+        (2, "", "halay: error"),
+        (None, "hvd.shutdown()", "InternalError"),
+    ],
 )
 def test_a_timeline_that_cannot_be_written_fails_the_job_at_its_end(launch, ranks, ending, prefix):
     text = "import atexit; atexit.register(print, 'last handler')\n" + PRELUDE
