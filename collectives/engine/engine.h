@@ -35,11 +35,11 @@ struct engine {
   team *first_active; /* only these teams are polled, so idle ones cost nothing */
   size_t next_idle_poll;
   uint32_t teams_created;
-  halay_handle *oldest, *newest;
-  handle_queue finished;
   /* The first failure of an operation with no handle or callback, which the shutdown returns. */
   halay_status unwatched_status;
   char unwatched_error[ERROR_TEXT_BYTES];
+  halay_handle *oldest, *newest;
+  handle_queue finished;
   wait_clock clock;
   double next_stall_check;
   uint64_t greatest_stamp;
