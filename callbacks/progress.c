@@ -48,8 +48,6 @@ static void write_line(const progress *self, const halay_event *event, char line
   }
   for (size_t i = 0; i < halay_logs_count(event->logs); i++)
     APPEND("  %s %.4g", halay_logs_name(event->logs, i), logs_mean(event->logs, i).value);
-  for (char *at = line; *at; at++)
-    if ((unsigned char)*at < ' ' || *at == '\177') *at = '?';
 }
 
 static void erase_bar(progress *self) {

@@ -82,7 +82,9 @@ static halay_status destroy(halay_optimizer *optimizer) {
 
 halay_status halay_optimizer_destroy(halay_optimizer *optimizer) {
   if (!optimizer) return HALAY_OK;
-  RETURN_IN_TURN(optimizer->context, destroy(optimizer));
+  engine *owner = optimizer->context->engine;
+  TRY(engine_begin_turn_without_deadline(owner, __func__));
+  return engine_end_turn(owner, destroy(optimizer));
 }
 
 halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {

@@ -66,6 +66,7 @@ static halay_status save(halay_checkpoints *self, const char *call, bool insists
   TRY(log_queue_gather(&optimizer->log_queue, set));
   /* Each tensor comes from one rank, so all must hold the same. */
   if (flags & NEEDS_REPLICA_CHECK) TRY(replicas_check(optimizer));
+  this_thread()->has_no_deadline = optimizer->should_stop;
   halay_status status = checkpoints_finish(self);
   /* That failure has been logged, and this is the last chance. */
   if (status != HALAY_OK && (!optimizer->should_stop || set_is_broken(set))) return status;
@@ -94,6 +95,8 @@ halay_status checkpoints_save_news(halay_checkpoints *self) {
 
 static halay_status agree_and_finish(halay_checkpoints *self) {
   TRY(optimizer_agree(self->optimizer, (proposal){.call = "halay_checkpoints_wait"}));
+  /* This is how a run ends, and a deadline would lose its last save to a slow disk. */
+  this_thread()->has_no_deadline = true;
   return checkpoints_finish(self);
 }
 

@@ -103,9 +103,11 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
   size_t largest = 0;
   bool stages = false;
   bool has_inbox = false;
-  for (size_t i = 0; i < planned->bucket_count; i++) {
+  for (size_t i = optimizer->work.plan.bucket_count; i < planned->bucket_count; i++) {
     TRY(card->create_event(card, &self->buckets[i].completed));
     TRY(card->create_event(card, &self->buckets[i].published));
+  }
+  for (size_t i = 0; i < planned->bucket_count; i++) {
     const section *part = section_at(optimizer, planned->buckets[i].section);
     largest = max_size(largest,
                        planned->buckets[i].cuts[optimizer->context->layout->size] * sizeof(float));
@@ -125,6 +127,14 @@ halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *w
   TRY(upload_blocks(made, optimizer, &work->plan));
   TRY(make_tables(made, work, optimizer->stream));
   return owner->link ? make_buckets(made, optimizer, &work->plan) : HALAY_OK;
+}
+
+void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old) {
+  for (size_t i = 0; i < old->bucket_count; i++) {
+    self->buckets[i].completed = old->buckets[i].completed;
+    self->buckets[i].published = old->buckets[i].published;
+  }
+  old->bucket_count = 0;
 }
 
 void gpu_workspace_free(gpu_workspace *self) {

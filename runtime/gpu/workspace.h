@@ -57,6 +57,8 @@ bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_
 
 /* Sets work->on_gpu, on failure too. The plan's tensors have their pointers. */
 halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work);
+/* A new workspace has no events for the earlier commits' buckets until it takes them over. */
+void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old);
 void gpu_workspace_free(gpu_workspace *self);
 
 #endif

@@ -18,7 +18,7 @@ typedef struct double_counters {
   size_t host_waits;          /* times that the host asked after unfinished work */
   size_t allocations;         /* that may wait for the device, NCCL's own included */
   size_t summed_16_bit_bytes; /* the counts of NCCL's sums in such a type, as bytes */
-  size_t downloaded_bytes;
+  size_t downloaded_bytes, events_created;
   size_t races;
   unsigned gpus_with_context; /* a bit for each */
   size_t live_handles;        /* allocations, streams, events and communicators */

@@ -208,6 +208,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
   *event = calloc(1, sizeof **event);
   if (!*event) abort();
   (*event)->gpu = current_gpu();
+  counters.events_created++;
   counters.live_handles++;
   return cudaSuccess;
 }

@@ -57,6 +57,19 @@ TEST(later_commits_and_ragged_tensors_add_no_launch) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
+TEST(each_later_commit_creates_equally_many_events) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  size_t created[2];
+  for (int i = 0; i < 2; i++) {
+    counters.events_created = 0;
+    OK(halay_optimizer_add(optimizer, i ? "b" : "a", HALAY_F32, (int64_t[]){1}, 1, NULL));
+    OK(halay_optimizer_commit(optimizer));
+    created[i] = counters.events_created;
+  }
+  assert_int_equal(created[1], created[0]);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
 TEST(each_strategy_uses_its_own_collectives) {
   static const char *const names[] = {"ncclAllReduce", "ncclReduceScatter", "ncclSend",
                                       "ncclAllGather"};
@@ -182,6 +195,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(launches_and_bytes_are_fixed_and_the_host_never_waits),
       cmocka_unit_test(later_commits_and_ragged_tensors_add_no_launch),
+      cmocka_unit_test(each_later_commit_creates_equally_many_events),
       cmocka_unit_test(each_strategy_uses_its_own_collectives),
       cmocka_unit_test(a_frozen_bucket_does_not_travel),
       cmocka_unit_test(small_named_allreduces_fuse_into_one_call),

@@ -184,12 +184,38 @@ TEST(gpu_buckets_grow_with_the_model_in_the_bytes_that_travel) {
   assert_int_equal(plan_gpu_bucket_length(1000, 4, 2048), 64 * mib);
 }
 
+/* Each commit may add a section. A search of all tensors for each section would never end here. */
+TEST(half_a_million_sections_are_planned_in_one_pass) {
+  enum { MANY = 500000 };
+  size_t *ones = zeros(MANY, sizeof *ones);
+  size_t *sections = zeros(MANY, sizeof *sections);
+  for (size_t i = 0; i < MANY; i++) {
+    ones[i] = 1;
+    sections[i] = MANY - 1 - i;
+  }
+  plan made;
+  OK(plan_build(&(plan_input){.size = 1,
+                              .equal_shards = true,
+                              .tensor_count = MANY,
+                              .section_count = MANY,
+                              .tensor_lengths = ones,
+                              .tensor_sections = sections,
+                              .bucket_lengths = ones},
+                &made));
+  assert_int_equal(made.bucket_count, MANY);
+  assert_int_equal(made.blocks[made.buckets[0].block_cuts[0]].tensor, MANY - 1);
+  plan_free(&made);
+  free(ones);
+  free(sections);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(gpu_buckets_grow_with_the_model_in_the_bytes_that_travel),
       cmocka_unit_test(every_block_has_one_owner_and_the_shares_are_even),
       cmocka_unit_test(equal_shards_hold_whole_blocks_with_little_padding),
       cmocka_unit_test(a_new_section_moves_nothing_in_the_earlier_ones),
+      cmocka_unit_test(half_a_million_sections_are_planned_in_one_pass),
       cmocka_unit_test(offsets_past_32_bits_are_kept),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
