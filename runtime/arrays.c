@@ -57,10 +57,14 @@ static halay_status admit_pair(arrays_call *call, halay_array to, const char *ro
 
 static halay_status convert(const arrays_call *call, halay_array to, halay_array from,
                             scale_factors by, void *stream) {
+  const halay_context *context = call->context;
+  for (size_t i = 0; context && i < context->optimizers.count; i++)
+    TRY(memory_prepare_to_overwrite(context->optimizers.items[i], call->name, to.data,
+                                    bytes_of(to)));
   formula how = {HALAY_SUM, from.dtype, to.dtype, 1, by.rest, by.power_of_two};
   segment elements = {from.data, to.data, (size_t)to.length};
-  if (call->where == ON_GPU)
-    return call->context->backend->convert(call->context->backend, &how, &elements, 1, stream);
+  if (context && call->where == ON_GPU)
+    return context->backend->convert(context->backend, &how, &elements, 1, stream);
   fenv_t callers = float_mode_reset();
   cpu_convert(&how, &elements, 1);
   float_mode_restore(&callers);

@@ -29,13 +29,14 @@ HALAY_API const char *halay_device_name(const halay_context *context);
 HALAY_API int halay_gpu_index(const halay_context *context);
 
 /* `stream` is a cudaStream_t; at first it is the legacy default stream. The new stream waits for
- * the old, which must still exist. cudaStreamPerThread will not do, since it is another stream on
+ * the old, which must still exist. cudaStreamPerThread is refused, since it is another stream on
  * Halay's own thread. */
 HALAY_API halay_status halay_optimizer_set_stream(halay_optimizer *optimizer, void *stream);
 
 /* Copy from and to any host memory, in the stream's order. The host's side is done with on return,
  * and both come after any weights that are still arriving. halay_download waits. So does an upload
- * or a step while eight earlier ones, or 8 MiB, are still queued. */
+ * or a step while eight earlier ones, or 8 MiB, are still queued. An upload to weights marks them
+ * as written. */
 HALAY_API halay_status halay_upload(halay_optimizer *optimizer, void *to, const void *host,
                                     size_t bytes);
 HALAY_API halay_status halay_download(halay_optimizer *optimizer, void *host, const void *from,
@@ -46,7 +47,9 @@ HALAY_API halay_status halay_download(halay_optimizer *optimizer, void *host, co
 HALAY_API halay_status halay_synchronize(halay_optimizer *optimizer);
 
 /* Collective. halay_step, except that the stream goes on while the new weights arrive, in the order
- * the tensors were added. Call halay_param_wait before work that reads or writes one's weights. */
+ * the tensors were added. Call halay_param_wait before work that reads or writes one's weights.
+ * If weights were still arriving and the program waits for none, the next step gives
+ * HALAY_ERROR_ORDER, unless this rank has no gradient or a sample weight of 0. */
 HALAY_API halay_status halay_step_async(halay_optimizer *optimizer, halay_step_report *report);
 /* Makes the stream wait for this tensor's new weights. The host does not wait. */
 HALAY_API halay_status halay_param_wait(halay_param *param);
