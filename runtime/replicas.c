@@ -89,6 +89,11 @@ halay_status replicas_check(halay_optimizer *optimizer) {
   return state_follow_weights(optimizer);
 }
 
+halay_status replicas_probe_weights(halay_optimizer *optimizer) {
+  TRY(schedule_await_all(optimizer));
+  return launch_on_held(optimizer, KERNEL_PROBE_WEIGHTS, optimizer->stream);
+}
+
 /* ---- Broadcast. */
 
 typedef struct tensor_summary {

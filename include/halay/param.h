@@ -65,11 +65,14 @@ HALAY_API halay_status halay_param_set_has_grad(halay_param *param, bool has_gra
 /* Optional. Says that this step's gradient is final, so that it can travel between GPUs or hosts
  * while the backward pass goes on. Call it once for each tensor, on the last micro-batch, whether
  * or not the tensor has a gradient. Ranks may call it in any order, or not at all. The gradient is
- * then Halay's, and only a step can end the batch: to drop it, give a sample weight of 0. */
+ * then Halay's, and only a step can end the batch: to drop it, give a sample weight of 0 on every
+ * rank. */
 HALAY_API halay_status halay_param_ready(halay_param *param);
 
 /* Call this for each tensor whose weights you write between steps. The next step then checks that
- * all ranks hold the same weights in those tensors, and the master weights follow them. */
+ * all ranks hold the same weights in those tensors, and the master weights follow them.
+ * halay_upload does it for you, as does a call of loss_scale.h that is given the context. Without a
+ * mark, master weights follow only a write that shows in the first 16 of some 2,048 weights. */
 HALAY_API halay_status halay_param_mark_written(halay_param *param);
 
 /* ---- Optimizer state. The slots are "m" and "v" for AdamW and LAMB, "m" for SGD, and
