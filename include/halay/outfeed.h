@@ -18,7 +18,8 @@ typedef struct halay_outfeed_options {
    * "after_compute": the same for each micro-batch.
    * "statistics": in each step, four numbers for each tensor, from the averaged gradient. */
   const char *mode;
-  /* Keeps the keys that contain one of these. NULL keeps all; an empty list keeps none. */
+  /* Keeps the keys that contain one of these. NULL keeps all; an empty list keeps none. Filters
+   * that keep no key are an error: at once, or at the first record if tensors await a commit. */
   const char *const *filters;
   size_t filter_count;
   int64_t every_steps; /* default: 1 */

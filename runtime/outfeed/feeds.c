@@ -47,7 +47,7 @@ static halay_status copy_filters(const halay_outfeed_options *options, list *cop
   return HALAY_OK;
 }
 
-static void warn_if_idle(const feed *self, const halay_optimizer *optimizer);
+static halay_status check_filters(const feed *self, const halay_optimizer *optimizer);
 
 halay_status halay_optimizer_add_outfeed(halay_optimizer *optimizer, halay_outfeed *queue,
                                          const halay_outfeed_options *options) {
@@ -70,9 +70,9 @@ halay_status halay_optimizer_add_outfeed(halay_optimizer *optimizer, halay_outfe
                  .keeps_all = !given.filters,
                  .every_steps = given.every_steps ? given.every_steps : 1};
   halay_status status = copy_filters(&given, &made->filters);
+  if (status == HALAY_OK && is_all_committed(optimizer)) status = check_filters(made, optimizer);
   if (status == HALAY_OK) status = list_append(&optimizer->outfeeds, made);
   if (status != HALAY_OK) free_feed(made);
-  if (status == HALAY_OK && made->filters.count > 0) warn_if_idle(made, optimizer);
   return status;
 }
 
@@ -100,15 +100,15 @@ static bool make_key(const feed *self, const halay_param *param, int which, char
   return self->keeps_all;
 }
 
-static void warn_if_idle(const feed *self, const halay_optimizer *optimizer) {
+static halay_status check_filters(const feed *self, const halay_optimizer *optimizer) {
+  if (self->filters.count == 0 || optimizer->trained.count == 0) return HALAY_OK;
   char key[KEY_BYTES] = "";
   for (size_t i = 0; i < optimizer->trained.count; i++)
     for (int which = 0; which < keys_per_tensor(self); which++)
-      if (make_key(self, trained_at(optimizer, i), which, key)) return;
-  if (key[0])
-    LOG_ONCE(optimizer->context, HALAY_LOG_WARNING,
-             "none of the outfeed's filters is part of any key, such as '%s'; they are plain text",
-             key);
+      if (make_key(self, trained_at(optimizer, i), which, key)) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ARGUMENT,
+              "none of the outfeed's filters is part of any key, such as '%s'; they are plain text",
+              key);
 }
 
 /* Which tensors have statistics is known only after the header. */
@@ -134,7 +134,7 @@ static halay_status begin_record(feed *self, const halay_optimizer *optimizer) {
       size.values += self->mode == WITH_STATISTICS ? 1 : param->length;
       size.key_bytes += strlen(key) + 1;
     }
-  if (size.entries == 0) return HALAY_OK;
+  if (size.entries == 0) return check_filters(self, optimizer);
   TRY(record_begin(self->queue, size, &self->in_making));
   for (size_t i = optimizer->trained.count; self->mode != WITH_STATISTICS && i-- > 0;) {
     const halay_param *param = trained_at(optimizer, i);
