@@ -20,6 +20,9 @@ enum { BLOCK_LENGTH = 2048, NORM_LANES = 128 };
  * in a 16-bit type. */
 enum { TENSOR_ALIGNMENT = 32 };
 
+/* One cache line of master weights. */
+enum { PROBE_LENGTH = 16 };
+
 /* The most sources, and the most destinations, in one job on a GPU. A power of two, so that a
  * longer list can be summed in groups without changing the tree. */
 enum { MAX_GPU_OPERANDS = 8 };
@@ -121,6 +124,9 @@ typedef enum kernel_op {
   KERNEL_SGD,
   KERNEL_LAMB_MOMENTS, /* updates m and v, leaves u in the gradient, takes the norms of w and u */
   KERNEL_LAMB_APPLY,   /* updates w from that u, and reads no sources */
+  /* Compares the first PROBE_LENGTH weights of each block with their master weights. If one
+   * differs, KERNEL_FOLLOW_WEIGHTS is done on that block and on those around it. */
+  KERNEL_PROBE_WEIGHTS,
   /* These two read the norms of all tensors, and no blocks. */
   KERNEL_CLIP,      /* sets grad_norm and skips, and lowers grad_scale to meet max_grad_norm */
   KERNEL_LAMB_RATES /* sets each held tensor's lamb_rate */

@@ -98,7 +98,7 @@ bool op_measures(const halay_optimizer *optimizer, kernel_op op) {
 
 static halay_status launch_on_run(const halay_optimizer *optimizer, kernel_op op, size_t first,
                                   size_t end, halay_dtype type, stream_handle stream) {
-  if (first == end) return HALAY_OK;
+  if (first == end || (op == KERNEL_PROBE_WEIGHTS && type == HALAY_F32)) return HALAY_OK;
   kernel_job job = blocks_job(optimizer, op, first, end);
   job.tensor_type = job.source_type = job.destination_type = type;
   job.source_count = !optimizer->work.is_summed;

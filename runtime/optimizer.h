@@ -70,6 +70,7 @@ struct halay_optimizer {
   list params;  /* all tensors, in the order they were added */
   list trained; /* those that are not variables */
   void *params_by_name;
+  list by_address;       /* committed parameters, sorted by memory.c when it needs them */
   uint64_t roles_digest; /* of each parameter's group and flags; 0 when out of date */
 
   list sections;

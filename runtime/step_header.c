@@ -3,6 +3,7 @@
 #include "runtime/checkpoint/interval.h"
 #include "runtime/describe.h"
 #include "runtime/gradients.h"
+#include "runtime/memory.h"
 #include "runtime/outfeed/feeds.h"
 #include "runtime/replica_watch.h"
 #include "runtime/replicas.h"
@@ -74,6 +75,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (status == HALAY_OK) status = groups_check(optimizer);
   if (status == HALAY_OK) status = sampler_usage_check_step(optimizer);
   if (status == HALAY_OK) status = replica_watch_collect(optimizer, &checksum);
+  if (status == HALAY_OK) status = memory_check_awaited(optimizer);
   uint32_t flags = log_queue_step_flags(&optimizer->log_queue);
   if (status == HALAY_OK && !gradients_mark_present(optimizer)) flags |= LACKS_GRADIENTS;
   if (optimizer->needs_replica_check) flags |= WANTS_REPLICA_CHECK;
@@ -96,7 +98,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
                                             .checksum = checksum}));
   TRY(pool_headers(agreed_headers(context->set), context->layout->size, &flags, divisor));
   if (!agreed_checksums_match(context->set)) TRY(replicas_compare_all(optimizer));
-  if (flags & WANTS_REPLICA_CHECK) TRY(replicas_check(optimizer));
+  TRY(flags & WANTS_REPLICA_CHECK ? replicas_check(optimizer) : replicas_probe_weights(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
   TRY(checkpoints_begin_step(optimizer->checkpoints));

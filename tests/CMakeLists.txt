@@ -64,7 +64,7 @@ foreach(name elements kernels plan)
   register(${name} quick test_${name})
 endforeach()
 
-foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatch named outfeed precision
+foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatch misuse named outfeed precision
              log_writers reference_callbacks reference_optimizers reference_training resuming same_bits sampler step uneven)
   test_program(ranks/test_${name}.c)
   foreach(ranks RANGE 1 4)

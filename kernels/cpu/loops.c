@@ -80,6 +80,28 @@ static void follow_weights(const kernel_job *job) {
   }
 }
 
+static bool probe_finds_a_write(const kernel_job *job) {
+  enum { BLOCKS_AHEAD = 16 };
+  const kernel_block *blocks = job->tables->blocks;
+  halay_dtype type = job->tensor_type == HALAY_F16 ? HALAY_F16 : HALAY_BF16;
+  bool differs = false;
+  for (size_t index = job->first_block; index < job->end_block; index++) {
+    const kernel_block *block = &blocks[min_size(index + BLOCKS_AHEAD, job->end_block - 1)];
+    const kernel_tensor *tensor = &job->tables->tensors[block->tensor];
+    fetch(floats_at(tensor->master, block->state), 0);
+    fetch(operand_at(tensor->weights, type, block->flat - tensor->flat), 0);
+
+    block = &blocks[index];
+    tensor = &job->tables->tensors[block->tensor];
+    size_t length = min_size(block->length, PROBE_LENGTH);
+    uint16_t rounded[PROBE_LENGTH] = {0};
+    copy_out(operand_at(rounded, type, 0), floats_at(tensor->master, block->state), length, false);
+    const uint16_t *weights = (const uint16_t *)tensor->weights + (block->flat - tensor->flat);
+    differs |= memcmp(rounded, weights, length * sizeof *weights) != 0;
+  }
+  return differs;
+}
+
 /* ---- Whole tensors. */
 
 /* Lanes that have had no term are left out, which changes no bit and suits small tensors. */
@@ -165,6 +187,9 @@ void RUN_JOB(const kernel_job *job) {
   case KERNEL_UNPACK_WEIGHTS: run_blocks(KERNEL_UNPACK_WEIGHTS, job, first, end); break;
   case KERNEL_CHECKSUM: add_checksum(job); break;
   case KERNEL_FOLLOW_WEIGHTS: follow_weights(job); break;
+  case KERNEL_PROBE_WEIGHTS:
+    if (probe_finds_a_write(job)) follow_weights(job);
+    break;
   case KERNEL_ADAMW: run_blocks(KERNEL_ADAMW, job, first, end); break;
   case KERNEL_SGD: run_blocks(KERNEL_SGD, job, first, end); break;
   case KERNEL_LAMB_MOMENTS: lamb_moments(job); break;

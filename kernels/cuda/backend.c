@@ -18,7 +18,8 @@ typedef struct cuda_backend {
 static size_t useful_groups(const kernel_job *job) {
   if (job->op == KERNEL_CLIP || job->op == KERNEL_LAMB_RATES)
     return max_size(job->tables->tensor_count, 1);
-  return divide_up(job->end_block - job->first_block, GROUP_WARPS);
+  return divide_up(job->end_block - job->first_block,
+                   job->op == KERNEL_PROBE_WEIGHTS ? GROUP_THREADS : GROUP_WARPS);
 }
 
 static unsigned at_most_a_full_grid(const gpu_device *gpu, size_t groups) {

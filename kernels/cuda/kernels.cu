@@ -50,6 +50,8 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
   case KERNEL_UNPACK_WEIGHTS: return for_one_source<KERNEL_UNPACK_WEIGHTS>(type, count);
   case KERNEL_CHECKSUM: return type == GENERAL ? nullptr : checksums[type];
   case KERNEL_FOLLOW_WEIGHTS: return type == GENERAL ? nullptr : followers[type];
+  case KERNEL_PROBE_WEIGHTS:
+    return type == HALAY_F16 ? probe_weights_kernel<HALAY_F16> : probe_weights_kernel<HALAY_BF16>;
   case KERNEL_ADAMW: return for_one_source<KERNEL_ADAMW>(type, count);
   case KERNEL_SGD: return for_one_source<KERNEL_SGD>(type, count);
   case KERNEL_LAMB_MOMENTS: return for_one_source<KERNEL_LAMB_MOMENTS>(type, count);
@@ -64,6 +66,7 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
 static int type_read_by(const cuda_job &job) {
   const kernel_job &common = job.common;
   if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_FOLLOW_WEIGHTS) return common.tensor_type;
+  if (common.op == KERNEL_PROBE_WEIGHTS) return common.tensor_type;
   if (common.measures || (common.op == KERNEL_SUM_NORM && !common.forgets_sum)) return GENERAL;
   if (common.source_count == 0) return HALAY_F32;
   auto type_of = [&](int i) { return job.sources[i] ? common.source_type : common.tensor_type; };

@@ -53,35 +53,43 @@ struct weight_and_master {
   raw_quad weight, master;
 };
 
+/* Gives each master weight that does not round to its weight that weight's value, and returns
+ * whether there was one. */
+template <halay_dtype type> KERNEL_INLINE bool follow(quad &master, const quad &weight) {
+  bool has_changed = false;
+#pragma unroll
+  for (int k = 0; k < QUAD; k++) {
+    float rounded = master.at[k];
+    if (type != HALAY_F32) rounded = widen(narrow(rounded, type), type);
+    if (rounded != weight.at[k]) master.at[k] = weight.at[k];
+    has_changed |= rounded != weight.at[k];
+  }
+  return has_changed;
+}
+
+template <halay_dtype type> KERNEL_INLINE void follow_block(const cuda_job &job, size_t index) {
+  const kernel_block block = read_table(job.tables.blocks[index]);
+  const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
+  if (!tensor.master) return;
+  const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
+  const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
+  for_each_quad<QUADS_PER_THREAD, GROUP_THREADS>(
+      (int)threadIdx.x, (int)block.length, is_aligned(weights),
+      [&](extent where) {
+        return weight_and_master{load(weights, where), load(masters, where)};
+      },
+      [&](extent where, const weight_and_master &raw) {
+        quad master = widen(raw.master, HALAY_F32);
+        if (follow<type>(master, widen(raw.weight, type))) store(masters, where, master);
+      });
+}
+
 template <halay_dtype type>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     follow_weights_kernel(const __grid_constant__ cuda_job job) {
   for (size_t index = job.common.first_block + blockIdx.x; index < job.common.end_block;
-       index += gridDim.x) {
-    const kernel_block block = read_table(job.tables.blocks[index]);
-    const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
-    if (!tensor.master) continue;
-    const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
-    const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
-    for_each_quad<QUADS_PER_THREAD, GROUP_THREADS>(
-        (int)threadIdx.x, (int)block.length, is_aligned(weights),
-        [&](extent where) {
-          return weight_and_master{load(weights, where), load(masters, where)};
-        },
-        [&](extent where, const weight_and_master &raw) {
-          const quad weight = widen(raw.weight, type);
-          quad master = widen(raw.master, HALAY_F32);
-          bool has_changed = false;
-#pragma unroll
-          for (int k = 0; k < QUAD; k++) {
-            float rounded = master.at[k];
-            if (type != HALAY_F32) rounded = widen(narrow(rounded, type), type);
-            if (rounded != weight.at[k]) master.at[k] = weight.at[k];
-            has_changed |= rounded != weight.at[k];
-          }
-          if (has_changed) store(masters, where, master);
-        });
-  }
+       index += gridDim.x)
+    follow_block<type>(job, index);
 }
 
 template <halay_dtype type>
@@ -108,6 +116,43 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
   /* 128 such terms add up exactly in a double. */
   kernel_sums total = fold_group({(double)sum, 0});
   if (threadIdx.x == 0) atomicAdd(&job.tables.scalars->checksum, (uint32_t)(uint64_t)total.weights);
+}
+
+template <halay_dtype type> KERNEL_INLINE bool probe_block(const cuda_job &job, size_t index) {
+  const kernel_block block = read_table(job.tables.blocks[index]);
+  const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
+  const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
+  const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
+  bool differs = false;
+  for_each_quad<PROBE_LENGTH / QUAD, 1>(
+      0, block.length < PROBE_LENGTH ? (int)block.length : PROBE_LENGTH, is_aligned(weights),
+      [&](extent where) {
+        return weight_and_master{load(weights, where), load(masters, where)};
+      },
+      [&](extent, const weight_and_master &raw) {
+        quad master = widen(raw.master, HALAY_F32);
+        differs |= follow<type>(master, widen(raw.weight, type));
+      });
+  return differs;
+}
+
+/* Each thread probes one block, and the group follows all of its blocks or none. */
+template <halay_dtype type>
+static __global__ void __launch_bounds__(GROUP_THREADS, 4)
+    probe_weights_kernel(const __grid_constant__ cuda_job job) {
+  __shared__ bool any_differs;
+  const size_t end = job.common.end_block;
+  for (size_t first = job.common.first_block + (size_t)blockIdx.x * GROUP_THREADS; first < end;
+       first += (size_t)gridDim.x * GROUP_THREADS) {
+    if (threadIdx.x == 0) any_differs = false;
+    __syncthreads();
+    if (first + threadIdx.x < end && probe_block<type>(job, first + threadIdx.x))
+      any_differs = true;
+    __syncthreads();
+    for (size_t index = first; any_differs && index < end && index < first + GROUP_THREADS; index++)
+      follow_block<type>(job, index);
+    __syncthreads();
+  }
 }
 
 /* Whichever group finishes last adds up all tensors, in their own order. So one launch does it, and

@@ -3,6 +3,7 @@
 #include "core/dtype.h"
 #include "core/sized_struct.h"
 #include "runtime/memory.h"
+#include "runtime/named/overlaps.h"
 #include "runtime/shapes.h"
 
 #include <inttypes.h>
@@ -125,6 +126,9 @@ static halay_status read_memory(const request *self, bool needs_output) {
   data->user = op->user;
   if (!keeps_shape && !op->output && !op->allocate_output && needs_output)
     return REFUSE("its output is NULL, and there is no handle to return one in");
+  if (op->on_gpu && !keeps_shape && !op->output && stream_is_per_thread(data->handle->stream))
+    return REFUSE(
+        "it needs an output, since Halay's thread cannot allocate on cudaStreamPerThread");
   TRY(check_memory(self, data->output, data->output_bytes, "output"));
   if (!keeps_shape || data->input != data->output)
     TRY(check_memory(self, data->input, self->input_bytes, "input"));
@@ -140,6 +144,8 @@ static halay_status read_one(request *self, bool needs_output) {
   if ((unsigned)op->kind > HALAY_BARRIER) return REFUSE("the kind %d is unknown", (int)op->kind);
   if (op->process_set && op->process_set != self->members)
     return REFUSE("its process set is not the group's");
+  if (op->on_gpu && op->stream && op->stream != self->data->handle->stream)
+    return REFUSE("its stream is not the group's, which is that of the first operation");
   self->spec->kind = op->kind;
   self->spec->prescale = self->spec->postscale = 1;
   if (op->kind == HALAY_BARRIER) return HALAY_OK;
@@ -213,6 +219,7 @@ halay_status request_read(const char *call, halay_context *context, const halay_
     if (status != HALAY_OK) status = say_where(call, made, i, status);
     uses_gpu |= self.spec->on_gpu;
   }
+  if (status == HALAY_OK) status = overlaps_check_group(call, made);
   if (status == HALAY_OK && uses_gpu) status = mark_inputs(made, context->gpu->device);
   if (status == HALAY_OK)
     *result = made;

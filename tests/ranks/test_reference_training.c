@@ -252,7 +252,10 @@ static void replay_outfeed(json_t *one, bool accumulates_last) {
       &optimizer));
   add_case_tensors(optimizer, one);
   OK(halay_outfeed_create(context, 0, &queue));
-  OK(halay_optimizer_add_outfeed(optimizer, queue, &options));
+  /* Where no filter matches, the reference records nothing, and Halay refuses the outfeed. */
+  bool is_idle = strcmp(json_string_value(at(one, "name")), "filter_is_plain_text") == 0;
+  FAILS(halay_optimizer_add_outfeed(optimizer, queue, &options),
+        is_idle ? HALAY_ERROR_ARGUMENT : HALAY_OK, is_idle ? "part of any key" : "");
   free(texts);
   EACH(at(one, "steps"), step) {
     EACH(at(step, "in.micro_grads"), micro_batch) {

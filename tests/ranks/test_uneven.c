@@ -1,6 +1,7 @@
 /* Ranks that run out of work, leave, ask to stop or drift. The argument is the device. Needs two
  * ranks. */
 #include "core/util.h"
+#include "runtime/memory.h"
 #include "tests/support/model.h"
 #include "tests/support/tensors.h"
 
@@ -184,7 +185,7 @@ static int steps_until_noticed(const char *strategy, bool is_frozen, bool *is_me
   OK(halay_param_set_has_grad(victim, !is_frozen));
   OK(halay_step(optimizer, NULL));
   float *weight = halay_param_data(victim);
-  if (is_last()) OK(halay_upload(optimizer, weight, (float[]){0x1p-149F}, sizeof *weight));
+  if (is_last()) OK(memory_write(optimizer, weight, (float[]){0x1p-149F}, sizeof *weight));
   int step = 1;
   while (step <= MOST_STEPS && halay_step(optimizer, NULL) == HALAY_OK) step++;
   *is_mended = read_weight(optimizer, weight) == 0;
