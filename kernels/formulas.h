@@ -82,6 +82,19 @@ KERNEL_INLINE real one_if_not_finite(real x) {
   return real_min_number(zero_if_finite(x), real_splat(1));
 }
 
+/* The least float32 that rounds to infinity in `type`. bfloat16 has float32's range, but for the
+ * last 0.2%. */
+KERNEL_INLINE float first_overflow_in(halay_dtype type) {
+  return type == HALAY_F16 ? 65520.0F : INFINITY;
+}
+
+/* Whether `op` has ruined an element. A gradient, m or u that is not finite shows in the weight,
+ * but an infinite v does not: it only stops the weight for good. */
+KERNEL_INLINE bool is_ruined(kernel_op op, float first_overflow, float w, float v) {
+  return (updates_weights(op) && !(fabsf(w) < first_overflow)) ||
+         (uses_moments(op) && !(fabsf(v) < INFINITY));
+}
+
 /* An element's term of the checksum, which wraps and so may be added in any order. Each step can be
  * undone, so any change to one element changes the sum. The steps are not linear, so that changes
  * to many elements, such as another constant in all of them, cancel only by chance. */
@@ -106,12 +119,15 @@ KERNEL_INLINE float lamb_rate(const kernel_rule *rule, double w_squares, double 
   return rule->lr * (ratio > rule->max_ratio ? rule->max_ratio : ratio);
 }
 
-/* From the whole gradient's sums. A norm that is NaN spreads to the scale, as in PyTorch. */
+/* From the whole gradient's sums. Clipping by a norm that has overflowed would zero the gradient,
+ * so that skips the step too. */
 KERNEL_INLINE void clip(kernel_scalars *scalars, kernel_sums total, float max_norm,
-                        bool skips_non_finite) {
+                        bool has_dynamic_scale) {
   double norm = sqrt(total.direction);
   scalars->grad_norm = norm;
-  scalars->skips = skips_non_finite && total.weights != 0;
+  bool overflows = isfinite(max_norm) ? !isfinite(norm) : total.weights != 0;
+  scalars->skips = has_dynamic_scale ? overflows : scalars->non_finite.dropped != 0;
+  scalars->non_finite.dropped_steps += scalars->skips && !has_dynamic_scale;
   if (!(norm <= (double)max_norm))
     scalars->grad_scale = (float)((double)scalars->grad_scale * (double)max_norm / norm);
 }

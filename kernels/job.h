@@ -5,6 +5,8 @@
 #ifndef HALAY_KERNELS_JOB_H
 #define HALAY_KERNELS_JOB_H
 
+#include "kernels/inline.h"
+
 #include <halay/dtype.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -85,8 +87,28 @@ typedef struct __attribute__((aligned(16))) kernel_sums {
   double weights, direction;
 } kernel_sums;
 
+/* A step and a tensor, packed so that an atomic maximum keeps the earliest step and its first
+ * tensor. 0 stands for none. */
+typedef unsigned long long step_and_tensor;
+
+KERNEL_INLINE step_and_tensor pack_step_and_tensor(uint32_t step, uint32_t tensor) {
+  return ~((step_and_tensor)step << 32 | tensor);
+}
+KERNEL_INLINE uint32_t step_of(step_and_tensor packed) { return (uint32_t)(~packed >> 32); }
+KERNEL_INLINE uint32_t tensor_of(step_and_tensor packed) { return (uint32_t)~packed; }
+
+/* Where kernels have found NaN or infinity. It stays from step to step, until the host clears it.
+ */
+typedef struct kernel_non_finite {
+  step_and_tensor ruined;  /* an update has written one to the weights or the state */
+  step_and_tensor dropped; /* KERNEL_CLIP found one in time, and has skipped every step since */
+  uint32_t dropped_steps;  /* how many those are */
+} kernel_non_finite;
+
 /* Values that one kernel decides and the next reads, with no trip through the host. */
 typedef struct kernel_scalars {
+  kernel_non_finite non_finite; /* first, so that a step's upload can leave it out */
+  uint32_t step;                /* the number to put there */
   /* The gradient is the sum of the sources times these two. The first is a power of two, apart so
    * that a great loss scale cannot make the second subnormal. */
   float unscale, grad_scale;
@@ -148,10 +170,10 @@ typedef struct kernel_job {
   void *const *destinations;
   int source_count, destination_count;
 
-  float max_grad_norm; /* infinity for none */
-  bool skips_non_finite;
-  bool measures;    /* for the operations that can_measure */
-  bool forgets_sum; /* KERNEL_SUM_NORM, with no destination, takes only the norms */
+  float max_grad_norm;    /* infinity for none */
+  bool has_dynamic_scale; /* KERNEL_CLIP then skips only this step, and records nothing */
+  bool measures;          /* for the operations that can_measure */
+  bool forgets_sum;       /* KERNEL_SUM_NORM, with no destination, takes only the norms */
   /* GPUs only. If this is not NULL and the word is not zero, an operation on blocks does nothing:
    * NCCL was aborted, so the collective that should have made the job's input did not finish. */
   const uint32_t *abort_flag;

@@ -3,6 +3,7 @@
 #include "runtime/decision.h"
 #include "runtime/gpu/schedule.h"
 #include "runtime/gradients.h"
+#include "runtime/non_finite.h"
 
 static halay_status share_hyperparameters(halay_context *context, halay_optimizer *optimizer) {
   int leader = first_active_rank(context->set);
@@ -57,7 +58,8 @@ static halay_status take_part_in_turn(void *argument) {
   halay_status status = share_hyperparameters(context, optimizer);
   if (status == HALAY_OK) status = step_take(optimizer, HALAY_OK);
   optimizer->is_standing_in = false;
-  return status == HALAY_OK ? schedule_await_all(optimizer) : status;
+  if (status == HALAY_OK || status == HALAY_ERROR_NOT_FINITE) TRY(schedule_await_all(optimizer));
+  return status;
 }
 
 halay_status halay_join(halay_context *context, int *last_rank) {
@@ -66,8 +68,15 @@ halay_status halay_join(halay_context *context, int *last_rank) {
     TRY(gradients_check_none_waiting(context->optimizers.items[i], __func__));
   TRY(engine_stand_by(context->engine, context->engine->everyone, JOINED, __func__,
                       take_part_in_turn, context));
-  for (size_t i = 0; i < context->optimizers.count; i++)
-    ((halay_optimizer *)context->optimizers.items[i])->has_joined_ranks = false;
   if (last_rank) *last_rank = context->engine->last_to_join;
-  return HALAY_OK;
+  halay_status status = HALAY_OK;
+  for (size_t i = 0; i < context->optimizers.count; i++) {
+    halay_optimizer *optimizer = context->optimizers.items[i];
+    /* A joined rank's steps return to nobody, so here it learns of one that ruined the weights. */
+    step_and_tensor ruined = optimizer->non_finite.ruined;
+    if (optimizer->has_joined_ranks && ruined && ruined == optimizer->reported)
+      status = non_finite_report(optimizer, __func__);
+    optimizer->has_joined_ranks = false;
+  }
+  return status;
 }

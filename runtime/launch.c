@@ -13,8 +13,10 @@ const kernel_tables *device_tables(const halay_optimizer *optimizer) {
 
 halay_status upload_step_tables(const halay_optimizer *optimizer, stream_handle stream) {
   const workspace *work = &optimizer->work;
-  return gpu_upload(optimizer->context->gpu, work->on_gpu->tables.scalars, work->tables.scalars,
-                    step_tables_bytes(work->tables.tensor_count, work->rule_count), stream);
+  size_t kept = sizeof(kernel_non_finite);
+  return gpu_upload(optimizer->context->gpu, (char *)work->on_gpu->tables.scalars + kept,
+                    (char *)work->tables.scalars + kept,
+                    step_tables_bytes(work->tables.tensor_count, work->rule_count) - kept, stream);
 }
 
 halay_status upload_updates(const halay_optimizer *optimizer) {
@@ -53,7 +55,7 @@ kernel_job decision_job(const halay_optimizer *optimizer, kernel_op op) {
                       .tables = device_tables(optimizer),
                       .max_grad_norm =
                           max_grad_norm(optimizer) > 0 ? max_grad_norm(optimizer) : INFINITY,
-                      .skips_non_finite = may_skip(optimizer)};
+                      .has_dynamic_scale = may_skip(optimizer)};
 }
 
 kernel_op first_update_op(const halay_optimizer *optimizer) {

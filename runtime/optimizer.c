@@ -7,6 +7,7 @@
 #include "runtime/checkpoint/checkpoints.h"
 #include "runtime/gpu/workspace.h"
 #include "runtime/loss_scale.h"
+#include "runtime/non_finite.h"
 #include "runtime/outfeed/feeds.h"
 
 #include <stdlib.h>
@@ -74,6 +75,7 @@ static halay_status destroy(halay_optimizer *optimizer) {
   TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_destroy"}));
   TRY(checkpoints_finish(optimizer->checkpoints));
   TRY(log_queue_finish(&optimizer->log_queue, context->set));
+  TRY(non_finite_check_unreported(optimizer));
   if (context->gpu) TRY(gpu_drain(context->gpu));
   list_remove(&context->optimizers, optimizer);
   optimizer_free(optimizer);

@@ -20,14 +20,18 @@ typedef struct shared_rule {
   uint32_t rule;
 } shared_rule;
 
+/* A step waits for the upload of RING_SLOTS steps before it, so a GPU is never further behind. */
+enum { MAX_STEPS_TO_TAKE_BACK = 2 * RING_SLOTS };
+
 struct halay_group {
   halay_optimizer *optimizer;
   size_t index;
   group_values values;
   halay_schedule *schedule; /* may be NULL */
-  double spent_correction;  /* the latest step's lr_before_change, in case that step is skipped */
-  bool has_inherited_lr;    /* its rate is still the copy of group 0's that it began with */
   double unused_lr;         /* a new rate that no step has used yet, or NaN */
+  /* Recent steps' lr_before_change, in case they are skipped. The count of steps is the index. */
+  double spent_corrections[MAX_STEPS_TO_TAKE_BACK];
+  bool has_inherited_lr; /* its rate is still the copy of group 0's that it began with */
   /* The latest rule made in this step, by no_decay and no_adapt; most tensors can share it. */
   shared_rule latest_rules[2][2];
 };
@@ -38,7 +42,8 @@ struct halay_param {
   /* Every step reads these, so they come first, together. */
   halay_group *group;
   int64_t update_count;
-  bool has_grad, was_updated, is_accumulated, is_ready, no_decay, no_adapt;
+  uint32_t recent_updates; /* a bit for each applied step that updated it, the latest lowest */
+  bool has_grad, is_accumulated, is_ready, no_decay, no_adapt;
   bool is_written; /* outside a step, since the ranks last compared it */
 
   halay_optimizer *optimizer;
@@ -95,6 +100,9 @@ struct halay_optimizer {
 
   halay_step_report report; /* of the latest step; all zeros before the first */
   bool has_unread_decision;
+
+  kernel_non_finite non_finite; /* what the host has read of the kernels' record */
+  step_and_tensor reported;     /* the latest that this rank has returned as an error */
 };
 
 static inline halay_group *group_at(const halay_optimizer *optimizer, size_t index) {

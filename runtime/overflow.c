@@ -5,6 +5,7 @@
 #include "runtime/launch.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #define AFTER_SKIPS                                                                                \
   "is not finite, after %" PRId64 " skipped steps in a row with the loss scale at its floor of %g"
@@ -37,8 +38,9 @@ halay_status overflow_blame_the_sum(halay_optimizer *optimizer) {
   TRY(download_norms(optimizer));
   const workspace *work = &optimizer->work;
   const kernel_block *block = work->plan.blocks;
-  while (block + 1 < work->plan.blocks + work->plan.block_count &&
-         (!work->is_active[block->tensor] || work->tables.norms[block->norm_slot].weights == 0))
+  while (
+      block + 1 < work->plan.blocks + work->plan.block_count &&
+      (!work->is_active[block->tensor] || isfinite(work->tables.norms[block->norm_slot].direction)))
     block++;
   return FAIL(HALAY_ERROR_NOT_FINITE,
               "halay_step: the sum of the ranks' gradients of '%s' " AFTER_SKIPS,

@@ -85,8 +85,8 @@ void rules_begin_update(halay_optimizer *optimizer) {
   for (size_t tensor = 0; tensor < optimizer->trained.count; tensor++) {
     work->tables.updates[tensor].rule = NO_RULE;
     halay_param *param = trained_at(optimizer, tensor);
-    param->was_updated = work->is_active[tensor];
-    if (!param->was_updated) continue;
+    param->recent_updates = param->recent_updates << 1 | (work->is_active[tensor] != 0);
+    if (!work->is_active[tensor]) continue;
     shared_rule *latest = &param->group->latest_rules[param->no_decay][param->no_adapt];
     if (latest->update != ++param->update_count) {
       work->tables.rules[work->rule_count] = rule_for(param);

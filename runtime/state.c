@@ -8,6 +8,7 @@
 #include "runtime/gpu/schedule.h"
 #include "runtime/launch.h"
 #include "runtime/memory.h"
+#include "runtime/non_finite.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -174,6 +175,7 @@ static halay_status read_state(const char *call, halay_param *param, const char 
   status = optimizer_agree(
       optimizer,
       (proposal){.call = call, .status = status, .describe = describe_reading, .argument = &read});
+  if (status == HALAY_OK) status = non_finite_check(optimizer);
   if (status == HALAY_OK) status = state_accept_written(param);
   if (status == HALAY_OK && read.slot == SLOT_MASTER && optimizer->needs_replica_check)
     status = state_follow_weights(optimizer);
@@ -191,7 +193,7 @@ halay_status halay_param_read_state(halay_param *param, const char *slot, float 
 
 int64_t halay_param_update_count(const halay_param *param) {
   if (param_check_trained(param, __func__) != HALAY_OK) return -1;
-  return decision_settle(param->optimizer) == HALAY_OK ? param->update_count : -1;
+  return decision_await(param->optimizer) == HALAY_OK ? param->update_count : -1;
 }
 
 halay_status halay_param_set_update_count(halay_param *param, int64_t count) {
@@ -199,7 +201,7 @@ halay_status halay_param_set_update_count(halay_param *param, int64_t count) {
   if (count < 0 || count > INT64_MAX / 2)
     return FAIL(HALAY_ERROR_ARGUMENT, "the update count of '%s' cannot be %" PRId64, param->name,
                 count);
-  TRY(decision_settle(param->optimizer));
+  TRY(decision_await(param->optimizer));
   param->update_count = count;
   param->optimizer->needs_replica_check = true;
   return HALAY_OK;

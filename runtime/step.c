@@ -6,6 +6,7 @@
 #include "runtime/gradients.h"
 #include "runtime/join.h"
 #include "runtime/loss_scale.h"
+#include "runtime/non_finite.h"
 #include "runtime/outfeed/feeds.h"
 #include "runtime/overflow.h"
 #include "runtime/passes.h"
@@ -19,12 +20,14 @@
 
 static void begin_update(halay_optimizer *optimizer, double divisor) {
   scale_factors loss = loss_scale_factors(optimizer->loss_scale.scale);
-  *optimizer->work.tables.scalars = (kernel_scalars){.unscale = (float)loss.power_of_two,
+  *optimizer->work.tables.scalars = (kernel_scalars){.step = (uint32_t)(optimizer->steps_taken + 1),
+                                                     .unscale = (float)loss.power_of_two,
                                                      .grad_scale = (float)(loss.rest / divisor)};
   rules_begin_update(optimizer);
   for (size_t i = 0; i < optimizer->groups.count; i++) {
     halay_group *group = group_at(optimizer, i);
-    group->spent_correction = group->values.lr_before_change;
+    group->spent_corrections[optimizer->steps % MAX_STEPS_TO_TAKE_BACK] =
+        group->values.lr_before_change;
     group->values.lr_before_change = NO_CORRECTION;
   }
   optimizer->steps++;
@@ -33,7 +36,8 @@ static void begin_update(halay_optimizer *optimizer, double divisor) {
 /* What each rank does alone. A failure still reaches the header, and so the others. */
 static halay_status prepare(halay_optimizer *optimizer) {
   TRY(optimizer_check_ready(optimizer, "halay_step"));
-  TRY(decision_settle(optimizer));
+  /* After dropping a step, a GPU drops those that follow only if they clip too. */
+  TRY(needs_decision(optimizer) ? decision_settle(optimizer) : decision_await(optimizer));
   TRY(groups_follow_schedules(optimizer));
   bool is_dropped = optimizer->has_sample_weight && optimizer->sample_weight == 0;
   if (loss_scale_is_last_chance(optimizer) && !is_dropped) TRY(overflow_blame_this_rank(optimizer));
@@ -51,7 +55,7 @@ static halay_status update(halay_optimizer *optimizer, double divisor) {
                                           .momentum = rules_momentum(group_at(optimizer, 0)),
                                           .grad_norm = NAN,
                                           .loss_scale = optimizer->loss_scale.scale};
-  optimizer->has_unread_decision = applies && needs_decision(optimizer);
+  optimizer->has_unread_decision |= applies && needs_decision(optimizer);
   optimizer->work.measures &= applies;
   if (applies) begin_update(optimizer, divisor);
   if (is_on_gpu) return gpu_passes_update(optimizer, applies);
@@ -59,16 +63,35 @@ static halay_status update(halay_optimizer *optimizer, double divisor) {
   return decision_await(optimizer);
 }
 
+/* A rank that knows of an earlier non-finite step fails the header, which tells the others at no
+ * cost to healthy steps. All then take back the same steps, and exchange the header again. */
+static halay_status begin(halay_optimizer *optimizer, halay_status own, double *divisor,
+                          bool *is_refused) {
+  halay_status status = own == HALAY_OK ? prepare(optimizer) : own;
+  if (status == HALAY_OK && non_finite_is_known(optimizer))
+    status = FAIL(HALAY_ERROR_NOT_FINITE, "halay_step: an earlier step was not finite");
+  status = step_header_exchange(optimizer, status, divisor);
+  if (status != HALAY_ERROR_NOT_FINITE) return status;
+  feeds_abandon_step(optimizer);
+  TRY(non_finite_share(optimizer, is_refused));
+  return step_header_exchange(optimizer, own == HALAY_OK ? prepare(optimizer) : own, divisor);
+}
+
+/* A step that is refused still uses up its batch, like one that finds the fault itself. */
 static halay_status step(halay_optimizer *optimizer, halay_status status) {
   double divisor = 0;
-  TRY(step_header_exchange(optimizer, status == HALAY_OK ? prepare(optimizer) : status, &divisor));
+  bool is_refused = false;
+  TRY(begin(optimizer, status, &divisor, &is_refused));
   bool is_last_chance = loss_scale_is_last_chance(optimizer);
-  TRY(update(optimizer, divisor));
+  TRY(update(optimizer, is_refused ? 0 : divisor));
+  if (!optimizer->context->gpu && !is_refused)
+    TRY(non_finite_share_after_update(optimizer, &is_refused));
   gradients_forget_batch(optimizer);
   readiness_forget(optimizer);
   TRY(feeds_end_step(optimizer));
   optimizer->steps_taken++;
   optimizer->context->engine->step++;
+  if (is_refused) return non_finite_report(optimizer, "halay_step");
   return is_last_chance ? overflow_blame_the_sum(optimizer) : HALAY_OK;
 }
 
@@ -89,7 +112,7 @@ static halay_status write_report(halay_optimizer *optimizer, halay_step_report *
   if (!report) return HALAY_OK;
   TRY(decision_await(optimizer));
   sized_struct_write(report, &optimizer->report, sizeof optimizer->report);
-  return HALAY_OK;
+  return non_finite_report_dropped(optimizer);
 }
 
 static halay_status step_in_turn(halay_optimizer *optimizer, halay_step_report *report,
@@ -110,8 +133,9 @@ halay_status halay_step_async(halay_optimizer *optimizer, halay_step_report *rep
 
 halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {
   REQUIRE(optimizer);
-  TRY(step_in_turn(optimizer, report, false));
-  return schedule_await_all(optimizer);
+  halay_status status = step_in_turn(optimizer, report, false);
+  if (status == HALAY_OK || status == HALAY_ERROR_NOT_FINITE) TRY(schedule_await_all(optimizer));
+  return status;
 }
 
 halay_status halay_last_step_report(halay_optimizer *optimizer, halay_step_report *report) {

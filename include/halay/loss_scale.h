@@ -7,7 +7,7 @@
 
 typedef enum halay_scale_mode {
   HALAY_SCALE_NONE = 0,
-  HALAY_SCALE_STATIC = 1, /* an overflow reaches the weights */
+  HALAY_SCALE_STATIC = 1, /* an overflow is an error, as with none */
   HALAY_SCALE_DYNAMIC = 2 /* all ranks skip a step that overflows, and the scale adapts */
 } halay_scale_mode;
 

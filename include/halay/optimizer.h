@@ -94,7 +94,7 @@ HALAY_API halay_status halay_discard_batch(halay_optimizer *optimizer);
 typedef struct halay_step_report {
   size_t size;
   bool applied; /* false if skipped, if no tensor had a gradient, or if the sample weight was 0 */
-  bool skipped; /* by a dynamic loss scale, since a gradient was not finite */
+  bool skipped; /* by a dynamic loss scale or by clipping, since a gradient was not finite */
   int64_t step; /* steps applied so far, with this one */
   double lr;    /* group 0's rate */
   double momentum;   /* group 0's SGD momentum after any correction; 0 for AdamW and LAMB */
@@ -107,12 +107,17 @@ typedef struct halay_step_report {
 /* Collective. Averages the gradients, updates the weights, and returns once this rank holds the new
  * ones, or on a GPU once that is queued. The gradients are consumed: their contents are then
  * unspecified. After an error that leaves the context usable the step can be tried again: weights,
- * state, and any gradients not marked ready are as they were; only a sum that overflows, with
- * HALAY_ERROR_NOT_FINITE, counts as a skipped step. `report` may be NULL; asking for it
- * is the same as calling halay_last_step_report. */
+ * state, and any gradients not marked ready are as they were. `report` may be NULL; asking for it
+ * is the same as calling halay_last_step_report.
+ *
+ * The exception is HALAY_ERROR_NOT_FINITE, for NaN or infinity that no dynamic loss scale skips,
+ * which uses up the batch. With "max_grad_norm" a bad gradient changes nothing else. Otherwise the
+ * weights are ruined, and steps and saves fail until a checkpoint is loaded. On a GPU a later step,
+ * a save, halay_optimizer_destroy or halay_shutdown has that error, on all ranks alike. */
 HALAY_API halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report);
 
-/* The report of the latest step. If it has a norm, this waits for the GPU to find that. */
+/* The report of the latest step. If it has a norm, this waits for the GPU to find that, and gives
+ * HALAY_ERROR_NOT_FINITE once for a step that clipping dropped, unless another call has. */
 HALAY_API halay_status halay_last_step_report(halay_optimizer *optimizer,
                                               halay_step_report *report);
 

@@ -25,7 +25,7 @@ typedef enum halay_status {
   HALAY_ERROR_TRANSPORT = 7,   /* MPI or NCCL reported a fault */
   HALAY_ERROR_CALLBACK = 8,    /* for a caller's own callbacks to return */
   HALAY_ERROR_DEVICE = 9,      /* CUDA reported a fault */
-  HALAY_ERROR_NOT_FINITE = 10, /* gradients keep overflowing at the least loss scale */
+  HALAY_ERROR_NOT_FINITE = 10, /* a step met NaN or infinity that no loss scale could skip */
   HALAY_ERROR_FILE = 11,       /* a file cannot be read or written, is damaged, or does not fit */
   HALAY_ERROR_CANCELLED = 12   /* by some rank's should_cancel */
 } halay_status;

@@ -45,6 +45,38 @@ KERNEL_INLINE float fold_lanes(float *lanes) {
   return fold_vector(load_all(lanes));
 }
 
+/* ---- NaN and infinity. To test each element costs up to a tenth of a step, so the main loop only
+ * keeps a rough sum of its results, and a block is searched if that sum is too great. */
+
+/* One product shows whether w and v are both finite, but not whether w fits in float16. */
+KERNEL_INLINE real add_to_rough_sum(kernel_op op, halay_dtype type, element x, real sum) {
+  if (!updates_weights(op)) return sum + x.v;
+  if (!uses_moments(op)) return real_fma(x.w, x.w, sum);
+  if (type == HALAY_F16) return sum + real_fma(x.w, x.w, x.v);
+  return real_fma(x.w, x.v, sum);
+}
+
+/* Other threads may be recording too. */
+static void record_non_finite(const kernel_tables *tables, step_and_tensor *record, size_t tensor) {
+  step_and_tensor found = pack_step_and_tensor(tables->scalars->step, (uint32_t)tensor);
+  for (step_and_tensor seen = 0; seen < found;)
+    if (__atomic_compare_exchange_n(record, &seen, found, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+      return;
+}
+
+static __attribute__((cold, noinline)) void search_block(kernel_op op, const kernel_job *job,
+                                                         const kernel_block *block) {
+  const kernel_tensor *tensor = &job->tables->tensors[block->tensor];
+  const float *w = tensor->master ? tensor->master + block->state
+                                  : (float *)tensor->weights + (block->flat - tensor->flat);
+  for (size_t i = 0; i < block->length; i++)
+    if (is_ruined(op, first_overflow_in(job->tensor_type), w[i],
+                  uses_moments(op) ? tensor->v[block->state + i] : 0)) {
+      record_non_finite(job->tables, &job->tables->scalars->non_finite.ruined, block->tensor);
+      return;
+    }
+}
+
 /* ---- The sum of the sources. */
 
 KERNEL_INLINE operand source(const kernel_job *job, int index, size_t offset, operand own) {
@@ -77,6 +109,7 @@ typedef struct block_view {
   operand kept;        /* the sum, or LAMB's u */
   operand destination; /* may start at NULL */
   float (*lanes)[NORM_LANES];
+  real *rough_sum;
   kernel_rule rule;
   float unscale, grad_scale, lamb_rate;
   bool streaming, stores_sum, measures, copies_master, streams_u, prefetches_u;
@@ -88,6 +121,7 @@ KERNEL_INLINE real update_vector(kernel_op op, const block_view *view, real g, s
   if (uses_moments(op)) x.v = load(view->v, i, n);
   if (op == KERNEL_LAMB_APPLY) x.u = load(view->kept, i, n);
   x = optimize(op, &view->rule, view->lamb_rate, g, x);
+  *view->rough_sum = add_to_rough_sum(op, view->weights.type, x, *view->rough_sum);
   if (uses_m(op, &view->rule)) store(view->m, i, x.m, n);
   if (uses_moments(op)) store(view->v, i, x.v, n);
   if (op == KERNEL_LAMB_MOMENTS) {
@@ -169,7 +203,7 @@ KERNEL_INLINE void copy_out(operand to, operand from, size_t length, bool stream
   if (i < length) store(to, i, load(from, i, length - i), length - i);
 }
 
-/* All but the sources and the lanes. */
+/* All but the sources and the sums. */
 KERNEL_INLINE block_view view_of(kernel_op op, int variant, const kernel_job *job,
                                  const kernel_block *block) {
   const kernel_tables *tables = job->tables;
@@ -217,7 +251,9 @@ KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_job *job,
   alignas(64) float partial_sums[2][BLOCK_LENGTH];
   alignas(64) float lanes[LANE_SETS][NORM_LANES];
   block_view view = view_of(op, variant, job, block);
+  real rough_sum = real_splat(0);
   view.lanes = lanes;
+  view.rough_sum = &rough_sum;
 
   operand own = op == KERNEL_PACK_WEIGHTS ? view.weights : view.grad;
   if (job->source_count == 0) {
@@ -239,12 +275,15 @@ KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_job *job,
 
   bool is_in_cache = op == KERNEL_LAMB_APPLY && job->op == KERNEL_LAMB_MOMENTS;
   size_t i = can_stream_lines(&view) ? run_lines(op, view, length, is_in_cache) : 0;
-  for (; i + LANES <= length; i += LANES) {
-    if (i % LINE_LENGTH == 0 && !is_in_cache) prefetch(op, &view, i);
-    run_vector(op, &view, i, LANES);
+  for (; i + LINE_LENGTH <= length; i += LINE_LENGTH) {
+    if (!is_in_cache) prefetch(op, &view, i);
+#pragma GCC unroll 2
+    for (size_t k = 0; k < LINE_LENGTH; k += LANES) run_vector(op, &view, i + k, LANES);
   }
-  if (i < length) run_vector(op, &view, i, length - i);
+  for (; i < length; i += LANES) run_vector(op, &view, i, min_size(length - i, LANES));
 
+  float too_great = view.weights.type == HALAY_F16 ? 0x1p31F : INFINITY;
+  if (optimizes(op) && !(fabsf(fold_vector(rough_sum)) < too_great)) search_block(op, job, block);
   if (takes_norms(op))
     tables->norms[block->norm_slot] =
         (kernel_norms){fold_lanes(lanes[WEIGHT_LANES]), fold_lanes(lanes[DIRECTION_LANES])};

@@ -150,8 +150,10 @@ static void clip_model(const kernel_job *job) {
   for (size_t tensor = 0; tensor < job->tables->tensor_count; tensor++) {
     kernel_sums term = sum_tensor(job->tables, tensor);
     add_term(&sums, term.weights, term.direction);
+    if (!job->has_dynamic_scale && !isfinite(term.direction))
+      record_non_finite(job->tables, &job->tables->scalars->non_finite.dropped, tensor);
   }
-  clip(job->tables->scalars, fold_terms(&sums), job->max_grad_norm, job->skips_non_finite);
+  clip(job->tables->scalars, fold_terms(&sums), job->max_grad_norm, job->has_dynamic_scale);
 }
 
 static void lamb_apply(const kernel_job *job, size_t first, size_t end) {

@@ -25,7 +25,7 @@ struct block_view {
   operand sources[MAX_GPU_OPERANDS];
   uint64_t offset; /* in the sources and destinations */
   kernel_rule rule;
-  float unscale, grad_scale, lamb_rate;
+  float unscale, grad_scale, lamb_rate, first_overflow;
   bool has_master, stores_sum, measures;
 };
 
@@ -69,7 +69,7 @@ KERNEL_INLINE void add_square(float &lane, float x) { lane = fmaf(x, x, lane); }
 
 template <kernel_op op>
 KERNEL_INLINE void compute_row(const block_view &view, int count, row_values &row,
-                               norm_lanes &norms) {
+                               norm_lanes &norms, bool &has_ruined) {
 #pragma unroll
   for (int k = 0; k < QUAD; k++) {
     float g = gradient_of(row.sum.at[k], view.unscale, view.grad_scale);
@@ -84,6 +84,7 @@ KERNEL_INLINE void compute_row(const block_view &view, int count, row_values &ro
     row.m.at[k] = x.m;
     row.v.at[k] = x.v;
     row.u.at[k] = x.u;
+    has_ruined |= k < count && is_ruined(op, view.first_overflow, x.w, x.v);
     if (!takes_norms(op) || k >= count) continue;
     add_square(norms.weights.at[k], op == KERNEL_SUM_NORM ? zero_if_finite(g) : x.w);
     add_square(norms.direction.at[k], op == KERNEL_SUM_NORM ? g : x.u);
@@ -148,6 +149,7 @@ KERNEL_INLINE block_view view_of(const cuda_job &job, const kernel_block &block)
   const kernel_update update = read_table(job.tables.updates[block.tensor]);
   view.rule = read_table(job.tables.rules[update.rule]);
   view.lamb_rate = update.lamb_rate;
+  view.first_overflow = first_overflow_in(job.common.tensor_type);
   view.m = operand_at(tensor.m, HALAY_F32, block.state);
   view.v = operand_at(tensor.v, HALAY_F32, block.state);
   return view;
@@ -176,15 +178,18 @@ template <kernel_op op, int source_type, int max_sources>
 KERNEL_INLINE void run_block(const cuda_job &job, const kernel_block block, int lane) {
   const block_view view = view_of<op, source_type, max_sources>(job, block);
   norm_lanes norms = {};
+  bool has_ruined = false;
   for_each_quad<rows_per_batch(op, source_type, max_sources), WARP_LANES>(
       lane, (int)block.length, is_all_aligned<max_sources>(job, view),
       [&](extent where) { return load_row<op, max_sources>(job, view, where); },
       [&](extent where, const raw_row<max_sources> &raw) {
         row_values row = widen_and_sum(job, view, raw);
-        compute_row<op>(view, where.count, row, norms);
+        compute_row<op>(view, where.count, row, norms, has_ruined);
         if (op != KERNEL_SUM_NORM || source_type == GENERAL) store_row<op>(job, view, where, row);
       });
 
+  if (has_ruined)
+    record_non_finite(job.tables, job.tables.scalars->non_finite.ruined, block.tensor);
   if (view.measures) {
     kernel_statistics found = {fold_lanes(norms.measured_gradient),
                                fold_lanes(norms.measured_weights), fold_lanes(norms.non_finite)};

@@ -4,6 +4,7 @@
 #define HALAY_KERNELS_CUDA_TABLES_CUH
 
 #include "kernels/inline.h"
+#include "kernels/job.h"
 
 #ifndef ON_TABLE_ACCESS
 #define ON_TABLE_ACCESS(entry, is_write)
@@ -17,6 +18,11 @@ template <class Entry> KERNEL_INLINE Entry read_table(const Entry &entry) {
 template <class Entry> KERNEL_INLINE void write_table(Entry &entry, Entry value) {
   ON_TABLE_ACCESS(entry, true);
   entry = value;
+}
+
+KERNEL_INLINE void record_non_finite(const kernel_tables &tables, step_and_tensor &record,
+                                     uint32_t tensor) {
+  atomicMax(&record, pack_step_and_tensor(read_table(tables.scalars->step), tensor));
 }
 
 #endif

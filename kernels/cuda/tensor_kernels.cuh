@@ -163,7 +163,10 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
   for (size_t tensor = blockIdx.x; tensor < tables.tensor_count; tensor += gridDim.x) {
     kernel_sums sums = {0, 0};
     if (read_table(tables.updates[tensor].rule) != NO_RULE) sums = sum_tensor(tables, tensor);
-    if (threadIdx.x == 0) write_table(tables.sums[tensor], sums);
+    if (threadIdx.x != 0) continue;
+    write_table(tables.sums[tensor], sums);
+    if (!job.common.has_dynamic_scale && !isfinite(sums.direction))
+      record_non_finite(tables, tables.scalars->non_finite.dropped, (uint32_t)tensor);
   }
   __shared__ bool is_last;
   if (threadIdx.x == 0) {
@@ -184,7 +187,10 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
   if (threadIdx.x != 0) return;
   kernel_scalars decided = {};
   decided.grad_scale = read_table(tables.scalars->grad_scale);
-  clip(&decided, total, job.common.max_grad_norm, job.common.skips_non_finite);
+  decided.non_finite.dropped = __ldcg(&tables.scalars->non_finite.dropped);
+  decided.non_finite.dropped_steps = read_table(tables.scalars->non_finite.dropped_steps);
+  clip(&decided, total, job.common.max_grad_norm, job.common.has_dynamic_scale);
+  write_table(tables.scalars->non_finite.dropped_steps, decided.non_finite.dropped_steps);
   write_table(tables.scalars->grad_scale, decided.grad_scale);
   write_table(tables.scalars->grad_norm, decided.grad_norm);
   write_table(tables.scalars->skips, decided.skips);

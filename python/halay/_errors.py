@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 ARGUMENT, ORDER, UNSUPPORTED, RESOURCE, MISMATCH, TIMEOUT, TRANSPORT = range(1, 8)
-DEVICE, CANCELLED = 9, 12
+DEVICE, NOT_FINITE, CANCELLED = 9, 10, 12
 # These break the context.
 FATAL = (TIMEOUT, TRANSPORT, DEVICE, CANCELLED)
 
@@ -22,6 +22,7 @@ class NotInitializedError(HorovodInternalError, ValueError):
 # The library's advice, for Python.
 _TRANSLATIONS = {
     "halay_optimizer_broadcast, or add the broadcast callback": "hvd.broadcast_parameters",
+    "load a checkpoint,": "load the state_dict of both the model and the optimizer,",
     "timeout_seconds, or else HALAY_TIMEOUT_SECONDS": "HALAY_TIMEOUT_SECONDS",
 }
 
@@ -31,6 +32,8 @@ def exception_for(status: int, message: str) -> Exception:
         message = message.replace(theirs, ours)
     if status == MISMATCH and "halay_shutdown" in message:
         message += "; if it only has fewer batches, call hvd.join() after them"
+    if status == NOT_FINITE:
+        return FloatingPointError(message)
     if status in (ARGUMENT, UNSUPPORTED):
         return ValueError(message)
     return MemoryError(message) if status == RESOURCE else HorovodInternalError(message)

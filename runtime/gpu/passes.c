@@ -9,6 +9,10 @@
 #include "runtime/launch.h"
 #include "runtime/replica_watch.h"
 
+/* A step without a decision has no copy to the host, and one in every step would slow small models.
+ */
+enum { STEPS_BETWEEN_COPIES = 8 };
+
 static bool shares_shards(const halay_optimizer *optimizer) {
   return optimizer->context->gpu->link && !optimizer->replicated;
 }
@@ -24,6 +28,7 @@ static halay_status decide_from_norms(halay_optimizer *optimizer, kernel_op op,
   return launch_on(optimizer, &job, stream);
 }
 
+/* With it goes the record of non-finite values, up to the step before. */
 static halay_status send_decision_home(const halay_optimizer *optimizer, stream_handle stream) {
   const gpu_workspace *work = optimizer->work.on_gpu;
   const gpu_device *card = work->owner->device;
@@ -46,8 +51,9 @@ static halay_status update_held(halay_optimizer *optimizer, stream_handle stream
   if (needs_decision(optimizer)) {
     TRY(launch_on_held(optimizer, KERNEL_SUM_NORM, stream));
     TRY(decide_from_norms(optimizer, KERNEL_CLIP, stream));
-    TRY(send_decision_home(optimizer, stream));
   }
+  if (needs_decision(optimizer) || optimizer->steps % STEPS_BETWEEN_COPIES == 0)
+    TRY(send_decision_home(optimizer, stream));
   TRY(launch_update(optimizer, first_update_op(optimizer), stream));
   if (optimizer->algorithm != LAMB) return HALAY_OK;
   TRY(decide_from_norms(optimizer, KERNEL_LAMB_RATES, stream));

@@ -62,6 +62,7 @@ static halay_status make_tables(gpu_workspace *self, const workspace *work, stre
   self->tables.tensor_count = count;
   step_tables_place(&self->tables, step_tables);
   TRY(card->allocate_pinned(card, sizeof *self->pinned, (void **)&self->pinned));
+  *self->pinned = (pinned_results){0};
   TRY(card->create_event(card, &self->checksum_copied));
   return card->create_event(card, &self->decision_copied);
 }

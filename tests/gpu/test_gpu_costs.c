@@ -41,6 +41,18 @@ TEST(launches_and_bytes_are_fixed_and_the_host_never_waits) {
     }
 }
 
+TEST(no_step_waits_to_learn_if_the_one_before_was_finite) {
+  for (int clip = 0; clip < 2; clip++) {
+    halay_optimizer *optimizer = layers_create("adamw", (halay_optimizer_options){0}, 1, clip);
+    halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
+    count_step(optimizer);
+    size_t before = counters.host_waits;
+    for (int step = 0; step < 7; step++) OK(halay_step(optimizer, clip ? NULL : &report));
+    assert_int_equal(counters.host_waits, before);
+    OK(halay_optimizer_destroy(optimizer));
+  }
+}
+
 TEST(later_commits_and_ragged_tensors_add_no_launch) {
   halay_optimizer *optimizer = one_tensor("adamw", 5);
   for (int64_t i = 0; i < 300; i++) {
@@ -204,6 +216,7 @@ TEST(a_commit_survives_each_allocation_failing_and_nothing_leaks) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(launches_and_bytes_are_fixed_and_the_host_never_waits),
+      cmocka_unit_test(no_step_waits_to_learn_if_the_one_before_was_finite),
       cmocka_unit_test(later_commits_and_ragged_tensors_add_no_launch),
       cmocka_unit_test(each_later_commit_creates_equally_many_events),
       cmocka_unit_test(each_strategy_uses_its_own_collectives),

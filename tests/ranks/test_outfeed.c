@@ -64,7 +64,10 @@ TEST(statistics_are_those_of_the_averaged_gradient_before_clipping) {
       for (int i = 0; i < LENGTH; i++)
         values[i] = step == 2 && i % 2500 == 0 ? NAN : (float)(2 * rank + 2);
       put_floats(optimizer, grads_of(optimizer, "w"), dtype, values, LENGTH);
-      OK(halay_step(optimizer, NULL));
+      halay_status status = halay_step(optimizer, NULL);
+      /* A step that is not finite keeps its record. A GPU reports that step only later. */
+      if (step == 2 && status == HALAY_OK) status = halay_optimizer_destroy(optimizer);
+      assert_int_equal(status, step == 2 ? HALAY_ERROR_NOT_FINITE : HALAY_OK);
     }
     size_t records = 0;
     if (queue) {

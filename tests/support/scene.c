@@ -116,7 +116,7 @@ void scene_choose(scene *self, uint64_t seed) {
   job->source_count = one_in(&seed, 2) ? 1 : (int)noise_below(&seed, MAX_GPU_OPERANDS + 1);
   job->destination_count = (int)noise_below(&seed, SCENE_DESTINATIONS + 1);
   job->max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
-  job->skips_non_finite = one_in(&seed, 2);
+  job->has_dynamic_scale = one_in(&seed, 2);
   job->ignores_rules = job->op < KERNEL_ADAMW && job->op != KERNEL_SUM_NORM && one_in(&seed, 2);
   job->measures = one_in(&seed, 3);
   job->streaming = one_in(&seed, 2);

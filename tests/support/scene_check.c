@@ -49,6 +49,11 @@ void scene_compare(const scene *one, const scene_tables *plain, const scene_tabl
   expect_same(one, "the gradient's norm", 0, plain->scalars.grad_norm, typed->scalars.grad_norm);
   expect_same(one, "the checksum", 0, plain->scalars.checksum, typed->scalars.checksum);
   expect_same(one, "the skip decision", 0, plain->scalars.skips, typed->scalars.skips);
+  const kernel_non_finite *wanted = &plain->scalars.non_finite;
+  const kernel_non_finite *found = &typed->scalars.non_finite;
+  expect_same(one, "the ruined tensor", 0, (uint32_t)wanted->ruined, (uint32_t)found->ruined);
+  expect_same(one, "the dropped tensor", 0, (uint32_t)wanted->dropped, (uint32_t)found->dropped);
+  expect_same(one, "the count of dropped steps", 0, wanted->dropped_steps, found->dropped_steps);
   expect_same(one, "the count of groups", 0, 0, typed->scalars.finished_groups);
   for (int row = 0; row < SCENE_ROWS; row++) {
     char what[32];

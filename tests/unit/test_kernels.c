@@ -106,7 +106,7 @@ static void expect_skips_only_if_not_finite(backend *runner) {
     rig_reset(&rig, BLOCK_LENGTH + 5, 1, 0);
     rig.rule = (kernel_rule){.m_gain = 1, .lr = 1};
     rig.job.max_grad_norm = INFINITY;
-    rig.job.skips_non_finite = true;
+    rig.job.has_dynamic_scale = true;
     rig.grad[BLOCK_LENGTH + 4] = values[i];
     float expected = isfinite(values[i]) ? rig.w[0] - rig.grad[0] : rig.w[0];
     rig_run(&rig, runner, KERNEL_SUM_NORM);

@@ -260,7 +260,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @eagerly
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Averages the ranks' gradients and updates. They are then undefined until zero_grad."""
+        """Averages the ranks' gradients and updates. They are then undefined until zero_grad.
+
+        NaN or infinity raises FloatingPointError on all ranks; on a GPU, in a later call.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -271,11 +274,21 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError("backward_passes_per_step rules out GradScaler and maximize")
         if self._accepts_scaled_gradients():
             self._scale_gradients(climbing, -1)
-            check(c.halay_step(handle, None))
+            try:
+                check(c.halay_step(handle, None))
+            except FloatingPointError:
+                self._forget_passes()
+                # GradScaler removes these only if step returns, and would apply a stale scale too.
+                vars(self).pop("grad_scale", None)
+                vars(self).pop("found_inf", None)
+                raise
+        self._forget_passes()
+        return loss
+
+    def _forget_passes(self) -> None:
         if self._passes_per_step:
             for resident in self._residents.values():
                 resident.passes, resident.is_ready = 0, False
-        return loss
 
     @property
     def grad_norm(self) -> float:

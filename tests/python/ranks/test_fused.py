@@ -7,6 +7,7 @@ import pytest
 import torch
 from job import (
     DEVICE,
+    LAST,
     ON_GPU,
     RANK,
     SIZE,
@@ -200,6 +201,57 @@ def test_an_overflow_on_one_rank_makes_all_skip(unscales_first):
         scaling.step(ours)
         scaling.update()
     train(twin, theirs, whole_loss, [0, 2])
+    same_weights(model, twin)
+
+
+def take_a_bad_step(model, optimizer, step):
+    """The gradient is finite, so GradScaler lets it pass, but its square is not."""
+    optimizer.zero_grad()
+    (own_loss(model, 0) + model[3].bias[0] * (1e30 if RANK == LAST else 0)).backward()
+    if ON_GPU:
+        step()
+    with pytest.raises(FloatingPointError, match="in step 2 the gradient of 'parameter 1 of g"):
+        (optimizer.state_dict if ON_GPU else step)()
+
+
+@pytest.mark.parametrize("passes", [None, 1])
+def test_with_clipping_a_bad_batch_can_be_dropped(passes):
+    model, ours, twin, theirs = pair(max_grad_norm=1e6, backward_passes_per_step=passes)
+    train(model, ours, own_loss, [0])
+    take_a_bad_step(model, ours, ours.step)
+    train(model, ours, own_loss, [1])
+    train(twin, theirs, whole_loss, [0, 1])
+    same_weights(model, twin)
+
+
+@needs_scaler
+def test_a_dropped_batch_leaves_no_stale_scale():
+    model, ours, twin, theirs = pair(max_grad_norm=1e6)
+    scaling = scaler()
+    for step in range(2):
+        ours.zero_grad()
+        scaling.scale(own_loss(model, step)).backward()
+        scaling.step(ours)
+        scaling.update()
+        if step == 0:
+            take_a_bad_step(model, ours, lambda: scaling.step(ours))
+            scaling.update()
+    train(twin, theirs, whole_loss, [0, 1])
+    same_weights(model, twin)
+
+
+def test_loading_model_and_optimizer_mends_ruined_weights():
+    model, ours, twin, theirs = pair()
+    train(model, ours, own_loss, [0])
+    weights, state = copy.deepcopy(model.state_dict()), ours.state_dict()
+    take_a_bad_step(model, ours, ours.step)
+    model.load_state_dict(weights)
+    for call in (ours.step, ours.state_dict):
+        with pytest.raises(FloatingPointError, match="load the state_dict of both"):
+            call()
+    ours.load_state_dict(state)
+    train(model, ours, own_loss, [1])
+    train(twin, theirs, whole_loss, [0, 1])
     same_weights(model, twin)
 
 
