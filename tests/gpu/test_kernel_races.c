@@ -61,6 +61,7 @@ static void launch(kernel_op op) {
 
 static void upload_image(void) {
   *on_host = (gpu_image){.block.length = ELEMENTS,
+                         .rule.eps = 1,
                          .tensor = {on_gpu->weights, on_gpu->grad, on_gpu->m, on_gpu->v,
                                     .block_count = 1, .is_held = true}};
   OK(gpu.card->copy(gpu.card, on_gpu, on_host, sizeof *on_host, NULL));
