@@ -181,6 +181,13 @@ KERNEL_INLINE bool can_stream_lines(const block_view *view) {
          (!view->destination.start || view->destination.type == view->weights.type);
 }
 
+/* A cache line of floats. */
+KERNEL_INLINE void run_line(kernel_op op, const block_view *view, size_t i, bool is_in_cache) {
+  if (!is_in_cache) prefetch(op, view, i);
+#pragma GCC unroll 2
+  for (size_t k = 0; k < LINE_LENGTH; k += LANES) run_vector(op, view, i + k, LANES);
+}
+
 /* An update of 16-bit weights, a whole line of them at a time. Returns how far it got. */
 KERNEL_INLINE size_t run_lines(kernel_op op, block_view view, size_t length, bool is_in_cache) {
   operand destination = view.destination;
@@ -188,10 +195,8 @@ KERNEL_INLINE size_t run_lines(kernel_op op, block_view view, size_t length, boo
   view.copies_master = false;
   size_t line = 0;
   for (; line + HALVES_IN_LINE <= length; line += HALVES_IN_LINE) {
-    for (size_t i = 0; i < HALVES_IN_LINE; i += LANES) {
-      if (i % LINE_LENGTH == 0 && !is_in_cache) prefetch(op, &view, line + i);
-      run_vector(op, &view, line + i, LANES);
-    }
+    for (size_t i = 0; i < HALVES_IN_LINE; i += LINE_LENGTH)
+      run_line(op, &view, line + i, is_in_cache);
     stream_line(view.weights, destination, view.w, line);
   }
   return line;
@@ -275,11 +280,7 @@ KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_job *job,
 
   bool is_in_cache = op == KERNEL_LAMB_APPLY && job->op == KERNEL_LAMB_MOMENTS;
   size_t i = can_stream_lines(&view) ? run_lines(op, view, length, is_in_cache) : 0;
-  for (; i + LINE_LENGTH <= length; i += LINE_LENGTH) {
-    if (!is_in_cache) prefetch(op, &view, i);
-#pragma GCC unroll 2
-    for (size_t k = 0; k < LINE_LENGTH; k += LANES) run_vector(op, &view, i + k, LANES);
-  }
+  for (; i + LINE_LENGTH <= length; i += LINE_LENGTH) run_line(op, &view, i, is_in_cache);
   for (; i < length; i += LANES) run_vector(op, &view, i, min_size(length - i, LANES));
 
   float too_great = view.weights.type == HALAY_F16 ? 0x1p31F : INFINITY;
