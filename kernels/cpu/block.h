@@ -57,6 +57,7 @@ KERNEL_INLINE real add_to_rough_sum(kernel_op op, halay_dtype type, element x, r
 }
 
 /* Other threads may be recording too. */
+/* NOLINTNEXTLINE(readability-non-const-parameter): it misses the atomic write */
 static void record_non_finite(const kernel_tables *tables, step_and_tensor *record, size_t tensor) {
   step_and_tensor found = pack_step_and_tensor(tables->scalars->step, (uint32_t)tensor);
   for (step_and_tensor seen = 0; seen < found;)
