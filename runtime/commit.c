@@ -249,6 +249,7 @@ static halay_status commit(halay_optimizer *optimizer) {
                                             .argument = optimizer}));
   /* The old tables are about to go. */
   TRY(decision_await(optimizer));
+  TRY(decision_read_non_finite(optimizer));
   if (optimizer->context->gpu) TRY(gpu_connect(optimizer->context->gpu));
   if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
   size_t old_sections = optimizer->sections.count;

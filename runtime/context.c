@@ -5,6 +5,7 @@
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/checkpoints.h"
+#include "runtime/non_finite.h"
 #include "runtime/outfeed/queue.h"
 #include "runtime/sampler_usage.h"
 
@@ -189,9 +190,9 @@ static halay_status refuse_turn(void *context) {
   return agree(((halay_context *)context)->set, &(proposal){.call = "halay_shutdown"});
 }
 
-/* `saving` is how the timeline, unwatched operations and the last checkpoints ended, which does not
- * keep the ranks from leaving together. */
-static halay_status leave(halay_context *context, halay_status *saving) {
+/* `outcome` is how the last steps, checkpoints and logs ended. A failure there does not keep the
+ * ranks from leaving together, and the latest one counts, since the error text is that one's. */
+static halay_status leave(halay_context *context, halay_status *outcome) {
   engine *owner = context->engine;
   for (size_t i = 0; i < owner->teams.count; i++)
     TRY(engine_stand_by(owner, owner->teams.items[i], LEFT, "halay_shutdown", refuse_turn,
@@ -203,25 +204,26 @@ static halay_status leave(halay_context *context, halay_status *saving) {
   if (owner->gpu) TRY(gpu_drain(owner->gpu));
   if (context->settings.prints_summary)
     TRY(journal_write_summary(&owner->journal, context->set, &context->settings.log));
-  *saving = timeline_stop(&owner->timeline, context->set, &context->settings.log);
+  *outcome = timeline_stop(&owner->timeline, context->set, &context->settings.log);
   if (owner->unwatched_status != HALAY_OK)
-    *saving = FAIL(owner->unwatched_status, "%s", owner->unwatched_error);
-  for (size_t i = 0; i < context->optimizers.count; i++)
-    *saving = first_failure(
-        *saving,
-        checkpoints_finish(((halay_optimizer *)context->optimizers.items[i])->checkpoints));
-  *saving = first_failure(finish_logs(context), *saving);
+    *outcome = FAIL(owner->unwatched_status, "%s", owner->unwatched_error);
+  *outcome = first_failure(finish_logs(context), *outcome);
+  for (size_t i = 0; i < context->optimizers.count; i++) {
+    halay_optimizer *optimizer = context->optimizers.items[i];
+    *outcome = first_failure(checkpoints_finish(optimizer->checkpoints), *outcome);
+    *outcome = first_failure(non_finite_check_unreported(optimizer), *outcome);
+  }
   return agree(context->set, &(proposal){.call = "halay_shutdown"});
 }
 
 halay_status halay_shutdown(halay_context *context) {
   if (!context) return HALAY_OK;
-  halay_status saving = HALAY_OK;
-  halay_status status = leave(context, &saving);
+  halay_status outcome = HALAY_OK;
+  halay_status status = leave(context, &outcome);
   this_thread()->has_no_deadline = false;
   engine_stop(context->engine);
   bool is_freed = free_context(context, status == HALAY_OK);
-  if (is_freed) return saving;
+  if (is_freed) return outcome;
   return status != HALAY_OK ? status : set_repeat_fault(context->set);
 }
 

@@ -43,7 +43,6 @@ halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group *
   REQUIRE(optimizer);
   TRY(append_group(optimizer, group_at(optimizer, 0)->values));
   *group = group_at(optimizer, optimizer->groups.count - 1);
-  (*group)->spent_correction = NO_CORRECTION;
   (*group)->schedule = schedule_share(group_at(optimizer, 0)->schedule);
   (*group)->has_inherited_lr = true;
   return HALAY_OK;

@@ -122,7 +122,7 @@ static halay_status prepare(broadcast *self) {
   halay_optimizer *optimizer = self->optimizer;
   TRY(context_check_root(optimizer->context, self->root));
   TRY(optimizer_check_ready(optimizer, "halay_optimizer_broadcast"));
-  TRY(decision_settle(optimizer));
+  TRY(decision_await(optimizer));
   self->summaries = calloc(optimizer->trained.count + 1, sizeof *self->summaries);
   if (!self->summaries) return OUT_OF_MEMORY("a broadcast");
   for (size_t i = 0; i < optimizer->trained.count; i++) {

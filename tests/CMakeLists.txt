@@ -64,8 +64,9 @@ foreach(name elements kernels plan)
   register(${name} quick test_${name})
 endforeach()
 
-foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatch misuse named outfeed precision
-             log_writers reference_callbacks reference_optimizers reference_training resuming same_bits sampler step uneven)
+foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatch misuse named non_finite
+             outfeed precision log_writers reference_callbacks reference_optimizers reference_training resuming
+             same_bits sampler step uneven)
   test_program(ranks/test_${name}.c)
   foreach(ranks RANGE 1 4)
     string(REGEX MATCH "^reference" labels ${name})
@@ -117,7 +118,7 @@ foreach(hosts ab aabb aaab aabbccdd aaaaabbbccd aaaabbbbccccdddd aaaabbbbccccddd
   register_on_hosts(scaling ${hosts} test_scaling)
 endforeach()
 register_on_hosts(stress abaca test_stress cpu 4)
-foreach(name checkpoints mismatch named outfeed precision reference_optimizers uneven)
+foreach(name checkpoints mismatch named non_finite outfeed precision reference_optimizers uneven)
   register_on_hosts(${name} abbb test_${name})
 endforeach()
 

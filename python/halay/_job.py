@@ -161,7 +161,7 @@ def _leave_at_exit() -> None:
     if not is_abandoned:
         try:
             shutdown()
-        except (HorovodInternalError, MemoryError) as error:
+        except (HorovodInternalError, MemoryError, FloatingPointError) as error:
             if not has_crashed:
                 print(f"halay: error: {error}", file=sys.stderr)
             # A broken context fails the job by itself, and the program's own status must survive.

@@ -7,6 +7,7 @@
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/memory.h"
+#include "runtime/non_finite.h"
 #include "runtime/replicas.h"
 #include "runtime/state.h"
 
@@ -131,6 +132,7 @@ static halay_status stage(loader *self) {
 
 static halay_status install(loader *self) {
   halay_optimizer *optimizer = self->optimizer;
+  TRY(non_finite_forget(optimizer));
   TRY(weights_install(&self->weights));
   for (size_t i = 0; i < optimizer->sections.count; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)

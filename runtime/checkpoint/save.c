@@ -3,6 +3,7 @@
 #include "runtime/checkpoint/interval.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/writer.h"
+#include "runtime/non_finite.h"
 #include "runtime/replicas.h"
 
 #include <stdlib.h>
@@ -64,6 +65,7 @@ static halay_status save(halay_checkpoints *self, const char *call, bool insists
   if (!(flags & HAS_NEWS)) return HALAY_OK;
   /* A resumed run does not log these steps again. */
   TRY(log_queue_gather(&optimizer->log_queue, set));
+  TRY(non_finite_check(optimizer));
   /* Each tensor comes from one rank, so all must hold the same. */
   if (flags & NEEDS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   this_thread()->has_no_deadline = optimizer->should_stop;

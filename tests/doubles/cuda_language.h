@@ -65,6 +65,11 @@ static inline void atomicAdd(unsigned *counter, unsigned term) {
   *counter += term;
 }
 
+static inline void atomicMax(unsigned long long *record, unsigned long long value) {
+  simt_atomic((unsigned *)record);
+  if (value > *record) *record = value;
+}
+
 static inline unsigned atomicInc(unsigned *counter, unsigned last) {
   simt_atomic(counter);
   unsigned old = *counter;

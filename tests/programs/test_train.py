@@ -226,7 +226,7 @@ def test_a_failure_is_printed_once_or_with_its_rank(build, data):
         (["--curves", "no/such/place"], "cannot write no/such/place.csv"),
         (["--curves", "out.svg"], "without an ending"),
         (["--curves", "data/"], "without an ending"),
-        (["--optimizer", "sgd", "--lr", "1e30"], "not finite after epoch 1"),
+        (["--optimizer", "sgd", "--lr", "1e30"], "not finite"),
     ],
 )
 def test_a_bad_flag_is_named(build, data, flags, message):

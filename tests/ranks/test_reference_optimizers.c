@@ -88,6 +88,14 @@ static void expect_gradients(json_t *want, halay_outfeed *queue, double tol) {
   }
 }
 
+static bool is_all_finite(json_t *tensors) {
+  bool is_finite = true;
+  for (size_t i = 0; i < json_array_size(tensors); i++)
+    for (size_t k = 0; k < json_array_size(json_array_get(tensors, i)); k++)
+      is_finite &= isfinite(number(json_array_get(json_array_get(tensors, i), k))) != 0;
+  return is_finite;
+}
+
 static void replay(json_t *one, halay_context *where, const char *strategy) {
   json_t *options = at(one, "options");
   json_t *replicas = json_object_get(options, "replicas");
@@ -116,8 +124,15 @@ static void replay(json_t *one, halay_context *where, const char *strategy) {
   json_array_foreach(at(one, "steps"), index, step) {
     OK(halay_optimizer_set(optimizer, "lr", number(at(step, "in.lr"))));
     deal_out_grads(optimizer, at(step, "in.grads"), dtype, replicas ? number(replicas) : 1);
-    OK(halay_step(optimizer, NULL));
+    halay_status status = halay_step(optimizer, NULL);
     json_t *out = at(step, "out");
+    /* Where the other library goes on with NaN for weights, Halay fails; on a GPU, a call later. */
+    if (!is_all_finite(at(out, "weights"))) {
+      FAILS(status == HALAY_OK ? halay_optimizer_destroy(optimizer) : status,
+            HALAY_ERROR_NOT_FINITE, "ruined the weights");
+      break;
+    }
+    OK(status);
     if (dtype == HALAY_F32)
       expect_weights(at(out, "weights"), optimizer, tol);
     else
