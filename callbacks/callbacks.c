@@ -129,9 +129,17 @@ halay_status callbacks_add_stock(halay_callbacks *callbacks, halay_callback call
 static halay_status check_order(const halay_callbacks *callbacks, halay_hook hook) {
   if (callbacks->is_dispatching)
     return FAIL(HALAY_ERROR_ORDER, "%s was called from inside a callback", hooks[hook].name);
+  if (hook == HALAY_BATCH_END && callbacks->phase == IN_BATCH && callbacks->is_resumed)
+    return FAIL(
+        HALAY_ERROR_ORDER,
+        "%s is out of order: a load has replaced this batch, so next comes halay_on_epoch_begin",
+        hooks[hook].name);
   bool stops_early = hook == HALAY_TRAIN_END && callbacks->phase != BEFORE_TRAINING;
   bool evaluates = hook == HALAY_EVAL_BEGIN && callbacks->phase < IN_BATCH;
-  if (callbacks->phase == hooks[hook].from || stops_early || evaluates) return HALAY_OK;
+  bool starts_again = callbacks->is_resumed && callbacks->phase != BEFORE_TRAINING &&
+                      (hook == HALAY_TRAIN_BEGIN || hook == HALAY_EPOCH_BEGIN);
+  if (callbacks->phase == hooks[hook].from || stops_early || evaluates || starts_again)
+    return HALAY_OK;
   return FAIL(HALAY_ERROR_ORDER, "%s is out of order: next comes %s", hooks[hook].name,
               expected_next[callbacks->phase]);
 }
@@ -146,7 +154,7 @@ static void move_on(halay_callbacks *callbacks, const halay_event *event) {
     callbacks->next_epoch = event->epoch;
     callbacks->next_batch = event->batch + (event->hook == HALAY_BATCH_END);
   }
-  if (event->hook == HALAY_TRAIN_END && callbacks->phase == IN_BATCH &&
+  if (event->hook == HALAY_TRAIN_END && callbacks->phase == IN_BATCH && !callbacks->is_resumed &&
       event->steps_taken != callbacks->where.steps_taken)
     callbacks->next_batch = callbacks->where.batch + 1;
   callbacks->is_interrupted = event->hook == HALAY_EPOCH_END && event->optimizer->should_stop &&
@@ -174,6 +182,7 @@ halay_status halay_callbacks_position(const halay_callbacks *callbacks, int64_t 
   REQUIRE(epoch);
   REQUIRE(batch);
   bool has_stepped = callbacks->phase == IN_BATCH && !callbacks->is_dispatching &&
+                     !callbacks->is_resumed &&
                      callbacks->where.optimizer->steps_taken != callbacks->where.steps_taken;
   *epoch = callbacks->next_epoch;
   *batch = callbacks->next_batch + has_stepped;
@@ -205,6 +214,7 @@ static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_
   callbacks->is_dispatching = false;
   TRY(status);
   callbacks->where = event;
+  callbacks->is_resumed &= hook != HALAY_BATCH_BEGIN;
   callbacks->phase = hooks[hook].to;
   if (hook == HALAY_EPOCH_BEGIN || hook == HALAY_EPOCH_END || hook == HALAY_TRAIN_END)
     log_writers_set_in_epoch(callbacks, hook == HALAY_EPOCH_BEGIN);

@@ -42,7 +42,7 @@ struct halay_callbacks {
   halay_logs *batch_logs, *carried_logs, *loading_logs;
   bool is_interrupted; /* the epoch that is ending was stopped, and a resumed run will end it again
                         */
-  bool is_resumed;     /* until training begins */
+  bool is_resumed;     /* from a load until training or a batch begins */
   checkpoint_part part;
 };
 

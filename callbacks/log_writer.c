@@ -8,8 +8,8 @@
 
 _Static_assert((int)HALAY_EVAL_END < LOG_QUEUE_HOOKS, "the queue counts the calls of each hook");
 
-/* One metric of one rank. Its name follows. The nth call of a hook since the latest step is taken
- * to be the same call on every rank. */
+/* One metric of one rank. Its name follows. Each call of a hook begins with a record that has no
+ * name. The nth call since the latest step is taken to be the same call on every rank. */
 typedef struct record {
   size_t hook, call, name_bytes;
   weighted mean;
@@ -43,32 +43,53 @@ static void keep_failure(log_queue *queue, const row *one, halay_status status) 
   one->writer->has_warned = true;
 }
 
-/* A rank's records and the rows are both in the order of the calls, so one pass matches them. */
-static void pool_records(log_queue *queue, const char *at, const char *end) {
+static void count_calls(const char *at, const char *end, size_t calls[LOG_QUEUE_HOOKS]) {
+  for (record one; at < end; at += sizeof one + one.name_bytes) {
+    memcpy(&one, at, sizeof one);
+    calls[one.hook] = one.call + 1;
+  }
+}
+
+/* A rank's records and the rows are both in the order of the calls, so one pass matches them. Where
+ * rank 0 has made more calls, as with a second list of callbacks, a rank's last call stands for
+ * them.
+ */
+static void pool_records(log_queue *queue, const char *at, const char *end, const size_t *calls) {
   size_t first_row[LOG_QUEUE_HOOKS] = {0};
   for (record one; at < end; at += sizeof one + one.name_bytes) {
     memcpy(&one, at, sizeof one);
-    for (size_t i = first_row[one.hook]; i < queue->rows.count; i++) {
+    for (size_t i = first_row[one.hook]; one.name_bytes > 0 && i < queue->rows.count; i++) {
       const row *target = queue->rows.items[i];
-      bool is_same_hook = target->event.hook == one.hook;
-      if (is_same_hook && target->call == one.call)
-        keep_failure(
-            queue, target,
-            halay_logs_add(target->event.logs, at + sizeof one, one.mean.value, one.mean.weight));
-      else if (i == first_row[one.hook] && (!is_same_hook || target->call < one.call))
-        first_row[one.hook]++;
-      else
-        break;
+      if (target->event.hook != one.hook || target->call < one.call) {
+        first_row[one.hook] += i == first_row[one.hook];
+        continue;
+      }
+      if (target->call > one.call && one.call + 1 < calls[one.hook]) break;
+      keep_failure(
+          queue, target,
+          halay_logs_add(target->event.logs, at + sizeof one, one.mean.value, one.mean.weight));
     }
   }
 }
 
 static void write_rows(log_queue *queue, const char *records, const size_t *cuts, int ranks) {
-  for (int rank = 0; rank < ranks; rank++)
-    pool_records(queue, records + cuts[rank], records + cuts[rank + 1]);
+  int odd_rank = 0; /* one that has ended some evaluations, but not as many as rank 0 */
+  for (int rank = 0; rank < ranks; rank++) {
+    size_t calls[LOG_QUEUE_HOOKS] = {0};
+    count_calls(records + cuts[rank], records + cuts[rank + 1], calls);
+    pool_records(queue, records + cuts[rank], records + cuts[rank + 1], calls);
+    if (calls[HALAY_EVAL_END] > 0 && calls[HALAY_EVAL_END] != queue->hook_calls[HALAY_EVAL_END])
+      odd_rank = rank;
+  }
   for (size_t i = 0; i < queue->rows.count; i++) {
     const row *one = queue->rows.items[i];
-    keep_failure(queue, one, one->writer->write(one->writer, &one->event));
+    keep_failure(queue, one,
+                 odd_rank > 0 && one->event.hook == HALAY_EVAL_END
+                     ? FAIL(HALAY_ERROR_MISMATCH,
+                            "rank 0 and rank %d made different numbers of evaluations between two "
+                            "steps, so their metrics cannot be matched",
+                            odd_rank)
+                     : one->writer->write(one->writer, &one->event));
   }
 }
 
@@ -123,6 +144,7 @@ void log_writers_set_in_epoch(halay_callbacks *callbacks, bool is_in_epoch) {
 
 static halay_status add_records(log_queue *queue, const halay_event *event) {
   size_t call = queue->hook_calls[event->hook]++;
+  TRY(buffer_append(&queue->records, &(record){event->hook, .call = call}, sizeof(record)));
   for (size_t i = 0; i < halay_logs_count(event->logs); i++) {
     const char *name = halay_logs_name(event->logs, i);
     record one = {event->hook, call, strlen(name) + 1, logs_mean(event->logs, i)};

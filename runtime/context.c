@@ -5,7 +5,6 @@
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/checkpoints.h"
-#include "runtime/non_finite.h"
 #include "runtime/outfeed/queue.h"
 #include "runtime/sampler_usage.h"
 
@@ -208,11 +207,8 @@ static halay_status leave(halay_context *context, halay_status *outcome) {
   if (owner->unwatched_status != HALAY_OK)
     *outcome = FAIL(owner->unwatched_status, "%s", owner->unwatched_error);
   *outcome = first_failure(finish_logs(context), *outcome);
-  for (size_t i = 0; i < context->optimizers.count; i++) {
-    halay_optimizer *optimizer = context->optimizers.items[i];
-    *outcome = first_failure(checkpoints_finish(optimizer->checkpoints), *outcome);
-    *outcome = first_failure(non_finite_check_unreported(optimizer), *outcome);
-  }
+  for (size_t i = 0; i < context->optimizers.count; i++)
+    *outcome = first_failure(optimizer_finish(context->optimizers.items[i]), *outcome);
   return agree(context->set, &(proposal){.call = "halay_shutdown"});
 }
 

@@ -7,7 +7,11 @@
 #include <string.h>
 
 /* These lie above the step's own flags. */
-enum { HAS_ROWS = 1 << 13, HAS_WRITER = 1 << 14, IS_NOT_IN_ONE_EPOCH = 1 << 15 };
+enum {
+  HAS_ROWS = 1 << LOG_QUEUE_FIRST_FLAG_BIT,
+  HAS_WRITER = 2 * HAS_ROWS,
+  IS_NOT_IN_ONE_EPOCH = 4 * HAS_ROWS
+};
 
 static void clear(log_queue *self) {
   self->records.bytes = 0;

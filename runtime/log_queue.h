@@ -9,7 +9,7 @@
 #include "core/buffer.h"
 #include "core/list.h"
 
-enum { LOG_QUEUE_HOOKS = 16 };
+enum { LOG_QUEUE_HOOKS = 16, LOG_QUEUE_FIRST_FLAG_BIT = 13 };
 
 typedef struct log_queue log_queue;
 

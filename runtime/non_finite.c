@@ -15,9 +15,9 @@ halay_status non_finite_report(halay_optimizer *optimizer, const char *call) {
   const char *name = trained_at(optimizer, tensor_of(found))->name;
   if (known->ruined)
     return FAIL(HALAY_ERROR_NOT_FINITE,
-                "%s: in step %" PRIu32 " the gradient of '%s' was not finite, or its update "
-                "overflowed, which has ruined the weights; load a checkpoint, and set "
-                "max_grad_norm to have such a gradient dropped",
+                "%s: in step %" PRIu32 " the gradient of '%s' was not finite, or its new weights "
+                "were not, which has ruined the weights; load a checkpoint. With max_grad_norm "
+                "set after the load, a step on such a gradient changes nothing",
                 call, step_of(found), name);
   return FAIL(HALAY_ERROR_NOT_FINITE,
               "%s: in step %" PRIu32 " the gradient of '%s' was not finite, or its norm "
@@ -51,7 +51,7 @@ static halay_status read_record(halay_optimizer *optimizer) {
 }
 
 /* Gives all ranks the earliest ruin, which only a shard's owner has seen. They all saw any drop. */
-static halay_status pool(halay_optimizer *optimizer, bool *is_unreported) {
+static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unreported) {
   enum { IS_RUINED = 1, HAS_UNREPORTED_DROP = 2 };
   const halay_context *context = optimizer->context;
   kernel_non_finite *known = &optimizer->non_finite;
@@ -100,7 +100,7 @@ static halay_status scan_tensor(const halay_param *param, bool *is_finite) {
   return HALAY_OK;
 }
 
-/* Ends the ruin if the program has overwritten all that is not finite, in whatever way. A frozen
+/* Clears the error if all weights and state are finite again. A frozen
  * tensor is left out, because it may be a mask of infinities. */
 static halay_status check_if_mended(halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
@@ -126,7 +126,7 @@ halay_status non_finite_forget(halay_optimizer *optimizer) {
 /* ---- When. */
 
 halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
-  TRY(pool(optimizer, is_refused));
+  TRY(allgather_records(optimizer, is_refused));
   if (*is_refused || !optimizer->non_finite.ruined) return HALAY_OK;
   TRY(check_if_mended(optimizer));
   *is_refused = optimizer->non_finite.ruined != 0;
@@ -135,8 +135,8 @@ halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
 
 halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_refused) {
   TRY(read_record(optimizer));
-  if (holds_all_state(optimizer) && !non_finite_is_known(optimizer)) return HALAY_OK;
-  return pool(optimizer, is_refused);
+  if (optimizer->context->layout->size == 1 && !non_finite_is_known(optimizer)) return HALAY_OK;
+  return allgather_records(optimizer, is_refused);
 }
 
 /* CPUs share what they find within the step, so they all know or none does. */
@@ -158,7 +158,7 @@ halay_status non_finite_check_unreported(halay_optimizer *optimizer) {
   bool is_unreported = false;
   TRY(gpu_drain(optimizer->context->gpu));
   optimizer->stream = NULL;
-  halay_status status = pool(optimizer, &is_unreported);
+  halay_status status = allgather_records(optimizer, &is_unreported);
   optimizer->stream = programs;
   TRY(status);
   TRY(gpu_drain(optimizer->context->gpu));

@@ -12,7 +12,7 @@
  * and fails on all ranks if the optimizer is ruined, or if some rank has not heard of a bad step.
  */
 halay_status non_finite_check(halay_optimizer *optimizer);
-/* The same before the optimizer is freed, which a ruin that has been reported does not prevent. */
+/* Collective, at teardown. Fails only for a non-finite step that no call has returned yet. */
 halay_status non_finite_check_unreported(halay_optimizer *optimizer);
 /* On every rank, as it replaces all weights and state. */
 halay_status non_finite_forget(halay_optimizer *optimizer);

@@ -70,12 +70,17 @@ void optimizer_free(void *item) {
   free(optimizer);
 }
 
+/* If both fail, the error text is the second's. */
+halay_status optimizer_finish(halay_optimizer *optimizer) {
+  halay_status saving = checkpoints_finish(optimizer->checkpoints);
+  return first_failure(non_finite_check_unreported(optimizer), saving);
+}
+
 static halay_status destroy(halay_optimizer *optimizer) {
   halay_context *context = optimizer->context;
   TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_destroy"}));
-  TRY(checkpoints_finish(optimizer->checkpoints));
+  TRY(optimizer_finish(optimizer));
   TRY(log_queue_finish(&optimizer->log_queue, context->set));
-  TRY(non_finite_check_unreported(optimizer));
   if (context->gpu) TRY(gpu_drain(context->gpu));
   list_remove(&context->optimizers, optimizer);
   optimizer_free(optimizer);

@@ -158,6 +158,8 @@ static inline halay_status optimizer_agree(const halay_optimizer *optimizer, pro
   return agree(optimizer->context->set, &mine);
 }
 
+/* Collective. Waits for the last save and the last steps, and returns any failure of theirs. */
+halay_status optimizer_finish(halay_optimizer *optimizer);
 /* Collective. Takes a halay_optimizer. */
 void optimizer_free(void *item);
 

@@ -54,8 +54,11 @@ static void shuffle(const halay_sampler *self, int64_t *places, int64_t count) {
  * tree. Its bits stay the same if each rank holds a whole subtree, or all that is left of one. */
 
 static bool has_reproducible_optimizer(const halay_context *context) {
-  for (size_t i = 0; context && i < context->optimizers.count; i++)
-    if (((const halay_optimizer *)context->optimizers.items[i])->reproducible) return true;
+  for (size_t i = 0; context && i < context->optimizers.count; i++) {
+    const halay_optimizer *optimizer = context->optimizers.items[i];
+    /* Only a commit shows that every rank has this optimizer. */
+    if (optimizer->reproducible && optimizer->sections.count > 0) return true;
+  }
   return false;
 }
 

@@ -60,7 +60,8 @@ static void for_each_sampler(const halay_optimizer *optimizer,
     pthread_mutex_lock(&usage->lock);
     /* A step or halay_discard_batch has emptied the accumulators. */
     if (optimizer->micro_batches == 0) {
-      usage->progress.is_accumulated = false;
+      usage->progress.is_accumulated = usage->progress.has_accumulated_empty = false;
+      usage->progress.accumulated_batches = 0;
       usage->progress.unequal_accumulated = 0;
     }
     visit(usage, optimizer, argument);
@@ -72,6 +73,9 @@ static void note_accumulate(sampler_usage *self, const halay_optimizer *optimize
   (void)optimizer, (void)unused;
   sampler_progress *now = &self->progress;
   if (has_dealt_for_training(self)) {
+    now->has_accumulated_empty |=
+        now->is_at_epoch_end && now->waiting_batches == 0 && !now->is_accumulated;
+    now->accumulated_batches += now->new_batches > 0;
     now->is_accumulated = true;
     if (now->unequal_latest) now->unequal_accumulated = now->unequal_latest;
   } else {
@@ -89,7 +93,8 @@ static void note_step(sampler_usage *self, const halay_optimizer *optimizer, voi
   int64_t waiting = self->progress.waiting_batches;
   if (waiting > 0 && (has_dealt_for_training(self) || self->progress.is_accumulated)) {
     self->first_optimizer = optimizer->number;
-    waiting--;
+    int64_t used = self->progress.accumulated_batches + (self->progress.new_batches > 0);
+    waiting -= used < 1 ? 1 : used < waiting ? used : waiting;
   }
   self->progress = (sampler_progress){.waiting_batches = waiting};
 }
@@ -108,11 +113,15 @@ static void count_source(sampler_usage *self, const halay_optimizer *optimizer, 
   const sampler_progress *now = &self->progress;
   bool has_dealt = has_dealt_for_training(self);
   if (!has_dealt && !now->is_accumulated) return;
-  source_counts *sources = (source_counts *)counts + (self->part->tracker == optimizer);
+  source_counts *sources =
+      (source_counts *)counts + (self->part->tracker == optimizer ? 2 : !self->in_order);
   int64_t unequal =
       has_dealt && now->unequal_latest ? now->unequal_latest : now->unequal_accumulated;
   sources->all++;
-  sources->empty += now->is_at_epoch_end && now->waiting_batches == 0;
+  sources->empty +=
+      now->has_accumulated_empty || (now->is_at_epoch_end && now->waiting_batches == 0);
+  /* This is reported once, so that the program can add a batch and step again. */
+  self->progress.has_accumulated_empty = false;
   sources->unequal += unequal > 0;
   if (unequal > 0) sources->unequal_batch_size = unequal;
 }
@@ -120,10 +129,11 @@ static void count_source(sampler_usage *self, const halay_optimizer *optimizer, 
 halay_status sampler_usage_check_step(const halay_optimizer *optimizer) {
   bool has_samples = optimizer->has_sample_weight && optimizer->sample_weight > 0;
   if (has_samples || optimizer->is_standing_in) return HALAY_OK;
-  source_counts by_tracking[2] = {0};
-  for_each_sampler(optimizer, count_source, by_tracking);
-  /* A tracked sampler is at the step's own batch, whereas a loader's may be ahead. */
-  const source_counts *sources = &by_tracking[by_tracking[1].all > 0];
+  source_counts by_kind[3] = {0}; /* in order, shuffled, tracked */
+  for_each_sampler(optimizer, count_source, by_kind);
+  /* A tracked sampler is at the step's own batch, whereas a loader's may be ahead. Beside a
+   * shuffled one, a sampler in order is for validation. */
+  const source_counts *sources = &by_kind[by_kind[2].all > 0 ? 2 : by_kind[1].all > 0];
   if (sources->all == 0) return HALAY_OK;
   if (sources->empty == sources->all)
     return FAIL(HALAY_ERROR_ORDER,

@@ -11,10 +11,12 @@
 #include <pthread.h>
 
 typedef struct sampler_progress {
-  int64_t new_batches;     /* dealt since the latest halay_accumulate or step */
-  int64_t waiting_batches; /* dealt and not yet stepped on, as in a loader that reads ahead */
-  bool is_at_epoch_end;    /* the latest batch was the empty one, and no step has followed it */
-  bool is_accumulated;     /* the accumulated gradients come from this sampler */
+  int64_t new_batches;         /* dealt since the latest halay_accumulate or step */
+  int64_t waiting_batches;     /* dealt and not yet stepped on, as in a loader that reads ahead */
+  int64_t accumulated_batches; /* of those, the ones in the accumulators */
+  bool has_accumulated_empty;  /* the first micro-batch there came from the empty batch */
+  bool is_at_epoch_end;        /* the latest batch was the empty one, and no step has followed it */
+  bool is_accumulated;         /* the accumulated gradients come from this sampler */
   /* The size of a batch with unequal shares, or 0: the latest batch, and any accumulated one. */
   int64_t unequal_latest, unequal_accumulated;
 } sampler_progress;

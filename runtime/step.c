@@ -36,11 +36,13 @@ static void begin_update(halay_optimizer *optimizer, double divisor) {
 /* What each rank does alone. A failure still reaches the header, and so the others. */
 static halay_status prepare(halay_optimizer *optimizer) {
   TRY(optimizer_check_ready(optimizer, "halay_step"));
-  /* After dropping a step, a GPU drops those that follow only if they clip too. */
+  /* A step without clipping ignores a GPU's flag that an earlier step was dropped, so the host must
+   * read that step's result first. */
   TRY(needs_decision(optimizer) ? decision_settle(optimizer) : decision_await(optimizer));
   TRY(groups_follow_schedules(optimizer));
-  bool is_dropped = optimizer->has_sample_weight && optimizer->sample_weight == 0;
-  if (loss_scale_is_last_chance(optimizer) && !is_dropped) TRY(overflow_blame_this_rank(optimizer));
+  bool has_no_samples = optimizer->has_sample_weight && optimizer->sample_weight == 0;
+  if (loss_scale_is_last_chance(optimizer) && !has_no_samples)
+    TRY(overflow_blame_this_rank(optimizer));
   return feeds_begin_step(optimizer);
 }
 
@@ -99,7 +101,13 @@ halay_status step_take(halay_optimizer *optimizer, halay_status status) {
   fenv_t callers = float_mode_reset();
   status = step(optimizer, status);
   float_mode_restore(&callers);
-  if (status != HALAY_OK) feeds_abandon_step(optimizer);
+  if (status == HALAY_OK) return status;
+  feeds_abandon_step(optimizer);
+  /* A loop does not save after a failed step, so a stop waits for the next that succeeds. */
+  if (status == HALAY_ERROR_NOT_FINITE) {
+    optimizer->wants_to_stop |= optimizer->should_stop;
+    optimizer->should_stop = false;
+  }
   return status;
 }
 

@@ -10,7 +10,8 @@
 #include "runtime/sampler_usage.h"
 #include "runtime/stop_signal.h"
 
-/* The first two call for a further exchange, which most steps therefore do without. */
+/* The first two call for a further exchange, as do the flags of log_queue.h, so most steps need
+ * none. */
 enum {
   LACKS_GRADIENTS = 1,
   WANTS_REPLICA_CHECK = 2,
@@ -22,6 +23,7 @@ enum {
   IS_ASYNC = 128,
   WANTS_TO_SAVE = 256
 };
+_Static_assert(WANTS_TO_SAVE < 1 << LOG_QUEUE_FIRST_FLAG_BIT, "the log queue's flags lie above");
 
 /* The reciprocal of a total weight must be a normal float32. */
 static const double min_sample_weight = 1e-30;

@@ -109,7 +109,7 @@ static void declare_absence(engine *self, team *which, presence absence) {
 
 halay_status engine_stand_by(engine *self, team *which, presence absence, const char *call,
                              halay_status (*serve)(void *argument), void *argument) {
-  TRY(submit_call(self, which, call, NULL, true));
+  TRY(submit_call(self, which, call, NULL, absence == LEFT));
   declare_absence(self, which, absence);
   pthread_mutex_unlock(&self->drive);
   while (await_turn(self)) {

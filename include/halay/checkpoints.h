@@ -37,7 +37,8 @@ HALAY_API halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkp
 HALAY_API halay_status halay_checkpoints_require_same(halay_checkpoints *checkpoints,
                                                       const char *name, const char *value);
 /* Lets this run differ from the checkpoint that it loads, in the thing that the error names: such a
- * setting, "reproducible", "compression", "loss scale", "sampler NAME", "callbacks" or "steps". */
+ * setting, "reproducible", "compression", "loss scale", "sampler NAME", "callbacks", "weights" or
+ * "steps". */
 HALAY_API halay_status halay_checkpoints_allow_change(halay_checkpoints *checkpoints,
                                                       const char *name);
 

@@ -72,7 +72,7 @@ HALAY_API halay_status halay_param_ready(halay_param *param);
 /* Call this for each tensor whose weights you write between steps. The next step then checks that
  * all ranks hold the same weights in those tensors, and the master weights follow them.
  * halay_upload does it for you, as does a call of loss_scale.h that is given the context. Without a
- * mark, master weights follow only a write that shows in the first 16 of some 2,048 weights. */
+ * mark, master weights follow only a write that shows in the first 16 of every 2,048 weights. */
 HALAY_API halay_status halay_param_mark_written(halay_param *param);
 
 /* ---- Optimizer state. The slots are "m" and "v" for AdamW and LAMB, "m" for SGD, and

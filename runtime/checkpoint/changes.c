@@ -29,13 +29,13 @@ halay_status halay_checkpoints_allow_change(halay_checkpoints *checkpoints, cons
              : OUT_OF_MEMORY("a setting");
 }
 
-static bool is_allowed(const halay_checkpoints *self, const char *name) {
+bool changes_allows(const halay_checkpoints *self, const char *name) {
   return json_object_get(self->allowed_changes, name) != NULL;
 }
 
 static halay_status compare(const halay_checkpoints *self, const char *name, const char *saved,
                             const char *own) {
-  if (strcmp(saved, own) == 0 || is_allowed(self, name)) return HALAY_OK;
+  if (strcmp(saved, own) == 0 || changes_allows(self, name)) return HALAY_OK;
   return FAIL(
       HALAY_ERROR_FILE,
       "the checkpoint was saved with %.200s = %.1100s, but this run has %.1100s" UNLESS_ALLOWED,
@@ -100,7 +100,7 @@ static halay_status check_parts(const halay_checkpoints *self, json_t *saved_par
   const list *parts = &self->optimizer->checkpoint_parts;
   for (size_t i = 0; i < parts->count; i++) {
     const char *name = ((const checkpoint_part *)parts->items[i])->name;
-    if (!json_object_get(saved_parts, name) && !is_allowed(self, name))
+    if (!json_object_get(saved_parts, name) && !changes_allows(self, name))
       return FAIL(HALAY_ERROR_FILE,
                   "the checkpoint has no state for the %s, which would start afresh" UNLESS_ALLOWED,
                   name, name);
@@ -108,10 +108,10 @@ static halay_status check_parts(const halay_checkpoints *self, json_t *saved_par
   const char *name = NULL;
   json_t *saved = NULL;
   json_object_foreach(saved_parts, name, saved) {
-    if (!json_object_get(self->restored_parts, name) && !is_allowed(self, name))
+    if (!json_object_get(self->restored_parts, name) && !changes_allows(self, name))
       return FAIL(HALAY_ERROR_FILE,
-                  "the checkpoint has the state of the %.1100s, which this run does not take "
-                  "up" UNLESS_ALLOWED,
+                  "the checkpoint has the state of the %.1100s, but this run does not track "
+                  "it" UNLESS_ALLOWED,
                   name, name);
   }
   return HALAY_OK;
@@ -123,19 +123,29 @@ halay_status changes_check(const halay_checkpoints *self) {
   TRY(compare(self, "loss scale",
               saved_scale_kind(json_object_get(self->loaded, "loss_scale"), texts[0]),
               own_scale_kind(self->optimizer, texts[1])));
-  TRY(check_parts(self, json_object_get(self->loaded, "parts")));
+  /* A checkpoint has rank 0's parts, and other ranks may lack its callbacks. */
+  if (self->optimizer->context->layout->rank == 0)
+    TRY(check_parts(self, json_object_get(self->loaded, "parts")));
   json_t *own = changes_describe_settings(self);
   halay_status status = check_settings(self, own);
   json_decref(own);
   return status;
 }
 
+halay_status changes_check_new_weights(const halay_checkpoints *self) {
+  if (!self || self->resumed_step <= 0 || changes_allows(self, "weights")) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER,
+              "these weights would replace those of step %" PRId64 ", which the run has just "
+              "resumed; load them only if no checkpoint was found" UNLESS_ALLOWED,
+              self->resumed_step, "weights");
+}
+
 halay_status changes_check_steps(const halay_checkpoints *self, int64_t step) {
   const list *optimizers = &self->optimizer->context->optimizers;
-  for (size_t i = 0; i < optimizers->count && !is_allowed(self, "steps"); i++) {
+  for (size_t i = 0; i < optimizers->count && !changes_allows(self, "steps"); i++) {
     const halay_checkpoints *other = ((const halay_optimizer *)optimizers->items[i])->checkpoints;
     if (!other || other == self || other->resumed_step < 0 || other->resumed_step == step ||
-        is_allowed(other, "steps"))
+        changes_allows(other, "steps"))
       continue;
     return FAIL(HALAY_ERROR_FILE,
                 "%.1500s would resume from step %" PRId64 ", but %.1500s resumed from step %" PRId64

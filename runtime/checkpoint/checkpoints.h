@@ -33,15 +33,15 @@ struct halay_checkpoints {
   struct {
     bool is_claimed;
     /* Only rank 0 uses the rest. */
-    int lock;                /* the locked file, or -1 */
-    uint64_t id;             /* in the manifest of each checkpoint that the run saves */
-    uint64_t unknown_number; /* a checkpoint with this number or more is another job's */
+    int lock;             /* the locked file, or -1 */
+    uint64_t id;          /* in the manifest of each checkpoint that the run saves */
+    uint64_t next_number; /* a checkpoint with this number or more is another job's */
   } run;
 
   /* What a resume must match; see changes.h. The first three are JSON objects, by name. */
   json_t *settings, *allowed_changes, *restored_parts;
   json_t *loaded;         /* the manifest, from a load until the first step or save */
-  int64_t resumed_step;   /* that of the folder's newest, over the same time; otherwise -1 */
+  int64_t resumed_step;   /* where a load of the newest resumed, for as long; otherwise -1 */
   size_t checked_tensors; /* this many are known to fit into a checkpoint */
 
   /* When to save; see interval.h. */
@@ -56,15 +56,23 @@ halay_status checkpoints_track(halay_optimizer *optimizer, const char *prefix, c
                                checkpoint_part methods, checkpoint_part *part);
 bool checkpoints_tracks(const halay_optimizer *optimizer, const char *name);
 void checkpoints_untrack(checkpoint_part *part);
+/* As checkpoint_part.restore, but passes over a state that does not fit if its change is allowed.
+ */
+halay_status checkpoints_restore_part(const halay_checkpoints *self, const checkpoint_part *part,
+                                      json_t *saved, bool applies);
 /* The names of the tracked parts, as an object's keys. NULL if memory is short. */
 json_t *checkpoints_part_names(const halay_optimizer *optimizer);
 
-/* In save.c, and collective. The first two ignore NULL. One ends the save under way, and one is a
- * step's part, once the ranks have agreed to take it. The third takes a turn, and saves unless
- * nothing has changed on any rank. */
+/* ---- In save.c. All three are collective. */
+
+/* Ends the save under way, if there is one. NULL is ignored. */
 halay_status checkpoints_finish(halay_checkpoints *self);
+/* A step calls this once the ranks have agreed to take it. NULL is ignored. */
 halay_status checkpoints_begin_step(halay_checkpoints *self);
+/* Takes a turn, and saves unless nothing has changed on any rank. */
 halay_status checkpoints_save_news(halay_checkpoints *self);
+
+/* ---- In checkpoints.c. */
 
 /* Collective, before each step and save. The first after an opening, a load or a commit finds
  * whatever would make the run wrong or its saves fail, and claims the folder. */

@@ -26,13 +26,16 @@ bool interval_has_passed(const halay_checkpoints *self) {
  * them may already be past its chance to save this step, so they all take the next. */
 void interval_plan_saves(const halay_optimizer *optimizer) {
   const list *all = &optimizer->context->optimizers;
+  size_t folders = 0;
+  for (size_t i = 0; i < all->count; i++)
+    folders += ((const halay_optimizer *)all->items[i])->checkpoints != NULL;
   for (size_t i = 0; i < all->count; i++) {
     const halay_optimizer *one = all->items[i];
     if (!one->checkpoints || one->checkpoints->due_step > 0 || seconds_of(one->checkpoints) == 0)
       continue;
     int64_t taken =
         one->steps_taken < optimizer->steps_taken ? one->steps_taken : optimizer->steps_taken;
-    one->checkpoints->due_step = taken + (all->count > 1 ? 2 : 1);
+    one->checkpoints->due_step = taken + (folders > 1 ? 2 : 1);
   }
 }
 

@@ -61,7 +61,8 @@ static halay_status load_newest_whole(search *self, bool is_resume) {
     if (!is_gone) LOG_ONCE(context, HALAY_LOG_WARNING, "%s; going back to %s", reason, self->name);
     status = try_found(self, is_resume);
   }
-  if (status == HALAY_OK && context->layout->rank == 0 && !self->checkpoints->options.loads_only)
+  if (status == HALAY_OK && context->layout->rank == 0 && strcmp(self->name, self->newest) != 0 &&
+      !self->checkpoints->options.loads_only && !run_is_claimed_by_another(self->checkpoints))
     folder_set_aside(folder, checkpoint_number(self->name) + 1, checkpoint_number(self->newest));
   return status;
 }
@@ -71,6 +72,8 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   const halay_context *context = to->optimizer->context;
   bool is_resume = !path && !to->options.loads_only;
   TRY(checkpoints_finish(to));
+  /* A job that only evaluates takes no step that would carry its logs. */
+  TRY(log_queue_gather(&to->optimizer->log_queue, context->set));
   TRY(find(self, UINT64_MAX));
   if (path) {
     TRY(loader_load(to, path, false, &(bool){false}));

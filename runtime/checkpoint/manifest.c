@@ -104,6 +104,13 @@ static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool
       TRY(json_take(json_array_get(all, i), "{s?F}", hyper_name(optimizer->algorithm, which),
                     &values.hypers[which]));
       TRY(hyper_check_value(optimizer->algorithm, which, values.hypers[which]));
+      double before = group_at(optimizer, i)->values.hypers[which];
+      /* A rate is expected to have moved on. */
+      if (applies && i == 0 && which != HYPER_LR && values.hypers[which] != before)
+        LOG_ONCE(
+            optimizer->context, HALAY_LOG_WARNING,
+            "the checkpoint's %s of %g replaces this run's %g; to change it, set it after the load",
+            hyper_name(optimizer->algorithm, which), values.hypers[which], before);
     }
     if (applies) group_at(optimizer, i)->values = values;
   }
@@ -187,7 +194,7 @@ static halay_status restore_parts(halay_checkpoints *to, json_t *all, bool appli
   for (size_t i = 0; i < to->optimizer->checkpoint_parts.count; i++) {
     const checkpoint_part *part = to->optimizer->checkpoint_parts.items[i];
     json_t *saved = json_object_get(all, part->name);
-    if (saved) TRY(failing_in(part->name, part->restore(part->self, saved, applies)));
+    if (saved) TRY(checkpoints_restore_part(to, part, saved, applies));
   }
   return HALAY_OK;
 }

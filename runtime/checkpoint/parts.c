@@ -1,5 +1,5 @@
 /* Things of the program's whose state goes into checkpoints. */
-#include "runtime/checkpoint/checkpoints.h"
+#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/safetensors.h"
 
 #include <stdio.h>
@@ -24,16 +24,24 @@ json_t *checkpoints_part_names(const halay_optimizer *optimizer) {
   return names;
 }
 
+halay_status checkpoints_restore_part(const halay_checkpoints *self, const checkpoint_part *part,
+                                      json_t *saved, bool applies) {
+  bool starts_afresh = changes_allows(self, part->name) &&
+                       part->restore(part->self, saved, false) == HALAY_ERROR_FILE;
+  return starts_afresh ? HALAY_OK
+                       : failing_in(part->name, part->restore(part->self, saved, applies));
+}
+
 static halay_status admit(const halay_optimizer *optimizer, const checkpoint_part *part) {
   if (checkpoints_tracks(optimizer, part->name))
     return FAIL(HALAY_ERROR_ORDER, "the checkpoints already track the %s", part->name);
   json_t *loaded = optimizer->checkpoints ? optimizer->checkpoints->loaded : NULL;
   json_t *saved = json_object_get(json_object_get(loaded, "parts"), part->name);
   if (!saved) return HALAY_OK;
-  TRY(failing_in(part->name, part->restore(part->self, saved, false)));
+  TRY(checkpoints_restore_part(optimizer->checkpoints, part, saved, false));
   if (json_object_set(optimizer->checkpoints->restored_parts, part->name, json_true()) != 0)
     return OUT_OF_MEMORY("checkpoints");
-  return part->restore(part->self, saved, true);
+  return checkpoints_restore_part(optimizer->checkpoints, part, saved, true);
 }
 
 halay_status checkpoints_track(halay_optimizer *optimizer, const char *prefix, const char *name,

@@ -28,17 +28,20 @@ static uint64_t new_id(halay_checkpoints *self) {
 
 void run_resume(halay_checkpoints *self, const char *checkpoint, json_t *manifest,
                 const char *newest) {
-  char parent[PATH_MAX];
+  char path[PATH_MAX];
   self->run.id = new_id(self);
   if (self->optimizer->context->layout->rank != 0) return;
-  /* A checkpoint from elsewhere starts a new run, and gives no right to those in the folder. */
-  bool is_from_folder = !checkpoint || (path_join(checkpoint, "..", parent) == HALAY_OK &&
-                                        paths_are_same(parent, self->folder));
-  if (is_from_folder && run_of(manifest) != 0) self->run.id = run_of(manifest);
+  /* Going back to an older checkpoint starts a new run, so that the newer ones are never pruned. */
+  bool is_newest = !checkpoint || (path_join(self->folder, newest, path) == HALAY_OK &&
+                                   paths_are_same(path, checkpoint));
+  if (is_newest && run_of(manifest) != 0) self->run.id = run_of(manifest);
+  /* A checkpoint from elsewhere gives no right to save after those in the folder. */
+  bool is_from_folder = is_newest || (path_join(checkpoint, "..", path) == HALAY_OK &&
+                                      paths_are_same(path, self->folder));
   if (is_from_folder)
-    self->run.unknown_number = checkpoint_number(newest) + 1;
+    self->run.next_number = checkpoint_number(newest) + 1;
   else if (!self->run.is_claimed)
-    self->run.unknown_number = 0;
+    self->run.next_number = 0;
 }
 
 /* ---- Claiming. */
@@ -46,10 +49,12 @@ void run_resume(halay_checkpoints *self, const char *checkpoint, json_t *manifes
 static halay_status check_none_unknown(const halay_checkpoints *self) {
   char newest[NAME_MAX + 1];
   TRY(folder_find_newest(self->folder, UINT64_MAX, newest));
-  if (!newest[0] || checkpoint_number(newest) < self->run.unknown_number) return HALAY_OK;
-  if (self->run.is_claimed || self->run.unknown_number > 0)
-    return FAIL(HALAY_ERROR_FILE, "another job has saved %s in %.2000s, which this job would hide",
-                newest, self->folder);
+  if (!newest[0] || checkpoint_number(newest) < self->run.next_number) return HALAY_OK;
+  if (self->run.is_claimed || self->run.next_number > 0)
+    return FAIL(
+        HALAY_ERROR_FILE,
+        "another job has saved %s in %.2000s, which is newer than what this job loaded or saved",
+        newest, self->folder);
   return FAIL(HALAY_ERROR_FILE,
               "%.2000s has another run's checkpoints, up to %s; load from that folder to go on "
               "with that run, or give this run a folder of its own",
@@ -81,19 +86,19 @@ static halay_status lock_folder(halay_checkpoints *self) {
               self->folder);
 }
 
-static halay_status claim_on_root(halay_checkpoints *self, const char *trial) {
+static halay_status claim_on_root(halay_checkpoints *self, const char *probe) {
   char parent[PATH_MAX];
   TRY(lock_folder(self));
   TRY(check_none_unknown(self));
   /* The folder itself may be new. */
   if (path_join(self->folder, "..", parent) == HALAY_OK) folder_sync(parent);
-  return folder_make(trial);
+  return folder_make(probe);
 }
 
-static halay_status try_on_other_rank(const halay_checkpoints *self, const char *trial) {
+static halay_status try_on_other_rank(const halay_checkpoints *self, const char *probe) {
   /* An NFS client may remember the folder as missing, but asks the server when told to make it. */
   folder_make(self->folder);
-  if (access(trial, W_OK) == 0) return HALAY_OK;
+  if (access(probe, W_OK) == 0) return HALAY_OK;
   if (errno != ENOENT) return CANNOT("write in", self->folder);
   return FAIL(HALAY_ERROR_FILE,
               "%.2000s is not the folder that rank 0 sees; checkpoints need a file system that all "
@@ -105,19 +110,29 @@ static halay_status try_on_other_rank(const halay_checkpoints *self, const char 
 halay_status run_claim(halay_checkpoints *self) {
   process_set *set = self->optimizer->context->set;
   bool is_root = set_layout_of(set)->rank == 0;
-  char trial[PATH_MAX];
+  char probe[PATH_MAX];
   uint64_t id = new_id(self);
-  halay_status status = draft_path(self->folder, self->next_token++, trial);
-  if (status == HALAY_OK && is_root) status = claim_on_root(self, trial);
+  halay_status status = draft_path(self->folder, self->next_token++, probe);
+  if (status == HALAY_OK && is_root) status = claim_on_root(self, probe);
   status = agree_on_outcome(set, status);
   if (status == HALAY_OK) {
-    status = agree_on_outcome(set, is_root ? HALAY_OK : try_on_other_rank(self, trial));
-    if (is_root) folder_remove(trial);
+    status = agree_on_outcome(set, is_root ? HALAY_OK : try_on_other_rank(self, probe));
+    if (is_root) folder_remove(probe);
   }
   if (self->run.id == 0) self->run.id = id;
   self->run.is_claimed = status == HALAY_OK;
   if (status != HALAY_OK) run_release(self);
   return status;
+}
+
+bool run_is_claimed_by_another(const halay_checkpoints *self) {
+  char path[PATH_MAX];
+  if (self->run.is_claimed || path_join(self->folder, LOCK_FILE, path) != HALAY_OK) return false;
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) return false;
+  bool is_locked = flock(file, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  close(file);
+  return is_locked;
 }
 
 void run_release(halay_checkpoints *self) {
@@ -155,11 +170,11 @@ static void remove_oldest(const halay_checkpoints *self, const char *draft) {
 
 halay_status run_publish(halay_checkpoints *self, const char *draft, json_t *manifest,
                          int64_t step) {
-  uint64_t number = self->run.unknown_number > 0 ? self->run.unknown_number : 1;
+  uint64_t number = self->run.next_number > 0 ? self->run.next_number : 1;
   TRY(manifest_write(manifest, draft));
   TRY(check_none_unknown(self));
   TRY(folder_add(self->folder, draft, step, &number));
-  self->run.unknown_number = number + 1;
+  self->run.next_number = number + 1;
   TRY(folder_sync(self->folder));
   remove_oldest(self, draft);
   return HALAY_OK;

@@ -6,6 +6,7 @@
 #include "runtime/non_finite.h"
 #include "runtime/replicas.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 halay_status checkpoints_finish(halay_checkpoints *self) {
@@ -46,6 +47,41 @@ static halay_status copy_everything(halay_checkpoints *self, writer **result) {
                                                      : HALAY_OK;
 }
 
+static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
+  halay_optimizer *optimizer = self->optimizer;
+  process_set *set = optimizer->context->set;
+  /* Each tensor comes from one rank, so all must hold the same. */
+  if (checks_replicas) TRY(replicas_check(optimizer));
+  halay_status status = checkpoints_finish(self);
+  /* A job that is stopping tries this save even though the previous one failed. */
+  if (status != HALAY_OK && (!optimizer->should_stop || set_is_broken(set))) return status;
+  TRY(checkpoints_check_run(self));
+  writer *made = NULL;
+  status = agree_on_outcome(set, copy_everything(self, &made));
+  if (status != HALAY_OK) {
+    writer_free(made);
+    return status;
+  }
+  interval_restart(self);
+  writer_start(self->writer = made);
+  return HALAY_OK;
+}
+
+/* A GPU's dropped step may first come to light here. It has left the weights sound, so a job that
+ * is stopping saves them before it returns that error. */
+static halay_status save_if_finite(halay_checkpoints *self, bool checks_replicas) {
+  halay_optimizer *optimizer = self->optimizer;
+  halay_status status = non_finite_check(optimizer);
+  if (status == HALAY_OK) return start_save(self, checks_replicas);
+  if (status != HALAY_ERROR_NOT_FINITE || optimizer->non_finite.ruined || !optimizer->should_stop)
+    return status;
+  char reason[ERROR_TEXT_BYTES];
+  snprintf(reason, sizeof reason, "%s", halay_last_error());
+  TRY(start_save(self, checks_replicas));
+  TRY(checkpoints_finish(self));
+  return FAIL(status, "%s", reason);
+}
+
 enum { NEEDS_REPLICA_CHECK = 1, HAS_NEWS = 2 };
 
 static halay_status save(halay_checkpoints *self, const char *call, bool insists) {
@@ -59,29 +95,13 @@ static halay_status save(halay_checkpoints *self, const char *call, bool insists
   TRY(optimizer_agree(optimizer, (proposal){.call = call,
                                             .status = checkpoints_check_moment(optimizer, call),
                                             .flags = flags}));
-
   for (int rank = 0; rank < optimizer->context->layout->size; rank++)
     flags |= agreed_headers(set)[rank].flags;
   if (!(flags & HAS_NEWS)) return HALAY_OK;
-  /* A resumed run does not log these steps again. */
+  /* The queued log rows are written now, since a resume from here will not repeat them. */
   TRY(log_queue_gather(&optimizer->log_queue, set));
-  TRY(non_finite_check(optimizer));
-  /* Each tensor comes from one rank, so all must hold the same. */
-  if (flags & NEEDS_REPLICA_CHECK) TRY(replicas_check(optimizer));
   this_thread()->has_no_deadline = optimizer->should_stop;
-  halay_status status = checkpoints_finish(self);
-  /* That failure has been logged, and this is the last chance. */
-  if (status != HALAY_OK && (!optimizer->should_stop || set_is_broken(set))) return status;
-  TRY(checkpoints_check_run(self));
-  writer *made = NULL;
-  status = agree_on_outcome(set, copy_everything(self, &made));
-  if (status != HALAY_OK) {
-    writer_free(made);
-    return status;
-  }
-  interval_restart(self);
-  writer_start(self->writer = made);
-  return HALAY_OK;
+  return save_if_finite(self, flags & NEEDS_REPLICA_CHECK);
 }
 
 halay_status halay_checkpoints_save(halay_checkpoints *checkpoints) {

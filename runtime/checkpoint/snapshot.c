@@ -19,6 +19,7 @@ typedef struct source {
   size_t bytes;
   halay_dtype dtype;
   const halay_param *param; /* NULL for a blob */
+  bool may_be_mask;         /* no step has updated it, so it may hold infinities */
 } source;
 
 typedef struct builder {
@@ -38,10 +39,10 @@ static halay_status add_tensor(builder *self, const char *name, const int64_t *s
   return buffer_append(&self->sources, &from, sizeof from);
 }
 
-/* Leaves `data` as it is in a trial. */
+/* Leaves `data` as it is in a dry run. */
 static halay_status add_image(snapshot *all, const char *name, const char *holds, size_t bytes,
                               char **data) {
-  if (all->is_trial) return HALAY_OK;
+  if (all->is_dry_run) return HALAY_OK;
   file_image *image = &all->files[all->count];
   *image = (file_image){.holds = holds, .bytes = bytes};
   snprintf(image->name, sizeof image->name, "%s", name);
@@ -59,7 +60,8 @@ static halay_status copy_tensor(const halay_optimizer *optimizer, source from, c
   }
   TRY(memory_read(optimizer, to, from.memory, from.bytes));
   from.memory = to;
-  return from.param->update_count > 0 ? buffer_append(&all->updated, &from, sizeof from) : HALAY_OK;
+  from.may_be_mask = from.param->update_count == 0;
+  return from.dtype <= HALAY_BF16 ? buffer_append(&all->floats, &from, sizeof from) : HALAY_OK;
 }
 
 /* Spaces after the header align the data. */
@@ -130,7 +132,7 @@ static halay_status add_weights(builder *self, const int *writers) {
       const halay_param *param = optimizer->params.items[i];
       if (writers[i] == optimizer->context->layout->rank && dtype_bytes(param->dtype) == width)
         TRY(add_tensor(self, param->name, param->shape, param->ndim,
-                       (source){param->data, param_bytes(param), param->dtype, param}));
+                       (source){param->data, param_bytes(param), param->dtype, .param = param}));
     }
   return HALAY_OK;
 }
@@ -192,9 +194,9 @@ static halay_status add_state(builder *self) {
         char name[HALAY_MAX_NAME_BYTES + 32];
         snprintf(name, sizeof name, "%s/%zu/%s", slot_names[slot], piece.start, param->name);
         if (state)
-          TRY(add_tensor(
-              self, name, &length, 1,
-              (source){state + piece.stored, (size_t)length * sizeof *state, HALAY_F32, param}));
+          TRY(add_tensor(self, name, &length, 1,
+                         (source){state + piece.stored, (size_t)length * sizeof *state, HALAY_F32,
+                                  .param = param}));
       }
   }
   return HALAY_OK;
@@ -205,7 +207,7 @@ static halay_status add_blobs(builder *self, const list *blobs) {
     const blob *one = blobs->items[i];
     if (one->value.data)
       TRY(add_tensor(self, one->name, (int64_t[]){(int64_t)one->value.bytes}, 1,
-                     (source){one->value.data, one->value.bytes, HALAY_U8, NULL}));
+                     (source){one->value.data, one->value.bytes, .dtype = HALAY_U8}));
   }
   return HALAY_OK;
 }
@@ -226,38 +228,39 @@ halay_status snapshot_take(const halay_checkpoints *from, snapshot *result) {
 }
 
 halay_status snapshot_check(const halay_checkpoints *from) {
-  return snapshot_take(from, &(snapshot){.is_trial = true});
+  return snapshot_take(from, &(snapshot){.is_dry_run = true});
 }
 
-/* The bits of a 16-bit value go into the upper half of 32. Those of NaN, less the sign, are more
+/* The bits of a 16-bit value go into the upper half of 32. Less the sign, those of NaN are more
  * than those of infinity. */
-static bool has_nan_or_plus_infinity(source values) {
+static bool has_nan(source values, size_t length) {
   uint32_t infinity = values.dtype == HALAY_F16 ? 0x7c000000 : 0x7f800000;
-  size_t width = dtype_bytes(values.dtype);
   bool has_one = false;
-  for (size_t i = 0; i < values.bytes / width; i++) {
-    uint32_t bits = width == 4 ? ((const uint32_t *)values.memory)[i]
-                               : (uint32_t)((const uint16_t *)values.memory)[i] << 16;
-    has_one |= bits == infinity || (bits & INT32_MAX) > infinity;
+  for (size_t i = 0; i < length; i++) {
+    uint32_t bits = values.dtype == HALAY_F32
+                        ? ((const uint32_t *)values.memory)[i]
+                        : (uint32_t)((const uint16_t *)values.memory)[i] << 16;
+    has_one |= (bits & INT32_MAX) > infinity;
   }
   return has_one;
 }
 
 halay_status snapshot_check_values(const snapshot *self) {
-  const source *all = (const source *)self->updated.data;
-  for (size_t i = 0; i < self->updated.bytes / sizeof *all; i++)
-    if (!cpu_all_finite(all[i].memory, all[i].dtype, all[i].bytes / dtype_bytes(all[i].dtype)) &&
-        has_nan_or_plus_infinity(all[i]))
+  const source *all = (const source *)self->floats.data;
+  for (size_t i = 0; i < self->floats.bytes / sizeof *all; i++) {
+    size_t length = all[i].bytes / dtype_bytes(all[i].dtype);
+    if (cpu_all_finite(all[i].memory, all[i].dtype, length)) continue;
+    if (!all[i].may_be_mask || has_nan(all[i], length))
       return FAIL(HALAY_ERROR_NOT_FINITE,
-                  "the weights or the optimizer state of '%s' are not finite; load the latest "
-                  "checkpoint",
+                  "'%s' or its optimizer state is not finite; load the latest checkpoint",
                   all[i].param->name);
+  }
   return HALAY_OK;
 }
 
 void snapshot_free(snapshot *self) {
   for (size_t i = 0; i < self->count; i++)
     host_device.release(&host_device, self->files[i].data, self->files[i].bytes);
-  free(self->updated.data);
+  free(self->floats.data);
   *self = (snapshot){0};
 }

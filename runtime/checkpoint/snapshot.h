@@ -16,16 +16,15 @@ typedef struct file_image {
 typedef struct snapshot {
   file_image files[4];
   size_t count;
-  bool is_trial;  /* the files get no memory */
-  buffer updated; /* where the files hold weights and state that steps have written */
+  bool is_dry_run; /* the files get no memory */
+  buffer floats;   /* where the files hold tensors of 16-bit or 32-bit floats */
 } snapshot;
 
 /* Local. `result` starts as zeros, and is for snapshot_free on failure too. */
 halay_status snapshot_take(const halay_checkpoints *from, snapshot *result);
 /* Local. Fails where snapshot_take would for a name or for the number of names; copies nothing. */
 halay_status snapshot_check(const halay_checkpoints *from);
-/* Fails if training or the program has left NaN or +infinity in those weights or that state. A mask
- * of -infinity passes. */
+/* Fails if a tensor holds NaN, or if one that steps have updated holds an infinity. */
 halay_status snapshot_check_values(const snapshot *self);
 void snapshot_free(snapshot *self);
 

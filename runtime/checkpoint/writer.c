@@ -84,7 +84,7 @@ static void end(writer *self) {
   self->stage = ENDED;
 }
 
-static void *run(void *argument) {
+static void *write_in_background(void *argument) {
   writer *self = argument;
   pthread_setname_np(pthread_self(), "halay-writer");
   this_thread()->call = "halay_checkpoints_save";
@@ -104,7 +104,7 @@ static void *run(void *argument) {
 void writer_start(writer *self) {
   self->thread_may_use_mpi = mpi_allows_threads();
   self->has_lock = self->checkpoints->run.lock >= 0;
-  self->has_thread = start_quiet_thread(&self->thread, run, self) == 0;
+  self->has_thread = start_quiet_thread(&self->thread, write_in_background, self) == 0;
   if (self->has_thread) return;
   note(self, FAIL(HALAY_ERROR_RESOURCE, "cannot start a thread to write the checkpoint"));
   self->thread_may_use_mpi = false;

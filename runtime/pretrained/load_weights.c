@@ -1,6 +1,7 @@
 /* halay_optimizer_load_weights: finds the files, and reads the model's tensors from them. */
 #include "core/files.h"
 #include "core/sized_struct.h"
+#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/weights.h"
@@ -106,6 +107,7 @@ static halay_status read_weights(weights_loader *self, const char *call, const c
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: the prefix is longer than %d bytes", call,
                 HALAY_MAX_NAME_BYTES);
   TRY(checkpoints_check_moment(self->optimizer, call));
+  TRY(changes_check_new_weights(self->optimizer->checkpoints));
   TRY(find_files(self, path));
   TRY(read_names(self));
   TRY(weight_names_match(&self->names));

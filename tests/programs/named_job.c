@@ -51,7 +51,6 @@ static void finish_late(const char *call) {
   OK(halay_process_set_add(context, (int[]){0, 1}, 2, &set));
   if (strcmp(call, "halay_shutdown") == 0 && rank == 1) OK(halay_submit(context, &lonely, 1, NULL));
   if (rank == 0) usleep(2500000);
-  if (strcmp(call, "halay_join") == 0) OK(halay_join(context, NULL));
   if (strcmp(call, "halay_optimizer_destroy") == 0) OK(halay_optimizer_destroy(optimizer));
   if (strcmp(call, "halay_process_set_remove") == 0) OK(halay_process_set_remove(set));
   if (strcmp(call, "halay_timeline_stop") == 0) OK(halay_timeline_stop(context));

@@ -115,7 +115,6 @@ def test_an_operation_that_only_rank_0_submits_is_named_with_those_that_lack_it(
     "call",
     [
         "halay_shutdown",
-        "halay_join",
         "halay_optimizer_destroy",
         "halay_process_set_remove",
         "halay_timeline_stop",

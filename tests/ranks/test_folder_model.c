@@ -154,10 +154,10 @@ static void end(job *self) {
   *self = (job){0};
 }
 
-static void take_up(job *self, const folder *from, int number) {
+static void take_up(job *self, const folder *from, int number, bool is_resume) {
   bool is_home = from == self->home;
   self->at = from->all[number].at;
-  self->run = is_home ? from->all[number].run : ++runs;
+  self->run = is_resume ? from->all[number].run : ++runs;
   self->newest_seen = is_home ? newest(from, false) : 0;
 }
 
@@ -170,7 +170,9 @@ static void load_newest(job *self) {
            whole || !newest(from, false) ? NULL : "no whole checkpoint");
   assert_int_equal(was_found, self->optimizer && whole);
   if (!whole) return;
-  take_up(self, from, whole);
+  take_up(self, from, whole, true);
+  const job *other = &jobs[self == jobs];
+  if (other->home == from && other->has_trained) return;
   for (saved *one = &from->all[whole + 1]; one <= &from->all[from->count]; one++) {
     seen.fallbacks += one->exists;
     one->is_set_aside |= one->exists;
@@ -186,7 +188,7 @@ static void load_by_path(job *self) {
   if (self->optimizer)
     expect(halay_checkpoints_load(self->checkpoints, path_of(from, number, ""), NULL),
            is_damaged ? "checkpoint-" : NULL);
-  if (!is_damaged) take_up(self, from, number);
+  if (!is_damaged) take_up(self, from, number, from == self->home && number == newest(from, false));
 }
 
 /* Why the job may neither train nor save, or NULL. */

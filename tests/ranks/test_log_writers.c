@@ -223,6 +223,38 @@ TEST(a_row_that_a_kill_tore_is_removed_when_the_file_is_opened) {
   }
 }
 
+TEST(a_second_list_on_rank_0_changes_no_mean) {
+  set_up();
+  halay_callbacks *extra = NULL;
+  OK(halay_callbacks_add_csv_log(callbacks, path, 1));
+  begin();
+  if (rank == 0) {
+    OK(halay_callbacks_create(optimizer, &extra));
+    OK(halay_on_train_begin(extra, NULL));
+    OK(halay_on_epoch_begin(extra, 0));
+    OK(halay_on_batch_begin(extra, 0));
+  }
+  OK(halay_on_batch_begin(callbacks, 0));
+  OK(halay_step(optimizer, NULL));
+  if (extra) OK(halay_on_batch_end(extra, loss(6)));
+  OK(halay_on_batch_end(callbacks, loss(6)));
+  train_batch(NULL);
+  expect_file(HEADING "batch,0,1,loss,6\n");
+  halay_callbacks_destroy(extra);
+  tear_down();
+}
+
+TEST(evaluations_that_cannot_be_matched_give_an_error_and_no_row) {
+  if (ranks == 1) skip();
+  set_up();
+  OK(halay_callbacks_add_csv_log(callbacks, path, 0));
+  if (rank == 0) evaluate(loss(100));
+  evaluate(loss(6));
+  FAILS(halay_optimizer_destroy(optimizer), HALAY_ERROR_FILE, "different numbers of evaluations");
+  expect_file(HEADING);
+  tear_down();
+}
+
 TEST(a_whole_last_row_without_a_line_end_stays) {
   set_up();
   FILE *file = rank == 0 ? fopen(path, "we") : NULL;
@@ -246,6 +278,8 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_torn_row_is_cut_off_and_the_end_of_training_fails),
       cmocka_unit_test(a_torn_event_is_cut_off_and_without_an_end_of_training_the_shutdown_fails),
       cmocka_unit_test(a_row_that_a_kill_tore_is_removed_when_the_file_is_opened),
+      cmocka_unit_test(a_second_list_on_rank_0_changes_no_mean),
+      cmocka_unit_test(evaluations_that_cannot_be_matched_give_an_error_and_no_row),
       cmocka_unit_test(a_whole_last_row_without_a_line_end_stays),
   };
   return run_job_on(argc > 1 ? argv[1] : "cpu", tests, COUNT(tests));

@@ -98,30 +98,101 @@ TEST(a_model_whose_names_no_load_could_read_is_refused_at_the_opening) {
   scratch_remove(folder);
 }
 
-TEST(weights_that_are_not_finite_never_replace_a_checkpoint_but_a_mask_is_saved) {
+TEST(values_that_are_not_finite_never_replace_a_checkpoint_but_a_mask_is_saved) {
   for (halay_dtype dtype = HALAY_F32; dtype <= HALAY_BF16; dtype++) {
     scratch_make(folder);
     halay_optimizer *optimizer = one_typed_tensor("sgd", dtype, 1, NULL);
+    OK(halay_optimizer_add_variable(optimizer, "mask", dtype, NULL, 0, NULL, NULL));
+    OK(halay_optimizer_commit(optimizer));
     halay_checkpoints *checkpoints =
         open_at(optimizer, "run", (halay_checkpoints_options){.keep = 1});
     step(optimizer);
-    const float values[] = {-INFINITY, INFINITY, NAN, -NAN};
-    for (size_t i = 0; i < COUNT(values); i++) {
-      put_floats(optimizer, weights_of(optimizer, "w"), dtype, &values[i], 1);
+    const struct {
+      const char *name, *error;
+      float value;
+    } writes[] = {{"mask", NULL, -INFINITY},
+                  {"mask", "'mask' or its", NAN},
+                  {"mask", "'mask' or its", -NAN},
+                  {"w", "'w' or its", INFINITY}};
+    for (size_t i = 0; i < COUNT(writes); i++) {
+      float mask = 0;
+      put_floats(optimizer, weights_of(optimizer, writes[i].name), dtype, &writes[i].value, 1);
       OK(halay_checkpoints_save(checkpoints));
-      halay_status status = halay_checkpoints_wait(checkpoints);
-      if (i == 0)
-        OK(status);
-      else
-        FAILS(status, HALAY_ERROR_NOT_FINITE, "not saved: the weights * of 'w' are not finite");
+      if (writes[i].error)
+        FAILS(halay_checkpoints_wait(checkpoints), HALAY_ERROR_NOT_FINITE, writes[i].error);
+      OK(halay_checkpoints_load(checkpoints, NULL, NULL));
+      get_floats(optimizer, &mask, weights_of(optimizer, "mask"), dtype, 1);
+      assert_true(mask == -INFINITY);
     }
-    float weight = 0;
-    OK(halay_checkpoints_load(checkpoints, NULL, NULL));
-    get_floats(optimizer, &weight, weights_of(optimizer, "w"), dtype, 1);
-    assert_true(weight == -INFINITY);
     OK(halay_optimizer_destroy(optimizer));
     scratch_remove(folder);
   }
+}
+
+/* ---- Going on after a step that was not finite. */
+
+static halay_status step_with(halay_optimizer *optimizer, float gradient) {
+  put_floats(optimizer, grads_of(optimizer, "w"), HALAY_F32, &gradient, 1);
+  return halay_step(optimizer, NULL);
+}
+
+TEST(a_stop_is_saved_though_its_step_was_dropped) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_checkpoints *checkpoints =
+      open_at(optimizer, "run", (halay_checkpoints_options){.every_steps = 99});
+  OK(halay_optimizer_set(optimizer, "max_grad_norm", 1));
+  OK(halay_request_stop(optimizer));
+  int errors = 0;
+  for (int steps = 0; !halay_should_stop(optimizer); steps++) {
+    assert_true(steps < 2);
+    halay_status status = step_with(optimizer, steps == 0 ? NAN : 1);
+    if (status == HALAY_OK) status = halay_checkpoints_save_if_due(checkpoints);
+    errors += status == HALAY_ERROR_NOT_FINITE;
+  }
+  assert_int_equal(errors, 1);
+  OK(halay_checkpoints_load(checkpoints, NULL, NULL));
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+TEST(after_a_load_in_mid_batch_the_hooks_begin_again_at_its_epoch) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_checkpoints *checkpoints =
+      open_at(optimizer, "run", (halay_checkpoints_options){.every_steps = 1});
+  halay_callbacks *callbacks = NULL;
+  OK(halay_callbacks_create(optimizer, &callbacks));
+  OK(halay_callbacks_add_checkpoint(callbacks, checkpoints));
+  for (int64_t round = 0; round < 3; round++) {
+    int64_t epoch = 0;
+    int64_t batch = 0;
+    OK(halay_callbacks_position(callbacks, &epoch, &batch));
+    assert_int_equal(batch, round);
+    if (round != 1) OK(halay_on_train_begin(callbacks, NULL));
+    OK(halay_on_epoch_begin(callbacks, epoch));
+    OK(halay_on_batch_begin(callbacks, batch));
+    OK(step_with(optimizer, 1));
+    OK(halay_on_batch_end(callbacks, NULL));
+    OK(halay_on_batch_begin(callbacks, batch + 1));
+    step_with(optimizer, NAN);
+    OK(halay_checkpoints_load(checkpoints, NULL, NULL));
+    FAILS(halay_on_batch_end(callbacks, NULL), HALAY_ERROR_ORDER, "a load has replaced this batch");
+  }
+  halay_callbacks_destroy(callbacks);
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
+TEST(a_nan_in_one_ranks_replica_fails_the_step_on_all) {
+  if (halay_gpu_index(context) >= 0) skip();
+  halay_optimizer *optimizer = one_typed_tensor(
+      "sgd", HALAY_F32, 1,
+      &(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .strategy = "replicated"});
+  step(optimizer);
+  if (rank == ranks - 1) weights_of(optimizer, "w")[0] = NAN;
+  FAILS(step_with(optimizer, 1), HALAY_ERROR_NOT_FINITE, "in step 2");
+  OK(halay_optimizer_destroy(optimizer));
 }
 
 /* ---- What a resume must match. */
@@ -148,7 +219,7 @@ static void resume(setup with, const char *change, const char *error) {
   OK(halay_checkpoints_require_same(checkpoints, "data", with.data));
   OK(halay_sampler_create(context, 100, 10, NULL, &sampler));
   if (with.sampler) OK(halay_checkpoints_track_sampler(checkpoints, with.sampler, sampler));
-  if (with.has_callbacks) OK(halay_callbacks_create(optimizer, &callbacks));
+  if (with.has_callbacks && rank == 0) OK(halay_callbacks_create(optimizer, &callbacks));
   OK(halay_zero_grad(optimizer));
   if (error) {
     FAILS(halay_step(optimizer, NULL), HALAY_ERROR_FILE, error);
@@ -185,7 +256,30 @@ TEST(each_difference_is_an_error_until_the_program_allows_it) {
   resume(now, "callbacks", "has no state for the callbacks");
   resume(now, NULL, NULL);
   now.sampler = NULL;
-  resume(now, "sampler train", "has the state of the sampler train, which this run does not take");
+  resume(now, "sampler train", "has the state of the sampler train, but this run does not track");
+  scratch_remove(folder);
+}
+
+TEST(other_weights_or_another_samplers_order_need_to_be_allowed) {
+  char path[128];
+  scratch_make(folder);
+  snprintf(path, sizeof path, "%s/run/checkpoint-000001-step-1", folder);
+  resume((setup){.data = "wiki", .sampler = "train"}, NULL, NULL);
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_checkpoints *checkpoints = open_plainly(optimizer, "run");
+  halay_sampler *sampler = NULL;
+  OK(halay_sampler_create(context, 300, 10, NULL, &sampler));
+  OK(halay_checkpoints_track_sampler(checkpoints, "train", sampler));
+  FAILS(halay_checkpoints_load(checkpoints, NULL, NULL), HALAY_ERROR_FILE,
+        "saved with 100 samples");
+  OK(halay_checkpoints_allow_change(checkpoints, "sampler train"));
+  OK(halay_checkpoints_load(checkpoints, NULL, NULL));
+  FAILS(halay_optimizer_load_weights(optimizer, path, NULL), HALAY_ERROR_ORDER,
+        "would replace those of step 1");
+  OK(halay_checkpoints_allow_change(checkpoints, "weights"));
+  OK(halay_optimizer_load_weights(optimizer, path, NULL));
+  halay_sampler_destroy(sampler);
+  OK(halay_optimizer_destroy(optimizer));
   scratch_remove(folder);
 }
 
@@ -283,8 +377,12 @@ int main(int argc, char **argv) {
       cmocka_unit_test(two_optimizers_save_the_same_steps_by_the_clock),
       cmocka_unit_test(a_name_that_cannot_be_saved_is_refused_before_training),
       cmocka_unit_test(a_model_whose_names_no_load_could_read_is_refused_at_the_opening),
-      cmocka_unit_test(weights_that_are_not_finite_never_replace_a_checkpoint_but_a_mask_is_saved),
+      cmocka_unit_test(values_that_are_not_finite_never_replace_a_checkpoint_but_a_mask_is_saved),
+      cmocka_unit_test(a_stop_is_saved_though_its_step_was_dropped),
+      cmocka_unit_test(after_a_load_in_mid_batch_the_hooks_begin_again_at_its_epoch),
+      cmocka_unit_test(a_nan_in_one_ranks_replica_fails_the_step_on_all),
       cmocka_unit_test(each_difference_is_an_error_until_the_program_allows_it),
+      cmocka_unit_test(other_weights_or_another_samplers_order_need_to_be_allowed),
       cmocka_unit_test(two_optimizers_resume_from_one_step),
       cmocka_unit_test(a_load_from_elsewhere_begins_a_new_run_even_from_the_same_runs_checkpoint),
       cmocka_unit_test(with_loads_only_a_job_trains_beside_the_one_that_saves),

@@ -246,6 +246,35 @@ TEST(an_evaluation_or_a_batch_left_out_is_no_mistake) {
   }
 }
 
+TEST(a_loop_that_counts_and_accumulates_cannot_take_in_the_empty_batch) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_sampler *sampler = NULL;
+  OK(halay_sampler_create(context, (int64_t)4 * ranks, ranks, NULL, &sampler));
+  for (int step = 1; step <= 3; step++) {
+    next(sampler);
+    OK(halay_accumulate(optimizer));
+    next(sampler);
+    if (step < 3) OK(halay_step(optimizer, NULL));
+  }
+  FAILS(halay_step(optimizer, NULL), HALAY_ERROR_ORDER, on_empty_batch);
+  halay_sampler_destroy(sampler);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
+TEST(a_validation_batch_in_each_step_does_not_hide_unequal_shares) {
+  if (ranks == 1) skip();
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_sampler *train = NULL;
+  halay_sampler *validation = make_with_rest(0, true);
+  OK(halay_sampler_create(context, 100, ranks + 1, NULL, &train));
+  next(validation);
+  next(train);
+  expect_unequal_shares(optimizer);
+  halay_sampler_destroy(train);
+  halay_sampler_destroy(validation);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
 TEST(a_loader_may_read_ahead) {
   for (int variant = 0; variant < 8; variant++) {
     halay_optimizer *optimizer = one_tensor("sgd", 1);
@@ -320,6 +349,8 @@ int main(void) {
       cmocka_unit_test(a_checkpoint_after_an_epochs_last_batch_resumes_before_the_empty_one),
       cmocka_unit_test(unequal_shares_are_found_in_any_accumulated_batch_and_beside_an_evaluation),
       cmocka_unit_test(an_evaluation_or_a_batch_left_out_is_no_mistake),
+      cmocka_unit_test(a_loop_that_counts_and_accumulates_cannot_take_in_the_empty_batch),
+      cmocka_unit_test(a_validation_batch_in_each_step_does_not_hide_unequal_shares),
       cmocka_unit_test(a_loader_may_read_ahead),
       cmocka_unit_test(the_tracked_sampler_counts_and_not_the_loaders),
       cmocka_unit_test(accumulating_over_batches_beside_a_second_optimizer_is_no_mistake),
