@@ -266,7 +266,7 @@ TEST(a_validation_batch_in_each_step_does_not_hide_unequal_shares) {
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   halay_sampler *train = NULL;
   halay_sampler *validation = make_with_rest(0, true);
-  OK(halay_sampler_create(context, 100, ranks + 1, NULL, &train));
+  OK(halay_sampler_create(context, 100, 1, NULL, &train));
   next(validation);
   next(train);
   expect_unequal_shares(optimizer);

@@ -26,6 +26,7 @@ C_TESTS = {
     "the reference cases of training": ["test_reference_training"],
     "mixed precision": ["test_precision"],
     "checkpoints": ["test_checkpoints"],
+    "NaN and infinity": ["test_non_finite"],
     "the outfeed": ["test_outfeed"],
     "named collectives": ["test_named"],
     "random collectives": ["test_stress", "2"],
