@@ -9,6 +9,7 @@
 #include "runtime/gradients.h"
 #include "runtime/replicas.h"
 
+#include <search.h>
 #include <stdlib.h>
 
 /* Tensors are committed in the order they were added, so the new ones end the list. */
@@ -32,7 +33,7 @@ static int compare_starts(const void *a, const void *b) {
   return (left > right) - (left < right);
 }
 
-/* For bsearch among extents that do not overlap each other. */
+/* For a search among extents that do not overlap each other. */
 static int compare_overlap(const void *a, const void *b) {
   const extent *left = a;
   const extent *right = b;
@@ -56,24 +57,39 @@ static halay_status refuse_overlap(const extent *one, const extent *other) {
               one->param->name, other->part, other->param->name);
 }
 
-/* `added` has the new tensors' extents. The earlier ones are known not to overlap each other. */
-static halay_status find_overlap(const halay_optimizer *optimizer, size_t first_new, extent *added,
-                                 size_t count) {
-  qsort(added, count, sizeof *added, compare_starts);
-  for (size_t i = 1; i < count; i++)
-    if (added[i].start < added[i - 1].end) return refuse_overlap(&added[i - 1], &added[i]);
-  for (size_t i = 0; count > 0 && i < first_new; i++) {
-    extent old[2];
-    for (size_t part = list_extents(optimizer->params.items[i], old); part-- > 0;) {
-      const extent *found = bsearch(&old[part], added, count, sizeof *added, compare_overlap);
-      if (found) return refuse_overlap(&old[part], found);
+/* The committed tensors' extents join the tree only once there is something to look up in it. */
+static halay_status index_extents(halay_optimizer *optimizer, size_t end) {
+  for (; optimizer->indexed_params < end; optimizer->indexed_params++) {
+    extent parts[2];
+    for (size_t i = list_extents(optimizer->params.items[optimizer->indexed_params], parts);
+         i-- > 0;) {
+      extent *copy = malloc(sizeof *copy);
+      if (!copy) return OUT_OF_MEMORY("checking the tensors");
+      *copy = parts[i];
+      extent **node = tsearch(copy, &optimizer->extents, compare_overlap);
+      if (!node || *node != copy) free(copy);
+      if (!node) return OUT_OF_MEMORY("checking the tensors");
     }
   }
   return HALAY_OK;
 }
 
+/* `added` has the new tensors' extents. The earlier ones are known not to overlap each other. */
+static halay_status find_overlap(halay_optimizer *optimizer, size_t first_new, extent *added,
+                                 size_t count) {
+  qsort(added, count, sizeof *added, compare_starts);
+  for (size_t i = 1; i < count; i++)
+    if (added[i].start < added[i - 1].end) return refuse_overlap(&added[i - 1], &added[i]);
+  if (count > 0) TRY(index_extents(optimizer, first_new));
+  for (size_t i = 0; i < count; i++) {
+    extent **old = tfind(&added[i], &optimizer->extents, compare_overlap);
+    if (old) return refuse_overlap(*old, &added[i]);
+  }
+  return HALAY_OK;
+}
+
 /* Tied weights adopted twice would be updated twice, by ranks that race. */
-static halay_status check_overlaps(const halay_optimizer *optimizer, size_t first_new) {
+static halay_status check_overlaps(halay_optimizer *optimizer, size_t first_new) {
   extent *added = malloc((2 * (optimizer->params.count - first_new) + 1) * sizeof *added);
   if (!added) return OUT_OF_MEMORY("checking the tensors");
   size_t count = 0;
@@ -84,13 +100,13 @@ static halay_status check_overlaps(const halay_optimizer *optimizer, size_t firs
   return status;
 }
 
-/* Linux grants memory that it does not have, and kills the process that touches it. */
-static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
+/* What one rank needs for all the tensors, committed or not. */
+static double model_bytes(const halay_optimizer *optimizer) {
   const set_layout *layout = optimizer->context->layout;
   double share =
       optimizer->replicated ? 1 : layout->shares[layout->rank + 1] - layout->shares[layout->rank];
-  double bytes = 0;
-  for (size_t i = 0; i < optimizer->params.count; i++) {
+  double bytes = optimizer->committed_bytes;
+  for (size_t i = first_uncommitted(&optimizer->params); i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
     bytes += (double)param_bytes(param);
     if (param->kind == PARAM_VARIABLE) continue;
@@ -98,6 +114,13 @@ static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
     int slots = 2 * has_slot(param, SLOT_V) + has_slot(param, SLOT_MASTER);
     bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
   }
+  return bytes;
+}
+
+/* Linux grants memory that it does not have, and kills the process that touches it. */
+static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
+  const set_layout *layout = optimizer->context->layout;
+  double bytes = model_bytes(optimizer);
   double gib = (double)(1024 * MIB);
   double available = machine_memory_bytes();
   if (bytes * layout->local_size <= available) return HALAY_OK;
@@ -161,37 +184,38 @@ static halay_status add_sections(halay_optimizer *optimizer) {
   return HALAY_OK;
 }
 
-static halay_status make_workspace(const halay_optimizer *optimizer, workspace *work) {
-  size_t tensors = optimizer->trained.count;
-  size_t sections = optimizer->sections.count;
+static halay_status extend_workspace(halay_optimizer *optimizer) {
+  size_t first_tensor = optimizer->work.plan.tensor_count;
+  size_t first_section = optimizer->work.plan.section_count;
+  size_t tensors = optimizer->trained.count - first_tensor;
+  size_t sections = optimizer->sections.count - first_section;
   size_t *lengths = calloc(2 * tensors + sections + 1, sizeof *lengths);
   if (!lengths) return OUT_OF_MEMORY("the plan");
   size_t *homes = lengths + tensors;
   size_t *bucket_lengths = homes + tensors;
   for (size_t i = 0; i < tensors; i++) {
-    lengths[i] = trained_at(optimizer, i)->length;
-    homes[i] = trained_at(optimizer, i)->section;
+    lengths[i] = trained_at(optimizer, first_tensor + i)->length;
+    homes[i] = trained_at(optimizer, first_tensor + i)->section - first_section;
   }
-  for (size_t i = 0; i < sections; i++) bucket_lengths[i] = section_at(optimizer, i)->bucket_length;
-  halay_status status =
-      workspace_create(&(plan_input){.rank = optimizer->context->layout->rank,
-                                     .size = optimizer->context->layout->size,
-                                     .replicated = optimizer->replicated,
-                                     .equal_shards = optimizer->context->gpu != NULL,
-
-                                     .shares = optimizer->context->layout->shares,
-                                     .tensor_count = tensors,
-                                     .section_count = sections,
-                                     .tensor_lengths = lengths,
-                                     .tensor_sections = homes,
-                                     .bucket_lengths = bucket_lengths},
-                       work);
+  for (size_t i = 0; i < sections; i++)
+    bucket_lengths[i] = section_at(optimizer, first_section + i)->bucket_length;
+  halay_status status = workspace_extend(
+      &optimizer->work, &(plan_input){.rank = optimizer->context->layout->rank,
+                                      .size = optimizer->context->layout->size,
+                                      .replicated = optimizer->replicated,
+                                      .equal_shards = optimizer->context->gpu != NULL,
+                                      .shares = optimizer->context->layout->shares,
+                                      .tensor_count = tensors,
+                                      .section_count = sections,
+                                      .tensor_lengths = lengths,
+                                      .tensor_sections = homes,
+                                      .bucket_lengths = bucket_lengths});
   free(lengths);
   return status;
 }
 
 static void point_at_memory(const halay_optimizer *optimizer, plan *planned) {
-  for (size_t i = 0; i < optimizer->trained.count; i++) {
+  for (size_t i = first_uncommitted(&optimizer->trained); i < optimizer->trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
     const section *part = section_at(optimizer, param->section);
     kernel_tensor *tensor = &planned->tensors[i];
@@ -207,9 +231,9 @@ static void point_at_memory(const halay_optimizer *optimizer, plan *planned) {
   }
 }
 
-static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_new_section,
-                                     workspace *work) {
-  TRY(make_workspace(optimizer, work));
+static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_new_section) {
+  workspace *work = &optimizer->work;
+  TRY(extend_workspace(optimizer));
   for (size_t i = first_new_section; i < optimizer->sections.count; i++)
     TRY(section_allocate(section_at(optimizer, i), &work->plan.sections[i],
                          !is_sgd(optimizer->algorithm)));
@@ -224,10 +248,12 @@ static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_ne
   return optimizer->context->gpu ? gpu_workspace_create(optimizer, work) : HALAY_OK;
 }
 
-static void switch_to(halay_optimizer *optimizer, const workspace *work) {
-  if (optimizer->work.on_gpu) gpu_workspace_take_events(work->on_gpu, optimizer->work.on_gpu);
-  workspace_free(&optimizer->work);
-  optimizer->work = *work;
+static void finish(halay_optimizer *optimizer, gpu_workspace *old_on_gpu) {
+  workspace *work = &optimizer->work;
+  if (old_on_gpu) gpu_workspace_take_events(work->on_gpu, old_on_gpu);
+  gpu_workspace_free(old_on_gpu);
+  work->has_checksum = false;
+  optimizer->committed_bytes = model_bytes(optimizer);
   for (size_t i = first_uncommitted(&optimizer->params); i < optimizer->params.count; i++) {
     halay_param *param = optimizer->params.items[i];
     param->is_committed = true;
@@ -247,22 +273,21 @@ static halay_status commit(halay_optimizer *optimizer) {
                                             .digest = digest,
                                             .describe = describe_everything,
                                             .argument = optimizer}));
-  /* The old tables are about to go. */
+  /* The tables are about to move. */
   TRY(decision_await(optimizer));
   TRY(decision_read_non_finite(optimizer));
   if (optimizer->context->gpu) TRY(gpu_connect(optimizer->context->gpu));
   if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
   size_t old_sections = optimizer->sections.count;
-  workspace work = {0};
+  const workspace before = optimizer->work;
   status = add_sections(optimizer);
-  if (status == HALAY_OK)
-    status = agree_on_outcome(set, allocate_locally(optimizer, old_sections, &work));
+  if (status == HALAY_OK) status = agree_on_outcome(set, allocate_locally(optimizer, old_sections));
   if (status == HALAY_OK) {
-    switch_to(optimizer, &work);
+    finish(optimizer, before.on_gpu);
     patterns_warn_of_idle(optimizer);
     return HALAY_OK;
   }
-  workspace_free(&work);
+  workspace_truncate(&optimizer->work, &before);
   while (optimizer->sections.count > old_sections)
     section_free(optimizer->sections.items[--optimizer->sections.count]);
   return status;

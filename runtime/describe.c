@@ -67,32 +67,39 @@ void describe_hyperparameters(const void *argument, facts *out) {
   }
 }
 
-static uint64_t hash_roles(const halay_optimizer *optimizer) {
+static uint64_t hash_roles(const list *params, size_t first) {
   uint64_t digest = 0;
-  for (size_t i = 0; i < optimizer->trained.count; i++) {
-    const halay_param *param = trained_at(optimizer, i);
+  for (size_t i = first; i < params->count; i++) {
+    const halay_param *param = params->items[i];
+    if (param->kind == PARAM_VARIABLE) continue;
     size_t role[] = {param->group->index, param->no_decay, param->no_adapt};
     digest = hash_bytes(role, sizeof role, digest);
   }
   return digest | 1;
 }
 
-uint64_t hyperparameters_digest(halay_optimizer *optimizer) {
-  if (optimizer->roles_digest == 0) optimizer->roles_digest = hash_roles(optimizer);
+static uint64_t hash_values(const halay_optimizer *optimizer, uint64_t roles) {
   const halay_loss_scale *scale = &optimizer->loss_scale;
   const double numbers[] = {
       scale->mode,   scale->scale,     (double)scale->counter,  (double)scale->period,
       scale->factor, scale->min_scale, (double)scale->max_skips};
-  uint64_t digest = hash_bytes(numbers, sizeof numbers, optimizer->roles_digest);
+  uint64_t digest = hash_bytes(numbers, sizeof numbers, roles);
   for (size_t i = 0; i < optimizer->groups.count; i++)
     digest = hash_bytes(&group_at(optimizer, i)->values, sizeof(group_values), digest);
   return digest | 1;
 }
 
-halay_status commit_digest(halay_optimizer *optimizer, size_t first_new_param, uint64_t *digest) {
+uint64_t hyperparameters_digest(halay_optimizer *optimizer) {
+  if (optimizer->roles_digest == 0) optimizer->roles_digest = hash_roles(&optimizer->trained, 0);
+  return hash_values(optimizer, optimizer->roles_digest);
+}
+
+halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,
+                           uint64_t *digest) {
   facts model = {0};
   describe_model_from(optimizer, first_new_param, &model);
-  *digest = hash_bytes(model.text, model.bytes, hyperparameters_digest(optimizer)) | 1;
+  uint64_t values = hash_values(optimizer, hash_roles(&optimizer->params, first_new_param));
+  *digest = hash_bytes(model.text, model.bytes, values) | 1;
   free(model.text);
   return model.out_of_memory ? OUT_OF_MEMORY("comparing the ranks") : HALAY_OK;
 }

@@ -13,6 +13,7 @@ void describe_hyperparameters(const void *argument, facts *out);
 /* Stands for those same facts, fast enough for every step. Never 0. */
 uint64_t hyperparameters_digest(halay_optimizer *optimizer);
 /* A digest of both descriptions. It leaves out the tensors that earlier commits have compared. */
-halay_status commit_digest(halay_optimizer *optimizer, size_t first_new_param, uint64_t *digest);
+halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,
+                           uint64_t *digest);
 
 #endif

@@ -3,6 +3,7 @@
 #include "core/util.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* A GPU's section is cut into this many buckets, so that all but the last can overlap the backward
  * pass. The bounds are on the bytes that a bucket sends. Below the minimum, latency takes over a
@@ -20,6 +21,18 @@ size_t plan_gpu_bucket_length(size_t section_length, size_t wire_width, int rank
 }
 
 size_t plan_padded_length(size_t length) { return round_up(length, TENSOR_ALIGNMENT); }
+
+halay_status grow_table(void *pointer, size_t count, size_t new_count, size_t item_bytes) {
+  size_t room = 1;
+  while (room <= new_count) room *= 2;
+  char *items = NULL;
+  memcpy(&items, pointer, sizeof items);
+  if (!items || count < room / 2) items = realloc(items, room * item_bytes);
+  if (!items) return OUT_OF_MEMORY("the plan");
+  memset(items + count * item_bytes, 0, (new_count - count) * item_bytes);
+  memcpy(pointer, &items, sizeof items);
+  return HALAY_OK;
+}
 
 static size_t block_extent(const plan *self, size_t block) {
   return plan_padded_length(self->blocks[block].length);
@@ -71,40 +84,45 @@ static size_t choose_shard_length(const plan_input *input, section_lists lists, 
 
 static void cut_blocks(plan *self, const plan_input *input, section_lists lists, size_t section,
                        size_t shard_length) {
-  self->sections[section].first_block = self->block_count;
+  plan_section *planned = &self->sections[self->section_count + section];
+  planned->first_block = self->block_count;
   size_t flat = 0;
   for (size_t index = lists.first[section]; index < input->tensor_count;
        index = lists.next[index]) {
     size_t length = input->tensor_lengths[index];
     flat = place_tensor(flat, length, shard_length);
-    self->tensors[index] =
+    self->tensors[self->tensor_count + index] =
         (kernel_tensor){.flat = flat,
                         .first_block = (uint32_t)self->block_count,
                         .block_count = (uint32_t)divide_up(length, BLOCK_LENGTH)};
     for (size_t start = 0; start < length; start += BLOCK_LENGTH)
       self->blocks[self->block_count++] =
           (kernel_block){.flat = flat + start,
-                         .tensor = (uint32_t)index,
+                         .tensor = (uint32_t)(self->tensor_count + index),
                          .length = (uint32_t)min_size(BLOCK_LENGTH, length - start)};
     flat += plan_padded_length(length);
   }
-  self->sections[section].end_block = self->block_count;
-  self->sections[section].flat_length = flat;
+  planned->end_block = self->block_count;
+  planned->flat_length = flat;
 }
 
-static void point_at_cuts(plan *self, const plan_input *input, size_t bucket) {
-  size_t count = (size_t)input->size + 1;
+static void point_at_cuts(plan *self, size_t bucket) {
+  size_t count = (size_t)self->ranks + 1;
   self->buckets[bucket].block_cuts = (size_t *)self->cut_tables.data + 2 * count * bucket;
   self->buckets[bucket].cuts = self->buckets[bucket].block_cuts + count;
 }
 
-/* NULL if memory is short. The earlier buckets' tables may move, so they need point_at_cuts again.
- */
-static plan_bucket *add_bucket(plan *self, const plan_input *input, size_t section, size_t flat) {
-  size_t bytes = 2 * ((size_t)input->size + 1) * sizeof(size_t);
-  if (buffer_reserve(&self->cut_tables, (self->bucket_count + 1) * bytes) != HALAY_OK) return NULL;
-  self->buckets[self->bucket_count] = (plan_bucket){.section = section, .flat = flat};
-  point_at_cuts(self, input, self->bucket_count);
+/* NULL if memory is short. */
+static plan_bucket *add_bucket(plan *self, size_t section, size_t flat) {
+  size_t index = self->bucket_count;
+  size_t capacity = self->cut_tables.capacity;
+  size_t bytes = 2 * ((size_t)self->ranks + 1) * sizeof(size_t);
+  if (grow_table(&self->buckets, index, index + 1, sizeof *self->buckets) != HALAY_OK ||
+      buffer_reserve(&self->cut_tables, (index + 1) * bytes) != HALAY_OK)
+    return NULL;
+  self->buckets[index] = (plan_bucket){.section = section, .flat = flat};
+  bool has_moved = self->cut_tables.capacity != capacity;
+  for (size_t i = has_moved ? 0 : index; i <= index; i++) point_at_cuts(self, i);
   return &self->buckets[self->bucket_count++];
 }
 
@@ -115,7 +133,7 @@ static halay_status cut_equal_buckets(plan *self, const plan_input *input, size_
   section->flat_length = round_up(section->flat_length, bucket_length);
   size_t block = section->first_block;
   for (size_t flat = 0; flat < section->flat_length; flat += bucket_length) {
-    plan_bucket *bucket = add_bucket(self, input, index, flat);
+    plan_bucket *bucket = add_bucket(self, index, flat);
     if (!bucket) return OUT_OF_MEMORY("the plan");
     for (size_t rank = 0; rank <= (size_t)input->size; rank++) {
       while (block < section->end_block && self->blocks[block].flat < flat + rank * shard_length)
@@ -154,24 +172,24 @@ static void share_out(const plan *self, const plan_input *input, plan_bucket *bu
 }
 
 static halay_status cut_buckets(plan *self, const plan_input *input, size_t section,
-                                size_t *owned) {
+                                size_t bucket_length) {
   size_t end = self->sections[section].first_block;
   while (end < self->sections[section].end_block) {
     size_t first = end;
     size_t length = block_extent(self, end++);
     while (end < self->sections[section].end_block &&
-           length + block_extent(self, end) <= input->bucket_lengths[section])
+           length + block_extent(self, end) <= bucket_length)
       length += block_extent(self, end++);
-    plan_bucket *bucket = add_bucket(self, input, section, self->blocks[first].flat);
+    plan_bucket *bucket = add_bucket(self, section, self->blocks[first].flat);
     if (!bucket) return OUT_OF_MEMORY("the plan");
-    share_out(self, input, bucket, first, end, length, owned);
+    share_out(self, input, bucket, first, end, length, self->owned);
   }
   return HALAY_OK;
 }
 
-static size_t most_blocks_owned(const plan *self, int ranks) {
+static size_t most_blocks_owned(const plan *self) {
   size_t most = 0;
-  for (int rank = 0; rank < ranks; rank++) {
+  for (int rank = 0; rank < self->ranks; rank++) {
     size_t count = 0;
     for (size_t i = 0; i < self->bucket_count; i++)
       count += self->buckets[i].block_cuts[rank + 1] - self->buckets[i].block_cuts[rank];
@@ -180,10 +198,10 @@ static size_t most_blocks_owned(const plan *self, int ranks) {
   return most;
 }
 
-static void number_norms(plan *self, const plan_input *input) {
-  size_t least_each = input->equal_shards ? most_blocks_owned(self, input->size) : 0;
+void plan_number_norms(plan *self) {
+  size_t least_each = self->equal_shards ? most_blocks_owned(self) : 0;
   size_t slot = 0;
-  for (int rank = 0; rank < input->size; rank++) {
+  for (int rank = 0; rank < self->ranks; rank++) {
     for (size_t i = 0; i < self->bucket_count; i++) {
       const size_t *cuts = self->buckets[i].block_cuts;
       for (size_t block = cuts[rank]; block < cuts[rank + 1]; block++)
@@ -194,8 +212,8 @@ static void number_norms(plan *self, const plan_input *input) {
   }
 }
 
-static void place_state(plan *self, const plan_input *input) {
-  for (size_t i = 0; i < self->bucket_count; i++) {
+static void place_state(plan *self, const plan_input *input, size_t first_bucket) {
+  for (size_t i = first_bucket; i < self->bucket_count; i++) {
     const plan_bucket *bucket = &self->buckets[i];
     plan_section *section = &self->sections[bucket->section];
     size_t shard = bucket->cuts[input->rank + 1] - bucket->cuts[input->rank];
@@ -210,49 +228,56 @@ static void place_state(plan *self, const plan_input *input) {
   }
 }
 
-halay_status plan_build(const plan_input *input, plan *result) {
-  size_t blocks = 0;
+static halay_status make_room(plan *self, const plan_input *input) {
+  size_t blocks = self->block_count;
   for (size_t i = 0; i < input->tensor_count; i++)
     blocks += divide_up(input->tensor_lengths[i], BLOCK_LENGTH);
   if (blocks > INT32_MAX / sizeof(kernel_norms))
     return FAIL(HALAY_ERROR_UNSUPPORTED, "the model has %zu blocks; the most is %zu", blocks,
                 INT32_MAX / sizeof(kernel_norms));
+  if (!self->owned) TRY(grow_table(&self->owned, 0, (size_t)input->size, sizeof(size_t)));
+  if (!self->norm_cuts)
+    TRY(grow_table(&self->norm_cuts, 0, (size_t)input->size + 1, sizeof(size_t)));
+  TRY(grow_table(&self->tensors, self->tensor_count, self->tensor_count + input->tensor_count,
+                 sizeof *self->tensors));
+  TRY(grow_table(&self->sections, self->section_count, self->section_count + input->section_count,
+                 sizeof *self->sections));
+  return grow_table(&self->blocks, self->block_count, blocks, sizeof *self->blocks);
+}
 
-  /* One spare entry each keeps an empty table from being NULL. */
-  plan made = {.tensor_count = input->tensor_count,
-               .tensors = calloc(input->tensor_count + 1, sizeof *made.tensors),
-               .blocks = calloc(blocks + 1, sizeof *made.blocks),
-               .buckets = calloc(blocks + 1, sizeof *made.buckets),
-               .sections = calloc(input->section_count + 1, sizeof *made.sections),
-               .norm_cuts = calloc((size_t)input->size + 1, sizeof *made.norm_cuts)};
-  size_t *owned = calloc((size_t)input->size, sizeof *owned);
+halay_status plan_extend(plan *self, const plan_input *input) {
+  self->ranks = input->size;
+  self->equal_shards = input->equal_shards;
+  TRY(make_room(self, input));
   size_t *links = calloc(input->section_count + input->tensor_count + 1, sizeof *links);
+  if (!links) return OUT_OF_MEMORY("the plan");
+  section_lists lists = {links, links + input->section_count};
+  link_tensors(input, lists);
+  size_t first_bucket = self->bucket_count;
   halay_status status = HALAY_OK;
-  if (!made.tensors || !made.blocks || !made.buckets || !made.sections || !made.norm_cuts ||
-      !owned || !links)
-    status = OUT_OF_MEMORY("the plan");
-  section_lists lists = {0};
-  if (status == HALAY_OK) {
-    lists = (section_lists){links, links + input->section_count};
-    link_tensors(input, lists);
+  for (size_t i = 0; i < input->section_count && status == HALAY_OK; i++) {
+    size_t section = self->section_count + i;
+    size_t shard_length = input->equal_shards ? choose_shard_length(input, lists, i) : 0;
+    cut_blocks(self, input, lists, i, shard_length);
+    status = input->equal_shards ? cut_equal_buckets(self, input, section, shard_length)
+                                 : cut_buckets(self, input, section, input->bucket_lengths[i]);
   }
-  for (size_t section = 0; section < input->section_count && status == HALAY_OK; section++) {
-    size_t shard_length = input->equal_shards ? choose_shard_length(input, lists, section) : 0;
-    cut_blocks(&made, input, lists, section, shard_length);
-    status = input->equal_shards ? cut_equal_buckets(&made, input, section, shard_length)
-                                 : cut_buckets(&made, input, section, owned);
-  }
-  free(owned);
   free(links);
-  if (status != HALAY_OK) {
-    plan_free(&made);
-    return status;
-  }
-  for (size_t i = 0; i < made.bucket_count; i++) point_at_cuts(&made, input, i);
-  number_norms(&made, input);
-  place_state(&made, input);
-  *result = made;
+  TRY(status);
+  place_state(self, input, first_bucket);
+  self->tensor_count += input->tensor_count;
+  self->section_count += input->section_count;
   return HALAY_OK;
+}
+
+void plan_truncate(plan *self, const plan *before) {
+  for (size_t i = before->bucket_count; i < self->bucket_count && !self->equal_shards; i++)
+    for (int rank = 0; rank < self->ranks; rank++)
+      self->owned[rank] -= self->buckets[i].cuts[rank + 1] - self->buckets[i].cuts[rank];
+  self->tensor_count = before->tensor_count;
+  self->block_count = before->block_count;
+  self->bucket_count = before->bucket_count;
+  self->section_count = before->section_count;
 }
 
 void plan_free(plan *self) {
@@ -261,6 +286,7 @@ void plan_free(plan *self) {
   free(self->blocks);
   free(self->buckets);
   free(self->sections);
+  free(self->owned);
   free(self->norm_cuts);
   *self = (plan){0};
 }

@@ -17,11 +17,13 @@ typedef struct bucket_progress {
   bool is_due, is_summed;
 } bucket_progress;
 
+/* All zeros is an empty one. */
 typedef struct workspace {
   plan plan;
   int ranks;
   kernel_tables tables; /* in host memory */
   size_t rule_count;
+  bool has_norm_slots;          /* they are up to date */
   bool has_checksum;            /* from the latest step */
   struct gpu_workspace *on_gpu; /* NULL on the CPU */
   uint8_t *is_active;           /* for each tensor: some rank has a gradient in this step */
@@ -40,7 +42,13 @@ typedef struct workspace {
   size_t *rank_tables;
 } workspace;
 
-halay_status workspace_create(const plan_input *input, workspace *result);
+/* Extends the plan and the host's tables. After a failure they need workspace_truncate. */
+halay_status workspace_extend(workspace *self, const plan_input *input);
+/* Undoes workspace_extend. `before` is a copy of the struct from then. */
+void workspace_truncate(workspace *self, const workspace *before);
+/* Any new block moves the later ranks' slots, so this is left until a step needs them. It
+ * allocates nothing. */
+void workspace_number_norms(workspace *self);
 void workspace_free(workspace *self);
 
 /* The first bucket that ends after `block`. */

@@ -95,7 +95,7 @@ static halay_status make_area(gpu_workspace *self, size_t packed_bytes, size_t i
 }
 
 static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *optimizer,
-                                 const plan *planned) {
+                                 const plan *planned, size_t first_new_bucket) {
   const gpu_device *card = self->owner->device;
   self->buckets = calloc(planned->bucket_count + 1, sizeof *self->buckets);
   self->parcels = calloc((size_t)set_layout_of(self->owner->set)->size, sizeof *self->parcels);
@@ -104,7 +104,7 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
   size_t largest = 0;
   bool stages = false;
   bool has_inbox = false;
-  for (size_t i = optimizer->work.plan.bucket_count; i < planned->bucket_count; i++) {
+  for (size_t i = first_new_bucket; i < planned->bucket_count; i++) {
     TRY(card->create_event(card, &self->buckets[i].completed));
     TRY(card->create_event(card, &self->buckets[i].published));
   }
@@ -122,12 +122,13 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
 
 halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work) {
   gpu *owner = optimizer->context->gpu;
+  size_t old_buckets = work->on_gpu ? work->on_gpu->bucket_count : 0;
   gpu_workspace *made = work->on_gpu = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("the step's tables");
   made->owner = owner;
   TRY(upload_blocks(made, optimizer, &work->plan));
   TRY(make_tables(made, work, optimizer->stream));
-  return owner->link ? make_buckets(made, optimizer, &work->plan) : HALAY_OK;
+  return owner->link ? make_buckets(made, optimizer, &work->plan, old_buckets) : HALAY_OK;
 }
 
 void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old) {

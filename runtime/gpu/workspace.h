@@ -55,7 +55,8 @@ halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part,
  * permits. */
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type);
 
-/* Sets work->on_gpu, on failure too. The plan's tensors have their pointers. */
+/* Replaces work->on_gpu, on failure too, and does not free the old one. The plan's tensors have
+ * their pointers. */
 halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work);
 /* A new workspace has no events for the earlier commits' buckets until it takes them over. */
 void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old);

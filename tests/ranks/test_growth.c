@@ -1,5 +1,7 @@
 /* What idle process sets and earlier commits cost, counted in calls. Needs two ranks. */
 #include "collectives/engine/team.h"
+#include "core/hash.h"
+#include "runtime/optimizer.h"
 #include "runtime/shapes.h"
 #include "tests/support/job.h"
 
@@ -9,9 +11,26 @@ enum { MANY = 100 };
 
 static size_t polls_of_whole_set, polls_of_subsets, shapes_described, items_sorted;
 
+/* The engine's thread allocates too, and must be neither counted nor refused. */
+static _Thread_local struct work {
+  size_t bytes_allocated, tensors_measured, hashes, numberings;
+} work;
+static _Thread_local int allocations_until_failure; /* 0 for never */
+
+static bool may_allocate(size_t bytes) {
+  work.bytes_allocated += bytes;
+  return allocations_until_failure == 0 || --allocations_until_failure > 0;
+}
+
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 __typeof__(team_negotiate) __real_team_negotiate, __wrap_team_negotiate;
 __typeof__(shape_text) __real_shape_text, __wrap_shape_text;
+__typeof__(param_bytes) __real_param_bytes, __wrap_param_bytes;
+__typeof__(hash_bytes) __real_hash_bytes, __wrap_hash_bytes;
+__typeof__(plan_number_norms) __real_plan_number_norms, __wrap_plan_number_norms;
+void *__real_malloc(size_t bytes), *__wrap_malloc(size_t bytes);
+void *__real_calloc(size_t count, size_t bytes), *__wrap_calloc(size_t count, size_t bytes);
+void *__real_realloc(void *block, size_t bytes), *__wrap_realloc(void *block, size_t bytes);
 void __real_qsort(void *items, size_t count, size_t bytes, __compar_fn_t compare);
 void __wrap_qsort(void *items, size_t count, size_t bytes, __compar_fn_t compare);
 
@@ -28,6 +47,31 @@ const char *__wrap_shape_text(const int64_t *shape, int ndim, char text[SHAPE_TE
 void __wrap_qsort(void *items, size_t count, size_t bytes, __compar_fn_t compare) {
   items_sorted += count;
   __real_qsort(items, count, bytes, compare);
+}
+
+size_t __wrap_param_bytes(const halay_param *param) {
+  work.tensors_measured++;
+  return __real_param_bytes(param);
+}
+
+uint64_t __wrap_hash_bytes(const void *data, size_t bytes, uint64_t seed) {
+  work.hashes++;
+  return __real_hash_bytes(data, bytes, seed);
+}
+
+void __wrap_plan_number_norms(plan *self) {
+  work.numberings++;
+  __real_plan_number_norms(self);
+}
+
+void *__wrap_malloc(size_t bytes) { return may_allocate(bytes) ? __real_malloc(bytes) : NULL; }
+
+void *__wrap_calloc(size_t count, size_t bytes) {
+  return may_allocate(count * bytes) ? __real_calloc(count, bytes) : NULL;
+}
+
+void *__wrap_realloc(void *block, size_t bytes) {
+  return may_allocate(bytes) ? __real_realloc(block, bytes) : NULL;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
@@ -71,10 +115,84 @@ TEST(a_commit_compares_and_sorts_only_its_new_tensors) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
+static struct work work_of_commits_and_steps(int commits) {
+  float *memory = zeros((size_t)commits * 4, sizeof *memory);
+  halay_optimizer *optimizer = NULL;
+  OK(halay_optimizer_create(context, "lamb", NULL, &optimizer));
+  work = (struct work){0};
+  for (int i = 0; i < commits; i++) OK(adopt_and_commit(optimizer, i, memory + 4 * (size_t)i));
+  for (int i = 0; i < 2; i++) OK(halay_step(optimizer, NULL));
+  struct work done = work;
+  OK(halay_optimizer_destroy(optimizer));
+  free(memory);
+  return done;
+}
+
+TEST(four_times_the_commits_take_about_four_times_the_work) {
+  struct work few = work_of_commits_and_steps(MANY);
+  struct work many = work_of_commits_and_steps(4 * MANY);
+  assert_in_range(many.bytes_allocated, 1, 5 * few.bytes_allocated);
+  assert_in_range(many.tensors_measured, 1, 5 * few.tensors_measured);
+  assert_in_range(many.hashes, 1, 5 * few.hashes);
+  assert_int_equal(many.numberings, 1);
+}
+
+enum { ROUNDS = 9, LENGTH = 5000 };
+
+static void step_with_gradients(halay_optimizer *optimizer) {
+  for (size_t i = 0; i < halay_optimizer_param_count(optimizer); i++) {
+    float *grad = halay_param_grad(halay_optimizer_param(optimizer, i));
+    for (size_t at = 0; at < LENGTH; at++) grad[at] = (float)((at + i) % 7) + (float)rank;
+  }
+  OK(halay_step(optimizer, NULL));
+}
+
+static void adopt_round(halay_optimizer *optimizer, int round, float *memory) {
+  char name[16];
+  snprintf(name, sizeof name, "t%d", round);
+  memory += (size_t)round * 2 * LENGTH;
+  OK(halay_optimizer_adopt(optimizer, name, HALAY_F32, (int64_t[]){LENGTH}, 1, memory,
+                           memory + LENGTH, NULL));
+}
+
+TEST(a_commit_that_runs_out_of_memory_anywhere_changes_nothing) {
+  static float calm_memory[ROUNDS * 2 * LENGTH];
+  static float troubled_memory[ROUNDS * 2 * LENGTH];
+  halay_optimizer *calm = NULL;
+  halay_optimizer *troubled = NULL;
+  OK(halay_optimizer_create(context, "timm/lamb", NULL, &calm));
+  OK(halay_optimizer_create(context, "timm/lamb", NULL, &troubled));
+  for (int round = 0; round < ROUNDS; round++) {
+    int attempt = 1;
+    for (;; attempt++) {
+      adopt_round(troubled, round, troubled_memory);
+      allocations_until_failure = rank == round % 2 ? attempt : 0;
+      halay_status status = halay_optimizer_commit(troubled);
+      allocations_until_failure = 0;
+      if (status == HALAY_OK) break;
+      OK(halay_optimizer_roll_back(troubled));
+      if (round == 0) continue;
+      step_with_gradients(troubled);
+      step_with_gradients(calm);
+    }
+    assert_true(attempt > 1);
+    adopt_round(calm, round, calm_memory);
+    OK(halay_optimizer_commit(calm));
+  }
+  step_with_gradients(troubled);
+  step_with_gradients(calm);
+  for (size_t at = 0; at < COUNT(calm_memory); at += (size_t)2 * LENGTH)
+    assert_memory_equal(calm_memory + at, troubled_memory + at, LENGTH * sizeof(float));
+  OK(halay_optimizer_destroy(calm));
+  OK(halay_optimizer_destroy(troubled));
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(an_allreduce_polls_at_most_one_idle_process_set_at_a_time),
       cmocka_unit_test(a_commit_compares_and_sorts_only_its_new_tensors),
+      cmocka_unit_test(four_times_the_commits_take_about_four_times_the_work),
+      cmocka_unit_test(a_commit_that_runs_out_of_memory_anywhere_changes_nothing),
   };
   return run_job(tests, COUNT(tests));
 }

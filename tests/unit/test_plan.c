@@ -30,6 +30,13 @@ static void make_example(example *self, uint64_t seed) {
                              .bucket_lengths = self->bucket_lengths};
 }
 
+static halay_status plan_build(const plan_input *input, plan *made) {
+  *made = (plan){0};
+  TRY(plan_extend(made, input));
+  plan_number_norms(made);
+  return HALAY_OK;
+}
+
 static void expect_blocks_to_tile_tensors(const plan *made, const plan_input *input) {
   for (size_t index = 0; index < input->tensor_count; index++) {
     const kernel_tensor *tensor = &made->tensors[index];
@@ -136,25 +143,58 @@ TEST(equal_shards_hold_whole_blocks_with_little_padding) {
   }
 }
 
-TEST(a_new_section_moves_nothing_in_the_earlier_ones) {
+static void extend_by_section(plan *self, const example *trial, size_t section) {
+  size_t first = 0;
+  while (first < trial->input.tensor_count && trial->sections[first] < section) first++;
+  plan_input input = trial->input;
+  input.tensor_count = 0;
+  for (size_t i = first; i < trial->input.tensor_count; i++)
+    input.tensor_count += trial->sections[i] == section;
+  input.section_count = 1;
+  input.tensor_lengths = trial->lengths + first;
+  input.tensor_sections = (size_t[MAX_TENSORS]){0};
+  input.bucket_lengths = trial->bucket_lengths + section;
+  OK(plan_extend(self, &input));
+}
+
+static void expect_same_plans(const plan *one, const plan *other) {
+  size_t cut_bytes = ((size_t)one->ranks + 1) * sizeof(size_t);
+  assert_int_equal(one->block_count, other->block_count);
+  assert_int_equal(one->bucket_count, other->bucket_count);
+  assert_memory_equal(one->sections, other->sections, SECTIONS * sizeof *one->sections);
+  assert_memory_equal(one->norm_cuts, other->norm_cuts, cut_bytes);
+  for (size_t i = 0; i < one->block_count; i++) {
+    assert_int_equal(one->blocks[i].flat, other->blocks[i].flat);
+    assert_int_equal(one->blocks[i].state, other->blocks[i].state);
+    assert_int_equal(one->blocks[i].tensor, other->blocks[i].tensor);
+    assert_int_equal(one->blocks[i].norm_slot, other->blocks[i].norm_slot);
+  }
+  for (size_t i = 0; i < one->bucket_count; i++) {
+    assert_int_equal(one->buckets[i].section, other->buckets[i].section);
+    assert_memory_equal(one->buckets[i].block_cuts, other->buckets[i].block_cuts, cut_bytes);
+    assert_memory_equal(one->buckets[i].cuts, other->buckets[i].cuts, cut_bytes);
+  }
+}
+
+TEST(a_plan_is_the_same_in_pieces_and_after_truncations) {
   for (uint64_t seed = 0; seed < TRIALS; seed++) {
     example trial;
-    plan before;
-    plan after;
+    plan whole;
+    plan pieces = {0};
     make_example(&trial, seed);
-    OK(plan_build(&trial.input, &after));
-    trial.input.section_count--;
-    while (trial.sections[trial.input.tensor_count - 1] == SECTIONS - 1) trial.input.tensor_count--;
-    OK(plan_build(&trial.input, &before));
-    for (size_t i = 0; i < before.block_count; i++) {
-      assert_int_equal(before.blocks[i].flat, after.blocks[i].flat);
-      assert_int_equal(before.blocks[i].state, after.blocks[i].state);
+    trial.input.equal_shards = seed % 2;
+    OK(plan_build(&trial.input, &whole));
+    for (size_t section = 0; section < SECTIONS; section++) {
+      const plan before = pieces;
+      OK(plan_extend(&pieces, &trial.input));
+      plan_truncate(&pieces, &before);
+      extend_by_section(&pieces, &trial, section);
     }
-    for (size_t i = 0; i < before.bucket_count; i++)
-      assert_memory_equal(before.buckets[i].block_cuts, after.buckets[i].block_cuts,
-                          ((size_t)trial.input.size + 1) * sizeof(size_t));
-    plan_free(&before);
-    plan_free(&after);
+    plan_number_norms(&pieces);
+    expect_blocks_to_tile_tensors(&pieces, &trial.input);
+    expect_same_plans(&whole, &pieces);
+    plan_free(&whole);
+    plan_free(&pieces);
   }
 }
 
@@ -214,7 +254,7 @@ int main(void) {
       cmocka_unit_test(gpu_buckets_grow_with_the_model_in_the_bytes_that_travel),
       cmocka_unit_test(every_block_has_one_owner_and_the_shares_are_even),
       cmocka_unit_test(equal_shards_hold_whole_blocks_with_little_padding),
-      cmocka_unit_test(a_new_section_moves_nothing_in_the_earlier_ones),
+      cmocka_unit_test(a_plan_is_the_same_in_pieces_and_after_truncations),
       cmocka_unit_test(half_a_million_sections_are_planned_in_one_pass),
       cmocka_unit_test(offsets_past_32_bits_are_kept),
   };
