@@ -77,6 +77,9 @@ struct halay_optimizer {
   void *params_by_name;
   list by_address;       /* committed parameters, sorted by memory.c when it needs them */
   uint64_t roles_digest; /* of each parameter's group and flags; 0 when out of date */
+  void *extents;         /* commit.c's tree of the memory of the first `indexed_params` tensors */
+  size_t indexed_params;
+  double committed_bytes; /* what this rank needs for the committed tensors */
 
   list sections;
   workspace work;
@@ -90,6 +93,7 @@ struct halay_optimizer {
   list checkpoint_parts;
   uint64_t micro_batches;
   bool needs_replica_check, has_sample_weight, has_ready_tensors;
+  bool is_all_written;       /* as if every parameter had is_written */
   bool has_had_missing_grad; /* until then, steps need not look for one */
   double sample_weight;
   bool is_in_async_step;

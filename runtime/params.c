@@ -71,6 +71,7 @@ static void keep(void *item) { (void)item; }
 
 void params_free(halay_optimizer *optimizer) {
   tdestroy(optimizer->params_by_name, keep);
+  tdestroy(optimizer->extents, free);
   list_clear(&optimizer->by_address, NULL);
   list_clear(&optimizer->trained, NULL);
   list_clear(&optimizer->params, free_param);

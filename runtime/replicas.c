@@ -35,9 +35,9 @@ halay_status replicas_compare_all(halay_optimizer *optimizer) {
 }
 
 void replicas_mark_all(halay_optimizer *optimizer, bool is_written) {
-  for (size_t i = 0; i < optimizer->trained.count; i++)
-    trained_at(optimizer, i)->is_written = is_written;
-  optimizer->needs_replica_check = is_written;
+  for (size_t i = 0; !is_written && i < optimizer->trained.count; i++)
+    trained_at(optimizer, i)->is_written = false;
+  optimizer->needs_replica_check = optimizer->is_all_written = is_written;
 }
 
 /* The device sums the written weights, a run of neighbouring tensors at a time. */
@@ -50,7 +50,7 @@ static halay_status checksum_written_weights(halay_optimizer *optimizer, uint32_
   size_t first = 0;
   size_t end = 0;
   for (size_t i = 0; i < optimizer->trained.count; i++) {
-    if (!trained_at(optimizer, i)->is_written) continue;
+    if (!optimizer->is_all_written && !trained_at(optimizer, i)->is_written) continue;
     if (planned->tensors[i].first_block != end) {
       TRY(launch_across_types(optimizer, KERNEL_CHECKSUM, first, end, optimizer->stream));
       first = end = planned->tensors[i].first_block;

@@ -36,6 +36,7 @@ static void begin_update(halay_optimizer *optimizer, double divisor) {
 /* What each rank does alone. A failure still reaches the header, and so the others. */
 static halay_status prepare(halay_optimizer *optimizer) {
   TRY(optimizer_check_ready(optimizer, "halay_step"));
+  workspace_number_norms(&optimizer->work);
   /* A step without clipping ignores a GPU's flag that an earlier step was dropped, so the host must
    * read that step's result first. */
   TRY(needs_decision(optimizer) ? decision_settle(optimizer) : decision_await(optimizer));

@@ -45,7 +45,8 @@ static void *drive_in_background(void *argument) {
     pthread_mutex_unlock(&self->lock);
     if (adopted != self->gpu) {
       adopted = self->gpu;
-      adopted->device->adopt_thread(adopted->device);
+      halay_status status = adopted->device->adopt_thread(adopted->device);
+      if (status != HALAY_OK) set_break_all(self->set, status);
     }
     if (engine_try_progress(self))
       clock = (wait_clock){0};

@@ -35,8 +35,9 @@ halay_status checkpoints_restore_part(const halay_checkpoints *self, const check
 static halay_status admit(const halay_optimizer *optimizer, const checkpoint_part *part) {
   if (checkpoints_tracks(optimizer, part->name))
     return FAIL(HALAY_ERROR_ORDER, "the checkpoints already track the %s", part->name);
-  json_t *loaded = optimizer->checkpoints ? optimizer->checkpoints->loaded : NULL;
-  json_t *saved = json_object_get(json_object_get(loaded, "parts"), part->name);
+  if (!optimizer->checkpoints) return HALAY_OK;
+  json_t *saved =
+      json_object_get(json_object_get(optimizer->checkpoints->loaded, "parts"), part->name);
   if (!saved) return HALAY_OK;
   TRY(checkpoints_restore_part(optimizer->checkpoints, part, saved, false));
   if (json_object_set(optimizer->checkpoints->restored_parts, part->name, json_true()) != 0)
