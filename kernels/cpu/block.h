@@ -185,6 +185,12 @@ KERNEL_INLINE bool can_stream_lines(const block_view *view) {
 /* A cache line of floats. */
 KERNEL_INLINE void run_line(kernel_op op, const block_view *view, size_t i, bool is_in_cache) {
   if (!is_in_cache) prefetch(op, view, i);
+  /* Unrolling makes float32 AdamW 9% slower on AVX2, and the other updates faster. */
+  if (op == KERNEL_ADAMW && view->weights.type == HALAY_F32) {
+#pragma GCC unroll 1
+    for (size_t k = 0; k < LINE_LENGTH; k += LANES) run_vector(op, view, i + k, LANES);
+    return;
+  }
 #pragma GCC unroll 2
   for (size_t k = 0; k < LINE_LENGTH; k += LANES) run_vector(op, view, i + k, LANES);
 }
