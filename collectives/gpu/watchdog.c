@@ -130,11 +130,11 @@ static void *abort_one(void *comm) {
 }
 
 /* One abort waits for the stuck kernels of the other communicators, so each has its own thread. */
-static void abort_all(watchdog *self) {
+static void abort_all(watchdog *self, bool may_query_gpu) {
   pthread_mutex_lock(&self->list_lock);
   const list *all = &self->communicators;
-  bool has_work = false;
-  for (size_t i = 0; i < all->count; i++)
+  bool has_work = !may_query_gpu;
+  for (size_t i = 0; i < all->count && may_query_gpu; i++)
     has_work |= communicator_has_work_in_flight(all->items[i], &self->unhooked_card);
   if (has_work) prepare_to_abort_work(self);
   for (size_t i = 0; i < all->count; i++) {
@@ -163,9 +163,10 @@ static void *watch(void *argument) {
   watchdog *self = argument;
   pthread_setname_np(pthread_self(), "halay-watchdog");
   halay_status status = self->unhooked_card.adopt_thread(&self->unhooked_card);
+  bool may_query_gpu = status == HALAY_OK;
   while (status == HALAY_OK && await_next_round(self)) status = inspect_all(self);
   if (status != HALAY_OK) watchdog_abort(self, status);
-  if (self->fault != HALAY_OK) abort_all(self);
+  if (self->fault != HALAY_OK) abort_all(self, may_query_gpu);
   set_and_signal(self, &self->has_finished);
   return NULL;
 }

@@ -56,10 +56,10 @@ static void finish_late(const char *call) {
   if (strcmp(call, "halay_timeline_stop") == 0) OK(halay_timeline_stop(context));
 }
 
-/* Rank 0 still needs rank 2, which hangs. Rank 1 has joined, so it has no deadline of its own. */
-static halay_status hang_beside_a_joined_rank(void) {
+/* Rank 0 still needs rank 2, which hangs. Rank 1 has finished, so it has no deadline of its own. */
+static halay_status hang_beside_a_finished_rank(void) {
   if (rank == 2) sleep(100);
-  if (rank == 1) return halay_join(context, NULL);
+  if (rank == 1) return halay_timeline_stop(context);
   halay_status status = sum("loss");
   sleep(2); /* exiting would end the job before rank 1 has printed */
   return status;
@@ -110,7 +110,7 @@ int main(int argc, char **argv) {
     if (strcmp(job, "long") == 0) reduce_past_2_to_31();
     if (strcmp(job, "fuse") == 0) fuse_groups();
     if (strcmp(job, "diverge") == 0) status = diverge();
-    if (strcmp(job, "hang") == 0) status = hang_beside_a_joined_rank();
+    if (strcmp(job, "hang") == 0) status = hang_beside_a_finished_rank();
     if (strncmp(job, "halay_", strlen("halay_")) == 0) finish_late(job);
   }
   if (status == HALAY_OK) {

@@ -88,7 +88,7 @@ def test_the_main_job_trains_but_emulation_is_never_a_gpus_pass(kit):
 def test_the_kernels_and_the_reference_cases_pass(kit):
     status, summary = kit.check("--part", "kernels", "--part", "reference")
     assert status == 77, summary
-    assert len(titles("ok", summary)) == 17
+    assert len(titles("ok", summary)) == 19
     assert "cases match the CPU bit for bit" in summary
     assert summary.count("compute-sanitizer does not support this device") == 2
 
