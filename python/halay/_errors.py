@@ -22,7 +22,7 @@ class NotInitializedError(HorovodInternalError, ValueError):
 # The library's advice, for Python.
 _TRANSLATIONS = {
     "halay_optimizer_broadcast, or add the broadcast callback": "hvd.broadcast_parameters",
-    "load a checkpoint,": "load the state_dict of both the model and the optimizer,",
+    "load a checkpoint.": "load the state_dict of both the model and the optimizer.",
     "timeout_seconds, or else HALAY_TIMEOUT_SECONDS": "HALAY_TIMEOUT_SECONDS",
 }
 
