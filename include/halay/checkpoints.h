@@ -74,7 +74,9 @@ typedef struct halay_weights_options {
   size_t size;
   bool allows_missing; /* tensors that the file lacks stay as they are, if it has any */
   const char *prefix;  /* what the file's names have in front, such as "module." */
-  bool allows_extra;   /* the file may have more layers than the model, or more tensors in one */
+  /* If true, the file may have more layers than the model, or more tensors in one. It is not a
+   * bool, since the struct would then end in padding. */
+  int64_t allows_extra;
 } halay_weights_options;
 
 #define HALAY_WEIGHTS_DEFAULTS .size = sizeof(halay_weights_options)
