@@ -87,9 +87,9 @@ halay_status engine_begin_turn_without_deadline(engine *self, const char *call);
 /* In a turn: whether some rank is only standing by. */
 bool engine_has_joined_ranks(const engine *self);
 
-/* Tells `which` that this rank has joined or left, and waits with no deadline until all members
- * have. Meanwhile `serve` takes this rank's part in the others' turns; its failures end the wait
- * only if the set breaks. */
+/* Tells `which` that this rank has joined or left, and waits until all members have. A rank that
+ * has left waits with no deadline. Meanwhile `serve` takes this rank's part in the others' turns;
+ * its failures end the wait only if the set breaks. */
 halay_status engine_stand_by(engine *self, team *which, presence absence, const char *call,
                              halay_status (*serve)(void *argument), void *argument);
 

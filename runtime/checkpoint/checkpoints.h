@@ -29,7 +29,7 @@ struct halay_checkpoints {
   blob_store blobs;
   struct writer *writer; /* of the save under way, if any */
 
-  /* Whose the folder is; see run.h. */
+  /* The run that owns the folder; see run.h. */
   struct {
     bool is_claimed;
     /* Only rank 0 uses the rest. */
@@ -41,7 +41,7 @@ struct halay_checkpoints {
   /* What a resume must match; see changes.h. The first three are JSON objects, by name. */
   json_t *settings, *allowed_changes, *restored_parts;
   json_t *loaded;         /* the manifest, from a load until the first step or save */
-  int64_t resumed_step;   /* where a load of the newest resumed, for as long; otherwise -1 */
+  int64_t resumed_step;   /* -1, except between a load of the newest and a step or save */
   size_t checked_tensors; /* this many are known to fit into a checkpoint */
 
   /* When to save; see interval.h. */

@@ -154,7 +154,7 @@ static bool is_of_run(const char *checkpoint, uint64_t id) {
   return is_own;
 }
 
-/* Each becomes a draft first, so that no half of one is ever on show. */
+/* A checkpoint is renamed to a draft before its removal, so that no job finds half of it. */
 static void remove_oldest(const halay_checkpoints *self, const char *draft) {
   folder_listing all = {0};
   folder_list(self->folder, &all);

@@ -12,7 +12,7 @@ void run_resume(halay_checkpoints *self, const char *checkpoint, json_t *manifes
                 const char *newest);
 /* Collective. Makes this job the one that saves in the folder, or fails and changes nothing. */
 halay_status run_claim(halay_checkpoints *self);
-/* On rank 0. It changes nothing. */
+/* On rank 0. Tests the folder's lock without keeping it. */
 bool run_is_claimed_by_another(const halay_checkpoints *self);
 void run_release(halay_checkpoints *self);
 

@@ -67,8 +67,8 @@ static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
   return HALAY_OK;
 }
 
-/* A GPU's dropped step may first come to light here. It has left the weights sound, so a job that
- * is stopping saves them before it returns that error. */
+/* A GPU's dropped step may first be reported here. That step has left the weights sound, so a job
+ * that is stopping saves them before it returns that error. */
 static halay_status save_if_finite(halay_checkpoints *self, bool checks_replicas) {
   halay_optimizer *optimizer = self->optimizer;
   halay_status status = non_finite_check(optimizer);
