@@ -1,7 +1,7 @@
 /* A row for each value, so that metrics may come and go, and a resumed run can append. */
 #include "callbacks/metric_file.h"
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 #include <inttypes.h>
 #include <sys/stat.h>

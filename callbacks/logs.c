@@ -1,6 +1,6 @@
 #include "callbacks/logs.h"
 
-#include "collectives/agreement.h"
+#include "collectives/comm/call_check.h"
 #include "core/json_file.h"
 #include "runtime/context.h"
 

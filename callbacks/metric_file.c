@@ -2,7 +2,7 @@
 
 #include "callbacks/log_writer.h"
 #include "callbacks/logs.h"
-#include "core/files.h"
+#include "core/os/files.h"
 
 #include <libgen.h>
 #include <stdio_ext.h>

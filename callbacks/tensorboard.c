@@ -1,7 +1,7 @@
 /* TensorBoard's event files: records with a length and two checksums, each an Event of protocol
  * buffers. The few fields that scalars need are encoded here, which spares a C++ dependency. */
 #include "callbacks/metric_file.h"
-#include "core/files.h"
+#include "core/os/files.h"
 
 #include <time.h>
 

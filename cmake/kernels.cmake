@@ -1,10 +1,10 @@
 # The layers that need no MPI. HALAY_KERNEL_OBJECTS has all of them except the device code, which is
 # HALAY_DEVICE_CODE, so that the tests can put an emulation in its place.
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.c kernels/cpu/*.c)
-list(FILTER sources EXCLUDE REGEX "core/(hash|json_file|name_table).c$")
+file(GLOB sources CONFIGURE_DEPENDS core/*.c core/*/*.c kernels/cpu/*.c)
+list(FILTER sources EXCLUDE REGEX "/(hash|json_file|name_table).c$")
 if(HALAY_HAS_CUDA)
-  list(APPEND sources core/cuda/cuda_device.c kernels/cuda/backend.c)
+  list(APPEND sources core/device/cuda/cuda_device.c kernels/cuda/backend.c)
   add_library(halay_device_code OBJECT kernels/cuda/kernels.cu)
   set(HALAY_DEVICE_CODE $<TARGET_OBJECTS:halay_device_code>)
   set(HALAY_CUDA_RUNTIME CUDA::cudart_static)

@@ -1,6 +1,6 @@
 #include "core/json_file.h"
 
-#include "core/files.h"
+#include "core/os/files.h"
 #include "core/util.h"
 
 #include <ctype.h>

@@ -2,8 +2,8 @@
 #ifndef HALAY_CORE_SETTINGS_H
 #define HALAY_CORE_SETTINGS_H
 
-#include "core/environment.h"
 #include "core/log.h"
+#include "core/os/environment.h"
 
 #include <stdbool.h>
 

@@ -2,10 +2,10 @@
 #ifndef HALAY_KERNELS_BACKEND_H
 #define HALAY_KERNELS_BACKEND_H
 
-#include "core/gpu_device.h"
+#include "core/device/gpu_device.h"
 #include "core/settings.h"
-#include "kernels/elements.h"
-#include "kernels/job.h"
+#include "kernels/args.h"
+#include "kernels/math/reductions.h"
 
 typedef struct backend backend;
 

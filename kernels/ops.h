@@ -2,8 +2,8 @@
 #ifndef HALAY_KERNELS_OPS_H
 #define HALAY_KERNELS_OPS_H
 
+#include "kernels/args.h"
 #include "kernels/inline.h"
-#include "kernels/job.h"
 
 KERNEL_INLINE bool reads_sources(kernel_op op) {
   return op != KERNEL_LAMB_APPLY && op != KERNEL_ZERO;

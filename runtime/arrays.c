@@ -1,9 +1,9 @@
 /* Scaling, testing and choosing between arrays of floats, on the host or a GPU. */
-#include "core/dtype.h"
-#include "core/float_mode.h"
+#include "core/device/dtype.h"
+#include "core/os/float_mode.h"
 #include "kernels/cpu/elements.h"
-#include "runtime/loss_scale.h"
 #include "runtime/memory.h"
+#include "runtime/step/loss_scale.h"
 
 #include <inttypes.h>
 

@@ -1,13 +1,13 @@
 /* A commit gives new tensors their memory and makes the plan. If it fails, nothing has changed. */
 
-#include "core/dtype.h"
-#include "core/machine.h"
+#include "core/device/dtype.h"
+#include "core/os/machine.h"
 #include "core/util.h"
-#include "runtime/decision.h"
 #include "runtime/describe.h"
-#include "runtime/gpu/workspace.h"
-#include "runtime/gradients.h"
-#include "runtime/replicas.h"
+#include "runtime/step/checks/replicas.h"
+#include "runtime/step/clip_result.h"
+#include "runtime/step/gpu/workspace.h"
+#include "runtime/step/gradients.h"
 
 #include <search.h>
 #include <stdlib.h>

@@ -1,12 +1,12 @@
 #include "runtime/context.h"
 
-#include "collectives/agreement.h"
-#include "collectives/gpu/link.h"
+#include "collectives/comm/call_check.h"
+#include "collectives/transport/gpu/transport.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/checkpoints.h"
 #include "runtime/outfeed/queue.h"
-#include "runtime/sampler_usage.h"
+#include "runtime/sampler/usage.h"
 
 #include <halay/device.h>
 #include <stdio.h>

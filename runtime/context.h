@@ -2,7 +2,7 @@
 #define HALAY_RUNTIME_CONTEXT_H
 
 #include "collectives/engine/engine.h"
-#include "runtime/hyperparameters.h"
+#include "runtime/optimizers/hyperparameters.h"
 
 #include <halay/loss_scale.h>
 

@@ -1,5 +1,5 @@
 /* Where a rank is, and what its context chose. */
-#include "collectives/gpu/link.h"
+#include "collectives/transport/gpu/transport.h"
 #include "runtime/context.h"
 
 #include <halay/device.h>

@@ -1,9 +1,9 @@
 #include "runtime/describe.h"
 
-#include "core/dtype.h"
-#include "core/hash.h"
-#include "runtime/loss_scale.h"
-#include "runtime/shapes.h"
+#include "core/containers/hash.h"
+#include "core/device/dtype.h"
+#include "runtime/model/shapes.h"
+#include "runtime/step/loss_scale.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

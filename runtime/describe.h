@@ -2,7 +2,7 @@
 #ifndef HALAY_RUNTIME_DESCRIBE_H
 #define HALAY_RUNTIME_DESCRIBE_H
 
-#include "collectives/facts.h"
+#include "collectives/comm/mismatch_details.h"
 #include "runtime/optimizer.h"
 
 /* The algorithm, the options and the tensors. */

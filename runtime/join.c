@@ -1,9 +1,9 @@
 #include "runtime/join.h"
 
-#include "runtime/decision.h"
-#include "runtime/gpu/schedule.h"
-#include "runtime/gradients.h"
-#include "runtime/non_finite.h"
+#include "runtime/step/checks/non_finite.h"
+#include "runtime/step/clip_result.h"
+#include "runtime/step/gpu/overlap.h"
+#include "runtime/step/gradients.h"
 
 static halay_status share_hyperparameters(halay_context *context, halay_optimizer *optimizer) {
   int leader = first_active_rank(context->set);

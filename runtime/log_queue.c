@@ -1,7 +1,7 @@
 #include "runtime/log_queue.h"
 
-#include "collectives/agreement.h"
-#include "collectives/waiting.h"
+#include "collectives/comm/call_check.h"
+#include "collectives/comm/waiting.h"
 
 #include <stdlib.h>
 #include <string.h>

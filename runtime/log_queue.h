@@ -5,9 +5,9 @@
 #ifndef HALAY_RUNTIME_LOG_QUEUE_H
 #define HALAY_RUNTIME_LOG_QUEUE_H
 
-#include "collectives/process_set.h"
-#include "core/buffer.h"
-#include "core/list.h"
+#include "collectives/comm/communicator.h"
+#include "core/containers/buffer.h"
+#include "core/containers/list.h"
 
 enum { LOG_QUEUE_HOOKS = 16, LOG_QUEUE_FIRST_FLAG_BIT = 13 };
 

@@ -1,9 +1,9 @@
 /* Also the public calls of device.h that copy, wait and choose the stream. */
 #include "runtime/memory.h"
 
-#include "core/hash.h"
-#include "runtime/gpu/schedule.h"
-#include "runtime/gpu/workspace.h"
+#include "core/containers/hash.h"
+#include "runtime/step/gpu/overlap.h"
+#include "runtime/step/gpu/workspace.h"
 
 #include <halay/device.h>
 #include <stdlib.h>

@@ -5,10 +5,10 @@
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/checkpoints.h"
-#include "runtime/gpu/workspace.h"
-#include "runtime/loss_scale.h"
-#include "runtime/non_finite.h"
 #include "runtime/outfeed/feeds.h"
+#include "runtime/step/checks/non_finite.h"
+#include "runtime/step/gpu/workspace.h"
+#include "runtime/step/loss_scale.h"
 
 #include <stdlib.h>
 

@@ -2,13 +2,13 @@
 #ifndef HALAY_RUNTIME_OPTIMIZER_H
 #define HALAY_RUNTIME_OPTIMIZER_H
 
-#include "collectives/agreement.h"
+#include "collectives/comm/call_check.h"
 #include "runtime/context.h"
-#include "runtime/hyperparameters.h"
 #include "runtime/log_queue.h"
-#include "runtime/patterns.h"
-#include "runtime/section.h"
-#include "runtime/workspace.h"
+#include "runtime/model/patterns.h"
+#include "runtime/optimizers/hyperparameters.h"
+#include "runtime/sharding/section.h"
+#include "runtime/step/workspace.h"
 
 #include <halay/checkpoints.h>
 #include <halay/loss_scale.h>

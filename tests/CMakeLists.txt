@@ -105,7 +105,7 @@ foreach(ranks RANGE 2 5)
   register_on_ranks(stress ${ranks} "" test_stress cpu ${stress_rounds})
 endforeach()
 
-# With the hosts and relays of support/pretence.c. Takes the program and its arguments.
+# With the hosts and relays of support/fake_hosts.c. Takes the program and its arguments.
 function(register_on_hosts name hosts)
   string(LENGTH ${hosts} ranks)
   register_on_ranks(${name}.${hosts} ${ranks} hosts ${ARGN})
@@ -175,8 +175,8 @@ if(AARCH64_CC AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     OUTPUT ${program}
     COMMAND ${compile} -DBUILD_NEON -c kernels/cpu/loops.c -o ${neon}
     COMMAND ${compile} -static -o ${program} ${neon} kernels/cpu/backend.c kernels/cpu/loops.c
-            core/environment.c core/host_device.c core/log.c core/names.c core/pages.c core/settings.c core/status.c
-            core/thread_pool.c tests/support/kernel_rig.c tests/support/scene.c tests/support/scene_check.c
+            core/os/environment.c core/device/host_device.c core/log.c core/names.c core/os/pages.c core/settings.c core/status.c
+            core/os/thread_pool.c tests/support/kernel_rig.c tests/support/fixture.c tests/support/fixture_check.c
             tests/unit/kernel_digests.c -lm -pthread
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     DEPENDS kernel_digests ${PROJECT_SOURCE_DIR}/kernels/cpu/simd_neon.h

@@ -2,8 +2,8 @@
  * since it may share a core with the program. */
 #include "collectives/engine/engine.h"
 
-#include "core/machine.h"
-#include "core/threads.h"
+#include "core/os/machine.h"
+#include "core/os/threads.h"
 #include "core/util.h"
 
 #include <math.h>

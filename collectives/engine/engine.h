@@ -5,8 +5,8 @@
 #ifndef HALAY_COLLECTIVES_ENGINE_ENGINE_H
 #define HALAY_COLLECTIVES_ENGINE_ENGINE_H
 
-#include "collectives/engine/journal.h"
-#include "collectives/engine/team.h"
+#include "collectives/engine/op_history.h"
+#include "collectives/engine/process_set.h"
 #include "collectives/engine/timeline.h"
 
 #include <pthread.h>

@@ -1,6 +1,6 @@
 #include "collectives/engine/handle.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -2,8 +2,8 @@
 #ifndef HALAY_COLLECTIVES_ENGINE_HANDLE_H
 #define HALAY_COLLECTIVES_ENGINE_HANDLE_H
 
-#include "core/gpu_device.h"
-#include "core/name_table.h"
+#include "core/containers/name_table.h"
+#include "core/device/gpu_device.h"
 
 #include <halay/collectives.h>
 #include <halay/param.h>

@@ -4,7 +4,7 @@
  * so ranks that announce the same names cost no more than one. */
 #include "collectives/engine/mailbox.h"
 
-#include "collectives/engine/letter.h"
+#include "collectives/engine/message.h"
 
 #include <stdlib.h>
 #include <string.h>

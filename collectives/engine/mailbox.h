@@ -2,8 +2,8 @@
 #ifndef HALAY_COLLECTIVES_ENGINE_MAILBOX_H
 #define HALAY_COLLECTIVES_ENGINE_MAILBOX_H
 
-#include "collectives/process_set.h"
-#include "core/buffer.h"
+#include "collectives/comm/communicator.h"
+#include "core/containers/buffer.h"
 
 typedef struct mailbox mailbox;
 

@@ -1,6 +1,6 @@
 #include "collectives/engine/timeline.h"
 
-#include "collectives/agreement.h"
+#include "collectives/comm/call_check.h"
 #include "collectives/engine/handle.h"
 #include "core/json_text.h"
 #include "core/util.h"

@@ -3,8 +3,8 @@
 #ifndef HALAY_COLLECTIVES_ENGINE_TIMELINE_H
 #define HALAY_COLLECTIVES_ENGINE_TIMELINE_H
 
-#include "collectives/process_set.h"
-#include "core/buffer.h"
+#include "collectives/comm/communicator.h"
+#include "core/containers/buffer.h"
 
 #include <stdatomic.h>
 #include <stdio.h>

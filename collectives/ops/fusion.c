@@ -1,6 +1,6 @@
 #include "collectives/ops/fusion.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 
 enum { SEGMENTS_AT_ONCE = 128 };

@@ -3,7 +3,7 @@
  * byte leaves the cache once on the way in and once on the way out. */
 #include "collectives/ops/fusion.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 

@@ -1,7 +1,7 @@
 /* Broadcast, and the operations whose output has another shape than their input. */
-#include "collectives/agreement.h"
+#include "collectives/comm/call_check.h"
 #include "collectives/ops/ops.h"
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 
 #include <limits.h>

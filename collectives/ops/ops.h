@@ -4,7 +4,7 @@
 #define HALAY_COLLECTIVES_OPS_OPS_H
 
 #include "collectives/engine/handle.h"
-#include "collectives/ops/fabric.h"
+#include "collectives/ops/executor.h"
 
 /* Several tensors as one. A segment with no memory gives zeros and takes nothing. */
 halay_status run_allreduce(fabric *medium, const op_spec *spec, const segment *tensors,

@@ -1,8 +1,8 @@
 /* Chooses a build of the loops, and spreads each job over the threads. */
 #include "kernels/backend.h"
 
-#include "core/float_mode.h"
-#include "core/thread_pool.h"
+#include "core/os/float_mode.h"
+#include "core/os/thread_pool.h"
 #include "core/util.h"
 #include "kernels/cpu/loops.h"
 

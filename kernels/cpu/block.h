@@ -6,7 +6,7 @@
 #include "kernels/cpu/operands.h"
 
 #include "core/util.h"
-#include "kernels/formulas.h"
+#include "kernels/math/formulas.h"
 
 #include <stdalign.h>
 

@@ -1,6 +1,6 @@
 /* Reduces a tile at a time, in loops simple enough for the compiler to vectorize. This file is
  * compiled for the baseline and for AVX2; wider vectors would only wait for memory. */
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 #include "kernels/cpu/halves.h"

@@ -1,6 +1,6 @@
 #include "kernels/cpu/elements.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "kernels/cpu/halves.h"
 
 #include <string.h>

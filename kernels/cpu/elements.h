@@ -1,8 +1,8 @@
-/* The arithmetic of kernels/elements.h on host memory, by the calling thread. */
+/* The arithmetic of kernels/math/reductions.h on host memory, by the calling thread. */
 #ifndef HALAY_KERNELS_CPU_ELEMENTS_H
 #define HALAY_KERNELS_CPU_ELEMENTS_H
 
-#include "kernels/elements.h"
+#include "kernels/math/reductions.h"
 
 /* Each array has `length` elements. A destination may be
  * one of the sources. */

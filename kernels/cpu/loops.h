@@ -2,7 +2,7 @@
 #ifndef HALAY_KERNELS_CPU_LOOPS_H
 #define HALAY_KERNELS_CPU_LOOPS_H
 
-#include "kernels/job.h"
+#include "kernels/args.h"
 
 typedef void cpu_loops(const kernel_job *job);
 

@@ -1,7 +1,7 @@
 /* Sizes each job's grid, and launches it. */
 #include "kernels/backend.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cuda/launch.h"
 

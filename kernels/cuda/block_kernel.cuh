@@ -8,7 +8,7 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/quads.cuh"
 #include "kernels/cuda/tables.cuh"
-#include "kernels/formulas.h"
+#include "kernels/math/formulas.h"
 
 static_assert(WARP_LANES * QUAD == NORM_LANES, "a warp's row holds each norm lane once");
 

@@ -1,5 +1,5 @@
-/* The arithmetic of kernels/elements.h. Aligned arrays of float32 and the 16-bit floats go a quad
- * at a time. Other arrays, and a ragged end, go an element at a time. */
+/* The arithmetic of kernels/math/reductions.h. Aligned arrays of float32 and the 16-bit floats go a
+ * quad at a time. Other arrays, and a ragged end, go an element at a time. */
 #ifndef HALAY_KERNELS_CUDA_ELEMENT_KERNELS_CUH
 #define HALAY_KERNELS_CUDA_ELEMENT_KERNELS_CUH
 

@@ -2,8 +2,8 @@
 #ifndef HALAY_KERNELS_CUDA_LAUNCH_H
 #define HALAY_KERNELS_CUDA_LAUNCH_H
 
-#include "kernels/elements.h"
-#include "kernels/job.h"
+#include "kernels/args.h"
+#include "kernels/math/reductions.h"
 
 #include <cuda_runtime_api.h>
 

@@ -121,7 +121,7 @@ KERNEL_INLINE void store(operand to, extent where, const quad &x) {
 }
 
 /* Combines term(0) to term(count - 1), or term(0) alone if the count is 0, as the pairwise tree of
- * kernels/job.h. The loops are unrolled so that the terms stay in registers. */
+ * kernels/args.h. The loops are unrolled so that the terms stay in registers. */
 template <int max_count, class Term, class Combine>
 KERNEL_INLINE quad combine_pairwise(int count, Term term, Combine combine) {
   quad terms[max_count];

@@ -1,10 +1,10 @@
-/* Reading and writing the tables of kernels/job.h. On a GPU these are plain accesses. Kernels use
+/* Reading and writing the tables of kernels/args.h. On a GPU these are plain accesses. Kernels use
  * nothing else on a table, so that the emulation can check each access for bounds and races. */
 #ifndef HALAY_KERNELS_CUDA_TABLES_CUH
 #define HALAY_KERNELS_CUDA_TABLES_CUH
 
+#include "kernels/args.h"
 #include "kernels/inline.h"
-#include "kernels/job.h"
 
 #ifndef ON_TABLE_ACCESS
 #define ON_TABLE_ACCESS(entry, is_write)

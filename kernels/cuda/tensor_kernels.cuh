@@ -7,7 +7,7 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/quads.cuh"
 #include "kernels/cuda/tables.cuh"
-#include "kernels/formulas.h"
+#include "kernels/math/formulas.h"
 
 /* Thread 0 has the result. */
 KERNEL_INLINE kernel_sums fold_group(kernel_sums mine) {

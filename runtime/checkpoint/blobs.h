@@ -2,8 +2,8 @@
 #ifndef HALAY_RUNTIME_CHECKPOINT_BLOBS_H
 #define HALAY_RUNTIME_CHECKPOINT_BLOBS_H
 
-#include "core/list.h"
-#include "core/name_table.h"
+#include "core/containers/list.h"
+#include "core/containers/name_table.h"
 
 #include <stdbool.h>
 

@@ -1,7 +1,7 @@
 #include "runtime/checkpoint/changes.h"
 
 #include "runtime/checkpoint/safetensors.h"
-#include "runtime/loss_scale.h"
+#include "runtime/step/loss_scale.h"
 
 #include <inttypes.h>
 #include <stdio.h>

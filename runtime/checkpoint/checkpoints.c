@@ -1,8 +1,8 @@
 /* Opening a folder of checkpoints, and what the program adds to them. */
 #include "runtime/checkpoint/checkpoints.h"
 
-#include "core/files.h"
-#include "core/hash.h"
+#include "core/containers/hash.h"
+#include "core/os/files.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/changes.h"
@@ -11,10 +11,10 @@
 #include "runtime/checkpoint/run.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/checkpoint/snapshot.h"
-#include "runtime/decision.h"
-#include "runtime/gpu/schedule.h"
-#include "runtime/gradients.h"
-#include "runtime/stop_signal.h"
+#include "runtime/step/clip_result.h"
+#include "runtime/step/gpu/overlap.h"
+#include "runtime/step/gradients.h"
+#include "runtime/step/stop_signal.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -4,7 +4,7 @@
 #ifndef HALAY_RUNTIME_CHECKPOINT_FOLDER_H
 #define HALAY_RUNTIME_CHECKPOINT_FOLDER_H
 
-#include "core/files.h"
+#include "core/os/files.h"
 
 #include <dirent.h>
 

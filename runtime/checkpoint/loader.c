@@ -7,9 +7,9 @@
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/memory.h"
-#include "runtime/non_finite.h"
-#include "runtime/replicas.h"
-#include "runtime/state.h"
+#include "runtime/sharding/state.h"
+#include "runtime/step/checks/non_finite.h"
+#include "runtime/step/checks/replicas.h"
 
 #include <stdlib.h>
 

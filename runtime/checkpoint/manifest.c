@@ -6,7 +6,7 @@
 #include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/weights.h"
-#include "runtime/loss_scale.h"
+#include "runtime/step/loss_scale.h"
 
 #include <string.h>
 

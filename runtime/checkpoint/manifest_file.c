@@ -1,4 +1,4 @@
-#include "core/hash.h"
+#include "core/containers/hash.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 

@@ -1,9 +1,9 @@
 #include "runtime/checkpoint/safetensors.h"
 
-#include "core/dtype.h"
-#include "core/files.h"
+#include "core/device/dtype.h"
+#include "core/os/files.h"
 #include "core/util.h"
-#include "runtime/shapes.h"
+#include "runtime/model/shapes.h"
 
 #include <errno.h>
 #include <inttypes.h>

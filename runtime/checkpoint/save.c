@@ -3,8 +3,8 @@
 #include "runtime/checkpoint/interval.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/writer.h"
-#include "runtime/non_finite.h"
-#include "runtime/replicas.h"
+#include "runtime/step/checks/non_finite.h"
+#include "runtime/step/checks/replicas.h"
 
 #include <stdio.h>
 #include <stdlib.h>

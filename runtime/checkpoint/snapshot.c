@@ -1,13 +1,13 @@
 #include "runtime/checkpoint/snapshot.h"
 
-#include "core/buffer.h"
-#include "core/dtype.h"
+#include "core/containers/buffer.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/memory.h"
-#include "runtime/state.h"
+#include "runtime/sharding/state.h"
 
 #include <stdio.h>
 #include <stdlib.h>

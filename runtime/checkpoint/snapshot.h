@@ -3,7 +3,7 @@
 #ifndef HALAY_RUNTIME_CHECKPOINT_SNAPSHOT_H
 #define HALAY_RUNTIME_CHECKPOINT_SNAPSHOT_H
 
-#include "core/buffer.h"
+#include "core/containers/buffer.h"
 #include "runtime/checkpoint/checkpoints.h"
 
 typedef struct file_image {

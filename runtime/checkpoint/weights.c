@@ -1,11 +1,11 @@
 #include "runtime/checkpoint/weights.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 #include "runtime/memory.h"
-#include "runtime/shapes.h"
-#include "runtime/state.h"
+#include "runtime/model/shapes.h"
+#include "runtime/sharding/state.h"
 
 #include <math.h>
 #include <stdlib.h>

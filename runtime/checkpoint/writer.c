@@ -1,7 +1,7 @@
 #include "runtime/checkpoint/writer.h"
 
-#include "core/hash.h"
-#include "core/threads.h"
+#include "core/containers/hash.h"
+#include "core/os/threads.h"
 #include "core/util.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"

@@ -4,7 +4,7 @@
 #ifndef HALAY_RUNTIME_CHECKPOINT_WRITER_H
 #define HALAY_RUNTIME_CHECKPOINT_WRITER_H
 
-#include "collectives/text_gather.h"
+#include "collectives/comm/text_gather.h"
 #include "runtime/checkpoint/snapshot.h"
 
 typedef enum writer_stage { WRITING, GATHERING, PUBLISHING, ENDED } writer_stage;

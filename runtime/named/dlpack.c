@@ -1,7 +1,7 @@
 /* Tensors from other frameworks. */
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/sized_struct.h"
-#include "runtime/shapes.h"
+#include "runtime/model/shapes.h"
 
 #include <dlpack/dlpack.h>
 #include <halay/collectives.h>

@@ -1,6 +1,6 @@
 #include "runtime/named/overlaps.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* Adding and removing process sets. Ranks that are no members keep an empty one, so that all agree
  * on which there are. */
-#include "collectives/agreement.h"
+#include "collectives/comm/call_check.h"
 #include "runtime/context.h"
 
 #include <stdlib.h>

@@ -1,10 +1,10 @@
 #include "runtime/named/request.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/sized_struct.h"
 #include "runtime/memory.h"
+#include "runtime/model/shapes.h"
 #include "runtime/named/overlaps.h"
-#include "runtime/shapes.h"
 
 #include <inttypes.h>
 #include <math.h>

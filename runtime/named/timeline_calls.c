@@ -1,4 +1,4 @@
-#include "collectives/agreement.h"
+#include "collectives/comm/call_check.h"
 #include "runtime/context.h"
 
 #include <string.h>

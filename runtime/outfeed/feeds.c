@@ -3,9 +3,9 @@
 #include "core/names.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
-#include "runtime/gradients.h"
 #include "runtime/outfeed/queue.h"
 #include "runtime/outfeed/readings.h"
+#include "runtime/step/gradients.h"
 
 #include <stdio.h>
 #include <stdlib.h>

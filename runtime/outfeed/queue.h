@@ -1,7 +1,7 @@
 #ifndef HALAY_RUNTIME_OUTFEED_QUEUE_H
 #define HALAY_RUNTIME_OUTFEED_QUEUE_H
 
-#include "core/list.h"
+#include "core/containers/list.h"
 
 #include <halay/outfeed.h>
 

@@ -2,14 +2,14 @@
 
 #include "kernels/real_scalar.h"
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
-#include "kernels/formulas.h"
-#include "runtime/decision.h"
-#include "runtime/gradients.h"
-#include "runtime/launch.h"
+#include "kernels/math/formulas.h"
 #include "runtime/memory.h"
+#include "runtime/step/clip_result.h"
+#include "runtime/step/gradients.h"
+#include "runtime/step/launch.h"
 
 #include <stdlib.h>
 #include <string.h>

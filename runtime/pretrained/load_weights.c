@@ -1,12 +1,12 @@
 /* halay_optimizer_load_weights: finds the files, and reads the model's tensors from them. */
-#include "core/files.h"
+#include "core/os/files.h"
 #include "core/sized_struct.h"
 #include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/pretrained/extra_weights.h"
-#include "runtime/replicas.h"
+#include "runtime/step/checks/replicas.h"
 
 #include <libgen.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "runtime/pretrained/weight_names.h"
 
-#include "core/files.h"
+#include "core/os/files.h"
 #include "core/util.h"
 
 #include <stdio.h>

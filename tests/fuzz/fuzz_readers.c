@@ -2,7 +2,7 @@
  * are made to fit, so that the bytes get past them. A reader may refuse, but only with a message,
  * and with the state as it was. */
 #include "tests/fuzz/fuzz_readers.h"
-#include "core/hash.h"
+#include "core/containers/hash.h"
 #include "examples/train/idx.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"

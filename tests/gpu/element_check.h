@@ -2,7 +2,7 @@
 #ifndef HALAY_TESTS_GPU_ELEMENT_CHECK_H
 #define HALAY_TESTS_GPU_ELEMENT_CHECK_H
 
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 #include "kernels/cpu/halves.h"

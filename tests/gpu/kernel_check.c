@@ -1,7 +1,7 @@
 /* The CUDA kernels against the CPU's plain ones, bit for bit, on seeded jobs of every kind. The
  * argument is the number of cases. Each is one job on blocks and one on a collective's elements. */
 #include "tests/gpu/element_check.h"
-#include "tests/support/scene.h"
+#include "tests/support/fixture.h"
 
 enum { DEFAULT_CASES = 1200, LEAST_CASES = 20, IMAGE_BYTES = 32 << 20 };
 

@@ -1,6 +1,6 @@
 /* The kernels' bandwidth on one long tensor of each type, beside a device copy in the same run. The
  * argument is the tensor's length; by default, about bert-base's. */
-#include "core/dtype.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/halves.h"
 #include "kernels/ops.h"

@@ -1,6 +1,6 @@
 #include "tests/gpu/script.h"
 
-#include "core/hash.h"
+#include "core/containers/hash.h"
 #include "tests/support/device_memory.h"
 #include "tests/support/noise.h"
 

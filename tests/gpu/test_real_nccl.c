@@ -1,5 +1,5 @@
 /* What the installed NCCL can show with no GPU. */
-#include "collectives/gpu/nccl_library.h"
+#include "collectives/transport/gpu/nccl_library.h"
 #include "tests/support/check.h"
 
 #include <dlfcn.h>

@@ -5,7 +5,7 @@
  *   schedule FILE        prints its first rates, or the error
  *   logs FOLDER NAME     logs that metric for two epochs of three steps
  *   print                prints the step, the weights and a hash of all state */
-#include "core/hash.h"
+#include "core/containers/hash.h"
 #include "tests/support/job.h"
 #include "tests/support/noise.h"
 

@@ -1,9 +1,9 @@
 /* A job in which one rank sends itself a signal as it enters one phase of its third step. The
  * arguments are the device, the rank, the signal's number and the phase. */
 #include "collectives/engine/engine.h"
-#include "runtime/cpu/pipeline.h"
-#include "runtime/gpu/bucket.h"
-#include "runtime/step_header.h"
+#include "runtime/step/cpu/pipeline.h"
+#include "runtime/step/gpu/bucket.h"
+#include "runtime/step/header.h"
 
 #include "tests/support/job.h"
 

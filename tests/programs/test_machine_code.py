@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 GENERAL, ANY_COUNT = -1, 0
 TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
-OPS = re.findall(r"^  KERNEL_(\w+)", (ROOT / "kernels/job.h").read_text(), re.MULTILINE)
+OPS = re.findall(r"^  KERNEL_(\w+)", (ROOT / "kernels/args.h").read_text(), re.MULTILINE)
 RESULT_SCOREBOARD_BIT, AWAITED_SCOREBOARDS_BIT = 46, 52
 each_type = pytest.mark.parametrize("dtype", TYPES.values(), ids=TYPES)
 

@@ -1,6 +1,6 @@
 /* Random sequences of what two jobs can do to two folders, against a small model of which
  * checkpoints must exist and which one must load. The argument is the number of sequences. */
-#include "core/files.h"
+#include "core/os/files.h"
 #include "tests/support/job.h"
 #include "tests/support/noise.h"
 #include "tests/support/wrap.h"

@@ -1,8 +1,8 @@
 /* What idle process sets and earlier commits cost, counted in calls. Needs two ranks. */
-#include "collectives/engine/team.h"
-#include "core/hash.h"
+#include "collectives/engine/process_set.h"
+#include "core/containers/hash.h"
+#include "runtime/model/shapes.h"
 #include "runtime/optimizer.h"
-#include "runtime/shapes.h"
 #include "tests/support/job.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 /* Checkpoints where each rank is an NFS client of its own, where the file system has no locks, and
  * where MPI allows no thread of Halay's. */
-#include "core/files.h"
+#include "core/os/files.h"
 #include "core/util.h"
 #include "tests/support/job.h"
 #include "tests/support/wrap.h"

@@ -4,7 +4,7 @@
 #include "tests/support/noise.h"
 #include "tests/support/tensors.h"
 
-#include "core/hash.h"
+#include "core/containers/hash.h"
 
 /* Each tensor has several blocks and a ragged end, so that any rank may own the bad element. */
 enum { TENSORS = 3, LENGTH = 2 * 2048 + 5, MAX_DELAY = 20 };

@@ -3,9 +3,9 @@
  * here, against the same in float32. The arguments are the kernels and how many of those jobs. */
 #include "core/names.h"
 #include "core/util.h"
+#include "tests/support/fixture.h"
 #include "tests/support/kernel_rig.h"
 #include "tests/support/noise.h"
-#include "tests/support/scene.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,5 +1,5 @@
 /* Properties of the plan, on seeded models and up to 1,024 ranks. */
-#include "runtime/plan.h"
+#include "runtime/sharding/plan.h"
 #include "tests/support/check.h"
 #include "tests/support/noise.h"
 

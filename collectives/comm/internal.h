@@ -1,0 +1,114 @@
+/* The inside of a process set, for the code that speaks MPI. */
+#ifndef HALAY_COLLECTIVES_COMM_INTERNAL_H
+#define HALAY_COLLECTIVES_COMM_INTERNAL_H
+
+#include "collectives/comm/waiting.h"
+
+#include <mpi.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* Messages of one tag match in the order they were posted, which is the same on all ranks. Two
+ * transports can share a pass but post at different moments, so each has its own. */
+enum {
+  TAG_CONTROL,
+  TAG_GATHER,
+  TAG_PUBLISH,
+  TAG_HOST_GATHER,
+  TAG_HOST_PUBLISH,
+  TAG_FAULT,
+  TAG_MISSED_DEADLINE,
+  TAG_ROUND,
+  TAG_ROUND_REST,
+  TAG_BLAME,
+  TAG_FIRST_TEXT_GATHER /* and all after it */
+};
+
+/* Short enough that MPI sends it without waiting for the receiver. */
+typedef struct fault_notice {
+  int32_t status;
+  char text[1020];
+} fault_notice;
+
+enum { HOST_NAME_BYTES = 64 };
+
+/* Whom a rank last said that it was waiting for. */
+typedef struct hearsay {
+  double heard_at;
+  int32_t culprit;
+  bool has_asked, was_asked; /* whom the other waits for, with no answer yet */
+  int32_t own_number; /* what is sent to blame this rank, which MPI may read at any later time */
+} hearsay;
+
+struct process_set {
+  set_layout layout;
+  MPI_Comm comm;
+  process_set *whole; /* itself, unless this is a subset */
+  int *members;       /* NULL for the whole */
+
+  /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
+  MPI_Request *requests, *more_requests; /* batches, see below */
+  struct header *headers;
+  char text[ERROR_TEXT_BYTES];
+
+  /* The rest is used only in the whole set. */
+  const settings *settings;
+  char (*host_names)[HOST_NAME_BYTES];
+  sighting *sightings;
+  hearsay *hearsay;   /* for each rank; under the fault lock */
+  double listened_at; /* for hearsay; likewise */
+
+  /* Any thread may find a fault. The first to take the lock writes the text, then the status. */
+  pthread_mutex_t fault_lock;
+  _Atomic halay_status fault;
+  char fault_text[ERROR_TEXT_BYTES];
+  fault_notice notice;
+  bool is_announced; /* by this rank or another */
+  const set_companion *_Atomic companion;
+  void (*on_break)(void *listener);
+  void *listener;
+};
+
+/* In blame.c. The first takes in what others have said. The second gives the rank at the end of the
+ * chain, in the whole set. */
+void set_hear_blame(process_set *set);
+int set_trace_blame(process_set *set, int rank);
+
+/* Takes the status of an error whose text is set. */
+halay_status set_break(process_set *set, halay_status status);
+/* Likewise, for a missed deadline. Only ranks in a wait with no deadline hear of it, so that each
+ * of the others still reports what it was waiting for itself. */
+halay_status set_break_at_deadline(process_set *set, halay_status status);
+
+/* Breaks the set unless `code`, which `what` returned, is MPI_SUCCESS. */
+halay_status mpi_check(process_set *set, const char *what, int code);
+#define TRY_MPI(set, function, ...) TRY(mpi_check(set, #function, function(__VA_ARGS__)))
+
+/* Waits for a request that involves every rank. */
+halay_status mpi_wait(process_set *set, MPI_Request *request);
+
+/* A batch is a receive and a send for each rank. NULL if memory is short; freed by free(). */
+MPI_Request *batch_create(const process_set *set);
+
+/* Posts both halves of an exchange with `peer`. An empty half is left out, on both sides. */
+halay_status batch_post(process_set *set, MPI_Request *batch, int peer, int tag, void *receive,
+                        size_t receive_bytes, const void *send, size_t send_bytes);
+
+/* Sets `pending` to a rank whose part is not done, or to -1. */
+halay_status batch_test(process_set *set, MPI_Request *batch, int *pending);
+
+/* Going round from the next rank keeps all ranks from turning to the same one at once. */
+static inline int nth_peer(const set_layout *layout, int n) {
+  return (layout->rank + 1 + n) % layout->size;
+}
+
+static inline int rank_after(const set_layout *layout, int rank, int gap) {
+  return (rank + gap + layout->size) % layout->size;
+}
+
+/* How many ranks' parts, from the sender's backward, go on in the stage that spans `gap` ranks. */
+static inline int relayed_parts(const set_layout *layout, int gap) {
+  return gap < layout->size - gap ? gap : layout->size - gap;
+}
+
+#endif

@@ -1,0 +1,120 @@
+#include "collectives/mpi/window.h"
+
+#include "collectives/comm/call_check.h"
+#include "collectives/comm/internal.h"
+#include "core/os/pages.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/statvfs.h>
+
+/* MPI's own transport shares the directory, and takes its pages only as it needs them. */
+#define MPI_HEADROOM_PER_RANK (5 * MIB)
+
+struct window {
+  MPI_Win handle;
+  char *parts;
+  size_t stride;
+  void *mapping; /* Halay's own, unless the system refused one */
+  size_t mapping_bytes;
+  bool has_given_mapping;
+};
+
+static const char *backing_directory(void) {
+  const char *directory = getenv("OMPI_MCA_osc_sm_backing_directory");
+  return directory ? directory : "/dev/shm";
+}
+
+/* Open MPI wants 5% more than the size free. Short of that, it fails on rank 0 and hangs on the
+ * others, so we look first. */
+static halay_status check_room(size_t bytes, int ranks) {
+  struct statvfs disk;
+  if (statvfs(backing_directory(), &disk) != 0)
+    return FAIL(HALAY_ERROR_RESOURCE, "cannot use %s: %s", backing_directory(), strerror(errno));
+  size_t needed = bytes + bytes / 16 + (size_t)ranks * MPI_HEADROOM_PER_RANK;
+  size_t available = disk.f_flag & ST_RDONLY ? 0 : disk.f_bavail * disk.f_frsize;
+  if (available >= needed) return HALAY_OK;
+  return FAIL(HALAY_ERROR_RESOURCE, "%s has %zu MiB free, but %zu MiB are needed",
+              backing_directory(), available / MIB, divide_up(needed, MIB));
+}
+
+/* Blocks without a deadline, so it follows an agreement. */
+static halay_status allocate(process_set *set, window *self, size_t total) {
+  void *base = NULL;
+  MPI_Win handle = MPI_WIN_NULL;
+  MPI_Aint bytes = set->layout.rank == 0 ? (MPI_Aint)total : 0;
+  int code = MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, set->comm, &base, &handle);
+  halay_status status = HALAY_OK;
+  if (code != MPI_SUCCESS)
+    status = FAIL(HALAY_ERROR_RESOURCE, "MPI_Win_allocate_shared failed with code %d", code);
+  /* A window that only some ranks got is dropped, since freeing it would wait for the others. */
+  status = agree_on_outcome(set, status);
+  if (code != MPI_SUCCESS && set_is_broken(set))
+    return failing_in("MPI_Win_allocate_shared failed on this rank alone", status);
+  TRY(status);
+  self->handle = handle;
+  return HALAY_OK;
+}
+
+/* MPI's base is only 8-byte aligned, and its mapping is not aligned for huge pages. Offsets are
+ * counted from the base's page, which is the same page in every process. */
+static halay_status map_parts(process_set *set, window *self, size_t total, size_t alignment) {
+  char *base = NULL;
+  MPI_Aint bytes = 0;
+  int unit = 0;
+  TRY_MPI(set, MPI_Win_set_errhandler, self->handle, MPI_ERRORS_RETURN);
+  TRY_MPI(set, MPI_Win_shared_query, self->handle, 0, &bytes, &unit, &base);
+  char *first_page = base - (uintptr_t)base % page_bytes();
+  self->mapping = pages_alias(first_page, total);
+  self->parts = (self->mapping ? (char *)self->mapping : first_page) + alignment;
+  if (pages_claim(window_part(self, set->layout.rank), self->stride)) return HALAY_OK;
+  return FAIL(HALAY_ERROR_RESOURCE, "%s filled up while %zu MiB were being taken from it",
+              backing_directory(), divide_up(total, MIB));
+}
+
+static halay_status share(process_set *set, window *self, size_t alignment) {
+  TRY(agree_on_outcome(set, check_room(self->mapping_bytes, set->layout.size)));
+  TRY(allocate(set, self, self->mapping_bytes));
+  return agree_on_outcome(set, map_parts(set, self, self->mapping_bytes, alignment));
+}
+
+static halay_status map_alone(window *self) {
+  self->parts = self->mapping = pages_map(self->mapping_bytes);
+  return self->mapping ? HALAY_OK : OUT_OF_MEMORY("a window");
+}
+
+halay_status window_create(process_set *set, size_t bytes_each, window **result) {
+  size_t alignment = bytes_each >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : page_bytes();
+  size_t stride = round_up(max_size(bytes_each, 1), alignment);
+  size_t total = alignment + stride * (size_t)set->layout.size;
+
+  window *made = malloc(sizeof *made);
+  if (!made) return agree_on_outcome(set, OUT_OF_MEMORY("a shared window"));
+  *made = (window){.handle = MPI_WIN_NULL, .stride = stride, .mapping_bytes = total};
+  halay_status status = set->layout.size == 1 ? map_alone(made) : share(set, made, alignment);
+  if (status == HALAY_OK)
+    *result = made;
+  else
+    window_destroy(set, made);
+  return status;
+}
+
+void window_destroy(process_set *set, window *self) {
+  if (self->mapping && !self->has_given_mapping) pages_unmap(self->mapping, self->mapping_bytes);
+  /* A failure breaks the set, or the next window would wait for ranks that are still at this one.
+   */
+  if (self->handle != MPI_WIN_NULL && !set_is_broken(set))
+    mpi_check(set, "MPI_Win_free", MPI_Win_free(&self->handle));
+  free(self);
+}
+
+bool window_give_mapping(window *self, void **mapping, size_t *bytes) {
+  *mapping = self->mapping;
+  *bytes = self->mapping_bytes;
+  return self->has_given_mapping = self->mapping != NULL;
+}
+
+char *window_part(const window *self, int rank) {
+  return self->parts + (size_t)rank * self->stride;
+}

@@ -1,0 +1,21 @@
+/* An MPI-3 shared window with an equal, zeroed part for each rank. */
+#ifndef HALAY_COLLECTIVES_MPI_WINDOW_H
+#define HALAY_COLLECTIVES_MPI_WINDOW_H
+
+#include "collectives/comm/communicator.h"
+
+typedef struct window window;
+
+/* Collective. If shared memory is short, all ranks get HALAY_ERROR_RESOURCE. */
+halay_status window_create(process_set *set, size_t bytes_each, window **result);
+/* Collective. */
+void window_destroy(process_set *set, window *self);
+
+/* Local. The parts then stay until the caller gives the results to pages_unmap. False if MPI owns
+ * the only mapping. */
+bool window_give_mapping(window *self, void **mapping, size_t *bytes);
+
+/* Page-aligned. */
+char *window_part(const window *self, int rank);
+
+#endif

@@ -1,0 +1,67 @@
+/* A rank's GPU within a process set: a fault on it breaks the set, and waits have a deadline. */
+#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_GPU_CONTEXT_H
+#define HALAY_COLLECTIVES_TRANSPORT_GPU_GPU_CONTEXT_H
+
+#include "collectives/transport/gpu/watchdog.h"
+#include "kernels/backend.h"
+
+/* How many uploads the host may be ahead by. */
+enum { RING_SLOTS = 8 };
+
+typedef struct gpu {
+  gpu_device *device;
+  backend *kernels;
+  process_set *set;
+  const settings *settings;
+  watchdog *watchdog;
+  set_companion companion;
+
+  /* Over all ranks. It is NULL until gpu_connect, and also if there is nobody to talk to. */
+  struct gpu_link *link;
+  struct gpu_link *latest_link;
+  /* Scratch for named collectives. All links can share it, since their work is in one order. */
+  char *packed, *inbox;
+  size_t scratch_bytes; /* of each */
+
+  /* The rest is for one thread at a time: that of the optimizers. */
+  event_handle marker;
+  void *non_finite_flag; /* a uint32_t, for halay_all_finite */
+
+  /* Pinned memory that all copies from and to the host go through. */
+  char *ring;
+  event_handle slot_done[RING_SLOTS];
+  size_t slots_used;
+} gpu;
+
+/* Local. `index` is as for gpu_device_open. No fault breaks the set until gpu_attach. */
+halay_status gpu_create(process_set *set, const settings *chosen, int index, gpu **result);
+void gpu_attach(gpu *self);
+/* Collective. Sets up the link unless there is one, with one warning if it cannot be NCCL's. */
+halay_status gpu_connect(gpu *self);
+/* Collective once connected. The GPU has been drained. */
+void gpu_destroy(gpu *self);
+
+/* Collective over `set`. Another link, for a subset or a lone rank. It must be idle to be closed.
+ */
+halay_status gpu_open_link(gpu *self, process_set *set, struct gpu_link **link);
+void gpu_close_link(gpu *self, struct gpu_link *link);
+/* Puts the link's coming work after that of the link used last. NCCL needs one order among all. */
+halay_status gpu_turn_to(gpu *self, struct gpu_link *link);
+
+/* The host waits for an event. Any thread may. */
+halay_status gpu_await(gpu *self, event_handle event);
+
+/* What is queued on `later` from now on waits for what is now on `earlier`. */
+halay_status gpu_order(gpu *self, stream_handle later, stream_handle earlier);
+/* The host waits for a stream, or for all of them. */
+halay_status gpu_finish(gpu *self, stream_handle stream);
+halay_status gpu_drain(gpu *self);
+
+/* The host's side is done with on return. */
+halay_status gpu_upload(gpu *self, void *to, const void *host, size_t bytes, stream_handle stream);
+halay_status gpu_download(gpu *self, void *host, const void *from, size_t bytes,
+                          stream_handle stream);
+/* A failure breaks the set. */
+uint64_t gpu_hash(gpu *self, const void *memory, size_t bytes, stream_handle stream);
+
+#endif

@@ -1,0 +1,62 @@
+/* The part of NCCL's ABI that Halay uses, as it has stood since 2.14. Declaring it here means that
+ * a machine with no nccl.h still builds a Halay that uses NCCL. The tests' NCCL is built from the
+ * real header, and so checks these declarations. */
+#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_LIBRARY_H
+#define HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_LIBRARY_H
+
+#include "core/device/device.h"
+
+/* The first with communicators that do not block, which are the only ones safe to abort. */
+enum { OLDEST_NCCL_VERSION = 21400 };
+
+enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7 };
+enum { NCCL_BYTES = 1, NCCL_FLOAT16 = 6, NCCL_FLOAT32 = 7, NCCL_BFLOAT16 = 9 };
+enum { NCCL_SUM = 0 };
+
+typedef struct nccl_comm *comm_handle;
+
+typedef struct nccl_id {
+  char bytes[128];
+} nccl_id;
+
+/* NCCL defaults every field that is newer than `version`. */
+typedef struct nccl_config {
+  size_t size;
+  unsigned magic, version;
+  int blocking;
+} nccl_config;
+
+#define NCCL_NON_BLOCKING                                                                          \
+  { sizeof(nccl_config), 0xcafebeef, OLDEST_NCCL_VERSION, 0 }
+
+typedef struct nccl_library {
+  int version;
+  const char *(*error_string)(int result);
+  const char *(*last_error)(comm_handle comm);
+  int (*unique_id)(nccl_id *id);
+  int (*init)(comm_handle *comm, int ranks, nccl_id id, int rank, nccl_config *config);
+  int (*async_error)(comm_handle comm, int *result);
+  int (*count)(comm_handle comm, int *ranks);
+  int (*finalize)(comm_handle comm);
+  int (*destroy)(comm_handle comm);
+  int (*abort)(comm_handle comm);
+  int (*group_start)(void);
+  int (*group_end)(void);
+  int (*send)(const void *from, size_t count, int type, int peer, comm_handle, stream_handle);
+  int (*receive)(void *to, size_t count, int type, int peer, comm_handle, stream_handle);
+  int (*broadcast)(const void *from, void *to, size_t count, int type, int root, comm_handle,
+                   stream_handle);
+  int (*allgather)(const void *from, void *to, size_t count, int type, comm_handle, stream_handle);
+  int (*allreduce)(const void *from, void *to, size_t count, int type, int op, comm_handle,
+                   stream_handle);
+  int (*reduce_scatter)(const void *from, void *to, size_t count, int type, int op, comm_handle,
+                        stream_handle);
+} nccl_library;
+
+/* Gives HALAY_ERROR_UNSUPPORTED if NCCL is missing or too old. It stays loaded for good. */
+halay_status nccl_library_load(nccl_library *result);
+
+/* Sets the error text for a result of `what`. */
+halay_status nccl_fail(const nccl_library *self, const char *what, int result);
+
+#endif

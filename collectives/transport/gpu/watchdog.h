@@ -1,0 +1,34 @@
+/* Watches a GPU's NCCL communicators, and aborts them all after a fault.
+ *
+ * NCCL has no timeout, and after a network fault its kernels never end. The program may by then be
+ * blocked in a CUDA call of its own, where Halay cannot poll, so a thread does. Any CUDA call or
+ * abort of that thread can block in turn. A second thread, which makes no such call, then ends the
+ * job. */
+#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_WATCHDOG_H
+#define HALAY_COLLECTIVES_TRANSPORT_GPU_WATCHDOG_H
+
+#include "collectives/transport/gpu/nccl_communicator.h"
+
+typedef struct watchdog watchdog;
+
+/* `set` has all ranks. On failure too, the result is for watchdog_destroy. */
+halay_status watchdog_create(const gpu_device *card, process_set *set, const settings *chosen,
+                             watchdog **result);
+void watchdog_destroy(watchdog *self);
+
+/* The first watchdog_add starts both threads. */
+halay_status watchdog_add(watchdog *self, communicator *comm);
+void watchdog_remove(watchdog *self, communicator *comm);
+
+/* Returns the first fault, with its text, if there has been one. */
+halay_status watchdog_check(const watchdog *self);
+/* Takes a fault whose text is set. Logs it and has the communicators aborted, without waiting. */
+void watchdog_abort(watchdog *self, halay_status fault);
+/* Waits until the aborts have returned, if there has been a fault. */
+void watchdog_await_abort(watchdog *self);
+
+/* Queues a copy of the abort flag to the GPU. The flag is raised before any abort, so if it arrives
+ * as 0, this rank did not cut short the NCCL calls that the stream has waited for. */
+halay_status watchdog_copy_abort_flag(const watchdog *self, uint32_t *on_gpu, stream_handle stream);
+
+#endif

@@ -1,0 +1,135 @@
+/* Ranks anywhere: each owner receives the other ranks' copies of its shard into an inbox, and sends
+ * its result back to them. While one bucket is in a kernel, its neighbours are on the wire. */
+#include "collectives/transport/host/transport.h"
+
+#include "collectives/comm/call_check.h"
+#include "collectives/comm/internal.h"
+#include "core/device/device.h"
+#include "core/util.h"
+
+#include <stdlib.h>
+
+/* Small enough that an inbox is still in cache when it is summed, and large enough that a message's
+ * fixed cost does not count. The cap keeps staging small, until shards would get too short. */
+#define SHARD_BYTES (256 * KIB)
+#define MAX_BUCKET_BYTES (4 * MIB)
+#define MIN_SHARD_BYTES (16 * KIB)
+
+typedef struct message_transport {
+  transport base;
+  process_set *set;
+  MPI_Request *batches[TRANSFER_SLOTS];
+  void *inbox; /* for each slot, room for a shard from each peer */
+  size_t shard_capacity;
+} message_transport;
+
+static message_transport *cast(transport *self) { return (message_transport *)self; }
+
+static char *inbox_for(transport *self, const transfer *bucket, int peer) {
+  const set_layout *layout = &cast(self)->set->layout;
+  int index = bucket->slot * (layout->size - 1) + peer - (peer > layout->rank);
+  return (char *)cast(self)->inbox + (size_t)index * cast(self)->shard_capacity;
+}
+
+static void message_release(transport *self, region *memory) {
+  (void)self;
+  host_device.release(&host_device, memory->memory, memory->bytes);
+  *memory = (region){0};
+}
+
+static halay_status message_allocate(transport *self, size_t bytes, region *memory) {
+  void *allocated = NULL;
+  halay_status status =
+      host_device.allocate(&host_device, bytes, "weights and gradients", &allocated);
+  *memory = (region){.memory = allocated, .bytes = bytes};
+  status = agree_on_outcome(cast(self)->set, status);
+  if (status != HALAY_OK) message_release(self, memory);
+  return status;
+}
+
+static halay_status message_reserve(transport *self, size_t bytes) {
+  message_transport *messages = cast(self);
+  if (bytes <= messages->shard_capacity) return HALAY_OK;
+  size_t total = bytes * TRANSFER_SLOTS * (size_t)(messages->set->layout.size - 1);
+  void *inbox = NULL;
+  TRY(host_device.allocate(&host_device, total, "incoming gradients", &inbox));
+  host_device.release(&host_device, messages->inbox, self->inbox_bytes);
+  messages->inbox = inbox;
+  messages->shard_capacity = bytes;
+  self->inbox_bytes = total;
+  return HALAY_OK;
+}
+
+static halay_status message_open(transport *self, transfer *bucket) {
+  process_set *set = cast(self)->set;
+  for (int n = 0; bucket->gather.region && n < set->layout.size - 1; n++) {
+    int peer = nth_peer(&set->layout, n);
+    TRY(batch_post(set, cast(self)->batches[bucket->slot], peer, TAG_GATHER,
+                   inbox_for(self, bucket, peer), shard_bytes(&bucket->gather, set->layout.rank),
+                   shard_in(&bucket->gather, peer), shard_bytes(&bucket->gather, peer)));
+  }
+  return HALAY_OK;
+}
+
+static void message_locate(transport *self, const transfer *bucket, shard_pointers *pointers) {
+  const set_layout *layout = &cast(self)->set->layout;
+  for (int rank = 0; bucket->gather.region && rank < layout->size; rank++)
+    pointers->sources[pointers->source_count++] =
+        rank == layout->rank ? NULL : inbox_for(self, bucket, rank);
+  if (bucket->publish.region && bucket->staged)
+    pointers->destinations[pointers->destination_count++] =
+        shard_in(&bucket->publish, layout->rank);
+}
+
+static halay_status message_close(transport *self, transfer *bucket) {
+  process_set *set = cast(self)->set;
+  int me = set->layout.rank;
+  bucket->closed = true;
+  for (int n = 0; bucket->publish.region && n < set->layout.size - 1; n++) {
+    int peer = nth_peer(&set->layout, n);
+    TRY(batch_post(set, cast(self)->batches[bucket->slot], peer, TAG_PUBLISH,
+                   shard_in(&bucket->publish, peer), shard_bytes(&bucket->publish, peer),
+                   shard_in(&bucket->publish, me), shard_bytes(&bucket->publish, me)));
+  }
+  return HALAY_OK;
+}
+
+static halay_status message_test(transport *self, transfer *bucket, int *pending) {
+  return batch_test(cast(self)->set, cast(self)->batches[bucket->slot], pending);
+}
+
+static void message_destroy(transport *self) {
+  for (int slot = 0; slot < TRANSFER_SLOTS; slot++) free(cast(self)->batches[slot]);
+  host_device.release(&host_device, cast(self)->inbox, self->inbox_bytes);
+  free(self);
+}
+
+size_t message_bucket_bytes(const set_layout *layout) {
+  size_t ranks = (size_t)layout->size;
+  return max_size(min_size(SHARD_BYTES * ranks, MAX_BUCKET_BYTES), MIN_SHARD_BYTES * ranks);
+}
+
+halay_status message_transport_create(process_set *set, transport **result) {
+  message_transport *made = malloc(sizeof *made);
+  if (!made) return OUT_OF_MEMORY("the message transport");
+  size_t bucket_bytes = message_bucket_bytes(&set->layout);
+  *made = (message_transport){.base = {.bucket_bytes = bucket_bytes,
+                                       .staging_bytes = bucket_bytes,
+                                       .allocate = message_allocate,
+                                       .release = message_release,
+                                       .reserve = message_reserve,
+                                       .open = message_open,
+                                       .locate = message_locate,
+                                       .close = message_close,
+                                       .test = message_test,
+                                       .destroy = message_destroy},
+                              .set = set};
+  for (int slot = 0; slot < TRANSFER_SLOTS; slot++) {
+    made->batches[slot] = batch_create(set);
+    if (made->batches[slot]) continue;
+    message_destroy(&made->base);
+    return OUT_OF_MEMORY("the message transport");
+  }
+  *result = &made->base;
+  return HALAY_OK;
+}

@@ -1,0 +1,70 @@
+#include "collectives/transport/host/transports.h"
+
+halay_status transports_init(transports *self, process_set *set, const settings *chosen) {
+  const set_layout *layout = set_layout_of(set);
+  *self = (transports){.set = set,
+                       .settings = chosen,
+                       .prefers_shared_memory = chosen->transport != TRANSPORT_MESSAGES &&
+                                                layout->size > layout->host_count};
+
+  if (chosen->transport == TRANSPORT_SHARED_MEMORY && layout->host_count > 1)
+    return FAIL(HALAY_ERROR_UNSUPPORTED,
+                "the shared-memory transport needs all ranks on one host, but they are on %d",
+                layout->host_count);
+  return message_transport_create(set, &self->messages);
+}
+
+static void destroy_one(transport *one) {
+  if (!one) return;
+  one->release(one, &one->staging);
+  one->destroy(one);
+}
+
+void transports_destroy(transports *self) {
+  destroy_one(self->shared_memory);
+  destroy_one(self->messages);
+}
+
+static halay_status place_in(transport *one, placement wanted, transport **chosen) {
+  if (wanted.stages && !one->staging.memory)
+    TRY(one->allocate(one, TRANSFER_SLOTS * one->staging_bytes, &one->staging));
+  if (wanted.memory) TRY(one->allocate(one, wanted.bytes, wanted.memory));
+  *chosen = one;
+  return HALAY_OK;
+}
+
+halay_status transports_place(transports *self, placement wanted, transport **chosen) {
+  bool is_one_host = set_layout_of(self->set)->host_count == 1;
+  if (self->prefers_shared_memory && (is_one_host || !wanted.keeps_tree)) {
+    halay_status status = HALAY_OK;
+    if (!self->shared_memory)
+      status = (is_one_host ? shared_memory_transport_create
+                            : hosts_transport_create)(self->set, &self->shared_memory);
+    if (status == HALAY_OK) status = place_in(self->shared_memory, wanted, chosen);
+    if (status != HALAY_ERROR_RESOURCE || self->settings->transport == TRANSPORT_SHARED_MEMORY)
+      return status;
+    self->prefers_shared_memory = false;
+    if (set_layout_of(self->set)->rank == 0)
+      log_write(&self->settings->log, HALAY_LOG_WARNING,
+                "%s; using MPI messages, which are slower than shared memory (in Docker, raise "
+                "--shm-size)",
+                halay_last_error());
+  }
+  return place_in(self->messages, wanted, chosen);
+}
+
+const char *transports_name(const transports *self) {
+  if (set_layout_of(self->set)->size == 1) return "none";
+  if (self->prefers_shared_memory && set_layout_of(self->set)->host_count > 1)
+    return "shared-memory+messages";
+  return transport_names[self->prefers_shared_memory ? TRANSPORT_SHARED_MEMORY
+                                                     : TRANSPORT_MESSAGES];
+}
+
+static size_t staging_bytes(const transport *one) {
+  return one ? one->staging.bytes + one->inbox_bytes : 0;
+}
+
+size_t transports_staging_bytes(const transports *self) {
+  return staging_bytes(self->shared_memory) + staging_bytes(self->messages);
+}

@@ -1,0 +1,33 @@
+/* A context's transports, and the choice between them. */
+#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORTS_H
+#define HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORTS_H
+
+#include "collectives/transport/host/transport.h"
+
+typedef struct transports {
+  process_set *set;
+  const settings *settings;
+  transport *messages;
+  transport *shared_memory; /* within one host or several; made on first use */
+  _Atomic bool prefers_shared_memory;
+} transports;
+
+halay_status transports_init(transports *self, process_set *set, const settings *chosen);
+/* Collective. */
+void transports_destroy(transports *self);
+
+typedef struct placement {
+  size_t bytes;
+  region *memory; /* may be NULL */
+  bool stages;
+  bool keeps_tree; /* the sum must be the same tree of ranks on any hosts */
+} placement;
+
+/* Collective. Picks a transport, and allocates the memory and the staging from it. The first time
+ * that shared memory runs short, this warns and turns to messages for good. */
+halay_status transports_place(transports *self, placement wanted, transport **chosen);
+
+const char *transports_name(const transports *self);
+size_t transports_staging_bytes(const transports *self);
+
+#endif

@@ -1,0 +1,22 @@
+/* A growing array of pointers. All zeros is an empty one. */
+#ifndef HALAY_CORE_CONTAINERS_LIST_H
+#define HALAY_CORE_CONTAINERS_LIST_H
+
+#include "core/status.h"
+
+typedef struct list {
+  void **items;
+  size_t count, capacity;
+} list;
+
+/* Makes sure that the next insertion, or several, cannot fail. */
+halay_status list_reserve(list *self);
+halay_status list_make_room(list *self, size_t insertions);
+halay_status list_insert(list *self, size_t index, void *item);
+halay_status list_append(list *self, void *item);
+void list_remove(list *self, const void *item);
+
+/* Empties the list, giving each item to `release` unless that is NULL. */
+void list_clear(list *self, void (*release)(void *item));
+
+#endif

@@ -1,0 +1,23 @@
+/* Where tensors live: memory, and streams that order the work on it. */
+#ifndef HALAY_CORE_DEVICE_DEVICE_H
+#define HALAY_CORE_DEVICE_DEVICE_H
+
+#include "core/status.h"
+
+/* A queue whose work runs in order. The host has none: its work is done when a call returns. */
+typedef struct device_stream *stream_handle;
+
+enum { DEVICE_ALIGNMENT = 64 };
+
+typedef struct device device;
+
+struct device {
+  /* Zeroed and aligned. Never NULL on success, even for 0 bytes. */
+  halay_status (*allocate)(const device *self, size_t bytes, const char *purpose, void **memory);
+  void (*release)(const device *self, void *memory, size_t bytes);
+  halay_status (*zero)(const device *self, void *memory, size_t bytes, stream_handle stream);
+};
+
+extern const device host_device;
+
+#endif

@@ -1,0 +1,12 @@
+#ifndef HALAY_CORE_DEVICE_DTYPE_H
+#define HALAY_CORE_DEVICE_DTYPE_H
+
+#include <halay/dtype.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+bool dtype_is_valid(halay_dtype dtype);
+size_t dtype_bytes(halay_dtype dtype);
+const char *dtype_name(halay_dtype dtype);
+
+#endif

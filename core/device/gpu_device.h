@@ -1,0 +1,76 @@
+/* One GPU. Each call makes it current and then restores the thread's own choice, if it had one. */
+#ifndef HALAY_CORE_DEVICE_GPU_DEVICE_H
+#define HALAY_CORE_DEVICE_GPU_DEVICE_H
+
+#include "core/device/device.h"
+
+#include <stdbool.h>
+
+/* A stream's work as of the latest record. One that was never recorded is done. */
+typedef struct device_event *event_handle;
+
+enum { GPU_UUID_BYTES = 16 };
+
+typedef struct gpu_device gpu_device;
+
+struct gpu_device {
+  device base;
+  int index, multiprocessors;
+  char model[64];
+  char uuid[GPU_UUID_BYTES];
+
+  /* The driver's cuCtxGetCurrent, if it can be found. */
+  int (*current_context)(void **context);
+
+  /* Optional. Hears of each HALAY_ERROR_DEVICE, once its text is set. */
+  void (*on_fault)(void *listener);
+  void *listener;
+
+  /* For calls that use the current GPU. `enter` gives what `leave` takes. */
+  halay_status (*enter)(const gpu_device *self, int *previous);
+  void (*leave)(const gpu_device *self, int previous);
+  /* Makes the GPU the calling thread's current one, for good. */
+  halay_status (*select)(const gpu_device *self);
+  /* For a thread of Halay's own: makes the GPU current, and keeps the thread's calls from spoiling
+   * a graph that the program is capturing. */
+  halay_status (*adopt_thread)(const gpu_device *self);
+  /* Turns the code that the CUDA call `what` returned into a status. */
+  halay_status (*check)(const gpu_device *self, const char *what, int code);
+
+  /* As base.allocate, but the memory is not zeroed. */
+  halay_status (*allocate_scratch)(const gpu_device *self, size_t bytes, const char *purpose,
+                                   void **memory);
+  /* These two are ordered in the stream and never wait for the GPU. The memory is not zeroed. */
+  halay_status (*allocate_async)(const gpu_device *self, size_t bytes, const char *purpose,
+                                 stream_handle stream, void **memory);
+  void (*release_async)(const gpu_device *self, void *memory, stream_handle stream);
+
+  halay_status (*allocate_pinned)(const gpu_device *self, size_t bytes, void **memory);
+  void (*release_pinned)(const gpu_device *self, void *memory);
+  /* Whether kernels on this GPU can use the address. */
+  bool (*holds)(const gpu_device *self, const void *memory);
+  /* Host memory must be pinned, and left alone until the stream has got there. */
+  halay_status (*copy)(const gpu_device *self, void *to, const void *from, size_t bytes,
+                       stream_handle stream);
+
+  /* The stream has the highest priority, and no implicit tie to any other. */
+  halay_status (*create_stream)(const gpu_device *self, stream_handle *stream);
+  void (*destroy_stream)(const gpu_device *self, stream_handle stream);
+  halay_status (*create_event)(const gpu_device *self, event_handle *event);
+  void (*destroy_event)(const gpu_device *self, event_handle event);
+  halay_status (*record)(const gpu_device *self, event_handle event, stream_handle stream);
+  halay_status (*wait)(const gpu_device *self, stream_handle stream, event_handle event);
+  halay_status (*query)(const gpu_device *self, event_handle event, bool *is_done);
+  /* Waits for every stream, with no deadline. */
+  halay_status (*synchronize)(const gpu_device *self);
+
+  void (*destroy)(gpu_device *self);
+};
+
+/* Opens visible GPU `index`, or for -1 the one that falls to `local_rank`. Gives
+ * HALAY_ERROR_UNSUPPORTED if there is none to be had. */
+halay_status gpu_device_open(int index, int local_rank, gpu_device **result);
+
+extern const bool gpu_device_is_built;
+
+#endif

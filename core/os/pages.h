@@ -1,0 +1,25 @@
+/* Large host buffers, on huge pages where the system allows. */
+#ifndef HALAY_CORE_OS_PAGES_H
+#define HALAY_CORE_OS_PAGES_H
+
+#include "core/util.h"
+
+#include <stdbool.h>
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+/* Private zeroed pages, or NULL. */
+void *pages_map(size_t bytes);
+void pages_unmap(void *memory, size_t bytes);
+
+/* Maps shared pages a second time, at an address where they can be huge; NULL if that fails.
+ * `shared` is page-aligned. Undone by pages_unmap. */
+void *pages_alias(void *shared, size_t bytes);
+
+/* Zeroes shared pages and backs them with memory now. Returns false if their file system is full,
+ * where a plain store would raise SIGBUS. */
+bool pages_claim(void *shared, size_t bytes);
+
+size_t page_bytes(void);
+
+#endif

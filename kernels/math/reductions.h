@@ -1,0 +1,97 @@
+/* The arithmetic of named collectives, on elements of any type.
+ *
+ * Elements are widened to a lane: float32 for the 16-bit floats too, float64, or 64 bits for
+ * integers and bool. Each source is scaled, the sources are combined as the pairwise tree of job.h,
+ * and the result is divided, scaled and rounded once. */
+#ifndef HALAY_KERNELS_MATH_REDUCTIONS_H
+#define HALAY_KERNELS_MATH_REDUCTIONS_H
+
+#include "kernels/inline.h"
+
+#include <halay/collectives.h>
+
+typedef struct formula {
+  halay_reduction reduction;
+  halay_dtype from, to; /* equal, or both floating */
+  int divisor;
+  double prescale, postscale;
+} formula;
+
+/* Elements to copy or convert. NULL is a source of zeros. */
+typedef struct segment {
+  const void *from;
+  void *to;
+  size_t length;
+} segment;
+
+/* Sources of `length` elements each, `stride` bytes apart. */
+typedef struct stack {
+  const char *first;
+  size_t stride, length;
+  int count;
+} stack;
+
+static inline formula plain_copy(halay_dtype type) {
+  formula copy = {HALAY_SUM, type, type, 1, 1, 1};
+  return copy;
+}
+
+static inline bool is_plain_copy(const formula *how) {
+  return how->from == how->to && how->divisor == 1 && how->prescale == 1 && how->postscale == 1;
+}
+
+typedef enum lane_kind { FLOAT_LANE, DOUBLE_LANE, INTEGER_LANE } lane_kind;
+
+static inline lane_kind lane_of(const formula *how) {
+  if (how->from > HALAY_F64) return INTEGER_LANE;
+  return how->from == HALAY_F64 ? DOUBLE_LANE : FLOAT_LANE;
+}
+
+KERNEL_INLINE bool is_signed(halay_dtype type) { return type >= HALAY_I8 && type <= HALAY_I64; }
+
+/* Unlike MPI's and NCCL's, the least and the greatest keep a NaN. */
+#define FLOATING_FORMULAS(lane)                                                                    \
+  KERNEL_INLINE lane combine_##lane(halay_reduction reduction, bool has_sign, lane a, lane b) {    \
+    (void)has_sign;                                                                                \
+    if (reduction == HALAY_MIN) return a < b || a != a ? a : b;                                    \
+    if (reduction == HALAY_MAX) return a > b || a != a ? a : b;                                    \
+    return reduction == HALAY_PRODUCT ? a * b : a + b;                                             \
+  }                                                                                                \
+  KERNEL_INLINE lane scale_##lane(bool has_sign, lane x, double factor) {                          \
+    (void)has_sign;                                                                                \
+    return x * (lane)factor;                                                                       \
+  }                                                                                                \
+  KERNEL_INLINE lane divide_##lane(bool has_sign, lane x, int divisor) {                           \
+    (void)has_sign;                                                                                \
+    return x / (lane)divisor;                                                                      \
+  }
+
+FLOATING_FORMULAS(float)  /* NOLINT(misc-redundant-expression) */
+FLOATING_FORMULAS(double) /* NOLINT(misc-redundant-expression) */
+
+typedef uint64_t integer;
+
+/* Sums and products wrap. */
+KERNEL_INLINE integer combine_integer(halay_reduction reduction, bool has_sign, integer a,
+                                      integer b) {
+  bool is_less = has_sign ? (int64_t)a < (int64_t)b : a < b;
+  if (reduction == HALAY_MIN) return is_less ? a : b;
+  if (reduction == HALAY_MAX) return is_less ? b : a;
+  return reduction == HALAY_PRODUCT ? a * b : a + b;
+}
+
+/* Toward zero, and no further than 64 bits hold. */
+KERNEL_INLINE integer scale_integer(bool has_sign, integer x, double factor) {
+  const double two_to_63 = 9223372036854775808.0;
+  double scaled = factor * (has_sign ? (double)(int64_t)x : (double)x);
+  if (scaled >= (has_sign ? two_to_63 : 2 * two_to_63))
+    return has_sign ? (integer)INT64_MAX : UINT64_MAX;
+  if (scaled <= (has_sign ? -two_to_63 : 0)) return has_sign ? (integer)INT64_MIN : 0;
+  return has_sign ? (integer)(int64_t)scaled : (integer)scaled;
+}
+
+KERNEL_INLINE integer divide_integer(bool has_sign, integer x, int divisor) {
+  return has_sign ? (integer)((int64_t)x / divisor) : x / (integer)divisor;
+}
+
+#endif

@@ -1,0 +1,178 @@
+/* Which hyperparameters each parameter gets: groups and their values. */
+#include "runtime/optimizer.h"
+
+#include "runtime/optimizers/schedules/schedule.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static halay_status append_group(halay_optimizer *optimizer, group_values values) {
+  halay_group *group = malloc(sizeof *group);
+  if (!group) return OUT_OF_MEMORY("a group");
+  *group =
+      (halay_group){.optimizer = optimizer, .index = optimizer->groups.count, .values = values};
+  group->values.lr_before_change = NO_CORRECTION;
+  group->unused_lr = NAN;
+  halay_status status = list_append(&optimizer->groups, group);
+  if (status != HALAY_OK) free(group);
+  return status;
+}
+
+halay_status groups_init(halay_optimizer *optimizer, const preset *defaults) {
+  group_values values = {0};
+  memcpy(values.hypers, defaults->values, sizeof values.hypers);
+  TRY(append_group(optimizer, values));
+  return patterns_init(optimizer, defaults);
+}
+
+void group_free(void *item) {
+  halay_schedule_destroy(((halay_group *)item)->schedule);
+  free(item);
+}
+
+halay_status groups_check(const halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->groups.count; i++)
+    TRY(hyper_check_together(group_at(optimizer, i)->values.hypers, i));
+  return HALAY_OK;
+}
+
+halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group **group) {
+  REQUIRE(group);
+  *group = NULL;
+  REQUIRE(optimizer);
+  TRY(append_group(optimizer, group_at(optimizer, 0)->values));
+  *group = group_at(optimizer, optimizer->groups.count - 1);
+  (*group)->schedule = schedule_share(group_at(optimizer, 0)->schedule);
+  (*group)->has_inherited_lr = true;
+  return HALAY_OK;
+}
+
+size_t halay_optimizer_group_count(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, 0);
+  return optimizer->groups.count;
+}
+
+halay_group *halay_optimizer_group(const halay_optimizer *optimizer, size_t index) {
+  REQUIRE_OR(optimizer, NULL);
+  if (index < optimizer->groups.count) return group_at(optimizer, index);
+  halay_fail(HALAY_ERROR_ARGUMENT, "there is no group %zu; the last is %zu", index,
+             optimizer->groups.count - 1);
+  return NULL;
+}
+
+static halay_status find_and_check(algorithm kind, const char *name, double value, hyper *which) {
+  TRY(hyper_find(kind, name, which));
+  return hyper_check_value(kind, *which, value);
+}
+
+static halay_status check_unscheduled(const halay_group *group, hyper which) {
+  if (which != HYPER_LR || !group->schedule) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER,
+              "group %zu has a schedule, which would overwrite this lr; first remove it, with "
+              "halay_group_set_schedule(group, NULL)",
+              group->index);
+}
+
+/* Ranks compare values by their bits, so -0 becomes 0. */
+static void store(halay_group *group, hyper which, double value) {
+  if (which == HYPER_LR && value != group->values.hypers[which]) group->unused_lr = value;
+  group->values.hypers[which] = value == 0 ? 0 : value;
+  if (which == HYPER_LR) group->has_inherited_lr = false;
+}
+
+halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name, double value) {
+  REQUIRE(optimizer);
+  hyper which = HYPER_LR;
+  TRY(find_and_check(optimizer->algorithm, name, value, &which));
+  for (size_t i = 0; i < optimizer->groups.count; i++)
+    TRY(check_unscheduled(group_at(optimizer, i), which));
+  for (size_t i = 0; i < optimizer->groups.count; i++) store(group_at(optimizer, i), which, value);
+  return HALAY_OK;
+}
+
+halay_status halay_group_set(halay_group *group, const char *name, double value) {
+  REQUIRE(group);
+  hyper which = HYPER_LR;
+  TRY(find_and_check(group->optimizer->algorithm, name, value, &which));
+  if (which == HYPER_MAX_GRAD_NORM)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "max_grad_norm covers all groups together; set it with halay_optimizer_set");
+  TRY(check_unscheduled(group, which));
+  store(group, which, value);
+  return HALAY_OK;
+}
+
+halay_status halay_group_set_lr_corrected(halay_group *group, double lr) {
+  REQUIRE(group);
+  double before = group->values.hypers[HYPER_LR];
+  TRY(halay_group_set(group, "lr", lr));
+  /* However many changes precede an update, it is corrected once, from the first. */
+  if (group->optimizer->algorithm == KERAS_SGD && group->values.lr_before_change == NO_CORRECTION)
+    group->values.lr_before_change = before;
+  return HALAY_OK;
+}
+
+halay_status halay_group_get(const halay_group *group, const char *name, double *value) {
+  REQUIRE(group);
+  REQUIRE(value);
+  hyper which = HYPER_LR;
+  TRY(hyper_find(group->optimizer->algorithm, name, &which));
+  *value = group->values.hypers[which];
+  return HALAY_OK;
+}
+
+halay_status halay_optimizer_get(const halay_optimizer *optimizer, const char *name,
+                                 double *value) {
+  REQUIRE(optimizer);
+  REQUIRE(value);
+  return halay_group_get(group_at(optimizer, 0), name, value);
+}
+
+static void use_schedule(halay_group *group, halay_schedule *copy) {
+  halay_schedule_destroy(group->schedule);
+  group->schedule = schedule_share(copy);
+}
+
+halay_status halay_group_set_schedule(halay_group *group, const halay_schedule *schedule) {
+  REQUIRE(group);
+  halay_schedule *copy = NULL;
+  TRY(schedule_copy(schedule, &copy));
+  use_schedule(group, copy);
+  halay_schedule_destroy(copy);
+  return HALAY_OK;
+}
+
+halay_status halay_optimizer_set_schedule(halay_optimizer *optimizer,
+                                          const halay_schedule *schedule) {
+  REQUIRE(optimizer);
+  TRY(halay_group_set_schedule(group_at(optimizer, 0), schedule));
+  for (size_t i = 1; i < optimizer->groups.count; i++)
+    use_schedule(group_at(optimizer, i), group_at(optimizer, 0)->schedule);
+  return HALAY_OK;
+}
+
+halay_status groups_follow_schedules(halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->groups.count; i++) {
+    halay_group *group = group_at(optimizer, i);
+    double lr = 0;
+    if (group->schedule) {
+      TRY(halay_schedule_rate(group->schedule, optimizer->steps, &lr));
+      store(group, HYPER_LR, lr);
+    }
+    group->unused_lr = NAN;
+  }
+  return HALAY_OK;
+}
+
+halay_status halay_param_set_group(halay_param *param, halay_group *group) {
+  TRY(param_check_trained(param, __func__));
+  REQUIRE(group);
+  if (group->optimizer != param->optimizer)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "%s: tensor '%s' and the group belong to different optimizers", __func__,
+                param->name);
+  param->group = group;
+  param->optimizer->roles_digest = 0;
+  return HALAY_OK;
+}

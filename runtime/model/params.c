@@ -1,0 +1,228 @@
+/* Registering tensors and looking them up. */
+#include "runtime/optimizer.h"
+
+#include "core/device/dtype.h"
+#include "runtime/memory.h"
+#include "runtime/model/shapes.h"
+#include "runtime/step/gradients.h"
+
+#include <search.h>
+#include <stdlib.h>
+#include <string.h>
+
+size_t param_bytes(const halay_param *param) { return param->length * dtype_bytes(param->dtype); }
+
+static int compare_names(const void *a, const void *b) {
+  return strcmp(((const halay_param *)a)->name, ((const halay_param *)b)->name);
+}
+
+static halay_param *lookup(const halay_optimizer *optimizer, const char *name) {
+  void *node =
+      tfind(&(halay_param){.name = (char *)name}, &optimizer->params_by_name, compare_names);
+  return node ? *(halay_param **)node : NULL;
+}
+
+static halay_status check_name(const halay_optimizer *optimizer, const char *name) {
+  if (name[0] == '\0') return FAIL(HALAY_ERROR_ARGUMENT, "a tensor's name is empty");
+  if (strlen(name) > HALAY_MAX_NAME_BYTES)
+    return FAIL(HALAY_ERROR_ARGUMENT, "the tensor name '%.60s...' is longer than %d bytes", name,
+                HALAY_MAX_NAME_BYTES);
+  if (lookup(optimizer, name))
+    return FAIL(HALAY_ERROR_ARGUMENT, "there is already a tensor named '%s'", name);
+  return HALAY_OK;
+}
+
+static halay_status check_type_and_memory(const halay_param *param) {
+  if (!dtype_is_valid(param->dtype))
+    return FAIL(HALAY_ERROR_ARGUMENT, "tensor '%s' has the unknown dtype %d", param->name,
+                (int)param->dtype);
+  if (param->kind != PARAM_VARIABLE && param->dtype > HALAY_BF16)
+    return FAIL(HALAY_ERROR_UNSUPPORTED,
+                "tensor '%s' is %s, but only float32, float16 and bfloat16 can be trained",
+                param->name, dtype_name(param->dtype));
+  if (param->kind == PARAM_ADOPTED && param->length > 0 && (!param->data || !param->grad))
+    return FAIL(HALAY_ERROR_ARGUMENT, "the %s of adopted tensor '%s' is NULL",
+                param->data ? "gradient" : "data", param->name);
+  if (((uintptr_t)param->data | (uintptr_t)param->grad) % dtype_bytes(param->dtype) != 0)
+    return FAIL(HALAY_ERROR_ARGUMENT, "the memory of tensor '%s' is not aligned for %s",
+                param->name, dtype_name(param->dtype));
+  return HALAY_OK;
+}
+
+static halay_status check_on_device(const halay_param *param, const void *memory,
+                                    const char *part) {
+  halay_context *context = param->optimizer->context;
+  if (!memory || param->length == 0 || memory_is_on_device(context, memory)) return HALAY_OK;
+  TRY(set_check(context->set));
+  return FAIL(HALAY_ERROR_ARGUMENT, "the %s of tensor '%s' is not in the memory of GPU %d", part,
+              param->name, context->gpu->device->index);
+}
+
+static void free_param(void *item) {
+  halay_param *param = item;
+  for (size_t slot = 0; slot < STATE_SLOTS; slot++) free(param->written_state[slot]);
+  const device *where = device_of(param->optimizer);
+  if (param->owns_data) where->release(where, param->data, param_bytes(param));
+  free(param->name);
+  free(param);
+}
+
+static void keep(void *item) { (void)item; }
+
+void params_free(halay_optimizer *optimizer) {
+  tdestroy(optimizer->params_by_name, keep);
+  tdestroy(optimizer->extents, free);
+  list_clear(&optimizer->by_address, NULL);
+  list_clear(&optimizer->trained, NULL);
+  list_clear(&optimizer->params, free_param);
+}
+
+static halay_status enlist(halay_optimizer *optimizer, halay_param *param) {
+  TRY(list_append(&optimizer->params, param));
+  if (param->kind != PARAM_VARIABLE) TRY(list_append(&optimizer->trained, param));
+  if (!tsearch(param, &optimizer->params_by_name, compare_names)) return OUT_OF_MEMORY("a tensor");
+  return HALAY_OK;
+}
+
+/* `draft` has the caller's name, kind, dtype, ndim and pointers. */
+static halay_status add(const char *call, halay_optimizer *optimizer, halay_param draft,
+                        const int64_t *shape, halay_param **result) {
+  const char *name = draft.name;
+  if (result) *result = NULL;
+  REQUIRE_IN(call, optimizer);
+  REQUIRE_IN(call, name);
+  TRY(gradients_check_none_waiting(optimizer, call));
+  draft.optimizer = optimizer;
+  TRY(check_name(optimizer, name));
+  TRY(shape_read("tensor", name, shape, draft.ndim, draft.shape, &draft.length));
+  TRY(check_type_and_memory(&draft));
+  TRY(check_on_device(&draft, draft.data, "data"));
+  TRY(check_on_device(&draft, draft.grad, "gradient"));
+
+  halay_param *param = malloc(sizeof *param);
+  if (!param) return OUT_OF_MEMORY("a tensor");
+  *param = draft;
+  param->name = strdup(name);
+  param->group = group_at(optimizer, 0);
+  param->has_grad = true;
+  param->index = optimizer->params.count;
+  param->tensor = optimizer->trained.count;
+  halay_status status = param->name ? enlist(optimizer, param) : OUT_OF_MEMORY("a tensor");
+  if (status != HALAY_OK) {
+    list_remove(&optimizer->params, param);
+    list_remove(&optimizer->trained, param);
+    free_param(param);
+    return status;
+  }
+  patterns_apply(param);
+  if (result) *result = param;
+  return HALAY_OK;
+}
+
+halay_status halay_optimizer_add(halay_optimizer *optimizer, const char *name, halay_dtype dtype,
+                                 const int64_t *shape, int ndim, halay_param **param) {
+  halay_param draft = {.name = (char *)name, .kind = PARAM_OWNED, .dtype = dtype, .ndim = ndim};
+  return add(__func__, optimizer, draft, shape, param);
+}
+
+halay_status halay_optimizer_adopt(halay_optimizer *optimizer, const char *name, halay_dtype dtype,
+                                   const int64_t *shape, int ndim, void *data, void *grad,
+                                   halay_param **param) {
+  halay_param draft = {.name = (char *)name, .kind = PARAM_ADOPTED, .dtype = dtype, .ndim = ndim};
+  draft.data = data;
+  draft.grad = grad;
+  return add(__func__, optimizer, draft, shape, param);
+}
+
+halay_status halay_optimizer_add_variable(halay_optimizer *optimizer, const char *name,
+                                          halay_dtype dtype, const int64_t *shape, int ndim,
+                                          void *data, halay_param **param) {
+  halay_param draft = {.name = (char *)name, .kind = PARAM_VARIABLE, .dtype = dtype, .ndim = ndim};
+  draft.data = data;
+  return add(__func__, optimizer, draft, shape, param);
+}
+
+halay_status halay_optimizer_roll_back(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  for (halay_param *last; (last = newest_param(optimizer)) && !last->is_committed;) {
+    optimizer->params.count--;
+    optimizer->trained.count -= last->kind != PARAM_VARIABLE;
+    tdelete(last, &optimizer->params_by_name, compare_names);
+    free_param(last);
+  }
+  optimizer->roles_digest = 0;
+  return HALAY_OK;
+}
+
+halay_param *halay_optimizer_find(const halay_optimizer *optimizer, const char *name) {
+  REQUIRE_OR(optimizer, NULL);
+  REQUIRE_OR(name, NULL);
+  halay_param *param = lookup(optimizer, name);
+  if (!param) halay_fail(HALAY_ERROR_ARGUMENT, "there is no tensor named '%s'", name);
+  return param;
+}
+
+halay_param *halay_optimizer_param(const halay_optimizer *optimizer, size_t index) {
+  REQUIRE_OR(optimizer, NULL);
+  if (index < optimizer->params.count) return optimizer->params.items[index];
+  halay_fail(HALAY_ERROR_ARGUMENT, "there is no tensor %zu; the optimizer has %zu", index,
+             optimizer->params.count);
+  return NULL;
+}
+
+size_t halay_optimizer_param_count(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, 0);
+  return optimizer->params.count;
+}
+
+const char *halay_param_name(const halay_param *param) {
+  REQUIRE_OR(param, NULL);
+  return param->name;
+}
+
+int64_t halay_param_length(const halay_param *param) {
+  REQUIRE_OR(param, -1);
+  return (int64_t)param->length;
+}
+
+static void *once_committed(const halay_param *param, void *memory) {
+  if (!memory && !param->is_committed)
+    halay_fail(HALAY_ERROR_ORDER, "tensor '%s' has no memory until halay_optimizer_commit",
+               param->name);
+  return memory;
+}
+
+void *halay_param_data(const halay_param *param) {
+  REQUIRE_OR(param, NULL);
+  return once_committed(param, param->data);
+}
+
+void *halay_param_grad(const halay_param *param) {
+  if (param_check_trained(param, __func__) != HALAY_OK) return NULL;
+  return once_committed(param, param->grad);
+}
+
+halay_status param_check_trained(const halay_param *param, const char *call) {
+  REQUIRE_IN(call, param);
+  if (param->kind != PARAM_VARIABLE) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ARGUMENT, "%s: '%s' is a variable, which is not trained", call,
+              param->name);
+}
+
+halay_status halay_param_set_has_grad(halay_param *param, bool has_grad) {
+  TRY(param_check_trained(param, __func__));
+  if (param->is_ready && has_grad != param->has_grad)
+    return FAIL(HALAY_ERROR_ORDER,
+                "%s: the gradient of '%s' has been marked ready, so this must wait for halay_step",
+                __func__, param->name);
+  param->has_grad = has_grad;
+  param->optimizer->has_had_missing_grad |= !has_grad;
+  return HALAY_OK;
+}
+
+halay_status halay_param_mark_written(halay_param *param) {
+  REQUIRE(param);
+  if (param->kind != PARAM_VARIABLE)
+    param->optimizer->needs_replica_check = param->is_written = true;
+  return HALAY_OK;
+}

@@ -1,0 +1,30 @@
+/* An optimizer's two lists of regular expressions, no_decay and no_adapt, which pick tensors by
+ * name. */
+#ifndef HALAY_RUNTIME_MODEL_PATTERNS_H
+#define HALAY_RUNTIME_MODEL_PATTERNS_H
+
+#include "runtime/optimizers/hyperparameters.h"
+
+#include <halay/param.h>
+
+/* All zeros is an empty one. */
+typedef struct pattern_list {
+  struct pattern *items;
+  size_t count;
+  size_t checked_tensors; /* how many trained tensors have been searched for idle patterns */
+  const char *name;
+  bool is_from_preset;
+} pattern_list;
+
+halay_status patterns_init(halay_optimizer *optimizer, const preset *defaults);
+void patterns_clear(pattern_list *self);
+
+/* Sets the tensor's no_decay and no_adapt. */
+void patterns_apply(halay_param *param);
+
+/* Before a commit. Fails if a pattern matches nothing only because of its case. */
+halay_status patterns_check_case(const halay_optimizer *optimizer);
+/* After a commit. Warns, once for each, of the patterns that match nothing. */
+void patterns_warn_of_idle(halay_optimizer *optimizer);
+
+#endif

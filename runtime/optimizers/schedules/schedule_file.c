@@ -1,0 +1,152 @@
+/* The factory's description, from JSON. */
+#include "core/json_file.h"
+#include "core/names.h"
+#include "core/util.h"
+#include "runtime/optimizers/schedules/schedule.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+typedef struct numbers {
+  double *values;
+  size_t count;
+} numbers;
+
+/* Has one of the pointers. */
+typedef struct field {
+  const char *name;
+  const char **text;
+  double *number;
+  int64_t *count;
+  bool *flag;
+  numbers *list;
+  json_t **object;
+} field;
+
+enum { MAX_FIELDS = 8, MAX_FILE_MIB = 1 };
+
+static halay_status expect(const field *one, bool is_right, const char *kind) {
+  return is_right ? HALAY_OK : FAIL(HALAY_ERROR_ARGUMENT, "%s must be %s", one->name, kind);
+}
+
+static halay_status read_list(const field *one, json_t *value) {
+  TRY(expect(one, json_is_array(value), "a list of numbers"));
+  numbers *list = one->list;
+  list->count = json_array_size(value);
+  list->values = calloc(list->count + 1, sizeof *list->values);
+  if (!list->values) return OUT_OF_MEMORY("a schedule");
+  for (size_t i = 0; i < list->count; i++) {
+    TRY(expect(one, json_is_number(json_array_get(value, i)), "a list of numbers"));
+    list->values[i] = json_number_value(json_array_get(value, i));
+  }
+  return HALAY_OK;
+}
+
+static halay_status read_field(const field *one, json_t *value) {
+  double number = json_number_value(value);
+  if (one->list) return read_list(one, value);
+  if (one->text) {
+    *one->text = json_string_value(value);
+    return expect(one, json_is_string(value), "text, in quotes");
+  }
+  if (one->flag) {
+    *one->flag = json_is_true(value);
+    return expect(one, json_is_boolean(value), "true or false");
+  }
+  if (one->object) {
+    *one->object = value;
+    return expect(one, json_is_object(value), "an object, in braces");
+  }
+  if (one->number) {
+    *one->number = number;
+    return expect(one, json_is_number(value), "a number");
+  }
+  TRY(expect(one, number >= 1 && number <= 1e18 && number == floor(number),
+             "a whole number from 1 to 1e18"));
+  *one->count = (int64_t)number;
+  return HALAY_OK;
+}
+
+/* A field's name may be in any case, and null is the same as leaving it out. */
+static halay_status read_fields(json_t *object, const char *what, const field *fields,
+                                size_t count) {
+  const char *names[MAX_FIELDS];
+  bool is_read[MAX_FIELDS] = {0};
+  const char *key = NULL;
+  json_t *value = NULL;
+  json_object_foreach(object, key, value) {
+    const char *name = key;
+    size_t index = 0;
+    for (size_t i = 0; i < count; i++) {
+      names[i] = fields[i].name;
+      if (strcasecmp(key, names[i]) == 0) name = names[i];
+    }
+    TRY(names_find(what, name, names, count, &index));
+    if (is_read[index]) return FAIL(HALAY_ERROR_ARGUMENT, "%s is given twice", name);
+    is_read[index] = true;
+    if (!json_is_null(value)) TRY(read_field(&fields[index], value));
+  }
+  return HALAY_OK;
+}
+
+static halay_status read_config(json_t *root, halay_schedule_config *config, numbers *boundaries,
+                                numbers *values) {
+  json_t *params = NULL;
+  json_t *warmup = NULL;
+  const field at_top[] = {{"name", .text = &config->name},
+                          {"params", .object = &params},
+                          {"global_batch_size", .count = &config->global_batch_size},
+                          {"updates_per_epoch", .count = &config->updates_per_epoch},
+                          {"factor", .number = &config->factor},
+                          {"warmup", .object = &warmup},
+                          {"staircase", .flag = &config->staircase}};
+  const field in_params[] = {
+      {"initial_learning_rate", .number = &config->initial_learning_rate},
+      {"epochs_to_total_decay", .number = &config->epochs_to_total_decay},
+      {"end_learning_rate_ratio", .number = &config->end_learning_rate_ratio},
+      {"power", .number = &config->power},
+      {"boundaries", .list = boundaries},
+      {"values", .list = values}};
+  const field in_warmup[] = {{"warmup_mode", .text = &config->warmup_mode},
+                             {"warmup_epochs", .number = &config->warmup_epochs}};
+  TRY(read_fields(root, "field", at_top, LENGTH(at_top)));
+  TRY(read_fields(params, "field of params", in_params, LENGTH(in_params)));
+  TRY(read_fields(warmup, "field of warmup", in_warmup, LENGTH(in_warmup)));
+  config->boundaries = boundaries->values;
+  config->boundary_count = boundaries->count;
+  config->values = values->values;
+  config->value_count = values->count;
+  return HALAY_OK;
+}
+
+halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
+                                 int64_t updates_per_epoch, halay_schedule **schedule) {
+  REQUIRE(schedule);
+  *schedule = NULL;
+  REQUIRE(path);
+  /* Parsed JSON can take 160 times the memory of its text. */
+  struct stat about;
+  if (stat(path, &about) == 0 && (size_t)about.st_size > MAX_FILE_MIB * MIB)
+    return FAIL(HALAY_ERROR_FILE, "%.2000s is larger than %d MiB, the limit for a schedule", path,
+                MAX_FILE_MIB);
+  json_t *root = NULL;
+  TRY(json_file_read(path, &root));
+  halay_schedule_config config = {.factor = 1,
+                                  .initial_learning_rate = NAN,
+                                  .epochs_to_total_decay = NAN,
+                                  .end_learning_rate_ratio = NAN,
+                                  .power = NAN,
+                                  .warmup_epochs = NAN};
+  numbers boundaries = {0};
+  numbers values = {0};
+  halay_status status = read_config(root, &config, &boundaries, &values);
+  if (global_batch_size != 0) config.global_batch_size = global_batch_size;
+  if (updates_per_epoch != 0) config.updates_per_epoch = updates_per_epoch;
+  if (status == HALAY_OK) status = schedule_from_config(&config, schedule);
+  free(boundaries.values);
+  free(values.values);
+  json_decref(root);
+  return failing_in(path, status);
+}

@@ -1,0 +1,72 @@
+/* The plan: how tensors are cut into blocks, blocks grouped into buckets, and buckets shared out.
+ *
+ * Each commit appends sections. The earlier offsets and owners stay as they were, so no state ever
+ * has to move. Only the norm slots depend on later sections. */
+#ifndef HALAY_RUNTIME_SHARDING_PLAN_H
+#define HALAY_RUNTIME_SHARDING_PLAN_H
+
+#include "core/containers/buffer.h"
+#include "kernels/args.h"
+
+typedef struct plan_input {
+  int rank, size;
+  bool replicated;
+  /* As NCCL needs: a bucket's shards are equally long, and so are the ranks' runs of norms. The
+   * flat space is padded to suit, and a bucket may pass its length by a block or two a rank. */
+  bool equal_shards;
+
+  const double *shares;               /* otherwise, as in set_layout; NULL for equal ones */
+  size_t tensor_count, section_count; /* of the new ones, which the arrays number from 0 */
+  const size_t *tensor_lengths;
+  const size_t *tensor_sections;
+  const size_t *bucket_lengths; /* the most elements in a bucket, for each section */
+} plan_input;
+
+typedef struct plan_bucket {
+  size_t section;
+  size_t flat;        /* where it starts */
+  size_t *block_cuts; /* rank r owns blocks block_cuts[r] to block_cuts[r + 1] */
+  size_t *cuts;       /* the same, in elements from the bucket's start */
+} plan_bucket;
+
+/* Each section has its own flat space and its own state arrays. */
+typedef struct plan_section {
+  size_t first_block, end_block;
+  size_t flat_length, state_length;
+  size_t longest_shard; /* of this rank's */
+} plan_section;
+
+/* All zeros is an empty one. */
+typedef struct plan {
+  int ranks;
+  bool equal_shards;
+  kernel_tensor *tensors; /* without their pointers */
+  kernel_block *blocks;
+  plan_bucket *buckets;
+  buffer cut_tables; /* what the buckets point to */
+  plan_section *sections;
+  size_t tensor_count, block_count, bucket_count, section_count;
+  size_t *owned;     /* each rank's elements so far, unless the shards are equal */
+  size_t *norm_cuts; /* bytes of the norms table by owner, so that one exchange shares them all */
+} plan;
+
+/* What a tensor takes of the flat space. */
+size_t plan_padded_length(size_t length);
+
+/* The default on GPUs, in elements, for gradients that travel as `wire_width` bytes each. */
+size_t plan_gpu_bucket_length(size_t section_length, size_t wire_width, int ranks);
+
+/* Lengthens the array that `pointer` points to, which may be NULL, with zeroed items. Its room is
+ * the next power of two, so it seldom moves. */
+halay_status grow_table(void *pointer, size_t count, size_t new_count, size_t item_bytes);
+
+/* Takes time in proportion to what it adds, and so leaves the norm slots out of date. After a
+ * failure the plan needs plan_truncate. */
+halay_status plan_extend(plan *self, const plan_input *input);
+/* Goes back to the counts of `before`, an earlier copy of the struct. */
+void plan_truncate(plan *self, const plan *before);
+/* Sets norm_cuts and every block's norm_slot. */
+void plan_number_norms(plan *self);
+void plan_free(plan *self);
+
+#endif

@@ -1,0 +1,76 @@
+#include "runtime/sharding/section.h"
+
+#include "collectives/comm/call_check.h"
+#include "core/device/dtype.h"
+#include "core/util.h"
+
+#include <stdlib.h>
+
+static size_t tensor_bytes(const section *self) {
+  return self->flat_length * dtype_bytes(self->dtype);
+}
+
+halay_status section_create(halay_context *context, section draft, section **result) {
+  section *made = malloc(sizeof *made);
+  if (!made) return agree_on_outcome(context->set, OUT_OF_MEMORY("a section"));
+  *made = draft;
+  made->device = context->backend->device;
+  halay_status status = agree_on_outcome(context->set, HALAY_OK);
+  if (status == HALAY_OK && !context->gpu)
+    status = transports_place(context_transports(context),
+                              (placement){2 * tensor_bytes(made),
+                                          made->is_adopted ? NULL : &made->memory, made->may_stage,
+                                          made->keeps_tree},
+                              &made->transport);
+  if (status != HALAY_OK) {
+    free(made);
+    return status;
+  }
+  /* On the CPU a bucket must fit the transport even if it has to travel as float32. */
+  size_t usual = made->transport
+                     ? made->transport->bucket_bytes / sizeof(float)
+                     : plan_gpu_bucket_length(made->flat_length, dtype_bytes(made->wire_type),
+                                              context->layout->size);
+  if (made->bucket_length == 0 || (made->transport && made->bucket_length > usual))
+    made->bucket_length = usual;
+  *result = made;
+  return HALAY_OK;
+}
+
+halay_status section_allocate(section *self, const plan_section *planned, bool has_v) {
+  const device *where = self->device;
+  self->flat_length = planned->flat_length;
+  self->grad_offset = tensor_bytes(self);
+  if (!self->transport && !self->is_adopted) {
+    self->memory.bytes = 2 * tensor_bytes(self);
+    TRY(where->allocate(where, self->memory.bytes, "weights and gradients",
+                        (void **)&self->memory.memory));
+  }
+  self->state_bytes = planned->state_length * sizeof(float);
+  TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[SLOT_M]));
+  if (has_v)
+    TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[SLOT_V]));
+  if (self->dtype != HALAY_F32) {
+    TRY(where->allocate(where, self->state_bytes, "master weights", &self->state[SLOT_MASTER]));
+    TRY(where->allocate(where, self->state_bytes, "summed gradients", &self->scratch));
+  }
+  if (!self->transport || !self->transport->reserve) return HALAY_OK;
+  return self->transport->reserve(self->transport, planned->longest_shard * sizeof(float));
+}
+
+void section_free(void *item) {
+  section *self = item;
+  const device *where = self->device;
+  if (self->hold) self->memory.memory = NULL;
+  if (self->transport)
+    self->transport->release(self->transport, &self->memory);
+  else
+    where->release(where, self->memory.memory, self->memory.bytes);
+  halay_hold_release(self->hold);
+  for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+    where->release(where, self->state[slot], self->state_bytes);
+  where->release(where, self->scratch, self->state_bytes);
+  for (size_t level = 0; level < ACCUMULATOR_LEVELS; level++)
+    where->release(where, self->accumulators[level], accumulator_bytes(self));
+  free(self);
+}

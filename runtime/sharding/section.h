@@ -1,0 +1,49 @@
+/* The memory of the parameters of one type that one commit added. Those in Halay's memory form one
+ * section, and adopted ones another. */
+#ifndef HALAY_RUNTIME_SHARDING_SECTION_H
+#define HALAY_RUNTIME_SHARDING_SECTION_H
+
+#include "runtime/context.h"
+#include "runtime/sharding/plan.h"
+
+#include <halay/param.h>
+
+enum { SLOT_M, SLOT_V, SLOT_MASTER, STATE_SLOTS };
+enum { ACCUMULATOR_LEVELS = 64, TRAINED_TYPES = HALAY_BF16 + 1 };
+
+typedef struct section {
+  const device *device;
+  transport *transport; /* NULL on a GPU */
+  halay_dtype dtype;
+  halay_dtype wire_type; /* what its gradients travel as, unless they were accumulated */
+  size_t flat_length, bucket_length;
+
+  /* Weights, then gradients. An adopted section has none, and is copied through staging. */
+  bool is_adopted;
+  bool may_stage, keeps_tree;
+  region memory;
+  halay_hold *hold; /* NULL, or what will free the memory */
+  size_t grad_offset;
+
+  /* All float32. A slot that the section does not have is NULL. */
+  void *state[STATE_SLOTS];
+  void *scratch;      /* for the sums of 16-bit gradients; as long as a slot */
+  size_t state_bytes; /* of each slot */
+  void *accumulators[ACCUMULATOR_LEVELS];
+} section;
+
+/* Collective. `draft` has the type, the lengths and the flags; a bucket length of 0 is the
+ * default. On the CPU the weights and gradients come now, since where they fit decides the buckets;
+ * on a GPU they wait for the plan's padding. */
+halay_status section_create(halay_context *context, section draft, section **result);
+/* Collective. Takes a section. */
+void section_free(void *item);
+
+/* Local. All the memory that is still missing. */
+halay_status section_allocate(section *self, const plan_section *planned, bool has_v);
+
+static inline size_t accumulator_bytes(const section *self) {
+  return self->flat_length * sizeof(float);
+}
+
+#endif

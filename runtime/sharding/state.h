@@ -1,0 +1,35 @@
+/* Optimizer state as whole tensors, whatever the sharding.
+ *
+ * A rank that writes state may own only part of it, so what it writes waits in written_state until
+ * a collective call has shown that all ranks wrote the same, or has broadcast it. */
+#ifndef HALAY_RUNTIME_SHARDING_STATE_H
+#define HALAY_RUNTIME_SHARDING_STATE_H
+
+#include "collectives/comm/mismatch_details.h"
+#include "runtime/optimizer.h"
+
+extern const char *const slot_names[STATE_SLOTS];
+
+/* A run of a tensor's elements whose state lies together on this rank. */
+typedef struct state_piece {
+  size_t start, end; /* in the tensor */
+  size_t stored;     /* in the section's state */
+  size_t next_bucket;
+} state_piece;
+
+/* Moves a piece, at first all zeros, on to the next, and returns whether there is one. Where state
+ * is replicated, `only_owned` leaves out the other ranks' shards. */
+bool state_next_piece(const halay_param *param, bool only_owned, state_piece *piece);
+
+/* Brings the master weights in line with weights that the program has written. */
+halay_status state_follow_weights(halay_optimizer *optimizer);
+
+/* Copies from a whole slot the part that this rank holds. */
+halay_status state_install(const halay_param *param, size_t slot, const float *values);
+
+void state_describe_written(const halay_param *param, facts *out);
+/* Installs what was written, once the ranks are known to agree on it. */
+halay_status state_accept_written(halay_param *param);
+void state_drop_written(halay_param *param);
+
+#endif

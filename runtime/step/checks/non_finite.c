@@ -1,0 +1,166 @@
+#include "runtime/step/checks/non_finite.h"
+
+#include "runtime/sharding/state.h"
+#include "runtime/step/clip_result.h"
+#include "runtime/step/gpu/overlap.h"
+#include "runtime/step/gpu/workspace.h"
+
+#include <inttypes.h>
+
+/* ---- Telling the program. */
+
+halay_status non_finite_report(halay_optimizer *optimizer, const char *call) {
+  const kernel_non_finite *known = &optimizer->non_finite;
+  step_and_tensor found = optimizer->reported = known->ruined ? known->ruined : known->dropped;
+  const char *name = trained_at(optimizer, tensor_of(found))->name;
+  if (known->ruined)
+    return FAIL(HALAY_ERROR_NOT_FINITE,
+                "%s: in step %" PRIu32 " the gradient of '%s' was not finite, or its new weights "
+                "were not, which has ruined the weights; load a checkpoint. With max_grad_norm "
+                "set after the load, a step on such a gradient changes nothing",
+                call, step_of(found), name);
+  return FAIL(HALAY_ERROR_NOT_FINITE,
+              "%s: in step %" PRIu32 " the gradient of '%s' was not finite, or its norm "
+              "overflowed; that step has changed nothing%s",
+              call, step_of(found), name,
+              step_of(found) == (uint32_t)optimizer->steps_taken ? "" : ", nor has any since");
+}
+
+static bool has_unreported_drop(const halay_optimizer *optimizer) {
+  return optimizer->non_finite.dropped && optimizer->non_finite.dropped != optimizer->reported;
+}
+
+halay_status non_finite_report_dropped(halay_optimizer *optimizer) {
+  if (optimizer->non_finite.ruined || !has_unreported_drop(optimizer)) return HALAY_OK;
+  return non_finite_report(optimizer, "halay_step");
+}
+
+/* ---- Telling the other ranks. */
+
+bool non_finite_is_known(const halay_optimizer *optimizer) {
+  if (optimizer->non_finite.ruined || optimizer->non_finite.dropped) return true;
+  if (!optimizer->work.on_gpu) return false;
+  /* A copy may be arriving. It is only a hint, since the record is read again after a wait. */
+  const volatile kernel_non_finite *copy = &optimizer->work.on_gpu->pinned->decision.non_finite;
+  return copy->ruined || copy->dropped;
+}
+
+static halay_status read_record(halay_optimizer *optimizer) {
+  TRY(decision_await(optimizer));
+  return decision_read_non_finite(optimizer);
+}
+
+/* Gives all ranks the earliest ruin, which only a shard's owner has seen. They all saw any drop. */
+static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unreported) {
+  enum { IS_RUINED = 1, HAS_UNREPORTED_DROP = 2 };
+  const halay_context *context = optimizer->context;
+  kernel_non_finite *known = &optimizer->non_finite;
+  proposal mine = {.call = this_thread()->call, .status = read_record(optimizer)};
+  mine.weight = step_of(known->ruined);
+  mine.checksum = tensor_of(known->ruined);
+  if (known->ruined) mine.flags |= IS_RUINED;
+  /* A joined rank has no batch to drop. */
+  if (has_unreported_drop(optimizer) && !optimizer->is_standing_in)
+    mine.flags |= HAS_UNREPORTED_DROP;
+  TRY(optimizer_agree(optimizer, mine));
+
+  *is_unreported = false;
+  for (int rank = 0; rank < context->layout->size; rank++) {
+    const header *theirs = &agreed_headers(context->set)[rank];
+    step_and_tensor found = pack_step_and_tensor((uint32_t)theirs->weight, theirs->checksum);
+    if ((theirs->flags & IS_RUINED) && found > known->ruined) known->ruined = found;
+    *is_unreported |= (theirs->flags & HAS_UNREPORTED_DROP) != 0;
+  }
+  if (known->ruined || !*is_unreported) known->dropped = 0;
+  if (known->ruined) *is_unreported = known->ruined != optimizer->reported;
+  return HALAY_OK;
+}
+
+/* ---- Mending. */
+
+static halay_status scan(const halay_optimizer *optimizer, halay_array array, bool *is_finite) {
+  if (!*is_finite) return HALAY_OK;
+  return halay_all_finite(optimizer->context, &array, 1, is_finite, optimizer->stream);
+}
+
+/* Master weights are left out, since they follow the weights that a program writes. */
+static halay_status scan_tensor(const halay_param *param, bool *is_finite) {
+  const halay_optimizer *optimizer = param->optimizer;
+  int64_t length = (int64_t)param->length;
+  TRY(scan(optimizer, (halay_array){param->data, length, param->dtype}, is_finite));
+  for (size_t slot = SLOT_M; slot <= SLOT_V && has_slot(param, slot); slot++) {
+    float *written = param->written_state[slot];
+    float *state = section_at(optimizer, param->section)->state[slot];
+    if (written) TRY(scan(optimizer, (halay_array){written, length, HALAY_F32}, is_finite));
+    for (state_piece held = {0}; !written && state_next_piece(param, false, &held);)
+      TRY(scan(optimizer,
+               (halay_array){state + held.stored, (int64_t)(held.end - held.start), HALAY_F32},
+               is_finite));
+  }
+  return HALAY_OK;
+}
+
+/* Clears the error if all weights and state are finite again. A frozen
+ * tensor is left out, because it may be a mask of infinities. */
+static halay_status check_if_mended(halay_optimizer *optimizer) {
+  const halay_context *context = optimizer->context;
+  bool is_finite = true;
+  halay_status status = schedule_await_all(optimizer);
+  for (size_t i = 0; i < optimizer->trained.count && status == HALAY_OK; i++)
+    if (trained_at(optimizer, i)->recent_updates)
+      status = scan_tensor(trained_at(optimizer, i), &is_finite);
+  TRY(optimizer_agree(
+      optimizer, (proposal){.call = this_thread()->call, .status = status, .flags = is_finite}));
+  for (int rank = 0; rank < context->layout->size; rank++)
+    if (!agreed_headers(context->set)[rank].flags) return HALAY_OK;
+  return non_finite_forget(optimizer);
+}
+
+halay_status non_finite_forget(halay_optimizer *optimizer) {
+  TRY(read_record(optimizer));
+  optimizer->non_finite = (kernel_non_finite){0};
+  optimizer->reported = 0;
+  return HALAY_OK;
+}
+
+/* ---- When. */
+
+halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
+  TRY(allgather_records(optimizer, is_refused));
+  if (*is_refused || !optimizer->non_finite.ruined) return HALAY_OK;
+  TRY(check_if_mended(optimizer));
+  *is_refused = optimizer->non_finite.ruined != 0;
+  return HALAY_OK;
+}
+
+halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_refused) {
+  TRY(read_record(optimizer));
+  if (optimizer->context->layout->size == 1 && !non_finite_is_known(optimizer)) return HALAY_OK;
+  return allgather_records(optimizer, is_refused);
+}
+
+/* CPUs share what they find within the step, so they all know or none does. */
+static bool may_have_news(const halay_optimizer *optimizer) {
+  return optimizer->work.on_gpu || non_finite_is_known(optimizer);
+}
+
+halay_status non_finite_check(halay_optimizer *optimizer) {
+  const char *call = this_thread()->call;
+  bool is_refused = false;
+  if (may_have_news(optimizer)) TRY(non_finite_share(optimizer, &is_refused));
+  return is_refused ? non_finite_report(optimizer, call) : HALAY_OK;
+}
+
+halay_status non_finite_check_unreported(halay_optimizer *optimizer) {
+  if (!optimizer->work.on_gpu) return HALAY_OK;
+  /* The program may have destroyed its stream by now, so this uses the default one. */
+  stream_handle programs = optimizer->stream;
+  bool is_unreported = false;
+  TRY(gpu_drain(optimizer->context->gpu));
+  optimizer->stream = NULL;
+  halay_status status = allgather_records(optimizer, &is_unreported);
+  optimizer->stream = programs;
+  TRY(status);
+  TRY(gpu_drain(optimizer->context->gpu));
+  return is_unreported ? non_finite_report(optimizer, this_thread()->call) : HALAY_OK;
+}

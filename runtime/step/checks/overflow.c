@@ -1,0 +1,49 @@
+#include "runtime/step/checks/overflow.h"
+
+#include "runtime/step/clip_result.h"
+#include "runtime/step/gradients.h"
+#include "runtime/step/launch.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#define AFTER_SKIPS                                                                                \
+  "is not finite, after %" PRId64 " skipped steps in a row with the loss scale at its floor of %g"
+
+halay_status overflow_blame_this_rank(halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->trained.count && !optimizer->is_standing_in; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    const section *part = section_at(optimizer, param->section);
+    int64_t length = (int64_t)param->length;
+    halay_array arrays[ACCUMULATOR_LEVELS + 1] = {{param->grad, length, param->dtype}};
+    size_t count = param->has_grad;
+    for (uint64_t levels = occupied_levels(optimizer); levels && param->is_accumulated;
+         levels &= levels - 1)
+      arrays[count++] = (halay_array){(float *)part->accumulators[__builtin_ctzll(levels)] +
+                                          optimizer->work.plan.tensors[i].flat,
+                                      length, HALAY_F32};
+    bool is_finite = true;
+    TRY(halay_all_finite(optimizer->context, arrays, count, &is_finite, optimizer->stream));
+    if (!is_finite)
+      return FAIL(HALAY_ERROR_NOT_FINITE, "halay_step: rank %d's gradient of '%s' " AFTER_SKIPS,
+                  optimizer->context->layout->rank, param->name, optimizer->skips_at_floor,
+                  optimizer->loss_scale.scale);
+  }
+  return HALAY_OK;
+}
+
+halay_status overflow_blame_the_sum(halay_optimizer *optimizer) {
+  TRY(decision_await(optimizer));
+  if (!optimizer->report.skipped) return HALAY_OK;
+  TRY(download_norms(optimizer));
+  const workspace *work = &optimizer->work;
+  const kernel_block *block = work->plan.blocks;
+  while (
+      block + 1 < work->plan.blocks + work->plan.block_count &&
+      (!work->is_active[block->tensor] || isfinite(work->tables.norms[block->norm_slot].direction)))
+    block++;
+  return FAIL(HALAY_ERROR_NOT_FINITE,
+              "halay_step: the sum of the ranks' gradients of '%s' " AFTER_SKIPS,
+              trained_at(optimizer, block->tensor)->name, optimizer->skips_at_floor - 1,
+              optimizer->loss_scale.scale);
+}

@@ -1,0 +1,65 @@
+/* What a step needs on a GPU beyond the host's workspace, made at commit. */
+#ifndef HALAY_RUNTIME_STEP_GPU_WORKSPACE_H
+#define HALAY_RUNTIME_STEP_GPU_WORKSPACE_H
+
+#include "collectives/transport/gpu/gpu_context.h"
+#include "core/containers/list.h"
+#include "runtime/optimizer.h"
+
+typedef struct gpu_bucket {
+  event_handle completed, published;
+  bool is_active;
+} gpu_bucket;
+
+/* Where a bucket is packed, summed and unpacked. Buckets take turns between two of these, each with
+ * its own stream, so that one bucket's kernels overlap its neighbour's NCCL call. */
+typedef struct staging_area {
+  stream_handle stream;
+  event_handle handover; /* between that stream and the link's */
+  /* Each has room for a float32 bucket: one on its way, and the peers' copies of a shard. */
+  char *packed, *inbox;
+  uint32_t *abort_flag;
+} staging_area;
+
+enum { STAGING_AREAS = 2 };
+
+/* What the host reads later, without holding up the step. */
+typedef struct pinned_results {
+  kernel_scalars decision;
+  uint32_t checksum;
+} pinned_results;
+
+typedef struct gpu_workspace {
+  gpu *owner;
+  list allocations;
+  kernel_tables tables;
+  /* The blocks that this rank updates, as one run of tables.blocks and one launch for each type. */
+  size_t held_cuts[TRAINED_TYPES + 1];
+  staging_area areas[STAGING_AREAS];
+  size_t area_count; /* 0 if every bucket travels in place */
+  size_t staging_bytes;
+  uint32_t *abort_flag; /* the update's; NULL without a link */
+
+  gpu_bucket *buckets;
+  size_t bucket_count;
+  size_t first_unawaited_bucket; /* new weights arrive from the first up */
+  parcel *parcels;               /* for each rank */
+
+  pinned_results *pinned;
+  event_handle checksum_copied, decision_copied;
+} gpu_workspace;
+
+/* What a section's gradients travel as. */
+halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide);
+/* Otherwise the link's own sum is used. That rounds 16 bits at every hop, which only `compression`
+ * permits. */
+bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type);
+
+/* Replaces work->on_gpu, on failure too, and does not free the old one. The plan's tensors have
+ * their pointers. */
+halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work);
+/* A new workspace has no events for the earlier commits' buckets until it takes them over. */
+void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old);
+void gpu_workspace_free(gpu_workspace *self);
+
+#endif

@@ -1,0 +1,231 @@
+/* Micro-batches are summed in accumulators. Normally one holds the running sum. With `reproducible`
+ * they form a binary counter: level k holds the sum of 2^k micro-batches, so that they are added in
+ * the same pairwise tree as ranks are. */
+#include "runtime/step/gradients.h"
+
+#include "core/util.h"
+
+#include "runtime/step/launch.h"
+
+#include "runtime/outfeed/feeds.h"
+#include "runtime/sampler/usage.h"
+#include "runtime/step/overlap.h"
+
+static bool has_grad(const halay_param *param) {
+  return param->has_grad && !param->optimizer->is_standing_in;
+}
+
+uint64_t occupied_levels(const halay_optimizer *optimizer) {
+  return optimizer->reproducible ? optimizer->micro_batches : optimizer->micro_batches > 0;
+}
+
+static halay_status zero_blocks(const halay_optimizer *optimizer, size_t first, size_t end) {
+  return launch_across_types(optimizer, KERNEL_ZERO, first, end, optimizer->stream);
+}
+
+/* Zeroes the wanted gradients that this rank lacks, with one launch for each run of them. */
+static halay_status zero_missing(const halay_optimizer *optimizer, size_t first, size_t end,
+                                 const uint8_t *wanted) {
+  const plan *planned = &optimizer->work.plan;
+  for (size_t block = first, next = 0; block < end; block = next) {
+    size_t tensor = planned->blocks[block].tensor;
+    next =
+        min_size(planned->tensors[tensor].first_block + planned->tensors[tensor].block_count, end);
+    if (!has_grad(trained_at(optimizer, tensor)) && (!wanted || wanted[tensor])) continue;
+    TRY(zero_blocks(optimizer, first, block));
+    first = next;
+  }
+  return zero_blocks(optimizer, first, end);
+}
+
+/* Points the kernels at the tensors that have something in the accumulators. That holds until the
+ * step gives them their rules. */
+static halay_status select_accumulated(halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    optimizer->work.is_active[i] = trained_at(optimizer, i)->is_accumulated;
+    optimizer->work.tables.updates[i].rule = optimizer->work.is_active[i] ? 0 : NO_RULE;
+  }
+  return upload_updates(optimizer);
+}
+
+/* Adds the gradients and then each of `levels`, lowest first, using those up. The result goes to
+ * the accumulator `to`, leaving the gradients zero; or for NULL into the gradients. */
+static halay_status add_levels(halay_optimizer *optimizer, const section *part, size_t first,
+                               size_t end, uint64_t levels, void *to) {
+  const void *so_far = NULL;
+  do {
+    void *level = levels ? part->accumulators[__builtin_ctzll(levels)] : NULL;
+    levels &= levels - 1;
+    void *result = levels ? level : to;
+    kernel_op op = so_far ? KERNEL_PACK : KERNEL_STASH;
+    kernel_job job = blocks_job(optimizer, result ? op : KERNEL_SUM, first, end);
+    job.sources = (const void *const[]){so_far, level};
+    job.source_count = level ? 2 : 1;
+    job.destinations = &result;
+    job.destination_count = result != NULL;
+    job.source_type = job.destination_type = HALAY_F32;
+    job.ignores_rules = part->dtype != HALAY_F32;
+    TRY(launch(optimizer, &job));
+    so_far = result;
+  } while (levels);
+  return HALAY_OK;
+}
+
+static halay_status allocate_level(halay_optimizer *optimizer, int level) {
+  for (size_t i = 0; i < optimizer->sections.count; i++) {
+    section *part = section_at(optimizer, i);
+    if (!part->accumulators[level])
+      TRY(part->device->allocate(part->device, accumulator_bytes(part), "accumulated gradients",
+                                 &part->accumulators[level]));
+  }
+  return HALAY_OK;
+}
+
+/* A float32 tensor stays out of the accumulators until it has a gradient, so frozen ones cost
+ * nothing. A 16-bit one is always in, since the accumulators are what travels. */
+static halay_status join_accumulation(halay_param *param) {
+  halay_optimizer *optimizer = param->optimizer;
+  const section *part = section_at(optimizer, param->section);
+  size_t flat = optimizer->work.plan.tensors[param->tensor].flat;
+  for (uint64_t levels = occupied_levels(optimizer); levels && part->dtype == HALAY_F32;
+       levels &= levels - 1)
+    TRY(part->device->zero(part->device,
+                           (float *)part->accumulators[__builtin_ctzll(levels)] + flat,
+                           param->length * sizeof(float), optimizer->stream));
+  param->is_accumulated = true;
+  return HALAY_OK;
+}
+
+static halay_status check_none_ready(const halay_optimizer *optimizer, const char *call) {
+  if (!optimizer->has_ready_tensors) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER,
+              "%s: gradients have been marked ready, so halay_step must come first", call);
+}
+
+halay_status gradients_check_none_waiting(const halay_optimizer *optimizer, const char *call) {
+  if (optimizer->micro_batches == 0) return check_none_ready(optimizer, call);
+  return FAIL(HALAY_ERROR_ORDER,
+              "%s: accumulated gradients are waiting; call halay_step or halay_discard_batch first",
+              call);
+}
+
+halay_status halay_accumulate(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  TRY(optimizer_check_ready(optimizer, __func__));
+  TRY(check_none_ready(optimizer, __func__));
+  int target = optimizer->reproducible ? __builtin_ctzll(~optimizer->micro_batches) : 0;
+  TRY(allocate_level(optimizer, target));
+  TRY(feeds_record_micro_batch(optimizer));
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    halay_param *param = trained_at(optimizer, i);
+    if (param->has_grad && !param->is_accumulated) TRY(join_accumulation(param));
+  }
+  TRY(select_accumulated(optimizer));
+  uint64_t carries =
+      optimizer->reproducible ? ((uint64_t)1 << target) - 1 : occupied_levels(optimizer);
+  for (size_t i = 0; i < optimizer->sections.count; i++) {
+    size_t first = optimizer->work.plan.sections[i].first_block;
+    size_t end = optimizer->work.plan.sections[i].end_block;
+    const section *part = section_at(optimizer, i);
+    TRY(zero_missing(optimizer, first, end,
+                     part->dtype == HALAY_F32 ? optimizer->work.is_active : NULL));
+    TRY(add_levels(optimizer, part, first, end, carries, part->accumulators[target]));
+  }
+  sampler_usage_note_accumulate(optimizer);
+  optimizer->micro_batches++;
+  return HALAY_OK;
+}
+
+halay_status halay_param_ready(halay_param *param) {
+  TRY(param_check_trained(param, __func__));
+  halay_optimizer *optimizer = param->optimizer;
+  TRY(optimizer_check_ready(optimizer, __func__));
+  if (param->is_ready)
+    return FAIL(HALAY_ERROR_ORDER,
+                "%s: '%s' is marked twice in one step; mark it only once its gradient is final, on "
+                "the last micro-batch",
+                __func__, param->name);
+  param->is_ready = optimizer->has_ready_tensors = true;
+  return readiness_note(optimizer, param->tensor);
+}
+
+void gradients_forget_batch(halay_optimizer *optimizer) {
+  bool has_marks = optimizer->micro_batches > 0 || optimizer->has_ready_tensors;
+  for (size_t i = 0; has_marks && i < optimizer->trained.count; i++)
+    trained_at(optimizer, i)->is_accumulated = trained_at(optimizer, i)->is_ready = false;
+  optimizer->micro_batches = 0;
+  optimizer->has_ready_tensors = optimizer->has_sample_weight = false;
+}
+
+halay_status halay_zero_grad(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  TRY(optimizer_check_ready(optimizer, __func__));
+  TRY(check_none_ready(optimizer, __func__));
+  return zero_blocks(optimizer, 0, optimizer->work.plan.block_count);
+}
+
+halay_status halay_discard_batch(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  TRY(check_none_ready(optimizer, __func__));
+  gradients_forget_batch(optimizer);
+  return HALAY_OK;
+}
+
+bool gradients_mark_present(halay_optimizer *optimizer) {
+  bool all = true;
+  for (size_t i = 0; i < optimizer->trained.count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    optimizer->work.is_active[i] =
+        (param->has_grad && !optimizer->is_standing_in) || param->is_accumulated;
+    all &= optimizer->work.is_active[i];
+  }
+  return all;
+}
+
+halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
+                                size_t first_block, size_t end_block, const uint8_t *wanted) {
+  if (optimizer->has_had_missing_grad) TRY(zero_missing(optimizer, first_block, end_block, wanted));
+  if (optimizer->micro_batches == 0) return HALAY_OK;
+  const section *part = section_at(optimizer, section_index);
+  return add_levels(optimizer, part, first_block, end_block, occupied_levels(optimizer),
+                    gradients_contribution(optimizer, part));
+}
+
+void *gradients_contribution(const halay_optimizer *optimizer, const section *part) {
+  if (part->dtype == HALAY_F32 || optimizer->micro_batches == 0) return NULL;
+  return part->accumulators[63 - __builtin_clzll(occupied_levels(optimizer))];
+}
+
+halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
+                                bool is_wide) {
+  if (part->dtype != HALAY_F32 && !is_wide) return part->dtype;
+  if (!optimizer->compression) return HALAY_F32;
+  return optimizer->compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
+}
+
+halay_status gradients_keep_alone(halay_optimizer *optimizer) {
+  optimizer->work.is_summed = optimizer->micro_batches > 0;
+  for (size_t i = 0; i < optimizer->sections.count; i++) {
+    const plan_section *planned = &optimizer->work.plan.sections[i];
+    const void *own = gradients_contribution(optimizer, section_at(optimizer, i));
+    kernel_job job = blocks_job(optimizer, KERNEL_SUM, planned->first_block, planned->end_block);
+    job.sources = &own;
+    job.source_type = HALAY_F32;
+    job.ignores_rules = true;
+    if (own) TRY(launch(optimizer, &job));
+  }
+  return HALAY_OK;
+}
+
+halay_status gradients_complete_all(halay_optimizer *optimizer) {
+  const workspace *work = &optimizer->work;
+  bool has_begun = false;
+  for (size_t i = 0; optimizer->has_ready_tensors && i < work->plan.bucket_count; i++)
+    has_begun |= work->progress[i].is_complete;
+  for (size_t i = 0; has_begun && i < work->plan.bucket_count; i++)
+    TRY(readiness_complete(optimizer, i));
+  for (size_t i = 0; !has_begun && i < optimizer->sections.count; i++)
+    TRY(gradients_complete(optimizer, i, work->plan.sections[i].first_block,
+                           work->plan.sections[i].end_block, work->is_active));
+  return HALAY_OK;
+}

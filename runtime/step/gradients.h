@@ -1,0 +1,34 @@
+/* This rank's gradients on their way into a step: missing, accumulated or ready. */
+#ifndef HALAY_RUNTIME_STEP_GRADIENTS_H
+#define HALAY_RUNTIME_STEP_GRADIENTS_H
+
+#include "runtime/optimizer.h"
+
+/* Sets work.is_active to this rank's own answer. Returns whether every tensor has a gradient. */
+bool gradients_mark_present(halay_optimizer *optimizer);
+
+/* A bit for each accumulator that holds something. */
+uint64_t occupied_levels(const halay_optimizer *optimizer);
+
+/* Where a section's completed gradients are, in float32, by flat index; NULL for their own memory.
+ */
+void *gradients_contribution(const halay_optimizer *optimizer, const section *part);
+/* What they travel as. */
+halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
+                                bool is_wide);
+/* For a rank with nobody to sum with: puts them where the update reads them. */
+halay_status gradients_keep_alone(halay_optimizer *optimizer);
+
+/* Puts together this rank's whole contribution to some blocks of one section. `wanted`
+ * says for each tensor whether that matters; NULL stands for all. */
+halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
+                                size_t first_block, size_t end_block, const uint8_t *wanted);
+/* The same for every active tensor. */
+halay_status gradients_complete_all(halay_optimizer *optimizer);
+
+/* Forgets the micro-batches, the sample weight and which tensors are ready. */
+void gradients_forget_batch(halay_optimizer *optimizer);
+/* Fails in the middle of a batch. */
+halay_status gradients_check_none_waiting(const halay_optimizer *optimizer, const char *call);
+
+#endif

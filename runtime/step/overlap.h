@@ -1,0 +1,17 @@
+/* Buckets that travel before the step.
+ *
+ * A bucket whose tensors are all marked ready becomes a task of the engine's, which runs once every
+ * rank has asked for it, in the order of all else. The step reduces whatever is left. */
+#ifndef HALAY_RUNTIME_STEP_OVERLAP_H
+#define HALAY_RUNTIME_STEP_OVERLAP_H
+
+#include "runtime/optimizer.h"
+
+/* The tensor has just been marked ready. */
+halay_status readiness_note(halay_optimizer *optimizer, size_t tensor);
+/* After the step's header. Completes the bucket's gradients, unless that has been done. */
+halay_status readiness_complete(halay_optimizer *optimizer, size_t bucket);
+/* After the step. */
+void readiness_forget(halay_optimizer *optimizer);
+
+#endif
