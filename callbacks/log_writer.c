@@ -156,10 +156,10 @@ static halay_status add_records(log_queue *queue, const halay_event *event) {
 }
 
 static halay_status gather_in_turn(halay_optimizer *optimizer, halay_hook hook,
-                                   halay_status (*gather)(log_queue *, process_set *)) {
+                                   halay_status (*gather)(log_queue *, communicator *)) {
   halay_context *context = optimizer->context;
-  TRY(engine_begin_turn(context->engine, callbacks_hook_name(hook)));
-  return engine_end_turn(context->engine, gather(&optimizer->log_queue, context->set));
+  TRY(engine_begin_exclusive_call(context->engine, callbacks_hook_name(hook)));
+  return engine_end_exclusive_call(context->engine, gather(&optimizer->log_queue, context->comm));
 }
 
 halay_status log_writers_queue_logs(void *callbacks, const halay_event *event) {
@@ -167,7 +167,7 @@ halay_status log_writers_queue_logs(void *callbacks, const halay_event *event) {
   bool ends_epoch = event->hook == HALAY_EPOCH_END;
   bool ends_pass = ends_epoch || event->hook == HALAY_EVAL_END;
   if (ends_pass || event->hook == HALAY_BATCH_END) TRY(add_records(queue, event));
-  if (event->context->layout->size == 1) {
+  if (event->context->topology->size == 1) {
     log_queue_write_alone(queue);
     return HALAY_OK;
   }

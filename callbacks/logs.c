@@ -194,19 +194,19 @@ const char *halay_logs_name(const halay_logs *logs, size_t index) {
   return NULL;
 }
 
-static void describe_names(const void *argument, facts *out) {
+static void describe_names(const void *argument, mismatch_details *out) {
   const halay_logs *logs = argument;
   for (size_t i = 0; i < logs->entries.count; i++)
-    facts_add(out, "metric '%s'", entry_at(logs, i)->name);
+    details_add(out, "metric '%s'", entry_at(logs, i)->name);
 }
 
 /* Every rank adds all the values in rank order, so all get the same bits. */
 static halay_status average(halay_context *context, halay_logs *logs, weighted *table) {
   size_t count = logs->entries.count;
-  size_t ranks = (size_t)context->layout->size;
+  size_t ranks = (size_t)context->topology->size;
   for (size_t i = 0; i < count; i++)
-    table[(size_t)context->layout->rank * count + i] = entry_at(logs, i)->mean;
-  TRY(set_allgather(context->set, table, count * sizeof *table));
+    table[(size_t)context->topology->rank * count + i] = entry_at(logs, i)->mean;
+  TRY(comm_allgather(context->comm, table, count * sizeof *table));
   for (size_t i = 0; i < count; i++) {
     entry_at(logs, i)->mean = pool(table + i, ranks, count);
     /* Every rank now holds it, and a later mean must count it once. */
@@ -218,24 +218,24 @@ static halay_status average(halay_context *context, halay_logs *logs, weighted *
 static halay_status make_table(const halay_context *context, const halay_logs *logs,
                                weighted **table) {
   REQUIRE_IN("halay_logs_average", logs);
-  *table = calloc(logs->entries.count * (size_t)context->layout->size + 1, sizeof **table);
+  *table = calloc(logs->entries.count * (size_t)context->topology->size + 1, sizeof **table);
   return *table ? HALAY_OK : OUT_OF_MEMORY("averaging metrics");
 }
 
 static halay_status agree_and_average(halay_context *context, halay_logs *logs) {
   weighted *table = NULL;
   halay_status status = make_table(context, logs, &table);
-  status = agree(context->set, &(proposal){.call = "halay_logs_average",
-                                           .status = status,
-                                           .describe = describe_names,
-                                           .argument = logs,
-                                           .advice = "all ranks must log the same names"});
+  status = check_call(context->comm, &(call_check){.call = "halay_logs_average",
+                                                   .status = status,
+                                                   .describe = describe_names,
+                                                   .argument = logs,
+                                                   .advice = "all ranks must log the same names"});
   if (status == HALAY_OK && table) status = average(context, logs, table);
-  set_free(context->set, table);
+  comm_free_buffer(context->comm, table);
   return status;
 }
 
 halay_status halay_logs_average(halay_context *context, halay_logs *logs) {
   REQUIRE(context);
-  RETURN_IN_TURN(context, agree_and_average(context, logs));
+  RETURN_AS_EXCLUSIVE_CALL(context, agree_and_average(context, logs));
 }

@@ -26,10 +26,10 @@ static bool writes_to_terminal(void) {
   const char *kind = getenv("TERM");
   if (kind && strcmp(kind, "dumb") == 0) return false;
   if (!getenv("OMPI_COMM_WORLD_LOCAL_SIZE")) return isatty(STDERR_FILENO);
-  char link[64];
+  char transport[64];
   char target[64] = "";
-  snprintf(link, sizeof link, "/proc/%d/fd/2", (int)getppid());
-  if (readlink(link, target, sizeof target - 1) < 0) return false;
+  snprintf(transport, sizeof transport, "/proc/%d/fd/2", (int)getppid());
+  if (readlink(transport, target, sizeof target - 1) < 0) return false;
   return strncmp(target, "/dev/pts/", 9) == 0 || strncmp(target, "/dev/tty", 8) == 0;
 }
 

@@ -49,7 +49,7 @@ typedef struct kernel_tensor {
 } kernel_tensor;
 
 /* One update's coefficients, worked out on the host and shared by all tensors that they fit. */
-typedef struct kernel_rule {
+typedef struct kernel_coefficients {
   float l2;                 /* g <- g + l2 * w */
   float m_keep, m_gain;     /* m <- m_keep * m + m_gain * g */
   float v_keep, v_gain;     /* v <- v_keep * v + v_gain * g * g */
@@ -61,13 +61,13 @@ typedef struct kernel_rule {
   float max_weight_norm; /* LAMB's limits; infinity for none */
   float max_ratio;
   bool adapt, apply_fp16, nesterov, has_momentum;
-} kernel_rule;
+} kernel_coefficients;
 
-#define NO_RULE UINT32_MAX
+#define NOT_UPDATED UINT32_MAX
 
-/* What one tensor does in this step. A job passes over a tensor with NO_RULE. */
+/* What one tensor does in this step. A job passes over a tensor with NOT_UPDATED. */
 typedef struct kernel_update {
-  uint32_t rule;
+  uint32_t coefficients_index;
   float lamb_rate; /* lr times the trust ratio */
 } kernel_update;
 
@@ -122,7 +122,7 @@ typedef struct kernel_tables {
   const kernel_block *blocks;
   const kernel_tensor *tensors;
   size_t tensor_count;
-  kernel_rule *rules;
+  kernel_coefficients *coefficients;
   kernel_update *updates; /* one per tensor */
   kernel_norms *norms;    /* one per block */
   kernel_sums *sums;      /* one per tensor, on a GPU */
@@ -154,13 +154,14 @@ typedef enum kernel_op {
   KERNEL_LAMB_RATES /* sets each held tensor's lamb_rate */
 } kernel_op;
 
-typedef struct kernel_job {
+typedef struct kernel_args {
   kernel_op op;
   const kernel_tables *tables;
   size_t first_block, end_block;
   halay_dtype tensor_type; /* of the tensors' own weights and gradients */
   halay_dtype source_type, destination_type;
-  bool ignores_rules; /* takes in tensors with NO_RULE too; not for the optimizers' operations */
+  bool includes_frozen; /* takes in tensors with NOT_UPDATED too; not for the optimizers' operations
+                         */
 
   /* Element 0 of each is flat element `origin`. A NULL source is the tensors' own gradients, and
    * no source at all is the sum that an earlier job kept. Destinations are 64-byte aligned, and one
@@ -179,13 +180,13 @@ typedef struct kernel_job {
   const uint32_t *abort_flag;
 
   /* Hints, which a GPU ignores. This one lets KERNEL_LAMB_MOMENTS also apply a tensor that lies
-   * wholly in the job, while it is still in cache. It then gives that tensor NO_RULE, so that
+   * wholly in the job, while it is still in cache. It then gives that tensor NOT_UPDATED, so that
    * KERNEL_LAMB_APPLY passes over it. */
   bool may_finish;
   /* Another thread may be launching too. */
   bool runs_alone;
   /* Other processors read the destinations next, so stores should bypass the cache. */
   bool streaming;
-} kernel_job;
+} kernel_args;
 
 #endif

@@ -11,9 +11,9 @@ typedef struct backend backend;
 
 struct backend {
   const char *name;
-  const device *device;
+  const allocator *device;
   /* Queues the job behind the stream's earlier work. */
-  halay_status (*launch)(backend *self, const kernel_job *job, stream_handle stream);
+  halay_status (*launch)(backend *self, const kernel_args *args, stream_handle stream);
   void (*destroy)(backend *self);
 
   /* For named collectives on a GPU. The host's are in cpu/elements.h, and need no back end. */

@@ -19,8 +19,8 @@ KERNEL_INLINE bool uses_moments(kernel_op op) {
   return op == KERNEL_ADAMW || op == KERNEL_LAMB_MOMENTS;
 }
 
-KERNEL_INLINE bool uses_m(kernel_op op, const kernel_rule *rule) {
-  return uses_moments(op) || (op == KERNEL_SGD && rule->has_momentum);
+KERNEL_INLINE bool uses_m(kernel_op op, const kernel_coefficients *coefficients) {
+  return uses_moments(op) || (op == KERNEL_SGD && coefficients->has_momentum);
 }
 
 KERNEL_INLINE bool updates_weights(kernel_op op) {

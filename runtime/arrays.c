@@ -32,7 +32,7 @@ static halay_status admit(arrays_call *call, const char *role, halay_array array
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: %s is %s", call->name, role,
                 array.data ? "not aligned for its type" : "NULL");
   bool has_gpu = call->context && call->context->gpu;
-  if (has_gpu) TRY(set_check(call->context->set));
+  if (has_gpu) TRY(comm_check(call->context->comm));
   location where = has_gpu && memory_is_on_device(call->context, array.data) ? ON_GPU : ON_HOST;
   if (call->where != UNKNOWN && call->where != where)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: some arrays are on the host, and some on the GPU",
@@ -99,9 +99,9 @@ halay_status halay_select(halay_context *context, halay_array to, bool condition
 
 static halay_status all_finite_on_gpu(halay_context *context, const halay_array *arrays,
                                       size_t count, bool *is_finite, void *stream) {
-  const device *card = context->backend->device;
+  const allocator *device = context->backend->device;
   uint32_t flag = 0;
-  TRY(card->zero(card, context->gpu->non_finite_flag, sizeof flag, stream));
+  TRY(device->zero(device, context->gpu->non_finite_flag, sizeof flag, stream));
   for (const halay_array *one = arrays; one < arrays + count; one++)
     TRY(context->backend->flag_non_finite(
         context->backend, one->dtype,

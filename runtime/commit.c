@@ -102,9 +102,10 @@ static halay_status check_overlaps(halay_optimizer *optimizer, size_t first_new)
 
 /* What one rank needs for all the tensors, committed or not. */
 static double model_bytes(const halay_optimizer *optimizer) {
-  const set_layout *layout = optimizer->context->layout;
-  double share =
-      optimizer->replicated ? 1 : layout->shares[layout->rank + 1] - layout->shares[layout->rank];
+  const comm_topology *topology = optimizer->context->topology;
+  double share = optimizer->replicated
+                     ? 1
+                     : topology->shares[topology->rank + 1] - topology->shares[topology->rank];
   double bytes = optimizer->committed_bytes;
   for (size_t i = first_uncommitted(&optimizer->params); i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
@@ -119,15 +120,15 @@ static double model_bytes(const halay_optimizer *optimizer) {
 
 /* Linux grants memory that it does not have, and kills the process that touches it. */
 static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
-  const set_layout *layout = optimizer->context->layout;
+  const comm_topology *topology = optimizer->context->topology;
   double bytes = model_bytes(optimizer);
   double gib = (double)(1024 * MIB);
   double available = machine_memory_bytes();
-  if (bytes * layout->local_size <= available) return HALAY_OK;
+  if (bytes * topology->local_size <= available) return HALAY_OK;
   return FAIL(
       HALAY_ERROR_RESOURCE,
       "the model needs %.1f GiB for each of this host's %d rank(s), but the job may use %.1f GiB",
-      bytes / gib, layout->local_size, available / gib);
+      bytes / gib, topology->local_size, available / gib);
 }
 
 static halay_status check_locally(halay_optimizer *optimizer, uint64_t *digest) {
@@ -142,7 +143,7 @@ static halay_status check_locally(halay_optimizer *optimizer, uint64_t *digest) 
   return commit_digest(optimizer, first_new, digest);
 }
 
-static void describe_everything(const void *optimizer, facts *out) {
+static void describe_everything(const void *optimizer, mismatch_details *out) {
   describe_model(optimizer, out);
   describe_hyperparameters(optimizer, out);
 }
@@ -161,7 +162,7 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
   }
   if (!is_needed) return HALAY_OK;
   halay_context *context = optimizer->context;
-  TRY(agree_on_outcome(context->set, list_reserve(&optimizer->sections)));
+  TRY(share_status(context->comm, list_reserve(&optimizer->sections)));
   section *made = NULL;
   section draft = {.dtype = type,
                    .flat_length = length,
@@ -170,8 +171,8 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
                    .may_stage =
                        kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->compression,
                    .keeps_tree = optimizer->reproducible};
-  bool has_link = context->gpu && context->gpu->link;
-  draft.wire_type = (has_link ? gpu_wire_type : gradients_wire_type)(optimizer, &draft, false);
+  bool has_transport = context->gpu && context->gpu->transport;
+  draft.wire_type = (has_transport ? gpu_wire_type : gradients_wire_type)(optimizer, &draft, false);
   TRY(section_create(context, draft, &made));
   return list_append(&optimizer->sections, made);
 }
@@ -200,11 +201,11 @@ static halay_status extend_workspace(halay_optimizer *optimizer) {
   for (size_t i = 0; i < sections; i++)
     bucket_lengths[i] = section_at(optimizer, first_section + i)->bucket_length;
   halay_status status = workspace_extend(
-      &optimizer->work, &(plan_input){.rank = optimizer->context->layout->rank,
-                                      .size = optimizer->context->layout->size,
+      &optimizer->work, &(plan_input){.rank = optimizer->context->topology->rank,
+                                      .size = optimizer->context->topology->size,
                                       .replicated = optimizer->replicated,
                                       .equal_shards = optimizer->context->gpu != NULL,
-                                      .shares = optimizer->context->layout->shares,
+                                      .shares = optimizer->context->topology->shares,
                                       .tensor_count = tensors,
                                       .section_count = sections,
                                       .tensor_lengths = lengths,
@@ -237,7 +238,7 @@ static halay_status allocate_locally(halay_optimizer *optimizer, size_t first_ne
   for (size_t i = first_new_section; i < optimizer->sections.count; i++)
     TRY(section_allocate(section_at(optimizer, i), &work->plan.sections[i],
                          !is_sgd(optimizer->algorithm)));
-  const device *where = device_of(optimizer);
+  const allocator *where = device_of(optimizer);
   for (size_t i = first_uncommitted(&optimizer->params); i < optimizer->params.count; i++) {
     halay_param *param = optimizer->params.items[i];
     if (param->kind != PARAM_VARIABLE || param->data) continue;
@@ -265,23 +266,23 @@ static void finish(halay_optimizer *optimizer, gpu_workspace *old_on_gpu) {
 }
 
 static halay_status commit(halay_optimizer *optimizer) {
-  process_set *set = optimizer->context->set;
+  communicator *comm = optimizer->context->comm;
   uint64_t digest = 0;
   halay_status status = check_locally(optimizer, &digest);
-  TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_commit",
-                                            .status = status,
-                                            .digest = digest,
-                                            .describe = describe_everything,
-                                            .argument = optimizer}));
+  TRY(optimizer_check_call(optimizer, (call_check){.call = "halay_optimizer_commit",
+                                                   .status = status,
+                                                   .digest = digest,
+                                                   .describe = describe_everything,
+                                                   .argument = optimizer}));
   /* The tables are about to move. */
-  TRY(decision_await(optimizer));
-  TRY(decision_read_non_finite(optimizer));
+  TRY(clip_result_await(optimizer));
+  TRY(clip_result_read_non_finite(optimizer));
   if (optimizer->context->gpu) TRY(gpu_connect(optimizer->context->gpu));
   if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
   size_t old_sections = optimizer->sections.count;
   const workspace before = optimizer->work;
   status = add_sections(optimizer);
-  if (status == HALAY_OK) status = agree_on_outcome(set, allocate_locally(optimizer, old_sections));
+  if (status == HALAY_OK) status = share_status(comm, allocate_locally(optimizer, old_sections));
   if (status == HALAY_OK) {
     finish(optimizer, before.on_gpu);
     patterns_warn_of_idle(optimizer);
@@ -295,5 +296,5 @@ static halay_status commit(halay_optimizer *optimizer) {
 
 halay_status halay_optimizer_commit(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
-  RETURN_IN_TURN(optimizer->context, commit(optimizer));
+  RETURN_AS_EXCLUSIVE_CALL(optimizer->context, commit(optimizer));
 }

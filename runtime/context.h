@@ -8,11 +8,11 @@
 
 struct halay_context {
   settings settings;
-  process_set *set;
-  const set_layout *layout;
-  engine *engine;
-  gpu *_Atomic gpu; /* NULL on the CPU */
-  backend *backend; /* the GPU's kernels if there is one, and otherwise the context's own */
+  communicator *comm;
+  const comm_topology *topology;
+  op_engine *engine;
+  gpu_context *_Atomic gpu; /* NULL on the CPU */
+  backend *backend;         /* the GPU's kernels if there is one, and otherwise the context's own */
   list optimizers, outfeeds;
   list samplers; /* the sampler_usage of each */
   uint32_t optimizers_created;
@@ -24,7 +24,7 @@ struct halay_context {
 /* For what all ranks would say alike: only rank 0 logs it. */
 #define LOG_ONCE(context, level, ...)                                                              \
   do {                                                                                             \
-    if ((context)->layout->rank == 0) log_write(&(context)->settings.log, level, __VA_ARGS__);     \
+    if ((context)->topology->rank == 0) log_write(&(context)->settings.log, level, __VA_ARGS__);   \
   } while (0)
 
 /* For a local call that may wait: fails if the context is broken, and names the call in messages.
@@ -32,16 +32,16 @@ struct halay_context {
 halay_status context_begin_call(halay_context *context, const char *call);
 
 /* The body of a collective call: takes a turn, and returns `work`, which is evaluated within it. */
-#define RETURN_IN_TURN(context, work)                                                              \
+#define RETURN_AS_EXCLUSIVE_CALL(context, work)                                                    \
   do {                                                                                             \
-    engine *turn_giver = (context)->engine;                                                        \
-    TRY(engine_begin_turn(turn_giver, __func__));                                                  \
-    return engine_end_turn(turn_giver, work);                                                      \
+    op_engine *calls_engine = (context)->engine;                                                   \
+    TRY(engine_begin_exclusive_call(calls_engine, __func__));                                      \
+    return engine_end_exclusive_call(calls_engine, work);                                          \
   } while (0)
 
 /* The host's, which steps and named operations share. */
 static inline transports *context_transports(const halay_context *context) {
-  return &context->engine->everyone->fabrics.transports;
+  return &context->engine->global_set->op_executors.transports;
 }
 
 halay_status context_check_root(const halay_context *context, int root);

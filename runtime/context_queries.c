@@ -6,43 +6,44 @@
 
 int halay_rank(const halay_context *context) {
   REQUIRE_OR(context, -1);
-  return context->layout->rank;
+  return context->topology->rank;
 }
 
 int halay_size(const halay_context *context) {
   REQUIRE_OR(context, -1);
-  return context->layout->size;
+  return context->topology->size;
 }
 
 int halay_local_rank(const halay_context *context) {
   REQUIRE_OR(context, -1);
-  return context->layout->local_rank;
+  return context->topology->local_rank;
 }
 
 int halay_local_size(const halay_context *context) {
   REQUIRE_OR(context, -1);
-  return context->layout->local_size;
+  return context->topology->local_size;
 }
 
 int halay_host_count(const halay_context *context) {
   REQUIRE_OR(context, -1);
-  return context->layout->host_count;
+  return context->topology->host_count;
 }
 
-static int count_counterparts(const set_layout *layout, int end) {
+static int count_counterparts(const comm_topology *topology, int end) {
   int count = 0;
-  for (int rank = 0; rank < end; rank++) count += layout->local_ranks[rank] == layout->local_rank;
+  for (int rank = 0; rank < end; rank++)
+    count += topology->local_ranks[rank] == topology->local_rank;
   return count;
 }
 
 int halay_cross_rank(const halay_context *context) {
   REQUIRE_OR(context, -1);
-  return count_counterparts(context->layout, context->layout->rank);
+  return count_counterparts(context->topology, context->topology->rank);
 }
 
 int halay_cross_size(const halay_context *context) {
   REQUIRE_OR(context, -1);
-  return count_counterparts(context->layout, context->layout->size);
+  return count_counterparts(context->topology, context->topology->size);
 }
 
 bool halay_allows_threads(const halay_context *context) {
@@ -63,7 +64,7 @@ const char *halay_kernels_name(const halay_context *context) {
 const char *halay_transport_name(const halay_context *context) {
   REQUIRE_OR(context, NULL);
   if (!context->gpu) return transports_name(context_transports(context));
-  return context->gpu->link ? transport_names[context->gpu->link->kind] : "none";
+  return context->gpu->transport ? transport_names[context->gpu->transport->kind] : "none";
 }
 
 bool halay_has_cuda(void) { return gpu_device_is_built; }

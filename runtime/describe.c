@@ -8,62 +8,65 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static void describe_param(const halay_param *param, facts *out) {
+static void describe_param(const halay_param *param, mismatch_details *out) {
   static const char *const kinds[] = {
       [PARAM_OWNED] = "tensor", [PARAM_ADOPTED] = "adopted tensor", [PARAM_VARIABLE] = "variable"};
   char shape[SHAPE_TEXT_BYTES];
-  facts_add(out, "%s '%s' as %s %s", kinds[param->kind], param->name, dtype_name(param->dtype),
-            shape_text(param->shape, param->ndim, shape));
+  details_add(out, "%s '%s' as %s %s", kinds[param->kind], param->name, dtype_name(param->dtype),
+              shape_text(param->shape, param->ndim, shape));
 }
 
-static void describe_model_from(const halay_optimizer *optimizer, size_t first_param, facts *out) {
-  facts_add(out, "the optimizer %s", algorithm_name(optimizer->algorithm));
-  facts_add(out, "its tensors on %s", optimizer->context->gpu ? "a GPU" : "the CPU");
-  facts_add(out, "the strategy %s", optimizer->replicated ? "replicated" : "sharded");
-  facts_add(out, "reproducible %s", optimizer->reproducible ? "on" : "off");
-  facts_add(out, "compression %d", (int)optimizer->compression);
-  facts_add(out, "bucket_bytes = %zu", optimizer->bucket_bytes);
-  facts_add(out, "%zu group(s)", optimizer->groups.count);
+static void describe_model_from(const halay_optimizer *optimizer, size_t first_param,
+                                mismatch_details *out) {
+  details_add(out, "the optimizer %s", algorithm_name(optimizer->algorithm));
+  details_add(out, "its tensors on %s", optimizer->context->gpu ? "a GPU" : "the CPU");
+  details_add(out, "the strategy %s", optimizer->replicated ? "replicated" : "sharded");
+  details_add(out, "reproducible %s", optimizer->reproducible ? "on" : "off");
+  details_add(out, "compression %d", (int)optimizer->compression);
+  details_add(out, "bucket_bytes = %zu", optimizer->bucket_bytes);
+  details_add(out, "%zu group(s)", optimizer->groups.count);
   for (size_t i = first_param; i < optimizer->params.count; i++)
     describe_param(optimizer->params.items[i], out);
-  facts_add(out, "no further tensor");
+  details_add(out, "no further tensor");
 }
 
-void describe_model(const void *argument, facts *out) { describe_model_from(argument, 0, out); }
+void describe_model(const void *argument, mismatch_details *out) {
+  describe_model_from(argument, 0, out);
+}
 
-static void describe_group(const halay_group *group, facts *out) {
+static void describe_group(const halay_group *group, mismatch_details *out) {
   char text[NUMBER_BYTES];
   for (hyper which = 0; which < HYPER_COUNT; which++) {
     const char *name = hyper_name(group->optimizer->algorithm, which);
     if (name)
-      facts_add(out, "%s = %s in group %zu", name, format_number(group->values.hypers[which], text),
-                group->index);
+      details_add(out, "%s = %s in group %zu", name,
+                  format_number(group->values.hypers[which], text), group->index);
   }
   if (group->values.lr_before_change == NO_CORRECTION)
-    facts_add(out, "no momentum correction in group %zu", group->index);
+    details_add(out, "no momentum correction in group %zu", group->index);
   else
-    facts_add(out, "a momentum correction from lr = %s in group %zu",
-              format_number(group->values.lr_before_change, text), group->index);
+    details_add(out, "a momentum correction from lr = %s in group %zu",
+                format_number(group->values.lr_before_change, text), group->index);
 }
 
-static void describe_loss_scale(const halay_loss_scale *scale, facts *out) {
-  facts_add(out, "the loss scale %.9g (%s)", scale->scale, loss_scale_mode_names[scale->mode]);
-  facts_add(out,
-            "a loss scale with counter %" PRId64 ", period %" PRId64
-            ", factor %.17g, min_scale %.9g and max_skips %" PRId64,
-            scale->counter, scale->period, scale->factor, scale->min_scale, scale->max_skips);
+static void describe_loss_scale(const halay_loss_scale *scale, mismatch_details *out) {
+  details_add(out, "the loss scale %.9g (%s)", scale->scale, loss_scale_mode_names[scale->mode]);
+  details_add(out,
+              "a loss scale with counter %" PRId64 ", period %" PRId64
+              ", factor %.17g, min_scale %.9g and max_skips %" PRId64,
+              scale->counter, scale->period, scale->factor, scale->min_scale, scale->max_skips);
 }
 
-void describe_hyperparameters(const void *argument, facts *out) {
+void describe_hyperparameters(const void *argument, mismatch_details *out) {
   const halay_optimizer *optimizer = argument;
   describe_loss_scale(&optimizer->loss_scale, out);
-  facts_add(out, "%zu group(s)", optimizer->groups.count);
+  details_add(out, "%zu group(s)", optimizer->groups.count);
   for (size_t i = 0; i < optimizer->groups.count; i++) describe_group(group_at(optimizer, i), out);
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
-    facts_add(out, "tensor '%s' in group %zu%s%s", param->name, param->group->index,
-              param->no_decay ? " and matching no_decay" : "",
-              param->no_adapt ? " and matching no_adapt" : "");
+    details_add(out, "tensor '%s' in group %zu%s%s", param->name, param->group->index,
+                param->no_decay ? " and matching no_decay" : "",
+                param->no_adapt ? " and matching no_adapt" : "");
   }
 }
 
@@ -96,7 +99,7 @@ uint64_t hyperparameters_digest(halay_optimizer *optimizer) {
 
 halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,
                            uint64_t *digest) {
-  facts model = {0};
+  mismatch_details model = {0};
   describe_model_from(optimizer, first_new_param, &model);
   uint64_t values = hash_values(optimizer, hash_roles(&optimizer->params, first_new_param));
   *digest = hash_bytes(model.text, model.bytes, values) | 1;

@@ -6,10 +6,10 @@
 #include "runtime/optimizer.h"
 
 /* The algorithm, the options and the tensors. */
-void describe_model(const void *argument, facts *out);
+void describe_model(const void *argument, mismatch_details *out);
 
 /* Every group's values, and which apply to each parameter. */
-void describe_hyperparameters(const void *argument, facts *out);
+void describe_hyperparameters(const void *argument, mismatch_details *out);
 /* Stands for those same facts, fast enough for every step. Never 0. */
 uint64_t hyperparameters_digest(halay_optimizer *optimizer);
 /* A digest of both descriptions. It leaves out the tensors that earlier commits have compared. */

@@ -24,37 +24,37 @@ uint32_t log_queue_step_flags(const log_queue *self) {
          (self->open_epochs != 1 ? IS_NOT_IN_ONE_EPOCH : 0);
 }
 
-halay_status log_queue_step(log_queue *self, process_set *set, uint32_t flags, bool has_joined) {
+halay_status log_queue_step(log_queue *self, communicator *comm, uint32_t flags, bool has_joined) {
   self->gathers_at_epoch_end = self->gathers_at_train_end =
       (flags & HAS_WRITER) && !(flags & IS_NOT_IN_ONE_EPOCH);
-  if (flags & HAS_ROWS) TRY(log_queue_gather(self, set));
+  if (flags & HAS_ROWS) TRY(log_queue_gather(self, comm));
   clear(self);
   if (has_joined && self->writing_callbacks) self->request_batch_rows(self->writing_callbacks);
   return HALAY_OK;
 }
 
 /* The latest headers hold the size of each rank's records. */
-static halay_status gather_records(log_queue *self, process_set *set) {
-  const set_layout *layout = set_layout_of(set);
-  size_t *cuts = calloc((size_t)layout->size + 1, sizeof *cuts);
-  for (int rank = 0; cuts && rank < layout->size; rank++)
-    cuts[rank + 1] = cuts[rank] + (size_t)agreed_headers(set)[rank].weight;
-  char *all = cuts ? malloc(cuts[layout->size] + 1) : NULL;
-  halay_status status = agree_on_outcome(set, all ? HALAY_OK : OUT_OF_MEMORY("the ranks' logs"));
+static halay_status gather_records(log_queue *self, communicator *comm) {
+  const comm_topology *topology = comm_topology_of(comm);
+  size_t *cuts = calloc((size_t)topology->size + 1, sizeof *cuts);
+  for (int rank = 0; cuts && rank < topology->size; rank++)
+    cuts[rank + 1] = cuts[rank] + (size_t)call_headers(comm)[rank].weight;
+  char *all = cuts ? malloc(cuts[topology->size] + 1) : NULL;
+  halay_status status = share_status(comm, all ? HALAY_OK : OUT_OF_MEMORY("the ranks' logs"));
   if (status == HALAY_OK && self->records.bytes > 0)
-    memcpy(all + cuts[layout->rank], self->records.data, self->records.bytes);
-  if (status == HALAY_OK) status = set_allgather_ragged(set, all, cuts);
-  if (status == HALAY_OK && self->rows.count > 0) self->write_rows(self, all, cuts, layout->size);
-  set_free(set, all);
+    memcpy(all + cuts[topology->rank], self->records.data, self->records.bytes);
+  if (status == HALAY_OK) status = comm_allgather_ragged(comm, all, cuts);
+  if (status == HALAY_OK && self->rows.count > 0) self->write_rows(self, all, cuts, topology->size);
+  comm_free_buffer(comm, all);
   free(cuts);
   return status;
 }
 
-halay_status log_queue_gather(log_queue *self, process_set *set) {
-  TRY(agree(set, &(proposal){.call = this_thread()->call,
-                             .weight = (double)self->records.bytes,
-                             .flags = log_queue_step_flags(self)}));
-  if (agreed_headers(set)[0].flags & HAS_ROWS) TRY(gather_records(self, set));
+halay_status log_queue_gather(log_queue *self, communicator *comm) {
+  TRY(check_call(comm, &(call_check){.call = this_thread()->call,
+                                     .weight = (double)self->records.bytes,
+                                     .flags = log_queue_step_flags(self)}));
+  if (call_headers(comm)[0].flags & HAS_ROWS) TRY(gather_records(self, comm));
   clear(self);
   return HALAY_OK;
 }
@@ -73,9 +73,9 @@ halay_status log_queue_take_failure(log_queue *self) {
   return status;
 }
 
-halay_status log_queue_finish(log_queue *self, process_set *set) {
-  TRY(log_queue_gather(self, set));
-  return agree_on_outcome(set, log_queue_take_failure(self));
+halay_status log_queue_finish(log_queue *self, communicator *comm) {
+  TRY(log_queue_gather(self, comm));
+  return share_status(comm, log_queue_take_failure(self));
 }
 
 void log_queue_free(log_queue *self) {

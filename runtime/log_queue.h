@@ -34,16 +34,16 @@ struct log_queue {
 
 /* This rank's flags for a step's header; and, collective, what the step does about all ranks'. */
 uint32_t log_queue_step_flags(const log_queue *self);
-halay_status log_queue_step(log_queue *self, process_set *set, uint32_t flags, bool has_joined);
+halay_status log_queue_step(log_queue *self, communicator *comm, uint32_t flags, bool has_joined);
 
 /* Collective. Has the rows written, and empties the queue. */
-halay_status log_queue_gather(log_queue *self, process_set *set);
+halay_status log_queue_gather(log_queue *self, communicator *comm);
 /* The same for a job of one rank. */
 void log_queue_write_alone(log_queue *self);
 /* Returns this rank's failure to write, once. */
 halay_status log_queue_take_failure(log_queue *self);
 /* Collective. Gathers, and gives that failure to all ranks. */
-halay_status log_queue_finish(log_queue *self, process_set *set);
+halay_status log_queue_finish(log_queue *self, communicator *comm);
 
 void log_queue_free(log_queue *self);
 

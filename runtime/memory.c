@@ -11,23 +11,23 @@
 
 halay_status memory_write(const halay_optimizer *optimizer, void *to, const void *host,
                           size_t bytes) {
-  gpu *card = optimizer->context->gpu;
-  if (card) return gpu_upload(card, to, host, bytes, optimizer->stream);
+  gpu_context *gpu = optimizer->context->gpu;
+  if (gpu) return gpu_upload(gpu, to, host, bytes, optimizer->stream);
   if (bytes > 0) memmove(to, host, bytes);
   return HALAY_OK;
 }
 
 halay_status memory_read(const halay_optimizer *optimizer, void *host, const void *from,
                          size_t bytes) {
-  gpu *card = optimizer->context->gpu;
-  if (card) return gpu_download(card, host, from, bytes, optimizer->stream);
+  gpu_context *gpu = optimizer->context->gpu;
+  if (gpu) return gpu_download(gpu, host, from, bytes, optimizer->stream);
   if (bytes > 0) memmove(host, from, bytes);
   return HALAY_OK;
 }
 
 uint64_t memory_hash(const halay_optimizer *optimizer, const void *memory, size_t bytes) {
-  gpu *card = optimizer->context->gpu;
-  return card ? gpu_hash(card, memory, bytes, optimizer->stream) : hash_bytes(memory, bytes, 0);
+  gpu_context *gpu = optimizer->context->gpu;
+  return gpu ? gpu_hash(gpu, memory, bytes, optimizer->stream) : hash_bytes(memory, bytes, 0);
 }
 
 bool memory_is_on_device(const halay_context *context, const void *memory) {
@@ -46,7 +46,7 @@ static halay_status check_copy(const char *call, const halay_optimizer *optimize
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: 'host' points into the GPU's memory", call);
   bool is_right = memory_is_on_device(context, memory) &&
                   memory_is_on_device(context, (const char *)memory + bytes - 1);
-  TRY(set_check(context->set));
+  TRY(comm_check(context->comm));
   if (is_right) return HALAY_OK;
   return FAIL(HALAY_ERROR_ARGUMENT, "%s: the %zu bytes at %p are not in the memory of GPU %d", call,
               bytes, memory, halay_gpu_index(context));
@@ -133,7 +133,7 @@ halay_status halay_synchronize(halay_optimizer *optimizer) {
 
 halay_status halay_param_wait(halay_param *param) {
   REQUIRE(param);
-  TRY(set_check(param->optimizer->context->set));
+  TRY(comm_check(param->optimizer->context->comm));
   if (param->kind == PARAM_VARIABLE || !param->is_committed) return HALAY_OK;
   return schedule_await_tensor(param->optimizer, param->tensor);
 }
@@ -144,7 +144,7 @@ halay_status memory_check_awaited(const halay_optimizer *optimizer) {
   const workspace *work = &optimizer->work;
   bool has_no_samples = optimizer->has_sample_weight && optimizer->sample_weight == 0;
   if (!work->overlaps_forward || !schedule_has_unawaited(optimizer) ||
-      work->on_gpu->first_unawaited_bucket > 0 || has_no_samples || optimizer->is_standing_in)
+      work->on_gpu->first_unawaited_bucket > 0 || has_no_samples || optimizer->has_joined)
     return HALAY_OK;
   for (size_t i = 0; i < optimizer->trained.count; i++)
     if (trained_at(optimizer, i)->has_grad)
@@ -157,7 +157,7 @@ halay_status memory_check_awaited(const halay_optimizer *optimizer) {
 
 halay_status halay_optimizer_set_stream(halay_optimizer *optimizer, void *stream) {
   REQUIRE(optimizer);
-  TRY(set_check(optimizer->context->set));
+  TRY(comm_check(optimizer->context->comm));
   if (!optimizer->context->gpu) return HALAY_OK;
   if (stream_is_per_thread(stream))
     return FAIL(HALAY_ERROR_ARGUMENT,

@@ -20,7 +20,7 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
   *optimizer = NULL;
   REQUIRE(context);
   REQUIRE(name);
-  TRY(set_check(context->set));
+  TRY(comm_check(context->comm));
   halay_optimizer_options given;
   const preset *defaults = NULL;
   size_t strategy = 0;
@@ -78,9 +78,9 @@ halay_status optimizer_finish(halay_optimizer *optimizer) {
 
 static halay_status destroy(halay_optimizer *optimizer) {
   halay_context *context = optimizer->context;
-  TRY(optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_destroy"}));
+  TRY(optimizer_check_call(optimizer, (call_check){.call = "halay_optimizer_destroy"}));
   TRY(optimizer_finish(optimizer));
-  TRY(log_queue_finish(&optimizer->log_queue, context->set));
+  TRY(log_queue_finish(&optimizer->log_queue, context->comm));
   if (context->gpu) TRY(gpu_drain(context->gpu));
   list_remove(&context->optimizers, optimizer);
   optimizer_free(optimizer);
@@ -89,9 +89,9 @@ static halay_status destroy(halay_optimizer *optimizer) {
 
 halay_status halay_optimizer_destroy(halay_optimizer *optimizer) {
   if (!optimizer) return HALAY_OK;
-  engine *owner = optimizer->context->engine;
-  TRY(engine_begin_turn_without_deadline(owner, __func__));
-  return engine_end_turn(owner, destroy(optimizer));
+  op_engine *engine = optimizer->context->engine;
+  TRY(engine_begin_exclusive_call_without_deadline(engine, __func__));
+  return engine_end_exclusive_call(engine, destroy(optimizer));
 }
 
 halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {
@@ -117,11 +117,11 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
   REQUIRE(optimizer);
   REQUIRE(report);
   TRY(sized_struct_check("halay_memory_report", report));
-  engine *owner = optimizer->context->engine;
-  pthread_mutex_lock(&owner->drive); /* the first named operation adds staging */
+  op_engine *engine = optimizer->context->engine;
+  pthread_mutex_lock(&engine->drive); /* the first named operation adds staging */
   halay_memory_report used = {.staging_bytes =
                                   transports_staging_bytes(context_transports(optimizer->context))};
-  pthread_mutex_unlock(&owner->drive);
+  pthread_mutex_unlock(&engine->drive);
   if (optimizer->work.on_gpu) used.staging_bytes = optimizer->work.on_gpu->staging_bytes;
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     const section *part = section_at(optimizer, i);

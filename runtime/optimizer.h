@@ -97,13 +97,13 @@ struct halay_optimizer {
   bool has_had_missing_grad; /* until then, steps need not look for one */
   double sample_weight;
   bool is_in_async_step;
-  bool is_standing_in;   /* in a step that this rank takes after halay_join */
+  bool has_joined;       /* in a step that this rank takes after halay_join */
   bool has_joined_ranks; /* in the latest step, until halay_join ends */
   bool wants_to_stop, should_stop, stops_on_signal;
   unsigned signals_seen;
 
   halay_step_report report; /* of the latest step; all zeros before the first */
-  bool has_unread_decision;
+  bool has_unread_clip_result;
 
   kernel_non_finite non_finite; /* what the host has read of the kernels' record */
   step_and_tensor reported;     /* the latest that this rank has returned as an error */
@@ -130,7 +130,7 @@ static inline section *section_at(const halay_optimizer *optimizer, size_t index
   return optimizer->sections.items[index];
 }
 
-static inline const device *device_of(const halay_optimizer *optimizer) {
+static inline const allocator *device_of(const halay_optimizer *optimizer) {
   return optimizer->context->backend->device;
 }
 
@@ -140,7 +140,7 @@ static inline bool has_slot(const halay_param *param, size_t slot) {
 }
 
 static inline bool holds_all_state(const halay_optimizer *optimizer) {
-  return optimizer->replicated || optimizer->context->layout->size == 1;
+  return optimizer->replicated || optimizer->context->topology->size == 1;
 }
 
 static inline float max_grad_norm(const halay_optimizer *optimizer) {
@@ -152,14 +152,14 @@ static inline bool may_skip(const halay_optimizer *optimizer) {
 }
 
 /* Whether a step must see the whole gradient before it updates any of it. */
-static inline bool needs_decision(const halay_optimizer *optimizer) {
+static inline bool needs_norm_pass(const halay_optimizer *optimizer) {
   return max_grad_norm(optimizer) > 0 || may_skip(optimizer);
 }
 
 /* `agree`, about this optimizer. */
-static inline halay_status optimizer_agree(const halay_optimizer *optimizer, proposal mine) {
+static inline halay_status optimizer_check_call(const halay_optimizer *optimizer, call_check mine) {
   mine.subject = optimizer->number;
-  return agree(optimizer->context->set, &mine);
+  return check_call(optimizer->context->comm, &mine);
 }
 
 /* Collective. Waits for the last save and the last steps, and returns any failure of theirs. */

@@ -33,7 +33,7 @@ set_source_files_properties(support/tensors.c PROPERTIES COMPILE_OPTIONS -Wno-sh
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC PkgConfig::cmocka ${HALAY_SYSTEM_LIBRARIES})
 
-target_link_options(test_support INTERFACE LINKER:--wrap=set_is_relayed,--wrap=MPI_Comm_split_type)
+target_link_options(test_support INTERFACE LINKER:--wrap=comm_is_relayed,--wrap=MPI_Comm_split_type)
 
 function(test_program source)
   get_filename_component(name ${source} NAME_WE)
@@ -89,7 +89,7 @@ foreach(name patterns_and_messages weights)
   register_on_ranks(${name} 3 "" test_${name})
 endforeach()
 test_program(ranks/test_growth.c)
-target_link_options(test_growth PRIVATE LINKER:--wrap=team_negotiate,--wrap=shape_text,--wrap=qsort
+target_link_options(test_growth PRIVATE LINKER:--wrap=process_set_negotiate,--wrap=shape_text,--wrap=qsort
                     LINKER:--wrap=param_bytes,--wrap=hash_bytes,--wrap=plan_number_norms
                     LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 register_on_ranks(growth 2 "" test_growth)
@@ -136,8 +136,8 @@ test_program(programs/faulty_job.c)
 test_program(programs/file_job.c)
 test_program(programs/named_job.c)
 test_program(programs/phased_job.c)
-set(phases engine_begin_turn step_header_exchange pipeline_run set_allgather_ragged bucket_reduce
-           bucket_publish fabrics_get)
+set(phases engine_begin_exclusive_call step_header_exchange pipeline_run comm_allgather_ragged bucket_reduce
+           bucket_publish op_executors_get)
 list(TRANSFORM phases PREPEND LINKER:--wrap=)
 target_link_options(phased_job PRIVATE ${phases})
 test_program(unit/kernel_digests.c)

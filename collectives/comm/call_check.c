@@ -9,33 +9,33 @@
 #include <stdlib.h>
 #include <string.h>
 
-const header *agreed_headers(const process_set *set) { return set->headers; }
+const call_header *call_headers(const communicator *comm) { return comm->headers; }
 
-bool agreed_checksums_match(const process_set *set) {
-  for (int rank = 1; rank < set->layout.size; rank++)
-    if (set->headers[rank].checksum != set->headers[0].checksum) return false;
+bool call_checksums_match(const communicator *comm) {
+  for (int rank = 1; rank < comm->topology.size; rank++)
+    if (comm->headers[rank].checksum != comm->headers[0].checksum) return false;
   return true;
 }
 
 /* Gives all ranks the root's bytes, which must fit in set->text. */
-static halay_status share(process_set *set, void *value, size_t bytes, int root) {
-  memcpy(set->text, value, bytes);
-  TRY(set_broadcast(set, set->text, bytes, root));
-  memcpy(value, set->text, bytes);
+static halay_status share(communicator *comm, void *value, size_t bytes, int root) {
+  memcpy(comm->text, value, bytes);
+  TRY(comm_broadcast(comm, comm->text, bytes, root));
+  memcpy(value, comm->text, bytes);
   return HALAY_OK;
 }
 
-int first_active_rank(const process_set *set) {
-  for (int rank = 0; rank < set->layout.size; rank++)
-    if (!(set->headers[rank].flags & STANDS_BY)) return rank;
+int first_active_rank(const communicator *comm) {
+  for (int rank = 0; rank < comm->topology.size; rank++)
+    if (!(comm->headers[rank].flags & STANDS_BY)) return rank;
   return 0;
 }
 
-static halay_status check_calls(const process_set *set) {
-  int leader = first_active_rank(set);
-  const header *first = &set->headers[leader];
-  for (int rank = 0; rank < set->layout.size; rank++) {
-    const header *other = &set->headers[rank];
+static halay_status check_calls(const communicator *comm) {
+  int leader = first_active_rank(comm);
+  const call_header *first = &comm->headers[leader];
+  for (int rank = 0; rank < comm->topology.size; rank++) {
+    const call_header *other = &comm->headers[rank];
     if ((other->flags & STANDS_BY) && (first->flags & ADMITS_STAND_BYS)) continue;
     if (strcmp(first->call, other->call) != 0)
       return FAIL(HALAY_ERROR_MISMATCH, "rank %d is in %s while rank %d is in %s", leader,
@@ -50,84 +50,85 @@ static halay_status check_calls(const process_set *set) {
 }
 
 /* Every rank reports the lowest failing rank's error, naming that rank if some did not fail. */
-static halay_status check_statuses(process_set *set) {
+static halay_status check_statuses(communicator *comm) {
   int failed = -1;
   bool unanimous = true;
-  for (int rank = set->layout.size - 1; rank >= 0; rank--) {
-    if (set->headers[rank].status != HALAY_OK) failed = rank;
-    unanimous &= set->headers[rank].status == set->headers[0].status;
+  for (int rank = comm->topology.size - 1; rank >= 0; rank--) {
+    if (comm->headers[rank].status != HALAY_OK) failed = rank;
+    unanimous &= comm->headers[rank].status == comm->headers[0].status;
   }
   if (failed < 0) return HALAY_OK;
-  halay_status status = (halay_status)set->headers[failed].status;
-  snprintf(set->text, sizeof set->text, "%s", halay_last_error());
-  TRY(set_broadcast(set, set->text, sizeof set->text, failed));
-  if (unanimous) return FAIL(status, "%s", set->text);
-  return FAIL(status, "on rank %d: %s", set_whole_rank(set, failed), set->text);
+  halay_status status = (halay_status)comm->headers[failed].status;
+  snprintf(comm->text, sizeof comm->text, "%s", halay_last_error());
+  TRY(comm_broadcast(comm, comm->text, sizeof comm->text, failed));
+  if (unanimous) return FAIL(status, "%s", comm->text);
+  return FAIL(status, "on rank %d: %s", comm_whole_rank(comm, failed), comm->text);
 }
 
 /* Streams rank 0's facts past rank `odd`, which tells everyone where its own first differ. */
-static halay_status find_difference(process_set *set, const facts *mine, int odd,
+static halay_status find_difference(communicator *comm, const mismatch_details *mine, int odd,
                                     size_t *position) {
   size_t total = mine->bytes;
-  TRY(share(set, &total, sizeof total, 0));
+  TRY(share(comm, &total, sizeof total, 0));
   *position = 0;
-  for (size_t at = 0; at < total; at += sizeof set->text) {
-    size_t piece = min_size(sizeof set->text, total - at);
-    if (set->layout.rank == 0 && mine->text) memcpy(set->text, mine->text + at, piece);
-    TRY(set_broadcast(set, set->text, piece, 0));
+  for (size_t at = 0; at < total; at += sizeof comm->text) {
+    size_t piece = min_size(sizeof comm->text, total - at);
+    if (comm->topology.rank == 0 && mine->text) memcpy(comm->text, mine->text + at, piece);
+    TRY(comm_broadcast(comm, comm->text, piece, 0));
     while (*position >= at && *position < min_size(at + piece, mine->bytes) &&
-           mine->text[*position] == set->text[*position - at])
+           mine->text[*position] == comm->text[*position - at])
       ++*position;
   }
-  return share(set, position, sizeof *position, odd);
+  return share(comm, position, sizeof *position, odd);
 }
 
-static halay_status check_digests(process_set *set, const proposal *mine, facts *described) {
+static halay_status check_digests(communicator *comm, const call_check *mine,
+                                  mismatch_details *described) {
   int odd = 1;
-  while (odd < set->layout.size && set->headers[odd].digest == set->headers[0].digest) odd++;
-  if (odd == set->layout.size) return HALAY_OK;
+  while (odd < comm->topology.size && comm->headers[odd].digest == comm->headers[0].digest) odd++;
+  if (odd == comm->topology.size) return HALAY_OK;
 
   if (mine->describe && mine->digest) mine->describe(mine->argument, described);
   size_t position = 0;
-  TRY(find_difference(set, described, odd, &position));
-  char sides[2][FACT_BYTES] = {"", ""};
+  TRY(find_difference(comm, described, odd, &position));
+  char sides[2][DETAIL_BYTES] = {"", ""};
   for (int side = 0; side < 2; side++) {
-    snprintf(sides[side], FACT_BYTES, "%s", facts_at(described, position));
-    TRY(share(set, sides[side], FACT_BYTES, side == 0 ? 0 : odd));
+    snprintf(sides[side], DETAIL_BYTES, "%s", details_at(described, position));
+    TRY(share(comm, sides[side], DETAIL_BYTES, side == 0 ? 0 : odd));
   }
   return FAIL(HALAY_ERROR_MISMATCH, "%s: rank 0 has %s, but rank %d has %s%s%s", mine->call,
               sides[0], odd, sides[1], mine->advice ? "; " : "", mine->advice ? mine->advice : "");
 }
 
-halay_status exchange_headers(process_set *set, const proposal *mine) {
-  TRY(set_check(set));
+halay_status exchange_headers(communicator *comm, const call_check *mine) {
+  TRY(comm_check(comm));
   this_thread()->call = mine->call;
-  header *own = &set->headers[set->layout.rank];
-  *own = (header){.subject = mine->subject,
-                  .digest = mine->digest,
-                  .weight = mine->weight,
-                  .flags = mine->flags,
-                  .checksum = mine->checksum,
-                  .status = (int32_t)mine->status};
+  call_header *own = &comm->headers[comm->topology.rank];
+  *own = (call_header){.subject = mine->subject,
+                       .digest = mine->digest,
+                       .weight = mine->weight,
+                       .flags = mine->flags,
+                       .checksum = mine->checksum,
+                       .status = (int32_t)mine->status};
   strncpy(own->call, mine->call, sizeof own->call - 1);
 
-  facts described = {0};
-  if (mine->describe && !mine->digest && mine->status == HALAY_OK && set->layout.size > 1) {
+  mismatch_details described = {0};
+  if (mine->describe && !mine->digest && mine->status == HALAY_OK && comm->topology.size > 1) {
     mine->describe(mine->argument, &described);
     own->digest = hash_bytes(described.text, described.bytes, 0);
     if (described.out_of_memory) own->status = OUT_OF_MEMORY("comparing the ranks");
   }
   /* Describing may have read a GPU, and found it failed. */
-  halay_status status = set_is_broken(set) ? set_check(set) : HALAY_OK;
-  if (status == HALAY_OK) status = set_allgather(set, set->headers, sizeof *own);
-  if (status == HALAY_OK) status = check_calls(set);
-  if (status == HALAY_OK) status = check_statuses(set);
-  if (status == HALAY_OK) status = check_digests(set, mine, &described);
+  halay_status status = comm_is_broken(comm) ? comm_check(comm) : HALAY_OK;
+  if (status == HALAY_OK) status = comm_allgather(comm, comm->headers, sizeof *own);
+  if (status == HALAY_OK) status = check_calls(comm);
+  if (status == HALAY_OK) status = check_statuses(comm);
+  if (status == HALAY_OK) status = check_digests(comm, mine, &described);
   free(described.text);
   return status;
 }
 
-halay_status exchange_outcomes(process_set *set, halay_status mine) {
-  if (set_is_broken(set) && mine != HALAY_OK) return mine;
-  return exchange_headers(set, &(proposal){.call = this_thread()->call, .status = mine});
+halay_status exchange_outcomes(communicator *comm, halay_status mine) {
+  if (comm_is_broken(comm) && mine != HALAY_OK) return mine;
+  return exchange_headers(comm, &(call_check){.call = this_thread()->call, .status = mine});
 }

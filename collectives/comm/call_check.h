@@ -6,7 +6,7 @@
 #include "collectives/comm/communicator.h"
 #include "collectives/comm/mismatch_details.h"
 
-typedef struct header {
+typedef struct call_header {
   char call[32];
   uint32_t subject;
   uint32_t checksum;
@@ -14,31 +14,31 @@ typedef struct header {
   double weight;
   uint32_t flags;
   int32_t status;
-} header;
+} call_header;
 
 /* A header that stands by is no mismatch with headers that admit it. The other flags are free. */
 enum { STANDS_BY = 1 << 16, ADMITS_STAND_BYS = 1 << 17 };
 
-typedef struct proposal {
+typedef struct call_check {
   const char *call;    /* the public function */
   uint32_t subject;    /* the number of the optimizer it concerns; 0 for none */
   halay_status status; /* this rank's own checks; a failure reaches every rank, with its text */
 
   /* What must be equal on all ranks. A caller in a hurry hashes it itself into `digest`; the facts
    * are then written only to explain a difference. */
-  void (*describe)(const void *argument, facts *out);
+  void (*describe)(const void *argument, mismatch_details *out);
   const void *argument;
   uint64_t digest;
   const char *advice; /* added to the message about a difference */
 
-  /* These may differ, and are read from agreed_headers. */
+  /* These may differ, and are read from call_headers. */
   double weight;
   uint32_t flags;
   uint32_t checksum;
-} proposal;
+} call_check;
 
-halay_status exchange_headers(process_set *set, const proposal *mine);
-halay_status exchange_outcomes(process_set *set, halay_status mine);
+halay_status exchange_headers(communicator *comm, const call_check *mine);
+halay_status exchange_outcomes(communicator *comm, halay_status mine);
 
 /* The exchanges never turn this rank's failure into a success. Saying so inline lets the static
  * analyzer rely on it. */
@@ -47,21 +47,21 @@ static inline halay_status first_failure(halay_status shared, halay_status mine)
 }
 
 /* Returns the same status on all ranks, unless the set breaks. */
-static inline halay_status agree(process_set *set, const proposal *mine) {
+static inline halay_status check_call(communicator *comm, const call_check *mine) {
   halay_status own = mine->status;
-  return first_failure(exchange_headers(set, mine), own);
+  return first_failure(exchange_headers(comm, mine), own);
 }
 
 /* Shares how a later phase of the same call went on each rank. */
-static inline halay_status agree_on_outcome(process_set *set, halay_status mine) {
-  return first_failure(exchange_outcomes(set, mine), mine);
+static inline halay_status share_status(communicator *comm, halay_status mine) {
+  return first_failure(exchange_outcomes(comm, mine), mine);
 }
 
 /* In the latest agreement, the lowest rank that did not stand by. */
-int first_active_rank(const process_set *set);
+int first_active_rank(const communicator *comm);
 
 /* One per rank, from the latest agreement. */
-const header *agreed_headers(const process_set *set);
-bool agreed_checksums_match(const process_set *set);
+const call_header *call_headers(const communicator *comm);
+bool call_checksums_match(const communicator *comm);
 
 #endif

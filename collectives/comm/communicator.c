@@ -44,14 +44,14 @@ static halay_status check_launcher(void) {
   return HALAY_OK;
 }
 
-static halay_status equip(process_set *set, MPI_Comm comm) {
-  TRY_MPI(set, MPI_Comm_rank, comm, &set->layout.rank);
-  TRY_MPI(set, MPI_Comm_size, comm, &set->layout.size);
-  set->requests = batch_create(set);
-  set->more_requests = batch_create(set);
-  set->headers = calloc((size_t)set->layout.size, sizeof *set->headers);
-  return set->requests && set->more_requests && set->headers ? HALAY_OK
-                                                             : OUT_OF_MEMORY("the process set");
+static halay_status equip(communicator *comm, MPI_Comm mpi_comm) {
+  TRY_MPI(comm, MPI_Comm_rank, mpi_comm, &comm->topology.rank);
+  TRY_MPI(comm, MPI_Comm_size, mpi_comm, &comm->topology.size);
+  comm->requests = batch_create(comm);
+  comm->more_requests = batch_create(comm);
+  comm->headers = calloc((size_t)comm->topology.size, sizeof *comm->headers);
+  return comm->requests && comm->more_requests && comm->headers ? HALAY_OK
+                                                                : OUT_OF_MEMORY("the process set");
 }
 
 static halay_status check_ranks(const halay_options *given, int own, int size) {
@@ -71,56 +71,57 @@ static halay_status check_ranks(const halay_options *given, int own, int size) {
 }
 
 /* Like MPI_Init, this has no deadline. */
-static halay_status pick_ranks(process_set *set, const halay_options *given, MPI_Comm parent,
+static halay_status pick_ranks(communicator *comm, const halay_options *given, MPI_Comm parent,
                                MPI_Comm *picked) {
   MPI_Group all = MPI_GROUP_NULL;
   MPI_Group some = MPI_GROUP_NULL;
-  TRY_MPI(set, MPI_Comm_group, parent, &all);
-  TRY_MPI(set, MPI_Group_incl, all, (int)given->rank_count, given->ranks, &some);
-  TRY_MPI(set, MPI_Comm_create_group, parent, some, 0, picked);
+  TRY_MPI(comm, MPI_Comm_group, parent, &all);
+  TRY_MPI(comm, MPI_Group_incl, all, (int)given->rank_count, given->ranks, &some);
+  TRY_MPI(comm, MPI_Comm_create_group, parent, some, 0, picked);
   MPI_Group_free(&some);
   MPI_Group_free(&all);
   return HALAY_OK;
 }
 
-static halay_status copy_communicator(process_set *set, MPI_Comm parent) {
-  TRY(equip(set, parent));
-  set->host_names = calloc((size_t)set->layout.size, sizeof *set->host_names);
-  set->sightings = calloc((size_t)set->layout.size, sizeof *set->sightings);
-  set->hearsay = calloc((size_t)set->layout.size, sizeof *set->hearsay);
-  if (!set->host_names || !set->sightings || !set->hearsay) return OUT_OF_MEMORY("the process set");
+static halay_status copy_communicator(communicator *comm, MPI_Comm parent) {
+  TRY(equip(comm, parent));
+  comm->host_names = calloc((size_t)comm->topology.size, sizeof *comm->host_names);
+  comm->last_seen_ops = calloc((size_t)comm->topology.size, sizeof *comm->last_seen_ops);
+  comm->wait_report = calloc((size_t)comm->topology.size, sizeof *comm->wait_report);
+  if (!comm->host_names || !comm->last_seen_ops || !comm->wait_report)
+    return OUT_OF_MEMORY("the process set");
   /* Until the copy is ready, nothing may listen on it. */
-  MPI_Comm *copy = (MPI_Comm *)(void *)set->headers;
-  TRY_MPI(set, MPI_Comm_idup, parent, copy, &set->requests[0]);
-  TRY(mpi_wait(set, &set->requests[0]));
-  set->comm = *copy;
-  TRY_MPI(set, MPI_Comm_set_errhandler, set->comm, MPI_ERRORS_RETURN);
-  gethostname(set->host_names[set->layout.rank], HOST_NAME_BYTES - 1);
-  return set_allgather(set, set->host_names, HOST_NAME_BYTES);
+  MPI_Comm *copy = (MPI_Comm *)(void *)comm->headers;
+  TRY_MPI(comm, MPI_Comm_idup, parent, copy, &comm->requests[0]);
+  TRY(mpi_wait(comm, &comm->requests[0]));
+  comm->mpi_comm = *copy;
+  TRY_MPI(comm, MPI_Comm_set_errhandler, comm->mpi_comm, MPI_ERRORS_RETURN);
+  gethostname(comm->host_names[comm->topology.rank], HOST_NAME_BYTES - 1);
+  return comm_allgather(comm, comm->host_names, HOST_NAME_BYTES);
 }
 
-static halay_status connect_set(process_set *set, const halay_options *given) {
+static halay_status connect_set(communicator *comm, const halay_options *given) {
   MPI_Comm parent = MPI_COMM_NULL;
   int size = 0;
   TRY(choose_parent(given->mpi_comm, &parent));
-  TRY_MPI(set, MPI_Comm_rank, parent, &set->layout.rank);
-  TRY_MPI(set, MPI_Comm_size, parent, &size);
+  TRY_MPI(comm, MPI_Comm_rank, parent, &comm->topology.rank);
+  TRY_MPI(comm, MPI_Comm_size, parent, &size);
   if (given->mpi_comm == 0 && size == 1) TRY(check_launcher());
-  if (given->rank_count == 0) return copy_communicator(set, parent);
-  TRY(check_ranks(given, set->layout.rank, size));
-  TRY(pick_ranks(set, given, parent, &parent));
-  TRY(copy_communicator(set, parent));
-  return mpi_check(set, "MPI_Comm_free", MPI_Comm_free(&parent));
+  if (given->rank_count == 0) return copy_communicator(comm, parent);
+  TRY(check_ranks(given, comm->topology.rank, size));
+  TRY(pick_ranks(comm, given, parent, &parent));
+  TRY(copy_communicator(comm, parent));
+  return mpi_check(comm, "MPI_Comm_free", MPI_Comm_free(&parent));
 }
 
-halay_status set_create(const halay_options *given, const settings *chosen, process_set **set) {
-  process_set *made = malloc(sizeof *made);
+halay_status comm_create(const halay_options *given, const settings *chosen, communicator **comm) {
+  communicator *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the process set");
-  *made = (process_set){.layout.crowded = true,
-                        .comm = MPI_COMM_NULL,
-                        .whole = made,
-                        .settings = chosen,
-                        .fault_lock = PTHREAD_MUTEX_INITIALIZER};
+  *made = (communicator){.topology.crowded = true,
+                         .mpi_comm = MPI_COMM_NULL,
+                         .whole = made,
+                         .settings = chosen,
+                         .fault_lock = PTHREAD_MUTEX_INITIALIZER};
   this_thread()->call = "halay_init";
   halay_status status = mpi_hold(given->mpi_comm == 0);
   if (status != HALAY_OK) {
@@ -129,83 +130,86 @@ halay_status set_create(const halay_options *given, const settings *chosen, proc
   }
   status = connect_set(made, given);
   /* The others are waiting for this rank, which must then not wait for them in MPI_Finalize. */
-  if (status == HALAY_ERROR_RESOURCE) set_break(made, status);
+  if (status == HALAY_ERROR_RESOURCE) comm_break(made, status);
   if (status == HALAY_OK)
-    *set = made;
+    *comm = made;
   else
-    set_destroy(made);
+    comm_destroy(made);
   return status; /* NOLINT(clang-analyzer-unix.Malloc): a broken set stays allocated */
 }
 
-static halay_status split_off(process_set *parent, const int *members, int count,
-                              process_set **subset) {
+static halay_status split_off(communicator *parent, const int *members, int count,
+                              communicator **subset) {
   bool is_member = false;
-  for (int i = 0; i < count; i++) is_member |= members[i] == parent->layout.rank;
-  MPI_Comm comm = MPI_COMM_NULL;
+  for (int i = 0; i < count; i++) is_member |= members[i] == parent->topology.rank;
+  MPI_Comm mpi_comm = MPI_COMM_NULL;
   *subset = NULL;
-  TRY_MPI(parent, MPI_Comm_split, parent->comm, is_member ? members[0] : MPI_UNDEFINED,
-          parent->layout.rank, &comm);
+  TRY_MPI(parent, MPI_Comm_split, parent->mpi_comm, is_member ? members[0] : MPI_UNDEFINED,
+          parent->topology.rank, &mpi_comm);
   if (!is_member) return HALAY_OK;
-  process_set *made = *subset = malloc(sizeof *made);
+  communicator *made = *subset = malloc(sizeof *made);
   if (made)
-    *made = (process_set){.layout.crowded = true,
-                          .comm = comm,
-                          .whole = parent->whole,
-                          .members = calloc((size_t)count, sizeof(int))};
+    *made = (communicator){.topology.crowded = true,
+                           .mpi_comm = mpi_comm,
+                           .whole = parent->whole,
+                           .members = calloc((size_t)count, sizeof(int))};
   /* The other members are about to wait for this one. */
-  if (!made || !made->members || equip(made, comm) != HALAY_OK)
-    return set_break_all(parent, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a process set"));
-  for (int i = 0; i < count; i++) made->members[i] = set_whole_rank(parent, members[i]);
-  halay_status status = set_survey(made);
-  made->layout.crowded = parent->layout.crowded;
+  if (!made || !made->members || equip(made, mpi_comm) != HALAY_OK)
+    return comm_break_all(parent, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a process set"));
+  for (int i = 0; i < count; i++) made->members[i] = comm_whole_rank(parent, members[i]);
+  halay_status status = comm_discover_topology(made);
+  made->topology.crowded = parent->topology.crowded;
   return status;
 }
 
 /* Several subsets can be made at once, if they share no rank. */
-halay_status set_create_subset(process_set *parent, const int *members, int count,
-                               process_set **subset) {
+halay_status comm_create_subset(communicator *parent, const int *members, int count,
+                                communicator **subset) {
   halay_status status = split_off(parent, members, count, subset);
-  if (set_is_broken(parent)) return set_repeat_fault(parent);
-  status = agree_on_outcome(parent, status);
+  if (comm_is_broken(parent)) return comm_repeat_fault(parent);
+  status = share_status(parent, status);
   if (status == HALAY_OK || !*subset) return status;
-  set_destroy(*subset);
+  comm_destroy(*subset);
   *subset = NULL;
   return status;
 }
 
-halay_status set_create_for_host(process_set *set, process_set **subset) {
-  const set_layout *layout = &set->layout;
-  return set_create_subset(set, layout->by_host + layout->host_starts[layout->hosts[layout->rank]],
-                           layout->local_size, subset);
+halay_status comm_create_for_host(communicator *comm, communicator **subset) {
+  const comm_topology *topology = &comm->topology;
+  return comm_create_subset(
+      comm, topology->by_host + topology->host_starts[topology->hosts[topology->rank]],
+      topology->local_size, subset);
 }
 
-void set_destroy(process_set *set) {
-  if (set_is_broken(set)) return;
-  if (set->whole == set) set_hear_blame(set);
-  if (set->comm != MPI_COMM_NULL) MPI_Comm_free(&set->comm);
-  free(set->requests);
-  free(set->more_requests);
-  free(set->layout.hosts);
-  free(set->layout.shares);
-  free(set->members);
-  free(set->hearsay);
-  free(set->headers);
-  free(set->host_names);
-  free(set->sightings);
-  if (set->whole == set) mpi_let_go();
-  free(set);
+void comm_destroy(communicator *comm) {
+  if (comm_is_broken(comm)) return;
+  if (comm->whole == comm) comm_hear_blame(comm);
+  if (comm->mpi_comm != MPI_COMM_NULL) MPI_Comm_free(&comm->mpi_comm);
+  free(comm->requests);
+  free(comm->more_requests);
+  free(comm->topology.hosts);
+  free(comm->topology.shares);
+  free(comm->members);
+  free(comm->wait_report);
+  free(comm->headers);
+  free(comm->host_names);
+  free(comm->last_seen_ops);
+  if (comm->whole == comm) mpi_let_go();
+  free(comm);
 }
 
-bool set_is_relayed(const process_set *set) { return set->layout.size > MAX_RANKS_TO_ADDRESS; }
-
-bool set_is_whole(const process_set *set) { return set == set->whole; }
-
-int set_whole_rank(const process_set *set, int rank) {
-  return set->members ? set->members[rank] : rank;
+bool comm_is_relayed(const communicator *comm) {
+  return comm->topology.size > MAX_RANKS_TO_ADDRESS;
 }
 
-const char *set_host_name(const process_set *set, int rank) {
-  return set->whole->host_names[set_whole_rank(set, rank)];
+bool comm_is_whole(const communicator *comm) { return comm == comm->whole; }
+
+int comm_whole_rank(const communicator *comm, int rank) {
+  return comm->members ? comm->members[rank] : rank;
+}
+
+const char *comm_host_name(const communicator *comm, int rank) {
+  return comm->whole->host_names[comm_whole_rank(comm, rank)];
 }
 
 bool mpi_allows_threads(void) {
@@ -214,4 +218,4 @@ bool mpi_allows_threads(void) {
   return level == MPI_THREAD_MULTIPLE;
 }
 
-const set_layout *set_layout_of(const process_set *set) { return &set->layout; }
+const comm_topology *comm_topology_of(const communicator *comm) { return &comm->topology; }

@@ -33,30 +33,30 @@ typedef struct fault_notice {
 enum { HOST_NAME_BYTES = 64 };
 
 /* Whom a rank last said that it was waiting for. */
-typedef struct hearsay {
+typedef struct wait_report {
   double heard_at;
   int32_t culprit;
   bool has_asked, was_asked; /* whom the other waits for, with no answer yet */
   int32_t own_number; /* what is sent to blame this rank, which MPI may read at any later time */
-} hearsay;
+} wait_report;
 
-struct process_set {
-  set_layout layout;
-  MPI_Comm comm;
-  process_set *whole; /* itself, unless this is a subset */
-  int *members;       /* NULL for the whole */
+struct communicator {
+  comm_topology topology;
+  MPI_Comm mpi_comm;
+  communicator *whole; /* itself, unless this is a subset */
+  int *members;        /* NULL for the whole */
 
   /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
   MPI_Request *requests, *more_requests; /* batches, see below */
-  struct header *headers;
+  struct call_header *headers;
   char text[ERROR_TEXT_BYTES];
 
   /* The rest is used only in the whole set. */
   const settings *settings;
   char (*host_names)[HOST_NAME_BYTES];
-  sighting *sightings;
-  hearsay *hearsay;   /* for each rank; under the fault lock */
-  double listened_at; /* for hearsay; likewise */
+  last_seen_op *last_seen_ops;
+  wait_report *wait_report; /* for each rank; under the fault lock */
+  double listened_at;       /* for hearsay; likewise */
 
   /* Any thread may find a fault. The first to take the lock writes the text, then the status. */
   pthread_mutex_t fault_lock;
@@ -64,51 +64,51 @@ struct process_set {
   char fault_text[ERROR_TEXT_BYTES];
   fault_notice notice;
   bool is_announced; /* by this rank or another */
-  const set_companion *_Atomic companion;
+  const fault_hooks *_Atomic hooks;
   void (*on_break)(void *listener);
   void *listener;
 };
 
 /* In blame.c. The first takes in what others have said. The second gives the rank at the end of the
  * chain, in the whole set. */
-void set_hear_blame(process_set *set);
-int set_trace_blame(process_set *set, int rank);
+void comm_hear_blame(communicator *comm);
+int comm_trace_blame(communicator *comm, int rank);
 
 /* Takes the status of an error whose text is set. */
-halay_status set_break(process_set *set, halay_status status);
+halay_status comm_break(communicator *comm, halay_status status);
 /* Likewise, for a missed deadline. Only ranks in a wait with no deadline hear of it, so that each
  * of the others still reports what it was waiting for itself. */
-halay_status set_break_at_deadline(process_set *set, halay_status status);
+halay_status comm_break_at_deadline(communicator *comm, halay_status status);
 
 /* Breaks the set unless `code`, which `what` returned, is MPI_SUCCESS. */
-halay_status mpi_check(process_set *set, const char *what, int code);
-#define TRY_MPI(set, function, ...) TRY(mpi_check(set, #function, function(__VA_ARGS__)))
+halay_status mpi_check(communicator *comm, const char *what, int code);
+#define TRY_MPI(comm, function, ...) TRY(mpi_check(comm, #function, function(__VA_ARGS__)))
 
 /* Waits for a request that involves every rank. */
-halay_status mpi_wait(process_set *set, MPI_Request *request);
+halay_status mpi_wait(communicator *comm, MPI_Request *request);
 
 /* A batch is a receive and a send for each rank. NULL if memory is short; freed by free(). */
-MPI_Request *batch_create(const process_set *set);
+MPI_Request *batch_create(const communicator *comm);
 
 /* Posts both halves of an exchange with `peer`. An empty half is left out, on both sides. */
-halay_status batch_post(process_set *set, MPI_Request *batch, int peer, int tag, void *receive,
+halay_status batch_post(communicator *comm, MPI_Request *batch, int peer, int tag, void *receive,
                         size_t receive_bytes, const void *send, size_t send_bytes);
 
 /* Sets `pending` to a rank whose part is not done, or to -1. */
-halay_status batch_test(process_set *set, MPI_Request *batch, int *pending);
+halay_status batch_test(communicator *comm, MPI_Request *batch, int *pending);
 
 /* Going round from the next rank keeps all ranks from turning to the same one at once. */
-static inline int nth_peer(const set_layout *layout, int n) {
-  return (layout->rank + 1 + n) % layout->size;
+static inline int nth_peer(const comm_topology *topology, int n) {
+  return (topology->rank + 1 + n) % topology->size;
 }
 
-static inline int rank_after(const set_layout *layout, int rank, int gap) {
-  return (rank + gap + layout->size) % layout->size;
+static inline int rank_after(const comm_topology *topology, int rank, int gap) {
+  return (rank + gap + topology->size) % topology->size;
 }
 
 /* How many ranks' parts, from the sender's backward, go on in the stage that spans `gap` ranks. */
-static inline int relayed_parts(const set_layout *layout, int gap) {
-  return gap < layout->size - gap ? gap : layout->size - gap;
+static inline int relayed_parts(const comm_topology *topology, int gap) {
+  return gap < topology->size - gap ? gap : topology->size - gap;
 }
 
 #endif

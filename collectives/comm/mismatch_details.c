@@ -5,24 +5,24 @@
 #include <stdlib.h>
 #include <string.h>
 
-void facts_add(facts *self, const char *format, ...) {
-  if (self->capacity - self->bytes < FACT_BYTES) {
-    size_t capacity = 2 * self->capacity + FACT_BYTES;
+void details_add(mismatch_details *self, const char *format, ...) {
+  if (self->capacity - self->bytes < DETAIL_BYTES) {
+    size_t capacity = 2 * self->capacity + DETAIL_BYTES;
     char *text = realloc(self->text, capacity);
     self->out_of_memory |= !text;
     if (!text) return;
     self->text = text;
     self->capacity = capacity;
   }
-  char *fact = self->text + self->bytes;
+  char *detail = self->text + self->bytes;
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(fact, FACT_BYTES, format, arguments);
+  vsnprintf(detail, DETAIL_BYTES, format, arguments);
   va_end(arguments);
-  self->bytes += strlen(fact) + 1;
+  self->bytes += strlen(detail) + 1;
 }
 
-const char *facts_at(const facts *self, size_t position) {
+const char *details_at(const mismatch_details *self, size_t position) {
   if (position >= self->bytes) return "nothing more";
   while (position > 0 && self->text[position - 1] != '\0') position--;
   return self->text + position;

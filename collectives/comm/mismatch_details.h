@@ -6,17 +6,18 @@
 #include <stddef.h>
 
 /* The longest fact, with its terminator; two fit in an error message. */
-enum { FACT_BYTES = 1536 };
+enum { DETAIL_BYTES = 1536 };
 
-typedef struct facts {
+typedef struct mismatch_details {
   char *text; /* strings, end to end; the owner frees it */
   size_t bytes, capacity;
   bool out_of_memory;
-} facts;
+} mismatch_details;
 
-__attribute__((format(printf, 2, 3))) void facts_add(facts *self, const char *format, ...);
+__attribute__((format(printf, 2, 3))) void details_add(mismatch_details *self, const char *format,
+                                                       ...);
 
 /* The fact that byte `position` belongs to, or "nothing more". */
-const char *facts_at(const facts *self, size_t position);
+const char *details_at(const mismatch_details *self, size_t position);
 
 #endif

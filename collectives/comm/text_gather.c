@@ -9,25 +9,26 @@
 enum { CHANNELS = 32767 - TAG_FIRST_TEXT_GATHER };
 
 struct text_gather {
-  process_set *set;
+  communicator *comm;
   int tag;
   MPI_Request request;
   int posted; /* rank 0 counts its receives, in rank order, and the others their one send */
   const char *texts[]; /* on rank 0, for each rank; all but its own are allocated here */
 };
 
-halay_status text_gather_create(process_set *set, uint32_t channel, text_gather **result) {
-  text_gather *made = *result = calloc(1, sizeof *made + (size_t)set->layout.size * sizeof(char *));
+halay_status text_gather_create(communicator *comm, uint32_t channel, text_gather **result) {
+  text_gather *made = *result =
+      calloc(1, sizeof *made + (size_t)comm->topology.size * sizeof(char *));
   if (!made) return OUT_OF_MEMORY("gathering messages");
-  made->set = set;
+  made->comm = comm;
   made->tag = TAG_FIRST_TEXT_GATHER + (int)(channel % CHANNELS);
   made->request = MPI_REQUEST_NULL;
   return HALAY_OK;
 }
 
 static halay_status post_send(text_gather *self) {
-  TRY_MPI(self->set, MPI_Isend, self->texts[0], (int)strlen(self->texts[0]) + 1, MPI_CHAR, 0,
-          self->tag, self->set->comm, &self->request);
+  TRY_MPI(self->comm, MPI_Isend, self->texts[0], (int)strlen(self->texts[0]) + 1, MPI_CHAR, 0,
+          self->tag, self->comm->mpi_comm, &self->request);
   self->posted++;
   return HALAY_OK;
 }
@@ -38,26 +39,26 @@ static halay_status post_receive(text_gather *self) {
   int has_come = 0;
   int bytes = 0;
   MPI_Status envelope;
-  TRY_MPI(self->set, MPI_Iprobe, sender, self->tag, self->set->comm, &has_come, &envelope);
+  TRY_MPI(self->comm, MPI_Iprobe, sender, self->tag, self->comm->mpi_comm, &has_come, &envelope);
   if (!has_come) return HALAY_OK;
-  TRY_MPI(self->set, MPI_Get_count, &envelope, MPI_CHAR, &bytes);
+  TRY_MPI(self->comm, MPI_Get_count, &envelope, MPI_CHAR, &bytes);
   char *text = malloc((size_t)bytes);
-  if (!text) return set_break_all(self->set, OUT_OF_MEMORY("gathering messages"));
+  if (!text) return comm_break_all(self->comm, OUT_OF_MEMORY("gathering messages"));
   self->texts[++self->posted] = text;
-  TRY_MPI(self->set, MPI_Irecv, text, bytes, MPI_CHAR, sender, self->tag, self->set->comm,
+  TRY_MPI(self->comm, MPI_Irecv, text, bytes, MPI_CHAR, sender, self->tag, self->comm->mpi_comm,
           &self->request);
   return HALAY_OK;
 }
 
 halay_status text_gather_advance(text_gather *self, const char *own, bool *is_done) {
-  const set_layout *layout = &self->set->layout;
+  const comm_topology *topology = &self->comm->topology;
   self->texts[0] = own;
   for (int before = -1; before != self->posted;) {
     int is_idle = 0;
     before = self->posted;
-    TRY_MPI(self->set, MPI_Test, &self->request, &is_idle, MPI_STATUS_IGNORE);
-    *is_done = is_idle && self->posted == (layout->rank == 0 ? layout->size - 1 : 1);
-    if (is_idle && !*is_done) TRY(layout->rank == 0 ? post_receive(self) : post_send(self));
+    TRY_MPI(self->comm, MPI_Test, &self->request, &is_idle, MPI_STATUS_IGNORE);
+    *is_done = is_idle && self->posted == (topology->rank == 0 ? topology->size - 1 : 1);
+    if (is_idle && !*is_done) TRY(topology->rank == 0 ? post_receive(self) : post_send(self));
   }
   return HALAY_OK;
 }
@@ -66,7 +67,7 @@ const char *text_gather_from(const text_gather *self, int rank) { return self->t
 
 void text_gather_free(text_gather *self) {
   if (!self) return;
-  for (int rank = 1; rank < self->set->layout.size; rank++)
-    set_free(self->set, (char *)self->texts[rank]);
-  set_free(self->set, self);
+  for (int rank = 1; rank < self->comm->topology.size; rank++)
+    comm_free_buffer(self->comm, (char *)self->texts[rank]);
+  comm_free_buffer(self->comm, self);
 }

@@ -8,7 +8,7 @@
 typedef struct text_gather text_gather;
 
 /* Local. Gathers that are under way at the same time need different channels. */
-halay_status text_gather_create(process_set *set, uint32_t channel, text_gather **result);
+halay_status text_gather_create(communicator *comm, uint32_t channel, text_gather **result);
 /* Goes as far as it can without waiting. `own` is the same on every call, and outlives the gather.
  * A failure breaks the set. */
 halay_status text_gather_advance(text_gather *self, const char *own, bool *is_done);

@@ -24,8 +24,8 @@ waiter *this_thread(void) {
   return &own;
 }
 
-sighting *set_sighting(process_set *set, int rank) {
-  return &set->whole->sightings[set_whole_rank(set, rank)];
+last_seen_op *comm_last_seen_op(communicator *comm, int rank) {
+  return &comm->whole->last_seen_ops[comm_whole_rank(comm, rank)];
 }
 
 double wait_clock_tick(wait_clock *clock) {
@@ -35,30 +35,30 @@ double wait_clock_tick(wait_clock *clock) {
   return clock->waited;
 }
 
-static halay_status ask_to_cancel(process_set *set) {
-  const settings *chosen = set->whole->settings;
+static halay_status ask_to_cancel(communicator *comm) {
+  const settings *chosen = comm->whole->settings;
   waiter *self = this_thread();
   if (!chosen->should_cancel || self->is_beside_program ||
       now_seconds() - self->asked_at < seconds_between_asking)
     return HALAY_OK;
   self->asked_at = now_seconds();
   if (!chosen->should_cancel(chosen->cancel_user)) return HALAY_OK;
-  return set_break_all(set, FAIL(HALAY_ERROR_CANCELLED, "the program cancelled a wait"));
+  return comm_break_all(comm, FAIL(HALAY_ERROR_CANCELLED, "the program cancelled a wait"));
 }
 
-halay_status set_pause(process_set *set, double waited) {
-  if (set_is_broken(set)) return set_repeat_fault(set);
+halay_status comm_pause(communicator *comm, double waited) {
+  if (comm_is_broken(comm)) return comm_repeat_fault(comm);
   if (waited < yield_seconds && this_thread()->is_beside_program) {
     /* Each waking is taken from the program, so a slow link is looked at less often. */
     nap(fmin(shortest_nap_seconds + 2 * waited, longest_nap_seconds / 2));
-  } else if (waited < spin_seconds && !set->layout.crowded) {
+  } else if (waited < spin_seconds && !comm->topology.crowded) {
     cpu_relax();
   } else if (waited < yield_seconds) {
     sched_yield();
   } else {
-    TRY(set_listen_for_faults(set));
-    if (this_thread()->has_no_deadline) TRY(set_listen_for_missed_deadlines(set));
-    TRY(ask_to_cancel(set));
+    TRY(comm_listen_for_faults(comm));
+    if (this_thread()->has_no_deadline) TRY(comm_listen_for_missed_deadlines(comm));
+    TRY(ask_to_cancel(comm));
     /* Naps grow with the wait, so oversleeping adds about 1% to it. */
     nap(fmin(waited / 100, longest_nap_seconds));
   }
@@ -67,71 +67,72 @@ halay_status set_pause(process_set *set, double waited) {
 
 #define APPEND(text, ...) snprintf((text) + strlen(text), sizeof(text) - strlen(text), __VA_ARGS__)
 
-static bool has_missed_deadline(const process_set *set, const stall *wait) {
-  return wait->has_deadline && wait->waited > set->whole->settings->patience.timeout_seconds;
+static bool has_missed_deadline(const communicator *comm, const stall *wait) {
+  return wait->has_deadline && wait->waited > comm->whole->settings->patience.timeout_seconds;
 }
 
-bool set_is_overdue(const process_set *set, const stall *wait) {
-  return has_missed_deadline(set, wait) ||
-         wait->waited > set->whole->settings->patience.warning_seconds * (*wait->warnings + 1);
+bool comm_is_overdue(const communicator *comm, const stall *wait) {
+  return has_missed_deadline(comm, wait) ||
+         wait->waited > comm->whole->settings->patience.warning_seconds * (*wait->warnings + 1);
 }
 
-halay_status set_report_stall(process_set *set, const stall *wait) {
-  const settings *chosen = set->whole->settings;
-  bool is_final = has_missed_deadline(set, wait);
+halay_status comm_report_stall(communicator *comm, const stall *wait) {
+  const settings *chosen = comm->whole->settings;
+  bool is_final = has_missed_deadline(comm, wait);
   double seconds = is_final ? chosen->patience.timeout_seconds
                             : chosen->patience.warning_seconds * ++*wait->warnings;
   char text[ERROR_TEXT_BYTES / 2] = "";
   int rank = wait->missing[0];
   bool is_first_hand = true;
   if (rank >= 0) {
-    rank = set_trace_blame(set, rank);
-    is_first_hand = rank == set_whole_rank(set, wait->missing[0]);
+    rank = comm_trace_blame(comm, rank);
+    is_first_hand = rank == comm_whole_rank(comm, wait->missing[0]);
   }
-  process_set *whole = set->whole;
+  communicator *whole = comm->whole;
   APPEND(text, "%s has waited %g s for ", wait->what, seconds);
   if (rank == OWN_GPU)
-    APPEND(text, "the GPU of rank %d, which may await another rank", set->whole->layout.rank);
-  if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", set->whole->layout.rank);
+    APPEND(text, "the GPU of rank %d, which may await another rank", comm->whole->topology.rank);
+  if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", comm->whole->topology.rank);
   if (rank == ANY_RANK) APPEND(text, "the other ranks");
   if (rank >= 0)
-    APPEND(text, "rank %d%s%s", rank, *set_host_name(whole, rank) ? " on " : "",
-           set_host_name(whole, rank));
-  if (rank >= 0 && set_sighting(whole, rank)->name[0])
+    APPEND(text, "rank %d%s%s", rank, *comm_host_name(whole, rank) ? " on " : "",
+           comm_host_name(whole, rank));
+  if (rank >= 0 && comm_last_seen_op(whole, rank)->name[0])
     APPEND(text, ", whose last operation was '%s' in step %" PRId64,
-           set_sighting(whole, rank)->name, set_sighting(whole, rank)->step);
+           comm_last_seen_op(whole, rank)->name, comm_last_seen_op(whole, rank)->step);
   for (int i = 1; i < wait->missing_count && i < MAX_RANKS_LISTED; i++)
-    APPEND(text, "%s %d", i > 1 ? "," : ", and for rank(s)", set_whole_rank(set, wait->missing[i]));
+    APPEND(text, "%s %d", i > 1 ? "," : ", and for rank(s)",
+           comm_whole_rank(comm, wait->missing[i]));
   if (wait->missing_count > MAX_RANKS_LISTED)
     APPEND(text, " and %d more", wait->missing_count - MAX_RANKS_LISTED);
   if (is_final)
-    return set_break_at_deadline(
-        set, FAIL(HALAY_ERROR_TIMEOUT,
-                  "%s; the limit is timeout_seconds, or else HALAY_TIMEOUT_SECONDS", text));
+    return comm_break_at_deadline(
+        comm, FAIL(HALAY_ERROR_TIMEOUT,
+                   "%s; the limit is timeout_seconds, or else HALAY_TIMEOUT_SECONDS", text));
   if (wait->is_spokesman && is_first_hand) log_write(&chosen->log, HALAY_LOG_WARNING, "%s", text);
   return HALAY_OK;
 }
 
-halay_status set_idle(process_set *set, wait_clock *clock, int rank) {
+halay_status comm_idle(communicator *comm, wait_clock *clock, int rank) {
   const waiter *self = this_thread();
   double waited = wait_clock_tick(clock);
   bool has_deadline = !self->has_no_deadline || rank == OWN_GPU;
   stall wait = {self->call, waited, &clock->warnings, &rank, 1, true, has_deadline};
-  if (set_is_overdue(set, &wait)) TRY(set_report_stall(set, &wait));
-  if (rank >= 0 && set_has_chained_waits(set) &&
-      waited - clock->blamed_at > set_blame_seconds(set)) {
+  if (comm_is_overdue(comm, &wait)) TRY(comm_report_stall(comm, &wait));
+  if (rank >= 0 && comm_has_chained_waits(comm) &&
+      waited - clock->blamed_at > comm_blame_seconds(comm)) {
     clock->blamed_at = waited;
-    set_pass_blame(set, rank);
+    comm_pass_blame(comm, rank);
   }
   if (self->meanwhile) self->meanwhile(self->argument);
-  return set_pause(set, waited);
+  return comm_pause(comm, waited);
 }
 
-halay_status mpi_wait(process_set *set, MPI_Request *request) {
+halay_status mpi_wait(communicator *comm, MPI_Request *request) {
   for (wait_clock clock = {0};;) {
     int done = 0;
-    TRY_MPI(set, MPI_Test, request, &done, MPI_STATUS_IGNORE);
+    TRY_MPI(comm, MPI_Test, request, &done, MPI_STATUS_IGNORE);
     if (done) return HALAY_OK;
-    TRY(set_idle(set, &clock, ANY_RANK));
+    TRY(comm_idle(comm, &clock, ANY_RANK));
   }
 }

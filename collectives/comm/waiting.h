@@ -21,12 +21,12 @@ typedef struct waiter {
 waiter *this_thread(void);
 
 /* The latest that a rank is known to have begun. */
-typedef struct sighting {
+typedef struct last_seen_op {
   int64_t step;
   char name[56];
-} sighting;
+} last_seen_op;
 
-sighting *set_sighting(process_set *set, int rank);
+last_seen_op *comm_last_seen_op(communicator *comm, int rank);
 
 /* All zeros as a wait begins, and again after any progress. */
 typedef struct wait_clock {
@@ -38,12 +38,12 @@ typedef struct wait_clock {
 double wait_clock_tick(wait_clock *clock);
 
 /* Spins, yields or sleeps, the longer the wait has been. Fails if the set has broken. */
-halay_status set_pause(process_set *set, double waited);
+halay_status comm_pause(communicator *comm, double waited);
 
 enum { ANY_RANK = -1, OWN_GPU = -2, OWN_DISK = -3 };
 
 /* One turn of a wait for `rank`, which may be one of those. */
-halay_status set_idle(process_set *set, wait_clock *clock, int rank);
+halay_status comm_idle(communicator *comm, wait_clock *clock, int rank);
 
 typedef struct stall {
   const char *what;
@@ -56,12 +56,12 @@ typedef struct stall {
 } stall;
 
 /* In blame.c. If waits are chained, one for `rank` passes the blame every so many seconds. */
-bool set_has_chained_waits(const process_set *set);
-void set_pass_blame(process_set *set, int rank);
-double set_blame_seconds(const process_set *set);
+bool comm_has_chained_waits(const communicator *comm);
+void comm_pass_blame(communicator *comm, int rank);
+double comm_blame_seconds(const communicator *comm);
 
-bool set_is_overdue(const process_set *set, const stall *wait);
+bool comm_is_overdue(const communicator *comm, const stall *wait);
 /* For a wait that is overdue: warns, or at the deadline breaks the set. */
-halay_status set_report_stall(process_set *set, const stall *wait);
+halay_status comm_report_stall(communicator *comm, const stall *wait);
 
 #endif

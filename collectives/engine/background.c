@@ -11,14 +11,14 @@
 static const double shortest_nap_seconds = 30e-6;
 static const double longest_nap_seconds = 1e-3;
 
-static bool is_needed(const engine *self) { return self->outstanding > 0 && self->waiters == 0; }
+static bool is_needed(const op_engine *self) { return self->outstanding > 0 && self->waiters == 0; }
 
 /* A program that is submitting one operation after another is left to finish, so that they fuse. */
-static void let_a_burst_end(engine *self) {
+static void let_a_burst_end(op_engine *self) {
   double began_at = now_seconds();
-  for (size_t seen = 0; is_needed(self) && seen != self->journal.count &&
+  for (size_t seen = 0; is_needed(self) && seen != self->op_history.count &&
                         now_seconds() - began_at < longest_nap_seconds;) {
-    seen = self->journal.count;
+    seen = self->op_history.count;
     pthread_mutex_unlock(&self->lock);
     nap(shortest_nap_seconds + 2 * (now_seconds() - began_at));
     pthread_mutex_lock(&self->lock);
@@ -26,9 +26,9 @@ static void let_a_burst_end(engine *self) {
 }
 
 static void *drive_in_background(void *argument) {
-  engine *self = argument;
+  op_engine *self = argument;
   pthread_setname_np(pthread_self(), "halay-engine");
-  const gpu *adopted = NULL;
+  const gpu_context *adopted = NULL;
   this_thread()->is_beside_program = true;
   machine_ask_for_short_turns();
   wait_clock clock = {0};
@@ -46,7 +46,7 @@ static void *drive_in_background(void *argument) {
     if (adopted != self->gpu) {
       adopted = self->gpu;
       halay_status status = adopted->device->adopt_thread(adopted->device);
-      if (status != HALAY_OK) set_break_all(self->set, status);
+      if (status != HALAY_OK) comm_break_all(self->comm, status);
     }
     if (engine_try_progress(self))
       clock = (wait_clock){0};
@@ -60,7 +60,7 @@ static void *drive_in_background(void *argument) {
 }
 
 /* Without the thread, work still gets done when it is waited for. */
-void engine_wake_thread(engine *self) {
+void engine_wake_thread(op_engine *self) {
   if (!is_needed(self) || !self->may_have_thread || self->is_stopping) return;
   if (!self->has_thread)
     self->has_thread = start_quiet_thread(&self->thread, drive_in_background, self) == 0;
@@ -69,12 +69,12 @@ void engine_wake_thread(engine *self) {
   self->is_asleep = false;
 }
 
-void engine_stop(engine *self) {
+void engine_stop(op_engine *self) {
   pthread_mutex_lock(&self->lock);
   self->is_stopping = true;
   pthread_cond_signal(&self->wake);
   pthread_mutex_unlock(&self->lock);
   if (self->has_thread) pthread_join(self->thread, NULL);
   self->has_thread = false;
-  if (set_is_broken(self->set)) engine_try_progress(self);
+  if (comm_is_broken(self->comm)) engine_try_progress(self);
 }

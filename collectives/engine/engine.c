@@ -8,56 +8,57 @@
 #include <string.h>
 
 static void write_ring(void *argument) {
-  engine *self = argument;
+  op_engine *self = argument;
   pthread_mutex_lock(&self->lock);
-  journal copy = {0};
-  memcpy(copy.ring, self->journal.ring, sizeof copy.ring);
-  copy.count = self->journal.count;
+  op_history copy = {0};
+  memcpy(copy.ring, self->op_history.ring, sizeof copy.ring);
+  copy.count = self->op_history.count;
   pthread_mutex_unlock(&self->lock);
-  journal_write_ring(&copy, set_layout_of(self->set)->rank, &self->settings->log);
+  op_history_write_ring(&copy, comm_topology_of(self->comm)->rank, &self->settings->log);
 }
 
-halay_status engine_create(process_set *set, const settings *chosen, gpu *card, engine **result) {
-  engine *made = *result = malloc(sizeof *made);
+halay_status engine_create(communicator *comm, const settings *chosen, gpu_context *gpu,
+                           op_engine **result) {
+  op_engine *made = *result = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the engine");
-  *made = (engine){.set = set,
-                   .settings = chosen,
-                   .gpu = card,
-                   .step = 1,
-                   .lock = PTHREAD_MUTEX_INITIALIZER,
-                   .wake = PTHREAD_COND_INITIALIZER,
-                   .may_have_thread = mpi_allows_threads(),
-                   .drive = PTHREAD_MUTEX_INITIALIZER,
-                   .journal.began_at = now_seconds(),
-                   .call_spec.kind = OP_TURN};
-  int size = set_layout_of(set)->size;
+  *made = (op_engine){.comm = comm,
+                      .settings = chosen,
+                      .gpu = gpu,
+                      .step = 1,
+                      .lock = PTHREAD_MUTEX_INITIALIZER,
+                      .wake = PTHREAD_COND_INITIALIZER,
+                      .may_have_thread = mpi_allows_threads(),
+                      .drive = PTHREAD_MUTEX_INITIALIZER,
+                      .op_history.began_at = now_seconds(),
+                      .call_spec.kind = OP_EXCLUSIVE_CALL};
+  int size = comm_topology_of(comm)->size;
   int *members = malloc((size_t)size * sizeof *members);
-  if (!members || list_reserve(&made->teams) != HALAY_OK) {
+  if (!members || list_reserve(&made->process_sets) != HALAY_OK) {
     free(members);
     return OUT_OF_MEMORY("the engine");
   }
   for (int rank = 0; rank < size; rank++) members[rank] = rank;
-  halay_status status = team_create(made, set, members, size, &made->everyone);
-  list_append(&made->teams, made->everyone);
-  if (status == HALAY_OK) team_activate(made->everyone);
-  set_on_break(set, write_ring, made);
+  halay_status status = process_set_create(made, comm, members, size, &made->global_set);
+  list_append(&made->process_sets, made->global_set);
+  if (status == HALAY_OK) process_set_activate(made->global_set);
+  comm_on_break(comm, write_ring, made);
   return status;
 }
 
-void engine_destroy(engine *self) {
+void engine_destroy(op_engine *self) {
   if (!self) return;
-  set_on_break(self->set, NULL, NULL);
-  list_clear(&self->teams, team_free);
+  comm_on_break(self->comm, NULL, NULL);
+  list_clear(&self->process_sets, process_set_free);
   list_clear(&self->batch, NULL);
   timeline_free(&self->timeline);
   free(self->segments.data);
   free(self);
 }
 
-halay_status engine_bind_gpu(engine *self, int index) {
-  gpu *made = NULL;
+halay_status engine_bind_gpu(op_engine *self, int index) {
+  gpu_context *made = NULL;
   if (self->gpu) return HALAY_OK;
-  TRY(gpu_create(self->set, self->settings, index, &made));
+  TRY(gpu_create(self->comm, self->settings, index, &made));
   gpu_attach(made);
   self->gpu = made;
   return HALAY_OK;
@@ -65,11 +66,11 @@ halay_status engine_bind_gpu(engine *self, int index) {
 
 /* ---- In. */
 
-static const char *name_of(const engine *self, const halay_handle *handle) {
+static const char *name_of(const op_engine *self, const halay_handle *handle) {
   return handle == &self->call ? self->call_name : handle->key.name;
 }
 
-static halay_status reserve_name(team *which, halay_handle *handle) {
+static halay_status reserve_name(process_set *which, halay_handle *handle) {
   if (which->is_closing)
     return FAIL(HALAY_ERROR_ORDER,
                 "'%s' comes too late: its process set is being removed or shut down",
@@ -85,24 +86,24 @@ static halay_status reserve_name(team *which, halay_handle *handle) {
               handle->key.name);
 }
 
-halay_status engine_submit(engine *self, halay_handle *handle, bool is_awaited) {
+halay_status engine_submit(op_engine *self, halay_handle *handle, bool is_awaited) {
   bool is_call = handle == &self->call;
   if (self->timeline.is_on) handle->submitted_at = now_seconds();
   pthread_mutex_lock(&self->lock);
-  halay_status status = is_call ? HALAY_OK : reserve_name(handle->team, handle);
+  halay_status status = is_call ? HALAY_OK : reserve_name(handle->process_set, handle);
   if (status == HALAY_OK) {
     handle->owners++;
     self->outstanding += !is_call;
     queue_push(&self->submitted, handle);
     atomic_store_explicit(&self->has_submitted, true, memory_order_release);
-    journal_note(&self->journal, handle->specs[0].kind, name_of(self, handle), self->step);
+    op_history_note(&self->op_history, handle->specs[0].kind, name_of(self, handle), self->step);
     if (!is_awaited) engine_wake_thread(self);
   }
   pthread_mutex_unlock(&self->lock);
   return status;
 }
 
-void engine_admit(engine *self) {
+void engine_admit(op_engine *self) {
   if (!self->has_submitted) return;
   pthread_mutex_lock(&self->lock);
   handle_queue arrivals = self->submitted;
@@ -118,16 +119,16 @@ void engine_admit(engine *self) {
     handle->older = self->newest;
     *(self->newest ? &self->newest->newer : &self->oldest) = handle;
     self->newest = handle;
-    handle->team->outstanding++;
-    team_activate(handle->team);
+    handle->process_set->outstanding++;
+    process_set_activate(handle->process_set);
     /* A call that stands by has no name: its rank's presence speaks for it. */
-    if (handle->key.name) queue_push(&handle->team->news, handle);
+    if (handle->key.name) queue_push(&handle->process_set->news, handle);
   }
 }
 
 /* ---- Out. */
 
-void engine_note_run(engine *self, halay_handle *handle, double began_at, double ended_at) {
+void engine_note_run(op_engine *self, halay_handle *handle, double began_at, double ended_at) {
   if (!self->timeline.is_on) return;
   const char *name = name_of(self, handle);
   if (!handle->has_run) timeline_add_wait(&self->timeline, name, handle->submitted_at, began_at);
@@ -135,16 +136,16 @@ void engine_note_run(engine *self, halay_handle *handle, double began_at, double
   handle->has_run = true;
 }
 
-void engine_finish(engine *self, halay_handle *handle) {
+void engine_finish(op_engine *self, halay_handle *handle) {
   *(handle->older ? &handle->older->newer : &self->oldest) = handle->newer;
   *(handle->newer ? &handle->newer->older : &self->newest) = handle->older;
-  handle->team->outstanding--;
+  handle->process_set->outstanding--;
   if (self->timeline.is_on && !handle->has_run) {
     double now = now_seconds();
     engine_note_run(self, handle, now, now);
   }
   if (handle == &self->call) {
-    handle->team = NULL;
+    handle->process_set = NULL;
     handle->state = DONE;
   } else {
     queue_push(&self->finished, handle);
@@ -156,23 +157,23 @@ static void complete(halay_handle *handle) {
   handle_release(handle);
 }
 
-static void report_unwatched_failure(engine *self, const halay_handle *handle) {
+static void report_unwatched_failure(op_engine *self, const halay_handle *handle) {
   char text[ERROR_TEXT_BYTES];
   snprintf(text, sizeof text, "an operation with no handle or callback failed: %s", handle->error);
   log_write(&self->settings->log, HALAY_LOG_WARNING, "%s", text);
   /* An operation that was only abandoned at the end has given the program no wrong result. */
-  if (self->unwatched_status != HALAY_OK || handle->team->ledger.left > 0) return;
+  if (self->unwatched_status != HALAY_OK || handle->process_set->op_table.left > 0) return;
   self->unwatched_status = handle->status;
   memcpy(self->unwatched_error, text, sizeof text);
 }
 
-static void complete_silently(engine *self, halay_handle *handle) {
+static void complete_silently(op_engine *self, halay_handle *handle) {
   bool is_unwatched = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
   if (is_unwatched && handle->error && !handle->is_stranded) report_unwatched_failure(self, handle);
   complete(handle);
 }
 
-static bool run_a_callback(engine *self) {
+static bool run_a_callback(op_engine *self) {
   if (!self->has_callbacks) return false;
   pthread_mutex_lock(&self->lock);
   halay_handle *handle = queue_pop(&self->with_callbacks);
@@ -184,12 +185,12 @@ static bool run_a_callback(engine *self) {
   return true;
 }
 
-void engine_stop_driving(engine *self) {
+void engine_stop_driving(op_engine *self) {
   handle_queue silent = {0};
   if (self->finished.first) {
     pthread_mutex_lock(&self->lock);
     for (halay_handle *handle = NULL; (handle = queue_pop(&self->finished)); self->outstanding--) {
-      name_table_remove(&handle->team->pending, &handle->key);
+      name_table_remove(&handle->process_set->pending, &handle->key);
       queue_push(handle->on_done ? &self->with_callbacks : &silent, handle);
     }
     self->has_callbacks = self->with_callbacks.first != NULL;
@@ -207,14 +208,14 @@ halay_status handle_outcome(const halay_handle *handle) {
 
 /* ---- Driving. */
 
-static halay_status negotiate(engine *self, bool *moved) {
-  for (team **link = &self->first_active, *one = NULL; (one = *link);) {
-    TRY(team_negotiate(one, moved));
-    one->is_active = !team_is_idle(one);
+static halay_status negotiate(op_engine *self, bool *moved) {
+  for (process_set **transport = &self->first_active, *one = NULL; (one = *transport);) {
+    TRY(process_set_negotiate(one, moved));
+    one->is_active = !process_set_is_idle(one);
     if (one->is_active)
-      link = &one->next_active;
+      transport = &one->next_active;
     else
-      *link = one->next_active;
+      *transport = one->next_active;
   }
   return HALAY_OK;
 }
@@ -224,10 +225,10 @@ static void negotiate_meanwhile(void *argument) {
   negotiate(argument, &moved);
 }
 
-waiter engine_begin_blocking(engine *self, const char *what) {
+waiter engine_begin_blocking(op_engine *self, const char *what) {
   waiter callers = *this_thread();
   *this_thread() = (waiter){.call = what,
-                            .meanwhile = self->teams.count > 1 ? negotiate_meanwhile : NULL,
+                            .meanwhile = self->process_sets.count > 1 ? negotiate_meanwhile : NULL,
                             .argument = self,
                             .is_beside_program = callers.is_beside_program,
                             .asked_at = callers.asked_at};
@@ -235,32 +236,32 @@ waiter engine_begin_blocking(engine *self, const char *what) {
 }
 
 /* All ranks must break a tie alike, and each has the active teams in an order of its own. */
-static bool runs_before(const team *one, const team *other) {
+static bool runs_before(const process_set *one, const process_set *other) {
   return one->stamp != other->stamp ? one->stamp < other->stamp : one->number < other->number;
 }
 
 /* The team with the lowest stamp, unless that stamp is not settled yet. */
-static team *next_due(const engine *self) {
-  team *next = NULL;
-  for (team *one = self->first_active; one; one = one->next_active)
+static process_set *next_due(const op_engine *self) {
+  process_set *next = NULL;
+  for (process_set *one = self->first_active; one; one = one->next_active)
     if ((one->phase == ORDERING || one->phase == DUE) && (!next || runs_before(one, next)))
       next = one;
   return next && next->phase == DUE ? next : NULL;
 }
 
-static halay_status progress(engine *self, bool *moved) {
-  if (set_is_broken(self->set)) return set_repeat_fault(self->set);
+static halay_status progress(op_engine *self, bool *moved) {
+  if (comm_is_broken(self->comm)) return comm_repeat_fault(self->comm);
   TRY(negotiate(self, moved));
-  team *due = self->is_turn_granted ? NULL : next_due(self);
-  if (due) TRY(team_run_next(due));
+  process_set *due = self->is_turn_granted ? NULL : next_due(self);
+  if (due) TRY(process_set_run_next(due));
   *moved |= due != NULL;
   return wait_clock_tick(&self->clock) < self->next_stall_check ? HALAY_OK
                                                                 : engine_check_stalls(self);
 }
 
-void engine_fail_everything(engine *self) {
+void engine_fail_everything(op_engine *self) {
   timeline_salvage(&self->timeline, &self->settings->log);
-  halay_status fault = set_repeat_fault(self->set);
+  halay_status fault = comm_repeat_fault(self->comm);
   self->is_turn_granted = false;
   while (self->oldest) {
     self->oldest->is_stranded = true;
@@ -269,7 +270,7 @@ void engine_fail_everything(engine *self) {
   }
 }
 
-bool engine_try_progress(engine *self) {
+bool engine_try_progress(op_engine *self) {
   if (pthread_mutex_trylock(&self->drive) != 0) return run_a_callback(self);
   bool moved = false;
   engine_admit(self);
@@ -280,17 +281,17 @@ bool engine_try_progress(engine *self) {
 
 /* ---- Waiting. */
 
-static bool is_done(const engine *self, const halay_handle *handle) {
+static bool is_done(const op_engine *self, const halay_handle *handle) {
   return handle->state == DONE || (handle == &self->call && self->is_turn_granted) ||
          handle_is_in_on_done(handle);
 }
 
-bool engine_poll(engine *self, halay_handle *handle) {
+bool engine_poll(op_engine *self, halay_handle *handle) {
   while (!is_done(self, handle) && !self->may_have_thread && engine_try_progress(self)) continue;
   return is_done(self, handle);
 }
 
-void engine_wait(engine *self, halay_handle *handle) {
+void engine_wait(op_engine *self, halay_handle *handle) {
   if (is_done(self, handle)) return;
   double began_at = now_seconds();
   double paused_seconds = 0;
@@ -302,15 +303,15 @@ void engine_wait(engine *self, halay_handle *handle) {
       paused_seconds += clock.waited;
       clock = (wait_clock){0};
     } else if (!is_done(self, handle) &&
-               set_pause(self->set, wait_clock_tick(&clock)) != HALAY_OK) {
+               comm_pause(self->comm, wait_clock_tick(&clock)) != HALAY_OK) {
       sched_yield(); /* the driver is about to fail this handle */
     }
     if (is_done(self, handle)) paused_seconds += clock.waited;
   }
   pthread_mutex_lock(&self->lock);
   self->waiters--;
-  self->journal.waiting_seconds += paused_seconds;
-  self->journal.blocked_seconds += now_seconds() - began_at;
+  self->op_history.waiting_seconds += paused_seconds;
+  self->op_history.blocked_seconds += now_seconds() - began_at;
   engine_wake_thread(self);
   pthread_mutex_unlock(&self->lock);
 }

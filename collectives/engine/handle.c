@@ -33,10 +33,10 @@ void handle_release(halay_handle *self) {
     if (!self->data[i].owns_output) continue;
     if (!self->specs[i].on_gpu)
       host_device.release(&host_device, self->data[i].output, self->data[i].output_bytes);
-    else if (self->card->wait(self->card, self->stream, self->event) == HALAY_OK)
-      self->card->release_async(self->card, self->data[i].output, self->stream);
+    else if (self->device->wait(self->device, self->stream, self->event) == HALAY_OK)
+      self->device->release_async(self->device, self->data[i].output, self->stream);
   }
-  if (self->event) self->card->destroy_event(self->card, self->event);
+  if (self->event) self->device->destroy_event(self->device, self->event);
   free(self->error);
   free(self);
 }
@@ -104,7 +104,7 @@ const char *op_kind_name(int kind) {
 }
 
 void describe_operation(int kind, const char *name, char *text, size_t bytes) {
-  if (kind >= OP_TURN)
+  if (kind >= OP_EXCLUSIVE_CALL)
     snprintf(text, bytes, "%s", name);
   else
     snprintf(text, bytes, "%s '%s'", op_kind_name(kind), name);

@@ -9,12 +9,12 @@
 #include <halay/param.h>
 #include <stdatomic.h>
 
-typedef struct engine engine;
-typedef struct halay_process_set team;
+typedef struct op_engine op_engine;
+typedef struct halay_process_set process_set;
 
 /* Beyond halay_op_kind: the turn of a collective call such as a step, and work of Halay's own that
  * runs once all ranks have asked for it. */
-enum { OP_TURN = HALAY_BARRIER + 1, OP_TASK };
+enum { OP_EXCLUSIVE_CALL = HALAY_BARRIER + 1, OP_TASK };
 
 /* What must be equal on all ranks. It is compared as bytes, so it has no padding. */
 typedef struct op_spec {
@@ -42,8 +42,8 @@ typedef enum handle_state { PENDING, DONE } handle_state; /* done includes the c
 
 struct halay_handle {
   named key;
-  engine *engine;
-  team *team;
+  op_engine *engine;
+  process_set *process_set;
   size_t count;
   op_spec *specs;
   op_data *data;
@@ -54,7 +54,7 @@ struct halay_handle {
   void *user;
 
   /* On a GPU. The event stands first for the inputs, then for the results. */
-  const gpu_device *card;
+  const gpu_device *device;
   stream_handle stream;
   event_handle event;
 
@@ -67,7 +67,7 @@ struct halay_handle {
   /* The engine's own. */
   halay_handle *next;          /* in whichever queue it is in */
   halay_handle *older, *newer; /* among those that are outstanding */
-  struct ledger_entry *entry;
+  struct op_table_entry *entry;
   size_t parts_left;
   double admitted;     /* on the engine's clock */
   double submitted_at; /* this and the next are kept only for a timeline */

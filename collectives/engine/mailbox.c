@@ -17,7 +17,7 @@ typedef struct round_link {
 } round_link;
 
 struct mailbox {
-  process_set *set;
+  communicator *comm;
   bool is_relayed;
   buffer own;
   const void **messages; /* for each rank, once it has arrived */
@@ -25,14 +25,14 @@ struct mailbox {
   round_link links[];
 };
 
-halay_status mailbox_create(process_set *set, mailbox **result) {
-  size_t ranks = (size_t)set->layout.size;
+halay_status mailbox_create(communicator *comm, mailbox **result) {
+  size_t ranks = (size_t)comm->topology.size;
   mailbox *made = *result = calloc(
-      1, sizeof *made + (set_is_relayed(set) ? 8 * sizeof(int) : ranks) * sizeof made->links[0]);
+      1, sizeof *made + (comm_is_relayed(comm) ? 8 * sizeof(int) : ranks) * sizeof made->links[0]);
   if (!made) return OUT_OF_MEMORY("a process set's messages");
-  made->set = set;
-  made->is_relayed = set_is_relayed(set);
-  for (int gap = 1; gap < set->layout.size; gap += made->is_relayed ? gap : 1)
+  made->comm = comm;
+  made->is_relayed = comm_is_relayed(comm);
+  for (int gap = 1; gap < comm->topology.size; gap += made->is_relayed ? gap : 1)
     made->links[made->link_count++].gap = gap;
   made->messages = calloc(ranks, sizeof *made->messages);
   return made->messages ? HALAY_OK : OUT_OF_MEMORY("a process set's messages");
@@ -53,11 +53,11 @@ buffer *mailbox_draft(mailbox *self) { return &self->own; }
 const void *mailbox_message(const mailbox *self, int rank) { return self->messages[rank]; }
 
 static int ranks_away(const mailbox *self, int gap) {
-  return rank_after(&self->set->layout, self->set->layout.rank, gap);
+  return rank_after(&self->comm->topology, self->comm->topology.rank, gap);
 }
 
 static halay_status receive(mailbox *self, round_link *link) {
-  return letter_receive(self->set, &link->in, ranks_away(self, -link->gap));
+  return letter_receive(self->comm, &link->in, ranks_away(self, -link->gap));
 }
 
 halay_status mailbox_peek(mailbox *self, bool *has_mail) {
@@ -77,7 +77,7 @@ static halay_status send_bundle(mailbox *self, round_link *link) {
   const void *previous = NULL;
   link->bundle.bytes = 0;
   TRY(buffer_append(&link->bundle, &nothing, sizeof nothing));
-  for (int i = 0; i < relayed_parts(&self->set->layout, link->gap); i++) {
+  for (int i = 0; i < relayed_parts(&self->comm->topology, link->gap); i++) {
     const void *message = self->messages[ranks_away(self, -i)];
     bool repeats = previous && length_of(previous) == length_of(message) &&
                    (previous == message || memcmp(previous, message, length_of(message)) == 0);
@@ -85,13 +85,13 @@ static halay_status send_bundle(mailbox *self, round_link *link) {
                 : buffer_append(&link->bundle, message, length_of(message)));
     previous = message;
   }
-  return letter_send(self->set, &link->out, &link->bundle, ranks_away(self, link->gap));
+  return letter_send(self->comm, &link->out, &link->bundle, ranks_away(self, link->gap));
 }
 
 static void read_bundle(mailbox *self, const round_link *link) {
   const char *at = link->in.message.data + sizeof(uint64_t);
   const void *message = NULL;
-  for (int i = 0; i < relayed_parts(&self->set->layout, link->gap); i++) {
+  for (int i = 0; i < relayed_parts(&self->comm->topology, link->gap); i++) {
     if (length_of(at) > 0) message = at;
     at += length_of(at) > 0 ? length_of(at) : sizeof(uint64_t);
     self->messages[ranks_away(self, -link->gap - i)] = message;
@@ -100,11 +100,11 @@ static void read_bundle(mailbox *self, const round_link *link) {
 
 halay_status mailbox_send(mailbox *self) {
   *(uint64_t *)self->own.data = self->own.bytes;
-  self->messages[self->set->layout.rank] = self->own.data;
+  self->messages[self->comm->topology.rank] = self->own.data;
   self->links_read = 0;
   if (self->is_relayed) return self->link_count > 0 ? send_bundle(self, &self->links[0]) : HALAY_OK;
   for (round_link *link = self->links; link < self->links + self->link_count; link++)
-    TRY(letter_send(self->set, &link->out, &self->own, ranks_away(self, link->gap)));
+    TRY(letter_send(self->comm, &link->out, &self->own, ranks_away(self, link->gap)));
   return HALAY_OK;
 }
 
@@ -126,7 +126,7 @@ halay_status mailbox_test(mailbox *self, bool *is_complete) {
   for (int i = 0; i < self->link_count; i++) {
     round_link *link = &self->links[i];
     TRY(receive(self, link));
-    TRY(letter_test(self->set, &link->out));
+    TRY(letter_test(self->comm, &link->out));
     is_all_sent &= link->out.parts_under_way == 0;
     if (i != self->links_read || link->in.stage != ARRIVED) continue;
     self->links_read++;

@@ -7,7 +7,7 @@
 
 typedef struct mailbox mailbox;
 
-halay_status mailbox_create(process_set *set, mailbox **result);
+halay_status mailbox_create(communicator *comm, mailbox **result);
 /* Between rounds. */
 void mailbox_destroy(mailbox *self);
 

@@ -8,17 +8,17 @@
 
 enum { FIRST_PART_BYTES = 1024 };
 
-halay_status letter_receive(process_set *set, incoming_letter *self, int peer) {
+halay_status letter_receive(communicator *comm, incoming_letter *self, int peer) {
   buffer *message = &self->message;
   if (self->stage == ARRIVED) return HALAY_OK;
   if (self->stage == NOT_POSTED) {
     TRY(buffer_reserve(message, FIRST_PART_BYTES));
-    TRY_MPI(set, MPI_Irecv, message->data, FIRST_PART_BYTES, MPI_BYTE, peer, TAG_ROUND, set->comm,
-            &self->request);
+    TRY_MPI(comm, MPI_Irecv, message->data, FIRST_PART_BYTES, MPI_BYTE, peer, TAG_ROUND,
+            comm->mpi_comm, &self->request);
     self->stage = FIRST_PART;
   }
   int done = 0;
-  TRY_MPI(set, MPI_Test, &self->request, &done, MPI_STATUS_IGNORE);
+  TRY_MPI(comm, MPI_Test, &self->request, &done, MPI_STATUS_IGNORE);
   if (!done) return HALAY_OK;
   message->bytes = *(const uint64_t *)message->data;
   if (self->stage == SECOND_PART || message->bytes <= FIRST_PART_BYTES) {
@@ -27,28 +27,28 @@ halay_status letter_receive(process_set *set, incoming_letter *self, int peer) {
   }
   self->stage = SECOND_PART;
   TRY(buffer_reserve(message, message->bytes));
-  TRY_MPI(set, MPI_Irecv, message->data + FIRST_PART_BYTES,
-          (int)(message->bytes - FIRST_PART_BYTES), MPI_BYTE, peer, TAG_ROUND_REST, set->comm,
+  TRY_MPI(comm, MPI_Irecv, message->data + FIRST_PART_BYTES,
+          (int)(message->bytes - FIRST_PART_BYTES), MPI_BYTE, peer, TAG_ROUND_REST, comm->mpi_comm,
           &self->request);
   return HALAY_OK;
 }
 
-halay_status letter_send(process_set *set, outgoing_letter *self, buffer *message, int peer) {
+halay_status letter_send(communicator *comm, outgoing_letter *self, buffer *message, int peer) {
   if (message->bytes > INT_MAX)
     return FAIL(HALAY_ERROR_RESOURCE, "the names of the pending operations take over 2 GiB");
   /* MPI may be reading it for another rank. */
   if (*(uint64_t *)message->data != message->bytes) *(uint64_t *)message->data = message->bytes;
   size_t first = min_size(message->bytes, FIRST_PART_BYTES);
-  TRY_MPI(set, MPI_Isend, message->data, (int)first, MPI_BYTE, peer, TAG_ROUND, set->comm,
+  TRY_MPI(comm, MPI_Isend, message->data, (int)first, MPI_BYTE, peer, TAG_ROUND, comm->mpi_comm,
           &self->requests[self->parts_under_way++]);
   if (message->bytes > first)
-    TRY_MPI(set, MPI_Isend, message->data + first, (int)(message->bytes - first), MPI_BYTE, peer,
-            TAG_ROUND_REST, set->comm, &self->requests[self->parts_under_way++]);
+    TRY_MPI(comm, MPI_Isend, message->data + first, (int)(message->bytes - first), MPI_BYTE, peer,
+            TAG_ROUND_REST, comm->mpi_comm, &self->requests[self->parts_under_way++]);
   return HALAY_OK;
 }
 
-halay_status letter_test(process_set *set, outgoing_letter *self) {
+halay_status letter_test(communicator *comm, outgoing_letter *self) {
   for (int done = 1; done && self->parts_under_way > 0; self->parts_under_way -= done)
-    TRY_MPI(set, MPI_Test, &self->requests[self->parts_under_way - 1], &done, MPI_STATUS_IGNORE);
+    TRY_MPI(comm, MPI_Test, &self->requests[self->parts_under_way - 1], &done, MPI_STATUS_IGNORE);
   return HALAY_OK;
 }

@@ -14,7 +14,7 @@ typedef struct incoming_letter {
 } incoming_letter;
 
 /* Takes it as far as it has come. */
-halay_status letter_receive(process_set *set, incoming_letter *self, int peer);
+halay_status letter_receive(communicator *comm, incoming_letter *self, int peer);
 
 typedef struct outgoing_letter {
   int parts_under_way;
@@ -22,7 +22,7 @@ typedef struct outgoing_letter {
 } outgoing_letter;
 
 /* The message starts with a uint64_t, which becomes its length. */
-halay_status letter_send(process_set *set, outgoing_letter *self, buffer *message, int peer);
-halay_status letter_test(process_set *set, outgoing_letter *self);
+halay_status letter_send(communicator *comm, outgoing_letter *self, buffer *message, int peer);
+halay_status letter_test(communicator *comm, outgoing_letter *self);
 
 #endif

@@ -10,18 +10,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-void journal_note(journal *self, int kind, const char *name, int64_t step) {
+void op_history_note(op_history *self, int kind, const char *name, int64_t step) {
   size_t place = self->count++ % RING_LENGTH;
-  sighting *what = &self->ring[place].what;
+  last_seen_op *what = &self->ring[place].what;
   self->ring[place].kind = kind;
   what->step = step;
   *(char *)mempcpy(what->name, name, strnlen(name, sizeof what->name - 1)) = '\0';
 }
 
-void journal_write_ring(const journal *self, int rank, const logger *log) {
+void op_history_write_ring(const op_history *self, int rank, const logger *log) {
   char text[RING_LENGTH * 128] = "";
   for (size_t i = self->count - min_size(self->count, RING_LENGTH); i < self->count; i++) {
-    const sighting *what = &self->ring[i % RING_LENGTH].what;
+    const last_seen_op *what = &self->ring[i % RING_LENGTH].what;
     char operation[80];
     describe_operation(self->ring[i % RING_LENGTH].kind, what->name, operation, sizeof operation);
     snprintf(text + strlen(text), sizeof text - strlen(text), "%s %s in step %" PRId64,
@@ -38,8 +38,8 @@ typedef struct time_spent {
 #define TIMES "compute %.3f, waiting %.3f, communication %.3f"
 
 /* The rank that the others wait for is the one that waits least. */
-static void log_summary(const time_spent *all, const process_set *set, const logger *log) {
-  int ranks = set_layout_of(set)->size;
+static void log_summary(const time_spent *all, const communicator *comm, const logger *log) {
+  int ranks = comm_topology_of(comm)->size;
   int slowest = 0;
   time_spent mean = {0};
   for (int rank = 0; rank < ranks; rank++) {
@@ -53,21 +53,22 @@ static void log_summary(const time_spent *all, const process_set *set, const log
   log_write(&always, HALAY_LOG_INFO, "summary, in seconds, for the mean of %d rank(s): " TIMES,
             ranks, mean.compute, mean.waiting, mean.communication);
   log_write(&always, HALAY_LOG_INFO, "summary, in seconds, for the slowest, rank %d on %s: " TIMES,
-            slowest, set_host_name(set, slowest), all[slowest].compute, all[slowest].waiting,
+            slowest, comm_host_name(comm, slowest), all[slowest].compute, all[slowest].waiting,
             all[slowest].communication);
 }
 
-halay_status journal_write_summary(const journal *self, process_set *set, const logger *log) {
-  const set_layout *layout = set_layout_of(set);
-  time_spent *all = calloc((size_t)layout->size, sizeof *all);
-  halay_status status = agree_on_outcome(set, all ? HALAY_OK : OUT_OF_MEMORY("the summary"));
+halay_status op_history_write_summary(const op_history *self, communicator *comm,
+                                      const logger *log) {
+  const comm_topology *topology = comm_topology_of(comm);
+  time_spent *all = calloc((size_t)topology->size, sizeof *all);
+  halay_status status = share_status(comm, all ? HALAY_OK : OUT_OF_MEMORY("the summary"));
   if (status == HALAY_OK) {
     double compute = now_seconds() - self->began_at - self->blocked_seconds - self->turn_seconds;
-    all[layout->rank] =
+    all[topology->rank] =
         (time_spent){fmax(compute, 0), self->waiting_seconds, self->communication_seconds};
-    status = set_allgather(set, all, sizeof *all);
+    status = comm_allgather(comm, all, sizeof *all);
   }
-  if (status == HALAY_OK && layout->rank == 0) log_summary(all, set, log);
-  set_free(set, all);
+  if (status == HALAY_OK && topology->rank == 0) log_summary(all, comm, log);
+  comm_free_buffer(comm, all);
   return status;
 }

@@ -6,10 +6,10 @@
 
 enum { RING_LENGTH = 16 };
 
-typedef struct journal {
+typedef struct op_history {
   struct {
     int kind;
-    sighting what;
+    last_seen_op what;
   } ring[RING_LENGTH];
   size_t count; /* of all that were ever noted */
 
@@ -18,12 +18,13 @@ typedef struct journal {
   double waiting_seconds; /* the part of that with nothing to do */
   double turn_seconds;
   double communication_seconds; /* any thread, running operations and turns */
-} journal;
+} op_history;
 
-void journal_note(journal *self, int kind, const char *name, int64_t step);
-void journal_write_ring(const journal *self, int rank, const logger *log);
+void op_history_note(op_history *self, int kind, const char *name, int64_t step);
+void op_history_write_ring(const op_history *self, int rank, const logger *log);
 
 /* Collective. Rank 0 logs it. */
-halay_status journal_write_summary(const journal *self, process_set *set, const logger *log);
+halay_status op_history_write_summary(const op_history *self, communicator *comm,
+                                      const logger *log);
 
 #endif

@@ -10,7 +10,7 @@ static bool is_same_spec(const void *a, const void *b) {
   return memcmp(a, b, sizeof(op_spec)) == 0;
 }
 
-static halay_status explain_difference(const ledger *self, const ledger_entry *name) {
+static halay_status explain_difference(const op_table *self, const op_table_entry *name) {
   const version *sides[] = {&name->agreed, &name->odd};
   if (sides[0]->rank > sides[1]->rank) {
     sides[0] = &name->odd;
@@ -34,7 +34,7 @@ static halay_status explain_difference(const ledger *self, const ledger_entry *n
 }
 
 /* Zeros are no stand-in for a least, a greatest or a product, nor for data to be moved. */
-static bool can_do_without_joined(const ledger_entry *name) {
+static bool can_do_without_joined(const op_table_entry *name) {
   for (const op_spec *spec = name->agreed.specs; spec < name->agreed.specs + name->agreed.count;
        spec++)
     if (spec->kind != HALAY_BARRIER &&
@@ -43,13 +43,13 @@ static bool can_do_without_joined(const ledger_entry *name) {
   return true;
 }
 
-static halay_status explain_absence(const ledger *self, const ledger_entry *name, int rank) {
+static halay_status explain_absence(const op_table *self, const op_table_entry *name, int rank) {
   char what[ERROR_TEXT_BYTES / 2];
   describe_operation(kind_of(name), name->key.name, what, sizeof what);
   if (self->presences[rank] == LEFT)
     return FAIL(HALAY_ERROR_MISMATCH, "%s needs rank %d, which has left: it is in halay_shutdown%s",
                 what, self->members[rank],
-                set_is_whole(self->set) ? "" : " or halay_process_set_remove");
+                comm_is_whole(self->comm) ? "" : " or halay_process_set_remove");
   return FAIL(HALAY_ERROR_MISMATCH,
               "%s needs rank %d, which has joined, and so takes part only in sums, averages, "
               "barriers and steps",
@@ -58,15 +58,15 @@ static halay_status explain_absence(const ledger *self, const ledger_entry *name
 
 /* A difference is reported only once every rank has submitted the name. A late one would otherwise
  * start it afresh, and wait for ever. */
-halay_status ledger_judge(const ledger *self, const ledger_entry *name, bool *is_ready) {
-  int ranks = set_layout_of(self->set)->size;
+halay_status op_match(const op_table *self, const op_table_entry *name, bool *is_ready) {
+  int ranks = comm_topology_of(self->comm)->size;
   int absent = 0;
   *is_ready = false;
   for (int rank = 0; rank < ranks && self->joined + self->left > 0 && kind_of(name) != OP_TASK;
        rank++) {
     if (self->presences[rank] == PRESENT || has_submitted(name, rank)) continue;
     absent++;
-    bool may_lack_it = kind_of(name) == OP_TURN ||
+    bool may_lack_it = kind_of(name) == OP_EXCLUSIVE_CALL ||
                        (self->presences[rank] == JOINED && can_do_without_joined(name));
     if (!may_lack_it) return explain_absence(self, name, rank);
   }

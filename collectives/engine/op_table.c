@@ -12,7 +12,7 @@ enum { MAX_IDLE_ENTRIES = 1 << 16 };
 typedef struct head {
   uint64_t bytes;
   uint32_t presence, run_count;
-  sighting latest;
+  last_seen_op latest;
 } head;
 
 typedef struct run {
@@ -24,24 +24,25 @@ typedef struct record {
   uint64_t count;
 } record;
 
-static size_t bitmap_bytes(const ledger *self) {
-  return divide_up((size_t)set_layout_of(self->set)->size, 8);
+static size_t bitmap_bytes(const op_table *self) {
+  return divide_up((size_t)comm_topology_of(self->comm)->size, 8);
 }
 
-halay_status ledger_init(ledger *self, process_set *set, const int *members) {
-  *self = (ledger){
-      .set = set, .members = members, .presences = calloc((size_t)set_layout_of(set)->size, 1)};
+halay_status op_table_init(op_table *self, communicator *comm, const int *members) {
+  *self = (op_table){.comm = comm,
+                     .members = members,
+                     .presences = calloc((size_t)comm_topology_of(comm)->size, 1)};
   return self->presences ? HALAY_OK : OUT_OF_MEMORY("a process set");
 }
 
 static void free_entry(void *item) {
-  ledger_entry *name = item;
+  op_table_entry *name = item;
   free(name->agreed.specs);
   free(name->odd.specs);
   free(name);
 }
 
-void ledger_free(ledger *self) {
+void op_table_free(op_table *self) {
   list_clear(&self->by_number, free_entry);
   list_clear(&self->open, NULL);
   list_clear(&self->ready, NULL);
@@ -49,17 +50,17 @@ void ledger_free(ledger *self) {
   free(self->presences);
 }
 
-void ledger_close_entry(const ledger *self, ledger_entry *done) {
+void op_table_close_entry(const op_table *self, op_table_entry *done) {
   memset(done->has_submitted, 0, bitmap_bytes(self));
   done->submitters = 0;
   done->mine = NULL;
   done->odd.count = 0;
 }
 
-static void forget_idle_entries(ledger *self) {
+static void forget_idle_entries(op_table *self) {
   size_t kept = 0;
   for (size_t i = 0; i < self->by_number.count; i++) {
-    ledger_entry *name = self->by_number.items[i];
+    op_table_entry *name = self->by_number.items[i];
     if (name->submitters > 0) {
       name->number = (uint32_t)kept;
       self->by_number.items[kept++] = name;
@@ -97,14 +98,14 @@ static halay_status write_record(buffer *message, const halay_handle *handle) {
   return buffer_append(message, &(uint64_t){0}, 8 - name_bytes % 8);
 }
 
-halay_status ledger_announce(ledger *self, handle_queue *news, presence own, const sighting *latest,
-                             buffer *message) {
+halay_status op_table_announce(op_table *self, handle_queue *news, presence own,
+                               const last_seen_op *latest, buffer *message) {
   if (self->by_number.count - self->open.count > MAX_IDLE_ENTRIES) forget_idle_entries(self);
   message->bytes = 0;
   TRY(buffer_append(message, &(head){.presence = own, .latest = *latest}, sizeof(head)));
   bool has_records = false;
   for (halay_handle *handle = NULL; (handle = queue_pop(news));) {
-    ledger_entry *known = (ledger_entry *)name_table_find(&self->by_name, &handle->key);
+    op_table_entry *known = (op_table_entry *)name_table_find(&self->by_name, &handle->key);
     if (known && is_same(&known->agreed, handle->specs, handle->count)) {
       handle->entry = known;
       known->mine = handle;
@@ -121,7 +122,7 @@ halay_status ledger_announce(ledger *self, handle_queue *news, presence own, con
 
 /* ---- Reading. */
 
-static halay_status note_submission(ledger *self, ledger_entry *name, int rank) {
+static halay_status note_submission(op_table *self, op_table_entry *name, int rank) {
   name->has_submitted[rank / 8] |= (uint8_t)(1 << rank % 8);
   if (name->submitters++ > 0) return HALAY_OK;
   name->agreed.rank = rank;
@@ -135,12 +136,12 @@ static halay_status keep_version(version *kept, const op_spec *specs, size_t cou
   return HALAY_OK;
 }
 
-static halay_status find_or_add(ledger *self, const char *text, ledger_entry **found) {
+static halay_status find_or_add(op_table *self, const char *text, op_table_entry **found) {
   named key = name_key(text);
-  *found = (ledger_entry *)name_table_find(&self->by_name, &key);
+  *found = (op_table_entry *)name_table_find(&self->by_name, &key);
   if (*found) return HALAY_OK;
   TRY(list_reserve(&self->by_number));
-  ledger_entry *made = *found = calloc(1, sizeof *made + bitmap_bytes(self) + strlen(text) + 1);
+  op_table_entry *made = *found = calloc(1, sizeof *made + bitmap_bytes(self) + strlen(text) + 1);
   if (!made) return OUT_OF_MEMORY("an operation's name");
   made->key = key;
   made->key.name = memcpy(made->has_submitted + bitmap_bytes(self), text, strlen(text) + 1);
@@ -149,7 +150,7 @@ static halay_status find_or_add(ledger *self, const char *text, ledger_entry **f
   return name_table_insert(&self->by_name, &made->key);
 }
 
-static halay_status read_runs(ledger *self, const head *top, int rank) {
+static halay_status read_runs(op_table *self, const head *top, int rank) {
   const run *runs = (const run *)(top + 1);
   for (const run *one = runs; one < runs + top->run_count; one++)
     for (uint32_t i = 0; i < one->count; i++)
@@ -157,56 +158,57 @@ static halay_status read_runs(ledger *self, const head *top, int rank) {
   return HALAY_OK;
 }
 
-static halay_status read_records(ledger *self, const head *top, int rank) {
+static halay_status read_records(op_table *self, const head *top, int rank) {
   const char *at = (const char *)(top + 1) + top->run_count * sizeof(run);
   while (at < (const char *)top + top->bytes) {
     size_t count = ((const record *)at)->count;
     const op_spec *specs = (const op_spec *)(at + sizeof(record));
     const char *text = (const char *)(specs + count);
     at = text + round_up(strlen(text) + 1, 8);
-    ledger_entry *name = NULL;
+    op_table_entry *name = NULL;
     TRY(find_or_add(self, text, &name));
     if (name->submitters == 0)
       TRY(keep_version(&name->agreed, specs, count, rank));
     else if (name->odd.count == 0 && !is_same(&name->agreed, specs, count))
       TRY(keep_version(&name->odd, specs, count, rank));
     TRY(note_submission(self, name, rank));
-    if (rank != set_layout_of(self->set)->rank) continue;
+    if (rank != comm_topology_of(self->comm)->rank) continue;
     name->mine = queue_pop(&self->announced);
     name->mine->entry = name;
   }
   return HALAY_OK;
 }
 
-static void read_presence(ledger *self, const head *top, int rank) {
+static void read_presence(op_table *self, const head *top, int rank) {
   if (top->presence == JOINED && self->presences[rank] != JOINED) self->last_to_join = rank;
   self->presences[rank] = (uint8_t)top->presence;
   self->joined += top->presence == JOINED;
   self->left += top->presence == LEFT;
-  *set_sighting(self->set, rank) = top->latest;
+  *comm_last_seen_op(self->comm, rank) = top->latest;
 }
 
-static void drop(const ledger *self, ledger_entry *name, halay_status status, handle_queue *ended) {
+static void drop(const op_table *self, op_table_entry *name, halay_status status,
+                 handle_queue *ended) {
   if (name->mine) handle_note_failure(name->mine, status);
   if (name->mine) queue_push(ended, name->mine);
-  ledger_close_entry(self, name);
+  op_table_close_entry(self, name);
 }
 
 /* A turn comes last, after all that the ranks asked for before it. Tasks that some have not asked
  * for by then, or by the time a rank leaves, are dropped, so that a call finds every rank equally
  * far along. */
-static halay_status sort_out(ledger *self, handle_queue *ended) {
-  ledger_entry *turn = NULL;
+static halay_status sort_out(op_table *self, handle_queue *ended) {
+  op_table_entry *turn = NULL;
   size_t kept = 0;
   for (size_t i = 0; i < self->open.count; i++) {
-    ledger_entry *name = self->open.items[i];
+    op_table_entry *name = self->open.items[i];
     bool is_ready = false;
-    halay_status verdict = ledger_judge(self, name, &is_ready);
+    halay_status verdict = op_match(self, name, &is_ready);
     if (verdict != HALAY_OK)
       drop(self, name, verdict, ended);
     else if (!is_ready)
       self->open.items[kept++] = name;
-    else if (kind_of(name) == OP_TURN)
+    else if (kind_of(name) == OP_EXCLUSIVE_CALL)
       turn = name;
     else
       TRY(list_append(&self->ready, name));
@@ -224,8 +226,8 @@ static halay_status sort_out(ledger *self, handle_queue *ended) {
 }
 
 /* Numbers come first, while each still stands for the specs that its sender saw. */
-halay_status ledger_apply(ledger *self, mailbox *mail, handle_queue *ended) {
-  int ranks = set_layout_of(self->set)->size;
+halay_status op_table_apply(op_table *self, mailbox *mail, handle_queue *ended) {
+  int ranks = comm_topology_of(self->comm)->size;
   self->joined = self->left = 0;
   for (int rank = 0; rank < ranks; rank++) {
     const head *top = mailbox_message(mail, rank);

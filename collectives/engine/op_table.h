@@ -20,7 +20,7 @@ typedef struct version {
   int rank;
 } version;
 
-typedef struct ledger_entry {
+typedef struct op_table_entry {
   named key;
   uint32_t number;
   version agreed;
@@ -28,10 +28,10 @@ typedef struct ledger_entry {
   halay_handle *mine;
   int submitters;
   uint8_t has_submitted[]; /* a bit for each rank; then the name */
-} ledger_entry;
+} op_table_entry;
 
-typedef struct ledger {
-  process_set *set;
+typedef struct op_table {
+  communicator *comm;
   const int *members;
   name_table by_name;
   list by_number;
@@ -40,25 +40,25 @@ typedef struct ledger {
   handle_queue announced; /* this rank's, in the round under way */
   uint8_t *presences;
   int joined, left, last_to_join;
-} ledger;
+} op_table;
 
-halay_status ledger_init(ledger *self, process_set *set, const int *members);
-void ledger_free(ledger *self);
+halay_status op_table_init(op_table *self, communicator *comm, const int *members);
+void op_table_free(op_table *self);
 
 /* Writes this rank's message, and takes the handles out of `news`. */
-halay_status ledger_announce(ledger *self, handle_queue *news, presence own, const sighting *latest,
-                             buffer *message);
+halay_status op_table_announce(op_table *self, handle_queue *news, presence own,
+                               const last_seen_op *latest, buffer *message);
 /* Reads a whole round. Entries that can never run leave this rank's handles in `ended`. */
-halay_status ledger_apply(ledger *self, mailbox *mail, handle_queue *ended);
+halay_status op_table_apply(op_table *self, mailbox *mail, handle_queue *ended);
 /* Makes a ready entry idle again. */
-void ledger_close_entry(const ledger *self, ledger_entry *done);
+void op_table_close_entry(const op_table *self, op_table_entry *done);
 
-static inline bool has_submitted(const ledger_entry *name, int rank) {
+static inline bool has_submitted(const op_table_entry *name, int rank) {
   return name->has_submitted[rank / 8] >> rank % 8 & 1;
 }
-static inline int kind_of(const ledger_entry *name) { return name->agreed.specs[0].kind; }
+static inline int kind_of(const op_table_entry *name) { return name->agreed.specs[0].kind; }
 
 /* In verdict.c. Whether an open entry is ready; or an error, with its text, if it can never be. */
-halay_status ledger_judge(const ledger *self, const ledger_entry *name, bool *is_ready);
+halay_status op_match(const op_table *self, const op_table_entry *name, bool *is_ready);
 
 #endif

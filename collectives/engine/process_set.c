@@ -10,39 +10,40 @@ typedef struct stamp_message {
   uint64_t bytes, stamp;
 } stamp_message;
 
-halay_status team_create(engine *owner, process_set *set, int *members, int size, team **result) {
-  team *made = *result = calloc(1, sizeof *made);
+halay_status process_set_create(op_engine *engine, communicator *comm, int *members, int size,
+                                process_set **result) {
+  process_set *made = *result = calloc(1, sizeof *made);
   if (!made) {
     free(members);
-    if (set && set != owner->set) set_destroy(set);
+    if (comm && comm != engine->comm) comm_destroy(comm);
     return OUT_OF_MEMORY("a process set");
   }
-  *made = (team){.engine = owner,
-                 .size = size,
-                 .rank = set ? set_layout_of(set)->rank : -1,
-                 .members = members,
-                 .set = set,
-                 .phase = set ? QUIET : CLOSED};
-  if (!set) return HALAY_OK;
-  TRY(fabrics_init(&made->fabrics, set, owner->settings));
-  TRY(ledger_init(&made->ledger, set, members));
-  return mailbox_create(set, &made->mail);
+  *made = (process_set){.engine = engine,
+                        .size = size,
+                        .rank = comm ? comm_topology_of(comm)->rank : -1,
+                        .members = members,
+                        .comm = comm,
+                        .phase = comm ? QUIET : CLOSED};
+  if (!comm) return HALAY_OK;
+  TRY(op_executors_init(&made->op_executors, comm, engine->settings));
+  TRY(op_table_init(&made->op_table, comm, members));
+  return mailbox_create(comm, &made->mail);
 }
 
-void team_free(void *item) {
-  team *self = item;
+void process_set_free(void *item) {
+  process_set *self = item;
   if (!self) return;
-  fabrics_free(&self->fabrics);
+  op_executors_free(&self->op_executors);
   mailbox_destroy(self->mail);
-  ledger_free(&self->ledger);
-  if (self->set && self->set != self->engine->set) set_destroy(self->set);
+  op_table_free(&self->op_table);
+  if (self->comm && self->comm != self->engine->comm) comm_destroy(self->comm);
   free(self->agenda.data);
   free(self->pending.chains);
   free(self->members);
   free(self);
 }
 
-void team_activate(team *self) {
+void process_set_activate(process_set *self) {
   if (self->is_active || self->phase == CLOSED) return;
   self->is_active = true;
   self->next_active = self->engine->first_active;
@@ -50,20 +51,20 @@ void team_activate(team *self) {
 }
 
 /* The whole set is always polled, because ranks that stand by ask there for signs of life. */
-bool team_is_idle(const team *self) {
+bool process_set_is_idle(const process_set *self) {
   return self->phase == CLOSED || (self->phase == QUIET && self->outstanding == 0 &&
-                                   self->presence == PRESENT && self != self->engine->everyone);
+                                   self->presence == PRESENT && self != self->engine->global_set);
 }
 
-static void enter_phase(team *self, team_phase next) {
+static void enter_phase(process_set *self, negotiation_phase next) {
   self->phase = next;
   self->phase_began = self->engine->clock.waited;
 }
 
 /* Through relays, word of a round may stop short of a member that waits. So that one begins it too.
  */
-static bool wants_a_sign_of_life(const team *self) {
-  bool waits = self->presence != PRESENT || (self->outstanding > 0 && set_is_relayed(self->set));
+static bool wants_a_sign_of_life(const process_set *self) {
+  bool waits = self->presence != PRESENT || (self->outstanding > 0 && comm_is_relayed(self->comm));
   const patience *limits = &self->engine->settings->patience;
   return waits && self->engine->clock.waited - self->phase_began >
                       fmin(limits->warning_seconds, limits->timeout_seconds) / 4;
@@ -71,11 +72,11 @@ static bool wants_a_sign_of_life(const team *self) {
 
 /* A call alone does not count, or ranks that stand by in different sets would reassure each other.
  */
-static bool has_operations(const engine *owner) {
-  return owner->oldest && (owner->oldest != &owner->call || owner->oldest->newer);
+static bool has_operations(const op_engine *engine) {
+  return engine->oldest && (engine->oldest != &engine->call || engine->oldest->newer);
 }
 
-static halay_status begin_round(team *self) {
+static halay_status begin_round(process_set *self) {
   bool has_cause =
       self->news.first || self->presence != self->told_presence || wants_a_sign_of_life(self);
   if (!has_cause &&
@@ -83,13 +84,13 @@ static halay_status begin_round(team *self) {
     TRY(mailbox_peek(self->mail, &has_cause));
   if (!has_cause) return HALAY_OK;
   self->told_presence = self->presence;
-  TRY(ledger_announce(&self->ledger, &self->news, self->presence, &self->engine->latest,
-                      mailbox_draft(self->mail)));
+  TRY(op_table_announce(&self->op_table, &self->news, self->presence, &self->engine->latest,
+                        mailbox_draft(self->mail)));
   enter_phase(self, IN_ROUND);
   return mailbox_send(self->mail);
 }
 
-static halay_status propose_stamp(team *self) {
+static halay_status propose_stamp(process_set *self) {
   self->stamp = ++self->engine->greatest_stamp;
   buffer *message = mailbox_draft(self->mail);
   message->bytes = 0;
@@ -98,7 +99,7 @@ static halay_status propose_stamp(team *self) {
   return mailbox_send(self->mail);
 }
 
-static void settle_stamp(team *self) {
+static void settle_stamp(process_set *self) {
   for (int rank = 0; rank < self->size; rank++) {
     uint64_t theirs = ((const stamp_message *)mailbox_message(self->mail, rank))->stamp;
     if (theirs > self->stamp) self->stamp = theirs;
@@ -107,21 +108,21 @@ static void settle_stamp(team *self) {
   enter_phase(self, DUE);
 }
 
-static halay_status end_round(team *self) {
+static halay_status end_round(process_set *self) {
   handle_queue ended = {0};
-  TRY(ledger_apply(&self->ledger, self->mail, &ended));
+  TRY(op_table_apply(&self->op_table, self->mail, &ended));
   for (halay_handle *handle = NULL; (handle = queue_pop(&ended));)
     engine_finish(self->engine, handle);
-  if (self->ledger.ready.count == 0)
-    team_settle(self);
-  else if (self->engine->teams.count > 1)
+  if (self->op_table.ready.count == 0)
+    process_set_settle(self);
+  else if (self->engine->process_sets.count > 1)
     return propose_stamp(self);
   else
     enter_phase(self, DUE);
   return HALAY_OK;
 }
 
-static halay_status take_a_step(team *self) {
+static halay_status take_a_step(process_set *self) {
   if (self->phase == QUIET) return begin_round(self);
   bool is_complete = false;
   if (self->phase == IN_ROUND || self->phase == ORDERING)
@@ -132,19 +133,19 @@ static halay_status take_a_step(team *self) {
   return HALAY_OK;
 }
 
-halay_status team_negotiate(team *self, bool *moved) {
-  for (team_phase before = CLOSED; self->phase != before;) {
+halay_status process_set_negotiate(process_set *self, bool *moved) {
+  for (negotiation_phase before = CLOSED; self->phase != before;) {
     before = self->phase;
     halay_status status = take_a_step(self);
     /* The others would wait for this rank. */
-    if (status != HALAY_OK) return set_break_all(self->set, HALAY_ERROR_TRANSPORT);
+    if (status != HALAY_OK) return comm_break_all(self->comm, HALAY_ERROR_TRANSPORT);
     *moved |= self->phase != before;
   }
   return HALAY_OK;
 }
 
-static void end_join(team *self) {
-  ledger *book = &self->ledger;
+static void end_join(process_set *self) {
+  op_table *book = &self->op_table;
   int leaver = 0;
   while (book->left > 0 && book->presences[leaver] != LEFT) leaver++;
   for (int rank = 0; rank < self->size; rank++)
@@ -162,18 +163,18 @@ static void end_join(team *self) {
   engine_finish(self->engine, call);
 }
 
-void team_settle(team *self) {
-  ledger *book = &self->ledger;
-  engine *owner = self->engine;
-  for (size_t i = 0; i < book->ready.count; i++) ledger_close_entry(book, book->ready.items[i]);
+void process_set_settle(process_set *self) {
+  op_table *book = &self->op_table;
+  op_engine *engine = self->engine;
+  for (size_t i = 0; i < book->ready.count; i++) op_table_close_entry(book, book->ready.items[i]);
   book->ready.count = self->agenda.bytes = self->next_on_agenda = 0;
   enter_phase(self, book->left == self->size ? CLOSED : QUIET);
-  if (owner->call.team != self || self->told_presence == PRESENT) return;
+  if (engine->call.process_set != self || self->told_presence == PRESENT) return;
   /* A rank that stands by does not warn while the others get on with their work. */
-  owner->call.admitted = owner->clock.waited;
-  owner->call.warnings = 0;
+  engine->call.admitted = engine->clock.waited;
+  engine->call.warnings = 0;
   if (self->phase == CLOSED)
-    engine_finish(owner, &owner->call);
+    engine_finish(engine, &engine->call);
   else if (book->joined > 0 && book->joined + book->left == self->size)
     end_join(self);
 }

@@ -16,52 +16,53 @@
 #include "collectives/engine/op_table.h"
 #include "collectives/ops/executor.h"
 
-typedef enum team_phase { QUIET, IN_ROUND, ORDERING, DUE, CLOSED } team_phase;
+typedef enum negotiation_phase { QUIET, IN_ROUND, ORDERING, DUE, CLOSED } negotiation_phase;
 
 struct halay_process_set {
-  engine *engine;
+  op_engine *engine;
   halay_context *context;
   uint32_t number; /* 0 for all ranks */
   int size, rank;
   int *members;
-  process_set *set; /* NULL if this rank is no member, and then so is all that follows */
+  communicator *comm; /* NULL if this rank is no member, and then so is all that follows */
 
   /* Under the engine's lock. */
   name_table pending;
   bool is_closing, has_joined;
 
   /* The driver's. */
-  team *next_active;
+  process_set *next_active;
   bool is_active; /* it is in the engine's list of those to poll */
-  team_phase phase;
+  negotiation_phase phase;
   double phase_began, blamed_at; /* on the engine's clock */
   presence presence, told_presence;
   handle_queue news;
   size_t outstanding;
   uint64_t stamp;
   mailbox *mail;
-  ledger ledger;
+  op_table op_table;
   buffer agenda; /* the operations of the ready names */
   size_t next_on_agenda;
-  fabrics fabrics;
+  op_executors op_executors;
 };
 
 /* Local. Takes over `members`, and for a subset `set`. */
-halay_status team_create(engine *owner, process_set *set, int *members, int size, team **result);
+halay_status process_set_create(op_engine *engine, communicator *comm, int *members, int size,
+                                process_set **result);
 /* Collective. It is closed, or has had no round. Takes a team. */
-void team_free(void *item);
+void process_set_free(void *item);
 
 /* Has the engine poll it, until it is idle again. */
-void team_activate(team *self);
+void process_set_activate(process_set *self);
 /* Whether the engine can stop polling it. */
-bool team_is_idle(const team *self);
+bool process_set_is_idle(const process_set *self);
 
 /* Takes the negotiation as far as it goes without waiting. A failure has broken the set. */
-halay_status team_negotiate(team *self, bool *moved);
+halay_status process_set_negotiate(process_set *self, bool *moved);
 /* Once all its ready names have run. */
-void team_settle(team *self);
+void process_set_settle(process_set *self);
 
 /* In agenda.c. Runs the next operation, with any that fuse with it, or grants a turn. */
-halay_status team_run_next(team *self);
+halay_status process_set_run_next(process_set *self);
 
 #endif

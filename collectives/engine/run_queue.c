@@ -7,13 +7,13 @@
 #include "core/util.h"
 
 typedef struct item {
-  ledger_entry *name;
+  op_table_entry *name;
   size_t part;
   bool has_run;
 } item;
 
-static item *items_of(const team *self) { return (item *)self->agenda.data; }
-static size_t item_count(const team *self) { return self->agenda.bytes / sizeof(item); }
+static item *items_of(const process_set *self) { return (item *)self->agenda.data; }
+static size_t item_count(const process_set *self) { return self->agenda.bytes / sizeof(item); }
 static const op_spec *spec_of(const item *one) { return &one->name->agreed.specs[one->part]; }
 
 /* NULL on a rank that has joined. */
@@ -21,9 +21,9 @@ static op_data *data_of(const item *one) {
   return one->name->mine ? &one->name->mine->data[one->part] : NULL;
 }
 
-static halay_status write_agenda(team *self) {
-  for (size_t i = 0; i < self->ledger.ready.count; i++) {
-    ledger_entry *name = self->ledger.ready.items[i];
+static halay_status write_agenda(process_set *self) {
+  for (size_t i = 0; i < self->op_table.ready.count; i++) {
+    op_table_entry *name = self->op_table.ready.items[i];
     if (name->mine) name->mine->parts_left = name->agreed.count;
     for (size_t part = 0; part < name->agreed.count; part++)
       TRY(buffer_append(&self->agenda, &(item){name, part, false}, sizeof(item)));
@@ -38,48 +38,48 @@ static bool can_fuse(const op_spec *a, const op_spec *b) {
 }
 
 /* Fills the engine's batch with the next item and those that fuse with it. */
-static halay_status choose_batch(team *self) {
-  engine *owner = self->engine;
+static halay_status choose_batch(process_set *self) {
+  op_engine *engine = self->engine;
   item *first = items_of(self) + self->next_on_agenda;
   size_t end =
       spec_of(first)->kind == HALAY_ALLREDUCE ? item_count(self) : self->next_on_agenda + 1;
   size_t width = dtype_bytes((halay_dtype)spec_of(first)->dtype);
   size_t bytes = 0;
-  owner->batch.count = owner->segments.bytes = 0;
-  for (item *one = first; one < items_of(self) + end && bytes < owner->settings->fusion_bytes;
+  engine->batch.count = engine->segments.bytes = 0;
+  for (item *one = first; one < items_of(self) + end && bytes < engine->settings->fusion_bytes;
        one++) {
     size_t length = spec_length(spec_of(one));
     if (one != first && (one->has_run || !can_fuse(spec_of(first), spec_of(one)) ||
-                         bytes + length * width > owner->settings->fusion_bytes))
+                         bytes + length * width > engine->settings->fusion_bytes))
       continue;
     const op_data *data = data_of(one);
     bytes += length * width;
     one->has_run = true;
-    TRY(list_append(&owner->batch, one));
-    TRY(buffer_append(&owner->segments,
+    TRY(list_append(&engine->batch, one));
+    TRY(buffer_append(&engine->segments,
                       &(segment){data ? data->input : NULL, data ? data->output : NULL, length},
                       sizeof(segment)));
   }
   return HALAY_OK;
 }
 
-static halay_status await_inputs(const engine *owner, const fabric *medium) {
-  for (size_t i = 0; medium->link && i < owner->batch.count; i++) {
-    const halay_handle *handle = ((item *)owner->batch.items[i])->name->mine;
-    if (handle) TRY(handle->card->wait(handle->card, medium->stream, handle->event));
+static halay_status await_inputs(const op_engine *engine, const op_executor *executor) {
+  for (size_t i = 0; executor->gpu_transport && i < engine->batch.count; i++) {
+    const halay_handle *handle = ((item *)engine->batch.items[i])->name->mine;
+    if (handle) TRY(handle->device->wait(handle->device, executor->stream, handle->event));
   }
   return HALAY_OK;
 }
 
-static halay_status mark_results(const engine *owner, const fabric *medium) {
-  for (size_t i = 0; medium->link && i < owner->batch.count; i++) {
-    const halay_handle *handle = ((item *)owner->batch.items[i])->name->mine;
-    if (handle) TRY(handle->card->record(handle->card, handle->event, medium->stream));
+static halay_status mark_results(const op_engine *engine, const op_executor *executor) {
+  for (size_t i = 0; executor->gpu_transport && i < engine->batch.count; i++) {
+    const halay_handle *handle = ((item *)engine->batch.items[i])->name->mine;
+    if (handle) TRY(handle->device->record(handle->device, handle->event, executor->stream));
   }
   return HALAY_OK;
 }
 
-static halay_status run_task(const team *self, const item *one) {
+static halay_status run_task(const process_set *self, const item *one) {
   const halay_handle *task = one->name->mine;
   const item *next = one + 1;
   bool has_sibling = next < items_of(self) + item_count(self) && spec_of(next)->kind == OP_TASK &&
@@ -87,65 +87,66 @@ static halay_status run_task(const team *self, const item *one) {
   return task->task(task->user, !has_sibling);
 }
 
-static halay_status run_batch(team *self, const item *first) {
-  engine *owner = self->engine;
+static halay_status run_batch(process_set *self, const item *first) {
+  op_engine *engine = self->engine;
   const op_spec *spec = spec_of(first);
   if (spec->kind == HALAY_BARRIER) return HALAY_OK;
   if (spec->kind == OP_TASK) return run_task(self, first);
-  fabric *medium = NULL;
+  op_executor *executor = NULL;
   /* A rank that has joined may have had no tensor on a GPU so far. */
-  if (spec->on_gpu && engine_bind_gpu(owner, -1) != HALAY_OK)
-    return set_break_all(self->set, HALAY_ERROR_DEVICE);
-  TRY(fabrics_get(&self->fabrics, spec->on_gpu ? owner->gpu : NULL, &medium));
-  TRY(await_inputs(owner, medium));
+  if (spec->on_gpu && engine_bind_gpu(engine, -1) != HALAY_OK)
+    return comm_break_all(self->comm, HALAY_ERROR_DEVICE);
+  TRY(op_executors_get(&self->op_executors, spec->on_gpu ? engine->gpu : NULL, &executor));
+  TRY(await_inputs(engine, executor));
   halay_status status = spec->kind == HALAY_ALLREDUCE
-                            ? run_allreduce(medium, spec, (const segment *)owner->segments.data,
-                                            owner->batch.count, self->ledger.joined > 0)
-                            : run_movement(medium, spec, data_of(first));
+                            ? run_allreduce(executor, spec, (const segment *)engine->segments.data,
+                                            engine->batch.count, self->op_table.joined > 0)
+                            : run_movement(executor, spec, data_of(first));
   /* The event is recorded after a failure too, since freeing an output must follow its allocation.
    */
-  if (!set_is_broken(self->set)) TRY(mark_results(owner, medium));
+  if (!comm_is_broken(self->comm)) TRY(mark_results(engine, executor));
   return status;
 }
 
-static void finish_batch(team *self, halay_status status, double started_at, double ended_at) {
-  engine *owner = self->engine;
+static void finish_batch(process_set *self, halay_status status, double started_at,
+                         double ended_at) {
+  op_engine *engine = self->engine;
   const halay_handle *previous = NULL; /* the parts of a group are next to each other */
-  for (size_t i = 0; i < owner->batch.count; i++) {
-    halay_handle *handle = ((item *)owner->batch.items[i])->name->mine;
+  for (size_t i = 0; i < engine->batch.count; i++) {
+    halay_handle *handle = ((item *)engine->batch.items[i])->name->mine;
     if (!handle) continue;
     handle_note_failure(handle, status);
-    if (handle != previous) engine_note_run(owner, handle, started_at, ended_at);
+    if (handle != previous) engine_note_run(engine, handle, started_at, ended_at);
     previous = handle;
-    if (--handle->parts_left == 0) engine_finish(owner, handle);
+    if (--handle->parts_left == 0) engine_finish(engine, handle);
   }
   while (self->next_on_agenda < item_count(self) && items_of(self)[self->next_on_agenda].has_run)
     self->next_on_agenda++;
-  if (self->next_on_agenda == item_count(self)) team_settle(self);
+  if (self->next_on_agenda == item_count(self)) process_set_settle(self);
 }
 
-halay_status team_run_next(team *self) {
-  engine *owner = self->engine;
+halay_status process_set_run_next(process_set *self) {
+  op_engine *engine = self->engine;
   halay_status status = self->agenda.bytes == 0 ? write_agenda(self) : HALAY_OK;
   const item *first = items_of(self) + self->next_on_agenda;
-  if (status == HALAY_OK && spec_of(first)->kind == OP_TURN) {
-    owner->is_turn_granted = true;
+  if (status == HALAY_OK && spec_of(first)->kind == OP_EXCLUSIVE_CALL) {
+    engine->is_turn_granted = true;
     return HALAY_OK;
   }
   if (status == HALAY_OK) status = choose_batch(self);
-  if (status != HALAY_OK) return set_break_all(self->set, HALAY_ERROR_TRANSPORT);
+  if (status != HALAY_OK) return comm_break_all(self->comm, HALAY_ERROR_TRANSPORT);
 
   char what[128];
   describe_operation(spec_of(first)->kind, first->name->key.name, what, sizeof what);
-  waiter callers = engine_begin_blocking(owner, what);
+  waiter callers = engine_begin_blocking(engine, what);
   fenv_t mode = float_mode_reset();
   double started_at = now_seconds();
   status = run_batch(self, first);
   double ended_at = now_seconds();
-  owner->journal.communication_seconds += ended_at - started_at;
+  engine->op_history.communication_seconds += ended_at - started_at;
   float_mode_restore(&mode);
   *this_thread() = callers;
-  if (set_is_broken(self->set)) return set_repeat_fault(self->set);
+  if (comm_is_broken(self->comm)) return comm_repeat_fault(self->comm);
   finish_batch(self, status, started_at, ended_at);
   return HALAY_OK;
 }

@@ -55,11 +55,11 @@ void timeline_add_run(timeline *self, int kind, const char *name, double began_a
   self->dropped += !append(self, quoted, op_kind_name(kind), "X", start, rest);
 }
 
-static void name_the_rank(timeline *self, const process_set *set) {
+static void name_the_rank(timeline *self, const communicator *comm) {
   char label[128];
   char quoted[6 * sizeof label + 3];
   char rest[sizeof quoted + 32];
-  snprintf(label, sizeof label, "rank %d on %s", self->rank, set_host_name(set, self->rank));
+  snprintf(label, sizeof label, "rank %d on %s", self->rank, comm_host_name(comm, self->rank));
   json_quote(label, quoted);
   snprintf(rest, sizeof rest, "\"args\":{\"name\":%s}", quoted);
   append(self, "\"process_name\"", "", "M", 0, rest);
@@ -69,13 +69,13 @@ static void name_the_rank(timeline *self, const process_set *set) {
 
 /* Rank 0 reads its clock after this rank has entered one exchange, and before it leaves the next.
  * The narrowest such bracket places that reading on this rank's clock. */
-static halay_status find_origin(timeline *self, process_set *set, double *readings) {
+static halay_status find_origin(timeline *self, communicator *comm, double *readings) {
   double narrowest = INFINITY;
   double entered = 0;
   double roots_origin = 0;
   for (int i = 0; i < CLOCK_READINGS; i++) {
     double now = readings[self->rank] = now_seconds();
-    TRY(set_allgather(set, readings, sizeof *readings));
+    TRY(comm_allgather(comm, readings, sizeof *readings));
     double left = now_seconds();
     if (i == 0) roots_origin = readings[0];
     if (i > 0 && left - entered < narrowest) {
@@ -94,17 +94,17 @@ static halay_status open_file(timeline *self) {
               strerror(errno));
 }
 
-halay_status timeline_start(timeline *self, process_set *set, const char *path) {
-  self->rank = set_layout_of(set)->rank;
+halay_status timeline_start(timeline *self, communicator *comm, const char *path) {
+  self->rank = comm_topology_of(comm)->rank;
   snprintf(self->path, sizeof self->path, "%s", path);
-  TRY(set_broadcast(set, self->path, sizeof self->path, 0));
+  TRY(comm_broadcast(comm, self->path, sizeof self->path, 0));
   if (!self->path[0]) return HALAY_OK;
-  double *readings = calloc((size_t)set_layout_of(set)->size, sizeof *readings);
+  double *readings = calloc((size_t)comm_topology_of(comm)->size, sizeof *readings);
   halay_status status =
-      agree_on_outcome(set, readings ? open_file(self) : OUT_OF_MEMORY("the timeline"));
-  if (status == HALAY_OK) status = find_origin(self, set, readings);
-  set_free(set, readings);
-  if (status == HALAY_OK) name_the_rank(self, set);
+      share_status(comm, readings ? open_file(self) : OUT_OF_MEMORY("the timeline"));
+  if (status == HALAY_OK) status = find_origin(self, comm, readings);
+  comm_free_buffer(comm, readings);
+  if (status == HALAY_OK) name_the_rank(self, comm);
   if (status != HALAY_OK) timeline_free(self);
   self->is_on = status == HALAY_OK;
   return status;
@@ -133,22 +133,23 @@ static halay_status end_file(FILE *file, const char *path) {
 }
 
 /* One rank at a time, through rank 0's own buffer. */
-static halay_status collect(timeline *self, process_set *set, size_t *sizes, parcel *parcels) {
-  int ranks = set_layout_of(set)->size;
+static halay_status collect(timeline *self, communicator *comm, size_t *sizes,
+                            sendrecv *sendrecvs) {
+  int ranks = comm_topology_of(comm)->size;
   sizes[self->rank] = self->events.bytes;
-  TRY(set_allgather(set, sizes, sizeof *sizes));
+  TRY(comm_allgather(comm, sizes, sizeof *sizes));
   size_t largest = 0;
   for (int rank = 0; rank < ranks; rank++) largest = max_size(largest, sizes[rank]);
-  TRY(agree_on_outcome(set, self->rank == 0 ? buffer_reserve(&self->events, largest) : HALAY_OK));
+  TRY(share_status(comm, self->rank == 0 ? buffer_reserve(&self->events, largest) : HALAY_OK));
   if (self->rank != 0) {
-    parcels[0] = (parcel){.from = self->events.data, .from_bytes = self->events.bytes};
-    return set_exchange(set, parcels);
+    sendrecvs[0] = (sendrecv){.from = self->events.data, .from_bytes = self->events.bytes};
+    return comm_exchange(comm, sendrecvs);
   }
   begin_file(self, self->file);
   for (int rank = 1; rank < ranks; rank++) {
-    parcels[rank - 1] = (parcel){0};
-    parcels[rank] = (parcel){.to = self->events.data, .to_bytes = sizes[rank]};
-    TRY(set_exchange(set, parcels));
+    sendrecvs[rank - 1] = (sendrecv){0};
+    sendrecvs[rank] = (sendrecv){.to = self->events.data, .to_bytes = sizes[rank]};
+    TRY(comm_exchange(comm, sendrecvs));
     fwrite(self->events.data, 1, sizes[rank], self->file);
   }
   FILE *file = self->file;
@@ -156,21 +157,21 @@ static halay_status collect(timeline *self, process_set *set, size_t *sizes, par
   return end_file(file, self->path);
 }
 
-halay_status timeline_stop(timeline *self, process_set *set, const logger *log) {
+halay_status timeline_stop(timeline *self, communicator *comm, const logger *log) {
   if (!self->is_on) return HALAY_OK;
   self->is_on = false;
   if (self->dropped > 0)
     log_write(log, HALAY_LOG_WARNING,
               "the timeline of rank %d is full, and lacks its last %zu events", self->rank,
               self->dropped);
-  size_t *sizes = calloc((size_t)set_layout_of(set)->size, sizeof *sizes);
-  parcel *parcels = calloc((size_t)set_layout_of(set)->size, sizeof *parcels);
+  size_t *sizes = calloc((size_t)comm_topology_of(comm)->size, sizeof *sizes);
+  sendrecv *sendrecvs = calloc((size_t)comm_topology_of(comm)->size, sizeof *sendrecvs);
   halay_status status =
-      agree_on_outcome(set, sizes && parcels ? HALAY_OK : OUT_OF_MEMORY("the timeline"));
-  if (status == HALAY_OK) status = agree_on_outcome(set, collect(self, set, sizes, parcels));
-  set_free(set, sizes);
-  free(parcels);
-  if (!set_is_broken(set)) timeline_free(self);
+      share_status(comm, sizes && sendrecvs ? HALAY_OK : OUT_OF_MEMORY("the timeline"));
+  if (status == HALAY_OK) status = share_status(comm, collect(self, comm, sizes, sendrecvs));
+  comm_free_buffer(comm, sizes);
+  free(sendrecvs);
+  if (!comm_is_broken(comm)) timeline_free(self);
   return status;
 }
 

@@ -20,8 +20,8 @@ typedef struct timeline {
 } timeline;
 
 /* Both are collective. Only rank 0's path counts; if it is empty, nothing starts. */
-halay_status timeline_start(timeline *self, process_set *set, const char *path);
-halay_status timeline_stop(timeline *self, process_set *set, const logger *log);
+halay_status timeline_start(timeline *self, communicator *comm, const char *path);
+halay_status timeline_stop(timeline *self, communicator *comm, const logger *log);
 void timeline_free(timeline *self);
 
 /* From an operation's submission until it first runs. Waits may overlap each other. */

@@ -40,17 +40,17 @@ static halay_status check_room(size_t bytes, int ranks) {
 }
 
 /* Blocks without a deadline, so it follows an agreement. */
-static halay_status allocate(process_set *set, window *self, size_t total) {
+static halay_status allocate(communicator *comm, window *self, size_t total) {
   void *base = NULL;
   MPI_Win handle = MPI_WIN_NULL;
-  MPI_Aint bytes = set->layout.rank == 0 ? (MPI_Aint)total : 0;
-  int code = MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, set->comm, &base, &handle);
+  MPI_Aint bytes = comm->topology.rank == 0 ? (MPI_Aint)total : 0;
+  int code = MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, comm->mpi_comm, &base, &handle);
   halay_status status = HALAY_OK;
   if (code != MPI_SUCCESS)
     status = FAIL(HALAY_ERROR_RESOURCE, "MPI_Win_allocate_shared failed with code %d", code);
   /* A window that only some ranks got is dropped, since freeing it would wait for the others. */
-  status = agree_on_outcome(set, status);
-  if (code != MPI_SUCCESS && set_is_broken(set))
+  status = share_status(comm, status);
+  if (code != MPI_SUCCESS && comm_is_broken(comm))
     return failing_in("MPI_Win_allocate_shared failed on this rank alone", status);
   TRY(status);
   self->handle = handle;
@@ -59,24 +59,24 @@ static halay_status allocate(process_set *set, window *self, size_t total) {
 
 /* MPI's base is only 8-byte aligned, and its mapping is not aligned for huge pages. Offsets are
  * counted from the base's page, which is the same page in every process. */
-static halay_status map_parts(process_set *set, window *self, size_t total, size_t alignment) {
+static halay_status map_parts(communicator *comm, window *self, size_t total, size_t alignment) {
   char *base = NULL;
   MPI_Aint bytes = 0;
   int unit = 0;
-  TRY_MPI(set, MPI_Win_set_errhandler, self->handle, MPI_ERRORS_RETURN);
-  TRY_MPI(set, MPI_Win_shared_query, self->handle, 0, &bytes, &unit, &base);
+  TRY_MPI(comm, MPI_Win_set_errhandler, self->handle, MPI_ERRORS_RETURN);
+  TRY_MPI(comm, MPI_Win_shared_query, self->handle, 0, &bytes, &unit, &base);
   char *first_page = base - (uintptr_t)base % page_bytes();
   self->mapping = pages_alias(first_page, total);
   self->parts = (self->mapping ? (char *)self->mapping : first_page) + alignment;
-  if (pages_claim(window_part(self, set->layout.rank), self->stride)) return HALAY_OK;
+  if (pages_claim(window_part(self, comm->topology.rank), self->stride)) return HALAY_OK;
   return FAIL(HALAY_ERROR_RESOURCE, "%s filled up while %zu MiB were being taken from it",
               backing_directory(), divide_up(total, MIB));
 }
 
-static halay_status share(process_set *set, window *self, size_t alignment) {
-  TRY(agree_on_outcome(set, check_room(self->mapping_bytes, set->layout.size)));
-  TRY(allocate(set, self, self->mapping_bytes));
-  return agree_on_outcome(set, map_parts(set, self, self->mapping_bytes, alignment));
+static halay_status share(communicator *comm, window *self, size_t alignment) {
+  TRY(share_status(comm, check_room(self->mapping_bytes, comm->topology.size)));
+  TRY(allocate(comm, self, self->mapping_bytes));
+  return share_status(comm, map_parts(comm, self, self->mapping_bytes, alignment));
 }
 
 static halay_status map_alone(window *self) {
@@ -84,28 +84,28 @@ static halay_status map_alone(window *self) {
   return self->mapping ? HALAY_OK : OUT_OF_MEMORY("a window");
 }
 
-halay_status window_create(process_set *set, size_t bytes_each, window **result) {
+halay_status window_create(communicator *comm, size_t bytes_each, window **result) {
   size_t alignment = bytes_each >= HUGE_PAGE_BYTES ? HUGE_PAGE_BYTES : page_bytes();
   size_t stride = round_up(max_size(bytes_each, 1), alignment);
-  size_t total = alignment + stride * (size_t)set->layout.size;
+  size_t total = alignment + stride * (size_t)comm->topology.size;
 
   window *made = malloc(sizeof *made);
-  if (!made) return agree_on_outcome(set, OUT_OF_MEMORY("a shared window"));
+  if (!made) return share_status(comm, OUT_OF_MEMORY("a shared window"));
   *made = (window){.handle = MPI_WIN_NULL, .stride = stride, .mapping_bytes = total};
-  halay_status status = set->layout.size == 1 ? map_alone(made) : share(set, made, alignment);
+  halay_status status = comm->topology.size == 1 ? map_alone(made) : share(comm, made, alignment);
   if (status == HALAY_OK)
     *result = made;
   else
-    window_destroy(set, made);
+    window_destroy(comm, made);
   return status;
 }
 
-void window_destroy(process_set *set, window *self) {
+void window_destroy(communicator *comm, window *self) {
   if (self->mapping && !self->has_given_mapping) pages_unmap(self->mapping, self->mapping_bytes);
   /* A failure breaks the set, or the next window would wait for ranks that are still at this one.
    */
-  if (self->handle != MPI_WIN_NULL && !set_is_broken(set))
-    mpi_check(set, "MPI_Win_free", MPI_Win_free(&self->handle));
+  if (self->handle != MPI_WIN_NULL && !comm_is_broken(comm))
+    mpi_check(comm, "MPI_Win_free", MPI_Win_free(&self->handle));
   free(self);
 }
 

@@ -7,9 +7,9 @@
 typedef struct window window;
 
 /* Collective. If shared memory is short, all ranks get HALAY_ERROR_RESOURCE. */
-halay_status window_create(process_set *set, size_t bytes_each, window **result);
+halay_status window_create(communicator *comm, size_t bytes_each, window **result);
 /* Collective. */
-void window_destroy(process_set *set, window *self);
+void window_destroy(communicator *comm, window *self);
 
 /* Local. The parts then stay until the caller gives the results to pages_unmap. False if MPI owns
  * the only mapping. */

@@ -10,41 +10,42 @@
 #define HOST_SCRATCH_BYTES (1 * MIB)
 #define MIN_SCRATCH_BYTES_A_RANK (4 * KIB)
 
-halay_status fabrics_init(fabrics *self, process_set *set, const settings *chosen) {
-  const set_layout *layout = set_layout_of(set);
-  fabric common = {.set = set, .rank = layout->rank, .ranks = layout->size};
-  *self = (fabrics){.on_host = common, .on_gpu = common};
-  return transports_init(&self->transports, set, chosen);
+halay_status op_executors_init(op_executors *self, communicator *comm, const settings *chosen) {
+  const comm_topology *topology = comm_topology_of(comm);
+  op_executor common = {.comm = comm, .rank = topology->rank, .ranks = topology->size};
+  *self = (op_executors){.on_host = common, .on_gpu = common};
+  return transports_init(&self->transports, comm, chosen);
 }
 
-static void free_room(fabric *self) {
+static void free_room(op_executor *self) {
   if (!self->gpu) host_device.release(&host_device, self->inbox, self->scratch_bytes);
-  free(self->parcels);
+  free(self->sendrecvs);
   free(self->pointers.sources);
   free(self->cuts);
-  *self = (fabric){.set = self->set,
-                   .rank = self->rank,
-                   .ranks = self->ranks,
-                   .gpu = self->gpu,
-                   .link = self->link};
+  *self = (op_executor){.comm = self->comm,
+                        .rank = self->rank,
+                        .ranks = self->ranks,
+                        .gpu = self->gpu,
+                        .gpu_transport = self->gpu_transport};
 }
 
-void fabrics_free(fabrics *self) {
-  gpu *card = self->on_gpu.gpu;
-  gpu_link *link = self->on_gpu.link;
-  if (link && link != card->link && link_finish(card, link) == HALAY_OK) gpu_close_link(card, link);
+void op_executors_free(op_executors *self) {
+  gpu_context *gpu = self->on_gpu.gpu;
+  gpu_transport *transport = self->on_gpu.gpu_transport;
+  if (transport && transport != gpu->transport && gpu_transport_finish(gpu, transport) == HALAY_OK)
+    gpu_close_transport(gpu, transport);
   free_room(&self->on_gpu);
   free_room(&self->on_host);
   transports_destroy(&self->transports);
 }
 
-static halay_status make_room(fabric *self) {
+static halay_status make_room(op_executor *self) {
   size_t entries = (size_t)self->ranks + 1;
-  self->parcels = calloc(entries, sizeof *self->parcels);
+  self->sendrecvs = calloc(entries, sizeof *self->sendrecvs);
   self->cuts = calloc(TRANSFER_SLOTS * entries, sizeof *self->cuts);
   void **lists = calloc(4 * entries, sizeof(void *));
   self->pointers.sources = (const void **)lists;
-  if (!self->parcels || !self->cuts || !lists) return OUT_OF_MEMORY("named collectives");
+  if (!self->sendrecvs || !self->cuts || !lists) return OUT_OF_MEMORY("named collectives");
   self->pointers.destinations = lists + entries;
   self->shifted = (shard_pointers){.sources = (const void **)lists + 2 * entries,
                                    .destinations = lists + 3 * entries};
@@ -57,69 +58,71 @@ static halay_status make_room(fabric *self) {
   self->scratch_bytes = max_size(HOST_SCRATCH_BYTES, entries * MIN_SCRATCH_BYTES_A_RANK);
   TRY(host_device.allocate(&host_device, self->scratch_bytes, "named collectives",
                            (void **)&self->inbox));
-  if (!self->carrier->reserve) return HALAY_OK;
-  const double *shares = set_layout_of(self->set)->shares + self->rank;
+  if (!self->host_transport->reserve) return HALAY_OK;
+  const double *shares = comm_topology_of(self->comm)->shares + self->rank;
   /* Each end of a shard is rounded to a cache line, of elements that may grow eightfold. */
-  size_t own_bytes = (size_t)((double)self->carrier->staging_bytes * (shares[1] - shares[0]));
-  return self->carrier->reserve(self->carrier,
-                                round_up(own_bytes, DEVICE_ALIGNMENT) + 16 * DEVICE_ALIGNMENT);
+  size_t own_bytes =
+      (size_t)((double)self->host_transport->staging_bytes * (shares[1] - shares[0]));
+  return self->host_transport->reserve(self->host_transport, round_up(own_bytes, DEVICE_ALIGNMENT) +
+                                                                 16 * DEVICE_ALIGNMENT);
 }
 
-static halay_status connect_fabric(fabrics *self, fabric *one) {
+static halay_status connect_executor(op_executors *self, op_executor *one) {
   if (one == &self->on_host)
-    return transports_place(&self->transports, (placement){.stages = true}, &one->carrier);
-  if (!one->link && one->set == one->gpu->set) {
+    return transports_place(&self->transports, (placement){.stages = true}, &one->host_transport);
+  if (!one->gpu_transport && one->comm == one->gpu->comm) {
     TRY(gpu_connect(one->gpu));
-    one->link = one->gpu->link;
+    one->gpu_transport = one->gpu->transport;
   }
-  if (!one->link) TRY(gpu_open_link(one->gpu, one->set, &one->link));
-  one->stream = one->link->stream;
+  if (!one->gpu_transport) TRY(gpu_open_transport(one->gpu, one->comm, &one->gpu_transport));
+  one->stream = one->gpu_transport->stream;
   return HALAY_OK;
 }
 
-halay_status fabrics_get(fabrics *self, gpu *card, fabric **result) {
-  fabric *one = *result = card ? &self->on_gpu : &self->on_host;
-  one->gpu = card;
+halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor **result) {
+  op_executor *one = *result = gpu ? &self->on_gpu : &self->on_host;
+  one->gpu = gpu;
   if (!one->is_ready) {
-    TRY(connect_fabric(self, one));
-    halay_status status = agree_on_outcome(one->set, make_room(one));
-    if (status != HALAY_OK && !set_is_broken(one->set)) free_room(one);
+    TRY(connect_executor(self, one));
+    halay_status status = share_status(one->comm, make_room(one));
+    if (status != HALAY_OK && !comm_is_broken(one->comm)) free_room(one);
     TRY(status);
     one->is_ready = true;
   }
-  return card ? gpu_turn_to(card, one->link) : HALAY_OK;
+  return gpu ? gpu_switch_transport(gpu, one->gpu_transport) : HALAY_OK;
 }
 
-halay_status fabric_convert(fabric *self, const formula *how, const segment *segments,
-                            size_t count) {
-  if (self->link)
+halay_status executor_convert(op_executor *self, const formula *how, const segment *segments,
+                              size_t count) {
+  if (self->gpu_transport)
     return self->gpu->kernels->convert(self->gpu->kernels, how, segments, count, self->stream);
   cpu_convert(how, segments, count);
   return HALAY_OK;
 }
 
-halay_status fabric_copy(fabric *self, void *to, const void *from, size_t bytes) {
+halay_status executor_copy(op_executor *self, void *to, const void *from, size_t bytes) {
   formula copy = plain_copy(HALAY_U8);
-  return fabric_convert(self, &copy, &(segment){from, to, bytes}, 1);
+  return executor_convert(self, &copy, &(segment){from, to, bytes}, 1);
 }
 
-halay_status fabric_reduce(fabric *self, const formula *how, stack sources, void *to) {
-  if (self->link)
+halay_status executor_reduce(op_executor *self, const formula *how, stack sources, void *to) {
+  if (self->gpu_transport)
     return self->gpu->kernels->reduce(self->gpu->kernels, how, sources, to, self->stream);
   for (int i = 0; i < sources.count; i++)
     self->pointers.sources[i] = sources.first + (size_t)i * sources.stride;
-  cpu_reduce(how, &(reduce_job){self->pointers.sources, &to, sources.count, 1, sources.length});
+  cpu_reduce(how, &(reduce_args){self->pointers.sources, &to, sources.count, 1, sources.length});
   return HALAY_OK;
 }
 
-halay_status fabric_exchange(fabric *self) {
-  const parcel *own = &self->parcels[self->rank];
-  TRY(fabric_copy(self, own->to, own->from, own->to_bytes));
-  return self->link ? self->link->exchange(self->link, self->parcels)
-                    : set_exchange(self->set, self->parcels);
+halay_status executor_exchange(op_executor *self) {
+  const sendrecv *own = &self->sendrecvs[self->rank];
+  TRY(executor_copy(self, own->to, own->from, own->to_bytes));
+  return self->gpu_transport ? self->gpu_transport->exchange(self->gpu_transport, self->sendrecvs)
+                             : comm_exchange(self->comm, self->sendrecvs);
 }
 
-halay_status fabric_broadcast(fabric *self, void *memory, size_t bytes, int root) {
-  if (self->link) return self->link->broadcast(self->link, &(span){memory, bytes}, 1, root);
-  return set_broadcast(self->set, memory, bytes, root);
+halay_status executor_broadcast(op_executor *self, void *memory, size_t bytes, int root) {
+  if (self->gpu_transport)
+    return self->gpu_transport->broadcast(self->gpu_transport, &(span){memory, bytes}, 1, root);
+  return comm_broadcast(self->comm, memory, bytes, root);
 }

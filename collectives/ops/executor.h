@@ -6,42 +6,42 @@
 #include "collectives/transport/gpu/transport.h"
 #include "collectives/transport/host/transports.h"
 
-typedef struct fabric {
-  process_set *set;
+typedef struct op_executor {
+  communicator *comm;
   int rank, ranks;
   bool is_ready;
 
-  transport *carrier; /* the host's */
-  gpu *gpu;           /* these three are a GPU's */
-  gpu_link *link;
+  host_transport *host_transport; /* the host's */
+  gpu_context *gpu;               /* these three are a GPU's */
+  gpu_transport *gpu_transport;
   stream_handle stream;
 
   char *packed, *inbox; /* each of scratch_bytes; only a GPU has the first */
   size_t scratch_bytes;
 
   /* Working room in host memory, for each rank and one more. */
-  parcel *parcels;
+  sendrecv *sendrecvs;
   shard_pointers pointers, shifted;
   size_t *cuts; /* for each transfer slot */
-} fabric;
+} op_executor;
 
-typedef struct fabrics {
+typedef struct op_executors {
   transports transports;
-  fabric on_host, on_gpu;
-} fabrics;
+  op_executor on_host, on_gpu;
+} op_executors;
 
-halay_status fabrics_init(fabrics *self, process_set *set, const settings *chosen);
-/* Both are collective. With a NULL `card`, fabrics_get gives the host's fabric. */
-halay_status fabrics_get(fabrics *self, gpu *card, fabric **result);
-void fabrics_free(fabrics *self);
+halay_status op_executors_init(op_executors *self, communicator *comm, const settings *chosen);
+/* Both are collective. With a NULL `gpu`, op_executors_get gives the host's fabric. */
+halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor **result);
+void op_executors_free(op_executors *self);
 
-halay_status fabric_convert(fabric *self, const formula *how, const segment *segments,
-                            size_t count);
-halay_status fabric_copy(fabric *self, void *to, const void *from, size_t bytes);
-halay_status fabric_reduce(fabric *self, const formula *how, stack sources, void *to);
+halay_status executor_convert(op_executor *self, const formula *how, const segment *segments,
+                              size_t count);
+halay_status executor_copy(op_executor *self, void *to, const void *from, size_t bytes);
+halay_status executor_reduce(op_executor *self, const formula *how, stack sources, void *to);
 
 /* Collective. The first delivers self->parcels, this rank's own included. */
-halay_status fabric_exchange(fabric *self);
-halay_status fabric_broadcast(fabric *self, void *memory, size_t bytes, int root);
+halay_status executor_exchange(op_executor *self);
+halay_status executor_broadcast(op_executor *self, void *memory, size_t bytes, int root);
 
 #endif

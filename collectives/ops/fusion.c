@@ -29,7 +29,7 @@ static halay_status convert_range(const fusion *self, const formula *how, cursor
     first += fusion_padded(self, piece.length);
     wire += fusion_padded(self, piece.length) * self->wire_width;
     if (count < SEGMENTS_AT_ONCE && first < end) continue;
-    TRY(fabric_convert(self->medium, how, pieces, count));
+    TRY(executor_convert(self->executor, how, pieces, count));
     count = 0;
   }
   return HALAY_OK;
@@ -44,12 +44,12 @@ halay_status fusion_unpack(const fusion *self, cursor *at, size_t first, size_t 
   return convert_range(self, &self->unpacking, at, first, end, (char *)wire);
 }
 
-halay_status run_allreduce(fabric *medium, const op_spec *spec, const segment *tensors,
+halay_status run_allreduce(op_executor *executor, const op_spec *spec, const segment *tensors,
                            size_t count, bool has_joined_ranks) {
-  fusion self = {.medium = medium,
+  fusion self = {.executor = executor,
                  .tensors = tensors,
                  .has_no_joined_ranks = !has_joined_ranks,
-                 .reducing = reduction_formula(spec, medium->ranks)};
+                 .reducing = reduction_formula(spec, executor->ranks)};
   self.packing = self.unpacking = plain_copy(self.reducing.from);
   /* The scales are there to keep values in range, so they apply while the type is wide. */
   if (spec->compression != HALAY_COMPRESS_NONE) {
@@ -60,14 +60,15 @@ halay_status run_allreduce(fabric *medium, const op_spec *spec, const segment *t
     self.reducing.prescale = self.reducing.postscale = 1;
   }
   bool is_float_sum = lane_of(&self.reducing) == FLOAT_LANE && spec->reduction <= HALAY_AVERAGE;
-  self.uses_nccl_sum = is_float_sum && medium->link && medium->link->allreduce &&
-                       (self.reducing.from == HALAY_F32 ||
-                        link_prefers_nccl_sum(medium->link, set_layout_of(medium->set)));
+  self.uses_nccl_sum =
+      is_float_sum && executor->gpu_transport && executor->gpu_transport->allreduce &&
+      (self.reducing.from == HALAY_F32 ||
+       prefers_nccl_sum_for(executor->gpu_transport, comm_topology_of(executor->comm)));
   /* The link rounds a 16-bit sum at every hop, which only `compression` permits. */
   if (self.uses_nccl_sum && spec->compression == HALAY_COMPRESS_NONE)
     self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = HALAY_F32;
   self.wire_width = dtype_bytes(self.reducing.from);
-  self.alignment = medium->link ? GPU_ACCESS_BYTES / self.wire_width : 1;
+  self.alignment = executor->gpu_transport ? GPU_ACCESS_BYTES / self.wire_width : 1;
   for (size_t i = 0; i < count; i++) self.length += fusion_padded(&self, tensors[i].length);
-  return medium->link ? allreduce_on_gpu(&self) : allreduce_on_host(&self);
+  return executor->gpu_transport ? allreduce_on_gpu(&self) : allreduce_on_host(&self);
 }

@@ -14,7 +14,7 @@ typedef struct cursor {
 } cursor;
 
 typedef struct fusion {
-  fabric *medium;
+  op_executor *executor;
   const segment *tensors;
   /* Each tensor starts at a multiple of `alignment` elements, and `length` includes the gaps. */
   size_t length, alignment;

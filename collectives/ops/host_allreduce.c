@@ -18,8 +18,8 @@ typedef struct chunk {
 /* Chunks change state in order, so three counts tell the state of each. */
 typedef struct flow {
   const fusion *tensors;
-  fabric *medium;
-  transport *carrier;
+  op_executor *executor;
+  host_transport *transport;
   formula combining, reducing_rest; /* within a host, if the transport does that; and the rest */
   size_t chunk_length, chunk_count;
   size_t opened, closed, done;
@@ -28,7 +28,7 @@ typedef struct flow {
 } flow;
 
 static char *staged(const flow *self, const chunk *one) {
-  return self->carrier->staging.memory + one->transfer.gather.offset;
+  return self->transport->staging.memory + one->transfer.gather.offset;
 }
 
 static size_t shard_start(const flow *self, const chunk *one, int rank) {
@@ -38,23 +38,23 @@ static size_t shard_start(const flow *self, const chunk *one, int rank) {
 static halay_status combine(const transfer *bucket, int owner, const void *const *copies, int count,
                             void *partial) {
   const flow *self = bucket->user;
-  cpu_reduce(&self->combining, &(reduce_job){copies, &partial, count, 1,
-                                             shard_bytes(&bucket->gather, owner) / bucket->width});
+  cpu_reduce(&self->combining, &(reduce_args){copies, &partial, count, 1,
+                                              shard_bytes(&bucket->gather, owner) / bucket->width});
   return HALAY_OK;
 }
 
 static halay_status open_chunk(flow *self) {
-  size_t ranks = (size_t)self->medium->ranks;
+  size_t ranks = (size_t)self->executor->ranks;
   size_t slot = self->opened % TRANSFER_SLOTS;
   size_t first = self->opened++ * self->chunk_length;
   size_t length = min_size(self->chunk_length, self->tensors->length - first);
   size_t bytes = length * self->tensors->wire_width;
-  size_t *cuts = self->medium->cuts + slot * (ranks + 1);
-  const double *shares = set_layout_of(self->medium->set)->shares;
+  size_t *cuts = self->executor->cuts + slot * (ranks + 1);
+  const double *shares = comm_topology_of(self->executor->comm)->shares;
   for (size_t rank = 0; rank <= ranks; rank++)
     cuts[rank] =
         min_size(round_up((size_t)(shares[rank] * (double)bytes), DEVICE_ALIGNMENT), bytes);
-  place where = {&self->carrier->staging, slot * self->carrier->staging_bytes, cuts, cuts + 1};
+  place where = {&self->transport->staging, slot * self->transport->staging_bytes, cuts, cuts + 1};
   chunk *one = &self->slots[slot];
   *one = (chunk){first,
                  length,
@@ -67,66 +67,66 @@ static halay_status open_chunk(flow *self) {
                   .width = self->tensors->wire_width,
                   .partial_width = dtype_bytes(self->combining.to)}};
 
-  int me = self->medium->rank;
+  int me = self->executor->rank;
   TRY(fusion_pack(self->tensors, &self->packing, first,
-                  shard_start(self, one, me + self->carrier->combines), staged(self, one)));
+                  shard_start(self, one, me + self->transport->combines), staged(self, one)));
   TRY(fusion_pack(self->tensors, &self->packing, shard_start(self, one, me + 1), first + length,
                   staged(self, one) + cuts[me + 1]));
-  return self->carrier->open(self->carrier, &one->transfer);
+  return self->transport->open(self->transport, &one->transfer);
 }
 
 /* `offset` is the piece's place in the shard. It goes through staging only if it must be converted.
  */
 static void reduce_piece(const flow *self, segment piece, char *own_shard, size_t offset) {
   const fusion *tensors = self->tensors;
-  const shard_pointers *shard = &self->medium->pointers;
-  const shard_pointers *shifted = &self->medium->shifted;
+  const shard_pointers *shard = &self->executor->pointers;
+  const shard_pointers *shifted = &self->executor->shifted;
   bool is_direct = piece.from && tensors->packing.from == tensors->packing.to;
   char *own = own_shard + offset;
   if (!is_direct) cpu_convert(&tensors->packing, &(segment){piece.from, own, piece.length}, 1);
   for (int i = 0; i < shard->source_count; i++)
     shifted->sources[i] = shard->sources[i] ? (const char *)shard->sources[i] + offset : own;
-  if (is_direct) shifted->sources[self->medium->rank] = piece.from;
+  if (is_direct) shifted->sources[self->executor->rank] = piece.from;
   int destinations = 1;
   shifted->destinations[0] = is_direct ? piece.to : own;
   for (int i = 0; i < shard->destination_count; i++)
     if (is_direct || shard->destinations[i] != own_shard)
       shifted->destinations[destinations++] = (char *)shard->destinations[i] + offset;
-  cpu_reduce(&tensors->reducing, &(reduce_job){shifted->sources, shifted->destinations,
-                                               shard->source_count, destinations, piece.length});
+  cpu_reduce(&tensors->reducing, &(reduce_args){shifted->sources, shifted->destinations,
+                                                shard->source_count, destinations, piece.length});
   if (!is_direct && piece.to)
     cpu_convert(&tensors->unpacking, &(segment){own, piece.to, piece.length}, 1);
 }
 
 /* The hosts' partial sums are not cut by tensor, so the result goes through staging. */
 static halay_status reduce_partials(flow *self, const chunk *one, size_t start, size_t end) {
-  const shard_pointers *shard = &self->medium->pointers;
-  cpu_reduce(&self->reducing_rest, &(reduce_job){shard->sources, shard->destinations,
-                                                 shard->source_count, 1, end - start});
+  const shard_pointers *shard = &self->executor->pointers;
+  cpu_reduce(&self->reducing_rest, &(reduce_args){shard->sources, shard->destinations,
+                                                  shard->source_count, 1, end - start});
   return fusion_unpack(self->tensors, &self->reducing, start, end,
-                       shard_in(&one->transfer.publish, self->medium->rank));
+                       shard_in(&one->transfer.publish, self->executor->rank));
 }
 
 static halay_status reduce_and_close(flow *self, chunk *one) {
-  int me = self->medium->rank;
-  shard_pointers *pointers = &self->medium->pointers;
+  int me = self->executor->rank;
+  shard_pointers *pointers = &self->executor->pointers;
   pointers->source_count = pointers->destination_count = 0;
-  self->carrier->locate(self->carrier, &one->transfer, pointers);
+  self->transport->locate(self->transport, &one->transfer, pointers);
   size_t start = shard_start(self, one, me);
   size_t end = shard_start(self, one, me + 1);
-  if (self->carrier->combines) TRY(reduce_partials(self, one, start, end));
-  for (size_t first = start; first < end && !self->carrier->combines;) {
+  if (self->transport->combines) TRY(reduce_partials(self, one, start, end));
+  for (size_t first = start; first < end && !self->transport->combines;) {
     segment piece = fusion_piece(self->tensors, &self->reducing, first, end);
     reduce_piece(self, piece, staged(self, one) + one->transfer.gather.starts[me],
                  (first - start) * self->tensors->wire_width);
     first += piece.length;
   }
   self->closed++;
-  return self->carrier->close(self->carrier, &one->transfer);
+  return self->transport->close(self->transport, &one->transfer);
 }
 
 static halay_status unpack_chunk(flow *self, const chunk *one) {
-  int me = self->medium->rank;
+  int me = self->executor->rank;
   self->done++;
   TRY(fusion_unpack(self->tensors, &self->unpacking, one->first, shard_start(self, one, me),
                     staged(self, one)));
@@ -140,12 +140,12 @@ static halay_status unpack_chunk(flow *self, const chunk *one) {
 static halay_status advance(flow *self, int *pending) {
   if (self->done < self->closed) {
     chunk *one = &self->slots[self->done % TRANSFER_SLOTS];
-    TRY(self->carrier->test(self->carrier, &one->transfer, pending));
+    TRY(self->transport->test(self->transport, &one->transfer, pending));
     if (*pending < 0) return unpack_chunk(self, one);
   }
   if (self->closed < self->opened) {
     chunk *one = &self->slots[self->closed % TRANSFER_SLOTS];
-    TRY(self->carrier->test(self->carrier, &one->transfer, pending));
+    TRY(self->transport->test(self->transport, &one->transfer, pending));
     if (*pending < 0) return reduce_and_close(self, one);
   }
   if (self->opened == self->chunk_count || self->opened - self->done == TRANSFER_SLOTS)
@@ -172,23 +172,24 @@ static void split_formula(flow *self) {
   bool only_picks = !adds && first->reduction != HALAY_PRODUCT && !is_scaled;
   if (lane_of(first) == FLOAT_LANE && !is_compressed && !only_picks) first->to = HALAY_F32;
   if (is_compressed && adds && first->from == HALAY_F16) {
-    const set_layout *layout = set_layout_of(self->medium->set);
-    for (int host = 0; host < layout->host_count; host++)
-      while (rest->prescale < host_size(layout, host)) rest->prescale *= 2;
+    const comm_topology *topology = comm_topology_of(self->executor->comm);
+    for (int host = 0; host < topology->host_count; host++)
+      while (rest->prescale < host_size(topology, host)) rest->prescale *= 2;
     first->postscale = 1 / rest->prescale;
   }
   rest->from = first->to;
 }
 
 halay_status allreduce_on_host(const fusion *self) {
-  fabric *medium = self->medium;
-  size_t chunk_bytes = medium->carrier->staging_bytes;
-  if (medium->carrier->is_direct)
-    chunk_bytes = min_size(chunk_bytes, (size_t)medium->ranks * SHARD_BYTES);
-  flow state = {.tensors = self, .medium = medium, .carrier = medium->carrier};
-  if (medium->carrier->combines) split_formula(&state);
-  state.chunk_length = chunk_bytes / (medium->carrier->combines ? dtype_bytes(state.combining.to)
-                                                                : self->wire_width);
+  op_executor *executor = self->executor;
+  size_t chunk_bytes = executor->host_transport->staging_bytes;
+  if (executor->host_transport->is_direct)
+    chunk_bytes = min_size(chunk_bytes, (size_t)executor->ranks * SHARD_BYTES);
+  flow state = {.tensors = self, .executor = executor, .transport = executor->host_transport};
+  if (executor->host_transport->combines) split_formula(&state);
+  state.chunk_length =
+      chunk_bytes /
+      (executor->host_transport->combines ? dtype_bytes(state.combining.to) : self->wire_width);
   state.chunk_count = divide_up(self->length, state.chunk_length);
   for (wait_clock clock = {0}; state.done < state.chunk_count;) {
     int pending = -1;
@@ -196,7 +197,7 @@ halay_status allreduce_on_host(const fusion *self) {
     if (pending < 0)
       clock = (wait_clock){0};
     else
-      TRY(set_idle(medium->set, &clock, pending));
+      TRY(comm_idle(executor->comm, &clock, pending));
   }
   return HALAY_OK;
 }

@@ -7,10 +7,10 @@
 #include "collectives/ops/executor.h"
 
 /* Several tensors as one. A segment with no memory gives zeros and takes nothing. */
-halay_status run_allreduce(fabric *medium, const op_spec *spec, const segment *tensors,
+halay_status run_allreduce(op_executor *executor, const op_spec *spec, const segment *tensors,
                            size_t count, bool has_joined_ranks);
 /* Any other kind that has a tensor. */
-halay_status run_movement(fabric *medium, const op_spec *spec, op_data *data);
+halay_status run_movement(op_executor *executor, const op_spec *spec, op_data *data);
 
 /* The whole reduction, from the tensors' type to the same. */
 static inline formula reduction_formula(const op_spec *spec, int ranks) {

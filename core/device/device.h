@@ -9,15 +9,15 @@ typedef struct device_stream *stream_handle;
 
 enum { DEVICE_ALIGNMENT = 64 };
 
-typedef struct device device;
+typedef struct allocator allocator;
 
-struct device {
+struct allocator {
   /* Zeroed and aligned. Never NULL on success, even for 0 bytes. */
-  halay_status (*allocate)(const device *self, size_t bytes, const char *purpose, void **memory);
-  void (*release)(const device *self, void *memory, size_t bytes);
-  halay_status (*zero)(const device *self, void *memory, size_t bytes, stream_handle stream);
+  halay_status (*allocate)(const allocator *self, size_t bytes, const char *purpose, void **memory);
+  void (*release)(const allocator *self, void *memory, size_t bytes);
+  halay_status (*zero)(const allocator *self, void *memory, size_t bytes, stream_handle stream);
 };
 
-extern const device host_device;
+extern const allocator host_device;
 
 #endif

@@ -14,7 +14,7 @@ enum { GPU_UUID_BYTES = 16 };
 typedef struct gpu_device gpu_device;
 
 struct gpu_device {
-  device base;
+  allocator base;
   int index, multiprocessors;
   char model[64];
   char uuid[GPU_UUID_BYTES];

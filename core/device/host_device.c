@@ -9,7 +9,7 @@
  * SGD without momentum, never is. */
 static bool deserves_mapping(size_t bytes) { return bytes >= 256 * KIB; }
 
-static halay_status host_allocate(const device *self, size_t bytes, const char *purpose,
+static halay_status host_allocate(const allocator *self, size_t bytes, const char *purpose,
                                   void **memory) {
   (void)self;
   if (deserves_mapping(bytes))
@@ -22,7 +22,7 @@ static halay_status host_allocate(const device *self, size_t bytes, const char *
   return FAIL(HALAY_ERROR_RESOURCE, "out of memory: %zu bytes for %s", bytes, purpose);
 }
 
-static void host_release(const device *self, void *memory, size_t bytes) {
+static void host_release(const allocator *self, void *memory, size_t bytes) {
   (void)self;
   if (memory && deserves_mapping(bytes))
     pages_unmap(memory, bytes);
@@ -30,7 +30,7 @@ static void host_release(const device *self, void *memory, size_t bytes) {
     free(memory);
 }
 
-static halay_status host_zero(const device *self, void *memory, size_t bytes,
+static halay_status host_zero(const allocator *self, void *memory, size_t bytes,
                               stream_handle stream) {
   (void)self;
   (void)stream;
@@ -38,4 +38,4 @@ static halay_status host_zero(const device *self, void *memory, size_t bytes,
   return HALAY_OK;
 }
 
-const device host_device = {host_allocate, host_release, host_zero};
+const allocator host_device = {host_allocate, host_release, host_zero};

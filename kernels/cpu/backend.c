@@ -22,11 +22,11 @@ typedef struct cpu_backend {
   size_t threads;
 } cpu_backend;
 
-typedef struct split_job {
+typedef struct split_launch {
   cpu_loops *loops;
-  const kernel_job *job;
+  const kernel_args *args;
   size_t parts;
-} split_job;
+} split_launch;
 
 #if defined(__x86_64__)
 /* Older Clangs do not know "f16c" in __builtin_cpu_supports. */
@@ -59,8 +59,8 @@ static kernel_choice widest_kernels(void) {
 }
 
 static void run_part(void *argument, size_t index) {
-  const split_job *split = argument;
-  kernel_job part = *split->job;
+  const split_launch *split = argument;
+  kernel_args part = *split->args;
   size_t blocks = part.end_block - part.first_block;
   part.end_block = part.first_block + blocks * (index + 1) / split->parts;
   part.first_block += blocks * index / split->parts;
@@ -70,15 +70,15 @@ static void run_part(void *argument, size_t index) {
   float_mode_restore(&callers);
 }
 
-static halay_status cpu_launch(backend *self, const kernel_job *job, stream_handle stream) {
+static halay_status cpu_launch(backend *self, const kernel_args *args, stream_handle stream) {
   (void)stream;
   cpu_backend *cpu = (cpu_backend *)self;
   /* Many tasks even out the load, but each cut may split a tensor that could have been finished. */
   size_t most =
-      cpu->threads == 1 || job->may_finish ? cpu->threads : cpu->threads * TASKS_PER_THREAD;
-  size_t worthwhile = max_size(1, (job->end_block - job->first_block) / MIN_BLOCKS_PER_TASK);
-  split_job split = {cpu->loops, job, min_size(most, worthwhile)};
-  if (job->runs_alone) split.parts = 1;
+      cpu->threads == 1 || args->may_finish ? cpu->threads : cpu->threads * TASKS_PER_THREAD;
+  size_t worthwhile = max_size(1, (args->end_block - args->first_block) / MIN_BLOCKS_PER_TASK);
+  split_launch split = {cpu->loops, args, min_size(most, worthwhile)};
+  if (args->runs_alone) split.parts = 1;
   if (split.parts == 1)
     run_part(&split, 0);
   else

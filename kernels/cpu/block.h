@@ -65,34 +65,34 @@ static void record_non_finite(const kernel_tables *tables, step_and_tensor *reco
       return;
 }
 
-static __attribute__((cold, noinline)) void search_block(kernel_op op, const kernel_job *job,
+static __attribute__((cold, noinline)) void search_block(kernel_op op, const kernel_args *args,
                                                          const kernel_block *block) {
-  const kernel_tensor *tensor = &job->tables->tensors[block->tensor];
+  const kernel_tensor *tensor = &args->tables->tensors[block->tensor];
   const float *w = tensor->master ? tensor->master + block->state
                                   : (float *)tensor->weights + (block->flat - tensor->flat);
   for (size_t i = 0; i < block->length; i++)
-    if (is_ruined(op, first_overflow_in(job->tensor_type), w[i],
+    if (is_ruined(op, first_overflow_in(args->tensor_type), w[i],
                   uses_moments(op) ? tensor->v[block->state + i] : 0)) {
-      record_non_finite(job->tables, &job->tables->scalars->non_finite.ruined, block->tensor);
+      record_non_finite(args->tables, &args->tables->scalars->non_finite.ruined, block->tensor);
       return;
     }
 }
 
 /* ---- The sum of the sources. */
 
-KERNEL_INLINE operand source(const kernel_job *job, int index, size_t offset, operand own) {
-  return job->sources[index] ? operand_at(job->sources[index], job->source_type, offset) : own;
+KERNEL_INLINE operand source(const kernel_args *args, int index, size_t offset, operand own) {
+  return args->sources[index] ? operand_at(args->sources[index], args->source_type, offset) : own;
 }
 
 /* Sums `count` of the sources, into `scratch` if there are several. */
 /* NOLINTNEXTLINE(misc-no-recursion): only log2(count) deep */
-static operand sum_tree(const kernel_job *job, int first, int count, size_t offset, operand own,
+static operand sum_tree(const kernel_args *args, int first, int count, size_t offset, operand own,
                         size_t length, float *scratch) {
-  if (count == 1) return source(job, first, offset, own);
+  if (count == 1) return source(args, first, offset, own);
   alignas(64) float right_scratch[BLOCK_LENGTH];
   int half = tree_left_size(count);
-  operand left = sum_tree(job, first, half, offset, own, length, scratch);
-  operand right = sum_tree(job, first + half, count - half, offset, own, length, right_scratch);
+  operand left = sum_tree(args, first, half, offset, own, length, scratch);
+  operand right = sum_tree(args, first + half, count - half, offset, own, length, right_scratch);
   size_t i = 0;
   for (; i + LANES <= length; i += LANES)
     store_all(scratch + i, load(left, i, LANES) + load(right, i, LANES));
@@ -111,19 +111,19 @@ typedef struct block_view {
   operand destination; /* may start at NULL */
   float (*lanes)[NORM_LANES];
   real *rough_sum;
-  kernel_rule rule;
+  kernel_coefficients coefficients;
   float unscale, grad_scale, lamb_rate;
   bool streaming, stores_sum, measures, copies_master, streams_u, prefetches_u;
 } block_view;
 
 KERNEL_INLINE real update_vector(kernel_op op, const block_view *view, real g, size_t i, size_t n) {
   element x = {.w = load(view->w, i, n)};
-  if (uses_m(op, &view->rule)) x.m = load(view->m, i, n);
+  if (uses_m(op, &view->coefficients)) x.m = load(view->m, i, n);
   if (uses_moments(op)) x.v = load(view->v, i, n);
   if (op == KERNEL_LAMB_APPLY) x.u = load(view->kept, i, n);
-  x = optimize(op, &view->rule, view->lamb_rate, g, x);
+  x = optimize(op, &view->coefficients, view->lamb_rate, g, x);
   *view->rough_sum = add_to_rough_sum(op, view->weights.type, x, *view->rough_sum);
-  if (uses_m(op, &view->rule)) store(view->m, i, x.m, n);
+  if (uses_m(op, &view->coefficients)) store(view->m, i, x.m, n);
   if (uses_moments(op)) store(view->v, i, x.v, n);
   if (op == KERNEL_LAMB_MOMENTS) {
     publish(view->kept, i, x.u, n, view->streams_u);
@@ -171,7 +171,7 @@ KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
   fetch(reads_sources(op) ? view->left : view->kept, i);
   if (reads_sources(op) && view->right.start) fetch(view->right, i);
   if (view->prefetches_u) fetch(view->kept, i);
-  if (uses_m(op, &view->rule)) fetch(view->m, i);
+  if (uses_m(op, &view->coefficients)) fetch(view->m, i);
   if (optimizes(op)) fetch(view->w, i);
   if (uses_moments(op)) fetch(view->v, i);
 }
@@ -216,82 +216,83 @@ KERNEL_INLINE void copy_out(operand to, operand from, size_t length, bool stream
 }
 
 /* All but the sources and the sums. */
-KERNEL_INLINE block_view view_of(kernel_op op, int variant, const kernel_job *job,
+KERNEL_INLINE block_view view_of(kernel_op op, int variant, const kernel_args *args,
                                  const kernel_block *block) {
-  const kernel_tables *tables = job->tables;
+  const kernel_tables *tables = args->tables;
   const kernel_tensor *tensor = &tables->tensors[block->tensor];
   const kernel_update *update = &tables->updates[block->tensor];
   bool is_plain = variant == HALAY_F32;
-  halay_dtype type = variant == GENERAL ? job->tensor_type : (halay_dtype)variant;
+  halay_dtype type = variant == GENERAL ? args->tensor_type : (halay_dtype)variant;
   block_view view = {.grad = operand_at(tensor->grad, type, block->flat - tensor->flat),
                      .weights = operand_at(tensor->weights, type, block->flat - tensor->flat),
                      .unscale = tables->scalars->unscale,
                      .grad_scale = tables->scalars->grad_scale,
                      .lamb_rate = update->lamb_rate,
-                     .streaming = job->streaming,
-                     .measures = variant == GENERAL && can_measure(op) && job->measures};
+                     .streaming = args->streaming,
+                     .measures = variant == GENERAL && can_measure(op) && args->measures};
   view.kept = tensor->scratch ? floats_at(tensor->scratch, block->state) : view.grad;
   view.w = tensor->master ? floats_at(tensor->master, block->state) : view.weights;
   view.kept.type = view.w.type = HALAY_F32;
   view.copies_master = !is_plain && updates_weights(op) && (variant != GENERAL || tensor->master);
 
   /* Unlike a gradient, scratch has not just been read. */
-  if (!is_plain && op == KERNEL_LAMB_MOMENTS && tensor->scratch && job->source_count > 0) {
+  if (!is_plain && op == KERNEL_LAMB_MOMENTS && tensor->scratch && args->source_count > 0) {
     view.streams_u =
-        job->streaming && !(job->may_finish && tensor->block_count <= MAX_BLOCKS_TO_FINISH);
+        args->streaming && !(args->may_finish && tensor->block_count <= MAX_BLOCKS_TO_FINISH);
     view.prefetches_u = !view.streams_u;
   }
   if (optimizes(op)) {
-    view.rule = tables->rules[update->rule];
+    view.coefficients = tables->coefficients[update->coefficients_index];
     view.m = floats_at(tensor->m, block->state);
     if (uses_moments(op)) view.v = floats_at(tensor->v, block->state);
   }
-  if (job->destination_count > 0)
+  if (args->destination_count > 0)
     view.destination =
-        operand_at(job->destinations[0], variant == GENERAL ? job->destination_type : type,
-                   block->flat - job->origin);
+        operand_at(args->destinations[0], variant == GENERAL ? args->destination_type : type,
+                   block->flat - args->origin);
   return view;
 }
 
-KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_job *job,
+KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_args *args,
                              const kernel_block *block) {
-  const kernel_tables *tables = job->tables;
-  if (tables->updates[block->tensor].rule == NO_RULE && !job->ignores_rules) return;
+  const kernel_tables *tables = args->tables;
+  if (tables->updates[block->tensor].coefficients_index == NOT_UPDATED && !args->includes_frozen)
+    return;
   if (optimizes(op) && tables->scalars->skips) return;
   size_t length = block->length;
-  size_t offset = block->flat - job->origin;
+  size_t offset = block->flat - args->origin;
   alignas(64) float partial_sums[2][BLOCK_LENGTH];
   alignas(64) float lanes[LANE_SETS][NORM_LANES];
-  block_view view = view_of(op, variant, job, block);
+  block_view view = view_of(op, variant, args, block);
   real rough_sum = real_splat(0);
   view.lanes = lanes;
   view.rough_sum = &rough_sum;
 
   operand own = op == KERNEL_PACK_WEIGHTS ? view.weights : view.grad;
-  if (job->source_count == 0) {
+  if (args->source_count == 0) {
     view.left = view.kept;
-  } else if (reads_sources(op) && job->source_count <= 2) {
-    view.left = source(job, 0, offset, own);
-    if (job->source_count == 2) view.right = source(job, 1, offset, own);
+  } else if (reads_sources(op) && args->source_count <= 2) {
+    view.left = source(args, 0, offset, own);
+    if (args->source_count == 2) view.right = source(args, 1, offset, own);
   } else if (reads_sources(op)) {
-    int half = tree_left_size(job->source_count);
-    view.left = sum_tree(job, 0, half, offset, own, length, partial_sums[0]);
+    int half = tree_left_size(args->source_count);
+    view.left = sum_tree(args, 0, half, offset, own, length, partial_sums[0]);
     view.right =
-        sum_tree(job, half, job->source_count - half, offset, own, length, partial_sums[1]);
+        sum_tree(args, half, args->source_count - half, offset, own, length, partial_sums[1]);
   }
   if (variant != GENERAL) view.left.type = view.right.type = (halay_dtype)variant;
-  view.stores_sum = keeps_sum(op) && !job->forgets_sum &&
+  view.stores_sum = keeps_sum(op) && !args->forgets_sum &&
                     (view.left.start != view.kept.start || view.right.start);
   if (takes_norms(op)) clear_lanes(lanes, WEIGHT_LANES, MEASURED_GRADIENT);
   if (view.measures) clear_lanes(lanes, MEASURED_GRADIENT, LANE_SETS);
 
-  bool is_in_cache = op == KERNEL_LAMB_APPLY && job->op == KERNEL_LAMB_MOMENTS;
+  bool is_in_cache = op == KERNEL_LAMB_APPLY && args->op == KERNEL_LAMB_MOMENTS;
   size_t i = can_stream_lines(&view) ? run_lines(op, view, length, is_in_cache) : 0;
   for (; i + LINE_LENGTH <= length; i += LINE_LENGTH) run_line(op, &view, i, is_in_cache);
   for (; i < length; i += LANES) run_vector(op, &view, i, min_size(length - i, LANES));
 
   float too_great = view.weights.type == HALAY_F16 ? 0x1p31F : INFINITY;
-  if (optimizes(op) && !(fabsf(fold_vector(rough_sum)) < too_great)) search_block(op, job, block);
+  if (optimizes(op) && !(fabsf(fold_vector(rough_sum)) < too_great)) search_block(op, args, block);
   if (takes_norms(op))
     tables->norms[block->norm_slot] =
         (kernel_norms){fold_lanes(lanes[WEIGHT_LANES]), fold_lanes(lanes[DIRECTION_LANES])};
@@ -305,9 +306,9 @@ KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_job *job,
   operand result = view.destination;
   if (updates_weights(op)) result = view.w;
   if (keeps_sum(op)) result = view.kept;
-  for (int other = 1; other < job->destination_count; other++)
-    copy_out(operand_at(job->destinations[other], view.destination.type, offset), result, length,
-             job->streaming);
+  for (int other = 1; other < args->destination_count; other++)
+    copy_out(operand_at(args->destinations[other], view.destination.type, offset), result, length,
+             args->streaming);
 }
 
 #endif

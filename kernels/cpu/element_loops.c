@@ -25,7 +25,7 @@ typedef union __attribute__((aligned(64))) tile {
 /* One tile of one job. */
 typedef struct piece {
   const formula *how;
-  const reduce_job *job;
+  const reduce_args *args;
   lane_kind lane;
   size_t first, length;
 } piece;
@@ -126,7 +126,7 @@ KERNEL_INLINE void combine_as(halay_reduction reduction, const piece *self, tile
 static const void *reduce_tree(const piece *self, int first, int count, tile *to) {
   if (count == 1) {
     halay_dtype type = self->how->from;
-    const void *from = (const char *)self->job->sources[first] + self->first * dtype_bytes(type);
+    const void *from = (const char *)self->args->sources[first] + self->first * dtype_bytes(type);
     if (!is_lane_type(type)) widen(type, to, from, self->length);
     return scale(self, to, is_lane_type(type) ? from : to, self->how->prescale);
   }
@@ -143,17 +143,18 @@ static const void *reduce_tree(const piece *self, int first, int count, tile *to
   return to;
 }
 
-void REDUCE(const formula *how, const reduce_job *job) {
+void REDUCE(const formula *how, const reduce_args *args) {
   size_t width = dtype_bytes(how->to);
-  for (size_t first = 0; first < job->length; first += TILE_LENGTH) {
-    const piece self = {how, job, lane_of(how), first, min_size(TILE_LENGTH, job->length - first)};
+  for (size_t first = 0; first < args->length; first += TILE_LENGTH) {
+    const piece self = {how, args, lane_of(how), first,
+                        min_size(TILE_LENGTH, args->length - first)};
     tile own;
-    const void *result = reduce_tree(&self, 0, job->source_count, &own);
+    const void *result = reduce_tree(&self, 0, args->source_count, &own);
     result = scale(&self, &own, divide(&self, &own, result, how->divisor), how->postscale);
-    char *narrowed = (char *)job->destinations[0] + first * width;
+    char *narrowed = (char *)args->destinations[0] + first * width;
     narrow(&self, narrowed, result);
-    for (int i = 1; i < job->destination_count; i++)
-      memcpy((char *)job->destinations[i] + first * width, narrowed, self.length * width);
+    for (int i = 1; i < args->destination_count; i++)
+      memcpy((char *)args->destinations[i] + first * width, narrowed, self.length * width);
   }
 }
 

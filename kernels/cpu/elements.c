@@ -6,14 +6,14 @@
 #include <string.h>
 
 /* Every processor with AVX2 has F16C. */
-void cpu_reduce(const formula *how, const reduce_job *job) {
+void cpu_reduce(const formula *how, const reduce_args *args) {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) {
-    cpu_reduce_avx2(how, job);
+    cpu_reduce_avx2(how, args);
     return;
   }
 #endif
-  cpu_reduce_reference(how, job);
+  cpu_reduce_reference(how, args);
 }
 
 void cpu_convert(const formula *how, const segment *segments, size_t count) {
@@ -26,7 +26,7 @@ void cpu_convert(const formula *how, const segment *segments, size_t count) {
     else if (is_plain)
       memcpy(one->to, one->from, one->length * width);
     else
-      cpu_reduce(how, &(reduce_job){&one->from, &one->to, 1, 1, one->length});
+      cpu_reduce(how, &(reduce_args){&one->from, &one->to, 1, 1, one->length});
   }
 }
 

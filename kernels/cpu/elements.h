@@ -6,21 +6,21 @@
 
 /* Each array has `length` elements. A destination may be
  * one of the sources. */
-typedef struct reduce_job {
+typedef struct reduce_args {
   const void *const *sources;
   void *const *destinations;
   int source_count, destination_count;
   size_t length;
-} reduce_job;
+} reduce_args;
 
-void cpu_reduce(const formula *how, const reduce_job *job);
+void cpu_reduce(const formula *how, const reduce_args *args);
 void cpu_convert(const formula *how, const segment *segments, size_t count);
 
 /* For float32 and the 16-bit floats. */
 bool cpu_all_finite(const void *values, halay_dtype type, size_t length);
 
 /* The builds of element_loops.c. */
-void cpu_reduce_reference(const formula *how, const reduce_job *job);
-void cpu_reduce_avx2(const formula *how, const reduce_job *job);
+void cpu_reduce_reference(const formula *how, const reduce_args *args);
+void cpu_reduce_avx2(const formula *how, const reduce_args *args);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "kernels/args.h"
 
-typedef void cpu_loops(const kernel_job *job);
+typedef void cpu_loops(const kernel_args *args);
 
 cpu_loops cpu_run_reference, cpu_run_avx2, cpu_run_avx512, cpu_run_neon;
 

@@ -7,16 +7,16 @@
 
 #if defined(BUILD_AVX512)
 #include "kernels/cpu/simd_avx512.h"
-#define RUN_JOB cpu_run_avx512
+#define RUN_KERNEL cpu_run_avx512
 #elif defined(BUILD_AVX2)
 #include "kernels/cpu/simd_avx2.h"
-#define RUN_JOB cpu_run_avx2
+#define RUN_KERNEL cpu_run_avx2
 #elif defined(BUILD_NEON)
 #include "kernels/cpu/simd_neon.h"
-#define RUN_JOB cpu_run_neon
+#define RUN_KERNEL cpu_run_neon
 #else
 #include "kernels/cpu/simd_reference.h"
-#define RUN_JOB cpu_run_reference
+#define RUN_KERNEL cpu_run_reference
 #endif
 
 #endif

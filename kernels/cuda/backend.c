@@ -15,11 +15,11 @@ typedef struct cuda_backend {
   const gpu_device *gpu;
 } cuda_backend;
 
-static size_t useful_groups(const kernel_job *job) {
-  if (job->op == KERNEL_CLIP || job->op == KERNEL_LAMB_RATES)
-    return max_size(job->tables->tensor_count, 1);
-  return divide_up(job->end_block - job->first_block,
-                   job->op == KERNEL_PROBE_WEIGHTS ? GROUP_THREADS : GROUP_WARPS);
+static size_t useful_groups(const kernel_args *args) {
+  if (args->op == KERNEL_CLIP || args->op == KERNEL_LAMB_RATES)
+    return max_size(args->tables->tensor_count, 1);
+  return divide_up(args->end_block - args->first_block,
+                   args->op == KERNEL_PROBE_WEIGHTS ? GROUP_THREADS : GROUP_WARPS);
 }
 
 static unsigned at_most_a_full_grid(const gpu_device *gpu, size_t groups) {
@@ -35,16 +35,16 @@ static unsigned at_most_a_full_grid(const gpu_device *gpu, size_t groups) {
     TRY((gpu)->check(gpu, "a kernel launch", code));                                               \
   } while (0)
 
-static halay_status cuda_launch(backend *self, const kernel_job *job, stream_handle stream) {
+static halay_status cuda_launch(backend *self, const kernel_args *args, stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
-  if (job->source_count > MAX_GPU_OPERANDS || job->destination_count > MAX_GPU_OPERANDS)
+  if (args->source_count > MAX_GPU_OPERANDS || args->destination_count > MAX_GPU_OPERANDS)
     return FAIL(HALAY_ERROR_ARGUMENT, "a GPU kernel takes at most %d sources and destinations",
                 MAX_GPU_OPERANDS);
-  unsigned groups = at_most_a_full_grid(gpu, useful_groups(job));
+  unsigned groups = at_most_a_full_grid(gpu, useful_groups(args));
   if (groups == 0) return HALAY_OK;
-  cuda_job packed = {.common = *job, .tables = *job->tables};
-  for (int i = 0; i < job->source_count; i++) packed.sources[i] = job->sources[i];
-  for (int i = 0; i < job->destination_count; i++) packed.destinations[i] = job->destinations[i];
+  cuda_args packed = {.common = *args, .tables = *args->tables};
+  for (int i = 0; i < args->source_count; i++) packed.sources[i] = args->sources[i];
+  for (int i = 0; i < args->destination_count; i++) packed.destinations[i] = args->destinations[i];
   LAUNCH_ON(gpu, cuda_launch_kernel(&packed, groups, (cudaStream_t)stream));
   return HALAY_OK;
 }
@@ -53,8 +53,8 @@ static halay_status cuda_reduce(backend *self, const formula *how, stack sources
                                 stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
   unsigned groups = at_most_a_full_grid(gpu, divide_up(sources.length, ELEMENTS_PER_GROUP));
-  cuda_reduce_job job = {*how, sources, to};
-  if (groups > 0) LAUNCH_ON(gpu, cuda_launch_reduce(&job, groups, (cudaStream_t)stream));
+  cuda_reduce_args args = {*how, sources, to};
+  if (groups > 0) LAUNCH_ON(gpu, cuda_launch_reduce(&args, groups, (cudaStream_t)stream));
   return HALAY_OK;
 }
 
@@ -62,8 +62,8 @@ static halay_status cuda_flag_non_finite(backend *self, halay_dtype type, segmen
                                          stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
   unsigned groups = at_most_a_full_grid(gpu, divide_up(values.length, ELEMENTS_PER_GROUP));
-  cuda_reduce_job job = {plain_copy(type), {values.from, 0, values.length, 1}, values.to};
-  if (groups > 0) LAUNCH_ON(gpu, cuda_launch_non_finite(&job, groups, (cudaStream_t)stream));
+  cuda_reduce_args args = {plain_copy(type), {values.from, 0, values.length, 1}, values.to};
+  if (groups > 0) LAUNCH_ON(gpu, cuda_launch_non_finite(&args, groups, (cudaStream_t)stream));
   return HALAY_OK;
 }
 
@@ -71,19 +71,19 @@ static halay_status cuda_convert(backend *self, const formula *how, const segmen
                                  size_t count, stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
   bool is_plain = is_plain_copy(how);
-  cuda_convert_job job = {.how = *how};
+  cuda_convert_args args = {.how = *how};
   for (size_t i = 0; i < count; i++) {
     segment one = segments[i];
     if (one.length > 0 && !(is_plain && one.from == one.to)) {
       if (is_plain) one.length *= dtype_bytes(how->to);
       size_t groups = divide_up(one.length, is_plain ? BYTES_PER_GROUP : ELEMENTS_PER_GROUP);
-      job.first_group[job.count + 1] =
-          job.first_group[job.count] + at_most_a_full_grid(gpu, groups);
-      job.segments[job.count++] = one;
+      args.first_group[args.count + 1] =
+          args.first_group[args.count] + at_most_a_full_grid(gpu, groups);
+      args.segments[args.count++] = one;
     }
-    if (job.count == 0 || (job.count < MAX_SEGMENTS && i + 1 < count)) continue;
-    LAUNCH_ON(gpu, cuda_launch_convert(&job, (cudaStream_t)stream));
-    job.count = 0;
+    if (args.count == 0 || (args.count < MAX_SEGMENTS && i + 1 < count)) continue;
+    LAUNCH_ON(gpu, cuda_launch_convert(&args, (cudaStream_t)stream));
+    args.count = 0;
   }
   return HALAY_OK;
 }

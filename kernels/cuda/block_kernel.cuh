@@ -24,7 +24,7 @@ struct block_view {
   operand w, m, v, kept; /* float32 */
   operand sources[MAX_GPU_OPERANDS];
   uint64_t offset; /* in the sources and destinations */
-  kernel_rule rule;
+  kernel_coefficients coefficients;
   float unscale, grad_scale, lamb_rate, first_overflow;
   bool has_master, stores_sum, measures;
 };
@@ -41,25 +41,25 @@ struct norm_lanes {
 };
 
 template <kernel_op op, int max_sources>
-KERNEL_INLINE raw_row<max_sources> load_row(const cuda_job &job, const block_view &view,
+KERNEL_INLINE raw_row<max_sources> load_row(const cuda_args &args, const block_view &view,
                                             extent where) {
   raw_row<max_sources> row = {};
   if (optimizes(op) || view.measures) row.w = load(view.w, where);
-  if (uses_m(op, &view.rule)) row.m = load(view.m, where);
+  if (uses_m(op, &view.coefficients)) row.m = load(view.m, where);
   if (uses_moments(op)) row.v = load(view.v, where);
   if (op == KERNEL_LAMB_APPLY) row.u = load(view.kept, where);
 #pragma unroll
   for (int i = 0; i < max_sources; i++)
-    if (reads_sources(op) && (i == 0 || i < job.common.source_count))
+    if (reads_sources(op) && (i == 0 || i < args.common.source_count))
       row.terms[i] = load(view.sources[i], where);
   return row;
 }
 
 template <int max_sources>
-KERNEL_INLINE row_values widen_and_sum(const cuda_job &job, const block_view &view,
+KERNEL_INLINE row_values widen_and_sum(const cuda_args &args, const block_view &view,
                                        const raw_row<max_sources> &row) {
   quad sum = combine_pairwise<max_sources>(
-      job.common.source_count, [&](int i) { return widen(row.terms[i], view.sources[i].type); },
+      args.common.source_count, [&](int i) { return widen(row.terms[i], view.sources[i].type); },
       [](float a, float b) { return a + b; });
   return {sum, widen(row.w, HALAY_F32), widen(row.m, HALAY_F32), widen(row.v, HALAY_F32),
           widen(row.u, HALAY_F32)};
@@ -79,7 +79,7 @@ KERNEL_INLINE void compute_row(const block_view &view, int count, row_values &ro
       add_square(norms.non_finite.at[k], one_if_not_finite(g));
     }
     element x = {row.w.at[k], row.m.at[k], row.v.at[k], row.u.at[k]};
-    if (optimizes(op)) x = optimize(op, &view.rule, view.lamb_rate, g, x);
+    if (optimizes(op)) x = optimize(op, &view.coefficients, view.lamb_rate, g, x);
     row.w.at[k] = x.w;
     row.m.at[k] = x.m;
     row.v.at[k] = x.v;
@@ -92,9 +92,9 @@ KERNEL_INLINE void compute_row(const block_view &view, int count, row_values &ro
 }
 
 template <kernel_op op>
-KERNEL_INLINE void store_row(const cuda_job &job, const block_view &view, extent where,
+KERNEL_INLINE void store_row(const cuda_args &args, const block_view &view, extent where,
                              const row_values &row) {
-  if (uses_m(op, &view.rule)) store(view.m, where, row.m);
+  if (uses_m(op, &view.coefficients)) store(view.m, where, row.m);
   if (uses_moments(op)) store(view.v, where, row.v);
   if (op == KERNEL_LAMB_MOMENTS) store(view.kept, where, row.u);
   if (keeps_sum(op) && view.stores_sum) store(view.kept, where, row.sum);
@@ -103,8 +103,8 @@ KERNEL_INLINE void store_row(const cuda_job &job, const block_view &view, extent
   if (updates_weights(op)) store(view.w, where, row.w);
   if (updates_weights(op) && view.has_master) store(view.weights, where, row.w);
 #pragma unroll 1
-  for (int i = 0; op != KERNEL_LAMB_MOMENTS && i < job.common.destination_count; i++)
-    store(operand_at(job.destinations[i], job.common.destination_type, view.offset), where,
+  for (int i = 0; op != KERNEL_LAMB_MOMENTS && i < args.common.destination_count; i++)
+    store(operand_at(args.destinations[i], args.common.destination_type, view.offset), where,
           updates_weights(op) ? row.w : row.sum);
 }
 
@@ -118,38 +118,38 @@ KERNEL_INLINE float fold_lanes(quad lanes) {
 }
 
 template <kernel_op op, int source_type, int max_sources>
-KERNEL_INLINE block_view view_of(const cuda_job &job, const kernel_block &block) {
-  const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
+KERNEL_INLINE block_view view_of(const cuda_args &args, const kernel_block &block) {
+  const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
   block_view view = {};
-  view.grad = operand_at(tensor.grad, job.common.tensor_type, block.flat - tensor.flat);
-  view.weights = operand_at(tensor.weights, job.common.tensor_type, block.flat - tensor.flat);
+  view.grad = operand_at(tensor.grad, args.common.tensor_type, block.flat - tensor.flat);
+  view.weights = operand_at(tensor.weights, args.common.tensor_type, block.flat - tensor.flat);
   view.kept = tensor.scratch ? operand_at(tensor.scratch, HALAY_F32, block.state) : view.grad;
   view.kept.type = HALAY_F32;
-  view.offset = block.flat - job.common.origin;
+  view.offset = block.flat - args.common.origin;
   operand own = op == KERNEL_PACK_WEIGHTS ? view.weights : view.grad;
-  if (job.common.source_count == 0) own = view.kept;
+  if (args.common.source_count == 0) own = view.kept;
 #pragma unroll
   for (int i = 0; i < max_sources; i++) {
     view.sources[i] =
-        job.sources[i] ? operand_at(job.sources[i], job.common.source_type, view.offset) : own;
+        args.sources[i] ? operand_at(args.sources[i], args.common.source_type, view.offset) : own;
     if (source_type != GENERAL) view.sources[i].type = (halay_dtype)source_type;
   }
-  view.stores_sum = !job.common.forgets_sum &&
-                    (own.start != view.kept.start || job.common.source_count > 1 || job.sources[0]);
-  view.measures = source_type == GENERAL && can_measure(op) && job.common.measures;
+  view.stores_sum = !args.common.forgets_sum && (own.start != view.kept.start ||
+                                                 args.common.source_count > 1 || args.sources[0]);
+  view.measures = source_type == GENERAL && can_measure(op) && args.common.measures;
   if (!optimizes(op) && !takes_norms(op)) return view;
 
-  view.unscale = read_table(job.tables.scalars->unscale);
-  view.grad_scale = read_table(job.tables.scalars->grad_scale);
+  view.unscale = read_table(args.tables.scalars->unscale);
+  view.grad_scale = read_table(args.tables.scalars->grad_scale);
   view.has_master = tensor.master != nullptr;
   view.w = view.has_master ? operand_at(tensor.master, HALAY_F32, block.state) : view.weights;
   view.w.type = HALAY_F32;
   if (!optimizes(op)) return view;
 
-  const kernel_update update = read_table(job.tables.updates[block.tensor]);
-  view.rule = read_table(job.tables.rules[update.rule]);
+  const kernel_update update = read_table(args.tables.updates[block.tensor]);
+  view.coefficients = read_table(args.tables.coefficients[update.coefficients_index]);
   view.lamb_rate = update.lamb_rate;
-  view.first_overflow = first_overflow_in(job.common.tensor_type);
+  view.first_overflow = first_overflow_in(args.common.tensor_type);
   view.m = operand_at(tensor.m, HALAY_F32, block.state);
   view.v = operand_at(tensor.v, HALAY_F32, block.state);
   return view;
@@ -157,11 +157,11 @@ KERNEL_INLINE block_view view_of(const cuda_job &job, const kernel_block &block)
 
 /* State and destinations are always aligned; a caller's tensors and the sources may not be. */
 template <int max_sources>
-KERNEL_INLINE bool is_all_aligned(const cuda_job &job, const block_view &view) {
+KERNEL_INLINE bool is_all_aligned(const cuda_args &args, const block_view &view) {
   bool aligned = is_aligned(view.grad) && is_aligned(view.weights);
 #pragma unroll
   for (int i = 0; i < max_sources; i++)
-    if (i == 0 || i < job.common.source_count) aligned &= is_aligned(view.sources[i]);
+    if (i == 0 || i < args.common.source_count) aligned &= is_aligned(view.sources[i]);
   return aligned;
 }
 
@@ -175,44 +175,45 @@ KERNEL_INLINE constexpr int rows_per_batch(kernel_op op, int source_type, int ma
 }
 
 template <kernel_op op, int source_type, int max_sources>
-KERNEL_INLINE void run_block(const cuda_job &job, const kernel_block block, int lane) {
-  const block_view view = view_of<op, source_type, max_sources>(job, block);
+KERNEL_INLINE void run_block(const cuda_args &args, const kernel_block block, int lane) {
+  const block_view view = view_of<op, source_type, max_sources>(args, block);
   norm_lanes norms = {};
   bool has_ruined = false;
   for_each_quad<rows_per_batch(op, source_type, max_sources), WARP_LANES>(
-      lane, (int)block.length, is_all_aligned<max_sources>(job, view),
-      [&](extent where) { return load_row<op, max_sources>(job, view, where); },
+      lane, (int)block.length, is_all_aligned<max_sources>(args, view),
+      [&](extent where) { return load_row<op, max_sources>(args, view, where); },
       [&](extent where, const raw_row<max_sources> &raw) {
-        row_values row = widen_and_sum(job, view, raw);
+        row_values row = widen_and_sum(args, view, raw);
         compute_row<op>(view, where.count, row, norms, has_ruined);
-        if (op != KERNEL_SUM_NORM || source_type == GENERAL) store_row<op>(job, view, where, row);
+        if (op != KERNEL_SUM_NORM || source_type == GENERAL) store_row<op>(args, view, where, row);
       });
 
   if (has_ruined)
-    record_non_finite(job.tables, job.tables.scalars->non_finite.ruined, block.tensor);
+    record_non_finite(args.tables, args.tables.scalars->non_finite.ruined, block.tensor);
   if (view.measures) {
     kernel_statistics found = {fold_lanes(norms.measured_gradient),
                                fold_lanes(norms.measured_weights), fold_lanes(norms.non_finite)};
-    if (lane == 0) write_table(job.tables.statistics[block.norm_slot], found);
+    if (lane == 0) write_table(args.tables.statistics[block.norm_slot], found);
   }
   if (!takes_norms(op)) return;
   kernel_norms folded = {fold_lanes(norms.weights), fold_lanes(norms.direction)};
-  if (lane == 0) write_table(job.tables.norms[block.norm_slot], folded);
+  if (lane == 0) write_table(args.tables.norms[block.norm_slot], folded);
 }
 
 /* Asking for few groups on a multiprocessor keeps the compiler from spilling to fit more. */
 template <kernel_op op, int source_type, int max_sources>
 static __global__ void __launch_bounds__(GROUP_THREADS,
                                          source_type == GENERAL && max_sources > 2 ? 3 : 4)
-    block_kernel(const __grid_constant__ cuda_job job) {
-  if (optimizes(op) && read_table(job.tables.scalars->skips)) return;
-  if (job.common.abort_flag && read_table(*job.common.abort_flag)) return;
+    block_kernel(const __grid_constant__ cuda_args args) {
+  if (optimizes(op) && read_table(args.tables.scalars->skips)) return;
+  if (args.common.abort_flag && read_table(*args.common.abort_flag)) return;
   size_t warp = (size_t)blockIdx.x * GROUP_WARPS + threadIdx.x / WARP_LANES;
-  for (size_t index = job.common.first_block + warp; index < job.common.end_block;
+  for (size_t index = args.common.first_block + warp; index < args.common.end_block;
        index += (size_t)gridDim.x * GROUP_WARPS) {
-    const kernel_block block = read_table(job.tables.blocks[index]);
-    if (job.common.ignores_rules || read_table(job.tables.updates[block.tensor].rule) != NO_RULE)
-      run_block<op, source_type, max_sources>(job, block, (int)(threadIdx.x % WARP_LANES));
+    const kernel_block block = read_table(args.tables.blocks[index]);
+    if (args.common.includes_frozen ||
+        read_table(args.tables.updates[block.tensor].coefficients_index) != NOT_UPDATED)
+      run_block<op, source_type, max_sources>(args, block, (int)(threadIdx.x % WARP_LANES));
   }
 }
 

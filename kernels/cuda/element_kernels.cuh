@@ -222,52 +222,53 @@ KERNEL_INLINE lane_for<from> load_term(const formula &how, const void *array, si
 
 template <halay_dtype from, int max_sources>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
-    reduce_kernel(const __grid_constant__ cuda_reduce_job job) {
+    reduce_kernel(const __grid_constant__ cuda_reduce_args args) {
   const share own = {blockIdx.x, gridDim.x};
-  const stack &sources = job.sources;
+  const stack &sources = args.sources;
   size_t done = 0;
   if constexpr (from < HALAY_F64)
-    done = reduce_quads<from, max_sources>(job.how, sources, job.to, own);
+    done = reduce_quads<from, max_sources>(args.how, sources, args.to, own);
   for (size_t i = done + first_index(own); i < sources.length; i += all_threads(own)) {
-    auto x = combine_many<TREE_LEVELS>(job.how, sources.count, [&](int source) {
-      return load_term<from>(job.how, sources.first + source * sources.stride, i);
+    auto x = combine_many<TREE_LEVELS>(args.how, sources.count, [&](int source) {
+      return load_term<from>(args.how, sources.first + source * sources.stride, i);
     });
-    store_element(job.to, job.how.to, i, divide_and_scale(job.how, x));
+    store_element(args.to, args.how.to, i, divide_and_scale(args.how, x));
   }
 }
 
 /* Each segment has its own share of the groups, so one launch packs many small tensors. */
-KERNEL_INLINE segment own_segment(const cuda_convert_job &job, share &own) {
+KERNEL_INLINE segment own_segment(const cuda_convert_args &args, share &own) {
   int index = 0;
   for (int step = MAX_SEGMENTS / 2; step > 0; step /= 2)
-    if (index + step < job.count && job.first_group[index + step] <= blockIdx.x) index += step;
-  own = {blockIdx.x - job.first_group[index], job.first_group[index + 1] - job.first_group[index]};
-  return job.segments[index];
+    if (index + step < args.count && args.first_group[index + step] <= blockIdx.x) index += step;
+  own = {blockIdx.x - args.first_group[index],
+         args.first_group[index + 1] - args.first_group[index]};
+  return args.segments[index];
 }
 
 template <halay_dtype from>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
-    convert_kernel(const __grid_constant__ cuda_convert_job job) {
+    convert_kernel(const __grid_constant__ cuda_convert_args args) {
   share own = {};
-  const segment elements = own_segment(job, own);
+  const segment elements = own_segment(args, own);
   size_t done = 0;
   if constexpr (from < HALAY_F64)
-    done = reduce_quads<from, 1>(job.how, {(const char *)elements.from, 0, elements.length, 1},
+    done = reduce_quads<from, 1>(args.how, {(const char *)elements.from, 0, elements.length, 1},
                                  elements.to, own);
   for (size_t i = done + first_index(own); i < elements.length; i += all_threads(own)) {
     lane_for<from> x = 0;
-    if (elements.from) x = divide_and_scale(job.how, load_term<from>(job.how, elements.from, i));
-    store_element(elements.to, job.how.to, i, x);
+    if (elements.from) x = divide_and_scale(args.how, load_term<from>(args.how, elements.from, i));
+    store_element(elements.to, args.how.to, i, x);
   }
 }
 
 /* Threads that find something all write the same. */
 template <halay_dtype from>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
-    non_finite_kernel(const __grid_constant__ cuda_reduce_job job) {
+    non_finite_kernel(const __grid_constant__ cuda_reduce_args args) {
   const share own = {blockIdx.x, gridDim.x};
-  const char *values = job.sources.first;
-  const size_t quads = is_aligned(operand_at(values, from, 0)) ? job.sources.length / QUAD : 0;
+  const char *values = args.sources.first;
+  const size_t quads = is_aligned(operand_at(values, from, 0)) ? args.sources.length / QUAD : 0;
   float zero_or_nan = 0;
   for_each_index<QUADS_PER_BATCH>(
       own, quads, [&](size_t i) { return load_quad(values, from, i); },
@@ -275,9 +276,9 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
 #pragma unroll
         for (float x : widen(raw, from).at) zero_or_nan = fmaf(x, 0, zero_or_nan);
       });
-  for (size_t i = quads * QUAD + first_index(own); i < job.sources.length; i += all_threads(own))
+  for (size_t i = quads * QUAD + first_index(own); i < args.sources.length; i += all_threads(own))
     zero_or_nan = fmaf(load_element<float>(values, from, i), 0, zero_or_nan);
-  if (zero_or_nan != 0) store_as<unsigned>(job.to, 0, 1);
+  if (zero_or_nan != 0) store_as<unsigned>(args.to, 0, 1);
 }
 
 /* Returns the number of bytes done. */
@@ -295,9 +296,9 @@ KERNEL_INLINE size_t copy_words(const segment &bytes, share own, size_t done) {
 
 /* Lengths are in bytes. */
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
-    copy_kernel(const __grid_constant__ cuda_convert_job job) {
+    copy_kernel(const __grid_constant__ cuda_convert_args args) {
   share own = {};
-  const segment bytes = own_segment(job, own);
+  const segment bytes = own_segment(args, own);
   size_t done = copy_words<uint4>(bytes, own, 0);
   done = copy_words<unsigned>(bytes, own, done);
   copy_words<unsigned char>(bytes, own, done);

@@ -5,9 +5,9 @@
 
 #include <initializer_list>
 
-typedef void kernel_function(cuda_job job);
-typedef void reduce_function(cuda_reduce_job job);
-typedef void convert_function(cuda_convert_job job);
+typedef void kernel_function(cuda_args args);
+typedef void reduce_function(cuda_reduce_args args);
+typedef void convert_function(cuda_convert_args args);
 
 /* The types that kernels are built for, in the order of halay_dtype. */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): a template's name cannot have them */
@@ -63,13 +63,13 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
 }
 
 /* The one type that the job reads its gradient or its weights in, or GENERAL. */
-static int type_read_by(const cuda_job &job) {
-  const kernel_job &common = job.common;
+static int type_read_by(const cuda_args &args) {
+  const kernel_args &common = args.common;
   if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_FOLLOW_WEIGHTS) return common.tensor_type;
   if (common.op == KERNEL_PROBE_WEIGHTS) return common.tensor_type;
   if (common.measures || (common.op == KERNEL_SUM_NORM && !common.forgets_sum)) return GENERAL;
   if (common.source_count == 0) return HALAY_F32;
-  auto type_of = [&](int i) { return job.sources[i] ? common.source_type : common.tensor_type; };
+  auto type_of = [&](int i) { return args.sources[i] ? common.source_type : common.tensor_type; };
   for (int i = 1; i < common.source_count; i++)
     if (type_of(i) != type_of(0)) return GENERAL;
   return type_of(0);
@@ -99,14 +99,14 @@ static convert_function *convert_kernel_for(halay_dtype from) {
 
 static reduce_function *const non_finite_kernels[] = {FOR_TRAINED_TYPES(non_finite_kernel)};
 
-template <class Job> static void preload(void (*kernel)(Job), cudaError_t &code) {
+template <class Args> static void preload(void (*kernel)(Args), cudaError_t &code) {
   cudaFuncAttributes unused;
   if (kernel && code == cudaSuccess) code = cudaFuncGetAttributes(&unused, kernel);
 }
 
-template <class Job>
-static cudaError_t launch(void (*kernel)(Job), Job *job, unsigned groups, cudaStream_t stream) {
-  void *arguments[] = {job};
+template <class Args>
+static cudaError_t launch(void (*kernel)(Args), Args *args, unsigned groups, cudaStream_t stream) {
+  void *arguments[] = {args};
   return cudaLaunchKernel(kernel, dim3(groups), dim3(GROUP_THREADS), arguments, 0, stream);
 }
 
@@ -126,20 +126,20 @@ cudaError_t cuda_preload_kernels(void) {
   return code;
 }
 
-cudaError_t cuda_launch_kernel(cuda_job *job, unsigned groups, cudaStream_t stream) {
-  auto *kernel = kernel_for(job->common.op, type_read_by(*job), job->common.source_count);
-  return launch(kernel, job, groups, stream);
+cudaError_t cuda_launch_kernel(cuda_args *args, unsigned groups, cudaStream_t stream) {
+  auto *kernel = kernel_for(args->common.op, type_read_by(*args), args->common.source_count);
+  return launch(kernel, args, groups, stream);
 }
 
-cudaError_t cuda_launch_reduce(cuda_reduce_job *job, unsigned groups, cudaStream_t stream) {
-  return launch(reduce_kernel_for(job->how.from, job->sources.count), job, groups, stream);
+cudaError_t cuda_launch_reduce(cuda_reduce_args *args, unsigned groups, cudaStream_t stream) {
+  return launch(reduce_kernel_for(args->how.from, args->sources.count), args, groups, stream);
 }
 
-cudaError_t cuda_launch_non_finite(cuda_reduce_job *job, unsigned groups, cudaStream_t stream) {
-  return launch(non_finite_kernels[job->how.from], job, groups, stream);
+cudaError_t cuda_launch_non_finite(cuda_reduce_args *args, unsigned groups, cudaStream_t stream) {
+  return launch(non_finite_kernels[args->how.from], args, groups, stream);
 }
 
-cudaError_t cuda_launch_convert(cuda_convert_job *job, cudaStream_t stream) {
-  auto *kernel = is_plain_copy(&job->how) ? copy_kernel : convert_kernel_for(job->how.from);
-  return launch(kernel, job, job->first_group[job->count], stream);
+cudaError_t cuda_launch_convert(cuda_convert_args *args, cudaStream_t stream) {
+  auto *kernel = is_plain_copy(&args->how) ? copy_kernel : convert_kernel_for(args->how.from);
+  return launch(kernel, args, args->first_group[args->count], stream);
 }

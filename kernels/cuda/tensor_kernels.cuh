@@ -34,15 +34,16 @@ KERNEL_INLINE kernel_sums sum_tensor(const kernel_tables &tables, size_t index) 
 }
 
 static __global__ void __launch_bounds__(GROUP_THREADS)
-    lamb_rates_kernel(const __grid_constant__ cuda_job job) {
-  const kernel_tables &tables = job.tables;
+    lamb_rates_kernel(const __grid_constant__ cuda_args args) {
+  const kernel_tables &tables = args.tables;
   for (size_t tensor = blockIdx.x; tensor < tables.tensor_count; tensor += gridDim.x) {
-    uint32_t rule_index = read_table(tables.updates[tensor].rule);
-    if (rule_index == NO_RULE || !read_table(tables.tensors[tensor].is_held)) continue;
+    uint32_t index = read_table(tables.updates[tensor].coefficients_index);
+    if (index == NOT_UPDATED || !read_table(tables.tensors[tensor].is_held)) continue;
     kernel_sums sums = sum_tensor(tables, tensor);
     if (threadIdx.x != 0) continue;
-    const kernel_rule rule = read_table(tables.rules[rule_index]);
-    write_table(tables.updates[tensor].lamb_rate, lamb_rate(&rule, sums.weights, sums.direction));
+    const kernel_coefficients coefficients = read_table(tables.coefficients[index]);
+    write_table(tables.updates[tensor].lamb_rate,
+                lamb_rate(&coefficients, sums.weights, sums.direction));
   }
 }
 
@@ -67,9 +68,9 @@ template <halay_dtype type> KERNEL_INLINE bool follow(quad &master, const quad &
   return has_changed;
 }
 
-template <halay_dtype type> KERNEL_INLINE void follow_block(const cuda_job &job, size_t index) {
-  const kernel_block block = read_table(job.tables.blocks[index]);
-  const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
+template <halay_dtype type> KERNEL_INLINE void follow_block(const cuda_args &args, size_t index) {
+  const kernel_block block = read_table(args.tables.blocks[index]);
+  const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
   if (!tensor.master) return;
   const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
   const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
@@ -86,20 +87,20 @@ template <halay_dtype type> KERNEL_INLINE void follow_block(const cuda_job &job,
 
 template <halay_dtype type>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
-    follow_weights_kernel(const __grid_constant__ cuda_job job) {
-  for (size_t index = job.common.first_block + blockIdx.x; index < job.common.end_block;
+    follow_weights_kernel(const __grid_constant__ cuda_args args) {
+  for (size_t index = args.common.first_block + blockIdx.x; index < args.common.end_block;
        index += gridDim.x)
-    follow_block<type>(job, index);
+    follow_block<type>(args, index);
 }
 
 template <halay_dtype type>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
-    checksum_kernel(const __grid_constant__ cuda_job job) {
+    checksum_kernel(const __grid_constant__ cuda_args args) {
   uint32_t sum = 0;
-  for (size_t index = job.common.first_block + blockIdx.x; index < job.common.end_block;
+  for (size_t index = args.common.first_block + blockIdx.x; index < args.common.end_block;
        index += gridDim.x) {
-    const kernel_block block = read_table(job.tables.blocks[index]);
-    const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
+    const kernel_block block = read_table(args.tables.blocks[index]);
+    const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
     const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
     for_each_quad<QUADS_PER_THREAD, GROUP_THREADS>(
         (int)threadIdx.x, (int)block.length, is_aligned(weights),
@@ -115,12 +116,13 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
   }
   /* 128 such terms add up exactly in a double. */
   kernel_sums total = fold_group({(double)sum, 0});
-  if (threadIdx.x == 0) atomicAdd(&job.tables.scalars->checksum, (uint32_t)(uint64_t)total.weights);
+  if (threadIdx.x == 0)
+    atomicAdd(&args.tables.scalars->checksum, (uint32_t)(uint64_t)total.weights);
 }
 
-template <halay_dtype type> KERNEL_INLINE bool probe_block(const cuda_job &job, size_t index) {
-  const kernel_block block = read_table(job.tables.blocks[index]);
-  const kernel_tensor tensor = read_table(job.tables.tensors[block.tensor]);
+template <halay_dtype type> KERNEL_INLINE bool probe_block(const cuda_args &args, size_t index) {
+  const kernel_block block = read_table(args.tables.blocks[index]);
+  const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
   const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
   const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
   bool differs = false;
@@ -139,18 +141,18 @@ template <halay_dtype type> KERNEL_INLINE bool probe_block(const cuda_job &job, 
 /* Each thread probes one block, and the group follows all of its blocks or none. */
 template <halay_dtype type>
 static __global__ void __launch_bounds__(GROUP_THREADS, 4)
-    probe_weights_kernel(const __grid_constant__ cuda_job job) {
+    probe_weights_kernel(const __grid_constant__ cuda_args args) {
   __shared__ bool any_differs;
-  const size_t end = job.common.end_block;
-  for (size_t first = job.common.first_block + (size_t)blockIdx.x * GROUP_THREADS; first < end;
+  const size_t end = args.common.end_block;
+  for (size_t first = args.common.first_block + (size_t)blockIdx.x * GROUP_THREADS; first < end;
        first += (size_t)gridDim.x * GROUP_THREADS) {
     if (threadIdx.x == 0) any_differs = false;
     __syncthreads();
-    if (first + threadIdx.x < end && probe_block<type>(job, first + threadIdx.x))
+    if (first + threadIdx.x < end && probe_block<type>(args, first + threadIdx.x))
       any_differs = true;
     __syncthreads();
     for (size_t index = first; any_differs && index < end && index < first + GROUP_THREADS; index++)
-      follow_block<type>(job, index);
+      follow_block<type>(args, index);
     __syncthreads();
   }
 }
@@ -158,14 +160,15 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
 /* Whichever group finishes last adds up all tensors, in their own order. So one launch does it, and
  * timing changes no bit. */
 static __global__ void __launch_bounds__(GROUP_THREADS)
-    clip_kernel(const __grid_constant__ cuda_job job) {
-  const kernel_tables &tables = job.tables;
+    clip_kernel(const __grid_constant__ cuda_args args) {
+  const kernel_tables &tables = args.tables;
   for (size_t tensor = blockIdx.x; tensor < tables.tensor_count; tensor += gridDim.x) {
     kernel_sums sums = {0, 0};
-    if (read_table(tables.updates[tensor].rule) != NO_RULE) sums = sum_tensor(tables, tensor);
+    if (read_table(tables.updates[tensor].coefficients_index) != NOT_UPDATED)
+      sums = sum_tensor(tables, tensor);
     if (threadIdx.x != 0) continue;
     write_table(tables.sums[tensor], sums);
-    if (!job.common.has_dynamic_scale && !isfinite(sums.direction))
+    if (!args.common.has_dynamic_scale && !isfinite(sums.direction))
       record_non_finite(tables, tables.scalars->non_finite.dropped, (uint32_t)tensor);
   }
   __shared__ bool is_last;
@@ -189,7 +192,7 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
   decided.grad_scale = read_table(tables.scalars->grad_scale);
   decided.non_finite.dropped = __ldcg(&tables.scalars->non_finite.dropped);
   decided.non_finite.dropped_steps = read_table(tables.scalars->non_finite.dropped_steps);
-  clip(&decided, total, job.common.max_grad_norm, job.common.has_dynamic_scale);
+  clip(&decided, total, args.common.max_grad_norm, args.common.has_dynamic_scale);
   write_table(tables.scalars->non_finite.dropped_steps, decided.non_finite.dropped_steps);
   write_table(tables.scalars->grad_scale, decided.grad_scale);
   write_table(tables.scalars->grad_norm, decided.grad_norm);

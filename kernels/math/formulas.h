@@ -18,41 +18,43 @@ KERNEL_INLINE real gradient_of(real sum, float unscale, float grad_scale) {
   return sum * real_splat(unscale) * real_splat(grad_scale);
 }
 
-KERNEL_INLINE real first_moment(const kernel_rule *rule, real m, real g) {
-  return scale_add(rule->m_keep, m, real_splat(rule->m_gain) * g);
+KERNEL_INLINE real first_moment(const kernel_coefficients *coefficients, real m, real g) {
+  return scale_add(coefficients->m_keep, m, real_splat(coefficients->m_gain) * g);
 }
 
-KERNEL_INLINE real second_moment(const kernel_rule *rule, real v, real g) {
-  return scale_add(rule->v_keep, v, real_splat(rule->v_gain) * g * g);
+KERNEL_INLINE real second_moment(const kernel_coefficients *coefficients, real v, real g) {
+  return scale_add(coefficients->v_keep, v, real_splat(coefficients->v_gain) * g * g);
 }
 
-KERNEL_INLINE real with_l2_decay(const kernel_rule *rule, real g, real w) {
-  return scale_add(rule->l2, w, g);
+KERNEL_INLINE real with_l2_decay(const kernel_coefficients *coefficients, real g, real w) {
+  return scale_add(coefficients->l2, w, g);
 }
 
-KERNEL_INLINE real adam_direction(const kernel_rule *rule, real m, real v) {
-  return real_splat(rule->m_debias) * m /
-         scale_add(rule->v_debias, real_sqrt(v), real_splat(rule->eps));
+KERNEL_INLINE real adam_direction(const kernel_coefficients *coefficients, real m, real v) {
+  return real_splat(coefficients->m_debias) * m /
+         scale_add(coefficients->v_debias, real_sqrt(v), real_splat(coefficients->eps));
 }
 
-KERNEL_INLINE real adamw_weight(const kernel_rule *rule, real w, real m, real v) {
-  return scale_add(-rule->lr, adam_direction(rule, m, v), scale_add(-rule->decay, w, w));
+KERNEL_INLINE real adamw_weight(const kernel_coefficients *coefficients, real w, real m, real v) {
+  return scale_add(-coefficients->lr, adam_direction(coefficients, m, v),
+                   scale_add(-coefficients->decay, w, w));
 }
 
 /* Both conventions fit: Keras's has the rate in m_gain, and -1 in its place. */
-KERNEL_INLINE real sgd_weight(const kernel_rule *rule, real w, real m, real g) {
+KERNEL_INLINE real sgd_weight(const kernel_coefficients *coefficients, real w, real m, real g) {
   /* The hint keeps the usual loop free of jumps, which cost it up to a fifth on the CPU. */
-  if (__builtin_expect(rule->nesterov, 0))
-    m = scale_add(rule->look_ahead, m, real_splat(rule->m_gain) * g);
-  return scale_add(-rule->lr, m, w);
+  if (__builtin_expect(coefficients->nesterov, 0))
+    m = scale_add(coefficients->look_ahead, m, real_splat(coefficients->m_gain) * g);
+  return scale_add(-coefficients->lr, m, w);
 }
 
-KERNEL_INLINE real lamb_direction(const kernel_rule *rule, real w, real m, real v) {
-  return scale_add(rule->decay, w, adam_direction(rule, m, v));
+KERNEL_INLINE real lamb_direction(const kernel_coefficients *coefficients, real w, real m, real v) {
+  return scale_add(coefficients->decay, w, adam_direction(coefficients, m, v));
 }
 
-KERNEL_INLINE real lamb_weight(const kernel_rule *rule, float rate, real w, real u) {
-  if (!rule->apply_fp16) return scale_add(-rate, u, w);
+KERNEL_INLINE real lamb_weight(const kernel_coefficients *coefficients, float rate, real w,
+                               real u) {
+  if (!coefficients->apply_fp16) return scale_add(-rate, u, w);
   return w - real_round_f16(real_round_f16(real_splat(rate)) * real_round_f16(u));
 }
 
@@ -61,18 +63,18 @@ typedef struct element {
 } element;
 
 /* One of the optimizers' operations, on what it reads of `x`. */
-KERNEL_INLINE element optimize(kernel_op op, const kernel_rule *rule, float rate, real g,
-                               element x) {
+KERNEL_INLINE element optimize(kernel_op op, const kernel_coefficients *coefficients, float rate,
+                               real g, element x) {
   if (op == KERNEL_LAMB_APPLY) {
-    x.w = lamb_weight(rule, rate, x.w, x.u);
+    x.w = lamb_weight(coefficients, rate, x.w, x.u);
     return x;
   }
-  if (op != KERNEL_ADAMW) g = with_l2_decay(rule, g, x.w);
-  x.m = first_moment(rule, x.m, g);
-  if (uses_moments(op)) x.v = second_moment(rule, x.v, g);
-  if (op == KERNEL_SGD) x.w = sgd_weight(rule, x.w, x.m, g);
-  if (op == KERNEL_ADAMW) x.w = adamw_weight(rule, x.w, x.m, x.v);
-  if (op == KERNEL_LAMB_MOMENTS) x.u = lamb_direction(rule, x.w, x.m, x.v);
+  if (op != KERNEL_ADAMW) g = with_l2_decay(coefficients, g, x.w);
+  x.m = first_moment(coefficients, x.m, g);
+  if (uses_moments(op)) x.v = second_moment(coefficients, x.v, g);
+  if (op == KERNEL_SGD) x.w = sgd_weight(coefficients, x.w, x.m, g);
+  if (op == KERNEL_ADAMW) x.w = adamw_weight(coefficients, x.w, x.m, x.v);
+  if (op == KERNEL_LAMB_MOMENTS) x.u = lamb_direction(coefficients, x.w, x.m, x.v);
   return x;
 }
 
@@ -113,12 +115,13 @@ KERNEL_INLINE void add_sums(kernel_sums *total, double weights, double direction
 }
 
 /* lr times the trust ratio, from a whole tensor's sums of squares. */
-KERNEL_INLINE float lamb_rate(const kernel_rule *rule, double w_squares, double u_squares) {
+KERNEL_INLINE float lamb_rate(const kernel_coefficients *coefficients, double w_squares,
+                              double u_squares) {
   float w_norm = (float)sqrt(w_squares);
   float u_norm = (float)sqrt(u_squares);
-  if (w_norm > rule->max_weight_norm) w_norm = rule->max_weight_norm;
-  float ratio = rule->adapt && w_norm > 0 && u_norm > 0 ? w_norm / u_norm : 1.0F;
-  return rule->lr * (ratio > rule->max_ratio ? rule->max_ratio : ratio);
+  if (w_norm > coefficients->max_weight_norm) w_norm = coefficients->max_weight_norm;
+  float ratio = coefficients->adapt && w_norm > 0 && u_norm > 0 ? w_norm / u_norm : 1.0F;
+  return coefficients->lr * (ratio > coefficients->max_ratio ? coefficients->max_ratio : ratio);
 }
 
 /* From the whole gradient's sums. Clipping by a norm that has overflowed would zero the gradient,

@@ -124,7 +124,7 @@ halay_status changes_check(const halay_checkpoints *self) {
               saved_scale_kind(json_object_get(self->loaded, "loss_scale"), texts[0]),
               own_scale_kind(self->optimizer, texts[1])));
   /* A checkpoint has rank 0's parts, and other ranks may lack its callbacks. */
-  if (self->optimizer->context->layout->rank == 0)
+  if (self->optimizer->context->topology->rank == 0)
     TRY(check_parts(self, json_object_get(self->loaded, "parts")));
   json_t *own = changes_describe_settings(self);
   halay_status status = check_settings(self, own);

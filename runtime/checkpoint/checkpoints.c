@@ -81,14 +81,14 @@ static halay_status prepare(halay_checkpoints *self, const char *folder,
   TRY(read_options(options, &self->options));
   TRY(read_folder(folder, self->folder));
   TRY(check_model_fits(self));
-  return self->optimizer->context->layout->rank == 0 ? make_folder(self) : HALAY_OK;
+  return self->optimizer->context->topology->rank == 0 ? make_folder(self) : HALAY_OK;
 }
 
-static void describe_options(const void *argument, facts *out) {
+static void describe_options(const void *argument, mismatch_details *out) {
   const halay_checkpoints_options *options = &((const halay_checkpoints *)argument)->options;
-  facts_add(out, "every_steps = %" PRId64, options->every_steps);
-  facts_add(out, "every_seconds = %g", options->every_seconds);
-  facts_add(out, "loads_only = %d", options->loads_only);
+  details_add(out, "every_steps = %" PRId64, options->every_steps);
+  details_add(out, "every_seconds = %g", options->every_seconds);
+  details_add(out, "loads_only = %d", options->loads_only);
 }
 
 static halay_checkpoints *create(halay_optimizer *optimizer) {
@@ -116,7 +116,7 @@ static void destroy(halay_checkpoints *self) {
   json_decref(self->allowed_changes);
   json_decref(self->restored_parts);
   json_decref(self->loaded);
-  set_free(self->optimizer->context->set, self);
+  comm_free_buffer(self->optimizer->context->comm, self);
 }
 
 static halay_status open_folder(halay_optimizer *optimizer, const char *folder,
@@ -124,12 +124,13 @@ static halay_status open_folder(halay_optimizer *optimizer, const char *folder,
                                 halay_checkpoints **checkpoints) {
   halay_checkpoints *made = create(optimizer);
   halay_status status =
-      optimizer_agree(optimizer, (proposal){.call = "halay_checkpoints_open",
-                                            .status = prepare(made, folder, options),
-                                            .describe = describe_options,
-                                            .argument = made});
+      optimizer_check_call(optimizer, (call_check){.call = "halay_checkpoints_open",
+                                                   .status = prepare(made, folder, options),
+                                                   .describe = describe_options,
+                                                   .argument = made});
   if (status == HALAY_OK)
-    status = set_broadcast(optimizer->context->set, &made->next_token, sizeof made->next_token, 0);
+    status =
+        comm_broadcast(optimizer->context->comm, &made->next_token, sizeof made->next_token, 0);
   if (status != HALAY_OK) {
     destroy(made);
     return status;
@@ -149,7 +150,8 @@ halay_status halay_checkpoints_open(halay_optimizer *optimizer, const char *fold
   REQUIRE(checkpoints);
   *checkpoints = NULL;
   REQUIRE(optimizer);
-  RETURN_IN_TURN(optimizer->context, open_folder(optimizer, folder, options, checkpoints));
+  RETURN_AS_EXCLUSIVE_CALL(optimizer->context,
+                           open_folder(optimizer, folder, options, checkpoints));
 }
 
 void checkpoints_free(halay_optimizer *optimizer) {
@@ -171,7 +173,7 @@ static halay_status check_locally(const halay_checkpoints *self) {
 halay_status checkpoints_check_run(halay_checkpoints *self) {
   const halay_optimizer *optimizer = self->optimizer;
   if (self->loaded || self->checked_tensors != optimizer->params.count)
-    TRY(agree_on_outcome(optimizer->context->set, check_locally(self)));
+    TRY(share_status(optimizer->context->comm, check_locally(self)));
   if (!self->run.is_claimed && !self->options.loads_only) TRY(run_claim(self));
   json_decref(self->loaded);
   self->loaded = NULL;
@@ -183,7 +185,7 @@ halay_status checkpoints_check_run(halay_checkpoints *self) {
 halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *call) {
   TRY(optimizer_check_ready(optimizer, call));
   TRY(gradients_check_none_waiting(optimizer, call));
-  TRY(decision_await(optimizer));
+  TRY(clip_result_await(optimizer));
   return schedule_await_all(optimizer);
 }
 

@@ -24,12 +24,12 @@ typedef struct search {
 static halay_status find(search *self, uint64_t limit) {
   const halay_context *context = self->checkpoints->optimizer->context;
   const char *folder = self->checkpoints->folder;
-  TRY(agree_on_outcome(context->set, context->layout->rank == 0
-                                         ? folder_find_newest(folder, limit, self->name)
-                                         : HALAY_OK));
-  TRY(set_broadcast(context->set, self->name, sizeof self->name, 0));
+  TRY(share_status(context->comm, context->topology->rank == 0
+                                      ? folder_find_newest(folder, limit, self->name)
+                                      : HALAY_OK));
+  TRY(comm_broadcast(context->comm, self->name, sizeof self->name, 0));
   if (limit == UINT64_MAX) memcpy(self->newest, self->name, sizeof self->name);
-  return agree_on_outcome(context->set, path_join(folder, self->name, self->path));
+  return share_status(context->comm, path_join(folder, self->name, self->path));
 }
 
 static halay_status try_found(search *self, bool is_resume) {
@@ -39,8 +39,8 @@ static halay_status try_found(search *self, bool is_resume) {
   halay_status status = loader_load(self->checkpoints, self->path, is_resume, &is_damaged);
   if (status != HALAY_ERROR_FILE) return status;
   if (is_damaged) self->findings |= IS_DAMAGED;
-  if (context->layout->rank == 0 && !path_exists(self->path)) self->findings |= IS_GONE;
-  return first_failure(set_merge_bits(context->set, &self->findings, 1), status);
+  if (context->topology->rank == 0 && !path_exists(self->path)) self->findings |= IS_GONE;
+  return first_failure(comm_merge_bits(context->comm, &self->findings, 1), status);
 }
 
 /* Damaged checkpoints are set aside only once an older one has loaded. Otherwise the next start
@@ -61,7 +61,7 @@ static halay_status load_newest_whole(search *self, bool is_resume) {
     if (!is_gone) LOG_ONCE(context, HALAY_LOG_WARNING, "%s; going back to %s", reason, self->name);
     status = try_found(self, is_resume);
   }
-  if (status == HALAY_OK && context->layout->rank == 0 && strcmp(self->name, self->newest) != 0 &&
+  if (status == HALAY_OK && context->topology->rank == 0 && strcmp(self->name, self->newest) != 0 &&
       !self->checkpoints->options.loads_only && !run_is_claimed_by_another(self->checkpoints))
     folder_set_aside(folder, checkpoint_number(self->name) + 1, checkpoint_number(self->newest));
   return status;
@@ -73,7 +73,7 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   bool is_resume = !path && !to->options.loads_only;
   TRY(checkpoints_finish(to));
   /* A job that only evaluates takes no step that would carry its logs. */
-  TRY(log_queue_gather(&to->optimizer->log_queue, context->set));
+  TRY(log_queue_gather(&to->optimizer->log_queue, context->comm));
   TRY(find(self, UINT64_MAX));
   if (path) {
     TRY(loader_load(to, path, false, &(bool){false}));
@@ -81,8 +81,8 @@ static halay_status load(search *self, const char *path, bool *was_found) {
     TRY(load_newest_whole(self, is_resume));
   } else {
     if (!was_found) return FAIL(HALAY_ERROR_FILE, "%.2000s has no checkpoint", to->folder);
-    TRY(agree_on_outcome(
-        context->set, is_resume ? changes_check_steps(to, to->optimizer->steps_taken) : HALAY_OK));
+    TRY(share_status(context->comm,
+                     is_resume ? changes_check_steps(to, to->optimizer->steps_taken) : HALAY_OK));
   }
   to->resumed_step = is_resume ? to->optimizer->steps_taken : -1;
   if (!path && !self->newest[0]) return HALAY_OK;
@@ -92,8 +92,8 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   return HALAY_OK;
 }
 
-static void describe_path(const void *path, facts *out) {
-  facts_add(out, "%.1400s", path ? (const char *)path : "the newest checkpoint");
+static void describe_path(const void *path, mismatch_details *out) {
+  details_add(out, "%.1400s", path ? (const char *)path : "the newest checkpoint");
 }
 
 static halay_status agree_and_load(halay_checkpoints *checkpoints, const char *call,
@@ -103,11 +103,11 @@ static halay_status agree_and_load(halay_checkpoints *checkpoints, const char *c
   if (self) self->checkpoints = checkpoints;
   halay_status status =
       self ? checkpoints_check_moment(optimizer, call) : OUT_OF_MEMORY("loading a checkpoint");
-  status = optimizer_agree(
+  status = optimizer_check_call(
       optimizer,
-      (proposal){.call = call, .status = status, .describe = describe_path, .argument = path});
+      (call_check){.call = call, .status = status, .describe = describe_path, .argument = path});
   if (status == HALAY_OK) status = load(self, path, was_found);
-  set_free(optimizer->context->set, self);
+  comm_free_buffer(optimizer->context->comm, self);
   return status;
 }
 
@@ -115,6 +115,6 @@ halay_status halay_checkpoints_load(halay_checkpoints *checkpoints, const char *
                                     bool *was_found) {
   REQUIRE(checkpoints);
   if (was_found) *was_found = false;
-  RETURN_IN_TURN(checkpoints->optimizer->context,
-                 agree_and_load(checkpoints, __func__, path, was_found));
+  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context,
+                           agree_and_load(checkpoints, __func__, path, was_found));
 }

@@ -113,7 +113,7 @@ static halay_status stage_file(void *user, const char *path, listed_file listed)
 
 static halay_status verify(loader *self, bool *is_damaged) {
   TRY(folder_refuse_as_checkpoint(self->checkpoint));
-  TRY(manifest_verify_checkpoint(self->checkpoint, self->optimizer->context->layout,
+  TRY(manifest_verify_checkpoint(self->checkpoint, self->optimizer->context->topology,
                                  &self->manifest, is_damaged));
   if (manifest_restore(self->checkpoints, self->manifest, false) != HALAY_OK)
     return failing_in(self->checkpoint, HALAY_ERROR_FILE);
@@ -152,11 +152,11 @@ static halay_status install(loader *self) {
 }
 
 static halay_status load(loader *self, bool is_resume, bool *is_damaged) {
-  process_set *set = self->optimizer->context->set;
-  TRY(agree_on_outcome(set, verify(self, is_damaged)));
+  communicator *comm = self->optimizer->context->comm;
+  TRY(share_status(comm, verify(self, is_damaged)));
   int64_t step = json_integer_value(json_object_get(self->manifest, "steps"));
-  TRY(agree_on_outcome(set, is_resume ? changes_check_steps(self->checkpoints, step) : HALAY_OK));
-  TRY(agree_on_outcome(set, stage(self)));
+  TRY(share_status(comm, is_resume ? changes_check_steps(self->checkpoints, step) : HALAY_OK));
+  TRY(share_status(comm, stage(self)));
   return install(self);
 }
 

@@ -222,7 +222,7 @@ halay_status manifest_check_size(const halay_optimizer *optimizer) {
   json_decref(tensors);
   if (bytes == 0) return OUT_OF_MEMORY("a checkpoint");
   /* The update counts will grow, each rank will list its files, and the rest needs some room. */
-  bytes += 16 * optimizer->params.count + KIB * (size_t)optimizer->context->layout->size + MIB;
+  bytes += 16 * optimizer->params.count + KIB * (size_t)optimizer->context->topology->size + MIB;
   return checkpoints_check_json_size(MANIFEST_FILE, bytes);
 }
 

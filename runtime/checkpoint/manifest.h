@@ -29,10 +29,10 @@ halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, fi
 /* Checks this rank's share of the files' sizes and checksums; of those that hold `only`, unless
  * NULL. */
 halay_status manifest_verify_files(json_t *manifest, const char *checkpoint,
-                                   const set_layout *layout, const char *only);
+                                   const comm_topology *topology, const char *only);
 /* Reads a checkpoint's manifest and checks this rank's share of its files. `is_damaged` tells a
  * checkpoint that is damaged from one that this rank merely cannot read. */
-halay_status manifest_verify_checkpoint(const char *checkpoint, const set_layout *layout,
+halay_status manifest_verify_checkpoint(const char *checkpoint, const comm_topology *topology,
                                         json_t **manifest, bool *is_damaged);
 
 /* ---- In manifest.c. */

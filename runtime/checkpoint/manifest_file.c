@@ -118,7 +118,7 @@ halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, fi
 }
 
 typedef struct verifier {
-  const set_layout *layout;
+  const comm_topology *topology;
   const char *only;
   int files_seen;
   bool has_found_damage;
@@ -132,9 +132,9 @@ static halay_status verify_file(void *user, const char *path, listed_file listed
   uint64_t bytes = 0;
   if (self->only && strcmp(listed.holds, self->only) != 0) return HALAY_OK;
   /* Only rank 0 may call a file lost, since another rank's host may lack the whole file system. */
-  self->has_found_damage = self->layout->rank == 0 && is_missing(path);
+  self->has_found_damage = self->topology->rank == 0 && is_missing(path);
   if (self->has_found_damage) return CANNOT("open", path);
-  if (self->files_seen++ % self->layout->size != self->layout->rank) return HALAY_OK;
+  if (self->files_seen++ % self->topology->size != self->topology->rank) return HALAY_OK;
   TRY(hash_file(path, &checksum, &bytes));
   self->has_found_damage = bytes != listed.bytes || checksum != listed.checksum;
   if (bytes != listed.bytes)
@@ -147,9 +147,9 @@ static halay_status verify_file(void *user, const char *path, listed_file listed
 }
 
 halay_status manifest_verify_files(json_t *manifest, const char *checkpoint,
-                                   const set_layout *layout, const char *only) {
+                                   const comm_topology *topology, const char *only) {
   return manifest_for_each_file(manifest, checkpoint, verify_file,
-                                &(verifier){layout, .only = only});
+                                &(verifier){topology, .only = only});
 }
 
 /* For a manifest that was refused. One from a later release is not damaged, nor is one that the
@@ -161,15 +161,15 @@ static bool is_manifest_damaged(const char *path, json_t *manifest) {
   return is_missing(path) || hash_file(path, &checksum, &bytes) == HALAY_OK;
 }
 
-halay_status manifest_verify_checkpoint(const char *checkpoint, const set_layout *layout,
+halay_status manifest_verify_checkpoint(const char *checkpoint, const comm_topology *topology,
                                         json_t **manifest, bool *is_damaged) {
   char path[PATH_MAX];
   TRY(path_join(checkpoint, MANIFEST_FILE, path));
   halay_status status = manifest_read(path, manifest);
-  if (status == HALAY_ERROR_FILE && layout->rank == 0)
+  if (status == HALAY_ERROR_FILE && topology->rank == 0)
     *is_damaged = is_manifest_damaged(path, *manifest);
   TRY(status);
-  verifier files = {layout, .only = NULL};
+  verifier files = {topology, .only = NULL};
   status = manifest_for_each_file(*manifest, checkpoint, verify_file, &files);
   *is_damaged = files.has_found_damage;
   return status;

@@ -30,7 +30,7 @@ void run_resume(halay_checkpoints *self, const char *checkpoint, json_t *manifes
                 const char *newest) {
   char path[PATH_MAX];
   self->run.id = new_id(self);
-  if (self->optimizer->context->layout->rank != 0) return;
+  if (self->optimizer->context->topology->rank != 0) return;
   /* Going back to an older checkpoint starts a new run, so that the newer ones are never pruned. */
   bool is_newest = !checkpoint || (path_join(self->folder, newest, path) == HALAY_OK &&
                                    paths_are_same(path, checkpoint));
@@ -108,15 +108,15 @@ static halay_status try_on_other_rank(const halay_checkpoints *self, const char 
 
 /* Rank 0 makes an empty draft for the others to look at, so that trouble shows before training. */
 halay_status run_claim(halay_checkpoints *self) {
-  process_set *set = self->optimizer->context->set;
-  bool is_root = set_layout_of(set)->rank == 0;
+  communicator *comm = self->optimizer->context->comm;
+  bool is_root = comm_topology_of(comm)->rank == 0;
   char probe[PATH_MAX];
   uint64_t id = new_id(self);
   halay_status status = draft_path(self->folder, self->next_token++, probe);
   if (status == HALAY_OK && is_root) status = claim_on_root(self, probe);
-  status = agree_on_outcome(set, status);
+  status = share_status(comm, status);
   if (status == HALAY_OK) {
-    status = agree_on_outcome(set, is_root ? HALAY_OK : try_on_other_rank(self, probe));
+    status = share_status(comm, is_root ? HALAY_OK : try_on_other_rank(self, probe));
     if (is_root) folder_remove(probe);
   }
   if (self->run.id == 0) self->run.id = id;

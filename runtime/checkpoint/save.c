@@ -11,16 +11,16 @@
 
 halay_status checkpoints_finish(halay_checkpoints *self) {
   if (!self || !self->writer) return HALAY_OK;
-  process_set *set = self->optimizer->context->set;
+  communicator *comm = self->optimizer->context->comm;
   writer *thread = self->writer;
   for (wait_clock clock = {0}; thread->stage != ENDED;) {
     writer_advance(thread);
-    TRY(set_idle(set, &clock, OWN_DISK));
+    TRY(comm_idle(comm, &clock, OWN_DISK));
   }
-  if (set_is_broken(set)) return set_repeat_fault(set);
+  if (comm_is_broken(comm)) return comm_repeat_fault(comm);
   halay_status status = thread->status;
   if (status != HALAY_OK) status = FAIL(status, "a checkpoint was not saved: %s", thread->error);
-  status = agree_on_outcome(set, status);
+  status = share_status(comm, status);
   if (status != HALAY_OK) self->latest_step = -1;
   writer_free(thread);
   self->writer = NULL;
@@ -41,23 +41,23 @@ static halay_status copy_everything(halay_checkpoints *self, writer **result) {
   made->step = self->optimizer->steps_taken;
   TRY(draft_path(self->folder, token, made->draft));
   TRY(snapshot_take(self, &made->files));
-  TRY(text_gather_create(self->optimizer->context->set, self->optimizer->number, &made->receipts));
+  TRY(text_gather_create(self->optimizer->context->comm, self->optimizer->number, &made->receipts));
   TRY(manifest_begin_receipt(self, &made->receipt));
-  return self->optimizer->context->layout->rank == 0 ? manifest_describe(self, &made->manifest)
-                                                     : HALAY_OK;
+  return self->optimizer->context->topology->rank == 0 ? manifest_describe(self, &made->manifest)
+                                                       : HALAY_OK;
 }
 
 static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
   halay_optimizer *optimizer = self->optimizer;
-  process_set *set = optimizer->context->set;
+  communicator *comm = optimizer->context->comm;
   /* Each tensor comes from one rank, so all must hold the same. */
   if (checks_replicas) TRY(replicas_check(optimizer));
   halay_status status = checkpoints_finish(self);
   /* A job that is stopping tries this save even though the previous one failed. */
-  if (status != HALAY_OK && (!optimizer->should_stop || set_is_broken(set))) return status;
+  if (status != HALAY_OK && (!optimizer->should_stop || comm_is_broken(comm))) return status;
   TRY(checkpoints_check_run(self));
   writer *made = NULL;
-  status = agree_on_outcome(set, copy_everything(self, &made));
+  status = share_status(comm, copy_everything(self, &made));
   if (status != HALAY_OK) {
     writer_free(made);
     return status;
@@ -86,37 +86,38 @@ enum { NEEDS_REPLICA_CHECK = 1, HAS_NEWS = 2 };
 
 static halay_status save(halay_checkpoints *self, const char *call, bool insists) {
   halay_optimizer *optimizer = self->optimizer;
-  process_set *set = optimizer->context->set;
+  communicator *comm = optimizer->context->comm;
   if (self->options.loads_only)
     return insists ? FAIL(HALAY_ERROR_ORDER, "%s: the folder was opened with loads_only", call)
                    : HALAY_OK;
   uint32_t flags = optimizer->needs_replica_check ? NEEDS_REPLICA_CHECK | HAS_NEWS : 0;
   if (insists || self->has_news || self->latest_step != optimizer->steps_taken) flags |= HAS_NEWS;
-  TRY(optimizer_agree(optimizer, (proposal){.call = call,
-                                            .status = checkpoints_check_moment(optimizer, call),
-                                            .flags = flags}));
-  for (int rank = 0; rank < optimizer->context->layout->size; rank++)
-    flags |= agreed_headers(set)[rank].flags;
+  TRY(optimizer_check_call(optimizer,
+                           (call_check){.call = call,
+                                        .status = checkpoints_check_moment(optimizer, call),
+                                        .flags = flags}));
+  for (int rank = 0; rank < optimizer->context->topology->size; rank++)
+    flags |= call_headers(comm)[rank].flags;
   if (!(flags & HAS_NEWS)) return HALAY_OK;
   /* The queued log rows are written now, since a resume from here will not repeat them. */
-  TRY(log_queue_gather(&optimizer->log_queue, set));
+  TRY(log_queue_gather(&optimizer->log_queue, comm));
   this_thread()->has_no_deadline = optimizer->should_stop;
   return save_if_finite(self, flags & NEEDS_REPLICA_CHECK);
 }
 
 halay_status halay_checkpoints_save(halay_checkpoints *checkpoints) {
   REQUIRE(checkpoints);
-  RETURN_IN_TURN(checkpoints->optimizer->context, save(checkpoints, __func__, true));
+  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context, save(checkpoints, __func__, true));
 }
 
 halay_status checkpoints_save_news(halay_checkpoints *self) {
-  engine *owner = self->optimizer->context->engine;
-  TRY(engine_begin_turn(owner, "halay_checkpoints_save"));
-  return engine_end_turn(owner, save(self, "halay_checkpoints_save", false));
+  op_engine *engine = self->optimizer->context->engine;
+  TRY(engine_begin_exclusive_call(engine, "halay_checkpoints_save"));
+  return engine_end_exclusive_call(engine, save(self, "halay_checkpoints_save", false));
 }
 
 static halay_status agree_and_finish(halay_checkpoints *self) {
-  TRY(optimizer_agree(self->optimizer, (proposal){.call = "halay_checkpoints_wait"}));
+  TRY(optimizer_check_call(self->optimizer, (call_check){.call = "halay_checkpoints_wait"}));
   /* This is how a run ends, and a deadline would lose its last save to a slow disk. */
   this_thread()->has_no_deadline = true;
   return checkpoints_finish(self);
@@ -124,7 +125,7 @@ static halay_status agree_and_finish(halay_checkpoints *self) {
 
 halay_status halay_checkpoints_wait(halay_checkpoints *checkpoints) {
   REQUIRE(checkpoints);
-  RETURN_IN_TURN(checkpoints->optimizer->context, agree_and_finish(checkpoints));
+  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context, agree_and_finish(checkpoints));
 }
 
 /* All ranks get the same answer to whether it is due, so most calls need no exchange. */

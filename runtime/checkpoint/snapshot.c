@@ -117,7 +117,7 @@ static const char *shard_name(const char *stem, int rank, int ranks, char name[N
 static void deal_out_weights(const halay_optimizer *optimizer, int *writers, size_t *loads) {
   for (size_t i = 0; i < optimizer->params.count; i++) {
     const halay_param *param = optimizer->params.items[i];
-    for (int rank = 1; param->kind != PARAM_VARIABLE && rank < optimizer->context->layout->size;
+    for (int rank = 1; param->kind != PARAM_VARIABLE && rank < optimizer->context->topology->size;
          rank++)
       if (loads[rank] < loads[writers[i]]) writers[i] = rank;
     loads[writers[i]] += param_bytes(param);
@@ -130,7 +130,7 @@ static halay_status add_weights(builder *self, const int *writers) {
   for (size_t width = 8; width > 0; width /= 2)
     for (size_t i = 0; i < optimizer->params.count; i++) {
       const halay_param *param = optimizer->params.items[i];
-      if (writers[i] == optimizer->context->layout->rank && dtype_bytes(param->dtype) == width)
+      if (writers[i] == optimizer->context->topology->rank && dtype_bytes(param->dtype) == width)
         TRY(add_tensor(self, param->name, param->shape, param->ndim,
                        (source){param->data, param_bytes(param), param->dtype, .param = param}));
     }
@@ -147,7 +147,7 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
     is_whole &=
         json_object_set_new(files, param->name,
                             json_string(shard_name("model", writers[i],
-                                                   optimizer->context->layout->size, name))) == 0;
+                                                   optimizer->context->topology->size, name))) == 0;
     total += (json_int_t)param_bytes(param);
   }
   json_t *index = json_pack("{s{sI} so}", "metadata", "total_size", total, "weight_map", files);
@@ -164,18 +164,18 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
 }
 
 static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all) {
-  const set_layout *layout = optimizer->context->layout;
+  const comm_topology *topology = optimizer->context->topology;
   int *writers = calloc(optimizer->params.count + 1, sizeof *writers);
-  size_t *loads = calloc((size_t)layout->size, sizeof *loads);
+  size_t *loads = calloc((size_t)topology->size, sizeof *loads);
   halay_status status = writers && loads ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
   if (status == HALAY_OK) {
     char name[NAME_BYTES];
     builder file = begin_file(optimizer);
     deal_out_weights(optimizer, writers, loads);
     status = end_file(&file, add_weights(&file, writers), all,
-                      shard_name("model", layout->rank, layout->size, name), "weights");
+                      shard_name("model", topology->rank, topology->size, name), "weights");
   }
-  if (status == HALAY_OK && layout->rank == 0 && layout->size > 1)
+  if (status == HALAY_OK && topology->rank == 0 && topology->size > 1)
     status = add_index(optimizer, writers, all);
   free(writers);
   free(loads);
@@ -214,15 +214,15 @@ static halay_status add_blobs(builder *self, const list *blobs) {
 
 halay_status snapshot_take(const halay_checkpoints *from, snapshot *result) {
   const halay_optimizer *optimizer = from->optimizer;
-  const set_layout *layout = optimizer->context->layout;
+  const comm_topology *topology = optimizer->context->topology;
   char name[NAME_BYTES];
   for (size_t i = 0; i < optimizer->params.count; i++)
     TRY(safetensors_check_name(halay_param_name(optimizer->params.items[i])));
   TRY(take_weights(optimizer, result));
   builder file = begin_file(optimizer);
   TRY(end_file(&file, add_state(&file), result,
-               shard_name("state", layout->rank, layout->size, name), "state"));
-  if (layout->rank != 0) return HALAY_OK;
+               shard_name("state", topology->rank, topology->size, name), "state"));
+  if (topology->rank != 0) return HALAY_OK;
   file = begin_file(optimizer);
   return end_file(&file, add_blobs(&file, &from->blobs.all), result, "blobs.safetensors", "blobs");
 }

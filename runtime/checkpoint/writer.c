@@ -66,7 +66,7 @@ static halay_status take_receipt(const writer *self, const char *text) {
 }
 
 static halay_status publish(const writer *self) {
-  for (int rank = 0; rank < context_of(self)->layout->size; rank++) {
+  for (int rank = 0; rank < context_of(self)->topology->size; rank++) {
     const char *text = text_gather_from(self->receipts, rank);
     if (!text[0]) return HALAY_OK; /* that rank reports its own failure */
     TRY(take_receipt(self, text));
@@ -92,7 +92,8 @@ static void *write_in_background(void *argument) {
   if (self->has_lock) folder_remove_other_drafts(self->checkpoints->folder, self->draft);
   note(self, write_shard(self));
   self->stage = GATHERING;
-  for (wait_clock clock = {0}; self->stage == GATHERING && !set_is_broken(context_of(self)->set);) {
+  for (wait_clock clock = {0};
+       self->stage == GATHERING && !comm_is_broken(context_of(self)->comm);) {
     if (self->thread_may_use_mpi) gather_receipts(self);
     if (self->stage == GATHERING)
       nap(fmin(shortest_nap_seconds + wait_clock_tick(&clock) / 20, longest_nap_seconds));
@@ -122,7 +123,7 @@ void writer_free(writer *self) {
   if (self->has_thread) pthread_join(self->thread, NULL);
   snapshot_free(&self->files);
   text_gather_free(self->receipts);
-  set_free(context_of(self)->set, self->receipt_text);
+  comm_free_buffer(context_of(self)->comm, self->receipt_text);
   json_decref(self->receipt);
   json_decref(self->manifest);
   free(self);

@@ -53,7 +53,7 @@ static halay_status check_on_device(const halay_param *param, const void *memory
                                     const char *part) {
   halay_context *context = param->optimizer->context;
   if (!memory || param->length == 0 || memory_is_on_device(context, memory)) return HALAY_OK;
-  TRY(set_check(context->set));
+  TRY(comm_check(context->comm));
   return FAIL(HALAY_ERROR_ARGUMENT, "the %s of tensor '%s' is not in the memory of GPU %d", part,
               param->name, context->gpu->device->index);
 }
@@ -61,7 +61,7 @@ static halay_status check_on_device(const halay_param *param, const void *memory
 static void free_param(void *item) {
   halay_param *param = item;
   for (size_t slot = 0; slot < STATE_SLOTS; slot++) free(param->written_state[slot]);
-  const device *where = device_of(param->optimizer);
+  const allocator *where = device_of(param->optimizer);
   if (param->owns_data) where->release(where, param->data, param_bytes(param));
   free(param->name);
   free(param);

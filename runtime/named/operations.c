@@ -8,7 +8,7 @@ static halay_status submit(const char *call, halay_context *context, const halay
                            size_t count, manner how, halay_handle **handle) {
   REQUIRE_IN(call, context);
   REQUIRE_IN(call, ops);
-  TRY(set_check(context->set));
+  TRY(comm_check(context->comm));
   bool has_callback = ops->size >= offsetof(halay_op, user) && ops->on_done;
   bool needs_outputs = how == AWAITED || (how == WITHOUT_HANDLE && !has_callback);
   TRY(request_read(call, context, ops, count, needs_outputs, handle));
@@ -32,7 +32,8 @@ halay_status halay_wait(halay_handle *handle) {
   TRY(handle_check_may_wait(handle, __func__));
   engine_wait(handle->engine, handle);
   TRY(handle_outcome(handle));
-  return handle->event ? handle->card->wait(handle->card, handle->stream, handle->event) : HALAY_OK;
+  return handle->event ? handle->device->wait(handle->device, handle->stream, handle->event)
+                       : HALAY_OK;
 }
 
 halay_status halay_poll(halay_handle *handle, bool *is_done) {

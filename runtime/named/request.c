@@ -16,7 +16,7 @@ enum { MAX_GROUP = 1 << 20 };
 /* One operation on its way in. Its errors say only what is wrong; request_read adds where. */
 typedef struct request {
   const halay_context *context;
-  const team *members;
+  const process_set *members;
   halay_op op;
   op_spec *spec;
   op_data *data;
@@ -173,19 +173,19 @@ static halay_status check_group(const char *call, const halay_context *context,
   if (strlen(first->name) > HALAY_MAX_NAME_BYTES)
     return REFUSE("%s: the name '%.60s...' is longer than %d bytes", call, first->name,
                   HALAY_MAX_NAME_BYTES);
-  const team *which = first->process_set;
+  const process_set *which = first->process_set;
   if (which && which->context != context)
     return REFUSE("%s: the process set of '%s' is another context's", call, first->name);
   if (which && which->rank < 0)
-    return REFUSE("%s: rank %d is not in the process set of '%s'", call, context->layout->rank,
+    return REFUSE("%s: rank %d is not in the process set of '%s'", call, context->topology->rank,
                   first->name);
   return HALAY_OK;
 }
 
-static halay_status mark_inputs(halay_handle *handle, const gpu_device *card) {
-  handle->card = card;
-  TRY(card->create_event(card, &handle->event));
-  return card->record(card, handle->event, handle->stream);
+static halay_status mark_inputs(halay_handle *handle, const gpu_device *device) {
+  handle->device = device;
+  TRY(device->create_event(device, &handle->event));
+  return device->record(device, handle->event, handle->stream);
 }
 
 static const halay_op *nth_op(const halay_op *ops, size_t index) {
@@ -197,13 +197,13 @@ halay_status request_read(const char *call, halay_context *context, const halay_
   request self = {.context = context};
   TRY(sized_struct_read("halay_op", ops, &self.op, sizeof self.op));
   TRY(check_group(call, context, &self.op, count));
-  team *members = self.op.process_set ? self.op.process_set : context->engine->everyone;
+  process_set *members = self.op.process_set ? self.op.process_set : context->engine->global_set;
   self.members = members;
   bool may_be_ragged = count > 1 || has_ragged_rows(self.op.kind);
   halay_handle *made = NULL;
   TRY(handle_create(self.op.name, count, may_be_ragged ? (size_t)members->size : 0, &made));
   made->engine = context->engine;
-  made->team = members;
+  made->process_set = members;
   made->on_done = self.op.on_done;
   made->user = self.op.user;
   made->stream = self.op.stream;

@@ -114,7 +114,7 @@ static halay_status check_filters(const feed *self, const halay_optimizer *optim
 /* Which tensors have statistics is known only after the header. */
 static bool may_have_entry(const feed *self, const halay_param *param) {
   if (self->mode == WITH_STATISTICS) return true;
-  return !param->optimizer->is_standing_in &&
+  return !param->optimizer->has_joined &&
          (param->has_grad || (self->mode == BEFORE_APPLY && param->is_accumulated));
 }
 

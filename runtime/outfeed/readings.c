@@ -69,13 +69,13 @@ halay_status gradients_are_zero(const halay_optimizer *optimizer, bool *are_zero
 
 halay_status gather_statistics(halay_optimizer *optimizer) {
   workspace *work = &optimizer->work;
-  TRY(decision_await(optimizer));
+  TRY(clip_result_await(optimizer));
   if (optimizer->algorithm == LAMB) TRY(download_norms(optimizer));
   if (work->on_gpu)
     TRY(memory_read(optimizer, work->tables.statistics, device_tables(optimizer)->statistics,
                     work->statistics_cuts[work->ranks]));
-  return set_allgather_ragged(optimizer->context->set, work->tables.statistics,
-                              work->statistics_cuts);
+  return comm_allgather_ragged(optimizer->context->comm, work->tables.statistics,
+                               work->statistics_cuts);
 }
 
 void read_statistics(const halay_param *param, float values[STATISTICS]) {
@@ -91,7 +91,8 @@ void read_statistics(const halay_param *param, float values[STATISTICS]) {
     add_sums(&lambs, tables->norms[slot].weights, tables->norms[slot].direction);
     non_finite += tables->statistics[slot].non_finite;
   }
-  kernel_rule rule = tables->rules[tables->updates[param->tensor].rule];
+  kernel_coefficients rule =
+      tables->coefficients[tables->updates[param->tensor].coefficients_index];
   rule.lr = 1;
   values[GRADIENT_NORM] = (float)sqrt(measured.direction);
   values[WEIGHT_NORM] = (float)sqrt(measured.weights);

@@ -31,7 +31,7 @@ static halay_status verify_if_checkpoint(const weights_loader *self, const char 
   if (!manifest_is_there(path)) return HALAY_OK;
   halay_status status = manifest_read(path, &manifest);
   if (status == HALAY_OK)
-    status = manifest_verify_files(manifest, folder, self->optimizer->context->layout, "weights");
+    status = manifest_verify_files(manifest, folder, self->optimizer->context->topology, "weights");
   json_decref(manifest);
   return status;
 }
@@ -147,8 +147,8 @@ static halay_status load_weights(halay_optimizer *optimizer, const char *call, c
                          .single.file = -1,
                          .names = {optimizer, .path = self.path, .config_path = self.config_path},
                          .staged = {optimizer, .converts = true}};
-  halay_status status = optimizer_agree(
-      optimizer, (proposal){.call = call, .status = read_weights(&self, call, path, options)});
+  halay_status status = optimizer_check_call(
+      optimizer, (call_check){.call = call, .status = read_weights(&self, call, path, options)});
   if (status == HALAY_OK) status = weights_install(&self.staged);
   if (status == HALAY_OK) {
     /* Each rank may have read its own copy. */
@@ -166,5 +166,5 @@ static halay_status load_weights(halay_optimizer *optimizer, const char *call, c
 halay_status halay_optimizer_load_weights(halay_optimizer *optimizer, const char *path,
                                           const halay_weights_options *options) {
   REQUIRE(optimizer);
-  RETURN_IN_TURN(optimizer->context, load_weights(optimizer, __func__, path, options));
+  RETURN_AS_EXCLUSIVE_CALL(optimizer->context, load_weights(optimizer, __func__, path, options));
 }

@@ -146,13 +146,13 @@ static const char *order_of(const halay_sampler *self, char text[ORDER_BYTES]) {
   return text;
 }
 
-static void describe_sampler(const void *argument, facts *out) {
+static void describe_sampler(const void *argument, mismatch_details *out) {
   const halay_sampler *self = argument;
   char order[ORDER_BYTES];
-  facts_add(out, "%s", order_of(self, order));
-  facts_add(out, "global batches of %" PRId64 "%s", self->batch_size,
-            self->options.drop_last ? " and drop_last" : "");
-  facts_add(out, "micro_batch_size %" PRId64, self->options.micro_batch_size);
+  details_add(out, "%s", order_of(self, order));
+  details_add(out, "global batches of %" PRId64 "%s", self->batch_size,
+              self->options.drop_last ? " and drop_last" : "");
+  details_add(out, "micro_batch_size %" PRId64, self->options.micro_batch_size);
 }
 
 static halay_status create(halay_context *context, halay_sampler draft,
@@ -161,10 +161,10 @@ static halay_status create(halay_context *context, halay_sampler draft,
   if (made) *made = draft;
   halay_status status = prepare(made, options);
   if (status == HALAY_OK) status = list_reserve(&context->samplers);
-  status = agree(context->set, &(proposal){.call = "halay_sampler_create",
-                                           .status = status,
-                                           .describe = describe_sampler,
-                                           .argument = made});
+  status = check_call(context->comm, &(call_check){.call = "halay_sampler_create",
+                                                   .status = status,
+                                                   .describe = describe_sampler,
+                                                   .argument = made});
   if (status != HALAY_OK) {
     if (made) free(made->share);
     free(made);
@@ -184,9 +184,9 @@ halay_status halay_sampler_create(halay_context *context, int64_t samples,
   REQUIRE(sampler);
   *sampler = NULL;
   REQUIRE(context);
-  halay_sampler draft = {samples, global_batch_size, .rank = context->layout->rank,
-                         .ranks = context->layout->size};
-  RETURN_IN_TURN(context, create(context, draft, options, sampler));
+  halay_sampler draft = {samples, global_batch_size, .rank = context->topology->rank,
+                         .ranks = context->topology->size};
+  RETURN_AS_EXCLUSIVE_CALL(context, create(context, draft, options, sampler));
 }
 
 void halay_sampler_destroy(halay_sampler *sampler) {

@@ -128,7 +128,7 @@ static void count_source(sampler_usage *self, const halay_optimizer *optimizer, 
 
 halay_status sampler_usage_check_step(const halay_optimizer *optimizer) {
   bool has_samples = optimizer->has_sample_weight && optimizer->sample_weight > 0;
-  if (has_samples || optimizer->is_standing_in) return HALAY_OK;
+  if (has_samples || optimizer->has_joined) return HALAY_OK;
   source_counts by_kind[3] = {0}; /* in order, shuffled, tracked */
   for_each_sampler(optimizer, count_source, by_kind);
   /* A tracked sampler is at the step's own batch, whereas a loader's may be ahead. Beside a
@@ -145,6 +145,6 @@ halay_status sampler_usage_check_step(const halay_optimizer *optimizer) {
                 "halay_step: the sampler dealt a batch of %" PRId64 " in unequal shares to %d "
                 "ranks, so a mean over the ranks would weight its samples unequally; write summed "
                 "gradients, and give the share's count to halay_set_sample_weight",
-                sources->unequal_batch_size, optimizer->context->layout->size);
+                sources->unequal_batch_size, optimizer->context->topology->size);
   return HALAY_OK;
 }

@@ -15,7 +15,7 @@ typedef struct plan_input {
    * flat space is padded to suit, and a bucket may pass its length by a block or two a rank. */
   bool equal_shards;
 
-  const double *shares;               /* otherwise, as in set_layout; NULL for equal ones */
+  const double *shares;               /* otherwise, as in comm_topology; NULL for equal ones */
   size_t tensor_count, section_count; /* of the new ones, which the arrays number from 0 */
   const size_t *tensor_lengths;
   const size_t *tensor_sections;

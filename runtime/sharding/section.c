@@ -12,10 +12,10 @@ static size_t tensor_bytes(const section *self) {
 
 halay_status section_create(halay_context *context, section draft, section **result) {
   section *made = malloc(sizeof *made);
-  if (!made) return agree_on_outcome(context->set, OUT_OF_MEMORY("a section"));
+  if (!made) return share_status(context->comm, OUT_OF_MEMORY("a section"));
   *made = draft;
   made->device = context->backend->device;
-  halay_status status = agree_on_outcome(context->set, HALAY_OK);
+  halay_status status = share_status(context->comm, HALAY_OK);
   if (status == HALAY_OK && !context->gpu)
     status = transports_place(context_transports(context),
                               (placement){2 * tensor_bytes(made),
@@ -30,7 +30,7 @@ halay_status section_create(halay_context *context, section draft, section **res
   size_t usual = made->transport
                      ? made->transport->bucket_bytes / sizeof(float)
                      : plan_gpu_bucket_length(made->flat_length, dtype_bytes(made->wire_type),
-                                              context->layout->size);
+                                              context->topology->size);
   if (made->bucket_length == 0 || (made->transport && made->bucket_length > usual))
     made->bucket_length = usual;
   *result = made;
@@ -38,7 +38,7 @@ halay_status section_create(halay_context *context, section draft, section **res
 }
 
 halay_status section_allocate(section *self, const plan_section *planned, bool has_v) {
-  const device *where = self->device;
+  const allocator *where = self->device;
   self->flat_length = planned->flat_length;
   self->grad_offset = tensor_bytes(self);
   if (!self->transport && !self->is_adopted) {
@@ -60,7 +60,7 @@ halay_status section_allocate(section *self, const plan_section *planned, bool h
 
 void section_free(void *item) {
   section *self = item;
-  const device *where = self->device;
+  const allocator *where = self->device;
   if (self->hold) self->memory.memory = NULL;
   if (self->transport)
     self->transport->release(self->transport, &self->memory);

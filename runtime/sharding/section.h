@@ -12,8 +12,8 @@ enum { SLOT_M, SLOT_V, SLOT_MASTER, STATE_SLOTS };
 enum { ACCUMULATOR_LEVELS = 64, TRAINED_TYPES = HALAY_BF16 + 1 };
 
 typedef struct section {
-  const device *device;
-  transport *transport; /* NULL on a GPU */
+  const allocator *device;
+  host_transport *transport; /* NULL on a GPU */
   halay_dtype dtype;
   halay_dtype wire_type; /* what its gradients travel as, unless they were accumulated */
   size_t flat_length, bucket_length;

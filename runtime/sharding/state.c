@@ -36,7 +36,7 @@ bool state_next_piece(const halay_param *param, bool only_owned, state_piece *pi
   const workspace *work = &param->optimizer->work;
   const kernel_tensor *tensor = &work->plan.tensors[param->tensor];
   bool takes_all = param->optimizer->replicated && !only_owned;
-  int rank = param->optimizer->context->layout->rank;
+  int rank = param->optimizer->context->topology->rank;
   for (size_t i = max_size(piece->next_bucket, bucket_of(work, tensor->first_block));
        i < work->plan.bucket_count; i++) {
     const size_t *cuts = work->plan.buckets[i].block_cuts;
@@ -75,15 +75,15 @@ halay_status state_install(const halay_param *param, size_t slot, const float *v
   return copy_held(param, slot, values, NULL);
 }
 
-void state_describe_written(const halay_param *param, facts *out) {
+void state_describe_written(const halay_param *param, mismatch_details *out) {
   for (size_t slot = 0; slot < STATE_SLOTS; slot++) {
     if (!has_slot(param, slot)) continue;
     const float *written = param->written_state[slot];
     if (written)
-      facts_add(out, "written state '%s' of '%s' (hash %016" PRIx64 ")", slot_names[slot],
-                param->name, hash_bytes(written, param->length * sizeof(float), 0));
+      details_add(out, "written state '%s' of '%s' (hash %016" PRIx64 ")", slot_names[slot],
+                  param->name, hash_bytes(written, param->length * sizeof(float), 0));
     else
-      facts_add(out, "unwritten state '%s' of '%s'", slot_names[slot], param->name);
+      details_add(out, "unwritten state '%s' of '%s'", slot_names[slot], param->name);
   }
 }
 
@@ -143,9 +143,9 @@ typedef struct reading {
   size_t slot;
 } reading;
 
-static void describe_reading(const void *argument, facts *out) {
+static void describe_reading(const void *argument, mismatch_details *out) {
   const reading *read = argument;
-  facts_add(out, "a request for state '%s' of '%s'", slot_names[read->slot], read->param->name);
+  details_add(out, "a request for state '%s' of '%s'", slot_names[read->slot], read->param->name);
   state_describe_written(read->param, out);
 }
 
@@ -153,14 +153,14 @@ static void describe_reading(const void *argument, facts *out) {
 static halay_status gather_shards(const halay_param *param, float *values, size_t *cuts) {
   const halay_context *context = param->optimizer->context;
   const plan *planned = &param->optimizer->work.plan;
-  int ranks = context->layout->size;
+  int ranks = context->topology->size;
   for (size_t i = 0; i < planned->bucket_count; i++) {
     const size_t *blocks = planned->buckets[i].block_cuts;
     stretch whole = stretch_of(param, blocks[0], blocks[ranks]);
     if (whole.start == whole.end) continue;
     for (int rank = 0; rank <= ranks; rank++)
       cuts[rank] = stretch_of(param, blocks[0], blocks[rank]).end * sizeof(float);
-    TRY(set_allgather_ragged(context->set, values, cuts));
+    TRY(comm_allgather_ragged(context->comm, values, cuts));
   }
   return HALAY_OK;
 }
@@ -169,12 +169,13 @@ static halay_status read_state(const char *call, halay_param *param, const char 
                                float *values, int64_t length) {
   halay_optimizer *optimizer = param->optimizer;
   reading read = {.param = param};
-  size_t *cuts = calloc((size_t)optimizer->context->layout->size + 1, sizeof *cuts);
+  size_t *cuts = calloc((size_t)optimizer->context->topology->size + 1, sizeof *cuts);
   halay_status status = cuts ? check_access(call, param, slot, values, length, &read.slot)
                              : OUT_OF_MEMORY("reading optimizer state");
-  status = optimizer_agree(
-      optimizer,
-      (proposal){.call = call, .status = status, .describe = describe_reading, .argument = &read});
+  status = optimizer_check_call(optimizer, (call_check){.call = call,
+                                                        .status = status,
+                                                        .describe = describe_reading,
+                                                        .argument = &read});
   if (status == HALAY_OK) status = non_finite_check(optimizer);
   if (status == HALAY_OK) status = state_accept_written(param);
   if (status == HALAY_OK && read.slot == SLOT_MASTER && optimizer->needs_replica_check)
@@ -188,12 +189,13 @@ static halay_status read_state(const char *call, halay_param *param, const char 
 halay_status halay_param_read_state(halay_param *param, const char *slot, float *values,
                                     int64_t length) {
   REQUIRE(param);
-  RETURN_IN_TURN(param->optimizer->context, read_state(__func__, param, slot, values, length));
+  RETURN_AS_EXCLUSIVE_CALL(param->optimizer->context,
+                           read_state(__func__, param, slot, values, length));
 }
 
 int64_t halay_param_update_count(const halay_param *param) {
   if (param_check_trained(param, __func__) != HALAY_OK) return -1;
-  return decision_await(param->optimizer) == HALAY_OK ? param->update_count : -1;
+  return clip_result_await(param->optimizer) == HALAY_OK ? param->update_count : -1;
 }
 
 halay_status halay_param_set_update_count(halay_param *param, int64_t count) {
@@ -201,7 +203,7 @@ halay_status halay_param_set_update_count(halay_param *param, int64_t count) {
   if (count < 0 || count > INT64_MAX / 2)
     return FAIL(HALAY_ERROR_ARGUMENT, "the update count of '%s' cannot be %" PRId64, param->name,
                 count);
-  TRY(decision_await(param->optimizer));
+  TRY(clip_result_await(param->optimizer));
   param->update_count = count;
   param->optimizer->needs_replica_check = true;
   return HALAY_OK;

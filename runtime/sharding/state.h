@@ -27,7 +27,7 @@ halay_status state_follow_weights(halay_optimizer *optimizer);
 /* Copies from a whole slot the part that this rank holds. */
 halay_status state_install(const halay_param *param, size_t slot, const float *values);
 
-void state_describe_written(const halay_param *param, facts *out);
+void state_describe_written(const halay_param *param, mismatch_details *out);
 /* Installs what was written, once the ranks are known to agree on it. */
 halay_status state_accept_written(halay_param *param);
 void state_drop_written(halay_param *param);

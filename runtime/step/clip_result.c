@@ -21,7 +21,7 @@ static void take_back_step(halay_optimizer *optimizer) {
   optimizer->report.applied = false;
 }
 
-halay_status decision_read_non_finite(halay_optimizer *optimizer) {
+halay_status clip_result_read_non_finite(halay_optimizer *optimizer) {
   if (!optimizer->work.tables.scalars) return HALAY_OK;
   kernel_non_finite *record = &device_tables(optimizer)->scalars->non_finite;
   kernel_non_finite found;
@@ -32,20 +32,21 @@ halay_status decision_read_non_finite(halay_optimizer *optimizer) {
   if (found.dropped) optimizer->non_finite.dropped = found.dropped;
   /* The read has waited for every step, so no copy to the pinned record is still on its way. */
   if (optimizer->work.on_gpu)
-    optimizer->work.on_gpu->pinned->decision.non_finite = (kernel_non_finite){0};
+    optimizer->work.on_gpu->pinned->clip_result.non_finite = (kernel_non_finite){0};
   return device_of(optimizer)->zero(device_of(optimizer), record, sizeof *record,
                                     optimizer->stream);
 }
 
-halay_status decision_await(halay_optimizer *optimizer) {
-  if (!optimizer->has_unread_decision) return HALAY_OK;
+halay_status clip_result_await(halay_optimizer *optimizer) {
+  if (!optimizer->has_unread_clip_result) return HALAY_OK;
   const gpu_workspace *on_gpu = optimizer->work.on_gpu;
-  if (on_gpu) TRY(gpu_await(on_gpu->owner, on_gpu->decision_copied));
+  if (on_gpu) TRY(gpu_await(on_gpu->gpu, on_gpu->clip_result_copied));
   const kernel_scalars *decided =
-      on_gpu ? &on_gpu->pinned->decision : optimizer->work.tables.scalars;
-  optimizer->has_unread_decision = false;
+      on_gpu ? &on_gpu->pinned->clip_result : optimizer->work.tables.scalars;
+  optimizer->has_unread_clip_result = false;
   if (optimizer->report.applied) optimizer->report.grad_norm = decided->grad_norm;
-  if (!may_skip(optimizer)) return decided->skips ? decision_read_non_finite(optimizer) : HALAY_OK;
+  if (!may_skip(optimizer))
+    return decided->skips ? clip_result_read_non_finite(optimizer) : HALAY_OK;
   if (decided->skips) take_back_step(optimizer);
   bool is_at_floor = optimizer->loss_scale.scale <= optimizer->loss_scale.min_scale;
   optimizer->skips_at_floor = decided->skips && is_at_floor ? optimizer->skips_at_floor + 1 : 0;
@@ -53,6 +54,6 @@ halay_status decision_await(halay_optimizer *optimizer) {
   return HALAY_OK;
 }
 
-halay_status decision_settle(halay_optimizer *optimizer) {
-  return may_skip(optimizer) ? decision_await(optimizer) : HALAY_OK;
+halay_status clip_result_settle(halay_optimizer *optimizer) {
+  return may_skip(optimizer) ? clip_result_await(optimizer) : HALAY_OK;
 }

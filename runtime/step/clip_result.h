@@ -6,12 +6,12 @@
 #include "runtime/optimizer.h"
 
 /* Completes the report, the counts and the loss scale. It may wait for the GPU. */
-halay_status decision_await(halay_optimizer *optimizer);
+halay_status clip_result_await(halay_optimizer *optimizer);
 /* The same, but only under a dynamic loss scale, which the next step depends on. */
-halay_status decision_settle(halay_optimizer *optimizer);
+halay_status clip_result_settle(halay_optimizer *optimizer);
 
 /* Moves the kernels' record into optimizer->non_finite, and takes back the steps that they dropped.
- * It waits for the GPU, and must follow decision_await. */
-halay_status decision_read_non_finite(halay_optimizer *optimizer);
+ * It waits for the GPU, and must follow clip_result_await. */
+halay_status clip_result_read_non_finite(halay_optimizer *optimizer);
 
 #endif

@@ -4,36 +4,38 @@
 #include <math.h>
 #include <string.h>
 
-double rules_momentum(const halay_group *group) {
+double group_momentum(const halay_group *group) {
   const group_values *values = &group->values;
   double momentum = values->hypers[HYPER_MOMENTUM];
   if (values->lr_before_change <= 0) return momentum;
   return momentum * values->hypers[HYPER_LR] / values->lr_before_change;
 }
 
-static kernel_rule adam_moments(const double *hypers, int64_t update, bool debias) {
+static kernel_coefficients adam_moments(const double *hypers, int64_t update, bool debias) {
   double beta1 = hypers[HYPER_BETA1];
   double beta2 = hypers[HYPER_BETA2];
   double c1 = debias ? 1 - pow(beta1, (double)update) : 1;
   double c2 = debias ? 1 - pow(beta2, (double)update) : 1;
-  return (kernel_rule){.m_keep = (float)beta1,
-                       .m_gain = (float)(1 - beta1),
-                       .v_keep = (float)beta2,
-                       .v_gain = (float)(1 - beta2),
-                       .m_debias = (float)(1 / c1),
-                       .v_debias = (float)(1 / sqrt(c2)),
-                       .eps = (float)(hypers[HYPER_EPS] / (hypers[HYPER_EPS_HAT] ? sqrt(c2) : 1)),
-                       .lr = (float)hypers[HYPER_LR]};
+  return (kernel_coefficients){
+      .m_keep = (float)beta1,
+      .m_gain = (float)(1 - beta1),
+      .v_keep = (float)beta2,
+      .v_gain = (float)(1 - beta2),
+      .m_debias = (float)(1 / c1),
+      .v_debias = (float)(1 / sqrt(c2)),
+      .eps = (float)(hypers[HYPER_EPS] / (hypers[HYPER_EPS_HAT] ? sqrt(c2) : 1)),
+      .lr = (float)hypers[HYPER_LR]};
 }
 
-static kernel_rule adamw_rule(const double *hypers, int64_t update, double decay) {
-  kernel_rule rule = adam_moments(hypers, update, true);
+static kernel_coefficients adamw_rule(const double *hypers, int64_t update, double decay) {
+  kernel_coefficients rule = adam_moments(hypers, update, true);
   rule.decay = (float)(hypers[HYPER_DECAY_TIMES_LR] ? decay * hypers[HYPER_LR] : decay);
   return rule;
 }
 
-static kernel_rule lamb_rule(const double *hypers, int64_t update, double decay, bool no_adapt) {
-  kernel_rule rule = adam_moments(hypers, update, hypers[HYPER_DEBIAS] != 0);
+static kernel_coefficients lamb_rule(const double *hypers, int64_t update, double decay,
+                                     bool no_adapt) {
+  kernel_coefficients rule = adam_moments(hypers, update, hypers[HYPER_DEBIAS] != 0);
   if (!hypers[HYPER_GRAD_AVERAGING]) rule.m_gain = 1;
   if (hypers[HYPER_L2_DECAY])
     rule.l2 = (float)decay;
@@ -47,16 +49,16 @@ static kernel_rule lamb_rule(const double *hypers, int64_t update, double decay,
   return rule;
 }
 
-static kernel_rule sgd_rule(const halay_group *group, int64_t update, double decay) {
+static kernel_coefficients sgd_rule(const halay_group *group, int64_t update, double decay) {
   const double *hypers = group->values.hypers;
-  float momentum = (float)rules_momentum(group);
-  kernel_rule rule = {.l2 = (float)decay,
-                      .m_keep = momentum,
-                      .m_gain = (float)(1 - hypers[HYPER_DAMPENING]),
-                      .look_ahead = momentum,
-                      .lr = (float)hypers[HYPER_LR],
-                      .nesterov = hypers[HYPER_NESTEROV] != 0,
-                      .has_momentum = hypers[HYPER_MOMENTUM] > 0};
+  float momentum = (float)group_momentum(group);
+  kernel_coefficients rule = {.l2 = (float)decay,
+                              .m_keep = momentum,
+                              .m_gain = (float)(1 - hypers[HYPER_DAMPENING]),
+                              .look_ahead = momentum,
+                              .lr = (float)hypers[HYPER_LR],
+                              .nesterov = hypers[HYPER_NESTEROV] != 0,
+                              .has_momentum = hypers[HYPER_MOMENTUM] > 0};
   if (group->optimizer->algorithm == KERAS_SGD) {
     rule.m_gain = -rule.lr;
     rule.lr = -1;
@@ -67,7 +69,7 @@ static kernel_rule sgd_rule(const halay_group *group, int64_t update, double dec
   return rule;
 }
 
-static kernel_rule rule_for(const halay_param *param) {
+static kernel_coefficients rule_for(const halay_param *param) {
   const double *hypers = param->group->values.hypers;
   double decay = param->no_decay ? 0 : hypers[HYPER_WEIGHT_DECAY];
   switch (param->optimizer->algorithm) {
@@ -77,21 +79,21 @@ static kernel_rule rule_for(const halay_param *param) {
   }
 }
 
-void rules_begin_update(halay_optimizer *optimizer) {
+void coefficients_fill(halay_optimizer *optimizer) {
   workspace *work = &optimizer->work;
   for (size_t i = 0; i < optimizer->groups.count; i++)
     memset(group_at(optimizer, i)->latest_rules, 0, sizeof group_at(optimizer, i)->latest_rules);
-  work->rule_count = 0;
+  work->coefficient_count = 0;
   for (size_t tensor = 0; tensor < optimizer->trained.count; tensor++) {
-    work->tables.updates[tensor].rule = NO_RULE;
+    work->tables.updates[tensor].coefficients_index = NOT_UPDATED;
     halay_param *param = trained_at(optimizer, tensor);
     param->recent_updates = param->recent_updates << 1 | (work->is_active[tensor] != 0);
     if (!work->is_active[tensor]) continue;
     shared_rule *latest = &param->group->latest_rules[param->no_decay][param->no_adapt];
     if (latest->update != ++param->update_count) {
-      work->tables.rules[work->rule_count] = rule_for(param);
-      *latest = (shared_rule){param->update_count, (uint32_t)work->rule_count++};
+      work->tables.coefficients[work->coefficient_count] = rule_for(param);
+      *latest = (shared_rule){param->update_count, (uint32_t)work->coefficient_count++};
     }
-    work->tables.updates[tensor].rule = latest->rule;
+    work->tables.updates[tensor].coefficients_index = latest->rule;
   }
 }

@@ -4,10 +4,10 @@
 
 #include "runtime/optimizer.h"
 
-/* Counts an update for each active tensor and gives it its rule; the others get NO_RULE. */
-void rules_begin_update(halay_optimizer *optimizer);
+/* Counts an update for each active tensor and gives it its rule; the others get NOT_UPDATED. */
+void coefficients_fill(halay_optimizer *optimizer);
 
 /* The group's momentum for the coming update, with any correction. */
-double rules_momentum(const halay_group *group);
+double group_momentum(const halay_group *group);
 
 #endif

@@ -12,7 +12,7 @@
 #include "runtime/step/overlap.h"
 
 static bool has_grad(const halay_param *param) {
-  return param->has_grad && !param->optimizer->is_standing_in;
+  return param->has_grad && !param->optimizer->has_joined;
 }
 
 uint64_t occupied_levels(const halay_optimizer *optimizer) {
@@ -43,7 +43,8 @@ static halay_status zero_missing(const halay_optimizer *optimizer, size_t first,
 static halay_status select_accumulated(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     optimizer->work.is_active[i] = trained_at(optimizer, i)->is_accumulated;
-    optimizer->work.tables.updates[i].rule = optimizer->work.is_active[i] ? 0 : NO_RULE;
+    optimizer->work.tables.updates[i].coefficients_index =
+        optimizer->work.is_active[i] ? 0 : NOT_UPDATED;
   }
   return upload_updates(optimizer);
 }
@@ -58,14 +59,14 @@ static halay_status add_levels(halay_optimizer *optimizer, const section *part, 
     levels &= levels - 1;
     void *result = levels ? level : to;
     kernel_op op = so_far ? KERNEL_PACK : KERNEL_STASH;
-    kernel_job job = blocks_job(optimizer, result ? op : KERNEL_SUM, first, end);
-    job.sources = (const void *const[]){so_far, level};
-    job.source_count = level ? 2 : 1;
-    job.destinations = &result;
-    job.destination_count = result != NULL;
-    job.source_type = job.destination_type = HALAY_F32;
-    job.ignores_rules = part->dtype != HALAY_F32;
-    TRY(launch(optimizer, &job));
+    kernel_args args = block_args(optimizer, result ? op : KERNEL_SUM, first, end);
+    args.sources = (const void *const[]){so_far, level};
+    args.source_count = level ? 2 : 1;
+    args.destinations = &result;
+    args.destination_count = result != NULL;
+    args.source_type = args.destination_type = HALAY_F32;
+    args.includes_frozen = part->dtype != HALAY_F32;
+    TRY(launch(optimizer, &args));
     so_far = result;
   } while (levels);
   return HALAY_OK;
@@ -146,7 +147,7 @@ halay_status halay_param_ready(halay_param *param) {
                 "the last micro-batch",
                 __func__, param->name);
   param->is_ready = optimizer->has_ready_tensors = true;
-  return readiness_note(optimizer, param->tensor);
+  return overlap_note_ready(optimizer, param->tensor);
 }
 
 void gradients_forget_batch(halay_optimizer *optimizer) {
@@ -176,7 +177,7 @@ bool gradients_mark_present(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
     optimizer->work.is_active[i] =
-        (param->has_grad && !optimizer->is_standing_in) || param->is_accumulated;
+        (param->has_grad && !optimizer->has_joined) || param->is_accumulated;
     all &= optimizer->work.is_active[i];
   }
   return all;
@@ -208,11 +209,11 @@ halay_status gradients_keep_alone(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->sections.count; i++) {
     const plan_section *planned = &optimizer->work.plan.sections[i];
     const void *own = gradients_contribution(optimizer, section_at(optimizer, i));
-    kernel_job job = blocks_job(optimizer, KERNEL_SUM, planned->first_block, planned->end_block);
-    job.sources = &own;
-    job.source_type = HALAY_F32;
-    job.ignores_rules = true;
-    if (own) TRY(launch(optimizer, &job));
+    kernel_args args = block_args(optimizer, KERNEL_SUM, planned->first_block, planned->end_block);
+    args.sources = &own;
+    args.source_type = HALAY_F32;
+    args.includes_frozen = true;
+    if (own) TRY(launch(optimizer, &args));
   }
   return HALAY_OK;
 }
@@ -223,7 +224,7 @@ halay_status gradients_complete_all(halay_optimizer *optimizer) {
   for (size_t i = 0; optimizer->has_ready_tensors && i < work->plan.bucket_count; i++)
     has_begun |= work->progress[i].is_complete;
   for (size_t i = 0; has_begun && i < work->plan.bucket_count; i++)
-    TRY(readiness_complete(optimizer, i));
+    TRY(overlap_complete_bucket(optimizer, i));
   for (size_t i = 0; !has_begun && i < optimizer->sections.count; i++)
     TRY(gradients_complete(optimizer, i, work->plan.sections[i].first_block,
                            work->plan.sections[i].end_block, work->is_active));

@@ -51,7 +51,7 @@ bool halay_should_stop(const halay_optimizer *optimizer) {
 }
 
 /* A rank that has joined counts as a rank, but has no samples. */
-static halay_status pool_headers(const header *headers, int ranks, uint32_t *flags,
+static halay_status pool_headers(const call_header *headers, int ranks, uint32_t *flags,
                                  double *total_weight) {
   int leader = 0;
   while (headers[leader].flags & HAS_JOINED) leader++;
@@ -76,13 +76,13 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
 
   if (status == HALAY_OK) status = groups_check(optimizer);
   if (status == HALAY_OK) status = sampler_usage_check_step(optimizer);
-  if (status == HALAY_OK) status = replica_watch_collect(optimizer, &checksum);
+  if (status == HALAY_OK) status = replica_checksum_collect(optimizer, &checksum);
   if (status == HALAY_OK) status = memory_check_awaited(optimizer);
   uint32_t flags = log_queue_step_flags(&optimizer->log_queue);
   if (status == HALAY_OK && !gradients_mark_present(optimizer)) flags |= LACKS_GRADIENTS;
   if (optimizer->needs_replica_check) flags |= WANTS_REPLICA_CHECK;
   if (optimizer->has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
-  if (optimizer->is_standing_in) flags |= HAS_JOINED;
+  if (optimizer->has_joined) flags |= HAS_JOINED;
   if (optimizer->stops_on_signal && stop_signal_has_come(&optimizer->signals_seen))
     optimizer->wants_to_stop = true;
   if (interval_has_passed(optimizer->checkpoints)) flags |= WANTS_TO_SAVE;
@@ -90,21 +90,21 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
   if (optimizer->micro_batches > 0) flags |= HAS_ACCUMULATED;
   if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
   if (optimizer->is_in_async_step) flags |= IS_ASYNC;
-  TRY(optimizer_agree(optimizer, (proposal){.call = "halay_step",
-                                            .status = status,
-                                            .describe = describe_hyperparameters,
-                                            .argument = optimizer,
-                                            .digest = hyperparameters_digest(optimizer),
-                                            .weight = optimizer->sample_weight,
-                                            .flags = flags,
-                                            .checksum = checksum}));
-  TRY(pool_headers(agreed_headers(context->set), context->layout->size, &flags, divisor));
-  if (!agreed_checksums_match(context->set)) TRY(replicas_compare_all(optimizer));
+  TRY(optimizer_check_call(optimizer, (call_check){.call = "halay_step",
+                                                   .status = status,
+                                                   .describe = describe_hyperparameters,
+                                                   .argument = optimizer,
+                                                   .digest = hyperparameters_digest(optimizer),
+                                                   .weight = optimizer->sample_weight,
+                                                   .flags = flags,
+                                                   .checksum = checksum}));
+  TRY(pool_headers(call_headers(context->comm), context->topology->size, &flags, divisor));
+  if (!call_checksums_match(context->comm)) TRY(replicas_compare_all(optimizer));
   TRY(flags & WANTS_REPLICA_CHECK ? replicas_check(optimizer) : replicas_probe_weights(optimizer));
   if (flags & LACKS_GRADIENTS)
-    TRY(set_merge_bits(context->set, optimizer->work.is_active, optimizer->trained.count));
+    TRY(comm_merge_bits(context->comm, optimizer->work.is_active, optimizer->trained.count));
   TRY(checkpoints_begin_step(optimizer->checkpoints));
-  TRY(log_queue_step(&optimizer->log_queue, context->set, flags, optimizer->is_standing_in));
+  TRY(log_queue_step(&optimizer->log_queue, context->comm, flags, optimizer->has_joined));
   if (flags & WANTS_TO_SAVE) interval_plan_saves(optimizer);
   sampler_usage_note_step(optimizer);
   optimizer->has_joined_ranks = flags & HAS_JOINED;

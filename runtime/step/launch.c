@@ -16,7 +16,8 @@ halay_status upload_step_tables(const halay_optimizer *optimizer, stream_handle 
   size_t kept = sizeof(kernel_non_finite);
   return gpu_upload(optimizer->context->gpu, (char *)work->on_gpu->tables.scalars + kept,
                     (char *)work->tables.scalars + kept,
-                    step_tables_bytes(work->tables.tensor_count, work->rule_count) - kept, stream);
+                    step_tables_bytes(work->tables.tensor_count, work->coefficient_count) - kept,
+                    stream);
 }
 
 halay_status upload_updates(const halay_optimizer *optimizer) {
@@ -33,29 +34,29 @@ halay_status download_norms(const halay_optimizer *optimizer) {
                       norm_slot_count(work) * sizeof(kernel_norms), optimizer->stream);
 }
 
-kernel_job blocks_job(const halay_optimizer *optimizer, kernel_op op, size_t first, size_t end) {
+kernel_args block_args(const halay_optimizer *optimizer, kernel_op op, size_t first, size_t end) {
   static const void *const own_gradient[] = {NULL};
   const plan *planned = &optimizer->work.plan;
   halay_dtype type = first < planned->block_count
                          ? trained_at(optimizer, planned->blocks[first].tensor)->dtype
                          : HALAY_F32;
-  return (kernel_job){.op = op,
-                      .tables = device_tables(optimizer),
-                      .first_block = first,
-                      .end_block = end,
-                      .tensor_type = type,
-                      .source_type = type,
-                      .destination_type = type,
-                      .sources = own_gradient,
-                      .source_count = 1};
+  return (kernel_args){.op = op,
+                       .tables = device_tables(optimizer),
+                       .first_block = first,
+                       .end_block = end,
+                       .tensor_type = type,
+                       .source_type = type,
+                       .destination_type = type,
+                       .sources = own_gradient,
+                       .source_count = 1};
 }
 
-kernel_job decision_job(const halay_optimizer *optimizer, kernel_op op) {
-  return (kernel_job){.op = op,
-                      .tables = device_tables(optimizer),
-                      .max_grad_norm =
-                          max_grad_norm(optimizer) > 0 ? max_grad_norm(optimizer) : INFINITY,
-                      .has_dynamic_scale = may_skip(optimizer)};
+kernel_args global_step_args(const halay_optimizer *optimizer, kernel_op op) {
+  return (kernel_args){.op = op,
+                       .tables = device_tables(optimizer),
+                       .max_grad_norm =
+                           max_grad_norm(optimizer) > 0 ? max_grad_norm(optimizer) : INFINITY,
+                       .has_dynamic_scale = may_skip(optimizer)};
 }
 
 kernel_op first_update_op(const halay_optimizer *optimizer) {
@@ -68,14 +69,14 @@ kernel_op first_update_op(const halay_optimizer *optimizer) {
   return KERNEL_SGD;
 }
 
-halay_status launch_on(const halay_optimizer *optimizer, const kernel_job *job,
+halay_status launch_on(const halay_optimizer *optimizer, const kernel_args *args,
                        stream_handle stream) {
   backend *runner = optimizer->context->backend;
-  return runner->launch(runner, job, stream);
+  return runner->launch(runner, args, stream);
 }
 
-halay_status launch(const halay_optimizer *optimizer, const kernel_job *job) {
-  return launch_on(optimizer, job, optimizer->stream);
+halay_status launch(const halay_optimizer *optimizer, const kernel_args *args) {
+  return launch_on(optimizer, args, optimizer->stream);
 }
 
 halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op, size_t first,
@@ -85,9 +86,9 @@ halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op,
     bool goes_on =
         stop < end && section_at(optimizer, i + 1)->dtype == section_at(optimizer, i)->dtype;
     if (goes_on || stop <= first) continue;
-    kernel_job job = blocks_job(optimizer, op, first, stop);
-    job.ignores_rules = true;
-    TRY(launch_on(optimizer, &job, stream));
+    kernel_args args = block_args(optimizer, op, first, stop);
+    args.includes_frozen = true;
+    TRY(launch_on(optimizer, &args, stream));
     first = stop;
   }
   return HALAY_OK;
@@ -95,20 +96,20 @@ halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op,
 
 bool op_measures(const halay_optimizer *optimizer, kernel_op op) {
   return optimizer->work.measures &&
-         op == (needs_decision(optimizer) ? KERNEL_SUM_NORM : first_update_op(optimizer));
+         op == (needs_norm_pass(optimizer) ? KERNEL_SUM_NORM : first_update_op(optimizer));
 }
 
 static halay_status launch_on_run(const halay_optimizer *optimizer, kernel_op op, size_t first,
                                   size_t end, halay_dtype type, stream_handle stream) {
   if (first == end || (op == KERNEL_PROBE_WEIGHTS && type == HALAY_F32)) return HALAY_OK;
-  kernel_job job = blocks_job(optimizer, op, first, end);
-  job.tensor_type = job.source_type = job.destination_type = type;
-  job.source_count = !optimizer->work.is_summed;
-  job.forgets_sum = true;
-  if (optimizer->work.on_gpu && optimizes(op)) job.abort_flag = optimizer->work.on_gpu->abort_flag;
-  job.measures = op_measures(optimizer, op);
-  job.may_finish = op == KERNEL_LAMB_MOMENTS && !optimizer->work.measures;
-  return launch_on(optimizer, &job, stream);
+  kernel_args args = block_args(optimizer, op, first, end);
+  args.tensor_type = args.source_type = args.destination_type = type;
+  args.source_count = !optimizer->work.is_summed;
+  args.forgets_sum = true;
+  if (optimizer->work.on_gpu && optimizes(op)) args.abort_flag = optimizer->work.on_gpu->abort_flag;
+  args.measures = op_measures(optimizer, op);
+  args.may_finish = op == KERNEL_LAMB_MOMENTS && !optimizer->work.measures;
+  return launch_on(optimizer, &args, stream);
 }
 
 halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
@@ -118,8 +119,8 @@ halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op, stre
                       work->on_gpu->held_cuts[type + 1], (halay_dtype)type, stream));
   for (size_t i = 0; !work->on_gpu && i < work->plan.bucket_count; i++) {
     const plan_bucket *bucket = &work->plan.buckets[i];
-    size_t first = bucket->block_cuts[optimizer->context->layout->rank];
-    size_t end = bucket->block_cuts[optimizer->context->layout->rank + 1];
+    size_t first = bucket->block_cuts[optimizer->context->topology->rank];
+    size_t end = bucket->block_cuts[optimizer->context->topology->rank + 1];
     if (holds_all_state(optimizer)) {
       first = work->plan.sections[bucket->section].first_block;
       end = work->plan.sections[bucket->section].end_block;

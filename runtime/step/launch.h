@@ -14,15 +14,15 @@ halay_status upload_updates(const halay_optimizer *optimizer);
 halay_status download_norms(const halay_optimizer *optimizer);
 
 /* A job with the tensors' own gradients as its one source, and their type for everything. */
-kernel_job blocks_job(const halay_optimizer *optimizer, kernel_op op, size_t first, size_t end);
+kernel_args block_args(const halay_optimizer *optimizer, kernel_op op, size_t first, size_t end);
 /* KERNEL_CLIP or KERNEL_LAMB_RATES. */
-kernel_job decision_job(const halay_optimizer *optimizer, kernel_op op);
+kernel_args global_step_args(const halay_optimizer *optimizer, kernel_op op);
 kernel_op first_update_op(const halay_optimizer *optimizer);
 
-halay_status launch_on(const halay_optimizer *optimizer, const kernel_job *job,
+halay_status launch_on(const halay_optimizer *optimizer, const kernel_args *args,
                        stream_handle stream);
 /* On the optimizer's own stream. */
-halay_status launch(const halay_optimizer *optimizer, const kernel_job *job);
+halay_status launch(const halay_optimizer *optimizer, const kernel_args *args);
 /* For blocks of any sections: one launch for each run of one type. It ignores the rules. */
 halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op, size_t first,
                                  size_t end, stream_handle stream);

@@ -100,7 +100,7 @@ halay_status halay_optimizer_set_loss_scale(halay_optimizer *optimizer,
   REQUIRE(optimizer);
   TRY(context_begin_call(optimizer->context, __func__));
   TRY(gradients_check_none_waiting(optimizer, __func__));
-  TRY(decision_await(optimizer));
+  TRY(clip_result_await(optimizer));
   TRY(loss_scale_read(scale, &optimizer->loss_scale));
   optimizer->skips_at_floor = 0;
   return HALAY_OK;
@@ -111,7 +111,7 @@ halay_status halay_optimizer_get_loss_scale(halay_optimizer *optimizer, halay_lo
   REQUIRE(scale);
   TRY(sized_struct_check("halay_loss_scale", scale));
   TRY(context_begin_call(optimizer->context, __func__));
-  TRY(decision_settle(optimizer));
+  TRY(clip_result_settle(optimizer));
   sized_struct_write(scale, &optimizer->loss_scale, sizeof optimizer->loss_scale);
   return HALAY_OK;
 }

@@ -20,13 +20,13 @@ static halay_status complete(halay_optimizer *optimizer, size_t index, const uin
   return optimizer->context->gpu ? schedule_note_complete(optimizer, index) : HALAY_OK;
 }
 
-halay_status readiness_complete(halay_optimizer *optimizer, size_t bucket) {
+halay_status overlap_complete_bucket(halay_optimizer *optimizer, size_t bucket) {
   return optimizer->work.progress[bucket].is_complete
              ? HALAY_OK
              : complete(optimizer, bucket, optimizer->work.is_active);
 }
 
-void readiness_forget(halay_optimizer *optimizer) {
+void overlap_reset(halay_optimizer *optimizer) {
   memset(optimizer->work.progress, 0, optimizer->work.plan.bucket_count * sizeof(bucket_progress));
 }
 
@@ -45,7 +45,7 @@ static halay_status reduce(void *argument, bool is_last) {
 }
 
 static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
-  engine *owner = optimizer->context->engine;
+  op_engine *engine = optimizer->context->engine;
   bucket_progress *bucket = &optimizer->work.progress[index];
   char name[80];
   halay_handle *task = NULL;
@@ -59,12 +59,12 @@ static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
   TRY(complete(optimizer, index, NULL));
   TRY(handle_create(name, 1, 0, &task));
   task->specs[0].kind = OP_TASK;
-  task->team = owner->everyone;
+  task->process_set = engine->global_set;
   task->task = reduce;
   task->family = optimizer;
   task->user = bucket;
-  halay_status status = engine_submit(owner, task, false);
-  if (status == HALAY_OK) engine_poll(owner, task);
+  halay_status status = engine_submit(engine, task, false);
+  if (status == HALAY_OK) engine_poll(engine, task);
   handle_release(task);
   return status;
 }
@@ -72,12 +72,12 @@ static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
 /* Within a host's shared memory, an early sum would only be one more pass for the same cores. */
 static bool gains_from_starting_early(const halay_optimizer *optimizer, const section *part) {
   const halay_context *context = optimizer->context;
-  if (context->gpu) return context->gpu->link && context->gpu->link->only_queues;
-  return context->layout->size > 1 && !part->transport->is_direct &&
+  if (context->gpu) return context->gpu->transport && context->gpu->transport->only_queues;
+  return context->topology->size > 1 && !part->transport->is_direct &&
          context->engine->may_have_thread;
 }
 
-halay_status readiness_note(halay_optimizer *optimizer, size_t tensor) {
+halay_status overlap_note_ready(halay_optimizer *optimizer, size_t tensor) {
   const workspace *work = &optimizer->work;
   const kernel_tensor *planned = &work->plan.tensors[tensor];
   const halay_param *param = trained_at(optimizer, tensor);

@@ -8,10 +8,10 @@
 #include "runtime/optimizer.h"
 
 /* The tensor has just been marked ready. */
-halay_status readiness_note(halay_optimizer *optimizer, size_t tensor);
+halay_status overlap_note_ready(halay_optimizer *optimizer, size_t tensor);
 /* After the step's header. Completes the bucket's gradients, unless that has been done. */
-halay_status readiness_complete(halay_optimizer *optimizer, size_t bucket);
+halay_status overlap_complete_bucket(halay_optimizer *optimizer, size_t bucket);
 /* After the step. */
-void readiness_forget(halay_optimizer *optimizer);
+void overlap_reset(halay_optimizer *optimizer);
 
 #endif

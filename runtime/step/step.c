@@ -23,7 +23,7 @@ static void begin_update(halay_optimizer *optimizer, double divisor) {
   *optimizer->work.tables.scalars = (kernel_scalars){.step = (uint32_t)(optimizer->steps_taken + 1),
                                                      .unscale = (float)loss.power_of_two,
                                                      .grad_scale = (float)(loss.rest / divisor)};
-  rules_begin_update(optimizer);
+  coefficients_fill(optimizer);
   for (size_t i = 0; i < optimizer->groups.count; i++) {
     halay_group *group = group_at(optimizer, i);
     group->spent_corrections[optimizer->steps % MAX_STEPS_TO_TAKE_BACK] =
@@ -39,7 +39,7 @@ static halay_status prepare(halay_optimizer *optimizer) {
   workspace_number_norms(&optimizer->work);
   /* A step without clipping ignores a GPU's flag that an earlier step was dropped, so the host must
    * read that step's result first. */
-  TRY(needs_decision(optimizer) ? decision_settle(optimizer) : decision_await(optimizer));
+  TRY(needs_norm_pass(optimizer) ? clip_result_settle(optimizer) : clip_result_await(optimizer));
   TRY(groups_follow_schedules(optimizer));
   bool has_no_samples = optimizer->has_sample_weight && optimizer->sample_weight == 0;
   if (loss_scale_is_last_chance(optimizer) && !has_no_samples)
@@ -55,15 +55,15 @@ static halay_status update(halay_optimizer *optimizer, double divisor) {
                                           .applied = applies,
                                           .step = optimizer->steps + applies,
                                           .lr = group_at(optimizer, 0)->values.hypers[HYPER_LR],
-                                          .momentum = rules_momentum(group_at(optimizer, 0)),
+                                          .momentum = group_momentum(group_at(optimizer, 0)),
                                           .grad_norm = NAN,
                                           .loss_scale = optimizer->loss_scale.scale};
-  optimizer->has_unread_decision |= applies && needs_decision(optimizer);
+  optimizer->has_unread_clip_result |= applies && needs_norm_pass(optimizer);
   optimizer->work.measures &= applies;
   if (applies) begin_update(optimizer, divisor);
   if (is_on_gpu) return gpu_passes_update(optimizer, applies);
   if (applies) TRY(cpu_passes_update(optimizer));
-  return decision_await(optimizer);
+  return clip_result_await(optimizer);
 }
 
 /* A rank that knows of an earlier non-finite step fails the header, which tells the others at no
@@ -90,7 +90,7 @@ static halay_status step(halay_optimizer *optimizer, halay_status status) {
   if (!optimizer->context->gpu && !is_refused)
     TRY(non_finite_share_after_update(optimizer, &is_refused));
   gradients_forget_batch(optimizer);
-  readiness_forget(optimizer);
+  overlap_reset(optimizer);
   TRY(feeds_end_step(optimizer));
   optimizer->steps_taken++;
   optimizer->context->engine->step++;
@@ -119,19 +119,19 @@ static halay_status lead_step(halay_optimizer *optimizer, const halay_step_repor
 
 static halay_status write_report(halay_optimizer *optimizer, halay_step_report *report) {
   if (!report) return HALAY_OK;
-  TRY(decision_await(optimizer));
+  TRY(clip_result_await(optimizer));
   sized_struct_write(report, &optimizer->report, sizeof optimizer->report);
   return non_finite_report_dropped(optimizer);
 }
 
 static halay_status step_in_turn(halay_optimizer *optimizer, halay_step_report *report,
                                  bool is_async) {
-  engine *owner = optimizer->context->engine;
-  TRY(engine_begin_turn(owner, "halay_step"));
+  op_engine *engine = optimizer->context->engine;
+  TRY(engine_begin_exclusive_call(engine, "halay_step"));
   optimizer->is_in_async_step = is_async;
   halay_status status = lead_step(optimizer, report);
   optimizer->is_in_async_step = false;
-  TRY(engine_end_turn(owner, status));
+  TRY(engine_end_exclusive_call(engine, status));
   return write_report(optimizer, report);
 }
 

@@ -6,14 +6,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-size_t step_tables_bytes(size_t tensors, size_t rules) {
-  return sizeof(kernel_scalars) + tensors * sizeof(kernel_update) + rules * sizeof(kernel_rule);
+size_t step_tables_bytes(size_t tensors, size_t coefficients) {
+  return sizeof(kernel_scalars) + tensors * sizeof(kernel_update) +
+         coefficients * sizeof(kernel_coefficients);
 }
 
 void step_tables_place(kernel_tables *tables, void *memory) {
   tables->scalars = memory;
   tables->updates = (kernel_update *)(tables->scalars + 1);
-  tables->rules = (kernel_rule *)(tables->updates + tables->tensor_count);
+  tables->coefficients = (kernel_coefficients *)(tables->updates + tables->tensor_count);
 }
 
 static halay_status make_rank_tables(workspace *self, int ranks) {

@@ -22,7 +22,7 @@ typedef struct workspace {
   plan plan;
   int ranks;
   kernel_tables tables; /* in host memory */
-  size_t rule_count;
+  size_t coefficient_count;
   bool has_norm_slots;          /* they are up to date */
   bool has_checksum;            /* from the latest step */
   struct gpu_workspace *on_gpu; /* NULL on the CPU */
@@ -59,7 +59,7 @@ size_t norm_slot_count(const workspace *self);
 bool is_bucket_active(const workspace *self, const plan_bucket *bucket);
 
 /* Scalars, updates and rules lie end to end, so that one copy takes a step's tables to a GPU. */
-size_t step_tables_bytes(size_t tensors, size_t rules);
+size_t step_tables_bytes(size_t tensors, size_t coefficients);
 void step_tables_place(kernel_tables *tables, void *memory);
 
 #endif

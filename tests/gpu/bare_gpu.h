@@ -10,7 +10,7 @@
 enum { CANNOT_RUN = 77 };
 
 typedef struct bare_gpu {
-  gpu_device *card;
+  gpu_device *device;
   backend *kernels;
 } bare_gpu;
 
@@ -33,28 +33,28 @@ static inline size_t count_argument(int argc, char **argv, const char *name, siz
 
 static inline bare_gpu bare_gpu_open(void) {
   bare_gpu self = {0};
-  if (gpu_device_open(0, 0, &self.card) != HALAY_OK) {
+  if (gpu_device_open(0, 0, &self.device) != HALAY_OK) {
     printf("there is no GPU to test: %s\n", halay_last_error());
     exit(CANNOT_RUN);
   }
-  must(cuda_backend_create(self.card, &self.kernels));
+  must(cuda_backend_create(self.device, &self.kernels));
   return self;
 }
 
 static inline void bare_gpu_close(bare_gpu self) {
   self.kernels->destroy(self.kernels);
-  self.card->destroy(self.card);
+  self.device->destroy(self.device);
 }
 
 static inline void *bare_gpu_allocate(bare_gpu self, size_t bytes) {
   void *memory = NULL;
-  must(self.card->base.allocate(&self.card->base, bytes, "a test", &memory));
+  must(self.device->base.allocate(&self.device->base, bytes, "a test", &memory));
   return memory;
 }
 
 static inline void *bare_gpu_pin(bare_gpu self, size_t bytes) {
   void *memory = NULL;
-  must(self.card->allocate_pinned(self.card, bytes, &memory));
+  must(self.device->allocate_pinned(self.device, bytes, &memory));
   return memory;
 }
 

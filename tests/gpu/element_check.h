@@ -147,7 +147,7 @@ static void run_on_cpu(const element_case *self, char *image) {
     for (int i = 0; i < self->count; i++)
       sources[i] = (const char *)first.from + (size_t)i * self->stride;
     cpu_reduce_reference(&self->how,
-                         &(reduce_job){sources, &first.to, self->count, 1, first.length});
+                         &(reduce_args){sources, &first.to, self->count, 1, first.length});
   } else if (self->op == FLAG_NON_FINITE) {
     *(uint32_t *)(image + self->to[0]) = !cpu_all_finite(first.from, self->how.from, first.length);
   } else {
@@ -192,12 +192,12 @@ static void check_element_case(bare_gpu gpu, uint64_t seed, char *expected, char
   fill_image(&one, expected);
   memcpy(got, expected, one.bytes);
   run_on_cpu(&one, expected);
-  must(gpu.card->copy(gpu.card, on_gpu, got, one.bytes, NULL));
+  must(gpu.device->copy(gpu.device, on_gpu, got, one.bytes, NULL));
   must(run_on_gpu(&one, gpu.kernels, on_gpu));
-  must(gpu.card->copy(gpu.card, got, on_gpu, one.bytes, NULL));
-  must(gpu.card->synchronize(gpu.card));
+  must(gpu.device->copy(gpu.device, got, on_gpu, one.bytes, NULL));
+  must(gpu.device->synchronize(gpu.device));
   compare(&one, expected, got);
-  gpu.card->base.release(&gpu.card->base, on_gpu, one.bytes);
+  gpu.device->base.release(&gpu.device->base, on_gpu, one.bytes);
 }
 
 #endif

@@ -10,32 +10,32 @@ int main(int argc, char **argv) {
   bare_gpu gpu = bare_gpu_open();
   backend *cpu = NULL;
   must(cpu_backend_create(KERNELS_REFERENCE, 1, &cpu));
-  scene_tables *expected = bare_gpu_pin(gpu, IMAGE_BYTES);
-  scene_tables *got = bare_gpu_pin(gpu, IMAGE_BYTES);
+  fixture_tables *expected = bare_gpu_pin(gpu, IMAGE_BYTES);
+  fixture_tables *got = bare_gpu_pin(gpu, IMAGE_BYTES);
   int skipped_steps = 0;
   int large_cases = 0;
   for (uint64_t seed = 0; seed < cases; seed++) {
-    scene one;
-    scene_choose(&one, seed);
+    fixture one;
+    fixture_choose(&one, seed);
     if (one.bytes > IMAGE_BYTES) must(FAIL(HALAY_ERROR_RESOURCE, "a case is too large"));
     char *on_gpu = bare_gpu_allocate(gpu, one.bytes);
-    scene_run(cpu, scene_lay_out(&one, expected, (char *)expected, false));
-    kernel_job job = scene_lay_out(&one, got, on_gpu, true);
-    must(gpu.card->copy(gpu.card, on_gpu, got, one.bytes, NULL));
-    scene_run(gpu.kernels, job);
-    must(gpu.card->copy(gpu.card, got, on_gpu, one.bytes, NULL));
-    must(gpu.card->synchronize(gpu.card));
-    scene_compare(&one, expected, got);
-    gpu.card->base.release(&gpu.card->base, on_gpu, one.bytes);
+    fixture_run(cpu, fixture_lay_out(&one, expected, (char *)expected, false));
+    kernel_args args = fixture_lay_out(&one, got, on_gpu, true);
+    must(gpu.device->copy(gpu.device, on_gpu, got, one.bytes, NULL));
+    fixture_run(gpu.kernels, args);
+    must(gpu.device->copy(gpu.device, got, on_gpu, one.bytes, NULL));
+    must(gpu.device->synchronize(gpu.device));
+    fixture_compare(&one, expected, got);
+    gpu.device->base.release(&gpu.device->base, on_gpu, one.bytes);
     skipped_steps += got->scalars.skips;
-    large_cases += one.tensor_count == SCENE_TENSORS;
+    large_cases += one.tensor_count == FIXTURE_TENSORS;
     check_element_case(gpu, seed, (char *)expected, (char *)got, IMAGE_BYTES);
   }
   if (large_cases == 0 || (skipped_steps == 0 && cases >= DEFAULT_CASES))
     must(FAIL(HALAY_ERROR_ARGUMENT, "the seeds miss a kind of case"));
-  printf("%s: %zu cases match the CPU bit for bit\n", gpu.card->model, cases);
-  gpu.card->release_pinned(gpu.card, expected);
-  gpu.card->release_pinned(gpu.card, got);
+  printf("%s: %zu cases match the CPU bit for bit\n", gpu.device->model, cases);
+  gpu.device->release_pinned(gpu.device, expected);
+  gpu.device->release_pinned(gpu.device, got);
   cpu->destroy(cpu);
   bare_gpu_close(gpu);
   return EXIT_SUCCESS;

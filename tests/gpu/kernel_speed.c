@@ -12,7 +12,7 @@ enum { WEIGHTS, GRADS, M, V, MASTER, SCRATCH, ARRAYS };
 
 typedef struct tables {
   kernel_tensor tensors[TYPES];
-  kernel_rule rule;
+  kernel_coefficients rule;
   kernel_update update;
   kernel_scalars scalars;
   kernel_block blocks[];
@@ -62,7 +62,7 @@ typedef struct rig {
 } rig;
 
 static void copy(const rig *self, void *to, const void *from, size_t bytes) {
-  must(self->gpu.card->copy(self->gpu.card, to, from, bytes, NULL));
+  must(self->gpu.device->copy(self->gpu.device, to, from, bytes, NULL));
 }
 
 static void make_patterns(rig *self) {
@@ -112,8 +112,8 @@ static void make_tables(rig *self) {
   self->on_gpu = bare_gpu_allocate(self->gpu, bytes);
   self->norms = bare_gpu_allocate(self->gpu, self->blocks * sizeof(kernel_norms));
   copy(self, self->on_gpu, host, bytes);
-  must(self->gpu.card->synchronize(self->gpu.card));
-  self->gpu.card->release_pinned(self->gpu.card, host);
+  must(self->gpu.device->synchronize(self->gpu.device));
+  self->gpu.device->release_pinned(self->gpu.device, host);
 }
 
 /* Several sources are equal parts of the weights' array, as a bucket's shards are. */
@@ -127,17 +127,17 @@ static halay_status launch_on_blocks(const rig *self, const trial *what, halay_d
   for (int i = 0; what->sources > 1 && i < what->sources; i++)
     sources[i] = self->arrays[WEIGHTS] +
                  (size_t)i * blocks_of(self, what) * BLOCK_LENGTH * dtype_bytes(type);
-  kernel_job job = {.op = what->op,
-                    .tables =
-                        &(kernel_tables){on_gpu->blocks, &on_gpu->tensors[type], 1, &on_gpu->rule,
-                                         &on_gpu->update, self->norms, .scalars = &on_gpu->scalars},
-                    .end_block = blocks_of(self, what),
-                    .tensor_type = type,
-                    .source_type = type,
-                    .sources = sources,
-                    .source_count = what->sources,
-                    .forgets_sum = what->op == KERNEL_SUM_NORM};
-  return self->gpu.kernels->launch(self->gpu.kernels, &job, NULL);
+  kernel_args args = {.op = what->op,
+                      .tables = &(kernel_tables){on_gpu->blocks, &on_gpu->tensors[type], 1,
+                                                 &on_gpu->rule, &on_gpu->update, self->norms,
+                                                 .scalars = &on_gpu->scalars},
+                      .end_block = blocks_of(self, what),
+                      .tensor_type = type,
+                      .source_type = type,
+                      .sources = sources,
+                      .source_count = what->sources,
+                      .forgets_sum = what->op == KERNEL_SUM_NORM};
+  return self->gpu.kernels->launch(self->gpu.kernels, &args, NULL);
 }
 
 static halay_status launch(const rig *self, const trial *what, halay_dtype type) {
@@ -151,8 +151,8 @@ static halay_status launch(const rig *self, const trial *what, halay_dtype type)
   stack sources = {elements.from, length * dtype_bytes(type), length, what->sources};
   switch (what->kind) {
   case DEVICE_COPY:
-    return self->gpu.card->copy(self->gpu.card, elements.to, elements.from, length * sizeof(float),
-                                NULL);
+    return self->gpu.device->copy(self->gpu.device, elements.to, elements.from,
+                                  length * sizeof(float), NULL);
   case ON_BLOCKS: return launch_on_blocks(self, what, type);
   case REDUCE: return kernels->reduce(kernels, &how, sources, elements.to, NULL);
   case FLAG: return kernels->flag_non_finite(kernels, type, elements, NULL);
@@ -163,10 +163,10 @@ static halay_status launch(const rig *self, const trial *what, halay_dtype type)
 /* In bytes a second. */
 static double measure(const rig *self, const trial *what, halay_dtype type) {
   fill_arrays(self, type);
-  must(self->gpu.card->synchronize(self->gpu.card));
+  must(self->gpu.device->synchronize(self->gpu.device));
   double start = now_seconds();
   for (int repeat = 0; repeat < self->repeats; repeat++) must(launch(self, what, type));
-  must(self->gpu.card->synchronize(self->gpu.card));
+  must(self->gpu.device->synchronize(self->gpu.device));
   double seconds = (now_seconds() - start) / self->repeats;
   size_t typed = (size_t)what->typed + (updates_weights(what->op) && type != HALAY_F32);
   size_t bytes_each = (size_t)what->floats * sizeof(float) + typed * dtype_bytes(type);

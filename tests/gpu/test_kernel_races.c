@@ -14,7 +14,7 @@ typedef struct gpu_image {
   alignas(64) float weights[ELEMENTS], grad[ELEMENTS], m[ELEMENTS], v[ELEMENTS];
   kernel_block block;
   kernel_tensor tensor;
-  kernel_rule rule;
+  kernel_coefficients rule;
   kernel_update update;
   kernel_norms norms;
   kernel_sums sums;
@@ -51,12 +51,12 @@ static void launch(kernel_op op) {
   kernel_tables tables = {&on_gpu->block, &on_gpu->tensor,  1,
                           &on_gpu->rule,  &on_gpu->update,  &on_gpu->norms,
                           &on_gpu->sums,  &on_gpu->scalars, &on_gpu->statistics};
-  kernel_job job = {.op = op,
-                    .tables = &tables,
-                    .end_block = 1,
-                    .measures = op == KERNEL_SUM_NORM,
-                    .abort_flag = &on_gpu->abort_flag};
-  OK(gpu.kernels->launch(gpu.kernels, &job, NULL));
+  kernel_args args = {.op = op,
+                      .tables = &tables,
+                      .end_block = 1,
+                      .measures = op == KERNEL_SUM_NORM,
+                      .abort_flag = &on_gpu->abort_flag};
+  OK(gpu.kernels->launch(gpu.kernels, &args, NULL));
 }
 
 static void upload_image(void) {
@@ -64,14 +64,14 @@ static void upload_image(void) {
                          .rule.eps = 1,
                          .tensor = {on_gpu->weights, on_gpu->grad, on_gpu->m, on_gpu->v,
                                     .block_count = 1, .is_held = true}};
-  OK(gpu.card->copy(gpu.card, on_gpu, on_host, sizeof *on_host, NULL));
-  OK(gpu.card->synchronize(gpu.card));
+  OK(gpu.device->copy(gpu.device, on_gpu, on_host, sizeof *on_host, NULL));
+  OK(gpu.device->synchronize(gpu.device));
 }
 
 /* A bit for each table whose upload, or download, on another stream races with the kernel. */
 static unsigned racing_tables(kernel_op op, bool uploads) {
   stream_handle other = NULL;
-  OK(gpu.card->create_stream(gpu.card, &other));
+  OK(gpu.device->create_stream(gpu.device, &other));
   unsigned racing = 0;
   for (size_t i = 0; i < LENGTH(fields); i++) {
     upload_image();
@@ -79,12 +79,12 @@ static unsigned racing_tables(kernel_op op, bool uploads) {
     char *there = (char *)on_gpu + fields[i].offset;
     size_t before = counters.races;
     launch(op);
-    OK(gpu.card->copy(gpu.card, uploads ? there : here, uploads ? here : there, fields[i].bytes,
-                      other));
-    OK(gpu.card->synchronize(gpu.card));
+    OK(gpu.device->copy(gpu.device, uploads ? there : here, uploads ? here : there, fields[i].bytes,
+                        other));
+    OK(gpu.device->synchronize(gpu.device));
     racing |= (unsigned)(counters.races > before) << i;
   }
-  gpu.card->destroy_stream(gpu.card, other);
+  gpu.device->destroy_stream(gpu.device, other);
   return racing;
 }
 
@@ -113,7 +113,7 @@ TEST(tables_are_not_counted_as_traffic) {
   size_t before = counters.bytes;
   launch(KERNEL_SUM_NORM);
   launch(KERNEL_CLIP);
-  OK(gpu.card->synchronize(gpu.card));
+  OK(gpu.device->synchronize(gpu.device));
   assert_int_equal(counters.bytes - before, sizeof on_gpu->weights + sizeof on_gpu->grad);
 }
 
@@ -140,7 +140,7 @@ TEST(a_block_reads_what_another_wrote_only_after_both_fences_an_atomic_and_a_bar
     size_t before = counters.races;
     simt_launch((simt_kernel)hand_over, hand_over, (dim3){2, 1, 1}, (dim3){64, 1, 1}, &omitted,
                 sizeof omitted, NULL);
-    OK(gpu.card->synchronize(gpu.card));
+    OK(gpu.device->synchronize(gpu.device));
     assert_int_equal(counters.races > before, omitted != NOTHING);
   }
 }

@@ -29,18 +29,19 @@ static void enter(const char *phase) {
     enter(phase);                                                                                  \
     return __real_##name arguments;                                                                \
   }
-PHASE(engine_begin_turn, (engine * self, const char *call), (self, call), "before")
+PHASE(engine_begin_exclusive_call, (op_engine * self, const char *call), (self, call), "before")
 PHASE(step_header_exchange, (halay_optimizer * self, halay_status status, double *divisor),
       (self, status, divisor), "header")
 PHASE(pipeline_run, (halay_optimizer * self, pass what), (self, what),
       what.publishes == PUBLISH_NOTHING ? "reduce" : "publish")
-PHASE(set_allgather_ragged, (process_set * set, void *norms, const size_t *cuts),
-      (set, norms, cuts), "norms")
+PHASE(comm_allgather_ragged, (communicator * comm, void *norms, const size_t *cuts),
+      (comm, norms, cuts), "norms")
 PHASE(bucket_reduce, (halay_optimizer * self, size_t bucket, halay_dtype wire),
       (self, bucket, wire), "reduce")
 PHASE(bucket_publish, (halay_optimizer * self, size_t first, size_t end), (self, first, end),
       "publish")
-PHASE(fabrics_get, (fabrics * self, gpu *card, fabric **result), (self, card, result), "named")
+PHASE(op_executors_get, (op_executors * self, gpu_context *gpu, op_executor **result),
+      (self, gpu, result), "named")
 /* NOLINTEND(bugprone-reserved-identifier) */
 
 /* The first to exit ends the job, so each survivor adds a byte to a file, and waits for the rest.

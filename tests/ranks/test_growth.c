@@ -23,7 +23,7 @@ static bool may_allocate(size_t bytes) {
 }
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
-__typeof__(team_negotiate) __real_team_negotiate, __wrap_team_negotiate;
+__typeof__(process_set_negotiate) __real_process_set_negotiate, __wrap_process_set_negotiate;
 __typeof__(shape_text) __real_shape_text, __wrap_shape_text;
 __typeof__(param_bytes) __real_param_bytes, __wrap_param_bytes;
 __typeof__(hash_bytes) __real_hash_bytes, __wrap_hash_bytes;
@@ -34,9 +34,9 @@ void *__real_realloc(void *block, size_t bytes), *__wrap_realloc(void *block, si
 void __real_qsort(void *items, size_t count, size_t bytes, __compar_fn_t compare);
 void __wrap_qsort(void *items, size_t count, size_t bytes, __compar_fn_t compare);
 
-halay_status __wrap_team_negotiate(team *self, bool *moved) {
+halay_status __wrap_process_set_negotiate(process_set *self, bool *moved) {
   ++*(self->number == 0 ? &polls_of_whole_set : &polls_of_subsets);
-  return __real_team_negotiate(self, moved);
+  return __real_process_set_negotiate(self, moved);
 }
 
 const char *__wrap_shape_text(const int64_t *shape, int ndim, char text[SHAPE_TEXT_BYTES]) {

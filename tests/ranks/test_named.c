@@ -241,7 +241,7 @@ TEST(a_failure_that_nobody_watched_is_the_error_of_the_shutdown) {
 
 TEST(a_repeated_step_costs_one_short_message_and_new_names_do_not_pile_up) {
   enum { NAMES = 500 };
-  const team *everyone = context->engine->everyone;
+  const process_set *global_set = context->engine->global_set;
   static halay_handle *handles[NAMES];
   char name[32];
   for (int repeat = 0; repeat < 140; repeat++) {
@@ -258,8 +258,8 @@ TEST(a_repeated_step_costs_one_short_message_and_new_names_do_not_pile_up) {
       halay_handle_free(handles[i]);
     }
     pthread_mutex_lock(&context->engine->drive);
-    if (repeat < 2) assert_int_equal(mailbox_draft(everyone->mail)->bytes < 100, repeat == 1);
-    assert_true(everyone->ledger.by_number.count <= (1 << 16) + NAMES);
+    if (repeat < 2) assert_int_equal(mailbox_draft(global_set->mail)->bytes < 100, repeat == 1);
+    assert_true(global_set->op_table.by_number.count <= (1 << 16) + NAMES);
     pthread_mutex_unlock(&context->engine->drive);
   }
 }

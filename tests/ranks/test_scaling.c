@@ -19,11 +19,11 @@ static bool has_partner[MAX_RANKS];
 int MPI_Isend(const void *data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
               MPI_Request *request) {
   if (context) {
-    const set_layout *layout = context->layout;
+    const comm_topology *topology = context->topology;
     sent.messages++;
     sent.partners += !has_partner[to];
     has_partner[to] = true;
-    if (layout->hosts[to] != layout->hosts[layout->rank]) sent.bytes_off_host += count;
+    if (topology->hosts[to] != topology->hosts[topology->rank]) sent.bytes_off_host += count;
   }
   return PMPI_Isend(data, count, type, to, tag, comm, request);
 }
@@ -34,7 +34,7 @@ static void start_counting(void) {
 }
 
 static double stages(void) { return ranks <= 8 ? ranks - 1 : ceil(log2(ranks)); }
-static int own_host(void) { return context->layout->hosts[rank]; }
+static int own_host(void) { return context->topology->hosts[rank]; }
 
 /* `least_bytes` is what each element must take on the wire. */
 static void expect_least_traffic(const char *what, double least_bytes) {

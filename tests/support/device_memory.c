@@ -18,9 +18,9 @@ void device_free(halay_context *where, float *memory) {
 }
 
 void device_copy(halay_optimizer *optimizer, float *to, const float *from, size_t length) {
-  const gpu *card = optimizer->context->gpu;
-  if (card)
-    OK(card->device->copy(card->device, to, from, length * sizeof *to, optimizer->stream));
+  const gpu_context *gpu = optimizer->context->gpu;
+  if (gpu)
+    OK(gpu->device->copy(gpu->device, to, from, length * sizeof *to, optimizer->stream));
   else
     memcpy(to, from, length * sizeof *to);
 }

@@ -7,12 +7,12 @@
 #include <string.h>
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
-bool __real_set_is_relayed(const process_set *set);
-bool __wrap_set_is_relayed(const process_set *set);
+bool __real_comm_is_relayed(const communicator *comm);
+bool __wrap_comm_is_relayed(const communicator *comm);
 int __wrap_MPI_Comm_split_type(MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm *result);
 
-bool __wrap_set_is_relayed(const process_set *set) {
-  return getenv("TEST_RELAYS") || __real_set_is_relayed(set);
+bool __wrap_comm_is_relayed(const communicator *comm) {
+  return getenv("TEST_RELAYS") || __real_comm_is_relayed(comm);
 }
 
 int __wrap_MPI_Comm_split_type(MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm *result) {

@@ -49,47 +49,47 @@ static uint16_t encode(halay_dtype type, float x) {
 
 /* ---- Rows. */
 
-static halay_dtype type_of(const scene *self, int row) {
-  if (row >= DESTINATIONS) return self->job.destination_type;
-  if (row >= SOURCES) return self->job.source_type;
-  return row <= GRADS ? self->job.tensor_type : HALAY_F32;
+static halay_dtype type_of(const fixture *self, int row) {
+  if (row >= DESTINATIONS) return self->args.destination_type;
+  if (row >= SOURCES) return self->args.source_type;
+  return row <= GRADS ? self->args.tensor_type : HALAY_F32;
 }
 
 /* Following the weights rounds to their type, so for that operation both layouts keep it. */
-static bool keeps_types(const scene *self, bool is_typed) {
-  return is_typed || self->job.op == KERNEL_FOLLOW_WEIGHTS;
+static bool keeps_types(const fixture *self, bool is_typed) {
+  return is_typed || self->args.op == KERNEL_FOLLOW_WEIGHTS;
 }
 
-static bool is_narrow(const scene *self, bool is_typed, int row) {
+static bool is_narrow(const fixture *self, bool is_typed, int row) {
   return keeps_types(self, is_typed) && type_of(self, row) != HALAY_F32;
 }
 
-static size_t offset_of(const scene *self, bool is_typed, int row, size_t index) {
-  return sizeof(scene_tables) + (size_t)row * self->row_length * sizeof(float) +
+static size_t offset_of(const fixture *self, bool is_typed, int row, size_t index) {
+  return sizeof(fixture_tables) + (size_t)row * self->row_length * sizeof(float) +
          index * (is_narrow(self, is_typed, row) ? 2 : 4);
 }
 
-float scene_value(const scene *self, const scene_tables *image, bool is_typed, int row,
-                  size_t index) {
+float fixture_value(const fixture *self, const fixture_tables *image, bool is_typed, int row,
+                    size_t index) {
   const char *at = (const char *)image + offset_of(self, is_typed, row, index);
   if (is_narrow(self, is_typed, row)) return decode(type_of(self, row), *(const uint16_t *)at);
   return round_to(type_of(self, row), *(const float *)at);
 }
 
-static void fill_row(const scene *self, scene_tables *image, bool is_typed, int row,
+static void fill_row(const fixture *self, fixture_tables *image, bool is_typed, int row,
                      bool is_awkward) {
   static const float awkward[] = {0, -0.0F, 1e-40F, 1e-20F, 3e-6F, 6e4F, 3e38F, INFINITY, NAN};
-  uint64_t seed = self->seed * SCENE_ROWS + (uint64_t)row;
+  uint64_t seed = self->seed * FIXTURE_ROWS + (uint64_t)row;
   float *values = (float *)((char *)image + offset_of(self, is_typed, row, 0));
   /* Most master weights then round to their weights, and must be left as they are. */
-  bool is_like_weights = row == MASTER && self->job.op == KERNEL_FOLLOW_WEIGHTS;
+  bool is_like_weights = row == MASTER && self->args.op == KERNEL_FOLLOW_WEIGHTS;
   noise_fill(values, self->row_length, is_like_weights ? seed - MASTER + WEIGHTS : seed);
   for (size_t i = 0; is_like_weights && i < self->row_length; i += 1 + noise_below(&seed, 9))
     values[i] = random_signed(&seed);
   if (is_awkward && self->row_length > 0) {
     float value = awkward[noise_below(&seed, LENGTH(awkward))];
     /* Processors differ in which NaN a conversion makes. */
-    if (self->job.op != KERNEL_CHECKSUM || !isnan(value))
+    if (self->args.op != KERNEL_CHECKSUM || !isnan(value))
       values[noise_below(&seed, min_size(self->row_length, 300))] = value;
   }
   for (size_t i = 0; i < self->row_length; i++) {
@@ -105,41 +105,43 @@ static void fill_row(const scene *self, scene_tables *image, bool is_typed, int 
 /* The extra room lets a tensor start off its alignment, and must stay as it was. */
 static size_t room_for(size_t length) { return round_up(length + 3, TENSOR_ALIGNMENT); }
 
-void scene_choose(scene *self, uint64_t seed) {
+void fixture_choose(fixture *self, uint64_t seed) {
   static const halay_dtype types[] = {HALAY_F32, HALAY_F32, HALAY_F16, HALAY_BF16};
   static const size_t limits[] = {6, 300, 3 * BLOCK_LENGTH};
-  *self = (scene){.seed = seed, .job.op = (kernel_op)(seed % KERNEL_LAMB_APPLY)};
-  kernel_job *job = &self->job;
-  job->tensor_type = types[noise_below(&seed, LENGTH(types))];
-  job->source_type = one_in(&seed, 2) ? job->tensor_type : types[noise_below(&seed, LENGTH(types))];
-  job->destination_type = types[noise_below(&seed, LENGTH(types))];
-  job->source_count = one_in(&seed, 2) ? 1 : (int)noise_below(&seed, MAX_GPU_OPERANDS + 1);
-  job->destination_count = (int)noise_below(&seed, SCENE_DESTINATIONS + 1);
-  job->max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
-  job->has_dynamic_scale = one_in(&seed, 2);
-  job->ignores_rules = job->op < KERNEL_ADAMW && job->op != KERNEL_SUM_NORM && one_in(&seed, 2);
-  job->measures = one_in(&seed, 3);
-  job->streaming = one_in(&seed, 2);
-  job->forgets_sum = job->op == KERNEL_SUM_NORM && one_in(&seed, 2);
-  if (job->forgets_sum) job->destination_count = 0;
-  self->has_master = job->tensor_type != HALAY_F32 || one_in(&seed, 4);
-  self->has_scratch = job->tensor_type != HALAY_F32 || one_in(&seed, 4);
+  *self = (fixture){.seed = seed, .args.op = (kernel_op)(seed % KERNEL_LAMB_APPLY)};
+  kernel_args *args = &self->args;
+  args->tensor_type = types[noise_below(&seed, LENGTH(types))];
+  args->source_type =
+      one_in(&seed, 2) ? args->tensor_type : types[noise_below(&seed, LENGTH(types))];
+  args->destination_type = types[noise_below(&seed, LENGTH(types))];
+  args->source_count = one_in(&seed, 2) ? 1 : (int)noise_below(&seed, MAX_GPU_OPERANDS + 1);
+  args->destination_count = (int)noise_below(&seed, FIXTURE_DESTINATIONS + 1);
+  args->max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
+  args->has_dynamic_scale = one_in(&seed, 2);
+  args->includes_frozen =
+      args->op < KERNEL_ADAMW && args->op != KERNEL_SUM_NORM && one_in(&seed, 2);
+  args->measures = one_in(&seed, 3);
+  args->streaming = one_in(&seed, 2);
+  args->forgets_sum = args->op == KERNEL_SUM_NORM && one_in(&seed, 2);
+  if (args->forgets_sum) args->destination_count = 0;
+  self->has_master = args->tensor_type != HALAY_F32 || one_in(&seed, 4);
+  self->has_scratch = args->tensor_type != HALAY_F32 || one_in(&seed, 4);
 
   /* Now and then, more tensors and more blocks in one than there are lanes to sum them in. */
-  bool is_large = (job->op == KERNEL_SUM_NORM || job->op == KERNEL_LAMB_MOMENTS) &&
+  bool is_large = (args->op == KERNEL_SUM_NORM || args->op == KERNEL_LAMB_MOMENTS) &&
                   self->seed / KERNEL_LAMB_APPLY % 16 == 0;
-  self->tensor_count = is_large ? SCENE_TENSORS : 1 + noise_below(&seed, 5);
+  self->tensor_count = is_large ? FIXTURE_TENSORS : 1 + noise_below(&seed, 5);
   for (size_t i = 0; i < self->tensor_count; i++) {
     size_t limit = limits[noise_below(&seed, LENGTH(limits) - is_large)];
     self->lengths[i] =
         is_large && i == 1 ? (NORM_LANES + 3) * BLOCK_LENGTH + 1 : noise_below(&seed, limit);
     self->row_length += room_for(self->lengths[i]);
   }
-  self->bytes = offset_of(self, false, SCENE_ROWS, 0);
+  self->bytes = offset_of(self, false, FIXTURE_ROWS, 0);
 }
 
 typedef struct layout {
-  const scene *of;
+  const fixture *of;
   char *address;
   bool is_typed;
   uint64_t far;
@@ -150,8 +152,8 @@ static void *pointer_to(const layout *self, int row, size_t index) {
   return self->address + offset_of(self->of, self->is_typed, row, index) - self->far * width;
 }
 
-static size_t lay_out_tensors(const layout *where, scene_tables *image, uint64_t *seed) {
-  const scene *self = where->of;
+static size_t lay_out_tensors(const layout *where, fixture_tables *image, uint64_t *seed) {
+  const fixture *self = where->of;
   uint32_t blocks = 0;
   for (size_t i = 0, flat = 0; i < self->tensor_count; flat += room_for(self->lengths[i++])) {
     size_t shifts = one_in(seed, 2) ? 0 : noise_below(seed, 16);
@@ -166,43 +168,44 @@ static size_t lay_out_tensors(const layout *where, scene_tables *image, uint64_t
                         .first_block = blocks,
                         .block_count = (uint32_t)divide_up(self->lengths[i], BLOCK_LENGTH),
                         .is_held = true};
-    image->updates[i].rule = one_in(seed, 8) ? NO_RULE : (uint32_t)noise_below(seed, SCENE_RULES);
+    image->updates[i].coefficients_index =
+        one_in(seed, 8) ? NOT_UPDATED : (uint32_t)noise_below(seed, FIXTURE_RULES);
     for (size_t at = 0; at < self->lengths[i]; at += BLOCK_LENGTH, blocks++)
       image->blocks[blocks] =
           (kernel_block){.flat = where->far + flat + at,
                          .state = where->far + flat + at,
                          .tensor = (uint32_t)i,
                          .length = (uint32_t)min_size(BLOCK_LENGTH, self->lengths[i] - at),
-                         .norm_slot = SCENE_BLOCKS - 1 - blocks};
+                         .norm_slot = FIXTURE_BLOCKS - 1 - blocks};
   }
   return blocks;
 }
 
-kernel_job scene_lay_out(scene *self, scene_tables *image, char *address, bool is_typed) {
+kernel_args fixture_lay_out(fixture *self, fixture_tables *image, char *address, bool is_typed) {
   uint64_t seed = ~self->seed;
   layout where = {self, address, is_typed, is_typed ? FAR : 0};
   memset(image, 0, sizeof *image);
   bool is_awkward = one_in(&seed, 3);
-  for (int row = 0; row < SCENE_ROWS; row++) fill_row(self, image, is_typed, row, is_awkward);
-  for (int i = 0; i < SCENE_RULES; i++) image->rules[i] = random_rule(&seed);
+  for (int row = 0; row < FIXTURE_ROWS; row++) fill_row(self, image, is_typed, row, is_awkward);
+  for (int i = 0; i < FIXTURE_RULES; i++) image->coefficients[i] = random_rule(&seed);
   image->scalars.unscale = one_in(&seed, 2) ? 1 : 0.25F;
   image->scalars.grad_scale = fabsf(random_signed(&seed));
 
-  kernel_job job = self->job;
-  job.end_block = lay_out_tensors(&where, image, &seed);
-  size_t own = noise_below(&seed, 2 * (size_t)job.source_count + 1) / 2;
+  kernel_args args = self->args;
+  args.end_block = lay_out_tensors(&where, image, &seed);
+  size_t own = noise_below(&seed, 2 * (size_t)args.source_count + 1) / 2;
   for (size_t i = 0; i < MAX_GPU_OPERANDS; i++)
     self->sources[i] = i == own ? NULL : pointer_to(&where, SOURCES + (int)i, one_in(&seed, 8));
-  for (int i = 0; i < SCENE_DESTINATIONS; i++)
+  for (int i = 0; i < FIXTURE_DESTINATIONS; i++)
     self->destinations[i] = pointer_to(&where, DESTINATIONS + i, 0);
-  scene_tables *tables = (scene_tables *)address;
-  self->tables = (kernel_tables){tables->blocks, tables->tensors,  self->tensor_count,
-                                 tables->rules,  tables->updates,  tables->norms,
-                                 tables->sums,   &tables->scalars, tables->statistics};
-  job.tables = &self->tables;
-  job.sources = self->sources;
-  job.destinations = self->destinations;
+  fixture_tables *tables = (fixture_tables *)address;
+  self->tables = (kernel_tables){tables->blocks,       tables->tensors,  self->tensor_count,
+                                 tables->coefficients, tables->updates,  tables->norms,
+                                 tables->sums,         &tables->scalars, tables->statistics};
+  args.tables = &self->tables;
+  args.sources = self->sources;
+  args.destinations = self->destinations;
   if (!keeps_types(self, is_typed))
-    job.tensor_type = job.source_type = job.destination_type = HALAY_F32;
-  return job;
+    args.tensor_type = args.source_type = args.destination_type = HALAY_F32;
+  return args;
 }

@@ -5,36 +5,37 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static void launch(backend *kernels, const kernel_job *job) {
-  if (kernels->launch(kernels, job, NULL) == HALAY_OK) return;
+static void launch(backend *kernels, const kernel_args *args) {
+  if (kernels->launch(kernels, args, NULL) == HALAY_OK) return;
   printf("failed: %s\n", halay_last_error());
   exit(EXIT_FAILURE);
 }
 
-void scene_run(backend *kernels, kernel_job job) {
+void fixture_run(backend *kernels, kernel_args args) {
   static const kernel_op after_norms[] = {KERNEL_CLIP, KERNEL_ADAMW};
   static const kernel_op after_moments[] = {KERNEL_LAMB_RATES, KERNEL_LAMB_APPLY};
-  launch(kernels, &job);
-  if (job.op != KERNEL_SUM_NORM && job.op != KERNEL_LAMB_MOMENTS) return;
-  const kernel_op *following = job.op == KERNEL_SUM_NORM ? after_norms : after_moments;
-  if (!job.forgets_sum) job.source_count = 0;
-  job.measures = false;
+  launch(kernels, &args);
+  if (args.op != KERNEL_SUM_NORM && args.op != KERNEL_LAMB_MOMENTS) return;
+  const kernel_op *following = args.op == KERNEL_SUM_NORM ? after_norms : after_moments;
+  if (!args.forgets_sum) args.source_count = 0;
+  args.measures = false;
   for (int i = 0; i < 2; i++) {
-    job.op = following[i];
-    launch(kernels, &job);
+    args.op = following[i];
+    launch(kernels, &args);
   }
 }
 
 /* Processors differ in which NaN they make. */
-static void expect_same(const scene *one, const char *what, size_t index, double want, double got) {
+static void expect_same(const fixture *one, const char *what, size_t index, double want,
+                        double got) {
   if (isnan(want) ? isnan(got) : want == got && !signbit(want) == !signbit(got)) return;
   printf("failed: in case %" PRIu64 " (operation %d), %s %zu should be %a, but is %a\n", one->seed,
-         (int)one->job.op, what, index, want, got);
+         (int)one->args.op, what, index, want, got);
   exit(EXIT_FAILURE);
 }
 
-void scene_compare(const scene *one, const scene_tables *plain, const scene_tables *typed) {
-  for (size_t i = 0; i < SCENE_BLOCKS; i++) {
+void fixture_compare(const fixture *one, const fixture_tables *plain, const fixture_tables *typed) {
+  for (size_t i = 0; i < FIXTURE_BLOCKS; i++) {
     expect_same(one, "the weights' norm", i, plain->norms[i].weights, typed->norms[i].weights);
     expect_same(one, "the direction's norm", i, plain->norms[i].direction,
                 typed->norms[i].direction);
@@ -44,7 +45,7 @@ void scene_compare(const scene *one, const scene_tables *plain, const scene_tabl
     expect_same(one, "the measured weights", i, want->weights, got->weights);
     expect_same(one, "the count of non-finite elements", i, want->non_finite, got->non_finite);
   }
-  for (size_t i = 0; i < SCENE_TENSORS; i++)
+  for (size_t i = 0; i < FIXTURE_TENSORS; i++)
     expect_same(one, "rate", i, plain->updates[i].lamb_rate, typed->updates[i].lamb_rate);
   expect_same(one, "the gradient's norm", 0, plain->scalars.grad_norm, typed->scalars.grad_norm);
   expect_same(one, "the checksum", 0, plain->scalars.checksum, typed->scalars.checksum);
@@ -55,11 +56,11 @@ void scene_compare(const scene *one, const scene_tables *plain, const scene_tabl
   expect_same(one, "the dropped tensor", 0, (uint32_t)wanted->dropped, (uint32_t)found->dropped);
   expect_same(one, "the count of dropped steps", 0, wanted->dropped_steps, found->dropped_steps);
   expect_same(one, "the count of groups", 0, 0, typed->scalars.finished_groups);
-  for (int row = 0; row < SCENE_ROWS; row++) {
+  for (int row = 0; row < FIXTURE_ROWS; row++) {
     char what[32];
     snprintf(what, sizeof what, "row %d, element", row);
     for (size_t i = 0; i < one->row_length; i++)
-      expect_same(one, what, i, scene_value(one, plain, false, row, i),
-                  scene_value(one, typed, true, row, i));
+      expect_same(one, what, i, fixture_value(one, plain, false, row, i),
+                  fixture_value(one, typed, true, row, i));
   }
 }

@@ -33,20 +33,20 @@ void rig_reset(kernel_rig *self, size_t length, int sources, uint64_t seed) {
   self->tables =
       (kernel_tables){self->blocks, &self->tensor,  1,   &self->rule, &self->update, self->norms,
                       NULL,         &self->scalars, NULL};
-  self->job = (kernel_job){.tables = &self->tables,
-                           .end_block = blocks,
-                           .sources = self->sources,
-                           .source_count = sources,
-                           .destinations = self->destinations};
+  self->args = (kernel_args){.tables = &self->tables,
+                             .end_block = blocks,
+                             .sources = self->sources,
+                             .source_count = sources,
+                             .destinations = self->destinations};
 }
 
 void rig_run(kernel_rig *self, backend *runner, kernel_op op) {
-  self->job.op = op;
-  if (runner->launch(runner, &self->job, NULL) != HALAY_OK) abort();
+  self->args.op = op;
+  if (runner->launch(runner, &self->args, NULL) != HALAY_OK) abort();
 }
 
-kernel_rule random_rule(uint64_t *seed) {
-  kernel_rule rule = {0};
+kernel_coefficients random_rule(uint64_t *seed) {
+  kernel_coefficients rule = {0};
   float *const numbers[] = {&rule.l2,     &rule.m_keep,    &rule.m_gain,   &rule.v_keep,
                             &rule.v_gain, &rule.m_debias,  &rule.v_debias, &rule.decay,
                             &rule.lr,     &rule.look_ahead};

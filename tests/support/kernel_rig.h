@@ -24,11 +24,11 @@ typedef struct kernel_rig {
   kernel_block blocks[RIG_BLOCKS];
   kernel_norms norms[RIG_BLOCKS];
   kernel_tensor tensor;
-  kernel_rule rule;
+  kernel_coefficients rule;
   kernel_update update;
   kernel_scalars scalars;
   kernel_tables tables;
-  kernel_job job;
+  kernel_args args;
 } kernel_rig;
 
 /* Fills the rows with noise. Source 0 is the tensor's own gradient. */
@@ -36,6 +36,6 @@ void rig_reset(kernel_rig *self, size_t length, int sources, uint64_t seed);
 void rig_run(kernel_rig *self, backend *runner, kernel_op op);
 
 /* Every option at random. */
-kernel_rule random_rule(uint64_t *seed);
+kernel_coefficients random_rule(uint64_t *seed);
 
 #endif

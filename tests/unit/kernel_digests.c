@@ -34,10 +34,10 @@ static bool coin(uint64_t *seed) { return noise_below(seed, 2); }
 static void randomize(uint64_t seed) {
   rig.rule = random_rule(&seed);
   rig.scalars.grad_scale = positive(&seed);
-  rig.job.max_grad_norm = positive(&seed);
-  rig.job.may_finish = coin(&seed);
-  rig.job.streaming = coin(&seed);
-  rig.job.destination_count = (int)noise_below(&seed, RIG_DESTINATIONS + 1);
+  rig.args.max_grad_norm = positive(&seed);
+  rig.args.may_finish = coin(&seed);
+  rig.args.streaming = coin(&seed);
+  rig.args.destination_count = (int)noise_below(&seed, RIG_DESTINATIONS + 1);
   if (coin(&seed)) rig.tensor.master = rig.rows[ROW_MASTER];
   if (coin(&seed)) rig.tensor.scratch = rig.rows[ROW_SCRATCH];
 
@@ -73,16 +73,16 @@ static void check_types(backend *runner, uint64_t count) {
   backend *reference = NULL;
   if (cpu_backend_create(KERNELS_REFERENCE, 1, &reference) != HALAY_OK) abort();
   for (uint64_t seed = 0; seed < count; seed++) {
-    scene one;
-    scene_choose(&one, seed);
-    scene_tables *plain =
-        aligned_alloc(_Alignof(scene_tables), round_up(one.bytes, _Alignof(scene_tables)));
-    scene_tables *typed =
-        aligned_alloc(_Alignof(scene_tables), round_up(one.bytes, _Alignof(scene_tables)));
+    fixture one;
+    fixture_choose(&one, seed);
+    fixture_tables *plain =
+        aligned_alloc(_Alignof(fixture_tables), round_up(one.bytes, _Alignof(fixture_tables)));
+    fixture_tables *typed =
+        aligned_alloc(_Alignof(fixture_tables), round_up(one.bytes, _Alignof(fixture_tables)));
     if (!plain || !typed) abort();
-    scene_run(reference, scene_lay_out(&one, plain, (char *)plain, false));
-    scene_run(runner, scene_lay_out(&one, typed, (char *)typed, true));
-    scene_compare(&one, plain, typed);
+    fixture_run(reference, fixture_lay_out(&one, plain, (char *)plain, false));
+    fixture_run(runner, fixture_lay_out(&one, typed, (char *)typed, true));
+    fixture_compare(&one, plain, typed);
     free(plain);
     free(typed);
   }

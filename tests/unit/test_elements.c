@@ -35,8 +35,8 @@ TEST(the_vector_build_has_the_plain_ones_bits) {
       sources[i] = inputs[i];
     }
     formula how = {HALAY_AVERAGE, type, type, SOURCES, 0.3, 7};
-    cpu_reduce(&how, &(reduce_job){sources, (void *[]){outputs[0]}, SOURCES, 1, LENGTH});
-    cpu_reduce_reference(&how, &(reduce_job){sources, (void *[]){outputs[1]}, SOURCES, 1, LENGTH});
+    cpu_reduce(&how, &(reduce_args){sources, (void *[]){outputs[0]}, SOURCES, 1, LENGTH});
+    cpu_reduce_reference(&how, &(reduce_args){sources, (void *[]){outputs[1]}, SOURCES, 1, LENGTH});
     assert_memory_equal(outputs[0], outputs[1], sizeof outputs[0]);
     assert_int_not_equal(outputs[0][LENGTH - 1], 0);
   }
@@ -45,12 +45,12 @@ TEST(the_vector_build_has_the_plain_ones_bits) {
 TEST(integers_keep_all_64_bits_and_scaling_saturates) {
   uint64_t values[] = {UINT64_MAX - 1, 1};
   uint64_t result = 0;
-  reduce_job job = {(const void *[]){values, values + 1}, (void *[]){&result}, 2, 1, 1};
-  cpu_reduce(&(formula){HALAY_MAX, HALAY_U64, HALAY_U64, 1, 1, 1}, &job);
+  reduce_args args = {(const void *[]){values, values + 1}, (void *[]){&result}, 2, 1, 1};
+  cpu_reduce(&(formula){HALAY_MAX, HALAY_U64, HALAY_U64, 1, 1, 1}, &args);
   assert_int_equal(result, UINT64_MAX - 1);
-  cpu_reduce(&(formula){HALAY_MAX, HALAY_I64, HALAY_I64, 1, 1, 1}, &job);
+  cpu_reduce(&(formula){HALAY_MAX, HALAY_I64, HALAY_I64, 1, 1, 1}, &args);
   assert_int_equal(result, 1);
-  cpu_reduce(&(formula){HALAY_SUM, HALAY_I64, HALAY_I64, 1, 1, 1e30}, &job);
+  cpu_reduce(&(formula){HALAY_SUM, HALAY_I64, HALAY_I64, 1, 1, 1e30}, &args);
   assert_int_equal(result, INT64_MIN);
 }
 

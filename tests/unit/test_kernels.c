@@ -33,7 +33,7 @@ static void expect_pairwise_tree(backend *runner) {
         for (int s = 0; s + gap < sources; s += 2 * gap) terms[s] += terms[s + gap];
       expected[i] = terms[0];
     }
-    rig.job.destination_count = RIG_DESTINATIONS;
+    rig.args.destination_count = RIG_DESTINATIONS;
     rig_run(&rig, runner, KERNEL_SUM);
     assert_memory_equal(rig.grad, expected, sizeof expected);
     for (int i = 0; i < RIG_DESTINATIONS; i++)
@@ -74,7 +74,7 @@ static void expect_master_weights_to_lead(backend *runner) {
   enum { LENGTH = BLOCK_LENGTH + 5 };
   static float expected[LENGTH];
   rig_reset(&rig, LENGTH, 1, 0);
-  rig.rule = (kernel_rule){.m_gain = 1, .lr = 1};
+  rig.rule = (kernel_coefficients){.m_gain = 1, .lr = 1};
   rig.tensor.master = rig.rows[ROW_MASTER];
   float past_the_end = rig.w[LENGTH];
   for (size_t i = 0; i < LENGTH; i++) expected[i] = rig.tensor.master[i] - rig.grad[i];
@@ -89,10 +89,10 @@ static void expect_scratch_to_spare_the_gradient(backend *runner) {
   for (int spares = 0; spares < 2; spares++) {
     kernel_rig *one = spares ? &rig : &without;
     rig_reset(one, BLOCK_LENGTH + 5, 2, 0);
-    one->rule =
-        (kernel_rule){.m_gain = 1, .v_gain = 1, .m_debias = 1, .eps = 1, .lr = 1, .max_ratio = 1};
+    one->rule = (kernel_coefficients){
+        .m_gain = 1, .v_gain = 1, .m_debias = 1, .eps = 1, .lr = 1, .max_ratio = 1};
     one->tensor.scratch = spares ? one->rows[ROW_SCRATCH] : NULL;
-    one->job.may_finish = true;
+    one->args.may_finish = true;
     float first_grad = one->grad[0];
     rig_run(one, runner, KERNEL_LAMB_MOMENTS);
     assert_int_equal(one->grad[0] == first_grad, spares);
@@ -104,9 +104,9 @@ static void expect_skips_only_if_not_finite(backend *runner) {
   static const float values[] = {1, 3e38F, INFINITY, -INFINITY, NAN};
   for (size_t i = 0; i < COUNT(values); i++) {
     rig_reset(&rig, BLOCK_LENGTH + 5, 1, 0);
-    rig.rule = (kernel_rule){.m_gain = 1, .lr = 1};
-    rig.job.max_grad_norm = INFINITY;
-    rig.job.has_dynamic_scale = true;
+    rig.rule = (kernel_coefficients){.m_gain = 1, .lr = 1};
+    rig.args.max_grad_norm = INFINITY;
+    rig.args.has_dynamic_scale = true;
     rig.grad[BLOCK_LENGTH + 4] = values[i];
     float expected = isfinite(values[i]) ? rig.w[0] - rig.grad[0] : rig.w[0];
     rig_run(&rig, runner, KERNEL_SUM_NORM);

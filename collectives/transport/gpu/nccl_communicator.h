@@ -8,15 +8,15 @@
 
 #include <pthread.h>
 
-typedef struct communicator {
+typedef struct nccl_communicator {
   nccl_library nccl;
-  process_set *set;
+  communicator *comm;
   const gpu_device *device;
   stream_handle stream;
 
   /* NCCL allows one thread at a time, so this lock keeps the watchdog out during a call. */
   pthread_mutex_t lock;
-  comm_handle comm; /* NULL until it is connected, and once it is aborted or destroyed */
+  nccl_handle handle; /* NULL until it is connected, and once it is aborted or destroyed */
   bool has_unwatched_work;
   event_handle latest_call;
 
@@ -26,27 +26,27 @@ typedef struct communicator {
   wait_clock watched_for;
   pthread_t abort_thread;
   bool has_abort_thread;
-} communicator;
+} nccl_communicator;
 
-/* Local. After a failure too, `self` is ready for communicator_free. */
-halay_status communicator_init(communicator *self, const gpu_device *card, process_set *set);
-void communicator_free(communicator *self);
+/* Local. After a failure too, `self` is ready for nccl_comm_free. */
+halay_status nccl_comm_init(nccl_communicator *self, const gpu_device *device, communicator *comm);
+void nccl_comm_free(nccl_communicator *self);
 /* Both are collective. The stream must be idle before disconnecting. */
-halay_status communicator_connect(communicator *self);
-void communicator_disconnect(communicator *self);
+halay_status nccl_comm_connect(nccl_communicator *self);
+void nccl_comm_disconnect(nccl_communicator *self);
 
 /* One NCCL call or group goes between these. The second takes its result and returns once the work
  * is on the stream; an error breaks the set. */
-halay_status communicator_begin(communicator *self);
-halay_status communicator_end(communicator *self, const char *what, int result);
+halay_status nccl_comm_begin(nccl_communicator *self);
+halay_status nccl_comm_end(nccl_communicator *self, const char *what, int result);
 
-/* ---- For the watchdog, which passes a `card` that reports its faults to nobody. */
+/* ---- For the watchdog, which passes a `device` that reports its faults to nobody. */
 
 /* Fails on an asynchronous error of NCCL's, or on work that has outlasted the timeout. */
-halay_status communicator_inspect(communicator *self, const gpu_device *card,
-                                  double timeout_seconds);
-bool communicator_has_work_in_flight(const communicator *self, const gpu_device *card);
+halay_status nccl_comm_inspect(nccl_communicator *self, const gpu_device *device,
+                               double timeout_seconds);
+bool nccl_comm_has_work_in_flight(const nccl_communicator *self, const gpu_device *device);
 /* This can block until every communicator on the GPU is being aborted. */
-void communicator_abort(communicator *self);
+void nccl_comm_abort(nccl_communicator *self);
 
 #endif

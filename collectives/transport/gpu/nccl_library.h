@@ -13,7 +13,7 @@ enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7 };
 enum { NCCL_BYTES = 1, NCCL_FLOAT16 = 6, NCCL_FLOAT32 = 7, NCCL_BFLOAT16 = 9 };
 enum { NCCL_SUM = 0 };
 
-typedef struct nccl_comm *comm_handle;
+typedef struct nccl_comm *nccl_handle;
 
 typedef struct nccl_id {
   char bytes[128];
@@ -32,24 +32,24 @@ typedef struct nccl_config {
 typedef struct nccl_library {
   int version;
   const char *(*error_string)(int result);
-  const char *(*last_error)(comm_handle comm);
+  const char *(*last_error)(nccl_handle handle);
   int (*unique_id)(nccl_id *id);
-  int (*init)(comm_handle *comm, int ranks, nccl_id id, int rank, nccl_config *config);
-  int (*async_error)(comm_handle comm, int *result);
-  int (*count)(comm_handle comm, int *ranks);
-  int (*finalize)(comm_handle comm);
-  int (*destroy)(comm_handle comm);
-  int (*abort)(comm_handle comm);
+  int (*init)(nccl_handle *handle, int ranks, nccl_id id, int rank, nccl_config *config);
+  int (*async_error)(nccl_handle handle, int *result);
+  int (*count)(nccl_handle handle, int *ranks);
+  int (*finalize)(nccl_handle handle);
+  int (*destroy)(nccl_handle handle);
+  int (*abort)(nccl_handle handle);
   int (*group_start)(void);
   int (*group_end)(void);
-  int (*send)(const void *from, size_t count, int type, int peer, comm_handle, stream_handle);
-  int (*receive)(void *to, size_t count, int type, int peer, comm_handle, stream_handle);
-  int (*broadcast)(const void *from, void *to, size_t count, int type, int root, comm_handle,
+  int (*send)(const void *from, size_t count, int type, int peer, nccl_handle, stream_handle);
+  int (*receive)(void *to, size_t count, int type, int peer, nccl_handle, stream_handle);
+  int (*broadcast)(const void *from, void *to, size_t count, int type, int root, nccl_handle,
                    stream_handle);
-  int (*allgather)(const void *from, void *to, size_t count, int type, comm_handle, stream_handle);
-  int (*allreduce)(const void *from, void *to, size_t count, int type, int op, comm_handle,
+  int (*allgather)(const void *from, void *to, size_t count, int type, nccl_handle, stream_handle);
+  int (*allreduce)(const void *from, void *to, size_t count, int type, int op, nccl_handle,
                    stream_handle);
-  int (*reduce_scatter)(const void *from, void *to, size_t count, int type, int op, comm_handle,
+  int (*reduce_scatter)(const void *from, void *to, size_t count, int type, int op, nccl_handle,
                         stream_handle);
 } nccl_library;
 

@@ -32,36 +32,36 @@ static halay_status compare_ranks(rank_facts *all, int ranks) {
 }
 
 /* Collective, with the same answer on all ranks. */
-static halay_status check_nccl_is_usable(const gpu *owner, process_set *set) {
-  const set_layout *layout = set_layout_of(set);
+static halay_status check_nccl_is_usable(const gpu_context *gpu, communicator *comm) {
+  const comm_topology *topology = comm_topology_of(comm);
   nccl_library nccl = {0};
-  rank_facts *all = calloc((size_t)layout->size, sizeof *all);
+  rank_facts *all = calloc((size_t)topology->size, sizeof *all);
   halay_status status =
-      agree_on_outcome(set, all ? nccl_library_load(&nccl) : OUT_OF_MEMORY("the list of GPUs"));
+      share_status(comm, all ? nccl_library_load(&nccl) : OUT_OF_MEMORY("the list of GPUs"));
   if (status == HALAY_OK) {
-    all[layout->rank] =
-        (rank_facts){.nccl_version = nccl.version, .rank = set_whole_rank(set, layout->rank)};
-    memcpy(all[layout->rank].uuid, owner->device->uuid, GPU_UUID_BYTES);
-    status = set_allgather(set, all, sizeof *all);
+    all[topology->rank] =
+        (rank_facts){.nccl_version = nccl.version, .rank = comm_whole_rank(comm, topology->rank)};
+    memcpy(all[topology->rank].uuid, gpu->device->uuid, GPU_UUID_BYTES);
+    status = comm_allgather(comm, all, sizeof *all);
   }
-  if (status == HALAY_OK) status = compare_ranks(all, layout->size);
-  set_free(set, all);
+  if (status == HALAY_OK) status = compare_ranks(all, topology->size);
+  comm_free_buffer(comm, all);
   return status;
 }
 
-halay_status gpu_link_choose(gpu *owner, process_set *set, gpu_link **link) {
-  const settings *chosen = owner->settings;
-  const set_layout *layout = set_layout_of(set);
+halay_status gpu_transport_choose(gpu_context *gpu, communicator *comm, gpu_transport **transport) {
+  const settings *chosen = gpu->settings;
+  const comm_topology *topology = comm_topology_of(comm);
   if (chosen->transport == TRANSPORT_MESSAGES ||
-      (layout->size == 1 && chosen->transport == TRANSPORT_AUTO))
-    return pinned_link_create(owner, set, link);
-  halay_status status = check_nccl_is_usable(owner, set);
-  if (status == HALAY_OK) return nccl_link_create(owner, set, link);
+      (topology->size == 1 && chosen->transport == TRANSPORT_AUTO))
+    return pinned_transport_create(gpu, comm, transport);
+  halay_status status = check_nccl_is_usable(gpu, comm);
+  if (status == HALAY_OK) return nccl_transport_create(gpu, comm, transport);
   if (status != HALAY_ERROR_UNSUPPORTED || chosen->transport == TRANSPORT_NCCL) return status;
   /* If the link over all ranks exists, it has already given this warning. */
-  if (layout->rank == 0 && !owner->link)
+  if (topology->rank == 0 && !gpu->transport)
     log_write(&chosen->log, HALAY_LOG_WARNING,
               "%s; GPU memory goes over MPI through pinned memory, which is slower",
               halay_last_error());
-  return pinned_link_create(owner, set, link);
+  return pinned_transport_create(gpu, comm, transport);
 }

@@ -6,7 +6,7 @@
 
 #include "collectives/transport/gpu/gpu_context.h"
 
-typedef struct gpu_link gpu_link;
+typedef struct gpu_transport gpu_transport;
 
 typedef struct span {
   void *memory;
@@ -16,41 +16,44 @@ typedef struct span {
 /* The most spans in one call. */
 enum { MAX_SPANS = 32 };
 
-struct gpu_link {
+struct gpu_transport {
   transport_choice kind;
   stream_handle stream;
   event_handle marker;
   /* Otherwise a call waits for the other ranks, and for the GPU. */
   bool only_queues;
 
-  halay_status (*broadcast)(gpu_link *self, const span *spans, size_t count, int root);
+  halay_status (*broadcast)(gpu_transport *self, const span *spans, size_t count, int root);
   /* Each span is a buffer for each rank. */
-  halay_status (*allgather)(gpu_link *self, const span *spans, size_t count);
-  /* As set_exchange. */
-  halay_status (*exchange)(gpu_link *self, const parcel *parcels);
+  halay_status (*allgather)(gpu_transport *self, const span *spans, size_t count);
+  /* As comm_exchange. */
+  halay_status (*exchange)(gpu_transport *self, const sendrecv *sendrecvs);
 
   /* Optional: sums in place, in an order of the link's own. Reduce-scatter leaves each rank the sum
    * of its own part. The type is float32, or a 16-bit one, which is rounded after each addition. */
-  halay_status (*allreduce)(gpu_link *self, void *values, size_t length, halay_dtype type);
-  halay_status (*reduce_scatter)(gpu_link *self, void *parts, size_t length_each, halay_dtype type);
+  halay_status (*allreduce)(gpu_transport *self, void *values, size_t length, halay_dtype type);
+  halay_status (*reduce_scatter)(gpu_transport *self, void *parts, size_t length_each,
+                                 halay_dtype type);
 
-  void (*destroy)(gpu_link *self);
+  void (*destroy)(gpu_transport *self);
 };
 
 /* In an exchange every GPU sends its own copy to every other. Where a host has many GPUs, or there
  * are many in all, the link's own sum costs less even at twice the width. */
-static inline bool link_prefers_nccl_sum(const gpu_link *link, const set_layout *layout) {
+static inline bool prefers_nccl_sum_for(const gpu_transport *transport,
+                                        const comm_topology *topology) {
   enum { MAX_RANKS_TO_EXCHANGE = 64 };
-  return link->allreduce && layout->host_count > 1 &&
-         (layout->size > 2 * layout->host_count || layout->size > MAX_RANKS_TO_EXCHANGE);
+  return transport->allreduce && topology->host_count > 1 &&
+         (topology->size > 2 * topology->host_count || topology->size > MAX_RANKS_TO_EXCHANGE);
 }
 
 /* The host waits for the link's stream. */
-halay_status link_finish(gpu *owner, gpu_link *link);
+halay_status gpu_transport_finish(gpu_context *gpu, gpu_transport *transport);
 
 /* All are collective over `set`. `link` may be set on failure too, to be destroyed. */
-halay_status gpu_link_choose(gpu *owner, process_set *set, gpu_link **link);
-halay_status nccl_link_create(gpu *owner, process_set *set, gpu_link **link);
-halay_status pinned_link_create(gpu *owner, process_set *set, gpu_link **link);
+halay_status gpu_transport_choose(gpu_context *gpu, communicator *comm, gpu_transport **transport);
+halay_status nccl_transport_create(gpu_context *gpu, communicator *comm, gpu_transport **transport);
+halay_status pinned_transport_create(gpu_context *gpu, communicator *comm,
+                                     gpu_transport **transport);
 
 #endif

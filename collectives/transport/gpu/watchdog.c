@@ -17,9 +17,9 @@ static const double grace_seconds = 10;
 static const double notice_seconds = 0.5;
 
 struct watchdog {
-  const gpu_device *card;
+  const gpu_device *device;
   gpu_device unhooked_card; /* has no on_fault hook, since MPI may forbid these threads */
-  process_set *set;
+  communicator *comm;
   const settings *settings;
   _Atomic uint32_t *abort_flag; /* in pinned memory */
 
@@ -58,7 +58,7 @@ static void set_and_signal(watchdog *self, bool *flag) {
  * handlers for the GPU. */
 static void end_job(const watchdog *self, const char *reason) {
   log_write(&self->settings->log, HALAY_LOG_ERROR, "rank %d ends the job: %s",
-            set_layout_of(self->set)->rank, reason);
+            comm_topology_of(self->comm)->rank, reason);
   _exit(EXIT_FAILURE);
 }
 
@@ -76,7 +76,7 @@ void watchdog_abort(watchdog *self, halay_status fault) {
     if (self->has_watching_thread)
       log_write(&self->settings->log, HALAY_LOG_ERROR,
                 "rank %d aborts NCCL, so the results of unfinished operations are undefined: %s",
-                set_layout_of(self->set)->rank, self->fault_text);
+                comm_topology_of(self->comm)->rank, self->fault_text);
     self->fault = fault;
     *self->abort_flag = 1;
     pthread_cond_broadcast(&self->changed);
@@ -93,8 +93,8 @@ void watchdog_await_abort(watchdog *self) {
 
 halay_status watchdog_copy_abort_flag(const watchdog *self, uint32_t *on_gpu,
                                       stream_handle stream) {
-  return self->card->copy(self->card, on_gpu, (const void *)self->abort_flag, sizeof *on_gpu,
-                          stream);
+  return self->device->copy(self->device, on_gpu, (const void *)self->abort_flag, sizeof *on_gpu,
+                            stream);
 }
 
 /* ---- The watching thread. */
@@ -104,15 +104,15 @@ static halay_status inspect_all(watchdog *self) {
   bool is_waiting = false;
   pthread_mutex_lock(&self->list_lock);
   for (size_t i = 0; i < self->communicators.count && status == HALAY_OK; i++) {
-    communicator *comm = self->communicators.items[i];
-    status =
-        communicator_inspect(comm, &self->unhooked_card, self->settings->patience.timeout_seconds);
-    is_waiting |= comm->is_watched;
+    nccl_communicator *nccl_comm = self->communicators.items[i];
+    status = nccl_comm_inspect(nccl_comm, &self->unhooked_card,
+                               self->settings->patience.timeout_seconds);
+    is_waiting |= nccl_comm->is_watched;
   }
   pthread_mutex_unlock(&self->list_lock);
   self->rounds++;
   bool listens = status == HALAY_OK && is_waiting && mpi_allows_threads();
-  return listens ? set_listen_for_faults(self->set) : status;
+  return listens ? comm_listen_for_faults(self->comm) : status;
 }
 
 /* An aborted kernel still signals its peers, whose calls can then end with garbage. So the peers
@@ -120,12 +120,12 @@ static halay_status inspect_all(watchdog *self) {
 static void prepare_to_abort_work(watchdog *self) {
   if (self->settings->exits_on_abort)
     end_job(self, "NCCL had work in flight; with HALAY_EXIT_ON_ABORT=off the program goes on");
-  if (mpi_allows_threads()) set_announce_fault(self->set, watchdog_check(self));
+  if (mpi_allows_threads()) comm_announce_fault(self->comm, watchdog_check(self));
   nap(notice_seconds);
 }
 
-static void *abort_one(void *comm) {
-  communicator_abort(comm);
+static void *abort_one(void *nccl_comm) {
+  nccl_comm_abort(nccl_comm);
   return NULL;
 }
 
@@ -135,18 +135,19 @@ static void abort_all(watchdog *self, bool may_query_gpu) {
   const list *all = &self->communicators;
   bool has_work = !may_query_gpu;
   for (size_t i = 0; i < all->count && may_query_gpu; i++)
-    has_work |= communicator_has_work_in_flight(all->items[i], &self->unhooked_card);
+    has_work |= nccl_comm_has_work_in_flight(all->items[i], &self->unhooked_card);
   if (has_work) prepare_to_abort_work(self);
   for (size_t i = 0; i < all->count; i++) {
-    communicator *comm = all->items[i];
-    comm->has_abort_thread = start_quiet_thread(&comm->abort_thread, abort_one, comm) == 0;
+    nccl_communicator *nccl_comm = all->items[i];
+    nccl_comm->has_abort_thread =
+        start_quiet_thread(&nccl_comm->abort_thread, abort_one, nccl_comm) == 0;
   }
   for (size_t i = 0; i < all->count; i++) {
-    communicator *comm = all->items[i];
-    if (comm->has_abort_thread)
-      pthread_join(comm->abort_thread, NULL);
+    nccl_communicator *nccl_comm = all->items[i];
+    if (nccl_comm->has_abort_thread)
+      pthread_join(nccl_comm->abort_thread, NULL);
     else
-      communicator_abort(comm);
+      nccl_comm_abort(nccl_comm);
   }
   pthread_mutex_unlock(&self->list_lock);
 }
@@ -195,13 +196,13 @@ static void *run_timer(void *argument) {
 
 /* ---- The watchdog's life. */
 
-halay_status watchdog_create(const gpu_device *card, process_set *set, const settings *chosen,
+halay_status watchdog_create(const gpu_device *device, communicator *comm, const settings *chosen,
                              watchdog **result) {
   watchdog *made = *result = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the watchdog");
-  *made = (watchdog){.card = card,
-                     .unhooked_card = *card,
-                     .set = set,
+  *made = (watchdog){.device = device,
+                     .unhooked_card = *device,
+                     .comm = comm,
                      .settings = chosen,
                      .list_lock = PTHREAD_MUTEX_INITIALIZER,
                      .lock = PTHREAD_MUTEX_INITIALIZER};
@@ -211,7 +212,7 @@ halay_status watchdog_create(const gpu_device *card, process_set *set, const set
   pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
   pthread_cond_init(&made->changed, &monotonic);
   pthread_condattr_destroy(&monotonic);
-  TRY(card->allocate_pinned(card, sizeof *made->abort_flag, (void **)&made->abort_flag));
+  TRY(device->allocate_pinned(device, sizeof *made->abort_flag, (void **)&made->abort_flag));
   *made->abort_flag = 0;
   return HALAY_OK;
 }
@@ -221,7 +222,7 @@ void watchdog_destroy(watchdog *self) {
   set_and_signal(self, &self->is_closing);
   if (self->has_watching_thread) pthread_join(self->watching_thread, NULL);
   if (self->has_timing_thread) pthread_join(self->timing_thread, NULL);
-  self->card->release_pinned(self->card, (void *)self->abort_flag);
+  self->device->release_pinned(self->device, (void *)self->abort_flag);
   list_clear(&self->communicators, NULL);
   pthread_cond_destroy(&self->changed);
   free(self);
@@ -237,18 +238,18 @@ static halay_status start_once(watchdog *self, bool *is_started, pthread_t *thre
   return FAIL(HALAY_ERROR_RESOURCE, "cannot start a thread to watch NCCL: %s", strerror(error));
 }
 
-halay_status watchdog_add(watchdog *self, communicator *comm) {
+halay_status watchdog_add(watchdog *self, nccl_communicator *nccl_comm) {
   TRY(start_once(self, &self->has_watching_thread, &self->watching_thread, watch));
   TRY(start_once(self, &self->has_timing_thread, &self->timing_thread, run_timer));
   pthread_mutex_lock(&self->list_lock);
-  halay_status status = list_append(&self->communicators, comm);
+  halay_status status = list_append(&self->communicators, nccl_comm);
   pthread_mutex_unlock(&self->list_lock);
   return status;
 }
 
-void watchdog_remove(watchdog *self, communicator *comm) {
+void watchdog_remove(watchdog *self, nccl_communicator *nccl_comm) {
   watchdog_await_abort(self);
   pthread_mutex_lock(&self->list_lock);
-  list_remove(&self->communicators, comm);
+  list_remove(&self->communicators, nccl_comm);
   pthread_mutex_unlock(&self->list_lock);
 }

@@ -12,13 +12,13 @@
 typedef struct watchdog watchdog;
 
 /* `set` has all ranks. On failure too, the result is for watchdog_destroy. */
-halay_status watchdog_create(const gpu_device *card, process_set *set, const settings *chosen,
+halay_status watchdog_create(const gpu_device *device, communicator *comm, const settings *chosen,
                              watchdog **result);
 void watchdog_destroy(watchdog *self);
 
 /* The first watchdog_add starts both threads. */
-halay_status watchdog_add(watchdog *self, communicator *comm);
-void watchdog_remove(watchdog *self, communicator *comm);
+halay_status watchdog_add(watchdog *self, nccl_communicator *nccl_comm);
+void watchdog_remove(watchdog *self, nccl_communicator *nccl_comm);
 
 /* Returns the first fault, with its text, if there has been one. */
 halay_status watchdog_check(const watchdog *self);

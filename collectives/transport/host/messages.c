@@ -16,41 +16,41 @@
 #define MIN_SHARD_BYTES (16 * KIB)
 
 typedef struct message_transport {
-  transport base;
-  process_set *set;
+  host_transport base;
+  communicator *comm;
   MPI_Request *batches[TRANSFER_SLOTS];
   void *inbox; /* for each slot, room for a shard from each peer */
   size_t shard_capacity;
 } message_transport;
 
-static message_transport *cast(transport *self) { return (message_transport *)self; }
+static message_transport *cast(host_transport *self) { return (message_transport *)self; }
 
-static char *inbox_for(transport *self, const transfer *bucket, int peer) {
-  const set_layout *layout = &cast(self)->set->layout;
-  int index = bucket->slot * (layout->size - 1) + peer - (peer > layout->rank);
+static char *inbox_for(host_transport *self, const transfer *bucket, int peer) {
+  const comm_topology *topology = &cast(self)->comm->topology;
+  int index = bucket->slot * (topology->size - 1) + peer - (peer > topology->rank);
   return (char *)cast(self)->inbox + (size_t)index * cast(self)->shard_capacity;
 }
 
-static void message_release(transport *self, region *memory) {
+static void message_release(host_transport *self, region *memory) {
   (void)self;
   host_device.release(&host_device, memory->memory, memory->bytes);
   *memory = (region){0};
 }
 
-static halay_status message_allocate(transport *self, size_t bytes, region *memory) {
+static halay_status message_allocate(host_transport *self, size_t bytes, region *memory) {
   void *allocated = NULL;
   halay_status status =
       host_device.allocate(&host_device, bytes, "weights and gradients", &allocated);
   *memory = (region){.memory = allocated, .bytes = bytes};
-  status = agree_on_outcome(cast(self)->set, status);
+  status = share_status(cast(self)->comm, status);
   if (status != HALAY_OK) message_release(self, memory);
   return status;
 }
 
-static halay_status message_reserve(transport *self, size_t bytes) {
+static halay_status message_reserve(host_transport *self, size_t bytes) {
   message_transport *messages = cast(self);
   if (bytes <= messages->shard_capacity) return HALAY_OK;
-  size_t total = bytes * TRANSFER_SLOTS * (size_t)(messages->set->layout.size - 1);
+  size_t total = bytes * TRANSFER_SLOTS * (size_t)(messages->comm->topology.size - 1);
   void *inbox = NULL;
   TRY(host_device.allocate(&host_device, total, "incoming gradients", &inbox));
   host_device.release(&host_device, messages->inbox, self->inbox_bytes);
@@ -60,59 +60,59 @@ static halay_status message_reserve(transport *self, size_t bytes) {
   return HALAY_OK;
 }
 
-static halay_status message_open(transport *self, transfer *bucket) {
-  process_set *set = cast(self)->set;
-  for (int n = 0; bucket->gather.region && n < set->layout.size - 1; n++) {
-    int peer = nth_peer(&set->layout, n);
-    TRY(batch_post(set, cast(self)->batches[bucket->slot], peer, TAG_GATHER,
-                   inbox_for(self, bucket, peer), shard_bytes(&bucket->gather, set->layout.rank),
+static halay_status message_open(host_transport *self, transfer *bucket) {
+  communicator *comm = cast(self)->comm;
+  for (int n = 0; bucket->gather.region && n < comm->topology.size - 1; n++) {
+    int peer = nth_peer(&comm->topology, n);
+    TRY(batch_post(comm, cast(self)->batches[bucket->slot], peer, TAG_GATHER,
+                   inbox_for(self, bucket, peer), shard_bytes(&bucket->gather, comm->topology.rank),
                    shard_in(&bucket->gather, peer), shard_bytes(&bucket->gather, peer)));
   }
   return HALAY_OK;
 }
 
-static void message_locate(transport *self, const transfer *bucket, shard_pointers *pointers) {
-  const set_layout *layout = &cast(self)->set->layout;
-  for (int rank = 0; bucket->gather.region && rank < layout->size; rank++)
+static void message_locate(host_transport *self, const transfer *bucket, shard_pointers *pointers) {
+  const comm_topology *topology = &cast(self)->comm->topology;
+  for (int rank = 0; bucket->gather.region && rank < topology->size; rank++)
     pointers->sources[pointers->source_count++] =
-        rank == layout->rank ? NULL : inbox_for(self, bucket, rank);
+        rank == topology->rank ? NULL : inbox_for(self, bucket, rank);
   if (bucket->publish.region && bucket->staged)
     pointers->destinations[pointers->destination_count++] =
-        shard_in(&bucket->publish, layout->rank);
+        shard_in(&bucket->publish, topology->rank);
 }
 
-static halay_status message_close(transport *self, transfer *bucket) {
-  process_set *set = cast(self)->set;
-  int me = set->layout.rank;
+static halay_status message_close(host_transport *self, transfer *bucket) {
+  communicator *comm = cast(self)->comm;
+  int me = comm->topology.rank;
   bucket->closed = true;
-  for (int n = 0; bucket->publish.region && n < set->layout.size - 1; n++) {
-    int peer = nth_peer(&set->layout, n);
-    TRY(batch_post(set, cast(self)->batches[bucket->slot], peer, TAG_PUBLISH,
+  for (int n = 0; bucket->publish.region && n < comm->topology.size - 1; n++) {
+    int peer = nth_peer(&comm->topology, n);
+    TRY(batch_post(comm, cast(self)->batches[bucket->slot], peer, TAG_PUBLISH,
                    shard_in(&bucket->publish, peer), shard_bytes(&bucket->publish, peer),
                    shard_in(&bucket->publish, me), shard_bytes(&bucket->publish, me)));
   }
   return HALAY_OK;
 }
 
-static halay_status message_test(transport *self, transfer *bucket, int *pending) {
-  return batch_test(cast(self)->set, cast(self)->batches[bucket->slot], pending);
+static halay_status message_test(host_transport *self, transfer *bucket, int *pending) {
+  return batch_test(cast(self)->comm, cast(self)->batches[bucket->slot], pending);
 }
 
-static void message_destroy(transport *self) {
+static void message_destroy(host_transport *self) {
   for (int slot = 0; slot < TRANSFER_SLOTS; slot++) free(cast(self)->batches[slot]);
   host_device.release(&host_device, cast(self)->inbox, self->inbox_bytes);
   free(self);
 }
 
-size_t message_bucket_bytes(const set_layout *layout) {
-  size_t ranks = (size_t)layout->size;
+size_t message_bucket_bytes(const comm_topology *topology) {
+  size_t ranks = (size_t)topology->size;
   return max_size(min_size(SHARD_BYTES * ranks, MAX_BUCKET_BYTES), MIN_SHARD_BYTES * ranks);
 }
 
-halay_status message_transport_create(process_set *set, transport **result) {
+halay_status message_transport_create(communicator *comm, host_transport **result) {
   message_transport *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the message transport");
-  size_t bucket_bytes = message_bucket_bytes(&set->layout);
+  size_t bucket_bytes = message_bucket_bytes(&comm->topology);
   *made = (message_transport){.base = {.bucket_bytes = bucket_bytes,
                                        .staging_bytes = bucket_bytes,
                                        .allocate = message_allocate,
@@ -123,9 +123,9 @@ halay_status message_transport_create(process_set *set, transport **result) {
                                        .close = message_close,
                                        .test = message_test,
                                        .destroy = message_destroy},
-                              .set = set};
+                              .comm = comm};
   for (int slot = 0; slot < TRANSFER_SLOTS; slot++) {
-    made->batches[slot] = batch_create(set);
+    made->batches[slot] = batch_create(comm);
     if (made->batches[slot]) continue;
     message_destroy(&made->base);
     return OUT_OF_MEMORY("the message transport");

@@ -13,72 +13,72 @@
 #include <stdlib.h>
 
 typedef struct shared_transport {
-  transport base;
-  process_set *set;
-  const set_layout *layout;
+  host_transport base;
+  communicator *comm;
+  const comm_topology *topology;
   window *counters;
   uint64_t tickets;
 } shared_transport;
 
-static shared_transport *cast(transport *self) { return (shared_transport *)self; }
+static shared_transport *cast(host_transport *self) { return (shared_transport *)self; }
 
-static halay_status shared_allocate(transport *self, size_t bytes, region *memory) {
+static halay_status shared_allocate(host_transport *self, size_t bytes, region *memory) {
   window *made = NULL;
-  TRY(window_create(cast(self)->set, bytes, &made));
-  *memory = (region){window_part(made, cast(self)->layout->rank), bytes, made};
+  TRY(window_create(cast(self)->comm, bytes, &made));
+  *memory = (region){window_part(made, cast(self)->topology->rank), bytes, made};
   return HALAY_OK;
 }
 
-static void shared_release(transport *self, region *memory) {
-  if (memory->window) window_destroy(cast(self)->set, memory->window);
+static void shared_release(host_transport *self, region *memory) {
+  if (memory->window) window_destroy(cast(self)->comm, memory->window);
   *memory = (region){0};
 }
 
-static halay_status shared_open(transport *self, transfer *bucket) {
+static halay_status shared_open(host_transport *self, transfer *bucket) {
   bucket->ticket = ++cast(self)->tickets;
-  counters_announce(cast(self)->counters, cast(self)->layout->rank, false, bucket->ticket);
+  counters_announce(cast(self)->counters, cast(self)->topology->rank, false, bucket->ticket);
   return HALAY_OK;
 }
 
-static void shared_locate(transport *self, const transfer *bucket, shard_pointers *pointers) {
-  const set_layout *layout = cast(self)->layout;
+static void shared_locate(host_transport *self, const transfer *bucket, shard_pointers *pointers) {
+  const comm_topology *topology = cast(self)->topology;
 
   const place *gather = &bucket->gather;
   const place *publish = &bucket->publish;
-  for (int rank = 0; rank < layout->size; rank++) {
-    bool is_me = rank == layout->rank;
+  for (int rank = 0; rank < topology->size; rank++) {
+    bool is_me = rank == topology->rank;
     if (gather->region)
       pointers->sources[pointers->source_count++] =
           is_me ? NULL
                 : window_part(gather->region->window, rank) + gather->offset +
-                      gather->starts[layout->rank];
+                      gather->starts[topology->rank];
     if (publish->region && !is_me)
       pointers->destinations[pointers->destination_count++] =
           window_part(publish->region->window, rank) + publish->offset +
-          publish->starts[layout->rank];
+          publish->starts[topology->rank];
   }
 }
 
-static halay_status shared_close(transport *self, transfer *bucket) {
+static halay_status shared_close(host_transport *self, transfer *bucket) {
   bucket->closed = true;
-  counters_announce(cast(self)->counters, cast(self)->layout->rank, true, bucket->ticket);
+  counters_announce(cast(self)->counters, cast(self)->topology->rank, true, bucket->ticket);
   return HALAY_OK;
 }
 
-static halay_status shared_test(transport *self, transfer *bucket, int *pending) {
-  *pending = counters_find_behind(cast(self)->counters, cast(self)->layout->size, bucket->closed,
+static halay_status shared_test(host_transport *self, transfer *bucket, int *pending) {
+  *pending = counters_find_behind(cast(self)->counters, cast(self)->topology->size, bucket->closed,
                                   bucket->ticket);
   return HALAY_OK;
 }
 
-static void shared_destroy(transport *self) {
-  window_destroy(cast(self)->set, cast(self)->counters);
+static void shared_destroy(host_transport *self) {
+  window_destroy(cast(self)->comm, cast(self)->counters);
   free(self);
 }
 
-halay_status shared_memory_transport_create(process_set *set, transport **result) {
+halay_status shared_memory_transport_create(communicator *comm, host_transport **result) {
   shared_transport *made = malloc(sizeof *made);
-  if (!made) return agree_on_outcome(set, OUT_OF_MEMORY("the shared-memory transport"));
+  if (!made) return share_status(comm, OUT_OF_MEMORY("the shared-memory transport"));
   /* Buckets in a window are copied nowhere, so they are large: few tensors are split between
    * owners, and threads get long runs. */
   *made = (shared_transport){.base = {.is_direct = true,
@@ -91,9 +91,9 @@ halay_status shared_memory_transport_create(process_set *set, transport **result
                                       .close = shared_close,
                                       .test = shared_test,
                                       .destroy = shared_destroy},
-                             .set = set,
-                             .layout = set_layout_of(set)};
-  halay_status status = window_create(set, sizeof(transfer_counters), &made->counters);
+                             .comm = comm,
+                             .topology = comm_topology_of(comm)};
+  halay_status status = window_create(comm, sizeof(transfer_counters), &made->counters);
   if (status == HALAY_OK)
     *result = &made->base;
   else

@@ -52,9 +52,9 @@ typedef struct shard_pointers {
   int source_count, destination_count;
 } shard_pointers;
 
-typedef struct transport transport;
+typedef struct host_transport host_transport;
 
-struct transport {
+struct host_transport {
   /* Kernels work on other ranks' memory in place, so publishing costs no separate pass. */
   bool is_direct;
   /* Each host's copies are summed first. This rank's own shard must then be in `gather` too. */
@@ -65,29 +65,29 @@ struct transport {
   size_t inbox_bytes;
 
   /* Collective. HALAY_ERROR_RESOURCE leaves the set usable. */
-  halay_status (*allocate)(transport *self, size_t bytes, region *memory);
-  void (*release)(transport *self, region *memory);
+  halay_status (*allocate)(host_transport *self, size_t bytes, region *memory);
+  void (*release)(host_transport *self, region *memory);
   /* Optional and local: makes room for shards of this size, so that transfers allocate nothing. */
-  halay_status (*reserve)(transport *self, size_t shard_bytes);
+  halay_status (*reserve)(host_transport *self, size_t shard_bytes);
 
-  halay_status (*open)(transport *self, transfer *bucket);
-  void (*locate)(transport *self, const transfer *bucket, shard_pointers *pointers);
-  halay_status (*close)(transport *self, transfer *bucket);
+  halay_status (*open)(host_transport *self, transfer *bucket);
+  void (*locate)(host_transport *self, const transfer *bucket, shard_pointers *pointers);
+  halay_status (*close)(host_transport *self, transfer *bucket);
   /* Sets `pending` to a rank that the latest open or close still waits for, or to -1. */
-  halay_status (*test)(transport *self, transfer *bucket, int *pending);
+  halay_status (*test)(host_transport *self, transfer *bucket, int *pending);
 
   /* Collective. `staging` has been released. */
-  void (*destroy)(transport *self);
+  void (*destroy)(host_transport *self);
 };
 
 /* Collective, and for ranks on one host. */
-halay_status shared_memory_transport_create(process_set *set, transport **result);
+halay_status shared_memory_transport_create(communicator *comm, host_transport **result);
 /* Collective, and for several hosts. */
-halay_status hosts_transport_create(process_set *set, transport **result);
+halay_status hierarchical_transport_create(communicator *comm, host_transport **result);
 /* Local. */
-halay_status message_transport_create(process_set *set, transport **result);
+halay_status message_transport_create(communicator *comm, host_transport **result);
 /* The size of a bucket that goes in messages. */
-size_t message_bucket_bytes(const set_layout *layout);
+size_t message_bucket_bytes(const comm_topology *topology);
 
 static inline size_t shard_bytes(const place *where, int rank) {
   return where->ends[rank] - where->starts[rank];

@@ -1,20 +1,20 @@
 #include "collectives/transport/host/transports.h"
 
-halay_status transports_init(transports *self, process_set *set, const settings *chosen) {
-  const set_layout *layout = set_layout_of(set);
-  *self = (transports){.set = set,
+halay_status transports_init(transports *self, communicator *comm, const settings *chosen) {
+  const comm_topology *topology = comm_topology_of(comm);
+  *self = (transports){.comm = comm,
                        .settings = chosen,
                        .prefers_shared_memory = chosen->transport != TRANSPORT_MESSAGES &&
-                                                layout->size > layout->host_count};
+                                                topology->size > topology->host_count};
 
-  if (chosen->transport == TRANSPORT_SHARED_MEMORY && layout->host_count > 1)
+  if (chosen->transport == TRANSPORT_SHARED_MEMORY && topology->host_count > 1)
     return FAIL(HALAY_ERROR_UNSUPPORTED,
                 "the shared-memory transport needs all ranks on one host, but they are on %d",
-                layout->host_count);
-  return message_transport_create(set, &self->messages);
+                topology->host_count);
+  return message_transport_create(comm, &self->messages);
 }
 
-static void destroy_one(transport *one) {
+static void destroy_one(host_transport *one) {
   if (!one) return;
   one->release(one, &one->staging);
   one->destroy(one);
@@ -25,7 +25,7 @@ void transports_destroy(transports *self) {
   destroy_one(self->messages);
 }
 
-static halay_status place_in(transport *one, placement wanted, transport **chosen) {
+static halay_status place_in(host_transport *one, placement wanted, host_transport **chosen) {
   if (wanted.stages && !one->staging.memory)
     TRY(one->allocate(one, TRANSFER_SLOTS * one->staging_bytes, &one->staging));
   if (wanted.memory) TRY(one->allocate(one, wanted.bytes, wanted.memory));
@@ -33,18 +33,18 @@ static halay_status place_in(transport *one, placement wanted, transport **chose
   return HALAY_OK;
 }
 
-halay_status transports_place(transports *self, placement wanted, transport **chosen) {
-  bool is_one_host = set_layout_of(self->set)->host_count == 1;
+halay_status transports_place(transports *self, placement wanted, host_transport **chosen) {
+  bool is_one_host = comm_topology_of(self->comm)->host_count == 1;
   if (self->prefers_shared_memory && (is_one_host || !wanted.keeps_tree)) {
     halay_status status = HALAY_OK;
     if (!self->shared_memory)
       status = (is_one_host ? shared_memory_transport_create
-                            : hosts_transport_create)(self->set, &self->shared_memory);
+                            : hierarchical_transport_create)(self->comm, &self->shared_memory);
     if (status == HALAY_OK) status = place_in(self->shared_memory, wanted, chosen);
     if (status != HALAY_ERROR_RESOURCE || self->settings->transport == TRANSPORT_SHARED_MEMORY)
       return status;
     self->prefers_shared_memory = false;
-    if (set_layout_of(self->set)->rank == 0)
+    if (comm_topology_of(self->comm)->rank == 0)
       log_write(&self->settings->log, HALAY_LOG_WARNING,
                 "%s; using MPI messages, which are slower than shared memory (in Docker, raise "
                 "--shm-size)",
@@ -54,14 +54,14 @@ halay_status transports_place(transports *self, placement wanted, transport **ch
 }
 
 const char *transports_name(const transports *self) {
-  if (set_layout_of(self->set)->size == 1) return "none";
-  if (self->prefers_shared_memory && set_layout_of(self->set)->host_count > 1)
+  if (comm_topology_of(self->comm)->size == 1) return "none";
+  if (self->prefers_shared_memory && comm_topology_of(self->comm)->host_count > 1)
     return "shared-memory+messages";
   return transport_names[self->prefers_shared_memory ? TRANSPORT_SHARED_MEMORY
                                                      : TRANSPORT_MESSAGES];
 }
 
-static size_t staging_bytes(const transport *one) {
+static size_t staging_bytes(const host_transport *one) {
   return one ? one->staging.bytes + one->inbox_bytes : 0;
 }
 

@@ -5,14 +5,14 @@
 #include "collectives/transport/host/transport.h"
 
 typedef struct transports {
-  process_set *set;
+  communicator *comm;
   const settings *settings;
-  transport *messages;
-  transport *shared_memory; /* within one host or several; made on first use */
+  host_transport *messages;
+  host_transport *shared_memory; /* within one host or several; made on first use */
   _Atomic bool prefers_shared_memory;
 } transports;
 
-halay_status transports_init(transports *self, process_set *set, const settings *chosen);
+halay_status transports_init(transports *self, communicator *comm, const settings *chosen);
 /* Collective. */
 void transports_destroy(transports *self);
 
@@ -25,7 +25,7 @@ typedef struct placement {
 
 /* Collective. Picks a transport, and allocates the memory and the staging from it. The first time
  * that shared memory runs short, this warns and turns to messages for good. */
-halay_status transports_place(transports *self, placement wanted, transport **chosen);
+halay_status transports_place(transports *self, placement wanted, host_transport **chosen);
 
 const char *transports_name(const transports *self);
 size_t transports_staging_bytes(const transports *self);

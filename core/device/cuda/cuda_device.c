@@ -79,7 +79,7 @@ static halay_status adopt_thread(const gpu_device *self) {
 
 /* ---- Memory. */
 
-static halay_status zero(const device *base, void *memory, size_t bytes, stream_handle stream) {
+static halay_status zero(const allocator *base, void *memory, size_t bytes, stream_handle stream) {
   const gpu_device *self = (const gpu_device *)base;
   if (bytes > 0) TRY_CUDA(self, cudaMemsetAsync, memory, 0, bytes, (cudaStream_t)stream);
   return HALAY_OK;
@@ -116,7 +116,8 @@ static void release_async(const gpu_device *self, void *memory, stream_handle st
   FREE_ON_GPU(self, cudaFreeAsync(memory, (cudaStream_t)stream));
 }
 
-static halay_status allocate(const device *base, size_t bytes, const char *purpose, void **memory) {
+static halay_status allocate(const allocator *base, size_t bytes, const char *purpose,
+                             void **memory) {
   const gpu_device *self = (const gpu_device *)base;
   TRY(allocate_scratch(self, bytes, purpose, memory));
   stream_handle zeroing = ((const cuda_device *)self)->zeroing;
@@ -125,7 +126,7 @@ static halay_status allocate(const device *base, size_t bytes, const char *purpo
   return HALAY_OK;
 }
 
-static void release(const device *base, void *memory, size_t bytes) {
+static void release(const allocator *base, void *memory, size_t bytes) {
   (void)bytes;
   if (memory) FREE_ON_GPU((const gpu_device *)base, cudaFree(memory));
 }

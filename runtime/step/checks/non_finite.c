@@ -41,13 +41,13 @@ bool non_finite_is_known(const halay_optimizer *optimizer) {
   if (optimizer->non_finite.ruined || optimizer->non_finite.dropped) return true;
   if (!optimizer->work.on_gpu) return false;
   /* A copy may be arriving. It is only a hint, since the record is read again after a wait. */
-  const volatile kernel_non_finite *copy = &optimizer->work.on_gpu->pinned->decision.non_finite;
+  const volatile kernel_non_finite *copy = &optimizer->work.on_gpu->pinned->clip_result.non_finite;
   return copy->ruined || copy->dropped;
 }
 
 static halay_status read_record(halay_optimizer *optimizer) {
-  TRY(decision_await(optimizer));
-  return decision_read_non_finite(optimizer);
+  TRY(clip_result_await(optimizer));
+  return clip_result_read_non_finite(optimizer);
 }
 
 /* Gives all ranks the earliest ruin, which only a shard's owner has seen. They all saw any drop. */
@@ -55,18 +55,17 @@ static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unrep
   enum { IS_RUINED = 1, HAS_UNREPORTED_DROP = 2 };
   const halay_context *context = optimizer->context;
   kernel_non_finite *known = &optimizer->non_finite;
-  proposal mine = {.call = this_thread()->call, .status = read_record(optimizer)};
+  call_check mine = {.call = this_thread()->call, .status = read_record(optimizer)};
   mine.weight = step_of(known->ruined);
   mine.checksum = tensor_of(known->ruined);
   if (known->ruined) mine.flags |= IS_RUINED;
   /* A joined rank has no batch to drop. */
-  if (has_unreported_drop(optimizer) && !optimizer->is_standing_in)
-    mine.flags |= HAS_UNREPORTED_DROP;
-  TRY(optimizer_agree(optimizer, mine));
+  if (has_unreported_drop(optimizer) && !optimizer->has_joined) mine.flags |= HAS_UNREPORTED_DROP;
+  TRY(optimizer_check_call(optimizer, mine));
 
   *is_unreported = false;
-  for (int rank = 0; rank < context->layout->size; rank++) {
-    const header *theirs = &agreed_headers(context->set)[rank];
+  for (int rank = 0; rank < context->topology->size; rank++) {
+    const call_header *theirs = &call_headers(context->comm)[rank];
     step_and_tensor found = pack_step_and_tensor((uint32_t)theirs->weight, theirs->checksum);
     if ((theirs->flags & IS_RUINED) && found > known->ruined) known->ruined = found;
     *is_unreported |= (theirs->flags & HAS_UNREPORTED_DROP) != 0;
@@ -109,10 +108,10 @@ static halay_status check_if_mended(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->trained.count && status == HALAY_OK; i++)
     if (trained_at(optimizer, i)->recent_updates)
       status = scan_tensor(trained_at(optimizer, i), &is_finite);
-  TRY(optimizer_agree(
-      optimizer, (proposal){.call = this_thread()->call, .status = status, .flags = is_finite}));
-  for (int rank = 0; rank < context->layout->size; rank++)
-    if (!agreed_headers(context->set)[rank].flags) return HALAY_OK;
+  TRY(optimizer_check_call(
+      optimizer, (call_check){.call = this_thread()->call, .status = status, .flags = is_finite}));
+  for (int rank = 0; rank < context->topology->size; rank++)
+    if (!call_headers(context->comm)[rank].flags) return HALAY_OK;
   return non_finite_forget(optimizer);
 }
 
@@ -135,7 +134,7 @@ halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
 
 halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_refused) {
   TRY(read_record(optimizer));
-  if (optimizer->context->layout->size == 1 && !non_finite_is_known(optimizer)) return HALAY_OK;
+  if (optimizer->context->topology->size == 1 && !non_finite_is_known(optimizer)) return HALAY_OK;
   return allgather_records(optimizer, is_refused);
 }
 

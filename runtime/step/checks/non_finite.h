@@ -28,7 +28,7 @@ halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused);
 halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_refused);
 halay_status non_finite_report(halay_optimizer *optimizer, const char *call);
 
-/* Local. Fails once for a dropped step that decision_await has found. */
+/* Local. Fails once for a dropped step that clip_result_await has found. */
 halay_status non_finite_report_dropped(halay_optimizer *optimizer);
 
 #endif

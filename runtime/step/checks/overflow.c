@@ -11,7 +11,7 @@
   "is not finite, after %" PRId64 " skipped steps in a row with the loss scale at its floor of %g"
 
 halay_status overflow_blame_this_rank(halay_optimizer *optimizer) {
-  for (size_t i = 0; i < optimizer->trained.count && !optimizer->is_standing_in; i++) {
+  for (size_t i = 0; i < optimizer->trained.count && !optimizer->has_joined; i++) {
     const halay_param *param = trained_at(optimizer, i);
     const section *part = section_at(optimizer, param->section);
     int64_t length = (int64_t)param->length;
@@ -26,14 +26,14 @@ halay_status overflow_blame_this_rank(halay_optimizer *optimizer) {
     TRY(halay_all_finite(optimizer->context, arrays, count, &is_finite, optimizer->stream));
     if (!is_finite)
       return FAIL(HALAY_ERROR_NOT_FINITE, "halay_step: rank %d's gradient of '%s' " AFTER_SKIPS,
-                  optimizer->context->layout->rank, param->name, optimizer->skips_at_floor,
+                  optimizer->context->topology->rank, param->name, optimizer->skips_at_floor,
                   optimizer->loss_scale.scale);
   }
   return HALAY_OK;
 }
 
 halay_status overflow_blame_the_sum(halay_optimizer *optimizer) {
-  TRY(decision_await(optimizer));
+  TRY(clip_result_await(optimizer));
   if (!optimizer->report.skipped) return HALAY_OK;
   TRY(download_norms(optimizer));
   const workspace *work = &optimizer->work;

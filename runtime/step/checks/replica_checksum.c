@@ -12,10 +12,10 @@ static halay_status add_run(halay_optimizer *optimizer, size_t first, size_t end
   return launch_across_types(optimizer, KERNEL_CHECKSUM, first, end, stream);
 }
 
-halay_status replica_watch_launch(halay_optimizer *optimizer, stream_handle stream) {
+halay_status replica_checksum_launch(halay_optimizer *optimizer, stream_handle stream) {
   const halay_context *context = optimizer->context;
   const workspace *work = &optimizer->work;
-  if (!context->settings.checks_replicas || context->layout->size == 1 ||
+  if (!context->settings.checks_replicas || context->topology->size == 1 ||
       optimizer->steps % STEPS_BETWEEN != 0)
     return HALAY_OK;
   size_t slice = (size_t)(optimizer->steps / STEPS_BETWEEN % SLICES);
@@ -28,13 +28,13 @@ halay_status replica_watch_launch(halay_optimizer *optimizer, stream_handle stre
   }
   TRY(add_run(optimizer, first, end, stream));
   if (!work->has_checksum || !work->on_gpu) return HALAY_OK;
-  const gpu_device *card = context->gpu->device;
-  TRY(card->copy(card, &work->on_gpu->pinned->checksum, &work->on_gpu->tables.scalars->checksum,
-                 sizeof(uint32_t), stream));
-  return card->record(card, work->on_gpu->checksum_copied, stream);
+  const gpu_device *device = context->gpu->device;
+  TRY(device->copy(device, &work->on_gpu->pinned->checksum, &work->on_gpu->tables.scalars->checksum,
+                   sizeof(uint32_t), stream));
+  return device->record(device, work->on_gpu->checksum_copied, stream);
 }
 
-halay_status replica_watch_collect(halay_optimizer *optimizer, uint32_t *checksum) {
+halay_status replica_checksum_collect(halay_optimizer *optimizer, uint32_t *checksum) {
   workspace *work = &optimizer->work;
   *checksum = 0;
   if (!work->has_checksum) return HALAY_OK;

@@ -7,8 +7,8 @@
 #include "runtime/optimizer.h"
 
 /* After an update. */
-halay_status replica_watch_launch(halay_optimizer *optimizer, stream_handle stream);
+halay_status replica_checksum_launch(halay_optimizer *optimizer, stream_handle stream);
 /* 0 if the latest step took none. On a GPU this waits for that step. */
-halay_status replica_watch_collect(halay_optimizer *optimizer, uint32_t *checksum);
+halay_status replica_checksum_collect(halay_optimizer *optimizer, uint32_t *checksum);
 
 #endif

@@ -13,25 +13,25 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static void describe_replica(const void *argument, facts *out) {
+static void describe_replica(const void *argument, mismatch_details *out) {
   const halay_optimizer *optimizer = argument;
   for (size_t i = 0; i < optimizer->trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
-    facts_add(out, "weights of '%s' with hash %016" PRIx64, param->name,
-              memory_hash(optimizer, param->data, param_bytes(param)));
-    facts_add(out, "%" PRId64 " update(s) of '%s'", param->update_count, param->name);
+    details_add(out, "weights of '%s' with hash %016" PRIx64, param->name,
+                memory_hash(optimizer, param->data, param_bytes(param)));
+    details_add(out, "%" PRId64 " update(s) of '%s'", param->update_count, param->name);
     state_describe_written(param, out);
   }
 }
 
 halay_status replicas_compare_all(halay_optimizer *optimizer) {
   TRY(schedule_await_all(optimizer));
-  return optimizer_agree(
+  return optimizer_check_call(
       optimizer,
-      (proposal){.call = this_thread()->call,
-                 .describe = describe_replica,
-                 .argument = optimizer,
-                 .advice = "call halay_optimizer_broadcast, or add the broadcast callback"});
+      (call_check){.call = this_thread()->call,
+                   .describe = describe_replica,
+                   .argument = optimizer,
+                   .advice = "call halay_optimizer_broadcast, or add the broadcast callback"});
 }
 
 void replicas_mark_all(halay_optimizer *optimizer, bool is_written) {
@@ -76,12 +76,13 @@ static halay_status checksum_written(halay_optimizer *optimizer, uint32_t *check
 }
 
 halay_status replicas_check(halay_optimizer *optimizer) {
-  if (optimizer->context->layout->size > 1) {
+  if (optimizer->context->topology->size > 1) {
     uint32_t checksum = 0;
     TRY(checksum_written(optimizer, &checksum));
-    TRY(optimizer_agree(optimizer, (proposal){.call = this_thread()->call, .checksum = checksum}));
+    TRY(optimizer_check_call(optimizer,
+                             (call_check){.call = this_thread()->call, .checksum = checksum}));
     /* Checksums also differ if ranks hold the same weights but marked different tensors. */
-    if (!agreed_checksums_match(optimizer->context->set)) TRY(replicas_compare_all(optimizer));
+    if (!call_checksums_match(optimizer->context->comm)) TRY(replicas_compare_all(optimizer));
   }
   for (size_t i = 0; i < optimizer->trained.count; i++)
     TRY(state_accept_written(trained_at(optimizer, i)));
@@ -103,7 +104,7 @@ typedef struct tensor_summary {
 
 typedef struct broadcast {
   halay_optimizer *optimizer;
-  process_set *set;
+  communicator *comm;
   int root;
   bool is_root;
   tensor_summary *summaries; /* the root's, one for each parameter */
@@ -112,9 +113,9 @@ typedef struct broadcast {
   size_t span_count;
 } broadcast;
 
-static void describe_broadcast(const void *argument, facts *out) {
+static void describe_broadcast(const void *argument, mismatch_details *out) {
   const broadcast *self = argument;
-  facts_add(out, "root %d", self->root);
+  details_add(out, "root %d", self->root);
   describe_model(self->optimizer, out);
 }
 
@@ -122,7 +123,7 @@ static halay_status prepare(broadcast *self) {
   halay_optimizer *optimizer = self->optimizer;
   TRY(context_check_root(optimizer->context, self->root));
   TRY(optimizer_check_ready(optimizer, "halay_optimizer_broadcast"));
-  TRY(decision_await(optimizer));
+  TRY(clip_result_await(optimizer));
   self->summaries = calloc(optimizer->trained.count + 1, sizeof *self->summaries);
   if (!self->summaries) return OUT_OF_MEMORY("a broadcast");
   for (size_t i = 0; i < optimizer->trained.count; i++) {
@@ -136,29 +137,29 @@ static halay_status prepare(broadcast *self) {
 
 static halay_status send_summaries(broadcast *self) {
   size_t count = self->optimizer->trained.count;
-  TRY(set_broadcast(self->set, self->summaries, count * sizeof *self->summaries, self->root));
+  TRY(comm_broadcast(self->comm, self->summaries, count * sizeof *self->summaries, self->root));
   size_t longest = 1;
   for (size_t i = 0; i < count && !self->is_root; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       if (self->summaries[i].is_written[slot])
         longest = max_size(longest, trained_at(self->optimizer, i)->length);
   self->incoming = malloc(longest * sizeof(float));
-  return agree_on_outcome(self->set, self->incoming ? HALAY_OK : OUT_OF_MEMORY("a broadcast"));
+  return share_status(self->comm, self->incoming ? HALAY_OK : OUT_OF_MEMORY("a broadcast"));
 }
 
-static halay_status flush_spans(broadcast *self, gpu_link *link) {
+static halay_status flush_spans(broadcast *self, gpu_transport *transport) {
   size_t count = self->span_count;
   self->span_count = 0;
-  return link->broadcast(link, self->spans, count, self->root);
+  return transport->broadcast(transport, self->spans, count, self->root);
 }
 
 /* Between GPUs, many go in one call. */
 static halay_status send_memory(broadcast *self, void *memory, size_t bytes) {
-  const gpu *card = self->optimizer->context->gpu;
-  if (!card) return set_broadcast(self->set, memory, bytes, self->root);
-  if (!card->link || bytes == 0) return HALAY_OK;
+  const gpu_context *gpu = self->optimizer->context->gpu;
+  if (!gpu) return comm_broadcast(self->comm, memory, bytes, self->root);
+  if (!gpu->transport || bytes == 0) return HALAY_OK;
   self->spans[self->span_count++] = (span){memory, bytes};
-  return self->span_count == MAX_SPANS ? flush_spans(self, card->link) : HALAY_OK;
+  return self->span_count == MAX_SPANS ? flush_spans(self, gpu->transport) : HALAY_OK;
 }
 
 static halay_status send_tensors(broadcast *self) {
@@ -183,7 +184,7 @@ static halay_status send_written_state(const broadcast *self, halay_param *param
   for (size_t slot = 0; slot < STATE_SLOTS; slot++) {
     if (!summary->is_written[slot]) continue;
     float *values = self->is_root ? param->written_state[slot] : self->incoming;
-    TRY(set_broadcast(self->set, values, param->length * sizeof(float), self->root));
+    TRY(comm_broadcast(self->comm, values, param->length * sizeof(float), self->root));
     TRY(state_install(param, slot, values));
   }
   state_drop_written(param);
@@ -194,41 +195,41 @@ static halay_status send_written_state(const broadcast *self, halay_param *param
 static halay_status send_everything(broadcast *self) {
   halay_optimizer *optimizer = self->optimizer;
   TRY(send_summaries(self));
-  gpu *card = optimizer->context->gpu;
-  bool has_link = card && card->link;
+  gpu_context *gpu = optimizer->context->gpu;
+  bool has_transport = gpu && gpu->transport;
   TRY(schedule_await_all(optimizer));
-  if (has_link) TRY(gpu_order(card, card->link->stream, optimizer->stream));
+  if (has_transport) TRY(gpu_order(gpu, gpu->transport->stream, optimizer->stream));
   TRY(send_tensors(self));
-  if (has_link && self->span_count > 0) TRY(flush_spans(self, card->link));
-  if (has_link) TRY(gpu_order(card, optimizer->stream, card->link->stream));
+  if (has_transport && self->span_count > 0) TRY(flush_spans(self, gpu->transport));
+  if (has_transport) TRY(gpu_order(gpu, optimizer->stream, gpu->transport->stream));
   for (size_t i = 0; i < optimizer->trained.count; i++)
     TRY(send_written_state(self, trained_at(optimizer, i)));
   for (size_t i = 0; i < optimizer->groups.count; i++)
-    TRY(set_broadcast(self->set, &group_at(optimizer, i)->values, sizeof(group_values),
-                      self->root));
-  TRY(set_broadcast(self->set, &optimizer->loss_scale, sizeof optimizer->loss_scale, self->root));
-  TRY(set_broadcast(self->set, &optimizer->skips_at_floor, sizeof(int64_t), self->root));
+    TRY(comm_broadcast(self->comm, &group_at(optimizer, i)->values, sizeof(group_values),
+                       self->root));
+  TRY(comm_broadcast(self->comm, &optimizer->loss_scale, sizeof optimizer->loss_scale, self->root));
+  TRY(comm_broadcast(self->comm, &optimizer->skips_at_floor, sizeof(int64_t), self->root));
   return state_follow_weights(optimizer);
 }
 
 static halay_status broadcast_from(halay_optimizer *optimizer, int root) {
   halay_context *context = optimizer->context;
   broadcast self = {.optimizer = optimizer,
-                    .set = context->set,
+                    .comm = context->comm,
                     .root = root,
-                    .is_root = context->layout->rank == root};
+                    .is_root = context->topology->rank == root};
   halay_status status = prepare(&self);
-  status = optimizer_agree(optimizer, (proposal){.call = "halay_optimizer_broadcast",
-                                                 .status = status,
-                                                 .describe = describe_broadcast,
-                                                 .argument = &self});
+  status = optimizer_check_call(optimizer, (call_check){.call = "halay_optimizer_broadcast",
+                                                        .status = status,
+                                                        .describe = describe_broadcast,
+                                                        .argument = &self});
   if (status == HALAY_OK) status = send_everything(&self);
-  set_free(self.set, self.summaries);
-  set_free(self.set, self.incoming);
+  comm_free_buffer(self.comm, self.summaries);
+  comm_free_buffer(self.comm, self.incoming);
   return status;
 }
 
 halay_status halay_optimizer_broadcast(halay_optimizer *optimizer, int root) {
   REQUIRE(optimizer);
-  RETURN_IN_TURN(optimizer->context, broadcast_from(optimizer, root));
+  RETURN_AS_EXCLUSIVE_CALL(optimizer->context, broadcast_from(optimizer, root));
 }

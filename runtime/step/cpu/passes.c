@@ -9,20 +9,20 @@
 /* Ranks share each block's norms, not each shard's, so no sum depends on who owns what. */
 static halay_status share_norms(halay_optimizer *optimizer) {
   workspace *work = &optimizer->work;
-  return set_allgather_ragged(optimizer->context->set, work->tables.norms, work->plan.norm_cuts);
+  return comm_allgather_ragged(optimizer->context->comm, work->tables.norms, work->plan.norm_cuts);
 }
 
 static halay_status decide_from_norms(halay_optimizer *optimizer, kernel_op op) {
-  kernel_job job = decision_job(optimizer, op);
-  return launch(optimizer, &job);
+  kernel_args args = global_step_args(optimizer, op);
+  return launch(optimizer, &args);
 }
 
 /* The pass before the update, if one is needed. */
 static halay_status sum_and_decide(halay_optimizer *optimizer) {
-  bool decides = needs_decision(optimizer);
+  bool decides = needs_norm_pass(optimizer);
   kernel_op op = decides ? KERNEL_SUM_NORM : KERNEL_SUM;
   optimizer->work.is_summed = true;
-  if (optimizer->context->layout->size == 1) {
+  if (optimizer->context->topology->size == 1) {
     TRY(gradients_keep_alone(optimizer));
     if (decides) TRY(launch_on_held(optimizer, op, NULL));
   } else if (optimizer->replicated || decides) {
@@ -55,5 +55,5 @@ halay_status cpu_passes_update(halay_optimizer *optimizer) {
   TRY(sum_and_decide(optimizer));
   if (optimizer->work.tables.scalars->skips) return HALAY_OK;
   TRY(holds_all_state(optimizer) ? update_replicated(optimizer) : update_sharded(optimizer));
-  return replica_watch_launch(optimizer, NULL);
+  return replica_checksum_launch(optimizer, NULL);
 }

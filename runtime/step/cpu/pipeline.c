@@ -18,17 +18,17 @@ typedef struct pipeline {
   slice slots[TRANSFER_SLOTS];
 } pipeline;
 
-static const set_layout *layout_of(const pipeline *self) {
-  return self->optimizer->context->layout;
+static const comm_topology *layout_of(const pipeline *self) {
+  return self->optimizer->context->topology;
 }
 
-static kernel_job job_for(const pipeline *self, const slice *one, kernel_op op, int owner) {
-  kernel_job job =
-      blocks_job(self->optimizer, op, one->first_blocks[owner], one->end_blocks[owner]);
-  job.origin = job.tables->blocks[job.first_block].flat;
+static kernel_args args_for(const pipeline *self, const slice *one, kernel_op op, int owner) {
+  kernel_args args =
+      block_args(self->optimizer, op, one->first_blocks[owner], one->end_blocks[owner]);
+  args.origin = args.tables->blocks[args.first_block].flat;
   /* The ranks do not know yet which tensors are frozen. */
-  job.ignores_rules = job.runs_alone = self->pass.is_early;
-  return job;
+  args.includes_frozen = args.runs_alone = self->pass.is_early;
+  return args;
 }
 
 /* This rank's own shard is read where it lies, unless it must be treated as the others' are.
@@ -44,13 +44,13 @@ static halay_status pack(const pipeline *self, const slice *one) {
   for (int owner = 0; owner < layout_of(self)->size; owner++) {
     if (one->first_blocks[owner] == one->end_blocks[owner]) continue;
     if (owner == layout_of(self)->rank && !packs_own_shard(self, &one->route)) continue;
-    kernel_job job = job_for(self, one, KERNEL_PACK, owner);
-    job.sources = (const void *const[]){contribution ? contribution + job.origin : NULL};
-    job.source_type = HALAY_F32;
-    job.destinations = (void *const[]){shard_in(&one->transfer.gather, owner)};
-    job.destination_count = 1;
-    job.destination_type = one->route.gather.type;
-    TRY(launch(self->optimizer, &job));
+    kernel_args args = args_for(self, one, KERNEL_PACK, owner);
+    args.sources = (const void *const[]){contribution ? contribution + args.origin : NULL};
+    args.source_type = HALAY_F32;
+    args.destinations = (void *const[]){shard_in(&one->transfer.gather, owner)};
+    args.destination_count = 1;
+    args.destination_type = one->route.gather.type;
+    TRY(launch(self->optimizer, &args));
   }
   return HALAY_OK;
 }
@@ -60,10 +60,10 @@ static halay_status unpack(const pipeline *self, const slice *one) {
   for (int owner = 0; owner < layout_of(self)->size; owner++) {
     if (one->first_blocks[owner] == one->end_blocks[owner] || owner == layout_of(self)->rank)
       continue;
-    kernel_job job = job_for(self, one, op, owner);
-    job.sources = (const void *const[]){shard_in(&one->transfer.publish, owner)};
-    job.source_type = one->route.publish.type;
-    TRY(launch(self->optimizer, &job));
+    kernel_args args = args_for(self, one, op, owner);
+    args.sources = (const void *const[]){shard_in(&one->transfer.publish, owner)};
+    args.source_type = one->route.publish.type;
+    TRY(launch(self->optimizer, &args));
   }
   return HALAY_OK;
 }
@@ -72,14 +72,14 @@ static halay_status combine(const transfer *bucket, int owner, const void *const
                             void *partial) {
   const pipeline *self = bucket->user;
   const slice *one = &self->slots[bucket->slot];
-  kernel_job job = job_for(self, one, KERNEL_PACK, owner);
-  job.sources = copies;
-  job.source_count = count;
-  job.source_type = one->route.gather.type;
-  job.destinations = &partial;
-  job.destination_count = 1;
-  job.destination_type = one->route.source_type;
-  return launch(self->optimizer, &job);
+  kernel_args args = args_for(self, one, KERNEL_PACK, owner);
+  args.sources = copies;
+  args.source_count = count;
+  args.source_type = one->route.gather.type;
+  args.destinations = &partial;
+  args.destination_count = 1;
+  args.destination_type = one->route.source_type;
+  return launch(self->optimizer, &args);
 }
 
 /* Every rank passes over the same buckets: those whose tensors are all frozen. */
@@ -116,33 +116,33 @@ static halay_status open_slice(pipeline *self) {
 
 static halay_status compute_and_close(pipeline *self, slice *one) {
   const route *way = &one->route;
-  transport *carrier = way->section->transport;
+  host_transport *transport = way->section->transport;
   shard_pointers *pointers = &self->optimizer->work.pointers;
   pointers->source_count = pointers->destination_count = 0;
-  carrier->locate(carrier, &one->transfer, pointers);
+  transport->locate(transport, &one->transfer, pointers);
 
   int me = layout_of(self)->rank;
-  if (packs_own_shard(self, way) && !carrier->combines)
+  if (packs_own_shard(self, way) && !transport->combines)
     pointers->sources[me] = shard_in(&one->transfer.gather, me);
-  kernel_job job = job_for(self, one, self->pass.op, me);
-  job.sources = pointers->sources;
-  job.source_count = pointers->source_count;
-  job.source_type = way->source_type;
-  job.destinations = pointers->destinations;
-  job.destination_count = pointers->destination_count;
-  job.destination_type = way->publish.type;
-  job.may_finish = way->may_finish;
-  job.forgets_sum = way->forgets_sum;
-  job.measures = !self->pass.is_early && op_measures(self->optimizer, job.op);
-  job.streaming = self->pass.publishes != PUBLISH_SUMS && !way->section->is_adopted;
-  TRY(launch(self->optimizer, &job));
+  kernel_args args = args_for(self, one, self->pass.op, me);
+  args.sources = pointers->sources;
+  args.source_count = pointers->source_count;
+  args.source_type = way->source_type;
+  args.destinations = pointers->destinations;
+  args.destination_count = pointers->destination_count;
+  args.destination_type = way->publish.type;
+  args.may_finish = way->may_finish;
+  args.forgets_sum = way->forgets_sum;
+  args.measures = !self->pass.is_early && op_measures(self->optimizer, args.op);
+  args.streaming = self->pass.publishes != PUBLISH_SUMS && !way->section->is_adopted;
+  TRY(launch(self->optimizer, &args));
   self->closed++;
-  return carrier->close(carrier, &one->transfer);
+  return transport->close(transport, &one->transfer);
 }
 
 static halay_status test(slice *one, int *pending) {
-  transport *carrier = one->route.section->transport;
-  return carrier->test(carrier, &one->transfer, pending);
+  host_transport *transport = one->route.section->transport;
+  return transport->test(transport, &one->transfer, pending);
 }
 
 /* Makes one change of state, if any can be made without waiting. Otherwise `pending` becomes the
@@ -174,7 +174,7 @@ halay_status pipeline_run(halay_optimizer *optimizer, pass what) {
     if (moved)
       clock = (wait_clock){0};
     else if (pending >= 0)
-      TRY(set_idle(optimizer->context->set, &clock, pending));
+      TRY(comm_idle(optimizer->context->comm, &clock, pending));
     else
       return HALAY_OK;
   }

@@ -6,10 +6,10 @@
 #include "runtime/step/gradients.h"
 #include "runtime/step/launch.h"
 
-typedef struct journey {
+typedef struct bucket_transfer {
   halay_optimizer *optimizer;
   const plan_bucket *bucket;
-  gpu_link *link;
+  gpu_transport *transport;
   const staging_area *area;
   /* A transfer with kernels runs on the area's stream. Any other uses the link's, and no area. */
   stream_handle stream;
@@ -18,11 +18,11 @@ typedef struct journey {
   bool is_staged;
   char *parts; /* a shard for each rank: the tensors' own memory, or staging */
   size_t shard_length, shard_bytes;
-} journey;
+} bucket_transfer;
 
 /* `is_in_tensors` is false for what lies in accumulators or scratch. */
-static journey set_out(halay_optimizer *optimizer, size_t index, halay_dtype type,
-                       bool with_gradients, bool is_in_tensors) {
+static bucket_transfer set_out(halay_optimizer *optimizer, size_t index, halay_dtype type,
+                               bool with_gradients, bool is_in_tensors) {
   const halay_context *context = optimizer->context;
   const gpu_workspace *work = optimizer->work.on_gpu;
   const plan_bucket *bucket = &optimizer->work.plan.buckets[index];
@@ -32,70 +32,72 @@ static journey set_out(halay_optimizer *optimizer, size_t index, halay_dtype typ
   bool has_kernels = is_staged || (with_gradients &&
                                    (type != HALAY_F32 || gpu_sums_in_fixed_order(optimizer, type)));
   const staging_area *area = &work->areas[index % STAGING_AREAS];
-  return (journey){.optimizer = optimizer,
-                   .bucket = bucket,
-                   .link = context->gpu->link,
-                   .area = area,
-                   .stream = has_kernels ? area->stream : context->gpu->link->stream,
-                   .rank = context->layout->rank,
-                   .ranks = context->layout->size,
-                   .type = type,
-                   .is_staged = is_staged,
-                   .parts = is_staged ? area->packed : part->memory.memory + offset,
-                   .shard_length = bucket->cuts[1],
-                   .shard_bytes = bucket->cuts[1] * dtype_bytes(type)};
+  return (bucket_transfer){.optimizer = optimizer,
+                           .bucket = bucket,
+                           .transport = context->gpu->transport,
+                           .area = area,
+                           .stream = has_kernels ? area->stream : context->gpu->transport->stream,
+                           .rank = context->topology->rank,
+                           .ranks = context->topology->size,
+                           .type = type,
+                           .is_staged = is_staged,
+                           .parts = is_staged ? area->packed : part->memory.memory + offset,
+                           .shard_length = bucket->cuts[1],
+                           .shard_bytes = bucket->cuts[1] * dtype_bytes(type)};
 }
 
-static halay_status order(const journey *self, stream_handle later, stream_handle earlier) {
+static halay_status order(const bucket_transfer *self, stream_handle later, stream_handle earlier) {
   if (later == earlier) return HALAY_OK;
-  const gpu_device *card = self->optimizer->context->gpu->device;
-  TRY(card->record(card, self->area->handover, earlier));
-  return card->wait(card, later, self->area->handover);
+  const gpu_device *device = self->optimizer->context->gpu->device;
+  TRY(device->record(device, self->area->handover, earlier));
+  return device->wait(device, later, self->area->handover);
 }
 
 /* Queues a collective after the bucket's earlier kernels, and before its later ones. */
-#define TRY_ON_LINK(self, function, ...)                                                           \
+#define TRY_ON_TRANSPORT(self, function, ...)                                                      \
   do {                                                                                             \
-    TRY(order(self, (self)->link->stream, (self)->stream));                                        \
-    TRY((self)->link->function((self)->link, __VA_ARGS__));                                        \
-    TRY(order(self, (self)->stream, (self)->link->stream));                                        \
+    TRY(order(self, (self)->transport->stream, (self)->stream));                                   \
+    TRY((self)->transport->function((self)->transport, __VA_ARGS__));                              \
+    TRY(order(self, (self)->stream, (self)->transport->stream));                                   \
   } while (0)
 
-static span all_parts(const journey *self) {
+static span all_parts(const bucket_transfer *self) {
   return (span){self->parts, (size_t)self->ranks * self->shard_bytes};
 }
 
 /* Frozen tensors travel too: a reduction may start before the ranks know which those are. */
-static kernel_job shards_job(const journey *self, kernel_op op, int first_owner, int end_owner) {
+static kernel_args shard_args(const bucket_transfer *self, kernel_op op, int first_owner,
+                              int end_owner) {
   const size_t *cuts = self->bucket->block_cuts;
-  kernel_job job = blocks_job(self->optimizer, op, cuts[first_owner], cuts[end_owner]);
-  job.origin = self->bucket->flat;
-  job.source_type = job.destination_type = self->type;
-  job.ignores_rules = true;
-  return job;
+  kernel_args args = block_args(self->optimizer, op, cuts[first_owner], cuts[end_owner]);
+  args.origin = self->bucket->flat;
+  args.source_type = args.destination_type = self->type;
+  args.includes_frozen = true;
+  return args;
 }
 
-static halay_status pack(const journey *self, kernel_job job) {
+static halay_status pack(const bucket_transfer *self, kernel_args args) {
   if (!self->is_staged) return HALAY_OK;
-  job.destinations = (void *const[]){self->parts};
-  job.destination_count = 1;
-  return launch_on(self->optimizer, &job, self->stream);
+  args.destinations = (void *const[]){self->parts};
+  args.destination_count = 1;
+  return launch_on(self->optimizer, &args, self->stream);
 }
 
-static halay_status unpack(const journey *self, kernel_op op, int first_owner, int end_owner) {
+static halay_status unpack(const bucket_transfer *self, kernel_op op, int first_owner,
+                           int end_owner) {
   /* A 16-bit sum is widened for the update even if it was made in place. */
   if (!self->is_staged && (op != KERNEL_SUM || self->type == HALAY_F32)) return HALAY_OK;
-  kernel_job job = shards_job(self, op, first_owner, end_owner);
-  job.sources = (const void *const[]){self->parts};
-  if (op == KERNEL_UNPACK_WEIGHTS) job.abort_flag = self->area->abort_flag;
-  return launch_on(self->optimizer, &job, self->stream);
+  kernel_args args = shard_args(self, op, first_owner, end_owner);
+  args.sources = (const void *const[]){self->parts};
+  if (op == KERNEL_UNPACK_WEIGHTS) args.abort_flag = self->area->abort_flag;
+  return launch_on(self->optimizer, &args, self->stream);
 }
 
 /* Brings what `packing` reads of each owner's shard to the other ranks. */
-static halay_status share(const journey *self, kernel_job packing, kernel_op unpacking) {
+static halay_status share(const bucket_transfer *self, kernel_args packing, kernel_op unpacking) {
   span parts = all_parts(self);
   TRY(pack(self, packing));
-  TRY_ON_LINK(self, allgather, &parts, 1);
+  TRY_ON_TRANSPORT(self, allgather, &parts, 1);
   /* An aborted allgather leaves garbage in the staging, which must not reach the weights. */
   if (unpacking == KERNEL_UNPACK_WEIGHTS)
     TRY(watchdog_copy_abort_flag(self->optimizer->context->gpu->watchdog, self->area->abort_flag,
@@ -106,101 +108,102 @@ static halay_status share(const journey *self, kernel_job packing, kernel_op unp
 
 /* ---- Halay's own sum. Each group of copies, as many as a kernel takes, is a whole subtree. */
 
-static char *copy_from(const journey *self, int rank) {
+static char *copy_from(const bucket_transfer *self, int rank) {
   char *copies = rank == self->rank ? self->parts : self->area->inbox;
   return copies + (size_t)rank * self->shard_bytes;
 }
 
 /* A group's float32 sum replaces its first copy, or lies in the half that 16-bit copies leave free.
  */
-static char *sum_from(const journey *self, int rank) {
+static char *sum_from(const bucket_transfer *self, int rank) {
   if (self->type == HALAY_F32) return copy_from(self, rank);
   return self->area->inbox + (size_t)self->ranks * self->shard_bytes +
          (size_t)(rank / MAX_GPU_OPERANDS) * self->shard_length * sizeof(float);
 }
 
 /* Sums from rank `first` on, `gap` ranks apart. The last sum is kept for the update. */
-static halay_status sum_group(const journey *self, int first, int gap, bool is_last) {
+static halay_status sum_group(const bucket_transfer *self, int first, int gap, bool is_last) {
   const void *sources[MAX_GPU_OPERANDS];
-  kernel_job job = shards_job(self, is_last ? KERNEL_SUM : KERNEL_PACK, self->rank, self->rank + 1);
-  job.origin += (size_t)self->rank * self->shard_length;
-  job.sources = sources;
-  job.source_count = 0;
-  for (int rank = first; rank < self->ranks && job.source_count < MAX_GPU_OPERANDS; rank += gap)
-    sources[job.source_count++] = gap == 1 ? copy_from(self, rank) : sum_from(self, rank);
-  if (gap > 1) job.source_type = HALAY_F32;
-  job.destinations = (void *const[]){sum_from(self, first)};
-  job.destination_count = !is_last;
-  job.destination_type = HALAY_F32;
-  return launch_on(self->optimizer, &job, self->stream);
+  kernel_args args =
+      shard_args(self, is_last ? KERNEL_SUM : KERNEL_PACK, self->rank, self->rank + 1);
+  args.origin += (size_t)self->rank * self->shard_length;
+  args.sources = sources;
+  args.source_count = 0;
+  for (int rank = first; rank < self->ranks && args.source_count < MAX_GPU_OPERANDS; rank += gap)
+    sources[args.source_count++] = gap == 1 ? copy_from(self, rank) : sum_from(self, rank);
+  if (gap > 1) args.source_type = HALAY_F32;
+  args.destinations = (void *const[]){sum_from(self, first)};
+  args.destination_count = !is_last;
+  args.destination_type = HALAY_F32;
+  return launch_on(self->optimizer, &args, self->stream);
 }
 
-static halay_status sum_in_fixed_order(const journey *self, size_t index) {
-  parcel *parcels = self->optimizer->work.on_gpu->parcels;
+static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index) {
+  sendrecv *sendrecvs = self->optimizer->work.on_gpu->sendrecvs;
   for (int rank = 0; rank < self->ranks; rank++)
-    parcels[rank] = (parcel){self->parts + (size_t)rank * self->shard_bytes, self->shard_bytes,
-                             copy_from(self, rank), self->shard_bytes};
-  TRY_ON_LINK(self, exchange, parcels);
+    sendrecvs[rank] = (sendrecv){self->parts + (size_t)rank * self->shard_bytes, self->shard_bytes,
+                                 copy_from(self, rank), self->shard_bytes};
+  TRY_ON_TRANSPORT(self, exchange, sendrecvs);
   int gap = 1;
   for (; gap * MAX_GPU_OPERANDS < self->ranks; gap *= MAX_GPU_OPERANDS)
     for (int first = 0; first < self->ranks; first += gap * MAX_GPU_OPERANDS)
       TRY(sum_group(self, first, gap, false));
   TRY(sum_group(self, 0, gap, true));
   if (!self->optimizer->replicated) return HALAY_OK;
-  journey back = set_out(self->optimizer, index, HALAY_F32, true, true);
+  bucket_transfer back = set_out(self->optimizer, index, HALAY_F32, true, true);
   back.stream = self->stream; /* which has made the sums */
-  kernel_job kept_sums = shards_job(&back, KERNEL_PACK, self->rank, self->rank + 1);
+  kernel_args kept_sums = shard_args(&back, KERNEL_PACK, self->rank, self->rank + 1);
   kept_sums.source_count = 0;
   return share(&back, kept_sums, KERNEL_SUM);
 }
 
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type) {
-  const gpu_device *card = optimizer->context->gpu->device;
+  const gpu_device *device = optimizer->context->gpu->device;
   const plan_bucket *bucket = &optimizer->work.plan.buckets[index];
   const float *accumulated =
       gradients_contribution(optimizer, section_at(optimizer, bucket->section));
-  journey self = set_out(optimizer, index, wire_type, true, !accumulated);
-  TRY(card->wait(card, self.stream, optimizer->work.on_gpu->buckets[index].completed));
-  kernel_job packing = shards_job(&self, KERNEL_PACK, 0, self.ranks);
+  bucket_transfer self = set_out(optimizer, index, wire_type, true, !accumulated);
+  TRY(device->wait(device, self.stream, optimizer->work.on_gpu->buckets[index].completed));
+  kernel_args packing = shard_args(&self, KERNEL_PACK, 0, self.ranks);
   packing.sources = (const void *const[]){accumulated ? accumulated + bucket->flat : NULL};
   packing.source_type = HALAY_F32;
   TRY(pack(&self, packing));
   if (gpu_sums_in_fixed_order(optimizer, wire_type)) return sum_in_fixed_order(&self, index);
   if (!optimizer->replicated) {
-    TRY_ON_LINK(&self, reduce_scatter, self.parts, self.shard_length, wire_type);
+    TRY_ON_TRANSPORT(&self, reduce_scatter, self.parts, self.shard_length, wire_type);
     return unpack(&self, KERNEL_SUM, self.rank, self.rank + 1);
   }
-  TRY_ON_LINK(&self, allreduce, self.parts, bucket->cuts[self.ranks], wire_type);
+  TRY_ON_TRANSPORT(&self, allreduce, self.parts, bucket->cuts[self.ranks], wire_type);
   return unpack(&self, KERNEL_SUM, 0, self.ranks);
 }
 
-static journey set_out_weights(halay_optimizer *optimizer, size_t index) {
+static bucket_transfer set_out_weights(halay_optimizer *optimizer, size_t index) {
   const section *part = section_at(optimizer, optimizer->work.plan.buckets[index].section);
   return set_out(optimizer, index, part->dtype, false, true);
 }
 
 static halay_status publish_staged(halay_optimizer *optimizer, size_t index) {
-  const gpu_device *card = optimizer->context->gpu->device;
+  const gpu_device *device = optimizer->context->gpu->device;
   const gpu_bucket *bucket = &optimizer->work.on_gpu->buckets[index];
-  journey self = set_out_weights(optimizer, index);
+  bucket_transfer self = set_out_weights(optimizer, index);
   if (bucket->is_active)
-    TRY(share(&self, shards_job(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
+    TRY(share(&self, shard_args(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
               KERNEL_UNPACK_WEIGHTS));
-  return card->record(card, bucket->published, self.stream);
+  return device->record(device, bucket->published, self.stream);
 }
 
 static halay_status publish_in_place(halay_optimizer *optimizer, size_t first, size_t end) {
-  const gpu *card = optimizer->context->gpu;
+  const gpu_context *gpu = optimizer->context->gpu;
   const gpu_bucket *buckets = optimizer->work.on_gpu->buckets;
   span spans[MAX_SPANS];
   size_t count = 0;
   for (size_t index = first; index < end; index++) {
-    journey self = set_out_weights(optimizer, index);
+    bucket_transfer self = set_out_weights(optimizer, index);
     if (buckets[index].is_active) spans[count++] = all_parts(&self);
   }
-  if (count > 0) TRY(card->link->allgather(card->link, spans, count));
+  if (count > 0) TRY(gpu->transport->allgather(gpu->transport, spans, count));
   for (size_t index = first; index < end; index++)
-    TRY(card->device->record(card->device, buckets[index].published, card->link->stream));
+    TRY(gpu->device->record(gpu->device, buckets[index].published, gpu->transport->stream));
   return HALAY_OK;
 }
 

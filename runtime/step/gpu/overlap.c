@@ -7,15 +7,16 @@
 #include "runtime/step/overlap.h"
 
 halay_status schedule_note_complete(halay_optimizer *optimizer, size_t bucket) {
-  const gpu_device *card = optimizer->context->gpu->device;
-  return card->record(card, optimizer->work.on_gpu->buckets[bucket].completed, optimizer->stream);
+  const gpu_device *device = optimizer->context->gpu->device;
+  return device->record(device, optimizer->work.on_gpu->buckets[bucket].completed,
+                        optimizer->stream);
 }
 
 halay_status schedule_reduce(halay_optimizer *optimizer, size_t bucket, bool is_wide) {
-  gpu *card = optimizer->context->gpu;
+  gpu_context *gpu = optimizer->context->gpu;
   const plan_bucket *planned = &optimizer->work.plan.buckets[bucket];
   optimizer->work.progress[bucket].is_summed = true;
-  TRY(gpu_turn_to(card, card->link));
+  TRY(gpu_switch_transport(gpu, gpu->transport));
   return bucket_reduce(optimizer, bucket,
                        gpu_wire_type(optimizer, section_at(optimizer, planned->section), is_wide));
 }
@@ -25,12 +26,12 @@ halay_status schedule_finish_reductions(halay_optimizer *optimizer) {
   for (size_t index = work->plan.bucket_count; index-- > 0;) {
     work->on_gpu->buckets[index].is_active = is_bucket_active(work, &work->plan.buckets[index]);
     if (!work->on_gpu->buckets[index].is_active) continue;
-    TRY(readiness_complete(optimizer, index));
+    TRY(overlap_complete_bucket(optimizer, index));
     if (!work->progress[index].is_summed) TRY(schedule_reduce(optimizer, index, work->is_wide));
   }
-  gpu *card = optimizer->context->gpu;
+  gpu_context *gpu = optimizer->context->gpu;
   for (size_t i = 0; i < work->on_gpu->area_count; i++)
-    TRY(gpu_order(card, card->link->stream, work->on_gpu->areas[i].stream));
+    TRY(gpu_order(gpu, gpu->transport->stream, work->on_gpu->areas[i].stream));
   return HALAY_OK;
 }
 
@@ -45,10 +46,10 @@ static size_t end_of_group(const halay_optimizer *optimizer, size_t first) {
 }
 
 halay_status schedule_publish(halay_optimizer *optimizer) {
-  gpu *card = optimizer->context->gpu;
+  gpu_context *gpu = optimizer->context->gpu;
   gpu_workspace *work = optimizer->work.on_gpu;
   for (size_t i = 0; i < work->area_count; i++)
-    TRY(gpu_order(card, work->areas[i].stream, card->link->stream));
+    TRY(gpu_order(gpu, work->areas[i].stream, gpu->transport->stream));
   for (size_t first = 0, end = 0; first < work->bucket_count; first = end) {
     end = end_of_group(optimizer, first);
     TRY(bucket_publish(optimizer, first, end));
@@ -62,9 +63,9 @@ static halay_status await_blocks(halay_optimizer *optimizer, size_t end_block) {
   gpu_workspace *work = optimizer->work.on_gpu;
   while (schedule_has_unawaited(optimizer) &&
          optimizer->work.plan.buckets[work->first_unawaited_bucket].block_cuts[0] < end_block) {
-    const gpu_device *card = work->owner->device;
-    TRY(card->wait(card, optimizer->stream,
-                   work->buckets[work->first_unawaited_bucket++].published));
+    const gpu_device *device = work->gpu->device;
+    TRY(device->wait(device, optimizer->stream,
+                     work->buckets[work->first_unawaited_bucket++].published));
   }
   return HALAY_OK;
 }

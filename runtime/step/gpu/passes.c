@@ -14,27 +14,27 @@
 enum { STEPS_BETWEEN_COPIES = 8 };
 
 static bool shares_shards(const halay_optimizer *optimizer) {
-  return optimizer->context->gpu->link && !optimizer->replicated;
+  return optimizer->context->gpu->transport && !optimizer->replicated;
 }
 
 static halay_status decide_from_norms(halay_optimizer *optimizer, kernel_op op,
                                       stream_handle stream) {
   const workspace *work = &optimizer->work;
-  gpu_link *link = optimizer->context->gpu->link;
+  gpu_transport *transport = optimizer->context->gpu->transport;
   if (shares_shards(optimizer))
-    TRY(link->allgather(link,
-                        &(span){work->on_gpu->tables.norms, work->plan.norm_cuts[work->ranks]}, 1));
-  kernel_job job = decision_job(optimizer, op);
-  return launch_on(optimizer, &job, stream);
+    TRY(transport->allgather(
+        transport, &(span){work->on_gpu->tables.norms, work->plan.norm_cuts[work->ranks]}, 1));
+  kernel_args args = global_step_args(optimizer, op);
+  return launch_on(optimizer, &args, stream);
 }
 
 /* With it goes the record of non-finite values, up to the step before. */
 static halay_status send_decision_home(const halay_optimizer *optimizer, stream_handle stream) {
   const gpu_workspace *work = optimizer->work.on_gpu;
-  const gpu_device *card = work->owner->device;
-  TRY(card->copy(card, &work->pinned->decision, work->tables.scalars, sizeof(kernel_scalars),
-                 stream));
-  return card->record(card, work->decision_copied, stream);
+  const gpu_device *device = work->gpu->device;
+  TRY(device->copy(device, &work->pinned->clip_result, work->tables.scalars, sizeof(kernel_scalars),
+                   stream));
+  return device->record(device, work->clip_result_copied, stream);
 }
 
 /* The kernel does nothing if an NCCL call before it was aborted, since its sums would be partial.
@@ -42,17 +42,17 @@ static halay_status send_decision_home(const halay_optimizer *optimizer, stream_
 static halay_status launch_update(halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
   const gpu_workspace *work = optimizer->work.on_gpu;
   if (work->abort_flag)
-    TRY(watchdog_copy_abort_flag(work->owner->watchdog, work->abort_flag, stream));
+    TRY(watchdog_copy_abort_flag(work->gpu->watchdog, work->abort_flag, stream));
   return launch_on_held(optimizer, op, stream);
 }
 
 static halay_status update_held(halay_optimizer *optimizer, stream_handle stream) {
   TRY(upload_step_tables(optimizer, stream));
-  if (needs_decision(optimizer)) {
+  if (needs_norm_pass(optimizer)) {
     TRY(launch_on_held(optimizer, KERNEL_SUM_NORM, stream));
     TRY(decide_from_norms(optimizer, KERNEL_CLIP, stream));
   }
-  if (needs_decision(optimizer) || optimizer->steps % STEPS_BETWEEN_COPIES == 0)
+  if (needs_norm_pass(optimizer) || optimizer->steps % STEPS_BETWEEN_COPIES == 0)
     TRY(send_decision_home(optimizer, stream));
   TRY(launch_update(optimizer, first_update_op(optimizer), stream));
   if (optimizer->algorithm != LAMB) return HALAY_OK;
@@ -61,23 +61,23 @@ static halay_status update_held(halay_optimizer *optimizer, stream_handle stream
 }
 
 halay_status gpu_passes_gather(halay_optimizer *optimizer) {
-  gpu *card = optimizer->context->gpu;
-  if (!card->link) {
+  gpu_context *gpu = optimizer->context->gpu;
+  if (!gpu->transport) {
     TRY(gradients_complete_all(optimizer));
     return gradients_keep_alone(optimizer);
   }
   optimizer->work.is_summed = true;
   TRY(schedule_finish_reductions(optimizer));
   /* Backward may read the weights after its last gradient is ready. */
-  return gpu_order(card, card->link->stream, optimizer->stream);
+  return gpu_order(gpu, gpu->transport->stream, optimizer->stream);
 }
 
 halay_status gpu_passes_update(halay_optimizer *optimizer, bool applies) {
-  gpu *card = optimizer->context->gpu;
-  stream_handle stream = card->link ? card->link->stream : optimizer->stream;
+  gpu_context *gpu = optimizer->context->gpu;
+  stream_handle stream = gpu->transport ? gpu->transport->stream : optimizer->stream;
   if (applies) TRY(update_held(optimizer, stream));
-  if (applies) TRY(replica_watch_launch(optimizer, stream));
+  if (applies) TRY(replica_checksum_launch(optimizer, stream));
   /* From here the gradients, the state and the tables are the caller's stream's again. */
-  TRY(gpu_order(card, optimizer->stream, stream));
+  TRY(gpu_order(gpu, optimizer->stream, stream));
   return applies && shares_shards(optimizer) ? schedule_publish(optimizer) : HALAY_OK;
 }

@@ -9,18 +9,18 @@
 
 static halay_status allocate(gpu_workspace *self, size_t bytes, const char *purpose,
                              void *pointer) {
-  const device *card = &self->owner->device->base;
+  const allocator *device = &self->gpu->device->base;
   TRY(list_reserve(&self->allocations));
-  TRY(card->allocate(card, bytes, purpose, pointer));
+  TRY(device->allocate(device, bytes, purpose, pointer));
   return list_append(&self->allocations, *(void **)pointer);
 }
 
 /* The table has all blocks in order, and then this rank's again, by type. */
 static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *optimizer,
                                   const plan *planned) {
-  const set_layout *layout = optimizer->context->layout;
-  int first_owner = holds_all_state(optimizer) ? 0 : layout->rank;
-  int end_owner = holds_all_state(optimizer) ? layout->size : layout->rank + 1;
+  const comm_topology *topology = optimizer->context->topology;
+  int first_owner = holds_all_state(optimizer) ? 0 : topology->rank;
+  int end_owner = holds_all_state(optimizer) ? topology->size : topology->rank + 1;
   kernel_block *blocks = malloc((2 * planned->block_count + 1) * sizeof *blocks);
   if (!blocks) return OUT_OF_MEMORY("the step's tables");
   size_t count = planned->block_count;
@@ -38,7 +38,7 @@ static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *op
   kernel_block *on_gpu = NULL;
   halay_status status = allocate(self, count * sizeof *blocks, "the step's tables", &on_gpu);
   if (status == HALAY_OK)
-    status = gpu_upload(self->owner, on_gpu, blocks, count * sizeof *blocks, optimizer->stream);
+    status = gpu_upload(self->gpu, on_gpu, blocks, count * sizeof *blocks, optimizer->stream);
   self->tables.blocks = on_gpu;
   free(blocks);
   return status;
@@ -46,13 +46,13 @@ static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *op
 
 static halay_status make_tables(gpu_workspace *self, const workspace *work, stream_handle stream) {
   const plan *planned = &work->plan;
-  const gpu_device *card = self->owner->device;
+  const gpu_device *device = self->gpu->device;
   static const char purpose[] = "the step's tables";
   size_t count = planned->tensor_count;
   kernel_tensor *tensors = NULL;
   void *step_tables = NULL;
   TRY(allocate(self, count * sizeof *tensors, purpose, &tensors));
-  TRY(gpu_upload(self->owner, tensors, planned->tensors, count * sizeof *tensors, stream));
+  TRY(gpu_upload(self->gpu, tensors, planned->tensors, count * sizeof *tensors, stream));
   TRY(allocate(self, count * sizeof(kernel_sums), purpose, &self->tables.sums));
   TRY(allocate(self, norm_slot_count(work) * sizeof(kernel_norms), purpose, &self->tables.norms));
   TRY(allocate(self, norm_slot_count(work) * sizeof(kernel_statistics), purpose,
@@ -61,15 +61,16 @@ static halay_status make_tables(gpu_workspace *self, const workspace *work, stre
   self->tables.tensors = tensors;
   self->tables.tensor_count = count;
   step_tables_place(&self->tables, step_tables);
-  TRY(card->allocate_pinned(card, sizeof *self->pinned, (void **)&self->pinned));
+  TRY(device->allocate_pinned(device, sizeof *self->pinned, (void **)&self->pinned));
   *self->pinned = (pinned_results){0};
-  TRY(card->create_event(card, &self->checksum_copied));
-  return card->create_event(card, &self->decision_copied);
+  TRY(device->create_event(device, &self->checksum_copied));
+  return device->create_event(device, &self->clip_result_copied);
 }
 
 static bool prefers_nccl_sum(const halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
-  return !optimizer->reproducible && link_prefers_nccl_sum(context->gpu->link, context->layout);
+  return !optimizer->reproducible &&
+         prefers_nccl_sum_for(context->gpu->transport, context->topology);
 }
 
 halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide) {
@@ -78,15 +79,15 @@ halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part,
 }
 
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type) {
-  if (optimizer->reproducible || !optimizer->context->gpu->link->allreduce) return true;
+  if (optimizer->reproducible || !optimizer->context->gpu->transport->allreduce) return true;
   return wire_type != HALAY_F32 && !prefers_nccl_sum(optimizer);
 }
 
 static halay_status make_area(gpu_workspace *self, size_t packed_bytes, size_t inbox_bytes) {
-  const gpu_device *card = self->owner->device;
+  const gpu_device *device = self->gpu->device;
   staging_area *area = &self->areas[self->area_count++];
-  TRY(card->create_stream(card, &area->stream));
-  TRY(card->create_event(card, &area->handover));
+  TRY(device->create_stream(device, &area->stream));
+  TRY(device->create_event(device, &area->handover));
   TRY(allocate(self, sizeof *area->abort_flag, "staging", &area->abort_flag));
   if (packed_bytes > 0) TRY(allocate(self, packed_bytes, "staging", &area->packed));
   if (inbox_bytes > 0) TRY(allocate(self, inbox_bytes, "incoming gradients", &area->inbox));
@@ -96,22 +97,23 @@ static halay_status make_area(gpu_workspace *self, size_t packed_bytes, size_t i
 
 static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *optimizer,
                                  const plan *planned, size_t first_new_bucket) {
-  const gpu_device *card = self->owner->device;
+  const gpu_device *device = self->gpu->device;
   self->buckets = calloc(planned->bucket_count + 1, sizeof *self->buckets);
-  self->parcels = calloc((size_t)set_layout_of(self->owner->set)->size, sizeof *self->parcels);
-  if (!self->buckets || !self->parcels) return OUT_OF_MEMORY("the buckets");
+  self->sendrecvs =
+      calloc((size_t)comm_topology_of(self->gpu->comm)->size, sizeof *self->sendrecvs);
+  if (!self->buckets || !self->sendrecvs) return OUT_OF_MEMORY("the buckets");
   self->bucket_count = self->first_unawaited_bucket = planned->bucket_count;
   size_t largest = 0;
   bool stages = false;
   bool has_inbox = false;
   for (size_t i = first_new_bucket; i < planned->bucket_count; i++) {
-    TRY(card->create_event(card, &self->buckets[i].completed));
-    TRY(card->create_event(card, &self->buckets[i].published));
+    TRY(device->create_event(device, &self->buckets[i].completed));
+    TRY(device->create_event(device, &self->buckets[i].published));
   }
   for (size_t i = 0; i < planned->bucket_count; i++) {
     const section *part = section_at(optimizer, planned->buckets[i].section);
-    largest = max_size(largest,
-                       planned->buckets[i].cuts[optimizer->context->layout->size] * sizeof(float));
+    largest = max_size(largest, planned->buckets[i].cuts[optimizer->context->topology->size] *
+                                    sizeof(float));
     stages |= part->may_stage;
     has_inbox |= gpu_sums_in_fixed_order(optimizer, gpu_wire_type(optimizer, part, false));
   }
@@ -121,14 +123,14 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
 }
 
 halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work) {
-  gpu *owner = optimizer->context->gpu;
+  gpu_context *gpu = optimizer->context->gpu;
   size_t old_buckets = work->on_gpu ? work->on_gpu->bucket_count : 0;
   gpu_workspace *made = work->on_gpu = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("the step's tables");
-  made->owner = owner;
+  made->gpu = gpu;
   TRY(upload_blocks(made, optimizer, &work->plan));
   TRY(make_tables(made, work, optimizer->stream));
-  return owner->link ? make_buckets(made, optimizer, &work->plan, old_buckets) : HALAY_OK;
+  return gpu->transport ? make_buckets(made, optimizer, &work->plan, old_buckets) : HALAY_OK;
 }
 
 void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old) {
@@ -141,22 +143,22 @@ void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old) {
 
 void gpu_workspace_free(gpu_workspace *self) {
   if (!self) return;
-  const gpu_device *card = self->owner->device;
+  const gpu_device *device = self->gpu->device;
   for (size_t i = 0; i < self->allocations.count; i++)
-    card->base.release(&card->base, self->allocations.items[i], 0);
+    device->base.release(&device->base, self->allocations.items[i], 0);
   list_clear(&self->allocations, NULL);
   for (size_t i = 0; i < self->bucket_count; i++) {
-    card->destroy_event(card, self->buckets[i].completed);
-    card->destroy_event(card, self->buckets[i].published);
+    device->destroy_event(device, self->buckets[i].completed);
+    device->destroy_event(device, self->buckets[i].published);
   }
   for (size_t i = 0; i < self->area_count; i++) {
-    card->destroy_event(card, self->areas[i].handover);
-    card->destroy_stream(card, self->areas[i].stream);
+    device->destroy_event(device, self->areas[i].handover);
+    device->destroy_stream(device, self->areas[i].stream);
   }
-  card->destroy_event(card, self->checksum_copied);
-  card->destroy_event(card, self->decision_copied);
-  card->release_pinned(card, self->pinned);
-  free(self->parcels);
+  device->destroy_event(device, self->checksum_copied);
+  device->destroy_event(device, self->clip_result_copied);
+  device->release_pinned(device, self->pinned);
+  free(self->sendrecvs);
   free(self->buckets);
   free(self);
 }

@@ -25,12 +25,12 @@ enum { STAGING_AREAS = 2 };
 
 /* What the host reads later, without holding up the step. */
 typedef struct pinned_results {
-  kernel_scalars decision;
+  kernel_scalars clip_result;
   uint32_t checksum;
 } pinned_results;
 
 typedef struct gpu_workspace {
-  gpu *owner;
+  gpu_context *gpu;
   list allocations;
   kernel_tables tables;
   /* The blocks that this rank updates, as one run of tables.blocks and one launch for each type. */
@@ -43,10 +43,10 @@ typedef struct gpu_workspace {
   gpu_bucket *buckets;
   size_t bucket_count;
   size_t first_unawaited_bucket; /* new weights arrive from the first up */
-  parcel *parcels;               /* for each rank */
+  sendrecv *sendrecvs;           /* for each rank */
 
   pinned_results *pinned;
-  event_handle checksum_copied, decision_copied;
+  event_handle checksum_copied, clip_result_copied;
 } gpu_workspace;
 
 /* What a section's gradients travel as. */
