@@ -157,7 +157,7 @@ static void move_on(halay_callbacks *callbacks, const halay_event *event) {
   if (event->hook == HALAY_TRAIN_END && callbacks->phase == IN_BATCH && !callbacks->is_resumed &&
       event->steps_taken != callbacks->where.steps_taken)
     callbacks->next_batch = callbacks->where.batch + 1;
-  callbacks->is_interrupted = event->hook == HALAY_EPOCH_END && event->optimizer->should_stop &&
+  callbacks->is_interrupted = event->hook == HALAY_EPOCH_END && event->optimizer->stop.is_agreed &&
                               event->optimizer->checkpoints;
   if (event->hook != HALAY_EPOCH_END || callbacks->is_interrupted) return;
   callbacks->next_epoch = event->epoch + 1;
@@ -183,7 +183,7 @@ halay_status halay_callbacks_position(const halay_callbacks *callbacks, int64_t 
   REQUIRE(batch);
   bool has_stepped = callbacks->phase == IN_BATCH && !callbacks->is_dispatching &&
                      !callbacks->is_resumed &&
-                     callbacks->where.optimizer->steps_taken != callbacks->where.steps_taken;
+                     callbacks->where.optimizer->steps.taken != callbacks->where.steps_taken;
   *epoch = callbacks->next_epoch;
   *batch = callbacks->next_batch + has_stepped;
   return HALAY_OK;
@@ -198,7 +198,7 @@ static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_
   halay_logs_clear(callbacks->spare_logs);
   event.hook = hook;
   event.logs = logs ? logs : callbacks->spare_logs;
-  event.steps_taken = event.optimizer->steps_taken;
+  event.steps_taken = event.optimizer->steps.taken;
   move_on(callbacks, &event);
   TRY(carry_logs(callbacks, &event));
   halay_status status = HALAY_OK;

@@ -30,7 +30,7 @@ static halay_status mean_of_metric(const early_stopping *self, const halay_event
 
 static void stop_if_due(const early_stopping *self, const halay_event *event, json_int_t waited) {
   if (waited < self->options.patience) return;
-  event->optimizer->should_stop = true;
+  stop_set_agreed(&event->optimizer->stop, true);
   LOG_ONCE(event->context, HALAY_LOG_INFO,
            "stopping early: '%s' has not improved for %lld epoch(s)", self->metric, waited);
 }

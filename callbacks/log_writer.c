@@ -113,8 +113,8 @@ static void request_batch_rows(void *argument) {
   halay_event event = callbacks->where;
   log_queue *queue = &event.optimizer->log_queue;
   event.hook = HALAY_BATCH_END;
-  event.steps_taken = event.optimizer->steps_taken + 1;
-  event.batch = callbacks->next_batch + event.optimizer->steps_taken - callbacks->where.steps_taken;
+  event.steps_taken = event.optimizer->steps.taken + 1;
+  event.batch = callbacks->next_batch + event.optimizer->steps.taken - callbacks->where.steps_taken;
   for (size_t i = 0; i < callbacks->writers.count; i++) {
     log_writer *writer = callbacks->writers.items[i];
     keep_failure(queue, &(row){.writer = writer, .event = event}, request_row(writer, &event));

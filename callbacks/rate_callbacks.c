@@ -104,7 +104,7 @@ static halay_status check_no_conflict(const rate_control *control, const rate_ch
                 "in epoch %" PRId64 " both a rate callback and the schedule of group %zu set lr; "
                 "use one or the other, as with halay_schedule_add_warmup",
                 epoch, group->index);
-  if (group->unused_lr != lr || group->optimizer->steps_taken == 0 ||
+  if (group->unused_lr != lr || group->optimizer->steps.taken == 0 ||
       lr == control->bases[group->index] || lr == base_of(control, change, group->index))
     return HALAY_OK;
   return FAIL(HALAY_ERROR_ORDER,

@@ -53,7 +53,7 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
   TRY(json_take(saved, "{sI sI si so so}", "epoch", &epoch, "batch", &batch, "first_ranks",
                 &first_ranks, "base_rates", &bases, "notes", &notes));
   size_t count = json_array_size(bases);
-  size_t groups = self->where.optimizer->groups.count;
+  size_t groups = self->where.optimizer->model.groups.count;
   if (epoch < 0 || batch < 0 || first_ranks < 1 || count > groups || !json_is_object(notes))
     return FAIL(HALAY_ERROR_FILE, "their state does not fit this optimizer");
   if (!applies) {

@@ -5,7 +5,7 @@
 #ifndef HALAY_KERNELS_ARGS_H
 #define HALAY_KERNELS_ARGS_H
 
-#include "kernels/inline.h"
+#include "kernels/optimizers.h"
 
 #include <halay/dtype.h>
 #include <stdbool.h>
@@ -48,27 +48,12 @@ typedef struct kernel_tensor {
   bool is_held; /* this rank updates at least part of it */
 } kernel_tensor;
 
-/* One update's coefficients, worked out on the host and shared by all tensors that they fit. */
-typedef struct kernel_coefficients {
-  float l2;                 /* g <- g + l2 * w */
-  float m_keep, m_gain;     /* m <- m_keep * m + m_gain * g */
-  float v_keep, v_gain;     /* v <- v_keep * v + v_gain * g * g */
-  float m_debias, v_debias; /* 1 / c1 and 1 / sqrt(c2) */
-  float eps;
-  float decay;
-  float lr;
-  float look_ahead;      /* Nesterov's weight on m */
-  float max_weight_norm; /* LAMB's limits; infinity for none */
-  float max_ratio;
-  bool adapt, apply_fp16, nesterov, has_momentum;
-} kernel_coefficients;
-
 #define NOT_UPDATED UINT32_MAX
 
 /* What one tensor does in this step. A job passes over a tensor with NOT_UPDATED. */
 typedef struct kernel_update {
   uint32_t coefficients_index;
-  float lamb_rate; /* lr times the trust ratio */
+  float adapted_lr; /* lr times the trust ratio */
 } kernel_update;
 
 /* A block's sums of squares. */
@@ -130,6 +115,8 @@ typedef struct kernel_tables {
   kernel_statistics *statistics; /* laid out like the norms */
 } kernel_tables;
 
+#define ENUMERATE_OP(name, op, traits) op,
+
 /* "The sum" is that of the sources, in float32, as a pairwise tree whose left side holds the
  * greatest power of two: ((0 + 1) + (2 + 3)) + 4. Results also go to every destination. */
 typedef enum kernel_op {
@@ -142,16 +129,16 @@ typedef enum kernel_op {
   KERNEL_UNPACK_WEIGHTS, /* the sum becomes the tensor's weights */
   KERNEL_CHECKSUM, /* adds the weights' bits, as float32, into the checksum; reads no sources */
   KERNEL_FOLLOW_WEIGHTS, /* a master weight that does not round to its weight becomes that weight */
-  KERNEL_ADAMW,
-  KERNEL_SGD,
-  KERNEL_LAMB_MOMENTS, /* updates m and v, leaves u in the gradient, takes the norms of w and u */
-  KERNEL_LAMB_APPLY,   /* updates w from that u, and reads no sources */
+  /* clang-format off */
+  FOR_EACH_OPTIMIZER(ENUMERATE_OP) /* updates the weights and the state from the sum */
+  KERNEL_APPLY_DIRECTION, /* updates w from the u that an optimizer left; reads no sources */
+  /* clang-format on */
   /* Compares the first PROBE_LENGTH weights of each block with their master weights. If one
    * differs, KERNEL_FOLLOW_WEIGHTS is done on that block and on those around it. */
   KERNEL_PROBE_WEIGHTS,
   /* These two read the norms of all tensors, and no blocks. */
-  KERNEL_CLIP,      /* sets grad_norm and skips, and lowers grad_scale to meet max_grad_norm */
-  KERNEL_LAMB_RATES /* sets each held tensor's lamb_rate */
+  KERNEL_CLIP,        /* sets grad_norm and skips, and lowers grad_scale to meet max_grad_norm */
+  KERNEL_TRUST_RATIOS /* sets each held tensor's adapted_lr */
 } kernel_op;
 
 typedef struct kernel_args {
@@ -179,9 +166,9 @@ typedef struct kernel_args {
    * NCCL was aborted, so the collective that should have made the job's input did not finish. */
   const uint32_t *abort_flag;
 
-  /* Hints, which a GPU ignores. This one lets KERNEL_LAMB_MOMENTS also apply a tensor that lies
+  /* Hints, which a GPU ignores. This one lets KERNEL_LAMB also apply a tensor that lies
    * wholly in the job, while it is still in cache. It then gives that tensor NOT_UPDATED, so that
-   * KERNEL_LAMB_APPLY passes over it. */
+   * KERNEL_APPLY_DIRECTION passes over it. */
   bool may_finish;
   /* Another thread may be launching too. */
   bool runs_alone;

@@ -11,4 +11,10 @@
 #define KERNEL_INLINE static inline __attribute__((always_inline))
 #endif
 
+#ifdef __cplusplus
+#define KERNEL_CONSTEXPR constexpr
+#else
+#define KERNEL_CONSTEXPR
+#endif
+
 #endif

@@ -1,38 +1,55 @@
-/* What each operation reads and writes. */
+/* What each operation reads and writes, and the arithmetic that it applies to an element. */
 #ifndef HALAY_KERNELS_OPS_H
 #define HALAY_KERNELS_OPS_H
 
-#include "kernels/args.h"
-#include "kernels/inline.h"
+#include "kernels/math/norms.h"
 
+KERNEL_INLINE KERNEL_CONSTEXPR bool is_optimizer(kernel_op op) {
+#define OR_IS(name, row_op, traits) || op == (row_op)
+  return false FOR_EACH_OPTIMIZER(OR_IS);
+}
+
+KERNEL_INLINE bool has_trait(kernel_op op, int trait) {
+#define OR_HAS(name, row_op, traits) || (op == (row_op) && (trait & (traits)))
+  return false FOR_EACH_OPTIMIZER(OR_HAS);
+}
+
+KERNEL_INLINE bool is_global_step(kernel_op op) {
+  return op == KERNEL_CLIP || op == KERNEL_TRUST_RATIOS;
+}
 KERNEL_INLINE bool reads_sources(kernel_op op) {
-  return op != KERNEL_LAMB_APPLY && op != KERNEL_ZERO;
+  return op != KERNEL_APPLY_DIRECTION && op != KERNEL_ZERO;
 }
 KERNEL_INLINE bool keeps_sum(kernel_op op) { return op == KERNEL_SUM || op == KERNEL_SUM_NORM; }
 KERNEL_INLINE bool clears_gradient(kernel_op op) { return op == KERNEL_STASH || op == KERNEL_ZERO; }
-
+KERNEL_INLINE bool writes_direction(kernel_op op) { return has_trait(op, WRITES_DIRECTION); }
 KERNEL_INLINE bool takes_norms(kernel_op op) {
-  return op == KERNEL_SUM_NORM || op == KERNEL_LAMB_MOMENTS;
+  return op == KERNEL_SUM_NORM || writes_direction(op);
+}
+KERNEL_INLINE bool uses_v(kernel_op op) { return has_trait(op, USES_V); }
+
+KERNEL_INLINE bool uses_m(kernel_op op, const kernel_coefficients *c) {
+  return has_trait(op, USES_M) || (has_trait(op, USES_M_WITH_MOMENTUM) && c->has_momentum);
 }
 
-KERNEL_INLINE bool uses_moments(kernel_op op) {
-  return op == KERNEL_ADAMW || op == KERNEL_LAMB_MOMENTS;
+/* An operation that optimizes needs the tensor's coefficients, and does nothing in a skipped step.
+ */
+KERNEL_INLINE bool optimizes(kernel_op op) {
+  return is_optimizer(op) || op == KERNEL_APPLY_DIRECTION;
 }
+KERNEL_INLINE bool updates_weights(kernel_op op) { return optimizes(op) && !writes_direction(op); }
 
-KERNEL_INLINE bool uses_m(kernel_op op, const kernel_coefficients *coefficients) {
-  return uses_moments(op) || (op == KERNEL_SGD && coefficients->has_momentum);
-}
+/* Statistics are taken by the first operation of a step that sees the summed gradient. */
+KERNEL_INLINE bool can_measure(kernel_op op) { return op == KERNEL_SUM_NORM || is_optimizer(op); }
 
-KERNEL_INLINE bool updates_weights(kernel_op op) {
-  return op == KERNEL_ADAMW || op == KERNEL_SGD || op == KERNEL_LAMB_APPLY;
-}
-
-/* These need the tensor's rule, and do nothing in a step that is skipped. */
-KERNEL_INLINE bool optimizes(kernel_op op) { return updates_weights(op) || uses_moments(op); }
-
-/* Either can be the first to see a step's gradient. */
-KERNEL_INLINE bool can_measure(kernel_op op) {
-  return op == KERNEL_SUM_NORM || (optimizes(op) && op != KERNEL_LAMB_APPLY);
+/* `op` is a constant in every caller, so only its own arithmetic is compiled in. */
+KERNEL_INLINE element optimize(kernel_op op, const kernel_coefficients *c, float adapted_lr, real g,
+                               element x) {
+#define UPDATE_IF_IS(name, row_op, traits)                                                         \
+  if (op == (row_op)) return name##_update(c, g, x);
+  FOR_EACH_OPTIMIZER(UPDATE_IF_IS)
+  x.w = with_direction(c, adapted_lr, x);
+  return x;
 }
 
 #endif

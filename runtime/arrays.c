@@ -3,7 +3,6 @@
 #include "core/os/float_mode.h"
 #include "kernels/cpu/elements.h"
 #include "runtime/memory.h"
-#include "runtime/step/loss_scale.h"
 
 #include <inttypes.h>
 
@@ -33,7 +32,7 @@ static halay_status admit(arrays_call *call, const char *role, halay_array array
                 array.data ? "not aligned for its type" : "NULL");
   bool has_gpu = call->context && call->context->gpu;
   if (has_gpu) TRY(comm_check(call->context->comm));
-  location where = has_gpu && memory_is_on_device(call->context, array.data) ? ON_GPU : ON_HOST;
+  location where = has_gpu && context_device_holds(call->context, array.data) ? ON_GPU : ON_HOST;
   if (call->where != UNKNOWN && call->where != where)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: some arrays are on the host, and some on the GPU",
                 call->name);

@@ -1,227 +1,8 @@
 #include "runtime/context.h"
 
-#include "collectives/comm/call_check.h"
 #include "collectives/transport/gpu/transport.h"
-#include "core/sized_struct.h"
-#include "core/util.h"
-#include "runtime/checkpoint/checkpoints.h"
-#include "runtime/outfeed/queue.h"
-#include "runtime/sampler/usage.h"
 
 #include <halay/device.h>
-#include <stdio.h>
-#include <stdlib.h>
-
-/* A step is bound by memory, which this many threads saturate on any one socket. */
-enum { MAX_DEFAULT_THREADS = 32 };
-
-static void describe_settings(const void *argument, mismatch_details *out) {
-  const settings *chosen = argument;
-  details_add(out, "device '%s'", device_names[chosen->device]);
-  details_add(out, "transport '%s'", transport_names[chosen->transport]);
-  details_add(out, "fusion_bytes %zu", chosen->fusion_bytes);
-  details_add(out, "replica_check %s", chosen->checks_replicas ? "on" : "off");
-}
-
-static void close_device(halay_context *context, gpu_context *gpu) {
-  if (context->backend && !context->gpu) context->backend->destroy(context->backend);
-  gpu_destroy(gpu);
-}
-
-static void use_gpu(halay_context *context, gpu_context *gpu) {
-  if (context->backend) context->backend->destroy(context->backend);
-  context->backend = gpu->kernels;
-  context->gpu = gpu;
-}
-
-/* Collective. With "auto", leaves all ranks without a GPU unless all have one. */
-static halay_status open_gpu(halay_context *context) {
-  const settings *chosen = &context->settings;
-  gpu_context *gpu = NULL;
-  halay_status status =
-      share_status(context->comm, gpu_create(context->comm, chosen, chosen->gpu_index, &gpu));
-  if (status == HALAY_OK) {
-    use_gpu(context, gpu);
-    gpu_attach(gpu);
-    TRY(gpu->device->select(gpu->device));
-    return gpu_connect(gpu);
-  }
-  char reason[ERROR_TEXT_BYTES];
-  snprintf(reason, sizeof reason, "%s", halay_last_error());
-  gpu_destroy(gpu);
-  if (chosen->device == DEVICE_CUDA || status != HALAY_ERROR_UNSUPPORTED)
-    return FAIL(status, "cannot use the device 'cuda': %s", reason);
-  LOG_ONCE(context, HALAY_LOG_INFO, "using the CPU: %s", reason);
-  return HALAY_OK;
-}
-
-static halay_status bind_gpu(halay_context *context, int index) {
-  op_engine *engine = context->engine;
-  if (!context->gpu && context->optimizers.count > 0)
-    return FAIL(HALAY_ERROR_ORDER, "halay_bind_gpu: the context has an optimizer on the CPU");
-  TRY(engine_bind_gpu(engine, index));
-  int bound = engine->gpu->device->index;
-  if (index >= 0 && index != bound)
-    return FAIL(HALAY_ERROR_ORDER, "halay_bind_gpu: rank %d already uses GPU %d, so not GPU %d",
-                context->topology->rank, bound, index);
-  if (!context->gpu) use_gpu(context, engine->gpu);
-  return HALAY_OK;
-}
-
-halay_status halay_bind_gpu(halay_context *context, int index) {
-  REQUIRE(context);
-  TRY(context_begin_call(context, __func__));
-  TRY(handle_check_may_wait(NULL, __func__));
-  if (index < -1)
-    return FAIL(HALAY_ERROR_ARGUMENT, "%s: the index is %d, but must be -1 or more", __func__,
-                index);
-  if (!context->gpu && context->settings.device != DEVICE_DEFERRED)
-    return FAIL(HALAY_ERROR_ORDER, "%s: the context's device is not 'deferred'", __func__);
-  pthread_mutex_lock(&context->engine->drive);
-  halay_status status = bind_gpu(context, index);
-  pthread_mutex_unlock(&context->engine->drive);
-  return status;
-}
-
-static halay_status start_locally(halay_context *context) {
-  const settings *chosen = &context->settings;
-  if (!context->gpu && chosen->device != DEVICE_DEFERRED && chosen->transport == TRANSPORT_NCCL)
-    return FAIL(HALAY_ERROR_UNSUPPORTED,
-                "the nccl transport needs GPUs, but the device is the CPU");
-  if (!context->gpu) TRY(cpu_backend_create(chosen->kernels, chosen->threads, &context->backend));
-  TRY(engine_create(context->comm, chosen, context->gpu, &context->engine));
-  context->engine->global_set->context = context;
-  return HALAY_OK;
-}
-
-/* A rank whose settings are bad still comes here, so that the others learn why. */
-static halay_status join_job(halay_context *context, halay_status settings_status) {
-  settings *chosen = &context->settings;
-  TRY(check_call(context->comm,
-                 &(call_check){.call = "halay_init",
-                               .status = settings_status,
-                               .describe = describe_settings,
-                               .argument = chosen,
-                               .flags = chosen->prints_summary,
-                               .advice = "give every rank the same settings, as with mpirun -x"}));
-  chosen->prints_summary = call_headers(context->comm)[0].flags;
-  TRY(comm_discover_topology(context->comm));
-  if (context->topology->local_rank == 0) settings_warn_of_misspelling(chosen);
-  if (chosen->threads == 0)
-    chosen->threads = (int)min_size((size_t)context->topology->core_share, MAX_DEFAULT_THREADS);
-  if (chosen->device == DEVICE_CUDA || chosen->device == DEVICE_AUTO) TRY(open_gpu(context));
-  TRY(share_status(context->comm, start_locally(context)));
-  log_write(&chosen->log, HALAY_LOG_DEBUG,
-            "rank %d of %d on %s: device %s, kernels %s, %d thread(s), transport %s, %s background "
-            "thread",
-            context->topology->rank, context->topology->size,
-            comm_host_name(context->comm, context->topology->rank), halay_device_name(context),
-            halay_kernels_name(context), chosen->threads, halay_transport_name(context),
-            context->engine->may_have_thread ? "a" : "no");
-  return timeline_start(&context->engine->timeline, context->comm, chosen->timeline);
-}
-
-/* Unless the ranks are here together, whatever MPI or a GPU knows of must stay allocated. Returns
- * whether they still are at the end. */
-static bool free_context(halay_context *context, bool together) {
-  /* If the GPU was opened during halay_join, only the engine points to it. */
-  gpu_context *gpu = context->engine ? context->engine->gpu : context->gpu;
-  /* The process must not exit in the middle of an abort. */
-  if (!together && gpu) watchdog_await_abort(gpu->watchdog);
-  if (!together && !gpu) close_device(context, NULL);
-  for (size_t i = 0; !together && i < context->optimizers.count; i++)
-    checkpoints_abandon(context->optimizers.items[i]);
-  if (!together) return false;
-  list_clear(&context->optimizers, optimizer_free);
-  list_clear(&context->outfeeds, outfeed_free);
-  sampler_usage_detach_all(context);
-  engine_destroy(context->engine);
-  close_device(context, gpu);
-  if (comm_is_broken(context->comm)) return false;
-  comm_destroy(context->comm);
-  free(context);
-  return true;
-}
-
-halay_status halay_init(const halay_options *options, halay_context **context) {
-  REQUIRE(context);
-  *context = NULL;
-  halay_options given;
-  halay_status settings_status = sized_struct_read("halay_options", options, &given, sizeof given);
-  /* Even that error may go only to the ranks that the caller meant. */
-  if (settings_status != HALAY_OK)
-    given = (halay_options){
-        .mpi_comm = options->mpi_comm, .ranks = options->ranks, .rank_count = options->rank_count};
-  halay_context *made = calloc(1, sizeof *made);
-  if (!made) return OUT_OF_MEMORY("the context");
-  made->settings = settings_defaults();
-  if (settings_status == HALAY_OK) settings_status = settings_read(&given, &made->settings);
-  halay_status status = comm_create(&given, &made->settings, &made->comm);
-  if (status != HALAY_OK) {
-    free(made);
-    return status;
-  }
-  made->topology = comm_topology_of(made->comm);
-  status = join_job(made, settings_status);
-  if (status == HALAY_OK)
-    *context = made;
-  else
-    free_context(made, !comm_is_broken(made->comm));
-  return status;
-}
-
-/* Creating an optimizer is not collective, so a rank may have fewer than rank 0. */
-static halay_status finish_logs(halay_context *context) {
-  const list *optimizers = &context->optimizers;
-  TRY(check_call(context->comm,
-                 &(call_check){.call = "halay_shutdown", .weight = (double)optimizers->count}));
-  halay_status status = HALAY_OK;
-  for (size_t i = 0, count = (size_t)call_headers(context->comm)[0].weight; i < count; i++) {
-    halay_optimizer *own = i < optimizers->count ? optimizers->items[i] : NULL;
-    status = first_failure(log_queue_finish(own ? &own->log_queue : &(log_queue){0}, context->comm),
-                           status);
-  }
-  return status;
-}
-
-/* Fails, and so tells the ranks that are still at work that this one has left. */
-static halay_status refuse_turn(void *context) {
-  return check_call(((halay_context *)context)->comm, &(call_check){.call = "halay_shutdown"});
-}
-
-/* `outcome` is how the last steps, checkpoints and logs ended. A failure there does not keep the
- * ranks from leaving together, and the latest one counts, since the error text is that one's. */
-static halay_status leave(halay_context *context, halay_status *outcome) {
-  op_engine *engine = context->engine;
-  for (size_t i = 0; i < engine->process_sets.count; i++)
-    TRY(engine_stand_by(engine, engine->process_sets.items[i], LEFT, "halay_shutdown", refuse_turn,
-                        context));
-  engine_stop(engine);
-  this_thread()->call = "halay_shutdown";
-  /* All ranks have finished, and a deadline could only cut off the files that they are writing. */
-  this_thread()->has_no_deadline = true;
-  if (engine->gpu) TRY(gpu_drain(engine->gpu));
-  if (context->settings.prints_summary)
-    TRY(op_history_write_summary(&engine->op_history, context->comm, &context->settings.log));
-  *outcome = timeline_stop(&engine->timeline, context->comm, &context->settings.log);
-  if (engine->unwatched_status != HALAY_OK)
-    *outcome = FAIL(engine->unwatched_status, "%s", engine->unwatched_error);
-  *outcome = first_failure(finish_logs(context), *outcome);
-  for (size_t i = 0; i < context->optimizers.count; i++)
-    *outcome = first_failure(optimizer_finish(context->optimizers.items[i]), *outcome);
-  return check_call(context->comm, &(call_check){.call = "halay_shutdown"});
-}
-
-halay_status halay_shutdown(halay_context *context) {
-  if (!context) return HALAY_OK;
-  halay_status outcome = HALAY_OK;
-  halay_status status = leave(context, &outcome);
-  this_thread()->has_no_deadline = false;
-  engine_stop(context->engine);
-  bool is_freed = free_context(context, status == HALAY_OK);
-  if (is_freed) return outcome;
-  return status != HALAY_OK ? status : comm_repeat_fault(context->comm);
-}
 
 halay_status context_begin_call(halay_context *context, const char *call) {
   this_thread()->call = call;
@@ -232,4 +13,83 @@ halay_status context_check_root(const halay_context *context, int root) {
   if (root >= 0 && root < context->topology->size) return HALAY_OK;
   return FAIL(HALAY_ERROR_ARGUMENT, "the root is %d, but the ranks are 0 to %d", root,
               context->topology->size - 1);
+}
+
+int halay_rank(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->topology->rank;
+}
+
+int halay_size(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->topology->size;
+}
+
+int halay_local_rank(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->topology->local_rank;
+}
+
+int halay_local_size(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->topology->local_size;
+}
+
+int halay_host_count(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->topology->host_count;
+}
+
+static int count_counterparts(const comm_topology *topology, int end) {
+  int count = 0;
+  for (int rank = 0; rank < end; rank++)
+    count += topology->local_ranks[rank] == topology->local_rank;
+  return count;
+}
+
+int halay_cross_rank(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return count_counterparts(context->topology, context->topology->rank);
+}
+
+int halay_cross_size(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return count_counterparts(context->topology, context->topology->size);
+}
+
+bool halay_allows_threads(const halay_context *context) {
+  REQUIRE_OR(context, false);
+  return mpi_allows_threads();
+}
+
+int halay_thread_count(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->settings.threads;
+}
+
+const char *halay_kernels_name(const halay_context *context) {
+  REQUIRE_OR(context, NULL);
+  return context->backend->name;
+}
+
+const char *halay_transport_name(const halay_context *context) {
+  REQUIRE_OR(context, NULL);
+  if (!context->gpu) return transports_name(context_transports(context));
+  return context->gpu->transport ? transport_names[context->gpu->transport->kind] : "none";
+}
+
+bool halay_has_cuda(void) { return gpu_device_is_built; }
+
+const char *halay_device_name(const halay_context *context) {
+  REQUIRE_OR(context, NULL);
+  return context->gpu ? context->gpu->device->model : device_names[DEVICE_CPU];
+}
+
+int halay_gpu_index(const halay_context *context) {
+  REQUIRE_OR(context, -1);
+  return context->gpu ? context->gpu->device->index : -1;
+}
+
+bool context_device_holds(const halay_context *context, const void *memory) {
+  return !context->gpu || context->gpu->device->holds(context->gpu->device, memory);
 }

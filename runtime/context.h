@@ -2,9 +2,8 @@
 #define HALAY_RUNTIME_CONTEXT_H
 
 #include "collectives/engine/engine.h"
-#include "runtime/optimizers/hyperparameters.h"
-
-#include <halay/loss_scale.h>
+#include "runtime/optimizers/algorithm.h"
+#include "runtime/step/loss_scale/scaler.h"
 
 struct halay_context {
   settings settings;
@@ -16,9 +15,9 @@ struct halay_context {
   list optimizers, outfeeds;
   list samplers; /* the sampler_usage of each */
   uint32_t optimizers_created;
-  /* On their way to ranks that have joined. */
-  group_values briefing;
-  halay_loss_scale briefed_scale;
+  /* Buffers for a broadcast. They lie here because MPI may still write to them after a timeout. */
+  group_values incoming_values;
+  loss_scaler incoming_scaler;
 };
 
 /* For what all ranks would say alike: only rank 0 logs it. */
@@ -43,6 +42,9 @@ halay_status context_begin_call(halay_context *context, const char *call);
 static inline transports *context_transports(const halay_context *context) {
   return &context->engine->global_set->op_executors.transports;
 }
+
+/* False if the context is on a GPU, and this is not that GPU's memory. */
+bool context_device_holds(const halay_context *context, const void *memory);
 
 halay_status context_check_root(const halay_context *context, int root);
 

@@ -2,8 +2,8 @@
 
 #include "core/containers/hash.h"
 #include "core/device/dtype.h"
+#include "runtime/model/groups.h"
 #include "runtime/model/shapes.h"
-#include "runtime/step/loss_scale.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -18,15 +18,15 @@ static void describe_param(const halay_param *param, mismatch_details *out) {
 
 static void describe_model_from(const halay_optimizer *optimizer, size_t first_param,
                                 mismatch_details *out) {
-  details_add(out, "the optimizer %s", algorithm_name(optimizer->algorithm));
+  details_add(out, "the optimizer %s", optimizer->algorithm->name);
   details_add(out, "its tensors on %s", optimizer->context->gpu ? "a GPU" : "the CPU");
-  details_add(out, "the strategy %s", optimizer->replicated ? "replicated" : "sharded");
-  details_add(out, "reproducible %s", optimizer->reproducible ? "on" : "off");
-  details_add(out, "compression %d", (int)optimizer->compression);
-  details_add(out, "bucket_bytes = %zu", optimizer->bucket_bytes);
-  details_add(out, "%zu group(s)", optimizer->groups.count);
-  for (size_t i = first_param; i < optimizer->params.count; i++)
-    describe_param(optimizer->params.items[i], out);
+  details_add(out, "the strategy %s", optimizer->layout.replicated ? "replicated" : "sharded");
+  details_add(out, "reproducible %s", optimizer->layout.reproducible ? "on" : "off");
+  details_add(out, "compression %d", (int)optimizer->layout.compression);
+  details_add(out, "bucket_bytes = %zu", optimizer->layout.bucket_bytes);
+  details_add(out, "%zu group(s)", optimizer->model.groups.count);
+  for (size_t i = first_param; i < optimizer->model.params.count; i++)
+    describe_param(optimizer->model.params.items[i], out);
   details_add(out, "no further tensor");
 }
 
@@ -36,12 +36,10 @@ void describe_model(const void *argument, mismatch_details *out) {
 
 static void describe_group(const halay_group *group, mismatch_details *out) {
   char text[NUMBER_BYTES];
-  for (hyper which = 0; which < HYPER_COUNT; which++) {
-    const char *name = hyper_name(group->optimizer->algorithm, which);
-    if (name)
-      details_add(out, "%s = %s in group %zu", name,
-                  format_number(group->values.hypers[which], text), group->index);
-  }
+  const algorithm_descriptor *algorithm = group->optimizer->algorithm;
+  for (size_t i = 0; i < MAX_HYPERS && algorithm->hypers[i].name; i++)
+    details_add(out, "%s = %s in group %zu", algorithm->hypers[i].name,
+                format_number(group->values.hypers[i], text), group->index);
   if (group->values.lr_before_change == NO_CORRECTION)
     details_add(out, "no momentum correction in group %zu", group->index);
   else
@@ -59,10 +57,11 @@ static void describe_loss_scale(const halay_loss_scale *scale, mismatch_details 
 
 void describe_hyperparameters(const void *argument, mismatch_details *out) {
   const halay_optimizer *optimizer = argument;
-  describe_loss_scale(&optimizer->loss_scale, out);
-  details_add(out, "%zu group(s)", optimizer->groups.count);
-  for (size_t i = 0; i < optimizer->groups.count; i++) describe_group(group_at(optimizer, i), out);
-  for (size_t i = 0; i < optimizer->trained.count; i++) {
+  describe_loss_scale(&optimizer->scaler.current, out);
+  details_add(out, "%zu group(s)", optimizer->model.groups.count);
+  for (size_t i = 0; i < optimizer->model.groups.count; i++)
+    describe_group(group_at(optimizer, i), out);
+  for (size_t i = 0; i < optimizer->model.trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
     details_add(out, "tensor '%s' in group %zu%s%s", param->name, param->group->index,
                 param->no_decay ? " and matching no_decay" : "",
@@ -70,38 +69,26 @@ void describe_hyperparameters(const void *argument, mismatch_details *out) {
   }
 }
 
-static uint64_t hash_roles(const list *params, size_t first) {
-  uint64_t digest = 0;
-  for (size_t i = first; i < params->count; i++) {
-    const halay_param *param = params->items[i];
-    if (param->kind == PARAM_VARIABLE) continue;
-    size_t role[] = {param->group->index, param->no_decay, param->no_adapt};
-    digest = hash_bytes(role, sizeof role, digest);
-  }
-  return digest | 1;
-}
-
 static uint64_t hash_values(const halay_optimizer *optimizer, uint64_t roles) {
-  const halay_loss_scale *scale = &optimizer->loss_scale;
+  const halay_loss_scale *scale = &optimizer->scaler.current;
   const double numbers[] = {
       scale->mode,   scale->scale,     (double)scale->counter,  (double)scale->period,
       scale->factor, scale->min_scale, (double)scale->max_skips};
   uint64_t digest = hash_bytes(numbers, sizeof numbers, roles);
-  for (size_t i = 0; i < optimizer->groups.count; i++)
+  for (size_t i = 0; i < optimizer->model.groups.count; i++)
     digest = hash_bytes(&group_at(optimizer, i)->values, sizeof(group_values), digest);
   return digest | 1;
 }
 
 uint64_t hyperparameters_digest(halay_optimizer *optimizer) {
-  if (optimizer->roles_digest == 0) optimizer->roles_digest = hash_roles(&optimizer->trained, 0);
-  return hash_values(optimizer, optimizer->roles_digest);
+  return hash_values(optimizer, roles_digest(optimizer));
 }
 
 halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,
                            uint64_t *digest) {
   mismatch_details model = {0};
   describe_model_from(optimizer, first_new_param, &model);
-  uint64_t values = hash_values(optimizer, hash_roles(&optimizer->params, first_new_param));
+  uint64_t values = hash_values(optimizer, roles_digest_from(optimizer, first_new_param));
   *digest = hash_bytes(model.text, model.bytes, values) | 1;
   free(model.text);
   return model.out_of_memory ? OUT_OF_MEMORY("comparing the ranks") : HALAY_OK;

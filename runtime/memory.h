@@ -16,13 +16,12 @@ uint64_t memory_hash(const halay_optimizer *optimizer, const void *memory, size_
  * awaited and marked as written, and a gradient that has been marked ready is an error. */
 halay_status memory_prepare_to_overwrite(halay_optimizer *optimizer, const char *call,
                                          const void *memory, size_t bytes);
-/* Before a step. Fails if the program has not waited for the weights of an asynchronous one. */
-halay_status memory_check_awaited(const halay_optimizer *optimizer);
+/* The host waits for one of the events of a device_view. */
+halay_status memory_await_copy(const halay_optimizer *optimizer, event_handle copied);
+/* The optimizer's stream waits for all the new weights of the latest step. */
+halay_status memory_await_weights(halay_optimizer *optimizer);
 
 /* CUDA's ABI fixes the value of cudaStreamPerThread. */
 static inline bool stream_is_per_thread(const void *stream) { return (uintptr_t)stream == 2; }
-
-/* False if the context is on a GPU, and this is not that GPU's memory. */
-bool memory_is_on_device(const halay_context *context, const void *memory);
 
 #endif

@@ -1,98 +1,4 @@
-/* An optimizer's life: creating it, asking about it and freeing it. */
 #include "runtime/optimizer.h"
-
-#include "core/names.h"
-#include "core/sized_struct.h"
-#include "core/util.h"
-#include "runtime/checkpoint/checkpoints.h"
-#include "runtime/outfeed/feeds.h"
-#include "runtime/step/checks/non_finite.h"
-#include "runtime/step/gpu/workspace.h"
-#include "runtime/step/loss_scale.h"
-
-#include <stdlib.h>
-
-halay_status halay_optimizer_create(halay_context *context, const char *name,
-                                    const halay_optimizer_options *options,
-                                    halay_optimizer **optimizer) {
-  static const char *const strategies[] = {"sharded", "replicated"};
-  REQUIRE(optimizer);
-  *optimizer = NULL;
-  REQUIRE(context);
-  REQUIRE(name);
-  TRY(comm_check(context->comm));
-  halay_optimizer_options given;
-  const preset *defaults = NULL;
-  size_t strategy = 0;
-  TRY(sized_struct_read("halay_optimizer_options", options, &given, sizeof given));
-  TRY(preset_find(name, &defaults));
-  if (given.strategy)
-    TRY(names_find("strategy", given.strategy, strategies, LENGTH(strategies), &strategy));
-
-  if ((unsigned)given.compression > HALAY_COMPRESS_BF16)
-    return FAIL(HALAY_ERROR_ARGUMENT, "the compression %d is unknown", (int)given.compression);
-  if (given.compression && given.reproducible)
-    return FAIL(HALAY_ERROR_ARGUMENT,
-                "compression rounds each rank's sum, so it cannot be reproducible");
-
-  halay_optimizer *made = malloc(sizeof *made);
-  if (!made) return OUT_OF_MEMORY("an optimizer");
-  *made = (halay_optimizer){.context = context,
-                            .number = context->optimizers_created + 1,
-                            .algorithm = defaults->algorithm,
-                            .replicated = strategy == 1,
-                            .reproducible = given.reproducible,
-                            .compression = given.compression,
-                            .loss_scale = no_loss_scale,
-                            .bucket_bytes = given.bucket_bytes};
-  halay_status status = groups_init(made, defaults);
-  if (status == HALAY_OK) status = list_append(&context->optimizers, made);
-  if (status != HALAY_OK) {
-    optimizer_free(made);
-    return status;
-  }
-  context->optimizers_created++;
-  *optimizer = made;
-  return HALAY_OK;
-}
-
-void optimizer_free(void *item) {
-  halay_optimizer *optimizer = item;
-  checkpoints_free(optimizer);
-  feeds_clear(optimizer);
-  log_queue_free(&optimizer->log_queue);
-  workspace_free(&optimizer->work);
-  list_clear(&optimizer->sections, section_free);
-  params_free(optimizer);
-  list_clear(&optimizer->groups, group_free);
-  patterns_clear(&optimizer->no_decay);
-  patterns_clear(&optimizer->no_adapt);
-  free(optimizer);
-}
-
-/* If both fail, the error text is the second's. */
-halay_status optimizer_finish(halay_optimizer *optimizer) {
-  halay_status saving = checkpoints_finish(optimizer->checkpoints);
-  return first_failure(non_finite_check_unreported(optimizer), saving);
-}
-
-static halay_status destroy(halay_optimizer *optimizer) {
-  halay_context *context = optimizer->context;
-  TRY(optimizer_check_call(optimizer, (call_check){.call = "halay_optimizer_destroy"}));
-  TRY(optimizer_finish(optimizer));
-  TRY(log_queue_finish(&optimizer->log_queue, context->comm));
-  if (context->gpu) TRY(gpu_drain(context->gpu));
-  list_remove(&context->optimizers, optimizer);
-  optimizer_free(optimizer);
-  return HALAY_OK;
-}
-
-halay_status halay_optimizer_destroy(halay_optimizer *optimizer) {
-  if (!optimizer) return HALAY_OK;
-  op_engine *engine = optimizer->context->engine;
-  TRY(engine_begin_exclusive_call_without_deadline(engine, __func__));
-  return engine_end_exclusive_call(engine, destroy(optimizer));
-}
 
 halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {
   REQUIRE_OR(optimizer, NULL);
@@ -102,8 +8,8 @@ halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {
 halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call) {
   TRY(context_begin_call(optimizer->context, call));
   if (is_all_committed(optimizer)) return HALAY_OK;
-  for (size_t i = 0; i < optimizer->params.count; i++) {
-    const halay_param *param = optimizer->params.items[i];
+  for (size_t i = 0; i < optimizer->model.params.count; i++) {
+    const halay_param *param = optimizer->model.params.items[i];
     if (!param->is_committed)
       return FAIL(
           HALAY_ERROR_ORDER,
@@ -113,28 +19,18 @@ halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char 
   return FAIL(HALAY_ERROR_ORDER, "%s: add tensors and call halay_optimizer_commit first", call);
 }
 
-halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memory_report *report) {
+halay_status halay_request_stop(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
-  REQUIRE(report);
-  TRY(sized_struct_check("halay_memory_report", report));
-  op_engine *engine = optimizer->context->engine;
-  pthread_mutex_lock(&engine->drive); /* the first named operation adds staging */
-  halay_memory_report used = {.staging_bytes =
-                                  transports_staging_bytes(context_transports(optimizer->context))};
-  pthread_mutex_unlock(&engine->drive);
-  if (optimizer->work.on_gpu) used.staging_bytes = optimizer->work.on_gpu->staging_bytes;
-  for (size_t i = 0; i < optimizer->sections.count; i++) {
-    const section *part = section_at(optimizer, i);
-    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
-      if (part->state[slot]) used.state_bytes += part->state_bytes;
-    if (part->scratch) used.state_bytes += part->state_bytes;
-    for (size_t level = 0; level < ACCUMULATOR_LEVELS; level++)
-      if (part->accumulators[level]) used.accumulator_bytes += accumulator_bytes(part);
-  }
-  for (size_t i = 0; i < optimizer->trained.count; i++)
-    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
-      if (trained_at(optimizer, i)->written_state[slot])
-        used.state_bytes += trained_at(optimizer, i)->length * sizeof(float);
-  sized_struct_write(report, &used, sizeof used);
+  stop_set_requested(&optimizer->stop);
   return HALAY_OK;
+}
+
+bool halay_should_stop(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, false);
+  return optimizer->stop.is_agreed;
+}
+
+int64_t halay_optimizer_steps_taken(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, -1);
+  return optimizer->steps.taken;
 }

@@ -136,8 +136,8 @@ test_program(programs/faulty_job.c)
 test_program(programs/file_job.c)
 test_program(programs/named_job.c)
 test_program(programs/phased_job.c)
-set(phases engine_begin_exclusive_call step_header_exchange pipeline_run comm_allgather_ragged bucket_reduce
-           bucket_publish op_executors_get)
+set(phases engine_begin_exclusive_call step_header_exchange cpu_pass_run comm_allgather_ragged bucket_reduce
+           bucket_allgather op_executors_get)
 list(TRANSFORM phases PREPEND LINKER:--wrap=)
 target_link_options(phased_job PRIVATE ${phases})
 test_program(unit/kernel_digests.c)

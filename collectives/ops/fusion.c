@@ -1,5 +1,6 @@
 #include "collectives/ops/fusion.h"
 
+#include "collectives/transport/gpu/fixed_order_sum.h"
 #include "core/device/dtype.h"
 #include "core/util.h"
 
@@ -61,9 +62,8 @@ halay_status run_allreduce(op_executor *executor, const op_spec *spec, const seg
   }
   bool is_float_sum = lane_of(&self.reducing) == FLOAT_LANE && spec->reduction <= HALAY_AVERAGE;
   self.uses_nccl_sum =
-      is_float_sum && executor->gpu_transport && executor->gpu_transport->allreduce &&
-      (self.reducing.from == HALAY_F32 ||
-       prefers_nccl_sum_for(executor->gpu_transport, comm_topology_of(executor->comm)));
+      is_float_sum && executor->gpu_transport &&
+      uses_nccl_sum(executor->gpu_transport, comm_topology_of(executor->comm), self.reducing.from);
   /* The link rounds a 16-bit sum at every hop, which only `compression` permits. */
   if (self.uses_nccl_sum && spec->compression == HALAY_COMPRESS_NONE)
     self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = HALAY_F32;

@@ -37,7 +37,7 @@ halay_status fusion_pack(const fusion *self, cursor *at, size_t first, size_t en
 halay_status fusion_unpack(const fusion *self, cursor *at, size_t first, size_t end,
                            const char *wire);
 
-halay_status allreduce_on_host(const fusion *self);
+halay_status allreduce_on_host(const fusion *tensors);
 halay_status allreduce_on_gpu(fusion *self);
 
 #endif

@@ -2,19 +2,23 @@
  * 16-bit sums at every hop, drop a NaN from a least or a greatest, and lacks some of the types. */
 #include "collectives/ops/fusion.h"
 
+#include "collectives/transport/gpu/fixed_order_sum.h"
 #include "core/util.h"
 
 static halay_status reduce_in_fixed_order(const fusion *self, size_t length) {
   op_executor *executor = self->executor;
   size_t shard =
       round_up(divide_up(length * self->wire_width, (size_t)executor->ranks), DEVICE_ALIGNMENT);
-  for (size_t rank = 0; rank < (size_t)executor->ranks; rank++)
-    executor->sendrecvs[rank] =
-        (sendrecv){executor->packed + rank * shard, shard, executor->inbox + rank * shard, shard};
-  TRY(executor_exchange(executor));
-  stack copies = {executor->inbox, shard, shard / self->wire_width, executor->ranks};
-  TRY(executor_reduce(executor, &self->reducing, copies,
-                      executor->packed + (size_t)executor->rank * shard));
+  shard_exchange shards = {executor->gpu,
+                           executor->gpu_transport,
+                           comm_topology_of(executor->comm),
+                           executor->sendrecvs,
+                           executor->packed,
+                           executor->inbox,
+                           shard};
+  TRY(fixed_order_exchange(&shards));
+  TRY(fixed_order_reduce(&shards, &self->reducing,
+                         executor->packed + (size_t)executor->rank * shard, executor->stream));
   return executor->gpu_transport->allgather(
       executor->gpu_transport, &(span){executor->packed, (size_t)executor->ranks * shard}, 1);
 }

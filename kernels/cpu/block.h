@@ -6,7 +6,7 @@
 #include "kernels/cpu/operands.h"
 
 #include "core/util.h"
-#include "kernels/math/formulas.h"
+#include "kernels/math/checks.h"
 
 #include <stdalign.h>
 
@@ -51,7 +51,7 @@ KERNEL_INLINE float fold_lanes(float *lanes) {
 /* One product shows whether w and v are both finite, but not whether w fits in float16. */
 KERNEL_INLINE real add_to_rough_sum(kernel_op op, halay_dtype type, element x, real sum) {
   if (!updates_weights(op)) return sum + x.v;
-  if (!uses_moments(op)) return real_fma(x.w, x.w, sum);
+  if (!uses_v(op)) return real_fma(x.w, x.w, sum);
   if (type == HALAY_F16) return sum + real_fma(x.w, x.w, x.v);
   return real_fma(x.w, x.v, sum);
 }
@@ -72,7 +72,7 @@ static __attribute__((cold, noinline)) void search_block(kernel_op op, const ker
                                   : (float *)tensor->weights + (block->flat - tensor->flat);
   for (size_t i = 0; i < block->length; i++)
     if (is_ruined(op, first_overflow_in(args->tensor_type), w[i],
-                  uses_moments(op) ? tensor->v[block->state + i] : 0)) {
+                  uses_v(op) ? tensor->v[block->state + i] : 0)) {
       record_non_finite(args->tables, &args->tables->scalars->non_finite.ruined, block->tensor);
       return;
     }
@@ -112,20 +112,20 @@ typedef struct block_view {
   float (*lanes)[NORM_LANES];
   real *rough_sum;
   kernel_coefficients coefficients;
-  float unscale, grad_scale, lamb_rate;
+  float unscale, grad_scale, adapted_lr;
   bool streaming, stores_sum, measures, copies_master, streams_u, prefetches_u;
 } block_view;
 
 KERNEL_INLINE real update_vector(kernel_op op, const block_view *view, real g, size_t i, size_t n) {
   element x = {.w = load(view->w, i, n)};
   if (uses_m(op, &view->coefficients)) x.m = load(view->m, i, n);
-  if (uses_moments(op)) x.v = load(view->v, i, n);
-  if (op == KERNEL_LAMB_APPLY) x.u = load(view->kept, i, n);
-  x = optimize(op, &view->coefficients, view->lamb_rate, g, x);
+  if (uses_v(op)) x.v = load(view->v, i, n);
+  if (op == KERNEL_APPLY_DIRECTION) x.u = load(view->kept, i, n);
+  x = optimize(op, &view->coefficients, view->adapted_lr, g, x);
   *view->rough_sum = add_to_rough_sum(op, view->weights.type, x, *view->rough_sum);
   if (uses_m(op, &view->coefficients)) store(view->m, i, x.m, n);
-  if (uses_moments(op)) store(view->v, i, x.v, n);
-  if (op == KERNEL_LAMB_MOMENTS) {
+  if (uses_v(op)) store(view->v, i, x.v, n);
+  if (writes_direction(op)) {
     publish(view->kept, i, x.u, n, view->streams_u);
     add_squares(view->lanes[WEIGHT_LANES], i, x.w, n);
     add_squares(view->lanes[DIRECTION_LANES], i, x.u, n);
@@ -147,7 +147,7 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_view *view, size_t i, si
     add_squares(view->lanes[NON_FINITE], i, one_if_not_finite(g), n);
   }
   if (optimizes(op)) result = update_vector(op, view, g, i, n);
-  if (op == KERNEL_LAMB_MOMENTS) return;
+  if (writes_direction(op)) return;
 
   if (op == KERNEL_SUM_NORM) {
     add_squares(view->lanes[WEIGHT_LANES], i, zero_if_finite(g), n);
@@ -167,13 +167,13 @@ KERNEL_INLINE void fetch(operand array, size_t i) {
 }
 
 KERNEL_INLINE void prefetch(kernel_op op, const block_view *view, size_t i) {
-  i += uses_moments(op) || op == KERNEL_SGD ? PREFETCH_DISTANCE : FEW_STREAMS_PREFETCH_DISTANCE;
+  i += is_optimizer(op) ? PREFETCH_DISTANCE : FEW_STREAMS_PREFETCH_DISTANCE;
   fetch(reads_sources(op) ? view->left : view->kept, i);
   if (reads_sources(op) && view->right.start) fetch(view->right, i);
   if (view->prefetches_u) fetch(view->kept, i);
   if (uses_m(op, &view->coefficients)) fetch(view->m, i);
   if (optimizes(op)) fetch(view->w, i);
-  if (uses_moments(op)) fetch(view->v, i);
+  if (uses_v(op)) fetch(view->v, i);
 }
 
 KERNEL_INLINE bool can_stream_lines(const block_view *view) {
@@ -186,7 +186,7 @@ KERNEL_INLINE bool can_stream_lines(const block_view *view) {
 KERNEL_INLINE void run_line(kernel_op op, const block_view *view, size_t i, bool is_in_cache) {
   if (!is_in_cache) prefetch(op, view, i);
   /* Unrolling makes float32 AdamW 9% slower on AVX2, and the other updates faster. */
-  if (op == KERNEL_ADAMW && view->weights.type == HALAY_F32) {
+  if (uses_v(op) && updates_weights(op) && view->weights.type == HALAY_F32) {
 #pragma GCC unroll 1
     for (size_t k = 0; k < LINE_LENGTH; k += LANES) run_vector(op, view, i + k, LANES);
     return;
@@ -227,7 +227,7 @@ KERNEL_INLINE block_view view_of(kernel_op op, int variant, const kernel_args *a
                      .weights = operand_at(tensor->weights, type, block->flat - tensor->flat),
                      .unscale = tables->scalars->unscale,
                      .grad_scale = tables->scalars->grad_scale,
-                     .lamb_rate = update->lamb_rate,
+                     .adapted_lr = update->adapted_lr,
                      .streaming = args->streaming,
                      .measures = variant == GENERAL && can_measure(op) && args->measures};
   view.kept = tensor->scratch ? floats_at(tensor->scratch, block->state) : view.grad;
@@ -236,7 +236,7 @@ KERNEL_INLINE block_view view_of(kernel_op op, int variant, const kernel_args *a
   view.copies_master = !is_plain && updates_weights(op) && (variant != GENERAL || tensor->master);
 
   /* Unlike a gradient, scratch has not just been read. */
-  if (!is_plain && op == KERNEL_LAMB_MOMENTS && tensor->scratch && args->source_count > 0) {
+  if (!is_plain && writes_direction(op) && tensor->scratch && args->source_count > 0) {
     view.streams_u =
         args->streaming && !(args->may_finish && tensor->block_count <= MAX_BLOCKS_TO_FINISH);
     view.prefetches_u = !view.streams_u;
@@ -244,7 +244,7 @@ KERNEL_INLINE block_view view_of(kernel_op op, int variant, const kernel_args *a
   if (optimizes(op)) {
     view.coefficients = tables->coefficients[update->coefficients_index];
     view.m = floats_at(tensor->m, block->state);
-    if (uses_moments(op)) view.v = floats_at(tensor->v, block->state);
+    if (uses_v(op)) view.v = floats_at(tensor->v, block->state);
   }
   if (args->destination_count > 0)
     view.destination =
@@ -286,7 +286,7 @@ KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_args *args,
   if (takes_norms(op)) clear_lanes(lanes, WEIGHT_LANES, MEASURED_GRADIENT);
   if (view.measures) clear_lanes(lanes, MEASURED_GRADIENT, LANE_SETS);
 
-  bool is_in_cache = op == KERNEL_LAMB_APPLY && args->op == KERNEL_LAMB_MOMENTS;
+  bool is_in_cache = op == KERNEL_APPLY_DIRECTION && args->op != op;
   size_t i = can_stream_lines(&view) ? run_lines(op, view, length, is_in_cache) : 0;
   for (; i + LINE_LENGTH <= length; i += LINE_LENGTH) run_line(op, &view, i, is_in_cache);
   for (; i < length; i += LANES) run_vector(op, &view, i, min_size(length - i, LANES));
@@ -300,7 +300,7 @@ KERNEL_INLINE void run_block(kernel_op op, int variant, const kernel_args *args,
     tables->statistics[block->norm_slot] =
         (kernel_statistics){fold_lanes(lanes[MEASURED_GRADIENT]),
                             fold_lanes(lanes[MEASURED_WEIGHTS]), fold_lanes(lanes[NON_FINITE])};
-  if (op == KERNEL_LAMB_MOMENTS) return;
+  if (writes_direction(op)) return;
   if (variant == HALAY_F32 && updates_weights(op) && view.w.start != view.weights.start)
     copy_out(view.weights, view.w, length, false);
   operand result = view.destination;

@@ -140,12 +140,12 @@ static kernel_sums sum_tensor(const kernel_tables *tables, size_t index) {
   return fold_terms(&sums);
 }
 
-static void set_lamb_rate(const kernel_tables *tables, size_t tensor) {
+static void set_adapted_lr(const kernel_tables *tables, size_t tensor) {
   kernel_update *update = &tables->updates[tensor];
   if (update->coefficients_index == NOT_UPDATED || !tables->tensors[tensor].is_held) return;
   kernel_sums sums = sum_tensor(tables, tensor);
-  update->lamb_rate =
-      lamb_rate(&tables->coefficients[update->coefficients_index], sums.weights, sums.direction);
+  update->adapted_lr =
+      adapt_lr(&tables->coefficients[update->coefficients_index], sums.weights, sums.direction);
 }
 
 static void clip_model(const kernel_args *args) {
@@ -159,21 +159,25 @@ static void clip_model(const kernel_args *args) {
   clip(args->tables->scalars, fold_terms(&sums), args->max_grad_norm, args->has_dynamic_scale);
 }
 
-static void lamb_apply(const kernel_args *args, size_t first, size_t end) {
-  run_blocks(KERNEL_LAMB_APPLY, args, first, end);
+static void apply_direction(const kernel_args *args, size_t first, size_t end) {
+  run_blocks(KERNEL_APPLY_DIRECTION, args, first, end);
 }
 
-static void lamb_moments(const kernel_args *args) {
+KERNEL_INLINE void run_optimizer(kernel_op op, const kernel_args *args) {
+  if (!writes_direction(op)) {
+    run_blocks(op, args, args->first_block, args->end_block);
+    return;
+  }
   const kernel_tables *tables = args->tables;
   for (size_t block = args->first_block; block < args->end_block; block++) {
-    run_blocks(KERNEL_LAMB_MOMENTS, args, block, block + 1);
+    run_blocks(op, args, block, block + 1);
     size_t index = tables->blocks[block].tensor;
     const kernel_tensor *tensor = &tables->tensors[index];
     bool is_whole = tensor->first_block >= args->first_block &&
                     tensor->first_block + tensor->block_count == block + 1;
     if (args->may_finish && is_whole && tensor->block_count <= MAX_BLOCKS_TO_FINISH) {
-      set_lamb_rate(tables, index);
-      lamb_apply(args, tensor->first_block, block + 1);
+      set_adapted_lr(tables, index);
+      apply_direction(args, tensor->first_block, block + 1);
       tables->updates[index].coefficients_index = NOT_UPDATED;
     }
   }
@@ -183,6 +187,9 @@ void RUN_KERNEL(const kernel_args *args) {
   size_t first = args->first_block;
   size_t end = args->end_block;
   switch (args->op) {
+#define OPTIMIZER_CASE(name, op, traits)                                                           \
+  case op: run_optimizer(op, args); break;
+    FOR_EACH_OPTIMIZER(OPTIMIZER_CASE)
   case KERNEL_SUM: run_blocks(KERNEL_SUM, args, first, end); break;
   case KERNEL_SUM_NORM: run_blocks(KERNEL_SUM_NORM, args, first, end); break;
   case KERNEL_PACK: run_blocks(KERNEL_PACK, args, first, end); break;
@@ -195,13 +202,10 @@ void RUN_KERNEL(const kernel_args *args) {
   case KERNEL_PROBE_WEIGHTS:
     if (probe_finds_a_write(args)) follow_weights(args);
     break;
-  case KERNEL_ADAMW: run_blocks(KERNEL_ADAMW, args, first, end); break;
-  case KERNEL_SGD: run_blocks(KERNEL_SGD, args, first, end); break;
-  case KERNEL_LAMB_MOMENTS: lamb_moments(args); break;
-  case KERNEL_LAMB_APPLY: lamb_apply(args, first, end); break;
+  case KERNEL_APPLY_DIRECTION: apply_direction(args, first, end); break;
   case KERNEL_CLIP: clip_model(args); break;
-  case KERNEL_LAMB_RATES:
-    for (size_t i = 0; i < args->tables->tensor_count; i++) set_lamb_rate(args->tables, i);
+  case KERNEL_TRUST_RATIOS:
+    for (size_t i = 0; i < args->tables->tensor_count; i++) set_adapted_lr(args->tables, i);
     break;
   }
   /* Streaming stores are not ordered by the release that tells other ranks about them. */

@@ -2,7 +2,7 @@
 #define HALAY_KERNELS_CPU_SIMD_REFERENCE_H
 
 #include "kernels/cpu/halves.h"
-#include "kernels/real_scalar.h"
+#include "kernels/math/real_scalar.h"
 
 #include <stddef.h>
 

@@ -4,6 +4,7 @@
 #include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/ops.h"
 
 #include <stdlib.h>
 
@@ -16,8 +17,7 @@ typedef struct cuda_backend {
 } cuda_backend;
 
 static size_t useful_groups(const kernel_args *args) {
-  if (args->op == KERNEL_CLIP || args->op == KERNEL_LAMB_RATES)
-    return max_size(args->tables->tensor_count, 1);
+  if (is_global_step(args->op)) return max_size(args->tables->tensor_count, 1);
   return divide_up(args->end_block - args->first_block,
                    args->op == KERNEL_PROBE_WEIGHTS ? GROUP_THREADS : GROUP_WARPS);
 }

@@ -3,12 +3,10 @@
 #ifndef HALAY_KERNELS_CUDA_BLOCK_KERNEL_CUH
 #define HALAY_KERNELS_CUDA_BLOCK_KERNEL_CUH
 
-#include "kernels/real_scalar.h"
-
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/quads.cuh"
 #include "kernels/cuda/tables.cuh"
-#include "kernels/math/formulas.h"
+#include "kernels/math/checks.h"
 
 static_assert(WARP_LANES * QUAD == NORM_LANES, "a warp's row holds each norm lane once");
 
@@ -25,7 +23,7 @@ struct block_view {
   operand sources[MAX_GPU_OPERANDS];
   uint64_t offset; /* in the sources and destinations */
   kernel_coefficients coefficients;
-  float unscale, grad_scale, lamb_rate, first_overflow;
+  float unscale, grad_scale, adapted_lr, first_overflow;
   bool has_master, stores_sum, measures;
 };
 
@@ -46,8 +44,8 @@ KERNEL_INLINE raw_row<max_sources> load_row(const cuda_args &args, const block_v
   raw_row<max_sources> row = {};
   if (optimizes(op) || view.measures) row.w = load(view.w, where);
   if (uses_m(op, &view.coefficients)) row.m = load(view.m, where);
-  if (uses_moments(op)) row.v = load(view.v, where);
-  if (op == KERNEL_LAMB_APPLY) row.u = load(view.kept, where);
+  if (uses_v(op)) row.v = load(view.v, where);
+  if (op == KERNEL_APPLY_DIRECTION) row.u = load(view.kept, where);
 #pragma unroll
   for (int i = 0; i < max_sources; i++)
     if (reads_sources(op) && (i == 0 || i < args.common.source_count))
@@ -79,7 +77,7 @@ KERNEL_INLINE void compute_row(const block_view &view, int count, row_values &ro
       add_square(norms.non_finite.at[k], one_if_not_finite(g));
     }
     element x = {row.w.at[k], row.m.at[k], row.v.at[k], row.u.at[k]};
-    if (optimizes(op)) x = optimize(op, &view.coefficients, view.lamb_rate, g, x);
+    if (optimizes(op)) x = optimize(op, &view.coefficients, view.adapted_lr, g, x);
     row.w.at[k] = x.w;
     row.m.at[k] = x.m;
     row.v.at[k] = x.v;
@@ -95,15 +93,15 @@ template <kernel_op op>
 KERNEL_INLINE void store_row(const cuda_args &args, const block_view &view, extent where,
                              const row_values &row) {
   if (uses_m(op, &view.coefficients)) store(view.m, where, row.m);
-  if (uses_moments(op)) store(view.v, where, row.v);
-  if (op == KERNEL_LAMB_MOMENTS) store(view.kept, where, row.u);
+  if (uses_v(op)) store(view.v, where, row.v);
+  if (writes_direction(op)) store(view.kept, where, row.u);
   if (keeps_sum(op) && view.stores_sum) store(view.kept, where, row.sum);
   if (clears_gradient(op)) store(view.grad, where, quad{});
   if (op == KERNEL_UNPACK_WEIGHTS) store(view.weights, where, row.sum);
   if (updates_weights(op)) store(view.w, where, row.w);
   if (updates_weights(op) && view.has_master) store(view.weights, where, row.w);
 #pragma unroll 1
-  for (int i = 0; op != KERNEL_LAMB_MOMENTS && i < args.common.destination_count; i++)
+  for (int i = 0; !writes_direction(op) && i < args.common.destination_count; i++)
     store(operand_at(args.destinations[i], args.common.destination_type, view.offset), where,
           updates_weights(op) ? row.w : row.sum);
 }
@@ -148,7 +146,7 @@ KERNEL_INLINE block_view view_of(const cuda_args &args, const kernel_block &bloc
 
   const kernel_update update = read_table(args.tables.updates[block.tensor]);
   view.coefficients = read_table(args.tables.coefficients[update.coefficients_index]);
-  view.lamb_rate = update.lamb_rate;
+  view.adapted_lr = update.adapted_lr;
   view.first_overflow = first_overflow_in(args.common.tensor_type);
   view.m = operand_at(tensor.m, HALAY_F32, block.state);
   view.v = operand_at(tensor.v, HALAY_F32, block.state);
@@ -170,8 +168,8 @@ KERNEL_INLINE bool is_all_aligned(const cuda_args &args, const block_view &view)
 KERNEL_INLINE constexpr int rows_per_batch(kernel_op op, int source_type, int max_sources) {
   if (max_sources == MAX_GPU_OPERANDS)
     return source_type == HALAY_F16 || source_type == HALAY_BF16 ? 2 : 1;
-  if (op == KERNEL_ADAMW || op == KERNEL_SGD || op == KERNEL_LAMB_MOMENTS) return 2;
-  return op == KERNEL_LAMB_APPLY || max_sources == 2 ? 4 : 8;
+  if (is_optimizer(op)) return 2;
+  return op == KERNEL_APPLY_DIRECTION || max_sources == 2 ? 4 : 8;
 }
 
 template <kernel_op op, int source_type, int max_sources>

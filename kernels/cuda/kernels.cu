@@ -39,6 +39,9 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
   static kernel_function *const checksums[] = {FOR_TRAINED_TYPES(checksum_kernel)};
   static kernel_function *const followers[] = {FOR_TRAINED_TYPES(follow_weights_kernel)};
   switch (op) {
+#define OPTIMIZER_CASE(name, op, traits)                                                           \
+  case op: return for_one_source<op>(type, count);
+    FOR_EACH_OPTIMIZER(OPTIMIZER_CASE)
   case KERNEL_SUM: return for_any_sources<KERNEL_SUM>(type, count);
   case KERNEL_SUM_NORM: return for_one_source<KERNEL_SUM_NORM>(type, count);
   case KERNEL_PACK: return for_any_sources<KERNEL_PACK>(type, count);
@@ -52,12 +55,9 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
   case KERNEL_FOLLOW_WEIGHTS: return type == GENERAL ? nullptr : followers[type];
   case KERNEL_PROBE_WEIGHTS:
     return type == HALAY_F16 ? probe_weights_kernel<HALAY_F16> : probe_weights_kernel<HALAY_BF16>;
-  case KERNEL_ADAMW: return for_one_source<KERNEL_ADAMW>(type, count);
-  case KERNEL_SGD: return for_one_source<KERNEL_SGD>(type, count);
-  case KERNEL_LAMB_MOMENTS: return for_one_source<KERNEL_LAMB_MOMENTS>(type, count);
-  case KERNEL_LAMB_APPLY: return block_kernel<KERNEL_LAMB_APPLY, HALAY_F32, 1>;
+  case KERNEL_APPLY_DIRECTION: return block_kernel<KERNEL_APPLY_DIRECTION, HALAY_F32, 1>;
   case KERNEL_CLIP: return clip_kernel;
-  case KERNEL_LAMB_RATES: return lamb_rates_kernel;
+  case KERNEL_TRUST_RATIOS: return trust_ratios_kernel;
   }
   return nullptr;
 }
@@ -113,7 +113,7 @@ static cudaError_t launch(void (*kernel)(Args), Args *args, unsigned groups, cud
 cudaError_t cuda_preload_kernels(void) {
   cudaError_t code = cudaSuccess;
   for (int count : {1, 2, +MAX_GPU_OPERANDS, MAX_GPU_OPERANDS + 1}) {
-    for (int op = 0; op <= KERNEL_LAMB_RATES; op++)
+    for (int op = 0; op <= KERNEL_TRUST_RATIOS; op++)
       for (int type = GENERAL; type <= HALAY_BF16; type++)
         preload(kernel_for((kernel_op)op, type, count), code);
     for (int type = 0; type <= HALAY_BOOL; type++)

@@ -2,12 +2,10 @@
 #ifndef HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 #define HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 
-#include "kernels/real_scalar.h"
-
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/quads.cuh"
 #include "kernels/cuda/tables.cuh"
-#include "kernels/math/formulas.h"
+#include "kernels/math/checks.h"
 
 /* Thread 0 has the result. */
 KERNEL_INLINE kernel_sums fold_group(kernel_sums mine) {
@@ -34,7 +32,7 @@ KERNEL_INLINE kernel_sums sum_tensor(const kernel_tables &tables, size_t index) 
 }
 
 static __global__ void __launch_bounds__(GROUP_THREADS)
-    lamb_rates_kernel(const __grid_constant__ cuda_args args) {
+    trust_ratios_kernel(const __grid_constant__ cuda_args args) {
   const kernel_tables &tables = args.tables;
   for (size_t tensor = blockIdx.x; tensor < tables.tensor_count; tensor += gridDim.x) {
     uint32_t index = read_table(tables.updates[tensor].coefficients_index);
@@ -42,8 +40,8 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
     kernel_sums sums = sum_tensor(tables, tensor);
     if (threadIdx.x != 0) continue;
     const kernel_coefficients coefficients = read_table(tables.coefficients[index]);
-    write_table(tables.updates[tensor].lamb_rate,
-                lamb_rate(&coefficients, sums.weights, sums.direction));
+    write_table(tables.updates[tensor].adapted_lr,
+                adapt_lr(&coefficients, sums.weights, sums.direction));
   }
 }
 

@@ -1,7 +1,6 @@
 #include "runtime/checkpoint/changes.h"
 
 #include "runtime/checkpoint/safetensors.h"
-#include "runtime/step/loss_scale.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -48,8 +47,9 @@ json_t *changes_describe_settings(const halay_checkpoints *self) {
   static const char *const compressions[] = {[HALAY_COMPRESS_NONE] = "none",
                                              [HALAY_COMPRESS_F16] = "float16",
                                              [HALAY_COMPRESS_BF16] = "bfloat16"};
-  json_t *all = json_pack("{ss ss}", "reproducible", self->optimizer->reproducible ? "on" : "off",
-                          "compression", compressions[self->optimizer->compression]);
+  json_t *all =
+      json_pack("{ss ss}", "reproducible", self->optimizer->layout.reproducible ? "on" : "off",
+                "compression", compressions[self->optimizer->layout.compression]);
   if (json_object_update(all, self->settings) == 0) return all;
   json_decref(all);
   return NULL;
@@ -80,8 +80,8 @@ static const char *scale_kind(const char *mode, double scale, char text[KIND_BYT
 }
 
 static const char *own_scale_kind(const halay_optimizer *optimizer, char text[KIND_BYTES]) {
-  return scale_kind(loss_scale_mode_names[optimizer->loss_scale.mode], optimizer->loss_scale.scale,
-                    text);
+  return scale_kind(loss_scale_mode_names[optimizer->scaler.current.mode],
+                    optimizer->scaler.current.scale, text);
 }
 
 static const char *saved_scale_kind(json_t *saved, char text[KIND_BYTES]) {

@@ -11,10 +11,8 @@
 #include "runtime/checkpoint/run.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/checkpoint/snapshot.h"
+#include "runtime/memory.h"
 #include "runtime/step/clip_result.h"
-#include "runtime/step/gpu/overlap.h"
-#include "runtime/step/gradients.h"
-#include "runtime/step/stop_signal.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -135,11 +133,7 @@ static halay_status open_folder(halay_optimizer *optimizer, const char *folder,
     destroy(made);
     return status;
   }
-  optimizer->stops_on_signal = made->options.stops_on_signal;
-  if (optimizer->stops_on_signal) {
-    stop_signal_has_come(&optimizer->signals_seen);
-    stop_signal_listen();
-  }
+  if (made->options.stops_on_signal) stop_listen_for_signal(&optimizer->stop);
   *checkpoints = optimizer->checkpoints = made;
   return HALAY_OK;
 }
@@ -172,21 +166,21 @@ static halay_status check_locally(const halay_checkpoints *self) {
 
 halay_status checkpoints_check_run(halay_checkpoints *self) {
   const halay_optimizer *optimizer = self->optimizer;
-  if (self->loaded || self->checked_tensors != optimizer->params.count)
+  if (self->loaded || self->checked_tensors != optimizer->model.params.count)
     TRY(share_status(optimizer->context->comm, check_locally(self)));
   if (!self->run.is_claimed && !self->options.loads_only) TRY(run_claim(self));
   json_decref(self->loaded);
   self->loaded = NULL;
   self->resumed_step = -1;
-  self->checked_tensors = optimizer->params.count;
+  self->checked_tensors = optimizer->model.params.count;
   return HALAY_OK;
 }
 
 halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *call) {
   TRY(optimizer_check_ready(optimizer, call));
-  TRY(gradients_check_none_waiting(optimizer, call));
+  TRY(batch_check_empty(&optimizer->batch, call));
   TRY(clip_result_await(optimizer));
-  return schedule_await_all(optimizer);
+  return memory_await_weights(optimizer);
 }
 
 /* ---- Blobs. */

@@ -10,7 +10,7 @@ static double seconds_of(const halay_checkpoints *self) {
 }
 
 void interval_restart(halay_checkpoints *self) {
-  self->latest_step = self->optimizer->steps_taken;
+  self->latest_step = self->optimizer->steps.taken;
   self->latest_time = now_seconds();
   self->due_step = 0;
   self->has_news = false;
@@ -34,15 +34,16 @@ void interval_plan_saves(const halay_optimizer *optimizer) {
     if (!one->checkpoints || one->checkpoints->due_step > 0 || seconds_of(one->checkpoints) == 0)
       continue;
     int64_t taken =
-        one->steps_taken < optimizer->steps_taken ? one->steps_taken : optimizer->steps_taken;
+        one->steps.taken < optimizer->steps.taken ? one->steps.taken : optimizer->steps.taken;
     one->checkpoints->due_step = taken + (folders > 1 ? 2 : 1);
   }
 }
 
 static bool is_due(const halay_checkpoints *self) {
-  int64_t steps = self->optimizer->steps_taken;
+  int64_t steps = self->optimizer->steps.taken;
   int64_t every = self->options.every_steps;
-  if (self->optimizer->should_stop || (self->due_step > 0 && steps >= self->due_step)) return true;
+  if (self->optimizer->stop.is_agreed || (self->due_step > 0 && steps >= self->due_step))
+    return true;
   if (every > 0) return steps / every > (self->latest_step > 0 ? self->latest_step / every : 0);
   /* With no options at all, a first save at once shows whether the disk can hold one. */
   return !interval_is_given(self) && !self->has_callback && !self->has_checkpoint;
@@ -51,6 +52,6 @@ static bool is_due(const halay_checkpoints *self) {
 bool halay_checkpoints_is_due(const halay_checkpoints *checkpoints) {
   REQUIRE_OR(checkpoints, false);
   const halay_optimizer *optimizer = checkpoints->optimizer;
-  return !checkpoints->options.loads_only && !optimizer->has_joined_ranks &&
-         checkpoints->latest_step != optimizer->steps_taken && is_due(checkpoints);
+  return !checkpoints->options.loads_only && !optimizer->steps.has_joined_ranks &&
+         checkpoints->latest_step != optimizer->steps.taken && is_due(checkpoints);
 }

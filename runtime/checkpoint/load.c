@@ -82,9 +82,9 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   } else {
     if (!was_found) return FAIL(HALAY_ERROR_FILE, "%.2000s has no checkpoint", to->folder);
     TRY(share_status(context->comm,
-                     is_resume ? changes_check_steps(to, to->optimizer->steps_taken) : HALAY_OK));
+                     is_resume ? changes_check_steps(to, to->optimizer->steps.taken) : HALAY_OK));
   }
-  to->resumed_step = is_resume ? to->optimizer->steps_taken : -1;
+  to->resumed_step = is_resume ? to->optimizer->steps.taken : -1;
   if (!path && !self->newest[0]) return HALAY_OK;
   run_resume(to, path, to->loaded, self->newest);
   LOG_ONCE(context, HALAY_LOG_INFO, "loaded %.2000s", path ? path : self->path);

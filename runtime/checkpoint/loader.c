@@ -9,7 +9,7 @@
 #include "runtime/memory.h"
 #include "runtime/sharding/state.h"
 #include "runtime/step/checks/non_finite.h"
-#include "runtime/step/checks/replicas.h"
+#include "runtime/step/checks/replica_check.h"
 
 #include <stdlib.h>
 
@@ -29,15 +29,16 @@ typedef struct loader {
 static const halay_param *find_piece(const loader *self, const stored_tensor *piece, size_t *slot,
                                      size_t *first) {
   size_t length = strcspn(piece->name, "/");
-  for (*slot = 0; *slot < STATE_SLOTS; ++*slot)
-    if (strlen(slot_names[*slot]) == length && strncmp(piece->name, slot_names[*slot], length) == 0)
-      break;
-  if (*slot == STATE_SLOTS || piece->name[length] != '/') return NULL;
+  if (piece->name[length] != '/') return NULL;
   char *end = NULL;
   *first = strtoull(piece->name + length + 1, &end, 10);
   const halay_param *param = *end == '/' ? halay_optimizer_find(self->optimizer, end + 1) : NULL;
-  bool fits = param && param->kind != PARAM_VARIABLE && has_slot(param, *slot) &&
-              piece->form.dtype == HALAY_F32 && *first <= param->length &&
+  if (!param || param->kind == PARAM_VARIABLE) return NULL;
+  for (*slot = 0; *slot < STATE_SLOTS; ++*slot) {
+    const char *name = slot_name(param, *slot);
+    if (name && strlen(name) == length && strncmp(piece->name, name, length) == 0) break;
+  }
+  bool fits = *slot < STATE_SLOTS && piece->form.dtype == HALAY_F32 && *first <= param->length &&
               piece->length <= param->length - *first;
   return fits ? param : NULL;
 }
@@ -57,7 +58,8 @@ static halay_status stage_piece(void *user, const safetensors *file, const store
     size_t end = min_size(held.end, first + piece->length);
     if (start >= end) continue;
     TRY(safetensors_read(file, piece, start - first, end - start,
-                         self->state[param->section][slot] + held.stored + (start - held.start)));
+                         self->state[param->layout.section][slot] + held.stored +
+                             (start - held.start)));
     self->filled[param->tensor][slot] += end - start;
   }
   return HALAY_OK;
@@ -65,10 +67,10 @@ static halay_status stage_piece(void *user, const safetensors *file, const store
 
 static halay_status begin_state(loader *self) {
   const halay_optimizer *optimizer = self->optimizer;
-  self->state = calloc(optimizer->sections.count + 1, sizeof *self->state);
-  self->filled = calloc(optimizer->trained.count + 1, sizeof *self->filled);
+  self->state = calloc(optimizer->layout.sections.count + 1, sizeof *self->state);
+  self->filled = calloc(optimizer->model.trained.count + 1, sizeof *self->filled);
   if (!self->state || !self->filled) return OUT_OF_MEMORY("loading a checkpoint");
-  for (size_t i = 0; i < optimizer->sections.count; i++)
+  for (size_t i = 0; i < optimizer->layout.sections.count; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       if (section_at(optimizer, i)->state[slot])
         TRY(host_device.allocate(&host_device, section_at(optimizer, i)->state_bytes,
@@ -77,15 +79,15 @@ static halay_status begin_state(loader *self) {
 }
 
 static halay_status check_state_complete(const loader *self) {
-  for (size_t i = 0; i < self->optimizer->trained.count; i++) {
+  for (size_t i = 0; i < self->optimizer->model.trained.count; i++) {
     const halay_param *param = trained_at(self->optimizer, i);
     size_t length = 0;
     for (state_piece held = {0}; state_next_piece(param, false, &held);)
       length += held.end - held.start;
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
-      if (has_slot(param, slot) && self->filled[i][slot] != length)
+      if (slot_name(param, slot) && self->filled[i][slot] != length)
         return FAIL(HALAY_ERROR_FILE, "%.2000s does not have the state '%s' of '%s' exactly once",
-                    self->checkpoint, slot_names[slot], param->name);
+                    self->checkpoint, slot_name(param, slot), param->name);
   }
   return HALAY_OK;
 }
@@ -134,14 +136,15 @@ static halay_status install(loader *self) {
   halay_optimizer *optimizer = self->optimizer;
   TRY(non_finite_forget(optimizer));
   TRY(weights_install(&self->weights));
-  for (size_t i = 0; i < optimizer->sections.count; i++)
+  for (size_t i = 0; i < optimizer->layout.sections.count; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       if (self->state[i][slot])
         TRY(memory_write(optimizer, section_at(optimizer, i)->state[slot], self->state[i][slot],
                          section_at(optimizer, i)->state_bytes));
-  for (size_t i = 0; i < optimizer->trained.count; i++)
-    state_drop_written(trained_at(optimizer, i));
-  replicas_mark_all(optimizer, false);
+  for (size_t i = 0; i < optimizer->model.trained.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      state_drop_written(trained_at(optimizer, i), slot);
+  state_mark_all(optimizer, false);
   TRY(manifest_restore(self->checkpoints, self->manifest, true));
   interval_restart(self->checkpoints);
   json_decref(self->checkpoints->loaded);
@@ -162,7 +165,7 @@ static halay_status load(loader *self, bool is_resume, bool *is_damaged) {
 
 static void free_loader(loader *self) {
   const halay_optimizer *optimizer = self->optimizer;
-  for (size_t i = 0; self->state && i < optimizer->sections.count; i++)
+  for (size_t i = 0; self->state && i < optimizer->layout.sections.count; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       host_device.release(&host_device, self->state[i][slot],
                           section_at(optimizer, i)->state_bytes);

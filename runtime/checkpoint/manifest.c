@@ -6,7 +6,8 @@
 #include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/weights.h"
-#include "runtime/step/loss_scale.h"
+#include "runtime/model/groups.h"
+#include "runtime/step/step.h"
 
 #include <string.h>
 
@@ -26,13 +27,13 @@ static halay_status check_count(const char *field, json_int_t count) {
 
 static json_t *describe_tensors(const halay_optimizer *optimizer) {
   json_t *all = json_object();
-  for (size_t i = 0; i < optimizer->params.count; i++) {
-    const halay_param *param = optimizer->params.items[i];
+  for (size_t i = 0; i < optimizer->model.params.count; i++) {
+    const halay_param *param = optimizer->model.params.items[i];
     all = with_key(all, param->name,
                    json_pack("{ss so sb sI}", "dtype", safetensors_type_name(param->dtype), "shape",
                              json_shape(param->shape, param->ndim), "trained",
                              param->kind != PARAM_VARIABLE, "updates",
-                             (json_int_t)param->update_count));
+                             (json_int_t)param->updates.count));
   }
   return all;
 }
@@ -53,13 +54,13 @@ static halay_status restore_tensor(halay_param *param, json_t *saved, bool appli
     return FAIL(HALAY_ERROR_FILE, "tensor '%s' is %s there", param->name,
                 is_trained ? "trained" : "a variable");
   TRY(check_count("updates", updates));
-  if (applies) param->update_count = updates;
+  if (applies) set_update_count(param, updates);
   return HALAY_OK;
 }
 
 static halay_status restore_tensors(halay_optimizer *optimizer, json_t *all, bool applies) {
-  for (size_t i = 0; i < optimizer->params.count; i++) {
-    halay_param *param = optimizer->params.items[i];
+  for (size_t i = 0; i < optimizer->model.params.count; i++) {
+    halay_param *param = optimizer->model.params.items[i];
     TRY(restore_tensor(param, json_object_get(all, param->name), applies));
   }
   const char *name = NULL;
@@ -77,12 +78,12 @@ static const char correction_key[] = "lr_before_change";
 
 static json_t *describe_groups(const halay_optimizer *optimizer) {
   json_t *all = json_array();
-  for (size_t i = 0; i < optimizer->groups.count; i++) {
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
     const group_values *values = &group_at(optimizer, i)->values;
     json_t *group = json_pack("{sf}", correction_key, values->lr_before_change);
-    for (hyper which = 0; which < HYPER_COUNT; which++)
-      if (hyper_name(optimizer->algorithm, which))
-        group = with_key(group, hyper_name(optimizer->algorithm, which),
+    for (size_t which = 0; which < MAX_HYPERS; which++)
+      if (optimizer->algorithm->hypers[which].name)
+        group = with_key(group, optimizer->algorithm->hypers[which].name,
                          json_real(values->hypers[which]));
     if (json_array_append_new(all, group) == 0) continue;
     json_decref(all);
@@ -92,16 +93,16 @@ static json_t *describe_groups(const halay_optimizer *optimizer) {
 }
 
 static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool applies) {
-  if (json_array_size(all) != optimizer->groups.count)
+  if (json_array_size(all) != optimizer->model.groups.count)
     return FAIL(HALAY_ERROR_FILE, "it has %zu group(s), but this optimizer has %zu",
-                json_array_size(all), optimizer->groups.count);
-  for (size_t i = 0; i < optimizer->groups.count; i++) {
+                json_array_size(all), optimizer->model.groups.count);
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
     /* A hyperparameter that is newer than the file keeps its value. */
     group_values values = group_at(optimizer, i)->values;
     TRY(json_take(json_array_get(all, i), "{sF}", correction_key, &values.lr_before_change));
-    for (hyper which = 0; which < HYPER_COUNT; which++) {
-      if (!hyper_name(optimizer->algorithm, which)) continue;
-      TRY(json_take(json_array_get(all, i), "{s?F}", hyper_name(optimizer->algorithm, which),
+    for (size_t which = 0; which < MAX_HYPERS; which++) {
+      if (!optimizer->algorithm->hypers[which].name) continue;
+      TRY(json_take(json_array_get(all, i), "{s?F}", optimizer->algorithm->hypers[which].name,
                     &values.hypers[which]));
       TRY(hyper_check_value(optimizer->algorithm, which, values.hypers[which]));
       double before = group_at(optimizer, i)->values.hypers[which];
@@ -110,9 +111,9 @@ static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool
         LOG_ONCE(
             optimizer->context, HALAY_LOG_WARNING,
             "the checkpoint's %s of %g replaces this run's %g; to change it, set it after the load",
-            hyper_name(optimizer->algorithm, which), values.hypers[which], before);
+            optimizer->algorithm->hypers[which].name, values.hypers[which], before);
     }
-    if (applies) group_at(optimizer, i)->values = values;
+    if (applies) group_restore(group_at(optimizer, i), values);
   }
   return HALAY_OK;
 }
@@ -120,12 +121,12 @@ static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool
 /* ---- The loss scale. */
 
 static json_t *describe_loss_scale(const halay_optimizer *optimizer) {
-  const halay_loss_scale *scale = &optimizer->loss_scale;
+  const halay_loss_scale *scale = &optimizer->scaler.current;
   return json_pack("{ss sf sI sI sf sf sI sI}", "mode", loss_scale_mode_names[scale->mode], "scale",
                    scale->scale, "counter", (json_int_t)scale->counter, "period",
                    (json_int_t)scale->period, "factor", scale->factor, "min_scale",
                    scale->min_scale, "max_skips", (json_int_t)scale->max_skips, "skips_at_floor",
-                   (json_int_t)optimizer->skips_at_floor);
+                   (json_int_t)optimizer->scaler.skips_at_floor);
 }
 
 static halay_status restore_loss_scale(halay_optimizer *optimizer, json_t *saved, bool applies) {
@@ -149,8 +150,7 @@ static halay_status restore_loss_scale(halay_optimizer *optimizer, json_t *saved
   TRY(loss_scale_read(&scale, &scale));
   /* A scale of another kind stays as the program set it, and changes_check then judges that. */
   if (!applies || !changes_same_loss_scale(optimizer, saved)) return HALAY_OK;
-  optimizer->loss_scale = scale;
-  optimizer->skips_at_floor = skips;
+  scaler_restore(&optimizer->scaler, (loss_scaler){scale, skips});
   return HALAY_OK;
 }
 
@@ -201,16 +201,13 @@ static halay_status restore_parts(halay_checkpoints *to, json_t *all, bool appli
 
 /* ---- The whole. */
 
-static const char *const algorithm_keys[] = {
-    [ADAMW] = "adamw", [LAMB] = "lamb", [PYTORCH_SGD] = "sgd", [KERAS_SGD] = "keras/sgd"};
-
 halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest) {
   const halay_optimizer *optimizer = from->optimizer;
   TRY(groups_check(optimizer));
   *manifest = json_pack(
       "{sI so ss sI sI so so so so s{}}", "run", (json_int_t)from->run.id, "settings",
-      changes_describe_settings(from), "optimizer", algorithm_keys[optimizer->algorithm], "steps",
-      (json_int_t)optimizer->steps_taken, "applied_steps", (json_int_t)optimizer->steps,
+      changes_describe_settings(from), "optimizer", optimizer->algorithm->checkpoint_name, "steps",
+      (json_int_t)optimizer->steps.taken, "applied_steps", (json_int_t)optimizer->steps.applied,
       "loss_scale", describe_loss_scale(optimizer), "groups", describe_groups(optimizer), "parts",
       describe_parts(from), "tensors", describe_tensors(optimizer), "files");
   return *manifest ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
@@ -222,7 +219,8 @@ halay_status manifest_check_size(const halay_optimizer *optimizer) {
   json_decref(tensors);
   if (bytes == 0) return OUT_OF_MEMORY("a checkpoint");
   /* The update counts will grow, each rank will list its files, and the rest needs some room. */
-  bytes += 16 * optimizer->params.count + KIB * (size_t)optimizer->context->topology->size + MIB;
+  bytes +=
+      16 * optimizer->model.params.count + KIB * (size_t)optimizer->context->topology->size + MIB;
   return checkpoints_check_json_size(MANIFEST_FILE, bytes);
 }
 
@@ -237,16 +235,13 @@ halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool appl
   TRY(check_count("applied_steps", applied_steps));
   TRY(failing_in("this is another model's checkpoint",
                  restore_tensors(optimizer, json_object_get(manifest, "tensors"), applies)));
-  if (strcmp(key, algorithm_keys[optimizer->algorithm]) != 0)
+  if (strcmp(key, optimizer->algorithm->checkpoint_name) != 0)
     return FAIL(HALAY_ERROR_FILE, "it was saved by %.100s, but this optimizer is %s", key,
-                algorithm_keys[optimizer->algorithm]);
+                optimizer->algorithm->checkpoint_name);
   TRY(restore_groups(optimizer, json_object_get(manifest, "groups"), applies));
   TRY(restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies));
   TRY(restore_parts(to, json_object_get(manifest, "parts"), applies));
   if (!applies) return HALAY_OK;
-  optimizer->steps = applied_steps;
-  optimizer->steps_taken = steps;
-  optimizer->context->engine->step = steps + 1;
-  optimizer->should_stop = optimizer->work.has_checksum = false;
+  step_resume_from(optimizer, steps, applied_steps);
   return HALAY_OK;
 }

@@ -4,7 +4,7 @@
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/writer.h"
 #include "runtime/step/checks/non_finite.h"
-#include "runtime/step/checks/replicas.h"
+#include "runtime/step/checks/replica_check.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,7 +38,7 @@ static halay_status copy_everything(halay_checkpoints *self, writer **result) {
   writer *made = *result = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("a checkpoint");
   made->checkpoints = self;
-  made->step = self->optimizer->steps_taken;
+  made->step = self->optimizer->steps.taken;
   TRY(draft_path(self->folder, token, made->draft));
   TRY(snapshot_take(self, &made->files));
   TRY(text_gather_create(self->optimizer->context->comm, self->optimizer->number, &made->receipts));
@@ -51,10 +51,10 @@ static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
   halay_optimizer *optimizer = self->optimizer;
   communicator *comm = optimizer->context->comm;
   /* Each tensor comes from one rank, so all must hold the same. */
-  if (checks_replicas) TRY(replicas_check(optimizer));
+  if (checks_replicas) TRY(replica_check_written(optimizer));
   halay_status status = checkpoints_finish(self);
   /* A job that is stopping tries this save even though the previous one failed. */
-  if (status != HALAY_OK && (!optimizer->should_stop || comm_is_broken(comm))) return status;
+  if (status != HALAY_OK && (!optimizer->stop.is_agreed || comm_is_broken(comm))) return status;
   TRY(checkpoints_check_run(self));
   writer *made = NULL;
   status = share_status(comm, copy_everything(self, &made));
@@ -73,7 +73,8 @@ static halay_status save_if_finite(halay_checkpoints *self, bool checks_replicas
   halay_optimizer *optimizer = self->optimizer;
   halay_status status = non_finite_check(optimizer);
   if (status == HALAY_OK) return start_save(self, checks_replicas);
-  if (status != HALAY_ERROR_NOT_FINITE || optimizer->non_finite.ruined || !optimizer->should_stop)
+  if (status != HALAY_ERROR_NOT_FINITE || optimizer->steps.non_finite.ruined ||
+      !optimizer->stop.is_agreed)
     return status;
   char reason[ERROR_TEXT_BYTES];
   snprintf(reason, sizeof reason, "%s", halay_last_error());
@@ -90,8 +91,8 @@ static halay_status save(halay_checkpoints *self, const char *call, bool insists
   if (self->options.loads_only)
     return insists ? FAIL(HALAY_ERROR_ORDER, "%s: the folder was opened with loads_only", call)
                    : HALAY_OK;
-  uint32_t flags = optimizer->needs_replica_check ? NEEDS_REPLICA_CHECK | HAS_NEWS : 0;
-  if (insists || self->has_news || self->latest_step != optimizer->steps_taken) flags |= HAS_NEWS;
+  uint32_t flags = optimizer->layout.needs_replica_check ? NEEDS_REPLICA_CHECK | HAS_NEWS : 0;
+  if (insists || self->has_news || self->latest_step != optimizer->steps.taken) flags |= HAS_NEWS;
   TRY(optimizer_check_call(optimizer,
                            (call_check){.call = call,
                                         .status = checkpoints_check_moment(optimizer, call),
@@ -101,7 +102,7 @@ static halay_status save(halay_checkpoints *self, const char *call, bool insists
   if (!(flags & HAS_NEWS)) return HALAY_OK;
   /* The queued log rows are written now, since a resume from here will not repeat them. */
   TRY(log_queue_gather(&optimizer->log_queue, comm));
-  this_thread()->has_no_deadline = optimizer->should_stop;
+  this_thread()->has_no_deadline = optimizer->stop.is_agreed;
   return save_if_finite(self, flags & NEEDS_REPLICA_CHECK);
 }
 
@@ -133,7 +134,7 @@ halay_status halay_checkpoints_save_if_due(halay_checkpoints *checkpoints) {
   REQUIRE(checkpoints);
   const halay_optimizer *optimizer = checkpoints->optimizer;
   if (halay_checkpoints_is_due(checkpoints)) TRY(halay_checkpoints_save(checkpoints));
-  return optimizer->should_stop && !optimizer->has_joined_ranks
+  return optimizer->stop.is_agreed && !optimizer->steps.has_joined_ranks
              ? halay_checkpoints_wait(checkpoints)
              : HALAY_OK;
 }

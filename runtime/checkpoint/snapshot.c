@@ -7,6 +7,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/memory.h"
+#include "runtime/model/params.h"
 #include "runtime/sharding/state.h"
 
 #include <stdio.h>
@@ -60,7 +61,7 @@ static halay_status copy_tensor(const halay_optimizer *optimizer, source from, c
   }
   TRY(memory_read(optimizer, to, from.memory, from.bytes));
   from.memory = to;
-  from.may_be_mask = from.param->update_count == 0;
+  from.may_be_mask = from.param->updates.count == 0;
   return from.dtype <= HALAY_BF16 ? buffer_append(&all->floats, &from, sizeof from) : HALAY_OK;
 }
 
@@ -115,8 +116,8 @@ static const char *shard_name(const char *stem, int rank, int ranks, char name[N
 
 /* Each parameter goes to the rank that has least so far. Variables may differ, and are rank 0's. */
 static void deal_out_weights(const halay_optimizer *optimizer, int *writers, size_t *loads) {
-  for (size_t i = 0; i < optimizer->params.count; i++) {
-    const halay_param *param = optimizer->params.items[i];
+  for (size_t i = 0; i < optimizer->model.params.count; i++) {
+    const halay_param *param = optimizer->model.params.items[i];
     for (int rank = 1; param->kind != PARAM_VARIABLE && rank < optimizer->context->topology->size;
          rank++)
       if (loads[rank] < loads[writers[i]]) writers[i] = rank;
@@ -128,8 +129,8 @@ static void deal_out_weights(const halay_optimizer *optimizer, int *writers, siz
 static halay_status add_weights(builder *self, const int *writers) {
   const halay_optimizer *optimizer = self->optimizer;
   for (size_t width = 8; width > 0; width /= 2)
-    for (size_t i = 0; i < optimizer->params.count; i++) {
-      const halay_param *param = optimizer->params.items[i];
+    for (size_t i = 0; i < optimizer->model.params.count; i++) {
+      const halay_param *param = optimizer->model.params.items[i];
       if (writers[i] == optimizer->context->topology->rank && dtype_bytes(param->dtype) == width)
         TRY(add_tensor(self, param->name, param->shape, param->ndim,
                        (source){param->data, param_bytes(param), param->dtype, .param = param}));
@@ -141,8 +142,8 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
   json_t *files = json_object();
   json_int_t total = 0;
   bool is_whole = true;
-  for (size_t i = 0; i < optimizer->params.count; i++) {
-    const halay_param *param = optimizer->params.items[i];
+  for (size_t i = 0; i < optimizer->model.params.count; i++) {
+    const halay_param *param = optimizer->model.params.items[i];
     char name[NAME_BYTES];
     is_whole &=
         json_object_set_new(files, param->name,
@@ -165,7 +166,7 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
 
 static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all) {
   const comm_topology *topology = optimizer->context->topology;
-  int *writers = calloc(optimizer->params.count + 1, sizeof *writers);
+  int *writers = calloc(optimizer->model.params.count + 1, sizeof *writers);
   size_t *loads = calloc((size_t)topology->size, sizeof *loads);
   halay_status status = writers && loads ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
   if (status == HALAY_OK) {
@@ -185,18 +186,18 @@ static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all
 /* A piece is named by its slot, its first element and its tensor, and never by its owner. */
 static halay_status add_state(builder *self) {
   const halay_optimizer *optimizer = self->optimizer;
-  for (size_t i = 0; i < optimizer->trained.count; i++) {
+  for (size_t i = 0; i < optimizer->model.trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
     for (state_piece piece = {0}; state_next_piece(param, true, &piece);)
       for (size_t slot = 0; slot < STATE_SLOTS; slot++) {
-        const float *state = section_at(optimizer, param->section)->state[slot];
+        const float *state = section_at(optimizer, param->layout.section)->state[slot];
+        if (!state) continue;
         int64_t length = (int64_t)(piece.end - piece.start);
         char name[HALAY_MAX_NAME_BYTES + 32];
-        snprintf(name, sizeof name, "%s/%zu/%s", slot_names[slot], piece.start, param->name);
-        if (state)
-          TRY(add_tensor(self, name, &length, 1,
-                         (source){state + piece.stored, (size_t)length * sizeof *state, HALAY_F32,
-                                  .param = param}));
+        snprintf(name, sizeof name, "%s/%zu/%s", slot_name(param, slot), piece.start, param->name);
+        TRY(add_tensor(self, name, &length, 1,
+                       (source){state + piece.stored, (size_t)length * sizeof *state, HALAY_F32,
+                                .param = param}));
       }
   }
   return HALAY_OK;
@@ -216,8 +217,8 @@ halay_status snapshot_take(const halay_checkpoints *from, snapshot *result) {
   const halay_optimizer *optimizer = from->optimizer;
   const comm_topology *topology = optimizer->context->topology;
   char name[NAME_BYTES];
-  for (size_t i = 0; i < optimizer->params.count; i++)
-    TRY(safetensors_check_name(halay_param_name(optimizer->params.items[i])));
+  for (size_t i = 0; i < optimizer->model.params.count; i++)
+    TRY(safetensors_check_name(halay_param_name(optimizer->model.params.items[i])));
   TRY(take_weights(optimizer, result));
   builder file = begin_file(optimizer);
   TRY(end_file(&file, add_state(&file), result,

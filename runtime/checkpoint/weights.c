@@ -4,6 +4,7 @@
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 #include "runtime/memory.h"
+#include "runtime/model/params.h"
 #include "runtime/model/shapes.h"
 #include "runtime/sharding/state.h"
 
@@ -27,7 +28,7 @@ halay_status weights_check_form(const halay_param *param, const tensor_form *for
 }
 
 halay_status weights_begin(staged_weights *self) {
-  self->tensors = calloc(self->optimizer->params.count, sizeof *self->tensors);
+  self->tensors = calloc(self->optimizer->model.params.count, sizeof *self->tensors);
   return self->tensors ? HALAY_OK : OUT_OF_MEMORY("reading weights");
 }
 
@@ -68,7 +69,7 @@ static halay_status check_range(const halay_param *param, const void *stored,
 static halay_status convert(const halay_param *param, halay_dtype stored_type,
                             staged_tensor *staged) {
   void *stored = staged->values;
-  if (param->kind != PARAM_VARIABLE && has_slot(param, SLOT_MASTER)) {
+  if (param->kind != PARAM_VARIABLE && slot_name(param, SLOT_MASTER)) {
     staged->master = converted(stored, stored_type, HALAY_F32, param->length);
     if (!staged->master) return OUT_OF_MEMORY("reading weights");
   }
@@ -107,29 +108,28 @@ halay_status weights_read_file(staged_weights *self, const char *path) {
 }
 
 halay_status weights_check_complete(const staged_weights *self, const char *path) {
-  for (size_t i = 0; i < self->optimizer->params.count; i++)
+  for (size_t i = 0; i < self->optimizer->model.params.count; i++)
     if (!self->tensors[i].values)
       return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%s'", path,
-                  halay_param_name(self->optimizer->params.items[i]));
+                  halay_param_name(self->optimizer->model.params.items[i]));
   return HALAY_OK;
 }
 
 halay_status weights_install(const staged_weights *self) {
-  for (size_t i = 0; i < self->optimizer->params.count; i++) {
-    halay_param *param = self->optimizer->params.items[i];
+  for (size_t i = 0; i < self->optimizer->model.params.count; i++) {
+    halay_param *param = self->optimizer->model.params.items[i];
     const staged_tensor *staged = &self->tensors[i];
     if (staged->values)
       TRY(memory_write(self->optimizer, param->data, staged->values, param_bytes(param)));
     if (!staged->master) continue;
     TRY(state_install(param, SLOT_MASTER, staged->master));
-    free(param->written_state[SLOT_MASTER]);
-    param->written_state[SLOT_MASTER] = NULL;
+    state_drop_written(param, SLOT_MASTER);
   }
   return HALAY_OK;
 }
 
 void weights_free(staged_weights *self) {
-  for (size_t i = 0; self->tensors && i < self->optimizer->params.count; i++) {
+  for (size_t i = 0; self->tensors && i < self->optimizer->model.params.count; i++) {
     free(self->tensors[i].values);
     free(self->tensors[i].master);
   }

@@ -1,6 +1,7 @@
-/* Which hyperparameters each parameter gets: groups and their values. */
-#include "runtime/optimizer.h"
+#include "runtime/model/groups.h"
 
+#include "core/containers/hash.h"
+#include "runtime/model/params.h"
 #include "runtime/optimizers/schedules/schedule.h"
 
 #include <math.h>
@@ -10,20 +11,19 @@
 static halay_status append_group(halay_optimizer *optimizer, group_values values) {
   halay_group *group = malloc(sizeof *group);
   if (!group) return OUT_OF_MEMORY("a group");
-  *group =
-      (halay_group){.optimizer = optimizer, .index = optimizer->groups.count, .values = values};
+  *group = (halay_group){
+      .optimizer = optimizer, .index = optimizer->model.groups.count, .values = values};
   group->values.lr_before_change = NO_CORRECTION;
   group->unused_lr = NAN;
-  halay_status status = list_append(&optimizer->groups, group);
+  halay_status status = list_append(&optimizer->model.groups, group);
   if (status != HALAY_OK) free(group);
   return status;
 }
 
 halay_status groups_init(halay_optimizer *optimizer, const preset *defaults) {
   group_values values = {0};
-  memcpy(values.hypers, defaults->values, sizeof values.hypers);
-  TRY(append_group(optimizer, values));
-  return patterns_init(optimizer, defaults);
+  memcpy(values.hypers, defaults->hypers, sizeof values.hypers);
+  return append_group(optimizer, values);
 }
 
 void group_free(void *item) {
@@ -32,8 +32,8 @@ void group_free(void *item) {
 }
 
 halay_status groups_check(const halay_optimizer *optimizer) {
-  for (size_t i = 0; i < optimizer->groups.count; i++)
-    TRY(hyper_check_together(group_at(optimizer, i)->values.hypers, i));
+  for (size_t i = 0; i < optimizer->model.groups.count; i++)
+    TRY(hyper_check_together(optimizer->algorithm, group_at(optimizer, i)->values.hypers, i));
   return HALAY_OK;
 }
 
@@ -42,7 +42,7 @@ halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group *
   *group = NULL;
   REQUIRE(optimizer);
   TRY(append_group(optimizer, group_at(optimizer, 0)->values));
-  *group = group_at(optimizer, optimizer->groups.count - 1);
+  *group = group_at(optimizer, optimizer->model.groups.count - 1);
   (*group)->schedule = schedule_share(group_at(optimizer, 0)->schedule);
   (*group)->has_inherited_lr = true;
   return HALAY_OK;
@@ -50,23 +50,24 @@ halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group *
 
 size_t halay_optimizer_group_count(const halay_optimizer *optimizer) {
   REQUIRE_OR(optimizer, 0);
-  return optimizer->groups.count;
+  return optimizer->model.groups.count;
 }
 
 halay_group *halay_optimizer_group(const halay_optimizer *optimizer, size_t index) {
   REQUIRE_OR(optimizer, NULL);
-  if (index < optimizer->groups.count) return group_at(optimizer, index);
+  if (index < optimizer->model.groups.count) return group_at(optimizer, index);
   halay_fail(HALAY_ERROR_ARGUMENT, "there is no group %zu; the last is %zu", index,
-             optimizer->groups.count - 1);
+             optimizer->model.groups.count - 1);
   return NULL;
 }
 
-static halay_status find_and_check(algorithm kind, const char *name, double value, hyper *which) {
-  TRY(hyper_find(kind, name, which));
-  return hyper_check_value(kind, *which, value);
+static halay_status find_and_check(const algorithm_descriptor *algorithm, const char *name,
+                                   double value, size_t *which) {
+  TRY(hyper_find(algorithm, name, which));
+  return hyper_check_value(algorithm, *which, value);
 }
 
-static halay_status check_unscheduled(const halay_group *group, hyper which) {
+static halay_status check_unscheduled(const halay_group *group, size_t which) {
   if (which != HYPER_LR || !group->schedule) return HALAY_OK;
   return FAIL(HALAY_ERROR_ORDER,
               "group %zu has a schedule, which would overwrite this lr; first remove it, with "
@@ -75,7 +76,7 @@ static halay_status check_unscheduled(const halay_group *group, hyper which) {
 }
 
 /* Ranks compare values by their bits, so -0 becomes 0. */
-static void store(halay_group *group, hyper which, double value) {
+static void store(halay_group *group, size_t which, double value) {
   if (which == HYPER_LR && value != group->values.hypers[which]) group->unused_lr = value;
   group->values.hypers[which] = value == 0 ? 0 : value;
   if (which == HYPER_LR) group->has_inherited_lr = false;
@@ -83,17 +84,18 @@ static void store(halay_group *group, hyper which, double value) {
 
 halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name, double value) {
   REQUIRE(optimizer);
-  hyper which = HYPER_LR;
+  size_t which = HYPER_LR;
   TRY(find_and_check(optimizer->algorithm, name, value, &which));
-  for (size_t i = 0; i < optimizer->groups.count; i++)
+  for (size_t i = 0; i < optimizer->model.groups.count; i++)
     TRY(check_unscheduled(group_at(optimizer, i), which));
-  for (size_t i = 0; i < optimizer->groups.count; i++) store(group_at(optimizer, i), which, value);
+  for (size_t i = 0; i < optimizer->model.groups.count; i++)
+    store(group_at(optimizer, i), which, value);
   return HALAY_OK;
 }
 
 halay_status halay_group_set(halay_group *group, const char *name, double value) {
   REQUIRE(group);
-  hyper which = HYPER_LR;
+  size_t which = HYPER_LR;
   TRY(find_and_check(group->optimizer->algorithm, name, value, &which));
   if (which == HYPER_MAX_GRAD_NORM)
     return FAIL(HALAY_ERROR_ARGUMENT,
@@ -108,7 +110,8 @@ halay_status halay_group_set_lr_corrected(halay_group *group, double lr) {
   double before = group->values.hypers[HYPER_LR];
   TRY(halay_group_set(group, "lr", lr));
   /* However many changes precede an update, it is corrected once, from the first. */
-  if (group->optimizer->algorithm == KERAS_SGD && group->values.lr_before_change == NO_CORRECTION)
+  if (group->optimizer->algorithm->corrects_momentum &&
+      group->values.lr_before_change == NO_CORRECTION)
     group->values.lr_before_change = before;
   return HALAY_OK;
 }
@@ -116,7 +119,7 @@ halay_status halay_group_set_lr_corrected(halay_group *group, double lr) {
 halay_status halay_group_get(const halay_group *group, const char *name, double *value) {
   REQUIRE(group);
   REQUIRE(value);
-  hyper which = HYPER_LR;
+  size_t which = HYPER_LR;
   TRY(hyper_find(group->optimizer->algorithm, name, &which));
   *value = group->values.hypers[which];
   return HALAY_OK;
@@ -147,17 +150,17 @@ halay_status halay_optimizer_set_schedule(halay_optimizer *optimizer,
                                           const halay_schedule *schedule) {
   REQUIRE(optimizer);
   TRY(halay_group_set_schedule(group_at(optimizer, 0), schedule));
-  for (size_t i = 1; i < optimizer->groups.count; i++)
+  for (size_t i = 1; i < optimizer->model.groups.count; i++)
     use_schedule(group_at(optimizer, i), group_at(optimizer, 0)->schedule);
   return HALAY_OK;
 }
 
 halay_status groups_follow_schedules(halay_optimizer *optimizer) {
-  for (size_t i = 0; i < optimizer->groups.count; i++) {
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
     halay_group *group = group_at(optimizer, i);
     double lr = 0;
     if (group->schedule) {
-      TRY(halay_schedule_rate(group->schedule, optimizer->steps, &lr));
+      TRY(halay_schedule_rate(group->schedule, optimizer->steps.applied, &lr));
       store(group, HYPER_LR, lr);
     }
     group->unused_lr = NAN;
@@ -173,6 +176,49 @@ halay_status halay_param_set_group(halay_param *param, halay_group *group) {
                 "%s: tensor '%s' and the group belong to different optimizers", __func__,
                 param->name);
   param->group = group;
-  param->optimizer->roles_digest = 0;
+  param->optimizer->model.roles_digest = 0;
   return HALAY_OK;
+}
+
+halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool takes_roots) {
+  group_values *roots = &optimizer->context->incoming_values;
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
+    *roots = group_at(optimizer, i)->values;
+    TRY(comm_broadcast(optimizer->context->comm, roots, sizeof *roots, root));
+    if (takes_roots) group_restore(group_at(optimizer, i), *roots);
+  }
+  return HALAY_OK;
+}
+
+void groups_spend_corrections(halay_optimizer *optimizer, int64_t step) {
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
+    halay_group *group = group_at(optimizer, i);
+    group->spent_corrections[step % MAX_STEPS_TO_TAKE_BACK] = group->values.lr_before_change;
+    group->values.lr_before_change = NO_CORRECTION;
+  }
+}
+
+void groups_refund_corrections(halay_optimizer *optimizer, int64_t step) {
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
+    halay_group *group = group_at(optimizer, i);
+    double spent = group->spent_corrections[step % MAX_STEPS_TO_TAKE_BACK];
+    if (spent != NO_CORRECTION) group->values.lr_before_change = spent;
+  }
+}
+
+uint64_t roles_digest_from(const halay_optimizer *optimizer, size_t first) {
+  uint64_t digest = 0;
+  for (size_t i = first; i < optimizer->model.params.count; i++) {
+    const halay_param *param = optimizer->model.params.items[i];
+    if (param->kind == PARAM_VARIABLE) continue;
+    size_t role[] = {param->group->index, param->no_decay, param->no_adapt};
+    digest = hash_bytes(role, sizeof role, digest);
+  }
+  return digest | 1;
+}
+
+uint64_t roles_digest(halay_optimizer *optimizer) {
+  if (optimizer->model.roles_digest == 0)
+    optimizer->model.roles_digest = roles_digest_from(optimizer, 0);
+  return optimizer->model.roles_digest;
 }

@@ -1,10 +1,8 @@
-/* Registering tensors and looking them up. */
-#include "runtime/optimizer.h"
+#include "runtime/model/params.h"
 
 #include "core/device/dtype.h"
-#include "runtime/memory.h"
+#include "runtime/model/patterns.h"
 #include "runtime/model/shapes.h"
-#include "runtime/step/gradients.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -18,7 +16,7 @@ static int compare_names(const void *a, const void *b) {
 
 static halay_param *lookup(const halay_optimizer *optimizer, const char *name) {
   void *node =
-      tfind(&(halay_param){.name = (char *)name}, &optimizer->params_by_name, compare_names);
+      tfind(&(halay_param){.name = (char *)name}, &optimizer->model.params_by_name, compare_names);
   return node ? *(halay_param **)node : NULL;
 }
 
@@ -52,7 +50,7 @@ static halay_status check_type_and_memory(const halay_param *param) {
 static halay_status check_on_device(const halay_param *param, const void *memory,
                                     const char *part) {
   halay_context *context = param->optimizer->context;
-  if (!memory || param->length == 0 || memory_is_on_device(context, memory)) return HALAY_OK;
+  if (!memory || param->length == 0 || context_device_holds(context, memory)) return HALAY_OK;
   TRY(comm_check(context->comm));
   return FAIL(HALAY_ERROR_ARGUMENT, "the %s of tensor '%s' is not in the memory of GPU %d", part,
               param->name, context->gpu->device->index);
@@ -60,27 +58,41 @@ static halay_status check_on_device(const halay_param *param, const void *memory
 
 static void free_param(void *item) {
   halay_param *param = item;
-  for (size_t slot = 0; slot < STATE_SLOTS; slot++) free(param->written_state[slot]);
+  for (size_t slot = 0; slot < STATE_SLOTS; slot++) free(param->layout.written_state[slot]);
   const allocator *where = device_of(param->optimizer);
   if (param->owns_data) where->release(where, param->data, param_bytes(param));
   free(param->name);
   free(param);
 }
 
+halay_status param_allocate_variable(halay_param *param) {
+  if (param->kind != PARAM_VARIABLE || param->data) return HALAY_OK;
+  const allocator *where = device_of(param->optimizer);
+  TRY(where->allocate(where, param_bytes(param), param->name, &param->data));
+  param->owns_data = true;
+  return HALAY_OK;
+}
+
+void param_commit(halay_param *param, void *data, void *grad) {
+  param->data = data;
+  param->grad = grad;
+  param->is_committed = true;
+}
+
 static void keep(void *item) { (void)item; }
 
 void params_free(halay_optimizer *optimizer) {
-  tdestroy(optimizer->params_by_name, keep);
-  tdestroy(optimizer->extents, free);
-  list_clear(&optimizer->by_address, NULL);
-  list_clear(&optimizer->trained, NULL);
-  list_clear(&optimizer->params, free_param);
+  tdestroy(optimizer->model.params_by_name, keep);
+  tdestroy(optimizer->model.by_address, free);
+  list_clear(&optimizer->model.trained, NULL);
+  list_clear(&optimizer->model.params, free_param);
 }
 
 static halay_status enlist(halay_optimizer *optimizer, halay_param *param) {
-  TRY(list_append(&optimizer->params, param));
-  if (param->kind != PARAM_VARIABLE) TRY(list_append(&optimizer->trained, param));
-  if (!tsearch(param, &optimizer->params_by_name, compare_names)) return OUT_OF_MEMORY("a tensor");
+  TRY(list_append(&optimizer->model.params, param));
+  if (param->kind != PARAM_VARIABLE) TRY(list_append(&optimizer->model.trained, param));
+  if (!tsearch(param, &optimizer->model.params_by_name, compare_names))
+    return OUT_OF_MEMORY("a tensor");
   return HALAY_OK;
 }
 
@@ -91,7 +103,7 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
   if (result) *result = NULL;
   REQUIRE_IN(call, optimizer);
   REQUIRE_IN(call, name);
-  TRY(gradients_check_none_waiting(optimizer, call));
+  TRY(batch_check_empty(&optimizer->batch, call));
   draft.optimizer = optimizer;
   TRY(check_name(optimizer, name));
   TRY(shape_read("tensor", name, shape, draft.ndim, draft.shape, &draft.length));
@@ -104,13 +116,12 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
   *param = draft;
   param->name = strdup(name);
   param->group = group_at(optimizer, 0);
-  param->has_grad = true;
-  param->index = optimizer->params.count;
-  param->tensor = optimizer->trained.count;
+  param->index = optimizer->model.params.count;
+  param->tensor = optimizer->model.trained.count;
   halay_status status = param->name ? enlist(optimizer, param) : OUT_OF_MEMORY("a tensor");
   if (status != HALAY_OK) {
-    list_remove(&optimizer->params, param);
-    list_remove(&optimizer->trained, param);
+    list_remove(&optimizer->model.params, param);
+    list_remove(&optimizer->model.trained, param);
     free_param(param);
     return status;
   }
@@ -144,13 +155,14 @@ halay_status halay_optimizer_add_variable(halay_optimizer *optimizer, const char
 
 halay_status halay_optimizer_roll_back(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
-  for (halay_param *last; (last = newest_param(optimizer)) && !last->is_committed;) {
-    optimizer->params.count--;
-    optimizer->trained.count -= last->kind != PARAM_VARIABLE;
-    tdelete(last, &optimizer->params_by_name, compare_names);
+  list *params = &optimizer->model.params;
+  for (size_t committed = first_uncommitted(params); params->count > committed;) {
+    halay_param *last = params->items[--params->count];
+    optimizer->model.trained.count -= last->kind != PARAM_VARIABLE;
+    tdelete(last, &optimizer->model.params_by_name, compare_names);
     free_param(last);
   }
-  optimizer->roles_digest = 0;
+  optimizer->model.roles_digest = 0;
   return HALAY_OK;
 }
 
@@ -164,15 +176,15 @@ halay_param *halay_optimizer_find(const halay_optimizer *optimizer, const char *
 
 halay_param *halay_optimizer_param(const halay_optimizer *optimizer, size_t index) {
   REQUIRE_OR(optimizer, NULL);
-  if (index < optimizer->params.count) return optimizer->params.items[index];
+  if (index < optimizer->model.params.count) return optimizer->model.params.items[index];
   halay_fail(HALAY_ERROR_ARGUMENT, "there is no tensor %zu; the optimizer has %zu", index,
-             optimizer->params.count);
+             optimizer->model.params.count);
   return NULL;
 }
 
 size_t halay_optimizer_param_count(const halay_optimizer *optimizer) {
   REQUIRE_OR(optimizer, 0);
-  return optimizer->params.count;
+  return optimizer->model.params.count;
 }
 
 const char *halay_param_name(const halay_param *param) {
@@ -207,22 +219,4 @@ halay_status param_check_trained(const halay_param *param, const char *call) {
   if (param->kind != PARAM_VARIABLE) return HALAY_OK;
   return FAIL(HALAY_ERROR_ARGUMENT, "%s: '%s' is a variable, which is not trained", call,
               param->name);
-}
-
-halay_status halay_param_set_has_grad(halay_param *param, bool has_grad) {
-  TRY(param_check_trained(param, __func__));
-  if (param->is_ready && has_grad != param->has_grad)
-    return FAIL(HALAY_ERROR_ORDER,
-                "%s: the gradient of '%s' has been marked ready, so this must wait for halay_step",
-                __func__, param->name);
-  param->has_grad = has_grad;
-  param->optimizer->has_had_missing_grad |= !has_grad;
-  return HALAY_OK;
-}
-
-halay_status halay_param_mark_written(halay_param *param) {
-  REQUIRE(param);
-  if (param->kind != PARAM_VARIABLE)
-    param->optimizer->needs_replica_check = param->is_written = true;
-  return HALAY_OK;
 }

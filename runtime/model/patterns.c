@@ -3,7 +3,6 @@
 #include "core/names.h"
 #include "core/util.h"
 #include "runtime/model/regex.h"
-#include "runtime/optimizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,9 +33,9 @@ static bool list_matches(const pattern_list *self, const char *name) {
 
 void patterns_apply(halay_param *param) {
   halay_optimizer *optimizer = param->optimizer;
-  param->no_decay = list_matches(&optimizer->no_decay, param->name);
-  param->no_adapt = list_matches(&optimizer->no_adapt, param->name);
-  optimizer->roles_digest = 0;
+  param->no_decay = list_matches(&optimizer->model.no_decay, param->name);
+  param->no_adapt = list_matches(&optimizer->model.no_adapt, param->name);
+  optimizer->model.roles_digest = 0;
 }
 
 /* ---- Patterns that match nothing. */
@@ -44,7 +43,7 @@ void patterns_apply(halay_param *param) {
 static bool is_idle(const pattern_list *self, const pattern *one,
                     const halay_optimizer *optimizer) {
   if (one->has_matched) return false;
-  for (size_t i = self->checked_tensors; i < optimizer->trained.count; i++)
+  for (size_t i = self->checked_tensors; i < optimizer->model.trained.count; i++)
     if (matches(&one->compiled, trained_at(optimizer, i)->name)) return false;
   return true;
 }
@@ -63,7 +62,7 @@ static halay_status check_case(const pattern_list *self, const halay_optimizer *
     regex_t any_case;
     TRY(regex_compile(&any_case, one->text, REG_ICASE));
     const char *missed = NULL;
-    for (size_t i = self->checked_tensors; i < optimizer->trained.count && !missed; i++) {
+    for (size_t i = self->checked_tensors; i < optimizer->model.trained.count && !missed; i++) {
       const char *name = trained_at(optimizer, i)->name;
       if (matches(&any_case, name) && !list_matches(self, name)) missed = name;
     }
@@ -78,8 +77,8 @@ static halay_status check_case(const pattern_list *self, const halay_optimizer *
 }
 
 halay_status patterns_check_case(const halay_optimizer *optimizer) {
-  TRY(check_case(&optimizer->no_decay, optimizer));
-  return check_case(&optimizer->no_adapt, optimizer);
+  TRY(check_case(&optimizer->model.no_decay, optimizer));
+  return check_case(&optimizer->model.no_adapt, optimizer);
 }
 
 static void warn_of_idle(pattern_list *self, const halay_optimizer *optimizer) {
@@ -91,12 +90,12 @@ static void warn_of_idle(pattern_list *self, const halay_optimizer *optimizer) {
     LOG_ONCE(optimizer->context, HALAY_LOG_WARNING, "the %s pattern '%s' matches no tensor%s",
              self->name, one->text, origin_note(self));
   }
-  self->checked_tensors = optimizer->trained.count;
+  self->checked_tensors = optimizer->model.trained.count;
 }
 
 void patterns_warn_of_idle(halay_optimizer *optimizer) {
-  warn_of_idle(&optimizer->no_decay, optimizer);
-  warn_of_idle(&optimizer->no_adapt, optimizer);
+  warn_of_idle(&optimizer->model.no_decay, optimizer);
+  warn_of_idle(&optimizer->model.no_adapt, optimizer);
 }
 
 /* ---- Setting the lists. */
@@ -129,26 +128,29 @@ static halay_status use_preset(pattern_list *self, const char *name, const char 
 }
 
 halay_status patterns_init(halay_optimizer *optimizer, const preset *defaults) {
-  TRY(use_preset(&optimizer->no_decay, "no_decay", defaults->no_decay));
-  return use_preset(&optimizer->no_adapt, "no_adapt", defaults->no_adapt);
+  TRY(use_preset(&optimizer->model.no_decay, "no_decay", defaults->no_decay));
+  return use_preset(&optimizer->model.no_adapt, "no_adapt", defaults->no_adapt);
 }
 
 halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char *list_name,
                                           const char *const *patterns, size_t count) {
   REQUIRE(optimizer);
   if (count > 0) REQUIRE(patterns);
-  const char *const names[] = {"no_decay", optimizer->algorithm == LAMB ? "no_adapt" : NULL};
+  const char *const names[] = {"no_decay",
+                               has_trust_ratios(optimizer->algorithm) ? "no_adapt" : NULL};
   size_t which = 0;
   TRY(names_find("pattern list", list_name, names, LENGTH(names), &which));
-  pattern_list *current = which == 0 ? &optimizer->no_decay : &optimizer->no_adapt;
+  pattern_list *current = which == 0 ? &optimizer->model.no_decay : &optimizer->model.no_adapt;
   pattern_list fresh = {.name = names[which]};
   halay_status status = fill(&fresh, patterns, count);
   /* Once there has been a commit, there may never be another to make this check. */
-  if (status == HALAY_OK && optimizer->sections.count > 0) status = check_case(&fresh, optimizer);
+  if (status == HALAY_OK && optimizer->layout.sections.count > 0)
+    status = check_case(&fresh, optimizer);
   patterns_clear(status == HALAY_OK ? current : &fresh);
   TRY(status);
   *current = fresh;
-  for (size_t i = 0; i < optimizer->trained.count; i++) patterns_apply(trained_at(optimizer, i));
+  for (size_t i = 0; i < optimizer->model.trained.count; i++)
+    patterns_apply(trained_at(optimizer, i));
   if (is_all_committed(optimizer)) warn_of_idle(current, optimizer);
   return HALAY_OK;
 }

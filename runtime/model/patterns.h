@@ -3,18 +3,7 @@
 #ifndef HALAY_RUNTIME_MODEL_PATTERNS_H
 #define HALAY_RUNTIME_MODEL_PATTERNS_H
 
-#include "runtime/optimizers/hyperparameters.h"
-
-#include <halay/param.h>
-
-/* All zeros is an empty one. */
-typedef struct pattern_list {
-  struct pattern *items;
-  size_t count;
-  size_t checked_tensors; /* how many trained tensors have been searched for idle patterns */
-  const char *name;
-  bool is_from_preset;
-} pattern_list;
+#include "runtime/optimizer.h"
 
 halay_status patterns_init(halay_optimizer *optimizer, const preset *defaults);
 void patterns_clear(pattern_list *self);

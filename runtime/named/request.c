@@ -105,7 +105,7 @@ static halay_status check_memory(const request *self, const void *memory, size_t
   if (!memory) return REFUSE("its %s is NULL", part);
   if ((uintptr_t)memory % dtype_bytes(op->dtype) != 0)
     return REFUSE("its %s is not aligned for %s", part, dtype_name(op->dtype));
-  if (!self->context->gpu || memory_is_on_device(self->context, memory) == op->on_gpu)
+  if (!self->context->gpu || context_device_holds(self->context, memory) == op->on_gpu)
     return HALAY_OK;
   return REFUSE("its %s is%s in the memory of GPU %d, but on_gpu is %s", part,
                 op->on_gpu ? " not" : "", self->context->gpu->device->index,

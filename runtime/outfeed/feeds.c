@@ -5,7 +5,6 @@
 #include "core/util.h"
 #include "runtime/outfeed/queue.h"
 #include "runtime/outfeed/readings.h"
-#include "runtime/step/gradients.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -56,7 +55,7 @@ halay_status halay_optimizer_add_outfeed(halay_optimizer *optimizer, halay_outfe
   REQUIRE(queue);
   if (queue->context != optimizer->context)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: the queue is another context's", __func__);
-  TRY(gradients_check_none_waiting(optimizer, __func__));
+  TRY(batch_check_empty(&optimizer->batch, __func__));
   halay_outfeed_options given;
   size_t mode = BEFORE_APPLY;
   TRY(sized_struct_read("halay_outfeed_options", options, &given, sizeof given));
@@ -78,7 +77,7 @@ halay_status halay_optimizer_add_outfeed(halay_optimizer *optimizer, halay_outfe
 
 halay_status halay_optimizer_remove_outfeeds(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
-  TRY(gradients_check_none_waiting(optimizer, __func__));
+  TRY(batch_check_empty(&optimizer->batch, __func__));
   feeds_clear(optimizer);
   return HALAY_OK;
 }
@@ -101,9 +100,9 @@ static bool make_key(const feed *self, const halay_param *param, int which, char
 }
 
 static halay_status check_filters(const feed *self, const halay_optimizer *optimizer) {
-  if (self->filters.count == 0 || optimizer->trained.count == 0) return HALAY_OK;
+  if (self->filters.count == 0 || optimizer->model.trained.count == 0) return HALAY_OK;
   char key[KEY_BYTES] = "";
-  for (size_t i = 0; i < optimizer->trained.count; i++)
+  for (size_t i = 0; i < optimizer->model.trained.count; i++)
     for (int which = 0; which < keys_per_tensor(self); which++)
       if (make_key(self, trained_at(optimizer, i), which, key)) return HALAY_OK;
   return FAIL(HALAY_ERROR_ARGUMENT,
@@ -114,19 +113,19 @@ static halay_status check_filters(const feed *self, const halay_optimizer *optim
 /* Which tensors have statistics is known only after the header. */
 static bool may_have_entry(const feed *self, const halay_param *param) {
   if (self->mode == WITH_STATISTICS) return true;
-  return !param->optimizer->has_joined &&
-         (param->has_grad || (self->mode == BEFORE_APPLY && param->is_accumulated));
+  return !param->optimizer->batch.has_joined &&
+         (!param->batch.lacks_grad || (self->mode == BEFORE_APPLY && param->batch.is_accumulated));
 }
 
 static bool is_due(const feed *self, const halay_optimizer *optimizer) {
-  return optimizer->steps_taken % self->every_steps == 0;
+  return optimizer->steps.taken % self->every_steps == 0;
 }
 
 /* Gradients are read now, and statistics after the step. */
 static halay_status begin_record(feed *self, const halay_optimizer *optimizer) {
   char key[KEY_BYTES];
   record_size size = {0};
-  for (size_t i = 0; i < optimizer->trained.count; i++)
+  for (size_t i = 0; i < optimizer->model.trained.count; i++)
     for (int which = 0; which < keys_per_tensor(self); which++) {
       const halay_param *param = trained_at(optimizer, i);
       if (!may_have_entry(self, param) || !make_key(self, param, which, key)) continue;
@@ -136,7 +135,7 @@ static halay_status begin_record(feed *self, const halay_optimizer *optimizer) {
     }
   if (size.entries == 0) return check_filters(self, optimizer);
   TRY(record_begin(self->queue, size, &self->in_making));
-  for (size_t i = optimizer->trained.count; self->mode != WITH_STATISTICS && i-- > 0;) {
+  for (size_t i = optimizer->model.trained.count; self->mode != WITH_STATISTICS && i-- > 0;) {
     const halay_param *param = trained_at(optimizer, i);
     if (may_have_entry(self, param) && make_key(self, param, 0, key))
       TRY(read_gradient(param, self->mode == BEFORE_APPLY,
@@ -146,7 +145,7 @@ static halay_status begin_record(feed *self, const halay_optimizer *optimizer) {
 }
 
 static void add_statistics(const feed *self, const halay_optimizer *optimizer) {
-  for (size_t i = optimizer->trained.count; i-- > 0;) {
+  for (size_t i = optimizer->model.trained.count; i-- > 0;) {
     char key[KEY_BYTES];
     float values[STATISTICS];
     if (!optimizer->work.is_active[i]) continue;
@@ -183,16 +182,17 @@ halay_status feeds_begin_step(halay_optimizer *optimizer) {
     feed *one = feed_at(optimizer, i);
     bool is_recorded = false;
     if (!is_due(one, optimizer)) continue;
-    if (one->mode == AFTER_COMPUTE && optimizer->micro_batches > 0)
+    if (one->mode == AFTER_COMPUTE && optimizer->batch.micro_batches > 0)
       TRY(gradients_are_zero(optimizer, &is_recorded));
     if (!is_recorded) TRY(begin_record(one, optimizer));
   }
   return HALAY_OK;
 }
 
-halay_status feeds_end_step(halay_optimizer *optimizer) {
-  if (optimizer->work.measures) TRY(gather_statistics(optimizer));
-  for (size_t i = 0; i < optimizer->outfeeds.count && optimizer->work.measures; i++) {
+halay_status feeds_end_step(halay_optimizer *optimizer, bool has_updated) {
+  bool has_measured = has_updated && optimizer->batch.agreed.measures;
+  if (has_measured) TRY(gather_statistics(optimizer));
+  for (size_t i = 0; i < optimizer->outfeeds.count && has_measured; i++) {
     const feed *one = feed_at(optimizer, i);
     if (one->mode == WITH_STATISTICS && one->in_making) add_statistics(one, optimizer);
   }

@@ -9,7 +9,7 @@ halay_status feeds_record_micro_batch(halay_optimizer *optimizer);
 
 halay_status feeds_begin_step(halay_optimizer *optimizer);
 /* Collective, if the step measures. */
-halay_status feeds_end_step(halay_optimizer *optimizer);
+halay_status feeds_end_step(halay_optimizer *optimizer, bool has_updated);
 void feeds_abandon_step(halay_optimizer *optimizer);
 
 /* Of the next step, and of the one that has begun. */

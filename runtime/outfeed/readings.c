@@ -1,14 +1,12 @@
 #include "runtime/outfeed/readings.h"
 
-#include "kernels/real_scalar.h"
-
 #include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
-#include "kernels/math/formulas.h"
+#include "kernels/math/norms.h"
 #include "runtime/memory.h"
+#include "runtime/model/params.h"
 #include "runtime/step/clip_result.h"
-#include "runtime/step/gradients.h"
 #include "runtime/step/launch.h"
 
 #include <stdlib.h>
@@ -23,14 +21,14 @@ static halay_status read_piece(const halay_param *param, uint64_t levels, size_t
   size_t width = dtype_bytes(param->dtype);
   formula widening = plain_copy(HALAY_F32);
   widening.from = param->dtype;
-  if (param->has_grad)
+  if (!param->batch.lacks_grad)
     TRY(memory_read(optimizer, room, (char *)param->grad + first * width, length * width));
-  cpu_convert(&widening, &(segment){param->has_grad ? room : NULL, values, length}, 1);
+  cpu_convert(&widening, &(segment){!param->batch.lacks_grad ? room : NULL, values, length}, 1);
   for (; levels; levels &= levels - 1) {
     const float *sums =
-        section_at(optimizer, param->section)->accumulators[__builtin_ctzll(levels)];
+        section_at(optimizer, param->layout.section)->accumulators[__builtin_ctzll(levels)];
     TRY(memory_read(optimizer, room,
-                    sums + optimizer->work.plan.tensors[param->tensor].flat + first,
+                    sums + optimizer->layout.plan.tensors[param->tensor].flat + first,
                     length * sizeof *room));
     for (size_t i = 0; i < length; i++) values[i] += room[i];
   }
@@ -39,7 +37,7 @@ static halay_status read_piece(const halay_param *param, uint64_t levels, size_t
 
 halay_status read_gradient(const halay_param *param, bool with_accumulated, float *values) {
   uint64_t levels =
-      with_accumulated && param->is_accumulated ? occupied_levels(param->optimizer) : 0;
+      with_accumulated && param->batch.is_accumulated ? occupied_levels(param->optimizer) : 0;
   float *room = calloc(min_size(param->length + 1, PIECE_LENGTH), sizeof *room);
   halay_status status = room ? HALAY_OK : OUT_OF_MEMORY("an outfeed's record");
   for (size_t at = 0; at < param->length && status == HALAY_OK; at += PIECE_LENGTH)
@@ -53,10 +51,10 @@ halay_status gradients_are_zero(const halay_optimizer *optimizer, bool *are_zero
   char *piece = malloc(PIECE_LENGTH);
   halay_status status = piece ? HALAY_OK : OUT_OF_MEMORY("an outfeed's record");
   *are_zero = true;
-  for (size_t i = 0; i < optimizer->trained.count; i++) {
+  for (size_t i = 0; i < optimizer->model.trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
     for (size_t at = 0;
-         param->has_grad && at < param_bytes(param) && *are_zero && status == HALAY_OK;
+         !param->batch.lacks_grad && at < param_bytes(param) && *are_zero && status == HALAY_OK;
          at += PIECE_LENGTH) {
       size_t bytes = min_size(PIECE_LENGTH, param_bytes(param) - at);
       status = memory_read(optimizer, piece, (char *)param->grad + at, bytes);
@@ -70,10 +68,9 @@ halay_status gradients_are_zero(const halay_optimizer *optimizer, bool *are_zero
 halay_status gather_statistics(halay_optimizer *optimizer) {
   workspace *work = &optimizer->work;
   TRY(clip_result_await(optimizer));
-  if (optimizer->algorithm == LAMB) TRY(download_norms(optimizer));
-  if (work->on_gpu)
-    TRY(memory_read(optimizer, work->tables.statistics, device_tables(optimizer)->statistics,
-                    work->statistics_cuts[work->ranks]));
+  if (has_trust_ratios(optimizer->algorithm)) TRY(download_norms(optimizer));
+  TRY(memory_read(optimizer, work->tables.statistics, optimizer->work.device.tables->statistics,
+                  work->statistics_cuts[optimizer->layout.plan.ranks]));
   return comm_allgather_ragged(optimizer->context->comm, work->tables.statistics,
                                work->statistics_cuts);
 }
@@ -83,21 +80,22 @@ void read_statistics(const halay_param *param, float values[STATISTICS]) {
   const kernel_tables *tables = &optimizer->work.tables;
   const kernel_tensor *tensor = &tables->tensors[param->tensor];
   kernel_sums measured = {0, 0};
-  kernel_sums lambs = {0, 0};
+  kernel_sums norms = {0, 0};
   double non_finite = 0;
   for (size_t i = 0; i < tensor->block_count; i++) {
     uint32_t slot = tables->blocks[tensor->first_block + i].norm_slot;
     add_sums(&measured, tables->statistics[slot].weights, tables->statistics[slot].gradient);
-    add_sums(&lambs, tables->norms[slot].weights, tables->norms[slot].direction);
+    add_sums(&norms, tables->norms[slot].weights, tables->norms[slot].direction);
     non_finite += tables->statistics[slot].non_finite;
   }
-  kernel_coefficients rule =
+  kernel_coefficients unit_lr =
       tables->coefficients[tables->updates[param->tensor].coefficients_index];
-  rule.lr = 1;
+  unit_lr.lr = 1;
   values[GRADIENT_NORM] = (float)sqrt(measured.direction);
   values[WEIGHT_NORM] = (float)sqrt(measured.weights);
-  values[TRUST_RATIO] =
-      optimizer->algorithm == LAMB ? lamb_rate(&rule, lambs.weights, lambs.direction) : 1;
-  if (optimizer->report.skipped) values[TRUST_RATIO] = NAN;
+  values[TRUST_RATIO] = has_trust_ratios(optimizer->algorithm)
+                            ? adapt_lr(&unit_lr, norms.weights, norms.direction)
+                            : 1;
+  if (optimizer->steps.report.skipped) values[TRUST_RATIO] = NAN;
   values[NON_FINITE_COUNT] = (float)non_finite;
 }

@@ -67,7 +67,7 @@ static halay_status note_source(extra_weights *self, const weight_names *names, 
 }
 
 halay_status extra_weights_check(extra_weights *self, const weight_names *names) {
-  for (size_t i = 0; i < names->optimizer->params.count; i++)
+  for (size_t i = 0; i < names->optimizer->model.params.count; i++)
     if (names->sources[i]) TRY(note_source(self, names, names->sources[i]));
   const char *key = NULL;
   json_t *entry = NULL;

@@ -6,7 +6,7 @@
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/pretrained/extra_weights.h"
-#include "runtime/step/checks/replicas.h"
+#include "runtime/sharding/state.h"
 
 #include <libgen.h>
 #include <stdio.h>
@@ -69,10 +69,10 @@ static halay_status read_names(weights_loader *self) {
 
 /* Reads the tensors whose entry in the index is `shard`, or for NULL all that have a source. */
 static halay_status read_tensors(weights_loader *self, const safetensors *file, json_t *shard) {
-  for (size_t i = 0; i < self->optimizer->params.count; i++) {
+  for (size_t i = 0; i < self->optimizer->model.params.count; i++) {
     const char *source = self->names.sources[i];
     if (source && (!shard || json_equal(shard, json_object_get(self->names.stored, source))))
-      TRY(weights_read_tensor(&self->staged, self->optimizer->params.items[i], file, source));
+      TRY(weights_read_tensor(&self->staged, self->optimizer->model.params.items[i], file, source));
   }
   return extra_weights_note_types(&self->extras, file);
 }
@@ -113,7 +113,7 @@ static halay_status read_weights(weights_loader *self, const char *call, const c
   TRY(weight_names_match(&self->names));
   TRY(weights_begin(&self->staged));
   if (!self->index) TRY(read_tensors(self, &self->single, NULL));
-  for (size_t i = 0; self->index && i < self->optimizer->params.count; i++)
+  for (size_t i = 0; self->index && i < self->optimizer->model.params.count; i++)
     if (self->names.sources[i] && !self->staged.tensors[i].values)
       TRY(read_shard_of(self, self->names.sources[i]));
   return given->allows_extra ? HALAY_OK : extra_weights_check(&self->extras, &self->names);
@@ -133,8 +133,8 @@ static void log_differences(const weights_loader *self) {
         self->path, self->extras.count, self->extras.example);
   size_t missing = 0;
   const halay_param *example = NULL;
-  for (size_t i = 0; i < self->optimizer->params.count; i++)
-    if (!names->sources[i] && missing++ == 0) example = self->optimizer->params.items[i];
+  for (size_t i = 0; i < self->optimizer->model.params.count; i++)
+    if (!names->sources[i] && missing++ == 0) example = self->optimizer->model.params.items[i];
   if (example)
     LOG_ONCE(context, HALAY_LOG_INFO,
              "%.2000s: %zu of the model's tensors are not in it, such as '%s'", self->path, missing,
@@ -152,7 +152,7 @@ static halay_status load_weights(halay_optimizer *optimizer, const char *call, c
   if (status == HALAY_OK) status = weights_install(&self.staged);
   if (status == HALAY_OK) {
     /* Each rank may have read its own copy. */
-    replicas_mark_all(optimizer, true);
+    state_mark_all(optimizer, true);
     log_differences(&self);
   }
   weights_free(&self.staged);

@@ -8,7 +8,7 @@
 #include <string.h>
 
 static const char *model_name(const weight_names *self, size_t index) {
-  return halay_param_name(self->optimizer->params.items[index]);
+  return halay_param_name(self->optimizer->model.params.items[index]);
 }
 
 /* The rest of `name`, or NULL if it does not begin with `prefix`. */
@@ -48,7 +48,7 @@ static const char *find_stored(const weight_names *self, const char *name) {
 /* Returns how many of the model's tensors have a source. */
 static size_t find_sources(weight_names *self) {
   size_t found = 0;
-  for (size_t i = 0; i < self->optimizer->params.count; i++) {
+  for (size_t i = 0; i < self->optimizer->model.params.count; i++) {
     const char *rest = after(model_name(self, i), self->model_prefix);
     self->sources[i] = find_stored(self, rest ? rest : model_name(self, i));
     found += self->sources[i] != NULL;
@@ -89,7 +89,7 @@ static bool file_has_first_part_of(const weight_names *self, const char *name) {
 /* `found` tensors match as they are. A head's may, beside a base model's that need the prefix. */
 static halay_status infer_prefix(weight_names *self, size_t found) {
   prefix_search search = {0};
-  for (size_t i = 0; i < self->optimizer->params.count; i++) {
+  for (size_t i = 0; i < self->optimizer->model.params.count; i++) {
     const char *name = model_name(self, i);
     if (!self->sources[i] && find_stored(self, name + first_part_length(name)))
       note_match(&search, name);
@@ -182,7 +182,7 @@ static halay_status refuse_missing(const weight_names *self, const char *name, c
 }
 
 halay_status weight_names_match(weight_names *self) {
-  size_t count = self->optimizer->params.count;
+  size_t count = self->optimizer->model.params.count;
   self->sources = calloc(count, sizeof *self->sources);
   if (!self->sources) return OUT_OF_MEMORY("reading weights");
   size_t found = find_sources(self);

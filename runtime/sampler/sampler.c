@@ -57,7 +57,7 @@ static bool has_reproducible_optimizer(const halay_context *context) {
   for (size_t i = 0; context && i < context->optimizers.count; i++) {
     const halay_optimizer *optimizer = context->optimizers.items[i];
     /* Only a commit shows that every rank has this optimizer. */
-    if (optimizer->reproducible && optimizer->sections.count > 0) return true;
+    if (optimizer->layout.reproducible && optimizer->layout.sections.count > 0) return true;
   }
   return false;
 }

@@ -59,7 +59,7 @@ static void for_each_sampler(const halay_optimizer *optimizer,
     if (!may_belong_to(usage, optimizer)) continue;
     pthread_mutex_lock(&usage->lock);
     /* A step or halay_discard_batch has emptied the accumulators. */
-    if (optimizer->micro_batches == 0) {
+    if (optimizer->batch.micro_batches == 0) {
       usage->progress.is_accumulated = usage->progress.has_accumulated_empty = false;
       usage->progress.accumulated_batches = 0;
       usage->progress.unequal_accumulated = 0;
@@ -127,8 +127,8 @@ static void count_source(sampler_usage *self, const halay_optimizer *optimizer, 
 }
 
 halay_status sampler_usage_check_step(const halay_optimizer *optimizer) {
-  bool has_samples = optimizer->has_sample_weight && optimizer->sample_weight > 0;
-  if (has_samples || optimizer->has_joined) return HALAY_OK;
+  bool has_samples = optimizer->batch.has_sample_weight && optimizer->batch.sample_weight > 0;
+  if (has_samples || optimizer->batch.has_joined) return HALAY_OK;
   source_counts by_kind[3] = {0}; /* in order, shuffled, tracked */
   for_each_sampler(optimizer, count_source, by_kind);
   /* A tracked sampler is at the step's own batch, whereas a loader's may be ahead. Beside a
@@ -140,7 +140,7 @@ halay_status sampler_usage_check_step(const halay_optimizer *optimizer) {
                 "halay_step: the sampler's latest batch is the empty one that ends an epoch, so "
                 "there is nothing to train on; when global_count is 0, call halay_sampler_next "
                 "again");
-  if (sources->unequal == sources->all && !optimizer->has_sample_weight)
+  if (sources->unequal == sources->all && !optimizer->batch.has_sample_weight)
     return FAIL(HALAY_ERROR_ORDER,
                 "halay_step: the sampler dealt a batch of %" PRId64 " in unequal shares to %d "
                 "ranks, so a mean over the ranks would weight its samples unequally; write summed "

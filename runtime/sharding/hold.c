@@ -1,7 +1,7 @@
 /* A section's weights and gradients, once they have more owners than the section. */
 #include "collectives/mpi/window.h"
 #include "core/os/pages.h"
-#include "runtime/optimizer.h"
+#include "runtime/model/params.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -35,7 +35,7 @@ halay_status halay_param_hold(halay_param *param, halay_hold **hold) {
   if (param->kind != PARAM_OWNED || param->optimizer->context->gpu)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: '%s' is not in Halay's memory on the CPU", __func__,
                 param->name);
-  section *part = section_at(param->optimizer, param->section);
+  section *part = section_at(param->optimizer, param->layout.section);
   if (!part->hold) TRY(share_ownership(part));
   part->hold->owners++;
   *hold = part->hold;

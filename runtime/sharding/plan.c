@@ -290,3 +290,15 @@ void plan_free(plan *self) {
   free(self->norm_cuts);
   *self = (plan){0};
 }
+
+size_t bucket_of(const plan *self, size_t block) {
+  size_t low = 0;
+  for (size_t high = self->bucket_count; low < high;) {
+    size_t middle = (low + high) / 2;
+    if (self->buckets[middle].block_cuts[self->ranks] <= block)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return low;
+}

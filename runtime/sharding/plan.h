@@ -69,4 +69,11 @@ void plan_truncate(plan *self, const plan *before);
 void plan_number_norms(plan *self);
 void plan_free(plan *self);
 
+/* The first bucket that ends after `block`. */
+size_t bucket_of(const plan *self, size_t block);
+
+static inline size_t norm_slot_count(const plan *self) {
+  return self->norm_cuts[self->ranks] / sizeof(kernel_norms);
+}
+
 #endif

@@ -37,7 +37,8 @@ halay_status section_create(halay_context *context, section draft, section **res
   return HALAY_OK;
 }
 
-halay_status section_allocate(section *self, const plan_section *planned, bool has_v) {
+halay_status section_allocate(section *self, const plan_section *planned,
+                              const algorithm_descriptor *algorithm) {
   const allocator *where = self->device;
   self->flat_length = planned->flat_length;
   self->grad_offset = tensor_bytes(self);
@@ -47,9 +48,9 @@ halay_status section_allocate(section *self, const plan_section *planned, bool h
                         (void **)&self->memory.memory));
   }
   self->state_bytes = planned->state_length * sizeof(float);
-  TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[SLOT_M]));
-  if (has_v)
-    TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[SLOT_V]));
+  for (size_t slot = 0; slot < SLOT_MASTER; slot++)
+    if (algorithm->state_slots[slot])
+      TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[slot]));
   if (self->dtype != HALAY_F32) {
     TRY(where->allocate(where, self->state_bytes, "master weights", &self->state[SLOT_MASTER]));
     TRY(where->allocate(where, self->state_bytes, "summed gradients", &self->scratch));

@@ -8,7 +8,6 @@
 
 #include <halay/param.h>
 
-enum { SLOT_M, SLOT_V, SLOT_MASTER, STATE_SLOTS };
 enum { ACCUMULATOR_LEVELS = 64, TRAINED_TYPES = HALAY_BF16 + 1 };
 
 typedef struct section {
@@ -40,7 +39,8 @@ halay_status section_create(halay_context *context, section draft, section **res
 void section_free(void *item);
 
 /* Local. All the memory that is still missing. */
-halay_status section_allocate(section *self, const plan_section *planned, bool has_v);
+halay_status section_allocate(section *self, const plan_section *planned,
+                              const algorithm_descriptor *algorithm);
 
 static inline size_t accumulator_bytes(const section *self) {
   return self->flat_length * sizeof(float);

@@ -8,8 +8,6 @@
 #include "collectives/comm/mismatch_details.h"
 #include "runtime/optimizer.h"
 
-extern const char *const slot_names[STATE_SLOTS];
-
 /* A run of a tensor's elements whose state lies together on this rank. */
 typedef struct state_piece {
   size_t start, end; /* in the tensor */
@@ -27,9 +25,14 @@ halay_status state_follow_weights(halay_optimizer *optimizer);
 /* Copies from a whole slot the part that this rank holds. */
 halay_status state_install(const halay_param *param, size_t slot, const float *values);
 
+/* Collective. Reads a whole slot from its owners. `cuts` has room for one more than the ranks. */
+halay_status state_gather(const halay_param *param, size_t slot, float *values, size_t *cuts);
+
 void state_describe_written(const halay_param *param, mismatch_details *out);
 /* Installs what was written, once the ranks are known to agree on it. */
 halay_status state_accept_written(halay_param *param);
-void state_drop_written(halay_param *param);
+void state_drop_written(halay_param *param, size_t slot);
+/* Says that the program has written every tensor since the last replica check, or none. */
+void state_mark_all(halay_optimizer *optimizer, bool is_written);
 
 #endif

@@ -2,13 +2,12 @@
 
 #include "runtime/checkpoint/interval.h"
 #include "runtime/describe.h"
-#include "runtime/memory.h"
+#include "runtime/model/groups.h"
 #include "runtime/outfeed/feeds.h"
 #include "runtime/sampler/usage.h"
+#include "runtime/step/batch/gradients.h"
+#include "runtime/step/checks/replica_check.h"
 #include "runtime/step/checks/replica_checksum.h"
-#include "runtime/step/checks/replicas.h"
-#include "runtime/step/gradients.h"
-#include "runtime/step/stop_signal.h"
 
 /* The first two call for a further exchange, as do the flags of log_queue.h, so most steps need
  * none. */
@@ -24,31 +23,6 @@ enum {
   WANTS_TO_SAVE = 256
 };
 _Static_assert(WANTS_TO_SAVE < 1 << LOG_QUEUE_FIRST_FLAG_BIT, "the log queue's flags lie above");
-
-/* The reciprocal of a total weight must be a normal float32. */
-static const double min_sample_weight = 1e-30;
-static const double max_sample_weight = 1e30;
-
-halay_status halay_set_sample_weight(halay_optimizer *optimizer, double weight) {
-  REQUIRE(optimizer);
-  if (weight != 0 && !(weight >= min_sample_weight && weight <= max_sample_weight))
-    return FAIL(HALAY_ERROR_ARGUMENT, "the sample weight is %g, but must be 0 or from %g to %g",
-                weight, min_sample_weight, max_sample_weight);
-  optimizer->has_sample_weight = true;
-  optimizer->sample_weight = weight;
-  return HALAY_OK;
-}
-
-halay_status halay_request_stop(halay_optimizer *optimizer) {
-  REQUIRE(optimizer);
-  optimizer->wants_to_stop = true;
-  return HALAY_OK;
-}
-
-bool halay_should_stop(const halay_optimizer *optimizer) {
-  REQUIRE_OR(optimizer, false);
-  return optimizer->should_stop;
-}
 
 /* A rank that has joined counts as a rank, but has no samples. */
 static halay_status pool_headers(const call_header *headers, int ranks, uint32_t *flags,
@@ -69,49 +43,78 @@ static halay_status pool_headers(const call_header *headers, int ranks, uint32_t
   return HALAY_OK;
 }
 
-halay_status step_header_exchange(halay_optimizer *optimizer, halay_status status,
+/* A program may leave out the tensors that a batch does not use, so one wait is taken as proof that
+ * it knows to wait. */
+static halay_status check_weights_awaited(const halay_optimizer *optimizer) {
+  const batch_state *batch = &optimizer->batch;
+  if (!batch->agreed.overlaps_forward || batch_has_no_samples(batch) || batch->has_joined ||
+      !optimizer->executor->has_awaited_no_weights ||
+      !optimizer->executor->has_awaited_no_weights(optimizer))
+    return HALAY_OK;
+  for (size_t i = 0; i < optimizer->model.trained.count; i++)
+    if (!trained_at(optimizer, i)->batch.lacks_grad)
+      return FAIL(HALAY_ERROR_ORDER,
+                  "halay_step: no halay_param_wait has followed halay_step_async, so the gradient "
+                  "of '%s' may come from weights that were still arriving",
+                  trained_at(optimizer, i)->name);
+  return HALAY_OK;
+}
+
+static halay_status check_locally(halay_optimizer *optimizer, uint32_t *checksum) {
+  TRY(groups_check(optimizer));
+  TRY(sampler_usage_check_step(optimizer));
+  TRY(replica_checksum_collect(optimizer, checksum));
+  return check_weights_awaited(optimizer);
+}
+
+static uint32_t own_flags(halay_optimizer *optimizer) {
+  uint32_t flags = log_queue_step_flags(&optimizer->log_queue);
+  if (optimizer->layout.needs_replica_check) flags |= WANTS_REPLICA_CHECK;
+  if (optimizer->batch.has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
+  if (optimizer->batch.has_joined) flags |= HAS_JOINED;
+  if (optimizer->batch.micro_batches > 0) flags |= HAS_ACCUMULATED;
+  if (stop_poll(&optimizer->stop)) flags |= WANTS_TO_STOP;
+  if (interval_has_passed(optimizer->checkpoints)) flags |= WANTS_TO_SAVE;
+  if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
+  return flags;
+}
+
+/* `flags` has those of all ranks. */
+static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
+  communicator *comm = optimizer->context->comm;
+  TRY(flags & WANTS_REPLICA_CHECK ? replica_check_written(optimizer)
+                                  : replica_check_probe_weights(optimizer));
+  if (flags & LACKS_GRADIENTS)
+    TRY(comm_merge_bits(comm, optimizer->work.is_active, optimizer->model.trained.count));
+  TRY(checkpoints_begin_step(optimizer->checkpoints));
+  TRY(log_queue_step(&optimizer->log_queue, comm, flags, optimizer->batch.has_joined));
+  if (flags & WANTS_TO_SAVE) interval_plan_saves(optimizer);
+  sampler_usage_note_step(optimizer);
+  batch_set_agreed(&optimizer->batch, (batch_flags){.travels_as_float32 = flags & HAS_ACCUMULATED,
+                                                    .measures = flags & WANTS_STATISTICS,
+                                                    .overlaps_forward = flags & IS_ASYNC});
+  optimizer->steps.has_joined_ranks = flags & HAS_JOINED;
+  optimizer->stop.is_agreed = flags & WANTS_TO_STOP;
+  optimizer->stop.is_requested = optimizer->work.has_checksum = false;
+  return HALAY_OK;
+}
+
+halay_status step_header_exchange(halay_optimizer *optimizer, halay_status status, bool is_async,
                                   double *divisor) {
   halay_context *context = optimizer->context;
   uint32_t checksum = 0;
-
-  if (status == HALAY_OK) status = groups_check(optimizer);
-  if (status == HALAY_OK) status = sampler_usage_check_step(optimizer);
-  if (status == HALAY_OK) status = replica_checksum_collect(optimizer, &checksum);
-  if (status == HALAY_OK) status = memory_check_awaited(optimizer);
-  uint32_t flags = log_queue_step_flags(&optimizer->log_queue);
+  if (status == HALAY_OK) status = check_locally(optimizer, &checksum);
+  uint32_t flags = own_flags(optimizer) | (is_async ? IS_ASYNC : 0);
   if (status == HALAY_OK && !gradients_mark_present(optimizer)) flags |= LACKS_GRADIENTS;
-  if (optimizer->needs_replica_check) flags |= WANTS_REPLICA_CHECK;
-  if (optimizer->has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
-  if (optimizer->has_joined) flags |= HAS_JOINED;
-  if (optimizer->stops_on_signal && stop_signal_has_come(&optimizer->signals_seen))
-    optimizer->wants_to_stop = true;
-  if (interval_has_passed(optimizer->checkpoints)) flags |= WANTS_TO_SAVE;
-  if (optimizer->wants_to_stop) flags |= WANTS_TO_STOP;
-  if (optimizer->micro_batches > 0) flags |= HAS_ACCUMULATED;
-  if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
-  if (optimizer->is_in_async_step) flags |= IS_ASYNC;
   TRY(optimizer_check_call(optimizer, (call_check){.call = "halay_step",
                                                    .status = status,
                                                    .describe = describe_hyperparameters,
                                                    .argument = optimizer,
                                                    .digest = hyperparameters_digest(optimizer),
-                                                   .weight = optimizer->sample_weight,
+                                                   .weight = optimizer->batch.sample_weight,
                                                    .flags = flags,
                                                    .checksum = checksum}));
   TRY(pool_headers(call_headers(context->comm), context->topology->size, &flags, divisor));
-  if (!call_checksums_match(context->comm)) TRY(replicas_compare_all(optimizer));
-  TRY(flags & WANTS_REPLICA_CHECK ? replicas_check(optimizer) : replicas_probe_weights(optimizer));
-  if (flags & LACKS_GRADIENTS)
-    TRY(comm_merge_bits(context->comm, optimizer->work.is_active, optimizer->trained.count));
-  TRY(checkpoints_begin_step(optimizer->checkpoints));
-  TRY(log_queue_step(&optimizer->log_queue, context->comm, flags, optimizer->has_joined));
-  if (flags & WANTS_TO_SAVE) interval_plan_saves(optimizer);
-  sampler_usage_note_step(optimizer);
-  optimizer->has_joined_ranks = flags & HAS_JOINED;
-  optimizer->work.is_wide = flags & HAS_ACCUMULATED;
-  optimizer->work.measures = flags & WANTS_STATISTICS;
-  optimizer->work.overlaps_forward = flags & IS_ASYNC;
-  optimizer->should_stop = flags & WANTS_TO_STOP;
-  optimizer->wants_to_stop = optimizer->work.has_checksum = false;
-  return HALAY_OK;
+  if (!call_checksums_match(context->comm)) TRY(replica_check_all(optimizer));
+  return act_on_flags(optimizer, flags);
 }

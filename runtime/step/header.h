@@ -6,6 +6,7 @@
 
 /* Collective. `status` is the outcome of the caller's own checks. Fills work.is_active and gives
  * the divisor of the summed gradients. An error changes no weight, gradient or state. */
-halay_status step_header_exchange(halay_optimizer *optimizer, halay_status status, double *divisor);
+halay_status step_header_exchange(halay_optimizer *optimizer, halay_status status, bool is_async,
+                                  double *divisor);
 
 #endif

@@ -2,46 +2,24 @@
 
 #include "core/util.h"
 #include "kernels/ops.h"
-#include "runtime/step/gpu/workspace.h"
+#include "runtime/memory.h"
 
 #include <math.h>
 
-const kernel_tables *device_tables(const halay_optimizer *optimizer) {
-  const workspace *work = &optimizer->work;
-  return work->on_gpu ? &work->on_gpu->tables : &work->tables;
-}
-
-halay_status upload_step_tables(const halay_optimizer *optimizer, stream_handle stream) {
-  const workspace *work = &optimizer->work;
-  size_t kept = sizeof(kernel_non_finite);
-  return gpu_upload(optimizer->context->gpu, (char *)work->on_gpu->tables.scalars + kept,
-                    (char *)work->tables.scalars + kept,
-                    step_tables_bytes(work->tables.tensor_count, work->coefficient_count) - kept,
-                    stream);
-}
-
-halay_status upload_updates(const halay_optimizer *optimizer) {
-  const workspace *work = &optimizer->work;
-  if (!work->on_gpu) return HALAY_OK;
-  return gpu_upload(optimizer->context->gpu, work->on_gpu->tables.updates, work->tables.updates,
-                    work->tables.tensor_count * sizeof(kernel_update), optimizer->stream);
-}
-
 halay_status download_norms(const halay_optimizer *optimizer) {
   const workspace *work = &optimizer->work;
-  if (!work->on_gpu) return HALAY_OK;
-  return gpu_download(optimizer->context->gpu, work->tables.norms, work->on_gpu->tables.norms,
-                      norm_slot_count(work) * sizeof(kernel_norms), optimizer->stream);
+  return memory_read(optimizer, work->tables.norms, work->device.tables->norms,
+                     norm_slot_count(&optimizer->layout.plan) * sizeof(kernel_norms));
 }
 
 kernel_args block_args(const halay_optimizer *optimizer, kernel_op op, size_t first, size_t end) {
   static const void *const own_gradient[] = {NULL};
-  const plan *planned = &optimizer->work.plan;
+  const plan *planned = &optimizer->layout.plan;
   halay_dtype type = first < planned->block_count
                          ? trained_at(optimizer, planned->blocks[first].tensor)->dtype
                          : HALAY_F32;
   return (kernel_args){.op = op,
-                       .tables = device_tables(optimizer),
+                       .tables = optimizer->work.device.tables,
                        .first_block = first,
                        .end_block = end,
                        .tensor_type = type,
@@ -49,24 +27,6 @@ kernel_args block_args(const halay_optimizer *optimizer, kernel_op op, size_t fi
                        .destination_type = type,
                        .sources = own_gradient,
                        .source_count = 1};
-}
-
-kernel_args global_step_args(const halay_optimizer *optimizer, kernel_op op) {
-  return (kernel_args){.op = op,
-                       .tables = device_tables(optimizer),
-                       .max_grad_norm =
-                           max_grad_norm(optimizer) > 0 ? max_grad_norm(optimizer) : INFINITY,
-                       .has_dynamic_scale = may_skip(optimizer)};
-}
-
-kernel_op first_update_op(const halay_optimizer *optimizer) {
-  switch (optimizer->algorithm) {
-  case ADAMW: return KERNEL_ADAMW;
-  case LAMB: return KERNEL_LAMB_MOMENTS;
-  case PYTORCH_SGD:
-  case KERAS_SGD: break;
-  }
-  return KERNEL_SGD;
 }
 
 halay_status launch_on(const halay_optimizer *optimizer, const kernel_args *args,
@@ -81,8 +41,8 @@ halay_status launch(const halay_optimizer *optimizer, const kernel_args *args) {
 
 halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op, size_t first,
                                  size_t end, stream_handle stream) {
-  for (size_t i = 0; i < optimizer->sections.count && first < end; i++) {
-    size_t stop = min_size(optimizer->work.plan.sections[i].end_block, end);
+  for (size_t i = 0; i < optimizer->layout.sections.count && first < end; i++) {
+    size_t stop = min_size(optimizer->layout.plan.sections[i].end_block, end);
     bool goes_on =
         stop < end && section_at(optimizer, i + 1)->dtype == section_at(optimizer, i)->dtype;
     if (goes_on || stop <= first) continue;
@@ -95,39 +55,29 @@ halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op,
 }
 
 bool op_measures(const halay_optimizer *optimizer, kernel_op op) {
-  return optimizer->work.measures &&
-         op == (needs_norm_pass(optimizer) ? KERNEL_SUM_NORM : first_update_op(optimizer));
+  return optimizer->batch.agreed.measures &&
+         op == (needs_norm_pass(optimizer) ? KERNEL_SUM_NORM : optimizer->algorithm->phases[0]);
 }
 
-static halay_status launch_on_run(const halay_optimizer *optimizer, kernel_op op, size_t first,
-                                  size_t end, halay_dtype type, stream_handle stream) {
+halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size_t first,
+                            size_t end, halay_dtype type, stream_handle stream) {
   if (first == end || (op == KERNEL_PROBE_WEIGHTS && type == HALAY_F32)) return HALAY_OK;
   kernel_args args = block_args(optimizer, op, first, end);
   args.tensor_type = args.source_type = args.destination_type = type;
   args.source_count = !optimizer->work.is_summed;
   args.forgets_sum = true;
-  if (optimizer->work.on_gpu && optimizes(op)) args.abort_flag = optimizer->work.on_gpu->abort_flag;
+  if (optimizes(op)) args.abort_flag = optimizer->work.device.abort_flag;
   args.measures = op_measures(optimizer, op);
-  args.may_finish = op == KERNEL_LAMB_MOMENTS && !optimizer->work.measures;
+  args.may_finish = writes_direction(op) && !optimizer->batch.agreed.measures;
   return launch_on(optimizer, &args, stream);
 }
 
-halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op, stream_handle stream) {
-  const workspace *work = &optimizer->work;
-  for (int type = 0; work->on_gpu && type < TRAINED_TYPES; type++)
-    TRY(launch_on_run(optimizer, op, work->on_gpu->held_cuts[type],
-                      work->on_gpu->held_cuts[type + 1], (halay_dtype)type, stream));
-  for (size_t i = 0; !work->on_gpu && i < work->plan.bucket_count; i++) {
-    const plan_bucket *bucket = &work->plan.buckets[i];
-    size_t first = bucket->block_cuts[optimizer->context->topology->rank];
-    size_t end = bucket->block_cuts[optimizer->context->topology->rank + 1];
-    if (holds_all_state(optimizer)) {
-      first = work->plan.sections[bucket->section].first_block;
-      end = work->plan.sections[bucket->section].end_block;
-      if (bucket->block_cuts[0] != first) continue;
-    }
-    TRY(launch_on_run(optimizer, op, first, end, section_at(optimizer, bucket->section)->dtype,
-                      stream));
-  }
-  return HALAY_OK;
+halay_status launch_global_step(const halay_optimizer *optimizer, kernel_op op,
+                                stream_handle stream) {
+  kernel_args args = {.op = op,
+                      .tables = optimizer->work.device.tables,
+                      .max_grad_norm =
+                          max_grad_norm(optimizer) > 0 ? max_grad_norm(optimizer) : INFINITY,
+                      .has_dynamic_scale = scaler_is_dynamic(&optimizer->scaler)};
+  return launch_on(optimizer, &args, stream);
 }

@@ -1,163 +1,163 @@
-/* A step from start to end, and its report. */
+#include "runtime/step/step.h"
+
 #include "core/os/float_mode.h"
-#include "core/sized_struct.h"
-#include "runtime/join.h"
+#include "runtime/model/groups.h"
 #include "runtime/outfeed/feeds.h"
 #include "runtime/step/checks/non_finite.h"
-#include "runtime/step/checks/overflow.h"
 #include "runtime/step/clip_result.h"
-#include "runtime/step/coefficients.h"
-#include "runtime/step/gpu/overlap.h"
-#include "runtime/step/gradients.h"
 #include "runtime/step/header.h"
-#include "runtime/step/loss_scale.h"
-#include "runtime/step/overlap.h"
-#include "runtime/step/passes.h"
+#include "runtime/step/loss_scale/overflow.h"
 
-#include <halay/device.h>
-#include <math.h>
 #include <string.h>
 
-static void begin_update(halay_optimizer *optimizer, double divisor) {
-  scale_factors loss = loss_scale_factors(optimizer->loss_scale.scale);
-  *optimizer->work.tables.scalars = (kernel_scalars){.step = (uint32_t)(optimizer->steps_taken + 1),
-                                                     .unscale = (float)loss.power_of_two,
-                                                     .grad_scale = (float)(loss.rest / divisor)};
-  coefficients_fill(optimizer);
-  for (size_t i = 0; i < optimizer->groups.count; i++) {
-    halay_group *group = group_at(optimizer, i);
-    group->spent_corrections[optimizer->steps % MAX_STEPS_TO_TAKE_BACK] =
-        group->values.lr_before_change;
-    group->values.lr_before_change = NO_CORRECTION;
-  }
-  optimizer->steps++;
-}
+/* ---- Before the update. */
 
-/* What each rank does alone. A failure still reaches the header, and so the others. */
+/* What each rank does alone. A failure still reaches the header, and so the other ranks. */
 static halay_status prepare(halay_optimizer *optimizer) {
   TRY(optimizer_check_ready(optimizer, "halay_step"));
-  workspace_number_norms(&optimizer->work);
+  workspace_number_norms(&optimizer->work, &optimizer->layout.plan);
   /* A step without clipping ignores a GPU's flag that an earlier step was dropped, so the host must
    * read that step's result first. */
   TRY(needs_norm_pass(optimizer) ? clip_result_settle(optimizer) : clip_result_await(optimizer));
   TRY(groups_follow_schedules(optimizer));
-  bool has_no_samples = optimizer->has_sample_weight && optimizer->sample_weight == 0;
-  if (loss_scale_is_last_chance(optimizer) && !has_no_samples)
-    TRY(overflow_blame_this_rank(optimizer));
+  if (scaler_is_out_of_skips(&optimizer->scaler, 0) && !batch_has_no_samples(&optimizer->batch))
+    TRY(overflow_check_own_gradients(optimizer));
   return feeds_begin_step(optimizer);
 }
 
-static halay_status update(halay_optimizer *optimizer, double divisor) {
-  bool is_on_gpu = optimizer->context->gpu != NULL;
-  TRY(is_on_gpu ? gpu_passes_gather(optimizer) : gradients_complete_all(optimizer));
-  bool applies = divisor > 0 && memchr(optimizer->work.is_active, true, optimizer->trained.count);
-  optimizer->report = (halay_step_report){.size = sizeof optimizer->report,
-                                          .applied = applies,
-                                          .step = optimizer->steps + applies,
-                                          .lr = group_at(optimizer, 0)->values.hypers[HYPER_LR],
-                                          .momentum = group_momentum(group_at(optimizer, 0)),
-                                          .grad_norm = NAN,
-                                          .loss_scale = optimizer->loss_scale.scale};
-  optimizer->has_unread_clip_result |= applies && needs_norm_pass(optimizer);
-  optimizer->work.measures &= applies;
-  if (applies) begin_update(optimizer, divisor);
-  if (is_on_gpu) return gpu_passes_update(optimizer, applies);
-  if (applies) TRY(cpu_passes_update(optimizer));
-  return clip_result_await(optimizer);
-}
-
 /* A rank that knows of an earlier non-finite step fails the header, which tells the others at no
- * cost to healthy steps. All then take back the same steps, and exchange the header again. */
-static halay_status begin(halay_optimizer *optimizer, halay_status own, double *divisor,
-                          bool *is_refused) {
+ * cost to healthy steps. All ranks then take back the same steps, and exchange the header again. */
+static halay_status exchange_header(halay_optimizer *optimizer, halay_status own, bool is_async,
+                                    double *divisor, bool *is_refused) {
   halay_status status = own == HALAY_OK ? prepare(optimizer) : own;
   if (status == HALAY_OK && non_finite_is_known(optimizer))
     status = FAIL(HALAY_ERROR_NOT_FINITE, "halay_step: an earlier step was not finite");
-  status = step_header_exchange(optimizer, status, divisor);
+  status = step_header_exchange(optimizer, status, is_async, divisor);
   if (status != HALAY_ERROR_NOT_FINITE) return status;
   feeds_abandon_step(optimizer);
   TRY(non_finite_share(optimizer, is_refused));
-  return step_header_exchange(optimizer, own == HALAY_OK ? prepare(optimizer) : own, divisor);
+  return step_header_exchange(optimizer, own == HALAY_OK ? prepare(optimizer) : own, is_async,
+                              divisor);
 }
+
+/* ---- The update. */
+
+/* Counts an update for each active tensor, and points the tensor at its coefficients. */
+static void fill_coefficients(halay_optimizer *optimizer) {
+  workspace *work = &optimizer->work;
+  for (size_t i = 0; i < optimizer->model.groups.count; i++)
+    memset(group_at(optimizer, i)->shared_coefficients, 0,
+           sizeof group_at(optimizer, i)->shared_coefficients);
+  work->coefficient_count = 0;
+  for (size_t tensor = 0; tensor < optimizer->model.trained.count; tensor++) {
+    work->tables.updates[tensor].coefficients_index = NOT_UPDATED;
+    halay_param *param = trained_at(optimizer, tensor);
+    param->updates.recent = param->updates.recent << 1 | (work->is_active[tensor] != 0);
+    if (!work->is_active[tensor]) continue;
+    struct shared_coefficients *shared =
+        &param->group->shared_coefficients[param->no_decay][param->no_adapt];
+    if (shared->update_count != ++param->updates.count) {
+      const group_values *group = &param->group->values;
+      double decay = param->no_decay ? 0 : group->hypers[HYPER_WEIGHT_DECAY];
+      *shared =
+          (struct shared_coefficients){param->updates.count, (uint32_t)work->coefficient_count++};
+      work->tables.coefficients[shared->index] = optimizer->algorithm->coefficients(
+          (update_inputs){group, param->updates.count, decay, param->no_adapt});
+    }
+    work->tables.updates[tensor].coefficients_index = shared->index;
+  }
+}
+
+/* The step counts as applied from here on. If its kernels skip it, clip_result.c takes that back.
+ */
+static void fill_tables(halay_optimizer *optimizer, double divisor) {
+  scale_factors loss = loss_scale_factors(optimizer->scaler.current.scale);
+  *optimizer->work.tables.scalars = (kernel_scalars){.step = (uint32_t)(optimizer->steps.taken + 1),
+                                                     .unscale = (float)loss.power_of_two,
+                                                     .grad_scale = (float)(loss.rest / divisor)};
+  fill_coefficients(optimizer);
+  groups_spend_corrections(optimizer, optimizer->steps.applied++);
+  optimizer->steps.has_unread_clip_result |= needs_norm_pass(optimizer);
+}
+
+static halay_status run_phases(halay_optimizer *optimizer) {
+  const step_executor *executor = optimizer->executor;
+  TRY(executor->begin_update(optimizer));
+  if (needs_norm_pass(optimizer)) {
+    TRY(executor->run_pass(optimizer, KERNEL_SUM_NORM));
+    TRY(executor->run_global_step(optimizer, KERNEL_CLIP));
+  }
+  for (size_t i = 0; i < optimizer->algorithm->phase_count; i++) {
+    kernel_op op = optimizer->algorithm->phases[i];
+    TRY(is_global_step(op) ? executor->run_global_step(optimizer, op)
+                           : executor->run_pass(optimizer, op));
+  }
+  return HALAY_OK;
+}
+
+static void begin_report(halay_optimizer *optimizer, bool applies) {
+  const algorithm_descriptor *algorithm = optimizer->algorithm;
+  const group_values *first = &group_at(optimizer, 0)->values;
+  optimizer->steps.report =
+      (halay_step_report){.size = sizeof(halay_step_report),
+                          .applied = applies,
+                          .step = optimizer->steps.applied + applies,
+                          .lr = first->hypers[HYPER_LR],
+                          .momentum = algorithm->momentum ? algorithm->momentum(first) : 0,
+                          .grad_norm = NAN,
+                          .loss_scale = optimizer->scaler.current.scale};
+}
+
+static halay_status update(halay_optimizer *optimizer, double divisor, bool applies) {
+  TRY(optimizer->executor->start_reduction(optimizer));
+  begin_report(optimizer, applies);
+  if (applies) {
+    fill_tables(optimizer, divisor);
+    TRY(run_phases(optimizer));
+  }
+  return optimizer->executor->end_update(optimizer, applies);
+}
+
+/* ---- The whole step. */
 
 /* A step that is refused still uses up its batch, like one that finds the fault itself. */
-static halay_status step(halay_optimizer *optimizer, halay_status status) {
+static halay_status step(halay_optimizer *optimizer, halay_status status, bool is_async) {
   double divisor = 0;
   bool is_refused = false;
-  TRY(begin(optimizer, status, &divisor, &is_refused));
-  bool is_last_chance = loss_scale_is_last_chance(optimizer);
-  TRY(update(optimizer, is_refused ? 0 : divisor));
-  if (!optimizer->context->gpu && !is_refused)
+  TRY(exchange_header(optimizer, status, is_async, &divisor, &is_refused));
+  bool is_out_of_skips = scaler_is_out_of_skips(&optimizer->scaler, 0);
+  bool applies = !is_refused && divisor > 0 &&
+                 memchr(optimizer->work.is_active, true, optimizer->model.trained.count);
+  TRY(update(optimizer, divisor, applies));
+  if (!optimizer->executor->only_queues && !is_refused)
     TRY(non_finite_share_after_update(optimizer, &is_refused));
-  gradients_forget_batch(optimizer);
-  overlap_reset(optimizer);
-  TRY(feeds_end_step(optimizer));
-  optimizer->steps_taken++;
+  batch_reset(&optimizer->batch, &optimizer->model.trained);
+  memset(optimizer->work.progress, 0,
+         optimizer->layout.plan.bucket_count * sizeof(bucket_progress));
+  TRY(feeds_end_step(optimizer, applies));
+  optimizer->steps.taken++;
   optimizer->context->engine->step++;
   if (is_refused) return non_finite_report(optimizer, "halay_step");
-  return is_last_chance ? overflow_blame_the_sum(optimizer) : HALAY_OK;
+  return is_out_of_skips ? overflow_check_sum(optimizer) : HALAY_OK;
 }
 
-halay_status step_take(halay_optimizer *optimizer, halay_status status) {
+halay_status step_take(halay_optimizer *optimizer, halay_status status, bool is_async) {
   fenv_t callers = float_mode_reset();
-  status = step(optimizer, status);
+  status = step(optimizer, status, is_async);
   float_mode_restore(&callers);
   if (status == HALAY_OK) return status;
   feeds_abandon_step(optimizer);
-  /* A loop does not save after a failed step, so a stop waits for the next that succeeds. */
+  /* A loop does not save after a failed step, so a stop waits for the next step that succeeds. */
   if (status == HALAY_ERROR_NOT_FINITE) {
-    optimizer->wants_to_stop |= optimizer->should_stop;
-    optimizer->should_stop = false;
+    optimizer->stop.is_requested |= optimizer->stop.is_agreed;
+    optimizer->stop.is_agreed = false;
   }
   return status;
 }
 
-static halay_status lead_step(halay_optimizer *optimizer, const halay_step_report *report) {
-  if (engine_has_joined_ranks(optimizer->context->engine)) TRY(join_brief_the_joined(optimizer));
-  return step_take(optimizer, sized_struct_check("halay_step_report", report));
-}
-
-static halay_status write_report(halay_optimizer *optimizer, halay_step_report *report) {
-  if (!report) return HALAY_OK;
-  TRY(clip_result_await(optimizer));
-  sized_struct_write(report, &optimizer->report, sizeof optimizer->report);
-  return non_finite_report_dropped(optimizer);
-}
-
-static halay_status step_in_turn(halay_optimizer *optimizer, halay_step_report *report,
-                                 bool is_async) {
-  op_engine *engine = optimizer->context->engine;
-  TRY(engine_begin_exclusive_call(engine, "halay_step"));
-  optimizer->is_in_async_step = is_async;
-  halay_status status = lead_step(optimizer, report);
-  optimizer->is_in_async_step = false;
-  TRY(engine_end_exclusive_call(engine, status));
-  return write_report(optimizer, report);
-}
-
-halay_status halay_step_async(halay_optimizer *optimizer, halay_step_report *report) {
-  REQUIRE(optimizer);
-  return step_in_turn(optimizer, report, true);
-}
-
-halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {
-  REQUIRE(optimizer);
-  halay_status status = step_in_turn(optimizer, report, false);
-  if (status == HALAY_OK || status == HALAY_ERROR_NOT_FINITE) TRY(schedule_await_all(optimizer));
-  return status;
-}
-
-halay_status halay_last_step_report(halay_optimizer *optimizer, halay_step_report *report) {
-  REQUIRE(optimizer);
-  REQUIRE(report);
-  TRY(sized_struct_check("halay_step_report", report));
-  TRY(context_begin_call(optimizer->context, __func__));
-  if (optimizer->report.size == 0)
-    return FAIL(HALAY_ERROR_ORDER, "%s: there has been no step", __func__);
-  return write_report(optimizer, report);
-}
-
-int64_t halay_optimizer_steps_taken(const halay_optimizer *optimizer) {
-  REQUIRE_OR(optimizer, -1);
-  return optimizer->steps_taken;
+void step_resume_from(halay_optimizer *optimizer, int64_t taken, int64_t applied) {
+  optimizer->steps.taken = taken;
+  optimizer->steps.applied = applied;
+  optimizer->context->engine->step = taken + 1;
+  optimizer->stop.is_agreed = optimizer->work.has_checksum = false;
 }

@@ -1,64 +1,67 @@
-/* The plan and every table that a step writes, made at commit so that a step allocates nothing. */
+/* The tables that a step writes. A commit makes them, so that a step allocates nothing. */
 #ifndef HALAY_RUNTIME_STEP_WORKSPACE_H
 #define HALAY_RUNTIME_STEP_WORKSPACE_H
 
 #include "collectives/transport/host/transport.h"
+#include "core/device/gpu_device.h"
 #include "runtime/sharding/plan.h"
 
-/* How many tables with an entry for each rank the pipeline needs. */
+/* How many tables with an entry for each rank a pass on CPUs needs. */
 enum { TABLES_PER_SLOT = 6, RANK_TABLES = TRANSFER_SLOTS * TABLES_PER_SLOT + 1 };
 
-/* A bucket's way through one step. */
+/* How far one bucket has come in the step under way. */
 typedef struct bucket_progress {
   struct halay_optimizer *optimizer;
   size_t ready_blocks;
   bool has_gradient, is_complete, is_wide;
-  /* From a task on, these are the engine's driver's. */
+  /* Once the bucket's task is submitted, only the thread that drives the engine may touch these. */
   bool is_due, is_summed;
 } bucket_progress;
 
+/* Where the kernels read the tables, and where the host reads their results. On the CPU these point
+ * into the host's own tables, and the events are NULL. */
+typedef struct device_view {
+  const kernel_tables *tables;
+  kernel_scalars *clip_result; /* valid after the event clip_result_copied */
+  const uint32_t *checksum;    /* valid after the event checksum_copied */
+  event_handle clip_result_copied, checksum_copied;
+  const uint32_t *abort_flag; /* as in kernel_args */
+  size_t staging_bytes;       /* on a GPU; the host's staging belongs to its transports */
+} device_view;
+
 /* All zeros is an empty one. */
 typedef struct workspace {
-  plan plan;
-  int ranks;
   kernel_tables tables; /* in host memory */
+  device_view device;
   size_t coefficient_count;
-  bool has_norm_slots;          /* they are up to date */
-  bool has_checksum;            /* from the latest step */
-  struct gpu_workspace *on_gpu; /* NULL on the CPU */
-  uint8_t *is_active;           /* for each tensor: some rank has a gradient in this step */
-  size_t *statistics_cuts;      /* as the plan's norm_cuts */
+  size_t block_capacity;   /* of the tables of norms and statistics */
+  bool has_norm_slots;     /* the plan's norm slots are up to date */
+  size_t *statistics_cuts; /* like the plan's norm_cuts */
 
-  /* About the step under way. */
-  bool is_wide;   /* some rank has accumulated, so 16-bit gradients travel as float32 */
-  bool is_summed; /* where the update is local, it reads the kept sums */
-  bool measures;
-  bool overlaps_forward; /* some rank is in halay_step_async */
+  uint8_t *is_active; /* for each tensor: some rank has a gradient in this step */
   bucket_progress *progress;
+  bool is_summed;    /* a local update reads the kept sums instead of this rank's gradients */
+  bool has_checksum; /* the latest step took a checksum of the weights */
 
-  /* The CPU's pipeline's. */
+  /* The executors' own. */
   shard_pointers pointers;
-
   size_t *rank_tables;
+  struct gpu_workspace *gpu;
 } workspace;
 
-/* Extends the plan and the host's tables. After a failure they need workspace_truncate. */
-halay_status workspace_extend(workspace *self, const plan_input *input);
-/* Undoes workspace_extend. `before` is a copy of the struct from then. */
-void workspace_truncate(workspace *self, const workspace *before);
-/* Any new block moves the later ranks' slots, so this is left until a step needs them. It
- * allocates nothing. */
-void workspace_number_norms(workspace *self);
+/* Grows the tables from the plan `before` to `planned`. After a failure they still fit `before`. */
+halay_status workspace_extend(workspace *self, const plan *before, const plan *planned);
+/* Follows the plan's arrays, which a commit may have moved even if it failed. */
+void workspace_end_commit(workspace *self, const plan *planned, bool succeeded);
+/* Any new block moves the later ranks' norm slots, so they are numbered only when a step needs
+ * them. This allocates nothing. */
+void workspace_number_norms(workspace *self, plan *planned);
 void workspace_free(workspace *self);
 
-/* The first bucket that ends after `block`. */
-size_t bucket_of(const workspace *self, size_t block);
-size_t norm_slot_count(const workspace *self);
+/* Whether any of the bucket's tensors is active. All ranks get the same answer. */
+bool is_bucket_active(const workspace *self, const plan *planned, size_t bucket);
 
-/* All ranks get the same answer. */
-bool is_bucket_active(const workspace *self, const plan_bucket *bucket);
-
-/* Scalars, updates and rules lie end to end, so that one copy takes a step's tables to a GPU. */
+/* Scalars, updates and coefficients lie end to end, so that one copy takes them to a GPU. */
 size_t step_tables_bytes(size_t tensors, size_t coefficients);
 void step_tables_place(kernel_tables *tables, void *memory);
 

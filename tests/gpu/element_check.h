@@ -98,12 +98,12 @@ static void set_value(char *array, halay_dtype type, size_t index, float x) {
   if (type == HALAY_F64) ((double *)array)[index] = (double)x / 3;
 }
 
-static bool is_nan(const char *element, halay_dtype type) {
+static bool is_nan(const char *element_bytes, halay_dtype type) {
   switch (type) {
-  case HALAY_F32: return isnan(*(const float *)element);
-  case HALAY_F16: return isnan(from_f16(*(const uint16_t *)element));
-  case HALAY_BF16: return isnan(from_bf16(*(const uint16_t *)element));
-  case HALAY_F64: return isnan(*(const double *)element);
+  case HALAY_F32: return isnan(*(const float *)element_bytes);
+  case HALAY_F16: return isnan(from_f16(*(const uint16_t *)element_bytes));
+  case HALAY_BF16: return isnan(from_bf16(*(const uint16_t *)element_bytes));
+  case HALAY_F64: return isnan(*(const double *)element_bytes);
   default: return false;
   }
 }

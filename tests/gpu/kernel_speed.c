@@ -31,25 +31,24 @@ typedef struct trial {
 } trial;
 
 static const trial device_copy = {"device copy", DEVICE_COPY, .floats = 2};
-static const trial trials[] = {
-    {"AdamW", ON_BLOCKS, 6, 1, KERNEL_ADAMW, 1},
-    {"AdamW, from a kept sum", ON_BLOCKS, 7, 0, KERNEL_ADAMW, 0},
-    {"SGD with momentum", ON_BLOCKS, 4, 1, KERNEL_SGD, 1},
-    {"SGD, from a kept sum", ON_BLOCKS, 5, 0, KERNEL_SGD, 0},
-    {"LAMB's moments", ON_BLOCKS, 6, 1, KERNEL_LAMB_MOMENTS, 1},
-    {"LAMB's moments, from a kept sum", ON_BLOCKS, 7, 0, KERNEL_LAMB_MOMENTS, 0},
-    {"LAMB's apply", ON_BLOCKS, 3, 0, KERNEL_LAMB_APPLY, 0},
-    {"norm", ON_BLOCKS, 0, 1, KERNEL_SUM_NORM, 1},
-    {"norm, from a kept sum", ON_BLOCKS, 1, 0, KERNEL_SUM_NORM, 0},
-    {"sum of 2 sources", ON_BLOCKS, 1, 2, KERNEL_SUM, 2},
-    {"sum of 8 sources", ON_BLOCKS, 1, 8, KERNEL_SUM, 8},
-    {"checksum", ON_BLOCKS, 0, 1, KERNEL_CHECKSUM, 1},
-    {"convert to float32", WIDEN, .floats = 1, .typed = 1},
-    {"convert from float32", NARROW, .floats = 1, .typed = 1},
-    {"copy kernel", COPY, .typed = 2},
-    {"reduce 2 sources", REDUCE, .typed = 3, .sources = 2},
-    {"reduce 8 sources", REDUCE, .typed = 9, .sources = 8},
-    {"non-finite check", FLAG, .typed = 1}};
+static const trial trials[] = {{"AdamW", ON_BLOCKS, 6, 1, KERNEL_ADAMW, 1},
+                               {"AdamW, from a kept sum", ON_BLOCKS, 7, 0, KERNEL_ADAMW, 0},
+                               {"SGD with momentum", ON_BLOCKS, 4, 1, KERNEL_SGD, 1},
+                               {"SGD, from a kept sum", ON_BLOCKS, 5, 0, KERNEL_SGD, 0},
+                               {"LAMB's moments", ON_BLOCKS, 6, 1, KERNEL_LAMB, 1},
+                               {"LAMB's moments, from a kept sum", ON_BLOCKS, 7, 0, KERNEL_LAMB, 0},
+                               {"LAMB's apply", ON_BLOCKS, 3, 0, KERNEL_APPLY_DIRECTION, 0},
+                               {"norm", ON_BLOCKS, 0, 1, KERNEL_SUM_NORM, 1},
+                               {"norm, from a kept sum", ON_BLOCKS, 1, 0, KERNEL_SUM_NORM, 0},
+                               {"sum of 2 sources", ON_BLOCKS, 1, 2, KERNEL_SUM, 2},
+                               {"sum of 8 sources", ON_BLOCKS, 1, 8, KERNEL_SUM, 8},
+                               {"checksum", ON_BLOCKS, 0, 1, KERNEL_CHECKSUM, 1},
+                               {"convert to float32", WIDEN, .floats = 1, .typed = 1},
+                               {"convert from float32", NARROW, .floats = 1, .typed = 1},
+                               {"copy kernel", COPY, .typed = 2},
+                               {"reduce 2 sources", REDUCE, .typed = 3, .sources = 2},
+                               {"reduce 8 sources", REDUCE, .typed = 9, .sources = 8},
+                               {"non-finite check", FLAG, .typed = 1}};
 
 typedef struct rig {
   bare_gpu gpu;
@@ -96,7 +95,7 @@ static void make_tables(rig *self) {
                             .eps = 1e-6F,
                             .lr = 1e-3F,
                             .has_momentum = true},
-                   .update.lamb_rate = 1e-3F,
+                   .update.adapted_lr = 1e-3F,
                    .scalars = {.unscale = 1, .grad_scale = 1}};
   for (int type = 0; type < TYPES; type++)
     host->tensors[type] =

@@ -96,9 +96,9 @@ TEST(a_copy_on_another_stream_races_with_just_the_tables_that_a_kernel_uses) {
   } uses[] = {{KERNEL_PACK, ON_BLOCKS, 0},
               {KERNEL_SUM_NORM, ON_BLOCKS | SCALARS, NORMS | STATISTICS},
               {KERNEL_ADAMW, ON_BLOCKS | SCALARS | RULE, 0},
-              {KERNEL_LAMB_MOMENTS, ON_BLOCKS | SCALARS | RULE, NORMS},
-              {KERNEL_LAMB_APPLY, ON_BLOCKS | SCALARS | RULE, 0},
-              {KERNEL_LAMB_RATES, BLOCK | TENSOR | RULE | NORMS, UPDATE},
+              {KERNEL_LAMB, ON_BLOCKS | SCALARS | RULE, NORMS},
+              {KERNEL_APPLY_DIRECTION, ON_BLOCKS | SCALARS | RULE, 0},
+              {KERNEL_TRUST_RATIOS, BLOCK | TENSOR | RULE | NORMS, UPDATE},
               {KERNEL_CLIP, BLOCK | TENSOR | UPDATE | NORMS, SUMS | SCALARS},
               {KERNEL_CHECKSUM, BLOCK | TENSOR, SCALARS},
               {KERNEL_FOLLOW_WEIGHTS, BLOCK | TENSOR, 0}};

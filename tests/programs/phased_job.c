@@ -1,7 +1,7 @@
 /* A job in which one rank sends itself a signal as it enters one phase of its third step. The
  * arguments are the device, the rank, the signal's number and the phase. */
 #include "collectives/engine/engine.h"
-#include "runtime/step/cpu/pipeline.h"
+#include "runtime/step/cpu/pass.h"
 #include "runtime/step/gpu/bucket.h"
 #include "runtime/step/header.h"
 
@@ -30,15 +30,16 @@ static void enter(const char *phase) {
     return __real_##name arguments;                                                                \
   }
 PHASE(engine_begin_exclusive_call, (op_engine * self, const char *call), (self, call), "before")
-PHASE(step_header_exchange, (halay_optimizer * self, halay_status status, double *divisor),
-      (self, status, divisor), "header")
-PHASE(pipeline_run, (halay_optimizer * self, pass what), (self, what),
-      what.publishes == PUBLISH_NOTHING ? "reduce" : "publish")
+PHASE(step_header_exchange,
+      (halay_optimizer * self, halay_status status, bool is_async, double *divisor),
+      (self, status, is_async, divisor), "header")
+PHASE(cpu_pass_run, (halay_optimizer * self, pass what), (self, what),
+      what.allgathers == ALLGATHER_NOTHING ? "reduce" : "publish")
 PHASE(comm_allgather_ragged, (communicator * comm, void *norms, const size_t *cuts),
       (comm, norms, cuts), "norms")
 PHASE(bucket_reduce, (halay_optimizer * self, size_t bucket, halay_dtype wire),
       (self, bucket, wire), "reduce")
-PHASE(bucket_publish, (halay_optimizer * self, size_t first, size_t end), (self, first, end),
+PHASE(bucket_allgather, (halay_optimizer * self, size_t first, size_t end), (self, first, end),
       "publish")
 PHASE(op_executors_get, (op_executors * self, gpu_context *gpu, op_executor **result),
       (self, gpu, result), "named")

@@ -18,7 +18,9 @@ pytestmark = pytest.mark.slow
 
 GENERAL, ANY_COUNT = -1, 0
 TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
-OPS = re.findall(r"^  KERNEL_(\w+)", (ROOT / "kernels/args.h").read_text(), re.MULTILINE)
+OPTIMIZERS = re.findall(r"ROW\(\w+, (\w+)", (ROOT / "kernels/optimizers.h").read_text())
+ENUM = (ROOT / "kernels/args.h").read_text().replace("FOR_EACH_OPTIMIZER", "\n  ".join(OPTIMIZERS))
+OPS = re.findall(r"^  KERNEL_(\w+)", ENUM, re.MULTILINE)
 RESULT_SCOREBOARD_BIT, AWAITED_SCOREBOARDS_BIT = 46, 52
 each_type = pytest.mark.parametrize("dtype", TYPES.values(), ids=TYPES)
 
@@ -73,7 +75,7 @@ def quads(count, dtype=TYPES["float32"]):
     [
         ("ADAMW", 2, 3),
         ("SGD", 2, 2),
-        ("LAMB_MOMENTS", 2, 3),
+        ("LAMB", 2, 3),
         ("SUM_NORM", 8, 0),
         ("SUM", 8, 0),
         ("PACK", 8, 0),
@@ -87,7 +89,7 @@ def test_one_source_and_the_state_are_loaded_together(kernels, op, rows, state_a
 
 
 def test_lambs_second_pass_loads_four_rows_together(kernels):
-    kernel = kernels["block", OPS.index("LAMB_APPLY"), TYPES["float32"], 1]
+    kernel = kernels["block", OPS.index("APPLY_DIRECTION"), TYPES["float32"], 1]
     assert loads_in_flight(kernel) == quads(4 * 2)
 
 

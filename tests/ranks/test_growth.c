@@ -1,6 +1,7 @@
 /* What idle process sets and earlier commits cost, counted in calls. Needs two ranks. */
 #include "collectives/engine/process_set.h"
 #include "core/containers/hash.h"
+#include "runtime/model/params.h"
 #include "runtime/model/shapes.h"
 #include "runtime/optimizer.h"
 #include "tests/support/job.h"

@@ -1,7 +1,8 @@
 #include "tests/support/fixture.h"
 
 #include "core/util.h"
-#include "kernels/real_scalar.h"
+#include "kernels/math/real_scalar.h"
+#include "kernels/ops.h"
 #include "tests/support/kernel_rig.h"
 #include "tests/support/noise.h"
 
@@ -108,7 +109,7 @@ static size_t room_for(size_t length) { return round_up(length + 3, TENSOR_ALIGN
 void fixture_choose(fixture *self, uint64_t seed) {
   static const halay_dtype types[] = {HALAY_F32, HALAY_F32, HALAY_F16, HALAY_BF16};
   static const size_t limits[] = {6, 300, 3 * BLOCK_LENGTH};
-  *self = (fixture){.seed = seed, .args.op = (kernel_op)(seed % KERNEL_LAMB_APPLY)};
+  *self = (fixture){.seed = seed, .args.op = (kernel_op)(seed % KERNEL_APPLY_DIRECTION)};
   kernel_args *args = &self->args;
   args->tensor_type = types[noise_below(&seed, LENGTH(types))];
   args->source_type =
@@ -118,8 +119,7 @@ void fixture_choose(fixture *self, uint64_t seed) {
   args->destination_count = (int)noise_below(&seed, FIXTURE_DESTINATIONS + 1);
   args->max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
   args->has_dynamic_scale = one_in(&seed, 2);
-  args->includes_frozen =
-      args->op < KERNEL_ADAMW && args->op != KERNEL_SUM_NORM && one_in(&seed, 2);
+  args->includes_frozen = !optimizes(args->op) && args->op != KERNEL_SUM_NORM && one_in(&seed, 2);
   args->measures = one_in(&seed, 3);
   args->streaming = one_in(&seed, 2);
   args->forgets_sum = args->op == KERNEL_SUM_NORM && one_in(&seed, 2);
@@ -128,8 +128,8 @@ void fixture_choose(fixture *self, uint64_t seed) {
   self->has_scratch = args->tensor_type != HALAY_F32 || one_in(&seed, 4);
 
   /* Now and then, more tensors and more blocks in one than there are lanes to sum them in. */
-  bool is_large = (args->op == KERNEL_SUM_NORM || args->op == KERNEL_LAMB_MOMENTS) &&
-                  self->seed / KERNEL_LAMB_APPLY % 16 == 0;
+  bool is_large = (args->op == KERNEL_SUM_NORM || writes_direction(args->op)) &&
+                  self->seed / KERNEL_APPLY_DIRECTION % 16 == 0;
   self->tensor_count = is_large ? FIXTURE_TENSORS : 1 + noise_below(&seed, 5);
   for (size_t i = 0; i < self->tensor_count; i++) {
     size_t limit = limits[noise_below(&seed, LENGTH(limits) - is_large)];

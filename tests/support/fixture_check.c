@@ -1,5 +1,6 @@
 #include "tests/support/fixture.h"
 
+#include "kernels/ops.h"
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -13,9 +14,9 @@ static void launch(backend *kernels, const kernel_args *args) {
 
 void fixture_run(backend *kernels, kernel_args args) {
   static const kernel_op after_norms[] = {KERNEL_CLIP, KERNEL_ADAMW};
-  static const kernel_op after_moments[] = {KERNEL_LAMB_RATES, KERNEL_LAMB_APPLY};
+  static const kernel_op after_moments[] = {KERNEL_TRUST_RATIOS, KERNEL_APPLY_DIRECTION};
   launch(kernels, &args);
-  if (args.op != KERNEL_SUM_NORM && args.op != KERNEL_LAMB_MOMENTS) return;
+  if (args.op != KERNEL_SUM_NORM && !writes_direction(args.op)) return;
   const kernel_op *following = args.op == KERNEL_SUM_NORM ? after_norms : after_moments;
   if (!args.forgets_sum) args.source_count = 0;
   args.measures = false;
@@ -46,7 +47,7 @@ void fixture_compare(const fixture *one, const fixture_tables *plain, const fixt
     expect_same(one, "the count of non-finite elements", i, want->non_finite, got->non_finite);
   }
   for (size_t i = 0; i < FIXTURE_TENSORS; i++)
-    expect_same(one, "rate", i, plain->updates[i].lamb_rate, typed->updates[i].lamb_rate);
+    expect_same(one, "rate", i, plain->updates[i].adapted_lr, typed->updates[i].adapted_lr);
   expect_same(one, "the gradient's norm", 0, plain->scalars.grad_norm, typed->scalars.grad_norm);
   expect_same(one, "the checksum", 0, plain->scalars.checksum, typed->scalars.checksum);
   expect_same(one, "the skip decision", 0, plain->scalars.skips, typed->scalars.skips);

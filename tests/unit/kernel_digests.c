@@ -7,6 +7,7 @@
 #include "tests/support/kernel_rig.h"
 #include "tests/support/noise.h"
 
+#include "kernels/ops.h"
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -55,12 +56,12 @@ static uint64_t run_case(backend *runner, uint64_t index) {
   size_t length = 1 + noise_below(&seed, limit);
   rig_reset(&rig, length, 1 + (int)noise_below(&seed, RIG_SOURCES), index);
   randomize(seed);
-  kernel_op op = (kernel_op)(index % KERNEL_LAMB_APPLY);
+  kernel_op op = (kernel_op)(index % KERNEL_APPLY_DIRECTION);
   rig_run(&rig, runner, op);
   if (op == KERNEL_SUM_NORM) rig_run(&rig, runner, KERNEL_CLIP);
-  if (op == KERNEL_LAMB_MOMENTS) {
-    rig_run(&rig, runner, KERNEL_LAMB_RATES);
-    rig_run(&rig, runner, KERNEL_LAMB_APPLY);
+  if (writes_direction(op)) {
+    rig_run(&rig, runner, KERNEL_TRUST_RATIOS);
+    rig_run(&rig, runner, KERNEL_APPLY_DIRECTION);
   }
   uint64_t digest = absorb(0, &rig.scalars.grad_scale, 1);
   for (int row = 0; row < RIG_ROWS; row++) digest = absorb(digest, rig.rows[row], RIG_ROW);

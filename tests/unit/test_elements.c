@@ -2,7 +2,7 @@
 #include "core/json_text.h"
 #include "kernels/cpu/elements.h"
 #include "kernels/cpu/halves.h"
-#include "kernels/real_scalar.h"
+#include "kernels/math/real_scalar.h"
 #include "tests/support/check.h"
 #include "tests/support/noise.h"
 

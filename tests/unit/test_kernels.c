@@ -61,12 +61,12 @@ static void expect_half_rounding(backend *runner) {
       {0x1.01p-25F, 0x1p-24F}, {0x1.8p-24F, 0x1p-23F},   {0x1.ffcp-15F, 0x1p-14F},   {NAN, NAN}};
   rig_reset(&rig, COUNT(pairs), 1, 0);
   rig.rule.apply_fp16 = true;
-  rig.update.lamb_rate = -1;
+  rig.update.adapted_lr = -1;
   for (size_t i = 0; i < COUNT(pairs); i++) {
     rig.w[i] = 0;
     rig.grad[i] = pairs[i][0];
   }
-  rig_run(&rig, runner, KERNEL_LAMB_APPLY);
+  rig_run(&rig, runner, KERNEL_APPLY_DIRECTION);
   for (size_t i = 0; i < COUNT(pairs); i++) NEAR(rig.w[i], pairs[i][1], 0);
 }
 
@@ -94,7 +94,7 @@ static void expect_scratch_to_spare_the_gradient(backend *runner) {
     one->tensor.scratch = spares ? one->rows[ROW_SCRATCH] : NULL;
     one->args.may_finish = true;
     float first_grad = one->grad[0];
-    rig_run(one, runner, KERNEL_LAMB_MOMENTS);
+    rig_run(one, runner, KERNEL_LAMB);
     assert_int_equal(one->grad[0] == first_grad, spares);
   }
   assert_memory_equal(rig.rows[ROW_W], without.rows[ROW_W], sizeof rig.rows[ROW_W]);

@@ -1,17 +1,17 @@
 #include "runtime/step/checks/non_finite.h"
 
+#include "runtime/memory.h"
 #include "runtime/sharding/state.h"
 #include "runtime/step/clip_result.h"
-#include "runtime/step/gpu/overlap.h"
-#include "runtime/step/gpu/workspace.h"
 
 #include <inttypes.h>
 
 /* ---- Telling the program. */
 
 halay_status non_finite_report(halay_optimizer *optimizer, const char *call) {
-  const kernel_non_finite *known = &optimizer->non_finite;
-  step_and_tensor found = optimizer->reported = known->ruined ? known->ruined : known->dropped;
+  const kernel_non_finite *known = &optimizer->steps.non_finite;
+  step_and_tensor found = optimizer->steps.reported =
+      known->ruined ? known->ruined : known->dropped;
   const char *name = trained_at(optimizer, tensor_of(found))->name;
   if (known->ruined)
     return FAIL(HALAY_ERROR_NOT_FINITE,
@@ -23,25 +23,26 @@ halay_status non_finite_report(halay_optimizer *optimizer, const char *call) {
               "%s: in step %" PRIu32 " the gradient of '%s' was not finite, or its norm "
               "overflowed; that step has changed nothing%s",
               call, step_of(found), name,
-              step_of(found) == (uint32_t)optimizer->steps_taken ? "" : ", nor has any since");
+              step_of(found) == (uint32_t)optimizer->steps.taken ? "" : ", nor has any since");
 }
 
 static bool has_unreported_drop(const halay_optimizer *optimizer) {
-  return optimizer->non_finite.dropped && optimizer->non_finite.dropped != optimizer->reported;
+  return optimizer->steps.non_finite.dropped &&
+         optimizer->steps.non_finite.dropped != optimizer->steps.reported;
 }
 
 halay_status non_finite_report_dropped(halay_optimizer *optimizer) {
-  if (optimizer->non_finite.ruined || !has_unreported_drop(optimizer)) return HALAY_OK;
+  if (optimizer->steps.non_finite.ruined || !has_unreported_drop(optimizer)) return HALAY_OK;
   return non_finite_report(optimizer, "halay_step");
 }
 
 /* ---- Telling the other ranks. */
 
 bool non_finite_is_known(const halay_optimizer *optimizer) {
-  if (optimizer->non_finite.ruined || optimizer->non_finite.dropped) return true;
-  if (!optimizer->work.on_gpu) return false;
+  if (optimizer->steps.non_finite.ruined || optimizer->steps.non_finite.dropped) return true;
+  if (!optimizer->work.device.clip_result) return false;
   /* A copy may be arriving. It is only a hint, since the record is read again after a wait. */
-  const volatile kernel_non_finite *copy = &optimizer->work.on_gpu->pinned->clip_result.non_finite;
+  const volatile kernel_non_finite *copy = &optimizer->work.device.clip_result->non_finite;
   return copy->ruined || copy->dropped;
 }
 
@@ -54,13 +55,14 @@ static halay_status read_record(halay_optimizer *optimizer) {
 static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unreported) {
   enum { IS_RUINED = 1, HAS_UNREPORTED_DROP = 2 };
   const halay_context *context = optimizer->context;
-  kernel_non_finite *known = &optimizer->non_finite;
+  kernel_non_finite *known = &optimizer->steps.non_finite;
   call_check mine = {.call = this_thread()->call, .status = read_record(optimizer)};
   mine.weight = step_of(known->ruined);
   mine.checksum = tensor_of(known->ruined);
   if (known->ruined) mine.flags |= IS_RUINED;
   /* A joined rank has no batch to drop. */
-  if (has_unreported_drop(optimizer) && !optimizer->has_joined) mine.flags |= HAS_UNREPORTED_DROP;
+  if (has_unreported_drop(optimizer) && !optimizer->batch.has_joined)
+    mine.flags |= HAS_UNREPORTED_DROP;
   TRY(optimizer_check_call(optimizer, mine));
 
   *is_unreported = false;
@@ -71,7 +73,7 @@ static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unrep
     *is_unreported |= (theirs->flags & HAS_UNREPORTED_DROP) != 0;
   }
   if (known->ruined || !*is_unreported) known->dropped = 0;
-  if (known->ruined) *is_unreported = known->ruined != optimizer->reported;
+  if (known->ruined) *is_unreported = known->ruined != optimizer->steps.reported;
   return HALAY_OK;
 }
 
@@ -87,9 +89,10 @@ static halay_status scan_tensor(const halay_param *param, bool *is_finite) {
   const halay_optimizer *optimizer = param->optimizer;
   int64_t length = (int64_t)param->length;
   TRY(scan(optimizer, (halay_array){param->data, length, param->dtype}, is_finite));
-  for (size_t slot = SLOT_M; slot <= SLOT_V && has_slot(param, slot); slot++) {
-    float *written = param->written_state[slot];
-    float *state = section_at(optimizer, param->section)->state[slot];
+  for (size_t slot = 0; slot < SLOT_MASTER; slot++) {
+    if (!slot_name(param, slot)) continue;
+    float *written = param->layout.written_state[slot];
+    float *state = section_at(optimizer, param->layout.section)->state[slot];
     if (written) TRY(scan(optimizer, (halay_array){written, length, HALAY_F32}, is_finite));
     for (state_piece held = {0}; !written && state_next_piece(param, false, &held);)
       TRY(scan(optimizer,
@@ -104,9 +107,9 @@ static halay_status scan_tensor(const halay_param *param, bool *is_finite) {
 static halay_status check_if_mended(halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
   bool is_finite = true;
-  halay_status status = schedule_await_all(optimizer);
-  for (size_t i = 0; i < optimizer->trained.count && status == HALAY_OK; i++)
-    if (trained_at(optimizer, i)->recent_updates)
+  halay_status status = memory_await_weights(optimizer);
+  for (size_t i = 0; i < optimizer->model.trained.count && status == HALAY_OK; i++)
+    if (trained_at(optimizer, i)->updates.recent)
       status = scan_tensor(trained_at(optimizer, i), &is_finite);
   TRY(optimizer_check_call(
       optimizer, (call_check){.call = this_thread()->call, .status = status, .flags = is_finite}));
@@ -117,8 +120,8 @@ static halay_status check_if_mended(halay_optimizer *optimizer) {
 
 halay_status non_finite_forget(halay_optimizer *optimizer) {
   TRY(read_record(optimizer));
-  optimizer->non_finite = (kernel_non_finite){0};
-  optimizer->reported = 0;
+  optimizer->steps.non_finite = (kernel_non_finite){0};
+  optimizer->steps.reported = 0;
   return HALAY_OK;
 }
 
@@ -126,9 +129,9 @@ halay_status non_finite_forget(halay_optimizer *optimizer) {
 
 halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
   TRY(allgather_records(optimizer, is_refused));
-  if (*is_refused || !optimizer->non_finite.ruined) return HALAY_OK;
+  if (*is_refused || !optimizer->steps.non_finite.ruined) return HALAY_OK;
   TRY(check_if_mended(optimizer));
-  *is_refused = optimizer->non_finite.ruined != 0;
+  *is_refused = optimizer->steps.non_finite.ruined != 0;
   return HALAY_OK;
 }
 
@@ -140,7 +143,7 @@ halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_
 
 /* CPUs share what they find within the step, so they all know or none does. */
 static bool may_have_news(const halay_optimizer *optimizer) {
-  return optimizer->work.on_gpu || non_finite_is_known(optimizer);
+  return optimizer->executor->only_queues || non_finite_is_known(optimizer);
 }
 
 halay_status non_finite_check(halay_optimizer *optimizer) {
@@ -151,7 +154,7 @@ halay_status non_finite_check(halay_optimizer *optimizer) {
 }
 
 halay_status non_finite_check_unreported(halay_optimizer *optimizer) {
-  if (!optimizer->work.on_gpu) return HALAY_OK;
+  if (!optimizer->work.gpu) return HALAY_OK;
   /* The program may have destroyed its stream by now, so this uses the default one. */
   stream_handle programs = optimizer->stream;
   bool is_unreported = false;

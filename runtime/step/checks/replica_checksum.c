@@ -1,6 +1,6 @@
 #include "runtime/step/checks/replica_checksum.h"
 
-#include "runtime/step/gpu/workspace.h"
+#include "runtime/memory.h"
 #include "runtime/step/launch.h"
 
 enum { STEPS_BETWEEN = 16, SLICES = 16 };
@@ -16,29 +16,22 @@ halay_status replica_checksum_launch(halay_optimizer *optimizer, stream_handle s
   const halay_context *context = optimizer->context;
   const workspace *work = &optimizer->work;
   if (!context->settings.checks_replicas || context->topology->size == 1 ||
-      optimizer->steps % STEPS_BETWEEN != 0)
+      optimizer->steps.applied % STEPS_BETWEEN != 0)
     return HALAY_OK;
-  size_t slice = (size_t)(optimizer->steps / STEPS_BETWEEN % SLICES);
-  size_t first = work->plan.block_count * slice / SLICES;
-  size_t end = work->plan.block_count * (slice + 1) / SLICES;
-  for (size_t block = first; block < end && !optimizer->replicated; block++) {
-    if (!work->is_active[work->plan.blocks[block].tensor]) continue;
+  size_t slice = (size_t)(optimizer->steps.applied / STEPS_BETWEEN % SLICES);
+  size_t first = optimizer->layout.plan.block_count * slice / SLICES;
+  size_t end = optimizer->layout.plan.block_count * (slice + 1) / SLICES;
+  for (size_t block = first; block < end && !optimizer->layout.replicated; block++) {
+    if (!work->is_active[optimizer->layout.plan.blocks[block].tensor]) continue;
     TRY(add_run(optimizer, first, block, stream));
     first = block + 1;
   }
-  TRY(add_run(optimizer, first, end, stream));
-  if (!work->has_checksum || !work->on_gpu) return HALAY_OK;
-  const gpu_device *device = context->gpu->device;
-  TRY(device->copy(device, &work->on_gpu->pinned->checksum, &work->on_gpu->tables.scalars->checksum,
-                   sizeof(uint32_t), stream));
-  return device->record(device, work->on_gpu->checksum_copied, stream);
+  return add_run(optimizer, first, end, stream);
 }
 
-halay_status replica_checksum_collect(halay_optimizer *optimizer, uint32_t *checksum) {
-  workspace *work = &optimizer->work;
-  *checksum = 0;
-  if (!work->has_checksum) return HALAY_OK;
-  if (work->on_gpu) TRY(gpu_await(optimizer->context->gpu, work->on_gpu->checksum_copied));
-  *checksum = work->on_gpu ? work->on_gpu->pinned->checksum : work->tables.scalars->checksum;
+halay_status replica_checksum_collect(const halay_optimizer *optimizer, uint32_t *checksum) {
+  const workspace *work = &optimizer->work;
+  if (work->has_checksum) TRY(memory_await_copy(optimizer, work->device.checksum_copied));
+  *checksum = work->has_checksum ? *work->device.checksum : 0;
   return HALAY_OK;
 }

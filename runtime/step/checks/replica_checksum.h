@@ -9,6 +9,6 @@
 /* After an update. */
 halay_status replica_checksum_launch(halay_optimizer *optimizer, stream_handle stream);
 /* 0 if the latest step took none. On a GPU this waits for that step. */
-halay_status replica_checksum_collect(halay_optimizer *optimizer, uint32_t *checksum);
+halay_status replica_checksum_collect(const halay_optimizer *optimizer, uint32_t *checksum);
 
 #endif

@@ -5,26 +5,30 @@
 
 #include "runtime/optimizer.h"
 
-typedef enum publication { PUBLISH_NOTHING, PUBLISH_SUMS, PUBLISH_WEIGHTS } publication;
+typedef enum allgathered_values {
+  ALLGATHER_NOTHING,
+  ALLGATHER_SUMS,
+  ALLGATHER_WEIGHTS
+} allgathered_values;
 
 typedef struct pass {
   kernel_op op;
-  publication publishes;
+  allgathered_values allgathers;
   bool is_early; /* before the step, beside the program, and over only the buckets that are due */
 } pass;
 
 /* To the owners, or back from them. */
-typedef struct leg {
+typedef struct route_phase {
   bool is_used, is_staged;
   halay_dtype type;
   size_t offset; /* of the flat space in the section's memory, unless staged */
-} leg;
+} route_phase;
 
 /* The same on all ranks. */
 typedef struct route {
   const plan_bucket *bucket;
   const section *section;
-  leg gather, publish;
+  route_phase gather, publish;
   halay_dtype source_type;      /* that of the hosts' partial sums, if there are any */
   bool may_finish, forgets_sum; /* as in a kernel job */
 } route;
@@ -34,12 +38,10 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket);
 typedef struct slice {
   route route;
   size_t *first_blocks, *end_blocks; /* for each rank */
-  transfer transfer;
 } slice;
 
-/* Cuts the next slice, from each rank's block in `next`, and moves those on. Returns whether any
- * block is left. */
-bool route_slice(const halay_optimizer *optimizer, const route *way, int slot, size_t *next,
-                 slice *result);
+/* Cuts the bucket's next slice, and describes it in the transfer, which has its slot. The first of
+ * work.rank_tables has each rank's next block, and moves on. Returns whether any block is left. */
+bool route_slice(const halay_optimizer *optimizer, const route *way, slice *result, transfer *next);
 
 #endif

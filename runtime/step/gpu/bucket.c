@@ -1,9 +1,9 @@
 #include "runtime/step/gpu/bucket.h"
 
-#include "collectives/transport/gpu/transport.h"
+#include "collectives/transport/gpu/fixed_order_sum.h"
 #include "core/device/dtype.h"
+#include "runtime/step/batch/gradients.h"
 #include "runtime/step/gpu/workspace.h"
-#include "runtime/step/gradients.h"
 #include "runtime/step/launch.h"
 
 typedef struct bucket_transfer {
@@ -21,11 +21,11 @@ typedef struct bucket_transfer {
 } bucket_transfer;
 
 /* `is_in_tensors` is false for what lies in accumulators or scratch. */
-static bucket_transfer set_out(halay_optimizer *optimizer, size_t index, halay_dtype type,
-                               bool with_gradients, bool is_in_tensors) {
+static bucket_transfer plan_transfer(halay_optimizer *optimizer, size_t index, halay_dtype type,
+                                     bool with_gradients, bool is_in_tensors) {
   const halay_context *context = optimizer->context;
-  const gpu_workspace *work = optimizer->work.on_gpu;
-  const plan_bucket *bucket = &optimizer->work.plan.buckets[index];
+  const gpu_workspace *work = optimizer->work.gpu;
+  const plan_bucket *bucket = &optimizer->layout.plan.buckets[index];
   const section *part = section_at(optimizer, bucket->section);
   size_t offset = (with_gradients ? part->grad_offset : 0) + bucket->flat * dtype_bytes(type);
   bool is_staged = part->is_adopted || type != part->dtype || !is_in_tensors;
@@ -106,51 +106,37 @@ static halay_status share(const bucket_transfer *self, kernel_args packing, kern
   return unpack(self, unpacking, self->rank + 1, self->ranks);
 }
 
-/* ---- Halay's own sum. Each group of copies, as many as a kernel takes, is a whole subtree. */
+/* KERNEL_SUM stores the sum where the update reads it. It can add up to MAX_GPU_OPERANDS copies as
+ * it does so, which saves a pass. More copies are reduced first: over this rank's own shard, or for
+ * a 16-bit type into the half of the inbox that the copies leave free. */
+static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index) {
+  const halay_context *context = self->optimizer->context;
+  shard_exchange shards = {
+      context->gpu, self->transport,   context->topology, self->optimizer->work.gpu->sendrecvs,
+      self->parts,  self->area->inbox, self->shard_bytes};
+  TRY(order(self, self->transport->stream, self->stream));
+  TRY(fixed_order_exchange(&shards));
+  TRY(order(self, self->stream, self->transport->stream));
 
-static char *copy_from(const bucket_transfer *self, int rank) {
-  char *copies = rank == self->rank ? self->parts : self->area->inbox;
-  return copies + (size_t)rank * self->shard_bytes;
-}
-
-/* A group's float32 sum replaces its first copy, or lies in the half that 16-bit copies leave free.
- */
-static char *sum_from(const bucket_transfer *self, int rank) {
-  if (self->type == HALAY_F32) return copy_from(self, rank);
-  return self->area->inbox + (size_t)self->ranks * self->shard_bytes +
-         (size_t)(rank / MAX_GPU_OPERANDS) * self->shard_length * sizeof(float);
-}
-
-/* Sums from rank `first` on, `gap` ranks apart. The last sum is kept for the update. */
-static halay_status sum_group(const bucket_transfer *self, int first, int gap, bool is_last) {
   const void *sources[MAX_GPU_OPERANDS];
-  kernel_args args =
-      shard_args(self, is_last ? KERNEL_SUM : KERNEL_PACK, self->rank, self->rank + 1);
+  char *own = self->parts + (size_t)self->rank * self->shard_bytes;
+  kernel_args args = shard_args(self, KERNEL_SUM, self->rank, self->rank + 1);
   args.origin += (size_t)self->rank * self->shard_length;
   args.sources = sources;
-  args.source_count = 0;
-  for (int rank = first; rank < self->ranks && args.source_count < MAX_GPU_OPERANDS; rank += gap)
-    sources[args.source_count++] = gap == 1 ? copy_from(self, rank) : sum_from(self, rank);
-  if (gap > 1) args.source_type = HALAY_F32;
-  args.destinations = (void *const[]){sum_from(self, first)};
-  args.destination_count = !is_last;
-  args.destination_type = HALAY_F32;
-  return launch_on(self->optimizer, &args, self->stream);
-}
-
-static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index) {
-  sendrecv *sendrecvs = self->optimizer->work.on_gpu->sendrecvs;
-  for (int rank = 0; rank < self->ranks; rank++)
-    sendrecvs[rank] = (sendrecv){self->parts + (size_t)rank * self->shard_bytes, self->shard_bytes,
-                                 copy_from(self, rank), self->shard_bytes};
-  TRY_ON_TRANSPORT(self, exchange, sendrecvs);
-  int gap = 1;
-  for (; gap * MAX_GPU_OPERANDS < self->ranks; gap *= MAX_GPU_OPERANDS)
-    for (int first = 0; first < self->ranks; first += gap * MAX_GPU_OPERANDS)
-      TRY(sum_group(self, first, gap, false));
-  TRY(sum_group(self, 0, gap, true));
-  if (!self->optimizer->replicated) return HALAY_OK;
-  bucket_transfer back = set_out(self->optimizer, index, HALAY_F32, true, true);
+  if (self->ranks <= MAX_GPU_OPERANDS) {
+    args.source_count = self->ranks;
+    for (int rank = 0; rank < self->ranks; rank++)
+      sources[rank] = rank == self->rank ? own : shards.inbox + (size_t)rank * self->shard_bytes;
+  } else {
+    char *sum = self->type == HALAY_F32 ? own : shards.inbox + all_parts(self).bytes;
+    TRY(fixed_order_reduce(&shards, &(formula){HALAY_SUM, self->type, HALAY_F32, 1, 1, 1}, sum,
+                           self->stream));
+    sources[0] = sum;
+    args.source_type = HALAY_F32;
+  }
+  TRY(launch_on(self->optimizer, &args, self->stream));
+  if (!self->optimizer->layout.replicated) return HALAY_OK;
+  bucket_transfer back = plan_transfer(self->optimizer, index, HALAY_F32, true, true);
   back.stream = self->stream; /* which has made the sums */
   kernel_args kept_sums = shard_args(&back, KERNEL_PACK, self->rank, self->rank + 1);
   kept_sums.source_count = 0;
@@ -159,17 +145,17 @@ static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index
 
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type) {
   const gpu_device *device = optimizer->context->gpu->device;
-  const plan_bucket *bucket = &optimizer->work.plan.buckets[index];
+  const plan_bucket *bucket = &optimizer->layout.plan.buckets[index];
   const float *accumulated =
       gradients_contribution(optimizer, section_at(optimizer, bucket->section));
-  bucket_transfer self = set_out(optimizer, index, wire_type, true, !accumulated);
-  TRY(device->wait(device, self.stream, optimizer->work.on_gpu->buckets[index].completed));
+  bucket_transfer self = plan_transfer(optimizer, index, wire_type, true, !accumulated);
+  TRY(device->wait(device, self.stream, optimizer->work.gpu->buckets[index].completed));
   kernel_args packing = shard_args(&self, KERNEL_PACK, 0, self.ranks);
   packing.sources = (const void *const[]){accumulated ? accumulated + bucket->flat : NULL};
   packing.source_type = HALAY_F32;
   TRY(pack(&self, packing));
   if (gpu_sums_in_fixed_order(optimizer, wire_type)) return sum_in_fixed_order(&self, index);
-  if (!optimizer->replicated) {
+  if (!optimizer->layout.replicated) {
     TRY_ON_TRANSPORT(&self, reduce_scatter, self.parts, self.shard_length, wire_type);
     return unpack(&self, KERNEL_SUM, self.rank, self.rank + 1);
   }
@@ -177,41 +163,41 @@ halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype
   return unpack(&self, KERNEL_SUM, 0, self.ranks);
 }
 
-static bucket_transfer set_out_weights(halay_optimizer *optimizer, size_t index) {
-  const section *part = section_at(optimizer, optimizer->work.plan.buckets[index].section);
-  return set_out(optimizer, index, part->dtype, false, true);
+static bucket_transfer plan_weights_transfer(halay_optimizer *optimizer, size_t index) {
+  const section *part = section_at(optimizer, optimizer->layout.plan.buckets[index].section);
+  return plan_transfer(optimizer, index, part->dtype, false, true);
 }
 
-static halay_status publish_staged(halay_optimizer *optimizer, size_t index) {
+static halay_status allgather_staged(halay_optimizer *optimizer, size_t index) {
   const gpu_device *device = optimizer->context->gpu->device;
-  const gpu_bucket *bucket = &optimizer->work.on_gpu->buckets[index];
-  bucket_transfer self = set_out_weights(optimizer, index);
+  const gpu_bucket *bucket = &optimizer->work.gpu->buckets[index];
+  bucket_transfer self = plan_weights_transfer(optimizer, index);
   if (bucket->is_active)
     TRY(share(&self, shard_args(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
               KERNEL_UNPACK_WEIGHTS));
-  return device->record(device, bucket->published, self.stream);
+  return device->record(device, bucket->allgathered, self.stream);
 }
 
-static halay_status publish_in_place(halay_optimizer *optimizer, size_t first, size_t end) {
+static halay_status allgather_in_place(halay_optimizer *optimizer, size_t first, size_t end) {
   const gpu_context *gpu = optimizer->context->gpu;
-  const gpu_bucket *buckets = optimizer->work.on_gpu->buckets;
+  const gpu_bucket *buckets = optimizer->work.gpu->buckets;
   span spans[MAX_SPANS];
   size_t count = 0;
   for (size_t index = first; index < end; index++) {
-    bucket_transfer self = set_out_weights(optimizer, index);
+    bucket_transfer self = plan_weights_transfer(optimizer, index);
     if (buckets[index].is_active) spans[count++] = all_parts(&self);
   }
   if (count > 0) TRY(gpu->transport->allgather(gpu->transport, spans, count));
   for (size_t index = first; index < end; index++)
-    TRY(gpu->device->record(gpu->device, buckets[index].published, gpu->transport->stream));
+    TRY(gpu->device->record(gpu->device, buckets[index].allgathered, gpu->transport->stream));
   return HALAY_OK;
 }
 
-bool bucket_publishes_in_place(const halay_optimizer *optimizer, size_t index) {
-  return !section_at(optimizer, optimizer->work.plan.buckets[index].section)->is_adopted;
+bool bucket_allgathers_in_place(const halay_optimizer *optimizer, size_t index) {
+  return !section_at(optimizer, optimizer->layout.plan.buckets[index].section)->is_adopted;
 }
 
-halay_status bucket_publish(halay_optimizer *optimizer, size_t first, size_t end) {
-  return bucket_publishes_in_place(optimizer, first) ? publish_in_place(optimizer, first, end)
-                                                     : publish_staged(optimizer, first);
+halay_status bucket_allgather(halay_optimizer *optimizer, size_t first, size_t end) {
+  return bucket_allgathers_in_place(optimizer, first) ? allgather_in_place(optimizer, first, end)
+                                                      : allgather_staged(optimizer, first);
 }

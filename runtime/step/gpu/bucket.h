@@ -9,9 +9,9 @@
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type);
 
 /* Whether the bucket's weights are gathered where they lie, with no staging. */
-bool bucket_publishes_in_place(const halay_optimizer *optimizer, size_t index);
+bool bucket_allgathers_in_place(const halay_optimizer *optimizer, size_t index);
 /* Brings each owner's weights to the other ranks, and records the `published` events. More than one
  * bucket, up to MAX_SPANS, must all publish in place, and go in one NCCL group. */
-halay_status bucket_publish(halay_optimizer *optimizer, size_t first, size_t end);
+halay_status bucket_allgather(halay_optimizer *optimizer, size_t first, size_t end);
 
 #endif

@@ -1,8 +1,8 @@
 #include "runtime/step/gpu/workspace.h"
 
-#include "collectives/transport/gpu/transport.h"
+#include "collectives/transport/gpu/fixed_order_sum.h"
 #include "core/util.h"
-#include "runtime/step/gradients.h"
+#include "runtime/step/batch/gradients.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -44,8 +44,7 @@ static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *op
   return status;
 }
 
-static halay_status make_tables(gpu_workspace *self, const workspace *work, stream_handle stream) {
-  const plan *planned = &work->plan;
+static halay_status make_tables(gpu_workspace *self, const plan *planned, stream_handle stream) {
   const gpu_device *device = self->gpu->device;
   static const char purpose[] = "the step's tables";
   size_t count = planned->tensor_count;
@@ -54,8 +53,9 @@ static halay_status make_tables(gpu_workspace *self, const workspace *work, stre
   TRY(allocate(self, count * sizeof *tensors, purpose, &tensors));
   TRY(gpu_upload(self->gpu, tensors, planned->tensors, count * sizeof *tensors, stream));
   TRY(allocate(self, count * sizeof(kernel_sums), purpose, &self->tables.sums));
-  TRY(allocate(self, norm_slot_count(work) * sizeof(kernel_norms), purpose, &self->tables.norms));
-  TRY(allocate(self, norm_slot_count(work) * sizeof(kernel_statistics), purpose,
+  TRY(allocate(self, norm_slot_count(planned) * sizeof(kernel_norms), purpose,
+               &self->tables.norms));
+  TRY(allocate(self, norm_slot_count(planned) * sizeof(kernel_statistics), purpose,
                &self->tables.statistics));
   TRY(allocate(self, step_tables_bytes(count, count), purpose, &step_tables));
   self->tables.tensors = tensors;
@@ -69,18 +69,21 @@ static halay_status make_tables(gpu_workspace *self, const workspace *work, stre
 
 static bool prefers_nccl_sum(const halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
-  return !optimizer->reproducible &&
+  return !optimizer->layout.reproducible &&
          prefers_nccl_sum_for(context->gpu->transport, context->topology);
 }
 
 halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide) {
-  if (prefers_nccl_sum(optimizer) && !optimizer->compression) return HALAY_F32;
+  if (optimizer->context->gpu->transport && prefers_nccl_sum(optimizer) &&
+      !optimizer->layout.compression)
+    return HALAY_F32;
   return gradients_wire_type(optimizer, part, is_wide);
 }
 
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type) {
-  if (optimizer->reproducible || !optimizer->context->gpu->transport->allreduce) return true;
-  return wire_type != HALAY_F32 && !prefers_nccl_sum(optimizer);
+  const halay_context *context = optimizer->context;
+  return optimizer->layout.reproducible ||
+         !uses_nccl_sum(context->gpu->transport, context->topology, wire_type);
 }
 
 static halay_status make_area(gpu_workspace *self, size_t packed_bytes, size_t inbox_bytes) {
@@ -108,7 +111,7 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
   bool has_inbox = false;
   for (size_t i = first_new_bucket; i < planned->bucket_count; i++) {
     TRY(device->create_event(device, &self->buckets[i].completed));
-    TRY(device->create_event(device, &self->buckets[i].published));
+    TRY(device->create_event(device, &self->buckets[i].allgathered));
   }
   for (size_t i = 0; i < planned->bucket_count; i++) {
     const section *part = section_at(optimizer, planned->buckets[i].section);
@@ -122,26 +125,20 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
   return allocate(self, sizeof *self->abort_flag, "the step's tables", &self->abort_flag);
 }
 
-halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work) {
-  gpu_context *gpu = optimizer->context->gpu;
-  size_t old_buckets = work->on_gpu ? work->on_gpu->bucket_count : 0;
-  gpu_workspace *made = work->on_gpu = calloc(1, sizeof *made);
+halay_status gpu_workspace_create(halay_optimizer *optimizer) {
+  gpu_workspace *old = optimizer->work.gpu;
+  const plan *planned = &optimizer->layout.plan;
+  gpu_workspace *made = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("the step's tables");
-  made->gpu = gpu;
-  TRY(upload_blocks(made, optimizer, &work->plan));
-  TRY(make_tables(made, work, optimizer->stream));
-  return gpu->transport ? make_buckets(made, optimizer, &work->plan, old_buckets) : HALAY_OK;
+  *made = (gpu_workspace){.gpu = optimizer->context->gpu, .is_provisional = true, .replaces = old};
+  optimizer->work.gpu = made;
+  TRY(upload_blocks(made, optimizer, planned));
+  TRY(make_tables(made, planned, optimizer->stream));
+  return made->gpu->transport ? make_buckets(made, optimizer, planned, old ? old->bucket_count : 0)
+                              : HALAY_OK;
 }
 
-void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old) {
-  for (size_t i = 0; i < old->bucket_count; i++) {
-    self->buckets[i].completed = old->buckets[i].completed;
-    self->buckets[i].published = old->buckets[i].published;
-  }
-  old->bucket_count = 0;
-}
-
-void gpu_workspace_free(gpu_workspace *self) {
+static void free_workspace(gpu_workspace *self) {
   if (!self) return;
   const gpu_device *device = self->gpu->device;
   for (size_t i = 0; i < self->allocations.count; i++)
@@ -149,7 +146,7 @@ void gpu_workspace_free(gpu_workspace *self) {
   list_clear(&self->allocations, NULL);
   for (size_t i = 0; i < self->bucket_count; i++) {
     device->destroy_event(device, self->buckets[i].completed);
-    device->destroy_event(device, self->buckets[i].published);
+    device->destroy_event(device, self->buckets[i].allgathered);
   }
   for (size_t i = 0; i < self->area_count; i++) {
     device->destroy_event(device, self->areas[i].handover);
@@ -162,3 +159,33 @@ void gpu_workspace_free(gpu_workspace *self) {
   free(self->buckets);
   free(self);
 }
+
+/* The earlier commits' buckets keep their events, since new weights may be recorded in them. */
+static void take_events(gpu_workspace *self, gpu_workspace *old) {
+  for (size_t i = 0; i < old->bucket_count; i++) {
+    self->buckets[i].completed = old->buckets[i].completed;
+    self->buckets[i].allgathered = old->buckets[i].allgathered;
+  }
+  old->bucket_count = 0;
+}
+
+void gpu_workspace_end_commit(halay_optimizer *optimizer, bool succeeded) {
+  gpu_workspace *self = optimizer->work.gpu;
+  if (self && self->is_provisional) {
+    gpu_workspace *old = self->replaces;
+    self->is_provisional = false;
+    if (succeeded && old) take_events(self, old);
+    free_workspace(succeeded ? old : self);
+    if (!succeeded) self = optimizer->work.gpu = old;
+  }
+  if (!self) return;
+  optimizer->work.device = (device_view){.tables = &self->tables,
+                                         .clip_result = &self->pinned->clip_result,
+                                         .checksum = &self->pinned->checksum,
+                                         .clip_result_copied = self->clip_result_copied,
+                                         .checksum_copied = self->checksum_copied,
+                                         .abort_flag = self->abort_flag,
+                                         .staging_bytes = self->staging_bytes};
+}
+
+void gpu_workspace_release(halay_optimizer *optimizer) { free_workspace(optimizer->work.gpu); }

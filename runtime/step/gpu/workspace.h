@@ -2,12 +2,12 @@
 #ifndef HALAY_RUNTIME_STEP_GPU_WORKSPACE_H
 #define HALAY_RUNTIME_STEP_GPU_WORKSPACE_H
 
-#include "collectives/transport/gpu/gpu_context.h"
+#include "collectives/transport/gpu/transport.h"
 #include "core/containers/list.h"
 #include "runtime/optimizer.h"
 
 typedef struct gpu_bucket {
-  event_handle completed, published;
+  event_handle completed, allgathered;
   bool is_active;
 } gpu_bucket;
 
@@ -31,6 +31,9 @@ typedef struct pinned_results {
 
 typedef struct gpu_workspace {
   gpu_context *gpu;
+  /* Until its commit ends, a new workspace keeps the one that it replaces, in case of a failure. */
+  bool is_provisional;
+  struct gpu_workspace *replaces;
   list allocations;
   kernel_tables tables;
   /* The blocks that this rank updates, as one run of tables.blocks and one launch for each type. */
@@ -55,11 +58,9 @@ halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part,
  * permits. */
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type);
 
-/* Replaces work->on_gpu, on failure too, and does not free the old one. The plan's tensors have
- * their pointers. */
-halay_status gpu_workspace_create(const halay_optimizer *optimizer, workspace *work);
-/* A new workspace has no events for the earlier commits' buckets until it takes them over. */
-void gpu_workspace_take_events(gpu_workspace *self, gpu_workspace *old);
-void gpu_workspace_free(gpu_workspace *self);
+/* These are the executor's `extend`, `end_commit` and `release`. */
+halay_status gpu_workspace_create(halay_optimizer *optimizer);
+void gpu_workspace_end_commit(halay_optimizer *optimizer, bool succeeded);
+void gpu_workspace_release(halay_optimizer *optimizer);
 
 #endif

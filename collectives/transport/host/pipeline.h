@@ -1,0 +1,30 @@
+/* Reduce-scatter, compute and allgather on the host, for a step's passes and for allreduce alike.
+ * The data is cut into transfers. Up to TRANSFER_SLOTS are under way at once, each in these states:
+ *
+ *   --pack, open--> reduce-scattering --reduce, close--> allgathering --unpack--> done */
+#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_PIPELINE_H
+#define HALAY_COLLECTIVES_TRANSPORT_HOST_PIPELINE_H
+
+#include "collectives/transport/host/transport.h"
+
+typedef struct host_pipeline host_pipeline;
+
+/* A caller puts this first in a struct of its own, which the three functions cast `self` to. */
+struct host_pipeline {
+  communicator *comm;
+  shard_pointers *pointers; /* has this rank's sources and destinations during `reduce` */
+  /* Opening every free slot first keeps the network busy. Otherwise the oldest transfer goes first,
+   * which keeps fewer of them in the cache at once. */
+  bool opens_first;
+
+  /* Fills in the next transfer, which has its slot, and copies into staging what that needs. Leaves
+   * `transport` NULL if no data is left. */
+  halay_status (*pack)(host_pipeline *self, transfer *next, host_transport **transport);
+  halay_status (*reduce)(host_pipeline *self, const transfer *one);
+  halay_status (*unpack)(host_pipeline *self, const transfer *one);
+};
+
+/* Collective. Returns once every transfer is done. */
+halay_status host_pipeline_run(host_pipeline *self);
+
+#endif

@@ -1,0 +1,12 @@
+#ifndef HALAY_KERNELS_MATH_ADAMW_H
+#define HALAY_KERNELS_MATH_ADAMW_H
+
+#include "kernels/math/update.h"
+
+KERNEL_INLINE element adamw_update(const kernel_coefficients *c, real g, element x) {
+  x = with_new_moments(c, g, x);
+  x.w = scale_add(-c->lr, adam_direction(c, x), scale_add(-c->decay, x.w, x.w));
+  return x;
+}
+
+#endif

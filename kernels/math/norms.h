@@ -1,0 +1,45 @@
+/* The arithmetic that scales a gradient or an update: loss scaling, clipping and trust ratios. */
+#ifndef HALAY_KERNELS_MATH_NORMS_H
+#define HALAY_KERNELS_MATH_NORMS_H
+
+#include "kernels/args.h"
+
+#include <math.h>
+
+KERNEL_INLINE real gradient_of(real sum, float unscale, float grad_scale) {
+  return sum * real_splat(unscale) * real_splat(grad_scale);
+}
+
+KERNEL_INLINE void add_sums(kernel_sums *total, double weights, double direction) {
+  total->weights += weights;
+  total->direction += direction;
+}
+
+/* lr times the trust ratio, from a whole tensor's sums of squares. */
+KERNEL_INLINE float adapt_lr(const kernel_coefficients *c, double w_squares, double u_squares) {
+  float w_norm = (float)sqrt(w_squares);
+  float u_norm = (float)sqrt(u_squares);
+  if (w_norm > c->max_weight_norm) w_norm = c->max_weight_norm;
+  float ratio = c->adapt && w_norm > 0 && u_norm > 0 ? w_norm / u_norm : 1.0F;
+  return c->lr * (ratio > c->max_ratio ? c->max_ratio : ratio);
+}
+
+/* From the whole gradient's sums. Clipping by a norm that has overflowed would zero the gradient,
+ * so that skips the step too. */
+KERNEL_INLINE void clip(kernel_scalars *scalars, kernel_sums total, float max_norm,
+                        bool has_dynamic_scale) {
+  double norm = sqrt(total.direction);
+  scalars->grad_norm = norm;
+  bool overflows = isfinite(max_norm) ? !isfinite(norm) : total.weights != 0;
+  scalars->skips = has_dynamic_scale ? overflows : scalars->non_finite.dropped != 0;
+  scalars->non_finite.dropped_steps += scalars->skips && !has_dynamic_scale;
+  if (!(norm <= (double)max_norm))
+    scalars->grad_scale = (float)((double)scalars->grad_scale * (double)max_norm / norm);
+}
+
+KERNEL_INLINE real with_direction(const kernel_coefficients *c, float adapted_lr, element x) {
+  if (!c->apply_fp16) return scale_add(-adapted_lr, x.u, x.w);
+  return x.w - real_round_f16(real_round_f16(real_splat(adapted_lr)) * real_round_f16(x.u));
+}
+
+#endif

@@ -1,0 +1,19 @@
+/* `real` is one float, or a vector of them in a build for an instruction set. Each header below
+ * defines it with real_splat, real_fma, real_sqrt, real_min_number and real_round_f16.
+ *
+ * The arithmetic in this folder uses only correctly rounded operations, every fused multiply-add is
+ * explicit and the build forbids contraction. So all back ends give the same bits. */
+#ifndef HALAY_KERNELS_MATH_REAL_H
+#define HALAY_KERNELS_MATH_REAL_H
+
+#if defined(BUILD_AVX512)
+#include "kernels/cpu/simd_avx512.h"
+#elif defined(BUILD_AVX2)
+#include "kernels/cpu/simd_avx2.h"
+#elif defined(BUILD_NEON)
+#include "kernels/cpu/simd_neon.h"
+#else
+#include "kernels/math/real_scalar.h"
+#endif
+
+#endif

@@ -1,0 +1,17 @@
+#ifndef HALAY_KERNELS_MATH_SGD_H
+#define HALAY_KERNELS_MATH_SGD_H
+
+#include "kernels/math/update.h"
+
+/* Keras's convention fits too: it has -lr in m_gain, and -1 in lr. */
+KERNEL_INLINE element sgd_update(const kernel_coefficients *c, real g, element x) {
+  g = with_l2_decay(c, g, x.w);
+  real direction = x.m = first_moment(c, x.m, g);
+  /* The hint keeps the usual loop free of jumps, which cost it up to a fifth on the CPU. */
+  if (__builtin_expect(c->nesterov, 0))
+    direction = scale_add(c->look_ahead, x.m, real_splat(c->m_gain) * g);
+  x.w = scale_add(-c->lr, direction, x.w);
+  return x;
+}
+
+#endif

@@ -1,0 +1,26 @@
+/* The table of optimizers. The CPU's loops, the CUDA kernels and the list of presets are all made
+ * from it. A row `name` needs name_update in kernels/math/name.h, and name_presets in
+ * runtime/optimizers/name.c. */
+#ifndef HALAY_KERNELS_OPTIMIZERS_H
+#define HALAY_KERNELS_OPTIMIZERS_H
+
+#include "kernels/math/adamw.h"
+#include "kernels/math/lamb.h"
+#include "kernels/math/sgd.h"
+
+/* What an optimizer's kernel loads and stores, beside the gradient and the weight. */
+enum {
+  USES_M = 1,
+  USES_M_WITH_MOMENTUM = 2, /* only if the coefficients say has_momentum */
+  USES_V = 4,
+  /* The kernel stores u instead of w, and takes the norms of both. KERNEL_TRUST_RATIOS and
+   * KERNEL_APPLY_DIRECTION must follow. */
+  WRITES_DIRECTION = 8
+};
+
+#define FOR_EACH_OPTIMIZER(ROW)                                                                    \
+  ROW(adamw, KERNEL_ADAMW, USES_M | USES_V)                                                        \
+  ROW(sgd, KERNEL_SGD, USES_M_WITH_MOMENTUM)                                                       \
+  ROW(lamb, KERNEL_LAMB, USES_M | USES_V | WRITES_DIRECTION)
+
+#endif

@@ -1,0 +1,28 @@
+/* Parameter groups and their hyperparameters. */
+#ifndef HALAY_RUNTIME_MODEL_GROUPS_H
+#define HALAY_RUNTIME_MODEL_GROUPS_H
+
+#include "runtime/optimizer.h"
+
+halay_status groups_init(halay_optimizer *optimizer, const preset *defaults);
+/* Takes a halay_group. */
+void group_free(void *item);
+/* Fails if some group's hyperparameters do not fit each other. */
+halay_status groups_check(const halay_optimizer *optimizer);
+
+static inline void group_restore(halay_group *group, group_values saved) { group->values = saved; }
+/* Collective. A rank keeps its own values unless `takes_roots`. */
+halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool takes_roots);
+
+/* Sets the scheduled rates for the next step. */
+halay_status groups_follow_schedules(halay_optimizer *optimizer);
+/* A momentum correction applies to one step. If that step is taken back, it applies to the next. */
+void groups_spend_corrections(halay_optimizer *optimizer, int64_t step);
+void groups_refund_corrections(halay_optimizer *optimizer, int64_t step);
+
+/* Stands for each trained tensor's group, no_decay and no_adapt, from params[first] on. Never 0. */
+uint64_t roles_digest_from(const halay_optimizer *optimizer, size_t first);
+/* The same for all tensors. It is kept from one call to the next. */
+uint64_t roles_digest(halay_optimizer *optimizer);
+
+#endif

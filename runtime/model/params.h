@@ -1,0 +1,17 @@
+/* Registering tensors and looking them up. */
+#ifndef HALAY_RUNTIME_MODEL_PARAMS_H
+#define HALAY_RUNTIME_MODEL_PARAMS_H
+
+#include "runtime/optimizer.h"
+
+size_t param_bytes(const halay_param *param);
+/* Fails if `param` is NULL or a variable. */
+halay_status param_check_trained(const halay_param *param, const char *call);
+
+/* Gives memory to a variable that was added without any. */
+halay_status param_allocate_variable(halay_param *param);
+/* Marks the tensor as committed, with the memory that the commit chose for it. */
+void param_commit(halay_param *param, void *data, void *grad);
+void params_free(halay_optimizer *optimizer);
+
+#endif

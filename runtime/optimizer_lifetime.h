@@ -1,0 +1,12 @@
+/* Creating and freeing an optimizer with all of its parts. */
+#ifndef HALAY_RUNTIME_OPTIMIZER_LIFETIME_H
+#define HALAY_RUNTIME_OPTIMIZER_LIFETIME_H
+
+#include "runtime/optimizer.h"
+
+/* Collective. Waits for the last save and the last steps, and returns any failure of theirs. */
+halay_status optimizer_finish(halay_optimizer *optimizer);
+/* Collective. Takes a halay_optimizer. */
+void optimizer_free(void *item);
+
+#endif

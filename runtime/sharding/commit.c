@@ -1,0 +1,222 @@
+/* A commit gives new tensors their memory and makes the plan. If it fails, nothing has changed. */
+
+#include "core/device/dtype.h"
+#include "core/os/machine.h"
+#include "core/util.h"
+#include "runtime/describe.h"
+#include "runtime/model/addresses.h"
+#include "runtime/model/groups.h"
+#include "runtime/model/params.h"
+#include "runtime/model/patterns.h"
+#include "runtime/sharding/state.h"
+#include "runtime/step/clip_result.h"
+
+#include <stdlib.h>
+
+/* ---- Checks that each rank makes alone. */
+
+/* What one rank needs for all the tensors, committed or not. */
+static double model_bytes(const halay_optimizer *optimizer) {
+  const comm_topology *topology = optimizer->context->topology;
+  double share = optimizer->layout.replicated
+                     ? 1
+                     : topology->shares[topology->rank + 1] - topology->shares[topology->rank];
+  double bytes = optimizer->layout.committed_bytes;
+  for (size_t i = first_uncommitted(&optimizer->model.params); i < optimizer->model.params.count;
+       i++) {
+    const halay_param *param = optimizer->model.params.items[i];
+    bytes += (double)param_bytes(param);
+    if (param->kind == PARAM_VARIABLE) continue;
+    /* SGD touches its state only if it has momentum. */
+    int slots = (slot_name(param, SLOT_V) ? 2 : 0) + (slot_name(param, SLOT_MASTER) ? 1 : 0);
+    bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
+  }
+  return bytes;
+}
+
+/* Linux grants memory that it does not have, and kills the process that touches it. */
+static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
+  const comm_topology *topology = optimizer->context->topology;
+  double bytes = model_bytes(optimizer);
+  double gib = (double)(1024 * MIB);
+  double available = machine_memory_bytes();
+  if (bytes * topology->local_size <= available) return HALAY_OK;
+  return FAIL(
+      HALAY_ERROR_RESOURCE,
+      "the model needs %.1f GiB for each of this host's %d rank(s), but the job may use %.1f GiB",
+      bytes / gib, topology->local_size, available / gib);
+}
+
+static halay_status check_locally(halay_optimizer *optimizer, uint64_t *digest) {
+  if (optimizer->model.params.count == 0)
+    return FAIL(HALAY_ERROR_ORDER, "halay_optimizer_commit: no tensor has been added");
+  TRY(groups_check(optimizer));
+  TRY(patterns_check_case(optimizer));
+  TRY(batch_check_empty(&optimizer->batch, "halay_optimizer_commit"));
+  if (!optimizer->context->gpu) TRY(check_fits_in_memory(optimizer));
+  TRY(addresses_check_new(&optimizer->model));
+  return commit_digest(optimizer, first_uncommitted(&optimizer->model.params), digest);
+}
+
+static void describe_everything(const void *optimizer, mismatch_details *out) {
+  describe_model(optimizer, out);
+  describe_hyperparameters(optimizer, out);
+}
+
+/* ---- Memory and the plan. */
+
+static halay_status add_section(halay_optimizer *optimizer, param_kind kind, halay_dtype type) {
+  bool is_needed = false;
+  size_t length = 0;
+  for (size_t i = first_uncommitted(&optimizer->model.trained); i < optimizer->model.trained.count;
+       i++) {
+    halay_param *param = trained_at(optimizer, i);
+    if (param->kind != kind || param->dtype != type) continue;
+    param->layout.section = optimizer->layout.sections.count;
+    length += plan_padded_length(param->length);
+    is_needed = true;
+  }
+  if (!is_needed) return HALAY_OK;
+  halay_context *context = optimizer->context;
+  TRY(share_status(context->comm, list_reserve(&optimizer->layout.sections)));
+  section *made = NULL;
+  section draft = {.dtype = type,
+                   .flat_length = length,
+                   .bucket_length = divide_up(optimizer->layout.bucket_bytes, sizeof(float)),
+                   .is_adopted = kind == PARAM_ADOPTED,
+                   .may_stage =
+                       kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->layout.compression,
+                   .keeps_tree = optimizer->layout.reproducible};
+  draft.wire_type = optimizer->executor->wire_type(optimizer, &draft, false);
+  TRY(section_create(context, draft, &made));
+  return list_append(&optimizer->layout.sections, made);
+}
+
+static halay_status add_sections(halay_optimizer *optimizer) {
+  for (int type = 0; type < TRAINED_TYPES; type++) {
+    TRY(add_section(optimizer, PARAM_OWNED, (halay_dtype)type));
+    TRY(add_section(optimizer, PARAM_ADOPTED, (halay_dtype)type));
+  }
+  return HALAY_OK;
+}
+
+static halay_status extend_plan(halay_optimizer *optimizer) {
+  size_t first_tensor = optimizer->layout.plan.tensor_count;
+  size_t first_section = optimizer->layout.plan.section_count;
+  size_t tensors = optimizer->model.trained.count - first_tensor;
+  size_t sections = optimizer->layout.sections.count - first_section;
+  size_t *lengths = calloc(2 * tensors + sections + 1, sizeof *lengths);
+  if (!lengths) return OUT_OF_MEMORY("the plan");
+  size_t *homes = lengths + tensors;
+  size_t *bucket_lengths = homes + tensors;
+  for (size_t i = 0; i < tensors; i++) {
+    lengths[i] = trained_at(optimizer, first_tensor + i)->length;
+    homes[i] = trained_at(optimizer, first_tensor + i)->layout.section - first_section;
+  }
+  for (size_t i = 0; i < sections; i++)
+    bucket_lengths[i] = section_at(optimizer, first_section + i)->bucket_length;
+  halay_status status = plan_extend(&optimizer->layout.plan,
+                                    &(plan_input){.rank = optimizer->context->topology->rank,
+                                                  .size = optimizer->context->topology->size,
+                                                  .replicated = optimizer->layout.replicated,
+                                                  .equal_shards = optimizer->context->gpu != NULL,
+                                                  .shares = optimizer->context->topology->shares,
+                                                  .tensor_count = tensors,
+                                                  .section_count = sections,
+                                                  .tensor_lengths = lengths,
+                                                  .tensor_sections = homes,
+                                                  .bucket_lengths = bucket_lengths});
+  free(lengths);
+  return status;
+}
+
+static void point_at_memory(const halay_optimizer *optimizer, plan *planned) {
+  for (size_t i = first_uncommitted(&optimizer->model.trained); i < optimizer->model.trained.count;
+       i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    const section *part = section_at(optimizer, param->layout.section);
+    kernel_tensor *tensor = &planned->tensors[i];
+    tensor->weights = param->data;
+    tensor->grad = param->grad;
+    tensor->m = part->state[SLOT_M];
+    tensor->v = part->state[SLOT_V];
+    tensor->master = part->state[SLOT_MASTER];
+    tensor->scratch = part->scratch;
+    if (part->is_adopted) continue;
+    tensor->weights = part->memory.memory + tensor->flat * dtype_bytes(param->dtype);
+    tensor->grad = (char *)tensor->weights + part->grad_offset;
+  }
+}
+
+static halay_status allocate_locally(halay_optimizer *optimizer, const plan *before) {
+  plan *planned = &optimizer->layout.plan;
+  TRY(extend_plan(optimizer));
+  /* Only equal shards have more norm slots than blocks. */
+  if (planned->equal_shards) plan_number_norms(planned);
+  TRY(workspace_extend(&optimizer->work, before, planned));
+  for (size_t i = before->section_count; i < planned->section_count; i++)
+    TRY(section_allocate(section_at(optimizer, i), &planned->sections[i], optimizer->algorithm));
+  for (size_t i = first_uncommitted(&optimizer->model.params); i < optimizer->model.params.count;
+       i++)
+    TRY(param_allocate_variable(optimizer->model.params.items[i]));
+  point_at_memory(optimizer, planned);
+  return optimizer->executor->extend ? optimizer->executor->extend(optimizer) : HALAY_OK;
+}
+
+static void finish(halay_optimizer *optimizer) {
+  const kernel_tensor *tensors = optimizer->layout.plan.tensors;
+  optimizer->layout.committed_bytes = model_bytes(optimizer);
+  for (size_t i = first_uncommitted(&optimizer->model.params); i < optimizer->model.params.count;
+       i++) {
+    halay_param *param = optimizer->model.params.items[i];
+    if (param->kind == PARAM_VARIABLE)
+      param_commit(param, param->data, NULL);
+    else
+      param_commit(param, tensors[param->tensor].weights, tensors[param->tensor].grad);
+  }
+  state_mark_all(optimizer, true);
+  patterns_warn_of_idle(optimizer);
+}
+
+static void undo(shard_layout *layout, const plan *before) {
+  while (layout->sections.count > before->section_count)
+    section_free(layout->sections.items[--layout->sections.count]);
+  if (!before->ranks) {
+    plan_free(&layout->plan);
+    return;
+  }
+  plan_truncate(&layout->plan, before);
+  plan_number_norms(&layout->plan);
+}
+
+static halay_status commit(halay_optimizer *optimizer) {
+  communicator *comm = optimizer->context->comm;
+  uint64_t digest = 0;
+  halay_status status = check_locally(optimizer, &digest);
+  TRY(optimizer_check_call(optimizer, (call_check){.call = "halay_optimizer_commit",
+                                                   .status = status,
+                                                   .digest = digest,
+                                                   .describe = describe_everything,
+                                                   .argument = optimizer}));
+  /* The tables are about to move. */
+  TRY(clip_result_await(optimizer));
+  TRY(clip_result_read_non_finite(optimizer));
+  if (optimizer->context->gpu) TRY(gpu_connect(optimizer->context->gpu));
+  if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
+  const plan before = optimizer->layout.plan;
+  status = add_sections(optimizer);
+  if (status == HALAY_OK) status = share_status(comm, allocate_locally(optimizer, &before));
+  if (status == HALAY_OK)
+    finish(optimizer);
+  else
+    undo(&optimizer->layout, &before);
+  workspace_end_commit(&optimizer->work, &optimizer->layout.plan, status == HALAY_OK);
+  if (optimizer->executor->end_commit)
+    optimizer->executor->end_commit(optimizer, status == HALAY_OK);
+  return status;
+}
+
+halay_status halay_optimizer_commit(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  RETURN_AS_EXCLUSIVE_CALL(optimizer->context, commit(optimizer));
+}

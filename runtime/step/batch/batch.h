@@ -1,0 +1,50 @@
+/* The batch whose gradients the next step will use.
+ *
+ *   empty --halay_accumulate--> accumulating --halay_param_ready--> marked ready --step--> empty
+ *
+ * Either middle stage may be left out. */
+#ifndef HALAY_RUNTIME_STEP_BATCH_BATCH_H
+#define HALAY_RUNTIME_STEP_BATCH_BATCH_H
+
+#include "runtime/model/model.h"
+
+typedef enum batch_stage { BATCH_EMPTY, BATCH_ACCUMULATING, BATCH_MARKED_READY } batch_stage;
+
+/* Each flag is set if any rank asked for it in the latest step's header. */
+typedef struct batch_flags {
+  bool travels_as_float32; /* some rank has accumulated 16-bit gradients in float32 */
+  bool measures;           /* an outfeed wants statistics */
+  bool overlaps_forward;   /* some rank is in halay_step_async */
+} batch_flags;
+
+typedef struct batch_state {
+  batch_stage stage;
+  uint64_t micro_batches; /* in the accumulators */
+  bool has_sample_weight;
+  double sample_weight;
+  bool has_joined;         /* this rank takes the step from inside halay_join, with no gradients */
+  bool may_lack_gradients; /* until this is set, a step need not look for missing gradients */
+  batch_flags agreed;
+} batch_state;
+
+/* Both fail with HALAY_ERROR_ORDER, in the name of the public function `call`. */
+halay_status batch_check_empty(const batch_state *self, const char *call);
+halay_status batch_check_none_ready(const batch_state *self, const char *call);
+
+static inline bool batch_has_no_samples(const batch_state *self) {
+  return self->has_sample_weight && self->sample_weight == 0;
+}
+
+static inline void batch_set_agreed(batch_state *self, batch_flags agreed) {
+  self->agreed = agreed;
+}
+
+static inline void batch_set_joined(batch_state *self, bool has_joined) {
+  self->has_joined = has_joined;
+  self->may_lack_gradients |= has_joined;
+}
+
+/* Empties the batch, and clears the marks on the `trained` tensors. */
+void batch_reset(batch_state *self, const list *trained);
+
+#endif

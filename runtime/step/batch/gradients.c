@@ -1,0 +1,209 @@
+/* Micro-batches are summed in accumulators. Normally one holds the running sum. With `reproducible`
+ * they form a binary counter: level k holds the sum of 2^k micro-batches, so that they are added in
+ * the same pairwise tree as ranks are. */
+#include "runtime/step/batch/gradients.h"
+
+#include "core/util.h"
+#include "runtime/memory.h"
+#include "runtime/model/params.h"
+#include "runtime/outfeed/feeds.h"
+#include "runtime/sampler/usage.h"
+#include "runtime/step/launch.h"
+
+static bool has_grad(const halay_param *param) {
+  return !param->batch.lacks_grad && !param->optimizer->batch.has_joined;
+}
+
+static halay_status zero_blocks(const halay_optimizer *optimizer, size_t first, size_t end) {
+  return launch_across_types(optimizer, KERNEL_ZERO, first, end, optimizer->stream);
+}
+
+/* Zeroes the wanted gradients that this rank lacks, with one launch for each run of them. */
+static halay_status zero_missing(const halay_optimizer *optimizer, size_t first, size_t end,
+                                 const uint8_t *wanted) {
+  const plan *planned = &optimizer->layout.plan;
+  for (size_t block = first, next = 0; block < end; block = next) {
+    size_t tensor = planned->blocks[block].tensor;
+    next =
+        min_size(planned->tensors[tensor].first_block + planned->tensors[tensor].block_count, end);
+    if (!has_grad(trained_at(optimizer, tensor)) && (!wanted || wanted[tensor])) continue;
+    TRY(zero_blocks(optimizer, first, block));
+    first = next;
+  }
+  return zero_blocks(optimizer, first, end);
+}
+
+/* Points the kernels at the tensors that have something in the accumulators. That holds until the
+ * step gives them their rules. */
+static halay_status select_accumulated(halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->model.trained.count; i++) {
+    optimizer->work.is_active[i] = trained_at(optimizer, i)->batch.is_accumulated;
+    optimizer->work.tables.updates[i].coefficients_index =
+        optimizer->work.is_active[i] ? 0 : NOT_UPDATED;
+  }
+  return memory_write(optimizer, optimizer->work.device.tables->updates,
+                      optimizer->work.tables.updates,
+                      optimizer->model.trained.count * sizeof(kernel_update));
+}
+
+/* Adds the gradients and then each of `levels`, lowest first, using those up. The result goes to
+ * the accumulator `to`, leaving the gradients zero; or for NULL into the gradients. */
+static halay_status add_levels(halay_optimizer *optimizer, const section *part, size_t first,
+                               size_t end, uint64_t levels, void *to) {
+  const void *so_far = NULL;
+  do {
+    void *level = levels ? part->accumulators[__builtin_ctzll(levels)] : NULL;
+    levels &= levels - 1;
+    void *result = levels ? level : to;
+    kernel_op op = so_far ? KERNEL_PACK : KERNEL_STASH;
+    kernel_args args = block_args(optimizer, result ? op : KERNEL_SUM, first, end);
+    args.sources = (const void *const[]){so_far, level};
+    args.source_count = level ? 2 : 1;
+    args.destinations = &result;
+    args.destination_count = result != NULL;
+    args.source_type = args.destination_type = HALAY_F32;
+    args.includes_frozen = part->dtype != HALAY_F32;
+    TRY(launch(optimizer, &args));
+    so_far = result;
+  } while (levels);
+  return HALAY_OK;
+}
+
+static halay_status allocate_level(halay_optimizer *optimizer, int level) {
+  for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
+    section *part = section_at(optimizer, i);
+    if (!part->accumulators[level])
+      TRY(part->device->allocate(part->device, accumulator_bytes(part), "accumulated gradients",
+                                 &part->accumulators[level]));
+  }
+  return HALAY_OK;
+}
+
+/* A float32 tensor stays out of the accumulators until it has a gradient, so frozen ones cost
+ * nothing. A 16-bit one is always in, since the accumulators are what travels. */
+static halay_status join_accumulation(halay_param *param) {
+  halay_optimizer *optimizer = param->optimizer;
+  const section *part = section_at(optimizer, param->layout.section);
+  size_t flat = optimizer->layout.plan.tensors[param->tensor].flat;
+  for (uint64_t levels = occupied_levels(optimizer); levels && part->dtype == HALAY_F32;
+       levels &= levels - 1)
+    TRY(part->device->zero(part->device,
+                           (float *)part->accumulators[__builtin_ctzll(levels)] + flat,
+                           param->length * sizeof(float), optimizer->stream));
+  param->batch.is_accumulated = true;
+  return HALAY_OK;
+}
+
+halay_status halay_accumulate(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  TRY(optimizer_check_ready(optimizer, __func__));
+  TRY(batch_check_none_ready(&optimizer->batch, __func__));
+  int target =
+      optimizer->layout.reproducible ? __builtin_ctzll(~optimizer->batch.micro_batches) : 0;
+  TRY(allocate_level(optimizer, target));
+  TRY(feeds_record_micro_batch(optimizer));
+  for (size_t i = 0; i < optimizer->model.trained.count; i++) {
+    halay_param *param = trained_at(optimizer, i);
+    if (!param->batch.lacks_grad && !param->batch.is_accumulated) TRY(join_accumulation(param));
+  }
+  TRY(select_accumulated(optimizer));
+  uint64_t carries =
+      optimizer->layout.reproducible ? ((uint64_t)1 << target) - 1 : occupied_levels(optimizer);
+  for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
+    size_t first = optimizer->layout.plan.sections[i].first_block;
+    size_t end = optimizer->layout.plan.sections[i].end_block;
+    const section *part = section_at(optimizer, i);
+    TRY(zero_missing(optimizer, first, end,
+                     part->dtype == HALAY_F32 ? optimizer->work.is_active : NULL));
+    TRY(add_levels(optimizer, part, first, end, carries, part->accumulators[target]));
+  }
+  sampler_usage_note_accumulate(optimizer);
+  optimizer->batch.micro_batches++;
+  optimizer->batch.stage = BATCH_ACCUMULATING;
+  return HALAY_OK;
+}
+
+/* The reciprocal of a total weight must be a normal float32. */
+static const double min_sample_weight = 1e-30;
+static const double max_sample_weight = 1e30;
+
+halay_status halay_set_sample_weight(halay_optimizer *optimizer, double weight) {
+  REQUIRE(optimizer);
+  if (weight != 0 && !(weight >= min_sample_weight && weight <= max_sample_weight))
+    return FAIL(HALAY_ERROR_ARGUMENT, "the sample weight is %g, but must be 0 or from %g to %g",
+                weight, min_sample_weight, max_sample_weight);
+  optimizer->batch.has_sample_weight = true;
+  optimizer->batch.sample_weight = weight;
+  return HALAY_OK;
+}
+
+halay_status halay_param_set_has_grad(halay_param *param, bool has_grad) {
+  TRY(param_check_trained(param, __func__));
+  if (param->batch.is_ready && has_grad == param->batch.lacks_grad)
+    return FAIL(HALAY_ERROR_ORDER,
+                "%s: the gradient of '%s' has been marked ready, so this must wait for halay_step",
+                __func__, param->name);
+  param->batch.lacks_grad = !has_grad;
+  param->optimizer->batch.may_lack_gradients |= !has_grad;
+  return HALAY_OK;
+}
+
+halay_status halay_zero_grad(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  TRY(optimizer_check_ready(optimizer, __func__));
+  TRY(batch_check_none_ready(&optimizer->batch, __func__));
+  return zero_blocks(optimizer, 0, optimizer->layout.plan.block_count);
+}
+
+halay_status halay_discard_batch(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  TRY(batch_check_none_ready(&optimizer->batch, __func__));
+  batch_reset(&optimizer->batch, &optimizer->model.trained);
+  return HALAY_OK;
+}
+
+bool gradients_mark_present(halay_optimizer *optimizer) {
+  bool all = true;
+  for (size_t i = 0; i < optimizer->model.trained.count; i++) {
+    const halay_param *param = trained_at(optimizer, i);
+    optimizer->work.is_active[i] = has_grad(param) || param->batch.is_accumulated;
+    all &= optimizer->work.is_active[i];
+  }
+  return all;
+}
+
+halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
+                                size_t first_block, size_t end_block, const uint8_t *wanted) {
+  if (optimizer->batch.may_lack_gradients)
+    TRY(zero_missing(optimizer, first_block, end_block, wanted));
+  if (optimizer->batch.micro_batches == 0) return HALAY_OK;
+  const section *part = section_at(optimizer, section_index);
+  return add_levels(optimizer, part, first_block, end_block, occupied_levels(optimizer),
+                    gradients_contribution(optimizer, part));
+}
+
+void *gradients_contribution(const halay_optimizer *optimizer, const section *part) {
+  if (part->dtype == HALAY_F32 || optimizer->batch.micro_batches == 0) return NULL;
+  return part->accumulators[63 - __builtin_clzll(occupied_levels(optimizer))];
+}
+
+halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
+                                bool is_wide) {
+  if (part->dtype != HALAY_F32 && !is_wide) return part->dtype;
+  if (!optimizer->layout.compression) return HALAY_F32;
+  return optimizer->layout.compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
+}
+
+halay_status gradients_keep_alone(halay_optimizer *optimizer) {
+  optimizer->work.is_summed = optimizer->batch.micro_batches > 0;
+  for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
+    const plan_section *planned = &optimizer->layout.plan.sections[i];
+    const void *own = gradients_contribution(optimizer, section_at(optimizer, i));
+    kernel_args args = block_args(optimizer, KERNEL_SUM, planned->first_block, planned->end_block);
+    args.sources = &own;
+    args.source_type = HALAY_F32;
+    args.includes_frozen = true;
+    if (own) TRY(launch(optimizer, &args));
+  }
+  return HALAY_OK;
+}

@@ -1,0 +1,83 @@
+#include "runtime/step/cpu/executor.h"
+
+#include "runtime/step/batch/gradients.h"
+#include "runtime/step/batch/overlap.h"
+#include "runtime/step/checks/replica_checksum.h"
+#include "runtime/step/cpu/pass.h"
+#include "runtime/step/launch.h"
+
+static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op,
+                                   stream_handle stream) {
+  const plan *planned = &optimizer->layout.plan;
+  int rank = optimizer->context->topology->rank;
+  for (size_t i = 0; holds_all_state(optimizer) && i < planned->section_count; i++)
+    TRY(launch_locally(optimizer, op, planned->sections[i].first_block,
+                       planned->sections[i].end_block, section_at(optimizer, i)->dtype, stream));
+  for (size_t i = 0; !holds_all_state(optimizer) && i < planned->bucket_count; i++) {
+    const plan_bucket *bucket = &planned->buckets[i];
+    TRY(launch_locally(optimizer, op, bucket->block_cuts[rank], bucket->block_cuts[rank + 1],
+                       section_at(optimizer, bucket->section)->dtype, stream));
+  }
+  return HALAY_OK;
+}
+
+/* With replicated state every rank needs the whole sum, and otherwise only its own shard. */
+static pass summing_pass(const halay_optimizer *optimizer, kernel_op op, bool is_early) {
+  return (pass){op, optimizer->layout.replicated ? ALLGATHER_SUMS : ALLGATHER_NOTHING, is_early};
+}
+
+static halay_status begin_update(halay_optimizer *optimizer) {
+  optimizer->work.is_summed = true;
+  if (optimizer->context->topology->size == 1) return gradients_keep_alone(optimizer);
+  /* In the other cases the first pass sums the gradients as it goes. */
+  if (!optimizer->layout.replicated || needs_norm_pass(optimizer)) return HALAY_OK;
+  return cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, false));
+}
+
+static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
+  if (optimizer->work.tables.scalars->skips) return HALAY_OK;
+  if (keeps_sum(op) && optimizer->context->topology->size > 1)
+    return cpu_pass_run(optimizer, summing_pass(optimizer, op, false));
+  if (holds_all_state(optimizer)) return launch_on_held(optimizer, op, NULL);
+  return cpu_pass_run(
+      optimizer, (pass){op, updates_weights(op) ? ALLGATHER_WEIGHTS : ALLGATHER_NOTHING, false});
+}
+
+/* Ranks share each block's norms, not each shard's, so no sum depends on who owns what. */
+static halay_status run_global_step(halay_optimizer *optimizer, kernel_op op) {
+  const kernel_tables *tables = &optimizer->work.tables;
+  if (tables->scalars->skips) return HALAY_OK;
+  if (op == KERNEL_CLIP || !holds_all_state(optimizer))
+    TRY(comm_allgather_ragged(optimizer->context->comm, tables->norms,
+                              optimizer->layout.plan.norm_cuts));
+  return launch_global_step(optimizer, op, NULL);
+}
+
+static halay_status end_update(halay_optimizer *optimizer, bool applies) {
+  if (!applies || optimizer->work.tables.scalars->skips) return HALAY_OK;
+  return replica_checksum_launch(optimizer, NULL);
+}
+
+/* Within a host's shared memory, an early sum would only be one more pass for the same cores. */
+static bool can_overlap(const halay_optimizer *optimizer, const section *part) {
+  const halay_context *context = optimizer->context;
+  return context->topology->size > 1 && !part->transport->is_direct &&
+         context->engine->may_have_thread;
+}
+
+/* Buckets are small on CPUs, so those that are ready share one pass, which keeps the network busy.
+ */
+static halay_status reduce_early(halay_optimizer *optimizer, size_t bucket, bool is_last) {
+  optimizer->work.progress[bucket].is_due = true;
+  return is_last ? cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, true)) : HALAY_OK;
+}
+
+const step_executor cpu_executor = {.start_reduction = overlap_complete_all,
+                                    .begin_update = begin_update,
+                                    .run_pass = run_pass,
+                                    .run_global_step = run_global_step,
+                                    .end_update = end_update,
+                                    .can_overlap = can_overlap,
+                                    .reduce_early = reduce_early,
+                                    .launch_on_held = launch_on_held,
+                                    .wire_type = gradients_wire_type};

@@ -1,0 +1,140 @@
+#include "runtime/step/cpu/pass.h"
+
+#include "collectives/transport/host/pipeline.h"
+#include "core/device/dtype.h"
+#include "kernels/ops.h"
+#include "runtime/step/batch/gradients.h"
+#include "runtime/step/launch.h"
+
+#include <string.h>
+
+typedef struct pass_state {
+  host_pipeline base;
+  halay_optimizer *optimizer;
+  pass pass;
+  size_t next_bucket;
+  route route; /* of the bucket that is being sliced */
+  bool has_more_slices;
+  slice slices[TRANSFER_SLOTS];
+} pass_state;
+
+static const comm_topology *topology_of(const pass_state *self) {
+  return self->optimizer->context->topology;
+}
+
+static kernel_args args_for(const pass_state *self, const slice *one, kernel_op op, int owner) {
+  kernel_args args =
+      block_args(self->optimizer, op, one->first_blocks[owner], one->end_blocks[owner]);
+  args.origin = args.tables->blocks[args.first_block].flat;
+  /* The ranks do not know yet which tensors are frozen. */
+  args.includes_frozen = args.runs_alone = self->pass.is_early;
+  return args;
+}
+
+/* This rank's own shard is read where it lies, unless it must be treated as the others' are.
+ */
+static bool packs_own_shard(const pass_state *self, const route *way) {
+  return way->gather.is_staged &&
+         (way->section->transport->combines || way->gather.type != way->section->dtype ||
+          gradients_contribution(self->optimizer, way->section));
+}
+
+static halay_status combine(const transfer *bucket, int owner, const void *const *copies, int count,
+                            void *partial) {
+  const pass_state *self = bucket->user;
+  const slice *one = &self->slices[bucket->slot];
+  kernel_args args = args_for(self, one, KERNEL_PACK, owner);
+  args.sources = copies;
+  args.source_count = count;
+  args.source_type = one->route.gather.type;
+  args.destinations = &partial;
+  args.destination_count = 1;
+  args.destination_type = one->route.source_type;
+  return launch(self->optimizer, &args);
+}
+
+/* Every rank passes over the same buckets: those whose tensors are all frozen. */
+static bool find_next_slice(pass_state *self) {
+  halay_optimizer *optimizer = self->optimizer;
+  workspace *work = &optimizer->work;
+  while (!self->has_more_slices && self->next_bucket < optimizer->layout.plan.bucket_count) {
+    size_t bucket = self->next_bucket++;
+    bucket_progress *progress = &work->progress[bucket];
+    if (self->pass.is_early ? !progress->is_due
+                            : !is_bucket_active(work, &optimizer->layout.plan, bucket))
+      continue;
+    if (self->pass.op == KERNEL_SUM && progress->is_summed) continue;
+    self->route = route_choose(self->optimizer, self->pass, bucket);
+    self->has_more_slices = true;
+    memcpy(work->rank_tables, self->route.bucket->block_cuts,
+           (size_t)optimizer->layout.plan.ranks * sizeof(size_t));
+    progress->is_summed |= keeps_sum(self->pass.op) && !self->route.forgets_sum;
+  }
+  return self->has_more_slices;
+}
+
+static halay_status pack(host_pipeline *base, transfer *next, host_transport **transport) {
+  pass_state *self = (pass_state *)base;
+  if (!find_next_slice(self)) return HALAY_OK;
+  slice *one = &self->slices[next->slot];
+  *transport = self->route.section->transport;
+  self->has_more_slices = route_slice(self->optimizer, &self->route, one, next);
+  next->combine = combine;
+  const float *accumulated = gradients_contribution(self->optimizer, self->route.section);
+  for (int owner = 0; self->route.gather.is_staged && owner < topology_of(self)->size; owner++) {
+    if (one->first_blocks[owner] == one->end_blocks[owner]) continue;
+    if (owner == topology_of(self)->rank && !packs_own_shard(self, &self->route)) continue;
+    kernel_args args = args_for(self, one, KERNEL_PACK, owner);
+    args.sources = (const void *const[]){accumulated ? accumulated + args.origin : NULL};
+    args.source_type = HALAY_F32;
+    args.destinations = (void *const[]){shard_in(&next->gather, owner)};
+    args.destination_count = 1;
+    args.destination_type = self->route.gather.type;
+    TRY(launch(self->optimizer, &args));
+  }
+  return HALAY_OK;
+}
+
+static halay_status reduce(host_pipeline *base, const transfer *arrived) {
+  const pass_state *self = (pass_state *)base;
+  const slice *one = &self->slices[arrived->slot];
+  const route *way = &one->route;
+  int me = topology_of(self)->rank;
+  if (packs_own_shard(self, way) && !way->section->transport->combines)
+    base->pointers->sources[me] = shard_in(&arrived->gather, me);
+  kernel_args args = args_for(self, one, self->pass.op, me);
+  args.sources = base->pointers->sources;
+  args.source_count = base->pointers->source_count;
+  args.source_type = way->source_type;
+  args.destinations = base->pointers->destinations;
+  args.destination_count = base->pointers->destination_count;
+  args.destination_type = way->publish.type;
+  args.may_finish = way->may_finish;
+  args.forgets_sum = way->forgets_sum;
+  args.measures = !self->pass.is_early && op_measures(self->optimizer, args.op);
+  args.streaming = self->pass.allgathers != ALLGATHER_SUMS && !way->section->is_adopted;
+  return launch(self->optimizer, &args);
+}
+
+static halay_status unpack(host_pipeline *base, const transfer *arrived) {
+  const pass_state *self = (pass_state *)base;
+  const slice *one = &self->slices[arrived->slot];
+  kernel_op op = self->pass.allgathers == ALLGATHER_WEIGHTS ? KERNEL_UNPACK_WEIGHTS : KERNEL_SUM;
+  for (int owner = 0; one->route.publish.is_staged && owner < topology_of(self)->size; owner++) {
+    if (one->first_blocks[owner] == one->end_blocks[owner] || owner == topology_of(self)->rank)
+      continue;
+    kernel_args args = args_for(self, one, op, owner);
+    args.sources = (const void *const[]){shard_in(&arrived->publish, owner)};
+    args.source_type = one->route.publish.type;
+    TRY(launch(self->optimizer, &args));
+  }
+  return HALAY_OK;
+}
+
+halay_status cpu_pass_run(halay_optimizer *optimizer, pass what) {
+  pass_state self = {
+      .base = {optimizer->context->comm, &optimizer->work.pointers, true, pack, reduce, unpack},
+      .optimizer = optimizer,
+      .pass = what};
+  return host_pipeline_run(&self.base);
+}

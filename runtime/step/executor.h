@@ -1,0 +1,53 @@
+/* What a step does differently on CPUs and on GPUs. step.c drives either through this table. */
+#ifndef HALAY_RUNTIME_STEP_EXECUTOR_H
+#define HALAY_RUNTIME_STEP_EXECUTOR_H
+
+#include "runtime/sharding/section.h"
+
+typedef struct step_executor {
+  /* A step returns once its work is queued, so the host learns its results later. */
+  bool only_queues;
+
+  /* ---- A step calls these in this order, after its header. All are collective. */
+
+  /* Completes this rank's gradients, and may begin to reduce them. */
+  halay_status (*start_reduction)(halay_optimizer *optimizer);
+  /* These three are left out if the step has nothing to apply. The coefficients are ready. */
+  halay_status (*begin_update)(halay_optimizer *optimizer);
+  halay_status (*run_pass)(halay_optimizer *optimizer, kernel_op op);
+  halay_status (*run_global_step)(halay_optimizer *optimizer, kernel_op op);
+  /* Afterwards every rank has the new weights, or has them on their way. */
+  halay_status (*end_update)(halay_optimizer *optimizer, bool applies);
+
+  /* ---- Reducing buckets during the backward pass. */
+
+  bool (*can_overlap)(const halay_optimizer *optimizer, const section *part);
+  /* Optional. The bucket's gradients are final once the optimizer's stream gets here. */
+  halay_status (*record_bucket)(halay_optimizer *optimizer, size_t bucket);
+  /* Collective. The engine calls it on any thread, so it reads nothing that changes before the
+   * step. `is_last` marks the last of the buckets that are ready together. */
+  halay_status (*reduce_early)(halay_optimizer *optimizer, size_t bucket, bool is_last);
+
+  /* ---- Outside a step. */
+
+  /* Runs `op` on every block whose state this rank holds, with no communication. */
+  halay_status (*launch_on_held)(const halay_optimizer *optimizer, kernel_op op,
+                                 stream_handle stream);
+  /* Optional. Makes the optimizer's stream wait for the new weights of the blocks before `end`. */
+  halay_status (*await_weights)(halay_optimizer *optimizer, size_t end);
+  /* Optional. Whether new weights are on their way, and the stream has waited for none of them. */
+  bool (*has_awaited_no_weights)(const halay_optimizer *optimizer);
+
+  /* ---- A commit. */
+
+  /* The type that a section's gradients travel as. */
+  halay_dtype (*wire_type)(const halay_optimizer *optimizer, const section *part, bool is_wide);
+  /* Optional and local. Allocates what the executor needs for the extended plan. */
+  halay_status (*extend)(halay_optimizer *optimizer);
+  /* Optional. Keeps or frees what `extend` made, if it ran, and sets workspace.device. */
+  void (*end_commit)(halay_optimizer *optimizer, bool succeeded);
+  /* Optional. */
+  void (*release)(halay_optimizer *optimizer);
+} step_executor;
+
+#endif

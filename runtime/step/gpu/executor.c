@@ -1,0 +1,192 @@
+#include "runtime/step/gpu/executor.h"
+
+#include "runtime/step/batch/gradients.h"
+#include "runtime/step/batch/overlap.h"
+#include "runtime/step/checks/replica_checksum.h"
+#include "runtime/step/gpu/bucket.h"
+#include "runtime/step/gpu/workspace.h"
+#include "runtime/step/launch.h"
+
+/* A step with no norm pass has no result to read, but the host still needs the record of non-finite
+ * values now and then. A copy in every step would slow small models. */
+enum { STEPS_BETWEEN_COPIES = 8 };
+
+/* NULL on one rank. */
+static gpu_transport *transport_of(const halay_optimizer *optimizer) {
+  return optimizer->context->gpu->transport;
+}
+
+static bool is_sharded(const halay_optimizer *optimizer) {
+  return transport_of(optimizer) && !optimizer->layout.replicated;
+}
+
+static stream_handle update_stream(const halay_optimizer *optimizer) {
+  return transport_of(optimizer) ? transport_of(optimizer)->stream : optimizer->stream;
+}
+
+/* ---- Reducing the gradients. */
+
+static bool can_overlap(const halay_optimizer *optimizer, const section *part) {
+  (void)part;
+  return transport_of(optimizer) && transport_of(optimizer)->only_queues;
+}
+
+static halay_status record_bucket(halay_optimizer *optimizer, size_t bucket) {
+  const gpu_device *device = optimizer->context->gpu->device;
+  return device->record(device, optimizer->work.gpu->buckets[bucket].completed, optimizer->stream);
+}
+
+static halay_status reduce(halay_optimizer *optimizer, size_t bucket, bool is_wide) {
+  const section *part = section_at(optimizer, optimizer->layout.plan.buckets[bucket].section);
+  optimizer->work.progress[bucket].is_summed = true;
+  TRY(gpu_switch_transport(optimizer->context->gpu, transport_of(optimizer)));
+  return bucket_reduce(optimizer, bucket, gpu_wire_type(optimizer, part, is_wide));
+}
+
+static halay_status reduce_early(halay_optimizer *optimizer, size_t bucket, bool is_last) {
+  (void)is_last;
+  return reduce(optimizer, bucket, optimizer->work.progress[bucket].is_wide);
+}
+
+static halay_status start_reduction(halay_optimizer *optimizer) {
+  workspace *work = &optimizer->work;
+  gpu_context *gpu = optimizer->context->gpu;
+  if (!gpu->transport) {
+    TRY(overlap_complete_all(optimizer));
+    return gradients_keep_alone(optimizer);
+  }
+  work->is_summed = true;
+  for (size_t index = optimizer->layout.plan.bucket_count; index-- > 0;) {
+    work->gpu->buckets[index].is_active = is_bucket_active(work, &optimizer->layout.plan, index);
+    if (!work->gpu->buckets[index].is_active) continue;
+    TRY(overlap_complete_bucket(optimizer, index));
+    if (!work->progress[index].is_summed)
+      TRY(reduce(optimizer, index, optimizer->batch.agreed.travels_as_float32));
+  }
+  for (size_t i = 0; i < work->gpu->area_count; i++)
+    TRY(gpu_order(gpu, gpu->transport->stream, work->gpu->areas[i].stream));
+  /* The backward pass may read the weights after its last gradient is ready. */
+  return gpu_order(gpu, gpu->transport->stream, optimizer->stream);
+}
+
+/* ---- The update. */
+
+static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op,
+                                   stream_handle stream) {
+  const gpu_workspace *work = optimizer->work.gpu;
+  for (int type = 0; type < TRAINED_TYPES; type++)
+    TRY(launch_locally(optimizer, op, work->held_cuts[type], work->held_cuts[type + 1],
+                       (halay_dtype)type, stream));
+  return HALAY_OK;
+}
+
+static halay_status copy_to_host(const halay_optimizer *optimizer, void *pinned, const void *from,
+                                 size_t bytes, event_handle copied) {
+  const gpu_device *device = optimizer->context->gpu->device;
+  TRY(device->copy(device, pinned, from, bytes, update_stream(optimizer)));
+  return device->record(device, copied, update_stream(optimizer));
+}
+
+/* The copy includes the record of non-finite values, up to the step before. */
+static halay_status copy_clip_result(const halay_optimizer *optimizer) {
+  const gpu_workspace *work = optimizer->work.gpu;
+  return copy_to_host(optimizer, &work->pinned->clip_result, work->tables.scalars,
+                      sizeof(kernel_scalars), work->clip_result_copied);
+}
+
+/* The upload leaves out the record of non-finite values, which lasts from step to step. */
+static halay_status begin_update(halay_optimizer *optimizer) {
+  const workspace *work = &optimizer->work;
+  size_t skipped = sizeof(kernel_non_finite);
+  size_t bytes = step_tables_bytes(work->tables.tensor_count, work->coefficient_count);
+  TRY(gpu_upload(optimizer->context->gpu, (char *)work->gpu->tables.scalars + skipped,
+                 (char *)work->tables.scalars + skipped, bytes - skipped,
+                 update_stream(optimizer)));
+  if (needs_norm_pass(optimizer) || optimizer->steps.applied % STEPS_BETWEEN_COPIES != 0)
+    return HALAY_OK;
+  return copy_clip_result(optimizer);
+}
+
+/* An update does nothing if an NCCL call before it was aborted, since its sums would be partial. */
+static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
+  const gpu_workspace *work = optimizer->work.gpu;
+  if (work->abort_flag && optimizes(op))
+    TRY(watchdog_copy_abort_flag(work->gpu->watchdog, work->abort_flag, update_stream(optimizer)));
+  return launch_on_held(optimizer, op, update_stream(optimizer));
+}
+
+static halay_status run_global_step(halay_optimizer *optimizer, kernel_op op) {
+  const plan *planned = &optimizer->layout.plan;
+  span norms = {optimizer->work.gpu->tables.norms, planned->norm_cuts[planned->ranks]};
+  if (is_sharded(optimizer))
+    TRY(transport_of(optimizer)->allgather(transport_of(optimizer), &norms, 1));
+  TRY(launch_global_step(optimizer, op, update_stream(optimizer)));
+  return op == KERNEL_CLIP ? copy_clip_result(optimizer) : HALAY_OK;
+}
+
+/* ---- The new weights. */
+
+/* A group of allgathers pays NCCL's latency once, but cannot overlap the forward pass. */
+static size_t end_of_group(const halay_optimizer *optimizer, size_t first) {
+  size_t end = first + 1;
+  if (optimizer->batch.agreed.overlaps_forward || !bucket_allgathers_in_place(optimizer, first))
+    return end;
+  while (end < optimizer->layout.plan.bucket_count && end - first < MAX_SPANS &&
+         bucket_allgathers_in_place(optimizer, end))
+    end++;
+  return end;
+}
+
+static halay_status allgather_weights(halay_optimizer *optimizer) {
+  gpu_workspace *work = optimizer->work.gpu;
+  for (size_t i = 0; i < work->area_count; i++)
+    TRY(gpu_order(work->gpu, work->areas[i].stream, update_stream(optimizer)));
+  for (size_t first = 0, end = 0; first < work->bucket_count; first = end) {
+    end = end_of_group(optimizer, first);
+    TRY(bucket_allgather(optimizer, first, end));
+  }
+  work->first_unawaited_bucket = 0;
+  return HALAY_OK;
+}
+
+static halay_status end_update(halay_optimizer *optimizer, bool applies) {
+  const gpu_workspace *work = optimizer->work.gpu;
+  if (applies) TRY(replica_checksum_launch(optimizer, update_stream(optimizer)));
+  if (optimizer->work.has_checksum)
+    TRY(copy_to_host(optimizer, &work->pinned->checksum, &work->tables.scalars->checksum,
+                     sizeof(uint32_t), work->checksum_copied));
+  /* From here on the program's stream may use the gradients, the state and the tables again. */
+  TRY(gpu_order(work->gpu, optimizer->stream, update_stream(optimizer)));
+  return applies && is_sharded(optimizer) ? allgather_weights(optimizer) : HALAY_OK;
+}
+
+static halay_status await_weights(halay_optimizer *optimizer, size_t end) {
+  gpu_workspace *work = optimizer->work.gpu;
+  const gpu_device *device = optimizer->context->gpu->device;
+  while (work && work->first_unawaited_bucket < work->bucket_count &&
+         optimizer->layout.plan.buckets[work->first_unawaited_bucket].block_cuts[0] < end)
+    TRY(device->wait(device, optimizer->stream,
+                     work->buckets[work->first_unawaited_bucket++].allgathered));
+  return HALAY_OK;
+}
+
+static bool has_awaited_no_weights(const halay_optimizer *optimizer) {
+  return optimizer->work.gpu->bucket_count > 0 && optimizer->work.gpu->first_unawaited_bucket == 0;
+}
+
+const step_executor gpu_executor = {.only_queues = true,
+                                    .start_reduction = start_reduction,
+                                    .begin_update = begin_update,
+                                    .run_pass = run_pass,
+                                    .run_global_step = run_global_step,
+                                    .end_update = end_update,
+                                    .can_overlap = can_overlap,
+                                    .record_bucket = record_bucket,
+                                    .reduce_early = reduce_early,
+                                    .launch_on_held = launch_on_held,
+                                    .await_weights = await_weights,
+                                    .has_awaited_no_weights = has_awaited_no_weights,
+                                    .wire_type = gpu_wire_type,
+                                    .extend = gpu_workspace_create,
+                                    .end_commit = gpu_workspace_end_commit,
+                                    .release = gpu_workspace_release};

@@ -1,0 +1,21 @@
+/* What the steps so far have done. */
+#ifndef HALAY_RUNTIME_STEP_HISTORY_H
+#define HALAY_RUNTIME_STEP_HISTORY_H
+
+#include "runtime/model/model.h"
+
+typedef struct step_history {
+  int64_t taken, applied;   /* a skipped step is taken but not applied */
+  halay_step_report report; /* of the latest step; all zeros before the first */
+  bool has_unread_clip_result;
+  bool has_joined_ranks; /* in the latest step, until halay_join returns */
+
+  kernel_non_finite non_finite; /* what the host has read of the kernels' record */
+  step_and_tensor reported;     /* the latest of that which this rank has returned as an error */
+} step_history;
+
+static inline void set_update_count(halay_param *param, int64_t count) {
+  param->updates.count = count;
+}
+
+#endif

@@ -1,0 +1,12 @@
+/* Finding the cause, once a dynamic loss scale has skipped too many steps at its floor. */
+#ifndef HALAY_RUNTIME_STEP_LOSS_SCALE_OVERFLOW_H
+#define HALAY_RUNTIME_STEP_LOSS_SCALE_OVERFLOW_H
+
+#include "runtime/optimizer.h"
+
+/* Before a step: fails if one of this rank's gradients is not finite. */
+halay_status overflow_check_own_gradients(halay_optimizer *optimizer);
+/* After it: fails, on all ranks, if it was skipped all the same. */
+halay_status overflow_check_sum(halay_optimizer *optimizer);
+
+#endif

@@ -1,0 +1,129 @@
+/* The public calls that take a step. A rank that has joined still owns its shards, so it takes
+ * every step with the others, from inside halay_join. */
+#include "core/sized_struct.h"
+#include "runtime/memory.h"
+#include "runtime/model/groups.h"
+#include "runtime/step/checks/non_finite.h"
+#include "runtime/step/clip_result.h"
+#include "runtime/step/step.h"
+
+#include <halay/device.h>
+
+static halay_status share_hyperparameters(halay_context *context, halay_optimizer *optimizer) {
+  int leader = first_active_rank(context->comm);
+  const call_header *theirs = &call_headers(context->comm)[leader];
+  halay_status status = HALAY_OK;
+  if (!optimizer || (double)optimizer->model.groups.count != theirs->weight)
+    status = FAIL(
+        HALAY_ERROR_MISMATCH,
+        "halay_step: rank %d steps optimizer %u with %.0f group(s), which this rank does not have",
+        leader, theirs->subject, theirs->weight);
+  if (status == HALAY_OK) status = clip_result_settle(optimizer);
+  TRY(share_status(context->comm, status));
+  loss_scaler *leaders = &context->incoming_scaler;
+  *leaders = optimizer->scaler;
+  TRY(comm_broadcast(context->comm, leaders, sizeof *leaders, leader));
+  /* An active rank keeps its own values, so that the step's header finds any that differ. */
+  if (!optimizer->batch.has_joined) leaders->current = optimizer->scaler.current;
+  scaler_restore(&optimizer->scaler, *leaders);
+  return groups_broadcast(optimizer, leader, optimizer->batch.has_joined);
+}
+
+/* Tells the ranks that have joined which optimizer steps, and gives them its hyperparameters, which
+ * their own loops no longer set. */
+static halay_status send_to_joined_ranks(halay_optimizer *optimizer) {
+  halay_context *context = optimizer->context;
+  TRY(check_call(context->comm, &(call_check){.call = "halay_step",
+                                              .subject = optimizer->number,
+                                              .weight = (double)optimizer->model.groups.count,
+                                              .flags = ADMITS_STAND_BYS}));
+  return share_hyperparameters(context, optimizer);
+}
+
+static halay_status lead_step(halay_optimizer *optimizer, const halay_step_report *report,
+                              bool is_async) {
+  if (engine_has_joined_ranks(optimizer->context->engine)) TRY(send_to_joined_ranks(optimizer));
+  return step_take(optimizer, sized_struct_check("halay_step_report", report), is_async);
+}
+
+static halay_status write_report(halay_optimizer *optimizer, halay_step_report *report) {
+  if (!report) return HALAY_OK;
+  TRY(clip_result_await(optimizer));
+  sized_struct_write(report, &optimizer->steps.report, sizeof optimizer->steps.report);
+  return non_finite_report_dropped(optimizer);
+}
+
+static halay_status step_and_report(halay_optimizer *optimizer, halay_step_report *report,
+                                    bool is_async) {
+  op_engine *engine = optimizer->context->engine;
+  TRY(engine_begin_exclusive_call(engine, "halay_step"));
+  TRY(engine_end_exclusive_call(engine, lead_step(optimizer, report, is_async)));
+  return write_report(optimizer, report);
+}
+
+halay_status halay_step_async(halay_optimizer *optimizer, halay_step_report *report) {
+  REQUIRE(optimizer);
+  return step_and_report(optimizer, report, true);
+}
+
+halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {
+  REQUIRE(optimizer);
+  halay_status status = step_and_report(optimizer, report, false);
+  if (status == HALAY_OK || status == HALAY_ERROR_NOT_FINITE) TRY(memory_await_weights(optimizer));
+  return status;
+}
+
+halay_status halay_last_step_report(halay_optimizer *optimizer, halay_step_report *report) {
+  REQUIRE(optimizer);
+  REQUIRE(report);
+  TRY(sized_struct_check("halay_step_report", report));
+  TRY(context_begin_call(optimizer->context, __func__));
+  if (optimizer->steps.report.size == 0)
+    return FAIL(HALAY_ERROR_ORDER, "%s: there has been no step", __func__);
+  return write_report(optimizer, report);
+}
+
+static halay_optimizer *find_optimizer(const halay_context *context, uint32_t number) {
+  for (size_t i = 0; i < context->optimizers.count; i++)
+    if (((halay_optimizer *)context->optimizers.items[i])->number == number)
+      return context->optimizers.items[i];
+  return NULL;
+}
+
+/* Any other call fails on all ranks, since the headers differ. */
+static halay_status take_part_in_turn(void *argument) {
+  halay_context *context = argument;
+  TRY(check_call(context->comm, &(call_check){.call = "halay_join", .flags = STANDS_BY}));
+  halay_optimizer *optimizer = find_optimizer(
+      context, call_headers(context->comm)[first_active_rank(context->comm)].subject);
+  this_thread()->call = "halay_step";
+  if (!optimizer) return share_hyperparameters(context, NULL);
+  batch_set_joined(&optimizer->batch, true);
+  halay_status status = share_hyperparameters(context, optimizer);
+  if (status == HALAY_OK) status = step_take(optimizer, HALAY_OK, false);
+  batch_set_joined(&optimizer->batch, false);
+  if (status == HALAY_OK || status == HALAY_ERROR_NOT_FINITE) TRY(memory_await_weights(optimizer));
+  return status;
+}
+
+/* A joined rank's steps return to nobody, so here it learns of one that ruined the weights. */
+static halay_status end_join(halay_optimizer *optimizer) {
+  step_and_tensor ruined = optimizer->steps.non_finite.ruined;
+  bool missed_error =
+      optimizer->steps.has_joined_ranks && ruined && ruined == optimizer->steps.reported;
+  optimizer->steps.has_joined_ranks = false;
+  return missed_error ? non_finite_report(optimizer, "halay_join") : HALAY_OK;
+}
+
+halay_status halay_join(halay_context *context, int *last_rank) {
+  REQUIRE(context);
+  for (size_t i = 0; i < context->optimizers.count; i++)
+    TRY(batch_check_empty(&((halay_optimizer *)context->optimizers.items[i])->batch, __func__));
+  TRY(engine_stand_by(context->engine, context->engine->global_set, JOINED, __func__,
+                      take_part_in_turn, context));
+  if (last_rank) *last_rank = context->engine->last_to_join;
+  halay_status status = HALAY_OK;
+  for (size_t i = 0; i < context->optimizers.count; i++)
+    status = first_failure(end_join(context->optimizers.items[i]), status);
+  return status;
+}

@@ -1,0 +1,27 @@
+#include "runtime/step/stop.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stddef.h>
+
+/* A handler belongs to the process, so this count is not a context's. */
+static atomic_uint signals;
+
+static void count_signal(int number) {
+  (void)number;
+  signals++;
+}
+
+void stop_listen_for_signal(stop_request *self) {
+  self->listens_for_signal = true;
+  self->signals_seen = signals;
+  struct sigaction action = {.sa_handler = count_signal, .sa_flags = SA_RESTART};
+  sigaction(SIGUSR1, &action, NULL);
+}
+
+bool stop_poll(stop_request *self) {
+  unsigned count = signals;
+  self->is_requested |= self->listens_for_signal && count != self->signals_seen;
+  self->signals_seen = count;
+  return self->is_requested;
+}
