@@ -30,8 +30,8 @@ def publish(
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">',
         f'<rect {size} fill="white"/>',
     ]
-    for index, (title, figures) in enumerate(rows.items()):
-        times = {label: figures[name] for name, label in labels.items() if name in figures}
+    for index, (title, measured) in enumerate(rows.items()):
+        times = {label: measured[name] for name, label in labels.items() if name in measured}
         corner = f"{index % COLUMNS * PANEL_WIDTH + 8},{index // COLUMNS * height + 4}"
         lines.append(f'<g transform="translate({corner})">{panel(title, times)}</g>')
     (docs / "step.svg").write_text("\n".join([*lines, "</svg>\n"]))

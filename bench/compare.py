@@ -20,7 +20,7 @@ HERE = Path(__file__).resolve().parent
 STEPS = {"bert-base": 10, "resnet50": 20, "many-small": 200}
 PYTORCH_STEPS = {"bert-base": 5, "resnet50": 10, "many-small": 30}
 GPU_STEPS = 50
-NEEDS = {"adamw": ["torch"], "lamb": ["torch", "timm"]}
+REQUIRED_MODULES = {"adamw": ["torch"], "lamb": ["torch", "timm"]}
 # How many times faster than PyTorch a step on CPUs should be.
 TARGETS = {
     ("bert-base", "adamw"): 5,
@@ -43,106 +43,114 @@ BASELINES = {
     "horovod_ms": "Horovod",
 }
 
-Figures = dict[str, float]
+Measurements = dict[str, float]
 
 
-def run(*command: object) -> Figures:
+def run(*command: object) -> Measurements:
     """Returns the fields of the command's last line, such as step_ms=1.5."""
-    words = [str(word) for word in command]
-    finished = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=False)
+    argv = [str(word) for word in command]
+    finished = subprocess.run(argv, stdout=subprocess.PIPE, text=True, check=False)
     if finished.returncode != 0:
-        sys.exit(f"this failed with status {finished.returncode}: {' '.join(words)}")
+        sys.exit(f"this failed with status {finished.returncode}: {' '.join(argv)}")
     last_line = finished.stdout.strip().rpartition("\n")[2]
     return {name: float(value) for name, value in (field.split("=") for field in last_line.split())}
 
 
 def step_command(bench: Path, workload: str, optimizer: str, steps: int) -> list[object]:
-    flags = ["--workload", shapes_of(workload), "--optimizer", optimizer, "--steps", steps]
+    flags = ["--workload", workload_path(workload), "--optimizer", optimizer, "--steps", steps]
     return [bench, "step", *flags]
 
 
-def shapes_of(workload: str) -> Path:
+def workload_path(workload: str) -> Path:
     return HERE / "workloads" / f"{workload}.tsv"
 
 
-def in_horovod(python: Path, task: str, workload: str, steps: int) -> Figures:
-    script = [HERE / "python_rank.py", "horovod", task, shapes_of(workload), steps]
+def run_horovod(python: Path, task: str, workload: str, steps: int) -> Measurements:
+    script = [HERE / "python_rank.py", "horovod", task, workload_path(workload), steps]
     return run(python.with_name("mpirun"), "-np", 2, python, "-W", "ignore", *script)
 
 
-def measure_on_cpus(horovod: Path | None, bench: Path, workload: str, optimizer: str) -> Figures:
-    crowded = ["--oversubscribe"] if len(os.sched_getaffinity(0)) < 2 else []
-    mpirun = ["mpirun", *crowded, "-np", 2]
-    figures = run(*mpirun, *step_command(bench, workload, optimizer, STEPS[workload]))
+def measure_on_cpus(
+    horovod: Path | None, bench: Path, workload: str, optimizer: str
+) -> Measurements:
+    oversubscribe = ["--oversubscribe"] if len(os.sched_getaffinity(0)) < 2 else []
+    mpirun = ["mpirun", *oversubscribe, "-np", 2]
+    measured = run(*mpirun, *step_command(bench, workload, optimizer, STEPS[workload]))
     steps = PYTORCH_STEPS[workload]
-    for flags in ([], ["--zero"]) if all(find_spec(module) for module in NEEDS[optimizer]) else ():
+    for flags in (
+        ([], ["--zero"]) if all(find_spec(module) for module in REQUIRED_MODULES[optimizer]) else ()
+    ):
         with tempfile.TemporaryDirectory() as folder:
-            arguments = [shapes_of(workload), optimizer, steps, f"{folder}/meet", *flags]
-            figures |= run(*mpirun, sys.executable, HERE / "pytorch_step.py", *arguments)
+            arguments = [workload_path(workload), optimizer, steps, f"{folder}/store", *flags]
+            measured |= run(*mpirun, sys.executable, HERE / "pytorch_step.py", *arguments)
     if horovod and optimizer == "adamw":
-        figures["horovod_ms"] = in_horovod(horovod, "step", workload, steps)["ms"]
-    return figures
+        measured["horovod_ms"] = run_horovod(horovod, "step", workload, steps)["ms"]
+    return measured
 
 
-def measure_on_gpu(bench: Path, workload: str, optimizer: str) -> Figures:
-    figures = run(*step_command(bench, workload, optimizer, GPU_STEPS), "--device", "cuda")
+def measure_on_gpu(bench: Path, workload: str, optimizer: str) -> Measurements:
+    measured = run(*step_command(bench, workload, optimizer, GPU_STEPS), "--device", "cuda")
     if find_spec("torch") and import_module("torch").cuda.is_available():
         flags = ["--steps", GPU_STEPS, "--precision", "fp32", "--optimizer", optimizer]
-        script = [HERE / "pytorch_gpu_step.py", shapes_of(workload)]
-        (figures["pytorch_ms"],) = run(sys.executable, *script, *flags).values()
-    return figures
+        script = [HERE / "pytorch_gpu_step.py", workload_path(workload)]
+        (measured["pytorch_ms"],) = run(sys.executable, *script, *flags).values()
+    return measured
 
 
-def beside_step(figures: Figures, name: str) -> str:
-    other = figures.get(name)
-    return f"{float(f'{other:.3g}'):g} ({other / figures['step_ms']:.2f}x)" if other else "not run"
+def time_and_ratio(measured: Measurements, name: str) -> str:
+    other = measured.get(name)
+    return f"{float(f'{other:.3g}'):g} ({other / measured['step_ms']:.2f}x)" if other else "not run"
 
 
-def verdict(target: str, is_met: bool) -> str:
+def target_status(target: str, is_met: bool) -> str:
     return f"{target}: {'met' if is_met else 'missed'}"
 
 
-def cpu_cells(workload: str, optimizer: str, figures: Figures) -> list[str]:
+def cpu_cells(workload: str, optimizer: str, measured: Measurements) -> list[str]:
     target = TARGETS.get((workload, optimizer))
-    outcome = ""
-    if target and "pytorch_ms" in figures:
-        outcome = verdict(
-            f"{target}x PyTorch", figures["pytorch_ms"] >= target * figures["step_ms"]
+    status = ""
+    if target and "pytorch_ms" in measured:
+        status = target_status(
+            f"{target}x PyTorch", measured["pytorch_ms"] >= target * measured["step_ms"]
         )
-    outcomes = [outcome] if outcome else []
+    statuses = [status] if status else []
     if workload == "bert-base":
         limit = MEMCPYS[optimizer]
-        outcomes.append(
-            verdict(f"{limit} memcpys", figures["step_ms"] <= limit * figures["memcpy_ms"])
+        statuses.append(
+            target_status(f"{limit} memcpys", measured["step_ms"] <= limit * measured["memcpy_ms"])
         )
-    share = STEP_BYTES[optimizer] / figures["step_ms"] / (MEMCPY_BYTES / figures["memcpy_ms"])
+    share = STEP_BYTES[optimizer] / measured["step_ms"] / (MEMCPY_BYTES / measured["memcpy_ms"])
     traffic = f"{STEP_BYTES[optimizer]} ({share:.0%})"
-    return [traffic, *(beside_step(figures, name) for name in BASELINES), "; ".join(outcomes)]
+    return [traffic, *(time_and_ratio(measured, name) for name in BASELINES), "; ".join(statuses)]
 
 
-def gpu_cells(workload: str, _optimizer: str, figures: Figures) -> list[str]:
-    share = figures["step_gbps"] / figures["memcpy_gbps"]
-    outcomes = []
+def gpu_cells(workload: str, _optimizer: str, measured: Measurements) -> list[str]:
+    share = measured["step_gbps"] / measured["memcpy_gbps"]
+    statuses = []
     if workload == "bert-base":
-        outcomes.append(verdict(f"{GPU_SHARE_OF_COPY:.0%} of the copy", share >= GPU_SHARE_OF_COPY))
-    if "pytorch_ms" in figures:
-        outcomes.append(verdict("ahead of PyTorch", figures["pytorch_ms"] > figures["step_ms"]))
-    speeds = [f"{figures['step_gbps']:g} ({share:.0%})", f"{figures['memcpy_gbps']:g}"]
-    return [*speeds, beside_step(figures, "pytorch_ms"), "; ".join(outcomes)]
+        statuses.append(
+            target_status(f"{GPU_SHARE_OF_COPY:.0%} of the copy", share >= GPU_SHARE_OF_COPY)
+        )
+    if "pytorch_ms" in measured:
+        statuses.append(
+            target_status("ahead of PyTorch", measured["pytorch_ms"] > measured["step_ms"])
+        )
+    speeds = [f"{measured['step_gbps']:g} ({share:.0%})", f"{measured['memcpy_gbps']:g}"]
+    return [*speeds, time_and_ratio(measured, "pytorch_ms"), "; ".join(statuses)]
 
 
 def print_table(
     arguments: argparse.Namespace,
     columns: list[str],
-    measure: Callable[[Path, str, str], Figures],
-    cells: Callable[[str, str, Figures], list[str]],
-) -> tuple[str, dict[str, Figures]]:
+    measure: Callable[[Path, str, str], Measurements],
+    cells: Callable[[str, str, Measurements], list[str]],
+) -> tuple[str, dict[str, Measurements]]:
     """Also returns the table, and each row's figures."""
     headings = ["model", "optimizer", "Halay", *columns, "target"]
     lines, rows = [f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}"], {}
     print(f"\n{lines[0]}", flush=True)
     for workload in arguments.workload or STEPS:
-        for optimizer in NEEDS:
+        for optimizer in REQUIRED_MODULES:
             runs = [measure(arguments.bench, workload, optimizer) for _ in range(arguments.rounds)]
             medians = {
                 name: statistics.median(one[name] for one in runs if name in one)
@@ -179,7 +187,7 @@ def main() -> None:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    if missing := [module for module in NEEDS["lamb"] if not find_spec(module)]:
+    if missing := [module for module in REQUIRED_MODULES["lamb"] if not find_spec(module)]:
         print(f"To add PyTorch: {sys.executable} -m pip install {' '.join(missing)}")
     if arguments.device != "cuda":
         print("Milliseconds a step on 2 CPU ranks; in brackets, that time over Halay's.")

@@ -18,23 +18,23 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "examples/python"))
 from finetune_gpt2 import make_parser, read_rows, train
 
 
-def watch_memory(samples: list[float], stop: threading.Event) -> None:
+def sample_memory(samples: list[float], stop: threading.Event) -> None:
     """Shared pages count in equal parts for the processes that map them."""
     while not stop.wait(0.02):
         fields = Path("/proc/self/smaps_rollup").read_text().split()
         samples.append(int(fields[fields.index("Pss:") + 1]) / 1024)
 
 
-def with_ddp(model: Any, lr: float, meeting: Path) -> tuple[Any, torch.optim.Optimizer]:
+def with_ddp(model: Any, lr: float, store: Path) -> tuple[Any, torch.optim.Optimizer]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", meeting.as_uri(), rank=hvd.rank(), world_size=hvd.size())
+    dist.init_process_group("gloo", store.as_uri(), rank=hvd.rank(), world_size=hvd.size())
     wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     return wrapped, torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
 
 
 def main() -> None:
     parser = make_parser()
-    parser.add_argument("--ddp", type=Path, metavar="MEETING_FILE")
+    parser.add_argument("--ddp", type=Path, metavar="STORE_FILE")
     parser.add_argument("--memory", action="store_true", help="sample it, which costs time")
     arguments = parser.parse_args()
     hvd.init(device="cpu")
@@ -42,7 +42,7 @@ def main() -> None:
     rows = read_rows(arguments)
     samples, stop = [0.0], threading.Event()
     if arguments.memory:
-        threading.Thread(target=watch_memory, args=(samples, stop)).start()
+        threading.Thread(target=sample_memory, args=(samples, stop)).start()
     model = AutoModelForCausalLM.from_pretrained(arguments.model).train()
     if arguments.ddp:
         model, optimizer = with_ddp(model, arguments.lr, arguments.ddp)

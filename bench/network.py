@@ -12,7 +12,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from compare import HERE, verdict
+from compare import HERE, target_status
 
 PROGRAMS = HERE.parent / "build/bin"
 WORKLOAD = HERE / "workloads/resnet50.tsv"
@@ -28,11 +28,11 @@ exit 1
 """
 
 
-def across(hosts: list[str], ranks_each: int, *command: object) -> str:
+def run_on_hosts(hosts: list[str], ranks_each: int, *command: object) -> str:
     slots = ",".join(f"{host}:{ranks_each}" for host in hosts)
-    words = [PROGRAMS / "halayrun", "-H", slots, "--no-tag-output", *command]
+    argv = [PROGRAMS / "halayrun", "-H", slots, "--no-tag-output", *command]
     finished = subprocess.run(
-        list(map(str, words)),
+        list(map(str, argv)),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         text=True,
@@ -58,10 +58,10 @@ def main() -> None:
 
     def bench(*flags: object) -> tuple[str, dict[str, float]]:
         step = [PROGRAMS / "halay-bench", "step", "--workload", WORKLOAD]
-        output = across(hosts, ranks, *step, "--steps", arguments.steps, *flags)
+        output = run_on_hosts(hosts, ranks, *step, "--steps", arguments.steps, *flags)
         return output, milliseconds(output)
 
-    report = json.loads(across(hosts, 1, "sh", "-c", IPERF, "sh", hosts[1]))
+    report = json.loads(run_on_hosts(hosts, 1, "sh", "-c", IPERF, "sh", hosts[1]))
     link = report["end"]["sum_received"]["bits_per_second"]
     output, plain = bench()
     bits = 32 * int(re.findall(r"(\d+) parameter", output)[0])
@@ -69,22 +69,25 @@ def main() -> None:
     print(f"iperf3 carries {link / 1e9:.3f} Gbit/s one way")
     print(
         f"the step takes {plain['step']:.0f} ms, at {share:.0%} of that;",
-        verdict("90%", share >= 0.9),
+        target_status("90%", share >= 0.9),
     )
     peers = {"MPI_Allreduce and an update": plain["plain"]}
     if find_spec("torch"):
         with tempfile.TemporaryDirectory(dir=PROGRAMS) as folder:
             script = [sys.executable, HERE / "pytorch_step.py", WORKLOAD, "adamw", arguments.steps]
-            meeting = [Path(folder) / "meeting", "--interface", arguments.interface]
-            peers["PyTorch"] = milliseconds(across(hosts, ranks, *script, *meeting))["pytorch"]
+            store = [Path(folder) / "store", "--interface", arguments.interface]
+            peers["PyTorch"] = milliseconds(run_on_hosts(hosts, ranks, *script, *store))["pytorch"]
     else:
         print(f"To add PyTorch: {sys.executable} -m pip install torch")
     for name, time in peers.items():
-        print(f"{name} takes {time:.0f} ms;", verdict("ahead of it", time > plain["step"]))
+        print(f"{name} takes {time:.0f} ms;", target_status("ahead of it", time > plain["step"]))
 
-    _, narrow = bench("--precision", "bf16", "--compression", "bf16")
-    ratio = narrow["step"] / narrow["fp32"]
-    print(f"bfloat16 takes {narrow['step']:.0f} ms, or {ratio:.0%};", verdict("55%", ratio <= 0.55))
+    _, bf16 = bench("--precision", "bf16", "--compression", "bf16")
+    ratio = bf16["step"] / bf16["fp32"]
+    print(
+        f"bfloat16 takes {bf16['step']:.0f} ms, or {ratio:.0%};",
+        target_status("55%", ratio <= 0.55),
+    )
 
     # Only the gradients can travel early, and they are half of the traffic.
     _, times = bench("--backward-ms", plain["step"] / 2)
@@ -93,7 +96,7 @@ def main() -> None:
     print(
         f"a backward pass of {backward:.0f} ms and the step take {times['serial']:.0f} ms, or",
         f"{times['overlapped']:.0f} overlapped, which hides {hidden:.0%};",
-        verdict("80%", hidden >= 0.8),
+        target_status("80%", hidden >= 0.8),
     )
 
 

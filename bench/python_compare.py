@@ -8,57 +8,67 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from compare import HERE, STEPS, Figures, in_horovod, run, shapes_of, step_command, verdict
+from compare import (
+    HERE,
+    STEPS,
+    Measurements,
+    run_horovod,
+    run,
+    workload_path,
+    step_command,
+    target_status,
+)
 
 PROGRAMS = HERE.parent / "build/bin"
 LAUNCH = [PROGRAMS / "halayrun", "-np", 2, "--no-tag-output"]
 
 
-def in_turns(rounds: int, *contenders: Callable[[], Figures]) -> list[Figures]:
-    runs = [[contender() for contender in contenders] for _ in range(rounds)]
+def interleaved_medians(rounds: int, *variants: Callable[[], Measurements]) -> list[Measurements]:
+    runs = [[variant() for variant in variants] for _ in range(rounds)]
     return [
         {name: statistics.median(one[name] for one in own) for name in own[0]} for own in zip(*runs)
     ]
 
 
-def from_python(task: str, workload: str, horovods_python: Path | None = None) -> Figures:
+def time_python(task: str, workload: str, horovod_python: Path | None = None) -> Measurements:
     steps = min(STEPS[workload], 50)
-    if horovods_python:
-        return in_horovod(horovods_python, task, workload, steps)
-    script = [HERE / "python_rank.py", "halay", task, shapes_of(workload), steps]
+    if horovod_python:
+        return run_horovod(horovod_python, task, workload, steps)
+    script = [HERE / "python_rank.py", "halay", task, workload_path(workload), steps]
     return run(*LAUNCH, sys.executable, *script)
 
 
 def compare_steps(rounds: int) -> None:
     command = step_command(PROGRAMS / "halay-bench", "bert-base", "adamw", STEPS["bert-base"])
-    ours, plain = in_turns(
+    ours, plain = interleaved_medians(
         rounds,
-        partial(from_python, "step", "bert-base"),
+        partial(time_python, "step", "bert-base"),
         partial(run, *LAUNCH, *command, "--no-baselines"),
     )
     ratio = ours["ms"] / plain["step_ms"]
     print(
         f"bert-base's fused step takes {ours['ms']:.1f} ms, or {ratio:.2f}x halay-bench's;",
-        verdict("1.15x", ratio <= 1.15),
+        target_status("1.15x", ratio <= 1.15),
     )
 
 
-def compare_allreduces(rounds: int, horovods_python: Path) -> None:
+def compare_allreduces(rounds: int, horovod_python: Path) -> None:
     for workload, target in (("bert-base", 5), ("many-small", 2)):
-        measure = partial(from_python, "allreduce", workload)
+        measure = partial(time_python, "allreduce", workload)
         ours, theirs = (
-            one["ms"] for one in in_turns(rounds, measure, partial(measure, horovods_python))
+            one["ms"]
+            for one in interleaved_medians(rounds, measure, partial(measure, horovod_python))
         )
         print(
             f"{workload} by name takes {ours:.1f} ms, and {theirs:.1f} in Horovod,",
             f"or {theirs / ours:.2f}x;",
-            verdict(f"{target}x", theirs >= target * ours),
+            target_status(f"{target}x", theirs >= target * ours),
         )
 
 
-def finetune(text: Path, with_ddp: bool, *flags: object) -> Figures:
+def finetune(text: Path, with_ddp: bool, *flags: object) -> Measurements:
     with tempfile.TemporaryDirectory() as folder:
-        peer = ["--ddp", Path(folder) / "meeting"] if with_ddp else []
+        peer = ["--ddp", Path(folder) / "store"] if with_ddp else []
         return run(*LAUNCH, sys.executable, HERE / "finetune_rank.py", text, *peer, *flags)
 
 
@@ -67,17 +77,18 @@ def compare_finetuning(text: Path) -> None:
     gap = max(abs(ours[name] - theirs[name]) for name in ours if name.startswith("loss"))
     ratio = theirs["ms"] / ours["ms"]
     print(
-        f"distilgpt2's losses differ from DDP's by up to {gap:.1e};", verdict("1e-3", gap <= 1e-3)
+        f"distilgpt2's losses differ from DDP's by up to {gap:.1e};",
+        target_status("1e-3", gap <= 1e-3),
     )
     print(
         f"an iteration takes {ours['ms']:.0f} ms, and {theirs['ms']:.0f} with DDP,",
         f"or {ratio:.2f}x;",
-        verdict("1.15x", ratio >= 1.15),
+        target_status("1.15x", ratio >= 1.15),
     )
     own, peers = (finetune(text, ddp, "--memory", "--steps", 4)["pss_mib"] for ddp in (False, True))
     print(
         f"the ranks' peaks of PSS add up to {own:.0f} MiB, and {peers:.0f} with DDP;",
-        verdict("lower", own < peers),
+        target_status("lower", own < peers),
     )
 
 

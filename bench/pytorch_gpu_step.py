@@ -66,11 +66,11 @@ def make_step(
     update = ForeachLamb(masters).step if name == "lamb" else make_optimizer(name, masters).step
     if dtype == torch.float32:
         return update
-    wide_grads = grads_of(masters)
-    weights, grads = ([one.to(dtype) for one in tensors] for tensors in (masters, wide_grads))
+    fp32_grads = grads_of(masters)
+    weights, grads = ([one.to(dtype) for one in tensors] for tensors in (masters, fp32_grads))
 
     def step() -> None:
-        torch._foreach_copy_(wide_grads, grads)
+        torch._foreach_copy_(fp32_grads, grads)
         update()
         torch._foreach_copy_(weights, masters)
 

@@ -22,16 +22,18 @@ WARM_UP_STEPS = 2
 def make_optimizer(
     name: str, params: list[torch.Tensor], is_sharded: bool = False
 ) -> torch.optim.Optimizer:
-    kind: type[torch.optim.Optimizer] = torch.optim.AdamW
+    optimizer_class: type[torch.optim.Optimizer] = torch.optim.AdamW
     options: dict[str, Any] = {"lr": 1e-3, "weight_decay": 0.01}
     if name == "lamb":
-        kind = import_module("timm.optim").Lamb
+        optimizer_class = import_module("timm.optim").Lamb
     options |= {"fused": True} if name == "adamw" else {"max_grad_norm": None}
     if not is_sharded:
-        return kind(params, **options)
+        return optimizer_class(params, **options)
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    return ZeroRedundancyOptimizer(params, kind, parameters_as_bucket_view=True, **options)
+    return ZeroRedundancyOptimizer(
+        params, optimizer_class, parameters_as_bucket_view=True, **options
+    )
 
 
 def read_shapes(workload: Path) -> list[list[int]]:
@@ -76,7 +78,7 @@ def main() -> None:
     parser.add_argument("workload", type=Path)
     parser.add_argument("optimizer", choices=["adamw", "lamb"])
     parser.add_argument("steps", type=int)
-    parser.add_argument("meeting_file", type=Path)
+    parser.add_argument("store_file", type=Path)
     parser.add_argument("--interface", default="lo")
     parser.add_argument("--zero", action="store_true", help="use ZeroRedundancyOptimizer")
     arguments = parser.parse_args()
@@ -86,7 +88,7 @@ def main() -> None:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     dist.init_process_group(
         "gloo",
-        init_method=arguments.meeting_file.as_uri(),
+        init_method=arguments.store_file.as_uri(),
         rank=int(os.environ["OMPI_COMM_WORLD_RANK"]),
         world_size=int(os.environ["OMPI_COMM_WORLD_SIZE"]),
     )

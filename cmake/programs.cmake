@@ -22,13 +22,13 @@ target_link_libraries(train_objects PUBLIC halay_cli BLAS::BLAS ZLIB::ZLIB ${CMA
 add_executable(halay-train)
 target_link_libraries(halay-train PRIVATE train_objects halay ${HALAY_CUDA_RUNTIME})
 
-file(GLOB sources CONFIGURE_DEPENDS bench/*.c)
+file(GLOB sources CONFIGURE_DEPENDS bench/c/*.c)
 add_library(bench_objects OBJECT ${sources})
 target_link_libraries(bench_objects PUBLIC halay_cli MPI::MPI_C ${CMAKE_DL_LIBS} m)
 add_executable(halay-bench)
 target_link_libraries(halay-bench PRIVATE bench_objects halay ${HALAY_CUDA_RUNTIME})
 # This baseline has no bits to keep, so the compiler may do all it can with it.
-set_source_files_properties(bench/flat_loop_contender.c PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(bench/c/flat_loop.c PROPERTIES COMPILE_OPTIONS
   "-fassociative-math;-fno-signed-zeros;-fno-trapping-math;-ffp-contract=fast")
 
 set_target_properties(halay-train halay-bench PROPERTIES

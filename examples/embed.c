@@ -10,12 +10,12 @@ static void check(halay_status status) {
   MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
-static void analyse(MPI_Comm analysts, int simulator) {
+static void analyse(MPI_Comm comm, int source_rank) {
   halay_context *context;
-  check(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(analysts)},
+  check(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(comm)},
                    &context));
   double mean;
-  MPI_Recv(&mean, 1, MPI_DOUBLE, simulator, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  MPI_Recv(&mean, 1, MPI_DOUBLE, source_rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   double peak = mean;
 
   /* This one goes on in the background while the next blocks. */
@@ -32,11 +32,11 @@ static void analyse(MPI_Comm analysts, int simulator) {
 }
 
 int main(int argc, char **argv) {
-  int granted;
+  int provided;
   int rank;
   int size;
   /* With less than this, operations advance only inside Halay's calls. */
-  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &granted);
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   if (size % 2 != 0) check(halay_fail(HALAY_ERROR_ARGUMENT, "this needs an even number of ranks"));

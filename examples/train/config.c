@@ -15,27 +15,27 @@ static int64_t divide_up(int64_t value, int64_t unit) { return (value - 1) / uni
 
 /* A larger batch takes fewer, surer steps: it wants a higher rate, a longer warm-up, more epochs.
  */
-static void fill_in_schedule(config *self) {
-  double growth = (double)self->batch / BASE_BATCH;
+static void fill_in_schedule(train_config *self) {
+  double batch_ratio = (double)self->batch / BASE_BATCH;
   double base_lr = 0.02;
   if (strcmp(self->optimizer, "adamw") == 0) base_lr = 0.002;
   if (strcmp(self->optimizer, "sgd") == 0) base_lr = 0.05;
-  if (self->lr == 0) self->lr = base_lr * pow(growth, growth < 1 ? 0.5 : 0.25);
-  if (self->epochs == 0) self->epochs = lround(BASE_EPOCHS * pow(fmax(growth, 1), 0.25));
+  if (self->lr == 0) self->lr = base_lr * pow(batch_ratio, batch_ratio < 1 ? 0.5 : 0.25);
+  if (self->epochs == 0) self->epochs = lround(BASE_EPOCHS * pow(fmax(batch_ratio, 1), 0.25));
   if (self->warmup_epochs < 0)
-    self->warmup_epochs = lround(fmin(sqrt(fmax(growth, 1)), floor((double)self->epochs / 2)));
+    self->warmup_epochs = lround(fmin(sqrt(fmax(batch_ratio, 1)), floor((double)self->epochs / 2)));
 }
 
-bool config_parse(int argc, char **argv, config *result) {
-  *result = (config){.data = "/usr/share/datasets/fashion-mnist",
-                     .optimizer = "lamb",
-                     .strategy = "sharded",
-                     .device = "auto",
-                     .precision = "fp32",
-                     .curves = "halay-curves",
-                     .batch = BASE_BATCH,
-                     .warmup_epochs = -1,
-                     .stop_after = INT64_MAX};
+bool config_parse(int argc, char **argv, train_config *result) {
+  *result = (train_config){.data = "/usr/share/datasets/fashion-mnist",
+                           .optimizer = "lamb",
+                           .strategy = "sharded",
+                           .device = "auto",
+                           .precision = "fp32",
+                           .curves = "halay-curves",
+                           .batch = BASE_BATCH,
+                           .warmup_epochs = -1,
+                           .stop_after = INT64_MAX};
 
   const flag flags[] = {
       {"data", "DIR", "IDX files, gzipped or not (Debian's Fashion-MNIST)", .text = &result->data},
@@ -75,7 +75,7 @@ bool config_parse(int argc, char **argv, config *result) {
     return refuse("--checkpoint-every needs --checkpoint");
   if (result->allow_change && !result->checkpoint)
     return refuse("--allow-change needs --checkpoint");
-  result->micro_batch_flag = result->micro_batch;
+  result->requested_micro_batch = result->micro_batch;
   if (result->epochs > MAX_EPOCHS) return refuse("--epochs may be at most %d", MAX_EPOCHS);
   if (fnmatch("*@(/|.csv|.svg)", result->curves, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
     return refuse("--curves is '%s', but must be a file name without an ending, such as out/run1",
@@ -87,15 +87,15 @@ bool config_parse(int argc, char **argv, config *result) {
   return true;
 }
 
-bool config_fit(config *self, int ranks, int64_t samples) {
+bool config_choose_micro_batch(train_config *self, int ranks, int64_t samples) {
   if (self->batch > samples)
     return refuse("--batch %" PRId64 " is more than the %" PRId64 " training samples in %s",
                   self->batch, samples, self->data);
   /* With --reproducible, the size of a micro-batch must not depend on the ranks. */
-  int64_t to_cut = self->reproducible ? self->batch : divide_up(self->batch, ranks);
-  int64_t pieces =
-      divide_up(to_cut, self->micro_batch ? self->micro_batch : LARGEST_DEFAULT_MICRO_BATCH);
-  if (self->reproducible && !self->micro_batch) pieces = REPRODUCIBLE_MICRO_BATCHES;
-  self->micro_batch = divide_up(to_cut, pieces);
+  int64_t samples_to_split = self->reproducible ? self->batch : divide_up(self->batch, ranks);
+  int64_t micro_batches = divide_up(
+      samples_to_split, self->micro_batch ? self->micro_batch : LARGEST_DEFAULT_MICRO_BATCH);
+  if (self->reproducible && !self->micro_batch) micro_batches = REPRODUCIBLE_MICRO_BATCHES;
+  self->micro_batch = divide_up(samples_to_split, micro_batches);
   return true;
 }

@@ -5,18 +5,19 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef struct config {
+typedef struct train_config {
   const char *data, *optimizer, *strategy, *device, *precision, *curves, *checkpoint, *log_dir;
   int64_t batch, micro_batch, epochs, warmup_epochs, seed, stop_after, checkpoint_every;
   const char *allow_change; /* names, with commas between */
-  int64_t micro_batch_flag; /* as given, or 0; config_fit leaves this as it is */
+  int64_t
+      requested_micro_batch; /* as given, or 0; config_choose_micro_batch leaves this as it is */
   double lr;
   bool reproducible;
-} config;
+} train_config;
 
 /* Both return false with the reason in halay_last_error(). */
-bool config_parse(int argc, char **argv, config *result);
+bool config_parse(int argc, char **argv, train_config *result);
 /* Settles the size of a micro-batch. */
-bool config_fit(config *self, int ranks, int64_t samples);
+bool config_choose_micro_batch(train_config *self, int ranks, int64_t samples);
 
 #endif

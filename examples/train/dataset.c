@@ -29,7 +29,7 @@ static bool is_archive_of(const char *archive, const char *plain) {
 }
 
 /* A file that lies beside its own archive is taken; any other pair is ambiguous. */
-static bool consider(char path[PATH_BYTES], const char *candidate) {
+static bool take_candidate(char path[PATH_BYTES], const char *candidate) {
   if (is_archive_of(candidate, path)) return true;
   if (path[0] && !is_archive_of(path, candidate))
     return refuse("both %s and %s could be meant; keep one data set in a folder", path, candidate);
@@ -46,18 +46,18 @@ static bool search(const char *folder, bool is_test, const char *content, char p
     return refuse("cannot open the data folder %s: %s; --data takes a folder of IDX files, by "
                   "default that of Debian's dataset-fashion-mnist",
                   folder, strerror(errno));
-  bool is_clear = true;
-  for (const struct dirent *entry; is_clear && (entry = readdir(listing));) {
+  bool is_unambiguous = true;
+  for (const struct dirent *entry; is_unambiguous && (entry = readdir(listing));) {
     char candidate[PATH_BYTES];
     struct stat info;
     if (snprintf(candidate, sizeof candidate, "%s/%s", folder, entry->d_name) >= PATH_BYTES)
       continue;
     if (!is_named_like(entry->d_name, is_test, content) || stat(candidate, &info) != 0) continue;
-    if (S_ISREG(info.st_mode)) is_clear = consider(path, candidate);
+    if (S_ISREG(info.st_mode)) is_unambiguous = take_candidate(path, candidate);
     if (S_ISDIR(info.st_mode) && inner) memcpy(inner, candidate, sizeof candidate);
   }
   closedir(listing);
-  return is_clear;
+  return is_unambiguous;
 }
 
 static bool find_file(const char *folder, bool is_test, const char *content,
@@ -106,7 +106,7 @@ static void measure_pixels(dataset *self) {
   self->deviation = (float)sqrt(fmax((double)squares / (double)count - mean * mean, 1));
 }
 
-static uint64_t digest_split(const split *part, uint64_t so_far) {
+static uint64_t checksum_split(const split *part, uint64_t so_far) {
   so_far = crc32_z(so_far, part->images.bytes, part->images.count * part->images.item_bytes);
   return crc32_z(so_far, part->labels.bytes, part->labels.count);
 }
@@ -118,18 +118,18 @@ bool dataset_load(const char *folder, dataset *result) {
   if (!load_split(folder, false, &train, &result->train) ||
       !load_split(folder, true, &test, &result->test))
     return false;
-  const uint32_t *seen = result->train.images.shape;
-  const uint32_t *asked = result->test.images.shape;
-  if (seen[1] != asked[1] || seen[2] != asked[2])
-    return refuse("%s has %ux%u images, but %s has %ux%u", test.images, asked[1], asked[2],
-                  train.images, seen[1], seen[2]);
+  const uint32_t *train_shape = result->train.images.shape;
+  const uint32_t *test_shape = result->test.images.shape;
+  if (train_shape[1] != test_shape[1] || train_shape[2] != test_shape[2])
+    return refuse("%s has %ux%u images, but %s has %ux%u", test.images, test_shape[1],
+                  test_shape[2], train.images, train_shape[1], train_shape[2]);
   result->pixels = (int)result->train.images.item_bytes;
   result->classes = largest_label(&result->train) + 1;
   if (largest_label(&result->test) >= result->classes)
     return refuse("%s has the label %d, but those in %s end at %d", test.labels,
                   largest_label(&result->test), train.labels, result->classes - 1);
   measure_pixels(result);
-  result->digest = digest_split(&result->test, digest_split(&result->train, 0));
+  result->checksum = checksum_split(&result->test, checksum_split(&result->train, 0));
   return true;
 }
 

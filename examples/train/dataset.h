@@ -12,7 +12,7 @@ typedef struct dataset {
   split train, test;
   int pixels, classes;
   float mean, deviation; /* of the training pixels */
-  uint64_t digest;       /* the CRC-32 of all images and labels */
+  uint64_t checksum;     /* the CRC-32 of all images and labels */
 } dataset;
 
 /* Returns false with the reason, which names the file, in halay_last_error(). */

@@ -1,8 +1,8 @@
-/* The parts of arithmetic.h that cuBLAS does not have. */
+/* The parts of device_ops.h that cuBLAS does not have. */
 #ifndef HALAY_TRAIN_GPU_KERNELS_H
 #define HALAY_TRAIN_GPU_KERNELS_H
 
-#include "examples/train/judge.h"
+#include "examples/train/loss.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -13,8 +13,8 @@ void gpu_load_kernels(void);
 
 void gpu_repeat_row(float *rows, const float *row, int count, int width);
 void gpu_sum_rows(float *sum, const float *rows, int count, int width);
-void gpu_gate(float *values, const float *gates, size_t length);
-void gpu_judge(judging batch);
+void gpu_relu_mask(float *values, const float *activations, size_t length);
+void gpu_cross_entropy(loss_args batch);
 
 #ifdef __cplusplus
 }

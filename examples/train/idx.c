@@ -66,14 +66,14 @@ static bool read_header(gzFile file, const char *path, int dimensions, idx_file 
 static bool read_body(gzFile file, const char *path, idx_file *result) {
   size_t promised = result->count * result->item_bytes;
   size_t got = 0;
-  for (size_t room = 0; got == room && got <= promised;) {
-    room = room ? 2 * room : FIRST_BUFFER_BYTES;
+  for (size_t capacity = 0; got == capacity && got <= promised;) {
+    capacity = capacity ? 2 * capacity : FIRST_BUFFER_BYTES;
     /* Asking for one byte more makes zlib reach, and check, the end of the stream. */
-    if (room > promised) room = promised + 1;
-    uint8_t *larger = realloc(result->bytes, room);
+    if (capacity > promised) capacity = promised + 1;
+    uint8_t *larger = realloc(result->bytes, capacity);
     if (!larger) return refuse("out of memory for the %zu bytes of %s", promised, path);
     result->bytes = larger;
-    got += read_bytes(file, larger + got, room - got);
+    got += read_bytes(file, larger + got, capacity - got);
   }
   if (!check_stream(file, path)) return false;
   if (got < promised)

@@ -20,7 +20,7 @@ static void forward(run *self, const split *from, const int64_t *samples, int64_
 /* Cuts this rank's share into micro-batches, and leaves its gradients with Halay. An empty share
  * still takes one pass, which writes zeros. */
 static void compute_gradients(run *self, const halay_batch *batch) {
-  int64_t size = self->settings.micro_batch;
+  int64_t size = self->config.micro_batch;
   for (int64_t first = 0; first == 0 || first < batch->count; first += size) {
     bool is_last = first + size >= batch->count;
     int64_t count = is_last ? batch->count - first : size;
@@ -32,8 +32,8 @@ static void compute_gradients(run *self, const halay_batch *batch) {
 }
 
 /* With its weight, so that the mean over ranks is the mean over samples. */
-static void log_score(run *self, metric loss, metric accuracy) {
-  score total = network_take_score(&self->model);
+static void log_metrics(run *self, metric loss, metric accuracy) {
+  metric_sums total = network_take_metrics(&self->model);
   double samples = (double)self->unlogged_samples;
   check(halay_logs_add(self->logs, metric_names[loss], total.loss / samples, samples));
   check(halay_logs_add(self->logs, metric_names[accuracy], total.correct / samples, samples));
@@ -44,19 +44,19 @@ typedef struct epoch_times {
   double compute_seconds, step_seconds;
 } epoch_times;
 
-static void log_times_and_score(run *self, const epoch_times *times) {
-  log_score(self, TRAIN_LOSS, TRAIN_ACCURACY);
+static void log_train_metrics(run *self, const epoch_times *times) {
+  log_metrics(self, TRAIN_LOSS, TRAIN_ACCURACY);
   check(halay_logs_set(self->logs, metric_names[COMPUTE_SECONDS], times->compute_seconds));
   check(halay_logs_set(self->logs, metric_names[STEP_SECONDS], times->step_seconds));
 }
 
 static bool is_stopping(const run *self) {
   return halay_should_stop(self->optimizer) ||
-         halay_optimizer_steps_taken(self->optimizer) >= self->settings.stop_after;
+         halay_optimizer_steps_taken(self->optimizer) >= self->config.stop_after;
 }
 
 static void train_epoch(run *self) {
-  const config *settings = &self->settings;
+  const train_config *config = &self->config;
   epoch_times times = {0};
   halay_logs_clear(self->logs);
 
@@ -65,7 +65,7 @@ static void train_epoch(run *self) {
     if (batch.global_count == 0) break;
     check(halay_on_batch_begin(self->callbacks, batch.index));
     int64_t step = halay_optimizer_steps_taken(self->optimizer) + 1;
-    if (step == settings->stop_after) check(halay_request_stop(self->optimizer));
+    if (step == config->stop_after) check(halay_request_stop(self->optimizer));
     stopwatch watch = stopwatch_start();
     compute_gradients(self, &batch);
     times.compute_seconds += stopwatch_lap(&watch);
@@ -73,11 +73,11 @@ static void train_epoch(run *self) {
     times.step_seconds += stopwatch_lap(&watch);
     bool is_due = self->checkpoints && halay_checkpoints_is_due(self->checkpoints);
     /* A checkpoint holds the epoch's logs so far. */
-    if (is_due || is_stopping(self)) log_times_and_score(self, &times);
+    if (is_due || is_stopping(self)) log_train_metrics(self, &times);
     check(halay_on_batch_end(self->callbacks, self->logs));
   }
   /* If a resumed epoch had no batch left, the saved logs stand. */
-  if (times.step_seconds > 0) log_times_and_score(self, &times);
+  if (times.step_seconds > 0) log_train_metrics(self, &times);
 }
 
 /* Returns whether the loss is finite. */
@@ -86,7 +86,7 @@ static bool evaluate(run *self) {
   for (check(halay_sampler_next(self->test_sampler, &batch)); batch.global_count > 0;
        check(halay_sampler_next(self->test_sampler, &batch)))
     forward(self, &self->data.test, batch.samples, batch.count);
-  log_score(self, TEST_LOSS, TEST_ACCURACY);
+  log_metrics(self, TEST_LOSS, TEST_ACCURACY);
   double loss = 0;
   check(halay_logs_average(self->context, self->logs));
   check(halay_logs_get(self->logs, metric_names[TEST_LOSS], &loss));
@@ -98,7 +98,7 @@ static void train(run *self) {
                      .steps_per_epoch = halay_sampler_steps_per_epoch(self->train_sampler)};
   check(halay_on_train_begin(self->callbacks, &loop));
   for (int64_t epoch = halay_sampler_epoch(self->train_sampler);
-       epoch < self->settings.epochs && !is_stopping(self); epoch++) {
+       epoch < self->config.epochs && !is_stopping(self); epoch++) {
     check(halay_on_epoch_begin(self->callbacks, epoch));
     train_epoch(self);
     check_all(self->context, evaluate(self) || refuse("the loss is not finite after epoch %" PRId64
@@ -112,11 +112,11 @@ static void train(run *self) {
   check_all(self->context, !self->reporter || reporter_finish(self->reporter));
 }
 
-static void print_plan(const run *self) {
-  const config *settings = &self->settings;
+static void print_config(const run *self) {
+  const train_config *config = &self->config;
   printf("%d-512-256-%d network, %zu samples; %s, %s, %s, batch %" PRId64 ", peak rate %.3g\n",
-         self->data.pixels, self->data.classes, self->data.train.images.count, settings->optimizer,
-         settings->strategy, settings->precision, settings->batch, settings->lr);
+         self->data.pixels, self->data.classes, self->data.train.images.count, config->optimizer,
+         config->strategy, config->precision, config->batch, config->lr);
   print_layout(self->context);
   fflush(stdout);
 }
@@ -126,23 +126,23 @@ static void print_result(const run *self, int64_t steps_before, double seconds) 
   int64_t steps = halay_optimizer_steps_taken(self->optimizer);
   check(halay_logs_get(self->logs, metric_names[TEST_ACCURACY], &accuracy));
   print_line(stdout, "%" PRId64 " steps in %.1f s; the curves are in %s.csv and .svg",
-             steps - steps_before, seconds, self->settings.curves);
+             steps - steps_before, seconds, self->config.curves);
   if (self->checkpoints && is_stopping(self))
     print_line(stdout, "stopped after step %" PRId64 ", which is saved in %s", steps,
-               self->settings.checkpoint);
+               self->config.checkpoint);
   printf("test_accuracy=%.4f weights_hash=%016" PRIx64 "\n", accuracy, network_hash(&self->model));
 }
 
 int main(int argc, char **argv) {
   stopwatch watch = stopwatch_start();
   run self = {0};
-  bool is_understood = config_parse(argc, argv, &self.settings);
-  const char *device = is_understood ? self.settings.device : "cpu";
+  bool are_flags_valid = config_parse(argc, argv, &self.config);
+  const char *device = are_flags_valid ? self.config.device : "cpu";
   check(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device}, &self.context));
-  check_all(self.context, is_understood);
+  check_all(self.context, are_flags_valid);
   run_set_up(&self);
   int64_t steps_before = halay_optimizer_steps_taken(self.optimizer);
-  if (self.rank == 0) print_plan(&self);
+  if (self.rank == 0) print_config(&self);
   train(&self);
   if (self.rank == 0) print_result(&self, steps_before, stopwatch_lap(&watch));
   run_free(&self);

@@ -12,44 +12,44 @@
 /* ---- Tensors. */
 
 static tensor add_tensor(const network *self, const char *name, const int64_t *shape, int ndim) {
-  tensor made = {0};
-  check(halay_optimizer_add(self->optimizer, name, self->dtype, shape, ndim, &made.param));
-  if (self->dtype == HALAY_F32) return made;
-  size_t bytes = (size_t)halay_param_length(made.param) * sizeof(float);
-  made.wide_values = self->math->allocate(bytes);
-  made.wide_grad = self->math->allocate(bytes);
-  return made;
+  tensor result = {0};
+  check(halay_optimizer_add(self->optimizer, name, self->dtype, shape, ndim, &result.param));
+  if (self->dtype == HALAY_F32) return result;
+  size_t bytes = (size_t)halay_param_length(result.param) * sizeof(float);
+  result.fp32_values = self->ops->allocate(bytes);
+  result.fp32_grad = self->ops->allocate(bytes);
+  return result;
 }
 
 static void free_tensor(const network *self, tensor one) {
-  self->math->release(one.wide_values);
-  self->math->release(one.wide_grad);
+  self->ops->release(one.fp32_values);
+  self->ops->release(one.fp32_grad);
 }
 
 static float *values_of(tensor one) {
-  return one.wide_values ? one.wide_values : halay_param_data(one.param);
+  return one.fp32_values ? one.fp32_values : halay_param_data(one.param);
 }
 static float *grad_of(tensor one) {
-  return one.wide_grad ? one.wide_grad : halay_param_grad(one.param);
+  return one.fp32_grad ? one.fp32_grad : halay_param_grad(one.param);
 }
 
-static void convert(const network *self, tensor one, void *to, const void *from, bool narrows,
+static void convert(const network *self, tensor one, void *to, const void *from, bool to_16_bit,
                     double scale) {
   int64_t length = halay_param_length(one.param);
   if (to == from) return;
   check(halay_scale(halay_optimizer_context(self->optimizer),
-                    (halay_array){to, length, narrows ? self->dtype : HALAY_F32},
-                    (halay_array){(void *)from, length, narrows ? HALAY_F32 : self->dtype}, scale,
+                    (halay_array){to, length, to_16_bit ? self->dtype : HALAY_F32},
+                    (halay_array){(void *)from, length, to_16_bit ? HALAY_F32 : self->dtype}, scale,
                     NULL));
 }
 
 /* Later layers' weights may still be on their way. */
-static void fetch_values(const network *self, tensor one) {
+static void load_values(const network *self, tensor one) {
   check(halay_param_wait(one.param));
   convert(self, one, values_of(one), halay_param_data(one.param), false, 1);
 }
 
-static void deliver_grad(const network *self, tensor one, bool is_last) {
+static void store_grad(const network *self, tensor one, bool is_last) {
   halay_loss_scale loss = {HALAY_LOSS_SCALE_DEFAULTS};
   check(halay_optimizer_get_loss_scale(self->optimizer, &loss));
   convert(self, one, halay_param_grad(one.param), grad_of(one), true, loss.scale);
@@ -58,25 +58,25 @@ static void deliver_grad(const network *self, tensor one, bool is_last) {
 
 /* ---- The network. */
 
-network network_create(halay_optimizer *optimizer, const arithmetic *math, halay_dtype dtype,
+network network_create(halay_optimizer *optimizer, const device_ops *ops, halay_dtype dtype,
                        int pixels, int classes, int capacity) {
   const int widths[LAYERS + 1] = {pixels, 512, 256, classes};
   size_t rows = (size_t)capacity;
   size_t input_bytes = rows * (size_t)pixels * sizeof(float);
   network self = {.optimizer = optimizer,
-                  .math = math,
+                  .ops = ops,
                   .dtype = dtype,
                   .capacity = capacity,
                   .on_host = {allocate(input_bytes, 1), allocate(rows, 1)},
-                  .on_device = {math->allocate(input_bytes), math->allocate(rows)},
-                  .scores = math->allocate(rows * sizeof(score))};
+                  .on_device = {ops->allocate(input_bytes), ops->allocate(rows)},
+                  .sums = ops->allocate(rows * sizeof(metric_sums))};
   for (int i = 0; i < LAYERS; i++) {
     layer *dense = &self.layers[i];
     size_t bytes = rows * (size_t)widths[i + 1] * sizeof(float);
     *dense = (layer){.inputs = widths[i],
                      .outputs = widths[i + 1],
-                     .output = math->allocate(bytes),
-                     .output_grad = math->allocate(bytes)};
+                     .output = ops->allocate(bytes),
+                     .output_grad = ops->allocate(bytes)};
     const int64_t shape[] = {dense->outputs, dense->inputs};
     char name[32];
     snprintf(name, sizeof name, "fc%d/weight", i + 1);
@@ -91,12 +91,12 @@ void network_free(network *self) {
   for (int i = 0; i < LAYERS; i++) {
     free_tensor(self, self->layers[i].weight);
     free_tensor(self, self->layers[i].bias);
-    self->math->release(self->layers[i].output);
-    self->math->release(self->layers[i].output_grad);
+    self->ops->release(self->layers[i].output);
+    self->ops->release(self->layers[i].output_grad);
   }
-  self->math->release(self->on_device.inputs);
-  self->math->release(self->on_device.labels);
-  self->math->release(self->scores);
+  self->ops->release(self->on_device.inputs);
+  self->ops->release(self->on_device.labels);
+  self->ops->release(self->sums);
   free(self->on_host.inputs);
   free(self->on_host.labels);
 }
@@ -118,9 +118,9 @@ void network_randomize(network *self, uint64_t seed) {
   }
 }
 
-static factor input_of(const network *self, int index) {
+static gemm_operand input_of(const network *self, int index) {
   const float *values = index == 0 ? self->on_device.inputs : self->layers[index - 1].output;
-  return (factor){values, self->layers[index].inputs, false};
+  return (gemm_operand){values, self->layers[index].inputs, false};
 }
 
 void network_forward(network *self, int count) {
@@ -130,63 +130,63 @@ void network_forward(network *self, int count) {
                      rows * (size_t)self->layers[0].inputs * sizeof(float)));
   for (int i = 0; i < LAYERS; i++) {
     const layer *dense = &self->layers[i];
-    fetch_values(self, dense->weight);
-    fetch_values(self, dense->bias);
-    self->math->repeat_row(dense->output, values_of(dense->bias), count, dense->outputs);
-    self->math->multiply((product){input_of(self, i),
-                                   {values_of(dense->weight), dense->inputs, true},
-                                   dense->output,
-                                   count,
-                                   dense->outputs,
-                                   dense->inputs,
-                                   .adds = true});
+    load_values(self, dense->weight);
+    load_values(self, dense->bias);
+    self->ops->repeat_row(dense->output, values_of(dense->bias), count, dense->outputs);
+    self->ops->gemm((gemm_args){input_of(self, i),
+                                {values_of(dense->weight), dense->inputs, true},
+                                dense->output,
+                                count,
+                                dense->outputs,
+                                dense->inputs,
+                                .accumulates = true});
     if (i < LAYERS - 1)
-      self->math->gate(dense->output, dense->output, rows * (size_t)dense->outputs);
+      self->ops->relu_mask(dense->output, dense->output, rows * (size_t)dense->outputs);
   }
   const layer *last = &self->layers[LAYERS - 1];
-  self->math->judge((judging){last->output, self->on_device.labels, last->output_grad, self->scores,
-                              count, last->outputs});
+  self->ops->cross_entropy((loss_args){last->output, self->on_device.labels, last->output_grad,
+                                       self->sums, count, last->outputs});
 }
 
 void network_backward(network *self, int count, bool is_last) {
   for (int i = LAYERS - 1; i >= 0; i--) {
     const layer *dense = &self->layers[i];
-    self->math->multiply((product){{dense->output_grad, dense->outputs, true},
-                                   input_of(self, i),
-                                   grad_of(dense->weight),
-                                   dense->outputs,
-                                   dense->inputs,
-                                   count,
-                                   .adds = false});
-    self->math->sum_rows(grad_of(dense->bias), dense->output_grad, count, dense->outputs);
-    deliver_grad(self, dense->bias, is_last);
-    deliver_grad(self, dense->weight, is_last);
+    self->ops->gemm((gemm_args){{dense->output_grad, dense->outputs, true},
+                                input_of(self, i),
+                                grad_of(dense->weight),
+                                dense->outputs,
+                                dense->inputs,
+                                count,
+                                .accumulates = false});
+    self->ops->sum_rows(grad_of(dense->bias), dense->output_grad, count, dense->outputs);
+    store_grad(self, dense->bias, is_last);
+    store_grad(self, dense->weight, is_last);
     if (i == 0) break;
 
     const layer *below = &self->layers[i - 1];
-    self->math->multiply((product){{dense->output_grad, dense->outputs, false},
-                                   {values_of(dense->weight), dense->inputs, false},
-                                   below->output_grad,
-                                   count,
-                                   dense->inputs,
-                                   dense->outputs,
-                                   .adds = false});
-    self->math->gate(below->output_grad, below->output, (size_t)count * (size_t)below->outputs);
+    self->ops->gemm((gemm_args){{dense->output_grad, dense->outputs, false},
+                                {values_of(dense->weight), dense->inputs, false},
+                                below->output_grad,
+                                count,
+                                dense->inputs,
+                                dense->outputs,
+                                .accumulates = false});
+    self->ops->relu_mask(below->output_grad, below->output, (size_t)count * (size_t)below->outputs);
   }
 }
 
-score network_take_score(network *self) {
-  size_t bytes = (size_t)self->capacity * sizeof(score);
-  score *scores = allocate(bytes, 1);
-  score total = {0};
-  check(halay_download(self->optimizer, scores, self->scores, bytes));
+metric_sums network_take_metrics(network *self) {
+  size_t bytes = (size_t)self->capacity * sizeof(metric_sums);
+  metric_sums *sums = allocate(bytes, 1);
+  metric_sums total = {0};
+  check(halay_download(self->optimizer, sums, self->sums, bytes));
   for (int i = 0; i < self->capacity; i++) {
-    total.loss += scores[i].loss;
-    total.correct += scores[i].correct;
-    scores[i] = (score){0};
+    total.loss += sums[i].loss;
+    total.correct += sums[i].correct;
+    sums[i] = (metric_sums){0};
   }
-  check(halay_upload(self->optimizer, self->scores, scores, bytes));
-  free(scores);
+  check(halay_upload(self->optimizer, self->sums, sums, bytes));
+  free(sums);
   return total;
 }
 

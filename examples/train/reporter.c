@@ -11,14 +11,14 @@
 static const char blob_name[] = "curves";
 
 struct reporter {
-  const config *settings;
+  const train_config *config;
   halay_checkpoints *checkpoints;
   int64_t epoch_count;
   epoch_record epochs[];
 };
 
 static bool save_curves(const reporter *self) {
-  return curves_write(self->settings->curves, self->epochs, (size_t)self->epoch_count);
+  return curves_write(self->config->curves, self->epochs, (size_t)self->epoch_count);
 }
 
 static halay_status record_epoch(reporter *self, const halay_event *event) {
@@ -31,7 +31,7 @@ static halay_status record_epoch(reporter *self, const halay_event *event) {
     check(halay_checkpoints_set_blob(self->checkpoints, blob_name, self->epochs, bytes));
   printf("epoch %2" PRId64 "/%" PRId64
          "  loss %.4f  test %.2f%%  lr %-8.3g  compute %.2f s  step %.3f s\n",
-         event->epoch + 1, self->settings->epochs, values[TRAIN_LOSS], 100 * values[TEST_ACCURACY],
+         event->epoch + 1, self->config->epochs, values[TRAIN_LOSS], 100 * values[TEST_ACCURACY],
          values[LEARNING_RATE], values[COMPUTE_SECONDS], values[STEP_SECONDS]);
   fflush(stdout);
   self->epoch_count = event->epoch + 1;
@@ -47,7 +47,7 @@ static halay_status begin(reporter *self) {
   if (self->checkpoints)
     check(halay_checkpoints_get_blob(self->checkpoints, blob_name, &saved, &bytes));
   int64_t epochs = (int64_t)(bytes / sizeof(epoch_record));
-  if (epochs > self->settings->epochs) epochs = self->settings->epochs;
+  if (epochs > self->config->epochs) epochs = self->config->epochs;
   if (saved) memcpy(self->epochs, saved, (size_t)epochs * sizeof(epoch_record));
   self->epoch_count = epochs;
   return save_curves(self) ? HALAY_OK : HALAY_ERROR_CALLBACK;
@@ -59,10 +59,10 @@ static halay_status report(void *user, const halay_event *event) {
   return event->hook == HALAY_EPOCH_END ? record_epoch(self, event) : HALAY_OK;
 }
 
-reporter *reporter_add(halay_callbacks *callbacks, const config *settings,
+reporter *reporter_add(halay_callbacks *callbacks, const train_config *config,
                        halay_checkpoints *checkpoints) {
-  reporter *self = allocate(1, sizeof *self + (size_t)settings->epochs * sizeof(epoch_record));
-  *self = (reporter){.settings = settings, .checkpoints = checkpoints};
+  reporter *self = allocate(1, sizeof *self + (size_t)config->epochs * sizeof(epoch_record));
+  *self = (reporter){.config = config, .checkpoints = checkpoints};
   check(halay_callbacks_add(callbacks, report, self, free));
   return self;
 }

@@ -9,7 +9,7 @@
 typedef struct reporter reporter;
 
 /* The callbacks own the result. With `checkpoints`, the curves so far are kept in them. */
-reporter *reporter_add(halay_callbacks *callbacks, const config *settings,
+reporter *reporter_add(halay_callbacks *callbacks, const train_config *config,
                        halay_checkpoints *checkpoints);
 
 /* Writes the curves a last time. Returns false with the reason in halay_last_error(). */

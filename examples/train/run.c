@@ -7,100 +7,100 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { TEST_CHUNK = 250 };
+enum { TEST_BATCH_PER_RANK = 250 };
 
 /* Gradients here are sums over a micro-batch, so the usual 32768 would skip the first steps. */
 static const double first_loss_scale = 256;
 
-static halay_dtype dtype_of(const config *settings) {
-  if (strcmp(settings->precision, "fp32") == 0) return HALAY_F32;
-  return strcmp(settings->precision, "fp16") == 0 ? HALAY_F16 : HALAY_BF16;
+static halay_dtype dtype_of(const train_config *config) {
+  if (strcmp(config->precision, "fp32") == 0) return HALAY_F32;
+  return strcmp(config->precision, "fp16") == 0 ? HALAY_F16 : HALAY_BF16;
 }
 
 static void set_up_optimizer(run *self) {
-  const config *settings = &self->settings;
-  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = settings->strategy,
-                                     .reproducible = settings->reproducible};
-  check(halay_optimizer_create(self->context, settings->optimizer, &options, &self->optimizer));
-  check(halay_optimizer_set(self->optimizer, "lr", settings->lr));
-  if (strcmp(settings->optimizer, "sgd") == 0)
+  const train_config *config = &self->config;
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = config->strategy,
+                                     .reproducible = config->reproducible};
+  check(halay_optimizer_create(self->context, config->optimizer, &options, &self->optimizer));
+  check(halay_optimizer_set(self->optimizer, "lr", config->lr));
+  if (strcmp(config->optimizer, "sgd") == 0)
     check(halay_optimizer_set(self->optimizer, "momentum", 0.9));
   else
     check(halay_optimizer_set(self->optimizer, "weight_decay", 0.01));
   check(halay_optimizer_set_patterns(self->optimizer, "no_decay", (const char *[]){"bias"}, 1));
 
-  if (dtype_of(settings) == HALAY_F16)
+  if (dtype_of(config) == HALAY_F16)
     check(halay_optimizer_set_loss_scale(
         self->optimizer, &(halay_loss_scale){HALAY_LOSS_SCALE_DEFAULTS, .mode = HALAY_SCALE_DYNAMIC,
                                              .scale = first_loss_scale}));
 
-  int capacity = settings->micro_batch > TEST_CHUNK ? (int)settings->micro_batch : TEST_CHUNK;
+  int capacity =
+      config->micro_batch > TEST_BATCH_PER_RANK ? (int)config->micro_batch : TEST_BATCH_PER_RANK;
   /* BLAS may round differently on another number of threads. */
-  int threads = settings->reproducible ? 1 : halay_thread_count(self->context);
-  const arithmetic *math =
-      halay_gpu_index(self->context) >= 0 ? gpu_arithmetic() : cpu_arithmetic(threads);
-  self->model = network_create(self->optimizer, math, dtype_of(settings), self->data.pixels,
+  int threads = config->reproducible ? 1 : halay_thread_count(self->context);
+  const device_ops *ops = halay_gpu_index(self->context) >= 0 ? gpu_ops() : cpu_ops(threads);
+  self->model = network_create(self->optimizer, ops, dtype_of(config), self->data.pixels,
                                self->data.classes, capacity);
   check(halay_optimizer_commit(self->optimizer));
   /* The broadcast callback brings these weights to the other ranks. */
-  if (self->rank == 0) network_randomize(&self->model, ~(uint64_t)settings->seed);
+  if (self->rank == 0) network_randomize(&self->model, ~(uint64_t)config->seed);
 }
 
 static double cosine_decay(void *user, double epoch) {
-  const config *settings = user;
-  double warmup = (double)settings->warmup_epochs;
-  return (1 + cos(M_PI * (epoch - warmup) / ((double)settings->epochs - warmup))) / 2;
+  const train_config *config = user;
+  double warmup = (double)config->warmup_epochs;
+  return (1 + cos(M_PI * (epoch - warmup) / ((double)config->epochs - warmup))) / 2;
 }
 
 static bool add_log_files(const run *self) {
   char path[PATH_MAX + 16];
-  snprintf(path, sizeof path, "%s/metrics.csv", self->settings.log_dir);
-  return halay_callbacks_add_tensorboard(self->callbacks, self->settings.log_dir, 0) == HALAY_OK &&
+  snprintf(path, sizeof path, "%s/metrics.csv", self->config.log_dir);
+  return halay_callbacks_add_tensorboard(self->callbacks, self->config.log_dir, 0) == HALAY_OK &&
          halay_callbacks_add_csv_log(self->callbacks, path, 0) == HALAY_OK;
 }
 
 static void set_up_callbacks(run *self) {
-  config *settings = &self->settings;
+  train_config *config = &self->config;
   /* By default a warm-up starts at 1 / ranks. A fixed start keeps the ranks out of the result. */
   halay_lr_warmup_options warmup = {HALAY_LR_WARMUP_DEFAULTS, .start_divisor = 100,
-                                    .initial_lr = settings->lr};
+                                    .initial_lr = config->lr};
   halay_lr_schedule_options decay = {
-      HALAY_LR_SCHEDULE_DEFAULTS, .multiplier = cosine_decay,
-      .user = settings,           .start_epoch = settings->warmup_epochs,
-      .every_batch = true,        .initial_lr = settings->lr};
+      HALAY_LR_SCHEDULE_DEFAULTS,           .multiplier = cosine_decay, .user = config,
+      .start_epoch = config->warmup_epochs, .every_batch = true,        .initial_lr = config->lr};
   check(halay_logs_create(&self->logs));
   check(halay_callbacks_create(self->optimizer, &self->callbacks));
   check(halay_callbacks_add_broadcast(self->callbacks, 0));
   check(halay_callbacks_add_metric_average(self->callbacks));
-  check(halay_callbacks_add_lr_warmup(self->callbacks, (double)settings->warmup_epochs, &warmup));
+  check(halay_callbacks_add_lr_warmup(self->callbacks, (double)config->warmup_epochs, &warmup));
   check(halay_callbacks_add_lr_schedule(self->callbacks, &decay));
   check(halay_callbacks_add_progress(
       self->callbacks, &(halay_progress_options){HALAY_PROGRESS_DEFAULTS, .no_epoch_lines = true,
-                                                 .epochs = settings->epochs}));
-  if (self->rank == 0) self->reporter = reporter_add(self->callbacks, settings, self->checkpoints);
-  if (settings->log_dir) check_all(self->context, add_log_files(self));
+                                                 .epochs = config->epochs}));
+  if (self->rank == 0) self->reporter = reporter_add(self->callbacks, config, self->checkpoints);
+  if (config->log_dir) check_all(self->context, add_log_files(self));
   if (self->checkpoints) check(halay_callbacks_add_checkpoint(self->callbacks, self->checkpoints));
 }
 
 static void set_up_samplers(run *self) {
-  halay_sampler_options shuffled = {HALAY_SAMPLER_DEFAULTS, .seed = (uint64_t)self->settings.seed};
-  if (self->settings.reproducible) shuffled.micro_batch_size = self->settings.micro_batch;
+  halay_sampler_options shuffled = {HALAY_SAMPLER_DEFAULTS, .seed = (uint64_t)self->config.seed};
+  if (self->config.reproducible) shuffled.micro_batch_size = self->config.micro_batch;
   halay_sampler_options in_order = {HALAY_SAMPLER_DEFAULTS, .in_order = true};
   check(halay_sampler_create(self->context, (int64_t)self->data.train.images.count,
-                             self->settings.batch, &shuffled, &self->train_sampler));
+                             self->config.batch, &shuffled, &self->train_sampler));
   check(halay_sampler_create(self->context, (int64_t)self->data.test.images.count,
-                             (int64_t)TEST_CHUNK * self->ranks, &in_order, &self->test_sampler));
+                             (int64_t)TEST_BATCH_PER_RANK * self->ranks, &in_order,
+                             &self->test_sampler));
 }
 
 /* A resume may change these flags, for instance to train for longer. */
-static void note_changed_flags(const run *self) {
-  const config *settings = &self->settings;
+static void warn_of_changed_flags(const run *self) {
+  const train_config *config = &self->config;
   char flags[160];
   const void *saved = NULL;
   size_t bytes = 0;
   int length = snprintf(flags, sizeof flags,
                         "--batch %" PRId64 " --lr %g --epochs %" PRId64 " --warmup-epochs %" PRId64,
-                        settings->batch, settings->lr, settings->epochs, settings->warmup_epochs);
+                        config->batch, config->lr, config->epochs, config->warmup_epochs);
   check(halay_checkpoints_get_blob(self->checkpoints, "flags", &saved, &bytes));
   if (saved && bytes == (size_t)length && memcmp(saved, flags, bytes) == 0) return;
   if (saved && self->rank == 0)
@@ -113,48 +113,47 @@ static void note_changed_flags(const run *self) {
 static void require_same_run(const run *self) {
   char data[32];
   char micro_batch[32] = "the default";
-  snprintf(data, sizeof data, "CRC-32 %08" PRIx64, self->data.digest);
-  if (self->settings.micro_batch_flag)
-    snprintf(micro_batch, sizeof micro_batch, "%" PRId64, self->settings.micro_batch_flag);
+  snprintf(data, sizeof data, "CRC-32 %08" PRIx64, self->data.checksum);
+  if (self->config.requested_micro_batch)
+    snprintf(micro_batch, sizeof micro_batch, "%" PRId64, self->config.requested_micro_batch);
   check(halay_checkpoints_require_same(self->checkpoints, "data", data));
   check(halay_checkpoints_require_same(self->checkpoints, "micro-batch", micro_batch));
   char names[256];
-  snprintf(names, sizeof names, "%s",
-           self->settings.allow_change ? self->settings.allow_change : "");
+  snprintf(names, sizeof names, "%s", self->config.allow_change ? self->config.allow_change : "");
   for (char *rest = names; rest;)
     check(halay_checkpoints_allow_change(self->checkpoints, strsep(&rest, ",")));
 }
 
 static void resume(run *self) {
   halay_checkpoints_options options = {HALAY_CHECKPOINTS_DEFAULTS, .stops_on_signal = true,
-                                       .every_steps = self->settings.checkpoint_every};
+                                       .every_steps = self->config.checkpoint_every};
   bool was_found = false;
-  check_all(self->context, halay_checkpoints_open(self->optimizer, self->settings.checkpoint,
+  check_all(self->context, halay_checkpoints_open(self->optimizer, self->config.checkpoint,
                                                   &options, &self->checkpoints) == HALAY_OK);
   check(halay_checkpoints_track_sampler(self->checkpoints, "train", self->train_sampler));
   check_all(self->context, halay_checkpoints_load(self->checkpoints, NULL, &was_found) == HALAY_OK);
   require_same_run(self);
-  note_changed_flags(self);
+  warn_of_changed_flags(self);
 }
 
 /* Each host may read a copy of its own. */
-static bool has_rank_0s_data(const run *self) {
-  uint64_t digest = self->data.digest;
-  check(halay_broadcast(self->context, "data digest", &digest, 1, HALAY_I64, 0));
-  return digest == self->data.digest ||
-         refuse("the data in %s differs from rank 0's", self->settings.data);
+static bool data_matches_rank_0(const run *self) {
+  uint64_t checksum = self->data.checksum;
+  check(halay_broadcast(self->context, "data digest", &checksum, 1, HALAY_I64, 0));
+  return checksum == self->data.checksum ||
+         refuse("the data in %s differs from rank 0's", self->config.data);
 }
 
 void run_set_up(run *self) {
   self->rank = halay_rank(self->context);
   self->ranks = halay_size(self->context);
-  check_all(self->context, dataset_load(self->settings.data, &self->data));
-  check_all(self->context, has_rank_0s_data(self));
-  check_all(self->context,
-            config_fit(&self->settings, self->ranks, (int64_t)self->data.train.images.count));
+  check_all(self->context, dataset_load(self->config.data, &self->data));
+  check_all(self->context, data_matches_rank_0(self));
+  check_all(self->context, config_choose_micro_batch(&self->config, self->ranks,
+                                                     (int64_t)self->data.train.images.count));
   set_up_optimizer(self);
   set_up_samplers(self);
-  if (self->settings.checkpoint) resume(self);
+  if (self->config.checkpoint) resume(self);
   set_up_callbacks(self);
 }
 

@@ -8,7 +8,7 @@
 #include "examples/train/reporter.h"
 
 typedef struct run {
-  config settings;
+  train_config config;
   dataset data;
   network model;
   halay_context *context;
@@ -23,7 +23,7 @@ typedef struct run {
   int64_t unlogged_samples; /* that this rank has scored */
 } run;
 
-/* `self` has its settings and its context. If there is a checkpoint, it resumes from that. */
+/* `self` has its config and its context. If there is a checkpoint, it resumes from that. */
 void run_set_up(run *self);
 void run_free(run *self);
 

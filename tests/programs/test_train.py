@@ -166,7 +166,7 @@ def test_a_header_alone_is_cut_off_even_if_memory_could_not_hold_what_it_promise
     assert "is cut off: its header promises 17179869184 bytes, but 0 follow" in finished.stderr
 
 
-def test_ranks_with_different_data_are_refused(build, data):
+def test_ranks_with_different_data_are_an_error(build, data):
     other = shutil.copytree(data, build.work / "other")
     labels = (data / LABELS).read_bytes()
     (other / LABELS).write_bytes(labels[:-1] + bytes([labels[-1] ^ 1]))
@@ -192,7 +192,7 @@ def test_curves_that_can_no_longer_be_written_cost_no_training(build, data):
     assert list((build.work / "saved").glob("*-step-21"))
 
 
-def test_two_data_sets_in_a_folder_are_refused(build, data):
+def test_two_data_sets_in_a_folder_are_an_error(build, data):
     (data / f"other-{LABELS}").write_bytes((data / LABELS).read_bytes())
     assert "could be meant" in build.error(*small(data))
 

@@ -1,4 +1,4 @@
-#include "bench/workload.h"
+#include "bench/c/workload.h"
 
 #include "cli/outcome.h"
 #include "cli/text_file.h"

@@ -1,5 +1,5 @@
 #include "cli/outcome.h"
-#include "examples/train/arithmetic.h"
+#include "examples/train/device_ops.h"
 
 #include <cblas.h>
 #include <dlfcn.h>
@@ -8,11 +8,11 @@
 
 static void *allocate_bytes(size_t bytes) { return allocate(bytes, 1); }
 
-static void multiply(product what) {
-  cblas_sgemm(CblasRowMajor, what.left.is_transposed ? CblasTrans : CblasNoTrans,
-              what.right.is_transposed ? CblasTrans : CblasNoTrans, what.rows, what.columns,
-              what.depth, 1, what.left.values, what.left.width, what.right.values, what.right.width,
-              what.adds ? 1 : 0, what.result, what.columns);
+static void gemm(gemm_args args) {
+  cblas_sgemm(CblasRowMajor, args.left.is_transposed ? CblasTrans : CblasNoTrans,
+              args.right.is_transposed ? CblasTrans : CblasNoTrans, args.rows, args.columns,
+              args.depth, 1, args.left.values, args.left.width, args.right.values, args.right.width,
+              args.accumulates ? 1 : 0, args.result, args.columns);
 }
 
 static void repeat_row(float *rows, const float *row, int count, int width) {
@@ -25,20 +25,21 @@ static void sum_rows(float *sum, const float *rows, int count, int width) {
     for (int unit = 0; unit < width; unit++) sum[unit] += rows[unit];
 }
 
-static void gate(float *values, const float *gates, size_t length) {
+static void relu_mask(float *values, const float *activations, size_t length) {
   for (size_t i = 0; i < length; i++) {
     float value = values[i];
-    values[i] = gates[i] <= 0 ? 0 : value;
+    values[i] = activations[i] <= 0 ? 0 : value;
   }
 }
 
-static void judge(judging batch) {
-  for (size_t sample = 0; sample < (size_t)batch.count; sample++) judge_sample(batch, sample);
+static void cross_entropy(loss_args batch) {
+  for (size_t sample = 0; sample < (size_t)batch.count; sample++)
+    sample_cross_entropy(batch, sample);
 }
 
-const arithmetic *cpu_arithmetic(int threads) {
-  static const arithmetic table = {allocate_bytes, free, multiply, repeat_row,
-                                   sum_rows,       gate, judge};
+const device_ops *cpu_ops(int threads) {
+  static const device_ops table = {allocate_bytes, free,      gemm,         repeat_row,
+                                   sum_rows,       relu_mask, cross_entropy};
   /* CBLAS has no such call, so use OpenBLAS's if that is the BLAS that was loaded. */
   void (*set_threads)(int) = NULL;
   *(void **)&set_threads = dlsym(RTLD_DEFAULT, "openblas_set_num_threads");

@@ -1,30 +1,30 @@
 /* Softmax and cross-entropy, for the CPU and the GPU. */
-#ifndef HALAY_TRAIN_JUDGE_H
-#define HALAY_TRAIN_JUDGE_H
+#ifndef HALAY_TRAIN_LOSS_H
+#define HALAY_TRAIN_LOSS_H
 
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
 
 /* Sums over samples. */
-typedef struct score {
+typedef struct metric_sums {
   double loss, correct;
-} score;
+} metric_sums;
 
 /* Each has a row for each sample. */
-typedef struct judging {
+typedef struct loss_args {
   const float *logits;
   const uint8_t *labels;
-  float *grads;  /* of the loss */
-  score *scores; /* added to */
+  float *grads;      /* of the loss */
+  metric_sums *sums; /* added to */
   int count, classes;
-} judging;
+} loss_args;
 
 #ifdef __CUDACC__
 __device__
 #endif
     static inline void
-    judge_sample(judging batch, size_t sample) {
+    sample_cross_entropy(loss_args batch, size_t sample) {
   const float *logits = batch.logits + sample * (size_t)batch.classes;
   float *grad = batch.grads + sample * (size_t)batch.classes;
   int label = batch.labels[sample];
@@ -34,8 +34,8 @@ __device__
   float sum = 0;
   for (int i = 0; i < batch.classes; i++) sum += grad[i] = expf(logits[i] - logits[best]);
   for (int i = 0; i < batch.classes; i++) grad[i] = grad[i] / sum - (float)(i == label);
-  batch.scores[sample].loss += logf(sum) + logits[best] - logits[label];
-  batch.scores[sample].correct += best == label;
+  batch.sums[sample].loss += logf(sum) + logits[best] - logits[label];
+  batch.sums[sample].correct += best == label;
 }
 
 #endif

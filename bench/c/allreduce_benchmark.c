@@ -1,5 +1,5 @@
 /* Named allreduces of float32 in the program's own memory, beside MPI_Allreduce. */
-#include "bench/race.h"
+#include "bench/c/timing.h"
 #include "cli/flags.h"
 #include "cli/layout.h"
 #include "cli/outcome.h"
@@ -10,20 +10,20 @@
 #include <stdlib.h>
 
 /* Short operations are timed in runs, since the barrier before each would blur one alone. */
-enum { BYTES_A_RUN = 1 << 20, MAX_REPEATS = 200 };
+enum { BYTES_PER_SAMPLE = 1 << 20, MAX_REPEATS = 200 };
 
-typedef struct reducer {
-  contender base;
+typedef struct allreduce_variant {
+  variant base;
   halay_context *context;
   const workload *model;
   float *values;
   halay_handle **handles;
   int repeats;
-} reducer;
+} allreduce_variant;
 
 /* Sums of zeros stay ordinary numbers however often they are taken. */
-static void prepare(contender *base) {
-  const reducer *self = (reducer *)base;
+static void prepare(variant *base) {
+  const allreduce_variant *self = (allreduce_variant *)base;
   for (size_t i = 0; i < self->model->parameters; i++)
     self->values[i] = self->repeats > 1 ? 0 : (float)(i % 256);
 }
@@ -33,7 +33,7 @@ static halay_op op_for(const workload_tensor *tensor, float *values) {
                     .shape = tensor->shape, .ndim = tensor->ndim};
 }
 
-static void reduce_many_with_halay(const reducer *self) {
+static void reduce_many_with_halay(const allreduce_variant *self) {
   float *values = self->values;
   for (size_t i = 0; i < self->model->count; values += self->model->tensors[i++].length) {
     halay_op op = op_for(&self->model->tensors[i], values);
@@ -45,8 +45,8 @@ static void reduce_many_with_halay(const reducer *self) {
   }
 }
 
-static void reduce_with_halay(contender *base) {
-  const reducer *self = (reducer *)base;
+static void reduce_with_halay(variant *base) {
+  const allreduce_variant *self = (allreduce_variant *)base;
   halay_op only = op_for(&self->model->tensors[0], self->values);
   for (int repeat = 0; repeat < self->repeats; repeat++)
     if (self->model->count == 1)
@@ -55,8 +55,8 @@ static void reduce_with_halay(contender *base) {
       reduce_many_with_halay(self);
 }
 
-static void reduce_with_mpi(contender *base) {
-  const reducer *self = (reducer *)base;
+static void reduce_with_mpi(variant *base) {
+  const allreduce_variant *self = (allreduce_variant *)base;
   for (int repeat = 0; repeat < self->repeats; repeat++) {
     float *values = self->values;
     for (size_t i = 0; i < self->model->count; values += self->model->tensors[i++].length)
@@ -81,20 +81,20 @@ static bool choose_tensors(const char *path, int64_t bytes, int64_t steps, workl
 
 static void run_and_print(halay_context *context, const workload *model, int64_t steps) {
   size_t bytes = model->parameters * sizeof(float);
-  int repeats =
-      (int)(BYTES_A_RUN / (bytes + BYTES_A_RUN / MAX_REPEATS)) + (bytes > BYTES_A_RUN / 2);
-  reducer halay = {
+  int repeats = (int)(BYTES_PER_SAMPLE / (bytes + BYTES_PER_SAMPLE / MAX_REPEATS)) +
+                (bytes > BYTES_PER_SAMPLE / 2);
+  allreduce_variant halay = {
       {.prepare = prepare, .run = reduce_with_halay}, context, model, allocate(bytes, 1),
       allocate(model->count, sizeof(halay_handle *)), repeats};
-  reducer mpi = halay;
+  allreduce_variant mpi = halay;
   mpi.base.run = reduce_with_mpi;
-  race timing = {.steps = steps, .contenders = {&halay.base, &mpi.base}, .count = 2};
-  race_run(&timing);
+  timing times = {.steps = steps, .variants = {&halay.base, &mpi.base}, .count = 2};
+  timing_run(&times);
   if (halay_rank(context) == 0) {
     printf("%zu bytes in %zu tensor(s), median of %" PRId64 "; ", bytes, model->count, steps);
     print_layout(context);
-    printf("halay_us=%.2f mpi_us=%.2f\n", 1e3 * timing.median_ms[0] / repeats,
-           1e3 * timing.median_ms[1] / repeats);
+    printf("halay_us=%.2f mpi_us=%.2f\n", 1e3 * times.median_ms[0] / repeats,
+           1e3 * times.median_ms[1] / repeats);
   }
   free(halay.values);
   free(halay.handles);
@@ -113,11 +113,11 @@ void allreduce_benchmark(int argc, char **argv) {
       "Usage: [mpirun -np N] halay-bench allreduce --bytes B|--workload FILE.tsv [--steps K]\n"
       "Times sums of float32 in place, beside an MPI_Allreduce of each tensor.",
       flags, sizeof flags / sizeof flags[0]};
-  bool is_understood = flags_parse(&spec, argc, argv);
+  bool are_flags_valid = flags_parse(&spec, argc, argv);
   halay_context *context = NULL;
   workload model = {0};
   check(halay_init(NULL, &context));
-  check_all(context, is_understood && choose_tensors(path, bytes, steps, &model));
+  check_all(context, are_flags_valid && choose_tensors(path, bytes, steps, &model));
   run_and_print(context, &model, steps);
   workload_free(&model);
   check(halay_shutdown(context));

@@ -1,5 +1,5 @@
 /* halay-bench: times Halay beside its baselines, in one run. */
-#include "bench/race.h"
+#include "bench/c/timing.h"
 #include "cli/flags.h"
 #include "cli/outcome.h"
 

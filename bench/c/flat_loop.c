@@ -1,6 +1,6 @@
 /* The least that a sharded step can be: short loops over shared windows, which treat the model as
  * one tensor and check nothing. AdamW takes one pass and LAMB two. The compiler vectorizes them. */
-#include "bench/contender.h"
+#include "bench/c/variant.h"
 
 #include "cli/outcome.h"
 
@@ -17,13 +17,13 @@
 #endif
 
 typedef struct flat_loop {
-  contender base;
+  variant base;
   MPI_Win window;
   float *weights, *grads; /* this rank's */
   float *peer_weights, *peer_grads;
   float *m, *v;
   size_t parameters, first, length;
-  unsigned salt;
+  unsigned shift;
 } flat_loop;
 
 static inline float update_moments(float g, float *m, float *v) {
@@ -61,7 +61,7 @@ VECTORIZED static void lamb_second_pass(size_t length, float rate, const float *
   for (size_t i = 0; i < length; i++) w0[i] = w1[i] = w0[i] - rate * u[i];
 }
 
-static void run_adamw(contender *base) {
+static void run_adamw(variant *base) {
   flat_loop *self = (flat_loop *)base;
   size_t at = self->first;
   MPI_Barrier(MPI_COMM_WORLD);
@@ -70,7 +70,7 @@ static void run_adamw(contender *base) {
   MPI_Barrier(MPI_COMM_WORLD);
 }
 
-static void run_lamb(contender *base) {
+static void run_lamb(variant *base) {
   flat_loop *self = (flat_loop *)base;
   size_t at = self->first;
   float squares[2];
@@ -83,12 +83,12 @@ static void run_lamb(contender *base) {
   MPI_Barrier(MPI_COMM_WORLD);
 }
 
-static void prepare(contender *base) {
+static void prepare(variant *base) {
   flat_loop *self = (flat_loop *)base;
-  fill(self->grads, self->parameters, self->salt += 37);
+  fill(self->grads, self->parameters, self->shift += 37);
 }
 
-static void destroy(contender *base) {
+static void destroy(variant *base) {
   flat_loop *self = (flat_loop *)base;
   MPI_Win_free(&self->window);
   free(self->m);
@@ -96,13 +96,13 @@ static void destroy(contender *base) {
   free(self);
 }
 
-static bool applies(const trial *what, size_t window_bytes) {
+static bool applies(const step_config *config, size_t window_bytes) {
   struct statvfs disk;
   int fits = statvfs("/dev/shm", &disk) == 0 &&
              disk.f_bavail * disk.f_frsize > 3 * window_bytes + (16 << 20);
   MPI_Allreduce(MPI_IN_PLACE, &fits, 1, MPI_INT, MPI_LAND, MPI_COMM_WORLD);
-  return fits && halay_size(what->context) == 2 && halay_host_count(what->context) == 1 &&
-         what->max_grad_norm == 0 && strcmp(what->optimizer, "sgd") != 0;
+  return fits && halay_size(config->context) == 2 && halay_host_count(config->context) == 1 &&
+         config->max_grad_norm == 0 && strcmp(config->optimizer, "sgd") != 0;
 }
 
 static float *cache_aligned_part(MPI_Win window, int rank) {
@@ -121,12 +121,12 @@ static float *cache_aligned_zeros(size_t length) {
   return NULL;
 }
 
-contender *flat_loop_contender(const trial *what) {
-  size_t padded = (what->model.parameters + 31) / 32 * 32;
+variant *flat_loop_variant(const step_config *config) {
+  size_t padded = (config->model.parameters + 31) / 32 * 32;
   size_t bytes = 2 * padded * sizeof(float) + 64;
-  if (!applies(what, bytes)) return NULL;
-  int rank = halay_rank(what->context);
-  bool is_lamb = strcmp(what->optimizer, "lamb") == 0;
+  if (!applies(config, bytes)) return NULL;
+  int rank = halay_rank(config->context);
+  bool is_lamb = strcmp(config->optimizer, "lamb") == 0;
   flat_loop *self = allocate(1, sizeof *self);
   *self = (flat_loop){.base = {"flat_loop", "one-tensor loop, no checks", prepare,
                                is_lamb ? run_lamb : run_adamw, destroy, NULL},
@@ -135,7 +135,7 @@ contender *flat_loop_contender(const trial *what) {
                       .parameters = padded,
                       .first = (size_t)rank * padded / 2,
                       .length = padded / 2,
-                      .salt = (unsigned)rank};
+                      .shift = (unsigned)rank};
   void *own = NULL;
   MPI_Win_allocate_shared((MPI_Aint)bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &own, &self->window);
   self->weights = cache_aligned_part(self->window, rank);

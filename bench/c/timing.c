@@ -1,4 +1,4 @@
-#include "bench/race.h"
+#include "bench/c/timing.h"
 
 #include "cli/outcome.h"
 #include "cli/stopwatch.h"
@@ -6,14 +6,14 @@
 #include <mpi.h>
 #include <stdlib.h>
 
-enum { STEPS_PER_TURN = 5, WARM_UP_STEPS = 2 };
+enum { STEPS_PER_ROUND = 5, WARM_UP_STEPS = 2 };
 
 /* A step lasts from the moment all ranks have gradients until the last one is done. */
-static double time_one_step(contender *runner) {
-  runner->prepare(runner);
+static double time_one_step(variant *timed) {
+  timed->prepare(timed);
   MPI_Barrier(MPI_COMM_WORLD);
   stopwatch watch = stopwatch_start();
-  runner->run(runner);
+  timed->run(timed);
   double ms = 1e3 * stopwatch_lap(&watch);
   MPI_Allreduce(MPI_IN_PLACE, &ms, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   return ms;
@@ -23,16 +23,16 @@ static int compare_times(const void *a, const void *b) {
   return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* The contenders take turns, so a machine whose speed drifts is equally unfair to all. Each turn
- * begins with untimed steps, which bring that contender's data back into the cache. */
-void race_run(race *self) {
+/* The variants take turns, so a machine whose speed drifts is equally unfair to all. Each turn
+ * begins with untimed steps, which bring that variant's data back into the cache. */
+void timing_run(timing *self) {
   size_t steps = (size_t)self->steps;
   double *times = allocate((size_t)self->count * steps, sizeof *times);
-  for (size_t first = 0; first < steps; first += STEPS_PER_TURN)
+  for (size_t first = 0; first < steps; first += STEPS_PER_ROUND)
     for (int i = 0; i < self->count; i++) {
-      for (int warm = 0; warm < WARM_UP_STEPS; warm++) time_one_step(self->contenders[i]);
-      for (size_t step = first; step < steps && step < first + STEPS_PER_TURN; step++)
-        times[(size_t)i * steps + step] = time_one_step(self->contenders[i]);
+      for (int warm = 0; warm < WARM_UP_STEPS; warm++) time_one_step(self->variants[i]);
+      for (size_t step = first; step < steps && step < first + STEPS_PER_ROUND; step++)
+        times[(size_t)i * steps + step] = time_one_step(self->variants[i]);
     }
   for (int i = 0; i < self->count; i++) {
     double *own = times + (size_t)i * steps;

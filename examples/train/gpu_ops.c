@@ -1,5 +1,5 @@
 #include "cli/outcome.h"
-#include "examples/train/arithmetic.h"
+#include "examples/train/device_ops.h"
 
 #ifdef HAS_CUBLAS
 
@@ -17,26 +17,28 @@ static void check_cublas(const char *call, cublasStatus_t status) {
     check(halay_fail(HALAY_ERROR_DEVICE, "%s failed with cuBLAS status %d", call, (int)status));
 }
 
-static cublasOperation_t operation(factor one) {
+static cublasOperation_t operation(gemm_operand one) {
   return one.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
 }
 
 /* cuBLAS goes by columns, so it is asked for the transposed product. */
-static void multiply(product what) {
-  const float one = 1;
-  const float kept = what.adds ? 1 : 0;
-  size_t bytes = (size_t)what.rows * (size_t)what.columns * sizeof(float);
-  if (what.depth == 0 && !what.adds) CHECK_CUDA(cudaMemsetAsync(what.result, 0, bytes, NULL));
-  if (what.depth == 0 || bytes == 0) return;
+static void gemm(gemm_args args) {
+  const float alpha = 1;
+  const float beta = args.accumulates ? 1 : 0;
+  size_t bytes = (size_t)args.rows * (size_t)args.columns * sizeof(float);
+  if (args.depth == 0 && !args.accumulates)
+    CHECK_CUDA(cudaMemsetAsync(args.result, 0, bytes, NULL));
+  if (args.depth == 0 || bytes == 0) return;
   check_cublas("cublasSgemm",
-               sgemm(cublas, operation(what.right), operation(what.left), what.columns, what.rows,
-                     what.depth, &one, what.right.values, what.right.width, what.left.values,
-                     what.left.width, &kept, what.result, what.columns));
+               sgemm(cublas, operation(args.right), operation(args.left), args.columns, args.rows,
+                     args.depth, &alpha, args.right.values, args.right.width, args.left.values,
+                     args.left.width, &beta, args.result, args.columns));
 }
 
-const arithmetic *gpu_arithmetic(void) {
-  static const arithmetic table = {allocate_on_gpu, free_on_gpu, multiply, gpu_repeat_row,
-                                   gpu_sum_rows,    gpu_gate,    gpu_judge};
+const device_ops *gpu_ops(void) {
+  static const device_ops table = {allocate_on_gpu,  free_on_gpu,  gemm,
+                                   gpu_repeat_row,   gpu_sum_rows, gpu_relu_mask,
+                                   gpu_cross_entropy};
   char library[32];
   snprintf(library, sizeof library, "libcublas.so.%d", CUBLAS_VER_MAJOR);
   __typeof__(cublasCreate) *create = NULL;
@@ -49,7 +51,7 @@ const arithmetic *gpu_arithmetic(void) {
 
 #else
 
-const arithmetic *gpu_arithmetic(void) {
+const device_ops *gpu_ops(void) {
   check(halay_fail(HALAY_ERROR_UNSUPPORTED,
                    "this halay-train was built without cuBLAS; use --device cpu"));
   return NULL;
