@@ -1,5 +1,5 @@
-# The programs, which see only the library's public headers. Each is an object library first, so that
-# the tests can also link it to an emulated GPU.
+# The programs see only the library's public headers. halay-train and halay-bench are built from
+# object libraries, so that the tests can also link their code to an emulated GPU.
 
 find_package(BLAS REQUIRED)
 find_package(ZLIB REQUIRED)
@@ -27,7 +27,7 @@ add_library(bench_objects OBJECT ${sources})
 target_link_libraries(bench_objects PUBLIC halay_cli MPI::MPI_C ${CMAKE_DL_LIBS} m)
 add_executable(halay-bench)
 target_link_libraries(halay-bench PRIVATE bench_objects halay ${HALAY_CUDA_RUNTIME})
-# This baseline has no bits to keep, so the compiler may do all it can with it.
+# This baseline need not round as Halay does, so the compiler may reorder and fuse its arithmetic.
 set_source_files_properties(bench/c/flat_loop.c PROPERTIES COMPILE_OPTIONS
   "-fassociative-math;-fno-signed-zeros;-fno-trapping-math;-ffp-contract=fast")
 
@@ -39,7 +39,7 @@ endif()
 if(HALAY_HAS_CUDA AND TARGET CUDA::cublas)
   target_compile_definitions(train_objects PRIVATE HAS_CUBLAS)
   target_sources(halay-train PRIVATE examples/train/gpu_kernels.cu)
-  # Where to look for cuBLAS at run time.
+  # halay-train loads cuBLAS with dlopen, which searches the RPATH.
   get_filename_component(cublas_folder ${CUDA_cublas_LIBRARY} DIRECTORY)
   set_property(TARGET halay-train APPEND PROPERTY BUILD_RPATH ${cublas_folder})
   set_property(TARGET halay-train APPEND PROPERTY INSTALL_RPATH ${cublas_folder})

@@ -1,4 +1,5 @@
-/* Named allreduces of float32 in the program's own memory, beside MPI_Allreduce. */
+#include "bench/c/allreduce_benchmark.h"
+
 #include "bench/c/timing.h"
 #include "cli/flags.h"
 #include "cli/layout.h"
@@ -9,7 +10,8 @@
 #include <mpi.h>
 #include <stdlib.h>
 
-/* Short operations are timed in runs, since the barrier before each would blur one alone. */
+/* A small allreduce is repeated within each timed sample, because the skew of the barrier before
+ * the sample would swamp the time of a single call. */
 enum { BYTES_PER_SAMPLE = 1 << 20, MAX_REPEATS = 200 };
 
 typedef struct allreduce_variant {
@@ -21,7 +23,7 @@ typedef struct allreduce_variant {
   int repeats;
 } allreduce_variant;
 
-/* Sums of zeros stay ordinary numbers however often they are taken. */
+/* A repeated allreduce gets zeros, because other values would overflow when summed in place. */
 static void prepare(variant *base) {
   const allreduce_variant *self = (allreduce_variant *)base;
   for (size_t i = 0; i < self->model->parameters; i++)

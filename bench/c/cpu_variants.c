@@ -1,59 +1,28 @@
-/* Halay's own step, and the plain way: MPI_Allreduce, then Halay's update on every rank. */
-#include "bench/c/variant.h"
+#include "bench/c/cpu_variants.h"
 
+#include "bench/c/flat_loop.h"
 #include "cli/outcome.h"
 #include "cli/stopwatch.h"
 
 #include <math.h>
 #include <mpi.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_MPI_COUNT = 1 << 30 };
 
+/* ---- Halay's step. */
+
 typedef struct cpu_step {
   variant base;
-  float *weights, *grads; /* one flat buffer each, if the optimizer adopts them */
+  float *weights, *grads; /* flat buffers that the optimizer adopts, or NULL */
   size_t parameters;
-  halay_context *single_rank_context;
-  double spins_per_parameter; /* of the backward pass */
-  bool marks_ready;
   halay_dtype dtype;
   unsigned shift;
+  halay_context *single_rank_context; /* only in the MPI_Allreduce baseline */
+  double spins_per_parameter;         /* the length of the simulated backward pass */
+  bool marks_ready;
 } cpu_step;
-
-static bool add_tensors(halay_optimizer *optimizer, const step_config *config, float *weights,
-                        float *grads) {
-  const workload *model = &config->model;
-  for (size_t i = 0, at = 0; i < model->count; at += model->tensors[i++].length) {
-    const workload_tensor *tensor = &model->tensors[i];
-    halay_status status =
-        weights ? halay_optimizer_adopt(optimizer, tensor->name, HALAY_F32, tensor->shape,
-                                        tensor->ndim, weights + at, grads + at, NULL)
-                : halay_optimizer_add(optimizer, tensor->name, config->dtype, tensor->shape,
-                                      tensor->ndim, NULL);
-    if (status != HALAY_OK)
-      return refuse("%s, line %zu: %s", model->path, tensor->line, halay_last_error());
-  }
-  return true;
-}
-
-halay_optimizer *create_optimizer(const step_config *config, halay_context *context, float *weights,
-                                  float *grads) {
-  halay_optimizer *optimizer = NULL;
-  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = config->strategy,
-                                     .compression = config->compression};
-  check(halay_optimizer_create(context, config->optimizer, &options, &optimizer));
-  check(halay_optimizer_set(optimizer, "lr", BENCH_LR));
-  check(halay_optimizer_set(optimizer, "weight_decay", BENCH_WEIGHT_DECAY));
-  check(halay_optimizer_set(optimizer, "max_grad_norm", config->max_grad_norm));
-  if (config->has_dynamic_scale)
-    check(halay_optimizer_set_loss_scale(
-        optimizer,
-        &(halay_loss_scale){HALAY_LOSS_SCALE_DEFAULTS, .mode = HALAY_SCALE_DYNAMIC, .scale = 1}));
-  check_all(config->context, add_tensors(optimizer, config, weights, grads));
-  check_all(config->context, halay_optimizer_commit(optimizer) == HALAY_OK);
-  return optimizer;
-}
 
 static void fill_as(halay_dtype dtype, void *values, size_t length, unsigned shift) {
   enum { PIECE = 4096 };
@@ -81,6 +50,73 @@ static void write_gradients(variant *base) {
 
 static void step(variant *self) { check(halay_step(self->optimizer, NULL)); }
 
+static void destroy(variant *base) {
+  cpu_step *self = (cpu_step *)base;
+  check(halay_optimizer_destroy(base->optimizer));
+  check(halay_shutdown(self->single_rank_context));
+  free(self->weights);
+  free(self->grads);
+  free(self);
+}
+
+static variant *step_variant(const step_config *config, halay_context *context, const char *key,
+                             const char *label) {
+  cpu_step *self = allocate(1, sizeof *self);
+  *self = (cpu_step){.base = {key, label, write_gradients, step, destroy, NULL},
+                     .parameters = config->model.parameters,
+                     .dtype = config->dtype,
+                     .shift = (unsigned)halay_rank(config->context)};
+  if (config->adopts) {
+    self->weights = allocate(self->parameters, sizeof(float));
+    self->grads = allocate(self->parameters, sizeof(float));
+  }
+  self->base.optimizer = create_optimizer(config, context, self->weights, self->grads);
+  fill_tensors(self, halay_param_data, 0);
+  return &self->base;
+}
+
+/* ---- The step after a simulated backward pass. */
+
+static void spin(double count) {
+  volatile double total = 0;
+  for (int64_t i = 0; i < (int64_t)count; i++) total = total * 0.5 + 1;
+}
+
+/* The backward pass computes instead of sleeping, so that it slows down if Halay's background
+ * thread takes CPU time from it. */
+static void backward_and_step(variant *base) {
+  const cpu_step *self = (cpu_step *)base;
+  for (size_t i = halay_optimizer_param_count(base->optimizer); i-- > 0;) {
+    halay_param *param = halay_optimizer_param(base->optimizer, i);
+    spin(self->spins_per_parameter * (double)halay_param_length(param));
+    if (self->marks_ready) check(halay_param_ready(param));
+  }
+  step(base);
+}
+
+/* The speed is measured only once, so that both variants get the same backward pass. */
+static double spins_per_millisecond(void) {
+  static double fastest;
+  for (int left = fastest > 0 ? 0 : 20; left > 0; left--) {
+    stopwatch watch = stopwatch_start();
+    spin(1e6);
+    fastest = fmax(fastest, 1e3 / stopwatch_lap(&watch));
+  }
+  return fastest;
+}
+
+static variant *backward_variant(const step_config *config, bool marks_ready, const char *key,
+                                 const char *label) {
+  cpu_step *self = (cpu_step *)step_variant(config, config->context, key, label);
+  self->spins_per_parameter =
+      config->backward_ms * spins_per_millisecond() / (double)config->model.parameters;
+  self->marks_ready = marks_ready;
+  self->base.run = backward_and_step;
+  return &self->base;
+}
+
+/* ---- MPI_Allreduce of one flat buffer, after which each rank updates the whole model. */
+
 static void allreduce_and_step(variant *base) {
   cpu_step *self = (cpu_step *)base;
   int ranks = 0;
@@ -93,118 +129,77 @@ static void allreduce_and_step(variant *base) {
   step(base);
 }
 
-static void destroy(variant *base) {
-  cpu_step *self = (cpu_step *)base;
-  check(halay_optimizer_destroy(base->optimizer));
-  check(halay_shutdown(self->single_rank_context));
-  free(self->weights);
-  free(self->grads);
-  free(self);
-}
-
-static cpu_step *create_cpu_step(const step_config *config, halay_context *context, bool adopts) {
-  cpu_step *self = allocate(1, sizeof *self);
-  *self = (cpu_step){.base = {.prepare = write_gradients, .destroy = destroy},
-                     .parameters = config->model.parameters,
-                     .dtype = config->dtype,
-                     .shift = (unsigned)halay_rank(config->context)};
-  if (adopts) {
-    self->weights = allocate(self->parameters, sizeof(float));
-    self->grads = allocate(self->parameters, sizeof(float));
-  }
-  self->base.optimizer = create_optimizer(config, context, self->weights, self->grads);
-  fill_tensors(self, halay_param_data, 0);
-  return self;
-}
-
-variant *halay_variant(const step_config *config) {
-  variant *result = &create_cpu_step(config, config->context, config->adopts)->base;
-  result->key = "step";
-  result->label = "Halay's step";
-  result->run = step;
-  return result;
-}
-
-static step_config in_float32(const step_config *config) {
-  step_config float32 = *config;
-  float32.dtype = HALAY_F32;
-  float32.compression = HALAY_COMPRESS_NONE;
-  return float32;
-}
-
-static variant *labelled_step(step_config changed, const char *key, const char *label) {
-  variant *result = halay_variant(&changed);
-  result->key = key;
-  result->label = label;
-  return result;
-}
-
-variant *float32_variant(const step_config *config) {
-  if (config->dtype == HALAY_F32 && !config->compression) return NULL;
-  return labelled_step(in_float32(config), "fp32", "the same in float32");
-}
-
-variant *unscaled_variant(const step_config *config) {
-  step_config unscaled = *config;
-  unscaled.has_dynamic_scale = false;
-  return config->has_dynamic_scale
-             ? labelled_step(unscaled, "unscaled", "the same with no loss scale")
-             : NULL;
-}
-
-static void spin(double count) {
-  volatile double total = 0;
-  for (int64_t i = 0; i < (int64_t)count; i++) total = total * 0.5 + 1;
-}
-
-/* Work rather than waiting, so that any time that Halay's thread takes from it shows. */
-static void backward_and_step(variant *base) {
-  const cpu_step *self = (cpu_step *)base;
-  for (size_t i = halay_optimizer_param_count(base->optimizer); i-- > 0;) {
-    halay_param *param = halay_optimizer_param(base->optimizer, i);
-    spin(self->spins_per_parameter * (double)halay_param_length(param));
-    if (self->marks_ready) check(halay_param_ready(param));
-  }
-  step(base);
-}
-
-static double spins_per_millisecond(void) {
-  static double fastest;
-  for (int left = fastest > 0 ? 0 : 20; left > 0; left--) {
-    stopwatch watch = stopwatch_start();
-    spin(1e6);
-    fastest = fmax(fastest, 1e3 / stopwatch_lap(&watch));
-  }
-  return fastest;
-}
-
-static variant *with_backward(const step_config *config, bool marks_ready, const char *key,
-                              const char *label) {
-  cpu_step *self = (cpu_step *)labelled_step(*config, key, label);
-  self->spins_per_parameter =
-      config->backward_ms * spins_per_millisecond() / (double)config->model.parameters;
-  self->marks_ready = marks_ready;
-  self->base.run = backward_and_step;
-  return &self->base;
-}
-
-variant *overlapped_variant(const step_config *config) {
-  return with_backward(config, true, "overlapped", "backward, marking, and step");
-}
-variant *serial_variant(const step_config *config) {
-  return with_backward(config, false, "serial", "backward, then step");
-}
-
-variant *mpi_allreduce_variant(const step_config *config) {
-  step_config float32 = in_float32(config);
+static variant *mpi_allreduce_variant(step_config config) {
   halay_options options = {HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(MPI_COMM_SELF),
-                           .threads = halay_thread_count(config->context)};
+                           .threads = halay_thread_count(config.context)};
   halay_context *context = NULL;
   check(halay_init(&options, &context));
-  cpu_step *self = create_cpu_step(&float32, context, true);
+  config.adopts = true;
+  cpu_step *self =
+      (cpu_step *)step_variant(&config, context, "plain", "MPI_Allreduce, then update");
   self->single_rank_context = context;
-  self->base.key = "plain";
-  self->base.label = "MPI_Allreduce, then update";
   self->base.run = allreduce_and_step;
   return &self->base;
+}
+
+/* ---- A memcpy of the model on each rank, which measures the machine's memory bandwidth. */
+
+typedef struct host_copy {
+  variant base;
+  float *from, *to;
+  size_t length;
+} host_copy;
+
+static void prepare_copy(variant *base) {
+  fill(((host_copy *)base)->from, ((host_copy *)base)->length, 0);
+}
+
+static void run_copy(variant *base) {
+  const host_copy *self = (host_copy *)base;
+  memcpy(self->to, self->from, self->length * sizeof(float));
+}
+
+static void destroy_copy(variant *base) {
+  free(((host_copy *)base)->from);
+  free(((host_copy *)base)->to);
+  free(base);
+}
+
+static variant *memcpy_variant(size_t length) {
+  host_copy *self = allocate(1, sizeof *self);
+  *self = (host_copy){
+      .base = {"memcpy", "memcpy of the model", prepare_copy, run_copy, destroy_copy, NULL},
+      .from = allocate(length, sizeof(float)),
+      .to = allocate(length, sizeof(float)),
+      .length = length};
+  return &self->base;
+}
+
+/* ---- The choice of baselines. */
+
+void add_cpu_variants(const step_config *config, timing *times) {
+  halay_context *context = config->context;
+  timing_add(times, step_variant(config, context, "step", "Halay's step"));
+  if (config->no_baselines) return;
+  if (config->backward_ms > 0) {
+    timing_add(times, backward_variant(config, false, "serial", "backward, then step"));
+    timing_add(times, backward_variant(config, true, "overlapped", "backward, marking, and step"));
+    return;
+  }
+  bool uses_16_bits = config->dtype != HALAY_F32 || config->compression;
+  if (uses_16_bits) {
+    step_config float32 = *config;
+    float32.dtype = HALAY_F32;
+    float32.compression = HALAY_COMPRESS_NONE;
+    timing_add(times, step_variant(&float32, context, "fp32", "the same in float32"));
+  }
+  if (config->has_dynamic_scale) {
+    step_config unscaled = *config;
+    unscaled.has_dynamic_scale = false;
+    timing_add(times, step_variant(&unscaled, context, "unscaled", "the same with no loss scale"));
+  }
+  timing_add(times, memcpy_variant(config->model.parameters));
+  if (uses_16_bits || config->has_dynamic_scale) return;
+  timing_add(times, mpi_allreduce_variant(*config));
+  add_flat_loop_variant(config, times);
 }

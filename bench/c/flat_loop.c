@@ -1,6 +1,4 @@
-/* The least that a sharded step can be: short loops over shared windows, which treat the model as
- * one tensor and check nothing. AdamW takes one pass and LAMB two. The compiler vectorizes them. */
-#include "bench/c/variant.h"
+#include "bench/c/flat_loop.h"
 
 #include "cli/outcome.h"
 
@@ -19,10 +17,10 @@
 typedef struct flat_loop {
   variant base;
   MPI_Win window;
-  float *weights, *grads; /* this rank's */
-  float *peer_weights, *peer_grads;
+  float *weights, *grads, *peer_weights, *peer_grads;
   float *m, *v;
-  size_t parameters, first, length;
+  size_t parameters;
+  size_t first, length; /* of this rank's shard */
   unsigned shift;
 } flat_loop;
 
@@ -41,7 +39,7 @@ VECTORIZED static void adamw_pass(size_t length, const float *restrict g0, const
   }
 }
 
-/* Leaves u in g0. */
+/* Overwrites g0 with LAMB's update u, which the second pass applies. */
 VECTORIZED static void lamb_first_pass(size_t length, float *restrict g0, const float *restrict g1,
                                        float *restrict m, float *restrict v,
                                        const float *restrict w, float squares[2]) {
@@ -117,14 +115,14 @@ static float *cache_aligned_zeros(size_t length) {
   size_t bytes = (length / 16 + 1) * 64;
   float *memory = aligned_alloc(64, bytes);
   if (memory) return memset(memory, 0, bytes);
-  check(halay_fail(HALAY_ERROR_RESOURCE, "out of memory for the flat loop"));
-  return NULL;
+  halay_fail(HALAY_ERROR_RESOURCE, "out of memory for the flat loop");
+  give_up();
 }
 
-variant *flat_loop_variant(const step_config *config) {
+void add_flat_loop_variant(const step_config *config, timing *times) {
   size_t padded = (config->model.parameters + 31) / 32 * 32;
   size_t bytes = 2 * padded * sizeof(float) + 64;
-  if (!applies(config, bytes)) return NULL;
+  if (!applies(config, bytes)) return;
   int rank = halay_rank(config->context);
   bool is_lamb = strcmp(config->optimizer, "lamb") == 0;
   flat_loop *self = allocate(1, sizeof *self);
@@ -143,5 +141,5 @@ variant *flat_loop_variant(const step_config *config) {
   self->grads = self->weights + padded;
   self->peer_grads = self->peer_weights + padded;
   fill(self->weights, padded, 0);
-  return &self->base;
+  timing_add(times, &self->base);
 }

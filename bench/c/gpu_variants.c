@@ -1,5 +1,4 @@
-/* On GPUs: Halay's step, a copy of the model, and a bare ncclAllReduce of it. */
-#include "bench/c/variant.h"
+#include "bench/c/gpu_variants.h"
 
 #include "cli/outcome.h"
 
@@ -21,8 +20,8 @@ typedef struct gpu_variant {
   variant base;
   halay_dtype dtype;
   size_t bytes;
-  char *source;           /* ordinary numbers, to refill from */
-  float *weights, *grads; /* flat, unless the optimizer owns them */
+  char *source;           /* float32 values from which each run's inputs are copied */
+  float *weights, *grads; /* flat buffers, or NULL */
 #ifdef HAS_NCCL
   ncclComm_t comm;
   __typeof__(ncclAllReduce) *allreduce;
@@ -48,11 +47,19 @@ static void destroy(variant *base) {
   free(self);
 }
 
-static gpu_variant *create_gpu_variant(const step_config *config, variant base) {
+static void copy_model(variant *base) {
+  const gpu_variant *self = (gpu_variant *)base;
+  copy(self->grads, self->source, self->bytes);
+  synchronize();
+}
+
+/* Until the caller changes `prepare`, each run starts from a new copy of `source` in `grads`. */
+static gpu_variant *create_variant(const step_config *config, const char *key, const char *label,
+                                   void (*run)(variant *)) {
   gpu_variant *self = allocate(1, sizeof *self);
-  *self = (gpu_variant){
-      .base = base, .dtype = config->dtype, .bytes = config->model.parameters * sizeof(float)};
-  self->base.destroy = destroy;
+  *self = (gpu_variant){.base = {key, label, copy_model, run, destroy, NULL},
+                        .dtype = config->dtype,
+                        .bytes = config->model.parameters * sizeof(float)};
   self->source = allocate_on_gpu(self->bytes);
   void *pinned = NULL;
   CHECK_CUDA(cudaHostAlloc(&pinned, self->bytes, cudaHostAllocDefault));
@@ -86,9 +93,8 @@ static void step(variant *self) {
 }
 
 static variant *step_variant(const step_config *config) {
-  gpu_variant *self = create_gpu_variant(
-      config,
-      (variant){.key = "step", .label = "Halay's step", .prepare = write_gradients, .run = step});
+  gpu_variant *self = create_variant(config, "step", "Halay's step", step);
+  self->base.prepare = write_gradients;
   if (config->adopts) {
     self->weights = allocate_on_gpu(self->bytes);
     self->grads = allocate_on_gpu(self->bytes);
@@ -98,17 +104,8 @@ static variant *step_variant(const step_config *config) {
   return &self->base;
 }
 
-static void copy_model(variant *base) {
-  const gpu_variant *self = (gpu_variant *)base;
-  copy(self->grads, self->source, self->bytes);
-  synchronize();
-}
-
 static variant *copy_variant(const step_config *config) {
-  gpu_variant *self = create_gpu_variant(config, (variant){.key = "memcpy",
-                                                           .label = "device copy of the model",
-                                                           .prepare = copy_model,
-                                                           .run = copy_model});
+  gpu_variant *self = create_variant(config, "memcpy", "device copy of the model", copy_model);
   self->grads = allocate_on_gpu(self->bytes);
   return &self->base;
 }
@@ -126,13 +123,10 @@ static void allreduce_model(variant *base) {
   synchronize();
 }
 
-static variant *allreduce_variant(const step_config *config) {
+static void add_nccl_variant(const step_config *config, timing *times) {
   static const char library[] = "libnccl.so.2";
-  if (strcmp(halay_transport_name(config->context), "nccl") != 0) return NULL;
-  gpu_variant *self = create_gpu_variant(config, (variant){.key = "nccl",
-                                                           .label = "bare ncclAllReduce",
-                                                           .prepare = copy_model,
-                                                           .run = allreduce_model});
+  if (strcmp(halay_transport_name(config->context), "nccl") != 0) return;
+  gpu_variant *self = create_variant(config, "nccl", "bare ncclAllReduce", allreduce_model);
   self->grads = allocate_on_gpu(self->bytes);
   __typeof__(ncclGetUniqueId) *get_id = NULL;
   __typeof__(ncclCommInitRank) *init = NULL;
@@ -145,21 +139,29 @@ static variant *allreduce_variant(const step_config *config) {
   MPI_Bcast(&id, sizeof id, MPI_BYTE, 0, MPI_COMM_WORLD);
   check_nccl("ncclCommInitRank",
              init(&self->comm, halay_size(config->context), id, halay_rank(config->context)));
-  return &self->base;
+  timing_add(times, &self->base);
 }
 #else
-static variant *allreduce_variant(const step_config *config) {
+static void add_nccl_variant(const step_config *config, timing *times) {
+  (void)times;
   if (halay_rank(config->context) == 0 && halay_size(config->context) > 1)
     printf("no bare ncclAllReduce: this halay-bench was built without nccl.h\n");
-  return NULL;
 }
 #endif
 
-const variant_factory gpu_variants[] = {step_variant, copy_variant, allreduce_variant, NULL};
+void add_gpu_variants(const step_config *config, timing *times) {
+  timing_add(times, step_variant(config));
+  if (config->no_baselines) return;
+  timing_add(times, copy_variant(config));
+  add_nccl_variant(config, times);
+}
 
 #else
 
-/* Without the toolkit, halay_init has already refused the GPU. */
-const variant_factory gpu_variants[] = {NULL};
+/* This is never called, because halay_init rejects a GPU in a build without CUDA. */
+void add_gpu_variants(const step_config *config, timing *times) {
+  (void)config;
+  (void)times;
+}
 
 #endif

@@ -1,5 +1,6 @@
 /* halay-bench: times Halay beside its baselines, in one run. */
-#include "bench/c/timing.h"
+#include "bench/c/allreduce_benchmark.h"
+#include "bench/c/step_benchmark.h"
 #include "cli/flags.h"
 #include "cli/outcome.h"
 

@@ -1,5 +1,7 @@
-/* A whole step, beside its baselines. */
-#include "bench/c/timing.h"
+#include "bench/c/step_benchmark.h"
+
+#include "bench/c/cpu_variants.h"
+#include "bench/c/gpu_variants.h"
 #include "cli/flags.h"
 #include "cli/layout.h"
 #include "cli/outcome.h"
@@ -13,7 +15,6 @@
 typedef struct benchmark {
   step_config config;
   const char *device;
-  bool no_baselines;
   timing timing;
 } benchmark;
 
@@ -32,11 +33,11 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
       {"compression", "none|bf16|fp16", "what float32 gradients travel as (none)",
        .text = &compression},
       {"dynamic-scale", NULL, "use a dynamic loss scale", .is_set = &config->has_dynamic_scale},
-      {"backward-ms", "X", "also time it after a backward pass that long",
+      {"backward-ms", "X", "also time the step after a backward pass of X ms",
        .number = &config->backward_ms},
       {"adopt", NULL, "keep the tensors in the program's own memory", .is_set = &config->adopts},
       {"no-baselines", NULL, "time Halay alone, in a third of the memory",
-       .is_set = &self->no_baselines},
+       .is_set = &config->no_baselines},
   };
   const command spec = {"Usage: [mpirun -np N] halay-bench step --workload FILE.tsv [FLAG]...\n"
                         "Times whole steps: average, update, and new weights on every rank.",
@@ -52,17 +53,19 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
   return *path || refuse("--workload is needed; there are some in " WORKLOADS);
 }
 
-/* What the kernels of one rank read and write for each parameter that they update. */
+/* Returns the bytes that the kernels read and write for each parameter, in a step on one rank. */
 static double update_bytes(const step_config *config) {
   double clipping = config->max_grad_norm > 0 || config->has_dynamic_scale ? 4 : 0;
-  /* A 16-bit gradient saves what writing the rounded weight costs. */
+  /* Only the clipping pass gets cheaper in 16 bits. The update reads 2 bytes less of gradient, but
+   * writes a 2-byte weight beside the master weight. */
   if (config->dtype != HALAY_F32) clipping /= 2;
   if (strcmp(config->optimizer, "sgd") == 0) return 12 + clipping;
   return (strcmp(config->optimizer, "lamb") == 0 ? 40 : 28) + clipping;
 }
 
-/* On one GPU a step is bound by its memory, and on several by the links between them. There the
- * measure is NCCL's bus bandwidth: what an allreduce of the model must send from each rank. */
+/* Returns memory bandwidth for the copy, and for a step on one GPU. On several GPUs the
+ * interconnect is the limit, so the result is NCCL's bus bandwidth, which counts the bytes that
+ * each rank must send in an allreduce of the model. */
 static double gigabytes_per_second(const benchmark *self, int index) {
   const char *key = self->timing.variants[index]->key;
   double ranks = halay_size(self->config.context);
@@ -108,25 +111,6 @@ static void print_results(const benchmark *self) {
   print_times(self);
 }
 
-static void create_variants(benchmark *self) {
-  static const variant_factory cpu_variants[] = {halay_variant, memcpy_variant,
-                                                 mpi_allreduce_variant, flat_loop_variant, NULL};
-  static const variant_factory precision_baselines[] = {halay_variant, float32_variant,
-                                                        unscaled_variant, memcpy_variant, NULL};
-  static const variant_factory overlap_baselines[] = {halay_variant, serial_variant,
-                                                      overlapped_variant, NULL};
-  const step_config *config = &self->config;
-  const variant_factory *factories = cpu_variants;
-  if (config->dtype != HALAY_F32 || config->compression || config->has_dynamic_scale)
-    factories = precision_baselines;
-  if (config->backward_ms > 0) factories = overlap_baselines;
-  if (halay_gpu_index(config->context) >= 0) factories = gpu_variants;
-  for (int i = 0; factories[i] && (i == 0 || !self->no_baselines); i++) {
-    variant *timed = factories[i](&self->config);
-    if (timed) self->timing.variants[self->timing.count++] = timed;
-  }
-}
-
 void step_benchmark(int argc, char **argv) {
   benchmark self = {
       .config = {.optimizer = "adamw", .strategy = "sharded"}, .device = "cpu", .timing.steps = 20};
@@ -137,7 +121,10 @@ void step_benchmark(int argc, char **argv) {
       halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device}, &self.config.context));
   check_all(self.config.context, are_flags_valid && workload_read(path, &self.config.model));
 
-  create_variants(&self);
+  if (halay_gpu_index(self.config.context) >= 0)
+    add_gpu_variants(&self.config, &self.timing);
+  else
+    add_cpu_variants(&self.config, &self.timing);
   timing_run(&self.timing);
   if (halay_rank(self.config.context) == 0) print_results(&self);
 

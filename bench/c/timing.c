@@ -23,8 +23,9 @@ static int compare_times(const void *a, const void *b) {
   return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* The variants take turns, so a machine whose speed drifts is equally unfair to all. Each turn
- * begins with untimed steps, which bring that variant's data back into the cache. */
+/* The variants alternate in short rounds, so that a drift in the machine's speed affects all of
+ * them alike. A variant starts each round with untimed steps, which bring its data back into the
+ * cache. */
 void timing_run(timing *self) {
   size_t steps = (size_t)self->steps;
   double *times = allocate((size_t)self->count * steps, sizeof *times);

@@ -1,4 +1,4 @@
-/* Timing variants beside each other, in one run. */
+/* Times several variants in one run. */
 #ifndef HALAY_BENCH_TIMING_H
 #define HALAY_BENCH_TIMING_H
 
@@ -8,16 +8,16 @@ enum { MAX_VARIANTS = 4, MAX_STEPS = 1000000 };
 
 typedef struct timing {
   int64_t steps;
-  variant *variants[MAX_VARIANTS]; /* Halay's first */
+  variant *variants[MAX_VARIANTS]; /* Halay's own call comes first */
   double median_ms[MAX_VARIANTS];
   int count;
 } timing;
 
-/* Collective. */
-void timing_run(timing *self);
+static inline void timing_add(timing *self, variant *added) {
+  self->variants[self->count++] = added;
+}
 
-/* The benchmarks. Each takes the arguments after its name, and ends the program on an error. */
-void step_benchmark(int argc, char **argv);
-void allreduce_benchmark(int argc, char **argv);
+/* Collective. Runs each variant `steps` times, and sets `median_ms`. */
+void timing_run(timing *self);
 
 #endif

@@ -17,7 +17,7 @@ typedef struct workload {
   size_t count, parameters;
 } workload;
 
-/* Returns false with the reason, which names the file and line, in halay_last_error(). */
+/* Returns false on failure; then halay_last_error() names the file, the line and the cause. */
 bool workload_read(const char *path, workload *result);
 void workload_of_one_tensor(size_t length, workload *result);
 void workload_free(workload *self);

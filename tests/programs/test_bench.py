@@ -17,6 +17,22 @@ def test_the_last_line_has_every_time(build, optimizer):
 
 
 @pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        (["--no-baselines"], "step"),
+        (["--optimizer", "sgd"], "step memcpy plain"),
+        (["--compression", "bf16"], "step fp32 memcpy"),
+        (["--precision", "fp16", "--dynamic-scale"], "step fp32 unscaled memcpy"),
+        (["--backward-ms", 1], "step serial overlapped"),
+    ],
+)
+def test_the_flags_choose_the_baselines(build, flags, keys):
+    (build.work / "model.tsv").write_text(CLEAN)
+    times = build.result(*bench("model.tsv", *flags), ranks=2)
+    assert list(times) == [f"{key}_ms" for key in keys.split()]
+
+
+@pytest.mark.parametrize(
     "content",
     [
         CLEAN.encode(),
