@@ -18,7 +18,7 @@ static void analyse(MPI_Comm comm, int source_rank) {
   MPI_Recv(&mean, 1, MPI_DOUBLE, source_rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   double peak = mean;
 
-  /* This one goes on in the background while the next blocks. */
+  /* The "peak" operation runs in the background while the "mean" allreduce blocks. */
   halay_op op = {HALAY_OP_DEFAULTS, .name = "peak", .output = &peak, .dtype = HALAY_F64,
                  .reduction = HALAY_MAX};
   halay_handle *handle;
@@ -35,7 +35,7 @@ int main(int argc, char **argv) {
   int provided;
   int rank;
   int size;
-  /* With less than this, operations advance only inside Halay's calls. */
+  /* Without MPI_THREAD_MULTIPLE, operations advance only while the program is in a Halay call. */
   MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);

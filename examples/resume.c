@@ -55,7 +55,8 @@ static void train(halay_optimizer *optimizer, halay_sampler *sampler, halay_call
   for (int64_t epoch = halay_sampler_epoch(sampler);
        epoch < EPOCHS && !halay_should_stop(optimizer); epoch++) {
     halay_logs_clear(logs);
-    check(halay_logs_add(logs, "loss", 0, 0)); /* every rank has the name, even with no sample */
+    /* All ranks must log the same names, even a rank that gets no sample. */
+    check(halay_logs_add(logs, "loss", 0, 0));
     check(halay_on_epoch_begin(callbacks, epoch));
     for (halay_batch batch = {HALAY_BATCH_DEFAULTS}; !halay_should_stop(optimizer);) {
       check(halay_sampler_next(sampler, &batch));

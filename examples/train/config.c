@@ -13,8 +13,8 @@ enum { LARGEST_DEFAULT_MICRO_BATCH = 1024, REPRODUCIBLE_MICRO_BATCHES = 8 };
 
 static int64_t divide_up(int64_t value, int64_t unit) { return (value - 1) / unit + 1; }
 
-/* A larger batch takes fewer, surer steps: it wants a higher rate, a longer warm-up, more epochs.
- */
+/* A larger batch takes fewer and less noisy steps, so it gets a higher learning rate, a longer
+ * warm-up and more epochs. */
 static void fill_in_schedule(train_config *self) {
   double batch_ratio = (double)self->batch / BASE_BATCH;
   double base_lr = 0.02;

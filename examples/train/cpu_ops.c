@@ -1,5 +1,6 @@
+#include "examples/train/cpu_ops.h"
+
 #include "cli/outcome.h"
-#include "examples/train/device_ops.h"
 
 #include <cblas.h>
 #include <dlfcn.h>
@@ -8,11 +9,10 @@
 
 static void *allocate_bytes(size_t bytes) { return allocate(bytes, 1); }
 
-static void gemm(gemm_args args) {
-  cblas_sgemm(CblasRowMajor, args.left.is_transposed ? CblasTrans : CblasNoTrans,
-              args.right.is_transposed ? CblasTrans : CblasNoTrans, args.rows, args.columns,
-              args.depth, 1, args.left.values, args.left.width, args.right.values, args.right.width,
-              args.accumulates ? 1 : 0, args.result, args.columns);
+static void gemm(matrix a, matrix b, float beta, float *c) {
+  cblas_sgemm(CblasRowMajor, a.is_transposed ? CblasTrans : CblasNoTrans,
+              b.is_transposed ? CblasTrans : CblasNoTrans, a.rows, b.columns, a.columns, 1,
+              a.values, leading_dimension(a), b.values, leading_dimension(b), beta, c, b.columns);
 }
 
 static void repeat_row(float *rows, const float *row, int count, int width) {
@@ -40,7 +40,7 @@ static void cross_entropy(loss_args batch) {
 const device_ops *cpu_ops(int threads) {
   static const device_ops table = {allocate_bytes, free,      gemm,         repeat_row,
                                    sum_rows,       relu_mask, cross_entropy};
-  /* CBLAS has no such call, so use OpenBLAS's if that is the BLAS that was loaded. */
+  /* CBLAS has no call that sets the thread count, and the BLAS in use may not be OpenBLAS. */
   void (*set_threads)(int) = NULL;
   *(void **)&set_threads = dlsym(RTLD_DEFAULT, "openblas_set_num_threads");
   if (set_threads) set_threads(threads);

@@ -23,7 +23,7 @@ static void write_csv(FILE *file, const epoch_record *epochs, size_t count) {
 
 enum { PANEL_WIDTH = 440, PANEL_HEIGHT = 320, LEFT = 60, RIGHT = 420, TOP = 40, BOTTOM = 270 };
 
-/* A range that starts and ends on a tick. */
+/* An axis runs from `low` over `ticks` intervals of length `tick`. */
 typedef struct axis {
   double low, tick;
   int ticks;

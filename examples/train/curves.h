@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* What is logged for each epoch. */
+/* These metrics are logged for each epoch. */
 typedef enum metric {
   TRAIN_LOSS,
   TRAIN_ACCURACY,

@@ -15,7 +15,8 @@
 
 enum { PATH_BYTES = PATH_MAX + NAME_MAX + 2 };
 
-/* Mirrors differ in prefixes, case, dots and dashes, and in "t10k" against "test". */
+/* Download sites name the files differently: in prefix, in case, in dots or dashes, and in "t10k"
+ * or "test". */
 static bool is_named_like(const char *name, bool is_test, const char *content) {
   char pattern[128];
   snprintf(pattern, sizeof pattern, "*%s[-_.]%s[-_.]idx*([-_.0-9])?(ubyte)?(.gz)",
@@ -28,7 +29,8 @@ static bool is_archive_of(const char *archive, const char *plain) {
   return strncmp(archive, plain, length) == 0 && strcasecmp(archive + length, ".gz") == 0;
 }
 
-/* A file that lies beside its own archive is taken; any other pair is ambiguous. */
+/* Keeps one matching file in `path`. Of a file and its own .gz, the unpacked one wins. Any other
+ * two matches are an error. */
 static bool take_candidate(char path[PATH_BYTES], const char *candidate) {
   if (is_archive_of(candidate, path)) return true;
   if (path[0] && !is_archive_of(path, candidate))
@@ -37,8 +39,8 @@ static bool take_candidate(char path[PATH_BYTES], const char *candidate) {
   return true;
 }
 
-/* Leaves `path` empty if there is no such file. Archives often unpack each file into a folder of
- * the same name, which `inner` then gives. */
+/* Leaves `path` empty if no file matches. Archivers often unpack a file into a folder of the same
+ * name, so a matching folder's path is put in `inner`. */
 static bool search(const char *folder, bool is_test, const char *content, char path[PATH_BYTES],
                    char inner[PATH_BYTES]) {
   DIR *listing = opendir(folder);

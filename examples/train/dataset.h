@@ -15,7 +15,7 @@ typedef struct dataset {
   uint64_t checksum;     /* the CRC-32 of all images and labels */
 } dataset;
 
-/* Returns false with the reason, which names the file, in halay_last_error(). */
+/* Returns false on failure; then halay_last_error() names the file and the cause. */
 bool dataset_load(const char *folder, dataset *result);
 void dataset_free(dataset *self);
 

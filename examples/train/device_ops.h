@@ -1,4 +1,4 @@
-/* What the network needs of a device. Matrices are dense, by rows, and in that device's memory. */
+/* The operations that the network needs from a device. All pointers are to that device's memory. */
 #ifndef HALAY_TRAIN_DEVICE_OPS_H
 #define HALAY_TRAIN_DEVICE_OPS_H
 
@@ -6,33 +6,28 @@
 
 #include <halay/halay.h>
 
-typedef struct gemm_operand {
+/* A dense matrix, stored by rows. If `is_transposed`, it is stored by columns instead. */
+typedef struct matrix {
   const float *values;
-  int width; /* as stored */
+  int rows, columns;
   bool is_transposed;
-} gemm_operand;
+} matrix;
 
-typedef struct gemm_args {
-  gemm_operand left, right;
-  float *result;
-  int rows, columns, depth;
-  bool accumulates; /* to what the result holds */
-} gemm_args;
+static inline matrix transposed(matrix m) {
+  return (matrix){m.values, m.columns, m.rows, !m.is_transposed};
+}
+static inline int leading_dimension(matrix m) { return m.is_transposed ? m.rows : m.columns; }
 
 typedef struct device_ops {
-  void *(*allocate)(size_t bytes); /* zeroed */
+  void *(*allocate)(size_t bytes); /* returns zeroed memory */
   void (*release)(void *memory);
-  void (*gemm)(gemm_args args);
+  /* Computes c = a * b + beta * c, where beta is 0 or 1. */
+  void (*gemm)(matrix a, matrix b, float beta, float *c);
   void (*repeat_row)(float *rows, const float *row, int count, int width);
   void (*sum_rows)(float *sum, const float *rows, int count, int width);
-  /* Zeroes each value whose activation is not above 0: a ReLU, or its gradient. */
+  /* Zeroes each value whose activation is 0 or less. That is both a ReLU and its backward pass. */
   void (*relu_mask)(float *values, const float *activations, size_t length);
   void (*cross_entropy)(loss_args batch);
 } device_ops;
-
-/* BLAS would otherwise take every core of the host on each rank. */
-const device_ops *cpu_ops(int threads);
-/* On the current GPU's default stream, which is also the optimizer's. */
-const device_ops *gpu_ops(void);
 
 #endif

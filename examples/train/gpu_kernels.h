@@ -1,4 +1,4 @@
-/* The parts of device_ops.h that cuBLAS does not have. */
+/* CUDA kernels for the operations of device_ops.h that cuBLAS does not provide. */
 #ifndef HALAY_TRAIN_GPU_KERNELS_H
 #define HALAY_TRAIN_GPU_KERNELS_H
 
@@ -8,7 +8,8 @@
 extern "C" {
 #endif
 
-/* A first launch could otherwise wait for NCCL. */
+/* Loads every kernel now. CUDA otherwise loads a kernel at its first launch, and that load can
+ * block behind a running NCCL collective. */
 void gpu_load_kernels(void);
 
 void gpu_repeat_row(float *rows, const float *row, int count, int width);

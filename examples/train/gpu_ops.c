@@ -1,5 +1,6 @@
+#include "examples/train/gpu_ops.h"
+
 #include "cli/outcome.h"
-#include "examples/train/device_ops.h"
 
 #ifdef HAS_CUBLAS
 
@@ -17,22 +18,17 @@ static void check_cublas(const char *call, cublasStatus_t status) {
     check(halay_fail(HALAY_ERROR_DEVICE, "%s failed with cuBLAS status %d", call, (int)status));
 }
 
-static cublasOperation_t operation(gemm_operand one) {
-  return one.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-}
+static cublasOperation_t operation(matrix m) { return m.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
 
-/* cuBLAS goes by columns, so it is asked for the transposed product. */
-static void gemm(gemm_args args) {
+/* cuBLAS stores matrices by columns, so a and b are swapped to get the transpose of c. */
+static void gemm(matrix a, matrix b, float beta, float *c) {
   const float alpha = 1;
-  const float beta = args.accumulates ? 1 : 0;
-  size_t bytes = (size_t)args.rows * (size_t)args.columns * sizeof(float);
-  if (args.depth == 0 && !args.accumulates)
-    CHECK_CUDA(cudaMemsetAsync(args.result, 0, bytes, NULL));
-  if (args.depth == 0 || bytes == 0) return;
-  check_cublas("cublasSgemm",
-               sgemm(cublas, operation(args.right), operation(args.left), args.columns, args.rows,
-                     args.depth, &alpha, args.right.values, args.right.width, args.left.values,
-                     args.left.width, &beta, args.result, args.columns));
+  size_t bytes = (size_t)a.rows * (size_t)b.columns * sizeof(float);
+  if (a.columns == 0 && beta == 0) CHECK_CUDA(cudaMemsetAsync(c, 0, bytes, NULL));
+  if (a.columns == 0 || bytes == 0) return;
+  check_cublas("cublasSgemm", sgemm(cublas, operation(b), operation(a), b.columns, a.rows,
+                                    a.columns, &alpha, b.values, leading_dimension(b), a.values,
+                                    leading_dimension(a), &beta, c, b.columns));
 }
 
 const device_ops *gpu_ops(void) {

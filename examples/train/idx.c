@@ -10,7 +10,7 @@
 enum { UNSIGNED_BYTES = 8, MAX_ITEM_BYTES = 1 << 16, MAX_GIB = 16, READ_PIECE = 1 << 30 };
 enum { FIRST_BUFFER_BYTES = 1 << 10 };
 
-/* zlib reads plain files too. Returns how many bytes there were. */
+/* Returns the number of bytes read. gzread also reads files that are not compressed. */
 static size_t read_bytes(gzFile file, uint8_t *bytes, size_t wanted) {
   size_t total = 0;
   while (total < wanted) {
@@ -61,8 +61,8 @@ static bool read_header(gzFile file, const char *path, int dimensions, idx_file 
   return true;
 }
 
-/* The buffer grows as data arrives, so a file that lacks what its header promises is reported as
- * cut off, not as too large for the memory. */
+/* The buffer grows as data arrives. A file that is shorter than its header claims is therefore
+ * reported as cut off, and not as too large for the memory. */
 static bool read_body(gzFile file, const char *path, idx_file *result) {
   size_t promised = result->count * result->item_bytes;
   size_t got = 0;

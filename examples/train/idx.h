@@ -12,8 +12,8 @@ typedef struct idx_file {
   uint8_t *bytes;           /* the caller frees it, also after a failure */
 } idx_file;
 
-/* Expects 1 dimension (labels) or 3 (images). Returns false with the reason, which names the file,
- * in halay_last_error(). */
+/* `dimensions` is 1 for labels and 3 for images. Returns false on failure; then halay_last_error()
+ * names the file and the cause. */
 bool idx_read(const char *path, int dimensions, idx_file *result);
 
 #endif

@@ -6,17 +6,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Sums over samples. */
 typedef struct metric_sums {
   double loss, correct;
 } metric_sums;
 
-/* Each has a row for each sample. */
+/* Each array has a row for each of the `count` samples. */
 typedef struct loss_args {
   const float *logits;
   const uint8_t *labels;
-  float *grads;      /* of the loss */
-  metric_sums *sums; /* added to */
+  float *grads;      /* gets the gradient of the loss with respect to the logits */
+  metric_sums *sums; /* each sample's loss and correctness are added to its entry */
   int count, classes;
 } loss_args;
 

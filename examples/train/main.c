@@ -17,8 +17,8 @@ static void forward(run *self, const split *from, const int64_t *samples, int64_
   self->unlogged_samples += count;
 }
 
-/* Cuts this rank's share into micro-batches, and leaves its gradients with Halay. An empty share
- * still takes one pass, which writes zeros. */
+/* Splits this rank's part of the batch into micro-batches, and accumulates their gradients in
+ * Halay. A rank with no samples still makes one pass, which writes zero gradients. */
 static void compute_gradients(run *self, const halay_batch *batch) {
   int64_t size = self->config.micro_batch;
   for (int64_t first = 0; first == 0 || first < batch->count; first += size) {
@@ -31,7 +31,8 @@ static void compute_gradients(run *self, const halay_batch *batch) {
   check(halay_set_sample_weight(self->optimizer, (double)batch->count));
 }
 
-/* With its weight, so that the mean over ranks is the mean over samples. */
+/* Each metric is weighted by this rank's sample count, so that the mean over ranks equals the mean
+ * over samples. */
 static void log_metrics(run *self, metric loss, metric accuracy) {
   metric_sums total = network_take_metrics(&self->model);
   double samples = (double)self->unlogged_samples;
@@ -72,11 +73,11 @@ static void train_epoch(run *self) {
     check(halay_step_async(self->optimizer, NULL));
     times.step_seconds += stopwatch_lap(&watch);
     bool is_due = self->checkpoints && halay_checkpoints_is_due(self->checkpoints);
-    /* A checkpoint holds the epoch's logs so far. */
+    /* A checkpoint saves the logs, so they must be up to date before one is written. */
     if (is_due || is_stopping(self)) log_train_metrics(self, &times);
     check(halay_on_batch_end(self->callbacks, self->logs));
   }
-  /* If a resumed epoch had no batch left, the saved logs stand. */
+  /* A resumed epoch may have had no batch left. It then keeps the logs from the checkpoint. */
   if (times.step_seconds > 0) log_train_metrics(self, &times);
 }
 
@@ -107,7 +108,7 @@ static void train(run *self) {
     check(halay_on_epoch_end(self->callbacks, self->logs));
   }
   check(halay_on_train_end(self->callbacks, self->logs));
-  /* The checkpoint may have left nothing to do. */
+  /* A run that resumes at its end trains no epoch, but must still report its test accuracy. */
   if (halay_logs_count(self->logs) == 0) evaluate(self);
   check_all(self->context, !self->reporter || reporter_finish(self->reporter));
 }

@@ -33,6 +33,7 @@ static float *grad_of(tensor one) {
   return one.fp32_grad ? one.fp32_grad : halay_param_grad(one.param);
 }
 
+/* Copies between a 16-bit tensor and its float32 copy. For a float32 tensor `to` equals `from`. */
 static void convert(const network *self, tensor one, void *to, const void *from, bool to_16_bit,
                     double scale) {
   int64_t length = halay_param_length(one.param);
@@ -43,7 +44,7 @@ static void convert(const network *self, tensor one, void *to, const void *from,
                     NULL));
 }
 
-/* Later layers' weights may still be on their way. */
+/* Waits for one tensor only, so that a layer can run while later layers' weights still arrive. */
 static void load_values(const network *self, tensor one) {
   check(halay_param_wait(one.param));
   convert(self, one, values_of(one), halay_param_data(one.param), false, 1);
@@ -118,9 +119,13 @@ void network_randomize(network *self, uint64_t seed) {
   }
 }
 
-static gemm_operand input_of(const network *self, int index) {
+static matrix input_of(const network *self, int index, int count) {
   const float *values = index == 0 ? self->on_device.inputs : self->layers[index - 1].output;
-  return (gemm_operand){values, self->layers[index].inputs, false};
+  return (matrix){values, count, self->layers[index].inputs, false};
+}
+
+static matrix weight_of(const layer *dense) {
+  return (matrix){values_of(dense->weight), dense->outputs, dense->inputs, false};
 }
 
 void network_forward(network *self, int count) {
@@ -133,13 +138,7 @@ void network_forward(network *self, int count) {
     load_values(self, dense->weight);
     load_values(self, dense->bias);
     self->ops->repeat_row(dense->output, values_of(dense->bias), count, dense->outputs);
-    self->ops->gemm((gemm_args){input_of(self, i),
-                                {values_of(dense->weight), dense->inputs, true},
-                                dense->output,
-                                count,
-                                dense->outputs,
-                                dense->inputs,
-                                .accumulates = true});
+    self->ops->gemm(input_of(self, i, count), transposed(weight_of(dense)), 1, dense->output);
     if (i < LAYERS - 1)
       self->ops->relu_mask(dense->output, dense->output, rows * (size_t)dense->outputs);
   }
@@ -151,26 +150,15 @@ void network_forward(network *self, int count) {
 void network_backward(network *self, int count, bool is_last) {
   for (int i = LAYERS - 1; i >= 0; i--) {
     const layer *dense = &self->layers[i];
-    self->ops->gemm((gemm_args){{dense->output_grad, dense->outputs, true},
-                                input_of(self, i),
-                                grad_of(dense->weight),
-                                dense->outputs,
-                                dense->inputs,
-                                count,
-                                .accumulates = false});
+    matrix output_grad = {dense->output_grad, count, dense->outputs, false};
+    self->ops->gemm(transposed(output_grad), input_of(self, i, count), 0, grad_of(dense->weight));
     self->ops->sum_rows(grad_of(dense->bias), dense->output_grad, count, dense->outputs);
     store_grad(self, dense->bias, is_last);
     store_grad(self, dense->weight, is_last);
     if (i == 0) break;
 
     const layer *below = &self->layers[i - 1];
-    self->ops->gemm((gemm_args){{dense->output_grad, dense->outputs, false},
-                                {values_of(dense->weight), dense->inputs, false},
-                                below->output_grad,
-                                count,
-                                dense->inputs,
-                                dense->outputs,
-                                .accumulates = false});
+    self->ops->gemm(output_grad, weight_of(dense), 0, below->output_grad);
     self->ops->relu_mask(below->output_grad, below->output, (size_t)count * (size_t)below->outputs);
   }
 }

@@ -1,4 +1,4 @@
-/* A classifier with hidden layers of 512 and 256 ReLUs. Its weights and gradients are Halay's. */
+/* A classifier with hidden layers of 512 and 256 ReLUs. Halay owns its weights and gradients. */
 #ifndef HALAY_TRAIN_NETWORK_H
 #define HALAY_TRAIN_NETWORK_H
 
@@ -6,7 +6,7 @@
 
 enum { LAYERS = 3 };
 
-/* The arithmetic is float32, so a 16-bit tensor has copies in that type. */
+/* The network computes in float32, so a 16-bit tensor also has float32 copies. */
 typedef struct tensor {
   halay_param *param;
   float *fp32_values, *fp32_grad;
@@ -29,9 +29,9 @@ typedef struct network {
   halay_dtype dtype;
   int capacity;
   layer layers[LAYERS];
-  sample_batch on_host; /* the caller fills this */
+  sample_batch on_host; /* the caller fills this before network_forward */
   sample_batch on_device;
-  metric_sums *sums; /* for each place in a batch, so that no batch waits to be scored */
+  metric_sums *sums; /* one for each row of a batch, kept on the device so that no batch waits */
 } network;
 
 /* Adds the tensors to the optimizer, and makes room for `capacity` samples at a time. */
@@ -39,15 +39,15 @@ network network_create(halay_optimizer *optimizer, const device_ops *ops, halay_
                        int pixels, int classes, int capacity);
 void network_free(network *self);
 
-/* Needs the commit. */
+/* Call this after halay_optimizer_commit. */
 void network_randomize(network *self, uint64_t seed);
 
-/* Classifies and scores the first `count` samples. */
+/* Classifies the first `count` samples of `on_host`, and adds their metrics to `sums`. */
 void network_forward(network *self, int count);
-/* Writes the gradient of those samples' summed loss, times the loss scale. `is_last` is for a
- * step's last micro-batch. */
+/* Writes the gradient of the last forward pass's summed loss, times the loss scale. In a step's
+ * last micro-batch, `is_last` marks each tensor ready as soon as its gradient is written. */
 void network_backward(network *self, int count, bool is_last);
-/* The metric_sums since the previous call. */
+/* Returns the metrics summed over all samples since the previous call. */
 metric_sums network_take_metrics(network *self);
 
 uint64_t network_hash(const network *self);

@@ -11,7 +11,7 @@ static inline uint64_t random_next(uint64_t *state) {
   return bits ^ bits >> 31;
 }
 
-/* From -1 up to 1. */
+/* Returns a uniform number in [-1, 1). */
 static inline float random_signed(uint64_t *state) {
   return (float)(random_next(state) >> 40) * 0x1p-23F - 1;
 }

@@ -26,7 +26,8 @@ static halay_status record_epoch(reporter *self, const halay_event *event) {
   for (int which = 0; which < METRICS; which++)
     check(halay_logs_get(event->logs, metric_names[which], &values[which]));
   size_t bytes = (size_t)(event->epoch + 1) * sizeof(epoch_record);
-  /* A resumed run ends a stopped epoch again. */
+  /* An epoch that was stopped early is left out of the checkpoint's curves, because the resumed run
+   * finishes that epoch and records it. */
   if (self->checkpoints && !halay_should_stop(event->optimizer))
     check(halay_checkpoints_set_blob(self->checkpoints, blob_name, self->epochs, bytes));
   printf("epoch %2" PRId64 "/%" PRId64
@@ -35,12 +36,14 @@ static halay_status record_epoch(reporter *self, const halay_event *event) {
          values[LEARNING_RATE], values[COMPUTE_SECONDS], values[STEP_SECONDS]);
   fflush(stdout);
   self->epoch_count = event->epoch + 1;
-  /* An error here would end the run before this epoch's checkpoint. reporter_finish returns it. */
+  /* Returning an error here would end the run before this epoch's checkpoint is saved. If the file
+   * still cannot be written at the end, reporter_finish fails. */
   if (!save_curves(self)) fprintf(stderr, "halay-train: warning: %s\n", halay_last_error());
   return HALAY_OK;
 }
 
-/* Writing the curves now also finds a bad path now, not after an epoch. */
+/* Restores the curves from the checkpoint. It also writes them at once, so that a bad --curves path
+ * fails before the first epoch. */
 static halay_status begin(reporter *self) {
   const void *saved = NULL;
   size_t bytes = 0;

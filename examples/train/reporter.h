@@ -1,4 +1,4 @@
-/* A callback of the program's own: a line for each epoch, and the learning curves. */
+/* A custom callback, which prints a line for each epoch and writes the learning curves. */
 #ifndef HALAY_TRAIN_REPORTER_H
 #define HALAY_TRAIN_REPORTER_H
 
@@ -8,7 +8,7 @@
 
 typedef struct reporter reporter;
 
-/* The callbacks own the result. With `checkpoints`, the curves so far are kept in them. */
+/* `callbacks` owns the reporter. Unless `checkpoints` is NULL, each checkpoint keeps the curves. */
 reporter *reporter_add(halay_callbacks *callbacks, const train_config *config,
                        halay_checkpoints *checkpoints);
 

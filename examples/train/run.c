@@ -1,6 +1,8 @@
 #include "examples/train/run.h"
 
 #include "cli/outcome.h"
+#include "examples/train/cpu_ops.h"
+#include "examples/train/gpu_ops.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -9,7 +11,8 @@
 
 enum { TEST_BATCH_PER_RANK = 250 };
 
-/* Gradients here are sums over a micro-batch, so the usual 32768 would skip the first steps. */
+/* The gradients are sums over a micro-batch, not means. With the usual scale of 32768 they would
+ * overflow, and the first steps would be skipped. */
 static const double first_loss_scale = 256;
 
 static halay_dtype dtype_of(const train_config *config) {
@@ -61,7 +64,8 @@ static bool add_log_files(const run *self) {
 
 static void set_up_callbacks(run *self) {
   train_config *config = &self->config;
-  /* By default a warm-up starts at 1 / ranks. A fixed start keeps the ranks out of the result. */
+  /* By default the warm-up starts at lr / ranks. A fixed start makes the weights independent of the
+   * number of ranks. */
   halay_lr_warmup_options warmup = {HALAY_LR_WARMUP_DEFAULTS, .start_divisor = 100,
                                     .initial_lr = config->lr};
   halay_lr_schedule_options decay = {
@@ -92,7 +96,8 @@ static void set_up_samplers(run *self) {
                              &self->test_sampler));
 }
 
-/* A resume may change these flags, for instance to train for longer. */
+/* A resumed run may change these flags, for instance to train for longer, so a change is only a
+ * warning. */
 static void warn_of_changed_flags(const run *self) {
   const train_config *config = &self->config;
   char flags[160];
@@ -109,7 +114,8 @@ static void warn_of_changed_flags(const run *self) {
   check(halay_checkpoints_set_blob(self->checkpoints, "flags", flags, (size_t)length));
 }
 
-/* The library compares the optimizer's options and the sampler's itself. */
+/* Makes a resume fail if the data or --micro-batch has changed. Halay itself compares the options
+ * of the optimizer and the sampler. */
 static void require_same_run(const run *self) {
   char data[32];
   char micro_batch[32] = "the default";
@@ -136,10 +142,10 @@ static void resume(run *self) {
   warn_of_changed_flags(self);
 }
 
-/* Each host may read a copy of its own. */
+/* Each host may read its own copy of the data, and the copies may differ. */
 static bool data_matches_rank_0(const run *self) {
   uint64_t checksum = self->data.checksum;
-  check(halay_broadcast(self->context, "data digest", &checksum, 1, HALAY_I64, 0));
+  check(halay_broadcast(self->context, "data checksum", &checksum, 1, HALAY_I64, 0));
   return checksum == self->data.checksum ||
          refuse("the data in %s differs from rank 0's", self->config.data);
 }

@@ -1,4 +1,4 @@
-/* All that a training run consists of, and how it is put together. */
+/* The state of a training run, and its set-up. */
 #ifndef HALAY_TRAIN_RUN_H
 #define HALAY_TRAIN_RUN_H
 
@@ -14,16 +14,16 @@ typedef struct run {
   halay_context *context;
   halay_optimizer *optimizer;
   halay_sampler *train_sampler, *test_sampler;
-  halay_checkpoints *checkpoints; /* may be NULL */
+  halay_checkpoints *checkpoints; /* NULL without --checkpoint */
   halay_callbacks *callbacks;
-  reporter *reporter; /* on rank 0 */
+  reporter *reporter; /* NULL except on rank 0 */
   halay_logs *logs;
   int rank, ranks;
 
-  int64_t unlogged_samples; /* that this rank has scored */
+  int64_t unlogged_samples; /* how many samples are in the network's metric sums */
 } run;
 
-/* `self` has its config and its context. If there is a checkpoint, it resumes from that. */
+/* Call this once `config` and `context` are set. It resumes from a checkpoint if there is one. */
 void run_set_up(run *self);
 void run_free(run *self);
 
