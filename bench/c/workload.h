@@ -1,11 +1,12 @@
-/* A model's tensor shapes, from a text file with one "name<TAB>768x3072" to a line. */
+/* A workload is a model's tensor shapes. Its file has a line "NAME<TAB>768x3072" for each tensor,
+ * and may have blank lines and # comments. */
 #ifndef HALAY_BENCH_WORKLOAD_H
 #define HALAY_BENCH_WORKLOAD_H
 
 #include <halay/halay.h>
 
 typedef struct workload_tensor {
-  char *name;
+  const char *name;
   int64_t shape[HALAY_MAX_DIMS];
   int ndim;
   size_t length, line;
@@ -13,6 +14,7 @@ typedef struct workload_tensor {
 
 typedef struct workload {
   const char *path;
+  char *text; /* the file's contents, into which the tensors' names point */
   workload_tensor *tensors;
   size_t count, parameters;
 } workload;

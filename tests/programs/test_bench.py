@@ -37,13 +37,10 @@ def test_the_flags_choose_the_baselines(build, flags, keys):
     [
         CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.replace("\n", "\r").encode(),
-        CLEAN.encode("utf-16"),
-        b"# shapes\n\nName\tShape\n fc.weight  30 X 20 # the big one\n\t\nfc.bias\t30",
-        b'"fc.weight";"30x20";;\n"fc.bias",30,\n',
+        b"# name\tshape\n\n fc.weight\t30x20 # the big one\n\t\nfc.bias\t30",
     ],
 )
-def test_a_workload_reads_however_it_was_saved(build, content):
+def test_a_workload_may_have_comments_crlf_and_a_byte_order_mark(build, content):
     (build.work / "model.tsv").write_bytes(content)
     finished = build.run(*bench("model.tsv", "--no-baselines"))
     assert "model.tsv: 2 tensor(s), 630 parameter(s)" in finished.stdout
@@ -55,7 +52,14 @@ def test_a_workload_reads_however_it_was_saved(build, content):
         (CLEAN + "x\t3y4\n", "model.tsv, line 3: the shape of 'x' is '3y4'"),
         (CLEAN + "x\t-3\n", "line 3"),
         (CLEAN + "x\t1,024\n", "line 3"),
-        (CLEAN + "x\n", "line 3"),
+        (CLEAN + "x\t3x\n", "line 3"),
+        (CLEAN + "x\t3\t4\n", "line 3"),
+        (CLEAN + "x\t3 x 4\n", "line 3"),
+        (CLEAN + 'x\t"3"\n', "line 3"),
+        (CLEAN + "x\n", "line 3: 'x' has no tab between the name and the shape"),
+        (CLEAN + "x,3\n", "line 3: 'x,3' has no tab"),
+        (CLEAN + "x 3\n", "line 3: 'x 3' has no tab"),
+        ("name\tshape\n" + CLEAN, "a heading must start with #"),
         (CLEAN + "x\t99999999x99999999\n", "line 3"),
         (CLEAN + "\nfc.bias\t3\n", "line 4: there is already a tensor named 'fc.bias'"),
         ("x\t500000x500000\n", "the model needs"),
@@ -66,6 +70,11 @@ def test_a_workload_reads_however_it_was_saved(build, content):
 def test_a_bad_workload_is_named(build, content, message):
     (build.work / "model.tsv").write_text(content)
     assert message in build.error(*bench("model.tsv"))
+
+
+def test_a_workload_in_utf_16_is_an_error_that_names_the_encoding(build):
+    (build.work / "model.tsv").write_text(CLEAN, encoding="utf-16")
+    assert "UTF-8" in build.error(*bench("model.tsv"))
 
 
 def test_bad_commands_are_named(build):
