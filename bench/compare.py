@@ -14,8 +14,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from chart import publish
-
 HERE = Path(__file__).resolve().parent
 STEPS = {"bert-base": 10, "resnet50": 20, "many-small": 200}
 PYTORCH_STEPS = {"bert-base": 5, "resnet50": 10, "many-small": 30}
@@ -144,11 +142,9 @@ def print_table(
     columns: list[str],
     measure: Callable[[Path, str, str], Measurements],
     cells: Callable[[str, str, Measurements], list[str]],
-) -> tuple[str, dict[str, Measurements]]:
-    """Also returns the table, and each row's figures."""
+) -> None:
     headings = ["model", "optimizer", "Halay", *columns, "target"]
-    lines, rows = [f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}"], {}
-    print(f"\n{lines[0]}", flush=True)
+    print(f"\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}", flush=True)
     for workload in arguments.workload or STEPS:
         for optimizer in REQUIRED_MODULES:
             runs = [measure(arguments.bench, workload, optimizer) for _ in range(arguments.rounds)]
@@ -157,10 +153,7 @@ def print_table(
                 for name in runs[0]
             }
             row = [workload, optimizer, f"{medians['step_ms']:.3g}"]
-            lines.append(f"| {' | '.join(row + cells(workload, optimizer, medians))} |")
-            rows[f"{workload}, {optimizer}"] = medians
-            print(lines[-1], flush=True)
-    return "\n".join(lines), rows
+            print(f"| {' | '.join(row + cells(workload, optimizer, medians))} |", flush=True)
 
 
 def why_no_gpu(bench: Path) -> str:
@@ -193,10 +186,7 @@ def main() -> None:
         print("Milliseconds a step on 2 CPU ranks; in brackets, that time over Halay's.")
         columns = ["bytes a parameter", *BASELINES.values()]
         measure = partial(measure_on_cpus, arguments.horovod)
-        table, rows = print_table(arguments, columns, measure, cpu_cells)
-        if not arguments.workload:
-            publish(HERE.parent / "docs", table, rows, {"step_ms": "Halay", **BASELINES})
-            print("\nThis is now in docs/performance.md and docs/step.svg.")
+        print_table(arguments, columns, measure, cpu_cells)
     if arguments.device == "cpu":
         return
     if reason := why_no_gpu(arguments.bench):
