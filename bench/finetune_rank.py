@@ -19,7 +19,7 @@ from finetune_gpt2 import make_parser, read_rows, train
 
 
 def sample_memory(samples: list[float], stop: threading.Event) -> None:
-    """Shared pages count in equal parts for the processes that map them."""
+    """Samples the PSS, which splits each shared page among the processes that map it."""
     while not stop.wait(0.02):
         fields = Path("/proc/self/smaps_rollup").read_text().split()
         samples.append(int(fields[fields.index("Pss:") + 1]) / 1024)
@@ -35,7 +35,7 @@ def with_ddp(model: Any, lr: float, store: Path) -> tuple[Any, torch.optim.Optim
 def main() -> None:
     parser = make_parser()
     parser.add_argument("--ddp", type=Path, metavar="STORE_FILE")
-    parser.add_argument("--memory", action="store_true", help="sample it, which costs time")
+    parser.add_argument("--memory", action="store_true", help="sample the PSS, which is slow")
     arguments = parser.parse_args()
     hvd.init(device="cpu")
     torch.set_num_threads(len(os.sched_getaffinity(0)))

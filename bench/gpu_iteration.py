@@ -1,9 +1,9 @@
-"""Times the training loop that people write, with Halay's AdamW and with DDP and fused AdamW.
+"""Times an ordinary training loop, with Halay's AdamW and with DDP and fused AdamW.
 
-Start it with halayrun, in a folder that all ranks can write. The model computes nothing but a
-gradient for each tensor, so that what the optimizer and the averaging add stands out. It prints
-MODEL/PRECISION/LOOP=MILLISECONDS, where the loop is `bare`, with no optimizer, `halay` or `ddp`.
-With bfloat16 weights only Halay keeps float32 master weights and moments.
+Start this script with halayrun, in a folder that all ranks can write. The model computes nothing
+but a gradient for each tensor, so that the cost of the optimizer and the averaging stands out. Each
+line of output is MODEL/PRECISION/LOOP=MILLISECONDS. LOOP is `halay`, `ddp`, or `bare` for a loop
+with no optimizer. With bfloat16 weights only Halay keeps float32 master weights and moments.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from pytorch_gpu_step import DTYPES, make_parser, median_ms
-from pytorch_step import read_shapes
+from pytorch_gpu_step import DTYPES, make_parser
+from torch_common import median_ms, read_shapes
 
 import halay.torch as hvd
 
@@ -42,7 +42,7 @@ class Chain(torch.nn.Module):
         self.weights = torch.nn.ParameterList(
             torch.nn.Parameter(torch.ones(shape, dtype=dtype, device=device)) for shape in shapes
         )
-        # A ParameterList is slow to walk.
+        # Iterating over a ParameterList is slow, so the forward pass uses a plain list.
         self.in_order = list(self.weights)
 
     def forward(self, activation: torch.Tensor) -> torch.Tensor:
@@ -94,7 +94,7 @@ def main() -> None:
         milliseconds = median_ms(loop, arguments.steps, device, hvd.barrier)
         if hvd.rank() == 0:
             print(f"{workload.stem}/{precision}/{name}={milliseconds:.4f}", flush=True)
-        # The collector runs now, and not while the next loop is timed.
+        # Garbage is collected now, so that the collection does not fall into the next timing.
         del loop
         gc.collect()
     dist.destroy_process_group()

@@ -1,21 +1,19 @@
 """Times a step across two hosts, beside what their link carries and beside MPI and PyTorch's gloo.
 
-Run it on the first host. Both need iperf3, and this folder at the same path.
+Run this script on the first host. Both hosts need iperf3, and the project at the same path.
 """
 
 import argparse
 import json
 import re
-import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from compare import HERE, target_status
+from harness import HERE, PROGRAMS, last_fields, output_of, step_command, target, workload_path
 
-PROGRAMS = HERE.parent / "build/bin"
-WORKLOAD = HERE / "workloads/resnet50.tsv"
+WORKLOAD = workload_path("resnet50")
 
 # The server may not be listening yet at the client's first try.
 IPERF = """
@@ -30,21 +28,7 @@ exit 1
 
 def run_on_hosts(hosts: list[str], ranks_each: int, *command: object) -> str:
     slots = ",".join(f"{host}:{ranks_each}" for host in hosts)
-    argv = [PROGRAMS / "halayrun", "-H", slots, "--no-tag-output", *command]
-    finished = subprocess.run(
-        list(map(str, argv)),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        text=True,
-        check=False,
-    )
-    if finished.returncode != 0:
-        sys.exit(f"{command[0]} failed")
-    return finished.stdout
-
-
-def milliseconds(output: str) -> dict[str, float]:
-    return {name: float(value) for name, value in re.findall(r"(\w+)_ms=(\S+)", output)}
+    return output_of(PROGRAMS / "halayrun", "-H", slots, "--no-tag-output", *command)
 
 
 def main() -> None:
@@ -56,47 +40,44 @@ def main() -> None:
     arguments = parser.parse_args()
     hosts, ranks = arguments.hosts, arguments.ranks
 
-    def bench(*flags: object) -> tuple[str, dict[str, float]]:
-        step = [PROGRAMS / "halay-bench", "step", "--workload", WORKLOAD]
-        output = run_on_hosts(hosts, ranks, *step, "--steps", arguments.steps, *flags)
-        return output, milliseconds(output)
+    def bench(*flags: object) -> str:
+        command = step_command(PROGRAMS / "halay-bench", WORKLOAD, "adamw", arguments.steps)
+        return run_on_hosts(hosts, ranks, *command, *flags)
 
     report = json.loads(run_on_hosts(hosts, 1, "sh", "-c", IPERF, "sh", hosts[1]))
-    link = report["end"]["sum_received"]["bits_per_second"]
-    output, plain = bench()
+    link_bps = report["end"]["sum_received"]["bits_per_second"]
+    output = bench()
+    times = last_fields(output)
+    step_ms = times["step_ms"]
     bits = 32 * int(re.findall(r"(\d+) parameter", output)[0])
-    share = bits / (plain["step"] / 1e3) / link
-    print(f"iperf3 carries {link / 1e9:.3f} Gbit/s one way")
-    print(
-        f"the step takes {plain['step']:.0f} ms, at {share:.0%} of that;",
-        target_status("90%", share >= 0.9),
-    )
-    peers = {"MPI_Allreduce and an update": plain["plain"]}
+    share = bits / (step_ms / 1e3) / link_bps
+    print(f"iperf3 carries {link_bps / 1e9:.3f} Gbit/s one way")
+    print(f"the step takes {step_ms:.0f} ms, at {share:.0%} of that;", target("90%", share >= 0.9))
+    peers = {"MPI_Allreduce and an update": times["plain_ms"]}
     if find_spec("torch"):
         with tempfile.TemporaryDirectory(dir=PROGRAMS) as folder:
             script = [sys.executable, HERE / "pytorch_step.py", WORKLOAD, "adamw", arguments.steps]
             store = [Path(folder) / "store", "--interface", arguments.interface]
-            peers["PyTorch"] = milliseconds(run_on_hosts(hosts, ranks, *script, *store))["pytorch"]
+            output = run_on_hosts(hosts, ranks, *script, *store)
+        peers["PyTorch"] = last_fields(output)["pytorch_ms"]
     else:
         print(f"To add PyTorch: {sys.executable} -m pip install torch")
     for name, time in peers.items():
-        print(f"{name} takes {time:.0f} ms;", target_status("ahead of it", time > plain["step"]))
+        print(f"{name} takes {time:.0f} ms;", target("ahead of it", time > step_ms))
 
-    _, bf16 = bench("--precision", "bf16", "--compression", "bf16")
-    ratio = bf16["step"] / bf16["fp32"]
-    print(
-        f"bfloat16 takes {bf16['step']:.0f} ms, or {ratio:.0%};",
-        target_status("55%", ratio <= 0.55),
-    )
+    times = last_fields(bench("--precision", "bf16", "--compression", "bf16"))
+    bf16_ms, ratio = times["step_ms"], times["step_ms"] / times["fp32_ms"]
+    print(f"bfloat16 takes {bf16_ms:.0f} ms, or {ratio:.0%};", target("55%", ratio <= 0.55))
 
-    # Only the gradients can travel early, and they are half of the traffic.
-    _, times = bench("--backward-ms", plain["step"] / 2)
-    backward = times["serial"] - times["step"]
-    hidden = (times["serial"] - times["overlapped"]) / min(backward, times["step"] / 2)
+    # Only the gradients can travel during the backward pass, and they are half of the traffic.
+    times = last_fields(bench("--backward-ms", step_ms / 2))
+    step_ms, serial_ms, overlapped_ms = times["step_ms"], times["serial_ms"], times["overlapped_ms"]
+    backward_ms = serial_ms - step_ms
+    hidden = (serial_ms - overlapped_ms) / min(backward_ms, step_ms / 2)
     print(
-        f"a backward pass of {backward:.0f} ms and the step take {times['serial']:.0f} ms, or",
-        f"{times['overlapped']:.0f} overlapped, which hides {hidden:.0%};",
-        target_status("80%", hidden >= 0.8),
+        f"a backward pass of {backward_ms:.0f} ms and the step take {serial_ms:.0f} ms, or",
+        f"{overlapped_ms:.0f} overlapped, which hides {hidden:.0%};",
+        target("80%", hidden >= 0.8),
     )
 
 

@@ -1,31 +1,16 @@
-"""One rank's step or named allreduces from Python. The comparisons start it."""
+"""One rank of a step, or of named allreduces, in Halay's or Horovod's Python package.
+
+compare.py and python_compare.py start this script. As in halay-bench, the gradients are rewritten
+before each step, untimed, and a step lasts until the slowest rank is done.
+"""
 
 import argparse
 import importlib
-import statistics
-import time
-from collections.abc import Callable
+from itertools import cycle
 from pathlib import Path
-from typing import Any
 
 import torch
-from pytorch_step import WARM_UP_STEPS, read_shapes
-
-
-def median_ms(
-    hvd: Any, tensors: list[torch.Tensor], work: Callable[[], object], steps: int
-) -> float:
-    """As in halay-bench: gradients are written afresh, untimed, and the slowest rank counts."""
-    times = []
-    for step in range(WARM_UP_STEPS + steps):
-        for tensor in tensors:
-            tensor.fill_(0.01 * (step % 3 + hvd.rank() - 0.7))
-        hvd.barrier()
-        start = time.perf_counter()
-        work()
-        own = torch.tensor(1e3 * (time.perf_counter() - start))
-        times.append(hvd.allreduce(own, name="time", op=hvd.Max).item())
-    return float(statistics.median(times[WARM_UP_STEPS:]))
+from torch_common import median_ms, read_shapes
 
 
 def main() -> None:
@@ -40,11 +25,21 @@ def main() -> None:
     torch.set_num_threads(1)
     tensors = [torch.randn(shape) for shape in read_shapes(arguments.workload)]
     names = [f"gradient {i}" for i in range(len(tensors))]
+    values = cycle(0.01 * (i + hvd.rank() - 0.7) for i in range(3))
 
     def allreduce() -> None:
         handles = [hvd.allreduce_async_(tensor, name=name) for tensor, name in zip(tensors, names)]
         for handle in handles:
             hvd.synchronize(handle)
+
+    def prepare() -> None:
+        value = next(values)
+        for tensor in tensors:
+            tensor.fill_(value)
+        hvd.barrier()
+
+    def max_over_ranks(value: float) -> float:
+        return float(hvd.allreduce(torch.tensor(value), name="time", op=hvd.Max))
 
     work = allreduce
     if arguments.task == "step":
@@ -56,7 +51,7 @@ def main() -> None:
         torch.stack([param.sum() for param in params]).sum().backward()
         work()
         tensors = [param.grad for param in params if param.grad is not None]
-    milliseconds = median_ms(hvd, tensors, work, arguments.steps)
+    milliseconds = median_ms(work, arguments.steps, "cpu", prepare, max_over_ranks)
     if hvd.rank() == 0:
         print(f"ms={milliseconds:.4f}")
 

@@ -1,21 +1,19 @@
 """PyTorch's fused AdamW and a foreach LAMB on one device, timed as halay-bench times its step.
 
-It prints MODEL/PRECISION/pytorch_OPTIMIZER=MILLISECONDS for each. With bfloat16 weights it keeps
-float32 master weights and moments, as Halay does.
+Each line of output is MODEL/PRECISION/pytorch_OPTIMIZER=MILLISECONDS. With bfloat16 weights the
+optimizers keep float32 master weights and moments, as Halay does.
 """
 
 from __future__ import annotations
 
 import argparse
 import math
-import statistics
-import time
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 
 import torch
-from pytorch_step import WARM_UP_STEPS, make_optimizer, read_shapes
+from torch_common import make_optimizer, median_ms, read_shapes
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 OPTIMIZERS = ["adamw", "lamb"]
@@ -26,7 +24,7 @@ def grads_of(params: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class ForeachLamb:
-    """The arithmetic of timm's Lamb without clipping, in a few launches for all tensors."""
+    """The arithmetic of timm's Lamb without clipping, in a few kernel launches for all tensors."""
 
     lr, beta1, beta2, eps, weight_decay = 1e-3, 0.9, 0.999, 1e-6, 0.01
 
@@ -51,7 +49,7 @@ class ForeachLamb:
         torch._foreach_add_(updates, self.params, alpha=self.weight_decay / debias)
         norms = torch.stack(torch._foreach_norm([*self.params, *updates])).view(2, -1)
         ratios = torch.where((norms > 0).all(0), norms[0] / norms[1], debias)
-        # A list of numbers costs one wait for the device; a list of tensors, a launch for each.
+        # tolist() waits for the device once, but a list of tensors would launch a kernel for each.
         torch._foreach_mul_(updates, (-self.lr * ratios).tolist())
         torch._foreach_add_(self.params, updates)
 
@@ -75,25 +73,6 @@ def make_step(
         torch._foreach_copy_(weights, masters)
 
     return step
-
-
-def median_ms(
-    work: Callable[[], object],
-    steps: int,
-    device: str,
-    barrier: Callable[[], object] = lambda: None,
-) -> float:
-    """Each time runs from an idle device until it is idle again."""
-    finish: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times = []
-    for _ in range(WARM_UP_STEPS + steps):
-        finish()
-        barrier()
-        start = time.perf_counter()
-        work()
-        finish()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[WARM_UP_STEPS:])
 
 
 def make_parser(description: str) -> argparse.ArgumentParser:

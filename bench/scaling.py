@@ -5,9 +5,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-from compare import HERE
+from harness import PROGRAMS, last_fields, step_command
 
+# Each model is a number of tensors, and of millions of parameters.
 MODELS = [(200, 50), (2_000, 50), (20_000, 50), (200, 150), (200, 500)]
 
 
@@ -16,23 +18,15 @@ def measure(tensors: int, millions: int, optimizer: str) -> tuple[float, float, 
     with tempfile.NamedTemporaryFile("w") as shapes:
         shapes.writelines(f"t{i}\t{millions * 10**6 // tensors}\n" for i in range(tensors))
         shapes.flush()
-        flags = [
-            "--workload",
-            shapes.name,
-            "--optimizer",
-            optimizer,
-            "--steps",
-            "10",
-            "--no-baselines",
-        ]
-        command = ["mpirun", "-np", "2", str(HERE.parent / "build/bin/halay-bench"), "step", *flags]
+        step = step_command(PROGRAMS / "halay-bench", Path(shapes.name), optimizer, 10)
+        command = ["mpirun", "-np", "2", *map(str, step), "--no-baselines"]
         start = time.monotonic()
         job = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         output = job.stdout.read() if job.stdout else ""
         _, status, usage = os.wait4(job.pid, 0)
     if status != 0:
         sys.exit(f"this failed: {' '.join(command)}")
-    return float(output.rpartition("step_ms=")[2]), time.monotonic() - start, 1024 * usage.ru_maxrss
+    return last_fields(output)["step_ms"], time.monotonic() - start, 1024 * usage.ru_maxrss
 
 
 def main() -> None:

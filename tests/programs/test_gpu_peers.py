@@ -1,4 +1,4 @@
-"""That the PyTorch steps which Halay is timed beside do the arithmetic that they claim."""
+"""The PyTorch baselines of the benchmarks must do the arithmetic that they claim to."""
 
 import pytest
 from conftest import ROOT
@@ -11,7 +11,7 @@ def test_the_foreach_lamb_is_timms(monkeypatch):
     pytest.importorskip("timm")
     monkeypatch.syspath_prepend(ROOT / "bench")
     from pytorch_gpu_step import ForeachLamb
-    from pytorch_step import make_optimizer
+    from torch_common import make_optimizer
 
     torch.manual_seed(0)
     start = [torch.randn(30, 7), torch.randn(1), torch.zeros(5)]

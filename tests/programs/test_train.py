@@ -90,23 +90,22 @@ def test_stop_after_ends_in_mid_epoch_even_with_fewer_samples_than_ranks(build, 
 
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_a_terminal_gets_a_progress_bar(build, data, ranks):
-    ours, theirs = pty.openpty()
+    controller, terminal = pty.openpty()
     subprocess.run(
         build.command(*small(data), "--epochs", 1, ranks=ranks),
         cwd=build.work,
         env=build.environment | {"TERM": "xterm"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        stderr=theirs,
+        stderr=terminal,
         timeout=300,
         check=True,
     )
-    # On several ranks a batch's means come with the next step, which the last batch lacks.
-    assert (f"[###{'.' * 21}] 1/7" if ranks else f"[{'#' * 24}] 7/7") in os.read(
-        ours, 65536
-    ).decode()
-    os.close(ours)
-    os.close(theirs)
+    # On several ranks the next step averages a batch's logs, so the bar never shows the last batch.
+    expected = f"[###{'.' * 21}] 1/7" if ranks else f"[{'#' * 24}] 7/7"
+    assert expected in os.read(controller, 65536).decode()
+    os.close(controller)
+    os.close(terminal)
 
 
 def test_other_spellings_of_the_files_read_the_same(build, data):
@@ -177,7 +176,7 @@ def test_ranks_with_different_data_are_an_error(build, data):
 
 
 def test_curves_that_can_no_longer_be_written_cost_no_training(build, data):
-    """The chart is a pipe at first, which holds the run while the CSV file is replaced."""
+    """The SVG file is a FIFO, so the run blocks on it while a folder replaces the CSV file."""
     table, chart = build.work / "halay-curves.csv", build.work / "halay-curves.svg"
     os.mkfifo(chart)
     with ThreadPoolExecutor() as pool:
