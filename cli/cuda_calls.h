@@ -1,4 +1,4 @@
-/* For programs that call CUDA themselves. */
+/* Checked CUDA calls, for the programs that use CUDA themselves. */
 #ifndef HALAY_CLI_CUDA_CALLS_H
 #define HALAY_CLI_CUDA_CALLS_H
 
@@ -15,7 +15,7 @@ static inline void check_cuda(const char *call, cudaError_t code) {
     check(halay_fail(HALAY_ERROR_DEVICE, "%s failed: %s", call, cudaGetErrorString(code)));
 }
 
-/* Zeroed, in the order of the default stream. */
+/* The memory is zeroed on the default stream. */
 static inline void *allocate_on_gpu(size_t bytes) {
   void *memory = NULL;
   CHECK_CUDA(cudaMalloc(&memory, bytes));
@@ -25,8 +25,8 @@ static inline void *allocate_on_gpu(size_t bytes) {
 
 static inline void free_on_gpu(void *memory) { CHECK_CUDA(cudaFree(memory)); }
 
-/* Sets a function pointer from a library that is loaded only now, so that the program starts on
- * machines without it. */
+/* Looks up `name` in `library` and stores it in the function pointer at `function`. The library is
+ * loaded here and not linked, so that the program starts on machines that lack it. */
 static inline void load_function(const char *library, const char *name, void *function) {
   void *handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
   *(void **)function = handle ? dlsym(handle, name) : NULL;

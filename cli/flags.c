@@ -23,7 +23,7 @@ static void print_help(const command *spec) {
   printf("  --help, --version\n");
 }
 
-/* Asks the launcher, so that --help works even where MPI cannot start. */
+/* Reads the rank from the launcher's environment, so that --help works even if MPI cannot start. */
 static bool is_first_rank(void) {
   const char *rank = getenv("OMPI_COMM_WORLD_RANK");
   if (!rank) rank = getenv("PMI_RANK");
@@ -61,7 +61,8 @@ static bool take_value(const flag *one, const char *text) {
   return true;
 }
 
-/* getopt takes any unique prefix, which a flag added later could make ambiguous. */
+/* getopt accepts any unique prefix of a flag. That is rejected here, because a flag added later
+ * could make the prefix ambiguous and break scripts. */
 static bool is_abbreviation(const char *argument, const char *name) {
   return name && strcspn(argument + 2, "=") != strlen(name);
 }

@@ -6,10 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Exactly one of the four targets is set. */
+/* Exactly one of `is_set`, `text`, `integer` and `number` is not NULL. It gets the flag's value. */
 typedef struct flag {
   const char *name;
-  const char *value; /* as --help shows it; if it has a '|', the only values allowed */
+  const char *value; /* what --help shows after the name; "a|b" allows only a or b */
   const char *help;
   bool *is_set;
   const char **text;

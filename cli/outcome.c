@@ -13,14 +13,15 @@ void check(halay_status status) {
   if (status != HALAY_OK) give_up();
 }
 
+/* The mean of a 0 or 1 from each rank tells whether no rank, some ranks or all ranks failed. */
 void check_all(halay_context *context, bool succeeded) {
-  halay_logs *votes = NULL;
+  halay_logs *logs = NULL;
   double failed_share = 0;
-  check(halay_logs_create(&votes));
-  check(halay_logs_set(votes, "failed", !succeeded));
-  check(halay_logs_average(context, votes));
-  check(halay_logs_get(votes, "failed", &failed_share));
-  halay_logs_destroy(votes);
+  check(halay_logs_create(&logs));
+  check(halay_logs_set(logs, "failed", !succeeded));
+  check(halay_logs_average(context, logs));
+  check(halay_logs_get(logs, "failed", &failed_share));
+  halay_logs_destroy(logs);
   if (failed_share == 0) return;
 
   if (failed_share == 1 && halay_rank(context) == 0)

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-/* Records why something cannot be done, in halay_last_error(), and is false. */
+/* Sets halay_last_error() and evaluates to false, so that a function can return it. */
 #define refuse(...) (halay_fail(HALAY_ERROR_ARGUMENT, __VA_ARGS__), false)
 
 /* Prints halay_last_error() and ends the program. */
@@ -29,7 +29,7 @@ char *escaped_copy(const char *text);
  * holds a file's or a user's text. */
 __attribute__((format(printf, 2, 3))) void print_line(FILE *file, const char *format, ...);
 
-/* calloc that ends the program when memory is short. */
+/* Calls calloc, and ends the program if there is no memory. */
 void *allocate(size_t count, size_t size);
 
 #ifdef __cplusplus

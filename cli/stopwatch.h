@@ -11,7 +11,7 @@ static inline stopwatch stopwatch_start(void) {
   return watch;
 }
 
-/* The seconds since the start or the previous lap. */
+/* Returns the seconds since the start or the previous lap. */
 static inline double stopwatch_lap(stopwatch *watch) {
   stopwatch before = *watch;
   *watch = stopwatch_start();

@@ -2,8 +2,8 @@
 
 #include "bench/c/timing.h"
 #include "cli/flags.h"
-#include "cli/layout.h"
 #include "cli/outcome.h"
+#include "cli/topology.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -94,7 +94,7 @@ static void run_and_print(halay_context *context, const workload *model, int64_t
   timing_run(&times);
   if (halay_rank(context) == 0) {
     printf("%zu bytes in %zu tensor(s), median of %" PRId64 "; ", bytes, model->count, steps);
-    print_layout(context);
+    print_topology(context);
     printf("halay_us=%.2f mpi_us=%.2f\n", 1e3 * times.median_ms[0] / repeats,
            1e3 * times.median_ms[1] / repeats);
   }

@@ -3,8 +3,8 @@
 #include "bench/c/cpu_variants.h"
 #include "bench/c/gpu_variants.h"
 #include "cli/flags.h"
-#include "cli/layout.h"
 #include "cli/outcome.h"
+#include "cli/topology.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -104,7 +104,7 @@ static void print_results(const benchmark *self) {
   print_line(stdout, "%s: %zu tensor(s), %zu parameter(s)", config->model.path, config->model.count,
              config->model.parameters);
   printf("%s, %s; ", config->optimizer, config->strategy);
-  print_layout(config->context);
+  print_topology(config->context);
   printf("rank 0 holds %.2f bytes of state a parameter and %.1f MiB of staging\n",
          (double)memory.state_bytes / (double)config->model.parameters,
          (double)memory.staging_bytes / (1 << 20));

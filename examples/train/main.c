@@ -1,8 +1,8 @@
 /* halay-train: data-parallel training from start to end, on Halay's public API alone. This file has
  * the loop, and run.c the set-up. */
-#include "cli/layout.h"
 #include "cli/outcome.h"
 #include "cli/stopwatch.h"
+#include "cli/topology.h"
 #include "examples/train/curves.h"
 #include "examples/train/run.h"
 
@@ -118,7 +118,7 @@ static void print_config(const run *self) {
   printf("%d-512-256-%d network, %zu samples; %s, %s, %s, batch %" PRId64 ", peak rate %.3g\n",
          self->data.pixels, self->data.classes, self->data.train.images.count, config->optimizer,
          config->strategy, config->precision, config->batch, config->lr);
-  print_layout(self->context);
+  print_topology(self->context);
   fflush(stdout);
 }
 

@@ -1,11 +1,11 @@
-#ifndef HALAY_CLI_LAYOUT_H
-#define HALAY_CLI_LAYOUT_H
+#ifndef HALAY_CLI_TOPOLOGY_H
+#define HALAY_CLI_TOPOLOGY_H
 
 #include <halay/halay.h>
 #include <stdio.h>
 
-/* One line on what the job runs on. */
-static inline void print_layout(const halay_context *context) {
+/* Prints one line with the job's ranks, hosts, transport and device. */
+static inline void print_topology(const halay_context *context) {
   printf("%d rank(s) on %d host(s); transport %s, kernels %s, ", halay_size(context),
          halay_host_count(context), halay_transport_name(context), halay_kernels_name(context));
   if (halay_gpu_index(context) >= 0)
