@@ -1,5 +1,5 @@
-/* A folder of checkpoints, from which a run goes on exactly as it would have: on any number of
- * ranks, with either strategy, on either device. docs/checkpoints.md has the format. */
+/* A run saves checkpoints to a folder, and resumes from them exactly: on any number of ranks, with
+ * either strategy, on CPUs or GPUs. docs/checkpoints.md gives the file format. */
 #ifndef HALAY_CHECKPOINTS_H
 #define HALAY_CHECKPOINTS_H
 
@@ -10,41 +10,42 @@ typedef struct halay_checkpoints halay_checkpoints;
 
 typedef struct halay_checkpoints_options {
   size_t size;
-  /* SIGUSR1 on any rank acts as halay_request_stop. The program's handler is replaced for good. */
+  /* Makes SIGUSR1 act as halay_request_stop. Halay replaces the program's handler permanently. */
   bool stops_on_signal;
-  int64_t keep; /* how many of the run's newest; default: 3 */
-  /* For halay_checkpoints_save_if_due, with every_seconds. With neither it saves every 600 s. */
+  int64_t keep; /* how many of the run's newest checkpoints to keep; default: 3 */
+  /* halay_checkpoints_save_if_due follows every_steps and every_seconds; default: every 600 s. */
   int64_t every_steps;
-  bool loads_only; /* the job never saves, so it may train on a folder that is not its own */
+  bool loads_only; /* never save, so that the job may train from another run's folder */
   double every_seconds;
 } halay_checkpoints_options;
 
 #define HALAY_CHECKPOINTS_DEFAULTS .size = sizeof(halay_checkpoints_options)
 
-/* Collective. Makes the folder, which all ranks share. The optimizer owns the result, and has at
- * most one. Any number of jobs may load from a folder. The first step or save claims it for this
- * job, and fails if another job has it, or if it has checkpoints and none of them was loaded. */
+/* Collective. Creates the folder, which all ranks must share. The optimizer owns the result, and
+ * can have only one folder. Any number of jobs may load from a folder, but a job's first step or
+ * save claims it. That call fails if another job has claimed the folder, or if the folder has
+ * checkpoints and this job has loaded none of them. */
 HALAY_API halay_status halay_checkpoints_open(halay_optimizer *optimizer, const char *folder,
                                               const halay_checkpoints_options *options,
                                               halay_checkpoints **checkpoints);
 
-/* Saves and restores the sampler's place too, for as long as it lives. */
+/* Makes checkpoints save and restore the sampler's position, until the sampler is destroyed. */
 HALAY_API halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkpoints,
                                                        const char *name, halay_sampler *sampler);
 
-/* Saves a setting of the program's, such as which data it reads. After a load, the first step or
- * save fails if the checkpoint has another value. Both texts are copied. */
+/* Saves one of the program's settings, such as which data it reads. After a load, the first step or
+ * save fails if the checkpoint has another value for that name. */
 HALAY_API halay_status halay_checkpoints_require_same(halay_checkpoints *checkpoints,
                                                       const char *name, const char *value);
-/* Lets this run differ from the checkpoint that it loads, in the thing that the error names: such a
- * setting, "reproducible", "compression", "loss scale", "sampler NAME", "callbacks", "weights" or
+/* Lets this run differ from the loaded checkpoint in `name`: one of the program's settings, or
+ * "reproducible", "compression", "loss scale", "sampler NAME", "callbacks", "weights" or
  * "steps". */
 HALAY_API halay_status halay_checkpoints_allow_change(halay_checkpoints *checkpoints,
                                                       const char *name);
 
-/* Blobs are the program's own bytes. Rank 0's are saved, and a load gives them to every rank. The
- * first call copies. The second gives NULL and 0 if there is no such blob, and otherwise memory
- * that is valid until that blob is next set or loaded. */
+/* Blobs are the program's own bytes. A checkpoint saves rank 0's blobs, and a load gives them to
+ * every rank. Setting a blob copies the bytes. Getting one gives memory that is valid until the
+ * blob is next set or loaded, or NULL and 0 if there is no such blob. */
 HALAY_API halay_status halay_checkpoints_set_blob(halay_checkpoints *checkpoints, const char *name,
                                                   const void *data, size_t bytes);
 HALAY_API halay_status halay_checkpoints_get_blob(const halay_checkpoints *checkpoints,
@@ -52,39 +53,39 @@ HALAY_API halay_status halay_checkpoints_get_blob(const halay_checkpoints *check
                                                   size_t *bytes);
 
 /* Collective, between batches. Waits for the previous save, copies this rank's shard in memory, and
- * returns while a thread writes it. If the previous save failed, returns that error instead, unless
- * halay_should_stop. */
+ * returns while a thread writes the copy. If the previous save failed, this call returns that error
+ * instead of saving, unless halay_should_stop is true. */
 HALAY_API halay_status halay_checkpoints_save(halay_checkpoints *checkpoints);
-/* Collective, after each step. Saves as the options say; and if halay_should_stop, saves and waits.
- * While some rank has joined, it leaves the save for the first call after halay_join. */
+/* Collective, after each step. Saves when the options make a save due. If halay_should_stop is
+ * true, saves and waits. While any rank is in halay_join, a save is put off until the join ends. */
 HALAY_API halay_status halay_checkpoints_save_if_due(halay_checkpoints *checkpoints);
-/* Whether that call would save now, so that blobs can be set first. All ranks get one answer. */
+/* Whether halay_checkpoints_save_if_due would save now. All ranks get the same answer. */
 HALAY_API bool halay_checkpoints_is_due(const halay_checkpoints *checkpoints);
-/* Collective. Returns once the latest save is on disk and in place, or with its error. Destroying
- * the optimizer and halay_shutdown do this too. */
+/* Collective. Waits until the latest save is complete on disk, and returns that save's status.
+ * halay_optimizer_destroy and halay_shutdown also wait for it. */
 HALAY_API halay_status halay_checkpoints_wait(halay_checkpoints *checkpoints);
 
-/* Collective, after the commit. Loads the one checkpoint at `path`, or for NULL the folder's
- * newest whole one. If the folder has none, `was_found` becomes false; with that NULL, it is an
- * error. On any error that leaves the context usable, nothing has changed. */
+/* Collective, after the commit. Loads the checkpoint at `path`, or the folder's newest whole one if
+ * `path` is NULL. An empty folder sets `*was_found` to false, or is an error if `was_found` is
+ * NULL. After any error that leaves the context usable, nothing has changed. */
 HALAY_API halay_status halay_checkpoints_load(halay_checkpoints *checkpoints, const char *path,
                                               bool *was_found);
 
 typedef struct halay_weights_options {
   size_t size;
-  bool allows_missing; /* tensors that the file lacks stay as they are, if it has any */
-  const char *prefix;  /* what the file's names have in front, such as "module." */
-  /* If true, the file may have more layers than the model, or more tensors in one. It is not a
-   * bool, since the struct would then end in padding. */
+  bool allows_missing; /* the file may lack some tensors, but not all; those keep their values */
+  const char *prefix;  /* a prefix of the file's names, such as "module." */
+  /* If true, the file may have more layers than the model, or more tensors in a layer. The field is
+   * not a bool, because the struct would then end in padding. */
   int64_t allows_extra;
 } halay_weights_options;
 
 #define HALAY_WEIGHTS_DEFAULTS .size = sizeof(halay_weights_options)
 
-/* Collective, after the commit. Sets the weights and variables, by name, from a safetensors file,
- * from an index of shards, or from a folder: its model.safetensors if it has one, or else its
- * model.safetensors.index.json. Floats are converted. docs/checkpoints.md says how names are
- * matched. On any error that leaves the context usable, nothing has changed. */
+/* Collective, after the commit. Loads weights and variables by name, converting floats. `path` is a
+ * safetensors file, an index of shards, or a folder with model.safetensors or, failing that,
+ * model.safetensors.index.json. docs/checkpoints.md says how names are matched. After any error
+ * that leaves the context usable, nothing has changed. */
 HALAY_API halay_status halay_optimizer_load_weights(halay_optimizer *optimizer, const char *path,
                                                     const halay_weights_options *options);
 

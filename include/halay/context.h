@@ -1,4 +1,4 @@
-/* A context joins this process to a job. Everything else is made from one. */
+/* A context connects this process to the job's other ranks. Create one before anything else. */
 #ifndef HALAY_CONTEXT_H
 #define HALAY_CONTEXT_H
 
@@ -15,32 +15,32 @@ typedef enum halay_log_level {
   HALAY_LOG_WARNING = 2,
   HALAY_LOG_ERROR = 3
 } halay_log_level;
-/* May run on any thread, and must not call Halay. */
+/* A log function may run on any thread, and must not call Halay. */
 typedef void (*halay_log_function)(void *user, halay_log_level level, const char *message);
 
-/* A field left at zero is read from the environment, as HALAY_ and its name in capitals, except for
- * mpi_comm, ranks, device and the functions. docs/api.md has the table. */
+/* A field left at zero is read from the environment variable HALAY_ plus its name in capitals.
+ * mpi_comm, ranks, device and the functions have no variable. docs/api.md lists all settings. */
 typedef struct halay_options {
   size_t size;
-  int64_t mpi_comm;      /* MPI_Comm_c2f(comm), which keeps mpi.h out of here; default: all ranks */
+  int64_t mpi_comm;      /* MPI_Comm_c2f(comm), so mpi.h is not needed; default: all ranks */
   const char *device;    /* where tensors live: cpu (default), cuda, cuda:N, auto or deferred */
   const char *transport; /* auto, shared-memory, messages or nccl */
-  const char *kernels;   /* the CPU's: auto, reference, avx2, avx512 or neon */
+  const char *kernels;   /* CPU kernels: auto, reference, avx2, avx512 or neon */
   int64_t threads;       /* default: this rank's share of the cores */
-  int64_t fusion_bytes;  /* the most that small allreduces are joined into; default: 64 MiB */
+  int64_t fusion_bytes;  /* the largest fused allreduce; default: 64 MiB */
   double stall_warning_seconds; /* a wait for another rank warns after this; default: 60 */
-  double timeout_seconds;       /* and fails after this, unless it is INFINITY; default: 600 */
+  double timeout_seconds;       /* the wait fails after this; INFINITY is never; default: 600 */
   const char *replica_check;    /* on (default) or off */
-  const char *timeline;         /* the path of one to record from the start */
-  const char *summary;          /* on or off (default): where the time went, at shutdown */
+  const char *timeline;         /* a path; records a timeline from the start */
+  const char *summary;          /* on or off (default); logs where the time went, at shutdown */
   const char *log_level;        /* debug, info (default), warning or error */
   halay_log_function log;       /* default: a line on stderr */
   void *log_user;
-  /* Only these ranks of mpi_comm form the context, in this order; any other is refused. */
+  /* Only these ranks of mpi_comm form the context, in this order. halay_init fails on any other. */
   const int *ranks;
   size_t rank_count;
-  /* Asked every 50 ms of a wait, on a thread of the caller's. True breaks the context on all ranks.
-   * It must not call Halay. */
+  /* Halay calls this every 50 ms of a wait, on one of the caller's threads. Returning true breaks
+   * the context on all ranks. The function must not call Halay. */
   bool (*should_cancel)(void *user);
   void *cancel_user;
   /* on or off (default). With "on", a fault that finds NCCL work in flight ends the job, so that
@@ -51,16 +51,15 @@ typedef struct halay_options {
 /* halay_options options = {HALAY_OPTIONS_DEFAULTS, .threads = 4}; */
 #define HALAY_OPTIONS_DEFAULTS .size = sizeof(halay_options)
 
-/* Collective. Works on a duplicate of the communicator, so the caller's messages are undisturbed.
- * Starts MPI if nobody has, and in that case finalizes it when the process exits. A process with
- * no launcher is rank 0 of 1. */
+/* Collective. Halay works on a duplicate of the communicator, so it does not disturb the caller's
+ * messages. If MPI is not running, Halay starts it, and finalizes it when the process exits. A
+ * process that no launcher started is rank 0 of 1. */
 HALAY_API halay_status halay_init(const halay_options *options, halay_context **context);
 
 /* Collective. Waits for the other ranks with no deadline, then frees the context and its
- * optimizers. Ranks whose calls or operations need this one get an error that says it left. A last
- * checkpoint or a timeline that cannot be written is an error too. If the context is broken, its
- * memory stays allocated, since MPI may still write to it. The handles are invalid in any case.
- * NULL is ignored. */
+ * optimizers. Other ranks' calls that still need this rank fail. This call fails if a last
+ * checkpoint or a timeline cannot be written. A broken context's memory stays allocated, because
+ * MPI may still write to it. Whatever the status, all handles become invalid. NULL is ignored. */
 HALAY_API halay_status halay_shutdown(halay_context *context);
 
 /* Each returns -1 for a NULL context. "Local" means on this host. */
@@ -70,14 +69,14 @@ HALAY_API int halay_local_rank(const halay_context *context);
 HALAY_API int halay_local_size(const halay_context *context);
 HALAY_API int halay_host_count(const halay_context *context);
 HALAY_API int halay_thread_count(const halay_context *context);
-/* "Cross" means among the ranks that have this local rank. */
+/* "Cross" means among the ranks that have the same local rank as this one. */
 HALAY_API int halay_cross_rank(const halay_context *context);
 HALAY_API int halay_cross_size(const halay_context *context);
 
 /* Whether MPI lets several threads make calls at once; false for NULL. */
 HALAY_API bool halay_allows_threads(const halay_context *context);
 
-/* The names of the kernels in use and of the transport that the next commit will try. */
+/* The names of the CPU kernels in use, and of the transport that the next commit will try. */
 HALAY_API const char *halay_kernels_name(const halay_context *context);
 HALAY_API const char *halay_transport_name(const halay_context *context);
 

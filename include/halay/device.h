@@ -1,54 +1,53 @@
-/* Tensors on a GPU. Every call here works on the CPU too, so one program can serve both.
+/* Training on a GPU. Every call here also works on the CPU, so one program can serve both.
  *
- * With halay_options.device "cuda", halay_init gives each rank the visible GPU that falls to its
- * local rank, and makes it the thread's current one; "cuda:N" names the GPU. "auto" is "cuda" if
- * every rank has a GPU, and otherwise says why and uses the CPU. "deferred" is the CPU, with no
- * call into CUDA, until halay_bind_gpu.
- *
- * All tensors, adopted ones and variables included, are then in that GPU's memory. Calls queue
- * their work on the optimizer's stream and return, unless they say that they wait. */
+ * halay_options.device chooses the GPU, as docs/gpus.md describes, and halay_init makes it the
+ * thread's current device. All tensors, including adopted ones and variables, must then be in that
+ * GPU's memory. A call queues its work on the optimizer's stream and returns, unless its comment
+ * says that it waits. */
 #ifndef HALAY_DEVICE_H
 #define HALAY_DEVICE_H
 
 #include <halay/param.h>
 
-/* Whether the library was built for GPUs, whatever this machine has. */
+/* Whether the library was built for GPUs. The machine may still have none. */
 HALAY_API bool halay_has_cuda(void);
 
-/* Moves a "deferred" context to visible GPU `index`, or for -1 to the local rank's. Each rank calls
- * it alone, from one thread at a time, before its first optimizer or operation on the GPU; the same
- * GPU again is no error. A current device that the thread has chosen stays. It gives
- * HALAY_ERROR_ORDER if the context has another GPU or an optimizer on the CPU, and
- * HALAY_ERROR_UNSUPPORTED if the GPU cannot be used; the context then stays as it was. A rank in
- * halay_join that has no GPU yet takes its local rank's when an operation on GPUs needs it. */
+/* Moves a "deferred" context to visible GPU `index`, or to the local rank's GPU if `index` is -1.
+ * The call is not collective. Make it from one thread at a time, before the rank's first optimizer
+ * or GPU operation; naming the same GPU again is harmless. If the thread has already selected a
+ * current device, that choice stays.
+ *
+ * The call gives HALAY_ERROR_ORDER if the context has another GPU or an optimizer on the CPU, and
+ * HALAY_ERROR_UNSUPPORTED if the GPU cannot be used. The context is then unchanged. A rank in
+ * halay_join that has no GPU yet takes its local rank's GPU when an operation needs one. */
 HALAY_API halay_status halay_bind_gpu(halay_context *context, int index);
 
 /* "cpu", or the GPU's model. */
 HALAY_API const char *halay_device_name(const halay_context *context);
-/* As for cudaSetDevice; -1 on the CPU, and for NULL. */
+/* The GPU's number, as cudaSetDevice takes it; -1 on the CPU, and for NULL. */
 HALAY_API int halay_gpu_index(const halay_context *context);
 
-/* `stream` is a cudaStream_t; at first it is the legacy default stream. The new stream waits for
- * the old, which must still exist. cudaStreamPerThread is refused, since it is another stream on
- * Halay's own thread. */
+/* `stream` is a cudaStream_t, and replaces the legacy default stream. The new stream waits for the
+ * previous one, which must still exist. cudaStreamPerThread is refused, because it would mean a
+ * different stream on Halay's background thread. */
 HALAY_API halay_status halay_optimizer_set_stream(halay_optimizer *optimizer, void *stream);
 
-/* Copy from and to any host memory, in the stream's order. The host's side is done with on return,
- * and both come after any weights that are still arriving. halay_download waits. So does an upload
- * or a step while eight earlier ones, or 8 MiB, are still queued. An upload to weights marks them
- * as written. */
+/* These calls copy from and to any host memory, in the stream's order and after any new weights
+ * that are still arriving. You may reuse the host memory on return. halay_download always waits. An
+ * upload, like a step, waits only while eight earlier ones, or 8 MiB, are still queued. An upload
+ * to a tensor's weights marks them as written. */
 HALAY_API halay_status halay_upload(halay_optimizer *optimizer, void *to, const void *host,
                                     size_t bytes);
 HALAY_API halay_status halay_download(halay_optimizer *optimizer, void *host, const void *from,
                                       size_t bytes);
 
-/* Waits for the stream and the newest weights. Unlike cudaStreamSynchronize it has a deadline, and
- * reports a fault on any rank. */
+/* Waits for the stream and for the latest step's weights. Unlike cudaStreamSynchronize, this call
+ * has a deadline, and reports a fault on any rank. */
 HALAY_API halay_status halay_synchronize(halay_optimizer *optimizer);
 
-/* Collective. halay_step, except that the stream goes on while the new weights arrive, in the order
- * the tensors were added. Call halay_param_wait before work that reads or writes one's weights.
- * If weights were still arriving and the program waits for none, the next step gives
+/* Collective. Like halay_step, but the stream does not wait for the new weights, which arrive in
+ * the order in which the tensors were added. Call halay_param_wait before work that uses a tensor's
+ * weights. If weights were still arriving and the program waits for no tensor, the next step gives
  * HALAY_ERROR_ORDER, unless this rank has no gradient or a sample weight of 0. */
 HALAY_API halay_status halay_step_async(halay_optimizer *optimizer, halay_step_report *report);
 /* Makes the stream wait for this tensor's new weights. The host does not wait. */

@@ -1,4 +1,4 @@
-/* Element types. Trained parameters have one of the first three; variables may have any. */
+/* Element types. A trained parameter is float32, float16 or bfloat16; a variable has any type. */
 #ifndef HALAY_DTYPE_H
 #define HALAY_DTYPE_H
 

@@ -15,13 +15,13 @@
  *   }
  *   halay_shutdown(context);
  *
- * Rules for every call:
- * - A call marked "Collective" is made by all ranks in the same order, and blocks until they have
- *   all made it or the context's timeout passes. Any other call is local, and says if it waits.
- * - One thread at a time may use a context and the objects made from it, except for the named
- *   collectives, which any thread may.
- * - Strings, shapes and option structs are copied; the caller keeps them.
- * - In an option struct zero means the default, and a NULL struct means all defaults. */
+ * These conventions hold for every call:
+ * - All ranks must make a call marked "Collective", in the same order. The call blocks until all
+ *   have made it or the context's timeout passes. Any other call is local, and says if it waits.
+ * - One thread at a time may use a context and the objects made from it. The exception is the named
+ *   collectives, which any thread may call.
+ * - Halay copies strings, shapes and option structs, so the caller may free them after the call.
+ * - In an option struct, zero means the default. A NULL struct means all defaults. */
 #ifndef HALAY_HALAY_H
 #define HALAY_HALAY_H
 

@@ -1,5 +1,5 @@
-/* A sampler deals out a data set. The global batches depend on the seed and the epoch alone, and
- * each rank gets a consecutive share of each. No sample is repeated to fill a batch or a share. */
+/* A sampler splits a data set into batches. The global batches depend only on the seed and the
+ * epoch, and each rank gets a consecutive share of each batch. No sample is repeated as padding. */
 #ifndef HALAY_SAMPLER_H
 #define HALAY_SAMPLER_H
 
@@ -13,9 +13,9 @@ typedef struct halay_sampler_options {
   bool in_order;  /* no shuffling, as for evaluation */
   bool drop_last; /* leave out an epoch's last batch if it is short */
   uint64_t seed;
-  /* For a `reproducible` optimizer. Above 0, each rank gets a power of two of whole micro-batches
-   * of this many samples while the batch lasts, which gives the same bits on any number of ranks.
-   * A share may then be larger than the global batch size divided by the ranks. */
+  /* For a `reproducible` optimizer. If this is above 0, each rank in turn gets a power of two of
+   * whole micro-batches of this size until the batch runs out, which gives the same bits on any
+   * number of ranks. A share may then be larger than the global batch size divided by the ranks. */
   int64_t micro_batch_size;
 } halay_sampler_options;
 
@@ -33,18 +33,18 @@ HALAY_API void halay_sampler_destroy(halay_sampler *sampler);
 typedef struct halay_batch {
   size_t size;
   int64_t epoch, index;   /* which batch this is */
-  int64_t global_count;   /* its samples over all ranks; 0 for the epoch's end */
-  int64_t first, count;   /* this rank's share of those, which may be empty */
-  const int64_t *samples; /* `count` numbers, valid until the next call */
+  int64_t global_count;   /* the batch's samples on all ranks; 0 marks the epoch's end */
+  int64_t first, count;   /* this rank's share of the batch, which may be empty */
+  const int64_t *samples; /* `count` sample indices, valid until the next call */
 } halay_batch;
 
 #define HALAY_BATCH_DEFAULTS .size = sizeof(halay_batch)
 
-/* After an epoch's batches comes one empty batch, and then the next epoch. halay_step refuses a
- * step on the empty batch, and a step on unequal shares without halay_set_sample_weight. */
+/* Each epoch ends with one empty batch, and the next call begins the next epoch. halay_step refuses
+ * a step on the empty batch, and a step on unequal shares without halay_set_sample_weight. */
 HALAY_API halay_status halay_sampler_next(halay_sampler *sampler, halay_batch *batch);
 
-/* Each returns -1 for NULL. The position is how many samples of the epoch have been dealt out. */
+/* Each returns -1 for NULL. The position is the number of samples used so far in this epoch. */
 HALAY_API int64_t halay_sampler_steps_per_epoch(const halay_sampler *sampler);
 HALAY_API int64_t halay_sampler_epoch(const halay_sampler *sampler);
 HALAY_API int64_t halay_sampler_position(const halay_sampler *sampler);

@@ -12,8 +12,8 @@
 #define HALAY_API __attribute__((visibility("default")))
 #endif
 
-/* After TIMEOUT, TRANSPORT, DEVICE or CANCELLED the context is broken: exit with a failure, so that
- * the launcher ends the job. After any other error it stays usable. */
+/* After TIMEOUT, TRANSPORT, DEVICE or CANCELLED the context is broken. Exit with a failure status,
+ * so that the launcher ends the job. After any other error the context stays usable. */
 typedef enum halay_status {
   HALAY_OK = 0,
   HALAY_ERROR_ARGUMENT = 1,    /* a null pointer, a bad value or an unknown name */
@@ -25,21 +25,21 @@ typedef enum halay_status {
   HALAY_ERROR_TRANSPORT = 7,   /* MPI or NCCL reported a fault */
   HALAY_ERROR_CALLBACK = 8,    /* for a caller's own callbacks to return */
   HALAY_ERROR_DEVICE = 9,      /* CUDA reported a fault */
-  HALAY_ERROR_NOT_FINITE = 10, /* a step met NaN or infinity that no loss scale could skip */
-  HALAY_ERROR_FILE = 11,       /* a file cannot be read or written, is damaged, or does not fit */
-  HALAY_ERROR_CANCELLED = 12   /* by some rank's should_cancel */
+  HALAY_ERROR_NOT_FINITE = 10, /* a step found NaN or infinity that no loss scale could skip */
+  HALAY_ERROR_FILE = 11,       /* a file is unreadable, unwritable, damaged or for another model */
+  HALAY_ERROR_CANCELLED = 12   /* some rank's should_cancel returned true */
 } halay_status;
 
-/* Why this thread's latest failing call failed. Valid until the thread's next failure. */
+/* The message of this thread's latest error. It is valid until the thread's next error. */
 HALAY_API const char *halay_last_error(void);
 
 /* Sets the text of halay_last_error() and returns `status`. For use in callbacks. */
 HALAY_API __attribute__((format(printf, 2, 3))) halay_status halay_fail(halay_status status,
                                                                         const char *format, ...);
 
-/* Makes text safe to print, as Halay does with all its messages: control characters and bytes that
- * are not UTF-8 become \n, \x1b and the like. Escaping twice changes nothing more. As snprintf
- * does, it writes at most `size` bytes, with the final 0, and returns the whole result's length. */
+/* Makes text safe to print, as Halay does with its own messages: control characters and bytes that
+ * are not UTF-8 become \n, \x1b and so on. Escaping the result again does not change it. As with
+ * snprintf, `size` includes the final 0, and the result is the untruncated length. */
 HALAY_API size_t halay_escape(const char *text, char *escaped, size_t size);
 
 /* The version of the library that is loaded, in the form of HALAY_VERSION. */
