@@ -1,6 +1,6 @@
 # halayrun. It links the library for the doctor, and to learn which MPI that has loaded.
 
-file(GLOB sources CONFIGURE_DEPENDS launch/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS launch/*.c)
 add_executable(halayrun ${sources})
 target_include_directories(halayrun SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(halayrun PRIVATE halay_cli halay ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS} m)

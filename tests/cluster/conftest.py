@@ -79,12 +79,12 @@ class Cluster:
         return ",".join(f"{name}:{ranks}" for name, ranks in zip(self.names, layout, strict=False))
 
     @contextmanager
-    def start_command(self, words, env=None):
-        words = self.virtual.command("host0", words, self.work) if self.virtual else words
+    def start_command(self, argv, env=None):
+        argv = self.virtual.command("host0", argv, self.work) if self.virtual else argv
         logs = Path(tempfile.mkdtemp(dir=self.work))
         with (logs / "stdout").open("w") as stdout, (logs / "stderr").open("w") as stderr:
             process = subprocess.Popen(
-                list(map(str, words)),
+                list(map(str, argv)),
                 cwd=self.work,
                 env=os.environ | (env or {}),
                 stdin=subprocess.DEVNULL,
@@ -132,8 +132,8 @@ def write_data(folder):
 
 
 def read_hostfile(build, path):
-    words = [build / "bin/halayrun", "--dry-run", "--hostfile", path, "true"]
-    plan = subprocess.run(words, capture_output=True, text=True, check=False)
+    argv = [build / "bin/halayrun", "--dry-run", "--hostfile", path, "true"]
+    plan = subprocess.run(argv, capture_output=True, text=True, check=False)
     if plan.returncode != 0:
         pytest.exit(plan.stderr.strip(), returncode=1)
     return re.findall(r"^host (\S+):", plan.stdout, re.M)

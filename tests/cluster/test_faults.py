@@ -9,9 +9,9 @@ from conftest import wait_until
 ENDLESS = ["--device", "cpu", "--epochs", 100000]
 
 
-@pytest.mark.parametrize("exactness", [[], ["--reproducible"]])
-def test_a_killed_hosts_job_is_finished_on_the_rest(cluster, virtual, exactness):
-    train = cluster.training("--device", "cpu", *exactness, "--epochs", 40)
+@pytest.mark.parametrize("reproducible", [[], ["--reproducible"]])
+def test_a_killed_hosts_job_is_finished_on_the_rest(cluster, virtual, reproducible):
+    train = cluster.training("--device", "cpu", *reproducible, "--epochs", 40)
     flags = ["--max-restarts", 1, "--min-np", 2, "--host-timeout", 3, "--start-timeout", 5]
     saving = ["--checkpoint", "saved", "--checkpoint-every", 8]
     with cluster.start((1, 1, 2), *flags, *train, *saving) as job:
@@ -22,7 +22,7 @@ def test_a_killed_hosts_job_is_finished_on_the_rest(cluster, virtual, exactness)
     after_restart = job.stdout.split("2 rank(s) on 2 host(s)")[1]
     assert " 1/40" not in after_restart
     assert "40/40" in after_restart
-    if exactness:
+    if reproducible:
         assert weights == cluster.run([1], *train).weights_hash()
     cluster.expect_clean("host0", "host1")
 

@@ -95,9 +95,9 @@ def test_interrupted_virtual_hosts_leave_nothing(sent):
         pytest.skip(f"the tests were started with {sent.name} ignored")
     far = "$OMPI_MCA_plm_rsh_agent host1 'echo $$; exec sleep 200'"
     harness = Path(__file__).with_name("virtual_hosts.py")
-    words = [sys.executable, harness, "sh", "-c", f"echo $$; {far}; sleep 200"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as maker:
-        spaces = [Path(f"/proc/{int(maker.stdout.readline())}/ns/net") for _ in range(2)]
-        assert len({space.readlink() for space in spaces}) == 2
-        maker.send_signal(sent)
-    wait_until(lambda: not any(space.exists() for space in spaces), seconds=5)
+    argv = [sys.executable, harness, "sh", "-c", f"echo $$; {far}; sleep 200"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as parent:
+        namespaces = [Path(f"/proc/{int(parent.stdout.readline())}/ns/net") for _ in range(2)]
+        assert len({namespace.readlink() for namespace in namespaces}) == 2
+        parent.send_signal(sent)
+    wait_until(lambda: not any(namespace.exists() for namespace in namespaces), seconds=5)

@@ -49,29 +49,32 @@ def emulated(cluster):
 
 
 @pytest.fixture(params=["nccl", "messages"])
-def gpu_link(request):
+def gpu_transport(request):
     if request.param == "nccl" and request.config.getoption("--hostfile"):
         pytest.skip("NCCL's double works only within one machine")
     return {"HALAY_TRANSPORT": request.param}
 
 
-def with_own_gpus(words):
+def with_own_gpus(argv):
     """The doubles have one row of GPUs for all hosts, so each rank takes that of its own number."""
     text = 'CUDA_VISIBLE_DEVICES=${OMPI_COMM_WORLD_RANK:-$PMI_RANK} exec "$@"'
-    return ["sh", "-c", text, "sh", *words]
+    return ["sh", "-c", text, "sh", *argv]
 
 
 @on_every_layout
-def test_training_on_emulated_gpus_follows_the_cpu(emulated, layout, gpu_link):
+def test_training_on_emulated_gpus_follows_the_cpu(emulated, layout, gpu_transport):
     short = ["--epochs", 1, "--stop-after", 3]
     train = emulated.training(*short, "--device", "cuda", program="tests/emulated/halay-train")
-    job = emulated.run(layout, *with_own_gpus(train), env=gpu_link)
+    job = emulated.run(layout, *with_own_gpus(train), env=gpu_transport)
     on_cpus = emulated.run([sum(layout)], *emulated.training(*short, "--device", "cpu"))
     assert losses(job) == pytest.approx(losses(on_cpus), abs=2e-3)
-    assert f"{len(layout)} host(s); transport {gpu_link['HALAY_TRANSPORT']}" in job.stdout
+    assert f"{len(layout)} host(s); transport {gpu_transport['HALAY_TRANSPORT']}" in job.stdout
     assert "Emulated GPU" in job.stdout
 
 
-def test_every_collective_on_emulated_gpus(emulated, gpu_link):
+def test_every_collective_on_emulated_gpus(emulated, gpu_transport):
     program = [emulated.build / "tests/emulated/test_stress", "cuda", 2]
-    assert "PASSED" in emulated.run((2, 1), *with_own_gpus(program), env=gpu_link).succeed().stderr
+    assert (
+        "PASSED"
+        in emulated.run((2, 1), *with_own_gpus(program), env=gpu_transport).succeed().stderr
+    )

@@ -30,8 +30,8 @@ def salloc(first, second):
     return {"host1": first, "host2": second}
 
 
-def in_job(cluster, nodes, request, words, **variables):
-    """Runs `words` with what Slurm gives a job. An empty request stands for --exclusive alone."""
+def in_job(cluster, nodes, request, argv, **variables):
+    """Runs `argv` with what Slurm gives a job. An empty request stands for --exclusive alone."""
     tools = cluster.work / "tools"
     tools.mkdir(exist_ok=True)
     (tools / "job.json").write_text(json.dumps({"nodes": nodes, "request": request}))
@@ -49,7 +49,7 @@ def in_job(cluster, nodes, request, words, **variables):
     }
     for option in request.keys() - {"gres"}:
         env["SLURM_" + option.upper().replace("-", "_")] = request[option]
-    command = ["env", "-u", "HALAYRUN_REMOTE_SHELL", *words]
+    command = ["env", "-u", "HALAYRUN_REMOTE_SHELL", *argv]
     with cluster.start_command(command, env | variables) as job:
         job.wait()
     return job
@@ -90,14 +90,14 @@ def test_each_node_gets_all_the_gpus_that_the_job_holds_there(cluster, kind):
 
 def test_a_task_gets_one_rank_even_if_the_job_holds_more_gpus(cluster):
     tasks = {"SLURM_NTASKS": "2", "SLURM_TASKS_PER_NODE": "1(x2)"}
-    words = halayrun(cluster, *SHOW_GPUS)
-    job = in_job(cluster, sbatch(THREE, THREE), {"gpus-per-task": "1"}, words, **tasks)
+    argv = halayrun(cluster, *SHOW_GPUS)
+    job = in_job(cluster, sbatch(THREE, THREE), {"gpus-per-task": "1"}, argv, **tasks)
     assert lines_of(job) == ["host0 0,1,2", "host1 0,1,2"]
 
 
 def test_a_step_keeps_the_jobs_other_resources(cluster):
-    words = halayrun(cluster, "-np", 2, "printenv", "SLURM_DOUBLE_GRES")
-    job = in_job(cluster, salloc(MIXED, MIXED), {"gres": "nic:1,gpu:3,gpumem:8G"}, words)
+    argv = halayrun(cluster, "-np", 2, "printenv", "SLURM_DOUBLE_GRES")
+    job = in_job(cluster, salloc(MIXED, MIXED), {"gres": "nic:1,gpu:3,gpumem:8G"}, argv)
     assert [line.replace("gpu:3,", "") for line in lines_of(job)] == ["nic:1,gpumem:8G"] * 2
 
 
@@ -119,17 +119,17 @@ def test_a_host_with_an_unexpected_number_of_gpus_is_refused(cluster, variables,
 
 
 def test_the_user_may_choose_fewer_gpus(cluster):
-    words = halayrun(cluster, "-x", "CUDA_VISIBLE_DEVICES=1", *SHOW_GPUS)
-    assert lines_of(in_job(cluster, sbatch(TWO, THREE), {}, words)) == ["host0 1", "host1 1"]
+    argv = halayrun(cluster, "-x", "CUDA_VISIBLE_DEVICES=1", *SHOW_GPUS)
+    assert lines_of(in_job(cluster, sbatch(TWO, THREE), {}, argv)) == ["host0 1", "host1 1"]
 
 
 def test_scontrol_must_answer_only_if_srun_is_needed(cluster):
-    words = halayrun(cluster, *SHOW_GPUS)
-    job = in_job(cluster, sbatch(ONE, ONE), {}, words, SLURM_JOB_ID="9")
+    argv = halayrun(cluster, *SHOW_GPUS)
+    job = in_job(cluster, sbatch(ONE, ONE), {}, argv, SLURM_JOB_ID="9")
     assert job.wait() == 1
     assert "job 9" in job.stderr
     assert "Invalid job id specified" in job.stderr
-    assert lines_of(in_job(cluster, {"host0": ONE}, {}, words, SLURM_JOB_ID="9")) == ["host0 0"]
+    assert lines_of(in_job(cluster, {"host0": ONE}, {}, argv, SLURM_JOB_ID="9")) == ["host0 0"]
 
 
 def test_a_dry_run_counts_the_jobs_gpus(cluster):

@@ -19,7 +19,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from host_daemon import neighbours_of
+from host_init import processes_on_host
 
 HERE = Path(__file__).resolve().parent
 PYTHON = [sys.executable, "-B", "-S"]
@@ -59,7 +59,7 @@ class VirtualHosts:
         self.names = [f"host{index}" for index in range(count)]
         self._rate = rate
         self._own_cores = own_cores
-        self._daemons: dict[str, subprocess.Popen[str]] = {}
+        self._inits: dict[str, subprocess.Popen[str]] = {}
         self._stack = ExitStack()
         # Anyone but root becomes root of one user namespace, which holds all the others.
         self._needs_user_namespace = os.geteuid() != 0
@@ -84,12 +84,12 @@ class VirtualHosts:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def command(self, host: str, words: Sequence[object], folder: Path | None = None) -> list[str]:
-        """What runs `words` on the host, whatever the state of its link."""
+    def command(self, host: str, argv: Sequence[object], folder: Path | None = None) -> list[str]:
+        """What runs `argv` on the host, whatever the state of its link."""
         settings = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
         place = ["env", "-C", str(folder or Path.cwd()), *settings]
         entry = self._enter(host, "--net", "--uts", "--mount")
-        return [*self._pin(host), *entry, *place, *map(str, words)]
+        return [*self._pin(host), *entry, *place, *map(str, argv)]
 
     def limit_rate(self, host: str, rate: str) -> None:
         shape = f"root tbf rate {rate} burst 256kb latency 20ms"
@@ -103,24 +103,24 @@ class VirtualHosts:
     def kill(self, host: str) -> None:
         """As in a power cut, no connection is closed first."""
         self.cut_link(host)
-        self._daemons.pop(host).communicate()
+        self._inits.pop(host).communicate()
 
     def traffic(self, host: str) -> Traffic:
         """The bytes through the host's eth0 so far."""
-        table = Path(f"/proc/{self._daemons[host].pid}/net/dev").read_text()
+        table = Path(f"/proc/{self._inits[host].pid}/net/dev").read_text()
         counts = table.split("eth0:")[1].split()
         return Traffic(received=int(counts[0]), sent=int(counts[8]))
 
     def processes(self, host: str) -> list[int]:
-        return neighbours_of(self._daemons[host].pid)
+        return processes_on_host(self._inits[host].pid)
 
     def shared_memory(self, host: str) -> list[Path]:
-        return list(Path(f"/proc/{self._daemons[host].pid}/root/dev/shm").iterdir())
+        return list(Path(f"/proc/{self._inits[host].pid}/root/dev/shm").iterdir())
 
     def _enter(self, name: str, *namespaces: str) -> list[str]:
         user = ["--user", "--preserve-credentials"] if self._needs_user_namespace else []
-        words = [*user, *namespaces]
-        return ["nsenter", "--target", str(self._daemons[name].pid), *words] if words else []
+        argv = [*user, *namespaces]
+        return ["nsenter", "--target", str(self._inits[name].pid), *argv] if argv else []
 
     def _pin(self, host: str) -> list[str]:
         if not self._own_cores:
@@ -144,13 +144,13 @@ class VirtualHosts:
     def _start(self, name: str, command: list[str]) -> None:
         # In a session of its own it is spared a Ctrl-C, and can clear up after one.
         pipe = subprocess.PIPE
-        daemon = subprocess.Popen(
+        init = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, start_new_session=True
         )
-        self._daemons[name] = self._stack.enter_context(daemon)
-        assert daemon.stdout
-        if daemon.stdout.readline() != "ready\n":
-            reason = daemon.communicate()[1].strip().rpartition("\n")[2]
+        self._inits[name] = self._stack.enter_context(init)
+        assert init.stdout
+        if init.stdout.readline() != "ready\n":
+            reason = init.communicate()[1].strip().rpartition("\n")[2]
             raise UnavailableError(f"cannot make namespaces: {reason}")
 
     def _make_switch(self) -> None:
@@ -161,10 +161,10 @@ class VirtualHosts:
     def _make_host(self, index: int) -> None:
         name = self.names[index]
         table = "".join(f"{address_of(i)} {other}\n" for i, other in enumerate(self.names))
-        daemon = [*PYTHON, str(HERE / "host_daemon.py"), name, f"127.0.0.1 localhost\n{table}"]
-        apart = [*self._enter("switch"), "unshare", "--net", "--uts", "--mount"]
-        self._start(name, [*self._pin(name), *apart, *daemon])
-        peer = f"peer name eth0 netns {self._daemons[name].pid}"
+        init = [*PYTHON, str(HERE / "host_init.py"), name, f"127.0.0.1 localhost\n{table}"]
+        unshare = [*self._enter("switch"), "unshare", "--net", "--uts", "--mount"]
+        self._start(name, [*self._pin(name), *unshare, *init])
+        peer = f"peer name eth0 netns {self._inits[name].pid}"
         self._configure("switch", f"ip link add name {name} up master switch type veth {peer}")
         self._configure(name, f"ip address add {address_of(index)}/24 dev eth0")
         self._configure(name, "ip link set eth0 up")
@@ -181,11 +181,11 @@ def main() -> int:
     parser.add_argument("--rate", help="of each link, each way, such as 1gbit")
     parser.add_argument("--own-cores", action="store_true", help="share the cores out")
     parser.add_argument("command", nargs=argparse.REMAINDER)
-    given = parser.parse_args()
-    if not given.command:
+    args = parser.parse_args()
+    if not args.command:
         parser.error("there is no command to run")
-    with VirtualHosts(given.hosts, given.rate, given.own_cores) as hosts:
-        status = subprocess.run(hosts.command("host0", given.command), check=False).returncode
+    with VirtualHosts(args.hosts, args.rate, args.own_cores) as hosts:
+        status = subprocess.run(hosts.command("host0", args.command), check=False).returncode
         for name in hosts.names:
             received, sent = hosts.traffic(name)
             print(f"{name} received_bytes={received} sent_bytes={sent}", file=sys.stderr)

@@ -12,7 +12,17 @@ from pathlib import Path
 import pytest
 from conftest import processes_in, wait_until
 
-AWKWARD = ["a b", "", "it's", '"$HOME"', "`date`;*", ":", "-np", "two\nlines\r\\n", "caf\u00e9"]
+SHELL_SPECIAL = [
+    "a b",
+    "",
+    "it's",
+    '"$HOME"',
+    "`date`;*",
+    ":",
+    "-np",
+    "two\nlines\r\\n",
+    "caf\u00e9",
+]
 
 
 def command(build, *arguments):
@@ -30,9 +40,9 @@ def script(text):
 @contextmanager
 def running(build, *flags, first="", then="while sleep 0.05; do :; done"):
     """A job of two ranks, once both have done `first`."""
-    words = command(build, "-np", 2, *flags, *script(f"{first}\n: >ready$rank; {then}"))
+    argv = command(build, "-np", 2, *flags, *script(f"{first}\n: >ready$rank; {then}"))
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(words, cwd=build.work, env=build.environment, text=True, **pipes) as job:
+    with subprocess.Popen(argv, cwd=build.work, env=build.environment, text=True, **pipes) as job:
         try:
             wait_until(lambda: len(list(build.work.glob("ready*"))) == 2)
             time.sleep(0.2)  # for the launcher to have heard of them
@@ -86,14 +96,14 @@ def test_ranks_are_bound_apart_unless_told_not_to_be(build):
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "words"),
+    ("fault", "status", "message"),
     [("exit 7", 7, "exited with status 7"), ("kill -KILL $$", 137, "was ended by signal 9")],
 )
-def test_the_failing_ranks_status_is_passed_on_and_nothing_is_left(build, fault, status, words):
+def test_the_failing_ranks_status_is_passed_on_and_nothing_is_left(build, fault, status, message):
     text = f"trap '' TERM; setsid sleep 200 & [ $rank = 1 ] && sleep 0.3 && {fault}; sleep 200"
     finished = halayrun(build, "-np", 3, *script(text))
     assert finished.returncode == status
-    assert finished.stderr.startswith(f"halayrun: rank 1 on localhost {words}")
+    assert finished.stderr.startswith(f"halayrun: rank 1 on localhost {message}")
     assert not processes_in(build.work)
 
 
@@ -171,7 +181,7 @@ def test_sigterm_gives_time_to_checkpoint_and_no_restart(build):
 
 
 @pytest.mark.parametrize(
-    ("sent", "first", "words"),
+    ("sent", "first", "message"),
     [
         (signal.SIGTERM, "", "ended without a checkpoint"),
         (signal.SIGTERM, "trap '' USR1 TERM", "did not end within 1 s"),
@@ -179,17 +189,17 @@ def test_sigterm_gives_time_to_checkpoint_and_no_restart(build):
         (signal.SIGKILL, "trap '' TERM; setsid sleep 200 &", ""),
     ],
 )
-def test_a_signal_ends_any_job(build, sent, first, words):
+def test_a_signal_ends_any_job(build, sent, first, message):
     if signal.getsignal(sent) == signal.SIG_IGN:
         pytest.skip(f"the tests were started with {sent.name} ignored")
-    first = f"ls -d $(env | grep -o '/dev/shm/halayrun-[0-9a-f]*') >>scratch; {first}"
+    first = f"ls -d $(env | grep -o '/dev/shm/halayrun-[0-9a-f]*') >>session_dirs; {first}"
     with running(build, "--max-restarts", 3, "--grace-period", 1, first=first) as job:
         job.send_signal(sent)
         errors = job.communicate(timeout=30)[1]
     assert job.returncode == (-sent if sent == signal.SIGKILL else 128 + sent)
-    assert words in errors
+    assert message in errors
     assert "restart" not in errors
-    made = set(map(Path, (build.work / "scratch").read_text().split()))
+    made = set(map(Path, (build.work / "session_dirs").read_text().split()))
     assert made
     assert not any(folder.exists() for folder in made)
 
@@ -231,16 +241,16 @@ def with_ssh(build, text):
     return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
-LOG_IN = 'printf "Welcome!"; for last; do :; done; cd / && exec sh -c "$last"'
+LOGIN_SHELL = 'printf "Welcome!"; for last; do :; done; cd / && exec sh -c "$last"'
 
 
 def test_arguments_and_variables_arrive_unchanged_through_ssh(build):
     (build.work / "my key").touch()
-    settings = with_ssh(build, LOG_IN) | {"LD_LIBRARY_PATH": "/it's; $(exit 1)"}
+    settings = with_ssh(build, LOGIN_SHELL) | {"LD_LIBRARY_PATH": "/it's; $(exit 1)"}
     program = "import os, sys; print(ascii([os.environ['A'], *sys.argv[1:]]))"
     flags = ["-H", "me@far:1", "-p", 2222, "-i", "my key", "-x", "A=$b 'c'"]
-    finished = halayrun(build, *flags, sys.executable, "-c", program, *AWKWARD, env=settings)
-    expected = ["$b 'c'", *AWKWARD]
+    finished = halayrun(build, *flags, sys.executable, "-c", program, *SHELL_SPECIAL, env=settings)
+    expected = ["$b 'c'", *SHELL_SPECIAL]
     assert finished.stdout == f"[0] {expected!a}\n", finished.stderr
     assert "\n-p\n2222\n-i\nmy key\nme@far\n" in (build.work / "ssh-arguments").read_text()
 
@@ -250,7 +260,7 @@ def test_arguments_and_variables_arrive_unchanged_through_ssh(build):
     [
         ("exec sleep 200", ["--start-timeout", 1], "no answer within 1 s"),
         ("echo 'Permission denied (publickey).' >&2; exit 255", [], "Permission denied"),
-        (LOG_IN, ["--network-interface", "absent9"], "it has no network interface absent9"),
+        (LOGIN_SHELL, ["--network-interface", "absent9"], "it has no network interface absent9"),
     ],
 )
 def test_a_host_that_cannot_be_used_is_named(build, behaviour, flags, cause):
@@ -260,9 +270,9 @@ def test_a_host_that_cannot_be_used_is_named(build, behaviour, flags, cause):
     assert not processes_in(build.work)
 
 
-@pytest.mark.parametrize(("least", "output"), [(2, "[0] up\n[1] up\n"), (3, "")])
-def test_min_np_goes_on_without_a_host_while_enough_slots_remain(build, least, output):
-    flags = ["-np", 4, "-H", "far,localhost", "--min-np", least, "echo", "up"]
+@pytest.mark.parametrize(("min_np", "output"), [(2, "[0] up\n[1] up\n"), (3, "")])
+def test_min_np_goes_on_without_a_host_while_enough_slots_remain(build, min_np, output):
+    flags = ["-np", 4, "-H", "far,localhost", "--min-np", min_np, "echo", "up"]
     finished = halayrun(build, *flags, env=with_ssh(build, "exit 255"))
     assert "".join(sorted(finished.stdout.splitlines(keepends=True))) == output
     assert ("--min-np is 3, but the hosts that answered have 2 slot(s)" in finished.stderr) == (

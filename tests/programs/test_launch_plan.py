@@ -11,7 +11,7 @@ def halayrun(build, *arguments, env=None):
     return build.execute([build.folder / "bin/halayrun", *map(str, arguments)], env)
 
 
-def plan(build, *flags, env=None):
+def dry_run(build, *flags, env=None):
     finished = halayrun(build, "--dry-run", *flags, "program", env=env)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout
@@ -21,11 +21,11 @@ def ranks_by_host(text):
     return {name: int(count) for name, count in re.findall(r"^host (\S+): (\d+)", text, re.M)}
 
 
-def words_after(title, text):
+def argv_after(title, text):
     return shlex.split(re.search(rf"^ *{title}: (.*)", text, re.M)[1])
 
 
-def refusal(build, *arguments, env=None):
+def error_line(build, *arguments, env=None):
     finished = halayrun(build, "--dry-run", *arguments, env=env)
     assert finished.returncode == 1
     (line,) = finished.stderr.splitlines()
@@ -46,13 +46,13 @@ def refusal(build, *arguments, env=None):
         "a slots=2\r\nb.lab slots=1\r\n".encode("utf-16"),
     ],
 )
-def test_every_spelling_of_a_hostfile_gives_the_same_hosts(build, content):
+def test_every_hostfile_format_gives_the_same_hosts(build, content):
     (build.work / "my hosts").write_bytes(content)
-    assert ranks_by_host(plan(build, "--hostfile", "my hosts")) == {"a": 2, "b.lab": 1}
+    assert ranks_by_host(dry_run(build, "--hostfile", "my hosts")) == {"a": 2, "b.lab": 1}
 
 
 def test_the_example_hostfile_reads(build):
-    text = plan(build, "--hostfile", ROOT / "launch/hostfile.example")
+    text = dry_run(build, "--hostfile", ROOT / "launch/hostfile.example")
     assert ranks_by_host(text) == {"node-a": 8, "node-b": 8, "node-c": 4}
 
 
@@ -74,7 +74,7 @@ def test_the_example_hostfile_reads(build):
 )
 def test_a_bad_line_is_reported_by_number(build, line, cause):
     (build.work / "hosts").write_text(f"a slots=1\n\n{line}\n")
-    error = refusal(build, "--hostfile", "hosts", "program")
+    error = error_line(build, "--hostfile", "hosts", "program")
     assert error.startswith("halayrun: hosts, line 3: ")
     assert cause in error
 
@@ -104,7 +104,7 @@ def test_a_bad_line_is_reported_by_number(build, line, cause):
     ],
 )
 def test_a_bad_command_line_is_refused_in_one_line(build, arguments, cause):
-    assert cause in refusal(build, *arguments.split())
+    assert cause in error_line(build, *arguments.split())
 
 
 @pytest.mark.parametrize(
@@ -118,15 +118,15 @@ def test_a_bad_command_line_is_refused_in_one_line(build, arguments, cause):
     ],
 )
 def test_ranks_fill_stated_slots_and_share_the_other_hosts(build, flags, expected):
-    assert list(ranks_by_host(plan(build, *flags.split())).values()) == expected
+    assert list(ranks_by_host(dry_run(build, *flags.split())).values()) == expected
 
 
 def test_horovods_flags_become_settings_and_arguments(build):
     flags = """--timeline-filename t.json --fusion-threshold-mb 32 --log-level DEBUG
         --stall-check-warning-time-seconds 5 --stall-check-shutdown-time-seconds 9
         --network-interface eth0 --network-interfaces ib0,ib1 --cycle-time-ms 2 --mpi"""
-    text = plan(build, *flags.split(), "--mpi-args=--bind-to core -x 'A=b c'")
-    assert dict(word.split("=", 1) for word in words_after("variables", text)) == {
+    text = dry_run(build, *flags.split(), "--mpi-args=--bind-to core -x 'A=b c'")
+    assert dict(word.split("=", 1) for word in argv_after("variables", text)) == {
         "HALAY_TIMELINE": "t.json",
         "HALAY_FUSION_BYTES": str(32 << 20),
         "HALAY_LOG_LEVEL": "DEBUG",
@@ -134,30 +134,30 @@ def test_horovods_flags_become_settings_and_arguments(build):
         "HALAY_TIMEOUT_SECONDS": "9",
         "NCCL_SOCKET_IFNAME": "=eth0,ib0,ib1",
     }
-    command = words_after("mpirun", text)
+    command = argv_after("mpirun", text)
     assert command[-8:-4] == ["--bind-to", "core", "-x", "A=b c"]
     assert command.count("--bind-to") == 1
     assert "CPUs" not in text
-    assert "HALAY_FUSION_BYTES=1\n" in plan(build, "--fusion-threshold-mb", 0)
-    assert "HALAY_TIMEOUT_SECONDS=0\n" in plan(build, "--stall-check-shutdown-time-seconds", 0)
+    assert "HALAY_FUSION_BYTES=1\n" in dry_run(build, "--fusion-threshold-mb", 0)
+    assert "HALAY_TIMEOUT_SECONDS=0\n" in dry_run(build, "--stall-check-shutdown-time-seconds", 0)
 
 
 def test_a_slurm_allocation_needs_no_host_list(build):
     job = {"SLURM_JOB_NODELIST": "g[09-10,7],r[1-2]n[3]-ib", "SLURM_TASKS_PER_NODE": "4(x3),2,1"}
     names = ["g09", "g10", "g7", "r1n3-ib", "r2n3-ib"]
-    text = plan(build, env=job | {"SLURM_NTASKS": "15"})
+    text = dry_run(build, env=job | {"SLURM_NTASKS": "15"})
     assert ranks_by_host(text) == dict(zip(names, [4, 4, 4, 2, 1], strict=True))
-    assert {"srun", "--nodelist=g09"} < set(words_after("reached by", text))
-    assert ranks_by_host(plan(build, "-np", 10, env=job)) == dict.fromkeys(names, 2)
-    assert ranks_by_host(plan(build, env=job | two_sockets(build))) == dict.fromkeys(names, 2)
-    assert "does not fit" in refusal(
+    assert {"srun", "--nodelist=g09"} < set(argv_after("reached by", text))
+    assert ranks_by_host(dry_run(build, "-np", 10, env=job)) == dict.fromkeys(names, 2)
+    assert ranks_by_host(dry_run(build, env=job | two_sockets(build))) == dict.fromkeys(names, 2)
+    assert "does not fit" in error_line(
         build, "x", env=job | {"SLURM_NTASKS": "2", "SLURM_TASKS_PER_NODE": "2"}
     )
 
 
 @pytest.mark.parametrize("nodes", ["g[1-", "g[3-1]", "g[a]", "g[0-999999]", "g]1["])
 def test_a_bad_slurm_list_is_named(build, nodes):
-    assert f"SLURM_JOB_NODELIST is '{nodes}'" in refusal(
+    assert f"SLURM_JOB_NODELIST is '{nodes}'" in error_line(
         build, "x", env={"SLURM_JOB_NODELIST": nodes}
     )
 
@@ -201,7 +201,7 @@ def two_sockets(build, gpu_buses=""):
     ],
 )
 def test_each_rank_gets_its_share_of_the_cores_near_its_gpu(build, gpu_buses, flags, shares):
-    text = plan(build, *flags, env=two_sockets(build, gpu_buses))
+    text = dry_run(build, *flags, env=two_sockets(build, gpu_buses))
     assert re.findall(r"CPUs ([\d-]+)", text) == shares
 
 

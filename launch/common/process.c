@@ -1,0 +1,146 @@
+#include "launch/common/process.h"
+
+#include "cli/outcome.h"
+#include "launch/common/strings.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+void die_errno(const char *action) {
+  halay_fail(HALAY_ERROR_RESOURCE, "cannot %s: %s", action, strerror(errno));
+  give_up();
+}
+
+int process_become_subreaper(void) {
+  static const int wanted[] = {SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
+  sigset_t set;
+  sigemptyset(&set);
+  signal(SIGCHLD, SIG_DFL);
+  for (size_t i = 0; i < sizeof wanted / sizeof wanted[0]; i++) {
+    struct sigaction action;
+    sigaction(wanted[i], NULL, &action);
+    if (action.sa_handler != SIG_IGN) sigaddset(&set, wanted[i]); /* which honours nohup */
+  }
+  signal(SIGPIPE, SIG_IGN);
+  sigprocmask(SIG_BLOCK, &set, NULL);
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  int signal_fd = signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC);
+  if (signal_fd < 0) die_errno("watch for signals");
+  return signal_fd;
+}
+
+int process_next_signal(int signal_fd) {
+  struct signalfd_siginfo info;
+  return read(signal_fd, &info, sizeof info) == sizeof info ? (int)info.ssi_signo : 0;
+}
+
+static pid_t start(char *const *argv, const int fds[3], int signal_when_orphaned) {
+  pid_t parent = getpid();
+  pid_t child = fork();
+  if (child < 0) die_errno("start a process");
+  if (child > 0) return child;
+  setsid();
+  prctl(PR_SET_PDEATHSIG, signal_when_orphaned);
+  if (getppid() != parent) _exit(EXIT_FAILURE);
+  for (int i = 0; i < 3; i++) dup2(fds[i] >= 0 ? fds[i] : open("/dev/null", O_RDWR | O_CLOEXEC), i);
+  sigset_t none;
+  sigemptyset(&none);
+  signal(SIGPIPE, SIG_DFL);
+  sigprocmask(SIG_SETMASK, &none, NULL);
+  execvp(argv[0], argv);
+  int cause = errno;
+  print_line(stderr, "cannot run %s: %s", argv[0], strerror(cause));
+  _exit(cause == ENOENT ? 127 : 126);
+}
+
+pid_t process_start(char *const *argv, int input, int output, int errors) {
+  return start(argv, (int[]){input, output, errors}, SIGKILL);
+}
+
+pid_t process_start_detached(char *const *argv, int input, int output, int errors) {
+  return start(argv, (int[]){input, output, errors}, 0);
+}
+
+static pid_t parent_of(const char *process) {
+  char text[512];
+  snprintf(text, sizeof text, "/proc/%s/stat", process);
+  int fd = open(text, O_RDONLY | O_CLOEXEC);
+  if (fd < 0) return 0;
+  ssize_t bytes = read(fd, text, sizeof text - 1);
+  close(fd);
+  text[bytes > 0 ? bytes : 0] = '\0';
+  const char *after_name = strrchr(text, ')'); /* "PID (NAME) STATE PARENT" */
+  return after_name ? (pid_t)strtol(after_name + strlen(") S"), NULL, 10) : 0;
+}
+
+static void kill_children(void) {
+  DIR *all = opendir("/proc");
+  if (!all) return;
+  for (struct dirent *entry = readdir(all); entry; entry = readdir(all)) {
+    pid_t process = (pid_t)strtol(entry->d_name, NULL, 10);
+    if (process > 0 && parent_of(entry->d_name) == getpid()) kill(process, SIGKILL);
+  }
+  closedir(all);
+}
+
+/* Each round's orphans are the next round's children. Only children are signalled, since their ids
+ * cannot pass to strangers before they are reaped. One that is stuck in a driver is given up on. */
+void process_kill_descendants(void) {
+  for (int round = 0; round < 300; round++) {
+    pid_t reaped = 1;
+    while (reaped > 0) reaped = waitpid(-1, NULL, WNOHANG);
+    if (reaped < 0) return;
+    kill_children();
+    usleep(10000);
+  }
+}
+
+void set_nonblocking(int fd) { fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK); }
+
+static void make_pipe(int *reader, int *writer) {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) die_errno("make a pipe");
+  *reader = ends[0];
+  *writer = ends[1];
+}
+
+void pipe_from_child(int *parent_end, int *child_end) {
+  make_pipe(parent_end, child_end);
+  set_nonblocking(*parent_end);
+}
+
+void pipe_to_child(int *parent_end, int *child_end) {
+  make_pipe(child_end, parent_end);
+  set_nonblocking(*parent_end);
+}
+
+int exit_code_of(int status) {
+  return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+char *describe_exit(int status) {
+  if (!WIFSIGNALED(status)) return format_string("exited with status %d", WEXITSTATUS(status));
+  return format_string("was ended by signal %d (%s)", WTERMSIG(status),
+                       strsignal(WTERMSIG(status)));
+}
+
+const char *own_path(void) {
+  static char path[PATH_MAX];
+  if (!path[0] && !realpath("/proc/self/exe", path)) die_errno("find halayrun's own file");
+  return path;
+}
+
+double unsuspended_lap(stopwatch *watch) {
+  double seconds = stopwatch_lap(watch);
+  return seconds < 1 ? seconds : 1;
+}

@@ -1,0 +1,231 @@
+/* Stands for the supervisor on one host, and ends the job there if the supervisor falls silent. */
+#include "cli/outcome.h"
+#include "launch/common/channel.h"
+#include "launch/common/local_socket.h"
+#include "launch/common/process.h"
+#include "launch/common/session_dir.h"
+#include "launch/common/strings.h"
+#include "launch/hosts/topology.h"
+#include "launch/modes.h"
+
+#include <errno.h>
+#include <net/if.h>
+#include <poll.h>
+#include <pwd.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+typedef struct rank_connection {
+  channel wrapper;
+  pid_t pid; /* 0 unless it runs */
+} rank_connection;
+
+typedef struct host_daemon {
+  channel supervisor;
+  int signal_fd, listener;
+  char socket_name[NAME_BYTES], session_name[NAME_BYTES];
+  strlist program;
+  host_topology topology;
+  bool binds_ranks, has_had_ranks, is_stopping;
+  pid_t mpi_daemon;
+  rank_connection *ranks;
+  size_t rank_count;
+  double host_timeout_seconds, silent_seconds, stopping_seconds, seconds_since_heartbeat;
+} host_daemon;
+
+static bool has_interface(char *names) {
+  (void)refuse("it has no network interface %s", names);
+  for (char *name = strsep(&names, ","); name; name = strsep(&names, ","))
+    if (strchr(name, '/') || if_nametoindex(name) != 0) return true; /* MPI checks a subnet */
+  return false;
+}
+
+static bool prepare_host(host_daemon *self, const message *msg) {
+  snprintf(self->session_name, sizeof self->session_name, "%s", msg->text);
+  self->binds_ranks = msg->number;
+  if (!session_dir_create(self->session_name) || !topology_load(&self->topology)) return false;
+  char identity[IDENTITY_BYTES];
+  host_identity(identity);
+  host_resources resources = self->topology.resources;
+  char *report = format_string("%s %d %d %d %s %s", HALAY_VERSION, resources.gpus,
+                               resources.numa_nodes, resources.cpus, self->socket_name, identity);
+  channel_send(&self->supervisor, MSG_HOST_READY, 0, report);
+  free(report);
+  return true;
+}
+
+/* mpirun writes the command for the user's login shell, if that is of csh's family. */
+static void start_mpi_daemon(host_daemon *self, char *command) {
+  const struct passwd *user = getpwuid(getuid());
+  char *shell = user && strstr(user->pw_shell, "csh") ? user->pw_shell : "/bin/sh";
+  setenv(HOST_DAEMON_SOCKET_ENV, self->socket_name, 1);
+  self->mpi_daemon =
+      process_start((char *[]){shell, "-c", command, NULL}, -1, STDERR_FILENO, STDERR_FILENO);
+}
+
+/* A rank wrapper ends its program when its input ends. */
+static void stop(host_daemon *self) {
+  self->is_stopping = true;
+  for (size_t i = 0; i < self->rank_count; i++) shutdown(self->ranks[i].wrapper.write_fd, SHUT_WR);
+}
+
+static bool handle_supervisor_message(host_daemon *self, message *msg) {
+  char *value = msg->text;
+  switch (msg->kind) {
+  case MSG_ENV_VAR:
+    strsep(&value, "=");
+    if (value) setenv(msg->text, value, 1);
+    break;
+  case MSG_ARGUMENT: strlist_add(&self->program, "%s", value); break;
+  case MSG_WORKING_DIR:
+    return chdir(value) == 0 ||
+           refuse("cannot enter the working directory %s: %s", value, strerror(errno));
+  case MSG_INTERFACES: return has_interface(value);
+  case MSG_HOST_TIMEOUT: self->host_timeout_seconds = msg->number; break;
+  case MSG_PREPARE: return prepare_host(self, msg);
+  case MSG_START_MPI_DAEMON: start_mpi_daemon(self, value); break;
+  case MSG_SIGNAL:
+    for (size_t i = 0; i < self->rank_count; i++)
+      if (self->ranks[i].pid > 0) kill(self->ranks[i].pid, msg->number);
+    break;
+  case MSG_STOP: stop(self); break;
+  default: break;
+  }
+  return true;
+}
+
+static void report_error(host_daemon *self, const char *reason) {
+  if (!self->is_stopping) channel_send(&self->supervisor, MSG_HOST_ERROR, 0, reason);
+  stop(self);
+}
+
+static bool read_supervisor(host_daemon *self) {
+  if (!channel_read(&self->supervisor)) return false;
+  self->silent_seconds = 0;
+  for (message msg; channel_next_message(&self->supervisor, &msg);)
+    if (!self->is_stopping && !handle_supervisor_message(self, &msg))
+      report_error(self, halay_last_error());
+  return true;
+}
+
+static void start_rank(const host_daemon *self, channel *wrapper, int local_rank, int local_size) {
+  for (size_t i = 0; i < self->program.count; i++)
+    channel_send(wrapper, MSG_ARGUMENT, 0, self->program.items[i]);
+  char *cpus =
+      self->binds_ranks ? topology_cpus_of_rank(&self->topology, local_rank, local_size) : NULL;
+  channel_send(wrapper, MSG_START_RANK, 0, cpus ? cpus : "");
+  free(cpus);
+}
+
+static bool read_rank_wrapper(host_daemon *self, rank_connection *rank) {
+  if (!channel_read(&rank->wrapper)) return false;
+  for (message msg; channel_next_message(&rank->wrapper, &msg);) {
+    if (msg.kind == MSG_RANK_STARTED) rank->pid = (pid_t)strtol(msg.text, NULL, 10);
+    if (msg.kind == MSG_RANK_EXITED) rank->pid = 0;
+    if (msg.kind == MSG_REGISTER_RANK)
+      start_rank(self, &rank->wrapper, msg.number, (int)strtol(msg.text, NULL, 10));
+    else
+      channel_send_bytes(&self->supervisor, msg.kind, msg.number, msg.text, msg.bytes);
+  }
+  return true;
+}
+
+static void accept_rank_wrappers(host_daemon *self) {
+  for (int fd = 0; (fd = local_socket_accept(self->listener)) >= 0;) {
+    self->ranks = reallocate(self->ranks, (self->rank_count + 1) * sizeof *self->ranks);
+    self->ranks[self->rank_count++] = (rank_connection){.wrapper = {.read_fd = fd, .write_fd = fd}};
+    self->has_had_ranks = true;
+    if (self->is_stopping) stop(self);
+  }
+}
+
+static void handle_signals(host_daemon *self) {
+  for (int number = 0; (number = process_next_signal(self->signal_fd));)
+    if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2)
+      report_error(self, "halayrun was told to end there");
+  int status = 0;
+  for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (child != self->mpi_daemon) continue;
+    /* Once there are ranks, their own ends say more. */
+    if (status != 0 && !self->has_had_ranks) {
+      char *how = describe_exit(status);
+      (void)refuse("MPI's daemon %s", how);
+      report_error(self, halay_last_error());
+      free(how);
+    }
+    channel_send(&self->supervisor, MSG_MPI_DAEMON_EXITED, 0, "");
+    self->mpi_daemon = 0;
+  }
+}
+
+static bool is_outbox_full(const host_daemon *self) {
+  return self->supervisor.outbox.length >= QUEUE_FULL_BYTES;
+}
+
+/* False once the supervisor is gone. */
+static bool poll_once(host_daemon *self) {
+  enum { FIXED = 4 };
+  size_t count = self->rank_count;
+  struct pollfd *fds = allocate(FIXED + count, sizeof *fds);
+  fds[0] = (struct pollfd){self->supervisor.read_fd, POLLIN, 0};
+  fds[1] =
+      (struct pollfd){self->supervisor.outbox.length ? self->supervisor.write_fd : -1, POLLOUT, 0};
+  fds[2] = (struct pollfd){self->signal_fd, POLLIN, 0};
+  fds[3] = (struct pollfd){self->listener, POLLIN, 0};
+  for (size_t i = 0; i < count; i++) {
+    const channel *wrapper = &self->ranks[i].wrapper;
+    fds[FIXED + i] = (struct pollfd){is_outbox_full(self) ? -1 : wrapper->read_fd,
+                                     wrapper->outbox.length ? POLLIN | POLLOUT : POLLIN, 0};
+  }
+  poll(fds, FIXED + count, TICK_MS);
+  bool is_connected = !fds[0].revents || read_supervisor(self);
+  handle_signals(self);
+  for (size_t i = count; i-- > 0;) {
+    rank_connection *rank = &self->ranks[i];
+    if (!fds[FIXED + i].revents || read_rank_wrapper(self, rank)) {
+      channel_write(&rank->wrapper);
+    } else {
+      channel_close(&rank->wrapper);
+      *rank = self->ranks[--self->rank_count];
+    }
+  }
+  accept_rank_wrappers(self);
+  free(fds);
+  return is_connected && channel_write(&self->supervisor);
+}
+
+static bool update_timers(host_daemon *self, double seconds) {
+  self->silent_seconds += seconds;
+  self->seconds_since_heartbeat += seconds;
+  if (self->is_stopping && !is_outbox_full(self)) self->stopping_seconds += seconds;
+  if (self->seconds_since_heartbeat >= 0.5 && self->supervisor.outbox.length == 0) {
+    channel_send(&self->supervisor, MSG_HEARTBEAT, 0, "");
+    channel_write(&self->supervisor);
+    self->seconds_since_heartbeat = 0;
+  }
+  return self->silent_seconds < self->host_timeout_seconds;
+}
+
+static bool is_done(const host_daemon *self) {
+  return self->is_stopping && self->supervisor.outbox.length == 0 &&
+         (self->rank_count == 0 || self->stopping_seconds > KILL_DELAY_SECONDS + 1);
+}
+
+int host_daemon_main(void) {
+  static host_daemon self = {.supervisor = {.read_fd = STDIN_FILENO, .write_fd = STDOUT_FILENO},
+                             .host_timeout_seconds = 60};
+  self.signal_fd = process_become_subreaper();
+  self.listener = local_socket_listen(self.socket_name);
+  set_nonblocking(STDOUT_FILENO);
+  queue_push(&self.supervisor.outbox, "\n", 1); /* a login script may have left a line open */
+  stopwatch watch = stopwatch_start();
+  while (poll_once(&self) && update_timers(&self, unsuspended_lap(&watch)) && !is_done(&self))
+    continue;
+  process_kill_descendants();
+  session_dir_remove(self.session_name);
+  return EXIT_SUCCESS;
+}

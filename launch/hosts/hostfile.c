@@ -1,0 +1,133 @@
+/* The spellings of a host and its slots: "a slots=4" (Open MPI, Horovod), "a:4" (MPICH, Horovod),
+ * "a 4", and a line for each slot (PBS). */
+#include "cli/outcome.h"
+#include "cli/text_file.h"
+#include "launch/common/strings.h"
+#include "launch/hosts/host_list.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Spreadsheets quote fields, and part them with commas or semicolons. */
+static const char separators[] = " \t\v\f\",;";
+
+typedef struct entry {
+  int slots, max_slots;
+  const char *user;
+} entry;
+
+static bool parse_slots(const char *text, int *slots) {
+  if (*slots != SLOTS_AUTO) return refuse("the slots are given twice");
+  char *end = NULL;
+  long number = strtol(text, &end, 10);
+  if (!isdigit((unsigned char)*text) || *end || number > MAX_SLOTS)
+    return refuse("the slots are '%.40s', but must be a whole number up to %d", text, MAX_SLOTS);
+  *slots = (int)number;
+  return true;
+}
+
+static bool is_among(const char *word, const char *const *names) {
+  while (*names && strcasecmp(word, *names) != 0) names++;
+  return *names;
+}
+#define IS_AMONG(word, ...) is_among(word, (const char *const[]){__VA_ARGS__, NULL})
+
+static bool parse_field(char *field, entry *result) {
+  char *value = field;
+  strsep(&value, "=");
+  if (!value && isdigit((unsigned char)*field)) return parse_slots(field, &result->slots);
+  if (!value) return refuse("cannot make sense of '%.40s'; write HOST slots=N or HOST:N", field);
+  if (IS_AMONG(field, "slots", "slot", "cpu", "count")) return parse_slots(value, &result->slots);
+  if (IS_AMONG(field, "max_slots", "max-slots")) return parse_slots(value, &result->max_slots);
+  if (IS_AMONG(field, "user", "username")) {
+    result->user = value;
+    return true;
+  }
+  /* MPICH's, for what halayrun decides itself. */
+  return IS_AMONG(field, "binding", "ifhn") ||
+         refuse("'%.40s' is not known; write HOST slots=N or HOST:N", field);
+}
+
+/* Drops the spaces around '=' and ':', and makes plain ones of a word processor's. */
+static void normalize_spaces(char *line) {
+  for (char *space = line; (space = strstr(space, "\xc2\xa0"));) memset(space, ' ', 2);
+  char *to = line;
+  for (const char *from = line; *from; from++) {
+    char next = from[strspn(from, " \t")];
+    bool is_beside_operator = (next && strchr("=:", next)) || (to > line && strchr("=:", to[-1]));
+    if (!isblank((unsigned char)*from) || !is_beside_operator) *to++ = *from;
+  }
+  *to = '\0';
+}
+
+static bool parse_entry(host_list *self, char *line) {
+  normalize_spaces(line);
+  char *rest = NULL;
+  char *count = strtok_r(line, separators, &rest);
+  if (!count) return true;
+  const char *name = strsep(&count, ":");
+  entry found = {SLOTS_AUTO, SLOTS_AUTO, NULL};
+  if (count && strchr(count, ':') && !strchr(count, '='))
+    return refuse("'%.40s:%.40s' is not HOST:N; give an IPv6 host by name", name, count);
+  for (char *field = NULL; (field = strsep(&count, ":"));)
+    if (!(strchr(field, '=') ? parse_field(field, &found) : parse_slots(field, &found.slots)))
+      return false;
+  char *binding = rest ? strstr(rest, "binding=") : NULL; /* whose value may have commas */
+  if (binding) memset(binding, ' ', strcspn(binding, " \t"));
+  for (char *field = NULL; (field = strtok_r(NULL, separators, &rest));)
+    if (!parse_field(field, &found)) return false;
+  if (found.slots == SLOTS_AUTO) found.slots = found.max_slots;
+  if (found.max_slots != SLOTS_AUTO && found.slots > found.max_slots)
+    return refuse("slots=%d is more than max_slots=%d", found.slots, found.max_slots);
+  char *user_at_host =
+      found.user ? format_string("%s@%s", found.user, name) : format_string("%s", name);
+  bool is_added = host_list_add(self, user_at_host, found.slots);
+  free(user_at_host);
+  return is_added;
+}
+
+static bool refuse_with_location(const char *place, size_t line) {
+  char *reason = format_string("%s", halay_last_error());
+  if (line > 0)
+    (void)refuse("%s, line %zu: %s", place, line, reason);
+  else
+    (void)refuse("%s: %s", place, reason);
+  free(reason);
+  return false;
+}
+
+/* Where repeating a name is the way to count, a name that stands once means one slot. */
+static bool finish_list(host_list *self, const char *origin) {
+  size_t kept = 0;
+  for (size_t i = 0; i < self->count; i++) {
+    if (self->has_repeats && self->items[i].slots == SLOTS_AUTO) self->items[i].slots = 1;
+    if (self->items[i].slots != 0) self->items[kept++] = self->items[i];
+  }
+  self->count = kept;
+  return kept > 0 || refuse("%s names no host with a slot", origin);
+}
+
+bool hostfile_parse_list(host_list *self, const char *list) {
+  char *text = format_string("%s", list);
+  bool ok = true;
+  for (char *rest = text; ok && rest;)
+    ok = parse_entry(self, strsep(&rest, ",")) || refuse_with_location("-H", 0);
+  free(text);
+  return ok && finish_list(self, "-H");
+}
+
+bool hostfile_read(host_list *self, const char *path) {
+  char *text = text_file_read(path);
+  if (!text) return false;
+  bool ok = true;
+  char *rest = text;
+  for (size_t number = 1; ok && rest; number++) {
+    char *line = strsep(&rest, "\n");
+    line[strcspn(line, "#\x1a")] = '\0';
+    ok = parse_entry(self, line) || refuse_with_location(path, number);
+  }
+  free(text);
+  return ok && finish_list(self, path);
+}

@@ -1,0 +1,96 @@
+#include "launch/mpirun/mpirun.h"
+#include "cli/outcome.h"
+#include "launch/common/process.h"
+
+#include <dlfcn.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { VERSION_BYTES = 8192, VERSION_TIMEOUT_MS = 20000 };
+
+/* Through the library, which has loaded its MPI. It may be called before MPI_Init. */
+static void *version_function(void) { return dlsym(RTLD_DEFAULT, "MPI_Get_library_version"); }
+
+const char *mpi_library_version(void) {
+  static char text[VERSION_BYTES] = "an unknown MPI";
+  int (*get)(char *, int *) = NULL;
+  *(void **)&get = version_function();
+  int length = 0;
+  if (get) get(text, &length);
+  char *to = text;
+  for (const char *from = text; *from && !strchr(",\n", *from); from++)
+    if (!strchr(" \t", *from))
+      *to++ = *from;
+    else if (to > text && to[-1] != ' ')
+      *to++ = ' ';
+  *to = '\0';
+  return text;
+}
+
+static bool is_open_mpi(void) { return strstr(mpi_library_version(), "Open MPI"); }
+
+static void read_version(const char *path, char answer[VERSION_BYTES]) {
+  int parent_end = -1;
+  int child_end = -1;
+  pipe_from_child(&parent_end, &child_end);
+  pid_t child =
+      process_start((char *[]){(char *)path, "--version", NULL}, -1, child_end, child_end);
+  close(child_end);
+  size_t length = 0;
+  for (ssize_t bytes = 1;
+       bytes > 0 && poll(&(struct pollfd){parent_end, POLLIN, 0}, 1, VERSION_TIMEOUT_MS) > 0;)
+    if ((bytes = read(parent_end, answer + length, VERSION_BYTES - 1 - length)) > 0)
+      length += (size_t)bytes;
+  answer[length] = '\0';
+  close(parent_end);
+  kill(child, SIGKILL);
+  waitpid(child, NULL, 0);
+}
+
+/* Open MPI answers "mpirun (Open MPI) 4.1.4", or "(OpenRTE)" under another name. */
+static bool try_mpirun(const char *path, mpirun *result) {
+  char answer[VERSION_BYTES];
+  read_version(path, answer);
+  snprintf(result->path, sizeof result->path, "%s", path);
+  const char *vendor = strstr(answer, "(Open");
+  const char *number = vendor ? strchr(vendor, ')') : NULL;
+  if (number) result->flavor = strtol(number + 1, NULL, 10) >= 5 ? OPEN_MPI_5 : OPEN_MPI_4;
+  if (!number) result->flavor = HYDRA;
+  if (is_open_mpi() ? number != NULL : strstr(answer, "HYDRA") != NULL) return true;
+  return refuse("%s is not the mpirun of %s, which Halay uses; it says: %.*s", path,
+                mpi_library_version(), (int)strcspn(answer, "\n"), answer);
+}
+
+/* PREFIX/bin for PREFIX/lib/libmpi.so, however deep a distribution has put that; then the PATH. */
+static void list_search_dirs(strlist *dirs) {
+  char path[PATH_MAX];
+  Dl_info library;
+  if (dladdr(version_function(), &library) && realpath(library.dli_fname, path))
+    for (char *slash = NULL; (slash = strrchr(path, '/')) && slash > path;) {
+      *slash = '\0';
+      strlist_add(dirs, "%s/bin", path);
+    }
+  strlist_add_path_dirs(dirs);
+}
+
+bool mpirun_find(const char *chosen, mpirun *result) {
+  if (chosen) return try_mpirun(chosen, result);
+  /* Debian keeps each MPI's under a name of its own, and plain mpirun may be either. */
+  const char *names[] = {is_open_mpi() ? "mpirun.openmpi" : "mpiexec.hydra", "mpirun"};
+  strlist dirs = {0};
+  list_search_dirs(&dirs);
+  bool is_found = false;
+  for (size_t i = 0; i < 2 * dirs.count && !is_found; i++) {
+    char *path = format_string("%s/%s", dirs.items[i / 2], names[i % 2]);
+    is_found = access(path, X_OK) == 0 && try_mpirun(path, result);
+    free(path);
+  }
+  strlist_clear(&dirs);
+  return is_found || refuse("cannot find the mpirun of %s, which Halay uses; give --mpirun PATH",
+                            mpi_library_version());
+}

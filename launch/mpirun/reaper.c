@@ -1,0 +1,25 @@
+/* Stands between the supervisor and mpirun, to clear up on this host if the supervisor is killed.
+ */
+#include "launch/common/process.h"
+#include "launch/common/session_dir.h"
+#include "launch/modes.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+int mpirun_reaper_main(const char *session_name, char **command) {
+  int signal_fd = process_become_subreaper();
+  pid_t mpirun = process_start(command, STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO);
+  /* Only the supervisor reads stdout, so an error there means that it is gone. */
+  struct pollfd fds[] = {{signal_fd, POLLIN, 0}, {STDOUT_FILENO, 0, 0}};
+  while (poll(fds, 2, -1) < 0 || !fds[1].revents) {
+    while (process_next_signal(signal_fd)) continue;
+    int status = 0;
+    if (waitpid(mpirun, &status, WNOHANG) == mpirun) return exit_code_of(status);
+  }
+  process_kill_descendants();
+  session_dir_remove(session_name);
+  return EXIT_FAILURE;
+}

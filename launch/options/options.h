@@ -1,0 +1,27 @@
+/* halayrun's command line. */
+#ifndef HALAY_LAUNCH_OPTIONS_OPTIONS_H
+#define HALAY_LAUNCH_OPTIONS_OPTIONS_H
+
+#include "launch/common/strings.h"
+
+#include <stdint.h>
+
+/* Zero or NULL where a flag without a default is not given. */
+typedef struct options {
+  int64_t ranks, min_ranks, max_restarts, ssh_port;
+  const char *host_text, *hostfile, *ssh_identity, *output_folder, *mpirun;
+  char *interfaces; /* "eth0,eth1" */
+  double start_timeout_seconds, grace_seconds;
+  int64_t host_timeout_seconds;
+  bool is_untagged, is_unbound, checks_build, is_doctor, is_dry_run, is_verbose;
+  strlist remote_shell, mpi_arguments, program;
+  strlist variables; /* NAME=VALUE, from -x and from the flags that are the library's settings */
+  strlist arguments; /* which the texts above point into */
+} options;
+
+/* --help and --version print and exit. False with the reason in halay_last_error(). */
+bool options_parse(char **argv, options *result);
+/* Whether -x sets CUDA_VISIBLE_DEVICES, which then holds on every host. */
+bool options_set_visible_devices(const options *self);
+
+#endif

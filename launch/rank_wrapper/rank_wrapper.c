@@ -1,0 +1,216 @@
+/* What mpirun starts as a rank: binds, runs the program, and reports its lines and its end. */
+#include "cli/outcome.h"
+#include "launch/common/channel.h"
+#include "launch/common/local_socket.h"
+#include "launch/common/process.h"
+#include "launch/common/strings.h"
+#include "launch/hosts/topology.h"
+#include "launch/modes.h"
+
+#include <fcntl.h>
+#include <math.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/wait.h>
+#include <termios.h>
+#include <unistd.h>
+
+enum { MAX_LINE_BYTES = 1 << 16 };
+
+typedef struct stream {
+  message_kind kind;
+  int fd;
+  queue unsent;
+} stream;
+
+typedef struct rank_wrapper {
+  int rank, signal_fd;
+  channel daemon;
+  strlist program;
+  pid_t child;
+  stream streams[2];
+  bool is_daemon_closed, is_terminating;
+  double seconds_until_kill;
+} rank_wrapper;
+
+static int mpi_env_number(const char *open_mpi_variable, const char *mpich_variable) {
+  const char *text = getenv(open_mpi_variable);
+  if (!text) text = getenv(mpich_variable);
+  if (text) return (int)strtol(text, NULL, 10);
+  halay_fail(HALAY_ERROR_ORDER, "mpirun set neither %s nor %s", open_mpi_variable, mpich_variable);
+  give_up();
+}
+
+static bool register_rank(rank_wrapper *self) {
+  char size[16];
+  snprintf(size, sizeof size, "%d",
+           mpi_env_number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"));
+  channel_send(&self->daemon, MSG_REGISTER_RANK,
+               mpi_env_number("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"), size);
+  while (channel_write(&self->daemon) && channel_read(&self->daemon))
+    for (message msg; channel_next_message(&self->daemon, &msg);) {
+      if (msg.kind == MSG_ARGUMENT) strlist_add(&self->program, "%s", msg.text);
+      if (msg.kind != MSG_START_RANK) continue;
+      if (*msg.text && !bind_to_cpus(msg.text))
+        fprintf(stderr, "halayrun: rank %d runs unbound: %s\n", self->rank, halay_last_error());
+      return true;
+    }
+  return false;
+}
+
+/* As under mpirun, stdout is a terminal, so that programs write each line at once. */
+static bool open_terminal(int *parent_end, int *child_end) {
+  *parent_end = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC | O_NONBLOCK);
+  if (*parent_end < 0) return false;
+  const char *path =
+      grantpt(*parent_end) == 0 && unlockpt(*parent_end) == 0 ? ptsname(*parent_end) : NULL;
+  *child_end = path ? open(path, O_RDWR | O_NOCTTY | O_CLOEXEC) : -1;
+  struct termios modes;
+  if (*child_end < 0 || tcgetattr(*child_end, &modes) != 0) {
+    close(*parent_end);
+    return false;
+  }
+  cfmakeraw(&modes);
+  tcsetattr(*child_end, TCSANOW, &modes);
+  return true;
+}
+
+static bool is_on_path(const char *name) {
+  strlist folders = {0};
+  strlist_add_path_dirs(&folders);
+  bool is_found = false;
+  for (size_t i = 0; i < folders.count && !is_found; i++) {
+    char *path = format_string("%s/%s", folders.items[i], name);
+    is_found = access(path, X_OK) == 0;
+    free(path);
+  }
+  strlist_clear(&folders);
+  return is_found;
+}
+
+/* As under mpirun, a bare name that is not on the PATH may be in the working folder. */
+static void locate_program(char **name) {
+  if (strchr(*name, '/') || access(*name, X_OK) != 0 || is_on_path(*name)) return;
+  char *here = format_string("./%s", *name);
+  free(*name);
+  *name = here;
+}
+
+static void start_program(rank_wrapper *self) {
+  int output = -1;
+  int errors = -1;
+  if (!open_terminal(&self->streams[0].fd, &output)) pipe_from_child(&self->streams[0].fd, &output);
+  pipe_from_child(&self->streams[1].fd, &errors);
+  locate_program(&self->program.items[0]);
+  self->child = process_start(self->program.items, STDIN_FILENO, output, errors);
+  close(output);
+  close(errors);
+  char *cpus = bound_cpus();
+  char *report = format_string("%d %s", self->child, cpus);
+  channel_send(&self->daemon, MSG_RANK_STARTED, self->rank, report);
+  free(report);
+  free(cpus);
+}
+
+/* With its ending, which for a progress bar is '\r'; 0 if it has none yet. */
+static size_t first_line_bytes(const queue *text) {
+  const char *front = queue_front(text);
+  for (size_t i = 0; i < text->length; i++)
+    if (front[i] == '\n' || i + 1 == MAX_LINE_BYTES ||
+        (front[i] == '\r' && i + 1 < text->length && front[i + 1] != '\n'))
+      return i + 1;
+  return 0;
+}
+
+static void forward_lines(rank_wrapper *self, stream *source) {
+  if (!queue_read(&source->unsent, source->fd)) {
+    close(source->fd);
+    source->fd = -1;
+  }
+  while (source->unsent.length > 0) {
+    size_t bytes = first_line_bytes(&source->unsent);
+    if (bytes == 0 && source->fd >= 0) break;
+    if (bytes == 0) bytes = source->unsent.length;
+    channel_send_bytes(&self->daemon, source->kind, self->rank, queue_front(&source->unsent),
+                       bytes);
+    queue_pop(&source->unsent, bytes);
+  }
+}
+
+static void terminate_program(rank_wrapper *self) {
+  if (self->is_terminating) return;
+  self->is_terminating = true;
+  self->seconds_until_kill = KILL_DELAY_SECONDS;
+  if (self->child <= 0) return;
+  kill(-self->child, SIGTERM);
+  kill(-self->child, SIGCONT);
+}
+
+/* False if nothing happened. */
+static bool poll_once(rank_wrapper *self) {
+  channel_write(&self->daemon);
+  struct pollfd fds[] = {{self->streams[0].fd, POLLIN, 0},
+                         {self->streams[1].fd, POLLIN, 0},
+                         {self->is_daemon_closed ? -1 : self->daemon.read_fd, POLLIN, 0},
+                         {self->signal_fd, POLLIN, 0}};
+  int events = poll(fds, 4, TICK_MS);
+  for (int i = 0; i < 2; i++)
+    if (fds[i].revents) forward_lines(self, &self->streams[i]);
+  if (fds[2].revents && !channel_read(&self->daemon)) self->is_daemon_closed = true;
+  if (self->is_daemon_closed) terminate_program(self);
+  /* SIGUSR1 and SIGUSR2 reach the program from the host daemon. */
+  for (int number = 0; (number = process_next_signal(self->signal_fd));)
+    if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2) terminate_program(self);
+  return events > 0;
+}
+
+static int wait_for_program(rank_wrapper *self) {
+  for (stopwatch watch = stopwatch_start();;) {
+    poll_once(self);
+    int status = 0;
+    for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;)
+      if (ended == self->child) return status;
+    self->seconds_until_kill -= unsuspended_lap(&watch);
+    if (self->seconds_until_kill < 0) kill(self->child, SIGKILL);
+  }
+}
+
+static bool has_open_stream(const rank_wrapper *self) {
+  return self->streams[0].fd >= 0 || self->streams[1].fd >= 0;
+}
+
+/* A filter such as tee may still be writing the program's last lines. */
+static void collect_last_lines(rank_wrapper *self) {
+  stopwatch watch = stopwatch_start();
+  for (double seconds = 0; has_open_stream(self) && seconds < 1; seconds += unsuspended_lap(&watch))
+    poll_once(self);
+  process_kill_descendants();
+  while (has_open_stream(self) && poll_once(self)) continue;
+}
+
+int rank_wrapper_main(void) {
+  static rank_wrapper self = {.streams = {{.kind = MSG_STDOUT}, {.kind = MSG_STDERR}},
+                              .seconds_until_kill = INFINITY};
+  self.rank = mpi_env_number("OMPI_COMM_WORLD_RANK", "PMI_RANK");
+  self.daemon.read_fd = self.daemon.write_fd = local_socket_connect(HOST_DAEMON_SOCKET_ENV);
+  unsetenv(HOST_DAEMON_SOCKET_ENV);
+  unsetenv(SUPERVISOR_SOCKET_ENV);
+  if (!register_rank(&self)) return EXIT_FAILURE;
+  self.signal_fd = process_become_subreaper();
+  start_program(&self);
+  int status = wait_for_program(&self);
+  self.child = 0;
+  /* A rank that was ended for another's failure is not the one to blame. */
+  bool was_terminated = self.is_terminating && WIFSIGNALED(status);
+  collect_last_lines(&self);
+  char text[16];
+  snprintf(text, sizeof text, "%d", status);
+  if (!was_terminated) channel_send(&self.daemon, MSG_RANK_EXITED, self.rank, text);
+  channel_write(&self.daemon);
+  /* The supervisor should hear of a failure before mpirun does, and end the job in its own words.
+   */
+  if (status != 0 && !self.is_terminating)
+    poll(&(struct pollfd){self.daemon.read_fd, POLLIN, 0}, 1, 1000 * KILL_DELAY_SECONDS);
+  return exit_code_of(status);
+}

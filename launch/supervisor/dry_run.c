@@ -1,0 +1,94 @@
+#include "launch/supervisor/dry_run.h"
+
+#include "cli/outcome.h"
+#include "launch/common/libraries.h"
+
+#include <stdio.h>
+
+static void print_list(const char *title, const strlist *list) {
+  char *text = strlist_shell_quote(list);
+  if (list->count > 0) print_line(stdout, "%s: %s", title, text);
+  free(text);
+}
+
+/* 0 unless the host's number of GPUs is known without asking that host. */
+static int known_gpus(const options *opts, const host_spec *spec) {
+  return options_set_visible_devices(opts) ? 0 : spec->allocated_gpus;
+}
+
+static void print_host(const options *opts, const host_topology *local, const job_host *host) {
+  bool is_guess =
+      !host->is_local && host->spec->slots == SLOTS_AUTO && !known_gpus(opts, host->spec);
+  print_line(stdout, "host %s: %d rank(s)%s", host->spec->name, host->ranks,
+             is_guess ? ", if it is like this host" : "");
+  strlist command = {0};
+  if (!host->is_local) host_daemon_command(opts, host->spec, &command);
+  print_list("  reached by", &command);
+  strlist_clear(&command);
+  for (int i = 0; host->is_local && !opts->is_unbound && i < host->ranks; i++) {
+    char *cpus = topology_cpus_of_rank(local, i, host->ranks);
+    printf("  rank %d: CPUs %s", i, cpus);
+    if (local->resources.gpus > 0) printf(", GPU %d", i % local->resources.gpus);
+    printf("\n");
+    free(cpus);
+  }
+}
+
+static void print_plan(const job *self, const host_topology *local, const job_host *hosts) {
+  for (size_t i = 0; i < self->hosts.count; i++) print_host(&self->opts, local, &hosts[i]);
+  mpi_layout layout = {.session_name = "halayrun-JOB"};
+  strlist command = {0};
+  describe_layout(hosts, self->hosts.count, &layout);
+  mpirun_command(&self->mpi, &self->opts, &layout, &command);
+  print_list("variables", &self->opts.variables);
+  print_list("program", &self->opts.program);
+  print_list("mpirun", &command);
+  strlist_clear(&command);
+  strlist_clear(&layout.hosts);
+}
+
+bool print_dry_run(const job *self) {
+  host_topology local;
+  if (!topology_load(&local)) return false;
+  job_host *hosts = allocate(self->hosts.count, sizeof *hosts);
+  for (size_t i = 0; i < self->hosts.count; i++) {
+    const host_spec *spec = &self->hosts.items[i];
+    hosts[i] =
+        (job_host){.spec = spec, .resources = local.resources, .is_local = host_is_local(spec)};
+    if (hosts[i].is_local) host_identity(hosts[i].identity);
+    if (known_gpus(&self->opts, spec)) hosts[i].resources.gpus = spec->allocated_gpus;
+  }
+  bool is_placed = place_ranks(hosts, self->hosts.count, &self->opts) > 0;
+  if (is_placed) print_plan(self, &local, hosts);
+  free(hosts);
+  topology_free(&local);
+  return is_placed;
+}
+
+/* Only the library knows whether it was built for GPUs. */
+static void print_device_support(void) {
+  setenv("OMPI_MCA_btl", "self", 1); /* alone, Open MPI 5 would leave a file in /dev/shm */
+  halay_context *context = NULL;
+  halay_options wanted = {HALAY_OPTIONS_DEFAULTS, .device = "cuda"};
+  if (halay_init(&wanted, &context) == HALAY_OK)
+    printf("GPU: %s\n", halay_device_name(context));
+  else
+    printf("GPU: %s\n", halay_last_error());
+  check(halay_shutdown(context));
+  check(halay_init(NULL, &context));
+  printf("CPU kernels: %s\n", halay_kernels_name(context));
+  check(halay_shutdown(context));
+}
+
+bool print_check_build(const job *self) {
+  host_topology local;
+  if (!topology_load(&local)) return false;
+  printf("Halay: %s\nMPI: %s\n", halay_version(), mpi_library_version());
+  print_line(stdout, "mpirun: %s", self->mpi.path);
+  printf("CUDA driver: %s\nNCCL: %s\n", cuda_driver_version(), nccl_version());
+  print_device_support();
+  printf("this host: %d GPU(s), %d NUMA node(s), %d CPU(s)\n", local.resources.gpus,
+         local.resources.numa_nodes, local.resources.cpus);
+  topology_free(&local);
+  return true;
+}

@@ -1,0 +1,232 @@
+/* What the supervisor hears from host daemons, mpirun, ssh shims and signals, and what it does
+ * about it. */
+#include "cli/outcome.h"
+#include "launch/common/process.h"
+#include "launch/modes.h"
+#include "launch/supervisor/attempt.h"
+
+#include <math.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/wait.h>
+
+void attempt_fail(attempt *self, int exit_code, const char *format, ...) {
+  if (self->has_failed) return;
+  self->has_failed = true;
+  self->exit_code = exit_code;
+  char text[2048];
+  va_list values;
+  va_start(values, format);
+  vsnprintf(text, sizeof text, format, values);
+  va_end(values);
+  output_message(&self->job->output, "%s", text);
+}
+
+void attempt_send_to_hosts(attempt *self, message_kind kind, int number) {
+  for (job_host *host = self->hosts; host < self->hosts + self->host_count; host++)
+    if (host->state != HOST_CLOSED) channel_send(&host->daemon, kind, number, "");
+}
+
+static void read_shell_stderr(attempt *self, job_host *host) {
+  bool is_open = channel_read(&host->shell_stderr);
+  for (message line; channel_next_message(&host->shell_stderr, &line);) {
+    if (!*line.text) continue;
+    if (self->job->opts.is_verbose || (host->state == HOST_READY && !self->has_failed))
+      output_message(&self->job->output, "%s: %s", host->spec->name, line.text);
+    if (host->state == HOST_CONNECTING)
+      snprintf(host->last_shell_error, sizeof host->last_shell_error, "%s", line.text);
+  }
+  if (!is_open) channel_close(&host->shell_stderr);
+}
+
+void attempt_drop_host(attempt *self, job_host *host, const char *reason) {
+  const char *name = host->spec->name;
+  if (self->phase == PHASE_CONNECTING)
+    output_message(&self->job->output, "cannot use %s: %s", name, reason);
+  else if (self->phase == PHASE_RUNNING && host->ranks > 0)
+    attempt_fail(self, EXIT_FAILURE, "lost %s: %s", name, reason);
+  job_host_close(host);
+}
+
+static void handle_rank_exit(attempt *self, const job_host *host, int rank, int status) {
+  self->ended_ranks++;
+  if (status == 0) return;
+  if (self->job->is_stop_requested && exit_code_of(status) == 128 + SIGUSR1)
+    attempt_fail(
+        self, 128 + SIGTERM,
+        "the program has ended without a checkpoint, since it does not handle SIGUSR1, or did "
+        "not yet");
+  if (self->job->opts.is_doctor && exit_code_of(status) == EXIT_FAILURE)
+    attempt_fail(self, EXIT_FAILURE, "the check did not pass");
+  char *how = describe_exit(status);
+  attempt_fail(self, exit_code_of(status), "rank %d on %s %s", rank, host->spec->name, how);
+  free(how);
+}
+
+static void handle_daemon_message(attempt *self, job_host *host, message *msg) {
+  switch (msg->kind) {
+  case MSG_HOST_READY:
+    if (!job_host_mark_ready(host, &self->job->opts, msg->text))
+      attempt_drop_host(self, host, halay_last_error());
+    break;
+  case MSG_HOST_ERROR: attempt_drop_host(self, host, msg->text); break;
+  case MSG_MPI_DAEMON_EXITED: channel_close(&host->ssh_shim); break;
+  case MSG_RANK_STARTED:
+    host->started_ranks++;
+    self->started_ranks++;
+    if (self->job->opts.is_verbose)
+      output_message(&self->job->output, "rank %d is on %s, CPUs%s", msg->number, host->spec->name,
+                     msg->text + strcspn(msg->text, " "));
+    break;
+  case MSG_STDOUT:
+  case MSG_STDERR: output_rank_line(&self->job->output, msg); break;
+  case MSG_RANK_EXITED:
+    handle_rank_exit(self, host, msg->number, (int)strtol(msg->text, NULL, 10));
+    break;
+  default: break;
+  }
+}
+
+static void read_host_daemon(attempt *self, job_host *host) {
+  bool is_open = channel_read(&host->daemon);
+  host->silent_seconds = 0;
+  for (message msg; channel_next_message(&host->daemon, &msg);)
+    handle_daemon_message(self, host, &msg);
+  if (is_open || host->state == HOST_CLOSED) return;
+  /* ssh closes its output a moment before it says why. */
+  for (int i = 0; i < 8 && host->state == HOST_CONNECTING && host->shell_stderr.read_fd >= 0; i++)
+    if (poll(&(struct pollfd){host->shell_stderr.read_fd, POLLIN, 0}, 1, TICK_MS / 8) > 0)
+      read_shell_stderr(self, host);
+  attempt_drop_host(self, host,
+                    *host->last_shell_error ? host->last_shell_error : "the connection was closed");
+}
+
+/* After a failure, mpirun only describes how the job was ended. */
+static void read_mpirun(attempt *self) {
+  bool is_open = channel_read(&self->mpirun_output);
+  for (message line; channel_next_message(&self->mpirun_output, &line);)
+    if (line.text[strspn(line.text, "-")] && (!self->has_failed || self->job->opts.is_verbose))
+      output_message(&self->job->output, "mpirun: %s", line.text);
+  if (!is_open) channel_close(&self->mpirun_output);
+}
+
+/* Returns the host that it is for, or NULL. */
+static job_host *start_mpi_daemon(attempt *self, char *request) {
+  const char *name = strsep(&request, " ");
+  for (job_host *host = self->hosts; request && host < self->hosts + self->host_count; host++)
+    if (host->state == HOST_READY && strcasecmp(job_host_mpi_name(host), name) == 0) {
+      channel_send(&host->daemon, MSG_START_MPI_DAEMON, 0, request);
+      return host;
+    }
+  attempt_fail(self, EXIT_FAILURE, "mpirun wants to use %s, which is not one of the job's hosts",
+               name);
+  return NULL;
+}
+
+static void accept_ssh_shim(attempt *self) {
+  channel ssh_shim = {.read_fd = local_socket_accept(self->ssh_shim_listener), .write_fd = -1};
+  if (ssh_shim.read_fd < 0) return;
+  message request;
+  bool has_request = false;
+  while (!has_request && poll(&(struct pollfd){ssh_shim.read_fd, POLLIN, 0}, 1, 5000) > 0 &&
+         channel_read(&ssh_shim))
+    has_request = channel_next_message(&ssh_shim, &request);
+  job_host *target = has_request ? start_mpi_daemon(self, request.text) : NULL;
+  channel_close(target ? &target->ssh_shim : &ssh_shim);
+  if (target) target->ssh_shim = ssh_shim;
+}
+
+static void abort_job(attempt *self, int number) {
+  self->job->is_stop_requested = true;
+  self->job->output.may_drop_lines = true;
+  attempt_fail(self, 128 + number, "ending the job on signal %d (%s)", number, strsignal(number));
+}
+
+/* A repeated SIGTERM changes nothing: schedulers often send one to a process and one to its group.
+ */
+static void request_checkpoint(attempt *self) {
+  if (self->job->is_stop_requested) return;
+  self->job->is_stop_requested = true;
+  self->stop_requested_at = self->seconds;
+  output_message(&self->job->output, "asking the ranks to checkpoint and end within %g s",
+                 self->job->opts.grace_seconds);
+  attempt_send_to_hosts(self, MSG_SIGNAL, SIGUSR1);
+}
+
+static void handle_signals(attempt *self) {
+  bool all_ranks_started = self->phase == PHASE_RUNNING && self->started_ranks >= self->ranks;
+  for (int number = 0; (number = process_next_signal(self->job->signal_fd));) {
+    bool is_graceful = number == SIGTERM || number == SIGUSR1;
+    if (number == SIGUSR2 && all_ranks_started) attempt_send_to_hosts(self, MSG_SIGNAL, number);
+    if (number == SIGUSR2 || number == SIGCHLD) continue;
+    if (is_graceful && all_ranks_started && !self->has_failed)
+      request_checkpoint(self);
+    else if (is_graceful && self->phase == PHASE_STOPPING)
+      self->job->is_stop_requested = self->job->output.may_drop_lines = true;
+    else
+      abort_job(self, number);
+  }
+  if (self->job->output.is_pipe_closed) abort_job(self, SIGPIPE);
+  int status = 0;
+  for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
+    if (child != self->mpirun) continue;
+    self->mpirun = 0;
+    self->mpirun_status = status;
+  }
+}
+
+/* A host daemon that is not being listened to is not silent. */
+static void update_timers(attempt *self, bool is_reading) {
+  double seconds = unsuspended_lap(&self->watch);
+  self->seconds += seconds;
+  if (self->seconds - self->last_heartbeat_at >= 0.5) {
+    attempt_send_to_hosts(self, MSG_HEARTBEAT, 0);
+    self->last_heartbeat_at = self->seconds;
+  }
+  double limit = (double)self->job->opts.host_timeout_seconds;
+  if (self->phase == PHASE_STOPPING) limit = fmin(limit, 3 * KILL_DELAY_SECONDS);
+  for (job_host *host = self->hosts; host < self->hosts + self->host_count; host++) {
+    if (host->state != HOST_READY || !is_reading || (host->silent_seconds += seconds) < limit)
+      continue;
+    char reason[64];
+    snprintf(reason, sizeof reason, "silent for %g s (--host-timeout)", limit);
+    attempt_drop_host(self, host, reason);
+  }
+}
+
+void events_poll(attempt *self) {
+  enum { SIGNALS, OWN_OUTPUT, MPIRUN, SSH_SHIMS, FIXED };
+  enum { FROM_DAEMON, SHELL_STDERR, TO_DAEMON, PER_HOST };
+  size_t count = FIXED + PER_HOST * self->host_count;
+  struct pollfd *fds = allocate(count, sizeof *fds);
+  fds[SIGNALS] = (struct pollfd){self->job->signal_fd, POLLIN, 0};
+  fds[OWN_OUTPUT] = (struct pollfd){output_flush(&self->job->output), POLLOUT, 0};
+  bool is_reading = !output_is_full(&self->job->output);
+  fds[MPIRUN] = (struct pollfd){is_reading ? self->mpirun_output.read_fd : -1, POLLIN, 0};
+  fds[SSH_SHIMS] = (struct pollfd){self->ssh_shim_listener, POLLIN, 0};
+  for (size_t i = 0; i < self->host_count; i++) {
+    job_host *host = &self->hosts[i];
+    struct pollfd *host_fds = fds + FIXED + PER_HOST * i;
+    channel_write(&host->daemon);
+    host_fds[FROM_DAEMON] = (struct pollfd){is_reading ? host->daemon.read_fd : -1, POLLIN, 0};
+    host_fds[SHELL_STDERR] =
+        (struct pollfd){is_reading ? host->shell_stderr.read_fd : -1, POLLIN, 0};
+    host_fds[TO_DAEMON] =
+        (struct pollfd){host->daemon.outbox.length ? host->daemon.write_fd : -1, POLLOUT, 0};
+  }
+  poll(fds, count, TICK_MS);
+  update_timers(self, is_reading);
+  for (size_t i = 0; i < self->host_count; i++) {
+    job_host *host = &self->hosts[i];
+    const struct pollfd *host_fds = fds + FIXED + PER_HOST * i;
+    if (host_fds[SHELL_STDERR].revents && host->state != HOST_CLOSED) read_shell_stderr(self, host);
+    if (host_fds[FROM_DAEMON].revents && host->state != HOST_CLOSED) read_host_daemon(self, host);
+  }
+  if (fds[MPIRUN].revents) read_mpirun(self);
+  if (fds[SSH_SHIMS].revents) accept_ssh_shim(self);
+  handle_signals(self);
+  free(fds);
+}

@@ -1,0 +1,133 @@
+#include "launch/supervisor/job_host.h"
+
+#include "cli/outcome.h"
+#include "launch/common/process.h"
+#include "launch/hosts/slurm.h"
+#include "launch/modes.h"
+
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Everything is forwarded, as by horovodrun, but for what describes a host or a login. */
+static const char host_specific_env[] =
+    "@(_|HOME|HOST|HOSTNAME|USER|LOGNAME|SHELL|SHLVL|OLDPWD|MAIL|TMPDIR|DISPLAY|XAUTHORITY|KRB5*|"
+    "SSH_*|XDG_*|DBUS_*|BASH_FUNC_*|SLURM*|HWLOC_XMLFILE|NVIDIA_VISIBLE_DEVICES)=*";
+/* Slurm sets these for each host. */
+static const char slurm_host_specific_env[] = "@(*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL)=*";
+
+static void add_ssh(const options *opts, const host_spec *target, strlist *command) {
+  strlist_extend(command, (const char *const *)opts->remote_shell.items);
+  if (command->count == 0) STRLIST_ADD(command, "ssh", "-x", "-T", "-o", "BatchMode=yes");
+  if (opts->ssh_port) {
+    strlist_add(command, "-p");
+    strlist_add(command, "%" PRId64, opts->ssh_port);
+  }
+  if (opts->ssh_identity) STRLIST_ADD(command, "-i", opts->ssh_identity);
+  strlist_add(command, "%s%s%s", target->user, *target->user ? "@" : "", target->name);
+
+  strlist remote = {0};
+  const char *libraries = getenv("LD_LIBRARY_PATH");
+  STRLIST_ADD(&remote, "exec", "env");
+  if (libraries) strlist_add(&remote, "LD_LIBRARY_PATH=%s", libraries);
+  /* nice runs its argument, which env would take for a variable if it had a '='. */
+  if (strchr(own_path(), '=')) STRLIST_ADD(&remote, "nice", "-n", "0");
+  STRLIST_ADD(&remote, own_path(), AS_HOST_DAEMON);
+  char *quoted = strlist_shell_quote(&remote);
+  strlist_add(command, "%s", quoted);
+  free(quoted);
+  strlist_clear(&remote);
+}
+
+bool is_reached_by_srun(const options *opts, const host_spec *target) {
+  bool wants_ssh = opts->remote_shell.count > 0 || opts->ssh_port || opts->ssh_identity;
+  return target->is_allocated && !wants_ssh && !host_is_local(target);
+}
+
+void host_daemon_command(const options *opts, const host_spec *target, strlist *command) {
+  if (is_reached_by_srun(opts, target)) {
+    slurm_add_remote_shell(command, target);
+  } else if (!host_is_local(target)) {
+    add_ssh(opts, target, command);
+    return;
+  }
+  STRLIST_ADD(command, own_path(), AS_HOST_DAEMON);
+}
+
+static void send_environment(job_host *self, const options *opts) {
+  for (char **entry = environ; *entry; entry++)
+    if (fnmatch(host_specific_env, *entry, FNM_EXTMATCH) != 0 &&
+        (!self->spec->is_allocated || fnmatch(slurm_host_specific_env, *entry, FNM_EXTMATCH) != 0))
+      channel_send(&self->daemon, MSG_ENV_VAR, 0, *entry);
+  for (size_t i = 0; i < opts->variables.count; i++)
+    channel_send(&self->daemon, MSG_ENV_VAR, 0, opts->variables.items[i]);
+}
+
+static void start_shell(job_host *self, const options *opts) {
+  int child_end[3];
+  pipe_to_child(&self->daemon.write_fd, &child_end[0]);
+  pipe_from_child(&self->daemon.read_fd, &child_end[1]);
+  pipe_from_child(&self->shell_stderr.read_fd, &child_end[2]);
+  self->shell_stderr.write_fd = self->ssh_shim.read_fd = self->ssh_shim.write_fd = -1;
+  strlist command = {0};
+  host_daemon_command(opts, self->spec, &command);
+  /* This host's host daemon has to outlive a killed supervisor, to clear up after it. */
+  (host_is_local(self->spec) ? process_start_detached : process_start)(command.items, child_end[0],
+                                                                       child_end[1], child_end[2]);
+  strlist_clear(&command);
+  for (int i = 0; i < 3; i++) close(child_end[i]);
+}
+
+void job_host_connect(job_host *self, const options *opts, const char *session_name) {
+  start_shell(self, opts);
+  channel *daemon = &self->daemon;
+  channel_send(daemon, MSG_HOST_TIMEOUT, (int)opts->host_timeout_seconds, "");
+  send_environment(self, opts);
+  for (size_t i = 0; i < opts->program.count; i++)
+    channel_send(daemon, MSG_ARGUMENT, 0, opts->program.items[i]);
+  char *folder = get_current_dir_name();
+  if (!folder) die_errno("find the working directory");
+  channel_send(daemon, MSG_WORKING_DIR, 0, folder);
+  free(folder);
+  if (opts->interfaces) channel_send(daemon, MSG_INTERFACES, 0, opts->interfaces);
+  channel_send(daemon, MSG_PREPARE, !opts->is_unbound, session_name);
+}
+
+static const char *next_field(char **text) { return *text ? strsep(text, " ") : ""; }
+
+/* Otherwise ranks would share a GPU, leave some idle, or train on the CPU without a word. */
+static bool check_gpus(const job_host *self, const options *opts) {
+  int expected = self->spec->allocated_gpus;
+  return expected == 0 || self->resources.gpus == expected || options_set_visible_devices(opts) ||
+         refuse("CUDA sees %d GPU(s) there, but the job holds %d; check nvidia-smi there, and "
+                "start halayrun from sbatch or salloc, not under srun, with CUDA_VISIBLE_DEVICES "
+                "as Slurm set it; to use fewer GPUs or none, give -x CUDA_VISIBLE_DEVICES=[LIST]",
+                self->resources.gpus, expected);
+}
+
+bool job_host_mark_ready(job_host *self, const options *opts, char *report) {
+  const char *version = next_field(&report);
+  if (strcmp(version, HALAY_VERSION) != 0)
+    return refuse("its halayrun is version %.40s, but this one is " HALAY_VERSION, version);
+  self->resources.gpus = (int)strtol(next_field(&report), NULL, 10);
+  self->resources.numa_nodes = (int)strtol(next_field(&report), NULL, 10);
+  self->resources.cpus = (int)strtol(next_field(&report), NULL, 10);
+  snprintf(self->socket_name, sizeof self->socket_name, "%s", next_field(&report));
+  snprintf(self->identity, sizeof self->identity, "%s", next_field(&report));
+  if (!check_gpus(self, opts)) return false;
+  char own[IDENTITY_BYTES];
+  host_identity(own);
+  self->is_local = strcmp(own, self->identity) == 0;
+  self->state = HOST_READY;
+  self->last_shell_error[0] = '\0';
+  return true;
+}
+
+void job_host_close(job_host *self) {
+  self->state = HOST_CLOSED;
+  channel_close(&self->ssh_shim);
+  channel_close(&self->daemon);
+  channel_close(&self->shell_stderr);
+}

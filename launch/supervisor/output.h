@@ -1,0 +1,30 @@
+/* The supervisor's stdout and stderr. Lines wait in a queue, since a supervisor that was blocked on
+ * a slow reader could neither answer its host daemons nor take a signal. */
+#ifndef HALAY_LAUNCH_SUPERVISOR_OUTPUT_H
+#define HALAY_LAUNCH_SUPERVISOR_OUTPUT_H
+
+#include "launch/common/channel.h"
+#include "launch/options/options.h"
+
+typedef struct output {
+  const options *opts;
+  queue lines;
+  int *rank_fds; /* two for each rank */
+  int rank_count, rank_digits;
+  bool is_pipe_closed; /* whoever read stdout has left */
+  bool may_drop_lines; /* lines that cannot be written at once are dropped */
+  int write_errno;     /* the errno of a line that could not be written, or 0 */
+} output;
+
+/* A line of halayrun's own, on stderr, with control characters escaped. */
+__attribute__((format(printf, 2, 3))) void output_message(output *self, const char *format, ...);
+void output_rank_line(output *self, const message *line);
+
+/* Opens the files of --output-filename, for ranks that have none yet. */
+bool output_open_files(output *self, int ranks);
+
+/* Writes what can be written without waiting. Returns the file to wait for, or -1. */
+int output_flush(output *self);
+bool output_is_full(const output *self);
+
+#endif

@@ -1,0 +1,56 @@
+/* Which host runs how many ranks. */
+#include "cli/outcome.h"
+#include "launch/mpirun/mpirun.h"
+#include "launch/supervisor/job_host.h"
+
+#include <string.h>
+#include <unistd.h>
+
+static int slots_of(const job_host *host) {
+  if (host->state == HOST_CLOSED) return 0;
+  if (host->spec->slots != SLOTS_AUTO) return host->spec->slots;
+  return host->resources.gpus > 0 ? host->resources.gpus : host->resources.numa_nodes;
+}
+
+static bool check_distinct(const job_host *hosts, size_t count) {
+  for (const job_host *host = hosts; host < hosts + count; host++)
+    for (const job_host *earlier = hosts; earlier < host && host->ranks > 0; earlier++)
+      if (earlier->ranks > 0 && *host->identity && strcmp(host->identity, earlier->identity) == 0)
+        return refuse("%s and %s are the same host; name it once", earlier->spec->name,
+                      host->spec->name);
+  return true;
+}
+
+int place_ranks(job_host *hosts, size_t count, const options *opts) {
+  int placed = 0;
+  for (job_host *host = hosts; host < hosts + count; host++) {
+    host->ranks = slots_of(host);
+    if (opts->ranks && host->ranks > opts->ranks - placed) host->ranks = (int)opts->ranks - placed;
+    placed += host->ranks;
+  }
+  int64_t needed = opts->min_ranks ? opts->min_ranks : opts->ranks;
+  if (placed >= needed && placed > 0) return check_distinct(hosts, count) ? placed : 0;
+  return refuse("%s is %d, but the hosts that answered have %d slot(s)",
+                opts->min_ranks ? "--min-np" : "-np", (int)needed, placed);
+}
+
+/* mpirun knows its own host by this name without asking a name server. */
+const char *job_host_mpi_name(const job_host *self) {
+  static char own[HOST_NAME_BYTES];
+  return self->is_local && gethostname(own, sizeof own - 1) == 0 ? own : self->spec->name;
+}
+
+static void add_to_layout(const job_host *host, mpi_layout *layout) {
+  if (host->ranks == 0) return;
+  strlist_add(&layout->hosts, "%s:%d", job_host_mpi_name(host), host->ranks);
+  layout->ranks += host->ranks;
+  layout->is_oversubscribed |= host->ranks > host->resources.cpus;
+}
+
+/* Open MPI 4 puts its own host first whatever the list says, so that is the order everywhere. */
+void describe_layout(const job_host *hosts, size_t count, mpi_layout *layout) {
+  for (size_t i = 0; i < count; i++)
+    if (hosts[i].is_local) add_to_layout(&hosts[i], layout);
+  for (size_t i = 0; i < count; i++)
+    if (!hosts[i].is_local) add_to_layout(&hosts[i], layout);
+}
