@@ -1,8 +1,14 @@
 #include "launch/common/libraries.h"
 
-#include "launch/hosts/topology.h"
-
+#include <dlfcn.h>
 #include <stdio.h>
+
+any_function find_function(const char *library, const char *name) {
+  void *handle = dlopen(library, RTLD_LAZY | RTLD_LOCAL);
+  any_function function = NULL;
+  if (handle) *(void **)&function = dlsym(handle, name);
+  return function;
+}
 
 static int query_version(const char *library, const char *name) {
   int (*get)(int *) = (int (*)(int *))find_function(library, name);

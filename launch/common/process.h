@@ -7,6 +7,9 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+/* When a job ends, its program gets SIGTERM, and SIGKILL this much later. */
+enum { KILL_DELAY_SECONDS = 2 };
+
 /* Makes this process the parent of its orphaned descendants, and returns a file from which
  * process_take_signal reads SIGCHLD and the signals that would have ended it. */
 int process_become_subreaper(void);

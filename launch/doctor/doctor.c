@@ -3,11 +3,10 @@
 #include "cli/outcome.h"
 #include "launch/common/libraries.h"
 #include "launch/common/session_dir.h"
+#include "launch/doctor/network.h"
 #include "launch/hosts/topology.h"
-#include "launch/modes.h"
 #include "launch/mpirun/mpirun.h"
 
-#include <stdio.h>
 #include <string.h>
 #include <sys/statvfs.h>
 #include <sys/utsname.h>

@@ -1,10 +1,9 @@
-/* The latency and bandwidth between hosts, through the library's own operations on host memory. */
+#include "launch/doctor/network.h"
+
 #include "cli/outcome.h"
 #include "cli/stopwatch.h"
-#include "launch/doctor/doctor.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 /* Each host is paired with this many after it, round a ring: all pairs, for up to 7 hosts. */

@@ -1,4 +1,5 @@
-/* Stands for the supervisor on one host, and ends the job there if the supervisor falls silent. */
+#include "launch/host_daemon/host_daemon.h"
+
 #include "cli/outcome.h"
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
@@ -6,14 +7,12 @@
 #include "launch/common/session_dir.h"
 #include "launch/common/strings.h"
 #include "launch/hosts/topology.h"
-#include "launch/modes.h"
 
 #include <errno.h>
 #include <net/if.h>
 #include <poll.h>
 #include <pwd.h>
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>

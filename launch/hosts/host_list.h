@@ -22,13 +22,9 @@ typedef struct host_list {
   bool has_repeats;
 } host_list;
 
-/* All of these return false with the reason in halay_last_error(). */
-
-/* The name is [USER@]HOST. Naming a host again adds to its slots. */
+/* The name is [USER@]HOST. Naming a host again adds to its slots. On failure, halay_last_error()
+ * has the reason. */
 bool host_list_add(host_list *self, const char *name, int slots);
-/* "a:4,b:4" */
-bool hostfile_parse_list(host_list *self, const char *list);
-bool hostfile_read(host_list *self, const char *path);
 
 /* Hosts without a stated number share what the others leave of `ranks`. */
 void host_list_divide_ranks(host_list *self, int ranks);

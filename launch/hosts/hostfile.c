@@ -1,12 +1,10 @@
-/* The spellings of a host and its slots: "a slots=4" (Open MPI, Horovod), "a:4" (MPICH, Horovod),
- * "a 4", and a line for each slot (PBS). */
+#include "launch/hosts/hostfile.h"
+
 #include "cli/outcome.h"
 #include "cli/text_file.h"
 #include "launch/common/strings.h"
-#include "launch/hosts/host_list.h"
 
 #include <ctype.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 

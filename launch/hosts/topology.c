@@ -1,23 +1,15 @@
 #include "launch/hosts/topology.h"
 
 #include "cli/outcome.h"
+#include "launch/common/libraries.h"
 #include "launch/common/strings.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <sched.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
 enum { MAX_CPUS = 8192, SETS = MAX_CPUS / CPU_SETSIZE };
-
-any_function find_function(const char *library, const char *name) {
-  void *handle = dlopen(library, RTLD_LAZY | RTLD_LOCAL);
-  any_function function = NULL;
-  if (handle) *(void **)&function = dlsym(handle, name);
-  return function;
-}
 
 /* Only the driver knows which GPUs a rank will see, and in what order. */
 static void find_gpus(host_topology *self) {

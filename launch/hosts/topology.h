@@ -32,8 +32,4 @@ char *bound_cpus(void);
 /* The same for two processes only if they are on one host. Has no spaces. */
 void host_identity(char identity[IDENTITY_BYTES]);
 
-/* A function of a library that need not be installed, or NULL. */
-typedef void (*any_function)(void);
-any_function find_function(const char *library, const char *name);
-
 #endif

@@ -1,20 +1,13 @@
+#include "launch/mpirun/command.h"
+
 #include "cli/outcome.h"
 #include "launch/common/process.h"
 #include "launch/common/session_dir.h"
-#include "launch/modes.h"
-#include "launch/mpirun/mpirun.h"
+#include "launch/rank_wrapper/rank_wrapper.h"
 
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-/* mpirun splits its remote shell's path at spaces and colons, and MPICH's allows no argument. So
- * the ssh shim is /proc/PID/exe, and knows itself by that name. */
-bool is_started_as_ssh_shim(void) {
-  return getenv(SUPERVISOR_SOCKET_ENV) && strcmp(program_invocation_short_name, "exe") == 0;
-}
 
 typedef struct command_builder {
   strlist *command;

@@ -1,11 +1,12 @@
 #include "launch/mpirun/mpirun.h"
+
 #include "cli/outcome.h"
 #include "launch/common/process.h"
+#include "launch/common/strings.h"
 
 #include <dlfcn.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>

@@ -1,8 +1,7 @@
-/* Stands between the supervisor and mpirun, to clear up on this host if the supervisor is killed.
- */
+#include "launch/mpirun/reaper.h"
+
 #include "launch/common/process.h"
 #include "launch/common/session_dir.h"
-#include "launch/modes.h"
 
 #include <poll.h>
 #include <stdlib.h>

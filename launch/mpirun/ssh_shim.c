@@ -1,10 +1,18 @@
-/* What mpirun takes for ssh. Like ssh, it lasts as long as the command does. */
+#include "launch/mpirun/ssh_shim.h"
+
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
 #include "launch/common/strings.h"
-#include "launch/modes.h"
 
+#include <errno.h>
 #include <stdlib.h>
+#include <string.h>
+
+/* mpirun splits its remote shell's path at spaces and colons, and MPICH's allows no argument. So
+ * the ssh shim is /proc/PID/exe, and knows itself by that name. */
+bool is_started_as_ssh_shim(void) {
+  return getenv(SUPERVISOR_SOCKET_ENV) && strcmp(program_invocation_short_name, "exe") == 0;
+}
 
 int ssh_shim_main(char **argv) {
   strlist request = {0};

@@ -1,17 +1,18 @@
-/* What mpirun starts as a rank: binds, runs the program, and reports its lines and its end. */
+#include "launch/rank_wrapper/rank_wrapper.h"
+
 #include "cli/outcome.h"
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
 #include "launch/common/process.h"
 #include "launch/common/strings.h"
+#include "launch/host_daemon/host_daemon.h"
 #include "launch/hosts/topology.h"
-#include "launch/modes.h"
+#include "launch/mpirun/ssh_shim.h"
 
 #include <fcntl.h>
 #include <math.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/wait.h>
 #include <termios.h>
 #include <unistd.h>

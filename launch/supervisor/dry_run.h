@@ -1,10 +1,9 @@
-/* The flags that show something and start no job. */
+/* --dry-run prints the placement and the commands, and contacts no host. */
 #ifndef HALAY_LAUNCH_SUPERVISOR_DRY_RUN_H
 #define HALAY_LAUNCH_SUPERVISOR_DRY_RUN_H
 
-#include "launch/supervisor/attempt.h"
+#include "launch/supervisor/job.h"
 
 bool print_dry_run(const job *self);
-bool print_check_build(const job *self);
 
 #endif

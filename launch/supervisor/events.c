@@ -1,34 +1,14 @@
-/* What the supervisor hears from host daemons, mpirun, ssh shims and signals, and what it does
- * about it. */
+#include "launch/supervisor/events.h"
+
 #include "cli/outcome.h"
 #include "launch/common/process.h"
-#include "launch/modes.h"
-#include "launch/supervisor/attempt.h"
 
 #include <math.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdarg.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
-
-void attempt_fail(attempt *self, int exit_code, const char *format, ...) {
-  if (self->has_failed) return;
-  self->has_failed = true;
-  self->exit_code = exit_code;
-  char text[2048];
-  va_list values;
-  va_start(values, format);
-  vsnprintf(text, sizeof text, format, values);
-  va_end(values);
-  output_message(&self->job->output, "%s", text);
-}
-
-void attempt_send_to_hosts(attempt *self, message_kind kind, int number) {
-  for (job_host *host = self->hosts; host < self->hosts + self->host_count; host++)
-    if (host->state != HOST_CLOSED) channel_send(&host->daemon, kind, number, "");
-}
 
 static void read_shell_stderr(attempt *self, job_host *host) {
   bool is_open = channel_read(&host->shell_stderr);
@@ -40,15 +20,6 @@ static void read_shell_stderr(attempt *self, job_host *host) {
       snprintf(host->last_shell_error, sizeof host->last_shell_error, "%s", line.text);
   }
   if (!is_open) channel_close(&host->shell_stderr);
-}
-
-void attempt_drop_host(attempt *self, job_host *host, const char *reason) {
-  const char *name = host->spec->name;
-  if (self->phase == PHASE_CONNECTING)
-    output_message(&self->job->output, "cannot use %s: %s", name, reason);
-  else if (self->phase == PHASE_RUNNING && host->ranks > 0)
-    attempt_fail(self, EXIT_FAILURE, "lost %s: %s", name, reason);
-  job_host_close(host);
 }
 
 static void handle_rank_exit(attempt *self, const job_host *host, int rank, int status) {

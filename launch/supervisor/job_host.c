@@ -2,12 +2,12 @@
 
 #include "cli/outcome.h"
 #include "launch/common/process.h"
+#include "launch/host_daemon/host_daemon.h"
 #include "launch/hosts/slurm.h"
-#include "launch/modes.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -130,4 +130,10 @@ void job_host_close(job_host *self) {
   channel_close(&self->ssh_shim);
   channel_close(&self->daemon);
   channel_close(&self->shell_stderr);
+}
+
+/* mpirun knows its own host by this name without asking a name server. */
+const char *job_host_mpi_name(const job_host *self) {
+  static char own[HOST_NAME_BYTES];
+  return self->is_local && gethostname(own, sizeof own - 1) == 0 ? own : self->spec->name;
 }

@@ -34,13 +34,7 @@ void job_host_connect(job_host *self, const options *opts, const char *session_n
 bool job_host_mark_ready(job_host *self, const options *opts, char *report);
 void job_host_close(job_host *self);
 
-/* Gives each host that is not GONE its ranks. Returns their sum, or 0 with the reason in
- * halay_last_error(). */
-int place_ranks(job_host *hosts, size_t count, const options *opts);
 /* What mpirun calls the host. */
 const char *job_host_mpi_name(const job_host *self);
-
-struct mpi_layout;
-void describe_layout(const job_host *hosts, size_t count, struct mpi_layout *layout);
 
 #endif

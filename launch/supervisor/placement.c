@@ -1,10 +1,8 @@
-/* Which host runs how many ranks. */
+#include "launch/supervisor/placement.h"
+
 #include "cli/outcome.h"
-#include "launch/mpirun/mpirun.h"
-#include "launch/supervisor/job_host.h"
 
 #include <string.h>
-#include <unistd.h>
 
 static int slots_of(const job_host *host) {
   if (host->state == HOST_CLOSED) return 0;
@@ -32,12 +30,6 @@ int place_ranks(job_host *hosts, size_t count, const options *opts) {
   if (placed >= needed && placed > 0) return check_distinct(hosts, count) ? placed : 0;
   return refuse("%s is %d, but the hosts that answered have %d slot(s)",
                 opts->min_ranks ? "--min-np" : "-np", (int)needed, placed);
-}
-
-/* mpirun knows its own host by this name without asking a name server. */
-const char *job_host_mpi_name(const job_host *self) {
-  static char own[HOST_NAME_BYTES];
-  return self->is_local && gethostname(own, sizeof own - 1) == 0 ? own : self->spec->name;
 }
 
 static void add_to_layout(const job_host *host, mpi_layout *layout) {

@@ -1,0 +1,13 @@
+/* Reads hosts and their slots in these formats: "a slots=4" (Open MPI, Horovod), "a:4" (MPICH,
+ * Horovod), "a 4", and a line for each slot (PBS). On failure, halay_last_error() has the reason.
+ */
+#ifndef HALAY_LAUNCH_HOSTS_HOSTFILE_H
+#define HALAY_LAUNCH_HOSTS_HOSTFILE_H
+
+#include "launch/hosts/host_list.h"
+
+/* Parses the value of -H, such as "a:4,b:4". */
+bool hostfile_parse_list(host_list *self, const char *list);
+bool hostfile_read(host_list *self, const char *path);
+
+#endif

@@ -1,0 +1,56 @@
+#include "launch/supervisor/job.h"
+
+#include "cli/outcome.h"
+#include "launch/common/process.h"
+#include "launch/doctor/doctor.h"
+#include "launch/hosts/hostfile.h"
+#include "launch/hosts/slurm.h"
+#include "launch/mpirun/command.h"
+#include "launch/supervisor/job_host.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static bool find_hosts(job *self) {
+  const options *opts = &self->opts;
+  host_list *list = &self->hosts;
+  if ((opts->host_text && !hostfile_parse_list(list, opts->host_text)) ||
+      (opts->hostfile && !hostfile_read(list, opts->hostfile)) ||
+      (is_in_slurm() && !slurm_find_hosts(list, opts->ranks == 0)) ||
+      (list->count == 0 && !host_list_add(list, "localhost", SLOTS_AUTO)))
+    return false;
+  if (opts->ranks == 0) return true;
+  host_list_divide_ranks(list, (int)opts->ranks);
+  int slots = 0;
+  for (size_t i = 0; i < list->count; i++) slots += list->items[i].slots;
+  return opts->min_ranks || slots >= opts->ranks ||
+         refuse("-np is %d, but the hosts have %d slot(s)", (int)opts->ranks, slots);
+}
+
+/* A job that needs no srun may run in a container that has none of Slurm's commands. */
+static bool find_allocated_gpus(job *self) {
+  for (size_t i = 0; i < self->hosts.count; i++)
+    if (is_reached_by_srun(&self->opts, &self->hosts.items[i]))
+      return slurm_find_gpus(&self->hosts);
+  return true;
+}
+
+bool job_prepare(job *self, char **argv) {
+  options *opts = &self->opts;
+  if (!options_parse(argv, opts)) return false;
+  /* Ranks always write to a terminal, but their progress bars are not for a log. */
+  if (!isatty(STDOUT_FILENO) || opts->output_folder) setenv("TERM", "dumb", 1);
+  for (size_t i = 0; i < opts->variables.count; i++) putenv(opts->variables.items[i]);
+  if (opts->ssh_identity && access(opts->ssh_identity, R_OK) != 0)
+    return refuse("-i: cannot read %s: %s", opts->ssh_identity, strerror(errno));
+  if (opts->is_doctor) {
+    STRLIST_ADD(&opts->program, own_path(), AS_DOCTOR);
+    setenv("HALAY_TIMEOUT_SECONDS", "60", 0);
+    opts->is_untagged = true;
+  }
+  self->output.opts = opts;
+  return mpirun_check_shell_safety(opts) && find_hosts(self) && find_allocated_gpus(self) &&
+         mpirun_find(opts->mpirun, &self->mpi);
+}
