@@ -1,12 +1,20 @@
-/* Brings horovodrun's and mpirun's spellings of flags into the one that cli/flags.h reads. */
+/* The flags of horovodrun and mpirun that halayrun takes under another name, ignores or refuses. */
 #ifndef HALAY_LAUNCH_OPTIONS_HOROVOD_FLAGS_H
 #define HALAY_LAUNCH_OPTIONS_HOROVOD_FLAGS_H
 
-#include "cli/flags.h"
-#include "launch/common/strings.h"
+#include <stdbool.h>
 
-/* Fills `flags` with argv[0] and then one --name or --name=value for each flag, and `program` with
- * the rest. */
-bool normalize_arguments(const command *spec, char **argv, strlist *flags, strlist *program);
+/* A flag with advice is refused. A flag without is ignored, because it tunes something that Halay
+ * does not have, or asks for what Halay always does. */
+typedef struct unsupported_flag {
+  const char *pattern;
+  bool takes_value;
+  const char *advice;
+} unsupported_flag;
+
+/* Returns NULL unless the flag is one that horovodrun has and halayrun lacks. */
+const unsupported_flag *find_unsupported_flag(const char *spelling);
+/* Returns "num-proc" for both "-np" and "--num-proc", and "" for an unknown short flag. */
+const char *flag_long_name(const char *spelling);
 
 #endif

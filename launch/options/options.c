@@ -1,5 +1,6 @@
 #include "launch/options/options.h"
 
+#include "cli/flags.h"
 #include "cli/outcome.h"
 #include "launch/options/horovod_flags.h"
 
@@ -21,21 +22,22 @@ static bool matches(const char *pattern, const char *text) {
   return fnmatch(pattern, text, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
 }
 
-static bool add_settings(const library_settings *opts, strlist *variables) {
-  if (opts->log_level && !matches("@(trace|debug|info|warning|error|fatal)", opts->log_level))
+static bool add_settings(const library_settings *settings, strlist *variables) {
+  if (settings->log_level &&
+      !matches("@(trace|debug|info|warning|error|fatal)", settings->log_level))
     return refuse("--log-level is '%s', but must be trace, debug, info, warning, error or fatal",
-                  opts->log_level);
-  if (opts->log_level) strlist_add(variables, "HALAY_LOG_LEVEL=%s", opts->log_level);
-  if (opts->timeline) strlist_add(variables, "HALAY_TIMELINE=%s", opts->timeline);
-  if (opts->fusion_mb != NOT_GIVEN) /* to the library, 0 bytes means the default and 1 none */
+                  settings->log_level);
+  if (settings->log_level) strlist_add(variables, "HALAY_LOG_LEVEL=%s", settings->log_level);
+  if (settings->timeline) strlist_add(variables, "HALAY_TIMELINE=%s", settings->timeline);
+  if (settings->fusion_mb != NOT_GIVEN) /* to the library, 0 bytes means the default and 1 none */
     strlist_add(variables, "HALAY_FUSION_BYTES=%" PRId64,
-                opts->fusion_mb ? opts->fusion_mb << 20 : 1);
-  if (opts->timeout_seconds != NOT_GIVEN)
-    strlist_add(variables, "HALAY_TIMEOUT_SECONDS=%" PRId64, opts->timeout_seconds);
-  if (opts->no_stall_check)
+                settings->fusion_mb ? settings->fusion_mb << 20 : 1);
+  if (settings->timeout_seconds != NOT_GIVEN)
+    strlist_add(variables, "HALAY_TIMEOUT_SECONDS=%" PRId64, settings->timeout_seconds);
+  if (settings->no_stall_check)
     STRLIST_ADD(variables, "HOROVOD_STALL_CHECK_DISABLE=1", "HALAY_STALL_WARNING_SECONDS=0");
-  else if (opts->warning_seconds != NOT_GIVEN)
-    strlist_add(variables, "HALAY_STALL_WARNING_SECONDS=%" PRId64, opts->warning_seconds);
+  else if (settings->warning_seconds != NOT_GIVEN)
+    strlist_add(variables, "HALAY_STALL_WARNING_SECONDS=%" PRId64, settings->warning_seconds);
   return true;
 }
 
@@ -50,35 +52,60 @@ static bool add_variable(const char *text, strlist *variables) {
   return true;
 }
 
-static bool read_repeated_flags(options *self) {
-  strlist interfaces = {0};
-  bool ok = true;
-  for (size_t i = 1; ok && i < self->arguments.count; i++) {
-    const char *argument = self->arguments.items[i];
-    const char *value = argument + strcspn(argument, "=") + 1;
-    if (starts_with(argument, "--env=")) ok = add_variable(value, &self->variables);
-    if (starts_with(argument, "--mpi-args="))
-      ok = strlist_split(&self->mpi_arguments, value, "--mpi-args");
-    if (!starts_with(argument, "--network-interface=")) continue;
-    strlist_add(&interfaces, "%s", value);
-    ok = matches("+([a-z0-9_./:-])*(,+([a-z0-9_./:-]))", value) ||
-         refuse("--network-interface is '%s', but must be names such as eth0,eth1", value);
-  }
-  for (size_t i = 0; i < self->mpi_arguments.count; i++)
-    self->is_unbound |= matches("?(-)-bind-to", self->mpi_arguments.items[i]);
-  if (interfaces.count > 0) self->interfaces = strlist_join(&interfaces, ",");
-  if (self->interfaces && !strchr(self->interfaces, '/')) /* the second '=' asks for whole names */
-    strlist_add(&self->variables, "NCCL_SOCKET_IFNAME==%s", self->interfaces);
-  strlist_clear(&interfaces);
-  return ok;
+static bool add_interfaces(const char *names, options *self) {
+  char *earlier = self->interfaces;
+  self->interfaces = earlier ? format_string("%s,%s", earlier, names) : format_string("%s", names);
+  free(earlier);
+  return matches("+([a-z0-9_./:-])*(,+([a-z0-9_./:-]))", names) ||
+         refuse("--network-interface is '%s', but must be names such as eth0,eth1", names);
 }
 
-static bool check_numbers(const command *spec) {
-  for (const flag *one = spec->flags; one < spec->flags + spec->flag_count; one++) {
-    int limit = strcmp(one->name, "ssh-port") == 0 ? UINT16_MAX : MAX_NUMBER;
-    if (one->integer && *one->integer > limit)
-      return refuse("--%s may be at most %d", one->name, limit);
+/* The three flags that may be repeated add to lists, so their entries in the table have no target.
+ */
+static bool set_flag(const flag *found, const char *value, options *self) {
+  if (strcmp(found->name, "env") == 0) return add_variable(value, &self->variables);
+  if (strcmp(found->name, "network-interface") == 0) return add_interfaces(value, self);
+  if (strcmp(found->name, "mpi-args") == 0)
+    return strlist_split(&self->mpi_arguments, value, "--mpi-args");
+  int limit = strcmp(found->name, "ssh-port") == 0 ? UINT16_MAX : MAX_NUMBER;
+  return flag_set(found, value) && (!found->integer || *found->integer <= limit ||
+                                    refuse("--%s may be at most %d", found->name, limit));
+}
+
+static const flag *find_flag(const command *spec, const char *name) {
+  for (size_t i = 0; i < spec->flag_count; i++)
+    if (strcmp(spec->flags[i].name, name) == 0) return &spec->flags[i];
+  return NULL;
+}
+
+/* flags_parse cannot read this command line, since it has no aliases, no long flags with one dash,
+ * and no flags that repeat. It still prints --help and --version, and then exits. */
+static bool parse_arguments(const command *spec, char **argv, options *self) {
+  for (argv++; *argv && **argv == '-';) {
+    const char *argument = *argv++;
+    if (strcmp(argument, "--") == 0) break;
+    if (strcmp(argument, "-h") == 0 || strcmp(argument, "--help") == 0)
+      return flags_parse(spec, 2, (char *[]){"", "--help", NULL});
+    if (strcmp(argument, "-v") == 0 || strcmp(argument, "--version") == 0)
+      return flags_parse(spec, 2, (char *[]){"", "--version", NULL});
+    char spelling[64];
+    snprintf(spelling, sizeof spelling, "%.*s", (int)strcspn(argument, "="), argument);
+    const unsupported_flag *unsupported = find_unsupported_flag(spelling);
+    if (unsupported && unsupported->advice)
+      return refuse("Halay has no %s: %s", spelling, unsupported->advice);
+    const flag *found = find_flag(spec, flag_long_name(spelling));
+    bool takes_value = unsupported ? unsupported->takes_value : found && found->value;
+    const char *value = strchr(argument, '=');
+    if ((!found && !unsupported) || (value && !takes_value))
+      return refuse("cannot make sense of %s; see --help", argument);
+    if (takes_value) value = value ? value + 1 : *argv++;
+    if (takes_value && !value) return refuse("%s needs a value", spelling);
+    if (unsupported)
+      print_line(stderr, "halayrun: %s has no effect in Halay", spelling);
+    else if (!set_flag(found, value ? value : "", self))
+      return false;
   }
+  strlist_extend(&self->program, (const char *const *)argv);
   return true;
 }
 
@@ -106,7 +133,7 @@ bool options_parse(char **argv, options *result) {
   library_settings library = {
       .fusion_mb = NOT_GIVEN, .warning_seconds = NOT_GIVEN, .timeout_seconds = NOT_GIVEN};
   const char *shell = getenv("HALAYRUN_REMOTE_SHELL");
-  const char *repeated = NULL;
+
   const flag flags[] = {
       {"num-proc", "N", "or -np: the ranks (all slots)", .integer = &result->ranks, .min = 1},
       {"hosts", "A:N,B:N", "or -H: hosts and their slots (Slurm's, or this host)",
@@ -115,9 +142,8 @@ bool options_parse(char **argv, options *result) {
       {"ssh-port", "PORT", "or -p", .integer = &result->ssh_port, .min = 1},
       {"ssh-identity-file", "FILE", "or -i", .text = &result->ssh_identity},
       {"remote-shell", "COMMAND", "in place of ssh or srun", .text = &shell},
-      {"network-interface", "NAMES", "for MPI and NCCL; may be repeated", .text = &repeated},
-      {"env", "NAME[=VALUE]", "or -x: a variable for the ranks; may be repeated",
-       .text = &repeated},
+      {"network-interface", "NAMES", "for MPI and NCCL; may be repeated", .text = NULL},
+      {"env", "NAME[=VALUE]", "or -x: a variable for the ranks; may be repeated", .text = NULL},
       {"start-timeout", "S", "for hosts to answer, and again for ranks to start (30)",
        .number = &result->start_timeout_seconds},
       {"host-timeout", "S", "a host that is silent for this long is lost (60)",
@@ -142,7 +168,7 @@ bool options_parse(char **argv, options *result) {
       {"stall-check-warning-time-seconds", "S", "(60)", .integer = &library.warning_seconds},
       {"stall-check-shutdown-time-seconds", "S", "0 is no deadline (600)",
        .integer = &library.timeout_seconds},
-      {"mpi-args", "WORDS", "more arguments for mpirun", .text = &repeated},
+      {"mpi-args", "WORDS", "more arguments for mpirun", .text = NULL},
       {"mpirun", "PATH", "(the one beside the MPI library)", .text = &result->mpirun},
       {"doctor", NULL, "check the hosts and the links between them", .is_set = &result->is_doctor},
       {"check-build", NULL, "or -cb: show what Halay has here", .is_set = &result->checks_build},
@@ -154,10 +180,14 @@ bool options_parse(char **argv, options *result) {
                         "Starts a job on one host or many. A host has a slot for each GPU, or else "
                         "for each NUMA node,\nunless told otherwise. Defaults are in brackets.",
                         flags, sizeof flags / sizeof flags[0]};
-  return normalize_arguments(&spec, argv, &result->arguments, &result->program) &&
-         flags_parse(&spec, (int)result->arguments.count, result->arguments.items) &&
-         check_numbers(&spec) && check_combination(result) && read_start_timeout(result) &&
-         read_repeated_flags(result) && add_settings(&library, &result->variables) &&
+  if (!parse_arguments(&spec, argv, result)) return false;
+  for (size_t i = 0; i < result->mpi_arguments.count; i++)
+    result->is_unbound |= matches("?(-)-bind-to", result->mpi_arguments.items[i]);
+  /* NCCL takes no subnets. The second '=' makes NCCL match whole names instead of prefixes. */
+  if (result->interfaces && !strchr(result->interfaces, '/'))
+    strlist_add(&result->variables, "NCCL_SOCKET_IFNAME==%s", result->interfaces);
+  return check_combination(result) && read_start_timeout(result) &&
+         add_settings(&library, &result->variables) &&
          (!shell || strlist_split(&result->remote_shell, shell, "--remote-shell"));
 }
 

@@ -16,7 +16,7 @@ typedef struct options {
   bool is_untagged, is_unbound, checks_build, is_doctor, is_dry_run, is_verbose;
   strlist remote_shell, mpi_arguments, program;
   strlist variables; /* NAME=VALUE, from -x and from the flags that are the library's settings */
-  strlist arguments; /* which the texts above point into */
+
 } options;
 
 /* --help and --version print and exit. False with the reason in halay_last_error(). */
