@@ -1,20 +1,22 @@
 #include "launch/common/process.h"
 
 #include "cli/outcome.h"
-#include "launch/common/strings.h"
+#include "launch/common/queue.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <poll.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+enum { MAX_CAPTURE_BYTES = 1 << 27 };
 
 void die_errno(const char *action) {
   halay_fail(HALAY_ERROR_RESOURCE, "cannot %s: %s", action, strerror(errno));
@@ -124,14 +126,41 @@ void pipe_to_child(int *parent_end, int *child_end) {
   set_nonblocking(*parent_end);
 }
 
+char *process_capture(char *const *argv, int timeout_ms) {
+  int parent_end = -1;
+  int child_end = -1;
+  pipe_from_child(&parent_end, &child_end);
+  pid_t child = process_start(argv, -1, child_end, child_end);
+  close(child_end);
+  queue text = {0};
+  while (text.length < MAX_CAPTURE_BYTES &&
+         poll(&(struct pollfd){parent_end, POLLIN, 0}, 1, timeout_ms) > 0)
+    if (!queue_read(&text, parent_end)) break;
+  queue_push(&text, "", 1);
+  close(parent_end);
+  kill(child, SIGKILL);
+  waitpid(child, NULL, 0);
+  return text.memory;
+}
+
+bool process_reap(pid_t child, int *status) {
+  for (pid_t reaped = 0; (reaped = waitpid(-1, status, WNOHANG)) > 0;)
+    if (reaped == child) return true;
+  return false;
+}
+
 int exit_code_of(int status) {
   return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 }
 
-char *describe_exit(int status) {
-  if (!WIFSIGNALED(status)) return format_string("exited with status %d", WEXITSTATUS(status));
-  return format_string("was ended by signal %d (%s)", WTERMSIG(status),
-                       strsignal(WTERMSIG(status)));
+const char *describe_exit(int status) {
+  static char text[128];
+  if (WIFSIGNALED(status))
+    snprintf(text, sizeof text, "was ended by signal %d (%s)", WTERMSIG(status),
+             strsignal(WTERMSIG(status)));
+  else
+    snprintf(text, sizeof text, "exited with status %d", WEXITSTATUS(status));
+  return text;
 }
 
 const char *own_path(void) {

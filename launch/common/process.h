@@ -22,6 +22,13 @@ pid_t process_start(char *const *argv, int input, int output, int errors);
 /* The same, for a child that notices this process's end by itself. */
 pid_t process_start_detached(char *const *argv, int input, int output, int errors);
 
+/* Runs argv, and returns its stdout and stderr as one text, which the caller frees. A program that
+ * writes nothing for `timeout_ms` is killed, unless that is -1. */
+char *process_capture(char *const *argv, int timeout_ms);
+
+/* Reaps exited children, without waiting. Returns true, with its status, if `child` is among them.
+ */
+bool process_reap(pid_t child, int *status);
 /* Kills and reaps every descendant. */
 void process_kill_descendants(void);
 
@@ -30,9 +37,10 @@ void pipe_from_child(int *parent_end, int *child_end);
 void pipe_to_child(int *parent_end, int *child_end);
 void set_nonblocking(int fd);
 
-/* Of a status from waitpid: a shell's $?, and words that the caller frees. */
+/* Both take a status from waitpid. The code is a shell's $?, and the text lasts until the next
+ * call. */
 int exit_code_of(int status);
-char *describe_exit(int status);
+const char *describe_exit(int status);
 
 const char *own_path(void);
 

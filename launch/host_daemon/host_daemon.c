@@ -15,7 +15,6 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 typedef struct rank_connection {
@@ -147,14 +146,11 @@ static void handle_signals(host_daemon *self) {
     if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2)
       report_error(self, "halayrun was told to end there");
   int status = 0;
-  for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
-    if (child != self->mpi_daemon) continue;
+  while (process_reap(self->mpi_daemon, &status)) {
     /* Once there are ranks, their own ends say more. */
     if (status != 0 && !self->has_had_ranks) {
-      char *how = describe_exit(status);
-      (void)refuse("MPI's daemon %s", how);
+      (void)refuse("MPI's daemon %s", describe_exit(status));
       report_error(self, halay_last_error());
-      free(how);
     }
     channel_send(&self->supervisor, MSG_MPI_DAEMON_EXITED, 0, "");
     self->mpi_daemon = 0;

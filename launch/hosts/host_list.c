@@ -6,7 +6,6 @@
 #include <ctype.h>
 #include <ifaddrs.h>
 #include <netdb.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 

@@ -4,12 +4,8 @@
 #include "launch/common/process.h"
 
 #include <ctype.h>
-#include <fcntl.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 static const char nodes_variable[] = "SLURM_JOB_NODELIST";
 static const char tasks_variable[] = "SLURM_TASKS_PER_NODE";
@@ -171,20 +167,15 @@ static void read_request(char *line) {
 bool slurm_find_gpus(host_list *list) {
   char *job_id = getenv("SLURM_JOB_ID");
   if (!job_id) return true;
-  int ends[2];
-  FILE *answer = pipe2(ends, O_CLOEXEC) == 0 ? fdopen(ends[0], "r") : NULL;
-  if (!answer) die_errno("make a pipe");
-  char *command[] = {"scontrol", "--details", "show", "job", job_id, NULL};
-  pid_t child = process_start(command, -1, ends[1], ends[1]);
-  close(ends[1]);
+  char *answer =
+      process_capture((char *[]){"scontrol", "--details", "show", "job", job_id, NULL}, -1);
 
   /* For an array or a heterogeneous job, scontrol may describe the job's siblings too. */
   char *heading = format_string("JobId=%s ", job_id);
   char last_line[256] = "";
-  char *line = NULL;
   bool is_this_job = false;
-  for (size_t capacity = 0; getline(&line, &capacity, answer) > 0;) {
-    line[strcspn(line, "\n")] = '\0';
+  for (char *rest = answer; rest;) {
+    char *line = strsep(&rest, "\n");
     if (*line) snprintf(last_line, sizeof last_line, "%s", line);
     if (starts_with(line, "JobId=")) is_this_job = starts_with(line, heading);
     if (!is_this_job) continue;
@@ -192,10 +183,8 @@ bool slurm_find_gpus(host_list *list) {
     read_request(fields);
     read_node_group(fields, list);
   }
-  free(line);
   free(heading);
-  fclose(answer);
-  waitpid(child, NULL, 0);
+  free(answer);
   return this_job.group_count > 0 ||
          refuse("scontrol did not list the nodes of Slurm job %.40s; it says: %s", job_id,
                 last_line);

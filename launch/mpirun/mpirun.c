@@ -5,11 +5,8 @@
 #include "launch/common/strings.h"
 
 #include <dlfcn.h>
-#include <poll.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 enum { VERSION_BYTES = 8192, VERSION_TIMEOUT_MS = 20000 };
@@ -35,36 +32,19 @@ const char *mpi_library_version(void) {
 
 static bool is_open_mpi(void) { return strstr(mpi_library_version(), "Open MPI"); }
 
-static void read_version(const char *path, char answer[VERSION_BYTES]) {
-  int parent_end = -1;
-  int child_end = -1;
-  pipe_from_child(&parent_end, &child_end);
-  pid_t child =
-      process_start((char *[]){(char *)path, "--version", NULL}, -1, child_end, child_end);
-  close(child_end);
-  size_t length = 0;
-  for (ssize_t bytes = 1;
-       bytes > 0 && poll(&(struct pollfd){parent_end, POLLIN, 0}, 1, VERSION_TIMEOUT_MS) > 0;)
-    if ((bytes = read(parent_end, answer + length, VERSION_BYTES - 1 - length)) > 0)
-      length += (size_t)bytes;
-  answer[length] = '\0';
-  close(parent_end);
-  kill(child, SIGKILL);
-  waitpid(child, NULL, 0);
-}
-
 /* Open MPI answers "mpirun (Open MPI) 4.1.4", or "(OpenRTE)" under another name. */
 static bool try_mpirun(const char *path, mpirun *result) {
-  char answer[VERSION_BYTES];
-  read_version(path, answer);
+  char *answer = process_capture((char *[]){(char *)path, "--version", NULL}, VERSION_TIMEOUT_MS);
   snprintf(result->path, sizeof result->path, "%s", path);
   const char *vendor = strstr(answer, "(Open");
   const char *number = vendor ? strchr(vendor, ')') : NULL;
   if (number) result->flavor = strtol(number + 1, NULL, 10) >= 5 ? OPEN_MPI_5 : OPEN_MPI_4;
   if (!number) result->flavor = HYDRA;
-  if (is_open_mpi() ? number != NULL : strstr(answer, "HYDRA") != NULL) return true;
-  return refuse("%s is not the mpirun of %s, which Halay uses; it says: %.*s", path,
-                mpi_library_version(), (int)strcspn(answer, "\n"), answer);
+  bool ok = (is_open_mpi() ? number != NULL : strstr(answer, "HYDRA") != NULL) ||
+            refuse("%s is not the mpirun of %s, which Halay uses; it says: %.*s", path,
+                   mpi_library_version(), (int)strcspn(answer, "\n"), answer);
+  free(answer);
+  return ok;
 }
 
 /* PREFIX/bin for PREFIX/lib/libmpi.so, however deep a distribution has put that; then the PATH. */

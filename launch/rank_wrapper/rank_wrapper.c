@@ -170,8 +170,7 @@ static int wait_for_program(rank_wrapper *self) {
   for (stopwatch watch = stopwatch_start();;) {
     poll_once(self);
     int status = 0;
-    for (pid_t ended = 0; (ended = waitpid(-1, &status, WNOHANG)) > 0;)
-      if (ended == self->child) return status;
+    if (process_reap(self->child, &status)) return status;
     self->seconds_until_kill -= unsuspended_lap(&watch);
     if (self->seconds_until_kill < 0) kill(self->child, SIGKILL);
   }

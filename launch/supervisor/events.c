@@ -8,7 +8,6 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
 
 static void read_shell_stderr(attempt *self, job_host *host) {
   bool is_open = channel_read(&host->shell_stderr);
@@ -32,9 +31,8 @@ static void handle_rank_exit(attempt *self, const job_host *host, int rank, int 
         "not yet");
   if (self->job->opts.is_doctor && exit_code_of(status) == EXIT_FAILURE)
     attempt_fail(self, EXIT_FAILURE, "the check did not pass");
-  char *how = describe_exit(status);
-  attempt_fail(self, exit_code_of(status), "rank %d on %s %s", rank, host->spec->name, how);
-  free(how);
+  attempt_fail(self, exit_code_of(status), "rank %d on %s %s", rank, host->spec->name,
+               describe_exit(status));
 }
 
 static void handle_daemon_message(attempt *self, job_host *host, message *msg) {
@@ -142,8 +140,7 @@ static void handle_signals(attempt *self) {
   }
   if (self->job->output.is_pipe_closed) abort_job(self, SIGPIPE);
   int status = 0;
-  for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
-    if (child != self->mpirun) continue;
+  while (process_reap(self->mpirun, &status)) {
     self->mpirun = 0;
     self->mpirun_status = status;
   }

@@ -65,23 +65,21 @@ static void send_environment(job_host *self, const options *opts) {
     channel_send(&self->daemon, MSG_ENV_VAR, 0, opts->variables.items[i]);
 }
 
-static void start_shell(job_host *self, const options *opts) {
+static void start_shell(job_host *self, const strlist *command) {
   int child_end[3];
   pipe_to_child(&self->daemon.write_fd, &child_end[0]);
   pipe_from_child(&self->daemon.read_fd, &child_end[1]);
   pipe_from_child(&self->shell_stderr.read_fd, &child_end[2]);
   self->shell_stderr.write_fd = self->ssh_shim.read_fd = self->ssh_shim.write_fd = -1;
-  strlist command = {0};
-  host_daemon_command(opts, self->spec, &command);
   /* This host's host daemon has to outlive a killed supervisor, to clear up after it. */
-  (host_is_local(self->spec) ? process_start_detached : process_start)(command.items, child_end[0],
+  (host_is_local(self->spec) ? process_start_detached : process_start)(command->items, child_end[0],
                                                                        child_end[1], child_end[2]);
-  strlist_clear(&command);
   for (int i = 0; i < 3; i++) close(child_end[i]);
 }
 
-void job_host_connect(job_host *self, const options *opts, const char *session_name) {
-  start_shell(self, opts);
+void job_host_connect(job_host *self, const strlist *command, const options *opts,
+                      const char *session_name) {
+  start_shell(self, command);
   channel *daemon = &self->daemon;
   channel_send(daemon, MSG_HOST_TIMEOUT, (int)opts->host_timeout_seconds, "");
   send_environment(self, opts);

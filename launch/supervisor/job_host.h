@@ -29,7 +29,8 @@ bool is_reached_by_srun(const options *opts, const host_spec *target);
 void host_daemon_command(const options *opts, const host_spec *target, strlist *command);
 
 /* Starts the host daemon, and queues all that it must know. */
-void job_host_connect(job_host *self, const options *opts, const char *session_name);
+void job_host_connect(job_host *self, const strlist *command, const options *opts,
+                      const char *session_name);
 /* Takes the text of a READY message. */
 bool job_host_mark_ready(job_host *self, const options *opts, char *report);
 void job_host_close(job_host *self);

@@ -6,8 +6,6 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -29,16 +27,12 @@ static void add_line(output *self, int fd, const char *prefix, const char *text,
 }
 
 void output_message(output *self, const char *format, ...) {
-  char *text = NULL;
   va_list values;
   va_start(values, format);
-  int bytes = vasprintf(&text, format, values);
+  char *line = escaped_vformat(format, values);
   va_end(values);
-  if (bytes < 0) return;
-  char *escaped = escaped_copy(text);
-  add_line(self, STDERR_FILENO, "halayrun: ", escaped, strlen(escaped));
-  free(escaped);
-  free(text);
+  add_line(self, STDERR_FILENO, "halayrun: ", line, strlen(line));
+  free(line);
 }
 
 static void copy_to_file(output *self, const message *line) {

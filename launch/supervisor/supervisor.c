@@ -40,8 +40,8 @@ static void connect_hosts(attempt *self) {
     strlist command = {0};
     host_daemon_command(opts, self->hosts[i].spec, &command);
     show_command(self, &command);
+    job_host_connect(&self->hosts[i], &command, opts, self->session_name);
     strlist_clear(&command);
-    job_host_connect(&self->hosts[i], opts, self->session_name);
   }
   while (!self->has_failed && has_host_in_state(self, HOST_CONNECTING) &&
          self->seconds < opts->start_timeout_seconds)
@@ -119,13 +119,12 @@ static void wait_for_ranks(attempt *self) {
   if (!self->has_failed && self->mpirun_status == 0 && self->started_ranks == self->ranks) return;
   for (end_deadline = self->seconds + drain_seconds; self->seconds < end_deadline;)
     events_poll(self);
-  char *how = describe_exit(self->mpirun_status);
   if (self->mpirun_status != 0)
-    attempt_fail(self, exit_code_of(self->mpirun_status), "mpirun %s", how);
+    attempt_fail(self, exit_code_of(self->mpirun_status), "mpirun %s",
+                 describe_exit(self->mpirun_status));
   else if (self->started_ranks < self->ranks)
     attempt_fail(self, EXIT_FAILURE, "mpirun ended after starting %d of %d rank(s)",
                  self->started_ranks, self->ranks);
-  free(how);
 }
 
 static void stop(attempt *self) {
