@@ -1,4 +1,4 @@
-# halayrun. It links the library for the doctor, and to learn which MPI that has loaded.
+# halayrun links the library to run --doctor, and to find the mpirun of the library's MPI.
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS launch/*.c)
 add_executable(halayrun ${sources})

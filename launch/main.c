@@ -2,7 +2,7 @@
  * supervisor (which the user starts), host daemon, rank wrapper, reaper and ssh shim:
  *
  *   supervisor --ssh or srun--> host daemon --> MPI's daemon --> rank wrapper --> PROGRAM
- *       `--> reaper --> mpirun --> ssh shim, which hands MPI's daemon command to the supervisor
+ *       `--> reaper --> mpirun --> ssh shim, which hands its command to the supervisor
  *
  * The program's arguments, environment, output, signals and exit status thus travel on halayrun's
  * own connections, the same way under every MPI, and heartbeats tell each end when the other is
@@ -23,7 +23,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Otherwise a pipe would take the number of a closed one. */
+/* If stdin, stdout or stderr were closed, a pipe would take its number. */
 static void open_standard_fds(void) {
   for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
     if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0) die_errno("open /dev/null");

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A line is MARK, the kind, the number, a space, and the text with these letters escaped. */
+/* A line holds PREFIX, the kind, the number, a space, and the text with these bytes escaped. */
 #define PREFIX "halayrun~"
 static const char special[] = {'\n', '\r', '\0', '\\'};
 static const char escaped[] = {'n', 'r', '0', '\\'};

@@ -1,41 +1,40 @@
-/* The messages between halayrun's processes. Each is one line, so that they survive any remote
- * shell and can be told from what a login script prints. */
+/* The messages between halayrun's processes. Each is one line with a fixed prefix, so that it
+ * passes through any remote shell and can be told from what a login script prints. */
 #ifndef HALAY_LAUNCH_COMMON_CHANNEL_H
 #define HALAY_LAUNCH_COMMON_CHANNEL_H
 
 #include "launch/common/queue.h"
 
-/* The comments give each message's number, then its text. */
+/* A message carries a number and a text. Each comment gives those that are used. */
 typedef enum message_kind {
-  MSG_PLAIN_LINE = 0, /* -, a line that is no message */
+  MSG_PLAIN_LINE = 0, /* text: a line that lacks the prefix */
   MSG_HEARTBEAT = 'b',
 
   /* From the supervisor to a host daemon. */
-  MSG_ENV_VAR = 'v',      /* -, NAME=VALUE */
-  MSG_ARGUMENT = 'a',     /* -, a word of the program; also from a host daemon to a rank wrapper */
-  MSG_WORKING_DIR = 'f',  /* -, the working directory */
-  MSG_INTERFACES = 'i',   /* -, names of which the host must have one */
-  MSG_HOST_TIMEOUT = 'p', /* seconds of silence after which to end the host's share of the job */
-  MSG_PREPARE = 's',      /* whether to bind ranks, the job's name */
-  MSG_START_MPI_DAEMON =
-      'd',          /* -, mpirun's command for this host; from the ssh shim, "HOST COMMAND" */
-  MSG_SIGNAL = 'k', /* for the ranks */
+  MSG_ENV_VAR = 'v',          /* text: NAME=VALUE */
+  MSG_ARGUMENT = 'a',         /* text: one of the program's argv; also sent to a rank wrapper */
+  MSG_WORKING_DIR = 'f',      /* text: the path */
+  MSG_INTERFACES = 'i',       /* text: network interfaces, of which the host must have one */
+  MSG_HOST_TIMEOUT = 'p',     /* number: seconds of silence before the daemon ends its ranks */
+  MSG_PREPARE = 's',          /* number: whether to bind ranks; text: the session name */
+  MSG_START_MPI_DAEMON = 'd', /* text: COMMAND, or "HOST COMMAND" from the ssh shim */
+  MSG_SIGNAL = 'k',           /* number: the signal to send to the ranks */
   MSG_STOP = 'x',
 
   /* From a host daemon to the supervisor. */
-  MSG_HOST_READY = 'R', /* -, "VERSION GPUS NUMA_NODES CPUS SOCKET IDENTITY" */
-  MSG_HOST_ERROR = 'T', /* -, why the host cannot go on */
+  MSG_HOST_READY = 'R', /* text: "VERSION GPUS NUMA_NODES CPUS SOCKET IDENTITY" */
+  MSG_HOST_ERROR = 'T', /* text: why the host cannot go on */
   MSG_MPI_DAEMON_EXITED = 'D',
 
   /* Between a rank wrapper and its host daemon. */
-  MSG_REGISTER_RANK = 'h', /* local rank, local size */
-  MSG_START_RANK = 'g',    /* -, the CPUs to bind to, if any */
+  MSG_REGISTER_RANK = 'h', /* number: the local rank; text: the local size */
+  MSG_START_RANK = 'g',    /* text: the CPUs to bind to, if any */
 
   /* From a rank wrapper to the supervisor, through the host daemon. The number is the rank. */
-  MSG_RANK_STARTED = 'S', /* "PID CPUS" */
+  MSG_RANK_STARTED = 'S', /* text: "PID CPUS" */
   MSG_STDOUT = 'O',
   MSG_STDERR = 'E',
-  MSG_RANK_EXITED = 'X' /* the status from waitpid */
+  MSG_RANK_EXITED = 'X' /* text: the status from waitpid */
 } message_kind;
 
 typedef struct message {
@@ -50,16 +49,16 @@ typedef struct channel {
   queue inbox, outbox;
 } channel;
 
-/* Both only queue the message. */
+/* Both only queue the message, and channel_write sends it. */
 void channel_send(channel *self, message_kind kind, int number, const char *text);
 void channel_send_bytes(channel *self, message_kind kind, int number, const char *data,
                         size_t bytes);
 
-/* Both are false once the other side is gone. */
+/* Both return false once the other end has closed. */
 bool channel_write(channel *self);
 bool channel_read(channel *self);
 
-/* Takes a message that has been read whole, if there is one. */
+/* Returns false if the inbox holds no complete message. */
 bool channel_next_message(channel *self, message *result);
 void channel_close(channel *self);
 

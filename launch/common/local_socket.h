@@ -1,18 +1,16 @@
-/* Sockets between one user's processes on one host. They have no file, so nothing is left behind.
- */
+/* Unix sockets between one user's processes. Their names are abstract, so they leave no file. */
 #ifndef HALAY_LAUNCH_COMMON_LOCAL_SOCKET_H
 #define HALAY_LAUNCH_COMMON_LOCAL_SOCKET_H
 
 enum { NAME_BYTES = 32 };
 
-/* A name that no other job has. */
 void make_unique_name(char name[NAME_BYTES]);
 
-/* Makes up the name. Neither this socket nor those accepted from it block. */
+/* Chooses a unique name. The listener and the connections that it accepts are non-blocking. */
 int local_socket_listen(char name[NAME_BYTES]);
-/* -1 if nobody waits, or if it is another user. */
+/* Returns -1 if no connection is pending, or if the peer is another user. */
 int local_socket_accept(int listener);
-/* To the socket that the environment variable names. Ends the program if it cannot. */
+/* Connects to the socket that the environment variable names, or else ends the program. */
 int local_socket_connect(const char *variable);
 
 #endif

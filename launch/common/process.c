@@ -31,7 +31,7 @@ int process_become_subreaper(void) {
   for (size_t i = 0; i < sizeof wanted / sizeof wanted[0]; i++) {
     struct sigaction action;
     sigaction(wanted[i], NULL, &action);
-    if (action.sa_handler != SIG_IGN) sigaddset(&set, wanted[i]); /* which honours nohup */
+    if (action.sa_handler != SIG_IGN) sigaddset(&set, wanted[i]); /* nohup's SIGHUP stays ignored */
   }
   signal(SIGPIPE, SIG_IGN);
   sigprocmask(SIG_BLOCK, &set, NULL);
@@ -95,8 +95,9 @@ static void kill_children(void) {
   closedir(all);
 }
 
-/* Each round's orphans are the next round's children. Only children are signalled, since their ids
- * cannot pass to strangers before they are reaped. One that is stuck in a driver is given up on. */
+/* This process is a subreaper, so killing its children makes their children its own. Only children
+ * are signalled, because a child's pid cannot be reused before it is reaped. A process that is
+ * stuck in a driver is left behind after the last round. */
 void process_kill_descendants(void) {
   for (int round = 0; round < 300; round++) {
     pid_t reaped = 1;

@@ -1,4 +1,4 @@
-/* A folder in /dev/shm for MPI's own files, which a killed mpirun would leave behind. */
+/* A directory in /dev/shm for MPI's files, so that halayrun can remove them if mpirun is killed. */
 #ifndef HALAY_LAUNCH_COMMON_SESSION_DIR_H
 #define HALAY_LAUNCH_COMMON_SESSION_DIR_H
 
@@ -6,7 +6,7 @@
 
 #define SHM_DIR "/dev/shm/"
 
-/* The folder may exist already, if it is this user's. */
+/* The directory may exist already, provided that this user owns it. */
 bool session_dir_create(const char *session_name);
 void session_dir_remove(const char *session_name);
 

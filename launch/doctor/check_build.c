@@ -6,7 +6,7 @@
 
 /* Only the library knows whether it was built for GPUs. */
 static void print_device_support(void) {
-  setenv("OMPI_MCA_btl", "self", 1); /* alone, Open MPI 5 would leave a file in /dev/shm */
+  setenv("OMPI_MCA_btl", "self", 1); /* or a lone Open MPI 5 leaves a file in /dev/shm */
   halay_context *context = NULL;
   halay_options wanted = {HALAY_OPTIONS_DEFAULTS, .device = "cuda"};
   if (halay_init(&wanted, &context) == HALAY_OK)

@@ -82,7 +82,7 @@ static rank_info *gather_rank_info(halay_context *context) {
   return all;
 }
 
-/* What most hosts have; in a tie, what the first of them has. */
+/* Returns the value that most hosts have. A tie goes to the host with the lowest rank. */
 static const char *majority_value(const rank_info *all, int ranks, int field) {
   const char *best = "";
   int most = 0;
@@ -133,7 +133,7 @@ static void print_rank_table(const rank_info *all, int ranks, strlist *warnings)
   printf("\n");
 }
 
-/* "auto" falls back to the CPU on all ranks if one cannot use its GPU, and the log says which. */
+/* With "auto", all ranks use the CPU if one cannot use its GPU, and the log names that rank. */
 int doctor_main(void) {
   halay_context *context = NULL;
   check(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "auto"}, &context));

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* Each host is paired with this many after it, round a ring: all pairs, for up to 7 hosts. */
+/* Each host is paired with this many successors on a ring, which covers all pairs up to 7 hosts. */
 enum { NEIGHBOURS = 3 };
 enum { LATENCY_ROUNDS = 40, BANDWIDTH_ROUNDS = 3, FIRST_BYTES = 1 << 18, MAX_BYTES = 1 << 26 };
 static const double min_transfer_seconds = 0.05;
@@ -26,7 +26,7 @@ typedef struct rank_pair {
   char *buffer;
 } rank_pair;
 
-/* Leaves both ranks with the greater value, and so is a barrier too. */
+/* This allreduce also serves as the pair's barrier. */
 static double allreduce_max(const rank_pair *self, double value) {
   halay_op op = {HALAY_OP_DEFAULTS,       .name = "ping",   .process_set = self->set,
                  .dtype = HALAY_F64,      .output = &value, .reduction = HALAY_MAX,
@@ -35,7 +35,7 @@ static double allreduce_max(const rank_pair *self, double value) {
   return value;
 }
 
-/* Best times, since a busy core can only add to them. */
+/* The best time counts, since a busy core can only make a round slower. */
 static double measure_latency(const rank_pair *self) {
   double best = INFINITY;
   stopwatch watch = stopwatch_start();
@@ -65,34 +65,34 @@ static double time_transfer(const rank_pair *self, int sender, int64_t bytes) {
 static double measure_bandwidth(const rank_pair *self, int sender) {
   int64_t bytes = FIRST_BYTES;
   double best = 0;
-  for (int long_rounds = 0; long_rounds < BANDWIDTH_ROUNDS;) {
+  for (int timed_rounds = 0; timed_rounds < BANDWIDTH_ROUNDS;) {
     double seconds = time_transfer(self, sender, bytes);
     /* A short transfer may fit in a burst that the link cannot keep up. */
     if (seconds < min_transfer_seconds && bytes < MAX_BYTES) {
       bytes *= 4;
-      best = long_rounds = 0;
+      best = timed_rounds = 0;
     } else {
       best = fmax(best, 8e-9 * (double)bytes / seconds);
-      long_rounds++;
+      timed_rounds++;
     }
   }
   return best;
 }
 
-/* Collective, so that one link is measured at a time. */
+/* All ranks call this function, so that only one pair is measured at a time. */
 static speed measure_pair(halay_context *context, const int ranks[2]) {
-  rank_pair both = {.context = context};
+  rank_pair pair = {.context = context};
   double found[2] = {0};
-  check(halay_process_set_add(context, ranks, 2, &both.set));
-  if (halay_process_set_rank(both.set) >= 0) {
-    both.buffer = allocate(MAX_BYTES, 1);
-    found[0] = measure_latency(&both);
-    found[1] = measure_bandwidth(&both, ranks[0]);
-    found[1] = fmin(found[1], measure_bandwidth(&both, ranks[1]));
-    free(both.buffer);
+  check(halay_process_set_add(context, ranks, 2, &pair.set));
+  if (halay_process_set_rank(pair.set) >= 0) {
+    pair.buffer = allocate(MAX_BYTES, 1);
+    found[0] = measure_latency(&pair);
+    found[1] = measure_bandwidth(&pair, ranks[0]);
+    found[1] = fmin(found[1], measure_bandwidth(&pair, ranks[1]));
+    free(pair.buffer);
   }
   check(halay_allreduce(context, "speed", found, 2, HALAY_F64, HALAY_MAX));
-  check(halay_process_set_remove(both.set));
+  check(halay_process_set_remove(pair.set));
   return (speed){found[0], found[1]};
 }
 
@@ -109,8 +109,8 @@ static int ascending(const void *a, const void *b) {
   return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* The median of each host's best link. One bad host spoils all its own links, but no other's best.
- */
+/* Returns the median over each host's best link. A slow host slows all its own links, but not the
+ * best link of any other host. */
 static speed median_speed(const host_pair *pairs, int count, int hosts) {
   double *latencies = allocate(2 * (size_t)hosts, sizeof *latencies);
   double *rates = latencies + hosts;

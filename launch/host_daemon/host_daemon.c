@@ -19,7 +19,7 @@
 
 typedef struct rank_connection {
   channel wrapper;
-  pid_t pid; /* 0 unless it runs */
+  pid_t pid; /* of the rank's program while that runs, or else 0 */
 } rank_connection;
 
 typedef struct host_daemon {
@@ -56,7 +56,7 @@ static bool prepare_host(host_daemon *self, const message *msg) {
   return true;
 }
 
-/* mpirun writes the command for the user's login shell, if that is of csh's family. */
+/* mpirun writes the command in csh's syntax if the user's login shell is csh or tcsh. */
 static void start_mpi_daemon(host_daemon *self, char *command) {
   const struct passwd *user = getpwuid(getuid());
   char *shell = user && strstr(user->pw_shell, "csh") ? user->pw_shell : "/bin/sh";
@@ -65,7 +65,7 @@ static void start_mpi_daemon(host_daemon *self, char *command) {
       process_start((char *[]){shell, "-c", command, NULL}, -1, STDERR_FILENO, STDERR_FILENO);
 }
 
-/* A rank wrapper ends its program when its input ends. */
+/* A rank wrapper terminates its program when it reads the end of its socket. */
 static void stop(host_daemon *self) {
   self->is_stopping = true;
   for (size_t i = 0; i < self->rank_count; i++) shutdown(self->ranks[i].wrapper.write_fd, SHUT_WR);
@@ -147,7 +147,7 @@ static void handle_signals(host_daemon *self) {
       report_error(self, "halayrun was told to end there");
   int status = 0;
   while (process_reap(self->mpi_daemon, &status)) {
-    /* Once there are ranks, their own ends say more. */
+    /* Once ranks have started, their own exit statuses explain a failure better. */
     if (status != 0 && !self->has_had_ranks) {
       (void)refuse("MPI's daemon %s", describe_exit(status));
       report_error(self, halay_last_error());
@@ -161,7 +161,7 @@ static bool is_outbox_full(const host_daemon *self) {
   return self->supervisor.outbox.length >= QUEUE_FULL_BYTES;
 }
 
-/* False once the supervisor is gone. */
+/* Returns false once the connection to the supervisor has closed. */
 static bool poll_once(host_daemon *self) {
   enum { FIXED = 4 };
   size_t count = self->rank_count;

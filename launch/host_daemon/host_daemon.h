@@ -1,5 +1,5 @@
 /* One host daemon runs on each host. It reports the host's resources, starts MPI's daemon, relays
- * messages between the supervisor and the rank wrappers, and ends them if the supervisor is lost.
+ * messages between the supervisor and the rank wrappers, and ends the ranks if it is cut off.
  */
 #ifndef HALAY_LAUNCH_HOST_DAEMON_HOST_DAEMON_H
 #define HALAY_LAUNCH_HOST_DAEMON_HOST_DAEMON_H

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Nothing that ssh could take for an option, or a shell for more than a word. */
+/* A name must hold nothing that ssh could take for an option, or that a shell would interpret. */
 static bool is_name(const char *text, size_t length) {
   for (size_t i = 0; i < length; i++)
     if (!isalnum((unsigned char)text[i]) && text[i] != '_' && (i == 0 || !strchr("-.", text[i])))
@@ -53,10 +53,10 @@ void host_list_divide_ranks(host_list *self, int ranks) {
     else
       ranks -= self->items[i].slots;
   }
-  for (host_spec *entry = self->items; auto_hosts > 0; entry++) {
-    if (entry->slots != SLOTS_AUTO) continue;
-    entry->slots = ranks > 0 ? (ranks + auto_hosts - 1) / auto_hosts : 0;
-    ranks -= entry->slots;
+  for (host_spec *spec = self->items; auto_hosts > 0; spec++) {
+    if (spec->slots != SLOTS_AUTO) continue;
+    spec->slots = ranks > 0 ? (ranks + auto_hosts - 1) / auto_hosts : 0;
+    ranks -= spec->slots;
     auto_hosts--;
   }
 }
@@ -76,11 +76,11 @@ static bool is_own_address(const char *text) {
   return is_found;
 }
 
-bool host_is_local(const host_spec *entry) {
+bool host_is_local(const host_spec *spec) {
   char own[HOST_NAME_BYTES] = "";
   gethostname(own, sizeof own - 1);
-  if (strcasecmp(entry->name, "localhost") == 0 || strcasecmp(entry->name, own) == 0) return true;
+  if (strcasecmp(spec->name, "localhost") == 0 || strcasecmp(spec->name, own) == 0) return true;
   own[strcspn(own, ".")] = '\0';
-  return strcasecmp(entry->name, own) == 0 ||
-         (isdigit((unsigned char)entry->name[0]) && is_own_address(entry->name));
+  return strcasecmp(spec->name, own) == 0 ||
+         (isdigit((unsigned char)spec->name[0]) && is_own_address(spec->name));
 }

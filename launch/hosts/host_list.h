@@ -6,31 +6,31 @@
 #include <stddef.h>
 
 enum { HOST_NAME_BYTES = 256, MAX_HOSTS = 4096, MAX_SLOTS = 4096 };
-/* As a number of slots: one for each GPU, or else for each NUMA node. */
+/* A host with SLOTS_AUTO gets a slot for each GPU, or else for each NUMA node. */
 enum { SLOTS_AUTO = -1 };
 
 typedef struct host_spec {
   char name[HOST_NAME_BYTES], user[HOST_NAME_BYTES]; /* the user may be empty */
   int slots;
-  bool is_allocated;  /* by Slurm */
+  bool is_allocated;  /* the host belongs to the Slurm allocation */
   int allocated_gpus; /* 0 if there are none, or Slurm was not asked */
 } host_spec;
 
 typedef struct host_list {
   host_spec *items;
   size_t count;
-  bool has_repeats;
+  bool has_repeats; /* a name appears more than once, and not always with a number of slots */
 } host_list;
 
 /* The name is [USER@]HOST. Naming a host again adds to its slots. On failure, halay_last_error()
  * has the reason. */
 bool host_list_add(host_list *self, const char *name, int slots);
 
-/* Hosts without a stated number share what the others leave of `ranks`. */
+/* Divides the ranks that exceed the stated slots evenly among the hosts with SLOTS_AUTO. */
 void host_list_divide_ranks(host_list *self, int ranks);
 
 host_spec *host_list_find(const host_list *self, const char *name);
-/* Whether the name is one of this machine's, without asking a name server. */
-bool host_is_local(const host_spec *entry);
+/* Compares with this host's own names and addresses, and asks no name server. */
+bool host_is_local(const host_spec *spec);
 
 #endif

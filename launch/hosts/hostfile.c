@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Spreadsheets quote fields, and part them with commas or semicolons. */
+/* A file that a spreadsheet saved has quoted fields, separated by commas or semicolons. */
 static const char separators[] = " \t\v\f\",;";
 
 typedef struct entry {
@@ -26,11 +26,11 @@ static bool parse_slots(const char *text, int *slots) {
   return true;
 }
 
-static bool is_among(const char *word, const char *const *names) {
-  while (*names && strcasecmp(word, *names) != 0) names++;
+static bool is_among(const char *key, const char *const *names) {
+  while (*names && strcasecmp(key, *names) != 0) names++;
   return *names;
 }
-#define IS_AMONG(word, ...) is_among(word, (const char *const[]){__VA_ARGS__, NULL})
+#define IS_AMONG(key, ...) is_among(key, (const char *const[]){__VA_ARGS__, NULL})
 
 static bool parse_field(char *field, entry *result) {
   char *value = field;
@@ -43,12 +43,12 @@ static bool parse_field(char *field, entry *result) {
     result->user = value;
     return true;
   }
-  /* MPICH's, for what halayrun decides itself. */
+  /* These two fields of MPICH's are ignored, since halayrun chooses bindings and interfaces. */
   return IS_AMONG(field, "binding", "ifhn") ||
          refuse("'%.40s' is not known; write HOST slots=N or HOST:N", field);
 }
 
-/* Drops the spaces around '=' and ':', and makes plain ones of a word processor's. */
+/* Turns no-break spaces into plain spaces, and removes the spaces around '=' and ':'. */
 static void normalize_spaces(char *line) {
   for (char *space = line; (space = strstr(space, "\xc2\xa0"));) memset(space, ' ', 2);
   char *to = line;
@@ -72,7 +72,7 @@ static bool parse_entry(host_list *self, char *line) {
   for (char *field = NULL; (field = strsep(&count, ":"));)
     if (!(strchr(field, '=') ? parse_field(field, &found) : parse_slots(field, &found.slots)))
       return false;
-  char *binding = rest ? strstr(rest, "binding=") : NULL; /* whose value may have commas */
+  char *binding = rest ? strstr(rest, "binding=") : NULL; /* its value may have commas */
   if (binding) memset(binding, ' ', strcspn(binding, " \t"));
   for (char *field = NULL; (field = strtok_r(NULL, separators, &rest));)
     if (!parse_field(field, &found)) return false;
@@ -96,7 +96,7 @@ static bool refuse_with_location(const char *place, size_t line) {
   return false;
 }
 
-/* Where repeating a name is the way to count, a name that stands once means one slot. */
+/* If the list counts slots by repeating names, then a name that appears once has one slot. */
 static bool finish_list(host_list *self, const char *origin) {
   size_t kept = 0;
   for (size_t i = 0; i < self->count; i++) {

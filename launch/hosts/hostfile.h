@@ -1,5 +1,6 @@
 /* Reads hosts and their slots in these formats: "a slots=4" (Open MPI, Horovod), "a:4" (MPICH,
- * Horovod), "a 4", and a line for each slot (PBS). On failure, halay_last_error() has the reason.
+ * Horovod), "a 4", and a line for each slot (PBS). If one of these functions fails,
+ * halay_last_error() has the reason.
  */
 #ifndef HALAY_LAUNCH_HOSTS_HOSTFILE_H
 #define HALAY_LAUNCH_HOSTS_HOSTFILE_H

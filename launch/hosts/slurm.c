@@ -12,7 +12,7 @@ static const char tasks_variable[] = "SLURM_TASKS_PER_NODE";
 
 typedef struct node_group {
   char *nodes; /* as in "g[1-2]" */
-  int gpus;    /* on each of them */
+  int gpus;    /* on each of those nodes */
 } node_group;
 
 /* What scontrol says of this process's job. */
@@ -82,7 +82,7 @@ static bool expand_nodelist(const char *list, strlist *names) {
   return ok;
 }
 
-/* "4(x2),3" */
+/* Parses SLURM_TASKS_PER_NODE, such as "4(x2),3". */
 static bool read_tasks(host_list *list) {
   char *cursor = (char *)env_or_empty(tasks_variable);
   size_t filled = 0;
@@ -113,14 +113,14 @@ bool slurm_find_hosts(host_list *list, bool counts_tasks) {
   if (!ok)
     return refuse("%s is '%.200s', which is not a list of up to %d hosts", nodes_variable,
                   env_or_empty(nodes_variable), MAX_HOSTS);
-  /* A job that asked for no tasks is said to have one for each CPU. */
+  /* If the job asked for no tasks, SLURM_TASKS_PER_NODE gives one for each CPU, and is ignored. */
   bool has_tasks = *env_or_empty("SLURM_NTASKS") || *env_or_empty("SLURM_NTASKS_PER_NODE");
   return is_given || !counts_tasks || !has_tasks || read_tasks(list) ||
          refuse("%s is '%.200s', which does not fit the job's %zu host(s)", tasks_variable,
                 env_or_empty(tasks_variable), list->count);
 }
 
-/* "gpu:a100:2(IDX:0,3),nic:1(IDX:0),gpu:1(IDX:2)" has 3. */
+/* Returns 3 for "gpu:a100:2(IDX:0,3),nic:1(IDX:0),gpu:1(IDX:2)". */
 static int count_gpus(char *gres) {
   int count = 0;
   while (gres) {
@@ -131,7 +131,7 @@ static int count_gpus(char *gres) {
   return count;
 }
 
-/* "Nodes=g[1-2] CPU_IDs=0-7 Mem=64 GRES=gpu:2(IDX:0-1)" */
+/* Parses a line such as "Nodes=g[1-2] CPU_IDs=0-7 Mem=64 GRES=gpu:2(IDX:0-1)". */
 static void read_node_group(char *line, host_list *list) {
   char *gres = strstr(line, " GRES=");
   if (!starts_with(line, "Nodes=") || !gres) return;
@@ -149,7 +149,7 @@ static void read_node_group(char *line, host_list *list) {
   strlist_clear(&names);
 }
 
-/* "TresPerNode=gres/gpu:2,gres/nic:1", where older releases write "gres:" or no prefix. */
+/* Parses "TresPerNode=gres/gpu:2,gres/nic:1". Older releases write "gres:" or no prefix. */
 static void read_request(char *line) {
   if (starts_with(line, "TresPerJob=") || starts_with(line, "TresPerTask="))
     this_job.asks_gpus_in_all |= strstr(line, "gpu") != NULL;
@@ -199,8 +199,9 @@ static void add_list_option(strlist *command, const char *option, const strlist 
 /* A step that names no GPUs inherits the job's request, which does not fit one task on one node.
  * A step that names some inherits no other GRES either, so those are named again. */
 static void add_gpu_options(strlist *command, int gpus) {
-  /* Both options mean the same on one node. With --exclusive a job holds more GPUs than it asked
-   * for, and up to Slurm 22.05 a step may not exceed the job's number for the same option. */
+  /* --gpus and --gpus-per-node mean the same on one node. With --exclusive a job holds more GPUs
+   * than it asked for, and up to Slurm 22.05 a step may not exceed the job's number for the same
+   * option. So the step uses the option that the job left out. */
   bool is_total_limited = this_job.asks_gpus_in_all && !this_job.asks_gpus_per_node;
   strlist_add(command, "--%s=%d", is_total_limited ? "gpus-per-node" : "gpus", gpus);
   add_list_option(command, "--gres", &this_job.other_gres);
@@ -214,7 +215,7 @@ static void add_gpu_options(strlist *command, int gpus) {
 }
 
 void slurm_add_remote_shell(strlist *command, const host_spec *target) {
-  /* These would cut the step down to what one task is due, or compete with its GPU options. */
+  /* These variables would limit the step to one task's share, or conflict with its GPU options. */
   static const char *const limits[] = {"SLURM_CPUS_PER_TASK",
                                        "SRUN_CPUS_PER_TASK",
                                        "SLURM_GPUS_PER_TASK",

@@ -7,15 +7,15 @@
 
 bool is_in_slurm(void);
 
-/* Fills an empty list with the allocation's hosts, or marks those of a given list that are in it.
- * The slots are the job's tasks, if it asked for any and `counts_tasks` is set. */
+/* Fills an empty list with the allocation's hosts, or else marks the listed hosts that are in the
+ * allocation. With `counts_tasks`, a job that asked for tasks gets a slot for each task. */
 bool slurm_find_hosts(host_list *list, bool counts_tasks);
 
-/* Asks Slurm's controller how many GPUs the job holds on each host. No variable says so: the counts
- * may differ from node to node, and salloc's shell is on none of the nodes. */
+/* Asks scontrol how many GPUs the job holds on each host. No environment variable can tell, because
+ * the counts may differ between nodes, and salloc's shell runs on none of the nodes. */
 bool slurm_find_gpus(host_list *list);
 
-/* The start of a command that runs on the host with all that the job has there. */
+/* Adds an srun command that runs its arguments on the host, with all the job's resources there. */
 void slurm_add_remote_shell(strlist *command, const host_spec *target);
 
 #endif

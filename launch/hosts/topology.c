@@ -11,7 +11,7 @@
 
 enum { MAX_CPUS = 8192, SETS = MAX_CPUS / CPU_SETSIZE };
 
-/* Only the driver knows which GPUs a rank will see, and in what order. */
+/* Only the CUDA driver knows which GPUs a rank will see, and in what order. */
 static void find_gpus(host_topology *self) {
   static const char driver[] = "libcuda.so.1";
   int (*cu_init)(unsigned) = (int (*)(unsigned))find_function(driver, "cuInit");
@@ -32,7 +32,7 @@ static void find_gpus(host_topology *self) {
   }
 }
 
-/* Memory without cores of its own, such as a GPU's or an expander's, is no place for a rank. */
+/* A NUMA node without CPUs of its own, such as GPU or CXL memory, cannot run a rank. */
 static int count_numa_nodes(hwloc_topology_t hwloc) {
   hwloc_bitmap_t covered = hwloc_bitmap_alloc();
   int count = 0;
@@ -46,7 +46,8 @@ static int count_numa_nodes(hwloc_topology_t hwloc) {
   return count > 0 ? count : 1;
 }
 
-/* The plugins would open displays and OpenCL devices, and their variable is not for the ranks. */
+/* hwloc's plugins would open displays and OpenCL devices. The variable that disables the plugins is
+ * unset afterwards, so that the ranks do not inherit it. */
 static bool init_without_plugins(hwloc_topology_t *hwloc) {
   static const char variable[] = "HWLOC_PLUGINS_BLACKLIST";
   bool is_ours = !getenv(variable);
@@ -83,7 +84,7 @@ static char *format_cpu_list(hwloc_const_bitmap_t cpus) {
   return hwloc_bitmap_list_asprintf(&list, cpus) >= 0 ? list : format_string("%s", "");
 }
 
-/* The library gives a rank the GPU of its local rank, modulo their number. */
+/* The library gives each rank the GPU at its local rank, modulo the number of GPUs. */
 static hwloc_obj_t gpu_ancestor_of(const host_topology *self, int local_rank) {
   if (self->resources.gpus == 0) return hwloc_get_root_obj(self->hwloc);
   return self->gpu_ancestors[local_rank % self->resources.gpus];
@@ -129,7 +130,7 @@ char *bound_cpus(void) {
   return list;
 }
 
-/* Clones share a host name, and containers a kernel. */
+/* Neither part is unique alone: cloned machines share a host name, and containers a boot id. */
 void host_identity(char identity[IDENTITY_BYTES]) {
   char name[HOST_NAME_MAX + 1] = "";
   char boot[40] = "";

@@ -1,4 +1,4 @@
-/* This host's cores and GPUs, and each rank's share of them. */
+/* This host's CPUs and GPUs, and the CPUs that each rank is bound to. */
 #ifndef HALAY_LAUNCH_HOSTS_TOPOLOGY_H
 #define HALAY_LAUNCH_HOSTS_TOPOLOGY_H
 
@@ -7,7 +7,7 @@
 
 enum { MAX_GPUS = 64, IDENTITY_BYTES = 128 };
 
-/* Counts only what this process may use. */
+/* The counts include only what this process may use. */
 typedef struct host_resources {
   int gpus, numa_nodes, cpus;
 } host_resources;
@@ -15,21 +15,21 @@ typedef struct host_resources {
 typedef struct host_topology {
   host_resources resources;
   hwloc_topology_t hwloc;
-  hwloc_obj_t
-      gpu_ancestors[MAX_GPUS]; /* in CUDA's order: the socket, or the like, that each is on */
+  /* Each GPU's nearest hwloc object that has CPUs, such as a socket, in CUDA's order. */
+  hwloc_obj_t gpu_ancestors[MAX_GPUS];
 } host_topology;
 
 bool topology_load(host_topology *result);
 void topology_free(host_topology *self);
 
-/* A list such as "0-7,16-23", which the caller frees. */
+/* Returns a list such as "0-7,16-23", which the caller frees. */
 char *topology_cpus_of_rank(const host_topology *self, int local_rank, int local_size);
 
-/* Of this process. The caller frees the list. */
+/* These set and get this process's CPU affinity. The caller frees the returned list. */
 bool bind_to_cpus(const char *list);
 char *bound_cpus(void);
 
-/* The same for two processes only if they are on one host. Has no spaces. */
+/* Two processes get the same identity only if they are on one host. An identity has no spaces. */
 void host_identity(char identity[IDENTITY_BYTES]);
 
 #endif

@@ -23,7 +23,8 @@ static bool is_given_by_user(const command_builder *self, const char *name) {
   return false;
 }
 
-/* Open MPI refuses a flag or a parameter that is given twice, so --mpi-args replaces ours. */
+/* Open MPI refuses a flag or a parameter that is given twice, so one in --mpi-args replaces
+ * halayrun's own. */
 static void add_flag(command_builder *self, const char *name, const char *value) {
   if (!is_given_by_user(self, name)) STRLIST_ADD(self->command, name, value);
 }
@@ -33,7 +34,8 @@ static void add_mca_param(command_builder *self, const char *flag, const char *n
   if (value && !is_given_by_user(self, name)) STRLIST_ADD(self->command, flag, name, value);
 }
 
-/* halayrun has read any allocation itself, and has a host daemon on each host already. */
+/* halayrun has already read any allocation and started a host daemon on each host. So mpirun must
+ * ignore the scheduler, and start each of its daemons through the ssh shim. */
 static void add_open_mpi_4_options(command_builder *self, const char *interfaces,
                                    const char *host_count) {
   add_mca_param(self, "--mca", "ras", "^slurm,lsf,tm,gridengine");
@@ -70,10 +72,10 @@ static void add_hydra_options(command_builder *self, const char *interfaces) {
   strlist_add(self->command, "%.*s", (int)strcspn(interfaces, ","), interfaces);
 }
 
-/* Open MPI puts each parameter on its daemons' command line, in double quotes alone. */
-static bool check_value(const char *place, const char *value) {
+/* Open MPI puts each MCA parameter on its daemons' command line, guarded only by double quotes. */
+static bool check_value(const char *origin, const char *value) {
   return !strpbrk(value, "$`\"\\") ||
-         refuse("%s has '%s', but mpirun would let a shell act on $, `, \" and \\", place, value);
+         refuse("%s has '%s', but mpirun would let a shell act on $, `, \" and \\", origin, value);
 }
 
 bool mpirun_check_shell_safety(const options *opts) {

@@ -11,7 +11,7 @@
 
 enum { VERSION_BYTES = 8192, VERSION_TIMEOUT_MS = 20000 };
 
-/* Through the library, which has loaded its MPI. It may be called before MPI_Init. */
+/* libhalay has already loaded its MPI, and this function may be called before MPI_Init. */
 static void *version_function(void) { return dlsym(RTLD_DEFAULT, "MPI_Get_library_version"); }
 
 const char *mpi_library_version(void) {
@@ -47,7 +47,8 @@ static bool try_mpirun(const char *path, mpirun *result) {
   return ok;
 }
 
-/* PREFIX/bin for PREFIX/lib/libmpi.so, however deep a distribution has put that; then the PATH. */
+/* Lists bin/ in each directory above libmpi.so, since distributions nest that file at different
+ * depths, and then the PATH. */
 static void list_search_dirs(strlist *dirs) {
   char path[PATH_MAX];
   Dl_info library;
@@ -61,7 +62,7 @@ static void list_search_dirs(strlist *dirs) {
 
 bool mpirun_find(const char *chosen, mpirun *result) {
   if (chosen) return try_mpirun(chosen, result);
-  /* Debian keeps each MPI's under a name of its own, and plain mpirun may be either. */
+  /* Debian gives each MPI's mpirun a name of its own, and plain mpirun may belong to either MPI. */
   const char *names[] = {is_open_mpi() ? "mpirun.openmpi" : "mpiexec.hydra", "mpirun"};
   strlist dirs = {0};
   list_search_dirs(&dirs);

@@ -11,7 +11,7 @@
 int mpirun_reaper_main(const char *session_name, char **command) {
   int signal_fd = process_become_subreaper();
   pid_t mpirun = process_start(command, STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO);
-  /* Only the supervisor reads stdout, so an error there means that it is gone. */
+  /* Only the supervisor reads this stdout, so a poll error on it means that the supervisor died. */
   struct pollfd fds[] = {{signal_fd, POLLIN, 0}, {STDOUT_FILENO, 0, 0}};
   while (poll(fds, 2, -1) < 0 || !fds[1].revents) {
     while (process_next_signal(signal_fd)) continue;

@@ -9,7 +9,7 @@
 #include <string.h>
 
 /* mpirun splits its remote shell's path at spaces and colons, and MPICH's allows no argument. So
- * the ssh shim is /proc/PID/exe, and knows itself by that name. */
+ * mpirun is given /proc/PID/exe, and the shim recognizes itself by the name "exe". */
 bool is_started_as_ssh_shim(void) {
   return getenv(SUPERVISOR_SOCKET_ENV) && strcmp(program_invocation_short_name, "exe") == 0;
 }

@@ -36,15 +36,15 @@ static const unsupported_flag unsupported_flags[] = {
     {"--config-file", true, "give its settings as flags"},
     {"--jsrun", false, "start the program with jsrun itself"}};
 
-const unsupported_flag *find_unsupported_flag(const char *spelling) {
+const unsupported_flag *find_unsupported_flag(const char *name) {
   for (size_t i = 0; i < sizeof unsupported_flags / sizeof unsupported_flags[0]; i++)
-    if (fnmatch(unsupported_flags[i].pattern, spelling, FNM_EXTMATCH) == 0)
+    if (fnmatch(unsupported_flags[i].pattern, name, FNM_EXTMATCH) == 0)
       return &unsupported_flags[i];
   return NULL;
 }
 
-const char *flag_long_name(const char *spelling) {
+const char *flag_long_name(const char *name) {
   for (size_t i = 0; i < sizeof aliases / sizeof aliases[0]; i++)
-    if (strcmp(aliases[i][0], spelling) == 0) return aliases[i][1];
-  return starts_with(spelling, "--") ? spelling + 2 : "";
+    if (strcmp(aliases[i][0], name) == 0) return aliases[i][1];
+  return starts_with(name, "--") ? name + 2 : "";
 }

@@ -13,8 +13,8 @@ typedef struct unsupported_flag {
 } unsupported_flag;
 
 /* Returns NULL unless the flag is one that horovodrun has and halayrun lacks. */
-const unsupported_flag *find_unsupported_flag(const char *spelling);
+const unsupported_flag *find_unsupported_flag(const char *name);
 /* Returns "num-proc" for both "-np" and "--num-proc", and "" for an unknown short flag. */
-const char *flag_long_name(const char *spelling);
+const char *flag_long_name(const char *name);
 
 #endif

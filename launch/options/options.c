@@ -29,7 +29,8 @@ static bool add_settings(const library_settings *settings, strlist *variables) {
                   settings->log_level);
   if (settings->log_level) strlist_add(variables, "HALAY_LOG_LEVEL=%s", settings->log_level);
   if (settings->timeline) strlist_add(variables, "HALAY_TIMELINE=%s", settings->timeline);
-  if (settings->fusion_mb != NOT_GIVEN) /* to the library, 0 bytes means the default and 1 none */
+  if (settings->fusion_mb !=
+      NOT_GIVEN) /* the library takes 0 bytes as the default, 1 as no fusion */
     strlist_add(variables, "HALAY_FUSION_BYTES=%" PRId64,
                 settings->fusion_mb ? settings->fusion_mb << 20 : 1);
   if (settings->timeout_seconds != NOT_GIVEN)
@@ -60,7 +61,7 @@ static bool add_interfaces(const char *names, options *self) {
          refuse("--network-interface is '%s', but must be names such as eth0,eth1", names);
 }
 
-/* The three flags that may be repeated add to lists, so their entries in the table have no target.
+/* The three repeatable flags add to lists, so their entries in the table have no target.
  */
 static bool set_flag(const flag *found, const char *value, options *self) {
   if (strcmp(found->name, "env") == 0) return add_variable(value, &self->variables);
@@ -88,20 +89,20 @@ static bool parse_arguments(const command *spec, char **argv, options *self) {
       return flags_parse(spec, 2, (char *[]){"", "--help", NULL});
     if (strcmp(argument, "-v") == 0 || strcmp(argument, "--version") == 0)
       return flags_parse(spec, 2, (char *[]){"", "--version", NULL});
-    char spelling[64];
-    snprintf(spelling, sizeof spelling, "%.*s", (int)strcspn(argument, "="), argument);
-    const unsupported_flag *unsupported = find_unsupported_flag(spelling);
+    char name[64];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(argument, "="), argument);
+    const unsupported_flag *unsupported = find_unsupported_flag(name);
     if (unsupported && unsupported->advice)
-      return refuse("Halay has no %s: %s", spelling, unsupported->advice);
-    const flag *found = find_flag(spec, flag_long_name(spelling));
+      return refuse("Halay has no %s: %s", name, unsupported->advice);
+    const flag *found = find_flag(spec, flag_long_name(name));
     bool takes_value = unsupported ? unsupported->takes_value : found && found->value;
     const char *value = strchr(argument, '=');
     if ((!found && !unsupported) || (value && !takes_value))
       return refuse("cannot make sense of %s; see --help", argument);
     if (takes_value) value = value ? value + 1 : *argv++;
-    if (takes_value && !value) return refuse("%s needs a value", spelling);
+    if (takes_value && !value) return refuse("%s needs a value", name);
     if (unsupported)
-      print_line(stderr, "halayrun: %s has no effect in Halay", spelling);
+      print_line(stderr, "halayrun: %s has no effect in Halay", name);
     else if (!set_flag(found, value ? value : "", self))
       return false;
   }

@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-/* Zero or NULL where a flag without a default is not given. */
+/* A field is zero or NULL if its flag was not given and has no default. */
 typedef struct options {
   int64_t ranks, min_ranks, max_restarts, ssh_port;
   const char *host_text, *hostfile, *ssh_identity, *output_folder, *mpirun;
@@ -19,9 +19,9 @@ typedef struct options {
 
 } options;
 
-/* --help and --version print and exit. False with the reason in halay_last_error(). */
+/* --help and --version print and exit. On failure, halay_last_error() has the reason. */
 bool options_parse(char **argv, options *result);
-/* Whether -x sets CUDA_VISIBLE_DEVICES, which then holds on every host. */
+/* Returns whether -x sets CUDA_VISIBLE_DEVICES, which then applies on every host. */
 bool options_set_visible_devices(const options *self);
 
 #endif

@@ -43,6 +43,7 @@ static int mpi_env_number(const char *open_mpi_variable, const char *mpich_varia
   give_up();
 }
 
+/* Receives the program's argv from the host daemon, and binds to the CPUs that the daemon names. */
 static bool register_rank(rank_wrapper *self) {
   char size[16];
   snprintf(size, sizeof size, "%d",
@@ -78,15 +79,15 @@ static bool open_terminal(int *parent_end, int *child_end) {
 }
 
 static bool is_on_path(const char *name) {
-  strlist folders = {0};
-  strlist_add_path_dirs(&folders);
+  strlist dirs = {0};
+  strlist_add_path_dirs(&dirs);
   bool is_found = false;
-  for (size_t i = 0; i < folders.count && !is_found; i++) {
-    char *path = format_string("%s/%s", folders.items[i], name);
+  for (size_t i = 0; i < dirs.count && !is_found; i++) {
+    char *path = format_string("%s/%s", dirs.items[i], name);
     is_found = access(path, X_OK) == 0;
     free(path);
   }
-  strlist_clear(&folders);
+  strlist_clear(&dirs);
   return is_found;
 }
 
@@ -114,7 +115,8 @@ static void start_program(rank_wrapper *self) {
   free(cpus);
 }
 
-/* With its ending, which for a progress bar is '\r'; 0 if it has none yet. */
+/* Returns the first line's length, or 0 if it is unfinished. A progress bar's '\r' ends a line.
+ */
 static size_t first_line_bytes(const queue *text) {
   const char *front = queue_front(text);
   for (size_t i = 0; i < text->length; i++)
@@ -148,7 +150,7 @@ static void terminate_program(rank_wrapper *self) {
   kill(-self->child, SIGCONT);
 }
 
-/* False if nothing happened. */
+/* Returns false if the poll timed out. */
 static bool poll_once(rank_wrapper *self) {
   channel_write(&self->daemon);
   struct pollfd fds[] = {{self->streams[0].fd, POLLIN, 0},
@@ -160,7 +162,7 @@ static bool poll_once(rank_wrapper *self) {
     if (fds[i].revents) forward_lines(self, &self->streams[i]);
   if (fds[2].revents && !channel_read(&self->daemon)) self->is_daemon_closed = true;
   if (self->is_daemon_closed) terminate_program(self);
-  /* SIGUSR1 and SIGUSR2 reach the program from the host daemon. */
+  /* The host daemon sends SIGUSR1 and SIGUSR2 directly to the program. */
   for (int number = 0; (number = process_next_signal(self->signal_fd));)
     if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2) terminate_program(self);
   return events > 0;
@@ -201,15 +203,14 @@ int rank_wrapper_main(void) {
   start_program(&self);
   int status = wait_for_program(&self);
   self.child = 0;
-  /* A rank that was ended for another's failure is not the one to blame. */
+  /* A rank that was terminated after another rank's failure must not be reported as the cause. */
   bool was_terminated = self.is_terminating && WIFSIGNALED(status);
   collect_last_lines(&self);
   char text[16];
   snprintf(text, sizeof text, "%d", status);
   if (!was_terminated) channel_send(&self.daemon, MSG_RANK_EXITED, self.rank, text);
   channel_write(&self.daemon);
-  /* The supervisor should hear of a failure before mpirun does, and end the job in its own words.
-   */
+  /* The wrapper delays its exit, so that the supervisor reports the failure before mpirun can. */
   if (status != 0 && !self.is_terminating)
     poll(&(struct pollfd){self.daemon.read_fd, POLLIN, 0}, 1, 1000 * KILL_DELAY_SECONDS);
   return exit_code_of(status);

@@ -9,7 +9,7 @@ static void print_list(const char *title, const strlist *list) {
   free(text);
 }
 
-/* 0 unless the host's number of GPUs is known without asking that host. */
+/* Returns 0 unless the host's number of GPUs is known without asking that host. */
 static int known_gpus(const options *opts, const host_spec *spec) {
   return options_set_visible_devices(opts) ? 0 : spec->allocated_gpus;
 }

@@ -65,7 +65,7 @@ static void read_host_daemon(attempt *self, job_host *host) {
   for (message msg; channel_next_message(&host->daemon, &msg);)
     handle_daemon_message(self, host, &msg);
   if (is_open || host->state == HOST_CLOSED) return;
-  /* ssh closes its output a moment before it says why. */
+  /* ssh closes its stdout a moment before it prints the reason on stderr. */
   for (int i = 0; i < 8 && host->state == HOST_CONNECTING && host->shell_stderr.read_fd >= 0; i++)
     if (poll(&(struct pollfd){host->shell_stderr.read_fd, POLLIN, 0}, 1, TICK_MS / 8) > 0)
       read_shell_stderr(self, host);
@@ -73,7 +73,7 @@ static void read_host_daemon(attempt *self, job_host *host) {
                     *host->last_shell_error ? host->last_shell_error : "the connection was closed");
 }
 
-/* After a failure, mpirun only describes how the job was ended. */
+/* After a failure mpirun only reports how the job was ended, so its lines are then hidden. */
 static void read_mpirun(attempt *self) {
   bool is_open = channel_read(&self->mpirun_output);
   for (message line; channel_next_message(&self->mpirun_output, &line);)
@@ -82,7 +82,7 @@ static void read_mpirun(attempt *self) {
   if (!is_open) channel_close(&self->mpirun_output);
 }
 
-/* Returns the host that it is for, or NULL. */
+/* Forwards an ssh shim's "HOST COMMAND" to that host's daemon. Returns the host, or NULL. */
 static job_host *start_mpi_daemon(attempt *self, char *request) {
   const char *name = strsep(&request, " ");
   for (job_host *host = self->hosts; request && host < self->hosts + self->host_count; host++)
@@ -114,8 +114,7 @@ static void abort_job(attempt *self, int number) {
   attempt_fail(self, 128 + number, "ending the job on signal %d (%s)", number, strsignal(number));
 }
 
-/* A repeated SIGTERM changes nothing: schedulers often send one to a process and one to its group.
- */
+/* A second SIGTERM is ignored, since schedulers often signal both a process and its group. */
 static void request_checkpoint(attempt *self) {
   if (self->job->is_stop_requested) return;
   self->job->is_stop_requested = true;
@@ -146,7 +145,7 @@ static void handle_signals(attempt *self) {
   }
 }
 
-/* A host daemon that is not being listened to is not silent. */
+/* While full output keeps the supervisor from reading, no host's silence counts as a timeout. */
 static void update_timers(attempt *self, bool is_reading) {
   double seconds = unsuspended_lap(&self->watch);
   self->seconds += seconds;

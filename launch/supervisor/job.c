@@ -40,7 +40,7 @@ static bool find_allocated_gpus(job *self) {
 bool job_prepare(job *self, char **argv) {
   options *opts = &self->opts;
   if (!options_parse(argv, opts)) return false;
-  /* Ranks always write to a terminal, but their progress bars are not for a log. */
+  /* A rank's stdout is always a terminal, so TERM is what keeps progress bars out of a log. */
   if (!isatty(STDOUT_FILENO) || opts->output_folder) setenv("TERM", "dumb", 1);
   for (size_t i = 0; i < opts->variables.count; i++) putenv(opts->variables.items[i]);
   if (opts->ssh_identity && access(opts->ssh_identity, R_OK) != 0)

@@ -11,11 +11,11 @@
 #include <string.h>
 #include <unistd.h>
 
-/* Everything is forwarded, as by horovodrun, but for what describes a host or a login. */
+/* Like horovodrun, halayrun forwards all variables except those that describe a host or a login. */
 static const char host_specific_env[] =
     "@(_|HOME|HOST|HOSTNAME|USER|LOGNAME|SHELL|SHLVL|OLDPWD|MAIL|TMPDIR|DISPLAY|XAUTHORITY|KRB5*|"
     "SSH_*|XDG_*|DBUS_*|BASH_FUNC_*|SLURM*|HWLOC_XMLFILE|NVIDIA_VISIBLE_DEVICES)=*";
-/* Slurm sets these for each host. */
+/* Slurm sets these variables for each host, so they are not forwarded within an allocation. */
 static const char slurm_host_specific_env[] = "@(*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL)=*";
 
 static void add_ssh(const options *opts, const host_spec *target, strlist *command) {
@@ -32,7 +32,7 @@ static void add_ssh(const options *opts, const host_spec *target, strlist *comma
   const char *libraries = getenv("LD_LIBRARY_PATH");
   STRLIST_ADD(&remote, "exec", "env");
   if (libraries) strlist_add(&remote, "LD_LIBRARY_PATH=%s", libraries);
-  /* nice runs its argument, which env would take for a variable if it had a '='. */
+  /* env would take a path with a '=' for a variable, so nice runs such a path instead. */
   if (strchr(own_path(), '=')) STRLIST_ADD(&remote, "nice", "-n", "0");
   STRLIST_ADD(&remote, own_path(), AS_HOST_DAEMON);
   char *quoted = strlist_shell_quote(&remote);
@@ -66,15 +66,15 @@ static void send_environment(job_host *self, const options *opts) {
 }
 
 static void start_shell(job_host *self, const strlist *command) {
-  int child_end[3];
-  pipe_to_child(&self->daemon.write_fd, &child_end[0]);
-  pipe_from_child(&self->daemon.read_fd, &child_end[1]);
-  pipe_from_child(&self->shell_stderr.read_fd, &child_end[2]);
+  int child_ends[3];
+  pipe_to_child(&self->daemon.write_fd, &child_ends[0]);
+  pipe_from_child(&self->daemon.read_fd, &child_ends[1]);
+  pipe_from_child(&self->shell_stderr.read_fd, &child_ends[2]);
   self->shell_stderr.write_fd = self->ssh_shim.read_fd = self->ssh_shim.write_fd = -1;
-  /* This host's host daemon has to outlive a killed supervisor, to clear up after it. */
-  (host_is_local(self->spec) ? process_start_detached : process_start)(command->items, child_end[0],
-                                                                       child_end[1], child_end[2]);
-  for (int i = 0; i < 3; i++) close(child_end[i]);
+  /* The local host daemon has to outlive a killed supervisor, in order to clean up. */
+  (host_is_local(self->spec) ? process_start_detached : process_start)(
+      command->items, child_ends[0], child_ends[1], child_ends[2]);
+  for (int i = 0; i < 3; i++) close(child_ends[i]);
 }
 
 void job_host_connect(job_host *self, const strlist *command, const options *opts,
@@ -95,7 +95,7 @@ void job_host_connect(job_host *self, const strlist *command, const options *opt
 
 static const char *next_field(char **text) { return *text ? strsep(text, " ") : ""; }
 
-/* Otherwise ranks would share a GPU, leave some idle, or train on the CPU without a word. */
+/* With a wrong count, ranks would silently share a GPU, leave GPUs idle, or train on the CPU. */
 static bool check_gpus(const job_host *self, const options *opts) {
   int expected = self->spec->allocated_gpus;
   return expected == 0 || self->resources.gpus == expected || options_set_visible_devices(opts) ||
@@ -130,7 +130,7 @@ void job_host_close(job_host *self) {
   channel_close(&self->shell_stderr);
 }
 
-/* mpirun knows its own host by this name without asking a name server. */
+/* mpirun recognizes gethostname's result as its own host without asking a name server. */
 const char *job_host_mpi_name(const job_host *self) {
   static char own[HOST_NAME_BYTES];
   return self->is_local && gethostname(own, sizeof own - 1) == 0 ? own : self->spec->name;

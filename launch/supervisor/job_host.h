@@ -1,4 +1,4 @@
-/* The supervisor's end of its connection to one host's host daemon. */
+/* A host that takes part in an attempt, with the supervisor's connection to its host daemon. */
 #ifndef HALAY_LAUNCH_SUPERVISOR_JOB_HOST_H
 #define HALAY_LAUNCH_SUPERVISOR_JOB_HOST_H
 
@@ -15,27 +15,27 @@ typedef struct job_host {
   host_state state;
   channel daemon, shell_stderr, ssh_shim;
   double silent_seconds;
-  char last_shell_error[512]; /* the shell's, which become the reason once the host is GONE */
+  char last_shell_error[512]; /* from ssh or srun; reported if the connection fails */
 
   host_resources resources;
   char socket_name[NAME_BYTES], identity[IDENTITY_BYTES];
-  bool is_local; /* on the supervisor's own machine */
+  bool is_local; /* the supervisor runs on this host */
 
   int ranks, started_ranks;
 } job_host;
 
 bool is_reached_by_srun(const options *opts, const host_spec *target);
-/* The command that starts a host's host daemon. */
+/* Adds the command that starts the host daemon: directly, through ssh, or through srun. */
 void host_daemon_command(const options *opts, const host_spec *target, strlist *command);
 
-/* Starts the host daemon, and queues all that it must know. */
+/* Runs the host daemon's command, and queues the environment and the program for the daemon. */
 void job_host_connect(job_host *self, const strlist *command, const options *opts,
                       const char *session_name);
-/* Takes the text of a READY message. */
+/* Parses and checks the text of MSG_HOST_READY. */
 bool job_host_mark_ready(job_host *self, const options *opts, char *report);
 void job_host_close(job_host *self);
 
-/* What mpirun calls the host. */
+/* Returns the name under which mpirun knows the host. */
 const char *job_host_mpi_name(const job_host *self);
 
 #endif

@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Comes before each line in the queue. */
+/* A header precedes each line in the queue. */
 typedef struct line_header {
   int fd;
   size_t bytes;
@@ -38,7 +38,7 @@ void output_message(output *self, const char *format, ...) {
 static void copy_to_file(output *self, const message *line) {
   if (line->number < 0 || line->number >= self->rank_count) return;
   int *fd = &self->rank_fds[2 * line->number + (line->kind == MSG_STDERR)];
-  errno = ENOSPC; /* which a short write means but does not set */
+  errno = ENOSPC; /* a short write means a full disk, but does not set errno */
   if (*fd < 0 || write(*fd, line->text, line->bytes) == (ssize_t)line->bytes) return;
   output_message(self, "cannot write the output of rank %d in %s: %s", line->number,
                  self->opts->output_folder, strerror(errno));
@@ -80,8 +80,8 @@ bool output_open_files(output *self, int ranks) {
   return true;
 }
 
-/* The files are shared with the caller, so they stay blocking. A pipe that polls as writable takes
- * PIPE_BUF bytes. */
+/* stdout and stderr stay blocking, because other processes share their flags. A pipe that polls as
+ * writable accepts PIPE_BUF bytes without blocking, so no write is larger. */
 int output_flush(output *self) {
   while (self->lines.length > 0) {
     line_header header;

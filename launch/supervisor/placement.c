@@ -39,7 +39,7 @@ static void add_to_layout(const job_host *host, mpi_layout *layout) {
   layout->is_oversubscribed |= host->ranks > host->resources.cpus;
 }
 
-/* Open MPI 4 puts its own host first whatever the list says, so that is the order everywhere. */
+/* Open MPI 4 always gives its own host the first ranks, so halayrun does so under every MPI. */
 void describe_layout(const job_host *hosts, size_t count, mpi_layout *layout) {
   for (size_t i = 0; i < count; i++)
     if (hosts[i].is_local) add_to_layout(&hosts[i], layout);

@@ -16,8 +16,9 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-/* For the other ranks to print what they know of a failure; for mpirun to follow its ranks. */
+/* After a failure, the other ranks get this long to print their own errors. */
 static const double drain_seconds = 0.3;
+/* mpirun gets this long to exit after its last rank has exited. */
 static const double mpirun_exit_seconds = 10;
 
 static bool has_host_in_state(const attempt *self, host_state state) {
@@ -103,7 +104,7 @@ static void wait_for_ranks(attempt *self) {
   double end_deadline = INFINITY;
   while (!self->has_failed && self->mpirun && self->seconds < end_deadline) {
     events_poll(self);
-    /* News of a start may be waiting behind lines that nobody reads. */
+    /* MSG_RANK_STARTED may be queued behind output that nobody reads, so the deadline moves. */
     if (output_is_full(&self->job->output))
       start_deadline = self->seconds + opts->start_timeout_seconds;
     if (self->started_ranks < self->ranks && self->seconds > start_deadline)
@@ -141,7 +142,7 @@ static void stop(attempt *self) {
   while (output_flush(&self->job->output) >= 0) events_poll(self);
 }
 
-/* Returns halayrun's exit status. `has_run` is set if the attempt got as far as starting mpirun. */
+/* Returns halayrun's exit status, and sets `has_run` if the attempt started mpirun. */
 static int run_attempt(job *parent, bool *has_run) {
   attempt self = {.job = parent,
                   .hosts = allocate(parent->hosts.count, sizeof(job_host)),
@@ -169,7 +170,7 @@ static int run_attempt(job *parent, bool *has_run) {
   return self.exit_code;
 }
 
-/* Each host takes four, and each rank two with --output-filename. */
+/* Each host takes four file descriptors, and with --output-filename each rank takes two. */
 static void raise_open_file_limit(void) {
   const rlim_t enough = 1 << 16;
   struct rlimit limit;

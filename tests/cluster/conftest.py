@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    # So that the fixtures clear up, as after Ctrl-C.
+    # SIGTERM then acts like Ctrl-C, which lets the fixtures clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
@@ -35,7 +35,7 @@ def wait_until(condition, seconds=30):
 
 
 class Job:
-    """Its output goes to files, so that a test can watch it."""
+    """A running command. Its output goes to files, so that a test can read it meanwhile."""
 
     def __init__(self, process, logs):
         self.process = process
@@ -98,7 +98,7 @@ class Cluster:
             process.wait()
 
     def start(self, layout, *arguments, env=None):
-        """halayrun, with as many ranks on each host as `layout` says."""
+        """Starts halayrun, with as many ranks on each host as `layout` says."""
         launcher = [self.build / "bin/halayrun", "-H", self.hosts(layout)]
         return self.start_command([*launcher, *arguments], env)
 
@@ -118,7 +118,7 @@ class Cluster:
 
 
 def write_data(folder):
-    """Noisy 4x4 images, in which the label's own pixel is the bright one."""
+    """Writes noisy 4x4 images, in which the index of the bright pixel is the label."""
     folder.mkdir()
     noise = random.Random(1)
     for prefix, count in (("train", 256), ("t10k", 64)):
@@ -154,7 +154,7 @@ def cluster(request):
     hostfile = request.config.getoption("--hostfile")
     virtual = None if hostfile else request.getfixturevalue("namespace_hosts")
     names = virtual.names if virtual else read_hostfile(build, hostfile)
-    # In the build, since that is the one folder that all hosts are known to see.
+    # The build folder is the only one that all hosts are known to share.
     work = Path(tempfile.mkdtemp(prefix="cluster test ", dir=build))
     try:
         write_data(work / "data")

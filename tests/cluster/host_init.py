@@ -1,7 +1,7 @@
 """The first process of a virtual host: host_init.py NAME HOSTS_TEXT, in new namespaces.
 
-It serves remote_shell.py. When its input ends, however its maker ended, it kills all that runs on
-the host, and the kernel then removes the namespaces and their links.
+This process is the sshd for remote_shell.py. Its stdin closes when its parent ends in any way.
+It then kills every process on the host, and the kernel removes the namespaces and their links.
 """
 
 import contextlib
@@ -79,7 +79,7 @@ def set_up_host(name: str, hosts_text: str) -> None:
     hosts.write_text(hosts_text)
     subprocess.run(["mount", "--bind", hosts, "/etc/hosts"], check=True)
     hosts.unlink()
-    # UCX and libfabric look for network cards there. Some containers forbid it.
+    # UCX and libfabric look for network cards in /sys. Some containers forbid this mount.
     subprocess.run(["mount", "-t", "sysfs", "sysfs", "/sys"], capture_output=True, check=False)
 
 

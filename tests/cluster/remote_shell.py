@@ -1,6 +1,6 @@
 """ssh for virtual hosts: remote_shell.py HOST COMMAND...
 
-It talks over the hosts' own network, so a cut link silences it, as it would ssh.
+The connection crosses the virtual network, so a cut link stalls it as it would stall ssh.
 """
 
 import contextlib

@@ -26,7 +26,7 @@ def count_gpus(gres: str) -> int:
 
 
 def gres_of(request: dict[str, str], option: str) -> str:
-    """An option's value in the spelling of --gres, which counts for each node."""
+    """Returns an option's value in the format of --gres, which counts for each node."""
     gres = [f"gpu:{request[option]}"] if option in request else []
     if option == "gpus-per-node" and "gres" in request:
         gres.append(request["gres"])
@@ -34,7 +34,7 @@ def gres_of(request: dict[str, str], option: str) -> str:
 
 
 def gpus_of_step(step: dict[str, str], job: dict[str, str], held: int, of_one_type: int) -> int:
-    """A step that names no GRES inherits the job's request. It may exceed none of its numbers."""
+    """A step that names no GRES inherits the job's request. No step may exceed that request."""
     if not step.keys() & GPU_OPTIONS:
         step = job
     options = ("gpus-per-node", "gpus-per-task", "gpus")  # the first that is given decides

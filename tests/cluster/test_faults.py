@@ -49,19 +49,9 @@ def test_a_cut_link_is_an_error_by_the_deadline_and_leaves_nothing(
 
 def test_a_job_restarts_without_a_killed_host_and_uses_a_spare(cluster, virtual):
     text = "echo $HALAYRUN_RESTART_COUNT $(uname -n); [ $HALAYRUN_RESTART_COUNT = 1 ] || sleep 200"
-    flags = [
-        "-np",
-        3,
-        "--min-np",
-        2,
-        "--max-restarts",
-        1,
-        "--host-timeout",
-        2,
-        "--start-timeout",
-        4,
-    ]
-    with cluster.start((1, 2, 1), *flags, "sh", "-c", text) as job:
+    flags = ["-np", 3, "--min-np", 2, "--max-restarts", 1]
+    timeouts = ["--host-timeout", 2, "--start-timeout", 4]
+    with cluster.start((1, 2, 1), *flags, *timeouts, "sh", "-c", text) as job:
         job.wait_for_output("0 host1")
         virtual.kill("host1")
         assert sorted(job.succeed().stdout.splitlines()[-2:]) == ["[0] 1 host0", "[1] 1 host2"]

@@ -26,7 +26,7 @@ def losses(job):
 @on_every_layout
 @pytest.mark.parametrize(("optimizer", "strategy"), [("lamb", "sharded"), ("adamw", "replicated")])
 def test_training_follows_one_host_and_repeats(cluster, layout, optimizer, strategy):
-    """Sums may be grouped by host, so only --reproducible promises one host's very bits."""
+    """Sums may be grouped by host, so only --reproducible promises the same bits as one host."""
     train = cluster.training(*CPU, "--optimizer", optimizer, "--strategy", strategy)
     job = cluster.run(layout, *train)
     assert losses(job) == pytest.approx(losses(cluster.run([sum(layout)], *train)), abs=2e-3)
@@ -56,7 +56,7 @@ def gpu_transport(request):
 
 
 def with_own_gpus(argv):
-    """The doubles have one row of GPUs for all hosts, so each rank takes that of its own number."""
+    """All hosts share the emulated GPUs, so each rank takes the GPU at its global rank."""
     text = 'CUDA_VISIBLE_DEVICES=${OMPI_COMM_WORLD_RANK:-$PMI_RANK} exec "$@"'
     return ["sh", "-c", text, "sh", *argv]
 

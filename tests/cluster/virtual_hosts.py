@@ -1,7 +1,7 @@
 """Hosts made of namespaces on one machine, named host0, host1 and so on.
 
 Each has its own name, /dev/shm and eth0, on a switch that is joined to no other network. Files are
-shared. Nothing has a name outside, and all of it ends with the process that made it.
+shared. The namespaces are unnamed, and vanish with the process that made them.
 
 Run by hand, this runs a command on host0, then prints the bytes that crossed each host's link:
 
@@ -25,14 +25,14 @@ HERE = Path(__file__).resolve().parent
 PYTHON = [sys.executable, "-B", "-S"]
 TOOLS_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 REMOTE_SHELL = [*PYTHON, str(HERE / "remote_shell.py")]
-# With these, halayrun and plain mpirun both reach the other hosts.
+# With these variables, halayrun and plain mpirun both reach the other hosts.
 ENVIRONMENT = {
     "HALAYRUN_REMOTE_SHELL": shlex.join(REMOTE_SHELL),
     "OMPI_MCA_plm_rsh_agent": " ".join(REMOTE_SHELL),
     "PRTE_MCA_plm_ssh_agent": " ".join(REMOTE_SHELL),
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    # Or UCX, seeing one kernel, would go round the links.
+    # UCX would otherwise see that the hosts share a kernel, and bypass the network.
     "UCX_TLS": "tcp,self",
     # The hosts share cores, which MPI cannot know.
     "OMPI_MCA_mpi_yield_when_idle": "1",
@@ -49,7 +49,7 @@ class Traffic(NamedTuple):
 
 
 def address_of(index: int) -> str:
-    return f"192.0.2.{index + 1}"  # reserved for examples, and so nobody's
+    return f"192.0.2.{index + 1}"  # a range that is reserved for documentation
 
 
 class VirtualHosts:
@@ -61,7 +61,7 @@ class VirtualHosts:
         self._own_cores = own_cores
         self._inits: dict[str, subprocess.Popen[str]] = {}
         self._stack = ExitStack()
-        # Anyone but root becomes root of one user namespace, which holds all the others.
+        # A user other than root becomes root of one user namespace, which holds all the others.
         self._needs_user_namespace = os.geteuid() != 0
 
     def __enter__(self) -> "VirtualHosts":
@@ -85,7 +85,7 @@ class VirtualHosts:
         self._stack.close()
 
     def command(self, host: str, argv: Sequence[object], folder: Path | None = None) -> list[str]:
-        """What runs `argv` on the host, whatever the state of its link."""
+        """Returns a command that runs `argv` on the host, even if the host's link is cut."""
         settings = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
         place = ["env", "-C", str(folder or Path.cwd()), *settings]
         entry = self._enter(host, "--net", "--uts", "--mount")
@@ -142,7 +142,7 @@ class VirtualHosts:
             raise UnavailableError(f"{line}: {finished.stderr.strip()}")
 
     def _start(self, name: str, command: list[str]) -> None:
-        # In a session of its own it is spared a Ctrl-C, and can clear up after one.
+        # Ctrl-C does not reach a new session, so the process survives to clean up.
         pipe = subprocess.PIPE
         init = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, start_new_session=True

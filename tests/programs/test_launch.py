@@ -1,4 +1,4 @@
-"""halayrun at work on one host. tests/cluster/ has the jobs on several."""
+"""Jobs that halayrun runs on one host. tests/cluster/ has the jobs on several hosts."""
 
 import os
 import re
@@ -39,13 +39,13 @@ def script(text):
 
 @contextmanager
 def running(build, *flags, first="", then="while sleep 0.05; do :; done"):
-    """A job of two ranks, once both have done `first`."""
+    """Yields a job of two ranks, once both have run the shell command `first`."""
     argv = command(build, "-np", 2, *flags, *script(f"{first}\n: >ready$rank; {then}"))
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(argv, cwd=build.work, env=build.environment, text=True, **pipes) as job:
         try:
             wait_until(lambda: len(list(build.work.glob("ready*"))) == 2)
-            time.sleep(0.2)  # for the launcher to have heard of them
+            time.sleep(0.2)  # so that the supervisor knows that both ranks have started
             yield job
         finally:
             job.kill()

@@ -1,4 +1,4 @@
-"""What halayrun makes of its flags, hosts and machine, as --dry-run shows it."""
+"""What halayrun makes of its flags, hosts and topology, as --dry-run shows it."""
 
 import re
 import shlex
