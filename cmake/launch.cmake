@@ -2,8 +2,8 @@
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS launch/*.c)
 add_executable(halayrun ${sources})
-target_include_directories(halayrun SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
-target_link_libraries(halayrun PRIVATE halay_cli halay ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS} m)
+target_include_directories(halayrun SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR} ${POPT_INCLUDE_DIR})
+target_link_libraries(halayrun PRIVATE halay_cli halay ${HWLOC_LIBRARY} ${POPT_LIBRARY} ${CMAKE_DL_LIBS} m)
 set_target_properties(halayrun PROPERTIES INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 install(TARGETS halayrun COMPONENT runtime)
 

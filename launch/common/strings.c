@@ -3,6 +3,8 @@
 #include "cli/outcome.h"
 
 #include <ctype.h>
+#include <fnmatch.h>
+#include <popt.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -60,25 +62,19 @@ void strlist_clear(strlist *self) {
 }
 
 bool strlist_split(strlist *self, const char *text, const char *origin) {
-  char *word = allocate(strlen(text) + 1, 1);
-  char quote = 0;
-  for (const char *from = text; *(from += strspn(from, " \t\n\v\f\r"));) {
-    int length = 0;
-    for (; *from && (quote || !isspace((unsigned char)*from)); from++) {
-      if (*from == quote) {
-        quote = 0;
-      } else if (!quote && strchr("'\"", *from)) {
-        quote = *from;
-      } else {
-        if (*from == '\\' && from[1] && (!quote || (quote == '"' && strchr("\"\\", from[1]))))
-          from++;
-        word[length++] = *from;
-      }
-    }
-    strlist_add(self, "%.*s", length, word);
-  }
-  free(word);
-  return !quote || refuse("%s has a %c that is never closed", origin, quote);
+  /* popt drops an empty argument, so the flag before it would take the next one as its value. */
+  if (fnmatch("?(*[[:space:]])@(''|\"\")?([[:space:]]*)", text, FNM_EXTMATCH) == 0)
+    return refuse("%s cannot have an empty argument", origin);
+  /* popt accepts an unclosed quote, which shows when it swallows an appended ".". */
+  char *marked = format_string("%s .", text);
+  int count = 0;
+  const char **items = NULL;
+  if (poptParseArgvString(marked, &count, &items) != 0) run_out_of_memory();
+  bool is_closed = strcmp(items[count - 1], ".") == 0;
+  for (int i = 0; i < count - 1; i++) strlist_add(self, "%s", items[i]);
+  free(items);
+  free(marked);
+  return is_closed || refuse("%s has a quote or an escape that is never closed", origin);
 }
 
 char *strlist_join(const strlist *self, const char *separator) {

@@ -99,6 +99,7 @@ def test_a_bad_line_is_reported_by_number(build, line, cause):
         ("--log-level loud x", "must be trace"),
         ("-x 1=2 x", "NAME or NAME=VALUE"),
         ("--mpi-args 'a x", "never closed"),
+        ("--mpi-args '' x", "cannot have an empty argument"),
         ("--mpirun true x", "is not the mpirun of"),
         ("--doctor x", "runs no program"),
     ],
@@ -140,6 +141,13 @@ def test_horovods_flags_become_settings_and_arguments(build):
     assert "CPUs" not in text
     assert "HALAY_FUSION_BYTES=1\n" in dry_run(build, "--fusion-threshold-mb", 0)
     assert "HALAY_TIMEOUT_SECONDS=0\n" in dry_run(build, "--stall-check-shutdown-time-seconds", 0)
+
+
+def test_mpi_args_add_up_and_are_split_but_not_expanded(build):
+    (build.work / "file").touch()
+    flags = ["--mpi-args", "* ~ 'a  b'", "--mpi-args=", "--mpi-args", " c;d (e) "]
+    command = argv_after("mpirun", dry_run(build, *flags))
+    assert command[-9:-4] == ["*", "~", "a  b", "c;d", "(e)"]
 
 
 def test_a_slurm_allocation_needs_no_host_list(build):
