@@ -2,7 +2,7 @@
 #ifndef HALAY_CLI_CUDA_CALLS_H
 #define HALAY_CLI_CUDA_CALLS_H
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
@@ -33,7 +33,7 @@ static inline void load_function(const char *library, const char *name, void *fu
   if (*(void **)function) return;
   halay_fail(HALAY_ERROR_UNSUPPORTED, "%s; put %s on LD_LIBRARY_PATH, or use --device cpu",
              dlerror(), library);
-  give_up();
+  exit_with_error();
 }
 
 #endif

@@ -1,6 +1,6 @@
 #include "cli/flags.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -39,7 +39,7 @@ static bool is_among(const char *text, const char *choices) {
   return false;
 }
 
-static bool take_value(const flag *one, const char *text) {
+bool flag_set(const flag *one, const char *text) {
   char *end = NULL;
   errno = 0;
   if (one->is_set) {
@@ -47,16 +47,16 @@ static bool take_value(const flag *one, const char *text) {
   } else if (one->integer) {
     *one->integer = strtoll(text, &end, 10);
     if (errno || end == text || *end || *one->integer < one->min)
-      return refuse("--%s is '%s', but must be a whole number from %" PRId64 " up", one->name, text,
-                    one->min);
+      return fail("--%s is '%s', but must be a whole number from %" PRId64 " up", one->name, text,
+                  one->min);
   } else if (one->number) {
     *one->number = strtod(text, &end);
     if (*end || !isfinite(*one->number) || *one->number <= 0)
-      return refuse("--%s is '%s', but must be a finite number above 0", one->name, text);
+      return fail("--%s is '%s', but must be a finite number above 0", one->name, text);
   } else {
     *one->text = text;
     if (!*text || (strchr(one->value, '|') && !is_among(text, one->value)))
-      return refuse("--%s is '%s', but must be %s", one->name, text, one->value);
+      return fail("--%s is '%s', but must be %s", one->name, text, one->value);
   }
   return true;
 }
@@ -80,14 +80,14 @@ bool flags_parse(const command *spec, int argc, char **argv) {
     int found = getopt_long(argc, argv, "+:h", options, &index);
     if (found == -1) break;
     if (index >= 0 && is_abbreviation(argument, options[index].name))
-      return refuse("there is no %.*s; the nearest is --%s", (int)strcspn(argument, "="), argument,
-                    options[index].name);
+      return fail("there is no %.*s; the nearest is --%s", (int)strcspn(argument, "="), argument,
+                  options[index].name);
     if (found == HELP && is_first_rank()) print_help(spec);
     if (found == VERSION && is_first_rank()) printf("Halay %s\n", halay_version());
     if (found == HELP || found == VERSION) exit(EXIT_SUCCESS);
-    if (found == ':') return refuse("%s needs a value", argument);
-    if (found < FIRST_FLAG) return refuse("cannot make sense of %s; see --help", argument);
-    if (!take_value(&spec->flags[found - FIRST_FLAG], optarg)) return false;
+    if (found == ':') return fail("%s needs a value", argument);
+    if (found < FIRST_FLAG) return fail("cannot make sense of %s; see --help", argument);
+    if (!flag_set(&spec->flags[found - FIRST_FLAG], optarg)) return false;
   }
-  return optind == argc || refuse("unexpected argument '%s'; see --help", argv[optind]);
+  return optind == argc || fail("unexpected argument '%s'; see --help", argv[optind]);
 }

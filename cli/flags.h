@@ -28,4 +28,7 @@ typedef struct command {
  * halay_last_error(). */
 bool flags_parse(const command *spec, int argc, char **argv);
 
+/* Checks one flag's value and stores it, for a program that finds the flags in argv by itself. */
+bool flag_set(const flag *one, const char *text);
+
 #endif

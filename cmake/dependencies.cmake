@@ -35,6 +35,9 @@ if(HALAY_LAUNCHER OR HALAY_TESTS)
   find_path(HWLOC_INCLUDE_DIR hwloc.h)
   find_library(HWLOC_LIBRARY hwloc)
   require(hwloc "${HWLOC_INCLUDE_DIR}" libhwloc-dev libhwloc)
+  find_path(POPT_INCLUDE_DIR popt.h)
+  find_library(POPT_LIBRARY popt)
+  require(popt "${POPT_INCLUDE_DIR}" libpopt-dev popt)
 endif()
 
 if(missing)
@@ -48,7 +51,7 @@ include_directories(SYSTEM ${XXHASH_INCLUDE_DIR} ${DLPACK_INCLUDE_DIR} ${JANSSON
 # A prefix such as conda's may have GNU's iconv.h, which then hides the C library's.
 set(HALAY_ICONV "")
 foreach(folder ${XXHASH_INCLUDE_DIR} ${DLPACK_INCLUDE_DIR} ${JANSSON_INCLUDE_DIR} ${HWLOC_INCLUDE_DIR}
-               ${MPI_C_INCLUDE_DIRS})
+               ${POPT_INCLUDE_DIR} ${MPI_C_INCLUDE_DIRS})
   if(EXISTS ${folder}/iconv.h AND EXISTS ${folder}/../lib/libiconv.so)
     get_filename_component(HALAY_ICONV ${folder}/../lib/libiconv.so ABSOLUTE)
   endif()

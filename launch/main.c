@@ -7,7 +7,7 @@
  * The program's arguments, environment, output, signals and exit status thus travel on halayrun's
  * own connections, the same way under every MPI, and heartbeats tell each end when the other is
  * lost. On the supervisor's own host, mpirun starts the rank wrappers itself. */
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 #include "launch/doctor/check_build.h"
 #include "launch/doctor/doctor.h"
@@ -38,8 +38,9 @@ int main(int argc, char **argv) {
   if (argc > 3 && strcmp(argv[1], AS_MPIRUN_REAPER) == 0)
     return mpirun_reaper_main(argv[2], argv + 3);
   static job self;
-  if (!job_prepare(&self, argv)) give_up();
+  if (!job_prepare(&self, argv)) exit_with_error();
   if (!self.opts.checks_build && !self.opts.is_dry_run) return supervisor_run(&self);
-  if (!(self.opts.checks_build ? print_check_build(&self.mpi) : print_dry_run(&self))) give_up();
+  if (!(self.opts.checks_build ? print_check_build(&self.mpi) : print_dry_run(&self)))
+    exit_with_error();
   return EXIT_SUCCESS;
 }

@@ -1,8 +1,8 @@
 #include "bench/c/allreduce_benchmark.h"
 
 #include "bench/c/timing.h"
+#include "cli/errors.h"
 #include "cli/flags.h"
-#include "cli/outcome.h"
 #include "cli/topology.h"
 
 #include <inttypes.h>
@@ -68,16 +68,16 @@ static void reduce_with_mpi(variant *base) {
 }
 
 static bool choose_tensors(const char *path, int64_t bytes, int64_t steps, workload *model) {
-  if (!path == !bytes) return refuse("give either --bytes or --workload");
-  if (steps > MAX_STEPS) return refuse("--steps may be at most %d", MAX_STEPS);
+  if (!path == !bytes) return fail("give either --bytes or --workload");
+  if (steps > MAX_STEPS) return fail("--steps may be at most %d", MAX_STEPS);
   if (bytes % 4 != 0)
-    return refuse("--bytes is %" PRId64 ", but must be a multiple of 4, the size of a float32",
-                  bytes);
+    return fail("--bytes is %" PRId64 ", but must be a multiple of 4, the size of a float32",
+                bytes);
   if (path && !workload_read(path, model)) return false;
   if (!path) workload_of_one_tensor((size_t)bytes / 4, model);
   for (size_t i = 0; i < model->count; i++)
     if (model->tensors[i].length > INT_MAX)
-      return refuse("MPI_Allreduce takes at most %d elements", INT_MAX);
+      return fail("MPI_Allreduce takes at most %d elements", INT_MAX);
   return true;
 }
 

@@ -1,7 +1,7 @@
 #include "bench/c/cpu_variants.h"
 
 #include "bench/c/flat_loop.h"
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "cli/stopwatch.h"
 
 #include <math.h>

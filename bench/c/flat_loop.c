@@ -1,6 +1,6 @@
 #include "bench/c/flat_loop.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <math.h>
 #include <mpi.h>
@@ -116,7 +116,7 @@ static float *cache_aligned_zeros(size_t length) {
   float *memory = aligned_alloc(64, bytes);
   if (memory) return memset(memory, 0, bytes);
   halay_fail(HALAY_ERROR_RESOURCE, "out of memory for the flat loop");
-  give_up();
+  exit_with_error();
 }
 
 void add_flat_loop_variant(const step_config *config, timing *times) {

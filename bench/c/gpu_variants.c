@@ -1,6 +1,6 @@
 #include "bench/c/gpu_variants.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #ifdef HAS_CUDA
 

@@ -1,8 +1,8 @@
 /* halay-bench: times Halay beside its baselines, in one run. */
 #include "bench/c/allreduce_benchmark.h"
 #include "bench/c/step_benchmark.h"
+#include "cli/errors.h"
 #include "cli/flags.h"
-#include "cli/outcome.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -21,7 +21,7 @@ int main(int argc, char **argv) {
     if (name[0] == '-') flags_parse(&spec, 2, argv);
     halay_context *context = NULL;
     check(halay_init(NULL, &context));
-    check_all(context, refuse("the first argument must be the benchmark: step or allreduce"));
+    check_all(context, fail("the first argument must be the benchmark: step or allreduce"));
   }
   return EXIT_SUCCESS;
 }

@@ -2,8 +2,9 @@
 
 #include "bench/c/cpu_variants.h"
 #include "bench/c/gpu_variants.h"
+#include "cli/errors.h"
 #include "cli/flags.h"
-#include "cli/outcome.h"
+#include "cli/print.h"
 #include "cli/topology.h"
 
 #include <inttypes.h>
@@ -48,9 +49,9 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
   if (strcmp(compression, "none") != 0)
     config->compression =
         strcmp(compression, "fp16") == 0 ? HALAY_COMPRESS_F16 : HALAY_COMPRESS_BF16;
-  if (config->dtype != HALAY_F32 && config->adopts) return refuse("--adopt needs --precision fp32");
-  if (self->timing.steps > MAX_STEPS) return refuse("--steps may be at most %d", MAX_STEPS);
-  return *path || refuse("--workload is needed; there are some in " WORKLOADS);
+  if (config->dtype != HALAY_F32 && config->adopts) return fail("--adopt needs --precision fp32");
+  if (self->timing.steps > MAX_STEPS) return fail("--steps may be at most %d", MAX_STEPS);
+  return *path || fail("--workload is needed; there are some in " WORKLOADS);
 }
 
 /* Returns the bytes that the kernels read and write for each parameter, in a step on one rank. */

@@ -1,6 +1,6 @@
 #include "bench/c/timing.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "cli/stopwatch.h"
 
 #include <mpi.h>

@@ -1,6 +1,6 @@
 #include "bench/c/variant.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 static bool add_tensors(halay_optimizer *optimizer, const step_config *config, float *weights,
                         float *grads) {
@@ -13,7 +13,7 @@ static bool add_tensors(halay_optimizer *optimizer, const step_config *config, f
                 : halay_optimizer_add(optimizer, tensor->name, config->dtype, tensor->shape,
                                       tensor->ndim, NULL);
     if (status != HALAY_OK)
-      return refuse("%s, line %zu: %s", model->path, tensor->line, halay_last_error());
+      return fail("%s, line %zu: %s", model->path, tensor->line, halay_last_error());
   }
   return true;
 }

@@ -1,6 +1,6 @@
 #include "bench/c/workload.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "cli/text_file.h"
 
 #include <ctype.h>
@@ -33,14 +33,14 @@ static bool parse_line(workload *self, char *line, size_t number) {
   char *shape = line + strspn(line, " \t");
   const char *name = strsep(&shape, "\t");
   if (!shape)
-    return refuse("%s, line %zu: '%.100s' has no tab between the name and the shape", self->path,
-                  number, name);
+    return fail("%s, line %zu: '%.100s' has no tab between the name and the shape", self->path,
+                number, name);
   workload_tensor tensor = {.name = name, .line = number};
   if (!parse_shape(shape, &tensor))
-    return refuse("%s, line %zu: the shape of '%.100s' is '%.100s', but should be like 768x3072, "
-                  "with at most %d dimensions and 2^38 elements%s",
-                  self->path, number, name, shape, HALAY_MAX_DIMS,
-                  self->count == 0 ? "; a heading must start with #" : "");
+    return fail("%s, line %zu: the shape of '%.100s' is '%.100s', but should be like 768x3072, "
+                "with at most %d dimensions and 2^38 elements%s",
+                self->path, number, name, shape, HALAY_MAX_DIMS,
+                self->count == 0 ? "; a heading must start with #" : "");
   self->tensors[self->count++] = tensor;
   self->parameters += tensor.length;
   return true;
@@ -57,7 +57,7 @@ bool workload_read(const char *path, workload *result) {
   char *rest = text;
   for (size_t number = 1; rest && is_read; number++)
     is_read = parse_line(result, strsep(&rest, "\n"), number);
-  return is_read && (result->parameters > 0 || refuse("%s lists no parameters", path));
+  return is_read && (result->parameters > 0 || fail("%s lists no parameters", path));
 }
 
 void workload_of_one_tensor(size_t length, workload *result) {

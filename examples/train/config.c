@@ -1,7 +1,7 @@
 #include "examples/train/config.h"
 
+#include "cli/errors.h"
 #include "cli/flags.h"
-#include "cli/outcome.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -72,25 +72,24 @@ bool config_parse(int argc, char **argv, train_config *result) {
                         flags, sizeof flags / sizeof flags[0]};
   if (!flags_parse(&spec, argc, argv)) return false;
   if (result->checkpoint_every && !result->checkpoint)
-    return refuse("--checkpoint-every needs --checkpoint");
-  if (result->allow_change && !result->checkpoint)
-    return refuse("--allow-change needs --checkpoint");
+    return fail("--checkpoint-every needs --checkpoint");
+  if (result->allow_change && !result->checkpoint) return fail("--allow-change needs --checkpoint");
   result->requested_micro_batch = result->micro_batch;
-  if (result->epochs > MAX_EPOCHS) return refuse("--epochs may be at most %d", MAX_EPOCHS);
+  if (result->epochs > MAX_EPOCHS) return fail("--epochs may be at most %d", MAX_EPOCHS);
   if (fnmatch("*@(/|.csv|.svg)", result->curves, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
-    return refuse("--curves is '%s', but must be a file name without an ending, such as out/run1",
-                  result->curves);
+    return fail("--curves is '%s', but must be a file name without an ending, such as out/run1",
+                result->curves);
   fill_in_schedule(result);
   if (result->warmup_epochs > result->epochs)
-    return refuse("--warmup-epochs %" PRId64 " is more than the %" PRId64 " epochs of the run",
-                  result->warmup_epochs, result->epochs);
+    return fail("--warmup-epochs %" PRId64 " is more than the %" PRId64 " epochs of the run",
+                result->warmup_epochs, result->epochs);
   return true;
 }
 
 bool config_choose_micro_batch(train_config *self, int ranks, int64_t samples) {
   if (self->batch > samples)
-    return refuse("--batch %" PRId64 " is more than the %" PRId64 " training samples in %s",
-                  self->batch, samples, self->data);
+    return fail("--batch %" PRId64 " is more than the %" PRId64 " training samples in %s",
+                self->batch, samples, self->data);
   /* With --reproducible, the size of a micro-batch must not depend on the ranks. */
   int64_t samples_to_split = self->reproducible ? self->batch : divide_up(self->batch, ranks);
   int64_t micro_batches = divide_up(

@@ -1,6 +1,6 @@
 #include "examples/train/cpu_ops.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <cblas.h>
 #include <dlfcn.h>

@@ -1,6 +1,6 @@
 #include "examples/train/curves.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -99,14 +99,14 @@ static bool write_file(const char *path, const char *ending,
                        const epoch_record *epochs, size_t count) {
   char name[PATH_MAX];
   if (snprintf(name, sizeof name, "%s.%s", path, ending) >= (int)sizeof name)
-    return refuse("the path given to --curves is too long");
+    return fail("the path given to --curves is too long");
   FILE *file = fopen(name, "w");
   if (file) {
     write(file, epochs, count);
     bool is_written = !ferror(file);
     if (fclose(file) == 0 && is_written) return true;
   }
-  return refuse("cannot write %s: %s; choose another place with --curves", name, strerror(errno));
+  return fail("cannot write %s: %s; choose another place with --curves", name, strerror(errno));
 }
 
 bool curves_write(const char *path, const epoch_record *epochs, size_t count) {

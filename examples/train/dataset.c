@@ -1,6 +1,6 @@
 #include "examples/train/dataset.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -34,7 +34,7 @@ static bool is_archive_of(const char *archive, const char *plain) {
 static bool take_candidate(char path[PATH_BYTES], const char *candidate) {
   if (is_archive_of(candidate, path)) return true;
   if (path[0] && !is_archive_of(path, candidate))
-    return refuse("both %s and %s could be meant; keep one data set in a folder", path, candidate);
+    return fail("both %s and %s could be meant; keep one data set in a folder", path, candidate);
   snprintf(path, PATH_BYTES, "%s", candidate);
   return true;
 }
@@ -45,9 +45,9 @@ static bool search(const char *folder, bool is_test, const char *content, char p
                    char inner[PATH_BYTES]) {
   DIR *listing = opendir(folder);
   if (!listing)
-    return refuse("cannot open the data folder %s: %s; --data takes a folder of IDX files, by "
-                  "default that of Debian's dataset-fashion-mnist",
-                  folder, strerror(errno));
+    return fail("cannot open the data folder %s: %s; --data takes a folder of IDX files, by "
+                "default that of Debian's dataset-fashion-mnist",
+                folder, strerror(errno));
   bool is_unambiguous = true;
   for (const struct dirent *entry; is_unambiguous && (entry = readdir(listing));) {
     char candidate[PATH_BYTES];
@@ -69,8 +69,8 @@ static bool find_file(const char *folder, bool is_test, const char *content,
   if (!search(folder, is_test, content, path, inner)) return false;
   if (!path[0] && inner[0] && !search(inner, is_test, content, path, NULL)) return false;
   return path[0] ||
-         refuse("%s/%s-%s-idx%d-ubyte is missing, with or without .gz", inner[0] ? inner : folder,
-                is_test ? "t10k" : "train", content, strcmp(content, "images") == 0 ? 3 : 1);
+         fail("%s/%s-%s-idx%d-ubyte is missing, with or without .gz", inner[0] ? inner : folder,
+              is_test ? "t10k" : "train", content, strcmp(content, "images") == 0 ? 3 : 1);
 }
 
 typedef struct split_paths {
@@ -83,8 +83,8 @@ static bool load_split(const char *folder, bool is_test, split_paths *paths, spl
       !idx_read(paths->images, 3, &result->images) || !idx_read(paths->labels, 1, &result->labels))
     return false;
   return result->images.count == result->labels.count ||
-         refuse("%s has %zu labels, but %s has %zu images", paths->labels, result->labels.count,
-                paths->images, result->images.count);
+         fail("%s has %zu labels, but %s has %zu images", paths->labels, result->labels.count,
+              paths->images, result->images.count);
 }
 
 static int largest_label(const split *part) {
@@ -123,13 +123,13 @@ bool dataset_load(const char *folder, dataset *result) {
   const uint32_t *train_shape = result->train.images.shape;
   const uint32_t *test_shape = result->test.images.shape;
   if (train_shape[1] != test_shape[1] || train_shape[2] != test_shape[2])
-    return refuse("%s has %ux%u images, but %s has %ux%u", test.images, test_shape[1],
-                  test_shape[2], train.images, train_shape[1], train_shape[2]);
+    return fail("%s has %ux%u images, but %s has %ux%u", test.images, test_shape[1], test_shape[2],
+                train.images, train_shape[1], train_shape[2]);
   result->pixels = (int)result->train.images.item_bytes;
   result->classes = largest_label(&result->train) + 1;
   if (largest_label(&result->test) >= result->classes)
-    return refuse("%s has the label %d, but those in %s end at %d", test.labels,
-                  largest_label(&result->test), train.labels, result->classes - 1);
+    return fail("%s has the label %d, but those in %s end at %d", test.labels,
+                largest_label(&result->test), train.labels, result->classes - 1);
   measure_pixels(result);
   result->checksum = checksum_split(&result->test, checksum_split(&result->train, 0));
   return true;

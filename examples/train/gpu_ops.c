@@ -1,6 +1,6 @@
 #include "examples/train/gpu_ops.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #ifdef HAS_CUBLAS
 

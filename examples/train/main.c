@@ -1,6 +1,7 @@
 /* halay-train: data-parallel training from start to end, on Halay's public API alone. This file has
  * the loop, and run.c the set-up. */
-#include "cli/outcome.h"
+#include "cli/errors.h"
+#include "cli/print.h"
 #include "cli/stopwatch.h"
 #include "cli/topology.h"
 #include "examples/train/curves.h"
@@ -102,9 +103,9 @@ static void train(run *self) {
        epoch < self->config.epochs && !is_stopping(self); epoch++) {
     check(halay_on_epoch_begin(self->callbacks, epoch));
     train_epoch(self);
-    check_all(self->context, evaluate(self) || refuse("the loss is not finite after epoch %" PRId64
-                                                      "; try a lower --lr",
-                                                      epoch + 1));
+    check_all(self->context, evaluate(self) || fail("the loss is not finite after epoch %" PRId64
+                                                    "; try a lower --lr",
+                                                    epoch + 1));
     check(halay_on_epoch_end(self->callbacks, self->logs));
   }
   check(halay_on_train_end(self->callbacks, self->logs));

@@ -1,6 +1,6 @@
 #include "examples/train/network.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "examples/train/random.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "examples/train/reporter.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "examples/train/curves.h"
 
 #include <inttypes.h>

@@ -1,6 +1,7 @@
 #include "examples/train/run.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
+#include "cli/print.h"
 #include "examples/train/cpu_ops.h"
 #include "examples/train/gpu_ops.h"
 
@@ -147,7 +148,7 @@ static bool data_matches_rank_0(const run *self) {
   uint64_t checksum = self->data.checksum;
   check(halay_broadcast(self->context, "data checksum", &checksum, 1, HALAY_I64, 0));
   return checksum == self->data.checksum ||
-         refuse("the data in %s differs from rank 0's", self->config.data);
+         fail("the data in %s differs from rank 0's", self->config.data);
 }
 
 void run_set_up(run *self) {

@@ -1,6 +1,6 @@
 #include "launch/common/local_socket.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 
 #include <inttypes.h>
@@ -54,5 +54,5 @@ int local_socket_connect(const char *variable) {
       is_own_user(connection))
     return connection;
   halay_fail(HALAY_ERROR_ORDER, "the job has ended, or this host is not one of its hosts");
-  give_up();
+  exit_with_error();
 }

@@ -1,6 +1,7 @@
 #include "launch/common/process.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
+#include "cli/print.h"
 #include "launch/common/queue.h"
 
 #include <dirent.h>
@@ -20,7 +21,7 @@ enum { MAX_CAPTURE_BYTES = 1 << 27 };
 
 void die_errno(const char *action) {
   halay_fail(HALAY_ERROR_RESOURCE, "cannot %s: %s", action, strerror(errno));
-  give_up();
+  exit_with_error();
 }
 
 int process_become_subreaper(void) {

@@ -1,6 +1,6 @@
 #include "launch/common/session_dir.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/strings.h"
 
 #include <errno.h>
@@ -18,7 +18,7 @@ static bool is_own_dir(const char *path) {
 bool session_dir_create(const char *session_name) {
   char *path = format_string(SHM_DIR "%s", session_name);
   bool is_made = mkdir(path, 0700) == 0 || (errno == EEXIST && is_own_dir(path)) ||
-                 refuse("cannot make a folder in " SHM_DIR ": %s", strerror(errno));
+                 fail("cannot make a folder in " SHM_DIR ": %s", strerror(errno));
   free(path);
   return is_made;
 }

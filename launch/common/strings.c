@@ -1,6 +1,6 @@
 #include "launch/common/strings.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <ctype.h>
 #include <fnmatch.h>
@@ -11,7 +11,7 @@
 
 static __attribute__((noreturn)) void run_out_of_memory(void) {
   halay_fail(HALAY_ERROR_RESOURCE, "out of memory");
-  give_up();
+  exit_with_error();
 }
 
 void *reallocate(void *memory, size_t bytes) {
@@ -64,7 +64,7 @@ void strlist_clear(strlist *self) {
 bool strlist_split(strlist *self, const char *text, const char *origin) {
   /* popt drops an empty argument, so the flag before it would take the next one as its value. */
   if (fnmatch("?(*[[:space:]])@(''|\"\")?([[:space:]]*)", text, FNM_EXTMATCH) == 0)
-    return refuse("%s cannot have an empty argument", origin);
+    return fail("%s cannot have an empty argument", origin);
   /* popt accepts an unclosed quote, which shows when it swallows an appended ".". */
   char *marked = format_string("%s .", text);
   int count = 0;
@@ -74,7 +74,7 @@ bool strlist_split(strlist *self, const char *text, const char *origin) {
   for (int i = 0; i < count - 1; i++) strlist_add(self, "%s", items[i]);
   free(items);
   free(marked);
-  return is_closed || refuse("%s has a quote or an escape that is never closed", origin);
+  return is_closed || fail("%s has a quote or an escape that is never closed", origin);
 }
 
 char *strlist_join(const strlist *self, const char *separator) {

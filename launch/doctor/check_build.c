@@ -1,6 +1,7 @@
 #include "launch/doctor/check_build.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
+#include "cli/print.h"
 #include "launch/common/libraries.h"
 #include "launch/hosts/topology.h"
 

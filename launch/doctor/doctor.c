@@ -1,6 +1,7 @@
 #include "launch/doctor/doctor.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
+#include "cli/print.h"
 #include "launch/common/libraries.h"
 #include "launch/common/session_dir.h"
 #include "launch/doctor/network.h"
@@ -43,7 +44,7 @@ static void describe_rank(const halay_context *context, rank_info *own) {
   statvfs(SHM_DIR, &shared);
   unsigned long long free_mib = (unsigned long long)shared.f_bavail * shared.f_frsize >> 20;
   host_topology topology;
-  if (!topology_load(&topology)) give_up();
+  if (!topology_load(&topology)) exit_with_error();
   topology_free(&topology);
   char *cpus = bound_cpus();
   SET_FIELD(own, HOST, "%s", system.nodename);

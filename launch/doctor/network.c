@@ -1,6 +1,6 @@
 #include "launch/doctor/network.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "cli/stopwatch.h"
 
 #include <math.h>

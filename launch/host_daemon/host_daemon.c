@@ -1,6 +1,6 @@
 #include "launch/host_daemon/host_daemon.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
 #include "launch/common/process.h"
@@ -36,7 +36,7 @@ typedef struct host_daemon {
 } host_daemon;
 
 static bool has_interface(char *names) {
-  (void)refuse("it has no network interface %s", names);
+  (void)fail("it has no network interface %s", names);
   for (char *name = strsep(&names, ","); name; name = strsep(&names, ","))
     if (strchr(name, '/') || if_nametoindex(name) != 0) return true; /* MPI checks a subnet */
   return false;
@@ -81,7 +81,7 @@ static bool handle_supervisor_message(host_daemon *self, message *msg) {
   case MSG_ARGUMENT: strlist_add(&self->program, "%s", value); break;
   case MSG_WORKING_DIR:
     return chdir(value) == 0 ||
-           refuse("cannot enter the working directory %s: %s", value, strerror(errno));
+           fail("cannot enter the working directory %s: %s", value, strerror(errno));
   case MSG_INTERFACES: return has_interface(value);
   case MSG_HOST_TIMEOUT: self->host_timeout_seconds = msg->number; break;
   case MSG_PREPARE: return prepare_host(self, msg);
@@ -149,7 +149,7 @@ static void handle_signals(host_daemon *self) {
   while (process_reap(self->mpi_daemon, &status)) {
     /* Once ranks have started, their own exit statuses explain a failure better. */
     if (status != 0 && !self->has_had_ranks) {
-      (void)refuse("MPI's daemon %s", describe_exit(status));
+      (void)fail("MPI's daemon %s", describe_exit(status));
       report_error(self, halay_last_error());
     }
     channel_send(&self->supervisor, MSG_MPI_DAEMON_EXITED, 0, "");

@@ -1,6 +1,6 @@
 #include "launch/hosts/host_list.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/strings.h"
 
 #include <ctype.h>
@@ -29,14 +29,14 @@ bool host_list_add(host_list *self, const char *name, int slots) {
   const char *at = strchr(name, '@');
   const char *bare = at ? at + 1 : name;
   if (!is_name(bare, strlen(bare)) || (at && !is_name(name, (size_t)(at - name))))
-    return refuse("'%.80s' is not a host name or an IPv4 address", name);
+    return fail("'%.80s' is not a host name or an IPv4 address", name);
   host_spec *known = host_list_find(self, bare);
   if (known) {
     self->has_repeats |= known->slots == SLOTS_AUTO || slots == SLOTS_AUTO;
     known->slots = slots_or_one(known->slots) + slots_or_one(slots);
-    return known->slots <= MAX_SLOTS || refuse("%s has more than %d slots", bare, MAX_SLOTS);
+    return known->slots <= MAX_SLOTS || fail("%s has more than %d slots", bare, MAX_SLOTS);
   }
-  if (self->count == MAX_HOSTS) return refuse("there are more than %d hosts", MAX_HOSTS);
+  if (self->count == MAX_HOSTS) return fail("there are more than %d hosts", MAX_HOSTS);
   self->items = reallocate(self->items, (self->count + 1) * sizeof *self->items);
   host_spec *added = &self->items[self->count++];
   *added = (host_spec){.slots = slots};

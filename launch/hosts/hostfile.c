@@ -1,6 +1,6 @@
 #include "launch/hosts/hostfile.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "cli/text_file.h"
 #include "launch/common/strings.h"
 
@@ -17,11 +17,11 @@ typedef struct entry {
 } entry;
 
 static bool parse_slots(const char *text, int *slots) {
-  if (*slots != SLOTS_AUTO) return refuse("the slots are given twice");
+  if (*slots != SLOTS_AUTO) return fail("the slots are given twice");
   char *end = NULL;
   long number = strtol(text, &end, 10);
   if (!isdigit((unsigned char)*text) || *end || number > MAX_SLOTS)
-    return refuse("the slots are '%.40s', but must be a whole number up to %d", text, MAX_SLOTS);
+    return fail("the slots are '%.40s', but must be a whole number up to %d", text, MAX_SLOTS);
   *slots = (int)number;
   return true;
 }
@@ -36,7 +36,7 @@ static bool parse_field(char *field, entry *result) {
   char *value = field;
   strsep(&value, "=");
   if (!value && isdigit((unsigned char)*field)) return parse_slots(field, &result->slots);
-  if (!value) return refuse("cannot make sense of '%.40s'; write HOST slots=N or HOST:N", field);
+  if (!value) return fail("cannot make sense of '%.40s'; write HOST slots=N or HOST:N", field);
   if (IS_AMONG(field, "slots", "slot", "cpu", "count")) return parse_slots(value, &result->slots);
   if (IS_AMONG(field, "max_slots", "max-slots")) return parse_slots(value, &result->max_slots);
   if (IS_AMONG(field, "user", "username")) {
@@ -45,7 +45,7 @@ static bool parse_field(char *field, entry *result) {
   }
   /* These two fields of MPICH's are ignored, since halayrun chooses bindings and interfaces. */
   return IS_AMONG(field, "binding", "ifhn") ||
-         refuse("'%.40s' is not known; write HOST slots=N or HOST:N", field);
+         fail("'%.40s' is not known; write HOST slots=N or HOST:N", field);
 }
 
 /* Turns no-break spaces into plain spaces, and removes the spaces around '=' and ':'. */
@@ -68,7 +68,7 @@ static bool parse_entry(host_list *self, char *line) {
   const char *name = strsep(&count, ":");
   entry found = {SLOTS_AUTO, SLOTS_AUTO, NULL};
   if (count && strchr(count, ':') && !strchr(count, '='))
-    return refuse("'%.40s:%.40s' is not HOST:N; give an IPv6 host by name", name, count);
+    return fail("'%.40s:%.40s' is not HOST:N; give an IPv6 host by name", name, count);
   for (char *field = NULL; (field = strsep(&count, ":"));)
     if (!(strchr(field, '=') ? parse_field(field, &found) : parse_slots(field, &found.slots)))
       return false;
@@ -78,7 +78,7 @@ static bool parse_entry(host_list *self, char *line) {
     if (!parse_field(field, &found)) return false;
   if (found.slots == SLOTS_AUTO) found.slots = found.max_slots;
   if (found.max_slots != SLOTS_AUTO && found.slots > found.max_slots)
-    return refuse("slots=%d is more than max_slots=%d", found.slots, found.max_slots);
+    return fail("slots=%d is more than max_slots=%d", found.slots, found.max_slots);
   char *user_at_host =
       found.user ? format_string("%s@%s", found.user, name) : format_string("%s", name);
   bool is_added = host_list_add(self, user_at_host, found.slots);
@@ -89,9 +89,9 @@ static bool parse_entry(host_list *self, char *line) {
 static bool refuse_with_location(const char *place, size_t line) {
   char *reason = format_string("%s", halay_last_error());
   if (line > 0)
-    (void)refuse("%s, line %zu: %s", place, line, reason);
+    (void)fail("%s, line %zu: %s", place, line, reason);
   else
-    (void)refuse("%s: %s", place, reason);
+    (void)fail("%s: %s", place, reason);
   free(reason);
   return false;
 }
@@ -104,7 +104,7 @@ static bool finish_list(host_list *self, const char *origin) {
     if (self->items[i].slots != 0) self->items[kept++] = self->items[i];
   }
   self->count = kept;
-  return kept > 0 || refuse("%s names no host with a slot", origin);
+  return kept > 0 || fail("%s names no host with a slot", origin);
 }
 
 bool hostfile_parse_list(host_list *self, const char *list) {

@@ -1,6 +1,6 @@
 #include "launch/hosts/slurm.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 
 #include <ctype.h>
@@ -111,13 +111,13 @@ bool slurm_find_hosts(host_list *list, bool counts_tasks) {
   }
   strlist_clear(&names);
   if (!ok)
-    return refuse("%s is '%.200s', which is not a list of up to %d hosts", nodes_variable,
-                  env_or_empty(nodes_variable), MAX_HOSTS);
+    return fail("%s is '%.200s', which is not a list of up to %d hosts", nodes_variable,
+                env_or_empty(nodes_variable), MAX_HOSTS);
   /* If the job asked for no tasks, SLURM_TASKS_PER_NODE gives one for each CPU, and is ignored. */
   bool has_tasks = *env_or_empty("SLURM_NTASKS") || *env_or_empty("SLURM_NTASKS_PER_NODE");
   return is_given || !counts_tasks || !has_tasks || read_tasks(list) ||
-         refuse("%s is '%.200s', which does not fit the job's %zu host(s)", tasks_variable,
-                env_or_empty(tasks_variable), list->count);
+         fail("%s is '%.200s', which does not fit the job's %zu host(s)", tasks_variable,
+              env_or_empty(tasks_variable), list->count);
 }
 
 /* Returns 3 for "gpu:a100:2(IDX:0,3),nic:1(IDX:0),gpu:1(IDX:2)". */
@@ -186,8 +186,7 @@ bool slurm_find_gpus(host_list *list) {
   free(heading);
   free(answer);
   return this_job.group_count > 0 ||
-         refuse("scontrol did not list the nodes of Slurm job %.40s; it says: %s", job_id,
-                last_line);
+         fail("scontrol did not list the nodes of Slurm job %.40s; it says: %s", job_id, last_line);
 }
 
 static void add_list_option(strlist *command, const char *option, const strlist *items) {

@@ -1,6 +1,6 @@
 #include "launch/hosts/topology.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/libraries.h"
 #include "launch/common/strings.h"
 
@@ -63,7 +63,7 @@ bool topology_load(host_topology *result) {
       hwloc_topology_set_type_filter(result->hwloc, HWLOC_OBJ_PCI_DEVICE,
                                      HWLOC_TYPE_FILTER_KEEP_IMPORTANT) != 0 ||
       hwloc_topology_load(result->hwloc) != 0)
-    return refuse("hwloc cannot read this host's layout: %s", strerror(errno));
+    return fail("hwloc cannot read this host's layout: %s", strerror(errno));
   hwloc_bitmap_t allowed = hwloc_bitmap_alloc();
   if (hwloc_get_cpubind(result->hwloc, allowed, HWLOC_CPUBIND_THREAD) == 0)
     hwloc_topology_restrict(result->hwloc, allowed, HWLOC_RESTRICT_FLAG_ADAPT_IO);
@@ -116,7 +116,7 @@ bool bind_to_cpus(const char *list) {
     if (hwloc_bitmap_isset(cpus, (unsigned)cpu)) CPU_SET_S(cpu, sizeof mask, mask);
   hwloc_bitmap_free(cpus);
   return sched_setaffinity(0, sizeof mask, mask) == 0 ||
-         refuse("cannot bind to CPUs %s: %s", list, strerror(errno));
+         fail("cannot bind to CPUs %s: %s", list, strerror(errno));
 }
 
 char *bound_cpus(void) {

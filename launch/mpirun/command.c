@@ -1,6 +1,6 @@
 #include "launch/mpirun/command.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 #include "launch/common/session_dir.h"
 #include "launch/rank_wrapper/rank_wrapper.h"
@@ -75,7 +75,7 @@ static void add_hydra_options(command_builder *self, const char *interfaces) {
 /* Open MPI puts each MCA parameter on its daemons' command line, guarded only by double quotes. */
 static bool check_value(const char *origin, const char *value) {
   return !strpbrk(value, "$`\"\\") ||
-         refuse("%s has '%s', but mpirun would let a shell act on $, `, \" and \\", origin, value);
+         fail("%s has '%s', but mpirun would let a shell act on $, `, \" and \\", origin, value);
 }
 
 bool mpirun_check_shell_safety(const options *opts) {

@@ -1,6 +1,6 @@
 #include "launch/mpirun/mpirun.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 #include "launch/common/strings.h"
 
@@ -41,8 +41,8 @@ static bool try_mpirun(const char *path, mpirun *result) {
   if (number) result->flavor = strtol(number + 1, NULL, 10) >= 5 ? OPEN_MPI_5 : OPEN_MPI_4;
   if (!number) result->flavor = HYDRA;
   bool ok = (is_open_mpi() ? number != NULL : strstr(answer, "HYDRA") != NULL) ||
-            refuse("%s is not the mpirun of %s, which Halay uses; it says: %.*s", path,
-                   mpi_library_version(), (int)strcspn(answer, "\n"), answer);
+            fail("%s is not the mpirun of %s, which Halay uses; it says: %.*s", path,
+                 mpi_library_version(), (int)strcspn(answer, "\n"), answer);
   free(answer);
   return ok;
 }
@@ -73,6 +73,6 @@ bool mpirun_find(const char *chosen, mpirun *result) {
     free(path);
   }
   strlist_clear(&dirs);
-  return is_found || refuse("cannot find the mpirun of %s, which Halay uses; give --mpirun PATH",
-                            mpi_library_version());
+  return is_found || fail("cannot find the mpirun of %s, which Halay uses; give --mpirun PATH",
+                          mpi_library_version());
 }

@@ -1,7 +1,8 @@
 #include "launch/options/options.h"
 
+#include "cli/errors.h"
 #include "cli/flags.h"
-#include "cli/outcome.h"
+#include "cli/print.h"
 #include "launch/options/horovod_flags.h"
 
 #include <fnmatch.h>
@@ -25,8 +26,8 @@ static bool matches(const char *pattern, const char *text) {
 static bool add_settings(const library_settings *settings, strlist *variables) {
   if (settings->log_level &&
       !matches("@(trace|debug|info|warning|error|fatal)", settings->log_level))
-    return refuse("--log-level is '%s', but must be trace, debug, info, warning, error or fatal",
-                  settings->log_level);
+    return fail("--log-level is '%s', but must be trace, debug, info, warning, error or fatal",
+                settings->log_level);
   if (settings->log_level) strlist_add(variables, "HALAY_LOG_LEVEL=%s", settings->log_level);
   if (settings->timeline) strlist_add(variables, "HALAY_TIMELINE=%s", settings->timeline);
   if (settings->fusion_mb !=
@@ -44,7 +45,7 @@ static bool add_settings(const library_settings *settings, strlist *variables) {
 
 static bool add_variable(const char *text, strlist *variables) {
   if (!matches("[a-z_]*([a-z0-9_])?(=*)", text))
-    return refuse("-x is '%s', but must be NAME or NAME=VALUE", text);
+    return fail("-x is '%s', but must be NAME or NAME=VALUE", text);
   const char *value = getenv(text);
   if (strchr(text, '='))
     strlist_add(variables, "%s", text);
@@ -58,7 +59,7 @@ static bool add_interfaces(const char *names, options *self) {
   self->interfaces = earlier ? format_string("%s,%s", earlier, names) : format_string("%s", names);
   free(earlier);
   return matches("+([a-z0-9_./:-])*(,+([a-z0-9_./:-]))", names) ||
-         refuse("--network-interface is '%s', but must be names such as eth0,eth1", names);
+         fail("--network-interface is '%s', but must be names such as eth0,eth1", names);
 }
 
 /* The three repeatable flags add to lists, so their entries in the table have no target.
@@ -70,7 +71,7 @@ static bool set_flag(const flag *found, const char *value, options *self) {
     return strlist_split(&self->mpi_arguments, value, "--mpi-args");
   int limit = strcmp(found->name, "ssh-port") == 0 ? UINT16_MAX : MAX_NUMBER;
   return flag_set(found, value) && (!found->integer || *found->integer <= limit ||
-                                    refuse("--%s may be at most %d", found->name, limit));
+                                    fail("--%s may be at most %d", found->name, limit));
 }
 
 static const flag *find_flag(const command *spec, const char *name) {
@@ -93,14 +94,14 @@ static bool parse_arguments(const command *spec, char **argv, options *self) {
     snprintf(name, sizeof name, "%.*s", (int)strcspn(argument, "="), argument);
     const unsupported_flag *unsupported = find_unsupported_flag(name);
     if (unsupported && unsupported->advice)
-      return refuse("Halay has no %s: %s", name, unsupported->advice);
+      return fail("Halay has no %s: %s", name, unsupported->advice);
     const flag *found = find_flag(spec, flag_long_name(name));
     bool takes_value = unsupported ? unsupported->takes_value : found && found->value;
     const char *value = strchr(argument, '=');
     if ((!found && !unsupported) || (value && !takes_value))
-      return refuse("cannot make sense of %s; see --help", argument);
+      return fail("cannot make sense of %s; see --help", argument);
     if (takes_value) value = value ? value + 1 : *argv++;
-    if (takes_value && !value) return refuse("%s needs a value", name);
+    if (takes_value && !value) return fail("%s needs a value", name);
     if (unsupported)
       print_line(stderr, "halayrun: %s has no effect in Halay", name);
     else if (!set_flag(found, value ? value : "", self))
@@ -111,13 +112,13 @@ static bool parse_arguments(const command *spec, char **argv, options *self) {
 }
 
 static bool check_combination(const options *self) {
-  if (self->host_text && self->hostfile) return refuse("give -H or --hostfile, not both");
+  if (self->host_text && self->hostfile) return fail("give -H or --hostfile, not both");
   if (self->ranks && self->min_ranks > self->ranks)
-    return refuse("--min-np %" PRId64 " is more than -np %" PRId64, self->min_ranks, self->ranks);
+    return fail("--min-np %" PRId64 " is more than -np %" PRId64, self->min_ranks, self->ranks);
   if (self->is_doctor && self->program.count > 0)
-    return refuse("--doctor runs no program, but '%s' is given", self->program.items[0]);
+    return fail("--doctor runs no program, but '%s' is given", self->program.items[0]);
   return self->is_doctor || self->checks_build || self->program.count > 0 ||
-         refuse("there is no program to run; see --help");
+         fail("there is no program to run; see --help");
 }
 
 static bool read_start_timeout(options *self) {
@@ -126,7 +127,7 @@ static bool read_start_timeout(options *self) {
   char *end = "";
   self->start_timeout_seconds = text && *text ? strtod(text, &end) : 30;
   return (!*end && self->start_timeout_seconds > 0) ||
-         refuse("HOROVOD_START_TIMEOUT is '%s', but must be a number above 0", text);
+         fail("HOROVOD_START_TIMEOUT is '%s', but must be a number above 0", text);
 }
 
 bool options_parse(char **argv, options *result) {

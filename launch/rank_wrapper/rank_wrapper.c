@@ -1,6 +1,6 @@
 #include "launch/rank_wrapper/rank_wrapper.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
 #include "launch/common/process.h"
@@ -40,7 +40,7 @@ static int mpi_env_number(const char *open_mpi_variable, const char *mpich_varia
   if (!text) text = getenv(mpich_variable);
   if (text) return (int)strtol(text, NULL, 10);
   halay_fail(HALAY_ERROR_ORDER, "mpirun set neither %s nor %s", open_mpi_variable, mpich_variable);
-  give_up();
+  exit_with_error();
 }
 
 /* Receives the program's argv from the host daemon, and binds to the CPUs that the daemon names. */

@@ -1,6 +1,7 @@
 #include "launch/supervisor/dry_run.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
+#include "cli/print.h"
 #include "launch/supervisor/placement.h"
 
 static void print_list(const char *title, const strlist *list) {

@@ -1,6 +1,6 @@
 #include "launch/supervisor/events.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 
 #include <math.h>

@@ -1,6 +1,6 @@
 #include "launch/supervisor/job.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 #include "launch/doctor/doctor.h"
 #include "launch/hosts/hostfile.h"
@@ -26,7 +26,7 @@ static bool find_hosts(job *self) {
   int slots = 0;
   for (size_t i = 0; i < list->count; i++) slots += list->items[i].slots;
   return opts->min_ranks || slots >= opts->ranks ||
-         refuse("-np is %d, but the hosts have %d slot(s)", (int)opts->ranks, slots);
+         fail("-np is %d, but the hosts have %d slot(s)", (int)opts->ranks, slots);
 }
 
 /* A job that needs no srun may run in a container that has none of Slurm's commands. */
@@ -44,7 +44,7 @@ bool job_prepare(job *self, char **argv) {
   if (!isatty(STDOUT_FILENO) || opts->output_folder) setenv("TERM", "dumb", 1);
   for (size_t i = 0; i < opts->variables.count; i++) putenv(opts->variables.items[i]);
   if (opts->ssh_identity && access(opts->ssh_identity, R_OK) != 0)
-    return refuse("-i: cannot read %s: %s", opts->ssh_identity, strerror(errno));
+    return fail("-i: cannot read %s: %s", opts->ssh_identity, strerror(errno));
   if (opts->is_doctor) {
     STRLIST_ADD(&opts->program, own_path(), AS_DOCTOR);
     setenv("HALAY_TIMEOUT_SECONDS", "60", 0);

@@ -1,6 +1,6 @@
 #include "launch/supervisor/job_host.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 #include "launch/host_daemon/host_daemon.h"
 #include "launch/hosts/slurm.h"
@@ -99,16 +99,16 @@ static const char *next_field(char **text) { return *text ? strsep(text, " ") : 
 static bool check_gpus(const job_host *self, const options *opts) {
   int expected = self->spec->allocated_gpus;
   return expected == 0 || self->resources.gpus == expected || options_set_visible_devices(opts) ||
-         refuse("CUDA sees %d GPU(s) there, but the job holds %d; check nvidia-smi there, and "
-                "start halayrun from sbatch or salloc, not under srun, with CUDA_VISIBLE_DEVICES "
-                "as Slurm set it; to use fewer GPUs or none, give -x CUDA_VISIBLE_DEVICES=[LIST]",
-                self->resources.gpus, expected);
+         fail("CUDA sees %d GPU(s) there, but the job holds %d; check nvidia-smi there, and "
+              "start halayrun from sbatch or salloc, not under srun, with CUDA_VISIBLE_DEVICES "
+              "as Slurm set it; to use fewer GPUs or none, give -x CUDA_VISIBLE_DEVICES=[LIST]",
+              self->resources.gpus, expected);
 }
 
 bool job_host_mark_ready(job_host *self, const options *opts, char *report) {
   const char *version = next_field(&report);
   if (strcmp(version, HALAY_VERSION) != 0)
-    return refuse("its halayrun is version %.40s, but this one is " HALAY_VERSION, version);
+    return fail("its halayrun is version %.40s, but this one is " HALAY_VERSION, version);
   self->resources.gpus = (int)strtol(next_field(&report), NULL, 10);
   self->resources.numa_nodes = (int)strtol(next_field(&report), NULL, 10);
   self->resources.cpus = (int)strtol(next_field(&report), NULL, 10);

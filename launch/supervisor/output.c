@@ -1,6 +1,7 @@
 #include "launch/supervisor/output.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
+#include "cli/print.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -62,7 +63,7 @@ static bool open_with_folders(char *path, int *fd) {
     *slash = '/';
   }
   *fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  return *fd >= 0 || refuse("--output-filename: cannot write %s: %s", path, strerror(errno));
+  return *fd >= 0 || fail("--output-filename: cannot write %s: %s", path, strerror(errno));
 }
 
 bool output_open_files(output *self, int ranks) {

@@ -1,6 +1,6 @@
 #include "launch/supervisor/placement.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <string.h>
 
@@ -14,8 +14,8 @@ static bool check_distinct(const job_host *hosts, size_t count) {
   for (const job_host *host = hosts; host < hosts + count; host++)
     for (const job_host *earlier = hosts; earlier < host && host->ranks > 0; earlier++)
       if (earlier->ranks > 0 && *host->identity && strcmp(host->identity, earlier->identity) == 0)
-        return refuse("%s and %s are the same host; name it once", earlier->spec->name,
-                      host->spec->name);
+        return fail("%s and %s are the same host; name it once", earlier->spec->name,
+                    host->spec->name);
   return true;
 }
 
@@ -28,8 +28,8 @@ int place_ranks(job_host *hosts, size_t count, const options *opts) {
   }
   int64_t needed = opts->min_ranks ? opts->min_ranks : opts->ranks;
   if (placed >= needed && placed > 0) return check_distinct(hosts, count) ? placed : 0;
-  return refuse("%s is %d, but the hosts that answered have %d slot(s)",
-                opts->min_ranks ? "--min-np" : "-np", (int)needed, placed);
+  return fail("%s is %d, but the hosts that answered have %d slot(s)",
+              opts->min_ranks ? "--min-np" : "-np", (int)needed, placed);
 }
 
 static void add_to_layout(const job_host *host, mpi_layout *layout) {

@@ -1,6 +1,6 @@
 #include "launch/supervisor/supervisor.h"
 
-#include "cli/outcome.h"
+#include "cli/errors.h"
 #include "launch/common/process.h"
 #include "launch/common/session_dir.h"
 #include "launch/host_daemon/host_daemon.h"

@@ -16,8 +16,8 @@ DTYPES = ["float32", "float16", "bfloat16", "float64", "int8", "int16", "int32",
 DTYPES += ["uint8", "uint16", "uint32", "uint64", "bool"]
 
 _ADVICE = """Halay needs the MPI and the Jansson that it was built with. Install with one of
-  sudo apt-get install openmpi-bin libjansson4 libhwloc15
-  conda install -c conda-forge openmpi jansson libhwloc
+  sudo apt-get install openmpi-bin libjansson4 libhwloc15 libpopt0
+  conda install -c conda-forge openmpi jansson libhwloc popt
 or load your cluster's MPI module."""
 
 try:

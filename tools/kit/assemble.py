@@ -19,7 +19,7 @@ SAMPLES = {"train": 6000, "t10k": 1000}
 SOURCES = {
     "bench/gpu_iteration.py": "bench",
     "bench/pytorch_gpu_step.py": "bench",
-    "bench/pytorch_step.py": "bench",
+    "bench/torch_common.py": "bench",
     "bench/workloads": "bench",
     "docs/gpu-kit.md": ".",
     "pyproject.toml": "tests",  # for pytest's settings

@@ -1,16 +1,15 @@
-#include "cli/outcome.h"
+#include "cli/errors.h"
 
 #include <errno.h>
-#include <stdarg.h>
 #include <stdlib.h>
 
-void give_up(void) {
+void exit_with_error(void) {
   fprintf(stderr, "%s: %s\n", program_invocation_short_name, halay_last_error());
   exit(EXIT_FAILURE);
 }
 
 void check(halay_status status) {
-  if (status != HALAY_OK) give_up();
+  if (status != HALAY_OK) exit_with_error();
 }
 
 /* The mean of a 0 or 1 from each rank tells whether no rank, some ranks or all ranks failed. */
@@ -39,24 +38,4 @@ void *allocate(size_t count, size_t size) {
     check(
         halay_fail(HALAY_ERROR_RESOURCE, "out of memory for %zu items of %zu bytes", count, size));
   return memory;
-}
-
-char *escaped_copy(const char *text) {
-  size_t size = halay_escape(text, NULL, 0) + 1;
-  char *escaped = allocate(size, 1);
-  halay_escape(text, escaped, size);
-  return escaped;
-}
-
-void print_line(FILE *file, const char *format, ...) {
-  char *text = NULL;
-  va_list values;
-  va_start(values, format);
-  int bytes = vasprintf(&text, format, values);
-  va_end(values);
-  if (bytes < 0) check(halay_fail(HALAY_ERROR_RESOURCE, "out of memory for a line of output"));
-  char *escaped = escaped_copy(text);
-  fprintf(file, "%s\n", escaped);
-  free(escaped);
-  free(text);
 }

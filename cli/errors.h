@@ -1,6 +1,6 @@
 /* How the programs fail: with one clear message, and with all ranks ending together. */
-#ifndef HALAY_CLI_OUTCOME_H
-#define HALAY_CLI_OUTCOME_H
+#ifndef HALAY_CLI_ERRORS_H
+#define HALAY_CLI_ERRORS_H
 
 #include <halay/halay.h>
 #include <stdio.h>
@@ -10,10 +10,10 @@ extern "C" {
 #endif
 
 /* Sets halay_last_error() and evaluates to false, so that a function can return it. */
-#define refuse(...) (halay_fail(HALAY_ERROR_ARGUMENT, __VA_ARGS__), false)
+#define fail(...) (halay_fail(HALAY_ERROR_ARGUMENT, __VA_ARGS__), false)
 
 /* Prints halay_last_error() and ends the program. */
-__attribute__((noreturn)) void give_up(void);
+__attribute__((noreturn)) void exit_with_error(void);
 
 /* Ends the program if a Halay call has failed. The launcher then ends the other ranks. */
 void check(halay_status status);
@@ -21,13 +21,6 @@ void check(halay_status status);
 /* Collective. Ends the program on all ranks unless `succeeded` is true on all of them. A failure
  * that all share is printed once. */
 void check_all(halay_context *context, bool succeeded);
-
-/* The text after halay_escape. The caller frees it. */
-char *escaped_copy(const char *text);
-
-/* Prints one line and its newline, with control characters escaped. This is for every line that
- * holds a file's or a user's text. */
-__attribute__((format(printf, 2, 3))) void print_line(FILE *file, const char *format, ...);
 
 /* Calls calloc, and ends the program if there is no memory. */
 void *allocate(size_t count, size_t size);
