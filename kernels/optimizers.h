@@ -4,6 +4,7 @@
 #ifndef HALAY_KERNELS_OPTIMIZERS_H
 #define HALAY_KERNELS_OPTIMIZERS_H
 
+#include "kernels/math/adam.h"
 #include "kernels/math/adamw.h"
 #include "kernels/math/lamb.h"
 #include "kernels/math/sgd.h"
@@ -20,6 +21,7 @@ enum {
 
 #define FOR_EACH_OPTIMIZER(ROW)                                                                    \
   ROW(adamw, KERNEL_ADAMW, USES_M | USES_V)                                                        \
+  ROW(adam, KERNEL_ADAM, USES_M | USES_V)                                                          \
   ROW(sgd, KERNEL_SGD, USES_M_WITH_MOMENTUM)                                                       \
   ROW(lamb, KERNEL_LAMB, USES_M | USES_V | WRITES_DIRECTION)
 

@@ -1,0 +1,12 @@
+#ifndef HALAY_KERNELS_MATH_ADAM_H
+#define HALAY_KERNELS_MATH_ADAM_H
+
+#include "kernels/math/update.h"
+
+KERNEL_INLINE element adam_update(const kernel_coefficients *c, real g, element x) {
+  x = with_new_moments(c, with_l2_decay(c, g, x.w), x);
+  x.w = scale_add(-c->lr, adam_direction(c, x), x.w);
+  return x;
+}
+
+#endif
