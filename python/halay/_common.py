@@ -1,9 +1,17 @@
 """The names that every front end offers."""
 
 from halay import elastic
-from halay._errors import HorovodInternalError
-from halay._handles import barrier, poll, synchronize
-from halay._job import (
+from halay._core.errors import HorovodInternalError
+from halay._core.handles import barrier, poll, synchronize
+from halay._core.library import c
+from halay._core.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+from halay._core.reductions import Adasum, Average, Max, Min, Product, Sum
+from halay._core.world import (
     cross_rank,
     cross_size,
     is_initialized,
@@ -16,9 +24,6 @@ from halay._job import (
     start_timeline,
     stop_timeline,
 )
-from halay._library import c
-from halay._process_sets import ProcessSet, add_process_set, global_process_set, remove_process_set
-from halay._reductions import Adasum, Average, Max, Min, Product, Sum
 
 __all__ = [
     "Adasum",

@@ -7,7 +7,7 @@ import sys
 
 def main() -> None:
     try:
-        from halay._library import FOLDER
+        from halay._core.library import FOLDER
     except ImportError as error:
         sys.exit(f"halayrun: {error}")
     # Python ignores these, and the ranks would inherit that.

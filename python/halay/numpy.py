@@ -8,20 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from halay import _job, _process_sets
-from halay._collectives import Collectives
 from halay._common import *  # noqa: F403
-from halay._compression import Compression as Compression
-from halay._handles import join as join
-from halay._library import DTYPES
-from halay._operations import Adapter
+from halay._core import world
+from halay._core.collectives import Collectives
+from halay._core.compression import Compression as Compression
+from halay._core.handles import join as join
+from halay._core.library import DTYPES
+from halay._core.operations import Adapter
+from halay._core.process_sets import ProcessSet, init_world
 
 Array = NDArray[Any]
 _CODES = {name: code for code, name in enumerate(DTYPES)}
 
 
 class _Arrays(Adapter[Array]):
-    def dense(self, tensor: Array, job: _job.Job, in_place: bool) -> Array:
+    def dense(self, tensor: Array, job: world.Job, in_place: bool) -> Array:
         if in_place and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
             raise ValueError("an operation in place needs a writeable array")
         array = np.asarray(tensor)
@@ -50,11 +51,9 @@ class _Arrays(Adapter[Array]):
         return tensor.tobytes()
 
 
-def init(
-    comm: Any = None, process_sets: Iterable[_process_sets.ProcessSet] | str | None = None
-) -> None:
+def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
     """Joins the job. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks."""
-    _process_sets.init(comm, process_sets, "cpu")
+    init_world(comm, process_sets, "cpu")
 
 
 collectives = Collectives(_Arrays())

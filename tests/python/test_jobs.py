@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import halay
-from halay import _structs
+from halay._core import structs
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -68,12 +68,12 @@ def test_the_structs_are_the_headers(tmp_path):
         "LrScheduleOptions": "lr_schedule_options",
         "LrWarmupOptions": "lr_warmup_options",
     }
-    checks = [f"sizeof(halay_op) == {_structs.OP.size}"]
-    checks.append(f"offsetof(halay_op, input) == {_structs.OP_TENSORS.start}")
-    checks.append(f"offsetof(halay_op, allocate_output) == {_structs.OP.size - 8}")
-    checks.append(f"offsetof(halay_op, stream) == {_structs.OP_STREAM_OFFSET}")
+    checks = [f"sizeof(halay_op) == {structs.OP.size}"]
+    checks.append(f"offsetof(halay_op, input) == {structs.OP_TENSORS.start}")
+    checks.append(f"offsetof(halay_op, allocate_output) == {structs.OP.size - 8}")
+    checks.append(f"offsetof(halay_op, stream) == {structs.OP_STREAM_OFFSET}")
     for ours, theirs in names.items():
-        struct = getattr(_structs, ours)
+        struct = getattr(structs, ours)
         checks.append(f"sizeof(halay_{theirs}) == {struct().size}")
         checks += [
             f"offsetof(halay_{theirs}, {field}) == {getattr(struct, field).offset}"
@@ -177,7 +177,7 @@ def test_an_exit_from_a_handler_that_runs_as_an_output_is_allocated_is_kept(laun
 import ctypes, functools, operator, mpi4py
 mpi4py.rc.thread_level = "single"
 from mpi4py import MPI
-from halay import _handles
+from halay._core import handles
 hvd.init()
 assert not hvd.mpi_threads_supported()
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
@@ -189,8 +189,8 @@ def after_a_signal(function):
     return lambda *arguments: list(map(
         operator.methodcaller("__call__"), [send, functools.partial(function, *arguments)]))[1]
 
-_handles._wait = after_a_signal(_handles._wait)
-_handles.c.halay_join = after_a_signal(_handles.c.halay_join)
+handles._wait = after_a_signal(handles._wait)
+handles.c.halay_join = after_a_signal(handles.c.halay_join)
 {wait}"""
     finished = script(launch, None, text)
     assert (finished.returncode, finished.stderr) == (7, "")
@@ -199,7 +199,7 @@ _handles.c.halay_join = after_a_signal(_handles.c.halay_join)
 # Stands in for the calls of PyTorch's that need a driver, on a host with 8 GPUs.
 EIGHT_GPUS = """
 import sys, torch, halay.torch as hvd
-from halay._library import c
+from halay._core.library import c
 choices = []
 def choose(index):
     torch.cuda.init()
@@ -230,11 +230,11 @@ def test_pytorch_starts_on_the_local_ranks_gpu_unless_the_program_chooses(launch
 def test_cuda_tensors_with_no_usable_gpu_warn_once_with_the_cause(launch):
     text = """
 import types, torch, halay.torch as hvd
-from halay import _job
+from halay._core import world
 from halay.torch._devices import stays_on_gpu
 hvd.init()
 tensor = types.SimpleNamespace(device=torch.device("cuda:0"))
-print([stays_on_gpu(tensor, _job.current()) for _ in range(2)], hvd.allreduce(torch.ones(())))"""
+print([stays_on_gpu(tensor, world.current()) for _ in range(2)], hvd.allreduce(torch.ones(())))"""
     finished = launch(None, "-Walways", "-c", text, env={"CUDA_VISIBLE_DEVICES": ""})
     assert finished.stdout == "[False, False] tensor(1.)\n"
     (cause,) = re.findall(
@@ -246,7 +246,7 @@ print([stays_on_gpu(tensor, _job.current()) for _ in range(2)], hvd.allreduce(to
 @pytest.mark.parametrize(("variable", "option"), [("", "b'on'"), ("off", "None")])
 def test_an_abort_ends_the_process_unless_the_variable_is_set(launch, variable, option):
     text = """
-from halay._library import c
+from halay._core.library import c
 def show(options, context, init=c.halay_init):
     print(options._obj.exit_on_abort)
     return init(options, context)
@@ -284,12 +284,12 @@ assert MPI.COMM_WORLD.allreduce(1) == 3"""
 def test_ctrl_c_as_a_submit_returns_leaves_the_library_its_tensor(launch):
     text = """
 import weakref
-from halay import _handles
+from halay._core import handles
 hvd.init()
-def interrupted(*arguments, submit=_handles._submit):
+def interrupted(*arguments, submit=handles._submit):
     submit(*arguments)
     raise KeyboardInterrupt
-_handles._submit, array = interrupted, np.ones(9)
+handles._submit, array = interrupted, np.ones(9)
 alive = weakref.ref(array)
 try: hvd.allreduce_async_(array)
 except KeyboardInterrupt: del array

@@ -8,8 +8,8 @@ import numpy as np
 
 from halay import numpy as arrays
 from halay._common import *  # noqa: F403
-from halay._compression import Compression as Compression
-from halay._reductions import Average
+from halay._core.compression import Compression as Compression
+from halay._core.reductions import Average
 from halay.keras import callbacks as callbacks
 from halay.keras._backend import keras
 from halay.keras._optimizer import DistributedOptimizer as DistributedOptimizer

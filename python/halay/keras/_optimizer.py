@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from halay._compression import Compression
-from halay._process_sets import ProcessSet, global_process_set
-from halay._reductions import Average, Sum, code_of
+from halay._core.compression import Compression
+from halay._core.process_sets import ProcessSet, global_process_set
+from halay._core.reductions import Average, Sum, code_of
 from halay.keras._backend import keras
 from halay.torch._autograd import collectives
 from halay.torch._broadcasts import broadcast_parameters

@@ -8,21 +8,21 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from halay import _job
-from halay._library import c, check, failure, make
-from halay._structs import Loop, Multiplier
+from halay._core import world
+from halay._core.library import c, check, failure, make
+from halay._core.structs import Loop, Multiplier
 from halay.keras._backend import keras
 from halay.torch._devices import bind_to_first
 
 # One for each job, since destroying an optimizer is collective.
-_stand_ins: weakref.WeakKeyDictionary[_job.Job, int] = weakref.WeakKeyDictionary()
+_stand_ins: weakref.WeakKeyDictionary[world.Job, int] = weakref.WeakKeyDictionary()
 
 
 class Rates:
     """All of a fit's rate callbacks share one, so that a resumed run finds the right rate."""
 
     def __init__(self, optimizer: Any, steps_per_epoch: int) -> None:
-        job = _job.current()
+        job = world.current()
         if job not in _stand_ins:
             bind_to_first((variable.value for variable in optimizer.variables), job)
             _stand_ins[job] = make(c.halay_optimizer_create, job.context, b"sgd", None)

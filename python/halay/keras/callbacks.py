@@ -10,9 +10,9 @@ from typing import Any, Optional
 
 import numpy as np
 
-from halay import _job
-from halay._library import c, check, encode, make
-from halay._structs import LrScheduleOptions, LrWarmupOptions
+from halay._core import world
+from halay._core.library import c, check, encode, make
+from halay._core.structs import LrScheduleOptions, LrWarmupOptions
 from halay.keras._backend import keras
 from halay.keras._optimizer import broadcast_variables
 from halay.keras._rates import Rates
@@ -82,7 +82,7 @@ def _averaged(metrics: dict[str, Any]) -> dict[str, float]:
     try:
         for name, value in metrics.items():
             check(c.halay_logs_set(handle, encode(name), float(value)))
-        check(c.halay_logs_average(_job.for_communication().context, handle))
+        check(c.halay_logs_average(world.for_communication().context, handle))
         for name in metrics:
             check(c.halay_logs_get(handle, encode(name), ctypes.byref(mean)))
             means[name] = mean.value

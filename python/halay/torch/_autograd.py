@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halay import _job
-from halay._collectives import Collectives
-from halay._handles import ALLGATHER, ALLREDUCE, BROADCAST
-from halay._operations import Manner, reducing
-from halay._process_sets import ProcessSet
-from halay._reductions import Average, code_of
+from halay._core import world
+from halay._core.collectives import Collectives
+from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST
+from halay._core.operations import Manner, reducing
+from halay._core.process_sets import ProcessSet
+from halay._core.reductions import Average, code_of
 from halay.torch._eager import eagerly
 from halay.torch._tensors import Tensors
 
@@ -72,7 +72,7 @@ def _gradients(
         return collectives.run(manner, grads, None, process_set)
     if manner.kind == BROADCAST:
         means = collectives.run(_AVERAGING, grads, None, process_set)
-        return means if manner.root == _job.rank() else [torch.zeros_like(mean) for mean in means]
+        return means if manner.root == world.rank() else [torch.zeros_like(mean) for mean in means]
     if manner.kind == ALLGATHER:
         means = collectives.run(_AVERAGING, grads, None, process_set)
         own_rows = torch.tensor([[shape[0] for shape in shapes]], device="cpu")

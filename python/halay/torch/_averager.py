@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from halay._compression import STOCK, Compressor
-from halay._errors import HorovodInternalError
-from halay._handles import synchronize
-from halay._operations import Manner
-from halay._process_sets import ProcessSet
+from halay._core.compression import STOCK, Compressor
+from halay._core.errors import HorovodInternalError
+from halay._core.handles import synchronize
+from halay._core.operations import Manner
+from halay._core.process_sets import ProcessSet
 from halay.torch._autograd import collectives
 from halay.torch._eager import eagerly
 from halay.torch._sparse import sparse_allreduce_async

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from halay import _job
-from halay._reductions import Sum
+from halay._core import world
+from halay._core.reductions import Sum
 from halay.torch._autograd import collectives
 
 
@@ -30,7 +30,7 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(f"SyncBatchNorm needs at least 2 dimensions, not {input.dim()}")
 
     def forward(self, input: Tensor) -> Tensor:
-        if (not self.training and self.track_running_stats) or _job.size() == 1:
+        if (not self.training and self.track_running_stats) or world.size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
         values = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -70,7 +70,7 @@ def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     else:
         variance = mean = values.sum(others)
     row = torch.cat([mean, variance, mean.new_full((1,), own_count)])
-    table = pad(row[None], (0, 0, _job.rank(), _job.size() - 1 - _job.rank()))
+    table = pad(row[None], (0, 0, world.rank(), world.size() - 1 - world.rank()))
     table = collectives.allreduce(table, op=Sum).double()
     means, variances, counts = table.split([channels, channels, 1], 1)
     count = counts.detach().sum().clamp(min=1)

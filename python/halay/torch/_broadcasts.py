@@ -9,10 +9,10 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from halay import _job
-from halay._collectives import broadcasting
-from halay._errors import HorovodInternalError
-from halay._process_sets import global_process_set
+from halay._core import world
+from halay._core.collectives import broadcasting
+from halay._core.errors import HorovodInternalError
+from halay._core.process_sets import global_process_set
 from halay.torch._autograd import collectives
 from halay.torch._fused import FusedOptimizer
 
@@ -76,7 +76,7 @@ def broadcast_optimizer_state(
     if isinstance(optimizer, FusedOptimizer):
         optimizer.broadcast(root_rank)
         return
-    is_root = _job.rank() == root_rank
+    is_root = world.rank() == root_rank
     tensors: list[Tensor] = []
 
     def outline_of(tensor: Tensor) -> Tensor | _Outline:

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halay import _handles, _job, _process_sets
-from halay._library import c
+from halay._core import handles, world
+from halay._core.library import c
+from halay._core.process_sets import ProcessSet, init_world
 
 
 def init(
     comm: Any = None,
-    process_sets: Iterable[_process_sets.ProcessSet] | str | None = None,
+    process_sets: Iterable[ProcessSet] | str | None = None,
     *,
     device: str | torch.device | None = None,
 ) -> None:
@@ -26,11 +27,11 @@ def init(
     `device` is "cpu", "cuda" or "cuda:N". By default this does not start CUDA, and the rank takes
     the GPU of its first CUDA tensor.
     """
-    if _job.is_initialized():
+    if world.is_initialized():
         return
-    _process_sets.init(comm, process_sets, "deferred" if device is None else str(device))
+    init_world(comm, process_sets, "deferred" if device is None else str(device))
     if device is None and c.halay_has_cuda() and not torch.cuda.is_initialized():
-        torch.cuda._lazy_call(partial(_default_to_own_gpu, _job.local_rank()))
+        torch.cuda._lazy_call(partial(_default_to_own_gpu, world.local_rank()))
 
 
 def _default_to_own_gpu(local_rank: int) -> None:
@@ -46,20 +47,20 @@ def join(device: int = -1) -> int:
 
     A rank that has no GPU yet takes `device`, or else PyTorch's current one if CUDA has started.
     """
-    job = _job.for_communication()
+    job = world.for_communication()
     if device >= 0 or torch.cuda.is_initialized():
         job.bind(device if device >= 0 else torch.cuda.current_device())
-    return _handles.join()
+    return handles.join()
 
 
-def bind_to_first(tensors: Iterable[Tensor], job: _job.Job) -> None:
+def bind_to_first(tensors: Iterable[Tensor], job: world.Job) -> None:
     """This must precede any optimizer of the library's, which would tie the rank to the CPU."""
     index = next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
     if index is not None:
         job.bind(index)
 
 
-def stays_on_gpu(tensor: Tensor, job: _job.Job) -> bool:
+def stays_on_gpu(tensor: Tensor, job: world.Job) -> bool:
     """Whether the library can use this CUDA tensor's memory. If not, the first call warns."""
     if job.gpu < 0 and not job.copies_through_host:
         job.bind(tensor.device.index)
@@ -75,9 +76,9 @@ def stays_on_gpu(tensor: Tensor, job: _job.Job) -> bool:
     return job.gpu >= 0
 
 
-def check_gpu(tensor: Tensor, job: _job.Job) -> None:
+def check_gpu(tensor: Tensor, job: world.Job) -> None:
     if tensor.device.index != job.gpu:
         raise ValueError(
-            f"a tensor is on {tensor.device}, but rank {_job.rank()} uses cuda:{job.gpu}; a rank "
+            f"a tensor is on {tensor.device}, but rank {world.rank()} uses cuda:{job.gpu}; a rank "
             "has one GPU, that of its first CUDA tensor or of hvd.init(device=...)"
         )

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halay import _job
-from halay._compression import Compression
-from halay._handles import ALLREDUCE
-from halay._operations import reducing
-from halay._process_sets import ProcessSet, global_process_set
-from halay._reductions import Average
+from halay._core import world
+from halay._core.compression import Compression
+from halay._core.handles import ALLREDUCE
+from halay._core.operations import reducing
+from halay._core.process_sets import ProcessSet, global_process_set
+from halay._core.reductions import Average
 from halay.torch._autograd import collectives
 from halay.torch._averager import Averager
 from halay.torch._devices import bind_to_first
@@ -236,7 +236,7 @@ def DistributedOptimizer(
     if result._is_active:
         # The library then takes its GPU memory now, before a backward pass can fill the GPU.
         params = (param for group in optimizer.param_groups for param in group["params"])
-        bind_to_first(params, _job.current())
+        bind_to_first(params, world.current())
         result._watch_groups(groups or [])
         result._watch_the_rest()
     return result

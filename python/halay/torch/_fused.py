@@ -11,12 +11,12 @@ from typing import Any, Callable, ClassVar, NoReturn
 import torch
 from torch import Tensor
 
-from halay import _job
-from halay._compression import STOCK, Compression
-from halay._errors import HorovodInternalError
-from halay._library import c, check, encode, make
-from halay._reductions import Sum
-from halay._structs import OptimizerOptions, StepReport
+from halay._core import world
+from halay._core.compression import STOCK, Compression
+from halay._core.errors import HorovodInternalError
+from halay._core.library import c, check, encode, make
+from halay._core.reductions import Sum
+from halay._core.structs import OptimizerOptions, StepReport
 from halay.torch import _fused_state
 from halay.torch._autograd import collectives
 from halay.torch._devices import bind_to_first, check_gpu
@@ -58,7 +58,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError("compression must be hvd.Compression.none, fp16 or bf16")
         if backward_passes_per_step is not None and backward_passes_per_step < 1:
             raise ValueError("backward_passes_per_step must be at least 1, or None")
-        self._job = _job.for_communication()
+        self._job = world.for_communication()
         self._passes_per_step = backward_passes_per_step
         self._residents: dict[int, Resident] = {}
         self._left_out: dict[str, Tensor] = {}
@@ -79,7 +79,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _open_handle(self) -> int:
-        if not self._handle or _job.for_communication() is not self._job:
+        if not self._handle or world.for_communication() is not self._job:
             raise HorovodInternalError("this optimizer was closed, or made before hvd.shutdown()")
         return self._handle
 

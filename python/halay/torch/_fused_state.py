@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halay import _job
-from halay._errors import HorovodInternalError
-from halay._library import c, check
+from halay._core import world
+from halay._core.errors import HorovodInternalError
+from halay._core.library import c, check
 from halay.torch._resident import Resident
 
 _MASTER = "master_weights"
@@ -29,7 +29,7 @@ def gather(residents: Iterable[Resident], slots: dict[str, str]) -> dict[Tensor,
             states[resident.param] = {"step": torch.tensor(float(count), device="cpu"), **state}
     except HorovodInternalError as error:
         raise HorovodInternalError(
-            f"{error}; the state is sharded, so all {_job.size()} ranks must call state_dict()"
+            f"{error}; the state is sharded, so all {world.size()} ranks must call state_dict()"
         ) from None
     return states
 

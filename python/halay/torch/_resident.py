@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from halay._library import c, check, encode, make
+from halay._core.library import c, check, encode, make
 from halay.torch._tensors import CODES
 
 # For each parameter's id, its Resident in the optimizer that was last made or stepped with it.

@@ -7,9 +7,9 @@ from typing import Callable
 import torch
 from torch import Tensor
 
-from halay._handles import synchronize
-from halay._process_sets import ProcessSet, global_process_set
-from halay._reductions import Average, Sum, code_of
+from halay._core.handles import synchronize
+from halay._core.process_sets import ProcessSet, global_process_set
+from halay._core.reductions import Average, Sum, code_of
 from halay.torch._autograd import collectives
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halay import _job
-from halay._library import DTYPES
-from halay._operations import Adapter
+from halay._core import world
+from halay._core.library import DTYPES
+from halay._core.operations import Adapter
 from halay.torch._devices import stays_on_gpu
 
 CODES = {getattr(torch, name): code for code, name in enumerate(DTYPES) if hasattr(torch, name)}
@@ -36,7 +36,7 @@ class Tensors(Adapter[Tensor]):
             pass  # dense says what is wrong
         return None, 0
 
-    def dense(self, tensor: Tensor, job: _job.Job, in_place: bool) -> Tensor:
+    def dense(self, tensor: Tensor, job: world.Job, in_place: bool) -> Tensor:
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise ValueError(f"expected a dense tensor, not {_kind_of(tensor)}")
         if tensor.is_cpu or (tensor.is_cuda and stays_on_gpu(tensor, job)):

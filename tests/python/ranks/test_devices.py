@@ -36,10 +36,10 @@ from job import (
 from torch import nn
 
 import halay.torch as hvd
-from halay import _handles, _job, _operations
-from halay._handles import ALLREDUCE
-from halay._library import c
-from halay._reductions import code_of
+from halay._core import handles, operations, world
+from halay._core.handles import ALLREDUCE
+from halay._core.library import c
+from halay._core.reductions import code_of
 
 MOMENTUM = {"lr": 0.1, "momentum": 0.9}
 plain = partial(torch.optim.SGD, **MOMENTUM)
@@ -81,7 +81,7 @@ def no_wait_for_the_gpu():
 
 
 def bound_gpu():
-    return c.halay_gpu_index(_job.current().context)
+    return c.halay_gpu_index(world.current().context)
 
 
 @pytest.fixture
@@ -160,13 +160,13 @@ def test_a_trip_through_the_host_warns_once_with_its_cause(device, cause, restar
 @pytest.mark.parametrize("row", [(), (3, 2), (0,)])
 def test_the_library_writes_into_pytorchs_memory(start, row, monkeypatch):
     own = full((SIZE, *row), RANK, dtype=torch.int16)
-    freed, free = [], _handles._free
+    freed, free = [], handles._free
 
     def note_output(handle):
-        freed.append(_operations._result(handle, 0).output or 0)
+        freed.append(operations._result(handle, 0).output or 0)
         free(handle)
 
-    monkeypatch.setattr(_handles, "_free", note_output)
+    monkeypatch.setattr(handles, "_free", note_output)
     handle = start(own)
     while not hvd.poll(handle):
         os.sched_yield()

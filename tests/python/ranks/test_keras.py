@@ -3,7 +3,7 @@ import pytest
 from job import DEVICE, RANK, SIZE, TOTAL, needs_gpu
 from numpy.testing import assert_allclose
 
-from halay import _job
+from halay._core import world
 
 keras = pytest.importorskip("keras")
 hvd = pytest.importorskip("halay.keras")
@@ -150,7 +150,7 @@ def test_a_schedule_that_starts_before_any_gradient_does_not_tie_the_rank_to_the
     hvd.shutdown()
     hvd.init()
     rates_and_momenta()
-    assert _job.current().gpu == DEVICE.index
+    assert world.current().gpu == DEVICE.index
 
 
 def test_a_multipliers_exception_reaches_the_caller():

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from halay import _job
-from halay._handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
-from halay._library import DTYPES, c, check
-from halay._outputs import LateOutput
-from halay._process_sets import ProcessSet
-from halay._reductions import code_of
-from halay._structs import OP, OP_STREAM_OFFSET, OP_TENSORS, OpResult
+from halay._core import world
+from halay._core.handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
+from halay._core.library import DTYPES, c, check
+from halay._core.outputs import LateOutput
+from halay._core.process_sets import ProcessSet
+from halay._core.reductions import code_of
+from halay._core.structs import OP, OP_STREAM_OFFSET, OP_TENSORS, OpResult
 
 
 class Shaped(Protocol):
@@ -49,7 +49,7 @@ class Adapter(ABC, Generic[T]):
         return None, 0
 
     @abstractmethod
-    def dense(self, tensor: T, job: _job.Job, in_place: bool) -> T:
+    def dense(self, tensor: T, job: world.Job, in_place: bool) -> T:
         """The tensor itself if the library can use its memory, and otherwise a copy."""
 
     @abstractmethod
@@ -121,7 +121,7 @@ class Operations(Generic[T]):
         self.adapter = adapter
 
     def start(self, manner: Manner, tensor: T, name: str | None, process_set: ProcessSet) -> int:
-        job = _job.for_communication()
+        job = world.for_communication()
         form, address = self.adapter.form(tensor) if manner.in_place and name else (None, 0)
         known = process_set.templates.get(name)
         if known and known[0] == form and known[1] is manner:
@@ -139,7 +139,7 @@ class Operations(Generic[T]):
     def start_group(
         self, manner: Manner, tensors: Sequence[T], name: str | None, process_set: ProcessSet
     ) -> int:
-        job = _job.for_communication()
+        job = world.for_communication()
         _text, address = c_name(name, process_set)
         parts = [self._prepare(job, manner, tensor, address, process_set) for tensor in tensors]
 
@@ -155,7 +155,7 @@ class Operations(Generic[T]):
     def start_alltoall(
         self, tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
     ) -> int:
-        job = _job.for_communication()
+        job = world.for_communication()
         ranks = len(process_set.members())
         counts = () if splits is None else _read_splits(splits, ranks)
         if counts and tensor.ndim > 0 and min(counts) >= 0:
@@ -172,7 +172,7 @@ class Operations(Generic[T]):
 
     def _prepare(
         self,
-        job: _job.Job,
+        job: world.Job,
         manner: Manner,
         given: T,
         name: int,

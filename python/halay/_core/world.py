@@ -11,10 +11,10 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from halay import _interrupts
-from halay._errors import FATAL, ORDER, UNSUPPORTED, HorovodInternalError, NotInitializedError
-from halay._library import c, check, encode, failure, last_error, make
-from halay._structs import Options
+from halay._core import interrupts
+from halay._core.errors import FATAL, ORDER, UNSUPPORTED, HorovodInternalError, NotInitializedError
+from halay._core.library import c, check, encode, failure, last_error, make
+from halay._core.structs import Options
 
 
 class Job:
@@ -103,7 +103,7 @@ def _handle_of(comm: Any) -> int:
 
 def start(comm: Any, device: str) -> Job:
     global _current
-    options = Options(device=encode(device), should_cancel=_interrupts.should_cancel)
+    options = Options(device=encode(device), should_cancel=interrupts.should_cancel)
     if not os.environ.get("HALAY_EXIT_ON_ABORT"):
         # After an abort, PyTorch would go on with undefined tensors, and could save them.
         options.exit_on_abort = b"on"
@@ -138,7 +138,7 @@ def shutdown() -> None:
         raise strand(status, job)
     job.pending.clear()
     job.adopted.clear()
-    _interrupts.raise_caught()
+    interrupts.raise_caught()
 
 
 def _fail_at_exit() -> None:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from halay import _interrupts, _job
-from halay._errors import ORDER, NotInitializedError
-from halay._library import c, check, encode, failure
-from halay._outputs import LateOutput
-from halay._process_sets import ProcessSet, global_process_set
-from halay._structs import OP
+from halay._core import interrupts, world
+from halay._core.errors import ORDER, NotInitializedError
+from halay._core.library import c, check, encode, failure
+from halay._core.outputs import LateOutput
+from halay._core.process_sets import ProcessSet, global_process_set
+from halay._core.structs import OP
 
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER = range(6)
 # Names repeat, so that the library's cache knows them, but not while one can still be pending.
@@ -42,7 +42,7 @@ def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:
 
 
 def submit(
-    job: _job.Job, ops: bytes, tensors: Any, finish: Any, outputs: Sequence[LateOutput] = ()
+    job: world.Job, ops: bytes, tensors: Any, finish: Any, outputs: Sequence[LateOutput] = ()
 ) -> int:
     """`finish` makes the result from the C handle; with None, `tensors[0]` is the result."""
     number, cell = next(_numbers), _Cell()
@@ -64,7 +64,7 @@ def submit(
 
 def poll(handle: int) -> bool:
     """Whether synchronize would return at once."""
-    job, is_done = _job.for_communication(), ctypes.c_bool()
+    job, is_done = world.for_communication(), ctypes.c_bool()
     try:
         entry = job.in_use[id(is_done)] = job.pending.get(handle)
         if entry is None or not job.is_open:
@@ -77,7 +77,7 @@ def poll(handle: int) -> bool:
 
 def synchronize(handle: int) -> Any:
     """Waits for an operation and returns its result; None if that has been taken already."""
-    job = _job.for_communication()
+    job = world.for_communication()
     entry = job.pending.get(handle)
     if entry is None:
         return None
@@ -91,19 +91,19 @@ def synchronize(handle: int) -> Any:
             return None
         try:
             if status:
-                error = _job.strand(status, tensors)
+                error = world.strand(status, tensors)
                 raise next((cause for output in outputs for cause in output.errors), error)
             return finish(cell[0]) if finish else tensors[0]
         finally:
             _free(cell[0])
-            if _interrupts.caught:
-                _interrupts.raise_caught()
+            if interrupts.caught:
+                interrupts.raise_caught()
     finally:
         job.in_use.pop(handle, None)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    job = _job.for_communication()
+    job = world.for_communication()
     _text, name = c_name("barrier", process_set)
     op = OP.pack(OP.size, BARRIER, 0, name, process_set.handle, *[0] * 16)
     synchronize(submit(job, op, (None,), None))
@@ -111,7 +111,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 def join(device: int = -1) -> int:
     """Gives zeros to the other ranks until all have joined. Returns the last to do so."""
-    job = _job.for_communication()
+    job = world.for_communication()
     last = ctypes.c_int()
     check(c.halay_join(job.context, ctypes.byref(last)))
     # The others went on counting meanwhile.

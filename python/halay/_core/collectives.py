@@ -14,13 +14,13 @@ from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
 
-from halay import _job
-from halay._compression import STOCK, Compression
-from halay._errors import HorovodInternalError
-from halay._handles import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER, synchronize
-from halay._operations import Manner, Operations, T, reducing
-from halay._process_sets import ProcessSet, global_process_set
-from halay._reductions import Average, choose
+from halay._core import world
+from halay._core.compression import STOCK, Compression
+from halay._core.errors import HorovodInternalError
+from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER, synchronize
+from halay._core.operations import Manner, Operations, T, reducing
+from halay._core.process_sets import ProcessSet, global_process_set
+from halay._core.reductions import Average, choose
 
 
 class Collectives(Operations[T]):
@@ -316,7 +316,7 @@ class Collectives(Operations[T]):
         """Every rank gets the root's object."""
         if root_rank not in process_set.members():
             raise ValueError(f"the root, rank {root_rank}, is not in {process_set}")
-        is_root = root_rank == _job.rank()
+        is_root = root_rank == world.rank()
         (data, *others) = self._gather_bytes(_pickled(obj) if is_root else b"", name, process_set)
         if others or not data:
             raise HorovodInternalError("the ranks gave broadcast_object different roots")

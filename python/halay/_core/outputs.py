@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Callable, Generator
 from typing import Any
 
-from halay import _interrupts
+from halay._core import interrupts
 
 # halay_op's allocate_output, less its last argument: `send` takes one, and C's conventions let a
 # function ignore the rest.
@@ -42,5 +42,5 @@ def _answer(
         errors.append(error)
         yield None
     except BaseException as error:
-        _interrupts.caught.append(error)
+        interrupts.caught.append(error)
         yield None

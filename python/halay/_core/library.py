@@ -7,10 +7,10 @@ from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_
 from pathlib import Path
 from typing import Any
 
-from halay import _interrupts
-from halay._errors import CANCELLED, exception_for
+from halay._core import interrupts
+from halay._core.errors import CANCELLED, exception_for
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parents[1]
 # In the order of halay_dtype.
 DTYPES = ["float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64"]
 DTYPES += ["uint8", "uint16", "uint32", "uint64", "bool"]
@@ -69,14 +69,14 @@ def last_error() -> str:
 
 
 def failure(status: int) -> BaseException:
-    if status == CANCELLED and _interrupts.take():
+    if status == CANCELLED and interrupts.take():
         return KeyboardInterrupt()
     return exception_for(status, last_error())
 
 
 def check(status: int) -> None:
-    if _interrupts.caught:
-        _interrupts.raise_caught()
+    if interrupts.caught:
+        interrupts.raise_caught()
     if status:
         raise failure(status)
 

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from halay import _job
-from halay._library import c, check, make
+from halay._core import world
+from halay._core.library import c, check, make
 
 
 class ProcessSet:
@@ -36,7 +36,7 @@ class ProcessSet:
         self.name_uses: Counter[str] = Counter()
 
     def included(self) -> bool | None:
-        return None if self.ranks is None else _job.rank() in self.ranks
+        return None if self.ranks is None else world.rank() in self.ranks
 
     def size(self) -> int | None:
         return None if self.process_set_id is None else len(self.members())
@@ -45,11 +45,11 @@ class ProcessSet:
         if self.process_set_id is None:
             return None
         if not self.included():
-            raise ValueError(f"rank {_job.rank()} is not in {self}")
-        return self.members().index(_job.rank())
+            raise ValueError(f"rank {world.rank()} is not in {self}")
+        return self.members().index(world.rank())
 
     def members(self) -> list[int]:
-        _job.current()
+        world.current()
         if self.process_set_id is None or self.ranks is None:
             raise ValueError(f"{self} has not been added, or has been removed")
         return self.ranks
@@ -64,13 +64,13 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 
 
-def init(comm: Any, process_sets: Iterable[ProcessSet] | str | None, device: str) -> None:
-    if _job.is_initialized():
+def init_world(comm: Any, process_sets: Iterable[ProcessSet] | str | None, device: str) -> None:
+    if world.is_initialized():
         return
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
-    job = _job.start(comm, device)
-    global_process_set.ranks = list(range(_job.size()))
+    job = world.start(comm, device)
+    global_process_set.ranks = list(range(world.size()))
     global_process_set.process_set_id = 0
     job.process_sets[0] = global_process_set
     for process_set in [] if isinstance(process_sets, str) else process_sets or []:
@@ -80,14 +80,14 @@ def init(comm: Any, process_sets: Iterable[ProcessSet] | str | None, device: str
             _add_communicator(job, process_set)
 
 
-def _add_communicator(job: _job.Job, process_set: ProcessSet) -> None:
+def _add_communicator(job: world.Job, process_set: ProcessSet) -> None:
     """Each rank may hold a different part of a split, and all must add every part."""
     from mpi4py import MPI
 
     if not hasattr(job.comm, "py2f"):
         raise NotImplementedError("to make process sets from communicators, give init a comm too")
     is_null = process_set.mpi_comm == MPI.COMM_NULL
-    own = () if is_null else tuple(sorted(process_set.mpi_comm.allgather(_job.rank())))
+    own = () if is_null else tuple(sorted(process_set.mpi_comm.allgather(world.rank())))
     process_set.ranks = list(own)
     for ranks in sorted(set(job.comm.allgather(own)) - {()}):
         add_process_set(process_set if ranks == own else ranks)
@@ -95,7 +95,7 @@ def _add_communicator(job: _job.Job, process_set: ProcessSet) -> None:
 
 def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     """All ranks call this alike, members or not."""
-    job = _job.for_communication()
+    job = world.for_communication()
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.ranks is None:
         raise NotImplementedError("only init can add a communicator; give a list of ranks")
@@ -112,7 +112,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """All ranks call this alike. Returns whether there was such a set to remove."""
     if not process_set.process_set_id:
         return False
-    job = _job.for_communication()
+    job = world.for_communication()
     check(c.halay_process_set_remove(process_set.handle))
     del job.process_sets[process_set.process_set_id]
     process_set.forget()

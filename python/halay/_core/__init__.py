@@ -1,0 +1,1 @@
+"""The ctypes binding of libhalay, and the collectives over it. It imports no framework."""
