@@ -18,28 +18,28 @@ from halay._core.operations import Adapter
 from halay._core.process_sets import ProcessSet, init_world
 
 Array = NDArray[Any]
-_CODES = {name: code for code, name in enumerate(DTYPES)}
+_DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
 
 
-class _Arrays(Adapter[Array]):
-    def dense(self, tensor: Array, job: world.Job, in_place: bool) -> Array:
+class _NumpyAdapter(Adapter[Array]):
+    def contiguous(self, tensor: Array, context: world.Context, in_place: bool) -> Array:
         if in_place and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
             raise ValueError("an operation in place needs a writeable array")
         array = np.asarray(tensor)
         return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
 
-    def describe(self, dense: Array) -> tuple[int, int, tuple[int, ...], None]:
-        if dense.dtype.name not in _CODES:
-            raise ValueError(f"the type {dense.dtype} is not supported")
-        return dense.ctypes.data, _CODES[dense.dtype.name], dense.shape, None
+    def describe(self, buffer: Array) -> tuple[int, int, tuple[int, ...], None]:
+        if buffer.dtype.name not in _DTYPE_CODES:
+            raise ValueError(f"the type {buffer.dtype} is not supported")
+        return buffer.ctypes.data, _DTYPE_CODES[buffer.dtype.name], buffer.shape, None
 
-    def empty(self, dense: Array, shape: tuple[int, ...], stream: int | None = None) -> Array:
-        return np.empty(shape, dense.dtype)
+    def empty(self, buffer: Array, shape: tuple[int, ...], stream: int | None = None) -> Array:
+        return np.empty(shape, buffer.dtype)
 
-    def deliver(self, output: Array, given: Array, in_place: bool) -> Array:
-        if in_place and output is not given:
-            given[...] = output
-        return given if in_place else output
+    def to_result(self, output: Array, original: Array, in_place: bool) -> Array:
+        if in_place and output is not original:
+            original[...] = output
+        return original if in_place else output
 
     def from_counts(self, counts: list[int], splits: Any) -> Array:
         return np.array(counts, np.int32)
@@ -56,7 +56,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     init_world(comm, process_sets, "cpu")
 
 
-collectives = Collectives(_Arrays())
+collectives = Collectives(_NumpyAdapter())
 allreduce = collectives.allreduce
 allreduce_ = collectives.allreduce_
 allreduce_async = collectives.allreduce_async

@@ -29,8 +29,8 @@ class Kit:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).symlink_to(target)
         shutil.copy(ROOT / "tools/kit/check", self.folder)
-        facts = {"version": "0", "commit": "none", "cuda": "13.0", "architectures": "none"}
-        self.write("build.json", json.dumps(facts))
+        build_info = {"version": "0", "commit": "none", "cuda": "13.0", "architectures": "none"}
+        self.write("build.json", json.dumps(build_info))
         self.write("bench/workloads/bert-base.tsv", "w\t100x99\nb\t100\n")
         # The real one would take seconds to import, and has no GPU here.
         self.write("python/torch.py", "__version__ = 'none'")
@@ -75,11 +75,11 @@ def titles(state, summary):
 
 def test_the_main_job_trains_but_emulation_is_never_a_gpus_pass(kit):
     status, summary = kit.check("--part", "train", gpus=2)
-    layouts = ["1 rank through NCCL", "2 ranks that share a GPU", "a rank on each of 2 GPUs"]
+    placements = ["1 rank through NCCL", "2 ranks that share a GPU", "a rank on each of 2 GPUs"]
     assert sorted(titles("ok", summary)) == [
-        f"train: learns and resumes in {precision}, {layout}"
+        f"train: learns and resumes in {precision}, {placement}"
         for precision in ("bf16", "fp32")
-        for layout in layouts
+        for placement in placements
     ], summary
     assert summary.endswith("\nPASSED under emulation; no GPU was tested\n")
     assert status == 77
@@ -97,8 +97,8 @@ def test_a_hostfile_gives_the_ranks(kit):
     kit.script("bin/halay-train", "exit 1")
     (kit.build.work / "hosts").write_text("localhost slots=3\n")
     _, summary = kit.check("--part", "train", "--hostfile", "hosts", gpus=4)
-    layouts = {title.partition(", ")[2] for title in titles("FAILED", summary)}
-    assert layouts == {"1 rank through NCCL", "a rank on each of 3 GPUs"}
+    placements = {title.partition(", ")[2] for title in titles("FAILED", summary)}
+    assert placements == {"1 rank through NCCL", "a rank on each of 3 GPUs"}
 
 
 def test_the_table_has_what_was_timed_and_a_missed_target_is_no_failure(kit):
@@ -130,7 +130,7 @@ def test_it_fails_where_nccl_cannot_be_used_and_goes_on(kit):
 
 
 @pytest.mark.parametrize(
-    ("edit", "complaint"),
+    ("edit", "message"),
     [
         ("s/test_accuracy=[^ ]*/test_accuracy=0.25/", "it did not learn"),
         ("s/^5 steps/12 steps/", "it did not resume"),
@@ -138,7 +138,7 @@ def test_it_fails_where_nccl_cannot_be_used_and_goes_on(kit):
         ("s/transport [a-z]*/transport none/", "its transport was not"),
     ],
 )
-def test_a_main_job_that_only_seems_to_work_fails(kit, edit, complaint):
+def test_a_main_job_that_only_seems_to_work_fails(kit, edit, message):
     kit.script(
         "bin/halay-train",
         f"""[ -e saved ] && steps=5 || steps=12
@@ -147,7 +147,7 @@ def test_a_main_job_that_only_seems_to_work_fails(kit, edit, complaint):
           "${{HALAY_TRANSPORT:-messages}}" $steps | sed '{edit}'""",
     )
     status, summary = kit.check("--part", "train")
-    assert (status, summary.count(complaint)) == (1, 4), summary
+    assert (status, summary.count(message)) == (1, 4), summary
 
 
 def test_a_hang_is_ended_with_all_that_it_started(kit):

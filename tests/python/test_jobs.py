@@ -58,7 +58,7 @@ def test_the_docs_programs_run(launch):
     assert finished.returncode == 0, finished.stderr
 
 
-def test_the_structs_are_the_headers(tmp_path):
+def test_the_structs_match_the_c_headers(tmp_path):
     names = {
         "Options": "options",
         "OpResult": "op_result",
@@ -234,7 +234,8 @@ from halay._core import world
 from halay.torch._devices import stays_on_gpu
 hvd.init()
 tensor = types.SimpleNamespace(device=torch.device("cuda:0"))
-print([stays_on_gpu(tensor, world.current()) for _ in range(2)], hvd.allreduce(torch.ones(())))"""
+context = world.current_context()
+print([stays_on_gpu(tensor, context) for _ in range(2)], hvd.allreduce(torch.ones(())))"""
     finished = launch(None, "-Walways", "-c", text, env={"CUDA_VISIBLE_DEVICES": ""})
     assert finished.stdout == "[False, False] tensor(1.)\n"
     (cause,) = re.findall(
@@ -281,7 +282,7 @@ assert MPI.COMM_WORLD.allreduce(1) == 3"""
     assert ",".join(sorted(finished.stdout.splitlines())) == results
 
 
-def test_ctrl_c_as_a_submit_returns_leaves_the_library_its_tensor(launch):
+def test_ctrl_c_as_a_submit_returns_keeps_the_tensor_alive(launch):
     text = """
 import weakref
 from halay._core import handles
@@ -297,7 +298,7 @@ print(alive() is not None)"""
     assert script(launch, None, text).stdout == "True\n"
 
 
-def test_a_call_that_a_shutdown_overtakes_gets_an_error(launch):
+def test_a_shutdown_in_the_middle_of_a_call_fails_that_call(launch):
     text = """
 class Slow:
     def __array__(self, *_, **__):

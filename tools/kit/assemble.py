@@ -37,10 +37,10 @@ GLIBC = re.compile(r"lib(c|dl|m|mvec|pthread|rt|util)\.so")
 
 def output_of(*command: object) -> str:
     """Empty if the program is missing or fails."""
-    words = [str(word) for word in command]
-    if not shutil.which(words[0]):
+    argv = [str(word) for word in command]
+    if not shutil.which(argv[0]):
         return ""
-    return subprocess.run(words, capture_output=True, text=True, check=False).stdout.strip()
+    return subprocess.run(argv, capture_output=True, text=True, check=False).stdout.strip()
 
 
 def copy(source: Path, folder: Path) -> None:
@@ -104,13 +104,15 @@ def add_wheels(build: Path, kit: Path) -> None:
 
 
 def add_versions(build: Path, kit: Path) -> None:
-    facts = json.loads((build / "build.json").read_text())
-    facts["commit"] = output_of("git", "-C", ROOT, "describe", "--always", "--dirty") or "unknown"
-    (kit / "build.json").write_text(json.dumps(facts))
-    record = kit / f"python/halay-{facts['version']}.dist-info"
+    build_info = json.loads((build / "build.json").read_text())
+    build_info["commit"] = (
+        output_of("git", "-C", ROOT, "describe", "--always", "--dirty") or "unknown"
+    )
+    (kit / "build.json").write_text(json.dumps(build_info))
+    record = kit / f"python/halay-{build_info['version']}.dist-info"
     record.mkdir()
     (record / "METADATA").write_text(
-        f"Metadata-Version: 2.1\nName: halay\nVersion: {facts['version']}\n"
+        f"Metadata-Version: 2.1\nName: halay\nVersion: {build_info['version']}\n"
     )
 
 

@@ -15,21 +15,21 @@ from itertools import accumulate
 from typing import Any
 
 from halay._core import world
-from halay._core.compression import STOCK, Compression
+from halay._core.compression import COMPRESSION_CODES, Compression
 from halay._core.errors import HorovodInternalError
 from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER, synchronize
-from halay._core.operations import Manner, Operations, T, reducing
+from halay._core.operations import Operations, OpOptions, T, reduce_options
 from halay._core.process_sets import ProcessSet, global_process_set
-from halay._core.reductions import Average, choose
+from halay._core.reductions import Average, resolve_op
 
 
 class Collectives(Operations[T]):
     # A framework with autograd overrides these two, which all blocking forms come to.
 
     def run(
-        self, manner: Manner, tensors: Sequence[T], name: str | None, process_set: ProcessSet
+        self, options: OpOptions, tensors: Sequence[T], name: str | None, process_set: ProcessSet
     ) -> tuple[T, ...]:
-        return tuple(synchronize(self.start_group(manner, tensors, name, process_set)))
+        return tuple(synchronize(self.start_group(options, tensors, name, process_set)))
 
     def run_alltoall(
         self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet
@@ -39,17 +39,17 @@ class Collectives(Operations[T]):
 
     def _run_compressed(
         self,
-        manner: Manner,
+        options: OpOptions,
         compression: Any,
         tensors: Sequence[T],
         name: str | None,
         process_set: ProcessSet,
     ) -> list[T]:
-        if manner.kind == ALLREDUCE and compression in STOCK:
-            manner = manner._replace(compression=STOCK[compression])
-            return list(self.run(manner, tensors, name, process_set))
+        if options.kind == ALLREDUCE and compression in COMPRESSION_CODES:
+            options = options._replace(compression=COMPRESSION_CODES[compression])
+            return list(self.run(options, tensors, name, process_set))
         pairs = [compression.compress(tensor) for tensor in tensors]
-        outputs = self.run(manner, [pair[0] for pair in pairs], name, process_set)
+        outputs = self.run(options, [pair[0] for pair in pairs], name, process_set)
         return [compression.decompress(output, pair[1]) for output, pair in zip(outputs, pairs)]
 
     # ---- Allreduce. The default op is Average.
@@ -66,8 +66,10 @@ class Collectives(Operations[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Every rank gets postscale_factor * op(prescale_factor * each rank's tensor)."""
-        manner = reducing(ALLREDUCE, False, choose(op, average), prescale_factor, postscale_factor)
-        return self._run_compressed(manner, compression, [tensor], name, process_set)[0]
+        options = reduce_options(
+            ALLREDUCE, False, resolve_op(op, average), prescale_factor, postscale_factor
+        )
+        return self._run_compressed(options, compression, [tensor], name, process_set)[0]
 
     def allreduce_(
         self,
@@ -79,8 +81,10 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        manner = reducing(ALLREDUCE, True, choose(op, average), prescale_factor, postscale_factor)
-        return self.run(manner, [tensor], name, process_set)[0]
+        options = reduce_options(
+            ALLREDUCE, True, resolve_op(op, average), prescale_factor, postscale_factor
+        )
+        return self.run(options, [tensor], name, process_set)[0]
 
     def allreduce_async(
         self,
@@ -92,8 +96,10 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        manner = reducing(ALLREDUCE, False, choose(op, average), prescale_factor, postscale_factor)
-        return self.start(manner, tensor, name, process_set)
+        options = reduce_options(
+            ALLREDUCE, False, resolve_op(op, average), prescale_factor, postscale_factor
+        )
+        return self.start(options, tensor, name, process_set)
 
     def allreduce_async_(
         self,
@@ -105,8 +111,10 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        manner = reducing(ALLREDUCE, True, choose(op, average), prescale_factor, postscale_factor)
-        return self.start(manner, tensor, name, process_set)
+        options = reduce_options(
+            ALLREDUCE, True, resolve_op(op, average), prescale_factor, postscale_factor
+        )
+        return self.start(options, tensor, name, process_set)
 
     def grouped_allreduce(
         self,
@@ -119,8 +127,10 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
-        manner = reducing(ALLREDUCE, False, choose(op, average), prescale_factor, postscale_factor)
-        return self._run_compressed(manner, compression, tensors, name, process_set)
+        options = reduce_options(
+            ALLREDUCE, False, resolve_op(op, average), prescale_factor, postscale_factor
+        )
+        return self._run_compressed(options, compression, tensors, name, process_set)
 
     def grouped_allreduce_(
         self,
@@ -132,8 +142,10 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
-        manner = reducing(ALLREDUCE, True, choose(op, average), prescale_factor, postscale_factor)
-        return self.run(manner, tensors, name, process_set)
+        options = reduce_options(
+            ALLREDUCE, True, resolve_op(op, average), prescale_factor, postscale_factor
+        )
+        return self.run(options, tensors, name, process_set)
 
     def grouped_allreduce_async(
         self,
@@ -145,8 +157,10 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        manner = reducing(ALLREDUCE, False, choose(op, average), prescale_factor, postscale_factor)
-        return self.start_group(manner, tensors, name, process_set)
+        options = reduce_options(
+            ALLREDUCE, False, resolve_op(op, average), prescale_factor, postscale_factor
+        )
+        return self.start_group(options, tensors, name, process_set)
 
     def grouped_allreduce_async_(
         self,
@@ -158,8 +172,10 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        manner = reducing(ALLREDUCE, True, choose(op, average), prescale_factor, postscale_factor)
-        return self.start_group(manner, tensors, name, process_set)
+        options = reduce_options(
+            ALLREDUCE, True, resolve_op(op, average), prescale_factor, postscale_factor
+        )
+        return self.start_group(options, tensors, name, process_set)
 
     # ---- Allgather.
 
@@ -167,12 +183,12 @@ class Collectives(Operations[T]):
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
         """Joins all ranks' tensors along the first dimension, in which they may differ."""
-        return self.run(Manner(ALLGATHER), [tensor], name, process_set)[0]
+        return self.run(OpOptions(ALLGATHER), [tensor], name, process_set)[0]
 
     def allgather_async(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> int:
-        return self.start(Manner(ALLGATHER), tensor, name, process_set)
+        return self.start(OpOptions(ALLGATHER), tensor, name, process_set)
 
     def grouped_allgather(
         self,
@@ -180,7 +196,7 @@ class Collectives(Operations[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
-        return self.run(Manner(ALLGATHER), tensors, name, process_set)
+        return self.run(OpOptions(ALLGATHER), tensors, name, process_set)
 
     def grouped_allgather_async(
         self,
@@ -188,7 +204,7 @@ class Collectives(Operations[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        return self.start_group(Manner(ALLGATHER), tensors, name, process_set)
+        return self.start_group(OpOptions(ALLGATHER), tensors, name, process_set)
 
     # ---- Broadcast. The root is a rank of the job, also within a process set.
 
@@ -200,7 +216,7 @@ class Collectives(Operations[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Every rank gets the root's tensor."""
-        return self.run(broadcasting(root_rank, False), [tensor], name, process_set)[0]
+        return self.run(broadcast_options(root_rank, False), [tensor], name, process_set)[0]
 
     def broadcast_(
         self,
@@ -209,7 +225,7 @@ class Collectives(Operations[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        return self.run(broadcasting(root_rank, True), [tensor], name, process_set)[0]
+        return self.run(broadcast_options(root_rank, True), [tensor], name, process_set)[0]
 
     def broadcast_async(
         self,
@@ -218,7 +234,7 @@ class Collectives(Operations[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        return self.start(broadcasting(root_rank, False), tensor, name, process_set)
+        return self.start(broadcast_options(root_rank, False), tensor, name, process_set)
 
     def broadcast_async_(
         self,
@@ -227,7 +243,7 @@ class Collectives(Operations[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        return self.start(broadcasting(root_rank, True), tensor, name, process_set)
+        return self.start(broadcast_options(root_rank, True), tensor, name, process_set)
 
     # ---- Alltoall.
 
@@ -264,8 +280,8 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
     ) -> T:
         """Each rank gets its share of the reduction's rows; the first ranks get any left over."""
-        manner = reducing(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
-        return self._run_compressed(manner, compression, [tensor], name, process_set)[0]
+        options = reduce_options(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        return self._run_compressed(options, compression, [tensor], name, process_set)[0]
 
     def reducescatter_async(
         self,
@@ -276,8 +292,8 @@ class Collectives(Operations[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        manner = reducing(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
-        return self.start(manner, tensor, name, process_set)
+        options = reduce_options(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        return self.start(options, tensor, name, process_set)
 
     def grouped_reducescatter(
         self,
@@ -289,8 +305,8 @@ class Collectives(Operations[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> list[T]:
-        manner = reducing(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
-        return self._run_compressed(manner, compression, tensors, name, process_set)
+        options = reduce_options(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        return self._run_compressed(options, compression, tensors, name, process_set)
 
     def grouped_reducescatter_async(
         self,
@@ -301,8 +317,8 @@ class Collectives(Operations[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        manner = reducing(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
-        return self.start_group(manner, tensors, name, process_set)
+        options = reduce_options(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        return self.start_group(options, tensors, name, process_set)
 
     # ---- Objects, which travel pickled.
 
@@ -337,8 +353,8 @@ class Collectives(Operations[T]):
         return [joined[start:end] for start, end in zip([0, *ends], ends) if end > start] or [b""]
 
 
-def broadcasting(root_rank: int, in_place: bool) -> Manner:
-    return Manner(BROADCAST, in_place, root=operator.index(root_rank))
+def broadcast_options(root_rank: int, in_place: bool) -> OpOptions:
+    return OpOptions(BROADCAST, in_place, root=operator.index(root_rank))
 
 
 def _pickled(obj: object) -> bytes:

@@ -46,4 +46,4 @@ class Compression:
 
 
 # As halay_compression has them.
-STOCK: dict[object, int] = {NoneCompressor: 0, FP16Compressor: 1, BF16Compressor: 2}
+COMPRESSION_CODES: dict[object, int] = {NoneCompressor: 0, FP16Compressor: 1, BF16Compressor: 2}

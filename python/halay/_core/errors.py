@@ -28,8 +28,8 @@ _TRANSLATIONS = {
 
 
 def exception_for(status: int, message: str) -> Exception:
-    for theirs, ours in _TRANSLATIONS.items():
-        message = message.replace(theirs, ours)
+    for c_advice, python_advice in _TRANSLATIONS.items():
+        message = message.replace(c_advice, python_advice)
     if status == MISMATCH and "halay_shutdown" in message:
         message += "; if it only has fewer batches, call hvd.join() after them"
     if status == NOT_FINITE:

@@ -11,8 +11,8 @@ from typing import Any
 
 from halay._core import interrupts, world
 from halay._core.errors import ORDER, NotInitializedError
-from halay._core.library import c, check, encode, failure
-from halay._core.outputs import LateOutput
+from halay._core.library import c, check, encode, last_exception
+from halay._core.outputs import LazyOutput
 from halay._core.process_sets import ProcessSet, global_process_set
 from halay._core.structs import OP
 
@@ -20,16 +20,16 @@ ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER = range(6)
 # Names repeat, so that the library's cache knows them, but not while one can still be pending.
 _UNNAMED_PERIOD = 1 << 15
 
-_numbers = itertools.count()
+_next_handles = itertools.count()
 _wait, _free = c.halay_wait, c.halay_handle_free
 # With no declared types, so that ctypes converts nothing.
 _submit = c["halay_submit"]
-_Cell = ctypes.c_void_p * 1
+_HandleArray = ctypes.c_void_p * 1
 _ONE = ctypes.c_size_t(1)
 
 
 @lru_cache(maxsize=1 << 17)
-def _stored(name: str) -> tuple[object, int]:
+def _c_string(name: str) -> tuple[object, int]:
     text = array("B", encode(name) + b"\0")
     return text, text.buffer_info()[0]
 
@@ -38,83 +38,87 @@ def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:
     """Returns the name as a C string, and its address."""
     if process_set.process_set_id is None:
         process_set.members()
-    return _stored(name or f"unnamed {next(process_set.unnamed) % _UNNAMED_PERIOD}")
+    return _c_string(name or f"unnamed {next(process_set.unnamed_ops) % _UNNAMED_PERIOD}")
 
 
 def submit(
-    job: world.Job, ops: bytes, tensors: Any, finish: Any, outputs: Sequence[LateOutput] = ()
+    context: world.Context,
+    ops: bytes,
+    tensors: Any,
+    finish: Any,
+    outputs: Sequence[LazyOutput] = (),
 ) -> int:
     """`finish` makes the result from the C handle; with None, `tensors[0]` is the result."""
-    number, cell = next(_numbers), _Cell()
+    handle, c_handle = next(_next_handles), _HandleArray()
     count = _ONE if len(ops) == OP.size else ctypes.c_size_t(len(ops) // OP.size)
     try:
         # First, so that neither Ctrl-C nor a shutdown can come between the library and its tensors.
-        job.pending[number] = cell, tensors, finish, outputs
-        if not job.is_open:
+        context.pending[handle] = c_handle, tensors, finish, outputs
+        if not context.is_open:
             raise NotInitializedError
-        status = _submit(job.c_context, ops, count, cell)
+        status = _submit(context.c_handle, ops, count, c_handle)
     finally:
-        if not cell[0]:
-            job.pending.pop(number, None)
+        if not c_handle[0]:
+            context.pending.pop(handle, None)
     if status:
-        error = failure(status)
+        error = last_exception(status)
         raise ValueError(str(error)) if status == ORDER else error
-    return number
+    return handle
 
 
 def poll(handle: int) -> bool:
     """Whether synchronize would return at once."""
-    job, is_done = world.for_communication(), ctypes.c_bool()
+    context, is_done = world.context_to_communicate(), ctypes.c_bool()
     try:
-        entry = job.in_use[id(is_done)] = job.pending.get(handle)
-        if entry is None or not job.is_open:
+        entry = context.in_use[id(is_done)] = context.pending.get(handle)
+        if entry is None or not context.is_open:
             raise ValueError(f"the handle {handle} is unknown, or has been synchronized")
         check(c.halay_poll(entry[0][0], ctypes.byref(is_done)))
     finally:
-        job.in_use.pop(id(is_done), None)
+        context.in_use.pop(id(is_done), None)
     return is_done.value
 
 
 def synchronize(handle: int) -> Any:
     """Waits for an operation and returns its result; None if that has been taken already."""
-    job = world.for_communication()
-    entry = job.pending.get(handle)
+    context = world.context_to_communicate()
+    entry = context.pending.get(handle)
     if entry is None:
         return None
-    cell, tensors, finish, outputs = entry
+    c_handle, tensors, finish, outputs = entry
     try:
-        job.in_use[handle] = entry
-        if not job.is_open:
+        context.in_use[handle] = entry
+        if not context.is_open:
             raise NotInitializedError
-        status = _wait(cell[0])
-        if job.pending.pop(handle, None) is None:
+        status = _wait(c_handle[0])
+        if context.pending.pop(handle, None) is None:
             return None
         try:
             if status:
-                error = world.strand(status, tensors)
+                error = world.leak_and_explain(status, tensors)
                 raise next((cause for output in outputs for cause in output.errors), error)
-            return finish(cell[0]) if finish else tensors[0]
+            return finish(c_handle[0]) if finish else tensors[0]
         finally:
-            _free(cell[0])
-            if interrupts.caught:
-                interrupts.raise_caught()
+            _free(c_handle[0])
+            if interrupts.deferred:
+                interrupts.raise_deferred()
     finally:
-        job.in_use.pop(handle, None)
+        context.in_use.pop(handle, None)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    job = world.for_communication()
+    context = world.context_to_communicate()
     _text, name = c_name("barrier", process_set)
     op = OP.pack(OP.size, BARRIER, 0, name, process_set.handle, *[0] * 16)
-    synchronize(submit(job, op, (None,), None))
+    synchronize(submit(context, op, (None,), None))
 
 
 def join(device: int = -1) -> int:
     """Gives zeros to the other ranks until all have joined. Returns the last to do so."""
-    job = world.for_communication()
+    context = world.context_to_communicate()
     last = ctypes.c_int()
-    check(c.halay_join(job.context, ctypes.byref(last)))
+    check(c.halay_join(context.handle, ctypes.byref(last)))
     # The others went on counting meanwhile.
-    global_process_set.unnamed = itertools.count()
-    job.joins += 1
+    global_process_set.unnamed_ops = itertools.count()
+    context.join_count += 1
     return last.value

@@ -17,21 +17,21 @@ _handlers = map(_signal.getsignal, repeat(int(signal.SIGINT)))
 _is_default = map(operator.is_, _handlers, repeat(signal.default_int_handler))
 _checks = map((int, ctypes.pythonapi.PyOS_InterruptOccurred).__getitem__, _is_default)
 _latest: dict[None, int] = {}
-_noting = map(_latest.__setitem__, repeat(None), map(operator.methodcaller("__call__"), _checks))
-_answers = map(_latest.__getitem__, _noting)
+_stores = map(_latest.__setitem__, repeat(None), map(operator.methodcaller("__call__"), _checks))
+_results = map(_latest.__getitem__, _stores)
 
-should_cancel = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(partial(next, _answers))
+should_cancel = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(partial(next, _results))
 
 # The SystemExit or KeyboardInterrupt of a handler that ran inside another callback. The call into
 # the library that ran it raises it.
-caught: list[BaseException] = []
+deferred: list[BaseException] = []
 
 
-def raise_caught() -> None:
-    if caught and threading.current_thread() is threading.main_thread():
-        raise caught.pop()
+def raise_deferred() -> None:
+    if deferred and threading.current_thread() is threading.main_thread():
+        raise deferred.pop()
 
 
-def take() -> bool:
+def consume_sigint() -> bool:
     """Whether it was this thread's interrupt that cancelled, and not another rank's."""
     return threading.current_thread() is threading.main_thread() and bool(_latest.pop(None, 0))

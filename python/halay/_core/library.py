@@ -68,20 +68,20 @@ def last_error() -> str:
     return str(c.halay_last_error().decode(errors="replace"))
 
 
-def failure(status: int) -> BaseException:
-    if status == CANCELLED and interrupts.take():
+def last_exception(status: int) -> BaseException:
+    if status == CANCELLED and interrupts.consume_sigint():
         return KeyboardInterrupt()
     return exception_for(status, last_error())
 
 
 def check(status: int) -> None:
-    if interrupts.caught:
-        interrupts.raise_caught()
+    if interrupts.deferred:
+        interrupts.raise_deferred()
     if status:
-        raise failure(status)
+        raise last_exception(status)
 
 
-def make(function: Any, *arguments: object) -> int:
+def create(function: Any, *arguments: object) -> int:
     """Calls a function whose last argument receives a handle."""
     handle = c_void_p()
     check(function(*arguments, ctypes.byref(handle)))

@@ -15,13 +15,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from halay._core import world
 from halay._core.handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
 from halay._core.library import DTYPES, c, check
-from halay._core.outputs import LateOutput
+from halay._core.outputs import LazyOutput
 from halay._core.process_sets import ProcessSet
-from halay._core.reductions import code_of
+from halay._core.reductions import reduction_code
 from halay._core.structs import OP, OP_STREAM_OFFSET, OP_TENSORS, OpResult
 
 
-class Shaped(Protocol):
+class TensorLike(Protocol):
     @property
     def itemsize(self) -> int: ...
 
@@ -32,16 +32,16 @@ class Shaped(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
 
-T = TypeVar("T", bound=Shaped)
+T = TypeVar("T", bound=TensorLike)
 _LAST_FLOAT = DTYPES.index("float64")
 # To the library a scale of 0 means 1. This one rounds to 0.
 _ALMOST_ZERO = 5e-324
-_MAX_TEMPLATES = 1 << 16
+_MAX_CACHED_OPS = 1 << 16
 _pack_addresses = struct.Struct("PP").pack
 
 
 class Adapter(ABC, Generic[T]):
-    def form(self, tensor: T) -> tuple[object, int]:
+    def spec(self, tensor: T) -> tuple[object, int]:
         """For a dense tensor on the host, its type and shape, and its address; otherwise None.
 
         A name that comes again in the same form skips the rest, as gradients do in every step.
@@ -49,22 +49,22 @@ class Adapter(ABC, Generic[T]):
         return None, 0
 
     @abstractmethod
-    def dense(self, tensor: T, job: world.Job, in_place: bool) -> T:
+    def contiguous(self, tensor: T, context: world.Context, in_place: bool) -> T:
         """The tensor itself if the library can use its memory, and otherwise a copy."""
 
     @abstractmethod
-    def describe(self, dense: T) -> tuple[int, int, tuple[int, ...], int | None]:
+    def describe(self, buffer: T) -> tuple[int, int, tuple[int, ...], int | None]:
         """Its address, halay_dtype and shape, and its stream if it is on the GPU."""
 
     @abstractmethod
-    def empty(self, dense: T, shape: tuple[int, ...], stream: int | None = None) -> T:
+    def empty(self, buffer: T, shape: tuple[int, ...], stream: int | None = None) -> T:
         """A new tensor of the same type and place, for that stream or else the current one."""
 
     @abstractmethod
-    def deliver(self, output: T, given: T, in_place: bool) -> T:
+    def to_result(self, output: T, original: T, in_place: bool) -> T:
         """The caller's result, where its tensor `given` is."""
 
-    def follow(self, tensors: list[T], stream: int) -> None:
+    def wait_stream(self, tensors: list[T], stream: int) -> None:
         """Orders the caller's later work on these after that on `stream`."""
         raise NotImplementedError
 
@@ -79,7 +79,7 @@ class Adapter(ABC, Generic[T]):
     def to_bytes(self, tensor: T) -> bytes: ...
 
 
-class Manner(NamedTuple):
+class OpOptions(NamedTuple):
     """What the operations of a group share."""
 
     kind: int
@@ -92,138 +92,146 @@ class Manner(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def reducing(
+def reduce_options(
     kind: int, in_place: bool, op: int, prescale: float, postscale: float, compression: int = 0
-) -> Manner:
+) -> OpOptions:
     scales = float(prescale) or _ALMOST_ZERO, float(postscale) or _ALMOST_ZERO
-    return Manner(kind, in_place, code_of(op), *scales, compression)
+    return OpOptions(kind, in_place, reduction_code(op), *scales, compression)
 
 
 @lru_cache(maxsize=1 << 14)
-def _c_numbers(numbers: tuple[int, ...]) -> tuple[object, int]:
+def _c_int64_array(numbers: tuple[int, ...]) -> tuple[object, int]:
     stored = array("q", numbers)
     return stored, stored.buffer_info()[0] if numbers else 0
 
 
-class _Part(NamedTuple):
+class _PreparedOp(NamedTuple):
     """One operation of a group. Its output is a LateOutput if its size is not yet known."""
 
     output: Any
-    given: Any
-    dense: Any
+    original: Any
+    buffer: Any
     stream: int | None
-    op: bytes
-    kept: object
+    packed: bytes
+    keep_alive: object
 
 
 class Operations(Generic[T]):
     def __init__(self, adapter: Adapter[T]) -> None:
         self.adapter = adapter
 
-    def start(self, manner: Manner, tensor: T, name: str | None, process_set: ProcessSet) -> int:
-        job = world.for_communication()
-        form, address = self.adapter.form(tensor) if manner.in_place and name else (None, 0)
-        known = process_set.templates.get(name)
-        if known and known[0] == form and known[1] is manner:
-            op = known[2] + _pack_addresses(address, address) + known[3]
-            return submit(job, op, (tensor, known), None)
+    def start(
+        self, options: OpOptions, tensor: T, name: str | None, process_set: ProcessSet
+    ) -> int:
+        context = world.context_to_communicate()
+        spec, address = self.adapter.spec(tensor) if options.in_place and name else (None, 0)
+        cached = process_set.op_cache.get(name)
+        if cached and cached[0] == spec and cached[1] is options:
+            packed = cached[2] + _pack_addresses(address, address) + cached[3]
+            return submit(context, packed, (tensor, cached), None)
         text, c_text = c_name(name, process_set)
-        part = self._prepare(job, manner, tensor, c_text, process_set)
-        if form is not None:
-            if len(process_set.templates) >= _MAX_TEMPLATES:
-                process_set.templates.clear()
-            head, tail = part.op[: OP_TENSORS.start], part.op[OP_TENSORS.stop :]
-            process_set.templates[name] = form, manner, head, tail, text, part.kept
-        return submit(job, part.op, part, partial(self._finish, manner, part, 0), _late([part]))
+        op = self._prepare(context, options, tensor, c_text, process_set)
+        if spec is not None:
+            if len(process_set.op_cache) >= _MAX_CACHED_OPS:
+                process_set.op_cache.clear()
+            head, tail = op.packed[: OP_TENSORS.start], op.packed[OP_TENSORS.stop :]
+            process_set.op_cache[name] = spec, options, head, tail, text, op.keep_alive
+        return submit(
+            context, op.packed, op, partial(self._finish, options, op, 0), _lazy_outputs([op])
+        )
 
     def start_group(
-        self, manner: Manner, tensors: Sequence[T], name: str | None, process_set: ProcessSet
+        self, options: OpOptions, tensors: Sequence[T], name: str | None, process_set: ProcessSet
     ) -> int:
-        job = world.for_communication()
+        context = world.context_to_communicate()
         _text, address = c_name(name, process_set)
-        parts = [self._prepare(job, manner, tensor, address, process_set) for tensor in tensors]
+        group = [
+            self._prepare(context, options, tensor, address, process_set) for tensor in tensors
+        ]
 
         def finish(handle: int) -> tuple[T, ...]:
-            return tuple(self._finish(manner, part, i, handle) for i, part in enumerate(parts))
+            return tuple(self._finish(options, op, i, handle) for i, op in enumerate(group))
 
-        ops = bytearray().join([part.op for part in parts])
+        ops = bytearray().join([op.packed for op in group])
         # A group has the stream of its first operation, which may be on the host.
-        if stream := next((part.stream for part in parts if part.stream), None):
+        if stream := next((op.stream for op in group if op.stream), None):
             struct.pack_into("P", ops, OP_STREAM_OFFSET, stream)
-        return submit(job, bytes(ops), parts, finish, _late(parts))
+        return submit(context, bytes(ops), group, finish, _lazy_outputs(group))
 
     def start_alltoall(
         self, tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
     ) -> int:
-        job = world.for_communication()
+        context = world.context_to_communicate()
         ranks = len(process_set.members())
         counts = () if splits is None else _read_splits(splits, ranks)
         if counts and tensor.ndim > 0 and min(counts) >= 0:
             tensor = tensor[: sum(counts)]
-        manner = Manner(ALLTOALL)
+        options = OpOptions(ALLTOALL)
         _text, address = c_name(name, process_set)
-        part = self._prepare(job, manner, tensor, address, process_set, counts)
+        op = self._prepare(context, options, tensor, address, process_set, counts)
 
         def finish(handle: int) -> tuple[T, T]:
             received = _result(handle, 0).rows_by_rank[:ranks]
-            return self._finish(manner, part, 0, handle), self.adapter.from_counts(received, splits)
+            return self._finish(options, op, 0, handle), self.adapter.from_counts(received, splits)
 
-        return submit(job, part.op, part, finish, _late([part]))
+        return submit(context, op.packed, op, finish, _lazy_outputs([op]))
 
     def _prepare(
         self,
-        job: world.Job,
-        manner: Manner,
-        given: T,
+        context: world.Context,
+        options: OpOptions,
+        original: T,
         name: int,
         process_set: ProcessSet,
         splits: tuple[int, ...] = (),
-    ) -> _Part:
-        kind, in_place, reduction, prescale, postscale, compression, root = manner
+    ) -> _PreparedOp:
+        kind, in_place, reduction, prescale, postscale, compression, root = options
         adapter = self.adapter
-        dense = adapter.dense(given, job, in_place)
-        source, dtype, shape, stream = adapter.describe(dense)
-        output: Any = dense
-        target, room, callback = source, 0, 0
+        buffer = adapter.contiguous(original, context, in_place)
+        source, dtype, shape, stream = adapter.describe(buffer)
+        output: Any = buffer
+        target, output_bytes, callback = source, 0, 0
         if kind in (ALLGATHER, ALLTOALL):
-            output = LateOutput(partial(self._allocate_rows, dense, stream))
+            output = LazyOutput(partial(self._allocate_rows, buffer, stream))
             target, callback = 0, output.callback_address
         elif not in_place:
-            is_share = kind == REDUCESCATTER and shape
-            output = adapter.empty(dense, _share(shape, process_set) if is_share else shape)
-            target, room = adapter.describe(output)[0], output.nbytes
-        c_shape = _c_numbers(shape)
-        c_splits = _c_numbers(splits) if splits else (None, 0)
-        op = OP.pack(
+            is_sharded = kind == REDUCESCATTER and shape
+            output = adapter.empty(
+                buffer, _shard_shape(shape, process_set) if is_sharded else shape
+            )
+            target, output_bytes = adapter.describe(output)[0], output.nbytes
+        c_shape = _c_int64_array(shape)
+        c_splits = _c_int64_array(splits) if splits else (None, 0)
+        packed = OP.pack(
             OP.size, kind, dtype, name, process_set.handle, c_shape[1], len(shape),
-            stream is not None, source, target, room, stream or 0, reduction,
+            stream is not None, source, target, output_bytes, stream or 0, reduction,
             compression if dtype <= _LAST_FLOAT else 0, prescale, postscale, root, c_splits[1],
             0, 0, callback,
         )  # fmt: skip
-        return _Part(output, given, dense, stream, op, (c_shape, c_splits))
+        return _PreparedOp(output, original, buffer, stream, packed, (c_shape, c_splits))
 
-    def _allocate_rows(self, dense: T, stream: int | None, nbytes: int) -> tuple[T, int]:
-        row = dense.shape[1:]
+    def _allocate_rows(self, buffer: T, stream: int | None, nbytes: int) -> tuple[T, int]:
+        row = buffer.shape[1:]
         output = self.adapter.empty(
-            dense, (nbytes // dense.itemsize // math.prod(row), *row), stream
+            buffer, (nbytes // buffer.itemsize // math.prod(row), *row), stream
         )
         return output, self.adapter.describe(output)[0]
 
-    def _finish(self, manner: Manner, part: _Part, index: int, handle: int) -> T:
-        output = part.output
-        if isinstance(output, LateOutput) and output.tensors:
+    def _finish(self, options: OpOptions, op: _PreparedOp, index: int, handle: int) -> T:
+        output = op.output
+        if isinstance(output, LazyOutput) and output.tensors:
             output = output.tensors[0]
-        elif isinstance(output, LateOutput):
+        elif isinstance(output, LazyOutput):
             # The library does not ask for an output of no bytes.
             rows = _result(handle, index).rows
-            output = self.adapter.empty(part.dense, (rows, *part.dense.shape[1:]))
-        if part.stream is not None:
-            self.adapter.follow([part.dense, output], part.stream)
-        return self.adapter.deliver(output, part.given, manner.in_place)
+            output = self.adapter.empty(op.buffer, (rows, *op.buffer.shape[1:]))
+        if op.stream is not None:
+            self.adapter.wait_stream([op.buffer, output], op.stream)
+        return self.adapter.to_result(output, op.original, options.in_place)
 
 
-def _late(parts: list[_Part]) -> list[LateOutput]:
-    return [part.output for part in parts if isinstance(part.output, LateOutput)]
+def _lazy_outputs(group: list[_PreparedOp]) -> list[LazyOutput]:
+    return [op.output for op in group if isinstance(op.output, LazyOutput)]
 
 
 def _result(handle: int, index: int) -> OpResult:
@@ -232,7 +240,7 @@ def _result(handle: int, index: int) -> OpResult:
     return result
 
 
-def _share(shape: tuple[int, ...], process_set: ProcessSet) -> tuple[int, ...]:
+def _shard_shape(shape: tuple[int, ...], process_set: ProcessSet) -> tuple[int, ...]:
     rows, left_over = divmod(shape[0], len(process_set.members()))
     return (rows + ((process_set.rank() or 0) < left_over), *shape[1:])
 

@@ -13,20 +13,20 @@ from halay._core import interrupts
 _Callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
 
 
-class LateOutput:
+class LazyOutput:
     """`allocate` takes a number of bytes, and returns a tensor and its address."""
 
     def __init__(self, allocate: Callable[[int], tuple[Any, int]]) -> None:
         # The generator must not refer to this object, or only the cycle collector would free it.
         self.tensors: list[Any] = []
         self.errors: list[Exception] = []
-        answers = _answer(allocate, self.tensors, self.errors)
-        next(answers)
-        self._callback = _Callback(answers.send)
+        allocator = _allocate_once(allocate, self.tensors, self.errors)
+        next(allocator)
+        self._callback = _Callback(allocator.send)
         self.callback_address = ctypes.c_void_p.from_buffer(self._callback).value or 0
 
 
-def _answer(
+def _allocate_once(
     allocate: Callable[[int], tuple[Any, int]], tensors: list[Any], errors: list[Exception]
 ) -> Generator[int | None, int, None]:
     """Python runs the handlers of pending signals at a callback's first bytecode, and ctypes would
@@ -42,5 +42,5 @@ def _answer(
         errors.append(error)
         yield None
     except BaseException as error:
-        interrupts.caught.append(error)
+        interrupts.deferred.append(error)
         yield None

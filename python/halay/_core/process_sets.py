@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from halay._core import world
-from halay._core.library import c, check, make
+from halay._core.library import c, check, create
 
 
 class ProcessSet:
@@ -26,14 +26,14 @@ class ProcessSet:
                 self.ranks = sorted(map(operator.index, ranks_or_comm))
             except TypeError:
                 raise ValueError("a ProcessSet needs ranks or an mpi4py communicator") from None
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self.process_set_id: int | None = None
         self.handle = 0
-        self.templates: dict[str | None, tuple[Any, ...]] = {}
-        self.unnamed = itertools.count()
-        self.name_uses: Counter[str] = Counter()
+        self.op_cache: dict[str | None, tuple[Any, ...]] = {}
+        self.unnamed_ops = itertools.count()
+        self.name_counts: Counter[str] = Counter()
 
     def included(self) -> bool | None:
         return None if self.ranks is None else world.rank() in self.ranks
@@ -49,7 +49,7 @@ class ProcessSet:
         return self.members().index(world.rank())
 
     def members(self) -> list[int]:
-        world.current()
+        world.current_context()
         if self.process_set_id is None or self.ranks is None:
             raise ValueError(f"{self} has not been added, or has been removed")
         return self.ranks
@@ -69,42 +69,42 @@ def init_world(comm: Any, process_sets: Iterable[ProcessSet] | str | None, devic
         return
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
-    job = world.start(comm, device)
+    context = world.create_context(comm, device)
     global_process_set.ranks = list(range(world.size()))
     global_process_set.process_set_id = 0
-    job.process_sets[0] = global_process_set
+    context.process_sets[0] = global_process_set
     for process_set in [] if isinstance(process_sets, str) else process_sets or []:
         if process_set.mpi_comm is None:
             add_process_set(process_set)
         else:
-            _add_communicator(job, process_set)
+            _add_communicator(context, process_set)
 
 
-def _add_communicator(job: world.Job, process_set: ProcessSet) -> None:
+def _add_communicator(context: world.Context, process_set: ProcessSet) -> None:
     """Each rank may hold a different part of a split, and all must add every part."""
     from mpi4py import MPI
 
-    if not hasattr(job.comm, "py2f"):
+    if not hasattr(context.comm, "py2f"):
         raise NotImplementedError("to make process sets from communicators, give init a comm too")
     is_null = process_set.mpi_comm == MPI.COMM_NULL
     own = () if is_null else tuple(sorted(process_set.mpi_comm.allgather(world.rank())))
     process_set.ranks = list(own)
-    for ranks in sorted(set(job.comm.allgather(own)) - {()}):
+    for ranks in sorted(set(context.comm.allgather(own)) - {()}):
         add_process_set(process_set if ranks == own else ranks)
 
 
 def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     """All ranks call this alike, members or not."""
-    job = world.for_communication()
+    context = world.context_to_communicate()
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.ranks is None:
         raise NotImplementedError("only init can add a communicator; give a list of ranks")
-    if any(other.ranks == added.ranks for other in job.process_sets.values()):
+    if any(other.ranks == added.ranks for other in context.process_sets.values()):
         raise ValueError(f"there is already a process set of the ranks {added.ranks}")
     ranks = (ctypes.c_int * len(added.ranks))(*added.ranks)
-    added.handle = make(c.halay_process_set_add, job.context, ranks, len(ranks))
-    added.process_set_id = next(i for i in itertools.count() if i not in job.process_sets)
-    job.process_sets[added.process_set_id] = added
+    added.handle = create(c.halay_process_set_add, context.handle, ranks, len(ranks))
+    added.process_set_id = next(i for i in itertools.count() if i not in context.process_sets)
+    context.process_sets[added.process_set_id] = added
     return added
 
 
@@ -112,8 +112,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """All ranks call this alike. Returns whether there was such a set to remove."""
     if not process_set.process_set_id:
         return False
-    job = world.for_communication()
+    context = world.context_to_communicate()
     check(c.halay_process_set_remove(process_set.handle))
-    del job.process_sets[process_set.process_set_id]
-    process_set.forget()
+    del context.process_sets[process_set.process_set_id]
+    process_set.reset()
     return True

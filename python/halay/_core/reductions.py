@@ -7,7 +7,7 @@ Average, Sum, Adasum, Min, Max, Product = range(6)
 _CODES = {Sum: 0, Average: 1, Min: 2, Max: 3, Product: 4}
 
 
-def choose(op: int | None, average: bool | None = None) -> int:
+def resolve_op(op: int | None, average: bool | None = None) -> int:
     if op is None:
         return Sum if average is not None and not average else Average
     if average is not None:
@@ -15,7 +15,7 @@ def choose(op: int | None, average: bool | None = None) -> int:
     return op
 
 
-def code_of(op: int) -> int:
+def reduction_code(op: int) -> int:
     if op in _CODES:
         return _CODES[op]
     if op == Adasum:

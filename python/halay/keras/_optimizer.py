@@ -9,7 +9,7 @@ import torch
 
 from halay._core.compression import Compression
 from halay._core.process_sets import ProcessSet, global_process_set
-from halay._core.reductions import Average, Sum, code_of
+from halay._core.reductions import Average, Sum, reduction_code
 from halay.keras._backend import keras
 from halay.torch._autograd import collectives
 from halay.torch._broadcasts import broadcast_parameters
@@ -43,7 +43,7 @@ def DistributedOptimizer(
     """
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"expected a Keras optimizer, not {optimizer!r}")
-    if code_of(op) not in (code_of(Average), code_of(Sum)):
+    if reduction_code(op) not in (reduction_code(Average), reduction_code(Sum)):
         raise ValueError("op must be hvd.Average or hvd.Sum")
     if gradient_predivide_factor != 1 and op != Average:
         raise ValueError("gradient_predivide_factor needs op=hvd.Average")

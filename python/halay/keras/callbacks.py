@@ -11,11 +11,11 @@ from typing import Any, Optional
 import numpy as np
 
 from halay._core import world
-from halay._core.library import c, check, encode, make
+from halay._core.library import c, check, create, encode
 from halay._core.structs import LrScheduleOptions, LrWarmupOptions
 from halay.keras._backend import keras
+from halay.keras._lr_runner import LrRunner
 from halay.keras._optimizer import broadcast_variables
-from halay.keras._rates import Rates
 from halay.numpy import allreduce
 
 Logs = Optional[dict[str, Any]]
@@ -78,11 +78,11 @@ class MetricAverageCallback(keras.callbacks.Callback):
 
 
 def _averaged(metrics: dict[str, Any]) -> dict[str, float]:
-    handle, mean, means = make(c.halay_logs_create), ctypes.c_double(), {}
+    handle, mean, means = create(c.halay_logs_create), ctypes.c_double(), {}
     try:
         for name, value in metrics.items():
             check(c.halay_logs_set(handle, encode(name), float(value)))
-        check(c.halay_logs_average(world.for_communication().context, handle))
+        check(c.halay_logs_average(world.context_to_communicate().handle, handle))
         for name in metrics:
             check(c.halay_logs_get(handle, encode(name), ctypes.byref(mean)))
             means[name] = mean.value
@@ -91,9 +91,9 @@ def _averaged(metrics: dict[str, Any]) -> dict[str, float]:
     return means
 
 
-class _RateCallback(keras.callbacks.Callback):
+class _LrCallback(keras.callbacks.Callback):
     # The fit that is starting, whose callbacks hear of that one after another.
-    _latest: Rates | None = None
+    _latest: LrRunner | None = None
 
     def __init__(
         self,
@@ -109,42 +109,46 @@ class _RateCallback(keras.callbacks.Callback):
         self.initial_lr, self.start_epoch, self.end_epoch = initial_lr, start_epoch, end_epoch
         self.momentum_correction, self.steps_per_epoch = momentum_correction, steps_per_epoch
 
-    def covers(self, epoch: int) -> bool:
+    def is_active_in(self, epoch: int) -> bool:
         return self.start_epoch <= epoch < (math.inf if self.end_epoch is None else self.end_epoch)
 
-    def _add_to(self, rates: Rates) -> None:
+    def _add_to(self, runner: LrRunner) -> None:
         raise NotImplementedError
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        rates = _RateCallback._latest
-        if rates is None or self in rates.members or rates.members[0].model is not self.model:
-            rates = Rates(self.model.optimizer, self.params.get("steps") or 0)
-        self._add_to(rates)
-        rates.members.append(self)
-        self._rates = _RateCallback._latest = rates
-        self._leads = len(rates.members) == 1
+        runner = _LrCallback._latest
+        if (
+            runner is None
+            or self in runner.callbacks
+            or runner.callbacks[0].model is not self.model
+        ):
+            runner = LrRunner(self.model.optimizer, self.params.get("steps") or 0)
+        self._add_to(runner)
+        runner.callbacks.append(self)
+        self._runner = _LrCallback._latest = runner
+        self._drives_runner = len(runner.callbacks) == 1
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        _RateCallback._latest = None
-        if self._leads:
-            self._rates.begin_epoch(epoch)
+        _LrCallback._latest = None
+        if self._drives_runner:
+            self._runner.begin_epoch(epoch)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if self._leads:
-            self._rates.begin_batch(batch)
+        if self._drives_runner:
+            self._runner.begin_batch(batch)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if self._leads:
-            self._rates.end_batch()
+        if self._drives_runner:
+            self._runner.end_batch()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if self._leads:
-            self._rates.end_epoch()
+        if self._drives_runner:
+            self._runner.end_epoch()
         if logs is not None:
-            logs["lr"] = self._rates.lr
+            logs["lr"] = self._runner.lr
 
 
-class LearningRateScheduleCallback(_RateCallback):
+class LearningRateScheduleCallback(_LrCallback):
     """From start_epoch until end_epoch, the rate is initial_lr * multiplier(epoch).
 
     Without `staircase` it follows fractional epochs. A number as the multiplier is raised to the
@@ -169,21 +173,21 @@ class LearningRateScheduleCallback(_RateCallback):
             return self.multiplier(int(epoch) if self.staircase else epoch)
         return float(self.multiplier ** (epoch - self.start_epoch))
 
-    def _add_to(self, rates: Rates) -> None:
-        if not self.covers(self.start_epoch):
+    def _add_to(self, runner: LrRunner) -> None:
+        if not self.is_active_in(self.start_epoch):
             return
         options = LrScheduleOptions(
-            multiplier=rates.c_function(self._factor),
+            multiplier=runner.c_multiplier(self._factor),
             initial_lr=self.initial_lr,
             start_epoch=math.ceil(self.start_epoch),
             end_epoch=math.ceil(self.end_epoch or 0),
             every_batch=not self.staircase,
             steps_per_epoch=self.steps_per_epoch or 0,
         )
-        check(c.halay_callbacks_add_lr_schedule(rates.handle, ctypes.byref(options)))
+        check(c.halay_callbacks_add_lr_schedule(runner.handle, ctypes.byref(options)))
 
 
-class LearningRateWarmupCallback(_RateCallback):
+class LearningRateWarmupCallback(_LrCallback):
     """Climbs in a straight line from initial_lr / size() to initial_lr."""
 
     def __init__(
@@ -197,12 +201,14 @@ class LearningRateWarmupCallback(_RateCallback):
         super().__init__(initial_lr, 0, warmup_epochs, momentum_correction, steps_per_epoch)
         self.warmup_epochs, self.verbose = warmup_epochs, verbose
 
-    def _add_to(self, rates: Rates) -> None:
+    def _add_to(self, runner: LrRunner) -> None:
         options = LrWarmupOptions(
             initial_lr=self.initial_lr,
             verbose=self.verbose > 0,
             steps_per_epoch=self.steps_per_epoch or 0,
         )
         check(
-            c.halay_callbacks_add_lr_warmup(rates.handle, self.warmup_epochs, ctypes.byref(options))
+            c.halay_callbacks_add_lr_warmup(
+                runner.handle, self.warmup_epochs, ctypes.byref(options)
+            )
         )

@@ -16,23 +16,27 @@ from torch import Tensor
 from halay._core import world
 from halay._core.collectives import Collectives
 from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST
-from halay._core.operations import Manner, reducing
+from halay._core.operations import OpOptions, reduce_options
 from halay._core.process_sets import ProcessSet
-from halay._core.reductions import Average, code_of
+from halay._core.reductions import Average, reduction_code
+from halay.torch._adapter import TorchAdapter
 from halay.torch._eager import eagerly
-from halay.torch._tensors import Tensors
 
-_AVERAGING = reducing(ALLREDUCE, False, Average, 1.0, 1.0)
+_AVERAGING = reduce_options(ALLREDUCE, False, Average, 1.0, 1.0)
 
 
 class _Differentiable(Collectives[Tensor]):
     @eagerly
     def run(
-        self, manner: Manner, tensors: Sequence[Tensor], name: str | None, process_set: ProcessSet
+        self,
+        options: OpOptions,
+        tensors: Sequence[Tensor],
+        name: str | None,
+        process_set: ProcessSet,
     ) -> tuple[Tensor, ...]:
-        if not manner.in_place and _needs_grad(tensors):
-            return tuple(_Operation.apply(manner, name, process_set, *tensors))
-        return super().run(manner, tensors, name, process_set)
+        if not options.in_place and _needs_grad(tensors):
+            return tuple(_Operation.apply(options, name, process_set, *tensors))
+        return super().run(options, tensors, name, process_set)
 
     @eagerly
     def run_alltoall(
@@ -44,7 +48,7 @@ class _Differentiable(Collectives[Tensor]):
         return output, received
 
 
-collectives = _Differentiable(Tensors())
+collectives = _Differentiable(TorchAdapter())
 
 
 def _needs_grad(tensors: Sequence[Tensor]) -> bool:
@@ -54,26 +58,26 @@ def _needs_grad(tensors: Sequence[Tensor]) -> bool:
 class _Operation(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, manner: Manner, name: str | None, process_set: ProcessSet, *tensors: Tensor
+        ctx: Any, options: OpOptions, name: str | None, process_set: ProcessSet, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.manner, ctx.process_set = manner, process_set
+        ctx.options, ctx.process_set = options, process_set
         ctx.shapes = [tensor.shape for tensor in tensors]
-        return collectives.run(manner, tensors, name, process_set)
+        return collectives.run(options, tensors, name, process_set)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, None, None, *_gradients(ctx.manner, grads, ctx.shapes, ctx.process_set))
+        return (None, None, None, *_gradients(ctx.options, grads, ctx.shapes, ctx.process_set))
 
 
 def _gradients(
-    manner: Manner, grads: Sequence[Tensor], shapes: list[torch.Size], process_set: ProcessSet
+    options: OpOptions, grads: Sequence[Tensor], shapes: list[torch.Size], process_set: ProcessSet
 ) -> Sequence[Tensor]:
-    if manner.kind == ALLREDUCE:
-        return collectives.run(manner, grads, None, process_set)
-    if manner.kind == BROADCAST:
+    if options.kind == ALLREDUCE:
+        return collectives.run(options, grads, None, process_set)
+    if options.kind == BROADCAST:
         means = collectives.run(_AVERAGING, grads, None, process_set)
-        return means if manner.root == world.rank() else [torch.zeros_like(mean) for mean in means]
-    if manner.kind == ALLGATHER:
+        return means if options.root == world.rank() else [torch.zeros_like(mean) for mean in means]
+    if options.kind == ALLGATHER:
         means = collectives.run(_AVERAGING, grads, None, process_set)
         own_rows = torch.tensor([[shape[0] for shape in shapes]], device="cpu")
         earlier = collectives.allgather(own_rows, None, process_set)[: process_set.rank()]
@@ -81,8 +85,8 @@ def _gradients(
         return [
             mean.narrow(0, start, shape[0]) for mean, start, shape in zip(means, starts, shapes)
         ]
-    ranks = 1 if manner.reduction == code_of(Average) else len(process_set.members())
-    factor = ranks * manner.prescale * manner.postscale
+    ranks = 1 if options.reduction == reduction_code(Average) else len(process_set.members())
+    factor = ranks * options.prescale * options.postscale
     return [factor * whole for whole in collectives.grouped_allgather(grads, None, process_set)]
 
 

@@ -36,7 +36,9 @@ class SyncBatchNorm(_BatchNorm):
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         mean, variance, count = _statistics(values)
         if self.track_running_stats:
-            self._track(mean.detach(), variance.detach() * count / (count - 1).clamp(min=1))
+            self._update_running_stats(
+                mean.detach(), variance.detach() * count / (count - 1).clamp(min=1)
+            )
         scale = torch.rsqrt(variance + self.eps).to(values.dtype)
         channels = (-1, *[1] * (input.dim() - 2))
         centred = values - mean.to(values.dtype).view(channels)
@@ -45,14 +47,14 @@ class SyncBatchNorm(_BatchNorm):
         scale = (scale * self.weight).view(channels)
         return torch.addcmul(self.bias.view(channels), centred, scale).to(input.dtype)
 
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
+    def _update_running_stats(self, mean: Tensor, variance: Tensor) -> None:
         assert self.num_batches_tracked is not None
         self.num_batches_tracked += 1
         # The count stays a tensor, because reading it would wait for the GPU.
-        share = 1 / self.num_batches_tracked.double() if self.momentum is None else self.momentum
+        weight = 1 / self.num_batches_tracked.double() if self.momentum is None else self.momentum
         for running, latest in ((self.running_mean, mean), (self.running_var, variance)):
             assert running is not None
-            running.copy_(running + share * (latest - running))
+            running.copy_(running + weight * (latest - running))
 
 
 def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,18 +64,18 @@ def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rank's own mean and variance, as the sum of tables that are zero but for that rank's row. That
     is one NCCL call, where an allgather would also exchange its sizes between the hosts.
     """
-    others = [0, *range(2, values.dim())]
+    reduced_dims = [0, *range(2, values.dim())]
     channels = values.shape[1]
     own_count = values.numel() // channels
     if own_count:
-        variance, mean = torch.var_mean(values, others, correction=0)
+        variance, mean = torch.var_mean(values, reduced_dims, correction=0)
     else:
-        variance = mean = values.sum(others)
+        variance = mean = values.sum(reduced_dims)
     row = torch.cat([mean, variance, mean.new_full((1,), own_count)])
     table = pad(row[None], (0, 0, world.rank(), world.size() - 1 - world.rank()))
     table = collectives.allreduce(table, op=Sum).double()
     means, variances, counts = table.split([channels, channels, 1], 1)
     count = counts.detach().sum().clamp(min=1)
-    shares = counts.detach() / count
-    mean = (shares * means).sum(0)
-    return mean, (shares * (variances + (means - mean).square())).sum(0), count
+    fractions = counts.detach() / count
+    mean = (fractions * means).sum(0)
+    return mean, (fractions * (variances + (means - mean).square())).sum(0), count

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halay._core import world
-from halay._core.collectives import broadcasting
+from halay._core.collectives import broadcast_options
 from halay._core.errors import HorovodInternalError
 from halay._core.process_sets import global_process_set
 from halay.torch._autograd import collectives
@@ -29,7 +29,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     unique = {(one.data_ptr(), one.shape, one.stride()): one for _, one in tensors}
     if unique:
         collectives.run(
-            broadcasting(root_rank, True),
+            broadcast_options(root_rank, True),
             [*unique.values()],
             "broadcast_parameters",
             global_process_set,
@@ -52,20 +52,20 @@ def _check_same_model(layout: list[Any], root_rank: int) -> None:
             )
 
 
-class _Outline(NamedTuple):
+class _TensorSpec(NamedTuple):
     """Stands for a tensor in a pickled state."""
 
     shape: torch.Size
     dtype: torch.dtype
 
 
-def _replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+def _map_nested(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, dict):
-        return {key: _replace(item, kind, change) for key, item in value.items()}
+        return {key: _map_nested(item, kind, change) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_replace(item, kind, change) for item in value)
+        return type(value)(_map_nested(item, kind, change) for item in value)
     return value
 
 
@@ -79,23 +79,23 @@ def broadcast_optimizer_state(
     is_root = world.rank() == root_rank
     tensors: list[Tensor] = []
 
-    def outline_of(tensor: Tensor) -> Tensor | _Outline:
+    def to_spec(tensor: Tensor) -> Tensor | _TensorSpec:
         if tensor.layout is not torch.strided:
             return tensor.cpu()
         tensors.append(tensor.detach().cpu())
-        return _Outline(tensor.shape, tensor.dtype)
+        return _TensorSpec(tensor.shape, tensor.dtype)
 
-    def room_for(outline: _Outline) -> Tensor:
-        tensors.append(torch.empty(outline.shape, dtype=outline.dtype, device="cpu"))
+    def allocate(spec: _TensorSpec) -> Tensor:
+        tensors.append(torch.empty(spec.shape, dtype=spec.dtype, device="cpu"))
         return tensors[-1]
 
-    state = _replace(optimizer.state_dict(), Tensor, outline_of) if is_root else None
+    state = _map_nested(optimizer.state_dict(), Tensor, to_spec) if is_root else None
     state = collectives.broadcast_object(state, root_rank, "the optimizer's layout")
     if not is_root:
-        state = _replace(state, _Outline, room_for)
+        state = _map_nested(state, _TensorSpec, allocate)
     if tensors:
         collectives.run(
-            broadcasting(root_rank, True), tensors, "optimizer state", global_process_set
+            broadcast_options(root_rank, True), tensors, "optimizer state", global_process_set
         )
     if not is_root:
         optimizer.load_state_dict(state)

@@ -47,38 +47,38 @@ def join(device: int = -1) -> int:
 
     A rank that has no GPU yet takes `device`, or else PyTorch's current one if CUDA has started.
     """
-    job = world.for_communication()
+    context = world.context_to_communicate()
     if device >= 0 or torch.cuda.is_initialized():
-        job.bind(device if device >= 0 else torch.cuda.current_device())
+        context.bind_gpu(device if device >= 0 else torch.cuda.current_device())
     return handles.join()
 
 
-def bind_to_first(tensors: Iterable[Tensor], job: world.Job) -> None:
+def bind_gpu_of(tensors: Iterable[Tensor], context: world.Context) -> None:
     """This must precede any optimizer of the library's, which would tie the rank to the CPU."""
     index = next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
     if index is not None:
-        job.bind(index)
+        context.bind_gpu(index)
 
 
-def stays_on_gpu(tensor: Tensor, job: world.Job) -> bool:
+def stays_on_gpu(tensor: Tensor, context: world.Context) -> bool:
     """Whether the library can use this CUDA tensor's memory. If not, the first call warns."""
-    if job.gpu < 0 and not job.copies_through_host:
-        job.bind(tensor.device.index)
-        if job.gpu < 0:
-            job.copies_through_host = True
+    if context.gpu < 0 and not context.copies_through_host:
+        context.bind_gpu(tensor.device.index)
+        if context.gpu < 0:
+            context.copies_through_host = True
             warnings.warn(
-                f"Halay copies CUDA tensors through the host, which is slow: {job.why_no_gpu}",
+                f"Halay copies CUDA tensors through the host, which is slow: {context.why_no_gpu}",
                 RuntimeWarning,
                 stacklevel=1,
             )
-    if job.gpu >= 0:
-        check_gpu(tensor, job)
-    return job.gpu >= 0
+    if context.gpu >= 0:
+        check_gpu(tensor, context)
+    return context.gpu >= 0
 
 
-def check_gpu(tensor: Tensor, job: world.Job) -> None:
-    if tensor.device.index != job.gpu:
+def check_gpu(tensor: Tensor, context: world.Context) -> None:
+    if tensor.device.index != context.gpu:
         raise ValueError(
-            f"a tensor is on {tensor.device}, but rank {world.rank()} uses cuda:{job.gpu}; a rank "
-            "has one GPU, that of its first CUDA tensor or of hvd.init(device=...)"
+            f"a tensor is on {tensor.device}, but rank {world.rank()} uses cuda:{context.gpu}; "
+            "a rank has one GPU, that of its first CUDA tensor or of hvd.init(device=...)"
         )

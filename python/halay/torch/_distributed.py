@@ -16,14 +16,14 @@ from torch.optim import Optimizer
 from halay._core import world
 from halay._core.compression import Compression
 from halay._core.handles import ALLREDUCE
-from halay._core.operations import reducing
+from halay._core.operations import reduce_options
 from halay._core.process_sets import ProcessSet, global_process_set
 from halay._core.reductions import Average
 from halay.torch._autograd import collectives
-from halay.torch._averager import Averager
-from halay.torch._devices import bind_to_first
+from halay.torch._devices import bind_gpu_of
 from halay.torch._eager import is_compiling
 from halay.torch._fused import FusedOptimizer
+from halay.torch._reducer import Reducer
 
 
 def _is_read_by_scaler() -> bool:
@@ -33,20 +33,20 @@ def _is_read_by_scaler() -> bool:
 class _Distributed(Optimizer):
     """Comes before the wrapped optimizer's class."""
 
-    _averager: Averager
+    _reducer: Reducer
     _names: dict[int, str]
     _is_active: bool
     op: int
     process_set: ProcessSet
     _synchronized_by = ""
-    _steps_alone = False
+    _skips_synchronize = False
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         # GradScaler offers no hook, and must see the averages so that all ranks skip alike.
         # It comes here once a step.
         if not is_compiling() and _is_read_by_scaler():
-            if self._averager.passes or self._synchronized_by != "program":
+            if self._reducer.passes or self._synchronized_by != "program":
                 self.synchronize()
             self._synchronized_by = "scaler"
         return self.__dict__["param_groups"]  # type: ignore[no-any-return]
@@ -57,7 +57,7 @@ class _Distributed(Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._averager.passes_per_step
+        return self._reducer.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -66,61 +66,61 @@ class _Distributed(Optimizer):
     def set_backward_passes_per_step(self, passes: int) -> None:
         if passes <= 0:
             raise ValueError(f"backward_passes_per_step is {passes}, but must be at least 1")
-        self._averager.passes_per_step = passes
+        self._reducer.passes_per_step = passes
 
-    def _trained(self) -> Iterator[tuple[str, Tensor]]:
+    def _unregistered(self) -> Iterator[tuple[str, Tensor]]:
         for i, group in enumerate(self.param_groups):
             for j, param in enumerate(group["params"]):
-                if param.requires_grad and id(param) not in self._averager.watched:
+                if param.requires_grad and id(param) not in self._reducer.registered:
                     yield self._names.get(id(param)) or f"parameter {j} of group {i}", param
 
-    def _watch_groups(self, groups: int | list[list[Tensor]]) -> None:
-        named = list(self._trained())
+    def _register_groups(self, groups: int | list[list[Tensor]]) -> None:
+        named = list(self._unregistered())
         names = {id(param): name for name, param in named}
         if isinstance(groups, int):
             # In the root's order, which is that of the layers.
             process_set = self.process_set
             order = [name for name, _ in named]
             order = collectives.broadcast_object(order, process_set.members()[0], None, process_set)
-            places = {name: place for place, name in enumerate(order)}
-            params = [param for _, param in sorted(named, key=lambda pair: places[pair[0]])]
+            indices = {name: index for index, name in enumerate(order)}
+            params = [param for _, param in sorted(named, key=lambda pair: indices[pair[0]])]
             cuts = [len(params) * i // groups for i in range(groups + 1)]
             groups = [params[start:end] for start, end in zip(cuts, cuts[1:])]
         for group in groups:
             members = [param for param in group if id(param) in names]
             if members:
-                self._averager.watch(names[id(members[0])], members)
+                self._reducer.add_group(names[id(members[0])], members)
 
-    def _watch_the_rest(self) -> None:
+    def _register_remaining(self) -> None:
         """Parameters may be unfrozen or added at any time."""
-        for name, param in self._trained():
-            self._averager.watch(name, [param])
+        for name, param in self._unregistered():
+            self._reducer.add_group(name, [param])
 
     def synchronize(self) -> None:
         """Waits until each gradient is that of all ranks, as is needed before clipping."""
         if self._is_active:
-            self._watch_the_rest()
-            self._averager.finish()
+            self._register_remaining()
+            self._reducer.finish()
         self._synchronized_by = "program"
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Within this, step takes the gradients as they are."""
-        self._steps_alone = True
+        self._skips_synchronize = True
         try:
             yield
         finally:
-            self._steps_alone = False
+            self._skips_synchronize = False
 
     def _synchronize_for_step(self) -> None:
-        by = "" if self._averager.passes else self._synchronized_by
-        if by == "program" and not self._steps_alone:
+        by = "" if self._reducer.passes else self._synchronized_by
+        if by == "program" and not self._skips_synchronize:
             warnings.warn(
                 "step() after synchronize() reduces the gradients again; "
                 "put it inside `with optimizer.skip_synchronize():`",
                 stacklevel=3,
             )
-        if by != "scaler" and not self._steps_alone:
+        if by != "scaler" and not self._skips_synchronize:
             self.synchronize()
         self._synchronized_by = ""
 
@@ -156,7 +156,7 @@ class _Distributed(Optimizer):
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
-        if self._averager.passes:
+        if self._reducer.passes:
             raise AssertionError(
                 "zero_grad() came after backward() but before step() or synchronize(), "
                 "while the gradients were on their way"
@@ -222,21 +222,21 @@ def DistributedOptimizer(
         groups = num_groups if groups is None else groups
     _check_groups(groups)
     factors = 1 / gradient_predivide_factor, gradient_predivide_factor
-    manner = reducing(ALLREDUCE, True, op, *factors)
+    options = reduce_options(ALLREDUCE, True, op, *factors)
 
     base = type(optimizer)
     result: _Distributed = object.__new__(type(base.__name__, (_Distributed, base), {}))
     # An LR scheduler leaves a step of its own on the instance, which is bound to the original.
     vars(result).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     result._names = _read_names(optimizer, named_parameters)
-    result._averager = Averager(manner, op, compression, sparse_as_dense, process_set)
+    result._reducer = Reducer(options, op, compression, sparse_as_dense, process_set)
     result.op, result.process_set = op, process_set
     result.set_backward_passes_per_step(backward_passes_per_step)
     result._is_active = len(process_set.members()) > 1 and bool(process_set.included())
     if result._is_active:
         # The library then takes its GPU memory now, before a backward pass can fill the GPU.
         params = (param for group in optimizer.param_groups for param in group["params"])
-        bind_to_first(params, world.current())
-        result._watch_groups(groups or [])
-        result._watch_the_rest()
+        bind_gpu_of(params, world.current_context())
+        result._register_groups(groups or [])
+        result._register_remaining()
     return result

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from halay._core import world
-from halay._core.compression import STOCK, Compression
+from halay._core.compression import COMPRESSION_CODES, Compression
 from halay._core.errors import HorovodInternalError
-from halay._core.library import c, check, encode, make
+from halay._core.library import c, check, create, encode
 from halay._core.reductions import Sum
 from halay._core.structs import OptimizerOptions, StepReport
 from halay.torch import _fused_state
+from halay.torch._adapter import current_stream
 from halay.torch._autograd import collectives
-from halay.torch._devices import bind_to_first, check_gpu
+from halay.torch._bound_param import BoundParam, overlapping
+from halay.torch._devices import bind_gpu_of, check_gpu
 from halay.torch._eager import eagerly
-from halay.torch._resident import Resident, overlapping
-from halay.torch._tensors import current_stream
 
 _TRAINED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -54,24 +54,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         compression: Any = Compression.none,
         backward_passes_per_step: int | None = None,
     ) -> None:
-        if compression not in STOCK:
+        if compression not in COMPRESSION_CODES:
             raise ValueError("compression must be hvd.Compression.none, fp16 or bf16")
         if backward_passes_per_step is not None and backward_passes_per_step < 1:
             raise ValueError("backward_passes_per_step must be at least 1, or None")
-        self._job = world.for_communication()
+        self._context = world.context_to_communicate()
         self._passes_per_step = backward_passes_per_step
-        self._residents: dict[int, Resident] = {}
-        self._left_out: dict[str, Tensor] = {}
-        self._told: list[object] = []
+        self._bound_params: dict[int, BoundParam] = {}
+        self._untrainable: dict[str, Tensor] = {}
+        self._synced_groups: list[object] = []
         self._handle = 0
-        groups, self._names = _without_names(params)
+        groups, self._names = _split_names(params)
         super().__init__(groups, defaults)
-        bind_to_first((one for group in self.param_groups for one in group["params"]), self._job)
-        options = OptimizerOptions(strategy=encode(strategy), compression=STOCK[compression])
-        self._handle = make(
-            c.halay_optimizer_create, self._job.context, encode(self._preset), ctypes.byref(options)
+        bind_gpu_of((one for group in self.param_groups for one in group["params"]), self._context)
+        options = OptimizerOptions(
+            strategy=encode(strategy), compression=COMPRESSION_CODES[compression]
         )
-        self._admit(0)
+        self._handle = create(
+            c.halay_optimizer_create,
+            self._context.handle,
+            encode(self._preset),
+            ctypes.byref(options),
+        )
+        self._add_params(0)
         self.broadcast(0)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -79,61 +84,59 @@ class FusedOptimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _open_handle(self) -> int:
-        if not self._handle or world.for_communication() is not self._job:
+        if not self._handle or world.context_to_communicate() is not self._context:
             raise HorovodInternalError("this optimizer was closed, or made before hvd.shutdown()")
         return self._handle
 
     # ---- Parameters.
 
-    def _admit(self, first_group: int) -> None:
-        handle, left_out = self._open_handle(), dict(self._left_out)
-        self._tell_hyperparameters()
+    def _add_params(self, first_group: int) -> None:
+        handle, untrainable = self._open_handle(), dict(self._untrainable)
+        self._sync_hyperparameters()
         new = {
             id(param): param
             for group in self.param_groups[first_group:]
             for param in group["params"]
             if param.is_cuda and param.layout is torch.strided
         }
-        shared = overlapping([*new.values(), *(one.weights for one in self._residents.values())])
+        shared = overlapping([*new.values(), *(one.weights for one in self._bound_params.values())])
         try:
             added = [
-                resident
+                bound
                 for index in range(first_group, len(self.param_groups))
-                for resident in self._register(index, shared)
+                for bound in self._bind_group(index, shared)
             ]
-            self._tell_stream(added)
+            self._sync_stream(added)
             check(c.halay_optimizer_commit(handle))
         except BaseException:
             c.halay_optimizer_roll_back(handle)
-            self._left_out = left_out
+            self._untrainable = untrainable
             raise
-        for resident in added:
-            resident.move_in()
-            self._residents[id(resident.param)] = resident
-            self._hook(resident.param)
-            if self._job.gpu >= 0:
+        for bound in added:
+            bound.bind_memory()
+            self._bound_params[id(bound.param)] = bound
+            self._register_hook(bound.param)
+            if self._context.gpu >= 0:
                 # A rank that has joined steps even an optimizer that it has dropped.
-                self._job.adopted.setdefault(handle, []).append((resident.weights, resident.grad))
+                self._context.adopted.setdefault(handle, []).append((bound.weights, bound.grad))
 
-    def _register(self, index: int, shared: set[int]) -> Iterator[Resident]:
+    def _bind_group(self, index: int, shared: set[int]) -> Iterator[BoundParam]:
         group = self.param_groups[index]
-        for place, param in enumerate({id(param): param for param in group["params"]}.values()):
-            name = self._names.get(id(param)) or f"parameter {place} of group {index}"
+        for position, param in enumerate({id(param): param for param in group["params"]}.values()):
+            name = self._names.get(id(param)) or f"parameter {position} of group {index}"
             if param.dtype not in _TRAINED_TYPES or param.layout is not torch.strided:
-                self._left_out[name] = param
-                self._check_left_out()
+                self._untrainable[name] = param
+                self._check_untrainable()
                 continue
             self._check_device(name, param)
-            resident = Resident(self._handle, name, param, id(param) in shared)
+            bound = BoundParam(self._handle, name, param, id(param) in shared)
             check(
-                c.halay_param_set_group(
-                    resident.handle, c.halay_optimizer_group(self._handle, index)
-                )
+                c.halay_param_set_group(bound.handle, c.halay_optimizer_group(self._handle, index))
             )
-            yield resident
+            yield bound
 
-    def _check_left_out(self) -> None:
-        for name, param in self._left_out.items():
+    def _check_untrainable(self) -> None:
+        for name, param in self._untrainable.items():
             if param.requires_grad:
                 raise ValueError(
                     f"{name!r} is not dense float32, float16 or bfloat16; "
@@ -141,20 +144,20 @@ class FusedOptimizer(torch.optim.Optimizer):
                 )
 
     def _check_device(self, name: str, param: Tensor) -> None:
-        if param.is_cuda and self._job.gpu >= 0:
-            check_gpu(param, self._job)
+        if param.is_cuda and self._context.gpu >= 0:
+            check_gpu(param, self._context)
         elif param.is_cuda:
             raise ValueError(
-                f"{name!r} is on {param.device}, but Halay has no GPU: {self._job.why_no_gpu}"
+                f"{name!r} is on {param.device}, but Halay has no GPU: {self._context.why_no_gpu}"
             )
-        elif not param.is_cpu or self._job.gpu >= 0:
-            own = "cpu" if self._job.gpu < 0 else f"cuda:{self._job.gpu}"
+        elif not param.is_cpu or self._context.gpu >= 0:
+            own = "cpu" if self._context.gpu < 0 else f"cuda:{self._context.gpu}"
             raise ValueError(
                 f"{name!r} is on {param.device}, but Halay is on {own}; "
                 "move the model first, or choose with hvd.init(device=...)"
             )
 
-    def _hook(self, param: Tensor) -> None:
+    def _register_hook(self, param: Tensor) -> None:
         """A frozen parameter gets its hook too, for when it is unfrozen."""
         is_trained = param.requires_grad
         param.requires_grad_().register_post_accumulate_grad_hook(
@@ -163,13 +166,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         param.requires_grad_(is_trained)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        (group,), names = _without_names([param_group])
+        (group,), names = _split_names([param_group])
         super().add_param_group(group)
         if not self._handle:
             return
         self._names.update(names)
         try:
-            self._admit(len(self.param_groups) - 1)
+            self._add_params(len(self.param_groups) - 1)
         except BaseException:
             self.param_groups.pop()
             raise
@@ -178,31 +181,31 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     # ---- The step.
 
-    def _note_gradient(self, param: Tensor) -> None:
-        resident = self._residents[id(param)]
-        if not resident.is_current():
+    def _count_gradient(self, param: Tensor) -> None:
+        bound = self._bound_params[id(param)]
+        if not bound.is_bound():
             return
-        resident.take_gradient()
-        resident.passes += 1
-        if self._passes_per_step is None or resident.passes < self._passes_per_step:
+        bound.bind_gradient()
+        bound.passes += 1
+        if self._passes_per_step is None or bound.passes < self._passes_per_step:
             return
         self._open_handle()
-        if resident.passes > self._passes_per_step:
+        if bound.passes > self._passes_per_step:
             raise AssertionError(
-                f"{resident.name!r} got a gradient {resident.passes} times before step(); "
+                f"{bound.name!r} got a gradient {bound.passes} times before step(); "
                 "raise backward_passes_per_step"
             )
-        self._tell_stream([resident])
-        resident.set_has_grad(True)
-        check(c.halay_param_ready(resident.handle))
-        resident.is_ready = True
+        self._sync_stream([bound])
+        bound.set_has_grad(True)
+        check(c.halay_param_ready(bound.handle))
+        bound.is_ready = True
 
-    def _tell_stream(self, residents: Iterable[Resident]) -> None:
-        first = next(iter(residents), None) if self._job.gpu >= 0 else None
+    def _sync_stream(self, bound_params: Iterable[BoundParam]) -> None:
+        first = next(iter(bound_params), None) if self._context.gpu >= 0 else None
         if first:
             check(c.halay_optimizer_set_stream(self._handle, current_stream(first.param)))
 
-    def _tell_hyperparameters(self) -> None:
+    def _sync_hyperparameters(self) -> None:
         limits = {group["max_grad_norm"] or 0 for group in self.param_groups}
         if len(limits) > 1:
             raise ValueError("max_grad_norm covers all groups, so it must be the same in each")
@@ -213,40 +216,40 @@ class FusedOptimizer(torch.optim.Optimizer):
                     raise ValueError(
                         f"the fused step has no {option}; use hvd.DistributedOptimizer"
                     )
-            if index == len(self._told):
+            if index == len(self._synced_groups):
                 if index > 0:
-                    make(c.halay_optimizer_add_group, self._handle)
-                self._told.append(None)
+                    create(c.halay_optimizer_add_group, self._handle)
+                self._synced_groups.append(None)
             values = {name: float(value) for name, value in self._hyperparameters(group).items()}
             # While a rank has joined, the library gives it the others' values.
-            if self._told[index] != (values, self._job.joins):
-                self._told[index] = None
+            if self._synced_groups[index] != (values, self._context.join_count):
+                self._synced_groups[index] = None
                 for name, value in values.items():
                     check(
                         c.halay_group_set(
                             c.halay_optimizer_group(self._handle, index), encode(name), value
                         )
                     )
-                self._told[index] = values, self._job.joins
+                self._synced_groups[index] = values, self._context.join_count
 
-    def _catch_up(self) -> int:
+    def _sync_to_library(self) -> int:
         handle = self._open_handle()
-        self._check_left_out()
-        self._tell_stream(self._residents.values())
-        self._tell_hyperparameters()
-        for resident in self._residents.values():
-            resident.catch_up()
+        self._check_untrainable()
+        self._sync_stream(self._bound_params.values())
+        self._sync_hyperparameters()
+        for bound in self._bound_params.values():
+            bound.sync_to_library()
         return handle
 
     def _scale_gradients(self, groups: list[dict[str, Any]], factor: Any) -> None:
-        residents = [
-            self._residents.get(id(param)) for group in groups for param in group["params"]
+        bound_params = [
+            self._bound_params.get(id(param)) for group in groups for param in group["params"]
         ]
-        for resident in dict.fromkeys(residents):
-            if resident and resident.has_grad:
-                resident.grad.mul_(factor)
+        for bound in dict.fromkeys(bound_params):
+            if bound and bound.has_grad:
+                bound.grad.mul_(factor)
 
-    def _accepts_scaled_gradients(self) -> bool:
+    def _unscale_unless_overflowed(self) -> bool:
         """Each rank unscales by its own scale, and all skip if any has overflowed."""
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if found_inf is None:
@@ -268,27 +271,27 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        handle = self._catch_up()
-        climbing = [group for group in self.param_groups if group.get("maximize")]
-        if self._passes_per_step and (climbing or hasattr(self, "found_inf")):
+        handle = self._sync_to_library()
+        maximizing = [group for group in self.param_groups if group.get("maximize")]
+        if self._passes_per_step and (maximizing or hasattr(self, "found_inf")):
             raise ValueError("backward_passes_per_step rules out GradScaler and maximize")
-        if self._accepts_scaled_gradients():
-            self._scale_gradients(climbing, -1)
+        if self._unscale_unless_overflowed():
+            self._scale_gradients(maximizing, -1)
             try:
                 check(c.halay_step(handle, None))
             except FloatingPointError:
-                self._forget_passes()
+                self._reset_passes()
                 # GradScaler removes these only if step returns, and would apply a stale scale too.
                 vars(self).pop("grad_scale", None)
                 vars(self).pop("found_inf", None)
                 raise
-        self._forget_passes()
+        self._reset_passes()
         return loss
 
-    def _forget_passes(self) -> None:
+    def _reset_passes(self) -> None:
         if self._passes_per_step:
-            for resident in self._residents.values():
-                resident.passes, resident.is_ready = 0, False
+            for bound in self._bound_params.values():
+                bound.passes, bound.is_ready = 0, False
 
     @property
     def grad_norm(self) -> float:
@@ -303,12 +306,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for resident in self._residents.values():
-            if resident.is_ready:
+        for bound in self._bound_params.values():
+            if bound.is_ready:
                 raise AssertionError(
                     "zero_grad() came before step(), while the gradients were on their way"
                 )
-            resident.passes = 0
+            bound.passes = 0
         super().zero_grad(set_to_none)
 
     # ---- State.
@@ -323,13 +326,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.param_groups, collectives.broadcast_object(own, root_rank, "hyperparameters")
         ):
             group.update(values)
-        check(c.halay_optimizer_broadcast(self._catch_up(), root_rank))
+        check(c.halay_optimizer_broadcast(self._sync_to_library(), root_rank))
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call this, and each gets the whole state, in PyTorch's format."""
-        self._catch_up()
+        self._sync_to_library()
         try:
-            self.state.update(_fused_state.gather(self._residents.values(), self._slots))
+            self.state.update(_fused_state.gather(self._bound_params.values(), self._slots))
             return super().state_dict()
         finally:
             self.state.clear()
@@ -348,21 +351,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         try:
             for group, before in zip(self.param_groups, earlier):
                 group.update({key: value for key, value in before.items() if key not in group})
-            self._tell_hyperparameters()
-            _fused_state.check_shapes(self._residents, states, self._slots)
+            self._sync_hyperparameters()
+            _fused_state.check_shapes(self._bound_params, states, self._slots)
         except ValueError:
             self.param_groups = earlier
             raise
-        for key, resident in self._residents.items():
-            _fused_state.install(resident, states[key], self._slots)
+        for key, bound in self._bound_params.items():
+            _fused_state.load(bound, states[key], self._slots)
 
     def close(self) -> None:
         """All ranks call this, to free the state before the shutdown would. The weights stay."""
-        if self._handle and self._job.is_open:
+        if self._handle and self._context.is_open:
             check(c.halay_optimizer_destroy(self._open_handle()))
-            self._job.adopted.pop(self._handle, None)
+            self._context.adopted.pop(self._handle, None)
         self._handle = 0
-        self._residents = {}
+        self._bound_params = {}
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a fused optimizer cannot be copied or pickled; save its state_dict()")
@@ -372,10 +375,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 def _on_gradient(reference: weakref.ref[FusedOptimizer], param: Tensor) -> None:
     optimizer = reference()
     if optimizer is not None and optimizer._handle:
-        optimizer._note_gradient(param)
+        optimizer._count_gradient(param)
 
 
-def _without_names(params: Iterable[Any]) -> tuple[Any, dict[int, str]]:
+def _split_names(params: Iterable[Any]) -> tuple[Any, dict[int, str]]:
     """Takes named_parameters() on any version of PyTorch. The names are for error messages."""
     names: dict[int, str] = {}
 

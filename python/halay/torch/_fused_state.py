@@ -11,22 +11,24 @@ from torch import Tensor
 from halay._core import world
 from halay._core.errors import HorovodInternalError
 from halay._core.library import c, check
-from halay.torch._resident import Resident
+from halay.torch._bound_param import BoundParam
 
 _MASTER = "master_weights"
 
 
-def gather(residents: Iterable[Resident], slots: dict[str, str]) -> dict[Tensor, dict[str, Tensor]]:
+def gather(
+    bound_params: Iterable[BoundParam], slots: dict[str, str]
+) -> dict[Tensor, dict[str, Tensor]]:
     states = {}
     try:
-        for resident in residents:
-            count = c.halay_param_update_count(resident.handle)
+        for bound in bound_params:
+            count = c.halay_param_update_count(bound.handle)
             if count <= 0:
                 continue
-            state = {key: resident.read(slot) for key, slot in slots.items()}
-            if resident.param.dtype != torch.float32:
-                state[_MASTER] = resident.read("master")
-            states[resident.param] = {"step": torch.tensor(float(count), device="cpu"), **state}
+            state = {key: bound.read(slot) for key, slot in slots.items()}
+            if bound.param.dtype != torch.float32:
+                state[_MASTER] = bound.read("master")
+            states[bound.param] = {"step": torch.tensor(float(count), device="cpu"), **state}
     except HorovodInternalError as error:
         raise HorovodInternalError(
             f"{error}; the state is sharded, so all {world.size()} ranks must call state_dict()"
@@ -35,32 +37,30 @@ def gather(residents: Iterable[Resident], slots: dict[str, str]) -> dict[Tensor,
 
 
 def check_shapes(
-    residents: dict[int, Resident], states: dict[int, dict[str, Any]], slots: dict[str, str]
+    bound_params: dict[int, BoundParam], states: dict[int, dict[str, Any]], slots: dict[str, str]
 ) -> None:
-    for identity, resident in residents.items():
+    for identity, bound in bound_params.items():
         state = states[identity]
         if state and not slots.keys() <= state.keys():
             raise ValueError(
-                f"the state of {resident.name!r} has {list(state)}, but needs {list(slots)}"
+                f"the state of {bound.name!r} has {list(state)}, but needs {list(slots)}"
             )
         for key in (*slots, _MASTER):
-            if state.get(key) is not None and state[key].shape != resident.param.shape:
+            if state.get(key) is not None and state[key].shape != bound.param.shape:
                 raise ValueError(
-                    f"{key!r} of {resident.name!r} has the shape {list(state[key].shape)}, "
-                    f"not {list(resident.param.shape)}"
+                    f"{key!r} of {bound.name!r} has the shape {list(state[key].shape)}, "
+                    f"not {list(bound.param.shape)}"
                 )
 
 
-def install(resident: Resident, state: dict[str, Any], slots: dict[str, str]) -> None:
+def load(bound: BoundParam, state: dict[str, Any], slots: dict[str, str]) -> None:
     """PyTorch's SGD keeps no count, and needs to know only that the first step is past."""
     has_state = any(state.get(key) is not None for key in slots)
-    if has_state or c.halay_param_update_count(resident.handle) > 0:
+    if has_state or c.halay_param_update_count(bound.handle) > 0:
         for key, slot in slots.items():
-            resident.write(slot, state.get(key))
+            bound.write(slot, state.get(key))
     check(
-        c.halay_param_set_update_count(
-            resident.handle, int(state.get("step", 1)) if has_state else 0
-        )
+        c.halay_param_set_update_count(bound.handle, int(state.get("step", 1)) if has_state else 0)
     )
-    if state.get(_MASTER) is not None and resident.param.dtype != torch.float32:
-        resident.loaded_master = state[_MASTER].to("cpu", torch.float32, copy=True)
+    if state.get(_MASTER) is not None and bound.param.dtype != torch.float32:
+        bound.loaded_master = state[_MASTER].to("cpu", torch.float32, copy=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halay._core.handles import synchronize
 from halay._core.process_sets import ProcessSet, global_process_set
-from halay._core.reductions import Average, Sum, code_of
+from halay._core.reductions import Average, Sum, reduction_code
 from halay.torch._autograd import collectives
 
 
@@ -17,7 +17,7 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
     """Returns a function that waits, and returns the sum or the average."""
-    if code_of(op) not in (code_of(Sum), code_of(Average)):
+    if reduction_code(op) not in (reduction_code(Sum), reduction_code(Average)):
         raise ValueError("a sparse allreduce takes only hvd.Sum or hvd.Average")
     entries = tensor.detach().coalesce()
     parts = [entries.indices().t(), entries.values()]

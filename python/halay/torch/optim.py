@@ -15,13 +15,13 @@ __all__ = ["SGD", "AdamW", "FusedOptimizer", "Lamb"]
 _MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 
 
-def _picked(group: dict[str, Any], *names: str) -> dict[str, Any]:
+def _pick(group: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: group[name] for name in ("lr", "weight_decay", *names)}
 
 
 def _with_moments(group: dict[str, Any], *names: str) -> dict[str, Any]:
     beta1, beta2 = group["betas"]
-    return {**_picked(group, "eps", *names), "beta1": beta1, "beta2": beta2}
+    return {**_pick(group, "eps", *names), "beta1": beta1, "beta2": beta2}
 
 
 class AdamW(FusedOptimizer):
@@ -162,4 +162,4 @@ class SGD(FusedOptimizer):
         super().__init__(params, defaults, **options)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
-        return _picked(group, "momentum", "dampening", "nesterov")
+        return _pick(group, "momentum", "dampening", "nesterov")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from job import (
+from common import (
     DEVICE,
     LAST,
     RANK,
@@ -105,7 +105,7 @@ def test_a_name_may_come_again_with_another_tensor():
             close(one, expected)
 
 
-def test_moving_rows():
+def test_allgather_broadcast_alltoall_and_reducescatter():
     gathered = hvd.allgather(full((RANK, 2), RANK))
     assert gathered.tolist() == [[rank] * 2 for rank in range(SIZE) for _ in range(rank)]
     close(hvd.broadcast(OWN, LAST), BASE * SIZE)

@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from job import (
+from common import (
     CUDA_AFTER_INIT,
     CUDA_BEFORE_INIT,
     DEVICE,
@@ -21,17 +21,17 @@ from job import (
     batch,
     close,
     full,
+    global_loss,
+    local_loss,
     needs_gpu,
     needs_peers,
     needs_scaler,
     network,
-    own_loss,
     parameter,
     same_weights,
     scaler,
     tensor,
     train,
-    whole_loss,
 )
 from torch import nn
 
@@ -39,7 +39,7 @@ import halay.torch as hvd
 from halay._core import handles, operations, world
 from halay._core.handles import ALLREDUCE
 from halay._core.library import c
-from halay._core.reductions import code_of
+from halay._core.reductions import reduction_code
 
 MOMENTUM = {"lr": 0.1, "momentum": 0.9}
 plain = partial(torch.optim.SGD, **MOMENTUM)
@@ -81,7 +81,7 @@ def no_wait_for_the_gpu():
 
 
 def bound_gpu():
-    return c.halay_gpu_index(world.current().context)
+    return c.halay_gpu_index(world.current_context().handle)
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_cuda_means_the_local_ranks_gpu():
     [lambda: hvd.allreduce(tensor(1.0)), lambda: fused([parameter(1)]), hvd.join]
     + [lambda: hvd.DistributedOptimizer(torch.optim.SGD([parameter(1)], lr=1))] * (SIZE > 1),
 )
-def test_a_rank_takes_its_gpu_at_the_first_use(first_use, restart):
+def test_a_rank_binds_its_gpu_at_the_first_use(first_use, restart):
     """If it took none, the other tests could pass on tensors that travel through the host."""
     restart()
     assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == SIZE
@@ -140,7 +140,7 @@ def test_init_keeps_pytorchs_device_unless_it_is_given_one(restart):
 @pytest.mark.parametrize(
     ("device", "cause"), [("cpu", "the device 'cpu'"), (None, "an optimizer on the CPU")]
 )
-def test_a_trip_through_the_host_warns_once_with_its_cause(device, cause, restart, monkeypatch):
+def test_a_copy_through_the_host_warns_once_with_its_cause(device, cause, restart, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delenv("HALAY_TRANSPORT", raising=False)  # The CPU refuses nccl.
         restart(device=device)
@@ -213,10 +213,10 @@ def test_a_group_may_have_tensors_on_the_host_too():
 def test_autocast_with_a_scaler_that_skips_an_overflow(make):
     def loss(model, step, rank):
         with torch.autocast(DEVICE.type, torch.float16 if ON_GPU else torch.bfloat16):
-            return own_loss(model, step, rank)
+            return local_loss(model, step, rank)
 
-    model, twin, scaling = network(), network(), scaler()
-    ours, theirs = make(model.parameters()), plain(twin.parameters())
+    model, ref_model, scaling = network(), network(), scaler()
+    ours, theirs = make(model.parameters()), plain(ref_model.parameters())
     for step in range(3):
         ours.zero_grad()
         factor = 1e38 if (step, RANK) == (1, LAST) else 1
@@ -226,12 +226,12 @@ def test_autocast_with_a_scaler_that_skips_an_overflow(make):
     for step in (0, 2):
         theirs.zero_grad()
         for rank in range(SIZE):
-            (loss(twin, step, rank) * 256).backward()
-        for param in twin.parameters():
+            (loss(ref_model, step, rank) * 256).backward()
+        for param in ref_model.parameters():
             param.grad /= 256 * SIZE
         theirs.step()
     # The last bit of a weight can change how a 16-bit activation rounds.
-    same_weights(model, twin, 1e-3)
+    same_weights(model, ref_model, 1e-3)
     assert scaling.get_scale() == (128 if RANK == LAST or make is wrapped else 256)
 
 
@@ -297,8 +297,12 @@ def test_batch_norm_makes_one_float32_sum_each_way_and_never_waits(dtype, monkey
         output = synced(own)
         output.sum().backward()
     assert output.dtype == own.grad.dtype == dtype
-    sent = [(how.kind, how.reduction, one.dtype) for how, group, *_ in submitted for one in group]
-    assert sent == [(ALLREDUCE, code_of(hvd.Sum), torch.float32)] * 2
+    sent = [
+        (options.kind, options.reduction, one.dtype)
+        for options, group, *_ in submitted
+        for one in group
+    ]
+    assert sent == [(ALLREDUCE, reduction_code(hvd.Sum), torch.float32)] * 2
 
 
 # ---- Streams.
@@ -332,7 +336,7 @@ def stall():
     ],
     ids=["allreduce", "strided", "broadcast", "reducescatter", "allgather", "alltoall"],
 )
-def test_a_collective_follows_a_side_stream(start, expected, finishes_there):
+def test_a_collective_waits_for_a_side_stream(start, expected, finishes_there):
     def finish(handle):
         result = hvd.synchronize(handle)
         return (result[0] if isinstance(result, tuple) else result).tolist()
@@ -368,8 +372,8 @@ def test_an_output_comes_from_the_pool_of_its_operations_stream():
     [wrapped, fused, partial(fused, backward_passes_per_step=1)],
     ids=["wrapped", "fused", "overlapped"],
 )
-def test_training_follows_a_side_stream(make):
-    model, twin = network(), network()
+def test_training_works_on_a_side_stream(make):
+    model, ref_model = network(), network()
     ours = make(model.parameters())
     batches = [batch(step, RANK) for step in range(3)]
     # Each gradient is then late, wherever Halay looks for it.
@@ -379,8 +383,8 @@ def test_training_follows_a_side_stream(make):
         train(model, ours, lambda m, step: m(batches[step]).square().mean())
         seen = copy.deepcopy(model.state_dict())
     side.synchronize()
-    train(twin, plain(twin.parameters()), whole_loss)
-    close(seen, twin.state_dict(), 2e-5)
+    train(ref_model, plain(ref_model.parameters()), global_loss)
+    close(seen, ref_model.state_dict(), 2e-5)
 
 
 # ---- Where a fused optimizer keeps the weights.
@@ -398,13 +402,15 @@ def test_an_rnns_weights_stay_in_cudnns_buffer(make):
 
     # With these sizes, most weights in that buffer are not aligned to 16 bytes.
     torch.manual_seed(0)
-    model, twin = nn.GRU(3, 5, 2).to(DEVICE), nn.GRU(3, 5, 2).to(DEVICE)
-    twin.load_state_dict(model.state_dict())
+    model, ref_model = nn.GRU(3, 5, 2).to(DEVICE), nn.GRU(3, 5, 2).to(DEVICE)
+    ref_model.load_state_dict(model.state_dict())
     before = addresses(model.parameters())
     train(model, make(model.parameters()), loss)
-    theirs = plain(twin.parameters())
-    train(twin, theirs, lambda m, step: sum(loss(m, step, rank) for rank in range(SIZE)) / SIZE)
-    same_weights(model, twin)
+    theirs = plain(ref_model.parameters())
+    train(
+        ref_model, theirs, lambda m, step: sum(loss(m, step, rank) for rank in range(SIZE)) / SIZE
+    )
+    same_weights(model, ref_model)
     assert addresses(model.parameters()) == before or not ON_GPU
 
 
@@ -421,7 +427,7 @@ def test_parameters_that_overlap_or_have_gaps_get_memory_of_their_own():
     assert stayed == [ON_GPU] + [False] * 5
 
 
-def test_two_optimizers_may_take_turns_with_a_parameter():
+def test_two_optimizers_may_alternate_on_a_parameter():
     weight = parameter(3, dtype=torch.bfloat16)
     first, second = (hvd.optim.SGD([weight], lr) for lr in (1, 2))
     for ours in (first, second, first):
@@ -429,7 +435,7 @@ def test_two_optimizers_may_take_turns_with_a_parameter():
     assert weight.tolist() == [-3] * 3
 
 
-def test_an_earlier_optimizer_hears_of_no_gradient():
+def test_an_earlier_optimizers_hooks_do_nothing():
     weight = parameter(3)
     _earlier = hvd.optim.SGD([weight], 1, backward_passes_per_step=1)
     train(weight, hvd.optim.SGD([weight], 2), lambda w, _: w.sum())
@@ -446,5 +452,5 @@ def test_a_write_in_place_marks_one_parameter_and_never_waits(dtype, monkeypatch
             train(params, ours, lambda *_: sum(param.sum() for param in params), [step])
             with torch.no_grad():
                 params[1].clamp_(min=0)
-    assert marked == [(ours._residents[id(params[1])].handle,)] * 2
+    assert marked == [(ours._bound_params[id(params[1])].handle,)] * 2
     assert [param[0].item() for param in params] == [-2, 0, -2]

@@ -6,23 +6,23 @@ from functools import partial
 
 import pytest
 import torch
-from job import (
+from common import (
     DEVICE,
     LAST,
     RANK,
     SIZE,
     close,
     full,
+    global_loss,
+    local_loss,
     needs_peers,
     needs_scaler,
     network,
-    own_loss,
     parameter,
     same_weights,
     scaler,
     tensor,
     train,
-    whole_loss,
 )
 from torch import nn
 
@@ -32,12 +32,12 @@ MOMENTUM = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 
 
 def pair(make=MOMENTUM, build=network, **options):
-    model, twin = build(), build()
+    model, ref_model = build(), build()
     return (
         model,
         hvd.DistributedOptimizer(make(model.parameters()), model.named_parameters(), **options),
-        twin,
-        make(twin.parameters()),
+        ref_model,
+        make(ref_model.parameters()),
     )
 
 
@@ -57,71 +57,71 @@ class Doubling:
         {"compression": Doubling},
     ],
 )
-def test_it_follows_the_whole_batch(options, set_to_none):
-    model, ours, twin, theirs = pair(
+def test_it_matches_one_process_on_the_global_batch(options, set_to_none):
+    model, ours, ref_model, theirs = pair(
         build=lambda: network().to(memory_format=torch.channels_last), **options
     )
     assert isinstance(ours, torch.optim.SGD)
-    train(model, ours, own_loss, set_to_none=set_to_none)
-    train(twin, theirs, whole_loss)
-    same_weights(model, twin)
+    train(model, ours, local_loss, set_to_none=set_to_none)
+    train(ref_model, theirs, global_loss)
+    same_weights(model, ref_model)
 
 
 @needs_peers
 def test_compression_rounds_and_a_sum_is_a_sum():
-    model, ours, twin, _ = pair(compression=hvd.Compression.fp16, op=hvd.Sum)
-    own_loss(model, 0).backward()
+    model, ours, ref_model, _ = pair(compression=hvd.Compression.fp16, op=hvd.Sum)
+    local_loss(model, 0).backward()
     ours.synchronize()
-    (SIZE * whole_loss(twin, 0)).backward()
-    close(model[5].bias.grad, twin[5].bias.grad, 2e-3)
+    (SIZE * global_loss(ref_model, 0)).backward()
+    close(model[5].bias.grad, ref_model[5].bias.grad, 2e-3)
     close(model[5].bias.grad, model[5].bias.grad.half().float(), 0)
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 def test_state_schedulers_and_step_hooks_carry_over():
-    model, twin = network(), network()
-    ours, theirs = MOMENTUM(model.parameters()), MOMENTUM(twin.parameters())
+    model, ref_model = network(), network()
+    ours, theirs = MOMENTUM(model.parameters()), MOMENTUM(ref_model.parameters())
     calls = []
     ours.register_step_post_hook(lambda *_: calls.append(1))
-    train(model, ours, whole_loss, [0])
-    train(twin, theirs, whole_loss, [0])
+    train(model, ours, global_loss, [0])
+    train(ref_model, theirs, global_loss, [0])
     schedulers = [torch.optim.lr_scheduler.StepLR(one, 1) for one in (ours, theirs)]
     ours = hvd.DistributedOptimizer(ours)
     hvd.broadcast_optimizer_state(ours, 0)
     assert type(copy.deepcopy(ours)) is torch.optim.SGD
 
     for step in (1, 2):
-        train(model, ours, own_loss, [step])
-        train(twin, theirs, whole_loss, [step])
+        train(model, ours, local_loss, [step])
+        train(ref_model, theirs, global_loss, [step])
         for scheduler in schedulers:
             scheduler.step()
-    same_weights(model, twin)
+    same_weights(model, ref_model)
     assert len(calls) == 3
 
 
 @needs_peers
 def test_accumulation_and_clipping():
-    model, ours, twin, theirs = pair(backward_passes_per_step=2)
+    model, ours, ref_model, theirs = pair(backward_passes_per_step=2)
     for step in range(2):
-        own_loss(model, step).backward()
-        whole_loss(twin, step).backward()
+        local_loss(model, step).backward()
+        global_loss(ref_model, step).backward()
     with pytest.raises(AssertionError, match="before step"):
         ours.zero_grad()
     ours.synchronize()
-    for one in (model, twin):
+    for one in (model, ref_model):
         nn.utils.clip_grad_norm_(one.parameters(), 0.1)
     with ours.skip_synchronize():
         ours.step()
     theirs.step()
-    same_weights(model, twin)
+    same_weights(model, ref_model)
 
 
 @needs_peers
 def test_misuse_is_reported():
     model, ours, _, _ = pair()
-    own_loss(model, 0).backward()
+    local_loss(model, 0).backward()
     with pytest.raises(AssertionError, match="raise backward_passes_per_step"):
-        own_loss(model, 1).backward()
+        local_loss(model, 1).backward()
     ours.synchronize()
     with pytest.warns(UserWarning, match="skip_synchronize"):
         ours.step()
@@ -149,17 +149,19 @@ def test_unused_frozen_and_tied_parameters():
         hidden = layers[3](layers[1](layers[0](full((2,), rank + 1.0))))
         return (layers[2](hidden) if rank == 0 else hidden).sum()
 
-    model, ours, twin, theirs = pair(build=build)
+    model, ours, ref_model, theirs = pair(build=build)
     train(model, ours, loss)
-    train(twin, theirs, lambda m, step: sum(loss(m, step, rank) for rank in range(SIZE)) / SIZE)
-    same_weights(model, twin)
+    train(
+        ref_model, theirs, lambda m, step: sum(loss(m, step, rank) for rank in range(SIZE)) / SIZE
+    )
+    same_weights(model, ref_model)
 
 
 def test_a_new_optimizer_takes_over_from_one_that_is_still_alive():
-    model, _earlier, twin, theirs = pair()
-    train(model, hvd.DistributedOptimizer(MOMENTUM(model.parameters())), own_loss)
-    train(twin, theirs, whole_loss)
-    same_weights(model, twin)
+    model, _earlier, ref_model, theirs = pair()
+    train(model, hvd.DistributedOptimizer(MOMENTUM(model.parameters())), local_loss)
+    train(ref_model, theirs, global_loss)
+    same_weights(model, ref_model)
 
 
 def test_dividing_first_keeps_a_sum_in_range():
@@ -183,14 +185,14 @@ def test_a_rank_with_no_gradient_unscales_the_average_too():
 
 
 def test_two_optimizers_may_use_the_same_names():
-    first, ours, twin, theirs = pair()
+    first, ours, ref_model, theirs = pair()
     second, others, _, _ = pair()
-    (own_loss(first, 0) + own_loss(second, 0)).backward()
+    (local_loss(first, 0) + local_loss(second, 0)).backward()
     ours.step()
     others.step()
-    train(twin, theirs, whole_loss, [0])
-    same_weights(first, twin)
-    same_weights(second, twin)
+    train(ref_model, theirs, global_loss, [0])
+    same_weights(first, ref_model)
+    same_weights(second, ref_model)
 
 
 @pytest.mark.parametrize("sparse_as_dense", [False, True])
@@ -199,20 +201,20 @@ def test_sparse_gradients(sparse_as_dense):
         torch.manual_seed(0)
         return nn.Embedding(SIZE + 5, 2, sparse=True).to(DEVICE)
 
-    model, ours, twin, theirs = pair(
+    model, ours, ref_model, theirs = pair(
         lambda params: torch.optim.SparseAdam(list(params)), build, sparse_as_dense=sparse_as_dense
     )
     train(model, ours, lambda m, _: m(tensor([RANK, SIZE])).square().sum())
     train(
-        twin,
+        ref_model,
         theirs,
         lambda m, _: m(tensor([*range(SIZE), *[SIZE] * SIZE])).square().sum() / SIZE,
     )
-    same_weights(model, twin)
+    same_weights(model, ref_model)
 
 
 def test_an_optimizer_that_needs_a_closure():
-    model, ours, twin, theirs = pair(
+    model, ours, ref_model, theirs = pair(
         partial(torch.optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")
     )
 
@@ -222,21 +224,21 @@ def test_an_optimizer_that_needs_a_closure():
         value.backward()
         return value.detach()
 
-    ours.step(partial(evaluate, model, ours, own_loss))
-    theirs.step(partial(evaluate, twin, theirs, whole_loss))
-    same_weights(model, twin, 1e-3)
+    ours.step(partial(evaluate, model, ours, local_loss))
+    theirs.step(partial(evaluate, ref_model, theirs, global_loss))
+    same_weights(model, ref_model, 1e-3)
 
 
 @needs_scaler
 @pytest.mark.filterwarnings("error:.*skip_synchronize")
 @pytest.mark.parametrize("recipe", ["plain", "unscale first", "horovod's"])
 def test_an_overflow_on_one_rank_makes_all_scalers_skip(recipe):
-    model, ours, twin, theirs = pair()
+    model, ours, ref_model, theirs = pair()
     scaling = scaler()
     for step in range(3):
         ours.zero_grad()
         scaling.scale(
-            own_loss(model, step) * (torch.inf if (step, RANK) == (1, LAST) else 1)
+            local_loss(model, step) * (torch.inf if (step, RANK) == (1, LAST) else 1)
         ).backward()
         if recipe == "horovod's":
             ours.synchronize()
@@ -245,19 +247,19 @@ def test_an_overflow_on_one_rank_makes_all_scalers_skip(recipe):
         with ours.skip_synchronize() if recipe == "horovod's" else nullcontext():
             scaling.step(ours)
         scaling.update()
-    train(twin, theirs, whole_loss, [0, 2])
-    same_weights(model, twin)
+    train(ref_model, theirs, global_loss, [0, 2])
+    same_weights(model, ref_model)
     assert scaling.get_scale() == 128
 
 
 def test_ranks_with_fewer_batches_join():
-    model, ours, twin, theirs = pair()
-    train(model, ours, own_loss, range(1 + (RANK == LAST)))
+    model, ours, ref_model, theirs = pair()
+    train(model, ours, local_loss, range(1 + (RANK == LAST)))
     hvd.broadcast_parameters(model.state_dict(), hvd.join())
     train(
-        twin,
+        ref_model,
         theirs,
-        lambda m, step: own_loss(m, 1, LAST) / SIZE if step else whole_loss(m, 0),
+        lambda m, step: local_loss(m, 1, LAST) / SIZE if step else global_loss(m, 0),
         range(2),
     )
-    same_weights(model, twin)
+    same_weights(model, ref_model)

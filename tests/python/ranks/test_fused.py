@@ -5,22 +5,22 @@ import gc
 
 import pytest
 import torch
-from job import (
+from common import (
     DEVICE,
     LAST,
     ON_GPU,
     RANK,
     SIZE,
     close,
+    global_loss,
+    local_loss,
     needs_peers,
     needs_scaler,
     network,
-    own_loss,
     parameter,
     same_weights,
     scaler,
     train,
-    whole_loss,
 )
 
 import halay.torch as hvd
@@ -39,7 +39,7 @@ CASES = [
 ]
 
 
-def peer(name):
+def reference_class(name):
     return getattr(pytest.importorskip("timm.optim") if name == "Lamb" else torch.optim, name)
 
 
@@ -50,25 +50,25 @@ def groups(model):
 
 
 def pair(name="AdamW", values=ADAM, **options):
-    model, twin = network(RANK).to(memory_format=torch.channels_last), network()
+    model, ref_model = network(RANK).to(memory_format=torch.channels_last), network()
     return (
         model,
         getattr(optim, name)(groups(model), **values, **options),
-        twin,
-        peer(name)(groups(twin), **values),
+        ref_model,
+        reference_class(name)(groups(ref_model), **values),
     )
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize(("name", "values"), CASES)
-def test_it_follows_its_peer_under_a_scheduler(name, values, set_to_none):
-    model, ours, twin, theirs = pair(name, values)
-    for one, optimizer, loss in ((model, ours, own_loss), (twin, theirs, whole_loss)):
+def test_it_matches_the_reference_under_a_scheduler(name, values, set_to_none):
+    model, ours, ref_model, theirs = pair(name, values)
+    for one, optimizer, loss in ((model, ours, local_loss), (ref_model, theirs, global_loss)):
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         for step in range(3):
             train(one, optimizer, loss, [step], set_to_none=set_to_none)
             scheduler.step()
-    same_weights(model, twin)
+    same_weights(model, ref_model)
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
 
 
@@ -76,47 +76,47 @@ def test_it_follows_its_peer_under_a_scheduler(name, values, set_to_none):
     "options", [{}, {"backward_passes_per_step": 2}, {"strategy": "replicated"}]
 )
 def test_accumulation_and_clipping(options):
-    model, ours, twin, theirs = pair(max_grad_norm=0.1, **options)
+    model, ours, ref_model, theirs = pair(max_grad_norm=0.1, **options)
     for step in range(4):
-        own_loss(model, step).backward()
-        whole_loss(twin, step).backward()
+        local_loss(model, step).backward()
+        global_loss(ref_model, step).backward()
         if step % 2:
-            norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.1)
-            for one, optimizer in ((model, ours), (twin, theirs)):
+            norm = torch.nn.utils.clip_grad_norm_(ref_model.parameters(), 0.1)
+            for one, optimizer in ((model, ours), (ref_model, theirs)):
                 optimizer.step()
                 one.zero_grad()
             assert ours.grad_norm == pytest.approx(norm.item(), 1e-4)
-    same_weights(model, twin)
+    same_weights(model, ref_model)
 
 
 @pytest.mark.parametrize(("name", "values"), [CASES[0], CASES[3], CASES[5]])
-def test_state_goes_to_the_peer_and_back(name, values):
-    model, ours, twin, theirs = pair(name, values)
-    train(model, ours, own_loss)
-    twin.load_state_dict(model.state_dict())
+def test_state_goes_to_the_reference_and_back(name, values):
+    model, ours, ref_model, theirs = pair(name, values)
+    train(model, ours, local_loss)
+    ref_model.load_state_dict(model.state_dict())
     theirs.load_state_dict(ours.state_dict())
-    train(twin, theirs, whole_loss, [3])
+    train(ref_model, theirs, global_loss, [3])
     model, ours, _, _ = pair(name, values | {"lr": 5})
     ours.load_state_dict(theirs.state_dict())
-    model.load_state_dict(twin.state_dict())
-    train(model, ours, own_loss, [4])
+    model.load_state_dict(ref_model.state_dict())
+    train(model, ours, local_loss, [4])
     unbroken, reference = pair(name, values)[2:]
-    train(unbroken, reference, whole_loss, range(5))
+    train(unbroken, reference, global_loss, range(5))
     same_weights(model, unbroken)
 
 
 def test_state_that_the_root_alone_loaded_is_broadcast():
-    model, ours, twin, theirs = pair()
+    model, ours, ref_model, theirs = pair()
     theirs.param_groups[0]["lr"] = 0.003
-    train(twin, theirs, whole_loss)
+    train(ref_model, theirs, global_loss)
     if RANK == SIZE - 1:
-        model.load_state_dict(twin.state_dict())
+        model.load_state_dict(ref_model.state_dict())
         ours.load_state_dict(theirs.state_dict())
     hvd.broadcast_parameters(model.state_dict(), SIZE - 1)
     hvd.broadcast_optimizer_state(ours, SIZE - 1)
-    train(model, ours, own_loss, [3])
-    train(twin, theirs, whole_loss, [3])
-    same_weights(model, twin)
+    train(model, ours, local_loss, [3])
+    train(ref_model, theirs, global_loss, [3])
+    same_weights(model, ref_model)
 
 
 def test_bfloat16_keeps_small_updates_through_a_reload_and_follows_new_weights():
@@ -145,16 +145,16 @@ def test_bfloat16_keeps_small_updates_through_a_reload_and_follows_new_weights()
 
 @pytest.mark.parametrize("set_to_none", [True, False])
 def test_gradients_and_weights_may_be_pointed_elsewhere(set_to_none):
-    model, ours, twin, theirs = pair()
+    model, ours, ref_model, theirs = pair()
     changes = [lambda m: m.double().float(), torch.nn.Module.share_memory, lambda m: m]
     for step, change in enumerate(changes):
-        for one, optimizer in ((model, ours), (twin, theirs)):
+        for one, optimizer in ((model, ours), (ref_model, theirs)):
             optimizer.zero_grad(set_to_none)
-            whole_loss(one, step).backward()
+            global_loss(one, step).backward()
             one[5].bias.grad.data = one[5].bias.grad.data.clamp(-0.01, 0.01)
             optimizer.step()
             change(one)
-    same_weights(model, twin)
+    same_weights(model, ref_model)
 
 
 def test_a_type_that_cannot_be_trained_is_refused_once_it_is_unfrozen():
@@ -189,25 +189,25 @@ def test_parameters_that_are_unused_frozen_replaced_or_added():
 @needs_scaler
 @pytest.mark.parametrize("unscales_first", [False, True])
 def test_an_overflow_on_one_rank_makes_all_skip(unscales_first):
-    model, ours, twin, theirs = pair()
+    model, ours, ref_model, theirs = pair()
     scaling = scaler()
     for step in range(3):
         ours.zero_grad()
         scaling.scale(
-            own_loss(model, step) * (torch.inf if (step, RANK) == (1, 0) else 1)
+            local_loss(model, step) * (torch.inf if (step, RANK) == (1, 0) else 1)
         ).backward()
         if unscales_first:
             scaling.unscale_(ours)
         scaling.step(ours)
         scaling.update()
-    train(twin, theirs, whole_loss, [0, 2])
-    same_weights(model, twin)
+    train(ref_model, theirs, global_loss, [0, 2])
+    same_weights(model, ref_model)
 
 
 def take_a_bad_step(model, optimizer, step):
     """The gradient is finite, so GradScaler lets it pass, but its square is not."""
     optimizer.zero_grad()
-    (own_loss(model, 0) + model[3].bias[0] * (1e30 if RANK == LAST else 0)).backward()
+    (local_loss(model, 0) + model[3].bias[0] * (1e30 if RANK == LAST else 0)).backward()
     if ON_GPU:
         step()
     with pytest.raises(FloatingPointError, match="in step 2 the gradient of 'parameter 1 of g"):
@@ -216,33 +216,33 @@ def take_a_bad_step(model, optimizer, step):
 
 @pytest.mark.parametrize("passes", [None, 1])
 def test_with_clipping_a_bad_batch_can_be_dropped(passes):
-    model, ours, twin, theirs = pair(max_grad_norm=1e6, backward_passes_per_step=passes)
-    train(model, ours, own_loss, [0])
+    model, ours, ref_model, theirs = pair(max_grad_norm=1e6, backward_passes_per_step=passes)
+    train(model, ours, local_loss, [0])
     take_a_bad_step(model, ours, ours.step)
-    train(model, ours, own_loss, [1])
-    train(twin, theirs, whole_loss, [0, 1])
-    same_weights(model, twin)
+    train(model, ours, local_loss, [1])
+    train(ref_model, theirs, global_loss, [0, 1])
+    same_weights(model, ref_model)
 
 
 @needs_scaler
 def test_a_dropped_batch_leaves_no_stale_scale():
-    model, ours, twin, theirs = pair(max_grad_norm=1e6)
+    model, ours, ref_model, theirs = pair(max_grad_norm=1e6)
     scaling = scaler()
     for step in range(2):
         ours.zero_grad()
-        scaling.scale(own_loss(model, step)).backward()
+        scaling.scale(local_loss(model, step)).backward()
         scaling.step(ours)
         scaling.update()
         if step == 0:
             take_a_bad_step(model, ours, lambda: scaling.step(ours))
             scaling.update()
-    train(twin, theirs, whole_loss, [0, 1])
-    same_weights(model, twin)
+    train(ref_model, theirs, global_loss, [0, 1])
+    same_weights(model, ref_model)
 
 
-def test_loading_model_and_optimizer_mends_ruined_weights():
-    model, ours, twin, theirs = pair()
-    train(model, ours, own_loss, [0])
+def test_loading_model_and_optimizer_recovers_from_non_finite_weights():
+    model, ours, ref_model, theirs = pair()
+    train(model, ours, local_loss, [0])
     weights, state = copy.deepcopy(model.state_dict()), ours.state_dict()
     take_a_bad_step(model, ours, ours.step)
     model.load_state_dict(weights)
@@ -250,42 +250,42 @@ def test_loading_model_and_optimizer_mends_ruined_weights():
         with pytest.raises(FloatingPointError, match="load the state_dict of both"):
             call()
     ours.load_state_dict(state)
-    train(model, ours, own_loss, [1])
-    train(twin, theirs, whole_loss, [0, 1])
-    same_weights(model, twin)
+    train(model, ours, local_loss, [1])
+    train(ref_model, theirs, global_loss, [0, 1])
+    same_weights(model, ref_model)
 
 
 def test_a_joined_rank_keeps_stepping():
-    model, ours, twin, theirs = pair()
-    train(model, ours, own_loss, range(1 + (RANK == 0)))
+    model, ours, ref_model, theirs = pair()
+    train(model, ours, local_loss, range(1 + (RANK == 0)))
     hvd.join()
     train(
-        twin,
+        ref_model,
         theirs,
-        lambda m, step: own_loss(m, 1, 0) / SIZE if step else whole_loss(m, 0),
+        lambda m, step: local_loss(m, 1, 0) / SIZE if step else global_loss(m, 0),
         range(2),
     )
-    same_weights(model, twin)
+    same_weights(model, ref_model)
 
 
 def test_weights_outlive_the_optimizer_and_pass_to_the_next():
-    model, ours, twin, theirs = pair("SGD", {"lr": 0.1})
-    train(model, ours, own_loss)
+    model, ours, ref_model, theirs = pair("SGD", {"lr": 0.1})
+    train(model, ours, local_loss)
     earlier = model.state_dict()
     expected = copy.deepcopy(earlier)
     ours.close()
     with pytest.raises(hvd.HorovodInternalError, match="closed"):
         ours.step()
-    train(model, optim.SGD(groups(model), lr=0.1), own_loss, [3])
+    train(model, optim.SGD(groups(model), lr=0.1), local_loss, [3])
     gc.collect()
     # On a GPU the next optimizer updates the weights where they are.
     close(earlier, model.state_dict() if ON_GPU else expected, 0)
-    train(twin, theirs, whole_loss, range(4))
-    same_weights(model, twin)
+    train(ref_model, theirs, global_loss, range(4))
+    same_weights(model, ref_model)
 
 
 def test_what_cannot_work_is_refused_and_changes_nothing():
-    model, ours, twin, theirs = pair()
+    model, ours, ref_model, theirs = pair()
     for call, message in [
         (lambda: optim.AdamW(network().parameters(), amsgrad=True), "no amsgrad"),
         (lambda: optim.AdamW(network().parameters(), lr=-1), "lr"),
@@ -296,21 +296,21 @@ def test_what_cannot_work_is_refused_and_changes_nothing():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
-    train(model, ours, own_loss)
-    train(twin, theirs, whole_loss)
-    same_weights(model, twin)
+    train(model, ours, local_loss)
+    train(ref_model, theirs, global_loss)
+    same_weights(model, ref_model)
 
 
 @needs_peers
-def test_ranks_that_differ_are_told_and_can_go_on():
+def test_ranks_that_differ_get_an_error_and_can_go_on():
     with pytest.raises(hvd.HorovodInternalError, match="'weight'"):
         optim.AdamW(torch.nn.Linear(2, RANK + 1).to(DEVICE).named_parameters())
-    model, ours, twin, theirs = pair()
-    train(model, ours, own_loss, [0])
+    model, ours, ref_model, theirs = pair()
+    train(model, ours, local_loss, [0])
     with pytest.raises(
         hvd.HorovodInternalError, match="must call state_dict" if RANK == 0 else "rank 0"
     ):
         ours.state_dict() if RANK == 0 else ours.step()
-    train(model, ours, own_loss, [1])
-    train(twin, theirs, whole_loss, range(2))
-    same_weights(model, twin)
+    train(model, ours, local_loss, [1])
+    train(ref_model, theirs, global_loss, range(2))
+    same_weights(model, ref_model)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from job import DEVICE, RANK, SIZE, TOTAL, needs_gpu
+from common import DEVICE, RANK, SIZE, TOTAL, needs_gpu
 from numpy.testing import assert_allclose
 
 from halay._core import world
@@ -35,42 +35,42 @@ def fit(model, ranks, callbacks=(), factor=1, **options):
     ).history
 
 
-def same_weights(model, twin):
-    for ours, theirs in zip(model.get_weights(), twin.get_weights()):
+def same_weights(model, ref_model):
+    for ours, theirs in zip(model.get_weights(), ref_model.get_weights()):
         assert_allclose(ours, theirs, atol=1e-5)
 
 
-def test_a_fit_follows_the_whole_batch_also_after_a_reload(tmp_path):
+def test_a_fit_matches_one_process_also_after_a_reload(tmp_path):
     model = compiled(
         hvd.DistributedOptimizer(keras.optimizers.Adam(0.01, global_clipnorm=0.5)), RANK
     )
-    twin = compiled(keras.optimizers.Adam(0.01, global_clipnorm=0.5))
+    ref_model = compiled(keras.optimizers.Adam(0.01, global_clipnorm=0.5))
     callbacks = [
         hvd.callbacks.BroadcastGlobalVariablesCallback(0, device="/cpu:0"),
         hvd.callbacks.MetricAverageCallback(device="/cpu:0"),
     ]
     assert_allclose(
         fit(model, [RANK], callbacks, epochs=2)["loss"],
-        fit(twin, range(SIZE), epochs=2)["loss"],
+        fit(ref_model, range(SIZE), epochs=2)["loss"],
         1e-5,
     )
     path = tmp_path / f"model{RANK}.keras"
     model.save(path)
-    assert type(keras.saving.load_model(path).optimizer) is type(twin.optimizer)
+    assert type(keras.saving.load_model(path).optimizer) is type(ref_model.optimizer)
     model = hvd.load_model(path)
     fit(model, [RANK])
-    fit(twin, range(SIZE))
-    same_weights(model, twin)
+    fit(ref_model, range(SIZE))
+    same_weights(model, ref_model)
 
 
 def test_accumulation_sums():
     model = compiled(
         hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), backward_passes_per_step=2)
     )
-    twin = compiled(keras.optimizers.SGD(0.2, gradient_accumulation_steps=2))
+    ref_model = compiled(keras.optimizers.SGD(0.2, gradient_accumulation_steps=2))
     fit(model, [RANK])
-    fit(twin, range(SIZE))
-    same_weights(model, twin)
+    fit(ref_model, range(SIZE))
+    same_weights(model, ref_model)
 
 
 def test_an_overflow_on_one_rank_makes_all_skip():
@@ -150,7 +150,7 @@ def test_a_schedule_that_starts_before_any_gradient_does_not_tie_the_rank_to_the
     hvd.shutdown()
     hvd.init()
     rates_and_momenta()
-    assert world.current().gpu == DEVICE.index
+    assert world.current_context().gpu == DEVICE.index
 
 
 def test_a_multipliers_exception_reaches_the_caller():

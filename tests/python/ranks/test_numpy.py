@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from job import RANK, SIZE, TOTAL
+from common import RANK, SIZE, TOTAL
 from numpy.testing import assert_array_equal as equal
 
 import halay.numpy as hvd

@@ -55,39 +55,41 @@ def parse(kit: Path) -> tuple[argparse.Namespace, Report]:
         parser.error(f"cannot write the report: {error}")
 
 
-def titled(part: str, checks: Iterable[Check]) -> list[Check]:
-    return [(f"{part}: {title}", work) for title, work in checks]
+def with_part_name(part: str, checks: Iterable[Check]) -> list[Check]:
+    return [(f"{part}: {title}", function) for title, function in checks]
 
 
 def run_parts(node: Node, parts: list[str], runner: Runner, report: Report) -> None:
-    first = runner.attempt((f"node: a job starts with --device {node.device}", node.find_gpus))
+    first = runner.run_check((f"node: a job starts with --device {node.device}", node.find_gpus))
     if node.lacks_gpu:
-        report.say("There is no GPU that this kit can use; `check --cpu` runs without one.")
+        report.append("There is no GPU that this kit can use; `check --cpu` runs without one.")
         return
     if node.hostfile and first.state == "FAILED":
-        report.say("No job starts on the hostfile's hosts, and every other check needs one.")
+        report.append("No job starts on the hostfile's hosts, and every other check needs one.")
         return
-    runner.attempt(("node: PyTorch, with its NCCL and cuBLAS", node.find_pytorch))
+    runner.run_check(("node: PyTorch, with its NCCL and cuBLAS", node.find_pytorch))
     # Most of a check's time goes to starting Python, CUDA and NCCL, so checks overlap well.
     cores = len(os.sched_getaffinity(0))
-    at_once = max(1, min(4, cores // max(2, node.gpus)))
+    concurrency = max(1, min(4, cores // max(2, node.gpus)))
     chosen = [part for part in PARTS if part in parts]
     # On a node where the tests run out of time, the speed tables are still wanted.
-    runner.kept_back = runner.seconds_each / 2 if "speed" in parts else 0
-    runner.attempt_all([one for part in chosen for one in titled(part, PARTS[part](node))], at_once)
+    runner.reserved_seconds = runner.seconds_per_check / 2 if "speed" in parts else 0
+    runner.run_checks(
+        [one for part in chosen for one in with_part_name(part, PARTS[part](node))], concurrency
+    )
     if "speed" in parts:
-        runner.kept_back = 0
+        runner.reserved_seconds = 0
         speed = Speed(node, runner.folder)
-        runner.attempt_all(titled("speed", speed.checks()), 1)
-        report.say(speed.tables())
+        runner.run_checks(with_part_name("speed", speed.checks()), 1)
+        report.append(speed.tables())
 
 
-def verdict(node: Node, report: Report) -> tuple[str, int]:
+def overall_result(node: Node, report: Report) -> tuple[str, int]:
     if report.count("FAILED"):
         return "FAILED", 1
     if not node.on_gpu:
         return "PASSED on CPUs; no GPU was tested", 0
-    if any(EMULATED_GPU in attempt.log for attempt in report.attempts):
+    if any(EMULATED_GPU in check.log for check in report.check_runs):
         return "PASSED under emulation; no GPU was tested", PASSED_UNDER_EMULATION
     return f"PASSED on {node.gpus} x {node.gpu_name}", 0
 
@@ -98,7 +100,7 @@ def main(kit: Path) -> int:
     parts = arguments.part or ALL_PARTS
     node = Node(kit, not arguments.cpu, arguments.hostfile and arguments.hostfile.resolve())
     built = "Halay {version} ({commit}), built with CUDA {cuda} for {architectures}"
-    report.say(f"{built.format(**node.build)}\n{platform.platform()}; {time.ctime()}\n")
+    report.append(f"{built.format(**node.build)}\n{platform.platform()}; {time.ctime()}\n")
     # The other hosts must see the jobs' folders.
     parent = report.path.parent if node.hostfile else None
     folder = Path(tempfile.mkdtemp(prefix="halay-check-", dir=parent))
@@ -109,9 +111,9 @@ def main(kit: Path) -> int:
     finally:
         runner.close()
         shutil.rmtree(folder, ignore_errors=True)
-    words, status = ("INTERRUPTED", 1) if runner.is_interrupted else verdict(node, report)
+    result, status = ("INTERRUPTED", 1) if runner.is_interrupted else overall_result(node, report)
     counts = ", ".join(f"{report.count(one)} {one.lower()}" for one in ("ok", "FAILED", "skipped"))
     scope = f" of {', '.join(parts)} alone" if arguments.part else ""
-    report.say(f"\nChecks{scope}: {counts}, in {time.monotonic() - started:.0f} s.")
-    report.say(f"The report is {report.path}\n{words}")
+    report.append(f"\nChecks{scope}: {counts}, in {time.monotonic() - started:.0f} s.")
+    report.append(f"The report is {report.path}\n{result}")
     return status

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kit_check.runner import Attempt, FailedError, SkippedError
+from kit_check.runner import CheckRun, FailedError, SkippedError
 
 # PyTorch loads its NCCL and cuBLAS on import, wherever they were installed.
 PYTORCH_PROBE = """
@@ -22,7 +22,7 @@ print(*sorted({line[line.index("/"):] for line in lines}), sep="\\n")
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     """Where a job's ranks run."""
 
     title: str
@@ -31,7 +31,7 @@ class Layout:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-ALONE = Layout("1 rank", 1)
+ONE_RANK = Placement("1 rank", 1)
 
 
 @dataclass
@@ -79,65 +79,65 @@ class Node:
         count = ["-np", ranks] if ranks else []
         return [self.kit / "bin/halayrun", "--no-tag-output", "--no-bind", *hosts, *count]
 
-    def launch(self, attempt: Attempt, layout: Layout, *command: object) -> str:
-        return attempt.run([*self.launcher(layout.ranks), *command], layout.variables)
+    def launch(self, check: CheckRun, placement: Placement, *command: object) -> str:
+        return check.run([*self.launcher(placement.ranks), *command], placement.variables)
 
-    def run_without_mpi(self, attempt: Attempt, *command: object) -> str:
+    def run_without_mpi(self, check: CheckRun, *command: object) -> str:
         """The hostfile's first host runs it, if there is one, since this host may have no GPU."""
-        return self.launch(attempt, ALONE, *command) if self.hostfile else attempt.run(command)
+        return self.launch(check, ONE_RANK, *command) if self.hostfile else check.run(command)
 
-    def each_gpu(self) -> Layout | None:
+    def one_rank_per_gpu(self) -> Placement | None:
         if not self.on_gpu or self.gpus < 2:
             return None
-        return Layout(f"a rank on each of {self.gpus} GPUs", self.gpus, "nccl")
+        return Placement(f"a rank on each of {self.gpus} GPUs", self.gpus, "nccl")
 
-    def layouts(self) -> list[Layout]:
+    def placements(self) -> list[Placement]:
         if not self.on_gpu:
             has_one_slot = self.hostfile and self.gpus < 2
-            return [ALONE] if has_one_slot else [ALONE, Layout("2 ranks", 2)]
-        layouts = [Layout("1 rank through NCCL", 1, "nccl", {"HALAY_TRANSPORT": "nccl"})]
+            return [ONE_RANK] if has_one_slot else [ONE_RANK, Placement("2 ranks", 2)]
+        placements = [Placement("1 rank through NCCL", 1, "nccl", {"HALAY_TRANSPORT": "nccl"})]
         if not self.hostfile:
             first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
             shared = {"CUDA_VISIBLE_DEVICES": first}
-            layouts.append(Layout("2 ranks that share a GPU", 2, "messages", shared))
-        return layouts + [layout for layout in [self.each_gpu()] if layout]
+            placements.append(Placement("2 ranks that share a GPU", 2, "messages", shared))
+        return placements + [placement for placement in [self.one_rank_per_gpu()] if placement]
 
-    def find_gpus(self, attempt: Attempt) -> None:
+    def find_gpus(self, check: CheckRun) -> None:
         """Asks Halay itself, by one step that does without NCCL."""
-        (attempt.folder / "one.tsv").write_text("w\t1\n")
+        (check.folder / "one.tsv").write_text("w\t1\n")
         flags = ["--workload", "one.tsv", "--steps", 1, "--no-baselines", "--device", self.device]
         command = [*self.launcher(None), self.kit / "bin/halay-bench", "step", *flags]
         try:
-            output = attempt.run(command, {"HALAY_TRANSPORT": "messages"})
+            output = check.run(command, {"HALAY_TRANSPORT": "messages"})
         finally:
-            self.lacks_gpu = "cannot use the device" in attempt.output
+            self.lacks_gpu = "cannot use the device" in check.output
         found = re.search(r"(\d+) rank\(s\) on \d+ host\(s\).*", output)
         if not found:
             raise FailedError("halay-bench did not say what it ran on")
         self.gpus = int(found[1])
         self.gpu_name = "".join(re.findall(r"on GPU \d+ \((.*)\)", found[0]))
-        attempt.notes.append(found[0])
+        check.notes.append(found[0])
 
-    def find_pytorch(self, attempt: Attempt) -> None:
+    def find_pytorch(self, check: CheckRun) -> None:
         """Points the C programs to PyTorch's NCCL and cuBLAS, which may be the node's only ones."""
         try:
-            output = attempt.run([sys.executable, "-W", "ignore", "-c", PYTORCH_PROBE])
+            output = check.run([sys.executable, "-W", "ignore", "-c", PYTORCH_PROBE])
         except FailedError:
-            if "No module named 'torch'" in attempt.output:
+            if "No module named 'torch'" in check.output:
                 advice = "run check with the Python that has it"
                 raise SkippedError(f"{sys.executable} has no PyTorch; {advice}") from None
             raise
-        attempt.notes += output.strip().splitlines()
+        check.notes += output.strip().splitlines()
         libraries = [Path(line) for line in output.splitlines() if line.startswith("/")]
         folders = [library.parent for library in libraries]
         for cublas in (one for one in libraries if one.name.startswith("libcublas")):
             # halay-train asks for its own toolkit's version. Its two calls are the same in all.
             major = self.build["cuda"].partition(".")[0]
-            (attempt.folder / f"libcublas.so.{major}").symlink_to(cublas)
-            folders.append(attempt.folder)
+            (check.folder / f"libcublas.so.{major}").symlink_to(cublas)
+            folders.append(check.folder)
             break
         if folders:
-            attempt.runner.environment["LD_LIBRARY_PATH"] = search_path("LD_LIBRARY_PATH", *folders)
+            check.runner.environment["LD_LIBRARY_PATH"] = search_path("LD_LIBRARY_PATH", *folders)
 
 
 def search_path(variable: str, *first: Path) -> str:

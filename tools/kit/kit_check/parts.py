@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from kit_check.node import ALONE, Layout, Node
-from kit_check.runner import Attempt, Check, FailedError, SkippedError
+from kit_check.node import ONE_RANK, Node, Placement
+from kit_check.runner import Check, CheckRun, FailedError, SkippedError
 
 PRECISIONS = ["fp32", "bf16"]
 # racecheck is by far the slower.
@@ -36,16 +36,16 @@ WITH_CPU_CONTEXT = {"test_precision", "test_checkpoints", "test_named"}
 PYTHON_TESTS = ["devices", "fused", "distributed", "collectives"]
 
 
-def lines_like(pattern: str, output: str) -> list[str]:
+def matching_lines(pattern: str, output: str) -> list[str]:
     return [line for line in output.splitlines() if re.search(pattern, line)]
 
 
-def compare_kernels(node: Node, attempt: Attempt) -> None:
+def compare_kernels(node: Node, check: CheckRun) -> None:
     program = node.kit / "tests" / ("kernel_check" if node.on_gpu else "test_kernels")
-    attempt.notes += lines_like("bit for bit", node.run_without_mpi(attempt, program))
+    check.notes += matching_lines("bit for bit", node.run_without_mpi(check, program))
 
 
-def sanitize_kernels(node: Node, tool: str, attempt: Attempt) -> None:
+def sanitize_kernels(node: Node, tool: str, check: CheckRun) -> None:
     if not node.on_gpu:
         raise SkippedError("it is only for GPUs")
     toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
@@ -55,12 +55,12 @@ def sanitize_kernels(node: Node, tool: str, attempt: Attempt) -> None:
         raise SkippedError(f"compute-sanitizer is neither on the PATH nor in {toolkit}")
     command = [sanitizer, "--tool", tool, "--error-exitcode", 1, node.kit / "tests/kernel_check"]
     try:
-        output = node.run_without_mpi(attempt, *command, SANITIZER_CASES[tool])
+        output = node.run_without_mpi(check, *command, SANITIZER_CASES[tool])
     except FailedError:
-        if "Device not supported" in attempt.output:
+        if "Device not supported" in check.output:
             raise SkippedError("compute-sanitizer does not support this device") from None
         raise
-    attempt.notes += lines_like("bit for bit|SUMMARY", output)
+    check.notes += matching_lines("bit for bit|SUMMARY", output)
 
 
 def kernels(node: Node) -> Iterator[Check]:
@@ -69,13 +69,13 @@ def kernels(node: Node) -> Iterator[Check]:
         yield f"under compute-sanitizer's {tool}", partial(sanitize_kernels, node, tool)
 
 
-def train_and_resume(node: Node, layout: Layout, precision: str, attempt: Attempt) -> None:
+def train_and_resume(node: Node, placement: Placement, precision: str, check: CheckRun) -> None:
     def run(*flags: object) -> tuple[int, float, str]:
         command = [node.kit / "bin/halay-train", "--data", node.kit / "data", *TRAIN_FLAGS]
         choices = ["--device", node.device, "--precision", precision]
-        output = node.launch(attempt, layout, *command, *choices, *flags)
-        if layout.transport and f"transport {layout.transport}," not in output:
-            raise FailedError(f"its transport was not {layout.transport}")
+        output = node.launch(check, placement, *command, *choices, *flags)
+        if placement.transport and f"transport {placement.transport}," not in output:
+            raise FailedError(f"its transport was not {placement.transport}")
         ending = r"^(\d+) steps in .*^test_accuracy=(\S+) weights_hash=(\w+)"
         found = re.search(ending, output, re.DOTALL | re.MULTILINE)
         if not found:
@@ -83,7 +83,7 @@ def train_and_resume(node: Node, layout: Layout, precision: str, attempt: Attemp
         return int(found[1]), float(found[2]), found[3]
 
     steps, accuracy, weights = run()
-    attempt.notes.append(f"test accuracy {accuracy:.4f} after {steps} steps; weights {weights}")
+    check.notes.append(f"test accuracy {accuracy:.4f} after {steps} steps; weights {weights}")
     if not accuracy >= LEAST_ACCURACY:
         raise FailedError(f"it did not learn: the accuracy should reach {LEAST_ACCURACY}")
     run("--checkpoint", "saved", "--stop-after", STOP_STEP)
@@ -96,52 +96,58 @@ def train_and_resume(node: Node, layout: Layout, precision: str, attempt: Attemp
 
 def train(node: Node) -> Iterator[Check]:
     for precision in PRECISIONS:
-        for layout in node.layouts():
-            title = f"learns and resumes in {precision}, {layout.title}"
-            yield title, partial(train_and_resume, node, layout, precision)
+        for placement in node.placements():
+            title = f"learns and resumes in {precision}, {placement.title}"
+            yield title, partial(train_and_resume, node, placement, precision)
 
 
-def run_c_test(node: Node, layout: Layout, words: list[str], attempt: Attempt) -> None:
-    output = node.launch(attempt, layout, node.kit / "tests" / words[0], *words[1:])
+def run_c_test(node: Node, placement: Placement, argv: list[str], check: CheckRun) -> None:
+    output = node.launch(check, placement, node.kit / "tests" / argv[0], *argv[1:])
     if not re.search(r"PASSED  \] [1-9]", output):
         raise FailedError("it ran no test")
-    attempt.notes += sorted(set(lines_like("^ *skipped: ", output)))
+    check.notes += sorted(set(matching_lines("^ *skipped: ", output)))
 
 
-def compare_steps(node: Node, layout: Layout, attempt: Attempt) -> None:
+def compare_steps(node: Node, placement: Placement, check: CheckRun) -> None:
     if not node.on_gpu:
         raise SkippedError("it is only for GPUs")
     # One of its tests names NCCL itself, and with this word fails rather than skips without it.
-    insist = ["insist"] if layout.transport == "nccl" else []
-    run_c_test(node, layout, ["test_gpu_step", "12", "*", *insist], attempt)
+    insist = ["insist"] if placement.transport == "nccl" else []
+    run_c_test(node, placement, ["test_gpu_step", "12", "*", *insist], check)
 
 
 def reference(node: Node) -> Iterator[Check]:
-    layouts = node.layouts()
-    with_cpu = [replace(layouts[0], title=ALONE.title, variables={}), *layouts[1:]]
-    for layout in with_cpu:
-        yield f"the step against the CPU's, {layout.title}", partial(compare_steps, node, layout)
+    placements = node.placements()
+    with_cpu = [replace(placements[0], title=ONE_RANK.title, variables={}), *placements[1:]]
+    for placement in with_cpu:
+        yield (
+            f"the step against the CPU's, {placement.title}",
+            partial(compare_steps, node, placement),
+        )
     for title, (program, *arguments) in C_TESTS.items():
-        words = [program, node.device, *arguments]
-        for layout in with_cpu if program in WITH_CPU_CONTEXT else layouts:
-            yield f"{title}, {layout.title}", partial(run_c_test, node, layout, words)
+        argv = [program, node.device, *arguments]
+        for placement in with_cpu if program in WITH_CPU_CONTEXT else placements:
+            yield f"{title}, {placement.title}", partial(run_c_test, node, placement, argv)
 
 
-def run_pytest(node: Node, layout: Layout, names: list[str], attempt: Attempt) -> None:
+def run_pytest(node: Node, placement: Placement, names: list[str], check: CheckRun) -> None:
     files = [node.kit / f"tests/python/ranks/test_{name}.py" for name in names]
-    output = node.launch(attempt, layout, sys.executable, "-m", "pytest", "-rfEs", *files)
-    totals = lines_like(r"\d+ passed", output)
+    output = node.launch(check, placement, sys.executable, "-m", "pytest", "-rfEs", *files)
+    totals = matching_lines(r"\d+ passed", output)
     if not totals:
         raise FailedError("it ran no test")
-    attempt.notes += [totals[0], *sorted(set(re.findall(r"SKIPPED .*?:\d+: (.*)", output)))]
+    check.notes += [totals[0], *sorted(set(re.findall(r"SKIPPED .*?:\d+: (.*)", output)))]
 
 
 def python(node: Node) -> Iterator[Check]:
     # A job for each file keeps a crash on a GPU from hiding the other files, but takes longer.
     groups = [[name] for name in PYTHON_TESTS] if node.on_gpu else [PYTHON_TESTS]
     for names in groups:
-        for layout in node.layouts():
-            yield f"{', '.join(names)}, {layout.title}", partial(run_pytest, node, layout, names)
+        for placement in node.placements():
+            yield (
+                f"{', '.join(names)}, {placement.title}",
+                partial(run_pytest, node, placement, names),
+            )
 
 
 PARTS = {"kernels": kernels, "train": train, "python": python, "reference": reference}

@@ -6,30 +6,30 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from kit_check.runner import Attempt
+from kit_check.runner import CheckRun
 
 
 class Report:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.summary = ""
-        self.attempts: list[Attempt] = []
+        self.check_runs: list[CheckRun] = []
         self.lock = threading.Lock()
         path.write_text("")
 
-    def say(self, text: str) -> None:
+    def append(self, text: str) -> None:
         """Rewrites the file too, so that a check that is killed leaves what it had found."""
         with self.lock:
             self.summary += text + "\n"
-            logs = "".join(f"\n==== {one.title}\n{one.log}" for one in self.attempts if one.log)
+            logs = "".join(f"\n==== {one.title}\n{one.log}" for one in self.check_runs if one.log)
             self.path.write_text(self.summary + logs, errors="replace")
             with suppress(OSError, UnicodeError):
                 print(text, flush=True)
 
-    def record(self, attempt: Attempt) -> None:
-        self.attempts.append(attempt)
-        line = f"{attempt.state:7} {attempt.title} ({attempt.seconds:.0f} s)"
-        self.say("\n          ".join([line, *attempt.notes]))
+    def record(self, check: CheckRun) -> None:
+        self.check_runs.append(check)
+        line = f"{check.state:7} {check.title} ({check.seconds:.0f} s)"
+        self.append("\n          ".join([line, *check.notes]))
 
     def count(self, state: str) -> int:
-        return sum(one.state == state for one in self.attempts)
+        return sum(one.state == state for one in self.check_runs)

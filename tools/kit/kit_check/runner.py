@@ -33,7 +33,7 @@ class SkippedError(Exception):
 
 
 @dataclass
-class Attempt:
+class CheckRun:
     """A check that is running, and then its outcome."""
 
     title: str
@@ -46,20 +46,22 @@ class Attempt:
     log: str = ""
     output: str = ""  # of the latest command
 
-    def is_late(self) -> bool:
-        return time.monotonic() >= min(self.deadline, self.runner.deadline - self.runner.kept_back)
+    def is_past_deadline(self) -> bool:
+        return time.monotonic() >= min(
+            self.deadline, self.runner.deadline - self.runner.reserved_seconds
+        )
 
     def run(self, command: Iterable[object], variables: Mapping[str, str] | None = None) -> str:
         """Returns stdout and stderr together, or raises FailedError."""
-        words = [str(word) for word in command]
+        argv = [str(word) for word in command]
         variables = variables or {}
         self.output = ""
-        if self.is_late():
+        if self.is_past_deadline():
             raise FailedError("there was no time left to run it")
         # A file, unlike a pipe, cannot keep its reader waiting for a stray process.
         with tempfile.TemporaryFile(dir=self.folder) as file:
             process = subprocess.Popen(
-                words,
+                argv,
                 cwd=self.folder,
                 env={**self.runner.environment, **variables},
                 stdin=subprocess.DEVNULL,
@@ -67,13 +69,13 @@ class Attempt:
                 stderr=file,
                 start_new_session=True,
             )
-            while (status := process.poll()) is None and not self.is_late():
+            while (status := process.poll()) is None and not self.is_past_deadline():
                 time.sleep(0.02)
-            end_group(process)
+            end_process_group(process)
             file.seek(0)
             self.output = file.read().decode(errors="replace")
         settings = [f"{name}={value}" for name, value in variables.items()]
-        self.log += f"$ {shlex.join(settings + words)}\n{self.output}\n"
+        self.log += f"$ {shlex.join(settings + argv)}\n{self.output}\n"
         if status is None:
             raise FailedError("it had not finished in time, and was ended")
         if status != 0:
@@ -81,15 +83,15 @@ class Attempt:
         return self.output
 
 
-def excerpt(output: str) -> list[str]:
+def error_excerpt(output: str) -> list[str]:
     """The first lines that look like a complaint, or else the last lines."""
     lines = [line[:300] for line in output.splitlines() if line.strip()]
     pattern = r"^(halay\S*:|double:|expected |E  |FAILED )|[eE]rror\b|ERROR|failed"
-    complaints = list(dict.fromkeys(line for line in lines if re.search(pattern, line)))
-    return complaints[:EXCERPT_LINES] or lines[-EXCERPT_LINES:]
+    error_lines = list(dict.fromkeys(line for line in lines if re.search(pattern, line)))
+    return error_lines[:EXCERPT_LINES] or lines[-EXCERPT_LINES:]
 
 
-def end_group(process: subprocess.Popen[bytes]) -> None:
+def end_process_group(process: subprocess.Popen[bytes]) -> None:
     # After SIGINT, halayrun ends its ranks on every host and removes their shared memory.
     process.send_signal(signal.SIGINT)
     with suppress(subprocess.TimeoutExpired):
@@ -117,15 +119,15 @@ def unmapped_mpich_files() -> set[Path]:
     return files
 
 
-Check = tuple[str, Callable[[Attempt], None]]
+Check = tuple[str, Callable[[CheckRun], None]]
 
 
 class Runner:
-    def __init__(self, seconds: float, folder: Path, record: Callable[[Attempt], None]) -> None:
+    def __init__(self, seconds: float, folder: Path, record: Callable[[CheckRun], None]) -> None:
         self.deadline = time.monotonic() + seconds - RESERVE_SECONDS
         # One check that hangs then leaves time for the others.
-        self.seconds_each = 0.4 * (seconds - RESERVE_SECONDS)
-        self.kept_back = 0.0  # seconds before the deadline that later checks need
+        self.seconds_per_check = 0.4 * (seconds - RESERVE_SECONDS)
+        self.reserved_seconds = 0.0  # seconds before the deadline that later checks need
         self.is_interrupted = False
         self.folder = folder
         self.record = record
@@ -140,28 +142,28 @@ class Runner:
         self.deadline = 0
         self.is_interrupted = True
 
-    def attempt(self, check: Check) -> Attempt:
-        title, work = check
+    def run_check(self, definition: Check) -> CheckRun:
+        title, function = definition
         started = time.monotonic()
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        attempt = Attempt(title, self, started + self.seconds_each, folder)
+        check = CheckRun(title, self, started + self.seconds_per_check, folder)
         try:
-            work(attempt)
+            function(check)
         except SkippedError as reason:
-            attempt.state, attempt.notes = "skipped", [str(reason)]
+            check.state, check.notes = "skipped", [str(reason)]
         except Exception as error:  # whatever it is, the other checks go on
             reason_text = str(error) if isinstance(error, FailedError) else repr(error)
-            attempt.state = "FAILED"
-            attempt.notes += [reason_text, *excerpt(attempt.output)]
-        if self.is_interrupted and attempt.state == "FAILED":
-            attempt.state, attempt.notes = "skipped", ["the check was interrupted"]
-        attempt.seconds = time.monotonic() - started
-        self.record(attempt)
-        return attempt
+            check.state = "FAILED"
+            check.notes += [reason_text, *error_excerpt(check.output)]
+        if self.is_interrupted and check.state == "FAILED":
+            check.state, check.notes = "skipped", ["the check was interrupted"]
+        check.seconds = time.monotonic() - started
+        self.record(check)
+        return check
 
-    def attempt_all(self, checks: Iterable[Check], at_once: int) -> None:
-        with ThreadPoolExecutor(at_once) as pool:
-            list(pool.map(self.attempt, checks))
+    def run_checks(self, checks: Iterable[Check], concurrency: int) -> None:
+        with ThreadPoolExecutor(concurrency) as pool:
+            list(pool.map(self.run_check, checks))
 
     def close(self) -> None:
         deadline = time.monotonic() + GRACE_SECONDS

@@ -10,15 +10,15 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from kit_check.node import ALONE, Layout, Node
-from kit_check.parts import PRECISIONS, lines_like
-from kit_check.runner import Attempt, Check, FailedError, SkippedError
+from kit_check.node import ONE_RANK, Node, Placement
+from kit_check.parts import PRECISIONS, matching_lines
+from kit_check.runner import Check, CheckRun, FailedError, SkippedError
 
 # What a step, in either precision, and a float32 copy read and write for each parameter.
 STEP_BYTES = {"adamw": 28, "lamb": 40}
 COPY_BYTES = 8
 SHARE_OF_COPY = 0.9
-PEERS = {"adamw": ("ahead of fused AdamW", 1), "lamb": ("3x foreach LAMB", 3)}
+PYTORCH_TARGETS = {"adamw": ("ahead of fused AdamW", 1), "lamb": ("3x foreach LAMB", 3)}
 # On CPUs the whole models would take minutes, so each tensor is this many times shorter.
 CPU_DIVISOR = 64
 
@@ -40,7 +40,7 @@ def aligned(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def outcome(target: str, is_met: bool) -> str:
+def target_result(target: str, is_met: bool) -> str:
     return f"{target}: {'met' if is_met else 'missed'}"
 
 
@@ -51,41 +51,43 @@ class Speed:
         if not node.on_gpu:
             self.workloads = [shorten(workload, folder) for workload in self.workloads]
         self.steps = 20 if node.on_gpu else 2
-        self.loop_layout = node.each_gpu() or (ALONE if node.on_gpu else node.layouts()[-1])
+        self.loop_ranks = node.one_rank_per_gpu() or (
+            ONE_RANK if node.on_gpu else node.placements()[-1]
+        )
         self.ms: dict[Row, float] = {}
 
-    def bench(self, attempt: Attempt, layout: Layout, workload: Path, *flags: str) -> str:
+    def bench(self, check: CheckRun, placement: Placement, workload: Path, *flags: str) -> str:
         choices = ["--device", self.node.device, "--workload", workload, "--steps", self.steps]
         program = self.node.kit / "bin/halay-bench"
-        return self.node.launch(attempt, layout, program, "step", *choices, *flags)
+        return self.node.launch(check, placement, program, "step", *choices, *flags)
 
-    def time_kernels(self, attempt: Attempt) -> None:
+    def time_kernels(self, check: CheckRun) -> None:
         if not self.node.on_gpu:
             raise SkippedError("it is only for GPUs")
-        output = self.node.run_without_mpi(attempt, self.node.kit / "tests/kernel_speed")
-        attempt.notes += output.splitlines()
+        output = self.node.run_without_mpi(check, self.node.kit / "tests/kernel_speed")
+        check.notes += output.splitlines()
 
-    def time_step(self, workload: Path, attempt: Attempt) -> None:
+    def time_step(self, workload: Path, check: CheckRun) -> None:
         for precision, optimizer in product(PRECISIONS, STEP_BYTES):
             flags = ["--precision", precision, "--optimizer", optimizer]
             fields = dict(
-                re.findall(r"(\w+)_ms=(\S+)", self.bench(attempt, ALONE, workload, *flags))
+                re.findall(r"(\w+)_ms=(\S+)", self.bench(check, ONE_RANK, workload, *flags))
             )
             self.ms[workload.stem, precision, optimizer] = float(fields["step"])
             self.ms[workload.stem, precision, f"{optimizer}_copy"] = float(fields["memcpy"])
 
-    def time_across_gpus(self, layout: Layout, attempt: Attempt) -> None:
-        attempt.notes += lines_like(
-            "transport|GB/s", self.bench(attempt, layout, self.workloads[0])
+    def time_across_gpus(self, placement: Placement, check: CheckRun) -> None:
+        check.notes += matching_lines(
+            "transport|GB/s", self.bench(check, placement, self.workloads[0])
         )
 
-    def time_script(self, layout: Layout, script: str, attempt: Attempt) -> None:
+    def time_script(self, placement: Placement, script: str, check: CheckRun) -> None:
         command = [sys.executable, self.node.kit / "bench" / script, *self.workloads]
         try:
             choices = ["--device", self.node.device, "--steps", self.steps]
-            self.node.launch(attempt, layout, *command, *choices)
+            self.node.launch(check, placement, *command, *choices)
         finally:
-            found = re.findall(r"^(\S+)/(\w+)/(\w+)=([\d.]+)$", attempt.output, re.MULTILINE)
+            found = re.findall(r"^(\S+)/(\w+)/(\w+)=([\d.]+)$", check.output, re.MULTILINE)
             self.ms |= {(name, precision, key): float(ms) for name, precision, key, ms in found}
         if not found:
             raise FailedError("it printed no time")
@@ -94,16 +96,16 @@ class Speed:
         yield "the kernels' bandwidth", self.time_kernels
         for workload in self.workloads:
             yield f"Halay's step on {workload.stem}", partial(self.time_step, workload)
-        yield "PyTorch's step", partial(self.time_script, ALONE, "pytorch_gpu_step.py")
-        loop = partial(self.time_script, self.loop_layout, "gpu_iteration.py")
-        yield f"a training loop, {self.loop_layout.title}", loop
-        if layout := self.node.each_gpu():
-            title = f"AdamW on {self.workloads[0].stem}, {layout.title}"
-            yield title, partial(self.time_across_gpus, layout)
+        yield "PyTorch's step", partial(self.time_script, ONE_RANK, "pytorch_gpu_step.py")
+        loop = partial(self.time_script, self.loop_ranks, "gpu_iteration.py")
+        yield f"a training loop, {self.loop_ranks.title}", loop
+        if placement := self.node.one_rank_per_gpu():
+            title = f"AdamW on {self.workloads[0].stem}, {placement.title}"
+            yield title, partial(self.time_across_gpus, placement)
 
     def step_row(self, name: str, precision: str, optimizer: str) -> list[str]:
         keys = (optimizer, f"{optimizer}_copy", f"pytorch_{optimizer}")
-        step, copy, peer = (self.ms.get((name, precision, key)) for key in keys)
+        step, copy, pytorch = (self.ms.get((name, precision, key)) for key in keys)
         share = speedup = "-"
         outcomes = []
         if step and copy:
@@ -111,20 +113,20 @@ class Speed:
             share = f"{fraction:.0%}"
             if name == "bert-base":
                 target = f"{SHARE_OF_COPY:.0%} of the copy"
-                outcomes.append(outcome(target, fraction >= SHARE_OF_COPY))
-        if step and peer:
-            speedup = f"{peer / step:.2f}x"
-            target, factor = PEERS[optimizer]
-            outcomes.append(outcome(target, peer > factor * step))
+                outcomes.append(target_result(target, fraction >= SHARE_OF_COPY))
+        if step and pytorch:
+            speedup = f"{pytorch / step:.2f}x"
+            target, factor = PYTORCH_TARGETS[optimizer]
+            outcomes.append(target_result(target, pytorch > factor * step))
         if not self.node.on_gpu:
             outcomes = []
-        figures = [shown(step), shown(copy), share, shown(peer), speedup]
+        figures = [format_ms(step), format_ms(copy), share, format_ms(pytorch), speedup]
         return [name, precision, optimizer, *figures, "; ".join(outcomes)]
 
     def loop_row(self, name: str, precision: str) -> list[str]:
-        bare, *wholes = (self.ms.get((name, precision, key)) for key in ("bare", "halay", "ddp"))
-        added = [whole - bare if whole and bare else None for whole in wholes]
-        return [name, precision, *map(shown, [bare, *added])]
+        bare, *totals = (self.ms.get((name, precision, key)) for key in ("bare", "halay", "ddp"))
+        added = [total - bare if total and bare else None for total in totals]
+        return [name, precision, *map(format_ms, [bare, *added])]
 
     def tables(self) -> str:
         cases = list(product((workload.stem for workload in self.workloads), PRECISIONS))
@@ -138,10 +140,10 @@ class Speed:
         return (
             f"\nMilliseconds a step, and Halay's bandwidth as a share of the copy's, on {where}.\n"
             f"{aligned([headings, *steps])}\n"
-            f"\nMilliseconds that AdamW adds to a bare training loop, {self.loop_layout.title}.\n"
+            f"\nMilliseconds that AdamW adds to a bare training loop, {self.loop_ranks.title}.\n"
             f"{aligned([['model', 'type', 'bare loop', 'Halay adds', 'DDP adds'], *loops])}"
         )
 
 
-def shown(milliseconds: float | None) -> str:
+def format_ms(milliseconds: float | None) -> str:
     return "-" if milliseconds is None else f"{milliseconds:.3f}"

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from halay._core.library import c, check, encode, make
-from halay.torch._tensors import CODES
+from halay._core.library import c, check, create, encode
+from halay.torch._adapter import DTYPE_CODES
 
 # For each parameter's id, its Resident in the optimizer that was last made or stepped with it.
-_owners: weakref.WeakValueDictionary[int, Resident] = weakref.WeakValueDictionary()
+_owners: weakref.WeakValueDictionary[int, BoundParam] = weakref.WeakValueDictionary()
 
 
 def overlapping(tensors: Iterable[Tensor]) -> set[int]:
@@ -28,7 +28,7 @@ def overlapping(tensors: Iterable[Tensor]) -> set[int]:
     return found
 
 
-class Resident:
+class BoundParam:
     def __init__(self, optimizer: int, name: str, param: Tensor, overlaps: bool) -> None:
         """Adds it to the optimizer. move_in must follow the commit."""
         self.param, self.name = param, name
@@ -36,9 +36,9 @@ class Resident:
         self.strides = torch.empty_like(param, device="meta").stride()
         lengths = [n for _, n in sorted(zip(self.strides, param.shape), key=lambda pair: -pair[0])]
         shape = (ctypes.c_int64 * len(lengths))(*lengths) if lengths else None
-        outline = optimizer, encode(name), CODES[param.dtype], shape, len(lengths)
+        arguments = optimizer, encode(name), DTYPE_CODES[param.dtype], shape, len(lengths)
         if param.is_cpu:
-            self.handle = make(c.halay_optimizer_add, *outline)
+            self.handle = create(c.halay_optimizer_add, *arguments)
         else:
             # PyTorch's allocator would not know the library's memory, or count it. The weights stay
             # where they are if they can, because cuDNN wants those of an RNN in one buffer.
@@ -46,7 +46,7 @@ class Resident:
             self.weights = param.data if stays else self.new_like(param)
             self.grad = self.new_like(param)
             addresses = self.weights.data_ptr(), self.grad.data_ptr()
-            self.handle = make(c.halay_optimizer_adopt, *outline, *addresses)
+            self.handle = create(c.halay_optimizer_adopt, *arguments, *addresses)
         self.version = -1
         self.has_grad = True
         self.passes = 0
@@ -63,20 +63,20 @@ class Resident:
         if self.param.numel() == 0:
             return self.new_like(self.param)
         memory = (ctypes.c_char * self.param.nbytes).from_address(address)
-        hold = make(c.halay_param_hold, self.handle)
+        hold = create(c.halay_param_hold, self.handle)
         weakref.finalize(memory, c.halay_hold_release, hold).atexit = False
         storage = torch.frombuffer(memory, dtype=self.param.dtype).untyped_storage()
         return self.param.new_empty(0).set_(storage, 0, self.param.shape, self.strides)
 
-    def move_in(self) -> None:
+    def bind_memory(self) -> None:
         if self.param.is_cpu:
             self.weights = self._tensor_at(c.halay_param_data(self.handle))
             self.grad = self._tensor_at(c.halay_param_grad(self.handle))
         self.address, self.grad_address = self.weights.data_ptr(), self.grad.data_ptr()
-        self._take_weights()
-        self.take_gradient()
+        self._bind_weights()
+        self.bind_gradient()
 
-    def _take_weights(self) -> None:
+    def _bind_weights(self) -> None:
         param, weights = self.param, self.weights
         if (param.dtype, param.device, param.shape) != (
             weights.dtype,
@@ -96,11 +96,11 @@ class Resident:
         self.version = -1
         _owners[id(param)] = self
 
-    def is_current(self) -> bool:
+    def is_bound(self) -> bool:
         """False once the program has moved the parameter, or another optimizer has taken it."""
         return self.param.data_ptr() == self.address and _owners.get(id(self.param)) is self
 
-    def take_gradient(self) -> None:
+    def bind_gradient(self) -> None:
         """After set_to_none it arrives in new memory, and a copy beats zeroing and adding."""
         grad = self.param.grad
         if grad is None or (not grad.is_sparse and grad.data_ptr() == self.grad_address):
@@ -111,17 +111,17 @@ class Resident:
         # An alias, since the program may point p.grad.data elsewhere.
         self.param.grad = self.grad.detach()
 
-    def catch_up(self) -> None:
+    def sync_to_library(self) -> None:
         """Tells the library what the program has done to the parameter."""
         param = self.param
-        if not self.is_current():
-            self._take_weights()
+        if not self.is_bound():
+            self._bind_weights()
         if param._version != self.version:
             self.version = param._version
             check(c.halay_param_mark_written(self.handle))
         if self.loaded_master is not None:
-            self._install_master(self.loaded_master)
-        self.take_gradient()
+            self._write_master(self.loaded_master)
+        self.bind_gradient()
         if self.has_grad == (param.grad is None):
             self.set_has_grad(not self.has_grad)
 
@@ -129,7 +129,7 @@ class Resident:
         check(c.halay_param_set_has_grad(self.handle, has_grad))
         self.has_grad = has_grad
 
-    def _install_master(self, master: Tensor) -> None:
+    def _write_master(self, master: Tensor) -> None:
         """The model may be loaded after the optimizer, and with other weights, which then count."""
         self.loaded_master = None
         weights = self.weights.cpu()

@@ -74,12 +74,12 @@ def batch(step, rank):
     return torch.randn(5, 3, 3, 3, generator=generator).to(DEVICE)
 
 
-def own_loss(model, step, rank=RANK):
+def local_loss(model, step, rank=RANK):
     return model(batch(step, rank).to(next(model.parameters()).dtype)).float().square().mean()
 
 
-def whole_loss(model, step):
-    return sum(own_loss(model, step, rank) for rank in range(SIZE)) / SIZE
+def global_loss(model, step):
+    return sum(local_loss(model, step, rank) for rank in range(SIZE)) / SIZE
 
 
 def train(model, optimizer, loss, steps=range(3), **zeroing):

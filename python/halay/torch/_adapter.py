@@ -13,7 +13,9 @@ from halay._core.library import DTYPES
 from halay._core.operations import Adapter
 from halay.torch._devices import stays_on_gpu
 
-CODES = {getattr(torch, name): code for code, name in enumerate(DTYPES) if hasattr(torch, name)}
+DTYPE_CODES = {
+    getattr(torch, name): code for code, name in enumerate(DTYPES) if hasattr(torch, name)
+}
 
 
 def current_stream(tensor: Tensor) -> int:
@@ -27,8 +29,8 @@ def _stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.default_stream(device)
 
 
-class Tensors(Adapter[Tensor]):
-    def form(self, tensor: Tensor) -> tuple[object, int]:
+class TorchAdapter(Adapter[Tensor]):
+    def spec(self, tensor: Tensor) -> tuple[object, int]:
         try:
             if tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad:
                 return (tensor.dtype, tensor.shape), tensor.data_ptr()
@@ -36,28 +38,36 @@ class Tensors(Adapter[Tensor]):
             pass  # dense says what is wrong
         return None, 0
 
-    def dense(self, tensor: Tensor, job: world.Job, in_place: bool) -> Tensor:
+    def contiguous(self, tensor: Tensor, context: world.Context, in_place: bool) -> Tensor:
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
             raise ValueError(f"expected a dense tensor, not {_kind_of(tensor)}")
-        if tensor.is_cpu or (tensor.is_cuda and stays_on_gpu(tensor, job)):
+        if tensor.is_cpu or (tensor.is_cuda and stays_on_gpu(tensor, context)):
             return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
         return tensor.detach().cpu().contiguous()
 
-    def describe(self, dense: Tensor) -> tuple[int, int, tuple[int, ...], int | None]:
-        code = CODES.get(dense.dtype)
+    def describe(self, buffer: Tensor) -> tuple[int, int, tuple[int, ...], int | None]:
+        code = DTYPE_CODES.get(buffer.dtype)
         if code is None:
-            raise ValueError(f"the type {dense.dtype} is not supported")
-        return dense.data_ptr(), code, dense.shape, None if dense.is_cpu else current_stream(dense)
+            raise ValueError(f"the type {buffer.dtype} is not supported")
+        return (
+            buffer.data_ptr(),
+            code,
+            buffer.shape,
+            None if buffer.is_cpu else current_stream(buffer),
+        )
 
-    def empty(self, dense: Tensor, shape: tuple[int, ...], stream: int | None = None) -> Tensor:
+    def empty(self, buffer: Tensor, shape: tuple[int, ...], stream: int | None = None) -> Tensor:
         if stream is None:
-            return dense.new_empty(shape)
+            return buffer.new_empty(shape)
         # This may be Halay's thread. The device comes first, or leaving the stream would make a
         # context on the GPU that was current there.
-        with torch.cuda.device(dense.device), torch.cuda.stream(_stream_at(stream, dense.device)):
-            return dense.new_empty(shape)
+        with (
+            torch.cuda.device(buffer.device),
+            torch.cuda.stream(_stream_at(stream, buffer.device)),
+        ):
+            return buffer.new_empty(shape)
 
-    def follow(self, tensors: list[Tensor], stream: int) -> None:
+    def wait_stream(self, tensors: list[Tensor], stream: int) -> None:
         device = tensors[0].device
         current = torch.cuda.current_stream(device)
         if stream == current.cuda_stream:
@@ -66,15 +76,15 @@ class Tensors(Adapter[Tensor]):
         for tensor in tensors:
             tensor.record_stream(current)
 
-    def deliver(self, output: Tensor, given: Tensor, in_place: bool) -> Tensor:
+    def to_result(self, output: Tensor, original: Tensor, in_place: bool) -> Tensor:
         if not in_place:
-            return output.to(given.device)
-        if output is not given:
-            given.data.copy_(output)
-        if given.is_leaf and given.dtype in (torch.float16, torch.bfloat16):
+            return output.to(original.device)
+        if output is not original:
+            original.data.copy_(output)
+        if original.is_leaf and original.dtype in (torch.float16, torch.bfloat16):
             # So that a fused optimizer's master weights follow.
-            torch.autograd.graph.increment_version(given)
-        return given
+            torch.autograd.graph.increment_version(original)
+        return original
 
     def from_counts(self, counts: list[int], splits: Any) -> Tensor:
         return torch.tensor(counts, dtype=torch.int32, device=getattr(splits, "device", "cpu"))

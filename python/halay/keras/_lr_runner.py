@@ -9,36 +9,38 @@ from collections.abc import Callable
 from typing import Any
 
 from halay._core import world
-from halay._core.library import c, check, failure, make
+from halay._core.library import c, check, create, last_exception
 from halay._core.structs import Loop, Multiplier
 from halay.keras._backend import keras
-from halay.torch._devices import bind_to_first
+from halay.torch._devices import bind_gpu_of
 
 # One for each job, since destroying an optimizer is collective.
-_stand_ins: weakref.WeakKeyDictionary[world.Job, int] = weakref.WeakKeyDictionary()
+_dummy_optimizers: weakref.WeakKeyDictionary[world.Context, int] = weakref.WeakKeyDictionary()
 
 
-class Rates:
+class LrRunner:
     """All of a fit's rate callbacks share one, so that a resumed run finds the right rate."""
 
     def __init__(self, optimizer: Any, steps_per_epoch: int) -> None:
-        job = world.current()
-        if job not in _stand_ins:
-            bind_to_first((variable.value for variable in optimizer.variables), job)
-            _stand_ins[job] = make(c.halay_optimizer_create, job.context, b"sgd", None)
-        self.stand_in = _stand_ins[job]
-        self.handle = make(c.halay_callbacks_create, self.stand_in)
+        context = world.current_context()
+        if context not in _dummy_optimizers:
+            bind_gpu_of((variable.value for variable in optimizer.variables), context)
+            _dummy_optimizers[context] = create(
+                c.halay_optimizer_create, context.handle, b"sgd", None
+            )
+        self.dummy_optimizer = _dummy_optimizers[context]
+        self.handle = create(c.halay_callbacks_create, self.dummy_optimizer)
         weakref.finalize(self, c.halay_callbacks_destroy, self.handle)
         self.optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         self.steps_per_epoch = steps_per_epoch
-        self.members: list[Any] = []
+        self.callbacks: list[Any] = []
         self.has_begun = False
         self._functions: list[object] = []
         self._errors: list[BaseException] = []
         self._momentum: float | None = None
         self._used_lr: float | None = None  # by the latest batch
 
-    def c_function(self, multiplier: Callable[[float], float]) -> Any:
+    def c_multiplier(self, multiplier: Callable[[float], float]) -> Any:
         errors = self._errors
 
         def guarded(user: object, epoch: float) -> float:
@@ -68,26 +70,26 @@ class Rates:
 
     def begin_batch(self, batch: int) -> None:
         before, after = self.lr, ctypes.c_double()
-        check(c.halay_optimizer_set(self.stand_in, b"lr", before))
+        check(c.halay_optimizer_set(self.dummy_optimizer, b"lr", before))
         status = c.halay_on_batch_begin(self.handle, batch)
         if status:
-            raise self._errors.pop() if self._errors else failure(status)
-        check(c.halay_optimizer_get(self.stand_in, b"lr", ctypes.byref(after)))
+            raise self._errors.pop() if self._errors else last_exception(status)
+        check(c.halay_optimizer_get(self.dummy_optimizer, b"lr", ctypes.byref(after)))
         if after.value == before:
             return
-        acting = [member for member in self.members if member.covers(self.epoch)]
+        active = [callback for callback in self.callbacks if callback.is_active_in(self.epoch)]
         # The library makes this check by counting steps, which the stand-in never takes.
-        is_base = any(math.isclose(before, one.initial_lr, rel_tol=1e-6) for one in acting)
+        is_base = any(math.isclose(before, one.initial_lr, rel_tol=1e-6) for one in active)
         if self._used_lr not in (None, before) and not is_base:
             raise ValueError(
                 f"the learning rate was set to {before:g}, but in epoch {self.epoch} "
-                f"{type(acting[-1]).__name__} would overwrite it before any step; "
+                f"{type(active[-1]).__name__} would overwrite it before any step; "
                 "keep the two to different epochs"
             )
         self.optimizer.learning_rate = after.value
         if (
-            acting
-            and all(member.momentum_correction for member in acting)
+            active
+            and all(callback.momentum_correction for callback in active)
             and before > 0
             and isinstance(self.optimizer, keras.optimizers.SGD)
         ):
