@@ -1,67 +1,33 @@
 """The names that every front end offers."""
 
-from halay import elastic
-from halay._core.errors import HorovodInternalError
-from halay._core.handles import barrier, poll, synchronize
-from halay._core.library import c
-from halay._core.process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
-from halay._core.reductions import Adasum, Average, Max, Min, Product, Sum
-from halay._core.world import (
-    cross_rank,
-    cross_size,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_threads_supported,
-    rank,
-    shutdown,
-    size,
-    start_timeline,
-    stop_timeline,
-)
-
-__all__ = [
-    "Adasum",
-    "Average",
-    "HorovodInternalError",
-    "Max",
-    "Min",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "add_process_set",
-    "barrier",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "elastic",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "is_initialized",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "poll",
-    "rank",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-    "synchronize",
-]
+from halay import elastic as elastic
+from halay._core.compression import Compression as Compression
+from halay._core.errors import HorovodInternalError as HorovodInternalError
+from halay._core.handles import barrier as barrier
+from halay._core.handles import poll as poll
+from halay._core.handles import synchronize as synchronize
+from halay._core.library import cuda_built as cuda_built
+from halay._core.process_sets import ProcessSet as ProcessSet
+from halay._core.process_sets import add_process_set as add_process_set
+from halay._core.process_sets import global_process_set as global_process_set
+from halay._core.process_sets import remove_process_set as remove_process_set
+from halay._core.reductions import Adasum as Adasum
+from halay._core.reductions import Average as Average
+from halay._core.reductions import Max as Max
+from halay._core.reductions import Min as Min
+from halay._core.reductions import Product as Product
+from halay._core.reductions import Sum as Sum
+from halay._core.world import cross_rank as cross_rank
+from halay._core.world import cross_size as cross_size
+from halay._core.world import is_initialized as is_initialized
+from halay._core.world import local_rank as local_rank
+from halay._core.world import local_size as local_size
+from halay._core.world import mpi_threads_supported as mpi_threads_supported
+from halay._core.world import rank as rank
+from halay._core.world import shutdown as shutdown
+from halay._core.world import size as size
+from halay._core.world import start_timeline as start_timeline
+from halay._core.world import stop_timeline as stop_timeline
 
 
 def _always() -> bool:
@@ -70,10 +36,6 @@ def _always() -> bool:
 
 def _never() -> bool:
     return False
-
-
-def cuda_built() -> bool:
-    return bool(c.halay_has_cuda())
 
 
 mpi_built = mpi_enabled = _always

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from halay._common import *  # noqa: F403
 from halay._core import world
 from halay._core.collectives import Collectives
-from halay._core.compression import Compression as Compression
 from halay._core.handles import join as join
 from halay._core.library import DTYPES
 from halay._core.operations import Adapter

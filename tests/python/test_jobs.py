@@ -59,24 +59,16 @@ def test_the_docs_programs_run(launch):
 
 
 def test_the_structs_match_the_c_headers(tmp_path):
-    names = {
-        "Options": "options",
-        "OpResult": "op_result",
-        "OptimizerOptions": "optimizer_options",
-        "Loop": "loop",
-        "StepReport": "step_report",
-        "LrScheduleOptions": "lr_schedule_options",
-        "LrWarmupOptions": "lr_warmup_options",
-    }
     checks = [f"sizeof(halay_op) == {structs.OP.size}"]
     checks.append(f"offsetof(halay_op, input) == {structs.OP_TENSORS.start}")
     checks.append(f"offsetof(halay_op, allocate_output) == {structs.OP.size - 8}")
     checks.append(f"offsetof(halay_op, stream) == {structs.OP_STREAM_OFFSET}")
-    for ours, theirs in names.items():
-        struct = getattr(structs, ours)
-        checks.append(f"sizeof(halay_{theirs}) == {struct().size}")
+    assert structs._Sized.__subclasses__()
+    for struct in structs._Sized.__subclasses__():
+        c_type = "halay" + re.sub("([A-Z])", r"_\1", struct.__name__).lower()
+        checks.append(f"sizeof({c_type}) == {struct().size}")
         checks += [
-            f"offsetof(halay_{theirs}, {field}) == {getattr(struct, field).offset}"
+            f"offsetof({c_type}, {field}) == {getattr(struct, field).offset}"
             for field, _ in struct._fields_
         ]
     source = "#include <halay/halay.h>\n" + "".join(f'_Static_assert({c}, "");\n' for c in checks)

@@ -9,6 +9,7 @@ import operator
 import pickle
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate
@@ -20,7 +21,7 @@ from halay._core.errors import HorovodInternalError
 from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER, synchronize
 from halay._core.operations import Operations, OpOptions, T, reduce_options
 from halay._core.process_sets import ProcessSet, global_process_set
-from halay._core.reductions import Average, resolve_op
+from halay._core.reductions import Average, Sum
 
 
 class Collectives(Operations[T]):
@@ -66,9 +67,7 @@ class Collectives(Operations[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Every rank gets postscale_factor * op(prescale_factor * each rank's tensor)."""
-        options = reduce_options(
-            ALLREDUCE, False, resolve_op(op, average), prescale_factor, postscale_factor
-        )
+        options = _allreduce_options(op, average, prescale_factor, postscale_factor)
         return self._run_compressed(options, compression, [tensor], name, process_set)[0]
 
     def allreduce_(
@@ -81,9 +80,7 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> T:
-        options = reduce_options(
-            ALLREDUCE, True, resolve_op(op, average), prescale_factor, postscale_factor
-        )
+        options = _allreduce_options(op, average, prescale_factor, postscale_factor, in_place=True)
         return self.run(options, [tensor], name, process_set)[0]
 
     def allreduce_async(
@@ -96,9 +93,7 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        options = reduce_options(
-            ALLREDUCE, False, resolve_op(op, average), prescale_factor, postscale_factor
-        )
+        options = _allreduce_options(op, average, prescale_factor, postscale_factor)
         return self.start(options, tensor, name, process_set)
 
     def allreduce_async_(
@@ -111,9 +106,7 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        options = reduce_options(
-            ALLREDUCE, True, resolve_op(op, average), prescale_factor, postscale_factor
-        )
+        options = _allreduce_options(op, average, prescale_factor, postscale_factor, in_place=True)
         return self.start(options, tensor, name, process_set)
 
     def grouped_allreduce(
@@ -127,9 +120,7 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> list[T]:
-        options = reduce_options(
-            ALLREDUCE, False, resolve_op(op, average), prescale_factor, postscale_factor
-        )
+        options = _allreduce_options(op, average, prescale_factor, postscale_factor)
         return self._run_compressed(options, compression, tensors, name, process_set)
 
     def grouped_allreduce_(
@@ -142,9 +133,7 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> tuple[T, ...]:
-        options = reduce_options(
-            ALLREDUCE, True, resolve_op(op, average), prescale_factor, postscale_factor
-        )
+        options = _allreduce_options(op, average, prescale_factor, postscale_factor, in_place=True)
         return self.run(options, tensors, name, process_set)
 
     def grouped_allreduce_async(
@@ -157,9 +146,7 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        options = reduce_options(
-            ALLREDUCE, False, resolve_op(op, average), prescale_factor, postscale_factor
-        )
+        options = _allreduce_options(op, average, prescale_factor, postscale_factor)
         return self.start_group(options, tensors, name, process_set)
 
     def grouped_allreduce_async_(
@@ -172,9 +159,7 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        options = reduce_options(
-            ALLREDUCE, True, resolve_op(op, average), prescale_factor, postscale_factor
-        )
+        options = _allreduce_options(op, average, prescale_factor, postscale_factor, in_place=True)
         return self.start_group(options, tensors, name, process_set)
 
     # ---- Allgather.
@@ -216,7 +201,7 @@ class Collectives(Operations[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """Every rank gets the root's tensor."""
-        return self.run(broadcast_options(root_rank, False), [tensor], name, process_set)[0]
+        return self.run(broadcast_options(root_rank), [tensor], name, process_set)[0]
 
     def broadcast_(
         self,
@@ -234,7 +219,7 @@ class Collectives(Operations[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> int:
-        return self.start(broadcast_options(root_rank, False), tensor, name, process_set)
+        return self.start(broadcast_options(root_rank), tensor, name, process_set)
 
     def broadcast_async_(
         self,
@@ -280,7 +265,7 @@ class Collectives(Operations[T]):
         postscale_factor: float = 1.0,
     ) -> T:
         """Each rank gets its share of the reduction's rows; the first ranks get any left over."""
-        options = reduce_options(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        options = reduce_options(REDUCESCATTER, op, prescale_factor, postscale_factor)
         return self._run_compressed(options, compression, [tensor], name, process_set)[0]
 
     def reducescatter_async(
@@ -292,7 +277,7 @@ class Collectives(Operations[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        options = reduce_options(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        options = reduce_options(REDUCESCATTER, op, prescale_factor, postscale_factor)
         return self.start(options, tensor, name, process_set)
 
     def grouped_reducescatter(
@@ -305,7 +290,7 @@ class Collectives(Operations[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> list[T]:
-        options = reduce_options(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        options = reduce_options(REDUCESCATTER, op, prescale_factor, postscale_factor)
         return self._run_compressed(options, compression, tensors, name, process_set)
 
     def grouped_reducescatter_async(
@@ -317,7 +302,7 @@ class Collectives(Operations[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> int:
-        options = reduce_options(REDUCESCATTER, False, op, prescale_factor, postscale_factor)
+        options = reduce_options(REDUCESCATTER, op, prescale_factor, postscale_factor)
         return self.start_group(options, tensors, name, process_set)
 
     # ---- Objects, which travel pickled.
@@ -345,15 +330,24 @@ class Collectives(Operations[T]):
     def _gather_bytes(self, data: bytes, name: str | None, process_set: ProcessSet) -> list[bytes]:
         """Returns what the ranks gave, less the empty ones; or one empty one."""
         sizes = self.adapter.from_bytes(len(data).to_bytes(8, "little"))
-        parts = [sizes, self.adapter.from_bytes(data)]
-        lengths, joined = map(
-            self.adapter.to_bytes, self.grouped_allgather(parts, name, process_set)
-        )
+        gathered = self.grouped_allgather([sizes, self.adapter.from_bytes(data)], name, process_set)
+        lengths, joined = map(self.adapter.to_bytes, gathered)
         ends = list(accumulate(length for (length,) in struct.iter_unpack("<q", lengths)))
         return [joined[start:end] for start, end in zip([0, *ends], ends) if end > start] or [b""]
 
 
-def broadcast_options(root_rank: int, in_place: bool) -> OpOptions:
+@lru_cache(maxsize=64)
+def _allreduce_options(
+    op: int | None, average: bool | None, prescale: float, postscale: float, in_place: bool = False
+) -> OpOptions:
+    if op is None:
+        op = Average if average or average is None else Sum
+    elif average is not None:
+        raise ValueError("give either op or average, not both")
+    return reduce_options(ALLREDUCE, op, prescale, postscale, in_place)
+
+
+def broadcast_options(root_rank: int, in_place: bool = False) -> OpOptions:
     return OpOptions(BROADCAST, in_place, root=operator.index(root_rank))
 
 

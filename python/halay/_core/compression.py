@@ -15,10 +15,6 @@ class Compressor:
         return tensor
 
 
-def _convert(tensor: Any, dtype: Any) -> Any:
-    return tensor.to(dtype) if hasattr(tensor, "to") else tensor.astype(dtype)
-
-
 class NoneCompressor(Compressor):
     pass
 
@@ -32,7 +28,7 @@ class FP16Compressor(Compressor):
 
     @staticmethod
     def decompress(tensor: Any, ctx: Any) -> Any:
-        return _convert(tensor, ctx)
+        return tensor.to(ctx) if hasattr(tensor, "to") else tensor.astype(ctx)
 
 
 class BF16Compressor(Compressor):

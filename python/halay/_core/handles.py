@@ -95,7 +95,7 @@ def synchronize(handle: int) -> Any:
             return None
         try:
             if status:
-                error = world.leak_and_explain(status, tensors)
+                error = world.exception_keeping_alive(status, tensors)
                 raise next((cause for output in outputs for cause in output.errors), error)
             return finish(c_handle[0]) if finish else tensors[0]
         finally:

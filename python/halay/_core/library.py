@@ -64,6 +64,10 @@ for _letters, _names in _SIGNATURES.items():
         _function.restype, *_function.argtypes = (_TYPES[letter] for letter in _letters)
 
 
+def cuda_built() -> bool:
+    return bool(c.halay_has_cuda())
+
+
 def last_error() -> str:
     return str(c.halay_last_error().decode(errors="replace"))
 

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from halay._core import world
 from halay._core.handles import ALLGATHER, ALLTOALL, REDUCESCATTER, c_name, submit
@@ -20,19 +20,7 @@ from halay._core.process_sets import ProcessSet
 from halay._core.reductions import reduction_code
 from halay._core.structs import OP, OP_STREAM_OFFSET, OP_TENSORS, OpResult
 
-
-class TensorLike(Protocol):
-    @property
-    def itemsize(self) -> int: ...
-
-    @property
-    def nbytes(self) -> int: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-
-T = TypeVar("T", bound=TensorLike)
+T = TypeVar("T")
 _LAST_FLOAT = DTYPES.index("float64")
 # To the library a scale of 0 means 1. This one rounds to 0.
 _ALMOST_ZERO = 5e-324
@@ -93,10 +81,10 @@ class OpOptions(NamedTuple):
 
 @lru_cache(maxsize=64)
 def reduce_options(
-    kind: int, in_place: bool, op: int, prescale: float, postscale: float, compression: int = 0
+    kind: int, op: int, prescale: float = 1.0, postscale: float = 1.0, in_place: bool = False
 ) -> OpOptions:
     scales = float(prescale) or _ALMOST_ZERO, float(postscale) or _ALMOST_ZERO
-    return OpOptions(kind, in_place, reduction_code(op), *scales, compression)
+    return OpOptions(kind, in_place, reduction_code(op), *scales)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -136,18 +124,15 @@ class Operations(Generic[T]):
                 process_set.op_cache.clear()
             head, tail = op.packed[: OP_TENSORS.start], op.packed[OP_TENSORS.stop :]
             process_set.op_cache[name] = spec, options, head, tail, text, op.keep_alive
-        return submit(
-            context, op.packed, op, partial(self._finish, options, op, 0), _lazy_outputs([op])
-        )
+        finish = partial(self._finish, options, op, 0)
+        return submit(context, op.packed, op, finish, _lazy_outputs([op]))
 
     def start_group(
         self, options: OpOptions, tensors: Sequence[T], name: str | None, process_set: ProcessSet
     ) -> int:
         context = world.context_to_communicate()
-        _text, address = c_name(name, process_set)
-        group = [
-            self._prepare(context, options, tensor, address, process_set) for tensor in tensors
-        ]
+        _text, c_text = c_name(name, process_set)
+        group = [self._prepare(context, options, tensor, c_text, process_set) for tensor in tensors]
 
         def finish(handle: int) -> tuple[T, ...]:
             return tuple(self._finish(options, op, i, handle) for i, op in enumerate(group))
@@ -167,8 +152,8 @@ class Operations(Generic[T]):
         if counts and tensor.ndim > 0 and min(counts) >= 0:
             tensor = tensor[: sum(counts)]
         options = OpOptions(ALLTOALL)
-        _text, address = c_name(name, process_set)
-        op = self._prepare(context, options, tensor, address, process_set, counts)
+        _text, c_text = c_name(name, process_set)
+        op = self._prepare(context, options, tensor, c_text, process_set, counts)
 
         def finish(handle: int) -> tuple[T, T]:
             received = _result(handle, 0).rows_by_rank[:ranks]
@@ -195,10 +180,8 @@ class Operations(Generic[T]):
             output = LazyOutput(partial(self._allocate_rows, buffer, stream))
             target, callback = 0, output.callback_address
         elif not in_place:
-            is_sharded = kind == REDUCESCATTER and shape
-            output = adapter.empty(
-                buffer, _shard_shape(shape, process_set) if is_sharded else shape
-            )
+            is_shard = kind == REDUCESCATTER and shape
+            output = adapter.empty(buffer, _shard_shape(shape, process_set) if is_shard else shape)
             target, output_bytes = adapter.describe(output)[0], output.nbytes
         c_shape = _c_int64_array(shape)
         c_splits = _c_int64_array(splits) if splits else (None, 0)
@@ -210,11 +193,9 @@ class Operations(Generic[T]):
         )  # fmt: skip
         return _PreparedOp(output, original, buffer, stream, packed, (c_shape, c_splits))
 
-    def _allocate_rows(self, buffer: T, stream: int | None, nbytes: int) -> tuple[T, int]:
-        row = buffer.shape[1:]
-        output = self.adapter.empty(
-            buffer, (nbytes // buffer.itemsize // math.prod(row), *row), stream
-        )
+    def _allocate_rows(self, buffer: Any, stream: int | None, nbytes: int) -> tuple[T, int]:
+        rows = nbytes // buffer.itemsize // math.prod(buffer.shape[1:])
+        output = self.adapter.empty(buffer, (rows, *buffer.shape[1:]), stream)
         return output, self.adapter.describe(output)[0]
 
     def _finish(self, options: OpOptions, op: _PreparedOp, index: int, handle: int) -> T:
@@ -247,9 +228,8 @@ def _shard_shape(shape: tuple[int, ...], process_set: ProcessSet) -> tuple[int, 
 
 def _read_splits(splits: Any, ranks: int) -> tuple[int, ...]:
     try:
-        counts = tuple(
-            map(operator.index, splits.tolist() if hasattr(splits, "tolist") else splits)
-        )
+        values = splits.tolist() if hasattr(splits, "tolist") else splits
+        counts = tuple(map(operator.index, values))
     except TypeError:
         raise ValueError(f"splits must be integers, not {splits!r}") from None
     if len(counts) != ranks:

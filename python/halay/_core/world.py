@@ -54,9 +54,7 @@ class Context:
                 check(status)
 
     def is_busy(self) -> bool:
-        return bool(self.in_use) or not all(
-            c_handle[0] for c_handle, *_ in list(self.pending.values())
-        )
+        return bool(self.in_use) or not all(entry[0][0] for entry in list(self.pending.values()))
 
 
 _THREAD_WAIT_SECONDS = 2
@@ -83,7 +81,7 @@ def context_to_communicate() -> Context:
     return context
 
 
-def leak_and_explain(status: int, tensors: object) -> BaseException:
+def exception_keeping_alive(status: int, tensors: object) -> BaseException:
     """Returns the exception for a status."""
     if status in FATAL:
         _leaked.append(tensors)
@@ -137,7 +135,7 @@ def shutdown() -> None:
         c.halay_handle_free(c_handle[0])
     status = c.halay_shutdown(context.handle)
     if status:
-        raise leak_and_explain(status, context)
+        raise exception_keeping_alive(status, context)
     context.pending.clear()
     context.adopted.clear()
     interrupts.raise_deferred()

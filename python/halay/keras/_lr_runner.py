@@ -32,7 +32,7 @@ class LrRunner:
         self.handle = create(c.halay_callbacks_create, self.dummy_optimizer)
         weakref.finalize(self, c.halay_callbacks_destroy, self.handle)
         self.optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-        self.steps_per_epoch = steps_per_epoch
+        self.loop = Loop(steps_per_epoch=steps_per_epoch)
         self.callbacks: list[Any] = []
         self.has_begun = False
         self._functions: list[object] = []
@@ -60,11 +60,7 @@ class LrRunner:
     def begin_epoch(self, epoch: int) -> None:
         if not self.has_begun:
             self.has_begun = True
-            check(
-                c.halay_on_train_begin(
-                    self.handle, ctypes.byref(Loop(steps_per_epoch=self.steps_per_epoch))
-                )
-            )
+            check(c.halay_on_train_begin(self.handle, ctypes.byref(self.loop)))
         self.epoch = epoch
         check(c.halay_on_epoch_begin(self.handle, epoch))
 

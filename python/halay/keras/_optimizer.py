@@ -63,6 +63,7 @@ def DistributedOptimizer(
     # compile would put the loss scale outside, where each rank would decide alone to skip.
     if keras.config.dtype_policy().name == "mixed_float16" and not is_scaled:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+    factors = 1 / gradient_predivide_factor, postscale
     base = type(optimizer)
 
     def apply(self: Any, grads: Iterable[Any], trainable_variables: Any = None) -> Any:
@@ -73,29 +74,16 @@ def DistributedOptimizer(
         own = [
             keras.ops.zeros_like(v) if grad is None else grad for grad, v in zip(grads, variables)
         ]
-        has_grad = torch.tensor(
-            [grad is not None for grad in grads], dtype=torch.float32, device="cpu"
-        )
+        has_grad = torch.tensor([grad is not None for grad in grads], device="cpu").float()
         if own:
-            factors = 1 / gradient_predivide_factor, postscale
+            tensors = [*(grad.detach().to_dense() for grad in own), has_grad]
             *means, has_grad = collectives.grouped_allreduce(
-                [*(grad.detach().to_dense() for grad in own), has_grad],
-                None,
-                name or "gradients",
-                compression,
-                op,
-                *factors,
-                process_set,
+                tensors, None, name or "gradients", compression, op, *factors, process_set
             )
             grads = [mean if is_used else None for mean, is_used in zip(means, has_grad.tolist())]
         return base.apply(self, grads, trainable_variables)
 
-    members = {
-        "apply": apply,
-        "_is_distributed": True,
-        "__module__": "keras.optimizers"
-        if base.__module__.startswith("keras.")
-        else base.__module__,
-    }
+    module = "keras.optimizers" if base.__module__.startswith("keras.") else base.__module__
+    members = {"apply": apply, "_is_distributed": True, "__module__": module}
     optimizer.__class__ = type(base.__name__, (base,), members)
     return optimizer

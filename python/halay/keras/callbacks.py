@@ -57,24 +57,16 @@ class MetricAverageCallback(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         logs = {} if logs is None else logs
-        values = {
-            name: keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else value
-            for name, value in sorted(logs.items())
-        }
-        arrays = {
-            name: value
-            for name, value in values.items()
-            if isinstance(value, np.ndarray) and value.ndim
-        }
-        scalars = {
-            name: value
-            for name, value in values.items()
-            if isinstance(value, (numbers.Real, np.ndarray)) and name not in arrays
-        }
+        scalars, arrays = {}, {}
+        for name, metric in sorted(logs.items()):
+            value = keras.ops.convert_to_numpy(metric) if keras.ops.is_tensor(metric) else metric
+            if isinstance(value, np.ndarray) and value.ndim:
+                arrays[name] = value
+            elif isinstance(value, (numbers.Real, np.ndarray)):
+                scalars[name] = value
         logs.update(_averaged(scalars))
-        logs.update(
-            {name: allreduce(value, name=f"metric {name}") for name, value in arrays.items()}
-        )
+        for name, value in arrays.items():
+            logs[name] = allreduce(value, name=f"metric {name}")
 
 
 def _averaged(metrics: dict[str, Any]) -> dict[str, float]:
@@ -117,11 +109,7 @@ class _LrCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         runner = _LrCallback._latest
-        if (
-            runner is None
-            or self in runner.callbacks
-            or runner.callbacks[0].model is not self.model
-        ):
+        if not runner or self in runner.callbacks or runner.callbacks[0].model is not self.model:
             runner = LrRunner(self.model.optimizer, self.params.get("steps") or 0)
         self._add_to(runner)
         runner.callbacks.append(self)
@@ -207,8 +195,5 @@ class LearningRateWarmupCallback(_LrCallback):
             verbose=self.verbose > 0,
             steps_per_epoch=self.steps_per_epoch or 0,
         )
-        check(
-            c.halay_callbacks_add_lr_warmup(
-                runner.handle, self.warmup_epochs, ctypes.byref(options)
-            )
-        )
+        epochs = self.warmup_epochs
+        check(c.halay_callbacks_add_lr_warmup(runner.handle, epochs, ctypes.byref(options)))

@@ -1,7 +1,6 @@
 """horovod.torch's interface: `import halay.torch as hvd`."""
 
 from halay._common import *  # noqa: F403
-from halay._core.compression import Compression as Compression
 from halay.torch import optim as optim
 from halay.torch._autograd import collectives
 from halay.torch._batch_norm import SyncBatchNorm as SyncBatchNorm

@@ -13,9 +13,7 @@ from halay._core.library import DTYPES
 from halay._core.operations import Adapter
 from halay.torch._devices import stays_on_gpu
 
-DTYPE_CODES = {
-    getattr(torch, name): code for code, name in enumerate(DTYPES) if hasattr(torch, name)
-}
+DTYPE_CODES = {getattr(torch, name): i for i, name in enumerate(DTYPES) if hasattr(torch, name)}
 
 
 def current_stream(tensor: Tensor) -> int:
@@ -40,7 +38,8 @@ class TorchAdapter(Adapter[Tensor]):
 
     def contiguous(self, tensor: Tensor, context: world.Context, in_place: bool) -> Tensor:
         if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
-            raise ValueError(f"expected a dense tensor, not {_kind_of(tensor)}")
+            kind = f"{tensor.layout} one" if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise ValueError(f"expected a dense tensor, not a {kind}")
         if tensor.is_cpu or (tensor.is_cuda and stays_on_gpu(tensor, context)):
             return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
         return tensor.detach().cpu().contiguous()
@@ -49,22 +48,16 @@ class TorchAdapter(Adapter[Tensor]):
         code = DTYPE_CODES.get(buffer.dtype)
         if code is None:
             raise ValueError(f"the type {buffer.dtype} is not supported")
-        return (
-            buffer.data_ptr(),
-            code,
-            buffer.shape,
-            None if buffer.is_cpu else current_stream(buffer),
-        )
+        stream = None if buffer.is_cpu else current_stream(buffer)
+        return buffer.data_ptr(), code, buffer.shape, stream
 
     def empty(self, buffer: Tensor, shape: tuple[int, ...], stream: int | None = None) -> Tensor:
         if stream is None:
             return buffer.new_empty(shape)
         # This may be Halay's thread. The device comes first, or leaving the stream would make a
         # context on the GPU that was current there.
-        with (
-            torch.cuda.device(buffer.device),
-            torch.cuda.stream(_stream_at(stream, buffer.device)),
-        ):
+        device = buffer.device
+        with torch.cuda.device(device), torch.cuda.stream(_stream_at(stream, device)):
             return buffer.new_empty(shape)
 
     def wait_stream(self, tensors: list[Tensor], stream: int) -> None:
@@ -96,7 +89,3 @@ class TorchAdapter(Adapter[Tensor]):
 
     def to_bytes(self, tensor: Tensor) -> bytes:
         return bytes((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
-
-
-def _kind_of(value: object) -> str:
-    return f"a {value.layout} one" if isinstance(value, Tensor) else f"a {type(value).__name__}"

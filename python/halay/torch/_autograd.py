@@ -18,11 +18,11 @@ from halay._core.collectives import Collectives
 from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST
 from halay._core.operations import OpOptions, reduce_options
 from halay._core.process_sets import ProcessSet
-from halay._core.reductions import Average, reduction_code
+from halay._core.reductions import Average
 from halay.torch._adapter import TorchAdapter
 from halay.torch._eager import eagerly
 
-_AVERAGING = reduce_options(ALLREDUCE, False, Average, 1.0, 1.0)
+_AVERAGING = reduce_options(ALLREDUCE, Average)
 
 
 class _Differentiable(Collectives[Tensor]):
@@ -79,13 +79,11 @@ def _gradients(
         return means if options.root == world.rank() else [torch.zeros_like(mean) for mean in means]
     if options.kind == ALLGATHER:
         means = collectives.run(_AVERAGING, grads, None, process_set)
-        own_rows = torch.tensor([[shape[0] for shape in shapes]], device="cpu")
-        earlier = collectives.allgather(own_rows, None, process_set)[: process_set.rank()]
-        starts = earlier.sum(0).tolist()
-        return [
-            mean.narrow(0, start, shape[0]) for mean, start, shape in zip(means, starts, shapes)
-        ]
-    ranks = 1 if options.reduction == reduction_code(Average) else len(process_set.members())
+        rows = [shape[0] for shape in shapes]
+        rows_by_rank = collectives.allgather(torch.tensor([rows], device="cpu"), None, process_set)
+        starts = rows_by_rank[: process_set.rank()].sum(0).tolist()
+        return [mean.narrow(0, start, count) for mean, start, count in zip(means, starts, rows)]
+    ranks = 1 if options.reduction == _AVERAGING.reduction else len(process_set.members())
     factor = ranks * options.prescale * options.postscale
     return [factor * whole for whole in collectives.grouped_allgather(grads, None, process_set)]
 

@@ -78,11 +78,8 @@ class BoundParam:
 
     def _bind_weights(self) -> None:
         param, weights = self.param, self.weights
-        if (param.dtype, param.device, param.shape) != (
-            weights.dtype,
-            weights.device,
-            weights.shape,
-        ):
+        expected = weights.dtype, weights.device, weights.shape
+        if (param.dtype, param.device, param.shape) != expected:
             raise ValueError(
                 f"{self.name!r} has changed its type, device or shape; "
                 "make the optimizer after that"
@@ -136,11 +133,9 @@ class BoundParam:
         self.write("master", master.where(master.to(weights.dtype) == weights, weights.float()))
 
     def read(self, slot: str) -> Tensor:
-        values = self.new_state()
-        check(
-            c.halay_param_read_state(self.handle, encode(slot), values.data_ptr(), values.numel())
-        )
-        return values
+        state = self.new_state()
+        check(c.halay_param_read_state(self.handle, encode(slot), state.data_ptr(), state.numel()))
+        return state
 
     def write(self, slot: str, values: Tensor | None) -> None:
         own = self.new_state().zero_() if values is None else self.new_state().copy_(values)

@@ -17,6 +17,11 @@ from halay.torch._autograd import collectives
 from halay.torch._fused import FusedOptimizer
 
 
+def _broadcast_in_place(tensors: list[Tensor], root_rank: int, name: str) -> None:
+    if tensors:
+        collectives.run(broadcast_options(root_rank, True), tensors, name, global_process_set)
+
+
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
     """`params` is a state_dict(), named_parameters() or parameters(). They change in place."""
     if not isinstance(params, Iterable) or isinstance(params, Tensor):
@@ -27,13 +32,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     _check_same_model([(name, tuple(one.shape), one.dtype) for name, one in tensors], root_rank)
     # A tied tensor goes once.
     unique = {(one.data_ptr(), one.shape, one.stride()): one for _, one in tensors}
-    if unique:
-        collectives.run(
-            broadcast_options(root_rank, True),
-            [*unique.values()],
-            "broadcast_parameters",
-            global_process_set,
-        )
+    _broadcast_in_place([*unique.values()], root_rank, "broadcast_parameters")
     for tensor in unique.values():
         # This is how the fused optimizers learn of it.
         torch.autograd.graph.increment_version(tensor)
@@ -42,9 +41,8 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
 def _check_same_model(layout: list[Any], root_rank: int) -> None:
     roots = collectives.broadcast_object(layout, root_rank, "the model's layout")
     differences = (pair for pair in zip_longest(layout, roots) if pair[0] != pair[1])
-    for rank, found in enumerate(
-        collectives.allgather_object(next(differences, None), "its differences")
-    ):
+    first_by_rank = collectives.allgather_object(next(differences, None), "its differences")
+    for rank, found in enumerate(first_by_rank):
         if found:
             own, theirs = (item or "nothing" for item in found)
             raise HorovodInternalError(
@@ -93,9 +91,6 @@ def broadcast_optimizer_state(
     state = collectives.broadcast_object(state, root_rank, "the optimizer's layout")
     if not is_root:
         state = _map_nested(state, _TensorSpec, allocate)
-    if tensors:
-        collectives.run(
-            broadcast_options(root_rank, True), tensors, "optimizer state", global_process_set
-        )
+    _broadcast_in_place(tensors, root_rank, "optimizer state")
     if not is_root:
         optimizer.load_state_dict(state)

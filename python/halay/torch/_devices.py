@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halay._core import handles, world
-from halay._core.library import c
+from halay._core.library import cuda_built
 from halay._core.process_sets import ProcessSet, init_world
 
 
@@ -30,7 +30,7 @@ def init(
     if world.is_initialized():
         return
     init_world(comm, process_sets, "deferred" if device is None else str(device))
-    if device is None and c.halay_has_cuda() and not torch.cuda.is_initialized():
+    if device is None and cuda_built() and not torch.cuda.is_initialized():
         torch.cuda._lazy_call(partial(_default_to_own_gpu, world.local_rank()))
 
 

@@ -22,7 +22,7 @@ from halay._core.reductions import Average
 from halay.torch._autograd import collectives
 from halay.torch._devices import bind_gpu_of
 from halay.torch._eager import is_compiling
-from halay.torch._fused import FusedOptimizer
+from halay.torch._fused import FusedOptimizer, params_of
 from halay.torch._reducer import Reducer
 
 
@@ -222,7 +222,7 @@ def DistributedOptimizer(
         groups = num_groups if groups is None else groups
     _check_groups(groups)
     factors = 1 / gradient_predivide_factor, gradient_predivide_factor
-    options = reduce_options(ALLREDUCE, True, op, *factors)
+    options = reduce_options(ALLREDUCE, op, *factors, in_place=True)
 
     base = type(optimizer)
     result: _Distributed = object.__new__(type(base.__name__, (_Distributed, base), {}))
@@ -235,8 +235,7 @@ def DistributedOptimizer(
     result._is_active = len(process_set.members()) > 1 and bool(process_set.included())
     if result._is_active:
         # The library then takes its GPU memory now, before a backward pass can fill the GPU.
-        params = (param for group in optimizer.param_groups for param in group["params"])
-        bind_gpu_of(params, world.current_context())
+        bind_gpu_of(params_of(optimizer.param_groups), world.current_context())
         result._register_groups(groups or [])
         result._register_remaining()
     return result

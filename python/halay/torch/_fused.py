@@ -66,7 +66,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._handle = 0
         groups, self._names = _split_names(params)
         super().__init__(groups, defaults)
-        bind_gpu_of((one for group in self.param_groups for one in group["params"]), self._context)
+        bind_gpu_of(params_of(self.param_groups), self._context)
         options = OptimizerOptions(
             strategy=encode(strategy), compression=COMPRESSION_CODES[compression]
         )
@@ -93,12 +93,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _add_params(self, first_group: int) -> None:
         handle, untrainable = self._open_handle(), dict(self._untrainable)
         self._sync_hyperparameters()
-        new = {
-            id(param): param
-            for group in self.param_groups[first_group:]
-            for param in group["params"]
-            if param.is_cuda and param.layout is torch.strided
-        }
+        params = params_of(self.param_groups[first_group:])
+        new = {id(one): one for one in params if one.is_cuda and one.layout is torch.strided}
         shared = overlapping([*new.values(), *(one.weights for one in self._bound_params.values())])
         try:
             added = [
@@ -121,7 +117,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._context.adopted.setdefault(handle, []).append((bound.weights, bound.grad))
 
     def _bind_group(self, index: int, shared: set[int]) -> Iterator[BoundParam]:
-        group = self.param_groups[index]
+        group, c_group = self.param_groups[index], c.halay_optimizer_group(self._handle, index)
         for position, param in enumerate({id(param): param for param in group["params"]}.values()):
             name = self._names.get(id(param)) or f"parameter {position} of group {index}"
             if param.dtype not in _TRAINED_TYPES or param.layout is not torch.strided:
@@ -130,9 +126,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 continue
             self._check_device(name, param)
             bound = BoundParam(self._handle, name, param, id(param) in shared)
-            check(
-                c.halay_param_set_group(bound.handle, c.halay_optimizer_group(self._handle, index))
-            )
+            check(c.halay_param_set_group(bound.handle, c_group))
             yield bound
 
     def _check_untrainable(self) -> None:
@@ -211,11 +205,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError("max_grad_norm covers all groups, so it must be the same in each")
         check(c.halay_optimizer_set(self._handle, b"max_grad_norm", float(limits.pop())))
         for index, group in enumerate(self.param_groups):
-            for option in self._unsupported:
-                if group.get(option):
-                    raise ValueError(
-                        f"the fused step has no {option}; use hvd.DistributedOptimizer"
-                    )
+            if option := next(filter(group.get, self._unsupported), None):
+                raise ValueError(f"the fused step has no {option}; use hvd.DistributedOptimizer")
             if index == len(self._synced_groups):
                 if index > 0:
                     create(c.halay_optimizer_add_group, self._handle)
@@ -224,12 +215,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             # While a rank has joined, the library gives it the others' values.
             if self._synced_groups[index] != (values, self._context.join_count):
                 self._synced_groups[index] = None
+                c_group = c.halay_optimizer_group(self._handle, index)
                 for name, value in values.items():
-                    check(
-                        c.halay_group_set(
-                            c.halay_optimizer_group(self._handle, index), encode(name), value
-                        )
-                    )
+                    check(c.halay_group_set(c_group, encode(name), value))
                 self._synced_groups[index] = values, self._context.join_count
 
     def _sync_to_library(self) -> int:
@@ -242,10 +230,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return handle
 
     def _scale_gradients(self, groups: list[dict[str, Any]], factor: Any) -> None:
-        bound_params = [
-            self._bound_params.get(id(param)) for group in groups for param in group["params"]
-        ]
-        for bound in dict.fromkeys(bound_params):
+        for bound in dict.fromkeys(self._bound_params.get(id(one)) for one in params_of(groups)):
             if bound and bound.has_grad:
                 bound.grad.mul_(factor)
 
@@ -318,13 +303,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def broadcast(self, root_rank: int) -> None:
         """Gives every rank the root's weights, state and hyperparameters."""
-        own = [
-            {key: value for key, value in group.items() if key != "params"}
-            for group in self.param_groups
-        ]
-        for group, values in zip(
-            self.param_groups, collectives.broadcast_object(own, root_rank, "hyperparameters")
-        ):
+        groups = self.param_groups
+        own = [{key: group[key] for key in group if key != "params"} for group in groups]
+        roots = collectives.broadcast_object(own, root_rank, "hyperparameters")
+        for group, values in zip(groups, roots):
             group.update(values)
         check(c.halay_optimizer_broadcast(self._sync_to_library(), root_rank))
 
@@ -340,11 +322,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes that of any rank count, or of the PyTorch optimizer of the same name."""
         self._open_handle()
-        saved = [index for group in state_dict["param_groups"] for index in group["params"]]
-        params = [param for group in self.param_groups for param in group["params"]]
-        states = {
-            id(param): state_dict["state"].get(index, {}) for index, param in zip(saved, params)
-        }
+        pairs = zip(params_of(state_dict["param_groups"]), params_of(self.param_groups))
+        states = {id(param): state_dict["state"].get(index, {}) for index, param in pairs}
         earlier = self.param_groups
         # PyTorch would round the state to a 16-bit parameter's type, so it gets only the groups.
         super().load_state_dict({**state_dict, "state": {}})
@@ -369,6 +348,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a fused optimizer cannot be copied or pickled; save its state_dict()")
+
+
+def params_of(groups: list[dict[str, Any]]) -> list[Any]:
+    return [param for group in groups for param in group["params"]]
 
 
 @eagerly

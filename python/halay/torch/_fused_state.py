@@ -59,8 +59,7 @@ def load(bound: BoundParam, state: dict[str, Any], slots: dict[str, str]) -> Non
     if has_state or c.halay_param_update_count(bound.handle) > 0:
         for key, slot in slots.items():
             bound.write(slot, state.get(key))
-    check(
-        c.halay_param_set_update_count(bound.handle, int(state.get("step", 1)) if has_state else 0)
-    )
+    count = int(state.get("step", 1)) if has_state else 0
+    check(c.halay_param_set_update_count(bound.handle, count))
     if state.get(_MASTER) is not None and bound.param.dtype != torch.float32:
         bound.loaded_master = state[_MASTER].to("cpu", torch.float32, copy=True)

@@ -15,6 +15,12 @@ __all__ = ["SGD", "AdamW", "FusedOptimizer", "Lamb"]
 _MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 
 
+def _defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns Optimizer.defaults, given locals() as they are at the start of a constructor."""
+    left_out = ("self", "__class__", "params", "foreach", "fused", "options")
+    return {name: value for name, value in arguments.items() if name not in left_out}
+
+
 def _pick(group: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: group[name] for name in ("lr", "weight_decay", *names)}
 
@@ -48,18 +54,7 @@ class AdamW(FusedOptimizer):
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "max_grad_norm": max_grad_norm,
-        }
-        super().__init__(params, defaults, **options)
+        super().__init__(params, _defaults(locals()), **options)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         return _with_moments(group)
@@ -89,21 +84,7 @@ class Lamb(FusedOptimizer):
         corrected_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "bias_correction": bias_correction,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "grad_averaging": grad_averaging,
-            "max_grad_norm": max_grad_norm,
-            "trust_clip": trust_clip,
-            "always_adapt": always_adapt,
-            "caution": caution,
-            "decoupled_decay": decoupled_decay,
-            "corrected_weight_decay": corrected_weight_decay,
-        }
-        super().__init__(params, defaults, **options)
+        super().__init__(params, _defaults(locals()), **options)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         flags = _with_moments(group, "grad_averaging", "trust_clip", "always_adapt")
@@ -149,17 +130,7 @@ class SGD(FusedOptimizer):
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "maximize": maximize,
-            "differentiable": differentiable,
-            "max_grad_norm": max_grad_norm,
-        }
-        super().__init__(params, defaults, **options)
+        super().__init__(params, _defaults(locals()), **options)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         return _pick(group, "momentum", "dampening", "nesterov")

@@ -93,6 +93,12 @@ def same_weights(model, other, tolerance=2e-5):
     close(list(model.parameters()), list(other.parameters()), tolerance)
 
 
+def matches_reference(model, ref_model, ref_optimizer, steps=range(3), loss=global_loss):
+    """Trains ref_model as a single process would, and expects `model` to have the same weights."""
+    train(ref_model, ref_optimizer, loss, steps)
+    same_weights(model, ref_model)
+
+
 def scaler():
     if hasattr(torch.amp, "GradScaler"):
         return torch.amp.GradScaler(DEVICE.type, init_scale=256.0)

@@ -15,6 +15,7 @@ from common import (
     full,
     global_loss,
     local_loss,
+    matches_reference,
     needs_peers,
     needs_scaler,
     network,
@@ -63,8 +64,7 @@ def test_it_matches_one_process_on_the_global_batch(options, set_to_none):
     )
     assert isinstance(ours, torch.optim.SGD)
     train(model, ours, local_loss, set_to_none=set_to_none)
-    train(ref_model, theirs, global_loss)
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs)
 
 
 @needs_peers
@@ -160,8 +160,7 @@ def test_unused_frozen_and_tied_parameters():
 def test_a_new_optimizer_takes_over_from_one_that_is_still_alive():
     model, _earlier, ref_model, theirs = pair()
     train(model, hvd.DistributedOptimizer(MOMENTUM(model.parameters())), local_loss)
-    train(ref_model, theirs, global_loss)
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs)
 
 
 def test_dividing_first_keeps_a_sum_in_range():
@@ -205,12 +204,12 @@ def test_sparse_gradients(sparse_as_dense):
         lambda params: torch.optim.SparseAdam(list(params)), build, sparse_as_dense=sparse_as_dense
     )
     train(model, ours, lambda m, _: m(tensor([RANK, SIZE])).square().sum())
-    train(
+    matches_reference(
+        model,
         ref_model,
         theirs,
-        lambda m, _: m(tensor([*range(SIZE), *[SIZE] * SIZE])).square().sum() / SIZE,
+        loss=lambda m, _: m(tensor([*range(SIZE), *[SIZE] * SIZE])).square().sum() / SIZE,
     )
-    same_weights(model, ref_model)
 
 
 def test_an_optimizer_that_needs_a_closure():
@@ -247,8 +246,7 @@ def test_an_overflow_on_one_rank_makes_all_scalers_skip(recipe):
         with ours.skip_synchronize() if recipe == "horovod's" else nullcontext():
             scaling.step(ours)
         scaling.update()
-    train(ref_model, theirs, global_loss, [0, 2])
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs, [0, 2])
     assert scaling.get_scale() == 128
 
 
@@ -256,10 +254,10 @@ def test_ranks_with_fewer_batches_join():
     model, ours, ref_model, theirs = pair()
     train(model, ours, local_loss, range(1 + (RANK == LAST)))
     hvd.broadcast_parameters(model.state_dict(), hvd.join())
-    train(
+    matches_reference(
+        model,
         ref_model,
         theirs,
-        lambda m, step: local_loss(m, 1, LAST) / SIZE if step else global_loss(m, 0),
         range(2),
+        lambda m, step: local_loss(m, 1, LAST) / SIZE if step else global_loss(m, 0),
     )
-    same_weights(model, ref_model)

@@ -14,6 +14,7 @@ from common import (
     close,
     global_loss,
     local_loss,
+    matches_reference,
     needs_peers,
     needs_scaler,
     network,
@@ -115,8 +116,7 @@ def test_state_that_the_root_alone_loaded_is_broadcast():
     hvd.broadcast_parameters(model.state_dict(), SIZE - 1)
     hvd.broadcast_optimizer_state(ours, SIZE - 1)
     train(model, ours, local_loss, [3])
-    train(ref_model, theirs, global_loss, [3])
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs, [3])
 
 
 def test_bfloat16_keeps_small_updates_through_a_reload_and_follows_new_weights():
@@ -200,8 +200,7 @@ def test_an_overflow_on_one_rank_makes_all_skip(unscales_first):
             scaling.unscale_(ours)
         scaling.step(ours)
         scaling.update()
-    train(ref_model, theirs, global_loss, [0, 2])
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs, [0, 2])
 
 
 def take_a_bad_step(model, optimizer, step):
@@ -220,8 +219,7 @@ def test_with_clipping_a_bad_batch_can_be_dropped(passes):
     train(model, ours, local_loss, [0])
     take_a_bad_step(model, ours, ours.step)
     train(model, ours, local_loss, [1])
-    train(ref_model, theirs, global_loss, [0, 1])
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs, [0, 1])
 
 
 @needs_scaler
@@ -236,8 +234,7 @@ def test_a_dropped_batch_leaves_no_stale_scale():
         if step == 0:
             take_a_bad_step(model, ours, lambda: scaling.step(ours))
             scaling.update()
-    train(ref_model, theirs, global_loss, [0, 1])
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs, [0, 1])
 
 
 def test_loading_model_and_optimizer_recovers_from_non_finite_weights():
@@ -251,21 +248,20 @@ def test_loading_model_and_optimizer_recovers_from_non_finite_weights():
             call()
     ours.load_state_dict(state)
     train(model, ours, local_loss, [1])
-    train(ref_model, theirs, global_loss, [0, 1])
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs, [0, 1])
 
 
 def test_a_joined_rank_keeps_stepping():
     model, ours, ref_model, theirs = pair()
     train(model, ours, local_loss, range(1 + (RANK == 0)))
     hvd.join()
-    train(
+    matches_reference(
+        model,
         ref_model,
         theirs,
-        lambda m, step: local_loss(m, 1, 0) / SIZE if step else global_loss(m, 0),
         range(2),
+        lambda m, step: local_loss(m, 1, 0) / SIZE if step else global_loss(m, 0),
     )
-    same_weights(model, ref_model)
 
 
 def test_weights_outlive_the_optimizer_and_pass_to_the_next():
@@ -280,8 +276,7 @@ def test_weights_outlive_the_optimizer_and_pass_to_the_next():
     gc.collect()
     # On a GPU the next optimizer updates the weights where they are.
     close(earlier, model.state_dict() if ON_GPU else expected, 0)
-    train(ref_model, theirs, global_loss, range(4))
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs, range(4))
 
 
 def test_what_cannot_work_is_refused_and_changes_nothing():
@@ -297,8 +292,7 @@ def test_what_cannot_work_is_refused_and_changes_nothing():
         with pytest.raises(ValueError, match=message):
             call()
     train(model, ours, local_loss)
-    train(ref_model, theirs, global_loss)
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs)
 
 
 @needs_peers
@@ -312,5 +306,4 @@ def test_ranks_that_differ_get_an_error_and_can_go_on():
     ):
         ours.state_dict() if RANK == 0 else ours.step()
     train(model, ours, local_loss, [1])
-    train(ref_model, theirs, global_loss, range(2))
-    same_weights(model, ref_model)
+    matches_reference(model, ref_model, theirs, range(2))

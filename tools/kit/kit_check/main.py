@@ -42,15 +42,12 @@ def parse(kit: Path) -> tuple[argparse.Namespace, Report]:
         parser.error(f"PYTHONPATH cannot name {kit}; move the kit to a path with no '{os.pathsep}'")
     if not os.access(kit / "bin/halayrun", os.X_OK):
         parser.error(f"the kit's programs are not executable; do: chmod -R +x {quote(str(kit))}")
-    if (
-        arguments.hostfile
-        and arguments.report
-        and arguments.hostfile.resolve() == arguments.report.resolve()
-    ):
-        parser.error("the report would overwrite the hostfile")
     folder = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
     try:
-        return arguments, Report((arguments.report or folder / "halay-check.txt").resolve())
+        report = (arguments.report or folder / "halay-check.txt").resolve()
+        if arguments.hostfile and arguments.hostfile.resolve() == report:
+            parser.error("the report would overwrite the hostfile")
+        return arguments, Report(report)
     except OSError as error:
         parser.error(f"cannot write the report: {error}")
 
@@ -72,11 +69,10 @@ def run_parts(node: Node, parts: list[str], runner: Runner, report: Report) -> N
     cores = len(os.sched_getaffinity(0))
     concurrency = max(1, min(4, cores // max(2, node.gpus)))
     chosen = [part for part in PARTS if part in parts]
+    checks = [one for part in chosen for one in with_part_name(part, PARTS[part](node))]
     # On a node where the tests run out of time, the speed tables are still wanted.
     runner.reserved_seconds = runner.seconds_per_check / 2 if "speed" in parts else 0
-    runner.run_checks(
-        [one for part in chosen for one in with_part_name(part, PARTS[part](node))], concurrency
-    )
+    runner.run_checks(checks, concurrency)
     if "speed" in parts:
         runner.reserved_seconds = 0
         speed = Speed(node, runner.folder)

@@ -120,10 +120,8 @@ def reference(node: Node) -> Iterator[Check]:
     placements = node.placements()
     with_cpu = [replace(placements[0], title=ONE_RANK.title, variables={}), *placements[1:]]
     for placement in with_cpu:
-        yield (
-            f"the step against the CPU's, {placement.title}",
-            partial(compare_steps, node, placement),
-        )
+        title = f"the step against the CPU's, {placement.title}"
+        yield title, partial(compare_steps, node, placement)
     for title, (program, *arguments) in C_TESTS.items():
         argv = [program, node.device, *arguments]
         for placement in with_cpu if program in WITH_CPU_CONTEXT else placements:
@@ -144,10 +142,8 @@ def python(node: Node) -> Iterator[Check]:
     groups = [[name] for name in PYTHON_TESTS] if node.on_gpu else [PYTHON_TESTS]
     for names in groups:
         for placement in node.placements():
-            yield (
-                f"{', '.join(names)}, {placement.title}",
-                partial(run_pytest, node, placement, names),
-            )
+            title = ", ".join([*names, placement.title])
+            yield title, partial(run_pytest, node, placement, names)
 
 
 PARTS = {"kernels": kernels, "train": train, "python": python, "reference": reference}

@@ -47,9 +47,8 @@ class CheckRun:
     output: str = ""  # of the latest command
 
     def is_past_deadline(self) -> bool:
-        return time.monotonic() >= min(
-            self.deadline, self.runner.deadline - self.runner.reserved_seconds
-        )
+        overall = self.runner.deadline - self.runner.reserved_seconds
+        return time.monotonic() >= min(self.deadline, overall)
 
     def run(self, command: Iterable[object], variables: Mapping[str, str] | None = None) -> str:
         """Returns stdout and stderr together, or raises FailedError."""
