@@ -52,7 +52,7 @@ def main() -> None:
             optimizer.zero_grad()
             scores = model(points.to(device))
             loss = nn.functional.cross_entropy(scores, labels.to(device), reduction="sum")
-            # Shares may differ in size. With this factor, the ranks' mean is the samples' mean.
+            # Ranks may get unequal shares. This factor makes the mean over ranks a sample mean.
             (loss * hvd.size() / len(batch)).backward()
             optimizer.step()
             correct += (scores.argmax(1) == labels.to(device)).sum()

@@ -40,5 +40,5 @@ def _never() -> bool:
 
 mpi_built = mpi_enabled = _always
 ccl_built = ddl_built = gloo_built = gloo_enabled = rocm_built = _never
-# A build for GPUs loads NCCL when it needs it.
+# A build for GPUs always supports NCCL, which it loads on first use.
 nccl_built = cuda_built

@@ -1,4 +1,4 @@
-"""Horovod's elastic training, as names that explain what to use instead."""
+"""The names of horovod.elastic. Each raises an error that says what to use instead."""
 
 from typing import NoReturn
 

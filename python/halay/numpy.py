@@ -51,7 +51,7 @@ class _NumpyAdapter(Adapter[Array]):
 
 
 def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
-    """Joins the job. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks."""
+    """Starts Halay. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks."""
     init_world(comm, process_sets, "cpu")
 
 

@@ -1,4 +1,4 @@
-"""The kit that ./run gpu-kit has left, moved to what looks like a node with nothing installed."""
+"""Tests the kit that ./run gpu-kit built, on what looks like a node with nothing installed."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILT = ROOT / "build/gpu-kit"
-# What ./run installs, but for zlib, which Python itself needs.
+# These libraries, which ./run installs, are hidden. zlib is not, because Python needs it.
 LIBRARIES = "mpi|open-|pmix|uc[mpst]|fabric|jansson|hwloc|popt|udev|cmocka|openblas|blis|blas|gfortran"
 FOLDERS = ["/usr/share/datasets", "/usr/local/cuda"]
 FOLDERS += [ROOT / name for name in ("bench", "build", "python", "tests", "tools")]
@@ -35,8 +35,8 @@ def installed_files():
 
 
 def on_a_bare_node(kit):
-    """A command prefix. The node has only loopback, a name that does not resolve, and Docker's
-    small /dev/shm, and the kit is read-only. Empty if this user may not make namespaces."""
+    """Returns a command prefix, or [] if this user may not make namespaces. The node has only
+    loopback, a name that does not resolve and Docker's small /dev/shm, and the kit is read-only."""
     probe = [*UNSHARE, "mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]
     if subprocess.run(probe, capture_output=True, check=False).returncode != 0:
         return []
@@ -74,7 +74,7 @@ def test_check_fails_with_no_gpu(kit, tmp_path):
 def test_jobs_that_are_killed_leave_no_shared_memory(kit, tmp_path):
     broken = shutil.copytree(kit, tmp_path / "kit")
     program = (broken / "bin/halay-train").rename(broken / "bin/real")
-    # The job's first line comes once MPI has started.
+    # halay-train prints its first line after MPI has started, so shared memory exists by then.
     die = f'read -r line; ls /dev/shm >>"{tmp_path}/seen"; kill -KILL $$;'
     script = f'#!/bin/sh\n"{program}" "$@" --epochs 999 | {{ {die} }}'
     (broken / "bin/halay-train").write_text(script)

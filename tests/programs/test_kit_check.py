@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 class Kit:
-    """Has the kit's layout, but the emulated programs, small data and small workloads."""
+    """A folder with the kit's layout, but emulated programs, small data and small workloads."""
 
     def __init__(self, build, data):
         self.build = build
@@ -32,7 +32,7 @@ class Kit:
         build_info = {"version": "0", "commit": "none", "cuda": "13.0", "architectures": "none"}
         self.write("build.json", json.dumps(build_info))
         self.write("bench/workloads/bert-base.tsv", "w\t100x99\nb\t100\n")
-        # The real one would take seconds to import, and has no GPU here.
+        # The real PyTorch would take seconds to import, and has no GPU here.
         self.write("python/torch.py", "__version__ = 'none'")
         self.script("tests/kernel_check", f'exec "{self.emulated}/kernel_check" 60')
         self.script("tests/kernel_speed", f'exec "{self.emulated}/kernel_speed" 4096')

@@ -1,4 +1,4 @@
-"""Tests of the installed package. Those in ranks/ run on every rank of a job that these start."""
+"""Tests of the installed package. test_jobs.py starts jobs whose ranks run the tests in ranks/."""
 
 import os
 import subprocess

@@ -34,7 +34,7 @@ def test_on_ranks(launch, ranks, files):
     paths = [path for name in files.split() for path in sorted(HERE.glob(f"ranks/test_{name}.py"))]
     finished = launch(ranks, "-m", "pytest", "-x", *paths)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    # A skip that says "only for" is of a test that means nothing in this job.
+    # A skip that says "only for" marks a test that does not apply to this job, and is not reported.
     for reason in set(re.findall(r"^SKIPPED (?!.*: only for ).*", finished.stdout, re.MULTILINE)):
         pytest.skip(f"the rest passed, but: {reason}")
 
@@ -188,7 +188,7 @@ handles.c.halay_join = after_a_signal(handles.c.halay_join)
     assert (finished.returncode, finished.stderr) == (7, "")
 
 
-# Stands in for the calls of PyTorch's that need a driver, on a host with 8 GPUs.
+# This replaces PyTorch's calls into the CUDA driver, to fake a host with 8 GPUs.
 EIGHT_GPUS = """
 import sys, torch, halay.torch as hvd
 from halay._core.library import c

@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MAX_MIB = 55
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 SAMPLES = {"train": 6000, "t10k": 1000}
-# From the source tree to the kit.
+# Maps a path in the source tree to the folder of the kit that it is copied into.
 SOURCES = {
     "bench/gpu_iteration.py": "bench",
     "bench/pytorch_gpu_step.py": "bench",
@@ -29,14 +29,14 @@ SOURCES = {
     "tools/kit/check": ".",
     "tools/kit/kit_check": "python",
 }
-# From MPICH's wheel: no compilers, and no second copy of the library with the standard ABI.
+# The files taken from MPICH's wheel. Its compilers and its standard-ABI library are left out.
 MPICH = {"bin/hydra_pmi_proxy": "bin", "bin/mpiexec.hydra": "bin"}
 MPICH |= {"lib/libmpi.so.12": "lib", "lib/mpich": "lib"}
 GLIBC = re.compile(r"lib(c|dl|m|mvec|pthread|rt|util)\.so")
 
 
 def output_of(*command: object) -> str:
-    """Empty if the program is missing or fails."""
+    """Returns the command's stdout, or "" if the program is missing."""
     argv = [str(word) for word in command]
     if not shutil.which(argv[0]):
         return ""
@@ -53,7 +53,7 @@ def copy(source: Path, folder: Path) -> None:
 
 
 def add_licence(file: Path, kit: Path) -> None:
-    """Adds the terms of the Debian package that has `file`, and the texts that those refer to."""
+    """Adds the licence of the Debian package that owns `file`, and the texts that it refers to."""
     # dpkg knows some files of /usr/lib by their older place in /lib.
     places = (file.resolve(), str(file.resolve()).removeprefix("/usr"))
     package = output_of("dpkg-query", "-S", *places).partition(":")[0]
@@ -81,7 +81,7 @@ def add_system_libraries(kit: Path) -> None:
 
 
 def add_data(kit: Path) -> None:
-    """The first samples of each IDX file, whose header has a count and then a sample's extents."""
+    """Copies the first samples of each IDX file. Its header is a magic, a count and the extents."""
     (kit / "data").mkdir()
     for split, count in SAMPLES.items():
         for name, extents, size in (("images-idx3", 2, 28 * 28), ("labels-idx1", 0, 1)):
@@ -98,7 +98,7 @@ def add_wheels(build: Path, kit: Path) -> None:
         copy(build / "venv" / name, kit / folder)
     (licences,) = build.glob("venv/lib/*/site-packages/mpich-*.dist-info/licenses")
     shutil.copytree(licences, kit / "licences/mpich")
-    # Python imports these as they are, and each has its licence inside.
+    # Python imports pure wheels without unpacking them, and each has its licence inside.
     for wheel in build.glob("wheels/*-none-any.whl"):
         copy(wheel, kit / "python")
 

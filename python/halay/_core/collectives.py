@@ -1,6 +1,6 @@
-"""Horovod's collectives, with its signatures. A front end exports the methods of one instance.
+"""The collectives, with Horovod's signatures. A front end exports the methods of one instance.
 
-`_async` returns a handle for synchronize, and a final underscore means in place.
+An `_async` form returns a handle for synchronize. A trailing underscore means in place.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from halay._core.reductions import Average, Sum
 
 
 class Collectives(Operations[T]):
-    # A framework with autograd overrides these two, which all blocking forms come to.
+    # Every blocking form calls run or run_alltoall. A framework with autograd overrides both.
 
     def run(
         self, options: OpOptions, tensors: Sequence[T], name: str | None, process_set: ProcessSet
@@ -167,7 +167,7 @@ class Collectives(Operations[T]):
     def allgather(
         self, tensor: T, name: str | None = None, process_set: ProcessSet = global_process_set
     ) -> T:
-        """Joins all ranks' tensors along the first dimension, in which they may differ."""
+        """Concatenates all ranks' tensors along the first dimension, which may differ in length."""
         return self.run(OpOptions(ALLGATHER), [tensor], name, process_set)[0]
 
     def allgather_async(
@@ -191,7 +191,7 @@ class Collectives(Operations[T]):
     ) -> int:
         return self.start_group(OpOptions(ALLGATHER), tensors, name, process_set)
 
-    # ---- Broadcast. The root is a rank of the job, also within a process set.
+    # ---- Broadcast. root_rank is a global rank, even in a process set.
 
     def broadcast(
         self,
@@ -239,7 +239,7 @@ class Collectives(Operations[T]):
         name: str | None = None,
         process_set: ProcessSet = global_process_set,
     ) -> T | tuple[T, T]:
-        """Sends splits[r] rows to rank r. With splits, also returns how many came from each."""
+        """Sends splits[r] rows to rank r. Given splits, it also returns the received splits."""
         output, received = self.run_alltoall(tensor, splits, name, process_set)
         return output if splits is None else (output, received)
 
@@ -264,7 +264,7 @@ class Collectives(Operations[T]):
         prescale_factor: float = 1.0,
         postscale_factor: float = 1.0,
     ) -> T:
-        """Each rank gets its share of the reduction's rows; the first ranks get any left over."""
+        """Each rank gets a shard of the reduced rows; the lowest ranks get one more if need be."""
         options = reduce_options(REDUCESCATTER, op, prescale_factor, postscale_factor)
         return self._run_compressed(options, compression, [tensor], name, process_set)[0]
 
@@ -305,7 +305,7 @@ class Collectives(Operations[T]):
         options = reduce_options(REDUCESCATTER, op, prescale_factor, postscale_factor)
         return self.start_group(options, tensors, name, process_set)
 
-    # ---- Objects, which travel pickled.
+    # ---- Python objects, which are pickled.
 
     def broadcast_object(
         self,
@@ -328,7 +328,7 @@ class Collectives(Operations[T]):
         return list(map(pickle.loads, self._gather_bytes(_pickled(obj), name, global_process_set)))
 
     def _gather_bytes(self, data: bytes, name: str | None, process_set: ProcessSet) -> list[bytes]:
-        """Returns what the ranks gave, less the empty ones; or one empty one."""
+        """Returns the non-empty byte strings in rank order, or [b""] if there are none."""
         sizes = self.adapter.from_bytes(len(data).to_bytes(8, "little"))
         gathered = self.grouped_allgather([sizes, self.adapter.from_bytes(data)], name, process_set)
         lengths, joined = map(self.adapter.to_bytes, gathered)
@@ -352,6 +352,6 @@ def broadcast_options(root_rank: int, in_place: bool = False) -> OpOptions:
 
 
 def _pickled(obj: object) -> bytes:
-    """cloudpickle, if it is there, can also take lambdas."""
+    """Prefers cloudpickle if it is installed, because it can also pickle lambdas."""
     pickler = import_module("cloudpickle") if find_spec("cloudpickle") else pickle
     return bytes(pickler.dumps(obj))

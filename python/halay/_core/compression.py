@@ -1,10 +1,10 @@
-"""Horovod's compressors. The library does the work of the stock ones, and sums in float32."""
+"""Horovod's compressors. In an allreduce the library runs the built-in ones and sums in float32."""
 
 from typing import Any
 
 
 class Compressor:
-    """A subclass turns a tensor into another for the trip, with whatever turns it back."""
+    """compress returns the tensor to send, and a `ctx` that decompress gets with the result."""
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:
@@ -32,7 +32,7 @@ class FP16Compressor(Compressor):
 
 
 class BF16Compressor(Compressor):
-    """Only an allreduce knows this one; anything else sends the tensor as it is."""
+    """Only an allreduce rounds to bfloat16. Other collectives send the tensor unchanged."""
 
 
 class Compression:
@@ -41,5 +41,5 @@ class Compression:
     bf16 = BF16Compressor
 
 
-# As halay_compression has them.
+# The halay_compression value of each built-in compressor.
 COMPRESSION_CODES: dict[object, int] = {NoneCompressor: 0, FP16Compressor: 1, BF16Compressor: 2}

@@ -1,25 +1,25 @@
-"""Halay's statuses as the exceptions that Horovod's users catch."""
+"""Turns a halay_status into the exception that a Horovod program would catch."""
 
 from __future__ import annotations
 
 ARGUMENT, ORDER, UNSUPPORTED, RESOURCE, MISMATCH, TIMEOUT, TRANSPORT = range(1, 8)
 DEVICE, NOT_FINITE, CANCELLED = 9, 10, 12
-# These break the context.
+# After one of these statuses the context is unusable.
 FATAL = (TIMEOUT, TRANSPORT, DEVICE, CANCELLED)
 
 
 class HorovodInternalError(RuntimeError):
-    """The ranks disagree, one is missing, or MPI, NCCL or CUDA has failed."""
+    """The ranks disagree, a rank is missing, or MPI, NCCL or CUDA has failed."""
 
 
 class NotInitializedError(HorovodInternalError, ValueError):
-    """Horovod raises either of these, depending on the call."""
+    """Has two bases, because Horovod raises one or the other, depending on the call."""
 
     def __init__(self) -> None:
         super().__init__("Halay has not been initialized; call hvd.init()")
 
 
-# The library's advice, for Python.
+# The library's messages give advice for C. Each is replaced by the advice for Python.
 _TRANSLATIONS = {
     "halay_optimizer_broadcast, or add the broadcast callback": "hvd.broadcast_parameters",
     "load a checkpoint.": "load the state_dict of both the model and the optimizer.",

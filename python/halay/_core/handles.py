@@ -1,4 +1,4 @@
-"""Operations under way, and those that have no tensor."""
+"""Submits operations and waits on their handles. It also has barrier and join."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from halay._core.process_sets import ProcessSet, global_process_set
 from halay._core.structs import OP
 
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER = range(6)
-# Names repeat, so that the library's cache knows them, but not while one can still be pending.
+# Generated names repeat so that the library can cache them. The period is long enough that the
+# earlier operation of a name has finished.
 _UNNAMED_PERIOD = 1 << 15
 
 _next_handles = itertools.count()
 _wait, _free = c.halay_wait, c.halay_handle_free
-# With no declared types, so that ctypes converts nothing.
+# Indexing gives a fresh function with no argtypes, which saves ctypes converting the arguments.
 _submit = c["halay_submit"]
 _HandleArray = ctypes.c_void_p * 1
 _ONE = ctypes.c_size_t(1)
@@ -35,7 +36,8 @@ def _c_string(name: str) -> tuple[object, int]:
 
 
 def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:
-    """Returns the name as a C string, and its address."""
+    """Returns an object that owns the name as a C string, and the string's address."""
+    # members() raises the error for a process set that has not been added.
     if process_set.process_set_id is None:
         process_set.members()
     return _c_string(name or f"unnamed {next(process_set.unnamed_ops) % _UNNAMED_PERIOD}")
@@ -48,11 +50,12 @@ def submit(
     finish: Any,
     outputs: Sequence[LazyOutput] = (),
 ) -> int:
-    """`finish` makes the result from the C handle; with None, `tensors[0]` is the result."""
+    """Returns a handle. synchronize will return `finish(C handle)`, or else `tensors[0]`."""
     handle, c_handle = next(_next_handles), _HandleArray()
     count = _ONE if len(ops) == OP.size else ctypes.c_size_t(len(ops) // OP.size)
     try:
-        # First, so that neither Ctrl-C nor a shutdown can come between the library and its tensors.
+        # The entry is stored before the call, so that neither Ctrl-C nor a shutdown can free
+        # tensors that the library has started to use.
         context.pending[handle] = c_handle, tensors, finish, outputs
         if not context.is_open:
             raise NotInitializedError
@@ -67,7 +70,7 @@ def submit(
 
 
 def poll(handle: int) -> bool:
-    """Whether synchronize would return at once."""
+    """Returns whether synchronize would return at once."""
     context, is_done = world.context_to_communicate(), ctypes.c_bool()
     try:
         entry = context.in_use[id(is_done)] = context.pending.get(handle)
@@ -80,7 +83,7 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """Waits for an operation and returns its result; None if that has been taken already."""
+    """Waits for an operation and returns its result. A second call for the handle returns None."""
     context = world.context_to_communicate()
     entry = context.pending.get(handle)
     if entry is None:
@@ -114,11 +117,11 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Gives zeros to the other ranks until all have joined. Returns the last to do so."""
+    """Contributes zeros to collectives until all ranks have joined. Returns the last to join."""
     context = world.context_to_communicate()
     last = ctypes.c_int()
     check(c.halay_join(context.handle, ctypes.byref(last)))
-    # The others went on counting meanwhile.
+    # Ranks have run unequal numbers of unnamed operations, so all restart the numbering.
     global_process_set.unnamed_ops = itertools.count()
     context.join_count += 1
     return last.value

@@ -1,8 +1,9 @@
-"""Lets Ctrl-C end a wait inside the library.
+"""Lets Ctrl-C end a wait inside the library, which polls should_cancel.
 
-A handler that ran in the middle of a wait could call Halay again, and its exception would have
-nowhere to go. Python runs handlers whenever it runs bytecode, so should_cancel is built from C
-callables alone. A program's own SIGINT handler cancels nothing, and runs once the call returns.
+A Python signal handler must not run in the middle of a wait: it could call Halay again, and its
+exception would be lost. Python runs handlers whenever it runs bytecode, so should_cancel is
+composed of C callables alone. If the program has its own SIGINT handler, the wait is not cancelled,
+and that handler runs once the call returns.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -13,6 +14,8 @@ import threading
 from functools import partial
 from itertools import repeat
 
+# Each next(_results) does the following, without bytecode: if SIGINT has its default handler, call
+# PyOS_InterruptOccurred, and otherwise take 0; store that in _latest[None]; return it.
 _handlers = map(_signal.getsignal, repeat(int(signal.SIGINT)))
 _is_default = map(operator.is_, _handlers, repeat(signal.default_int_handler))
 _checks = map((int, ctypes.pythonapi.PyOS_InterruptOccurred).__getitem__, _is_default)
@@ -22,8 +25,8 @@ _results = map(_latest.__getitem__, _stores)
 
 should_cancel = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p)(partial(next, _results))
 
-# The SystemExit or KeyboardInterrupt of a handler that ran inside another callback. The call into
-# the library that ran it raises it.
+# A SystemExit or KeyboardInterrupt that a signal handler raised inside a callback from the library.
+# It cannot pass through C, so it is raised after the library call has returned.
 deferred: list[BaseException] = []
 
 
@@ -33,5 +36,5 @@ def raise_deferred() -> None:
 
 
 def consume_sigint() -> bool:
-    """Whether it was this thread's interrupt that cancelled, and not another rank's."""
+    """Returns whether a wait was cancelled by this thread's SIGINT, rather than by another rank."""
     return threading.current_thread() is threading.main_thread() and bool(_latest.pop(None, 0))

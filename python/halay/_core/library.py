@@ -1,4 +1,4 @@
-"""Loads libhalay and declares what the package uses of it. ctypes releases the GIL in each call."""
+"""Loads libhalay and declares the functions that the package calls. Each call releases the GIL."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from halay._core import interrupts
 from halay._core.errors import CANCELLED, exception_for
 
 FOLDER = Path(__file__).parents[1]
-# In the order of halay_dtype.
+# A type's index is its halay_dtype value.
 DTYPES = ["float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64"]
 DTYPES += ["uint8", "uint16", "uint32", "uint64", "bool"]
 
@@ -26,7 +26,7 @@ try:
 except OSError as error:
     raise ImportError(f"{error}\n{_ADVICE}") from None
 
-# Each function's result, then its arguments.
+# A key has one letter of _TYPES for the return type, then one for each argument.
 _TYPES = dict(
     zip("bdilpszv", (c_bool, c_double, c_int, c_int64, c_void_p, c_char_p, c_size_t, None))
 )
@@ -86,7 +86,7 @@ def check(status: int) -> None:
 
 
 def create(function: Any, *arguments: object) -> int:
-    """Calls a function whose last argument receives a handle."""
+    """Calls a function whose last argument receives a new handle, and returns the handle."""
     handle = c_void_p()
     check(function(*arguments, ctypes.byref(handle)))
     return handle.value or 0

@@ -1,4 +1,4 @@
-"""Starts operations on any framework's tensors, which an adapter describes."""
+"""Packs a framework's tensors into halay_op structs and submits them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from halay._core.structs import OP, OP_STREAM_OFFSET, OP_TENSORS, OpResult
 
 T = TypeVar("T")
 _LAST_FLOAT = DTYPES.index("float64")
-# To the library a scale of 0 means 1. This one rounds to 0.
+# The library reads a scale factor of 0 as the default, 1. This factor rounds to 0 in its place.
 _ALMOST_ZERO = 5e-324
 _MAX_CACHED_OPS = 1 << 16
 _pack_addresses = struct.Struct("PP").pack
@@ -30,35 +30,36 @@ _pack_addresses = struct.Struct("PP").pack
 
 class Adapter(ABC, Generic[T]):
     def spec(self, tensor: T) -> tuple[object, int]:
-        """For a dense tensor on the host, its type and shape, and its address; otherwise None.
+        """Returns (dtype, shape) and the address of a contiguous CPU tensor, or else (None, 0).
 
-        A name that comes again in the same form skips the rest, as gradients do in every step.
+        When a name recurs with the same dtype and shape, as a gradient's does in every step,
+        `start` reuses the packed halay_op and calls no other method of the adapter.
         """
         return None, 0
 
     @abstractmethod
     def contiguous(self, tensor: T, context: world.Context, in_place: bool) -> T:
-        """The tensor itself if the library can use its memory, and otherwise a copy."""
+        """Returns the tensor itself if the library can use its memory, and otherwise a copy."""
 
     @abstractmethod
     def describe(self, buffer: T) -> tuple[int, int, tuple[int, ...], int | None]:
-        """Its address, halay_dtype and shape, and its stream if it is on the GPU."""
+        """Returns the address, halay_dtype, shape and CUDA stream, which is None on the CPU."""
 
     @abstractmethod
     def empty(self, buffer: T, shape: tuple[int, ...], stream: int | None = None) -> T:
-        """A new tensor of the same type and place, for that stream or else the current one."""
+        """Allocates with `buffer`'s dtype and device, on `stream` or else the current stream."""
 
     @abstractmethod
     def to_result(self, output: T, original: T, in_place: bool) -> T:
-        """The caller's result, where its tensor `given` is."""
+        """Returns the output on `original`'s device; in place, `original` with the new values."""
 
     def wait_stream(self, tensors: list[T], stream: int) -> None:
-        """Orders the caller's later work on these after that on `stream`."""
+        """Makes the current stream wait for `stream` before it uses these tensors."""
         raise NotImplementedError
 
     @abstractmethod
     def from_counts(self, counts: list[int], splits: Any) -> T:
-        """An int32 tensor, where the caller's `splits` are."""
+        """Returns `counts` as an int32 tensor, on the device of `splits`."""
 
     @abstractmethod
     def from_bytes(self, data: bytes) -> T: ...
@@ -68,7 +69,7 @@ class Adapter(ABC, Generic[T]):
 
 
 class OpOptions(NamedTuple):
-    """What the operations of a group share."""
+    """The fields of halay_op that are the same for all operations of a group."""
 
     kind: int
     in_place: bool = False
@@ -94,7 +95,7 @@ def _c_int64_array(numbers: tuple[int, ...]) -> tuple[object, int]:
 
 
 class _PreparedOp(NamedTuple):
-    """One operation of a group. Its output is a LateOutput if its size is not yet known."""
+    """A packed halay_op with its tensors. An output of unknown size is a LazyOutput."""
 
     output: Any
     original: Any
@@ -138,7 +139,7 @@ class Operations(Generic[T]):
             return tuple(self._finish(options, op, i, handle) for i, op in enumerate(group))
 
         ops = bytearray().join([op.packed for op in group])
-        # A group has the stream of its first operation, which may be on the host.
+        # The library takes a group's stream from its first operation, even if that is on the CPU.
         if stream := next((op.stream for op in group if op.stream), None):
             struct.pack_into("P", ops, OP_STREAM_OFFSET, stream)
         return submit(context, bytes(ops), group, finish, _lazy_outputs(group))
@@ -203,7 +204,7 @@ class Operations(Generic[T]):
         if isinstance(output, LazyOutput) and output.tensors:
             output = output.tensors[0]
         elif isinstance(output, LazyOutput):
-            # The library does not ask for an output of no bytes.
+            # The library does not call allocate_output for an output of zero bytes.
             rows = _result(handle, index).rows
             output = self.adapter.empty(op.buffer, (rows, *op.buffer.shape[1:]))
         if op.stream is not None:

@@ -1,4 +1,4 @@
-"""Allocates an allgather's or an alltoall's output, at the moment the library learns its size."""
+"""Allocates the output of an allgather or an alltoall once the library knows its size."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 from halay._core import interrupts
 
-# halay_op's allocate_output, less its last argument: `send` takes one, and C's conventions let a
-# function ignore the rest.
+# The type of halay_op's allocate_output, without its last argument. A generator's `send` takes only
+# one argument, and C's calling conventions let a function ignore the rest.
 _Callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
 
 
@@ -17,7 +17,7 @@ class LazyOutput:
     """`allocate` takes a number of bytes, and returns a tensor and its address."""
 
     def __init__(self, allocate: Callable[[int], tuple[Any, int]]) -> None:
-        # The generator must not refer to this object, or only the cycle collector would free it.
+        # The generator must not refer to self: that cycle would keep the output alive until a GC.
         self.tensors: list[Any] = []
         self.errors: list[Exception] = []
         allocator = _allocate_once(allocate, self.tensors, self.errors)
@@ -29,8 +29,10 @@ class LazyOutput:
 def _allocate_once(
     allocate: Callable[[int], tuple[Any, int]], tensors: list[Any], errors: list[Exception]
 ) -> Generator[int | None, int, None]:
-    """Python runs the handlers of pending signals at a callback's first bytecode, and ctypes would
-    drop their exception. A generator, unlike a function, can start inside a `try`.
+    """The body of allocate_output, written as a generator so that it starts inside a `try`.
+
+    Python runs the handlers of pending signals at a callback's first bytecode. In a plain function
+    their exception could not be caught, and ctypes would drop it.
     """
     try:
         tensor, address = allocate((yield None))

@@ -1,4 +1,4 @@
-"""Subsets of the ranks, and init, which can declare them."""
+"""Process sets, and the part of hvd.init that adds the initial ones."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from halay._core.library import c, check, create
 
 
 class ProcessSet:
-    """Some ranks, as a list or an mpi4py communicator. It is usable once it has been added."""
+    """A subset of the ranks, from a list or an mpi4py communicator. Add it before using it."""
 
     def __init__(self, ranks_or_comm: Any) -> None:
         self.ranks: list[int] | None = None
@@ -81,7 +81,7 @@ def init_world(comm: Any, process_sets: Iterable[ProcessSet] | str | None, devic
 
 
 def _add_communicator(context: world.Context, process_set: ProcessSet) -> None:
-    """Each rank may hold a different part of a split, and all must add every part."""
+    """Ranks may hold different parts of a communicator split, and each must add every part."""
     from mpi4py import MPI
 
     if not hasattr(context.comm, "py2f"):
@@ -94,7 +94,7 @@ def _add_communicator(context: world.Context, process_set: ProcessSet) -> None:
 
 
 def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
-    """All ranks call this alike, members or not."""
+    """Collective: every rank calls this with the same ranks, even if it is not one of them."""
     context = world.context_to_communicate()
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.ranks is None:
@@ -109,7 +109,7 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """All ranks call this alike. Returns whether there was such a set to remove."""
+    """Collective over all ranks. Returns False for the global set, or a set that is not added."""
     if not process_set.process_set_id:
         return False
     context = world.context_to_communicate()

@@ -1,7 +1,7 @@
-"""Horovod's reductions, by its numbers."""
+"""Horovod's reduction ops, with Horovod's values."""
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
-# As halay_reduction has them.
+# The halay_reduction value of each op.
 _CODES = {Sum: 0, Average: 1, Min: 2, Max: 3, Product: 4}
 
 

@@ -1,4 +1,4 @@
-"""The structs of include/halay/, as ctypes has them."""
+"""The structs of include/halay/, declared for ctypes."""
 
 from __future__ import annotations
 
@@ -94,8 +94,8 @@ class LrWarmupOptions(_Sized):
     )
 
 
-# halay_op, which is packed for every operation; that is several times faster than a Structure.
+# halay_op is filled for every operation, and struct.pack is several times faster than a Structure.
 OP = struct.Struct("N ii PPP i? PPNP ii dd i P PPP")
-# Where its input and output are.
+# The byte offsets of halay_op's `input` and `output`, and of its `stream`.
 OP_TENSORS = range(48, 64)
 OP_STREAM_OFFSET = 72

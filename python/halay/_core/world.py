@@ -1,4 +1,4 @@
-"""The process's one context: joining the job, leaving it, and where this rank is."""
+"""The process's one halay_context: its creation and shutdown, and the queries of rank and size."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from halay._core.structs import Options
 
 
 class Context:
-    """What lasts from an init to its shutdown."""
+    """A halay_context with its Python-side state. It lasts from hvd.init to hvd.shutdown."""
 
     def __init__(self, handle: int, comm: Any, device: str) -> None:
         self.handle = handle
@@ -32,15 +32,15 @@ class Context:
         self.join_count = 0
         self.is_forked_copy = False
         self.is_open = True
-        # For each handle: a cell with the C handle, the tensors that it uses, what makes its
-        # result, and its LateOutputs. The cell is empty while a thread is submitting it.
+        # Maps a handle to (C handle, tensors to keep alive, finish, LazyOutputs); see `submit`. The
+        # C handle is in an array of one, and is NULL until halay_submit has set it.
         self.pending: dict[int, tuple[Any, Any, Any, Any]] = {}
-        self.in_use: dict[int, object] = {}  # by threads that wait or poll
-        self.adopted: dict[int, list[object]] = {}  # the tensors of each optimizer on a GPU
+        self.in_use: dict[int, object] = {}  # entries that a thread is waiting on or polling
+        self.adopted: dict[int, list[object]] = {}  # keeps each GPU optimizer's tensors alive
         self.process_sets: dict[int, Any] = {}
 
     def bind_gpu(self, index: int) -> None:
-        """Takes that GPU, if init left the choice open. Otherwise why_no_gpu says why not."""
+        """Binds to the GPU if hvd.init left the choice open. If not, why_no_gpu has the reason."""
         with self._bind_lock:
             if self.gpu >= 0 or not self.can_bind_gpu:
                 return
@@ -60,7 +60,7 @@ class Context:
 _THREAD_WAIT_SECONDS = 2
 
 _current: Context | None = None
-# Operations of a broken context may still write to these.
+# After a fatal error an operation may still write to its tensors, so they are kept here for ever.
 _leaked: list[object] = []
 
 
@@ -82,7 +82,7 @@ def context_to_communicate() -> Context:
 
 
 def exception_keeping_alive(status: int, tensors: object) -> BaseException:
-    """Returns the exception for a status."""
+    """Returns the exception for a status. If the status is fatal, `tensors` are never freed."""
     if status in FATAL:
         _leaked.append(tensors)
     return last_exception(status)
@@ -105,7 +105,7 @@ def create_context(comm: Any, device: str) -> Context:
     global _current
     options = Options(device=encode(device), should_cancel=interrupts.should_cancel)
     if not os.environ.get("HALAY_EXIT_ON_ABORT"):
-        # After an abort, PyTorch would go on with undefined tensors, and could save them.
+        # Exit, because after an NCCL abort PyTorch would go on and could save undefined tensors.
         options.exit_on_abort = b"on"
     if isinstance(comm, Iterable):
         ranks = list(comm)
@@ -117,7 +117,7 @@ def create_context(comm: Any, device: str) -> Context:
 
 
 def shutdown() -> None:
-    """Leaves the job once all ranks do, however late. It happens at exit too; init may follow."""
+    """Collective, with no timeout. It also runs at exit, and init may be called again after it."""
     global _current
     context, _current = _current, None
     if context is None or context.is_forked_copy:
@@ -142,10 +142,11 @@ def shutdown() -> None:
 
 
 def _fail_at_exit() -> None:
-    """Python's exit handlers cannot change the status, and os._exit would skip the later ones.
+    """Makes the process end with status 1, after all exit handlers have run.
 
-    So exit(1) becomes a handler of the C library's, which runs once Python has finalized. glibc
-    then runs its remaining handlers, MPI_Finalize among them, and exits with the new status.
+    Python's exit handlers cannot change the status, and os._exit would skip the later ones. So
+    exit(1) is registered as a libc exit handler, which runs once Python has finalized. glibc then
+    runs its remaining handlers, MPI_Finalize among them, and exits with the new status.
     """
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
@@ -153,7 +154,7 @@ def _fail_at_exit() -> None:
 
 @atexit.register
 def _shutdown_at_exit() -> None:
-    """After an uncaught exception, not leaving is what makes the launcher end the job at once."""
+    """Skips the shutdown after an uncaught exception, so the launcher ends the job at once."""
     has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1") and not sys.flags.inspect
     if _current is not None and _current.is_forked_copy:
         return
@@ -164,11 +165,11 @@ def _shutdown_at_exit() -> None:
         except (HorovodInternalError, MemoryError, FloatingPointError) as error:
             if not has_crashed:
                 print(f"halay: error: {error}", file=sys.stderr)
-            # A broken context fails the job by itself, and the program's own status must survive.
+            # After a fatal error the job fails anyway, so the program's own exit status is kept.
             if not _leaked:
                 _fail_at_exit()
     if (skips_shutdown or _leaked) and "mpi4py.MPI" in sys.modules:
-        # mpi4py's MPI_Finalize would wait for ranks that are not coming.
+        # mpi4py's MPI_Finalize would wait for ranks that will never call it.
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)
@@ -195,7 +196,7 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """This rank's place on its host."""
+    """This rank's index among the ranks on its host."""
     return int(c.halay_local_rank(current_context().handle))
 
 
@@ -204,7 +205,7 @@ def local_size() -> int:
 
 
 def cross_rank() -> int:
-    """This rank's place among those with the same local rank."""
+    """This rank's index among the ranks that have the same local rank."""
     return int(c.halay_cross_rank(current_context().handle))
 
 
@@ -217,10 +218,10 @@ def mpi_threads_supported() -> bool:
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """All ranks call this. Halay has no cycles to mark."""
+    """Collective. mark_cycles is ignored, because Halay has no cycle time."""
     check(c.halay_timeline_start(context_to_communicate().handle, encode(os.fspath(file_path))))
 
 
 def stop_timeline() -> None:
-    """All ranks call this, and rank 0 writes the file."""
+    """Collective. Rank 0 writes the file."""
     check(c.halay_timeline_stop(context_to_communicate().handle))

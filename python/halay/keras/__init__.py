@@ -34,7 +34,7 @@ def allreduce(
     op: int | None = None,
     compression: Any = Compression.none,
 ) -> Any:
-    """Like the next three, takes a number, an array or a tensor, and returns NumPy's."""
+    """The collectives here take a number, an array or a tensor, and return a NumPy value."""
     factors = prescale_factor, postscale_factor
     return arrays.allreduce(_array(value), average, name, compression, op, *factors)[()]
 

@@ -1,4 +1,4 @@
-"""Keras itself, once it is known to run on PyTorch."""
+"""Imports Keras, and checks that it is Keras 3 with the PyTorch backend."""
 
 _ADVICE = "halay.keras needs Keras 3 on PyTorch: set KERAS_BACKEND=torch before importing keras"
 

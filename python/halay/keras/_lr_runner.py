@@ -1,4 +1,7 @@
-"""Runs the library's learning-rate callbacks for a fit, on a stand-in for the model's optimizer."""
+"""Runs the library's learning-rate callbacks during Model.fit.
+
+They need a halay_optimizer, so they act on a dummy, whose rate is copied to and from Keras's.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +17,12 @@ from halay._core.structs import Loop, Multiplier
 from halay.keras._backend import keras
 from halay.torch._devices import bind_gpu_of
 
-# One for each job, since destroying an optimizer is collective.
+# A context keeps its one dummy, because destroying an optimizer would be a collective call.
 _dummy_optimizers: weakref.WeakKeyDictionary[world.Context, int] = weakref.WeakKeyDictionary()
 
 
 class LrRunner:
-    """All of a fit's rate callbacks share one, so that a resumed run finds the right rate."""
+    """All learning-rate callbacks of a fit share one runner, so a resumed run finds its rate."""
 
     def __init__(self, optimizer: Any, steps_per_epoch: int) -> None:
         context = world.current_context()
@@ -38,7 +41,7 @@ class LrRunner:
         self._functions: list[object] = []
         self._errors: list[BaseException] = []
         self._momentum: float | None = None
-        self._used_lr: float | None = None  # by the latest batch
+        self._used_lr: float | None = None  # the rate that the latest batch used
 
     def c_multiplier(self, multiplier: Callable[[float], float]) -> Any:
         errors = self._errors
@@ -74,7 +77,7 @@ class LrRunner:
         if after.value == before:
             return
         active = [callback for callback in self.callbacks if callback.is_active_in(self.epoch)]
-        # The library makes this check by counting steps, which the stand-in never takes.
+        # The library checks for an overwritten rate by counting steps, but the dummy takes none.
         is_base = any(math.isclose(before, one.initial_lr, rel_tol=1e-6) for one in active)
         if self._used_lr not in (None, before) and not is_base:
             raise ValueError(

@@ -1,4 +1,4 @@
-"""Keras optimizers that apply all ranks' gradients."""
+"""DistributedOptimizer for Keras, and the broadcast of variables."""
 
 from __future__ import annotations
 
@@ -38,8 +38,9 @@ def DistributedOptimizer(
 ) -> Any:
     """Makes the optimizer reduce the ranks' gradients before it applies them, and returns it.
 
-    They travel dense, as one group, from where they lie; so the devices, sparse_as_dense and the
-    groups change nothing. A saved model has the plain optimizer.
+    All gradients are made dense and reduced as one group, on the device that they are on. So
+    device_dense, device_sparse, sparse_as_dense, num_groups and groups are ignored. A saved model
+    has the plain optimizer.
     """
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"expected a Keras optimizer, not {optimizer!r}")
@@ -54,13 +55,14 @@ def DistributedOptimizer(
     is_scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     postscale = gradient_predivide_factor
     if backward_passes_per_step > 1:
-        # Keras averages what it accumulates.
+        # Keras averages the accumulated gradients, whereas Horovod sums them by default.
         inner = optimizer.inner_optimizer if is_scaled else optimizer
         if inner.built:
             raise ValueError("backward_passes_per_step needs an optimizer that has no state yet")
         inner.gradient_accumulation_steps = backward_passes_per_step
         postscale *= 1 if average_aggregated_gradients else backward_passes_per_step
-    # compile would put the loss scale outside, where each rank would decide alone to skip.
+    # Model.compile would put LossScaleOptimizer outside the reduction, where it would see only this
+    # rank's gradients, and ranks would skip different steps.
     if keras.config.dtype_policy().name == "mixed_float16" and not is_scaled:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
     factors = 1 / gradient_predivide_factor, postscale

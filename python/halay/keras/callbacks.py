@@ -1,4 +1,4 @@
-"""Horovod's Keras callbacks. Tensors travel from where they lie, so `device` changes nothing."""
+"""Horovod's Keras callbacks. `device` is ignored: tensors are sent from the device they are on."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._local: list[Any] = list(local_variables or [])
 
     def register_local_var(self, var: Any) -> None:
-        """Leaves this variable out."""
+        """Leaves this variable out of the broadcast."""
         self._local.append(var)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self.broadcast_done:
             return
         optimizer = self.model.optimizer
-        # Only a rank that has loaded a checkpoint may have the state yet.
+        # A rank that loaded a checkpoint has optimizer variables; the others must make theirs.
         if not optimizer.built:
             optimizer.build(self.model.trainable_variables)
         local = set(map(id, self._local))
@@ -50,7 +50,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
 
 
 class MetricAverageCallback(keras.callbacks.Callback):
-    """As an epoch ends, replaces each metric by its mean over the ranks, for later callbacks."""
+    """After an epoch, replaces each metric with its mean over the ranks, for later callbacks."""
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
@@ -84,7 +84,8 @@ def _averaged(metrics: dict[str, Any]) -> dict[str, float]:
 
 
 class _LrCallback(keras.callbacks.Callback):
-    # The fit that is starting, whose callbacks hear of that one after another.
+    # The runner of the fit that is starting. Keras calls on_train_begin on one callback after
+    # another, and this is how the later ones find the runner that the first has made.
     _latest: LrRunner | None = None
 
     def __init__(
@@ -139,8 +140,8 @@ class _LrCallback(keras.callbacks.Callback):
 class LearningRateScheduleCallback(_LrCallback):
     """From start_epoch until end_epoch, the rate is initial_lr * multiplier(epoch).
 
-    Without `staircase` it follows fractional epochs. A number as the multiplier is raised to the
-    power of the epochs since start_epoch.
+    With staircase=False the epoch is fractional, so the rate changes at every batch. If
+    `multiplier` is a number, it is raised to the power of the epochs since start_epoch.
     """
 
     def __init__(
@@ -176,7 +177,7 @@ class LearningRateScheduleCallback(_LrCallback):
 
 
 class LearningRateWarmupCallback(_LrCallback):
-    """Climbs in a straight line from initial_lr / size() to initial_lr."""
+    """Raises the rate linearly from initial_lr / size() to initial_lr."""
 
     def __init__(
         self,

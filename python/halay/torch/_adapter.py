@@ -1,4 +1,4 @@
-"""PyTorch's tensors as the library's, and the library's memory as tensors."""
+"""Describes PyTorch's tensors and CUDA streams to the framework-free collectives."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class TorchAdapter(Adapter[Tensor]):
             if tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad:
                 return (tensor.dtype, tensor.shape), tensor.data_ptr()
         except (AttributeError, RuntimeError):
-            pass  # dense says what is wrong
+            pass  # `contiguous` will raise a clearer error.
         return None, 0
 
     def contiguous(self, tensor: Tensor, context: world.Context, in_place: bool) -> Tensor:
@@ -54,8 +54,8 @@ class TorchAdapter(Adapter[Tensor]):
     def empty(self, buffer: Tensor, shape: tuple[int, ...], stream: int | None = None) -> Tensor:
         if stream is None:
             return buffer.new_empty(shape)
-        # This may be Halay's thread. The device comes first, or leaving the stream would make a
-        # context on the GPU that was current there.
+        # This may run on Halay's thread. The device is set first, because restoring the stream
+        # would otherwise create a CUDA context on that thread's current GPU.
         device = buffer.device
         with torch.cuda.device(device), torch.cuda.stream(_stream_at(stream, device)):
             return buffer.new_empty(shape)
@@ -75,7 +75,7 @@ class TorchAdapter(Adapter[Tensor]):
         if output is not original:
             original.data.copy_(output)
         if original.is_leaf and original.dtype in (torch.float16, torch.bfloat16):
-            # So that a fused optimizer's master weights follow.
+            # A fused optimizer watches the version, to keep its master weights up to date.
             torch.autograd.graph.increment_version(original)
         return original
 

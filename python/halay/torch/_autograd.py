@@ -1,8 +1,8 @@
-"""The collectives on tensors, with Horovod's gradients.
+"""The collectives for PyTorch, differentiable with the same gradients as Horovod's.
 
-Horovod takes the whole loss to be the mean of the ranks' losses wherever a result is replicated, so
-the gradients of allgather and broadcast are averages. Those of reducescatter are the number of
-ranks times the adjoint.
+Where a result is replicated, Horovod takes the total loss to be the mean of the ranks' losses, so
+the gradients of allgather and broadcast are averages. The gradient of reducescatter is its adjoint
+times the number of ranks.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Batch normalization over the whole global batch."""
+"""Batch normalization over the global batch."""
 
 from __future__ import annotations
 
@@ -60,9 +60,9 @@ class SyncBatchNorm(_BatchNorm):
 def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the mean, variance and count of the global batch, in float64.
 
-    In a float32 sum of squares, a large mean would swamp the variance. So every rank gets each
-    rank's own mean and variance, as the sum of tables that are zero but for that rank's row. That
-    is one NCCL call, where an allgather would also exchange its sizes between the hosts.
+    In a float32 sum of squares, a large mean would swamp the variance, so the ranks exchange their
+    own means and variances instead. Each fills its row of a table of zeros, and the tables are
+    summed. That is one NCCL call, whereas an allgather would first exchange sizes on the host.
     """
     reduced_dims = [0, *range(2, values.dim())]
     channels = values.shape[1]

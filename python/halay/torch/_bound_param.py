@@ -1,4 +1,4 @@
-"""A parameter whose weights and gradient lie where the library's step works on them."""
+"""Binds a PyTorch parameter to a halay_param, so that both use the same weights and gradient."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from torch import Tensor
 from halay._core.library import c, check, create, encode
 from halay.torch._adapter import DTYPE_CODES
 
-# For each parameter's id, its Resident in the optimizer that was last made or stepped with it.
+# Maps id(param) to its BoundParam in the optimizer that was most recently made or stepped with it.
 _owners: weakref.WeakValueDictionary[int, BoundParam] = weakref.WeakValueDictionary()
 
 
 def overlapping(tensors: Iterable[Tensor]) -> set[int]:
-    """Returns the ids of those that would share memory with another if all were dense."""
+    """Returns the ids of the tensors that overlap another, taking each to be without gaps."""
     extents = sorted((one.data_ptr(), one.nbytes, id(one)) for one in tensors if one.numel())
     found: set[int] = set()
-    furthest = 0, 0  # the highest end so far, and its tensor
+    furthest = 0, 0  # the highest end address so far, and the id of its tensor
     for start, length, identity in extents:
         if start < furthest[0]:
             found.update((identity, furthest[1]))
@@ -30,9 +30,9 @@ def overlapping(tensors: Iterable[Tensor]) -> set[int]:
 
 class BoundParam:
     def __init__(self, optimizer: int, name: str, param: Tensor, overlaps: bool) -> None:
-        """Adds it to the optimizer. move_in must follow the commit."""
+        """Adds the parameter to the optimizer. Call bind_memory after halay_optimizer_commit."""
         self.param, self.name = param, name
-        # A layout such as channels-last is kept. The library sees the dimensions in memory's order.
+        # The library gets the dimensions in memory order, so channels-last and its like are kept.
         self.strides = torch.empty_like(param, device="meta").stride()
         lengths = [n for _, n in sorted(zip(self.strides, param.shape), key=lambda pair: -pair[0])]
         shape = (ctypes.c_int64 * len(lengths))(*lengths) if lengths else None
@@ -40,8 +40,8 @@ class BoundParam:
         if param.is_cpu:
             self.handle = create(c.halay_optimizer_add, *arguments)
         else:
-            # PyTorch's allocator would not know the library's memory, or count it. The weights stay
-            # where they are if they can, because cuDNN wants those of an RNN in one buffer.
+            # On a GPU the library adopts PyTorch's memory, so the caching allocator counts it.
+            # Weights stay in place if they can, because cuDNN wants an RNN's in one buffer.
             stays = param.stride() == self.strides and not overlaps
             self.weights = param.data if stays else self.new_like(param)
             self.grad = self.new_like(param)
@@ -85,7 +85,7 @@ class BoundParam:
                 "make the optimizer after that"
             )
         if weights.data_ptr() != self.address:
-            # share_memory_ has moved the storage itself.
+            # Tensor.share_memory_ has moved the storage, so the library's memory is wrapped again.
             weights = self.weights = self._tensor_at(self.address)
         if param.data_ptr() != self.address:
             weights.copy_(param.detach())
@@ -94,22 +94,25 @@ class BoundParam:
         _owners[id(param)] = self
 
     def is_bound(self) -> bool:
-        """False once the program has moved the parameter, or another optimizer has taken it."""
+        """False once the program has moved the parameter, or another optimizer has bound it."""
         return self.param.data_ptr() == self.address and _owners.get(id(self.param)) is self
 
     def bind_gradient(self) -> None:
-        """After set_to_none it arrives in new memory, and a copy beats zeroing and adding."""
+        """Copies p.grad into the library's buffer, if it is elsewhere, and points p.grad there.
+
+        After set_to_none, autograd allocates a new gradient. One copy beats zeroing and adding.
+        """
         grad = self.param.grad
         if grad is None or (not grad.is_sparse and grad.data_ptr() == self.grad_address):
             return
         if self.grad.data_ptr() != self.grad_address:
             self.grad = self._tensor_at(self.grad_address)
         self.grad.copy_(grad.detach().to_dense())
-        # An alias, since the program may point p.grad.data elsewhere.
+        # p.grad gets an alias, so that assigning to p.grad.data cannot redirect self.grad.
         self.param.grad = self.grad.detach()
 
     def sync_to_library(self) -> None:
-        """Tells the library what the program has done to the parameter."""
+        """Passes on what the program has changed: moved or written weights, and the gradient."""
         param = self.param
         if not self.is_bound():
             self._bind_weights()
@@ -127,7 +130,10 @@ class BoundParam:
         self.has_grad = has_grad
 
     def _write_master(self, master: Tensor) -> None:
-        """The model may be loaded after the optimizer, and with other weights, which then count."""
+        """Keeps a loaded master weight only where it rounds to the model's current weight.
+
+        The program may load the model after the optimizer, and the model's weights then win.
+        """
         self.loaded_master = None
         weights = self.weights.cpu()
         self.write("master", master.where(master.to(weights.dtype) == weights, weights.float()))

@@ -1,4 +1,4 @@
-"""Giving every rank the root's model and optimizer."""
+"""broadcast_parameters and broadcast_optimizer_state."""
 
 from __future__ import annotations
 
@@ -23,18 +23,18 @@ def _broadcast_in_place(tensors: list[Tensor], root_rank: int, name: str) -> Non
 
 
 def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
-    """`params` is a state_dict(), named_parameters() or parameters(). They change in place."""
+    """Overwrites `params`, a state_dict(), named_parameters() or parameters(), with the root's."""
     if not isinstance(params, Iterable) or isinstance(params, Tensor):
         raise ValueError(f"params must be a dict or a list, not a {type(params).__name__}")
     items = sorted(params.items()) if isinstance(params, Mapping) else params
     named = [item if isinstance(item, tuple) else (i, item) for i, item in enumerate(items)]
     tensors = [(name, value) for name, value in named if isinstance(value, Tensor)]
     _check_same_model([(name, tuple(one.shape), one.dtype) for name, one in tensors], root_rank)
-    # A tied tensor goes once.
+    # Tied tensors are sent only once.
     unique = {(one.data_ptr(), one.shape, one.stride()): one for _, one in tensors}
     _broadcast_in_place([*unique.values()], root_rank, "broadcast_parameters")
     for tensor in unique.values():
-        # This is how the fused optimizers learn of it.
+        # A fused optimizer notices written weights by their version.
         torch.autograd.graph.increment_version(tensor)
 
 
@@ -51,7 +51,7 @@ def _check_same_model(layout: list[Any], root_rank: int) -> None:
 
 
 class _TensorSpec(NamedTuple):
-    """Stands for a tensor in a pickled state."""
+    """Replaces a tensor in the pickled state; the tensor's data is broadcast separately."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -70,7 +70,7 @@ def _map_nested(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer, root_rank: int, model: object = None
 ) -> None:
-    """Gives every rank the root's state and hyperparameters, also one that has no state yet."""
+    """Gives every rank the root's state and hyperparameters, even a rank with no state yet."""
     if isinstance(optimizer, FusedOptimizer):
         optimizer.broadcast(root_rank)
         return

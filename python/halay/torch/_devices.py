@@ -1,4 +1,4 @@
-"""Which GPU a rank uses. By default, that of the first CUDA tensor that Halay is given."""
+"""Chooses a rank's GPU. By default it is the GPU of the first CUDA tensor that Halay is given."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ def init(
     *,
     device: str | torch.device | None = None,
 ) -> None:
-    """Joins the job. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks.
+    """Starts Halay. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks.
 
-    `device` is "cpu", "cuda" or "cuda:N". By default this does not start CUDA, and the rank takes
-    the GPU of its first CUDA tensor.
+    `device` is "cpu", "cuda" or "cuda:N". By default CUDA is not started here, and the rank binds
+    to the GPU of its first CUDA tensor.
     """
     if world.is_initialized():
         return
@@ -36,16 +36,17 @@ def init(
 
 def _default_to_own_gpu(local_rank: int) -> None:
     """Runs as PyTorch starts CUDA, so that a bare .cuda() does not put every rank on GPU 0."""
-    # A set_device that is starting CUDA would replace this choice, but leave a context on its GPU.
+    # If the program's own set_device is starting CUDA, it will override this choice, which would
+    # only leave a stray CUDA context on the local rank's GPU.
     callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
     if torch.cuda.set_device.__code__ not in callers:
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
 
 
 def join(device: int = -1) -> int:
-    """Gives zeros to the other ranks until all have joined. Returns the last to do so.
+    """Contributes zeros to collectives until all ranks have joined. Returns the last to join.
 
-    A rank that has no GPU yet takes `device`, or else PyTorch's current one if CUDA has started.
+    A rank with no GPU yet binds to `device`, or else to PyTorch's current GPU if CUDA has started.
     """
     context = world.context_to_communicate()
     if device >= 0 or torch.cuda.is_initialized():
@@ -54,14 +55,14 @@ def join(device: int = -1) -> int:
 
 
 def bind_gpu_of(tensors: Iterable[Tensor], context: world.Context) -> None:
-    """This must precede any optimizer of the library's, which would tie the rank to the CPU."""
+    """Call this before halay_optimizer_create, which would tie a rank with no GPU to the CPU."""
     index = next((tensor.device.index for tensor in tensors if tensor.is_cuda), None)
     if index is not None:
         context.bind_gpu(index)
 
 
 def stays_on_gpu(tensor: Tensor, context: world.Context) -> bool:
-    """Whether the library can use this CUDA tensor's memory. If not, the first call warns."""
+    """Returns whether the library can use this CUDA tensor's memory, and warns once if not."""
     if context.gpu < 0 and not context.copies_through_host:
         context.bind_gpu(tensor.device.index)
         if context.gpu < 0:

@@ -1,4 +1,4 @@
-"""DistributedOptimizer: any PyTorch optimizer, stepping with all ranks' gradients."""
+"""DistributedOptimizer, which makes any PyTorch optimizer allreduce its gradients before a step."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _is_read_by_scaler() -> bool:
 
 
 class _Distributed(Optimizer):
-    """Comes before the wrapped optimizer's class."""
+    """A mixin that DistributedOptimizer puts before the wrapped optimizer's class in the MRO."""
 
     _reducer: Reducer
     _names: dict[int, str]
@@ -43,8 +43,8 @@ class _Distributed(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        # GradScaler offers no hook, and must see the averages so that all ranks skip alike.
-        # It comes here once a step.
+        # GradScaler must see reduced gradients, so that all ranks skip the same steps. It has no
+        # hook, but it reads param_groups once a step, so that read triggers the synchronize.
         if not is_compiling() and _is_read_by_scaler():
             if self._reducer.passes or self._synchronized_by != "program":
                 self.synchronize()
@@ -78,7 +78,7 @@ class _Distributed(Optimizer):
         named = list(self._unregistered())
         names = {id(param): name for name, param in named}
         if isinstance(groups, int):
-            # In the root's order, which is that of the layers.
+            # All ranks split the parameters in the root's order, which is that of the layers.
             process_set = self.process_set
             order = [name for name, _ in named]
             order = collectives.broadcast_object(order, process_set.members()[0], None, process_set)
@@ -92,12 +92,12 @@ class _Distributed(Optimizer):
                 self._reducer.add_group(names[id(members[0])], members)
 
     def _register_remaining(self) -> None:
-        """Parameters may be unfrozen or added at any time."""
+        """Runs before every reduction, since parameters may be unfrozen or added at any time."""
         for name, param in self._unregistered():
             self._reducer.add_group(name, [param])
 
     def synchronize(self) -> None:
-        """Waits until each gradient is that of all ranks, as is needed before clipping."""
+        """Waits until every gradient has been reduced. Call it before clipping gradients."""
         if self._is_active:
             self._register_remaining()
             self._reducer.finish()
@@ -105,7 +105,7 @@ class _Distributed(Optimizer):
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Within this, step takes the gradients as they are."""
+        """Inside this context, step() uses the gradients without reducing them."""
         self._skips_synchronize = True
         try:
             yield
@@ -130,7 +130,7 @@ class _Distributed(Optimizer):
             loss = closure()
             self._synchronize_for_step()
             if isinstance(self, torch.optim.LBFGS) and self._is_active:
-                # Its line search must take the same turns on every rank.
+                # LBFGS's line search branches on the loss, and all ranks must branch alike.
                 loss = torch.as_tensor(loss).detach()
                 return collectives.allreduce(loss, op=self.op, process_set=self.process_set)
             return loss
@@ -140,11 +140,11 @@ class _Distributed(Optimizer):
         self._synchronize_for_step()
         return super().step()
 
-    # The wrapped class's step runs the step hooks already.
+    # This stops PyTorch from adding step hooks here; the wrapped class's step already runs them.
     step.hooked = True  # type: ignore[attr-defined]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Keeps the groups themselves, which a scheduler of the wrapped optimizer shares."""
+        """Updates the group dicts in place, since the wrapped optimizer's scheduler shares them."""
         groups = self.param_groups
         super().load_state_dict(state_dict)
         for group, loaded in zip(groups, self.param_groups):
@@ -152,14 +152,14 @@ class _Distributed(Optimizer):
         self.param_groups = groups
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """A copy is a plain optimizer."""
+        """A copy or a pickle has the wrapped optimizer's class, and does not reduce gradients."""
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
         if self._reducer.passes:
             raise AssertionError(
                 "zero_grad() came after backward() but before step() or synchronize(), "
-                "while the gradients were on their way"
+                "while the gradients were being reduced"
             )
         self._synchronized_by = ""
         super().zero_grad(*arguments, **keywords)
@@ -208,8 +208,8 @@ def DistributedOptimizer(
 ) -> _Distributed:
     """Returns an optimizer of the same class and state that first reduces the ranks' gradients.
 
-    They start to travel during the last of `backward_passes_per_step` backward passes. `groups`,
-    a count or lists of parameters, makes some wait to travel together.
+    Each allreduce starts during the last of `backward_passes_per_step` backward passes. `groups` is
+    a count or lists of parameters; a group's gradients are reduced together, once all are ready.
     """
     if isinstance(optimizer, (FusedOptimizer, _Distributed)):
         raise ValueError(
@@ -226,7 +226,8 @@ def DistributedOptimizer(
 
     base = type(optimizer)
     result: _Distributed = object.__new__(type(base.__name__, (_Distributed, base), {}))
-    # An LR scheduler leaves a step of its own on the instance, which is bound to the original.
+    # An LR scheduler patches `step` on the instance. That patch is bound to the original optimizer,
+    # so it is not copied.
     vars(result).update({key: value for key, value in vars(optimizer).items() if key != "step"})
     result._names = _read_names(optimizer, named_parameters)
     result._reducer = Reducer(options, op, compression, sparse_as_dense, process_set)
@@ -234,7 +235,7 @@ def DistributedOptimizer(
     result.set_backward_passes_per_step(backward_passes_per_step)
     result._is_active = len(process_set.members()) > 1 and bool(process_set.included())
     if result._is_active:
-        # The library then takes its GPU memory now, before a backward pass can fill the GPU.
+        # Binding now lets the library allocate before a backward pass can fill the GPU.
         bind_gpu_of(params_of(optimizer.param_groups), world.current_context())
         result._register_groups(groups or [])
         result._register_remaining()

@@ -7,12 +7,12 @@ import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Before PyTorch 2.3 it had only the private name.
+# Before PyTorch 2.3, is_compiling had only the private name.
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
 def eagerly(function: F) -> F:
-    """torch.compiler.disable, without its import and its cost for programs that never compile."""
+    """Like torch.compiler.disable, but a program that never compiles pays no import or overhead."""
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What the fused optimizers share: PyTorch's Optimizer interface over the library's step."""
+"""The base class of the fused optimizers: torch.optim.Optimizer's interface over halay_step."""
 
 from __future__ import annotations
 
@@ -28,21 +28,21 @@ _TRAINED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """All ranks make it, step it and call state_dict together. It starts from rank 0's weights.
+    """Construction, step and state_dict are collective. All ranks start from rank 0's weights.
 
-    Beside PyTorch's arguments, each takes:
-      max_grad_norm             clip the averaged gradients to this global norm
+    Every subclass also takes:
+      max_grad_norm             clips the averaged gradients to this global norm
       strategy                  "sharded", or "replicated" to keep all state on every rank
-      compression               hvd.Compression.bf16 or fp16, for gradients on their way
-      backward_passes_per_step  if given, gradients start to travel in the last of that many
-                                passes, and must not be touched before the step
+      compression               hvd.Compression.bf16 or fp16, the type that gradients are sent in
+      backward_passes_per_step  overlaps the reduction with the last of that many backward passes;
+                                the program must then not touch the gradients before the step
     """
 
     _preset: ClassVar[str]
-    # The keys of a parameter's state, and the library's slots.
+    # Maps each key of a parameter's state in PyTorch to the name of the library's state slot.
     _slots: ClassVar[dict[str, str]]
     _unsupported: ClassVar[tuple[str, ...]] = ("capturable", "differentiable")
-    # GradScaler then leaves the decision to skip to the step, where all ranks can share it.
+    # This makes GradScaler leave the decision to skip to step(), where the ranks can agree on it.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -80,7 +80,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.broadcast(0)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
-        """A group's values, by the library's names."""
+        """Returns a param group's hyperparameters, under the library's names."""
         raise NotImplementedError
 
     def _open_handle(self) -> int:
@@ -113,7 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._bound_params[id(bound.param)] = bound
             self._register_hook(bound.param)
             if self._context.gpu >= 0:
-                # A rank that has joined steps even an optimizer that it has dropped.
+                # A rank in hvd.join() steps even an optimizer that Python has already freed.
                 self._context.adopted.setdefault(handle, []).append((bound.weights, bound.grad))
 
     def _bind_group(self, index: int, shared: set[int]) -> Iterator[BoundParam]:
@@ -152,7 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
 
     def _register_hook(self, param: Tensor) -> None:
-        """A frozen parameter gets its hook too, for when it is unfrozen."""
+        """A frozen parameter gets a hook too, because it may be unfrozen later."""
         is_trained = param.requires_grad
         param.requires_grad_().register_post_accumulate_grad_hook(
             partial(_on_gradient, weakref.ref(self))
@@ -212,7 +212,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     create(c.halay_optimizer_add_group, self._handle)
                 self._synced_groups.append(None)
             values = {name: float(value) for name, value in self._hyperparameters(group).items()}
-            # While a rank has joined, the library gives it the others' values.
+            # During hvd.join() the library takes other ranks' values, so a join voids the cache.
             if self._synced_groups[index] != (values, self._context.join_count):
                 self._synced_groups[index] = None
                 c_group = c.halay_optimizer_group(self._handle, index)
@@ -235,7 +235,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 bound.grad.mul_(factor)
 
     def _unscale_unless_overflowed(self) -> bool:
-        """Each rank unscales by its own scale, and all skip if any has overflowed."""
+        """Returns False if any rank's GradScaler overflowed; else unscales by this rank's scale."""
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if found_inf is None:
             return True
@@ -248,9 +248,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @eagerly
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Averages the ranks' gradients and updates. They are then undefined until zero_grad.
+        """Averages the gradients and updates the weights. Gradients are undefined until zero_grad.
 
-        NaN or infinity raises FloatingPointError on all ranks; on a GPU, in a later call.
+        NaN or infinity raises FloatingPointError on all ranks; on a GPU, a later call raises it.
         """
         loss = None
         if closure is not None:
@@ -266,7 +266,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 check(c.halay_step(handle, None))
             except FloatingPointError:
                 self._reset_passes()
-                # GradScaler removes these only if step returns, and would apply a stale scale too.
+                # GradScaler deletes these only if step returns, and would reuse a stale scale.
                 vars(self).pop("grad_scale", None)
                 vars(self).pop("found_inf", None)
                 raise
@@ -280,7 +280,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @property
     def grad_norm(self) -> float:
-        """The latest step's, over all ranks and before clipping; NaN without max_grad_norm."""
+        """The last step's global gradient norm, before clipping; NaN without max_grad_norm."""
         report = StepReport()
         check(c.halay_last_step_report(self._open_handle(), ctypes.byref(report)))
         return float(report.grad_norm)
@@ -294,7 +294,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for bound in self._bound_params.values():
             if bound.is_ready:
                 raise AssertionError(
-                    "zero_grad() came before step(), while the gradients were on their way"
+                    "zero_grad() came before step(), while the gradients were being reduced"
                 )
             bound.passes = 0
         super().zero_grad(set_to_none)
@@ -311,7 +311,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         check(c.halay_optimizer_broadcast(self._sync_to_library(), root_rank))
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank must call this, and each gets the whole state, in PyTorch's format."""
+        """Collective. Every rank gets the whole state, in PyTorch's format."""
         self._sync_to_library()
         try:
             self.state.update(_fused_state.gather(self._bound_params.values(), self._slots))
@@ -320,12 +320,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.state.clear()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes that of any rank count, or of the PyTorch optimizer of the same name."""
+        """Loads state saved on any number of ranks, or by the PyTorch optimizer of this name."""
         self._open_handle()
         pairs = zip(params_of(state_dict["param_groups"]), params_of(self.param_groups))
         states = {id(param): state_dict["state"].get(index, {}) for index, param in pairs}
         earlier = self.param_groups
-        # PyTorch would round the state to a 16-bit parameter's type, so it gets only the groups.
+        # PyTorch would round the state to a 16-bit parameter's type, so it loads only the groups.
         super().load_state_dict({**state_dict, "state": {}})
         try:
             for group, before in zip(self.param_groups, earlier):
@@ -339,7 +339,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             _fused_state.load(bound, states[key], self._slots)
 
     def close(self) -> None:
-        """All ranks call this, to free the state before the shutdown would. The weights stay."""
+        """Collective. Frees the optimizer's state before the shutdown; the weights stay valid."""
         if self._handle and self._context.is_open:
             check(c.halay_optimizer_destroy(self._open_handle()))
             self._context.adopted.pop(self._handle, None)
@@ -362,7 +362,7 @@ def _on_gradient(reference: weakref.ref[FusedOptimizer], param: Tensor) -> None:
 
 
 def _split_names(params: Iterable[Any]) -> tuple[Any, dict[int, str]]:
-    """Takes named_parameters() on any version of PyTorch. The names are for error messages."""
+    """Separates names from named_parameters(), for error messages. Old PyTorch refuses pairs."""
     names: dict[int, str] = {}
 
     def strip(item: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The library's sharded state, to and from the format of PyTorch's state_dict."""
+"""Converts the library's sharded state to and from the format of PyTorch's state_dict."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def check_shapes(
 
 
 def load(bound: BoundParam, state: dict[str, Any], slots: dict[str, str]) -> None:
-    """PyTorch's SGD keeps no count, and needs to know only that the first step is past."""
+    """PyTorch's SGD saves no step count. A count of 1 is enough to mark the first step as done."""
     has_state = any(state.get(key) is not None for key in slots)
     if has_state or c.halay_param_update_count(bound.handle) > 0:
         for key, slot in slots.items():

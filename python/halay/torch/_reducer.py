@@ -1,4 +1,4 @@
-"""Reduces a model's gradients by name, each as soon as the backward pass has made it."""
+"""DistributedOptimizer's hooks, which start a named allreduce as soon as a gradient is ready."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from halay.torch._autograd import collectives
 from halay.torch._eager import eagerly
 from halay.torch._sparse import sparse_allreduce_async
 
-# Only a parameter's newest optimizer hears of its gradients.
+# Each parameter has one hook, so a new optimizer takes the parameter over from an older one.
 _hooks = WeakIdKeyDictionary()
 
 
 class _GradGroup:
-    """Parameters whose gradients travel as one operation."""
+    """Parameters whose gradients are reduced in one operation."""
 
     def __init__(self, name: str, params: list[Tensor]) -> None:
         self.name, self.params = name, params
@@ -52,7 +52,7 @@ class Reducer:
         self.sparse: set[int] = set()
 
     def add_group(self, name: str, params: list[Tensor]) -> None:
-        """Two optimizers may have the same names pending at once, so a repeated one is numbered."""
+        """A repeated name gets a number, since two optimizers may have it pending at once."""
         uses = self.process_set.name_counts
         uses[name] += 1
         self.groups.append(_GradGroup(name if uses[name] == 1 else f"{name} #{uses[name]}", params))
@@ -76,7 +76,7 @@ class Reducer:
 
     @eagerly
     def finish(self) -> None:
-        """Starts the rest, with zeros for a missing gradient, and waits for all of them."""
+        """Starts the remaining groups, with zeros for missing gradients, and waits for all."""
         errors = []
         try:
             for group in self.groups:
@@ -133,7 +133,7 @@ def _on_gradient(reference: weakref.ref[Reducer], index: int, param: Tensor) -> 
 
 
 def _store(params: list[Tensor], results: Iterable[Tensor]) -> None:
-    """A sparse gradient stays sparse, since some optimizers take no other."""
+    """A sparse gradient stays sparse, because optimizers such as SparseAdam refuse dense ones."""
     for param, result in zip(params, results):
         is_sparse = param.grad is not None and param.grad.is_sparse
         param.grad = result.to_sparse(1) if is_sparse and not result.is_sparse else result

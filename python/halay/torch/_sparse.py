@@ -16,7 +16,7 @@ from halay.torch._autograd import collectives
 def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], Tensor]:
-    """Returns a function that waits, and returns the sum or the average."""
+    """Returns a function that waits for the allreduce, and returns the sum or the average."""
     if reduction_code(op) not in (reduction_code(Sum), reduction_code(Average)):
         raise ValueError("a sparse allreduce takes only hvd.Sum or hvd.Average")
     entries = tensor.detach().coalesce()

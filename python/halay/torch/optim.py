@@ -1,6 +1,6 @@
-"""The fast path: optimizers that average and update in one sharded step, with no wrapper or DDP.
+"""The fused optimizers, which average and update in one sharded step, with no wrapper or DDP.
 
-FusedOptimizer describes the arguments that they share. `foreach` and `fused` change nothing.
+FusedOptimizer describes the arguments that they share. `foreach` and `fused` are ignored.
 """
 
 from __future__ import annotations
@@ -92,7 +92,7 @@ class Lamb(FusedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        # This is where timm looks for the count.
+        # timm reads the step count from the group, not from each parameter's state.
         for group in saved["param_groups"]:
             counts = [saved["state"][i]["step"] for i in group["params"] if i in saved["state"]]
             group["step"] = int(max(counts, default=0))
@@ -100,7 +100,7 @@ class Lamb(FusedOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         states = dict(state_dict["state"])
-        # timm counts for the whole group, and carries any parameter's own count along unchanged.
+        # timm advances only the group's count, and leaves a parameter's count as it was loaded.
         for group in state_dict["param_groups"]:
             counts = {i: int(states[i].get("step", 0)) for i in group["params"] if states.get(i)}
             since = max(group.get("step", 0) - max(counts.values(), default=0), 0)

@@ -1,4 +1,4 @@
-"""What the tests on every rank share. TEST_DEVICE, cpu or cuda, says where their tensors are."""
+"""Helpers for the tests that run on every rank. TEST_DEVICE, cpu or cuda, places their tensors."""
 
 import ctypes
 import os
@@ -25,7 +25,7 @@ hvd.init()
 CUDA_AFTER_INIT = has_cuda_started()
 RANK, SIZE = hvd.rank(), hvd.size()
 LAST = SIZE - 1
-TOTAL = SIZE * (SIZE + 1) // 2  # of RANK + 1
+TOTAL = SIZE * (SIZE + 1) // 2  # the sum of RANK + 1 over all ranks
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE") or "cpu")
 if ON_GPU:

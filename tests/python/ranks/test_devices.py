@@ -54,7 +54,7 @@ both_optimizers = pytest.mark.parametrize("make", [wrapped, fused], ids=["wrappe
 
 
 def calls_of(monkeypatch, owner, name):
-    """Returns a list that gets the arguments of each call of that function."""
+    """Patches a function, and returns a list that records the arguments of each call."""
     calls, function = [], getattr(owner, name)
 
     def record(*arguments):
@@ -67,7 +67,7 @@ def calls_of(monkeypatch, owner, name):
 
 @contextmanager
 def no_wait_for_the_gpu():
-    """Within this, PyTorch raises at any call of its own that would wait."""
+    """Inside this context, PyTorch raises at any of its calls that would wait for the GPU."""
     if ON_GPU:
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -86,7 +86,7 @@ def bound_gpu():
 
 @pytest.fixture
 def restart():
-    """Gives the test a new context, and the next test another."""
+    """Lets the test restart Halay, and restarts it again for the next test."""
 
     def start_again(**options):
         hvd.shutdown()
@@ -104,7 +104,7 @@ def test_init_starts_no_cuda():
 
 @needs_gpu
 def test_cuda_means_the_local_ranks_gpu():
-    """Nothing in these tests has called set_device by now."""
+    """No test has called set_device by now, so DEVICE is Halay's default."""
     assert DEVICE.index == hvd.local_rank() % torch.cuda.device_count()
 
 
@@ -114,7 +114,7 @@ def test_cuda_means_the_local_ranks_gpu():
     + [lambda: hvd.DistributedOptimizer(torch.optim.SGD([parameter(1)], lr=1))] * (SIZE > 1),
 )
 def test_a_rank_binds_its_gpu_at_the_first_use(first_use, restart):
-    """If it took none, the other tests could pass on tensors that travel through the host."""
+    """If a rank bound no GPU, the other tests could pass by copying tensors through the host."""
     restart()
     assert hvd.allreduce(torch.ones(()), op=hvd.Sum) == SIZE
     assert bound_gpu() == -1
@@ -142,7 +142,7 @@ def test_init_keeps_pytorchs_device_unless_it_is_given_one(restart):
 )
 def test_a_copy_through_the_host_warns_once_with_its_cause(device, cause, restart, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delenv("HALAY_TRANSPORT", raising=False)  # The CPU refuses nccl.
+        patch.delenv("HALAY_TRANSPORT", raising=False)  # A CPU context refuses nccl.
         restart(device=device)
     fused([nn.Parameter(torch.ones(1))])
     with pytest.warns(RuntimeWarning, match=f"through the host.*{cause}") as seen:
@@ -261,7 +261,7 @@ def rows_by_rank(least):
 )
 @pytest.mark.parametrize("shape", [(3, 8), (1, 4, 2)])
 def test_batch_norm_is_that_of_the_whole_batch(shape, least, momentum, mean, tolerance):
-    """At 1e4 float32 has steps of 1e-3, and its squares have steps of 8 times the variance."""
+    """Near 1e4, float32 values are 1e-3 apart, and their squares 8 times the variance apart."""
     if mean and SIZE == 1:
         pytest.skip("only for several ranks")
     torch.manual_seed(0)
@@ -310,7 +310,7 @@ def test_batch_norm_makes_one_float32_sum_each_way_and_never_waits(dtype, monkey
 
 @contextmanager
 def on_a_side_stream():
-    """The stream starts after the default one's work, and the default one does not wait for it."""
+    """The side stream waits for the default stream, but the default stream does not wait for it."""
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -318,7 +318,7 @@ def on_a_side_stream():
 
 
 def stall():
-    """Holds up the current stream for about 30 ms, so that whatever fails to wait runs ahead."""
+    """Blocks the current stream for about 30 ms, so that work that fails to wait runs too early."""
     torch.cuda._sleep(50_000_000)
 
 
@@ -376,7 +376,7 @@ def test_training_works_on_a_side_stream(make):
     model, ref_model = network(), network()
     ours = make(model.parameters())
     batches = [batch(step, RANK) for step in range(3)]
-    # Each gradient is then late, wherever Halay looks for it.
+    # The stall makes each gradient late, so reading it on the wrong stream gives wrong weights.
     for param in model.parameters():
         param.register_hook(lambda _: stall())
     with on_a_side_stream() as side:

@@ -1,4 +1,4 @@
-"""DistributedOptimizer beside the plain optimizer on the whole batch."""
+"""Compares DistributedOptimizer with the plain optimizer in one process, on the global batch."""
 
 import copy
 from contextlib import nullcontext

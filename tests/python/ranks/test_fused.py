@@ -1,4 +1,4 @@
-"""halay.torch.optim beside PyTorch's and timm's optimizers on the whole batch."""
+"""Compares halay.torch.optim with PyTorch's and timm's optimizers on the global batch."""
 
 import copy
 import gc

@@ -1,4 +1,4 @@
-"""Halay beside torch.compile and torch.distributed."""
+"""Halay in one process with torch.compile and torch.distributed."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The command line, the order of the parts, and the verdict."""
+"""The command line, the order of the parts, and the overall result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from kit_check.runner import RESERVE_SECONDS, Check, Runner
 from kit_check.speed import Speed
 
 ALL_PARTS = [*PARTS, "speed"]
-# The name that the tests' double of CUDA gives its GPUs, and the status of a pass on those.
+# The tests' CUDA emulation gives its GPUs this name. A pass on them has its own exit status.
 EMULATED_GPU = "Emulated GPU"
 PASSED_UNDER_EMULATION = 77
 
@@ -70,7 +70,7 @@ def run_parts(node: Node, parts: list[str], runner: Runner, report: Report) -> N
     concurrency = max(1, min(4, cores // max(2, node.gpus)))
     chosen = [part for part in PARTS if part in parts]
     checks = [one for part in chosen for one in with_part_name(part, PARTS[part](node))]
-    # On a node where the tests run out of time, the speed tables are still wanted.
+    # Time is reserved so that the speed tables are made even if the tests run out of time.
     runner.reserved_seconds = runner.seconds_per_check / 2 if "speed" in parts else 0
     runner.run_checks(checks, concurrency)
     if "speed" in parts:

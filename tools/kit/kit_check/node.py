@@ -1,4 +1,4 @@
-"""What the node has, and how jobs start on it."""
+"""Finds the node's GPUs and PyTorch, and launches jobs on the node."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Placement:
 
     title: str
     ranks: int
-    transport: str | None = None  # that the job must report
+    transport: str | None = None  # the job must report this transport
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -52,14 +52,14 @@ class Node:
         return dict(json.loads((self.kit / "build.json").read_text()))
 
     def variables(self) -> dict[str, str]:
-        """What every command gets, beside the user's environment."""
+        """Returns the variables that every command gets on top of the user's environment."""
         python = self.kit / "python"
         variables = {
             "PYTHONPATH": search_path("PYTHONPATH", python, *sorted(python.glob("*.whl"))),
             "PYTHONUNBUFFERED": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "HALAY_REFERENCE_DIR": str(self.kit / "tests/reference"),
-            # Halay then names the rank and the operation that hang, before the check is ended.
+            # With this timeout Halay names a hung rank and operation before the check is killed.
             "HALAY_TIMEOUT_SECONDS": os.environ.get("HALAY_TIMEOUT_SECONDS", "45"),
             "OMP_NUM_THREADS": "1",
             "TEST_DEVICE": self.device,
@@ -72,7 +72,7 @@ class Node:
         return variables
 
     def launcher(self, ranks: int | None) -> list[object]:
-        """With no number, halayrun starts a rank in each slot, or for each GPU."""
+        """If `ranks` is None, halayrun starts a rank in each slot, or one for each GPU."""
         hosts: list[object] = ["-H", "localhost", "--network-interface", "lo"]
         if self.hostfile:
             hosts = ["--hostfile", self.hostfile]
@@ -83,7 +83,7 @@ class Node:
         return check.run([*self.launcher(placement.ranks), *command], placement.variables)
 
     def run_without_mpi(self, check: CheckRun, *command: object) -> str:
-        """The hostfile's first host runs it, if there is one, since this host may have no GPU."""
+        """With a hostfile the command runs on its first host, since this host may have no GPU."""
         return self.launch(check, ONE_RANK, *command) if self.hostfile else check.run(command)
 
     def one_rank_per_gpu(self) -> Placement | None:
@@ -103,7 +103,7 @@ class Node:
         return placements + [placement for placement in [self.one_rank_per_gpu()] if placement]
 
     def find_gpus(self, check: CheckRun) -> None:
-        """Asks Halay itself, by one step that does without NCCL."""
+        """Reads the GPUs' count and name from one step of halay-bench that does not use NCCL."""
         (check.folder / "one.tsv").write_text("w\t1\n")
         flags = ["--workload", "one.tsv", "--steps", 1, "--no-baselines", "--device", self.device]
         command = [*self.launcher(None), self.kit / "bin/halay-bench", "step", *flags]
@@ -131,7 +131,7 @@ class Node:
         libraries = [Path(line) for line in output.splitlines() if line.startswith("/")]
         folders = [library.parent for library in libraries]
         for cublas in (one for one in libraries if one.name.startswith("libcublas")):
-            # halay-train asks for its own toolkit's version. Its two calls are the same in all.
+            # halay-train loads its own toolkit's cuBLAS version, but any version has its two calls.
             major = self.build["cuda"].partition(".")[0]
             (check.folder / f"libcublas.so.{major}").symlink_to(cublas)
             folders.append(check.folder)

@@ -1,4 +1,4 @@
-"""The parts that test: each gives its checks, which may run at the same time."""
+"""The correctness parts. Each yields its checks, which may run concurrently."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from kit_check.node import ONE_RANK, Node, Placement
 from kit_check.runner import Check, CheckRun, FailedError, SkippedError
 
 PRECISIONS = ["fp32", "bf16"]
-# racecheck is by far the slower.
+# The number of cases for each tool. racecheck is by far the slower.
 SANITIZER_CASES = {"memcheck": 200, "racecheck": 40}
-# Guessing scores 0.1, and these flags about 0.84 on the kit's share of Fashion-MNIST.
+# Guessing scores 0.1. These flags reach about 0.84 on the kit's subset of Fashion-MNIST.
 TRAIN_FLAGS = ["--batch", "64", "--epochs", "3"]
 LEAST_ACCURACY = 0.75
 STOP_STEP = 7
-# Each program with its arguments after the device.
+# Maps a title to a test program and the arguments that follow the device.
 C_TESTS = {
     "the optimizers' reference cases": ["test_reference_optimizers"],
     "the reference cases of training": ["test_reference_training"],
@@ -31,7 +31,7 @@ C_TESTS = {
     "named collectives": ["test_named"],
     "random collectives": ["test_stress", "2"],
 }
-# Like test_gpu_step, these open a context on the CPU too, which refuses HALAY_TRANSPORT=nccl.
+# These programs and test_gpu_step also open a CPU context, which refuses HALAY_TRANSPORT=nccl.
 WITH_CPU_CONTEXT = {"test_precision", "test_checkpoints", "test_named"}
 PYTHON_TESTS = ["devices", "fused", "distributed", "collectives"]
 
@@ -111,7 +111,7 @@ def run_c_test(node: Node, placement: Placement, argv: list[str], check: CheckRu
 def compare_steps(node: Node, placement: Placement, check: CheckRun) -> None:
     if not node.on_gpu:
         raise SkippedError("it is only for GPUs")
-    # One of its tests names NCCL itself, and with this word fails rather than skips without it.
+    # With "insist", the case that asks for NCCL fails instead of skipping if NCCL is unusable.
     insist = ["insist"] if placement.transport == "nccl" else []
     run_c_test(node, placement, ["test_gpu_step", "12", "*", *insist], check)
 

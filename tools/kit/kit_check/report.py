@@ -18,7 +18,7 @@ class Report:
         path.write_text("")
 
     def append(self, text: str) -> None:
-        """Rewrites the file too, so that a check that is killed leaves what it had found."""
+        """Prints the text and rewrites the file, so that results survive if check is killed."""
         with self.lock:
             self.summary += text + "\n"
             logs = "".join(f"\n==== {one.title}\n{one.log}" for one in self.check_runs if one.log)

@@ -1,4 +1,4 @@
-"""Runs checks, several at a time, each with a deadline, and ends all that they start."""
+"""Runs checks concurrently, each with a deadline, and ends every process that they start."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 PR_SET_CHILD_SUBREAPER = 36
-# How long a process has to end, after a signal.
+# How long a process has to exit after a signal.
 GRACE_SECONDS = 3
-# What the time limit keeps back for ending processes and writing the report.
+# The part of the time limit that is reserved for ending processes and writing the report.
 RESERVE_SECONDS = 3 * GRACE_SECONDS
 EXCERPT_LINES = 6
 
@@ -34,7 +34,7 @@ class SkippedError(Exception):
 
 @dataclass
 class CheckRun:
-    """A check that is running, and then its outcome."""
+    """One run of a check: its deadline and folder, and then its outcome."""
 
     title: str
     runner: Runner
@@ -44,7 +44,7 @@ class CheckRun:
     seconds: float = 0
     notes: list[str] = field(default_factory=list)
     log: str = ""
-    output: str = ""  # of the latest command
+    output: str = ""  # the output of the latest command
 
     def is_past_deadline(self) -> bool:
         overall = self.runner.deadline - self.runner.reserved_seconds
@@ -57,7 +57,7 @@ class CheckRun:
         self.output = ""
         if self.is_past_deadline():
             raise FailedError("there was no time left to run it")
-        # A file, unlike a pipe, cannot keep its reader waiting for a stray process.
+        # Output goes to a file, because a stray process could hold a pipe open for ever.
         with tempfile.TemporaryFile(dir=self.folder) as file:
             process = subprocess.Popen(
                 argv,
@@ -83,7 +83,7 @@ class CheckRun:
 
 
 def error_excerpt(output: str) -> list[str]:
-    """The first lines that look like a complaint, or else the last lines."""
+    """Returns the first lines that look like errors, or else the last lines."""
     lines = [line[:300] for line in output.splitlines() if line.strip()]
     pattern = r"^(halay\S*:|double:|expected |E  |FAILED )|[eE]rror\b|ERROR|failed"
     error_lines = list(dict.fromkeys(line for line in lines if re.search(pattern, line)))
@@ -124,7 +124,7 @@ Check = tuple[str, Callable[[CheckRun], None]]
 class Runner:
     def __init__(self, seconds: float, folder: Path, record: Callable[[CheckRun], None]) -> None:
         self.deadline = time.monotonic() + seconds - RESERVE_SECONDS
-        # One check that hangs then leaves time for the others.
+        # A check gets only part of the time limit, so one that hangs leaves time for the others.
         self.seconds_per_check = 0.4 * (seconds - RESERVE_SECONDS)
         self.reserved_seconds = 0.0  # seconds before the deadline that later checks need
         self.is_interrupted = False
@@ -150,7 +150,7 @@ class Runner:
             function(check)
         except SkippedError as reason:
             check.state, check.notes = "skipped", [str(reason)]
-        except Exception as error:  # whatever it is, the other checks go on
+        except Exception as error:  # Any error fails only this check.
             reason_text = str(error) if isinstance(error, FailedError) else repr(error)
             check.state = "FAILED"
             check.notes += [reason_text, *error_excerpt(check.output)]

@@ -1,4 +1,4 @@
-"""The part that times. Its checks must run one at a time; a missed target is no failure."""
+"""The speed part. Its checks must run one at a time. A missed target is not a failure."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kit_check.node import ONE_RANK, Node, Placement
 from kit_check.parts import PRECISIONS, matching_lines
 from kit_check.runner import Check, CheckRun, FailedError, SkippedError
 
-# What a step, in either precision, and a float32 copy read and write for each parameter.
+# The bytes read and written per parameter by a step, in either precision, and by a float32 copy.
 STEP_BYTES = {"adamw": 28, "lamb": 40}
 COPY_BYTES = 8
 SHARE_OF_COPY = 0.9
