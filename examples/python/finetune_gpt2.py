@@ -6,7 +6,6 @@ Needs torch and transformers.
 from __future__ import annotations
 
 import argparse
-import codecs
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +19,7 @@ import halay.torch as hvd
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="in UTF-8 or UTF-16")
+    parser.add_argument("text", type=Path, help="in UTF-8")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--tokens", type=int, default=128, help="for each rank in a step")
@@ -28,19 +27,25 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def read_rows(arguments: argparse.Namespace) -> torch.Tensor:
+def read_text(path: Path) -> str:
     try:
-        data = arguments.text.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = "\n".join(data.decode("utf-16" if is_wide else "utf-8-sig").splitlines())
-    except (OSError, UnicodeError) as error:
-        sys.exit(f"cannot read {arguments.text}: {error}")
+        text = path.read_text(encoding="utf-8-sig")
+        # ASCII in a wider encoding is valid UTF-8 too, but is full of NULs.
+        if "\0" not in text:
+            return text
+    except OSError as error:
+        sys.exit(f"cannot read {path}: {error}")
+    except UnicodeDecodeError:
+        pass
+    sys.exit(f"{path} is not UTF-8; save it in that encoding")
+
+
+def read_rows(arguments: argparse.Namespace) -> torch.Tensor:
+    text = read_text(arguments.text)
     tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False)["input_ids"]
     if len(tokens) < arguments.tokens:
         sys.exit(f"{arguments.text} has {len(tokens)} tokens, but a row needs {arguments.tokens}")
-    return torch.tensor(tokens[: len(tokens) // arguments.tokens * arguments.tokens]).view(
-        -1, arguments.tokens
-    )
+    return torch.tensor(tokens).unfold(0, arguments.tokens, arguments.tokens)
 
 
 def train(

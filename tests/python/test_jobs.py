@@ -49,6 +49,21 @@ def test_the_examples_learn(launch, command):
     assert float(finished.stdout.rpartition("accuracy=")[2]) > 0.9
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "latin-1"])
+def test_the_fine_tuning_example_reads_only_utf_8(tmp_path, monkeypatch, encoding):
+    monkeypatch.syspath_prepend(ROOT / "examples/python")
+    pytest.importorskip("transformers")
+    from finetune_gpt2 import read_text
+
+    text = "caf\xe9\r\n" if encoding in ("utf-8-sig", "latin-1") else "cafe\r\n"
+    (tmp_path / "book").write_bytes(text.encode(encoding))
+    if encoding == "utf-8-sig":
+        assert read_text(tmp_path / "book") == "caf\xe9\n"
+    else:
+        with pytest.raises(SystemExit, match="book is not UTF-8"):
+            read_text(tmp_path / "book")
+
+
 def test_the_docs_programs_run(launch):
     pages = (ROOT / "README.md").read_text() + (ROOT / "docs/python.md").read_text()
     programs = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
