@@ -38,7 +38,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                                 the program must then not touch the gradients before the step
     """
 
-    _preset: ClassVar[str]
+    _preset: str
     # Maps each key of a parameter's state in PyTorch to the name of the library's state slot.
     _slots: ClassVar[dict[str, str]]
     _unsupported: ClassVar[tuple[str, ...]] = ("capturable", "differentiable")

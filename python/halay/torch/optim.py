@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from halay.torch._fused import FusedOptimizer
 
-__all__ = ["SGD", "AdamW", "FusedOptimizer", "Lamb"]
+__all__ = ["SGD", "Adam", "AdamW", "FusedOptimizer", "Lamb"]
 
 _MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 
@@ -28,6 +28,39 @@ def _pick(group: dict[str, Any], *names: str) -> dict[str, Any]:
 def _with_moments(group: dict[str, Any], *names: str) -> dict[str, Any]:
     beta1, beta2 = group["betas"]
     return {**_pick(group, "eps", *names), "beta1": beta1, "beta2": beta2}
+
+
+class Adam(FusedOptimizer):
+    """torch.optim.Adam, without amsgrad."""
+
+    _slots = _MOMENTS
+    _unsupported = ("amsgrad", "capturable", "differentiable")
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        self._preset = AdamW._preset if decoupled_weight_decay else "adam"
+        super().__init__(params, _defaults(locals()), **options)
+
+    def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
+        if group["decoupled_weight_decay"] != self.defaults["decoupled_weight_decay"]:
+            raise ValueError("decoupled_weight_decay must be the constructor's in every group")
+        return _with_moments(group)
 
 
 class AdamW(FusedOptimizer):

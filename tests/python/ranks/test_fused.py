@@ -37,6 +37,9 @@ CASES = [
     ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
     ("Lamb", ADAM),
     ("Lamb", ADAM | {"bias_correction": False, "trust_clip": True, "max_grad_norm": None}),
+    ("Adam", ADAM),
+    ("Adam", ADAM | {"betas": (0.5, 0.9), "maximize": True}),
+    ("Adam", {"eps": 1e-4}),
 ]
 
 
@@ -73,6 +76,16 @@ def test_it_matches_the_reference_under_a_scheduler(name, values, set_to_none):
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
 
 
+def test_adam_with_decoupled_decay_is_adamw_in_every_group():
+    _, _, ref_model, theirs = pair()
+    model = network()
+    ours = optim.Adam(groups(model), **ADAM, decoupled_weight_decay=True)
+    with pytest.raises(ValueError, match="in every group"):
+        ours.add_param_group({"params": parameter(1), "decoupled_weight_decay": False})
+    train(model, ours, local_loss)
+    matches_reference(model, ref_model, theirs)
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"backward_passes_per_step": 2}, {"strategy": "replicated"}]
 )
@@ -90,7 +103,7 @@ def test_accumulation_and_clipping(options):
     same_weights(model, ref_model)
 
 
-@pytest.mark.parametrize(("name", "values"), [CASES[0], CASES[3], CASES[5]])
+@pytest.mark.parametrize(("name", "values"), [CASES[0], CASES[3], CASES[5], CASES[7]])
 def test_state_goes_to_the_reference_and_back(name, values):
     model, ours, ref_model, theirs = pair(name, values)
     train(model, ours, local_loss)
