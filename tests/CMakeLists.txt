@@ -89,7 +89,7 @@ foreach(name patterns_and_messages weights)
   register_on_ranks(${name} 3 "" test_${name})
 endforeach()
 test_program(ranks/test_growth.c)
-target_link_options(test_growth PRIVATE LINKER:--wrap=process_set_negotiate,--wrap=shape_text,--wrap=qsort
+target_link_options(test_growth PRIVATE LINKER:--wrap=process_set_negotiate,--wrap=shape_text
                     LINKER:--wrap=param_bytes,--wrap=hash_bytes,--wrap=plan_number_norms
                     LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 register_on_ranks(growth 2 "" test_growth)

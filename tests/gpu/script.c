@@ -61,7 +61,8 @@ static void add_tensors(script *self, int count) {
 }
 
 static void begin(script *self, bool reproducible) {
-  static const char *const names[] = {"adamw", "lamb", "sgd", "timm/lamb", "graphcore-bert/LAMB"};
+  static const char *const names[] = {"adamw", "adam",      "lamb",
+                                      "sgd",   "timm/lamb", "graphcore-bert/LAMB"};
   static const int adoption_odds[] = {1, 2, 1000000, 1000000};
   const char *name = names[noise_below(&self->shared, COUNT(names))];
   halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .reproducible = reproducible};

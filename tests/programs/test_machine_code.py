@@ -74,6 +74,7 @@ def quads(count, dtype=TYPES["float32"]):
     ("op", "rows", "state_arrays"),
     [
         ("ADAMW", 2, 3),
+        ("ADAM", 2, 3),
         ("SGD", 2, 2),
         ("LAMB", 2, 3),
         ("SUM_NORM", 8, 0),

@@ -27,8 +27,8 @@ static size_t count_files(const char *pattern) {
 }
 
 TEST(a_checkpoint_loads_on_any_ranks_strategy_and_device) {
-  static const char *const names[] = {"lamb", "sgd", "adamw"};
-  for (int variant = 0; variant < (job_has_gpu() ? 2 : 3); variant++) {
+  static const char *const names[] = {"lamb", "sgd", "adamw", "adam"};
+  for (int variant = 0; variant < (job_has_gpu() ? 2 : 4); variant++) {
     scratch_make(folder);
     recipe how = {.optimizer = names[variant],
                   .types = MIXED_TYPES,

@@ -10,7 +10,7 @@
 
 enum { MANY = 100 };
 
-static size_t polls_of_whole_set, polls_of_subsets, shapes_described, items_sorted;
+static size_t polls_of_whole_set, polls_of_subsets, shapes_described;
 
 /* The engine's thread allocates too, and must be neither counted nor refused. */
 static _Thread_local struct work {
@@ -32,8 +32,6 @@ __typeof__(plan_number_norms) __real_plan_number_norms, __wrap_plan_number_norms
 void *__real_malloc(size_t bytes), *__wrap_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t bytes), *__wrap_calloc(size_t count, size_t bytes);
 void *__real_realloc(void *block, size_t bytes), *__wrap_realloc(void *block, size_t bytes);
-void __real_qsort(void *items, size_t count, size_t bytes, __compar_fn_t compare);
-void __wrap_qsort(void *items, size_t count, size_t bytes, __compar_fn_t compare);
 
 halay_status __wrap_process_set_negotiate(process_set *self, bool *moved) {
   ++*(self->number == 0 ? &polls_of_whole_set : &polls_of_subsets);
@@ -43,11 +41,6 @@ halay_status __wrap_process_set_negotiate(process_set *self, bool *moved) {
 const char *__wrap_shape_text(const int64_t *shape, int ndim, char text[SHAPE_TEXT_BYTES]) {
   shapes_described++;
   return __real_shape_text(shape, ndim, text);
-}
-
-void __wrap_qsort(void *items, size_t count, size_t bytes, __compar_fn_t compare) {
-  items_sorted += count;
-  __real_qsort(items, count, bytes, compare);
 }
 
 size_t __wrap_param_bytes(const halay_param *param) {
@@ -99,14 +92,13 @@ static halay_status adopt_and_commit(halay_optimizer *optimizer, int number, flo
   return halay_optimizer_commit(optimizer);
 }
 
-TEST(a_commit_compares_and_sorts_only_its_new_tensors) {
+TEST(a_commit_compares_only_its_new_tensors) {
   static float memory[MANY + 1][4];
   halay_optimizer *optimizer = NULL;
   OK(halay_optimizer_create(context, "sgd", NULL, &optimizer));
-  shapes_described = items_sorted = 0;
+  shapes_described = 0;
   for (int i = 0; i < MANY; i++) OK(adopt_and_commit(optimizer, i, memory[i]));
   assert_int_equal(shapes_described, MANY);
-  assert_int_equal(items_sorted, 2 * MANY);
 
   FAILS(adopt_and_commit(optimizer, MANY, &memory[MANY - 1][3]), HALAY_ERROR_ARGUMENT,
         "the gradient of 't99' overlaps the data of 't100'");
@@ -191,7 +183,7 @@ TEST(a_commit_that_runs_out_of_memory_anywhere_changes_nothing) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(an_allreduce_polls_at_most_one_idle_process_set_at_a_time),
-      cmocka_unit_test(a_commit_compares_and_sorts_only_its_new_tensors),
+      cmocka_unit_test(a_commit_compares_only_its_new_tensors),
       cmocka_unit_test(four_times_the_commits_take_about_four_times_the_work),
       cmocka_unit_test(a_commit_that_runs_out_of_memory_anywhere_changes_nothing),
   };

@@ -10,6 +10,7 @@
 enum { STEPS = 2 };
 
 static const recipe recipes[] = {{.optimizer = "adamw"},
+                                 {.optimizer = "adam", .max_grad_norm = 1},
                                  {.optimizer = "lamb"},
                                  {.optimizer = "lamb", .max_grad_norm = 1},
                                  {.optimizer = "sgd", .max_grad_norm = 1}};
@@ -47,12 +48,13 @@ static void oracle_update(const oracle *t, const char *name, int update, double 
   double c2 = 1 - pow(0.999, update);
   bool is_sgd = strcmp(name, "sgd") == 0;
   bool is_lamb = strcmp(name, "lamb") == 0;
+  bool decays_gradient = is_sgd || strcmp(name, "adam") == 0;
   for (size_t i = 0; i < t->length; i++) {
-    double g = t->g[i] / clip;
-    t->m[i] = 0.9 * t->m[i] + (is_sgd ? g + 0.1 * t->w[i] : 0.1 * g);
+    double g = t->g[i] / clip + (decays_gradient ? 0.1 * t->w[i] : 0);
+    t->m[i] = 0.9 * t->m[i] + (is_sgd ? g : 0.1 * g);
     t->v[i] = 0.999 * t->v[i] + 0.001 * g * g;
     double a = t->m[i] / c1 / (sqrt(t->v[i] / c2) + (is_lamb ? 1e-6 : 1e-8));
-    t->u[i] = is_sgd ? t->m[i] : a + 0.1 * t->w[i];
+    t->u[i] = is_sgd ? t->m[i] : a + (decays_gradient ? 0 : 0.1 * t->w[i]);
   }
   double ratio = is_lamb ? sqrt(squares(t->w, t->length) / squares(t->u, t->length)) : 1;
   for (size_t i = 0; i < t->length; i++) t->w[i] -= 0.01 * ratio * t->u[i];

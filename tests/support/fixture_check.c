@@ -35,6 +35,20 @@ static void expect_same(const fixture *one, const char *what, size_t index, doub
   exit(EXIT_FAILURE);
 }
 
+/* The plain run has float32 weights, so it cannot itself find one that overflows float16. */
+static step_and_tensor expected_ruin(const fixture *one, const fixture_tables *plain) {
+  step_and_tensor ruined = plain->scalars.non_finite.ruined;
+  bool updates = optimizes(one->args.op) || one->args.op == KERNEL_SUM_NORM;
+  for (uint32_t i = 0; updates && one->args.tensor_type == HALAY_F16 && i < one->tensor_count;
+       i++) {
+    const float *weights = plain->tensors[i].weights;
+    step_and_tensor own = pack_step_and_tensor(plain->scalars.step, i);
+    for (size_t k = 0; k < one->lengths[i]; k++)
+      if (isfinite(weights[k]) && fabsf(weights[k]) >= 65520 && own > ruined) ruined = own;
+  }
+  return ruined;
+}
+
 void fixture_compare(const fixture *one, const fixture_tables *plain, const fixture_tables *typed) {
   for (size_t i = 0; i < FIXTURE_BLOCKS; i++) {
     expect_same(one, "the weights' norm", i, plain->norms[i].weights, typed->norms[i].weights);
@@ -53,7 +67,8 @@ void fixture_compare(const fixture *one, const fixture_tables *plain, const fixt
   expect_same(one, "the skip decision", 0, plain->scalars.skips, typed->scalars.skips);
   const kernel_non_finite *wanted = &plain->scalars.non_finite;
   const kernel_non_finite *found = &typed->scalars.non_finite;
-  expect_same(one, "the ruined tensor", 0, (uint32_t)wanted->ruined, (uint32_t)found->ruined);
+  expect_same(one, "the ruined tensor", 0, (uint32_t)expected_ruin(one, plain),
+              (uint32_t)found->ruined);
   expect_same(one, "the dropped tensor", 0, (uint32_t)wanted->dropped, (uint32_t)found->dropped);
   expect_same(one, "the count of dropped steps", 0, wanted->dropped_steps, found->dropped_steps);
   expect_same(one, "the count of groups", 0, 0, typed->scalars.finished_groups);
