@@ -7,11 +7,8 @@
 #include "runtime/model/groups.h"
 #include "runtime/model/params.h"
 #include "runtime/model/patterns.h"
-#include "runtime/optimizers/presets.h"
 #include "runtime/outfeed/feeds.h"
 #include "runtime/step/checks/non_finite.h"
-#include "runtime/step/cpu/executor.h"
-#include "runtime/step/gpu/executor.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,8 @@
 /* Running a team's ready names: allreduces that are alike together, and the rest one by one. */
 #include "collectives/engine/engine.h"
 #include "collectives/engine/process_set.h"
-#include "collectives/ops/ops.h"
+#include "collectives/ops/allreduce.h"
+#include "collectives/ops/data_movement.h"
 #include "core/device/dtype.h"
 #include "core/os/float_mode.h"
 #include "core/util.h"

@@ -3,6 +3,7 @@
 #ifndef HALAY_COLLECTIVES_OPS_EXECUTOR_H
 #define HALAY_COLLECTIVES_OPS_EXECUTOR_H
 
+#include "collectives/engine/handle.h"
 #include "collectives/transport/gpu/transport.h"
 #include "collectives/transport/host/transports.h"
 
@@ -43,5 +44,15 @@ halay_status executor_reduce(op_executor *self, const formula *how, stack source
 /* Collective. The first delivers self->parcels, this rank's own included. */
 halay_status executor_exchange(op_executor *self);
 halay_status executor_broadcast(op_executor *self, void *memory, size_t bytes, int root);
+
+/* The whole reduction, from the tensors' type to the same. */
+static inline formula reduction_formula(const op_spec *spec, int ranks) {
+  return (formula){(halay_reduction)spec->reduction,
+                   (halay_dtype)spec->dtype,
+                   (halay_dtype)spec->dtype,
+                   spec->reduction == HALAY_AVERAGE ? ranks : 1,
+                   spec->prescale,
+                   spec->postscale};
+}
 
 #endif

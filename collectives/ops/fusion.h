@@ -3,7 +3,7 @@
 #ifndef HALAY_COLLECTIVES_OPS_FUSION_H
 #define HALAY_COLLECTIVES_OPS_FUSION_H
 
-#include "collectives/ops/ops.h"
+#include "collectives/ops/executor.h"
 
 /* A GPU's kernels use their widest accesses only on memory that is aligned to this. */
 enum { GPU_ACCESS_BYTES = 16 };
@@ -36,8 +36,5 @@ segment fusion_piece(const fusion *self, cursor *at, size_t first, size_t end);
 halay_status fusion_pack(const fusion *self, cursor *at, size_t first, size_t end, char *wire);
 halay_status fusion_unpack(const fusion *self, cursor *at, size_t first, size_t end,
                            const char *wire);
-
-halay_status allreduce_on_host(const fusion *tensors);
-halay_status allreduce_on_gpu(fusion *self);
 
 #endif

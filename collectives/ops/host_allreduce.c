@@ -1,7 +1,7 @@
 /* Chunks pass through a transport's staging, several at a time. Each rank reduces one shard of
  * each, reading its own part where it lies and writing the result straight to its output. So every
  * byte leaves the cache once on the way in and once on the way out. */
-#include "collectives/ops/fusion.h"
+#include "collectives/ops/host_allreduce.h"
 
 #include "collectives/transport/host/pipeline.h"
 #include "core/device/dtype.h"

@@ -70,6 +70,8 @@ static inline bool has_trust_ratios(const algorithm_descriptor *self) {
   return writes_direction(self->phases[0]);
 }
 
+halay_status preset_find(const char *name, const preset **found);
+
 halay_status hyper_find(const algorithm_descriptor *self, const char *name, size_t *index);
 halay_status hyper_check_value(const algorithm_descriptor *self, size_t index, double value);
 /* A commit or a step makes this check, so that the program can set the values in any order. */

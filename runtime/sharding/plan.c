@@ -46,25 +46,10 @@ static size_t place_tensor(size_t flat, size_t length, size_t shard_length) {
   return crosses ? round_up(flat, BLOCK_LENGTH) : flat;
 }
 
-/* Each section's tensors as a linked list in ascending order, which ends with the tensor count. */
-typedef struct section_lists {
-  size_t *first, *next; /* for each section, and for each tensor */
-} section_lists;
-
-static void link_tensors(const plan_input *input, section_lists lists) {
-  for (size_t section = 0; section < input->section_count; section++)
-    lists.first[section] = input->tensor_count;
-  for (size_t index = input->tensor_count; index-- > 0;) {
-    lists.next[index] = lists.first[input->tensor_sections[index]];
-    lists.first[input->tensor_sections[index]] = index;
-  }
-}
-
-static size_t measure_section(const plan_input *input, section_lists lists, size_t section,
-                              size_t shard_length) {
+static size_t measure_section(const plan_input *input, size_t section, size_t shard_length) {
   size_t flat = 0;
-  for (size_t index = lists.first[section]; index < input->tensor_count;
-       index = lists.next[index]) {
+  for (size_t index = 0; index < input->tensor_count; index++) {
+    if (input->tensor_sections[index] != section) continue;
     size_t length = input->tensor_lengths[index];
     flat = place_tensor(flat, length, shard_length) + plan_padded_length(length);
   }
@@ -73,22 +58,21 @@ static size_t measure_section(const plan_input *input, section_lists lists, size
 
 /* Buckets share the section evenly, so that the last is not mostly padding. Each end of a shard
  * wastes less than a block, so one more block always makes room. */
-static size_t choose_shard_length(const plan_input *input, section_lists lists, size_t section) {
-  size_t total = max_size(measure_section(input, lists, section, 0), 1);
+static size_t choose_shard_length(const plan_input *input, size_t section) {
+  size_t total = max_size(measure_section(input, section, 0), 1);
   size_t shards =
       divide_up(total, max_size(input->bucket_lengths[section], 1)) * (size_t)input->size;
   size_t length = round_up(divide_up(total, shards), BLOCK_LENGTH);
-  return measure_section(input, lists, section, length) <= shards * length ? length
-                                                                           : length + BLOCK_LENGTH;
+  return measure_section(input, section, length) <= shards * length ? length
+                                                                    : length + BLOCK_LENGTH;
 }
 
-static void cut_blocks(plan *self, const plan_input *input, section_lists lists, size_t section,
-                       size_t shard_length) {
+static void cut_blocks(plan *self, const plan_input *input, size_t section, size_t shard_length) {
   plan_section *planned = &self->sections[self->section_count + section];
   planned->first_block = self->block_count;
   size_t flat = 0;
-  for (size_t index = lists.first[section]; index < input->tensor_count;
-       index = lists.next[index]) {
+  for (size_t index = 0; index < input->tensor_count; index++) {
+    if (input->tensor_sections[index] != section) continue;
     size_t length = input->tensor_lengths[index];
     flat = place_tensor(flat, length, shard_length);
     self->tensors[self->tensor_count + index] =
@@ -249,21 +233,14 @@ halay_status plan_extend(plan *self, const plan_input *input) {
   self->ranks = input->size;
   self->equal_shards = input->equal_shards;
   TRY(make_room(self, input));
-  size_t *links = calloc(input->section_count + input->tensor_count + 1, sizeof *links);
-  if (!links) return OUT_OF_MEMORY("the plan");
-  section_lists lists = {links, links + input->section_count};
-  link_tensors(input, lists);
   size_t first_bucket = self->bucket_count;
-  halay_status status = HALAY_OK;
-  for (size_t i = 0; i < input->section_count && status == HALAY_OK; i++) {
+  for (size_t i = 0; i < input->section_count; i++) {
     size_t section = self->section_count + i;
-    size_t shard_length = input->equal_shards ? choose_shard_length(input, lists, i) : 0;
-    cut_blocks(self, input, lists, i, shard_length);
-    status = input->equal_shards ? cut_equal_buckets(self, input, section, shard_length)
-                                 : cut_buckets(self, input, section, input->bucket_lengths[i]);
+    size_t shard_length = input->equal_shards ? choose_shard_length(input, i) : 0;
+    cut_blocks(self, input, i, shard_length);
+    TRY(input->equal_shards ? cut_equal_buckets(self, input, section, shard_length)
+                            : cut_buckets(self, input, section, input->bucket_lengths[i]));
   }
-  free(links);
-  TRY(status);
   place_state(self, input, first_bucket);
   self->tensor_count += input->tensor_count;
   self->section_count += input->section_count;

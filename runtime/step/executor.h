@@ -50,4 +50,7 @@ typedef struct step_executor {
   void (*release)(halay_optimizer *optimizer);
 } step_executor;
 
+/* These are in cpu/executor.c and gpu/executor.c. */
+extern const step_executor cpu_executor, gpu_executor;
+
 #endif

@@ -7,7 +7,6 @@
 #include "runtime/sampler/usage.h"
 #include "runtime/step/batch/gradients.h"
 #include "runtime/step/checks/replica_check.h"
-#include "runtime/step/checks/replica_checksum.h"
 
 /* The first two call for a further exchange, as do the flags of log_queue.h, so most steps need
  * none. */

@@ -1,8 +1,8 @@
-#include "runtime/step/cpu/executor.h"
-
+/* A step on CPUs, as the fewest passes over memory that its options allow. A pass reduces, updates
+ * and allgathers each bucket while it is in cache. */
 #include "runtime/step/batch/gradients.h"
 #include "runtime/step/batch/overlap.h"
-#include "runtime/step/checks/replica_checksum.h"
+#include "runtime/step/checks/replica_check.h"
 #include "runtime/step/cpu/pass.h"
 #include "runtime/step/launch.h"
 

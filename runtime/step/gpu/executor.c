@@ -1,8 +1,8 @@
-#include "runtime/step/gpu/executor.h"
-
+/* A step on GPUs reduces the buckets, updates all that this rank holds at once, and then
+ * allgathers the weights. The host only queues this work. */
 #include "runtime/step/batch/gradients.h"
 #include "runtime/step/batch/overlap.h"
-#include "runtime/step/checks/replica_checksum.h"
+#include "runtime/step/checks/replica_check.h"
 #include "runtime/step/gpu/bucket.h"
 #include "runtime/step/gpu/workspace.h"
 #include "runtime/step/launch.h"

@@ -1,6 +1,6 @@
-/* Broadcast, and the operations whose output has another shape than their input. */
+#include "collectives/ops/data_movement.h"
+
 #include "collectives/comm/call_check.h"
-#include "collectives/ops/ops.h"
 #include "core/device/dtype.h"
 #include "core/util.h"
 

@@ -1,8 +1,8 @@
-/* An allreduce on GPUs: the link's own sum, or an exchange and Halay's kernel. NCCL would round
- * 16-bit sums at every hop, drop a NaN from a least or a greatest, and lacks some of the types. */
-#include "collectives/ops/fusion.h"
+#include "collectives/ops/allreduce.h"
 
+#include "collectives/ops/host_allreduce.h"
 #include "collectives/transport/gpu/fixed_order_sum.h"
+#include "core/device/dtype.h"
 #include "core/util.h"
 
 static halay_status reduce_in_fixed_order(const fusion *self, size_t length) {
@@ -34,7 +34,9 @@ static halay_status sum_one_tensor(const fusion *self) {
                           &(segment){tensor->to, tensor->to, tensor->length}, 1);
 }
 
-halay_status allreduce_on_gpu(fusion *self) {
+/* Halay's own kernel reduces unless NCCL's sum will do. NCCL rounds a 16-bit sum at every hop,
+ * drops a NaN from a minimum or a maximum, and lacks some of the types. */
+static halay_status allreduce_on_gpu(fusion *self) {
   op_executor *executor = self->executor;
   gpu_transport *transport = executor->gpu_transport;
   if (self->uses_nccl_sum) {
@@ -61,4 +63,32 @@ halay_status allreduce_on_gpu(fusion *self) {
     TRY(fusion_unpack(self, &unpacking, first, end, executor->packed));
   }
   return HALAY_OK;
+}
+
+halay_status run_allreduce(op_executor *executor, const op_spec *spec, const segment *tensors,
+                           size_t count, bool has_joined_ranks) {
+  fusion self = {.executor = executor,
+                 .tensors = tensors,
+                 .has_no_joined_ranks = !has_joined_ranks,
+                 .reducing = reduction_formula(spec, executor->ranks)};
+  self.packing = self.unpacking = plain_copy(self.reducing.from);
+  /* The scales are there to keep values in range, so they apply while the type is wide. */
+  if (spec->compression != HALAY_COMPRESS_NONE) {
+    halay_dtype wire = spec->compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
+    self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = wire;
+    self.packing.prescale = spec->prescale;
+    self.unpacking.postscale = spec->postscale;
+    self.reducing.prescale = self.reducing.postscale = 1;
+  }
+  bool is_float_sum = lane_of(&self.reducing) == FLOAT_LANE && spec->reduction <= HALAY_AVERAGE;
+  self.uses_nccl_sum =
+      is_float_sum && executor->gpu_transport &&
+      uses_nccl_sum(executor->gpu_transport, comm_topology_of(executor->comm), self.reducing.from);
+  /* The link rounds a 16-bit sum at every hop, which only `compression` permits. */
+  if (self.uses_nccl_sum && spec->compression == HALAY_COMPRESS_NONE)
+    self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = HALAY_F32;
+  self.wire_width = dtype_bytes(self.reducing.from);
+  self.alignment = executor->gpu_transport ? GPU_ACCESS_BYTES / self.wire_width : 1;
+  for (size_t i = 0; i < count; i++) self.length += fusion_padded(&self, tensors[i].length);
+  return executor->gpu_transport ? allreduce_on_gpu(&self) : allreduce_on_host(&self);
 }

@@ -1,0 +1,11 @@
+#ifndef HALAY_COLLECTIVES_OPS_ALLREDUCE_H
+#define HALAY_COLLECTIVES_OPS_ALLREDUCE_H
+
+#include "collectives/ops/executor.h"
+
+/* Collective. Reduces the tensors as one. A segment with no memory, which a joined rank has, counts
+ * as zeros and receives nothing. */
+halay_status run_allreduce(op_executor *executor, const op_spec *spec, const segment *tensors,
+                           size_t count, bool has_joined_ranks);
+
+#endif
