@@ -19,7 +19,7 @@ static size_t bytes_of(halay_array array) {
   return (size_t)array.length * dtype_bytes(array.dtype);
 }
 
-static halay_status admit(arrays_call *call, const char *role, halay_array array) {
+static halay_status check_array(arrays_call *call, const char *role, halay_array array) {
   if ((unsigned)array.dtype > HALAY_BF16)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: %s must be float32, float16 or bfloat16", call->name,
                 role);
@@ -40,10 +40,10 @@ static halay_status admit(arrays_call *call, const char *role, halay_array array
   return HALAY_OK;
 }
 
-static halay_status admit_pair(arrays_call *call, halay_array to, const char *role,
-                               halay_array from) {
-  TRY(admit(call, "'to'", to));
-  TRY(admit(call, role, from));
+static halay_status check_array_pair(arrays_call *call, halay_array to, const char *role,
+                                     halay_array from) {
+  TRY(check_array(call, "'to'", to));
+  TRY(check_array(call, role, from));
   if (to.length != from.length)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: 'to' has %" PRId64 " elements, but %s has %" PRId64,
                 call->name, to.length, role, from.length);
@@ -74,7 +74,7 @@ halay_status halay_scale(halay_context *context, halay_array to, halay_array fro
                          void *stream) {
   arrays_call call = {__func__, context, UNKNOWN};
   TRY(loss_scale_check_value("the scale", scale));
-  TRY(admit_pair(&call, to, "'from'", from));
+  TRY(check_array_pair(&call, to, "'from'", from));
   return convert(&call, to, from, (scale_factors){1, scale}, stream);
 }
 
@@ -82,15 +82,15 @@ halay_status halay_unscale(halay_context *context, halay_array to, halay_array f
                            void *stream) {
   arrays_call call = {__func__, context, UNKNOWN};
   TRY(loss_scale_check_value("the scale", scale));
-  TRY(admit_pair(&call, to, "'from'", from));
+  TRY(check_array_pair(&call, to, "'from'", from));
   return convert(&call, to, from, loss_scale_factors((float)scale), stream);
 }
 
 halay_status halay_select(halay_context *context, halay_array to, bool condition, halay_array a,
                           halay_array b, void *stream) {
   arrays_call call = {__func__, context, UNKNOWN};
-  TRY(admit_pair(&call, to, "'a'", a));
-  TRY(admit_pair(&call, to, "'b'", b));
+  TRY(check_array_pair(&call, to, "'a'", a));
+  TRY(check_array_pair(&call, to, "'b'", b));
   if (a.dtype != to.dtype || b.dtype != to.dtype)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: the arrays have different types", __func__);
   return convert(&call, to, condition ? a : b, (scale_factors){1, 1}, stream);
@@ -115,7 +115,7 @@ halay_status halay_all_finite(halay_context *context, const halay_array *arrays,
   REQUIRE(is_finite);
   if (count > 0) REQUIRE(arrays);
   arrays_call call = {__func__, context, UNKNOWN};
-  for (size_t i = 0; i < count; i++) TRY(admit(&call, "an array", arrays[i]));
+  for (size_t i = 0; i < count; i++) TRY(check_array(&call, "an array", arrays[i]));
   if (call.where == ON_GPU) return all_finite_on_gpu(context, arrays, count, is_finite, stream);
   *is_finite = true;
   for (size_t i = 0; i < count && *is_finite; i++)

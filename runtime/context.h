@@ -33,9 +33,9 @@ halay_status context_begin_call(halay_context *context, const char *call);
 /* The body of a collective call: takes a turn, and returns `work`, which is evaluated within it. */
 #define RETURN_AS_EXCLUSIVE_CALL(context, work)                                                    \
   do {                                                                                             \
-    op_engine *calls_engine = (context)->engine;                                                   \
-    TRY(engine_begin_exclusive_call(calls_engine, __func__));                                      \
-    return engine_end_exclusive_call(calls_engine, work);                                          \
+    op_engine *call_engine = (context)->engine;                                                    \
+    TRY(engine_begin_exclusive_call(call_engine, __func__));                                       \
+    return engine_end_exclusive_call(call_engine, work);                                           \
   } while (0)
 
 /* The host's, which steps and named operations share. */

@@ -69,26 +69,26 @@ void describe_hyperparameters(const void *argument, mismatch_details *out) {
   }
 }
 
-static uint64_t hash_values(const halay_optimizer *optimizer, uint64_t roles) {
+static uint64_t hash_values(const halay_optimizer *optimizer, uint64_t assignments) {
   const halay_loss_scale *scale = &optimizer->scaler.current;
   const double numbers[] = {
       scale->mode,   scale->scale,     (double)scale->counter,  (double)scale->period,
       scale->factor, scale->min_scale, (double)scale->max_skips};
-  uint64_t digest = hash_bytes(numbers, sizeof numbers, roles);
+  uint64_t digest = hash_bytes(numbers, sizeof numbers, assignments);
   for (size_t i = 0; i < optimizer->model.groups.count; i++)
     digest = hash_bytes(&group_at(optimizer, i)->values, sizeof(group_values), digest);
   return digest | 1;
 }
 
 uint64_t hyperparameters_digest(halay_optimizer *optimizer) {
-  return hash_values(optimizer, roles_digest(optimizer));
+  return hash_values(optimizer, assignment_digest(optimizer));
 }
 
 halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,
                            uint64_t *digest) {
   mismatch_details model = {0};
   describe_model_from(optimizer, first_new_param, &model);
-  uint64_t values = hash_values(optimizer, roles_digest_from(optimizer, first_new_param));
+  uint64_t values = hash_values(optimizer, assignment_digest_from(optimizer, first_new_param));
   *digest = hash_bytes(model.text, model.bytes, values) | 1;
   free(model.text);
   return model.out_of_memory ? OUT_OF_MEMORY("comparing the ranks") : HALAY_OK;

@@ -95,7 +95,7 @@ static halay_status start_locally(halay_context *context) {
 }
 
 /* A rank whose settings are bad still comes here, so that the others learn why. */
-static halay_status join_job(halay_context *context, halay_status settings_status) {
+static halay_status connect_ranks(halay_context *context, halay_status settings_status) {
   settings *chosen = &context->settings;
   TRY(check_call(context->comm,
                  &(call_check){.call = "halay_init",
@@ -123,15 +123,15 @@ static halay_status join_job(halay_context *context, halay_status settings_statu
 
 /* Unless the ranks are here together, whatever MPI or a GPU knows of must stay allocated. Returns
  * whether they still are at the end. */
-static bool free_context(halay_context *context, bool together) {
+static bool free_context(halay_context *context, bool is_orderly) {
   /* If the GPU was opened during halay_join, only the engine points to it. */
   gpu_context *gpu = context->engine ? context->engine->gpu : context->gpu;
   /* The process must not exit in the middle of an abort. */
-  if (!together && gpu) watchdog_await_abort(gpu->watchdog);
-  if (!together && !gpu) close_device(context, NULL);
-  for (size_t i = 0; !together && i < context->optimizers.count; i++)
+  if (!is_orderly && gpu) watchdog_await_abort(gpu->watchdog);
+  if (!is_orderly && !gpu) close_device(context, NULL);
+  for (size_t i = 0; !is_orderly && i < context->optimizers.count; i++)
     checkpoints_abandon(context->optimizers.items[i]);
-  if (!together) return false;
+  if (!is_orderly) return false;
   list_clear(&context->optimizers, optimizer_free);
   list_clear(&context->outfeeds, outfeed_free);
   sampler_usage_detach_all(context);
@@ -162,7 +162,7 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
     return status;
   }
   made->topology = comm_topology_of(made->comm);
-  status = join_job(made, settings_status);
+  status = connect_ranks(made, settings_status);
   if (status == HALAY_OK)
     *context = made;
   else
@@ -185,7 +185,7 @@ static halay_status finish_logs(halay_context *context) {
 }
 
 /* Fails, and so tells the ranks that are still at work that this one has left. */
-static halay_status refuse_turn(void *context) {
+static halay_status refuse_call(void *context) {
   return check_call(((halay_context *)context)->comm, &(call_check){.call = "halay_shutdown"});
 }
 
@@ -194,7 +194,7 @@ static halay_status refuse_turn(void *context) {
 static halay_status leave(halay_context *context, halay_status *outcome) {
   op_engine *engine = context->engine;
   for (size_t i = 0; i < engine->process_sets.count; i++)
-    TRY(engine_stand_by(engine, engine->process_sets.items[i], LEFT, "halay_shutdown", refuse_turn,
+    TRY(engine_stand_by(engine, engine->process_sets.items[i], LEFT, "halay_shutdown", refuse_call,
                         context));
   engine_stop(engine);
   this_thread()->call = "halay_shutdown";

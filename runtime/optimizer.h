@@ -70,7 +70,7 @@ static inline float max_grad_norm(const halay_optimizer *optimizer) {
 }
 
 /* A bit for each accumulator that holds something; see batch/gradients.c. */
-static inline uint64_t occupied_levels(const halay_optimizer *optimizer) {
+static inline uint64_t used_accumulators(const halay_optimizer *optimizer) {
   return optimizer->layout.reproducible ? optimizer->batch.micro_batches
                                         : optimizer->batch.micro_batches > 0;
 }

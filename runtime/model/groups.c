@@ -176,7 +176,7 @@ halay_status halay_param_set_group(halay_param *param, halay_group *group) {
                 "%s: tensor '%s' and the group belong to different optimizers", __func__,
                 param->name);
   param->group = group;
-  param->optimizer->model.roles_digest = 0;
+  param->optimizer->model.assignment_digest = 0;
   return HALAY_OK;
 }
 
@@ -190,23 +190,23 @@ halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool takes_r
   return HALAY_OK;
 }
 
-void groups_spend_corrections(halay_optimizer *optimizer, int64_t step) {
+void groups_use_corrections(halay_optimizer *optimizer, int64_t step) {
   for (size_t i = 0; i < optimizer->model.groups.count; i++) {
     halay_group *group = group_at(optimizer, i);
-    group->spent_corrections[step % MAX_STEPS_TO_TAKE_BACK] = group->values.lr_before_change;
+    group->used_corrections[step % MAX_STEPS_TO_TAKE_BACK] = group->values.lr_before_change;
     group->values.lr_before_change = NO_CORRECTION;
   }
 }
 
-void groups_refund_corrections(halay_optimizer *optimizer, int64_t step) {
+void groups_restore_corrections(halay_optimizer *optimizer, int64_t step) {
   for (size_t i = 0; i < optimizer->model.groups.count; i++) {
     halay_group *group = group_at(optimizer, i);
-    double spent = group->spent_corrections[step % MAX_STEPS_TO_TAKE_BACK];
-    if (spent != NO_CORRECTION) group->values.lr_before_change = spent;
+    double used = group->used_corrections[step % MAX_STEPS_TO_TAKE_BACK];
+    if (used != NO_CORRECTION) group->values.lr_before_change = used;
   }
 }
 
-uint64_t roles_digest_from(const halay_optimizer *optimizer, size_t first) {
+uint64_t assignment_digest_from(const halay_optimizer *optimizer, size_t first) {
   uint64_t digest = 0;
   for (size_t i = first; i < optimizer->model.params.count; i++) {
     const halay_param *param = optimizer->model.params.items[i];
@@ -217,8 +217,8 @@ uint64_t roles_digest_from(const halay_optimizer *optimizer, size_t first) {
   return digest | 1;
 }
 
-uint64_t roles_digest(halay_optimizer *optimizer) {
-  if (optimizer->model.roles_digest == 0)
-    optimizer->model.roles_digest = roles_digest_from(optimizer, 0);
-  return optimizer->model.roles_digest;
+uint64_t assignment_digest(halay_optimizer *optimizer) {
+  if (optimizer->model.assignment_digest == 0)
+    optimizer->model.assignment_digest = assignment_digest_from(optimizer, 0);
+  return optimizer->model.assignment_digest;
 }

@@ -17,12 +17,12 @@ halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool takes_r
 /* Sets the scheduled rates for the next step. */
 halay_status groups_follow_schedules(halay_optimizer *optimizer);
 /* A momentum correction applies to one step. If that step is taken back, it applies to the next. */
-void groups_spend_corrections(halay_optimizer *optimizer, int64_t step);
-void groups_refund_corrections(halay_optimizer *optimizer, int64_t step);
+void groups_use_corrections(halay_optimizer *optimizer, int64_t step);
+void groups_restore_corrections(halay_optimizer *optimizer, int64_t step);
 
 /* Stands for each trained tensor's group, no_decay and no_adapt, from params[first] on. Never 0. */
-uint64_t roles_digest_from(const halay_optimizer *optimizer, size_t first);
+uint64_t assignment_digest_from(const halay_optimizer *optimizer, size_t first);
 /* The same for all tensors. It is kept from one call to the next. */
-uint64_t roles_digest(halay_optimizer *optimizer);
+uint64_t assignment_digest(halay_optimizer *optimizer);
 
 #endif

@@ -19,7 +19,7 @@ struct halay_group {
   double unused_lr;         /* a new rate that no step has used yet, or NaN */
   bool has_inherited_lr;    /* the rate is still the copy of group 0's that the group began with */
   /* The lr_before_change that recent steps used, by step number, in case they are taken back. */
-  double spent_corrections[MAX_STEPS_TO_TAKE_BACK];
+  double used_corrections[MAX_STEPS_TO_TAKE_BACK];
 
   /* Written by runtime/step/. Tensors with the same update count, no_decay and no_adapt share one
    * set of coefficients in a step. */
@@ -76,7 +76,8 @@ typedef struct tensor_model {
   list trained; /* those that are not variables */
   list groups;
   pattern_list no_decay, no_adapt;
-  uint64_t roles_digest; /* of each tensor's group, no_decay and no_adapt; 0 when out of date */
+  uint64_t
+      assignment_digest; /* of each tensor's group, no_decay and no_adapt; 0 when out of date */
   void *params_by_name;  /* a tsearch tree */
   void *by_address;      /* a tsearch tree of the memory of the first `indexed_params` tensors */
   size_t indexed_params;

@@ -88,7 +88,7 @@ void params_free(halay_optimizer *optimizer) {
   list_clear(&optimizer->model.params, free_param);
 }
 
-static halay_status enlist(halay_optimizer *optimizer, halay_param *param) {
+static halay_status append_param(halay_optimizer *optimizer, halay_param *param) {
   TRY(list_append(&optimizer->model.params, param));
   if (param->kind != PARAM_VARIABLE) TRY(list_append(&optimizer->model.trained, param));
   if (!tsearch(param, &optimizer->model.params_by_name, compare_names))
@@ -97,28 +97,28 @@ static halay_status enlist(halay_optimizer *optimizer, halay_param *param) {
 }
 
 /* `draft` has the caller's name, kind, dtype, ndim and pointers. */
-static halay_status add(const char *call, halay_optimizer *optimizer, halay_param draft,
+static halay_status add(const char *call, halay_optimizer *optimizer, halay_param fields,
                         const int64_t *shape, halay_param **result) {
-  const char *name = draft.name;
+  const char *name = fields.name;
   if (result) *result = NULL;
   REQUIRE_IN(call, optimizer);
   REQUIRE_IN(call, name);
   TRY(batch_check_empty(&optimizer->batch, call));
-  draft.optimizer = optimizer;
+  fields.optimizer = optimizer;
   TRY(check_name(optimizer, name));
-  TRY(shape_read("tensor", name, shape, draft.ndim, draft.shape, &draft.length));
-  TRY(check_type_and_memory(&draft));
-  TRY(check_on_device(&draft, draft.data, "data"));
-  TRY(check_on_device(&draft, draft.grad, "gradient"));
+  TRY(shape_read("tensor", name, shape, fields.ndim, fields.shape, &fields.length));
+  TRY(check_type_and_memory(&fields));
+  TRY(check_on_device(&fields, fields.data, "data"));
+  TRY(check_on_device(&fields, fields.grad, "gradient"));
 
   halay_param *param = malloc(sizeof *param);
   if (!param) return OUT_OF_MEMORY("a tensor");
-  *param = draft;
+  *param = fields;
   param->name = strdup(name);
   param->group = group_at(optimizer, 0);
   param->index = optimizer->model.params.count;
   param->tensor = optimizer->model.trained.count;
-  halay_status status = param->name ? enlist(optimizer, param) : OUT_OF_MEMORY("a tensor");
+  halay_status status = param->name ? append_param(optimizer, param) : OUT_OF_MEMORY("a tensor");
   if (status != HALAY_OK) {
     list_remove(&optimizer->model.params, param);
     list_remove(&optimizer->model.trained, param);
@@ -132,25 +132,25 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
 
 halay_status halay_optimizer_add(halay_optimizer *optimizer, const char *name, halay_dtype dtype,
                                  const int64_t *shape, int ndim, halay_param **param) {
-  halay_param draft = {.name = (char *)name, .kind = PARAM_OWNED, .dtype = dtype, .ndim = ndim};
-  return add(__func__, optimizer, draft, shape, param);
+  halay_param fields = {.name = (char *)name, .kind = PARAM_OWNED, .dtype = dtype, .ndim = ndim};
+  return add(__func__, optimizer, fields, shape, param);
 }
 
 halay_status halay_optimizer_adopt(halay_optimizer *optimizer, const char *name, halay_dtype dtype,
                                    const int64_t *shape, int ndim, void *data, void *grad,
                                    halay_param **param) {
-  halay_param draft = {.name = (char *)name, .kind = PARAM_ADOPTED, .dtype = dtype, .ndim = ndim};
-  draft.data = data;
-  draft.grad = grad;
-  return add(__func__, optimizer, draft, shape, param);
+  halay_param fields = {.name = (char *)name, .kind = PARAM_ADOPTED, .dtype = dtype, .ndim = ndim};
+  fields.data = data;
+  fields.grad = grad;
+  return add(__func__, optimizer, fields, shape, param);
 }
 
 halay_status halay_optimizer_add_variable(halay_optimizer *optimizer, const char *name,
                                           halay_dtype dtype, const int64_t *shape, int ndim,
                                           void *data, halay_param **param) {
-  halay_param draft = {.name = (char *)name, .kind = PARAM_VARIABLE, .dtype = dtype, .ndim = ndim};
-  draft.data = data;
-  return add(__func__, optimizer, draft, shape, param);
+  halay_param fields = {.name = (char *)name, .kind = PARAM_VARIABLE, .dtype = dtype, .ndim = ndim};
+  fields.data = data;
+  return add(__func__, optimizer, fields, shape, param);
 }
 
 halay_status halay_optimizer_roll_back(halay_optimizer *optimizer) {
@@ -162,7 +162,7 @@ halay_status halay_optimizer_roll_back(halay_optimizer *optimizer) {
     tdelete(last, &optimizer->model.params_by_name, compare_names);
     free_param(last);
   }
-  optimizer->model.roles_digest = 0;
+  optimizer->model.assignment_digest = 0;
   return HALAY_OK;
 }
 

@@ -35,13 +35,13 @@ void patterns_apply(halay_param *param) {
   halay_optimizer *optimizer = param->optimizer;
   param->no_decay = list_matches(&optimizer->model.no_decay, param->name);
   param->no_adapt = list_matches(&optimizer->model.no_adapt, param->name);
-  optimizer->model.roles_digest = 0;
+  optimizer->model.assignment_digest = 0;
 }
 
 /* ---- Patterns that match nothing. */
 
-static bool is_idle(const pattern_list *self, const pattern *one,
-                    const halay_optimizer *optimizer) {
+static bool matches_nothing(const pattern_list *self, const pattern *one,
+                            const halay_optimizer *optimizer) {
   if (one->has_matched) return false;
   for (size_t i = self->checked_tensors; i < optimizer->model.trained.count; i++)
     if (matches(&one->compiled, trained_at(optimizer, i)->name)) return false;
@@ -58,7 +58,7 @@ static const char *origin_note(const pattern_list *self) {
 static halay_status check_case(const pattern_list *self, const halay_optimizer *optimizer) {
   for (size_t which = 0; which < self->count; which++) {
     const pattern *one = &self->items[which];
-    if (!is_idle(self, one, optimizer)) continue;
+    if (!matches_nothing(self, one, optimizer)) continue;
     regex_t any_case;
     TRY(regex_compile(&any_case, one->text, REG_ICASE));
     const char *missed = NULL;
@@ -81,10 +81,10 @@ halay_status patterns_check_case(const halay_optimizer *optimizer) {
   return check_case(&optimizer->model.no_adapt, optimizer);
 }
 
-static void warn_of_idle(pattern_list *self, const halay_optimizer *optimizer) {
+static void warn_of_unmatched(pattern_list *self, const halay_optimizer *optimizer) {
   for (size_t i = 0; i < self->count; i++) {
     pattern *one = &self->items[i];
-    one->has_matched = !is_idle(self, one, optimizer);
+    one->has_matched = !matches_nothing(self, one, optimizer);
     if (one->has_matched || one->has_warned) continue;
     one->has_warned = true;
     LOG_ONCE(optimizer->context, HALAY_LOG_WARNING, "the %s pattern '%s' matches no tensor%s",
@@ -93,9 +93,9 @@ static void warn_of_idle(pattern_list *self, const halay_optimizer *optimizer) {
   self->checked_tensors = optimizer->model.trained.count;
 }
 
-void patterns_warn_of_idle(halay_optimizer *optimizer) {
-  warn_of_idle(&optimizer->model.no_decay, optimizer);
-  warn_of_idle(&optimizer->model.no_adapt, optimizer);
+void patterns_warn_of_unmatched(halay_optimizer *optimizer) {
+  warn_of_unmatched(&optimizer->model.no_decay, optimizer);
+  warn_of_unmatched(&optimizer->model.no_adapt, optimizer);
 }
 
 /* ---- Setting the lists. */
@@ -151,6 +151,6 @@ halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char
   *current = fresh;
   for (size_t i = 0; i < optimizer->model.trained.count; i++)
     patterns_apply(trained_at(optimizer, i));
-  if (is_all_committed(optimizer)) warn_of_idle(current, optimizer);
+  if (is_all_committed(optimizer)) warn_of_unmatched(current, optimizer);
   return HALAY_OK;
 }

@@ -14,6 +14,6 @@ void patterns_apply(halay_param *param);
 /* Before a commit. Fails if a pattern matches nothing only because of its case. */
 halay_status patterns_check_case(const halay_optimizer *optimizer);
 /* After a commit. Warns, once for each, of the patterns that match nothing. */
-void patterns_warn_of_idle(halay_optimizer *optimizer);
+void patterns_warn_of_unmatched(halay_optimizer *optimizer);
 
 #endif

@@ -18,7 +18,7 @@ typedef struct feed {
   bool keeps_all;
   list filters;
   int64_t every_steps;
-  queue_record *in_making;
+  queue_record *pending;
 } feed;
 
 enum { KEY_BYTES = HALAY_MAX_NAME_BYTES + 16 };
@@ -134,12 +134,12 @@ static halay_status begin_record(feed *self, const halay_optimizer *optimizer) {
       size.key_bytes += strlen(key) + 1;
     }
   if (size.entries == 0) return check_filters(self, optimizer);
-  TRY(record_begin(self->queue, size, &self->in_making));
+  TRY(record_begin(self->queue, size, &self->pending));
   for (size_t i = optimizer->model.trained.count; self->mode != WITH_STATISTICS && i-- > 0;) {
     const halay_param *param = trained_at(optimizer, i);
     if (may_have_entry(self, param) && make_key(self, param, 0, key))
       TRY(read_gradient(param, self->mode == BEFORE_APPLY,
-                        record_add(self->in_making, key, param->length)));
+                        record_add(self->pending, key, param->length)));
   }
   return HALAY_OK;
 }
@@ -152,16 +152,16 @@ static void add_statistics(const feed *self, const halay_optimizer *optimizer) {
     read_statistics(trained_at(optimizer, i), values);
     for (int which = 0; which < STATISTICS; which++)
       if (make_key(self, trained_at(optimizer, i), which, key))
-        *record_add(self->in_making, key, 1) = values[which];
+        *record_add(self->pending, key, 1) = values[which];
   }
 }
 
 static void end_records(halay_optimizer *optimizer, bool are_kept) {
   for (size_t i = 0; i < optimizer->outfeeds.count; i++) {
     feed *one = feed_at(optimizer, i);
-    if (one->in_making && !are_kept) one->in_making->count = 0;
-    record_end(one->in_making);
-    one->in_making = NULL;
+    if (one->pending && !are_kept) one->pending->count = 0;
+    record_end(one->pending);
+    one->pending = NULL;
   }
 }
 
@@ -194,7 +194,7 @@ halay_status feeds_end_step(halay_optimizer *optimizer, bool has_updated) {
   if (has_measured) TRY(gather_statistics(optimizer));
   for (size_t i = 0; i < optimizer->outfeeds.count && has_measured; i++) {
     const feed *one = feed_at(optimizer, i);
-    if (one->mode == WITH_STATISTICS && one->in_making) add_statistics(one, optimizer);
+    if (one->mode == WITH_STATISTICS && one->pending) add_statistics(one, optimizer);
   }
   end_records(optimizer, true);
   return HALAY_OK;
@@ -211,7 +211,7 @@ bool feeds_read_gradients(const halay_optimizer *optimizer) {
 
 bool feeds_want_statistics(const halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->outfeeds.count; i++)
-    if (feed_at(optimizer, i)->mode == WITH_STATISTICS && feed_at(optimizer, i)->in_making)
+    if (feed_at(optimizer, i)->mode == WITH_STATISTICS && feed_at(optimizer, i)->pending)
       return true;
   return false;
 }

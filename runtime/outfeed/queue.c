@@ -39,13 +39,13 @@ halay_status record_begin(halay_outfeed *queue, record_size size, queue_record *
                 "the outfeed holds %zu of its %zu bytes, and has no room for a record of %zu; "
                 "dequeue, filter, or give it more capacity_bytes",
                 queue->bytes, queue->capacity_bytes, bytes);
-  TRY(list_make_room(&queue->queued, queue->records_in_making + 1));
+  TRY(list_make_room(&queue->queued, queue->pending_records + 1));
   queue_record *made = *result = malloc(bytes);
   if (!made) return OUT_OF_MEMORY("an outfeed's record");
   float *values = (float *)(made->entries + size.entries);
   *made = (queue_record){queue, bytes, 0, values, (char *)(values + size.values)};
   queue->bytes += bytes;
-  queue->records_in_making++;
+  queue->pending_records++;
   return HALAY_OK;
 }
 
@@ -60,7 +60,7 @@ float *record_add(queue_record *self, const char *key, size_t length) {
 void record_end(queue_record *self) {
   if (!self) return;
   halay_outfeed *queue = self->queue;
-  queue->records_in_making--;
+  queue->pending_records--;
   if (self->count > 0) {
     queue->has_enqueued = true;
     list_append(&queue->queued, self);

@@ -23,7 +23,7 @@ typedef struct queue_record {
 struct halay_outfeed {
   halay_context *context;
   size_t capacity_bytes, bytes; /* of the records that are queued or in the making */
-  size_t records_in_making;
+  size_t pending_records;
   list queued, taken;
   bool has_enqueued;
 };

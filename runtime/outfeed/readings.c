@@ -37,7 +37,7 @@ static halay_status read_piece(const halay_param *param, uint64_t levels, size_t
 
 halay_status read_gradient(const halay_param *param, bool with_accumulated, float *values) {
   uint64_t levels =
-      with_accumulated && param->batch.is_accumulated ? occupied_levels(param->optimizer) : 0;
+      with_accumulated && param->batch.is_accumulated ? used_accumulators(param->optimizer) : 0;
   float *room = calloc(min_size(param->length + 1, PIECE_LENGTH), sizeof *room);
   halay_status status = room ? HALAY_OK : OUT_OF_MEMORY("an outfeed's record");
   for (size_t at = 0; at < param->length && status == HALAY_OK; at += PIECE_LENGTH)

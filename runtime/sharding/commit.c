@@ -80,15 +80,15 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
   halay_context *context = optimizer->context;
   TRY(share_status(context->comm, list_reserve(&optimizer->layout.sections)));
   section *made = NULL;
-  section draft = {.dtype = type,
-                   .flat_length = length,
-                   .bucket_length = divide_up(optimizer->layout.bucket_bytes, sizeof(float)),
-                   .is_adopted = kind == PARAM_ADOPTED,
-                   .may_stage =
-                       kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->layout.compression,
-                   .keeps_tree = optimizer->layout.reproducible};
-  draft.wire_type = optimizer->executor->wire_type(optimizer, &draft, false);
-  TRY(section_create(context, draft, &made));
+  section fields = {.dtype = type,
+                    .flat_length = length,
+                    .bucket_length = divide_up(optimizer->layout.bucket_bytes, sizeof(float)),
+                    .is_adopted = kind == PARAM_ADOPTED,
+                    .may_stage =
+                        kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->layout.compression,
+                    .keeps_tree = optimizer->layout.reproducible};
+  fields.wire_type = optimizer->executor->wire_type(optimizer, &fields, false);
+  TRY(section_create(context, fields, &made));
   return list_append(&optimizer->layout.sections, made);
 }
 
@@ -175,7 +175,7 @@ static void finish(halay_optimizer *optimizer) {
       param_commit(param, tensors[param->tensor].weights, tensors[param->tensor].grad);
   }
   state_mark_all(optimizer, true);
-  patterns_warn_of_idle(optimizer);
+  patterns_warn_of_unmatched(optimizer);
 }
 
 static void undo(shard_layout *layout, const plan *before) {

@@ -131,8 +131,8 @@ static halay_status cut_equal_buckets(plan *self, const plan_input *input, size_
 
 /* Every bucket is split among all ranks, so all links and cores are busy whatever is frozen. Each
  * cut goes where it best evens out the totals so far, which `owned` carries between buckets. */
-static void share_out(const plan *self, const plan_input *input, plan_bucket *bucket, size_t block,
-                      size_t end, size_t length, size_t *owned) {
+static void split_among_ranks(const plan *self, const plan_input *input, plan_bucket *bucket,
+                              size_t block, size_t end, size_t length, size_t *owned) {
   size_t ranks = (size_t)input->size;
   size_t total = length;
   for (size_t rank = 0; rank < ranks; rank++) total += owned[rank];
@@ -166,7 +166,7 @@ static halay_status cut_buckets(plan *self, const plan_input *input, size_t sect
       length += block_extent(self, end++);
     plan_bucket *bucket = add_bucket(self, section, self->blocks[first].flat);
     if (!bucket) return OUT_OF_MEMORY("the plan");
-    share_out(self, input, bucket, first, end, length, self->owned);
+    split_among_ranks(self, input, bucket, first, end, length, self->owned);
   }
   return HALAY_OK;
 }

@@ -10,10 +10,10 @@ static size_t tensor_bytes(const section *self) {
   return self->flat_length * dtype_bytes(self->dtype);
 }
 
-halay_status section_create(halay_context *context, section draft, section **result) {
+halay_status section_create(halay_context *context, section fields, section **result) {
   section *made = malloc(sizeof *made);
   if (!made) return share_status(context->comm, OUT_OF_MEMORY("a section"));
-  *made = draft;
+  *made = fields;
   made->device = context->backend->device;
   halay_status status = share_status(context->comm, HALAY_OK);
   if (status == HALAY_OK && !context->gpu)

@@ -34,7 +34,7 @@ typedef struct section {
 /* Collective. `draft` has the type, the lengths and the flags; a bucket length of 0 is the
  * default. On the CPU the weights and gradients come now, since where they fit decides the buckets;
  * on a GPU they wait for the plan's padding. */
-halay_status section_create(halay_context *context, section draft, section **result);
+halay_status section_create(halay_context *context, section fields, section **result);
 /* Collective. Takes a section. */
 void section_free(void *item);
 

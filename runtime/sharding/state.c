@@ -9,19 +9,19 @@
 #include <string.h>
 
 /* The part of a tensor that lies in blocks `first` to `end`, in the tensor's own elements. */
-typedef struct stretch {
+typedef struct element_range {
   size_t start, end;
   size_t first_block;
-} stretch;
+} element_range;
 
-static stretch stretch_of(const halay_param *param, size_t first, size_t end) {
+static element_range range_in_blocks(const halay_param *param, size_t first, size_t end) {
   const kernel_tensor *tensor = &param->optimizer->layout.plan.tensors[param->tensor];
   size_t low = tensor->first_block;
   size_t high = low + tensor->block_count;
   first = min_size(max_size(first, low), high);
   end = min_size(max_size(end, low), high);
-  return (stretch){min_size((first - low) * BLOCK_LENGTH, param->length),
-                   min_size((end - low) * BLOCK_LENGTH, param->length), first};
+  return (element_range){min_size((first - low) * BLOCK_LENGTH, param->length),
+                         min_size((end - low) * BLOCK_LENGTH, param->length), first};
 }
 
 bool state_next_piece(const halay_param *param, bool only_owned, state_piece *piece) {
@@ -34,8 +34,8 @@ bool state_next_piece(const halay_param *param, bool only_owned, state_piece *pi
        i < optimizer->layout.plan.bucket_count; i++) {
     const size_t *cuts = optimizer->layout.plan.buckets[i].block_cuts;
     if (cuts[0] >= tensor->first_block + tensor->block_count) break;
-    stretch held = stretch_of(param, cuts[takes_all ? 0 : rank],
-                              cuts[takes_all ? optimizer->layout.plan.ranks : rank + 1]);
+    element_range held = range_in_blocks(param, cuts[takes_all ? 0 : rank],
+                                         cuts[takes_all ? optimizer->layout.plan.ranks : rank + 1]);
     if (held.start == held.end) continue;
     *piece = (state_piece){held.start, held.end,
                            optimizer->layout.plan.blocks[held.first_block].state, i + 1};
@@ -114,10 +114,10 @@ halay_status state_gather(const halay_param *param, size_t slot, float *values, 
   TRY(copy_held(param, slot, NULL, values));
   for (size_t i = 0; i < planned->bucket_count && !param->optimizer->layout.replicated; i++) {
     const size_t *blocks = planned->buckets[i].block_cuts;
-    stretch whole = stretch_of(param, blocks[0], blocks[ranks]);
+    element_range whole = range_in_blocks(param, blocks[0], blocks[ranks]);
     if (whole.start == whole.end) continue;
     for (int rank = 0; rank <= ranks; rank++)
-      cuts[rank] = stretch_of(param, blocks[0], blocks[rank]).end * sizeof(float);
+      cuts[rank] = range_in_blocks(param, blocks[0], blocks[rank]).end * sizeof(float);
     TRY(comm_allgather_ragged(context->comm, values, cuts));
   }
   return HALAY_OK;

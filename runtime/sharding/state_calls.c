@@ -49,34 +49,34 @@ halay_status halay_param_write_state(halay_param *param, const char *slot, const
   return status;
 }
 
-typedef struct reading {
+typedef struct state_request {
   const halay_param *param;
   size_t slot;
-} reading;
+} state_request;
 
-static void describe_reading(const void *argument, mismatch_details *out) {
-  const reading *read = argument;
-  details_add(out, "a request for state '%s' of '%s'", slot_name(read->param, read->slot),
-              read->param->name);
-  state_describe_written(read->param, out);
+static void describe_request(const void *argument, mismatch_details *out) {
+  const state_request *request = argument;
+  details_add(out, "a request for state '%s' of '%s'", slot_name(request->param, request->slot),
+              request->param->name);
+  state_describe_written(request->param, out);
 }
 
 static halay_status read_state(const char *call, halay_param *param, const char *slot,
                                float *values, int64_t length) {
   halay_optimizer *optimizer = param->optimizer;
-  reading read = {.param = param};
+  state_request request = {.param = param};
   size_t *cuts = calloc((size_t)optimizer->context->topology->size + 1, sizeof *cuts);
-  halay_status status = cuts ? check_access(call, param, slot, values, length, &read.slot)
+  halay_status status = cuts ? check_access(call, param, slot, values, length, &request.slot)
                              : OUT_OF_MEMORY("reading optimizer state");
   status = optimizer_check_call(optimizer, (call_check){.call = call,
                                                         .status = status,
-                                                        .describe = describe_reading,
-                                                        .argument = &read});
+                                                        .describe = describe_request,
+                                                        .argument = &request});
   if (status == HALAY_OK) status = non_finite_check(optimizer);
   if (status == HALAY_OK) status = state_accept_written(param);
-  if (status == HALAY_OK && read.slot == SLOT_MASTER && optimizer->layout.needs_replica_check)
+  if (status == HALAY_OK && request.slot == SLOT_MASTER && optimizer->layout.needs_replica_check)
     status = state_follow_weights(optimizer);
-  if (status == HALAY_OK) status = state_gather(param, read.slot, values, cuts);
+  if (status == HALAY_OK) status = state_gather(param, request.slot, values, cuts);
   free(cuts);
   return status;
 }

@@ -13,7 +13,7 @@ static void take_back_step(halay_optimizer *optimizer) {
     param->updates.count -= param->updates.recent & 1;
     param->updates.recent >>= 1;
   }
-  groups_refund_corrections(optimizer, optimizer->steps.applied);
+  groups_restore_corrections(optimizer, optimizer->steps.applied);
   optimizer->steps.report.skipped |= optimizer->steps.report.applied;
   optimizer->steps.report.applied = false;
 }

@@ -41,7 +41,7 @@ typedef struct step_executor {
   /* ---- A commit. */
 
   /* The type that a section's gradients travel as. */
-  halay_dtype (*wire_type)(const halay_optimizer *optimizer, const section *part, bool is_wide);
+  halay_dtype (*wire_type)(const halay_optimizer *optimizer, const section *part, bool as_float32);
   /* Optional and local. Allocates what the executor needs for the extended plan. */
   halay_status (*extend)(halay_optimizer *optimizer);
   /* Optional. Keeps or frees what `extend` made, if it ran, and sets workspace.device. */

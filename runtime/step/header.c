@@ -24,11 +24,11 @@ enum {
 _Static_assert(WANTS_TO_SAVE < 1 << LOG_QUEUE_FIRST_FLAG_BIT, "the log queue's flags lie above");
 
 /* A rank that has joined counts as a rank, but has no samples. */
-static halay_status pool_headers(const call_header *headers, int ranks, uint32_t *flags,
-                                 double *total_weight) {
-  int leader = 0;
-  while (headers[leader].flags & HAS_JOINED) leader++;
-  bool has_weights = headers[leader].flags & HAS_SAMPLE_WEIGHT;
+static halay_status merge_headers(const call_header *headers, int ranks, uint32_t *flags,
+                                  double *total_weight) {
+  int root = 0;
+  while (headers[root].flags & HAS_JOINED) root++;
+  bool has_weights = headers[root].flags & HAS_SAMPLE_WEIGHT;
   *total_weight = has_weights ? 0 : ranks;
   for (int rank = 0; rank < ranks; rank++) {
     *flags |= headers[rank].flags;
@@ -36,7 +36,7 @@ static halay_status pool_headers(const call_header *headers, int ranks, uint32_t
     if (has_weights != ((headers[rank].flags & HAS_SAMPLE_WEIGHT) != 0))
       return FAIL(HALAY_ERROR_MISMATCH,
                   "halay_step: rank %d gave a sample weight, but rank %d did not",
-                  has_weights ? leader : rank, has_weights ? rank : leader);
+                  has_weights ? root : rank, has_weights ? rank : root);
     if (has_weights) *total_weight += headers[rank].weight;
   }
   return HALAY_OK;
@@ -113,7 +113,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
                                                    .weight = optimizer->batch.sample_weight,
                                                    .flags = flags,
                                                    .checksum = checksum}));
-  TRY(pool_headers(call_headers(context->comm), context->topology->size, &flags, divisor));
+  TRY(merge_headers(call_headers(context->comm), context->topology->size, &flags, divisor));
   if (!call_checksums_match(context->comm)) TRY(replica_check_all(optimizer));
   return act_on_flags(optimizer, flags);
 }

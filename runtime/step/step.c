@@ -76,7 +76,7 @@ static void fill_tables(halay_optimizer *optimizer, double divisor) {
                                                      .unscale = (float)loss.power_of_two,
                                                      .grad_scale = (float)(loss.rest / divisor)};
   fill_coefficients(optimizer);
-  groups_spend_corrections(optimizer, optimizer->steps.applied++);
+  groups_use_corrections(optimizer, optimizer->steps.applied++);
   optimizer->steps.has_unread_clip_result |= needs_norm_pass(optimizer);
 }
 

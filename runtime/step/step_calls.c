@@ -10,23 +10,23 @@
 #include <halay/device.h>
 
 static halay_status share_hyperparameters(halay_context *context, halay_optimizer *optimizer) {
-  int leader = first_active_rank(context->comm);
-  const call_header *theirs = &call_headers(context->comm)[leader];
+  int root = first_active_rank(context->comm);
+  const call_header *theirs = &call_headers(context->comm)[root];
   halay_status status = HALAY_OK;
   if (!optimizer || (double)optimizer->model.groups.count != theirs->weight)
     status = FAIL(
         HALAY_ERROR_MISMATCH,
         "halay_step: rank %d steps optimizer %u with %.0f group(s), which this rank does not have",
-        leader, theirs->subject, theirs->weight);
+        root, theirs->subject, theirs->weight);
   if (status == HALAY_OK) status = clip_result_settle(optimizer);
   TRY(share_status(context->comm, status));
-  loss_scaler *leaders = &context->incoming_scaler;
-  *leaders = optimizer->scaler;
-  TRY(comm_broadcast(context->comm, leaders, sizeof *leaders, leader));
+  loss_scaler *roots = &context->incoming_scaler;
+  *roots = optimizer->scaler;
+  TRY(comm_broadcast(context->comm, roots, sizeof *roots, root));
   /* An active rank keeps its own values, so that the step's header finds any that differ. */
-  if (!optimizer->batch.has_joined) leaders->current = optimizer->scaler.current;
-  scaler_restore(&optimizer->scaler, *leaders);
-  return groups_broadcast(optimizer, leader, optimizer->batch.has_joined);
+  if (!optimizer->batch.has_joined) roots->current = optimizer->scaler.current;
+  scaler_restore(&optimizer->scaler, *roots);
+  return groups_broadcast(optimizer, root, optimizer->batch.has_joined);
 }
 
 /* Tells the ranks that have joined which optimizer steps, and gives them its hyperparameters, which
@@ -91,7 +91,7 @@ static halay_optimizer *find_optimizer(const halay_context *context, uint32_t nu
 }
 
 /* Any other call fails on all ranks, since the headers differ. */
-static halay_status take_part_in_turn(void *argument) {
+static halay_status serve_step(void *argument) {
   halay_context *context = argument;
   TRY(check_call(context->comm, &(call_check){.call = "halay_join", .flags = STANDS_BY}));
   halay_optimizer *optimizer = find_optimizer(
@@ -119,8 +119,8 @@ halay_status halay_join(halay_context *context, int *last_rank) {
   REQUIRE(context);
   for (size_t i = 0; i < context->optimizers.count; i++)
     TRY(batch_check_empty(&((halay_optimizer *)context->optimizers.items[i])->batch, __func__));
-  TRY(engine_stand_by(context->engine, context->engine->global_set, JOINED, __func__,
-                      take_part_in_turn, context));
+  TRY(engine_stand_by(context->engine, context->engine->global_set, JOINED, __func__, serve_step,
+                      context));
   if (last_rank) *last_rank = context->engine->last_to_join;
   halay_status status = HALAY_OK;
   for (size_t i = 0; i < context->optimizers.count; i++)

@@ -13,7 +13,7 @@ enum { TABLES_PER_SLOT = 6, RANK_TABLES = TRANSFER_SLOTS * TABLES_PER_SLOT + 1 }
 typedef struct bucket_progress {
   struct halay_optimizer *optimizer;
   size_t ready_blocks;
-  bool has_gradient, is_complete, is_wide;
+  bool has_gradient, is_complete, as_float32;
   /* Once the bucket's task is submitted, only the thread that drives the engine may touch these. */
   bool is_due, is_summed;
 } bucket_progress;

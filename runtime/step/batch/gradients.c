@@ -81,11 +81,11 @@ static halay_status allocate_level(halay_optimizer *optimizer, int level) {
 
 /* A float32 tensor stays out of the accumulators until it has a gradient, so frozen ones cost
  * nothing. A 16-bit one is always in, since the accumulators are what travels. */
-static halay_status join_accumulation(halay_param *param) {
+static halay_status start_accumulating(halay_param *param) {
   halay_optimizer *optimizer = param->optimizer;
   const section *part = section_at(optimizer, param->layout.section);
   size_t flat = optimizer->layout.plan.tensors[param->tensor].flat;
-  for (uint64_t levels = occupied_levels(optimizer); levels && part->dtype == HALAY_F32;
+  for (uint64_t levels = used_accumulators(optimizer); levels && part->dtype == HALAY_F32;
        levels &= levels - 1)
     TRY(part->device->zero(part->device,
                            (float *)part->accumulators[__builtin_ctzll(levels)] + flat,
@@ -104,11 +104,11 @@ halay_status halay_accumulate(halay_optimizer *optimizer) {
   TRY(feeds_record_micro_batch(optimizer));
   for (size_t i = 0; i < optimizer->model.trained.count; i++) {
     halay_param *param = trained_at(optimizer, i);
-    if (!param->batch.lacks_grad && !param->batch.is_accumulated) TRY(join_accumulation(param));
+    if (!param->batch.lacks_grad && !param->batch.is_accumulated) TRY(start_accumulating(param));
   }
   TRY(select_accumulated(optimizer));
   uint64_t carries =
-      optimizer->layout.reproducible ? ((uint64_t)1 << target) - 1 : occupied_levels(optimizer);
+      optimizer->layout.reproducible ? ((uint64_t)1 << target) - 1 : used_accumulators(optimizer);
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
     size_t first = optimizer->layout.plan.sections[i].first_block;
     size_t end = optimizer->layout.plan.sections[i].end_block;
@@ -178,27 +178,27 @@ halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index
     TRY(zero_missing(optimizer, first_block, end_block, wanted));
   if (optimizer->batch.micro_batches == 0) return HALAY_OK;
   const section *part = section_at(optimizer, section_index);
-  return add_levels(optimizer, part, first_block, end_block, occupied_levels(optimizer),
-                    gradients_contribution(optimizer, part));
+  return add_levels(optimizer, part, first_block, end_block, used_accumulators(optimizer),
+                    gradients_accumulated(optimizer, part));
 }
 
-void *gradients_contribution(const halay_optimizer *optimizer, const section *part) {
+void *gradients_accumulated(const halay_optimizer *optimizer, const section *part) {
   if (part->dtype == HALAY_F32 || optimizer->batch.micro_batches == 0) return NULL;
-  return part->accumulators[63 - __builtin_clzll(occupied_levels(optimizer))];
+  return part->accumulators[63 - __builtin_clzll(used_accumulators(optimizer))];
 }
 
 halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
-                                bool is_wide) {
-  if (part->dtype != HALAY_F32 && !is_wide) return part->dtype;
+                                bool as_float32) {
+  if (part->dtype != HALAY_F32 && !as_float32) return part->dtype;
   if (!optimizer->layout.compression) return HALAY_F32;
   return optimizer->layout.compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
 }
 
-halay_status gradients_keep_alone(halay_optimizer *optimizer) {
+halay_status gradients_store_local_sum(halay_optimizer *optimizer) {
   optimizer->work.is_summed = optimizer->batch.micro_batches > 0;
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
     const plan_section *planned = &optimizer->layout.plan.sections[i];
-    const void *own = gradients_contribution(optimizer, section_at(optimizer, i));
+    const void *own = gradients_accumulated(optimizer, section_at(optimizer, i));
     kernel_args args = block_args(optimizer, KERNEL_SUM, planned->first_block, planned->end_block);
     args.sources = &own;
     args.source_type = HALAY_F32;

@@ -9,12 +9,12 @@ bool gradients_mark_present(halay_optimizer *optimizer);
 
 /* Where a section's completed gradients are, in float32, by flat index; NULL for their own memory.
  */
-void *gradients_contribution(const halay_optimizer *optimizer, const section *part);
+void *gradients_accumulated(const halay_optimizer *optimizer, const section *part);
 /* What they travel as. */
 halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
-                                bool is_wide);
+                                bool as_float32);
 /* For a rank with nobody to sum with: puts them where the update reads them. */
-halay_status gradients_keep_alone(halay_optimizer *optimizer);
+halay_status gradients_store_local_sum(halay_optimizer *optimizer);
 
 /* Puts together this rank's whole contribution to some blocks of one section. `wanted`
  * says for each tensor whether that matters; NULL stands for all. */

@@ -49,12 +49,12 @@ static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
   char name[80];
   halay_handle *task = NULL;
   bucket->optimizer = optimizer;
-  bucket->is_wide =
+  bucket->as_float32 =
       optimizer->batch.micro_batches > 0 &&
       section_at(optimizer, optimizer->layout.plan.buckets[index].section)->dtype != HALAY_F32;
   /* Ranks that would send different types ask for different names, and leave it to the step. */
   snprintf(name, sizeof name, "bucket %zu of optimizer %u%s", index, optimizer->number,
-           bucket->is_wide ? ", accumulated" : "");
+           bucket->as_float32 ? ", accumulated" : "");
   TRY(complete(optimizer, index, NULL));
   TRY(handle_create(name, 1, 0, &task));
   task->specs[0].kind = OP_TASK;

@@ -104,7 +104,7 @@ static halay_status scan_tensor(const halay_param *param, bool *is_finite) {
 
 /* Clears the error if all weights and state are finite again. A frozen
  * tensor is left out, because it may be a mask of infinities. */
-static halay_status check_if_mended(halay_optimizer *optimizer) {
+static halay_status check_if_repaired(halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
   bool is_finite = true;
   halay_status status = memory_await_weights(optimizer);
@@ -130,7 +130,7 @@ halay_status non_finite_forget(halay_optimizer *optimizer) {
 halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
   TRY(allgather_records(optimizer, is_refused));
   if (*is_refused || !optimizer->steps.non_finite.ruined) return HALAY_OK;
-  TRY(check_if_mended(optimizer));
+  TRY(check_if_repaired(optimizer));
   *is_refused = optimizer->steps.non_finite.ruined != 0;
   return HALAY_OK;
 }
@@ -142,14 +142,14 @@ halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_
 }
 
 /* CPUs share what they find within the step, so they all know or none does. */
-static bool may_have_news(const halay_optimizer *optimizer) {
+static bool may_have_record(const halay_optimizer *optimizer) {
   return optimizer->executor->only_queues || non_finite_is_known(optimizer);
 }
 
 halay_status non_finite_check(halay_optimizer *optimizer) {
   const char *call = this_thread()->call;
   bool is_refused = false;
-  if (may_have_news(optimizer)) TRY(non_finite_share(optimizer, &is_refused));
+  if (may_have_record(optimizer)) TRY(non_finite_share(optimizer, &is_refused));
   return is_refused ? non_finite_report(optimizer, call) : HALAY_OK;
 }
 

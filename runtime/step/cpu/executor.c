@@ -28,7 +28,7 @@ static pass summing_pass(const halay_optimizer *optimizer, kernel_op op, bool is
 
 static halay_status begin_update(halay_optimizer *optimizer) {
   optimizer->work.is_summed = true;
-  if (optimizer->context->topology->size == 1) return gradients_keep_alone(optimizer);
+  if (optimizer->context->topology->size == 1) return gradients_store_local_sum(optimizer);
   /* In the other cases the first pass sums the gradients as it goes. */
   if (!optimizer->layout.replicated || needs_norm_pass(optimizer)) return HALAY_OK;
   return cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, false));

@@ -33,10 +33,10 @@ static kernel_args args_for(const pass_state *self, const slice *one, kernel_op 
 
 /* This rank's own shard is read where it lies, unless it must be treated as the others' are.
  */
-static bool packs_own_shard(const pass_state *self, const route *way) {
-  return way->gather.is_staged &&
-         (way->section->transport->combines || way->gather.type != way->section->dtype ||
-          gradients_contribution(self->optimizer, way->section));
+static bool packs_own_shard(const pass_state *self, const route *how) {
+  return how->gather.is_staged &&
+         (how->section->transport->combines || how->gather.type != how->section->dtype ||
+          gradients_accumulated(self->optimizer, how->section));
 }
 
 static halay_status combine(const transfer *bucket, int owner, const void *const *copies, int count,
@@ -80,7 +80,7 @@ static halay_status pack(host_pipeline *base, transfer *next, host_transport **t
   *transport = self->route.section->transport;
   self->has_more_slices = route_slice(self->optimizer, &self->route, one, next);
   next->combine = combine;
-  const float *accumulated = gradients_contribution(self->optimizer, self->route.section);
+  const float *accumulated = gradients_accumulated(self->optimizer, self->route.section);
   for (int owner = 0; self->route.gather.is_staged && owner < topology_of(self)->size; owner++) {
     if (one->first_blocks[owner] == one->end_blocks[owner]) continue;
     if (owner == topology_of(self)->rank && !packs_own_shard(self, &self->route)) continue;
@@ -98,21 +98,21 @@ static halay_status pack(host_pipeline *base, transfer *next, host_transport **t
 static halay_status reduce(host_pipeline *base, const transfer *arrived) {
   const pass_state *self = (pass_state *)base;
   const slice *one = &self->slices[arrived->slot];
-  const route *way = &one->route;
+  const route *how = &one->route;
   int me = topology_of(self)->rank;
-  if (packs_own_shard(self, way) && !way->section->transport->combines)
+  if (packs_own_shard(self, how) && !how->section->transport->combines)
     base->pointers->sources[me] = shard_in(&arrived->gather, me);
   kernel_args args = args_for(self, one, self->pass.op, me);
   args.sources = base->pointers->sources;
   args.source_count = base->pointers->source_count;
-  args.source_type = way->source_type;
+  args.source_type = how->source_type;
   args.destinations = base->pointers->destinations;
   args.destination_count = base->pointers->destination_count;
-  args.destination_type = way->publish.type;
-  args.may_finish = way->may_finish;
-  args.forgets_sum = way->forgets_sum;
+  args.destination_type = how->publish.type;
+  args.may_finish = how->may_finish;
+  args.forgets_sum = how->forgets_sum;
   args.measures = !self->pass.is_early && op_measures(self->optimizer, args.op);
-  args.streaming = self->pass.allgathers != ALLGATHER_SUMS && !way->section->is_adopted;
+  args.streaming = self->pass.allgathers != ALLGATHER_SUMS && !how->section->is_adopted;
   return launch(self->optimizer, &args);
 }
 

@@ -11,50 +11,50 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   const workspace *work = &optimizer->work;
   const section *part = section_at(optimizer, optimizer->layout.plan.buckets[bucket].section);
   bool is_narrow = part->dtype != HALAY_F32;
-  bool is_wide =
-      what.is_early ? work->progress[bucket].is_wide : optimizer->batch.agreed.travels_as_float32;
-  halay_dtype wire = gradients_wire_type(optimizer, part, is_wide);
-  route way = {.bucket = &optimizer->layout.plan.buckets[bucket], .section = part};
+  bool as_float32 = what.is_early ? work->progress[bucket].as_float32
+                                  : optimizer->batch.agreed.travels_as_float32;
+  halay_dtype wire = gradients_wire_type(optimizer, part, as_float32);
+  route how = {.bucket = &optimizer->layout.plan.buckets[bucket], .section = part};
   if (reads_sources(what.op) && !work->progress[bucket].is_summed)
-    way.gather =
-        (route_phase){true, part->is_adopted || wire != part->dtype || (is_narrow && is_wide), wire,
-                      part->grad_offset};
+    how.gather =
+        (route_phase){true, part->is_adopted || wire != part->dtype || (is_narrow && as_float32),
+                      wire, part->grad_offset};
 
   /* A host's sum is rounded only on request, and never to float16, which it could overflow. */
   bool rounds_partials = optimizer->layout.compression && wire == HALAY_BF16;
-  way.source_type = part->transport->combines && !rounds_partials ? HALAY_F32 : wire;
+  how.source_type = part->transport->combines && !rounds_partials ? HALAY_F32 : wire;
 
   /* LAMB can finish a tensor in its first pass only if the weights need no unpacking later. Over
    * messages they travel with the rest in the last pass. */
-  way.may_finish =
+  how.may_finish =
       writes_direction(what.op) && !part->is_adopted && !optimizer->batch.agreed.measures;
-  if (what.allgathers == ALLGATHER_WEIGHTS || (way.may_finish && part->transport->is_direct))
-    way.publish = (route_phase){true, part->is_adopted, part->dtype, 0};
-  if (what.allgathers == ALLGATHER_SUMS && way.gather.is_used)
-    way.publish = (route_phase){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
+  if (what.allgathers == ALLGATHER_WEIGHTS || (how.may_finish && part->transport->is_direct))
+    how.publish = (route_phase){true, part->is_adopted, part->dtype, 0};
+  if (what.allgathers == ALLGATHER_SUMS && how.gather.is_used)
+    how.publish = (route_phase){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
 
-  way.forgets_sum = what.op == KERNEL_SUM_NORM && is_narrow && part->transport->is_direct &&
-                    way.gather.is_used && !way.gather.is_staged && !way.publish.is_used &&
+  how.forgets_sum = what.op == KERNEL_SUM_NORM && is_narrow && part->transport->is_direct &&
+                    how.gather.is_used && !how.gather.is_staged && !how.publish.is_used &&
                     optimizer->layout.plan.ranks <= MAX_RANKS_TO_SUM_TWICE;
-  return way;
+  return how;
 }
 
 static size_t staged_width(route_phase one) { return one.is_staged ? dtype_bytes(one.type) : 0; }
 
 /* Results can replace their sources in staging only if they are as wide. */
-static bool phases_share_staging(const route *way) {
-  return staged_width(way->gather) == staged_width(way->publish);
+static bool phases_share_staging(const route *how) {
+  return staged_width(how->gather) == staged_width(how->publish);
 }
 
-static size_t slice_capacity(const route *way) {
+static size_t slice_capacity(const route *how) {
   size_t width =
-      staged_width(way->gather) + (phases_share_staging(way) ? 0 : staged_width(way->publish));
-  return width == 0 ? SIZE_MAX : way->section->transport->staging_bytes / width;
+      staged_width(how->gather) + (phases_share_staging(how) ? 0 : staged_width(how->publish));
+  return width == 0 ? SIZE_MAX : how->section->transport->staging_bytes / width;
 }
 
 /* `tables` has room for two. Returns how many bytes of staging the leg takes. */
-static size_t lay_out(const halay_optimizer *optimizer, const slice *self, route_phase one,
-                      size_t staged_at, size_t *tables, place *where) {
+static size_t place_shards(const halay_optimizer *optimizer, const slice *self, route_phase one,
+                           size_t staged_at, size_t *tables, place *where) {
   if (!one.is_used) return 0;
   const section *part = self->route.section;
   size_t *starts = tables;
@@ -98,19 +98,19 @@ static bool take_blocks(const halay_optimizer *optimizer, const slice *self, siz
   return has_more;
 }
 
-bool route_slice(const halay_optimizer *optimizer, const route *way, slice *result,
+bool route_slice(const halay_optimizer *optimizer, const route *how, slice *result,
                  transfer *next) {
   size_t ranks = (size_t)optimizer->layout.plan.ranks;
   size_t *tables = optimizer->work.rank_tables + (1 + (size_t)next->slot * TABLES_PER_SLOT) * ranks;
-  *result = (slice){*way, tables, tables + ranks};
+  *result = (slice){*how, tables, tables + ranks};
   bool has_more = take_blocks(optimizer, result, optimizer->work.rank_tables);
-  size_t staged_at = (size_t)next->slot * way->section->transport->staging_bytes;
+  size_t staged_at = (size_t)next->slot * how->section->transport->staging_bytes;
   size_t taken =
-      lay_out(optimizer, result, way->gather, staged_at, tables + 2 * ranks, &next->gather);
-  if (!phases_share_staging(way)) staged_at += taken;
-  lay_out(optimizer, result, way->publish, staged_at, tables + 4 * ranks, &next->publish);
-  next->staged = way->publish.is_staged;
-  next->width = dtype_bytes(way->gather.type);
-  next->partial_width = dtype_bytes(way->source_type);
+      place_shards(optimizer, result, how->gather, staged_at, tables + 2 * ranks, &next->gather);
+  if (!phases_share_staging(how)) staged_at += taken;
+  place_shards(optimizer, result, how->publish, staged_at, tables + 4 * ranks, &next->publish);
+  next->staged = how->publish.is_staged;
+  next->width = dtype_bytes(how->gather.type);
+  next->partial_width = dtype_bytes(how->source_type);
   return has_more;
 }

@@ -42,6 +42,6 @@ typedef struct slice {
 
 /* Cuts the bucket's next slice, and describes it in the transfer, which has its slot. The first of
  * work.rank_tables has each rank's next block, and moves on. Returns whether any block is left. */
-bool route_slice(const halay_optimizer *optimizer, const route *way, slice *result, transfer *next);
+bool route_slice(const halay_optimizer *optimizer, const route *how, slice *result, transfer *next);
 
 #endif

@@ -16,7 +16,7 @@ typedef struct bucket_transfer {
   int rank, ranks;
   halay_dtype type;
   bool is_staged;
-  char *parts; /* a shard for each rank: the tensors' own memory, or staging */
+  char *shards; /* a shard for each rank: the tensors' own memory, or staging */
   size_t shard_length, shard_bytes;
 } bucket_transfer;
 
@@ -41,7 +41,7 @@ static bucket_transfer plan_transfer(halay_optimizer *optimizer, size_t index, h
                            .ranks = context->topology->size,
                            .type = type,
                            .is_staged = is_staged,
-                           .parts = is_staged ? area->packed : part->memory.memory + offset,
+                           .shards = is_staged ? area->packed : part->memory.memory + offset,
                            .shard_length = bucket->cuts[1],
                            .shard_bytes = bucket->cuts[1] * dtype_bytes(type)};
 }
@@ -49,8 +49,8 @@ static bucket_transfer plan_transfer(halay_optimizer *optimizer, size_t index, h
 static halay_status order(const bucket_transfer *self, stream_handle later, stream_handle earlier) {
   if (later == earlier) return HALAY_OK;
   const gpu_device *device = self->optimizer->context->gpu->device;
-  TRY(device->record(device, self->area->handover, earlier));
-  return device->wait(device, later, self->area->handover);
+  TRY(device->record(device, self->area->event, earlier));
+  return device->wait(device, later, self->area->event);
 }
 
 /* Queues a collective after the bucket's earlier kernels, and before its later ones. */
@@ -61,8 +61,8 @@ static halay_status order(const bucket_transfer *self, stream_handle later, stre
     TRY(order(self, (self)->stream, (self)->transport->stream));                                   \
   } while (0)
 
-static span all_parts(const bucket_transfer *self) {
-  return (span){self->parts, (size_t)self->ranks * self->shard_bytes};
+static span all_shards(const bucket_transfer *self) {
+  return (span){self->shards, (size_t)self->ranks * self->shard_bytes};
 }
 
 /* Frozen tensors travel too: a reduction may start before the ranks know which those are. */
@@ -78,7 +78,7 @@ static kernel_args shard_args(const bucket_transfer *self, kernel_op op, int fir
 
 static halay_status pack(const bucket_transfer *self, kernel_args args) {
   if (!self->is_staged) return HALAY_OK;
-  args.destinations = (void *const[]){self->parts};
+  args.destinations = (void *const[]){self->shards};
   args.destination_count = 1;
   return launch_on(self->optimizer, &args, self->stream);
 }
@@ -88,16 +88,17 @@ static halay_status unpack(const bucket_transfer *self, kernel_op op, int first_
   /* A 16-bit sum is widened for the update even if it was made in place. */
   if (!self->is_staged && (op != KERNEL_SUM || self->type == HALAY_F32)) return HALAY_OK;
   kernel_args args = shard_args(self, op, first_owner, end_owner);
-  args.sources = (const void *const[]){self->parts};
+  args.sources = (const void *const[]){self->shards};
   if (op == KERNEL_UNPACK_WEIGHTS) args.abort_flag = self->area->abort_flag;
   return launch_on(self->optimizer, &args, self->stream);
 }
 
 /* Brings what `packing` reads of each owner's shard to the other ranks. */
-static halay_status share(const bucket_transfer *self, kernel_args packing, kernel_op unpacking) {
-  span parts = all_parts(self);
+static halay_status allgather_shards(const bucket_transfer *self, kernel_args packing,
+                                     kernel_op unpacking) {
+  span shards = all_shards(self);
   TRY(pack(self, packing));
-  TRY_ON_TRANSPORT(self, allgather, &parts, 1);
+  TRY_ON_TRANSPORT(self, allgather, &shards, 1);
   /* An aborted allgather leaves garbage in the staging, which must not reach the weights. */
   if (unpacking == KERNEL_UNPACK_WEIGHTS)
     TRY(watchdog_copy_abort_flag(self->optimizer->context->gpu->watchdog, self->area->abort_flag,
@@ -111,25 +112,25 @@ static halay_status share(const bucket_transfer *self, kernel_args packing, kern
  * a 16-bit type into the half of the inbox that the copies leave free. */
 static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index) {
   const halay_context *context = self->optimizer->context;
-  shard_exchange shards = {
+  shard_exchange exchange = {
       context->gpu, self->transport,   context->topology, self->optimizer->work.gpu->sendrecvs,
-      self->parts,  self->area->inbox, self->shard_bytes};
+      self->shards, self->area->inbox, self->shard_bytes};
   TRY(order(self, self->transport->stream, self->stream));
-  TRY(fixed_order_exchange(&shards));
+  TRY(fixed_order_exchange(&exchange));
   TRY(order(self, self->stream, self->transport->stream));
 
   const void *sources[MAX_GPU_OPERANDS];
-  char *own = self->parts + (size_t)self->rank * self->shard_bytes;
+  char *own = self->shards + (size_t)self->rank * self->shard_bytes;
   kernel_args args = shard_args(self, KERNEL_SUM, self->rank, self->rank + 1);
   args.origin += (size_t)self->rank * self->shard_length;
   args.sources = sources;
   if (self->ranks <= MAX_GPU_OPERANDS) {
     args.source_count = self->ranks;
     for (int rank = 0; rank < self->ranks; rank++)
-      sources[rank] = rank == self->rank ? own : shards.inbox + (size_t)rank * self->shard_bytes;
+      sources[rank] = rank == self->rank ? own : exchange.inbox + (size_t)rank * self->shard_bytes;
   } else {
-    char *sum = self->type == HALAY_F32 ? own : shards.inbox + all_parts(self).bytes;
-    TRY(fixed_order_reduce(&shards, &(formula){HALAY_SUM, self->type, HALAY_F32, 1, 1, 1}, sum,
+    char *sum = self->type == HALAY_F32 ? own : exchange.inbox + all_shards(self).bytes;
+    TRY(fixed_order_reduce(&exchange, &(formula){HALAY_SUM, self->type, HALAY_F32, 1, 1, 1}, sum,
                            self->stream));
     sources[0] = sum;
     args.source_type = HALAY_F32;
@@ -140,14 +141,14 @@ static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index
   back.stream = self->stream; /* which has made the sums */
   kernel_args kept_sums = shard_args(&back, KERNEL_PACK, self->rank, self->rank + 1);
   kept_sums.source_count = 0;
-  return share(&back, kept_sums, KERNEL_SUM);
+  return allgather_shards(&back, kept_sums, KERNEL_SUM);
 }
 
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type) {
   const gpu_device *device = optimizer->context->gpu->device;
   const plan_bucket *bucket = &optimizer->layout.plan.buckets[index];
   const float *accumulated =
-      gradients_contribution(optimizer, section_at(optimizer, bucket->section));
+      gradients_accumulated(optimizer, section_at(optimizer, bucket->section));
   bucket_transfer self = plan_transfer(optimizer, index, wire_type, true, !accumulated);
   TRY(device->wait(device, self.stream, optimizer->work.gpu->buckets[index].completed));
   kernel_args packing = shard_args(&self, KERNEL_PACK, 0, self.ranks);
@@ -156,10 +157,10 @@ halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype
   TRY(pack(&self, packing));
   if (gpu_sums_in_fixed_order(optimizer, wire_type)) return sum_in_fixed_order(&self, index);
   if (!optimizer->layout.replicated) {
-    TRY_ON_TRANSPORT(&self, reduce_scatter, self.parts, self.shard_length, wire_type);
+    TRY_ON_TRANSPORT(&self, reduce_scatter, self.shards, self.shard_length, wire_type);
     return unpack(&self, KERNEL_SUM, self.rank, self.rank + 1);
   }
-  TRY_ON_TRANSPORT(&self, allreduce, self.parts, bucket->cuts[self.ranks], wire_type);
+  TRY_ON_TRANSPORT(&self, allreduce, self.shards, bucket->cuts[self.ranks], wire_type);
   return unpack(&self, KERNEL_SUM, 0, self.ranks);
 }
 
@@ -173,8 +174,8 @@ static halay_status allgather_staged(halay_optimizer *optimizer, size_t index) {
   const gpu_bucket *bucket = &optimizer->work.gpu->buckets[index];
   bucket_transfer self = plan_weights_transfer(optimizer, index);
   if (bucket->is_active)
-    TRY(share(&self, shard_args(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
-              KERNEL_UNPACK_WEIGHTS));
+    TRY(allgather_shards(&self, shard_args(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
+                         KERNEL_UNPACK_WEIGHTS));
   return device->record(device, bucket->allgathered, self.stream);
 }
 
@@ -185,7 +186,7 @@ static halay_status allgather_in_place(halay_optimizer *optimizer, size_t first,
   size_t count = 0;
   for (size_t index = first; index < end; index++) {
     bucket_transfer self = plan_weights_transfer(optimizer, index);
-    if (buckets[index].is_active) spans[count++] = all_parts(&self);
+    if (buckets[index].is_active) spans[count++] = all_shards(&self);
   }
   if (count > 0) TRY(gpu->transport->allgather(gpu->transport, spans, count));
   for (size_t index = first; index < end; index++)

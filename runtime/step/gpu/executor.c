@@ -36,16 +36,16 @@ static halay_status record_bucket(halay_optimizer *optimizer, size_t bucket) {
   return device->record(device, optimizer->work.gpu->buckets[bucket].completed, optimizer->stream);
 }
 
-static halay_status reduce(halay_optimizer *optimizer, size_t bucket, bool is_wide) {
+static halay_status reduce(halay_optimizer *optimizer, size_t bucket, bool as_float32) {
   const section *part = section_at(optimizer, optimizer->layout.plan.buckets[bucket].section);
   optimizer->work.progress[bucket].is_summed = true;
   TRY(gpu_switch_transport(optimizer->context->gpu, transport_of(optimizer)));
-  return bucket_reduce(optimizer, bucket, gpu_wire_type(optimizer, part, is_wide));
+  return bucket_reduce(optimizer, bucket, gpu_wire_type(optimizer, part, as_float32));
 }
 
 static halay_status reduce_early(halay_optimizer *optimizer, size_t bucket, bool is_last) {
   (void)is_last;
-  return reduce(optimizer, bucket, optimizer->work.progress[bucket].is_wide);
+  return reduce(optimizer, bucket, optimizer->work.progress[bucket].as_float32);
 }
 
 static halay_status start_reduction(halay_optimizer *optimizer) {
@@ -53,7 +53,7 @@ static halay_status start_reduction(halay_optimizer *optimizer) {
   gpu_context *gpu = optimizer->context->gpu;
   if (!gpu->transport) {
     TRY(overlap_complete_all(optimizer));
-    return gradients_keep_alone(optimizer);
+    return gradients_store_local_sum(optimizer);
   }
   work->is_summed = true;
   for (size_t index = optimizer->layout.plan.bucket_count; index-- > 0;) {

@@ -73,11 +73,11 @@ static bool prefers_nccl_sum(const halay_optimizer *optimizer) {
          prefers_nccl_sum_for(context->gpu->transport, context->topology);
 }
 
-halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide) {
+halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool as_float32) {
   if (optimizer->context->gpu->transport && prefers_nccl_sum(optimizer) &&
       !optimizer->layout.compression)
     return HALAY_F32;
-  return gradients_wire_type(optimizer, part, is_wide);
+  return gradients_wire_type(optimizer, part, as_float32);
 }
 
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type) {
@@ -90,7 +90,7 @@ static halay_status make_area(gpu_workspace *self, size_t packed_bytes, size_t i
   const gpu_device *device = self->gpu->device;
   staging_area *area = &self->areas[self->area_count++];
   TRY(device->create_stream(device, &area->stream));
-  TRY(device->create_event(device, &area->handover));
+  TRY(device->create_event(device, &area->event));
   TRY(allocate(self, sizeof *area->abort_flag, "staging", &area->abort_flag));
   if (packed_bytes > 0) TRY(allocate(self, packed_bytes, "staging", &area->packed));
   if (inbox_bytes > 0) TRY(allocate(self, inbox_bytes, "incoming gradients", &area->inbox));
@@ -149,7 +149,7 @@ static void free_workspace(gpu_workspace *self) {
     device->destroy_event(device, self->buckets[i].allgathered);
   }
   for (size_t i = 0; i < self->area_count; i++) {
-    device->destroy_event(device, self->areas[i].handover);
+    device->destroy_event(device, self->areas[i].event);
     device->destroy_stream(device, self->areas[i].stream);
   }
   device->destroy_event(device, self->checksum_copied);

@@ -15,7 +15,7 @@ typedef struct gpu_bucket {
  * its own stream, so that one bucket's kernels overlap its neighbour's NCCL call. */
 typedef struct staging_area {
   stream_handle stream;
-  event_handle handover; /* between that stream and the link's */
+  event_handle event; /* between that stream and the link's */
   /* Each has room for a float32 bucket: one on its way, and the peers' copies of a shard. */
   char *packed, *inbox;
   uint32_t *abort_flag;
@@ -53,7 +53,7 @@ typedef struct gpu_workspace {
 } gpu_workspace;
 
 /* What a section's gradients travel as. */
-halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool is_wide);
+halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool as_float32);
 /* Otherwise the link's own sum is used. That rounds 16 bits at every hop, which only `compression`
  * permits. */
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type);

@@ -16,7 +16,7 @@ halay_status overflow_check_own_gradients(halay_optimizer *optimizer) {
     int64_t length = (int64_t)param->length;
     halay_array arrays[ACCUMULATOR_LEVELS + 1] = {{param->grad, length, param->dtype}};
     size_t count = !param->batch.lacks_grad;
-    for (uint64_t levels = occupied_levels(optimizer); levels && param->batch.is_accumulated;
+    for (uint64_t levels = used_accumulators(optimizer); levels && param->batch.is_accumulated;
          levels &= levels - 1)
       arrays[count++] = (halay_array){(float *)part->accumulators[__builtin_ctzll(levels)] +
                                           optimizer->layout.plan.tensors[i].flat,
