@@ -8,7 +8,7 @@
 
 typedef enum location { UNKNOWN, ON_HOST, ON_GPU } location;
 
-/* A call's arrays so far. */
+/* Remembers where a call's arrays lie, since they must all be on the host or all on the GPU. */
 typedef struct arrays_call {
   const char *name;
   halay_context *context;

@@ -20,17 +20,18 @@ struct halay_context {
   loss_scaler incoming_scaler;
 };
 
-/* For what all ranks would say alike: only rank 0 logs it. */
+/* Only rank 0 logs a message that every rank would write alike. */
 #define LOG_ONCE(context, level, ...)                                                              \
   do {                                                                                             \
     if ((context)->topology->rank == 0) log_write(&(context)->settings.log, level, __VA_ARGS__);   \
   } while (0)
 
-/* For a local call that may wait: fails if the context is broken, and names the call in messages.
- */
+/* Begins a local call that may wait. It fails if the context is broken, and gives later error
+ * messages the call's name. */
 halay_status context_begin_call(halay_context *context, const char *call);
 
-/* The body of a collective call: takes a turn, and returns `work`, which is evaluated within it. */
+/* The body of a collective call. It waits until all ranks have made the call, and then evaluates
+ * and returns `work`, with the communicator to itself. */
 #define RETURN_AS_EXCLUSIVE_CALL(context, work)                                                    \
   do {                                                                                             \
     op_engine *call_engine = (context)->engine;                                                    \
@@ -38,12 +39,12 @@ halay_status context_begin_call(halay_context *context, const char *call);
     return engine_end_exclusive_call(call_engine, work);                                           \
   } while (0)
 
-/* The host's, which steps and named operations share. */
+/* Steps and named collectives share these host transports. */
 static inline transports *context_transports(const halay_context *context) {
   return &context->engine->global_set->op_executors.transports;
 }
 
-/* False if the context is on a GPU, and this is not that GPU's memory. */
+/* Returns false only if the context is on a GPU, and `memory` is not that GPU's. */
 bool context_device_holds(const halay_context *context, const void *memory);
 
 halay_status context_check_root(const halay_context *context, int root);

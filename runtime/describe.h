@@ -1,4 +1,5 @@
-/* An optimizer put into facts, for ranks to compare. Each `argument` is a halay_optimizer. */
+/* Describes an optimizer in text for a call check, which reports the first detail in which the
+ * ranks differ. Each `argument` is a halay_optimizer. */
 #ifndef HALAY_RUNTIME_DESCRIBE_H
 #define HALAY_RUNTIME_DESCRIBE_H
 
@@ -10,7 +11,7 @@ void describe_model(const void *argument, mismatch_details *out);
 
 /* Every group's values, and which apply to each parameter. */
 void describe_hyperparameters(const void *argument, mismatch_details *out);
-/* Stands for those same facts, fast enough for every step. Never 0. */
+/* A digest of what describe_hyperparameters says, quick enough for every step. It is never 0. */
 uint64_t hyperparameters_digest(halay_optimizer *optimizer);
 /* A digest of both descriptions. It leaves out the tensors that earlier commits have compared. */
 halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,

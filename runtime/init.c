@@ -34,7 +34,7 @@ static void use_gpu(halay_context *context, gpu_context *gpu) {
   context->gpu = gpu;
 }
 
-/* Collective. With "auto", leaves all ranks without a GPU unless all have one. */
+/* Collective. With the device "auto", no rank uses a GPU unless every rank has one. */
 static halay_status open_gpu(halay_context *context) {
   const settings *chosen = &context->settings;
   gpu_context *gpu = NULL;
@@ -121,8 +121,8 @@ static halay_status connect_ranks(halay_context *context, halay_status settings_
   return timeline_start(&context->engine->timeline, context->comm, chosen->timeline);
 }
 
-/* Unless the ranks are here together, whatever MPI or a GPU knows of must stay allocated. Returns
- * whether they still are at the end. */
+/* `is_orderly` says that all ranks are making this call. Otherwise memory that MPI or a GPU may
+ * still write to stays allocated. Returns whether everything was freed. */
 static bool free_context(halay_context *context, bool is_orderly) {
   /* If the GPU was opened during halay_join, only the engine points to it. */
   gpu_context *gpu = context->engine ? context->engine->gpu : context->gpu;
@@ -148,7 +148,7 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
   *context = NULL;
   halay_options given;
   halay_status settings_status = sized_struct_read("halay_options", options, &given, sizeof given);
-  /* Even that error may go only to the ranks that the caller meant. */
+  /* Even an error in the options must reach only the ranks that the caller selected. */
   if (settings_status != HALAY_OK)
     given = (halay_options){
         .mpi_comm = options->mpi_comm, .ranks = options->ranks, .rank_count = options->rank_count};
@@ -184,13 +184,15 @@ static halay_status finish_logs(halay_context *context) {
   return status;
 }
 
-/* Fails, and so tells the ranks that are still at work that this one has left. */
+/* The call check fails, which tells the ranks that are still training that this one has shut down.
+ */
 static halay_status refuse_call(void *context) {
   return check_call(((halay_context *)context)->comm, &(call_check){.call = "halay_shutdown"});
 }
 
-/* `outcome` is how the last steps, checkpoints and logs ended. A failure there does not keep the
- * ranks from leaving together, and the latest one counts, since the error text is that one's. */
+/* `outcome` receives any failure of the last steps, checkpoints and logs. Such a failure does not
+ * stop the ranks from shutting down together. The latest one is kept, since the error text is its
+ * own. */
 static halay_status leave(halay_context *context, halay_status *outcome) {
   op_engine *engine = context->engine;
   for (size_t i = 0; i < engine->process_sets.count; i++)

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* These lie above the step's own flags. */
+/* These flags lie above the step's own in its header. */
 enum {
   HAS_ROWS = 1 << LOG_QUEUE_FIRST_FLAG_BIT,
   HAS_WRITER = 2 * HAS_ROWS,

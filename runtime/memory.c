@@ -1,4 +1,4 @@
-/* Also the public calls of device.h that copy, wait and choose the stream. */
+/* This file also has the public calls of device.h that copy, wait and choose the stream. */
 #include "runtime/memory.h"
 
 #include "core/containers/hash.h"

@@ -4,7 +4,7 @@
 
 #include "runtime/optimizer.h"
 
-/* In the order of the optimizer's stream. The host's side is done with on return. */
+/* Copies run in the order of the optimizer's stream. The caller may reuse `host` on return. */
 halay_status memory_write(const halay_optimizer *optimizer, void *to, const void *host,
                           size_t bytes);
 halay_status memory_read(const halay_optimizer *optimizer, void *host, const void *from,
@@ -12,8 +12,8 @@ halay_status memory_read(const halay_optimizer *optimizer, void *host, const voi
 /* A failure breaks the context. */
 uint64_t memory_hash(const halay_optimizer *optimizer, const void *memory, size_t bytes);
 
-/* For a public call that is about to write to memory of the program's choice. Weights there are
- * awaited and marked as written, and a gradient that has been marked ready is an error. */
+/* A public call makes this one before it writes to memory that the program named. Weights there are
+ * awaited and marked as written. A gradient there that has been marked ready is an error. */
 halay_status memory_prepare_to_overwrite(halay_optimizer *optimizer, const char *call,
                                          const void *memory, size_t bytes);
 /* The host waits for one of the events of a device_view. */

@@ -80,7 +80,7 @@ static inline bool needs_norm_pass(const halay_optimizer *optimizer) {
   return max_grad_norm(optimizer) > 0 || scaler_is_dynamic(&optimizer->scaler);
 }
 
-/* check_call, about this optimizer. */
+/* Runs a call check in which the ranks must also name the same optimizer. */
 static inline halay_status optimizer_check_call(const halay_optimizer *optimizer, call_check mine) {
   mine.subject = optimizer->number;
   return check_call(optimizer->context->comm, &mine);

@@ -72,7 +72,7 @@ void optimizer_free(void *item) {
   free(optimizer);
 }
 
-/* If both fail, the error text is the second's. */
+/* If the save and a step have both failed, the step's error is returned. */
 halay_status optimizer_finish(halay_optimizer *optimizer) {
   halay_status saving = checkpoints_finish(optimizer->checkpoints);
   return first_failure(non_finite_check_unreported(optimizer), saving);

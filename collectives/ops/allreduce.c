@@ -23,7 +23,7 @@ static halay_status reduce_in_fixed_order(const fusion *self, size_t length) {
       executor->gpu_transport, &(span){executor->packed, (size_t)executor->ranks * shard}, 1);
 }
 
-/* In the output itself, with no pass through the scratch. */
+/* A single tensor is summed in its output, which saves two passes through the scratch. */
 static halay_status sum_one_tensor(const fusion *self) {
   op_executor *executor = self->executor;
   const segment *tensor = &self->tensors[0];
@@ -49,7 +49,7 @@ static halay_status allreduce_on_gpu(fusion *self) {
       self->packing.from == self->packing.to)
     return sum_one_tensor(self);
 
-  /* The link's sum fills the scratch; an exchange rounds each rank's shard up. */
+  /* NCCL's sum can fill the scratch, but Halay's needs room to round each rank's shard up. */
   size_t spare = self->uses_nccl_sum ? 0 : (size_t)executor->ranks * DEVICE_ALIGNMENT;
   size_t chunk_length = (executor->scratch_bytes - spare) / GPU_ACCESS_BYTES * self->alignment;
   cursor packing = {0};
@@ -72,7 +72,7 @@ halay_status run_allreduce(op_executor *executor, const op_spec *spec, const seg
                  .has_no_joined_ranks = !has_joined_ranks,
                  .reducing = reduction_formula(spec, executor->ranks)};
   self.packing = self.unpacking = plain_copy(self.reducing.from);
-  /* The scales are there to keep values in range, so they apply while the type is wide. */
+  /* The scale factors exist to keep values in range, so they apply outside the 16-bit type. */
   if (spec->compression != HALAY_COMPRESS_NONE) {
     halay_dtype wire = spec->compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
     self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = wire;
@@ -84,7 +84,7 @@ halay_status run_allreduce(op_executor *executor, const op_spec *spec, const seg
   self.uses_nccl_sum =
       is_float_sum && executor->gpu_transport &&
       uses_nccl_sum(executor->gpu_transport, comm_topology_of(executor->comm), self.reducing.from);
-  /* The link rounds a 16-bit sum at every hop, which only `compression` permits. */
+  /* NCCL rounds a 16-bit sum at every hop, which only `compression` permits. */
   if (self.uses_nccl_sum && spec->compression == HALAY_COMPRESS_NONE)
     self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = HALAY_F32;
   self.wire_width = dtype_bytes(self.reducing.from);

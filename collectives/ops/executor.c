@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-/* Small enough to stay in a processor's cache. */
+/* The host's scratch is small enough to stay in a processor's cache. */
 #define HOST_SCRATCH_BYTES (1 * MIB)
 #define MIN_SCRATCH_BYTES_A_RANK (4 * KIB)
 
@@ -60,7 +60,8 @@ static halay_status make_room(op_executor *self) {
                            (void **)&self->inbox));
   if (!self->host_transport->reserve) return HALAY_OK;
   const double *shares = comm_topology_of(self->comm)->shares + self->rank;
-  /* Each end of a shard is rounded to a cache line, of elements that may grow eightfold. */
+  /* The extra room allows for rounding each end of a shard to a cache line, when a host's partial
+   * sums are up to eight times as wide as the elements. */
   size_t own_bytes =
       (size_t)((double)self->host_transport->staging_bytes * (shares[1] - shares[0]));
   return self->host_transport->reserve(self->host_transport, round_up(own_bytes, DEVICE_ALIGNMENT) +

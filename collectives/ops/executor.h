@@ -1,5 +1,5 @@
-/* What a process set moves and combines tensors with, on the host or on GPUs. Each is made when it
- * is first needed. On a GPU all its calls only queue work. */
+/* An executor has what a process set needs to run named collectives on the host, or on GPUs: a
+ * transport, kernels and scratch memory. On GPUs its calls only queue work. */
 #ifndef HALAY_COLLECTIVES_OPS_EXECUTOR_H
 #define HALAY_COLLECTIVES_OPS_EXECUTOR_H
 
@@ -12,15 +12,15 @@ typedef struct op_executor {
   int rank, ranks;
   bool is_ready;
 
-  host_transport *host_transport; /* the host's */
-  gpu_context *gpu;               /* these three are a GPU's */
+  host_transport *host_transport; /* NULL in a GPU's executor */
+  gpu_context *gpu;               /* this and the next two are NULL in the host's */
   gpu_transport *gpu_transport;
   stream_handle stream;
 
-  char *packed, *inbox; /* each of scratch_bytes; only a GPU has the first */
+  char *packed, *inbox; /* each has scratch_bytes; the host has no `packed` */
   size_t scratch_bytes;
 
-  /* Working room in host memory, for each rank and one more. */
+  /* These lie in host memory, with an entry for each rank and one more. */
   sendrecv *sendrecvs;
   shard_pointers pointers, shifted;
   size_t *cuts; /* for each transfer slot */
@@ -32,7 +32,7 @@ typedef struct op_executors {
 } op_executors;
 
 halay_status op_executors_init(op_executors *self, communicator *comm, const settings *chosen);
-/* Both are collective. With a NULL `gpu`, op_executors_get gives the host's fabric. */
+/* Both are collective. An executor is set up on first use. A NULL `gpu` asks for the host's. */
 halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor **result);
 void op_executors_free(op_executors *self);
 
@@ -41,11 +41,11 @@ halay_status executor_convert(op_executor *self, const formula *how, const segme
 halay_status executor_copy(op_executor *self, void *to, const void *from, size_t bytes);
 halay_status executor_reduce(op_executor *self, const formula *how, stack sources, void *to);
 
-/* Collective. The first delivers self->parcels, this rank's own included. */
+/* Both are collective. executor_exchange delivers self->sendrecvs, also this rank's own. */
 halay_status executor_exchange(op_executor *self);
 halay_status executor_broadcast(op_executor *self, void *memory, size_t bytes, int root);
 
-/* The whole reduction, from the tensors' type to the same. */
+/* Describes the operation's reduction, with a result of the tensors' own type. */
 static inline formula reduction_formula(const op_spec *spec, int ranks) {
   return (formula){(halay_reduction)spec->reduction,
                    (halay_dtype)spec->dtype,

@@ -1,5 +1,5 @@
-/* Tensors taken end to end as one, and the three stages of reducing them: into the type that
- * travels, across the ranks, and back. */
+/* Tensor fusion: several tensors are treated as one array. They are packed into the type that
+ * travels, reduced across the ranks, and unpacked. */
 #ifndef HALAY_COLLECTIVES_OPS_FUSION_H
 #define HALAY_COLLECTIVES_OPS_FUSION_H
 
@@ -8,7 +8,7 @@
 /* A GPU's kernels use their widest accesses only on memory that is aligned to this. */
 enum { GPU_ACCESS_BYTES = 16 };
 
-/* A place among the tensors that only moves forward. */
+/* A position among the tensors. It only moves forward. */
 typedef struct cursor {
   size_t tensor, start; /* the element at which that tensor starts */
 } cursor;
@@ -28,11 +28,10 @@ static inline size_t fusion_padded(const fusion *self, size_t length) {
   return (length + self->alignment - 1) & ~(self->alignment - 1);
 }
 
-/* The next piece of elements `first` to `end` that lies in one tensor, with that tensor's pointers.
- */
+/* Returns the start of elements `first` to `end`, as far as that lies in one tensor. */
 segment fusion_piece(const fusion *self, cursor *at, size_t first, size_t end);
 
-/* Between the tensors and `wire`, which is where element `first` goes. */
+/* These copy between the tensors and `wire`, which is the address for element `first`. */
 halay_status fusion_pack(const fusion *self, cursor *at, size_t first, size_t end, char *wire);
 halay_status fusion_unpack(const fusion *self, cursor *at, size_t first, size_t end,
                            const char *wire);

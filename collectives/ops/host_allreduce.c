@@ -8,7 +8,7 @@
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 
-/* For each rank: small enough that a chunk is still in cache when it comes back. */
+/* A rank's shard of a chunk is small enough that the chunk is still in cache for its allgather. */
 #define SHARD_BYTES (128 * KIB)
 
 typedef struct host_allreduce {
@@ -16,7 +16,7 @@ typedef struct host_allreduce {
   const fusion *tensors;
   op_executor *executor;
   host_transport *transport;
-  formula combining, reducing_rest; /* within a host, if the transport does that; and the rest */
+  formula combining, reducing_rest; /* within each host, and then across the hosts */
   size_t chunk_length, packed_length;
   size_t firsts[TRANSFER_SLOTS]; /* the first element of each slot's chunk */
   cursor packing, reducing, unpacking;
@@ -66,8 +66,8 @@ static halay_status pack(host_pipeline *base, transfer *chunk, host_transport **
                      first + length, shard_in(&chunk->gather, me + 1));
 }
 
-/* `offset` is the piece's place in the shard. It goes through staging only if it must be converted.
- */
+/* `offset` is the piece's position in the shard. A piece goes through staging only if its type must
+ * be converted. */
 static void reduce_piece(const host_allreduce *self, segment piece, char *own_shard,
                          size_t offset) {
   const fusion *tensors = self->tensors;

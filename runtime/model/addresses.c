@@ -18,7 +18,7 @@ static int compare_overlap(const void *a, const void *b) {
   return (left->start >= right->end) - (left->end <= right->start);
 }
 
-/* It is empty if the tensor has no such memory yet. */
+/* The extent is empty if the tensor has no such memory yet. */
 static extent extent_of(halay_param *param, bool is_gradient) {
   uintptr_t start = (uintptr_t)(is_gradient ? param->grad : param->data);
   return (extent){start, start + (start ? param_bytes(param) : 0), param, is_gradient};

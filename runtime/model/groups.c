@@ -109,7 +109,7 @@ halay_status halay_group_set_lr_corrected(halay_group *group, double lr) {
   REQUIRE(group);
   double before = group->values.hypers[HYPER_LR];
   TRY(halay_group_set(group, "lr", lr));
-  /* However many changes precede an update, it is corrected once, from the first. */
+  /* If the rate changes several times before an update, momentum is corrected from the first. */
   if (group->optimizer->algorithm->corrects_momentum &&
       group->values.lr_before_change == NO_CORRECTION)
     group->values.lr_before_change = before;

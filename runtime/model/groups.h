@@ -20,9 +20,10 @@ halay_status groups_follow_schedules(halay_optimizer *optimizer);
 void groups_use_corrections(halay_optimizer *optimizer, int64_t step);
 void groups_restore_corrections(halay_optimizer *optimizer, int64_t step);
 
-/* Stands for each trained tensor's group, no_decay and no_adapt, from params[first] on. Never 0. */
+/* A digest of each trained tensor's group, no_decay and no_adapt, from params[first] on. Never 0.
+ */
 uint64_t assignment_digest_from(const halay_optimizer *optimizer, size_t first);
-/* The same for all tensors. It is kept from one call to the next. */
+/* The digest of all tensors, which is cached until one of them changes. */
 uint64_t assignment_digest(halay_optimizer *optimizer);
 
 #endif

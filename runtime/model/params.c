@@ -96,7 +96,7 @@ static halay_status append_param(halay_optimizer *optimizer, halay_param *param)
   return HALAY_OK;
 }
 
-/* `draft` has the caller's name, kind, dtype, ndim and pointers. */
+/* `fields` has the caller's name, kind, dtype, ndim and pointers. */
 static halay_status add(const char *call, halay_optimizer *optimizer, halay_param fields,
                         const int64_t *shape, halay_param **result) {
   const char *name = fields.name;

@@ -53,8 +53,8 @@ static const char *origin_note(const pattern_list *self) {
                               : "";
 }
 
-/* A tensor that another pattern matches is no cause for an error, so a list may have both
- * spellings. */
+/* A tensor that another pattern matches causes no error, so a list may have a name in both cases.
+ */
 static halay_status check_case(const pattern_list *self, const halay_optimizer *optimizer) {
   for (size_t which = 0; which < self->count; which++) {
     const pattern *one = &self->items[which];
@@ -143,7 +143,7 @@ halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char
   pattern_list *current = which == 0 ? &optimizer->model.no_decay : &optimizer->model.no_adapt;
   pattern_list fresh = {.name = names[which]};
   halay_status status = fill(&fresh, patterns, count);
-  /* Once there has been a commit, there may never be another to make this check. */
+  /* After a commit the check is made at once, since no further commit may follow. */
   if (status == HALAY_OK && optimizer->layout.sections.count > 0)
     status = check_case(&fresh, optimizer);
   patterns_clear(status == HALAY_OK ? current : &fresh);

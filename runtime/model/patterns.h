@@ -11,9 +11,9 @@ void patterns_clear(pattern_list *self);
 /* Sets the tensor's no_decay and no_adapt. */
 void patterns_apply(halay_param *param);
 
-/* Before a commit. Fails if a pattern matches nothing only because of its case. */
+/* A commit calls this first. It fails if a pattern matches nothing only because of its case. */
 halay_status patterns_check_case(const halay_optimizer *optimizer);
-/* After a commit. Warns, once for each, of the patterns that match nothing. */
+/* A commit calls this last. It warns once of each pattern that matches no tensor. */
 void patterns_warn_of_unmatched(halay_optimizer *optimizer);
 
 #endif

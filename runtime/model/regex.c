@@ -71,7 +71,7 @@ static size_t read_count(parser *self, size_t if_absent) {
 static measure read_repeat(parser *self, measure atom) {
   char kind = *self->at++;
   size_t least = kind == '{' ? read_count(self, 0) : kind == '+';
-  size_t most = least + 1; /* where there is no limit, regcomp makes one more copy, which loops */
+  size_t most = least + 1; /* with no upper limit, regcomp adds one copy that loops */
   if (kind == '{') {
     bool has_comma = *self->at == ',';
     self->at += has_comma;
@@ -81,7 +81,7 @@ static measure read_repeat(parser *self, measure atom) {
   measure optional = either(atom, nothing);
   size_t size = least * atom.size + (most - least) * optional.size;
   if (kind != '?' && atom.matches_empty && atom.has_anchor) size = MAX_SIZE + 1;
-  /* Even what is repeated no times has been built once. */
+  /* regcomp builds an atom once even if it is repeated zero times. */
   return (measure){min_size(max_size(size, atom.size), MAX_SIZE + 1),
                    least == 0 || atom.matches_empty, atom.has_anchor};
 }

@@ -88,7 +88,7 @@ static int keys_per_tensor(const feed *self) {
   return self->mode == WITH_STATISTICS ? STATISTICS : 1;
 }
 
-/* Returns whether the filters keep it. */
+/* Returns whether the feed's filters keep the key. */
 static bool make_key(const feed *self, const halay_param *param, int which, char key[KEY_BYTES]) {
   static const char *const endings[STATISTICS] = {"_grad_norm", "_weight_norm", "_trust_ratio",
                                                   "_non_finite"};
@@ -110,7 +110,7 @@ static halay_status check_filters(const feed *self, const halay_optimizer *optim
               key);
 }
 
-/* Which tensors have statistics is known only after the header. */
+/* Only the step's header tells which tensors will have statistics, so all of them get room. */
 static bool may_have_entry(const feed *self, const halay_param *param) {
   if (self->mode == WITH_STATISTICS) return true;
   return !param->optimizer->batch.has_joined &&
@@ -165,7 +165,7 @@ static void end_records(halay_optimizer *optimizer, bool are_kept) {
   }
 }
 
-/* ---- When. */
+/* ---- Recording. */
 
 halay_status feeds_record_micro_batch(halay_optimizer *optimizer) {
   halay_status status = HALAY_OK;

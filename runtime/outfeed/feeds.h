@@ -1,5 +1,5 @@
-/* What an optimizer puts on outfeeds. A step's records get their room before the header, so that a
- * full queue fails it on all ranks with nothing changed. */
+/* What an optimizer puts on outfeeds. A step reserves room for its records before its header. So a
+ * full queue fails the step on all ranks, and nothing has changed. */
 #ifndef HALAY_RUNTIME_OUTFEED_FEEDS_H
 #define HALAY_RUNTIME_OUTFEED_FEEDS_H
 
@@ -12,7 +12,7 @@ halay_status feeds_begin_step(halay_optimizer *optimizer);
 halay_status feeds_end_step(halay_optimizer *optimizer, bool has_updated);
 void feeds_abandon_step(halay_optimizer *optimizer);
 
-/* Of the next step, and of the one that has begun. */
+/* Whether the next step will record gradients, and whether the one under way records statistics. */
 bool feeds_read_gradients(const halay_optimizer *optimizer);
 bool feeds_want_statistics(const halay_optimizer *optimizer);
 

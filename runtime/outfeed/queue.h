@@ -22,7 +22,7 @@ typedef struct queue_record {
 
 struct halay_outfeed {
   halay_context *context;
-  size_t capacity_bytes, bytes; /* of the records that are queued or in the making */
+  size_t capacity_bytes, bytes; /* `bytes` counts queued and pending records */
   size_t pending_records;
   list queued, taken;
   bool has_enqueued;
@@ -35,11 +35,11 @@ typedef struct record_size {
   size_t entries, values, key_bytes;
 } record_size;
 
-/* Sets room aside, so that the rest cannot fail. */
+/* Reserves the record's memory, so that record_add and record_end cannot fail. */
 halay_status record_begin(halay_outfeed *queue, record_size size, queue_record **result);
 /* Returns where the entry's values go. */
 float *record_add(queue_record *self, const char *key, size_t length);
-/* Queues it, unless it has no entry. NULL is ignored. */
+/* Queues the record, unless it has no entry. NULL is ignored. */
 void record_end(queue_record *self);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "runtime/optimizer.h"
 
-/* This rank's gradient, in float32; with the accumulated micro-batches, or without. */
+/* Reads this rank's gradient as float32, and adds the accumulated micro-batches on request. */
 halay_status read_gradient(const halay_param *param, bool with_accumulated, float *values);
 /* Whether the gradients are still the zeros that halay_accumulate left. */
 halay_status gradients_are_zero(const halay_optimizer *optimizer, bool *are_zero);

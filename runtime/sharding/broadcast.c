@@ -66,7 +66,7 @@ static halay_status flush_spans(broadcast *self, gpu_transport *transport) {
   return transport->broadcast(transport, self->spans, count, self->root);
 }
 
-/* Between GPUs, many go in one call. */
+/* Between GPUs, up to MAX_SPANS buffers go in one NCCL group. */
 static halay_status send_memory(broadcast *self, void *memory, size_t bytes) {
   const gpu_context *gpu = self->optimizer->context->gpu;
   if (!gpu) return comm_broadcast(self->comm, memory, bytes, self->root);

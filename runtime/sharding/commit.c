@@ -27,7 +27,8 @@ static double model_bytes(const halay_optimizer *optimizer) {
     const halay_param *param = optimizer->model.params.items[i];
     bytes += (double)param_bytes(param);
     if (param->kind == PARAM_VARIABLE) continue;
-    /* SGD touches its state only if it has momentum. */
+    /* An algorithm with one slot touches it only if it has momentum, so that slot is not counted.
+     */
     int slots = (slot_name(param, SLOT_V) ? 2 : 0) + (slot_name(param, SLOT_MASTER) ? 1 : 0);
     bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
   }
@@ -198,7 +199,7 @@ static halay_status commit(halay_optimizer *optimizer) {
                                                    .digest = digest,
                                                    .describe = describe_everything,
                                                    .argument = optimizer}));
-  /* The tables are about to move. */
+  /* The commit will move the kernels' tables, so their results are read first. */
   TRY(clip_result_await(optimizer));
   TRY(clip_result_read_non_finite(optimizer));
   if (optimizer->context->gpu) TRY(gpu_connect(optimizer->context->gpu));

@@ -1,4 +1,5 @@
-/* A section's weights and gradients, once they have more owners than the section. */
+/* A hold is a reference count on a section's weights and gradients. With it, a framework's tensors
+ * can outlive the optimizer. */
 #include "collectives/mpi/window.h"
 #include "core/os/pages.h"
 #include "runtime/model/params.h"

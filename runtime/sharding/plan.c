@@ -38,8 +38,9 @@ static size_t block_extent(const plan *self, size_t block) {
   return plan_padded_length(self->blocks[block].length);
 }
 
-/* Shards of `shard_length`, unless that is 0, end at multiples of BLOCK_LENGTH. A tensor that would
- * cross such an end moves up to a multiple too, so that the end falls between two of its blocks. */
+/* Returns where a tensor starts. With equal shards, `shard_length` is not 0, and each shard ends at
+ * a multiple of BLOCK_LENGTH. A tensor that would cross the end of a shard starts at such a
+ * multiple too, so that the end falls between two of its blocks. */
 static size_t place_tensor(size_t flat, size_t length, size_t shard_length) {
   bool crosses =
       shard_length > 0 && flat % shard_length + plan_padded_length(length) > shard_length;
@@ -56,8 +57,8 @@ static size_t measure_section(const plan_input *input, size_t section, size_t sh
   return flat;
 }
 
-/* Buckets share the section evenly, so that the last is not mostly padding. Each end of a shard
- * wastes less than a block, so one more block always makes room. */
+/* The section is divided evenly among its buckets, so that the last is not mostly padding. The end
+ * of a shard wastes less than a block, so one more block in each shard always makes room. */
 static size_t choose_shard_length(const plan_input *input, size_t section) {
   size_t total = max_size(measure_section(input, section, 0), 1);
   size_t shards =
@@ -96,7 +97,7 @@ static void point_at_cuts(plan *self, size_t bucket) {
   self->buckets[bucket].cuts = self->buckets[bucket].block_cuts + count;
 }
 
-/* NULL if memory is short. */
+/* Returns NULL if memory is short. */
 static plan_bucket *add_bucket(plan *self, size_t section, size_t flat) {
   size_t index = self->bucket_count;
   size_t capacity = self->cut_tables.capacity;
@@ -129,8 +130,9 @@ static halay_status cut_equal_buckets(plan *self, const plan_input *input, size_
   return HALAY_OK;
 }
 
-/* Every bucket is split among all ranks, so all links and cores are busy whatever is frozen. Each
- * cut goes where it best evens out the totals so far, which `owned` carries between buckets. */
+/* Every bucket is split among all ranks, so that all of them have work whichever tensors are
+ * frozen. Each boundary goes where it best evens out the ranks' totals so far, which are in
+ * `owned`. */
 static void split_among_ranks(const plan *self, const plan_input *input, plan_bucket *bucket,
                               size_t block, size_t end, size_t length, size_t *owned) {
   size_t ranks = (size_t)input->size;

@@ -1,7 +1,7 @@
-/* The plan: how tensors are cut into blocks, blocks grouped into buckets, and buckets shared out.
- *
- * Each commit appends sections. The earlier offsets and owners stay as they were, so no state ever
- * has to move. Only the norm slots depend on later sections. */
+/* The plan is the sharding of ZeRO-1. The tensors of a section lie end to end in a "flat" index
+ * space, which is cut into blocks. Runs of blocks form buckets, and each bucket has one shard for
+ * each rank. Each commit appends sections, and earlier offsets and owners stay as they were, so no
+ * state ever has to move. */
 #ifndef HALAY_RUNTIME_SHARDING_PLAN_H
 #define HALAY_RUNTIME_SHARDING_PLAN_H
 
@@ -11,11 +11,12 @@
 typedef struct plan_input {
   int rank, size;
   bool replicated;
-  /* As NCCL needs: a bucket's shards are equally long, and so are the ranks' runs of norms. The
-   * flat space is padded to suit, and a bucket may pass its length by a block or two a rank. */
+  /* NCCL needs a bucket's shards to be equally long, and likewise the ranks' runs of norms. The
+   * flat space is padded for that, so a bucket may exceed its length by a block or two for each
+   * rank. */
   bool equal_shards;
 
-  const double *shares;               /* otherwise, as in comm_topology; NULL for equal ones */
+  const double *shares;               /* for unequal shards, as in comm_topology; or NULL */
   size_t tensor_count, section_count; /* of the new ones, which the arrays number from 0 */
   const size_t *tensor_lengths;
   const size_t *tensor_sections;
@@ -24,23 +25,23 @@ typedef struct plan_input {
 
 typedef struct plan_bucket {
   size_t section;
-  size_t flat;        /* where it starts */
+  size_t flat;        /* the bucket's first element in the flat space */
   size_t *block_cuts; /* rank r owns blocks block_cuts[r] to block_cuts[r + 1] */
-  size_t *cuts;       /* the same, in elements from the bucket's start */
+  size_t *cuts;       /* the same boundaries, in elements from the bucket's start */
 } plan_bucket;
 
 /* Each section has its own flat space and its own state arrays. */
 typedef struct plan_section {
   size_t first_block, end_block;
   size_t flat_length, state_length;
-  size_t longest_shard; /* of this rank's */
+  size_t longest_shard; /* among this rank's shards */
 } plan_section;
 
 /* All zeros is an empty one. */
 typedef struct plan {
   int ranks;
   bool equal_shards;
-  kernel_tensor *tensors; /* without their pointers */
+  kernel_tensor *tensors; /* the commit fills in their pointers */
   kernel_block *blocks;
   plan_bucket *buckets;
   buffer cut_tables; /* what the buckets point to */
@@ -50,22 +51,22 @@ typedef struct plan {
   size_t *norm_cuts; /* bytes of the norms table by owner, so that one exchange shares them all */
 } plan;
 
-/* What a tensor takes of the flat space. */
+/* The room that a tensor takes in the flat space. */
 size_t plan_padded_length(size_t length);
 
-/* The default on GPUs, in elements, for gradients that travel as `wire_width` bytes each. */
+/* The default length of a bucket on GPUs, for gradients that travel as `wire_width` bytes each. */
 size_t plan_gpu_bucket_length(size_t section_length, size_t wire_width, int ranks);
 
-/* Lengthens the array that `pointer` points to, which may be NULL, with zeroed items. Its room is
- * the next power of two, so it seldom moves. */
+/* Appends zeroed items to the array that `pointer` points to, which may be NULL. The array's
+ * capacity is the next power of two, so it seldom moves. */
 halay_status grow_table(void *pointer, size_t count, size_t new_count, size_t item_bytes);
 
-/* Takes time in proportion to what it adds, and so leaves the norm slots out of date. After a
- * failure the plan needs plan_truncate. */
+/* Adds the input's sections. It leaves the norm slots out of date, so that its time depends only on
+ * what it adds. After a failure the caller must call plan_truncate. */
 halay_status plan_extend(plan *self, const plan_input *input);
 /* Goes back to the counts of `before`, an earlier copy of the struct. */
 void plan_truncate(plan *self, const plan *before);
-/* Sets norm_cuts and every block's norm_slot. */
+/* Sets norm_cuts and every block's norm_slot, so that each rank's norms lie together. */
 void plan_number_norms(plan *self);
 void plan_free(plan *self);
 

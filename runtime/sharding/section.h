@@ -1,5 +1,5 @@
-/* The memory of the parameters of one type that one commit added. Those in Halay's memory form one
- * section, and adopted ones another. */
+/* A section is the memory of the parameters of one type that one commit added. Parameters that
+ * Halay allocates and those that it adopts are in separate sections. */
 #ifndef HALAY_RUNTIME_SHARDING_SECTION_H
 #define HALAY_RUNTIME_SHARDING_SECTION_H
 
@@ -17,7 +17,8 @@ typedef struct section {
   halay_dtype wire_type; /* what its gradients travel as, unless they were accumulated */
   size_t flat_length, bucket_length;
 
-  /* Weights, then gradients. An adopted section has none, and is copied through staging. */
+  /* `memory` has the weights and then the gradients. An adopted section has no such memory, so its
+   * tensors are copied through staging. */
   bool is_adopted;
   bool may_stage, keeps_tree;
   region memory;
@@ -31,14 +32,15 @@ typedef struct section {
   void *accumulators[ACCUMULATOR_LEVELS];
 } section;
 
-/* Collective. `draft` has the type, the lengths and the flags; a bucket length of 0 is the
- * default. On the CPU the weights and gradients come now, since where they fit decides the buckets;
- * on a GPU they wait for the plan's padding. */
+/* Collective. `fields` has the type, the lengths and the flags; a bucket length of 0 means the
+ * default. On the CPU this allocates the weights and gradients, since the transport that has room
+ * for them decides the buckets' length. On a GPU they wait until the plan has padded the section.
+ */
 halay_status section_create(halay_context *context, section fields, section **result);
 /* Collective. Takes a section. */
 void section_free(void *item);
 
-/* Local. All the memory that is still missing. */
+/* Local. Allocates the state, and whatever section_create left out. */
 halay_status section_allocate(section *self, const plan_section *planned,
                               const algorithm_descriptor *algorithm);
 

@@ -15,8 +15,8 @@ typedef struct state_piece {
   size_t next_bucket;
 } state_piece;
 
-/* Moves a piece, at first all zeros, on to the next, and returns whether there is one. Where state
- * is replicated, `only_owned` leaves out the other ranks' shards. */
+/* Iterates over a tensor's pieces. `piece` starts as zeros, and the result is false after the last.
+ * If state is replicated, `only_owned` leaves out the other ranks' shards. */
 bool state_next_piece(const halay_param *param, bool only_owned, state_piece *piece);
 
 /* Brings the master weights in line with weights that the program has written. */
@@ -29,7 +29,7 @@ halay_status state_install(const halay_param *param, size_t slot, const float *v
 halay_status state_gather(const halay_param *param, size_t slot, float *values, size_t *cuts);
 
 void state_describe_written(const halay_param *param, mismatch_details *out);
-/* Installs what was written, once the ranks are known to agree on it. */
+/* Installs the written state, once the ranks are known to have written the same. */
 halay_status state_accept_written(halay_param *param);
 void state_drop_written(halay_param *param, size_t slot);
 /* Says that the program has written every tensor since the last replica check, or none. */

@@ -1,13 +1,15 @@
-/* What a step's kernels decided: the norm, and whether to skip. The host counts a step as applied
- * when it queues it, and takes that back here if it must. */
+/* KERNEL_CLIP finds the gradient's norm, and decides whether the step is skipped. So that the host
+ * need not wait for a GPU, it counts a step as applied when it queues it. If the result says
+ * otherwise, the step is taken back here. */
 #ifndef HALAY_RUNTIME_STEP_CLIP_RESULT_H
 #define HALAY_RUNTIME_STEP_CLIP_RESULT_H
 
 #include "runtime/optimizer.h"
 
-/* Completes the report, the counts and the loss scale. It may wait for the GPU. */
+/* Reads the latest step's result into the report, the counts and the loss scale. It may wait for
+ * the GPU. */
 halay_status clip_result_await(halay_optimizer *optimizer);
-/* The same, but only under a dynamic loss scale, which the next step depends on. */
+/* Does clip_result_await only under a dynamic loss scale, which the next step depends on. */
 halay_status clip_result_settle(halay_optimizer *optimizer);
 
 /* Moves the kernels' record into optimizer->steps.non_finite, and takes back the steps that they

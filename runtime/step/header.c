@@ -8,8 +8,8 @@
 #include "runtime/step/batch/gradients.h"
 #include "runtime/step/checks/replica_check.h"
 
-/* The first two call for a further exchange, as do the flags of log_queue.h, so most steps need
- * none. */
+/* The first two flags need a further exchange, as do those of log_queue.h. Most steps set none of
+ * these, and so exchange only the header. */
 enum {
   LACKS_GRADIENTS = 1,
   WANTS_REPLICA_CHECK = 2,
@@ -23,7 +23,8 @@ enum {
 };
 _Static_assert(WANTS_TO_SAVE < 1 << LOG_QUEUE_FIRST_FLAG_BIT, "the log queue's flags lie above");
 
-/* A rank that has joined counts as a rank, but has no samples. */
+/* Combines the ranks' flags and sample weights. Without weights the divisor is the number of ranks,
+ * those that have joined included. */
 static halay_status merge_headers(const call_header *headers, int ranks, uint32_t *flags,
                                   double *total_weight) {
   int root = 0;

@@ -1,4 +1,5 @@
-/* How a step opens: the ranks check that they mean the same update, and pool what may differ. */
+/* A step opens with a call check: the ranks exchange a small header, to check that they mean the
+ * same update and to share the flags and sample weights that may differ. */
 #ifndef HALAY_RUNTIME_STEP_HEADER_H
 #define HALAY_RUNTIME_STEP_HEADER_H
 

@@ -90,7 +90,8 @@ static halay_optimizer *find_optimizer(const halay_context *context, uint32_t nu
   return NULL;
 }
 
-/* Any other call fails on all ranks, since the headers differ. */
+/* A joined rank runs this for each exclusive call of the others. A call other than a step fails on
+ * all ranks, since the headers differ. */
 static halay_status serve_step(void *argument) {
   halay_context *context = argument;
   TRY(check_call(context->comm, &(call_check){.call = "halay_join", .flags = STANDS_BY}));

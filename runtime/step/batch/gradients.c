@@ -33,8 +33,8 @@ static halay_status zero_missing(const halay_optimizer *optimizer, size_t first,
   return zero_blocks(optimizer, first, end);
 }
 
-/* Points the kernels at the tensors that have something in the accumulators. That holds until the
- * step gives them their rules. */
+/* Makes the kernels skip the tensors that have nothing in the accumulators. The step overwrites
+ * this table when it fills in its coefficients. */
 static halay_status select_accumulated(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->model.trained.count; i++) {
     optimizer->work.is_active[i] = trained_at(optimizer, i)->batch.is_accumulated;
@@ -46,8 +46,9 @@ static halay_status select_accumulated(halay_optimizer *optimizer) {
                       optimizer->model.trained.count * sizeof(kernel_update));
 }
 
-/* Adds the gradients and then each of `levels`, lowest first, using those up. The result goes to
- * the accumulator `to`, leaving the gradients zero; or for NULL into the gradients. */
+/* Sums the gradients and the accumulators whose bits are in `levels`, lowest first, overwriting
+ * those accumulators. The sum goes to the accumulator `to`, and the gradients become zero. If `to`
+ * is NULL, the sum replaces the gradients. */
 static halay_status add_levels(halay_optimizer *optimizer, const section *part, size_t first,
                                size_t end, uint64_t levels, void *to) {
   const void *so_far = NULL;
@@ -79,8 +80,9 @@ static halay_status allocate_level(halay_optimizer *optimizer, int level) {
   return HALAY_OK;
 }
 
-/* A float32 tensor stays out of the accumulators until it has a gradient, so frozen ones cost
- * nothing. A 16-bit one is always in, since the accumulators are what travels. */
+/* A float32 tensor enters the accumulators only once it has a gradient, so a frozen one costs
+ * nothing. A 16-bit tensor is always in them, since the step sends the accumulators in its place.
+ */
 static halay_status start_accumulating(halay_param *param) {
   halay_optimizer *optimizer = param->optimizer;
   const section *part = section_at(optimizer, param->layout.section);

@@ -1,23 +1,25 @@
-/* This rank's gradients on their way into a step: missing, accumulated or ready. */
+/* Prepares this rank's gradients for a step: missing ones become zero, and accumulated
+ * micro-batches are added. */
 #ifndef HALAY_RUNTIME_STEP_BATCH_GRADIENTS_H
 #define HALAY_RUNTIME_STEP_BATCH_GRADIENTS_H
 
 #include "runtime/optimizer.h"
 
-/* Sets work.is_active to this rank's own answer. Returns whether every tensor has a gradient. */
+/* Marks in work.is_active the tensors that have a gradient on this rank. Returns whether all do. */
 bool gradients_mark_present(halay_optimizer *optimizer);
 
-/* Where a section's completed gradients are, in float32, by flat index; NULL for their own memory.
- */
+/* Returns the float32 accumulator that holds a 16-bit section's completed gradients, by flat index.
+ * Returns NULL if they are in the tensors' own memory. */
 void *gradients_accumulated(const halay_optimizer *optimizer, const section *part);
-/* What they travel as. */
+/* The type that a section's gradients travel as. `as_float32` says that some rank has accumulated.
+ */
 halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
                                 bool as_float32);
-/* For a rank with nobody to sum with: puts them where the update reads them. */
+/* On a single rank, this moves accumulated 16-bit gradients to where the update reads a sum. */
 halay_status gradients_store_local_sum(halay_optimizer *optimizer);
 
-/* Puts together this rank's whole contribution to some blocks of one section. `wanted`
- * says for each tensor whether that matters; NULL stands for all. */
+/* Completes the gradients of some blocks of one section, so that they are ready to be reduced. A
+ * missing gradient is zeroed only if `wanted` is NULL or is true for its tensor. */
 halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
                                 size_t first_block, size_t end_block, const uint8_t *wanted);
 

@@ -52,7 +52,8 @@ static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
   bucket->as_float32 =
       optimizer->batch.micro_batches > 0 &&
       section_at(optimizer, optimizer->layout.plan.buckets[index].section)->dtype != HALAY_F32;
-  /* Ranks that would send different types ask for different names, and leave it to the step. */
+  /* Ranks that would send different types submit different names. The task then never runs, and the
+   * step reduces the bucket. */
   snprintf(name, sizeof name, "bucket %zu of optimizer %u%s", index, optimizer->number,
            bucket->as_float32 ? ", accumulated" : "");
   TRY(complete(optimizer, index, NULL));
@@ -75,7 +76,8 @@ static halay_status count_ready_blocks(halay_optimizer *optimizer, size_t tensor
   if (planned->block_count == 0 ||
       !optimizer->executor->can_overlap(optimizer, section_at(optimizer, param->layout.section)))
     return HALAY_OK;
-  /* The sum would overwrite what the step must first look at. */
+  /* An early sum would overwrite gradients that an outfeed or the overflow check must read first.
+   */
   if (feeds_read_gradients(optimizer) || scaler_is_out_of_skips(&optimizer->scaler, 1))
     return HALAY_OK;
   size_t first = planned->first_block;

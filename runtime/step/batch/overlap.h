@@ -1,7 +1,6 @@
-/* Buckets that travel before the step.
- *
- * A bucket whose tensors are all marked ready becomes a task of the engine's, which runs once every
- * rank has asked for it, in the order of all else. The step reduces whatever is left. */
+/* Overlaps the reduction with the backward pass. Once all of a bucket's tensors are marked ready,
+ * the bucket is submitted to the engine as a task. The task runs when every rank has submitted it,
+ * in the same order as named collectives. The step reduces the buckets that are left. */
 #ifndef HALAY_RUNTIME_STEP_BATCH_OVERLAP_H
 #define HALAY_RUNTIME_STEP_BATCH_OVERLAP_H
 

@@ -41,7 +41,8 @@ halay_status non_finite_report_dropped(halay_optimizer *optimizer) {
 bool non_finite_is_known(const halay_optimizer *optimizer) {
   if (optimizer->steps.non_finite.ruined || optimizer->steps.non_finite.dropped) return true;
   if (!optimizer->work.device.clip_result) return false;
-  /* A copy may be arriving. It is only a hint, since the record is read again after a wait. */
+  /* A GPU may be writing this copy. It is only a hint, since the record is read again after a wait.
+   */
   const volatile kernel_non_finite *copy = &optimizer->work.device.clip_result->non_finite;
   return copy->ruined || copy->dropped;
 }
@@ -51,7 +52,8 @@ static halay_status read_record(halay_optimizer *optimizer) {
   return clip_result_read_non_finite(optimizer);
 }
 
-/* Gives all ranks the earliest ruin, which only a shard's owner has seen. They all saw any drop. */
+/* Only a shard's owner sees a bad update, so this tells all ranks of the earliest one. Every rank
+ * has seen any dropped step, since they all compute the same norm. */
 static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unreported) {
   enum { IS_RUINED = 1, HAS_UNREPORTED_DROP = 2 };
   const halay_context *context = optimizer->context;
@@ -77,7 +79,7 @@ static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unrep
   return HALAY_OK;
 }
 
-/* ---- Mending. */
+/* ---- Recovering. */
 
 static halay_status scan(const halay_optimizer *optimizer, halay_array array, bool *is_finite) {
   if (!*is_finite) return HALAY_OK;
@@ -125,7 +127,7 @@ halay_status non_finite_forget(halay_optimizer *optimizer) {
   return HALAY_OK;
 }
 
-/* ---- When. */
+/* ---- The checks. */
 
 halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
   TRY(allgather_records(optimizer, is_refused));
@@ -141,7 +143,7 @@ halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_
   return allgather_records(optimizer, is_refused);
 }
 
-/* CPUs share what they find within the step, so they all know or none does. */
+/* On CPUs the ranks share their records within the step, so either all know of one or none does. */
 static bool may_have_record(const halay_optimizer *optimizer) {
   return optimizer->executor->only_queues || non_finite_is_known(optimizer);
 }
@@ -155,7 +157,7 @@ halay_status non_finite_check(halay_optimizer *optimizer) {
 
 halay_status non_finite_check_unreported(halay_optimizer *optimizer) {
   if (!optimizer->work.gpu) return HALAY_OK;
-  /* The program may have destroyed its stream by now, so this uses the default one. */
+  /* The program may have destroyed its stream by now, so the default stream is used. */
   stream_handle programs = optimizer->stream;
   bool is_unreported = false;
   TRY(gpu_drain(optimizer->context->gpu));

@@ -8,23 +8,23 @@
 
 #include "runtime/optimizer.h"
 
-/* Collective, after a call's header, and before it saves weights or state. It waits for the GPU,
- * and fails on all ranks if the optimizer is ruined, or if some rank has not heard of a bad step.
- */
+/* Collective. A call that saves weights or state makes this check after its header. It waits for
+ * the GPU. It fails on all ranks if the weights are bad, or if some rank has yet to report a bad
+ * step. */
 halay_status non_finite_check(halay_optimizer *optimizer);
 /* Collective, at teardown. Fails only for a non-finite step that no call has returned yet. */
 halay_status non_finite_check_unreported(halay_optimizer *optimizer);
-/* On every rank, as it replaces all weights and state. */
+/* Every rank calls this when it replaces all weights and state. */
 halay_status non_finite_forget(halay_optimizer *optimizer);
 
-/* ---- The parts, for a step. */
+/* ---- A step uses the parts of non_finite_check separately. */
 
 /* Whether this rank knows of a bad step that calls for non_finite_share. It never waits. */
 bool non_finite_is_known(const halay_optimizer *optimizer);
-/* Collective. non_finite_check, but it leaves the error to non_finite_report, which must follow if
- * `is_refused` becomes true. */
+/* Collective. Shares the ranks' records. If `is_refused` becomes true, the caller must return
+ * non_finite_report's error. */
 halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused);
-/* The same on CPUs, for the step that has just run. */
+/* On CPUs, this shares the records of the step that has just run. */
 halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_refused);
 halay_status non_finite_report(halay_optimizer *optimizer, const char *call);
 

@@ -26,13 +26,13 @@ static kernel_args args_for(const pass_state *self, const slice *one, kernel_op 
   kernel_args args =
       block_args(self->optimizer, op, one->first_blocks[owner], one->end_blocks[owner]);
   args.origin = args.tables->blocks[args.first_block].flat;
-  /* The ranks do not know yet which tensors are frozen. */
+  /* Before the step's header, the ranks do not know which tensors are frozen. */
   args.includes_frozen = args.runs_alone = self->pass.is_early;
   return args;
 }
 
-/* This rank's own shard is read where it lies, unless it must be treated as the others' are.
- */
+/* This rank's own shard is read where it lies, unless the transport sums it, it must be rounded as
+ * the others are, or it is in an accumulator. */
 static bool packs_own_shard(const pass_state *self, const route *how) {
   return how->gather.is_staged &&
          (how->section->transport->combines || how->gather.type != how->section->dtype ||
@@ -53,7 +53,7 @@ static halay_status combine(const transfer *bucket, int owner, const void *const
   return launch(self->optimizer, &args);
 }
 
-/* Every rank passes over the same buckets: those whose tensors are all frozen. */
+/* Every rank skips the same buckets: those whose tensors are all frozen. */
 static bool find_next_slice(pass_state *self) {
   halay_optimizer *optimizer = self->optimizer;
   workspace *work = &optimizer->work;

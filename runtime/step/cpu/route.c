@@ -4,7 +4,8 @@
 #include "core/util.h"
 #include "runtime/step/batch/gradients.h"
 
-/* On more ranks, reading all their 16-bit gradients again costs more than keeping the sum. */
+/* Up to this many ranks, the update sums the 16-bit gradients a second time, which costs less than
+ * having the norm pass store the sum. */
 enum { MAX_RANKS_TO_SUM_TWICE = 4 };
 
 route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
@@ -24,8 +25,8 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   bool rounds_partials = optimizer->layout.compression && wire == HALAY_BF16;
   how.source_type = part->transport->combines && !rounds_partials ? HALAY_F32 : wire;
 
-  /* LAMB can finish a tensor in its first pass only if the weights need no unpacking later. Over
-   * messages they travel with the rest in the last pass. */
+  /* A kernel can apply a tensor's direction in the first pass only if the weights need no
+   * unpacking. With the message transport, those weights travel with the rest in the last pass. */
   how.may_finish =
       writes_direction(what.op) && !part->is_adopted && !optimizer->batch.agreed.measures;
   if (what.allgathers == ALLGATHER_WEIGHTS || (how.may_finish && part->transport->is_direct))
@@ -41,7 +42,7 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
 
 static size_t staged_width(route_phase one) { return one.is_staged ? dtype_bytes(one.type) : 0; }
 
-/* Results can replace their sources in staging only if they are as wide. */
+/* Results can overwrite their sources in staging only if both types have the same width. */
 static bool phases_share_staging(const route *how) {
   return staged_width(how->gather) == staged_width(how->publish);
 }
@@ -52,7 +53,8 @@ static size_t slice_capacity(const route *how) {
   return width == 0 ? SIZE_MAX : how->section->transport->staging_bytes / width;
 }
 
-/* `tables` has room for two. Returns how many bytes of staging the leg takes. */
+/* Sets where each rank's shard starts and ends, in `tables`, which has room for both lists. Returns
+ * how many bytes of staging the phase takes. */
 static size_t place_shards(const halay_optimizer *optimizer, const slice *self, route_phase one,
                            size_t staged_at, size_t *tables, place *where) {
   if (!one.is_used) return 0;
@@ -76,7 +78,8 @@ static size_t place_shards(const halay_optimizer *optimizer, const slice *self, 
   return one.is_staged ? packed : 0;
 }
 
-/* Each rank gets its share of the room, or at least a block while there is room for one. */
+/* Each rank gets an equal share of the staging, or one block if its share is less and one still
+ * fits. */
 static bool take_blocks(const halay_optimizer *optimizer, const slice *self, size_t *next) {
   size_t capacity = slice_capacity(&self->route);
   size_t share = max_size(capacity / (size_t)optimizer->layout.plan.ranks, BLOCK_LENGTH);

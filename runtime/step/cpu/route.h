@@ -1,5 +1,6 @@
-/* How a bucket travels in one pass. What lies in Halay's memory in the right type goes as it is, in
- * one slice. Anything else is copied through staging, in as many slices as that takes. */
+/* A route says how a bucket travels in one pass. Data that lies in Halay's memory in the right type
+ * is sent from there, in one slice. Anything else is copied through staging, in as many slices as
+ * that takes. */
 #ifndef HALAY_RUNTIME_STEP_CPU_ROUTE_H
 #define HALAY_RUNTIME_STEP_CPU_ROUTE_H
 
@@ -14,23 +15,23 @@ typedef enum allgathered_values {
 typedef struct pass {
   kernel_op op;
   allgathered_values allgathers;
-  bool is_early; /* before the step, beside the program, and over only the buckets that are due */
+  bool is_early; /* it runs during the backward pass, over the buckets that are due */
 } pass;
 
-/* To the owners, or back from them. */
+/* The reduce-scatter to the shards' owners, or the allgather from them. */
 typedef struct route_phase {
   bool is_used, is_staged;
   halay_dtype type;
   size_t offset; /* of the flat space in the section's memory, unless staged */
 } route_phase;
 
-/* The same on all ranks. */
+/* Every rank chooses the same route. */
 typedef struct route {
   const plan_bucket *bucket;
   const section *section;
   route_phase gather, publish;
   halay_dtype source_type;      /* that of the hosts' partial sums, if there are any */
-  bool may_finish, forgets_sum; /* as in a kernel job */
+  bool may_finish, forgets_sum; /* as in kernel_args */
 } route;
 
 route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket);

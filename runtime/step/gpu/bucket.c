@@ -11,7 +11,7 @@ typedef struct bucket_transfer {
   const plan_bucket *bucket;
   gpu_transport *transport;
   const staging_area *area;
-  /* A transfer with kernels runs on the area's stream. Any other uses the link's, and no area. */
+  /* A transfer that needs kernels runs on the area's stream, and any other on the transport's. */
   stream_handle stream;
   int rank, ranks;
   halay_dtype type;
@@ -20,7 +20,7 @@ typedef struct bucket_transfer {
   size_t shard_length, shard_bytes;
 } bucket_transfer;
 
-/* `is_in_tensors` is false for what lies in accumulators or scratch. */
+/* `is_in_tensors` is false for data that lies in an accumulator. */
 static bucket_transfer plan_transfer(halay_optimizer *optimizer, size_t index, halay_dtype type,
                                      bool with_gradients, bool is_in_tensors) {
   const halay_context *context = optimizer->context;
@@ -93,7 +93,7 @@ static halay_status unpack(const bucket_transfer *self, kernel_op op, int first_
   return launch_on(self->optimizer, &args, self->stream);
 }
 
-/* Brings what `packing` reads of each owner's shard to the other ranks. */
+/* Packs this rank's shard, allgathers the shards, and unpacks those of the other ranks. */
 static halay_status allgather_shards(const bucket_transfer *self, kernel_args packing,
                                      kernel_op unpacking) {
   span shards = all_shards(self);
@@ -138,7 +138,7 @@ static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index
   TRY(launch_on(self->optimizer, &args, self->stream));
   if (!self->optimizer->layout.replicated) return HALAY_OK;
   bucket_transfer back = plan_transfer(self->optimizer, index, HALAY_F32, true, true);
-  back.stream = self->stream; /* which has made the sums */
+  back.stream = self->stream; /* the sums were made on this stream */
   kernel_args kept_sums = shard_args(&back, KERNEL_PACK, self->rank, self->rank + 1);
   kept_sums.source_count = 0;
   return allgather_shards(&back, kept_sums, KERNEL_SUM);

@@ -1,5 +1,5 @@
-/* One bucket's transfers between GPUs: NCCL calls on the link's stream, and kernels around them on
- * the stream of a staging area. Buckets are given by their index in the plan. */
+/* One bucket's transfers between GPUs. NCCL calls run on the transport's stream, and the kernels
+ * around them on the stream of a staging area. A bucket is given by its index in the plan. */
 #ifndef HALAY_RUNTIME_STEP_GPU_BUCKET_H
 #define HALAY_RUNTIME_STEP_GPU_BUCKET_H
 
@@ -10,8 +10,8 @@ halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype
 
 /* Whether the bucket's weights are gathered where they lie, with no staging. */
 bool bucket_allgathers_in_place(const halay_optimizer *optimizer, size_t index);
-/* Brings each owner's weights to the other ranks, and records the `published` events. More than one
- * bucket, up to MAX_SPANS, must all publish in place, and go in one NCCL group. */
+/* Allgathers the weights of buckets `first` to `end`, and records their `allgathered` events.
+ * Several buckets, up to MAX_SPANS, go in one NCCL group, and must all allgather in place. */
 halay_status bucket_allgather(halay_optimizer *optimizer, size_t first, size_t end);
 
 #endif

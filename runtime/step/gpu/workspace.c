@@ -15,7 +15,7 @@ static halay_status allocate(gpu_workspace *self, size_t bytes, const char *purp
   return list_append(&self->allocations, *(void **)pointer);
 }
 
-/* The table has all blocks in order, and then this rank's again, by type. */
+/* The table has all blocks in order, followed by copies of those that this rank holds, by type. */
 static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *optimizer,
                                   const plan *planned) {
   const comm_topology *topology = optimizer->context->topology;

@@ -11,12 +11,13 @@ typedef struct gpu_bucket {
   bool is_active;
 } gpu_bucket;
 
-/* Where a bucket is packed, summed and unpacked. Buckets take turns between two of these, each with
- * its own stream, so that one bucket's kernels overlap its neighbour's NCCL call. */
+/* A staging area is where a bucket is packed, summed and unpacked. Buckets alternate between two
+ * areas, each with its own stream, so that one bucket's kernels overlap the next one's NCCL call.
+ */
 typedef struct staging_area {
   stream_handle stream;
-  event_handle event; /* between that stream and the link's */
-  /* Each has room for a float32 bucket: one on its way, and the peers' copies of a shard. */
+  event_handle event; /* orders that stream and the transport's */
+  /* `packed` has room for a bucket in float32, and `inbox` for every rank's copy of one shard. */
   char *packed, *inbox;
   uint32_t *abort_flag;
 } staging_area;
@@ -41,21 +42,20 @@ typedef struct gpu_workspace {
   staging_area areas[STAGING_AREAS];
   size_t area_count; /* 0 if every bucket travels in place */
   size_t staging_bytes;
-  uint32_t *abort_flag; /* the update's; NULL without a link */
+  uint32_t *abort_flag; /* for the update's kernels; NULL on one rank */
 
   gpu_bucket *buckets;
   size_t bucket_count;
-  size_t first_unawaited_bucket; /* new weights arrive from the first up */
+  size_t first_unawaited_bucket; /* new weights arrive in the order of the buckets */
   sendrecv *sendrecvs;           /* for each rank */
 
   pinned_results *pinned;
   event_handle checksum_copied, clip_result_copied;
 } gpu_workspace;
 
-/* What a section's gradients travel as. */
+/* The executor's `wire_type`. */
 halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool as_float32);
-/* Otherwise the link's own sum is used. That rounds 16 bits at every hop, which only `compression`
- * permits. */
+/* If this is false, NCCL sums. It rounds 16 bits at every hop, which only `compression` permits. */
 bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_type);
 
 /* These are the executor's `extend`, `end_commit` and `release`. */

@@ -4,9 +4,10 @@
 
 #include "runtime/optimizer.h"
 
-/* Before a step: fails if one of this rank's gradients is not finite. */
+/* Runs before the step. Fails if one of this rank's gradients is not finite. */
 halay_status overflow_check_own_gradients(halay_optimizer *optimizer);
-/* After it: fails, on all ranks, if it was skipped all the same. */
+/* Runs after the step. Fails on all ranks if the step was skipped, since the sum then overflowed.
+ */
 halay_status overflow_check_sum(halay_optimizer *optimizer);
 
 #endif
