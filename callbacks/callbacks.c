@@ -48,13 +48,13 @@ halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks 
   REQUIRE(optimizer);
   halay_callbacks *made = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("callbacks");
-  made->where = (halay_event){.size = sizeof(halay_event),
-                              .context = halay_optimizer_context(optimizer),
-                              .optimizer = optimizer};
-  made->rates.first_ranks = halay_size(made->where.context);
-  made->notes = json_object();
+  made->last_event = (halay_event){.size = sizeof(halay_event),
+                                   .context = halay_optimizer_context(optimizer),
+                                   .optimizer = optimizer};
+  made->rates.first_ranks = halay_size(made->last_event.context);
+  made->builtin_states = json_object();
   halay_status status =
-      made->notes ? halay_logs_create(&made->spare_logs) : OUT_OF_MEMORY("callbacks");
+      made->builtin_states ? halay_logs_create(&made->spare_logs) : OUT_OF_MEMORY("callbacks");
   if (status == HALAY_OK) status = halay_logs_create(&made->batch_logs);
   if (status == HALAY_OK) status = halay_logs_create(&made->carried_logs);
   if (status == HALAY_OK) status = callbacks_add_last(made, log_writers_queue_logs, made);
@@ -74,14 +74,14 @@ static void free_entry(void *item) {
 
 void halay_callbacks_destroy(halay_callbacks *callbacks) {
   if (!callbacks) return;
-  bool has_optimizer = callbacks->part.tracker != NULL;
+  bool has_optimizer = callbacks->tracked.tracked_by != NULL;
   if (has_optimizer) log_writers_set_in_epoch(callbacks, false);
   list_clear(&callbacks->entries, free_entry);
   list_clear(&callbacks->writers, NULL);
   list_clear(&callbacks->rates.schedules, NULL);
   free(callbacks->rates.bases);
-  json_decref(callbacks->notes);
-  checkpoints_untrack(&callbacks->part);
+  json_decref(callbacks->builtin_states);
+  checkpoints_untrack(&callbacks->tracked);
   halay_logs_destroy(callbacks->spare_logs);
   halay_logs_destroy(callbacks->batch_logs);
   halay_logs_destroy(callbacks->carried_logs);
@@ -113,8 +113,8 @@ halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callb
   return HALAY_OK;
 }
 
-halay_status callbacks_add_stock(halay_callbacks *callbacks, halay_callback callback,
-                                 const void *state, size_t bytes, void **copy) {
+halay_status callbacks_add_builtin(halay_callbacks *callbacks, halay_callback callback,
+                                   const void *state, size_t bytes, void **copy) {
   void *made = malloc(bytes);
   if (!made) return OUT_OF_MEMORY("a callback");
   memcpy(made, state, bytes);
@@ -144,10 +144,10 @@ static halay_status check_order(const halay_callbacks *callbacks, halay_hook hoo
               expected_next[callbacks->phase]);
 }
 
-static void move_on(halay_callbacks *callbacks, const halay_event *event) {
+static void advance_position(halay_callbacks *callbacks, const halay_event *event) {
   if (event->hook == HALAY_TRAIN_BEGIN && !callbacks->is_resumed) {
     callbacks->next_epoch = callbacks->next_batch = 0;
-    json_object_clear(callbacks->notes);
+    json_object_clear(callbacks->builtin_states);
   }
   bool is_in_batch = event->hook == HALAY_BATCH_BEGIN || event->hook == HALAY_BATCH_END;
   if (is_in_batch || (event->hook == HALAY_EPOCH_BEGIN && event->epoch != callbacks->next_epoch)) {
@@ -155,8 +155,8 @@ static void move_on(halay_callbacks *callbacks, const halay_event *event) {
     callbacks->next_batch = event->batch + (event->hook == HALAY_BATCH_END);
   }
   if (event->hook == HALAY_TRAIN_END && callbacks->phase == IN_BATCH && !callbacks->is_resumed &&
-      event->steps_taken != callbacks->where.steps_taken)
-    callbacks->next_batch = callbacks->where.batch + 1;
+      event->steps_taken != callbacks->last_event.steps_taken)
+    callbacks->next_batch = callbacks->last_event.batch + 1;
   callbacks->is_interrupted = event->hook == HALAY_EPOCH_END && event->optimizer->stop.is_agreed &&
                               event->optimizer->checkpoints;
   if (event->hook != HALAY_EPOCH_END || callbacks->is_interrupted) return;
@@ -181,9 +181,9 @@ halay_status halay_callbacks_position(const halay_callbacks *callbacks, int64_t 
   REQUIRE(callbacks);
   REQUIRE(epoch);
   REQUIRE(batch);
-  bool has_stepped = callbacks->phase == IN_BATCH && !callbacks->is_dispatching &&
-                     !callbacks->is_resumed &&
-                     callbacks->where.optimizer->steps.taken != callbacks->where.steps_taken;
+  bool has_stepped =
+      callbacks->phase == IN_BATCH && !callbacks->is_dispatching && !callbacks->is_resumed &&
+      callbacks->last_event.optimizer->steps.taken != callbacks->last_event.steps_taken;
   *epoch = callbacks->next_epoch;
   *batch = callbacks->next_batch + has_stepped;
   return HALAY_OK;
@@ -199,7 +199,7 @@ static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_
   event.hook = hook;
   event.logs = logs ? logs : callbacks->spare_logs;
   event.steps_taken = event.optimizer->steps.taken;
-  move_on(callbacks, &event);
+  advance_position(callbacks, &event);
   TRY(carry_logs(callbacks, &event));
   halay_status status = HALAY_OK;
   callbacks->is_dispatching = true;
@@ -213,7 +213,7 @@ static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_
   }
   callbacks->is_dispatching = false;
   TRY(status);
-  callbacks->where = event;
+  callbacks->last_event = event;
   callbacks->is_resumed &= hook != HALAY_BATCH_BEGIN;
   callbacks->phase = hooks[hook].to;
   if (hook == HALAY_EPOCH_BEGIN || hook == HALAY_EPOCH_END || hook == HALAY_TRAIN_END)
@@ -227,7 +227,7 @@ halay_status halay_on_train_begin(halay_callbacks *callbacks, const halay_loop *
   TRY(sized_struct_read("halay_loop", loop, &given, sizeof given));
   if (given.steps_per_epoch < 0 || given.samples < 0 || given.batch_size < 0)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: a count in halay_loop is negative", __func__);
-  halay_event event = callbacks->where;
+  halay_event event = callbacks->last_event;
   event.epoch = event.batch = 0;
   event.steps_per_epoch = given.steps_per_epoch;
   if (event.steps_per_epoch == 0 && given.batch_size > 0)
@@ -239,7 +239,7 @@ halay_status halay_on_train_begin(halay_callbacks *callbacks, const halay_loop *
 
 halay_status halay_on_epoch_begin(halay_callbacks *callbacks, int64_t epoch) {
   REQUIRE(callbacks);
-  halay_event event = callbacks->where;
+  halay_event event = callbacks->last_event;
   event.epoch = epoch;
   event.batch = 0;
   return dispatch(callbacks, HALAY_EPOCH_BEGIN, event, NULL);
@@ -247,52 +247,52 @@ halay_status halay_on_epoch_begin(halay_callbacks *callbacks, int64_t epoch) {
 
 halay_status halay_on_batch_begin(halay_callbacks *callbacks, int64_t batch) {
   REQUIRE(callbacks);
-  halay_event event = callbacks->where;
+  halay_event event = callbacks->last_event;
   event.batch = batch;
   return dispatch(callbacks, HALAY_BATCH_BEGIN, event, NULL);
 }
 
 halay_status halay_on_batch_end(halay_callbacks *callbacks, halay_logs *logs) {
   REQUIRE(callbacks);
-  return dispatch(callbacks, HALAY_BATCH_END, callbacks->where, logs);
+  return dispatch(callbacks, HALAY_BATCH_END, callbacks->last_event, logs);
 }
 
 halay_status halay_on_epoch_end(halay_callbacks *callbacks, halay_logs *logs) {
   REQUIRE(callbacks);
-  return dispatch(callbacks, HALAY_EPOCH_END, callbacks->where, logs);
+  return dispatch(callbacks, HALAY_EPOCH_END, callbacks->last_event, logs);
 }
 
 halay_status halay_on_train_end(halay_callbacks *callbacks, halay_logs *logs) {
   REQUIRE(callbacks);
-  TRY(dispatch(callbacks, HALAY_TRAIN_END, callbacks->where, logs));
-  return log_writers_finish(callbacks->where.optimizer);
+  TRY(dispatch(callbacks, HALAY_TRAIN_END, callbacks->last_event, logs));
+  return log_writers_finish(callbacks->last_event.optimizer);
 }
 
 halay_status halay_on_eval_begin(halay_callbacks *callbacks) {
   REQUIRE(callbacks);
   phase before = callbacks->phase;
-  TRY(dispatch(callbacks, HALAY_EVAL_BEGIN, callbacks->where, NULL));
+  TRY(dispatch(callbacks, HALAY_EVAL_BEGIN, callbacks->last_event, NULL));
   callbacks->phase_before_eval = before;
-  callbacks->batch_before_eval = callbacks->where.batch;
+  callbacks->batch_before_eval = callbacks->last_event.batch;
   return HALAY_OK;
 }
 
 halay_status halay_on_eval_batch_begin(halay_callbacks *callbacks, int64_t batch) {
   REQUIRE(callbacks);
-  halay_event event = callbacks->where;
+  halay_event event = callbacks->last_event;
   event.batch = batch;
   return dispatch(callbacks, HALAY_EVAL_BATCH_BEGIN, event, NULL);
 }
 
 halay_status halay_on_eval_batch_end(halay_callbacks *callbacks, halay_logs *logs) {
   REQUIRE(callbacks);
-  return dispatch(callbacks, HALAY_EVAL_BATCH_END, callbacks->where, logs);
+  return dispatch(callbacks, HALAY_EVAL_BATCH_END, callbacks->last_event, logs);
 }
 
 halay_status halay_on_eval_end(halay_callbacks *callbacks, halay_logs *logs) {
   REQUIRE(callbacks);
-  TRY(dispatch(callbacks, HALAY_EVAL_END, callbacks->where, logs));
+  TRY(dispatch(callbacks, HALAY_EVAL_END, callbacks->last_event, logs));
   callbacks->phase = callbacks->phase_before_eval;
-  callbacks->where.batch = callbacks->batch_before_eval;
+  callbacks->last_event.batch = callbacks->batch_before_eval;
   return HALAY_OK;
 }

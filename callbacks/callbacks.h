@@ -28,7 +28,7 @@ struct halay_callbacks {
   list writers; /* the entries own them */
   phase phase, phase_before_eval;
   bool is_dispatching, is_in_epoch, has_metric_average;
-  halay_event where; /* the latest hook's */
+  halay_event last_event; /* the latest hook's */
   int64_t batch_before_eval;
   halay_logs *spare_logs;
   size_t last_entries;
@@ -36,14 +36,14 @@ struct halay_callbacks {
   /* What a checkpoint holds of them. */
   int64_t next_epoch, next_batch;
   rate_control rates;
-  json_t *notes; /* for each stock callback that has state, by name */
+  json_t *builtin_states; /* for each stock callback that has state, by name */
   /* The latest batch's logs; and the share of those from before a resume, which join the epoch's as
    * it ends. */
   halay_logs *batch_logs, *carried_logs, *loading_logs;
   bool is_interrupted; /* the epoch that is ending was stopped, and a resumed run will end it again
                         */
   bool is_resumed;     /* from a load until training or a batch begins */
-  checkpoint_part part;
+  tracked_state tracked;
 };
 
 const char *callbacks_hook_name(halay_hook hook);
@@ -55,7 +55,7 @@ halay_status callbacks_track(halay_callbacks *self);
 halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callback, void *user);
 
 /* Adds a callback whose `user` is a copy of `state`, and gives that copy unless `copy` is NULL. */
-halay_status callbacks_add_stock(halay_callbacks *callbacks, halay_callback callback,
-                                 const void *state, size_t bytes, void **copy);
+halay_status callbacks_add_builtin(halay_callbacks *callbacks, halay_callback callback,
+                                   const void *state, size_t bytes, void **copy);
 
 #endif

@@ -8,15 +8,15 @@ static halay_status on_event(void *user, const halay_event *event) {
   halay_checkpoints *checkpoints = event->optimizer->checkpoints;
   if (event->hook == HALAY_BATCH_END) return halay_checkpoints_save_if_due(checkpoints);
   if (event->hook == HALAY_EPOCH_END) {
-    checkpoints->has_news |= !callbacks->is_interrupted;
+    checkpoints->has_unsaved_changes |= !callbacks->is_interrupted;
     return interval_is_given(checkpoints) ? halay_checkpoints_save_if_due(checkpoints)
-                                          : checkpoints_save_news(checkpoints);
+                                          : checkpoints_save_if_changed(checkpoints);
   }
   if (event->hook != HALAY_TRAIN_END) return HALAY_OK;
   /* A batch that has been dealt out but not trained on must not be saved as done. */
   bool is_before_step =
-      callbacks->phase == IN_BATCH && callbacks->where.steps_taken == event->steps_taken;
-  if (!is_before_step) TRY(checkpoints_save_news(checkpoints));
+      callbacks->phase == IN_BATCH && callbacks->last_event.steps_taken == event->steps_taken;
+  if (!is_before_step) TRY(checkpoints_save_if_changed(checkpoints));
   return halay_checkpoints_wait(checkpoints);
 }
 
@@ -24,7 +24,7 @@ halay_status halay_callbacks_add_checkpoint(halay_callbacks *callbacks,
                                             halay_checkpoints *checkpoints) {
   REQUIRE(callbacks);
   REQUIRE(checkpoints);
-  if (checkpoints->optimizer != callbacks->where.optimizer)
+  if (checkpoints->optimizer != callbacks->last_event.optimizer)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: the checkpoints are another optimizer's", __func__);
   checkpoints->has_callback = true;
   return callbacks_add_last(callbacks, on_event, callbacks);

@@ -21,9 +21,9 @@ static halay_status broadcast(void *user, const halay_event *event) {
 
 halay_status halay_callbacks_add_broadcast(halay_callbacks *callbacks, int root) {
   REQUIRE(callbacks);
-  TRY(context_check_root(callbacks->where.context, root));
+  TRY(context_check_root(callbacks->last_event.context, root));
   broadcast_once state = {.root = root};
-  return callbacks_add_stock(callbacks, broadcast, &state, sizeof state, NULL);
+  return callbacks_add_builtin(callbacks, broadcast, &state, sizeof state, NULL);
 }
 
 static halay_status average_metrics(void *user, const halay_event *event) {
@@ -75,5 +75,5 @@ halay_status halay_callbacks_add_outfeed(halay_callbacks *callbacks, halay_outfe
   TRY(logs_check_name(name));
   outfeed_mean state = {.queue = queue};
   snprintf(state.name, sizeof state.name, "%s", name);
-  return callbacks_add_stock(callbacks, log_outfeed, &state, sizeof state, NULL);
+  return callbacks_add_builtin(callbacks, log_outfeed, &state, sizeof state, NULL);
 }

@@ -7,25 +7,25 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define HEADING "when,epoch,step,metric,value"
+#define HEADER "when,epoch,step,metric,value"
 
-static void write_heading(FILE *file) { fputs(HEADING "\n", file); }
+static void write_header(FILE *file) { fputs(HEADER "\n", file); }
 
 /* A name of the greatest length, all of it quotes, and the other fields. */
 enum { MAX_ROW_BYTES = 2 * HALAY_MAX_NAME_BYTES + 128 };
 
 /* The heading itself may be torn. */
-static halay_status check_heading(FILE *file, const char *path) {
-  char start[sizeof HEADING + 3] = ""; /* with room for a byte-order mark */
+static halay_status check_header(FILE *file, const char *path) {
+  char start[sizeof HEADER + 3] = ""; /* with room for a byte-order mark */
   size_t bytes = fread(start, 1, sizeof start - 1, file);
-  if (strstr(start, HEADING) || (bytes < sizeof HEADING && memcmp(start, HEADING, bytes) == 0))
+  if (strstr(start, HEADER) || (bytes < sizeof HEADER && memcmp(start, HEADER, bytes) == 0))
     return HALAY_OK;
   return FAIL(HALAY_ERROR_FILE,
-              "%.2000s exists, and does not start with " HEADING "; choose another file", path);
+              "%.2000s exists, and does not start with " HEADER "; choose another file", path);
 }
 
 /* An editor may leave a whole last row with no line end, and a crash may leave part of one. */
-static halay_status mend_last_row(const halay_context *context, FILE *file, const char *path) {
+static halay_status repair_last_row(const halay_context *context, FILE *file, const char *path) {
   off_t bytes = 0;
   off_t whole_bytes = 0;
   bool is_quoted = false;
@@ -43,17 +43,17 @@ static halay_status mend_last_row(const halay_context *context, FILE *file, cons
   }
   if (ferror(file)) return CANNOT("read", path);
   if (whole_bytes == bytes) return HALAY_OK;
-  if (fields == 4 && (whole_bytes > 0 || bytes >= (off_t)strlen(HEADING)))
+  if (fields == 4 && (whole_bytes > 0 || bytes >= (off_t)strlen(HEADER)))
     return fputc('\n', file) != EOF && fflush(file) == 0 ? HALAY_OK : CANNOT("write", path);
   if (bytes - whole_bytes > MAX_ROW_BYTES)
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s has a row that never ends, at byte %lld; mend it, or choose another file",
                 path, (long long)whole_bytes);
-  char torn[MAX_ROW_BYTES + 1] = "";
-  if (pread(fileno(file), torn, MAX_ROW_BYTES, whole_bytes) < 0) return CANNOT("read", path);
+  char partial_row[MAX_ROW_BYTES + 1] = "";
+  if (pread(fileno(file), partial_row, MAX_ROW_BYTES, whole_bytes) < 0) return CANNOT("read", path);
   if (truncate(path, whole_bytes) != 0) return CANNOT("write", path);
   LOG_ONCE(context, HALAY_LOG_WARNING, "%.1000s ended in an unfinished row, which was removed: %s",
-           path, torn);
+           path, partial_row);
   return HALAY_OK;
 }
 
@@ -62,8 +62,8 @@ static halay_status prepare_to_append(const halay_context *context, const char *
   if (stat(path, &about) != 0 || !S_ISREG(about.st_mode)) return HALAY_OK;
   FILE *file = fopen(path, "r+e");
   if (!file) return CANNOT("write", path);
-  halay_status status = check_heading(file, path);
-  if (status == HALAY_OK) status = mend_last_row(context, file, path);
+  halay_status status = check_header(file, path);
+  if (status == HALAY_OK) status = repair_last_row(context, file, path);
   fclose(file);
   return status;
 }
@@ -90,10 +90,10 @@ static void write_row(FILE *file, const halay_event *event, const char *when, co
 
 halay_status halay_callbacks_add_csv_log(halay_callbacks *callbacks, const char *path,
                                          int64_t every_steps) {
-  static const metric_format csv = {write_heading, NULL, write_row};
+  static const metric_format csv = {write_header, NULL, write_row};
   REQUIRE(callbacks);
   REQUIRE(path);
-  const halay_context *context = callbacks->where.context;
+  const halay_context *context = callbacks->last_event.context;
   if (halay_rank(context) == 0) TRY(prepare_to_append(context, path));
   return metric_file_add(callbacks, &csv, path, every_steps);
 }

@@ -11,13 +11,13 @@ typedef struct early_stopping {
   halay_callbacks *callbacks;
   halay_early_stopping_options options;
   char metric[HALAY_MAX_NAME_BYTES + 1];
-  char note_name[HALAY_MAX_NAME_BYTES + 32];
+  char state_name[HALAY_MAX_NAME_BYTES + 32];
 } early_stopping;
 
 /* A rank that lacks the metric still takes part, so that all get the error. */
 static halay_status mean_of_metric(const early_stopping *self, const halay_event *event,
                                    double *mean) {
-  const weighted *own = logs_find(event->logs, self->metric);
+  const weighted_mean *own = logs_find(event->logs, self->metric);
   halay_logs *alone = NULL;
   TRY(halay_logs_create(&alone));
   halay_status status =
@@ -35,22 +35,22 @@ static void stop_if_due(const early_stopping *self, const halay_event *event, js
            "stopping early: '%s' has not improved for %lld epoch(s)", self->metric, waited);
 }
 
-static halay_status judge_epoch(void *user, const halay_event *event) {
+static halay_status on_early_stopping_event(void *user, const halay_event *event) {
   const early_stopping *self = user;
-  json_t *note = json_object_get(self->callbacks->notes, self->note_name);
-  json_int_t waited = json_integer_value(json_object_get(note, "epochs_waited"));
+  json_t *state = json_object_get(self->callbacks->builtin_states, self->state_name);
+  json_int_t waited = json_integer_value(json_object_get(state, "epochs_waited"));
   /* A run that stopped early stays stopped when it is started again. */
   if (event->hook == HALAY_TRAIN_BEGIN) stop_if_due(self, event, waited);
   if (event->hook != HALAY_EPOCH_END || self->callbacks->is_interrupted) return HALAY_OK;
   double mean = 0;
   TRY(mean_of_metric(self, event, &mean));
-  json_t *best = json_object_get(note, "best");
+  json_t *best = json_object_get(state, "best");
   double gain = (mean - json_number_value(best)) * (self->options.maximizes ? 1 : -1);
   bool improves = isfinite(mean) && (!best || gain > self->options.min_delta);
   waited = improves ? 0 : waited + (waited < INT64_MAX);
-  note = json_pack(improves ? "{so sI}" : "{so* sI}", "best",
-                   improves ? json_real(mean) : json_incref(best), "epochs_waited", waited);
-  if (json_object_set_new(self->callbacks->notes, self->note_name, note) != 0)
+  state = json_pack(improves ? "{so sI}" : "{so* sI}", "best",
+                    improves ? json_real(mean) : json_incref(best), "epochs_waited", waited);
+  if (json_object_set_new(self->callbacks->builtin_states, self->state_name, state) != 0)
     return OUT_OF_MEMORY("early stopping");
   stop_if_due(self, event, waited);
   return HALAY_OK;
@@ -71,6 +71,6 @@ halay_status halay_callbacks_add_early_stopping(halay_callbacks *callbacks, cons
                 state.options.patience, state.options.min_delta);
   if (state.options.patience == 0) state.options.patience = 1;
   snprintf(state.metric, sizeof state.metric, "%s", metric);
-  snprintf(state.note_name, sizeof state.note_name, "early stopping on %s", metric);
-  return callbacks_add_stock(callbacks, judge_epoch, &state, sizeof state, NULL);
+  snprintf(state.state_name, sizeof state.state_name, "early stopping on %s", metric);
+  return callbacks_add_builtin(callbacks, on_early_stopping_event, &state, sizeof state, NULL);
 }

@@ -12,7 +12,7 @@ _Static_assert((int)HALAY_EVAL_END < LOG_QUEUE_HOOKS, "the queue counts the call
  * name. The nth call since the latest step is taken to be the same call on every rank. */
 typedef struct record {
   size_t hook, call, name_bytes;
-  weighted mean;
+  weighted_mean mean;
 } record;
 
 typedef struct row {
@@ -23,7 +23,7 @@ typedef struct row {
 
 static void release_writer(void *item) {
   log_writer *writer = item;
-  if (--writer->owners == 0) writer->destroy(writer);
+  if (--writer->references == 0) writer->destroy(writer);
 }
 
 static void free_row(void *item) {
@@ -34,7 +34,7 @@ static void free_row(void *item) {
 }
 
 /* An error now would end training for the sake of a log, so it is kept for the end. */
-static void keep_failure(log_queue *queue, const row *one, halay_status status) {
+static void record_failure(log_queue *queue, const row *one, halay_status status) {
   if (status == HALAY_OK) return;
   if (!queue->failure[0]) snprintf(queue->failure, sizeof queue->failure, "%s", halay_last_error());
   if (!one->writer->has_warned)
@@ -65,7 +65,7 @@ static void pool_records(log_queue *queue, const char *at, const char *end, cons
         continue;
       }
       if (target->call > one.call && one.call + 1 < calls[one.hook]) break;
-      keep_failure(
+      record_failure(
           queue, target,
           halay_logs_add(target->event.logs, at + sizeof one, one.mean.value, one.mean.weight));
     }
@@ -73,23 +73,24 @@ static void pool_records(log_queue *queue, const char *at, const char *end, cons
 }
 
 static void write_rows(log_queue *queue, const char *records, const size_t *cuts, int ranks) {
-  int odd_rank = 0; /* one that has ended some evaluations, but not as many as rank 0 */
+  int mismatched_rank = 0; /* one that has ended some evaluations, but not as many as rank 0 */
   for (int rank = 0; rank < ranks; rank++) {
     size_t calls[LOG_QUEUE_HOOKS] = {0};
     count_calls(records + cuts[rank], records + cuts[rank + 1], calls);
     pool_records(queue, records + cuts[rank], records + cuts[rank + 1], calls);
     if (calls[HALAY_EVAL_END] > 0 && calls[HALAY_EVAL_END] != queue->hook_calls[HALAY_EVAL_END])
-      odd_rank = rank;
+      mismatched_rank = rank;
   }
   for (size_t i = 0; i < queue->rows.count; i++) {
     const row *one = queue->rows.items[i];
-    keep_failure(queue, one,
-                 odd_rank > 0 && one->event.hook == HALAY_EVAL_END
-                     ? FAIL(HALAY_ERROR_MISMATCH,
-                            "rank 0 and rank %d made different numbers of evaluations between two "
-                            "steps, so their metrics cannot be matched",
-                            odd_rank)
-                     : one->writer->write(one->writer, &one->event));
+    record_failure(
+        queue, one,
+        mismatched_rank > 0 && one->event.hook == HALAY_EVAL_END
+            ? FAIL(HALAY_ERROR_MISMATCH,
+                   "rank 0 and rank %d made different numbers of evaluations between two "
+                   "steps, so their metrics cannot be matched",
+                   mismatched_rank)
+            : one->writer->write(one->writer, &one->event));
   }
 }
 
@@ -100,7 +101,7 @@ static halay_status request_row(void *user, const halay_event *event) {
   row *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("logs");
   *made = (row){writer, queue->hook_calls[event->hook], *event};
-  writer->owners++;
+  writer->references++;
   halay_status status = halay_logs_create(&made->event.logs);
   if (status == HALAY_OK) status = list_append(&queue->rows, made);
   if (status != HALAY_OK) free_row(made);
@@ -110,23 +111,24 @@ static halay_status request_row(void *user, const halay_event *event) {
 /* The step is under way, and has not been counted yet. */
 static void request_batch_rows(void *argument) {
   const halay_callbacks *callbacks = argument;
-  halay_event event = callbacks->where;
+  halay_event event = callbacks->last_event;
   log_queue *queue = &event.optimizer->log_queue;
   event.hook = HALAY_BATCH_END;
   event.steps_taken = event.optimizer->steps.taken + 1;
-  event.batch = callbacks->next_batch + event.optimizer->steps.taken - callbacks->where.steps_taken;
+  event.batch =
+      callbacks->next_batch + event.optimizer->steps.taken - callbacks->last_event.steps_taken;
   for (size_t i = 0; i < callbacks->writers.count; i++) {
     log_writer *writer = callbacks->writers.items[i];
-    keep_failure(queue, &(row){.writer = writer, .event = event}, request_row(writer, &event));
+    record_failure(queue, &(row){.writer = writer, .event = event}, request_row(writer, &event));
   }
 }
 
 halay_status log_writer_add(halay_callbacks *callbacks, log_writer *writer) {
-  log_queue *queue = &callbacks->where.optimizer->log_queue;
+  log_queue *queue = &callbacks->last_event.optimizer->log_queue;
   queue->write_rows = write_rows;
   queue->free_row = free_row;
   queue->request_batch_rows = request_batch_rows;
-  writer->owners = 1;
+  writer->references = 1;
   halay_status status = list_reserve(&callbacks->writers);
   if (status == HALAY_OK)
     status = halay_callbacks_add(callbacks, request_row, writer, release_writer);
@@ -136,7 +138,7 @@ halay_status log_writer_add(halay_callbacks *callbacks, log_writer *writer) {
 }
 
 void log_writers_set_in_epoch(halay_callbacks *callbacks, bool is_in_epoch) {
-  log_queue *queue = &callbacks->where.optimizer->log_queue;
+  log_queue *queue = &callbacks->last_event.optimizer->log_queue;
   queue->open_epochs += is_in_epoch - callbacks->is_in_epoch;
   callbacks->is_in_epoch = is_in_epoch;
   if (callbacks->writers.count > 0) queue->writing_callbacks = is_in_epoch ? callbacks : NULL;
@@ -155,8 +157,8 @@ static halay_status add_records(log_queue *queue, const halay_event *event) {
   return HALAY_OK;
 }
 
-static halay_status gather_in_turn(halay_optimizer *optimizer, halay_hook hook,
-                                   halay_status (*gather)(log_queue *, communicator *)) {
+static halay_status gather_as_exclusive_call(halay_optimizer *optimizer, halay_hook hook,
+                                             halay_status (*gather)(log_queue *, communicator *)) {
   halay_context *context = optimizer->context;
   TRY(engine_begin_exclusive_call(context->engine, callbacks_hook_name(hook)));
   return engine_end_exclusive_call(context->engine, gather(&optimizer->log_queue, context->comm));
@@ -173,7 +175,7 @@ halay_status log_writers_queue_logs(void *callbacks, const halay_event *event) {
   }
   bool are_all_here = (ends_pass && ((halay_callbacks *)callbacks)->has_metric_average) ||
                       (ends_epoch && queue->gathers_at_epoch_end);
-  if (are_all_here) TRY(gather_in_turn(event->optimizer, event->hook, log_queue_gather));
+  if (are_all_here) TRY(gather_as_exclusive_call(event->optimizer, event->hook, log_queue_gather));
   queue->gathers_at_epoch_end &= !ends_epoch;
   return HALAY_OK;
 }
@@ -182,6 +184,6 @@ halay_status log_writers_finish(halay_optimizer *optimizer) {
   log_queue *queue = &optimizer->log_queue;
   bool are_all_here = queue->gathers_at_train_end;
   queue->gathers_at_epoch_end = queue->gathers_at_train_end = false;
-  return are_all_here ? gather_in_turn(optimizer, HALAY_TRAIN_END, log_queue_finish)
+  return are_all_here ? gather_as_exclusive_call(optimizer, HALAY_TRAIN_END, log_queue_finish)
                       : log_queue_take_failure(queue);
 }

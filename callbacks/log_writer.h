@@ -14,7 +14,7 @@ struct log_writer {
   halay_status (*write)(log_writer *self, const halay_event *event);
   void (*destroy)(log_writer *self);
 
-  int owners; /* the callbacks, and each row that waits */
+  int references; /* the callbacks, and each row that waits */
   bool has_warned;
 };
 

@@ -14,7 +14,7 @@
 enum { MAX_METRICS = 1 << 16 };
 
 typedef struct entry {
-  weighted mean;
+  weighted_mean mean;
   bool is_running;
   char name[];
 } entry;
@@ -74,7 +74,7 @@ static halay_status find_or_add(halay_logs *logs, const char *name, entry **resu
                 MAX_METRICS);
   entry *made = *result = malloc(sizeof *made + bytes + 1);
   if (!made) return OUT_OF_MEMORY("logs");
-  made->mean = (weighted){NAN, 0};
+  made->mean = (weighted_mean){NAN, 0};
   made->is_running = true;
   memcpy(made->name, name, bytes + 1);
   halay_status status = list_insert(&logs->entries, index, made);
@@ -87,24 +87,24 @@ halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
   REQUIRE(name);
   entry *found = NULL;
   TRY(find_or_add(logs, name, &found));
-  found->mean = (weighted){value, 1};
+  found->mean = (weighted_mean){value, 1};
   found->is_running = false;
   return HALAY_OK;
 }
 
 /* A value with no weight stays out, even if it is NaN. Equal values give exactly that value, so a
  * second average changes no bit. */
-static weighted pool(const weighted *means, size_t parts, size_t stride) {
-  weighted total = {0, 0};
+static weighted_mean pool(const weighted_mean *means, size_t states, size_t stride) {
+  weighted_mean total = {0, 0};
   double common = NAN;
-  for (size_t i = 0; i < parts; i++) {
-    weighted one = means[i * stride];
+  for (size_t i = 0; i < states; i++) {
+    weighted_mean one = means[i * stride];
     if (one.weight == 0) continue;
     common = total.weight == 0 || one.value == common ? one.value : NAN;
-    total = (weighted){total.value + one.value * one.weight, total.weight + one.weight};
+    total = (weighted_mean){total.value + one.value * one.weight, total.weight + one.weight};
   }
   bool needs_division = total.weight > 0 && isnan(common);
-  return (weighted){needs_division ? total.value / total.weight : common, total.weight};
+  return (weighted_mean){needs_division ? total.value / total.weight : common, total.weight};
 }
 
 halay_status halay_logs_add(halay_logs *logs, const char *name, double value, double weight) {
@@ -116,11 +116,12 @@ halay_status halay_logs_add(halay_logs *logs, const char *name, double value, do
                 weight);
   entry *found = NULL;
   TRY(find_or_add(logs, name, &found));
-  found->mean = pool((weighted[]){found->mean, {value, weight}}, 2, 1);
+  found->mean = pool((weighted_mean[]){found->mean, {value, weight}}, 2, 1);
   return HALAY_OK;
 }
 
-static halay_status merge_one(halay_logs *logs, const char *name, weighted mean, bool is_running) {
+static halay_status merge_one(halay_logs *logs, const char *name, weighted_mean mean,
+                              bool is_running) {
   if (is_running) return halay_logs_add(logs, name, mean.value, mean.weight);
   return logs_find(logs, name) ? HALAY_OK : halay_logs_set(logs, name, mean.value);
 }
@@ -157,18 +158,20 @@ halay_status logs_restore(halay_logs *logs, json_t *saved, double share) {
     double weight = 0;
     int is_running = 0;
     TRY(json_take(one, "{ss sF sb}", "value", &value, "weight", &weight, "running", &is_running));
-    TRY(merge_one(logs, name, (weighted){parse_number(value), weight * share}, is_running));
+    TRY(merge_one(logs, name, (weighted_mean){parse_number(value), weight * share}, is_running));
   }
   return HALAY_OK;
 }
 
-const weighted *logs_find(const halay_logs *logs, const char *name) {
+const weighted_mean *logs_find(const halay_logs *logs, const char *name) {
   size_t index = 0;
   const entry *found = find(logs, name, &index);
   return found ? &found->mean : NULL;
 }
 
-weighted logs_mean(const halay_logs *logs, size_t index) { return entry_at(logs, index)->mean; }
+weighted_mean logs_mean(const halay_logs *logs, size_t index) {
+  return entry_at(logs, index)->mean;
+}
 
 halay_status halay_logs_get(const halay_logs *logs, const char *name, double *value) {
   REQUIRE(logs);
@@ -201,7 +204,7 @@ static void describe_names(const void *argument, mismatch_details *out) {
 }
 
 /* Every rank adds all the values in rank order, so all get the same bits. */
-static halay_status average(halay_context *context, halay_logs *logs, weighted *table) {
+static halay_status average(halay_context *context, halay_logs *logs, weighted_mean *table) {
   size_t count = logs->entries.count;
   size_t ranks = (size_t)context->topology->size;
   for (size_t i = 0; i < count; i++)
@@ -216,14 +219,14 @@ static halay_status average(halay_context *context, halay_logs *logs, weighted *
 }
 
 static halay_status make_table(const halay_context *context, const halay_logs *logs,
-                               weighted **table) {
+                               weighted_mean **table) {
   REQUIRE_IN("halay_logs_average", logs);
   *table = calloc(logs->entries.count * (size_t)context->topology->size + 1, sizeof **table);
   return *table ? HALAY_OK : OUT_OF_MEMORY("averaging metrics");
 }
 
-static halay_status agree_and_average(halay_context *context, halay_logs *logs) {
-  weighted *table = NULL;
+static halay_status check_call_and_average(halay_context *context, halay_logs *logs) {
+  weighted_mean *table = NULL;
   halay_status status = make_table(context, logs, &table);
   status = check_call(context->comm, &(call_check){.call = "halay_logs_average",
                                                    .status = status,
@@ -237,5 +240,5 @@ static halay_status agree_and_average(halay_context *context, halay_logs *logs) 
 
 halay_status halay_logs_average(halay_context *context, halay_logs *logs) {
   REQUIRE(context);
-  RETURN_AS_EXCLUSIVE_CALL(context, agree_and_average(context, logs));
+  RETURN_AS_EXCLUSIVE_CALL(context, check_call_and_average(context, logs));
 }

@@ -4,15 +4,15 @@
 #include <halay/logs.h>
 #include <jansson.h>
 
-typedef struct weighted {
+typedef struct weighted_mean {
   double value, weight;
-} weighted;
+} weighted_mean;
 
 halay_status logs_check_name(const char *name);
 /* NULL if there is no such metric. */
-const weighted *logs_find(const halay_logs *logs, const char *name);
+const weighted_mean *logs_find(const halay_logs *logs, const char *name);
 /* In the order of halay_logs_name. */
-weighted logs_mean(const halay_logs *logs, size_t index);
+weighted_mean logs_mean(const halay_logs *logs, size_t index);
 
 /* Running means are pooled. A value that was set is taken
  * only if there is none. */

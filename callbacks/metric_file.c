@@ -16,8 +16,8 @@ typedef struct metric_file {
   const metric_format *format;
   int64_t every_steps;
   FILE *file;
-  off_t whole_bytes; /* the size before the latest write; -1 for a pipe or a device */
-  bool is_torn;      /* that write failed, and its bytes are still there */
+  off_t whole_bytes;      /* the size before the latest write; -1 for a pipe or a device */
+  bool has_partial_write; /* that write failed, and its bytes are still there */
   char path[PATH_MAX];
 } metric_file;
 
@@ -31,14 +31,16 @@ static bool wants(log_writer *writer, const halay_event *event) {
   }
 }
 
-static void cut_torn_write(metric_file *self) {
-  if (self->is_torn) self->is_torn = ftruncate(fileno(self->file), self->whole_bytes) != 0;
+static void truncate_partial_write(metric_file *self) {
+  if (self->has_partial_write)
+    self->has_partial_write = ftruncate(fileno(self->file), self->whole_bytes) != 0;
 }
 
 static halay_status begin_write(metric_file *self) {
   struct stat about;
-  cut_torn_write(self);
-  if (self->is_torn || fstat(fileno(self->file), &about) != 0) return CANNOT("write", self->path);
+  truncate_partial_write(self);
+  if (self->has_partial_write || fstat(fileno(self->file), &about) != 0)
+    return CANNOT("write", self->path);
   self->whole_bytes = S_ISREG(about.st_mode) ? about.st_size : -1;
   return HALAY_OK;
 }
@@ -48,13 +50,13 @@ static halay_status end_write(metric_file *self) {
   halay_status status = CANNOT("write", self->path);
   __fpurge(self->file);
   clearerr(self->file);
-  self->is_torn = self->whole_bytes >= 0;
-  cut_torn_write(self);
+  self->has_partial_write = self->whole_bytes >= 0;
+  truncate_partial_write(self);
   return status;
 }
 
 static halay_status write_logs(log_writer *writer, const halay_event *event) {
-  static const char *const occasions[] = {
+  static const char *const hook_labels[] = {
       [HALAY_BATCH_END] = "batch", [HALAY_EPOCH_END] = "epoch", [HALAY_EVAL_END] = "evaluation"};
   metric_file *self = (metric_file *)writer;
   TRY(begin_write(self));
@@ -64,8 +66,8 @@ static halay_status write_logs(log_writer *writer, const halay_event *event) {
                                                                    : CANNOT("write", self->path);
   if (event->hook == HALAY_TRAIN_BEGIN) self->format->begin_training(self->file, event);
   for (size_t i = 0; i < halay_logs_count(event->logs); i++)
-    self->format->write(self->file, event, occasions[event->hook], halay_logs_name(event->logs, i),
-                        logs_mean(event->logs, i).value);
+    self->format->write(self->file, event, hook_labels[event->hook],
+                        halay_logs_name(event->logs, i), logs_mean(event->logs, i).value);
   return end_write(self);
 }
 
@@ -90,7 +92,7 @@ static halay_status open_file(metric_file *self, const char *path) {
 halay_status metric_file_add(halay_callbacks *callbacks, const metric_format *format,
                              const char *path, int64_t every_steps) {
   if (every_steps < 0) return FAIL(HALAY_ERROR_ARGUMENT, "every_steps is negative");
-  if (halay_rank(callbacks->where.context) != 0) return HALAY_OK;
+  if (halay_rank(callbacks->last_event.context) != 0) return HALAY_OK;
   metric_file *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("a callback");
   *made = (metric_file){.writer = {.wants = wants, .write = write_logs, .destroy = close_file},

@@ -26,10 +26,10 @@ static bool writes_to_terminal(void) {
   const char *kind = getenv("TERM");
   if (kind && strcmp(kind, "dumb") == 0) return false;
   if (!getenv("OMPI_COMM_WORLD_LOCAL_SIZE")) return isatty(STDERR_FILENO);
-  char transport[64];
+  char link_path[64];
   char target[64] = "";
-  snprintf(transport, sizeof transport, "/proc/%d/fd/2", (int)getppid());
-  if (readlink(transport, target, sizeof target - 1) < 0) return false;
+  snprintf(link_path, sizeof link_path, "/proc/%d/fd/2", (int)getppid());
+  if (readlink(link_path, target, sizeof target - 1) < 0) return false;
   return strncmp(target, "/dev/pts/", 9) == 0 || strncmp(target, "/dev/tty", 8) == 0;
 }
 
@@ -90,7 +90,7 @@ halay_status halay_callbacks_add_progress(halay_callbacks *callbacks,
   REQUIRE(callbacks);
   halay_progress_options given;
   TRY(sized_struct_read("halay_progress_options", options, &given, sizeof given));
-  if (halay_rank(callbacks->where.context) != 0) return HALAY_OK;
+  if (halay_rank(callbacks->last_event.context) != 0) return HALAY_OK;
   progress *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("a callback");
   *made = (progress){.writer = {.wants = wants, .write = draw, .destroy = destroy},

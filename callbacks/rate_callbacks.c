@@ -11,22 +11,22 @@
 
 static const double max_warmup_epochs = 1e15;
 
-typedef struct schedule {
+typedef struct rate_callback {
   rate_control *control;
   halay_lr_schedule_options options;
   double warmup_epochs, start_divisor; /* of a warm-up; a divisor of 0 is the ranks */
   bool verbose;
-} schedule;
+} rate_callback;
 
 typedef struct position {
   int64_t epoch, batch;
 } position;
 
-static int64_t steps_per_epoch(const schedule *self, const halay_event *event) {
+static int64_t steps_per_epoch(const rate_callback *self, const halay_event *event) {
   return self->options.steps_per_epoch ? self->options.steps_per_epoch : event->steps_per_epoch;
 }
 
-static double multiplier(const schedule *self, const halay_event *event, position at) {
+static double multiplier(const rate_callback *self, const halay_event *event, position at) {
   const halay_lr_schedule_options *options = &self->options;
   double steps = (double)steps_per_epoch(self, event);
   double epoch = (double)at.epoch;
@@ -44,7 +44,7 @@ static double multiplier(const schedule *self, const halay_event *event, positio
 /* A group's base is the rate it has when a rate callback first sees it. One that joins in
  * mid-run with a copy of group 0's rate has copied a scheduled rate, and so takes group 0's base.
  */
-static halay_status note_bases(rate_control *control, const halay_optimizer *optimizer) {
+static halay_status record_base_rates(rate_control *control, const halay_optimizer *optimizer) {
   size_t groups = halay_optimizer_group_count(optimizer);
   if (groups == control->base_count) return HALAY_OK;
   double *bases = realloc(control->bases, groups * sizeof *bases);
@@ -59,7 +59,7 @@ static halay_status note_bases(rate_control *control, const halay_optimizer *opt
   return HALAY_OK;
 }
 
-static bool covers(const schedule *self, int64_t epoch) {
+static bool covers(const rate_callback *self, int64_t epoch) {
   return epoch >= self->options.start_epoch && epoch < self->options.end_epoch;
 }
 
@@ -73,7 +73,7 @@ static halay_status combine(const rate_control *control, const halay_event *even
                             rate_change *change) {
   *change = (rate_change){.factor = 1, .is_corrected = true};
   for (size_t i = 0; i < control->schedules.count; i++) {
-    const schedule *one = control->schedules.items[i];
+    const rate_callback *one = control->schedules.items[i];
     if (!covers(one, at.epoch)) continue;
     double factor = multiplier(one, event, at);
     if (!(factor >= 0 && isfinite(factor)))
@@ -116,24 +116,24 @@ static halay_status check_no_conflict(const rate_control *control, const rate_ch
 
 /* When catching up, a group that has since been given a schedule is left to that. */
 static halay_status set_rates(const rate_control *control, const halay_event *event, position at,
-                              bool is_catching_up) {
+                              bool is_restoring) {
   rate_change change;
   TRY(combine(control, event, at, &change));
-  for (size_t i = 0; i < control->base_count && !is_catching_up; i++)
+  for (size_t i = 0; i < control->base_count && !is_restoring; i++)
     TRY(check_no_conflict(control, &change, group_at(event->optimizer, i), at.epoch));
   for (size_t i = 0; i < control->base_count; i++) {
     halay_group *group = group_at(event->optimizer, i);
     double lr = base_of(control, &change, i) * change.factor;
     if (group->schedule) continue;
-    TRY(change.is_corrected && !is_catching_up ? halay_group_set_lr_corrected(group, lr)
-                                               : halay_group_set(group, "lr", lr));
+    TRY(change.is_corrected && !is_restoring ? halay_group_set_lr_corrected(group, lr)
+                                             : halay_group_set(group, "lr", lr));
     group->unused_lr = NAN;
   }
   return HALAY_OK;
 }
 
 /* Where the schedule would last have acted before this batch. False if it never would have. */
-static bool previous_action(const schedule *self, const halay_event *event, position *at) {
+static bool previous_action(const rate_callback *self, const halay_event *event, position *at) {
   at->epoch = event->batch > 0 ? event->epoch : event->epoch - 1;
   if (at->epoch >= self->options.end_epoch) at->epoch = self->options.end_epoch - 1;
   int64_t batches = event->steps_per_epoch ? event->steps_per_epoch : steps_per_epoch(self, event);
@@ -143,8 +143,8 @@ static bool previous_action(const schedule *self, const halay_event *event, posi
 }
 
 /* A run that starts past its first batch takes up the rate that an unbroken run would hold. */
-static halay_status catch_up(const rate_control *control, const halay_event *event) {
-  const schedule *latest = NULL;
+static halay_status restore_skipped_rate(const rate_control *control, const halay_event *event) {
+  const rate_callback *latest = NULL;
   position latest_at = {0, 0};
   for (size_t i = 0; i < control->schedules.count; i++) {
     position at;
@@ -157,16 +157,16 @@ static halay_status catch_up(const rate_control *control, const halay_event *eve
   return latest ? set_rates(control, event, latest_at, true) : HALAY_OK;
 }
 
-static halay_status begin_batch(const schedule *self, const halay_event *event) {
-  TRY(note_bases(self->control, event->optimizer));
-  if (!self->control->has_seen_a_batch) TRY(catch_up(self->control, event));
+static halay_status begin_batch(const rate_callback *self, const halay_event *event) {
+  TRY(record_base_rates(self->control, event->optimizer));
+  if (!self->control->has_seen_a_batch) TRY(restore_skipped_rate(self->control, event));
   self->control->has_seen_a_batch = true;
   if (!covers(self, event->epoch) || (event->batch > 0 && !self->options.every_batch))
     return HALAY_OK;
   return set_rates(self->control, event, (position){event->epoch, event->batch}, false);
 }
 
-static halay_status end_epoch(const schedule *self, const halay_event *event) {
+static halay_status end_epoch(const rate_callback *self, const halay_event *event) {
   double lr = 0;
   TRY(halay_optimizer_get(event->optimizer, "lr", &lr));
   if (self->verbose && event->epoch == self->options.end_epoch - 1)
@@ -176,7 +176,7 @@ static halay_status end_epoch(const schedule *self, const halay_event *event) {
   return halay_logs_set(event->logs, "lr", lr);
 }
 
-static halay_status begin_training(const schedule *self, const halay_event *event) {
+static halay_status begin_training(const rate_callback *self, const halay_event *event) {
   if (self->options.every_batch && steps_per_epoch(self, event) == 0)
     return FAIL(
         HALAY_ERROR_ARGUMENT,
@@ -203,7 +203,7 @@ static halay_status check_range(const char *field, double value, double lowest, 
               lowest);
 }
 
-static halay_status check_overlap(const schedule *self, const schedule *other) {
+static halay_status check_overlap(const rate_callback *self, const rate_callback *other) {
   int64_t epoch = self->options.start_epoch;
   if (other->options.start_epoch > epoch) epoch = other->options.start_epoch;
   if (!covers(self, epoch) || !covers(other, epoch)) return HALAY_OK;
@@ -220,7 +220,7 @@ static halay_status check_overlap(const schedule *self, const schedule *other) {
               epoch, rates[0], rates[1]);
 }
 
-static halay_status add_schedule(halay_callbacks *callbacks, schedule made) {
+static halay_status add_schedule(halay_callbacks *callbacks, rate_callback made) {
   TRY(check_range("initial_lr", made.options.initial_lr, 0, FLT_MAX));
   TRY(check_range("steps_per_epoch", (double)made.options.steps_per_epoch, 0, DBL_MAX));
   made.control = &callbacks->rates;
@@ -228,7 +228,7 @@ static halay_status add_schedule(halay_callbacks *callbacks, schedule made) {
     TRY(check_overlap(&made, made.control->schedules.items[i]));
   TRY(list_reserve(&made.control->schedules));
   void *copy = NULL;
-  TRY(callbacks_add_stock(callbacks, on_event, &made, sizeof made, &copy));
+  TRY(callbacks_add_builtin(callbacks, on_event, &made, sizeof made, &copy));
   return list_append(&made.control->schedules, copy);
 }
 
@@ -246,7 +246,7 @@ halay_status halay_callbacks_add_lr_schedule(halay_callbacks *callbacks,
   if (given.end_epoch == 0) given.end_epoch = INT64_MAX;
   TRY(check_range("end_epoch", (double)given.end_epoch, (double)given.start_epoch, DBL_MAX));
   if (given.constant > 0) given.every_batch = false;
-  return add_schedule(callbacks, (schedule){.options = given});
+  return add_schedule(callbacks, (rate_callback){.options = given});
 }
 
 halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks, double epochs,
@@ -257,8 +257,8 @@ halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks, double ep
 
   TRY(check_range("epochs", epochs, 0, max_warmup_epochs));
   if (given.start_divisor != 0) TRY(check_range("start_divisor", given.start_divisor, 1, DBL_MAX));
-  return add_schedule(callbacks,
-                      (schedule){.options = {.initial_lr = given.initial_lr,
+  return add_schedule(
+      callbacks, (rate_callback){.options = {.initial_lr = given.initial_lr,
                                              .end_epoch = (int64_t)ceil(epochs),
                                              .every_batch = epochs > 0,
                                              .no_momentum_correction = given.no_momentum_correction,

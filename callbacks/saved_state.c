@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static json_t *save_own(const void *argument) {
+static json_t *save_per_rank(const void *argument) {
   const halay_callbacks *self = argument;
   halay_logs *all = NULL;
   json_t *saved = NULL;
@@ -22,7 +22,7 @@ static halay_status read_logs(const halay_callbacks *self, json_t *by_rank, hala
   TRY(halay_logs_create(pooled));
   for (size_t rank = 0; rank < json_array_size(by_rank); rank++)
     TRY(logs_restore(*pooled, json_array_get(by_rank, rank),
-                     1.0 / halay_size(self->where.context)));
+                     1.0 / halay_size(self->last_event.context)));
   return HALAY_OK;
 }
 
@@ -37,7 +37,7 @@ static json_t *save(const void *argument) {
   bool is_whole = json_array_size(bases) == self->rates.base_count;
   json_t *saved = json_pack("{sI sI si so so}", "epoch", (json_int_t)epoch, "batch",
                             (json_int_t)batch, "first_ranks", self->rates.first_ranks, "base_rates",
-                            bases, "notes", json_deep_copy(self->notes));
+                            bases, "notes", json_deep_copy(self->builtin_states));
   if (is_whole) return saved;
   json_decref(saved);
   return NULL;
@@ -49,12 +49,13 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
   json_int_t batch = 0;
   int first_ranks = 0;
   json_t *bases = NULL;
-  json_t *notes = NULL;
+  json_t *builtin_states = NULL;
   TRY(json_take(saved, "{sI sI si so so}", "epoch", &epoch, "batch", &batch, "first_ranks",
-                &first_ranks, "base_rates", &bases, "notes", &notes));
+                &first_ranks, "base_rates", &bases, "notes", &builtin_states));
   size_t count = json_array_size(bases);
-  size_t groups = self->where.optimizer->model.groups.count;
-  if (epoch < 0 || batch < 0 || first_ranks < 1 || count > groups || !json_is_object(notes))
+  size_t groups = self->last_event.optimizer->model.groups.count;
+  if (epoch < 0 || batch < 0 || first_ranks < 1 || count > groups ||
+      !json_is_object(builtin_states))
     return FAIL(HALAY_ERROR_FILE, "their state does not fit this optimizer");
   if (!applies) {
     double *room = realloc(self->rates.bases, groups * sizeof *room);
@@ -69,8 +70,8 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
   self->rates.first_ranks = first_ranks;
   self->next_epoch = epoch;
   self->next_batch = batch;
-  json_decref(self->notes);
-  self->notes = json_incref(notes);
+  json_decref(self->builtin_states);
+  self->builtin_states = json_incref(builtin_states);
   halay_logs_clear(self->batch_logs);
   halay_logs_destroy(self->carried_logs);
   self->carried_logs = self->loading_logs;
@@ -81,10 +82,11 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
 
 halay_status callbacks_track(halay_callbacks *self) {
   char name[32] = "callbacks";
-  for (int number = 2; checkpoints_tracks(self->where.optimizer, name); number++)
+  for (int number = 2; checkpoints_tracks(self->last_event.optimizer, name); number++)
     snprintf(name, sizeof name, "callbacks %d", number);
   return checkpoints_track(
-      self->where.optimizer, "", name,
-      (checkpoint_part){.self = self, .save = save, .save_own = save_own, .restore = restore},
-      &self->part);
+      self->last_event.optimizer, "", name,
+      (tracked_state){
+          .self = self, .save = save, .save_per_rank = save_per_rank, .restore = restore},
+      &self->tracked);
 }

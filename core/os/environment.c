@@ -48,7 +48,7 @@ const char *format_number(double value, char text[NUMBER_BYTES]) {
 }
 
 /* How many letters the two have in common, in order, less those that they do not. */
-static int likeness(const char *name, size_t length, const char *known) {
+static int similarity(const char *name, size_t length, const char *known) {
   int common[MAX_NAME_BYTES + 1] = {0};
   for (const char *letter = known; *letter; letter++)
     for (size_t i = 0, diagonal = 0; i < length; i++) {
@@ -67,7 +67,7 @@ bool environment_find_unknown(const char *prefix, const char *const *known,
     size_t length = min_size(strcspn(*entry, "="), MAX_NAME_BYTES);
     const char *nearest = known[0];
     for (const char *const *name = known; *name; name++)
-      if (likeness(*entry, length, *name) > likeness(*entry, length, nearest)) nearest = *name;
+      if (similarity(*entry, length, *name) > similarity(*entry, length, nearest)) nearest = *name;
     if (!nearest || (strlen(nearest) == length && strncmp(*entry, nearest, length) == 0)) continue;
     snprintf(message, VALUE_BYTES, "%.*s is not a setting, and is ignored; the nearest is %s",
              (int)length, *entry, nearest);

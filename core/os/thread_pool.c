@@ -19,7 +19,7 @@ struct thread_pool {
 
 /* Called with the lock held. The caller takes tasks too, so a worker that wakes late delays
  * nothing. */
-static void take_tasks(thread_pool *pool) {
+static void run_tasks(thread_pool *pool) {
   while (pool->started < pool->count) {
     size_t index = pool->started++;
     pthread_mutex_unlock(&pool->lock);
@@ -32,7 +32,7 @@ static void take_tasks(thread_pool *pool) {
 static void *work(void *argument) {
   thread_pool *pool = argument;
   pthread_mutex_lock(&pool->lock);
-  for (take_tasks(pool); !pool->stopping; take_tasks(pool))
+  for (run_tasks(pool); !pool->stopping; run_tasks(pool))
     pthread_cond_wait(&pool->work_posted, &pool->lock);
   pthread_mutex_unlock(&pool->lock);
   return NULL;
@@ -83,7 +83,7 @@ void thread_pool_run(thread_pool *pool, pool_task task, void *argument, size_t c
   pool->count = count;
   pool->started = pool->finished = 0;
   if (count > 1) pthread_cond_broadcast(&pool->work_posted);
-  take_tasks(pool);
+  run_tasks(pool);
   while (pool->finished < count) pthread_cond_wait(&pool->work_done, &pool->lock);
   pthread_mutex_unlock(&pool->lock);
 }

@@ -5,9 +5,9 @@
 #include "core/os/files.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
-#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/run.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/checkpoint/snapshot.h"
@@ -35,7 +35,7 @@ static halay_status read_folder(const char *folder, char absolute[PATH_MAX]) {
 static halay_status make_folder(const halay_checkpoints *self) {
   char manifest[PATH_MAX];
   TRY(path_join(self->folder, MANIFEST_FILE, manifest));
-  if (manifest_is_there(manifest))
+  if (manifest_exists(manifest))
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s is one checkpoint, not a folder of them; give its parent, and move any "
                 "newer ones away",
@@ -71,7 +71,7 @@ static halay_status check_model_fits(const halay_checkpoints *self) {
 
 static halay_status prepare(halay_checkpoints *self, const char *folder,
                             const halay_checkpoints_options *options) {
-  if (!self || !self->settings || !self->allowed_changes || !self->restored_parts)
+  if (!self || !self->settings || !self->allowed_changes || !self->restored_names)
     return OUT_OF_MEMORY("checkpoints");
   if (self->optimizer->checkpoints)
     return FAIL(HALAY_ERROR_ORDER, "this optimizer already saves to %.2000s",
@@ -95,11 +95,11 @@ static halay_checkpoints *create(halay_optimizer *optimizer) {
   struct timespec now;
   clock_gettime(CLOCK_REALTIME, &now);
   *made = (halay_checkpoints){.optimizer = optimizer,
-                              .next_token = hash_bytes(&now, sizeof now, (uint64_t)getpid()),
+                              .next_unique_id = hash_bytes(&now, sizeof now, (uint64_t)getpid()),
                               .run.lock = -1,
                               .settings = json_object(),
                               .allowed_changes = json_object(),
-                              .restored_parts = json_object(),
+                              .restored_names = json_object(),
                               .resumed_step = -1,
                               .latest_step = -1,
                               .latest_time = now_seconds()};
@@ -108,11 +108,11 @@ static halay_checkpoints *create(halay_optimizer *optimizer) {
 
 static void destroy(halay_checkpoints *self) {
   if (!self) return;
-  run_release(self);
+  checkpoints_unlock(self);
   blobs_free(&self->blobs);
   json_decref(self->settings);
   json_decref(self->allowed_changes);
-  json_decref(self->restored_parts);
+  json_decref(self->restored_names);
   json_decref(self->loaded);
   comm_free_buffer(self->optimizer->context->comm, self);
 }
@@ -127,8 +127,8 @@ static halay_status open_folder(halay_optimizer *optimizer, const char *folder,
                                                    .describe = describe_options,
                                                    .argument = made});
   if (status == HALAY_OK)
-    status =
-        comm_broadcast(optimizer->context->comm, &made->next_token, sizeof made->next_token, 0);
+    status = comm_broadcast(optimizer->context->comm, &made->next_unique_id,
+                            sizeof made->next_unique_id, 0);
   if (status != HALAY_OK) {
     destroy(made);
     return status;
@@ -149,26 +149,26 @@ halay_status halay_checkpoints_open(halay_optimizer *optimizer, const char *fold
 }
 
 void checkpoints_free(halay_optimizer *optimizer) {
-  while (optimizer->checkpoint_parts.count > 0)
-    checkpoints_untrack(optimizer->checkpoint_parts.items[0]);
-  list_clear(&optimizer->checkpoint_parts, NULL);
+  while (optimizer->tracked_states.count > 0)
+    checkpoints_untrack(optimizer->tracked_states.items[0]);
+  list_clear(&optimizer->tracked_states, NULL);
   destroy(optimizer->checkpoints);
 }
 
 void checkpoints_abandon(halay_optimizer *optimizer) {
-  if (optimizer->checkpoints) run_release(optimizer->checkpoints);
+  if (optimizer->checkpoints) checkpoints_unlock(optimizer->checkpoints);
 }
 
 static halay_status check_locally(const halay_checkpoints *self) {
-  TRY(changes_check(self));
+  TRY(resume_check_setup(self));
   return check_model_fits(self);
 }
 
-halay_status checkpoints_check_run(halay_checkpoints *self) {
+halay_status checkpoints_prepare_to_save(halay_checkpoints *self) {
   const halay_optimizer *optimizer = self->optimizer;
   if (self->loaded || self->checked_tensors != optimizer->model.params.count)
     TRY(share_status(optimizer->context->comm, check_locally(self)));
-  if (!self->run.is_claimed && !self->options.loads_only) TRY(run_claim(self));
+  if (!self->run.is_claimed && !self->options.loads_only) TRY(folder_claim(self));
   json_decref(self->loaded);
   self->loaded = NULL;
   self->resumed_step = -1;
@@ -176,7 +176,7 @@ halay_status checkpoints_check_run(halay_checkpoints *self) {
   return HALAY_OK;
 }
 
-halay_status checkpoints_check_moment(halay_optimizer *optimizer, const char *call) {
+halay_status checkpoints_check_between_batches(halay_optimizer *optimizer, const char *call) {
   TRY(optimizer_check_ready(optimizer, call));
   TRY(batch_check_empty(&optimizer->batch, call));
   TRY(clip_result_await(optimizer));
@@ -195,7 +195,7 @@ halay_status halay_checkpoints_set_blob(halay_checkpoints *checkpoints, const ch
   TRY(blobs_stage(&checkpoints->blobs, name, bytes, &made));
   if (bytes > 0) memcpy(made->staged.data, data, bytes);
   blob_settle(made, true);
-  checkpoints->has_news = true;
+  checkpoints->has_unsaved_changes = true;
   return HALAY_OK;
 }
 

@@ -8,13 +8,13 @@
 #define CHECKPOINT_PREFIX "checkpoint-"
 #define DAMAGED_PREFIX "damaged-"
 
-halay_status draft_path(const char *folder, uint64_t token, char path[PATH_MAX]) {
+halay_status temp_folder_path(const char *folder, uint64_t unique_id, char path[PATH_MAX]) {
   char name[32];
-  snprintf(name, sizeof name, "incomplete-%016" PRIx64, token);
+  snprintf(name, sizeof name, "incomplete-%016" PRIx64, unique_id);
   return path_join(folder, name, path);
 }
 
-static int is_draft(const struct dirent *entry) {
+static int is_temp_folder(const struct dirent *entry) {
   return strlen(entry->d_name) == strlen("incomplete-") + 16 &&
          fnmatch("incomplete-+([0-9a-f])", entry->d_name, FNM_EXTMATCH) == 0;
 }
@@ -39,14 +39,14 @@ static int newest_first(const struct dirent **a, const struct dirent **b) {
   return (number_of(*a) < number_of(*b)) - (number_of(*a) > number_of(*b));
 }
 
-static halay_status list_those(const char *folder, int (*is_wanted)(const struct dirent *entry),
-                               folder_listing *found) {
+static halay_status list_matching(const char *folder, int (*is_wanted)(const struct dirent *entry),
+                                  folder_listing *found) {
   found->count = scandir(folder, &found->entries, is_wanted, newest_first);
   return found->count < 0 ? CANNOT("list", folder) : HALAY_OK;
 }
 
 halay_status folder_list(const char *folder, folder_listing *found) {
-  return list_those(folder, is_checkpoint, found);
+  return list_matching(folder, is_checkpoint, found);
 }
 
 void folder_listing_free(folder_listing *self) {
@@ -72,9 +72,10 @@ halay_status folder_refuse_as_checkpoint(const char *folder) {
 }
 
 /* A damaged checkpoint keeps its number, so that no name is ever used twice. */
-halay_status folder_add(const char *folder, const char *draft, int64_t step, uint64_t *number) {
+halay_status rename_to_newest(const char *folder, const char *temp_folder, int64_t step,
+                              uint64_t *number) {
   folder_listing older = {0};
-  TRY(list_those(folder, has_number, &older));
+  TRY(list_matching(folder, has_number, &older));
   if (older.count > 0 && number_of(older.entries[0]) >= *number)
     *number = number_of(older.entries[0]) + 1;
   folder_listing_free(&older);
@@ -82,11 +83,11 @@ halay_status folder_add(const char *folder, const char *draft, int64_t step, uin
   char path[PATH_MAX];
   snprintf(name, sizeof name, CHECKPOINT_PREFIX "%06" PRIu64 "-step-%" PRId64, *number, step);
   TRY(path_join(folder, name, path));
-  TRY(folder_sync(draft));
-  return rename(draft, path) == 0 ? HALAY_OK : CANNOT("make", path);
+  TRY(folder_sync(temp_folder));
+  return rename(temp_folder, path) == 0 ? HALAY_OK : CANNOT("make", path);
 }
 
-void folder_set_aside(const char *folder, uint64_t first, uint64_t last) {
+void folder_mark_damaged(const char *folder, uint64_t first, uint64_t last) {
   folder_listing found = {0};
   folder_list(folder, &found);
   for (int i = 0; i < found.count; i++) {
@@ -102,12 +103,13 @@ void folder_set_aside(const char *folder, uint64_t first, uint64_t last) {
   folder_listing_free(&found);
 }
 
-void folder_remove_other_drafts(const char *folder, const char *draft) {
+void folder_remove_stale_temp_folders(const char *folder, const char *temp_folder) {
   folder_listing found = {0};
-  list_those(folder, is_draft, &found);
+  list_matching(folder, is_temp_folder, &found);
   for (int i = 0; i < found.count; i++) {
     char path[PATH_MAX];
-    if (path_join(folder, found.entries[i]->d_name, path) == HALAY_OK && strcmp(path, draft) != 0)
+    if (path_join(folder, found.entries[i]->d_name, path) == HALAY_OK &&
+        strcmp(path, temp_folder) != 0)
       folder_remove(path);
   }
   folder_listing_free(&found);

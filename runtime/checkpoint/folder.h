@@ -12,7 +12,7 @@
 #define WEIGHTS_FILE "model.safetensors"
 #define WEIGHTS_INDEX_FILE "model.safetensors.index.json"
 
-halay_status draft_path(const char *folder, uint64_t token, char path[PATH_MAX]);
+halay_status temp_folder_path(const char *folder, uint64_t unique_id, char path[PATH_MAX]);
 uint64_t checkpoint_number(const char *name);
 
 typedef struct folder_listing {
@@ -31,11 +31,12 @@ halay_status folder_refuse_as_checkpoint(const char *folder);
 
 /* Renames the draft, so that it is the newest checkpoint, and gives it `number` or the first
  * after that which is greater than all in the folder. */
-halay_status folder_add(const char *folder, const char *draft, int64_t step, uint64_t *number);
+halay_status rename_to_newest(const char *folder, const char *temp_folder, int64_t step,
+                              uint64_t *number);
 /* Marks as damaged the checkpoints numbered from `first` to `last`, if the folder can be written.
  */
-void folder_set_aside(const char *folder, uint64_t first, uint64_t last);
+void folder_mark_damaged(const char *folder, uint64_t first, uint64_t last);
 /* Removes the drafts that killed jobs have left. */
-void folder_remove_other_drafts(const char *folder, const char *draft);
+void folder_remove_stale_temp_folders(const char *folder, const char *temp_folder);
 
 #endif

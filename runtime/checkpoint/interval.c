@@ -13,7 +13,7 @@ void interval_restart(halay_checkpoints *self) {
   self->latest_step = self->optimizer->steps.taken;
   self->latest_time = now_seconds();
   self->due_step = 0;
-  self->has_news = false;
+  self->has_unsaved_changes = false;
   self->has_checkpoint = true;
 }
 

@@ -1,7 +1,7 @@
 /* halay_checkpoints_load: which checkpoint to load. */
-#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/loader.h"
+#include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/run.h"
 
 #include <stdio.h>
@@ -17,7 +17,7 @@ typedef struct search {
   halay_checkpoints *checkpoints;
   char newest[NAME_MAX + 1];
   char name[NAME_MAX + 1], path[PATH_MAX]; /* of the one to try */
-  uint8_t findings;                        /* of all ranks, about that one */
+  uint8_t load_failures;                   /* of all ranks, about that one */
 } search;
 
 /* Rank 0 looks, since hosts may see a folder's latest change at different times. */
@@ -35,12 +35,12 @@ static halay_status find(search *self, uint64_t limit) {
 static halay_status try_found(search *self, bool is_resume) {
   const halay_context *context = self->checkpoints->optimizer->context;
   bool is_damaged = false;
-  self->findings = 0;
+  self->load_failures = 0;
   halay_status status = loader_load(self->checkpoints, self->path, is_resume, &is_damaged);
   if (status != HALAY_ERROR_FILE) return status;
-  if (is_damaged) self->findings |= IS_DAMAGED;
-  if (context->topology->rank == 0 && !path_exists(self->path)) self->findings |= IS_GONE;
-  return first_failure(comm_merge_bits(context->comm, &self->findings, 1), status);
+  if (is_damaged) self->load_failures |= IS_DAMAGED;
+  if (context->topology->rank == 0 && !path_exists(self->path)) self->load_failures |= IS_GONE;
+  return first_failure(comm_merge_bits(context->comm, &self->load_failures, 1), status);
 }
 
 /* Damaged checkpoints are set aside only once an older one has loaded. Otherwise the next start
@@ -49,10 +49,10 @@ static halay_status load_newest_whole(search *self, bool is_resume) {
   const halay_context *context = self->checkpoints->optimizer->context;
   const char *folder = self->checkpoints->folder;
   halay_status status = try_found(self, is_resume);
-  for (int restarts = 0; status == HALAY_ERROR_FILE && self->findings;) {
+  for (int restarts = 0; status == HALAY_ERROR_FILE && self->load_failures;) {
     char reason[ERROR_TEXT_BYTES];
     snprintf(reason, sizeof reason, "%s", halay_last_error());
-    bool is_gone = self->findings & IS_GONE;
+    bool is_gone = self->load_failures & IS_GONE;
     if (is_gone && ++restarts > MAX_RESTARTS) return status;
     TRY(find(self, is_gone ? UINT64_MAX : checkpoint_number(self->name)));
     if (!self->name[0])
@@ -62,8 +62,8 @@ static halay_status load_newest_whole(search *self, bool is_resume) {
     status = try_found(self, is_resume);
   }
   if (status == HALAY_OK && context->topology->rank == 0 && strcmp(self->name, self->newest) != 0 &&
-      !self->checkpoints->options.loads_only && !run_is_claimed_by_another(self->checkpoints))
-    folder_set_aside(folder, checkpoint_number(self->name) + 1, checkpoint_number(self->newest));
+      !self->checkpoints->options.loads_only && !folder_is_claimed_by_another(self->checkpoints))
+    folder_mark_damaged(folder, checkpoint_number(self->name) + 1, checkpoint_number(self->newest));
   return status;
 }
 
@@ -82,11 +82,11 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   } else {
     if (!was_found) return FAIL(HALAY_ERROR_FILE, "%.2000s has no checkpoint", to->folder);
     TRY(share_status(context->comm,
-                     is_resume ? changes_check_steps(to, to->optimizer->steps.taken) : HALAY_OK));
+                     is_resume ? resume_check_step(to, to->optimizer->steps.taken) : HALAY_OK));
   }
   to->resumed_step = is_resume ? to->optimizer->steps.taken : -1;
   if (!path && !self->newest[0]) return HALAY_OK;
-  run_resume(to, path, to->loaded, self->newest);
+  folder_continue_run(to, path, to->loaded, self->newest);
   LOG_ONCE(context, HALAY_LOG_INFO, "loaded %.2000s", path ? path : self->path);
   if (was_found) *was_found = true;
   return HALAY_OK;
@@ -96,13 +96,13 @@ static void describe_path(const void *path, mismatch_details *out) {
   details_add(out, "%.1400s", path ? (const char *)path : "the newest checkpoint");
 }
 
-static halay_status agree_and_load(halay_checkpoints *checkpoints, const char *call,
-                                   const char *path, bool *was_found) {
+static halay_status check_call_and_load(halay_checkpoints *checkpoints, const char *call,
+                                        const char *path, bool *was_found) {
   halay_optimizer *optimizer = checkpoints->optimizer;
   search *self = calloc(1, sizeof *self);
   if (self) self->checkpoints = checkpoints;
-  halay_status status =
-      self ? checkpoints_check_moment(optimizer, call) : OUT_OF_MEMORY("loading a checkpoint");
+  halay_status status = self ? checkpoints_check_between_batches(optimizer, call)
+                             : OUT_OF_MEMORY("loading a checkpoint");
   status = optimizer_check_call(
       optimizer,
       (call_check){.call = call, .status = status, .describe = describe_path, .argument = path});
@@ -116,5 +116,5 @@ halay_status halay_checkpoints_load(halay_checkpoints *checkpoints, const char *
   REQUIRE(checkpoints);
   if (was_found) *was_found = false;
   RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context,
-                           agree_and_load(checkpoints, __func__, path, was_found));
+                           check_call_and_load(checkpoints, __func__, path, was_found));
 }

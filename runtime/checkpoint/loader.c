@@ -1,10 +1,10 @@
 #include "runtime/checkpoint/loader.h"
 
 #include "core/util.h"
-#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/interval.h"
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/memory.h"
 #include "runtime/sharding/state.h"
@@ -17,7 +17,7 @@ typedef struct loader {
   halay_checkpoints *checkpoints;
   halay_optimizer *optimizer;
   const char *checkpoint;
-  json_t *manifest, *part_names;
+  json_t *manifest, *tracked_names;
   staged_weights weights;
   float *(*state)[STATE_SLOTS];  /* for each section, laid out as its own */
   size_t (*filled)[STATE_SLOTS]; /* for each trained tensor, how many elements have been read */
@@ -38,7 +38,7 @@ static const halay_param *find_piece(const loader *self, const stored_tensor *pi
     const char *name = slot_name(param, *slot);
     if (name && strlen(name) == length && strncmp(piece->name, name, length) == 0) break;
   }
-  bool fits = *slot < STATE_SLOTS && piece->form.dtype == HALAY_F32 && *first <= param->length &&
+  bool fits = *slot < STATE_SLOTS && piece->spec.dtype == HALAY_F32 && *first <= param->length &&
               piece->length <= param->length - *first;
   return fits ? param : NULL;
 }
@@ -97,7 +97,7 @@ static halay_status check_state_complete(const loader *self) {
 static halay_status stage_blob(void *user, const safetensors *file, const stored_tensor *tensor) {
   const loader *self = user;
   blob *made = NULL;
-  if (tensor->form.dtype != HALAY_U8)
+  if (tensor->spec.dtype != HALAY_U8)
     return FAIL(HALAY_ERROR_FILE, "%.2000s has '%.1100s', which is not a blob", file->path,
                 tensor->name);
   TRY(blobs_stage(&self->checkpoints->blobs, tensor->name, tensor->bytes, &made));
@@ -106,9 +106,10 @@ static halay_status stage_blob(void *user, const safetensors *file, const stored
 
 static halay_status stage_file(void *user, const char *path, listed_file listed) {
   loader *self = user;
-  if (strcmp(listed.holds, "weights") == 0) return weights_read_file(&self->weights, path);
-  if (strcmp(listed.holds, "state") == 0) return safetensors_visit(path, stage_piece, self);
-  return strcmp(listed.holds, "blobs") == 0 ? safetensors_visit(path, stage_blob, self) : HALAY_OK;
+  if (strcmp(listed.content, "weights") == 0) return weights_read_file(&self->weights, path);
+  if (strcmp(listed.content, "state") == 0) return safetensors_visit(path, stage_piece, self);
+  return strcmp(listed.content, "blobs") == 0 ? safetensors_visit(path, stage_blob, self)
+                                              : HALAY_OK;
 }
 
 /* ---- The three phases. */
@@ -128,8 +129,8 @@ static halay_status stage(loader *self) {
   TRY(manifest_for_each_file(self->manifest, self->checkpoint, stage_file, self));
   TRY(weights_check_complete(&self->weights, self->checkpoint));
   TRY(check_state_complete(self));
-  self->part_names = checkpoints_part_names(self->optimizer);
-  return self->part_names ? HALAY_OK : OUT_OF_MEMORY("loading a checkpoint");
+  self->tracked_names = checkpoints_tracked_names(self->optimizer);
+  return self->tracked_names ? HALAY_OK : OUT_OF_MEMORY("loading a checkpoint");
 }
 
 static halay_status install(loader *self) {
@@ -148,9 +149,9 @@ static halay_status install(loader *self) {
   TRY(manifest_restore(self->checkpoints, self->manifest, true));
   interval_restart(self->checkpoints);
   json_decref(self->checkpoints->loaded);
-  json_decref(self->checkpoints->restored_parts);
+  json_decref(self->checkpoints->restored_names);
   self->checkpoints->loaded = json_incref(self->manifest);
-  self->checkpoints->restored_parts = json_incref(self->part_names);
+  self->checkpoints->restored_names = json_incref(self->tracked_names);
   return HALAY_OK;
 }
 
@@ -158,7 +159,7 @@ static halay_status load(loader *self, bool is_resume, bool *is_damaged) {
   communicator *comm = self->optimizer->context->comm;
   TRY(share_status(comm, verify(self, is_damaged)));
   int64_t step = json_integer_value(json_object_get(self->manifest, "steps"));
-  TRY(share_status(comm, is_resume ? changes_check_steps(self->checkpoints, step) : HALAY_OK));
+  TRY(share_status(comm, is_resume ? resume_check_step(self->checkpoints, step) : HALAY_OK));
   TRY(share_status(comm, stage(self)));
   return install(self);
 }
@@ -173,7 +174,7 @@ static void free_loader(loader *self) {
   free(self->filled);
   weights_free(&self->weights);
   json_decref(self->manifest);
-  json_decref(self->part_names);
+  json_decref(self->tracked_names);
 }
 
 halay_status loader_load(halay_checkpoints *to, const char *checkpoint, bool is_resume,

@@ -3,8 +3,8 @@
 
 #include "core/names.h"
 #include "core/util.h"
-#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/model/groups.h"
 #include "runtime/step/step.h"
@@ -43,13 +43,13 @@ static halay_status restore_tensor(halay_param *param, json_t *saved, bool appli
   json_t *shape = NULL;
   int is_trained = 0;
   json_int_t updates = 0;
-  tensor_form form;
+  tensor_spec spec;
   size_t length = 0;
   if (!saved) return FAIL(HALAY_ERROR_FILE, "it has no tensor '%s'", param->name);
   TRY(json_take(saved, "{ss so sb sI}", "dtype", &type, "shape", &shape, "trained", &is_trained,
                 "updates", &updates));
-  TRY(tensor_form_read(param->name, type, shape, &form, &length));
-  TRY(weights_check_form(param, &form, false));
+  TRY(tensor_spec_read(param->name, type, shape, &spec, &length));
+  TRY(weights_check_spec(param, &spec, false));
   if (is_trained != (param->kind != PARAM_VARIABLE))
     return FAIL(HALAY_ERROR_FILE, "tensor '%s' is %s there", param->name,
                 is_trained ? "trained" : "a variable");
@@ -149,40 +149,41 @@ static halay_status restore_loss_scale(halay_optimizer *optimizer, json_t *saved
   scale.max_skips = max_skips;
   TRY(loss_scale_read(&scale, &scale));
   /* A scale of another kind stays as the program set it, and changes_check then judges that. */
-  if (!applies || !changes_same_loss_scale(optimizer, saved)) return HALAY_OK;
+  if (!applies || !resume_has_same_loss_scale(optimizer, saved)) return HALAY_OK;
   scaler_restore(&optimizer->scaler, (loss_scaler){scale, skips});
   return HALAY_OK;
 }
 
 /* ---- Parts. */
 
-static json_t *describe_parts(const halay_checkpoints *from) {
+static json_t *describe_tracked_states(const halay_checkpoints *from) {
   json_t *all = json_object();
-  for (size_t i = 0; i < from->optimizer->checkpoint_parts.count; i++) {
-    const checkpoint_part *part = from->optimizer->checkpoint_parts.items[i];
-    json_t *saved = part->save(part->self);
-    all = with_key(all, part->name,
-                   part->save_own ? with_key(saved, "by_rank", json_array()) : saved);
+  for (size_t i = 0; i < from->optimizer->tracked_states.count; i++) {
+    const tracked_state *tracked = from->optimizer->tracked_states.items[i];
+    json_t *saved = tracked->save(tracked->self);
+    all = with_key(all, tracked->name,
+                   tracked->save_per_rank ? with_key(saved, "by_rank", json_array()) : saved);
   }
   return all;
 }
 
-halay_status manifest_begin_receipt(const halay_checkpoints *from, json_t **receipt) {
+halay_status manifest_begin_fragment(const halay_checkpoints *from, json_t **fragment) {
   json_t *own = json_object();
-  for (size_t i = 0; i < from->optimizer->checkpoint_parts.count; i++) {
-    const checkpoint_part *part = from->optimizer->checkpoint_parts.items[i];
-    if (part->save_own) own = with_key(own, part->name, part->save_own(part->self));
+  for (size_t i = 0; i < from->optimizer->tracked_states.count; i++) {
+    const tracked_state *tracked = from->optimizer->tracked_states.items[i];
+    if (tracked->save_per_rank)
+      own = with_key(own, tracked->name, tracked->save_per_rank(tracked->self));
   }
-  *receipt = json_pack("{s{} so}", "files", "parts", own);
-  return *receipt ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+  *fragment = json_pack("{s{} so}", "files", "parts", own);
+  return *fragment ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
 
-halay_status manifest_take_receipt(json_t *manifest, json_t *receipt) {
+halay_status manifest_merge_fragment(json_t *manifest, json_t *fragment) {
   bool is_taken = json_object_update(json_object_get(manifest, "files"),
-                                     json_object_get(receipt, "files")) == 0;
+                                     json_object_get(fragment, "files")) == 0;
   const char *name = NULL;
   json_t *own = NULL;
-  json_object_foreach(json_object_get(receipt, "parts"), name, own) {
+  json_object_foreach(json_object_get(fragment, "parts"), name, own) {
     json_t *by_rank =
         json_object_get(json_object_get(json_object_get(manifest, "parts"), name), "by_rank");
     is_taken &= !by_rank || json_array_append(by_rank, own) == 0;
@@ -190,11 +191,11 @@ halay_status manifest_take_receipt(json_t *manifest, json_t *receipt) {
   return is_taken ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
 
-static halay_status restore_parts(halay_checkpoints *to, json_t *all, bool applies) {
-  for (size_t i = 0; i < to->optimizer->checkpoint_parts.count; i++) {
-    const checkpoint_part *part = to->optimizer->checkpoint_parts.items[i];
-    json_t *saved = json_object_get(all, part->name);
-    if (saved) TRY(checkpoints_restore_part(to, part, saved, applies));
+static halay_status restore_tracked_states(halay_checkpoints *to, json_t *all, bool applies) {
+  for (size_t i = 0; i < to->optimizer->tracked_states.count; i++) {
+    const tracked_state *tracked = to->optimizer->tracked_states.items[i];
+    json_t *saved = json_object_get(all, tracked->name);
+    if (saved) TRY(checkpoints_restore_state(to, tracked, saved, applies));
   }
   return HALAY_OK;
 }
@@ -206,10 +207,10 @@ halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest)
   TRY(groups_check(optimizer));
   *manifest = json_pack(
       "{sI so ss sI sI so so so so s{}}", "run", (json_int_t)from->run.id, "settings",
-      changes_describe_settings(from), "optimizer", optimizer->algorithm->checkpoint_name, "steps",
+      resume_describe_settings(from), "optimizer", optimizer->algorithm->checkpoint_name, "steps",
       (json_int_t)optimizer->steps.taken, "applied_steps", (json_int_t)optimizer->steps.applied,
       "loss_scale", describe_loss_scale(optimizer), "groups", describe_groups(optimizer), "parts",
-      describe_parts(from), "tensors", describe_tensors(optimizer), "files");
+      describe_tracked_states(from), "tensors", describe_tensors(optimizer), "files");
   return *manifest ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
 
@@ -240,7 +241,7 @@ halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool appl
                 optimizer->algorithm->checkpoint_name);
   TRY(restore_groups(optimizer, json_object_get(manifest, "groups"), applies));
   TRY(restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies));
-  TRY(restore_parts(to, json_object_get(manifest, "parts"), applies));
+  TRY(restore_tracked_states(to, json_object_get(manifest, "parts"), applies));
   if (!applies) return HALAY_OK;
   step_resume_from(optimizer, steps, applied_steps);
   return HALAY_OK;

@@ -15,16 +15,16 @@ halay_status manifest_write(json_t *manifest, const char *checkpoint);
 halay_status manifest_read(const char *path, json_t **manifest);
 
 /* Whether the file says that it is one. */
-bool manifest_is_there(const char *path);
+bool manifest_exists(const char *path);
 
 typedef struct listed_file {
-  const char *holds;
+  const char *content;
   uint64_t bytes, checksum;
 } listed_file;
 
 halay_status manifest_list_file(json_t *files, const char *name, listed_file file);
-typedef halay_status file_user(void *user, const char *path, listed_file listed);
-halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_user *use,
+typedef halay_status file_visitor(void *user, const char *path, listed_file listed);
+halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_visitor *use,
                                     void *user);
 /* Checks this rank's share of the files' sizes and checksums; of those that hold `only`, unless
  * NULL. */
@@ -41,8 +41,8 @@ halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest)
 /* Fails if this model's manifest could grow too long to load. */
 halay_status manifest_check_size(const halay_optimizer *optimizer);
 /* Each rank begins a receipt, and lists its files in that. */
-halay_status manifest_begin_receipt(const halay_checkpoints *from, json_t **receipt);
-halay_status manifest_take_receipt(json_t *manifest, json_t *receipt);
+halay_status manifest_begin_fragment(const halay_checkpoints *from, json_t **fragment);
+halay_status manifest_merge_fragment(json_t *manifest, json_t *fragment);
 /* As checkpoint_part.restore. */
 halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool applies);
 

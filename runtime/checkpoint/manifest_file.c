@@ -76,7 +76,7 @@ halay_status manifest_read(const char *path, json_t **manifest) {
   return status;
 }
 
-bool manifest_is_there(const char *path) {
+bool manifest_exists(const char *path) {
   json_t *manifest = NULL;
   if (!path_exists(path) || json_file_read(path, &manifest) != HALAY_OK) return false;
   const char *format = json_string_value(json_object_get(manifest, "format"));
@@ -87,7 +87,7 @@ bool manifest_is_there(const char *path) {
 
 halay_status manifest_list_file(json_t *files, const char *name, listed_file file) {
   char digits[CHECKSUM_DIGITS + 1];
-  json_t *entry = json_pack("{ss sI ss}", "holds", file.holds, "bytes", (json_int_t)file.bytes,
+  json_t *entry = json_pack("{ss sI ss}", "holds", file.content, "bytes", (json_int_t)file.bytes,
                             "xxh3", checksum_text(file.checksum, digits));
   return json_object_set_new(files, name, entry) == 0 ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
@@ -97,13 +97,13 @@ static halay_status read_listing(const char *name, json_t *entry, listed_file *f
   const char *digits = "";
   if (strchr(name, '/'))
     return FAIL(HALAY_ERROR_FILE, "it lists '%.200s', which is outside the checkpoint", name);
-  TRY(json_take(entry, "{ss sI ss}", "holds", &file->holds, "bytes", &bytes, "xxh3", &digits));
+  TRY(json_take(entry, "{ss sI ss}", "holds", &file->content, "bytes", &bytes, "xxh3", &digits));
   file->bytes = (uint64_t)bytes;
   file->checksum = strtoull(digits, NULL, CHECKSUM_DIGITS);
   return HALAY_OK;
 }
 
-halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_user *use,
+halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_visitor *use,
                                     void *user) {
   const char *name = NULL;
   json_t *entry = NULL;
@@ -130,7 +130,7 @@ static halay_status verify_file(void *user, const char *path, listed_file listed
   verifier *self = user;
   uint64_t checksum = 0;
   uint64_t bytes = 0;
-  if (self->only && strcmp(listed.holds, self->only) != 0) return HALAY_OK;
+  if (self->only && strcmp(listed.content, self->only) != 0) return HALAY_OK;
   /* Only rank 0 may call a file lost, since another rank's host may lack the whole file system. */
   self->has_found_damage = self->topology->rank == 0 && is_missing(path);
   if (self->has_found_damage) return CANNOT("open", path);

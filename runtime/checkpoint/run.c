@@ -23,11 +23,11 @@ static uint64_t run_of(json_t *manifest) {
 
 /* An identity fits the 53 bits that every reader of JSON keeps, and is never 0. */
 static uint64_t new_id(halay_checkpoints *self) {
-  return self->next_token++ % ((uint64_t)1 << 52) + 1;
+  return self->next_unique_id++ % ((uint64_t)1 << 52) + 1;
 }
 
-void run_resume(halay_checkpoints *self, const char *checkpoint, json_t *manifest,
-                const char *newest) {
+void folder_continue_run(halay_checkpoints *self, const char *checkpoint, json_t *manifest,
+                         const char *newest) {
   char path[PATH_MAX];
   self->run.id = new_id(self);
   if (self->optimizer->context->topology->rank != 0) return;
@@ -46,7 +46,7 @@ void run_resume(halay_checkpoints *self, const char *checkpoint, json_t *manifes
 
 /* ---- Claiming. */
 
-static halay_status check_none_unknown(const halay_checkpoints *self) {
+static halay_status check_no_foreign_checkpoint(const halay_checkpoints *self) {
   char newest[NAME_MAX + 1];
   TRY(folder_find_newest(self->folder, UINT64_MAX, newest));
   if (!newest[0] || checkpoint_number(newest) < self->run.next_number) return HALAY_OK;
@@ -75,7 +75,7 @@ static halay_status lock_folder(halay_checkpoints *self) {
   for (int tries = 0; tries < LOCK_TRIES; tries++) {
     if (flock(self->run.lock, LOCK_EX | LOCK_NB) == 0) return HALAY_OK;
     if (errno != EWOULDBLOCK) {
-      run_release(self);
+      checkpoints_unlock(self);
       return HALAY_OK;
     }
     nap(seconds_between_tries);
@@ -89,7 +89,7 @@ static halay_status lock_folder(halay_checkpoints *self) {
 static halay_status claim_on_root(halay_checkpoints *self, const char *probe) {
   char parent[PATH_MAX];
   TRY(lock_folder(self));
-  TRY(check_none_unknown(self));
+  TRY(check_no_foreign_checkpoint(self));
   /* The folder itself may be new. */
   if (path_join(self->folder, "..", parent) == HALAY_OK) folder_sync(parent);
   return folder_make(probe);
@@ -107,12 +107,12 @@ static halay_status try_on_other_rank(const halay_checkpoints *self, const char 
 }
 
 /* Rank 0 makes an empty draft for the others to look at, so that trouble shows before training. */
-halay_status run_claim(halay_checkpoints *self) {
+halay_status folder_claim(halay_checkpoints *self) {
   communicator *comm = self->optimizer->context->comm;
   bool is_root = comm_topology_of(comm)->rank == 0;
   char probe[PATH_MAX];
   uint64_t id = new_id(self);
-  halay_status status = draft_path(self->folder, self->next_token++, probe);
+  halay_status status = temp_folder_path(self->folder, self->next_unique_id++, probe);
   if (status == HALAY_OK && is_root) status = claim_on_root(self, probe);
   status = share_status(comm, status);
   if (status == HALAY_OK) {
@@ -121,11 +121,11 @@ halay_status run_claim(halay_checkpoints *self) {
   }
   if (self->run.id == 0) self->run.id = id;
   self->run.is_claimed = status == HALAY_OK;
-  if (status != HALAY_OK) run_release(self);
+  if (status != HALAY_OK) checkpoints_unlock(self);
   return status;
 }
 
-bool run_is_claimed_by_another(const halay_checkpoints *self) {
+bool folder_is_claimed_by_another(const halay_checkpoints *self) {
   char path[PATH_MAX];
   if (self->run.is_claimed || path_join(self->folder, LOCK_FILE, path) != HALAY_OK) return false;
   int file = open(path, O_RDONLY | O_CLOEXEC);
@@ -135,7 +135,7 @@ bool run_is_claimed_by_another(const halay_checkpoints *self) {
   return is_locked;
 }
 
-void run_release(halay_checkpoints *self) {
+void checkpoints_unlock(halay_checkpoints *self) {
   if (self->run.lock < 0) return;
   /* Closing alone would leave the lock with any child that the program has forked. */
   flock(self->run.lock, LOCK_UN);
@@ -155,27 +155,28 @@ static bool is_of_run(const char *checkpoint, uint64_t id) {
 }
 
 /* A checkpoint is renamed to a draft before its removal, so that no job finds half of it. */
-static void remove_oldest(const halay_checkpoints *self, const char *draft) {
+static void remove_oldest(const halay_checkpoints *self, const char *temp_folder) {
   folder_listing all = {0};
   folder_list(self->folder, &all);
   int64_t own = 0;
   for (int i = 0; i < all.count && all.count > self->options.keep; i++) {
     char path[PATH_MAX];
     if (path_join(self->folder, all.entries[i]->d_name, path) == HALAY_OK &&
-        is_of_run(path, self->run.id) && ++own > self->options.keep && rename(path, draft) == 0)
-      folder_remove(draft);
+        is_of_run(path, self->run.id) && ++own > self->options.keep &&
+        rename(path, temp_folder) == 0)
+      folder_remove(temp_folder);
   }
   folder_listing_free(&all);
 }
 
-halay_status run_publish(halay_checkpoints *self, const char *draft, json_t *manifest,
-                         int64_t step) {
+halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder,
+                                   json_t *manifest, int64_t step) {
   uint64_t number = self->run.next_number > 0 ? self->run.next_number : 1;
-  TRY(manifest_write(manifest, draft));
-  TRY(check_none_unknown(self));
-  TRY(folder_add(self->folder, draft, step, &number));
+  TRY(manifest_write(manifest, temp_folder));
+  TRY(check_no_foreign_checkpoint(self));
+  TRY(rename_to_newest(self->folder, temp_folder, step, &number));
   self->run.next_number = number + 1;
   TRY(folder_sync(self->folder));
-  remove_oldest(self, draft);
+  remove_oldest(self, temp_folder);
   return HALAY_OK;
 }

@@ -8,17 +8,17 @@
 
 /* After a load of the path `checkpoint`, or for NULL of the folder's newest whole one. `newest` is
  * the name of the folder's newest checkpoint as the load began. */
-void run_resume(halay_checkpoints *self, const char *checkpoint, json_t *manifest,
-                const char *newest);
+void folder_continue_run(halay_checkpoints *self, const char *checkpoint, json_t *manifest,
+                         const char *newest);
 /* Collective. Makes this job the one that saves in the folder, or fails and changes nothing. */
-halay_status run_claim(halay_checkpoints *self);
+halay_status folder_claim(halay_checkpoints *self);
 /* On rank 0. Tests the folder's lock without keeping it. */
-bool run_is_claimed_by_another(const halay_checkpoints *self);
-void run_release(halay_checkpoints *self);
+bool folder_is_claimed_by_another(const halay_checkpoints *self);
+void checkpoints_unlock(halay_checkpoints *self);
 
 /* On rank 0. Adds the manifest to a draft that has all its other files, makes that the newest
  * checkpoint, and removes the run's oldest. */
-halay_status run_publish(halay_checkpoints *self, const char *draft, json_t *manifest,
-                         int64_t step);
+halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder,
+                                   json_t *manifest, int64_t step);
 
 #endif

@@ -40,21 +40,21 @@ json_t *json_shape(const int64_t *shape, int ndim) {
   return list;
 }
 
-halay_status tensor_form_read(const char *name, const char *type, json_t *shape, tensor_form *form,
+halay_status tensor_spec_read(const char *name, const char *type, json_t *shape, tensor_spec *spec,
                               size_t *length) {
   size_t dtype = 0;
   while (dtype < LENGTH(type_names) && strcmp(type, type_names[dtype]) != 0) dtype++;
-  *form =
-      (tensor_form){(halay_dtype)dtype, (int)min_size(json_array_size(shape), INT_MAX), {0}, type};
+  *spec =
+      (tensor_spec){(halay_dtype)dtype, (int)min_size(json_array_size(shape), INT_MAX), {0}, type};
   bool is_numbers = json_is_array(shape);
   for (size_t axis = 0; axis < min_size(json_array_size(shape), HALAY_MAX_DIMS); axis++) {
     is_numbers &= json_is_integer(json_array_get(shape, axis));
-    form->shape[axis] = json_integer_value(json_array_get(shape, axis));
+    spec->shape[axis] = json_integer_value(json_array_get(shape, axis));
   }
   if (!is_numbers)
     return FAIL(HALAY_ERROR_FILE, "the shape of tensor '%.1100s' is not a list of whole numbers",
                 name);
-  return shape_read("tensor", name, form->shape, form->ndim, form->shape, length) == HALAY_OK
+  return shape_read("tensor", name, spec->shape, spec->ndim, spec->shape, length) == HALAY_OK
              ? HALAY_OK
              : HALAY_ERROR_FILE;
 }
@@ -68,20 +68,20 @@ static halay_status read_offsets(const safetensors *self, const char *name, json
     return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' are negative or out of order",
                 name);
   *tensor = (stored_tensor){.name = name,
-                            .form = {.dtype = (halay_dtype)LENGTH(type_names)},
+                            .spec = {.dtype = (halay_dtype)LENGTH(type_names)},
                             .at = self->data_at + (uint64_t)start,
                             .bytes = (uint64_t)(end - start)};
   return HALAY_OK;
 }
 
 /* Leaves the tensor as it was on an error. */
-static halay_status read_form(json_t *entry, stored_tensor *tensor) {
+static halay_status read_spec(json_t *entry, stored_tensor *tensor) {
   const char *type = "";
   json_t *shape = NULL;
   stored_tensor read = *tensor;
   TRY(failing_in(read.name, json_take(entry, "{ss so}", "dtype", &type, "shape", &shape)));
-  TRY(tensor_form_read(read.name, type, shape, &read.form, &read.length));
-  if (dtype_is_valid(read.form.dtype) && read.bytes != read.length * dtype_bytes(read.form.dtype))
+  TRY(tensor_spec_read(read.name, type, shape, &read.spec, &read.length));
+  if (dtype_is_valid(read.spec.dtype) && read.bytes != read.length * dtype_bytes(read.spec.dtype))
     return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' do not fit its shape and type",
                 read.name);
   *tensor = read;
@@ -92,10 +92,10 @@ halay_status safetensors_find(const safetensors *self, const char *name, stored_
   json_t *entry = json_object_get(self->entries, name);
   if (!entry) return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%.1100s'", self->path, name);
   TRY(failing_in(self->path, read_offsets(self, name, entry, tensor)));
-  return failing_in(self->path, read_form(entry, tensor));
+  return failing_in(self->path, read_spec(entry, tensor));
 }
 
-static int compare_places(const void *a, const void *b) {
+static int compare_offsets(const void *a, const void *b) {
   const stored_tensor *left = a;
   const stored_tensor *right = b;
   if (left->at != right->at) return left->at < right->at ? -1 : 1;
@@ -112,9 +112,9 @@ static halay_status read_entries(safetensors *self, uint64_t file_bytes) {
   json_object_foreach(self->entries, name, entry) {
     stored_tensor *tensor = &self->tensors[self->count++];
     TRY(failing_in(self->path, read_offsets(self, name, entry, tensor)));
-    if (read_form(entry, tensor) == HALAY_ERROR_RESOURCE) return HALAY_ERROR_RESOURCE;
+    if (read_spec(entry, tensor) == HALAY_ERROR_RESOURCE) return HALAY_ERROR_RESOURCE;
   }
-  qsort(self->tensors, self->count, sizeof *self->tensors, compare_places);
+  qsort(self->tensors, self->count, sizeof *self->tensors, compare_offsets);
   uint64_t end = self->data_at;
   for (const stored_tensor *one = self->tensors; one < self->tensors + self->count; one++) {
     if (one->at != end)
@@ -192,6 +192,6 @@ halay_status safetensors_visit(const char *path,
 
 halay_status safetensors_read(const safetensors *file, const stored_tensor *tensor, size_t first,
                               size_t length, void *to) {
-  size_t width = dtype_bytes(tensor->form.dtype);
+  size_t width = dtype_bytes(tensor->spec.dtype);
   return file_read_at(file->file, file->path, tensor->at + first * width, to, length * width);
 }

@@ -6,24 +6,24 @@
 
 #include <halay/param.h>
 
-typedef struct tensor_form {
+typedef struct tensor_spec {
   halay_dtype dtype;
   int ndim;
   int64_t shape[HALAY_MAX_DIMS];
   const char *type_name; /* as the file has it */
-} tensor_form;
+} tensor_spec;
 
 /* Fails unless a file can hold a tensor of that name. */
 halay_status safetensors_check_name(const char *name);
 const char *safetensors_type_name(halay_dtype dtype);
 json_t *json_shape(const int64_t *shape, int ndim);
 /* From a type's name and a list. A type that Halay lacks becomes one that is not valid. */
-halay_status tensor_form_read(const char *name, const char *type, json_t *shape, tensor_form *form,
+halay_status tensor_spec_read(const char *name, const char *type, json_t *shape, tensor_spec *spec,
                               size_t *length);
 
 typedef struct stored_tensor {
   const char *name;
-  tensor_form form;
+  tensor_spec spec;
   size_t length;
   uint64_t at, bytes; /* in the file */
 } stored_tensor;

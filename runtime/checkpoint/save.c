@@ -1,8 +1,8 @@
 /* The collective side of saving. */
+#include "runtime/checkpoint/async_save.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/interval.h"
 #include "runtime/checkpoint/manifest.h"
-#include "runtime/checkpoint/writer.h"
 #include "runtime/step/checks/non_finite.h"
 #include "runtime/step/checks/replica_check.h"
 
@@ -10,39 +10,40 @@
 #include <stdlib.h>
 
 halay_status checkpoints_finish(halay_checkpoints *self) {
-  if (!self || !self->writer) return HALAY_OK;
+  if (!self || !self->pending_save) return HALAY_OK;
   communicator *comm = self->optimizer->context->comm;
-  writer *thread = self->writer;
-  for (wait_clock clock = {0}; thread->stage != ENDED;) {
-    writer_advance(thread);
+  async_save *pending = self->pending_save;
+  for (wait_clock clock = {0}; pending->stage != ENDED;) {
+    async_save_advance(pending);
     TRY(comm_idle(comm, &clock, OWN_DISK));
   }
   if (comm_is_broken(comm)) return comm_repeat_fault(comm);
-  halay_status status = thread->status;
-  if (status != HALAY_OK) status = FAIL(status, "a checkpoint was not saved: %s", thread->error);
+  halay_status status = pending->status;
+  if (status != HALAY_OK) status = FAIL(status, "a checkpoint was not saved: %s", pending->error);
   status = share_status(comm, status);
   if (status != HALAY_OK) self->latest_step = -1;
-  writer_free(thread);
-  self->writer = NULL;
+  async_save_free(pending);
+  self->pending_save = NULL;
   return status;
 }
 
 halay_status checkpoints_begin_step(halay_checkpoints *self) {
   if (!self) return HALAY_OK;
-  writer_advance(self->writer);
-  return checkpoints_check_run(self);
+  async_save_advance(self->pending_save);
+  return checkpoints_prepare_to_save(self);
 }
 
-static halay_status copy_everything(halay_checkpoints *self, writer **result) {
-  uint64_t token = self->next_token++;
-  writer *made = *result = calloc(1, sizeof *made);
+static halay_status take_snapshot(halay_checkpoints *self, async_save **result) {
+  uint64_t unique_id = self->next_unique_id++;
+  async_save *made = *result = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("a checkpoint");
   made->checkpoints = self;
   made->step = self->optimizer->steps.taken;
-  TRY(draft_path(self->folder, token, made->draft));
+  TRY(temp_folder_path(self->folder, unique_id, made->temp_folder));
   TRY(snapshot_take(self, &made->files));
-  TRY(text_gather_create(self->optimizer->context->comm, self->optimizer->number, &made->receipts));
-  TRY(manifest_begin_receipt(self, &made->receipt));
+  TRY(text_gather_create(self->optimizer->context->comm, self->optimizer->number,
+                         &made->fragments));
+  TRY(manifest_begin_fragment(self, &made->fragment));
   return self->optimizer->context->topology->rank == 0 ? manifest_describe(self, &made->manifest)
                                                        : HALAY_OK;
 }
@@ -55,15 +56,15 @@ static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
   halay_status status = checkpoints_finish(self);
   /* A job that is stopping tries this save even though the previous one failed. */
   if (status != HALAY_OK && (!optimizer->stop.is_agreed || comm_is_broken(comm))) return status;
-  TRY(checkpoints_check_run(self));
-  writer *made = NULL;
-  status = share_status(comm, copy_everything(self, &made));
+  TRY(checkpoints_prepare_to_save(self));
+  async_save *made = NULL;
+  status = share_status(comm, take_snapshot(self, &made));
   if (status != HALAY_OK) {
-    writer_free(made);
+    async_save_free(made);
     return status;
   }
   interval_restart(self);
-  writer_start(self->writer = made);
+  async_save_start(self->pending_save = made);
   return HALAY_OK;
 }
 
@@ -83,23 +84,24 @@ static halay_status save_if_finite(halay_checkpoints *self, bool checks_replicas
   return FAIL(status, "%s", reason);
 }
 
-enum { NEEDS_REPLICA_CHECK = 1, HAS_NEWS = 2 };
+enum { NEEDS_REPLICA_CHECK = 1, HAS_CHANGES = 2 };
 
-static halay_status save(halay_checkpoints *self, const char *call, bool insists) {
+static halay_status save(halay_checkpoints *self, const char *call, bool is_forced) {
   halay_optimizer *optimizer = self->optimizer;
   communicator *comm = optimizer->context->comm;
   if (self->options.loads_only)
-    return insists ? FAIL(HALAY_ERROR_ORDER, "%s: the folder was opened with loads_only", call)
-                   : HALAY_OK;
-  uint32_t flags = optimizer->layout.needs_replica_check ? NEEDS_REPLICA_CHECK | HAS_NEWS : 0;
-  if (insists || self->has_news || self->latest_step != optimizer->steps.taken) flags |= HAS_NEWS;
-  TRY(optimizer_check_call(optimizer,
-                           (call_check){.call = call,
-                                        .status = checkpoints_check_moment(optimizer, call),
-                                        .flags = flags}));
+    return is_forced ? FAIL(HALAY_ERROR_ORDER, "%s: the folder was opened with loads_only", call)
+                     : HALAY_OK;
+  uint32_t flags = optimizer->layout.needs_replica_check ? NEEDS_REPLICA_CHECK | HAS_CHANGES : 0;
+  if (is_forced || self->has_unsaved_changes || self->latest_step != optimizer->steps.taken)
+    flags |= HAS_CHANGES;
+  TRY(optimizer_check_call(
+      optimizer, (call_check){.call = call,
+                              .status = checkpoints_check_between_batches(optimizer, call),
+                              .flags = flags}));
   for (int rank = 0; rank < optimizer->context->topology->size; rank++)
     flags |= call_headers(comm)[rank].flags;
-  if (!(flags & HAS_NEWS)) return HALAY_OK;
+  if (!(flags & HAS_CHANGES)) return HALAY_OK;
   /* The queued log rows are written now, since a resume from here will not repeat them. */
   TRY(log_queue_gather(&optimizer->log_queue, comm));
   this_thread()->has_no_deadline = optimizer->stop.is_agreed;
@@ -111,13 +113,13 @@ halay_status halay_checkpoints_save(halay_checkpoints *checkpoints) {
   RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context, save(checkpoints, __func__, true));
 }
 
-halay_status checkpoints_save_news(halay_checkpoints *self) {
+halay_status checkpoints_save_if_changed(halay_checkpoints *self) {
   op_engine *engine = self->optimizer->context->engine;
   TRY(engine_begin_exclusive_call(engine, "halay_checkpoints_save"));
   return engine_end_exclusive_call(engine, save(self, "halay_checkpoints_save", false));
 }
 
-static halay_status agree_and_finish(halay_checkpoints *self) {
+static halay_status check_call_and_finish(halay_checkpoints *self) {
   TRY(optimizer_check_call(self->optimizer, (call_check){.call = "halay_checkpoints_wait"}));
   /* This is how a run ends, and a deadline would lose its last save to a slow disk. */
   this_thread()->has_no_deadline = true;
@@ -126,7 +128,7 @@ static halay_status agree_and_finish(halay_checkpoints *self) {
 
 halay_status halay_checkpoints_wait(halay_checkpoints *checkpoints) {
   REQUIRE(checkpoints);
-  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context, agree_and_finish(checkpoints));
+  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context, check_call_and_finish(checkpoints));
 }
 
 /* All ranks get the same answer to whether it is due, so most calls need no exchange. */

@@ -41,11 +41,11 @@ static halay_status add_tensor(builder *self, const char *name, const int64_t *s
 }
 
 /* Leaves `data` as it is in a dry run. */
-static halay_status add_image(snapshot *all, const char *name, const char *holds, size_t bytes,
+static halay_status add_image(snapshot *all, const char *name, const char *content, size_t bytes,
                               char **data) {
   if (all->is_dry_run) return HALAY_OK;
   file_image *image = &all->files[all->count];
-  *image = (file_image){.holds = holds, .bytes = bytes};
+  *image = (file_image){.content = content, .bytes = bytes};
   snprintf(image->name, sizeof image->name, "%s", name);
   TRY(host_device.allocate(&host_device, bytes, "a checkpoint's copy", &image->data));
   all->count++;
@@ -67,14 +67,14 @@ static halay_status copy_tensor(const halay_optimizer *optimizer, source from, c
 
 /* Spaces after the header align the data. */
 static halay_status copy_tensors(const builder *self, snapshot *all, const char *name,
-                                 const char *holds) {
+                                 const char *content) {
   char *text = json_to_text(self->header, JSON_COMPACT);
   if (!text) return OUT_OF_MEMORY("a checkpoint");
   uint64_t header_bytes = round_up(strlen(text), 8);
   char *to = NULL;
   halay_status status = checkpoints_check_json_size(name, header_bytes);
   if (status == HALAY_OK)
-    status = add_image(all, name, holds, sizeof header_bytes + header_bytes + self->bytes, &to);
+    status = add_image(all, name, content, sizeof header_bytes + header_bytes + self->bytes, &to);
   if (to) {
     to = mempcpy(to, &header_bytes, sizeof header_bytes);
     memset(mempcpy(to, text, strlen(text)), ' ', header_bytes - strlen(text));
@@ -95,8 +95,9 @@ static builder begin_file(const halay_optimizer *optimizer) {
 
 /* `status` is that of adding the tensors. With none there is no file. */
 static halay_status end_file(builder *self, halay_status status, snapshot *all, const char *name,
-                             const char *holds) {
-  if (status == HALAY_OK && self->sources.bytes > 0) status = copy_tensors(self, all, name, holds);
+                             const char *content) {
+  if (status == HALAY_OK && self->sources.bytes > 0)
+    status = copy_tensors(self, all, name, content);
   json_decref(self->header);
   free(self->sources.data);
   return status;
@@ -115,30 +116,33 @@ static const char *shard_name(const char *stem, int rank, int ranks, char name[N
 }
 
 /* Each parameter goes to the rank that has least so far. Variables may differ, and are rank 0's. */
-static void deal_out_weights(const halay_optimizer *optimizer, int *writers, size_t *loads) {
+static void assign_weights_to_ranks(const halay_optimizer *optimizer, int *saving_ranks,
+                                    size_t *assigned_bytes) {
   for (size_t i = 0; i < optimizer->model.params.count; i++) {
     const halay_param *param = optimizer->model.params.items[i];
     for (int rank = 1; param->kind != PARAM_VARIABLE && rank < optimizer->context->topology->size;
          rank++)
-      if (loads[rank] < loads[writers[i]]) writers[i] = rank;
-    loads[writers[i]] += param_bytes(param);
+      if (assigned_bytes[rank] < assigned_bytes[saving_ranks[i]]) saving_ranks[i] = rank;
+    assigned_bytes[saving_ranks[i]] += param_bytes(param);
   }
 }
 
 /* The widest types come first, which aligns them all. */
-static halay_status add_weights(builder *self, const int *writers) {
+static halay_status add_weights(builder *self, const int *saving_ranks) {
   const halay_optimizer *optimizer = self->optimizer;
   for (size_t width = 8; width > 0; width /= 2)
     for (size_t i = 0; i < optimizer->model.params.count; i++) {
       const halay_param *param = optimizer->model.params.items[i];
-      if (writers[i] == optimizer->context->topology->rank && dtype_bytes(param->dtype) == width)
+      if (saving_ranks[i] == optimizer->context->topology->rank &&
+          dtype_bytes(param->dtype) == width)
         TRY(add_tensor(self, param->name, param->shape, param->ndim,
                        (source){param->data, param_bytes(param), param->dtype, .param = param}));
     }
   return HALAY_OK;
 }
 
-static halay_status add_index(const halay_optimizer *optimizer, const int *writers, snapshot *all) {
+static halay_status add_index(const halay_optimizer *optimizer, const int *saving_ranks,
+                              snapshot *all) {
   json_t *files = json_object();
   json_int_t total = 0;
   bool is_whole = true;
@@ -147,7 +151,7 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
     char name[NAME_BYTES];
     is_whole &=
         json_object_set_new(files, param->name,
-                            json_string(shard_name("model", writers[i],
+                            json_string(shard_name("model", saving_ranks[i],
                                                    optimizer->context->topology->size, name))) == 0;
     total += (json_int_t)param_bytes(param);
   }
@@ -166,20 +170,20 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *write
 
 static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all) {
   const comm_topology *topology = optimizer->context->topology;
-  int *writers = calloc(optimizer->model.params.count + 1, sizeof *writers);
-  size_t *loads = calloc((size_t)topology->size, sizeof *loads);
-  halay_status status = writers && loads ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+  int *saving_ranks = calloc(optimizer->model.params.count + 1, sizeof *saving_ranks);
+  size_t *assigned_bytes = calloc((size_t)topology->size, sizeof *assigned_bytes);
+  halay_status status = saving_ranks && assigned_bytes ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
   if (status == HALAY_OK) {
     char name[NAME_BYTES];
     builder file = begin_file(optimizer);
-    deal_out_weights(optimizer, writers, loads);
-    status = end_file(&file, add_weights(&file, writers), all,
+    assign_weights_to_ranks(optimizer, saving_ranks, assigned_bytes);
+    status = end_file(&file, add_weights(&file, saving_ranks), all,
                       shard_name("model", topology->rank, topology->size, name), "weights");
   }
   if (status == HALAY_OK && topology->rank == 0 && topology->size > 1)
-    status = add_index(optimizer, writers, all);
-  free(writers);
-  free(loads);
+    status = add_index(optimizer, saving_ranks, all);
+  free(saving_ranks);
+  free(assigned_bytes);
   return status;
 }
 

@@ -8,7 +8,7 @@
 
 typedef struct file_image {
   char name[64];
-  const char *holds; /* "weights", "state", "blobs" or "index" */
+  const char *content; /* "weights", "state", "blobs" or "index" */
   void *data;
   size_t bytes;
 } file_image;

@@ -12,18 +12,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-halay_status weights_check_form(const halay_param *param, const tensor_form *form, bool converts) {
-  if (!dtype_is_valid(form->dtype))
+halay_status weights_check_spec(const halay_param *param, const tensor_spec *spec, bool converts) {
+  if (!dtype_is_valid(spec->dtype))
     return FAIL(HALAY_ERROR_FILE,
                 "tensor '%s' has the type %.40s, which Halay cannot read; save it as %s",
-                param->name, form->type_name, safetensors_type_name(param->dtype));
-  bool is_convertible = converts && form->dtype <= HALAY_F64 && param->dtype <= HALAY_F64;
-  if ((form->dtype == param->dtype || is_convertible) && form->ndim == param->ndim &&
-      memcmp(form->shape, param->shape, (size_t)form->ndim * sizeof *form->shape) == 0)
+                param->name, spec->type_name, safetensors_type_name(param->dtype));
+  bool is_convertible = converts && spec->dtype <= HALAY_F64 && param->dtype <= HALAY_F64;
+  if ((spec->dtype == param->dtype || is_convertible) && spec->ndim == param->ndim &&
+      memcmp(spec->shape, param->shape, (size_t)spec->ndim * sizeof *spec->shape) == 0)
     return HALAY_OK;
   char shapes[2][SHAPE_TEXT_BYTES];
   return FAIL(HALAY_ERROR_FILE, "tensor '%s' is %s %s there, but %s %s here", param->name,
-              dtype_name(form->dtype), shape_text(form->shape, form->ndim, shapes[0]),
+              dtype_name(spec->dtype), shape_text(spec->shape, spec->ndim, shapes[0]),
               dtype_name(param->dtype), shape_text(param->shape, param->ndim, shapes[1]));
 }
 
@@ -86,14 +86,14 @@ halay_status weights_read_tensor(staged_weights *self, const halay_param *param,
   staged_tensor *staged = &self->tensors[param->index];
   stored_tensor tensor;
   TRY(safetensors_find(file, stored_name, &tensor));
-  TRY(failing_in(file->path, weights_check_form(param, &tensor.form, self->converts)));
+  TRY(failing_in(file->path, weights_check_spec(param, &tensor.spec, self->converts)));
   if (staged->values)
     return FAIL(HALAY_ERROR_FILE, "%.2000s has tensor '%s', and so has another file", file->path,
                 param->name);
   staged->values = malloc(tensor.bytes + 1);
   if (!staged->values) return OUT_OF_MEMORY("reading weights");
   TRY(safetensors_read(file, &tensor, 0, tensor.length, staged->values));
-  return self->converts ? failing_in(file->path, convert(param, tensor.form.dtype, staged))
+  return self->converts ? failing_in(file->path, convert(param, tensor.spec.dtype, staged))
                         : HALAY_OK;
 }
 

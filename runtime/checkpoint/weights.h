@@ -16,7 +16,7 @@ typedef struct staged_weights {
   staged_tensor *tensors;
 } staged_weights;
 
-halay_status weights_check_form(const halay_param *param, const tensor_form *form, bool converts);
+halay_status weights_check_spec(const halay_param *param, const tensor_spec *spec, bool converts);
 
 /* `self` has its first two fields. */
 halay_status weights_begin(staged_weights *self);

@@ -15,13 +15,13 @@ static halay_status add_key(json_t **set, const char *key) {
 
 halay_status extra_weights_note_types(extra_weights *self, const safetensors *file) {
   for (size_t i = 0; i < file->count; i++)
-    if (file->tensors[i].form.dtype > HALAY_F64)
+    if (file->tensors[i].spec.dtype > HALAY_F64)
       TRY(add_key(&self->not_extra, file->tensors[i].name));
   return HALAY_OK;
 }
 
 /* Published files hold these constants and unused tensors, which transformers passes over too. */
-static bool is_known_leftover(const char *name) {
+static bool is_known_unused(const char *name) {
   static const char *const endings[] = {"attn.bias",
                                         "attention.bias",
                                         "crossattention.bias",
@@ -78,7 +78,7 @@ halay_status extra_weights_check(extra_weights *self, const weight_names *names)
     find_stems(name ? name : "", &found);
     /* Beside an "attn.weight", "attn.bias" is a true bias and not GPT-2's mask. */
     bool is_in_module = json_object_get(self->used_stems, found.module) != NULL;
-    if (!is_in_module && is_known_leftover(key)) continue;
+    if (!is_in_module && is_known_unused(key)) continue;
     if (is_in_module || json_object_get(self->used_stems, found.layers))
       return FAIL(HALAY_ERROR_FILE,
                   "%.2000s has tensor '%.1100s', which the model lacks, so the model has fewer or "

@@ -1,9 +1,9 @@
 /* halay_optimizer_load_weights: finds the files, and reads the model's tensors from them. */
 #include "core/os/files.h"
 #include "core/sized_struct.h"
-#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/pretrained/extra_weights.h"
 #include "runtime/sharding/state.h"
@@ -28,7 +28,7 @@ static halay_status verify_if_checkpoint(const weights_loader *self, const char 
   json_t *manifest = NULL;
   TRY(folder_refuse_as_checkpoint(folder));
   TRY(path_join(folder, MANIFEST_FILE, path));
-  if (!manifest_is_there(path)) return HALAY_OK;
+  if (!manifest_exists(path)) return HALAY_OK;
   halay_status status = manifest_read(path, &manifest);
   if (status == HALAY_OK)
     status = manifest_verify_files(manifest, folder, self->optimizer->context->topology, "weights");
@@ -106,8 +106,8 @@ static halay_status read_weights(weights_loader *self, const char *call, const c
   if (strlen(given->prefix) > HALAY_MAX_NAME_BYTES)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: the prefix is longer than %d bytes", call,
                 HALAY_MAX_NAME_BYTES);
-  TRY(checkpoints_check_moment(self->optimizer, call));
-  TRY(changes_check_new_weights(self->optimizer->checkpoints));
+  TRY(checkpoints_check_between_batches(self->optimizer, call));
+  TRY(resume_check_new_weights(self->optimizer->checkpoints));
   TRY(find_files(self, path));
   TRY(read_names(self));
   TRY(weight_names_match(&self->names));

@@ -16,7 +16,7 @@ struct halay_sampler {
   halay_sampler_options options;
   int64_t rank, ranks;
   int64_t epoch, position;
-  checkpoint_part part;
+  tracked_state tracked;
   sampler_usage usage;
   int64_t *share;
 };
@@ -33,7 +33,7 @@ static uint64_t scramble(uint64_t bits) {
   return bits ^ bits >> 31;
 }
 
-static void shuffle(const halay_sampler *self, int64_t *places, int64_t count) {
+static void shuffle(const halay_sampler *self, int64_t *indices, int64_t count) {
   uint64_t keys[ROUNDS];
   for (uint64_t round = 0; round < ROUNDS; round++)
     keys[round] = scramble(scramble(scramble(~self->options.seed) + (uint64_t)self->epoch) + round);
@@ -41,12 +41,12 @@ static void shuffle(const halay_sampler *self, int64_t *places, int64_t count) {
   while ((int64_t)1 << 2 * half < self->samples) half++;
   uint64_t mask = ((uint64_t)1 << half) - 1;
   for (int64_t i = 0; i < count; i++) {
-    uint64_t x = (uint64_t)places[i];
+    uint64_t x = (uint64_t)indices[i];
     do {
       for (int round = 0; round < ROUNDS; round++)
         x = (x & mask) << half | ((x >> half ^ scramble(keys[round] + (x & mask))) & mask);
     } while (x >= (uint64_t)self->samples);
-    places[i] = (int64_t)x;
+    indices[i] = (int64_t)x;
   }
 }
 
@@ -155,10 +155,10 @@ static void describe_sampler(const void *argument, mismatch_details *out) {
   details_add(out, "micro_batch_size %" PRId64, self->options.micro_batch_size);
 }
 
-static halay_status create(halay_context *context, halay_sampler draft,
+static halay_status create(halay_context *context, halay_sampler initial,
                            const halay_sampler_options *options, halay_sampler **sampler) {
   halay_sampler *made = malloc(sizeof *made);
-  if (made) *made = draft;
+  if (made) *made = initial;
   halay_status status = prepare(made, options);
   if (status == HALAY_OK) status = list_reserve(&context->samplers);
   status = check_call(context->comm, &(call_check){.call = "halay_sampler_create",
@@ -170,7 +170,7 @@ static halay_status create(halay_context *context, halay_sampler draft,
     free(made);
     return status;
   }
-  made->usage = (sampler_usage){.part = &made->part,
+  made->usage = (sampler_usage){.tracked = &made->tracked,
                                 .in_order = made->options.in_order,
                                 .batches_per_epoch = halay_sampler_steps_per_epoch(made)};
   sampler_usage_attach(&made->usage, context);
@@ -184,14 +184,14 @@ halay_status halay_sampler_create(halay_context *context, int64_t samples,
   REQUIRE(sampler);
   *sampler = NULL;
   REQUIRE(context);
-  halay_sampler draft = {samples, global_batch_size, .rank = context->topology->rank,
-                         .ranks = context->topology->size};
-  RETURN_AS_EXCLUSIVE_CALL(context, create(context, draft, options, sampler));
+  halay_sampler initial = {samples, global_batch_size, .rank = context->topology->rank,
+                           .ranks = context->topology->size};
+  RETURN_AS_EXCLUSIVE_CALL(context, create(context, initial, options, sampler));
 }
 
 void halay_sampler_destroy(halay_sampler *sampler) {
   if (!sampler) return;
-  checkpoints_untrack(&sampler->part);
+  checkpoints_untrack(&sampler->tracked);
   sampler_usage_destroy(&sampler->usage);
   free(sampler->share);
   free(sampler);
@@ -213,7 +213,7 @@ int64_t halay_sampler_position(const halay_sampler *sampler) {
   return sampler->position;
 }
 
-static halay_status check_place(const halay_sampler *self, int64_t epoch, int64_t position) {
+static halay_status check_position(const halay_sampler *self, int64_t epoch, int64_t position) {
   if (epoch >= 0 && epoch <= INT64_MAX / 2 && position >= 0 && position <= self->samples)
     return HALAY_OK;
   return FAIL(HALAY_ERROR_ARGUMENT,
@@ -223,7 +223,7 @@ static halay_status check_place(const halay_sampler *self, int64_t epoch, int64_
 
 halay_status halay_sampler_seek(halay_sampler *sampler, int64_t epoch, int64_t position) {
   REQUIRE(sampler);
-  TRY(check_place(sampler, epoch, position));
+  TRY(check_position(sampler, epoch, position));
   sampler_usage_note_seek(&sampler->usage);
   sampler->epoch = epoch;
   sampler->position = position;
@@ -253,7 +253,7 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
     return FAIL(HALAY_ERROR_FILE, "it was saved with %s, but this run has %s", orders[0],
                 orders[1]);
   return applies ? halay_sampler_seek(argument, epoch, position)
-                 : check_place(argument, epoch, position);
+                 : check_position(argument, epoch, position);
 }
 
 halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkpoints, const char *name,
@@ -262,6 +262,6 @@ halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkpoints, con
   REQUIRE(name);
   REQUIRE(sampler);
   return checkpoints_track(checkpoints->optimizer, "sampler ", name,
-                           (checkpoint_part){.self = sampler, .save = save, .restore = restore},
-                           &sampler->part);
+                           (tracked_state){.self = sampler, .save = save, .restore = restore},
+                           &sampler->tracked);
 }

@@ -37,13 +37,13 @@ void sampler_usage_note_seek(sampler_usage *self) {
 /* A sampler belongs to the optimizer whose checkpoints track it, or else to the first that stepped
  * on one of its batches. Another optimizer may have data of its own. */
 static bool may_belong_to(const sampler_usage *self, const halay_optimizer *optimizer) {
-  if (self->part->tracker) return self->part->tracker == optimizer;
+  if (self->tracked->tracked_by) return self->tracked->tracked_by == optimizer;
   return self->first_optimizer == 0 || self->first_optimizer == optimizer->number;
 }
 
 /* Whether the gradients written last come from this sampler. It was used for an evaluation instead
  * if it has dealt a whole epoch since the gradients before, or several batches in order. */
-static bool has_dealt_for_training(const sampler_usage *self) {
+static bool has_training_batch(const sampler_usage *self) {
   const sampler_progress *now = &self->progress;
   if (now->is_at_epoch_end && now->new_batches >= self->batches_per_epoch) return false;
   if (self->in_order && now->new_batches > 1) return false;
@@ -72,7 +72,7 @@ static void for_each_sampler(const halay_optimizer *optimizer,
 static void note_accumulate(sampler_usage *self, const halay_optimizer *optimizer, void *unused) {
   (void)optimizer, (void)unused;
   sampler_progress *now = &self->progress;
-  if (has_dealt_for_training(self)) {
+  if (has_training_batch(self)) {
     now->has_accumulated_empty |=
         now->is_at_epoch_end && now->waiting_batches == 0 && !now->is_accumulated;
     now->accumulated_batches += now->new_batches > 0;
@@ -91,7 +91,7 @@ void sampler_usage_note_accumulate(const halay_optimizer *optimizer) {
 static void note_step(sampler_usage *self, const halay_optimizer *optimizer, void *unused) {
   (void)unused;
   int64_t waiting = self->progress.waiting_batches;
-  if (waiting > 0 && (has_dealt_for_training(self) || self->progress.is_accumulated)) {
+  if (waiting > 0 && (has_training_batch(self) || self->progress.is_accumulated)) {
     self->first_optimizer = optimizer->number;
     int64_t used = self->progress.accumulated_batches + (self->progress.new_batches > 0);
     waiting -= used < 1 ? 1 : used < waiting ? used : waiting;
@@ -111,12 +111,12 @@ typedef struct source_counts {
 
 static void count_source(sampler_usage *self, const halay_optimizer *optimizer, void *counts) {
   const sampler_progress *now = &self->progress;
-  bool has_dealt = has_dealt_for_training(self);
-  if (!has_dealt && !now->is_accumulated) return;
+  bool has_batch = has_training_batch(self);
+  if (!has_batch && !now->is_accumulated) return;
   source_counts *sources =
-      (source_counts *)counts + (self->part->tracker == optimizer ? 2 : !self->in_order);
+      (source_counts *)counts + (self->tracked->tracked_by == optimizer ? 2 : !self->in_order);
   int64_t unequal =
-      has_dealt && now->unequal_latest ? now->unequal_latest : now->unequal_accumulated;
+      has_batch && now->unequal_latest ? now->unequal_latest : now->unequal_accumulated;
   sources->all++;
   sources->empty +=
       now->has_accumulated_empty || (now->is_at_epoch_end && now->waiting_batches == 0);

@@ -23,7 +23,7 @@ typedef struct sampler_progress {
 
 typedef struct sampler_usage {
   halay_context *context; /* NULL after its shutdown */
-  const checkpoint_part *part;
+  const tracked_state *tracked;
   bool in_order;
   int64_t batches_per_epoch;
   uint32_t first_optimizer; /* the number of the first that stepped on a batch, or 0 */

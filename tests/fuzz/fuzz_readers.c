@@ -20,8 +20,8 @@ static halay_callbacks *callbacks;
 static char folder[] = "fuzz-XXXXXX";
 static char sound[PATH_MAX], altered[PATH_MAX], input[PATH_MAX];
 
-static void must(bool holds) {
-  if (holds) return;
+static void must(bool content) {
+  if (content) return;
   fprintf(stderr, "failed: %s\n", halay_last_error());
   abort();
 }
@@ -63,14 +63,14 @@ static void write_plainly(const char *path, const uint8_t *data, size_t bytes) {
 }
 
 static void copy_listed_files(json_t *manifest, const char *replaced) {
-  static const char *const holds[] = {"model", "weights", "state", "state", "blobs", "blobs"};
-  for (size_t i = 0; i < sizeof holds / sizeof *holds; i += 2) {
+  static const char *const content[] = {"model", "weights", "state", "state", "blobs", "blobs"};
+  for (size_t i = 0; i < sizeof content / sizeof *content; i += 2) {
     char name[32];
     char from[PATH_MAX];
     char to[PATH_MAX];
-    listed_file listed = {holds[i + 1], 0, 0};
-    bool is_replaced = replaced && strcmp(replaced, holds[i]) == 0;
-    snprintf(name, sizeof name, "%s.safetensors", holds[i]);
+    listed_file listed = {content[i + 1], 0, 0};
+    bool is_replaced = replaced && strcmp(replaced, content[i]) == 0;
+    snprintf(name, sizeof name, "%s.safetensors", content[i]);
     MUST(path_join(sound, name, from));
     MUST(path_join(altered, name, to));
     must(link(is_replaced ? input : from, to) == 0);

@@ -12,37 +12,37 @@
 enum { MAX_WRAPPERS = 8, MAX_BOUNDARIES = 1 << 20 };
 
 typedef enum curve { COSINE, STEPPED, POLYNOMIAL, FUNCTION } curve;
-typedef enum wrapping { SHIFT, MASK, STAIRCASE } wrapping;
+typedef enum wrapper_kind { SHIFT, MASK, STAIRCASE } wrapper_kind;
 
-typedef struct stretch {
+typedef struct lr_interval {
   int64_t last_step;
   double lr;
-} stretch;
+} lr_interval;
 
 struct halay_schedule {
-  int owners;
+  int references;
   curve curve;
   double lr, end_lr, decay_steps, power;
   double (*function)(void *user, int64_t step);
   void *user;
   struct {
-    wrapping kind;
+    wrapper_kind kind;
     int64_t steps;
   } wrappers[MAX_WRAPPERS]; /* innermost first */
   int wrapper_count;
-  size_t stretch_count;
-  stretch stretches[];
+  size_t interval_count;
+  lr_interval intervals[];
 };
 
 static size_t bytes_of(const halay_schedule *self) {
-  return sizeof *self + self->stretch_count * sizeof(stretch);
+  return sizeof *self + self->interval_count * sizeof(lr_interval);
 }
 
-static halay_status create(const halay_schedule *draft, halay_schedule **schedule) {
-  *schedule = malloc(bytes_of(draft));
+static halay_status create(const halay_schedule *initial, halay_schedule **schedule) {
+  *schedule = malloc(bytes_of(initial));
   if (!*schedule) return OUT_OF_MEMORY("a schedule");
-  **schedule = *draft;
-  (*schedule)->owners = 1;
+  **schedule = *initial;
+  (*schedule)->references = 1;
   return HALAY_OK;
 }
 
@@ -50,17 +50,17 @@ halay_status schedule_copy(const halay_schedule *self, halay_schedule **copy) {
   *copy = NULL;
   if (!self) return HALAY_OK;
   TRY(create(self, copy));
-  memcpy((*copy)->stretches, self->stretches, self->stretch_count * sizeof(stretch));
+  memcpy((*copy)->intervals, self->intervals, self->interval_count * sizeof(lr_interval));
   return HALAY_OK;
 }
 
 halay_schedule *schedule_share(halay_schedule *self) {
-  if (self) self->owners++;
+  if (self) self->references++;
   return self;
 }
 
 void halay_schedule_destroy(halay_schedule *schedule) {
-  if (schedule && --schedule->owners == 0) free(schedule);
+  if (schedule && --schedule->references == 0) free(schedule);
 }
 
 halay_status schedule_check(const char *field, double value, double least) {
@@ -107,10 +107,10 @@ halay_status halay_schedule_stepped(const int64_t *boundaries, size_t boundary_c
     if (boundaries[i] < boundaries[i - 1])
       return FAIL(HALAY_ERROR_ARGUMENT,
                   "boundaries must not fall, but entry %zu is below the one before", i);
-  TRY(create(&(halay_schedule){.curve = STEPPED, .stretch_count = boundary_count + 1}, schedule));
+  TRY(create(&(halay_schedule){.curve = STEPPED, .interval_count = boundary_count + 1}, schedule));
   for (size_t i = 0; i <= boundary_count; i++)
-    (*schedule)->stretches[i] =
-        (stretch){i < boundary_count ? boundaries[i] : INT64_MAX, values[i]};
+    (*schedule)->intervals[i] =
+        (lr_interval){i < boundary_count ? boundaries[i] : INT64_MAX, values[i]};
   return HALAY_OK;
 }
 
@@ -136,7 +136,7 @@ halay_status halay_schedule_function(double (*rate)(void *user, int64_t step), v
   return create(&(halay_schedule){.curve = FUNCTION, .function = rate, .user = user}, schedule);
 }
 
-static halay_status wrap(halay_schedule *self, wrapping kind, int64_t steps) {
+static halay_status wrap(halay_schedule *self, wrapper_kind kind, int64_t steps) {
   if (self->wrapper_count == MAX_WRAPPERS)
     return FAIL(HALAY_ERROR_ARGUMENT, "a schedule may have at most %d warm-ups and staircases",
                 MAX_WRAPPERS);
@@ -151,7 +151,7 @@ halay_status halay_schedule_add_warmup(halay_schedule *schedule, const char *mod
   size_t kind = 0;
   TRY(names_find("warmup_mode", mode, modes, LENGTH(modes), &kind));
   TRY(schedule_check("the warm-up's steps", (double)steps, 0));
-  return wrap(schedule, (wrapping)kind, steps);
+  return wrap(schedule, (wrapper_kind)kind, steps);
 }
 
 halay_status halay_schedule_add_staircase(halay_schedule *schedule, int64_t steps) {
@@ -163,7 +163,7 @@ halay_status halay_schedule_add_staircase(halay_schedule *schedule, int64_t step
 static double curve_at(const halay_schedule *self, int64_t step) {
   if (self->curve == FUNCTION) return self->function(self->user, step);
   if (self->curve == STEPPED) {
-    const stretch *one = self->stretches;
+    const lr_interval *one = self->intervals;
     while (one->last_step < step) one++;
     return one->lr;
   }
@@ -179,7 +179,7 @@ halay_status halay_schedule_rate(const halay_schedule *schedule, int64_t step, d
   double factor = 1;
   int64_t inner = step;
   for (int i = schedule->wrapper_count; i-- > 0;) {
-    wrapping kind = schedule->wrappers[i].kind;
+    wrapper_kind kind = schedule->wrappers[i].kind;
     int64_t steps = schedule->wrappers[i].steps;
     if (kind != STAIRCASE && inner < steps) factor *= ((double)inner + 1) / ((double)steps + 1);
     if (kind == SHIFT) inner = inner < steps ? 0 : inner - steps;

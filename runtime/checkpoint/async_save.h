@@ -1,36 +1,36 @@
 /* The thread that puts one checkpoint on the disk. Each rank writes its files into one draft, and
  * sends rank 0 a receipt that lists them. With all receipts, rank 0 publishes the draft. No rank
  * looks for another's files, since NFS may go on denying for a minute that they exist. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_WRITER_H
-#define HALAY_RUNTIME_CHECKPOINT_WRITER_H
+#ifndef HALAY_RUNTIME_CHECKPOINT_ASYNC_SAVE_H
+#define HALAY_RUNTIME_CHECKPOINT_ASYNC_SAVE_H
 
 #include "collectives/comm/text_gather.h"
 #include "runtime/checkpoint/snapshot.h"
 
-typedef enum writer_stage { WRITING, GATHERING, PUBLISHING, ENDED } writer_stage;
+typedef enum async_save_stage { WRITING, GATHERING, COMPLETING, ENDED } async_save_stage;
 
-typedef struct writer {
+typedef struct async_save {
   halay_checkpoints *checkpoints;
-  char draft[PATH_MAX];
+  char temp_folder[PATH_MAX];
   int64_t step;
   snapshot files;
-  json_t *receipt;    /* this rank's files, and its own share of the parts */
-  char *receipt_text; /* NULL if they were not written */
-  text_gather *receipts;
+  json_t *fragment;    /* this rank's files, and its own share of the parts */
+  char *fragment_text; /* NULL if they were not written */
+  text_gather *fragments;
   json_t *manifest; /* on rank 0, without its files */
 
   pthread_t thread;
   bool has_lock, has_thread, thread_may_use_mpi;
-  _Atomic writer_stage stage;
+  _Atomic async_save_stage stage;
   halay_status status; /* of this rank's own work, once ENDED */
   char error[ERROR_TEXT_BYTES];
-} writer;
+} async_save;
 
-void writer_start(writer *self);
+void async_save_start(async_save *self);
 /* For the program's thread, which moves the receipts along where MPI allows no other to. It does
  * not wait. NULL is ignored. */
-void writer_advance(writer *self);
+void async_save_advance(async_save *self);
 /* It has not started, or has ENDED. */
-void writer_free(writer *self);
+void async_save_free(async_save *self);
 
 #endif

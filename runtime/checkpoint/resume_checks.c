@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/changes.h"
+#include "runtime/checkpoint/resume_checks.h"
 
 #include "runtime/checkpoint/safetensors.h"
 
@@ -28,13 +28,13 @@ halay_status halay_checkpoints_allow_change(halay_checkpoints *checkpoints, cons
              : OUT_OF_MEMORY("a setting");
 }
 
-bool changes_allows(const halay_checkpoints *self, const char *name) {
+bool checkpoints_is_change_allowed(const halay_checkpoints *self, const char *name) {
   return json_object_get(self->allowed_changes, name) != NULL;
 }
 
 static halay_status compare(const halay_checkpoints *self, const char *name, const char *saved,
                             const char *own) {
-  if (strcmp(saved, own) == 0 || changes_allows(self, name)) return HALAY_OK;
+  if (strcmp(saved, own) == 0 || checkpoints_is_change_allowed(self, name)) return HALAY_OK;
   return FAIL(
       HALAY_ERROR_FILE,
       "the checkpoint was saved with %.200s = %.1100s, but this run has %.1100s" UNLESS_ALLOWED,
@@ -43,7 +43,7 @@ static halay_status compare(const halay_checkpoints *self, const char *name, con
 
 /* ---- Settings. */
 
-json_t *changes_describe_settings(const halay_checkpoints *self) {
+json_t *resume_describe_settings(const halay_checkpoints *self) {
   static const char *const compressions[] = {[HALAY_COMPRESS_NONE] = "none",
                                              [HALAY_COMPRESS_F16] = "float16",
                                              [HALAY_COMPRESS_BF16] = "bfloat16"};
@@ -89,26 +89,26 @@ static const char *saved_scale_kind(json_t *saved, char text[KIND_BYTES]) {
                     json_number_value(json_object_get(saved, "scale")), text);
 }
 
-bool changes_same_loss_scale(const halay_optimizer *optimizer, json_t *saved) {
+bool resume_has_same_loss_scale(const halay_optimizer *optimizer, json_t *saved) {
   char texts[2][KIND_BYTES];
   return strcmp(saved_scale_kind(saved, texts[0]), own_scale_kind(optimizer, texts[1])) == 0;
 }
 
 /* ---- Parts, and the whole. */
 
-static halay_status check_parts(const halay_checkpoints *self, json_t *saved_parts) {
-  const list *parts = &self->optimizer->checkpoint_parts;
-  for (size_t i = 0; i < parts->count; i++) {
-    const char *name = ((const checkpoint_part *)parts->items[i])->name;
-    if (!json_object_get(saved_parts, name) && !changes_allows(self, name))
+static halay_status check_tracked_states(const halay_checkpoints *self, json_t *saved_states) {
+  const list *states = &self->optimizer->tracked_states;
+  for (size_t i = 0; i < states->count; i++) {
+    const char *name = ((const tracked_state *)states->items[i])->name;
+    if (!json_object_get(saved_states, name) && !checkpoints_is_change_allowed(self, name))
       return FAIL(HALAY_ERROR_FILE,
                   "the checkpoint has no state for the %s, which would start afresh" UNLESS_ALLOWED,
                   name, name);
   }
   const char *name = NULL;
   json_t *saved = NULL;
-  json_object_foreach(saved_parts, name, saved) {
-    if (!json_object_get(self->restored_parts, name) && !changes_allows(self, name))
+  json_object_foreach(saved_states, name, saved) {
+    if (!json_object_get(self->restored_names, name) && !checkpoints_is_change_allowed(self, name))
       return FAIL(HALAY_ERROR_FILE,
                   "the checkpoint has the state of the %.1100s, but this run does not track "
                   "it" UNLESS_ALLOWED,
@@ -117,7 +117,7 @@ static halay_status check_parts(const halay_checkpoints *self, json_t *saved_par
   return HALAY_OK;
 }
 
-halay_status changes_check(const halay_checkpoints *self) {
+halay_status resume_check_setup(const halay_checkpoints *self) {
   if (!self->loaded) return HALAY_OK;
   char texts[2][KIND_BYTES];
   TRY(compare(self, "loss scale",
@@ -125,27 +125,28 @@ halay_status changes_check(const halay_checkpoints *self) {
               own_scale_kind(self->optimizer, texts[1])));
   /* A checkpoint has rank 0's parts, and other ranks may lack its callbacks. */
   if (self->optimizer->context->topology->rank == 0)
-    TRY(check_parts(self, json_object_get(self->loaded, "parts")));
-  json_t *own = changes_describe_settings(self);
+    TRY(check_tracked_states(self, json_object_get(self->loaded, "parts")));
+  json_t *own = resume_describe_settings(self);
   halay_status status = check_settings(self, own);
   json_decref(own);
   return status;
 }
 
-halay_status changes_check_new_weights(const halay_checkpoints *self) {
-  if (!self || self->resumed_step <= 0 || changes_allows(self, "weights")) return HALAY_OK;
+halay_status resume_check_new_weights(const halay_checkpoints *self) {
+  if (!self || self->resumed_step <= 0 || checkpoints_is_change_allowed(self, "weights"))
+    return HALAY_OK;
   return FAIL(HALAY_ERROR_ORDER,
               "these weights would replace those of step %" PRId64 ", which the run has just "
               "resumed; load them only if no checkpoint was found" UNLESS_ALLOWED,
               self->resumed_step, "weights");
 }
 
-halay_status changes_check_steps(const halay_checkpoints *self, int64_t step) {
+halay_status resume_check_step(const halay_checkpoints *self, int64_t step) {
   const list *optimizers = &self->optimizer->context->optimizers;
-  for (size_t i = 0; i < optimizers->count && !changes_allows(self, "steps"); i++) {
+  for (size_t i = 0; i < optimizers->count && !checkpoints_is_change_allowed(self, "steps"); i++) {
     const halay_checkpoints *other = ((const halay_optimizer *)optimizers->items[i])->checkpoints;
     if (!other || other == self || other->resumed_step < 0 || other->resumed_step == step ||
-        changes_allows(other, "steps"))
+        checkpoints_is_change_allowed(other, "steps"))
       continue;
     return FAIL(HALAY_ERROR_FILE,
                 "%.1500s would resume from step %" PRId64 ", but %.1500s resumed from step %" PRId64

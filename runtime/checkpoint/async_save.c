@@ -1,0 +1,131 @@
+#include "runtime/checkpoint/async_save.h"
+
+#include "core/containers/hash.h"
+#include "core/os/threads.h"
+#include "core/util.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/run.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const double min_poll_seconds = 1e-3;
+static const double max_poll_seconds = 0.05;
+
+static const halay_context *context_of(const async_save *self) {
+  return self->checkpoints->optimizer->context;
+}
+
+static halay_status write_files(const async_save *self, json_t *listed) {
+  TRY(snapshot_check_values(&self->files));
+  TRY(folder_make(self->temp_folder));
+  for (const file_image *one = self->files.files; one < self->files.files + self->files.count;
+       one++) {
+    char path[PATH_MAX];
+    TRY(path_join(self->temp_folder, one->name, path));
+    TRY(file_write(path, one->data, one->bytes));
+    TRY(manifest_list_file(
+        listed, one->name,
+        (listed_file){one->content, one->bytes, hash_bytes(one->data, one->bytes, 0)}));
+  }
+  return HALAY_OK;
+}
+
+static halay_status write_shard(async_save *self) {
+  halay_status status = write_files(self, json_object_get(self->fragment, "files"));
+  snapshot_free(&self->files);
+  TRY(status);
+  self->fragment_text = json_to_text(self->fragment, JSON_COMPACT);
+  return self->fragment_text ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+}
+
+/* The next collective call reports a failure too, but that may be a long way off. */
+static void record_failure(async_save *self, halay_status status) {
+  if (status == HALAY_OK || self->status != HALAY_OK) return;
+  self->status = status;
+  snprintf(self->error, sizeof self->error, "%s", halay_last_error());
+  log_write(&context_of(self)->settings.log, HALAY_LOG_WARNING, "a checkpoint was not saved: %s",
+            self->error);
+}
+
+/* A rank that has failed sends an empty receipt, so that rank 0 never waits in vain. */
+static void gather_fragments(async_save *self) {
+  bool is_done = false;
+  text_gather_advance(self->fragments, self->fragment_text ? self->fragment_text : "", &is_done);
+  if (is_done) self->stage = COMPLETING;
+}
+
+static halay_status merge_fragment(const async_save *self, const char *text) {
+  json_t *fragment = NULL;
+  halay_status status = json_parse_object("a receipt", text, strlen(text), &fragment);
+  if (status == HALAY_OK) status = manifest_merge_fragment(self->manifest, fragment);
+  json_decref(fragment);
+  return status;
+}
+
+static halay_status complete_checkpoint(const async_save *self) {
+  for (int rank = 0; rank < context_of(self)->topology->size; rank++) {
+    const char *text = text_gather_from(self->fragments, rank);
+    if (!text[0]) return HALAY_OK; /* that rank reports its own failure */
+    TRY(merge_fragment(self, text));
+  }
+  TRY(folder_add_checkpoint(self->checkpoints, self->temp_folder, self->manifest, self->step));
+  folder_remove_stale_temp_folders(self->checkpoints->folder, self->temp_folder);
+  return HALAY_OK;
+}
+
+static void end(async_save *self) {
+  if (self->manifest && self->stage == COMPLETING) {
+    record_failure(self, complete_checkpoint(self));
+    folder_remove(self->temp_folder);
+  }
+  self->stage = ENDED;
+}
+
+static void *write_in_background(void *argument) {
+  async_save *self = argument;
+  pthread_setname_np(pthread_self(), "halay-writer");
+  this_thread()->call = "halay_checkpoints_save";
+  /* Without the lock, another draft may be a live job's until this job has published first. */
+  if (self->has_lock)
+    folder_remove_stale_temp_folders(self->checkpoints->folder, self->temp_folder);
+  record_failure(self, write_shard(self));
+  self->stage = GATHERING;
+  for (wait_clock clock = {0};
+       self->stage == GATHERING && !comm_is_broken(context_of(self)->comm);) {
+    if (self->thread_may_use_mpi) gather_fragments(self);
+    if (self->stage == GATHERING)
+      nap(fmin(min_poll_seconds + wait_clock_tick(&clock) / 20, max_poll_seconds));
+  }
+  end(self);
+  return NULL;
+}
+
+void async_save_start(async_save *self) {
+  self->thread_may_use_mpi = mpi_allows_threads();
+  self->has_lock = self->checkpoints->run.lock >= 0;
+  self->has_thread = start_quiet_thread(&self->thread, write_in_background, self) == 0;
+  if (self->has_thread) return;
+  record_failure(self, FAIL(HALAY_ERROR_RESOURCE, "cannot start a thread to write the checkpoint"));
+  self->thread_may_use_mpi = false;
+  self->stage = GATHERING;
+}
+
+void async_save_advance(async_save *self) {
+  if (!self || self->thread_may_use_mpi || self->stage != GATHERING) return;
+  gather_fragments(self);
+  if (!self->has_thread && self->stage == COMPLETING) end(self);
+}
+
+void async_save_free(async_save *self) {
+  if (!self) return;
+  if (self->has_thread) pthread_join(self->thread, NULL);
+  snapshot_free(&self->files);
+  text_gather_free(self->fragments);
+  comm_free_buffer(context_of(self)->comm, self->fragment_text);
+  json_decref(self->fragment);
+  json_decref(self->manifest);
+  free(self);
+}
