@@ -1,10 +1,10 @@
 #include "callbacks/logs.h"
 
 #include "collectives/comm/call_check.h"
-#include "core/json_file.h"
+#include "core/json.h"
+#include "core/utf8.h"
 #include "runtime/context.h"
 
-#include <errno.h>
 #include <halay/param.h>
 #include <math.h>
 #include <stdlib.h>
@@ -138,14 +138,11 @@ json_t *logs_save(const halay_logs *logs) {
   json_t *saved = json_object();
   for (size_t i = 0; i < logs->entries.count; i++) {
     const entry *one = entry_at(logs, i);
+    if (!is_utf8(one->name)) continue;
     char value[NUMBER_BYTES];
     json_t *kept = json_pack("{ss sf sb}", "value", format_number(one->mean.value, value), "weight",
                              one->mean.weight, "running", one->is_running);
-    errno = 0;
-    /* A name that is not UTF-8 is left out. */
-    if (kept && (json_object_set_new(saved, one->name, kept) == 0 || errno != ENOMEM)) continue;
-    json_decref(saved);
-    return NULL;
+    saved = json_with_field(saved, one->name, kept);
   }
   return saved;
 }

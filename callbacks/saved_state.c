@@ -33,14 +33,10 @@ static json_t *save(const void *argument) {
   halay_callbacks_position(self, &epoch, &batch);
   json_t *bases = json_array();
   for (size_t i = 0; i < self->rates.base_count; i++)
-    json_array_append_new(bases, json_real(self->rates.bases[i]));
-  bool is_whole = json_array_size(bases) == self->rates.base_count;
-  json_t *saved = json_pack("{sI sI si so so}", "epoch", (json_int_t)epoch, "batch",
-                            (json_int_t)batch, "first_ranks", self->rates.first_ranks, "base_rates",
-                            bases, "notes", json_deep_copy(self->builtin_states));
-  if (is_whole) return saved;
-  json_decref(saved);
-  return NULL;
+    bases = json_with_item(bases, json_real(self->rates.bases[i]));
+  return json_pack("{sI sI si so so}", "epoch", (json_int_t)epoch, "batch", (json_int_t)batch,
+                   "first_ranks", self->rates.first_ranks, "base_rates", bases, "notes",
+                   json_deep_copy(self->builtin_states));
 }
 
 static halay_status restore(void *argument, json_t *saved, bool applies) {

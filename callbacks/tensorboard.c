@@ -2,6 +2,7 @@
  * buffers. The few fields that scalars need are encoded here, which spares a C++ dependency. */
 #include "callbacks/metric_file.h"
 #include "core/os/files.h"
+#include "core/utf8.h"
 
 #include <time.h>
 
@@ -82,10 +83,9 @@ static void write_scalar(FILE *file, const halay_event *event, const char *when,
   char tag[HALAY_MAX_NAME_BYTES + 16];
   snprintf(tag, sizeof tag, "%s/%s", when, name);
   /* The reader would stop at a tag that is not UTF-8. */
-  json_t *as_utf8 = json_string(tag);
-  for (char *at = tag; !as_utf8 && *at; at++)
-    if (*at & 0x80) *at = '?';
-  json_decref(as_utf8);
+  if (!is_utf8(tag))
+    for (char *at = tag; *at; at++)
+      if (*at & 0x80) *at = '?';
   message scalar = {0};
   message summary = {0};
   put_bytes(&scalar, VALUE_TAG, tag, strlen(tag));

@@ -47,12 +47,3 @@ if(missing)
                       "or load your cluster's modules.")
 endif()
 include_directories(SYSTEM ${XXHASH_INCLUDE_DIR} ${DLPACK_INCLUDE_DIR} ${JANSSON_INCLUDE_DIR})
-
-# A prefix such as conda's may have GNU's iconv.h, which then hides the C library's.
-set(HALAY_ICONV "")
-foreach(folder ${XXHASH_INCLUDE_DIR} ${DLPACK_INCLUDE_DIR} ${JANSSON_INCLUDE_DIR} ${HWLOC_INCLUDE_DIR}
-               ${POPT_INCLUDE_DIR} ${MPI_C_INCLUDE_DIRS})
-  if(EXISTS ${folder}/iconv.h AND EXISTS ${folder}/../lib/libiconv.so)
-    get_filename_component(HALAY_ICONV ${folder}/../lib/libiconv.so ABSOLUTE)
-  endif()
-endforeach()

@@ -1,11 +1,11 @@
 # libhalay.so and libhalay.a, from one set of objects.
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS collectives/*.c runtime/*.c callbacks/*.c)
-add_library(halay_objects OBJECT core/containers/hash.c core/json_file.c core/containers/name_table.c ${sources})
+add_library(halay_objects OBJECT core/containers/hash.c core/json.c core/containers/name_table.c ${sources})
 target_link_libraries(halay_objects PRIVATE MPI::MPI_C)
 set(HALAY_HOST_OBJECTS $<TARGET_OBJECTS:halay_objects> ${HALAY_KERNEL_OBJECTS})
 set(HALAY_OBJECTS ${HALAY_HOST_OBJECTS} ${HALAY_DEVICE_CODE})
-set(HALAY_SYSTEM_LIBRARIES MPI::MPI_C ${JANSSON_LIBRARY} ${HALAY_ICONV} Threads::Threads ${CMAKE_DL_LIBS} rt m)
+set(HALAY_SYSTEM_LIBRARIES MPI::MPI_C ${JANSSON_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} rt m)
 
 add_library(halay SHARED ${HALAY_OBJECTS})
 target_link_libraries(halay PRIVATE ${HALAY_CUDA_RUNTIME})

@@ -1,6 +1,7 @@
 #ifndef HALAY_CORE_UTF8_H
 #define HALAY_CORE_UTF8_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 /* Reads the character that starts at `text`. Returns its length, or 0 if it is not UTF-8. */
@@ -19,6 +20,12 @@ static inline int utf8_read(const char *text, uint32_t *code) {
   }
   if (*code < least[length] || *code > 0x10ffff) return 0;
   return *code < 0xd800 || *code > 0xdfff ? length : 0;
+}
+
+static inline bool is_utf8(const char *text) {
+  uint32_t code = 0;
+  for (int length = 1; *text && length > 0; text += length) length = utf8_read(text, &code);
+  return !*text;
 }
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
 #define HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
 
-#include "core/json_file.h"
+#include "core/json.h"
 #include "runtime/checkpoint/blobs.h"
 #include "runtime/optimizer.h"
 

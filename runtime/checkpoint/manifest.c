@@ -11,13 +11,6 @@
 
 #include <string.h>
 
-/* Takes over both, and returns the object, or NULL if memory is short. */
-static json_t *with_key(json_t *object, const char *key, json_t *value) {
-  if (json_object_set_new(object, key, value) == 0) return object;
-  json_decref(object);
-  return NULL;
-}
-
 static halay_status check_count(const char *field, json_int_t count) {
   return count >= 0 && count <= INT64_MAX / 2 ? HALAY_OK
                                               : FAIL(HALAY_ERROR_FILE, "%s is %lld", field, count);
@@ -29,11 +22,11 @@ static json_t *describe_tensors(const halay_optimizer *optimizer) {
   json_t *all = json_object();
   for (size_t i = 0; i < optimizer->model.params.count; i++) {
     const halay_param *param = optimizer->model.params.items[i];
-    all = with_key(all, param->name,
-                   json_pack("{ss so sb sI}", "dtype", safetensors_type_name(param->dtype), "shape",
-                             json_shape(param->shape, param->ndim), "trained",
-                             param->kind != PARAM_VARIABLE, "updates",
-                             (json_int_t)param->updates.count));
+    all = json_with_field(all, param->name,
+                          json_pack("{ss so sb sI}", "dtype", safetensors_type_name(param->dtype),
+                                    "shape", json_shape(param->shape, param->ndim), "trained",
+                                    param->kind != PARAM_VARIABLE, "updates",
+                                    (json_int_t)param->updates.count));
   }
   return all;
 }
@@ -83,11 +76,9 @@ static json_t *describe_groups(const halay_optimizer *optimizer) {
     json_t *group = json_pack("{sf}", correction_key, values->lr_before_change);
     for (size_t which = 0; which < MAX_HYPERS; which++)
       if (optimizer->algorithm->hypers[which].name)
-        group = with_key(group, optimizer->algorithm->hypers[which].name,
-                         json_real(values->hypers[which]));
-    if (json_array_append_new(all, group) == 0) continue;
-    json_decref(all);
-    return NULL;
+        group = json_with_field(group, optimizer->algorithm->hypers[which].name,
+                                json_real(values->hypers[which]));
+    all = json_with_item(all, group);
   }
   return all;
 }
@@ -161,8 +152,9 @@ static json_t *describe_tracked_states(const halay_checkpoints *from) {
   for (size_t i = 0; i < from->optimizer->tracked_states.count; i++) {
     const tracked_state *tracked = from->optimizer->tracked_states.items[i];
     json_t *saved = tracked->save(tracked->self);
-    all = with_key(all, tracked->name,
-                   tracked->save_per_rank ? with_key(saved, "by_rank", json_array()) : saved);
+    all = json_with_field(all, tracked->name,
+                          tracked->save_per_rank ? json_with_field(saved, "by_rank", json_array())
+                                                 : saved);
   }
   return all;
 }
@@ -172,7 +164,7 @@ halay_status manifest_begin_fragment(const halay_checkpoints *from, json_t **fra
   for (size_t i = 0; i < from->optimizer->tracked_states.count; i++) {
     const tracked_state *tracked = from->optimizer->tracked_states.items[i];
     if (tracked->save_per_rank)
-      own = with_key(own, tracked->name, tracked->save_per_rank(tracked->self));
+      own = json_with_field(own, tracked->name, tracked->save_per_rank(tracked->self));
   }
   *fragment = json_pack("{s{} so}", "files", "parts", own);
   return *fragment ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");

@@ -69,7 +69,7 @@ static halay_status check(const char *path, json_t *manifest, char *text) {
 
 halay_status manifest_read(const char *path, json_t **manifest) {
   char *text = NULL;
-  halay_status status = json_file_read_text(path, &text);
+  halay_status status = json_file_read_text(path, MAX_JSON_MIB, &text);
   if (status == HALAY_OK) status = json_parse_object(path, text, strlen(text), manifest);
   if (status == HALAY_OK) status = check(path, *manifest, text);
   free(text);

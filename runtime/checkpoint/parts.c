@@ -17,9 +17,7 @@ json_t *checkpoints_tracked_names(const halay_optimizer *optimizer) {
   json_t *names = json_object();
   for (size_t i = 0; i < optimizer->tracked_states.count; i++) {
     const tracked_state *tracked = optimizer->tracked_states.items[i];
-    if (json_object_set(names, tracked->name, json_true()) == 0) continue;
-    json_decref(names);
-    return NULL;
+    names = json_with_field(names, tracked->name, json_true());
   }
   return names;
 }

@@ -2,10 +2,10 @@
 
 #include "core/device/dtype.h"
 #include "core/os/files.h"
+#include "core/utf8.h"
 #include "core/util.h"
 #include "runtime/model/shapes.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -17,13 +17,9 @@ static const char *const type_names[] = {"F32", "F16", "BF16", "F64", "I8",  "I1
 const char *safetensors_type_name(halay_dtype dtype) { return type_names[dtype]; }
 
 halay_status safetensors_check_name(const char *name) {
-  errno = 0;
-  json_t *text = json_string(name);
-  if (!text && errno == ENOMEM) return OUT_OF_MEMORY("a name");
-  bool is_fit =
-      text && name[0] && strlen(name) <= HALAY_MAX_NAME_BYTES && strcmp(name, metadata_key) != 0;
-  json_decref(text);
-  if (is_fit) return HALAY_OK;
+  if (name[0] && strlen(name) <= HALAY_MAX_NAME_BYTES && is_utf8(name) &&
+      strcmp(name, metadata_key) != 0)
+    return HALAY_OK;
   return FAIL(
       HALAY_ERROR_ARGUMENT,
       "a checkpoint cannot hold the name '%.200s'; it must be 1 to %d bytes of UTF-8, and not %s",
@@ -32,11 +28,7 @@ halay_status safetensors_check_name(const char *name) {
 
 json_t *json_shape(const int64_t *shape, int ndim) {
   json_t *list = json_array();
-  for (int axis = 0; axis < ndim; axis++)
-    if (json_array_append_new(list, json_integer(shape[axis])) != 0) {
-      json_decref(list);
-      return NULL;
-    }
+  for (int axis = 0; axis < ndim; axis++) list = json_with_item(list, json_integer(shape[axis]));
   return list;
 }
 

@@ -2,7 +2,7 @@
 #ifndef HALAY_RUNTIME_CHECKPOINT_SAFETENSORS_H
 #define HALAY_RUNTIME_CHECKPOINT_SAFETENSORS_H
 
-#include "core/json_file.h"
+#include "core/json.h"
 
 #include <halay/param.h>
 

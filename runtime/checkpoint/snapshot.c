@@ -145,18 +145,15 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *savin
                               snapshot *all) {
   json_t *files = json_object();
   json_int_t total = 0;
-  bool is_whole = true;
   for (size_t i = 0; i < optimizer->model.params.count; i++) {
     const halay_param *param = optimizer->model.params.items[i];
     char name[NAME_BYTES];
-    is_whole &=
-        json_object_set_new(files, param->name,
-                            json_string(shard_name("model", saving_ranks[i],
-                                                   optimizer->context->topology->size, name))) == 0;
+    shard_name("model", saving_ranks[i], optimizer->context->topology->size, name);
+    files = json_with_field(files, param->name, json_string(name));
     total += (json_int_t)param_bytes(param);
   }
   json_t *index = json_pack("{s{sI} so}", "metadata", "total_size", total, "weight_map", files);
-  char *text = is_whole ? json_to_text(index, JSON_INDENT(2)) : NULL;
+  char *text = json_to_text(index, JSON_INDENT(2));
   size_t bytes = text ? strlen(text) : 0;
   char *data = NULL;
   halay_status status = text ? add_image(all, WEIGHTS_INDEX_FILE, "index", bytes, &data)

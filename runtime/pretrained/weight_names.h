@@ -3,7 +3,7 @@
 #ifndef HALAY_RUNTIME_PRETRAINED_WEIGHT_NAMES_H
 #define HALAY_RUNTIME_PRETRAINED_WEIGHT_NAMES_H
 
-#include "core/json_file.h"
+#include "core/json.h"
 #include "runtime/optimizer.h"
 
 typedef struct weight_names {

@@ -25,7 +25,6 @@ def read_schedule(build, content):
     [
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n\r\n").encode(),
         CLEAN.replace("\n", ' // a "note"\r').encode(),
         ("# a note\n/* and\nanother */" + CLEAN.replace("0.7", "0.7, /* last */")).encode(),
@@ -55,13 +54,27 @@ def test_a_schedule_reads_however_it_was_saved(build, content):
         ('"cosine"', '"stepped"', "a stepped schedule has no use for initial_learning_rate"),
         pytest.param("0.01", "[" + "{}," * 400_000 + "]", "larger than 1 MiB", id="large"),
         ("0.01,", "0.01", ", line 5: "),
-        ("0.01", "[" * 5000, "depth"),
+        ("0.01", "[" * 2049, "depth"),
+        ("0.01", '0.01, "power": 1, "power": 2', ", line 4: duplicate object key"),
+        ("0.01", '0.01, "power": 1, "Power": 2', "power is given twice"),
+        (": 100", ": " + "9" * 20, ", line 7: too big integer"),
+        ("0.01", "1e999", ", line 4: real number overflow"),
+        ("\n}", "\n} {}", ", line 12: end of file expected"),
+        ("\n}", "\n} /* never closed", ", line 12: end of file expected"),
+        ("0.01,", "/* two\nlines */ 0.01", ", line 6: "),
+        ('"cosine"', r'"a\"// b,}"', "name 'a\"// b,}'"),
     ],
 )
 def test_a_bad_schedule_names_the_file_and_the_field(build, old, new, message):
     error = read_schedule(build, CLEAN.replace(old, new).encode())
     assert "lr.json" in error
     assert message in error
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "latin-1"])
+def test_a_schedule_in_another_encoding_is_an_error_that_says_so(build, encoding):
+    error = read_schedule(build, f"// café\n{CLEAN}".encode(encoding))
+    assert "lr.json is not a text file, or its encoding is not UTF-8; save it as UTF-8" in error
 
 
 @pytest.mark.parametrize(

@@ -43,12 +43,18 @@ def error_line(build, *arguments, env=None):
         b"# rack 1\n\n  a\tSlots = 2  # new\nme@b.lab max-slots=1\n",
         b'"a","2"\nb.lab;1\n',
         b"\xef\xbb\xbfa\xc2\xa0slots=2\r\nb.lab : 1\r\n",
-        "a slots=2\r\nb.lab slots=1\r\n".encode("utf-16"),
     ],
 )
 def test_every_hostfile_format_gives_the_same_hosts(build, content):
     (build.work / "my hosts").write_bytes(content)
     assert ranks_by_host(dry_run(build, "--hostfile", "my hosts")) == {"a": 2, "b.lab": 1}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_a_hostfile_in_another_encoding_is_an_error_that_says_so(build, encoding):
+    (build.work / "hosts").write_text("a slots=2 # café\n", encoding=encoding)
+    error = build.error("halayrun", "--dry-run", "--hostfile", "hosts", "true")
+    assert "hosts is not a text file, or its encoding is not UTF-8" in error
 
 
 def test_the_example_hostfile_reads(build):

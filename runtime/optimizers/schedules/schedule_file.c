@@ -1,13 +1,14 @@
 /* The factory's description, from JSON. */
-#include "core/json_file.h"
+#include "core/json.h"
 #include "core/names.h"
 #include "core/util.h"
 #include "runtime/optimizers/schedules/schedule.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
-#include <sys/stat.h>
 
 typedef struct numbers {
   double *values;
@@ -25,7 +26,34 @@ typedef struct field {
   json_t **object;
 } field;
 
+/* The size limit is low because parsed JSON can take 160 times the memory of its text. */
 enum { MAX_FIELDS = 8, MAX_FILE_MIB = 1 };
+
+/* Returns `at` itself if no comment starts there, or if the comment is never closed. */
+static char *end_of_comment(char *at) {
+  if (at[0] == '#' || strncmp(at, "//", 2) == 0) return strchrnul(at, '\n');
+  char *end = strncmp(at, "/*", 2) == 0 ? strstr(at + 2, "*/") : NULL;
+  return end ? end + 2 : at;
+}
+
+/* Replaces comments and trailing commas by spaces, so Jansson's errors keep their line numbers.
+ * json-c would accept both itself, but it also accepts a key twice, clamps an integer that does not
+ * fit, and in version 0.16 crashes when memory runs out. */
+static void blank_comments_and_trailing_commas(char *text) {
+  char *previous = text;
+  for (char *at = text; *at;) {
+    char *end = end_of_comment(at);
+    if (end > at) {
+      for (; at < end; at++) *at = *at == '\n' ? '\n' : ' ';
+      continue;
+    }
+    if ((*at == '}' || *at == ']') && *previous == ',') *previous = ' ';
+    if (!isspace((unsigned char)*at)) previous = at;
+    if (*at == '"')
+      for (at++; *at && *at != '"'; at++) at += at[0] == '\\' && at[1];
+    at += *at != '\0';
+  }
+}
 
 static halay_status expect(const field *one, bool is_right, const char *kind) {
   return is_right ? HALAY_OK : FAIL(HALAY_ERROR_ARGUMENT, "%s must be %s", one->name, kind);
@@ -126,13 +154,13 @@ halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
   REQUIRE(schedule);
   *schedule = NULL;
   REQUIRE(path);
-  /* Parsed JSON can take 160 times the memory of its text. */
-  struct stat about;
-  if (stat(path, &about) == 0 && (size_t)about.st_size > MAX_FILE_MIB * MIB)
-    return FAIL(HALAY_ERROR_FILE, "%.2000s is larger than %d MiB, the limit for a schedule", path,
-                MAX_FILE_MIB);
+  char *text = NULL;
+  TRY(json_file_read_text(path, MAX_FILE_MIB, &text));
+  blank_comments_and_trailing_commas(text);
   json_t *root = NULL;
-  TRY(json_file_read(path, &root));
+  halay_status status = json_parse_object(path, text, strlen(text), &root);
+  free(text);
+  TRY(status);
   halay_schedule_config config = {.factor = 1,
                                   .initial_learning_rate = NAN,
                                   .epochs_to_total_decay = NAN,
@@ -141,7 +169,7 @@ halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
                                   .warmup_epochs = NAN};
   numbers boundaries = {0};
   numbers values = {0};
-  halay_status status = read_config(root, &config, &boundaries, &values);
+  status = read_config(root, &config, &boundaries, &values);
   if (global_batch_size != 0) config.global_batch_size = global_batch_size;
   if (updates_per_epoch != 0) config.updates_per_epoch = updates_per_epoch;
   if (status == HALAY_OK) status = schedule_from_config(&config, schedule);
