@@ -23,11 +23,18 @@ typedef struct rate_control {
   bool has_seen_a_batch;
 } rate_control;
 
+typedef struct callback_entry {
+  halay_callback callback;
+  void *user;
+  void (*release)(void *user);
+} callback_entry;
+
 struct halay_callbacks {
   list entries;
   list writers; /* the entries own them */
   phase phase, phase_before_eval;
-  bool is_dispatching, is_in_epoch, has_metric_average;
+  const char *running_hook; /* the name of the hook whose callbacks are running, or NULL */
+  bool is_in_epoch, has_metric_average;
   halay_event last_event; /* the latest hook's */
   int64_t batch_before_eval;
   halay_logs *spare_logs;
@@ -45,11 +52,6 @@ struct halay_callbacks {
   bool is_resumed;     /* from a load until training or a batch begins */
   tracked_state tracked;
 };
-
-const char *callbacks_hook_name(halay_hook hook);
-
-/* In saved_state.c. */
-halay_status callbacks_track(halay_callbacks *self);
 
 /* Adds a callback that runs after all of halay_callbacks_add, whenever those are added. */
 halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callback, void *user);

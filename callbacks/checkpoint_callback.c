@@ -1,7 +1,7 @@
 /* When to save. */
 #include "callbacks/callbacks.h"
 
-#include "runtime/checkpoint/interval.h"
+#include "runtime/checkpoint/save.h"
 
 static halay_status on_event(void *user, const halay_event *event) {
   const halay_callbacks *callbacks = user;
@@ -9,7 +9,7 @@ static halay_status on_event(void *user, const halay_event *event) {
   if (event->hook == HALAY_BATCH_END) return halay_checkpoints_save_if_due(checkpoints);
   if (event->hook == HALAY_EPOCH_END) {
     checkpoints->has_unsaved_changes |= !callbacks->is_interrupted;
-    return interval_is_given(checkpoints) ? halay_checkpoints_save_if_due(checkpoints)
+    return save_has_interval(checkpoints) ? halay_checkpoints_save_if_due(checkpoints)
                                           : checkpoints_save_if_changed(checkpoints);
   }
   if (event->hook != HALAY_TRAIN_END) return HALAY_OK;

@@ -157,14 +157,15 @@ static halay_status add_records(log_queue *queue, const halay_event *event) {
   return HALAY_OK;
 }
 
-static halay_status gather_as_exclusive_call(halay_optimizer *optimizer, halay_hook hook,
+static halay_status gather_as_exclusive_call(halay_optimizer *optimizer, const char *call,
                                              halay_status (*gather)(log_queue *, communicator *)) {
   halay_context *context = optimizer->context;
-  TRY(engine_begin_exclusive_call(context->engine, callbacks_hook_name(hook)));
+  TRY(engine_begin_exclusive_call(context->engine, call));
   return engine_end_exclusive_call(context->engine, gather(&optimizer->log_queue, context->comm));
 }
 
-halay_status log_writers_queue_logs(void *callbacks, const halay_event *event) {
+halay_status log_writers_queue_logs(void *user, const halay_event *event) {
+  const halay_callbacks *callbacks = user;
   log_queue *queue = &event->optimizer->log_queue;
   bool ends_epoch = event->hook == HALAY_EPOCH_END;
   bool ends_pass = ends_epoch || event->hook == HALAY_EVAL_END;
@@ -173,9 +174,10 @@ halay_status log_writers_queue_logs(void *callbacks, const halay_event *event) {
     log_queue_write_alone(queue);
     return HALAY_OK;
   }
-  bool are_all_here = (ends_pass && ((halay_callbacks *)callbacks)->has_metric_average) ||
-                      (ends_epoch && queue->gathers_at_epoch_end);
-  if (are_all_here) TRY(gather_as_exclusive_call(event->optimizer, event->hook, log_queue_gather));
+  bool are_all_here =
+      (ends_pass && callbacks->has_metric_average) || (ends_epoch && queue->gathers_at_epoch_end);
+  if (are_all_here)
+    TRY(gather_as_exclusive_call(event->optimizer, callbacks->running_hook, log_queue_gather));
   queue->gathers_at_epoch_end &= !ends_epoch;
   return HALAY_OK;
 }
@@ -184,6 +186,6 @@ halay_status log_writers_finish(halay_optimizer *optimizer) {
   log_queue *queue = &optimizer->log_queue;
   bool are_all_here = queue->gathers_at_train_end;
   queue->gathers_at_epoch_end = queue->gathers_at_train_end = false;
-  return are_all_here ? gather_as_exclusive_call(optimizer, HALAY_TRAIN_END, log_queue_finish)
+  return are_all_here ? gather_as_exclusive_call(optimizer, "halay_on_train_end", log_queue_finish)
                       : log_queue_take_failure(queue);
 }

@@ -26,7 +26,7 @@ void log_writers_set_in_epoch(halay_callbacks *callbacks, bool is_in_epoch);
 
 /* The callback that queues a hook's logs for the writers. Every list has it, on every rank, since
  * only rank 0 knows whether there is a writer. */
-halay_status log_writers_queue_logs(void *callbacks, const halay_event *event);
+halay_status log_writers_queue_logs(void *user, const halay_event *event);
 /* As training ends: writes what is queued if all ranks are here, and returns a failed write. */
 halay_status log_writers_finish(halay_optimizer *optimizer);
 

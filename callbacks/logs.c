@@ -174,10 +174,9 @@ halay_status halay_logs_get(const halay_logs *logs, const char *name, double *va
   REQUIRE(logs);
   REQUIRE(name);
   REQUIRE(value);
-  size_t index = 0;
-  const entry *found = find(logs, name, &index);
+  const weighted_mean *found = logs_find(logs, name);
   if (!found) return FAIL(HALAY_ERROR_ARGUMENT, "the logs have no metric '%s'", name);
-  *value = found->mean.value;
+  *value = found->value;
   return HALAY_OK;
 }
 

@@ -2,7 +2,7 @@
 #include "callbacks/callbacks.h"
 
 #include "core/sized_struct.h"
-#include "runtime/optimizer.h"
+#include "runtime/model/groups.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -127,7 +127,7 @@ static halay_status set_rates(const rate_control *control, const halay_event *ev
     if (group->schedule) continue;
     TRY(change.is_corrected && !is_restoring ? halay_group_set_lr_corrected(group, lr)
                                              : halay_group_set(group, "lr", lr));
-    group->unused_lr = NAN;
+    group_mark_lr_used(group);
   }
   return HALAY_OK;
 }

@@ -5,7 +5,7 @@
 #include "core/util.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
-#include "runtime/checkpoint/run.h"
+#include "runtime/checkpoint/manifest_file.h"
 
 #include <math.h>
 #include <stdio.h>

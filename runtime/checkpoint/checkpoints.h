@@ -1,4 +1,5 @@
-/* The inside of a folder of checkpoints. */
+/* The state behind halay_checkpoints, and what the program adds to a checkpoint: settings, tracked
+ * state and blobs. open.c, save.c and load.c have the collective calls. */
 #ifndef HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
 #define HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
 
@@ -8,16 +9,18 @@
 
 #include <limits.h>
 
-/* Something of the program's, such as a sampler, whose state goes into the manifest. It lies inside
- * that thing. Either side may end first. */
+/* Ties an object of the program's, such as a sampler, to the manifest, much as state_dict() and
+ * load_state_dict() do in PyTorch. The object embeds this struct. Either the object or the
+ * optimizer may be destroyed first. */
 typedef struct tracked_state {
   void *self;
-  json_t *(*save)(const void *self); /* NULL if memory is short */
-  /* Optional. What differs between ranks; it comes back as the list "by_rank" in the rest. */
+  json_t *(*save)(const void *self); /* Returns NULL if memory runs out. */
+  /* Optional. Saves what differs between ranks, which `restore` gets as the list "by_rank". */
   json_t *(*save_per_rank)(const void *self);
-  /* Called twice: to check, and once nothing can fail any more, to apply. */
+  /* A load calls this twice: first only to check, then with `applies` once nothing else can fail.
+   */
   halay_status (*restore)(void *self, json_t *saved, bool applies);
-  halay_optimizer *tracked_by; /* may be NULL */
+  halay_optimizer *tracked_by; /* NULL while no optimizer tracks the object */
   char *name;
 } tracked_state;
 
@@ -25,73 +28,57 @@ struct halay_checkpoints {
   halay_optimizer *optimizer;
   char folder[PATH_MAX];
   halay_checkpoints_options options;
-  uint64_t next_unique_id; /* for drafts and runs; random at first, and the same on all ranks */
+  uint64_t next_unique_id; /* starts at a random value that all ranks share */
   blob_store blobs;
-  struct async_save *pending_save; /* of the save under way, if any */
+  struct async_save *pending_save; /* NULL unless a save is in flight */
+  /* The number of tensors when this rank last found that the model fits a checkpoint, and when all
+   * ranks last agreed on that. */
+  size_t fitting_tensors, agreed_tensors;
 
-  /* The run that owns the folder; see run.h. */
+  /* The training run that owns the folder; see folder.h. Only rank 0 uses the last three fields. */
   struct {
     bool is_claimed;
-    /* Only rank 0 uses the rest. */
     int lock;             /* the locked file, or -1 */
-    uint64_t id;          /* in the manifest of each checkpoint that the run saves */
-    uint64_t next_number; /* a checkpoint with this number or more is another job's */
+    uint64_t id;          /* written into each manifest that the run saves */
+    uint64_t next_number; /* A checkpoint with this number or a greater one is another job's. */
   } run;
 
-  /* What a resume must match; see changes.h. The first three are JSON objects, by name. */
-  json_t *settings, *allowed_changes, *restored_names;
-  json_t *loaded;         /* the manifest, from a load until the first step or save */
-  int64_t resumed_step;   /* -1, except between a load of the newest and a step or save */
-  size_t checked_tensors; /* this many are known to fit into a checkpoint */
+  /* What a resumed job must match; see resume_checks.h. */
+  json_t *settings, *allowed_changes, *restored_names; /* JSON objects, keyed by name */
+  json_t *loaded;       /* the manifest, kept from a load until the first step or save */
+  int64_t resumed_step; /* -1, except from a load of the newest until the first step or save */
 
-  /* When to save; see interval.h. */
+  /* When to save; see save.h. */
   bool has_unsaved_changes, has_checkpoint, has_callback;
-  int64_t latest_step; /* the steps_taken of the latest save or load, or -1 */
-  double latest_time;  /* of that, or of the opening */
-  int64_t due_step;    /* when a save by the clock is due, or 0 */
+  int64_t latest_step; /* the steps taken at the latest save or load, or -1 */
+  double latest_time;  /* the time of that save or load, or else of the open */
+  int64_t due_step;    /* the step after which a timed save is due, or 0 */
 };
 
-/* In parts.c. A part that the checkpoint just loaded has is restored at once. */
+/* Returns NULL, or leaves a JSON object NULL, if memory runs out. */
+halay_checkpoints *checkpoints_create(halay_optimizer *optimizer);
+void checkpoints_unlock(halay_checkpoints *self);
+void checkpoints_destroy(halay_checkpoints *self);
+/* Destroys the optimizer's checkpoints, if it has any, and untracks all its tracked state. */
+void checkpoints_free(halay_optimizer *optimizer);
+/* Unlocks the folder of a broken context, whose memory is never freed, so the next job can save. */
+void checkpoints_abandon(halay_optimizer *optimizer);
+
+/* Fails unless the optimizer is committed and between batches. Waits for the latest step's clip
+ * result and weights. */
+halay_status checkpoints_check_between_batches(halay_optimizer *optimizer, const char *call);
+bool checkpoints_is_change_allowed(const halay_checkpoints *self, const char *name);
+
+/* If the checkpoint that was just loaded has state of this name, the object is restored at once. */
 halay_status checkpoints_track(halay_optimizer *optimizer, const char *prefix, const char *name,
                                tracked_state methods, tracked_state *tracked);
 bool checkpoints_tracks(const halay_optimizer *optimizer, const char *name);
 void checkpoints_untrack(tracked_state *tracked);
-/* As checkpoint_part.restore, but passes over a state that does not fit if its change is allowed.
- */
+/* Calls tracked->restore, but skips saved state that does not fit if the program allows that
+ * change. */
 halay_status checkpoints_restore_state(const halay_checkpoints *self, const tracked_state *tracked,
                                        json_t *saved, bool applies);
-/* The names of the tracked parts, as an object's keys. NULL if memory is short. */
+/* Returns an object whose keys are the tracked names, or NULL if memory runs out. */
 json_t *checkpoints_tracked_names(const halay_optimizer *optimizer);
-
-/* ---- In save.c. All three are collective. */
-
-/* Ends the save under way, if there is one. NULL is ignored. */
-halay_status checkpoints_finish(halay_checkpoints *self);
-/* A step calls this once the ranks have agreed to take it. NULL is ignored. */
-halay_status checkpoints_begin_step(halay_checkpoints *self);
-/* Takes a turn, and saves unless nothing has changed on any rank. */
-halay_status checkpoints_save_if_changed(halay_checkpoints *self);
-
-/* ---- In checkpoints.c. */
-
-/* Collective, before each step and save. The first after an opening, a load or a commit finds
- * whatever would make the run wrong or its saves fail, and claims the folder. */
-halay_status checkpoints_prepare_to_save(halay_checkpoints *self);
-/* Local, for a context that has broken. Lets the next job have the folder. */
-void checkpoints_abandon(halay_optimizer *optimizer);
-/* With the parts' ties to it. */
-void checkpoints_free(halay_optimizer *optimizer);
-
-/* Fails if the JSON in a file of a checkpoint would be too long to load. */
-static inline halay_status checkpoints_check_json_size(const char *file, size_t bytes) {
-  if (bytes <= (size_t)MAX_JSON_MIB << 20) return HALAY_OK;
-  return FAIL(HALAY_ERROR_FILE,
-              "a checkpoint's %s would list %zu MiB of names, but may list %d; use fewer or "
-              "shorter names",
-              file, (bytes >> 20) + 1, MAX_JSON_MIB);
-}
-
-/* Fails unless the optimizer is committed and between batches; waits for its latest decision. */
-halay_status checkpoints_check_between_batches(halay_optimizer *optimizer, const char *call);
 
 #endif

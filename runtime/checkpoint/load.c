@@ -1,11 +1,200 @@
-/* halay_checkpoints_load: which checkpoint to load. */
+/* halay_checkpoints_load. A load has three phases: the ranks divide the files among them and verify
+ * the checksums; each rank stages all that it needs in host memory; and only when all have done so
+ * does any rank install it. */
+#include "core/util.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/loader.h"
+#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/resume_checks.h"
-#include "runtime/checkpoint/run.h"
+#include "runtime/checkpoint/save.h"
+#include "runtime/checkpoint/weights.h"
+#include "runtime/memory.h"
+#include "runtime/sharding/state.h"
+#include "runtime/step/checks/non_finite.h"
+#include "runtime/step/step.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+
+typedef struct loader {
+  halay_checkpoints *checkpoints;
+  halay_optimizer *optimizer;
+  const char *checkpoint;
+  json_t *manifest, *tracked_names;
+  staged_weights weights;
+  float *(*state)[STATE_SLOTS];  /* for each section, laid out as its own */
+  size_t (*filled)[STATE_SLOTS]; /* for each trained tensor, how many elements have been read */
+} loader;
+
+/* ---- State, from pieces that any plan may have cut. */
+
+/* Returns NULL unless the name is "SLOT/FIRST/TENSOR", and the piece lies within that. */
+static const halay_param *find_piece(const loader *self, const stored_tensor *piece, size_t *slot,
+                                     size_t *first) {
+  size_t length = strcspn(piece->name, "/");
+  if (piece->name[length] != '/') return NULL;
+  char *end = NULL;
+  *first = strtoull(piece->name + length + 1, &end, 10);
+  const halay_param *param = *end == '/' ? halay_optimizer_find(self->optimizer, end + 1) : NULL;
+  if (!param || param->kind == PARAM_VARIABLE) return NULL;
+  for (*slot = 0; *slot < STATE_SLOTS; ++*slot) {
+    const char *name = slot_name(param, *slot);
+    if (name && strlen(name) == length && strncmp(piece->name, name, length) == 0) break;
+  }
+  bool fits = *slot < STATE_SLOTS && piece->spec.dtype == HALAY_F32 && *first <= param->length &&
+              piece->length <= param->length - *first;
+  return fits ? param : NULL;
+}
+
+static halay_status stage_piece(void *user, const safetensors *file, const stored_tensor *piece) {
+  const loader *self = user;
+  size_t slot = 0;
+  size_t first = 0;
+  const halay_param *param = find_piece(self, piece, &slot, &first);
+  if (!param)
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s has '%.1100s', which is no part of this optimizer's state", file->path,
+                piece->name);
+  for (state_piece held = {0};
+       state_next_piece(param, false, &held) && held.start < first + piece->length;) {
+    size_t start = max_size(held.start, first);
+    size_t end = min_size(held.end, first + piece->length);
+    if (start >= end) continue;
+    TRY(safetensors_read(file, piece, start - first, end - start,
+                         self->state[param->layout.section][slot] + held.stored +
+                             (start - held.start)));
+    self->filled[param->tensor][slot] += end - start;
+  }
+  return HALAY_OK;
+}
+
+static halay_status begin_state(loader *self) {
+  const halay_optimizer *optimizer = self->optimizer;
+  self->state = calloc(optimizer->layout.sections.count + 1, sizeof *self->state);
+  self->filled = calloc(optimizer->model.trained.count + 1, sizeof *self->filled);
+  if (!self->state || !self->filled) return OUT_OF_MEMORY("loading a checkpoint");
+  for (size_t i = 0; i < optimizer->layout.sections.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (section_at(optimizer, i)->state[slot])
+        TRY(host_device.allocate(&host_device, section_at(optimizer, i)->state_bytes,
+                                 "loading a checkpoint", (void **)&self->state[i][slot]));
+  return HALAY_OK;
+}
+
+static halay_status check_state_complete(const loader *self) {
+  for (size_t i = 0; i < self->optimizer->model.trained.count; i++) {
+    const halay_param *param = trained_at(self->optimizer, i);
+    size_t length = 0;
+    for (state_piece held = {0}; state_next_piece(param, false, &held);)
+      length += held.end - held.start;
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (slot_name(param, slot) && self->filled[i][slot] != length)
+        return FAIL(HALAY_ERROR_FILE, "%.2000s does not have the state '%s' of '%s' exactly once",
+                    self->checkpoint, slot_name(param, slot), param->name);
+  }
+  return HALAY_OK;
+}
+
+/* ---- Files. */
+
+static halay_status stage_blob(void *user, const safetensors *file, const stored_tensor *tensor) {
+  const loader *self = user;
+  blob *made = NULL;
+  if (tensor->spec.dtype != HALAY_U8)
+    return FAIL(HALAY_ERROR_FILE, "%.2000s has '%.1100s', which is not a blob", file->path,
+                tensor->name);
+  TRY(blobs_stage(&self->checkpoints->blobs, tensor->name, tensor->bytes, &made));
+  return safetensors_read(file, tensor, 0, tensor->length, made->staged.data);
+}
+
+static halay_status stage_file(void *user, const char *path, listed_file listed) {
+  loader *self = user;
+  if (strcmp(listed.content, "weights") == 0) return weights_read_file(&self->weights, path);
+  if (strcmp(listed.content, "state") == 0) return safetensors_visit(path, stage_piece, self);
+  return strcmp(listed.content, "blobs") == 0 ? safetensors_visit(path, stage_blob, self)
+                                              : HALAY_OK;
+}
+
+/* ---- The three phases. */
+
+static halay_status verify(loader *self, bool *is_damaged) {
+  TRY(folder_refuse_as_checkpoint(self->checkpoint));
+  TRY(manifest_verify(self->checkpoint, self->optimizer->context->topology, NULL, &self->manifest,
+                      is_damaged));
+  if (manifest_restore(self->checkpoints, self->manifest, false) != HALAY_OK)
+    return failing_in(self->checkpoint, HALAY_ERROR_FILE);
+  return HALAY_OK;
+}
+
+static halay_status stage(loader *self) {
+  TRY(weights_begin(&self->weights));
+  TRY(begin_state(self));
+  TRY(manifest_for_each_file(self->manifest, self->checkpoint, stage_file, self));
+  TRY(weights_check_complete(&self->weights, self->checkpoint));
+  TRY(check_state_complete(self));
+  self->tracked_names = checkpoints_tracked_names(self->optimizer);
+  return self->tracked_names ? HALAY_OK : OUT_OF_MEMORY("loading a checkpoint");
+}
+
+static halay_status install(loader *self) {
+  halay_optimizer *optimizer = self->optimizer;
+  TRY(non_finite_forget(optimizer));
+  TRY(weights_install(&self->weights));
+  for (size_t i = 0; i < optimizer->layout.sections.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      if (self->state[i][slot])
+        TRY(memory_write(optimizer, section_at(optimizer, i)->state[slot], self->state[i][slot],
+                         section_at(optimizer, i)->state_bytes));
+  for (size_t i = 0; i < optimizer->model.trained.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      state_drop_written(trained_at(optimizer, i), slot);
+  state_mark_all(optimizer, false);
+  TRY(manifest_restore(self->checkpoints, self->manifest, true));
+  step_resume_from(optimizer, json_integer_value(json_object_get(self->manifest, "steps")),
+                   json_integer_value(json_object_get(self->manifest, "applied_steps")));
+  save_restart_interval(self->checkpoints);
+  json_decref(self->checkpoints->loaded);
+  json_decref(self->checkpoints->restored_names);
+  self->checkpoints->loaded = json_incref(self->manifest);
+  self->checkpoints->restored_names = json_incref(self->tracked_names);
+  return HALAY_OK;
+}
+
+static halay_status run_phases(loader *self, bool is_resume, bool *is_damaged) {
+  communicator *comm = self->optimizer->context->comm;
+  TRY(share_status(comm, verify(self, is_damaged)));
+  int64_t step = json_integer_value(json_object_get(self->manifest, "steps"));
+  TRY(share_status(comm, is_resume ? resume_check_step(self->checkpoints, step) : HALAY_OK));
+  TRY(share_status(comm, stage(self)));
+  return install(self);
+}
+
+static void free_loader(loader *self) {
+  const halay_optimizer *optimizer = self->optimizer;
+  for (size_t i = 0; self->state && i < optimizer->layout.sections.count; i++)
+    for (size_t slot = 0; slot < STATE_SLOTS; slot++)
+      host_device.release(&host_device, self->state[i][slot],
+                          section_at(optimizer, i)->state_bytes);
+  free(self->state);
+  free(self->filled);
+  weights_free(&self->weights);
+  json_decref(self->manifest);
+  json_decref(self->tracked_names);
+}
+
+/* Collective. With `is_resume`, the step must be the one that other optimizers resumed from.
+ * `is_damaged` becomes true on a rank that finds damage. */
+static halay_status load_checkpoint(halay_checkpoints *to, const char *checkpoint, bool is_resume,
+                                    bool *is_damaged) {
+  loader self = {to, to->optimizer, checkpoint, .weights.optimizer = to->optimizer};
+  halay_status status = run_phases(&self, is_resume, is_damaged);
+  for (size_t i = 0; i < to->blobs.all.count; i++)
+    blob_settle(to->blobs.all.items[i], status == HALAY_OK);
+  free_loader(&self);
+  return status;
+}
+
+/* ---- Choosing the checkpoint. */
 
 /* A job that only loads can lose the newest checkpoint to the pruning of the job that saves. */
 enum { MAX_RESTARTS = 10 };
@@ -36,7 +225,7 @@ static halay_status try_found(search *self, bool is_resume) {
   const halay_context *context = self->checkpoints->optimizer->context;
   bool is_damaged = false;
   self->load_failures = 0;
-  halay_status status = loader_load(self->checkpoints, self->path, is_resume, &is_damaged);
+  halay_status status = load_checkpoint(self->checkpoints, self->path, is_resume, &is_damaged);
   if (status != HALAY_ERROR_FILE) return status;
   if (is_damaged) self->load_failures |= IS_DAMAGED;
   if (context->topology->rank == 0 && !path_exists(self->path)) self->load_failures |= IS_GONE;
@@ -45,7 +234,7 @@ static halay_status try_found(search *self, bool is_resume) {
 
 /* Damaged checkpoints are set aside only once an older one has loaded. Otherwise the next start
  * would find an empty folder, and train from scratch. */
-static halay_status load_newest_whole(search *self, bool is_resume) {
+static halay_status load_newest_intact(search *self, bool is_resume) {
   const halay_context *context = self->checkpoints->optimizer->context;
   const char *folder = self->checkpoints->folder;
   halay_status status = try_found(self, is_resume);
@@ -76,9 +265,9 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   TRY(log_queue_gather(&to->optimizer->log_queue, context->comm));
   TRY(find(self, UINT64_MAX));
   if (path) {
-    TRY(loader_load(to, path, false, &(bool){false}));
+    TRY(load_checkpoint(to, path, false, &(bool){false}));
   } else if (self->newest[0]) {
-    TRY(load_newest_whole(self, is_resume));
+    TRY(load_newest_intact(self, is_resume));
   } else {
     if (!was_found) return FAIL(HALAY_ERROR_FILE, "%.2000s has no checkpoint", to->folder);
     TRY(share_status(context->comm,
@@ -86,7 +275,7 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   }
   to->resumed_step = is_resume ? to->optimizer->steps.taken : -1;
   if (!path && !self->newest[0]) return HALAY_OK;
-  folder_continue_run(to, path, to->loaded, self->newest);
+  folder_continue_run(to, path, self->newest);
   LOG_ONCE(context, HALAY_LOG_INFO, "loaded %.2000s", path ? path : self->path);
   if (was_found) *was_found = true;
   return HALAY_OK;

@@ -3,11 +3,10 @@
 
 #include "core/names.h"
 #include "core/util.h"
-#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/model/groups.h"
-#include "runtime/step/step.h"
 
 #include <string.h>
 
@@ -214,7 +213,7 @@ halay_status manifest_check_size(const halay_optimizer *optimizer) {
   /* The update counts will grow, each rank will list its files, and the rest needs some room. */
   bytes +=
       16 * optimizer->model.params.count + KIB * (size_t)optimizer->context->topology->size + MIB;
-  return checkpoints_check_json_size(MANIFEST_FILE, bytes);
+  return checkpoint_check_json_size(MANIFEST_FILE, bytes);
 }
 
 halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool applies) {
@@ -233,8 +232,5 @@ halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool appl
                 optimizer->algorithm->checkpoint_name);
   TRY(restore_groups(optimizer, json_object_get(manifest, "groups"), applies));
   TRY(restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies));
-  TRY(restore_tracked_states(to, json_object_get(manifest, "parts"), applies));
-  if (!applies) return HALAY_OK;
-  step_resume_from(optimizer, steps, applied_steps);
-  return HALAY_OK;
+  return restore_tracked_states(to, json_object_get(manifest, "parts"), applies);
 }

@@ -1,6 +1,8 @@
+#include "runtime/checkpoint/manifest_file.h"
+
 #include "core/containers/hash.h"
-#include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/manifest.h"
+#include "core/os/files.h"
+#include "core/util.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -9,6 +11,14 @@
 #define FORMAT_NAME "halay-checkpoint"
 
 enum { CHECKSUM_DIGITS = 16 };
+
+halay_status checkpoint_check_json_size(const char *file, size_t bytes) {
+  if (bytes <= MAX_JSON_MIB * MIB) return HALAY_OK;
+  return FAIL(HALAY_ERROR_FILE,
+              "a checkpoint's %s would list %zu MiB of names, but may list %d; use fewer or "
+              "shorter names",
+              file, bytes / MIB + 1, MAX_JSON_MIB);
+}
 
 static const char *checksum_text(uint64_t checksum, char text[CHECKSUM_DIGITS + 1]) {
   snprintf(text, CHECKSUM_DIGITS + 1, "%016" PRIx64, checksum);
@@ -36,7 +46,7 @@ halay_status manifest_write(json_t *manifest, const char *checkpoint) {
   char *found = text ? strstr(text, blank) : NULL;
   char *rest = found ? strdup(found + CHECKSUM_DIGITS) : NULL;
   halay_status status = rest ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
-  if (status == HALAY_OK) status = checkpoints_check_json_size(MANIFEST_FILE, strlen(text));
+  if (status == HALAY_OK) status = checkpoint_check_json_size(MANIFEST_FILE, strlen(text));
   if (status == HALAY_OK) {
     char digits[CHECKSUM_DIGITS + 1];
     memcpy(found, checksum_text(hash_rest(rest), digits), CHECKSUM_DIGITS);
@@ -67,7 +77,9 @@ static halay_status check(const char *path, json_t *manifest, char *text) {
   return FAIL(HALAY_ERROR_FILE, "%.2000s is damaged: it fails its checksum", path);
 }
 
-halay_status manifest_read(const char *path, json_t **manifest) {
+halay_status manifest_read(const char *checkpoint, json_t **manifest) {
+  char path[PATH_MAX];
+  TRY(path_join(checkpoint, MANIFEST_FILE, path));
   char *text = NULL;
   halay_status status = json_file_read_text(path, MAX_JSON_MIB, &text);
   if (status == HALAY_OK) status = json_parse_object(path, text, strlen(text), manifest);
@@ -76,9 +88,12 @@ halay_status manifest_read(const char *path, json_t **manifest) {
   return status;
 }
 
-bool manifest_exists(const char *path) {
+bool manifest_exists(const char *checkpoint) {
+  char path[PATH_MAX];
   json_t *manifest = NULL;
-  if (!path_exists(path) || json_file_read(path, &manifest) != HALAY_OK) return false;
+  if (path_join(checkpoint, MANIFEST_FILE, path) != HALAY_OK || !path_exists(path) ||
+      json_file_read(path, &manifest) != HALAY_OK)
+    return false;
   const char *format = json_string_value(json_object_get(manifest, "format"));
   bool is_ours = format && strcmp(format, FORMAT_NAME) == 0;
   json_decref(manifest);
@@ -103,7 +118,7 @@ static halay_status read_listing(const char *name, json_t *entry, listed_file *f
   return HALAY_OK;
 }
 
-halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_visitor *use,
+halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_visitor *visit,
                                     void *user) {
   const char *name = NULL;
   json_t *entry = NULL;
@@ -112,7 +127,7 @@ halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, fi
     listed_file listed = {0};
     TRY(failing_in(checkpoint, read_listing(name, entry, &listed)));
     TRY(path_join(checkpoint, name, path));
-    TRY(use(user, path, listed));
+    TRY(visit(user, path, listed));
   }
   return HALAY_OK;
 }
@@ -146,12 +161,6 @@ static halay_status verify_file(void *user, const char *path, listed_file listed
              : FAIL(HALAY_ERROR_FILE, "%.2000s is damaged: it fails its checksum", path);
 }
 
-halay_status manifest_verify_files(json_t *manifest, const char *checkpoint,
-                                   const comm_topology *topology, const char *only) {
-  return manifest_for_each_file(manifest, checkpoint, verify_file,
-                                &(verifier){topology, .only = only});
-}
-
 /* For a manifest that was refused. One from a later release is not damaged, nor is one that the
  * disk will not give out at the moment. */
 static bool is_manifest_damaged(const char *path, json_t *manifest) {
@@ -161,15 +170,15 @@ static bool is_manifest_damaged(const char *path, json_t *manifest) {
   return is_missing(path) || hash_file(path, &checksum, &bytes) == HALAY_OK;
 }
 
-halay_status manifest_verify_checkpoint(const char *checkpoint, const comm_topology *topology,
-                                        json_t **manifest, bool *is_damaged) {
+halay_status manifest_verify(const char *checkpoint, const comm_topology *topology,
+                             const char *only, json_t **manifest, bool *is_damaged) {
   char path[PATH_MAX];
   TRY(path_join(checkpoint, MANIFEST_FILE, path));
-  halay_status status = manifest_read(path, manifest);
+  halay_status status = manifest_read(checkpoint, manifest);
   if (status == HALAY_ERROR_FILE && topology->rank == 0)
     *is_damaged = is_manifest_damaged(path, *manifest);
   TRY(status);
-  verifier files = {topology, .only = NULL};
+  verifier files = {topology, .only = only};
   status = manifest_for_each_file(*manifest, checkpoint, verify_file, &files);
   *is_damaged = files.has_found_damage;
   return status;

@@ -1,36 +1,10 @@
 #include "runtime/checkpoint/resume_checks.h"
 
-#include "runtime/checkpoint/safetensors.h"
-
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #define UNLESS_ALLOWED "; if that is meant, allow a change of '%.1100s'"
-
-halay_status halay_checkpoints_require_same(halay_checkpoints *checkpoints, const char *name,
-                                            const char *value) {
-  REQUIRE(checkpoints);
-  REQUIRE(name);
-  REQUIRE(value);
-  TRY(safetensors_check_name(name));
-  if (value[0]) TRY(safetensors_check_name(value));
-  return json_object_set_new(checkpoints->settings, name, json_string(value)) == 0
-             ? HALAY_OK
-             : OUT_OF_MEMORY("a setting");
-}
-
-halay_status halay_checkpoints_allow_change(halay_checkpoints *checkpoints, const char *name) {
-  REQUIRE(checkpoints);
-  REQUIRE(name);
-  return json_object_set_nocheck(checkpoints->allowed_changes, name, json_true()) == 0
-             ? HALAY_OK
-             : OUT_OF_MEMORY("a setting");
-}
-
-bool checkpoints_is_change_allowed(const halay_checkpoints *self, const char *name) {
-  return json_object_get(self->allowed_changes, name) != NULL;
-}
 
 static halay_status compare(const halay_checkpoints *self, const char *name, const char *saved,
                             const char *own) {

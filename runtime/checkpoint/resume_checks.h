@@ -11,7 +11,6 @@ json_t *resume_describe_settings(const halay_checkpoints *self);
 /* Whether the optimizer's loss scale is of the kind that a manifest's "loss_scale" has. */
 bool resume_has_same_loss_scale(const halay_optimizer *optimizer, json_t *saved);
 
-bool checkpoints_is_change_allowed(const halay_checkpoints *self, const char *name);
 /* Fails if the job differs from the manifest that it loaded, in a way that it has not allowed. */
 halay_status resume_check_setup(const halay_checkpoints *self);
 /* Fails if other weights would replace those that the job has just resumed. NULL is ignored. */

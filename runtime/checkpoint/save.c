@@ -1,13 +1,116 @@
-/* The collective side of saving. */
+#include "runtime/checkpoint/save.h"
+
+#include "core/util.h"
 #include "runtime/checkpoint/async_save.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/interval.h"
 #include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/manifest_file.h"
+#include "runtime/checkpoint/resume_checks.h"
 #include "runtime/step/checks/non_finite.h"
 #include "runtime/step/checks/replica_check.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+
+/* ---- When a save is due. */
+
+static const double default_seconds = 600;
+
+bool save_has_interval(const halay_checkpoints *self) {
+  return self->options.every_steps > 0 || self->options.every_seconds > 0;
+}
+
+/* 0 if the saves follow the steps alone. */
+static double seconds_of(const halay_checkpoints *self) {
+  return save_has_interval(self) ? self->options.every_seconds : default_seconds;
+}
+
+void save_restart_interval(halay_checkpoints *self) {
+  self->latest_step = self->optimizer->steps.taken;
+  self->latest_time = now_seconds();
+  self->due_step = 0;
+  self->has_unsaved_changes = false;
+  self->has_checkpoint = true;
+}
+
+bool save_interval_has_passed(const halay_checkpoints *self) {
+  return self && self->due_step == 0 && seconds_of(self) > 0 &&
+         now_seconds() - self->latest_time >= seconds_of(self);
+}
+
+/* Optimizers that step in turn must save the same step, or they could not resume together. One of
+ * them may already be past its chance to save this step, so they all take the next. */
+void save_choose_due_steps(const halay_optimizer *optimizer) {
+  const list *all = &optimizer->context->optimizers;
+  size_t folders = 0;
+  for (size_t i = 0; i < all->count; i++)
+    folders += ((const halay_optimizer *)all->items[i])->checkpoints != NULL;
+  for (size_t i = 0; i < all->count; i++) {
+    const halay_optimizer *one = all->items[i];
+    if (!one->checkpoints || one->checkpoints->due_step > 0 || seconds_of(one->checkpoints) == 0)
+      continue;
+    int64_t taken =
+        one->steps.taken < optimizer->steps.taken ? one->steps.taken : optimizer->steps.taken;
+    one->checkpoints->due_step = taken + (folders > 1 ? 2 : 1);
+  }
+}
+
+static bool is_due(const halay_checkpoints *self) {
+  int64_t steps = self->optimizer->steps.taken;
+  int64_t every = self->options.every_steps;
+  if (self->optimizer->stop.is_agreed || (self->due_step > 0 && steps >= self->due_step))
+    return true;
+  if (every > 0) return steps / every > (self->latest_step > 0 ? self->latest_step / every : 0);
+  /* With no options at all, a first save at once shows whether the disk can hold one. */
+  return !save_has_interval(self) && !self->has_callback && !self->has_checkpoint;
+}
+
+bool halay_checkpoints_is_due(const halay_checkpoints *checkpoints) {
+  REQUIRE_OR(checkpoints, false);
+  const halay_optimizer *optimizer = checkpoints->optimizer;
+  return !checkpoints->options.loads_only && !optimizer->steps.has_joined_ranks &&
+         checkpoints->latest_step != optimizer->steps.taken && is_due(checkpoints);
+}
+
+/* ---- Before the first step or save. */
+
+halay_status save_check_model_fits(halay_checkpoints *self) {
+  size_t tensors = self->optimizer->model.params.count;
+  if (self->options.loads_only || !is_all_committed(self->optimizer) ||
+      self->fitting_tensors == tensors)
+    return HALAY_OK;
+  TRY(snapshot_check(self));
+  TRY(manifest_check_size(self->optimizer));
+  self->fitting_tensors = tensors;
+  return HALAY_OK;
+}
+
+static halay_status check_locally(halay_checkpoints *self) {
+  TRY(resume_check_setup(self));
+  return save_check_model_fits(self);
+}
+
+/* Collective. The first call after an open, a load or a commit finds whatever would make the run
+ * wrong or its saves fail, and claims the folder. */
+static halay_status prepare_to_save(halay_checkpoints *self) {
+  const halay_optimizer *optimizer = self->optimizer;
+  if (self->loaded || self->agreed_tensors != optimizer->model.params.count)
+    TRY(share_status(optimizer->context->comm, check_locally(self)));
+  if (!self->run.is_claimed && !self->options.loads_only) TRY(folder_claim(self));
+  json_decref(self->loaded);
+  self->loaded = NULL;
+  self->resumed_step = -1;
+  self->agreed_tensors = optimizer->model.params.count;
+  return HALAY_OK;
+}
+
+halay_status checkpoints_begin_step(halay_checkpoints *self) {
+  if (!self) return HALAY_OK;
+  async_save_advance(self->pending_save);
+  return prepare_to_save(self);
+}
+
+/* ---- Saving. */
 
 halay_status checkpoints_finish(halay_checkpoints *self) {
   if (!self || !self->pending_save) return HALAY_OK;
@@ -25,12 +128,6 @@ halay_status checkpoints_finish(halay_checkpoints *self) {
   async_save_free(pending);
   self->pending_save = NULL;
   return status;
-}
-
-halay_status checkpoints_begin_step(halay_checkpoints *self) {
-  if (!self) return HALAY_OK;
-  async_save_advance(self->pending_save);
-  return checkpoints_prepare_to_save(self);
 }
 
 static halay_status take_snapshot(halay_checkpoints *self, async_save **result) {
@@ -56,14 +153,14 @@ static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
   halay_status status = checkpoints_finish(self);
   /* A job that is stopping tries this save even though the previous one failed. */
   if (status != HALAY_OK && (!optimizer->stop.is_agreed || comm_is_broken(comm))) return status;
-  TRY(checkpoints_prepare_to_save(self));
+  TRY(prepare_to_save(self));
   async_save *made = NULL;
   status = share_status(comm, take_snapshot(self, &made));
   if (status != HALAY_OK) {
     async_save_free(made);
     return status;
   }
-  interval_restart(self);
+  save_restart_interval(self);
   async_save_start(self->pending_save = made);
   return HALAY_OK;
 }

@@ -5,6 +5,7 @@
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/memory.h"
 #include "runtime/model/params.h"
@@ -72,7 +73,7 @@ static halay_status copy_tensors(const builder *self, snapshot *all, const char 
   if (!text) return OUT_OF_MEMORY("a checkpoint");
   uint64_t header_bytes = round_up(strlen(text), 8);
   char *to = NULL;
-  halay_status status = checkpoints_check_json_size(name, header_bytes);
+  halay_status status = checkpoint_check_json_size(name, header_bytes);
   if (status == HALAY_OK)
     status = add_image(all, name, content, sizeof header_bytes + header_bytes + self->bytes, &to);
   if (to) {

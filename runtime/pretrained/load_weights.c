@@ -2,7 +2,7 @@
 #include "core/os/files.h"
 #include "core/sized_struct.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/pretrained/extra_weights.h"
@@ -24,14 +24,11 @@ typedef struct weights_loader {
 } weights_loader;
 
 static halay_status verify_if_checkpoint(const weights_loader *self, const char *folder) {
-  char path[PATH_MAX];
-  json_t *manifest = NULL;
   TRY(folder_refuse_as_checkpoint(folder));
-  TRY(path_join(folder, MANIFEST_FILE, path));
-  if (!manifest_exists(path)) return HALAY_OK;
-  halay_status status = manifest_read(path, &manifest);
-  if (status == HALAY_OK)
-    status = manifest_verify_files(manifest, folder, self->optimizer->context->topology, "weights");
+  if (!manifest_exists(folder)) return HALAY_OK;
+  json_t *manifest = NULL;
+  halay_status status = manifest_verify(folder, self->optimizer->context->topology, "weights",
+                                        &manifest, &(bool){false});
   json_decref(manifest);
   return status;
 }

@@ -5,7 +5,7 @@
 #include "core/containers/hash.h"
 #include "examples/train/idx.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/manifest_file.h"
 
 #include <halay/halay.h>
 #include <stdio.h>

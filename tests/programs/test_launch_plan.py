@@ -53,7 +53,7 @@ def test_every_hostfile_format_gives_the_same_hosts(build, content):
 @pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
 def test_a_hostfile_in_another_encoding_is_an_error_that_says_so(build, encoding):
     (build.work / "hosts").write_text("a slots=2 # café\n", encoding=encoding)
-    error = build.error("halayrun", "--dry-run", "--hostfile", "hosts", "true")
+    error = error_line(build, "--hostfile", "hosts", "program")
     assert "hosts is not a text file, or its encoding is not UTF-8" in error
 
 

@@ -1,4 +1,5 @@
-/* Schedules from a description in epochs. */
+#include "runtime/optimizers/schedules/factory.h"
+
 #include "core/names.h"
 #include "core/sized_struct.h"
 #include "core/util.h"

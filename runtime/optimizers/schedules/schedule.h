@@ -12,7 +12,4 @@ halay_schedule *schedule_share(halay_schedule *self);
 /* Fails unless the value is from `least` up to the greatest float32. */
 halay_status schedule_check(const char *field, double value, double least);
 
-/* In factory.c. A number that was not given is NaN. */
-halay_status schedule_from_config(const halay_schedule_config *config, halay_schedule **schedule);
-
 #endif

@@ -2,7 +2,7 @@
 #include "core/json.h"
 #include "core/names.h"
 #include "core/util.h"
-#include "runtime/optimizers/schedules/schedule.h"
+#include "runtime/optimizers/schedules/factory.h"
 
 #include <ctype.h>
 #include <math.h>

@@ -1,5 +1,5 @@
 /* What a checkpoint holds of the callbacks. */
-#include "callbacks/callbacks.h"
+#include "callbacks/log_writer.h"
 #include "callbacks/logs.h"
 
 #include <stdio.h>
@@ -76,7 +76,7 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
   return HALAY_OK;
 }
 
-halay_status callbacks_track(halay_callbacks *self) {
+static halay_status track(halay_callbacks *self) {
   char name[32] = "callbacks";
   for (int number = 2; checkpoints_tracks(self->last_event.optimizer, name); number++)
     snprintf(name, sizeof name, "callbacks %d", number);
@@ -85,4 +85,51 @@ halay_status callbacks_track(halay_callbacks *self) {
       (tracked_state){
           .self = self, .save = save, .save_per_rank = save_per_rank, .restore = restore},
       &self->tracked);
+}
+
+halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks **callbacks) {
+  REQUIRE(callbacks);
+  *callbacks = NULL;
+  REQUIRE(optimizer);
+  halay_callbacks *made = calloc(1, sizeof *made);
+  if (!made) return OUT_OF_MEMORY("callbacks");
+  made->last_event = (halay_event){.size = sizeof(halay_event),
+                                   .context = halay_optimizer_context(optimizer),
+                                   .optimizer = optimizer};
+  made->rates.first_ranks = halay_size(made->last_event.context);
+  made->builtin_states = json_object();
+  halay_status status =
+      made->builtin_states ? halay_logs_create(&made->spare_logs) : OUT_OF_MEMORY("callbacks");
+  if (status == HALAY_OK) status = halay_logs_create(&made->batch_logs);
+  if (status == HALAY_OK) status = halay_logs_create(&made->carried_logs);
+  if (status == HALAY_OK) status = callbacks_add_last(made, log_writers_queue_logs, made);
+  if (status == HALAY_OK) status = track(made);
+  if (status == HALAY_OK)
+    *callbacks = made;
+  else
+    halay_callbacks_destroy(made);
+  return status;
+}
+
+static void free_entry(void *item) {
+  callback_entry *added = item;
+  if (added->release) added->release(added->user);
+  free(added);
+}
+
+void halay_callbacks_destroy(halay_callbacks *callbacks) {
+  if (!callbacks) return;
+  bool has_optimizer = callbacks->tracked.tracked_by != NULL;
+  if (has_optimizer) log_writers_set_in_epoch(callbacks, false);
+  list_clear(&callbacks->entries, free_entry);
+  list_clear(&callbacks->writers, NULL);
+  list_clear(&callbacks->rates.schedules, NULL);
+  free(callbacks->rates.bases);
+  json_decref(callbacks->builtin_states);
+  checkpoints_untrack(&callbacks->tracked);
+  halay_logs_destroy(callbacks->spare_logs);
+  halay_logs_destroy(callbacks->batch_logs);
+  halay_logs_destroy(callbacks->carried_logs);
+  halay_logs_destroy(callbacks->loading_logs);
+  free(callbacks);
 }
