@@ -16,7 +16,7 @@ set(HALAY_SANITIZE "" CACHE STRING "Sanitizers, as in -fsanitize=")
 if(NOT CMAKE_BUILD_TYPE AND is_top_level)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 elseif(NOT CMAKE_BUILD_TYPE)
-  # Unoptimized kernels are many times slower, whatever the parent project is content with.
+  # Unoptimized kernels are many times slower, so they are optimized even if the parent project is not.
   add_compile_options(-O3)
 endif()
 set(CMAKE_C_STANDARD 11)

@@ -1,4 +1,4 @@
-/* When to save. */
+/* The built-in callback that saves checkpoints. */
 #include "callbacks/callbacks.h"
 
 #include "runtime/checkpoint/save.h"
@@ -13,7 +13,7 @@ static halay_status on_event(void *user, const halay_event *event) {
                                           : checkpoints_save_if_changed(checkpoints);
   }
   if (event->hook != HALAY_TRAIN_END) return HALAY_OK;
-  /* A batch that has been dealt out but not trained on must not be saved as done. */
+  /* A batch that has begun but has had no step must not be saved as done. */
   bool is_before_step =
       callbacks->phase == IN_BATCH && callbacks->last_event.steps_taken == event->steps_taken;
   if (!is_before_step) TRY(checkpoints_save_if_changed(checkpoints));

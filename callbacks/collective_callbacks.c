@@ -1,4 +1,4 @@
-/* The stock callbacks that communicate. */
+/* The built-in callbacks that communicate. */
 #include "callbacks/callbacks.h"
 
 #include "callbacks/logs.h"

@@ -1,4 +1,5 @@
-/* A row for each value, so that metrics may come and go, and a resumed run can append. */
+/* The CSV log. It has a row for each value, so metrics may come and go, and a resumed run can
+ * append. */
 #include "callbacks/metric_file.h"
 
 #include "core/os/files.h"
@@ -11,10 +12,10 @@
 
 static void write_header(FILE *file) { fputs(HEADER "\n", file); }
 
-/* A name of the greatest length, all of it quotes, and the other fields. */
+/* This is enough for a name of the greatest length that is all quotes, and the other fields. */
 enum { MAX_ROW_BYTES = 2 * HALAY_MAX_NAME_BYTES + 128 };
 
-/* The heading itself may be torn. */
+/* A crash may have left only the start of the header. */
 static halay_status check_header(FILE *file, const char *path) {
   char start[sizeof HEADER + 3] = ""; /* with room for a byte-order mark */
   size_t bytes = fread(start, 1, sizeof start - 1, file);
@@ -29,7 +30,7 @@ static halay_status repair_last_row(const halay_context *context, FILE *file, co
   off_t bytes = 0;
   off_t whole_bytes = 0;
   bool is_quoted = false;
-  int fields = 0; /* those of the last row that have begun, after its first */
+  int fields = 0; /* how many fields of the last row have begun, not counting its first */
   int previous = 0;
   if (fseek(file, 0, SEEK_SET) != 0) return CANNOT("read", path);
   for (int byte = 0; (byte = getc_unlocked(file)) != EOF;) {

@@ -14,7 +14,7 @@ typedef struct early_stopping {
   char state_name[HALAY_MAX_NAME_BYTES + 32];
 } early_stopping;
 
-/* A rank that lacks the metric still takes part, so that all get the error. */
+/* A rank that lacks the metric still takes part in the average, so that all ranks get the error. */
 static halay_status mean_of_metric(const early_stopping *self, const halay_event *event,
                                    double *mean) {
   const weighted_mean *own = logs_find(event->logs, self->metric);

@@ -18,7 +18,7 @@ static const struct {
     [HALAY_EVAL_BEGIN] = {"halay_on_eval_begin", BETWEEN_EPOCHS, IN_EVAL},
     [HALAY_EVAL_BATCH_BEGIN] = {"halay_on_eval_batch_begin", IN_EVAL, IN_EVAL_BATCH},
     [HALAY_EVAL_BATCH_END] = {"halay_on_eval_batch_end", IN_EVAL_BATCH, IN_EVAL},
-    [HALAY_EVAL_END] = {"halay_on_eval_end", IN_EVAL, IN_EVAL /* then as before it */},
+    [HALAY_EVAL_END] = {"halay_on_eval_end", IN_EVAL, IN_EVAL /* then phase_before_eval */},
 };
 
 static const char *const expected_next[] = {

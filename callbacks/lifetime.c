@@ -1,4 +1,4 @@
-/* What a checkpoint holds of the callbacks. */
+/* Creating and destroying a callback list, and its state in checkpoints. */
 #include "callbacks/log_writer.h"
 #include "callbacks/logs.h"
 
@@ -16,7 +16,8 @@ static json_t *save_per_rank(const void *argument) {
   return saved;
 }
 
-/* Every rank takes an equal share of what all had, so that a mean over them counts it once. */
+/* Every rank takes an equal share of all ranks' saved logs, so a mean over the ranks counts them
+ * once. */
 static halay_status read_logs(const halay_callbacks *self, json_t *by_rank, halay_logs **pooled) {
   halay_logs_destroy(*pooled);
   TRY(halay_logs_create(pooled));

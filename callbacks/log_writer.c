@@ -8,8 +8,9 @@
 
 _Static_assert((int)HALAY_EVAL_END < LOG_QUEUE_HOOKS, "the queue counts the calls of each hook");
 
-/* One metric of one rank. Its name follows. Each call of a hook begins with a record that has no
- * name. The nth call since the latest step is taken to be the same call on every rank. */
+/* One metric of one rank, followed in the buffer by its name. Each call of a hook begins with a
+ * record that has no name. The nth call since the latest step is taken to be the same call on every
+ * rank. */
 typedef struct record {
   size_t hook, call, name_bytes;
   weighted_mean mean;
@@ -33,7 +34,8 @@ static void free_row(void *item) {
   free(one);
 }
 
-/* An error now would end training for the sake of a log, so it is kept for the end. */
+/* A log that cannot be written should not end training, so the error is returned when training
+ * ends. */
 static void record_failure(log_queue *queue, const row *one, halay_status status) {
   if (status == HALAY_OK) return;
   if (!queue->failure[0]) snprintf(queue->failure, sizeof queue->failure, "%s", halay_last_error());
@@ -51,9 +53,8 @@ static void count_calls(const char *at, const char *end, size_t calls[LOG_QUEUE_
 }
 
 /* A rank's records and the rows are both in the order of the calls, so one pass matches them. Where
- * rank 0 has made more calls, as with a second list of callbacks, a rank's last call stands for
- * them.
- */
+ * rank 0 has made more calls than another rank, as with a second list of callbacks, that rank's
+ * last call is used for the extra rows. */
 static void pool_records(log_queue *queue, const char *at, const char *end, const size_t *calls) {
   size_t first_row[LOG_QUEUE_HOOKS] = {0};
   for (record one; at < end; at += sizeof one + one.name_bytes) {
@@ -73,7 +74,7 @@ static void pool_records(log_queue *queue, const char *at, const char *end, cons
 }
 
 static void write_rows(log_queue *queue, const char *records, const size_t *cuts, int ranks) {
-  int mismatched_rank = 0; /* one that has ended some evaluations, but not as many as rank 0 */
+  int mismatched_rank = 0; /* a rank with some evaluations, but not as many as rank 0 */
   for (int rank = 0; rank < ranks; rank++) {
     size_t calls[LOG_QUEUE_HOOKS] = {0};
     count_calls(records + cuts[rank], records + cuts[rank + 1], calls);
@@ -108,7 +109,7 @@ static halay_status request_row(void *user, const halay_event *event) {
   return status;
 }
 
-/* The step is under way, and has not been counted yet. */
+/* This runs inside a step, before the step is counted. */
 static void request_batch_rows(void *argument) {
   const halay_callbacks *callbacks = argument;
   halay_event event = callbacks->last_event;

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A new name moves the pointers to all later ones, which is quick only up to about this many. */
+/* Inserting a name shifts all later entries, which is quick only up to about this many. */
 enum { MAX_METRICS = 1 << 16 };
 
 typedef struct entry {
@@ -20,12 +20,12 @@ typedef struct entry {
 } entry;
 
 struct halay_logs {
-  list entries; /* sorted by name, so the order of setting may differ between ranks */
+  list entries; /* sorted by name, so ranks may set their metrics in any order */
 };
 
 static entry *entry_at(const halay_logs *logs, size_t index) { return logs->entries.items[index]; }
 
-/* Gives the entry's index, or the one it would get. */
+/* `index` is set to the entry's index, or to where the entry would be inserted. */
 static entry *find(const halay_logs *logs, const char *name, size_t *index) {
   *index = 0;
   for (size_t end = logs->entries.count; *index < end;) {
@@ -92,8 +92,8 @@ halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
   return HALAY_OK;
 }
 
-/* A value with no weight stays out, even if it is NaN. Equal values give exactly that value, so a
- * second average changes no bit. */
+/* A value with no weight is skipped, even if it is NaN. Equal values give exactly that value, so
+ * averaging twice changes no bit. */
 static weighted_mean pool(const weighted_mean *means, size_t states, size_t stride) {
   weighted_mean total = {0, 0};
   double common = NAN;
@@ -133,7 +133,7 @@ halay_status logs_merge(halay_logs *logs, const halay_logs *more) {
   return HALAY_OK;
 }
 
-/* The value is text, since JSON has no NaN. */
+/* The value is saved as a string, since JSON has no NaN. */
 json_t *logs_save(const halay_logs *logs) {
   json_t *saved = json_object();
   for (size_t i = 0; i < logs->entries.count; i++) {
@@ -208,7 +208,7 @@ static halay_status average(halay_context *context, halay_logs *logs, weighted_m
   TRY(comm_allgather(context->comm, table, count * sizeof *table));
   for (size_t i = 0; i < count; i++) {
     entry_at(logs, i)->mean = pool(table + i, ranks, count);
-    /* Every rank now holds it, and a later mean must count it once. */
+    /* Every rank now holds the whole weight, and a later mean over the ranks must count it once. */
     entry_at(logs, i)->mean.weight /= (double)ranks;
   }
   return HALAY_OK;

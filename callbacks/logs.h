@@ -9,15 +9,14 @@ typedef struct weighted_mean {
 } weighted_mean;
 
 halay_status logs_check_name(const char *name);
-/* NULL if there is no such metric. */
+/* Returns NULL if there is no such metric. */
 const weighted_mean *logs_find(const halay_logs *logs, const char *name);
-/* In the order of halay_logs_name. */
+/* `index` counts as in halay_logs_name. */
 weighted_mean logs_mean(const halay_logs *logs, size_t index);
 
-/* Running means are pooled. A value that was set is taken
- * only if there is none. */
+/* Pools running means. A value from halay_logs_set is copied only if `logs` lacks that name. */
 halay_status logs_merge(halay_logs *logs, const halay_logs *more);
-/* NULL if memory is short. Names that are not UTF-8 are left out. */
+/* Returns NULL if memory runs out. Names that are not UTF-8 are left out. */
 json_t *logs_save(const halay_logs *logs);
 /* Merges what was saved, with its weights times `share`. */
 halay_status logs_restore(halay_logs *logs, json_t *saved, double share);

@@ -17,7 +17,7 @@ typedef struct metric_file {
   int64_t every_steps;
   FILE *file;
   off_t whole_bytes;      /* the size before the latest write; -1 for a pipe or a device */
-  bool has_partial_write; /* that write failed, and its bytes are still there */
+  bool has_partial_write; /* That write failed, and some of its bytes are still in the file. */
   char path[PATH_MAX];
 } metric_file;
 

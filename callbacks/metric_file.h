@@ -14,8 +14,8 @@ typedef struct metric_format {
                 double value);
 } metric_format;
 
-/* Makes the file's folder, and appends to the file. A write that fails is cut off again, so that
- * later ones can be read. */
+/* Makes the file's folder, and appends to the file. A write that fails is truncated away, so that
+ * later writes can be read. */
 halay_status metric_file_add(halay_callbacks *callbacks, const metric_format *format,
                              const char *path, int64_t every_steps);
 

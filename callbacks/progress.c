@@ -17,11 +17,11 @@ typedef struct progress {
   log_writer writer;
   halay_progress_options options;
   bool has_terminal, is_drawn;
-  bool is_among_batches; /* at any other time the program may be printing, so there is no bar */
+  bool is_among_batches; /* The bar shows only then, since otherwise the program may print. */
   double requested_at;
 } progress;
 
-/* Open MPI gives every rank pipes and a terminal of its own, so ask where mpirun's output goes. */
+/* Open MPI gives each rank pipes and a pseudo-terminal, so this checks mpirun's own stderr. */
 static bool writes_to_terminal(void) {
   const char *kind = getenv("TERM");
   if (kind && strcmp(kind, "dumb") == 0) return false;

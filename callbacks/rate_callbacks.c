@@ -1,4 +1,4 @@
-/* The learning-rate schedule and warm-up: one callback, with different multipliers. */
+/* The learning-rate schedule and warm-up, which are one callback with different multipliers. */
 #include "callbacks/callbacks.h"
 
 #include "core/sized_struct.h"
@@ -14,7 +14,7 @@ static const double max_warmup_epochs = 1e15;
 typedef struct rate_callback {
   rate_control *control;
   halay_lr_schedule_options options;
-  double warmup_epochs, start_divisor; /* of a warm-up; a divisor of 0 is the ranks */
+  double warmup_epochs, start_divisor; /* of a warm-up; a divisor of 0 means the number of ranks */
   bool verbose;
 } rate_callback;
 
@@ -41,9 +41,8 @@ static double multiplier(const rate_callback *self, const halay_event *event, po
   return options->constant;
 }
 
-/* A group's base is the rate it has when a rate callback first sees it. One that joins in
- * mid-run with a copy of group 0's rate has copied a scheduled rate, and so takes group 0's base.
- */
+/* A group's base rate is its rate when a rate callback first sees it. A group that is added in
+ * mid-run with group 0's rate has inherited a scheduled rate, so it takes group 0's base. */
 static halay_status record_base_rates(rate_control *control, const halay_optimizer *optimizer) {
   size_t groups = halay_optimizer_group_count(optimizer);
   if (groups == control->base_count) return HALAY_OK;
@@ -63,7 +62,7 @@ static bool covers(const rate_callback *self, int64_t epoch) {
   return epoch >= self->options.start_epoch && epoch < self->options.end_epoch;
 }
 
-/* What the callbacks of one epoch ask for together: a warm-up scales a schedule. */
+/* The combined effect of the rate callbacks that cover one epoch. A warm-up scales a schedule. */
 typedef struct rate_change {
   double factor, initial_lr;
   bool is_corrected;
@@ -94,8 +93,9 @@ static double base_of(const rate_control *control, const rate_change *change, si
   return change->initial_lr * (bases[0] > 0 ? bases[group] / bases[0] : 1);
 }
 
-/* Refuses where the callback's rate, or else the program's, would have no effect. A rate that is
- * set before the first step, or that only repeats the base, asks for nothing else. */
+/* Fails if the callback's rate would be overridden by the group's schedule, or would overwrite a
+ * rate that the program has just set. A rate that is set before the first step, or that equals the
+ * base, is no conflict. */
 static halay_status check_no_conflict(const rate_control *control, const rate_change *change,
                                       const halay_group *group, int64_t epoch) {
   double lr = group->values.hypers[HYPER_LR];
@@ -114,7 +114,7 @@ static halay_status check_no_conflict(const rate_control *control, const rate_ch
               group->index, lr, epoch);
 }
 
-/* When catching up, a group that has since been given a schedule is left to that. */
+/* With `is_restoring`, a group that has since been given a schedule is simply skipped. */
 static halay_status set_rates(const rate_control *control, const halay_event *event, position at,
                               bool is_restoring) {
   rate_change change;
@@ -132,7 +132,8 @@ static halay_status set_rates(const rate_control *control, const halay_event *ev
   return HALAY_OK;
 }
 
-/* Where the schedule would last have acted before this batch. False if it never would have. */
+/* Finds the last batch before this one in which the callback would have set the rate, if there is
+ * one. */
 static bool previous_action(const rate_callback *self, const halay_event *event, position *at) {
   at->epoch = event->batch > 0 ? event->epoch : event->epoch - 1;
   if (at->epoch >= self->options.end_epoch) at->epoch = self->options.end_epoch - 1;
@@ -142,7 +143,7 @@ static bool previous_action(const rate_callback *self, const halay_event *event,
   return covers(self, at->epoch);
 }
 
-/* A run that starts past its first batch takes up the rate that an unbroken run would hold. */
+/* A run that starts past its first batch gets the rate that an uninterrupted run would have. */
 static halay_status restore_skipped_rate(const rate_control *control, const halay_event *event) {
   const rate_callback *latest = NULL;
   position latest_at = {0, 0};

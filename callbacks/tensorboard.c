@@ -1,5 +1,6 @@
-/* TensorBoard's event files: records with a length and two checksums, each an Event of protocol
- * buffers. The few fields that scalars need are encoded here, which spares a C++ dependency. */
+/* Writes TensorBoard's event files. Each record has a length, two checksums and an Event in the
+ * protobuf encoding. The few fields that scalars need are encoded here, which avoids a C++
+ * dependency. */
 #include "callbacks/metric_file.h"
 #include "core/os/files.h"
 #include "core/utf8.h"
@@ -72,7 +73,7 @@ static void write_version(FILE *file) {
   write_event(file, 0, EVENT_FILE_VERSION, file_version, strlen(file_version));
 }
 
-/* This has TensorBoard forget what a killed run logged after its last checkpoint. */
+/* This event makes TensorBoard discard what a killed run logged after its last checkpoint. */
 static void write_start(FILE *file, const halay_event *event) {
   const uint8_t session[] = {SESSION_STATUS, STATUS_START};
   write_event(file, event->steps_taken + 1, EVENT_SESSION_LOG, session, sizeof session);
@@ -82,7 +83,7 @@ static void write_scalar(FILE *file, const halay_event *event, const char *when,
                          double value) {
   char tag[HALAY_MAX_NAME_BYTES + 16];
   snprintf(tag, sizeof tag, "%s/%s", when, name);
-  /* The reader would stop at a tag that is not UTF-8. */
+  /* TensorBoard would stop reading at a tag that is not UTF-8. */
   if (!is_utf8(tag))
     for (char *at = tag; *at; at++)
       if (*at & 0x80) *at = '?';

@@ -1,5 +1,5 @@
 # What `cmake --install` gives other builds: the libraries, their headers, and files for
-# find_package(Halay) and pkg-config. All of it may be moved afterwards.
+# find_package(Halay) and pkg-config. The installed tree may be moved afterwards.
 
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Halay)

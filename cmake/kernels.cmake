@@ -1,5 +1,5 @@
-# The layers that need no MPI. HALAY_KERNEL_OBJECTS has all of them except the device code, which is
-# HALAY_DEVICE_CODE, so that the tests can put an emulation in its place.
+# Builds core/ and kernels/, which need no MPI, as HALAY_KERNEL_OBJECTS. The device code is kept apart
+# in HALAY_DEVICE_CODE, so that the tests can link an emulation instead.
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.c core/*/*.c kernels/cpu/*.c)
 list(FILTER sources EXCLUDE REGEX "/(hash|json|name_table).c$")
@@ -14,7 +14,7 @@ endif()
 add_library(halay_kernels OBJECT ${sources})
 set(HALAY_KERNEL_OBJECTS $<TARGET_OBJECTS:halay_kernels>)
 
-# loops.c is among the sources above as the plain reference, and is built again for each vector set.
+# loops.c is among the sources above as the plain reference, and is built again for each instruction set.
 function(halay_vector_kernels name)
   string(TOUPPER ${name} upper)
   add_library(halay_${name} OBJECT kernels/cpu/loops.c)

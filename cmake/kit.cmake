@@ -30,8 +30,8 @@ foreach(source gpu/kernel_check gpu/kernel_speed gpu/test_gpu_step unit/test_ker
 endforeach()
 target_sources(test_gpu_step PRIVATE tests/gpu/script.c)
 
-# libhalay lies where the Python package looks for it, and the kit has no links. An RPATH, unlike a
-# RUNPATH, wins over the node's own MPI on LD_LIBRARY_PATH.
+# The kit has no symbolic links, so libhalay lies where the Python package looks for it. An RPATH,
+# unlike a RUNPATH, wins over the node's own MPI on LD_LIBRARY_PATH.
 set(kit_programs halay-bench halay-train halayrun)
 set(kit_targets halay test_support ${kit_programs} ${kit_tests})
 set_target_properties(${kit_targets} PROPERTIES INSTALL_RPATH_USE_LINK_PATH OFF LINK_FLAGS -Wl,--disable-new-dtags

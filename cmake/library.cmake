@@ -9,7 +9,7 @@ set(HALAY_SYSTEM_LIBRARIES MPI::MPI_C ${JANSSON_LIBRARY} Threads::Threads ${CMAK
 
 add_library(halay SHARED ${HALAY_OBJECTS})
 target_link_libraries(halay PRIVATE ${HALAY_CUDA_RUNTIME})
-# Releases only add to the interface, so this number stays.
+# Releases only add to the interface, so SOVERSION never changes.
 set_target_properties(halay PROPERTIES LINKER_LANGUAGE C SOVERSION 0
                                        LINK_DEPENDS ${PROJECT_SOURCE_DIR}/abi/halay.map)
 target_link_options(halay PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/abi/halay.map)
@@ -17,7 +17,7 @@ target_link_options(halay PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/
 target_link_options(halay PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
 
 # Hidden visibility means nothing in an archive, so the objects and the CUDA runtime are joined into
-# one, and all but the public names made local. They then cannot clash with a program's own.
+# one, and all but the public names made local. Internal names then cannot clash with a program's own.
 set(joined ${PROJECT_BINARY_DIR}/halay.o)
 if(HALAY_HAS_CUDA)
   set(runtime --force-group-allocation $<TARGET_FILE:${HALAY_CUDA_RUNTIME}>)

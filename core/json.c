@@ -17,8 +17,8 @@ halay_status json_file_read_text(const char *path, size_t max_mib, char **text) 
 
 halay_status json_parse_object(const char *path, const char *text, size_t bytes, json_t **root) {
   json_error_t error;
-  /* Short of memory, Jansson may blame the text, or drop a character and go on. So two readings
-   * must agree. */
+  /* When memory runs out, Jansson may report a syntax error, or drop a character and succeed. So
+   * the text is parsed twice, and the two results must agree. */
   errno = 0;
   *root = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &error);
   json_t *again = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, NULL);
@@ -68,7 +68,7 @@ json_t *json_with_item(json_t *array, json_t *value) {
   return NULL;
 }
 
-/* Short of memory, Jansson may leave out a key, so the text is read back. */
+/* When memory runs out, Jansson may leave out a key, so the text is parsed back and compared. */
 char *json_to_text(const json_t *root, size_t flags) {
   char *text = json_dumps(root, flags);
   json_t *again = text ? json_loads(text, 0, NULL) : NULL;

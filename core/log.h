@@ -4,7 +4,7 @@
 #include <halay/context.h>
 
 typedef struct logger {
-  halay_log_function function; /* NULL: stderr */
+  halay_log_function function; /* If NULL, messages go to stderr. */
   void *user;
   halay_log_level lowest;
 } logger;

@@ -23,15 +23,15 @@ static const char *const variables[] = {"HALAY_TRANSPORT",
                                         "HALAY_SUMMARY",
                                         "HALAY_EXIT_ON_ABORT",
                                         "HALAY_LOG_LEVEL",
-                                        "HALAY_REFERENCE_DIR" /* the tests' */,
+                                        "HALAY_REFERENCE_DIR" /* used only by the tests */,
                                         NULL};
 
-/* Where a setting may come from, in order. */
+/* Where a setting may come from, in order of precedence. */
 typedef struct origin {
   const char *field, *variable, *horovod;
 } origin;
 
-/* The name of the variable that is set, or NULL. */
+/* Returns the name of the variable that is set, or NULL if neither is. */
 static const char *read_variable(origin from, char value[VALUE_BYTES]) {
   if (environment_text(from.variable, value)) return from.variable;
   return environment_text(from.horovod, value) ? from.horovod : NULL;
@@ -78,7 +78,7 @@ static halay_status read_number(origin from, range allowed, double given, double
   return HALAY_OK;
 }
 
-/* No variable sets this: the program must know where its tensors are. */
+/* No environment variable sets the device, because the program must know where its tensors are. */
 static halay_status read_device(const char *given, settings *result) {
   static const char prefix[] = "cuda:";
   size_t choice = DEVICE_CPU;
@@ -120,8 +120,8 @@ static halay_status read_hardware(const halay_options *options, settings *result
   return HALAY_OK;
 }
 
-/* In a variable, 0 is no deadline, as in Horovod. In the options 0 is unset, so they use infinity.
- */
+/* In a variable, 0 means no deadline, as in Horovod. In halay_options 0 means unset, so there
+ * INFINITY means no deadline. */
 static halay_status read_deadline(origin from, double given, double *result) {
   char text[VALUE_BYTES];
   const char *source = given != 0 ? from.field : read_variable(from, text);
@@ -163,7 +163,7 @@ static halay_status read_fusion(const halay_options *options, settings *result) 
 }
 
 static halay_status read_log_level(const halay_options *options, logger *log) {
-  /* The levels' own numbers, then the names that only Horovod has. */
+  /* The first four are in the order of halay_log_level. Only Horovod has the last two. */
   static const char *const names[] = {"debug", "info", "warning", "error", "trace", "fatal"};
   size_t choice = HALAY_LOG_INFO;
   TRY(read_choice((origin){"log_level", "HALAY_LOG_LEVEL", "HOROVOD_LOG_LEVEL"}, options->log_level,
@@ -181,7 +181,7 @@ static halay_status read_timeline(const halay_options *options, char path[VALUE_
                 VALUE_BYTES - 1);
   }
   if (environment_text("HALAY_TIMELINE", path)) return HALAY_OK;
-  /* Horovod's word for a timeline that the program starts itself. */
+  /* In Horovod, DYNAMIC means that the program starts the timeline itself. */
   if (!environment_text("HOROVOD_TIMELINE", path) || strcmp(path, "DYNAMIC") == 0) path[0] = '\0';
   return HALAY_OK;
 }

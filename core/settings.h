@@ -38,22 +38,22 @@ extern const char *const device_names[DEVICE_CHOICES];
 extern const char *const transport_names[TRANSPORT_CHOICES];
 extern const char *const kernel_names[KERNEL_CHOICES];
 
-/* How long a wait for another rank may last before it warns, and before it fails. Infinity is
- * never. */
+/* How long a wait for another rank may last before it warns, and before it fails. Either may be
+ * infinite. */
 typedef struct patience {
   double warning_seconds, timeout_seconds;
 } patience;
 
 typedef struct settings {
   device_choice device;
-  int gpu_index; /* -1: by local rank */
+  int gpu_index; /* -1 chooses by the local rank. */
   transport_choice transport;
   kernel_choice kernels;
-  int threads; /* 0: this rank's share of the cores */
+  int threads; /* 0 uses this rank's share of the cores. */
   patience patience;
   size_t fusion_bytes;
   bool checks_replicas, prints_summary, exits_on_abort;
-  char timeline[VALUE_BYTES]; /* empty for none */
+  char timeline[VALUE_BYTES]; /* the path, or empty for no timeline */
   logger log;
   bool (*should_cancel)(void *user);
   void *cancel_user;
@@ -61,8 +61,8 @@ typedef struct settings {
 
 settings settings_defaults(void);
 
-/* Overrides the defaults in `result`. It stays usable on failure, so the ranks can share the error.
- */
+/* Overrides the defaults in `result`. `result` stays usable on failure, so the ranks can still
+ * communicate to share the error. */
 halay_status settings_read(const halay_options *options, settings *result);
 void settings_warn_of_misspelling(const settings *self);
 

@@ -1,10 +1,12 @@
-/* Public structs start with their size, so a program and the library may be of different ages. */
+/* Public structs start with their size, so a program built against one release can run with
+ * another. */
 #ifndef HALAY_CORE_SIZED_STRUCT_H
 #define HALAY_CORE_SIZED_STRUCT_H
 
 #include "core/status.h"
 
-/* Fills `ours` from the caller's struct, which may be NULL. Fields it lacks become zero. */
+/* Fills `ours` from the caller's struct, which may be NULL. Fields that the caller's lacks become
+ * zero. */
 halay_status sized_struct_read(const char *type, const void *theirs, void *ours, size_t our_size);
 
 /* Checks the size of a struct that sized_struct_write will be given. */

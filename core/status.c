@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Per thread rather than per context, because a call can fail for want of a context. */
+/* The text is kept for each thread and not each context, because a call may have no context. */
 static _Thread_local char last_error[ERROR_TEXT_BYTES];
 static _Thread_local uint64_t failures;
 
@@ -17,12 +17,12 @@ const char *halay_last_error(void) { return last_error; }
 
 const char *halay_version(void) { return HALAY_VERSION; }
 
-/* The last range has Unicode's line breaks, and the marks that reorder the text after them. */
+/* The last range has Unicode's line breaks, and its marks that change the direction of text. */
 static bool is_control(uint32_t code) {
   return code < 0x20 || (code >= 0x7f && code <= 0x9f) || (code >= 0x2028 && code <= 0x202e);
 }
 
-/* Writes the first character of `text` as it is shown, and returns its length in `text`. */
+/* Writes the escaped form of the first character of `text`, and returns the bytes consumed. */
 static int escape_character(const char *text, char shown[8]) {
   uint32_t code = 0;
   int length = utf8_read(text, &code);

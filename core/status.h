@@ -6,13 +6,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Holds two tensor names of the greatest length and the sentence around them. */
+/* This is enough for two tensor names of the greatest length and the sentence around them. */
 enum { ERROR_TEXT_BYTES = 4096 };
 
-/* Unlike a bare halay_fail, lets the compiler and the analyzer see which status results. */
+/* Calls halay_fail in a way that lets the compiler and the analyzer see the resulting status. */
 #define FAIL(status, ...) (halay_fail(status, __VA_ARGS__), (status))
 
-/* How often this thread has set the error text. */
+/* Returns how many times this thread has set the error text. */
 uint64_t failure_count(void);
 
 #define TRY(call)                                                                                  \
@@ -28,7 +28,7 @@ uint64_t failure_count(void);
 
 #define REQUIRE(pointer) REQUIRE_IN(__func__, pointer)
 
-/* For calls that return a value instead of a status. */
+/* As REQUIRE, for calls that return a value instead of a status. */
 #define REQUIRE_OR(pointer, fallback)                                                              \
   do {                                                                                             \
     if (!(pointer)) {                                                                              \
@@ -37,7 +37,7 @@ uint64_t failure_count(void);
     }                                                                                              \
   } while (0)
 
-/* Puts a place, such as a file, in front of the text of a failure. */
+/* If `status` is a failure, puts `place`, such as a file's path, in front of the error text. */
 static inline halay_status failing_in(const char *place, halay_status status) {
   return status == HALAY_OK ? status : FAIL(status, "%.2000s: %s", place, halay_last_error());
 }

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Reads the character that starts at `text`. Returns its length, or 0 if it is not UTF-8. */
+/* Decodes the first character of `text`. Returns its length, or 0 if the bytes are not UTF-8. */
 static inline int utf8_read(const char *text, uint32_t *code) {
   static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
   const unsigned char *at = (const unsigned char *)text;

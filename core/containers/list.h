@@ -1,4 +1,4 @@
-/* A growing array of pointers. All zeros is an empty one. */
+/* A growing array of pointers. A zeroed struct is an empty list. */
 #ifndef HALAY_CORE_CONTAINERS_LIST_H
 #define HALAY_CORE_CONTAINERS_LIST_H
 
@@ -9,7 +9,7 @@ typedef struct list {
   size_t count, capacity;
 } list;
 
-/* Makes sure that the next insertion, or several, cannot fail. */
+/* These allocate ahead, so that the next insertion, or the next `insertions`, cannot fail. */
 halay_status list_reserve(list *self);
 halay_status list_make_room(list *self, size_t insertions);
 halay_status list_insert(list *self, size_t index, void *item);

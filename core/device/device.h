@@ -1,10 +1,10 @@
-/* Where tensors live: memory, and streams that order the work on it. */
+/* The interface to the memory that tensors live in, on the host or on a GPU. */
 #ifndef HALAY_CORE_DEVICE_DEVICE_H
 #define HALAY_CORE_DEVICE_DEVICE_H
 
 #include "core/status.h"
 
-/* A queue whose work runs in order. The host has none: its work is done when a call returns. */
+/* A CUDA stream. The host has no streams, because its work is done when a call returns. */
 typedef struct device_stream *stream_handle;
 
 enum { DEVICE_ALIGNMENT = 64 };
@@ -12,7 +12,7 @@ enum { DEVICE_ALIGNMENT = 64 };
 typedef struct allocator allocator;
 
 struct allocator {
-  /* Zeroed and aligned. Never NULL on success, even for 0 bytes. */
+  /* The memory is zeroed and aligned. It is never NULL on success, even for 0 bytes. */
   halay_status (*allocate)(const allocator *self, size_t bytes, const char *purpose, void **memory);
   void (*release)(const allocator *self, void *memory, size_t bytes);
   halay_status (*zero)(const allocator *self, void *memory, size_t bytes, stream_handle stream);

@@ -1,4 +1,5 @@
-/* One GPU. Each call makes it current and then restores the thread's own choice, if it had one. */
+/* The interface to one GPU. Each call makes that GPU current, and afterwards restores the thread's
+ * previous GPU, if it had one. */
 #ifndef HALAY_CORE_DEVICE_GPU_DEVICE_H
 #define HALAY_CORE_DEVICE_GPU_DEVICE_H
 
@@ -6,7 +7,7 @@
 
 #include <stdbool.h>
 
-/* A stream's work as of the latest record. One that was never recorded is done. */
+/* A CUDA event. An event that was never recorded counts as done. */
 typedef struct device_event *event_handle;
 
 enum { GPU_UUID_BYTES = 16 };
@@ -19,20 +20,20 @@ struct gpu_device {
   char model[64];
   char uuid[GPU_UUID_BYTES];
 
-  /* The driver's cuCtxGetCurrent, if it can be found. */
+  /* The driver's cuCtxGetCurrent, or NULL if that cannot be found. */
   int (*current_context)(void **context);
 
-  /* Optional. Hears of each HALAY_ERROR_DEVICE, once its text is set. */
+  /* Optional. Called for each HALAY_ERROR_DEVICE, after the error text is set. */
   void (*on_fault)(void *listener);
   void *listener;
 
-  /* For calls that use the current GPU. `enter` gives what `leave` takes. */
+  /* These bracket calls that use the current GPU. `leave` takes the value that `enter` gave. */
   halay_status (*enter)(const gpu_device *self, int *previous);
   void (*leave)(const gpu_device *self, int previous);
-  /* Makes the GPU the calling thread's current one, for good. */
+  /* Makes the GPU current for the calling thread, and does not restore the previous one. */
   halay_status (*select)(const gpu_device *self);
-  /* For a thread of Halay's own: makes the GPU current, and keeps the thread's calls from spoiling
-   * a graph that the program is capturing. */
+  /* For a thread of Halay's own. Makes the GPU current, and keeps the thread's calls from
+   * invalidating a CUDA graph that the program is capturing. */
   halay_status (*adopt_thread)(const gpu_device *self);
   /* Turns the code that the CUDA call `what` returned into a status. */
   halay_status (*check)(const gpu_device *self, const char *what, int code);
@@ -47,13 +48,13 @@ struct gpu_device {
 
   halay_status (*allocate_pinned)(const gpu_device *self, size_t bytes, void **memory);
   void (*release_pinned)(const gpu_device *self, void *memory);
-  /* Whether kernels on this GPU can use the address. */
+  /* Returns whether kernels on this GPU can use the address. */
   bool (*holds)(const gpu_device *self, const void *memory);
-  /* Host memory must be pinned, and left alone until the stream has got there. */
+  /* Host memory must be pinned, and must not be touched until the stream has run the copy. */
   halay_status (*copy)(const gpu_device *self, void *to, const void *from, size_t bytes,
                        stream_handle stream);
 
-  /* The stream has the highest priority, and no implicit tie to any other. */
+  /* The stream has the highest priority, and does not synchronize with the default stream. */
   halay_status (*create_stream)(const gpu_device *self, stream_handle *stream);
   void (*destroy_stream)(const gpu_device *self, stream_handle stream);
   halay_status (*create_event)(const gpu_device *self, event_handle *event);
@@ -67,8 +68,8 @@ struct gpu_device {
   void (*destroy)(gpu_device *self);
 };
 
-/* Opens visible GPU `index`, or for -1 the one that falls to `local_rank`. Gives
- * HALAY_ERROR_UNSUPPORTED if there is none to be had. */
+/* Opens visible GPU `index`, or for -1 chooses one by `local_rank`. Returns HALAY_ERROR_UNSUPPORTED
+ * if no GPU is available. */
 halay_status gpu_device_open(int index, int local_rank, gpu_device **result);
 
 extern const bool gpu_device_is_built;

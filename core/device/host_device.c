@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Mappings are zero for free, and cost no memory until touched: the state of a frozen tensor, or of
- * SGD without momentum, never is. */
+/* A fresh mapping is already zero, and takes no memory until it is touched. The state of a frozen
+ * tensor, or of SGD without momentum, is never touched. */
 static bool deserves_mapping(size_t bytes) { return bytes >= 256 * KIB; }
 
 static halay_status host_allocate(const allocator *self, size_t bytes, const char *purpose,

@@ -47,7 +47,7 @@ const char *format_number(double value, char text[NUMBER_BYTES]) {
   return text;
 }
 
-/* How many letters the two have in common, in order, less those that they do not. */
+/* Scores the longest common subsequence of the two names, less the letters outside it. */
 static int similarity(const char *name, size_t length, const char *known) {
   int common[MAX_NAME_BYTES + 1] = {0};
   for (const char *letter = known; *letter; letter++)

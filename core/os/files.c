@@ -83,7 +83,7 @@ halay_status folder_make(const char *path) {
 halay_status folder_sync(const char *path) {
   int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (folder < 0) return CANNOT("open", path);
-  /* Some network file systems cannot, and need not. */
+  /* Some network file systems cannot sync a folder, and do not need to. */
   halay_status status = fsync(folder) == 0 || errno == EINVAL ? HALAY_OK : CANNOT("sync", path);
   close(folder);
   return status;

@@ -9,27 +9,27 @@
 #include <stdbool.h>
 #include <string.h>
 
-/* After a system call has failed. */
+/* Fails with the text of errno, so use it straight after the system call. */
 #define CANNOT(verb, path)                                                                         \
   FAIL(HALAY_ERROR_FILE, "cannot %s %.2000s: %s", verb, path, strerror(errno))
 
 halay_status path_join(const char *folder, const char *name, char path[PATH_MAX]);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
-/* False unless both exist. */
+/* Returns false unless both paths exist. */
 bool paths_are_same(const char *a, const char *b);
 
-/* For reading. Refuses all but a regular file, since a pipe could block for ever. */
+/* Opens a file for reading. Refuses all but a regular file, since a pipe could block for ever. */
 halay_status file_open(const char *path, int *file, uint64_t *bytes);
 halay_status file_read_at(int file, const char *path, uint64_t at, void *to, size_t bytes);
-/* A new file, which is on the disk when this returns. */
+/* Creates a new file, which is synced to the disk when this returns. */
 halay_status file_write(const char *path, const void *data, size_t bytes);
 
-/* With any missing parents. */
+/* Also makes any missing parents. */
 halay_status folder_make(const char *path);
-/* Puts its entries on the disk. */
+/* Syncs the folder's entries to the disk. */
 halay_status folder_sync(const char *path);
-/* With the files in it, as far as that goes. It follows no link. */
+/* Removes the folder and the files in it. Ignores errors, and follows no symbolic link. */
 void folder_remove(const char *path);
 
 #endif

@@ -1,5 +1,5 @@
-/* A host program that rounds another way, flushes subnormals or traps on NaN must neither change
- * nor stop a step. The mode is per thread. */
+/* Resets the calling thread's floating-point mode. A program that rounds another way, flushes
+ * subnormals or traps on NaN must not change a step's result or stop the step. */
 #ifndef HALAY_CORE_OS_FLOAT_MODE_H
 #define HALAY_CORE_OS_FLOAT_MODE_H
 

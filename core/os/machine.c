@@ -16,8 +16,8 @@ void machine_affinity(cpu_set_t *cpus) {
   for (int cpu = 0; cpu < get_nprocs() && cpu < CPU_SETSIZE; cpu++) CPU_SET(cpu, cpus);
 }
 
-/* Finds the path of this process's control group: for that controller of cgroup v1, or with "" for
- * cgroup v2. The root is "". A line of the file is like "4:cpu,cpuacct:/slurm/job_7". */
+/* Finds the path of this process's control group. `controller` is one of cgroup v1, or "" for
+ * cgroup v2. The root's path is "". A line of the file looks like "4:cpu,cpuacct:/slurm/job_7". */
 static void find_group(const char *controller, char group[PATH_MAX]) {
   char line[PATH_MAX];
   group[0] = '\0';
@@ -51,8 +51,8 @@ static double read_limit(const char *controller, const char *group, const char *
   return rest == text || amount < 0 ? INFINITY : amount / fmax(strtod(rest, NULL), 1);
 }
 
-/* The least that this process's control group, or one above it, allows. `period_name` is the file
- * with the quota's period if that has one of its own, and otherwise NULL. */
+/* Returns the lowest limit of this process's control group and its ancestors. `period_name` is the
+ * file with the quota's period, or NULL if the period has no file of its own. */
 static double limit_of_group(const char *controller, const char *name, const char *period_name) {
   char path[PATH_MAX];
   find_group(controller, path);
@@ -91,7 +91,7 @@ double machine_memory_bytes(void) {
   return fmin(memory + swap, limit_of_group("memory", "memory.memsw.limit_in_bytes", NULL));
 }
 
-/* Linux 6.12 and later take this as the length of the thread's turns; earlier ones ignore it. */
+/* Linux 6.12 and later take the runtime as the thread's time slice. Earlier kernels ignore it. */
 void machine_ask_for_short_turns(void) {
   struct {
     uint32_t size, policy;

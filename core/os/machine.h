@@ -5,16 +5,16 @@
 #include <sched.h>
 #include <stddef.h>
 
-/* The CPUs this thread may run on. */
+/* Gives the CPUs that this thread may run on. */
 void machine_affinity(cpu_set_t *cpus);
 
-/* How many CPUs' worth of time the container allows; infinity if it sets no limit. */
+/* Returns how many CPUs' worth of time the container allows, or infinity if it sets no limit. */
 double machine_cpu_quota(void);
 
-/* Asks that this thread run soon after it wakes, though for no greater share of the time. */
+/* Asks for short time slices, so this thread runs soon after it wakes but gets no more CPU time. */
 void machine_ask_for_short_turns(void);
 
-/* Memory and swap together, or what a container or a scheduler allows. */
+/* Returns memory plus swap, or less if a container or a scheduler sets a limit. */
 double machine_memory_bytes(void);
 
 #endif

@@ -43,7 +43,8 @@ void *pages_alias(void *shared, size_t bytes) {
   return NULL;
 }
 
-/* When the kernel does the storing, a page that cannot be had is an error code, not a signal. */
+/* The kernel does the stores in read(), so a page that cannot be allocated gives an error code and
+ * not SIGBUS. */
 static bool fill_from(int zeros, char *memory, size_t bytes) {
   while (bytes > 0) {
     ssize_t filled = read(zeros, memory, bytes);
@@ -62,7 +63,7 @@ bool pages_claim(void *shared, size_t bytes) {
   bool claimed = true;
   for (size_t at = gap_to_huge_page(memory); claimed && at + HUGE_PAGE_BYTES <= bytes;
        at += HUGE_PAGE_BYTES) {
-    /* Collapsing needs one page of the range to exist. */
+    /* MADV_COLLAPSE needs at least one page of the range to exist. */
     claimed = fill_from(zeros, memory + at, 1);
     if (madvise(memory + at, HUGE_PAGE_BYTES, MADV_COLLAPSE) != 0 && errno == EINVAL) break;
   }

@@ -8,12 +8,12 @@
 
 #define HUGE_PAGE_BYTES (2 * MIB)
 
-/* Private zeroed pages, or NULL. */
+/* Returns private zeroed pages, or NULL. */
 void *pages_map(size_t bytes);
 void pages_unmap(void *memory, size_t bytes);
 
-/* Maps shared pages a second time, at an address where they can be huge; NULL if that fails.
- * `shared` is page-aligned. Undone by pages_unmap. */
+/* Maps shared pages a second time, aligned so that they can become huge pages. `shared` must be
+ * page-aligned. Returns NULL on failure. pages_unmap removes the mapping. */
 void *pages_alias(void *shared, size_t bytes);
 
 /* Zeroes shared pages and backs them with memory now. Returns false if their file system is full,

@@ -17,8 +17,8 @@ struct thread_pool {
   pthread_t workers[];
 };
 
-/* Called with the lock held. The caller takes tasks too, so a worker that wakes late delays
- * nothing. */
+/* The lock must be held. The thread that posts the tasks runs them too, so a worker that wakes late
+ * delays nothing. */
 static void run_tasks(thread_pool *pool) {
   while (pool->started < pool->count) {
     size_t index = pool->started++;

@@ -8,7 +8,7 @@
 typedef struct thread_pool thread_pool;
 typedef void (*pool_task)(void *argument, size_t index);
 
-/* `threads` counts the caller. */
+/* `threads` includes the calling thread. */
 halay_status thread_pool_create(int threads, thread_pool **pool);
 void thread_pool_destroy(thread_pool *pool);
 

@@ -41,7 +41,8 @@ static halay_status write_shard(async_save *self) {
   return self->fragment_text ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
 
-/* The next collective call reports a failure too, but that may be a long way off. */
+/* The failure is logged now, because the next collective call that reports it may be a long way
+ * off. */
 static void record_failure(async_save *self, halay_status status) {
   if (status == HALAY_OK || self->status != HALAY_OK) return;
   self->status = status;
@@ -50,7 +51,7 @@ static void record_failure(async_save *self, halay_status status) {
             self->error);
 }
 
-/* A rank that has failed sends an empty receipt, so that rank 0 never waits in vain. */
+/* A rank that has failed sends an empty fragment, so that rank 0 never waits in vain. */
 static void gather_fragments(async_save *self) {
   bool is_done = false;
   text_gather_advance(self->fragments, self->fragment_text ? self->fragment_text : "", &is_done);
@@ -68,7 +69,7 @@ static halay_status merge_fragment(const async_save *self, const char *text) {
 static halay_status complete_checkpoint(const async_save *self) {
   for (int rank = 0; rank < context_of(self)->topology->size; rank++) {
     const char *text = text_gather_from(self->fragments, rank);
-    if (!text[0]) return HALAY_OK; /* that rank reports its own failure */
+    if (!text[0]) return HALAY_OK; /* That rank reports its own failure. */
     TRY(merge_fragment(self, text));
   }
   TRY(folder_add_checkpoint(self->checkpoints, self->temp_folder, self->manifest, self->step));
@@ -88,7 +89,8 @@ static void *write_in_background(void *argument) {
   async_save *self = argument;
   pthread_setname_np(pthread_self(), "halay-writer");
   this_thread()->call = "halay_checkpoints_save";
-  /* Without the lock, another draft may be a live job's until this job has published first. */
+  /* Without the lock, another temporary folder may belong to a running job. It is then removed only
+   * after this job has added its checkpoint. */
   if (self->has_lock)
     folder_remove_stale_temp_folders(self->checkpoints->folder, self->temp_folder);
   record_failure(self, write_shard(self));

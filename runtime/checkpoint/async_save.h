@@ -1,6 +1,7 @@
-/* The thread that puts one checkpoint on the disk. Each rank writes its files into one draft, and
- * sends rank 0 a receipt that lists them. With all receipts, rank 0 publishes the draft. No rank
- * looks for another's files, since NFS may go on denying for a minute that they exist. */
+/* The background thread that writes one checkpoint. Each rank writes its files into one shared
+ * temporary folder, and sends rank 0 a manifest fragment that lists them. Once rank 0 has all
+ * fragments, it adds the manifest and renames the folder. No rank looks for another's files, since
+ * NFS may report them missing for up to a minute. */
 #ifndef HALAY_RUNTIME_CHECKPOINT_ASYNC_SAVE_H
 #define HALAY_RUNTIME_CHECKPOINT_ASYNC_SAVE_H
 
@@ -14,10 +15,10 @@ typedef struct async_save {
   char temp_folder[PATH_MAX];
   int64_t step;
   snapshot files;
-  json_t *fragment;    /* this rank's files, and its own share of the parts */
-  char *fragment_text; /* NULL if they were not written */
+  json_t *fragment;    /* this rank's files and per-rank state */
+  char *fragment_text; /* NULL if the files were not written */
   text_gather *fragments;
-  json_t *manifest; /* on rank 0, without its files */
+  json_t *manifest; /* on rank 0 only; the fragments add the files */
 
   pthread_t thread;
   bool has_lock, has_thread, thread_may_use_mpi;
@@ -27,10 +28,10 @@ typedef struct async_save {
 } async_save;
 
 void async_save_start(async_save *self);
-/* For the program's thread, which moves the receipts along where MPI allows no other to. It does
- * not wait. NULL is ignored. */
+/* Where MPI allows only the program's thread to call it, that thread gathers the fragments through
+ * this call. It does not wait. NULL is ignored. */
 void async_save_advance(async_save *self);
-/* It has not started, or has ENDED. */
+/* The save must not have started, or must have reached ENDED. */
 void async_save_free(async_save *self);
 
 #endif

@@ -17,8 +17,7 @@ typedef struct tracked_state {
   json_t *(*save)(const void *self); /* Returns NULL if memory runs out. */
   /* Optional. Saves what differs between ranks, which `restore` gets as the list "by_rank". */
   json_t *(*save_per_rank)(const void *self);
-  /* A load calls this twice: first only to check, then with `applies` once nothing else can fail.
-   */
+  /* A load calls this twice: first to check, then with `applies` once nothing else can fail. */
   halay_status (*restore)(void *self, json_t *saved, bool applies);
   halay_optimizer *tracked_by; /* NULL while no optimizer tracks the object */
   char *name;

@@ -110,19 +110,19 @@ void folder_remove_stale_temp_folders(const char *folder, const char *temp_folde
 
 /* ---- The run that owns the folder. */
 
-/* NFS and Lustre pass on the lock of a regular file, but not that of a folder. */
+/* NFS and Lustre share the lock of a regular file between hosts, but not the lock of a folder. */
 #define LOCK_FILE ".lock"
 
 /* A job that has just been killed may hold its lock for a moment more. */
 enum { LOCK_TRIES = 20 };
 static const double seconds_between_tries = 0.1;
 
-/* 0 if the manifest names no run. */
+/* Returns 0 if the manifest names no run. */
 static uint64_t run_of(json_t *manifest) {
   return (uint64_t)json_integer_value(json_object_get(manifest, "run"));
 }
 
-/* An identity fits the 53 bits that every reader of JSON keeps, and is never 0. */
+/* An id fits the 53 bits that every JSON reader keeps, and is never 0. */
 static uint64_t new_id(halay_checkpoints *self) {
   return self->next_unique_id++ % ((uint64_t)1 << 52) + 1;
 }
@@ -135,7 +135,7 @@ void folder_continue_run(halay_checkpoints *self, const char *checkpoint, const 
   bool is_newest = !checkpoint || (path_join(self->folder, newest, path) == HALAY_OK &&
                                    paths_are_same(path, checkpoint));
   if (is_newest && run_of(self->loaded) != 0) self->run.id = run_of(self->loaded);
-  /* A checkpoint from elsewhere gives no right to save after those in the folder. */
+  /* Loading a checkpoint from another folder does not let the job save after those in this one. */
   bool is_from_folder = is_newest || (path_join(checkpoint, "..", path) == HALAY_OK &&
                                       paths_are_same(path, self->folder));
   if (is_from_folder)
@@ -162,7 +162,7 @@ static halay_status check_no_foreign_checkpoint(const halay_checkpoints *self) {
 }
 
 /* Where the file system has no locks, the job goes on without one. Of two such jobs, the second to
- * publish a checkpoint is then refused. */
+ * add a checkpoint is then refused. */
 static halay_status lock_folder(halay_checkpoints *self) {
   char path[PATH_MAX];
   TRY(path_join(self->folder, LOCK_FILE, path));
@@ -190,7 +190,7 @@ static halay_status claim_on_root(halay_checkpoints *self, const char *probe) {
   char parent[PATH_MAX];
   TRY(lock_folder(self));
   TRY(check_no_foreign_checkpoint(self));
-  /* The folder itself may be new. */
+  /* The folder itself may be new, so its parent is synced. */
   if (path_join(self->folder, "..", parent) == HALAY_OK) folder_sync(parent);
   return folder_make(probe);
 }
@@ -206,7 +206,8 @@ static halay_status try_on_other_rank(const halay_checkpoints *self, const char 
               self->folder);
 }
 
-/* Rank 0 makes an empty draft for the others to look at, so that trouble shows before training. */
+/* Rank 0 makes an empty temporary folder and the other ranks look for it, so a file system that is
+ * not shared is found before training. */
 halay_status folder_claim(halay_checkpoints *self) {
   communicator *comm = self->optimizer->context->comm;
   bool is_root = comm_topology_of(comm)->rank == 0;
@@ -235,9 +236,10 @@ bool folder_is_claimed_by_another(const halay_checkpoints *self) {
   return is_locked;
 }
 
-/* ---- Publishing. */
+/* ---- Adding a checkpoint. */
 
-/* A damaged checkpoint keeps its number, so that no name is ever used twice. */
+/* Gives the checkpoint `number`, or a greater one if the folder has that many. Damaged checkpoints
+ * count too, so no name is ever used twice. */
 static halay_status rename_to_newest(const char *folder, const char *temp_folder, int64_t step,
                                      uint64_t *number) {
   folder_listing older = {0};
@@ -260,7 +262,7 @@ static bool is_of_run(const char *checkpoint, uint64_t id) {
   return is_own;
 }
 
-/* A checkpoint is renamed to a draft before its removal, so that no job finds half of it. */
+/* A checkpoint is renamed to `temp_folder` before its removal, so no job finds half of it. */
 static void remove_oldest(const halay_checkpoints *self, const char *temp_folder) {
   folder_listing all = {0};
   list_matching(self->folder, is_checkpoint, &all);

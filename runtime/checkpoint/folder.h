@@ -21,8 +21,7 @@ uint64_t checkpoint_number(const char *name);
 halay_status folder_find_newest(const char *folder, uint64_t limit, char name[NAME_MAX + 1]);
 /* Fails, with a hint, if the caller meant one checkpoint but gave a folder of them. */
 halay_status folder_refuse_as_checkpoint(const char *folder);
-/* Renames the checkpoints numbered from `first` to `last`. A folder that is read-only is no error.
- */
+/* Renames the checkpoints numbered from `first` to `last`, if the folder is writable. */
 void folder_mark_damaged(const char *folder, uint64_t first, uint64_t last);
 /* Removes the temporary folders that killed jobs have left, which is all but `temp_folder`. */
 void folder_remove_stale_temp_folders(const char *folder, const char *temp_folder);

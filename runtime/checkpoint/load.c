@@ -22,13 +22,13 @@ typedef struct loader {
   const char *checkpoint;
   json_t *manifest, *tracked_names;
   staged_weights weights;
-  float *(*state)[STATE_SLOTS];  /* for each section, laid out as its own */
+  float *(*state)[STATE_SLOTS];  /* for each section, in the same layout as its state */
   size_t (*filled)[STATE_SLOTS]; /* for each trained tensor, how many elements have been read */
 } loader;
 
-/* ---- State, from pieces that any plan may have cut. */
+/* ---- Optimizer state. The job that saved may have sharded it in any way. */
 
-/* Returns NULL unless the name is "SLOT/FIRST/TENSOR", and the piece lies within that. */
+/* Returns NULL unless the name is "SLOT/FIRST/TENSOR" and the piece lies within that tensor. */
 static const halay_param *find_piece(const loader *self, const stored_tensor *piece, size_t *slot,
                                      size_t *first) {
   size_t length = strcspn(piece->name, "/");
@@ -196,20 +196,21 @@ static halay_status load_checkpoint(halay_checkpoints *to, const char *checkpoin
 
 /* ---- Choosing the checkpoint. */
 
-/* A job that only loads can lose the newest checkpoint to the pruning of the job that saves. */
+/* While a job loads the newest checkpoint, another job that saves may prune it. The search then
+ * restarts. */
 enum { MAX_RESTARTS = 10 };
 
 enum { IS_DAMAGED = 1, IS_GONE = 2 };
 
-/* This is allocated, since MPI may still write to it after a missed deadline. */
+/* This lives on the heap, since MPI may still write to it after a missed deadline. */
 typedef struct search {
   halay_checkpoints *checkpoints;
   char newest[NAME_MAX + 1];
-  char name[NAME_MAX + 1], path[PATH_MAX]; /* of the one to try */
-  uint8_t load_failures;                   /* of all ranks, about that one */
+  char name[NAME_MAX + 1], path[PATH_MAX]; /* of the checkpoint to try */
+  uint8_t load_failures;                   /* IS_DAMAGED and IS_GONE, merged over all ranks */
 } search;
 
-/* Rank 0 looks, since hosts may see a folder's latest change at different times. */
+/* Only rank 0 lists the folder, since hosts may see its latest change at different times. */
 static halay_status find(search *self, uint64_t limit) {
   const halay_context *context = self->checkpoints->optimizer->context;
   const char *folder = self->checkpoints->folder;
@@ -232,8 +233,8 @@ static halay_status try_found(search *self, bool is_resume) {
   return first_failure(comm_merge_bits(context->comm, &self->load_failures, 1), status);
 }
 
-/* Damaged checkpoints are set aside only once an older one has loaded. Otherwise the next start
- * would find an empty folder, and train from scratch. */
+/* Damaged checkpoints are renamed only after an older one has loaded. Otherwise the next start
+ * could find an empty folder, and train from scratch. */
 static halay_status load_newest_intact(search *self, bool is_resume) {
   const halay_context *context = self->checkpoints->optimizer->context;
   const char *folder = self->checkpoints->folder;
@@ -261,7 +262,7 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   const halay_context *context = to->optimizer->context;
   bool is_resume = !path && !to->options.loads_only;
   TRY(checkpoints_finish(to));
-  /* A job that only evaluates takes no step that would carry its logs. */
+  /* A job that only evaluates takes no step, so its logs are gathered here. */
   TRY(log_queue_gather(&to->optimizer->log_queue, context->comm));
   TRY(find(self, UINT64_MAX));
   if (path) {

@@ -1,4 +1,5 @@
-/* What a manifest says, in pairs: writing it, and checking and applying it. */
+/* Each section has a pair of functions: describe_* writes a field, and restore_* checks and applies
+ * it. */
 #include "runtime/checkpoint/manifest.h"
 
 #include "core/names.h"
@@ -87,7 +88,7 @@ static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool
     return FAIL(HALAY_ERROR_FILE, "it has %zu group(s), but this optimizer has %zu",
                 json_array_size(all), optimizer->model.groups.count);
   for (size_t i = 0; i < optimizer->model.groups.count; i++) {
-    /* A hyperparameter that is newer than the file keeps its value. */
+    /* A hyperparameter that an older release did not save keeps its current value. */
     group_values values = group_at(optimizer, i)->values;
     TRY(json_take(json_array_get(all, i), "{sF}", correction_key, &values.lr_before_change));
     for (size_t which = 0; which < MAX_HYPERS; which++) {
@@ -96,7 +97,7 @@ static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool
                     &values.hypers[which]));
       TRY(hyper_check_value(optimizer->algorithm, which, values.hypers[which]));
       double before = group_at(optimizer, i)->values.hypers[which];
-      /* A rate is expected to have moved on. */
+      /* The learning rate is expected to differ, so it gets no warning. */
       if (applies && i == 0 && which != HYPER_LR && values.hypers[which] != before)
         LOG_ONCE(
             optimizer->context, HALAY_LOG_WARNING,
@@ -138,13 +139,13 @@ static halay_status restore_loss_scale(halay_optimizer *optimizer, json_t *saved
   scale.period = period;
   scale.max_skips = max_skips;
   TRY(loss_scale_read(&scale, &scale));
-  /* A scale of another kind stays as the program set it, and changes_check then judges that. */
+  /* A scale of another kind stays as the program set it, and resume_check_setup reports that. */
   if (!applies || !resume_has_same_loss_scale(optimizer, saved)) return HALAY_OK;
   scaler_restore(&optimizer->scaler, (loss_scaler){scale, skips});
   return HALAY_OK;
 }
 
-/* ---- Parts. */
+/* ---- Tracked state, which the file calls "parts". */
 
 static json_t *describe_tracked_states(const halay_checkpoints *from) {
   json_t *all = json_object();
@@ -191,7 +192,7 @@ static halay_status restore_tracked_states(halay_checkpoints *to, json_t *all, b
   return HALAY_OK;
 }
 
-/* ---- The whole. */
+/* ---- The whole manifest. */
 
 halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest) {
   const halay_optimizer *optimizer = from->optimizer;
@@ -210,7 +211,7 @@ halay_status manifest_check_size(const halay_optimizer *optimizer) {
   size_t bytes = tensors ? json_dumpb(tensors, NULL, 0, MANIFEST_LAYOUT) : 0;
   json_decref(tensors);
   if (bytes == 0) return OUT_OF_MEMORY("a checkpoint");
-  /* The update counts will grow, each rank will list its files, and the rest needs some room. */
+  /* Leave room for update counts that grow, for each rank's files, and for the other fields. */
   bytes +=
       16 * optimizer->model.params.count + KIB * (size_t)optimizer->context->topology->size + MIB;
   return checkpoint_check_json_size(MANIFEST_FILE, bytes);

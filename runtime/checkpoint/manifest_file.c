@@ -25,8 +25,8 @@ static const char *checksum_text(uint64_t checksum, char text[CHECKSUM_DIGITS + 
   return text;
 }
 
-/* Of all that follows the checksum, less white space, so that a change of line endings is no
- * damage. The text is used up. */
+/* Hashes the text after the checksum without its white space, so a change of line endings does not
+ * count as damage. Overwrites `rest`. */
 static uint64_t hash_rest(char *rest) {
   size_t kept = 0;
   for (const char *at = rest; *at; at++)
@@ -146,7 +146,7 @@ static halay_status verify_file(void *user, const char *path, listed_file listed
   uint64_t checksum = 0;
   uint64_t bytes = 0;
   if (self->only && strcmp(listed.content, self->only) != 0) return HALAY_OK;
-  /* Only rank 0 may call a file lost, since another rank's host may lack the whole file system. */
+  /* Only rank 0 treats a missing file as damage, since another host may lack the file system. */
   self->has_found_damage = self->topology->rank == 0 && is_missing(path);
   if (self->has_found_damage) return CANNOT("open", path);
   if (self->files_seen++ % self->topology->size != self->topology->rank) return HALAY_OK;
@@ -161,8 +161,8 @@ static halay_status verify_file(void *user, const char *path, listed_file listed
              : FAIL(HALAY_ERROR_FILE, "%.2000s is damaged: it fails its checksum", path);
 }
 
-/* For a manifest that was refused. One from a later release is not damaged, nor is one that the
- * disk will not give out at the moment. */
+/* Classifies a manifest that manifest_read refused. It is not damaged if a later release wrote it,
+ * or if the file cannot be read at present. */
 static bool is_manifest_damaged(const char *path, json_t *manifest) {
   uint64_t checksum = 0;
   uint64_t bytes = 0;

@@ -9,7 +9,7 @@
 
 enum { DEFAULT_KEEP = 3 };
 
-/* A program that changes directory later still saves to the same place. */
+/* The path is made absolute, so a program that changes directory still saves to the same place. */
 static halay_status read_folder(const char *folder, char absolute[PATH_MAX]) {
   char here[PATH_MAX] = "";
   if (!folder || !folder[0])

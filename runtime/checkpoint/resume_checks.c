@@ -29,7 +29,7 @@ json_t *resume_describe_settings(const halay_checkpoints *self) {
   return NULL;
 }
 
-/* A setting that only one of the two jobs has recorded cannot be compared. */
+/* A setting that only one of the two jobs has recorded is not compared. */
 static halay_status check_settings(const halay_checkpoints *self, json_t *own) {
   const char *name = NULL;
   json_t *value = NULL;
@@ -42,8 +42,8 @@ static halay_status check_settings(const halay_checkpoints *self, json_t *own) {
   return HALAY_OK;
 }
 
-/* ---- The loss scale. A static one's value is part of its kind, since the program may multiply its
- * loss by a constant of its own. */
+/* ---- The loss scale. A static scale's value counts as part of its kind, since the program may
+ * multiply its loss by the same constant itself. */
 
 enum { KIND_BYTES = 40 };
 
@@ -68,7 +68,7 @@ bool resume_has_same_loss_scale(const halay_optimizer *optimizer, json_t *saved)
   return strcmp(saved_scale_kind(saved, texts[0]), own_scale_kind(optimizer, texts[1])) == 0;
 }
 
-/* ---- Parts, and the whole. */
+/* ---- Tracked state, and the checks as a whole. */
 
 static halay_status check_tracked_states(const halay_checkpoints *self, json_t *saved_states) {
   const list *states = &self->optimizer->tracked_states;
@@ -97,7 +97,7 @@ halay_status resume_check_setup(const halay_checkpoints *self) {
   TRY(compare(self, "loss scale",
               saved_scale_kind(json_object_get(self->loaded, "loss_scale"), texts[0]),
               own_scale_kind(self->optimizer, texts[1])));
-  /* A checkpoint has rank 0's parts, and other ranks may lack its callbacks. */
+  /* A checkpoint has rank 0's tracked state, and other ranks may have fewer callbacks. */
   if (self->optimizer->context->topology->rank == 0)
     TRY(check_tracked_states(self, json_object_get(self->loaded, "parts")));
   json_t *own = resume_describe_settings(self);

@@ -66,7 +66,7 @@ static halay_status read_offsets(const safetensors *self, const char *name, json
   return HALAY_OK;
 }
 
-/* Leaves the tensor as it was on an error. */
+/* On an error, `tensor` is left unchanged. */
 static halay_status read_spec(json_t *entry, stored_tensor *tensor) {
   const char *type = "";
   json_t *shape = NULL;
@@ -139,7 +139,7 @@ static halay_status read_header_size(const safetensors *self, uint64_t file_byte
               *bytes, MAX_JSON_MIB);
 }
 
-/* The format allows U+0000 in names and metadata, but Jansson does not. It becomes U+FFFD. */
+/* The format allows U+0000 in names and metadata, but Jansson does not, so U+FFFD replaces it. */
 static void replace_nuls(char *text, size_t bytes) {
   for (size_t i = 0; i + 6 <= bytes; i += text[i] == '\\' ? 2 : 1)
     if (memcmp(text + i, "\\u0000", 6) == 0) mempcpy(text + i + 2, "fffd", 4);

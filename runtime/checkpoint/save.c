@@ -20,7 +20,7 @@ bool save_has_interval(const halay_checkpoints *self) {
   return self->options.every_steps > 0 || self->options.every_seconds > 0;
 }
 
-/* 0 if the saves follow the steps alone. */
+/* Returns 0 if saves follow only the step count. */
 static double seconds_of(const halay_checkpoints *self) {
   return save_has_interval(self) ? self->options.every_seconds : default_seconds;
 }
@@ -38,8 +38,9 @@ bool save_interval_has_passed(const halay_checkpoints *self) {
          now_seconds() - self->latest_time >= seconds_of(self);
 }
 
-/* Optimizers that step in turn must save the same step, or they could not resume together. One of
- * them may already be past its chance to save this step, so they all take the next. */
+/* Optimizers that step one after another must save the same step, or they could not resume
+ * together. One of them may already be past its chance to save this step, so they all save the
+ * next. */
 void save_choose_due_steps(const halay_optimizer *optimizer) {
   const list *all = &optimizer->context->optimizers;
   size_t folders = 0;
@@ -61,7 +62,7 @@ static bool is_due(const halay_checkpoints *self) {
   if (self->optimizer->stop.is_agreed || (self->due_step > 0 && steps >= self->due_step))
     return true;
   if (every > 0) return steps / every > (self->latest_step > 0 ? self->latest_step / every : 0);
-  /* With no options at all, a first save at once shows whether the disk can hold one. */
+  /* With no options, the first save comes at once, to show early whether the disk has room. */
   return !save_has_interval(self) && !self->has_callback && !self->has_checkpoint;
 }
 
@@ -148,7 +149,7 @@ static halay_status take_snapshot(halay_checkpoints *self, async_save **result) 
 static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
   halay_optimizer *optimizer = self->optimizer;
   communicator *comm = optimizer->context->comm;
-  /* Each tensor comes from one rank, so all must hold the same. */
+  /* Only one rank saves each tensor, so all replicas must be equal. */
   if (checks_replicas) TRY(replica_check_written(optimizer));
   halay_status status = checkpoints_finish(self);
   /* A job that is stopping tries this save even though the previous one failed. */
@@ -165,8 +166,8 @@ static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
   return HALAY_OK;
 }
 
-/* A GPU's dropped step may first be reported here. That step has left the weights sound, so a job
- * that is stopping saves them before it returns that error. */
+/* A step that a GPU dropped as not finite may first be reported here. Such a step leaves the
+ * weights intact, so a job that is stopping saves them before it returns the error. */
 static halay_status save_if_finite(halay_checkpoints *self, bool checks_replicas) {
   halay_optimizer *optimizer = self->optimizer;
   halay_status status = non_finite_check(optimizer);
@@ -218,7 +219,7 @@ halay_status checkpoints_save_if_changed(halay_checkpoints *self) {
 
 static halay_status check_call_and_finish(halay_checkpoints *self) {
   TRY(optimizer_check_call(self->optimizer, (call_check){.call = "halay_checkpoints_wait"}));
-  /* This is how a run ends, and a deadline would lose its last save to a slow disk. */
+  /* A run ends with this call, and with a deadline a slow disk would lose the last save. */
   this_thread()->has_no_deadline = true;
   return checkpoints_finish(self);
 }
@@ -228,7 +229,7 @@ halay_status halay_checkpoints_wait(halay_checkpoints *checkpoints) {
   RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context, check_call_and_finish(checkpoints));
 }
 
-/* All ranks get the same answer to whether it is due, so most calls need no exchange. */
+/* All ranks agree on whether a save is due, so most calls need no communication. */
 halay_status halay_checkpoints_save_if_due(halay_checkpoints *checkpoints) {
   REQUIRE(checkpoints);
   const halay_optimizer *optimizer = checkpoints->optimizer;

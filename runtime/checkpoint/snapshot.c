@@ -14,14 +14,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* ---- One safetensors file in the making. */
+/* ---- Building one safetensors file. */
 
 typedef struct source {
   const void *memory;
   size_t bytes;
   halay_dtype dtype;
   const halay_param *param; /* NULL for a blob */
-  bool may_be_mask;         /* no step has updated it, so it may hold infinities */
+  bool may_be_mask;         /* No step has updated the tensor, so it may hold infinities. */
 } source;
 
 typedef struct builder {
@@ -41,7 +41,7 @@ static halay_status add_tensor(builder *self, const char *name, const int64_t *s
   return buffer_append(&self->sources, &from, sizeof from);
 }
 
-/* Leaves `data` as it is in a dry run. */
+/* In a dry run, `data` is left unchanged. */
 static halay_status add_image(snapshot *all, const char *name, const char *content, size_t bytes,
                               char **data) {
   if (all->is_dry_run) return HALAY_OK;
@@ -89,12 +89,12 @@ static halay_status copy_tensors(const builder *self, snapshot *all, const char 
   return HALAY_OK;
 }
 
-/* Hugging Face's loaders ask for the metadata. */
+/* Hugging Face's loaders require this metadata. */
 static builder begin_file(const halay_optimizer *optimizer) {
   return (builder){optimizer, .header = json_pack("{s{ss}}", "__metadata__", "format", "pt")};
 }
 
-/* `status` is that of adding the tensors. With none there is no file. */
+/* `status` is the result of adding the tensors. A file with no tensors is left out. */
 static halay_status end_file(builder *self, halay_status status, snapshot *all, const char *name,
                              const char *content) {
   if (status == HALAY_OK && self->sources.bytes > 0)
@@ -116,7 +116,8 @@ static const char *shard_name(const char *stem, int rank, int ranks, char name[N
   return name;
 }
 
-/* Each parameter goes to the rank that has least so far. Variables may differ, and are rank 0's. */
+/* Each parameter goes to the rank with the fewest bytes so far. Variables may differ between ranks,
+ * so rank 0 saves them all. */
 static void assign_weights_to_ranks(const halay_optimizer *optimizer, int *saving_ranks,
                                     size_t *assigned_bytes) {
   for (size_t i = 0; i < optimizer->model.params.count; i++) {
@@ -185,7 +186,8 @@ static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all
   return status;
 }
 
-/* A piece is named by its slot, its first element and its tensor, and never by its owner. */
+/* A piece's name has its slot, first element and tensor but not its rank, so any number of ranks
+ * can load it. */
 static halay_status add_state(builder *self) {
   const halay_optimizer *optimizer = self->optimizer;
   for (size_t i = 0; i < optimizer->model.trained.count; i++) {
@@ -234,8 +236,8 @@ halay_status snapshot_check(const halay_checkpoints *from) {
   return snapshot_take(from, &(snapshot){.is_dry_run = true});
 }
 
-/* The bits of a 16-bit value go into the upper half of 32. Less the sign, those of NaN are more
- * than those of infinity. */
+/* A 16-bit value is shifted into the upper half of 32 bits. Without the sign bit, a NaN then
+ * compares above infinity. */
 static bool has_nan(source values, size_t length) {
   uint32_t infinity = values.dtype == HALAY_F16 ? 0x7c000000 : 0x7f800000;
   bool has_one = false;

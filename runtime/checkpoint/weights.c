@@ -32,7 +32,7 @@ halay_status weights_begin(staged_weights *self) {
   return self->tensors ? HALAY_OK : OUT_OF_MEMORY("reading weights");
 }
 
-/* NULL if memory is short. */
+/* Returns NULL if memory runs out. */
 static void *converted(const void *values, halay_dtype from, halay_dtype to, size_t length) {
   void *result = malloc(length * dtype_bytes(to) + 1);
   formula how = plain_copy(from);

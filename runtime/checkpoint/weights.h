@@ -1,4 +1,5 @@
-/* Weights from safetensors files. They wait in host memory until all ranks have read them all. */
+/* Reads weights from safetensors files. They are staged in host memory, and installed only once
+ * every rank has read them all. */
 #ifndef HALAY_RUNTIME_CHECKPOINT_WEIGHTS_H
 #define HALAY_RUNTIME_CHECKPOINT_WEIGHTS_H
 
@@ -12,13 +13,13 @@ typedef struct staged_tensor {
 
 typedef struct staged_weights {
   halay_optimizer *optimizer;
-  bool converts; /* between floats; and the master weights come from the file too */
+  bool converts; /* whether to convert between float types, and to fill the master weights too */
   staged_tensor *tensors;
 } staged_weights;
 
 halay_status weights_check_spec(const halay_param *param, const tensor_spec *spec, bool converts);
 
-/* `self` has its first two fields. */
+/* The caller has set `optimizer` and `converts`. */
 halay_status weights_begin(staged_weights *self);
 halay_status weights_read_tensor(staged_weights *self, const halay_param *param,
                                  const safetensors *file, const char *stored_name);

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Makes the object if it is NULL. */
+/* Creates the set if it is NULL. */
 static halay_status add_key(json_t **set, const char *key) {
   if (!*set) *set = json_object();
   return json_object_set_new_nocheck(*set, key, json_null()) == 0
@@ -20,7 +20,7 @@ halay_status extra_weights_note_types(extra_weights *self, const safetensors *fi
   return HALAY_OK;
 }
 
-/* Published files hold these constants and unused tensors, which transformers passes over too. */
+/* Published models hold these constants and unused tensors, which transformers ignores too. */
 static bool is_known_unused(const char *name) {
   static const char *const endings[] = {"attn.bias",
                                         "attention.bias",
@@ -34,7 +34,8 @@ static bool is_known_unused(const char *name) {
   return false;
 }
 
-/* For "h.12.mlp.bias" these are "h.12.mlp." and "h.0". One that the name lacks is empty. */
+/* For "h.12.mlp.bias", `module` is "h.12.mlp." and `layers` is "h.0". A stem that the name lacks is
+ * empty. */
 typedef struct stems {
   char module[HALAY_MAX_NAME_BYTES + 1], layers[HALAY_MAX_NAME_BYTES + 2];
 } stems;
@@ -48,7 +49,7 @@ static void find_stems(const char *name, stems *found) {
   if (name[length]) snprintf(found->layers, sizeof found->layers, "%.*s0", (int)length, name);
 }
 
-/* NULL for a name outside the prefixes. That is another model's tensor, or a head's. */
+/* Returns NULL for a name without the prefixes, which belongs to another model or to a head. */
 static const char *without_prefixes(const weight_names *names, const char *name) {
   size_t given = strlen(names->options.prefix);
   size_t inferred = strlen(names->file_prefix);

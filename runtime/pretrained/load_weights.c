@@ -17,7 +17,7 @@ typedef struct weights_loader {
   halay_optimizer *optimizer;
   char path[PATH_MAX], folder[PATH_MAX], config_path[PATH_MAX];
   json_t *index;      /* of the shards; NULL if the weights are in one file */
-  safetensors single; /* that one file */
+  safetensors single; /* open if there is no index */
   weight_names names;
   extra_weights extras;
   staged_weights staged;
@@ -33,8 +33,8 @@ static halay_status verify_if_checkpoint(const weights_loader *self, const char 
   return status;
 }
 
-/* The single file comes first, as in transformers, which leaves the index of an earlier save in
- * the folder when it saves a single file. */
+/* A single file wins over an index, as in transformers, which leaves the index of an earlier save
+ * in the folder when it saves a single file. */
 static halay_status find_files(weights_loader *self, const char *path) {
   char scratch[PATH_MAX];
   if (snprintf(self->path, PATH_MAX, "%s", path) >= PATH_MAX)
@@ -116,7 +116,6 @@ static halay_status read_weights(weights_loader *self, const char *call, const c
   return given->allows_extra ? HALAY_OK : extra_weights_check(&self->extras, &self->names);
 }
 
-/* Says where the file and the model differ. */
 static void log_differences(const weights_loader *self) {
   const halay_context *context = self->optimizer->context;
   const weight_names *names = &self->names;
@@ -148,7 +147,7 @@ static halay_status load_weights(halay_optimizer *optimizer, const char *call, c
       optimizer, (call_check){.call = call, .status = read_weights(&self, call, path, options)});
   if (status == HALAY_OK) status = weights_install(&self.staged);
   if (status == HALAY_OK) {
-    /* Each rank may have read its own copy. */
+    /* Each rank may have read a different copy of the file, so the replicas must be checked. */
     state_mark_all(optimizer, true);
     log_differences(&self);
   }

@@ -11,7 +11,7 @@ static const char *model_name(const weight_names *self, size_t index) {
   return halay_param_name(self->optimizer->model.params.items[index]);
 }
 
-/* The rest of `name`, or NULL if it does not begin with `prefix`. */
+/* Returns the rest of `name`, or NULL if it does not begin with `prefix`. */
 static const char *after(const char *name, const char *prefix) {
   return strncmp(name, prefix, strlen(prefix)) == 0 ? name + strlen(prefix) : NULL;
 }
@@ -28,7 +28,7 @@ static const char *stored_key(const weight_names *self, const char *name) {
   return name ? json_object_iter_key(json_object_iter_at(self->stored, name)) : NULL;
 }
 
-/* The key of `stored` for a name that lacks the file's prefixes, or NULL. */
+/* Adds the file's prefixes to `name`, and returns the matching key of `stored`, or NULL. */
 static const char *find_stored(const weight_names *self, const char *name) {
   static const char *const old_names[][2] = {{"LayerNorm.weight", "LayerNorm.gamma"},
                                              {"LayerNorm.bias", "LayerNorm.beta"}};
@@ -56,15 +56,16 @@ static size_t find_sources(weight_names *self) {
   return found;
 }
 
-/* ---- A base model's prefix. transformers has it from the model's class; here it is the first
- * part of the names on one side, if only one such part makes them match. */
+/* ---- A base model's prefix. transformers takes the prefix from the model's class. Halay infers it
+ * as the first component of the model's names or of the file's, if exactly one such component makes
+ * the names match. */
 
 typedef struct prefix_search {
-  const char *names[2]; /* up to two names that match without their first parts, which differ */
+  const char *names[2]; /* up to two matching names whose first components differ */
   size_t matches;
 } prefix_search;
 
-/* With its separator; 0 if the name has only one part. */
+/* Includes the separator. Returns 0 if the name has only one component. */
 static int first_part_length(const char *name) {
   size_t length = strcspn(name, "./");
   return name[length] && length < HALAY_MAX_NAME_BYTES ? (int)length + 1 : 0;
@@ -86,7 +87,8 @@ static bool file_has_first_part_of(const weight_names *self, const char *name) {
   return false;
 }
 
-/* `found` tensors match as they are. A head's may, beside a base model's that need the prefix. */
+/* `found` tensors match without a prefix. A head's tensors may do so while the base model's need
+ * one. */
 static halay_status infer_prefix(weight_names *self, size_t found) {
   prefix_search search = {0};
   for (size_t i = 0; i < self->optimizer->model.params.count; i++) {
@@ -140,7 +142,7 @@ static bool may_be_tied(const char *a, const char *b) {
   return false;
 }
 
-/* NULL unless exactly one of the file's tensors may be tied to that name. */
+/* Returns NULL unless exactly one of the file's tensors may be tied to `name`. */
 static const char *find_tied(const weight_names *self, const char *name) {
   if (!may_be_tied(name, NULL)) return NULL;
   const char *tied = NULL;

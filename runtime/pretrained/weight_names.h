@@ -1,5 +1,5 @@
-/* Which of a pretrained file's tensors each of the model's tensors is read from. Beyond equal
- * names, this follows transformers: a base model's prefix, old names, and tied tensors. */
+/* Matches the model's tensors to those of a pretrained file. Beyond equal names, the rules are
+ * those of transformers: a base model's prefix, old names, and tied tensors. */
 #ifndef HALAY_RUNTIME_PRETRAINED_WEIGHT_NAMES_H
 #define HALAY_RUNTIME_PRETRAINED_WEIGHT_NAMES_H
 
@@ -8,23 +8,23 @@
 
 typedef struct weight_names {
   const halay_optimizer *optimizer;
-  halay_weights_options options; /* the prefix is not NULL */
+  halay_weights_options options; /* whose prefix is never NULL */
   const char *path;              /* of the file or index */
   const char *config_path;       /* where transformers' config.json would be */
   json_t *stored;                /* an object whose keys are the file's names */
   json_t *metadata; /* may be NULL; maps a tied tensor's dropped name to its kept one */
 
-  const char *
-      *sources; /* for each of the model's tensors, a key of `stored` or NULL; the owner frees it */
-  /* What only the model's names, or only the file's, begin with. At most one is not empty. */
+  /* For each of the model's tensors, a key of `stored` or NULL. The caller frees the array. */
+  const char **sources;
+  /* The prefix that only the model's names, or only the file's, have. At least one is empty. */
   char model_prefix[HALAY_MAX_NAME_BYTES + 1], file_prefix[HALAY_MAX_NAME_BYTES + 1];
 } weight_names;
 
-/* Sets the sources and prefixes from the other fields. Fails if a tensor is missing, unless
- * allowed. */
+/* Sets the sources and prefixes from the other fields. Fails if a tensor is missing, unless the
+ * options allow that. */
 halay_status weight_names_match(weight_names *self);
 
-/* Whether `name` is `ending`, or ends with a dot and `ending`. */
+/* Returns whether `name` is `ending`, or ends with a dot and `ending`. */
 bool weight_name_ends_with(const char *name, const char *ending);
 
 #endif

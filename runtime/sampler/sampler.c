@@ -21,9 +21,10 @@ struct halay_sampler {
   int64_t *share;
 };
 
-/* ---- The order. A Feistel network permutes numbers of a few bits more than the samples need, and
- * is applied again until the result is a sample. So it takes no memory, and a rank works out only
- * its own share. A checkpoint holds just a position, so this order can never change. */
+/* ---- The order. A Feistel network permutes numbers of slightly more bits than a sample's index
+ * needs, and is applied again until the result is a valid index. So the permutation takes no
+ * memory, and a rank computes only its own share. A checkpoint holds just a position, so no release
+ * may change this order. */
 
 enum { ROUNDS = 8, MIN_HALF_BITS = 4 };
 
@@ -51,7 +52,8 @@ static void shuffle(const halay_sampler *self, int64_t *indices, int64_t count) 
 }
 
 /* ---- The shares. A `reproducible` optimizer sums micro-batches, and then ranks, in one pairwise
- * tree. Its bits stay the same if each rank holds a whole subtree, or all that is left of one. */
+ * tree. The sum has the same bits on any number of ranks if each rank holds a whole subtree, or the
+ * remainder of the last one. */
 
 static bool has_reproducible_optimizer(const halay_context *context) {
   for (size_t i = 0; context && i < context->optimizers.count; i++) {
@@ -69,8 +71,8 @@ static int64_t largest_share(const halay_sampler *self, int64_t size) {
   return share < size ? share : size;
 }
 
-/* Where a rank's share starts in a batch of `size` samples. Without a micro-batch size, the only
- * known boundaries of subtrees are those between a full batch's shares, so a short batch for a
+/* Returns where a rank's share starts in a batch of `size` samples. Without a micro-batch size, the
+ * only known boundaries of subtrees are those between a full batch's shares, so a short batch for a
  * `reproducible` optimizer is cut there too. */
 static int64_t share_start(const halay_sampler *self, int64_t size, int64_t rank) {
   int64_t start = size * rank / self->ranks;
@@ -81,7 +83,7 @@ static int64_t share_start(const halay_sampler *self, int64_t size, int64_t rank
   return start < size ? start : size;
 }
 
-/* No share in between can differ if the first and the last are both the average. */
+/* If the first and the last share both have the average size, so do those in between. */
 static bool has_equal_shares(const halay_sampler *self, int64_t size) {
   int64_t first_share = share_start(self, size, 1);
   int64_t last_share = size - share_start(self, size, self->ranks - 1);
@@ -112,7 +114,7 @@ halay_status halay_sampler_next(halay_sampler *sampler, halay_batch *batch) {
   return HALAY_OK;
 }
 
-/* ---- Its life and place. */
+/* ---- Creating, destroying and seeking. */
 
 static halay_status prepare(halay_sampler *self, const halay_sampler_options *options) {
   if (!self) return OUT_OF_MEMORY("a sampler");
@@ -230,7 +232,7 @@ halay_status halay_sampler_seek(halay_sampler *sampler, int64_t epoch, int64_t p
   return HALAY_OK;
 }
 
-/* ---- In checkpoints. The batch size may change. */
+/* ---- Tracked state. The batch size is not saved, so a resumed job may change it. */
 
 static json_t *save(const void *argument) {
   const halay_sampler *self = argument;

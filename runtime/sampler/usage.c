@@ -34,15 +34,15 @@ void sampler_usage_note_seek(sampler_usage *self) {
   pthread_mutex_unlock(&self->lock);
 }
 
-/* A sampler belongs to the optimizer whose checkpoints track it, or else to the first that stepped
- * on one of its batches. Another optimizer may have data of its own. */
+/* A sampler belongs to the optimizer whose checkpoints track it, or else to the first optimizer
+ * that stepped on one of its batches. Other optimizers may have data of their own. */
 static bool may_belong_to(const sampler_usage *self, const halay_optimizer *optimizer) {
   if (self->tracked->tracked_by) return self->tracked->tracked_by == optimizer;
   return self->first_optimizer == 0 || self->first_optimizer == optimizer->number;
 }
 
-/* Whether the gradients written last come from this sampler. It was used for an evaluation instead
- * if it has dealt a whole epoch since the gradients before, or several batches in order. */
+/* Returns whether the latest gradients come from this sampler. If the sampler has given a whole
+ * epoch since the previous gradients, or several batches in order, it served an evaluation. */
 static bool has_training_batch(const sampler_usage *self) {
   const sampler_progress *now = &self->progress;
   if (now->is_at_epoch_end && now->new_batches >= self->batches_per_epoch) return false;
@@ -131,8 +131,8 @@ halay_status sampler_usage_check_step(const halay_optimizer *optimizer) {
   if (has_samples || optimizer->batch.has_joined) return HALAY_OK;
   source_counts by_kind[3] = {0}; /* in order, shuffled, tracked */
   for_each_sampler(optimizer, count_source, by_kind);
-  /* A tracked sampler is at the step's own batch, whereas a loader's may be ahead. Beside a
-   * shuffled one, a sampler in order is for validation. */
+  /* A tracked sampler is at the step's own batch, whereas a data loader's may be ahead. If there is
+   * a shuffled sampler, one in order is taken to be for validation. */
   const source_counts *sources = &by_kind[by_kind[2].all > 0 ? 2 : by_kind[1].all > 0];
   if (sources->all == 0) return HALAY_OK;
   if (sources->empty == sources->all)

@@ -1,6 +1,6 @@
-/* Gives bytes to one of the readers of files; the first byte says which. A checkpoint's checksums
- * are made to fit, so that the bytes get past them. A reader may refuse, but only with a message,
- * and with the state as it was. */
+/* Feeds the input to the file reader that its first byte selects. A checkpoint's checksums are
+ * recomputed, so that the input gets past them. A reader may refuse the input, but must then give a
+ * message and leave the state unchanged. */
 #include "tests/fuzz/fuzz_readers.h"
 #include "core/containers/hash.h"
 #include "examples/train/idx.h"
@@ -80,7 +80,7 @@ static void copy_listed_files(json_t *manifest, const char *replaced) {
   }
 }
 
-/* Replaces that file of the checkpoint by the input, or for NULL the manifest. */
+/* Replaces the named file of the checkpoint by the input. NULL replaces the manifest. */
 static halay_status load_altered(const char *replaced) {
   char path[PATH_MAX];
   json_t *manifest = NULL;

@@ -1,4 +1,4 @@
-/* The stock callbacks against Horovod's outputs. */
+/* The built-in callbacks against Horovod's outputs. */
 #include "tests/support/cases.h"
 
 static double inverse(void *user, double epoch) { return 1 / (1 + number(user) * epoch); }

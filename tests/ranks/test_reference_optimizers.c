@@ -68,7 +68,7 @@ static void expect_counts(json_t *out, halay_optimizer *optimizer) {
   assert_int_equal(halay_param_update_count(halay_optimizer_param(optimizer, 0)), report.step);
 }
 
-/* The step's own figures for the gradient that it applied. */
+/* Checks the statistics that the step reports for the gradient that it applied. */
 static void expect_gradients(json_t *want, halay_outfeed *queue, double tol) {
   size_t records = 0;
   OK(halay_outfeed_dequeue(queue, &records));
@@ -126,7 +126,8 @@ static void replay(json_t *one, halay_context *where, const char *strategy) {
     deal_out_grads(optimizer, at(step, "in.grads"), dtype, replicas ? number(replicas) : 1);
     halay_status status = halay_step(optimizer, NULL);
     json_t *out = at(step, "out");
-    /* Where the other library goes on with NaN for weights, Halay fails; on a GPU, a call later. */
+    /* Where the other library goes on with NaN weights, Halay fails. On a GPU it fails one call
+     * later. */
     if (!is_all_finite(at(out, "weights"))) {
       FAILS(status == HALAY_OK ? halay_optimizer_destroy(optimizer) : status,
             HALAY_ERROR_NOT_FINITE, "ruined the weights");

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-static halay_optimizer *carrier; /* for copies to and from the device */
+static halay_optimizer *copying_optimizer; /* for copies to and from the device */
 
 #define EACH(array, item)                                                                          \
   for (size_t item##_index = 0, item##_count = json_array_size(array);                             \
@@ -23,14 +23,14 @@ static halay_array array_of(json_t *list, halay_dtype dtype) {
   halay_array array = new_array(json_array_size(list), dtype);
   float *values = zeros(json_array_size(list), sizeof *values);
   read_floats(list, values);
-  put_floats(carrier, array.data, dtype, values, array.length);
+  put_floats(copying_optimizer, array.data, dtype, values, array.length);
   free(values);
   return array;
 }
 
 static void expect_and_free(json_t *want, halay_array got, double tol) {
   float *values = zeros((size_t)got.length, sizeof *values);
-  get_floats(carrier, values, got.data, got.dtype, got.length);
+  get_floats(copying_optimizer, values, got.data, got.dtype, got.length);
   expect_floats(want, values, tol);
   free(values);
   device_free(context, got.data);
@@ -94,13 +94,13 @@ static const char *run_loss_scale(json_t *one) {
 }
 
 TEST(loss_scale) {
-  carrier = one_tensor("sgd", 1);
+  copying_optimizer = one_tensor("sgd", 1);
   for_each_case("loss_scale.json", run_loss_scale);
 }
 
 /* ---- Schedules. */
 
-/* 0 if there is no such key. */
+/* Returns 0 if there is no such key. */
 static double optional(json_t *object, const char *key) {
   return json_number_value(json_object_get(object, key));
 }
@@ -284,7 +284,7 @@ static const char *run_outfeed(json_t *one) {
   return NULL;
 }
 
-/* The values are dealt out among the ranks, so some ranks have none. */
+/* The values are divided among the ranks, so some ranks have none. */
 static const char *run_outfeed_callback(json_t *one) {
   halay_callbacks *callbacks = NULL;
   halay_outfeed *queue = NULL;
@@ -293,7 +293,7 @@ static const char *run_outfeed_callback(json_t *one) {
   json_t *item = NULL;
   OK(halay_outfeed_create(context, 0, &queue));
   OK(halay_logs_create(&logs));
-  OK(halay_callbacks_create(carrier, &callbacks));
+  OK(halay_callbacks_create(copying_optimizer, &callbacks));
   OK(halay_callbacks_add_outfeed(callbacks, queue, json_string_value(at(one, "options.name"))));
   OK(halay_on_train_begin(callbacks, NULL));
   OK(halay_on_epoch_begin(callbacks, 0));

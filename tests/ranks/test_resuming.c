@@ -26,7 +26,7 @@ static void step(halay_optimizer *optimizer) {
   OK(halay_step(optimizer, NULL));
 }
 
-/* ---- When. */
+/* ---- When a save is due. */
 
 TEST(by_default_a_run_saves_at_once_and_then_every_ten_minutes_on_any_ranks_clock) {
   scratch_make(folder);
@@ -204,8 +204,8 @@ typedef struct setup {
   bool has_callbacks;
 } setup;
 
-/* Resumes and saves a step. If `error` is given, the step must fail so until `change` is allowed.
- */
+/* Resumes, steps and saves. If `error` is given, the step must fail with it until `change` is
+ * allowed. */
 static void resume(setup with, const char *change, const char *error) {
   halay_sampler *sampler = NULL;
   halay_callbacks *callbacks = NULL;

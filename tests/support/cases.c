@@ -12,7 +12,7 @@ void for_each_case(const char *file, const char *(*run)(json_t *one)) {
   json_error_t error;
   json_t *root = json_load_file(path, 0, &error);
   if (!root) fail_msg("%s, line %d: %s", path, error.line, error.text);
-  /* A caller's own folder may leave a file empty; the project's may not. */
+  /* A file may have no cases in a folder that the user chose, but not in the project's own. */
   assert_true(folder || json_array_size(at(root, "cases")) > 0);
   size_t index = 0;
   json_t *one = NULL;

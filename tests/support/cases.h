@@ -6,7 +6,8 @@
 
 #include <jansson.h>
 
-/* Runs `run` on each case of the file that is not a quirk. It returns NULL, or why it skipped. */
+/* Runs `run` on each case of the file that is not a quirk. `run` returns NULL, or its reason to
+ * skip. */
 void for_each_case(const char *file, const char *(*run)(json_t *one));
 
 /* Follows a path such as "in.grads", which must exist. */
@@ -15,15 +16,16 @@ json_t *at(json_t *object, const char *path);
 double number(json_t *value);
 bool has_text(json_t *object, const char *key, const char *text);
 
-/* "fp32" if the object has no such key. */
+/* Returns "fp32" if the object has no such key. */
 halay_dtype case_dtype(json_t *object, const char *key);
 halay_loss_scale case_loss_scale(json_t *options);
 
-/* They have the case's grad_dtype. With 16 bits, its weights are the master weights. */
+/* The tensors have the case's grad_dtype. If that has 16 bits, the case's weights are the master
+ * weights. */
 void add_case_tensors(halay_optimizer *optimizer, json_t *one);
 void read_floats(json_t *array, float *values);
 
-/* Within `tol` times the largest finite value expected. */
+/* The tolerance is `tol` times the largest finite value expected. */
 void expect_floats(json_t *want, const float *got, double tol);
 void expect_number(json_t *want, double got, double tol);
 void expect_weights(json_t *want, halay_optimizer *optimizer, double tol);

@@ -1,4 +1,4 @@
-/* A GPU, through the CUDA runtime. */
+/* Implements gpu_device.h with the CUDA runtime. */
 #include "core/device/gpu_device.h"
 
 #include "core/util.h"
@@ -11,7 +11,7 @@
 
 typedef struct cuda_device {
   gpu_device base;
-  stream_handle zeroing; /* holds nothing that could wait for another rank */
+  stream_handle zeroing; /* This stream never has work that could wait for another rank. */
 } cuda_device;
 
 static halay_status check(const gpu_device *self, const char *what, int code) {
@@ -23,8 +23,8 @@ static halay_status check(const gpu_device *self, const char *what, int code) {
   return HALAY_ERROR_DEVICE;
 }
 
-/* The runtime says GPU 0 for a thread that has chosen none, and going back to that would create a
- * context there. */
+/* cudaGetDevice reports GPU 0 for a thread that has chosen none. Restoring that would create a CUDA
+ * context on GPU 0. */
 static cudaError_t make_current(const gpu_device *self, int *previous) {
   void *context = NULL;
   *previous = self->index;
@@ -69,7 +69,7 @@ static halay_status adopt_thread(const gpu_device *self) {
     TRY(check(self, #function, outcome));                                                          \
   } while (0)
 
-/* Freeing can fail only for a fault that other calls report. */
+/* The result is ignored, because freeing fails only after a fault that other calls report. */
 #define FREE_ON_GPU(self, call)                                                                    \
   do {                                                                                             \
     cudaError_t outcome = cudaSuccess;                                                             \

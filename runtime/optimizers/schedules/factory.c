@@ -24,7 +24,7 @@ static halay_status need_count(const halay_schedule_config *config, const char *
   return need(config, field, value == 0 ? NAN : (double)value, 1);
 }
 
-/* Rounded down, from the product in double. */
+/* Rounds down the product, which is computed in double. */
 static halay_status steps_of(const halay_schedule_config *config, const char *field, double epochs,
                              int64_t *steps) {
   TRY(need(config, field, epochs, 0));
@@ -61,7 +61,8 @@ static halay_status make_stepped(const halay_schedule_config *config, halay_sche
   return status;
 }
 
-/* A zero asks for nothing, and is what a struct has where it is left out. */
+/* Zero counts as not given, since that is the value of a field that a struct's initializer leaves
+ * out. */
 static bool is_given(double value) { return value != 0 && !isnan(value); }
 
 static halay_status check_all_are_used(const halay_schedule_config *config, size_t which) {

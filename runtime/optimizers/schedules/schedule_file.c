@@ -1,4 +1,4 @@
-/* The factory's description, from JSON. */
+/* halay_schedule_load: reads a halay_schedule_config from a JSON file. */
 #include "core/json.h"
 #include "core/names.h"
 #include "core/util.h"
@@ -15,7 +15,7 @@ typedef struct numbers {
   size_t count;
 } numbers;
 
-/* Has one of the pointers. */
+/* Exactly one pointer after `name` is set, and it gives the field's type. */
 typedef struct field {
   const char *name;
   const char **text;
