@@ -11,7 +11,7 @@ target_compile_options(halay_device_code PRIVATE -Xfatbin=-compress-all)
 # The tests reach inside the library. To save space they share one copy of it, with every name exported.
 set_target_properties(halay_objects halay_kernels PROPERTIES C_VISIBILITY_PRESET default)
 file(GLOB sources CONFIGURE_DEPENDS tests/support/*.c)
-list(FILTER sources EXCLUDE REGEX "pretence.c$")
+list(FILTER sources EXCLUDE REGEX "fake_hosts.c$")
 add_library(test_support SHARED ${sources} ${HALAY_OBJECTS})
 set_target_properties(test_support PROPERTIES C_VISIBILITY_PRESET default LINKER_LANGUAGE C)
 set_source_files_properties(tests/support/tensors.c PROPERTIES COMPILE_OPTIONS -Wno-shadow)
