@@ -80,6 +80,14 @@ char *json_to_text(const json_t *root, size_t flags) {
 }
 
 void json_quote(const char *text, char *quoted) {
+  /* The timeline quotes a name for every event. Most names need no escapes, and skip Jansson's
+   * allocations. */
+  const char *plain = text;
+  while (*plain >= ' ' && *plain <= '~' && *plain != '"' && *plain != '\\') plain++;
+  if (!*plain) {
+    stpcpy(stpcpy(stpcpy(quoted, "\""), text), "\"");
+    return;
+  }
   size_t capacity = 6 * strlen(text) + 2;
   char *end = quoted;
   while (*text) {
