@@ -30,7 +30,7 @@ halay_checkpoints *checkpoints_create(halay_optimizer *optimizer) {
 }
 
 void checkpoints_unlock(halay_checkpoints *self) {
-  if (self->run.lock < 0) return;
+  if (!self || self->run.lock < 0) return;
   /* Closing alone would leave the lock with any child that the program has forked. */
   flock(self->run.lock, LOCK_UN);
   close(self->run.lock);
@@ -53,10 +53,6 @@ void checkpoints_free(halay_optimizer *optimizer) {
     checkpoints_untrack(optimizer->tracked_states.items[0]);
   list_clear(&optimizer->tracked_states, NULL);
   checkpoints_destroy(optimizer->checkpoints);
-}
-
-void checkpoints_abandon(halay_optimizer *optimizer) {
-  if (optimizer->checkpoints) checkpoints_unlock(optimizer->checkpoints);
 }
 
 halay_status checkpoints_check_between_batches(halay_optimizer *optimizer, const char *call) {

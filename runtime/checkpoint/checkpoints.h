@@ -56,12 +56,11 @@ struct halay_checkpoints {
 
 /* Returns NULL, or leaves a JSON object NULL, if memory runs out. */
 halay_checkpoints *checkpoints_create(halay_optimizer *optimizer);
+/* Lets the next job save in the folder. NULL is ignored. */
 void checkpoints_unlock(halay_checkpoints *self);
 void checkpoints_destroy(halay_checkpoints *self);
 /* Destroys the optimizer's checkpoints, if it has any, and untracks all its tracked state. */
 void checkpoints_free(halay_optimizer *optimizer);
-/* Unlocks the folder of a broken context, whose memory is never freed, so the next job can save. */
-void checkpoints_abandon(halay_optimizer *optimizer);
 
 /* Fails unless the optimizer is committed and between batches. Waits for the latest step's clip
  * result and weights. */

@@ -97,6 +97,12 @@ static halay_status check_state_complete(const loader *self) {
 
 /* ---- Files. */
 
+static halay_status stage_weight(void *user, const safetensors *file, const stored_tensor *tensor) {
+  loader *self = user;
+  const halay_param *param = halay_optimizer_find(self->optimizer, tensor->name);
+  return param ? weights_read_tensor(&self->weights, param, file, tensor->name) : HALAY_OK;
+}
+
 static halay_status stage_blob(void *user, const safetensors *file, const stored_tensor *tensor) {
   const loader *self = user;
   blob *made = NULL;
@@ -108,10 +114,9 @@ static halay_status stage_blob(void *user, const safetensors *file, const stored
 }
 
 static halay_status stage_file(void *user, const char *path, listed_file listed) {
-  loader *self = user;
-  if (strcmp(listed.content, "weights") == 0) return weights_read_file(&self->weights, path);
-  if (strcmp(listed.content, "state") == 0) return safetensors_visit(path, stage_piece, self);
-  return strcmp(listed.content, "blobs") == 0 ? safetensors_visit(path, stage_blob, self)
+  if (strcmp(listed.content, "weights") == 0) return safetensors_visit(path, stage_weight, user);
+  if (strcmp(listed.content, "state") == 0) return safetensors_visit(path, stage_piece, user);
+  return strcmp(listed.content, "blobs") == 0 ? safetensors_visit(path, stage_blob, user)
                                               : HALAY_OK;
 }
 

@@ -170,10 +170,7 @@ void safetensors_close(safetensors *self) {
   free(self->tensors);
 }
 
-halay_status safetensors_visit(const char *path,
-                               halay_status (*visit)(void *user, const safetensors *file,
-                                                     const stored_tensor *tensor),
-                               void *user) {
+halay_status safetensors_visit(const char *path, tensor_visitor *visit, void *user) {
   safetensors self;
   halay_status status = safetensors_open(path, &self);
   for (size_t i = 0; i < self.count && status == HALAY_OK; i++)

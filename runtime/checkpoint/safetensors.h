@@ -45,11 +45,9 @@ void safetensors_close(safetensors *self);
 /* Fails if the file has no such tensor, or if Halay cannot hold its shape. */
 halay_status safetensors_find(const safetensors *self, const char *name, stored_tensor *tensor);
 
+typedef halay_status tensor_visitor(void *user, const safetensors *file, const stored_tensor *one);
 /* Opens the file and calls `visit` for each tensor, stopping at the first failure. */
-halay_status safetensors_visit(const char *path,
-                               halay_status (*visit)(void *user, const safetensors *file,
-                                                     const stored_tensor *tensor),
-                               void *user);
+halay_status safetensors_visit(const char *path, tensor_visitor *visit, void *user);
 /* Reads `length` elements, starting at element `first`. */
 halay_status safetensors_read(const safetensors *file, const stored_tensor *tensor, size_t first,
                               size_t length, void *to);

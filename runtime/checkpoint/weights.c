@@ -97,16 +97,6 @@ halay_status weights_read_tensor(staged_weights *self, const halay_param *param,
                         : HALAY_OK;
 }
 
-static halay_status stage_tensor(void *user, const safetensors *file, const stored_tensor *tensor) {
-  staged_weights *self = user;
-  const halay_param *param = halay_optimizer_find(self->optimizer, tensor->name);
-  return param ? weights_read_tensor(self, param, file, tensor->name) : HALAY_OK;
-}
-
-halay_status weights_read_file(staged_weights *self, const char *path) {
-  return safetensors_visit(path, stage_tensor, self);
-}
-
 halay_status weights_check_complete(const staged_weights *self, const char *path) {
   for (size_t i = 0; i < self->optimizer->model.params.count; i++)
     if (!self->tensors[i].values)

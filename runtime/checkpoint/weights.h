@@ -23,8 +23,6 @@ halay_status weights_check_spec(const halay_param *param, const tensor_spec *spe
 halay_status weights_begin(staged_weights *self);
 halay_status weights_read_tensor(staged_weights *self, const halay_param *param,
                                  const safetensors *file, const char *stored_name);
-/* Reads those of the model's tensors that the file has under their exact names. */
-halay_status weights_read_file(staged_weights *self, const char *path);
 halay_status weights_check_complete(const staged_weights *self, const char *path);
 halay_status weights_install(const staged_weights *self);
 void weights_free(staged_weights *self);
