@@ -130,7 +130,7 @@ static bool free_context(halay_context *context, bool is_orderly) {
   if (!is_orderly && gpu) watchdog_await_abort(gpu->watchdog);
   if (!is_orderly && !gpu) close_device(context, NULL);
   for (size_t i = 0; !is_orderly && i < context->optimizers.count; i++)
-    checkpoints_abandon(context->optimizers.items[i]);
+    checkpoints_unlock(((halay_optimizer *)context->optimizers.items[i])->checkpoints);
   if (!is_orderly) return false;
   list_clear(&context->optimizers, optimizer_free);
   list_clear(&context->outfeeds, outfeed_free);

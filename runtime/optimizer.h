@@ -31,7 +31,7 @@ struct halay_optimizer {
   list outfeeds;
   log_queue log_queue;
   halay_checkpoints *checkpoints; /* may be NULL */
-  list checkpoint_parts;
+  list tracked_states;
 };
 
 static inline halay_group *group_at(const halay_optimizer *optimizer, size_t index) {

@@ -3,7 +3,7 @@
 #include "core/names.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
-#include "runtime/checkpoint/checkpoints.h"
+#include "runtime/checkpoint/save.h"
 #include "runtime/model/groups.h"
 #include "runtime/model/params.h"
 #include "runtime/model/patterns.h"

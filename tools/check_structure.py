@@ -23,7 +23,7 @@ OWNERS = {
     "steps|stop|updates|work": "runtime/step",
 }
 # These declare an interface that several files implement.
-INTERFACES: set[str] = set()
+INTERFACES = {"core/device/gpu_device.h"}
 
 
 def includes(text: str) -> list[str]:
@@ -34,6 +34,8 @@ def is_allowed(path: Path, header: str) -> bool:
     folder = path.parts[0]
     if header == "mpi.h":
         return path.is_relative_to("collectives/mpi") or folder == "bench" or path.name == "embed.c"
+    if header == "core/text_file.h":  # The programs compile this one file of core/ themselves.
+        return True
     if header == "nccl.h":
         return folder == "bench"
     if header.startswith(("cuda", "cublas")):

@@ -1,11 +1,13 @@
 #include "bench/c/workload.h"
 
 #include "cli/errors.h"
-#include "cli/text_file.h"
+#include "core/text_file.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { MAX_FILE_MIB = 16 };
 
 static const size_t max_parameters = (size_t)1 << 38;
 
@@ -47,9 +49,10 @@ static bool parse_line(workload *self, char *line, size_t number) {
 }
 
 bool workload_read(const char *path, workload *result) {
-  char *text = text_file_read(path);
+  char *text = NULL;
+  halay_status status = text_file_read(path, MAX_FILE_MIB, &text);
   *result = (workload){.path = path, .text = text};
-  if (!text) return false;
+  if (status != HALAY_OK) return false;
   size_t lines = 1;
   for (const char *at = text; *at; at++) lines += *at == '\n';
   result->tensors = allocate(lines, sizeof *result->tensors);

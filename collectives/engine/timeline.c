@@ -2,7 +2,7 @@
 
 #include "collectives/comm/call_check.h"
 #include "collectives/engine/handle.h"
-#include "core/json_text.h"
+#include "core/json.h"
 #include "core/util.h"
 
 #include <errno.h>
@@ -21,7 +21,7 @@ static long long nanoseconds(const timeline *self, double at) {
 
 static bool append(timeline *self, const char *quoted, const char *kind, const char *phase,
                    long long at, const char *rest) {
-  if (self->events.bytes >= MAX_EVENT_BYTES) return false;
+  if (!quoted[0] || self->events.bytes >= MAX_EVENT_BYTES) return false;
   char event[QUOTED_BYTES + 256];
   int bytes = snprintf(
       event, sizeof event,
@@ -62,7 +62,7 @@ static void name_the_rank(timeline *self, const communicator *comm) {
   snprintf(label, sizeof label, "rank %d on %s", self->rank, comm_host_name(comm, self->rank));
   json_quote(label, quoted);
   snprintf(rest, sizeof rest, "\"args\":{\"name\":%s}", quoted);
-  append(self, "\"process_name\"", "", "M", 0, rest);
+  if (quoted[0]) append(self, "\"process_name\"", "", "M", 0, rest);
 }
 
 /* ---- Starting. */

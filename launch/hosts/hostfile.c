@@ -1,12 +1,14 @@
 #include "launch/hosts/hostfile.h"
 
 #include "cli/errors.h"
-#include "cli/text_file.h"
+#include "core/text_file.h"
 #include "launch/common/strings.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { MAX_FILE_MIB = 16 };
 
 /* A file that a spreadsheet saved has quoted fields, separated by commas or semicolons. */
 static const char separators[] = " \t\v\f\",;";
@@ -117,8 +119,8 @@ bool hostfile_parse_list(host_list *self, const char *list) {
 }
 
 bool hostfile_read(host_list *self, const char *path) {
-  char *text = text_file_read(path);
-  if (!text) return false;
+  char *text = NULL;
+  if (text_file_read(path, MAX_FILE_MIB, &text) != HALAY_OK) return false;
   bool ok = true;
   char *rest = text;
   for (size_t number = 1; ok && rest; number++) {

@@ -4,6 +4,8 @@
 
 #include "runtime/optimizer.h"
 
+#include <math.h>
+
 halay_status groups_init(halay_optimizer *optimizer, const preset *defaults);
 /* Takes a halay_group. */
 void group_free(void *item);
@@ -11,6 +13,7 @@ void group_free(void *item);
 halay_status groups_check(const halay_optimizer *optimizer);
 
 static inline void group_restore(halay_group *group, group_values saved) { group->values = saved; }
+static inline void group_mark_lr_used(halay_group *group) { group->unused_lr = NAN; }
 /* Collective. A rank keeps its own values unless `takes_roots`. */
 halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool takes_roots);
 

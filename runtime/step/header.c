@@ -1,6 +1,6 @@
 #include "runtime/step/header.h"
 
-#include "runtime/checkpoint/interval.h"
+#include "runtime/checkpoint/save.h"
 #include "runtime/describe.h"
 #include "runtime/model/groups.h"
 #include "runtime/outfeed/feeds.h"
@@ -74,7 +74,7 @@ static uint32_t own_flags(halay_optimizer *optimizer) {
   if (optimizer->batch.has_joined) flags |= HAS_JOINED;
   if (optimizer->batch.micro_batches > 0) flags |= HAS_ACCUMULATED;
   if (stop_poll(&optimizer->stop)) flags |= WANTS_TO_STOP;
-  if (interval_has_passed(optimizer->checkpoints)) flags |= WANTS_TO_SAVE;
+  if (save_interval_has_passed(optimizer->checkpoints)) flags |= WANTS_TO_SAVE;
   if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
   return flags;
 }
@@ -88,7 +88,7 @@ static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
     TRY(comm_merge_bits(comm, optimizer->work.is_active, optimizer->model.trained.count));
   TRY(checkpoints_begin_step(optimizer->checkpoints));
   TRY(log_queue_step(&optimizer->log_queue, comm, flags, optimizer->batch.has_joined));
-  if (flags & WANTS_TO_SAVE) interval_plan_saves(optimizer);
+  if (flags & WANTS_TO_SAVE) save_choose_due_steps(optimizer);
   sampler_usage_note_step(optimizer);
   batch_set_agreed(&optimizer->batch, (batch_flags){.travels_as_float32 = flags & HAS_ACCUMULATED,
                                                     .measures = flags & WANTS_STATISTICS,

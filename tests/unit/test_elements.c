@@ -1,5 +1,5 @@
 /* The arithmetic of named collectives at its edges. */
-#include "core/json_text.h"
+#include "core/json.h"
 #include "kernels/cpu/elements.h"
 #include "kernels/cpu/halves.h"
 #include "kernels/math/real_scalar.h"
@@ -54,11 +54,21 @@ TEST(integers_keep_all_64_bits_and_scaling_saturates) {
   assert_int_equal(result, INT64_MIN);
 }
 
+static void *no_memory(size_t bytes) {
+  (void)bytes;
+  return NULL;
+}
+
 TEST(any_name_becomes_a_json_string) {
   char quoted[128];
   json_quote("a\"\\\n\xc3\xa9\xff\xed\xa0\x80\xc3", quoted);
-  assert_string_equal(quoted,
-                      "\"a\\u0022\\u005c\\u000a\xc3\xa9\\ufffd\\ufffd\\ufffd\\ufffd\\ufffd\"");
+  assert_string_equal(quoted, "\"a\\\"\\\\\\n\xc3\xa9\ufffd\ufffd\ufffd\ufffd\ufffd\"");
+  json_set_alloc_funcs(no_memory, free);
+  json_quote("a.0", quoted);
+  assert_string_equal(quoted, "\"a.0\"");
+  json_quote("a\n", quoted);
+  assert_string_equal(quoted, "");
+  json_set_alloc_funcs(malloc, free);
 }
 
 int main(void) {
