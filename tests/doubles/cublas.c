@@ -1,5 +1,5 @@
 /* The little of cuBLAS that halay-train uses, on the legacy stream. */
-#include "tests/doubles/inside.h"
+#include "tests/doubles/internal.h"
 
 #include <cblas.h>
 #include <cublas_v2.h>

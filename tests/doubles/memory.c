@@ -2,7 +2,7 @@
  *
  * Addresses are never used twice, and an unused page follows each allocation. The pages allow
  * access only while queued work runs. */
-#include "tests/doubles/inside.h"
+#include "tests/doubles/internal.h"
 
 #include "core/util.h"
 

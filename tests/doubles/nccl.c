@@ -1,5 +1,5 @@
 /* NCCL's calls, with its rules enforced. */
-#include "tests/doubles/nccl_wire.h"
+#include "tests/doubles/nccl_transport.h"
 
 #include <fcntl.h>
 #include <pthread.h>

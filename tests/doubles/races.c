@@ -1,5 +1,5 @@
 /* Finds races between streams, and between the blocks of one kernel. */
-#include "tests/doubles/inside.h"
+#include "tests/doubles/internal.h"
 #include "tests/doubles/simt.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
  * their order gives a wrong answer. */
 #include "tests/doubles/simt.h"
 
-#include "tests/doubles/inside.h"
+#include "tests/doubles/internal.h"
 
 #include <stdalign.h>
 #include <stdlib.h>

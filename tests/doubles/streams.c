@@ -1,5 +1,5 @@
 /* Streams and events whose work runs only when the host or another rank needs it. */
-#include "tests/doubles/inside.h"
+#include "tests/doubles/internal.h"
 
 #include <stdalign.h>
 #include <stdlib.h>

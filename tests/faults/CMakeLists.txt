@@ -1,4 +1,4 @@
-# sabotaged_job, for the CPU and for the emulated GPU, with these calls routed to saboteur.c.
+# fault_injection_job, for the CPU and for the emulated GPU, with these calls routed to injector.c.
 
 set(memory_calls asprintf mmap pthread_create regcomp)
 set(MPI_calls Allgather Bcast Comm_create_group Comm_free Comm_group Comm_idup Comm_rank Comm_set_errhandler
@@ -39,12 +39,12 @@ function(sabotage target)
   target_link_options(${target} PRIVATE ${wrapped})
 endfunction()
 
-test_program(sabotaged_job.c)
-target_sources(sabotaged_job PRIVATE saboteur.c)
-sabotage(sabotaged_job memory MPI)
+test_program(fault_injection_job.c)
+target_sources(fault_injection_job PRIVATE injector.c)
+sabotage(fault_injection_job memory MPI)
 
 if(TARGET nccl_double)
-  emulated_program(sabotaged_job sabotaged_job.c saboteur.c LIBRARIES test_support)
-  set_target_properties(emulated_sabotaged_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY ../emulated)
-  sabotage(emulated_sabotaged_job memory cuda nccl)
+  emulated_program(fault_injection_job fault_injection_job.c injector.c LIBRARIES test_support)
+  set_target_properties(emulated_fault_injection_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY ../emulated)
+  sabotage(emulated_fault_injection_job memory cuda nccl)
 endif()

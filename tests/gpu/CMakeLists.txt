@@ -2,7 +2,7 @@
 # the rest, linked to the doubles instead, land in tests/emulated/.
 
 include(kernel_check.cmake)
-add_library(gpu_step_objects OBJECT test_gpu_step.c script.c)
+add_library(gpu_step_objects OBJECT test_gpu_step.c random_run.c)
 add_executable(test_gpu_step ${HALAY_DEVICE_CODE})
 target_link_libraries(test_gpu_step PRIVATE gpu_step_objects test_support ${HALAY_CUDA_RUNTIME})
 
@@ -28,9 +28,9 @@ set(CMAKE_CXX_STANDARD 17)
 set(doubles ${PROJECT_SOURCE_DIR}/tests/doubles)
 
 # Two have the real libraries' sonames, so a program linked to them finds them already loaded.
-add_library(cuda_double SHARED ${doubles}/machine.c ${doubles}/memory.c ${doubles}/races.c
+add_library(cuda_double SHARED ${doubles}/device.c ${doubles}/memory.c ${doubles}/races.c
                                ${doubles}/streams.c ${doubles}/simt.c)
-add_library(nccl_double SHARED ${doubles}/nccl.c ${doubles}/nccl_wire.c)
+add_library(nccl_double SHARED ${doubles}/nccl.c ${doubles}/nccl_transport.c)
 add_library(cublas_double SHARED ${doubles}/cublas.c)
 set_target_properties(cuda_double nccl_double cublas_double PROPERTIES C_VISIBILITY_PRESET default)
 set_target_properties(nccl_double PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
@@ -79,8 +79,8 @@ foreach(name test_gpu_choice test_gpu_costs test_gpu_order test_gpu_compression 
 endforeach()
 emulated_program(phased_job ../programs/jobs/phased_job.c LIBRARIES test_support)
 target_link_options(emulated_phased_job PRIVATE ${phases})
-add_executable(rule_breaker rule_breaker.c)
-target_link_libraries(rule_breaker PRIVATE nccl_double MPI::MPI_C)
+add_executable(cuda_misuse_job cuda_misuse_job.c)
+target_link_libraries(cuda_misuse_job PRIVATE nccl_double MPI::MPI_C)
 
 register(emulated.kernels emulated emulated_kernel_check)
 foreach(ranks RANGE 1 4)

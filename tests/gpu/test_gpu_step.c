@@ -1,5 +1,5 @@
 /* The step on GPUs against the step on CPUs. It runs on hardware and under emulation. */
-#include "tests/gpu/script.h"
+#include "tests/gpu/random_run.h"
 #include "tests/support/model.h"
 
 static halay_context *cpu;

@@ -1,4 +1,4 @@
-#include "tests/gpu/script.h"
+#include "tests/gpu/random_run.h"
 
 #include "core/containers/hash.h"
 #include "tests/support/device_memory.h"

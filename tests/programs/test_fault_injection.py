@@ -12,7 +12,7 @@ SETTINGS = {"HALAY_TIMEOUT_SECONDS": "1", "MPIEXEC_TIMEOUT": "60"}
 
 def tours(build, device, family, rank, env):
     """Yields each place's lines, starting a new job whenever one has broken."""
-    program = "sabotaged_job" if device == "cpu" else "emulated/sabotaged_job"
+    program = "fault_injection_job" if device == "cpu" else "emulated/fault_injection_job"
     if not (build.folder / "tests" / program).exists():
         pytest.skip("this build has no emulated GPU")
     first = 1

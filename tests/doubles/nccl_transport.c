@@ -1,4 +1,4 @@
-#include "tests/doubles/nccl_wire.h"
+#include "tests/doubles/nccl_transport.h"
 
 #include "kernels/cpu/halves.h"
 

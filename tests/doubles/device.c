@@ -1,5 +1,5 @@
 /* The machine: its driver, its GPUs and its errors. */
-#include "tests/doubles/inside.h"
+#include "tests/doubles/internal.h"
 
 #include <pthread.h>
 #include <stdarg.h>

@@ -1,4 +1,4 @@
-#include "tests/faults/saboteur.h"
+#include "tests/faults/injector.h"
 
 #include "tests/support/wrap.h"
 

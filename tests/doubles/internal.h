@@ -1,6 +1,6 @@
 /* What the doubles share among themselves. One lock guards all of it. */
-#ifndef HALAY_TESTS_DOUBLES_INSIDE_H
-#define HALAY_TESTS_DOUBLES_INSIDE_H
+#ifndef HALAY_TESTS_DOUBLES_INTERNAL_H
+#define HALAY_TESTS_DOUBLES_INTERNAL_H
 
 #include "tests/doubles/controls.h"
 

@@ -2,8 +2,8 @@
  *
  * It never waits for the GPU without cause, and it copies the weights aside as forward and backward
  * passes would read them. So work that is wrongly ordered changes the digest. */
-#ifndef HALAY_TESTS_GPU_SCRIPT_H
-#define HALAY_TESTS_GPU_SCRIPT_H
+#ifndef HALAY_TESTS_GPU_RANDOM_RUN_H
+#define HALAY_TESTS_GPU_RANDOM_RUN_H
 
 #include "tests/support/job.h"
 

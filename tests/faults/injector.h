@@ -1,7 +1,7 @@
 /* Makes one call fail: the first that comes from the nth place in the library, counting places as
  * they are first reached. The linker routes the calls here; see CMakeLists.txt. */
-#ifndef HALAY_TESTS_FAULTS_SABOTEUR_H
-#define HALAY_TESTS_FAULTS_SABOTEUR_H
+#ifndef HALAY_TESTS_FAULTS_INJECTOR_H
+#define HALAY_TESTS_FAULTS_INJECTOR_H
 
 #include <stddef.h>
 

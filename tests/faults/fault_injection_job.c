@@ -1,7 +1,7 @@
 /* Takes DEVICE FAMILY RANK PLACE. Tours the library again and again, with a call failing on that
  * rank at one place after another, until a context breaks, no place is left, or it has made
- * MAX_TOURS. test_sabotage.py reads the lines that the rank prints. */
-#include "tests/faults/saboteur.h"
+ * MAX_TOURS. test_fault_injection.py reads the lines that the rank prints. */
+#include "tests/faults/injector.h"
 
 #include <halay/halay.h>
 #include <mpi.h>

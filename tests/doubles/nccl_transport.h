@@ -1,9 +1,9 @@
 /* How the ranks of NCCL's double meet: through shared memory, one group of calls at a time. Every
  * rank takes part in every group, which is stricter than NCCL. */
-#ifndef HALAY_TESTS_DOUBLES_NCCL_WIRE_H
-#define HALAY_TESTS_DOUBLES_NCCL_WIRE_H
+#ifndef HALAY_TESTS_DOUBLES_NCCL_TRANSPORT_H
+#define HALAY_TESTS_DOUBLES_NCCL_TRANSPORT_H
 
-#include "tests/doubles/inside.h"
+#include "tests/doubles/internal.h"
 
 #include <nccl.h>
 #include <stdatomic.h>
