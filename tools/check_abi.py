@@ -24,11 +24,11 @@ class Interface:
         *parameters, result = (self.type_of(part) for part in function)
         return f"({', '.join(parameters)}) -> {result}"
 
-    def type_of(self, user: Element) -> str:
+    def type_of(self, declaration: Element) -> str:
         """Spelt out, since a type's id may change with the library's inside."""
-        if user.get("is-variadic"):
+        if declaration.get("is-variadic"):
             return "..."
-        node = self.types[user.get("type-id")]
+        node = self.types[declaration.get("type-id")]
         if node.tag == "function-type":
             return self.signature(node)
         if node.tag == "pointer-type-def":
@@ -37,8 +37,8 @@ class Interface:
             return f"{self.type_of(node)} const"
         return node.get("name") or f"{self.type_of(node)}[{node.get('size-in-bits')} bits]"
 
-    def bits_of(self, user: Element) -> int:
-        node = self.types[user.get("type-id")]
+    def bits_of(self, declaration: Element) -> int:
+        node = self.types[declaration.get("type-id")]
         if node.tag == "enum-decl":
             return self.bits_of(node[0])
         return int(node.get("size-in-bits", 0)) or self.bits_of(node)
@@ -49,7 +49,7 @@ class Interface:
             names.setdefault(symbol.attrib["version"], set()).add(symbol.attrib["name"])
         return names
 
-    def facts(self) -> Iterator[str]:
+    def guarantees(self) -> Iterator[str]:
         for function in self.root.iter("function-decl"):
             if function.get("elf-symbol-id"):
                 yield function.attrib["elf-symbol-id"] + self.signature(function)
@@ -74,10 +74,13 @@ class Interface:
                 yield struct.attrib["name"]
 
 
-def faults(released: Interface, current: Interface) -> set[str]:
+def violations(released: Interface, current: Interface) -> set[str]:
     versions = current.versions()
     return {
-        *(f"no longer true: {fact}" for fact in set(released.facts()) - set(current.facts())),
+        *(
+            f"no longer true: {guarantee}"
+            for guarantee in set(released.guarantees()) - set(current.guarantees())
+        ),
         *(f"{name} ends in padding" for name in current.padded_structs()),
         *(
             f"{name} is new, but is in the released node {version}"
@@ -88,4 +91,4 @@ def faults(released: Interface, current: Interface) -> set[str]:
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(sorted(faults(Interface(sys.argv[1]), Interface(sys.argv[2])))) or 0)
+    sys.exit("\n".join(sorted(violations(Interface(sys.argv[1]), Interface(sys.argv[2])))) or 0)

@@ -43,12 +43,12 @@ int gpu_identity(int visible);
 
 /* ---- The record of what was queued, and of what waits for what. */
 
-void record_start(void);
+void trace_start(void);
 /* Queues work that does nothing. The name is not copied. */
-void record_mark(const char *name, cudaStream_t stream);
+void trace_mark(const char *name, cudaStream_t stream);
 /* Kernels are named "kernel", and the rest after their calls. */
-int record_count(const char *name);
+int trace_count(const char *name);
 /* Whether the nth work of one name, counting from 0, cannot start until the mth of another ends. */
-bool record_waits_for(const char *later, int nth, const char *earlier, int mth);
+bool trace_waits_for(const char *later, int nth, const char *earlier, int mth);
 
 #endif

@@ -30,7 +30,8 @@ template <class Value> static void __stcs(Value *to, Value value) {
 }
 
 /* The hook of kernels/cuda/tables.cuh. */
-#define ON_TABLE_ACCESS(entry, is_write) simt_table_access(&(entry), sizeof(entry), is_write)
+#define ON_TABLE_ACCESS(trace_entry, is_write)                                                     \
+  simt_table_access(&(trace_entry), sizeof(trace_entry), is_write)
 
 /* Kernels use this one only on tables. */
 template <class Value> static Value __ldcg(const Value *from) {

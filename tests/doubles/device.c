@@ -12,7 +12,7 @@ double_counters counters;
 double_faults faults;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static bool is_ruined;
+static bool has_sticky_error;
 static _Thread_local cudaError_t last_error;
 static _Thread_local int current;
 static _Thread_local bool has_context, is_capture_relaxed;
@@ -41,7 +41,7 @@ void violation(const char *format, ...) {
   abort();
 }
 
-int setting(const char *variable, int fallback) {
+int getenv_int(const char *variable, int fallback) {
   const char *text = getenv(variable);
   return text ? (int)strtol(text, NULL, 10) : fallback;
 }
@@ -52,15 +52,15 @@ bool is_watchdog(void) {
   return strcmp(name, "halay-watchdog") == 0;
 }
 
-bool may_spoil_a_capture(void) { return is_watchdog() && !is_capture_relaxed; }
+bool may_invalidate_capture(void) { return is_watchdog() && !is_capture_relaxed; }
 bool counts_down(size_t *counter) { return *counter > 0 && !is_watchdog() && --*counter == 0; }
-bool is_gpu_ruined(void) { return is_ruined; }
+bool gpu_has_sticky_error(void) { return has_sticky_error; }
 cudaError_t raise_error(cudaError_t code) { return last_error = code; }
 int current_gpu(void) { return current; }
 
 /* -1 past the last. As in CUDA, the list ends at its first entry that names no GPU. */
 int physical_gpu(int visible) {
-  int installed = setting("DOUBLE_GPUS", MAX_GPUS);
+  int installed = getenv_int("DOUBLE_GPUS", MAX_GPUS);
   const char *list = getenv("CUDA_VISIBLE_DEVICES");
   if (!list) return visible < installed ? visible : -1;
   for (char *end = NULL;; list = end + (*end == ',')) {
@@ -75,9 +75,9 @@ int gpu_identity(int visible) {
   return (host ? host[0] : 0) * MAX_GPUS + physical_gpu(visible);
 }
 
-static int driver_version(void) { return setting("DOUBLE_DRIVER_VERSION", CUDART_VERSION); }
+static int driver_version(void) { return getenv_int("DOUBLE_DRIVER_VERSION", CUDART_VERSION); }
 
-cudaError_t admit_call(void) {
+cudaError_t begin_cuda_call(void) {
   while (faults.watchdog_blocks && is_watchdog()) pause_unlocked(100000);
   /* A test may make up another machine for a new context, while an older one's watchdog runs. */
   if (!is_watchdog()) {
@@ -85,8 +85,8 @@ cudaError_t admit_call(void) {
       return raise_error(cudaErrorInsufficientDriver);
     if (physical_gpu(0) < 0) return raise_error(cudaErrorNoDevice);
   }
-  is_ruined |= counts_down(&faults.calls_until_error);
-  return is_ruined ? raise_error(cudaErrorIllegalAddress) : cudaSuccess;
+  has_sticky_error |= counts_down(&faults.calls_until_error);
+  return has_sticky_error ? raise_error(cudaErrorIllegalAddress) : cudaSuccess;
 }
 
 cudaError_t cudaDriverGetVersion(int *driverVersion) {

@@ -17,21 +17,21 @@ void pause_unlocked(unsigned microseconds);
 __attribute__((noreturn, format(printf, 1, 2))) void violation(const char *format, ...);
 
 /* The error that any call gets now, if there is one. */
-cudaError_t admit_call(void);
+cudaError_t begin_cuda_call(void);
 #define CUDA_CALL                                                                                  \
   HOLD_LOCK;                                                                                       \
-  const cudaError_t refusal = admit_call();                                                        \
-  if (refusal != cudaSuccess) return refusal
+  const cudaError_t call_error = begin_cuda_call();                                                \
+  if (call_error != cudaSuccess) return call_error
 
 /* Returns `code`, which cudaGetLastError then gives. */
 cudaError_t raise_error(cudaError_t code);
-bool is_gpu_ruined(void);
+bool gpu_has_sticky_error(void);
 /* Whether this call takes a counter of `faults` to zero. The watchdog's calls do not count. */
 bool counts_down(size_t *counter);
 bool is_watchdog(void);
-bool may_spoil_a_capture(void);
+bool may_invalidate_capture(void);
 int cuCtxGetCurrent(void **context);
-int setting(const char *variable, int fallback);
+int getenv_int(const char *variable, int fallback);
 
 int current_gpu(void);
 int physical_gpu(int visible);
@@ -68,30 +68,30 @@ void note_table_access(const void *memory, size_t bytes, bool is_write);
 /* Returns false if it must wait for another rank, and is then called again. */
 typedef bool (*work_function)(void *argument);
 
-typedef struct ticket {
+typedef struct work_id {
   int stream;
   uint64_t position;
-} ticket;
+} work_id;
 
 /* The argument is copied. The stream must be on `gpu`. */
-ticket enqueue(const char *name, cudaStream_t handle, int gpu, work_function run,
-               const void *argument, size_t bytes);
+work_id enqueue(const char *name, cudaStream_t handle, int gpu, work_function run,
+                const void *argument, size_t bytes);
 /* Runs as much as that work needs and can. Returns whether it is done. */
-bool advance(ticket work);
-bool is_done(ticket work);
+bool advance(work_id work);
+bool is_done(work_id work);
 /* Whether new work on the stream would wait for this. */
-bool follows(cudaStream_t handle, ticket work);
+bool follows(cudaStream_t handle, work_id work);
 /* While NCCL has a call in progress, nothing else may use its stream. */
 void claim_stream(cudaStream_t handle, bool is_claimed);
 void finish_all_streams(void);
 
-extern ticket running_work;
+extern work_id running_work;
 extern const char *running_work_name;
 /* Whether streams, events or the host's waits put the running work after this, or it is the same.
  */
-bool running_work_follows(ticket earlier);
+bool running_work_follows(work_id earlier);
 
 /* The latest that NCCL has queued. */
-extern ticket latest_nccl_work;
+extern work_id latest_nccl_work;
 
 #endif

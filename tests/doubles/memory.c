@@ -32,7 +32,7 @@ static bool is_open;
 /* A protection key, where the processor has them, spares changing every page each time. */
 static int key = -1;
 static allocation pinned[MAX_PINNED];
-static struct sigaction usual_handler;
+static struct sigaction previous_handler;
 
 static void explain_fault(int signal_number, siginfo_t *info, void *unused) {
   static const char message[] = "double: the host touched GPU memory\n";
@@ -40,7 +40,7 @@ static void explain_fault(int signal_number, siginfo_t *info, void *unused) {
   if ((uintptr_t)info->si_addr - (uintptr_t)arena < ARENA_BYTES &&
       write(STDERR_FILENO, message, sizeof message - 1))
     abort();
-  sigaction(signal_number, &usual_handler, NULL);
+  sigaction(signal_number, &previous_handler, NULL);
 }
 
 static void *reserve(void *at, size_t bytes, int access) {
@@ -52,12 +52,12 @@ static void *reserve(void *at, size_t bytes, int access) {
 
 static void make_arena(void) {
   arena = reserve(NULL, ARENA_BYTES, PROT_NONE);
-  if (!setting("DOUBLE_NO_KEYS", 0)) key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
+  if (!getenv_int("DOUBLE_NO_KEYS", 0)) key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
   by_page = reserve(NULL, ARENA_BYTES / PAGE * sizeof *by_page, PROT_READ | PROT_WRITE);
   histories =
       reserve(NULL, ARENA_BYTES / sizeof(float) * sizeof *histories, PROT_READ | PROT_WRITE);
   sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = explain_fault, .sa_flags = SA_SIGINFO},
-            &usual_handler);
+            &previous_handler);
 }
 
 static void set_open(bool wanted) {

@@ -10,7 +10,7 @@
 
 enum { MAX_COMMUNICATORS = 256, MAX_QUEUED = 4096 };
 
-typedef enum phase { STARTING, READY, ISSUING, FINALIZING, FINALIZED, GONE } phase;
+typedef enum phase { STARTING, READY, ISSUING, FINALIZING, FINALIZED, DESTROYED } phase;
 
 /* Never freed, so that use after the end is caught. */
 struct ncclComm {
@@ -18,12 +18,12 @@ struct ncclComm {
   bool is_blocking, was_polled, is_connected[CALL_KINDS];
   ncclResult_t failure;
   int rank, ranks, gpu, file;
-  wire *shared;
-  pthread_t helper;
+  shared_segment *shared;
+  pthread_t progress_thread;
   group issuing;
   cudaStream_t stream;
   uint64_t queued;
-  ticket tickets[MAX_QUEUED];
+  work_id work_ids[MAX_QUEUED];
 };
 
 typedef struct queued_group {
@@ -39,12 +39,12 @@ static _Thread_local ncclComm_t group_comm;
  * thread's, even after polling. A call on another communicator then crashes. */
 static _Thread_local ncclComm_t left_in_group_list;
 
-static seat *own_seat(ncclComm_t comm) { return &comm->shared->seats[comm->rank]; }
+static rank_state *own_state(ncclComm_t comm) { return &comm->shared->rank_states[comm->rank]; }
 
 /* An aborted kernel still tells its peers that data is ready, so theirs can end with garbage. */
 static bool has_aborted_peer(ncclComm_t comm, const group *calls) {
   for (int peer = 0; peer < comm->ranks; peer++) {
-    const seat *theirs = &comm->shared->seats[peer];
+    const rank_state *theirs = &comm->shared->rank_states[peer];
     if (theirs->aborted >= calls->number && theirs->begun < calls->number) return true;
   }
   return false;
@@ -53,25 +53,25 @@ static bool has_aborted_peer(ncclComm_t comm, const group *calls) {
 static bool run_group(void *argument) {
   const queued_group *self = argument;
   ncclComm_t comm = self->comm;
-  if (comm->phase == GONE || has_aborted_peer(comm, &self->calls)) {
-    wire_abort(comm->rank, &self->calls);
-    if (comm->phase != GONE) own_seat(comm)->ended = self->calls.number;
+  if (comm->phase == DESTROYED || has_aborted_peer(comm, &self->calls)) {
+    abort_group_calls(comm->rank, &self->calls);
+    if (comm->phase != DESTROYED) own_state(comm)->ended = self->calls.number;
     return true;
   }
   return faults.network == NETWORK_WORKS &&
-         wire_run(comm->shared, comm->rank, comm->ranks, &self->calls);
+         run_group_calls(comm->shared, comm->rank, comm->ranks, &self->calls);
 }
 
 /* A real GPU runs while its host does something else. This one does when a peer waits for it. */
-static void *serve_peers(void *argument) {
+static void *progress_for_peers(void *argument) {
   ncclComm_t comm = argument;
   HOLD_LOCK;
-  while (comm->phase != GONE) {
-    uint64_t next = own_seat(comm)->ended + 1;
+  while (comm->phase != DESTROYED) {
+    uint64_t next = own_state(comm)->ended + 1;
     bool is_awaited = false;
     for (int peer = 0; peer < comm->ranks; peer++)
-      is_awaited |= comm->shared->seats[peer].begun >= next;
-    if (!is_awaited || next > comm->queued || !advance(comm->tickets[next % MAX_QUEUED]))
+      is_awaited |= comm->shared->rank_states[peer].begun >= next;
+    if (!is_awaited || next > comm->queued || !advance(comm->work_ids[next % MAX_QUEUED]))
       pause_unlocked(500);
   }
   return NULL;
@@ -80,11 +80,12 @@ static void *serve_peers(void *argument) {
 /* ---- Calls in progress. Each returns whether it has finished. */
 
 static bool finish_starting(ncclComm_t comm) {
-  const seat *seats = comm->shared->seats;
+  const rank_state *rank_states = comm->shared->rank_states;
   for (int rank = 0; rank < comm->ranks; rank++) {
-    if (seats[rank].gpu_plus_one == 0) return false;
+    if (rank_states[rank].gpu_plus_one == 0) return false;
     for (int other = 0; other < rank; other++)
-      if (seats[other].gpu_plus_one == seats[rank].gpu_plus_one) comm->failure = ncclInvalidUsage;
+      if (rank_states[other].gpu_plus_one == rank_states[rank].gpu_plus_one)
+        comm->failure = ncclInvalidUsage;
   }
   return true;
 }
@@ -94,16 +95,16 @@ static bool finish_starting(ncclComm_t comm) {
 static bool finish_issuing(ncclComm_t comm) {
   call_kind kind = comm->issuing.calls[0].kind;
   for (int peer = 0; peer < comm->ranks && !comm->is_connected[kind]; peer++)
-    if (comm->shared->seats[peer].issued < comm->issuing.number) return false;
+    if (comm->shared->rank_states[peer].issued < comm->issuing.number) return false;
   counters.allocations += !comm->is_connected[kind];
   comm->is_connected[kind] = true;
   claim_stream(comm->stream, false);
   if (!follows(comm->stream, latest_nccl_work))
     violation("%s is not ordered after the NCCL call before it", call_names[kind]);
-  if (++comm->queued - own_seat(comm)->ended >= MAX_QUEUED)
+  if (++comm->queued - own_state(comm)->ended >= MAX_QUEUED)
     violation("the test has queued too many groups");
   queued_group work = {comm, comm->issuing};
-  latest_nccl_work = comm->tickets[comm->queued % MAX_QUEUED] =
+  latest_nccl_work = comm->work_ids[comm->queued % MAX_QUEUED] =
       enqueue(call_names[kind], comm->stream, comm->gpu, run_group, &work, sizeof work);
   comm->issuing.count = 0;
   return true;
@@ -134,15 +135,15 @@ static ncclResult_t begin_call(ncclComm_t comm, phase next) {
 static void require_phase(const char *name, ncclComm_t comm, phase wanted) {
   static const char *const states[] = {"is still starting",      "is not finalized",
                                        "has a call in progress", "is being finalized",
-                                       "is finalized",           "is gone"};
+                                       "is finalized",           "is destroyed"};
   if (!comm || comm->phase != wanted)
-    violation("%s on a communicator that %s", name, states[comm ? comm->phase : GONE]);
+    violation("%s on a communicator that %s", name, states[comm ? comm->phase : DESTROYED]);
 }
 
 /* ---- Communicators. */
 
 ncclResult_t ncclGetVersion(int *version) {
-  *version = setting("DOUBLE_NCCL_VERSION", NCCL_VERSION_CODE);
+  *version = getenv_int("DOUBLE_NCCL_VERSION", NCCL_VERSION_CODE);
   return ncclSuccess;
 }
 
@@ -157,7 +158,7 @@ const char *ncclGetLastError(ncclComm_t comm) {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
   int file = memfd_create("nccl-double", MFD_CLOEXEC);
-  if (file < 0 || ftruncate(file, sizeof(wire)) != 0) return ncclSystemError;
+  if (file < 0 || ftruncate(file, sizeof(shared_segment)) != 0) return ncclSystemError;
   snprintf(uniqueId->internal, sizeof uniqueId->internal, "/proc/%d/fd/%d", (int)getpid(), file);
   return ncclSuccess;
 }
@@ -173,17 +174,17 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
   if (nranks > MAX_RANKS || communicator_count == MAX_COMMUNICATORS)
     violation("the test has too many ranks or communicators");
   int file = open(commId.internal, O_RDWR | O_CLOEXEC);
-  wire *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  shared_segment *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (shared == MAP_FAILED) return ncclSystemError;
   ncclComm_t made = *comm = &communicators[communicator_count++];
-  made->is_blocking = setting("NCCL_COMM_BLOCKING", config->blocking != 0);
+  made->is_blocking = getenv_int("NCCL_COMM_BLOCKING", config->blocking != 0);
   made->rank = rank;
   made->ranks = nranks;
   made->gpu = current_gpu();
   made->file = file;
   made->shared = shared;
-  own_seat(made)->gpu_plus_one = gpu_identity(made->gpu) + 1;
-  pthread_create(&made->helper, NULL, serve_peers, made);
+  own_state(made)->gpu_plus_one = gpu_identity(made->gpu) + 1;
+  pthread_create(&made->progress_thread, NULL, progress_for_peers, made);
   counters.live_handles++;
   return begin_call(made, STARTING);
 }
@@ -195,7 +196,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int nranks, ncclUniqueId commId,
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
   HOLD_LOCK;
-  if (!comm || comm->phase == GONE) require_phase(__func__, comm, READY);
+  if (!comm || comm->phase == DESTROYED) require_phase(__func__, comm, READY);
   if (comm->phase != READY && comm->phase != FINALIZED && is_watchdog())
     violation("two threads use one communicator at once");
   *asyncError = poll_call(comm);
@@ -213,7 +214,7 @@ ncclResult_t ncclCommCount(ncclComm_t comm, int *count) {
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   HOLD_LOCK;
   require_phase(__func__, comm, READY);
-  if (own_seat(comm)->ended < comm->queued)
+  if (own_state(comm)->ended < comm->queued)
     violation("ncclCommFinalize would wait for queued work, with no deadline");
   return begin_call(comm, FINALIZING);
 }
@@ -221,18 +222,18 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 static ncclResult_t end_communicator(const char *name, ncclComm_t comm, bool is_clean) {
   {
     HOLD_LOCK;
-    if (!comm || comm->phase == GONE || (is_clean && !comm->is_blocking))
+    if (!comm || comm->phase == DESTROYED || (is_clean && !comm->is_blocking))
       require_phase(name, comm, FINALIZED);
     while (!is_clean && faults.abort_blocks) pause_unlocked(100000);
     if (comm->phase == ISSUING) claim_stream(comm->stream, false);
     if (left_in_group_list == comm) left_in_group_list = NULL;
-    if (!is_clean && !is_gpu_ruined()) own_seat(comm)->aborted = comm->queued;
-    comm->phase = GONE;
+    if (!is_clean && !gpu_has_sticky_error()) own_state(comm)->aborted = comm->queued;
+    comm->phase = DESTROYED;
     counters.live_handles--;
     /* An abort frees memory, and so waits for the kernels of every other communicator. */
     if (!is_clean) finish_all_streams();
   }
-  pthread_join(comm->helper, NULL);
+  pthread_join(comm->progress_thread, NULL);
   munmap(comm->shared, sizeof *comm->shared);
   close(comm->file);
   return ncclSuccess;
@@ -244,7 +245,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) { return end_communicator(__func__, 
 /* ---- Communication. */
 
 static ncclResult_t issue(ncclComm_t comm) {
-  comm->issuing.number = ++own_seat(comm)->issued;
+  comm->issuing.number = ++own_state(comm)->issued;
   claim_stream(comm->stream, true);
   return begin_call(comm, ISSUING);
 }
@@ -277,9 +278,9 @@ static void check_buffers(const call *one, int rank) {
 static ncclResult_t add_call(call one, size_t count, ncclComm_t comm, cudaStream_t stream) {
   HOLD_LOCK;
   require_phase(call_names[one.kind], comm, READY);
-  if (wire_width(one.type) == 0) violation("only bytes and floats up to 32 bits are modelled");
+  if (nccl_type_bytes(one.type) == 0) violation("only bytes and floats up to 32 bits are modelled");
   if (one.peer < 0 || one.peer >= comm->ranks) violation("there is no rank %d", one.peer);
-  one.bytes = count * wire_width(one.type);
+  one.bytes = count * nccl_type_bytes(one.type);
   if (count == 0 && one.kind != SEND && one.kind != RECEIVE) return ncclSuccess;
   one.from_bytes =
       one.kind == RECEIVE ? 0 : one.bytes * (size_t)(one.kind == REDUCE_SCATTER ? comm->ranks : 1);
@@ -299,7 +300,7 @@ static ncclResult_t add_call(call one, size_t count, ncclComm_t comm, cudaStream
 static ncclResult_t add_sum(call one, size_t count, ncclRedOp_t op, ncclComm_t comm,
                             cudaStream_t stream) {
   if (op != ncclSum || one.type == ncclUint8) violation("only sums of floats are modelled");
-  if (wire_width(one.type) == 2) counters.summed_16_bit_bytes += 2 * count;
+  if (nccl_type_bytes(one.type) == 2) counters.summed_16_bit_bytes += 2 * count;
   return add_call(one, count, comm, stream);
 }
 

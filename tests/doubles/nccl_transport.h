@@ -29,7 +29,7 @@ typedef struct call {
   const char *from;
   char *to;
   size_t from_bytes, to_bytes;
-  size_t outbox_offset;
+  size_t send_offset;
 } call;
 
 typedef struct group {
@@ -38,25 +38,25 @@ typedef struct group {
   call calls[MAX_CALLS];
 } group;
 
-typedef struct seat {
+typedef struct rank_state {
   _Atomic int gpu_plus_one;
   /* The numbers of the latest groups that the host has issued, and the GPU has begun and ended. */
   _Atomic uint64_t issued, begun, ended;
   _Atomic uint64_t aborted; /* the latest group that was queued when the rank aborted */
   group current;
-} seat;
+} rank_state;
 
-typedef struct wire {
-  seat seats[MAX_RANKS];
-  char outboxes[MAX_RANKS][256 << 20];
-} wire;
+typedef struct shared_segment {
+  rank_state rank_states[MAX_RANKS];
+  char send_buffers[MAX_RANKS][256 << 20];
+} shared_segment;
 
 /* 0 for a type that is not modelled. */
-size_t wire_width(ncclDataType_t type);
+size_t nccl_type_bytes(ncclDataType_t type);
 
 /* As much of the group as the other ranks allow. Returns whether it has ended. */
-bool wire_run(wire *shared, int rank, int ranks, const group *calls);
+bool run_group_calls(shared_segment *shared, int rank, int ranks, const group *calls);
 /* What an aborted group does: it leaves garbage wherever it was to write a peer's data. */
-void wire_abort(int rank, const group *calls);
+void abort_group_calls(int rank, const group *calls);
 
 #endif

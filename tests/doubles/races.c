@@ -11,22 +11,23 @@
 
 enum { POSITION_BITS = 26 };
 
-static uint32_t running_stamp(void) {
+static uint32_t packed_running_work(void) {
   return (uint32_t)running_work.stream << POSITION_BITS | (uint32_t)running_work.position;
 }
 
-static bool came_before(uint32_t stamp) {
-  ticket earlier = {(int)(stamp >> POSITION_BITS), stamp & ((1U << POSITION_BITS) - 1)};
-  return stamp == 0 || earlier.stream == running_work.stream || running_work_follows(earlier);
+static bool precedes_running_work(uint32_t packed_id) {
+  work_id earlier = {(int)(packed_id >> POSITION_BITS), packed_id & ((1U << POSITION_BITS) - 1)};
+  return packed_id == 0 || earlier.stream == running_work.stream || running_work_follows(earlier);
 }
 
 static bool is_race(word_history *word, uint32_t now, bool is_write) {
-  bool reads_came_before = came_before(word->reads[0]) && came_before(word->reads[1]);
-  if (!came_before(word->write) || (is_write && !reads_came_before)) return true;
+  bool reads_precede =
+      precedes_running_work(word->reads[0]) && precedes_running_work(word->reads[1]);
+  if (!precedes_running_work(word->write) || (is_write && !reads_precede)) return true;
   if (is_write)
     *word = (word_history){.write = now};
   else
-    word->reads[!came_before(word->reads[0])] = now;
+    word->reads[!precedes_running_work(word->reads[0])] = now;
   return false;
 }
 
@@ -41,7 +42,7 @@ void note_access(const void *memory, size_t bytes, bool is_write) {
   word_history *first = history_of(memory);
   if (!first || bytes == 0) return;
   const word_history *last = history_of((const char *)memory + bytes - 1);
-  uint32_t now = running_stamp();
+  uint32_t now = packed_running_work();
   for (word_history *word = first; word <= last;) {
     word_history before = *word;
     if (is_race(word, now, is_write)) {
@@ -136,7 +137,7 @@ void note_table_access(const void *memory, size_t bytes, bool is_write) {
     return;
   }
   /* Few reads are of words that this kernel wrote, and only those need the search. */
-  const uint32_t now = running_stamp();
+  const uint32_t now = packed_running_work();
   const word_history *last = history_of(start + bytes - 1);
   bool was_written = false;
   for (const word_history *word = history_of(start); word <= last; word++)

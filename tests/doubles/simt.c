@@ -16,7 +16,7 @@ typedef enum fiber_state { FINISHED, RUNNABLE, AT_BARRIER, AT_SHUFFLE } fiber_st
 
 typedef struct fiber {
   fiber_state state;
-  float offered, taken;
+  float shuffle_input, shuffle_result;
   unsigned distance;
   void *resume[JUMP_WORDS];
   bool has_started;
@@ -90,7 +90,8 @@ static void run_warp(unsigned first) {
     if (shuffling < WARP) violation("only %u lanes of a warp reach a shuffle", shuffling);
     for (unsigned lane = 0; lane < WARP; lane++) {
       fiber *self = &fibers[first + lane];
-      self->taken = lane + self->distance < WARP ? self[self->distance].offered : self->offered;
+      self->shuffle_result =
+          lane + self->distance < WARP ? self[self->distance].shuffle_input : self->shuffle_input;
       self->state = RUNNABLE;
     }
   }
@@ -122,10 +123,10 @@ void simt_barrier(void) { yield(AT_BARRIER); }
 
 float simt_shuffle_down(unsigned mask, float value, unsigned distance) {
   if (mask != ~0U) violation("only shuffles of a whole warp are modelled");
-  fibers[threadIdx.x].offered = value;
+  fibers[threadIdx.x].shuffle_input = value;
   fibers[threadIdx.x].distance = distance;
   yield(AT_SHUFFLE);
-  return fibers[threadIdx.x].taken;
+  return fibers[threadIdx.x].shuffle_result;
 }
 
 void simt_access(const void *memory, size_t bytes, bool is_write) {

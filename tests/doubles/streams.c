@@ -6,17 +6,17 @@
 #include <string.h>
 
 /* Each GPU's legacy stream comes first. */
-enum { MAX_STREAMS = MAX_GPUS + 24, MAX_RECORDED = 4096 };
+enum { MAX_STREAMS = MAX_GPUS + 24, MAX_TRACE_LENGTH = 4096 };
 
 /* For each stream, how much of its work must be done first. */
-typedef struct frontier {
+typedef struct vector_clock {
   uint64_t of[MAX_STREAMS];
-} frontier;
+} vector_clock;
 
 typedef struct work {
   struct work *next;
   const char *name;
-  frontier needs;
+  vector_clock dependencies;
   work_function run;
   alignas(16) char argument[];
 } work;
@@ -24,95 +24,96 @@ typedef struct work {
 typedef struct CUstream_st {
   bool exists, is_non_blocking, is_claimed;
   int gpu;
-  frontier reach; /* what its next work needs, its own earlier work included */
+  vector_clock clock; /* what its next work needs, its own earlier work included */
   uint64_t done;
   work *first, *last;
-} queue;
+} stream_state;
 
 struct CUevent_st {
   int gpu;
-  frontier reach;
-  bool was_asked;
+  vector_clock clock;
+  bool was_queried;
 };
 
-typedef struct entry {
+typedef struct trace_entry {
   const char *name;
-  ticket own;
-  frontier needs;
-} entry;
+  work_id own;
+  vector_clock dependencies;
+} trace_entry;
 
-ticket latest_nccl_work, running_work;
+work_id latest_nccl_work, running_work;
 const char *running_work_name;
-static const frontier *running_work_needs;
-static frontier seen_by_host; /* which all later work therefore follows */
-static queue queues[MAX_STREAMS];
-static entry entries[MAX_RECORDED];
-static int entry_count;
+static const vector_clock *running_work_dependencies;
+static vector_clock host_clock; /* which all later work therefore follows */
+static stream_state streams[MAX_STREAMS];
+static trace_entry trace[MAX_TRACE_LENGTH];
+static int trace_length;
 
-static int index_of(const queue *stream) { return (int)(stream - queues); }
+static int index_of(const stream_state *stream) { return (int)(stream - streams); }
 
-static void merge(frontier *into, const frontier *other) {
+static void merge(vector_clock *into, const vector_clock *other) {
   for (int i = 0; i < MAX_STREAMS; i++)
     if (other->of[i] > into->of[i]) into->of[i] = other->of[i];
 }
 
-static queue *find_stream(cudaStream_t handle) {
+static stream_state *find_stream(cudaStream_t handle) {
   if ((uintptr_t)handle <= (uintptr_t)cudaStreamLegacy) {
-    queues[current_gpu()].gpu = current_gpu();
-    return &queues[current_gpu()];
+    streams[current_gpu()].gpu = current_gpu();
+    return &streams[current_gpu()];
   }
-  if ((uintptr_t)handle - (uintptr_t)queues >= sizeof queues || !handle->exists)
+  if ((uintptr_t)handle - (uintptr_t)streams >= sizeof streams || !handle->exists)
     violation("%p is no live stream", (void *)handle);
   return handle;
 }
 
 /* The legacy stream and ordinary ones wait for each other. */
-static queue *use_stream(const char *user, cudaStream_t handle) {
-  queue *stream = find_stream(handle);
+static stream_state *use_stream(const char *user, cudaStream_t handle) {
+  stream_state *stream = find_stream(handle);
   if (stream->is_claimed)
     violation("%s uses a stream on which an NCCL call is still in progress", user);
   if (stream->is_non_blocking) return stream;
-  merge(&stream->reach, &queues[stream->gpu].reach);
+  merge(&stream->clock, &streams[stream->gpu].clock);
   for (int i = MAX_GPUS; i < MAX_STREAMS && index_of(stream) < MAX_GPUS; i++)
-    if (!queues[i].is_non_blocking && queues[i].gpu == stream->gpu)
-      merge(&stream->reach, &queues[i].reach);
+    if (!streams[i].is_non_blocking && streams[i].gpu == stream->gpu)
+      merge(&stream->clock, &streams[i].clock);
   return stream;
 }
 
-ticket enqueue(const char *name, cudaStream_t handle, int gpu, work_function run,
-               const void *argument, size_t bytes) {
-  queue *stream = use_stream(name, handle);
+work_id enqueue(const char *name, cudaStream_t handle, int gpu, work_function run,
+                const void *argument, size_t bytes) {
+  stream_state *stream = use_stream(name, handle);
   if (stream->gpu != gpu)
     violation("%s for GPU %d uses a stream of GPU %d", name, gpu, stream->gpu);
   work *made = malloc(sizeof *made + bytes);
   if (!made) abort();
-  merge(&stream->reach, &seen_by_host);
-  *made = (work){.name = name, .needs = stream->reach, .run = run};
+  merge(&stream->clock, &host_clock);
+  *made = (work){.name = name, .dependencies = stream->clock, .run = run};
   if (bytes > 0) memcpy(made->argument, argument, bytes);
   *(stream->first ? &stream->last->next : &stream->first) = made;
   stream->last = made;
-  ticket own = {index_of(stream), ++stream->reach.of[index_of(stream)]};
-  if (entry_count < MAX_RECORDED) entries[entry_count++] = (entry){name, own, made->needs};
+  work_id own = {index_of(stream), ++stream->clock.of[index_of(stream)]};
+  if (trace_length < MAX_TRACE_LENGTH)
+    trace[trace_length++] = (trace_entry){name, own, made->dependencies};
   return own;
 }
 
-bool is_done(ticket wanted) { return queues[wanted.stream].done >= wanted.position; }
+bool is_done(work_id wanted) { return streams[wanted.stream].done >= wanted.position; }
 
 /* NOLINTBEGIN(misc-no-recursion): work needs only earlier work */
-static bool reach(const frontier *needs) {
+static bool advance_to(const vector_clock *dependencies) {
   for (int i = 0; i < MAX_STREAMS; i++)
-    if (!advance((ticket){i, needs->of[i]})) return false;
+    if (!advance((work_id){i, dependencies->of[i]})) return false;
   return true;
 }
 
-bool advance(ticket wanted) {
-  queue *stream = &queues[wanted.stream];
+bool advance(work_id wanted) {
+  stream_state *stream = &streams[wanted.stream];
   while (!is_done(wanted)) {
     work *next = stream->first;
-    if (is_gpu_ruined() || !reach(&next->needs)) return false;
-    running_work = (ticket){wanted.stream, stream->done + 1};
+    if (gpu_has_sticky_error() || !advance_to(&next->dependencies)) return false;
+    running_work = (work_id){wanted.stream, stream->done + 1};
     running_work_name = next->name;
-    running_work_needs = &next->needs;
+    running_work_dependencies = &next->dependencies;
     if (!next->run(next->argument)) return false;
     stream->first = next->next;
     stream->done++;
@@ -122,32 +123,32 @@ bool advance(ticket wanted) {
 }
 /* NOLINTEND(misc-no-recursion) */
 
-bool running_work_follows(ticket earlier) {
+bool running_work_follows(work_id earlier) {
   return earlier.stream == running_work.stream ||
-         running_work_needs->of[earlier.stream] >= earlier.position;
+         running_work_dependencies->of[earlier.stream] >= earlier.position;
 }
 
-static bool is_reached(const frontier *needs) {
+static bool is_reached(const vector_clock *dependencies) {
   for (int i = 0; i < MAX_STREAMS; i++)
-    if (!is_done((ticket){i, needs->of[i]})) return false;
+    if (!is_done((work_id){i, dependencies->of[i]})) return false;
   return true;
 }
 
-static void block_until(frontier needs) {
-  counters.host_waits += !is_reached(&needs);
-  while (!reach(&needs) && !is_gpu_ruined()) pause_unlocked(50);
-  merge(&seen_by_host, &needs);
+static void block_until(vector_clock dependencies) {
+  counters.host_waits += !is_reached(&dependencies);
+  while (!advance_to(&dependencies) && !gpu_has_sticky_error()) pause_unlocked(50);
+  merge(&host_clock, &dependencies);
 }
 
 void finish_all_streams(void) {
-  frontier all = {0};
-  for (int i = 0; i < MAX_STREAMS; i++) merge(&all, &queues[i].reach);
+  vector_clock all = {0};
+  for (int i = 0; i < MAX_STREAMS; i++) merge(&all, &streams[i].clock);
   block_until(all);
 }
 
-bool follows(cudaStream_t handle, ticket earlier) {
-  return seen_by_host.of[earlier.stream] >= earlier.position ||
-         find_stream(handle)->reach.of[earlier.stream] >= earlier.position;
+bool follows(cudaStream_t handle, work_id earlier) {
+  return host_clock.of[earlier.stream] >= earlier.position ||
+         find_stream(handle)->clock.of[earlier.stream] >= earlier.position;
 }
 
 void claim_stream(cudaStream_t handle, bool is_claimed) {
@@ -167,14 +168,14 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, 
   CUDA_CALL;
   (void)priority;
   int index = MAX_GPUS;
-  while (index < MAX_STREAMS && (queues[index].exists || queues[index].first)) index++;
+  while (index < MAX_STREAMS && (streams[index].exists || streams[index].first)) index++;
   if (index == MAX_STREAMS) violation("the test has made too many streams");
-  queue *made = *pStream = &queues[index];
-  *made = (queue){.exists = true,
-                  .is_non_blocking = flags & cudaStreamNonBlocking,
-                  .gpu = current_gpu(),
-                  .done = made->done};
-  made->reach.of[index] = made->done;
+  stream_state *made = *pStream = &streams[index];
+  *made = (stream_state){.exists = true,
+                         .is_non_blocking = flags & cudaStreamNonBlocking,
+                         .gpu = current_gpu(),
+                         .done = made->done};
+  made->clock.of[index] = made->done;
   counters.live_handles++;
   return cudaSuccess;
 }
@@ -192,7 +193,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   CUDA_CALL;
-  block_until(use_stream(__func__, stream)->reach);
+  block_until(use_stream(__func__, stream)->clock);
   return cudaSuccess;
 }
 
@@ -222,42 +223,43 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   CUDA_CALL;
-  const queue *recorded = use_stream(__func__, stream);
+  const stream_state *recorded = use_stream(__func__, stream);
   if (recorded->gpu != event->gpu)
     violation("an event of GPU %d is recorded on GPU %d", event->gpu, recorded->gpu);
-  event->reach = recorded->reach;
-  event->was_asked = false;
+  event->clock = recorded->clock;
+  event->was_queried = false;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   CUDA_CALL;
   (void)flags;
-  queue *waiting = use_stream(__func__, stream);
-  if (!counts_down(&faults.waits_until_dropped)) merge(&waiting->reach, &event->reach);
+  stream_state *waiting = use_stream(__func__, stream);
+  if (!counts_down(&faults.waits_until_dropped)) merge(&waiting->clock, &event->clock);
   return cudaSuccess;
 }
 
 /* It takes asking twice to make progress, and the watchdog's asking makes none. */
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   CUDA_CALL;
-  if (may_spoil_a_capture()) violation("a query from the background would spoil a graph capture");
-  if (is_watchdog()) return is_reached(&event->reach) ? cudaSuccess : cudaErrorNotReady;
-  if (!is_reached(&event->reach) && !event->was_asked) {
+  if (may_invalidate_capture())
+    violation("a query from the background would invalidate a graph capture");
+  if (is_watchdog()) return is_reached(&event->clock) ? cudaSuccess : cudaErrorNotReady;
+  if (!is_reached(&event->clock) && !event->was_queried) {
     counters.host_waits++;
-    event->was_asked = true;
+    event->was_queried = true;
     return cudaErrorNotReady;
   }
-  if (!reach(&event->reach)) return cudaErrorNotReady;
-  merge(&seen_by_host, &event->reach);
+  if (!advance_to(&event->clock)) return cudaErrorNotReady;
+  merge(&host_clock, &event->clock);
   return cudaSuccess;
 }
 
 /* ---- The record. */
 
-void record_start(void) {
+void trace_start(void) {
   HOLD_LOCK;
-  entry_count = 0;
+  trace_length = 0;
 }
 
 static bool do_nothing(void *argument) {
@@ -265,25 +267,25 @@ static bool do_nothing(void *argument) {
   return true;
 }
 
-void record_mark(const char *name, cudaStream_t stream) {
+void trace_mark(const char *name, cudaStream_t stream) {
   HOLD_LOCK;
   enqueue(name, stream, current_gpu(), do_nothing, NULL, 0);
 }
 
-int record_count(const char *name) {
-  if (entry_count == MAX_RECORDED) violation("the record is full");
+int trace_count(const char *name) {
+  if (trace_length == MAX_TRACE_LENGTH) violation("the trace is full");
   int count = 0;
-  for (int i = 0; i < entry_count; i++) count += strcmp(entries[i].name, name) == 0;
+  for (int i = 0; i < trace_length; i++) count += strcmp(trace[i].name, name) == 0;
   return count;
 }
 
-static const entry *find_entry(const char *name, int nth) {
-  for (int i = 0; i < entry_count; i++)
-    if (strcmp(entries[i].name, name) == 0 && nth-- == 0) return &entries[i];
-  violation("the record has too few of '%s'", name);
+static const trace_entry *find_entry(const char *name, int nth) {
+  for (int i = 0; i < trace_length; i++)
+    if (strcmp(trace[i].name, name) == 0 && nth-- == 0) return &trace[i];
+  violation("the trace has too few of '%s'", name);
 }
 
-bool record_waits_for(const char *later, int nth, const char *earlier, int mth) {
-  ticket awaited = find_entry(earlier, mth)->own;
-  return find_entry(later, nth)->needs.of[awaited.stream] >= awaited.position;
+bool trace_waits_for(const char *later, int nth, const char *earlier, int mth) {
+  work_id awaited = find_entry(earlier, mth)->own;
+  return find_entry(later, nth)->dependencies.of[awaited.stream] >= awaited.position;
 }

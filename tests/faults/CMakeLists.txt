@@ -11,12 +11,12 @@ set(cuda_calls DeviceGetStreamPriorityRange DeviceSynchronize EventCreateWithFla
 set(nccl_calls GetUniqueId CommInitRankConfig CommGetAsyncError CommCount CommFinalize CommDestroy GroupStart
                GroupEnd Send Recv Broadcast AllGather AllReduce ReduceScatter)
 list(TRANSFORM MPI_calls PREPEND MPI_)
-list(APPEND MPI_calls PMPI_Comm_split_type) # as support/pretence.c calls it
+list(APPEND MPI_calls PMPI_Comm_split_type) # as support/fake_hosts.c calls it
 list(TRANSFORM cuda_calls PREPEND cuda)
 list(TRANSFORM nccl_calls PREPEND nccl)
 
 # Takes the families.
-function(sabotage target)
+function(inject_faults target)
   set(wrapped malloc calloc realloc posix_memalign strdup free)
   set(text "")
   foreach(family ${ARGN})
@@ -41,10 +41,10 @@ endfunction()
 
 test_program(fault_injection_job.c)
 target_sources(fault_injection_job PRIVATE injector.c)
-sabotage(fault_injection_job memory MPI)
+inject_faults(fault_injection_job memory MPI)
 
 if(TARGET nccl_double)
   emulated_program(fault_injection_job fault_injection_job.c injector.c LIBRARIES test_support)
   set_target_properties(emulated_fault_injection_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY ../emulated)
-  sabotage(emulated_fault_injection_job memory cuda nccl)
+  inject_faults(emulated_fault_injection_job memory cuda nccl)
 endif()

@@ -1,6 +1,6 @@
 /* Takes DEVICE FAMILY RANK PLACE. Tours the library again and again, with a call failing on that
  * rank at one place after another, until a context breaks, no place is left, or it has made
- * MAX_TOURS. test_fault_injection.py reads the lines that the rank prints. */
+ * MAX_RUNS. test_fault_injection.py reads the lines that the rank prints. */
 #include "tests/faults/injector.h"
 
 #include <halay/halay.h>
@@ -17,9 +17,9 @@
 
 enum { LENGTH = 70000, SHORT_LENGTH = 9 };
 /* The doubles allow a process only so many communicators. */
-enum { MAX_TOURS = 50 };
+enum { MAX_RUNS = 50 };
 
-typedef struct tour {
+typedef struct scenario {
   halay_context *context;
   halay_optimizer *optimizer;
   halay_param *weight;
@@ -31,11 +31,11 @@ typedef struct tour {
   halay_handle *handle;
   char folder[64];
   double result;
-} tour;
+} scenario;
 
 static float values[LENGTH];
 
-static halay_status make_optimizer(tour *self) {
+static halay_status make_optimizer(scenario *self) {
   TRY(halay_optimizer_create(self->context, "timm/lamb", NULL, &self->optimizer));
   halay_optimizer *optimizer = self->optimizer;
   TRY(halay_optimizer_add(optimizer, "w", HALAY_F32, (int64_t[]){LENGTH}, 1, &self->weight));
@@ -49,7 +49,7 @@ static halay_status make_optimizer(tour *self) {
   return halay_optimizer_set_schedule(optimizer, NULL); /* the warm-up callback sets the rate */
 }
 
-static halay_status make_callbacks(tour *self) {
+static halay_status make_callbacks(scenario *self) {
   halay_outfeed *queue = NULL;
   TRY(halay_sampler_create(self->context, 100, 10, NULL, &self->sampler));
   TRY(halay_checkpoints_open(self->optimizer, self->folder, NULL, &self->checkpoints));
@@ -70,7 +70,7 @@ static halay_status make_callbacks(tour *self) {
   return halay_callbacks_add_checkpoint(self->callbacks, self->checkpoints);
 }
 
-static halay_status train_batch(tour *self) {
+static halay_status train_batch(scenario *self) {
   halay_batch batch = {HALAY_BATCH_DEFAULTS};
   for (int i = 0; i < LENGTH; i++) values[i] = (float)(i % 7 + halay_rank(self->context));
   TRY(halay_sampler_next(self->sampler, &batch));
@@ -83,7 +83,7 @@ static halay_status train_batch(tour *self) {
   return halay_on_batch_end(self->callbacks, self->logs);
 }
 
-static halay_status train(tour *self) {
+static halay_status train(scenario *self) {
   TRY(halay_on_train_begin(self->callbacks,
                            &(halay_loop){HALAY_LOOP_DEFAULTS, .steps_per_epoch = 2}));
   TRY(halay_on_epoch_begin(self->callbacks, 0));
@@ -101,7 +101,7 @@ static halay_status train(tour *self) {
 }
 
 /* On a GPU the tensors are the weights and their gradient. */
-static halay_status communicate(tour *self) {
+static halay_status communicate(scenario *self) {
   halay_op op = {HALAY_OP_DEFAULTS,
                  .name = "tensor",
                  .shape = (int64_t[]){LENGTH},
@@ -119,7 +119,7 @@ static halay_status communicate(tour *self) {
   return halay_process_set_remove(op.process_set);
 }
 
-static halay_status visit_everything(tour *self, const char *device) {
+static halay_status call_whole_api(scenario *self, const char *device) {
   TRY(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device, .threads = 2,
                                   .timeline = "timeline.json", .log_level = "error",
                                   .ranks = (int[]){0, 1}, .rank_count = 2},
@@ -130,19 +130,20 @@ static halay_status visit_everything(tour *self, const char *device) {
   return communicate(self);
 }
 
-static void report(int place, const char *stage, halay_status status) {
-  const char *victim = saboteur_victim();
-  if (victim)
-    printf("%d %s %s %d %s\n", place, victim, stage, status, status ? halay_last_error() : "");
+static void report(int site, const char *stage, halay_status status) {
+  const char *failed_function = injector_failed_function();
+  if (failed_function)
+    printf("%d %s %s %d %s\n", site, failed_function, stage, status,
+           status ? halay_last_error() : "");
   fflush(stdout);
 }
 
 /* Returns whether the ranks have left together. */
-static bool take_tour(const char *device, int place, double *result) {
-  tour self = {0};
-  snprintf(self.folder, sizeof self.folder, "place%d", place);
-  halay_status status = visit_everything(&self, device);
-  report(place, "tour", status);
+static bool run_scenario(const char *device, int site, double *result) {
+  scenario self = {0};
+  snprintf(self.folder, sizeof self.folder, "site%d", site);
+  halay_status status = call_whole_api(&self, device);
+  report(site, "scenario", status);
   halay_handle_free(self.handle);
   halay_callbacks_destroy(self.callbacks);
   halay_logs_destroy(self.logs);
@@ -150,7 +151,7 @@ static bool take_tour(const char *device, int place, double *result) {
   halay_sampler_destroy(self.sampler);
   if (status == HALAY_OK) *result = self.result;
   status = self.context ? halay_shutdown(self.context) : status;
-  report(place, "shutdown", status);
+  report(site, "shutdown", status);
   return self.context && status == HALAY_OK;
 }
 
@@ -161,20 +162,20 @@ int main(int argc, char **argv) {
   PMPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &threads);
   PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
   bool is_target = rank == strtol(argv[3], NULL, 10);
-  int place = (int)strtol(argv[4], NULL, 10);
-  for (int has_struck = 1, end = place + MAX_TOURS; has_struck && place < end; place++) {
+  int site = (int)strtol(argv[4], NULL, 10);
+  for (int has_injected = 1, end = site + MAX_RUNS; has_injected && site < end; site++) {
     double result = 0;
-    size_t blocks = saboteur_live_blocks();
-    saboteur_arm(argv[2], is_target ? place : 0);
-    if (!take_tour(argv[1], place, &result)) {
+    size_t blocks = injector_live_blocks();
+    injector_arm(argv[2], is_target ? site : 0);
+    if (!run_scenario(argv[1], site, &result)) {
       /* The target must end the job, and can only if it does not hang. */
       if (!is_target) sleep(20);
       _exit(is_target ? EXIT_FAILURE : 2);
     }
-    has_struck = saboteur_victim() != NULL;
-    if (is_target) printf("%d end %zu %a\n", place, saboteur_live_blocks() - blocks, result);
+    has_injected = injector_failed_function() != NULL;
+    if (is_target) printf("%d end %zu %a\n", site, injector_live_blocks() - blocks, result);
     fflush(stdout);
-    PMPI_Allreduce(MPI_IN_PLACE, &has_struck, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    PMPI_Allreduce(MPI_IN_PLACE, &has_injected, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
   }
   PMPI_Finalize();
   return EXIT_SUCCESS;

@@ -14,46 +14,46 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { MAX_PLACES = 4096, MAX_BLOCKS = 1 << 14 };
+enum { MAX_SITES = 4096, MAX_BLOCKS = 1 << 14 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const char *armed_family = "";
-static const char *_Atomic victim;
-static int armed_place, place_count;
-static uintptr_t places[MAX_PLACES];
+static const char *_Atomic failed_function;
+static int armed_site, site_count;
+static uintptr_t sites[MAX_SITES];
 static void *blocks[MAX_BLOCKS];
 static size_t block_count;
 
 /* Allocations go through helpers, so more of their callers count. */
-static __attribute__((noinline)) bool strikes(const char *family, const char *function) {
-  if (victim || armed_place == 0 || strcmp(family, armed_family) != 0) return false;
+static __attribute__((noinline)) bool should_fail(const char *family, const char *function) {
+  if (failed_function || armed_site == 0 || strcmp(family, armed_family) != 0) return false;
   void *frames[8];
   int depth = backtrace(frames, strcmp(family, "memory") == 0 ? 7 : 4);
-  uintptr_t place = 0;
-  for (int i = 0; i < depth; i++) place = 31 * place + (uintptr_t)frames[i];
+  uintptr_t site = 0;
+  for (int i = 0; i < depth; i++) site = 31 * site + (uintptr_t)frames[i];
   pthread_mutex_lock(&lock);
   int index = 0;
-  while (index < place_count && places[index] != place) index++;
-  if (index == place_count && place_count < MAX_PLACES) places[place_count++] = place;
-  bool is_hit = !victim && index + 1 == armed_place;
-  if (is_hit) victim = function;
+  while (index < site_count && sites[index] != site) index++;
+  if (index == site_count && site_count < MAX_SITES) sites[site_count++] = site;
+  bool is_hit = !failed_function && index + 1 == armed_site;
+  if (is_hit) failed_function = function;
   pthread_mutex_unlock(&lock);
   if (is_hit) errno = ENOMEM;
   return is_hit;
 }
 
-void saboteur_arm(const char *family, int place) {
+void injector_arm(const char *family, int site) {
   json_set_alloc_funcs(malloc, free);
   armed_family = family;
-  armed_place = place;
-  place_count = 0;
-  victim = NULL;
+  armed_site = site;
+  site_count = 0;
+  failed_function = NULL;
 }
 
-const char *saboteur_victim(void) { return victim; }
-size_t saboteur_live_blocks(void) { return block_count; }
+const char *injector_failed_function(void) { return failed_function; }
+size_t injector_live_blocks(void) { return block_count; }
 
-static void *note(void *block) {
+static void *track_block(void *block) {
   pthread_mutex_lock(&lock);
   if (block_count == MAX_BLOCKS) abort();
   if (block) blocks[block_count++] = block;
@@ -61,7 +61,7 @@ static void *note(void *block) {
   return block;
 }
 
-static void forget(const void *block) {
+static void untrack_block(const void *block) {
   pthread_mutex_lock(&lock);
   for (size_t i = block_count; i-- > 0;)
     if (blocks[i] == block) {
@@ -74,27 +74,27 @@ static void forget(const void *block) {
 /* NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses): the linker's names */
 
 WRAP(void *, malloc, (size_t bytes)) {
-  return strikes("memory", "malloc") ? NULL : note(__real_malloc(bytes));
+  return should_fail("memory", "malloc") ? NULL : track_block(__real_malloc(bytes));
 }
 WRAP(void *, calloc, (size_t count, size_t bytes)) {
-  return strikes("memory", "calloc") ? NULL : note(__real_calloc(count, bytes));
+  return should_fail("memory", "calloc") ? NULL : track_block(__real_calloc(count, bytes));
 }
 WRAP(char *, strdup, (const char *text)) {
-  return strikes("memory", "strdup") ? NULL : note(__real_strdup(text));
+  return should_fail("memory", "strdup") ? NULL : track_block(__real_strdup(text));
 }
 WRAP(void *, realloc, (void *block, size_t bytes)) {
-  if (strikes("memory", "realloc")) return NULL;
-  forget(block);
-  return note(__real_realloc(block, bytes));
+  if (should_fail("memory", "realloc")) return NULL;
+  untrack_block(block);
+  return track_block(__real_realloc(block, bytes));
 }
 WRAP(int, posix_memalign, (void **block, size_t alignment, size_t bytes)) {
-  if (strikes("memory", "posix_memalign")) return ENOMEM;
+  if (should_fail("memory", "posix_memalign")) return ENOMEM;
   int code = __real_posix_memalign(block, alignment, bytes);
-  note(*block);
+  track_block(*block);
   return code;
 }
 WRAP(void, free, (void *block)) {
-  forget(block);
+  untrack_block(block);
   __real_free(block);
 }
 
@@ -105,7 +105,7 @@ WRAP(void, free, (void *block)) {
 #define PASS(name) name
 #define FAILS_WITH(code, family, name)                                                             \
   WRAP(long, name, (WORDS(DECLARE))) {                                                             \
-    return strikes(family, #name) ? (code) : __real_##name(WORDS(PASS));                           \
+    return should_fail(family, #name) ? (code) : __real_##name(WORDS(PASS));                       \
   }
 
 enum {

@@ -6,11 +6,11 @@
 #include <stddef.h>
 
 /* `family` is "memory", "MPI", "cuda" or "nccl". Place 0 is none. */
-void saboteur_arm(const char *family, int place);
+void injector_arm(const char *family, int site);
 /* The function that has failed since, or NULL. */
-const char *saboteur_victim(void);
+const char *injector_failed_function(void);
 
 /* Blocks that the library and Jansson have taken from the heap, and not given back. */
-size_t saboteur_live_blocks(void);
+size_t injector_live_blocks(void);
 
 #endif

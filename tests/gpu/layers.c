@@ -23,13 +23,13 @@ halay_optimizer *layers_create(const char *name, halay_optimizer_options options
 void layers_forward(halay_optimizer *optimizer, cudaStream_t stream) {
   for (size_t i = 0; i < halay_optimizer_param_count(optimizer); i++) {
     OK(halay_param_wait(halay_optimizer_param(optimizer, i)));
-    record_mark("forward", stream);
+    trace_mark("forward", stream);
   }
 }
 
 void layers_backward(halay_optimizer *optimizer, cudaStream_t stream, int end) {
   for (int i = (int)halay_optimizer_param_count(optimizer) - 1; i >= end; i--) {
-    record_mark("backward", stream);
+    trace_mark("backward", stream);
     OK(halay_param_ready(halay_optimizer_param(optimizer, (size_t)i)));
   }
   /* It comes after the buckets, so they have all been queued by its end. */

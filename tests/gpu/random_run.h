@@ -8,6 +8,7 @@
 #include "tests/support/job.h"
 
 /* Collective. Without `has_inexact_sums`, no order of adding up the ranks can change a bit. */
-uint64_t script_run(halay_context *where, uint64_t seed, bool has_inexact_sums, bool reproducible);
+uint64_t random_run_digest(halay_context *ctx, uint64_t seed, bool has_inexact_sums,
+                           bool reproducible);
 
 #endif

@@ -166,10 +166,10 @@ TEST(a_rank_that_joins_unbound_still_gives_zeros_on_its_gpu) {
   if (rank > 0) {
     OK(halay_bind_gpu(made, -1));
     float *value = device_floats(made, 1);
-    record_start();
+    trace_start();
     OK(halay_run(made, &(halay_op){HALAY_OP_DEFAULTS, .name = "x", .output = value, .on_gpu = true},
                  1));
-    assert_true(record_count("ncclAllReduce") > 0);
+    assert_true(trace_count("ncclAllReduce") > 0);
     device_free(made, value);
   }
   OK(halay_join(made, NULL));

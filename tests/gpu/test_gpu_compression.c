@@ -34,7 +34,7 @@ TEST(a_step_sends_16_bits_if_and_only_if_it_is_asked_to) {
   }
 }
 
-TEST(so_does_an_allreduce_which_keeps_its_scales_and_its_bounds) {
+TEST(an_allreduce_sends_16_bits_only_if_asked_and_keeps_its_scales_and_bounds) {
   for (int variant = 0; variant < 4; variant++) {
     halay_dtype type = variant == 3 ? HALAY_BF16 : HALAY_F32;
     halay_optimizer *optimizer = one_typed_tensor("sgd", type, 2 * (int64_t)LENGTH, NULL);
@@ -63,7 +63,7 @@ TEST(so_does_an_allreduce_which_keeps_its_scales_and_its_bounds) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_step_sends_16_bits_if_and_only_if_it_is_asked_to),
-      cmocka_unit_test(so_does_an_allreduce_which_keeps_its_scales_and_its_bounds),
+      cmocka_unit_test(an_allreduce_sends_16_bits_only_if_asked_and_keeps_its_scales_and_bounds),
   };
   return run_job_on("cuda", tests, COUNT(tests));
 }

@@ -4,7 +4,7 @@
 
 static double_counters count_step(halay_optimizer *optimizer) {
   double_counters before = counters;
-  record_start();
+  trace_start();
   OK(halay_step(optimizer, NULL));
   assert_int_equal(counters.host_waits, before.host_waits);
   OK(halay_synchronize(optimizer));
@@ -94,21 +94,21 @@ TEST(each_strategy_uses_its_own_collectives) {
     halay_optimizer *optimizer = layers_create("adamw", options, LAYERS, 0);
     count_step(optimizer);
     for (size_t i = 0; i < COUNT(names); i++)
-      assert_int_equal(record_count(names[i]), (ranks > 1) * calls[variant][i]);
+      assert_int_equal(trace_count(names[i]), (ranks > 1) * calls[variant][i]);
     OK(halay_optimizer_broadcast(optimizer, 0));
-    assert_int_equal(record_count("ncclBroadcast") > 0, ranks > 1);
+    assert_int_equal(trace_count("ncclBroadcast") > 0, ranks > 1);
     OK(halay_optimizer_destroy(optimizer));
   }
 }
 
-TEST(a_frozen_bucket_does_not_travel) {
+TEST(a_frozen_bucket_is_not_communicated) {
   halay_optimizer *optimizer = layers_create("adamw", (halay_optimizer_options){0}, LAYERS, 0);
   OK(halay_param_set_has_grad(halay_optimizer_find(optimizer, "w1"), false));
   count_step(optimizer);
-  assert_int_equal(record_count("ncclReduceScatter"), (ranks > 1) * (LAYERS - 1));
-  record_start();
+  assert_int_equal(trace_count("ncclReduceScatter"), (ranks > 1) * (LAYERS - 1));
+  trace_start();
   OK(halay_step_async(optimizer, NULL));
-  assert_int_equal(record_count("ncclAllGather"), (ranks > 1) * (LAYERS - 1));
+  assert_int_equal(trace_count("ncclAllGather"), (ranks > 1) * (LAYERS - 1));
   OK(halay_optimizer_destroy(optimizer));
 }
 
@@ -118,11 +118,11 @@ TEST(small_named_allreduces_fuse_into_one_call) {
   halay_op ops[TENSORS];
   for (int i = 0; i < TENSORS; i++)
     ops[i] = (halay_op){HALAY_OP_DEFAULTS, .name = "many", .output = values + i, .on_gpu = true};
-  record_start();
+  trace_start();
   OK(halay_run(context, ops, TENSORS));
-  assert_int_equal(record_count("ncclAllReduce"), ranks > 1);
+  assert_int_equal(trace_count("ncclAllReduce"), ranks > 1);
   /* Two to pack and two to unpack; a lone rank also copies and reduces. */
-  assert_int_equal(record_count("kernel"), ranks > 1 ? 4 : 6);
+  assert_int_equal(trace_count("kernel"), ranks > 1 ? 4 : 6);
   device_free(context, values);
 }
 
@@ -220,7 +220,7 @@ int main(void) {
       cmocka_unit_test(later_commits_and_ragged_tensors_add_no_launch),
       cmocka_unit_test(each_later_commit_creates_equally_many_events),
       cmocka_unit_test(each_strategy_uses_its_own_collectives),
-      cmocka_unit_test(a_frozen_bucket_does_not_travel),
+      cmocka_unit_test(a_frozen_bucket_is_not_communicated),
       cmocka_unit_test(small_named_allreduces_fuse_into_one_call),
       cmocka_unit_test(an_odd_length_does_not_unalign_the_rest_of_a_fused_batch),
       cmocka_unit_test(after_init_no_operation_allocates_or_waits_for_the_gpu),

@@ -4,7 +4,7 @@
 
 static halay_context *cpu;
 static uint64_t seed_count = 12;
-static bool insists_on_nccl;
+static bool requires_nccl;
 
 static halay_context *gpus_over(const char *transport) {
   halay_context *made = NULL;
@@ -13,12 +13,12 @@ static halay_context *gpus_over(const char *transport) {
   return made;
 }
 
-static void expect_the_cpus_bits(halay_context *where, uint64_t first, bool has_inexact_sums,
+static void expect_the_cpus_bits(halay_context *ctx, uint64_t first, bool has_inexact_sums,
                                  bool reproducible) {
   for (uint64_t seed = first; seed < first + seed_count; seed++)
-    if (script_run(where, seed, has_inexact_sums, reproducible) !=
-        script_run(cpu, seed, has_inexact_sums, reproducible))
-      fail_msg("script %d differs from the CPU's on rank %d", (int)seed, rank);
+    if (random_run_digest(ctx, seed, has_inexact_sums, reproducible) !=
+        random_run_digest(cpu, seed, has_inexact_sums, reproducible))
+      fail_msg("random run %d differs from the CPU's on rank %d", (int)seed, rank);
 }
 
 TEST(by_default_only_the_order_of_ranks_may_differ_from_the_cpu) {
@@ -37,7 +37,7 @@ TEST(naming_nccl_gives_it_even_to_a_lone_rank) {
   halay_context *named = NULL;
   halay_status status = halay_init(
       &(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda", .transport = "nccl"}, &named);
-  if (status == HALAY_ERROR_UNSUPPORTED && !insists_on_nccl) {
+  if (status == HALAY_ERROR_UNSUPPORTED && !requires_nccl) {
     print_message("  skipped: %s\n", halay_last_error());
     unsetenv("CMOCKA_TEST_ABORT"); /* which would take a skip for a failure */
     skip();
@@ -48,8 +48,8 @@ TEST(naming_nccl_gives_it_even_to_a_lone_rank) {
   OK(halay_shutdown(named));
 }
 
-static uint64_t train(halay_context *where, recipe how) {
-  model net = model_create(where, how);
+static uint64_t train(halay_context *ctx, model_config config) {
+  model net = model_create(ctx, config);
   OK(halay_optimizer_broadcast(net.optimizer, ranks - 1));
   model_train(&net, 0, 2);
   uint64_t digest = model_digest(&net);
@@ -58,9 +58,9 @@ static uint64_t train(halay_context *where, recipe how) {
 }
 
 TEST(a_long_tensor_has_the_cpus_bits) {
-  recipe how = {
+  model_config config = {
       .optimizer = "lamb", .max_grad_norm = 1, .memory = SOME_ADOPTED, .reproducible = true};
-  assert_int_equal(train(context, how), train(cpu, how));
+  assert_int_equal(train(context, config), train(cpu, config));
 }
 
 /* Each shard is longer than a piece of the pinned buffers. */
@@ -146,6 +146,6 @@ int main(int argc, char **argv) {
   };
   if (argc > 1) seed_count = strtoul(argv[1], NULL, 10);
   if (argc > 2) cmocka_set_test_filter(argv[2]);
-  insists_on_nccl = argc > 3;
+  requires_nccl = argc > 3;
   return run_job_on("cuda", tests, COUNT(tests));
 }

@@ -4,7 +4,7 @@
 
 #include <dlfcn.h>
 
-TEST(it_has_every_call_that_halay_uses) {
+TEST(the_installed_nccl_has_every_call_that_halay_uses) {
   nccl_library nccl;
   OK(nccl_library_load(&nccl));
   assert_true(nccl.version >= OLDEST_NCCL_VERSION);
@@ -13,7 +13,8 @@ TEST(it_has_every_call_that_halay_uses) {
 }
 
 int main(void) {
-  const struct CMUnitTest tests[] = {cmocka_unit_test(it_has_every_call_that_halay_uses)};
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(the_installed_nccl_has_every_call_that_halay_uses)};
   if (dlopen("libnccl.so.2", RTLD_NOW)) return cmocka_run_group_tests(tests, NULL, NULL);
   print_message("skipped: %s\n", dlerror());
   return 77;

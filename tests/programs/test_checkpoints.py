@@ -61,7 +61,7 @@ def start(build, *command, ranks):
 
 
 @pytest.mark.slow
-def test_killed_at_50_random_moments_it_ends_with_the_same_weights(build):
+def test_a_job_killed_at_50_random_moments_ends_with_the_same_weights(build):
     generator = random.Random(5)
     reached = interrupted = 0
     for _ in range(50):
@@ -109,7 +109,7 @@ def test_sigusr1_on_one_rank_saves_and_ends_the_job_cleanly(build, data):
 
 
 @pytest.mark.parametrize("ranks", [None, 3])
-def test_format_1_opens_whole(build, ranks):
+def test_format_1_loads_completely(build, ranks):
     """Every release must pass this, with these files and these figures."""
     assert build.result("file_job", "load", FORMAT_1, "print", ranks=ranks) == FORMAT_1_STATE
     shutil.copytree(FORMAT_1, build.work / "saved/checkpoint-000001-step-3")
@@ -246,7 +246,7 @@ def test_a_mask_of_infinities_loads_into_a_narrower_type(build, stored):
     assert build.result("file_job", "weights", file, "print")["last2"] == "-inf"
 
 
-def refusal(build, command, path):
+def load_error(build, command, path):
     """The error, after checking that the state is as it was."""
     finished = build.run("file_job", "train", "own", 1, "print", command, path, "print", ranks=2)
     assert finished.returncode == 0, finished.stderr
@@ -259,15 +259,19 @@ def refusal(build, command, path):
 def test_weights_that_do_not_fit_are_refused(build):
     file = build.work / "model.safetensors"
     save_file(pretrained() | {"norm.mean": np.zeros(2, np.float16)}, file)
-    assert "'norm.mean' is float16 [2] there, but float16 [2, 1]" in refusal(build, "weights", file)
+    assert "'norm.mean' is float16 [2] there, but float16 [2, 1]" in load_error(
+        build, "weights", file
+    )
     shutil.rmtree(build.work / "own")
     save_file({NAMES[1]: np.ones((1, 3), np.float32)}, file)
-    assert "has no tensor 'embed.weight'" in refusal(build, "weights", file)
+    assert "has no tensor 'embed.weight'" in load_error(build, "weights", file)
     assert build.result("file_job", "some-weights", file, "print")["last1"] == "1"
     save_file(pretrained() | {"norm.mean": np.full((2, 1), 1e5, np.float32)}, file)
-    assert "'norm.mean' has values beyond the range of float16" in refusal(build, "weights", file)
+    assert "'norm.mean' has values beyond the range of float16" in load_error(
+        build, "weights", file
+    )
     file.write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert "Git LFS pointer" in refusal(build, "weights", file)
+    assert "Git LFS pointer" in load_error(build, "weights", file)
 
 
 def flip_last_bit(content):
@@ -294,7 +298,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(build, name, damage, message):
         file.write_bytes(damage(file.read_bytes()))
     else:
         file.unlink()
-    error = refusal(build, "load", "damaged")
+    error = load_error(build, "load", "damaged")
     assert f"damaged/{name}" in error
     assert message in error
 
@@ -302,7 +306,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(build, name, damage, message):
 def test_the_wrong_kind_of_folder_is_named(build, data):
     shutil.copytree(FORMAT_1, build.work / "run/checkpoint-000001-step-3")
     for command in ("load", "weights"):
-        assert "such as checkpoint-000001-step-3" in refusal(build, command, "run")
+        assert "such as checkpoint-000001-step-3" in load_error(build, command, "run")
     train = ["halay-train", "--data", data, "--batch", 8, "--checkpoint", FORMAT_1]
     assert "is one checkpoint, not a folder of them" in build.error(*train)
 
@@ -311,10 +315,10 @@ def test_weights_from_a_checkpoint_are_checked_too(build):
     file = shutil.copytree(FORMAT_1, build.work / "copy") / "model-00002-of-00002.safetensors"
     assert build.result("file_job", "weights", "copy", "print")["last1"] == FORMAT_1_STATE["last1"]
     file.write_bytes(flip_last_bit(file.read_bytes()))
-    assert "fails its checksum" in refusal(build, "weights", "copy")
+    assert "fails its checksum" in load_error(build, "weights", "copy")
 
 
-def test_a_manifest_that_has_been_through_windows_still_loads(build):
+def test_a_manifest_saved_by_a_windows_editor_still_loads(build):
     file = shutil.copytree(FORMAT_1, build.work / "copy") / "manifest.json"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     assert build.result("file_job", "load", "copy", "print")["steps"] == "3"

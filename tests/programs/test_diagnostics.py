@@ -15,21 +15,23 @@ from conftest import processes_in, thorough, wait_until
 
 HOST = re.escape(socket.gethostname()[:63])
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
-CPU_PHASES = ["before", "header", "reduce", "norms", "publish", "named"]
-FAULTS = [("cpu", phase) for phase in CPU_PHASES] + [("cuda", "reduce"), ("cuda", "publish")]
+CPU_PHASES = ["before", "header", "reduce", "norms", "allgather", "named"]
+FAULTS = [("cpu", phase) for phase in CPU_PHASES] + [("cuda", "reduce"), ("cuda", "allgather")]
 FAULTS_ON_HOSTS = [(relays, phase) for relays in ({}, {"TEST_RELAYS": "1"}) for phase in CPU_PHASES]
 
 
-def in_turn(cases, victims):
-    """Each case with each victim; an ordinary run has one victim a case, in rotation."""
+def rotate_faulty_rank(cases, faulty_ranks):
+    """Each case with each faulty_rank; an ordinary run has one faulty_rank a case, in rotation."""
     return [
-        (*case, victim) if victim == victims[number % len(victims)] else thorough(*case, victim)
+        (*case, faulty_rank)
+        if faulty_rank == faulty_ranks[number % len(faulty_ranks)]
+        else thorough(*case, faulty_rank)
         for number, case in enumerate(cases)
-        for victim in victims
+        for faulty_rank in faulty_ranks
     ]
 
 
-def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
+def run_phased(build, device, faulty_rank, signal_number, phase, ranks=3, **extra):
     program = "phased_job" if device == "cpu" else "emulated/phased_job"
     if not (build.folder / "tests" / program).exists():
         pytest.skip("this build has no emulated GPU")
@@ -38,7 +40,7 @@ def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
     settings["OMPI_MCA_osc_sm_backing_directory"] = str(build.work)
     # These jobs end as a user's would, with mpirun's usual pause between its signals.
     settings["OMPI_MCA_odls_base_sigkill_timeout"] = "1"
-    arguments = (device, victim, int(signal_number), phase)
+    arguments = (device, faulty_rank, int(signal_number), phase)
     finished = build.run(program, *arguments, ranks=ranks, env=settings)
     assert finished.returncode != 0
     # mpirun exits once it has sent SIGKILL, without waiting for the kernel to end the ranks.
@@ -49,20 +51,22 @@ def run_phased(build, device, victim, signal_number, phase, ranks=3, **extra):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "phase", "victim"), in_turn(FAULTS, range(3)))
-def test_a_rank_killed_in_any_phase_ends_the_job(build, device, phase, victim):
-    assert "signal 9" in run_phased(build, device, victim, signal.SIGKILL, phase).stderr
+@pytest.mark.parametrize(("device", "phase", "faulty_rank"), rotate_faulty_rank(FAULTS, range(3)))
+def test_a_rank_killed_in_any_phase_ends_the_job(build, device, phase, faulty_rank):
+    assert "signal 9" in run_phased(build, device, faulty_rank, signal.SIGKILL, phase).stderr
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("device", "phase", "victim"), in_turn(FAULTS, range(3)))
-def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase, victim):
-    finished = run_phased(build, device, victim, signal.SIGSTOP, phase)
-    # mpirun continues the victim before ending it, and a GPU's watchdog has told it by then.
-    other = f"rank [^{victim}]"
+@pytest.mark.parametrize(("device", "phase", "faulty_rank"), rotate_faulty_rank(FAULTS, range(3)))
+def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase, faulty_rank):
+    finished = run_phased(build, device, faulty_rank, signal.SIGSTOP, phase)
+    # mpirun continues the faulty_rank before ending it, and a GPU's watchdog has told it by then.
+    other = f"rank [^{faulty_rank}]"
     reports = re.findall(f"^{other}: 6 (.*)", finished.stdout, re.MULTILINE)
     assert len(reports) == 2, finished.stdout
-    named = f"has waited 1.5 s for rank {victim} on {HOST}, whose last operation was '.*' in step"
+    named = (
+        f"has waited 1.5 s for rank {faulty_rank} on {HOST}, whose last operation was '.*' in step"
+    )
     # NCCL does not say whom it waits for.
     assert all(re.search(named if device == "cpu" else "has waited 1.5 s", one) for one in reports)
     assert len(re.findall(f"the last operations of {other}", finished.stderr)) == 2
@@ -70,12 +74,14 @@ def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("relays", "phase", "victim"), in_turn(FAULTS_ON_HOSTS, (0, 3)))
-def test_a_stopped_rank_is_named_through_relays_and_across_hosts(build, relays, phase, victim):
-    pretence = relays | {"TEST_HOSTS": "aabbcc"}
-    finished = run_phased(build, "cpu", victim, signal.SIGSTOP, phase, ranks=6, **pretence)
-    blamed = re.findall(r"^rank \d: 6 .*has waited 1.5 s for rank (\d)", finished.stdout, re.M)
-    assert blamed == [str(victim)] * 5, finished.stdout
+@pytest.mark.parametrize(
+    ("relays", "phase", "faulty_rank"), rotate_faulty_rank(FAULTS_ON_HOSTS, (0, 3))
+)
+def test_a_stopped_rank_is_named_through_relays_and_across_hosts(build, relays, phase, faulty_rank):
+    fake_hosts = relays | {"TEST_HOSTS": "aabbcc"}
+    finished = run_phased(build, "cpu", faulty_rank, signal.SIGSTOP, phase, ranks=6, **fake_hosts)
+    named_ranks = re.findall(r"^rank \d: 6 .*has waited 1.5 s for rank (\d)", finished.stdout, re.M)
+    assert named_ranks == [str(faulty_rank)] * 5, finished.stdout
 
 
 @pytest.mark.parametrize(
@@ -107,8 +113,8 @@ def test_an_operation_that_only_rank_0_submits_is_named_with_those_that_lack_it(
     lone = r"6 allreduce 'val_loss' has waited 1.5 s for rank 1 .*'halay_step'.* for rank\(s\) 2;"
     assert re.search(lone, finished.stdout)
     assert len(re.findall("6 halay_step .* for rank 0 .* was 'val_loss'", finished.stdout)) == 2
-    salvaged = json.loads((build.work / "t.rank1").read_text())
-    assert "halay_optimizer_commit" in {event["name"] for event in salvaged}
+    events = json.loads((build.work / "t.rank1").read_text())
+    assert "halay_optimizer_commit" in {event["name"] for event in events}
 
 
 @pytest.mark.parametrize(
@@ -120,14 +126,14 @@ def test_an_operation_that_only_rank_0_submits_is_named_with_those_that_lack_it(
         "halay_timeline_stop",
     ],
 )
-def test_a_rank_that_has_finished_warns_but_outlasts_the_deadline(build, call):
+def test_a_rank_that_has_finished_warns_but_does_not_time_out(build, call):
     settings = {"HALAY_TIMEOUT_SECONDS": "1.5", "HALAY_STALL_WARNING_SECONDS": "0.5"}
     finished = build.run("named_job", call, ranks=2, env=settings)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert f"{call} has waited 0.5 s for rank 0" in finished.stderr
 
 
-def test_a_rank_with_no_deadline_hears_of_one_that_another_has_missed(build):
+def test_a_rank_with_no_timeout_learns_that_another_has_timed_out(build):
     settings = NO_LEAK_CHECK | {"HALAY_TIMEOUT_SECONDS": "1.5"}
     finished = build.run("named_job", "hang", ranks=3, env=settings)
     assert finished.returncode != 0
@@ -263,7 +269,7 @@ def test_ranks_must_fuse_alike(build):
         {"WORLD_SIZE": "4", "RANK": "1"},
     ],
 )
-def test_a_launcher_that_mpi_does_not_speak_is_explained(build, launcher):
+def test_a_launcher_that_mpi_does_not_support_is_explained(build, launcher):
     finished = build.run("named_job", "nothing", env=launcher)
     assert finished.returncode == 1
     assert f"as rank 0 of 1, but {next(iter(launcher))} is 4" in finished.stdout

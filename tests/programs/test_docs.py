@@ -29,7 +29,7 @@ def program_around(block):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("block", blocks("c"))
-def test_c(build, block):
+def test_the_c_examples_compile_and_run(build, block):
     (build.work / "shown.c").write_text(program_around(block))
     library = build.folder / "lib"
     flags = [
@@ -55,7 +55,7 @@ def test_a_schedule(build, block):
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
+def test_every_link_has_a_target(page):
     for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path

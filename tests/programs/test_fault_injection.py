@@ -1,4 +1,4 @@
-"""Each place that allocates, or calls MPI, CUDA or NCCL, fails in turn on one rank of two."""
+"""Each site that allocates, or calls MPI, CUDA or NCCL, fails in turn on one rank of two."""
 
 import re
 import shutil
@@ -10,8 +10,8 @@ CAUSES = {"memory": "(?i)memory|thread", "MPI": "MPI_", "cuda": "(?i)cuda|GPU", 
 SETTINGS = {"HALAY_TIMEOUT_SECONDS": "1", "MPIEXEC_TIMEOUT": "60"}
 
 
-def tours(build, device, family, rank, env):
-    """Yields each place's lines, starting a new job whenever one has broken."""
+def run_sites(build, device, family, rank, env):
+    """Yields each site's lines, starting a new job whenever one has broken."""
     program = "fault_injection_job" if device == "cpu" else "emulated/fault_injection_job"
     if not (build.folder / "tests" / program).exists():
         pytest.skip("this build has no emulated GPU")
@@ -19,11 +19,11 @@ def tours(build, device, family, rank, env):
     while True:
         finished = build.run(program, device, family, rank, first, ranks=2, env=SETTINGS | env)
         lines = re.findall(r"^(\d+) (.*)", finished.stdout, re.MULTILINE)
-        assert lines, f"at place {first}: {finished.stderr}"
+        assert lines, f"at site {first}: {finished.stderr}"
         last = int(lines[-1][0])
-        for place in range(first, last + 1):
-            yield place, [text for number, text in lines if int(number) == place]
-            shutil.rmtree(build.work / f"place{place}", ignore_errors=True)
+        for site in range(first, last + 1):
+            yield site, [text for number, text in lines if int(number) == site]
+            shutil.rmtree(build.work / f"site{site}", ignore_errors=True)
         if sum(int(number) == last for number, _ in lines) == 1 and finished.returncode == 0:
             return
         has_said_why = finished.returncode == 1 and " shutdown " in lines[-1][1]
@@ -45,20 +45,22 @@ def tours(build, device, family, rank, env):
         ("cuda", "nccl", 0, {}),
     ],
 )
-def test_the_job_names_the_cause_or_copes_and_leaks_nothing(build, device, family, rank, env):
-    *sabotaged, (_, (untouched,)) = tours(build, device, family, rank, env)
-    assert len(sabotaged) > 10
-    assert untouched.startswith("end 0 ")
+def test_the_job_names_the_cause_or_recovers_and_leaks_nothing(build, device, family, rank, env):
+    *injected, (_, (baseline,)) = run_sites(build, device, family, rank, env)
+    assert len(injected) > 10
+    assert baseline.startswith("end 0 ")
     faults = []
-    for place, lines in sabotaged:
+    for site, lines in injected:
         end = [line for line in lines if line.startswith("end")]
         errors = [
-            line.split(" ", 3)[3] for line in lines if re.match(r"\S+ (tour|shutdown) [1-9]", line)
+            line.split(" ", 3)[3]
+            for line in lines
+            if re.match(r"\S+ (scenario|shutdown) [1-9]", line)
         ]
         if errors and not re.search(CAUSES[family], errors[0]):
-            faults.append(f"{place} hides its cause: {lines}")
+            faults.append(f"{site} hides its cause: {lines}")
         if end and not end[0].startswith("end 0 "):
-            faults.append(f"{place} leaks: {lines}")
-        if not errors and end != [untouched]:
-            faults.append(f"{place} changes the result: {lines}")
+            faults.append(f"{site} leaks: {lines}")
+        if not errors and end != [baseline]:
+            faults.append(f"{site} changes the result: {lines}")
     assert not faults, "\n".join(faults)

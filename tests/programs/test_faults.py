@@ -23,7 +23,7 @@ def test_a_stalled_rank_is_named_and_the_job_ends(build, fault, transport):
 
 
 @pytest.mark.parametrize("fault", ["die", "return"])
-def test_a_vanished_rank_ends_the_job(build, fault):
+def test_a_rank_that_dies_or_exits_ends_the_job(build, fault):
     finished = build.run("faulty_job", fault, ranks=3, env=NO_LEAK_CHECK)
     assert finished.returncode != 0
     assert "waited" not in finished.stdout
@@ -137,12 +137,12 @@ exec unshare --mount --uts sh -c "hostname $host; mount -t tmpfs tmpfs /dev/shm;
 
 @pytest.mark.usefixtures("namespaces")
 def test_two_hosts_under_plain_mpirun_get_the_same_weights(build, data):
-    agent = build.work / "agent"
-    agent.write_text(REMOTE_SHELL)
-    agent.chmod(0o755)
+    fake_ssh = build.work / "fake_ssh"
+    fake_ssh.write_text(REMOTE_SHELL)
+    fake_ssh.chmod(0o755)
     mpi = ["-H", "127.0.0.2:2,127.0.0.3:1", "--bind-to", "none"]
     for name, value in {
-        "plm_rsh_agent": agent,
+        "plm_rsh_agent": fake_ssh,
         "plm_rsh_no_tree_spawn": 1,
         "oob_tcp_if_include": "lo",
         "btl_tcp_if_include": "lo",

@@ -153,7 +153,7 @@ def test_exit_on_abort_ends_the_job_only_if_nccl_has_work_in_flight(emulated):
 
 
 @pytest.mark.parametrize(
-    ("rule", "complaint"),
+    ("misuse", "message"),
     [
         ("missing-wait", "with no wait between them"),
         ("host-read", "the host touched GPU memory"),
@@ -176,20 +176,22 @@ def test_exit_on_abort_ends_the_job_only_if_nccl_has_work_in_flight(emulated):
         ("barrier", "only 63 threads"),
     ],
 )
-def test_the_doubles_end_a_program_that_breaks_a_rule(emulated, rule, complaint):
-    finished = emulated.run("emulated/cuda_misuse_job", rule, ranks=2)
+def test_the_doubles_end_a_program_that_misuses_cuda_or_nccl(emulated, misuse, message):
+    finished = emulated.run("emulated/cuda_misuse_job", misuse, ranks=2)
     assert finished.returncode != 0
-    assert re.search(f"^double: .*{complaint}", finished.stderr, re.MULTILINE), finished.stderr
+    assert re.search(f"^double: .*{message}", finished.stderr, re.MULTILINE), finished.stderr
 
 
 def test_gpu_memory_is_guarded_without_protection_keys_too(emulated):
-    for rule, is_caught in (("host-read", True), ("none", False)):
-        finished = emulated.run("emulated/cuda_misuse_job", rule, ranks=2, env={"DOUBLE_NO_KEYS": "1"})
+    for misuse, is_caught in (("host-read", True), ("none", False)):
+        finished = emulated.run(
+            "emulated/cuda_misuse_job", misuse, ranks=2, env={"DOUBLE_NO_KEYS": "1"}
+        )
         assert ("the host touched GPU memory" in finished.stderr) == is_caught
         assert (finished.returncode != 0) == is_caught
 
 
-def test_the_doubles_accept_the_same_program_when_it_keeps_the_rules(emulated):
+def test_the_doubles_accept_the_same_program_without_the_misuse(emulated):
     assert emulated.run("emulated/cuda_misuse_job", "none", ranks=2).returncode == 0
 
 

@@ -204,7 +204,7 @@ TEST(calls_out_of_order) {
   OK(halay_step(optimizer, NULL));
 }
 
-TEST(structs_of_other_ages) {
+TEST(option_structs_of_older_and_newer_releases) {
   halay_optimizer *optimizer = NULL;
   BAD(halay_optimizer_create(context, "sgd", &(halay_optimizer_options){0}, &optimizer),
       "size is 0");
@@ -340,7 +340,7 @@ int main(void) {
       cmocka_unit_test(bad_tensors),
       cmocka_unit_test(bad_values),
       cmocka_unit_test(calls_out_of_order),
-      cmocka_unit_test(structs_of_other_ages),
+      cmocka_unit_test(option_structs_of_older_and_newer_releases),
       cmocka_unit_test(settings_come_from_the_environment_unless_given),
       cmocka_unit_test(presets_have_their_libraries_defaults),
       cmocka_unit_test(the_bert_preset_decays_gamma_but_does_not_adapt_it),

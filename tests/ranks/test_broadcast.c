@@ -9,7 +9,7 @@ static void scramble_weights(const model *net) {
 
 TEST(weights_variables_and_hyperparameters_come_from_any_root) {
   for (int root = 0; root < ranks; root++) {
-    model net = model_create(context, (recipe){.optimizer = "adamw", .memory = SOME_ADOPTED});
+    model net = model_create(context, (model_config){.optimizer = "adamw", .memory = SOME_ADOPTED});
     int64_t batches_seen = 1000 + rank;
     OK(halay_optimizer_add_variable(net.optimizer, "seen", HALAY_I64, NULL, 0, &batches_seen,
                                     NULL));
@@ -39,9 +39,9 @@ TEST(weights_variables_and_hyperparameters_come_from_any_root) {
 
 TEST(broadcasting_before_the_first_step_changes_and_counts_nothing) {
   for (int replicated = 0; replicated < 2; replicated++) {
-    recipe how = {.optimizer = "adamw", .strategy = replicated ? "replicated" : "sharded"};
-    model broadcast = model_create(context, how);
-    model plain = model_create(context, how);
+    model_config config = {.optimizer = "adamw", .strategy = replicated ? "replicated" : "sharded"};
+    model broadcast = model_create(context, config);
+    model plain = model_create(context, config);
     OK(halay_optimizer_broadcast(broadcast.optimizer, ranks - 1));
     assert_int_equal(model_digest(&broadcast), model_digest(&plain));
     assert_int_equal(halay_param_update_count(broadcast.params[0]), 0);
@@ -72,9 +72,11 @@ static void load(const model *from, const model *to, bool writes) {
 TEST(a_run_resumes_from_state_that_one_rank_or_all_have_loaded) {
   for (int variant = 0; variant < 4; variant++) {
     bool all_load = variant & 2;
-    model original = model_create(context, (recipe){.optimizer = "lamb", .bucket_bytes = 100000});
-    model resumed = model_create(
-        context, (recipe){.optimizer = "lamb", .strategy = variant & 1 ? "replicated" : "sharded"});
+    model original =
+        model_create(context, (model_config){.optimizer = "lamb", .bucket_bytes = 100000});
+    model resumed =
+        model_create(context, (model_config){.optimizer = "lamb",
+                                             .strategy = variant & 1 ? "replicated" : "sharded"});
     model_train(&original, 0, 2);
     load(&original, &resumed, all_load || rank == ranks - 1);
     if (!all_load) OK(halay_optimizer_broadcast(resumed.optimizer, ranks - 1));
@@ -88,8 +90,9 @@ TEST(a_run_resumes_from_state_that_one_rank_or_all_have_loaded) {
 
 TEST(a_broadcast_in_mid_run_keeps_the_roots_state) {
   for (int replicated = 0; replicated < 2; replicated++) {
-    model net = model_create(
-        context, (recipe){.optimizer = "lamb", .strategy = replicated ? "replicated" : "sharded"});
+    model net =
+        model_create(context, (model_config){.optimizer = "lamb",
+                                             .strategy = replicated ? "replicated" : "sharded"});
     model_train(&net, 0, 1);
     uint64_t expected = model_digest(&net);
     if (rank != 0) {
@@ -103,8 +106,8 @@ TEST(a_broadcast_in_mid_run_keeps_the_roots_state) {
   }
 }
 
-TEST(a_broadcast_mends_replicated_state_that_has_drifted) {
-  model net = model_create(context, (recipe){.optimizer = "sgd", .strategy = "replicated"});
+TEST(a_broadcast_restores_replicated_state_that_has_diverged) {
+  model net = model_create(context, (model_config){.optimizer = "sgd", .strategy = "replicated"});
   model_train(&net, 0, 1);
   /* SGD's decay carries unannounced weights into its momentum. */
   scramble_weights(&net);
@@ -120,7 +123,7 @@ int main(void) {
       cmocka_unit_test(broadcasting_before_the_first_step_changes_and_counts_nothing),
       cmocka_unit_test(a_run_resumes_from_state_that_one_rank_or_all_have_loaded),
       cmocka_unit_test(a_broadcast_in_mid_run_keeps_the_roots_state),
-      cmocka_unit_test(a_broadcast_mends_replicated_state_that_has_drifted),
+      cmocka_unit_test(a_broadcast_restores_replicated_state_that_has_diverged),
   };
   return run_job(tests, COUNT(tests));
 }

@@ -4,7 +4,7 @@
 
 #include <mpi.h>
 
-TEST(the_context_knows_where_it_is) {
+TEST(the_context_reports_its_rank_and_host) {
   int world_rank = -1;
   MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
   assert_int_equal(rank, world_rank);
@@ -16,11 +16,11 @@ TEST(the_context_knows_where_it_is) {
 }
 
 /* Returns the mean of `value` over the communicator, as a step finds it. */
-static float average_over(MPI_Comm comm, const char *carrier, float value) {
+static float average_over(MPI_Comm comm, const char *transport, float value) {
   halay_context *part = NULL;
   halay_optimizer *optimizer = NULL;
   OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = MPI_Comm_c2f(comm),
-                                 .transport = carrier},
+                                 .transport = transport},
                 &part));
   OK(halay_optimizer_create(part, "sgd", NULL, &optimizer));
   OK(halay_optimizer_set(optimizer, "lr", 1));
@@ -34,7 +34,7 @@ static float average_over(MPI_Comm comm, const char *carrier, float value) {
   return mean;
 }
 
-TEST(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed) {
+TEST(halves_of_a_job_train_apart_and_the_programs_own_messages_are_undisturbed) {
   MPI_Comm half = MPI_COMM_NULL;
   MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &half);
   int half_rank = 0;
@@ -120,14 +120,14 @@ TEST(a_list_of_ranks_forms_a_context_in_its_order) {
 }
 
 TEST(held_memory_outlives_its_context) {
-  static const char *const carriers[] = {"shared-memory", "messages"};
-  for (size_t i = 0; i < 2 * COUNT(carriers); i++) {
+  static const char *const names[] = {"shared-memory", "messages"};
+  for (size_t i = 0; i < 2 * COUNT(names); i++) {
     halay_context *own = NULL;
     halay_optimizer *optimizer = NULL;
     halay_param *param = NULL;
     halay_hold *hold = NULL;
-    int64_t length = i < COUNT(carriers) ? 10 : 1 << 20;
-    OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .transport = carriers[i % 2]}, &own));
+    int64_t length = i < COUNT(names) ? 10 : 1 << 20;
+    OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .transport = names[i % 2]}, &own));
     OK(halay_optimizer_create(own, "sgd", NULL, &optimizer));
     OK(halay_optimizer_add(optimizer, "w", HALAY_F32, &length, 1, &param));
     FAILS(halay_param_hold(param, &hold), HALAY_ERROR_ORDER, "has not been committed");
@@ -143,8 +143,8 @@ TEST(held_memory_outlives_its_context) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(the_context_knows_where_it_is),
-      cmocka_unit_test(halves_of_a_job_train_apart_and_the_hosts_messages_are_undisturbed),
+      cmocka_unit_test(the_context_reports_its_rank_and_host),
+      cmocka_unit_test(halves_of_a_job_train_apart_and_the_programs_own_messages_are_undisturbed),
       cmocka_unit_test(without_threads_operations_advance_inside_halays_calls),
       cmocka_unit_test(a_bad_communicator_is_refused),
       cmocka_unit_test(a_list_of_ranks_forms_a_context_in_its_order),
@@ -152,14 +152,14 @@ int main(void) {
       cmocka_unit_test(options_of_a_bad_size_still_involve_only_their_communicator),
   };
 
-  halay_context *untimely = NULL;
-  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = 1}, &untimely),
+  halay_context *without_mpi = NULL;
+  FAILS(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .mpi_comm = 1}, &without_mpi),
         HALAY_ERROR_ORDER, "MPI has not been started");
   MPI_Init(NULL, NULL);
   int failed = run_job(tests, COUNT(tests));
   /* This aborts unless Halay has left MPI running. */
   MPI_Barrier(MPI_COMM_WORLD);
   MPI_Finalize();
-  FAILS(halay_init(NULL, &untimely), HALAY_ERROR_ORDER, "MPI has been finalized");
+  FAILS(halay_init(NULL, &without_mpi), HALAY_ERROR_ORDER, "MPI has been finalized");
   return failed;
 }

@@ -149,35 +149,35 @@ static void adopt_round(halay_optimizer *optimizer, int round, float *memory) {
 }
 
 TEST(a_commit_that_runs_out_of_memory_anywhere_changes_nothing) {
-  static float calm_memory[ROUNDS * 2 * LENGTH];
-  static float troubled_memory[ROUNDS * 2 * LENGTH];
-  halay_optimizer *calm = NULL;
-  halay_optimizer *troubled = NULL;
-  OK(halay_optimizer_create(context, "timm/lamb", NULL, &calm));
-  OK(halay_optimizer_create(context, "timm/lamb", NULL, &troubled));
+  static float baseline_memory[ROUNDS * 2 * LENGTH];
+  static float faulty_memory[ROUNDS * 2 * LENGTH];
+  halay_optimizer *baseline = NULL;
+  halay_optimizer *faulty = NULL;
+  OK(halay_optimizer_create(context, "timm/lamb", NULL, &baseline));
+  OK(halay_optimizer_create(context, "timm/lamb", NULL, &faulty));
   for (int round = 0; round < ROUNDS; round++) {
     int attempt = 1;
     for (;; attempt++) {
-      adopt_round(troubled, round, troubled_memory);
+      adopt_round(faulty, round, faulty_memory);
       allocations_until_failure = rank == round % 2 ? attempt : 0;
-      halay_status status = halay_optimizer_commit(troubled);
+      halay_status status = halay_optimizer_commit(faulty);
       allocations_until_failure = 0;
       if (status == HALAY_OK) break;
-      OK(halay_optimizer_roll_back(troubled));
+      OK(halay_optimizer_roll_back(faulty));
       if (round == 0) continue;
-      step_with_gradients(troubled);
-      step_with_gradients(calm);
+      step_with_gradients(faulty);
+      step_with_gradients(baseline);
     }
     assert_true(attempt > 1);
-    adopt_round(calm, round, calm_memory);
-    OK(halay_optimizer_commit(calm));
+    adopt_round(baseline, round, baseline_memory);
+    OK(halay_optimizer_commit(baseline));
   }
-  step_with_gradients(troubled);
-  step_with_gradients(calm);
-  for (size_t at = 0; at < COUNT(calm_memory); at += (size_t)2 * LENGTH)
-    assert_memory_equal(calm_memory + at, troubled_memory + at, LENGTH * sizeof(float));
-  OK(halay_optimizer_destroy(calm));
-  OK(halay_optimizer_destroy(troubled));
+  step_with_gradients(faulty);
+  step_with_gradients(baseline);
+  for (size_t at = 0; at < COUNT(baseline_memory); at += (size_t)2 * LENGTH)
+    assert_memory_equal(baseline_memory + at, faulty_memory + at, LENGTH * sizeof(float));
+  OK(halay_optimizer_destroy(baseline));
+  OK(halay_optimizer_destroy(faulty));
 }
 
 int main(void) {

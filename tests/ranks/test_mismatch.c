@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-static bool is_odd_one(void) { return rank == ranks - 1; }
+static bool is_differing_rank(void) { return rank == ranks - 1; }
 
 /* "rank 0 has USUAL, but rank N has ODD" */
 static const char *difference(const char *usual, const char *odd) {
@@ -22,7 +22,7 @@ typedef struct variation {
 } variation;
 
 static void expect_commit_to_name(const variation *change) {
-  const variation *mine = is_odd_one() ? change : &(variation){0};
+  const variation *mine = is_differing_rank() ? change : &(variation){0};
   halay_optimizer *optimizer = NULL;
   OK(halay_optimizer_create(
       context, mine->optimizer ? mine->optimizer : "adamw",
@@ -60,11 +60,11 @@ TEST(commit_names_the_first_difference) {
 }
 
 TEST(a_step_with_another_rate_fails_and_can_be_retried) {
-  model net = model_create(context, (recipe){.optimizer = "lamb"});
-  model plain = model_create(context, (recipe){.optimizer = "lamb"});
+  model net = model_create(context, (model_config){.optimizer = "lamb"});
+  model plain = model_create(context, (model_config){.optimizer = "lamb"});
   model_write_grads(&net, 0, rank);
   OK(halay_accumulate(net.optimizer));
-  if (is_odd_one()) OK(halay_optimizer_set(net.optimizer, "lr", nextafter(0.01, 1)));
+  if (is_differing_rank()) OK(halay_optimizer_set(net.optimizer, "lr", nextafter(0.01, 1)));
   FAILS(halay_step(net.optimizer, NULL), HALAY_ERROR_MISMATCH,
         difference("lr = 0.01 ", "lr = 0.010000000000000002"));
   OK(halay_optimizer_set(net.optimizer, "lr", 0.01));
@@ -78,10 +78,10 @@ TEST(a_step_with_another_rate_fails_and_can_be_retried) {
 TEST(different_initial_weights_are_caught_before_the_first_update) {
   halay_optimizer *optimizer = one_tensor("adamw", 10000);
   float *weights = weights_of(optimizer, "w");
-  weights[9999] = is_odd_one() ? 2 : 1;
+  weights[9999] = is_differing_rank() ? 2 : 1;
   FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH,
         difference("weights of 'w'", "weights of 'w'*halay_optimizer_broadcast"));
-  NEAR(weights[9999], is_odd_one() ? 2 : 1, 0);
+  NEAR(weights[9999], is_differing_rank() ? 2 : 1, 0);
   assert_int_equal(halay_param_update_count(halay_optimizer_find(optimizer, "w")), 0);
   OK(halay_optimizer_broadcast(optimizer, 0));
   OK(halay_step(optimizer, NULL));
@@ -91,7 +91,8 @@ TEST(different_initial_weights_are_caught_before_the_first_update) {
 TEST(tensors_filled_with_different_constants_are_told_apart) {
   for (int64_t length = 1 << 10; length <= 1 << 18; length *= 4) {
     halay_optimizer *optimizer = one_tensor("sgd", length);
-    for (int64_t i = 0; i < length; i++) weights_of(optimizer, "w")[i] = is_odd_one() ? 1 : 0;
+    for (int64_t i = 0; i < length; i++)
+      weights_of(optimizer, "w")[i] = is_differing_rank() ? 1 : 0;
     FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH, "weights of 'w'");
     OK(halay_optimizer_destroy(optimizer));
   }
@@ -101,7 +102,7 @@ TEST(ranks_with_equal_weights_may_mark_different_tensors) {
   halay_optimizer *optimizer = one_tensor("sgd", 3);
   OK(halay_step(optimizer, NULL));
   weights_of(optimizer, "w")[1] = 5;
-  if (is_odd_one()) OK(halay_param_mark_written(halay_optimizer_find(optimizer, "w")));
+  if (is_differing_rank()) OK(halay_param_mark_written(halay_optimizer_find(optimizer, "w")));
   OK(halay_step(optimizer, NULL));
   NEAR(weights_of(optimizer, "w")[1], 5, 0);
   OK(halay_optimizer_destroy(optimizer));
@@ -110,18 +111,19 @@ TEST(ranks_with_equal_weights_may_mark_different_tensors) {
 TEST(what_one_rank_writes_later_is_caught_too) {
   halay_optimizer *optimizer = one_tensor("adamw", 1);
   halay_param *param = halay_optimizer_find(optimizer, "w");
-  const char *const facts[][2] = {{"weights of 'w'", "weights of 'w'"},
-                                  {"unwritten state 'v' of 'w'", "written state 'v' of 'w'"},
-                                  {"3 update(s) of 'w'", "7 update(s) of 'w'"}};
-  for (size_t i = 0; i < COUNT(facts); i++) {
+  const char *const differences[][2] = {{"weights of 'w'", "weights of 'w'"},
+                                        {"unwritten state 'v' of 'w'", "written state 'v' of 'w'"},
+                                        {"3 update(s) of 'w'", "7 update(s) of 'w'"}};
+  for (size_t i = 0; i < COUNT(differences); i++) {
     OK(halay_step(optimizer, NULL));
-    if (is_odd_one() && i == 0) {
+    if (is_differing_rank() && i == 0) {
       weights_of(optimizer, "w")[0] = 1;
       OK(halay_param_mark_written(param));
     }
-    if (is_odd_one() && i == 1) OK(halay_param_write_state(param, "v", (float[]){1}, 1));
-    if (is_odd_one() && i == 2) OK(halay_param_set_update_count(param, 7));
-    FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH, difference(facts[i][0], facts[i][1]));
+    if (is_differing_rank() && i == 1) OK(halay_param_write_state(param, "v", (float[]){1}, 1));
+    if (is_differing_rank() && i == 2) OK(halay_param_set_update_count(param, 7));
+    FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH,
+          difference(differences[i][0], differences[i][1]));
     OK(halay_optimizer_broadcast(optimizer, 0));
   }
 }
@@ -130,16 +132,17 @@ TEST(different_calls_and_arguments_are_named) {
   halay_optimizer *first = one_tensor("adamw", 1);
   halay_optimizer *second = one_tensor("adamw", 1);
   float value = 0;
-  FAILS(is_odd_one() ? halay_optimizer_broadcast(first, 0) : halay_step(first, NULL),
+  FAILS(is_differing_rank() ? halay_optimizer_broadcast(first, 0) : halay_step(first, NULL),
         HALAY_ERROR_MISMATCH,
         "rank 0 is in halay_step while rank * is in halay_optimizer_broadcast");
-  FAILS(halay_step(is_odd_one() ? second : first, NULL), HALAY_ERROR_MISMATCH, "means optimizer");
-  FAILS(halay_optimizer_broadcast(first, is_odd_one()), HALAY_ERROR_MISMATCH,
+  FAILS(halay_step(is_differing_rank() ? second : first, NULL), HALAY_ERROR_MISMATCH,
+        "means optimizer");
+  FAILS(halay_optimizer_broadcast(first, is_differing_rank()), HALAY_ERROR_MISMATCH,
         difference("root 0", "root 1"));
-  FAILS(
-      halay_param_read_state(halay_optimizer_find(first, "w"), is_odd_one() ? "v" : "m", &value, 1),
-      HALAY_ERROR_MISMATCH, difference("a request for state 'm'", "a request for state 'v'"));
-  if (is_odd_one()) OK(halay_set_sample_weight(first, 1));
+  FAILS(halay_param_read_state(halay_optimizer_find(first, "w"), is_differing_rank() ? "v" : "m",
+                               &value, 1),
+        HALAY_ERROR_MISMATCH, difference("a request for state 'm'", "a request for state 'v'"));
+  if (is_differing_rank()) OK(halay_set_sample_weight(first, 1));
   FAILS(halay_step(first, NULL), HALAY_ERROR_MISMATCH, "gave a sample weight, but rank 0 did not");
   OK(halay_step(second, NULL));
 }
@@ -148,17 +151,17 @@ TEST(one_ranks_bad_argument_reaches_all) {
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   char expected[64];
   snprintf(expected, sizeof expected, "on rank %d: the root is 99", ranks - 1);
-  FAILS(halay_optimizer_broadcast(optimizer, is_odd_one() ? 99 : 0), HALAY_ERROR_ARGUMENT,
+  FAILS(halay_optimizer_broadcast(optimizer, is_differing_rank() ? 99 : 0), HALAY_ERROR_ARGUMENT,
         expected);
   OK(halay_step(optimizer, NULL));
 
   halay_context *other = NULL;
-  halay_options options = {HALAY_OPTIONS_DEFAULTS, .threads = is_odd_one() ? -1 : 1};
+  halay_options options = {HALAY_OPTIONS_DEFAULTS, .threads = is_differing_rank() ? -1 : 1};
   FAILS(halay_init(&options, &other), HALAY_ERROR_ARGUMENT, "on rank *threads is '-1'");
-  options = (halay_options){.size = is_odd_one() ? 0 : sizeof options};
+  options = (halay_options){.size = is_differing_rank() ? 0 : sizeof options};
   FAILS(halay_init(&options, &other), HALAY_ERROR_ARGUMENT, "on rank *size is 0");
-  options =
-      (halay_options){HALAY_OPTIONS_DEFAULTS, .transport = is_odd_one() ? "messages" : "auto"};
+  options = (halay_options){HALAY_OPTIONS_DEFAULTS,
+                            .transport = is_differing_rank() ? "messages" : "auto"};
   FAILS(halay_init(&options, &other), HALAY_ERROR_MISMATCH,
         difference("transport 'auto'", "transport 'messages'"));
 }
@@ -173,14 +176,14 @@ TEST(a_metric_that_only_rank_0_logs_is_named) {
   halay_logs_destroy(logs);
 }
 
-TEST(a_rank_that_leaves_is_noticed_at_once) {
+TEST(a_rank_that_shuts_down_is_noticed_at_once) {
   halay_context *own = NULL;
   halay_optimizer *optimizer = NULL;
   OK(halay_init(NULL, &own));
   OK(halay_optimizer_create(own, "sgd", NULL, &optimizer));
   OK(halay_optimizer_add(optimizer, "w", HALAY_F32, NULL, 0, NULL));
   OK(halay_optimizer_commit(optimizer));
-  if (!is_odd_one()) {
+  if (!is_differing_rank()) {
     FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH, "is in halay_shutdown");
     FAILS(halay_optimizer_destroy(optimizer), HALAY_ERROR_MISMATCH, "is in halay_shutdown");
   }
@@ -198,7 +201,7 @@ int main(void) {
       cmocka_unit_test(different_calls_and_arguments_are_named),
       cmocka_unit_test(one_ranks_bad_argument_reaches_all),
       cmocka_unit_test(a_metric_that_only_rank_0_logs_is_named),
-      cmocka_unit_test(a_rank_that_leaves_is_noticed_at_once),
+      cmocka_unit_test(a_rank_that_shuts_down_is_noticed_at_once),
   };
   return run_job(tests, COUNT(tests));
 }

@@ -197,7 +197,7 @@ TEST(a_group_may_share_inputs_but_not_outputs) {
   OK(halay_run(context, ops, 2));
 }
 
-TEST(the_shutdown_returns_a_failure_that_nobody_was_told_of) {
+TEST(the_shutdown_returns_an_unreported_failure) {
   if (ranks == 1) skip();
   halay_context *own = context_of_first(ranks);
   halay_op op = {HALAY_OP_DEFAULTS, .name = "x", .output = values, .shape = (int64_t[]){1 + rank},
@@ -245,7 +245,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(the_per_thread_stream_is_refused_where_another_thread_would_use_it),
       cmocka_unit_test(a_group_on_two_streams_is_refused),
       cmocka_unit_test(a_group_may_share_inputs_but_not_outputs),
-      cmocka_unit_test(the_shutdown_returns_a_failure_that_nobody_was_told_of),
+      cmocka_unit_test(the_shutdown_returns_an_unreported_failure),
       cmocka_unit_test(an_outfeed_whose_filters_match_no_key_is_refused),
       cmocka_unit_test(state_that_one_rank_writes_is_named_by_the_next_step),
   };

@@ -32,9 +32,9 @@ TEST(sixteen_bit_sums_are_taken_in_float32) {
   OK(run_on((halay_op){.dtype = HALAY_F16, .reduction = HALAY_AVERAGE}, extremes, 2));
   NEAR(extremes[0], 40000, 0);
   NEAR(extremes[1], 0x1p-24, 0);
-  double lopsided = rank == 0 ? 256 : rank < 3;
-  OK(run_on((halay_op){.dtype = HALAY_BF16}, &lopsided, 1));
-  NEAR(lopsided, ranks < 3 ? 256 : 258, 0);
+  double uneven_term = rank == 0 ? 256 : rank < 3;
+  OK(run_on((halay_op){.dtype = HALAY_BF16}, &uneven_term, 1));
+  NEAR(uneven_term, ranks < 3 ? 256 : 258, 0);
   /* Compressed, only the scales keep this within float16. */
   double large = 0x1p20;
   OK(run_on((halay_op){.compression = HALAY_COMPRESS_F16, .prescale = 0x1p-10, .postscale = 0x1p10},
@@ -42,7 +42,7 @@ TEST(sixteen_bit_sums_are_taken_in_float32) {
   NEAR(large, ranks * 0x1p20, 0);
 }
 
-TEST(extremes_keep_a_nan_and_averages_of_integers_do_not_wrap) {
+TEST(min_and_max_keep_a_nan_and_averages_of_integers_do_not_wrap) {
   for (halay_reduction reduction = HALAY_MIN; reduction <= HALAY_MAX; reduction++) {
     double values[] = {rank == 0 ? NAN : 1, is_last() ? NAN : 1};
     OK(run_on((halay_op){.reduction = reduction}, values, 2));
@@ -205,7 +205,7 @@ TEST(a_callback_may_read_its_result_and_use_its_name_again) {
   assert_int_equal(outcome, ranks * (ranks - 1) + 1);
 }
 
-TEST(removing_a_set_fails_what_cannot_end_and_shutdown_takes_the_rest) {
+TEST(removing_a_process_set_or_shutting_down_fails_its_pending_operations) {
   halay_context *own = NULL;
   halay_process_set *sets[2];
   halay_handle *handle = NULL;
@@ -226,7 +226,7 @@ TEST(removing_a_set_fails_what_cannot_end_and_shutdown_takes_the_rest) {
   OK(halay_shutdown(own));
 }
 
-TEST(a_failure_that_nobody_watched_is_the_error_of_the_shutdown) {
+TEST(a_failure_with_no_handle_or_callback_is_the_error_of_the_shutdown) {
   halay_context *own = NULL;
   float values[2] = {0};
   if (ranks == 1) return; /* no rank could differ */
@@ -300,7 +300,7 @@ TEST(an_idle_job_sleeps) {
 }
 
 typedef struct own_output {
-  halay_context *where;
+  halay_context *ctx;
   int32_t values[64];
   size_t bytes;
   bool is_full;
@@ -308,7 +308,7 @@ typedef struct own_output {
 
 static void *allocate_own_output(size_t bytes, void *user) {
   own_output *self = user;
-  FAILS(halay_barrier(self->where, "inside"), HALAY_ERROR_ORDER, "allocate_output of 'x' may not");
+  FAILS(halay_barrier(self->ctx, "inside"), HALAY_ERROR_ORDER, "allocate_output of 'x' may not");
   self->bytes = bytes;
   return self->is_full ? NULL : self->values;
 }
@@ -337,15 +337,15 @@ int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(the_caller_may_allocate_an_output_once_its_size_is_known),
       cmocka_unit_test(sixteen_bit_sums_are_taken_in_float32),
-      cmocka_unit_test(extremes_keep_a_nan_and_averages_of_integers_do_not_wrap),
+      cmocka_unit_test(min_and_max_keep_a_nan_and_averages_of_integers_do_not_wrap),
       cmocka_unit_test(a_tensor_longer_than_the_scratch_is_reduced_in_pieces),
       cmocka_unit_test(a_difference_is_named_on_all_ranks_and_the_next_operation_works),
       cmocka_unit_test(one_ranks_small_output_fails_on_all),
       cmocka_unit_test(bad_operations_are_refused_at_once),
       cmocka_unit_test(a_pending_name_is_refused_and_progress_needs_no_call),
       cmocka_unit_test(a_callback_may_read_its_result_and_use_its_name_again),
-      cmocka_unit_test(removing_a_set_fails_what_cannot_end_and_shutdown_takes_the_rest),
-      cmocka_unit_test(a_failure_that_nobody_watched_is_the_error_of_the_shutdown),
+      cmocka_unit_test(removing_a_process_set_or_shutting_down_fails_its_pending_operations),
+      cmocka_unit_test(a_failure_with_no_handle_or_callback_is_the_error_of_the_shutdown),
       cmocka_unit_test(a_repeated_step_costs_one_short_message_and_new_names_do_not_pile_up),
       cmocka_unit_test(dlpack_tensors_are_accepted_if_dense),
       cmocka_unit_test(an_idle_job_sleeps),

@@ -10,18 +10,18 @@
 enum { TENSORS = 3, LENGTH = 2 * 2048 + 5, MAX_DELAY = 20 };
 static const char *const names[TENSORS] = {"a", "b", "c"};
 
-typedef struct setup {
+typedef struct net_config {
   const char *algorithm;
   halay_dtype dtype;
   double max_grad_norm;
   bool is_adopted;
   halay_optimizer_options options;
-  halay_context *where; /* NULL for the job's */
-} setup;
+  halay_context *ctx; /* NULL for the job's */
+} net_config;
 
 typedef struct net {
   halay_optimizer *optimizer;
-  setup how;
+  net_config config;
   float *adopted;
 } net;
 
@@ -34,26 +34,28 @@ static halay_param *tensor(const net *self, int index) {
 static void write_first_weights(const net *self) {
   for (int i = 0; i < TENSORS; i++) {
     noise_fill(values, LENGTH, (uint64_t)i);
-    put_floats(self->optimizer, halay_param_data(tensor(self, i)), self->how.dtype, values, LENGTH);
+    put_floats(self->optimizer, halay_param_data(tensor(self, i)), self->config.dtype, values,
+               LENGTH);
     OK(halay_param_mark_written(tensor(self, i)));
   }
 }
 
-static net create(setup how) {
-  if (!how.where) how.where = context;
-  how.options.size = sizeof how.options;
-  net self = {.how = how};
-  OK(halay_optimizer_create(how.where, how.algorithm, &how.options, &self.optimizer));
+static net create(net_config config) {
+  if (!config.ctx) config.ctx = context;
+  config.options.size = sizeof config.options;
+  net self = {.config = config};
+  OK(halay_optimizer_create(config.ctx, config.algorithm, &config.options, &self.optimizer));
   OK(halay_optimizer_set(self.optimizer, "lr", 0.01));
-  OK(halay_optimizer_set(self.optimizer, "max_grad_norm", how.max_grad_norm));
-  if (strstr(how.algorithm, "sgd")) OK(halay_optimizer_set(self.optimizer, "momentum", 0.9));
-  if (how.is_adopted) self.adopted = device_floats(how.where, 2 * TENSORS * LENGTH);
+  OK(halay_optimizer_set(self.optimizer, "max_grad_norm", config.max_grad_norm));
+  if (strstr(config.algorithm, "sgd")) OK(halay_optimizer_set(self.optimizer, "momentum", 0.9));
+  if (config.is_adopted) self.adopted = device_floats(config.ctx, 2 * TENSORS * LENGTH);
   const int64_t shape[] = {LENGTH};
   for (size_t i = 0; i < TENSORS; i++)
-    OK(how.is_adopted ? halay_optimizer_adopt(self.optimizer, names[i], how.dtype, shape, 1,
-                                              self.adopted + 2 * i * LENGTH,
-                                              self.adopted + (2 * i + 1) * LENGTH, NULL)
-                      : halay_optimizer_add(self.optimizer, names[i], how.dtype, shape, 1, NULL));
+    OK(config.is_adopted
+           ? halay_optimizer_adopt(self.optimizer, names[i], config.dtype, shape, 1,
+                                   self.adopted + 2 * i * LENGTH,
+                                   self.adopted + (2 * i + 1) * LENGTH, NULL)
+           : halay_optimizer_add(self.optimizer, names[i], config.dtype, shape, 1, NULL));
   OK(halay_optimizer_commit(self.optimizer));
   write_first_weights(&self);
   return self;
@@ -61,19 +63,20 @@ static net create(setup how) {
 
 static void destroy(const net *self) {
   OK(halay_optimizer_destroy(self->optimizer));
-  device_free(self->how.where, self->adopted);
+  device_free(self->config.ctx, self->adopted);
 }
 
 static void write_gradients(const net *self, int batch) {
   for (int i = 0; i < TENSORS; i++) {
     noise_fill(values, LENGTH, (uint64_t)(batch << 16 | rank << 8 | i));
-    put_floats(self->optimizer, halay_param_grad(tensor(self, i)), self->how.dtype, values, LENGTH);
+    put_floats(self->optimizer, halay_param_grad(tensor(self, i)), self->config.dtype, values,
+               LENGTH);
   }
 }
 
 static void set_element(const net *self, void *array, size_t element, float value) {
-  char *address = (char *)array + element * (self->how.dtype == HALAY_F32 ? 4 : 2);
-  put_floats(self->optimizer, address, self->how.dtype, &value, 1);
+  char *address = (char *)array + element * (self->config.dtype == HALAY_F32 ? 4 : 2);
+  put_floats(self->optimizer, address, self->config.dtype, &value, 1);
 }
 
 /* One element of "b", on the last rank. */
@@ -103,7 +106,7 @@ static uint64_t digest_of(const net *self) {
   uint64_t digest = 0;
   for (int i = 0; i < TENSORS; i++) {
     halay_param *param = tensor(self, i);
-    get_floats(self->optimizer, values, halay_param_data(param), self->how.dtype, LENGTH);
+    get_floats(self->optimizer, values, halay_param_data(param), self->config.dtype, LENGTH);
     digest = hash_bytes(values, sizeof values, digest + (uint64_t)halay_param_update_count(param));
     OK(halay_param_read_state(param, "m", values, LENGTH));
     digest = hash_bytes(values, sizeof values, digest);
@@ -111,11 +114,11 @@ static uint64_t digest_of(const net *self) {
   return digest;
 }
 
-static uint64_t digest_after(setup how, int steps) {
-  net healthy = create(how);
-  train(&healthy, 1, steps);
-  uint64_t digest = digest_of(&healthy);
-  destroy(&healthy);
+static uint64_t digest_after(net_config config, int steps) {
+  net baseline = create(config);
+  train(&baseline, 1, steps);
+  uint64_t digest = digest_of(&baseline);
+  destroy(&baseline);
   return digest;
 }
 
@@ -132,9 +135,9 @@ static halay_checkpoints *open_folder(const net *self, char folder[64]) {
 #define RUINED(step) "in step " #step " the gradient of 'b' was not finite*ruined the weights"
 #define DROPPED(step) "in step " #step " the gradient of 'b' was not finite*changed nothing"
 
-TEST(a_nan_in_step_45_stops_the_saves_and_step_40_mends_it) {
-  setup how = {.algorithm = "adamw"};
-  net run = create(how);
+TEST(a_nan_in_step_45_stops_the_saves_and_loading_step_40_recovers) {
+  net_config config = {.algorithm = "adamw"};
+  net run = create(config);
   char folder[64];
   halay_checkpoints *checkpoints = open_folder(&run, folder);
   halay_status status = HALAY_OK;
@@ -163,7 +166,7 @@ TEST(a_nan_in_step_45_stops_the_saves_and_step_40_mends_it) {
   assert_int_equal(halay_optimizer_steps_taken(run.optimizer), 40);
   train(&run, 41, 46);
   OK(halay_checkpoints_save(checkpoints));
-  assert_int_equal(digest_of(&run), digest_after(how, 46));
+  assert_int_equal(digest_of(&run), digest_after(config, 46));
   destroy(&run);
   scratch_remove(folder);
 }
@@ -176,13 +179,14 @@ TEST(every_kind_of_step_finds_one_bad_element_anywhere) {
                                  .transport = "messages"},
                 &by_messages));
   for (uint64_t trial = 0, seed = (uint64_t)ranks; trial < 24; trial++) {
-    setup how = {algorithms[trial % 4], (halay_dtype)(trial % 3), .max_grad_norm = trial >= 12};
-    how.is_adopted = noise_below(&seed, 2);
-    how.options.strategy = noise_below(&seed, 3) ? "sharded" : "replicated";
-    how.options.compression = (halay_compression)noise_below(&seed, 3);
-    how.options.reproducible = !how.options.compression && noise_below(&seed, 2);
-    how.where = noise_below(&seed, 3) ? context : by_messages;
-    net run = create(how);
+    net_config config = {algorithms[trial % 4], (halay_dtype)(trial % 3),
+                         .max_grad_norm = trial >= 12};
+    config.is_adopted = noise_below(&seed, 2);
+    config.options.strategy = noise_below(&seed, 3) ? "sharded" : "replicated";
+    config.options.compression = (halay_compression)noise_below(&seed, 3);
+    config.options.reproducible = !config.options.compression && noise_below(&seed, 2);
+    config.ctx = noise_below(&seed, 3) ? context : by_messages;
+    net run = create(config);
     if (noise_below(&seed, 2))
       OK(halay_optimizer_set_loss_scale(
           run.optimizer,
@@ -192,8 +196,8 @@ TEST(every_kind_of_step_finds_one_bad_element_anywhere) {
     size_t element = noise_below(&seed, 3) ? noise_below(&seed, LENGTH) : LENGTH - 1;
     write_bad_gradients(&run, element, bad_values[noise_below(&seed, COUNT(bad_values))]);
     if (noise_below(&seed, 3) == 0) OK(halay_accumulate(run.optimizer));
-    FAILS_WITH(step_until_error(&run), how.max_grad_norm > 0 ? DROPPED(2) : RUINED(2));
-    if (how.max_grad_norm > 0) assert_int_equal(digest_of(&run), before);
+    FAILS_WITH(step_until_error(&run), config.max_grad_norm > 0 ? DROPPED(2) : RUINED(2));
+    if (config.max_grad_norm > 0) assert_int_equal(digest_of(&run), before);
     destroy(&run);
   }
   OK(halay_shutdown(by_messages));
@@ -202,7 +206,7 @@ TEST(every_kind_of_step_finds_one_bad_element_anywhere) {
 /* ---- With clipping. */
 
 static net create_with_schedule(const char *algorithm) {
-  net self = create((setup){algorithm, .max_grad_norm = 1});
+  net self = create((net_config){algorithm, .max_grad_norm = 1});
   halay_schedule *schedule = NULL;
   OK(halay_schedule_cosine(0.01, 30, &schedule));
   OK(halay_optimizer_set_schedule(self.optimizer, schedule));
@@ -211,8 +215,8 @@ static net create_with_schedule(const char *algorithm) {
 }
 
 TEST(a_dropped_batch_leaves_no_trace_whoever_reads_the_report) {
-  net twin = create_with_schedule("adamw");
-  train(&twin, 1, 4);
+  net baseline = create_with_schedule("adamw");
+  train(&baseline, 1, 4);
   /* No rank reads it, the first does, or all do. */
   const int readers[] = {0, 1, ranks};
   for (size_t i = 0; i < COUNT(readers); i++) {
@@ -233,14 +237,14 @@ TEST(a_dropped_batch_leaves_no_trace_whoever_reads_the_report) {
     assert_false(report.applied);
     assert_int_equal(report.step, 2);
     train(&run, 3, 4);
-    assert_int_equal(digest_of(&run), digest_of(&twin));
+    assert_int_equal(digest_of(&run), digest_of(&baseline));
     destroy(&run);
   }
-  destroy(&twin);
+  destroy(&baseline);
 }
 
 TEST(dropped_steps_keep_their_momentum_correction) {
-  net run = create((setup){"keras/sgd", .max_grad_norm = 1});
+  net run = create((net_config){"keras/sgd", .max_grad_norm = 1});
   halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
   OK(halay_group_set_lr_corrected(halay_optimizer_group(run.optimizer, 0), 0.005));
   write_bad_gradients(&run, 0, NAN);
@@ -252,7 +256,7 @@ TEST(dropped_steps_keep_their_momentum_correction) {
 }
 
 TEST(a_dropped_step_is_reported_though_clipping_stops) {
-  net run = create((setup){"adamw", .max_grad_norm = 1});
+  net run = create((net_config){"adamw", .max_grad_norm = 1});
   uint64_t before = digest_of(&run);
   write_bad_gradients(&run, 0, NAN);
   halay_status status = halay_step(run.optimizer, NULL);
@@ -265,29 +269,29 @@ TEST(a_dropped_step_is_reported_though_clipping_stops) {
 /* ---- Finite gradients that overflow on the way. */
 
 /* Every rank has `gradient` in one element of "b". */
-static void expect_overflow(setup how, float gradient, const char *text) {
-  net run = create(how);
+static void expect_overflow(net_config config, float gradient, const char *text) {
+  net run = create(config);
   set_element(&run, halay_param_grad(tensor(&run, 1)), 9, gradient);
   FAILS_WITH(step_until_error(&run), text);
   destroy(&run);
 }
 
 TEST(a_square_that_overflows_is_an_error) {
-  expect_overflow((setup){.algorithm = "adamw"}, 1e30F, RUINED(1));
-  expect_overflow((setup){.algorithm = "lamb"}, 1e30F, RUINED(1));
-  expect_overflow((setup){"sgd", .max_grad_norm = 1}, 1e30F, DROPPED(1));
+  expect_overflow((net_config){.algorithm = "adamw"}, 1e30F, RUINED(1));
+  expect_overflow((net_config){.algorithm = "lamb"}, 1e30F, RUINED(1));
+  expect_overflow((net_config){"sgd", .max_grad_norm = 1}, 1e30F, DROPPED(1));
 }
 
 TEST(a_sum_or_a_compression_that_overflows_is_an_error) {
   if (ranks == 1) skip();
-  expect_overflow((setup){.algorithm = "sgd"}, 3e38F, RUINED(1));
-  expect_overflow((setup){"sgd", .options.compression = HALAY_COMPRESS_F16}, 1e5F, RUINED(1));
+  expect_overflow((net_config){.algorithm = "sgd"}, 3e38F, RUINED(1));
+  expect_overflow((net_config){"sgd", .options.compression = HALAY_COMPRESS_F16}, 1e5F, RUINED(1));
 }
 
 TEST(an_update_may_reach_the_greatest_float16_but_not_pass_it) {
   static const char *const algorithms[] = {"adamw", "lamb", "sgd"};
   for (size_t i = 0; i < COUNT(algorithms); i++) {
-    net run = create((setup){algorithms[i], .dtype = HALAY_F16});
+    net run = create((net_config){algorithms[i], .dtype = HALAY_F16});
     OK(halay_optimizer_set_patterns(run.optimizer, "no_decay", names, TENSORS));
     if (i == 1) OK(halay_optimizer_set_patterns(run.optimizer, "no_adapt", names, TENSORS));
     if (i == 2) OK(halay_optimizer_set(run.optimizer, "momentum", 0));
@@ -305,7 +309,7 @@ TEST(an_update_may_reach_the_greatest_float16_but_not_pass_it) {
 }
 
 TEST(a_dynamic_scale_skips_a_step_whose_norm_overflows_the_clipping) {
-  net run = create((setup){"adamw", .max_grad_norm = 1});
+  net run = create((net_config){"adamw", .max_grad_norm = 1});
   halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
   OK(halay_optimizer_set_loss_scale(
       run.optimizer, &(halay_loss_scale){HALAY_LOSS_SCALE_DEFAULTS, .mode = HALAY_SCALE_DYNAMIC}));
@@ -324,7 +328,7 @@ TEST(a_nan_in_the_last_step_fails_the_job) {
     halay_context *own = NULL;
     OK(halay_init(
         &(halay_options){HALAY_OPTIONS_DEFAULTS, .device = job_has_gpu() ? "cuda" : "cpu"}, &own));
-    net run = create((setup){"adamw", .max_grad_norm = clips, .where = own});
+    net run = create((net_config){"adamw", .max_grad_norm = clips, .ctx = own});
     write_bad_gradients(&run, 0, NAN);
     halay_status status = halay_step(run.optimizer, NULL);
     if (job_has_gpu()) {
@@ -339,9 +343,9 @@ TEST(a_nan_in_the_last_step_fails_the_job) {
   }
 }
 
-TEST(writing_both_weights_and_state_mends_it_too) {
-  setup how = {"adamw", .dtype = HALAY_BF16};
-  net run = create(how);
+TEST(writing_both_weights_and_state_recovers_from_a_nan) {
+  net_config config = {"adamw", .dtype = HALAY_BF16};
+  net run = create(config);
   write_bad_gradients(&run, 0, NAN);
   FAILS_WITH(step_until_error(&run), RUINED(1));
   write_first_weights(&run);
@@ -358,9 +362,9 @@ TEST(writing_both_weights_and_state_mends_it_too) {
   destroy(&run);
 }
 
-TEST(a_load_mends_what_no_call_has_reported_yet) {
+TEST(a_load_recovers_from_a_nan_that_no_call_has_reported_yet) {
   if (!job_has_gpu()) skip();
-  net run = create((setup){.algorithm = "adamw"});
+  net run = create((net_config){.algorithm = "adamw"});
   char folder[64];
   halay_checkpoints *checkpoints = open_folder(&run, folder);
   OK(halay_checkpoints_save(checkpoints));
@@ -372,10 +376,10 @@ TEST(a_load_mends_what_no_call_has_reported_yet) {
   scratch_remove(folder);
 }
 
-TEST(a_joined_rank_sits_out_a_dropped_step_and_hears_of_a_ruinous_one) {
+TEST(a_joined_rank_gets_the_error_of_non_finite_weights_but_not_of_a_dropped_step) {
   if (ranks == 1) skip();
   for (int clips = 0; clips < 2; clips++) {
-    net run = create((setup){"adamw", .max_grad_norm = clips});
+    net run = create((net_config){"adamw", .max_grad_norm = clips});
     if (rank > 0) {
       write_bad_gradients(&run, 0, NAN);
       halay_status status = HALAY_OK;
@@ -395,7 +399,7 @@ TEST(a_joined_rank_sits_out_a_dropped_step_and_hears_of_a_ruinous_one) {
 
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
-      cmocka_unit_test(a_nan_in_step_45_stops_the_saves_and_step_40_mends_it),
+      cmocka_unit_test(a_nan_in_step_45_stops_the_saves_and_loading_step_40_recovers),
       cmocka_unit_test(every_kind_of_step_finds_one_bad_element_anywhere),
       cmocka_unit_test(a_dropped_batch_leaves_no_trace_whoever_reads_the_report),
       cmocka_unit_test(dropped_steps_keep_their_momentum_correction),
@@ -405,9 +409,10 @@ int main(int argc, char **argv) {
       cmocka_unit_test(an_update_may_reach_the_greatest_float16_but_not_pass_it),
       cmocka_unit_test(a_dynamic_scale_skips_a_step_whose_norm_overflows_the_clipping),
       cmocka_unit_test(a_nan_in_the_last_step_fails_the_job),
-      cmocka_unit_test(writing_both_weights_and_state_mends_it_too),
-      cmocka_unit_test(a_load_mends_what_no_call_has_reported_yet),
-      cmocka_unit_test(a_joined_rank_sits_out_a_dropped_step_and_hears_of_a_ruinous_one),
+      cmocka_unit_test(writing_both_weights_and_state_recovers_from_a_nan),
+      cmocka_unit_test(a_load_recovers_from_a_nan_that_no_call_has_reported_yet),
+      cmocka_unit_test(
+          a_joined_rank_gets_the_error_of_non_finite_weights_but_not_of_a_dropped_step),
   };
   if (argc > 2) cmocka_set_test_filter(argv[2]);
   return run_job_on(argc > 1 ? argv[1] : "cpu", tests, COUNT(tests));

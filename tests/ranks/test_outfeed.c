@@ -87,7 +87,7 @@ TEST(an_outfeed_changes_no_number) {
   uint64_t digests[2];
   for (int is_on = 0; is_on < 2; is_on++) {
     model net = model_create(
-        context, (recipe){.optimizer = "lamb", .types = MIXED_TYPES, .memory = SOME_ADOPTED});
+        context, (model_config){.optimizer = "lamb", .types = MIXED_TYPES, .memory = SOME_ADOPTED});
     if (is_on) feed_from(net.optimizer, 0, (halay_outfeed_options){.mode = "statistics"});
     if (is_on) feed_from(net.optimizer, 0, (halay_outfeed_options){.mode = "after_compute"});
     model_train(&net, 0, 2);

@@ -60,7 +60,7 @@ TEST(a_pattern_in_the_wrong_case_is_refused_at_the_commit) {
   }
 }
 
-TEST(after_the_commit_it_is_refused_at_once_and_the_old_list_stays) {
+TEST(after_the_commit_a_bad_pattern_is_refused_at_once_and_the_old_list_stays) {
   halay_optimizer *optimizer = uncommitted("adamw");
   OK(SET(optimizer, "no_decay", "LayerNorm"));
   OK(halay_optimizer_commit(optimizer));
@@ -71,7 +71,7 @@ TEST(after_the_commit_it_is_refused_at_once_and_the_old_list_stays) {
   assert_true(*weights_of(optimizer, "fc.bias") < 1);
 }
 
-TEST(each_idle_pattern_gets_one_warning) {
+TEST(each_pattern_that_matches_nothing_gets_one_warning) {
   halay_optimizer *optimizer = uncommitted("adamw");
   OK(SET(optimizer, "no_decay", "LayerNorm", "layernorm", "bias", "embed"));
   OK(halay_optimizer_commit(optimizer));
@@ -151,8 +151,8 @@ TEST(escaped_text_is_cut_between_characters) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       CASE(a_pattern_in_the_wrong_case_is_refused_at_the_commit),
-      CASE(after_the_commit_it_is_refused_at_once_and_the_old_list_stays),
-      CASE(each_idle_pattern_gets_one_warning),
+      CASE(after_the_commit_a_bad_pattern_is_refused_at_once_and_the_old_list_stays),
+      CASE(each_pattern_that_matches_nothing_gets_one_warning),
       CASE(a_presets_patterns_are_checked_too),
       CASE(a_costly_or_misleading_pattern_is_refused),
       CASE(control_characters_are_escaped_once),

@@ -9,13 +9,13 @@ static const halay_loss_scale dynamic = {HALAY_LOSS_SCALE_DEFAULTS, .mode = HALA
 static bool one_in(uint64_t *seed, size_t odds) { return noise_below(seed, odds) == 0; }
 
 /* Ranks accumulate different numbers of micro-batches, lack gradients, and mark some ready. */
-static uint64_t train_awkwardly(halay_context *where, recipe how, uint64_t seed) {
-  model net = model_create(where, how);
+static uint64_t train_irregularly(halay_context *ctx, model_config config, uint64_t seed) {
+  model net = model_create(ctx, config);
   uint64_t own = seed << 8 | (uint64_t)rank;
   if (one_in(&seed, 2)) OK(halay_optimizer_set_loss_scale(net.optimizer, &dynamic));
   for (int step = 0; step < 2; step++) {
     /* A twin cannot round a sum. */
-    size_t extra = !how.compression && one_in(&seed, 2) ? noise_below(&own, 4) : 0;
+    size_t extra = !config.compression && one_in(&seed, 2) ? noise_below(&own, 4) : 0;
     for (size_t i = 0; i <= extra; i++) {
       if (i > 0) OK(halay_accumulate(net.optimizer));
       for (int k = 0; k < MODEL_TENSORS; k++)
@@ -24,7 +24,7 @@ static uint64_t train_awkwardly(halay_context *where, recipe how, uint64_t seed)
     }
     bool marks = one_in(&seed, 2);
     for (int k = MODEL_TENSORS; marks && k-- > 0;) OK(halay_param_ready(net.params[k]));
-    OK(halay_barrier(where, "reductions could start"));
+    OK(halay_barrier(ctx, "reductions could start"));
     OK(halay_step(net.optimizer, NULL));
   }
   uint64_t digest = model_digest(&net);
@@ -42,22 +42,23 @@ TEST(master_weights_get_the_bits_of_float32_training_on_the_same_gradients) {
   OK(halay_init(NULL, &on_cpu));
   for (uint64_t trial = 0; trial < (job_has_gpu() ? 8 : 36); trial++) {
     uint64_t seed = trial << 8 | (uint64_t)ranks;
-    recipe how = {.optimizer = names[trial % COUNT(names)], .types = MIXED_TWIN};
-    how.max_grad_norm = one_in(&seed, 3);
-    how.compression =
+    model_config config = {.optimizer = names[trial % COUNT(names)], .types = MIXED_AS_FLOAT32};
+    config.max_grad_norm = one_in(&seed, 3);
+    config.compression =
         ranks > 1 && one_in(&seed, 4) ? (halay_compression)(1 + trial % 2) : HALAY_COMPRESS_NONE;
     /* Between hosts, messages alone sum in another order, and compression rounds again. */
     bool is_one_host = halay_host_count(context) == 1;
     bool uses_messages = one_in(&seed, 3) && is_one_host;
-    if (!is_one_host) how.compression = HALAY_COMPRESS_NONE;
+    if (!is_one_host) config.compression = HALAY_COMPRESS_NONE;
     /* NCCL's own sums have another order. */
-    how.reproducible = !how.compression && (one_in(&seed, 3) || (job_has_gpu() && ranks > 2));
-    uint64_t expected = train_awkwardly(on_cpu, how, trial);
-    how.types = MIXED_TYPES;
-    how.strategy = one_in(&seed, 3) ? "replicated" : "sharded";
-    how.memory = (memory_kind)noise_below(&seed, 3);
-    how.bucket_bytes = one_in(&seed, 2) ? 0 : 400000;
-    assert_int_equal(train_awkwardly(uses_messages ? by_messages : context, how, trial), expected);
+    config.reproducible = !config.compression && (one_in(&seed, 3) || (job_has_gpu() && ranks > 2));
+    uint64_t expected = train_irregularly(on_cpu, config, trial);
+    config.types = MIXED_TYPES;
+    config.strategy = one_in(&seed, 3) ? "replicated" : "sharded";
+    config.memory = (memory_kind)noise_below(&seed, 3);
+    config.bucket_bytes = one_in(&seed, 2) ? 0 : 400000;
+    assert_int_equal(train_irregularly(uses_messages ? by_messages : context, config, trial),
+                     expected);
   }
   OK(halay_shutdown(on_cpu));
   OK(halay_shutdown(by_messages));

@@ -9,14 +9,14 @@
 
 enum { STEPS = 2 };
 
-static const recipe recipes[] = {{.optimizer = "adamw"},
-                                 {.optimizer = "adam", .max_grad_norm = 1},
-                                 {.optimizer = "lamb"},
-                                 {.optimizer = "lamb", .max_grad_norm = 1},
-                                 {.optimizer = "sgd", .max_grad_norm = 1}};
+static const model_config configs[] = {{.optimizer = "adamw"},
+                                       {.optimizer = "adam", .max_grad_norm = 1},
+                                       {.optimizer = "lamb"},
+                                       {.optimizer = "lamb", .max_grad_norm = 1},
+                                       {.optimizer = "sgd", .max_grad_norm = 1}};
 
-static uint64_t train(halay_context *where, recipe how) {
-  model net = model_create(where, how);
+static uint64_t train(halay_context *ctx, model_config config) {
+  model net = model_create(ctx, config);
   model_train(&net, 0, STEPS);
   uint64_t digest = model_digest(&net);
   model_destroy(&net);
@@ -60,7 +60,7 @@ static void oracle_update(const oracle *t, const char *name, int update, double 
   for (size_t i = 0; i < t->length; i++) t->w[i] -= 0.01 * ratio * t->u[i];
 }
 
-static void oracle_step(const oracle *tensors, recipe how, int step) {
+static void oracle_step(const oracle *tensors, model_config config, int step) {
   double total = 0;
   for (int i = 0; i < MODEL_TENSORS; i++) {
     memset(tensors[i].g, 0, tensors[i].length * sizeof(double));
@@ -68,8 +68,9 @@ static void oracle_step(const oracle *tensors, recipe how, int step) {
       add_noise(tensors[i].g, tensors[i].length, grad_seed(step, worker, i), 1.0 / ranks);
     total += squares(tensors[i].g, tensors[i].length);
   }
-  double clip = how.max_grad_norm > 0 ? fmax(1, sqrt(total) / how.max_grad_norm) : 1;
-  for (int i = 0; i < MODEL_TENSORS; i++) oracle_update(&tensors[i], how.optimizer, step + 1, clip);
+  double clip = config.max_grad_norm > 0 ? fmax(1, sqrt(total) / config.max_grad_norm) : 1;
+  for (int i = 0; i < MODEL_TENSORS; i++)
+    oracle_update(&tensors[i], config.optimizer, step + 1, clip);
 }
 
 /* Adam magnifies the rounding of a gradient that nearly cancels, so no one element is a fair test.
@@ -81,7 +82,7 @@ static void expect_close(const float *got, const double *want, size_t length) {
 }
 
 TEST(weights_match_a_serial_oracle) {
-  for (size_t which = 0; which < COUNT(recipes); which++) {
+  for (size_t which = 0; which < COUNT(configs); which++) {
     oracle tensors[MODEL_TENSORS];
     for (int i = 0; i < MODEL_TENSORS; i++) {
       size_t n = (size_t)model_lengths[i];
@@ -89,9 +90,9 @@ TEST(weights_match_a_serial_oracle) {
       tensors[i] = (oracle){all, all + n, all + 2 * n, all + 3 * n, all + 4 * n, n};
       add_noise(tensors[i].w, n, weight_seed(i), 1);
     }
-    model net = model_create(context, recipes[which]);
+    model net = model_create(context, configs[which]);
     model_train(&net, 0, STEPS);
-    for (int step = 0; step < STEPS; step++) oracle_step(tensors, recipes[which], step);
+    for (int step = 0; step < STEPS; step++) oracle_step(tensors, configs[which], step);
     for (int i = 0; i < MODEL_TENSORS; i++) {
       expect_close(halay_param_data(net.params[i]), tensors[i].w, tensors[i].length);
       free(tensors[i].w);
@@ -100,12 +101,13 @@ TEST(weights_match_a_serial_oracle) {
   }
 }
 
-static void expect_digest_in_every_layout(halay_context *where, recipe how, uint64_t expected) {
+static void expect_digest_in_every_layout(halay_context *ctx, model_config config,
+                                          uint64_t expected) {
   for (int variant = 0; variant < 6; variant++) {
-    how.strategy = variant % 2 ? "replicated" : "sharded";
-    how.memory = (memory_kind)(variant / 2);
-    how.bucket_bytes = how.memory == SOME_ADOPTED ? 20000 : 0;
-    assert_int_equal(train(where, how), expected);
+    config.strategy = variant % 2 ? "replicated" : "sharded";
+    config.memory = (memory_kind)(variant / 2);
+    config.bucket_bytes = config.memory == SOME_ADOPTED ? 20000 : 0;
+    assert_int_equal(train(ctx, config), expected);
   }
 }
 
@@ -118,11 +120,11 @@ TEST(strategy_transport_memory_buckets_and_threads_change_no_bit) {
       &threaded));
   if (ranks > 1) assert_string_equal(halay_transport_name(messages), "messages");
   if (ranks > 1) assert_string_equal(halay_transport_name(threaded), "shared-memory");
-  for (size_t i = 0; i < COUNT(recipes); i++) {
-    uint64_t expected = train(context, recipes[i]);
+  for (size_t i = 0; i < COUNT(configs); i++) {
+    uint64_t expected = train(context, configs[i]);
     assert_same_on_all_ranks(expected);
-    expect_digest_in_every_layout(messages, recipes[i], expected);
-    expect_digest_in_every_layout(threaded, recipes[i], expected);
+    expect_digest_in_every_layout(messages, configs[i], expected);
+    expect_digest_in_every_layout(threaded, configs[i], expected);
   }
   OK(halay_shutdown(messages));
   OK(halay_shutdown(threaded));
@@ -133,7 +135,7 @@ TEST(ranks_may_use_different_kernels) {
   OK(halay_init(
       &(halay_options){HALAY_OPTIONS_DEFAULTS, .kernels = rank % 2 ? "auto" : "reference"},
       &mixed));
-  assert_int_equal(train(mixed, recipes[2]), train(context, recipes[2]));
+  assert_int_equal(train(mixed, configs[2]), train(context, configs[2]));
   OK(halay_shutdown(mixed));
 }
 
@@ -148,13 +150,13 @@ static void nap(int signal_number) {
 
 /* A timer puts the delays inside the passes; the header would absorb any that came before. */
 TEST(random_delays_change_no_bit) {
-  recipe how = {
+  model_config config = {
       .optimizer = "lamb", .max_grad_norm = 1, .bucket_bytes = 50000, .memory = ALL_ADOPTED};
-  uint64_t expected = train(context, how);
+  uint64_t expected = train(context, config);
   sigaction(SIGALRM, &(struct sigaction){.sa_handler = nap, .sa_flags = SA_RESTART}, NULL);
   for (int slow = 0; slow < ranks; slow++) {
-    how.memory = (memory_kind)(slow % 3);
-    model net = model_create(context, how);
+    config.memory = (memory_kind)(slow % 3);
+    model net = model_create(context, config);
     if (rank == slow) setitimer(ITIMER_REAL, &(struct itimerval){{0, 400}, {0, 400}}, NULL);
     model_train(&net, 0, STEPS);
     setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
@@ -165,8 +167,8 @@ TEST(random_delays_change_no_bit) {
 }
 
 TEST(one_ranks_rounding_mode_changes_no_bit) {
-  recipe how = {.optimizer = "adamw", .strategy = "replicated"};
-  model net = model_create(context, how);
+  model_config config = {.optimizer = "adamw", .strategy = "replicated"};
+  model net = model_create(context, config);
   for (int step = 0; step < STEPS; step++) {
     model_write_grads(&net, step, rank);
     if (rank == 0) fesetround(FE_UPWARD);
@@ -174,18 +176,18 @@ TEST(one_ranks_rounding_mode_changes_no_bit) {
     assert_int_equal(fegetround(), rank == 0 ? FE_UPWARD : FE_TONEAREST);
     fesetround(FE_TONEAREST);
   }
-  assert_int_equal(model_digest(&net), train(context, how));
+  assert_int_equal(model_digest(&net), train(context, config));
   model_destroy(&net);
 }
 
 /* `workers` micro-batches, shared evenly among the context's ranks. */
-static uint64_t train_reproducibly(halay_context *where, int workers) {
-  model net = model_create(where, (recipe){.optimizer = "lamb", .reproducible = true});
-  int each = workers / halay_size(where);
+static uint64_t train_reproducibly(halay_context *ctx, int workers) {
+  model net = model_create(ctx, (model_config){.optimizer = "lamb", .reproducible = true});
+  int each = workers / halay_size(ctx);
   for (int step = 0; step < STEPS; step++) {
     for (int i = 0; i < each; i++) {
       if (i > 0) OK(halay_accumulate(net.optimizer));
-      model_write_grads(&net, step, halay_rank(where) * each + i);
+      model_write_grads(&net, step, halay_rank(ctx) * each + i);
     }
     OK(halay_set_sample_weight(net.optimizer, each));
     OK(halay_step(net.optimizer, NULL));
@@ -199,24 +201,24 @@ TEST(lamb_on_split_tensors_equals_lamb_on_one_rank) {
   halay_context *alone = context_of_first(1);
   for (int each = 1; each <= 4; each *= 4) {
     uint64_t digest = train_reproducibly(context, each * ranks);
-    if (each == 1) assert_int_equal(digest, train(context, (recipe){.optimizer = "lamb"}));
+    if (each == 1) assert_int_equal(digest, train(context, (model_config){.optimizer = "lamb"}));
     if (alone) assert_int_equal(digest, train_reproducibly(alone, each * ranks));
   }
   OK(halay_shutdown(alone));
 }
 
 /* One full batch, and then a short one. Each sample's gradient is noise. */
-static uint64_t train_on_a_sampler(halay_context *where, int64_t rest, bool tells_size) {
+static uint64_t train_on_a_sampler(halay_context *ctx, int64_t rest, bool tells_size) {
   enum { BATCH = 256, MICRO_BATCH = 32, LENGTH = 50 };
   halay_sampler *sampler = NULL;
   halay_optimizer *optimizer = NULL;
   OK(halay_sampler_create(
-      where, BATCH + rest, BATCH,
+      ctx, BATCH + rest, BATCH,
       &(halay_sampler_options){HALAY_SAMPLER_DEFAULTS,
                                .micro_batch_size = tells_size ? MICRO_BATCH : 0},
       &sampler));
   OK(halay_optimizer_create(
-      where, "sgd", &(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .reproducible = true},
+      ctx, "sgd", &(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .reproducible = true},
       &optimizer));
   OK(halay_optimizer_add(optimizer, "w", HALAY_F32, (int64_t[]){LENGTH}, 1, NULL));
   OK(halay_optimizer_commit(optimizer));

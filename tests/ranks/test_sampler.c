@@ -3,11 +3,11 @@
 
 #include <mpi.h>
 
-static halay_sampler *make(halay_context *where, int64_t samples, int64_t batch_size,
+static halay_sampler *make(halay_context *ctx, int64_t samples, int64_t batch_size,
                            halay_sampler_options options) {
   halay_sampler *sampler = NULL;
   options.size = sizeof options;
-  OK(halay_sampler_create(where, samples, batch_size, &options, &sampler));
+  OK(halay_sampler_create(ctx, samples, batch_size, &options, &sampler));
   return sampler;
 }
 
@@ -83,7 +83,7 @@ TEST(every_order_is_about_as_likely) {
 }
 
 /* Checkpoints hold only a position in it. */
-TEST(the_order_never_changes) {
+TEST(the_sample_order_is_the_same_in_every_release) {
   halay_context *own = alone();
   halay_sampler *sampler = make(own, 1000000000000, 2, (halay_sampler_options){.seed = 7});
   OK(halay_sampler_seek(sampler, 3, 5000));
@@ -226,7 +226,7 @@ TEST(unequal_shares_are_found_in_any_accumulated_batch_and_beside_an_evaluation)
   OK(halay_optimizer_destroy(optimizer));
 }
 
-TEST(an_evaluation_or_a_batch_left_out_is_no_mistake) {
+TEST(an_evaluation_or_a_skipped_batch_is_not_an_error) {
   for (int variant = 0; variant < 8; variant++) {
     bool has_own_data = variant & 1;
     halay_optimizer *optimizer = one_tensor("sgd", 1);
@@ -280,9 +280,9 @@ TEST(a_loader_may_read_ahead) {
     halay_optimizer *optimizer = one_tensor("sgd", 1);
     halay_sampler *loader = make_with_rest(0, variant & 1);
     for (int ahead = 0; ahead < (variant & 2 ? 2 : 1); ahead++) next(loader);
-    for (int turn = 0; turn < FEW_EPOCHS * (FULL_BATCHES + 1); turn++) {
+    for (int batch = 0; batch < FEW_EPOCHS * (FULL_BATCHES + 1); batch++) {
       next(loader);
-      if (turn % (FULL_BATCHES + 1) == FULL_BATCHES) continue;
+      if (batch % (FULL_BATCHES + 1) == FULL_BATCHES) continue;
       if (variant & 4) OK(halay_accumulate(optimizer));
       OK(halay_step(optimizer, NULL));
     }
@@ -291,7 +291,7 @@ TEST(a_loader_may_read_ahead) {
   }
 }
 
-TEST(the_tracked_sampler_counts_and_not_the_loaders) {
+TEST(the_step_checks_the_tracked_sampler_and_not_the_loaders) {
   char folder[64];
   scratch_make(folder);
   halay_optimizer *optimizer = one_tensor("sgd", 1);
@@ -316,7 +316,7 @@ TEST(the_tracked_sampler_counts_and_not_the_loaders) {
 
 /* One optimizer steps on two batches at a time, and on the odd one after the epoch's end. The other
  * has data of its own. */
-TEST(accumulating_over_batches_beside_a_second_optimizer_is_no_mistake) {
+TEST(accumulating_over_batches_beside_a_second_optimizer_is_not_an_error) {
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   halay_optimizer *other = one_tensor("sgd", 1);
   halay_sampler *sampler = make(context, 4 * (int64_t)ranks + 1, ranks, (halay_sampler_options){0});
@@ -342,18 +342,18 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(each_epoch_has_each_sample_once_in_the_batches_of_one_rank),
       cmocka_unit_test(every_order_is_about_as_likely),
-      cmocka_unit_test(the_order_never_changes),
+      cmocka_unit_test(the_sample_order_is_the_same_in_every_release),
       cmocka_unit_test(ranks_that_differ_are_named),
       cmocka_unit_test(a_sampler_may_outlive_its_context),
       cmocka_unit_test(a_loop_that_counts_its_batches_cannot_step_on_the_empty_one),
       cmocka_unit_test(a_checkpoint_after_an_epochs_last_batch_resumes_before_the_empty_one),
       cmocka_unit_test(unequal_shares_are_found_in_any_accumulated_batch_and_beside_an_evaluation),
-      cmocka_unit_test(an_evaluation_or_a_batch_left_out_is_no_mistake),
+      cmocka_unit_test(an_evaluation_or_a_skipped_batch_is_not_an_error),
       cmocka_unit_test(a_loop_that_counts_and_accumulates_cannot_take_in_the_empty_batch),
       cmocka_unit_test(a_validation_batch_in_each_step_does_not_hide_unequal_shares),
       cmocka_unit_test(a_loader_may_read_ahead),
-      cmocka_unit_test(the_tracked_sampler_counts_and_not_the_loaders),
-      cmocka_unit_test(accumulating_over_batches_beside_a_second_optimizer_is_no_mistake),
+      cmocka_unit_test(the_step_checks_the_tracked_sampler_and_not_the_loaders),
+      cmocka_unit_test(accumulating_over_batches_beside_a_second_optimizer_is_not_an_error),
   };
   return run_job(tests, COUNT(tests));
 }

@@ -9,11 +9,11 @@
 enum { LENGTH = 1 << 21, MAX_RANKS = 64 };
 
 typedef struct traffic {
-  double messages, partners, bytes_off_host;
+  double messages, peers, bytes_off_host;
 } traffic;
 
 static traffic sent;
-static bool has_partner[MAX_RANKS];
+static bool has_sent_to[MAX_RANKS];
 
 /* Only sets of all ranks send while this counts. */
 int MPI_Isend(const void *data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
@@ -21,8 +21,8 @@ int MPI_Isend(const void *data, int count, MPI_Datatype type, int to, int tag, M
   if (context) {
     const comm_topology *topology = context->topology;
     sent.messages++;
-    sent.partners += !has_partner[to];
-    has_partner[to] = true;
+    sent.peers += !has_sent_to[to];
+    has_sent_to[to] = true;
     if (topology->hosts[to] != topology->hosts[topology->rank]) sent.bytes_off_host += count;
   }
   return PMPI_Isend(data, count, type, to, tag, comm, request);
@@ -30,7 +30,7 @@ int MPI_Isend(const void *data, int count, MPI_Datatype type, int to, int tag, M
 
 static void start_counting(void) {
   sent = (traffic){0};
-  memset(has_partner, 0, sizeof has_partner);
+  memset(has_sent_to, 0, sizeof has_sent_to);
 }
 
 static double stages(void) { return ranks <= 8 ? ranks - 1 : ceil(log2(ranks)); }
@@ -44,7 +44,7 @@ static void expect_least_traffic(const char *what, double least_bytes) {
   MPI_Allreduce(MPI_IN_PLACE, by_host, MAX_RANKS, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
   double least = 2 * (hosts - 1) / hosts * LENGTH * least_bytes;
   printf("%s: rank 0 sends %.0f messages to %.0f ranks; its host sends %.4f of the least\n", what,
-         sent.messages, sent.partners, by_host[0] / least);
+         sent.messages, sent.peers, by_host[0] / least);
   NEAR(by_host[own_host()], least, 0.05 * least);
 }
 
@@ -68,13 +68,13 @@ TEST(a_step_sends_the_least_between_hosts_in_few_messages) {
     OK(halay_optimizer_memory(optimizer, &memory));
     double bucket_bytes = fmin(ranks * 0x1p18, 0x1p22);
     double hosts = halay_host_count(context);
-    double owners_carried =
+    double owners_proxied =
         ceil((double)(ranks - halay_local_size(context)) / halay_local_size(context));
     assert_true(sent.messages <=
-                (hosts - 1 + owners_carried) * (ceil(4 * LENGTH / bucket_bytes) + 1) +
+                (hosts - 1 + owners_proxied) * (ceil(4 * LENGTH / bucket_bytes) + 1) +
                     6 * stages());
     if (ranks == halay_local_size(context) * halay_host_count(context))
-      assert_true(sent.partners <= hosts - 1 + stages());
+      assert_true(sent.peers <= hosts - 1 + stages());
     printf("  and holds %.1f MiB of staging and %.3f bytes of state a parameter\n",
            (double)memory.staging_bytes / 0x1p20, (double)memory.state_bytes / LENGTH);
     assert_true((double)memory.staging_bytes <= 9 * bucket_bytes);
@@ -97,7 +97,7 @@ TEST(cross_ranks_count_the_hosts_that_have_this_local_rank) {
   assert_int_equal(halay_cross_size(context), size);
 }
 
-TEST(compression_of_16_bit_tensors_halves_it) {
+TEST(compression_of_16_bit_tensors_halves_the_traffic) {
   halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .compression = HALAY_COMPRESS_BF16};
   halay_optimizer *optimizer = one_typed_tensor("adamw", HALAY_BF16, LENGTH, &options);
   count_step(optimizer);
@@ -105,7 +105,7 @@ TEST(compression_of_16_bit_tensors_halves_it) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
-TEST(so_does_a_named_allreduce) {
+TEST(a_named_allreduce_sends_the_least_between_hosts) {
   float *values = zeros(LENGTH, sizeof *values);
   for (int round = 0; round < 2; round++) {
     start_counting();
@@ -119,8 +119,8 @@ TEST(a_barrier_takes_one_message_a_stage) {
   OK(halay_barrier(context, "first"));
   start_counting();
   OK(halay_barrier(context, "first"));
-  printf("barrier: rank 0 sends %.0f messages to %.0f ranks\n", sent.messages, sent.partners);
-  NEAR(sent.partners, stages(), 0);
+  printf("barrier: rank 0 sends %.0f messages to %.0f ranks\n", sent.messages, sent.peers);
+  NEAR(sent.peers, stages(), 0);
 }
 
 TEST(a_partial_sum_neither_rounds_nor_overflows) {
@@ -150,16 +150,16 @@ TEST(a_partial_sum_neither_rounds_nor_overflows) {
   NEAR(compressed, 40000, 32);
 }
 
-static halay_optimizer *descending(const halay_optimizer_options *options) {
+static halay_optimizer *sgd_at_rate_1(const halay_optimizer_options *options) {
   halay_optimizer *optimizer = one_typed_tensor("sgd", HALAY_F32, 1 << 18, options);
   OK(halay_optimizer_set(optimizer, "lr", 1));
   return optimizer;
 }
 
-TEST(nor_does_a_compressed_step_overflow) {
+TEST(a_compressed_step_does_not_overflow) {
   for (halay_compression type = HALAY_COMPRESS_F16; type <= HALAY_COMPRESS_BF16; type++) {
     halay_optimizer *optimizer =
-        descending(&(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .compression = type});
+        sgd_at_rate_1(&(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .compression = type});
     grads_of(optimizer, "w")[0] = 40960;
     OK(halay_step(optimizer, NULL));
     NEAR(weights_of(optimizer, "w")[0], -40960, 1);
@@ -169,7 +169,7 @@ TEST(nor_does_a_compressed_step_overflow) {
 
 /* As when /dev/shm fills up between two commits. */
 TEST(two_transports_in_one_step_keep_their_messages_apart) {
-  halay_optimizer *optimizer = descending(NULL);
+  halay_optimizer *optimizer = sgd_at_rate_1(NULL);
   context_transports(context)->prefers_shared_memory = false;
   OK(halay_optimizer_add(optimizer, "later", HALAY_F32, (int64_t[]){LENGTH}, 1, NULL));
   OK(halay_optimizer_commit(optimizer));
@@ -180,7 +180,7 @@ TEST(two_transports_in_one_step_keep_their_messages_apart) {
 }
 
 /* The step has nothing left to gather, whatever the ranks' timing. */
-TEST(buckets_marked_ready_travel_before_the_step) {
+TEST(buckets_marked_ready_are_reduced_before_the_step) {
   halay_optimizer *optimizer = one_tensor("sgd", LENGTH);
   OK(halay_optimizer_set(optimizer, "lr", 1));
   OK(halay_step(optimizer, NULL));
@@ -199,12 +199,12 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_step_sends_the_least_between_hosts_in_few_messages),
       cmocka_unit_test(cross_ranks_count_the_hosts_that_have_this_local_rank),
-      cmocka_unit_test(compression_of_16_bit_tensors_halves_it),
-      cmocka_unit_test(so_does_a_named_allreduce),
+      cmocka_unit_test(compression_of_16_bit_tensors_halves_the_traffic),
+      cmocka_unit_test(a_named_allreduce_sends_the_least_between_hosts),
       cmocka_unit_test(a_barrier_takes_one_message_a_stage),
       cmocka_unit_test(a_partial_sum_neither_rounds_nor_overflows),
-      cmocka_unit_test(nor_does_a_compressed_step_overflow),
-      cmocka_unit_test(buckets_marked_ready_travel_before_the_step),
+      cmocka_unit_test(a_compressed_step_does_not_overflow),
+      cmocka_unit_test(buckets_marked_ready_are_reduced_before_the_step),
       cmocka_unit_test(two_transports_in_one_step_keep_their_messages_apart),
   };
   return run_job(tests, COUNT(tests));

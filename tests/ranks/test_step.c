@@ -66,9 +66,9 @@ static void poison_grads(halay_param *param) {
   for (int64_t i = 0; i < halay_param_length(param); i++) grad[i] = NAN;
 }
 
-static void expect_zeros_from_rank_0(recipe how) {
-  model missing = model_create(context, how);
-  model zeroed = model_create(context, how);
+static void expect_zeros_from_rank_0(model_config config) {
+  model missing = model_create(context, config);
+  model zeroed = model_create(context, config);
   model_write_grads(&missing, 0, rank);
   model_write_grads(&zeroed, 0, rank);
   if (rank == 0) {
@@ -83,8 +83,8 @@ static void expect_zeros_from_rank_0(recipe how) {
   model_destroy(&zeroed);
 }
 
-static void expect_untouched_while_unused(recipe how) {
-  model net = model_create(context, how);
+static void expect_untouched_while_unused(model_config config) {
+  model net = model_create(context, config);
   model_train(&net, 0, 1);
   halay_param *unused = net.params[7];
   size_t bytes = (size_t)model_lengths[7] * sizeof(float);
@@ -116,13 +116,13 @@ TEST(a_missing_gradient_is_zero_and_an_unused_tensor_is_untouched) {
   OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .transport = "messages"}, &messages));
   for (int variant = 0; variant < 8; variant++) {
     context = variant & 4 ? messages : usual;
-    recipe how = {.optimizer = "lamb",
-                  .max_grad_norm = 1,
-                  .bucket_bytes = 30000,
-                  .strategy = variant & 1 ? "replicated" : "sharded",
-                  .memory = variant & 2 ? ALL_ADOPTED : ALL_OWNED};
-    if (ranks > 1) expect_zeros_from_rank_0(how);
-    expect_untouched_while_unused(how);
+    model_config config = {.optimizer = "lamb",
+                           .max_grad_norm = 1,
+                           .bucket_bytes = 30000,
+                           .strategy = variant & 1 ? "replicated" : "sharded",
+                           .memory = variant & 2 ? ALL_ADOPTED : ALL_OWNED};
+    if (ranks > 1) expect_zeros_from_rank_0(config);
+    expect_untouched_while_unused(config);
   }
   context = usual;
   OK(halay_shutdown(messages));
@@ -149,17 +149,17 @@ TEST(each_tensor_counts_its_own_updates) {
 }
 
 TEST(two_optimizers_do_not_disturb_each_other) {
-  const recipe recipes[] = {{.optimizer = "adamw", .memory = SOME_ADOPTED},
-                            {.optimizer = "lamb", .memory = SOME_ADOPTED}};
-  model first = model_create(context, recipes[0]);
-  model second = model_create(context, recipes[1]);
+  const model_config configs[] = {{.optimizer = "adamw", .memory = SOME_ADOPTED},
+                                  {.optimizer = "lamb", .memory = SOME_ADOPTED}};
+  model first = model_create(context, configs[0]);
+  model second = model_create(context, configs[1]);
   for (int step = 0; step < 3; step++) {
     model_write_grads(&first, step, rank);
     if (step != 1) model_train(&second, step / 2, step / 2 + 1);
     OK(halay_step(first.optimizer, NULL));
   }
   for (int i = 0; i < 2; i++) {
-    model alone = model_create(context, recipes[i]);
+    model alone = model_create(context, configs[i]);
     model_train(&alone, 0, 3 - i);
     assert_int_equal(model_digest(&alone), model_digest(i == 0 ? &first : &second));
     model_destroy(&alone);
@@ -251,9 +251,9 @@ TEST(groups_and_patterns_choose_each_tensors_values) {
 }
 
 TEST(committing_again_keeps_state_and_addresses) {
-  recipe how = {.optimizer = "lamb", .memory = SOME_ADOPTED};
-  model grown = model_create(context, how);
-  model plain = model_create(context, how);
+  model_config config = {.optimizer = "lamb", .memory = SOME_ADOPTED};
+  model grown = model_create(context, config);
+  model plain = model_create(context, config);
   model_train(&grown, 0, 1);
   void *address = halay_param_data(grown.params[4]);
   OK(halay_optimizer_add_variable(grown.optimizer, "count", HALAY_I64, NULL, 0, NULL, NULL));
@@ -304,10 +304,10 @@ TEST(a_step_allocates_nothing_and_state_is_sharded) {
     OK(halay_init(
         &(halay_options){HALAY_OPTIONS_DEFAULTS, .transport = variant & 1 ? "messages" : "auto"},
         &own));
-    model net = model_create(own, (recipe){.optimizer = "lamb",
-                                           .max_grad_norm = 1,
-                                           .strategy = variant & 2 ? "replicated" : "sharded",
-                                           .memory = ALL_ADOPTED});
+    model net = model_create(own, (model_config){.optimizer = "lamb",
+                                                 .max_grad_norm = 1,
+                                                 .strategy = variant & 2 ? "replicated" : "sharded",
+                                                 .memory = ALL_ADOPTED});
     assert_true(allocations > at_start);
     model_train(&net, 0, 1);
     size_t before = allocations;

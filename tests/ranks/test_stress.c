@@ -37,20 +37,20 @@ static void count_callback(void *user, halay_handle *handle, halay_status status
   ((group *)user)->callbacks++;
 }
 
-static void dawdle(uint64_t *seed) {
+static void sleep_at_random(uint64_t *seed) {
   if (noise_below(seed, 8) == 0) nap(1e-6 * (double)noise_below(seed, 1500));
 }
 
 static void *submit_and_wait(void *argument) {
   submitter *self = argument;
   for (size_t i = 0; i < self->count; i++) {
-    dawdle(&self->seed);
+    sleep_at_random(&self->seed);
     OK(halay_submit(context, self->groups[i]->ops, self->groups[i]->count,
                     &self->groups[i]->handle));
   }
   for (size_t i = self->count; i-- > 0;) {
     bool is_done = noise_below(&self->seed, 3) > 0;
-    for (dawdle(&self->seed); !is_done; nap(1e-4))
+    for (sleep_at_random(&self->seed); !is_done; nap(1e-4))
       OK(halay_poll(self->groups[i]->handle, &is_done));
     OK(halay_wait(self->groups[i]->handle));
     assert_int_equal(self->groups[i]->callbacks, self->groups[i]->ops[0].on_done != NULL);

@@ -9,15 +9,15 @@ static const char *device_name = "cpu";
 
 static bool is_last(void) { return rank == ranks - 1; }
 
-static float read_weight(halay_optimizer *optimizer, const float *where) {
+static float read_weight(halay_optimizer *optimizer, const float *address) {
   float value = 0;
-  OK(halay_download(optimizer, &value, where, sizeof value));
+  OK(halay_download(optimizer, &value, address, sizeof value));
   return value;
 }
 
 /* The last rank has 3 batches of 5; then it either joins, or says that it has no gradients. */
-static uint64_t train_unevenly(recipe how, bool joins, bool has_weights) {
-  model net = model_create(context, how);
+static uint64_t train_unevenly(model_config config, bool joins, bool has_weights) {
+  model net = model_create(context, config);
   int last_to_join = -1;
   for (int step = 0; step < (is_last() && joins ? 3 : 5); step++) {
     bool has_batch = !is_last() || step < 3;
@@ -35,13 +35,13 @@ static uint64_t train_unevenly(recipe how, bool joins, bool has_weights) {
 
 TEST(a_rank_that_has_joined_gives_zeros_and_still_owns_its_shard) {
   for (int variant = 0; variant < 2; variant++) {
-    recipe how = {.optimizer = variant ? "adamw" : "lamb",
-                  .strategy = variant ? "replicated" : "sharded",
-                  .memory = SOME_ADOPTED,
-                  .reproducible = true};
-    uint64_t digest = train_unevenly(how, true, variant);
+    model_config config = {.optimizer = variant ? "adamw" : "lamb",
+                           .strategy = variant ? "replicated" : "sharded",
+                           .memory = SOME_ADOPTED,
+                           .reproducible = true};
+    uint64_t digest = train_unevenly(config, true, variant);
     assert_same_on_all_ranks(digest);
-    assert_int_equal(digest, train_unevenly(how, false, variant));
+    assert_int_equal(digest, train_unevenly(config, false, variant));
   }
 }
 
@@ -103,7 +103,7 @@ TEST(a_rank_that_has_joined_takes_part_in_sums_and_barriers_only) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
-TEST(a_rank_that_leaves_is_named_by_whatever_needs_it) {
+TEST(a_rank_that_shuts_down_is_named_by_every_call_that_needs_it) {
   halay_context *usual = context;
   OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = device_name}, &context));
   halay_optimizer *optimizer = one_tensor("sgd", 1);
@@ -144,7 +144,7 @@ TEST(a_rank_that_has_joined_cannot_submit) {
   NEAR(value, is_last() ? -1 : ranks, 0);
 }
 
-TEST(a_rank_that_stands_by_outlasts_its_deadline_while_a_subset_works) {
+TEST(a_rank_in_shutdown_does_not_time_out_while_a_process_set_works) {
   halay_context *own = NULL;
   halay_process_set *set = NULL;
   int members[] = {0, 1, 2};
@@ -172,40 +172,40 @@ TEST(all_ranks_stop_after_the_same_step) {
 }
 
 /* Returns the step that fails after one bit has changed on the last rank, or 0. */
-static int steps_until_noticed(const char *strategy, bool is_frozen, bool *is_mended) {
+static int steps_until_noticed(const char *strategy, bool is_frozen, bool *is_repaired) {
   enum { LENGTH = 40000, MOST_STEPS = 257 };
   halay_optimizer *optimizer = NULL;
-  halay_param *victim = NULL;
+  halay_param *flipped = NULL;
   halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = strategy,
                                      .bucket_bytes = job_has_gpu() ? 0 : 8192};
   OK(halay_optimizer_create(context, "sgd", &options, &optimizer));
-  OK(halay_optimizer_add(optimizer, "victim", HALAY_F32, (int64_t[]){LENGTH}, 1, &victim));
+  OK(halay_optimizer_add(optimizer, "flipped", HALAY_F32, (int64_t[]){LENGTH}, 1, &flipped));
   OK(halay_optimizer_add(optimizer, "other", HALAY_F32, (int64_t[]){9}, 1, NULL));
   OK(halay_optimizer_commit(optimizer));
-  OK(halay_param_set_has_grad(victim, !is_frozen));
+  OK(halay_param_set_has_grad(flipped, !is_frozen));
   OK(halay_step(optimizer, NULL));
-  float *weight = halay_param_data(victim);
+  float *weight = halay_param_data(flipped);
   if (is_last()) OK(memory_write(optimizer, weight, (float[]){0x1p-149F}, sizeof *weight));
   int step = 1;
   while (step <= MOST_STEPS && halay_step(optimizer, NULL) == HALAY_OK) step++;
-  *is_mended = read_weight(optimizer, weight) == 0;
+  *is_repaired = read_weight(optimizer, weight) == 0;
   if (step <= MOST_STEPS)
     FAILS(halay_step(optimizer, NULL), HALAY_ERROR_MISMATCH,
-          "rank 0 has weights of 'victim'*but rank");
+          "rank 0 has weights of 'flipped'*but rank");
   OK(halay_optimizer_broadcast(optimizer, 0));
   OK(halay_step(optimizer, NULL));
   OK(halay_optimizer_destroy(optimizer));
   return step <= MOST_STEPS ? step : 0;
 }
 
-TEST(a_flipped_bit_is_mended_or_named_within_257_steps) {
-  bool is_mended = false;
-  assert_int_not_equal(steps_until_noticed("replicated", false, &is_mended), 0);
+TEST(a_flipped_bit_is_repaired_or_named_within_257_steps) {
+  bool is_repaired = false;
+  assert_int_not_equal(steps_until_noticed("replicated", false, &is_repaired), 0);
   for (int is_frozen = 0; is_frozen < 2; is_frozen++) {
-    int step = steps_until_noticed("sharded", is_frozen, &is_mended);
+    int step = steps_until_noticed("sharded", is_frozen, &is_repaired);
     /* On a GPU a frozen tensor travels with the others in its bucket. */
     assert_int_equal(step > 0, is_frozen && !job_has_gpu());
-    assert_true(step > 0 || is_mended);
+    assert_true(step > 0 || is_repaired);
   }
 }
 
@@ -214,11 +214,11 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_rank_that_has_joined_gives_zeros_and_still_owns_its_shard),
       cmocka_unit_test(a_step_gives_the_mean_over_the_samplers_batch_or_fails),
       cmocka_unit_test(a_rank_that_has_joined_takes_part_in_sums_and_barriers_only),
-      cmocka_unit_test(a_rank_that_leaves_is_named_by_whatever_needs_it),
+      cmocka_unit_test(a_rank_that_shuts_down_is_named_by_every_call_that_needs_it),
       cmocka_unit_test(a_rank_that_has_joined_cannot_submit),
-      cmocka_unit_test(a_rank_that_stands_by_outlasts_its_deadline_while_a_subset_works),
+      cmocka_unit_test(a_rank_in_shutdown_does_not_time_out_while_a_process_set_works),
       cmocka_unit_test(all_ranks_stop_after_the_same_step),
-      cmocka_unit_test(a_flipped_bit_is_mended_or_named_within_257_steps),
+      cmocka_unit_test(a_flipped_bit_is_repaired_or_named_within_257_steps),
   };
   if (argc > 1) device_name = argv[1];
   return run_job_on(device_name, tests, COUNT(tests));

@@ -2,17 +2,17 @@
 
 #include "runtime/optimizer.h"
 
-float *device_floats(halay_context *where, size_t length) {
-  if (!where->gpu) return zeros(length, sizeof(float));
+float *device_floats(halay_context *ctx, size_t length) {
+  if (!ctx->gpu) return zeros(length, sizeof(float));
   void *memory = NULL;
-  OK(where->backend->device->allocate(where->backend->device, length * sizeof(float), "a test",
-                                      &memory));
+  OK(ctx->backend->device->allocate(ctx->backend->device, length * sizeof(float), "a test",
+                                    &memory));
   return memory;
 }
 
-void device_free(halay_context *where, float *memory) {
-  if (where->gpu)
-    where->backend->device->release(where->backend->device, memory, 0);
+void device_free(halay_context *ctx, float *memory) {
+  if (ctx->gpu)
+    ctx->backend->device->release(ctx->backend->device, memory, 0);
   else
     free(memory);
 }

@@ -5,8 +5,8 @@
 #include "tests/support/check.h"
 
 /* Zeroed. */
-float *device_floats(halay_context *where, size_t length);
-void device_free(halay_context *where, float *memory);
+float *device_floats(halay_context *ctx, size_t length);
+void device_free(halay_context *ctx, float *memory);
 /* Queued on the optimizer's stream. */
 void device_copy(halay_optimizer *optimizer, float *to, const float *from, size_t length);
 

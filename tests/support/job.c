@@ -69,8 +69,8 @@ void scratch_make(char path[64]) {
   MPI_Bcast(path, 64, MPI_CHAR, 0, MPI_COMM_WORLD);
 }
 
-static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *depth) {
-  (void)facts;
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *depth) {
+  (void)info;
   (void)kind;
   (void)depth;
   return remove(path);

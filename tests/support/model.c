@@ -15,7 +15,7 @@ static uint16_t halves[2][600001];
 
 static halay_dtype mixed_type(int tensor) { return (halay_dtype)((tensor + 1) % 3); }
 static halay_dtype type_of(const model *self, int tensor) {
-  return self->how.types == MIXED_TYPES ? mixed_type(tensor) : HALAY_F32;
+  return self->config.types == MIXED_TYPES ? mixed_type(tensor) : HALAY_F32;
 }
 
 static void round_values(halay_dtype type, int64_t length) {
@@ -26,10 +26,10 @@ static void round_values(halay_dtype type, int64_t length) {
 
 static void write_noise(const model *self, void *to, int tensor, uint64_t seed) {
   noise_fill(values, (size_t)model_lengths[tensor], seed);
-  halay_dtype rounding = self->how.types == ALL_FLOAT32 ? HALAY_F32 : mixed_type(tensor);
-  if (rounding == HALAY_F32 && self->how.types == MIXED_TWIN && self->how.compression &&
+  halay_dtype rounding = self->config.types == ALL_FLOAT32 ? HALAY_F32 : mixed_type(tensor);
+  if (rounding == HALAY_F32 && self->config.types == MIXED_AS_FLOAT32 && self->config.compression &&
       to == halay_param_grad(self->params[tensor]))
-    rounding = self->how.compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
+    rounding = self->config.compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
   if (rounding != HALAY_F32) round_values(rounding, model_lengths[tensor]);
   bool is_narrow = type_of(self, tensor) != HALAY_F32;
   OK(halay_upload(self->optimizer, to, is_narrow ? (void *)halves[0] : values,
@@ -47,21 +47,21 @@ static void adopt(model *self, int tensor, const char *name) {
                            buffer + length + 2, &self->params[tensor]));
 }
 
-model model_create(halay_context *where, recipe how) {
-  model self = {.slots = strstr(how.optimizer, "sgd") ? 1 : 2, .how = how};
-  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = how.strategy,
-                                     .reproducible = how.reproducible,
-                                     .bucket_bytes = how.bucket_bytes};
-  if (how.types != MIXED_TWIN) options.compression = how.compression;
-  OK(halay_optimizer_create(where, how.optimizer, &options, &self.optimizer));
+model model_create(halay_context *ctx, model_config config) {
+  model self = {.slots = strstr(config.optimizer, "sgd") ? 1 : 2, .config = config};
+  halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = config.strategy,
+                                     .reproducible = config.reproducible,
+                                     .bucket_bytes = config.bucket_bytes};
+  if (config.types != MIXED_AS_FLOAT32) options.compression = config.compression;
+  OK(halay_optimizer_create(ctx, config.optimizer, &options, &self.optimizer));
   OK(halay_optimizer_set(self.optimizer, "lr", 0.01));
   OK(halay_optimizer_set(self.optimizer, "weight_decay", 0.1));
-  OK(halay_optimizer_set(self.optimizer, "max_grad_norm", how.max_grad_norm));
+  OK(halay_optimizer_set(self.optimizer, "max_grad_norm", config.max_grad_norm));
   if (self.slots == 1) OK(halay_optimizer_set(self.optimizer, "momentum", 0.9));
   for (int i = 0; i < MODEL_TENSORS; i++) {
     char name[16];
     snprintf(name, sizeof name, "t%d", i);
-    if (how.memory == ALL_ADOPTED || (how.memory == SOME_ADOPTED && i % 2 == 1))
+    if (config.memory == ALL_ADOPTED || (config.memory == SOME_ADOPTED && i % 2 == 1))
       adopt(&self, i, name);
     else
       OK(halay_optimizer_add(self.optimizer, name, type_of(&self, i), &model_lengths[i], 1,
@@ -74,7 +74,7 @@ model model_create(halay_context *where, recipe how) {
 }
 
 void model_destroy(model *self) {
-  halay_context *where = halay_optimizer_context(self->optimizer);
+  halay_context *ctx = halay_optimizer_context(self->optimizer);
   for (int i = 0; i < MODEL_TENSORS; i++)
     for (int64_t at = 0; self->adopted[i] && at < 3; at++) {
       OK(halay_download(self->optimizer, values, self->adopted[i] + at * (model_lengths[i] + 1),
@@ -82,7 +82,7 @@ void model_destroy(model *self) {
       NEAR(values[0], guard, 0);
     }
   OK(halay_optimizer_destroy(self->optimizer));
-  for (int i = 0; i < MODEL_TENSORS; i++) device_free(where, self->adopted[i]);
+  for (int i = 0; i < MODEL_TENSORS; i++) device_free(ctx, self->adopted[i]);
 }
 
 uint64_t weight_seed(int tensor) { return (uint64_t)tensor; }

@@ -10,9 +10,9 @@ extern const int64_t model_lengths[MODEL_TENSORS];
 typedef enum memory_kind { ALL_OWNED, ALL_ADOPTED, SOME_ADOPTED } memory_kind;
 
 /* A twin is float32, with the weights and gradients that the mixed model's rounding leaves. */
-typedef enum type_mix { ALL_FLOAT32, MIXED_TYPES, MIXED_TWIN } type_mix;
+typedef enum type_mix { ALL_FLOAT32, MIXED_TYPES, MIXED_AS_FLOAT32 } type_mix;
 
-typedef struct recipe {
+typedef struct model_config {
   const char *optimizer;
   double max_grad_norm;
   const char *strategy;
@@ -21,18 +21,18 @@ typedef struct recipe {
   bool reproducible;
   type_mix types;
   halay_compression compression;
-} recipe;
+} model_config;
 
 typedef struct model {
   halay_optimizer *optimizer;
   halay_param *params[MODEL_TENSORS];
   float *adopted[MODEL_TENSORS];
   int slots;
-  recipe how;
+  model_config config;
 } model;
 
 /* Committed, with lr 0.01, weight decay 0.1 and, for SGD, momentum 0.9. */
-model model_create(halay_context *where, recipe how);
+model model_create(halay_context *ctx, model_config config);
 /* Also checks that nothing beside the adopted memory was written. */
 void model_destroy(model *self);
 

@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void sleep_for_good(int signal_number) {
+static void sleep_forever(int signal_number) {
   (void)signal_number;
   for (;;) pause();
 }
@@ -33,16 +33,16 @@ static void sleep_3_s(int signal_number) {
 
 /* Both ranks stand still for longer than the timeout, rank 0 while it waits for rank 1. */
 static halay_status wait_across_a_suspension(void) {
-  halay_context *impatient = NULL;
+  halay_context *short_timeout = NULL;
   halay_logs *logs = NULL;
-  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .timeout_seconds = 2}, &impatient));
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .timeout_seconds = 2}, &short_timeout));
   OK(halay_logs_create(&logs));
-  if (halay_rank(impatient) == 0)
+  if (halay_rank(short_timeout) == 0)
     interrupt_soon(sleep_3_s);
   else
     usleep(3200000);
-  OK(halay_logs_average(impatient, logs));
-  OK(halay_shutdown(impatient));
+  OK(halay_logs_average(short_timeout, logs));
+  OK(halay_shutdown(short_timeout));
   return halay_shutdown(context);
 }
 
@@ -50,7 +50,7 @@ int main(int argc, char **argv) {
   const char *fault = argv[argc - 1];
   OK(halay_init(NULL, &context));
   if (strcmp(fault, "suspend") == 0) return wait_across_a_suspension();
-  model net = model_create(context, (recipe){.optimizer = "lamb", .memory = SOME_ADOPTED});
+  model net = model_create(context, (model_config){.optimizer = "lamb", .memory = SOME_ADOPTED});
   model_train(&net, 0, 1);
   if (strcmp(fault, "fork") == 0) {
     model_destroy(&net);
@@ -62,8 +62,8 @@ int main(int argc, char **argv) {
   if (halay_rank(context) == 1) {
     if (strcmp(fault, "return") == 0) return EXIT_SUCCESS;
     if (strcmp(fault, "die") == 0) raise(SIGKILL);
-    if (strcmp(fault, "stall-between-steps") == 0) sleep_for_good(0);
-    interrupt_soon(sleep_for_good); /* anywhere in a step, most often inside a pass */
+    if (strcmp(fault, "stall-between-steps") == 0) sleep_forever(0);
+    interrupt_soon(sleep_forever); /* anywhere in a step, most often inside a pass */
   }
   halay_status status = HALAY_OK;
   while (status == HALAY_OK) status = halay_step(net.optimizer, NULL);

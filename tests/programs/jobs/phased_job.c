@@ -34,13 +34,13 @@ PHASE(step_header_exchange,
       (halay_optimizer * self, halay_status status, bool is_async, double *divisor),
       (self, status, is_async, divisor), "header")
 PHASE(cpu_pass_run, (halay_optimizer * self, pass what), (self, what),
-      what.allgathers == ALLGATHER_NOTHING ? "reduce" : "publish")
+      what.allgathers == ALLGATHER_NOTHING ? "reduce" : "allgather")
 PHASE(comm_allgather_ragged, (communicator * comm, void *norms, const size_t *cuts),
       (comm, norms, cuts), "norms")
 PHASE(bucket_reduce, (halay_optimizer * self, size_t bucket, halay_dtype wire),
       (self, bucket, wire), "reduce")
 PHASE(bucket_allgather, (halay_optimizer * self, size_t first, size_t end), (self, first, end),
-      "publish")
+      "allgather")
 PHASE(op_executors_get, (op_executors * self, gpu_context *gpu, op_executor **result),
       (self, gpu, result), "named")
 /* NOLINTEND(bugprone-reserved-identifier) */

@@ -30,11 +30,11 @@ TEST(a_checkpoint_loads_on_any_ranks_strategy_and_device) {
   static const char *const names[] = {"lamb", "sgd", "adamw", "adam"};
   for (int variant = 0; variant < (job_has_gpu() ? 2 : 4); variant++) {
     scratch_make(folder);
-    recipe how = {.optimizer = names[variant],
-                  .types = MIXED_TYPES,
-                  .strategy = variant == 1 ? "replicated" : "sharded",
-                  .reproducible = true};
-    model first = model_create(context, how);
+    model_config config = {.optimizer = names[variant],
+                           .types = MIXED_TYPES,
+                           .strategy = variant == 1 ? "replicated" : "sharded",
+                           .reproducible = true};
+    model first = model_create(context, config);
     model_train(&first, 0, 2);
     uint64_t saved = model_digest(&first);
     OK(halay_checkpoints_save(open_in(first.optimizer, (halay_checkpoints_options){0})));
@@ -42,12 +42,12 @@ TEST(a_checkpoint_loads_on_any_ranks_strategy_and_device) {
     uint64_t later = model_digest(&first);
     model_destroy(&first);
 
-    how.strategy = variant == 0 ? "replicated" : "sharded";
-    how.memory = SOME_ADOPTED;
-    how.bucket_bytes = 300000;
+    config.strategy = variant == 0 ? "replicated" : "sharded";
+    config.memory = SOME_ADOPTED;
+    config.bucket_bytes = 300000;
     halay_context *fewer = context_of_first(ranks > 1 ? ranks - 1 : 1);
     if (fewer) {
-      model moved = model_create(fewer, how);
+      model moved = model_create(fewer, config);
       halay_checkpoints *checkpoints = open_in(moved.optimizer, (halay_checkpoints_options){0});
       OK(halay_checkpoints_load(checkpoints, NULL, NULL));
       assert_int_equal(model_digest(&moved), saved);
@@ -55,7 +55,7 @@ TEST(a_checkpoint_loads_on_any_ranks_strategy_and_device) {
       model_destroy(&moved);
       OK(halay_shutdown(fewer));
     }
-    model back = model_create(context, how);
+    model back = model_create(context, config);
     OK(halay_optimizer_set(back.optimizer, "lr", 5));
     OK(halay_checkpoints_load(open_in(back.optimizer, (halay_checkpoints_options){0}), NULL, NULL));
     model_train(&back, 2, 3);
@@ -74,12 +74,12 @@ typedef struct history {
   int seen[STEPS / 10][SAMPLES];
 } history;
 
-static void run_until(halay_context *where, int64_t last_step, bool loads_first, history *notes) {
+static void run_until(halay_context *ctx, int64_t last_step, bool loads_first, history *notes) {
   halay_optimizer *optimizer = NULL;
   halay_sampler *sampler = NULL;
   halay_callbacks *callbacks = NULL;
   bool was_found = false;
-  OK(halay_optimizer_create(where, "sgd", NULL, &optimizer));
+  OK(halay_optimizer_create(ctx, "sgd", NULL, &optimizer));
   OK(halay_optimizer_add(optimizer, "w", HALAY_F32, NULL, 0, NULL));
   OK(halay_optimizer_commit(optimizer));
   OK(halay_optimizer_set(optimizer, "lr", 0.4));
@@ -88,7 +88,7 @@ static void run_until(halay_context *where, int64_t last_step, bool loads_first,
                                                                    .scale = 1, .period = 7}));
   halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){0});
   if (loads_first) OK(halay_checkpoints_load(checkpoints, NULL, &was_found));
-  OK(halay_sampler_create(where, SAMPLES, BATCH, NULL, &sampler));
+  OK(halay_sampler_create(ctx, SAMPLES, BATCH, NULL, &sampler));
   OK(halay_checkpoints_track_sampler(checkpoints, "train", sampler));
   OK(halay_callbacks_create(optimizer, &callbacks));
   if (!loads_first) OK(halay_callbacks_add_checkpoint(callbacks, checkpoints));
@@ -187,7 +187,7 @@ TEST(blobs_and_variables_are_rank_zeros) {
   scratch_remove(folder);
 }
 
-TEST(a_save_that_fails_on_one_rank_is_reported_on_all_and_spares_the_last) {
+TEST(a_save_that_fails_on_one_rank_is_reported_on_all_and_keeps_the_previous) {
   scratch_make(folder);
   halay_optimizer *optimizer = one_tensor("adamw", 100000);
   halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){.keep = 1});
@@ -274,7 +274,7 @@ TEST(a_stop_while_a_rank_has_joined_is_saved_after_the_join) {
   scratch_remove(folder);
 }
 
-TEST(the_end_of_training_saves_what_is_new_and_whole) {
+TEST(the_end_of_training_saves_only_if_something_has_changed) {
   scratch_make(folder);
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){.keep = 9});
@@ -294,18 +294,18 @@ TEST(the_end_of_training_saves_what_is_new_and_whole) {
   OK(halay_checkpoints_load(checkpoints, NULL, NULL));
   OK(halay_callbacks_position(callbacks, &epoch, &batch));
   assert_int_equal(batch, 7);
-  for (int has_news = 0; has_news < 2; has_news++) {
+  for (int has_changed = 0; has_changed < 2; has_changed++) {
     OK(halay_on_train_begin(callbacks, NULL));
-    if (has_news && rank == 0) OK(halay_checkpoints_set_blob(checkpoints, "best", "x", 1));
+    if (has_changed && rank == 0) OK(halay_checkpoints_set_blob(checkpoints, "best", "x", 1));
     OK(halay_on_train_end(callbacks, NULL));
-    assert_int_equal(count_files("*"), 1 + has_news);
+    assert_int_equal(count_files("*"), 1 + has_changed);
   }
   halay_callbacks_destroy(callbacks);
   OK(halay_optimizer_destroy(optimizer));
   scratch_remove(folder);
 }
 
-TEST(another_runs_checkpoints_are_spared) {
+TEST(another_runs_checkpoints_are_not_deleted) {
   scratch_make(folder);
   for (int run = 1; run <= 2; run++) {
     halay_optimizer *optimizer = one_tensor("sgd", 1);
@@ -341,10 +341,10 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_checkpoint_loads_on_any_ranks_strategy_and_device),
       cmocka_unit_test(a_resumed_run_has_the_rates_scales_samples_and_logs_of_an_unbroken_one),
       cmocka_unit_test(a_stop_while_a_rank_has_joined_is_saved_after_the_join),
-      cmocka_unit_test(the_end_of_training_saves_what_is_new_and_whole),
-      cmocka_unit_test(another_runs_checkpoints_are_spared),
+      cmocka_unit_test(the_end_of_training_saves_only_if_something_has_changed),
+      cmocka_unit_test(another_runs_checkpoints_are_not_deleted),
       cmocka_unit_test(blobs_and_variables_are_rank_zeros),
-      cmocka_unit_test(a_save_that_fails_on_one_rank_is_reported_on_all_and_spares_the_last),
+      cmocka_unit_test(a_save_that_fails_on_one_rank_is_reported_on_all_and_keeps_the_previous),
       cmocka_unit_test(another_models_checkpoint_is_refused_and_nothing_changes),
       cmocka_unit_test(a_signal_on_one_rank_saves_at_the_next_step_and_stops_all),
       cmocka_unit_test(replicas_that_differ_are_not_saved),

@@ -17,7 +17,7 @@ enum { JOBS = 2, FOLDERS = 2, MAX_RANKS = 4, ACTIONS = 60, KEEP = 2, LENGTH = 50
 
 static atomic_int changes_left = -1;
 
-static bool is_dead(void) {
+static bool is_killed_now(void) {
   if (changes_left > 0) changes_left--;
   if (changes_left == 0) errno = EIO;
   return changes_left == 0;
@@ -25,16 +25,16 @@ static bool is_dead(void) {
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 WRAP(halay_status, file_write, (const char *path, const void *data, size_t bytes)) {
-  if (is_dead()) return CANNOT("create", path);
-  bool is_torn = is_dead();
+  if (is_killed_now()) return CANNOT("create", path);
+  bool is_torn = is_killed_now();
   TRY(__real_file_write(path, data, is_torn ? bytes / 2 : bytes));
   return is_torn ? CANNOT("write", path) : HALAY_OK;
 }
 WRAP(int, rename, (const char *from, const char *to)) {
-  return is_dead() ? -1 : __real_rename(from, to);
+  return is_killed_now() ? -1 : __real_rename(from, to);
 }
 WRAP(int, unlinkat, (int folder, const char *name, int flags)) {
-  return is_dead() ? -1 : __real_unlinkat(folder, name, flags);
+  return is_killed_now() ? -1 : __real_unlinkat(folder, name, flags);
 }
 /* This spares the test the long naps of a job that waits for a lock. */
 WRAP(int, nanosleep, (const struct timespec *length, struct timespec *left)) {
@@ -62,7 +62,7 @@ typedef struct folder {
 } folder;
 
 typedef struct job {
-  folder *home; /* NULL while the job is not running */
+  folder *own_folder; /* NULL while the job is not running */
   progress at;
   int run;
   int newest_seen; /* in its folder, when it loaded from there; or 0 */
@@ -74,11 +74,11 @@ typedef struct job {
 static halay_context *contexts[JOBS][MAX_RANKS];
 static folder folders[FOLDERS];
 static job jobs[JOBS];
-static uint64_t noise;
+static uint64_t random_state;
 static int runs, sequences;
 static struct { int fallbacks, locked_out, foreign, pruned, killed_before, killed_after; } seen;
 
-static int pick(int count) { return (int)noise_below(&noise, (size_t)count); }
+static int pick(int count) { return (int)noise_below(&random_state, (size_t)count); }
 
 static int newest(const folder *in, bool wants_whole) {
   int number = in->count;
@@ -136,15 +136,15 @@ static void expect(halay_status status, const char *error) {
 }
 
 static void start(job *self) {
-  halay_context *where = contexts[self - jobs][pick(ranks)];
-  *self = (job){.home = &folders[pick(FOLDERS)], .run = ++runs};
-  if (!where) return;
-  OK(halay_optimizer_create(where, "sgd", NULL, &self->optimizer));
+  halay_context *ctx = contexts[self - jobs][pick(ranks)];
+  *self = (job){.own_folder = &folders[pick(FOLDERS)], .run = ++runs};
+  if (!ctx) return;
+  OK(halay_optimizer_create(ctx, "sgd", NULL, &self->optimizer));
   OK(halay_optimizer_set(self->optimizer, "lr", 1));
   OK(halay_optimizer_set(self->optimizer, "momentum", 0.5));
   OK(halay_optimizer_add(self->optimizer, "w", HALAY_F32, (int64_t[]){LENGTH}, 1, NULL));
   OK(halay_optimizer_commit(self->optimizer));
-  OK(halay_checkpoints_open(self->optimizer, self->home->path,
+  OK(halay_checkpoints_open(self->optimizer, self->own_folder->path,
                             &(halay_checkpoints_options){HALAY_CHECKPOINTS_DEFAULTS, .keep = KEEP},
                             &self->checkpoints));
 }
@@ -154,15 +154,15 @@ static void end(job *self) {
   *self = (job){0};
 }
 
-static void take_up(job *self, const folder *from, int number, bool is_resume) {
-  bool is_home = from == self->home;
+static void model_load(job *self, const folder *from, int number, bool is_resume) {
+  bool is_own_folder = from == self->own_folder;
   self->at = from->all[number].at;
   self->run = is_resume ? from->all[number].run : ++runs;
-  self->newest_seen = is_home ? newest(from, false) : 0;
+  self->newest_seen = is_own_folder ? newest(from, false) : 0;
 }
 
 static void load_newest(job *self) {
-  folder *from = self->home;
+  folder *from = self->own_folder;
   int whole = newest(from, true);
   bool was_found = false;
   if (self->optimizer)
@@ -170,9 +170,9 @@ static void load_newest(job *self) {
            whole || !newest(from, false) ? NULL : "no whole checkpoint");
   assert_int_equal(was_found, self->optimizer && whole);
   if (!whole) return;
-  take_up(self, from, whole, true);
+  model_load(self, from, whole, true);
   const job *other = &jobs[self == jobs];
-  if (other->home == from && other->has_trained) return;
+  if (other->own_folder == from && other->has_trained) return;
   for (saved *one = &from->all[whole + 1]; one <= &from->all[from->count]; one++) {
     seen.fallbacks += one->exists;
     one->is_set_aside |= one->exists;
@@ -188,28 +188,29 @@ static void load_by_path(job *self) {
   if (self->optimizer)
     expect(halay_checkpoints_load(self->checkpoints, path_of(from, number, ""), NULL),
            is_damaged ? "checkpoint-" : NULL);
-  if (!is_damaged) take_up(self, from, number, from == self->home && number == newest(from, false));
+  if (!is_damaged)
+    model_load(self, from, number, from == self->own_folder && number == newest(from, false));
 }
 
 /* Why the job may neither train nor save, or NULL. */
 static const char *refusal(const job *self) {
   const job *other = &jobs[self == jobs];
   if (self->has_trained) return NULL;
-  if (other->home == self->home && other->has_trained) {
+  if (other->own_folder == self->own_folder && other->has_trained) {
     seen.locked_out++;
     return "another job is saving";
   }
-  if (newest(self->home, false) <= self->newest_seen) return NULL;
+  if (newest(self->own_folder, false) <= self->newest_seen) return NULL;
   seen.foreign++;
   return self->newest_seen ? "another job has saved" : "another run's checkpoints";
 }
 
 static void train(job *self) {
-  const char *why_not = refusal(self);
+  const char *error = refusal(self);
   float gradient = (float)(1 + pick(9));
   for (int i = 0; self->optimizer && i < LENGTH; i++) grads_of(self->optimizer, "w")[i] = gradient;
-  if (self->optimizer) expect(halay_step(self->optimizer, NULL), why_not);
-  if (why_not) return;
+  if (self->optimizer) expect(halay_step(self->optimizer, NULL), error);
+  if (error) return;
   self->has_trained = true;
   self->at.steps++;
   self->at.momentum = self->at.momentum / 2 + gradient;
@@ -218,7 +219,7 @@ static void train(job *self) {
 
 /* A kill may come before or after the checkpoint appears, and before or after an old one goes. */
 static void add_to_model(const job *self, bool is_killed) {
-  folder *to = self->home;
+  folder *to = self->own_folder;
   to->all[to->count + 1] = (saved){self->at, self->run, .exists = true, .has_manifest = true};
   bool has_appeared = !is_killed || is_on_disk(to, to->count + 1);
   if (is_killed) ++*(has_appeared ? &seen.killed_after : &seen.killed_before);
@@ -233,15 +234,15 @@ static void add_to_model(const job *self, bool is_killed) {
 }
 
 static void save(job *self, bool is_killed) {
-  const char *why_not = refusal(self);
-  if (why_not) {
-    if (self->optimizer) expect(halay_checkpoints_save(self->checkpoints), why_not);
+  const char *error = refusal(self);
+  if (error) {
+    if (self->optimizer) expect(halay_checkpoints_save(self->checkpoints), error);
     return;
   }
   self->has_trained = true;
-  int victim = pick(2) ? 0 : pick(ranks);
+  int killed_rank = pick(2) ? 0 : pick(ranks);
   int moment = 1 + pick(16);
-  if (is_killed && rank == victim) changes_left = moment;
+  if (is_killed && rank == killed_rank) changes_left = moment;
   if (self->optimizer) {
     OK(halay_checkpoints_save(self->checkpoints));
     halay_status status = halay_checkpoints_wait(self->checkpoints);
@@ -255,7 +256,7 @@ static void save(job *self, bool is_killed) {
 static void damage(folder *in) {
   int number = newest(in, true) - (pick(4) == 0);
   bool hits_manifest = pick(3) == 0;
-  int how = pick(3);
+  int damage_kind = pick(3);
   if (number < 1 || !in->all[number].exists || in->all[number].is_damaged) return;
   in->all[number].is_damaged = true;
   in->all[number].has_manifest = !hits_manifest;
@@ -264,9 +265,9 @@ static void damage(folder *in) {
   assert_int_equal(
       glob(path_of(in, number, hits_manifest ? "/manifest.json" : "/state*"), 0, NULL, &found), 0);
   const char *path = found.gl_pathv[found.gl_pathc - 1];
-  if (how == 0) assert_int_equal(remove(path), 0);
-  if (how == 1) assert_int_equal(truncate(path, 100), 0);
-  if (how == 2) {
+  if (damage_kind == 0) assert_int_equal(remove(path), 0);
+  if (damage_kind == 1) assert_int_equal(truncate(path, 100), 0);
+  if (damage_kind == 2) {
     FILE *file = fopen(path, "r+");
     fseek(file, -40, SEEK_END);
     fputs("damage", file);
@@ -277,7 +278,7 @@ static void damage(folder *in) {
 
 static void act(job *self) {
   int choice = pick(20);
-  if (!self->home) {
+  if (!self->own_folder) {
     start(self);
     if (choice < 14) load_newest(self);
   } else if (choice < 5) {
@@ -289,7 +290,7 @@ static void act(job *self) {
   } else if (choice < 17) {
     load_newest(self);
   } else if (choice < 18) {
-    damage(self->home);
+    damage(self->own_folder);
   } else {
     end(self);
   }
@@ -310,7 +311,7 @@ TEST(no_sequence_loses_a_checkpoint_or_loads_the_wrong_one) {
                                      .ranks = first_ranks, .rank_count = i % ranks + 1},
                     &contexts[i / ranks][i % ranks]));
   for (int seed = 1; seed <= sequences; seed++) {
-    noise = (uint64_t)seed;
+    random_state = (uint64_t)seed;
     for (folder *one = folders; one < folders + FOLDERS; one++) {
       *one = (folder){0};
       scratch_make(one->path);

@@ -65,11 +65,11 @@ static void expect_file(const char *expected) {
 
 TEST(rows_are_means_wherever_the_writer_and_the_average_are_added) {
   enum { ALONE, BEFORE_AVERAGE, AFTER_AVERAGE, ON_RANK_0, CASES };
-  for (int how = 0; how < CASES; how++) {
+  for (int placement = 0; placement < CASES; placement++) {
     set_up();
-    if (how == AFTER_AVERAGE) OK(halay_callbacks_add_metric_average(callbacks));
-    if (how != ON_RANK_0 || rank == 0) OK(halay_callbacks_add_csv_log(callbacks, path, 1));
-    if (how == BEFORE_AVERAGE) OK(halay_callbacks_add_metric_average(callbacks));
+    if (placement == AFTER_AVERAGE) OK(halay_callbacks_add_metric_average(callbacks));
+    if (placement != ON_RANK_0 || rank == 0) OK(halay_callbacks_add_csv_log(callbacks, path, 1));
+    if (placement == BEFORE_AVERAGE) OK(halay_callbacks_add_metric_average(callbacks));
     begin();
     train_batch(loss(6));
     train_batch(loss(7));
@@ -223,7 +223,7 @@ TEST(a_row_that_a_kill_tore_is_removed_when_the_file_is_opened) {
   }
 }
 
-TEST(a_second_list_on_rank_0_changes_no_mean) {
+TEST(a_second_callback_list_on_rank_0_changes_no_mean) {
   set_up();
   halay_callbacks *extra = NULL;
   OK(halay_callbacks_add_csv_log(callbacks, path, 1));
@@ -278,7 +278,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_torn_row_is_cut_off_and_the_end_of_training_fails),
       cmocka_unit_test(a_torn_event_is_cut_off_and_without_an_end_of_training_the_shutdown_fails),
       cmocka_unit_test(a_row_that_a_kill_tore_is_removed_when_the_file_is_opened),
-      cmocka_unit_test(a_second_list_on_rank_0_changes_no_mean),
+      cmocka_unit_test(a_second_callback_list_on_rank_0_changes_no_mean),
       cmocka_unit_test(evaluations_that_cannot_be_matched_give_an_error_and_no_row),
       cmocka_unit_test(a_whole_last_row_without_a_line_end_stays),
   };

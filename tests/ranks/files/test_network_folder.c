@@ -63,8 +63,8 @@ int __wrap_access(const char *path, int mode);
 int __wrap_access(const char *path, int mode) {
   return is_hidden(path, false) ? -1 : remember(path, __real_access(path, mode));
 }
-WRAP(int, stat, (const char *path, struct stat *facts)) {
-  return is_hidden(path, false) ? -1 : remember(path, __real_stat(path, facts));
+WRAP(int, stat, (const char *path, struct stat *info)) {
+  return is_hidden(path, false) ? -1 : remember(path, __real_stat(path, info));
 }
 WRAP(int, open, (const char *path, int flags, mode_t mode)) {
   return is_hidden(path, flags & O_CREAT) ? -1 : remember(path, __real_open(path, flags, mode));
@@ -73,19 +73,19 @@ WRAP(int, mkdir, (const char *path, mode_t mode)) {
   return is_hidden(path, true) ? -1 : __real_mkdir(path, mode);
 }
 WRAP(int, flock, (int file, int operation)) {
-  struct stat facts;
+  struct stat info;
   errno = ENOSYS;
   if (!has_locks) return -1;
-  return fstat(file, &facts) == 0 && S_ISDIR(facts.st_mode) ? 0 : __real_flock(file, operation);
+  return fstat(file, &info) == 0 && S_ISDIR(info.st_mode) ? 0 : __real_flock(file, operation);
 }
 WRAP(bool, mpi_allows_threads, (void)) { return has_mpi_threads && __real_mpi_allows_threads(); }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
 static char scratch[64], folder[PATH_BYTES];
 
-static halay_checkpoints *open_job(halay_context *where, halay_optimizer **optimizer) {
+static halay_checkpoints *open_job(halay_context *ctx, halay_optimizer **optimizer) {
   halay_checkpoints *checkpoints = NULL;
-  OK(halay_optimizer_create(where, "adamw", NULL, optimizer));
+  OK(halay_optimizer_create(ctx, "adamw", NULL, optimizer));
   OK(halay_optimizer_add(*optimizer, "w", HALAY_F32, (int64_t[]){9000}, 1, NULL));
   OK(halay_optimizer_commit(*optimizer));
   OK(halay_checkpoints_open(*optimizer, folder, NULL, &checkpoints));
@@ -123,8 +123,8 @@ static void save_twice_and_resume(void) {
     OK(halay_step(optimizer, NULL));
     OK(halay_checkpoints_save(checkpoints));
     saved = halay_optimizer_steps_taken(optimizer);
-    for (int turns = 0; count_checkpoints() < saves; turns++) {
-      assert_true(turns < 20000);
+    for (int polls = 0; count_checkpoints() < saves; polls++) {
+      assert_true(polls < 20000);
       nap(0.003);
       if (!has_mpi_threads) OK(halay_step(optimizer, NULL));
     }

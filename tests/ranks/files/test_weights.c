@@ -182,7 +182,7 @@ TEST(more_or_larger_layers_are_refused_unless_allowed) {
   }
 }
 
-TEST(heads_and_constants_are_passed_over) {
+TEST(heads_and_constants_are_skipped) {
   model_has(NAMES("h.0.attn.c_attn.bias"));
   file_has(NAMES("h.0.attn.bias", "h.0.attn.masked_bias", "h.0.attn.c_attn.bias",
                  "h.0.rotary_emb.inv_freq", "pooler.weight", "pooler.bias"));
@@ -215,7 +215,7 @@ TEST(a_base_models_prefix_is_found_on_either_side) {
   REFUSED(load(WITH(.allows_missing = true)), "has tensor 'bert.layer.1.w'");
 }
 
-TEST(a_prefix_in_doubt_is_not_guessed) {
+TEST(an_ambiguous_prefix_is_not_guessed) {
   model_has(NAMES("w", "v"));
   file_has(NAMES("student.w", "student.v", "teacher.w", "teacher.v"));
   REFUSED(load(NULL), "prefix 'student.', but also with 'teacher.'");
@@ -278,7 +278,7 @@ TEST(an_infinity_does_not_hide_an_overflow) {
   assert_memory_equal(loaded, values, sizeof values);
 }
 
-TEST(an_odd_tensor_is_an_error_only_if_the_model_needs_it) {
+TEST(an_unreadable_tensor_is_an_error_only_if_the_model_needs_it) {
   write_safetensors(
       "model.safetensors",
       "{'__metadata__':{'note':'a\\u0000b','list':[1]},"
@@ -321,13 +321,13 @@ int main(int argc, char **argv) {
       CASE(the_single_file_comes_before_an_index),
       CASE(shards_are_matched_as_one_file_is),
       CASE(more_or_larger_layers_are_refused_unless_allowed),
-      CASE(heads_and_constants_are_passed_over),
+      CASE(heads_and_constants_are_skipped),
       CASE(a_base_models_prefix_is_found_on_either_side),
-      CASE(a_prefix_in_doubt_is_not_guessed),
+      CASE(an_ambiguous_prefix_is_not_guessed),
       CASE(a_tie_in_the_metadata_is_followed),
       CASE(an_output_layer_is_tied_only_if_the_config_says_so),
       CASE(an_infinity_does_not_hide_an_overflow),
-      CASE(an_odd_tensor_is_an_error_only_if_the_model_needs_it),
+      CASE(an_unreadable_tensor_is_an_error_only_if_the_model_needs_it),
       CASE(a_header_past_the_limit_is_told_from_other_faults),
   };
   if (argc > 1) device_name = argv[1];
