@@ -3,7 +3,7 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-# The tests in programs/ read this from a file.
+# Every test runs in this environment. The tests in programs/ read it from a file.
 set(environment
   OMPI_ALLOW_RUN_AS_ROOT=1
   OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -13,11 +13,11 @@ set(environment
   # Two jobs run at once, and must neither spin nor crowd onto the first cores.
   OMPI_MCA_mpi_yield_when_idle=1
   OMPI_MCA_hwloc_base_binding_policy=none
-  # Naming the components spares each start a search for network cards.
+  # With the components named, Open MPI does not search for network cards at each start.
   OMPI_MCA_pml=ob1
   OMPI_MCA_btl=^openib,ofi,uct
-  # The sanitizer guesses the bounds of a loaded library's thread-local memory from its address, and
-  # LeakSanitizer crashes when the guess is wrong. It finds that memory on the heap without guessing.
+  # With intercept_tls_get_addr, the sanitizer guesses the bounds of a loaded library's thread-local memory,
+  # and LeakSanitizer crashes when the guess is wrong. Without the option it finds that memory on the heap.
   ASAN_OPTIONS=fast_unwind_on_malloc=0:intercept_tls_get_addr=0
   "LSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp':print_suppressions=0"
   # Open MPI's copies would count as races, since the sanitizer cannot see its atomics.
@@ -25,10 +25,10 @@ set(environment
 list(JOIN environment "\n" lines)
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/environment "${lines}\n")
 
-# With the library's objects rather than the library, so that tests can reach its inside.
+# test_support holds the library's object files, so that tests can call internal functions.
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${sources} ${HALAY_HOST_OBJECTS})
-# Its own header comes first, and has globals that the library's parameters are named like.
+# tensors.c includes the tests' globals first, and parameters in the library's headers have the same names.
 set_source_files_properties(support/tensors.c PROPERTIES COMPILE_OPTIONS -Wno-shadow)
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC PkgConfig::cmocka ${HALAY_SYSTEM_LIBRARIES})
@@ -107,7 +107,7 @@ foreach(ranks RANGE 2 5)
   register_on_ranks(stress ${ranks} "" test_stress cpu ${stress_rounds})
 endforeach()
 
-# With the hosts and relays of support/fake_hosts.c. Takes the program and its arguments.
+# Runs a program on the simulated hosts of support/fake_hosts.c. The program and its arguments follow `hosts`.
 function(register_on_hosts name hosts)
   string(LENGTH ${hosts} ranks)
   register_on_ranks(${name}.${hosts} ${ranks} hosts ${ARGN})
@@ -161,12 +161,12 @@ else()
   register_skip(gpu "this build has no CUDA toolkit")
 endif()
 
-# The sanitizers replace the same calls as the saboteur does.
+# Fault injection cannot be combined with the sanitizers, because both replace malloc.
 if(NOT HALAY_SANITIZE)
   add_subdirectory(faults)
 endif()
 
-# The NEON kernels, for qemu-user.
+# The NEON kernels are cross-compiled, to be run under qemu-user.
 find_program(AARCH64_CC aarch64-linux-gnu-gcc)
 if(AARCH64_CC AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   set(compile ${AARCH64_CC} -std=c11 -O3 ${HALAY_MATH_FLAGS} -Wall -Wextra $<$<BOOL:${HALAY_WERROR}>:-Werror>

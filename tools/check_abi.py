@@ -1,7 +1,7 @@
-"""Takes two of abidw's files, and checks that the second keeps what the first promises.
+"""Takes abidw's dumps of the released and the current library, and checks their compatibility.
 
-abidiff overlooks every change to a struct that has also grown, and to the enums and functions that
-such a struct or a private one leads to.
+abidiff cannot do this job. It overlooks every change to a struct that has also grown, and to the
+enums and functions that are reached through such a struct or through a private one.
 """
 
 import sys
@@ -25,7 +25,7 @@ class Interface:
         return f"({', '.join(parameters)}) -> {result}"
 
     def type_of(self, declaration: Element) -> str:
-        """Spelt out, since a type's id may change with the library's inside."""
+        """Spells the type out, because its id may change when the library's internals do."""
         if declaration.get("is-variadic"):
             return "..."
         node = self.types[declaration.get("type-id")]

@@ -1,4 +1,4 @@
-/* The little of cuBLAS that halay-train uses, on the legacy stream. */
+/* The two cuBLAS calls that halay-train uses. They run on the legacy default stream. */
 #include "tests/doubles/internal.h"
 
 #include <cblas.h>
@@ -19,7 +19,7 @@ typedef struct product {
 
 cublasStatus_t cublasCreate(cublasHandle_t *handle) {
   static struct cublasContext only;
-  /* OpenBLAS's bits depend on its threads, and cuBLAS's on nothing of the kind. */
+  /* OpenBLAS's results depend on its thread count and cuBLAS's do not, so the count is fixed. */
   void (*set_threads)(int) = NULL;
   *(void **)&set_threads = dlsym(RTLD_DEFAULT, "openblas_set_num_threads");
   if (set_threads) set_threads(1);

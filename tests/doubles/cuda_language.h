@@ -29,11 +29,11 @@ template <class Value> static void __stcs(Value *to, Value value) {
   memcpy(to, &value, sizeof value);
 }
 
-/* The hook of kernels/cuda/tables.cuh. */
+/* kernels/cuda/tables.cuh calls this hook, so that races between blocks can be detected. */
 #define ON_TABLE_ACCESS(trace_entry, is_write)                                                     \
   simt_table_access(&(trace_entry), sizeof(trace_entry), is_write)
 
-/* Kernels use this one only on tables. */
+/* The kernels use __ldcg only to read tables. */
 template <class Value> static Value __ldcg(const Value *from) {
   Value value;
   ON_TABLE_ACCESS(*from, false);

@@ -1,4 +1,4 @@
-/* The machine: its driver, its GPUs and its errors. */
+/* CUDA's calls for the driver, devices and errors, and the state that all doubles share. */
 #include "tests/doubles/internal.h"
 
 #include <pthread.h>
@@ -58,7 +58,8 @@ bool gpu_has_sticky_error(void) { return has_sticky_error; }
 cudaError_t raise_error(cudaError_t code) { return last_error = code; }
 int current_gpu(void) { return current; }
 
-/* -1 past the last. As in CUDA, the list ends at its first entry that names no GPU. */
+/* Returns -1 if there is no such visible GPU. As in CUDA, CUDA_VISIBLE_DEVICES ends at its first
+ * entry that names no GPU. */
 int physical_gpu(int visible) {
   int installed = getenv_int("DOUBLE_GPUS", MAX_GPUS);
   const char *list = getenv("CUDA_VISIBLE_DEVICES");
@@ -79,7 +80,8 @@ static int driver_version(void) { return getenv_int("DOUBLE_DRIVER_VERSION", CUD
 
 cudaError_t begin_cuda_call(void) {
   while (faults.watchdog_blocks && is_watchdog()) pause_unlocked(100000);
-  /* A test may make up another machine for a new context, while an older one's watchdog runs. */
+  /* The watchdog skips these checks, because a test may change the emulated machine for a new
+   * context while an older context's watchdog still runs. */
   if (!is_watchdog()) {
     if (driver_version() / 1000 < CUDART_VERSION / 1000)
       return raise_error(cudaErrorInsufficientDriver);

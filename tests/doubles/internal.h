@@ -1,4 +1,4 @@
-/* What the doubles share among themselves. One lock guards all of it. */
+/* The state and functions that the doubles share. One global lock guards all of the state. */
 #ifndef HALAY_TESTS_DOUBLES_INTERNAL_H
 #define HALAY_TESTS_DOUBLES_INTERNAL_H
 
@@ -11,22 +11,23 @@ enum { MAX_GPUS = 16, MAX_THREADS = 1024 };
 int take_lock(void);
 void drop_lock(const int *held);
 #define HOLD_LOCK const int held __attribute__((cleanup(drop_lock), unused)) = take_lock()
-/* Lets the other threads run. The lock is held once. */
+/* Sleeps with the lock released, so that other threads can run. The caller holds the lock. */
 void pause_unlocked(unsigned microseconds);
 
 __attribute__((noreturn, format(printf, 1, 2))) void violation(const char *format, ...);
 
-/* The error that any call gets now, if there is one. */
+/* Returns the error that every CUDA call gets at this moment, or cudaSuccess. */
 cudaError_t begin_cuda_call(void);
 #define CUDA_CALL                                                                                  \
   HOLD_LOCK;                                                                                       \
   const cudaError_t call_error = begin_cuda_call();                                                \
   if (call_error != cudaSuccess) return call_error
 
-/* Returns `code`, which cudaGetLastError then gives. */
+/* Returns `code`, and keeps it for cudaGetLastError. */
 cudaError_t raise_error(cudaError_t code);
 bool gpu_has_sticky_error(void);
-/* Whether this call takes a counter of `faults` to zero. The watchdog's calls do not count. */
+/* Decrements a counter of `faults`, and returns whether it has just reached zero. Calls from
+ * Halay's watchdog thread do not count. */
 bool counts_down(size_t *counter);
 bool is_watchdog(void);
 bool may_invalidate_capture(void);
@@ -38,9 +39,9 @@ int physical_gpu(int visible);
 
 /* ---- Memory. */
 
-/* The bytes must lie in one live allocation on a GPU. */
+/* Reports a violation unless the bytes lie in one live allocation on a GPU. */
 void require_gpu_memory(const char *user, const void *memory, size_t bytes);
-/* GPU memory can be touched from now until the lock is dropped. */
+/* Makes GPU memory accessible until the lock is released. */
 void open_gpu_memory(void);
 void close_gpu_memory(void);
 
@@ -48,24 +49,24 @@ typedef struct word_history {
   uint32_t write, reads[2];
 } word_history;
 
-/* NULL unless this is GPU memory. */
+/* Returns NULL unless the address is in GPU memory. */
 word_history *history_of(const void *memory);
-/* By the work that is running. */
+/* Notes an access by the running work, and checks it for races with other streams. */
 void note_access(const void *memory, size_t bytes, bool is_write);
 
-/* ---- What a kernel's running thread does, for the check of races between its blocks. */
+/* ---- Events in a running kernel, from which races between its blocks are detected. */
 
 void note_kernel_start(void);
 void note_block_start(void);
 void note_barrier(void);
 void note_fence(void);
 void note_atomic(const unsigned *counter);
-/* Includes note_access. */
+/* Also calls note_access. */
 void note_table_access(const void *memory, size_t bytes, bool is_write);
 
 /* ---- Streams. */
 
-/* Returns false if it must wait for another rank, and is then called again. */
+/* Returns false if the work must wait for another rank. The function is then called again later. */
 typedef bool (*work_function)(void *argument);
 
 typedef struct work_id {
@@ -76,22 +77,22 @@ typedef struct work_id {
 /* The argument is copied. The stream must be on `gpu`. */
 work_id enqueue(const char *name, cudaStream_t handle, int gpu, work_function run,
                 const void *argument, size_t bytes);
-/* Runs as much as that work needs and can. Returns whether it is done. */
+/* Runs the work and its dependencies, as far as other ranks allow. Returns whether it is done. */
 bool advance(work_id work);
 bool is_done(work_id work);
-/* Whether new work on the stream would wait for this. */
+/* Whether work queued on the stream now would wait for `work`. */
 bool follows(cudaStream_t handle, work_id work);
-/* While NCCL has a call in progress, nothing else may use its stream. */
+/* A stream is claimed while an NCCL call on it is in progress. Any other use is then a
+ * violation. */
 void claim_stream(cudaStream_t handle, bool is_claimed);
 void finish_all_streams(void);
 
 extern work_id running_work;
 extern const char *running_work_name;
-/* Whether streams, events or the host's waits put the running work after this, or it is the same.
- */
+/* Whether the running work is `earlier`, or follows it through a stream, event or host wait. */
 bool running_work_follows(work_id earlier);
 
-/* The latest that NCCL has queued. */
+/* The work that NCCL queued most recently, on any communicator. */
 extern work_id latest_nccl_work;
 
 #endif

@@ -1,7 +1,7 @@
 /* GPU memory that the host cannot touch, and pinned memory.
  *
- * Addresses are never used twice, and an unused page follows each allocation. The pages allow
- * access only while queued work runs. */
+ * Addresses are never reused and a guard page follows each allocation, so that use after free and
+ * overruns are caught. The pages are accessible only while queued work runs. */
 #include "tests/doubles/internal.h"
 
 #include "core/util.h"
@@ -29,7 +29,8 @@ static allocation *by_page;
 static word_history *histories;
 static size_t first_live_page, used_pages, used_bytes;
 static bool is_open;
-/* A protection key, where the processor has them, spares changing every page each time. */
+/* With a protection key, if the CPU has them, access is switched without an mprotect of all
+ * pages. */
 static int key = -1;
 static allocation pinned[MAX_PINNED];
 static struct sigaction previous_handler;
@@ -148,8 +149,8 @@ cudaError_t cudaFree(void *devPtr) {
   return cudaSuccess;
 }
 
-/* Allocating and freeing in a stream count as writes, so any use that is not ordered between the
- * two is a race. */
+/* cudaMallocAsync and cudaFreeAsync count as writes, so any use of the memory that is not ordered
+ * between them is reported as a race. */
 static bool run_allocation(void *argument) {
   const allocation *found = find_allocation(*(void **)argument);
   note_access(found->start, (size_t)(found->end - found->start), true);
@@ -222,7 +223,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
 
 typedef struct transfer {
   char *to;
-  const char *from; /* NULL to fill */
+  const char *from; /* NULL for a memset */
   int fill;
   size_t bytes;
 } transfer;

@@ -1,4 +1,4 @@
-/* NCCL's calls, with its rules enforced. */
+/* NCCL's API. Each call checks the preconditions that the real NCCL has. */
 #include "tests/doubles/nccl_transport.h"
 
 #include <fcntl.h>
@@ -12,7 +12,7 @@ enum { MAX_COMMUNICATORS = 256, MAX_QUEUED = 4096 };
 
 typedef enum phase { STARTING, READY, ISSUING, FINALIZING, FINALIZED, DESTROYED } phase;
 
-/* Never freed, so that use after the end is caught. */
+/* A communicator is never freed, so that a use after its destruction is caught. */
 struct ncclComm {
   phase phase;
   bool is_blocking, was_polled, is_connected[CALL_KINDS];
@@ -35,13 +35,14 @@ static struct ncclComm communicators[MAX_COMMUNICATORS];
 static int communicator_count;
 static _Thread_local int group_depth;
 static _Thread_local ncclComm_t group_comm;
-/* In NCCL 2.19 to 2.25 a call that does not block leaves its communicator in a list of the
- * thread's, even after polling. A call on another communicator then crashes. */
+/* In NCCL 2.19 to 2.25, a non-blocking call leaves its communicator in a thread-local list, even
+ * once polling shows that the call has ended. A call on another communicator then crashes. */
 static _Thread_local ncclComm_t left_in_group_list;
 
 static rank_state *own_state(ncclComm_t comm) { return &comm->shared->rank_states[comm->rank]; }
 
-/* An aborted kernel still tells its peers that data is ready, so theirs can end with garbage. */
+/* An aborted NCCL kernel still signals that its data is ready, so the peers' kernels can complete
+ * with garbage. */
 static bool has_aborted_peer(ncclComm_t comm, const group *calls) {
   for (int peer = 0; peer < comm->ranks; peer++) {
     const rank_state *theirs = &comm->shared->rank_states[peer];
@@ -62,7 +63,8 @@ static bool run_group(void *argument) {
          run_group_calls(comm->shared, comm->rank, comm->ranks, &self->calls);
 }
 
-/* A real GPU runs while its host does something else. This one does when a peer waits for it. */
+/* A real GPU makes progress while its host does something else. This thread runs the emulated GPU
+ * whenever a peer is waiting for it. */
 static void *progress_for_peers(void *argument) {
   ncclComm_t comm = argument;
   HOLD_LOCK;
@@ -77,7 +79,7 @@ static void *progress_for_peers(void *argument) {
   return NULL;
 }
 
-/* ---- Calls in progress. Each returns whether it has finished. */
+/* ---- Non-blocking calls in progress. Each finish_ function returns whether its call has ended. */
 
 static bool finish_starting(ncclComm_t comm) {
   const rank_state *rank_states = comm->shared->rank_states;
@@ -90,8 +92,8 @@ static bool finish_starting(ncclComm_t comm) {
   return true;
 }
 
-/* The first call of a kind allocates buffers and connects to the peers, and so waits for their
- * hosts. */
+/* The first call of each kind allocates buffers and connects to the peers, so it waits until the
+ * peers' hosts have issued the call too. */
 static bool finish_issuing(ncclComm_t comm) {
   call_kind kind = comm->issuing.calls[0].kind;
   for (int peer = 0; peer < comm->ranks && !comm->is_connected[kind]; peer++)

@@ -29,12 +29,13 @@ static void post_sends(const endpoint *self, const group *calls) {
 
 static bool is_collective(const call *one) { return one->kind != SEND && one->kind != RECEIVE; }
 
-/* Whether both go in one queue: of collectives, or of sends or receives between two ranks. */
+/* Calls are matched in order within a queue. All collectives share one queue, and the sends to each
+ * peer and the receives from it have one each. */
 static bool share_a_queue(const call *a, const call *b) {
   return is_collective(a) ? is_collective(b) : a->kind == b->kind && a->peer == b->peer;
 }
 
-/* The data of the call that `peer` pairs with `mine`. */
+/* Returns the send data of the call on `peer` that matches `mine`. */
 static const char *matching_data(const endpoint *self, const call *mine, int peer) {
   const group *theirs = &self->shared->rank_states[peer].current;
   call wanted = *mine;
@@ -73,8 +74,8 @@ static void store(char *to, ncclDataType_t type, float value) {
     *(uint16_t *)to = (type == ncclFloat16 ? to_f16 : to_bf16)(value);
 }
 
-/* Round a ring, from a rank that depends on the position: on purpose not Halay's own order. Each
- * hop rounds to the type, as in NCCL. */
+/* Sums around a ring, starting at a rank that depends on the element's position. That order differs
+ * from Halay's own on purpose. As in NCCL, each hop rounds to the data type. */
 static void ring_sum(const endpoint *self, const call *mine, const char *const *data) {
   size_t start = mine->kind == REDUCE_SCATTER ? (size_t)self->rank * mine->bytes : 0;
   size_t width = nccl_type_bytes(mine->type);

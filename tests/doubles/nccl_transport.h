@@ -1,5 +1,5 @@
-/* How the ranks of NCCL's double meet: through shared memory, one group of calls at a time. Every
- * rank takes part in every group, which is stricter than NCCL. */
+/* The ranks of NCCL's double exchange data through shared memory, one group of calls at a time.
+ * Every rank must take part in every group, which is stricter than NCCL. */
 #ifndef HALAY_TESTS_DOUBLES_NCCL_TRANSPORT_H
 #define HALAY_TESTS_DOUBLES_NCCL_TRANSPORT_H
 
@@ -24,8 +24,8 @@ extern const char *const call_names[CALL_KINDS];
 typedef struct call {
   call_kind kind;
   ncclDataType_t type;
-  size_t bytes; /* of the count that was given */
-  int peer;     /* or root */
+  size_t bytes; /* the call's `count`, in bytes */
+  int peer;     /* the root, in a broadcast */
   const char *from;
   char *to;
   size_t from_bytes, to_bytes;
@@ -51,12 +51,12 @@ typedef struct shared_segment {
   char send_buffers[MAX_RANKS][256 << 20];
 } shared_segment;
 
-/* 0 for a type that is not modelled. */
+/* Returns 0 for a type that is not modelled. */
 size_t nccl_type_bytes(ncclDataType_t type);
 
-/* As much of the group as the other ranks allow. Returns whether it has ended. */
+/* Runs as much of the group as the other ranks' progress allows. Returns whether it has ended. */
 bool run_group_calls(shared_segment *shared, int rank, int ranks, const group *calls);
-/* What an aborted group does: it leaves garbage wherever it was to write a peer's data. */
+/* Leaves garbage wherever the group was to write a peer's data, as an aborted kernel may. */
 void abort_group_calls(int rank, const group *calls);
 
 #endif

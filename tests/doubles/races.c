@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* ---- Work on two streams races if it touches the same bytes with no wait between them, whichever
- * ran first. Each word of GPU memory remembers its latest write, and its latest reads on two
- * streams. */
+/* ---- Races between streams. Work on two streams races if both touch the same bytes, one of them
+ * writes, and no wait orders them. Each word of GPU memory therefore remembers its latest write,
+ * and its latest reads on two streams. */
 
 enum { POSITION_BITS = 26 };
 
@@ -49,7 +49,7 @@ void note_access(const void *memory, size_t bytes, bool is_write) {
       report_race(is_write);
       return;
     }
-    /* Neighbours mostly share a history, and so the verdict. */
+    /* Neighbouring words usually have the same history, and then need no check of their own. */
     word_history after = *word++;
     while (word <= last && memcmp(word, &before, sizeof before) == 0) *word++ = after;
   }
@@ -61,7 +61,7 @@ void note_access(const void *memory, size_t bytes, bool is_write) {
  *   a thread of the reading block made an atomic operation on that counter, and then a
  *   __threadfence; and that thread is the reader, or a __syncthreads came between.
  *
- * Blocks run one at a time here, so the reader would get the right value without all that. */
+ * Blocks run one at a time here, so a missing fence would not show in the values read. */
 
 typedef struct table_write {
   const char *start, *end;

@@ -1,5 +1,5 @@
-/* Blocks run one at a time, and blocks and threads go last to first, so that a kernel that leans on
- * their order gives a wrong answer. */
+/* Blocks run one at a time. Blocks and threads run from last to first, so that a kernel that relies
+ * on ascending order gives a wrong answer. */
 #include "tests/doubles/simt.h"
 
 #include "tests/doubles/internal.h"
@@ -37,11 +37,12 @@ static void *scheduler[JUMP_WORDS];
 static const launch *running;
 static simt_kernel loaded[MAX_KERNELS];
 
-/* ---- Fibers. swapcontext makes a system call each time, which would take most of the run. */
+/* ---- Fibers. They switch with __builtin_longjmp, because swapcontext makes a system call each
+ * time, which would take most of the run. */
 
 static void long_jump(void **to) { __builtin_longjmp(to, 1); }
-/* Other fibers change every register. If GCC could see what is called here, it would let callers
- * keep values in the registers that long_jump itself leaves alone. */
+/* The pointer is volatile to hide the callee from GCC. Otherwise callers would keep values in the
+ * registers that long_jump leaves alone, although the other fibers overwrite every register. */
 static void (*const volatile jump)(void **to) = long_jump;
 
 __attribute__((noinline)) static void yield(fiber_state state) {
@@ -80,7 +81,7 @@ static unsigned count_in(fiber_state state, unsigned first, unsigned count) {
   return found;
 }
 
-/* Until each lane has finished or is at a barrier. */
+/* Runs the warp until each lane has finished or reached a barrier. */
 static void run_warp(unsigned first) {
   for (;;) {
     for (unsigned i = first + WARP; i-- > first;)
@@ -152,7 +153,7 @@ void simt_atomic(const unsigned *counter) {
 
 /* ---- Launching. */
 
-/* Returns whether it was loaded already. */
+/* Returns whether the kernel was loaded already. */
 static bool load(simt_kernel kernel) {
   int i = 0;
   while (loaded[i] && loaded[i] != kernel && i + 1 < MAX_KERNELS) i++;

@@ -1,4 +1,4 @@
-/* Running a kernel's threads on the host, each as a fiber that yields at barriers and shuffles. */
+/* Runs a kernel's threads on the host, each as a fiber that yields at barriers and shuffles. */
 #ifndef HALAY_TESTS_DOUBLES_SIMT_H
 #define HALAY_TESTS_DOUBLES_SIMT_H
 
@@ -13,7 +13,7 @@ extern "C" {
 extern uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 typedef void (*simt_kernel)(void);
-/* Calls the kernel with its one parameter, as its true type. */
+/* Casts the kernel back to its own type, and calls it with its one parameter. */
 typedef void (*simt_caller)(simt_kernel kernel, const void *parameter);
 
 cudaError_t simt_load_kernel(simt_kernel kernel);
@@ -26,7 +26,7 @@ float simt_shuffle_down(unsigned mask, float value, unsigned distance);
 void simt_access(const void *memory, size_t bytes, bool is_write);
 /* Checks an access to a table in GPU memory, which is not counted as traffic. */
 void simt_table_access(const void *memory, size_t bytes, bool is_write);
-/* These two order the accesses to tables of one kernel's blocks. races.c has the rule. */
+/* Fences and atomics order the table accesses of a kernel's blocks, as races.c describes. */
 void simt_fence(void);
 void simt_atomic(const unsigned *counter);
 

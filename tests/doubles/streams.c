@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Each GPU's legacy stream comes first. */
+/* The first MAX_GPUS streams are the GPUs' legacy default streams. */
 enum { MAX_STREAMS = MAX_GPUS + 24, MAX_TRACE_LENGTH = 4096 };
 
-/* For each stream, how much of its work must be done first. */
+/* For each stream, the number of its work items that must have finished. */
 typedef struct vector_clock {
   uint64_t of[MAX_STREAMS];
 } vector_clock;
@@ -24,7 +24,7 @@ typedef struct work {
 typedef struct CUstream_st {
   bool exists, is_non_blocking, is_claimed;
   int gpu;
-  vector_clock clock; /* what its next work needs, its own earlier work included */
+  vector_clock clock; /* what the stream's next work waits for, its own earlier work included */
   uint64_t done;
   work *first, *last;
 } stream_state;
@@ -44,7 +44,7 @@ typedef struct trace_entry {
 work_id latest_nccl_work, running_work;
 const char *running_work_name;
 static const vector_clock *running_work_dependencies;
-static vector_clock host_clock; /* which all later work therefore follows */
+static vector_clock host_clock; /* the host has waited for this, so all later work follows it */
 static stream_state streams[MAX_STREAMS];
 static trace_entry trace[MAX_TRACE_LENGTH];
 static int trace_length;
@@ -66,7 +66,7 @@ static stream_state *find_stream(cudaStream_t handle) {
   return handle;
 }
 
-/* The legacy stream and ordinary ones wait for each other. */
+/* The legacy default stream and streams without cudaStreamNonBlocking wait for each other. */
 static stream_state *use_stream(const char *user, cudaStream_t handle) {
   stream_state *stream = find_stream(handle);
   if (stream->is_claimed)
@@ -239,7 +239,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
-/* It takes asking twice to make progress, and the watchdog's asking makes none. */
+/* The first query of an unfinished event returns cudaErrorNotReady, and the second runs the work.
+ * Queries from the watchdog never run work. */
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   CUDA_CALL;
   if (may_invalidate_capture())
@@ -255,7 +256,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return cudaSuccess;
 }
 
-/* ---- The record. */
+/* ---- The trace. */
 
 void trace_start(void) {
   HOLD_LOCK;

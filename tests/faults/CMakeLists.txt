@@ -1,4 +1,4 @@
-# fault_injection_job, for the CPU and for the emulated GPU, with these calls routed to injector.c.
+# Builds fault_injection_job for the CPU and for the emulated GPU. The linker routes these calls to injector.c.
 
 set(memory_calls asprintf mmap pthread_create regcomp)
 set(MPI_calls Allgather Bcast Comm_create_group Comm_free Comm_group Comm_idup Comm_rank Comm_set_errhandler
@@ -15,7 +15,7 @@ list(APPEND MPI_calls PMPI_Comm_split_type) # as support/fake_hosts.c calls it
 list(TRANSFORM cuda_calls PREPEND cuda)
 list(TRANSFORM nccl_calls PREPEND nccl)
 
-# Takes the families.
+# The arguments after the target are the families of calls to wrap: memory, MPI, cuda or nccl.
 function(inject_faults target)
   set(wrapped malloc calloc realloc posix_memalign strdup free)
   set(text "")

@@ -1,6 +1,6 @@
-/* Takes DEVICE FAMILY RANK PLACE. Tours the library again and again, with a call failing on that
- * rank at one place after another, until a context breaks, no place is left, or it has made
- * MAX_RUNS. test_fault_injection.py reads the lines that the rank prints. */
+/* Arguments: DEVICE FAMILY RANK FIRST_SITE. Repeats a scenario that uses most of the library. In
+ * each run the next call site fails on RANK. The job ends when a context breaks, when no site is
+ * left, or after MAX_RUNS. test_fault_injection.py reads the lines that RANK prints. */
 #include "tests/faults/injector.h"
 
 #include <halay/halay.h>
@@ -16,7 +16,7 @@
   } while (0)
 
 enum { LENGTH = 70000, SHORT_LENGTH = 9 };
-/* The doubles allow a process only so many communicators. */
+/* NCCL's double limits the number of communicators that one process may create. */
 enum { MAX_RUNS = 50 };
 
 typedef struct scenario {
@@ -100,7 +100,7 @@ static halay_status train(scenario *self) {
   return HALAY_OK;
 }
 
-/* On a GPU the tensors are the weights and their gradient. */
+/* The operations use the weights and their gradient as buffers, since those are on the device. */
 static halay_status communicate(scenario *self) {
   halay_op op = {HALAY_OP_DEFAULTS,
                  .name = "tensor",
@@ -138,7 +138,7 @@ static void report(int site, const char *stage, halay_status status) {
   fflush(stdout);
 }
 
-/* Returns whether the ranks have left together. */
+/* Returns whether the context was created and then shut down cleanly. */
 static bool run_scenario(const char *device, int site, double *result) {
   scenario self = {0};
   snprintf(self.folder, sizeof self.folder, "site%d", site);
@@ -168,7 +168,7 @@ int main(int argc, char **argv) {
     size_t blocks = injector_live_blocks();
     injector_arm(argv[2], is_target ? site : 0);
     if (!run_scenario(argv[1], site, &result)) {
-      /* The target must end the job, and can only if it does not hang. */
+      /* The other rank sleeps, so the job ends in time only if the target rank did not hang. */
       if (!is_target) sleep(20);
       _exit(is_target ? EXIT_FAILURE : 2);
     }

@@ -98,7 +98,8 @@ WRAP(void, free, (void *block)) {
   __real_free(block);
 }
 
-/* The rest take only integers, pointers and NCCL's id, which this many words carry unchanged. */
+/* The remaining functions take only integers, pointers and NCCL's id. One wrapper with 24 integer
+ * parameters therefore passes the arguments of any of them on unchanged. */
 #define EIGHT(f, n) f(n##0), f(n##1), f(n##2), f(n##3), f(n##4), f(n##5), f(n##6), f(n##7)
 #define WORDS(f) EIGHT(f, a), EIGHT(f, b), EIGHT(f, c)
 #define DECLARE(name) long name

@@ -1,16 +1,16 @@
-/* Makes one call fail: the first that comes from the nth place in the library, counting places as
- * they are first reached. The linker routes the calls here; see CMakeLists.txt. */
+/* Fault injection: makes the first call from one call site fail. Sites are numbered from 1, in the
+ * order in which they are first reached. CMakeLists.txt has the linker route the calls here. */
 #ifndef HALAY_TESTS_FAULTS_INJECTOR_H
 #define HALAY_TESTS_FAULTS_INJECTOR_H
 
 #include <stddef.h>
 
-/* `family` is "memory", "MPI", "cuda" or "nccl". Place 0 is none. */
+/* `family` is "memory", "MPI", "cuda" or "nccl". With site 0, no call fails. */
 void injector_arm(const char *family, int site);
-/* The function that has failed since, or NULL. */
+/* Returns the name of the function that was made to fail since injector_arm, or NULL. */
 const char *injector_failed_function(void);
 
-/* Blocks that the library and Jansson have taken from the heap, and not given back. */
+/* Counts the heap blocks that the library and its JSON parser have allocated and not freed. */
 size_t injector_live_blocks(void);
 
 #endif

@@ -1,5 +1,5 @@
-# The GPU tests. Those for hardware land in tests/, and skip where there is no GPU. The same ones and
-# the rest, linked to the doubles instead, land in tests/emulated/.
+# The GPU tests. Those for hardware are built in tests/, and skip where there is no GPU. All GPU tests are
+# also linked to the doubles, and built in tests/emulated/.
 
 include(kernel_check.cmake)
 add_library(gpu_step_objects OBJECT test_gpu_step.c random_run.c)
@@ -27,7 +27,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 set(CMAKE_CXX_STANDARD 17)
 set(doubles ${PROJECT_SOURCE_DIR}/tests/doubles)
 
-# Two have the real libraries' sonames, so a program linked to them finds them already loaded.
+# The doubles of NCCL and cuBLAS have the real libraries' sonames. In a program that is linked to them,
+# dlopen therefore returns the double.
 add_library(cuda_double SHARED ${doubles}/device.c ${doubles}/memory.c ${doubles}/races.c
                                ${doubles}/streams.c ${doubles}/simt.c)
 add_library(nccl_double SHARED ${doubles}/nccl.c ${doubles}/nccl_transport.c)
@@ -40,7 +41,7 @@ target_compile_options(cuda_double PRIVATE -fno-semantic-interposition)
 target_link_options(cuda_double PRIVATE LINKER:-Bsymbolic-functions)
 target_link_libraries(nccl_double PUBLIC cuda_double)
 target_link_libraries(cublas_double PUBLIC cuda_double BLAS::BLAS ${CMAKE_DL_LIBS})
-target_compile_options(nccl_double PRIVATE -Wno-missing-prototypes) # nccl.h lacks two
+target_compile_options(nccl_double PRIVATE -Wno-missing-prototypes) # nccl.h lacks two prototypes
 # An RPATH, unlike a RUNPATH, wins over a toolkit on LD_LIBRARY_PATH.
 target_link_options(cuda_double INTERFACE LINKER:--no-as-needed,--disable-new-dtags)
 
@@ -53,7 +54,7 @@ foreach(target emulated_kernels emulated_train_kernels)
   target_compile_options(${target} PRIVATE ${fiber_flags} -O1 -Wno-unknown-pragmas -fno-exceptions)
 endforeach()
 
-# Takes sources, then LIBRARIES.
+# The arguments after the name are the sources, then LIBRARIES and the libraries.
 function(emulated_program name)
   cmake_parse_arguments(PARSE_ARGV 1 given "" "" LIBRARIES)
   add_executable(emulated_${name} ${given_UNPARSED_ARGUMENTS})
@@ -73,6 +74,7 @@ foreach(name checkpoints log_writers misuse named non_finite outfeed precision r
   file(GLOB_RECURSE source ${PROJECT_SOURCE_DIR}/tests/ranks/test_${name}.c)
   emulated_program(test_${name} ${source} LIBRARIES test_support)
 endforeach()
+emulated_program(test_kernel_races test_kernel_races.c LIBRARIES test_support)
 add_library(layers OBJECT layers.c)
 foreach(name test_gpu_choice test_gpu_costs test_gpu_order test_gpu_compression faulty_gpu_job aborted_gpu_job)
   emulated_program(${name} ${name}.c LIBRARIES layers test_support)
@@ -83,6 +85,8 @@ add_executable(cuda_misuse_job cuda_misuse_job.c)
 target_link_libraries(cuda_misuse_job PRIVATE nccl_double MPI::MPI_C)
 
 register(emulated.kernels emulated emulated_kernel_check)
+register(emulated.few_kernels emulated emulated_kernel_check 20)
+register(emulated.kernel_races "emulated;quick" emulated_test_kernel_races)
 foreach(ranks RANGE 1 4)
   register_on_ranks(emulated.step ${ranks} emulated emulated_test_gpu_step)
   register_on_ranks(emulated.reference_optimizers ${ranks} "emulated;reference" emulated_test_reference_optimizers cuda)
@@ -108,12 +112,10 @@ register_on_ranks(emulated.resuming 2 emulated emulated_test_resuming cuda)
 register_on_ranks(emulated.weights 2 emulated emulated_test_weights cuda)
 register_on_ranks(emulated.uneven 2 emulated emulated_test_uneven cuda)
 register_on_ranks(emulated.log_writers 2 emulated emulated_test_log_writers cuda)
-# More ranks than one kernel sums.
+# These have more ranks than one kernel launch can sum.
 register_on_ranks(emulated.step 10 emulated emulated_test_gpu_step 3 reproducible*)
 register_on_ranks(emulated.precision 9 emulated emulated_test_precision cuda *summed_in_float32)
 
-# The longest of those that also run on other numbers of ranks.
+# These are slow, and the same tests run on other numbers of ranks, so only a thorough run includes them.
 set_property(TEST emulated.step.4 emulated.precision.1 emulated.precision.4 emulated.stress.1 emulated.checkpoints.4
              APPEND PROPERTY LABELS thorough)
-
-include(device_code.cmake)

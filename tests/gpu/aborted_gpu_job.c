@@ -1,5 +1,5 @@
-/* A job whose network stalls in a step, after which the program waits in CUDA and reads its
- * weights, as a torch.save would. The argument picks a variation; test_gpu.py reads the output. */
+/* A job whose network stalls in a step. The program then waits in CUDA and reads its weights, as
+ * torch.save would. The argument picks a variation, and test_gpu.py reads the output. */
 #include "tests/gpu/layers.h"
 #include "tests/support/device_memory.h"
 
@@ -46,7 +46,7 @@ static int count_changed(const float *weights, float *pinned) {
 
 int main(int argc, char **argv) {
   variation = argv[argc - 1];
-  /* Rank 1 would wait for long, but rank 0's abort ends its NCCL kernels too. */
+  /* In "peer-aborts", rank 1 has a long timeout, but rank 0's abort must end its kernels too. */
   int own = 0;
   MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &(int){0});
   MPI_Comm_rank(MPI_COMM_WORLD, &own);
@@ -67,7 +67,7 @@ int main(int argc, char **argv) {
   faults = (double_faults){.network = NETWORK_STALLS,
                            .abort_blocks = is("abort-blocks"),
                            .watchdog_blocks = is("watchdog-blocks")};
-  /* The second communicator's kernel is then ahead of the first one's. */
+  /* This queues a kernel of the process set's communicator ahead of the step's NCCL kernels. */
   if (is("cancelled")) OK(halay_run(context, &op, 1));
   if (!is("idle")) OK(halay_step(optimizer, NULL));
   MPI_Barrier(MPI_COMM_WORLD);

@@ -1,5 +1,5 @@
-/* Breaks the rule of CUDA or NCCL that the argument names, or with "none" keeps them all.
- * test_gpu.py expects the doubles to end it. */
+/* Misuses CUDA or NCCL in the way that the argument names, or with "none" uses both correctly.
+ * test_gpu.py expects the doubles to abort the program for each misuse. */
 #include "tests/doubles/simt.h"
 
 #include <mpi.h>

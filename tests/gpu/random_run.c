@@ -11,13 +11,13 @@ enum { FIRST_TENSORS = 9, MAX_TENSORS = 12, MAX_LENGTH = 14000, STEPS = 6, READS
 typedef struct random_run {
   halay_context *ctx;
   halay_optimizer *optimizer;
-  uint64_t shared_seed, own_seed; /* seeds: the same on all ranks, and this rank's */
+  uint64_t shared_seed, own_seed; /* the same on all ranks, and different on each */
   bool has_inexact_sums;
   int slots, adopts_one_in, count;
   halay_param *params[MAX_TENSORS];
   float *adopted[MAX_TENSORS];
   bool is_frozen[MAX_TENSORS];
-  float *snapshots[MAX_TENSORS]; /* each copy of the weights, end to end */
+  float *snapshots[MAX_TENSORS]; /* copies of the weights from each read, end to end */
   size_t reads;
   uint64_t digest;
 } random_run;
@@ -88,7 +88,7 @@ static void read_weights(random_run *self) {
   self->reads++;
 }
 
-/* Ranks lack different gradients, and mark different ones ready. */
+/* Each rank chooses for itself which gradients it lacks, and which it marks ready. */
 static void run_backward(random_run *self, bool is_last) {
   bool marks = is_last && !one_in(&self->own_seed, 5);
   bool has_grad[MAX_TENSORS] = {0};
@@ -118,7 +118,7 @@ static void take_step(random_run *self) {
   }
   run_backward(self, true);
   read_weights(self);
-  /* The buckets then surely start before the step. */
+  /* The barrier ensures that the ready buckets start before the step. */
   if (one_in(&self->shared_seed, 2)) OK(halay_barrier(self->ctx, "barrier"));
   if (one_in(&self->shared_seed, 4))
     OK(halay_set_sample_weight(self->optimizer, (double)noise_below(&self->shared_seed, 3)));
@@ -137,7 +137,7 @@ static void modify_between_steps(random_run *self) {
   if (one_in(&self->shared_seed, 8)) OK(halay_optimizer_broadcast(self->optimizer, 0));
   if (one_in(&self->shared_seed, 8)) {
     noise_fill(values, length_of(param), random_next(&self->shared_seed));
-    /* Over a v of zero, a larger m would overflow apply_fp16. */
+    /* Where v is zero, a larger m would overflow apply_fp16. */
     for (size_t i = 0; i < length_of(param); i++) values[i] /= 1000;
     OK(halay_param_write_state(param, "m", values, halay_param_length(param)));
   }

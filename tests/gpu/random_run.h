@@ -1,13 +1,15 @@
-/* A seeded run that uses all that a step offers, for comparing one device with another.
+/* A seeded training run that uses every feature of a step, for comparing one device with another.
  *
- * It never waits for the GPU without cause, and it copies the weights aside as forward and backward
- * passes would read them. So work that is wrongly ordered changes the digest. */
+ * The run waits for the GPU only where it must, and it copies the weights at the moments when
+ * forward and backward passes would read them. Wrongly ordered work therefore changes the
+ * digest. */
 #ifndef HALAY_TESTS_GPU_RANDOM_RUN_H
 #define HALAY_TESTS_GPU_RANDOM_RUN_H
 
 #include "tests/support/job.h"
 
-/* Collective. Without `has_inexact_sums`, no order of adding up the ranks can change a bit. */
+/* Collective. Without `has_inexact_sums`, the gradients are rounded so that their sum over the
+ * ranks is exact in any order. */
 uint64_t random_run_digest(halay_context *ctx, uint64_t seed, bool has_inexact_sums,
                            bool reproducible);
 

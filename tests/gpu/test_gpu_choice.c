@@ -1,4 +1,4 @@
-/* Which GPU and which link a rank gets, on machines that the doubles make up. Needs two ranks. */
+/* Which GPU and which GPU transport a rank gets, on various emulated machines. Needs two ranks. */
 #include "tests/gpu/layers.h"
 #include "tests/support/device_memory.h"
 
@@ -13,7 +13,7 @@ static void keep_line(void *user, halay_log_level level, const char *message) {
   snprintf(logged + strlen(logged), sizeof logged - strlen(logged), "%s\n", message);
 }
 
-/* With a variable set on the last rank, or on all. */
+/* Calls halay_init with an environment variable set on the last rank, or on all ranks. */
 static halay_status init_with(const char *variable, const char *value, bool on_all,
                               const char *device, const char *transport, halay_context **made) {
   logged[0] = '\0';

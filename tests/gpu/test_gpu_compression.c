@@ -1,4 +1,4 @@
-/* What 16-bit data travels as between hosts of more than two GPUs, where NCCL does the sum. */
+/* The type in which data is sent between hosts of more than two GPUs, where NCCL does the sum. */
 #include "tests/gpu/layers.h"
 
 enum { LENGTH = LAYER_LENGTH };

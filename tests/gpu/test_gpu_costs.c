@@ -8,7 +8,8 @@ static double_counters count_step(halay_optimizer *optimizer) {
   OK(halay_step(optimizer, NULL));
   assert_int_equal(counters.host_waits, before.host_waits);
   OK(halay_synchronize(optimizer));
-  /* This shows that waits are counted. With peers, their waiting may have run this GPU already. */
+  /* This shows that waits are counted. With several ranks, the GPU's work may have run already,
+   * because a peer was waiting for it. */
   if (ranks == 1) assert_true(counters.host_waits > before.host_waits);
   assert_int_equal(counters.allocations, before.allocations);
   return (double_counters){.launches = counters.launches - before.launches,
@@ -85,7 +86,7 @@ TEST(each_later_commit_creates_equally_many_events) {
 TEST(each_strategy_uses_its_own_collectives) {
   static const char *const names[] = {"ncclAllReduce", "ncclReduceScatter", "ncclSend",
                                       "ncclAllGather"};
-  /* New weights go in one group, while replicated sums come back a bucket at a time. */
+  /* New weights are allgathered in one group, but replicated sums one bucket at a time. */
   static const int calls[][COUNT(names)] = {
       {0, LAYERS, 0, 1}, {LAYERS, 0, 0, 0}, {0, 0, LAYERS, 1}, {0, 0, LAYERS, LAYERS}};
   for (int variant = 0; variant < 4; variant++) {
@@ -121,7 +122,8 @@ TEST(small_named_allreduces_fuse_into_one_call) {
   trace_start();
   OK(halay_run(context, ops, TENSORS));
   assert_int_equal(trace_count("ncclAllReduce"), ranks > 1);
-  /* Two to pack and two to unpack; a lone rank also copies and reduces. */
+  /* Two kernels pack and two unpack. A single rank also has one that copies and one that
+   * reduces. */
   assert_int_equal(trace_count("kernel"), ranks > 1 ? 4 : 6);
   device_free(context, values);
 }
@@ -142,7 +144,8 @@ TEST(an_odd_length_does_not_unalign_the_rest_of_a_fused_batch) {
   device_free(context, values);
 }
 
-/* By then a framework's cache may hold all the memory, and cudaMalloc may wait for the GPU. */
+/* After init, a framework's caching allocator may hold all the memory, and cudaMalloc may wait for
+ * the GPU. */
 TEST(after_init_no_operation_allocates_or_waits_for_the_gpu) {
   halay_context *own = NULL;
   OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda", .transport = "nccl"},

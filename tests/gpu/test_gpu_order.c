@@ -1,4 +1,4 @@
-/* What overlaps what, on the doubles' record of which work waits for which. Needs two ranks. */
+/* Which work may overlap, judged by the dependencies in the doubles' trace. Needs two ranks. */
 
 #include "tests/gpu/layers.h"
 #include "tests/support/device_memory.h"
@@ -61,7 +61,7 @@ TEST(a_bucket_is_packed_and_unpacked_while_its_neighbour_is_in_flight) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
-/* As a caching allocator may, this hands out memory that the stream has yet to finish with. */
+/* Like a caching allocator, this returns memory that queued work on the stream still uses. */
 static void *reuse_memory(size_t bytes, void *memory) {
   assert_int_equal(cudaMemsetAsync(memory, 0, bytes, NULL), cudaSuccess);
   trace_mark("earlier use", NULL);
@@ -141,7 +141,7 @@ static void read_layers(halay_optimizer *optimizer, float *seen) {
   }
 }
 
-/* The races in one step that drops its nth wait, if it has that many. */
+/* Counts the races in a step whose nth cudaStreamWaitEvent is dropped, if it has that many. */
 static size_t races_dropping(size_t nth) {
   halay_optimizer *optimizer = layers_create("sgd", usual, LAYERS, 0);
   float *seen = device_floats(context, LAYER_LENGTH);
@@ -163,7 +163,8 @@ static size_t races_dropping(size_t nth) {
 }
 
 TEST(every_wait_in_a_step_is_needed_and_the_doubles_miss_none) {
-  /* One for each bucket in each direction, and one before and after the update. */
+  /* Each bucket has a wait before its reduce-scatter and one after its allgather. The update has
+   * one before it and one after it. */
   const size_t waits = 2 * LAYERS + 2;
   for (size_t nth = 1; nth <= waits; nth++)
     if (races_dropping(nth) == 0) fail_msg("dropping wait %zu goes unnoticed", nth);

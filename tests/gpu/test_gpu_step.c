@@ -1,4 +1,4 @@
-/* The step on GPUs against the step on CPUs. It runs on hardware and under emulation. */
+/* Compares the step on GPUs with the step on CPUs, on hardware or under emulation. */
 #include "tests/gpu/random_run.h"
 #include "tests/support/model.h"
 
@@ -39,7 +39,7 @@ TEST(naming_nccl_gives_it_even_to_a_lone_rank) {
       &(halay_options){HALAY_OPTIONS_DEFAULTS, .device = "cuda", .transport = "nccl"}, &named);
   if (status == HALAY_ERROR_UNSUPPORTED && !requires_nccl) {
     print_message("  skipped: %s\n", halay_last_error());
-    unsetenv("CMOCKA_TEST_ABORT"); /* which would take a skip for a failure */
+    unsetenv("CMOCKA_TEST_ABORT"); /* cmocka would otherwise abort on the skip */
     skip();
   }
   OK(status);
@@ -63,7 +63,7 @@ TEST(a_long_tensor_has_the_cpus_bits) {
   assert_int_equal(train(context, config), train(cpu, config));
 }
 
-/* Each shard is longer than a piece of the pinned buffers. */
+/* Each shard is longer than the pinned staging buffers take at once. */
 TEST(a_large_bucket_goes_over_mpi_in_pieces) {
   enum { LENGTH = 2200000 };
   halay_context *usual = context;
@@ -131,8 +131,8 @@ static int close_cpu(void **state) {
 
 #define BESIDE_CPU(test) cmocka_unit_test_setup_teardown(test, open_cpu, close_cpu)
 
-/* The arguments are the number of seeds for each kind of script, a pattern of tests to run, and
- * any word to make a missing NCCL a failure. */
+/* The arguments are the number of seeds for each kind of random run, a pattern that selects tests,
+ * and any further word to make a missing NCCL a failure. */
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       BESIDE_CPU(by_default_only_the_order_of_ranks_may_differ_from_the_cpu),

@@ -1,4 +1,4 @@
-/* What the installed NCCL can show with no GPU. */
+/* Checks the installed NCCL as far as is possible without a GPU. */
 #include "collectives/transport/gpu/nccl_library.h"
 #include "tests/support/check.h"
 

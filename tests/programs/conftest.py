@@ -47,11 +47,11 @@ class Build:
         return self.execute(self.command(program, *arguments, **launch), env)
 
     def result(self, program, *arguments, **launch):
-        """The fields of a successful run's last line."""
+        """Returns the name=value fields of the last line that a successful run prints."""
         return fields(self.run(program, *arguments, **launch))
 
     def error(self, program, *arguments, **launch):
-        """The one line that a refused run prints."""
+        """Returns the one error line of a run that must fail."""
         finished = self.run(program, *arguments, **launch)
         assert finished.returncode == 1, finished.stderr
         (line,) = [line for line in finished.stderr.splitlines() if line.startswith(program)]

@@ -1,5 +1,5 @@
-/* The calls with which halayrun finds GPUs. DOUBLE_GPU_BUSES has a hex digit for each one's bus,
- * and CUDA_VISIBLE_DEVICES, if set, picks among them with indices of one digit. */
+/* A double of the driver calls with which halayrun finds GPUs. DOUBLE_GPU_BUSES has one hex digit
+ * for each GPU's PCI bus. CUDA_VISIBLE_DEVICES, if set, selects GPUs by one-digit indices. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +10,7 @@ int cuInit(unsigned flags);
 int cuDeviceGet(int *device, int ordinal);
 int cuDeviceGetPCIBusId(char *address, int bytes, int device);
 
-/* 0 if there is no such device. */
+/* Returns 0 if there is no such device. */
 static char bus_of(int device) {
   const char *buses = getenv("DOUBLE_GPU_BUSES");
   const char *visible = getenv("CUDA_VISIBLE_DEVICES");

@@ -1,4 +1,5 @@
-/* What the C in the docs takes for granted. test_docs.py puts each block in a main after this. */
+/* Defines the names that the docs' C examples use without declaring them. test_docs.py includes
+ * this file, and wraps each example in a main. */
 #include <halay/halay.h>
 #include <math.h>
 #include <mpi.h>
@@ -22,7 +23,7 @@ int layers = 1;
 size_t records;
 bool was_found;
 
-/* The docs leave out the checks, but any failure leaves its text. */
+/* The examples leave out error checks, but any failure leaves a message in halay_last_error. */
 void finish(void) {
   fputs(halay_last_error(), stderr);
   if (*halay_last_error() || halay_shutdown(context) != HALAY_OK) exit(EXIT_FAILURE);

@@ -110,7 +110,7 @@ def test_sigusr1_on_one_rank_saves_and_ends_the_job_cleanly(build, data):
 
 @pytest.mark.parametrize("ranks", [None, 3])
 def test_format_1_loads_completely(build, ranks):
-    """Every release must pass this, with these files and these figures."""
+    """Every release must load these files and get these figures, so neither may be updated."""
     assert build.result("file_job", "load", FORMAT_1, "print", ranks=ranks) == FORMAT_1_STATE
     shutil.copytree(FORMAT_1, build.work / "saved/checkpoint-000001-step-3")
     resumed = build.result("file_job", "train", "saved", 6, "print", ranks=ranks)
@@ -118,7 +118,7 @@ def test_format_1_loads_completely(build, ranks):
 
 
 def test_a_folder_that_0_1_wrote_resumes_and_keeps_its_checkpoints(build):
-    """Release 0.1 wrote it, with `mpirun -np 2 file_job train FOLDER 3`."""
+    """Release 0.1 wrote the folder, with `mpirun -np 2 file_job train FOLDER 3`."""
     folder = shutil.copytree(FOLDER_OF_0_1, build.work / "saved")
     assert build.result("file_job", "train", "saved", 3, "print", ranks=3) == FORMAT_1_STATE
     build.run("file_job", "train", "saved", 6, ranks=2)
@@ -247,7 +247,7 @@ def test_a_mask_of_infinities_loads_into_a_narrower_type(build, stored):
 
 
 def load_error(build, command, path):
-    """The error, after checking that the state is as it was."""
+    """Returns the error of a load that must fail, after checking that the state is unchanged."""
     finished = build.run("file_job", "train", "own", 1, "print", command, path, "print", ranks=2)
     assert finished.returncode == 0, finished.stderr
     _, before, error, after = finished.stdout.splitlines()

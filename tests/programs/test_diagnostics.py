@@ -1,4 +1,4 @@
-"""A job explains itself: stalls, the ring, the timeline, the summary and the settings."""
+"""Diagnostics: stall reports, the history of operations, the timeline, summary and settings."""
 
 import json
 import os
@@ -21,7 +21,7 @@ FAULTS_ON_HOSTS = [(relays, phase) for relays in ({}, {"TEST_RELAYS": "1"}) for 
 
 
 def rotate_faulty_rank(cases, faulty_ranks):
-    """Each case with each faulty_rank; an ordinary run has one faulty_rank a case, in rotation."""
+    """Pairs each case with each rank. All but one rank a case, in rotation, are marked thorough."""
     return [
         (*case, faulty_rank)
         if faulty_rank == faulty_ranks[number % len(faulty_ranks)]
@@ -60,14 +60,15 @@ def test_a_rank_killed_in_any_phase_ends_the_job(build, device, phase, faulty_ra
 @pytest.mark.parametrize(("device", "phase", "faulty_rank"), rotate_faulty_rank(FAULTS, range(3)))
 def test_a_rank_stopped_in_any_phase_is_named_by_the_others(build, device, phase, faulty_rank):
     finished = run_phased(build, device, faulty_rank, signal.SIGSTOP, phase)
-    # mpirun continues the faulty_rank before ending it, and a GPU's watchdog has told it by then.
+    # Only the other ranks' reports count. mpirun resumes the stopped rank before killing it, and
+    # on a GPU that rank may then report the timeout too.
     other = f"rank [^{faulty_rank}]"
     reports = re.findall(f"^{other}: 6 (.*)", finished.stdout, re.MULTILINE)
     assert len(reports) == 2, finished.stdout
     named = (
         f"has waited 1.5 s for rank {faulty_rank} on {HOST}, whose last operation was '.*' in step"
     )
-    # NCCL does not say whom it waits for.
+    # NCCL does not say which rank it waits for, so a GPU's report cannot name one.
     assert all(re.search(named if device == "cpu" else "has waited 1.5 s", one) for one in reports)
     assert len(re.findall(f"the last operations of {other}", finished.stderr)) == 2
     assert " allreduce 'loss' in step 3; halay_step in step 3" in finished.stderr
@@ -154,7 +155,7 @@ def runs_of(path, name):
 
 
 def expect_one_clock(path):
-    # The ranks came to it a second apart, but ran it together.
+    # The ranks submitted the operation a second apart, but ran it together.
     runs = runs_of(path, "fc2/weight")
     assert sorted(run["pid"] for run in runs) == [0, 1]
     assert max(run["ts"] for run in runs) - min(run["ts"] for run in runs) < 0.3e6

@@ -1,4 +1,4 @@
-"""The code that the docs show, compiled and run; tests/python has their Python."""
+"""Compiles and runs the docs' C and JSON examples. tests/python runs their Python examples."""
 
 import re
 

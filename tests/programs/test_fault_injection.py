@@ -1,4 +1,4 @@
-"""Each site that allocates, or calls MPI, CUDA or NCCL, fails in turn on one rank of two."""
+"""Fault injection: each call site of an allocator, MPI, CUDA or NCCL fails on one rank of two."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ SETTINGS = {"HALAY_TIMEOUT_SECONDS": "1", "MPIEXEC_TIMEOUT": "60"}
 
 
 def run_sites(build, device, family, rank, env):
-    """Yields each site's lines, starting a new job whenever one has broken."""
+    """Yields each site's number and output lines. A new job starts whenever a fault ends one."""
     program = "fault_injection_job" if device == "cpu" else "emulated/fault_injection_job"
     if not (build.folder / "tests" / program).exists():
         pytest.skip("this build has no emulated GPU")

@@ -1,4 +1,4 @@
-"""Jobs in bad surroundings: a rank that stalls or dies, and little shared memory."""
+"""Jobs with a rank that stalls or dies, little shared memory, or the limits of a container."""
 
 import os
 import re
@@ -80,7 +80,7 @@ def test_a_model_beyond_a_containers_memory_is_refused_with_the_sizes(build):
 
 
 def in_control_groups(build, membership, files, command):
-    """The command, with that text in /proc/self/cgroup and those files in /sys/fs/cgroup."""
+    """Wraps a command to see `membership` as /proc/self/cgroup and `files` in /sys/fs/cgroup."""
     (build.work / "membership").write_text(membership)
     for name, value in files.items():
         path = build.work / "groups" / name
@@ -102,7 +102,7 @@ def cpu_quota(folder, microseconds):
         ("/", cpu_quota("cpu", -1), False),
         ("/job/step", cpu_quota("cpu/job", 50000) | cpu_quota("cpu/job/step", -1), True),
         ("/job", cpu_quota("cpu/other", 50000) | cpu_quota("cpu/job", -1), False),
-        # A container has its own group at the top, but is told the host's path.
+        # A container's cgroup is mounted at the root, but /proc/self/cgroup shows the host's path.
         ("/docker/f00", cpu_quota("cpu", 50000), True),
         ("/docker/f00/job", cpu_quota("cpu", -1) | cpu_quota("cpu/job", 50000), True),
         ("/", {"v2/cpu.max": "50000 50000", "v2/job/cpu.max": "max 50000"}, True),

@@ -1,4 +1,4 @@
-"""The programs on emulated GPUs, faults on them, and whether the doubles catch broken rules."""
+"""The programs on emulated GPUs, GPU faults, and whether the doubles catch misuse of CUDA."""
 
 import os
 import re
@@ -84,7 +84,7 @@ def run_faulty(build, *arguments, timeout="60"):
     env = {"HALAY_TIMEOUT_SECONDS": timeout, "ASAN_OPTIONS": "detect_leaks=0"}
     finished = build.run("emulated/faulty_gpu_job", *arguments, ranks=3, env=env)
     assert finished.returncode == 1, finished.stderr
-    # A rank that heard nothing would have waited for the deadline.
+    # A rank that the error did not reach would have waited for the whole timeout.
     assert time.monotonic() - started < 50
     assert len(re.findall(r"^shutdown: [679]$", finished.stdout, re.MULTILINE)) == 3
     return re.findall(r"^step: (.*)", finished.stdout, re.MULTILINE)

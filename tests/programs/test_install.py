@@ -24,7 +24,7 @@ def succeed(build, *command, env=None):
 
 @pytest.fixture
 def prefix(build):
-    """An installed copy, moved since."""
+    """An installed copy that was moved after its installation."""
     succeed(build, "cmake", "--install", build.folder, "--prefix", build.work / "first")
     shutil.copy(ROOT / "examples/minimal.c", build.work)
     return (build.work / "first").rename(build.work / "moved")

@@ -1,4 +1,5 @@
-/* Bad arguments and calls out of order give a status and a message, and presets their defaults. */
+/* Bad arguments and calls out of order must give a status and a message. Presets must have the
+ * defaults of the libraries that they are named after. */
 #include "tests/support/job.h"
 
 #define BAD(call, text) FAILS(call, HALAY_ERROR_ARGUMENT, text)
@@ -280,7 +281,8 @@ TEST(presets_have_their_libraries_defaults) {
 
 TEST(the_bert_preset_decays_gamma_but_does_not_adapt_it) {
   static const char *const names[] = {"kernel", "gamma", "beta", "bias"};
-  /* With no gradient u is the decay alone, and an adapted tensor shrinks by the rate. */
+  /* With a zero gradient the update is the weight decay alone, and a tensor that LAMB adapts
+   * shrinks by the learning rate. */
   const float expected[] = {4 * (1 - 0.5F), 4 * (1 - 0.5F * 0.25F), 4, 4};
   halay_optimizer *optimizer = empty("graphcore-bert/LAMB");
   OK(halay_optimizer_set(optimizer, "lr", 0.5));

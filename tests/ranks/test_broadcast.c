@@ -1,4 +1,4 @@
-/* Broadcast, and optimizer state as whole tensors. */
+/* halay_optimizer_broadcast, and reading and writing optimizer state as whole tensors. */
 #include "tests/support/model.h"
 #include "tests/support/noise.h"
 
@@ -109,7 +109,8 @@ TEST(a_broadcast_in_mid_run_keeps_the_roots_state) {
 TEST(a_broadcast_restores_replicated_state_that_has_diverged) {
   model net = model_create(context, (model_config){.optimizer = "sgd", .strategy = "replicated"});
   model_train(&net, 0, 1);
-  /* SGD's decay carries unannounced weights into its momentum. */
+  /* The weights change on each rank without halay_param_mark_written, and SGD's weight decay
+   * carries the difference into the momentum. */
   scramble_weights(&net);
   model_train(&net, 1, 2);
   OK(halay_optimizer_broadcast(net.optimizer, ranks - 1));

@@ -1,4 +1,4 @@
-/* The hooks, and the rate callbacks where they differ from Horovod's on purpose. */
+/* The hooks, and the learning-rate callbacks where they differ from Horovod's on purpose. */
 #include "tests/support/job.h"
 
 #include <stdio.h>
@@ -29,7 +29,7 @@ static halay_status add_schedule(const loop *self, halay_lr_schedule_options opt
   return halay_callbacks_add_lr_schedule(self->callbacks, &options);
 }
 
-/* Runs from `first` to the end, and destroys the callbacks. */
+/* Trains from step `first` to the end, and destroys the callbacks. */
 static void loop_run(loop *self, int first) {
   OK(halay_on_train_begin(self->callbacks,
                           &(halay_loop){HALAY_LOOP_DEFAULTS, .steps_per_epoch = BATCHES}));
@@ -207,7 +207,7 @@ TEST(a_rate_that_a_callback_would_overwrite_before_any_step_is_refused) {
   OK(halay_on_epoch_begin(run.callbacks, 0));
   for (int batch = 0; batch < 2; batch++) {
     OK(halay_on_batch_begin(run.callbacks, batch));
-    OK(halay_optimizer_set(run.optimizer, "lr", 3)); /* this step uses it */
+    OK(halay_optimizer_set(run.optimizer, "lr", 3)); /* allowed, since a step follows */
     OK(halay_step(run.optimizer, NULL));
     OK(halay_on_batch_end(run.callbacks, NULL));
   }

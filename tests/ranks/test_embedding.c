@@ -1,4 +1,4 @@
-/* A host program that runs MPI itself and hands Halay a part of the job. */
+/* A program that starts MPI itself and gives Halay a communicator for a part of the job. */
 #include "runtime/context.h"
 #include "tests/support/job.h"
 
@@ -62,7 +62,7 @@ TEST(halves_of_a_job_train_apart_and_the_programs_own_messages_are_undisturbed) 
   MPI_Comm_free(&half);
 }
 
-/* This program starts MPI for one thread. */
+/* main calls MPI_Init, which gives MPI_THREAD_SINGLE, so the engine has no thread. */
 TEST(without_threads_operations_advance_inside_halays_calls) {
   int32_t values[] = {1, 2};
   halay_handle *handles[2];

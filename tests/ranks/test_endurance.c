@@ -12,8 +12,8 @@ static double resident_bytes(void) {
   return getpagesize() * strtod(strchr(line, ' '), NULL);
 }
 
-/* A byte a step would show on the heap. Resident memory also grows as MPI first uses its buffers.
- */
+/* A leak of one byte a step would reach the heap's tolerance. Resident memory has a wider one,
+ * because it also grows as MPI first touches its buffers. */
 TEST(memory_stays_flat_over_100000_steps) {
   halay_optimizer *optimizer = one_tensor("timm/lamb", 3000);
   double heap = 0;

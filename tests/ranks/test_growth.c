@@ -1,4 +1,4 @@
-/* What idle process sets and earlier commits cost, counted in calls. Needs two ranks. */
+/* The cost of idle process sets and of earlier commits, counted in calls. Needs two ranks. */
 #include "collectives/engine/process_set.h"
 #include "core/containers/hash.h"
 #include "runtime/model/params.h"
@@ -12,7 +12,7 @@ enum { MANY = 100 };
 
 static size_t polls_of_whole_set, polls_of_subsets, shapes_described;
 
-/* The engine's thread allocates too, and must be neither counted nor refused. */
+/* These are thread-local, so that the engine thread's allocations neither count nor fail. */
 static _Thread_local struct work {
   size_t bytes_allocated, tensors_measured, hashes, numberings;
 } work;

@@ -88,7 +88,7 @@ TEST(an_evaluation_fits_anywhere_outside_a_batch) {
   halay_callbacks_destroy(callbacks);
 }
 
-/* Returns the epoch after which it stopped. Each rank alone would stop after another. */
+/* Returns the last epoch that ran. The ranks' own losses would stop each after a different one. */
 static int64_t run_epochs(const char *folder, int64_t end) {
   static const double losses[] = {5, 4, 4.5, 3, 2.95, NAN, 3.5, 1, 0};
   halay_optimizer *optimizer = one_tensor("sgd", 1);

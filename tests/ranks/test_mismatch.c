@@ -1,12 +1,12 @@
-/* The last rank differs from the others: all must get an error that names the difference, and the
- * context must go on working. Needs two ranks or more. */
+/* The last rank differs from the others. All ranks must get an error that names the difference, and
+ * the context must stay usable. Needs two ranks or more. */
 #include "tests/support/model.h"
 
 #include <stdio.h>
 
 static bool is_differing_rank(void) { return rank == ranks - 1; }
 
-/* "rank 0 has USUAL, but rank N has ODD" */
+/* Returns the pattern "rank 0 has USUAL, but rank N has ODD". */
 static const char *difference(const char *usual, const char *odd) {
   static char text[256];
   snprintf(text, sizeof text, "rank 0 has %s*but rank %d has %s", usual, ranks - 1, odd);
@@ -28,7 +28,7 @@ static void expect_commit_to_name(const variation *change) {
       context, mine->optimizer ? mine->optimizer : "adamw",
       &(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .strategy = mine->strategy},
       &optimizer));
-  /* Enough tensors that the description spans many of the pieces it is compared in. */
+  /* The ranks compare their descriptions in pieces, and this many tensors fill many pieces. */
   for (int i = 0; i < 500; i++) {
     char name[32];
     snprintf(name, sizeof name, "same%d", i);

@@ -1,5 +1,5 @@
-/* Programs that leave out a call that the manual asks for get the right result or an error. The
- * argument is the device. */
+/* A program that omits a call that the manual asks for must get either the right result or an
+ * error. The argument is the device. */
 #include "tests/support/device_memory.h"
 #include "tests/support/tensors.h"
 
@@ -26,7 +26,7 @@ static halay_status step_by(halay_optimizer *optimizer, halay_dtype dtype, float
   return halay_step(optimizer, NULL);
 }
 
-/* Writes `values` to the weights as the program's own code would, with no call that shows it. */
+/* Writes `values` to the weights as the program's own code would, without telling Halay. */
 static void write_directly(halay_optimizer *optimizer, halay_dtype dtype) {
   float *typed = device_floats(context, LENGTH);
   put_floats(optimizer, typed, dtype, values, LENGTH);
@@ -88,7 +88,7 @@ TEST(one_weight_that_a_call_of_halays_writes_needs_no_mark) {
   device_free(context, five);
 }
 
-/* The tensors lie in memory in another order than they were added in, and one is added late. */
+/* The tensors' order in memory differs from the order in which they are added and committed. */
 TEST(an_upload_on_one_rank_is_named_by_the_next_step) {
   static const char *const names[] = {"c", "a", "b"};
   float *memory = device_floats(context, 12);

@@ -12,7 +12,7 @@ static const char *device_name = "cpu";
 
 static bool is_last(void) { return rank == ranks - 1; }
 
-/* In place on the job's device. */
+/* Runs the operation in place, on the job's device. */
 static halay_status run_on(halay_op op, double *values, int64_t length) {
   op.size = sizeof op;
   op.name = op.name ? op.name : "x";
@@ -35,7 +35,7 @@ TEST(sixteen_bit_sums_are_taken_in_float32) {
   double uneven_term = rank == 0 ? 256 : rank < 3;
   OK(run_on((halay_op){.dtype = HALAY_BF16}, &uneven_term, 1));
   NEAR(uneven_term, ranks < 3 ? 256 : 258, 0);
-  /* Compressed, only the scales keep this within float16. */
+  /* With compression, this value fits in float16 only because of the prescale. */
   double large = 0x1p20;
   OK(run_on((halay_op){.compression = HALAY_COMPRESS_F16, .prescale = 0x1p-10, .postscale = 0x1p10},
             &large, 1));
@@ -167,7 +167,7 @@ TEST(a_pending_name_is_refused_and_progress_needs_no_call) {
   if (rank == 0 && ranks > 1)
     FAILS(halay_run(context, &op, 1), HALAY_ERROR_ORDER, "'once' is already pending");
   MPI_Barrier(MPI_COMM_WORLD);
-  /* Rank 0 is in MPI until the others are through. */
+  /* Rank 0 waits in MPI_Barrier meanwhile, so only its engine thread can complete the operation. */
   if (rank != 0) OK(halay_run(context, &op, 1));
   MPI_Barrier(MPI_COMM_WORLD);
   if (rank == 0) OK(halay_wait(handle));
@@ -234,7 +234,7 @@ TEST(a_failure_with_no_handle_or_callback_is_the_error_of_the_shutdown) {
                  .shape = (int64_t[]){1 + is_last()}, .ndim = 1};
   OK(halay_init(NULL, &own));
   OK(halay_submit(own, &op, 1, NULL));
-  /* After the second barrier no rank can leave before all have found the mismatch. */
+  /* Two barriers ensure that every rank has found the mismatch before any rank shuts down. */
   for (int i = 0; i < 2; i++) OK(halay_barrier(own, "later"));
   FAILS(halay_shutdown(own), HALAY_ERROR_MISMATCH, "no handle or callback failed: 'unwatched'");
 }
@@ -351,6 +351,6 @@ int main(int argc, char **argv) {
       cmocka_unit_test(an_idle_job_sleeps),
   };
   if (argc > 1) device_name = argv[1];
-  /* The last test is for the CPU: NCCL and its double have threads of their own that poll. */
+  /* The last test runs only on the CPU, because NCCL and its double have threads that poll. */
   return run_job_on(device_name, tests, COUNT(tests) - (strcmp(device_name, "cpu") != 0));
 }

@@ -16,7 +16,7 @@ typedef struct net_config {
   double max_grad_norm;
   bool is_adopted;
   halay_optimizer_options options;
-  halay_context *ctx; /* NULL for the job's */
+  halay_context *ctx; /* NULL for the job's context */
 } net_config;
 
 typedef struct net {
@@ -79,7 +79,7 @@ static void set_element(const net *self, void *array, size_t element, float valu
   put_floats(self->optimizer, address, self->config.dtype, &value, 1);
 }
 
-/* One element of "b", on the last rank. */
+/* Puts `value` in one element of the gradient of "b", on the last rank only. */
 static void write_bad_gradients(const net *self, size_t element, float value) {
   write_gradients(self, 0);
   if (rank == ranks - 1) set_element(self, halay_param_grad(tensor(self, 1)), element, value);
@@ -92,7 +92,8 @@ static void train(const net *self, int first, int last) {
   }
 }
 
-/* Takes the step whose gradients are written, and on a GPU as many more as the error needs. */
+/* Takes a step. A GPU reports the error some steps later, so there it steps until the error
+ * comes. */
 static halay_status step_until_error(const net *self) {
   halay_status status = halay_step(self->optimizer, NULL);
   int delay = 0;
@@ -154,7 +155,8 @@ TEST(a_nan_in_step_45_stops_the_saves_and_loading_step_40_recovers) {
   assert_in_range(step, 45, job_has_gpu() ? 50 : 45);
   assert_same_on_all_ranks((uint64_t)step);
 
-  /* A program that ignores the error gets it from every step and save, ready gradients or not. */
+  /* If the program ignores the error, every later step and save returns it again, even when
+   * gradients were marked ready. */
   for (int i = 0; i < 40; i++) {
     OK(halay_param_ready(tensor(&run, 2)));
     FAILS_WITH(halay_step(run.optimizer, NULL), RUINED(45));
@@ -217,7 +219,7 @@ static net create_with_schedule(const char *algorithm) {
 TEST(a_dropped_batch_leaves_no_trace_whoever_reads_the_report) {
   net baseline = create_with_schedule("adamw");
   train(&baseline, 1, 4);
-  /* No rank reads it, the first does, or all do. */
+  /* The number of ranks that read the step's report. */
   const int readers[] = {0, 1, ranks};
   for (size_t i = 0; i < COUNT(readers); i++) {
     net run = create_with_schedule("adamw");
@@ -227,7 +229,8 @@ TEST(a_dropped_batch_leaves_no_trace_whoever_reads_the_report) {
     halay_status status = halay_step(run.optimizer, rank < readers[i] ? &report : NULL);
     if (rank < readers[i] || !job_has_gpu()) FAILS_WITH(status, DROPPED(3));
     if (readers[i] < ranks && job_has_gpu()) {
-      /* A GPU drops the steps that were queued behind that one, whichever tensors they have. */
+      /* A GPU also drops the steps that were queued behind the bad one, whichever tensors they
+       * update. */
       write_gradients(&run, 0);
       OK(halay_param_set_has_grad(tensor(&run, 0), false));
       FAILS_WITH(step_until_error(&run), DROPPED(3) ", nor has any since");
@@ -266,7 +269,7 @@ TEST(a_dropped_step_is_reported_though_clipping_stops) {
   destroy(&run);
 }
 
-/* ---- Finite gradients that overflow on the way. */
+/* ---- Finite gradients that overflow within the step. */
 
 /* Every rank has `gradient` in one element of "b". */
 static void expect_overflow(net_config config, float gradient, const char *text) {
@@ -319,7 +322,7 @@ TEST(a_dynamic_scale_skips_a_step_whose_norm_overflows_the_clipping) {
   destroy(&run);
 }
 
-/* ---- Ends and cures. */
+/* ---- The end of a job, and recovery. */
 
 TEST(a_nan_in_the_last_step_fails_the_job) {
   for (int variant = 0; variant < 4; variant++) {
@@ -333,7 +336,7 @@ TEST(a_nan_in_the_last_step_fails_the_job) {
     halay_status status = halay_step(run.optimizer, NULL);
     if (job_has_gpu()) {
       OK(status);
-      /* A commit replaces the tables that hold the finding. */
+      /* A commit replaces the GPU tables in which the NaN was noted, and must not lose it. */
       OK(halay_optimizer_add(run.optimizer, "late", HALAY_F32, NULL, 0, NULL));
       if (!shuts_down) OK(halay_optimizer_commit(run.optimizer));
       status = shuts_down ? halay_shutdown(own) : halay_optimizer_destroy(run.optimizer);

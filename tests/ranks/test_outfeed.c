@@ -1,4 +1,4 @@
-/* The outfeed's bound, and its statistics. The argument is the device. */
+/* The outfeed's capacity, and its statistics. The argument is the device. */
 #include "tests/support/model.h"
 
 static float value_in(halay_outfeed *queue, size_t record, size_t index, const char *key) {
@@ -65,7 +65,8 @@ TEST(statistics_are_those_of_the_averaged_gradient_before_clipping) {
         values[i] = step == 2 && i % 2500 == 0 ? NAN : (float)(2 * rank + 2);
       put_floats(optimizer, grads_of(optimizer, "w"), dtype, values, LENGTH);
       halay_status status = halay_step(optimizer, NULL);
-      /* A step that is not finite keeps its record. A GPU reports that step only later. */
+      /* A step with a NaN still enqueues its record. A GPU reports the error only in a later
+       * call. */
       if (step == 2 && status == HALAY_OK) status = halay_optimizer_destroy(optimizer);
       assert_int_equal(status, step == 2 ? HALAY_ERROR_NOT_FINITE : HALAY_OK);
     }

@@ -14,7 +14,7 @@ static uint64_t train_irregularly(halay_context *ctx, model_config config, uint6
   uint64_t own = seed << 8 | (uint64_t)rank;
   if (one_in(&seed, 2)) OK(halay_optimizer_set_loss_scale(net.optimizer, &dynamic));
   for (int step = 0; step < 2; step++) {
-    /* A twin cannot round a sum. */
+    /* The float32 reference cannot imitate the compression of an accumulated sum. */
     size_t extra = !config.compression && one_in(&seed, 2) ? noise_below(&own, 4) : 0;
     for (size_t i = 0; i <= extra; i++) {
       if (i > 0) OK(halay_accumulate(net.optimizer));
@@ -46,11 +46,11 @@ TEST(master_weights_get_the_bits_of_float32_training_on_the_same_gradients) {
     config.max_grad_norm = one_in(&seed, 3);
     config.compression =
         ranks > 1 && one_in(&seed, 4) ? (halay_compression)(1 + trial % 2) : HALAY_COMPRESS_NONE;
-    /* Between hosts, messages alone sum in another order, and compression rounds again. */
+    /* Between hosts, the messages transport sums in another order, and compression rounds twice. */
     bool is_one_host = halay_host_count(context) == 1;
     bool uses_messages = one_in(&seed, 3) && is_one_host;
     if (!is_one_host) config.compression = HALAY_COMPRESS_NONE;
-    /* NCCL's own sums have another order. */
+    /* With more than two ranks, NCCL sums in another order than the CPU. */
     config.reproducible = !config.compression && (one_in(&seed, 3) || (job_has_gpu() && ranks > 2));
     uint64_t expected = train_irregularly(on_cpu, config, trial);
     config.types = MIXED_TYPES;
@@ -86,7 +86,7 @@ TEST(ranks_and_micro_batches_are_summed_in_float32) {
   OK(halay_set_sample_weight(optimizer, rank == 0));
   OK(halay_step(optimizer, NULL));
   NEAR(master_of(optimizer), -(255 + ranks), 0);
-  /* Two of a planned four, and then the epoch ends. */
+  /* The epoch ends after two of four planned micro-batches, so the step follows an accumulate. */
   for (int i = 0; i < 2; i++) {
     put_grad(optimizer, HALAY_BF16, i == 0 ? -256 : -1);
     OK(halay_accumulate(optimizer));
@@ -147,7 +147,7 @@ TEST(one_ranks_overflow_skips_the_step_on_all) {
   assert_true(report.skipped && !report.applied);
   assert_int_equal(report.step, 1);
   NEAR(master_of(optimizer), -1, 0);
-  /* Nobody asks how this one went before the next. */
+  /* This step overflows too, and the next step is taken without reading its report. */
   put_grad(optimizer, HALAY_F16, rank == 0 ? NAN : 4);
   OK(halay_step(optimizer, NULL));
   put_grad(optimizer, HALAY_F16, 2);

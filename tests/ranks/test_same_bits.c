@@ -1,4 +1,4 @@
-/* What must not change a bit of the result, and whether those bits are right. */
+/* Options that must not change any bit of the result, and a check of that result by an oracle. */
 #include "tests/support/model.h"
 #include "tests/support/noise.h"
 
@@ -23,7 +23,7 @@ static uint64_t train(halay_context *ctx, model_config config) {
   return digest;
 }
 
-/* ---- The update again, in double and in the plainest way. */
+/* ---- The oracle: the same updates as plain serial loops, in double. */
 
 typedef struct oracle {
   double *w, *g, *m, *v, *u;
@@ -73,8 +73,8 @@ static void oracle_step(const oracle *tensors, model_config config, int step) {
     oracle_update(&tensors[i], config.optimizer, step + 1, clip);
 }
 
-/* Adam magnifies the rounding of a gradient that nearly cancels, so no one element is a fair test.
- */
+/* This compares norms, because Adam magnifies the rounding error of a gradient that nearly cancels,
+ * so that a single element may be far off. */
 static void expect_close(const float *got, const double *want, size_t length) {
   double error = 0;
   for (size_t i = 0; i < length; i++) error += (got[i] - want[i]) * (got[i] - want[i]);
@@ -148,7 +148,8 @@ static void nap(int signal_number) {
   nanosleep(&(struct timespec){.tv_nsec = (long)noise_below(&nap_seed, 200000)}, NULL);
 }
 
-/* A timer puts the delays inside the passes; the header would absorb any that came before. */
+/* A timer signal delays a rank inside the passes. A delay before the step would have no effect,
+ * because the exchange of the header synchronizes the ranks. */
 TEST(random_delays_change_no_bit) {
   model_config config = {
       .optimizer = "lamb", .max_grad_norm = 1, .bucket_bytes = 50000, .memory = ALL_ADOPTED};
@@ -180,7 +181,7 @@ TEST(one_ranks_rounding_mode_changes_no_bit) {
   model_destroy(&net);
 }
 
-/* `workers` micro-batches, shared evenly among the context's ranks. */
+/* Trains on `workers` micro-batches a step, divided evenly among the context's ranks. */
 static uint64_t train_reproducibly(halay_context *ctx, int workers) {
   model net = model_create(ctx, (model_config){.optimizer = "lamb", .reproducible = true});
   int each = workers / halay_size(ctx);
@@ -207,7 +208,7 @@ TEST(lamb_on_split_tensors_equals_lamb_on_one_rank) {
   OK(halay_shutdown(alone));
 }
 
-/* One full batch, and then a short one. Each sample's gradient is noise. */
+/* Trains on one full batch and then a short one. Each sample's gradient is seeded noise. */
 static uint64_t train_on_a_sampler(halay_context *ctx, int64_t rest, bool tells_size) {
   enum { BATCH = 256, MICRO_BATCH = 32, LENGTH = 50 };
   halay_sampler *sampler = NULL;
@@ -247,7 +248,8 @@ static uint64_t train_on_a_sampler(halay_context *ctx, int64_t rest, bool tells_
 TEST(a_short_last_batch_gives_the_bits_of_one_rank) {
   static const int64_t rests[] = {104, 1, 33, 64, 161, 255};
   halay_context *alone = context_of_first(1);
-  /* Unless it is told the size, the sampler relies on full batches that divide rightly. */
+  /* Without micro_batch_size, the sampler needs a full batch to divide evenly among the ranks,
+   * which it does not among 3. */
   for (int tells_size = ranks == 3; tells_size < 2; tells_size++) {
     for (size_t i = 0; i < COUNT(rests); i++) {
       uint64_t digest = train_on_a_sampler(context, rests[i], tells_size);

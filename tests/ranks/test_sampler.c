@@ -82,7 +82,7 @@ TEST(every_order_is_about_as_likely) {
   OK(halay_shutdown(own));
 }
 
-/* Checkpoints hold only a position in it. */
+/* A checkpoint holds only a position in the order, so another order would break a resume. */
 TEST(the_sample_order_is_the_same_in_every_release) {
   halay_context *own = alone();
   halay_sampler *sampler = make(own, 1000000000000, 2, (halay_sampler_options){.seed = 7});
@@ -128,7 +128,7 @@ TEST(a_sampler_may_outlive_its_context) {
 enum { FULL_BATCHES = 3, FEW_EPOCHS = 3 };
 static const char on_empty_batch[] = "the empty one that ends an epoch";
 
-/* FULL_BATCHES with two samples for each rank, and then one of `rest` samples. */
+/* An epoch has FULL_BATCHES batches of two samples a rank, and then a batch of `rest` samples. */
 static halay_sampler *make_with_rest(int64_t rest, bool in_order) {
   int64_t batch_size = 2 * (int64_t)ranks;
   return make(context, FULL_BATCHES * batch_size + rest, batch_size,
@@ -314,8 +314,8 @@ TEST(the_step_checks_the_tracked_sampler_and_not_the_loaders) {
   scratch_remove(folder);
 }
 
-/* One optimizer steps on two batches at a time, and on the odd one after the epoch's end. The other
- * has data of its own. */
+/* `optimizer` steps after every second batch, and on the leftover batch after the epoch's end.
+ * `other` does not train on the sampler's data. */
 TEST(accumulating_over_batches_beside_a_second_optimizer_is_not_an_error) {
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   halay_optimizer *other = one_tensor("sgd", 1);

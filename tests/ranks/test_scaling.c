@@ -1,5 +1,5 @@
-/* What a step sends and holds, counted at MPI's door, against the formulas in docs/performance.md.
- */
+/* Counts a step's messages and memory, and compares them with the formulas in
+ * docs/performance.md. */
 #include "runtime/context.h"
 #include "tests/support/job.h"
 
@@ -15,7 +15,7 @@ typedef struct traffic {
 static traffic sent;
 static bool has_sent_to[MAX_RANKS];
 
-/* Only sets of all ranks send while this counts. */
+/* Only communicators of all ranks send in these tests, so `to` is a global rank. */
 int MPI_Isend(const void *data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
               MPI_Request *request) {
   if (context) {
@@ -36,7 +36,7 @@ static void start_counting(void) {
 static double stages(void) { return ranks <= 8 ? ranks - 1 : ceil(log2(ranks)); }
 static int own_host(void) { return context->topology->hosts[rank]; }
 
-/* `least_bytes` is what each element must take on the wire. */
+/* `least_bytes` is the size of one element as it is sent between hosts. */
 static void expect_least_traffic(const char *what, double least_bytes) {
   double by_host[MAX_RANKS] = {0};
   double hosts = halay_host_count(context);
@@ -167,7 +167,7 @@ TEST(a_compressed_step_does_not_overflow) {
   }
 }
 
-/* As when /dev/shm fills up between two commits. */
+/* A step uses two transports when /dev/shm has filled up between two commits. */
 TEST(two_transports_in_one_step_keep_their_messages_apart) {
   halay_optimizer *optimizer = sgd_at_rate_1(NULL);
   context_transports(context)->prefers_shared_memory = false;
@@ -179,7 +179,8 @@ TEST(two_transports_in_one_step_keep_their_messages_apart) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
-/* The step has nothing left to gather, whatever the ranks' timing. */
+/* After the barriers the reduce-scatter is complete, so the step sends only the allgather's
+ * half. */
 TEST(buckets_marked_ready_are_reduced_before_the_step) {
   halay_optimizer *optimizer = one_tensor("sgd", LENGTH);
   OK(halay_optimizer_set(optimizer, "lr", 1));

@@ -1,13 +1,12 @@
 /* What a step does with missing, weighted, accumulated and clipped gradients, and with groups. */
 #include "tests/support/model.h"
+#include "tests/support/wrap.h"
 
-/* The linker sends the library's allocations through these. */
+/* The linker routes the library's allocations through these wrappers, which count them. */
 static size_t allocations;
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
 #define COUNTED(type, name, parameters, arguments)                                                 \
-  type __real_##name parameters;                                                                   \
-  type __wrap_##name parameters;                                                                   \
-  type __wrap_##name parameters {                                                                  \
+  WRAP(type, name, parameters) {                                                                   \
     allocations++;                                                                                 \
     return __real_##name arguments;                                                                \
   }
@@ -17,7 +16,7 @@ COUNTED(void *, realloc, (void *old, size_t size), (old, size))
 COUNTED(int, posix_memalign, (void **memory, size_t unit, size_t size), (memory, unit, size))
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-/* With SGD at rate 1 from zero weights, the weights show minus the gradient that was applied. */
+/* After one step of SGD at rate 1 from zero, the weights equal minus the applied gradient. */
 static halay_optimizer *gradient_probe(int64_t length) {
   halay_optimizer *optimizer = one_tensor("sgd", length);
   OK(halay_optimizer_set(optimizer, "lr", 1));
@@ -138,7 +137,7 @@ TEST(each_tensor_counts_its_own_updates) {
     grads_of(optimizer, "w")[0] = grads_of(optimizer, "late")[0] = 2;
     OK(halay_step(optimizer, NULL));
   }
-  /* Only with the first update's bias correction is Adam's step the rate itself. */
+  /* Adam moves a weight by exactly the rate only if it corrects the bias as for a first update. */
   NEAR(weights_of(optimizer, "late")[0], -1e-3, 1e-9);
 
   halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};

@@ -84,8 +84,8 @@ static void take_steps(halay_optimizer *optimizer) {
   }
 }
 
-/* The same names come again in each pass, half of them with the same specs, as the cache sees them.
- */
+/* Every pass uses the same names. Half of them also keep their arguments, so that the engine's
+ * cache of operations has both hits and changed entries. */
 static void run_pass(const test_set *sets, size_t set_count, halay_optimizer *optimizer,
                      uint64_t round, uint64_t pass) {
   static group groups[GROUPS];

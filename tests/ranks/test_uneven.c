@@ -15,7 +15,7 @@ static float read_weight(halay_optimizer *optimizer, const float *address) {
   return value;
 }
 
-/* The last rank has 3 batches of 5; then it either joins, or says that it has no gradients. */
+/* The last rank has only 3 of the 5 batches. It then either joins, or steps with no gradients. */
 static uint64_t train_unevenly(model_config config, bool joins, bool has_weights) {
   model net = model_create(context, config);
   int last_to_join = -1;
@@ -203,7 +203,8 @@ TEST(a_flipped_bit_is_repaired_or_named_within_257_steps) {
   assert_int_not_equal(steps_until_noticed("replicated", false, &is_repaired), 0);
   for (int is_frozen = 0; is_frozen < 2; is_frozen++) {
     int step = steps_until_noticed("sharded", is_frozen, &is_repaired);
-    /* On a GPU a frozen tensor travels with the others in its bucket. */
+    /* On a GPU a frozen tensor is allgathered with the rest of its bucket, which repairs the
+     * bit. */
     assert_int_equal(step > 0, is_frozen && !job_has_gpu());
     assert_true(step > 0 || is_repaired);
   }

@@ -23,7 +23,7 @@ void check_status(halay_status got, halay_status want, const char *text, const c
                   int line);
 void check_near(double got, double want, double tolerance, const char *file, int line);
 
-/* Zeroed, and never NULL. */
+/* Returns zeroed memory, or aborts. */
 void *zeros(size_t count, size_t size);
 
 #endif

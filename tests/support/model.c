@@ -6,7 +6,8 @@
 
 #include <stdio.h>
 
-/* Empty, shorter than the ranks, ragged, exactly a block, and long enough for several threads. */
+/* The lengths include 0, fewer elements than ranks, exactly one block, a partial last block, and
+ * enough elements for several threads. */
 const int64_t model_lengths[] = {7, 0, 2048, 1, 600001, 33, 2049, 20000, 3};
 
 static const float guard = 12345;
@@ -36,7 +37,8 @@ static void write_noise(const model *self, void *to, int tensor, uint64_t seed) 
                   (size_t)model_lengths[tensor] * (is_narrow ? 2 : 4)));
 }
 
-/* One buffer holds guard, weights, guard, gradient, guard, so neither is aligned for vectors. */
+/* One buffer holds a guard value, the weights, a guard, the gradient and a guard. Neither array is
+ * therefore aligned for vector accesses. */
 static void adopt(model *self, int tensor, const char *name) {
   int64_t length = model_lengths[tensor];
   float *buffer = self->adopted[tensor] =

@@ -1,4 +1,4 @@
-/* A model with awkward lengths, seeded weights and seeded gradients. */
+/* A model with edge-case tensor lengths, seeded weights and seeded gradients. */
 #ifndef HALAY_TESTS_MODEL_H
 #define HALAY_TESTS_MODEL_H
 
@@ -9,7 +9,8 @@ extern const int64_t model_lengths[MODEL_TENSORS];
 
 typedef enum memory_kind { ALL_OWNED, ALL_ADOPTED, SOME_ADOPTED } memory_kind;
 
-/* A twin is float32, with the weights and gradients that the mixed model's rounding leaves. */
+/* MIXED_AS_FLOAT32 is the reference for MIXED_TYPES: its tensors are float32, but their first
+ * weights and their gradients are rounded as those of the mixed model are. */
 typedef enum type_mix { ALL_FLOAT32, MIXED_TYPES, MIXED_AS_FLOAT32 } type_mix;
 
 typedef struct model_config {
@@ -31,19 +32,19 @@ typedef struct model {
   model_config config;
 } model;
 
-/* Committed, with lr 0.01, weight decay 0.1 and, for SGD, momentum 0.9. */
+/* The optimizer is committed, with lr 0.01, weight decay 0.1 and, for SGD, momentum 0.9. */
 model model_create(halay_context *ctx, model_config config);
-/* Also checks that nothing beside the adopted memory was written. */
+/* Also checks that the guard values around the adopted memory are unchanged. */
 void model_destroy(model *self);
 
 uint64_t weight_seed(int tensor);
 uint64_t grad_seed(int step, int worker, int tensor);
 void model_write_grads(const model *self, int step, int worker);
-/* Steps `first` to `end`, with each rank as one worker. */
+/* Takes the steps from `first` up to but not including `end`, with each rank as one worker. */
 void model_train(const model *self, int first, int end);
 
-/* Collective. Of the weights, the state and the update counts. Master weights stand for theirs,
- * after a check that those are their rounding. */
+/* Collective. Hashes the weights, the state and the update counts. For a 16-bit tensor it hashes
+ * the master weights, after checking that they round to the 16-bit weights. */
 uint64_t model_digest(const model *self);
 
 #endif

@@ -1,4 +1,4 @@
-/* Seeded numbers. */
+/* Seeded random numbers. */
 #ifndef HALAY_TESTS_NOISE_H
 #define HALAY_TESTS_NOISE_H
 
@@ -10,7 +10,7 @@ static inline size_t noise_below(uint64_t *state, size_t limit) {
   return random_next(state) % limit;
 }
 
-/* Of mixed sizes, so that a sum's bits depend on its order. */
+/* The values have mixed magnitudes, so that the bits of a sum depend on its order. */
 static inline void noise_fill(float *values, size_t length, uint64_t seed) {
   static const float scales[] = {1, 0.3F, 0.07F, 0.001F};
   seed = random_next(&seed);

@@ -58,7 +58,7 @@ void random_op_create(random_op *self, halay_op *op, const test_set *set, uint64
   tensor_write(op->on_gpu, self->input, op->dtype, values, length);
   free(values);
 
-  /* Ranks differ in where they want their outputs. */
+  /* Each rank chooses for itself whether to supply an output buffer. */
   seed += (uint64_t)rank;
   bool keeps_shape = op->kind == HALAY_ALLREDUCE || op->kind == HALAY_BROADCAST;
   size_t room = (size_t)(self->rows * self->shape[1] * (keeps_shape ? 1 : set->size));

@@ -1,6 +1,5 @@
-
-
 #include "tests/support/tensors.h"
+
 #include "core/device/dtype.h"
 #include "kernels/cpu/halves.h"
 #include "runtime/context.h"
@@ -47,7 +46,8 @@ static double get(const void *array, halay_dtype dtype, size_t i) {
 }
 
 double as_stored(halay_dtype dtype, double value) {
-  /* From the heap, which any type may use; once, since the sanitizers make each allocation slow. */
+  /* Heap memory may be accessed as any type. It is allocated only once, because the sanitizers make
+   * each allocation slow. */
   static void *stored;
   if (!stored) stored = zeros(1, 8);
   put(stored, dtype, 0, value);

@@ -6,16 +6,16 @@
 
 bool job_has_gpu(void);
 
-/* Zeroed. */
+/* The memory is zeroed. */
 void *tensor_allocate(bool on_gpu, size_t length);
 void tensor_free(bool on_gpu, void *memory);
 
-/* Integers wrap. Only one thread may be in these at a time. */
+/* Integers wrap around. These functions are not thread-safe. */
 void tensor_write(bool on_gpu, void *memory, halay_dtype dtype, const double *values,
                   size_t length);
 void tensor_read(bool on_gpu, const void *memory, halay_dtype dtype, double *values, size_t length);
 
-/* What the type makes of a value. */
+/* Returns the value as it reads back after being stored in that type. */
 double as_stored(halay_dtype dtype, double value);
 
 #endif

@@ -1,5 +1,4 @@
-/* A job in which rank 1 misbehaves as the argument says. test_faults.py reads what the others say.
- */
+/* A job in which rank 1 fails as the argument says. test_faults.py reads the others' output. */
 #include "tests/support/model.h"
 
 #include <signal.h>
@@ -31,7 +30,7 @@ static void sleep_3_s(int signal_number) {
   sleep(3);
 }
 
-/* Both ranks stand still for longer than the timeout, rank 0 while it waits for rank 1. */
+/* Both ranks sleep for longer than the timeout, rank 0 in the middle of its wait for rank 1. */
 static halay_status wait_across_a_suspension(void) {
   halay_context *short_timeout = NULL;
   halay_logs *logs = NULL;

@@ -1,8 +1,8 @@
 /* A small mixed model for the tests of files. The arguments are commands, which run in order:
- *   train FOLDER STEPS   resumes if it can, and goes on to that step, saving after each
- *   load CHECKPOINT      prints the error if it is refused, and goes on
- *   weights PATH         likewise; "some-weights" allows missing tensors
- *   schedule FILE        prints its first rates, or the error
+ *   train FOLDER STEPS   resumes if it can, and trains up to that step, saving after each step
+ *   load CHECKPOINT      loads the checkpoint, or prints the error
+ *   weights PATH         loads weights, or prints the error; "some-weights" allows missing tensors
+ *   schedule FILE        prints the schedule's first rates, or the error
  *   logs FOLDER NAME     logs that metric for two epochs of three steps
  *   print                prints the step, the weights and a hash of all state */
 #include "core/containers/hash.h"
@@ -66,7 +66,7 @@ static bool report(halay_status status) {
   return status == HALAY_OK;
 }
 
-/* One rank has each batch's one sample, so the ranks change no sum. */
+/* Each batch has one sample, which goes to one rank, so no sum depends on the number of ranks. */
 static void take_step(void) {
   halay_batch batch = {HALAY_BATCH_DEFAULTS};
   OK(halay_sampler_next(sampler, &batch));

@@ -1,5 +1,4 @@
-/* Small jobs of named operations, chosen by the argument. test_diagnostics.py reads what they say.
- */
+/* Small jobs of named operations, chosen by the argument. test_diagnostics.py reads the output. */
 #include "core/util.h"
 #include "tests/support/job.h"
 
@@ -11,7 +10,7 @@ static halay_status sum(const char *name) {
   return halay_allreduce(context, name, &value, 1, HALAY_F32, HALAY_SUM);
 }
 
-/* The last rank takes a second longer, in its second step. */
+/* The last rank submits an operation one second late, in the second step. */
 static void straggle(void) {
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   OK(halay_step(optimizer, NULL));
@@ -56,7 +55,7 @@ static void finish_late(const char *call) {
   if (strcmp(call, "halay_timeline_stop") == 0) OK(halay_timeline_stop(context));
 }
 
-/* Rank 0 still needs rank 2, which hangs. Rank 1 has finished, so it has no deadline of its own. */
+/* Rank 0 waits for rank 2, which hangs. Rank 1 has finished its work, so it has no timeout. */
 static halay_status hang_beside_a_finished_rank(void) {
   if (rank == 2) sleep(100);
   if (rank == 1) return halay_timeline_stop(context);

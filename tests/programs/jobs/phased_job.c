@@ -6,6 +6,7 @@
 #include "runtime/step/header.h"
 
 #include "tests/support/job.h"
+#include "tests/support/wrap.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -20,12 +21,10 @@ static void enter(const char *phase) {
   if (is_armed && strcmp(phase, fatal_phase) == 0) raise(signal_number);
 }
 
-/* The linker sends the library's calls through these. */
+/* The linker routes the library's calls through these wrappers. */
 /* NOLINTBEGIN(bugprone-reserved-identifier) */
 #define PHASE(name, parameters, arguments, phase)                                                  \
-  halay_status __real_##name parameters;                                                           \
-  halay_status __wrap_##name parameters;                                                           \
-  halay_status __wrap_##name parameters {                                                          \
+  WRAP(halay_status, name, parameters) {                                                           \
     enter(phase);                                                                                  \
     return __real_##name arguments;                                                                \
   }
@@ -45,8 +44,8 @@ PHASE(op_executors_get, (op_executors * self, gpu_context *gpu, op_executor **re
       (self, gpu, result), "named")
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-/* The first to exit ends the job, so each survivor adds a byte to a file, and waits for the rest.
- */
+/* The first rank to exit ends the job. Each surviving rank therefore appends a byte to a file once
+ * it has printed, and waits until the others have done so. */
 static void await_other_reports(void) {
   int file = open("reports", O_WRONLY | O_CREAT | O_APPEND, 0600);
   if (file < 0 || write(file, "", 1) != 1) abort();

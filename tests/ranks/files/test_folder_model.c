@@ -1,5 +1,5 @@
-/* Random sequences of what two jobs can do to two folders, against a small model of which
- * checkpoints must exist and which one must load. The argument is the number of sequences. */
+/* Two jobs take random actions on two checkpoint folders. A small model predicts which checkpoints
+ * must exist and which one must load. The argument is the number of sequences. */
 #include "core/os/files.h"
 #include "tests/support/job.h"
 #include "tests/support/noise.h"
@@ -13,7 +13,7 @@
 
 enum { JOBS = 2, FOLDERS = 2, MAX_RANKS = 4, ACTIONS = 60, KEEP = 2, LENGTH = 5000 };
 
-/* ---- A kill. From some moment on, nothing that the rank does reaches the disk. */
+/* ---- A simulated kill: once changes_left reaches 0, none of the rank's writes reach the disk. */
 
 static atomic_int changes_left = -1;
 
@@ -36,13 +36,13 @@ WRAP(int, rename, (const char *from, const char *to)) {
 WRAP(int, unlinkat, (int folder, const char *name, int flags)) {
   return is_killed_now() ? -1 : __real_unlinkat(folder, name, flags);
 }
-/* This spares the test the long naps of a job that waits for a lock. */
+/* This skips the long sleeps of a job that waits for a lock. */
 WRAP(int, nanosleep, (const struct timespec *length, struct timespec *left)) {
   return length->tv_nsec >= 100000000 ? 0 : __real_nanosleep(length, left);
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-/* ---- The model. Every rank keeps all of it. */
+/* ---- The model, of which every rank keeps a full copy. */
 
 typedef struct progress {
   int steps;
@@ -65,7 +65,7 @@ typedef struct job {
   folder *own_folder; /* NULL while the job is not running */
   progress at;
   int run;
-  int newest_seen; /* in its folder, when it loaded from there; or 0 */
+  int newest_seen; /* the newest checkpoint in own_folder when the job loaded from it, or 0 */
   bool has_trained;
   halay_optimizer *optimizer; /* NULL on the ranks that are not in the job */
   halay_checkpoints *checkpoints;
@@ -192,7 +192,7 @@ static void load_by_path(job *self) {
     model_load(self, from, number, from == self->own_folder && number == newest(from, false));
 }
 
-/* Why the job may neither train nor save, or NULL. */
+/* Returns the error that the job must get if it trains or saves, or NULL if it may do so. */
 static const char *refusal(const job *self) {
   const job *other = &jobs[self == jobs];
   if (self->has_trained) return NULL;
@@ -217,7 +217,8 @@ static void train(job *self) {
   self->at.weight -= self->at.momentum;
 }
 
-/* A kill may come before or after the checkpoint appears, and before or after an old one goes. */
+/* A kill may come before or after the new checkpoint appears, and before or after an old one is
+ * deleted. The model takes both outcomes from the disk. */
 static void add_to_model(const job *self, bool is_killed) {
   folder *to = self->own_folder;
   to->all[to->count + 1] = (saved){self->at, self->run, .exists = true, .has_manifest = true};

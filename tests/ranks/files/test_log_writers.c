@@ -30,7 +30,7 @@ static void tear_down(void) {
   scratch_remove(folder);
 }
 
-/* Logs whose mean over the ranks is `mean`, and on rank 0 of several is another value. */
+/* Returns logs whose mean over the ranks is `mean`. With several ranks, rank 0's value differs. */
 static halay_logs *loss(double mean) {
   halay_logs_clear(logs);
   OK(halay_logs_set(logs, "loss", mean + 10 * rank - 5 * (ranks - 1)));

@@ -1,5 +1,5 @@
-/* Checkpoints where each rank is an NFS client of its own, where the file system has no locks, and
- * where MPI allows no thread of Halay's. */
+/* Checkpoints in three hard settings: each rank is a separate NFS client, the file system has no
+ * locks, or MPI's thread level allows Halay no thread. */
 #include "core/os/files.h"
 #include "core/util.h"
 #include "tests/support/job.h"
@@ -13,8 +13,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* ---- A client remembers that a name is missing, here for good. Only an attempt of its own to make
- * that name corrects it. A lock on a folder does not reach the other clients. */
+/* ---- A simulated NFS client. It caches that a name is missing, and here the entry never expires:
+ * only the client's own attempt to create the name clears it. A lock on a folder does not reach the
+ * other clients. */
 
 enum { MAX_MISSING = 256, PATH_BYTES = 512 };
 
@@ -100,7 +101,7 @@ static void name_new_folder(void) {
   snprintf(folder, sizeof folder, "%s/%s/new/run", here, scratch);
 }
 
-/* This sees the folder as the server has it. */
+/* glob is not wrapped, so this sees the folder as the NFS server has it. */
 static int count_checkpoints(void) {
   char pattern[2 * PATH_BYTES];
   glob_t found = {0};
@@ -111,7 +112,8 @@ static int count_checkpoints(void) {
   return count;
 }
 
-/* A save appears with no call that waits for it: by itself, or without threads in later steps. */
+/* A checkpoint must appear though no call waits for it. A background thread completes it, or,
+ * without MPI threads, a later step does. */
 static void save_twice_and_resume(void) {
   halay_optimizer *optimizer = NULL;
   name_new_folder();

@@ -53,7 +53,7 @@ static void write_safetensors(const char *name, const char *header, const void *
   write_file(name, content, sizeof length + length + bytes);
 }
 
-/* Each tensor is one float32, and they count up from `first`. */
+/* Writes a safetensors file of float32 scalars, whose values count up from `first`. */
 static void write_numbers(const char *name, const char *metadata, float first,
                           const char *const *names) {
   char header[2048];
