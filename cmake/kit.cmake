@@ -20,7 +20,7 @@ target_compile_definitions(test_support PRIVATE PROJECT_ROOT=".")
 target_link_libraries(test_support PUBLIC PkgConfig::cmocka ${HALAY_SYSTEM_LIBRARIES} PRIVATE ${HALAY_CUDA_RUNTIME})
 
 set(kit_tests "")
-foreach(source gpu/kernel_check gpu/kernel_speed gpu/test_gpu_step unit/test_kernels ranks/test_checkpoints
+foreach(source gpu/kernel_check gpu/kernel_speed gpu/test_gpu_step unit/test_kernels ranks/files/test_checkpoints
                ranks/test_named ranks/test_non_finite ranks/test_outfeed ranks/test_precision
                ranks/test_reference_optimizers ranks/test_reference_training ranks/test_stress)
   get_filename_component(name ${source} NAME)
@@ -28,7 +28,7 @@ foreach(source gpu/kernel_check gpu/kernel_speed gpu/test_gpu_step unit/test_ker
   target_link_libraries(${name} PRIVATE test_support)
   list(APPEND kit_tests ${name})
 endforeach()
-target_sources(test_gpu_step PRIVATE tests/gpu/script.c)
+target_sources(test_gpu_step PRIVATE tests/gpu/random_run.c)
 
 # The kit has no symbolic links, so libhalay lies where the Python package looks for it. An RPATH,
 # unlike a RUNPATH, wins over the node's own MPI on LD_LIBRARY_PATH.

@@ -8,7 +8,7 @@ set_target_properties(halayrun PROPERTIES INSTALL_RPATH "$ORIGIN/../${CMAKE_INST
 install(TARGETS halayrun COMPONENT runtime)
 
 if(HALAY_TESTS)
-  add_library(cuda_driver_double SHARED tests/programs/cuda_driver_double.c)
+  add_library(cuda_driver_double SHARED tests/doubles/cuda_driver.c)
   set_target_properties(cuda_driver_double PROPERTIES OUTPUT_NAME cuda SOVERSION 1
     C_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/driver)
 endif()

@@ -28,8 +28,6 @@ typedef struct element_case {
   size_t stride, bytes;
 } element_case;
 
-static bool one_in(uint64_t *seed, size_t odds) { return noise_below(seed, odds) == 0; }
-
 #define PICK(seed, choices) ((choices)[noise_below(seed, LENGTH(choices))])
 
 static formula choose_formula(element_op op, uint64_t *seed) {

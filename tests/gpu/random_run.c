@@ -24,7 +24,6 @@ typedef struct random_run {
 
 static float values[STEPS * READS_A_STEP * MAX_LENGTH];
 
-static bool one_in(uint64_t *seed, size_t odds) { return noise_below(seed, odds) == 0; }
 static size_t length_of(const halay_param *param) { return (size_t)halay_param_length(param); }
 
 static void write_noise(const random_run *self, void *to, size_t length, uint64_t *seed) {

@@ -6,8 +6,6 @@
 static const halay_loss_scale dynamic = {HALAY_LOSS_SCALE_DEFAULTS, .mode = HALAY_SCALE_DYNAMIC,
                                          .scale = 8};
 
-static bool one_in(uint64_t *seed, size_t odds) { return noise_below(seed, odds) == 0; }
-
 /* Ranks accumulate different numbers of micro-batches, lack gradients, and mark some ready. */
 static uint64_t train_irregularly(halay_context *ctx, model_config config, uint64_t seed) {
   model net = model_create(ctx, config);

@@ -12,8 +12,6 @@
  */
 #define FAR ((uint64_t)1 << 33)
 
-static bool one_in(uint64_t *seed, size_t odds) { return noise_below(seed, odds) == 0; }
-
 /* ---- 16-bit types, without the toolkit's help. */
 
 static float round_to(halay_dtype type, float x) {

@@ -4,11 +4,14 @@
 
 #include "examples/train/random.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
 static inline size_t noise_below(uint64_t *state, size_t limit) {
   return random_next(state) % limit;
 }
+
+static inline bool one_in(uint64_t *seed, size_t odds) { return noise_below(seed, odds) == 0; }
 
 /* The values have mixed magnitudes, so that the bits of a sum depend on its order. */
 static inline void noise_fill(float *values, size_t length, uint64_t seed) {

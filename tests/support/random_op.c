@@ -2,8 +2,6 @@
 
 #include "tests/support/noise.h"
 
-static bool one_in(uint64_t *seed, size_t odds) { return noise_below(seed, odds) == 0; }
-
 /* Small whole numbers, whose sums and products every type holds exactly or wraps. */
 static double value_at(const random_op *self, const halay_op *op, int member, size_t index) {
   uint64_t seed = self->seed ^ (uint64_t)member << 40 ^ index << 3;
