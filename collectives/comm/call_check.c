@@ -13,7 +13,7 @@ const call_header *call_headers(const communicator *comm) { return comm->headers
 
 bool call_checksums_match(const communicator *comm) {
   for (int rank = 1; rank < comm->topology.size; rank++)
-    if (comm->headers[rank].checksum != comm->headers[0].checksum) return false;
+    if (comm->headers[rank].replica_checksum != comm->headers[0].replica_checksum) return false;
   return true;
 }
 
@@ -27,7 +27,7 @@ static halay_status share(communicator *comm, void *value, size_t bytes, int roo
 
 int first_active_rank(const communicator *comm) {
   for (int rank = 0; rank < comm->topology.size; rank++)
-    if (!(comm->headers[rank].flags & STANDS_BY)) return rank;
+    if (!(comm->headers[rank].flags & CALL_IS_JOINED)) return rank;
   return 0;
 }
 
@@ -36,15 +36,15 @@ static halay_status check_calls(const communicator *comm) {
   const call_header *first = &comm->headers[leader];
   for (int rank = 0; rank < comm->topology.size; rank++) {
     const call_header *other = &comm->headers[rank];
-    if ((other->flags & STANDS_BY) && (first->flags & ADMITS_STAND_BYS)) continue;
+    if ((other->flags & CALL_IS_JOINED) && (first->flags & CALL_ADMITS_JOINED)) continue;
     if (strcmp(first->call, other->call) != 0)
       return FAIL(HALAY_ERROR_MISMATCH, "rank %d is in %s while rank %d is in %s", leader,
                   first->call, rank, other->call);
-    if (first->subject != other->subject)
+    if (first->optimizer_number != other->optimizer_number)
       return FAIL(HALAY_ERROR_MISMATCH,
                   "%s: rank %d means optimizer %" PRIu32 " but rank %d means optimizer %" PRIu32
                   ", counting in the order they were created",
-                  first->call, leader, first->subject, rank, other->subject);
+                  first->call, leader, first->optimizer_number, rank, other->optimizer_number);
   }
   return HALAY_OK;
 }
@@ -62,11 +62,11 @@ static halay_status check_statuses(communicator *comm) {
   snprintf(comm->text, sizeof comm->text, "%s", halay_last_error());
   TRY(comm_broadcast(comm, comm->text, sizeof comm->text, failed));
   if (unanimous) return FAIL(status, "%s", comm->text);
-  return FAIL(status, "on rank %d: %s", comm_whole_rank(comm, failed), comm->text);
+  return FAIL(status, "on rank %d: %s", comm_global_rank(comm, failed), comm->text);
 }
 
 /* Streams rank 0's facts past rank `odd`, which tells everyone where its own first differ. */
-static halay_status find_difference(communicator *comm, const mismatch_details *mine, int odd,
+static halay_status find_difference(communicator *comm, const mismatch_details *mine, int differing,
                                     size_t *position) {
   size_t total = mine->bytes;
   TRY(share(comm, &total, sizeof total, 0));
@@ -79,36 +79,39 @@ static halay_status find_difference(communicator *comm, const mismatch_details *
            mine->text[*position] == comm->text[*position - at])
       ++*position;
   }
-  return share(comm, position, sizeof *position, odd);
+  return share(comm, position, sizeof *position, differing);
 }
 
 static halay_status check_digests(communicator *comm, const call_check *mine,
                                   mismatch_details *described) {
-  int odd = 1;
-  while (odd < comm->topology.size && comm->headers[odd].digest == comm->headers[0].digest) odd++;
-  if (odd == comm->topology.size) return HALAY_OK;
+  int differing = 1;
+  while (differing < comm->topology.size &&
+         comm->headers[differing].digest == comm->headers[0].digest)
+    differing++;
+  if (differing == comm->topology.size) return HALAY_OK;
 
   if (mine->describe && mine->digest) mine->describe(mine->argument, described);
   size_t position = 0;
-  TRY(find_difference(comm, described, odd, &position));
+  TRY(find_difference(comm, described, differing, &position));
   char sides[2][DETAIL_BYTES] = {"", ""};
   for (int side = 0; side < 2; side++) {
     snprintf(sides[side], DETAIL_BYTES, "%s", details_at(described, position));
-    TRY(share(comm, sides[side], DETAIL_BYTES, side == 0 ? 0 : odd));
+    TRY(share(comm, sides[side], DETAIL_BYTES, side == 0 ? 0 : differing));
   }
   return FAIL(HALAY_ERROR_MISMATCH, "%s: rank 0 has %s, but rank %d has %s%s%s", mine->call,
-              sides[0], odd, sides[1], mine->advice ? "; " : "", mine->advice ? mine->advice : "");
+              sides[0], differing, sides[1], mine->advice ? "; " : "",
+              mine->advice ? mine->advice : "");
 }
 
 halay_status exchange_headers(communicator *comm, const call_check *mine) {
   TRY(comm_check(comm));
   this_thread()->call = mine->call;
   call_header *own = &comm->headers[comm->topology.rank];
-  *own = (call_header){.subject = mine->subject,
+  *own = (call_header){.optimizer_number = mine->optimizer_number,
                        .digest = mine->digest,
-                       .weight = mine->weight,
+                       .number = mine->number,
                        .flags = mine->flags,
-                       .checksum = mine->checksum,
+                       .replica_checksum = mine->replica_checksum,
                        .status = (int32_t)mine->status};
   strncpy(own->call, mine->call, sizeof own->call - 1);
 

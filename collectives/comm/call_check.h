@@ -8,20 +8,23 @@
 
 typedef struct call_header {
   char call[32];
-  uint32_t subject;
-  uint32_t checksum;
+  uint32_t optimizer_number;
+  uint32_t replica_checksum;
   uint64_t digest;
-  double weight;
+  union {
+    double sample_weight;
+    uint64_t number;
+  };
   uint32_t flags;
   int32_t status;
 } call_header;
 
 /* A header that stands by is no mismatch with headers that admit it. The other flags are free. */
-enum { STANDS_BY = 1 << 16, ADMITS_STAND_BYS = 1 << 17 };
+enum { CALL_IS_JOINED = 1 << 16, CALL_ADMITS_JOINED = 1 << 17 };
 
 typedef struct call_check {
-  const char *call;    /* the public function */
-  uint32_t subject;    /* the number of the optimizer it concerns; 0 for none */
+  const char *call;          /* the public function */
+  uint32_t optimizer_number; /* the number of the optimizer it concerns; 0 for none */
   halay_status status; /* this rank's own checks; a failure reaches every rank, with its text */
 
   /* What must be equal on all ranks. A caller in a hurry hashes it itself into `digest`; the facts
@@ -32,9 +35,12 @@ typedef struct call_check {
   const char *advice; /* added to the message about a difference */
 
   /* These may differ, and are read from call_headers. */
-  double weight;
+  union {
+    double sample_weight;
+    uint64_t number;
+  };
   uint32_t flags;
-  uint32_t checksum;
+  uint32_t replica_checksum;
 } call_check;
 
 halay_status exchange_headers(communicator *comm, const call_check *mine);

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { MAX_RANKS_TO_ADDRESS = 8 };
+enum { MAX_RANKS_WITHOUT_RELAYS = 8 };
 
 static halay_status choose_parent(int64_t mpi_comm, MPI_Comm *parent) {
   /* As a handle, 0 is either the world or invalid. Open MPI turns an invalid one into NULL. */
@@ -44,7 +44,7 @@ static halay_status check_launcher(void) {
   return HALAY_OK;
 }
 
-static halay_status equip(communicator *comm, MPI_Comm mpi_comm) {
+static halay_status allocate_buffers(communicator *comm, MPI_Comm mpi_comm) {
   TRY_MPI(comm, MPI_Comm_rank, mpi_comm, &comm->topology.rank);
   TRY_MPI(comm, MPI_Comm_size, mpi_comm, &comm->topology.size);
   comm->requests = batch_create(comm);
@@ -84,11 +84,11 @@ static halay_status pick_ranks(communicator *comm, const halay_options *given, M
 }
 
 static halay_status copy_communicator(communicator *comm, MPI_Comm parent) {
-  TRY(equip(comm, parent));
+  TRY(allocate_buffers(comm, parent));
   comm->host_names = calloc((size_t)comm->topology.size, sizeof *comm->host_names);
   comm->last_seen_ops = calloc((size_t)comm->topology.size, sizeof *comm->last_seen_ops);
-  comm->wait_report = calloc((size_t)comm->topology.size, sizeof *comm->wait_report);
-  if (!comm->host_names || !comm->last_seen_ops || !comm->wait_report)
+  comm->wait_reports = calloc((size_t)comm->topology.size, sizeof *comm->wait_reports);
+  if (!comm->host_names || !comm->last_seen_ops || !comm->wait_reports)
     return OUT_OF_MEMORY("the process set");
   /* Until the copy is ready, nothing may listen on it. */
   MPI_Comm *copy = (MPI_Comm *)(void *)comm->headers;
@@ -100,7 +100,7 @@ static halay_status copy_communicator(communicator *comm, MPI_Comm parent) {
   return comm_allgather(comm, comm->host_names, HOST_NAME_BYTES);
 }
 
-static halay_status connect_set(communicator *comm, const halay_options *given) {
+static halay_status connect_ranks(communicator *comm, const halay_options *given) {
   MPI_Comm parent = MPI_COMM_NULL;
   int size = 0;
   TRY(choose_parent(given->mpi_comm, &parent));
@@ -117,9 +117,9 @@ static halay_status connect_set(communicator *comm, const halay_options *given) 
 halay_status comm_create(const halay_options *given, const settings *chosen, communicator **comm) {
   communicator *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the process set");
-  *made = (communicator){.topology.crowded = true,
+  *made = (communicator){.topology.is_oversubscribed = true,
                          .mpi_comm = MPI_COMM_NULL,
-                         .whole = made,
+                         .global = made,
                          .settings = chosen,
                          .fault_lock = PTHREAD_MUTEX_INITIALIZER};
   this_thread()->call = "halay_init";
@@ -128,7 +128,7 @@ halay_status comm_create(const halay_options *given, const settings *chosen, com
     free(made);
     return status;
   }
-  status = connect_set(made, given);
+  status = connect_ranks(made, given);
   /* The others are waiting for this rank, which must then not wait for them in MPI_Finalize. */
   if (status == HALAY_ERROR_RESOURCE) comm_break(made, status);
   if (status == HALAY_OK)
@@ -149,16 +149,16 @@ static halay_status split_off(communicator *parent, const int *members, int coun
   if (!is_member) return HALAY_OK;
   communicator *made = *subset = malloc(sizeof *made);
   if (made)
-    *made = (communicator){.topology.crowded = true,
+    *made = (communicator){.topology.is_oversubscribed = true,
                            .mpi_comm = mpi_comm,
-                           .whole = parent->whole,
+                           .global = parent->global,
                            .members = calloc((size_t)count, sizeof(int))};
   /* The other members are about to wait for this one. */
-  if (!made || !made->members || equip(made, mpi_comm) != HALAY_OK)
+  if (!made || !made->members || allocate_buffers(made, mpi_comm) != HALAY_OK)
     return comm_break_all(parent, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a process set"));
-  for (int i = 0; i < count; i++) made->members[i] = comm_whole_rank(parent, members[i]);
+  for (int i = 0; i < count; i++) made->members[i] = comm_global_rank(parent, members[i]);
   halay_status status = comm_discover_topology(made);
-  made->topology.crowded = parent->topology.crowded;
+  made->topology.is_oversubscribed = parent->topology.is_oversubscribed;
   return status;
 }
 
@@ -183,33 +183,33 @@ halay_status comm_create_for_host(communicator *comm, communicator **subset) {
 
 void comm_destroy(communicator *comm) {
   if (comm_is_broken(comm)) return;
-  if (comm->whole == comm) comm_hear_blame(comm);
+  if (comm->global == comm) comm_receive_wait_reports(comm);
   if (comm->mpi_comm != MPI_COMM_NULL) MPI_Comm_free(&comm->mpi_comm);
   free(comm->requests);
   free(comm->more_requests);
   free(comm->topology.hosts);
   free(comm->topology.shares);
   free(comm->members);
-  free(comm->wait_report);
+  free(comm->wait_reports);
   free(comm->headers);
   free(comm->host_names);
   free(comm->last_seen_ops);
-  if (comm->whole == comm) mpi_let_go();
+  if (comm->global == comm) mpi_let_go();
   free(comm);
 }
 
 bool comm_is_relayed(const communicator *comm) {
-  return comm->topology.size > MAX_RANKS_TO_ADDRESS;
+  return comm->topology.size > MAX_RANKS_WITHOUT_RELAYS;
 }
 
-bool comm_is_whole(const communicator *comm) { return comm == comm->whole; }
+bool comm_is_global(const communicator *comm) { return comm == comm->global; }
 
-int comm_whole_rank(const communicator *comm, int rank) {
+int comm_global_rank(const communicator *comm, int rank) {
   return comm->members ? comm->members[rank] : rank;
 }
 
 const char *comm_host_name(const communicator *comm, int rank) {
-  return comm->whole->host_names[comm_whole_rank(comm, rank)];
+  return comm->global->host_names[comm_global_rank(comm, rank)];
 }
 
 bool mpi_allows_threads(void) {

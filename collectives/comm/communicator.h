@@ -12,8 +12,8 @@ typedef struct communicator communicator;
 
 typedef struct comm_topology {
   int rank, size, local_rank, local_size, host_count;
-  int core_share; /* this rank's part of the cores that it may use */
-  bool crowded;   /* that part is less than a core, so spinning would starve a peer */
+  int core_share;         /* this rank's part of the cores that it may use */
+  bool is_oversubscribed; /* that part is less than a core, so spinning would starve a peer */
 
   /* Hosts are numbered in the order of their first ranks. */
   int *hosts;       /* for each rank */
@@ -48,9 +48,9 @@ static inline int host_size(const comm_topology *topology, int host) {
  * rank passes on what it has to the rank 2^k after it. */
 bool comm_is_relayed(const communicator *comm);
 
-bool comm_is_whole(const communicator *comm);
+bool comm_is_global(const communicator *comm);
 /* The same rank as the user knows it: in the whole set. */
-int comm_whole_rank(const communicator *comm, int rank);
+int comm_global_rank(const communicator *comm, int rank);
 const char *comm_host_name(const communicator *comm, int rank);
 /* Whether MPI lets a thread of Halay's own call it. */
 bool mpi_allows_threads(void);
@@ -74,13 +74,13 @@ typedef struct fault_hooks {
 } fault_hooks;
 
 /* The companion is not copied. NULL detaches it. */
-void comm_attach(communicator *comm, const fault_hooks *hooks);
+void comm_set_fault_hooks(communicator *comm, const fault_hooks *hooks);
 /* `listener` is told, once, when the set breaks. */
 void comm_on_break(communicator *comm, void (*listener)(void *self), void *self);
 /* Breaks the set if its companion has failed or another rank has sent word of a fault. */
-halay_status comm_listen_for_faults(communicator *comm);
+halay_status comm_poll_faults(communicator *comm);
 /* For a wait with no deadline: breaks the set if another rank has missed one. */
-halay_status comm_listen_for_missed_deadlines(communicator *comm);
+halay_status comm_poll_missed_deadlines(communicator *comm);
 /* Frees memory that an exchange has used, unless a broken one may still be using it. */
 void comm_free_buffer(const communicator *comm, void *memory);
 

@@ -55,22 +55,23 @@ typedef struct parts {
   size_t each;
 } parts;
 
-typedef struct stretch {
+typedef struct byte_range {
   char *start;
   size_t bytes;
-} stretch;
+} byte_range;
 
-static stretch stretch_of(const parts *all, int first, int end) {
+static byte_range range_of(const parts *all, int first, int end) {
   size_t from = all->cuts ? all->cuts[first] : (size_t)first * all->each;
-  return (stretch){all->buffer + from,
-                   (all->cuts ? all->cuts[end] : (size_t)end * all->each) - from};
+  return (byte_range){all->buffer + from,
+                      (all->cuts ? all->cuts[end] : (size_t)end * all->each) - from};
 }
 
 /* The `count` parts that end with that of `last`. They may wrap round, and so have two halves. */
-static stretch half_of(const communicator *comm, const parts *all, int last, int count, int half) {
+static byte_range half_of(const communicator *comm, const parts *all, int last, int count,
+                          int half) {
   int first = last + 1 - count;
-  if (half == 0) return stretch_of(all, first < 0 ? 0 : first, last + 1);
-  return stretch_of(all, comm->topology.size + (first < 0 ? first : 0), comm->topology.size);
+  if (half == 0) return range_of(all, first < 0 ? 0 : first, last + 1);
+  return range_of(all, comm->topology.size + (first < 0 ? first : 0), comm->topology.size);
 }
 
 static halay_status relay(communicator *comm, const parts *all) {
@@ -79,8 +80,8 @@ static halay_status relay(communicator *comm, const parts *all) {
   for (int gap = 1; gap < topology->size; gap *= 2) {
     int from = rank_after(topology, topology->rank, -gap);
     for (int half = 0; half < 2; half++) {
-      stretch in = half_of(comm, all, from, relayed_parts(topology, gap), half);
-      stretch out = half_of(comm, all, topology->rank, relayed_parts(topology, gap), half);
+      byte_range in = half_of(comm, all, from, relayed_parts(topology, gap), half);
+      byte_range out = half_of(comm, all, topology->rank, relayed_parts(topology, gap), half);
       TRY(batch_post(comm, batches[half], from, TAG_CONTROL, in.start, in.bytes, NULL, 0));
       TRY(batch_post(comm, batches[half], rank_after(topology, topology->rank, gap), TAG_CONTROL,
                      NULL, 0, out.start, out.bytes));
@@ -92,12 +93,12 @@ static halay_status relay(communicator *comm, const parts *all) {
 
 /* Point to point rather than MPI_Iallgather, so that a missed deadline can name the rank. */
 static halay_status allgather(communicator *comm, parts all) {
-  if (comm_is_relayed(comm) && stretch_of(&all, 0, comm->topology.size).bytes <= INT_MAX)
+  if (comm_is_relayed(comm) && range_of(&all, 0, comm->topology.size).bytes <= INT_MAX)
     return relay(comm, &all);
-  stretch mine = stretch_of(&all, comm->topology.rank, comm->topology.rank + 1);
+  byte_range mine = range_of(&all, comm->topology.rank, comm->topology.rank + 1);
   for (int n = 0; n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
-    stretch theirs = stretch_of(&all, peer, peer + 1);
+    byte_range theirs = range_of(&all, peer, peer + 1);
     TRY(batch_post(comm, comm->requests, peer, TAG_CONTROL, theirs.start, theirs.bytes, mine.start,
                    mine.bytes));
   }

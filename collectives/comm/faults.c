@@ -10,14 +10,14 @@ static const double notice_seconds = 1;
 
 enum { NO_NOTICE = -1 };
 
-bool comm_is_broken(const communicator *comm) { return comm->whole->fault != HALAY_OK; }
+bool comm_is_broken(const communicator *comm) { return comm->global->fault != HALAY_OK; }
 
 halay_status comm_repeat_fault(const communicator *comm) {
-  halay_status fault = comm->whole->fault;
-  return FAIL(fault, "%s", comm->whole->fault_text);
+  halay_status fault = comm->global->fault;
+  return FAIL(fault, "%s", comm->global->fault_text);
 }
 
-void comm_attach(communicator *comm, const fault_hooks *hooks) { comm->hooks = hooks; }
+void comm_set_fault_hooks(communicator *comm, const fault_hooks *hooks) { comm->hooks = hooks; }
 
 void comm_on_break(communicator *comm, void (*listener)(void *self), void *self) {
   comm->on_break = listener;
@@ -41,7 +41,7 @@ static void send_notices(communicator *comm, halay_status status, int tag) {
   }
 }
 
-static halay_status break_whole(communicator *comm, halay_status status, int tag) {
+static halay_status break_global(communicator *comm, halay_status status, int tag) {
   pthread_mutex_lock(&comm->fault_lock);
   bool is_first = !comm_is_broken(comm);
   if (is_first && tag != NO_NOTICE) send_notices(comm, status, tag);
@@ -58,21 +58,21 @@ static halay_status break_whole(communicator *comm, halay_status status, int tag
 }
 
 halay_status comm_break(communicator *comm, halay_status status) {
-  return break_whole(comm->whole, status, NO_NOTICE);
+  return break_global(comm->global, status, NO_NOTICE);
 }
 halay_status comm_break_at_deadline(communicator *comm, halay_status status) {
-  return break_whole(comm->whole, status, TAG_MISSED_DEADLINE);
+  return break_global(comm->global, status, TAG_MISSED_DEADLINE);
 }
 halay_status comm_break_all(communicator *comm, halay_status status) {
-  return break_whole(comm->whole, status, TAG_FAULT);
+  return break_global(comm->global, status, TAG_FAULT);
 }
 
 void comm_announce_fault(communicator *comm, halay_status status) {
-  communicator *whole = comm->whole;
-  halay_status first = comm_break_all(whole, status);
-  pthread_mutex_lock(&whole->fault_lock);
-  if (!whole->is_announced) send_notices(whole, first, TAG_FAULT);
-  pthread_mutex_unlock(&whole->fault_lock);
+  communicator *global = comm->global;
+  halay_status first = comm_break_all(global, status);
+  pthread_mutex_lock(&global->fault_lock);
+  if (!global->is_announced) send_notices(global, first, TAG_FAULT);
+  pthread_mutex_unlock(&global->fault_lock);
 }
 
 static halay_status check_fault_hooks(communicator *comm) {
@@ -95,32 +95,32 @@ static halay_status take_notice(communicator *comm, int tag) {
   return FAIL((halay_status)notice.status, "%s", notice.text);
 }
 
-static halay_status listen_for(communicator *whole, int tag) {
-  if (whole->mpi_comm == MPI_COMM_NULL) return HALAY_OK;
-  pthread_mutex_lock(&whole->fault_lock);
-  halay_status status = take_notice(whole, tag);
-  pthread_mutex_unlock(&whole->fault_lock);
-  return status == HALAY_OK ? status : comm_break(whole, status);
+static halay_status poll_notices(communicator *global, int tag) {
+  if (global->mpi_comm == MPI_COMM_NULL) return HALAY_OK;
+  pthread_mutex_lock(&global->fault_lock);
+  halay_status status = take_notice(global, tag);
+  pthread_mutex_unlock(&global->fault_lock);
+  return status == HALAY_OK ? status : comm_break(global, status);
 }
 
-halay_status comm_listen_for_faults(communicator *comm) {
-  TRY(listen_for(comm->whole, TAG_FAULT));
-  return check_fault_hooks(comm->whole);
+halay_status comm_poll_faults(communicator *comm) {
+  TRY(poll_notices(comm->global, TAG_FAULT));
+  return check_fault_hooks(comm->global);
 }
 
-halay_status comm_listen_for_missed_deadlines(communicator *comm) {
-  return listen_for(comm->whole, TAG_MISSED_DEADLINE);
+halay_status comm_poll_missed_deadlines(communicator *comm) {
+  return poll_notices(comm->global, TAG_MISSED_DEADLINE);
 }
 
 halay_status comm_check(communicator *comm) {
-  communicator *whole = comm->whole;
-  halay_status fault = whole->fault;
+  communicator *global = comm->global;
+  halay_status fault = global->fault;
   if (fault != HALAY_OK)
-    return FAIL(fault, "the context is broken by an earlier error: %s", whole->fault_text);
+    return FAIL(fault, "the context is broken by an earlier error: %s", global->fault_text);
   int finalized = 0;
   MPI_Finalized(&finalized);
   if (finalized) return FAIL(HALAY_ERROR_ORDER, "MPI was finalized before halay_shutdown");
-  return check_fault_hooks(whole);
+  return check_fault_hooks(global);
 }
 
 void comm_free_buffer(const communicator *comm, void *memory) {

@@ -12,15 +12,15 @@
  * transports can share a pass but post at different moments, so each has its own. */
 enum {
   TAG_CONTROL,
-  TAG_GATHER,
-  TAG_PUBLISH,
-  TAG_HOST_GATHER,
-  TAG_HOST_PUBLISH,
+  TAG_REDUCE_SCATTER,
+  TAG_ALLGATHER,
+  TAG_HIERARCHICAL_REDUCE_SCATTER,
+  TAG_HIERARCHICAL_ALLGATHER,
   TAG_FAULT,
   TAG_MISSED_DEADLINE,
   TAG_ROUND,
   TAG_ROUND_REST,
-  TAG_BLAME,
+  TAG_WAIT_REPORT,
   TAG_FIRST_TEXT_GATHER /* and all after it */
 };
 
@@ -34,17 +34,17 @@ enum { HOST_NAME_BYTES = 64 };
 
 /* Whom a rank last said that it was waiting for. */
 typedef struct wait_report {
-  double heard_at;
-  int32_t culprit;
-  bool has_asked, was_asked; /* whom the other waits for, with no answer yet */
-  int32_t own_number; /* what is sent to blame this rank, which MPI may read at any later time */
+  double received_at;
+  int32_t straggler;
+  bool wants_report, is_report_requested; /* whom the other waits for, with no answer yet */
+  int32_t rank_to_send; /* what is sent to blame this rank, which MPI may read at any later time */
 } wait_report;
 
 struct communicator {
   comm_topology topology;
   MPI_Comm mpi_comm;
-  communicator *whole; /* itself, unless this is a subset */
-  int *members;        /* NULL for the whole */
+  communicator *global; /* itself, unless this is a subset */
+  int *members;         /* NULL for the whole */
 
   /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
   MPI_Request *requests, *more_requests; /* batches, see below */
@@ -55,8 +55,8 @@ struct communicator {
   const settings *settings;
   char (*host_names)[HOST_NAME_BYTES];
   last_seen_op *last_seen_ops;
-  wait_report *wait_report; /* for each rank; under the fault lock */
-  double listened_at;       /* for hearsay; likewise */
+  wait_report *wait_reports;  /* for each rank; under the fault lock */
+  double reports_received_at; /* for hearsay; likewise */
 
   /* Any thread may find a fault. The first to take the lock writes the text, then the status. */
   pthread_mutex_t fault_lock;
@@ -71,8 +71,8 @@ struct communicator {
 
 /* In blame.c. The first takes in what others have said. The second gives the rank at the end of the
  * chain, in the whole set. */
-void comm_hear_blame(communicator *comm);
-int comm_trace_blame(communicator *comm, int rank);
+void comm_receive_wait_reports(communicator *comm);
+int comm_find_straggler(communicator *comm, int rank);
 
 /* Takes the status of an error whose text is set. */
 halay_status comm_break(communicator *comm, halay_status status);

@@ -37,15 +37,15 @@ static void number_hosts(comm_topology *topology) {
   topology->shares[topology->size] = 1;
 }
 
-static halay_status survey_host(communicator *comm, MPI_Comm host, cpu_set_t *allowed) {
+static halay_status discover_host(communicator *comm, MPI_Comm host, cpu_set_t *allowed) {
   comm_topology *topology = &comm->topology;
   TRY_MPI(comm, MPI_Comm_rank, host, &topology->local_rank);
   TRY_MPI(comm, MPI_Comm_size, host, &topology->local_size);
   machine_affinity(&allowed[topology->local_rank]);
   TRY_MPI(comm, MPI_Allgather, MPI_IN_PLACE, 0, MPI_BYTE, allowed, sizeof *allowed, MPI_BYTE, host);
   double share = share_of_cpus(allowed, topology->local_size, topology->local_rank);
-  topology->crowded = share < 1;
-  topology->core_share = topology->crowded ? 1 : (int)share;
+  topology->is_oversubscribed = share < 1;
+  topology->core_share = topology->is_oversubscribed ? 1 : (int)share;
   int first = topology->rank;
   TRY_MPI(comm, MPI_Bcast, &first, 1, MPI_INT, 0, host);
   TRY_MPI(comm, MPI_Allgather, &first, 1, MPI_INT, topology->hosts, 1, MPI_INT, comm->mpi_comm);
@@ -73,7 +73,7 @@ halay_status comm_discover_topology(communicator *comm) {
     status = mpi_check(comm, "MPI_Comm_split_type",
                        MPI_Comm_split_type(comm->mpi_comm, MPI_COMM_TYPE_SHARED,
                                            comm->topology.rank, MPI_INFO_NULL, &host));
-  if (status == HALAY_OK) status = survey_host(comm, host, allowed);
+  if (status == HALAY_OK) status = discover_host(comm, host, allowed);
   if (status == HALAY_OK) status = mpi_check(comm, "MPI_Comm_free", MPI_Comm_free(&host));
   free(allowed);
   return status;

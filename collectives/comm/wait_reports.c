@@ -6,83 +6,86 @@
 #include <math.h>
 
 /* A word stands until it has been missed this often. */
-enum { WORDS_TO_MISS = 4 };
+enum { REPORT_LIFETIME_INTERVALS = 4 };
 
-static const int32_t question = -1;
+static const int32_t report_request = -1;
 
 bool comm_has_chained_waits(const communicator *comm) {
   return comm_is_relayed(comm) || comm->topology.host_count > 1;
 }
 
 /* Often enough to pass every stage before the first warning. */
-double comm_blame_seconds(const communicator *comm) {
-  const patience *limits = &comm->whole->settings->patience;
+double comm_wait_report_seconds(const communicator *comm) {
+  const timeouts *limits = &comm->global->settings->timeouts;
   return fmax(fmin(limits->warning_seconds, limits->timeout_seconds) / 16, 0.05);
 }
 
-void comm_hear_blame(communicator *comm) {
-  communicator *whole = comm->whole;
-  if (whole->mpi_comm == MPI_COMM_NULL || !whole->wait_report) return;
-  pthread_mutex_lock(&whole->fault_lock);
+void comm_receive_wait_reports(communicator *comm) {
+  communicator *global = comm->global;
+  if (global->mpi_comm == MPI_COMM_NULL || !global->wait_reports) return;
+  pthread_mutex_lock(&global->fault_lock);
   MPI_Status sender;
-  int has_word = 0;
-  int32_t culprit = 0;
+  int has_report = 0;
+  int32_t straggler = 0;
   /* What has lain unread for long may be about an earlier wait. */
-  bool is_news = now_seconds() - whole->listened_at < WORDS_TO_MISS * comm_blame_seconds(comm);
-  whole->listened_at = now_seconds();
-  while (MPI_Iprobe(MPI_ANY_SOURCE, TAG_BLAME, whole->mpi_comm, &has_word, &sender) ==
+  bool is_recent = now_seconds() - global->reports_received_at <
+                   REPORT_LIFETIME_INTERVALS * comm_wait_report_seconds(comm);
+  global->reports_received_at = now_seconds();
+  while (MPI_Iprobe(MPI_ANY_SOURCE, TAG_WAIT_REPORT, global->mpi_comm, &has_report, &sender) ==
              MPI_SUCCESS &&
-         has_word &&
-         MPI_Recv(&culprit, 1, MPI_INT32_T, sender.MPI_SOURCE, TAG_BLAME, whole->mpi_comm,
+         has_report &&
+         MPI_Recv(&straggler, 1, MPI_INT32_T, sender.MPI_SOURCE, TAG_WAIT_REPORT, global->mpi_comm,
                   MPI_STATUS_IGNORE) == MPI_SUCCESS) {
-    wait_report *word = &whole->wait_report[sender.MPI_SOURCE];
-    word->has_asked |= culprit == question;
-    if (culprit < 0 || culprit >= whole->topology.size) continue;
-    word->culprit = culprit;
-    word->heard_at = is_news ? now_seconds() : 0;
-    word->was_asked = false;
+    wait_report *report = &global->wait_reports[sender.MPI_SOURCE];
+    report->wants_report |= straggler == report_request;
+    if (straggler < 0 || straggler >= global->topology.size) continue;
+    report->straggler = straggler;
+    report->received_at = is_recent ? now_seconds() : 0;
+    report->is_report_requested = false;
   }
-  pthread_mutex_unlock(&whole->fault_lock);
+  pthread_mutex_unlock(&global->fault_lock);
 }
 
-int comm_trace_blame(communicator *comm, int rank) {
-  communicator *whole = comm->whole;
-  int culprit = comm_whole_rank(comm, rank);
-  if (!comm_has_chained_waits(comm)) return culprit;
-  comm_hear_blame(comm);
-  pthread_mutex_lock(&whole->fault_lock);
-  const wait_report *word = &whole->wait_report[culprit];
-  if (now_seconds() - word->heard_at < WORDS_TO_MISS * comm_blame_seconds(comm))
-    culprit = word->culprit;
-  pthread_mutex_unlock(&whole->fault_lock);
-  return culprit;
+int comm_find_straggler(communicator *comm, int rank) {
+  communicator *global = comm->global;
+  int straggler = comm_global_rank(comm, rank);
+  if (!comm_has_chained_waits(comm)) return straggler;
+  comm_receive_wait_reports(comm);
+  pthread_mutex_lock(&global->fault_lock);
+  const wait_report *report = &global->wait_reports[straggler];
+  if (now_seconds() - report->received_at <
+      REPORT_LIFETIME_INTERVALS * comm_wait_report_seconds(comm))
+    straggler = report->straggler;
+  pthread_mutex_unlock(&global->fault_lock);
+  return straggler;
 }
 
 /* MPI's errors are left for the wait itself to find. */
-static void send_word(const communicator *whole, const int32_t *word, int peer) {
+static void send_report(const communicator *global, const int32_t *report, int peer) {
   MPI_Request request = MPI_REQUEST_NULL;
-  if (*word != peer &&
-      MPI_Isend(word, 1, MPI_INT32_T, peer, TAG_BLAME, whole->mpi_comm, &request) == MPI_SUCCESS)
+  if (*report != peer && MPI_Isend(report, 1, MPI_INT32_T, peer, TAG_WAIT_REPORT, global->mpi_comm,
+                                   &request) == MPI_SUCCESS)
     MPI_Request_free(&request);
 }
 
-void comm_pass_blame(communicator *comm, int rank) {
-  communicator *whole = comm->whole;
-  int culprit = comm_trace_blame(comm, rank);
-  int awaited = comm_whole_rank(comm, rank);
-  pthread_mutex_lock(&whole->fault_lock);
-  int32_t *number = &whole->wait_report[culprit].own_number;
-  if (*number != culprit) *number = culprit;
+void comm_send_wait_report(communicator *comm, int rank) {
+  communicator *global = comm->global;
+  int straggler = comm_find_straggler(comm, rank);
+  int awaited = comm_global_rank(comm, rank);
+  pthread_mutex_lock(&global->fault_lock);
+  int32_t *number = &global->wait_reports[straggler].rank_to_send;
+  if (*number != straggler) *number = straggler;
   for (int gap = 1; gap < comm->topology.size; gap *= 2) {
-    int peer = comm_whole_rank(comm, rank_after(&comm->topology, comm->topology.rank, gap));
-    whole->wait_report[peer].has_asked = true;
+    int peer = comm_global_rank(comm, rank_after(&comm->topology, comm->topology.rank, gap));
+    global->wait_reports[peer].wants_report = true;
   }
-  for (int peer = 0; peer < whole->topology.size; peer++) {
-    if (!whole->wait_report[peer].has_asked) continue;
-    send_word(whole, number, peer);
-    whole->wait_report[peer].has_asked = peer == culprit;
+  for (int peer = 0; peer < global->topology.size; peer++) {
+    if (!global->wait_reports[peer].wants_report) continue;
+    send_report(global, number, peer);
+    global->wait_reports[peer].wants_report = peer == straggler;
   }
-  if (!whole->wait_report[awaited].was_asked) send_word(whole, &question, awaited);
-  whole->wait_report[awaited].was_asked = true;
-  pthread_mutex_unlock(&whole->fault_lock);
+  if (!global->wait_reports[awaited].is_report_requested)
+    send_report(global, &report_request, awaited);
+  global->wait_reports[awaited].is_report_requested = true;
+  pthread_mutex_unlock(&global->fault_lock);
 }

@@ -13,9 +13,9 @@ static const double spin_seconds = 100e-6;
 static const double yield_seconds = 5e-3;
 static const double shortest_nap_seconds = 50e-6;
 static const double longest_nap_seconds = 1e-3;
-static const double seconds_between_asking = 0.05;
+static const double seconds_between_cancel_checks = 0.05;
 /* A longer turn means that this process was suspended, and probably the whole job with it. */
-static const double longest_turn_seconds = 0.25;
+static const double longest_tick_seconds = 0.25;
 
 enum { MAX_RANKS_LISTED = 8 };
 
@@ -25,40 +25,40 @@ waiter *this_thread(void) {
 }
 
 last_seen_op *comm_last_seen_op(communicator *comm, int rank) {
-  return &comm->whole->last_seen_ops[comm_whole_rank(comm, rank)];
+  return &comm->global->last_seen_ops[comm_global_rank(comm, rank)];
 }
 
 double wait_clock_tick(wait_clock *clock) {
   double now = now_seconds();
-  if (clock->last_turn > 0) clock->waited += fmin(now - clock->last_turn, longest_turn_seconds);
-  clock->last_turn = now;
+  if (clock->last_tick > 0) clock->waited += fmin(now - clock->last_tick, longest_tick_seconds);
+  clock->last_tick = now;
   return clock->waited;
 }
 
-static halay_status ask_to_cancel(communicator *comm) {
-  const settings *chosen = comm->whole->settings;
+static halay_status check_for_cancel(communicator *comm) {
+  const settings *chosen = comm->global->settings;
   waiter *self = this_thread();
-  if (!chosen->should_cancel || self->is_beside_program ||
-      now_seconds() - self->asked_at < seconds_between_asking)
+  if (!chosen->should_cancel || self->is_background ||
+      now_seconds() - self->cancel_checked_at < seconds_between_cancel_checks)
     return HALAY_OK;
-  self->asked_at = now_seconds();
+  self->cancel_checked_at = now_seconds();
   if (!chosen->should_cancel(chosen->cancel_user)) return HALAY_OK;
   return comm_break_all(comm, FAIL(HALAY_ERROR_CANCELLED, "the program cancelled a wait"));
 }
 
-halay_status comm_pause(communicator *comm, double waited) {
+halay_status comm_back_off(communicator *comm, double waited) {
   if (comm_is_broken(comm)) return comm_repeat_fault(comm);
-  if (waited < yield_seconds && this_thread()->is_beside_program) {
+  if (waited < yield_seconds && this_thread()->is_background) {
     /* Each waking is taken from the program, so a slow link is looked at less often. */
     nap(fmin(shortest_nap_seconds + 2 * waited, longest_nap_seconds / 2));
-  } else if (waited < spin_seconds && !comm->topology.crowded) {
+  } else if (waited < spin_seconds && !comm->topology.is_oversubscribed) {
     cpu_relax();
   } else if (waited < yield_seconds) {
     sched_yield();
   } else {
-    TRY(comm_listen_for_faults(comm));
-    if (this_thread()->has_no_deadline) TRY(comm_listen_for_missed_deadlines(comm));
-    TRY(ask_to_cancel(comm));
+    TRY(comm_poll_faults(comm));
+    if (this_thread()->has_no_deadline) TRY(comm_poll_missed_deadlines(comm));
+    TRY(check_for_cancel(comm));
     /* Naps grow with the wait, so oversleeping adds about 1% to it. */
     nap(fmin(waited / 100, longest_nap_seconds));
   }
@@ -68,48 +68,49 @@ halay_status comm_pause(communicator *comm, double waited) {
 #define APPEND(text, ...) snprintf((text) + strlen(text), sizeof(text) - strlen(text), __VA_ARGS__)
 
 static bool has_missed_deadline(const communicator *comm, const stall *wait) {
-  return wait->has_deadline && wait->waited > comm->whole->settings->patience.timeout_seconds;
+  return wait->has_deadline && wait->waited > comm->global->settings->timeouts.timeout_seconds;
 }
 
 bool comm_is_overdue(const communicator *comm, const stall *wait) {
   return has_missed_deadline(comm, wait) ||
-         wait->waited > comm->whole->settings->patience.warning_seconds * (*wait->warnings + 1);
+         wait->waited > comm->global->settings->timeouts.warning_seconds * (*wait->warnings + 1);
 }
 
 halay_status comm_report_stall(communicator *comm, const stall *wait) {
-  const settings *chosen = comm->whole->settings;
+  const settings *chosen = comm->global->settings;
   bool is_final = has_missed_deadline(comm, wait);
-  double seconds = is_final ? chosen->patience.timeout_seconds
-                            : chosen->patience.warning_seconds * ++*wait->warnings;
+  double seconds = is_final ? chosen->timeouts.timeout_seconds
+                            : chosen->timeouts.warning_seconds * ++*wait->warnings;
   char text[ERROR_TEXT_BYTES / 2] = "";
   int rank = wait->missing[0];
-  bool is_first_hand = true;
+  bool is_awaited_directly = true;
   if (rank >= 0) {
-    rank = comm_trace_blame(comm, rank);
-    is_first_hand = rank == comm_whole_rank(comm, wait->missing[0]);
+    rank = comm_find_straggler(comm, rank);
+    is_awaited_directly = rank == comm_global_rank(comm, wait->missing[0]);
   }
-  communicator *whole = comm->whole;
+  communicator *global = comm->global;
   APPEND(text, "%s has waited %g s for ", wait->what, seconds);
   if (rank == OWN_GPU)
-    APPEND(text, "the GPU of rank %d, which may await another rank", comm->whole->topology.rank);
-  if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", comm->whole->topology.rank);
+    APPEND(text, "the GPU of rank %d, which may await another rank", comm->global->topology.rank);
+  if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", comm->global->topology.rank);
   if (rank == ANY_RANK) APPEND(text, "the other ranks");
   if (rank >= 0)
-    APPEND(text, "rank %d%s%s", rank, *comm_host_name(whole, rank) ? " on " : "",
-           comm_host_name(whole, rank));
-  if (rank >= 0 && comm_last_seen_op(whole, rank)->name[0])
+    APPEND(text, "rank %d%s%s", rank, *comm_host_name(global, rank) ? " on " : "",
+           comm_host_name(global, rank));
+  if (rank >= 0 && comm_last_seen_op(global, rank)->name[0])
     APPEND(text, ", whose last operation was '%s' in step %" PRId64,
-           comm_last_seen_op(whole, rank)->name, comm_last_seen_op(whole, rank)->step);
+           comm_last_seen_op(global, rank)->name, comm_last_seen_op(global, rank)->step);
   for (int i = 1; i < wait->missing_count && i < MAX_RANKS_LISTED; i++)
     APPEND(text, "%s %d", i > 1 ? "," : ", and for rank(s)",
-           comm_whole_rank(comm, wait->missing[i]));
+           comm_global_rank(comm, wait->missing[i]));
   if (wait->missing_count > MAX_RANKS_LISTED)
     APPEND(text, " and %d more", wait->missing_count - MAX_RANKS_LISTED);
   if (is_final)
     return comm_break_at_deadline(
         comm, FAIL(HALAY_ERROR_TIMEOUT,
                    "%s; the limit is timeout_seconds, or else HALAY_TIMEOUT_SECONDS", text));
-  if (wait->is_spokesman && is_first_hand) log_write(&chosen->log, HALAY_LOG_WARNING, "%s", text);
+  if (wait->should_warn && is_awaited_directly)
+    log_write(&chosen->log, HALAY_LOG_WARNING, "%s", text);
   return HALAY_OK;
 }
 
@@ -120,12 +121,12 @@ halay_status comm_idle(communicator *comm, wait_clock *clock, int rank) {
   stall wait = {self->call, waited, &clock->warnings, &rank, 1, true, has_deadline};
   if (comm_is_overdue(comm, &wait)) TRY(comm_report_stall(comm, &wait));
   if (rank >= 0 && comm_has_chained_waits(comm) &&
-      waited - clock->blamed_at > comm_blame_seconds(comm)) {
-    clock->blamed_at = waited;
-    comm_pass_blame(comm, rank);
+      waited - clock->reported_at > comm_wait_report_seconds(comm)) {
+    clock->reported_at = waited;
+    comm_send_wait_report(comm, rank);
   }
-  if (self->meanwhile) self->meanwhile(self->argument);
-  return comm_pause(comm, waited);
+  if (self->while_waiting) self->while_waiting(self->argument);
+  return comm_back_off(comm, waited);
 }
 
 halay_status mpi_wait(communicator *comm, MPI_Request *request) {

@@ -8,10 +8,10 @@
 typedef struct waiter {
   const char *call; /* for messages */
   /* Optional. Runs in each turn of a wait, for what must not stand still meanwhile. */
-  void (*meanwhile)(void *argument);
+  void (*while_waiting)(void *argument);
   void *argument;
-  bool is_beside_program; /* a thread of Halay's, which must leave the core to the program */
-  double asked_at;        /* whether to cancel */
+  bool is_background;       /* a thread of Halay's, which must leave the core to the program */
+  double cancel_checked_at; /* whether to cancel */
   /* While this is set, the thread's waits for other ranks and for its disk warn but have no
    * deadline. Another rank's fault or missed deadline still ends them. The end of a turn resets it.
    */
@@ -30,7 +30,7 @@ last_seen_op *comm_last_seen_op(communicator *comm, int rank);
 
 /* All zeros as a wait begins, and again after any progress. */
 typedef struct wait_clock {
-  double last_turn, waited, blamed_at;
+  double last_tick, waited, reported_at;
   int warnings;
 } wait_clock;
 
@@ -38,7 +38,7 @@ typedef struct wait_clock {
 double wait_clock_tick(wait_clock *clock);
 
 /* Spins, yields or sleeps, the longer the wait has been. Fails if the set has broken. */
-halay_status comm_pause(communicator *comm, double waited);
+halay_status comm_back_off(communicator *comm, double waited);
 
 enum { ANY_RANK = -1, OWN_GPU = -2, OWN_DISK = -3 };
 
@@ -51,14 +51,14 @@ typedef struct stall {
   int *warnings; /* given so far */
   const int *missing;
   int missing_count; /* from 1 */
-  bool is_spokesman; /* otherwise another rank gives the warning */
+  bool should_warn;  /* otherwise another rank gives the warning */
   bool has_deadline;
 } stall;
 
 /* In blame.c. If waits are chained, one for `rank` passes the blame every so many seconds. */
 bool comm_has_chained_waits(const communicator *comm);
-void comm_pass_blame(communicator *comm, int rank);
-double comm_blame_seconds(const communicator *comm);
+void comm_send_wait_report(communicator *comm, int rank);
+double comm_wait_report_seconds(const communicator *comm);
 
 bool comm_is_overdue(const communicator *comm, const stall *wait);
 /* For a wait that is overdue: warns, or at the deadline breaks the set. */

@@ -14,7 +14,7 @@ static const double longest_nap_seconds = 1e-3;
 static bool is_needed(const op_engine *self) { return self->outstanding > 0 && self->waiters == 0; }
 
 /* A program that is submitting one operation after another is left to finish, so that they fuse. */
-static void let_a_burst_end(op_engine *self) {
+static void wait_for_burst_to_end(op_engine *self) {
   double began_at = now_seconds();
   for (size_t seen = 0; is_needed(self) && seen != self->op_history.count &&
                         now_seconds() - began_at < longest_nap_seconds;) {
@@ -25,11 +25,11 @@ static void let_a_burst_end(op_engine *self) {
   }
 }
 
-static void *drive_in_background(void *argument) {
+static void *run_background_thread(void *argument) {
   op_engine *self = argument;
   pthread_setname_np(pthread_self(), "halay-engine");
   const gpu_context *adopted = NULL;
-  this_thread()->is_beside_program = true;
+  this_thread()->is_background = true;
   machine_ask_for_short_turns();
   wait_clock clock = {0};
   pthread_mutex_lock(&self->lock);
@@ -37,7 +37,7 @@ static void *drive_in_background(void *argument) {
     if (!is_needed(self)) {
       self->is_asleep = true;
       pthread_cond_wait(&self->wake, &self->lock);
-      let_a_burst_end(self);
+      wait_for_burst_to_end(self);
       clock = (wait_clock){0};
       continue;
     }
@@ -53,7 +53,7 @@ static void *drive_in_background(void *argument) {
     else
       nap(fmin(shortest_nap_seconds + wait_clock_tick(&clock) / 20, longest_nap_seconds));
     pthread_mutex_lock(&self->lock);
-    if (self->has_submitted) let_a_burst_end(self);
+    if (self->has_submitted) wait_for_burst_to_end(self);
   }
   pthread_mutex_unlock(&self->lock);
   return NULL;
@@ -63,7 +63,7 @@ static void *drive_in_background(void *argument) {
 void engine_wake_thread(op_engine *self) {
   if (!is_needed(self) || !self->may_have_thread || self->is_stopping) return;
   if (!self->has_thread)
-    self->has_thread = start_quiet_thread(&self->thread, drive_in_background, self) == 0;
+    self->has_thread = start_quiet_thread(&self->thread, run_background_thread, self) == 0;
   if (!self->has_thread) self->may_have_thread = false;
   if (self->is_asleep) pthread_cond_signal(&self->wake);
   self->is_asleep = false;

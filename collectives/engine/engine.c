@@ -28,7 +28,7 @@ halay_status engine_create(communicator *comm, const settings *chosen, gpu_conte
                       .lock = PTHREAD_MUTEX_INITIALIZER,
                       .wake = PTHREAD_COND_INITIALIZER,
                       .may_have_thread = mpi_allows_threads(),
-                      .drive = PTHREAD_MUTEX_INITIALIZER,
+                      .progress_lock = PTHREAD_MUTEX_INITIALIZER,
                       .op_history.began_at = now_seconds(),
                       .call_spec.kind = OP_EXCLUSIVE_CALL};
   int size = comm_topology_of(comm)->size;
@@ -40,7 +40,7 @@ halay_status engine_create(communicator *comm, const settings *chosen, gpu_conte
   for (int rank = 0; rank < size; rank++) members[rank] = rank;
   halay_status status = process_set_create(made, comm, members, size, &made->global_set);
   list_append(&made->process_sets, made->global_set);
-  if (status == HALAY_OK) process_set_activate(made->global_set);
+  if (status == HALAY_OK) process_set_start_polling(made->global_set);
   comm_on_break(comm, write_ring, made);
   return status;
 }
@@ -87,13 +87,13 @@ static halay_status reserve_name(process_set *which, halay_handle *handle) {
 }
 
 halay_status engine_submit(op_engine *self, halay_handle *handle, bool is_awaited) {
-  bool is_call = handle == &self->call;
+  bool is_exclusive_call = handle == &self->call;
   if (self->timeline.is_on) handle->submitted_at = now_seconds();
   pthread_mutex_lock(&self->lock);
-  halay_status status = is_call ? HALAY_OK : reserve_name(handle->process_set, handle);
+  halay_status status = is_exclusive_call ? HALAY_OK : reserve_name(handle->process_set, handle);
   if (status == HALAY_OK) {
     handle->owners++;
-    self->outstanding += !is_call;
+    self->outstanding += !is_exclusive_call;
     queue_push(&self->submitted, handle);
     atomic_store_explicit(&self->has_submitted, true, memory_order_release);
     op_history_note(&self->op_history, handle->specs[0].kind, name_of(self, handle), self->step);
@@ -110,9 +110,9 @@ void engine_admit(op_engine *self) {
   self->submitted = (handle_queue){0};
   self->has_submitted = false;
   pthread_mutex_unlock(&self->lock);
-  self->latest.step = self->step;
-  *(char *)mempcpy(self->latest.name, name_of(self, arrivals.last),
-                   strnlen(name_of(self, arrivals.last), sizeof self->latest.name - 1)) = '\0';
+  self->last_op.step = self->step;
+  *(char *)mempcpy(self->last_op.name, name_of(self, arrivals.last),
+                   strnlen(name_of(self, arrivals.last), sizeof self->last_op.name - 1)) = '\0';
   wait_clock_tick(&self->clock);
   for (halay_handle *handle = NULL; (handle = queue_pop(&arrivals));) {
     handle->admitted = self->clock.waited;
@@ -120,9 +120,9 @@ void engine_admit(op_engine *self) {
     *(self->newest ? &self->newest->newer : &self->oldest) = handle;
     self->newest = handle;
     handle->process_set->outstanding++;
-    process_set_activate(handle->process_set);
+    process_set_start_polling(handle->process_set);
     /* A call that stands by has no name: its rank's presence speaks for it. */
-    if (handle->key.name) queue_push(&handle->process_set->news, handle);
+    if (handle->key.name) queue_push(&handle->process_set->unannounced, handle);
   }
 }
 
@@ -157,19 +157,19 @@ static void complete(halay_handle *handle) {
   handle_release(handle);
 }
 
-static void report_unwatched_failure(op_engine *self, const halay_handle *handle) {
+static void log_unreported_failure(op_engine *self, const halay_handle *handle) {
   char text[ERROR_TEXT_BYTES];
   snprintf(text, sizeof text, "an operation with no handle or callback failed: %s", handle->error);
   log_write(&self->settings->log, HALAY_LOG_WARNING, "%s", text);
   /* An operation that was only abandoned at the end has given the program no wrong result. */
-  if (self->unwatched_status != HALAY_OK || handle->process_set->op_table.left > 0) return;
-  self->unwatched_status = handle->status;
-  memcpy(self->unwatched_error, text, sizeof text);
+  if (self->unreported_status != HALAY_OK || handle->process_set->op_table.left > 0) return;
+  self->unreported_status = handle->status;
+  memcpy(self->unreported_error, text, sizeof text);
 }
 
-static void complete_silently(op_engine *self, halay_handle *handle) {
-  bool is_unwatched = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
-  if (is_unwatched && handle->error && !handle->is_stranded) report_unwatched_failure(self, handle);
+static void complete_without_callback(op_engine *self, halay_handle *handle) {
+  bool has_no_owner = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
+  if (has_no_owner && handle->error && !handle->may_be_in_use) log_unreported_failure(self, handle);
   complete(handle);
 }
 
@@ -185,7 +185,7 @@ static bool run_a_callback(op_engine *self) {
   return true;
 }
 
-void engine_stop_driving(op_engine *self) {
+void engine_unlock_progress(op_engine *self) {
   handle_queue silent = {0};
   if (self->finished.first) {
     pthread_mutex_lock(&self->lock);
@@ -196,8 +196,9 @@ void engine_stop_driving(op_engine *self) {
     self->has_callbacks = self->with_callbacks.first != NULL;
     pthread_mutex_unlock(&self->lock);
   }
-  for (halay_handle *handle = NULL; (handle = queue_pop(&silent));) complete_silently(self, handle);
-  pthread_mutex_unlock(&self->drive);
+  for (halay_handle *handle = NULL; (handle = queue_pop(&silent));)
+    complete_without_callback(self, handle);
+  pthread_mutex_unlock(&self->progress_lock);
   while (run_a_callback(self)) continue;
 }
 
@@ -209,52 +210,55 @@ halay_status handle_outcome(const halay_handle *handle) {
 /* ---- Driving. */
 
 static halay_status negotiate(op_engine *self, bool *moved) {
-  for (process_set **transport = &self->first_active, *one = NULL; (one = *transport);) {
+  for (process_set **link = &self->first_polled, *one = NULL; (one = *link);) {
     TRY(process_set_negotiate(one, moved));
-    one->is_active = !process_set_is_idle(one);
-    if (one->is_active)
-      transport = &one->next_active;
+    one->is_polled = !process_set_is_idle(one);
+    if (one->is_polled)
+      link = &one->next_polled;
     else
-      *transport = one->next_active;
+      *link = one->next_polled;
   }
   return HALAY_OK;
 }
 
-static void negotiate_meanwhile(void *argument) {
+static void negotiate_while_waiting(void *argument) {
   bool moved = false;
   negotiate(argument, &moved);
 }
 
 waiter engine_begin_blocking(op_engine *self, const char *what) {
   waiter callers = *this_thread();
-  *this_thread() = (waiter){.call = what,
-                            .meanwhile = self->process_sets.count > 1 ? negotiate_meanwhile : NULL,
-                            .argument = self,
-                            .is_beside_program = callers.is_beside_program,
-                            .asked_at = callers.asked_at};
+  *this_thread() =
+      (waiter){.call = what,
+               .while_waiting = self->process_sets.count > 1 ? negotiate_while_waiting : NULL,
+               .argument = self,
+               .is_background = callers.is_background,
+               .cancel_checked_at = callers.cancel_checked_at};
   return callers;
 }
 
 /* All ranks must break a tie alike, and each has the active teams in an order of its own. */
 static bool runs_before(const process_set *one, const process_set *other) {
-  return one->stamp != other->stamp ? one->stamp < other->stamp : one->number < other->number;
+  return one->timestamp != other->timestamp ? one->timestamp < other->timestamp
+                                            : one->number < other->number;
 }
 
 /* The team with the lowest stamp, unless that stamp is not settled yet. */
-static process_set *next_due(const op_engine *self) {
+static process_set *next_runnable(const op_engine *self) {
   process_set *next = NULL;
-  for (process_set *one = self->first_active; one; one = one->next_active)
-    if ((one->phase == ORDERING || one->phase == DUE) && (!next || runs_before(one, next)))
+  for (process_set *one = self->first_polled; one; one = one->next_polled)
+    if ((one->phase == PHASE_ORDERING || one->phase == PHASE_RUNNABLE) &&
+        (!next || runs_before(one, next)))
       next = one;
-  return next && next->phase == DUE ? next : NULL;
+  return next && next->phase == PHASE_RUNNABLE ? next : NULL;
 }
 
 static halay_status progress(op_engine *self, bool *moved) {
   if (comm_is_broken(self->comm)) return comm_repeat_fault(self->comm);
   TRY(negotiate(self, moved));
-  process_set *due = self->is_turn_granted ? NULL : next_due(self);
-  if (due) TRY(process_set_run_next(due));
-  *moved |= due != NULL;
+  process_set *runnable = self->is_call_granted ? NULL : next_runnable(self);
+  if (runnable) TRY(process_set_run_next(runnable));
+  *moved |= runnable != NULL;
   return wait_clock_tick(&self->clock) < self->next_stall_check ? HALAY_OK
                                                                 : engine_check_stalls(self);
 }
@@ -262,27 +266,27 @@ static halay_status progress(op_engine *self, bool *moved) {
 void engine_fail_everything(op_engine *self) {
   timeline_salvage(&self->timeline, &self->settings->log);
   halay_status fault = comm_repeat_fault(self->comm);
-  self->is_turn_granted = false;
+  self->is_call_granted = false;
   while (self->oldest) {
-    self->oldest->is_stranded = true;
+    self->oldest->may_be_in_use = true;
     handle_note_failure(self->oldest, fault);
     engine_finish(self, self->oldest);
   }
 }
 
 bool engine_try_progress(op_engine *self) {
-  if (pthread_mutex_trylock(&self->drive) != 0) return run_a_callback(self);
+  if (pthread_mutex_trylock(&self->progress_lock) != 0) return run_a_callback(self);
   bool moved = false;
   engine_admit(self);
   if (progress(self, &moved) != HALAY_OK) engine_fail_everything(self);
-  engine_stop_driving(self);
+  engine_unlock_progress(self);
   return moved;
 }
 
 /* ---- Waiting. */
 
 static bool is_done(const op_engine *self, const halay_handle *handle) {
-  return handle->state == DONE || (handle == &self->call && self->is_turn_granted) ||
+  return handle->state == DONE || (handle == &self->call && self->is_call_granted) ||
          handle_is_in_on_done(handle);
 }
 
@@ -303,7 +307,7 @@ void engine_wait(op_engine *self, halay_handle *handle) {
       paused_seconds += clock.waited;
       clock = (wait_clock){0};
     } else if (!is_done(self, handle) &&
-               comm_pause(self->comm, wait_clock_tick(&clock)) != HALAY_OK) {
+               comm_back_off(self->comm, wait_clock_tick(&clock)) != HALAY_OK) {
       sched_yield(); /* the driver is about to fail this handle */
     }
     if (is_done(self, handle)) paused_seconds += clock.waited;

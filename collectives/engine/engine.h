@@ -30,20 +30,20 @@ struct op_engine {
   bool has_thread, is_asleep, is_stopping;
 
   /* Whoever holds this is the driver, and owns the rest. A call holds it for its whole turn. */
-  pthread_mutex_t drive;
+  pthread_mutex_t progress_lock;
   list process_sets;
-  process_set *first_active; /* only these teams are polled, so idle ones cost nothing */
+  process_set *first_polled; /* only these teams are polled, so idle ones cost nothing */
   size_t next_idle_poll;
   uint32_t process_sets_created;
   /* The first failure of an operation with no handle or callback, which the shutdown returns. */
-  halay_status unwatched_status;
-  char unwatched_error[ERROR_TEXT_BYTES];
+  halay_status unreported_status;
+  char unreported_error[ERROR_TEXT_BYTES];
   halay_handle *oldest, *newest;
   handle_queue finished;
   wait_clock clock;
   double next_stall_check;
-  uint64_t greatest_stamp;
-  last_seen_op latest;
+  uint64_t greatest_timestamp;
+  last_seen_op last_op;
   list batch;
   buffer segments;
   timeline timeline;
@@ -53,8 +53,8 @@ struct op_engine {
   halay_handle call;
   op_spec call_spec;
   const char *call_name;
-  _Atomic bool is_in_call, is_turn_granted;
-  double turn_began_at;
+  _Atomic bool is_in_call, is_call_granted;
+  double call_began_at;
   waiter callers_waiter;
   int last_to_join;
 };
@@ -91,9 +91,9 @@ bool engine_has_joined_ranks(const op_engine *self);
 /* Tells `which` that this rank has joined or left, and waits until all members have. A rank that
  * has left waits with no deadline. Meanwhile `serve` takes this rank's part in the others' turns;
  * its failures end the wait only if the set breaks. */
-halay_status engine_stand_by(op_engine *self, process_set *which, presence absence,
-                             const char *call, halay_status (*serve)(void *argument),
-                             void *argument);
+halay_status engine_join_or_leave(op_engine *self, process_set *which, member_state state,
+                                  const char *call, halay_status (*serve)(void *argument),
+                                  void *argument);
 
 /* ---- For the driver. */
 
@@ -105,7 +105,7 @@ void engine_note_run(op_engine *self, halay_handle *handle, double began_at, dou
 void engine_finish(op_engine *self, halay_handle *handle);
 void engine_fail_everything(op_engine *self);
 /* Lets go of the drive, and completes what has finished. */
-void engine_stop_driving(op_engine *self);
+void engine_unlock_progress(op_engine *self);
 /* Before work that blocks: keeps the other teams negotiating. Returns what to put back afterwards.
  */
 waiter engine_begin_blocking(op_engine *self, const char *what);

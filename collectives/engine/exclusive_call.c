@@ -7,7 +7,7 @@
 
 /* Every call has this one name, which no operation can have. So ranks in different calls still
  * meet, and their headers then tell them. */
-static const char turn_name[] = "";
+static const char exclusive_call_name[] = "";
 
 static halay_status submit_call(op_engine *self, process_set *which, const char *call,
                                 const char *name, bool has_no_deadline) {
@@ -16,7 +16,7 @@ static halay_status submit_call(op_engine *self, process_set *which, const char 
   if (atomic_exchange(&self->is_in_call, true))
     return FAIL(HALAY_ERROR_ORDER, "%s: another collective call is under way on this context",
                 call);
-  pthread_mutex_lock(&self->drive);
+  pthread_mutex_lock(&self->progress_lock);
   self->call_name = call;
   self->call = (halay_handle){.key = name ? name_key(name) : (named){0},
                               .process_set = which,
@@ -34,56 +34,56 @@ static halay_status end_call(op_engine *self) {
 }
 
 /* Returns whether a turn has begun; otherwise the call is over. */
-static bool await_turn(op_engine *self) {
+static bool await_grant(op_engine *self) {
   for (;;) {
     engine_wait(self, &self->call);
-    pthread_mutex_lock(&self->drive);
-    if (self->is_turn_granted) break;
-    pthread_mutex_unlock(&self->drive);
+    pthread_mutex_lock(&self->progress_lock);
+    if (self->is_call_granted) break;
+    pthread_mutex_unlock(&self->progress_lock);
     if (self->call.state == DONE) return false;
   }
-  self->turn_began_at = now_seconds();
+  self->call_began_at = now_seconds();
   self->callers_waiter = engine_begin_blocking(self, self->call_name);
   if (self->gpu) gpu_switch_transport(self->gpu, self->gpu->transport);
   return true;
 }
 
-static void leave_turn(op_engine *self) {
+static void release_grant(op_engine *self) {
   *this_thread() = self->callers_waiter;
   double now = now_seconds();
-  double seconds = now - self->turn_began_at;
-  engine_note_run(self, &self->call, self->turn_began_at, now);
+  double seconds = now - self->call_began_at;
+  engine_note_run(self, &self->call, self->call_began_at, now);
   self->op_history.communication_seconds += seconds;
-  self->op_history.turn_seconds += seconds;
-  self->is_turn_granted = false;
+  self->op_history.exclusive_call_seconds += seconds;
+  self->is_call_granted = false;
   if (self->call.key.name) engine_finish(self, &self->call);
   if (comm_is_broken(self->comm))
     engine_fail_everything(self);
   else
-    process_set_settle(self->global_set);
-  engine_stop_driving(self);
+    process_set_end_round(self->global_set);
+  engine_unlock_progress(self);
 }
 
-static halay_status begin_turn(op_engine *self, const char *call, bool has_no_deadline) {
-  TRY(submit_call(self, self->global_set, call, turn_name, has_no_deadline));
-  pthread_mutex_unlock(&self->drive);
-  if (!await_turn(self)) return end_call(self);
+static halay_status begin_call(op_engine *self, const char *call, bool has_no_deadline) {
+  TRY(submit_call(self, self->global_set, call, exclusive_call_name, has_no_deadline));
+  pthread_mutex_unlock(&self->progress_lock);
+  if (!await_grant(self)) return end_call(self);
   this_thread()->has_no_deadline = has_no_deadline;
   return HALAY_OK;
 }
 
 halay_status engine_begin_exclusive_call(op_engine *self, const char *call) {
-  return begin_turn(self, call, false);
+  return begin_call(self, call, false);
 }
 
 halay_status engine_begin_exclusive_call_without_deadline(op_engine *self, const char *call) {
-  return begin_turn(self, call, true);
+  return begin_call(self, call, true);
 }
 
 halay_status engine_end_exclusive_call(op_engine *self, halay_status status) {
   /* Callbacks may run now, and change the thread's error text. */
   handle_note_failure(&self->call, status);
-  leave_turn(self);
+  release_grant(self);
   return end_call(self);
 }
 
@@ -91,34 +91,34 @@ bool engine_has_joined_ranks(const op_engine *self) {
   return self->global_set->op_table.joined > 0;
 }
 
-static void mark_absent(process_set *which, presence absence) {
-  which->presence = absence;
-  which->is_closing = absence == LEFT;
-  which->has_joined = absence == JOINED;
-  process_set_activate(which);
+static void set_member_state(process_set *which, member_state state) {
+  which->member_state = state;
+  which->is_closing = state == MEMBER_LEFT;
+  which->has_joined = state == MEMBER_JOINED;
+  process_set_start_polling(which);
 }
 
 /* Leaving the whole set is leaving them all. */
-static void declare_absence(op_engine *self, process_set *which, presence absence) {
+static void join_or_leave(op_engine *self, process_set *which, member_state state) {
   pthread_mutex_lock(&self->lock);
-  mark_absent(which, absence);
-  if (which == self->global_set && absence == LEFT)
+  set_member_state(which, state);
+  if (which == self->global_set && state == MEMBER_LEFT)
     for (size_t i = 0; i < self->process_sets.count; i++)
-      mark_absent(self->process_sets.items[i], LEFT);
+      set_member_state(self->process_sets.items[i], MEMBER_LEFT);
   pthread_mutex_unlock(&self->lock);
   engine_admit(self);
-  if (which->phase == CLOSED) engine_finish(self, &self->call);
+  if (which->phase == PHASE_CLOSED) engine_finish(self, &self->call);
 }
 
-halay_status engine_stand_by(op_engine *self, process_set *which, presence absence,
-                             const char *call, halay_status (*serve)(void *argument),
-                             void *argument) {
-  TRY(submit_call(self, which, call, NULL, absence == LEFT));
-  declare_absence(self, which, absence);
-  pthread_mutex_unlock(&self->drive);
-  while (await_turn(self)) {
+halay_status engine_join_or_leave(op_engine *self, process_set *which, member_state state,
+                                  const char *call, halay_status (*serve)(void *argument),
+                                  void *argument) {
+  TRY(submit_call(self, which, call, NULL, state == MEMBER_LEFT));
+  join_or_leave(self, which, state);
+  pthread_mutex_unlock(&self->progress_lock);
+  while (await_grant(self)) {
     serve(argument);
-    leave_turn(self);
+    release_grant(self);
   }
   return end_call(self);
 }

@@ -29,7 +29,7 @@ halay_status handle_create(const char *name, size_t count, size_t ranks, halay_h
 
 void handle_release(halay_handle *self) {
   if (--self->owners > 0) return;
-  for (size_t i = 0; i < self->count && !self->is_stranded; i++) {
+  for (size_t i = 0; i < self->count && !self->may_be_in_use; i++) {
     if (!self->data[i].owns_output) continue;
     if (!self->specs[i].on_gpu)
       host_device.release(&host_device, self->data[i].output, self->data[i].output_bytes);

@@ -49,7 +49,7 @@ struct halay_handle {
   op_data *data;
   /* Tasks of one family that are ready together may leave their work to the last. */
   halay_status (*task)(void *user, bool is_last);
-  const void *family;
+  const void *task_group;
   void (*on_done)(void *user, halay_handle *handle, halay_status status);
   void *user;
 
@@ -62,7 +62,7 @@ struct halay_handle {
   atomic_int owners; /* the engine until it is done, and the caller until it frees it */
   halay_status status;
   char *error;
-  bool is_stranded; /* by a fault, so that MPI or the GPU may still write its output */
+  bool may_be_in_use; /* by a fault, so that MPI or the GPU may still write its output */
 
   /* The engine's own. */
   halay_handle *next;          /* in whichever queue it is in */

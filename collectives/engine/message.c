@@ -8,7 +8,7 @@
 
 enum { FIRST_PART_BYTES = 1024 };
 
-halay_status letter_receive(communicator *comm, incoming_letter *self, int peer) {
+halay_status message_receive(communicator *comm, incoming_message *self, int peer) {
   buffer *message = &self->message;
   if (self->stage == ARRIVED) return HALAY_OK;
   if (self->stage == NOT_POSTED) {
@@ -33,22 +33,22 @@ halay_status letter_receive(communicator *comm, incoming_letter *self, int peer)
   return HALAY_OK;
 }
 
-halay_status letter_send(communicator *comm, outgoing_letter *self, buffer *message, int peer) {
+halay_status message_send(communicator *comm, outgoing_message *self, buffer *message, int peer) {
   if (message->bytes > INT_MAX)
     return FAIL(HALAY_ERROR_RESOURCE, "the names of the pending operations take over 2 GiB");
   /* MPI may be reading it for another rank. */
   if (*(uint64_t *)message->data != message->bytes) *(uint64_t *)message->data = message->bytes;
   size_t first = min_size(message->bytes, FIRST_PART_BYTES);
   TRY_MPI(comm, MPI_Isend, message->data, (int)first, MPI_BYTE, peer, TAG_ROUND, comm->mpi_comm,
-          &self->requests[self->parts_under_way++]);
+          &self->requests[self->parts_in_flight++]);
   if (message->bytes > first)
     TRY_MPI(comm, MPI_Isend, message->data + first, (int)(message->bytes - first), MPI_BYTE, peer,
-            TAG_ROUND_REST, comm->mpi_comm, &self->requests[self->parts_under_way++]);
+            TAG_ROUND_REST, comm->mpi_comm, &self->requests[self->parts_in_flight++]);
   return HALAY_OK;
 }
 
-halay_status letter_test(communicator *comm, outgoing_letter *self) {
-  for (int done = 1; done && self->parts_under_way > 0; self->parts_under_way -= done)
-    TRY_MPI(comm, MPI_Test, &self->requests[self->parts_under_way - 1], &done, MPI_STATUS_IGNORE);
+halay_status message_test(communicator *comm, outgoing_message *self) {
+  for (int done = 1; done && self->parts_in_flight > 0; self->parts_in_flight -= done)
+    TRY_MPI(comm, MPI_Test, &self->requests[self->parts_in_flight - 1], &done, MPI_STATUS_IGNORE);
   return HALAY_OK;
 }

@@ -7,22 +7,22 @@
 
 typedef enum arrival { NOT_POSTED, FIRST_PART, SECOND_PART, ARRIVED } arrival;
 
-typedef struct incoming_letter {
+typedef struct incoming_message {
   buffer message;
   arrival stage;
   MPI_Request request;
-} incoming_letter;
+} incoming_message;
 
 /* Takes it as far as it has come. */
-halay_status letter_receive(communicator *comm, incoming_letter *self, int peer);
+halay_status message_receive(communicator *comm, incoming_message *self, int peer);
 
-typedef struct outgoing_letter {
-  int parts_under_way;
+typedef struct outgoing_message {
+  int parts_in_flight;
   MPI_Request requests[2];
-} outgoing_letter;
+} outgoing_message;
 
 /* The message starts with a uint64_t, which becomes its length. */
-halay_status letter_send(communicator *comm, outgoing_letter *self, buffer *message, int peer);
-halay_status letter_test(communicator *comm, outgoing_letter *self);
+halay_status message_send(communicator *comm, outgoing_message *self, buffer *message, int peer);
+halay_status message_test(communicator *comm, outgoing_message *self);
 
 #endif

@@ -11,9 +11,9 @@
 #include <string.h>
 
 void op_history_note(op_history *self, int kind, const char *name, int64_t step) {
-  size_t place = self->count++ % RING_LENGTH;
-  last_seen_op *what = &self->ring[place].what;
-  self->ring[place].kind = kind;
+  size_t index = self->count++ % RING_LENGTH;
+  last_seen_op *what = &self->ring[index].what;
+  self->ring[index].kind = kind;
   what->step = step;
   *(char *)mempcpy(what->name, name, strnlen(name, sizeof what->name - 1)) = '\0';
 }
@@ -63,7 +63,8 @@ halay_status op_history_write_summary(const op_history *self, communicator *comm
   time_spent *all = calloc((size_t)topology->size, sizeof *all);
   halay_status status = share_status(comm, all ? HALAY_OK : OUT_OF_MEMORY("the summary"));
   if (status == HALAY_OK) {
-    double compute = now_seconds() - self->began_at - self->blocked_seconds - self->turn_seconds;
+    double compute =
+        now_seconds() - self->began_at - self->blocked_seconds - self->exclusive_call_seconds;
     all[topology->rank] =
         (time_spent){fmax(compute, 0), self->waiting_seconds, self->communication_seconds};
     status = comm_allgather(comm, all, sizeof *all);

@@ -16,7 +16,7 @@ typedef struct op_history {
   double began_at;
   double blocked_seconds; /* the program's threads, for an operation or a turn */
   double waiting_seconds; /* the part of that with nothing to do */
-  double turn_seconds;
+  double exclusive_call_seconds;
   double communication_seconds; /* any thread, running operations and turns */
 } op_history;
 

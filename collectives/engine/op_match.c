@@ -10,11 +10,11 @@ static bool is_same_spec(const void *a, const void *b) {
   return memcmp(a, b, sizeof(op_spec)) == 0;
 }
 
-static halay_status explain_difference(const op_table *self, const op_table_entry *name) {
-  const version *sides[] = {&name->agreed, &name->odd};
+static halay_status explain_difference(const op_table *self, const op_table_entry *entry) {
+  const submission *sides[] = {&entry->expected, &entry->conflicting};
   if (sides[0]->rank > sides[1]->rank) {
-    sides[0] = &name->odd;
-    sides[1] = &name->agreed;
+    sides[0] = &entry->conflicting;
+    sides[1] = &entry->expected;
   }
   bool is_other_count = sides[0]->count != sides[1]->count;
   size_t part = 0;
@@ -28,28 +28,29 @@ static halay_status explain_difference(const op_table *self, const op_table_entr
       describe_spec(&sides[side]->specs[part], self->members, texts[side], SPEC_TEXT_BYTES);
   if (!is_other_count && sides[0]->count > 1)
     snprintf(within, sizeof within, ", operation %zu of the group", part);
-  return FAIL(HALAY_ERROR_MISMATCH, "'%s'%s: rank %d has %s, but rank %d has %s", name->key.name,
+  return FAIL(HALAY_ERROR_MISMATCH, "'%s'%s: rank %d has %s, but rank %d has %s", entry->key.name,
               within, self->members[sides[0]->rank], texts[0], self->members[sides[1]->rank],
               texts[1]);
 }
 
 /* Zeros are no stand-in for a least, a greatest or a product, nor for data to be moved. */
-static bool can_do_without_joined(const op_table_entry *name) {
-  for (const op_spec *spec = name->agreed.specs; spec < name->agreed.specs + name->agreed.count;
-       spec++)
+static bool can_do_without_joined(const op_table_entry *entry) {
+  for (const op_spec *spec = entry->expected.specs;
+       spec < entry->expected.specs + entry->expected.count; spec++)
     if (spec->kind != HALAY_BARRIER &&
         (spec->kind != HALAY_ALLREDUCE || spec->reduction > HALAY_AVERAGE))
       return false;
   return true;
 }
 
-static halay_status explain_absence(const op_table *self, const op_table_entry *name, int rank) {
+static halay_status explain_inactive_member(const op_table *self, const op_table_entry *entry,
+                                            int rank) {
   char what[ERROR_TEXT_BYTES / 2];
-  describe_operation(kind_of(name), name->key.name, what, sizeof what);
-  if (self->presences[rank] == LEFT)
+  describe_operation(kind_of(entry), entry->key.name, what, sizeof what);
+  if (self->member_states[rank] == MEMBER_LEFT)
     return FAIL(HALAY_ERROR_MISMATCH, "%s needs rank %d, which has left: it is in halay_shutdown%s",
                 what, self->members[rank],
-                comm_is_whole(self->comm) ? "" : " or halay_process_set_remove");
+                comm_is_global(self->comm) ? "" : " or halay_process_set_remove");
   return FAIL(HALAY_ERROR_MISMATCH,
               "%s needs rank %d, which has joined, and so takes part only in sums, averages, "
               "barriers and steps",
@@ -58,19 +59,19 @@ static halay_status explain_absence(const op_table *self, const op_table_entry *
 
 /* A difference is reported only once every rank has submitted the name. A late one would otherwise
  * start it afresh, and wait for ever. */
-halay_status op_match(const op_table *self, const op_table_entry *name, bool *is_ready) {
+halay_status op_match(const op_table *self, const op_table_entry *entry, bool *is_ready) {
   int ranks = comm_topology_of(self->comm)->size;
-  int absent = 0;
+  int inactive = 0;
   *is_ready = false;
-  for (int rank = 0; rank < ranks && self->joined + self->left > 0 && kind_of(name) != OP_TASK;
+  for (int rank = 0; rank < ranks && self->joined + self->left > 0 && kind_of(entry) != OP_TASK;
        rank++) {
-    if (self->presences[rank] == PRESENT || has_submitted(name, rank)) continue;
-    absent++;
-    bool may_lack_it = kind_of(name) == OP_EXCLUSIVE_CALL ||
-                       (self->presences[rank] == JOINED && can_do_without_joined(name));
-    if (!may_lack_it) return explain_absence(self, name, rank);
+    if (self->member_states[rank] == MEMBER_ACTIVE || has_submitted(entry, rank)) continue;
+    inactive++;
+    bool may_lack_it = kind_of(entry) == OP_EXCLUSIVE_CALL ||
+                       (self->member_states[rank] == MEMBER_JOINED && can_do_without_joined(entry));
+    if (!may_lack_it) return explain_inactive_member(self, entry, rank);
   }
-  if (name->submitters + absent < ranks) return HALAY_OK;
-  *is_ready = name->odd.count == 0;
-  return *is_ready ? HALAY_OK : explain_difference(self, name);
+  if (entry->submitters + inactive < ranks) return HALAY_OK;
+  *is_ready = entry->conflicting.count == 0;
+  return *is_ready ? HALAY_OK : explain_difference(self, entry);
 }

@@ -11,20 +11,20 @@
 #include "collectives/engine/mailbox.h"
 #include "core/containers/list.h"
 
-typedef enum presence { PRESENT, JOINED, LEFT } presence;
+typedef enum member_state { MEMBER_ACTIVE, MEMBER_JOINED, MEMBER_LEFT } member_state;
 
 /* One rank's idea of a name. */
-typedef struct version {
+typedef struct submission {
   op_spec *specs;
   size_t count;
   int rank;
-} version;
+} submission;
 
 typedef struct op_table_entry {
   named key;
   uint32_t number;
-  version agreed;
-  version odd; /* the first that differed, if any */
+  submission expected;
+  submission conflicting; /* the first that differed, if any */
   halay_handle *mine;
   int submitters;
   uint8_t has_submitted[]; /* a bit for each rank; then the name */
@@ -38,7 +38,7 @@ typedef struct op_table {
   list open;              /* submitted by some */
   list ready;             /* by all that are present, in the order to run them */
   handle_queue announced; /* this rank's, in the round under way */
-  uint8_t *presences;
+  uint8_t *member_states;
   int joined, left, last_to_join;
 } op_table;
 
@@ -46,19 +46,19 @@ halay_status op_table_init(op_table *self, communicator *comm, const int *member
 void op_table_free(op_table *self);
 
 /* Writes this rank's message, and takes the handles out of `news`. */
-halay_status op_table_announce(op_table *self, handle_queue *news, presence own,
-                               const last_seen_op *latest, buffer *message);
+halay_status op_table_announce(op_table *self, handle_queue *unannounced, member_state own,
+                               const last_seen_op *last_op, buffer *message);
 /* Reads a whole round. Entries that can never run leave this rank's handles in `ended`. */
-halay_status op_table_apply(op_table *self, mailbox *mail, handle_queue *ended);
+halay_status op_table_apply(op_table *self, round_exchange *round, handle_queue *ended);
 /* Makes a ready entry idle again. */
 void op_table_close_entry(const op_table *self, op_table_entry *done);
 
-static inline bool has_submitted(const op_table_entry *name, int rank) {
-  return name->has_submitted[rank / 8] >> rank % 8 & 1;
+static inline bool has_submitted(const op_table_entry *entry, int rank) {
+  return entry->has_submitted[rank / 8] >> rank % 8 & 1;
 }
-static inline int kind_of(const op_table_entry *name) { return name->agreed.specs[0].kind; }
+static inline int kind_of(const op_table_entry *entry) { return entry->expected.specs[0].kind; }
 
 /* In verdict.c. Whether an open entry is ready; or an error, with its text, if it can never be. */
-halay_status op_match(const op_table *self, const op_table_entry *name, bool *is_ready);
+halay_status op_match(const op_table *self, const op_table_entry *entry, bool *is_ready);
 
 #endif

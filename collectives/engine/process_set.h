@@ -16,7 +16,13 @@
 #include "collectives/engine/op_table.h"
 #include "collectives/ops/executor.h"
 
-typedef enum negotiation_phase { QUIET, IN_ROUND, ORDERING, DUE, CLOSED } negotiation_phase;
+typedef enum negotiation_phase {
+  PHASE_IDLE,
+  PHASE_IN_ROUND,
+  PHASE_ORDERING,
+  PHASE_RUNNABLE,
+  PHASE_CLOSED
+} negotiation_phase;
 
 struct halay_process_set {
   op_engine *engine;
@@ -31,18 +37,18 @@ struct halay_process_set {
   bool is_closing, has_joined;
 
   /* The driver's. */
-  process_set *next_active;
-  bool is_active; /* it is in the engine's list of those to poll */
+  process_set *next_polled;
+  bool is_polled; /* it is in the engine's list of those to poll */
   negotiation_phase phase;
-  double phase_began, blamed_at; /* on the engine's clock */
-  presence presence, told_presence;
-  handle_queue news;
+  double phase_began, reported_at; /* on the engine's clock */
+  member_state member_state, announced_state;
+  handle_queue unannounced;
   size_t outstanding;
-  uint64_t stamp;
-  mailbox *mail;
+  uint64_t timestamp;
+  round_exchange *round;
   op_table op_table;
-  buffer agenda; /* the operations of the ready names */
-  size_t next_on_agenda;
+  buffer run_queue; /* the operations of the ready names */
+  size_t next_to_run;
   op_executors op_executors;
 };
 
@@ -53,14 +59,14 @@ halay_status process_set_create(op_engine *engine, communicator *comm, int *memb
 void process_set_free(void *item);
 
 /* Has the engine poll it, until it is idle again. */
-void process_set_activate(process_set *self);
+void process_set_start_polling(process_set *self);
 /* Whether the engine can stop polling it. */
 bool process_set_is_idle(const process_set *self);
 
 /* Takes the negotiation as far as it goes without waiting. A failure has broken the set. */
 halay_status process_set_negotiate(process_set *self, bool *moved);
 /* Once all its ready names have run. */
-void process_set_settle(process_set *self);
+void process_set_end_round(process_set *self);
 
 /* In agenda.c. Runs the next operation, with any that fuse with it, or grants a turn. */
 halay_status process_set_run_next(process_set *self);

@@ -8,26 +8,26 @@
 #include "core/util.h"
 
 typedef struct item {
-  op_table_entry *name;
+  op_table_entry *entry;
   size_t part;
   bool has_run;
 } item;
 
-static item *items_of(const process_set *self) { return (item *)self->agenda.data; }
-static size_t item_count(const process_set *self) { return self->agenda.bytes / sizeof(item); }
-static const op_spec *spec_of(const item *one) { return &one->name->agreed.specs[one->part]; }
+static item *items_of(const process_set *self) { return (item *)self->run_queue.data; }
+static size_t item_count(const process_set *self) { return self->run_queue.bytes / sizeof(item); }
+static const op_spec *spec_of(const item *one) { return &one->entry->expected.specs[one->part]; }
 
 /* NULL on a rank that has joined. */
 static op_data *data_of(const item *one) {
-  return one->name->mine ? &one->name->mine->data[one->part] : NULL;
+  return one->entry->mine ? &one->entry->mine->data[one->part] : NULL;
 }
 
-static halay_status write_agenda(process_set *self) {
+static halay_status fill_run_queue(process_set *self) {
   for (size_t i = 0; i < self->op_table.ready.count; i++) {
-    op_table_entry *name = self->op_table.ready.items[i];
-    if (name->mine) name->mine->parts_left = name->agreed.count;
-    for (size_t part = 0; part < name->agreed.count; part++)
-      TRY(buffer_append(&self->agenda, &(item){name, part, false}, sizeof(item)));
+    op_table_entry *entry = self->op_table.ready.items[i];
+    if (entry->mine) entry->mine->parts_left = entry->expected.count;
+    for (size_t part = 0; part < entry->expected.count; part++)
+      TRY(buffer_append(&self->run_queue, &(item){entry, part, false}, sizeof(item)));
   }
   return HALAY_OK;
 }
@@ -41,9 +41,8 @@ static bool can_fuse(const op_spec *a, const op_spec *b) {
 /* Fills the engine's batch with the next item and those that fuse with it. */
 static halay_status choose_batch(process_set *self) {
   op_engine *engine = self->engine;
-  item *first = items_of(self) + self->next_on_agenda;
-  size_t end =
-      spec_of(first)->kind == HALAY_ALLREDUCE ? item_count(self) : self->next_on_agenda + 1;
+  item *first = items_of(self) + self->next_to_run;
+  size_t end = spec_of(first)->kind == HALAY_ALLREDUCE ? item_count(self) : self->next_to_run + 1;
   size_t width = dtype_bytes((halay_dtype)spec_of(first)->dtype);
   size_t bytes = 0;
   engine->batch.count = engine->segments.bytes = 0;
@@ -66,7 +65,7 @@ static halay_status choose_batch(process_set *self) {
 
 static halay_status await_inputs(const op_engine *engine, const op_executor *executor) {
   for (size_t i = 0; executor->gpu_transport && i < engine->batch.count; i++) {
-    const halay_handle *handle = ((item *)engine->batch.items[i])->name->mine;
+    const halay_handle *handle = ((item *)engine->batch.items[i])->entry->mine;
     if (handle) TRY(handle->device->wait(handle->device, executor->stream, handle->event));
   }
   return HALAY_OK;
@@ -74,17 +73,17 @@ static halay_status await_inputs(const op_engine *engine, const op_executor *exe
 
 static halay_status mark_results(const op_engine *engine, const op_executor *executor) {
   for (size_t i = 0; executor->gpu_transport && i < engine->batch.count; i++) {
-    const halay_handle *handle = ((item *)engine->batch.items[i])->name->mine;
+    const halay_handle *handle = ((item *)engine->batch.items[i])->entry->mine;
     if (handle) TRY(handle->device->record(handle->device, handle->event, executor->stream));
   }
   return HALAY_OK;
 }
 
 static halay_status run_task(const process_set *self, const item *one) {
-  const halay_handle *task = one->name->mine;
+  const halay_handle *task = one->entry->mine;
   const item *next = one + 1;
   bool has_sibling = next < items_of(self) + item_count(self) && spec_of(next)->kind == OP_TASK &&
-                     next->name->mine->family == task->family;
+                     next->entry->mine->task_group == task->task_group;
   return task->task(task->user, !has_sibling);
 }
 
@@ -114,31 +113,31 @@ static void finish_batch(process_set *self, halay_status status, double started_
   op_engine *engine = self->engine;
   const halay_handle *previous = NULL; /* the parts of a group are next to each other */
   for (size_t i = 0; i < engine->batch.count; i++) {
-    halay_handle *handle = ((item *)engine->batch.items[i])->name->mine;
+    halay_handle *handle = ((item *)engine->batch.items[i])->entry->mine;
     if (!handle) continue;
     handle_note_failure(handle, status);
     if (handle != previous) engine_note_run(engine, handle, started_at, ended_at);
     previous = handle;
     if (--handle->parts_left == 0) engine_finish(engine, handle);
   }
-  while (self->next_on_agenda < item_count(self) && items_of(self)[self->next_on_agenda].has_run)
-    self->next_on_agenda++;
-  if (self->next_on_agenda == item_count(self)) process_set_settle(self);
+  while (self->next_to_run < item_count(self) && items_of(self)[self->next_to_run].has_run)
+    self->next_to_run++;
+  if (self->next_to_run == item_count(self)) process_set_end_round(self);
 }
 
 halay_status process_set_run_next(process_set *self) {
   op_engine *engine = self->engine;
-  halay_status status = self->agenda.bytes == 0 ? write_agenda(self) : HALAY_OK;
-  const item *first = items_of(self) + self->next_on_agenda;
+  halay_status status = self->run_queue.bytes == 0 ? fill_run_queue(self) : HALAY_OK;
+  const item *first = items_of(self) + self->next_to_run;
   if (status == HALAY_OK && spec_of(first)->kind == OP_EXCLUSIVE_CALL) {
-    engine->is_turn_granted = true;
+    engine->is_call_granted = true;
     return HALAY_OK;
   }
   if (status == HALAY_OK) status = choose_batch(self);
   if (status != HALAY_OK) return comm_break_all(self->comm, HALAY_ERROR_TRANSPORT);
 
   char what[128];
-  describe_operation(spec_of(first)->kind, first->name->key.name, what, sizeof what);
+  describe_operation(spec_of(first)->kind, first->entry->key.name, what, sizeof what);
   waiter callers = engine_begin_blocking(engine, what);
   fenv_t mode = float_mode_reset();
   double started_at = now_seconds();

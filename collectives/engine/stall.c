@@ -8,42 +8,44 @@ static const double check_seconds = 0.05;
 
 static bool has_done_its_part(const halay_handle *handle, int rank) {
   const process_set *which = handle->process_set;
-  if (rank == which->rank || which->op_table.presences[rank] != PRESENT) return true;
+  if (rank == which->rank || which->op_table.member_states[rank] != MEMBER_ACTIVE) return true;
   return handle->entry && has_submitted(handle->entry, rank);
 }
 
 /* A round that has stood still shows who is not answering, and those are to blame: the others'
  * submissions may be stuck behind it. */
 static int find_missing(const op_engine *self, const halay_handle *handle, int *missing,
-                        bool *is_spokesman) {
+                        bool *should_warn) {
   const process_set *which = handle->process_set;
   double waited = self->clock.waited - handle->admitted;
-  bool is_stuck = (which->phase == IN_ROUND || which->phase == ORDERING) &&
+  bool is_stuck = (which->phase == PHASE_IN_ROUND || which->phase == PHASE_ORDERING) &&
                   self->clock.waited - which->phase_began > waited / 2;
   int count = 0;
-  *is_spokesman = true;
+  *should_warn = true;
   for (int rank = 0; rank < which->size; rank++) {
     bool is_missing =
-        is_stuck ? mailbox_awaits(which->mail, rank) : !has_done_its_part(handle, rank);
+        is_stuck ? round_awaits(which->round, rank) : !has_done_its_part(handle, rank);
     if (is_missing) missing[count++] = rank;
-    bool waits_alike = (which->op_table.presences[rank] == PRESENT) == (which->presence == PRESENT);
-    *is_spokesman &= is_missing || !waits_alike || rank >= which->rank;
+    bool waits_alike = (which->op_table.member_states[rank] == MEMBER_ACTIVE) ==
+                       (which->member_state == MEMBER_ACTIVE);
+    *should_warn &= is_missing || !waits_alike || rank >= which->rank;
   }
   /* Only those that wait for the missing rank itself will speak. */
-  if (is_stuck && comm_is_relayed(which->comm)) *is_spokesman = true;
+  if (is_stuck && comm_is_relayed(which->comm)) *should_warn = true;
   if (count == 0) missing[count++] = ANY_RANK;
   return count;
 }
 
-static void pass_blame(const op_engine *self, process_set *which) {
-  if ((which->phase != IN_ROUND && which->phase != ORDERING) || !comm_is_relayed(which->comm) ||
-      self->clock.waited - fmax(which->phase_began, which->blamed_at) <
-          comm_blame_seconds(which->comm))
+static void send_wait_report(const op_engine *self, process_set *which) {
+  if ((which->phase != PHASE_IN_ROUND && which->phase != PHASE_ORDERING) ||
+      !comm_is_relayed(which->comm) ||
+      self->clock.waited - fmax(which->phase_began, which->reported_at) <
+          comm_wait_report_seconds(which->comm))
     return;
-  which->blamed_at = self->clock.waited;
+  which->reported_at = self->clock.waited;
   for (int rank = 0; rank < which->size; rank++) {
-    if (!mailbox_awaits(which->mail, rank)) continue;
-    comm_pass_blame(which->comm, rank);
+    if (!round_awaits(which->round, rank)) continue;
+    comm_send_wait_report(which->comm, rank);
     return;
   }
 }
@@ -52,7 +54,7 @@ static void pass_blame(const op_engine *self, process_set *which) {
 static halay_handle *longest_wait(op_engine *self) {
   halay_handle *longest = NULL;
   /* The operations of a rank that is shutting down wait for as long as the shutdown does. */
-  halay_handle *oldest = self->global_set->presence == LEFT ? NULL : self->oldest;
+  halay_handle *oldest = self->global_set->member_state == MEMBER_LEFT ? NULL : self->oldest;
   /* Tasks end with the next call in any case. */
   for (halay_handle *one = oldest; one; one = one->newer)
     if (one->specs[0].kind != OP_TASK && !one->has_no_deadline &&
@@ -63,21 +65,23 @@ static halay_handle *longest_wait(op_engine *self) {
 
 halay_status engine_check_stalls(op_engine *self) {
   self->next_stall_check = self->clock.waited + check_seconds;
-  TRY(comm_listen_for_faults(self->comm));
+  TRY(comm_poll_faults(self->comm));
   /* Idle teams take turns to be polled once. Until this rank answers a team's round, its other
    * members cannot learn that one of them has left. */
-  process_set_activate(self->process_sets.items[self->next_idle_poll++ % self->process_sets.count]);
-  for (process_set *one = self->first_active; one; one = one->next_active) pass_blame(self, one);
+  process_set_start_polling(
+      self->process_sets.items[self->next_idle_poll++ % self->process_sets.count]);
+  for (process_set *one = self->first_polled; one; one = one->next_polled)
+    send_wait_report(self, one);
   halay_handle *longest = longest_wait(self);
   if (!longest) return HALAY_OK;
-  if (longest->has_no_deadline) TRY(comm_listen_for_missed_deadlines(self->comm));
+  if (longest->has_no_deadline) TRY(comm_poll_missed_deadlines(self->comm));
   char what[ERROR_TEXT_BYTES / 3];
   stall wait = {.what = what,
                 .waited = self->clock.waited - longest->admitted,
                 .warnings = &longest->warnings,
                 .missing = (int[]){ANY_RANK},
                 .missing_count = 1,
-                .is_spokesman = true,
+                .should_warn = true,
                 .has_deadline = !longest->has_no_deadline};
   if (!comm_is_overdue(self->comm, &wait)) return HALAY_OK;
 
@@ -86,7 +90,7 @@ halay_status engine_check_stalls(op_engine *self) {
                      sizeof what);
   int *missing = malloc((size_t)longest->process_set->size * sizeof *missing);
   if (missing) {
-    wait.missing_count = find_missing(self, longest, missing, &wait.is_spokesman);
+    wait.missing_count = find_missing(self, longest, missing, &wait.should_warn);
     wait.missing = missing;
   }
   halay_status status = comm_report_stall(longest->process_set->comm, &wait);

@@ -127,8 +127,8 @@ static void begin_file(const timeline *self, FILE *file) {
 }
 
 static halay_status end_file(FILE *file, const char *path) {
-  bool is_whole = fputs("\n]\n", file) >= 0 && !ferror(file);
-  if (fclose(file) == 0 && is_whole) return HALAY_OK;
+  bool is_complete = fputs("\n]\n", file) >= 0 && !ferror(file);
+  if (fclose(file) == 0 && is_complete) return HALAY_OK;
   return FAIL(HALAY_ERROR_FILE, "cannot write the timeline %.2000s: %s", path, strerror(errno));
 }
 

@@ -2,10 +2,10 @@
 #include "core/sized_struct.h"
 #include "runtime/named/request.h"
 
-typedef enum manner { WITH_HANDLE, WITHOUT_HANDLE, AWAITED } manner;
+typedef enum submit_mode { WITH_HANDLE, WITHOUT_HANDLE, AWAITED } submit_mode;
 
 static halay_status submit(const char *call, halay_context *context, const halay_op *ops,
-                           size_t count, manner how, halay_handle **handle) {
+                           size_t count, submit_mode how, halay_handle **handle) {
   REQUIRE_IN(call, context);
   REQUIRE_IN(call, ops);
   TRY(comm_check(context->comm));

@@ -6,17 +6,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct roster {
+typedef struct member_list {
   int *ranks;
   size_t count;
-} roster;
+} member_list;
 
 static int compare_ranks(const void *a, const void *b) {
   return (*(const int *)a > *(const int *)b) - (*(const int *)a < *(const int *)b);
 }
 
-static halay_status read_roster(const halay_context *context, const int *ranks, size_t count,
-                                roster *result) {
+static halay_status read_members(const halay_context *context, const int *ranks, size_t count,
+                                 member_list *result) {
   static const char call[] = "halay_process_set_add";
   int size = context->topology->size;
   if (count == 0 || count > (size_t)size)
@@ -37,22 +37,22 @@ static halay_status read_roster(const halay_context *context, const int *ranks, 
   return list_reserve(&context->engine->process_sets);
 }
 
-static void describe_roster(const void *argument, mismatch_details *out) {
-  const roster *members = argument;
+static void describe_members(const void *argument, mismatch_details *out) {
+  const member_list *members = argument;
   for (size_t i = 0; i < members->count; i++) details_add(out, "member %d", members->ranks[i]);
 }
 
 static halay_status add(halay_context *context, const int *ranks, size_t count,
                         halay_process_set **set) {
   op_engine *engine = context->engine;
-  roster members = {0};
+  member_list members = {0};
   communicator *subset = NULL;
   process_set *made = NULL;
-  halay_status status = set ? read_roster(context, ranks, count, &members)
+  halay_status status = set ? read_members(context, ranks, count, &members)
                             : FAIL(HALAY_ERROR_ARGUMENT, "halay_process_set_add: 'set' is NULL");
   status = check_call(context->comm, &(call_check){.call = "halay_process_set_add",
                                                    .status = status,
-                                                   .describe = describe_roster,
+                                                   .describe = describe_members,
                                                    .argument = &members});
   if (status == HALAY_OK)
     status = comm_create_subset(context->comm, members.ranks, (int)count, &subset);
@@ -82,26 +82,26 @@ static void describe_number(const void *argument, mismatch_details *out) {
               ((const process_set *)argument)->number);
 }
 
-static halay_status agree_to_remove(process_set *set) {
+static halay_status check_remove_call(process_set *set) {
   return check_call(set->context->comm, &(call_check){.call = "halay_process_set_remove",
                                                       .describe = describe_number,
                                                       .argument = set});
 }
 
 static halay_status remove_closed(process_set *set) {
-  TRY(agree_to_remove(set));
-  communicator *whole = set->context->comm;
+  TRY(check_remove_call(set));
+  communicator *global = set->context->comm;
   list_remove(&set->engine->process_sets, set);
   process_set_free(set);
-  return comm_check(whole);
+  return comm_check(global);
 }
 
 halay_status halay_process_set_remove(halay_process_set *set) {
   REQUIRE(set);
   halay_context *context = set->context;
   TRY(engine_begin_exclusive_call_without_deadline(context->engine, __func__));
-  TRY(engine_end_exclusive_call(context->engine, agree_to_remove(set)));
-  TRY(engine_stand_by(context->engine, set, LEFT, __func__, NULL, NULL));
+  TRY(engine_end_exclusive_call(context->engine, check_remove_call(set)));
+  TRY(engine_join_or_leave(context->engine, set, MEMBER_LEFT, __func__, NULL, NULL));
   RETURN_AS_EXCLUSIVE_CALL(context, remove_closed(set));
 }
 

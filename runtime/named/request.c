@@ -16,7 +16,7 @@ enum { MAX_GROUP = 1 << 20 };
 /* One operation on its way in. Its errors say only what is wrong; request_read adds where. */
 typedef struct request {
   const halay_context *context;
-  const process_set *members;
+  const process_set *set;
   halay_op op;
   op_spec *spec;
   op_data *data;
@@ -71,19 +71,19 @@ static halay_status read_arithmetic(const request *self) {
 }
 
 static halay_status read_root(const request *self) {
-  for (int rank = 0; rank < self->members->size; rank++) {
+  for (int rank = 0; rank < self->set->size; rank++) {
     self->spec->root = rank;
-    if (self->members->members[rank] == self->op.root) return HALAY_OK;
+    if (self->set->members[rank] == self->op.root) return HALAY_OK;
   }
   return REFUSE("its root, rank %d, is not among the %d rank(s) of its process set", self->op.root,
-                self->members->size);
+                self->set->size);
 }
 
 static halay_status read_splits(const request *self) {
   const halay_op *op = &self->op;
   int64_t rows = self->data->input_rows;
   int64_t left = rows;
-  int ranks = self->members->size;
+  int ranks = self->set->size;
   if (op->kind == HALAY_ALLTOALL && !op->splits && rows % ranks != 0)
     return REFUSE("its %" PRId64 " rows do not divide among %d ranks; give splits", rows, ranks);
   for (int rank = 0; rank < ranks; rank++) {
@@ -142,7 +142,7 @@ static halay_status read_memory(const request *self, bool needs_output) {
 static halay_status read_one(request *self, bool needs_output) {
   const halay_op *op = &self->op;
   if ((unsigned)op->kind > HALAY_BARRIER) return REFUSE("the kind %d is unknown", (int)op->kind);
-  if (op->process_set && op->process_set != self->members)
+  if (op->process_set && op->process_set != self->set)
     return REFUSE("its process set is not the group's");
   if (op->on_gpu && op->stream && op->stream != self->data->handle->stream)
     return REFUSE("its stream is not the group's, which is that of the first operation");
@@ -156,8 +156,8 @@ static halay_status read_one(request *self, bool needs_output) {
   return read_memory(self, needs_output);
 }
 
-static halay_status say_where(const char *call, const halay_handle *handle, size_t index,
-                              halay_status status) {
+static halay_status prefix_error(const char *call, const halay_handle *handle, size_t index,
+                                 halay_status status) {
   char reason[ERROR_TEXT_BYTES / 2];
   char within[64] = "";
   snprintf(reason, sizeof reason, "%s", halay_last_error());
@@ -197,13 +197,13 @@ halay_status request_read(const char *call, halay_context *context, const halay_
   request self = {.context = context};
   TRY(sized_struct_read("halay_op", ops, &self.op, sizeof self.op));
   TRY(check_group(call, context, &self.op, count));
-  process_set *members = self.op.process_set ? self.op.process_set : context->engine->global_set;
-  self.members = members;
+  process_set *set = self.op.process_set ? self.op.process_set : context->engine->global_set;
+  self.set = set;
   bool may_be_ragged = count > 1 || has_ragged_rows(self.op.kind);
   halay_handle *made = NULL;
-  TRY(handle_create(self.op.name, count, may_be_ragged ? (size_t)members->size : 0, &made));
+  TRY(handle_create(self.op.name, count, may_be_ragged ? (size_t)set->size : 0, &made));
   made->engine = context->engine;
-  made->process_set = members;
+  made->process_set = set;
   made->on_done = self.op.on_done;
   made->user = self.op.user;
   made->stream = self.op.stream;
@@ -216,7 +216,7 @@ halay_status request_read(const char *call, halay_context *context, const halay_
     self.data->handle = made;
     if (i > 0) status = sized_struct_read("halay_op", nth_op(ops, i), &self.op, sizeof self.op);
     if (status == HALAY_OK) status = read_one(&self, needs_outputs);
-    if (status != HALAY_OK) status = say_where(call, made, i, status);
+    if (status != HALAY_OK) status = prefix_error(call, made, i, status);
     uses_gpu |= self.spec->on_gpu;
   }
   if (status == HALAY_OK) status = overlaps_check_group(call, made);

@@ -8,28 +8,29 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define SLOT_BYTES (1 * MIB)
+#define COPY_BUFFER_BYTES (1 * MIB)
 
 /* Named collectives go through their scratch in pieces of `fusion_bytes`, within these bounds. */
 #define MIN_SCRATCH_BYTES (16 * MIB)
 #define MAX_SCRATCH_BYTES (256 * MIB)
 
 /* All of this is allocated now, because later a framework's cache may hold all the GPU's memory. */
-static halay_status equip(gpu_context *self) {
+static halay_status allocate_buffers(gpu_context *self) {
   const gpu_device *device = self->device;
   TRY(cuda_backend_create(device, &self->kernels));
   TRY(watchdog_create(device, self->comm, self->settings, &self->watchdog));
   TRY(device->create_event(device, &self->marker));
-  for (int slot = 0; slot < RING_SLOTS; slot++)
-    TRY(device->create_event(device, &self->slot_done[slot]));
-  TRY(device->allocate_pinned(device, RING_SLOTS * SLOT_BYTES, (void **)&self->ring));
+  for (int i = 0; i < COPY_BUFFER_COUNT; i++)
+    TRY(device->create_event(device, &self->copy_done[i]));
+  TRY(device->allocate_pinned(device, COPY_BUFFER_COUNT * COPY_BUFFER_BYTES,
+                              (void **)&self->copy_buffers));
   TRY(device->allocate_scratch(device, sizeof(uint32_t), "a flag", &self->non_finite_flag));
   self->scratch_bytes =
       min_size(max_size(self->settings->fusion_bytes, MIN_SCRATCH_BYTES), MAX_SCRATCH_BYTES);
   TRY(device->allocate_scratch(device, self->scratch_bytes, "named collectives",
                                (void **)&self->packed));
   return device->allocate_scratch(device, self->scratch_bytes, "named collectives",
-                                  (void **)&self->inbox);
+                                  (void **)&self->received);
 }
 
 halay_status gpu_create(communicator *comm, const settings *chosen, int index,
@@ -42,7 +43,7 @@ halay_status gpu_create(communicator *comm, const settings *chosen, int index,
     return OUT_OF_MEMORY("a GPU's handle");
   }
   *made = (gpu_context){.device = device, .comm = comm, .settings = chosen};
-  halay_status status = equip(made);
+  halay_status status = allocate_buffers(made);
   if (status == HALAY_OK)
     *result = made;
   else
@@ -51,15 +52,15 @@ halay_status gpu_create(communicator *comm, const settings *chosen, int index,
   return status == HALAY_ERROR_DEVICE ? HALAY_ERROR_UNSUPPORTED : status;
 }
 
-static void break_set_with_fault(void *comm) { comm_break_all(comm, HALAY_ERROR_DEVICE); }
-static halay_status check_links(void *watcher) { return watchdog_check(watcher); }
-static void abort_links(void *watcher, halay_status fault) { watchdog_abort(watcher, fault); }
+static void break_on_device_fault(void *comm) { comm_break_all(comm, HALAY_ERROR_DEVICE); }
+static halay_status check_watchdog(void *watcher) { return watchdog_check(watcher); }
+static void abort_nccl(void *watcher, halay_status fault) { watchdog_abort(watcher, fault); }
 
 void gpu_attach(gpu_context *self) {
-  self->device->on_fault = break_set_with_fault;
+  self->device->on_fault = break_on_device_fault;
   self->device->listener = self->comm;
-  self->hooks = (fault_hooks){check_links, abort_links, self->watchdog};
-  comm_attach(self->comm, &self->hooks);
+  self->hooks = (fault_hooks){check_watchdog, abort_nccl, self->watchdog};
+  comm_set_fault_hooks(self->comm, &self->hooks);
 }
 
 halay_status gpu_open_transport(gpu_context *self, communicator *comm, gpu_transport **transport) {
@@ -106,15 +107,14 @@ void gpu_destroy(gpu_context *self) {
   if (!self) return;
   gpu_device *device = self->device;
   gpu_close_transport(self, self->transport);
-  comm_attach(self->comm, NULL);
+  comm_set_fault_hooks(self->comm, NULL);
   watchdog_destroy(self->watchdog);
   if (self->kernels) self->kernels->destroy(self->kernels);
   device->base.release(&device->base, self->non_finite_flag, sizeof(uint32_t));
   device->base.release(&device->base, self->packed, self->scratch_bytes);
-  device->base.release(&device->base, self->inbox, self->scratch_bytes);
-  device->release_pinned(device, self->ring);
-  for (int slot = 0; slot < RING_SLOTS; slot++)
-    device->destroy_event(device, self->slot_done[slot]);
+  device->base.release(&device->base, self->received, self->scratch_bytes);
+  device->release_pinned(device, self->copy_buffers);
+  for (int i = 0; i < COPY_BUFFER_COUNT; i++) device->destroy_event(device, self->copy_done[i]);
   device->destroy_event(device, self->marker);
   device->destroy(device);
   free(self);
@@ -146,20 +146,20 @@ halay_status gpu_drain(gpu_context *self) {
   return self->device->synchronize(self->device);
 }
 
-static halay_status take_slot(gpu_context *self, char **memory, event_handle *done) {
-  size_t slot = self->slots_used++ % RING_SLOTS;
-  *memory = self->ring + slot * SLOT_BYTES;
-  *done = self->slot_done[slot];
+static halay_status take_copy_buffer(gpu_context *self, char **memory, event_handle *done) {
+  size_t i = self->copy_count++ % COPY_BUFFER_COUNT;
+  *memory = self->copy_buffers + i * COPY_BUFFER_BYTES;
+  *done = self->copy_done[i];
   return gpu_await(self, *done);
 }
 
 halay_status gpu_upload(gpu_context *self, void *to, const void *host, size_t bytes,
                         stream_handle stream) {
-  for (size_t at = 0; at < bytes; at += SLOT_BYTES) {
-    size_t piece = min_size(SLOT_BYTES, bytes - at);
+  for (size_t at = 0; at < bytes; at += COPY_BUFFER_BYTES) {
+    size_t piece = min_size(COPY_BUFFER_BYTES, bytes - at);
     char *pinned = NULL;
     event_handle done = NULL;
-    TRY(take_slot(self, &pinned, &done));
+    TRY(take_copy_buffer(self, &pinned, &done));
     memcpy(pinned, (const char *)host + at, piece);
     TRY(self->device->copy(self->device, (char *)to + at, pinned, piece, stream));
     TRY(self->device->record(self->device, done, stream));
@@ -171,7 +171,7 @@ halay_status gpu_upload(gpu_context *self, void *to, const void *host, size_t by
 static halay_status fetch(gpu_context *self, const char *from, size_t bytes, stream_handle stream,
                           char **pinned) {
   event_handle done = NULL;
-  TRY(take_slot(self, pinned, &done));
+  TRY(take_copy_buffer(self, pinned, &done));
   TRY(self->device->copy(self->device, *pinned, from, bytes, stream));
   TRY(self->device->record(self->device, done, stream));
   return gpu_await(self, done);
@@ -179,8 +179,8 @@ static halay_status fetch(gpu_context *self, const char *from, size_t bytes, str
 
 halay_status gpu_download(gpu_context *self, void *host, const void *from, size_t bytes,
                           stream_handle stream) {
-  for (size_t at = 0; at < bytes; at += SLOT_BYTES) {
-    size_t piece = min_size(SLOT_BYTES, bytes - at);
+  for (size_t at = 0; at < bytes; at += COPY_BUFFER_BYTES) {
+    size_t piece = min_size(COPY_BUFFER_BYTES, bytes - at);
     char *pinned = NULL;
     TRY(fetch(self, (const char *)from + at, piece, stream, &pinned));
     memcpy((char *)host + at, pinned, piece);
@@ -190,8 +190,8 @@ halay_status gpu_download(gpu_context *self, void *host, const void *from, size_
 
 uint64_t gpu_hash(gpu_context *self, const void *memory, size_t bytes, stream_handle stream) {
   uint64_t hash = 0;
-  for (size_t at = 0; at < bytes; at += SLOT_BYTES) {
-    size_t piece = min_size(SLOT_BYTES, bytes - at);
+  for (size_t at = 0; at < bytes; at += COPY_BUFFER_BYTES) {
+    size_t piece = min_size(COPY_BUFFER_BYTES, bytes - at);
     char *pinned = NULL;
     if (fetch(self, (const char *)memory + at, piece, stream, &pinned) != HALAY_OK) break;
     hash = hash_bytes(pinned, piece, hash);

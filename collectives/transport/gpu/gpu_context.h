@@ -6,7 +6,7 @@
 #include "kernels/backend.h"
 
 /* How many uploads the host may be ahead by. */
-enum { RING_SLOTS = 8 };
+enum { COPY_BUFFER_COUNT = 8 };
 
 typedef struct gpu_context {
   gpu_device *device;
@@ -20,7 +20,7 @@ typedef struct gpu_context {
   struct gpu_transport *transport;
   struct gpu_transport *latest_transport;
   /* Scratch for named collectives. All links can share it, since their work is in one order. */
-  char *packed, *inbox;
+  char *packed, *received;
   size_t scratch_bytes; /* of each */
 
   /* The rest is for one thread at a time: that of the optimizers. */
@@ -28,9 +28,9 @@ typedef struct gpu_context {
   void *non_finite_flag; /* a uint32_t, for halay_all_finite */
 
   /* Pinned memory that all copies from and to the host go through. */
-  char *ring;
-  event_handle slot_done[RING_SLOTS];
-  size_t slots_used;
+  char *copy_buffers;
+  event_handle copy_done[COPY_BUFFER_COUNT];
+  size_t copy_count;
 } gpu_context;
 
 /* Local. `index` is as for gpu_device_open. No fault breaks the set until gpu_attach. */

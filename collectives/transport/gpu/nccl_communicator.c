@@ -20,7 +20,7 @@ halay_status nccl_comm_begin(nccl_communicator *self) {
   return status;
 }
 
-static halay_status settle(nccl_communicator *self, const char *what, int result) {
+static halay_status await_call(nccl_communicator *self, const char *what, int result) {
   /* An init that does not block may report success while it is still under way. */
   if (result == NCCL_SUCCESS || result == NCCL_IN_PROGRESS) result = async_result(self);
   for (wait_clock clock = {0}; result == NCCL_IN_PROGRESS; result = async_result(self))
@@ -33,7 +33,7 @@ static halay_status settle(nccl_communicator *self, const char *what, int result
 }
 
 halay_status nccl_comm_end(nccl_communicator *self, const char *what, int result) {
-  halay_status status = settle(self, what, result);
+  halay_status status = await_call(self, what, result);
   if (status == HALAY_OK)
     status = self->device->record(self->device, self->latest_call, self->stream);
   self->has_unwatched_work = true;
@@ -118,7 +118,7 @@ static halay_status init_rank(nccl_communicator *self, const nccl_id *id) {
   TRY(self->device->enter(self->device, &previous));
   int result = self->nccl.init(&self->handle, topology->size, *id, topology->rank, &config);
   self->device->leave(self->device, previous);
-  return settle(self, "ncclCommInitRankConfig", result);
+  return await_call(self, "ncclCommInitRankConfig", result);
 }
 
 halay_status nccl_comm_connect(nccl_communicator *self) {
@@ -138,7 +138,7 @@ halay_status nccl_comm_connect(nccl_communicator *self) {
 void nccl_comm_disconnect(nccl_communicator *self) {
   if (nccl_comm_begin(self) != HALAY_OK) return;
   if (self->handle &&
-      settle(self, "ncclCommFinalize", self->nccl.finalize(self->handle)) == HALAY_OK) {
+      await_call(self, "ncclCommFinalize", self->nccl.finalize(self->handle)) == HALAY_OK) {
     self->nccl.destroy(self->handle);
     self->handle = NULL;
   }

@@ -9,12 +9,12 @@
 
 typedef struct nccl_transport {
   gpu_transport base;
-  nccl_communicator shared;
+  nccl_communicator nccl_comm;
   watchdog *watchdog;
 } nccl_transport;
 
-static nccl_communicator *of(gpu_transport *transport) {
-  return &((nccl_transport *)transport)->shared;
+static nccl_communicator *nccl_comm_of(gpu_transport *transport) {
+  return &((nccl_transport *)transport)->nccl_comm;
 }
 
 static size_t own_rank(const nccl_communicator *self) {
@@ -38,7 +38,7 @@ static int post_broadcasts(const nccl_communicator *self, const span *spans, siz
 
 static halay_status nccl_broadcast(gpu_transport *transport, const span *spans, size_t count,
                                    int root) {
-  nccl_communicator *self = of(transport);
+  nccl_communicator *self = nccl_comm_of(transport);
   TRY(nccl_comm_begin(self));
   int result = self->nccl.group_start();
   if (result == NCCL_SUCCESS) result = close_group(self, post_broadcasts(self, spans, count, root));
@@ -56,7 +56,7 @@ static int post_allgathers(const nccl_communicator *self, const span *spans, siz
 }
 
 static halay_status nccl_allgather(gpu_transport *transport, const span *spans, size_t count) {
-  nccl_communicator *self = of(transport);
+  nccl_communicator *self = nccl_comm_of(transport);
   TRY(nccl_comm_begin(self));
   int result = self->nccl.group_start();
   if (result == NCCL_SUCCESS) result = close_group(self, post_allgathers(self, spans, count));
@@ -68,7 +68,7 @@ static const int nccl_types[] = {
 
 static halay_status nccl_allreduce(gpu_transport *transport, void *values, size_t length,
                                    halay_dtype type) {
-  nccl_communicator *self = of(transport);
+  nccl_communicator *self = nccl_comm_of(transport);
   TRY(nccl_comm_begin(self));
   int result = self->nccl.allreduce(values, values, length, nccl_types[type], NCCL_SUM,
                                     self->handle, self->stream);
@@ -77,7 +77,7 @@ static halay_status nccl_allreduce(gpu_transport *transport, void *values, size_
 
 static halay_status nccl_reduce_scatter(gpu_transport *transport, void *parts, size_t length_each,
                                         halay_dtype type) {
-  nccl_communicator *self = of(transport);
+  nccl_communicator *self = nccl_comm_of(transport);
   char *own = (char *)parts + own_rank(self) * length_each * dtype_bytes(type);
   TRY(nccl_comm_begin(self));
   int result = self->nccl.reduce_scatter(parts, own, length_each, nccl_types[type], NCCL_SUM,
@@ -101,7 +101,7 @@ static int post_exchanges(const nccl_communicator *self, const sendrecv *sendrec
 }
 
 static halay_status nccl_exchange(gpu_transport *transport, const sendrecv *sendrecvs) {
-  nccl_communicator *self = of(transport);
+  nccl_communicator *self = nccl_comm_of(transport);
   TRY(nccl_comm_begin(self));
   int result = self->nccl.group_start();
   if (result == NCCL_SUCCESS) result = close_group(self, post_exchanges(self, sendrecvs));
@@ -109,9 +109,9 @@ static halay_status nccl_exchange(gpu_transport *transport, const sendrecv *send
 }
 
 static void nccl_destroy(gpu_transport *transport) {
-  nccl_comm_disconnect(of(transport));
-  watchdog_remove(((nccl_transport *)transport)->watchdog, of(transport));
-  nccl_comm_free(of(transport));
+  nccl_comm_disconnect(nccl_comm_of(transport));
+  watchdog_remove(((nccl_transport *)transport)->watchdog, nccl_comm_of(transport));
+  nccl_comm_free(nccl_comm_of(transport));
   free(transport);
 }
 
@@ -119,7 +119,7 @@ static void nccl_destroy(gpu_transport *transport) {
  * holds all the GPU's memory. So each kind is called now. Sends and receives take buffers for every
  * pair of ranks, and are left out where sums do without them. */
 static halay_status warm_up(gpu_transport *transport, gpu_context *gpu, sendrecv *sendrecvs) {
-  const comm_topology *topology = comm_topology_of(of(transport)->comm);
+  const comm_topology *topology = comm_topology_of(nccl_comm_of(transport)->comm);
   size_t ranks = (size_t)topology->size;
   size_t each = round_up(divide_up(64 * KIB, ranks), DEVICE_ALIGNMENT);
   span all = {gpu->packed, ranks * each};
@@ -130,7 +130,8 @@ static halay_status warm_up(gpu_transport *transport, gpu_context *gpu, sendrecv
   TRY(nccl_allgather(transport, &all, 1));
   TRY(nccl_broadcast(transport, &all, 1, 0));
   for (size_t peer = 0; peer < ranks; peer++)
-    sendrecvs[peer] = (sendrecv){gpu->packed + peer * each, each, gpu->inbox + peer * each, each};
+    sendrecvs[peer] =
+        (sendrecv){gpu->packed + peer * each, each, gpu->received + peer * each, each};
   if (!prefers_nccl_sum_for(transport, topology)) TRY(nccl_exchange(transport, sendrecvs));
   return gpu_transport_finish(gpu, transport);
 }
@@ -149,10 +150,10 @@ static halay_status create_locally(gpu_context *gpu, communicator *comm,
                                .destroy = nccl_destroy};
   made->watchdog = gpu->watchdog;
   *transport = &made->base;
-  TRY(nccl_comm_init(&made->shared, gpu->device, comm));
-  made->base.stream = made->shared.stream;
+  TRY(nccl_comm_init(&made->nccl_comm, gpu->device, comm));
+  made->base.stream = made->nccl_comm.stream;
   TRY(gpu->device->create_event(gpu->device, &made->base.marker));
-  return watchdog_add(gpu->watchdog, &made->shared);
+  return watchdog_add(gpu->watchdog, &made->nccl_comm);
 }
 
 halay_status nccl_transport_create(gpu_context *gpu, communicator *comm,
@@ -160,7 +161,7 @@ halay_status nccl_transport_create(gpu_context *gpu, communicator *comm,
   sendrecv *sendrecvs = calloc((size_t)comm_topology_of(comm)->size, sizeof *sendrecvs);
   halay_status status = share_status(comm, sendrecvs ? create_locally(gpu, comm, transport)
                                                      : OUT_OF_MEMORY("the link between GPUs"));
-  if (status == HALAY_OK) status = nccl_comm_connect(of(*transport));
+  if (status == HALAY_OK) status = nccl_comm_connect(nccl_comm_of(*transport));
   if (status == HALAY_OK) status = warm_up(*transport, gpu, sendrecvs);
   free(sendrecvs);
   return status;

@@ -7,18 +7,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct rank_facts {
+typedef struct rank_info {
   char uuid[GPU_UUID_BYTES];
   int nccl_version;
   int rank;
-} rank_facts;
+} rank_info;
 
 static int compare_gpus(const void *a, const void *b) {
-  int order = memcmp(((const rank_facts *)a)->uuid, ((const rank_facts *)b)->uuid, GPU_UUID_BYTES);
-  return order ? order : ((const rank_facts *)a)->rank - ((const rank_facts *)b)->rank;
+  int order = memcmp(((const rank_info *)a)->uuid, ((const rank_info *)b)->uuid, GPU_UUID_BYTES);
+  return order ? order : ((const rank_info *)a)->rank - ((const rank_info *)b)->rank;
 }
 
-static halay_status compare_ranks(rank_facts *all, int ranks) {
+static halay_status compare_ranks(rank_info *all, int ranks) {
   for (int rank = 1; rank < ranks; rank++)
     if (all[rank].nccl_version != all[0].nccl_version)
       return FAIL(HALAY_ERROR_UNSUPPORTED, "rank %d has NCCL version %d, but rank %d has %d",
@@ -35,12 +35,12 @@ static halay_status compare_ranks(rank_facts *all, int ranks) {
 static halay_status check_nccl_is_usable(const gpu_context *gpu, communicator *comm) {
   const comm_topology *topology = comm_topology_of(comm);
   nccl_library nccl = {0};
-  rank_facts *all = calloc((size_t)topology->size, sizeof *all);
+  rank_info *all = calloc((size_t)topology->size, sizeof *all);
   halay_status status =
       share_status(comm, all ? nccl_library_load(&nccl) : OUT_OF_MEMORY("the list of GPUs"));
   if (status == HALAY_OK) {
     all[topology->rank] =
-        (rank_facts){.nccl_version = nccl.version, .rank = comm_whole_rank(comm, topology->rank)};
+        (rank_info){.nccl_version = nccl.version, .rank = comm_global_rank(comm, topology->rank)};
     memcpy(all[topology->rank].uuid, gpu->device->uuid, GPU_UUID_BYTES);
     status = comm_allgather(comm, all, sizeof *all);
   }

@@ -18,7 +18,7 @@ static const double notice_seconds = 0.5;
 
 struct watchdog {
   const gpu_device *device;
-  gpu_device unhooked_card; /* has no on_fault hook, since MPI may forbid these threads */
+  gpu_device unhooked_device; /* has no on_fault hook, since MPI may forbid these threads */
   communicator *comm;
   const settings *settings;
   _Atomic uint32_t *abort_flag; /* in pinned memory */
@@ -26,7 +26,7 @@ struct watchdog {
   /* The watching thread holds this lock while it inspects or aborts. */
   pthread_mutex_t list_lock;
   list communicators;
-  atomic_uint rounds; /* of inspection; the timing thread takes a change as a sign of life */
+  atomic_uint inspections; /* of inspection; the timing thread takes a change as a sign of life */
 
   /* This lock is never held during a call into CUDA or NCCL. */
   pthread_mutex_t lock;
@@ -105,14 +105,14 @@ static halay_status inspect_all(watchdog *self) {
   pthread_mutex_lock(&self->list_lock);
   for (size_t i = 0; i < self->communicators.count && status == HALAY_OK; i++) {
     nccl_communicator *nccl_comm = self->communicators.items[i];
-    status = nccl_comm_inspect(nccl_comm, &self->unhooked_card,
-                               self->settings->patience.timeout_seconds);
+    status = nccl_comm_inspect(nccl_comm, &self->unhooked_device,
+                               self->settings->timeouts.timeout_seconds);
     is_waiting |= nccl_comm->is_watched;
   }
   pthread_mutex_unlock(&self->list_lock);
-  self->rounds++;
+  self->inspections++;
   bool listens = status == HALAY_OK && is_waiting && mpi_allows_threads();
-  return listens ? comm_listen_for_faults(self->comm) : status;
+  return listens ? comm_poll_faults(self->comm) : status;
 }
 
 /* An aborted kernel still signals its peers, whose calls can then end with garbage. So the peers
@@ -135,7 +135,7 @@ static void abort_all(watchdog *self, bool may_query_gpu) {
   const list *all = &self->communicators;
   bool has_work = !may_query_gpu;
   for (size_t i = 0; i < all->count && may_query_gpu; i++)
-    has_work |= nccl_comm_has_work_in_flight(all->items[i], &self->unhooked_card);
+    has_work |= nccl_comm_has_work_in_flight(all->items[i], &self->unhooked_device);
   if (has_work) prepare_to_abort_work(self);
   for (size_t i = 0; i < all->count; i++) {
     nccl_communicator *nccl_comm = all->items[i];
@@ -152,7 +152,7 @@ static void abort_all(watchdog *self, bool may_query_gpu) {
   pthread_mutex_unlock(&self->list_lock);
 }
 
-static bool await_next_round(watchdog *self) {
+static bool await_next_inspection(watchdog *self) {
   pthread_mutex_lock(&self->lock);
   if (!self->is_closing && self->fault == HALAY_OK) wait_a_moment(self);
   bool goes_on = !self->is_closing && self->fault == HALAY_OK;
@@ -163,9 +163,9 @@ static bool await_next_round(watchdog *self) {
 static void *watch(void *argument) {
   watchdog *self = argument;
   pthread_setname_np(pthread_self(), "halay-watchdog");
-  halay_status status = self->unhooked_card.adopt_thread(&self->unhooked_card);
+  halay_status status = self->unhooked_device.adopt_thread(&self->unhooked_device);
   bool may_query_gpu = status == HALAY_OK;
-  while (status == HALAY_OK && await_next_round(self)) status = inspect_all(self);
+  while (status == HALAY_OK && await_next_inspection(self)) status = inspect_all(self);
   if (status != HALAY_OK) watchdog_abort(self, status);
   if (self->fault != HALAY_OK) abort_all(self, may_query_gpu);
   set_and_signal(self, &self->has_finished);
@@ -177,17 +177,17 @@ static void *watch(void *argument) {
 static void *run_timer(void *argument) {
   watchdog *self = argument;
   pthread_setname_np(pthread_self(), "halay-timer");
-  wait_clock since_round = {0};
+  wait_clock since_inspection = {0};
   wait_clock since_fault = {0};
   pthread_mutex_lock(&self->lock);
   for (unsigned seen = 0; !self->has_finished; wait_a_moment(self)) {
-    if (seen != self->rounds) since_round = (wait_clock){0};
-    seen = self->rounds;
+    if (seen != self->inspections) since_inspection = (wait_clock){0};
+    seen = self->inspections;
     if (self->fault != HALAY_OK && wait_clock_tick(&since_fault) > grace_seconds)
       end_job(self, "ncclCommAbort, or a call that it waits for, has not returned");
     /* An inspection can wait up to the timeout for a communicator's lock. */
-    if (self->fault == HALAY_OK &&
-        wait_clock_tick(&since_round) > self->settings->patience.timeout_seconds + grace_seconds)
+    if (self->fault == HALAY_OK && wait_clock_tick(&since_inspection) >
+                                       self->settings->timeouts.timeout_seconds + grace_seconds)
       end_job(self, "a call into CUDA or NCCL has not returned within HALAY_TIMEOUT_SECONDS");
   }
   pthread_mutex_unlock(&self->lock);
@@ -201,12 +201,12 @@ halay_status watchdog_create(const gpu_device *device, communicator *comm, const
   watchdog *made = *result = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the watchdog");
   *made = (watchdog){.device = device,
-                     .unhooked_card = *device,
+                     .unhooked_device = *device,
                      .comm = comm,
                      .settings = chosen,
                      .list_lock = PTHREAD_MUTEX_INITIALIZER,
                      .lock = PTHREAD_MUTEX_INITIALIZER};
-  made->unhooked_card.on_fault = NULL;
+  made->unhooked_device.on_fault = NULL;
   pthread_condattr_t monotonic;
   pthread_condattr_init(&monotonic);
   pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);

@@ -17,16 +17,16 @@ static inline _Atomic uint64_t *counter_of(const window *all, int rank, bool at_
 }
 
 static inline void counters_announce(const window *all, int rank, bool at_closing,
-                                     uint64_t ticket) {
-  atomic_store_explicit(counter_of(all, rank, at_closing), ticket, memory_order_release);
+                                     uint64_t sequence) {
+  atomic_store_explicit(counter_of(all, rank, at_closing), sequence, memory_order_release);
 }
 
 /* A rank that has not got that far, or -1. */
 static inline int counters_find_behind(const window *all, int ranks, bool at_closing,
-                                       uint64_t ticket) {
+                                       uint64_t sequence) {
   int rank = ranks - 1;
   while (rank >= 0 &&
-         atomic_load_explicit(counter_of(all, rank, at_closing), memory_order_acquire) >= ticket)
+         atomic_load_explicit(counter_of(all, rank, at_closing), memory_order_acquire) >= sequence)
     rank--;
   return rank;
 }

@@ -23,13 +23,13 @@ typedef struct hierarchical_transport {
   int own_host;
   window *counters;
   /* How many transfers have been opened; combined and sent; closed; and handed round this host. */
-  uint64_t opened, combined, closed, delivered;
-  transfer *under_way[TRANSFER_SLOTS]; /* by ticket */
-  MPI_Request *batches[TRANSFER_SLOTS];
+  uint64_t opened, reduced, closed, delivered;
+  transfer *in_flight[MAX_TRANSFERS_IN_FLIGHT]; /* by ticket */
+  MPI_Request *batches[MAX_TRANSFERS_IN_FLIGHT];
   const void **copies;
   /* For each slot: room for a partial sum of this rank's shard from each host, then for those it
    * sends. */
-  char *boxes;
+  char *partial_sums;
   size_t shard_capacity;
 } hierarchical_transport;
 
@@ -37,31 +37,35 @@ static hierarchical_transport *cast(host_transport *self) { return (hierarchical
 
 /* Ranks keep to the same partners, unless taking turns spreads the work of a smaller host's rank.
  */
-static int carrier(const hierarchical_transport *self, const transfer *bucket, int owner,
-                   int host) {
+static int proxy_rank(const hierarchical_transport *self, const transfer *bucket, int owner,
+                      int host) {
   const comm_topology *topology = self->topology;
   uint64_t size = (uint64_t)host_size(topology, host);
-  uint64_t turn = size > (uint64_t)host_size(topology, topology->hosts[owner]) ? bucket->ticket : 0;
+  uint64_t rotation =
+      size > (uint64_t)host_size(topology, topology->hosts[owner]) ? bucket->sequence : 0;
   return topology->by_host[topology->host_starts[host] +
-                           (int)(((uint64_t)topology->local_ranks[owner] + turn) % size)];
+                           (int)(((uint64_t)topology->local_ranks[owner] + rotation) % size)];
 }
 
-static bool carries_for(const hierarchical_transport *self, const transfer *bucket, int owner) {
+static bool is_proxy_for(const hierarchical_transport *self, const transfer *bucket, int owner) {
   return self->topology->hosts[owner] != self->own_host &&
-         carrier(self, bucket, owner, self->own_host) == self->topology->rank;
+         proxy_rank(self, bucket, owner, self->own_host) == self->topology->rank;
 }
 
-static char *copy_of(const place *where, int owner, int local_rank) {
+static char *copy_of(const shard_map *where, int owner, int local_rank) {
   return window_part(where->region->window, local_rank) + where->offset + where->starts[owner];
 }
 
 static size_t partial_bytes(const transfer *bucket, int owner) {
-  return shard_bytes(&bucket->gather, owner) / bucket->width * bucket->partial_width;
+  return shard_bytes(&bucket->reduce_scatter, owner) / bucket->width * bucket->partial_width;
 }
 
 /* Past the last host is the outbox. */
-static char *inbox(const hierarchical_transport *self, const transfer *bucket, int host) {
-  return self->boxes + (size_t)bucket->slot * (self->base.inbox_bytes / TRANSFER_SLOTS) +
+static char *partial_sum_from(const hierarchical_transport *self, const transfer *bucket,
+                              int host) {
+  return self->partial_sums +
+         (size_t)bucket->buffer_index *
+             (self->base.receive_buffer_bytes / MAX_TRANSFERS_IN_FLIGHT) +
          (size_t)host * self->shard_capacity;
 }
 
@@ -70,51 +74,54 @@ static char *inbox(const hierarchical_transport *self, const transfer *bucket, i
 static halay_status hosts_open(host_transport *base, transfer *bucket) {
   hierarchical_transport *self = cast(base);
   int me = self->topology->rank;
-  bucket->ticket = ++self->opened;
-  self->under_way[bucket->ticket % TRANSFER_SLOTS] = bucket;
-  counters_announce(self->counters, self->topology->local_rank, false, bucket->ticket);
-  for (int host = 0; bucket->gather.region && host < self->topology->host_count; host++)
+  bucket->sequence = ++self->opened;
+  self->in_flight[bucket->sequence % MAX_TRANSFERS_IN_FLIGHT] = bucket;
+  counters_announce(self->counters, self->topology->local_rank, false, bucket->sequence);
+  for (int host = 0; bucket->reduce_scatter.region && host < self->topology->host_count; host++)
     if (host != self->own_host)
-      TRY(batch_post(self->comm, self->batches[bucket->slot], carrier(self, bucket, me, host),
-                     TAG_HOST_GATHER, inbox(self, bucket, host), partial_bytes(bucket, me), NULL,
-                     0));
+      TRY(batch_post(self->comm, self->batches[bucket->buffer_index],
+                     proxy_rank(self, bucket, me, host), TAG_HIERARCHICAL_REDUCE_SCATTER,
+                     partial_sum_from(self, bucket, host), partial_bytes(bucket, me), NULL, 0));
   return HALAY_OK;
 }
 
-static halay_status combine(const hierarchical_transport *self, const transfer *bucket, int owner,
-                            void *partial) {
+static halay_status reduce_locally(const hierarchical_transport *self, const transfer *bucket,
+                                   int owner, void *partial) {
   if (partial_bytes(bucket, owner) == 0) return HALAY_OK;
   for (int i = 0; i < self->topology->local_size; i++)
-    self->copies[i] = copy_of(&bucket->gather, owner, i);
-  return bucket->combine(bucket, owner, self->copies, self->topology->local_size, partial);
+    self->copies[i] = copy_of(&bucket->reduce_scatter, owner, i);
+  return bucket->reduce_locally(bucket, owner, self->copies, self->topology->local_size, partial);
 }
 
-static halay_status combine_and_send(const hierarchical_transport *self, const transfer *bucket) {
-  if (!bucket->gather.region) return HALAY_OK;
-  char *outbox = inbox(self, bucket, self->topology->host_count);
+static halay_status reduce_and_send(const hierarchical_transport *self, const transfer *bucket) {
+  if (!bucket->reduce_scatter.region) return HALAY_OK;
+  char *send_buffer = partial_sum_from(self, bucket, self->topology->host_count);
   for (int n = 0; n < self->topology->size - 1; n++) {
     int owner = nth_peer(self->topology, n);
-    if (!carries_for(self, bucket, owner)) continue;
-    TRY(combine(self, bucket, owner, outbox));
-    TRY(batch_post(self->comm, self->batches[bucket->slot], owner, TAG_HOST_GATHER, NULL, 0, outbox,
+    if (!is_proxy_for(self, bucket, owner)) continue;
+    TRY(reduce_locally(self, bucket, owner, send_buffer));
+    TRY(batch_post(self->comm, self->batches[bucket->buffer_index], owner,
+                   TAG_HIERARCHICAL_REDUCE_SCATTER, NULL, 0, send_buffer,
                    partial_bytes(bucket, owner)));
-    outbox += round_up(partial_bytes(bucket, owner), DEVICE_ALIGNMENT);
+    send_buffer += round_up(partial_bytes(bucket, owner), DEVICE_ALIGNMENT);
   }
-  return combine(self, bucket, self->topology->rank, inbox(self, bucket, self->own_host));
+  return reduce_locally(self, bucket, self->topology->rank,
+                        partial_sum_from(self, bucket, self->own_host));
 }
 
 static void hosts_locate(host_transport *base, const transfer *bucket, shard_pointers *pointers) {
   const hierarchical_transport *self = cast(base);
-  for (int host = 0; bucket->gather.region && host < self->topology->host_count; host++)
-    pointers->sources[pointers->source_count++] = inbox(self, bucket, host);
-  if (bucket->publish.region && bucket->staged)
+  for (int host = 0; bucket->reduce_scatter.region && host < self->topology->host_count; host++)
+    pointers->sources[pointers->source_count++] = partial_sum_from(self, bucket, host);
+  if (bucket->allgather.region && bucket->staged)
     pointers->destinations[pointers->destination_count++] =
-        shard_in(&bucket->publish, self->topology->rank);
+        shard_in(&bucket->allgather, self->topology->rank);
 }
 
 /* ---- Back from them. */
 
-static void hand_round(const hierarchical_transport *self, const place *where, int owner) {
+static void copy_to_local_ranks(const hierarchical_transport *self, const shard_map *where,
+                                int owner) {
   for (int i = 0; i < self->topology->local_size; i++)
     if (i != self->topology->local_rank)
       memcpy(copy_of(where, owner, i), shard_in(where, owner), shard_bytes(where, owner));
@@ -122,47 +129,50 @@ static void hand_round(const hierarchical_transport *self, const place *where, i
 
 static halay_status hosts_close(host_transport *base, transfer *bucket) {
   hierarchical_transport *self = cast(base);
-  const place *where = &bucket->publish;
-  MPI_Request *batch = self->batches[bucket->slot];
+  const shard_map *where = &bucket->allgather;
+  MPI_Request *batch = self->batches[bucket->buffer_index];
   int me = self->topology->rank;
   bucket->closed = true;
   self->closed++;
   if (!where->region) return HALAY_OK;
   for (int owner = 0; owner < self->topology->size; owner++)
-    if (carries_for(self, bucket, owner))
-      TRY(batch_post(self->comm, batch, owner, TAG_HOST_PUBLISH, shard_in(where, owner),
+    if (is_proxy_for(self, bucket, owner))
+      TRY(batch_post(self->comm, batch, owner, TAG_HIERARCHICAL_ALLGATHER, shard_in(where, owner),
                      shard_bytes(where, owner), NULL, 0));
   for (int n = 1; n < self->topology->host_count; n++)
     TRY(batch_post(self->comm, batch,
-                   carrier(self, bucket, me, (self->own_host + n) % self->topology->host_count),
-                   TAG_HOST_PUBLISH, NULL, 0, shard_in(where, me), shard_bytes(where, me)));
-  hand_round(self, where, me);
+                   proxy_rank(self, bucket, me, (self->own_host + n) % self->topology->host_count),
+                   TAG_HIERARCHICAL_ALLGATHER, NULL, 0, shard_in(where, me),
+                   shard_bytes(where, me)));
+  copy_to_local_ranks(self, where, me);
   return HALAY_OK;
 }
 
 /* ---- Progress. Any test moves all transfers on, so that the network always has several. */
 
-static int neighbour_behind(const hierarchical_transport *self, bool at_closing, uint64_t ticket) {
-  int local = counters_find_behind(self->counters, self->topology->local_size, at_closing, ticket);
+static int local_rank_behind(const hierarchical_transport *self, bool at_closing,
+                             uint64_t sequence) {
+  int local =
+      counters_find_behind(self->counters, self->topology->local_size, at_closing, sequence);
   return local < 0 ? -1
                    : self->topology->by_host[self->topology->host_starts[self->own_host] + local];
 }
 
 /* Each sets `pending` to the rank that holds up the next transfer, if one does. */
-static halay_status combine_opened(hierarchical_transport *self, int *pending) {
-  while (self->combined < self->opened &&
-         (*pending = neighbour_behind(self, false, self->combined + 1)) < 0)
-    TRY(combine_and_send(self, self->under_way[++self->combined % TRANSFER_SLOTS]));
+static halay_status reduce_opened(hierarchical_transport *self, int *pending) {
+  while (self->reduced < self->opened &&
+         (*pending = local_rank_behind(self, false, self->reduced + 1)) < 0)
+    TRY(reduce_and_send(self, self->in_flight[++self->reduced % MAX_TRANSFERS_IN_FLIGHT]));
   return HALAY_OK;
 }
 
 static halay_status deliver_closed(hierarchical_transport *self, int *pending) {
   while (self->delivered < self->closed) {
-    const transfer *bucket = self->under_way[(self->delivered + 1) % TRANSFER_SLOTS];
-    TRY(batch_test(self->comm, self->batches[bucket->slot], pending));
+    const transfer *bucket = self->in_flight[(self->delivered + 1) % MAX_TRANSFERS_IN_FLIGHT];
+    TRY(batch_test(self->comm, self->batches[bucket->buffer_index], pending));
     if (*pending >= 0) break;
-    for (int owner = 0; bucket->publish.region && owner < self->topology->size; owner++)
-      if (carries_for(self, bucket, owner)) hand_round(self, &bucket->publish, owner);
+    for (int owner = 0; bucket->allgather.region && owner < self->topology->size; owner++)
+      if (is_proxy_for(self, bucket, owner)) copy_to_local_ranks(self, &bucket->allgather, owner);
     counters_announce(self->counters, self->topology->local_rank, true, ++self->delivered);
   }
   return HALAY_OK;
@@ -170,17 +180,17 @@ static halay_status deliver_closed(hierarchical_transport *self, int *pending) {
 
 static halay_status hosts_test(host_transport *base, transfer *bucket, int *pending) {
   hierarchical_transport *self = cast(base);
-  int holds_up_combining = -1;
+  int holds_up_reduction = -1;
   int holds_up_delivery = -1;
-  TRY(combine_opened(self, &holds_up_combining));
+  TRY(reduce_opened(self, &holds_up_reduction));
   TRY(deliver_closed(self, &holds_up_delivery));
   if (bucket->closed)
-    *pending = self->delivered < bucket->ticket ? holds_up_delivery
-                                                : neighbour_behind(self, true, bucket->ticket);
-  else if (self->combined < bucket->ticket)
-    *pending = holds_up_combining;
+    *pending = self->delivered < bucket->sequence ? holds_up_delivery
+                                                  : local_rank_behind(self, true, bucket->sequence);
+  else if (self->reduced < bucket->sequence)
+    *pending = holds_up_reduction;
   else
-    TRY(batch_test(self->comm, self->batches[bucket->slot], pending));
+    TRY(batch_test(self->comm, self->batches[bucket->buffer_index], pending));
   return HALAY_OK;
 }
 
@@ -211,16 +221,17 @@ static void hosts_release(host_transport *base, region *memory) {
 /* The outbox has room for a whole bucket, but most of that is never touched. */
 static halay_status hosts_reserve(host_transport *base, size_t bytes) {
   hierarchical_transport *self = cast(base);
-  if (self->boxes && bytes <= self->shard_capacity) return HALAY_OK;
+  if (self->partial_sums && bytes <= self->shard_capacity) return HALAY_OK;
   size_t capacity = round_up(bytes, DEVICE_ALIGNMENT);
-  size_t outbox_bytes = base->bucket_bytes + (size_t)self->topology->size * DEVICE_ALIGNMENT;
-  size_t total = TRANSFER_SLOTS * ((size_t)self->topology->host_count * capacity + outbox_bytes);
-  void *boxes = NULL;
-  TRY(host_device.allocate(&host_device, total, "partial sums", &boxes));
-  host_device.release(&host_device, self->boxes, base->inbox_bytes);
-  self->boxes = boxes;
+  size_t send_buffer_bytes = base->bucket_bytes + (size_t)self->topology->size * DEVICE_ALIGNMENT;
+  size_t total =
+      MAX_TRANSFERS_IN_FLIGHT * ((size_t)self->topology->host_count * capacity + send_buffer_bytes);
+  void *partial_sums = NULL;
+  TRY(host_device.allocate(&host_device, total, "partial sums", &partial_sums));
+  host_device.release(&host_device, self->partial_sums, base->receive_buffer_bytes);
+  self->partial_sums = partial_sums;
   self->shard_capacity = capacity;
-  base->inbox_bytes = total;
+  base->receive_buffer_bytes = total;
   return HALAY_OK;
 }
 
@@ -229,17 +240,17 @@ static void hosts_destroy(host_transport *base) {
   if (comm_is_broken(self->comm)) return;
   if (self->counters) window_destroy(self->host, self->counters);
   if (self->host) comm_destroy(self->host);
-  for (int slot = 0; slot < TRANSFER_SLOTS; slot++) free(self->batches[slot]);
-  host_device.release(&host_device, self->boxes, base->inbox_bytes);
+  for (int i = 0; i < MAX_TRANSFERS_IN_FLIGHT; i++) free(self->batches[i]);
+  host_device.release(&host_device, self->partial_sums, base->receive_buffer_bytes);
   free(self->copies);
   free(self);
 }
 
-static halay_status equip(hierarchical_transport *self) {
+static halay_status allocate_buffers(hierarchical_transport *self) {
   self->copies = calloc((size_t)self->topology->local_size, sizeof *self->copies);
   bool has_memory = self->copies;
-  for (int slot = 0; slot < TRANSFER_SLOTS; slot++)
-    has_memory &= (self->batches[slot] = batch_create(self->comm)) != NULL;
+  for (int i = 0; i < MAX_TRANSFERS_IN_FLIGHT; i++)
+    has_memory &= (self->batches[i] = batch_create(self->comm)) != NULL;
   TRY(share_status(self->comm, has_memory ? HALAY_OK : OUT_OF_MEMORY("the transport")));
   TRY(comm_create_for_host(self->comm, &self->host));
   return make_window(self, sizeof(transfer_counters), &self->counters);
@@ -249,7 +260,7 @@ halay_status hierarchical_transport_create(communicator *comm, host_transport **
   hierarchical_transport *made = malloc(sizeof *made);
   if (!made) return share_status(comm, OUT_OF_MEMORY("the transport"));
   const comm_topology *topology = &comm->topology;
-  *made = (hierarchical_transport){.base = {.combines = true,
+  *made = (hierarchical_transport){.base = {.reduces_locally = true,
                                             .bucket_bytes = message_bucket_bytes(topology),
                                             .staging_bytes = message_bucket_bytes(topology),
                                             .allocate = hosts_allocate,
@@ -263,7 +274,7 @@ halay_status hierarchical_transport_create(communicator *comm, host_transport **
                                    .comm = comm,
                                    .topology = topology,
                                    .own_host = topology->hosts[topology->rank]};
-  halay_status status = equip(made);
+  halay_status status = allocate_buffers(made);
   if (status == HALAY_OK)
     *result = &made->base;
   else

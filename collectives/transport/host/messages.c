@@ -18,17 +18,17 @@
 typedef struct message_transport {
   host_transport base;
   communicator *comm;
-  MPI_Request *batches[TRANSFER_SLOTS];
-  void *inbox; /* for each slot, room for a shard from each peer */
+  MPI_Request *batches[MAX_TRANSFERS_IN_FLIGHT];
+  void *received; /* for each slot, room for a shard from each peer */
   size_t shard_capacity;
 } message_transport;
 
 static message_transport *cast(host_transport *self) { return (message_transport *)self; }
 
-static char *inbox_for(host_transport *self, const transfer *bucket, int peer) {
+static char *receive_buffer(host_transport *self, const transfer *bucket, int peer) {
   const comm_topology *topology = &cast(self)->comm->topology;
-  int index = bucket->slot * (topology->size - 1) + peer - (peer > topology->rank);
-  return (char *)cast(self)->inbox + (size_t)index * cast(self)->shard_capacity;
+  int index = bucket->buffer_index * (topology->size - 1) + peer - (peer > topology->rank);
+  return (char *)cast(self)->received + (size_t)index * cast(self)->shard_capacity;
 }
 
 static void message_release(host_transport *self, region *memory) {
@@ -50,57 +50,59 @@ static halay_status message_allocate(host_transport *self, size_t bytes, region 
 static halay_status message_reserve(host_transport *self, size_t bytes) {
   message_transport *messages = cast(self);
   if (bytes <= messages->shard_capacity) return HALAY_OK;
-  size_t total = bytes * TRANSFER_SLOTS * (size_t)(messages->comm->topology.size - 1);
-  void *inbox = NULL;
-  TRY(host_device.allocate(&host_device, total, "incoming gradients", &inbox));
-  host_device.release(&host_device, messages->inbox, self->inbox_bytes);
-  messages->inbox = inbox;
+  size_t total = bytes * MAX_TRANSFERS_IN_FLIGHT * (size_t)(messages->comm->topology.size - 1);
+  void *received = NULL;
+  TRY(host_device.allocate(&host_device, total, "incoming gradients", &received));
+  host_device.release(&host_device, messages->received, self->receive_buffer_bytes);
+  messages->received = received;
   messages->shard_capacity = bytes;
-  self->inbox_bytes = total;
+  self->receive_buffer_bytes = total;
   return HALAY_OK;
 }
 
 static halay_status message_open(host_transport *self, transfer *bucket) {
   communicator *comm = cast(self)->comm;
-  for (int n = 0; bucket->gather.region && n < comm->topology.size - 1; n++) {
+  for (int n = 0; bucket->reduce_scatter.region && n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
-    TRY(batch_post(comm, cast(self)->batches[bucket->slot], peer, TAG_GATHER,
-                   inbox_for(self, bucket, peer), shard_bytes(&bucket->gather, comm->topology.rank),
-                   shard_in(&bucket->gather, peer), shard_bytes(&bucket->gather, peer)));
+    TRY(batch_post(comm, cast(self)->batches[bucket->buffer_index], peer, TAG_REDUCE_SCATTER,
+                   receive_buffer(self, bucket, peer),
+                   shard_bytes(&bucket->reduce_scatter, comm->topology.rank),
+                   shard_in(&bucket->reduce_scatter, peer),
+                   shard_bytes(&bucket->reduce_scatter, peer)));
   }
   return HALAY_OK;
 }
 
 static void message_locate(host_transport *self, const transfer *bucket, shard_pointers *pointers) {
   const comm_topology *topology = &cast(self)->comm->topology;
-  for (int rank = 0; bucket->gather.region && rank < topology->size; rank++)
+  for (int rank = 0; bucket->reduce_scatter.region && rank < topology->size; rank++)
     pointers->sources[pointers->source_count++] =
-        rank == topology->rank ? NULL : inbox_for(self, bucket, rank);
-  if (bucket->publish.region && bucket->staged)
+        rank == topology->rank ? NULL : receive_buffer(self, bucket, rank);
+  if (bucket->allgather.region && bucket->staged)
     pointers->destinations[pointers->destination_count++] =
-        shard_in(&bucket->publish, topology->rank);
+        shard_in(&bucket->allgather, topology->rank);
 }
 
 static halay_status message_close(host_transport *self, transfer *bucket) {
   communicator *comm = cast(self)->comm;
   int me = comm->topology.rank;
   bucket->closed = true;
-  for (int n = 0; bucket->publish.region && n < comm->topology.size - 1; n++) {
+  for (int n = 0; bucket->allgather.region && n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
-    TRY(batch_post(comm, cast(self)->batches[bucket->slot], peer, TAG_PUBLISH,
-                   shard_in(&bucket->publish, peer), shard_bytes(&bucket->publish, peer),
-                   shard_in(&bucket->publish, me), shard_bytes(&bucket->publish, me)));
+    TRY(batch_post(comm, cast(self)->batches[bucket->buffer_index], peer, TAG_ALLGATHER,
+                   shard_in(&bucket->allgather, peer), shard_bytes(&bucket->allgather, peer),
+                   shard_in(&bucket->allgather, me), shard_bytes(&bucket->allgather, me)));
   }
   return HALAY_OK;
 }
 
 static halay_status message_test(host_transport *self, transfer *bucket, int *pending) {
-  return batch_test(cast(self)->comm, cast(self)->batches[bucket->slot], pending);
+  return batch_test(cast(self)->comm, cast(self)->batches[bucket->buffer_index], pending);
 }
 
 static void message_destroy(host_transport *self) {
-  for (int slot = 0; slot < TRANSFER_SLOTS; slot++) free(cast(self)->batches[slot]);
-  host_device.release(&host_device, cast(self)->inbox, self->inbox_bytes);
+  for (int i = 0; i < MAX_TRANSFERS_IN_FLIGHT; i++) free(cast(self)->batches[i]);
+  host_device.release(&host_device, cast(self)->received, self->receive_buffer_bytes);
   free(self);
 }
 
@@ -124,9 +126,9 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
                                        .test = message_test,
                                        .destroy = message_destroy},
                               .comm = comm};
-  for (int slot = 0; slot < TRANSFER_SLOTS; slot++) {
-    made->batches[slot] = batch_create(comm);
-    if (made->batches[slot]) continue;
+  for (int i = 0; i < MAX_TRANSFERS_IN_FLIGHT; i++) {
+    made->batches[i] = batch_create(comm);
+    if (made->batches[i]) continue;
     message_destroy(&made->base);
     return OUT_OF_MEMORY("the message transport");
   }

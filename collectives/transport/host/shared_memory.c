@@ -17,7 +17,7 @@ typedef struct shared_transport {
   communicator *comm;
   const comm_topology *topology;
   window *counters;
-  uint64_t tickets;
+  uint64_t transfers_opened;
 } shared_transport;
 
 static shared_transport *cast(host_transport *self) { return (shared_transport *)self; }
@@ -35,39 +35,39 @@ static void shared_release(host_transport *self, region *memory) {
 }
 
 static halay_status shared_open(host_transport *self, transfer *bucket) {
-  bucket->ticket = ++cast(self)->tickets;
-  counters_announce(cast(self)->counters, cast(self)->topology->rank, false, bucket->ticket);
+  bucket->sequence = ++cast(self)->transfers_opened;
+  counters_announce(cast(self)->counters, cast(self)->topology->rank, false, bucket->sequence);
   return HALAY_OK;
 }
 
 static void shared_locate(host_transport *self, const transfer *bucket, shard_pointers *pointers) {
   const comm_topology *topology = cast(self)->topology;
 
-  const place *gather = &bucket->gather;
-  const place *publish = &bucket->publish;
+  const shard_map *reduce_scatter = &bucket->reduce_scatter;
+  const shard_map *allgather = &bucket->allgather;
   for (int rank = 0; rank < topology->size; rank++) {
     bool is_me = rank == topology->rank;
-    if (gather->region)
+    if (reduce_scatter->region)
       pointers->sources[pointers->source_count++] =
           is_me ? NULL
-                : window_part(gather->region->window, rank) + gather->offset +
-                      gather->starts[topology->rank];
-    if (publish->region && !is_me)
+                : window_part(reduce_scatter->region->window, rank) + reduce_scatter->offset +
+                      reduce_scatter->starts[topology->rank];
+    if (allgather->region && !is_me)
       pointers->destinations[pointers->destination_count++] =
-          window_part(publish->region->window, rank) + publish->offset +
-          publish->starts[topology->rank];
+          window_part(allgather->region->window, rank) + allgather->offset +
+          allgather->starts[topology->rank];
   }
 }
 
 static halay_status shared_close(host_transport *self, transfer *bucket) {
   bucket->closed = true;
-  counters_announce(cast(self)->counters, cast(self)->topology->rank, true, bucket->ticket);
+  counters_announce(cast(self)->counters, cast(self)->topology->rank, true, bucket->sequence);
   return HALAY_OK;
 }
 
 static halay_status shared_test(host_transport *self, transfer *bucket, int *pending) {
   *pending = counters_find_behind(cast(self)->counters, cast(self)->topology->size, bucket->closed,
-                                  bucket->ticket);
+                                  bucket->sequence);
   return HALAY_OK;
 }
 

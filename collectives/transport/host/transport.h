@@ -9,7 +9,7 @@
 #include "collectives/comm/waiting.h"
 
 /* How many transfers may be under way at once. */
-enum { TRANSFER_SLOTS = 4 };
+enum { MAX_TRANSFERS_IN_FLIGHT = 4 };
 
 /* Zeroed memory of the same size on every rank, which a transport can move data from and to. */
 typedef struct region {
@@ -20,27 +20,27 @@ typedef struct region {
 
 /* Where a bucket lies, the same on every rank: rank r's shard is bytes starts[r] to ends[r] after
  * the offset. No region: that half is not wanted. */
-typedef struct place {
+typedef struct shard_map {
   const region *region;
   size_t offset;
   const size_t *starts, *ends;
-} place;
+} shard_map;
 
 typedef struct transfer {
-  place gather;  /* each owner reads its shard from every rank's copy of this */
-  place publish; /* each owner's result reaches every other rank's copy of this */
+  shard_map reduce_scatter; /* each owner reads its shard from every rank's copy of this */
+  shard_map allgather;      /* each owner's result reaches every other rank's copy of this */
 
   bool staged; /* the owner's result is not in its own `publish` unless located there */
-  int slot;
+  int buffer_index;
 
   /* For a transport that combines. `combine` sums one host's copies of an owner's shard, whose
    * elements are `width` bytes each, into elements of `partial_width`. */
-  halay_status (*combine)(const struct transfer *self, int owner, const void *const *copies,
-                          int count, void *partial);
+  halay_status (*reduce_locally)(const struct transfer *self, int owner, const void *const *copies,
+                                 int count, void *partial);
   void *user;
   size_t width, partial_width;
 
-  uint64_t ticket; /* the transport's own */
+  uint64_t sequence; /* the transport's own */
   bool closed;
 } transfer;
 
@@ -58,11 +58,11 @@ struct host_transport {
   /* Kernels work on other ranks' memory in place, so publishing costs no separate pass. */
   bool is_direct;
   /* Each host's copies are summed first. This rank's own shard must then be in `gather` too. */
-  bool combines;
+  bool reduces_locally;
   size_t bucket_bytes;  /* the best size for a bucket */
   size_t staging_bytes; /* the most that one transfer copies through `staging` */
-  region staging;       /* TRANSFER_SLOTS times staging_bytes, once something needs it */
-  size_t inbox_bytes;
+  region staging;       /* MAX_TRANSFERS_IN_FLIGHT times staging_bytes, once something needs it */
+  size_t receive_buffer_bytes;
 
   /* Collective. HALAY_ERROR_RESOURCE leaves the set usable. */
   halay_status (*allocate)(host_transport *self, size_t bytes, region *memory);
@@ -89,11 +89,11 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
 /* The size of a bucket that goes in messages. */
 size_t message_bucket_bytes(const comm_topology *topology);
 
-static inline size_t shard_bytes(const place *where, int rank) {
+static inline size_t shard_bytes(const shard_map *where, int rank) {
   return where->ends[rank] - where->starts[rank];
 }
 /* In this rank's own copy. */
-static inline char *shard_in(const place *where, int rank) {
+static inline char *shard_in(const shard_map *where, int rank) {
   return where->region->memory + where->offset + where->starts[rank];
 }
 

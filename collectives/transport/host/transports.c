@@ -27,7 +27,7 @@ void transports_destroy(transports *self) {
 
 static halay_status place_in(host_transport *one, placement wanted, host_transport **chosen) {
   if (wanted.stages && !one->staging.memory)
-    TRY(one->allocate(one, TRANSFER_SLOTS * one->staging_bytes, &one->staging));
+    TRY(one->allocate(one, MAX_TRANSFERS_IN_FLIGHT * one->staging_bytes, &one->staging));
   if (wanted.memory) TRY(one->allocate(one, wanted.bytes, wanted.memory));
   *chosen = one;
   return HALAY_OK;
@@ -62,7 +62,7 @@ const char *transports_name(const transports *self) {
 }
 
 static size_t staging_bytes(const host_transport *one) {
-  return one ? one->staging.bytes + one->inbox_bytes : 0;
+  return one ? one->staging.bytes + one->receive_buffer_bytes : 0;
 }
 
 size_t transports_staging_bytes(const transports *self) {
