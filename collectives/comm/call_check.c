@@ -1,6 +1,5 @@
 #include "collectives/comm/call_check.h"
 
-#include "collectives/comm/internal.h"
 #include "core/containers/hash.h"
 #include "core/util.h"
 

@@ -1,5 +1,5 @@
-/* Batches of messages, and the blocking exchanges of a process set. */
-#include "collectives/comm/internal.h"
+#include "collectives/comm/exchange.h"
+
 #include "core/util.h"
 
 #include <limits.h>
@@ -8,38 +8,43 @@
 /* MPI counts are ints, and the deadline applies to each piece. */
 #define PIECE_BYTES (64 * MIB)
 
-MPI_Request *batch_create(const communicator *comm) {
-  size_t count = 2 * (size_t)comm->topology.size;
-  MPI_Request *batch = malloc(count * sizeof(MPI_Request));
-  for (size_t i = 0; batch && i < count; i++) batch[i] = MPI_REQUEST_NULL;
-  return batch;
+halay_status comm_await_request(communicator *comm, mpi_request *request) {
+  for (wait_clock clock = {0};;) {
+    bool is_done = false;
+    TRY_MPI(comm, mpi_poll(request, &is_done));
+    if (is_done) return HALAY_OK;
+    TRY(comm_idle(comm, &clock, ANY_RANK));
+  }
 }
 
-halay_status batch_post(communicator *comm, MPI_Request *batch, int peer, int tag, void *receive,
+mpi_request *batch_create(const communicator *comm) {
+  return calloc(2 * (size_t)comm->topology.size, sizeof(mpi_request));
+}
+
+halay_status batch_post(communicator *comm, mpi_request *batch, int peer, int tag, void *receive,
                         size_t receive_bytes, const void *send, size_t send_bytes) {
   if (receive_bytes > 0)
-    TRY_MPI(comm, MPI_Irecv, receive, (int)receive_bytes, MPI_BYTE, peer, tag, comm->mpi_comm,
-            &batch[peer]);
+    TRY_MPI(comm, mpi_post_receive(comm->mpi, receive, receive_bytes, peer, tag, &batch[peer]));
   if (send_bytes > 0)
-    TRY_MPI(comm, MPI_Isend, send, (int)send_bytes, MPI_BYTE, peer, tag, comm->mpi_comm,
-            &batch[comm->topology.size + peer]);
+    TRY_MPI(comm, mpi_post_send(comm->mpi, send, send_bytes, peer, tag,
+                                &batch[comm->topology.size + peer]));
   return HALAY_OK;
 }
 
-halay_status batch_test(communicator *comm, MPI_Request *batch, int *pending) {
+halay_status batch_test(communicator *comm, mpi_request *batch, int *pending) {
   int size = comm->topology.size;
   for (int i = 0; i < 2 * size; i++) {
-    if (batch[i] == MPI_REQUEST_NULL) continue;
-    int done = 0;
-    TRY_MPI(comm, MPI_Test, &batch[i], &done, MPI_STATUS_IGNORE);
+    if (!batch[i].pointer) continue;
+    bool is_done = false;
+    TRY_MPI(comm, mpi_poll(&batch[i], &is_done));
     *pending = i % size;
-    if (!done) return HALAY_OK;
+    if (!is_done) return HALAY_OK;
   }
   *pending = -1;
   return HALAY_OK;
 }
 
-static halay_status finish_batch(communicator *comm, MPI_Request *batch) {
+static halay_status finish_batch(communicator *comm, mpi_request *batch) {
   for (wait_clock clock = {0};;) {
     int pending = -1;
     TRY(batch_test(comm, batch, &pending));
@@ -76,7 +81,7 @@ static byte_range half_of(const communicator *comm, const parts *all, int last, 
 
 static halay_status relay(communicator *comm, const parts *all) {
   const comm_topology *topology = &comm->topology;
-  MPI_Request *batches[] = {comm->requests, comm->more_requests};
+  mpi_request *batches[] = {comm->requests, comm->more_requests};
   for (int gap = 1; gap < topology->size; gap *= 2) {
     int from = rank_after(topology, topology->rank, -gap);
     for (int half = 0; half < 2; half++) {
@@ -138,16 +143,15 @@ sendrecv sendrecv_piece(sendrecv whole, size_t at, size_t most) {
 
 halay_status comm_broadcast(communicator *comm, void *buffer, size_t bytes, int root) {
   for (size_t at = 0; at < bytes && comm->topology.size > 1; at += PIECE_BYTES) {
-    TRY_MPI(comm, MPI_Ibcast, (char *)buffer + at, (int)min_size(PIECE_BYTES, bytes - at), MPI_BYTE,
-            root, comm->mpi_comm, &comm->requests[0]);
-    TRY(mpi_wait(comm, &comm->requests[0]));
+    TRY_MPI(comm, mpi_post_broadcast(comm->mpi, (char *)buffer + at,
+                                     min_size(PIECE_BYTES, bytes - at), root, &comm->requests[0]));
+    TRY(comm_await_request(comm, &comm->requests[0]));
   }
   return HALAY_OK;
 }
 
 halay_status comm_merge_bits(communicator *comm, uint8_t *bits, size_t bytes) {
   if (comm->topology.size == 1) return HALAY_OK;
-  TRY_MPI(comm, MPI_Iallreduce, MPI_IN_PLACE, bits, (int)bytes, MPI_BYTE, MPI_BOR, comm->mpi_comm,
-          &comm->requests[0]);
-  return mpi_wait(comm, &comm->requests[0]);
+  TRY_MPI(comm, mpi_post_bitwise_or(comm->mpi, bits, bytes, &comm->requests[0]));
+  return comm_await_request(comm, &comm->requests[0]);
 }

@@ -1,5 +1,6 @@
-/* How a process set breaks, and how the other ranks hear of it. Any thread may be here. */
-#include "collectives/comm/internal.h"
+#include "collectives/comm/faults.h"
+
+#include "collectives/mpi/lifetime.h"
 #include "core/util.h"
 
 #include <stdio.h>
@@ -24,7 +25,6 @@ void comm_on_break(communicator *comm, void (*listener)(void *self), void *self)
   comm->listener = self;
 }
 
-/* MPI's own errors are ignored here, so that the first fault is the one reported. */
 static void send_notices(communicator *comm, halay_status status, int tag) {
   comm->is_announced |= tag == TAG_FAULT;
   comm->notice.status = (int32_t)status;
@@ -32,13 +32,9 @@ static void send_notices(communicator *comm, halay_status status, int tag) {
            halay_last_error());
   /* After a missed deadline some peer is sure not to answer, and waiting would delay the report. */
   double deadline = tag == TAG_FAULT ? now_seconds() + notice_seconds : 0;
-  for (int n = 0; comm->mpi_comm != MPI_COMM_NULL && n < comm->topology.size - 1; n++) {
-    MPI_Request request = MPI_REQUEST_NULL;
-    int code = MPI_Isend(&comm->notice, sizeof comm->notice, MPI_BYTE, nth_peer(&comm->topology, n),
-                         tag, comm->mpi_comm, &request);
-    for (int done = 0; code == MPI_SUCCESS && !done && now_seconds() < deadline;)
-      code = MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-  }
+  for (int n = 0; comm->mpi.pointer && n < comm->topology.size - 1; n++)
+    mpi_try_send(comm->mpi, &comm->notice, sizeof comm->notice, nth_peer(&comm->topology, n), tag,
+                 deadline);
 }
 
 static halay_status break_global(communicator *comm, halay_status status, int tag) {
@@ -81,26 +77,15 @@ static halay_status check_fault_hooks(communicator *comm) {
   return status == HALAY_OK ? status : comm_break_all(comm, status);
 }
 
-/* Returns the notice's status and sets the error text, if there is one. */
-static halay_status take_notice(communicator *comm, int tag) {
-  int has_notice = 0;
-  MPI_Status sender;
-  fault_notice notice;
-  if (MPI_Iprobe(MPI_ANY_SOURCE, tag, comm->mpi_comm, &has_notice, &sender) != MPI_SUCCESS ||
-      !has_notice ||
-      MPI_Recv(&notice, sizeof notice, MPI_BYTE, sender.MPI_SOURCE, tag, comm->mpi_comm,
-               MPI_STATUS_IGNORE) != MPI_SUCCESS)
-    return HALAY_OK;
-  comm->is_announced |= tag == TAG_FAULT;
-  return FAIL((halay_status)notice.status, "%s", notice.text);
-}
-
 static halay_status poll_notices(communicator *global, int tag) {
-  if (global->mpi_comm == MPI_COMM_NULL) return HALAY_OK;
+  if (!global->mpi.pointer) return HALAY_OK;
+  fault_notice notice;
   pthread_mutex_lock(&global->fault_lock);
-  halay_status status = take_notice(global, tag);
+  bool has_notice = mpi_try_receive(global->mpi, &notice, sizeof notice, tag) >= 0;
+  global->is_announced |= has_notice && tag == TAG_FAULT;
   pthread_mutex_unlock(&global->fault_lock);
-  return status == HALAY_OK ? status : comm_break(global, status);
+  if (!has_notice) return HALAY_OK;
+  return comm_break(global, FAIL((halay_status)notice.status, "%s", notice.text));
 }
 
 halay_status comm_poll_faults(communicator *comm) {
@@ -117,22 +102,10 @@ halay_status comm_check(communicator *comm) {
   halay_status fault = global->fault;
   if (fault != HALAY_OK)
     return FAIL(fault, "the context is broken by an earlier error: %s", global->fault_text);
-  int finalized = 0;
-  MPI_Finalized(&finalized);
-  if (finalized) return FAIL(HALAY_ERROR_ORDER, "MPI was finalized before halay_shutdown");
+  if (mpi_is_finalized()) return FAIL(HALAY_ERROR_ORDER, "MPI was finalized before halay_shutdown");
   return check_fault_hooks(global);
 }
 
 void comm_free_buffer(const communicator *comm, void *memory) {
   if (!comm_is_broken(comm)) free(memory);
-}
-
-halay_status mpi_check(communicator *comm, const char *what, int code) {
-  if (code == MPI_SUCCESS) return HALAY_OK;
-  char reason[MPI_MAX_ERROR_STRING] = "";
-  int length = 0;
-  MPI_Error_string(code, reason, &length);
-  halay_status status =
-      FAIL(HALAY_ERROR_TRANSPORT, "%s: %s failed: %s", this_thread()->call, what, reason);
-  return comm_break_all(comm, status);
 }

@@ -1,6 +1,6 @@
 #include "collectives/comm/text_gather.h"
 
-#include "collectives/comm/internal.h"
+#include "collectives/comm/exchange.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +11,7 @@ enum { CHANNELS = 32767 - TAG_FIRST_TEXT_GATHER };
 struct text_gather {
   communicator *comm;
   int tag;
-  MPI_Request request;
+  mpi_request request;
   int posted; /* rank 0 counts its receives, in rank order, and the others their one send */
   const char *texts[]; /* on rank 0, for each rank; all but its own are allocated here */
 };
@@ -22,13 +22,12 @@ halay_status text_gather_create(communicator *comm, uint32_t channel, text_gathe
   if (!made) return OUT_OF_MEMORY("gathering messages");
   made->comm = comm;
   made->tag = TAG_FIRST_TEXT_GATHER + (int)(channel % CHANNELS);
-  made->request = MPI_REQUEST_NULL;
   return HALAY_OK;
 }
 
 static halay_status post_send(text_gather *self) {
-  TRY_MPI(self->comm, MPI_Isend, self->texts[0], (int)strlen(self->texts[0]) + 1, MPI_CHAR, 0,
-          self->tag, self->comm->mpi_comm, &self->request);
+  TRY_MPI(self->comm, mpi_post_send(self->comm->mpi, self->texts[0], strlen(self->texts[0]) + 1, 0,
+                                    self->tag, &self->request));
   self->posted++;
   return HALAY_OK;
 }
@@ -36,17 +35,14 @@ static halay_status post_send(text_gather *self) {
 /* This posts nothing until the next rank has sent, since only its message tells the length. */
 static halay_status post_receive(text_gather *self) {
   int sender = self->posted + 1;
-  int has_come = 0;
-  int bytes = 0;
-  MPI_Status envelope;
-  TRY_MPI(self->comm, MPI_Iprobe, sender, self->tag, self->comm->mpi_comm, &has_come, &envelope);
-  if (!has_come) return HALAY_OK;
-  TRY_MPI(self->comm, MPI_Get_count, &envelope, MPI_CHAR, &bytes);
-  char *text = malloc((size_t)bytes);
+  size_t bytes = 0;
+  TRY_MPI(self->comm, mpi_probe_length(self->comm->mpi, sender, self->tag, &bytes));
+  if (bytes == 0) return HALAY_OK;
+  char *text = malloc(bytes);
   if (!text) return comm_break_all(self->comm, OUT_OF_MEMORY("gathering messages"));
   self->texts[++self->posted] = text;
-  TRY_MPI(self->comm, MPI_Irecv, text, bytes, MPI_CHAR, sender, self->tag, self->comm->mpi_comm,
-          &self->request);
+  TRY_MPI(self->comm,
+          mpi_post_receive(self->comm->mpi, text, bytes, sender, self->tag, &self->request));
   return HALAY_OK;
 }
 
@@ -54,9 +50,9 @@ halay_status text_gather_advance(text_gather *self, const char *own, bool *is_do
   const comm_topology *topology = &self->comm->topology;
   self->texts[0] = own;
   for (int before = -1; before != self->posted;) {
-    int is_idle = 0;
+    bool is_idle = false;
     before = self->posted;
-    TRY_MPI(self->comm, MPI_Test, &self->request, &is_idle, MPI_STATUS_IGNORE);
+    TRY_MPI(self->comm, mpi_poll(&self->request, &is_idle));
     *is_done = is_idle && self->posted == (topology->rank == 0 ? topology->size - 1 : 1);
     if (is_idle && !*is_done) TRY(topology->rank == 0 ? post_receive(self) : post_send(self));
   }

@@ -1,18 +1,22 @@
-/* Finding out where a set's ranks are. */
-#include "collectives/comm/call_check.h"
-#include "collectives/comm/internal.h"
+#include "collectives/comm/topology.h"
+
 #include "core/os/machine.h"
 
 #include <math.h>
 #include <stdlib.h>
 
+typedef struct local_peer {
+  cpu_set_t cpus; /* that the peer may run on */
+  int rank;
+} local_peer;
+
 /* Each CPU is divided among the ranks that may run on it. */
-static double share_of_cpus(const cpu_set_t *allowed, int ranks, int me) {
+static double share_of_cpus(const local_peer *peers, int ranks, int me) {
   double share = 0;
   for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-    if (!CPU_ISSET(cpu, &allowed[me])) continue;
+    if (!CPU_ISSET(cpu, &peers[me].cpus)) continue;
     int users = 0;
-    for (int rank = 0; rank < ranks; rank++) users += CPU_ISSET(cpu, &allowed[rank]) != 0;
+    for (int rank = 0; rank < ranks; rank++) users += CPU_ISSET(cpu, &peers[rank].cpus) != 0;
     share += 1.0 / users;
   }
   return fmin(share, machine_cpu_quota() / ranks) + 1e-9;
@@ -37,44 +41,40 @@ static void number_hosts(comm_topology *topology) {
   topology->shares[topology->size] = 1;
 }
 
-static halay_status discover_host(communicator *comm, MPI_Comm host, cpu_set_t *allowed) {
-  comm_topology *topology = &comm->topology;
-  TRY_MPI(comm, MPI_Comm_rank, host, &topology->local_rank);
-  TRY_MPI(comm, MPI_Comm_size, host, &topology->local_size);
-  machine_affinity(&allowed[topology->local_rank]);
-  TRY_MPI(comm, MPI_Allgather, MPI_IN_PLACE, 0, MPI_BYTE, allowed, sizeof *allowed, MPI_BYTE, host);
-  double share = share_of_cpus(allowed, topology->local_size, topology->local_rank);
+halay_status topology_discover(comm_topology *topology, mpi_communicator all) {
+  mpi_communicator host = {0};
+  TRY(mpi_split_by_host(all, &host));
+  TRY(mpi_rank_and_size(host, &topology->local_rank, &topology->local_size));
+  local_peer *peers = topology->local_peers;
+  peers[topology->local_rank].rank = topology->rank;
+  machine_affinity(&peers[topology->local_rank].cpus);
+  TRY(mpi_allgather_in_place(host, peers, sizeof *peers));
+  double share = share_of_cpus(peers, topology->local_size, topology->local_rank);
   topology->is_oversubscribed = share < 1;
   topology->core_share = topology->is_oversubscribed ? 1 : (int)share;
-  int first = topology->rank;
-  TRY_MPI(comm, MPI_Bcast, &first, 1, MPI_INT, 0, host);
-  TRY_MPI(comm, MPI_Allgather, &first, 1, MPI_INT, topology->hosts, 1, MPI_INT, comm->mpi_comm);
+  topology->hosts[topology->rank] = peers[0].rank;
+  free(peers);
+  topology->local_peers = NULL;
+  TRY(mpi_allgather_in_place(all, topology->hosts, sizeof(int)));
   number_hosts(topology);
-  return HALAY_OK;
+  return mpi_free_communicator(host);
 }
 
-static halay_status make_tables(comm_topology *topology) {
+halay_status topology_allocate(comm_topology *topology) {
   size_t entries = (size_t)topology->size + 1;
   topology->hosts = calloc(4 * entries, sizeof(int));
   topology->shares = calloc(entries, sizeof(double));
-  if (!topology->hosts || !topology->shares) return OUT_OF_MEMORY("the hosts");
+  topology->local_peers = calloc(entries, sizeof(local_peer));
+  if (!topology->hosts || !topology->shares || !topology->local_peers)
+    return OUT_OF_MEMORY("the topology");
   topology->local_ranks = topology->hosts + entries;
   topology->by_host = topology->hosts + 2 * entries;
   topology->host_starts = topology->hosts + 3 * entries;
   return HALAY_OK;
 }
 
-halay_status comm_discover_topology(communicator *comm) {
-  cpu_set_t *allowed = calloc((size_t)comm->topology.size, sizeof *allowed);
-  MPI_Comm host = MPI_COMM_NULL;
-  halay_status status =
-      share_status(comm, allowed ? make_tables(&comm->topology) : OUT_OF_MEMORY("the CPU masks"));
-  if (status == HALAY_OK)
-    status = mpi_check(comm, "MPI_Comm_split_type",
-                       MPI_Comm_split_type(comm->mpi_comm, MPI_COMM_TYPE_SHARED,
-                                           comm->topology.rank, MPI_INFO_NULL, &host));
-  if (status == HALAY_OK) status = discover_host(comm, host, allowed);
-  if (status == HALAY_OK) status = mpi_check(comm, "MPI_Comm_free", MPI_Comm_free(&host));
-  free(allowed);
-  return status;
+void topology_free(comm_topology *topology) {
+  free(topology->hosts);
+  free(topology->shares);
+  free(topology->local_peers);
 }

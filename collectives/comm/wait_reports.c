@@ -1,6 +1,5 @@
-/* Through relays and across hosts, a rank may wait for one that only waits in turn. So a rank whose
- * wait drags on says whom it holds to blame: to those that it relays to, and to any that ask. */
-#include "collectives/comm/internal.h"
+#include "collectives/comm/wait_reports.h"
+
 #include "core/util.h"
 
 #include <math.h>
@@ -22,21 +21,17 @@ double comm_wait_report_seconds(const communicator *comm) {
 
 void comm_receive_wait_reports(communicator *comm) {
   communicator *global = comm->global;
-  if (global->mpi_comm == MPI_COMM_NULL || !global->wait_reports) return;
+  if (!global->mpi.pointer || !global->wait_reports) return;
   pthread_mutex_lock(&global->fault_lock);
-  MPI_Status sender;
-  int has_report = 0;
+
   int32_t straggler = 0;
   /* What has lain unread for long may be about an earlier wait. */
   bool is_recent = now_seconds() - global->reports_received_at <
                    REPORT_LIFETIME_INTERVALS * comm_wait_report_seconds(comm);
   global->reports_received_at = now_seconds();
-  while (MPI_Iprobe(MPI_ANY_SOURCE, TAG_WAIT_REPORT, global->mpi_comm, &has_report, &sender) ==
-             MPI_SUCCESS &&
-         has_report &&
-         MPI_Recv(&straggler, 1, MPI_INT32_T, sender.MPI_SOURCE, TAG_WAIT_REPORT, global->mpi_comm,
-                  MPI_STATUS_IGNORE) == MPI_SUCCESS) {
-    wait_report *report = &global->wait_reports[sender.MPI_SOURCE];
+  for (int sender = 0; (sender = mpi_try_receive(global->mpi, &straggler, sizeof straggler,
+                                                 TAG_WAIT_REPORT)) >= 0;) {
+    wait_report *report = &global->wait_reports[sender];
     report->wants_report |= straggler == report_request;
     if (straggler < 0 || straggler >= global->topology.size) continue;
     report->straggler = straggler;
@@ -60,12 +55,9 @@ int comm_find_straggler(communicator *comm, int rank) {
   return straggler;
 }
 
-/* MPI's errors are left for the wait itself to find. */
+/* A straggler is not told about itself. */
 static void send_report(const communicator *global, const int32_t *report, int peer) {
-  MPI_Request request = MPI_REQUEST_NULL;
-  if (*report != peer && MPI_Isend(report, 1, MPI_INT32_T, peer, TAG_WAIT_REPORT, global->mpi_comm,
-                                   &request) == MPI_SUCCESS)
-    MPI_Request_free(&request);
+  if (*report != peer) mpi_try_send(global->mpi, report, sizeof *report, peer, TAG_WAIT_REPORT, 0);
 }
 
 void comm_send_wait_report(communicator *comm, int rank) {

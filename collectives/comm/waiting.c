@@ -1,6 +1,6 @@
 #include "collectives/comm/waiting.h"
 
-#include "collectives/comm/internal.h"
+#include "collectives/comm/wait_reports.h"
 #include "core/util.h"
 
 #include <inttypes.h>
@@ -22,10 +22,6 @@ enum { MAX_RANKS_LISTED = 8 };
 waiter *this_thread(void) {
   static _Thread_local waiter own = {.call = "a call"};
   return &own;
-}
-
-last_seen_op *comm_last_seen_op(communicator *comm, int rank) {
-  return &comm->global->last_seen_ops[comm_global_rank(comm, rank)];
 }
 
 double wait_clock_tick(wait_clock *clock) {
@@ -127,13 +123,4 @@ halay_status comm_idle(communicator *comm, wait_clock *clock, int rank) {
   }
   if (self->while_waiting) self->while_waiting(self->argument);
   return comm_back_off(comm, waited);
-}
-
-halay_status mpi_wait(communicator *comm, MPI_Request *request) {
-  for (wait_clock clock = {0};;) {
-    int done = 0;
-    TRY_MPI(comm, MPI_Test, request, &done, MPI_STATUS_IGNORE);
-    if (done) return HALAY_OK;
-    TRY(comm_idle(comm, &clock, ANY_RANK));
-  }
 }

@@ -1,6 +1,6 @@
-/* Handles on their way in and out, and the driver's loop. */
 #include "collectives/engine/engine.h"
 
+#include "collectives/mpi/lifetime.h"
 #include "core/util.h"
 
 #include <stdio.h>
@@ -40,7 +40,7 @@ halay_status engine_create(communicator *comm, const settings *chosen, gpu_conte
   for (int rank = 0; rank < size; rank++) members[rank] = rank;
   halay_status status = process_set_create(made, comm, members, size, &made->global_set);
   list_append(&made->process_sets, made->global_set);
-  if (status == HALAY_OK) process_set_start_polling(made->global_set);
+  if (status == HALAY_OK) engine_poll_process_set(made, made->global_set);
   comm_on_break(comm, write_ring, made);
   return status;
 }
@@ -66,41 +66,15 @@ halay_status engine_bind_gpu(op_engine *self, int index) {
 
 /* ---- In. */
 
-static const char *name_of(const op_engine *self, const halay_handle *handle) {
+const char *engine_name_of(const op_engine *self, const halay_handle *handle) {
   return handle == &self->call ? self->call_name : handle->key.name;
 }
 
-static halay_status reserve_name(process_set *which, halay_handle *handle) {
-  if (which->is_closing)
-    return FAIL(HALAY_ERROR_ORDER,
-                "'%s' comes too late: its process set is being removed or shut down",
-                handle->key.name);
-  if (which->has_joined)
-    return FAIL(HALAY_ERROR_ORDER,
-                "'%s' comes while this rank is in halay_join, where it gives zeros",
-                handle->key.name);
-  if (!name_table_find(&which->pending, &handle->key))
-    return name_table_insert(&which->pending, &handle->key);
-  return FAIL(HALAY_ERROR_ORDER,
-              "an operation named '%s' is already pending; wait for it, or use another name",
-              handle->key.name);
-}
-
-halay_status engine_submit(op_engine *self, halay_handle *handle, bool is_awaited) {
-  bool is_exclusive_call = handle == &self->call;
-  if (self->timeline.is_on) handle->submitted_at = now_seconds();
-  pthread_mutex_lock(&self->lock);
-  halay_status status = is_exclusive_call ? HALAY_OK : reserve_name(handle->process_set, handle);
-  if (status == HALAY_OK) {
-    handle->owners++;
-    self->outstanding += !is_exclusive_call;
-    queue_push(&self->submitted, handle);
-    atomic_store_explicit(&self->has_submitted, true, memory_order_release);
-    op_history_note(&self->op_history, handle->specs[0].kind, name_of(self, handle), self->step);
-    if (!is_awaited) engine_wake_thread(self);
-  }
-  pthread_mutex_unlock(&self->lock);
-  return status;
+void engine_poll_process_set(op_engine *self, process_set *set) {
+  if (set->is_polled || set->phase == PHASE_CLOSED) return;
+  set->is_polled = true;
+  set->next_polled = self->first_polled;
+  self->first_polled = set;
 }
 
 void engine_admit(op_engine *self) {
@@ -111,8 +85,9 @@ void engine_admit(op_engine *self) {
   self->has_submitted = false;
   pthread_mutex_unlock(&self->lock);
   self->last_op.step = self->step;
-  *(char *)mempcpy(self->last_op.name, name_of(self, arrivals.last),
-                   strnlen(name_of(self, arrivals.last), sizeof self->last_op.name - 1)) = '\0';
+  *(char *)mempcpy(self->last_op.name, engine_name_of(self, arrivals.last),
+                   strnlen(engine_name_of(self, arrivals.last), sizeof self->last_op.name - 1)) =
+      '\0';
   wait_clock_tick(&self->clock);
   for (halay_handle *handle = NULL; (handle = queue_pop(&arrivals));) {
     handle->admitted = self->clock.waited;
@@ -120,7 +95,7 @@ void engine_admit(op_engine *self) {
     *(self->newest ? &self->newest->newer : &self->oldest) = handle;
     self->newest = handle;
     handle->process_set->outstanding++;
-    process_set_start_polling(handle->process_set);
+    engine_poll_process_set(self, handle->process_set);
     /* A call that stands by has no name: its rank's presence speaks for it. */
     if (handle->key.name) queue_push(&handle->process_set->unannounced, handle);
   }
@@ -130,7 +105,7 @@ void engine_admit(op_engine *self) {
 
 void engine_note_run(op_engine *self, halay_handle *handle, double began_at, double ended_at) {
   if (!self->timeline.is_on) return;
-  const char *name = name_of(self, handle);
+  const char *name = engine_name_of(self, handle);
   if (!handle->has_run) timeline_add_wait(&self->timeline, name, handle->submitted_at, began_at);
   timeline_add_run(&self->timeline, handle->specs[0].kind, name, began_at, ended_at);
   handle->has_run = true;
@@ -173,7 +148,7 @@ static void complete_without_callback(op_engine *self, halay_handle *handle) {
   complete(handle);
 }
 
-static bool run_a_callback(op_engine *self) {
+bool engine_run_a_callback(op_engine *self) {
   if (!self->has_callbacks) return false;
   pthread_mutex_lock(&self->lock);
   halay_handle *handle = queue_pop(&self->with_callbacks);
@@ -199,68 +174,7 @@ void engine_unlock_progress(op_engine *self) {
   for (halay_handle *handle = NULL; (handle = queue_pop(&silent));)
     complete_without_callback(self, handle);
   pthread_mutex_unlock(&self->progress_lock);
-  while (run_a_callback(self)) continue;
-}
-
-halay_status handle_outcome(const halay_handle *handle) {
-  if (handle->status == HALAY_OK) return HALAY_OK;
-  return FAIL(handle->status, "%s", handle->error ? handle->error : "an operation failed");
-}
-
-/* ---- Driving. */
-
-static halay_status negotiate(op_engine *self, bool *moved) {
-  for (process_set **link = &self->first_polled, *one = NULL; (one = *link);) {
-    TRY(process_set_negotiate(one, moved));
-    one->is_polled = !process_set_is_idle(one);
-    if (one->is_polled)
-      link = &one->next_polled;
-    else
-      *link = one->next_polled;
-  }
-  return HALAY_OK;
-}
-
-static void negotiate_while_waiting(void *argument) {
-  bool moved = false;
-  negotiate(argument, &moved);
-}
-
-waiter engine_begin_blocking(op_engine *self, const char *what) {
-  waiter callers = *this_thread();
-  *this_thread() =
-      (waiter){.call = what,
-               .while_waiting = self->process_sets.count > 1 ? negotiate_while_waiting : NULL,
-               .argument = self,
-               .is_background = callers.is_background,
-               .cancel_checked_at = callers.cancel_checked_at};
-  return callers;
-}
-
-/* All ranks must break a tie alike, and each has the active teams in an order of its own. */
-static bool runs_before(const process_set *one, const process_set *other) {
-  return one->timestamp != other->timestamp ? one->timestamp < other->timestamp
-                                            : one->number < other->number;
-}
-
-/* The team with the lowest stamp, unless that stamp is not settled yet. */
-static process_set *next_runnable(const op_engine *self) {
-  process_set *next = NULL;
-  for (process_set *one = self->first_polled; one; one = one->next_polled)
-    if ((one->phase == PHASE_ORDERING || one->phase == PHASE_RUNNABLE) &&
-        (!next || runs_before(one, next)))
-      next = one;
-  return next && next->phase == PHASE_RUNNABLE ? next : NULL;
-}
-
-static halay_status progress(op_engine *self, bool *moved) {
-  if (comm_is_broken(self->comm)) return comm_repeat_fault(self->comm);
-  TRY(negotiate(self, moved));
-  process_set *runnable = self->is_call_granted ? NULL : next_runnable(self);
-  if (runnable) TRY(process_set_run_next(runnable));
-  *moved |= runnable != NULL;
-  return wait_clock_tick(&self->clock) < self->next_stall_check ? HALAY_OK
-                                                                : engine_check_stalls(self);
+  while (engine_run_a_callback(self)) continue;
 }
 
 void engine_fail_everything(op_engine *self) {
@@ -272,50 +186,4 @@ void engine_fail_everything(op_engine *self) {
     handle_note_failure(self->oldest, fault);
     engine_finish(self, self->oldest);
   }
-}
-
-bool engine_try_progress(op_engine *self) {
-  if (pthread_mutex_trylock(&self->progress_lock) != 0) return run_a_callback(self);
-  bool moved = false;
-  engine_admit(self);
-  if (progress(self, &moved) != HALAY_OK) engine_fail_everything(self);
-  engine_unlock_progress(self);
-  return moved;
-}
-
-/* ---- Waiting. */
-
-static bool is_done(const op_engine *self, const halay_handle *handle) {
-  return handle->state == DONE || (handle == &self->call && self->is_call_granted) ||
-         handle_is_in_on_done(handle);
-}
-
-bool engine_poll(op_engine *self, halay_handle *handle) {
-  while (!is_done(self, handle) && !self->may_have_thread && engine_try_progress(self)) continue;
-  return is_done(self, handle);
-}
-
-void engine_wait(op_engine *self, halay_handle *handle) {
-  if (is_done(self, handle)) return;
-  double began_at = now_seconds();
-  double paused_seconds = 0;
-  pthread_mutex_lock(&self->lock);
-  self->waiters++;
-  pthread_mutex_unlock(&self->lock);
-  for (wait_clock clock = {0}; !is_done(self, handle);) {
-    if (engine_try_progress(self)) {
-      paused_seconds += clock.waited;
-      clock = (wait_clock){0};
-    } else if (!is_done(self, handle) &&
-               comm_back_off(self->comm, wait_clock_tick(&clock)) != HALAY_OK) {
-      sched_yield(); /* the driver is about to fail this handle */
-    }
-    if (is_done(self, handle)) paused_seconds += clock.waited;
-  }
-  pthread_mutex_lock(&self->lock);
-  self->waiters--;
-  self->op_history.waiting_seconds += paused_seconds;
-  self->op_history.blocked_seconds += now_seconds() - began_at;
-  engine_wake_thread(self);
-  pthread_mutex_unlock(&self->lock);
 }

@@ -1,6 +1,7 @@
-/* Collective calls within the engine's order, and standing by while the other ranks make them. */
-#include "collectives/engine/engine.h"
+#include "collectives/engine/exclusive_call.h"
 
+#include "collectives/engine/negotiation.h"
+#include "collectives/engine/progress.h"
 #include "core/util.h"
 
 #include <stdlib.h>
@@ -9,7 +10,7 @@
  * meet, and their headers then tell them. */
 static const char exclusive_call_name[] = "";
 
-static halay_status submit_call(op_engine *self, process_set *which, const char *call,
+static halay_status submit_call(op_engine *self, process_set *set, const char *call,
                                 const char *name, bool has_no_deadline) {
   TRY(comm_check(self->comm));
   TRY(handle_check_may_wait(NULL, call));
@@ -19,7 +20,7 @@ static halay_status submit_call(op_engine *self, process_set *which, const char 
   pthread_mutex_lock(&self->progress_lock);
   self->call_name = call;
   self->call = (halay_handle){.key = name ? name_key(name) : (named){0},
-                              .process_set = which,
+                              .process_set = set,
                               .count = 1,
                               .specs = &self->call_spec,
                               .has_no_deadline = has_no_deadline};
@@ -91,30 +92,30 @@ bool engine_has_joined_ranks(const op_engine *self) {
   return self->global_set->op_table.joined > 0;
 }
 
-static void set_member_state(process_set *which, member_state state) {
-  which->member_state = state;
-  which->is_closing = state == MEMBER_LEFT;
-  which->has_joined = state == MEMBER_JOINED;
-  process_set_start_polling(which);
+static void set_member_state(process_set *set, member_state state) {
+  set->member_state = state;
+  set->is_closing = state == MEMBER_LEFT;
+  set->has_joined = state == MEMBER_JOINED;
+  engine_poll_process_set(set->engine, set);
 }
 
 /* Leaving the whole set is leaving them all. */
-static void join_or_leave(op_engine *self, process_set *which, member_state state) {
+static void join_or_leave(op_engine *self, process_set *set, member_state state) {
   pthread_mutex_lock(&self->lock);
-  set_member_state(which, state);
-  if (which == self->global_set && state == MEMBER_LEFT)
+  set_member_state(set, state);
+  if (set == self->global_set && state == MEMBER_LEFT)
     for (size_t i = 0; i < self->process_sets.count; i++)
       set_member_state(self->process_sets.items[i], MEMBER_LEFT);
   pthread_mutex_unlock(&self->lock);
   engine_admit(self);
-  if (which->phase == PHASE_CLOSED) engine_finish(self, &self->call);
+  if (set->phase == PHASE_CLOSED) engine_finish(self, &self->call);
 }
 
-halay_status engine_join_or_leave(op_engine *self, process_set *which, member_state state,
+halay_status engine_join_or_leave(op_engine *self, process_set *set, member_state state,
                                   const char *call, halay_status (*serve)(void *argument),
                                   void *argument) {
-  TRY(submit_call(self, which, call, NULL, state == MEMBER_LEFT));
-  join_or_leave(self, which, state);
+  TRY(submit_call(self, set, call, NULL, state == MEMBER_LEFT));
+  join_or_leave(self, set, state);
   pthread_mutex_unlock(&self->progress_lock);
   while (await_grant(self)) {
     serve(argument);

@@ -47,6 +47,11 @@ void handle_note_failure(halay_handle *self, halay_status status) {
   self->error = strdup(halay_last_error());
 }
 
+halay_status handle_outcome(const halay_handle *handle) {
+  if (handle->status == HALAY_OK) return HALAY_OK;
+  return FAIL(handle->status, "%s", handle->error ? handle->error : "an operation failed");
+}
+
 /* Which handles' callbacks this thread is inside. */
 typedef struct frame {
   const halay_handle *handle;

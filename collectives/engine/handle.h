@@ -98,6 +98,8 @@ halay_status handle_create(const char *name, size_t count, size_t ranks, halay_h
 void handle_release(halay_handle *self);
 /* Keeps the first failure, with the thread's error text. */
 void handle_note_failure(halay_handle *self, halay_status status);
+/* Returns the handle's status, and makes its error text the thread's. */
+halay_status handle_outcome(const halay_handle *handle);
 
 /* These two call the program's functions, inside which a thread may not wait for other handles. */
 void handle_call_on_done(halay_handle *self, halay_status status);

@@ -2,6 +2,7 @@
 
 #include "core/util.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -23,6 +24,8 @@ typedef struct number_range {
 typedef struct record {
   uint64_t count;
 } record;
+
+static int kind_of(const op_table_entry *entry) { return entry->expected.specs[0].kind; }
 
 static size_t bitmap_bytes(const op_table *self) {
   return divide_up((size_t)comm_topology_of(self->comm)->size, 8);
@@ -72,9 +75,12 @@ static void forget_idle_entries(op_table *self) {
   self->by_number.count = kept;
 }
 
+static bool are_same_specs(const void *a, const void *b, size_t count) {
+  return memcmp(a, b, count * sizeof(op_spec)) == 0;
+}
+
 static bool is_same(const submission *known, const op_spec *specs, size_t count) {
-  /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): a spec has no padding and no NaN */
-  return known->count == count && memcmp(known->specs, specs, count * sizeof *specs) == 0;
+  return known->count == count && are_same_specs(known->specs, specs, count);
 }
 
 /* ---- Writing. */
@@ -120,6 +126,77 @@ halay_status op_table_announce(op_table *self, handle_queue *unannounced, member
   for (halay_handle *handle = self->announced.first; has_records && handle; handle = handle->next)
     TRY(write_record(message, handle));
   return HALAY_OK;
+}
+
+/* ---- Matching: whether a name can run, and why not if it never can. */
+
+enum { SPEC_TEXT_BYTES = 640 };
+
+static halay_status explain_difference(const op_table *self, const op_table_entry *entry) {
+  const submission *sides[] = {&entry->expected, &entry->conflicting};
+  if (sides[0]->rank > sides[1]->rank) {
+    sides[0] = &entry->conflicting;
+    sides[1] = &entry->expected;
+  }
+  bool is_other_count = sides[0]->count != sides[1]->count;
+  size_t part = 0;
+  while (!is_other_count && are_same_specs(&sides[0]->specs[part], &sides[1]->specs[part], 1))
+    part++;
+  char texts[2][SPEC_TEXT_BYTES];
+  char within[64] = "";
+  for (int side = 0; side < 2; side++)
+    if (is_other_count)
+      snprintf(texts[side], SPEC_TEXT_BYTES, "a group of %zu", sides[side]->count);
+    else
+      describe_spec(&sides[side]->specs[part], self->members, texts[side], SPEC_TEXT_BYTES);
+  if (!is_other_count && sides[0]->count > 1)
+    snprintf(within, sizeof within, ", operation %zu of the group", part);
+  return FAIL(HALAY_ERROR_MISMATCH, "'%s'%s: rank %d has %s, but rank %d has %s", entry->key.name,
+              within, self->members[sides[0]->rank], texts[0], self->members[sides[1]->rank],
+              texts[1]);
+}
+
+/* Zeros are no stand-in for a least, a greatest or a product, nor for data to be moved. */
+static bool can_do_without_joined(const op_table_entry *entry) {
+  for (const op_spec *spec = entry->expected.specs;
+       spec < entry->expected.specs + entry->expected.count; spec++)
+    if (spec->kind != HALAY_BARRIER &&
+        (spec->kind != HALAY_ALLREDUCE || spec->reduction > HALAY_AVERAGE))
+      return false;
+  return true;
+}
+
+static halay_status explain_inactive_member(const op_table *self, const op_table_entry *entry,
+                                            int rank) {
+  char what[ERROR_TEXT_BYTES / 2];
+  describe_operation(kind_of(entry), entry->key.name, what, sizeof what);
+  if (self->member_states[rank] == MEMBER_LEFT)
+    return FAIL(HALAY_ERROR_MISMATCH, "%s needs rank %d, which has left: it is in halay_shutdown%s",
+                what, self->members[rank],
+                comm_is_global(self->comm) ? "" : " or halay_process_set_remove");
+  return FAIL(HALAY_ERROR_MISMATCH,
+              "%s needs rank %d, which has joined, and so takes part only in sums, averages, "
+              "barriers and steps",
+              what, self->members[rank]);
+}
+
+/* A difference is reported only once every rank has submitted the name. A late one would otherwise
+ * start it afresh, and wait for ever. */
+static halay_status op_match(const op_table *self, const op_table_entry *entry, bool *is_ready) {
+  int ranks = comm_topology_of(self->comm)->size;
+  int inactive = 0;
+  *is_ready = false;
+  for (int rank = 0; rank < ranks && self->joined + self->left > 0 && kind_of(entry) != OP_TASK;
+       rank++) {
+    if (self->member_states[rank] == MEMBER_ACTIVE || has_submitted(entry, rank)) continue;
+    inactive++;
+    bool may_lack_it = kind_of(entry) == OP_EXCLUSIVE_CALL ||
+                       (self->member_states[rank] == MEMBER_JOINED && can_do_without_joined(entry));
+    if (!may_lack_it) return explain_inactive_member(self, entry, rank);
+  }
+  if (entry->submitters + inactive < ranks) return HALAY_OK;
+  *is_ready = entry->conflicting.count == 0;
+  return *is_ready ? HALAY_OK : explain_difference(self, entry);
 }
 
 /* ---- Reading. */

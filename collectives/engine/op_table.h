@@ -6,9 +6,8 @@
 #ifndef HALAY_COLLECTIVES_ENGINE_OP_TABLE_H
 #define HALAY_COLLECTIVES_ENGINE_OP_TABLE_H
 
-#include "collectives/comm/waiting.h"
 #include "collectives/engine/handle.h"
-#include "collectives/engine/mailbox.h"
+#include "collectives/engine/round.h"
 #include "core/containers/list.h"
 
 typedef enum member_state { MEMBER_ACTIVE, MEMBER_JOINED, MEMBER_LEFT } member_state;
@@ -56,9 +55,5 @@ void op_table_close_entry(const op_table *self, op_table_entry *done);
 static inline bool has_submitted(const op_table_entry *entry, int rank) {
   return entry->has_submitted[rank / 8] >> rank % 8 & 1;
 }
-static inline int kind_of(const op_table_entry *entry) { return entry->expected.specs[0].kind; }
-
-/* In verdict.c. Whether an open entry is ready; or an error, with its text, if it can never be. */
-halay_status op_match(const op_table *self, const op_table_entry *entry, bool *is_ready);
 
 #endif

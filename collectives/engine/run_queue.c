@@ -1,6 +1,6 @@
-/* Running a team's ready names: allreduces that are alike together, and the rest one by one. */
-#include "collectives/engine/engine.h"
-#include "collectives/engine/process_set.h"
+#include "collectives/engine/run_queue.h"
+
+#include "collectives/engine/negotiation.h"
 #include "collectives/ops/allreduce.h"
 #include "collectives/ops/data_movement.h"
 #include "core/device/dtype.h"

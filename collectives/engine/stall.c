@@ -1,5 +1,6 @@
-/* Finds the operation that has waited longest, and whom it waits for. */
-#include "collectives/engine/engine.h"
+#include "collectives/engine/stall.h"
+
+#include "collectives/comm/wait_reports.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -7,8 +8,8 @@
 static const double check_seconds = 0.05;
 
 static bool has_done_its_part(const halay_handle *handle, int rank) {
-  const process_set *which = handle->process_set;
-  if (rank == which->rank || which->op_table.member_states[rank] != MEMBER_ACTIVE) return true;
+  const process_set *set = handle->process_set;
+  if (rank == set->rank || set->op_table.member_states[rank] != MEMBER_ACTIVE) return true;
   return handle->entry && has_submitted(handle->entry, rank);
 }
 
@@ -16,36 +17,35 @@ static bool has_done_its_part(const halay_handle *handle, int rank) {
  * submissions may be stuck behind it. */
 static int find_missing(const op_engine *self, const halay_handle *handle, int *missing,
                         bool *should_warn) {
-  const process_set *which = handle->process_set;
+  const process_set *set = handle->process_set;
   double waited = self->clock.waited - handle->admitted;
-  bool is_stuck = (which->phase == PHASE_IN_ROUND || which->phase == PHASE_ORDERING) &&
-                  self->clock.waited - which->phase_began > waited / 2;
+  bool is_stuck = (set->phase == PHASE_IN_ROUND || set->phase == PHASE_ORDERING) &&
+                  self->clock.waited - set->phase_began > waited / 2;
   int count = 0;
   *should_warn = true;
-  for (int rank = 0; rank < which->size; rank++) {
-    bool is_missing =
-        is_stuck ? round_awaits(which->round, rank) : !has_done_its_part(handle, rank);
+  for (int rank = 0; rank < set->size; rank++) {
+    bool is_missing = is_stuck ? round_awaits(set->round, rank) : !has_done_its_part(handle, rank);
     if (is_missing) missing[count++] = rank;
-    bool waits_alike = (which->op_table.member_states[rank] == MEMBER_ACTIVE) ==
-                       (which->member_state == MEMBER_ACTIVE);
-    *should_warn &= is_missing || !waits_alike || rank >= which->rank;
+    bool waits_alike = (set->op_table.member_states[rank] == MEMBER_ACTIVE) ==
+                       (set->member_state == MEMBER_ACTIVE);
+    *should_warn &= is_missing || !waits_alike || rank >= set->rank;
   }
   /* Only those that wait for the missing rank itself will speak. */
-  if (is_stuck && comm_is_relayed(which->comm)) *should_warn = true;
+  if (is_stuck && comm_is_relayed(set->comm)) *should_warn = true;
   if (count == 0) missing[count++] = ANY_RANK;
   return count;
 }
 
-static void send_wait_report(const op_engine *self, process_set *which) {
-  if ((which->phase != PHASE_IN_ROUND && which->phase != PHASE_ORDERING) ||
-      !comm_is_relayed(which->comm) ||
-      self->clock.waited - fmax(which->phase_began, which->reported_at) <
-          comm_wait_report_seconds(which->comm))
+static void send_wait_report(const op_engine *self, process_set *set) {
+  if ((set->phase != PHASE_IN_ROUND && set->phase != PHASE_ORDERING) ||
+      !comm_is_relayed(set->comm) ||
+      self->clock.waited - fmax(set->phase_began, set->reported_at) <
+          comm_wait_report_seconds(set->comm))
     return;
-  which->reported_at = self->clock.waited;
-  for (int rank = 0; rank < which->size; rank++) {
-    if (!round_awaits(which->round, rank)) continue;
-    comm_send_wait_report(which->comm, rank);
+  set->reported_at = self->clock.waited;
+  for (int rank = 0; rank < set->size; rank++) {
+    if (!round_awaits(set->round, rank)) continue;
+    comm_send_wait_report(set->comm, rank);
     return;
   }
 }
@@ -68,8 +68,8 @@ halay_status engine_check_stalls(op_engine *self) {
   TRY(comm_poll_faults(self->comm));
   /* Idle teams take turns to be polled once. Until this rank answers a team's round, its other
    * members cannot learn that one of them has left. */
-  process_set_start_polling(
-      self->process_sets.items[self->next_idle_poll++ % self->process_sets.count]);
+  engine_poll_process_set(
+      self, self->process_sets.items[self->next_idle_poll++ % self->process_sets.count]);
   for (process_set *one = self->first_polled; one; one = one->next_polled)
     send_wait_report(self, one);
   halay_handle *longest = longest_wait(self);
@@ -85,9 +85,7 @@ halay_status engine_check_stalls(op_engine *self) {
                 .has_deadline = !longest->has_no_deadline};
   if (!comm_is_overdue(self->comm, &wait)) return HALAY_OK;
 
-  describe_operation(longest->specs[0].kind,
-                     longest == &self->call ? self->call_name : longest->key.name, what,
-                     sizeof what);
+  describe_operation(longest->specs[0].kind, engine_name_of(self, longest), what, sizeof what);
   int *missing = malloc((size_t)longest->process_set->size * sizeof *missing);
   if (missing) {
     wait.missing_count = find_missing(self, longest, missing, &wait.should_warn);

@@ -9,10 +9,10 @@
 #include <unistd.h>
 
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
-static atomic_int holds;
-static pid_t starter;
+static atomic_int users;
+static pid_t starting_process;
 
-static bool is_finalized(void) {
+bool mpi_is_finalized(void) {
   int finalized = 0;
   MPI_Finalized(&finalized);
   return finalized;
@@ -21,8 +21,8 @@ static bool is_finalized(void) {
 static void finalize_at_exit(int exit_status, void *unused) {
   (void)unused;
   /* A forked child inherits the handler but not the job. */
-  if (getpid() != starter || is_finalized()) return;
-  if (holds == 0)
+  if (getpid() != starting_process || mpi_is_finalized()) return;
+  if (users == 0)
     MPI_Finalize();
   else if (exit_status == EXIT_SUCCESS)
     log_write(&(logger){0}, HALAY_LOG_WARNING,
@@ -30,7 +30,7 @@ static void finalize_at_exit(int exit_status, void *unused) {
 }
 
 static halay_status ensure_started(bool may_start) {
-  if (is_finalized())
+  if (mpi_is_finalized())
     return FAIL(HALAY_ERROR_ORDER, "halay_init: MPI has been finalized and cannot start again");
   int started = 0;
   MPI_Initialized(&started);
@@ -44,17 +44,23 @@ static halay_status ensure_started(bool may_start) {
   int code = MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &granted);
   if (code != MPI_SUCCESS)
     return FAIL(HALAY_ERROR_TRANSPORT, "halay_init: MPI_Init_thread failed with code %d", code);
-  starter = getpid();
+  starting_process = getpid();
   on_exit(finalize_at_exit, NULL);
   return HALAY_OK;
 }
 
-halay_status mpi_hold(bool may_start) {
+halay_status mpi_acquire(bool may_start) {
   pthread_mutex_lock(&start_lock);
   halay_status status = ensure_started(may_start);
-  if (status == HALAY_OK) holds++;
+  if (status == HALAY_OK) users++;
   pthread_mutex_unlock(&start_lock);
   return status;
 }
 
-void mpi_let_go(void) { holds--; }
+void mpi_release(void) { users--; }
+
+bool mpi_allows_threads(void) {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  return level == MPI_THREAD_MULTIPLE;
+}

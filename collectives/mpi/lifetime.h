@@ -1,4 +1,4 @@
-/* MPI starts and ends once per process, so this is the library's only process-wide state. */
+/* MPI starts and ends once in a process, so its lifetime cannot hang off a context. */
 #ifndef HALAY_COLLECTIVES_MPI_LIFETIME_H
 #define HALAY_COLLECTIVES_MPI_LIFETIME_H
 
@@ -6,9 +6,14 @@
 
 #include <stdbool.h>
 
-/* If this starts MPI, it is finalized at exit, provided that every hold has been let go. A process
- * that exits in mid-job thus skips MPI_Finalize, and the launcher ends the job. */
-halay_status mpi_hold(bool may_start);
-void mpi_let_go(void);
+/* Counts one more user of MPI, and starts MPI if nobody has. An MPI that Halay started is finalized
+ * at exit, but only if every user has released it. A process that exits in mid-job therefore skips
+ * MPI_Finalize, and the launcher ends the job. */
+halay_status mpi_acquire(bool may_start);
+void mpi_release(void);
+
+bool mpi_is_finalized(void);
+/* Whether Halay's own threads may call MPI, which needs MPI_THREAD_MULTIPLE. */
+bool mpi_allows_threads(void);
 
 #endif

@@ -1,4 +1,5 @@
 /* Submitting named collectives and waiting for them. */
+#include "collectives/engine/progress.h"
 #include "core/sized_struct.h"
 #include "runtime/named/request.h"
 

@@ -1,6 +1,7 @@
 /* Adding and removing process sets. Ranks that are no members keep an empty one, so that all agree
  * on which there are. */
 #include "collectives/comm/call_check.h"
+#include "collectives/comm/setup.h"
 #include "runtime/context.h"
 
 #include <stdlib.h>

@@ -173,10 +173,10 @@ static halay_status check_group(const char *call, const halay_context *context,
   if (strlen(first->name) > HALAY_MAX_NAME_BYTES)
     return REFUSE("%s: the name '%.60s...' is longer than %d bytes", call, first->name,
                   HALAY_MAX_NAME_BYTES);
-  const process_set *which = first->process_set;
-  if (which && which->context != context)
+  const process_set *set = first->process_set;
+  if (set && set->context != context)
     return REFUSE("%s: the process set of '%s' is another context's", call, first->name);
-  if (which && which->rank < 0)
+  if (set && set->rank < 0)
     return REFUSE("%s: rank %d is not in the process set of '%s'", call, context->topology->rank,
                   first->name);
   return HALAY_OK;

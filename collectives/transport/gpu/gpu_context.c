@@ -1,7 +1,5 @@
 #include "collectives/transport/gpu/gpu_context.h"
 
-#include "collectives/comm/call_check.h"
-#include "collectives/transport/gpu/transport.h"
 #include "core/containers/hash.h"
 #include "core/util.h"
 
@@ -63,17 +61,6 @@ void gpu_attach(gpu_context *self) {
   comm_set_fault_hooks(self->comm, &self->hooks);
 }
 
-halay_status gpu_open_transport(gpu_context *self, communicator *comm, gpu_transport **transport) {
-  if (self->settings->transport == TRANSPORT_SHARED_MEMORY)
-    return FAIL(HALAY_ERROR_UNSUPPORTED,
-                "the shared-memory transport is the CPU's; on GPUs use auto, nccl or messages");
-  gpu_transport *made = NULL;
-  halay_status status = gpu_transport_choose(self, comm, &made);
-  if (status == HALAY_OK) *transport = made;
-  if (status != HALAY_OK && !comm_is_broken(comm)) gpu_close_transport(self, made);
-  return status;
-}
-
 void gpu_close_transport(gpu_context *self, gpu_transport *transport) {
   if (!transport) return;
   if (self->latest_transport == transport) self->latest_transport = NULL;
@@ -93,14 +80,6 @@ halay_status gpu_switch_transport(gpu_context *self, gpu_transport *transport) {
 halay_status gpu_transport_finish(gpu_context *gpu, gpu_transport *transport) {
   TRY(gpu->device->record(gpu->device, transport->marker, transport->stream));
   return gpu_await(gpu, transport->marker);
-}
-
-halay_status gpu_connect(gpu_context *self) {
-  /* A lone rank's step uses a link only if one is named, which lets one GPU test it. */
-  bool is_alone = comm_topology_of(self->comm)->size == 1;
-  if (self->transport || (is_alone && self->settings->transport == TRANSPORT_AUTO)) return HALAY_OK;
-  TRY(gpu_open_transport(self, self->comm, &self->transport));
-  return gpu_switch_transport(self, self->transport);
 }
 
 void gpu_destroy(gpu_context *self) {

@@ -1,7 +1,6 @@
-/* GPU memory over NCCL. */
+#include "collectives/transport/gpu/nccl_transport.h"
+
 #include "collectives/comm/call_check.h"
-#include "collectives/transport/gpu/nccl_communicator.h"
-#include "collectives/transport/gpu/transport.h"
 #include "core/device/dtype.h"
 #include "core/util.h"
 
@@ -139,7 +138,7 @@ static halay_status warm_up(gpu_transport *transport, gpu_context *gpu, sendrecv
 static halay_status create_locally(gpu_context *gpu, communicator *comm,
                                    gpu_transport **transport) {
   nccl_transport *made = calloc(1, sizeof *made);
-  if (!made) return OUT_OF_MEMORY("the link between GPUs");
+  if (!made) return OUT_OF_MEMORY("the GPU transport");
   made->base = (gpu_transport){.kind = TRANSPORT_NCCL,
                                .only_queues = true,
                                .broadcast = nccl_broadcast,
@@ -160,7 +159,7 @@ halay_status nccl_transport_create(gpu_context *gpu, communicator *comm,
                                    gpu_transport **transport) {
   sendrecv *sendrecvs = calloc((size_t)comm_topology_of(comm)->size, sizeof *sendrecvs);
   halay_status status = share_status(comm, sendrecvs ? create_locally(gpu, comm, transport)
-                                                     : OUT_OF_MEMORY("the link between GPUs"));
+                                                     : OUT_OF_MEMORY("the GPU transport"));
   if (status == HALAY_OK) status = nccl_comm_connect(nccl_comm_of(*transport));
   if (status == HALAY_OK) status = warm_up(*transport, gpu, sendrecvs);
   free(sendrecvs);

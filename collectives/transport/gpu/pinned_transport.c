@@ -1,9 +1,6 @@
-/* GPU memory over MPI: a piece at a time goes out to pinned memory, across, and back in.
- *
- * Each piece waits for the stream before MPI runs. That brings its own data out, and also sees the
- * previous piece in, so one pair of buffers is enough. */
+#include "collectives/transport/gpu/pinned_transport.h"
+
 #include "collectives/comm/call_check.h"
-#include "collectives/transport/gpu/transport.h"
 #include "core/util.h"
 
 #include <stdlib.h>
@@ -86,7 +83,7 @@ static halay_status create_locally(gpu_context *gpu, communicator *comm,
                                    gpu_transport **transport) {
   pinned_transport *made =
       calloc(1, sizeof *made + 2 * (size_t)comm_topology_of(comm)->size * sizeof(sendrecv));
-  if (!made) return OUT_OF_MEMORY("the link between GPUs");
+  if (!made) return OUT_OF_MEMORY("the GPU transport");
   *made = (pinned_transport){.base = {.kind = TRANSPORT_MESSAGES,
                                       .broadcast = pinned_broadcast,
                                       .allgather = pinned_allgather,

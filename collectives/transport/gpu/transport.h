@@ -4,7 +4,9 @@
 #ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_TRANSPORT_H
 #define HALAY_COLLECTIVES_TRANSPORT_GPU_TRANSPORT_H
 
-#include "collectives/transport/gpu/gpu_context.h"
+#include "collectives/comm/exchange.h"
+#include "core/device/dtype.h"
+#include "core/device/gpu_device.h"
 
 typedef struct gpu_transport gpu_transport;
 
@@ -46,14 +48,5 @@ static inline bool prefers_nccl_sum_for(const gpu_transport *transport,
   return transport->allreduce && topology->host_count > 1 &&
          (topology->size > 2 * topology->host_count || topology->size > MAX_RANKS_TO_EXCHANGE);
 }
-
-/* The host waits for the link's stream. */
-halay_status gpu_transport_finish(gpu_context *gpu, gpu_transport *transport);
-
-/* All are collective over `set`. `link` may be set on failure too, to be destroyed. */
-halay_status gpu_transport_choose(gpu_context *gpu, communicator *comm, gpu_transport **transport);
-halay_status nccl_transport_create(gpu_context *gpu, communicator *comm, gpu_transport **transport);
-halay_status pinned_transport_create(gpu_context *gpu, communicator *comm,
-                                     gpu_transport **transport);
 
 #endif

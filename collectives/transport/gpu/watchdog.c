@@ -1,5 +1,6 @@
 #include "collectives/transport/gpu/watchdog.h"
 
+#include "collectives/mpi/lifetime.h"
 #include "core/containers/list.h"
 #include "core/os/threads.h"
 #include "core/util.h"

@@ -1,15 +1,9 @@
-/* Several hosts, with shared memory inside each, so that a byte crosses the network once for each
- * host.
- *
- * On every other host, an owner has a carrier. The carrier sums its host's copies of the owner's
- * shard and sends the sum; later it receives the result, and copies it to the rest of its host. The
- * owner does the same for its own host. So between open and close, a shard's bytes on a host have
- * one user, and the two counters of the shared-memory transport order them in the same way. */
-#include "collectives/transport/host/transport.h"
+#include "collectives/transport/host/hierarchical.h"
 
 #include "collectives/comm/call_check.h"
-#include "collectives/comm/internal.h"
-#include "collectives/transport/host/counters.h"
+#include "collectives/comm/setup.h"
+#include "collectives/transport/host/messages.h"
+#include "collectives/transport/host/shared_memory.h"
 #include "core/device/device.h"
 #include "core/util.h"
 
@@ -25,7 +19,7 @@ typedef struct hierarchical_transport {
   /* How many transfers have been opened; combined and sent; closed; and handed round this host. */
   uint64_t opened, reduced, closed, delivered;
   transfer *in_flight[MAX_TRANSFERS_IN_FLIGHT]; /* by ticket */
-  MPI_Request *batches[MAX_TRANSFERS_IN_FLIGHT];
+  mpi_request *batches[MAX_TRANSFERS_IN_FLIGHT];
   const void **copies;
   /* For each slot: room for a partial sum of this rank's shard from each host, then for those it
    * sends. */
@@ -130,7 +124,7 @@ static void copy_to_local_ranks(const hierarchical_transport *self, const shard_
 static halay_status hosts_close(host_transport *base, transfer *bucket) {
   hierarchical_transport *self = cast(base);
   const shard_map *where = &bucket->allgather;
-  MPI_Request *batch = self->batches[bucket->buffer_index];
+  mpi_request *batch = self->batches[bucket->buffer_index];
   int me = self->topology->rank;
   bucket->closed = true;
   self->closed++;

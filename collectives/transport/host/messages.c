@@ -1,9 +1,6 @@
-/* Ranks anywhere: each owner receives the other ranks' copies of its shard into an inbox, and sends
- * its result back to them. While one bucket is in a kernel, its neighbours are on the wire. */
-#include "collectives/transport/host/transport.h"
+#include "collectives/transport/host/messages.h"
 
 #include "collectives/comm/call_check.h"
-#include "collectives/comm/internal.h"
 #include "core/device/device.h"
 #include "core/util.h"
 
@@ -18,7 +15,7 @@
 typedef struct message_transport {
   host_transport base;
   communicator *comm;
-  MPI_Request *batches[MAX_TRANSFERS_IN_FLIGHT];
+  mpi_request *batches[MAX_TRANSFERS_IN_FLIGHT];
   void *received; /* for each slot, room for a shard from each peer */
   size_t shard_capacity;
 } message_transport;

@@ -1,13 +1,6 @@
-/* Ranks on one host: a kernel reads the other ranks' gradients and writes their weights in place.
- *
- * Each rank counts the transfers it has opened and closed. Opening the nth says "my copy of that
- * bucket is yours to read and write"; closing it says "I am done with all copies of my shard".
- * Shards are disjoint, so between the two no byte has more than one user. Transfers go in one order
- * on all ranks, so two counters stand for any number of them. */
-#include "collectives/transport/host/transport.h"
+#include "collectives/transport/host/shared_memory.h"
 
 #include "collectives/comm/call_check.h"
-#include "collectives/transport/host/counters.h"
 #include "core/util.h"
 
 #include <stdlib.h>

@@ -6,7 +6,7 @@
 #ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORT_H
 #define HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORT_H
 
-#include "collectives/comm/waiting.h"
+#include "collectives/comm/exchange.h"
 
 /* How many transfers may be under way at once. */
 enum { MAX_TRANSFERS_IN_FLIGHT = 4 };
@@ -79,15 +79,6 @@ struct host_transport {
   /* Collective. `staging` has been released. */
   void (*destroy)(host_transport *self);
 };
-
-/* Collective, and for ranks on one host. */
-halay_status shared_memory_transport_create(communicator *comm, host_transport **result);
-/* Collective, and for several hosts. */
-halay_status hierarchical_transport_create(communicator *comm, host_transport **result);
-/* Local. */
-halay_status message_transport_create(communicator *comm, host_transport **result);
-/* The size of a bucket that goes in messages. */
-size_t message_bucket_bytes(const comm_topology *topology);
 
 static inline size_t shard_bytes(const shard_map *where, int rank) {
   return where->ends[rank] - where->starts[rank];

@@ -1,5 +1,9 @@
 #include "collectives/transport/host/transports.h"
 
+#include "collectives/transport/host/hierarchical.h"
+#include "collectives/transport/host/messages.h"
+#include "collectives/transport/host/shared_memory.h"
+
 halay_status transports_init(transports *self, communicator *comm, const settings *chosen) {
   const comm_topology *topology = comm_topology_of(comm);
   *self = (transports){.comm = comm,

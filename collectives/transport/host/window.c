@@ -1,8 +1,8 @@
-#include "collectives/mpi/window.h"
+#include "collectives/transport/host/window.h"
 
 #include "collectives/comm/call_check.h"
-#include "collectives/comm/internal.h"
 #include "core/os/pages.h"
+#include "core/util.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -13,7 +13,7 @@
 #define MPI_HEADROOM_PER_RANK (5 * MIB)
 
 struct window {
-  MPI_Win handle;
+  mpi_window handle;
   char *parts;
   size_t stride;
   void *mapping; /* Halay's own, unless the system refused one */
@@ -41,16 +41,11 @@ static halay_status check_room(size_t bytes, int ranks) {
 
 /* Blocks without a deadline, so it follows an agreement. */
 static halay_status allocate(communicator *comm, window *self, size_t total) {
-  void *base = NULL;
-  MPI_Win handle = MPI_WIN_NULL;
-  MPI_Aint bytes = comm->topology.rank == 0 ? (MPI_Aint)total : 0;
-  int code = MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, comm->mpi_comm, &base, &handle);
-  halay_status status = HALAY_OK;
-  if (code != MPI_SUCCESS)
-    status = FAIL(HALAY_ERROR_RESOURCE, "MPI_Win_allocate_shared failed with code %d", code);
+  mpi_window handle = {0};
+  halay_status own = mpi_allocate_window(comm->mpi, comm->topology.rank == 0 ? total : 0, &handle);
   /* A window that only some ranks got is dropped, since freeing it would wait for the others. */
-  status = share_status(comm, status);
-  if (code != MPI_SUCCESS && comm_is_broken(comm))
+  halay_status status = share_status(comm, own);
+  if (own != HALAY_OK && comm_is_broken(comm))
     return failing_in("MPI_Win_allocate_shared failed on this rank alone", status);
   TRY(status);
   self->handle = handle;
@@ -61,10 +56,7 @@ static halay_status allocate(communicator *comm, window *self, size_t total) {
  * counted from the base's page, which is the same page in every process. */
 static halay_status map_parts(communicator *comm, window *self, size_t total, size_t alignment) {
   char *base = NULL;
-  MPI_Aint bytes = 0;
-  int unit = 0;
-  TRY_MPI(comm, MPI_Win_set_errhandler, self->handle, MPI_ERRORS_RETURN);
-  TRY_MPI(comm, MPI_Win_shared_query, self->handle, 0, &bytes, &unit, &base);
+  TRY_MPI(comm, mpi_window_base(self->handle, &base));
   char *first_page = base - (uintptr_t)base % page_bytes();
   self->mapping = pages_alias(first_page, total);
   self->parts = (self->mapping ? (char *)self->mapping : first_page) + alignment;
@@ -91,7 +83,7 @@ halay_status window_create(communicator *comm, size_t bytes_each, window **resul
 
   window *made = malloc(sizeof *made);
   if (!made) return share_status(comm, OUT_OF_MEMORY("a shared window"));
-  *made = (window){.handle = MPI_WIN_NULL, .stride = stride, .mapping_bytes = total};
+  *made = (window){.stride = stride, .mapping_bytes = total};
   halay_status status = comm->topology.size == 1 ? map_alone(made) : share(comm, made, alignment);
   if (status == HALAY_OK)
     *result = made;
@@ -104,8 +96,8 @@ void window_destroy(communicator *comm, window *self) {
   if (self->mapping && !self->has_given_mapping) pages_unmap(self->mapping, self->mapping_bytes);
   /* A failure breaks the set, or the next window would wait for ranks that are still at this one.
    */
-  if (self->handle != MPI_WIN_NULL && !comm_is_broken(comm))
-    mpi_check(comm, "MPI_Win_free", MPI_Win_free(&self->handle));
+  if (self->handle.pointer && !comm_is_broken(comm))
+    comm_check_mpi(comm, mpi_free_window(self->handle));
   free(self);
 }
 

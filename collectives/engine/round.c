@@ -1,13 +1,80 @@
-/* A round goes over links. Without relays there is one for each other rank, and all are used at
- * once. With them there is one for each stage, and a letter is a bundle: its length, then messages,
- * from the sender's own backward. A message that equals the one before it is sent as the length 0,
- * so ranks that announce the same names cost no more than one. */
-#include "collectives/engine/mailbox.h"
+#include "collectives/engine/round.h"
 
-#include "collectives/engine/message.h"
+#include "collectives/comm/exchange.h"
+#include "core/util.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* ---- One message between two ranks. Its receive is posted before its length is known. So a
+ * message goes in two parts, and the first is short but usually holds all of it. */
+
+enum { FIRST_PART_BYTES = 1024 };
+
+typedef enum arrival { NOT_POSTED, FIRST_PART, SECOND_PART, ARRIVED } arrival;
+
+typedef struct incoming_message {
+  buffer message;
+  arrival stage;
+  mpi_request request;
+} incoming_message;
+
+typedef struct outgoing_message {
+  int parts_in_flight;
+  mpi_request requests[2];
+} outgoing_message;
+
+static halay_status message_receive(communicator *comm, incoming_message *self, int peer) {
+  buffer *message = &self->message;
+  if (self->stage == ARRIVED) return HALAY_OK;
+  if (self->stage == NOT_POSTED) {
+    TRY(buffer_reserve(message, FIRST_PART_BYTES));
+    TRY_MPI(comm, mpi_post_receive(comm->mpi, message->data, FIRST_PART_BYTES, peer, TAG_ROUND,
+                                   &self->request));
+    self->stage = FIRST_PART;
+  }
+  bool is_done = false;
+  TRY_MPI(comm, mpi_poll(&self->request, &is_done));
+  if (!is_done) return HALAY_OK;
+  message->bytes = *(const uint64_t *)message->data;
+  if (self->stage == SECOND_PART || message->bytes <= FIRST_PART_BYTES) {
+    self->stage = ARRIVED;
+    return HALAY_OK;
+  }
+  self->stage = SECOND_PART;
+  TRY(buffer_reserve(message, message->bytes));
+  TRY_MPI(comm, mpi_post_receive(comm->mpi, message->data + FIRST_PART_BYTES,
+                                 message->bytes - FIRST_PART_BYTES, peer, TAG_ROUND_REST,
+                                 &self->request));
+  return HALAY_OK;
+}
+
+static halay_status message_send(communicator *comm, outgoing_message *self, buffer *message,
+                                 int peer) {
+  if (message->bytes > INT_MAX)
+    return FAIL(HALAY_ERROR_RESOURCE, "the names of the pending operations take over 2 GiB");
+  /* MPI may be reading it for another rank. */
+  if (*(uint64_t *)message->data != message->bytes) *(uint64_t *)message->data = message->bytes;
+  size_t first = min_size(message->bytes, FIRST_PART_BYTES);
+  TRY_MPI(comm, mpi_post_send(comm->mpi, message->data, first, peer, TAG_ROUND,
+                              &self->requests[self->parts_in_flight++]));
+  if (message->bytes > first)
+    TRY_MPI(comm, mpi_post_send(comm->mpi, message->data + first, message->bytes - first, peer,
+                                TAG_ROUND_REST, &self->requests[self->parts_in_flight++]));
+  return HALAY_OK;
+}
+
+static halay_status message_test(communicator *comm, outgoing_message *self) {
+  for (bool is_done = true; is_done && self->parts_in_flight > 0; self->parts_in_flight -= is_done)
+    TRY_MPI(comm, mpi_poll(&self->requests[self->parts_in_flight - 1], &is_done));
+  return HALAY_OK;
+}
+
+/* ---- A round. Without relays, a rank exchanges messages with all other ranks at once. With
+ * relays, it has one peer for each stage and sends that peer a bundle: the bundle's length, then
+ * messages, from the sender's own backward. A message that equals the one before it is sent as the
+ * length 0, so ranks that announce the same names cost no more than one rank does. */
 
 typedef struct round_peer {
   int gap; /* to the rank that it sends to, and from the one it hears from */

@@ -1,8 +1,8 @@
-/* The choice between NCCL and MPI messages. */
-#include "collectives/transport/gpu/transport.h"
+#include "collectives/transport/gpu/connect.h"
 
 #include "collectives/comm/call_check.h"
-#include "collectives/transport/gpu/nccl_library.h"
+#include "collectives/transport/gpu/nccl_transport.h"
+#include "collectives/transport/gpu/pinned_transport.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -49,7 +49,8 @@ static halay_status check_nccl_is_usable(const gpu_context *gpu, communicator *c
   return status;
 }
 
-halay_status gpu_transport_choose(gpu_context *gpu, communicator *comm, gpu_transport **transport) {
+static halay_status create_transport(gpu_context *gpu, communicator *comm,
+                                     gpu_transport **transport) {
   const settings *chosen = gpu->settings;
   const comm_topology *topology = comm_topology_of(comm);
   if (chosen->transport == TRANSPORT_MESSAGES ||
@@ -64,4 +65,23 @@ halay_status gpu_transport_choose(gpu_context *gpu, communicator *comm, gpu_tran
               "%s; GPU memory goes over MPI through pinned memory, which is slower",
               halay_last_error());
   return pinned_transport_create(gpu, comm, transport);
+}
+
+halay_status gpu_open_transport(gpu_context *self, communicator *comm, gpu_transport **transport) {
+  if (self->settings->transport == TRANSPORT_SHARED_MEMORY)
+    return FAIL(HALAY_ERROR_UNSUPPORTED,
+                "the shared-memory transport is the CPU's; on GPUs use auto, nccl or messages");
+  gpu_transport *made = NULL;
+  halay_status status = create_transport(self, comm, &made);
+  if (status == HALAY_OK) *transport = made;
+  if (status != HALAY_OK && !comm_is_broken(comm)) gpu_close_transport(self, made);
+  return status;
+}
+
+halay_status gpu_connect(gpu_context *self) {
+  /* A lone rank's step uses a link only if one is named, which lets one GPU test it. */
+  bool is_alone = comm_topology_of(self->comm)->size == 1;
+  if (self->transport || (is_alone && self->settings->transport == TRANSPORT_AUTO)) return HALAY_OK;
+  TRY(gpu_open_transport(self, self->comm, &self->transport));
+  return gpu_switch_transport(self, self->transport);
 }

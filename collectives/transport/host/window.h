@@ -1,6 +1,6 @@
 /* An MPI-3 shared window with an equal, zeroed part for each rank. */
-#ifndef HALAY_COLLECTIVES_MPI_WINDOW_H
-#define HALAY_COLLECTIVES_MPI_WINDOW_H
+#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_WINDOW_H
+#define HALAY_COLLECTIVES_TRANSPORT_HOST_WINDOW_H
 
 #include "collectives/comm/communicator.h"
 

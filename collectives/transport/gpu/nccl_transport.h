@@ -1,0 +1,10 @@
+/* The GPU transport over NCCL. */
+#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_TRANSPORT_H
+#define HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_TRANSPORT_H
+
+#include "collectives/transport/gpu/gpu_context.h"
+
+/* Collective. `transport` may be set after a failure too, and must then be closed. */
+halay_status nccl_transport_create(gpu_context *gpu, communicator *comm, gpu_transport **transport);
+
+#endif
