@@ -16,7 +16,7 @@ bool call_checksums_match(const communicator *comm) {
   return true;
 }
 
-/* Gives all ranks the root's bytes, which must fit in set->text. */
+/* Broadcasts through comm->text, because `value` may be on a stack. The bytes must fit there. */
 static halay_status share(communicator *comm, void *value, size_t bytes, int root) {
   memcpy(comm->text, value, bytes);
   TRY(comm_broadcast(comm, comm->text, bytes, root));
@@ -48,7 +48,8 @@ static halay_status check_calls(const communicator *comm) {
   return HALAY_OK;
 }
 
-/* Every rank reports the lowest failing rank's error, naming that rank if some did not fail. */
+/* Every rank returns the error of the lowest rank that failed, and names it unless all failed
+ * alike. */
 static halay_status check_statuses(communicator *comm) {
   int failed = -1;
   bool unanimous = true;
@@ -64,7 +65,8 @@ static halay_status check_statuses(communicator *comm) {
   return FAIL(status, "on rank %d: %s", comm_global_rank(comm, failed), comm->text);
 }
 
-/* Streams rank 0's facts past rank `odd`, which tells everyone where its own first differ. */
+/* Broadcasts rank 0's details piece by piece. The `differing` rank then tells all ranks the first
+ * byte at which its own details differ. */
 static halay_status find_difference(communicator *comm, const mismatch_details *mine, int differing,
                                     size_t *position) {
   size_t total = mine->bytes;
@@ -120,7 +122,7 @@ halay_status exchange_headers(communicator *comm, const call_check *mine) {
     own->digest = hash_bytes(described.text, described.bytes, 0);
     if (described.out_of_memory) own->status = OUT_OF_MEMORY("comparing the ranks");
   }
-  /* Describing may have read a GPU, and found it failed. */
+  /* `describe` may have read from a GPU, and so have found a fault. */
   halay_status status = comm_is_broken(comm) ? comm_check(comm) : HALAY_OK;
   if (status == HALAY_OK) status = comm_allgather(comm, comm->headers, sizeof *own);
   if (status == HALAY_OK) status = check_calls(comm);

@@ -59,8 +59,7 @@ static inline halay_status check_call(communicator *comm, const call_check *mine
   return first_failure(exchange_headers(comm, mine), own);
 }
 
-/* A call check of the status alone, for a later phase of a call: if one rank has failed, all fail.
- */
+/* A call check of the status alone, for a call's later phases: if one rank has failed, all fail. */
 static inline halay_status share_status(communicator *comm, halay_status mine) {
   return first_failure(exchange_outcomes(comm, mine), mine);
 }

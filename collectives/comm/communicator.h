@@ -34,8 +34,7 @@ typedef struct last_seen_op {
   char name[56];
 } last_seen_op;
 
-/* Tells a peer of a fault. It is short enough that MPI sends it without waiting for the receiver.
- */
+/* Tells a peer of a fault. It is so short that MPI sends it without waiting for the receiver. */
 typedef struct fault_notice {
   int32_t status;
   char text[1020];
@@ -47,8 +46,7 @@ typedef struct communicator {
   struct communicator *global; /* points to itself, unless this is a subset */
   int *members;                /* a subset's global ranks; NULL in the global communicator */
 
-  /* What MPI reads and writes lives here and not on a stack, so that it outlasts a missed deadline.
-   */
+  /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
   mpi_communicator unready_mpi;
   mpi_request *requests, *more_requests; /* two batches (exchange.h) */
   struct call_header *headers;

@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-/* MPI counts are ints, and the deadline applies to each piece. */
+/* Long messages go in pieces, because MPI's counts are ints. The deadline applies to each piece. */
 #define PIECE_BYTES (64 * MIB)
 
 halay_status comm_await_request(communicator *comm, mpi_request *request) {
@@ -53,10 +53,10 @@ static halay_status finish_batch(communicator *comm, mpi_request *batch) {
   }
 }
 
-/* Each rank's part of a buffer. */
+/* A buffer with one part for each rank. */
 typedef struct parts {
   char *buffer;
-  const size_t *cuts; /* NULL if they are equal */
+  const size_t *cuts; /* NULL if every part has `each` bytes */
   size_t each;
 } parts;
 
@@ -71,7 +71,8 @@ static byte_range range_of(const parts *all, int first, int end) {
                       (all->cuts ? all->cuts[end] : (size_t)end * all->each) - from};
 }
 
-/* The `count` parts that end with that of `last`. They may wrap round, and so have two halves. */
+/* Takes the `count` parts that end with the part of rank `last`. They may wrap round the end of the
+ * buffer, so they are two ranges, and `half` picks one. */
 static byte_range half_of(const communicator *comm, const parts *all, int last, int count,
                           int half) {
   int first = last + 1 - count;
@@ -96,7 +97,8 @@ static halay_status relay(communicator *comm, const parts *all) {
   return HALAY_OK;
 }
 
-/* Point to point rather than MPI_Iallgather, so that a missed deadline can name the rank. */
+/* This uses sends and receives rather than MPI_Iallgather, so that a missed deadline can name the
+ * rank. */
 static halay_status allgather(communicator *comm, parts all) {
   if (comm_is_relayed(comm) && range_of(&all, 0, comm->topology.size).bytes <= INT_MAX)
     return relay(comm, &all);

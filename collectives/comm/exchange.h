@@ -34,8 +34,7 @@ halay_status comm_broadcast(communicator *comm, void *buffer, size_t bytes, int 
 /* An allreduce with bitwise or. */
 halay_status comm_merge_bits(communicator *comm, uint8_t *bits, size_t bytes);
 
-/* What this rank sends to one peer `from` its memory, and receives from that peer `to` its memory.
- */
+/* What this rank sends to one peer `from` its memory, and receives from it `to` its memory. */
 typedef struct sendrecv {
   const void *from;
   size_t from_bytes;

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A peer that has not taken the notice by then is left to its own deadline. */
+/* A peer that has not received the notice within this time is left to its own deadline. */
 static const double notice_seconds = 1;
 
 enum { NO_NOTICE = -1 };

@@ -1,11 +1,12 @@
-/* Short statements, such as "tensor 'w' of shape [3]", that ranks compare one by one. */
+/* A list of short statements, such as "tensor 'w' of shape [3]". A call check compares the ranks'
+ * lists, and quotes the first statement that differs. */
 #ifndef HALAY_COLLECTIVES_COMM_MISMATCH_DETAILS_H
 #define HALAY_COLLECTIVES_COMM_MISMATCH_DETAILS_H
 
 #include <stdbool.h>
 #include <stddef.h>
 
-/* The longest fact, with its terminator; two fit in an error message. */
+/* The size of the longest statement, with its terminator. Two must fit in an error message. */
 enum { DETAIL_BYTES = 1536 };
 
 typedef struct mismatch_details {
@@ -17,7 +18,7 @@ typedef struct mismatch_details {
 __attribute__((format(printf, 2, 3))) void details_add(mismatch_details *self, const char *format,
                                                        ...);
 
-/* The fact that byte `position` belongs to, or "nothing more". */
+/* Returns the statement that contains byte `position`, or "nothing more". */
 const char *details_at(const mismatch_details *self, size_t position);
 
 #endif

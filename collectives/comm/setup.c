@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* Under a launcher that this MPI does not speak, every process starts as rank 0 of 1. */
+/* Under a launcher whose protocol this MPI does not speak, every process starts as rank 0 of 1. */
 static halay_status check_launcher(void) {
-  /* Each size counts only beside its rank, since a job's shell may have the size alone. */
+  /* A size counts only if its rank variable is set, since a job's shell may set only the size. */
   static const char *const pairs[][2] = {{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
                                          {"PMI_SIZE", "PMI_RANK"},
                                          {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"},
@@ -86,7 +86,6 @@ halay_status comm_create(const halay_options *given, const settings *chosen, com
   communicator *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("a communicator");
   *made = (communicator){.topology.is_oversubscribed = true,
-
                          .global = made,
                          .settings = chosen,
                          .fault_lock = PTHREAD_MUTEX_INITIALIZER};
@@ -97,13 +96,13 @@ halay_status comm_create(const halay_options *given, const settings *chosen, com
     return status;
   }
   status = connect_ranks(made, given);
-  /* The others are waiting for this rank, which must then not wait for them in MPI_Finalize. */
+  /* The other ranks are waiting for this one, so it must not wait for them in MPI_Finalize. */
   if (status == HALAY_ERROR_RESOURCE) comm_break(made, status);
   if (status == HALAY_OK)
     *comm = made;
   else
     comm_destroy(made);
-  return status; /* NOLINT(clang-analyzer-unix.Malloc): a broken set stays allocated */
+  return status; /* NOLINT(clang-analyzer-unix.Malloc): a broken one stays allocated */
 }
 
 halay_status comm_discover_topology(communicator *comm) {
@@ -125,7 +124,7 @@ static halay_status split_off(communicator *parent, const int *members, int coun
                            .mpi = mpi,
                            .global = parent->global,
                            .members = calloc((size_t)count, sizeof(int))};
-  /* The other members are about to wait for this one. */
+  /* The other members are about to wait for this rank, so they must be told. */
   if (!made || !made->members || allocate_buffers(made, mpi) != HALAY_OK)
     return comm_break_all(parent, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a communicator"));
   for (int i = 0; i < count; i++) made->members[i] = comm_global_rank(parent, members[i]);
@@ -134,7 +133,6 @@ static halay_status split_off(communicator *parent, const int *members, int coun
   return status;
 }
 
-/* Several subsets can be made at once, if they share no rank. */
 halay_status comm_create_subset(communicator *parent, const int *members, int count,
                                 communicator **subset) {
   halay_status status = split_off(parent, members, count, subset);

@@ -12,8 +12,8 @@ struct text_gather {
   communicator *comm;
   int tag;
   mpi_request request;
-  int posted; /* rank 0 counts its receives, in rank order, and the others their one send */
-  const char *texts[]; /* on rank 0, for each rank; all but its own are allocated here */
+  int posted; /* on rank 0, the receives posted, in rank order; elsewhere 1 once the send is */
+  const char *texts[]; /* on rank 0, one for each rank; the gather owns all but the first */
 };
 
 halay_status text_gather_create(communicator *comm, uint32_t channel, text_gather **result) {
@@ -32,7 +32,7 @@ static halay_status post_send(text_gather *self) {
   return HALAY_OK;
 }
 
-/* This posts nothing until the next rank has sent, since only its message tells the length. */
+/* Posts nothing until the next rank's message has arrived, since only that tells the length. */
 static halay_status post_receive(text_gather *self) {
   int sender = self->posted + 1;
   size_t bytes = 0;

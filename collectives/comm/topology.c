@@ -22,7 +22,7 @@ static double share_of_cpus(const local_peer *peers, int ranks, int me) {
   return fmin(share, machine_cpu_quota() / ranks) + 1e-9;
 }
 
-/* On entry, `hosts` has the first rank of each rank's host. */
+/* On entry, `hosts` holds the lowest rank on each rank's host. */
 static void number_hosts(comm_topology *topology) {
   for (int rank = 0; rank < topology->size; rank++) {
     int first = topology->hosts[rank];

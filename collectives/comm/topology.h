@@ -33,8 +33,7 @@ static inline int rank_after(const comm_topology *topology, int rank, int gap) {
   return (rank + gap + topology->size) % topology->size;
 }
 
-/* Each rank starts with its next neighbour, so that the ranks do not all address one peer at once.
- */
+/* Each rank starts with its next neighbour, so that not all ranks address one peer at once. */
 static inline int nth_peer(const comm_topology *topology, int n) {
   return (topology->rank + 1 + n) % topology->size;
 }

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-/* A word stands until it has been missed this often. */
+/* A report is trusted for this many reporting intervals. */
 enum { REPORT_LIFETIME_INTERVALS = 4 };
 
 static const int32_t report_request = -1;
@@ -13,7 +13,7 @@ bool comm_has_chained_waits(const communicator *comm) {
   return comm_is_relayed(comm) || comm->topology.host_count > 1;
 }
 
-/* Often enough to pass every stage before the first warning. */
+/* The interval is short enough for a report to pass every relay stage before the first warning. */
 double comm_wait_report_seconds(const communicator *comm) {
   const timeouts *limits = &comm->global->settings->timeouts;
   return fmax(fmin(limits->warning_seconds, limits->timeout_seconds) / 16, 0.05);
@@ -23,9 +23,8 @@ void comm_receive_wait_reports(communicator *comm) {
   communicator *global = comm->global;
   if (!global->mpi.pointer || !global->wait_reports) return;
   pthread_mutex_lock(&global->fault_lock);
-
   int32_t straggler = 0;
-  /* What has lain unread for long may be about an earlier wait. */
+  /* A report that has lain unread for long may be about an earlier wait. */
   bool is_recent = now_seconds() - global->reports_received_at <
                    REPORT_LIFETIME_INTERVALS * comm_wait_report_seconds(comm);
   global->reports_received_at = now_seconds();
@@ -66,6 +65,7 @@ void comm_send_wait_report(communicator *comm, int rank) {
   int awaited = comm_global_rank(comm, rank);
   pthread_mutex_lock(&global->fault_lock);
   int32_t *number = &global->wait_reports[straggler].rank_to_send;
+  /* MPI may be reading this buffer, so it is written only once. */
   if (*number != straggler) *number = straggler;
   for (int gap = 1; gap < comm->topology.size; gap *= 2) {
     int peer = comm_global_rank(comm, rank_after(&comm->topology, comm->topology.rank, gap));

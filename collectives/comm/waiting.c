@@ -14,7 +14,7 @@ static const double yield_seconds = 5e-3;
 static const double shortest_nap_seconds = 50e-6;
 static const double longest_nap_seconds = 1e-3;
 static const double seconds_between_cancel_checks = 0.05;
-/* A longer turn means that this process was suspended, and probably the whole job with it. */
+/* A longer gap between ticks means that this process was suspended, and probably the whole job. */
 static const double longest_tick_seconds = 0.25;
 
 enum { MAX_RANKS_LISTED = 8 };
@@ -45,7 +45,7 @@ static halay_status check_for_cancel(communicator *comm) {
 halay_status comm_back_off(communicator *comm, double waited) {
   if (comm_is_broken(comm)) return comm_repeat_fault(comm);
   if (waited < yield_seconds && this_thread()->is_background) {
-    /* Each waking is taken from the program, so a slow link is looked at less often. */
+    /* Every wake-up takes time from the program, so the naps grow while the network is slow. */
     nap(fmin(shortest_nap_seconds + 2 * waited, longest_nap_seconds / 2));
   } else if (waited < spin_seconds && !comm->topology.is_oversubscribed) {
     cpu_relax();

@@ -8,12 +8,10 @@
 /* How the calling thread waits. */
 typedef struct waiter {
   const char *call; /* what the thread is doing, for messages */
-  /* Optional. Runs at every poll of a wait, for work that must go on while the thread is blocked.
-   */
+  /* Optional. Runs at every poll of a wait, for work that must go on while the thread waits. */
   void (*while_waiting)(void *argument);
   void *argument;
-  bool is_background; /* a thread of Halay's, which sleeps instead of spinning on the program's core
-                       */
+  bool is_background; /* Halay's own thread, which must not spin on the program's core */
   double cancel_checked_at;
   /* While this is set, waits for other ranks and for the disk warn but have no deadline. Another
    * rank's fault or missed deadline still ends them. The end of an exclusive call resets it. */

@@ -64,7 +64,7 @@ halay_status engine_bind_gpu(op_engine *self, int index) {
   return HALAY_OK;
 }
 
-/* ---- In. */
+/* ---- Admitting handles. */
 
 const char *engine_name_of(const op_engine *self, const halay_handle *handle) {
   return handle == &self->call ? self->call_name : handle->key.name;
@@ -96,12 +96,12 @@ void engine_admit(op_engine *self) {
     self->newest = handle;
     handle->process_set->outstanding++;
     engine_poll_process_set(self, handle->process_set);
-    /* A call that stands by has no name: its rank's presence speaks for it. */
+    /* A join or a leave has no name, because the member's state announces it instead. */
     if (handle->key.name) queue_push(&handle->process_set->unannounced, handle);
   }
 }
 
-/* ---- Out. */
+/* ---- Finishing handles. */
 
 void engine_note_run(op_engine *self, halay_handle *handle, double began_at, double ended_at) {
   if (!self->timeline.is_on) return;
@@ -136,7 +136,7 @@ static void log_unreported_failure(op_engine *self, const halay_handle *handle) 
   char text[ERROR_TEXT_BYTES];
   snprintf(text, sizeof text, "an operation with no handle or callback failed: %s", handle->error);
   log_write(&self->settings->log, HALAY_LOG_WARNING, "%s", text);
-  /* An operation that was only abandoned at the end has given the program no wrong result. */
+  /* An operation that failed only because a rank has left gave the program no wrong result. */
   if (self->unreported_status != HALAY_OK || handle->process_set->op_table.left > 0) return;
   self->unreported_status = handle->status;
   memcpy(self->unreported_error, text, sizeof text);

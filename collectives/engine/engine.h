@@ -27,8 +27,7 @@ struct op_engine {
   _Atomic bool may_have_thread;
   bool has_thread, is_asleep, is_stopping;
 
-  /* Only the thread that holds this lock negotiates, runs operations or touches the fields below.
-   */
+  /* Only the holder of this lock negotiates, runs operations or touches the fields below. */
   pthread_mutex_t progress_lock;
   list process_sets;
   process_set *first_polled; /* idle process sets are not in this list, so they cost nothing */

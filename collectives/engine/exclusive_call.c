@@ -6,8 +6,8 @@
 
 #include <stdlib.h>
 
-/* Every call has this one name, which no operation can have. So ranks in different calls still
- * meet, and their headers then tell them. */
+/* Every exclusive call has this name, which no operation can have. Ranks that are in different
+ * calls are therefore still granted together, and their call check reports the mismatch. */
 static const char exclusive_call_name[] = "";
 
 static halay_status submit_call(op_engine *self, process_set *set, const char *call,
@@ -34,7 +34,8 @@ static halay_status end_call(op_engine *self) {
   return status;
 }
 
-/* Returns whether a turn has begun; otherwise the call is over. */
+/* Returns true, holding the progress lock, once a call is granted. Returns false if this rank's
+ * call has ended without that. */
 static bool await_grant(op_engine *self) {
   for (;;) {
     engine_wait(self, &self->call);
@@ -82,7 +83,7 @@ halay_status engine_begin_exclusive_call_without_deadline(op_engine *self, const
 }
 
 halay_status engine_end_exclusive_call(op_engine *self, halay_status status) {
-  /* Callbacks may run now, and change the thread's error text. */
+  /* The handle keeps the error text, because the callbacks that run now may change the thread's. */
   handle_note_failure(&self->call, status);
   release_grant(self);
   return end_call(self);
@@ -99,7 +100,7 @@ static void set_member_state(process_set *set, member_state state) {
   engine_poll_process_set(set->engine, set);
 }
 
-/* Leaving the whole set is leaving them all. */
+/* A rank that leaves the global process set leaves all the others too. */
 static void join_or_leave(op_engine *self, process_set *set, member_state state) {
   pthread_mutex_lock(&self->lock);
   set_member_state(set, state);

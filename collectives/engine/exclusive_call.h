@@ -17,9 +17,8 @@ halay_status engine_end_exclusive_call(op_engine *self, halay_status status);
 bool engine_has_joined_ranks(const op_engine *self);
 
 /* Announces to `set` that this rank has joined or left, and waits until all members have. A rank
- * that has left waits with no deadline. Meanwhile `serve` takes this rank's part in each exclusive
- * call of the other ranks. A failure in `serve` ends the wait only if it breaks the communicator.
- */
+ * that has left waits with no deadline. Meanwhile `serve` takes this rank's part in the others'
+ * exclusive calls. A failure in `serve` ends the wait only if the communicator breaks. */
 halay_status engine_join_or_leave(op_engine *self, process_set *set, member_state state,
                                   const char *call, halay_status (*serve)(void *argument),
                                   void *argument);

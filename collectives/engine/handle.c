@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* One allocation holds it all. */
+/* One allocation holds the handle, its operations and its name. */
 halay_status handle_create(const char *name, size_t count, size_t ranks, halay_handle **result) {
   size_t name_bytes = strlen(name) + 1;
   size_t each = sizeof(op_spec) + sizeof(op_data) + 2 * ranks * sizeof(int64_t);
@@ -52,7 +52,7 @@ halay_status handle_outcome(const halay_handle *handle) {
   return FAIL(handle->status, "%s", handle->error ? handle->error : "an operation failed");
 }
 
-/* Which handles' callbacks this thread is inside. */
+/* The stack of the program's callbacks that this thread is inside. */
 typedef struct frame {
   const halay_handle *handle;
   bool is_done;

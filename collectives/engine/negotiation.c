@@ -11,8 +11,8 @@ static void enter_phase(process_set *self, negotiation_phase next) {
   self->phase_began = self->engine->clock.waited;
 }
 
-/* Through relays, word of a round may stop short of a member that waits. So that one begins it too.
- */
+/* A member that has joined or left begins a round now and then, as a heartbeat. With relays, any
+ * waiting member does, because another member's round may be held up at an idle relay. */
 static bool wants_heartbeat(const process_set *self) {
   bool waits =
       self->member_state != MEMBER_ACTIVE || (self->outstanding > 0 && comm_is_relayed(self->comm));
@@ -21,8 +21,8 @@ static bool wants_heartbeat(const process_set *self) {
                       fmin(limits->warning_seconds, limits->timeout_seconds) / 4;
 }
 
-/* A call alone does not count, or ranks that stand by in different sets would reassure each other.
- */
+/* The engine's own call does not count. Otherwise ranks that have joined or left different process
+ * sets would answer each other's heartbeats for ever. */
 static bool has_operations(const op_engine *engine) {
   return engine->oldest && (engine->oldest != &engine->call || engine->oldest->newer);
 }
@@ -90,7 +90,7 @@ static halay_status process_set_negotiate(process_set *self, bool *moved) {
   for (negotiation_phase before = PHASE_CLOSED; self->phase != before;) {
     before = self->phase;
     halay_status status = advance_phase(self);
-    /* The others would wait for this rank. */
+    /* The other members would wait for this rank, so they must be told. */
     if (status != HALAY_OK) return comm_break_all(self->comm, HALAY_ERROR_TRANSPORT);
     *moved |= self->phase != before;
   }
@@ -124,7 +124,7 @@ void process_set_end_round(process_set *self) {
   table->ready.count = self->run_queue.bytes = self->next_to_run = 0;
   enter_phase(self, table->left == self->size ? PHASE_CLOSED : PHASE_IDLE);
   if (engine->call.process_set != self || self->announced_state == MEMBER_ACTIVE) return;
-  /* A rank that stands by does not warn while the others get on with their work. */
+  /* A round shows that the other ranks are at work, so this rank's wait for them starts afresh. */
   engine->call.admitted = engine->clock.waited;
   engine->call.warnings = 0;
   if (self->phase == PHASE_CLOSED)
@@ -161,13 +161,12 @@ waiter engine_begin_blocking(op_engine *self, const char *what) {
   return callers;
 }
 
-/* All ranks must break a tie alike, and each has the active teams in an order of its own. */
+/* The number breaks a tie, because each rank has the polled process sets in an order of its own. */
 static bool runs_before(const process_set *one, const process_set *other) {
   return one->timestamp != other->timestamp ? one->timestamp < other->timestamp
                                             : one->number < other->number;
 }
 
-/* The team with the lowest stamp, unless that stamp is not settled yet. */
 process_set *engine_next_runnable(const op_engine *self) {
   process_set *next = NULL;
   for (process_set *one = self->first_polled; one; one = one->next_polled)

@@ -23,8 +23,7 @@
 /* Advances each polled process set as far as it goes without waiting. A failure has broken the
  * communicator. */
 halay_status engine_negotiate(op_engine *self, bool *moved);
-/* The process set with the lowest timestamp. NULL if there is none, or its timestamp is not final.
- */
+/* The process set with the lowest timestamp, or NULL unless that timestamp is final. */
 process_set *engine_next_runnable(const op_engine *self);
 /* Call this once all the operations that a round made ready have run. */
 void process_set_end_round(process_set *self);

@@ -37,7 +37,7 @@ typedef struct time_spent {
 
 #define TIMES "compute %.3f, waiting %.3f, communication %.3f"
 
-/* The rank that the others wait for is the one that waits least. */
+/* The slowest rank is the one that waits least, since the others wait for it. */
 static void log_summary(const time_spent *all, const communicator *comm, const logger *log) {
   int ranks = comm_topology_of(comm)->size;
   int slowest = 0;

@@ -1,4 +1,4 @@
-/* What a rank remembers of its own run: its last operations, and where its time went. */
+/* A rank's last operations, which are logged after a fault, and the times for the summary. */
 #ifndef HALAY_COLLECTIVES_ENGINE_OP_HISTORY_H
 #define HALAY_COLLECTIVES_ENGINE_OP_HISTORY_H
 
@@ -11,19 +11,19 @@ typedef struct op_history {
     int kind;
     last_seen_op what;
   } ring[RING_LENGTH];
-  size_t count; /* of all that were ever noted */
+  size_t count; /* of all operations ever noted */
 
   double began_at;
-  double blocked_seconds; /* the program's threads, for an operation or a turn */
-  double waiting_seconds; /* the part of that with nothing to do */
+  double blocked_seconds; /* that the program's threads spent in engine_wait */
+  double waiting_seconds; /* the part of blocked_seconds with nothing to do */
   double exclusive_call_seconds;
-  double communication_seconds; /* any thread, running operations and turns */
+  double communication_seconds; /* that any thread spent running operations and exclusive calls */
 } op_history;
 
 void op_history_note(op_history *self, int kind, const char *name, int64_t step);
 void op_history_write_ring(const op_history *self, int rank, const logger *log);
 
-/* Collective. Rank 0 logs it. */
+/* Collective. Rank 0 logs the summary. */
 halay_status op_history_write_summary(const op_history *self, communicator *comm,
                                       const logger *log);
 

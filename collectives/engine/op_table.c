@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Programs that never use a name twice would otherwise fill the memory. */
+/* Without this limit, a program that never uses a name twice would fill the memory. */
 enum { MAX_IDLE_ENTRIES = 1 << 16 };
 
-/* A message is a head, then runs, then records. */
+/* A message is a header, then ranges of known names' numbers, then records of the other names. */
 typedef struct message_header {
   uint64_t bytes;
   uint32_t member_state, range_count;
@@ -20,7 +20,7 @@ typedef struct number_range {
   uint32_t first, count;
 } number_range;
 
-/* The specs follow, then the name, padded to 8 bytes. */
+/* A record is followed by its specs, then by its name, padded to 8 bytes. */
 typedef struct record {
   uint64_t count;
 } record;
@@ -83,7 +83,7 @@ static bool is_same(const submission *known, const op_spec *specs, size_t count)
   return known->count == count && are_same_specs(known->specs, specs, count);
 }
 
-/* ---- Writing. */
+/* ---- Writing this rank's message. */
 
 static halay_status write_number(buffer *message, uint32_t number) {
   message_header *header = (message_header *)message->data;
@@ -156,7 +156,7 @@ static halay_status explain_difference(const op_table *self, const op_table_entr
               texts[1]);
 }
 
-/* Zeros are no stand-in for a least, a greatest or a product, nor for data to be moved. */
+/* A joined rank gives zeros, which would spoil a minimum, a maximum, a product or moved data. */
 static bool can_do_without_joined(const op_table_entry *entry) {
   for (const op_spec *spec = entry->expected.specs;
        spec < entry->expected.specs + entry->expected.count; spec++)
@@ -180,8 +180,9 @@ static halay_status explain_inactive_member(const op_table *self, const op_table
               what, self->members[rank]);
 }
 
-/* A difference is reported only once every rank has submitted the name. A late one would otherwise
- * start it afresh, and wait for ever. */
+/* Decides whether an open entry is ready, or fails if it can never be. A mismatch is reported only
+ * once every rank has submitted the name, since a late rank would otherwise open the entry afresh
+ * and wait for ever. */
 static halay_status op_match(const op_table *self, const op_table_entry *entry, bool *is_ready) {
   int ranks = comm_topology_of(self->comm)->size;
   int inactive = 0;
@@ -199,7 +200,7 @@ static halay_status op_match(const op_table *self, const op_table_entry *entry, 
   return *is_ready ? HALAY_OK : explain_difference(self, entry);
 }
 
-/* ---- Reading. */
+/* ---- Reading a round's messages. */
 
 static halay_status note_submission(op_table *self, op_table_entry *entry, int rank) {
   entry->has_submitted[rank / 8] |= (uint8_t)(1 << rank % 8);
@@ -275,9 +276,9 @@ static void drop(const op_table *self, op_table_entry *entry, halay_status statu
   op_table_close_entry(self, entry);
 }
 
-/* A turn comes last, after all that the ranks asked for before it. Tasks that some have not asked
- * for by then, or by the time a rank leaves, are dropped, so that a call finds every rank equally
- * far along. */
+/* An exclusive call runs last, after everything that the ranks submitted before it. When such a
+ * call is ready or a rank has left, the tasks that only some ranks have submitted are dropped, so
+ * that the call finds every rank equally far along. */
 static halay_status collect_ready(op_table *self, handle_queue *ended) {
   op_table_entry *exclusive_call = NULL;
   size_t kept = 0;
@@ -306,7 +307,7 @@ static halay_status collect_ready(op_table *self, handle_queue *ended) {
   return exclusive_call ? list_append(&self->ready, exclusive_call) : HALAY_OK;
 }
 
-/* Numbers come first, while each still stands for the specs that its sender saw. */
+/* Numbers are read first, because a record may change the specs that a number stands for. */
 halay_status op_table_apply(op_table *self, round_exchange *round, handle_queue *ended) {
   int ranks = comm_topology_of(self->comm)->size;
   self->joined = self->left = 0;

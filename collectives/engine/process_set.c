@@ -37,7 +37,8 @@ void process_set_free(void *item) {
   free(self);
 }
 
-/* The whole set is always polled, because ranks that stand by ask there for signs of life. */
+/* The global process set is always polled, because ranks that have joined or left send their
+ * heartbeats there. */
 bool process_set_is_idle(const process_set *self) {
   return self->phase == PHASE_CLOSED ||
          (self->phase == PHASE_IDLE && self->outstanding == 0 &&

@@ -35,7 +35,8 @@ static const double longest_nap_seconds = 1e-3;
 
 static bool is_needed(const op_engine *self) { return self->outstanding > 0 && self->waiters == 0; }
 
-/* A program that is submitting one operation after another is left to finish, so that they fuse. */
+/* Lets a program that is submitting one operation after another finish, so that the operations
+ * fuse. */
 static void wait_for_burst_to_end(op_engine *self) {
   double began_at = now_seconds();
   for (size_t seen = 0; is_needed(self) && seen != self->op_history.count &&
@@ -81,7 +82,7 @@ static void *run_background_thread(void *argument) {
   return NULL;
 }
 
-/* Without the thread, work still gets done when it is waited for. */
+/* `lock` must be held. If the thread cannot start, operations still run when waited for. */
 static void wake_thread(op_engine *self) {
   if (!is_needed(self) || !self->may_have_thread || self->is_stopping) return;
   if (!self->has_thread)
@@ -160,7 +161,7 @@ void engine_wait(op_engine *self, halay_handle *handle) {
       clock = (wait_clock){0};
     } else if (!is_done(self, handle) &&
                comm_back_off(self->comm, wait_clock_tick(&clock)) != HALAY_OK) {
-      sched_yield(); /* the driver is about to fail this handle */
+      sched_yield(); /* the holder of the progress lock is about to fail this handle */
     }
     if (is_done(self, handle)) paused_seconds += clock.waited;
   }

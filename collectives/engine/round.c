@@ -54,7 +54,7 @@ static halay_status message_send(communicator *comm, outgoing_message *self, buf
                                  int peer) {
   if (message->bytes > INT_MAX)
     return FAIL(HALAY_ERROR_RESOURCE, "the names of the pending operations take over 2 GiB");
-  /* MPI may be reading it for another rank. */
+  /* MPI may be reading the message for another peer, so an unchanged length is not written. */
   if (*(uint64_t *)message->data != message->bytes) *(uint64_t *)message->data = message->bytes;
   size_t first = min_size(message->bytes, FIRST_PART_BYTES);
   TRY_MPI(comm, mpi_post_send(comm->mpi, message->data, first, peer, TAG_ROUND,
@@ -77,7 +77,7 @@ static halay_status message_test(communicator *comm, outgoing_message *self) {
  * length 0, so ranks that announce the same names cost no more than one rank does. */
 
 typedef struct round_peer {
-  int gap; /* to the rank that it sends to, and from the one it hears from */
+  int gap; /* this rank sends to the rank `gap` after it, and receives from the one `gap` before */
   incoming_message in;
   outgoing_message out;
   buffer bundle;
@@ -87,7 +87,7 @@ struct round_exchange {
   communicator *comm;
   bool is_relayed;
   buffer own;
-  const void **messages; /* for each rank, once it has arrived */
+  const void **messages; /* indexed by rank; set as each message arrives */
   int peer_count, peers_read;
   round_peer peers[];
 };
@@ -178,7 +178,7 @@ halay_status round_send(round_exchange *self) {
 bool round_awaits(const round_exchange *self, int rank) {
   for (int i = 0; i < self->peer_count; i++) {
     const round_peer *peer = &self->peers[i];
-    /* Later stages may only be held up by this one. */
+    /* Only the current relay stage counts, since the later stages may just be waiting for it. */
     bool is_current = !self->is_relayed || i == self->peers_read;
     if (is_current && peer->in.stage != ARRIVED && ranks_away(self, -peer->gap) == rank)
       return true;

@@ -17,7 +17,7 @@ static item *items_of(const process_set *self) { return (item *)self->run_queue.
 static size_t item_count(const process_set *self) { return self->run_queue.bytes / sizeof(item); }
 static const op_spec *spec_of(const item *one) { return &one->entry->expected.specs[one->part]; }
 
-/* NULL on a rank that has joined. */
+/* Returns NULL on a rank that has joined. */
 static op_data *data_of(const item *one) {
   return one->entry->mine ? &one->entry->mine->data[one->part] : NULL;
 }
@@ -102,8 +102,7 @@ static halay_status run_batch(process_set *self, const item *first) {
                             ? run_allreduce(executor, spec, (const segment *)engine->segments.data,
                                             engine->batch.count, self->op_table.joined > 0)
                             : run_movement(executor, spec, data_of(first));
-  /* The event is recorded after a failure too, since freeing an output must follow its allocation.
-   */
+  /* Events are recorded after a failure too, since an output's free must follow its allocation. */
   if (!comm_is_broken(self->comm)) TRY(mark_results(engine, executor));
   return status;
 }
@@ -111,7 +110,7 @@ static halay_status run_batch(process_set *self, const item *first) {
 static void finish_batch(process_set *self, halay_status status, double started_at,
                          double ended_at) {
   op_engine *engine = self->engine;
-  const halay_handle *previous = NULL; /* the parts of a group are next to each other */
+  const halay_handle *previous = NULL; /* the parts of a group are adjacent in the batch */
   for (size_t i = 0; i < engine->batch.count; i++) {
     halay_handle *handle = ((item *)engine->batch.items[i])->entry->mine;
     if (!handle) continue;

@@ -13,8 +13,9 @@ static bool has_done_its_part(const halay_handle *handle, int rank) {
   return handle->entry && has_submitted(handle->entry, rank);
 }
 
-/* A round that has stood still shows who is not answering, and those are to blame: the others'
- * submissions may be stuck behind it. */
+/* If a round is stuck, the missing ranks are those that have not answered it, since the other
+ * ranks' submissions may only be held up behind it. Of the ranks that wait alike, only the lowest
+ * warns. */
 static int find_missing(const op_engine *self, const halay_handle *handle, int *missing,
                         bool *should_warn) {
   const process_set *set = handle->process_set;
@@ -30,7 +31,7 @@ static int find_missing(const op_engine *self, const halay_handle *handle, int *
                        (set->member_state == MEMBER_ACTIVE);
     *should_warn &= is_missing || !waits_alike || rank >= set->rank;
   }
-  /* Only those that wait for the missing rank itself will speak. */
+  /* With relays, comm_report_stall warns only on ranks that wait directly for the straggler. */
   if (is_stuck && comm_is_relayed(set->comm)) *should_warn = true;
   if (count == 0) missing[count++] = ANY_RANK;
   return count;
@@ -50,12 +51,12 @@ static void send_wait_report(const op_engine *self, process_set *set) {
   }
 }
 
-/* The longest wait that has a deadline, or else the call. NULL if there is neither. */
+/* Returns the oldest handle with a deadline, or else the exclusive call, or else NULL. */
 static halay_handle *longest_wait(op_engine *self) {
   halay_handle *longest = NULL;
-  /* The operations of a rank that is shutting down wait for as long as the shutdown does. */
+  /* The operations of a rank that is shutting down have no deadline, as the shutdown has none. */
   halay_handle *oldest = self->global_set->member_state == MEMBER_LEFT ? NULL : self->oldest;
-  /* Tasks end with the next call in any case. */
+  /* Tasks are left out, because the next exclusive call ends them in any case. */
   for (halay_handle *one = oldest; one; one = one->newer)
     if (one->specs[0].kind != OP_TASK && !one->has_no_deadline &&
         (!longest || one->admitted < longest->admitted))
@@ -66,8 +67,8 @@ static halay_handle *longest_wait(op_engine *self) {
 halay_status engine_check_stalls(op_engine *self) {
   self->next_stall_check = self->clock.waited + check_seconds;
   TRY(comm_poll_faults(self->comm));
-  /* Idle teams take turns to be polled once. Until this rank answers a team's round, its other
-   * members cannot learn that one of them has left. */
+  /* Each check also polls one process set that may be idle. Until this rank answers that set's
+   * round, the other members cannot learn that one of them has left. */
   engine_poll_process_set(
       self, self->process_sets.items[self->next_idle_poll++ % self->process_sets.count]);
   for (process_set *one = self->first_polled; one; one = one->next_polled)

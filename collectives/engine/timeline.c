@@ -67,8 +67,8 @@ static void name_the_rank(timeline *self, const communicator *comm) {
 
 /* ---- Starting. */
 
-/* Rank 0 reads its clock after this rank has entered one exchange, and before it leaves the next.
- * The narrowest such bracket places that reading on this rank's clock. */
+/* Rank 0 reads its clock after this rank has entered one allgather, and before this rank leaves the
+ * next. The narrowest such interval gives the offset between the two clocks. */
 static halay_status find_origin(timeline *self, communicator *comm, double *readings) {
   double narrowest = INFINITY;
   double entered = 0;
@@ -132,7 +132,7 @@ static halay_status end_file(FILE *file, const char *path) {
   return FAIL(HALAY_ERROR_FILE, "cannot write the timeline %.2000s: %s", path, strerror(errno));
 }
 
-/* One rank at a time, through rank 0's own buffer. */
+/* Rank 0 receives and writes one rank's events at a time, in its own event buffer. */
 static halay_status collect(timeline *self, communicator *comm, size_t *sizes,
                             sendrecv *sendrecvs) {
   int ranks = comm_topology_of(comm)->size;

@@ -24,8 +24,7 @@ static inline halay_status check(const char *function, int code) {
 #define CALL(function, ...) check(#function, function(__VA_ARGS__))
 
 halay_status mpi_from_option(int64_t option, mpi_communicator *comm) {
-  /* As a Fortran handle, 0 is either the world or invalid. Open MPI turns an invalid one into NULL.
-   */
+  /* The Fortran handle 0 is the world or invalid. Open MPI turns an invalid handle into NULL. */
   COMM(*comm) = option == 0 ? MPI_COMM_WORLD : MPI_Comm_f2c((MPI_Fint)option);
   if (option != (MPI_Fint)option || !COMM(*comm))
     return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: mpi_comm is not a result of MPI_Comm_c2f");

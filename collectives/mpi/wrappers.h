@@ -8,8 +8,7 @@
 
 #include <stdbool.h>
 
-/* Open MPI's handles are pointers and MPICH's are ints. With either, a NULL `pointer` means none.
- */
+/* Open MPI's handles are pointers and MPICH's are ints. A NULL `pointer` always means none. */
 typedef union mpi_communicator {
   void *pointer;
   int integer;
@@ -60,8 +59,7 @@ halay_status mpi_probe_length(mpi_communicator comm, int peer, int tag, size_t *
 /* ---- Short messages about faults and stalls. MPI's errors are ignored and the error text is kept,
  * so that the first fault is the one reported. */
 
-/* Waits for the send until now_seconds() reaches `deadline`. MPI may still read `data` after that.
- */
+/* Waits for the send until now_seconds() reaches `deadline`. MPI may read `data` after that. */
 void mpi_try_send(mpi_communicator comm, const void *data, size_t bytes, int peer, int tag,
                   double deadline);
 /* Receives a message that has arrived from any rank. Returns the sender, or -1 if there is none. */

@@ -1,4 +1,4 @@
-/* Tensors from other frameworks. */
+/* Fills in a halay_op from another framework's DLPack tensors. */
 #include "core/device/dtype.h"
 #include "core/sized_struct.h"
 #include "runtime/model/shapes.h"

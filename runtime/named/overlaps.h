@@ -4,8 +4,8 @@
 
 #include "collectives/engine/handle.h"
 
-/* Fails if one operation's output overlaps another's input or output. The result would depend on
- * which of them are fused. */
+/* Fails if one operation's output overlaps another's input or output, because the result would
+ * depend on which operations are fused. */
 halay_status overlaps_check_group(const char *call, const halay_handle *group);
 
 #endif

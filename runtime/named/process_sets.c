@@ -1,5 +1,5 @@
-/* Adding and removing process sets. Ranks that are no members keep an empty one, so that all agree
- * on which there are. */
+/* Adding and removing process sets. A rank that is no member keeps an empty one, so that all ranks
+ * agree on which process sets exist. */
 #include "collectives/comm/call_check.h"
 #include "collectives/comm/setup.h"
 #include "runtime/context.h"

@@ -13,7 +13,8 @@
 
 enum { MAX_GROUP = 1 << 20 };
 
-/* One operation on its way in. Its errors say only what is wrong; request_read adds where. */
+/* One operation while it is being checked. Its errors say only what is wrong, and request_read adds
+ * which operation it is. */
 typedef struct request {
   const halay_context *context;
   const process_set *set;

@@ -4,7 +4,8 @@
 
 #include "runtime/context.h"
 
-/* `needs_outputs` is for callers that get no handle to find a result in. */
+/* Set `needs_outputs` if the caller gets no handle, and so could not find an output that Halay
+ * allocates. */
 halay_status request_read(const char *call, halay_context *context, const halay_op *ops,
                           size_t count, bool needs_outputs, halay_handle **result);
 

@@ -1,5 +1,6 @@
 /* Lets ranks on one machine take the paths of a larger job. TEST_HOSTS has a letter for each rank,
- * which names its host: "aaab" is 3+1. TEST_RELAYS has even a few ranks relay their messages. */
+ * which names its host: "aaab" puts three ranks on one host and the fourth on another. TEST_RELAYS
+ * makes even a few ranks relay their messages. */
 #include "collectives/comm/communicator.h"
 
 #include <mpi.h>

@@ -31,7 +31,7 @@ static halay_status compare_ranks(rank_info *all, int ranks) {
   return HALAY_OK;
 }
 
-/* Collective, with the same answer on all ranks. */
+/* Collective. Gives the same answer on all ranks. */
 static halay_status check_nccl_is_usable(const gpu_context *gpu, communicator *comm) {
   const comm_topology *topology = comm_topology_of(comm);
   nccl_library nccl = {0};
@@ -59,7 +59,7 @@ static halay_status create_transport(gpu_context *gpu, communicator *comm,
   halay_status status = check_nccl_is_usable(gpu, comm);
   if (status == HALAY_OK) return nccl_transport_create(gpu, comm, transport);
   if (status != HALAY_ERROR_UNSUPPORTED || chosen->transport == TRANSPORT_NCCL) return status;
-  /* If the link over all ranks exists, it has already given this warning. */
+  /* If the transport over all ranks exists, this warning has been given already. */
   if (topology->rank == 0 && !gpu->transport)
     log_write(&chosen->log, HALAY_LOG_WARNING,
               "%s; GPU memory goes over MPI through pinned memory, which is slower",
@@ -79,7 +79,7 @@ halay_status gpu_open_transport(gpu_context *self, communicator *comm, gpu_trans
 }
 
 halay_status gpu_connect(gpu_context *self) {
-  /* A lone rank's step uses a link only if one is named, which lets one GPU test it. */
+  /* A lone rank's step uses a transport only if the settings name one, so one GPU can test it. */
   bool is_alone = comm_topology_of(self->comm)->size == 1;
   if (self->transport || (is_alone && self->settings->transport == TRANSPORT_AUTO)) return HALAY_OK;
   TRY(gpu_open_transport(self, self->comm, &self->transport));

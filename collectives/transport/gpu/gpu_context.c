@@ -12,7 +12,7 @@
 #define MIN_SCRATCH_BYTES (16 * MIB)
 #define MAX_SCRATCH_BYTES (256 * MIB)
 
-/* All of this is allocated now, because later a framework's cache may hold all the GPU's memory. */
+/* Everything is allocated now, because later a framework's cache may hold all the GPU's memory. */
 static halay_status allocate_buffers(gpu_context *self) {
   const gpu_device *device = self->device;
   TRY(cuda_backend_create(device, &self->kernels));
@@ -46,7 +46,7 @@ halay_status gpu_create(communicator *comm, const settings *chosen, int index,
     *result = made;
   else
     gpu_destroy(made);
-  /* Nothing has broken the set, so a fault this early only means that the GPU cannot be used. */
+  /* Nothing is broken yet, so a fault this early only means that the GPU is unusable. */
   return status == HALAY_ERROR_DEVICE ? HALAY_ERROR_UNSUPPORTED : status;
 }
 
@@ -109,7 +109,7 @@ halay_status gpu_await(gpu_context *self, event_handle event) {
   for (wait_clock clock = {0};;) {
     bool is_done = false;
     TRY(self->device->query(self->device, event, &is_done));
-    /* Work also ends when it is aborted. */
+    /* Aborted work also completes its event, so a completed event does not prove success. */
     if (is_done) return comm_check(self->comm);
     TRY(comm_idle(self->comm, &clock, OWN_GPU));
   }
@@ -146,7 +146,7 @@ halay_status gpu_upload(gpu_context *self, void *to, const void *host, size_t by
   return HALAY_OK;
 }
 
-/* `bytes` fit in a slot, and stay at `pinned` until the next copy. */
+/* `bytes` must fit in one copy buffer. They stay at `pinned` until the next copy. */
 static halay_status fetch(gpu_context *self, const char *from, size_t bytes, stream_handle stream,
                           char **pinned) {
   event_handle done = NULL;

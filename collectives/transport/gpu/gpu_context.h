@@ -20,8 +20,7 @@ typedef struct gpu_context {
 
   gpu_transport *transport; /* over all ranks; NULL until gpu_connect, and for a lone rank */
   gpu_transport *latest_transport;
-  /* Scratch for named collectives. All transports can share it, since their work runs in one order.
-   */
+  /* Scratch for named collectives. All transports share it, since their work has one order. */
   char *packed, *received;
   size_t scratch_bytes; /* of each buffer */
 
@@ -33,8 +32,7 @@ typedef struct gpu_context {
   size_t copy_count;
 } gpu_context;
 
-/* Local. `index` is as for gpu_device_open. A fault breaks the communicator only after gpu_attach.
- */
+/* Local. `index` is as for gpu_device_open. A fault breaks `comm` only after gpu_attach. */
 halay_status gpu_create(communicator *comm, const settings *chosen, int index,
                         gpu_context **result);
 void gpu_attach(gpu_context *self);

@@ -21,7 +21,7 @@ halay_status nccl_comm_begin(nccl_communicator *self) {
 }
 
 static halay_status await_call(nccl_communicator *self, const char *what, int result) {
-  /* An init that does not block may report success while it is still under way. */
+  /* A non-blocking init may report success while it is still under way. */
   if (result == NCCL_SUCCESS || result == NCCL_IN_PROGRESS) result = async_result(self);
   for (wait_clock clock = {0}; result == NCCL_IN_PROGRESS; result = async_result(self))
     TRY(comm_idle(self->comm, &clock, ANY_RANK));
@@ -75,7 +75,8 @@ halay_status nccl_comm_inspect(nccl_communicator *self, const gpu_device *device
   return status;
 }
 
-/* After a CUDA fault nothing runs any more, and the program's own calls fail too. */
+/* A failed query counts as no work, because after a CUDA fault nothing runs any more, and the
+ * program's own calls fail too. */
 bool nccl_comm_has_work_in_flight(const nccl_communicator *self, const gpu_device *device) {
   bool is_done = false;
   return device->query(device, self->latest_call, &is_done) == HALAY_OK && !is_done;
@@ -134,7 +135,7 @@ halay_status nccl_comm_connect(nccl_communicator *self) {
   return status;
 }
 
-/* If the set is broken, or breaks here, the watchdog aborts the communicator instead. */
+/* If `comm` is broken, or breaks here, the watchdog aborts NCCL's communicator instead. */
 void nccl_comm_disconnect(nccl_communicator *self) {
   if (nccl_comm_begin(self) != HALAY_OK) return;
   if (self->handle &&

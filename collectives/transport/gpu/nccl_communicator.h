@@ -1,4 +1,4 @@
-/* An NCCL communicator that does not block, with its stream. */
+/* A non-blocking NCCL communicator, with its stream. */
 #ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_COMMUNICATOR_H
 #define HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_COMMUNICATOR_H
 
@@ -20,7 +20,7 @@ typedef struct nccl_communicator {
   bool has_unwatched_work;
   event_handle latest_call;
 
-  /* Only the watchdog's threads use these. The deadline applies to the work before the event. */
+  /* Only the watchdog's threads use these. The deadline applies to the work before `watched`. */
   event_handle watched;
   bool is_watched;
   wait_clock watched_for;
@@ -35,12 +35,12 @@ void nccl_comm_free(nccl_communicator *self);
 halay_status nccl_comm_connect(nccl_communicator *self);
 void nccl_comm_disconnect(nccl_communicator *self);
 
-/* One NCCL call or group goes between these. The second takes its result and returns once the work
- * is on the stream; an error breaks the set. */
+/* One NCCL call or group goes between these two. nccl_comm_end takes NCCL's result, and returns
+ * once the work is on the stream. An error breaks `comm`. */
 halay_status nccl_comm_begin(nccl_communicator *self);
 halay_status nccl_comm_end(nccl_communicator *self, const char *what, int result);
 
-/* ---- For the watchdog, which passes a `device` that reports its faults to nobody. */
+/* ---- For the watchdog, which passes a `device` that has no on_fault hook. */
 
 /* Fails on an asynchronous error of NCCL's, or on work that has outlasted the timeout. */
 halay_status nccl_comm_inspect(nccl_communicator *self, const gpu_device *device,

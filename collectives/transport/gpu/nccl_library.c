@@ -17,13 +17,13 @@ static halay_status check_version(void *library, int *version) {
   *version = 0;
   get_version(version);
   if (*version >= OLDEST_NCCL_VERSION) return HALAY_OK;
-  int major_unit = *version < 10000 ? 1000 : 10000; /* it changed in 2.9 */
+  int major_unit = *version < 10000 ? 1000 : 10000; /* the encoding changed in 2.9 */
   return FAIL(HALAY_ERROR_UNSUPPORTED, "NCCL is version %d.%d, but Halay needs 2.14 or later",
               *version / major_unit, *version % major_unit / 100);
 }
 
 halay_status nccl_library_load(nccl_library *result) {
-  /* By soname, which finds any copy that the process already has, such as PyTorch's. */
+  /* Loading by soname finds any copy that the process already has, such as PyTorch's. */
   void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
   if (!library) return FAIL(HALAY_ERROR_UNSUPPORTED, "NCCL cannot be loaded (%s)", dlerror());
   TRY(check_version(library, &result->version));

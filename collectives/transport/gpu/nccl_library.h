@@ -6,7 +6,7 @@
 
 #include "core/device/device.h"
 
-/* The first with communicators that do not block, which are the only ones safe to abort. */
+/* The first version with non-blocking communicators, the only ones that are safe to abort. */
 enum { OLDEST_NCCL_VERSION = 21400 };
 
 enum { NCCL_SUCCESS = 0, NCCL_IN_PROGRESS = 7 };
@@ -53,10 +53,10 @@ typedef struct nccl_library {
                         stream_handle);
 } nccl_library;
 
-/* Gives HALAY_ERROR_UNSUPPORTED if NCCL is missing or too old. It stays loaded for good. */
+/* Returns HALAY_ERROR_UNSUPPORTED if NCCL is missing or too old. The library is never unloaded. */
 halay_status nccl_library_load(nccl_library *result);
 
-/* Sets the error text for a result of `what`. */
+/* Sets the error text for `result`, which the NCCL call `what` returned. */
 halay_status nccl_fail(const nccl_library *self, const char *what, int result);
 
 #endif

@@ -116,7 +116,7 @@ static void nccl_destroy(gpu_transport *transport) {
 
 /* NCCL allocates its buffers at the first call of each kind, which could come when a framework
  * holds all the GPU's memory. So each kind is called now. Sends and receives take buffers for every
- * pair of ranks, and are left out where sums do without them. */
+ * pair of ranks, so they are left out if the sums will not use them. */
 static halay_status warm_up(gpu_transport *transport, gpu_context *gpu, sendrecv *sendrecvs) {
   const comm_topology *topology = comm_topology_of(nccl_comm_of(transport)->comm);
   size_t ranks = (size_t)topology->size;

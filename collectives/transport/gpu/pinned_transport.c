@@ -13,7 +13,7 @@ typedef struct pinned_transport {
   communicator *comm;
   size_t rank, ranks;
   char *outgoing, *incoming;
-  sendrecv sendrecvs[]; /* for each rank: one as given, and one in pinned memory */
+  sendrecv sendrecvs[]; /* one for each rank on the GPU, then one for each in pinned memory */
 } pinned_transport;
 
 static halay_status copy(const pinned_transport *self, void *to, const void *from, size_t bytes) {

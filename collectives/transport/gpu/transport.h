@@ -1,6 +1,5 @@
-/* Collectives on GPU memory. All ranks make the same calls in the same order. Each is queued on the
- * link's one stream, so no two can cross. A buffer "for each rank" has equal parts in rank order.
- */
+/* A GPU transport runs collectives on GPU memory, over NCCL or over MPI. All ranks make the same
+ * calls in the same order. Calls are queued on the transport's one stream, so no two can cross. */
 #ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_TRANSPORT_H
 #define HALAY_COLLECTIVES_TRANSPORT_GPU_TRANSPORT_H
 
@@ -22,17 +21,18 @@ struct gpu_transport {
   transport_choice kind;
   stream_handle stream;
   event_handle marker;
-  /* Otherwise a call waits for the other ranks, and for the GPU. */
+  /* If this is false, a call blocks on the other ranks and on the GPU. */
   bool only_queues;
 
   halay_status (*broadcast)(gpu_transport *self, const span *spans, size_t count, int root);
-  /* Each span is a buffer for each rank. */
+  /* Each span has equal parts, one for each rank, in rank order. */
   halay_status (*allgather)(gpu_transport *self, const span *spans, size_t count);
   /* As comm_exchange. */
   halay_status (*exchange)(gpu_transport *self, const sendrecv *sendrecvs);
 
-  /* Optional: sums in place, in an order of the link's own. Reduce-scatter leaves each rank the sum
-   * of its own part. The type is float32, or a 16-bit one, which is rounded after each addition. */
+  /* Optional. These sum in place, in an order that NCCL chooses. The reduce-scatter leaves each
+   * rank the sum of its own part. The type is float32, or a 16-bit type, which is rounded at each
+   * addition. */
   halay_status (*allreduce)(gpu_transport *self, void *values, size_t length, halay_dtype type);
   halay_status (*reduce_scatter)(gpu_transport *self, void *parts, size_t length_each,
                                  halay_dtype type);
@@ -41,7 +41,7 @@ struct gpu_transport {
 };
 
 /* In an exchange every GPU sends its own copy to every other. Where a host has many GPUs, or there
- * are many in all, the link's own sum costs less even at twice the width. */
+ * are many in all, NCCL's own sum costs less, even on elements of twice the width. */
 static inline bool prefers_nccl_sum_for(const gpu_transport *transport,
                                         const comm_topology *topology) {
   enum { MAX_RANKS_TO_EXCHANGE = 64 };

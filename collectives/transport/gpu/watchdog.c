@@ -12,14 +12,14 @@
 #include <unistd.h>
 
 enum { POLL_NANOSECONDS = 100000000, NANOSECONDS = 1000000000 };
-/* How long the aborts may take, and how long past the timeout an inspection may. */
+/* How long the aborts may take, and how long past the timeout an inspection may take. */
 static const double grace_seconds = 10;
-/* How long the peers get to hear of a fault, which is several of their watchdogs' rounds. */
+/* How long the peers get to hear of a fault. Their watchdogs inspect several times within it. */
 static const double notice_seconds = 0.5;
 
 struct watchdog {
   const gpu_device *device;
-  gpu_device unhooked_device; /* has no on_fault hook, since MPI may forbid these threads */
+  gpu_device unhooked_device; /* has no on_fault hook, which would call MPI from these threads */
   communicator *comm;
   const settings *settings;
   _Atomic uint32_t *abort_flag; /* in pinned memory */
@@ -27,18 +27,18 @@ struct watchdog {
   /* The watching thread holds this lock while it inspects or aborts. */
   pthread_mutex_t list_lock;
   list communicators;
-  atomic_uint inspections; /* of inspection; the timing thread takes a change as a sign of life */
+  atomic_uint inspections; /* the timing thread takes a change in this count as progress */
 
   /* This lock is never held during a call into CUDA or NCCL. */
   pthread_mutex_t lock;
   pthread_cond_t changed;
   pthread_t watching_thread, timing_thread;
   bool has_watching_thread, has_timing_thread, is_closing, has_finished;
-  _Atomic halay_status fault; /* written after its text */
+  _Atomic halay_status fault; /* written after fault_text */
   char fault_text[ERROR_TEXT_BYTES];
 };
 
-/* The lock is held. */
+/* `lock` must be held. */
 static void wait_a_moment(watchdog *self) {
   struct timespec until;
   clock_gettime(CLOCK_MONOTONIC, &until);
@@ -55,8 +55,8 @@ static void set_and_signal(watchdog *self, bool *flag) {
   pthread_mutex_unlock(&self->lock);
 }
 
-/* Launchers end a job when a rank fails. MPI_Abort could wait for a dead network, and exit's
- * handlers for the GPU. */
+/* A launcher ends the job when one rank fails. This calls _exit, because MPI_Abort could wait for a
+ * dead network, and exit's handlers could wait for the GPU. */
 static void end_job(const watchdog *self, const char *reason) {
   log_write(&self->settings->log, HALAY_LOG_ERROR, "rank %d ends the job: %s",
             comm_topology_of(self->comm)->rank, reason);
@@ -195,7 +195,7 @@ static void *run_timer(void *argument) {
   return NULL;
 }
 
-/* ---- The watchdog's life. */
+/* ---- Creating and destroying. */
 
 halay_status watchdog_create(const gpu_device *device, communicator *comm, const settings *chosen,
                              watchdog **result) {

@@ -1,9 +1,9 @@
 /* Watches a GPU's NCCL communicators, and aborts them all after a fault.
  *
  * NCCL has no timeout, and after a network fault its kernels never end. The program may by then be
- * blocked in a CUDA call of its own, where Halay cannot poll, so a thread does. Any CUDA call or
- * abort of that thread can block in turn. A second thread, which makes no such call, then ends the
- * job. */
+ * blocked in a CUDA call of its own, where Halay cannot poll, so a watching thread polls instead.
+ * That thread's CUDA calls and aborts can block too. A timing thread, which makes no such call,
+ * then ends the job. */
 #ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_WATCHDOG_H
 #define HALAY_COLLECTIVES_TRANSPORT_GPU_WATCHDOG_H
 
@@ -11,7 +11,7 @@
 
 typedef struct watchdog watchdog;
 
-/* `set` has all ranks. On failure too, the result is for watchdog_destroy. */
+/* `comm` is the global communicator. Even after a failure, destroy the result. */
 halay_status watchdog_create(const gpu_device *device, communicator *comm, const settings *chosen,
                              watchdog **result);
 void watchdog_destroy(watchdog *self);
@@ -22,7 +22,7 @@ void watchdog_remove(watchdog *self, nccl_communicator *nccl_comm);
 
 /* Returns the first fault, with its text, if there has been one. */
 halay_status watchdog_check(const watchdog *self);
-/* Takes a fault whose text is set. Logs it and has the communicators aborted, without waiting. */
+/* Logs a fault whose text is set, and has the communicators aborted. Does not wait for that. */
 void watchdog_abort(watchdog *self, halay_status fault);
 /* Waits until the aborts have returned, if there has been a fault. */
 void watchdog_await_abort(watchdog *self);

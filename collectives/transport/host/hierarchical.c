@@ -16,21 +16,22 @@ typedef struct hierarchical_transport {
   const comm_topology *topology;
   int own_host;
   window *counters;
-  /* How many transfers have been opened; combined and sent; closed; and handed round this host. */
+  /* How many transfers have passed each stage: opened; reduced on this host and sent; closed; and
+   * copied to this host's other ranks. */
   uint64_t opened, reduced, closed, delivered;
-  transfer *in_flight[MAX_TRANSFERS_IN_FLIGHT]; /* by ticket */
+  transfer *in_flight[MAX_TRANSFERS_IN_FLIGHT]; /* indexed by sequence, modulo the array's length */
   mpi_request *batches[MAX_TRANSFERS_IN_FLIGHT];
   const void **copies;
-  /* For each slot: room for a partial sum of this rank's shard from each host, then for those it
-   * sends. */
+  /* For each transfer in flight: room for each host's partial sum of this rank's shard, then for
+   * the partial sums that this rank sends. */
   char *partial_sums;
   size_t shard_capacity;
 } hierarchical_transport;
 
 static hierarchical_transport *cast(host_transport *self) { return (hierarchical_transport *)self; }
 
-/* Ranks keep to the same partners, unless taking turns spreads the work of a smaller host's rank.
- */
+/* An owner keeps the same proxy on each host. If that host has more ranks than the owner's, the
+ * proxy rotates from transfer to transfer instead, to spread the work. */
 static int proxy_rank(const hierarchical_transport *self, const transfer *bucket, int owner,
                       int host) {
   const comm_topology *topology = self->topology;
@@ -54,7 +55,7 @@ static size_t partial_bytes(const transfer *bucket, int owner) {
   return shard_bytes(&bucket->reduce_scatter, owner) / bucket->width * bucket->partial_width;
 }
 
-/* Past the last host is the outbox. */
+/* With `host` equal to the host count, this returns the send buffer. */
 static char *partial_sum_from(const hierarchical_transport *self, const transfer *bucket,
                               int host) {
   return self->partial_sums +
@@ -63,7 +64,7 @@ static char *partial_sum_from(const hierarchical_transport *self, const transfer
          (size_t)host * self->shard_capacity;
 }
 
-/* ---- To the owners. */
+/* ---- The reduce-scatter. */
 
 static halay_status hosts_open(host_transport *base, transfer *bucket) {
   hierarchical_transport *self = cast(base);
@@ -112,7 +113,7 @@ static void hosts_locate(host_transport *base, const transfer *bucket, shard_poi
         shard_in(&bucket->allgather, self->topology->rank);
 }
 
-/* ---- Back from them. */
+/* ---- The allgather. */
 
 static void copy_to_local_ranks(const hierarchical_transport *self, const shard_map *where,
                                 int owner) {
@@ -142,7 +143,7 @@ static halay_status hosts_close(host_transport *base, transfer *bucket) {
   return HALAY_OK;
 }
 
-/* ---- Progress. Any test moves all transfers on, so that the network always has several. */
+/* ---- Progress. Any test advances all transfers, so that several are always on the network. */
 
 static int local_rank_behind(const hierarchical_transport *self, bool at_closing,
                              uint64_t sequence) {
@@ -152,7 +153,7 @@ static int local_rank_behind(const hierarchical_transport *self, bool at_closing
                    : self->topology->by_host[self->topology->host_starts[self->own_host] + local];
 }
 
-/* Each sets `pending` to the rank that holds up the next transfer, if one does. */
+/* These two set `pending` to the rank that holds up the next transfer, if a rank does. */
 static halay_status reduce_opened(hierarchical_transport *self, int *pending) {
   while (self->reduced < self->opened &&
          (*pending = local_rank_behind(self, false, self->reduced + 1)) < 0)
@@ -190,7 +191,7 @@ static halay_status hosts_test(host_transport *base, transfer *bucket, int *pend
 
 /* ---- Memory. */
 
-/* One host may be short of shared memory, and the others not. */
+/* One host may be short of shared memory and the others not, so all hosts share the outcome. */
 static halay_status make_window(const hierarchical_transport *self, size_t bytes, window **result) {
   *result = NULL;
   halay_status status = share_status(self->comm, window_create(self->host, bytes, result));
@@ -212,7 +213,7 @@ static void hosts_release(host_transport *base, region *memory) {
   *memory = (region){0};
 }
 
-/* The outbox has room for a whole bucket, but most of that is never touched. */
+/* The send buffer has room for a whole bucket, but most of its pages are never touched. */
 static halay_status hosts_reserve(host_transport *base, size_t bytes) {
   hierarchical_transport *self = cast(base);
   if (self->partial_sums && bytes <= self->shard_capacity) return HALAY_OK;
@@ -273,5 +274,5 @@ halay_status hierarchical_transport_create(communicator *comm, host_transport **
     *result = &made->base;
   else
     hosts_destroy(&made->base);
-  return status; /* NOLINT(clang-analyzer-unix.Malloc): in a broken set it stays allocated */
+  return status; /* NOLINT(clang-analyzer-unix.Malloc): it stays allocated if `comm` is broken */
 }

@@ -6,8 +6,9 @@
 
 #include <stdlib.h>
 
-/* Small enough that an inbox is still in cache when it is summed, and large enough that a message's
- * fixed cost does not count. The cap keeps staging small, until shards would get too short. */
+/* A shard is small enough to be still in cache when it is summed, and large enough that a message's
+ * fixed cost does not count. The cap on a bucket keeps staging small, unless shards would get too
+ * short. */
 #define SHARD_BYTES (256 * KIB)
 #define MAX_BUCKET_BYTES (4 * MIB)
 #define MIN_SHARD_BYTES (16 * KIB)
@@ -16,7 +17,7 @@ typedef struct message_transport {
   host_transport base;
   communicator *comm;
   mpi_request *batches[MAX_TRANSFERS_IN_FLIGHT];
-  void *received; /* for each slot, room for a shard from each peer */
+  void *received; /* for each transfer in flight, room for a shard from each peer */
   size_t shard_capacity;
 } message_transport;
 

@@ -4,8 +4,7 @@
  * Each rank counts the transfers that it has opened and closed. By opening transfer n, a rank lets
  * the shards' owners read and write its copy of that bucket. By closing it, the rank says that it
  * is done with all copies of its own shard. Shards are disjoint, so in between no byte has more
- * than one user. Transfers go in one order on all ranks, so two counters serve any number of them.
- */
+ * than one user. Transfers go in one order on all ranks, so two counters serve for all. */
 #ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_SHARED_MEMORY_H
 #define HALAY_COLLECTIVES_TRANSPORT_HOST_SHARED_MEMORY_H
 

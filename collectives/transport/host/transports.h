@@ -1,4 +1,4 @@
-/* A context's transports, and the choice between them. */
+/* A process set's host transports, and the choice between them. */
 #ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORTS_H
 #define HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORTS_H
 
@@ -8,7 +8,7 @@ typedef struct transports {
   communicator *comm;
   const settings *settings;
   host_transport *messages;
-  host_transport *shared_memory; /* within one host or several; made on first use */
+  host_transport *shared_memory; /* hierarchical on several hosts; made on first use */
   _Atomic bool prefers_shared_memory;
 } transports;
 
@@ -20,11 +20,11 @@ typedef struct placement {
   size_t bytes;
   region *memory; /* may be NULL */
   bool stages;
-  bool keeps_tree; /* the sum must be the same tree of ranks on any hosts */
+  bool keeps_tree; /* the order of the sum must not depend on which ranks share a host */
 } placement;
 
 /* Collective. Picks a transport, and allocates the memory and the staging from it. The first time
- * that shared memory runs short, this warns and turns to messages for good. */
+ * that shared memory runs short, this warns and uses messages from then on. */
 halay_status transports_place(transports *self, placement wanted, host_transport **chosen);
 
 const char *transports_name(const transports *self);

@@ -9,14 +9,14 @@
 #include <string.h>
 #include <sys/statvfs.h>
 
-/* MPI's own transport shares the directory, and takes its pages only as it needs them. */
+/* MPI's own shared-memory transport uses the same directory, and takes pages as it needs them. */
 #define MPI_HEADROOM_PER_RANK (5 * MIB)
 
 struct window {
   mpi_window handle;
   char *parts;
   size_t stride;
-  void *mapping; /* Halay's own, unless the system refused one */
+  void *mapping; /* Halay's own mapping of the window; NULL if the system refused one */
   size_t mapping_bytes;
   bool has_given_mapping;
 };
@@ -26,8 +26,8 @@ static const char *backing_directory(void) {
   return directory ? directory : "/dev/shm";
 }
 
-/* Open MPI wants 5% more than the size free. Short of that, it fails on rank 0 and hangs on the
- * others, so we look first. */
+/* Open MPI needs 5% more than the window's size to be free. With less, it fails on rank 0 and hangs
+ * on the other ranks, so the ranks check for room first. */
 static halay_status check_room(size_t bytes, int ranks) {
   struct statvfs disk;
   if (statvfs(backing_directory(), &disk) != 0)
@@ -39,7 +39,7 @@ static halay_status check_room(size_t bytes, int ranks) {
               backing_directory(), available / MIB, divide_up(needed, MIB));
 }
 
-/* Blocks without a deadline, so it follows an agreement. */
+/* This blocks with no deadline, so it must come straight after a call check. */
 static halay_status allocate(communicator *comm, window *self, size_t total) {
   mpi_window handle = {0};
   halay_status own = mpi_allocate_window(comm->mpi, comm->topology.rank == 0 ? total : 0, &handle);
@@ -52,8 +52,8 @@ static halay_status allocate(communicator *comm, window *self, size_t total) {
   return HALAY_OK;
 }
 
-/* MPI's base is only 8-byte aligned, and its mapping is not aligned for huge pages. Offsets are
- * counted from the base's page, which is the same page in every process. */
+/* MPI's base is only 8-byte aligned, and its mapping is not aligned for huge pages, so Halay maps
+ * the pages again. Offsets count from the base's page, which is the same page in every process. */
 static halay_status map_parts(communicator *comm, window *self, size_t total, size_t alignment) {
   char *base = NULL;
   TRY_MPI(comm, mpi_window_base(self->handle, &base));
@@ -94,8 +94,8 @@ halay_status window_create(communicator *comm, size_t bytes_each, window **resul
 
 void window_destroy(communicator *comm, window *self) {
   if (self->mapping && !self->has_given_mapping) pages_unmap(self->mapping, self->mapping_bytes);
-  /* A failure breaks the set, or the next window would wait for ranks that are still at this one.
-   */
+  /* A failure must break the communicator, or the next window would wait for ranks still in this
+   * call. */
   if (self->handle.pointer && !comm_is_broken(comm))
     comm_check_mpi(comm, mpi_free_window(self->handle));
   free(self);

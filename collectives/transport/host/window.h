@@ -11,11 +11,11 @@ halay_status window_create(communicator *comm, size_t bytes_each, window **resul
 /* Collective. */
 void window_destroy(communicator *comm, window *self);
 
-/* Local. The parts then stay until the caller gives the results to pages_unmap. False if MPI owns
- * the only mapping. */
+/* Local. Hands Halay's mapping to the caller, so that the parts stay valid until the caller gives
+ * it to pages_unmap. Returns false if MPI owns the only mapping. */
 bool window_give_mapping(window *self, void **mapping, size_t *bytes);
 
-/* Page-aligned. */
+/* A part is aligned to a page. */
 char *window_part(const window *self, int rank);
 
 #endif
