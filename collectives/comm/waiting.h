@@ -3,7 +3,7 @@
 #ifndef HALAY_COLLECTIVES_COMM_WAITING_H
 #define HALAY_COLLECTIVES_COMM_WAITING_H
 
-#include "collectives/comm/faults.h"
+#include "collectives/comm/communicator.h"
 
 /* How the calling thread waits. */
 typedef struct waiter {

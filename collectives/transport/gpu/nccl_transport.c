@@ -20,46 +20,36 @@ static size_t own_rank(const nccl_communicator *self) {
   return (size_t)comm_topology_of(self->comm)->rank;
 }
 
-/* A group must be closed even if posting to it failed. */
-static int close_group(const nccl_communicator *self, int posting) {
-  int closing = self->nccl.group_end();
-  return posting == NCCL_SUCCESS ? closing : posting;
-}
-
-static int post_broadcasts(const nccl_communicator *self, const span *spans, size_t count,
-                           int root) {
-  int result = NCCL_SUCCESS;
-  for (const span *one = spans; one < spans + count && result == NCCL_SUCCESS; one++)
-    result = self->nccl.broadcast(one->memory, one->memory, one->bytes, NCCL_BYTES, root,
-                                  self->handle, self->stream);
-  return result;
+/* `opening` is ncclGroupStart's result. An open group must be closed even if posting to it failed.
+ */
+static halay_status end_group(nccl_communicator *self, const char *what, int opening, int posting) {
+  int closing = opening == NCCL_SUCCESS ? self->nccl.group_end() : opening;
+  return nccl_comm_end(self, what, posting == NCCL_SUCCESS ? closing : posting);
 }
 
 static halay_status nccl_broadcast(gpu_transport *transport, const span *spans, size_t count,
                                    int root) {
   nccl_communicator *self = nccl_comm_of(transport);
   TRY(nccl_comm_begin(self));
-  int result = self->nccl.group_start();
-  if (result == NCCL_SUCCESS) result = close_group(self, post_broadcasts(self, spans, count, root));
-  return nccl_comm_end(self, "ncclBroadcast", result);
-}
-
-static int post_allgathers(const nccl_communicator *self, const span *spans, size_t count) {
-  int result = NCCL_SUCCESS;
-  for (const span *one = spans; one < spans + count && result == NCCL_SUCCESS; one++) {
-    size_t each = one->bytes / (size_t)comm_topology_of(self->comm)->size;
-    result = self->nccl.allgather((char *)one->memory + own_rank(self) * each, one->memory, each,
-                                  NCCL_BYTES, self->handle, self->stream);
-  }
-  return result;
+  int opening = self->nccl.group_start();
+  int result = opening;
+  for (const span *one = spans; one < spans + count && result == NCCL_SUCCESS; one++)
+    result = self->nccl.broadcast(one->memory, one->memory, one->bytes, NCCL_BYTES, root,
+                                  self->handle, self->stream);
+  return end_group(self, "ncclBroadcast", opening, result);
 }
 
 static halay_status nccl_allgather(gpu_transport *transport, const span *spans, size_t count) {
   nccl_communicator *self = nccl_comm_of(transport);
   TRY(nccl_comm_begin(self));
-  int result = self->nccl.group_start();
-  if (result == NCCL_SUCCESS) result = close_group(self, post_allgathers(self, spans, count));
-  return nccl_comm_end(self, "ncclAllGather", result);
+  int opening = self->nccl.group_start();
+  int result = opening;
+  for (const span *one = spans; one < spans + count && result == NCCL_SUCCESS; one++) {
+    size_t each = one->bytes / (size_t)self->comm->topology.size;
+    result = self->nccl.allgather((char *)one->memory + own_rank(self) * each, one->memory, each,
+                                  NCCL_BYTES, self->handle, self->stream);
+  }
+  return end_group(self, "ncclAllGather", opening, result);
 }
 
 static const int nccl_types[] = {
@@ -84,11 +74,13 @@ static halay_status nccl_reduce_scatter(gpu_transport *transport, void *parts, s
   return nccl_comm_end(self, "ncclReduceScatter", result);
 }
 
-static int post_exchanges(const nccl_communicator *self, const sendrecv *sendrecvs) {
-  const comm_topology *topology = comm_topology_of(self->comm);
-  int result = NCCL_SUCCESS;
-  for (int peer = 0; peer < topology->size && result == NCCL_SUCCESS; peer++) {
-    if (peer == topology->rank) continue;
+static halay_status nccl_exchange(gpu_transport *transport, const sendrecv *sendrecvs) {
+  nccl_communicator *self = nccl_comm_of(transport);
+  TRY(nccl_comm_begin(self));
+  int opening = self->nccl.group_start();
+  int result = opening;
+  for (int peer = 0; peer < self->comm->topology.size && result == NCCL_SUCCESS; peer++) {
+    if (peer == self->comm->topology.rank) continue;
     const sendrecv *one = &sendrecvs[peer];
     result =
         self->nccl.send(one->from, one->from_bytes, NCCL_BYTES, peer, self->handle, self->stream);
@@ -96,15 +88,7 @@ static int post_exchanges(const nccl_communicator *self, const sendrecv *sendrec
       result =
           self->nccl.receive(one->to, one->to_bytes, NCCL_BYTES, peer, self->handle, self->stream);
   }
-  return result;
-}
-
-static halay_status nccl_exchange(gpu_transport *transport, const sendrecv *sendrecvs) {
-  nccl_communicator *self = nccl_comm_of(transport);
-  TRY(nccl_comm_begin(self));
-  int result = self->nccl.group_start();
-  if (result == NCCL_SUCCESS) result = close_group(self, post_exchanges(self, sendrecvs));
-  return nccl_comm_end(self, "a group of ncclSend and ncclRecv", result);
+  return end_group(self, "a group of ncclSend and ncclRecv", opening, result);
 }
 
 static void nccl_destroy(gpu_transport *transport) {

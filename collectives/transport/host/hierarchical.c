@@ -19,8 +19,8 @@ typedef struct hierarchical_transport {
   /* How many transfers have passed each stage: opened; reduced on this host and sent; closed; and
    * copied to this host's other ranks. */
   uint64_t opened, reduced, closed, delivered;
-  transfer *in_flight[MAX_TRANSFERS_IN_FLIGHT]; /* indexed by sequence, modulo the array's length */
-  mpi_request *batches[MAX_TRANSFERS_IN_FLIGHT];
+  transfer *in_flight[MAX_IN_FLIGHT]; /* indexed by sequence, modulo the array's length */
+  mpi_request *batches[MAX_IN_FLIGHT];
   const void **copies;
   /* For each transfer in flight: room for each host's partial sum of this rank's shard, then for
    * the partial sums that this rank sends. */
@@ -47,10 +47,6 @@ static bool is_proxy_for(const hierarchical_transport *self, const transfer *buc
          proxy_rank(self, bucket, owner, self->own_host) == self->topology->rank;
 }
 
-static char *copy_of(const shard_map *where, int owner, int local_rank) {
-  return window_part(where->region->window, local_rank) + where->offset + where->starts[owner];
-}
-
 static size_t partial_bytes(const transfer *bucket, int owner) {
   return shard_bytes(&bucket->reduce_scatter, owner) / bucket->width * bucket->partial_width;
 }
@@ -59,8 +55,7 @@ static size_t partial_bytes(const transfer *bucket, int owner) {
 static char *partial_sum_from(const hierarchical_transport *self, const transfer *bucket,
                               int host) {
   return self->partial_sums +
-         (size_t)bucket->buffer_index *
-             (self->base.receive_buffer_bytes / MAX_TRANSFERS_IN_FLIGHT) +
+         (size_t)bucket->buffer_index * (self->base.receive_buffer_bytes / MAX_IN_FLIGHT) +
          (size_t)host * self->shard_capacity;
 }
 
@@ -70,12 +65,12 @@ static halay_status hosts_open(host_transport *base, transfer *bucket) {
   hierarchical_transport *self = cast(base);
   int me = self->topology->rank;
   bucket->sequence = ++self->opened;
-  self->in_flight[bucket->sequence % MAX_TRANSFERS_IN_FLIGHT] = bucket;
+  self->in_flight[bucket->sequence % MAX_IN_FLIGHT] = bucket;
   counters_announce(self->counters, self->topology->local_rank, false, bucket->sequence);
   for (int host = 0; bucket->reduce_scatter.region && host < self->topology->host_count; host++)
     if (host != self->own_host)
       TRY(batch_post(self->comm, self->batches[bucket->buffer_index],
-                     proxy_rank(self, bucket, me, host), TAG_HIERARCHICAL_REDUCE_SCATTER,
+                     proxy_rank(self, bucket, me, host), TAG_FROM_PROXY,
                      partial_sum_from(self, bucket, host), partial_bytes(bucket, me), NULL, 0));
   return HALAY_OK;
 }
@@ -84,7 +79,7 @@ static halay_status reduce_locally(const hierarchical_transport *self, const tra
                                    int owner, void *partial) {
   if (partial_bytes(bucket, owner) == 0) return HALAY_OK;
   for (int i = 0; i < self->topology->local_size; i++)
-    self->copies[i] = copy_of(&bucket->reduce_scatter, owner, i);
+    self->copies[i] = shard_in_window(&bucket->reduce_scatter, owner, i);
   return bucket->reduce_locally(bucket, owner, self->copies, self->topology->local_size, partial);
 }
 
@@ -95,9 +90,8 @@ static halay_status reduce_and_send(const hierarchical_transport *self, const tr
     int owner = nth_peer(self->topology, n);
     if (!is_proxy_for(self, bucket, owner)) continue;
     TRY(reduce_locally(self, bucket, owner, send_buffer));
-    TRY(batch_post(self->comm, self->batches[bucket->buffer_index], owner,
-                   TAG_HIERARCHICAL_REDUCE_SCATTER, NULL, 0, send_buffer,
-                   partial_bytes(bucket, owner)));
+    TRY(batch_post(self->comm, self->batches[bucket->buffer_index], owner, TAG_FROM_PROXY, NULL, 0,
+                   send_buffer, partial_bytes(bucket, owner)));
     send_buffer += round_up(partial_bytes(bucket, owner), DEVICE_ALIGNMENT);
   }
   return reduce_locally(self, bucket, self->topology->rank,
@@ -119,7 +113,7 @@ static void copy_to_local_ranks(const hierarchical_transport *self, const shard_
                                 int owner) {
   for (int i = 0; i < self->topology->local_size; i++)
     if (i != self->topology->local_rank)
-      memcpy(copy_of(where, owner, i), shard_in(where, owner), shard_bytes(where, owner));
+      memcpy(shard_in_window(where, owner, i), shard_in(where, owner), shard_bytes(where, owner));
 }
 
 static halay_status hosts_close(host_transport *base, transfer *bucket) {
@@ -132,13 +126,12 @@ static halay_status hosts_close(host_transport *base, transfer *bucket) {
   if (!where->region) return HALAY_OK;
   for (int owner = 0; owner < self->topology->size; owner++)
     if (is_proxy_for(self, bucket, owner))
-      TRY(batch_post(self->comm, batch, owner, TAG_HIERARCHICAL_ALLGATHER, shard_in(where, owner),
+      TRY(batch_post(self->comm, batch, owner, TAG_TO_PROXY, shard_in(where, owner),
                      shard_bytes(where, owner), NULL, 0));
   for (int n = 1; n < self->topology->host_count; n++)
     TRY(batch_post(self->comm, batch,
                    proxy_rank(self, bucket, me, (self->own_host + n) % self->topology->host_count),
-                   TAG_HIERARCHICAL_ALLGATHER, NULL, 0, shard_in(where, me),
-                   shard_bytes(where, me)));
+                   TAG_TO_PROXY, NULL, 0, shard_in(where, me), shard_bytes(where, me)));
   copy_to_local_ranks(self, where, me);
   return HALAY_OK;
 }
@@ -157,13 +150,13 @@ static int local_rank_behind(const hierarchical_transport *self, bool at_closing
 static halay_status reduce_opened(hierarchical_transport *self, int *pending) {
   while (self->reduced < self->opened &&
          (*pending = local_rank_behind(self, false, self->reduced + 1)) < 0)
-    TRY(reduce_and_send(self, self->in_flight[++self->reduced % MAX_TRANSFERS_IN_FLIGHT]));
+    TRY(reduce_and_send(self, self->in_flight[++self->reduced % MAX_IN_FLIGHT]));
   return HALAY_OK;
 }
 
 static halay_status deliver_closed(hierarchical_transport *self, int *pending) {
   while (self->delivered < self->closed) {
-    const transfer *bucket = self->in_flight[(self->delivered + 1) % MAX_TRANSFERS_IN_FLIGHT];
+    const transfer *bucket = self->in_flight[(self->delivered + 1) % MAX_IN_FLIGHT];
     TRY(batch_test(self->comm, self->batches[bucket->buffer_index], pending));
     if (*pending >= 0) break;
     for (int owner = 0; bucket->allgather.region && owner < self->topology->size; owner++)
@@ -220,7 +213,7 @@ static halay_status hosts_reserve(host_transport *base, size_t bytes) {
   size_t capacity = round_up(bytes, DEVICE_ALIGNMENT);
   size_t send_buffer_bytes = base->bucket_bytes + (size_t)self->topology->size * DEVICE_ALIGNMENT;
   size_t total =
-      MAX_TRANSFERS_IN_FLIGHT * ((size_t)self->topology->host_count * capacity + send_buffer_bytes);
+      MAX_IN_FLIGHT * ((size_t)self->topology->host_count * capacity + send_buffer_bytes);
   void *partial_sums = NULL;
   TRY(host_device.allocate(&host_device, total, "partial sums", &partial_sums));
   host_device.release(&host_device, self->partial_sums, base->receive_buffer_bytes);
@@ -235,7 +228,7 @@ static void hosts_destroy(host_transport *base) {
   if (comm_is_broken(self->comm)) return;
   if (self->counters) window_destroy(self->host, self->counters);
   if (self->host) comm_destroy(self->host);
-  for (int i = 0; i < MAX_TRANSFERS_IN_FLIGHT; i++) free(self->batches[i]);
+  for (int i = 0; i < MAX_IN_FLIGHT; i++) free(self->batches[i]);
   host_device.release(&host_device, self->partial_sums, base->receive_buffer_bytes);
   free(self->copies);
   free(self);
@@ -244,7 +237,7 @@ static void hosts_destroy(host_transport *base) {
 static halay_status allocate_buffers(hierarchical_transport *self) {
   self->copies = calloc((size_t)self->topology->local_size, sizeof *self->copies);
   bool has_memory = self->copies;
-  for (int i = 0; i < MAX_TRANSFERS_IN_FLIGHT; i++)
+  for (int i = 0; i < MAX_IN_FLIGHT; i++)
     has_memory &= (self->batches[i] = batch_create(self->comm)) != NULL;
   TRY(share_status(self->comm, has_memory ? HALAY_OK : OUT_OF_MEMORY("the transport")));
   TRY(comm_create_for_host(self->comm, &self->host));

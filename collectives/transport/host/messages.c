@@ -16,7 +16,7 @@
 typedef struct message_transport {
   host_transport base;
   communicator *comm;
-  mpi_request *batches[MAX_TRANSFERS_IN_FLIGHT];
+  mpi_request *batches[MAX_IN_FLIGHT];
   void *received; /* for each transfer in flight, room for a shard from each peer */
   size_t shard_capacity;
 } message_transport;
@@ -48,7 +48,7 @@ static halay_status message_allocate(host_transport *self, size_t bytes, region 
 static halay_status message_reserve(host_transport *self, size_t bytes) {
   message_transport *messages = cast(self);
   if (bytes <= messages->shard_capacity) return HALAY_OK;
-  size_t total = bytes * MAX_TRANSFERS_IN_FLIGHT * (size_t)(messages->comm->topology.size - 1);
+  size_t total = bytes * MAX_IN_FLIGHT * (size_t)(messages->comm->topology.size - 1);
   void *received = NULL;
   TRY(host_device.allocate(&host_device, total, "incoming gradients", &received));
   host_device.release(&host_device, messages->received, self->receive_buffer_bytes);
@@ -60,13 +60,12 @@ static halay_status message_reserve(host_transport *self, size_t bytes) {
 
 static halay_status message_open(host_transport *self, transfer *bucket) {
   communicator *comm = cast(self)->comm;
-  for (int n = 0; bucket->reduce_scatter.region && n < comm->topology.size - 1; n++) {
+  const shard_map *where = &bucket->reduce_scatter;
+  for (int n = 0; where->region && n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
     TRY(batch_post(comm, cast(self)->batches[bucket->buffer_index], peer, TAG_REDUCE_SCATTER,
-                   receive_buffer(self, bucket, peer),
-                   shard_bytes(&bucket->reduce_scatter, comm->topology.rank),
-                   shard_in(&bucket->reduce_scatter, peer),
-                   shard_bytes(&bucket->reduce_scatter, peer)));
+                   receive_buffer(self, bucket, peer), shard_bytes(where, comm->topology.rank),
+                   shard_in(where, peer), shard_bytes(where, peer)));
   }
   return HALAY_OK;
 }
@@ -99,7 +98,7 @@ static halay_status message_test(host_transport *self, transfer *bucket, int *pe
 }
 
 static void message_destroy(host_transport *self) {
-  for (int i = 0; i < MAX_TRANSFERS_IN_FLIGHT; i++) free(cast(self)->batches[i]);
+  for (int i = 0; i < MAX_IN_FLIGHT; i++) free(cast(self)->batches[i]);
   host_device.release(&host_device, cast(self)->received, self->receive_buffer_bytes);
   free(self);
 }
@@ -124,7 +123,7 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
                                        .test = message_test,
                                        .destroy = message_destroy},
                               .comm = comm};
-  for (int i = 0; i < MAX_TRANSFERS_IN_FLIGHT; i++) {
+  for (int i = 0; i < MAX_IN_FLIGHT; i++) {
     made->batches[i] = batch_create(comm);
     if (made->batches[i]) continue;
     message_destroy(&made->base);

@@ -34,21 +34,14 @@ static halay_status shared_open(host_transport *self, transfer *bucket) {
 }
 
 static void shared_locate(host_transport *self, const transfer *bucket, shard_pointers *pointers) {
-  const comm_topology *topology = cast(self)->topology;
-
-  const shard_map *reduce_scatter = &bucket->reduce_scatter;
-  const shard_map *allgather = &bucket->allgather;
-  for (int rank = 0; rank < topology->size; rank++) {
-    bool is_me = rank == topology->rank;
-    if (reduce_scatter->region)
+  int me = cast(self)->topology->rank;
+  for (int rank = 0; rank < cast(self)->topology->size; rank++) {
+    if (bucket->reduce_scatter.region)
       pointers->sources[pointers->source_count++] =
-          is_me ? NULL
-                : window_part(reduce_scatter->region->window, rank) + reduce_scatter->offset +
-                      reduce_scatter->starts[topology->rank];
-    if (allgather->region && !is_me)
+          rank == me ? NULL : shard_in_window(&bucket->reduce_scatter, me, rank);
+    if (bucket->allgather.region && rank != me)
       pointers->destinations[pointers->destination_count++] =
-          window_part(allgather->region->window, rank) + allgather->offset +
-          allgather->starts[topology->rank];
+          shard_in_window(&bucket->allgather, me, rank);
   }
 }
 

@@ -14,6 +14,11 @@
 /* Collective. */
 halay_status shared_memory_transport_create(communicator *comm, host_transport **result);
 
+/* Returns the address of `owner`'s shard in the copy of the bucket that belongs to `local_rank`. */
+static inline char *shard_in_window(const shard_map *where, int owner, int local_rank) {
+  return window_part(where->region->window, local_rank) + where->offset + where->starts[owner];
+}
+
 /* One for each rank, in a window. A release and an acquire on a counter order the buckets' data. */
 typedef struct transfer_counters {
   _Atomic uint64_t opened, closed;

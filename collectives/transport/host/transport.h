@@ -9,7 +9,7 @@
 
 #include "collectives/comm/exchange.h"
 
-enum { MAX_TRANSFERS_IN_FLIGHT = 4 };
+enum { MAX_IN_FLIGHT = 4 }; /* transfers at once */
 
 /* Zeroed memory of the same size on every rank, which a transport can move data from and to. */
 typedef struct region {
@@ -31,7 +31,7 @@ typedef struct transfer {
   shard_map allgather;      /* each owner's result reaches every other rank's copy of this */
 
   bool staged;      /* the result is not in this rank's own `allgather` unless `locate` lists it */
-  int buffer_index; /* below MAX_TRANSFERS_IN_FLIGHT, and unique among the transfers in flight */
+  int buffer_index; /* below MAX_IN_FLIGHT, and unique among the transfers in flight */
 
   /* For a transport with `reduces_locally`. This function sums one host's copies of an owner's
    * shard. The copies' elements have `width` bytes, and those of the partial sum have

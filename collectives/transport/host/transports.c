@@ -31,7 +31,7 @@ void transports_destroy(transports *self) {
 
 static halay_status place_in(host_transport *one, placement wanted, host_transport **chosen) {
   if (wanted.stages && !one->staging.memory)
-    TRY(one->allocate(one, MAX_TRANSFERS_IN_FLIGHT * one->staging_bytes, &one->staging));
+    TRY(one->allocate(one, MAX_IN_FLIGHT * one->staging_bytes, &one->staging));
   if (wanted.memory) TRY(one->allocate(one, wanted.bytes, wanted.memory));
   *chosen = one;
   return HALAY_OK;
