@@ -20,8 +20,7 @@ static size_t own_rank(const nccl_communicator *self) {
   return (size_t)comm_topology_of(self->comm)->rank;
 }
 
-/* `opening` is ncclGroupStart's result. An open group must be closed even if posting to it failed.
- */
+/* `opening` is ncclGroupStart's result. An open group must be closed even if posting failed. */
 static halay_status end_group(nccl_communicator *self, const char *what, int opening, int posting) {
   int closing = opening == NCCL_SUCCESS ? self->nccl.group_end() : opening;
   return nccl_comm_end(self, what, posting == NCCL_SUCCESS ? closing : posting);
