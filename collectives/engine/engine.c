@@ -67,7 +67,7 @@ halay_status engine_bind_gpu(op_engine *self, int index) {
 /* ---- Admitting handles. */
 
 const char *engine_name_of(const op_engine *self, const halay_handle *handle) {
-  return handle == &self->call ? self->call_name : handle->key.name;
+  return handle == &self->call ? self->call_name : handle->name;
 }
 
 void engine_poll_process_set(op_engine *self, process_set *set) {
@@ -97,7 +97,7 @@ void engine_admit(op_engine *self) {
     handle->process_set->outstanding++;
     engine_poll_process_set(self, handle->process_set);
     /* A join or a leave has no name, because the member's state announces it instead. */
-    if (handle->key.name) queue_push(&handle->process_set->unannounced, handle);
+    if (handle->name) queue_push(&handle->process_set->unannounced, handle);
   }
 }
 
@@ -165,7 +165,7 @@ void engine_unlock_progress(op_engine *self) {
   if (self->finished.first) {
     pthread_mutex_lock(&self->lock);
     for (halay_handle *handle = NULL; (handle = queue_pop(&self->finished)); self->outstanding--) {
-      name_table_remove(&handle->process_set->pending, &handle->key);
+      HASH_DEL(handle->process_set->pending, handle);
       queue_push(handle->on_done ? &self->with_callbacks : &silent, handle);
     }
     self->has_callbacks = self->with_callbacks.first != NULL;

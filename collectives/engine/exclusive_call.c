@@ -19,11 +19,11 @@ static halay_status submit_call(op_engine *self, process_set *set, const char *c
                 call);
   pthread_mutex_lock(&self->progress_lock);
   self->call_name = call;
-  self->call = (halay_handle){.key = name ? name_key(name) : (named){0},
-                              .process_set = set,
+  self->call = (halay_handle){.process_set = set,
                               .count = 1,
                               .specs = &self->call_spec,
                               .has_no_deadline = has_no_deadline};
+  if (name) handle_set_name(&self->call, name);
   return engine_submit(self, &self->call, true);
 }
 
@@ -58,7 +58,7 @@ static void release_grant(op_engine *self) {
   self->op_history.communication_seconds += seconds;
   self->op_history.exclusive_call_seconds += seconds;
   self->is_call_granted = false;
-  if (self->call.key.name) engine_finish(self, &self->call);
+  if (self->call.name) engine_finish(self, &self->call);
   if (comm_is_broken(self->comm))
     engine_fail_everything(self);
   else

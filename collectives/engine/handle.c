@@ -1,11 +1,18 @@
 #include "collectives/engine/handle.h"
 
+#include "core/containers/hash.h"
 #include "core/device/dtype.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+void handle_set_name(halay_handle *self, const char *name) {
+  self->name = name;
+  self->name_length = (unsigned)strlen(name);
+  self->name_hash = (unsigned)hash_bytes(name, self->name_length, 0);
+}
 
 /* One allocation holds the handle, its operations and its name. */
 halay_status handle_create(const char *name, size_t count, size_t ranks, halay_handle **result) {
@@ -21,7 +28,7 @@ halay_status handle_create(const char *name, size_t count, size_t ranks, halay_h
     made->data[i].splits = rows;
     made->data[i].rows_by_rank = rows + ranks;
   }
-  made->key = name_key(memcpy(rows, name, name_bytes));
+  handle_set_name(made, memcpy(rows, name, name_bytes));
   atomic_init(&made->owners, 1);
   *result = made;
   return HALAY_OK;
@@ -85,11 +92,11 @@ halay_status handle_check_may_wait(const halay_handle *self, const char *call) {
   if (!innermost || handle_is_in_on_done(self)) return HALAY_OK;
   if (!innermost->is_done)
     return FAIL(HALAY_ERROR_ORDER, "%s: the allocate_output of '%s' may not wait", call,
-                innermost->handle->key.name);
+                innermost->handle->name);
   return FAIL(HALAY_ERROR_ORDER,
               "%s: the callback of '%s' may wait only for its own operation; submit the next one "
               "with a callback instead",
-              call, innermost->handle->key.name);
+              call, innermost->handle->name);
 }
 
 size_t spec_row_length(const op_spec *spec) {

@@ -2,7 +2,7 @@
 #ifndef HALAY_COLLECTIVES_ENGINE_HANDLE_H
 #define HALAY_COLLECTIVES_ENGINE_HANDLE_H
 
-#include "core/containers/name_table.h"
+#include "core/containers/hash_table.h"
 #include "core/device/gpu_device.h"
 
 #include <halay/collectives.h>
@@ -42,7 +42,9 @@ typedef struct op_data {
 typedef enum handle_state { PENDING, DONE } handle_state; /* DONE comes after the callback */
 
 struct halay_handle {
-  named key;
+  const char *name;
+  unsigned name_length, name_hash; /* computed once, for all look-ups */
+  UT_hash_handle hh;               /* in the process set's `pending` */
   op_engine *engine;
   process_set *process_set;
   size_t count;
@@ -96,6 +98,8 @@ static inline halay_handle *queue_pop(handle_queue *queue) {
 
 /* The handle is zeroed and has one owner. Each operation has room for `ranks` row counts. */
 halay_status handle_create(const char *name, size_t count, size_t ranks, halay_handle **result);
+/* The name is not copied. */
+void handle_set_name(halay_handle *self, const char *name);
 void handle_release(halay_handle *self);
 /* Records the handle's first failure, with the thread's error text. */
 void handle_note_failure(halay_handle *self, halay_status status);

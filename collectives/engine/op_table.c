@@ -1,5 +1,6 @@
 #include "collectives/engine/op_table.h"
 
+#include "core/containers/hash.h"
 #include "core/util.h"
 
 #include <stdio.h>
@@ -46,10 +47,10 @@ static void free_entry(void *item) {
 }
 
 void op_table_free(op_table *self) {
+  HASH_CLEAR(hh, self->by_name);
   list_clear(&self->by_number, free_entry);
   list_clear(&self->open, NULL);
   list_clear(&self->ready, NULL);
-  free(self->by_name.chains);
   free(self->member_states);
 }
 
@@ -69,7 +70,8 @@ static void forget_idle_entries(op_table *self) {
       self->by_number.items[kept++] = entry;
       continue;
     }
-    name_table_remove(&self->by_name, &entry->key);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): the table holds `entry` */
+    HASH_DEL(self->by_name, entry);
     free_entry(entry);
   }
   self->by_number.count = kept;
@@ -98,10 +100,10 @@ static halay_status write_number(buffer *message, uint32_t number) {
 }
 
 static halay_status write_record(buffer *message, const halay_handle *handle) {
-  size_t name_bytes = strlen(handle->key.name);
+  size_t name_bytes = handle->name_length;
   TRY(buffer_append(message, &(record){handle->count}, sizeof(record)));
   TRY(buffer_append(message, handle->specs, handle->count * sizeof(op_spec)));
-  TRY(buffer_append(message, handle->key.name, name_bytes));
+  TRY(buffer_append(message, handle->name, name_bytes));
   return buffer_append(message, &(uint64_t){0}, 8 - name_bytes % 8);
 }
 
@@ -113,7 +115,9 @@ halay_status op_table_announce(op_table *self, handle_queue *unannounced, member
                     sizeof(message_header)));
   bool has_records = false;
   for (halay_handle *handle = NULL; (handle = queue_pop(unannounced));) {
-    op_table_entry *known = (op_table_entry *)name_table_find(&self->by_name, &handle->key);
+    op_table_entry *known = NULL;
+    HASH_FIND_BYHASHVALUE(hh, self->by_name, handle->name, handle->name_length, handle->name_hash,
+                          known);
     if (known && is_same(&known->expected, handle->specs, handle->count)) {
       handle->entry = known;
       known->mine = handle;
@@ -151,7 +155,7 @@ static halay_status explain_difference(const op_table *self, const op_table_entr
       describe_spec(&sides[side]->specs[part], self->members, texts[side], SPEC_TEXT_BYTES);
   if (!is_other_count && sides[0]->count > 1)
     snprintf(within, sizeof within, ", operation %zu of the group", part);
-  return FAIL(HALAY_ERROR_MISMATCH, "'%s'%s: rank %d has %s, but rank %d has %s", entry->key.name,
+  return FAIL(HALAY_ERROR_MISMATCH, "'%s'%s: rank %d has %s, but rank %d has %s", entry->name,
               within, self->members[sides[0]->rank], texts[0], self->members[sides[1]->rank],
               texts[1]);
 }
@@ -169,7 +173,7 @@ static bool can_do_without_joined(const op_table_entry *entry) {
 static halay_status explain_inactive_member(const op_table *self, const op_table_entry *entry,
                                             int rank) {
   char what[ERROR_TEXT_BYTES / 2];
-  describe_operation(kind_of(entry), entry->key.name, what, sizeof what);
+  describe_operation(kind_of(entry), entry->name, what, sizeof what);
   if (self->member_states[rank] == MEMBER_LEFT)
     return FAIL(HALAY_ERROR_MISMATCH, "%s needs rank %d, which has left: it is in halay_shutdown%s",
                 what, self->members[rank],
@@ -217,18 +221,19 @@ static halay_status keep_submission(submission *kept, const op_spec *specs, size
   return HALAY_OK;
 }
 
-static halay_status find_or_add(op_table *self, const char *text, op_table_entry **found) {
-  named key = name_key(text);
-  *found = (op_table_entry *)name_table_find(&self->by_name, &key);
+static halay_status find_or_add(op_table *self, const char *name, op_table_entry **found) {
+  unsigned length = (unsigned)strlen(name);
+  unsigned hash = (unsigned)hash_bytes(name, length, 0); /* as in handle_set_name */
+  HASH_FIND_BYHASHVALUE(hh, self->by_name, name, length, hash, *found);
   if (*found) return HALAY_OK;
   TRY(list_reserve(&self->by_number));
-  op_table_entry *made = *found = calloc(1, sizeof *made + bitmap_bytes(self) + strlen(text) + 1);
+  op_table_entry *made = *found = calloc(1, sizeof *made + bitmap_bytes(self) + length + 1);
   if (!made) return OUT_OF_MEMORY("an operation's name");
-  made->key = key;
-  made->key.name = memcpy(made->has_submitted + bitmap_bytes(self), text, strlen(text) + 1);
+  made->name = memcpy(made->has_submitted + bitmap_bytes(self), name, length + 1);
   made->number = (uint32_t)self->by_number.count;
   TRY(list_append(&self->by_number, made));
-  return name_table_insert(&self->by_name, &made->key);
+  HASH_ADD_KEYPTR_BYHASHVALUE(hh, self->by_name, made->name, length, hash, made);
+  return made->hh.tbl ? HALAY_OK : OUT_OF_MEMORY("an operation's name");
 }
 
 static halay_status read_ranges(op_table *self, const message_header *header, int rank) {

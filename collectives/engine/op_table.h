@@ -20,7 +20,8 @@ typedef struct submission {
 } submission;
 
 typedef struct op_table_entry {
-  named key;
+  const char *name;
+  UT_hash_handle hh;
   uint32_t number;
   submission expected;
   submission conflicting; /* the first submission that differed from `expected`, if any */
@@ -32,7 +33,7 @@ typedef struct op_table_entry {
 typedef struct op_table {
   communicator *comm;
   const int *members;
-  name_table by_name;
+  op_table_entry *by_name;
   list by_number;
   list open;              /* entries that only some members have submitted */
   list ready;             /* entries that can run, in the order to run them */

@@ -19,6 +19,8 @@ halay_status process_set_create(op_engine *engine, communicator *comm, int *memb
                         .comm = comm,
                         .phase = comm ? PHASE_IDLE : PHASE_CLOSED};
   if (!comm) return HALAY_OK;
+  HASH_ADD_KEYPTR_BYHASHVALUE(hh, made->pending, "", 0, 0, &made->pending_anchor);
+  if (!made->pending) return OUT_OF_MEMORY("a process set");
   TRY(op_executors_init(&made->op_executors, comm, comm->global->settings));
   TRY(op_table_init(&made->op_table, comm, members));
   return round_create(comm, &made->round);
@@ -32,7 +34,7 @@ void process_set_free(void *item) {
   op_table_free(&self->op_table);
   if (self->comm && !comm_is_global(self->comm)) comm_destroy(self->comm);
   free(self->run_queue.data);
-  free(self->pending.chains);
+  HASH_CLEAR(hh, self->pending);
   free(self->members);
   free(self);
 }

@@ -23,7 +23,10 @@ struct halay_process_set {
   communicator *comm; /* NULL if this rank is no member; the fields below are then unused */
 
   /* Guarded by the engine's `lock`. */
-  name_table pending;
+  halay_handle *pending; /* by name: the operations that are submitted and not yet complete */
+  /* A nameless item that stays in `pending`. uthash frees a table that becomes empty, so each
+   * blocking operation would otherwise allocate one. */
+  halay_handle pending_anchor;
   bool is_closing, has_joined;
 
   /* Guarded by the engine's progress lock. */

@@ -107,17 +107,20 @@ void engine_stop(op_engine *self) {
 static halay_status reserve_name(process_set *set, halay_handle *handle) {
   if (set->is_closing)
     return FAIL(HALAY_ERROR_ORDER,
-                "'%s' comes too late: its process set is being removed or shut down",
-                handle->key.name);
+                "'%s' comes too late: its process set is being removed or shut down", handle->name);
   if (set->has_joined)
     return FAIL(HALAY_ERROR_ORDER,
-                "'%s' comes while this rank is in halay_join, where it gives zeros",
-                handle->key.name);
-  if (!name_table_find(&set->pending, &handle->key))
-    return name_table_insert(&set->pending, &handle->key);
-  return FAIL(HALAY_ERROR_ORDER,
-              "an operation named '%s' is already pending; wait for it, or use another name",
-              handle->key.name);
+                "'%s' comes while this rank is in halay_join, where it gives zeros", handle->name);
+  halay_handle *existing = NULL;
+  HASH_FIND_BYHASHVALUE(hh, set->pending, handle->name, handle->name_length, handle->name_hash,
+                        existing);
+  if (existing)
+    return FAIL(HALAY_ERROR_ORDER,
+                "an operation named '%s' is already pending; wait for it, or use another name",
+                handle->name);
+  HASH_ADD_KEYPTR_BYHASHVALUE(hh, set->pending, handle->name, handle->name_length,
+                              handle->name_hash, handle);
+  return handle->hh.tbl ? HALAY_OK : OUT_OF_MEMORY("an operation's name");
 }
 
 halay_status engine_submit(op_engine *self, halay_handle *handle, bool is_awaited) {

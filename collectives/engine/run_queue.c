@@ -136,7 +136,7 @@ halay_status process_set_run_next(process_set *self) {
   if (status != HALAY_OK) return comm_break_all(self->comm, HALAY_ERROR_TRANSPORT);
 
   char what[128];
-  describe_operation(spec_of(first)->kind, first->entry->key.name, what, sizeof what);
+  describe_operation(spec_of(first)->kind, first->entry->name, what, sizeof what);
   waiter callers = engine_begin_blocking(engine, what);
   fenv_t mode = float_mode_reset();
   double started_at = now_seconds();

@@ -4,8 +4,9 @@
 #include <string.h>
 
 blob *blobs_find(const blob_store *self, const char *name) {
-  named key = name_key(name);
-  return (blob *)name_table_find(&self->by_name, &key);
+  blob *found = NULL;
+  HASH_FIND_STR(self->by_name, name, found);
+  return found;
 }
 
 static halay_status add(blob_store *self, const char *name, blob **result) {
@@ -13,10 +14,11 @@ static halay_status add(blob_store *self, const char *name, blob **result) {
   size_t name_bytes = strlen(name) + 1;
   blob *made = calloc(1, sizeof *made + name_bytes);
   if (!made) return OUT_OF_MEMORY("a blob");
-  made->key = name_key(memcpy(made->name, name, name_bytes));
+  memcpy(made->name, name, name_bytes);
   list_append(&self->all, made);
   *result = made;
-  return name_table_insert(&self->by_name, &made->key);
+  HASH_ADD_STR(self->by_name, name, made);
+  return made->hh.tbl ? HALAY_OK : OUT_OF_MEMORY("a blob");
 }
 
 halay_status blobs_stage(blob_store *self, const char *name, size_t bytes, blob **result) {
@@ -40,6 +42,6 @@ static void free_blob(void *item) {
 }
 
 void blobs_free(blob_store *self) {
+  HASH_CLEAR(hh, self->by_name);
   list_clear(&self->all, free_blob);
-  free(self->by_name.chains);
 }

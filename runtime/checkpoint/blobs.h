@@ -2,8 +2,8 @@
 #ifndef HALAY_RUNTIME_CHECKPOINT_BLOBS_H
 #define HALAY_RUNTIME_CHECKPOINT_BLOBS_H
 
+#include "core/containers/hash_table.h"
 #include "core/containers/list.h"
-#include "core/containers/name_table.h"
 
 #include <stdbool.h>
 
@@ -13,7 +13,7 @@ typedef struct blob_value {
 } blob_value;
 
 typedef struct blob {
-  named key;
+  UT_hash_handle hh;
   blob_value value, staged;
   char name[];
 } blob;
@@ -21,7 +21,7 @@ typedef struct blob {
 /* All zeros is an empty one. */
 typedef struct blob_store {
   list all;
-  name_table by_name;
+  blob *by_name;
 } blob_store;
 
 /* NULL if there is none of that name. */

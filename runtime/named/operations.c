@@ -50,7 +50,7 @@ halay_status halay_result(halay_handle *handle, size_t index, halay_op_result *r
   TRY(sized_struct_check("halay_op_result", result));
   if (index >= handle->count)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: '%s' has %zu operation(s), so no number %zu", __func__,
-                handle->key.name, handle->count, index);
+                handle->name, handle->count, index);
   TRY(halay_wait(handle));
   const op_data *data = &handle->data[index];
   halay_op_result found = {.output = data->output, .rows = data->output_rows};

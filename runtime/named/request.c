@@ -164,7 +164,7 @@ static halay_status prefix_error(const char *call, const halay_handle *handle, s
   char within[64] = "";
   snprintf(reason, sizeof reason, "%s", halay_last_error());
   if (handle->count > 1) snprintf(within, sizeof within, ", operation %zu of the group", index);
-  return FAIL(status, "%s: '%s'%s: %s", call, handle->key.name, within, reason);
+  return FAIL(status, "%s: '%s'%s: %s", call, handle->name, within, reason);
 }
 
 static halay_status check_group(const char *call, const halay_context *context,
@@ -227,11 +227,11 @@ static halay_status check_aliasing(const char *call, const halay_handle *group) 
   op_tensor furthest = {0}; /* the one that ends last so far */
   for (const op_tensor *next = tensors; next < tensors + count && status == HALAY_OK; next++) {
     if (next->start < furthest.end && (next->is_output || furthest.is_output))
-      status = FAIL(HALAY_ERROR_ARGUMENT,
-                    "%s: '%s': operations %zu and %zu of the group overlap, and one writes there; "
-                    "give a shared tensor only once",
-                    call, group->key.name, min_size(furthest.op, next->op),
-                    max_size(furthest.op, next->op));
+      status =
+          FAIL(HALAY_ERROR_ARGUMENT,
+               "%s: '%s': operations %zu and %zu of the group overlap, and one writes there; "
+               "give a shared tensor only once",
+               call, group->name, min_size(furthest.op, next->op), max_size(furthest.op, next->op));
     if (next->end > furthest.end) furthest = *next;
   }
   free(tensors);
