@@ -25,7 +25,7 @@ static halay_status mean_of_metric(const early_stopping *self, const halay_event
   if (status == HALAY_OK) status = halay_logs_average(event->context, alone);
   if (status == HALAY_OK) status = halay_logs_get(alone, self->metric, mean);
   halay_logs_destroy(alone);
-  return failing_in("early stopping", status);
+  return prefix_error("early stopping", status);
 }
 
 static void stop_if_due(const early_stopping *self, const halay_event *event, json_int_t waited) {

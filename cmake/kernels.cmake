@@ -2,7 +2,7 @@
 # in HALAY_DEVICE_CODE, so that the tests can link an emulation instead.
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.c core/*/*.c kernels/cpu/*.c)
-list(FILTER sources EXCLUDE REGEX "/(hash|json|name_table).c$")
+list(FILTER sources EXCLUDE REGEX "/(hash|json).c$")
 if(HALAY_HAS_CUDA)
   list(APPEND sources core/device/cuda/cuda_device.c kernels/cuda/backend.c)
   add_library(halay_device_code OBJECT kernels/cuda/kernels.cu)

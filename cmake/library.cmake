@@ -1,7 +1,7 @@
 # libhalay.so and libhalay.a, from one set of objects.
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS collectives/*.c runtime/*.c callbacks/*.c)
-add_library(halay_objects OBJECT core/containers/hash.c core/json.c core/containers/name_table.c ${sources})
+add_library(halay_objects OBJECT core/containers/hash.c core/json.c ${sources})
 target_link_libraries(halay_objects PRIVATE MPI::MPI_C)
 set(HALAY_HOST_OBJECTS $<TARGET_OBJECTS:halay_objects> ${HALAY_KERNEL_OBJECTS})
 set(HALAY_OBJECTS ${HALAY_HOST_OBJECTS} ${HALAY_DEVICE_CODE})

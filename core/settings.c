@@ -137,11 +137,11 @@ static halay_status read_deadline(origin from, double given, double *result) {
               given != 0 ? format_number(given, text) : text, given != 0 ? "INFINITY" : "0");
 }
 
-static halay_status read_patience(const halay_options *options, patience *result) {
+static halay_status read_timeouts(const halay_options *options, timeouts *result) {
   static const range seconds = {"a number of seconds", 1e9, false};
   bool is_quiet = false;
   TRY(read_switch((origin){.horovod = "HOROVOD_STALL_CHECK_DISABLE"}, NULL, &is_quiet));
-  if (is_quiet) *result = (patience){INFINITY, INFINITY};
+  if (is_quiet) *result = (timeouts){INFINITY, INFINITY};
   TRY(read_deadline((origin){"timeout_seconds", "HALAY_TIMEOUT_SECONDS",
                              is_quiet ? NULL : "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"},
                     options->timeout_seconds, &result->timeout_seconds));
@@ -188,7 +188,7 @@ static halay_status read_timeline(const halay_options *options, char path[VALUE_
 
 settings settings_defaults(void) {
   return (settings){.gpu_index = -1,
-                    .patience = {.warning_seconds = 60, .timeout_seconds = 600},
+                    .timeouts = {.warning_seconds = 60, .timeout_seconds = 600},
                     .fusion_bytes = 64 * MIB,
                     .checks_replicas = true,
                     .log.lowest = HALAY_LOG_INFO};
@@ -199,7 +199,7 @@ halay_status settings_read(const halay_options *options, settings *result) {
   result->log.user = options->log_user;
   result->should_cancel = options->should_cancel;
   result->cancel_user = options->cancel_user;
-  TRY(read_patience(options, &result->patience));
+  TRY(read_timeouts(options, &result->timeouts));
   TRY(read_log_level(options, &result->log));
   TRY(read_hardware(options, result));
   TRY(read_fusion(options, result));

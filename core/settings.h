@@ -40,9 +40,9 @@ extern const char *const kernel_names[KERNEL_CHOICES];
 
 /* How long a wait for another rank may last before it warns, and before it fails. Either may be
  * infinite. */
-typedef struct patience {
+typedef struct timeouts {
   double warning_seconds, timeout_seconds;
-} patience;
+} timeouts;
 
 typedef struct settings {
   device_choice device;
@@ -50,7 +50,7 @@ typedef struct settings {
   transport_choice transport;
   kernel_choice kernels;
   int threads; /* 0 uses this rank's share of the cores. */
-  patience patience;
+  timeouts timeouts;
   size_t fusion_bytes;
   bool checks_replicas, prints_summary, exits_on_abort;
   char timeline[VALUE_BYTES]; /* the path, or empty for no timeline */

@@ -38,7 +38,7 @@ uint64_t failure_count(void);
   } while (0)
 
 /* If `status` is a failure, puts `place`, such as a file's path, in front of the error text. */
-static inline halay_status failing_in(const char *place, halay_status status) {
+static inline halay_status prefix_error(const char *place, halay_status status) {
   return status == HALAY_OK ? status : FAIL(status, "%.2000s: %s", place, halay_last_error());
 }
 

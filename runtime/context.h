@@ -2,6 +2,7 @@
 #define HALAY_RUNTIME_CONTEXT_H
 
 #include "collectives/engine/engine.h"
+#include "collectives/engine/exclusive_call.h"
 #include "runtime/optimizers/algorithm.h"
 #include "runtime/step/loss_scale/scaler.h"
 

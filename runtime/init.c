@@ -1,5 +1,8 @@
 /* Starting a context on its device, and shutting it down. */
 #include "collectives/comm/call_check.h"
+#include "collectives/comm/setup.h"
+#include "collectives/engine/progress.h"
+#include "collectives/transport/gpu/connect.h"
 #include "collectives/transport/gpu/transport.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
@@ -77,9 +80,9 @@ halay_status halay_bind_gpu(halay_context *context, int index) {
                 index);
   if (!context->gpu && context->settings.device != DEVICE_DEFERRED)
     return FAIL(HALAY_ERROR_ORDER, "%s: the context's device is not 'deferred'", __func__);
-  pthread_mutex_lock(&context->engine->drive);
+  pthread_mutex_lock(&context->engine->progress_lock);
   halay_status status = bind_gpu(context, index);
-  pthread_mutex_unlock(&context->engine->drive);
+  pthread_mutex_unlock(&context->engine->progress_lock);
   return status;
 }
 
@@ -174,9 +177,9 @@ halay_status halay_init(const halay_options *options, halay_context **context) {
 static halay_status finish_logs(halay_context *context) {
   const list *optimizers = &context->optimizers;
   TRY(check_call(context->comm,
-                 &(call_check){.call = "halay_shutdown", .weight = (double)optimizers->count}));
+                 &(call_check){.call = "halay_shutdown", .number = optimizers->count}));
   halay_status status = HALAY_OK;
-  for (size_t i = 0, count = (size_t)call_headers(context->comm)[0].weight; i < count; i++) {
+  for (size_t i = 0, count = call_headers(context->comm)[0].number; i < count; i++) {
     halay_optimizer *own = i < optimizers->count ? optimizers->items[i] : NULL;
     status = first_failure(log_queue_finish(own ? &own->log_queue : &(log_queue){0}, context->comm),
                            status);
@@ -196,8 +199,8 @@ static halay_status refuse_call(void *context) {
 static halay_status leave(halay_context *context, halay_status *outcome) {
   op_engine *engine = context->engine;
   for (size_t i = 0; i < engine->process_sets.count; i++)
-    TRY(engine_stand_by(engine, engine->process_sets.items[i], LEFT, "halay_shutdown", refuse_call,
-                        context));
+    TRY(engine_join_or_leave(engine, engine->process_sets.items[i], MEMBER_LEFT, "halay_shutdown",
+                             refuse_call, context));
   engine_stop(engine);
   this_thread()->call = "halay_shutdown";
   /* All ranks have finished, and a deadline could only cut off the files that they are writing. */
@@ -206,8 +209,8 @@ static halay_status leave(halay_context *context, halay_status *outcome) {
   if (context->settings.prints_summary)
     TRY(op_history_write_summary(&engine->op_history, context->comm, &context->settings.log));
   *outcome = timeline_stop(&engine->timeline, context->comm, &context->settings.log);
-  if (engine->unwatched_status != HALAY_OK)
-    *outcome = FAIL(engine->unwatched_status, "%s", engine->unwatched_error);
+  if (engine->unreported_status != HALAY_OK)
+    *outcome = FAIL(engine->unreported_status, "%s", engine->unreported_error);
   *outcome = first_failure(finish_logs(context), *outcome);
   for (size_t i = 0; i < context->optimizers.count; i++)
     *outcome = first_failure(optimizer_finish(context->optimizers.items[i]), *outcome);

@@ -38,7 +38,7 @@ static halay_status gather_records(log_queue *self, communicator *comm) {
   const comm_topology *topology = comm_topology_of(comm);
   size_t *cuts = calloc((size_t)topology->size + 1, sizeof *cuts);
   for (int rank = 0; cuts && rank < topology->size; rank++)
-    cuts[rank + 1] = cuts[rank] + (size_t)call_headers(comm)[rank].weight;
+    cuts[rank + 1] = cuts[rank] + call_headers(comm)[rank].number;
   char *all = cuts ? malloc(cuts[topology->size] + 1) : NULL;
   halay_status status = share_status(comm, all ? HALAY_OK : OUT_OF_MEMORY("the ranks' logs"));
   if (status == HALAY_OK && self->records.bytes > 0)
@@ -52,7 +52,7 @@ static halay_status gather_records(log_queue *self, communicator *comm) {
 
 halay_status log_queue_gather(log_queue *self, communicator *comm) {
   TRY(check_call(comm, &(call_check){.call = this_thread()->call,
-                                     .weight = (double)self->records.bytes,
+                                     .number = self->records.bytes,
                                      .flags = log_queue_step_flags(self)}));
   if (call_headers(comm)[0].flags & HAS_ROWS) TRY(gather_records(self, comm));
   clear(self);

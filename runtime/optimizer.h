@@ -82,7 +82,7 @@ static inline bool needs_norm_pass(const halay_optimizer *optimizer) {
 
 /* Runs a call check in which the ranks must also name the same optimizer. */
 static inline halay_status optimizer_check_call(const halay_optimizer *optimizer, call_check mine) {
-  mine.subject = optimizer->number;
+  mine.optimizer_number = optimizer->number;
   return check_call(optimizer->context->comm, &mine);
 }
 

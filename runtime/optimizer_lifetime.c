@@ -101,10 +101,10 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
   REQUIRE(report);
   TRY(sized_struct_check("halay_memory_report", report));
   op_engine *engine = optimizer->context->engine;
-  pthread_mutex_lock(&engine->drive); /* the first named operation adds staging */
+  pthread_mutex_lock(&engine->progress_lock); /* the first named operation adds staging */
   halay_memory_report used = {.staging_bytes =
                                   transports_staging_bytes(context_transports(optimizer->context))};
-  pthread_mutex_unlock(&engine->drive);
+  pthread_mutex_unlock(&engine->progress_lock);
   if (optimizer->work.gpu) used.staging_bytes = optimizer->work.device.staging_bytes;
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
     const section *part = section_at(optimizer, i);

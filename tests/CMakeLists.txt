@@ -91,7 +91,7 @@ foreach(name patterns_and_messages weights)
   register_on_ranks(${name} 3 "" test_${name})
 endforeach()
 test_program(ranks/test_growth.c)
-target_link_options(test_growth PRIVATE LINKER:--wrap=process_set_negotiate,--wrap=shape_text
+target_link_options(test_growth PRIVATE LINKER:--wrap=process_set_is_idle,--wrap=shape_text
                     LINKER:--wrap=param_bytes,--wrap=hash_bytes,--wrap=plan_number_norms
                     LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 register_on_ranks(growth 2 "" test_growth)
@@ -177,7 +177,7 @@ if(AARCH64_CC AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     OUTPUT ${program}
     COMMAND ${compile} -DBUILD_NEON -c kernels/cpu/loops.c -o ${neon}
     COMMAND ${compile} -static -o ${program} ${neon} kernels/cpu/backend.c kernels/cpu/loops.c
-            core/os/environment.c core/device/host_device.c core/log.c core/names.c core/os/pages.c core/settings.c core/status.c
+            core/os/environment.c core/device/host_allocator.c core/log.c core/names.c core/os/pages.c core/settings.c core/status.c
             core/os/thread_pool.c tests/support/kernel_rig.c tests/support/fixture.c tests/support/fixture_check.c
             tests/unit/kernel_digests.c -lm -pthread
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}

@@ -8,7 +8,7 @@
 /* Takes the result of a call of mpi/wrappers.h. A failure breaks the communicator on all ranks. */
 static inline halay_status comm_check_mpi(communicator *comm, halay_status status) {
   return status == HALAY_OK ? status
-                            : comm_break_all(comm, failing_in(this_thread()->call, status));
+                            : comm_break_all(comm, prefix_error(this_thread()->call, status));
 }
 #define TRY_MPI(comm, call) TRY(comm_check_mpi(comm, call))
 

@@ -39,7 +39,7 @@ void handle_release(halay_handle *self) {
   for (size_t i = 0; i < self->count && !self->may_be_in_use; i++) {
     if (!self->data[i].owns_output) continue;
     if (!self->specs[i].on_gpu)
-      host_device.release(&host_device, self->data[i].output, self->data[i].output_bytes);
+      host_allocator.release(&host_allocator, self->data[i].output, self->data[i].output_bytes);
     else if (self->device->wait(self->device, self->stream, self->event) == HALAY_OK)
       self->device->release_async(self->device, self->data[i].output, self->stream);
   }

@@ -53,7 +53,7 @@ static void *run_background_thread(void *argument) {
   pthread_setname_np(pthread_self(), "halay-engine");
   const gpu_context *adopted = NULL;
   this_thread()->is_background = true;
-  machine_ask_for_short_turns();
+  machine_shorten_time_slice();
   wait_clock clock = {0};
   pthread_mutex_lock(&self->lock);
   while (!self->is_stopping) {
@@ -86,7 +86,8 @@ static void *run_background_thread(void *argument) {
 static void wake_thread(op_engine *self) {
   if (!is_needed(self) || !self->may_have_thread || self->is_stopping) return;
   if (!self->has_thread)
-    self->has_thread = start_quiet_thread(&self->thread, run_background_thread, self) == 0;
+    self->has_thread =
+        start_thread_without_signals(&self->thread, run_background_thread, self) == 0;
   if (!self->has_thread) self->may_have_thread = false;
   if (self->is_asleep) pthread_cond_signal(&self->wake);
   self->is_asleep = false;

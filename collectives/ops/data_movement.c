@@ -41,7 +41,7 @@ static halay_status provide_output(const op_executor *executor, const op_spec *s
   if (data->allocate_output) return ask_for_output(executor, data);
   const gpu_device *device = executor->gpu ? executor->gpu->device : NULL;
   TRY(device ? device->allocate_async(device, bytes, call, executor->stream, &data->output)
-             : host_device.allocate(&host_device, bytes, call, &data->output));
+             : host_allocator.allocate(&host_allocator, bytes, call, &data->output));
   data->owns_output = true;
   return HALAY_OK;
 }

@@ -1,6 +1,7 @@
 #include "collectives/ops/executor.h"
 
 #include "collectives/comm/call_check.h"
+#include "collectives/transport/gpu/connect.h"
 #include "core/util.h"
 #include "kernels/cpu/elements.h"
 
@@ -18,7 +19,7 @@ halay_status op_executors_init(op_executors *self, communicator *comm, const set
 }
 
 static void free_room(op_executor *self) {
-  if (!self->gpu) host_device.release(&host_device, self->inbox, self->scratch_bytes);
+  if (!self->gpu) host_allocator.release(&host_allocator, self->inbox, self->scratch_bytes);
   free(self->sendrecvs);
   free(self->pointers.sources);
   free(self->cuts);
@@ -42,7 +43,7 @@ void op_executors_free(op_executors *self) {
 static halay_status make_room(op_executor *self) {
   size_t entries = (size_t)self->ranks + 1;
   self->sendrecvs = calloc(entries, sizeof *self->sendrecvs);
-  self->cuts = calloc(TRANSFER_SLOTS * entries, sizeof *self->cuts);
+  self->cuts = calloc(MAX_IN_FLIGHT * entries, sizeof *self->cuts);
   void **lists = calloc(4 * entries, sizeof(void *));
   self->pointers.sources = (const void **)lists;
   if (!self->sendrecvs || !self->cuts || !lists) return OUT_OF_MEMORY("named collectives");
@@ -51,13 +52,13 @@ static halay_status make_room(op_executor *self) {
                                    .destinations = lists + 3 * entries};
   if (self->gpu) {
     self->packed = self->gpu->packed;
-    self->inbox = self->gpu->inbox;
+    self->inbox = self->gpu->received;
     self->scratch_bytes = self->gpu->scratch_bytes;
     return HALAY_OK;
   }
   self->scratch_bytes = max_size(HOST_SCRATCH_BYTES, entries * MIN_SCRATCH_BYTES_A_RANK);
-  TRY(host_device.allocate(&host_device, self->scratch_bytes, "named collectives",
-                           (void **)&self->inbox));
+  TRY(host_allocator.allocate(&host_allocator, self->scratch_bytes, "named collectives",
+                              (void **)&self->inbox));
   if (!self->host_transport->reserve) return HALAY_OK;
   const double *shares = comm_topology_of(self->comm)->shares + self->rank;
   /* The extra room allows for rounding each end of a shard to a cache line, when a host's partial

@@ -4,6 +4,7 @@
 #define HALAY_COLLECTIVES_OPS_EXECUTOR_H
 
 #include "collectives/engine/handle.h"
+#include "collectives/transport/gpu/gpu_context.h"
 #include "collectives/transport/gpu/transport.h"
 #include "collectives/transport/host/transports.h"
 

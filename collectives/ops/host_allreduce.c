@@ -18,26 +18,28 @@ typedef struct host_allreduce {
   host_transport *transport;
   formula combining, reducing_rest; /* within each host, and then across the hosts */
   size_t chunk_length, packed_length;
-  size_t firsts[TRANSFER_SLOTS]; /* the first element of each slot's chunk */
+  size_t firsts[MAX_IN_FLIGHT]; /* the first element of each slot's chunk */
   cursor packing, reducing, unpacking;
 } host_allreduce;
 
 /* For the rank after the last, this is the chunk's end. */
 static size_t shard_start(const host_allreduce *self, const transfer *chunk, int rank) {
-  return self->firsts[chunk->slot] + chunk->gather.starts[rank] / self->tensors->wire_width;
+  return self->firsts[chunk->buffer_index] +
+         chunk->reduce_scatter.starts[rank] / self->tensors->wire_width;
 }
 
-static halay_status combine(const transfer *bucket, int owner, const void *const *copies, int count,
-                            void *partial) {
+static halay_status reduce_locally(const transfer *bucket, int owner, const void *const *copies,
+                                   int count, void *partial) {
   const host_allreduce *self = bucket->user;
-  cpu_reduce(&self->combining, &(reduce_args){copies, &partial, count, 1,
-                                              shard_bytes(&bucket->gather, owner) / bucket->width});
+  cpu_reduce(&self->combining,
+             &(reduce_args){copies, &partial, count, 1,
+                            shard_bytes(&bucket->reduce_scatter, owner) / bucket->width});
   return HALAY_OK;
 }
 
 static halay_status pack(host_pipeline *base, transfer *chunk, host_transport **transport) {
   host_allreduce *self = (host_allreduce *)base;
-  size_t first = self->firsts[chunk->slot] = self->packed_length;
+  size_t first = self->firsts[chunk->buffer_index] = self->packed_length;
   size_t length = min_size(self->chunk_length, self->tensors->length - first);
   if (length == 0) return HALAY_OK;
   *transport = self->transport;
@@ -45,25 +47,25 @@ static halay_status pack(host_pipeline *base, transfer *chunk, host_transport **
 
   size_t ranks = (size_t)self->executor->ranks;
   size_t bytes = length * self->tensors->wire_width;
-  size_t *cuts = self->executor->cuts + (size_t)chunk->slot * (ranks + 1);
+  size_t *cuts = self->executor->cuts + (size_t)chunk->buffer_index * (ranks + 1);
   const double *shares = comm_topology_of(base->comm)->shares;
   for (size_t rank = 0; rank <= ranks; rank++)
     cuts[rank] =
         min_size(round_up((size_t)(shares[rank] * (double)bytes), DEVICE_ALIGNMENT), bytes);
-  chunk->gather = chunk->publish =
-      (place){&self->transport->staging, (size_t)chunk->slot * self->transport->staging_bytes, cuts,
-              cuts + 1};
+  chunk->reduce_scatter = chunk->allgather =
+      (shard_map){&self->transport->staging,
+                  (size_t)chunk->buffer_index * self->transport->staging_bytes, cuts, cuts + 1};
   chunk->staged = true;
-  chunk->combine = combine;
+  chunk->reduce_locally = reduce_locally;
   chunk->width = self->tensors->wire_width;
   chunk->partial_width = dtype_bytes(self->combining.to);
 
   int me = self->executor->rank;
   TRY(fusion_pack(self->tensors, &self->packing, first,
-                  shard_start(self, chunk, me + self->transport->combines),
-                  shard_in(&chunk->gather, 0)));
+                  shard_start(self, chunk, me + self->transport->reduces_locally),
+                  shard_in(&chunk->reduce_scatter, 0)));
   return fusion_pack(self->tensors, &self->packing, shard_start(self, chunk, me + 1),
-                     first + length, shard_in(&chunk->gather, me + 1));
+                     first + length, shard_in(&chunk->reduce_scatter, me + 1));
 }
 
 /* `offset` is the piece's position in the shard. A piece goes through staging only if its type must
@@ -96,15 +98,16 @@ static halay_status reduce(host_pipeline *base, const transfer *chunk) {
   size_t start = shard_start(self, chunk, me);
   size_t end = shard_start(self, chunk, me + 1);
   /* The hosts' partial sums are not cut by tensor, so their result goes through staging. */
-  if (self->transport->combines) {
+  if (self->transport->reduces_locally) {
     cpu_reduce(&self->reducing_rest,
                &(reduce_args){base->pointers->sources, base->pointers->destinations,
                               base->pointers->source_count, 1, end - start});
-    return fusion_unpack(self->tensors, &self->reducing, start, end, shard_in(&chunk->publish, me));
+    return fusion_unpack(self->tensors, &self->reducing, start, end,
+                         shard_in(&chunk->allgather, me));
   }
   for (size_t first = start; first < end;) {
     segment piece = fusion_piece(self->tensors, &self->reducing, first, end);
-    reduce_piece(self, piece, shard_in(&chunk->gather, me),
+    reduce_piece(self, piece, shard_in(&chunk->reduce_scatter, me),
                  (first - start) * self->tensors->wire_width);
     first += piece.length;
   }
@@ -115,10 +118,10 @@ static halay_status unpack(host_pipeline *base, const transfer *chunk) {
   host_allreduce *self = (host_allreduce *)base;
   int me = self->executor->rank;
   TRY(fusion_unpack(self->tensors, &self->unpacking, shard_start(self, chunk, 0),
-                    shard_start(self, chunk, me), shard_in(&chunk->publish, 0)));
+                    shard_start(self, chunk, me), shard_in(&chunk->allgather, 0)));
   return fusion_unpack(self->tensors, &self->unpacking, shard_start(self, chunk, me + 1),
                        shard_start(self, chunk, self->executor->ranks),
-                       shard_in(&chunk->publish, me + 1));
+                       shard_in(&chunk->allgather, me + 1));
 }
 
 /* A host's partial result must lose nothing that the whole would keep, unless the caller has chosen
@@ -157,8 +160,8 @@ halay_status allreduce_on_host(const fusion *tensors) {
                          .tensors = tensors,
                          .executor = executor,
                          .transport = transport};
-  if (transport->combines) split_formula(&self);
-  self.chunk_length =
-      chunk_bytes / (transport->combines ? dtype_bytes(self.combining.to) : tensors->wire_width);
+  if (transport->reduces_locally) split_formula(&self);
+  self.chunk_length = chunk_bytes / (transport->reduces_locally ? dtype_bytes(self.combining.to)
+                                                                : tensors->wire_width);
   return host_pipeline_run(&self.base);
 }

@@ -18,6 +18,6 @@ struct allocator {
   halay_status (*zero)(const allocator *self, void *memory, size_t bytes, stream_handle stream);
 };
 
-extern const allocator host_device;
+extern const allocator host_allocator;
 
 #endif

@@ -92,7 +92,7 @@ double machine_memory_bytes(void) {
 }
 
 /* Linux 6.12 and later take the runtime as the thread's time slice. Earlier kernels ignore it. */
-void machine_ask_for_short_turns(void) {
+void machine_shorten_time_slice(void) {
   struct {
     uint32_t size, policy;
     uint64_t flags;

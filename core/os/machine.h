@@ -12,7 +12,7 @@ void machine_affinity(cpu_set_t *cpus);
 double machine_cpu_quota(void);
 
 /* Asks for short time slices, so this thread runs soon after it wakes but gets no more CPU time. */
-void machine_ask_for_short_turns(void);
+void machine_shorten_time_slice(void);
 
 /* Returns memory plus swap, or less if a container or a scheduler sets a limit. */
 double machine_memory_bytes(void);

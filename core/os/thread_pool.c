@@ -41,7 +41,7 @@ static void *work(void *argument) {
 static int start_workers(thread_pool *pool, int count) {
   int error = 0;
   while (pool->worker_count < count && !error) {
-    error = start_quiet_thread(&pool->workers[pool->worker_count], work, pool);
+    error = start_thread_without_signals(&pool->workers[pool->worker_count], work, pool);
     if (!error) pool->worker_count++;
   }
   return error;

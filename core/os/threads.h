@@ -6,7 +6,8 @@
 
 /* pthread_create for a thread that blocks every signal, so that the host program's handlers run on
  * its own threads. */
-static inline int start_quiet_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+static inline int start_thread_without_signals(pthread_t *thread, void *(*run)(void *),
+                                               void *argument) {
   sigset_t all;
   sigset_t previous;
   sigfillset(&all);

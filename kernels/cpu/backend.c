@@ -100,7 +100,7 @@ halay_status cpu_backend_create(kernel_choice choice, int threads, backend **res
   cpu_backend *cpu = malloc(sizeof *cpu);
   if (!cpu) return OUT_OF_MEMORY("the CPU back end");
   *cpu = (cpu_backend){
-      .base = {kernel_names[choice], &host_device, cpu_launch, .destroy = cpu_destroy},
+      .base = {kernel_names[choice], &host_allocator, cpu_launch, .destroy = cpu_destroy},
       .loops = loops_for(choice),
       .threads = (size_t)threads};
   halay_status status = thread_pool_create(threads, &cpu->pool);

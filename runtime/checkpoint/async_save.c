@@ -1,5 +1,6 @@
 #include "runtime/checkpoint/async_save.h"
 
+#include "collectives/mpi/lifetime.h"
 #include "core/containers/hash.h"
 #include "core/os/threads.h"
 #include "core/util.h"
@@ -108,7 +109,7 @@ static void *write_in_background(void *argument) {
 void async_save_start(async_save *self) {
   self->thread_may_use_mpi = mpi_allows_threads();
   self->has_lock = self->checkpoints->run.lock >= 0;
-  self->has_thread = start_quiet_thread(&self->thread, write_in_background, self) == 0;
+  self->has_thread = start_thread_without_signals(&self->thread, write_in_background, self) == 0;
   if (self->has_thread) return;
   record_failure(self, FAIL(HALAY_ERROR_RESOURCE, "cannot start a thread to write the checkpoint"));
   self->thread_may_use_mpi = false;

@@ -110,8 +110,9 @@ halay_status checkpoints_restore_state(const halay_checkpoints *self, const trac
                                        json_t *saved, bool applies) {
   bool starts_afresh = checkpoints_is_change_allowed(self, tracked->name) &&
                        tracked->restore(tracked->self, saved, false) == HALAY_ERROR_FILE;
-  return starts_afresh ? HALAY_OK
-                       : failing_in(tracked->name, tracked->restore(tracked->self, saved, applies));
+  return starts_afresh
+             ? HALAY_OK
+             : prefix_error(tracked->name, tracked->restore(tracked->self, saved, applies));
 }
 
 static halay_status restore_if_loaded(const halay_optimizer *optimizer,

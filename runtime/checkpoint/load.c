@@ -76,8 +76,8 @@ static halay_status begin_state(loader *self) {
   for (size_t i = 0; i < optimizer->layout.sections.count; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       if (section_at(optimizer, i)->state[slot])
-        TRY(host_device.allocate(&host_device, section_at(optimizer, i)->state_bytes,
-                                 "loading a checkpoint", (void **)&self->state[i][slot]));
+        TRY(host_allocator.allocate(&host_allocator, section_at(optimizer, i)->state_bytes,
+                                    "loading a checkpoint", (void **)&self->state[i][slot]));
   return HALAY_OK;
 }
 
@@ -127,7 +127,7 @@ static halay_status verify(loader *self, bool *is_damaged) {
   TRY(manifest_verify(self->checkpoint, self->optimizer->context->topology, NULL, &self->manifest,
                       is_damaged));
   if (manifest_restore(self->checkpoints, self->manifest, false) != HALAY_OK)
-    return failing_in(self->checkpoint, HALAY_ERROR_FILE);
+    return prefix_error(self->checkpoint, HALAY_ERROR_FILE);
   return HALAY_OK;
 }
 
@@ -178,8 +178,8 @@ static void free_loader(loader *self) {
   const halay_optimizer *optimizer = self->optimizer;
   for (size_t i = 0; self->state && i < optimizer->layout.sections.count; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
-      host_device.release(&host_device, self->state[i][slot],
-                          section_at(optimizer, i)->state_bytes);
+      host_allocator.release(&host_allocator, self->state[i][slot],
+                             section_at(optimizer, i)->state_bytes);
   free(self->state);
   free(self->filled);
   weights_free(&self->weights);

@@ -226,8 +226,8 @@ halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool appl
                 &applied_steps));
   TRY(check_count("steps", steps));
   TRY(check_count("applied_steps", applied_steps));
-  TRY(failing_in("this is another model's checkpoint",
-                 restore_tensors(optimizer, json_object_get(manifest, "tensors"), applies)));
+  TRY(prefix_error("this is another model's checkpoint",
+                   restore_tensors(optimizer, json_object_get(manifest, "tensors"), applies)));
   if (strcmp(key, optimizer->algorithm->checkpoint_name) != 0)
     return FAIL(HALAY_ERROR_FILE, "it was saved by %.100s, but this optimizer is %s", key,
                 optimizer->algorithm->checkpoint_name);

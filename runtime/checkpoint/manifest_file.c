@@ -69,7 +69,7 @@ static halay_status check(const char *path, json_t *manifest, char *text) {
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s has format %lld, which is newer than the %d that Halay %s reads", path,
                 number, FORMAT_VERSION, HALAY_VERSION);
-  TRY(failing_in(path, json_take(manifest, "{ss}", "checksum", &checksum)));
+  TRY(prefix_error(path, json_take(manifest, "{ss}", "checksum", &checksum)));
   char *found = strlen(checksum) == CHECKSUM_DIGITS ? strstr(text, checksum) : NULL;
   char digits[CHECKSUM_DIGITS + 1];
   if (found && strcmp(checksum, checksum_text(hash_rest(found + CHECKSUM_DIGITS), digits)) == 0)
@@ -125,7 +125,7 @@ halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, fi
   json_object_foreach(json_object_get(manifest, "files"), name, entry) {
     char path[PATH_MAX];
     listed_file listed = {0};
-    TRY(failing_in(checkpoint, read_listing(name, entry, &listed)));
+    TRY(prefix_error(checkpoint, read_listing(name, entry, &listed)));
     TRY(path_join(checkpoint, name, path));
     TRY(visit(user, path, listed));
   }

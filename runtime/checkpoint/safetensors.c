@@ -55,7 +55,7 @@ static halay_status read_offsets(const safetensors *self, const char *name, json
                                  stored_tensor *tensor) {
   json_int_t start = 0;
   json_int_t end = 0;
-  TRY(failing_in(name, json_take(entry, "{s[II!]}", "data_offsets", &start, &end)));
+  TRY(prefix_error(name, json_take(entry, "{s[II!]}", "data_offsets", &start, &end)));
   if (start < 0 || end < start)
     return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' are negative or out of order",
                 name);
@@ -71,7 +71,7 @@ static halay_status read_spec(json_t *entry, stored_tensor *tensor) {
   const char *type = "";
   json_t *shape = NULL;
   stored_tensor read = *tensor;
-  TRY(failing_in(read.name, json_take(entry, "{ss so}", "dtype", &type, "shape", &shape)));
+  TRY(prefix_error(read.name, json_take(entry, "{ss so}", "dtype", &type, "shape", &shape)));
   TRY(tensor_spec_read(read.name, type, shape, &read.spec, &read.length));
   if (dtype_is_valid(read.spec.dtype) && read.bytes != read.length * dtype_bytes(read.spec.dtype))
     return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' do not fit its shape and type",
@@ -83,8 +83,8 @@ static halay_status read_spec(json_t *entry, stored_tensor *tensor) {
 halay_status safetensors_find(const safetensors *self, const char *name, stored_tensor *tensor) {
   json_t *entry = json_object_get(self->entries, name);
   if (!entry) return FAIL(HALAY_ERROR_FILE, "%.2000s has no tensor '%.1100s'", self->path, name);
-  TRY(failing_in(self->path, read_offsets(self, name, entry, tensor)));
-  return failing_in(self->path, read_spec(entry, tensor));
+  TRY(prefix_error(self->path, read_offsets(self, name, entry, tensor)));
+  return prefix_error(self->path, read_spec(entry, tensor));
 }
 
 static int compare_offsets(const void *a, const void *b) {
@@ -103,7 +103,7 @@ static halay_status read_entries(safetensors *self, uint64_t file_bytes) {
   json_t *entry = NULL;
   json_object_foreach(self->entries, name, entry) {
     stored_tensor *tensor = &self->tensors[self->count++];
-    TRY(failing_in(self->path, read_offsets(self, name, entry, tensor)));
+    TRY(prefix_error(self->path, read_offsets(self, name, entry, tensor)));
     if (read_spec(entry, tensor) == HALAY_ERROR_RESOURCE) return HALAY_ERROR_RESOURCE;
   }
   qsort(self->tensors, self->count, sizeof *self->tensors, compare_offsets);

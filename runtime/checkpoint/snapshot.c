@@ -48,7 +48,7 @@ static halay_status add_image(snapshot *all, const char *name, const char *conte
   file_image *image = &all->files[all->count];
   *image = (file_image){.content = content, .bytes = bytes};
   snprintf(image->name, sizeof image->name, "%s", name);
-  TRY(host_device.allocate(&host_device, bytes, "a checkpoint's copy", &image->data));
+  TRY(host_allocator.allocate(&host_allocator, bytes, "a checkpoint's copy", &image->data));
   all->count++;
   *data = image->data;
   return HALAY_OK;
@@ -265,7 +265,7 @@ halay_status snapshot_check_values(const snapshot *self) {
 
 void snapshot_free(snapshot *self) {
   for (size_t i = 0; i < self->count; i++)
-    host_device.release(&host_device, self->files[i].data, self->files[i].bytes);
+    host_allocator.release(&host_allocator, self->files[i].data, self->files[i].bytes);
   free(self->floats.data);
   *self = (snapshot){0};
 }

@@ -86,14 +86,14 @@ halay_status weights_read_tensor(staged_weights *self, const halay_param *param,
   staged_tensor *staged = &self->tensors[param->index];
   stored_tensor tensor;
   TRY(safetensors_find(file, stored_name, &tensor));
-  TRY(failing_in(file->path, weights_check_spec(param, &tensor.spec, self->converts)));
+  TRY(prefix_error(file->path, weights_check_spec(param, &tensor.spec, self->converts)));
   if (staged->values)
     return FAIL(HALAY_ERROR_FILE, "%.2000s has tensor '%s', and so has another file", file->path,
                 param->name);
   staged->values = malloc(tensor.bytes + 1);
   if (!staged->values) return OUT_OF_MEMORY("reading weights");
   TRY(safetensors_read(file, &tensor, 0, tensor.length, staged->values));
-  return self->converts ? failing_in(file->path, convert(param, tensor.spec.dtype, staged))
+  return self->converts ? prefix_error(file->path, convert(param, tensor.spec.dtype, staged))
                         : HALAY_OK;
 }
 

@@ -1,5 +1,6 @@
 /* A commit gives new tensors their memory and makes the plan. If it fails, nothing has changed. */
 
+#include "collectives/transport/gpu/connect.h"
 #include "core/device/dtype.h"
 #include "core/os/machine.h"
 #include "core/util.h"

@@ -1,6 +1,6 @@
 /* A hold is a reference count on a section's weights and gradients. With it, a framework's tensors
  * can outlive the optimizer. */
-#include "collectives/mpi/window.h"
+#include "collectives/transport/host/window.h"
 #include "core/os/pages.h"
 #include "runtime/model/params.h"
 
@@ -48,6 +48,6 @@ void halay_hold_release(halay_hold *hold) {
   if (hold->is_window)
     pages_unmap(hold->memory, hold->bytes);
   else
-    host_device.release(&host_device, hold->memory, hold->bytes);
+    host_allocator.release(&host_allocator, hold->memory, hold->bytes);
   free(hold);
 }

@@ -3,7 +3,7 @@
 #include "runtime/memory.h"
 #include "runtime/model/groups.h"
 
-_Static_assert(MAX_STEPS_TO_TAKE_BACK >= 2 * RING_SLOTS,
+_Static_assert(MAX_STEPS_TO_TAKE_BACK >= 2 * COPY_BUFFER_COUNT,
                "a step waits for the upload of RING_SLOTS steps before it");
 
 static void take_back_step(halay_optimizer *optimizer) {

@@ -38,7 +38,7 @@ static halay_status merge_headers(const call_header *headers, int ranks, uint32_
       return FAIL(HALAY_ERROR_MISMATCH,
                   "halay_step: rank %d gave a sample weight, but rank %d did not",
                   has_weights ? root : rank, has_weights ? rank : root);
-    if (has_weights) *total_weight += headers[rank].weight;
+    if (has_weights) *total_weight += headers[rank].sample_weight;
   }
   return HALAY_OK;
 }
@@ -111,9 +111,9 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
                                                    .describe = describe_hyperparameters,
                                                    .argument = optimizer,
                                                    .digest = hyperparameters_digest(optimizer),
-                                                   .weight = optimizer->batch.sample_weight,
+                                                   .sample_weight = optimizer->batch.sample_weight,
                                                    .flags = flags,
-                                                   .checksum = checksum}));
+                                                   .replica_checksum = checksum}));
   TRY(merge_headers(call_headers(context->comm), context->topology->size, &flags, divisor));
   if (!call_checksums_match(context->comm)) TRY(replica_check_all(optimizer));
   return act_on_flags(optimizer, flags);

@@ -13,11 +13,11 @@ static halay_status share_hyperparameters(halay_context *context, halay_optimize
   int root = first_active_rank(context->comm);
   const call_header *theirs = &call_headers(context->comm)[root];
   halay_status status = HALAY_OK;
-  if (!optimizer || (double)optimizer->model.groups.count != theirs->weight)
+  if (!optimizer || optimizer->model.groups.count != theirs->number)
     status = FAIL(
         HALAY_ERROR_MISMATCH,
-        "halay_step: rank %d steps optimizer %u with %.0f group(s), which this rank does not have",
-        root, theirs->subject, theirs->weight);
+        "halay_step: rank %d steps optimizer %u with %zu group(s), which this rank does not have",
+        root, theirs->optimizer_number, (size_t)theirs->number);
   if (status == HALAY_OK) status = clip_result_settle(optimizer);
   TRY(share_status(context->comm, status));
   loss_scaler *roots = &context->incoming_scaler;
@@ -34,9 +34,9 @@ static halay_status share_hyperparameters(halay_context *context, halay_optimize
 static halay_status send_to_joined_ranks(halay_optimizer *optimizer) {
   halay_context *context = optimizer->context;
   TRY(check_call(context->comm, &(call_check){.call = "halay_step",
-                                              .subject = optimizer->number,
-                                              .weight = (double)optimizer->model.groups.count,
-                                              .flags = ADMITS_STAND_BYS}));
+                                              .optimizer_number = optimizer->number,
+                                              .number = optimizer->model.groups.count,
+                                              .flags = CALL_ADMITS_JOINED}));
   return share_hyperparameters(context, optimizer);
 }
 
@@ -94,9 +94,9 @@ static halay_optimizer *find_optimizer(const halay_context *context, uint32_t nu
  * all ranks, since the headers differ. */
 static halay_status serve_step(void *argument) {
   halay_context *context = argument;
-  TRY(check_call(context->comm, &(call_check){.call = "halay_join", .flags = STANDS_BY}));
+  TRY(check_call(context->comm, &(call_check){.call = "halay_join", .flags = CALL_IS_JOINED}));
   halay_optimizer *optimizer = find_optimizer(
-      context, call_headers(context->comm)[first_active_rank(context->comm)].subject);
+      context, call_headers(context->comm)[first_active_rank(context->comm)].optimizer_number);
   this_thread()->call = "halay_step";
   if (!optimizer) return share_hyperparameters(context, NULL);
   batch_set_joined(&optimizer->batch, true);
@@ -120,8 +120,8 @@ halay_status halay_join(halay_context *context, int *last_rank) {
   REQUIRE(context);
   for (size_t i = 0; i < context->optimizers.count; i++)
     TRY(batch_check_empty(&((halay_optimizer *)context->optimizers.items[i])->batch, __func__));
-  TRY(engine_stand_by(context->engine, context->engine->global_set, JOINED, __func__, serve_step,
-                      context));
+  TRY(engine_join_or_leave(context->engine, context->engine->global_set, MEMBER_JOINED, __func__,
+                           serve_step, context));
   if (last_rank) *last_rank = context->engine->last_to_join;
   halay_status status = HALAY_OK;
   for (size_t i = 0; i < context->optimizers.count; i++)

@@ -7,7 +7,7 @@
 #include "runtime/sharding/plan.h"
 
 /* How many tables with an entry for each rank a pass on CPUs needs. */
-enum { TABLES_PER_SLOT = 6, RANK_TABLES = TRANSFER_SLOTS * TABLES_PER_SLOT + 1 };
+enum { TABLES_PER_SLOT = 6, RANK_TABLES = MAX_IN_FLIGHT * TABLES_PER_SLOT + 1 };
 
 /* How far one bucket has come in the step under way. */
 typedef struct bucket_progress {

@@ -1,7 +1,7 @@
 # Builds fault_injection_job for the CPU and for the emulated GPU. The linker routes these calls to injector.c.
 
 set(memory_calls asprintf mmap pthread_create regcomp)
-set(MPI_calls Allgather Bcast Comm_create_group Comm_free Comm_group Comm_idup Comm_rank Comm_set_errhandler
+set(MPI_calls Allgather Comm_create_group Comm_free Comm_group Comm_idup Comm_rank Comm_set_errhandler
               Comm_size Comm_split Group_incl Iallreduce Ibcast Iprobe Irecv Isend Recv Request_free Test
               Win_allocate_shared Win_free Win_set_errhandler Win_shared_query)
 set(cuda_calls DeviceGetStreamPriorityRange DeviceSynchronize EventCreateWithFlags EventDestroy EventQuery

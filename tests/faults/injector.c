@@ -24,11 +24,12 @@ static uintptr_t sites[MAX_SITES];
 static void *blocks[MAX_BLOCKS];
 static size_t block_count;
 
-/* Allocations go through helpers, so more of their callers count. */
+/* Allocations and MPI calls go through helpers, so more of their callers count. */
 static __attribute__((noinline)) bool should_fail(const char *family, const char *function) {
   if (failed_function || armed_site == 0 || strcmp(family, armed_family) != 0) return false;
   void *frames[8];
-  int depth = backtrace(frames, strcmp(family, "memory") == 0 ? 7 : 4);
+  int depth =
+      backtrace(frames, strcmp(family, "memory") == 0 ? 7 : 4 + (strcmp(family, "MPI") == 0));
   uintptr_t site = 0;
   for (int i = 0; i < depth; i++) site = 31 * site + (uintptr_t)frames[i];
   pthread_mutex_lock(&lock);

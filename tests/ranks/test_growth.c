@@ -24,7 +24,7 @@ static bool may_allocate(size_t bytes) {
 }
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
-__typeof__(process_set_negotiate) __real_process_set_negotiate, __wrap_process_set_negotiate;
+__typeof__(process_set_is_idle) __real_process_set_is_idle, __wrap_process_set_is_idle;
 __typeof__(shape_text) __real_shape_text, __wrap_shape_text;
 __typeof__(param_bytes) __real_param_bytes, __wrap_param_bytes;
 __typeof__(hash_bytes) __real_hash_bytes, __wrap_hash_bytes;
@@ -33,9 +33,9 @@ void *__real_malloc(size_t bytes), *__wrap_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t bytes), *__wrap_calloc(size_t count, size_t bytes);
 void *__real_realloc(void *block, size_t bytes), *__wrap_realloc(void *block, size_t bytes);
 
-halay_status __wrap_process_set_negotiate(process_set *self, bool *moved) {
+bool __wrap_process_set_is_idle(const process_set *self) {
   ++*(self->number == 0 ? &polls_of_whole_set : &polls_of_subsets);
-  return __real_process_set_negotiate(self, moved);
+  return __real_process_set_is_idle(self);
 }
 
 const char *__wrap_shape_text(const int64_t *shape, int ndim, char text[SHAPE_TEXT_BYTES]) {

@@ -245,22 +245,23 @@ TEST(a_repeated_step_costs_one_short_message_and_new_names_do_not_pile_up) {
   static halay_handle *handles[NAMES];
   char name[32];
   for (int repeat = 0; repeat < 140; repeat++) {
-    /* Holding the drive keeps the burst in one round. */
-    pthread_mutex_lock(&context->engine->drive);
+    /* Holding the progress lock keeps the burst in one round. */
+    pthread_mutex_lock(&context->engine->progress_lock);
     for (int i = 0; i < NAMES; i++) {
       snprintf(name, sizeof name, "%d of %d", i, repeat < 2 ? 0 : repeat);
       halay_op op = barrier_named(name);
       OK(halay_submit(context, &op, 1, &handles[i]));
     }
-    pthread_mutex_unlock(&context->engine->drive);
+    pthread_mutex_unlock(&context->engine->progress_lock);
     for (int i = 0; i < NAMES; i++) {
       OK(halay_wait(handles[i]));
       halay_handle_free(handles[i]);
     }
-    pthread_mutex_lock(&context->engine->drive);
-    if (repeat < 2) assert_int_equal(mailbox_draft(global_set->mail)->bytes < 100, repeat == 1);
+    pthread_mutex_lock(&context->engine->progress_lock);
+    if (repeat < 2)
+      assert_int_equal(round_own_message(global_set->round)->bytes < 100, repeat == 1);
     assert_true(global_set->op_table.by_number.count <= (1 << 16) + NAMES);
-    pthread_mutex_unlock(&context->engine->drive);
+    pthread_mutex_unlock(&context->engine->progress_lock);
   }
 }
 

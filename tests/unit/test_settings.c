@@ -12,7 +12,7 @@ static void expect_deadline(double option, const char *variable, const char *val
   setenv(variable, value, 1);
   OK(settings_read(&(halay_options){HALAY_OPTIONS_DEFAULTS, .timeout_seconds = option}, &chosen));
   unsetenv(variable);
-  assert_true(chosen.patience.timeout_seconds == expected);
+  assert_true(chosen.timeouts.timeout_seconds == expected);
 }
 
 TEST(a_variable_of_zero_is_no_deadline_but_an_option_of_zero_is_unset) {

@@ -4,6 +4,7 @@
 #ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_FIXED_ORDER_SUM_H
 #define HALAY_COLLECTIVES_TRANSPORT_GPU_FIXED_ORDER_SUM_H
 
+#include "collectives/transport/gpu/gpu_context.h"
 #include "collectives/transport/gpu/transport.h"
 
 typedef struct shard_exchange {

@@ -141,7 +141,7 @@ static void abort_all(watchdog *self, bool may_query_gpu) {
   for (size_t i = 0; i < all->count; i++) {
     nccl_communicator *nccl_comm = all->items[i];
     nccl_comm->has_abort_thread =
-        start_quiet_thread(&nccl_comm->abort_thread, abort_one, nccl_comm) == 0;
+        start_thread_without_signals(&nccl_comm->abort_thread, abort_one, nccl_comm) == 0;
   }
   for (size_t i = 0; i < all->count; i++) {
     nccl_communicator *nccl_comm = all->items[i];
@@ -232,7 +232,7 @@ void watchdog_destroy(watchdog *self) {
 static halay_status start_once(watchdog *self, bool *is_started, pthread_t *thread,
                                void *(*run)(void *)) {
   pthread_mutex_lock(&self->lock);
-  int error = *is_started ? 0 : start_quiet_thread(thread, run, self);
+  int error = *is_started ? 0 : start_thread_without_signals(thread, run, self);
   *is_started = error == 0;
   pthread_mutex_unlock(&self->lock);
   if (error == 0) return HALAY_OK;

@@ -215,8 +215,8 @@ static halay_status hosts_reserve(host_transport *base, size_t bytes) {
   size_t total =
       MAX_IN_FLIGHT * ((size_t)self->topology->host_count * capacity + send_buffer_bytes);
   void *partial_sums = NULL;
-  TRY(host_device.allocate(&host_device, total, "partial sums", &partial_sums));
-  host_device.release(&host_device, self->partial_sums, base->receive_buffer_bytes);
+  TRY(host_allocator.allocate(&host_allocator, total, "partial sums", &partial_sums));
+  host_allocator.release(&host_allocator, self->partial_sums, base->receive_buffer_bytes);
   self->partial_sums = partial_sums;
   self->shard_capacity = capacity;
   base->receive_buffer_bytes = total;
@@ -229,7 +229,7 @@ static void hosts_destroy(host_transport *base) {
   if (self->counters) window_destroy(self->host, self->counters);
   if (self->host) comm_destroy(self->host);
   for (int i = 0; i < MAX_IN_FLIGHT; i++) free(self->batches[i]);
-  host_device.release(&host_device, self->partial_sums, base->receive_buffer_bytes);
+  host_allocator.release(&host_allocator, self->partial_sums, base->receive_buffer_bytes);
   free(self->copies);
   free(self);
 }

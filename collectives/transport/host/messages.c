@@ -31,14 +31,14 @@ static char *receive_buffer(host_transport *self, const transfer *bucket, int pe
 
 static void message_release(host_transport *self, region *memory) {
   (void)self;
-  host_device.release(&host_device, memory->memory, memory->bytes);
+  host_allocator.release(&host_allocator, memory->memory, memory->bytes);
   *memory = (region){0};
 }
 
 static halay_status message_allocate(host_transport *self, size_t bytes, region *memory) {
   void *allocated = NULL;
   halay_status status =
-      host_device.allocate(&host_device, bytes, "weights and gradients", &allocated);
+      host_allocator.allocate(&host_allocator, bytes, "weights and gradients", &allocated);
   *memory = (region){.memory = allocated, .bytes = bytes};
   status = share_status(cast(self)->comm, status);
   if (status != HALAY_OK) message_release(self, memory);
@@ -50,8 +50,8 @@ static halay_status message_reserve(host_transport *self, size_t bytes) {
   if (bytes <= messages->shard_capacity) return HALAY_OK;
   size_t total = bytes * MAX_IN_FLIGHT * (size_t)(messages->comm->topology.size - 1);
   void *received = NULL;
-  TRY(host_device.allocate(&host_device, total, "incoming gradients", &received));
-  host_device.release(&host_device, messages->received, self->receive_buffer_bytes);
+  TRY(host_allocator.allocate(&host_allocator, total, "incoming gradients", &received));
+  host_allocator.release(&host_allocator, messages->received, self->receive_buffer_bytes);
   messages->received = received;
   messages->shard_capacity = bytes;
   self->receive_buffer_bytes = total;
@@ -99,7 +99,7 @@ static halay_status message_test(host_transport *self, transfer *bucket, int *pe
 
 static void message_destroy(host_transport *self) {
   for (int i = 0; i < MAX_IN_FLIGHT; i++) free(cast(self)->batches[i]);
-  host_device.release(&host_device, cast(self)->received, self->receive_buffer_bytes);
+  host_allocator.release(&host_allocator, cast(self)->received, self->receive_buffer_bytes);
   free(self);
 }
 

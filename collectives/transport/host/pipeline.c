@@ -4,14 +4,14 @@
 typedef struct slots {
   size_t opened, closed, done;
   bool is_exhausted;
-  transfer transfers[TRANSFER_SLOTS];
-  host_transport *transports[TRANSFER_SLOTS];
+  transfer transfers[MAX_IN_FLIGHT];
+  host_transport *transports[MAX_IN_FLIGHT];
 } slots;
 
 static halay_status open_next(host_pipeline *self, slots *all) {
-  int slot = (int)(all->opened % TRANSFER_SLOTS);
+  int slot = (int)(all->opened % MAX_IN_FLIGHT);
   host_transport *transport = NULL;
-  all->transfers[slot] = (transfer){.slot = slot, .user = self};
+  all->transfers[slot] = (transfer){.buffer_index = slot, .user = self};
   TRY(self->pack(self, &all->transfers[slot], &transport));
   all->is_exhausted = !transport;
   if (!transport) return HALAY_OK;
@@ -30,16 +30,16 @@ static halay_status reduce_and_close(host_pipeline *self, host_transport *transp
 
 /* Makes one change of state, or sets `pending` to the rank that is awaited. */
 static halay_status advance(host_pipeline *self, slots *all, int *pending) {
-  bool can_open = !all->is_exhausted && all->opened - all->done < TRANSFER_SLOTS;
+  bool can_open = !all->is_exhausted && all->opened - all->done < MAX_IN_FLIGHT;
   if (can_open && self->opens_first) return open_next(self, all);
   if (all->done < all->closed) {
-    size_t slot = all->done % TRANSFER_SLOTS;
+    size_t slot = all->done % MAX_IN_FLIGHT;
     TRY(all->transports[slot]->test(all->transports[slot], &all->transfers[slot], pending));
     all->done += *pending < 0;
     if (*pending < 0) return self->unpack(self, &all->transfers[slot]);
   }
   if (all->closed < all->opened) {
-    size_t slot = all->closed % TRANSFER_SLOTS;
+    size_t slot = all->closed % MAX_IN_FLIGHT;
     TRY(all->transports[slot]->test(all->transports[slot], &all->transfers[slot], pending));
     all->closed += *pending < 0;
     if (*pending < 0) return reduce_and_close(self, all->transports[slot], &all->transfers[slot]);

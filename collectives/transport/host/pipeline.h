@@ -1,5 +1,5 @@
 /* Reduce-scatter, compute and allgather on the host, for a step's passes and for allreduce alike.
- * The data is cut into transfers. Up to TRANSFER_SLOTS are under way at once, each in these states:
+ * The data is cut into transfers. Up to MAX_IN_FLIGHT are under way at once, each in these states:
  *
  *   --pack, open--> reduce-scattering --reduce, close--> allgathering --unpack--> done */
 #ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_PIPELINE_H

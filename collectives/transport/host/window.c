@@ -46,7 +46,7 @@ static halay_status allocate(communicator *comm, window *self, size_t total) {
   /* A window that only some ranks got is dropped, since freeing it would wait for the others. */
   halay_status status = share_status(comm, own);
   if (own != HALAY_OK && comm_is_broken(comm))
-    return failing_in("MPI_Win_allocate_shared failed on this rank alone", status);
+    return prefix_error("MPI_Win_allocate_shared failed on this rank alone", status);
   TRY(status);
   self->handle = handle;
   return HALAY_OK;

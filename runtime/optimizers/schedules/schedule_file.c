@@ -176,5 +176,5 @@ halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
   free(boundaries.values);
   free(values.values);
   json_decref(root);
-  return failing_in(path, status);
+  return prefix_error(path, status);
 }

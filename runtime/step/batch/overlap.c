@@ -1,5 +1,6 @@
 #include "runtime/step/batch/overlap.h"
 
+#include "collectives/engine/progress.h"
 #include "core/util.h"
 #include "runtime/model/params.h"
 #include "runtime/outfeed/feeds.h"
@@ -61,7 +62,7 @@ static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
   task->specs[0].kind = OP_TASK;
   task->process_set = engine->global_set;
   task->task = reduce;
-  task->family = optimizer;
+  task->task_group = optimizer;
   task->user = bucket;
   halay_status status = engine_submit(engine, task, false);
   if (status == HALAY_OK) engine_poll(engine, task);

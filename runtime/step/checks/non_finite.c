@@ -59,8 +59,7 @@ static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unrep
   const halay_context *context = optimizer->context;
   kernel_non_finite *known = &optimizer->steps.non_finite;
   call_check mine = {.call = this_thread()->call, .status = read_record(optimizer)};
-  mine.weight = step_of(known->ruined);
-  mine.checksum = tensor_of(known->ruined);
+  mine.number = known->ruined;
   if (known->ruined) mine.flags |= IS_RUINED;
   /* A joined rank has no batch to drop. */
   if (has_unreported_drop(optimizer) && !optimizer->batch.has_joined)
@@ -70,7 +69,7 @@ static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unrep
   *is_unreported = false;
   for (int rank = 0; rank < context->topology->size; rank++) {
     const call_header *theirs = &call_headers(context->comm)[rank];
-    step_and_tensor found = pack_step_and_tensor((uint32_t)theirs->weight, theirs->checksum);
+    step_and_tensor found = theirs->number;
     if ((theirs->flags & IS_RUINED) && found > known->ruined) known->ruined = found;
     *is_unreported |= (theirs->flags & HAS_UNREPORTED_DROP) != 0;
   }

@@ -15,7 +15,7 @@ typedef struct pass_state {
   size_t next_bucket;
   route route; /* of the bucket that is being sliced */
   bool has_more_slices;
-  slice slices[TRANSFER_SLOTS];
+  slice slices[MAX_IN_FLIGHT];
 } pass_state;
 
 static const comm_topology *topology_of(const pass_state *self) {
@@ -34,19 +34,19 @@ static kernel_args args_for(const pass_state *self, const slice *one, kernel_op 
 /* This rank's own shard is read where it lies, unless the transport sums it, it must be rounded as
  * the others are, or it is in an accumulator. */
 static bool packs_own_shard(const pass_state *self, const route *how) {
-  return how->gather.is_staged &&
-         (how->section->transport->combines || how->gather.type != how->section->dtype ||
-          gradients_accumulated(self->optimizer, how->section));
+  return how->reduce_scatter.is_staged && (how->section->transport->reduces_locally ||
+                                           how->reduce_scatter.type != how->section->dtype ||
+                                           gradients_accumulated(self->optimizer, how->section));
 }
 
-static halay_status combine(const transfer *bucket, int owner, const void *const *copies, int count,
-                            void *partial) {
+static halay_status reduce_locally(const transfer *bucket, int owner, const void *const *copies,
+                                   int count, void *partial) {
   const pass_state *self = bucket->user;
-  const slice *one = &self->slices[bucket->slot];
+  const slice *one = &self->slices[bucket->buffer_index];
   kernel_args args = args_for(self, one, KERNEL_PACK, owner);
   args.sources = copies;
   args.source_count = count;
-  args.source_type = one->route.gather.type;
+  args.source_type = one->route.reduce_scatter.type;
   args.destinations = &partial;
   args.destination_count = 1;
   args.destination_type = one->route.source_type;
@@ -76,20 +76,21 @@ static bool find_next_slice(pass_state *self) {
 static halay_status pack(host_pipeline *base, transfer *next, host_transport **transport) {
   pass_state *self = (pass_state *)base;
   if (!find_next_slice(self)) return HALAY_OK;
-  slice *one = &self->slices[next->slot];
+  slice *one = &self->slices[next->buffer_index];
   *transport = self->route.section->transport;
   self->has_more_slices = route_slice(self->optimizer, &self->route, one, next);
-  next->combine = combine;
+  next->reduce_locally = reduce_locally;
   const float *accumulated = gradients_accumulated(self->optimizer, self->route.section);
-  for (int owner = 0; self->route.gather.is_staged && owner < topology_of(self)->size; owner++) {
+  for (int owner = 0; self->route.reduce_scatter.is_staged && owner < topology_of(self)->size;
+       owner++) {
     if (one->first_blocks[owner] == one->end_blocks[owner]) continue;
     if (owner == topology_of(self)->rank && !packs_own_shard(self, &self->route)) continue;
     kernel_args args = args_for(self, one, KERNEL_PACK, owner);
     args.sources = (const void *const[]){accumulated ? accumulated + args.origin : NULL};
     args.source_type = HALAY_F32;
-    args.destinations = (void *const[]){shard_in(&next->gather, owner)};
+    args.destinations = (void *const[]){shard_in(&next->reduce_scatter, owner)};
     args.destination_count = 1;
-    args.destination_type = self->route.gather.type;
+    args.destination_type = self->route.reduce_scatter.type;
     TRY(launch(self->optimizer, &args));
   }
   return HALAY_OK;
@@ -97,18 +98,18 @@ static halay_status pack(host_pipeline *base, transfer *next, host_transport **t
 
 static halay_status reduce(host_pipeline *base, const transfer *arrived) {
   const pass_state *self = (pass_state *)base;
-  const slice *one = &self->slices[arrived->slot];
+  const slice *one = &self->slices[arrived->buffer_index];
   const route *how = &one->route;
   int me = topology_of(self)->rank;
-  if (packs_own_shard(self, how) && !how->section->transport->combines)
-    base->pointers->sources[me] = shard_in(&arrived->gather, me);
+  if (packs_own_shard(self, how) && !how->section->transport->reduces_locally)
+    base->pointers->sources[me] = shard_in(&arrived->reduce_scatter, me);
   kernel_args args = args_for(self, one, self->pass.op, me);
   args.sources = base->pointers->sources;
   args.source_count = base->pointers->source_count;
   args.source_type = how->source_type;
   args.destinations = base->pointers->destinations;
   args.destination_count = base->pointers->destination_count;
-  args.destination_type = how->publish.type;
+  args.destination_type = how->allgather.type;
   args.may_finish = how->may_finish;
   args.forgets_sum = how->forgets_sum;
   args.measures = !self->pass.is_early && op_measures(self->optimizer, args.op);
@@ -118,14 +119,14 @@ static halay_status reduce(host_pipeline *base, const transfer *arrived) {
 
 static halay_status unpack(host_pipeline *base, const transfer *arrived) {
   const pass_state *self = (pass_state *)base;
-  const slice *one = &self->slices[arrived->slot];
+  const slice *one = &self->slices[arrived->buffer_index];
   kernel_op op = self->pass.allgathers == ALLGATHER_WEIGHTS ? KERNEL_UNPACK_WEIGHTS : KERNEL_SUM;
-  for (int owner = 0; one->route.publish.is_staged && owner < topology_of(self)->size; owner++) {
+  for (int owner = 0; one->route.allgather.is_staged && owner < topology_of(self)->size; owner++) {
     if (one->first_blocks[owner] == one->end_blocks[owner] || owner == topology_of(self)->rank)
       continue;
     kernel_args args = args_for(self, one, op, owner);
-    args.sources = (const void *const[]){shard_in(&arrived->publish, owner)};
-    args.source_type = one->route.publish.type;
+    args.sources = (const void *const[]){shard_in(&arrived->allgather, owner)};
+    args.source_type = one->route.allgather.type;
     TRY(launch(self->optimizer, &args));
   }
   return HALAY_OK;

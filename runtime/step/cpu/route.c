@@ -17,25 +17,27 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   halay_dtype wire = gradients_wire_type(optimizer, part, as_float32);
   route how = {.bucket = &optimizer->layout.plan.buckets[bucket], .section = part};
   if (reads_sources(what.op) && !work->progress[bucket].is_summed)
-    how.gather =
+    how.reduce_scatter =
         (route_phase){true, part->is_adopted || wire != part->dtype || (is_narrow && as_float32),
                       wire, part->grad_offset};
 
   /* A host's sum is rounded only on request, and never to float16, which it could overflow. */
   bool rounds_partials = optimizer->layout.compression && wire == HALAY_BF16;
-  how.source_type = part->transport->combines && !rounds_partials ? HALAY_F32 : wire;
+  how.source_type = part->transport->reduces_locally && !rounds_partials ? HALAY_F32 : wire;
 
   /* A kernel can apply a tensor's direction in the first pass only if the weights need no
    * unpacking. With the message transport, those weights travel with the rest in the last pass. */
   how.may_finish =
       writes_direction(what.op) && !part->is_adopted && !optimizer->batch.agreed.measures;
   if (what.allgathers == ALLGATHER_WEIGHTS || (how.may_finish && part->transport->is_direct))
-    how.publish = (route_phase){true, part->is_adopted, part->dtype, 0};
-  if (what.allgathers == ALLGATHER_SUMS && how.gather.is_used)
-    how.publish = (route_phase){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
+    how.allgather = (route_phase){true, part->is_adopted, part->dtype, 0};
+  if (what.allgathers == ALLGATHER_SUMS && how.reduce_scatter.is_used)
+    how.allgather =
+        (route_phase){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
 
   how.forgets_sum = what.op == KERNEL_SUM_NORM && is_narrow && part->transport->is_direct &&
-                    how.gather.is_used && !how.gather.is_staged && !how.publish.is_used &&
+                    how.reduce_scatter.is_used && !how.reduce_scatter.is_staged &&
+                    !how.allgather.is_used &&
                     optimizer->layout.plan.ranks <= MAX_RANKS_TO_SUM_TWICE;
   return how;
 }
@@ -44,27 +46,27 @@ static size_t staged_width(route_phase one) { return one.is_staged ? dtype_bytes
 
 /* Results can overwrite their sources in staging only if both types have the same width. */
 static bool phases_share_staging(const route *how) {
-  return staged_width(how->gather) == staged_width(how->publish);
+  return staged_width(how->reduce_scatter) == staged_width(how->allgather);
 }
 
 static size_t slice_capacity(const route *how) {
-  size_t width =
-      staged_width(how->gather) + (phases_share_staging(how) ? 0 : staged_width(how->publish));
+  size_t width = staged_width(how->reduce_scatter) +
+                 (phases_share_staging(how) ? 0 : staged_width(how->allgather));
   return width == 0 ? SIZE_MAX : how->section->transport->staging_bytes / width;
 }
 
 /* Sets where each rank's shard starts and ends, in `tables`, which has room for both lists. Returns
  * how many bytes of staging the phase takes. */
 static size_t place_shards(const halay_optimizer *optimizer, const slice *self, route_phase one,
-                           size_t staged_at, size_t *tables, place *where) {
+                           size_t staged_at, size_t *tables, shard_map *where) {
   if (!one.is_used) return 0;
   const section *part = self->route.section;
   size_t *starts = tables;
   size_t *ends = tables + optimizer->layout.plan.ranks;
   size_t width = dtype_bytes(one.type);
   size_t packed = 0;
-  *where = one.is_staged ? (place){&part->transport->staging, staged_at, starts, ends}
-                         : (place){&part->memory, one.offset, starts, ends};
+  *where = one.is_staged ? (shard_map){&part->transport->staging, staged_at, starts, ends}
+                         : (shard_map){&part->memory, one.offset, starts, ends};
   for (int rank = 0; rank < optimizer->layout.plan.ranks; rank++) {
     starts[rank] = ends[rank] = 0;
     if (self->first_blocks[rank] == self->end_blocks[rank]) continue;
@@ -104,16 +106,17 @@ static bool take_blocks(const halay_optimizer *optimizer, const slice *self, siz
 bool route_slice(const halay_optimizer *optimizer, const route *how, slice *result,
                  transfer *next) {
   size_t ranks = (size_t)optimizer->layout.plan.ranks;
-  size_t *tables = optimizer->work.rank_tables + (1 + (size_t)next->slot * TABLES_PER_SLOT) * ranks;
+  size_t *tables =
+      optimizer->work.rank_tables + (1 + (size_t)next->buffer_index * TABLES_PER_SLOT) * ranks;
   *result = (slice){*how, tables, tables + ranks};
   bool has_more = take_blocks(optimizer, result, optimizer->work.rank_tables);
-  size_t staged_at = (size_t)next->slot * how->section->transport->staging_bytes;
-  size_t taken =
-      place_shards(optimizer, result, how->gather, staged_at, tables + 2 * ranks, &next->gather);
+  size_t staged_at = (size_t)next->buffer_index * how->section->transport->staging_bytes;
+  size_t taken = place_shards(optimizer, result, how->reduce_scatter, staged_at, tables + 2 * ranks,
+                              &next->reduce_scatter);
   if (!phases_share_staging(how)) staged_at += taken;
-  place_shards(optimizer, result, how->publish, staged_at, tables + 4 * ranks, &next->publish);
-  next->staged = how->publish.is_staged;
-  next->width = dtype_bytes(how->gather.type);
+  place_shards(optimizer, result, how->allgather, staged_at, tables + 4 * ranks, &next->allgather);
+  next->staged = how->allgather.is_staged;
+  next->width = dtype_bytes(how->reduce_scatter.type);
   next->partial_width = dtype_bytes(how->source_type);
   return has_more;
 }

@@ -29,7 +29,7 @@ typedef struct route_phase {
 typedef struct route {
   const plan_bucket *bucket;
   const section *section;
-  route_phase gather, publish;
+  route_phase reduce_scatter, allgather;
   halay_dtype source_type;      /* that of the hosts' partial sums, if there are any */
   bool may_finish, forgets_sum; /* as in kernel_args */
 } route;

@@ -38,4 +38,4 @@ static halay_status host_zero(const allocator *self, void *memory, size_t bytes,
   return HALAY_OK;
 }
 
-const allocator host_device = {host_allocate, host_release, host_zero};
+const allocator host_allocator = {host_allocate, host_release, host_zero};
