@@ -158,8 +158,8 @@ static halay_status read_one(request *self, bool needs_output) {
   return read_memory(self, needs_output);
 }
 
-static halay_status prefix_error(const char *call, const halay_handle *handle, size_t index,
-                                 halay_status status) {
+static halay_status name_operation_in_error(const char *call, const halay_handle *handle,
+                                            size_t index, halay_status status) {
   char reason[ERROR_TEXT_BYTES / 2];
   char within[64] = "";
   snprintf(reason, sizeof reason, "%s", halay_last_error());
@@ -272,7 +272,7 @@ halay_status request_read(const char *call, halay_context *context, const halay_
     self.data->handle = made;
     if (i > 0) status = sized_struct_read("halay_op", nth_op(ops, i), &self.op, sizeof self.op);
     if (status == HALAY_OK) status = read_one(&self, needs_outputs);
-    if (status != HALAY_OK) status = prefix_error(call, made, i, status);
+    if (status != HALAY_OK) status = name_operation_in_error(call, made, i, status);
     uses_gpu |= self.spec->on_gpu;
   }
   if (status == HALAY_OK) status = check_aliasing(call, made);
