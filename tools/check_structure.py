@@ -1,4 +1,4 @@
-"""Checks the C sources' structure: layers, cycles, folder sizes, and who declares and writes what."""
+"""Checks the C sources: layers, cycles, folder sizes, and who declares and writes what."""
 
 import re
 import sys
@@ -60,7 +60,9 @@ def check_cycles(sources: Sources) -> Iterator[str]:
     graph: TopologicalSorter[Path] = TopologicalSorter()
     for path, text in sources.items():
         module = path.with_suffix("")
-        used = {Path(header).with_suffix("") for header in includes(text) if Path(header) in sources}
+        used = {
+            Path(header).with_suffix("") for header in includes(text) if Path(header) in sources
+        }
         graph.add(module, *sorted(used - {module}))
     try:
         graph.prepare()

@@ -10,7 +10,7 @@
 typedef struct halay_callbacks halay_callbacks;
 
 /* The caller owns the list, and may use it while the optimizer exists. The optimizer's checkpoints
- * save the stock callbacks' state and the logs of an unfinished epoch. */
+ * save the built-in callbacks' state and the logs of an unfinished epoch. */
 HALAY_API halay_status halay_callbacks_create(halay_optimizer *optimizer,
                                               halay_callbacks **callbacks);
 HALAY_API void halay_callbacks_destroy(halay_callbacks *callbacks);
@@ -83,9 +83,9 @@ typedef halay_status (*halay_callback)(void *user, const halay_event *event);
 HALAY_API halay_status halay_callbacks_add(halay_callbacks *callbacks, halay_callback callback,
                                            void *user, void (*release)(void *user));
 
-/* ---- Stock callbacks. Adding one never waits, and copies its strings and options. The broadcast,
- * metric average, early stopping, checkpoint and outfeed callbacks are collective, so all ranks
- * must add them in the same order. */
+/* ---- Built-in callbacks. Adding one never waits, and copies its strings and options. The
+ * broadcast, metric average, early stopping, checkpoint and outfeed callbacks are collective, so
+ * all ranks must add them in the same order. */
 
 /* Calls halay_optimizer_broadcast the first time that training begins. */
 HALAY_API halay_status halay_callbacks_add_broadcast(halay_callbacks *callbacks, int root);
