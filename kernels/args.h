@@ -13,10 +13,10 @@
 #include <stdint.h>
 
 /* These two fix the order in which norms are summed, so changing either changes results. Term i
- * goes to lane i % NORM_LANES, and the lanes are then folded in halves. The terms are a block's
- * elements; then, in double, a tensor's blocks; then a model's tensors. 128 lanes suit every vector
- * width, and a warp with 128-bit loads. */
-enum { BLOCK_LENGTH = 2048, NORM_LANES = 128 };
+ * goes to lane i % NORM_ACCUMULATORS, and the lanes are then folded in halves. The terms are a
+ * block's elements; then, in double, a tensor's blocks; then a model's tensors. 128 lanes suit
+ * every vector width, and a warp with 128-bit loads. */
+enum { BLOCK_LENGTH = 2048, NORM_ACCUMULATORS = 128 };
 
 /* Tensors start at multiples of this in the flat space, so that blocks start on a cache line even
  * in a 16-bit type. */
@@ -85,9 +85,9 @@ KERNEL_INLINE uint32_t tensor_of(step_and_tensor packed) { return (uint32_t)~pac
 /* Where kernels have found NaN or infinity. It stays from step to step, until the host clears it.
  */
 typedef struct kernel_non_finite {
-  step_and_tensor ruined;  /* an update has written one to the weights or the state */
-  step_and_tensor dropped; /* KERNEL_CLIP found one in time, and has skipped every step since */
-  uint32_t dropped_steps;  /* how many those are */
+  step_and_tensor in_weights;  /* an update has written one to the weights or the state */
+  step_and_tensor in_gradient; /* KERNEL_CLIP found one in time, and has skipped every step since */
+  uint32_t skipped_steps;      /* how many those are */
 } kernel_non_finite;
 
 /* Values that one kernel decides and the next reads, with no trip through the host. */
@@ -100,7 +100,8 @@ typedef struct kernel_scalars {
   bool skips; /* the step is to change no weight and no state */
   double grad_norm;
   uint32_t checksum;
-  unsigned finished_groups; /* how a GPU's last group of threads knows itself; 0 between launches */
+  unsigned finished_thread_blocks; /* how a GPU's last group of threads knows itself; 0 between
+                                      launches */
 } kernel_scalars;
 
 typedef struct kernel_tables {
@@ -123,18 +124,19 @@ typedef enum kernel_op {
   KERNEL_SUM,            /* the sum becomes the tensor's gradient */
   KERNEL_SUM_NORM,       /* likewise, with the norms of the gradient that it gives */
   KERNEL_PACK,           /* the sum goes to the destinations alone */
-  KERNEL_STASH,          /* likewise, and the tensor's gradient becomes zero */
+  KERNEL_PACK_AND_ZERO,  /* likewise, and the tensor's gradient becomes zero */
   KERNEL_ZERO,           /* the tensor's gradient becomes zero; reads no sources */
   KERNEL_PACK_WEIGHTS,   /* KERNEL_PACK, but the tensors' own source is their weights */
   KERNEL_UNPACK_WEIGHTS, /* the sum becomes the tensor's weights */
   KERNEL_CHECKSUM, /* adds the weights' bits, as float32, into the checksum; reads no sources */
-  KERNEL_FOLLOW_WEIGHTS, /* a master weight that does not round to its weight becomes that weight */
+  KERNEL_REFRESH_MASTERS, /* a master weight that does not round to its weight becomes that weight
+                           */
   /* clang-format off */
   FOR_EACH_OPTIMIZER(ENUMERATE_OP) /* updates the weights and the state from the sum */
   KERNEL_APPLY_DIRECTION, /* updates w from the u that an optimizer left; reads no sources */
   /* clang-format on */
   /* Compares the first PROBE_LENGTH weights of each block with their master weights. If one
-   * differs, KERNEL_FOLLOW_WEIGHTS is done on that block and on those around it. */
+   * differs, KERNEL_REFRESH_MASTERS is done on that block and on those around it. */
   KERNEL_PROBE_WEIGHTS,
   /* These two read the norms of all tensors, and no blocks. */
   KERNEL_CLIP,        /* sets grad_norm and skips, and lowers grad_scale to meet max_grad_norm */
@@ -160,8 +162,8 @@ typedef struct kernel_args {
 
   float max_grad_norm;    /* infinity for none */
   bool has_dynamic_scale; /* KERNEL_CLIP then skips only this step, and records nothing */
-  bool measures;          /* for the operations that can_measure */
-  bool forgets_sum;       /* KERNEL_SUM_NORM, with no destination, takes only the norms */
+  bool wants_statistics;  /* for the operations that can_take_statistics */
+  bool discards_sum;      /* KERNEL_SUM_NORM, with no destination, takes only the norms */
   /* GPUs only. If this is not NULL and the word is not zero, an operation on blocks does nothing:
    * NCCL was aborted, so the collective that should have made the job's input did not finish. */
   const uint32_t *abort_flag;
@@ -169,9 +171,9 @@ typedef struct kernel_args {
   /* Hints, which a GPU ignores. This one lets KERNEL_LAMB also apply a tensor that lies
    * wholly in the job, while it is still in cache. It then gives that tensor NOT_UPDATED, so that
    * KERNEL_APPLY_DIRECTION passes over it. */
-  bool may_finish;
+  bool may_fuse_apply;
   /* Another thread may be launching too. */
-  bool runs_alone;
+  bool single_threaded;
   /* Other processors read the destinations next, so stores should bypass the cache. */
   bool streaming;
 } kernel_args;

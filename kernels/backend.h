@@ -17,9 +17,9 @@ struct backend {
   void (*destroy)(backend *self);
 
   /* For named collectives on a GPU. The host's are in cpu/elements.h, and need no back end. */
-  halay_status (*convert)(backend *self, const formula *how, const segment *segments, size_t count,
-                          stream_handle stream);
-  halay_status (*reduce)(backend *self, const formula *how, stack sources, void *to,
+  halay_status (*convert)(backend *self, const reduce_spec *spec, const segment *segments,
+                          size_t count, stream_handle stream);
+  halay_status (*reduce)(backend *self, const reduce_spec *spec, strided_sources sources, void *to,
                          stream_handle stream);
   /* Sets the uint32_t at values.to to 1 if an element, of a type up to float32, is not finite. */
   halay_status (*flag_non_finite)(backend *self, halay_dtype type, segment values,

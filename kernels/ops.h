@@ -20,8 +20,10 @@ KERNEL_INLINE bool is_global_step(kernel_op op) {
 KERNEL_INLINE bool reads_sources(kernel_op op) {
   return op != KERNEL_APPLY_DIRECTION && op != KERNEL_ZERO;
 }
-KERNEL_INLINE bool keeps_sum(kernel_op op) { return op == KERNEL_SUM || op == KERNEL_SUM_NORM; }
-KERNEL_INLINE bool clears_gradient(kernel_op op) { return op == KERNEL_STASH || op == KERNEL_ZERO; }
+KERNEL_INLINE bool writes_sum(kernel_op op) { return op == KERNEL_SUM || op == KERNEL_SUM_NORM; }
+KERNEL_INLINE bool clears_gradient(kernel_op op) {
+  return op == KERNEL_PACK_AND_ZERO || op == KERNEL_ZERO;
+}
 KERNEL_INLINE bool writes_direction(kernel_op op) { return has_trait(op, WRITES_DIRECTION); }
 KERNEL_INLINE bool takes_norms(kernel_op op) {
   return op == KERNEL_SUM_NORM || writes_direction(op);
@@ -40,11 +42,13 @@ KERNEL_INLINE bool optimizes(kernel_op op) {
 KERNEL_INLINE bool updates_weights(kernel_op op) { return optimizes(op) && !writes_direction(op); }
 
 /* Statistics are taken by the first operation of a step that sees the summed gradient. */
-KERNEL_INLINE bool can_measure(kernel_op op) { return op == KERNEL_SUM_NORM || is_optimizer(op); }
+KERNEL_INLINE bool can_take_statistics(kernel_op op) {
+  return op == KERNEL_SUM_NORM || is_optimizer(op);
+}
 
 /* `op` is a constant in every caller, so only its own arithmetic is compiled in. */
-KERNEL_INLINE element optimize(kernel_op op, const kernel_coefficients *c, float adapted_lr, real g,
-                               element x) {
+KERNEL_INLINE weight_state optimize(kernel_op op, const kernel_coefficients *c, float adapted_lr,
+                                    real g, weight_state x) {
 #define UPDATE_IF_IS(name, row_op, traits)                                                         \
   if (op == (row_op)) return name##_update(c, g, x);
   FOR_EACH_OPTIMIZER(UPDATE_IF_IS)

@@ -22,11 +22,11 @@ typedef struct cpu_backend {
   size_t threads;
 } cpu_backend;
 
-typedef struct split_launch {
+typedef struct launch_parts {
   cpu_loops *loops;
   const kernel_args *args;
   size_t parts;
-} split_launch;
+} launch_parts;
 
 #if defined(__x86_64__)
 /* Older Clangs do not know "f16c" in __builtin_cpu_supports. */
@@ -59,7 +59,7 @@ static kernel_choice widest_kernels(void) {
 }
 
 static void run_part(void *argument, size_t index) {
-  const split_launch *split = argument;
+  const launch_parts *split = argument;
   kernel_args part = *split->args;
   size_t blocks = part.end_block - part.first_block;
   part.end_block = part.first_block + blocks * (index + 1) / split->parts;
@@ -74,11 +74,11 @@ static halay_status cpu_launch(backend *self, const kernel_args *args, stream_ha
   (void)stream;
   cpu_backend *cpu = (cpu_backend *)self;
   /* Many tasks even out the load, but each cut may split a tensor that could have been finished. */
-  size_t most =
-      cpu->threads == 1 || args->may_finish ? cpu->threads : cpu->threads * TASKS_PER_THREAD;
-  size_t worthwhile = max_size(1, (args->end_block - args->first_block) / MIN_BLOCKS_PER_TASK);
-  split_launch split = {cpu->loops, args, min_size(most, worthwhile)};
-  if (args->runs_alone) split.parts = 1;
+  size_t max_parts =
+      cpu->threads == 1 || args->may_fuse_apply ? cpu->threads : cpu->threads * TASKS_PER_THREAD;
+  size_t useful_parts = max_size(1, (args->end_block - args->first_block) / MIN_BLOCKS_PER_TASK);
+  launch_parts split = {cpu->loops, args, min_size(max_parts, useful_parts)};
+  if (args->single_threaded) split.parts = 1;
   if (split.parts == 1)
     run_part(&split, 0);
   else

@@ -1,24 +1,24 @@
-#include "kernels/cpu/elements.h"
+#include "kernels/cpu/reduce.h"
 
 #include "core/device/dtype.h"
-#include "kernels/cpu/halves.h"
+#include "kernels/cpu/float16.h"
 
 #include <string.h>
 
 /* Every processor with AVX2 has F16C. */
-void cpu_reduce(const formula *how, const reduce_args *args) {
+void cpu_reduce(const reduce_spec *spec, const reduce_args *args) {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) {
-    cpu_reduce_avx2(how, args);
+    cpu_reduce_avx2(spec, args);
     return;
   }
 #endif
-  cpu_reduce_reference(how, args);
+  cpu_reduce_reference(spec, args);
 }
 
-void cpu_convert(const formula *how, const segment *segments, size_t count) {
-  size_t width = dtype_bytes(how->to);
-  bool is_plain = is_plain_copy(how);
+void cpu_convert(const reduce_spec *spec, const segment *segments, size_t count) {
+  size_t width = dtype_bytes(spec->to);
+  bool is_plain = is_plain_copy(spec);
   for (const segment *one = segments; one < segments + count; one++) {
     if (one->length == 0 || (is_plain && one->from == one->to)) continue;
     if (!one->from)
@@ -26,7 +26,7 @@ void cpu_convert(const formula *how, const segment *segments, size_t count) {
     else if (is_plain)
       memcpy(one->to, one->from, one->length * width);
     else
-      cpu_reduce(how, &(reduce_args){&one->from, &one->to, 1, 1, one->length});
+      cpu_reduce(spec, &(reduce_args){&one->from, &one->to, 1, 1, one->length});
   }
 }
 

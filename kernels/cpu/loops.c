@@ -6,34 +6,34 @@
 /* ---- Runs of blocks. */
 
 /* More than two 16-bit sources are first summed into float32, and so are of two types. */
-KERNEL_INLINE int variant_for(kernel_op op, const kernel_args *args) {
+KERNEL_INLINE int static_type_for(kernel_op op, const kernel_args *args) {
   halay_dtype type = args->tensor_type;
-  if (args->measures || (args->destination_count > 0 && args->destination_type != type))
-    return GENERAL;
+  if (args->wants_statistics || (args->destination_count > 0 && args->destination_type != type))
+    return ANY_TYPE;
   if (type == HALAY_F32)
-    return args->source_count == 0 || args->source_type == type ? HALAY_F32 : GENERAL;
+    return args->source_count == 0 || args->source_type == type ? HALAY_F32 : ANY_TYPE;
   bool has_own_type =
       args->source_type == type && (args->source_count == 1 || args->source_count == 2);
-  return has_own_type || !reads_sources(op) ? (int)type : GENERAL;
+  return has_own_type || !reads_sources(op) ? (int)type : ANY_TYPE;
 }
 
-KERNEL_INLINE void run_variant(kernel_op op, int variant, const kernel_args *args, size_t first,
-                               size_t end) {
+KERNEL_INLINE void run_blocks_as(kernel_op op, int static_type, const kernel_args *args,
+                                 size_t first, size_t end) {
   for (size_t block = first; block < end; block++)
-    run_block(op, variant, args, &args->tables->blocks[block]);
+    run_block(op, static_type, args, &args->tables->blocks[block]);
 }
 
 KERNEL_INLINE void run_blocks(kernel_op op, const kernel_args *args, size_t first, size_t end) {
-  int variant = variant_for(op, args);
+  int static_type = static_type_for(op, args);
   bool is_hot = LANES > 1 && (optimizes(op) || op == KERNEL_SUM_NORM);
-  if (variant == HALAY_F32)
-    run_variant(op, HALAY_F32, args, first, end);
-  else if (is_hot && variant == HALAY_F16)
-    run_variant(op, HALAY_F16, args, first, end);
-  else if (is_hot && variant == HALAY_BF16)
-    run_variant(op, HALAY_BF16, args, first, end);
+  if (static_type == HALAY_F32)
+    run_blocks_as(op, HALAY_F32, args, first, end);
+  else if (is_hot && static_type == HALAY_F16)
+    run_blocks_as(op, HALAY_F16, args, first, end);
+  else if (is_hot && static_type == HALAY_BF16)
+    run_blocks_as(op, HALAY_BF16, args, first, end);
   else
-    run_variant(op, GENERAL, args, first, end);
+    run_blocks_as(op, ANY_TYPE, args, first, end);
 }
 
 /* As floats, with room for a whole last vector. */
@@ -61,7 +61,7 @@ static void add_checksum(const kernel_args *args) {
   __atomic_fetch_add(&args->tables->scalars->checksum, sum, __ATOMIC_RELAXED);
 }
 
-static void follow_weights(const kernel_args *args) {
+static void refresh_masters(const kernel_args *args) {
   const kernel_block *blocks = args->tables->blocks;
   alignas(64) float weights[BLOCK_LENGTH] = {0};
   alignas(64) float rounded[BLOCK_LENGTH] = {0};
@@ -89,8 +89,8 @@ static bool probe_finds_a_write(const kernel_args *args) {
   for (size_t index = args->first_block; index < args->end_block; index++) {
     const kernel_block *block = &blocks[min_size(index + BLOCKS_AHEAD, args->end_block - 1)];
     const kernel_tensor *tensor = &args->tables->tensors[block->tensor];
-    fetch(floats_at(tensor->master, block->state), 0);
-    fetch(operand_at(tensor->weights, type, block->flat - tensor->flat), 0);
+    prefetch_at(floats_at(tensor->master, block->state), 0);
+    prefetch_at(operand_at(tensor->weights, type, block->flat - tensor->flat), 0);
 
     block = &blocks[index];
     tensor = &args->tables->tensors[block->tensor];
@@ -106,31 +106,32 @@ static bool probe_finds_a_write(const kernel_args *args) {
 /* ---- Whole tensors. */
 
 /* Lanes that have had no term are left out, which changes no bit and suits small tensors. */
-typedef struct sum_lanes {
-  kernel_sums lanes[NORM_LANES];
+typedef struct double_accumulators {
+  kernel_sums accumulators[NORM_ACCUMULATORS];
   size_t terms;
-} sum_lanes;
+} double_accumulators;
 
-KERNEL_INLINE void add_term(sum_lanes *self, double weights, double direction) {
-  kernel_sums *lane = &self->lanes[self->terms % NORM_LANES];
-  if (self->terms++ < NORM_LANES) *lane = (kernel_sums){0, 0};
-  add_sums(lane, weights, direction);
+KERNEL_INLINE void add_term(double_accumulators *self, double weights, double direction) {
+  kernel_sums *accumulator = &self->accumulators[self->terms % NORM_ACCUMULATORS];
+  if (self->terms++ < NORM_ACCUMULATORS) *accumulator = (kernel_sums){0, 0};
+  add_sums(accumulator, weights, direction);
 }
 
-KERNEL_INLINE kernel_sums fold_terms(sum_lanes *self) {
-  size_t used = self->terms < NORM_LANES ? self->terms : NORM_LANES;
+KERNEL_INLINE kernel_sums fold_terms(double_accumulators *self) {
+  size_t used = self->terms < NORM_ACCUMULATORS ? self->terms : NORM_ACCUMULATORS;
   while (used > 1) {
     size_t half = (size_t)tree_left_size((int)used);
     for (size_t i = half; i < used; i++)
-      add_sums(&self->lanes[i - half], self->lanes[i].weights, self->lanes[i].direction);
+      add_sums(&self->accumulators[i - half], self->accumulators[i].weights,
+               self->accumulators[i].direction);
     used = half;
   }
-  return used ? self->lanes[0] : (kernel_sums){0, 0};
+  return used ? self->accumulators[0] : (kernel_sums){0, 0};
 }
 
 static kernel_sums sum_tensor(const kernel_tables *tables, size_t index) {
   const kernel_tensor *tensor = &tables->tensors[index];
-  sum_lanes sums;
+  double_accumulators sums;
   sums.terms = 0;
   for (size_t i = 0;
        i < tensor->block_count && tables->updates[index].coefficients_index != NOT_UPDATED; i++) {
@@ -149,12 +150,12 @@ static void set_adapted_lr(const kernel_tables *tables, size_t tensor) {
 }
 
 static void clip_model(const kernel_args *args) {
-  sum_lanes sums = {0};
+  double_accumulators sums = {0};
   for (size_t tensor = 0; tensor < args->tables->tensor_count; tensor++) {
     kernel_sums term = sum_tensor(args->tables, tensor);
     add_term(&sums, term.weights, term.direction);
     if (!args->has_dynamic_scale && !isfinite(term.direction))
-      record_non_finite(args->tables, &args->tables->scalars->non_finite.dropped, tensor);
+      record_non_finite(args->tables, &args->tables->scalars->non_finite.in_gradient, tensor);
   }
   clip(args->tables->scalars, fold_terms(&sums), args->max_grad_norm, args->has_dynamic_scale);
 }
@@ -175,7 +176,7 @@ KERNEL_INLINE void run_optimizer(kernel_op op, const kernel_args *args) {
     const kernel_tensor *tensor = &tables->tensors[index];
     bool is_whole = tensor->first_block >= args->first_block &&
                     tensor->first_block + tensor->block_count == block + 1;
-    if (args->may_finish && is_whole && tensor->block_count <= MAX_BLOCKS_TO_FINISH) {
+    if (args->may_fuse_apply && is_whole && tensor->block_count <= MAX_BLOCKS_TO_FUSE) {
       set_adapted_lr(tables, index);
       apply_direction(args, tensor->first_block, block + 1);
       tables->updates[index].coefficients_index = NOT_UPDATED;
@@ -193,14 +194,14 @@ void RUN_KERNEL(const kernel_args *args) {
   case KERNEL_SUM: run_blocks(KERNEL_SUM, args, first, end); break;
   case KERNEL_SUM_NORM: run_blocks(KERNEL_SUM_NORM, args, first, end); break;
   case KERNEL_PACK: run_blocks(KERNEL_PACK, args, first, end); break;
-  case KERNEL_STASH: run_blocks(KERNEL_STASH, args, first, end); break;
+  case KERNEL_PACK_AND_ZERO: run_blocks(KERNEL_PACK_AND_ZERO, args, first, end); break;
   case KERNEL_ZERO: run_blocks(KERNEL_ZERO, args, first, end); break;
   case KERNEL_PACK_WEIGHTS: run_blocks(KERNEL_PACK_WEIGHTS, args, first, end); break;
   case KERNEL_UNPACK_WEIGHTS: run_blocks(KERNEL_UNPACK_WEIGHTS, args, first, end); break;
   case KERNEL_CHECKSUM: add_checksum(args); break;
-  case KERNEL_FOLLOW_WEIGHTS: follow_weights(args); break;
+  case KERNEL_REFRESH_MASTERS: refresh_masters(args); break;
   case KERNEL_PROBE_WEIGHTS:
-    if (probe_finds_a_write(args)) follow_weights(args);
+    if (probe_finds_a_write(args)) refresh_masters(args);
     break;
   case KERNEL_APPLY_DIRECTION: apply_direction(args, first, end); break;
   case KERNEL_CLIP: clip_model(args); break;

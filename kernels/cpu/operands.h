@@ -30,17 +30,17 @@ KERNEL_INLINE operand floats_at(const float *array, size_t i) {
 KERNEL_INLINE real load(operand from, size_t i, size_t count) {
   const void *at = address_of(from, i);
   if (from.type == HALAY_F32) return count == LANES ? load_all(at) : load_some(at, count);
-  halves x = {0};
+  real16 x = {0};
   memcpy(&x, at, 2 * count);
   return from.type == HALAY_BF16 ? real_from_bf16(x) : real_from_f16(x);
 }
 
-KERNEL_INLINE halves narrow(real x, halay_dtype type) {
+KERNEL_INLINE real16 narrow(real x, halay_dtype type) {
   return type == HALAY_BF16 ? real_to_bf16(x) : real_to_f16(x);
 }
 
 /* With `streaming`, the array is aligned. */
-KERNEL_INLINE void publish(operand to, size_t i, real x, size_t count, bool streaming) {
+KERNEL_INLINE void store_or_stream(operand to, size_t i, real x, size_t count, bool streaming) {
   void *at = address_of(to, i);
   if (to.type == HALAY_F32) {
     if (count != LANES)
@@ -51,30 +51,30 @@ KERNEL_INLINE void publish(operand to, size_t i, real x, size_t count, bool stre
       store_all(at, x);
     return;
   }
-  halves narrowed = narrow(x, to.type);
+  real16 narrowed = narrow(x, to.type);
   if (streaming && count == LANES)
-    stream_halves(at, narrowed);
+    stream_real16(at, narrowed);
   else
     memcpy(at, &narrowed, 2 * count);
 }
 
-enum { HALVES_IN_LINE = 32 };
+enum { LINE_LENGTH_16BIT = 32 };
 
 /* Rounds a cache line's worth of floats, and streams it to two aligned arrays of one 16-bit type;
  * the second may start at NULL. A line that is streamed bit by bit, between loads, can leave the
  * processor half full, which costs a third of a step. */
 KERNEL_INLINE void stream_line(operand first, operand second, operand floats, size_t i) {
-  halves line[HALVES_IN_LINE / LANES];
-  for (size_t k = 0; k < HALVES_IN_LINE / LANES; k++)
+  real16 line[LINE_LENGTH_16BIT / LANES];
+  for (size_t k = 0; k < LINE_LENGTH_16BIT / LANES; k++)
     line[k] = narrow(load(floats, i + k * LANES, LANES), first.type);
-  for (size_t k = 0; k < HALVES_IN_LINE / LANES; k++)
-    stream_halves(first.start + 2 * (i + k * LANES), line[k]);
-  for (size_t k = 0; second.start && k < HALVES_IN_LINE / LANES; k++)
-    stream_halves(second.start + 2 * (i + k * LANES), line[k]);
+  for (size_t k = 0; k < LINE_LENGTH_16BIT / LANES; k++)
+    stream_real16(first.start + 2 * (i + k * LANES), line[k]);
+  for (size_t k = 0; second.start && k < LINE_LENGTH_16BIT / LANES; k++)
+    stream_real16(second.start + 2 * (i + k * LANES), line[k]);
 }
 
 KERNEL_INLINE void store(operand to, size_t i, real x, size_t count) {
-  publish(to, i, x, count, false);
+  store_or_stream(to, i, x, count, false);
 }
 
 #endif

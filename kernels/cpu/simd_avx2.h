@@ -38,14 +38,14 @@ KERNEL_INLINE void store_some(float *to, real x, size_t count) {
 KERNEL_INLINE void stream_all(float *to, real x) { _mm256_stream_ps(to, x); }
 KERNEL_INLINE void stream_fence(void) { _mm_sfence(); }
 
-typedef __m128i halves;
+typedef __m128i real16;
 
-KERNEL_INLINE real real_from_f16(halves x) { return _mm256_cvtph_ps(x); }
-KERNEL_INLINE halves real_to_f16(real x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-KERNEL_INLINE real real_from_bf16(halves x) {
+KERNEL_INLINE real real_from_f16(real16 x) { return _mm256_cvtph_ps(x); }
+KERNEL_INLINE real16 real_to_f16(real x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+KERNEL_INLINE real real_from_bf16(real16 x) {
   return (real)_mm256_slli_epi32(_mm256_cvtepu16_epi32(x), 16);
 }
-KERNEL_INLINE halves real_to_bf16(real x) {
+KERNEL_INLINE real16 real_to_bf16(real x) {
   const __m256i below_half = _mm256_set1_epi32(0x7fff);
   __m256i odd = _mm256_srli_epi32((__m256i)x, 16) & _mm256_set1_epi32(1);
   __m256i bits = _mm256_add_epi32(_mm256_add_epi32((__m256i)x, below_half), odd);
@@ -53,6 +53,6 @@ KERNEL_INLINE halves real_to_bf16(real x) {
                             (__m256i)_mm256_cmp_ps(x, x, _CMP_UNORD_Q));
   return _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
 }
-KERNEL_INLINE void stream_halves(void *to, halves x) { _mm_stream_si128(to, x); }
+KERNEL_INLINE void stream_real16(void *to, real16 x) { _mm_stream_si128(to, x); }
 
 #endif

@@ -36,16 +36,16 @@ KERNEL_INLINE void store_some(float *to, real x, size_t count) {
 KERNEL_INLINE void stream_all(float *to, real x) { _mm512_stream_ps(to, x); }
 KERNEL_INLINE void stream_fence(void) { _mm_sfence(); }
 
-typedef __m256i halves;
+typedef __m256i real16;
 
-KERNEL_INLINE real real_from_f16(halves x) { return _mm512_cvtph_ps(x); }
-KERNEL_INLINE halves real_to_f16(real x) {
+KERNEL_INLINE real real_from_f16(real16 x) { return _mm512_cvtph_ps(x); }
+KERNEL_INLINE real16 real_to_f16(real x) {
   return _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 }
-KERNEL_INLINE real real_from_bf16(halves x) {
+KERNEL_INLINE real real_from_bf16(real16 x) {
   return (real)_mm512_slli_epi32(_mm512_cvtepu16_epi32(x), 16);
 }
-KERNEL_INLINE halves real_to_bf16(real x) {
+KERNEL_INLINE real16 real_to_bf16(real x) {
   __m512i bits = _mm512_add_epi32((__m512i)x, _mm512_set1_epi32(0x7fff));
   __mmask16 is_odd = _mm512_test_epi32_mask((__m512i)x, _mm512_set1_epi32(0x10000));
   bits = _mm512_mask_add_epi32(bits, is_odd, bits, _mm512_set1_epi32(1));
@@ -53,6 +53,6 @@ KERNEL_INLINE halves real_to_bf16(real x) {
   return _mm512_cvtepi32_epi16(
       _mm512_mask_srli_epi32(_mm512_set1_epi32(0x7fff), is_number, bits, 16));
 }
-KERNEL_INLINE void stream_halves(void *to, halves x) { _mm256_stream_si256(to, x); }
+KERNEL_INLINE void stream_real16(void *to, real16 x) { _mm256_stream_si256(to, x); }
 
 #endif

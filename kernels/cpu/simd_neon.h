@@ -29,16 +29,16 @@ KERNEL_INLINE void store_some(float *to, real x, size_t count) {
 KERNEL_INLINE void stream_all(float *to, real x) { vst1q_f32(to, x); }
 KERNEL_INLINE void stream_fence(void) {}
 
-typedef uint16x4_t halves;
+typedef uint16x4_t real16;
 
-KERNEL_INLINE real real_from_f16(halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
-KERNEL_INLINE halves real_to_f16(real x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
-KERNEL_INLINE real real_from_bf16(halves x) { return vreinterpretq_f32_u32(vshll_n_u16(x, 16)); }
-KERNEL_INLINE halves real_to_bf16(real x) {
+KERNEL_INLINE real real_from_f16(real16 x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
+KERNEL_INLINE real16 real_to_f16(real x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+KERNEL_INLINE real real_from_bf16(real16 x) { return vreinterpretq_f32_u32(vshll_n_u16(x, 16)); }
+KERNEL_INLINE real16 real_to_bf16(real x) {
   uint32x4_t bits = vreinterpretq_u32_f32(x);
   bits = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return vmovn_u32(vbslq_u32(vceqq_f32(x, x), bits, vdupq_n_u32(0x7fff)));
 }
-KERNEL_INLINE void stream_halves(void *to, halves x) { vst1_u16(to, x); }
+KERNEL_INLINE void stream_real16(void *to, real16 x) { vst1_u16(to, x); }
 
 #endif

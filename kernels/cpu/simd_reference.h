@@ -1,7 +1,7 @@
 #ifndef HALAY_KERNELS_CPU_SIMD_REFERENCE_H
 #define HALAY_KERNELS_CPU_SIMD_REFERENCE_H
 
-#include "kernels/cpu/halves.h"
+#include "kernels/cpu/float16.h"
 #include "kernels/math/real_scalar.h"
 
 #include <stddef.h>
@@ -19,12 +19,12 @@ KERNEL_INLINE void store_some(float *to, real x, size_t count) {
 KERNEL_INLINE void stream_all(float *to, real x) { *to = x; }
 KERNEL_INLINE void stream_fence(void) {}
 
-typedef uint16_t halves;
+typedef uint16_t real16;
 
-KERNEL_INLINE real real_from_f16(halves x) { return from_f16(x); }
-KERNEL_INLINE halves real_to_f16(real x) { return to_f16(x); }
-KERNEL_INLINE real real_from_bf16(halves x) { return from_bf16(x); }
-KERNEL_INLINE halves real_to_bf16(real x) { return to_bf16(x); }
-KERNEL_INLINE void stream_halves(void *to, halves x) { *(halves *)to = x; }
+KERNEL_INLINE real real_from_f16(real16 x) { return from_f16(x); }
+KERNEL_INLINE real16 real_to_f16(real x) { return to_f16(x); }
+KERNEL_INLINE real real_from_bf16(real16 x) { return from_bf16(x); }
+KERNEL_INLINE real16 real_to_bf16(real x) { return to_bf16(x); }
+KERNEL_INLINE void stream_real16(void *to, real16 x) { *(real16 *)to = x; }
 
 #endif

@@ -3,27 +3,27 @@
 
 #include "core/device/dtype.h"
 #include "core/util.h"
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/kernels.h"
 #include "kernels/ops.h"
 
 #include <stdlib.h>
 
 /* Many more groups than run at once, so that the hardware evens out the load. */
-enum { GROUPS_PER_MULTIPROCESSOR = 128 };
+enum { THREAD_BLOCKS_PER_SM = 128 };
 
 typedef struct cuda_backend {
   backend base;
   const gpu_device *gpu;
 } cuda_backend;
 
-static size_t useful_groups(const kernel_args *args) {
+static size_t useful_grid_size(const kernel_args *args) {
   if (is_global_step(args->op)) return max_size(args->tables->tensor_count, 1);
   return divide_up(args->end_block - args->first_block,
-                   args->op == KERNEL_PROBE_WEIGHTS ? GROUP_THREADS : GROUP_WARPS);
+                   args->op == KERNEL_PROBE_WEIGHTS ? THREAD_BLOCK_SIZE : THREAD_BLOCK_WARPS);
 }
 
-static unsigned at_most_a_full_grid(const gpu_device *gpu, size_t groups) {
-  return (unsigned)min_size(groups, (size_t)gpu->multiprocessors * GROUPS_PER_MULTIPROCESSOR);
+static unsigned limit_grid_size(const gpu_device *gpu, size_t grid_size) {
+  return (unsigned)min_size(grid_size, (size_t)gpu->multiprocessors * THREAD_BLOCKS_PER_SM);
 }
 
 #define LAUNCH_ON(gpu, call)                                                                       \
@@ -40,45 +40,46 @@ static halay_status cuda_launch(backend *self, const kernel_args *args, stream_h
   if (args->source_count > MAX_GPU_OPERANDS || args->destination_count > MAX_GPU_OPERANDS)
     return FAIL(HALAY_ERROR_ARGUMENT, "a GPU kernel takes at most %d sources and destinations",
                 MAX_GPU_OPERANDS);
-  unsigned groups = at_most_a_full_grid(gpu, useful_groups(args));
-  if (groups == 0) return HALAY_OK;
+  unsigned grid_size = limit_grid_size(gpu, useful_grid_size(args));
+  if (grid_size == 0) return HALAY_OK;
   cuda_args packed = {.common = *args, .tables = *args->tables};
   for (int i = 0; i < args->source_count; i++) packed.sources[i] = args->sources[i];
   for (int i = 0; i < args->destination_count; i++) packed.destinations[i] = args->destinations[i];
-  LAUNCH_ON(gpu, cuda_launch_kernel(&packed, groups, (cudaStream_t)stream));
+  LAUNCH_ON(gpu, cuda_launch_kernel(&packed, grid_size, (cudaStream_t)stream));
   return HALAY_OK;
 }
 
-static halay_status cuda_reduce(backend *self, const formula *how, stack sources, void *to,
-                                stream_handle stream) {
+static halay_status cuda_reduce(backend *self, const reduce_spec *spec, strided_sources sources,
+                                void *to, stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
-  unsigned groups = at_most_a_full_grid(gpu, divide_up(sources.length, ELEMENTS_PER_GROUP));
-  cuda_reduce_args args = {*how, sources, to};
-  if (groups > 0) LAUNCH_ON(gpu, cuda_launch_reduce(&args, groups, (cudaStream_t)stream));
+  unsigned grid_size = limit_grid_size(gpu, divide_up(sources.length, THREAD_BLOCK_ELEMENTS));
+  cuda_reduce_args args = {*spec, sources, to};
+  if (grid_size > 0) LAUNCH_ON(gpu, cuda_launch_reduce(&args, grid_size, (cudaStream_t)stream));
   return HALAY_OK;
 }
 
 static halay_status cuda_flag_non_finite(backend *self, halay_dtype type, segment values,
                                          stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
-  unsigned groups = at_most_a_full_grid(gpu, divide_up(values.length, ELEMENTS_PER_GROUP));
+  unsigned grid_size = limit_grid_size(gpu, divide_up(values.length, THREAD_BLOCK_ELEMENTS));
   cuda_reduce_args args = {plain_copy(type), {values.from, 0, values.length, 1}, values.to};
-  if (groups > 0) LAUNCH_ON(gpu, cuda_launch_non_finite(&args, groups, (cudaStream_t)stream));
+  if (grid_size > 0) LAUNCH_ON(gpu, cuda_launch_non_finite(&args, grid_size, (cudaStream_t)stream));
   return HALAY_OK;
 }
 
-static halay_status cuda_convert(backend *self, const formula *how, const segment *segments,
+static halay_status cuda_convert(backend *self, const reduce_spec *spec, const segment *segments,
                                  size_t count, stream_handle stream) {
   const gpu_device *gpu = ((cuda_backend *)self)->gpu;
-  bool is_plain = is_plain_copy(how);
-  cuda_convert_args args = {.how = *how};
+  bool is_plain = is_plain_copy(spec);
+  cuda_convert_args args = {.spec = *spec};
   for (size_t i = 0; i < count; i++) {
     segment one = segments[i];
     if (one.length > 0 && !(is_plain && one.from == one.to)) {
-      if (is_plain) one.length *= dtype_bytes(how->to);
-      size_t groups = divide_up(one.length, is_plain ? BYTES_PER_GROUP : ELEMENTS_PER_GROUP);
-      args.first_group[args.count + 1] =
-          args.first_group[args.count] + at_most_a_full_grid(gpu, groups);
+      if (is_plain) one.length *= dtype_bytes(spec->to);
+      size_t grid_size =
+          divide_up(one.length, is_plain ? THREAD_BLOCK_BYTES : THREAD_BLOCK_ELEMENTS);
+      args.first_thread_block[args.count + 1] =
+          args.first_thread_block[args.count] + limit_grid_size(gpu, grid_size);
       args.segments[args.count++] = one;
     }
     if (args.count == 0 || (args.count < MAX_SEGMENTS && i + 1 < count)) continue;

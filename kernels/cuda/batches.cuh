@@ -14,9 +14,9 @@
  *
  * Each index has its own test against the end. So a batch that is cut short still issues its loads
  * together, and the compiler cannot move the first index's arithmetic in among the loads. */
-template <int size, int gap, class Index, class Load, class Finish>
+template <int size, int gap, class Index, class Load, class Consume>
 KERNEL_INLINE void for_each_in_batches(Index start, Index step, Index end, int own, Load load,
-                                       Finish finish) {
+                                       Consume consume) {
 #pragma unroll 1
   for (; start < end; start += step) {
     const int left = (end - start < size * gap ? (int)(end - start) : size * gap) - own;
@@ -27,7 +27,7 @@ KERNEL_INLINE void for_each_in_batches(Index start, Index step, Index end, int o
       if (i * gap < left) loaded[i] = load(first + i * gap);
 #pragma unroll
     for (int i = 0; i < size; i++)
-      if (i * gap < left) finish(first + i * gap, loaded[i]);
+      if (i * gap < left) consume(first + i * gap, loaded[i]);
   }
 }
 

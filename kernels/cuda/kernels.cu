@@ -1,6 +1,6 @@
 /* Every kernel that is built, and which one a job gets. */
 #include "kernels/cuda/block_kernel.cuh"
-#include "kernels/cuda/element_kernels.cuh"
+#include "kernels/cuda/reduce_kernels.cuh"
 #include "kernels/cuda/tensor_kernels.cuh"
 
 #include <initializer_list>
@@ -18,26 +18,26 @@ template <kernel_op op, int max_sources> static kernel_function *for_type(int so
   case HALAY_F32: return block_kernel<op, HALAY_F32, max_sources>;
   case HALAY_F16: return block_kernel<op, HALAY_F16, max_sources>;
   case HALAY_BF16: return block_kernel<op, HALAY_BF16, max_sources>;
-  default: return block_kernel<op, GENERAL, MAX_GPU_OPERANDS>;
+  default: return block_kernel<op, ANY_TYPE, MAX_GPU_OPERANDS>;
   }
 }
 
 /* For an operation that usually has one source. */
 template <kernel_op op> static kernel_function *for_one_source(int source_type, int source_count) {
-  return for_type<op, 1>(source_count <= 1 ? source_type : GENERAL);
+  return for_type<op, 1>(source_count <= 1 ? source_type : ANY_TYPE);
 }
 
 /* For one that also sums the ranks' gradients. With fewer sources a batch holds more rows. */
 template <kernel_op op> static kernel_function *for_any_sources(int source_type, int source_count) {
   if (source_count <= 1) return for_type<op, 1>(source_type);
-  if (source_count == 2) return block_kernel<op, GENERAL, 2>;
+  if (source_count == 2) return block_kernel<op, ANY_TYPE, 2>;
   return for_type<op, MAX_GPU_OPERANDS>(source_type);
 }
 
 /* `type` is that of all the job's sources, or GENERAL. */
 static kernel_function *kernel_for(kernel_op op, int type, int count) {
   static kernel_function *const checksums[] = {FOR_TRAINED_TYPES(checksum_kernel)};
-  static kernel_function *const followers[] = {FOR_TRAINED_TYPES(follow_weights_kernel)};
+  static kernel_function *const refreshers[] = {FOR_TRAINED_TYPES(refresh_masters_kernel)};
   switch (op) {
 #define OPTIMIZER_CASE(name, op, traits)                                                           \
   case op: return for_one_source<op>(type, count);
@@ -45,14 +45,14 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
   case KERNEL_SUM: return for_any_sources<KERNEL_SUM>(type, count);
   case KERNEL_SUM_NORM: return for_one_source<KERNEL_SUM_NORM>(type, count);
   case KERNEL_PACK: return for_any_sources<KERNEL_PACK>(type, count);
-  case KERNEL_STASH:
-    return count <= 2 ? block_kernel<KERNEL_STASH, GENERAL, 2>
-                      : block_kernel<KERNEL_STASH, GENERAL, MAX_GPU_OPERANDS>;
+  case KERNEL_PACK_AND_ZERO:
+    return count <= 2 ? block_kernel<KERNEL_PACK_AND_ZERO, ANY_TYPE, 2>
+                      : block_kernel<KERNEL_PACK_AND_ZERO, ANY_TYPE, MAX_GPU_OPERANDS>;
   case KERNEL_ZERO: return block_kernel<KERNEL_ZERO, HALAY_F32, 1>;
   case KERNEL_PACK_WEIGHTS: return for_one_source<KERNEL_PACK_WEIGHTS>(type, count);
   case KERNEL_UNPACK_WEIGHTS: return for_one_source<KERNEL_UNPACK_WEIGHTS>(type, count);
-  case KERNEL_CHECKSUM: return type == GENERAL ? nullptr : checksums[type];
-  case KERNEL_FOLLOW_WEIGHTS: return type == GENERAL ? nullptr : followers[type];
+  case KERNEL_CHECKSUM: return type == ANY_TYPE ? nullptr : checksums[type];
+  case KERNEL_REFRESH_MASTERS: return type == ANY_TYPE ? nullptr : refreshers[type];
   case KERNEL_PROBE_WEIGHTS:
     return type == HALAY_F16 ? probe_weights_kernel<HALAY_F16> : probe_weights_kernel<HALAY_BF16>;
   case KERNEL_APPLY_DIRECTION: return block_kernel<KERNEL_APPLY_DIRECTION, HALAY_F32, 1>;
@@ -65,13 +65,15 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
 /* The one type that the job reads its gradient or its weights in, or GENERAL. */
 static int type_read_by(const cuda_args &args) {
   const kernel_args &common = args.common;
-  if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_FOLLOW_WEIGHTS) return common.tensor_type;
+  if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_REFRESH_MASTERS)
+    return common.tensor_type;
   if (common.op == KERNEL_PROBE_WEIGHTS) return common.tensor_type;
-  if (common.measures || (common.op == KERNEL_SUM_NORM && !common.forgets_sum)) return GENERAL;
+  if (common.wants_statistics || (common.op == KERNEL_SUM_NORM && !common.discards_sum))
+    return ANY_TYPE;
   if (common.source_count == 0) return HALAY_F32;
   auto type_of = [&](int i) { return args.sources[i] ? common.source_type : common.tensor_type; };
   for (int i = 1; i < common.source_count; i++)
-    if (type_of(i) != type_of(0)) return GENERAL;
+    if (type_of(i) != type_of(0)) return ANY_TYPE;
   return type_of(0);
 }
 
@@ -105,16 +107,17 @@ template <class Args> static void preload(void (*kernel)(Args), cudaError_t &cod
 }
 
 template <class Args>
-static cudaError_t launch(void (*kernel)(Args), Args *args, unsigned groups, cudaStream_t stream) {
+static cudaError_t launch(void (*kernel)(Args), Args *args, unsigned grid_size,
+                          cudaStream_t stream) {
   void *arguments[] = {args};
-  return cudaLaunchKernel(kernel, dim3(groups), dim3(GROUP_THREADS), arguments, 0, stream);
+  return cudaLaunchKernel(kernel, dim3(grid_size), dim3(THREAD_BLOCK_SIZE), arguments, 0, stream);
 }
 
 cudaError_t cuda_preload_kernels(void) {
   cudaError_t code = cudaSuccess;
   for (int count : {1, 2, +MAX_GPU_OPERANDS, MAX_GPU_OPERANDS + 1}) {
     for (int op = 0; op <= KERNEL_TRUST_RATIOS; op++)
-      for (int type = GENERAL; type <= HALAY_BF16; type++)
+      for (int type = ANY_TYPE; type <= HALAY_BF16; type++)
         preload(kernel_for((kernel_op)op, type, count), code);
     for (int type = 0; type <= HALAY_BOOL; type++)
       preload(reduce_kernel_for((halay_dtype)type, count), code);
@@ -126,20 +129,21 @@ cudaError_t cuda_preload_kernels(void) {
   return code;
 }
 
-cudaError_t cuda_launch_kernel(cuda_args *args, unsigned groups, cudaStream_t stream) {
+cudaError_t cuda_launch_kernel(cuda_args *args, unsigned grid_size, cudaStream_t stream) {
   auto *kernel = kernel_for(args->common.op, type_read_by(*args), args->common.source_count);
-  return launch(kernel, args, groups, stream);
+  return launch(kernel, args, grid_size, stream);
 }
 
-cudaError_t cuda_launch_reduce(cuda_reduce_args *args, unsigned groups, cudaStream_t stream) {
-  return launch(reduce_kernel_for(args->how.from, args->sources.count), args, groups, stream);
+cudaError_t cuda_launch_reduce(cuda_reduce_args *args, unsigned grid_size, cudaStream_t stream) {
+  return launch(reduce_kernel_for(args->spec.from, args->sources.count), args, grid_size, stream);
 }
 
-cudaError_t cuda_launch_non_finite(cuda_reduce_args *args, unsigned groups, cudaStream_t stream) {
-  return launch(non_finite_kernels[args->how.from], args, groups, stream);
+cudaError_t cuda_launch_non_finite(cuda_reduce_args *args, unsigned grid_size,
+                                   cudaStream_t stream) {
+  return launch(non_finite_kernels[args->spec.from], args, grid_size, stream);
 }
 
 cudaError_t cuda_launch_convert(cuda_convert_args *args, cudaStream_t stream) {
-  auto *kernel = is_plain_copy(&args->how) ? copy_kernel : convert_kernel_for(args->how.from);
-  return launch(kernel, args, args->first_group[args->count], stream);
+  auto *kernel = is_plain_copy(&args->spec) ? copy_kernel : convert_kernel_for(args->spec.from);
+  return launch(kernel, args, args->first_thread_block[args->count], stream);
 }

@@ -2,19 +2,20 @@
 #ifndef HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 #define HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 
-#include "kernels/cuda/launch.h"
-#include "kernels/cuda/quads.cuh"
+#include "kernels/cuda/kernels.h"
 #include "kernels/cuda/tables.cuh"
+#include "kernels/cuda/vec4.cuh"
 #include "kernels/math/checks.h"
 
 /* Thread 0 has the result. */
-KERNEL_INLINE kernel_sums fold_group(kernel_sums mine) {
-  __shared__ kernel_sums lanes[GROUP_THREADS];
-  for (unsigned gap = GROUP_THREADS / 2; gap > 0; gap /= 2) {
-    if (threadIdx.x >= gap && threadIdx.x < 2 * gap) lanes[threadIdx.x] = mine;
+KERNEL_INLINE kernel_sums fold_thread_block(kernel_sums mine) {
+  __shared__ kernel_sums accumulators[THREAD_BLOCK_SIZE];
+  for (unsigned gap = THREAD_BLOCK_SIZE / 2; gap > 0; gap /= 2) {
+    if (threadIdx.x >= gap && threadIdx.x < 2 * gap) accumulators[threadIdx.x] = mine;
     __syncthreads();
     if (threadIdx.x < gap)
-      add_sums(&mine, lanes[threadIdx.x + gap].weights, lanes[threadIdx.x + gap].direction);
+      add_sums(&mine, accumulators[threadIdx.x + gap].weights,
+               accumulators[threadIdx.x + gap].direction);
   }
   return mine;
 }
@@ -22,16 +23,16 @@ KERNEL_INLINE kernel_sums fold_group(kernel_sums mine) {
 KERNEL_INLINE kernel_sums sum_tensor(const kernel_tables &tables, size_t index) {
   const kernel_block *blocks = tables.blocks + read_table(tables.tensors[index].first_block);
   unsigned count = read_table(tables.tensors[index].block_count);
-  kernel_sums lane = {0, 0};
+  kernel_sums accumulator = {0, 0};
 #pragma unroll 8
-  for (unsigned i = threadIdx.x; i < count; i += GROUP_THREADS) {
+  for (unsigned i = threadIdx.x; i < count; i += THREAD_BLOCK_SIZE) {
     kernel_norms norms = read_table(tables.norms[read_table(blocks[i].norm_slot)]);
-    add_sums(&lane, (double)norms.weights, (double)norms.direction);
+    add_sums(&accumulator, (double)norms.weights, (double)norms.direction);
   }
-  return fold_group(lane);
+  return fold_thread_block(accumulator);
 }
 
-static __global__ void __launch_bounds__(GROUP_THREADS)
+static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE)
     trust_ratios_kernel(const __grid_constant__ cuda_args args) {
   const kernel_tables &tables = args.tables;
   for (size_t tensor = blockIdx.x; tensor < tables.tensor_count; tensor += gridDim.x) {
@@ -46,18 +47,18 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
 }
 
 /* In the next two kernels a group takes a block, in one batch, whatever its tensor's rule. */
-enum { QUADS_PER_THREAD = BLOCK_LENGTH / (GROUP_THREADS * QUAD) };
+enum { VECTORS_PER_THREAD = BLOCK_LENGTH / (THREAD_BLOCK_SIZE * VEC_WIDTH) };
 
 struct weight_and_master {
-  raw_quad weight, master;
+  raw_vec4 weight, master;
 };
 
 /* Gives each master weight that does not round to its weight that weight's value, and returns
  * whether there was one. */
-template <halay_dtype type> KERNEL_INLINE bool follow(quad &master, const quad &weight) {
+template <halay_dtype type> KERNEL_INLINE bool refresh(vec4 &master, const vec4 &weight) {
   bool has_changed = false;
 #pragma unroll
-  for (int k = 0; k < QUAD; k++) {
+  for (int k = 0; k < VEC_WIDTH; k++) {
     float rounded = master.at[k];
     if (type != HALAY_F32) rounded = widen(narrow(rounded, type), type);
     if (rounded != weight.at[k]) master.at[k] = weight.at[k];
@@ -66,33 +67,33 @@ template <halay_dtype type> KERNEL_INLINE bool follow(quad &master, const quad &
   return has_changed;
 }
 
-template <halay_dtype type> KERNEL_INLINE void follow_block(const cuda_args &args, size_t index) {
+template <halay_dtype type> KERNEL_INLINE void refresh_block(const cuda_args &args, size_t index) {
   const kernel_block block = read_table(args.tables.blocks[index]);
   const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
   if (!tensor.master) return;
   const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
   const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
-  for_each_quad<QUADS_PER_THREAD, GROUP_THREADS>(
+  for_each_vec4<VECTORS_PER_THREAD, THREAD_BLOCK_SIZE>(
       (int)threadIdx.x, (int)block.length, is_aligned(weights),
       [&](extent where) {
         return weight_and_master{load(weights, where), load(masters, where)};
       },
       [&](extent where, const weight_and_master &raw) {
-        quad master = widen(raw.master, HALAY_F32);
-        if (follow<type>(master, widen(raw.weight, type))) store(masters, where, master);
+        vec4 master = widen(raw.master, HALAY_F32);
+        if (refresh<type>(master, widen(raw.weight, type))) store(masters, where, master);
       });
 }
 
 template <halay_dtype type>
-static __global__ void __launch_bounds__(GROUP_THREADS, 4)
-    follow_weights_kernel(const __grid_constant__ cuda_args args) {
+static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
+    refresh_masters_kernel(const __grid_constant__ cuda_args args) {
   for (size_t index = args.common.first_block + blockIdx.x; index < args.common.end_block;
        index += gridDim.x)
-    follow_block<type>(args, index);
+    refresh_block<type>(args, index);
 }
 
 template <halay_dtype type>
-static __global__ void __launch_bounds__(GROUP_THREADS, 4)
+static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
     checksum_kernel(const __grid_constant__ cuda_args args) {
   uint32_t sum = 0;
   for (size_t index = args.common.first_block + blockIdx.x; index < args.common.end_block;
@@ -100,20 +101,20 @@ static __global__ void __launch_bounds__(GROUP_THREADS, 4)
     const kernel_block block = read_table(args.tables.blocks[index]);
     const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
     const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
-    for_each_quad<QUADS_PER_THREAD, GROUP_THREADS>(
+    for_each_vec4<VECTORS_PER_THREAD, THREAD_BLOCK_SIZE>(
         (int)threadIdx.x, (int)block.length, is_aligned(weights),
         [&](extent where) { return load(weights, where); },
-        [&](extent where, const raw_quad &raw) {
-          const quad x = widen(raw, type);
+        [&](extent where, const raw_vec4 &raw) {
+          const vec4 x = widen(raw, type);
 #pragma unroll
-          for (int k = 0; k < QUAD; k++)
+          for (int k = 0; k < VEC_WIDTH; k++)
             if (k < where.count)
               sum +=
                   checksum_term(__float_as_uint(x.at[k]), (uint32_t)(block.flat + where.first + k));
         });
   }
   /* 128 such terms add up exactly in a double. */
-  kernel_sums total = fold_group({(double)sum, 0});
+  kernel_sums total = fold_thread_block({(double)sum, 0});
   if (threadIdx.x == 0)
     atomicAdd(&args.tables.scalars->checksum, (uint32_t)(uint64_t)total.weights);
 }
@@ -124,40 +125,41 @@ template <halay_dtype type> KERNEL_INLINE bool probe_block(const cuda_args &args
   const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
   const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
   bool differs = false;
-  for_each_quad<PROBE_LENGTH / QUAD, 1>(
+  for_each_vec4<PROBE_LENGTH / VEC_WIDTH, 1>(
       0, block.length < PROBE_LENGTH ? (int)block.length : PROBE_LENGTH, is_aligned(weights),
       [&](extent where) {
         return weight_and_master{load(weights, where), load(masters, where)};
       },
       [&](extent, const weight_and_master &raw) {
-        quad master = widen(raw.master, HALAY_F32);
-        differs |= follow<type>(master, widen(raw.weight, type));
+        vec4 master = widen(raw.master, HALAY_F32);
+        differs |= refresh<type>(master, widen(raw.weight, type));
       });
   return differs;
 }
 
 /* Each thread probes one block, and the group follows all of its blocks or none. */
 template <halay_dtype type>
-static __global__ void __launch_bounds__(GROUP_THREADS, 4)
+static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
     probe_weights_kernel(const __grid_constant__ cuda_args args) {
   __shared__ bool any_differs;
   const size_t end = args.common.end_block;
-  for (size_t first = args.common.first_block + (size_t)blockIdx.x * GROUP_THREADS; first < end;
-       first += (size_t)gridDim.x * GROUP_THREADS) {
+  for (size_t first = args.common.first_block + (size_t)blockIdx.x * THREAD_BLOCK_SIZE; first < end;
+       first += (size_t)gridDim.x * THREAD_BLOCK_SIZE) {
     if (threadIdx.x == 0) any_differs = false;
     __syncthreads();
     if (first + threadIdx.x < end && probe_block<type>(args, first + threadIdx.x))
       any_differs = true;
     __syncthreads();
-    for (size_t index = first; any_differs && index < end && index < first + GROUP_THREADS; index++)
-      follow_block<type>(args, index);
+    for (size_t index = first; any_differs && index < end && index < first + THREAD_BLOCK_SIZE;
+         index++)
+      refresh_block<type>(args, index);
     __syncthreads();
   }
 }
 
 /* Whichever group finishes last adds up all tensors, in their own order. So one launch does it, and
  * timing changes no bit. */
-static __global__ void __launch_bounds__(GROUP_THREADS)
+static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE)
     clip_kernel(const __grid_constant__ cuda_args args) {
   const kernel_tables &tables = args.tables;
   for (size_t tensor = blockIdx.x; tensor < tables.tensor_count; tensor += gridDim.x) {
@@ -167,31 +169,31 @@ static __global__ void __launch_bounds__(GROUP_THREADS)
     if (threadIdx.x != 0) continue;
     write_table(tables.sums[tensor], sums);
     if (!args.common.has_dynamic_scale && !isfinite(sums.direction))
-      record_non_finite(tables, tables.scalars->non_finite.dropped, (uint32_t)tensor);
+      record_non_finite(tables, tables.scalars->non_finite.in_gradient, (uint32_t)tensor);
   }
   __shared__ bool is_last;
   if (threadIdx.x == 0) {
     __threadfence();
-    is_last = atomicInc(&tables.scalars->finished_groups, gridDim.x - 1) == gridDim.x - 1;
+    is_last = atomicInc(&tables.scalars->finished_thread_blocks, gridDim.x - 1) == gridDim.x - 1;
     __threadfence();
   }
   __syncthreads();
   if (!is_last) return;
 
-  kernel_sums lane = {0, 0};
-  for (size_t tensor = threadIdx.x; tensor < tables.tensor_count; tensor += GROUP_THREADS) {
+  kernel_sums accumulator = {0, 0};
+  for (size_t tensor = threadIdx.x; tensor < tables.tensor_count; tensor += THREAD_BLOCK_SIZE) {
     /* From L2, since other groups wrote it. */
     double2 sums = __ldcg((const double2 *)&tables.sums[tensor]);
-    add_sums(&lane, sums.x, sums.y);
+    add_sums(&accumulator, sums.x, sums.y);
   }
-  kernel_sums total = fold_group(lane);
+  kernel_sums total = fold_thread_block(accumulator);
   if (threadIdx.x != 0) return;
   kernel_scalars decided = {};
   decided.grad_scale = read_table(tables.scalars->grad_scale);
-  decided.non_finite.dropped = __ldcg(&tables.scalars->non_finite.dropped);
-  decided.non_finite.dropped_steps = read_table(tables.scalars->non_finite.dropped_steps);
+  decided.non_finite.in_gradient = __ldcg(&tables.scalars->non_finite.in_gradient);
+  decided.non_finite.skipped_steps = read_table(tables.scalars->non_finite.skipped_steps);
   clip(&decided, total, args.common.max_grad_norm, args.common.has_dynamic_scale);
-  write_table(tables.scalars->non_finite.dropped_steps, decided.non_finite.dropped_steps);
+  write_table(tables.scalars->non_finite.skipped_steps, decided.non_finite.skipped_steps);
   write_table(tables.scalars->grad_scale, decided.grad_scale);
   write_table(tables.scalars->grad_norm, decided.grad_norm);
   write_table(tables.scalars->skips, decided.skips);

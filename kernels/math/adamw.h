@@ -3,7 +3,7 @@
 
 #include "kernels/math/update.h"
 
-KERNEL_INLINE element adamw_update(const kernel_coefficients *c, real g, element x) {
+KERNEL_INLINE weight_state adamw_update(const kernel_coefficients *c, real g, weight_state x) {
   x = with_new_moments(c, g, x);
   x.w = scale_add(-c->lr, adam_direction(c, x), scale_add(-c->decay, x.w, x.w));
   return x;

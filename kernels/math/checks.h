@@ -22,7 +22,7 @@ KERNEL_INLINE float first_overflow_in(halay_dtype type) {
 
 /* Whether `op` has ruined an element. A gradient, m or u that is not finite shows in the weight,
  * but an infinite v does not: it only stops the weight for good. */
-KERNEL_INLINE bool is_ruined(kernel_op op, float first_overflow, float w, float v) {
+KERNEL_INLINE bool wrote_non_finite(kernel_op op, float first_overflow, float w, float v) {
   return (updates_weights(op) && !(fabsf(w) < first_overflow)) ||
          (uses_v(op) && !(fabsf(v) < INFINITY));
 }

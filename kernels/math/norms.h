@@ -31,13 +31,13 @@ KERNEL_INLINE void clip(kernel_scalars *scalars, kernel_sums total, float max_no
   double norm = sqrt(total.direction);
   scalars->grad_norm = norm;
   bool overflows = isfinite(max_norm) ? !isfinite(norm) : total.weights != 0;
-  scalars->skips = has_dynamic_scale ? overflows : scalars->non_finite.dropped != 0;
-  scalars->non_finite.dropped_steps += scalars->skips && !has_dynamic_scale;
+  scalars->skips = has_dynamic_scale ? overflows : scalars->non_finite.in_gradient != 0;
+  scalars->non_finite.skipped_steps += scalars->skips && !has_dynamic_scale;
   if (!(norm <= (double)max_norm))
     scalars->grad_scale = (float)((double)scalars->grad_scale * (double)max_norm / norm);
 }
 
-KERNEL_INLINE real with_direction(const kernel_coefficients *c, float adapted_lr, element x) {
+KERNEL_INLINE real with_direction(const kernel_coefficients *c, float adapted_lr, weight_state x) {
   if (!c->apply_fp16) return scale_add(-adapted_lr, x.u, x.w);
   return x.w - real_round_f16(real_round_f16(real_splat(adapted_lr)) * real_round_f16(x.u));
 }

@@ -10,12 +10,12 @@
 
 #include <halay/collectives.h>
 
-typedef struct formula {
+typedef struct reduce_spec {
   halay_reduction reduction;
   halay_dtype from, to; /* equal, or both floating */
   int divisor;
   double prescale, postscale;
-} formula;
+} reduce_spec;
 
 /* Elements to copy or convert. NULL is a source of zeros. */
 typedef struct segment {
@@ -25,49 +25,50 @@ typedef struct segment {
 } segment;
 
 /* Sources of `length` elements each, `stride` bytes apart. */
-typedef struct stack {
+typedef struct strided_sources {
   const char *first;
   size_t stride, length;
   int count;
-} stack;
+} strided_sources;
 
-static inline formula plain_copy(halay_dtype type) {
-  formula copy = {HALAY_SUM, type, type, 1, 1, 1};
+static inline reduce_spec plain_copy(halay_dtype type) {
+  reduce_spec copy = {HALAY_SUM, type, type, 1, 1, 1};
   return copy;
 }
 
-static inline bool is_plain_copy(const formula *how) {
-  return how->from == how->to && how->divisor == 1 && how->prescale == 1 && how->postscale == 1;
+static inline bool is_plain_copy(const reduce_spec *spec) {
+  return spec->from == spec->to && spec->divisor == 1 && spec->prescale == 1 &&
+         spec->postscale == 1;
 }
 
-typedef enum lane_kind { FLOAT_LANE, DOUBLE_LANE, INTEGER_LANE } lane_kind;
+typedef enum compute_type { COMPUTE_IN_FLOAT, COMPUTE_IN_DOUBLE, COMPUTE_IN_INTEGER } compute_type;
 
-static inline lane_kind lane_of(const formula *how) {
-  if (how->from > HALAY_F64) return INTEGER_LANE;
-  return how->from == HALAY_F64 ? DOUBLE_LANE : FLOAT_LANE;
+static inline compute_type compute_type_of(const reduce_spec *spec) {
+  if (spec->from > HALAY_F64) return COMPUTE_IN_INTEGER;
+  return spec->from == HALAY_F64 ? COMPUTE_IN_DOUBLE : COMPUTE_IN_FLOAT;
 }
 
 KERNEL_INLINE bool is_signed(halay_dtype type) { return type >= HALAY_I8 && type <= HALAY_I64; }
 
 /* Unlike MPI's and NCCL's, the least and the greatest keep a NaN. */
-#define FLOATING_FORMULAS(lane)                                                                    \
-  KERNEL_INLINE lane combine_##lane(halay_reduction reduction, bool has_sign, lane a, lane b) {    \
+#define FLOATING_ARITHMETIC(wide)                                                                  \
+  KERNEL_INLINE wide combine_##wide(halay_reduction reduction, bool has_sign, wide a, wide b) {    \
     (void)has_sign;                                                                                \
     if (reduction == HALAY_MIN) return a < b || a != a ? a : b;                                    \
     if (reduction == HALAY_MAX) return a > b || a != a ? a : b;                                    \
     return reduction == HALAY_PRODUCT ? a * b : a + b;                                             \
   }                                                                                                \
-  KERNEL_INLINE lane scale_##lane(bool has_sign, lane x, double factor) {                          \
+  KERNEL_INLINE wide scale_##wide(bool has_sign, wide x, double factor) {                          \
     (void)has_sign;                                                                                \
-    return x * (lane)factor;                                                                       \
+    return x * (wide)factor;                                                                       \
   }                                                                                                \
-  KERNEL_INLINE lane divide_##lane(bool has_sign, lane x, int divisor) {                           \
+  KERNEL_INLINE wide divide_##wide(bool has_sign, wide x, int divisor) {                           \
     (void)has_sign;                                                                                \
-    return x / (lane)divisor;                                                                      \
+    return x / (wide)divisor;                                                                      \
   }
 
-FLOATING_FORMULAS(float)  /* NOLINT(misc-redundant-expression) */
-FLOATING_FORMULAS(double) /* NOLINT(misc-redundant-expression) */
+FLOATING_ARITHMETIC(float)  /* NOLINT(misc-redundant-expression) */
+FLOATING_ARITHMETIC(double) /* NOLINT(misc-redundant-expression) */
 
 typedef uint64_t integer;
 

@@ -4,7 +4,7 @@
 #include "kernels/math/update.h"
 
 /* Keras's convention fits too: it has -lr in m_gain, and -1 in lr. */
-KERNEL_INLINE element sgd_update(const kernel_coefficients *c, real g, element x) {
+KERNEL_INLINE weight_state sgd_update(const kernel_coefficients *c, real g, weight_state x) {
   g = with_l2_decay(c, g, x.w);
   real direction = x.m = first_moment(c, x.m, g);
   /* The hint keeps the usual loop free of jumps, which cost it up to a fifth on the CPU. */

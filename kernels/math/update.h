@@ -21,9 +21,9 @@ typedef struct kernel_coefficients {
 } kernel_coefficients;
 
 /* One parameter's weight, its two state slots, and its update direction. */
-typedef struct element {
+typedef struct weight_state {
   real w, m, v, u;
-} element;
+} weight_state;
 
 /* a * x + y */
 KERNEL_INLINE real scale_add(float a, real x, real y) { return real_fma(real_splat(a), x, y); }
@@ -36,13 +36,13 @@ KERNEL_INLINE real first_moment(const kernel_coefficients *c, real m, real g) {
   return scale_add(c->m_keep, m, real_splat(c->m_gain) * g);
 }
 
-KERNEL_INLINE element with_new_moments(const kernel_coefficients *c, real g, element x) {
+KERNEL_INLINE weight_state with_new_moments(const kernel_coefficients *c, real g, weight_state x) {
   x.m = first_moment(c, x.m, g);
   x.v = scale_add(c->v_keep, x.v, real_splat(c->v_gain) * g * g);
   return x;
 }
 
-KERNEL_INLINE real adam_direction(const kernel_coefficients *c, element x) {
+KERNEL_INLINE real adam_direction(const kernel_coefficients *c, weight_state x) {
   return real_splat(c->m_debias) * x.m / scale_add(c->v_debias, real_sqrt(x.v), real_splat(c->eps));
 }
 

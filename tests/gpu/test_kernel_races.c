@@ -14,7 +14,7 @@ typedef struct gpu_image {
   alignas(64) float weights[ELEMENTS], grad[ELEMENTS], m[ELEMENTS], v[ELEMENTS];
   kernel_block block;
   kernel_tensor tensor;
-  kernel_coefficients rule;
+  kernel_coefficients coefficients;
   kernel_update update;
   kernel_norms norms;
   kernel_sums sums;
@@ -31,7 +31,7 @@ static gpu_image *on_host, *on_gpu;
 enum {
   BLOCK = 1 << 0,
   TENSOR = 1 << 1,
-  RULE = 1 << 2,
+  COEFFICIENTS = 1 << 2,
   UPDATE = 1 << 3,
   NORMS = 1 << 4,
   SUMS = 1 << 5,
@@ -44,24 +44,24 @@ enum {
   { offsetof(gpu_image, name), sizeof on_host->name }
 static const struct {
   size_t offset, bytes;
-} fields[] = {FIELD(block), FIELD(tensor),  FIELD(rule),       FIELD(update),    FIELD(norms),
-              FIELD(sums),  FIELD(scalars), FIELD(statistics), FIELD(abort_flag)};
+} fields[] = {FIELD(block), FIELD(tensor),  FIELD(coefficients), FIELD(update),    FIELD(norms),
+              FIELD(sums),  FIELD(scalars), FIELD(statistics),   FIELD(abort_flag)};
 
 static void launch(kernel_op op) {
-  kernel_tables tables = {&on_gpu->block, &on_gpu->tensor,  1,
-                          &on_gpu->rule,  &on_gpu->update,  &on_gpu->norms,
-                          &on_gpu->sums,  &on_gpu->scalars, &on_gpu->statistics};
+  kernel_tables tables = {&on_gpu->block,        &on_gpu->tensor,  1,
+                          &on_gpu->coefficients, &on_gpu->update,  &on_gpu->norms,
+                          &on_gpu->sums,         &on_gpu->scalars, &on_gpu->statistics};
   kernel_args args = {.op = op,
                       .tables = &tables,
                       .end_block = 1,
-                      .measures = op == KERNEL_SUM_NORM,
+                      .wants_statistics = op == KERNEL_SUM_NORM,
                       .abort_flag = &on_gpu->abort_flag};
   OK(gpu.kernels->launch(gpu.kernels, &args, NULL));
 }
 
 static void upload_image(void) {
   *on_host = (gpu_image){.block.length = ELEMENTS,
-                         .rule.eps = 1,
+                         .coefficients.eps = 1,
                          .tensor = {on_gpu->weights, on_gpu->grad, on_gpu->m, on_gpu->v,
                                     .block_count = 1, .is_held = true}};
   OK(gpu.device->copy(gpu.device, on_gpu, on_host, sizeof *on_host, NULL));
@@ -95,13 +95,13 @@ TEST(a_copy_on_another_stream_races_with_just_the_tables_that_a_kernel_uses) {
     unsigned reads, writes;
   } uses[] = {{KERNEL_PACK, ON_BLOCKS, 0},
               {KERNEL_SUM_NORM, ON_BLOCKS | SCALARS, NORMS | STATISTICS},
-              {KERNEL_ADAMW, ON_BLOCKS | SCALARS | RULE, 0},
-              {KERNEL_LAMB, ON_BLOCKS | SCALARS | RULE, NORMS},
-              {KERNEL_APPLY_DIRECTION, ON_BLOCKS | SCALARS | RULE, 0},
-              {KERNEL_TRUST_RATIOS, BLOCK | TENSOR | RULE | NORMS, UPDATE},
+              {KERNEL_ADAMW, ON_BLOCKS | SCALARS | COEFFICIENTS, 0},
+              {KERNEL_LAMB, ON_BLOCKS | SCALARS | COEFFICIENTS, NORMS},
+              {KERNEL_APPLY_DIRECTION, ON_BLOCKS | SCALARS | COEFFICIENTS, 0},
+              {KERNEL_TRUST_RATIOS, BLOCK | TENSOR | COEFFICIENTS | NORMS, UPDATE},
               {KERNEL_CLIP, BLOCK | TENSOR | UPDATE | NORMS, SUMS | SCALARS},
               {KERNEL_CHECKSUM, BLOCK | TENSOR, SCALARS},
-              {KERNEL_FOLLOW_WEIGHTS, BLOCK | TENSOR, 0}};
+              {KERNEL_REFRESH_MASTERS, BLOCK | TENSOR, 0}};
   for (size_t i = 0; i < LENGTH(uses); i++) {
     assert_int_equal(racing_tables(uses[i].op, true), uses[i].reads | uses[i].writes);
     assert_int_equal(racing_tables(uses[i].op, false), uses[i].writes);
@@ -122,24 +122,24 @@ TEST(tables_are_not_counted_as_traffic) {
 typedef enum omission { NOTHING, FIRST_FENCE, ATOMIC, SECOND_FENCE, BARRIER, OMISSIONS } omission;
 
 /* Block 1, which runs first, hands a value to all threads of block 0. */
-static void hand_over(simt_kernel unused, const void *parameter) {
+static void pass_value_between_thread_blocks(simt_kernel unused, const void *parameter) {
   (void)unused;
   omission omitted = *(const omission *)parameter;
   if (threadIdx.x == blockDim.x - 1) {
     if (blockIdx.x == 1) simt_table_access(&on_gpu->sums, sizeof on_gpu->sums, true);
     if (omitted != FIRST_FENCE) simt_fence();
-    if (omitted != ATOMIC) simt_atomic(&on_gpu->scalars.finished_groups);
+    if (omitted != ATOMIC) simt_atomic(&on_gpu->scalars.finished_thread_blocks);
     if (omitted != SECOND_FENCE) simt_fence();
   }
   if (omitted != BARRIER) simt_barrier();
   if (blockIdx.x == 0) simt_table_access(&on_gpu->sums, sizeof on_gpu->sums, false);
 }
 
-TEST(a_block_reads_what_another_wrote_only_after_both_fences_an_atomic_and_a_barrier) {
+TEST(thread_blocks_race_unless_they_use_both_fences_an_atomic_and_a_barrier) {
   for (omission omitted = NOTHING; omitted < OMISSIONS; omitted++) {
     size_t before = counters.races;
-    simt_launch((simt_kernel)hand_over, hand_over, (dim3){2, 1, 1}, (dim3){64, 1, 1}, &omitted,
-                sizeof omitted, NULL);
+    simt_launch((simt_kernel)pass_value_between_thread_blocks, pass_value_between_thread_blocks,
+                (dim3){2, 1, 1}, (dim3){64, 1, 1}, &omitted, sizeof omitted, NULL);
     OK(gpu.device->synchronize(gpu.device));
     assert_int_equal(counters.races > before, omitted != NOTHING);
   }
@@ -149,8 +149,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_copy_on_another_stream_races_with_just_the_tables_that_a_kernel_uses),
       cmocka_unit_test(tables_are_not_counted_as_traffic),
-      cmocka_unit_test(
-          a_block_reads_what_another_wrote_only_after_both_fences_an_atomic_and_a_barrier),
+      cmocka_unit_test(thread_blocks_race_unless_they_use_both_fences_an_atomic_and_a_barrier),
   };
   faults.only_counts_races = true;
   gpu = bare_gpu_open();

@@ -16,7 +16,7 @@ from conftest import ROOT
 
 pytestmark = pytest.mark.slow
 
-GENERAL, ANY_COUNT = -1, 0
+ANY_TYPE, ANY_COUNT = -1, 0
 TYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
 OPTIMIZERS = re.findall(r"ROW\(\w+, (\w+)", (ROOT / "kernels/optimizers.h").read_text())
 ENUM = (ROOT / "kernels/args.h").read_text().replace("FOR_EACH_OPTIMIZER", "\n  ".join(OPTIMIZERS))
@@ -64,7 +64,7 @@ def loads_in_flight(instructions):
     return Counter(max(batches, key=sum))
 
 
-def quads(count, dtype=TYPES["float32"]):
+def vec4s(count, dtype=TYPES["float32"]):
     """That many loads of four elements each."""
     return Counter({16 if dtype == TYPES["float32"] else 8: count})
 
@@ -86,40 +86,40 @@ def quads(count, dtype=TYPES["float32"]):
 )
 def test_one_source_and_the_state_are_loaded_together(kernels, op, rows, state_arrays, dtype):
     loads = loads_in_flight(kernels["block", OPS.index(op), dtype, 1])
-    assert loads == quads(rows, dtype) + quads(rows * state_arrays)
+    assert loads == vec4s(rows, dtype) + vec4s(rows * state_arrays)
 
 
-def test_lambs_second_pass_loads_four_rows_together(kernels):
+def test_applying_a_direction_loads_four_rows_together(kernels):
     kernel = kernels["block", OPS.index("APPLY_DIRECTION"), TYPES["float32"], 1]
-    assert loads_in_flight(kernel) == quads(4 * 2)
+    assert loads_in_flight(kernel) == vec4s(4 * 2)
 
 
 @each_type
 def test_eight_sources_are_loaded_together(kernels, dtype):
-    expected = quads(8 if dtype == TYPES["float32"] else 16, dtype)
+    expected = vec4s(8 if dtype == TYPES["float32"] else 16, dtype)
     for op in ("SUM", "PACK"):
         assert loads_in_flight(kernels["block", OPS.index(op), dtype, 8]) == expected
     assert loads_in_flight(kernels["reduce", dtype, 8]) == expected
 
 
-@pytest.mark.parametrize("op", ["SUM", "PACK", "STASH"])
+@pytest.mark.parametrize("op", ["SUM", "PACK", "PACK_AND_ZERO"])
 def test_two_sources_of_any_types_are_loaded_together(kernels, op):
-    # Each quad has a load of either width, and a predicate chooses between them.
-    expected = quads(4 * 2) + quads(4 * 2, TYPES["bfloat16"])
-    assert loads_in_flight(kernels["block", OPS.index(op), GENERAL, 2]) == expected
+    # Each vec4 has a load of either width, and a predicate chooses between them.
+    expected = vec4s(4 * 2) + vec4s(4 * 2, TYPES["bfloat16"])
+    assert loads_in_flight(kernels["block", OPS.index(op), ANY_TYPE, 2]) == expected
 
 
 @each_type
-def test_the_other_kernels_load_several_quads_together(kernels, dtype):
+def test_the_other_kernels_load_several_vec4s_together(kernels, dtype):
     for name in ("convert", "non_finite", "checksum"):
-        assert loads_in_flight(kernels[name, dtype]) == quads(4, dtype), name
+        assert loads_in_flight(kernels[name, dtype]) == vec4s(4, dtype), name
     for sources in (2, ANY_COUNT):
-        assert loads_in_flight(kernels["reduce", dtype, sources]) == quads(8, dtype)
-    assert loads_in_flight(kernels["follow_weights", dtype]) == quads(4, dtype) + quads(4)
+        assert loads_in_flight(kernels["reduce", dtype, sources]) == vec4s(8, dtype)
+    assert loads_in_flight(kernels["refresh_masters", dtype]) == vec4s(4, dtype) + vec4s(4)
 
 
 def test_a_copy_loads_four_words_of_16_bytes_together(kernels):
-    assert loads_in_flight(kernels[("copy",)]) == quads(4)
+    assert loads_in_flight(kernels[("copy",)]) == vec4s(4)
 
 
 def test_no_kernel_uses_local_memory(kernels):

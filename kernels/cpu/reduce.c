@@ -1,9 +1,9 @@
 /* Reduces a tile at a time, in loops simple enough for the compiler to vectorize. This file is
  * compiled for the baseline and for AVX2; wider vectors would only wait for memory. */
+#include "kernels/cpu/reduce.h"
 #include "core/device/dtype.h"
 #include "core/util.h"
-#include "kernels/cpu/elements.h"
-#include "kernels/cpu/halves.h"
+#include "kernels/cpu/float16.h"
 
 #ifdef BUILD_AVX2
 #define REDUCE cpu_reduce_avx2
@@ -23,12 +23,12 @@ typedef union __attribute__((aligned(64))) tile {
 } tile;
 
 /* One tile of one job. */
-typedef struct piece {
-  const formula *how;
+typedef struct tile_args {
+  const reduce_spec *spec;
   const reduce_args *args;
-  lane_kind lane;
+  compute_type compute;
   size_t first, length;
-} piece;
+} tile_args;
 
 /* Sets each of `to` to `expression`, in which x is the element of `from` in that place. */
 #define MAP(to_type, from_type, expression)                                                        \
@@ -37,7 +37,9 @@ typedef struct piece {
     ((to_type *)to)[i] = (to_type)(expression);                                                    \
   }
 
-static bool is_lane_type(halay_dtype type) { return type == HALAY_F32 || dtype_bytes(type) == 8; }
+static bool is_compute_type(halay_dtype type) {
+  return type == HALAY_F32 || dtype_bytes(type) == 8;
+}
 
 static void widen(halay_dtype type, void *to, const void *from, size_t length) {
   switch (type) {
@@ -64,15 +66,15 @@ static void narrow_floats(halay_dtype type, void *to, const void *from, size_t l
 
 static void doubles_to_floats(void *to, const void *from, size_t length) { MAP(float, double, x) }
 
-static void narrow(const piece *self, void *to, const void *from) {
-  halay_dtype type = self->how->to;
+static void narrow(const tile_args *self, void *to, const void *from) {
+  halay_dtype type = self->spec->to;
   size_t length = self->length;
   tile floats;
-  if (self->lane == FLOAT_LANE) {
+  if (self->compute == COMPUTE_IN_FLOAT) {
     narrow_floats(type, to, from, length);
   } else if (dtype_bytes(type) == 8) {
     memmove(to, from, length * 8);
-  } else if (self->lane == DOUBLE_LANE) {
+  } else if (self->compute == COMPUTE_IN_DOUBLE) {
     doubles_to_floats(&floats, from, length);
     narrow_floats(type, to, &floats, length);
   } else if (type == HALAY_BOOL) {
@@ -88,53 +90,56 @@ static void narrow(const piece *self, void *to, const void *from) {
 
 /* Each of these returns where its result is: `to`, or `from` if there was nothing to do. */
 
-#define IN_EACH_LANE(function, argument)                                                           \
+#define IN_COMPUTE_TYPE(function, argument)                                                        \
   size_t length = self->length;                                                                    \
-  bool has_sign = is_signed(self->how->from);                                                      \
-  if (self->lane == FLOAT_LANE) MAP(float, float, function##_float(has_sign, x, argument))         \
-  if (self->lane == DOUBLE_LANE) MAP(double, double, function##_double(has_sign, x, argument))     \
-  if (self->lane == INTEGER_LANE) MAP(integer, integer, function##_integer(has_sign, x, argument))
+  bool has_sign = is_signed(self->spec->from);                                                     \
+  if (self->compute == COMPUTE_IN_FLOAT)                                                           \
+    MAP(float, float, function##_float(has_sign, x, argument))                                     \
+  if (self->compute == COMPUTE_IN_DOUBLE)                                                          \
+    MAP(double, double, function##_double(has_sign, x, argument))                                  \
+  if (self->compute == COMPUTE_IN_INTEGER)                                                         \
+  MAP(integer, integer, function##_integer(has_sign, x, argument))
 
-static const void *scale(const piece *self, tile *to, const void *from, double factor) {
+static const void *scale(const tile_args *self, tile *to, const void *from, double factor) {
   if (factor == 1) return from;
-  IN_EACH_LANE(scale, factor)
+  IN_COMPUTE_TYPE(scale, factor)
   return to;
 }
 
-static const void *divide(const piece *self, tile *to, const void *from, int divisor) {
+static const void *divide(const tile_args *self, tile *to, const void *from, int divisor) {
   if (divisor == 1) return from;
   /* The same bits, and much quicker. */
-  if (self->lane != INTEGER_LANE && (divisor & (divisor - 1)) == 0)
+  if (self->compute != COMPUTE_IN_INTEGER && (divisor & (divisor - 1)) == 0)
     return scale(self, to, from, 1.0 / divisor);
-  IN_EACH_LANE(divide, divisor)
+  IN_COMPUTE_TYPE(divide, divisor)
   return to;
 }
 
-KERNEL_INLINE void combine_as(halay_reduction reduction, const piece *self, tile *to,
+KERNEL_INLINE void combine_as(halay_reduction reduction, const tile_args *self, tile *to,
                               const void *from, const void *other) {
   size_t length = self->length;
-  bool has_sign = is_signed(self->how->from);
-  if (self->lane == FLOAT_LANE)
+  bool has_sign = is_signed(self->spec->from);
+  if (self->compute == COMPUTE_IN_FLOAT)
     MAP(float, float, combine_float(reduction, has_sign, x, ((const float *)other)[i]))
-  if (self->lane == DOUBLE_LANE)
+  if (self->compute == COMPUTE_IN_DOUBLE)
     MAP(double, double, combine_double(reduction, has_sign, x, ((const double *)other)[i]))
-  if (self->lane == INTEGER_LANE)
+  if (self->compute == COMPUTE_IN_INTEGER)
     MAP(integer, integer, combine_integer(reduction, has_sign, x, ((const integer *)other)[i]))
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): only log2(count) deep */
-static const void *reduce_tree(const piece *self, int first, int count, tile *to) {
+static const void *reduce_tree(const tile_args *self, int first, int count, tile *to) {
   if (count == 1) {
-    halay_dtype type = self->how->from;
+    halay_dtype type = self->spec->from;
     const void *from = (const char *)self->args->sources[first] + self->first * dtype_bytes(type);
-    if (!is_lane_type(type)) widen(type, to, from, self->length);
-    return scale(self, to, is_lane_type(type) ? from : to, self->how->prescale);
+    if (!is_compute_type(type)) widen(type, to, from, self->length);
+    return scale(self, to, is_compute_type(type) ? from : to, self->spec->prescale);
   }
   tile spare;
   int half = tree_left_size(count);
   const void *left = reduce_tree(self, first, half, to);
   const void *right = reduce_tree(self, first + half, count - half, &spare);
-  switch (self->how->reduction) {
+  switch (self->spec->reduction) {
   case HALAY_MIN: combine_as(HALAY_MIN, self, to, left, right); break;
   case HALAY_MAX: combine_as(HALAY_MAX, self, to, left, right); break;
   case HALAY_PRODUCT: combine_as(HALAY_PRODUCT, self, to, left, right); break;
@@ -143,14 +148,14 @@ static const void *reduce_tree(const piece *self, int first, int count, tile *to
   return to;
 }
 
-void REDUCE(const formula *how, const reduce_args *args) {
-  size_t width = dtype_bytes(how->to);
+void REDUCE(const reduce_spec *spec, const reduce_args *args) {
+  size_t width = dtype_bytes(spec->to);
   for (size_t first = 0; first < args->length; first += TILE_LENGTH) {
-    const piece self = {how, args, lane_of(how), first,
-                        min_size(TILE_LENGTH, args->length - first)};
+    const tile_args self = {spec, args, compute_type_of(spec), first,
+                            min_size(TILE_LENGTH, args->length - first)};
     tile own;
     const void *result = reduce_tree(&self, 0, args->source_count, &own);
-    result = scale(&self, &own, divide(&self, &own, result, how->divisor), how->postscale);
+    result = scale(&self, &own, divide(&self, &own, result, spec->divisor), spec->postscale);
     char *narrowed = (char *)args->destinations[0] + first * width;
     narrow(&self, narrowed, result);
     for (int i = 1; i < args->destination_count; i++)

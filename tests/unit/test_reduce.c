@@ -1,7 +1,7 @@
 /* The arithmetic of named collectives at its edges. */
 #include "core/json.h"
-#include "kernels/cpu/elements.h"
-#include "kernels/cpu/halves.h"
+#include "kernels/cpu/float16.h"
+#include "kernels/cpu/reduce.h"
 #include "kernels/math/real_scalar.h"
 #include "tests/support/check.h"
 #include "tests/support/noise.h"
@@ -21,7 +21,7 @@ TEST(every_half_and_every_tie_between_two_rounds_right) {
   assert_true(isnan(from_bf16(to_bf16(float_of(0x7fffffff)))));
 }
 
-TEST(the_vector_build_has_the_plain_ones_bits) {
+TEST(the_vector_build_matches_the_reference) {
   enum { LENGTH = 1037, SOURCES = 5 };
   static float noise[LENGTH];
   static uint16_t inputs[SOURCES][LENGTH];
@@ -30,13 +30,14 @@ TEST(the_vector_build_has_the_plain_ones_bits) {
   for (halay_dtype type = HALAY_F16; type <= HALAY_BF16; type++) {
     for (int i = 0; i < SOURCES; i++) {
       noise_fill(noise, LENGTH, (uint64_t)i);
-      cpu_convert(&(formula){HALAY_SUM, HALAY_F32, type, 1, 1, 1},
+      cpu_convert(&(reduce_spec){HALAY_SUM, HALAY_F32, type, 1, 1, 1},
                   &(segment){noise, inputs[i], LENGTH}, 1);
       sources[i] = inputs[i];
     }
-    formula how = {HALAY_AVERAGE, type, type, SOURCES, 0.3, 7};
-    cpu_reduce(&how, &(reduce_args){sources, (void *[]){outputs[0]}, SOURCES, 1, LENGTH});
-    cpu_reduce_reference(&how, &(reduce_args){sources, (void *[]){outputs[1]}, SOURCES, 1, LENGTH});
+    reduce_spec spec = {HALAY_AVERAGE, type, type, SOURCES, 0.3, 7};
+    cpu_reduce(&spec, &(reduce_args){sources, (void *[]){outputs[0]}, SOURCES, 1, LENGTH});
+    cpu_reduce_reference(&spec,
+                         &(reduce_args){sources, (void *[]){outputs[1]}, SOURCES, 1, LENGTH});
     assert_memory_equal(outputs[0], outputs[1], sizeof outputs[0]);
     assert_int_not_equal(outputs[0][LENGTH - 1], 0);
   }
@@ -46,11 +47,11 @@ TEST(integers_keep_all_64_bits_and_scaling_saturates) {
   uint64_t values[] = {UINT64_MAX - 1, 1};
   uint64_t result = 0;
   reduce_args args = {(const void *[]){values, values + 1}, (void *[]){&result}, 2, 1, 1};
-  cpu_reduce(&(formula){HALAY_MAX, HALAY_U64, HALAY_U64, 1, 1, 1}, &args);
+  cpu_reduce(&(reduce_spec){HALAY_MAX, HALAY_U64, HALAY_U64, 1, 1, 1}, &args);
   assert_int_equal(result, UINT64_MAX - 1);
-  cpu_reduce(&(formula){HALAY_MAX, HALAY_I64, HALAY_I64, 1, 1, 1}, &args);
+  cpu_reduce(&(reduce_spec){HALAY_MAX, HALAY_I64, HALAY_I64, 1, 1, 1}, &args);
   assert_int_equal(result, 1);
-  cpu_reduce(&(formula){HALAY_SUM, HALAY_I64, HALAY_I64, 1, 1, 1e30}, &args);
+  cpu_reduce(&(reduce_spec){HALAY_SUM, HALAY_I64, HALAY_I64, 1, 1, 1e30}, &args);
   assert_int_equal(result, INT64_MIN);
 }
 
@@ -74,7 +75,7 @@ TEST(any_name_becomes_a_json_string) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(every_half_and_every_tie_between_two_rounds_right),
-      cmocka_unit_test(the_vector_build_has_the_plain_ones_bits),
+      cmocka_unit_test(the_vector_build_matches_the_reference),
       cmocka_unit_test(integers_keep_all_64_bits_and_scaling_saturates),
       cmocka_unit_test(any_name_becomes_a_json_string)};
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,6 @@
 /* Arrays of 16-bit floats, to and from float32. Narrowing rounds to the nearest, ties to even. */
-#ifndef HALAY_KERNELS_CPU_HALVES_H
-#define HALAY_KERNELS_CPU_HALVES_H
+#ifndef HALAY_KERNELS_CPU_FLOAT16_H
+#define HALAY_KERNELS_CPU_FLOAT16_H
 
 #include "kernels/inline.h"
 

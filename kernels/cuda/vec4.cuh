@@ -1,7 +1,7 @@
 /* Loading and storing four neighbouring elements of any type, as floats. Each is used once in a
  * pass, so every access carries the streaming hint. */
-#ifndef HALAY_KERNELS_CUDA_QUADS_CUH
-#define HALAY_KERNELS_CUDA_QUADS_CUH
+#ifndef HALAY_KERNELS_CUDA_VEC4_CUH
+#define HALAY_KERNELS_CUDA_VEC4_CUH
 
 #include "kernels/cuda/batches.cuh"
 
@@ -10,15 +10,15 @@
 #include <halay/dtype.h>
 #include <stdint.h>
 
-enum { QUAD = 4 };
+enum { VEC_WIDTH = 4 };
 
-struct quad {
-  float at[QUAD];
+struct vec4 {
+  float at[VEC_WIDTH];
 };
 
 /* A quad's bits as they lie in memory. Four 16-bit elements fill only the first two words. */
-struct raw_quad {
-  unsigned words[QUAD];
+struct raw_vec4 {
+  unsigned words[VEC_WIDTH];
 };
 
 /* A block's elements in one array. */
@@ -41,11 +41,11 @@ KERNEL_INLINE operand operand_at(const void *array, halay_dtype type, uint64_t i
 }
 
 KERNEL_INLINE bool is_aligned(operand array) {
-  return ((uintptr_t)array.start & (QUAD * width_of(array.type) - 1)) == 0;
+  return ((uintptr_t)array.start & (VEC_WIDTH * width_of(array.type) - 1)) == 0;
 }
 
-KERNEL_INLINE bool is_one_access(operand array, extent where) {
-  return where.is_whole || (where.count == QUAD && is_aligned(array));
+KERNEL_INLINE bool is_vector_access(operand array, extent where) {
+  return where.is_whole || (where.count == VEC_WIDTH && is_aligned(array));
 }
 
 KERNEL_INLINE float widen(unsigned bits, halay_dtype type) {
@@ -70,7 +70,7 @@ KERNEL_INLINE unsigned narrow_pair(float low, float high, halay_dtype type) {
   return pair.x | (unsigned)pair.y << 16;
 }
 
-KERNEL_INLINE quad widen(const raw_quad &raw, halay_dtype type) {
+KERNEL_INLINE vec4 widen(const raw_vec4 &raw, halay_dtype type) {
   const unsigned *words = raw.words;
   if (type == HALAY_F32)
     return {{__uint_as_float(words[0]), __uint_as_float(words[1]), __uint_as_float(words[2]),
@@ -81,20 +81,20 @@ KERNEL_INLINE quad widen(const raw_quad &raw, halay_dtype type) {
 
 /* Widening is left to the caller, because it waits for the load. Elements past the count are zero.
  */
-KERNEL_INLINE raw_quad load(operand from, extent where) {
+KERNEL_INLINE raw_vec4 load(operand from, extent where) {
   const unsigned *floats = (const unsigned *)from.start + where.first;
   const unsigned short *halves = (const unsigned short *)from.start + where.first;
-  if (is_one_access(from, where) && from.type == HALAY_F32) {
+  if (is_vector_access(from, where) && from.type == HALAY_F32) {
     uint4 x = __ldcs((const uint4 *)floats);
     return {{x.x, x.y, x.z, x.w}};
   }
-  if (is_one_access(from, where)) {
+  if (is_vector_access(from, where)) {
     uint2 pairs = __ldcs((const uint2 *)halves);
     return {{pairs.x, pairs.y}};
   }
-  raw_quad x = {};
+  raw_vec4 x = {};
 #pragma unroll
-  for (int k = 0; k < QUAD; k++) {
+  for (int k = 0; k < VEC_WIDTH; k++) {
     if (k < where.count && from.type == HALAY_F32) x.words[k] = __ldcs(floats + k);
     if (k < where.count && from.type != HALAY_F32)
       x.words[k / 2] |= (unsigned)__ldcs(halves + k) << k % 2 * 16;
@@ -102,17 +102,17 @@ KERNEL_INLINE raw_quad load(operand from, extent where) {
   return x;
 }
 
-KERNEL_INLINE void store(operand to, extent where, const quad &x) {
+KERNEL_INLINE void store(operand to, extent where, const vec4 &x) {
   float *floats = (float *)to.start + where.first;
   unsigned short *halves = (unsigned short *)to.start + where.first;
-  if (is_one_access(to, where) && to.type == HALAY_F32) {
+  if (is_vector_access(to, where) && to.type == HALAY_F32) {
     __stcs((float4 *)floats, float4{x.at[0], x.at[1], x.at[2], x.at[3]});
-  } else if (is_one_access(to, where)) {
+  } else if (is_vector_access(to, where)) {
     __stcs((uint2 *)halves,
            uint2{narrow_pair(x.at[0], x.at[1], to.type), narrow_pair(x.at[2], x.at[3], to.type)});
   } else {
 #pragma unroll
-    for (int k = 0; k < QUAD; k++) {
+    for (int k = 0; k < VEC_WIDTH; k++) {
       if (k < where.count && to.type == HALAY_F32) __stcs(floats + k, x.at[k]);
       if (k < where.count && to.type != HALAY_F32)
         __stcs(halves + k, (unsigned short)narrow(x.at[k], to.type));
@@ -123,8 +123,8 @@ KERNEL_INLINE void store(operand to, extent where, const quad &x) {
 /* Combines term(0) to term(count - 1), or term(0) alone if the count is 0, as the pairwise tree of
  * kernels/args.h. The loops are unrolled so that the terms stay in registers. */
 template <int max_count, class Term, class Combine>
-KERNEL_INLINE quad combine_pairwise(int count, Term term, Combine combine) {
-  quad terms[max_count];
+KERNEL_INLINE vec4 combine_pairwise(int count, Term term, Combine combine) {
+  vec4 terms[max_count];
 #pragma unroll
   for (int i = 0; i < max_count; i++) terms[i] = term(i);
 #pragma unroll
@@ -132,7 +132,7 @@ KERNEL_INLINE quad combine_pairwise(int count, Term term, Combine combine) {
 #pragma unroll
     for (int i = 0; i + gap < max_count; i += 2 * gap)
 #pragma unroll
-      for (int k = 0; k < QUAD; k++)
+      for (int k = 0; k < VEC_WIDTH; k++)
         if (i + gap < count) terms[i].at[k] = combine(terms[i].at[k], terms[i + gap].at[k]);
   return terms[0];
 }
@@ -140,23 +140,25 @@ KERNEL_INLINE quad combine_pairwise(int count, Term term, Combine combine) {
 /* For the quads of a block of `length` elements that fall to one of `threads` threads, in rising
  * order, calls finish(extent, load(extent)). Whole quads go in batches. A ragged last one, and all
  * of a block that is not aligned, go one by one through the same two functions. */
-template <int batch, int threads, class Load, class Finish>
-KERNEL_INLINE void for_each_quad(int thread, int length, bool is_aligned, Load load,
-                                 Finish finish) {
-  constexpr int row = threads * QUAD;
-  const int whole = is_aligned ? length & -QUAD : 0;
+template <int batch, int threads, class Load, class Consume>
+KERNEL_INLINE void for_each_vec4(int thread, int length, bool is_aligned, Load load,
+                                 Consume consume) {
+  constexpr int row = threads * VEC_WIDTH;
+  const int whole = is_aligned ? length & -VEC_WIDTH : 0;
   for_each_in_batches<batch, row>(
-      0, batch * row, whole, thread * QUAD,
+      0, batch * row, whole, thread * VEC_WIDTH,
       [&](size_t first) {
-        return load({first, QUAD, true});
+        return load({first, VEC_WIDTH, true});
       },
       [&](size_t first, const auto &loaded) {
-        finish({first, QUAD, true}, loaded);
+        consume({first, VEC_WIDTH, true}, loaded);
       });
 #pragma unroll 1
-  for (int first = whole + ((thread * QUAD - whole) & (row - 1)); first < length; first += row) {
-    const extent where = {(size_t)first, length - first < QUAD ? length - first : QUAD, false};
-    finish(where, load(where));
+  for (int first = whole + ((thread * VEC_WIDTH - whole) & (row - 1)); first < length;
+       first += row) {
+    const extent where = {(size_t)first, length - first < VEC_WIDTH ? length - first : VEC_WIDTH,
+                          false};
+    consume(where, load(where));
   }
 }
 

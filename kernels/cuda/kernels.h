@@ -1,15 +1,22 @@
 /* Between the back end, in C, and the kernels, in CUDA. */
-#ifndef HALAY_KERNELS_CUDA_LAUNCH_H
-#define HALAY_KERNELS_CUDA_LAUNCH_H
+#ifndef HALAY_KERNELS_CUDA_KERNELS_H
+#define HALAY_KERNELS_CUDA_KERNELS_H
 
 #include "kernels/args.h"
 #include "kernels/math/reductions.h"
 
 #include <cuda_runtime_api.h>
 
-enum { WARP_LANES = 32, GROUP_THREADS = NORM_LANES, GROUP_WARPS = GROUP_THREADS / WARP_LANES };
+enum {
+  WARP_SIZE = 32,
+  THREAD_BLOCK_SIZE = NORM_ACCUMULATORS,
+  THREAD_BLOCK_WARPS = THREAD_BLOCK_SIZE / WARP_SIZE
+};
 /* A group's part of an array that is converted or reduced, or copied: four wide loads a thread. */
-enum { ELEMENTS_PER_GROUP = 16 * GROUP_THREADS, BYTES_PER_GROUP = 64 * GROUP_THREADS };
+enum {
+  THREAD_BLOCK_ELEMENTS = 16 * THREAD_BLOCK_SIZE,
+  THREAD_BLOCK_BYTES = 64 * THREAD_BLOCK_SIZE
+};
 
 /* A job with the host's lists copied in, to travel as a kernel's one parameter. */
 typedef struct cuda_args {
@@ -23,16 +30,16 @@ typedef struct cuda_args {
 enum { MAX_SEGMENTS = 128, TREE_LEVELS = 16 };
 
 typedef struct cuda_reduce_args {
-  formula how;
-  stack sources;
+  reduce_spec spec;
+  strided_sources sources;
   void *to;
 } cuda_reduce_args;
 
 /* For a plain copy, the segments' lengths are in bytes. */
 typedef struct cuda_convert_args {
-  formula how;
+  reduce_spec spec;
   int count;
-  unsigned first_group[MAX_SEGMENTS + 1];
+  unsigned first_thread_block[MAX_SEGMENTS + 1];
   segment segments[MAX_SEGMENTS];
 } cuda_convert_args;
 
@@ -42,9 +49,9 @@ extern "C" {
 
 cudaError_t cuda_preload_kernels(void);
 /* Any number of thread groups from 1 up does the whole job. */
-cudaError_t cuda_launch_kernel(cuda_args *args, unsigned groups, cudaStream_t stream);
-cudaError_t cuda_launch_reduce(cuda_reduce_args *args, unsigned groups, cudaStream_t stream);
-cudaError_t cuda_launch_non_finite(cuda_reduce_args *args, unsigned groups, cudaStream_t stream);
+cudaError_t cuda_launch_kernel(cuda_args *args, unsigned grid_size, cudaStream_t stream);
+cudaError_t cuda_launch_reduce(cuda_reduce_args *args, unsigned grid_size, cudaStream_t stream);
+cudaError_t cuda_launch_non_finite(cuda_reduce_args *args, unsigned grid_size, cudaStream_t stream);
 cudaError_t cuda_launch_convert(cuda_convert_args *args, cudaStream_t stream);
 
 #ifdef __cplusplus

@@ -1,16 +1,16 @@
-#include "tests/support/fixture.h"
+#include "tests/support/kernel_case.h"
 
 #include "core/util.h"
 #include "kernels/math/real_scalar.h"
 #include "kernels/ops.h"
-#include "tests/support/kernel_rig.h"
 #include "tests/support/noise.h"
+#include "tests/support/one_tensor.h"
 
 #include <string.h>
 
 /* Added to every typed index and taken from every pointer, so 32-bit arithmetic goes astray.
  */
-#define FAR ((uint64_t)1 << 33)
+#define LARGE_OFFSET ((uint64_t)1 << 33)
 
 /* ---- 16-bit types, without the toolkit's help. */
 
@@ -48,53 +48,53 @@ static uint16_t encode(halay_dtype type, float x) {
 
 /* ---- Rows. */
 
-static halay_dtype type_of(const fixture *self, int row) {
-  if (row >= DESTINATIONS) return self->args.destination_type;
-  if (row >= SOURCES) return self->args.source_type;
-  return row <= GRADS ? self->args.tensor_type : HALAY_F32;
+static halay_dtype type_of(const kernel_case *self, int array) {
+  if (array >= DESTINATIONS) return self->args.destination_type;
+  if (array >= SOURCES) return self->args.source_type;
+  return array <= GRADS ? self->args.tensor_type : HALAY_F32;
 }
 
 /* Following the weights rounds to their type, so for that operation both layouts keep it. */
-static bool keeps_types(const fixture *self, bool is_typed) {
-  return is_typed || self->args.op == KERNEL_FOLLOW_WEIGHTS;
+static bool keeps_types(const kernel_case *self, bool is_typed) {
+  return is_typed || self->args.op == KERNEL_REFRESH_MASTERS;
 }
 
-static bool is_narrow(const fixture *self, bool is_typed, int row) {
-  return keeps_types(self, is_typed) && type_of(self, row) != HALAY_F32;
+static bool is_narrow(const kernel_case *self, bool is_typed, int array) {
+  return keeps_types(self, is_typed) && type_of(self, array) != HALAY_F32;
 }
 
-static size_t offset_of(const fixture *self, bool is_typed, int row, size_t index) {
-  return sizeof(fixture_tables) + (size_t)row * self->row_length * sizeof(float) +
-         index * (is_narrow(self, is_typed, row) ? 2 : 4);
+static size_t offset_of(const kernel_case *self, bool is_typed, int array, size_t index) {
+  return sizeof(case_tables) + (size_t)array * self->array_length * sizeof(float) +
+         index * (is_narrow(self, is_typed, array) ? 2 : 4);
 }
 
-float fixture_value(const fixture *self, const fixture_tables *image, bool is_typed, int row,
-                    size_t index) {
-  const char *at = (const char *)image + offset_of(self, is_typed, row, index);
-  if (is_narrow(self, is_typed, row)) return decode(type_of(self, row), *(const uint16_t *)at);
-  return round_to(type_of(self, row), *(const float *)at);
+float value_at(const kernel_case *self, const case_tables *image, bool is_typed, int array,
+               size_t index) {
+  const char *at = (const char *)image + offset_of(self, is_typed, array, index);
+  if (is_narrow(self, is_typed, array)) return decode(type_of(self, array), *(const uint16_t *)at);
+  return round_to(type_of(self, array), *(const float *)at);
 }
 
-static void fill_row(const fixture *self, fixture_tables *image, bool is_typed, int row,
-                     bool is_awkward) {
-  static const float awkward[] = {0, -0.0F, 1e-40F, 1e-20F, 3e-6F, 6e4F, 3e38F, INFINITY, NAN};
-  uint64_t seed = self->seed * FIXTURE_ROWS + (uint64_t)row;
-  float *values = (float *)((char *)image + offset_of(self, is_typed, row, 0));
+static void fill_array(const kernel_case *self, case_tables *image, bool is_typed, int array,
+                       bool has_edge_value) {
+  static const float edge_values[] = {0, -0.0F, 1e-40F, 1e-20F, 3e-6F, 6e4F, 3e38F, INFINITY, NAN};
+  uint64_t seed = self->seed * CASE_ARRAYS + (uint64_t)array;
+  float *values = (float *)((char *)image + offset_of(self, is_typed, array, 0));
   /* Most master weights then round to their weights, and must be left as they are. */
-  bool is_like_weights = row == MASTER && self->args.op == KERNEL_FOLLOW_WEIGHTS;
-  noise_fill(values, self->row_length, is_like_weights ? seed - MASTER + WEIGHTS : seed);
-  for (size_t i = 0; is_like_weights && i < self->row_length; i += 1 + noise_below(&seed, 9))
+  bool is_like_weights = array == MASTER && self->args.op == KERNEL_REFRESH_MASTERS;
+  noise_fill(values, self->array_length, is_like_weights ? seed - MASTER + WEIGHTS : seed);
+  for (size_t i = 0; is_like_weights && i < self->array_length; i += 1 + noise_below(&seed, 9))
     values[i] = random_signed(&seed);
-  if (is_awkward && self->row_length > 0) {
-    float value = awkward[noise_below(&seed, LENGTH(awkward))];
+  if (has_edge_value && self->array_length > 0) {
+    float value = edge_values[noise_below(&seed, LENGTH(edge_values))];
     /* Processors differ in which NaN a conversion makes. */
     if (self->args.op != KERNEL_CHECKSUM || !isnan(value))
-      values[noise_below(&seed, min_size(self->row_length, 300))] = value;
+      values[noise_below(&seed, min_size(self->array_length, 300))] = value;
   }
-  for (size_t i = 0; i < self->row_length; i++) {
-    values[i] = round_to(type_of(self, row), row == V ? fabsf(values[i]) : values[i]);
-    uint16_t bits = is_narrow(self, is_typed, row) ? encode(type_of(self, row), values[i]) : 0;
-    if (is_narrow(self, is_typed, row))
+  for (size_t i = 0; i < self->array_length; i++) {
+    values[i] = round_to(type_of(self, array), array == V ? fabsf(values[i]) : values[i]);
+    uint16_t bits = is_narrow(self, is_typed, array) ? encode(type_of(self, array), values[i]) : 0;
+    if (is_narrow(self, is_typed, array))
       memcpy((char *)values + i * sizeof bits, &bits, sizeof bits);
   }
 }
@@ -104,54 +104,55 @@ static void fill_row(const fixture *self, fixture_tables *image, bool is_typed, 
 /* The extra room lets a tensor start off its alignment, and must stay as it was. */
 static size_t room_for(size_t length) { return round_up(length + 3, TENSOR_ALIGNMENT); }
 
-void fixture_choose(fixture *self, uint64_t seed) {
+void kernel_case_choose(kernel_case *self, uint64_t seed) {
   static const halay_dtype types[] = {HALAY_F32, HALAY_F32, HALAY_F16, HALAY_BF16};
   static const size_t limits[] = {6, 300, 3 * BLOCK_LENGTH};
-  *self = (fixture){.seed = seed, .args.op = (kernel_op)(seed % KERNEL_APPLY_DIRECTION)};
+  *self = (kernel_case){.seed = seed, .args.op = (kernel_op)(seed % KERNEL_APPLY_DIRECTION)};
   kernel_args *args = &self->args;
   args->tensor_type = types[noise_below(&seed, LENGTH(types))];
   args->source_type =
       one_in(&seed, 2) ? args->tensor_type : types[noise_below(&seed, LENGTH(types))];
   args->destination_type = types[noise_below(&seed, LENGTH(types))];
   args->source_count = one_in(&seed, 2) ? 1 : (int)noise_below(&seed, MAX_GPU_OPERANDS + 1);
-  args->destination_count = (int)noise_below(&seed, FIXTURE_DESTINATIONS + 1);
+  args->destination_count = (int)noise_below(&seed, CASE_DESTINATIONS + 1);
   args->max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
   args->has_dynamic_scale = one_in(&seed, 2);
   args->includes_frozen = !optimizes(args->op) && args->op != KERNEL_SUM_NORM && one_in(&seed, 2);
-  args->measures = one_in(&seed, 3);
+  args->wants_statistics = one_in(&seed, 3);
   args->streaming = one_in(&seed, 2);
-  args->forgets_sum = args->op == KERNEL_SUM_NORM && one_in(&seed, 2);
-  if (args->forgets_sum) args->destination_count = 0;
+  args->discards_sum = args->op == KERNEL_SUM_NORM && one_in(&seed, 2);
+  if (args->discards_sum) args->destination_count = 0;
   self->has_master = args->tensor_type != HALAY_F32 || one_in(&seed, 4);
   self->has_scratch = args->tensor_type != HALAY_F32 || one_in(&seed, 4);
 
   /* Now and then, more tensors and more blocks in one than there are lanes to sum them in. */
   bool is_large = (args->op == KERNEL_SUM_NORM || writes_direction(args->op)) &&
                   self->seed / KERNEL_APPLY_DIRECTION % 16 == 0;
-  self->tensor_count = is_large ? FIXTURE_TENSORS : 1 + noise_below(&seed, 5);
+  self->tensor_count = is_large ? CASE_TENSORS : 1 + noise_below(&seed, 5);
   for (size_t i = 0; i < self->tensor_count; i++) {
     size_t limit = limits[noise_below(&seed, LENGTH(limits) - is_large)];
     self->lengths[i] =
-        is_large && i == 1 ? (NORM_LANES + 3) * BLOCK_LENGTH + 1 : noise_below(&seed, limit);
-    self->row_length += room_for(self->lengths[i]);
+        is_large && i == 1 ? (NORM_ACCUMULATORS + 3) * BLOCK_LENGTH + 1 : noise_below(&seed, limit);
+    self->array_length += room_for(self->lengths[i]);
   }
-  self->bytes = offset_of(self, false, FIXTURE_ROWS, 0);
+  self->bytes = offset_of(self, false, CASE_ARRAYS, 0);
 }
 
 typedef struct layout {
-  const fixture *of;
+  const kernel_case *of;
   char *address;
   bool is_typed;
-  uint64_t far;
+  uint64_t large_offset;
 } layout;
 
-static void *pointer_to(const layout *self, int row, size_t index) {
-  size_t width = is_narrow(self->of, self->is_typed, row) ? 2 : 4;
-  return self->address + offset_of(self->of, self->is_typed, row, index) - self->far * width;
+static void *pointer_to(const layout *self, int array, size_t index) {
+  size_t width = is_narrow(self->of, self->is_typed, array) ? 2 : 4;
+  return self->address + offset_of(self->of, self->is_typed, array, index) -
+         self->large_offset * width;
 }
 
-static size_t lay_out_tensors(const layout *where, fixture_tables *image, uint64_t *seed) {
-  const fixture *self = where->of;
+static size_t lay_out_tensors(const layout *where, case_tables *image, uint64_t *seed) {
+  const kernel_case *self = where->of;
   uint32_t blocks = 0;
   for (size_t i = 0, flat = 0; i < self->tensor_count; flat += room_for(self->lengths[i++])) {
     size_t shifts = one_in(seed, 2) ? 0 : noise_below(seed, 16);
@@ -167,25 +168,27 @@ static size_t lay_out_tensors(const layout *where, fixture_tables *image, uint64
                         .block_count = (uint32_t)divide_up(self->lengths[i], BLOCK_LENGTH),
                         .is_held = true};
     image->updates[i].coefficients_index =
-        one_in(seed, 8) ? NOT_UPDATED : (uint32_t)noise_below(seed, FIXTURE_RULES);
+        one_in(seed, 8) ? NOT_UPDATED : (uint32_t)noise_below(seed, CASE_COEFFICIENTS);
     for (size_t at = 0; at < self->lengths[i]; at += BLOCK_LENGTH, blocks++)
       image->blocks[blocks] =
-          (kernel_block){.flat = where->far + flat + at,
-                         .state = where->far + flat + at,
+          (kernel_block){.flat = where->large_offset + flat + at,
+                         .state = where->large_offset + flat + at,
                          .tensor = (uint32_t)i,
                          .length = (uint32_t)min_size(BLOCK_LENGTH, self->lengths[i] - at),
-                         .norm_slot = FIXTURE_BLOCKS - 1 - blocks};
+                         .norm_slot = CASE_BLOCKS - 1 - blocks};
   }
   return blocks;
 }
 
-kernel_args fixture_lay_out(fixture *self, fixture_tables *image, char *address, bool is_typed) {
+kernel_args kernel_case_lay_out(kernel_case *self, case_tables *image, char *address,
+                                bool is_typed) {
   uint64_t seed = ~self->seed;
-  layout where = {self, address, is_typed, is_typed ? FAR : 0};
+  layout where = {self, address, is_typed, is_typed ? LARGE_OFFSET : 0};
   memset(image, 0, sizeof *image);
-  bool is_awkward = one_in(&seed, 3);
-  for (int row = 0; row < FIXTURE_ROWS; row++) fill_row(self, image, is_typed, row, is_awkward);
-  for (int i = 0; i < FIXTURE_RULES; i++) image->coefficients[i] = random_rule(&seed);
+  bool has_edge_value = one_in(&seed, 3);
+  for (int array = 0; array < CASE_ARRAYS; array++)
+    fill_array(self, image, is_typed, array, has_edge_value);
+  for (int i = 0; i < CASE_COEFFICIENTS; i++) image->coefficients[i] = random_coefficients(&seed);
   image->scalars.unscale = one_in(&seed, 2) ? 1 : 0.25F;
   image->scalars.grad_scale = fabsf(random_signed(&seed));
 
@@ -194,9 +197,9 @@ kernel_args fixture_lay_out(fixture *self, fixture_tables *image, char *address,
   size_t own = noise_below(&seed, 2 * (size_t)args.source_count + 1) / 2;
   for (size_t i = 0; i < MAX_GPU_OPERANDS; i++)
     self->sources[i] = i == own ? NULL : pointer_to(&where, SOURCES + (int)i, one_in(&seed, 8));
-  for (int i = 0; i < FIXTURE_DESTINATIONS; i++)
+  for (int i = 0; i < CASE_DESTINATIONS; i++)
     self->destinations[i] = pointer_to(&where, DESTINATIONS + i, 0);
-  fixture_tables *tables = (fixture_tables *)address;
+  case_tables *tables = (case_tables *)address;
   self->tables = (kernel_tables){tables->blocks,       tables->tensors,  self->tensor_count,
                                  tables->coefficients, tables->updates,  tables->norms,
                                  tables->sums,         &tables->scalars, tables->statistics};
