@@ -31,11 +31,9 @@ typedef struct launch_parts {
 #if defined(__x86_64__)
 /* Older Clangs do not know "f16c" in __builtin_cpu_supports. */
 static bool has_f16c(void) {
-  unsigned eax = 0;
-  unsigned ebx = 0;
   unsigned ecx = 0;
-  unsigned edx = 0;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  unsigned unused = 0;
+  return __get_cpuid(1, &unused, &unused, &ecx, &unused) && (ecx & bit_F16C);
 }
 #endif
 

@@ -3,9 +3,8 @@
 #ifndef HALAY_KERNELS_CPU_BLOCK_H
 #define HALAY_KERNELS_CPU_BLOCK_H
 
-#include "kernels/cpu/operands.h"
-
 #include "core/util.h"
+#include "kernels/cpu/operands.h"
 #include "kernels/math/checks.h"
 
 #include <stdalign.h>

@@ -3,7 +3,10 @@
 #ifndef HALAY_KERNELS_CPU_OPERANDS_H
 #define HALAY_KERNELS_CPU_OPERANDS_H
 
-#include "kernels/cpu/simd.h"
+#include "kernels/math/real.h"
+#ifdef REAL_IS_SCALAR
+#include "kernels/cpu/simd_reference.h"
+#endif
 
 #include <halay/dtype.h>
 #include <stdbool.h>

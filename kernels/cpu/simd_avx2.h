@@ -8,14 +8,12 @@
 
 typedef __m256 real;
 enum { LANES = 8 };
+#define RUN_KERNEL cpu_run_avx2
 
 KERNEL_INLINE real real_splat(float x) { return _mm256_set1_ps(x); }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return _mm256_fmadd_ps(a, b, c); }
 KERNEL_INLINE real real_sqrt(real x) { return _mm256_sqrt_ps(x); }
 KERNEL_INLINE real real_min_number(real a, real b) { return _mm256_min_ps(a, b); }
-KERNEL_INLINE real real_round_f16(real x) {
-  return _mm256_cvtph_ps(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-}
 
 KERNEL_INLINE __m256i first_lanes(size_t count) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32((int)count),

@@ -8,14 +8,12 @@
 
 typedef __m512 real;
 enum { LANES = 16 };
+#define RUN_KERNEL cpu_run_avx512
 
 KERNEL_INLINE real real_splat(float x) { return _mm512_set1_ps(x); }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return _mm512_fmadd_ps(a, b, c); }
 KERNEL_INLINE real real_sqrt(real x) { return _mm512_sqrt_ps(x); }
 KERNEL_INLINE real real_min_number(real a, real b) { return _mm512_min_ps(a, b); }
-KERNEL_INLINE real real_round_f16(real x) {
-  return _mm512_cvtph_ps(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
-}
 
 KERNEL_INLINE __mmask16 first_lanes(size_t count) { return (__mmask16)((1U << count) - 1); }
 

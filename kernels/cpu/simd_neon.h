@@ -8,12 +8,12 @@
 
 typedef float32x4_t real;
 enum { LANES = 4 };
+#define RUN_KERNEL cpu_run_neon
 
 KERNEL_INLINE real real_splat(float x) { return vdupq_n_f32(x); }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return vfmaq_f32(c, a, b); }
 KERNEL_INLINE real real_sqrt(real x) { return vsqrtq_f32(x); }
 KERNEL_INLINE real real_min_number(real a, real b) { return vminnmq_f32(a, b); }
-KERNEL_INLINE real real_round_f16(real x) { return vcvt_f32_f16(vcvt_f16_f32(x)); }
 
 KERNEL_INLINE float fold_vector(real x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 

@@ -7,6 +7,7 @@
 #include <stddef.h>
 
 enum { LANES = 1 };
+#define RUN_KERNEL cpu_run_reference
 
 KERNEL_INLINE float fold_vector(real x) { return x; }
 

@@ -65,9 +65,9 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
 /* The one type that the job reads its gradient or its weights in, or GENERAL. */
 static int type_read_by(const cuda_args &args) {
   const kernel_args &common = args.common;
-  if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_REFRESH_MASTERS)
+  if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_REFRESH_MASTERS ||
+      common.op == KERNEL_PROBE_WEIGHTS)
     return common.tensor_type;
-  if (common.op == KERNEL_PROBE_WEIGHTS) return common.tensor_type;
   if (common.wants_statistics || (common.op == KERNEL_SUM_NORM && !common.discards_sum))
     return ANY_TYPE;
   if (common.source_count == 0) return HALAY_F32;

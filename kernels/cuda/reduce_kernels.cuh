@@ -35,18 +35,12 @@ KERNEL_INLINE Wide load_element(const void *array, halay_dtype type, size_t inde
   }
 }
 
-KERNEL_INLINE void store_element(void *array, halay_dtype type, size_t index, double x) {
+template <class Float>
+KERNEL_INLINE void store_element(void *array, halay_dtype type, size_t index, Float x) {
   if (type == HALAY_F64) store_as<double>(array, index, x);
   if (type == HALAY_F32) store_as<float>(array, index, x);
   if (type == HALAY_F16 || type == HALAY_BF16)
     store_as<unsigned short>(array, index, narrow((float)x, type));
-}
-
-KERNEL_INLINE void store_element(void *array, halay_dtype type, size_t index, float x) {
-  if (type == HALAY_F64) store_as<double>(array, index, x);
-  if (type == HALAY_F32) store_as<float>(array, index, x);
-  if (type == HALAY_F16 || type == HALAY_BF16)
-    store_as<unsigned short>(array, index, narrow(x, type));
 }
 
 KERNEL_INLINE void store_element(void *array, halay_dtype type, size_t index, integer x) {
@@ -111,7 +105,7 @@ KERNEL_INLINE auto combine_many(const reduce_spec &spec, int count, Term term) {
 
 /* Which of the groups that work on one array this thread's group is. */
 struct subgrid {
-  unsigned index, grid_size;
+  unsigned index, size;
 };
 
 /* Calls finish(index, load(index)) for this thread's part of the indices below `count`. */
@@ -119,14 +113,14 @@ template <int batch, class Load, class Consume>
 KERNEL_INLINE void for_each_index(subgrid own, size_t count, Load load, Consume consume) {
   constexpr size_t per_thread_block = batch * THREAD_BLOCK_SIZE;
   for_each_in_batches<batch, THREAD_BLOCK_SIZE>(own.index * per_thread_block,
-                                                own.grid_size * per_thread_block, count,
+                                                own.size * per_thread_block, count,
                                                 (int)threadIdx.x, load, consume);
 }
 
 KERNEL_INLINE size_t first_index(subgrid own) {
   return (size_t)own.index * THREAD_BLOCK_SIZE + threadIdx.x;
 }
-KERNEL_INLINE size_t all_threads(subgrid own) { return (size_t)own.grid_size * THREAD_BLOCK_SIZE; }
+KERNEL_INLINE size_t all_threads(subgrid own) { return (size_t)own.size * THREAD_BLOCK_SIZE; }
 
 /* ---- Quads. */
 

@@ -67,21 +67,30 @@ template <halay_dtype type> KERNEL_INLINE bool refresh(vec4 &master, const vec4 
   return has_changed;
 }
 
-template <halay_dtype type> KERNEL_INLINE void refresh_block(const cuda_args &args, size_t index) {
+/* Refreshes a block's master weights, with a whole thread block. A probe is one thread, which reads
+ * only the first PROBE_LENGTH, and stores nothing. Returns whether this thread saw a stale one. */
+template <halay_dtype type, bool is_probe = false>
+KERNEL_INLINE bool refresh_block(const cuda_args &args, size_t index) {
   const kernel_block block = read_table(args.tables.blocks[index]);
   const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
-  if (!tensor.master) return;
+  if (!is_probe && !tensor.master) return false;
   const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
   const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
-  for_each_vec4<VECTORS_PER_THREAD, THREAD_BLOCK_SIZE>(
-      (int)threadIdx.x, (int)block.length, is_aligned(weights),
+  const int length = !is_probe || block.length < PROBE_LENGTH ? (int)block.length : PROBE_LENGTH;
+  constexpr int batch = is_probe ? PROBE_LENGTH / VEC_WIDTH : VECTORS_PER_THREAD;
+  bool any_stale = false;
+  for_each_vec4<batch, is_probe ? 1 : THREAD_BLOCK_SIZE>(
+      is_probe ? 0 : (int)threadIdx.x, length, is_aligned(weights),
       [&](extent where) {
         return weight_and_master{load(weights, where), load(masters, where)};
       },
       [&](extent where, const weight_and_master &raw) {
         vec4 master = widen(raw.master, HALAY_F32);
-        if (refresh<type>(master, widen(raw.weight, type))) store(masters, where, master);
+        const bool is_stale = refresh<type>(master, widen(raw.weight, type));
+        if (!is_probe && is_stale) store(masters, where, master);
+        any_stale |= is_stale;
       });
+  return any_stale;
 }
 
 template <halay_dtype type>
@@ -119,24 +128,6 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
     atomicAdd(&args.tables.scalars->checksum, (uint32_t)(uint64_t)total.weights);
 }
 
-template <halay_dtype type> KERNEL_INLINE bool probe_block(const cuda_args &args, size_t index) {
-  const kernel_block block = read_table(args.tables.blocks[index]);
-  const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
-  const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
-  const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
-  bool differs = false;
-  for_each_vec4<PROBE_LENGTH / VEC_WIDTH, 1>(
-      0, block.length < PROBE_LENGTH ? (int)block.length : PROBE_LENGTH, is_aligned(weights),
-      [&](extent where) {
-        return weight_and_master{load(weights, where), load(masters, where)};
-      },
-      [&](extent, const weight_and_master &raw) {
-        vec4 master = widen(raw.master, HALAY_F32);
-        differs |= refresh<type>(master, widen(raw.weight, type));
-      });
-  return differs;
-}
-
 /* Each thread probes one block, and the group follows all of its blocks or none. */
 template <halay_dtype type>
 static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
@@ -147,7 +138,7 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
        first += (size_t)gridDim.x * THREAD_BLOCK_SIZE) {
     if (threadIdx.x == 0) any_differs = false;
     __syncthreads();
-    if (first + threadIdx.x < end && probe_block<type>(args, first + threadIdx.x))
+    if (first + threadIdx.x < end && refresh_block<type, true>(args, first + threadIdx.x))
       any_differs = true;
     __syncthreads();
     for (size_t index = first; any_differs && index < end && index < first + THREAD_BLOCK_SIZE;

@@ -3,7 +3,7 @@
 #ifndef HALAY_KERNELS_CUDA_VEC4_CUH
 #define HALAY_KERNELS_CUDA_VEC4_CUH
 
-#include "kernels/cuda/batches.cuh"
+#include "kernels/inline.h"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -135,6 +135,28 @@ KERNEL_INLINE vec4 combine_pairwise(int count, Term term, Combine combine) {
       for (int k = 0; k < VEC_WIDTH; k++)
         if (i + gap < count) terms[i].at[k] = combine(terms[i].at[k], terms[i + gap].at[k]);
   return terms[0];
+}
+
+/* Calls finish(index, load(index)) for this thread's indices below `end`, in rising order. Batches
+ * begin at `start`, `step` apart. In each the thread has `size` indices, `gap` apart from `own` on.
+ *
+ * Each index has its own test against the end. So a batch that is cut short still issues its loads
+ * together, and the compiler cannot move the first index's arithmetic in among the loads. */
+template <int size, int gap, class Index, class Load, class Consume>
+KERNEL_INLINE void for_each_in_batches(Index start, Index step, Index end, int own, Load load,
+                                       Consume consume) {
+#pragma unroll 1
+  for (; start < end; start += step) {
+    const int left = (end - start < size * gap ? (int)(end - start) : size * gap) - own;
+    const size_t first = (size_t)start + (unsigned)own;
+    decltype(load(first)) loaded[size] = {};
+#pragma unroll
+    for (int i = 0; i < size; i++)
+      if (i * gap < left) loaded[i] = load(first + i * gap);
+#pragma unroll
+    for (int i = 0; i < size; i++)
+      if (i * gap < left) consume(first + i * gap, loaded[i]);
+  }
 }
 
 /* For the quads of a block of `length` elements that fall to one of `threads` threads, in rising

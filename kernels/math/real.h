@@ -16,4 +16,8 @@
 #include "kernels/math/real_scalar.h"
 #endif
 
+#ifndef REAL_IS_SCALAR
+KERNEL_INLINE real real_round_f16(real x) { return real_from_f16(real_to_f16(x)); }
+#endif
+
 #endif

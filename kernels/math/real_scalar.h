@@ -12,6 +12,7 @@
 #endif
 
 typedef float real;
+#define REAL_IS_SCALAR
 
 KERNEL_INLINE real real_splat(float x) { return x; }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return fmaf(a, b, c); }

@@ -38,10 +38,6 @@ void kernel_case_choose(kernel_case *self, uint64_t seed);
 kernel_args kernel_case_lay_out(kernel_case *self, case_tables *image, char *address,
                                 bool is_typed);
 
-/* Element `index` of a row, as that row's type would hold it. */
-float value_at(const kernel_case *self, const case_tables *image, bool is_typed, int array,
-               size_t index);
-
 /* In fixture_check.c. Runs the job and those that follow from it; and exits at any difference. */
 void kernel_case_run(backend *kernels, kernel_args args);
 void kernel_case_compare(const kernel_case *one, const case_tables *plain,

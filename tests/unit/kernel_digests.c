@@ -3,11 +3,11 @@
  * here, against the same in float32. The arguments are the kernels and how many of those jobs. */
 #include "core/names.h"
 #include "core/util.h"
+#include "kernels/ops.h"
 #include "tests/support/kernel_case.h"
 #include "tests/support/noise.h"
 #include "tests/support/one_tensor.h"
 
-#include "kernels/ops.h"
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
