@@ -1,4 +1,4 @@
-/* What runs kernel jobs on a device. */
+/* A back end runs kernels on one device. cpu/backend.c and cuda/backend.c implement it. */
 #ifndef HALAY_KERNELS_BACKEND_H
 #define HALAY_KERNELS_BACKEND_H
 
@@ -12,16 +12,16 @@ typedef struct backend backend;
 struct backend {
   const char *name;
   const allocator *device;
-  /* Queues the job behind the stream's earlier work. */
+  /* A GPU queues the kernel on the stream. The CPU runs it before returning. */
   halay_status (*launch)(backend *self, const kernel_args *args, stream_handle stream);
   void (*destroy)(backend *self);
 
-  /* For named collectives on a GPU. The host's are in cpu/elements.h, and need no back end. */
+  /* The rest are GPUs only. Their counterparts in cpu/reduce.h need no back end. */
   halay_status (*convert)(backend *self, const reduce_spec *spec, const segment *segments,
                           size_t count, stream_handle stream);
   halay_status (*reduce)(backend *self, const reduce_spec *spec, strided_sources sources, void *to,
                          stream_handle stream);
-  /* Sets the uint32_t at values.to to 1 if an element, of a type up to float32, is not finite. */
+  /* Sets the uint32_t at values.to to 1 if a float32 or 16-bit float element is not finite. */
   halay_status (*flag_non_finite)(backend *self, halay_dtype type, segment values,
                                   stream_handle stream);
 };
@@ -29,7 +29,8 @@ struct backend {
 /* KERNELS_AUTO takes the widest vectors that this processor has. */
 halay_status cpu_backend_create(kernel_choice choice, int threads, backend **result);
 
-/* Loads every kernel now: a first launch could wait for an NCCL kernel that awaits a peer. */
+/* Loads every kernel now. Loading one at its first launch could deadlock, by waiting for an NCCL
+ * kernel that is itself waiting for a peer. */
 halay_status cuda_backend_create(const gpu_device *gpu, backend **result);
 
 #endif

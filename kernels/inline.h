@@ -1,11 +1,11 @@
 #ifndef HALAY_KERNELS_INLINE_H
 #define HALAY_KERNELS_INLINE_H
 
-/* Loops rely on inlining to turn their constant arguments into straight code. */
+/* The loops rely on inlining to compile away the branches on their constant arguments. */
 #ifdef __CUDACC__
 #define KERNEL_INLINE static __device__ __forceinline__
 #elif !defined(__OPTIMIZE__) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-/* Unoptimized, or with the sanitizers' checks, so many copies would take minutes to compile. */
+/* Unoptimized or sanitized, that much inlined code would take minutes to compile. */
 #define KERNEL_INLINE static inline
 #else
 #define KERNEL_INLINE static inline __attribute__((always_inline))

@@ -34,8 +34,7 @@ KERNEL_INLINE bool uses_m(kernel_op op, const kernel_coefficients *c) {
   return has_trait(op, USES_M) || (has_trait(op, USES_M_WITH_MOMENTUM) && c->has_momentum);
 }
 
-/* An operation that optimizes needs the tensor's coefficients, and does nothing in a skipped step.
- */
+/* These operations need the tensor's coefficients, and do nothing in a skipped step. */
 KERNEL_INLINE bool optimizes(kernel_op op) {
   return is_optimizer(op) || op == KERNEL_APPLY_DIRECTION;
 }
@@ -46,7 +45,7 @@ KERNEL_INLINE bool can_take_statistics(kernel_op op) {
   return op == KERNEL_SUM_NORM || is_optimizer(op);
 }
 
-/* `op` is a constant in every caller, so only its own arithmetic is compiled in. */
+/* Every caller passes a constant `op`, so only that operation's arithmetic is compiled in. */
 KERNEL_INLINE weight_state optimize(kernel_op op, const kernel_coefficients *c, float adapted_lr,
                                     real g, weight_state x) {
 #define UPDATE_IF_IS(name, row_op, traits)                                                         \

@@ -1,6 +1,6 @@
-/* The table of optimizers. The CPU's loops, the CUDA kernels and the list of presets are all made
- * from it. A row `name` needs name_update in kernels/math/name.h, and name_presets in
- * runtime/optimizers/name.c. */
+/* The table of optimizers. The CPU's loops, the CUDA kernels and the list of presets are all
+ * generated from it. A row `name` needs name_update in kernels/math/name.h, which is included
+ * below, and name_presets in runtime/optimizers/name.c. */
 #ifndef HALAY_KERNELS_OPTIMIZERS_H
 #define HALAY_KERNELS_OPTIMIZERS_H
 
@@ -9,13 +9,13 @@
 #include "kernels/math/lamb.h"
 #include "kernels/math/sgd.h"
 
-/* What an optimizer's kernel loads and stores, beside the gradient and the weight. */
+/* What an optimizer's kernel loads and stores, besides the gradient and the weight. */
 enum {
   USES_M = 1,
   USES_M_WITH_MOMENTUM = 2, /* only if the coefficients say has_momentum */
   USES_V = 4,
-  /* The kernel stores u instead of w, and takes the norms of both. KERNEL_TRUST_RATIOS and
-   * KERNEL_APPLY_DIRECTION must follow. */
+  /* The kernel stores the update direction u instead of new weights, and takes the norms of w and
+   * u. KERNEL_TRUST_RATIOS and KERNEL_APPLY_DIRECTION must follow it. */
   WRITES_DIRECTION = 8
 };
 

@@ -1,4 +1,4 @@
-/* Chooses a build of the loops, and spreads each job over the threads. */
+/* Chooses a build of the loops, and splits each launch among the threads. */
 #include "kernels/backend.h"
 
 #include "core/os/float_mode.h"
@@ -37,7 +37,7 @@ static bool has_f16c(void) {
 }
 #endif
 
-/* NULL if this processor cannot run them. */
+/* Returns NULL if this processor lacks the instruction set. */
 static cpu_loops *loops_for(kernel_choice choice) {
 #if defined(__x86_64__)
   if (choice == KERNELS_AVX512 && __builtin_cpu_supports("avx512f")) return cpu_run_avx512;
@@ -71,7 +71,7 @@ static void run_part(void *argument, size_t index) {
 static halay_status cpu_launch(backend *self, const kernel_args *args, stream_handle stream) {
   (void)stream;
   cpu_backend *cpu = (cpu_backend *)self;
-  /* Many tasks even out the load, but each cut may split a tensor that could have been finished. */
+  /* More tasks balance the load better, but a tensor that is split between two cannot be fused. */
   size_t max_parts =
       cpu->threads == 1 || args->may_fuse_apply ? cpu->threads : cpu->threads * TASKS_PER_THREAD;
   size_t useful_parts = max_size(1, (args->end_block - args->first_block) / MIN_BLOCKS_PER_TASK);

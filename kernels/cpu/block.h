@@ -1,5 +1,5 @@
-/* The operations on one block. A variant is built for jobs that have one type throughout and
- * nothing to measure; or it is GENERAL. */
+/* Runs one operation on one block. The loop is compiled for a `static_type`: either the one type of
+ * all operands, without statistics, or ANY_TYPE, which reads the types at run time. */
 #ifndef HALAY_KERNELS_CPU_BLOCK_H
 #define HALAY_KERNELS_CPU_BLOCK_H
 
@@ -11,50 +11,41 @@
 
 enum { ANY_TYPE = -1 };
 
-/* In elements. Hardware prefetchers stop at each page's end, which costs a tenth of the speed. A
- * loop with fewer streams must look further ahead to keep as many loads in flight. */
+/* These count elements. Hardware prefetchers stop at the end of each page, which costs a tenth of
+ * the speed. A loop over fewer arrays must look further ahead to keep as many loads in flight. */
 enum { LINE_LENGTH = 16, PREFETCH_DISTANCE = 384, FEW_STREAMS_PREFETCH_DISTANCE = 1024 };
 
-/* A longer tensor has left the cache by the end of its first LAMB pass. */
+/* A longer tensor has left the cache by the time that its whole direction is written. */
 enum { MAX_BLOCKS_TO_FUSE = 512 };
 
-/* ---- Sums of squares. */
+/* ---- Sums of squares. Each kind of sum has NORM_ACCUMULATORS accumulators. */
 
-enum {
-  WEIGHT_SQUARES,
-  DIRECTION_SQUARES,
-  STATISTIC_GRADIENT,
-  STATISTIC_WEIGHTS,
-  NON_FINITE,
-  SUM_KINDS
-};
+enum { NORM_W, NORM_DIRECTION, STATS_GRADIENT, STATS_W, STATS_NON_FINITE, SUM_KINDS };
 
-KERNEL_INLINE void add_squares(float *accumulators, size_t i, real x, size_t count) {
+KERNEL_INLINE void add_squares(float *sums, size_t i, real x, size_t count) {
   float padded[LANES];
   if (count != LANES) { /* the spare lanes may hold 0 / 0 */
     store_all(padded, x);
     x = load_some(padded, count);
   }
-  float *accumulator = accumulators + i % NORM_ACCUMULATORS;
-  store_all(accumulator, real_fma(x, x, load_all(accumulator)));
+  float *sum = sums + i % NORM_ACCUMULATORS;
+  store_all(sum, real_fma(x, x, load_all(sum)));
 }
 
-KERNEL_INLINE void clear_accumulators(float (*accumulators)[NORM_ACCUMULATORS], int first,
-                                      int end) {
+KERNEL_INLINE void clear_sums(float (*sums)[NORM_ACCUMULATORS], int first, int end) {
   for (int set = first; set < end; set++)
-    for (size_t i = 0; i < NORM_ACCUMULATORS; i += LANES)
-      store_all(accumulators[set] + i, real_splat(0));
+    for (size_t i = 0; i < NORM_ACCUMULATORS; i += LANES) store_all(sums[set] + i, real_splat(0));
 }
 
-KERNEL_INLINE float fold_accumulators(float *accumulators) {
+KERNEL_INLINE float fold_sums(float *sums) {
   for (size_t half = NORM_ACCUMULATORS / 2; half >= LANES; half /= 2)
     for (size_t i = 0; i < half; i += LANES)
-      store_all(accumulators + i, load_all(accumulators + i) + load_all(accumulators + half + i));
-  return fold_vector(load_all(accumulators));
+      store_all(sums + i, load_all(sums + i) + load_all(sums + half + i));
+  return fold_vector(load_all(sums));
 }
 
-/* ---- NaN and infinity. To test each element costs up to a tenth of a step, so the main loop only
- * keeps a rough sum of its results, and a block is searched if that sum is too great. */
+/* ---- NaN and infinity. Testing each element costs up to a tenth of a step. So the main loop only
+ * adds up its results, and the block is searched if that sum is too large or is NaN. */
 
 /* One product shows whether w and v are both finite, but not whether w fits in float16. */
 KERNEL_INLINE real add_to_result_sum(kernel_op op, halay_dtype type, weight_state x, real sum) {
@@ -64,7 +55,7 @@ KERNEL_INLINE real add_to_result_sum(kernel_op op, halay_dtype type, weight_stat
   return real_fma(x.w, x.v, sum);
 }
 
-/* Other threads may be recording too. */
+/* This is an atomic maximum, because other threads may be recording too. */
 /* NOLINTNEXTLINE(readability-non-const-parameter): it misses the atomic write */
 static void record_non_finite(const kernel_tables *tables, step_and_tensor *record, size_t tensor) {
   step_and_tensor found = pack_step_and_tensor(tables->scalars->step, (uint32_t)tensor);
@@ -92,7 +83,7 @@ KERNEL_INLINE operand source(const kernel_args *args, int index, size_t offset, 
   return args->sources[index] ? operand_at(args->sources[index], args->source_type, offset) : own;
 }
 
-/* Sums `count` of the sources, into `scratch` if there are several. */
+/* Sums `count` sources. Returns the source itself if there is one, and otherwise `scratch`. */
 /* NOLINTNEXTLINE(misc-no-recursion): only log2(count) deep */
 static operand sum_tree(const kernel_args *args, int first, int count, size_t offset, operand own,
                         size_t length, float *scratch) {
@@ -108,16 +99,16 @@ static operand sum_tree(const kernel_args *args, int first, int count, size_t of
   return floats_at(scratch, 0);
 }
 
-/* ---- The main loop. It has the tree's last addition and the first destination, so that on two
- * ranks every stream of memory is in flight at once. */
+/* ---- The main loop. It does the tree's last addition and writes the first destination itself, so
+ * that with two ranks all arrays are read and written in a single loop. */
 
 typedef struct block_data {
-  operand left, right; /* the gradient is their sum; `right` may start at NULL */
+  operand left, right; /* the two are added; right.start may be NULL */
   operand grad, weights;
   operand w, m, v;
-  operand sum_or_u;    /* the sum, or LAMB's u */
-  operand destination; /* may start at NULL */
-  float (*accumulators)[NORM_ACCUMULATORS];
+  operand sum_or_u;    /* the tensor's scratch, or else its gradient */
+  operand destination; /* its start may be NULL */
+  float (*sums)[NORM_ACCUMULATORS];
   real *result_sum;
   kernel_coefficients coefficients;
   float unscale, grad_scale, adapted_lr;
@@ -135,13 +126,13 @@ KERNEL_INLINE real update_vector(kernel_op op, const block_data *data, real g, s
   if (uses_v(op)) store(data->v, i, x.v, n);
   if (writes_direction(op)) {
     store_or_stream(data->sum_or_u, i, x.u, n, data->streams_u);
-    add_squares(data->accumulators[WEIGHT_SQUARES], i, x.w, n);
-    add_squares(data->accumulators[DIRECTION_SQUARES], i, x.u, n);
+    add_squares(data->sums[NORM_W], i, x.w, n);
+    add_squares(data->sums[NORM_DIRECTION], i, x.u, n);
   }
   return x.w;
 }
 
-/* Elements i to i + n of the block. */
+/* Runs the operation on the n elements from i on. */
 KERNEL_INLINE void run_vector(kernel_op op, const block_data *data, size_t i, size_t n) {
   real result = real_splat(0);
   if (reads_sources(op)) {
@@ -150,16 +141,16 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_data *data, size_t i, si
   }
   real g = gradient_of(result, data->unscale, data->grad_scale);
   if (data->wants_statistics) {
-    add_squares(data->accumulators[STATISTIC_GRADIENT], i, g, n);
-    add_squares(data->accumulators[STATISTIC_WEIGHTS], i, load(data->w, i, n), n);
-    add_squares(data->accumulators[NON_FINITE], i, one_if_not_finite(g), n);
+    add_squares(data->sums[STATS_GRADIENT], i, g, n);
+    add_squares(data->sums[STATS_W], i, load(data->w, i, n), n);
+    add_squares(data->sums[STATS_NON_FINITE], i, one_if_not_finite(g), n);
   }
   if (optimizes(op)) result = update_vector(op, data, g, i, n);
   if (writes_direction(op)) return;
 
   if (op == KERNEL_SUM_NORM) {
-    add_squares(data->accumulators[WEIGHT_SQUARES], i, zero_if_finite(g), n);
-    add_squares(data->accumulators[DIRECTION_SQUARES], i, g, n);
+    add_squares(data->sums[NORM_W], i, zero_if_finite(g), n);
+    add_squares(data->sums[NORM_DIRECTION], i, g, n);
   }
   if (data->stores_sum) store(data->sum_or_u, i, result, n);
   if (clears_gradient(op)) store(data->grad, i, real_splat(0), n);
@@ -169,7 +160,7 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_data *data, size_t i, si
   if (data->destination.start) store_or_stream(data->destination, i, result, n, data->streaming);
 }
 
-/* Into the second-level cache, which can have more loads in flight than the first. */
+/* Prefetches into L2, which can have more loads in flight than L1. */
 KERNEL_INLINE void prefetch_at(operand array, size_t i) {
   __builtin_prefetch(address_of(array, i), 0, 2);
 }
@@ -190,7 +181,7 @@ KERNEL_INLINE bool can_stream_lines(const block_data *data) {
          (!data->destination.start || data->destination.type == data->weights.type);
 }
 
-/* A cache line of floats. */
+/* Runs the operation on one cache line of floats. */
 KERNEL_INLINE void run_line(kernel_op op, const block_data *data, size_t i, bool is_in_cache) {
   if (!is_in_cache) prefetch(op, data, i);
   /* Unrolling makes float32 AdamW 9% slower on AVX2, and the other updates faster. */
@@ -203,7 +194,7 @@ KERNEL_INLINE void run_line(kernel_op op, const block_data *data, size_t i, bool
   for (size_t k = 0; k < LINE_LENGTH; k += LANES) run_vector(op, data, i + k, LANES);
 }
 
-/* An update of 16-bit weights, a whole line of them at a time. Returns how far it got. */
+/* Updates 16-bit weights, and streams them out in whole cache lines. Returns the elements done. */
 KERNEL_INLINE size_t run_lines(kernel_op op, block_data data, size_t length, bool is_in_cache) {
   operand destination = data.destination;
   data.destination.start = NULL;
@@ -224,7 +215,7 @@ KERNEL_INLINE void copy_out(operand to, operand from, size_t length, bool stream
   if (i < length) store(to, i, load(from, i, length - i), length - i);
 }
 
-/* All but the sources and the sums. */
+/* Leaves the sources and the accumulators to run_block. */
 KERNEL_INLINE block_data data_of(kernel_op op, int static_type, const kernel_args *args,
                                  const kernel_block *block) {
   const kernel_tables *tables = args->tables;
@@ -246,7 +237,7 @@ KERNEL_INLINE block_data data_of(kernel_op op, int static_type, const kernel_arg
   data.copies_master =
       !is_float32 && updates_weights(op) && (static_type != ANY_TYPE || tensor->master);
 
-  /* Unlike a gradient, scratch has not just been read. */
+  /* Unlike the gradient, scratch has not just been read, so u is streamed or prefetched. */
   if (!is_float32 && writes_direction(op) && tensor->scratch && args->source_count > 0) {
     data.streams_u =
         args->streaming && !(args->may_fuse_apply && tensor->block_count <= MAX_BLOCKS_TO_FUSE);
@@ -273,10 +264,10 @@ KERNEL_INLINE void run_block(kernel_op op, int static_type, const kernel_args *a
   size_t length = block->length;
   size_t offset = block->flat - args->origin;
   alignas(64) float partial_sums[2][BLOCK_LENGTH];
-  alignas(64) float accumulators[SUM_KINDS][NORM_ACCUMULATORS];
+  alignas(64) float sums[SUM_KINDS][NORM_ACCUMULATORS];
   block_data data = data_of(op, static_type, args, block);
   real result_sum = real_splat(0);
-  data.accumulators = accumulators;
+  data.sums = sums;
   data.result_sum = &result_sum;
 
   operand own = op == KERNEL_PACK_WEIGHTS ? data.weights : data.grad;
@@ -294,26 +285,25 @@ KERNEL_INLINE void run_block(kernel_op op, int static_type, const kernel_args *a
   if (static_type != ANY_TYPE) data.left.type = data.right.type = (halay_dtype)static_type;
   data.stores_sum = writes_sum(op) && !args->discards_sum &&
                     (data.left.start != data.sum_or_u.start || data.right.start);
-  if (takes_norms(op)) clear_accumulators(accumulators, WEIGHT_SQUARES, STATISTIC_GRADIENT);
-  if (data.wants_statistics) clear_accumulators(accumulators, STATISTIC_GRADIENT, SUM_KINDS);
+  if (takes_norms(op)) clear_sums(sums, NORM_W, STATS_GRADIENT);
+  if (data.wants_statistics) clear_sums(sums, STATS_GRADIENT, SUM_KINDS);
 
   bool is_in_cache = op == KERNEL_APPLY_DIRECTION && args->op != op;
   size_t i = can_stream_lines(&data) ? run_lines(op, data, length, is_in_cache) : 0;
   for (; i + LINE_LENGTH <= length; i += LINE_LENGTH) run_line(op, &data, i, is_in_cache);
   for (; i < length; i += LANES) run_vector(op, &data, i, min_size(length - i, LANES));
 
+  /* A weight that overflows float16 has a square above 2^31. */
   float limit = data.weights.type == HALAY_F16 ? 0x1p31F : INFINITY;
   if (optimizes(op) && !(fabsf(fold_vector(result_sum)) < limit))
     search_for_non_finite(op, args, block);
   if (takes_norms(op))
     tables->norms[block->norm_slot] =
-        (kernel_norms){fold_accumulators(accumulators[WEIGHT_SQUARES]),
-                       fold_accumulators(accumulators[DIRECTION_SQUARES])};
+        (kernel_norms){fold_sums(sums[NORM_W]), fold_sums(sums[NORM_DIRECTION])};
   if (data.wants_statistics)
     tables->statistics[block->norm_slot] =
-        (kernel_statistics){fold_accumulators(accumulators[STATISTIC_GRADIENT]),
-                            fold_accumulators(accumulators[STATISTIC_WEIGHTS]),
-                            fold_accumulators(accumulators[NON_FINITE])};
+        (kernel_statistics){fold_sums(sums[STATS_GRADIENT]), fold_sums(sums[STATS_W]),
+                            fold_sums(sums[STATS_NON_FINITE])};
   if (writes_direction(op)) return;
   if (static_type == HALAY_F32 && updates_weights(op) && data.w.start != data.weights.start)
     copy_out(data.weights, data.w, length, false);

@@ -1,4 +1,4 @@
-/* Arrays of 16-bit floats, to and from float32. Narrowing rounds to the nearest, ties to even. */
+/* Converts float16 and bfloat16 to and from float32. Narrowing rounds to nearest, ties to even. */
 #ifndef HALAY_KERNELS_CPU_FLOAT16_H
 #define HALAY_KERNELS_CPU_FLOAT16_H
 
@@ -44,7 +44,7 @@ KERNEL_INLINE float from_f16(uint16_t bits) {
 KERNEL_INLINE uint16_t to_f16(float x) {
   uint32_t bits = bits_of(fabsf(x));
   uint32_t size = (bits - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-  /* Beside 0.5, a float's last place is a subnormal half's. */
+  /* Adding 0.5 rounds x to a multiple of 2^-24, which is the spacing of float16 subnormals. */
   if (fabsf(x) < 0x1p-14F) size = bits_of(fabsf(x) + 0.5F) - bits_of(0.5F);
   if (!(fabsf(x) < 65520)) size = isnan(x) ? 0x7fff : 0x7c00;
   return (uint16_t)((bits_of(x) >> 16 & 0x8000) | size);

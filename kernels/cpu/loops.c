@@ -1,11 +1,9 @@
-/* The CPU's loops around the formulas. This file is compiled once for each instruction set. */
+/* The CPU's kernels. This file is compiled once for each instruction set. */
 #include "kernels/cpu/loops.h"
 
 #include "kernels/cpu/block.h"
 
-/* ---- Runs of blocks. */
-
-/* More than two 16-bit sources are first summed into float32, and so are of two types. */
+/* More than two 16-bit sources need ANY_TYPE, because their partial sums are float32. */
 KERNEL_INLINE int static_type_for(kernel_op op, const kernel_args *args) {
   halay_dtype type = args->tensor_type;
   if (args->wants_statistics || (args->destination_count > 0 && args->destination_type != type))
@@ -36,7 +34,7 @@ KERNEL_INLINE void run_blocks(kernel_op op, const kernel_args *args, size_t firs
     run_blocks_as(op, ANY_TYPE, args, first, end);
 }
 
-/* As floats, with room for a whole last vector. */
+/* `to` must have room for a whole last vector. */
 KERNEL_INLINE void widen_weights(const kernel_args *args, const kernel_block *block, float *to) {
   const kernel_tensor *tensor = &args->tables->tensors[block->tensor];
   operand weights = operand_at(tensor->weights, args->tensor_type, block->flat - tensor->flat);
@@ -103,9 +101,9 @@ static bool probe_finds_a_write(const kernel_args *args) {
   return differs;
 }
 
-/* ---- Whole tensors. */
+/* ---- Norms of whole tensors. */
 
-/* Lanes that have had no term are left out, which changes no bit and suits small tensors. */
+/* Unused accumulators are never touched, which changes no bit and speeds up small tensors. */
 typedef struct double_accumulators {
   kernel_sums accumulators[NORM_ACCUMULATORS];
   size_t terms;

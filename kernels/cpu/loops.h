@@ -1,4 +1,4 @@
-/* The builds of loops.c. Each runs a whole job on the calling thread. */
+/* The entry point of each build of loops.c. Each runs a whole launch on the calling thread. */
 #ifndef HALAY_KERNELS_CPU_LOOPS_H
 #define HALAY_KERNELS_CPU_LOOPS_H
 

@@ -1,5 +1,5 @@
-/* Loading and storing vectors of any type, as floats. Whole vectors and ragged ends share one body;
- * `count` is a constant for whole ones. */
+/* Loads and stores vectors of any type, as floats. Whole vectors and a block's partial last one
+ * share this code; for a whole vector, `count` is the constant LANES. */
 #ifndef HALAY_KERNELS_CPU_OPERANDS_H
 #define HALAY_KERNELS_CPU_OPERANDS_H
 
@@ -42,7 +42,7 @@ KERNEL_INLINE real16 narrow(real x, halay_dtype type) {
   return type == HALAY_BF16 ? real_to_bf16(x) : real_to_f16(x);
 }
 
-/* With `streaming`, the array is aligned. */
+/* A streaming store bypasses the cache, and needs an aligned array. */
 KERNEL_INLINE void store_or_stream(operand to, size_t i, real x, size_t count, bool streaming) {
   void *at = address_of(to, i);
   if (to.type == HALAY_F32) {
@@ -63,9 +63,9 @@ KERNEL_INLINE void store_or_stream(operand to, size_t i, real x, size_t count, b
 
 enum { LINE_LENGTH_16BIT = 32 };
 
-/* Rounds a cache line's worth of floats, and streams it to two aligned arrays of one 16-bit type;
- * the second may start at NULL. A line that is streamed bit by bit, between loads, can leave the
- * processor half full, which costs a third of a step. */
+/* Narrows floats to one cache line of a 16-bit type, and streams it to two aligned arrays;
+ * second.start may be NULL. If loads come between a line's stores, the processor may flush the line
+ * half written, which costs a third of a step. */
 KERNEL_INLINE void stream_line(operand first, operand second, operand floats, size_t i) {
   real16 line[LINE_LENGTH_16BIT / LANES];
   for (size_t k = 0; k < LINE_LENGTH_16BIT / LANES; k++)

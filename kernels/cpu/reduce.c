@@ -17,7 +17,6 @@ typedef union __attribute__((aligned(64))) tile {
   integer integers[TILE_LENGTH];
 } tile;
 
-/* One tile of one job. */
 typedef struct tile_args {
   const reduce_spec *spec;
   const reduce_args *args;
@@ -25,7 +24,7 @@ typedef struct tile_args {
   size_t first, length;
 } tile_args;
 
-/* Sets each of `to` to `expression`, in which x is the element of `from` in that place. */
+/* Sets to[i] to `expression` for each i, where x stands for from[i]. */
 #define MAP(to_type, from_type, expression)                                                        \
   for (size_t i = 0; i < length; i++) {                                                            \
     from_type x = ((const from_type *)from)[i];                                                    \
@@ -83,7 +82,7 @@ static void narrow(const tile_args *self, void *to, const void *from) {
   }
 }
 
-/* Each of these returns where its result is: `to`, or `from` if there was nothing to do. */
+/* scale and divide return where the result is: `to`, or `from` if there was nothing to do. */
 
 #define IN_COMPUTE_TYPE(function, argument)                                                        \
   size_t length = self->length;                                                                    \
@@ -103,7 +102,7 @@ static const void *scale(const tile_args *self, tile *to, const void *from, doub
 
 static const void *divide(const tile_args *self, tile *to, const void *from, int divisor) {
   if (divisor == 1) return from;
-  /* The same bits, and much quicker. */
+  /* Multiplying by the reciprocal of a power of two gives the same bits, and is much faster. */
   if (self->compute != COMPUTE_IN_INTEGER && (divisor & (divisor - 1)) == 0)
     return scale(self, to, from, 1.0 / divisor);
   IN_COMPUTE_TYPE(divide, divisor)
@@ -190,7 +189,7 @@ void cpu_convert(const reduce_spec *spec, const segment *segments, size_t count)
   }
 }
 
-/* Adding the lowest bit of the exponent carries into the sign only if all its bits are set. */
+/* Adding 1 to the exponent carries into the sign bit only for NaN and infinity. */
 bool cpu_all_finite(const void *values, halay_dtype type, size_t length) {
   if (type == HALAY_F32) {
     uint32_t carries = 0;

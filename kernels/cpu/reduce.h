@@ -1,11 +1,10 @@
-/* The arithmetic of kernels/math/reductions.h on host memory, by the calling thread. */
+/* Reductions and conversions of host memory, on the calling thread. */
 #ifndef HALAY_KERNELS_CPU_REDUCE_H
 #define HALAY_KERNELS_CPU_REDUCE_H
 
 #include "kernels/math/reductions.h"
 
-/* Each array has `length` elements. A destination may be
- * one of the sources. */
+/* Each array has `length` elements. A destination may also be a source. */
 typedef struct reduce_args {
   const void *const *sources;
   void *const *destinations;
@@ -16,10 +15,10 @@ typedef struct reduce_args {
 void cpu_reduce(const reduce_spec *spec, const reduce_args *args);
 void cpu_convert(const reduce_spec *spec, const segment *segments, size_t count);
 
-/* For float32 and the 16-bit floats. */
+/* `type` is float32 or a 16-bit float. */
 bool cpu_all_finite(const void *values, halay_dtype type, size_t length);
 
-/* The builds of element_loops.c. */
+/* cpu_reduce calls whichever of these the processor supports. */
 void cpu_reduce_reference(const reduce_spec *spec, const reduce_args *args);
 void cpu_reduce_avx2(const reduce_spec *spec, const reduce_args *args);
 

@@ -1,3 +1,6 @@
+/* The scalar version of what every simd_*.h defines. fold_vector adds the upper half of the lanes
+ * to the lower until one is left. load_some zeroes the other lanes, and stream_* bypass the cache.
+ * `real16` holds LANES 16-bit floats. Narrowing rounds to the nearest, ties to even. */
 #ifndef HALAY_KERNELS_CPU_SIMD_REFERENCE_H
 #define HALAY_KERNELS_CPU_SIMD_REFERENCE_H
 

@@ -1,4 +1,4 @@
-/* Sizes each job's grid, and launches it. */
+/* Sizes each kernel's grid, and launches it on the back end's GPU. */
 #include "kernels/backend.h"
 
 #include "core/device/dtype.h"
@@ -8,7 +8,7 @@
 
 #include <stdlib.h>
 
-/* Many more groups than run at once, so that the hardware evens out the load. */
+/* A grid has many more thread blocks than run at once, so that the hardware balances the load. */
 enum { THREAD_BLOCKS_PER_SM = 128 };
 
 typedef struct cuda_backend {

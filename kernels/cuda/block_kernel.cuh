@@ -1,5 +1,5 @@
-/* The operations on blocks. A warp takes a block, a row of 128 elements at a time, so element k of
- * lane l is norm lane 4 * l + k, and a norm needs neither shared memory nor a barrier. */
+/* The kernel for operations on blocks. One warp takes a block, in rows of 128 elements. Element k
+ * of lane l's vec4 goes to accumulator 4 * l + k, so a norm needs no shared memory or barrier. */
 #ifndef HALAY_KERNELS_CUDA_BLOCK_KERNEL_CUH
 #define HALAY_KERNELS_CUDA_BLOCK_KERNEL_CUH
 
@@ -8,13 +8,14 @@
 #include "kernels/cuda/vec4.cuh"
 #include "kernels/math/checks.h"
 
-static_assert(WARP_SIZE * VEC_WIDTH == NORM_ACCUMULATORS, "a warp's row holds each norm lane once");
+static_assert(WARP_SIZE * VEC_WIDTH == NORM_ACCUMULATORS,
+              "a warp's row covers each accumulator once");
 
-/* A kernel is built for up to `max_sources` sources, all of the type `source_type`. Or that type is
- * GENERAL, and the kernel reads from the job each source's type, and whether to measure.
+/* A kernel is compiled for up to `max_sources` sources, all of `source_type`. With ANY_TYPE, it
+ * reads at run time each source's type, and whether to take statistics.
  *
- * Only the GENERAL kernel of KERNEL_SUM_NORM stores anything. A step's norm pass moves as little as
- * two bytes an element, so tests for stores in each row would bound it before the memory does. */
+ * KERNEL_SUM_NORM stores the sum only with ANY_TYPE. A norm pass reads as little as two bytes an
+ * element, so testing for stores in every row would make it compute-bound. */
 enum { ANY_TYPE = -1 };
 
 struct block_data {
@@ -35,7 +36,7 @@ struct row_values {
 
 struct norm_accumulators {
   vec4 weights, direction;
-  vec4 statistic_gradient, statistic_weights, non_finite;
+  vec4 stats_gradient, stats_weights, non_finite;
 };
 
 template <kernel_op op, int max_sources>
@@ -72,8 +73,8 @@ KERNEL_INLINE void compute_row(const block_data &data, int count, row_values &ro
   for (int k = 0; k < VEC_WIDTH; k++) {
     float g = gradient_of(row.sum.at[k], data.unscale, data.grad_scale);
     if (data.wants_statistics && k < count) {
-      add_square(norms.statistic_gradient.at[k], g);
-      add_square(norms.statistic_weights.at[k], row.w.at[k]);
+      add_square(norms.stats_gradient.at[k], g);
+      add_square(norms.stats_weights.at[k], row.w.at[k]);
       add_square(norms.non_finite.at[k], one_if_not_finite(g));
     }
     weight_state x = {row.w.at[k], row.m.at[k], row.v.at[k], row.u.at[k]};
@@ -107,7 +108,7 @@ KERNEL_INLINE void store_row(const cuda_args &args, const block_data &data, exte
 }
 
 /* Lane 0 has the result. */
-KERNEL_INLINE float fold_accumulators(vec4 sums) {
+KERNEL_INLINE float fold_sums(vec4 sums) {
 #pragma unroll
   for (int gap = WARP_SIZE / 2; gap > 0; gap /= 2)
 #pragma unroll
@@ -164,8 +165,8 @@ KERNEL_INLINE bool is_all_aligned(const cuda_args &args, const block_data &data)
   return aligned;
 }
 
-/* A batch has 64 to 128 bytes in flight for each thread, so 32 KiB or more for each multiprocessor.
- * An H100 needs about 16 KiB to cover its memory's latency. */
+/* A batch puts 64 to 128 bytes in flight for each thread, and so at least 32 KiB for each SM. An
+ * H100 needs about 16 KiB to cover its memory latency. */
 KERNEL_INLINE constexpr int rows_per_batch(kernel_op op, int source_type, int max_sources) {
   if (max_sources == MAX_GPU_OPERANDS)
     return source_type == HALAY_F16 || source_type == HALAY_BF16 ? 2 : 1;
@@ -190,17 +191,16 @@ KERNEL_INLINE void run_block(const cuda_args &args, const kernel_block block, in
   if (has_non_finite)
     record_non_finite(args.tables, args.tables.scalars->non_finite.in_weights, block.tensor);
   if (data.wants_statistics) {
-    kernel_statistics found = {fold_accumulators(norms.statistic_gradient),
-                               fold_accumulators(norms.statistic_weights),
-                               fold_accumulators(norms.non_finite)};
+    kernel_statistics found = {fold_sums(norms.stats_gradient), fold_sums(norms.stats_weights),
+                               fold_sums(norms.non_finite)};
     if (lane == 0) write_table(args.tables.statistics[block.norm_slot], found);
   }
   if (!takes_norms(op)) return;
-  kernel_norms folded = {fold_accumulators(norms.weights), fold_accumulators(norms.direction)};
+  kernel_norms folded = {fold_sums(norms.weights), fold_sums(norms.direction)};
   if (lane == 0) write_table(args.tables.norms[block.norm_slot], folded);
 }
 
-/* Asking for few groups on a multiprocessor keeps the compiler from spilling to fit more. */
+/* A low minimum of thread blocks per SM keeps the compiler from spilling registers to fit more. */
 template <kernel_op op, int source_type, int max_sources>
 static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE,
                                          source_type == ANY_TYPE && max_sources > 2 ? 3 : 4)

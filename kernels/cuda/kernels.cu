@@ -1,4 +1,4 @@
-/* Every kernel that is built, and which one a job gets. */
+/* Instantiates every CUDA kernel, and chooses one for each launch. */
 #include "kernels/cuda/block_kernel.cuh"
 #include "kernels/cuda/reduce_kernels.cuh"
 #include "kernels/cuda/tensor_kernels.cuh"
@@ -22,19 +22,19 @@ template <kernel_op op, int max_sources> static kernel_function *for_type(int so
   }
 }
 
-/* For an operation that usually has one source. */
+/* Chooses for an operation that usually has one source. */
 template <kernel_op op> static kernel_function *for_one_source(int source_type, int source_count) {
   return for_type<op, 1>(source_count <= 1 ? source_type : ANY_TYPE);
 }
 
-/* For one that also sums the ranks' gradients. With fewer sources a batch holds more rows. */
+/* Chooses for an operation that sums the ranks' gradients. Fewer sources allow longer batches. */
 template <kernel_op op> static kernel_function *for_any_sources(int source_type, int source_count) {
   if (source_count <= 1) return for_type<op, 1>(source_type);
   if (source_count == 2) return block_kernel<op, ANY_TYPE, 2>;
   return for_type<op, MAX_GPU_OPERANDS>(source_type);
 }
 
-/* `type` is that of all the job's sources, or GENERAL. */
+/* `type` is the type of all the sources, or ANY_TYPE. */
 static kernel_function *kernel_for(kernel_op op, int type, int count) {
   static kernel_function *const checksums[] = {FOR_TRAINED_TYPES(checksum_kernel)};
   static kernel_function *const refreshers[] = {FOR_TRAINED_TYPES(refresh_masters_kernel)};
@@ -62,7 +62,7 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
   return nullptr;
 }
 
-/* The one type that the job reads its gradient or its weights in, or GENERAL. */
+/* Returns the one type in which the kernel reads its sources or the weights, or else ANY_TYPE. */
 static int type_read_by(const cuda_args &args) {
   const kernel_args &common = args.common;
   if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_REFRESH_MASTERS ||

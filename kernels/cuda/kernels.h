@@ -1,4 +1,4 @@
-/* Between the back end, in C, and the kernels, in CUDA. */
+/* The C functions through which backend.c launches the CUDA kernels. */
 #ifndef HALAY_KERNELS_CUDA_KERNELS_H
 #define HALAY_KERNELS_CUDA_KERNELS_H
 
@@ -7,18 +7,13 @@
 
 #include <cuda_runtime_api.h>
 
-enum {
-  WARP_SIZE = 32,
-  THREAD_BLOCK_SIZE = NORM_ACCUMULATORS,
-  THREAD_BLOCK_WARPS = THREAD_BLOCK_SIZE / WARP_SIZE
-};
-/* A group's part of an array that is converted or reduced, or copied: four wide loads a thread. */
-enum {
-  THREAD_BLOCK_ELEMENTS = 16 * THREAD_BLOCK_SIZE,
-  THREAD_BLOCK_BYTES = 64 * THREAD_BLOCK_SIZE
-};
+enum { WARP_SIZE = 32, THREAD_BLOCK_SIZE = NORM_ACCUMULATORS };
+enum { THREAD_BLOCK_WARPS = THREAD_BLOCK_SIZE / WARP_SIZE };
+/* How much one thread block reduces, converts or copies at a time: four wide loads a thread. */
+enum { THREAD_BLOCK_ELEMENTS = 16 * THREAD_BLOCK_SIZE };
+enum { THREAD_BLOCK_BYTES = 64 * THREAD_BLOCK_SIZE };
 
-/* A job with the host's lists copied in, to travel as a kernel's one parameter. */
+/* A kernel_args with its tables and lists copied in, so that it can be a kernel's parameter. */
 typedef struct cuda_args {
   kernel_args common;
   kernel_tables tables;
@@ -26,7 +21,7 @@ typedef struct cuda_args {
   void *destinations[MAX_GPU_OPERANDS];
 } cuda_args;
 
-/* The first keeps a job under 4 KiB; the second allows 65,535 sources. */
+/* MAX_SEGMENTS keeps a kernel's parameter under CUDA's 4 KiB. TREE_LEVELS allows 65,535 sources. */
 enum { MAX_SEGMENTS = 128, TREE_LEVELS = 16 };
 
 typedef struct cuda_reduce_args {
@@ -48,7 +43,7 @@ extern "C" {
 #endif
 
 cudaError_t cuda_preload_kernels(void);
-/* Any number of thread groups from 1 up does the whole job. */
+/* The kernels use grid-stride loops, so any grid_size from 1 up does all the work. */
 cudaError_t cuda_launch_kernel(cuda_args *args, unsigned grid_size, cudaStream_t stream);
 cudaError_t cuda_launch_reduce(cuda_reduce_args *args, unsigned grid_size, cudaStream_t stream);
 cudaError_t cuda_launch_non_finite(cuda_reduce_args *args, unsigned grid_size, cudaStream_t stream);

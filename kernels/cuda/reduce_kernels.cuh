@@ -1,5 +1,5 @@
-/* The arithmetic of kernels/math/reductions.h. Aligned arrays of float32 and the 16-bit floats go a
- * quad at a time. Other arrays, and a ragged end, go an element at a time. */
+/* The kernels that reduce, convert and copy. Aligned arrays of float32 and the 16-bit floats are
+ * read as vectors. Other arrays, and the last 1 to 3 elements, are read one element at a time. */
 #ifndef HALAY_KERNELS_CUDA_REDUCE_KERNELS_CUH
 #define HALAY_KERNELS_CUDA_REDUCE_KERNELS_CUH
 
@@ -51,7 +51,7 @@ KERNEL_INLINE void store_element(void *array, halay_dtype type, size_t index, in
   if (type == HALAY_I64 || type == HALAY_U64) store_as<unsigned long long>(array, index, x);
 }
 
-/* The formulas under one name for all lanes. */
+/* Overloads the functions of kernels/math/reductions.h on the compute type. */
 #define OVERLOADS_FOR(Wide)                                                                        \
   KERNEL_INLINE Wide combine(const reduce_spec &spec, Wide a, Wide b) {                            \
     return combine_##Wide(spec.reduction, is_signed(spec.from), a, b);                             \
@@ -76,8 +76,8 @@ template <class Wide> KERNEL_INLINE Wide divide_and_scale(const reduce_spec &spe
   return scale(spec, divide(spec, x), spec.postscale);
 }
 
-/* The pairwise tree of term(0) to term(count - 1) as a binary counter: level k holds 2^k terms
- * combined. The loops are unrolled so that the levels stay in registers. */
+/* Combines term(0) to term(count - 1) in the pairwise order, like a binary counter: level k holds
+ * 2^k combined terms. The loops are unrolled so that the levels stay in registers. */
 template <int level_count, class Term>
 KERNEL_INLINE auto combine_many(const reduce_spec &spec, int count, Term term) {
   decltype(term(0)) levels[level_count] = {};
@@ -103,12 +103,12 @@ KERNEL_INLINE auto combine_many(const reduce_spec &spec, int count, Term term) {
   return result;
 }
 
-/* Which of the groups that work on one array this thread's group is. */
+/* The thread blocks that work on one array: this one's index among them, and their number. */
 struct subgrid {
   unsigned index, size;
 };
 
-/* Calls finish(index, load(index)) for this thread's part of the indices below `count`. */
+/* Calls consume(index, load(index)) for this thread's part of the indices below `count`. */
 template <int batch, class Load, class Consume>
 KERNEL_INLINE void for_each_index(subgrid own, size_t count, Load load, Consume consume) {
   constexpr size_t per_thread_block = batch * THREAD_BLOCK_SIZE;
@@ -122,7 +122,7 @@ KERNEL_INLINE size_t first_index(subgrid own) {
 }
 KERNEL_INLINE size_t all_threads(subgrid own) { return (size_t)own.size * THREAD_BLOCK_SIZE; }
 
-/* ---- Quads. */
+/* ---- The vectorized path. */
 
 enum { VECTORS_PER_BATCH = THREAD_BLOCK_ELEMENTS / (THREAD_BLOCK_SIZE * VEC_WIDTH) };
 
@@ -130,7 +130,7 @@ KERNEL_INLINE raw_vec4 load_vec4(const void *array, halay_dtype type, size_t ind
   return load(operand_at(array, type, 0), {index * VEC_WIDTH, VEC_WIDTH, true});
 }
 
-/* A factor of 1 changes no bit, and is cheaper than a test. */
+/* Multiplying by 1 changes no bit, and is cheaper than testing for it. */
 KERNEL_INLINE vec4 times(vec4 x, float factor) {
 #pragma unroll
   for (float &value : x.at) value *= factor;
@@ -149,7 +149,7 @@ KERNEL_INLINE void store_result(const reduce_spec &spec, void *to, size_t index,
         times(x, (float)spec.postscale));
 }
 
-/* The same quad of several sources. */
+/* The vector at one index of each source. */
 template <int max_sources> struct raw_terms { raw_vec4 of[max_sources]; };
 
 template <halay_dtype from, int max_sources>
@@ -166,7 +166,7 @@ template <halay_dtype from, int max_sources>
 KERNEL_INLINE vec4 combine_terms(const reduce_spec &spec, int count,
                                  const raw_terms<max_sources> &terms) {
   auto term = [&](int i) { return times(widen(terms.of[i], from), (float)spec.prescale); };
-  /* Sums are spared the choice of a reduction at each element. */
+  /* Sums get their own path, which does not branch on the reduction at each element. */
   if (spec.reduction <= HALAY_AVERAGE)
     return combine_pairwise<max_sources>(count, term, [](float a, float b) { return a + b; });
   return combine_pairwise<max_sources>(count, term,
@@ -185,7 +185,7 @@ KERNEL_INLINE size_t reduce_vectors(const reduce_spec &spec, const strided_sourc
     return 0;
   const size_t vectors = sources.length / VEC_WIDTH;
   if constexpr (max_sources == ANY_COUNT) {
-    /* Each run of eight sources is a whole subtree, so 65,535 sources need two levels fewer. */
+    /* Eight sources in a row are a whole subtree, so 65,535 sources need two levels fewer. */
     constexpr int run = MAX_GPU_OPERANDS;
     for (size_t i = first_index(own); i < vectors; i += all_threads(own))
       store_result(spec, to, i,
@@ -206,7 +206,7 @@ KERNEL_INLINE size_t reduce_vectors(const reduce_spec &spec, const strided_sourc
   return vectors * VEC_WIDTH;
 }
 
-/* ---- The kernels. Each is built for the type `from`, which for integers stands for them all. */
+/* ---- The kernels. Each is compiled for one type `from`; HALAY_I64 stands for all integers. */
 
 template <halay_dtype from>
 using wide_type = std::conditional_t<(from < HALAY_F64), float,
@@ -235,7 +235,7 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
   }
 }
 
-/* Each segment has its own share of the groups, so one launch packs many small tensors. */
+/* Each segment has its own thread blocks, so one launch can pack many small tensors. */
 KERNEL_INLINE segment own_segment(const cuda_convert_args &args, subgrid &own) {
   int index = 0;
   for (int step = MAX_SEGMENTS / 2; step > 0; step /= 2)
@@ -263,7 +263,7 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
   }
 }
 
-/* Threads that find something all write the same. */
+/* All threads that find a non-finite value write the same 1, so they need no atomic. */
 template <halay_dtype from>
 static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
     non_finite_kernel(const __grid_constant__ cuda_reduce_args args) {
@@ -297,7 +297,6 @@ KERNEL_INLINE size_t copy_words(const segment &bytes, subgrid own, size_t done) 
   return done + words * sizeof(Word);
 }
 
-/* Lengths are in bytes. */
 static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
     copy_kernel(const __grid_constant__ cuda_convert_args args) {
   subgrid own = {};

@@ -1,5 +1,5 @@
-/* Reading and writing the tables of kernels/args.h. On a GPU these are plain accesses. Kernels use
- * nothing else on a table, so that the emulation can check each access for bounds and races. */
+/* Kernels access the tables of kernels/args.h only through these functions, so that the emulation
+ * can check each access for bounds and races. On a GPU they are plain loads and stores. */
 #ifndef HALAY_KERNELS_CUDA_TABLES_CUH
 #define HALAY_KERNELS_CUDA_TABLES_CUH
 

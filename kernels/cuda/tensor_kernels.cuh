@@ -1,4 +1,5 @@
-/* Sums over whole tensors, and what is decided from them. A group has a thread for each lane. */
+/* The kernels in which a thread block works together: on the norms of whole tensors, with one
+ * thread for each accumulator, and on the checksum and the master weights. */
 #ifndef HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 #define HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 
@@ -46,15 +47,14 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE)
   }
 }
 
-/* In the next two kernels a group takes a block, in one batch, whatever its tensor's rule. */
+/* To refresh or checksum a block, a thread block loads it in one batch. NOT_UPDATED is ignored. */
 enum { VECTORS_PER_THREAD = BLOCK_LENGTH / (THREAD_BLOCK_SIZE * VEC_WIDTH) };
 
 struct weight_and_master {
   raw_vec4 weight, master;
 };
 
-/* Gives each master weight that does not round to its weight that weight's value, and returns
- * whether there was one. */
+/* Copies each weight over a master that does not round to it, and returns whether there was one. */
 template <halay_dtype type> KERNEL_INLINE bool refresh(vec4 &master, const vec4 &weight) {
   bool has_changed = false;
 #pragma unroll
@@ -122,13 +122,13 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
                   checksum_term(__float_as_uint(x.at[k]), (uint32_t)(block.flat + where.first + k));
         });
   }
-  /* 128 such terms add up exactly in a double. */
+  /* The 128 threads' 32-bit sums add up exactly in a double. */
   kernel_sums total = fold_thread_block({(double)sum, 0});
   if (threadIdx.x == 0)
     atomicAdd(&args.tables.scalars->checksum, (uint32_t)(uint64_t)total.weights);
 }
 
-/* Each thread probes one block, and the group follows all of its blocks or none. */
+/* Each thread probes one block. If any is stale, the thread block refreshes all of them. */
 template <halay_dtype type>
 static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
     probe_weights_kernel(const __grid_constant__ cuda_args args) {
@@ -148,8 +148,8 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
   }
 }
 
-/* Whichever group finishes last adds up all tensors, in their own order. So one launch does it, and
- * timing changes no bit. */
+/* The thread block that finishes last adds up all tensors' sums, in the tensors' order. So one
+ * launch is enough, and timing changes no bit. */
 static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE)
     clip_kernel(const __grid_constant__ cuda_args args) {
   const kernel_tables &tables = args.tables;
@@ -173,7 +173,7 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE)
 
   kernel_sums accumulator = {0, 0};
   for (size_t tensor = threadIdx.x; tensor < tables.tensor_count; tensor += THREAD_BLOCK_SIZE) {
-    /* From L2, since other groups wrote it. */
+    /* This bypasses L1, because other thread blocks wrote the sums. */
     double2 sums = __ldcg((const double2 *)&tables.sums[tensor]);
     add_sums(&accumulator, sums.x, sums.y);
   }

@@ -1,5 +1,5 @@
-/* Loading and storing four neighbouring elements of any type, as floats. Each is used once in a
- * pass, so every access carries the streaming hint. */
+/* Vectorized loads and stores of four elements of any type, and the loops that keep the loads in
+ * flight together. A pass uses each element once, so every access has the streaming cache hint. */
 #ifndef HALAY_KERNELS_CUDA_VEC4_CUH
 #define HALAY_KERNELS_CUDA_VEC4_CUH
 
@@ -16,7 +16,7 @@ struct vec4 {
   float at[VEC_WIDTH];
 };
 
-/* A quad's bits as they lie in memory. Four 16-bit elements fill only the first two words. */
+/* A vec4's bits as they lie in memory. Four 16-bit elements fill only the first two words. */
 struct raw_vec4 {
   unsigned words[VEC_WIDTH];
 };
@@ -27,7 +27,7 @@ struct operand {
   halay_dtype type;
 };
 
-/* Elements `first` to `first + count`. A whole one has all four, and is aligned in every array. */
+/* `count` elements from `first` on. `is_whole` means four elements, aligned in every array. */
 struct extent {
   size_t first;
   int count;
@@ -79,17 +79,16 @@ KERNEL_INLINE vec4 widen(const raw_vec4 &raw, halay_dtype type) {
            widen(words[1] >> 16, type)}};
 }
 
-/* Widening is left to the caller, because it waits for the load. Elements past the count are zero.
- */
+/* The caller widens later, since that waits for the load. Elements past the count are zero. */
 KERNEL_INLINE raw_vec4 load(operand from, extent where) {
   const unsigned *floats = (const unsigned *)from.start + where.first;
-  const unsigned short *halves = (const unsigned short *)from.start + where.first;
+  const unsigned short *shorts = (const unsigned short *)from.start + where.first;
   if (is_vector_access(from, where) && from.type == HALAY_F32) {
     uint4 x = __ldcs((const uint4 *)floats);
     return {{x.x, x.y, x.z, x.w}};
   }
   if (is_vector_access(from, where)) {
-    uint2 pairs = __ldcs((const uint2 *)halves);
+    uint2 pairs = __ldcs((const uint2 *)shorts);
     return {{pairs.x, pairs.y}};
   }
   raw_vec4 x = {};
@@ -97,25 +96,25 @@ KERNEL_INLINE raw_vec4 load(operand from, extent where) {
   for (int k = 0; k < VEC_WIDTH; k++) {
     if (k < where.count && from.type == HALAY_F32) x.words[k] = __ldcs(floats + k);
     if (k < where.count && from.type != HALAY_F32)
-      x.words[k / 2] |= (unsigned)__ldcs(halves + k) << k % 2 * 16;
+      x.words[k / 2] |= (unsigned)__ldcs(shorts + k) << k % 2 * 16;
   }
   return x;
 }
 
 KERNEL_INLINE void store(operand to, extent where, const vec4 &x) {
   float *floats = (float *)to.start + where.first;
-  unsigned short *halves = (unsigned short *)to.start + where.first;
+  unsigned short *shorts = (unsigned short *)to.start + where.first;
   if (is_vector_access(to, where) && to.type == HALAY_F32) {
     __stcs((float4 *)floats, float4{x.at[0], x.at[1], x.at[2], x.at[3]});
   } else if (is_vector_access(to, where)) {
-    __stcs((uint2 *)halves,
+    __stcs((uint2 *)shorts,
            uint2{narrow_pair(x.at[0], x.at[1], to.type), narrow_pair(x.at[2], x.at[3], to.type)});
   } else {
 #pragma unroll
     for (int k = 0; k < VEC_WIDTH; k++) {
       if (k < where.count && to.type == HALAY_F32) __stcs(floats + k, x.at[k]);
       if (k < where.count && to.type != HALAY_F32)
-        __stcs(halves + k, (unsigned short)narrow(x.at[k], to.type));
+        __stcs(shorts + k, (unsigned short)narrow(x.at[k], to.type));
     }
   }
 }
@@ -137,11 +136,14 @@ KERNEL_INLINE vec4 combine_pairwise(int count, Term term, Combine combine) {
   return terms[0];
 }
 
-/* Calls finish(index, load(index)) for this thread's indices below `end`, in rising order. Batches
- * begin at `start`, `step` apart. In each the thread has `size` indices, `gap` apart from `own` on.
+/* Calls consume(index, load(index)) for this thread's indices below `end`, in rising order. Batches
+ * begin at `start`, `step` apart. In each, the thread has `size` indices, `gap` apart from `own`
+ * on.
  *
- * Each index has its own test against the end. So a batch that is cut short still issues its loads
- * together, and the compiler cannot move the first index's arithmetic in among the loads. */
+ * A thread stalls at the first use of a loaded value, and no load can move above a store, so all of
+ * a batch's loads are issued before any is consumed. Each index has its own bounds test. A short
+ * batch therefore still issues its loads together, and the compiler cannot move the first index's
+ * arithmetic in among them. */
 template <int size, int gap, class Index, class Load, class Consume>
 KERNEL_INLINE void for_each_in_batches(Index start, Index step, Index end, int own, Load load,
                                        Consume consume) {
@@ -159,9 +161,9 @@ KERNEL_INLINE void for_each_in_batches(Index start, Index step, Index end, int o
   }
 }
 
-/* For the quads of a block of `length` elements that fall to one of `threads` threads, in rising
- * order, calls finish(extent, load(extent)). Whole quads go in batches. A ragged last one, and all
- * of a block that is not aligned, go one by one through the same two functions. */
+/* `threads` threads share a block of `length` elements. This calls consume(extent, load(extent))
+ * for this thread's vectors, in rising order. Whole vectors are loaded in batches. A partial last
+ * vector, and all vectors of an unaligned block, are loaded one at a time. */
 template <int batch, int threads, class Load, class Consume>
 KERNEL_INLINE void for_each_vec4(int thread, int length, bool is_aligned, Load load,
                                  Consume consume) {

@@ -1,4 +1,4 @@
-/* What a build without the CUDA toolkit has in place of the GPU device and back end. */
+/* A build without the CUDA toolkit links these stubs in place of the GPU device and back end. */
 #include "kernels/backend.h"
 
 static halay_status refuse(void) {

@@ -1,4 +1,4 @@
-/* The arithmetic that finds NaN and infinity, and that of the checksum which compares replicas. */
+/* Detection of NaN and infinity, and the checksum that compares replicas. */
 #ifndef HALAY_KERNELS_MATH_CHECKS_H
 #define HALAY_KERNELS_MATH_CHECKS_H
 
@@ -6,30 +6,30 @@
 
 #include <math.h>
 
-/* 0 if x is finite, and otherwise NaN, which survives any sum. A norm would not do as the test,
- * since finite values can overflow it. */
+/* Returns 0 if x is finite, and otherwise NaN, which survives any sum. Testing a norm would not
+ * work, because finite values can overflow it. */
 KERNEL_INLINE real zero_if_finite(real x) { return x * real_splat(0); }
 
 KERNEL_INLINE real one_if_not_finite(real x) {
   return real_min_number(zero_if_finite(x), real_splat(1));
 }
 
-/* The least float32 that rounds to infinity in `type`. bfloat16 has float32's range, but for the
- * last 0.2%. */
+/* The smallest float32 that rounds to infinity in `type`. bfloat16 counts as float32, although it
+ * lacks the top 0.2% of that range. */
 KERNEL_INLINE float first_overflow_in(halay_dtype type) {
   return type == HALAY_F16 ? 65520.0F : INFINITY;
 }
 
-/* Whether `op` has ruined an element. A gradient, m or u that is not finite shows in the weight,
- * but an infinite v does not: it only stops the weight for good. */
+/* A non-finite gradient, m or u makes the weight non-finite. An infinite v needs its own test,
+ * because it only makes every later update of that weight zero. */
 KERNEL_INLINE bool wrote_non_finite(kernel_op op, float first_overflow, float w, float v) {
   return (updates_weights(op) && !(fabsf(w) < first_overflow)) ||
          (uses_v(op) && !(fabsf(v) < INFINITY));
 }
 
-/* An element's term of the checksum, which wraps and so may be added in any order. Each step can be
- * undone, so any change to one element changes the sum. The steps are not linear, so that changes
- * to many elements, such as another constant in all of them, cancel only by chance. */
+/* One element's term of the checksum. The sum wraps, so terms may be added in any order. The hash
+ * is invertible, so any change to one element changes the sum. The hash is not linear, so changes
+ * to many elements, such as filling them with another constant, cancel only by chance. */
 KERNEL_INLINE uint32_t checksum_term(uint32_t bits, uint32_t position) {
   uint32_t x = bits + position * 0x9e3779b1U;
   x = (x ^ x >> 16) * 0x85ebca6bU;

@@ -15,7 +15,7 @@ KERNEL_INLINE void add_sums(kernel_sums *total, double weights, double direction
   total->direction += direction;
 }
 
-/* lr times the trust ratio, from a whole tensor's sums of squares. */
+/* Returns lr times the trust ratio, given a whole tensor's sums of squares. */
 KERNEL_INLINE float adapt_lr(const kernel_coefficients *c, double w_squares, double u_squares) {
   float w_norm = (float)sqrt(w_squares);
   float u_norm = (float)sqrt(u_squares);
@@ -24,8 +24,8 @@ KERNEL_INLINE float adapt_lr(const kernel_coefficients *c, double w_squares, dou
   return c->lr * (ratio > c->max_ratio ? c->max_ratio : ratio);
 }
 
-/* From the whole gradient's sums. Clipping by a norm that has overflowed would zero the gradient,
- * so that skips the step too. */
+/* `total` covers the whole gradient. A norm that has overflowed also skips the step, because
+ * clipping by it would zero the gradient. */
 KERNEL_INLINE void clip(kernel_scalars *scalars, kernel_sums total, float max_norm,
                         bool has_dynamic_scale) {
   double norm = sqrt(total.direction);

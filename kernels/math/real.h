@@ -1,8 +1,8 @@
-/* `real` is one float, or a vector of them in a build for an instruction set. Each header below
- * defines it with real_splat, real_fma, real_sqrt, real_min_number and real_round_f16.
+/* `real` is one float, or a SIMD vector of floats in a build for an instruction set. Each header
+ * below defines it with real_splat, real_fma, real_sqrt and real_min_number.
  *
- * The arithmetic in this folder uses only correctly rounded operations, every fused multiply-add is
- * explicit and the build forbids contraction. So all back ends give the same bits. */
+ * All back ends give the same bits, because the arithmetic in this folder uses only correctly
+ * rounded operations, every fused multiply-add is explicit, and the build forbids contraction. */
 #ifndef HALAY_KERNELS_MATH_REAL_H
 #define HALAY_KERNELS_MATH_REAL_H
 

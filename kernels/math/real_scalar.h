@@ -1,4 +1,3 @@
-/* `real` as one float. */
 #ifndef HALAY_KERNELS_MATH_REAL_SCALAR_H
 #define HALAY_KERNELS_MATH_REAL_SCALAR_H
 
@@ -18,10 +17,10 @@ KERNEL_INLINE real real_splat(float x) { return x; }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return fmaf(a, b, c); }
 KERNEL_INLINE real real_sqrt(real x) { return sqrtf(x); }
 
-/* `b` if `a` is NaN. */
+/* Returns `b` if `a` is NaN. */
 KERNEL_INLINE real real_min_number(real a, real b) { return a < b ? a : b; }
 
-/* To the nearest IEEE half, ties to even. */
+/* Rounds to the nearest float16, ties to even. */
 KERNEL_INLINE real real_round_f16(real x) {
 #ifdef __cplusplus
   return __half2float(__float2half_rn(x));

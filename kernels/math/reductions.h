@@ -1,8 +1,8 @@
-/* The arithmetic of named collectives, on elements of any type.
+/* The arithmetic of reductions and conversions. A conversion is a reduction of one source.
  *
- * Elements are widened to a lane: float32 for the 16-bit floats too, float64, or 64 bits for
- * integers and bool. Each source is scaled, the sources are combined as the pairwise tree of job.h,
- * and the result is divided, scaled and rounded once. */
+ * Elements are widened to a compute type: float32, float64, or 64 bits for integers and bool. Each
+ * source is prescaled, the sources are combined in the pairwise order of kernels/args.h, and the
+ * result is divided, postscaled and rounded once. */
 #ifndef HALAY_KERNELS_MATH_REDUCTIONS_H
 #define HALAY_KERNELS_MATH_REDUCTIONS_H
 
@@ -17,7 +17,7 @@ typedef struct reduce_spec {
   double prescale, postscale;
 } reduce_spec;
 
-/* Elements to copy or convert. NULL is a source of zeros. */
+/* Elements to copy or convert. If `from` is NULL, `to` is filled with zeros. */
 typedef struct segment {
   const void *from;
   void *to;
@@ -50,7 +50,7 @@ static inline compute_type compute_type_of(const reduce_spec *spec) {
 
 KERNEL_INLINE bool is_signed(halay_dtype type) { return type >= HALAY_I8 && type <= HALAY_I64; }
 
-/* Unlike MPI's and NCCL's, the least and the greatest keep a NaN. */
+/* Unlike in MPI and NCCL, the minimum and the maximum propagate NaN. */
 #define FLOATING_ARITHMETIC(wide)                                                                  \
   KERNEL_INLINE wide combine_##wide(halay_reduction reduction, bool has_sign, wide a, wide b) {    \
     (void)has_sign;                                                                                \
@@ -81,7 +81,7 @@ KERNEL_INLINE integer combine_integer(halay_reduction reduction, bool has_sign, 
   return reduction == HALAY_PRODUCT ? a * b : a + b;
 }
 
-/* Toward zero, and no further than 64 bits hold. */
+/* Rounds toward zero, and saturates at the limits of 64 bits. */
 KERNEL_INLINE integer scale_integer(bool has_sign, integer x, double factor) {
   const double two_to_63 = 9223372036854775808.0;
   double scaled = factor * (has_sign ? (double)(int64_t)x : (double)x);

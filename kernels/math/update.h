@@ -1,4 +1,4 @@
-/* What the optimizers' arithmetic is written with. */
+/* The types and helpers that every optimizer's update uses. */
 #ifndef HALAY_KERNELS_MATH_UPDATE_H
 #define HALAY_KERNELS_MATH_UPDATE_H
 
@@ -6,7 +6,7 @@
 
 #include <stdbool.h>
 
-/* The numbers of one update. The host works them out from the hyperparameters in each step. */
+/* The constants of one update. The host computes them from the hyperparameters in each step. */
 typedef struct kernel_coefficients {
   float l2;                 /* g <- g + l2 * w */
   float m_keep, m_gain;     /* m <- m_keep * m + m_gain * g */
@@ -20,7 +20,7 @@ typedef struct kernel_coefficients {
   bool adapt, apply_fp16, nesterov, has_momentum;
 } kernel_coefficients;
 
-/* One parameter's weight, its two state slots, and its update direction. */
+/* One weight, its first and second moments, and its update direction. */
 typedef struct weight_state {
   real w, m, v, u;
 } weight_state;

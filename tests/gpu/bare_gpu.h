@@ -20,7 +20,7 @@ static inline void must(halay_status status) {
   exit(EXIT_FAILURE);
 }
 
-/* The program's one optional argument. */
+/* Parses the program's one optional argument. */
 static inline size_t count_argument(int argc, char **argv, const char *name, size_t least,
                                     size_t fallback) {
   if (argc == 1) return fallback;

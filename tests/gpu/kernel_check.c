@@ -1,5 +1,5 @@
-/* The CUDA kernels against the CPU's plain ones, bit for bit, on seeded jobs of every kind. The
- * argument is the number of cases. Each is one job on blocks and one on a collective's elements. */
+/* Compares the CUDA kernels with the CPU's reference ones, bit for bit. The argument is the number
+ * of seeded cases. Each case has one operation on blocks, and one from reduce_check.h. */
 #include "tests/gpu/reduce_check.h"
 #include "tests/support/kernel_case.h"
 

@@ -1,5 +1,5 @@
-/* The kernels' bandwidth on one long tensor of each type, beside a device copy in the same run. The
- * argument is the tensor's length; by default, about bert-base's. */
+/* Measures the kernels' bandwidth on one long tensor of each type, and compares it with a device
+ * copy's. The argument is the tensor's length, which by default is about bert-base's size. */
 #include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/float16.h"
@@ -28,27 +28,27 @@ typedef enum benchmark_kind {
   FLAG
 } benchmark_kind;
 
-/* For each element, a trial moves `floats` float32s and `typed` elements of the tensor's type. An
- * update of a 16-bit tensor also writes the copy of its master weights. */
+/* For each element, a benchmark moves `floats` float32s and `typed` values of the tensor's type. An
+ * update of a 16-bit tensor also writes the 16-bit weights, which measure() adds. */
 typedef struct benchmark {
   const char *name;
   benchmark_kind kind;
   int floats, typed;
   kernel_op op;
-  int sources; /* as in a kernel job */
+  int sources; /* kernel_args.source_count */
 } benchmark;
 
 static const benchmark device_copy = {"device copy", DEVICE_COPY, .floats = 2};
 static const benchmark benchmarks[] = {
     {"AdamW", ON_BLOCKS, 6, 1, KERNEL_ADAMW, 1},
-    {"AdamW, from a kept sum", ON_BLOCKS, 7, 0, KERNEL_ADAMW, 0},
+    {"AdamW, from a stored sum", ON_BLOCKS, 7, 0, KERNEL_ADAMW, 0},
     {"SGD with momentum", ON_BLOCKS, 4, 1, KERNEL_SGD, 1},
-    {"SGD, from a kept sum", ON_BLOCKS, 5, 0, KERNEL_SGD, 0},
+    {"SGD, from a stored sum", ON_BLOCKS, 5, 0, KERNEL_SGD, 0},
     {"LAMB's moments", ON_BLOCKS, 6, 1, KERNEL_LAMB, 1},
-    {"LAMB's moments, from a kept sum", ON_BLOCKS, 7, 0, KERNEL_LAMB, 0},
+    {"LAMB's moments, from a stored sum", ON_BLOCKS, 7, 0, KERNEL_LAMB, 0},
     {"LAMB's apply", ON_BLOCKS, 3, 0, KERNEL_APPLY_DIRECTION, 0},
     {"norm", ON_BLOCKS, 0, 1, KERNEL_SUM_NORM, 1},
-    {"norm, from a kept sum", ON_BLOCKS, 1, 0, KERNEL_SUM_NORM, 0},
+    {"norm, from a stored sum", ON_BLOCKS, 1, 0, KERNEL_SUM_NORM, 0},
     {"sum of 2 sources", ON_BLOCKS, 1, 2, KERNEL_SUM, 2},
     {"sum of 8 sources", ON_BLOCKS, 1, 8, KERNEL_SUM, 8},
     {"checksum", ON_BLOCKS, 0, 1, KERNEL_CHECKSUM, 1},
@@ -169,7 +169,7 @@ static halay_status launch(const test_data *self, const benchmark *what, halay_d
   }
 }
 
-/* In bytes a second. */
+/* Returns bytes per second. */
 static double measure(const test_data *self, const benchmark *what, halay_dtype type) {
   fill_arrays(self, type);
   must(self->gpu.device->synchronize(self->gpu.device));

@@ -1,4 +1,4 @@
-/* The kernels of named collectives against the CPU's, bit for bit, on seeded cases. */
+/* Compares the GPU's reductions, conversions and copies with the CPU's, bit for bit. */
 #ifndef HALAY_TESTS_GPU_REDUCE_CHECK_H
 #define HALAY_TESTS_GPU_REDUCE_CHECK_H
 
@@ -14,7 +14,7 @@
 
 typedef enum reduce_op { CONVERT, REDUCE, COPY, FLAG_NON_FINITE, REDUCE_OPS } reduce_op;
 
-/* There are more segments than one launch takes. A gap around each array must stay as it was. */
+/* MAX_ARRAYS exceeds the segments of one launch. No kernel may change the gaps between arrays. */
 enum { MAX_ARRAYS = 140, GAP_BYTES = 32 };
 
 /* All of a case's arrays lie in one image. Positions are in bytes. */
@@ -50,7 +50,7 @@ static size_t choose_length(uint64_t *seed, int count) {
   return noise_below(seed, limits[noise_below(seed, LENGTH(limits) - (count > 20))]);
 }
 
-/* Now and then an array has no more alignment than its type's. */
+/* Some arrays are aligned only to the size of their type. */
 static size_t reserve(reduce_case *self, uint64_t *seed, halay_dtype type, size_t bytes) {
   size_t start = self->bytes + (one_in(seed, 6) ? dtype_bytes(type) * noise_below(seed, 4) : 0);
   self->bytes = round_up(start + bytes + GAP_BYTES, GAP_BYTES);
@@ -106,7 +106,7 @@ static bool is_nan(const char *element_bytes, halay_dtype type) {
   }
 }
 
-/* Integers keep the random bytes that are there. One awkward value is often the last element. */
+/* Integer arrays keep the image's random bytes. A float array gets one edge value, often last. */
 static void fill_array(char *array, halay_dtype type, size_t length, uint64_t *seed) {
   static const float edge_values[] = {-0.0F, 1e-40F, 3e-6F, 6e4F, 3e38F, INFINITY, -INFINITY, NAN};
   if (type > HALAY_F64 || length == 0) return;
@@ -176,7 +176,7 @@ static void compare(const reduce_case *self, const char *expected, char *got) {
   for (size_t at = 0; at < self->bytes; at++)
     if (expected[at] != got[at])
       must(FAIL(HALAY_ERROR_DEVICE,
-                "in element case %" PRIu64 " (operation %d, %s to %s), byte %zu is not the CPU's",
+                "in reduce case %" PRIu64 " (operation %d, %s to %s), byte %zu is not the CPU's",
                 self->seed, (int)self->op, dtype_name(self->spec.from), dtype_name(self->spec.to),
                 at));
 }

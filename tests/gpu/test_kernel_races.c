@@ -1,5 +1,5 @@
-/* The doubles must see the races that go through the kernels' tables: between two streams, and
- * between the blocks of one kernel. */
+/* The doubles must detect races on the kernels' tables, both between two streams and between the
+ * thread blocks of one kernel. */
 #include "core/util.h"
 #include "tests/doubles/controls.h"
 #include "tests/doubles/simt.h"
@@ -68,7 +68,8 @@ static void upload_image(void) {
   OK(gpu.device->synchronize(gpu.device));
 }
 
-/* A bit for each table whose upload, or download, on another stream races with the kernel. */
+/* Returns a bit for each table whose upload, or download, on another stream races with the
+ * kernel. */
 static unsigned racing_tables(kernel_op op, bool uploads) {
   stream_handle other = NULL;
   OK(gpu.device->create_stream(gpu.device, &other));
@@ -117,11 +118,11 @@ TEST(tables_are_not_counted_as_traffic) {
   assert_int_equal(counters.bytes - before, sizeof on_gpu->weights + sizeof on_gpu->grad);
 }
 
-/* ---- Between blocks. */
+/* ---- Between thread blocks. */
 
 typedef enum omission { NOTHING, FIRST_FENCE, ATOMIC, SECOND_FENCE, BARRIER, OMISSIONS } omission;
 
-/* Block 1, which runs first, hands a value to all threads of block 0. */
+/* Thread block 1, which runs first, passes a value to all threads of thread block 0. */
 static void pass_value_between_thread_blocks(simt_kernel unused, const void *parameter) {
   (void)unused;
   omission omitted = *(const omission *)parameter;

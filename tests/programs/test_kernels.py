@@ -1,4 +1,4 @@
-"""Every build of the kernels gives the plain reference's bits."""
+"""Every SIMD build of the CPU kernels gives the same bits as the scalar reference."""
 
 import platform
 import shutil

@@ -65,7 +65,7 @@ def loads_in_flight(instructions):
 
 
 def vec4s(count, dtype=TYPES["float32"]):
-    """That many loads of four elements each."""
+    """Returns `count` loads of four elements each, in the form of loads_in_flight."""
     return Counter({16 if dtype == TYPES["float32"] else 8: count})
 
 

@@ -11,11 +11,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Added to every typed index and taken from every pointer, so 32-bit arithmetic goes astray.
- */
+/* The typed layout adds this to every index and subtracts it from every pointer, so a kernel that
+ * truncates an index to 32 bits fails. */
 #define LARGE_OFFSET ((uint64_t)1 << 33)
 
-/* ---- 16-bit types, without the toolkit's help. */
+/* ---- 16-bit conversions, written independently of the CUDA toolkit's. */
 
 static float round_to(halay_dtype type, float x) {
   if (type == HALAY_F32 || !isfinite(x)) return x;
@@ -49,7 +49,7 @@ static uint16_t encode(halay_dtype type, float x) {
   return (uint16_t)((bits >> 16 & 0x8000) | size);
 }
 
-/* ---- Rows. */
+/* ---- Arrays. */
 
 static halay_dtype type_of(const kernel_case *self, int array) {
   if (array >= DESTINATIONS) return self->args.destination_type;
@@ -57,7 +57,8 @@ static halay_dtype type_of(const kernel_case *self, int array) {
   return array <= GRADS ? self->args.tensor_type : HALAY_F32;
 }
 
-/* Following the weights rounds to their type, so for that operation both layouts keep it. */
+/* KERNEL_REFRESH_MASTERS rounds to the weights' type, so for it both layouts have the case's
+ * types. */
 static bool keeps_types(const kernel_case *self, bool is_typed) {
   return is_typed || self->args.op == KERNEL_REFRESH_MASTERS;
 }
@@ -102,9 +103,9 @@ static void fill_array(const kernel_case *self, case_tables *image, bool is_type
   }
 }
 
-/* ---- The whole. */
+/* ---- Choosing a case, and laying it out. */
 
-/* The extra room lets a tensor start off its alignment, and must stay as it was. */
+/* The extra elements let a tensor start unaligned. No kernel may change them. */
 static size_t room_for(size_t length) { return round_up(length + 3, TENSOR_ALIGNMENT); }
 
 void kernel_case_choose(kernel_case *self, uint64_t seed) {
@@ -128,7 +129,7 @@ void kernel_case_choose(kernel_case *self, uint64_t seed) {
   self->has_master = args->tensor_type != HALAY_F32 || one_in(&seed, 4);
   self->has_scratch = args->tensor_type != HALAY_F32 || one_in(&seed, 4);
 
-  /* Now and then, more tensors and more blocks in one than there are lanes to sum them in. */
+  /* Some cases have more tensors, and more blocks in one tensor, than there are accumulators. */
   bool is_large = (args->op == KERNEL_SUM_NORM || writes_direction(args->op)) &&
                   self->seed / KERNEL_APPLY_DIRECTION % 16 == 0;
   self->tensor_count = is_large ? CASE_TENSORS : 1 + noise_below(&seed, 5);
@@ -245,7 +246,7 @@ static void expect_same(const kernel_case *one, const char *what, size_t index, 
   exit(EXIT_FAILURE);
 }
 
-/* The plain run has float32 weights, so it cannot itself find one that overflows float16. */
+/* The plain layout has float32 weights, so its kernels cannot report one that overflows float16. */
 static step_and_tensor expected_in_weights(const kernel_case *one, const case_tables *plain) {
   step_and_tensor in_weights = plain->scalars.non_finite.in_weights;
   bool updates = optimizes(one->args.op) || one->args.op == KERNEL_SUM_NORM;
@@ -267,8 +268,8 @@ void kernel_case_compare(const kernel_case *one, const case_tables *plain,
                 typed->norms[i].direction);
     const kernel_statistics *want = &plain->statistics[i];
     const kernel_statistics *got = &typed->statistics[i];
-    expect_same(one, "the measured gradient", i, want->gradient, got->gradient);
-    expect_same(one, "the measured weights", i, want->weights, got->weights);
+    expect_same(one, "the gradient's statistic", i, want->gradient, got->gradient);
+    expect_same(one, "the weights' statistic", i, want->weights, got->weights);
     expect_same(one, "the count of non-finite elements", i, want->non_finite, got->non_finite);
   }
   for (size_t i = 0; i < CASE_TENSORS; i++)
@@ -278,15 +279,15 @@ void kernel_case_compare(const kernel_case *one, const case_tables *plain,
   expect_same(one, "the skip decision", 0, plain->scalars.skips, typed->scalars.skips);
   const kernel_non_finite *wanted = &plain->scalars.non_finite;
   const kernel_non_finite *found = &typed->scalars.non_finite;
-  expect_same(one, "the ruined tensor", 0, (uint32_t)expected_in_weights(one, plain),
+  expect_same(one, "the non-finite weights", 0, (uint32_t)expected_in_weights(one, plain),
               (uint32_t)found->in_weights);
-  expect_same(one, "the dropped tensor", 0, (uint32_t)wanted->in_gradient,
+  expect_same(one, "the non-finite gradient", 0, (uint32_t)wanted->in_gradient,
               (uint32_t)found->in_gradient);
-  expect_same(one, "the count of dropped steps", 0, wanted->skipped_steps, found->skipped_steps);
-  expect_same(one, "the count of groups", 0, 0, typed->scalars.finished_thread_blocks);
+  expect_same(one, "the count of skipped steps", 0, wanted->skipped_steps, found->skipped_steps);
+  expect_same(one, "the count of thread blocks", 0, 0, typed->scalars.finished_thread_blocks);
   for (int array = 0; array < CASE_ARRAYS; array++) {
     char what[32];
-    snprintf(what, sizeof what, "row %d, element", array);
+    snprintf(what, sizeof what, "array %d, element", array);
     for (size_t i = 0; i < one->array_length; i++)
       expect_same(one, what, i, value_at(one, plain, false, array, i),
                   value_at(one, typed, true, array, i));

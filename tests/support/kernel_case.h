@@ -1,5 +1,6 @@
-/* Seeded tensors with all that a kernel job can touch, in one block of memory that can be laid out
- * in float32, or in any types. */
+/* A seeded random kernel launch, with all its memory in one image. The image has two layouts: the
+ * plain one is all float32, and the typed one has the case's own types. They must give equal
+ * results. */
 #ifndef HALAY_TESTS_SUPPORT_KERNEL_CASE_H
 #define HALAY_TESTS_SUPPORT_KERNEL_CASE_H
 
@@ -9,7 +10,7 @@ enum { CASE_TENSORS = 150, CASE_BLOCKS = 400, CASE_DESTINATIONS = 2, CASE_COEFFI
 enum { WEIGHTS, GRADS, M, V, MASTER, SCRATCH, SOURCES, DESTINATIONS = SOURCES + MAX_GPU_OPERANDS };
 enum { CASE_ARRAYS = DESTINATIONS + CASE_DESTINATIONS };
 
-/* The rows follow it. */
+/* The start of an image. The arrays follow it. */
 typedef struct __attribute__((aligned(256))) case_tables {
   kernel_block blocks[CASE_BLOCKS];
   kernel_tensor tensors[CASE_TENSORS];
@@ -34,12 +35,13 @@ typedef struct kernel_case {
 
 void kernel_case_choose(kernel_case *self, uint64_t seed);
 
-/* Fills `image` for use at `address`, and returns the job. */
+/* Fills `image` for use at `address`, and returns the launch's arguments. */
 kernel_args kernel_case_lay_out(kernel_case *self, case_tables *image, char *address,
                                 bool is_typed);
 
-/* In fixture_check.c. Runs the job and those that follow from it; and exits at any difference. */
+/* Launches the kernel, and those that would follow it in a step. */
 void kernel_case_run(backend *kernels, kernel_args args);
+/* Exits at the first difference. */
 void kernel_case_compare(const kernel_case *one, const case_tables *plain,
                          const case_tables *typed);
 

@@ -1,4 +1,4 @@
-/* One tensor with all the buffers that a kernel job can touch. It needs no test library, so that it
+/* One float32 tensor with every array that a kernel can touch. This needs no test library, so it
  * also builds for processors that are only emulated. */
 #ifndef HALAY_TESTS_SUPPORT_ONE_TENSOR_H
 #define HALAY_TESTS_SUPPORT_ONE_TENSOR_H
@@ -8,7 +8,7 @@
 #include <stdalign.h>
 
 enum { MAX_BLOCKS = 3, MAX_SOURCES = 9, MAX_DESTINATIONS = 3 };
-/* Room for spare elements, which no kernel may change, beside each buffer. */
+/* Each array has guard elements, which no kernel may change. */
 enum { ARRAY_LENGTH = MAX_BLOCKS * BLOCK_LENGTH + 2 * TENSOR_ALIGNMENT };
 enum { ARRAY_W, ARRAY_GRAD, ARRAY_M, ARRAY_V, ARRAY_MASTER, ARRAY_SCRATCH, ARRAY_SOURCES };
 enum {
@@ -18,7 +18,7 @@ enum {
 
 typedef struct one_tensor {
   alignas(64) float arrays[ARRAY_COUNT][ARRAY_LENGTH];
-  float *w, *grad; /* in their rows, but not aligned */
+  float *w, *grad; /* point into their arrays, deliberately unaligned */
   const void *sources[MAX_SOURCES];
   void *destinations[MAX_DESTINATIONS];
   kernel_block blocks[MAX_BLOCKS];
@@ -31,11 +31,11 @@ typedef struct one_tensor {
   kernel_args args;
 } one_tensor;
 
-/* Fills the rows with noise. Source 0 is the tensor's own gradient. */
+/* Fills the arrays with noise. Source 0 is the tensor's own gradient. */
 void one_tensor_reset(one_tensor *self, size_t length, int sources, uint64_t seed);
 void one_tensor_run(one_tensor *self, backend *kernels, kernel_op op);
 
-/* Every option at random. */
+/* Chooses every coefficient and flag at random. */
 kernel_coefficients random_coefficients(uint64_t *seed);
 
 #endif

@@ -1,6 +1,7 @@
-/* Runs seeded jobs of every kind with the named kernels, and prints a digest of each job's memory.
- * test_kernels.py compares the output between instruction sets. Jobs of other types are checked
- * here, against the same in float32. The arguments are the kernels and how many of those jobs. */
+/* Runs seeded launches of every operation, and prints a digest of the memory after each, which
+ * test_kernels.py compares between instruction sets. Then it checks cases of mixed types against
+ * the same cases in float32. The arguments are the instruction set and the number of mixed
+ * cases. */
 #include "core/names.h"
 #include "core/util.h"
 #include "kernels/ops.h"

@@ -1,4 +1,4 @@
-/* The orders of summation and the roundings that the kernels promise, against hand-made oracles. */
+/* Checks the kernels' orders of summation and their rounding against independent calculations. */
 #include "tests/support/check.h"
 #include "tests/support/one_tensor.h"
 

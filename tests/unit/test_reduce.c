@@ -1,4 +1,4 @@
-/* The arithmetic of named collectives at its edges. */
+/* Edge cases of the CPU's reductions and conversions. */
 #include "core/json.h"
 #include "kernels/cpu/float16.h"
 #include "kernels/cpu/reduce.h"
