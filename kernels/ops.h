@@ -6,12 +6,12 @@
 
 KERNEL_INLINE KERNEL_CONSTEXPR bool is_optimizer(kernel_op op) {
 #define OR_IS(name, row_op, traits) || op == (row_op)
-  return false FOR_EACH_OPTIMIZER(OR_IS);
+  return false FOR_EACH_OPTIMIZER(OR_IS); /* NOLINT(readability-simplify-boolean-expr) */
 }
 
 KERNEL_INLINE bool has_trait(kernel_op op, int trait) {
 #define OR_HAS(name, row_op, traits) || (op == (row_op) && (trait & (traits)))
-  return false FOR_EACH_OPTIMIZER(OR_HAS);
+  return false FOR_EACH_OPTIMIZER(OR_HAS); /* NOLINT(readability-simplify-boolean-expr) */
 }
 
 KERNEL_INLINE bool is_global_step(kernel_op op) {
