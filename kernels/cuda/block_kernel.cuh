@@ -3,7 +3,7 @@
 #ifndef HALAY_KERNELS_CUDA_BLOCK_KERNEL_CUH
 #define HALAY_KERNELS_CUDA_BLOCK_KERNEL_CUH
 
-#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/params.h"
 #include "kernels/cuda/tables.cuh"
 #include "kernels/cuda/vec4.cuh"
 #include "kernels/math/checks.h"

@@ -1,4 +1,6 @@
 /* Instantiates every CUDA kernel, and chooses one for each launch. */
+#include "kernels/cuda/kernels.h"
+
 #include "kernels/cuda/block_kernel.cuh"
 #include "kernels/cuda/reduce_kernels.cuh"
 #include "kernels/cuda/tensor_kernels.cuh"

@@ -3,7 +3,7 @@
 #ifndef HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 #define HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
 
-#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/params.h"
 #include "kernels/cuda/tables.cuh"
 #include "kernels/cuda/vec4.cuh"
 #include "kernels/math/checks.h"
