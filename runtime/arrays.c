@@ -1,7 +1,7 @@
 /* Scaling, testing and choosing between arrays of floats, on the host or a GPU. */
 #include "core/device/dtype.h"
 #include "core/os/float_mode.h"
-#include "kernels/cpu/elements.h"
+#include "kernels/cpu/reduce.h"
 #include "runtime/memory.h"
 
 #include <inttypes.h>
@@ -60,7 +60,7 @@ static halay_status convert(const arrays_call *call, halay_array to, halay_array
   for (size_t i = 0; context && i < context->optimizers.count; i++)
     TRY(memory_prepare_to_overwrite(context->optimizers.items[i], call->name, to.data,
                                     bytes_of(to)));
-  formula how = {HALAY_SUM, from.dtype, to.dtype, 1, by.rest, by.power_of_two};
+  reduce_spec how = {HALAY_SUM, from.dtype, to.dtype, 1, by.rest, by.power_of_two};
   segment elements = {from.data, to.data, (size_t)to.length};
   if (context && call->where == ON_GPU)
     return context->backend->convert(context->backend, &how, &elements, 1, stream);

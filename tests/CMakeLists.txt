@@ -59,7 +59,7 @@ function(register_skip name reason)
   register(${name} "" sh -c "echo 'skipped: ${reason}' && exit 77")
 endfunction()
 
-foreach(name elements kernels plan)
+foreach(name reduce kernels plan)
   test_program(unit/test_${name}.c)
   register(${name} quick test_${name})
 endforeach()
@@ -178,7 +178,7 @@ if(AARCH64_CC AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     COMMAND ${compile} -DBUILD_NEON -c kernels/cpu/loops.c -o ${neon}
     COMMAND ${compile} -static -o ${program} ${neon} kernels/cpu/backend.c kernels/cpu/loops.c
             core/os/environment.c core/device/host_allocator.c core/log.c core/names.c core/os/pages.c core/settings.c core/status.c
-            core/os/thread_pool.c tests/support/kernel_rig.c tests/support/fixture.c tests/support/fixture_check.c
+            core/os/thread_pool.c tests/support/one_tensor.c tests/support/kernel_case.c
             tests/unit/kernel_digests.c -lm -pthread
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
     DEPENDS kernel_digests ${PROJECT_SOURCE_DIR}/kernels/cpu/simd_neon.h

@@ -23,7 +23,7 @@ OWNERS = {
     "steps|stop|updates|work": "runtime/step",
 }
 # These declare an interface that several files implement.
-INTERFACES = {"core/device/gpu_device.h"}
+INTERFACES = {"core/device/gpu_device.h", "kernels/backend.h"}
 
 
 def includes(text: str) -> list[str]:

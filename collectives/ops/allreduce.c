@@ -70,7 +70,7 @@ halay_status run_allreduce(op_executor *executor, const op_spec *spec, const seg
   fusion self = {.executor = executor,
                  .tensors = tensors,
                  .has_no_joined_ranks = !has_joined_ranks,
-                 .reducing = reduction_formula(spec, executor->ranks)};
+                 .reducing = reduce_spec_of(spec, executor->ranks)};
   self.packing = self.unpacking = plain_copy(self.reducing.from);
   /* The scale factors exist to keep values in range, so they apply outside the 16-bit type. */
   if (spec->compression != HALAY_COMPRESS_NONE) {
@@ -80,7 +80,8 @@ halay_status run_allreduce(op_executor *executor, const op_spec *spec, const seg
     self.unpacking.postscale = spec->postscale;
     self.reducing.prescale = self.reducing.postscale = 1;
   }
-  bool is_float_sum = lane_of(&self.reducing) == FLOAT_LANE && spec->reduction <= HALAY_AVERAGE;
+  bool is_float_sum =
+      compute_type_of(&self.reducing) == COMPUTE_IN_FLOAT && spec->reduction <= HALAY_AVERAGE;
   self.uses_nccl_sum =
       is_float_sum && executor->gpu_transport &&
       uses_nccl_sum(executor->gpu_transport, comm_topology_of(executor->comm), self.reducing.from);

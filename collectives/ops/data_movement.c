@@ -104,7 +104,7 @@ static halay_status reduce_scatter(op_executor *executor, const op_spec *spec, o
   data->output_rows = (int64_t)(first_row(spec, executor->rank + 1, ranks) -
                                 first_row(spec, executor->rank, ranks));
   TRY(share_status(executor->comm, provide_output(executor, spec, data)));
-  formula how = reduction_formula(spec, ranks);
+  reduce_spec how = reduce_spec_of(spec, ranks);
   size_t room = executor->scratch_bytes / (size_t)ranks / DEVICE_ALIGNMENT * DEVICE_ALIGNMENT;
   size_t own_bytes = (size_t)data->output_rows * row_bytes(spec);
   for (size_t at = 0; at < first_row(spec, 1, ranks) * row_bytes(spec); at += room) {
@@ -119,9 +119,10 @@ static halay_status reduce_scatter(op_executor *executor, const op_spec *spec, o
     }
     TRY(executor_exchange(executor));
     if (incoming > 0)
-      TRY(executor_reduce(executor, &how,
-                          (stack){executor->inbox, room, incoming / dtype_bytes(how.from), ranks},
-                          (char *)data->output + at));
+      TRY(executor_reduce(
+          executor, &how,
+          (strided_sources){executor->inbox, room, incoming / dtype_bytes(how.from), ranks},
+          (char *)data->output + at));
   }
   return HALAY_OK;
 }

@@ -3,7 +3,7 @@
 #include "collectives/comm/call_check.h"
 #include "collectives/transport/gpu/connect.h"
 #include "core/util.h"
-#include "kernels/cpu/elements.h"
+#include "kernels/cpu/reduce.h"
 
 #include <stdlib.h>
 
@@ -94,7 +94,7 @@ halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor 
   return gpu ? gpu_switch_transport(gpu, one->gpu_transport) : HALAY_OK;
 }
 
-halay_status executor_convert(op_executor *self, const formula *how, const segment *segments,
+halay_status executor_convert(op_executor *self, const reduce_spec *how, const segment *segments,
                               size_t count) {
   if (self->gpu_transport)
     return self->gpu->kernels->convert(self->gpu->kernels, how, segments, count, self->stream);
@@ -103,11 +103,12 @@ halay_status executor_convert(op_executor *self, const formula *how, const segme
 }
 
 halay_status executor_copy(op_executor *self, void *to, const void *from, size_t bytes) {
-  formula copy = plain_copy(HALAY_U8);
+  reduce_spec copy = plain_copy(HALAY_U8);
   return executor_convert(self, &copy, &(segment){from, to, bytes}, 1);
 }
 
-halay_status executor_reduce(op_executor *self, const formula *how, stack sources, void *to) {
+halay_status executor_reduce(op_executor *self, const reduce_spec *how, strided_sources sources,
+                             void *to) {
   if (self->gpu_transport)
     return self->gpu->kernels->reduce(self->gpu->kernels, how, sources, to, self->stream);
   for (int i = 0; i < sources.count; i++)

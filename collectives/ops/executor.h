@@ -37,23 +37,24 @@ halay_status op_executors_init(op_executors *self, communicator *comm, const set
 halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor **result);
 void op_executors_free(op_executors *self);
 
-halay_status executor_convert(op_executor *self, const formula *how, const segment *segments,
+halay_status executor_convert(op_executor *self, const reduce_spec *how, const segment *segments,
                               size_t count);
 halay_status executor_copy(op_executor *self, void *to, const void *from, size_t bytes);
-halay_status executor_reduce(op_executor *self, const formula *how, stack sources, void *to);
+halay_status executor_reduce(op_executor *self, const reduce_spec *how, strided_sources sources,
+                             void *to);
 
 /* Both are collective. executor_exchange delivers self->sendrecvs, also this rank's own. */
 halay_status executor_exchange(op_executor *self);
 halay_status executor_broadcast(op_executor *self, void *memory, size_t bytes, int root);
 
 /* Describes the operation's reduction, with a result of the tensors' own type. */
-static inline formula reduction_formula(const op_spec *spec, int ranks) {
-  return (formula){(halay_reduction)spec->reduction,
-                   (halay_dtype)spec->dtype,
-                   (halay_dtype)spec->dtype,
-                   spec->reduction == HALAY_AVERAGE ? ranks : 1,
-                   spec->prescale,
-                   spec->postscale};
+static inline reduce_spec reduce_spec_of(const op_spec *spec, int ranks) {
+  return (reduce_spec){(halay_reduction)spec->reduction,
+                       (halay_dtype)spec->dtype,
+                       (halay_dtype)spec->dtype,
+                       spec->reduction == HALAY_AVERAGE ? ranks : 1,
+                       spec->prescale,
+                       spec->postscale};
 }
 
 #endif

@@ -15,8 +15,8 @@ segment fusion_piece(const fusion *self, cursor *at, size_t first, size_t end) {
                    min_size(at->start + tensor->length, end) - first};
 }
 
-static halay_status convert_range(const fusion *self, const formula *how, cursor *at, size_t first,
-                                  size_t end, void *packed) {
+static halay_status convert_range(const fusion *self, const reduce_spec *how, cursor *at,
+                                  size_t first, size_t end, void *packed) {
   char *wire = packed;
   segment pieces[SEGMENTS_AT_ONCE];
   size_t count = 0;

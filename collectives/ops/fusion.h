@@ -18,7 +18,7 @@ typedef struct fusion {
   const segment *tensors;
   /* Each tensor starts at a multiple of `alignment` elements, and `length` includes the gaps. */
   size_t length, alignment;
-  formula packing, reducing, unpacking;
+  reduce_spec packing, reducing, unpacking;
   size_t wire_width;
   bool uses_nccl_sum;       /* on GPUs; otherwise Halay's kernel reduces */
   bool has_no_joined_ranks; /* so that every rank has the tensors in memory */

@@ -6,7 +6,7 @@
 #include "collectives/transport/host/pipeline.h"
 #include "core/device/dtype.h"
 #include "core/util.h"
-#include "kernels/cpu/elements.h"
+#include "kernels/cpu/reduce.h"
 
 /* A rank's shard of a chunk is small enough that the chunk is still in cache for its allgather. */
 #define SHARD_BYTES (128 * KIB)
@@ -16,7 +16,7 @@ typedef struct host_allreduce {
   const fusion *tensors;
   op_executor *executor;
   host_transport *transport;
-  formula combining, reducing_rest; /* within each host, and then across the hosts */
+  reduce_spec combining, reducing_rest; /* within each host, and then across the hosts */
   size_t chunk_length, packed_length;
   size_t firsts[MAX_IN_FLIGHT]; /* the first element of each slot's chunk */
   cursor packing, reducing, unpacking;
@@ -129,18 +129,19 @@ static halay_status unpack(host_pipeline *base, const transfer *chunk) {
  */
 static void split_formula(host_allreduce *self) {
   const fusion *tensors = self->tensors;
-  formula *first = &self->combining;
-  formula *rest = &self->reducing_rest;
+  reduce_spec *first = &self->combining;
+  reduce_spec *rest = &self->reducing_rest;
   *first = *rest = tensors->reducing;
   first->divisor = 1;
   first->postscale = rest->prescale = 1;
   bool is_compressed = tensors->packing.from != tensors->packing.to;
   bool is_scaled = tensors->reducing.divisor != 1 || first->prescale != 1 || rest->postscale != 1;
   bool adds = first->reduction <= HALAY_AVERAGE;
-  if (lane_of(first) == INTEGER_LANE && is_scaled)
+  if (compute_type_of(first) == COMPUTE_IN_INTEGER && is_scaled)
     first->to = is_signed(first->from) ? HALAY_I64 : HALAY_U64;
   bool only_picks = !adds && first->reduction != HALAY_PRODUCT && !is_scaled;
-  if (lane_of(first) == FLOAT_LANE && !is_compressed && !only_picks) first->to = HALAY_F32;
+  if (compute_type_of(first) == COMPUTE_IN_FLOAT && !is_compressed && !only_picks)
+    first->to = HALAY_F32;
   if (is_compressed && adds && first->from == HALAY_F16) {
     const comm_topology *topology = comm_topology_of(self->executor->comm);
     for (int host = 0; host < topology->host_count; host++)

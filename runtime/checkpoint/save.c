@@ -172,7 +172,7 @@ static halay_status save_if_finite(halay_checkpoints *self, bool checks_replicas
   halay_optimizer *optimizer = self->optimizer;
   halay_status status = non_finite_check(optimizer);
   if (status == HALAY_OK) return start_save(self, checks_replicas);
-  if (status != HALAY_ERROR_NOT_FINITE || optimizer->steps.non_finite.ruined ||
+  if (status != HALAY_ERROR_NOT_FINITE || optimizer->steps.non_finite.in_weights ||
       !optimizer->stop.is_agreed)
     return status;
   char reason[ERROR_TEXT_BYTES];

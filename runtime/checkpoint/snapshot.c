@@ -3,7 +3,7 @@
 #include "core/containers/buffer.h"
 #include "core/device/dtype.h"
 #include "core/util.h"
-#include "kernels/cpu/elements.h"
+#include "kernels/cpu/reduce.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/safetensors.h"

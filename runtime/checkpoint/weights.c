@@ -2,7 +2,7 @@
 
 #include "core/device/dtype.h"
 #include "core/util.h"
-#include "kernels/cpu/elements.h"
+#include "kernels/cpu/reduce.h"
 #include "runtime/memory.h"
 #include "runtime/model/params.h"
 #include "runtime/model/shapes.h"
@@ -35,14 +35,14 @@ halay_status weights_begin(staged_weights *self) {
 /* Returns NULL if memory runs out. */
 static void *converted(const void *values, halay_dtype from, halay_dtype to, size_t length) {
   void *result = malloc(length * dtype_bytes(to) + 1);
-  formula how = plain_copy(from);
+  reduce_spec how = plain_copy(from);
   how.to = to;
   if (result) cpu_convert(&how, &(segment){values, result, length}, 1);
   return result;
 }
 
 static void widen(const void *values, halay_dtype dtype, size_t first, size_t length, double *to) {
-  formula how = plain_copy(dtype);
+  reduce_spec how = plain_copy(dtype);
   how.to = HALAY_F64;
   cpu_convert(&how, &(segment){(const char *)values + first * dtype_bytes(dtype), to, length}, 1);
 }

@@ -190,7 +190,7 @@ halay_status feeds_begin_step(halay_optimizer *optimizer) {
 }
 
 halay_status feeds_end_step(halay_optimizer *optimizer, bool has_updated) {
-  bool has_measured = has_updated && optimizer->batch.agreed.measures;
+  bool has_measured = has_updated && optimizer->batch.agreed.wants_statistics;
   if (has_measured) TRY(gather_statistics(optimizer));
   for (size_t i = 0; i < optimizer->outfeeds.count && has_measured; i++) {
     const feed *one = feed_at(optimizer, i);

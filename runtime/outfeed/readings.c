@@ -2,7 +2,7 @@
 
 #include "core/device/dtype.h"
 #include "core/util.h"
-#include "kernels/cpu/elements.h"
+#include "kernels/cpu/reduce.h"
 #include "kernels/math/norms.h"
 #include "runtime/memory.h"
 #include "runtime/model/params.h"
@@ -19,7 +19,7 @@ static halay_status read_piece(const halay_param *param, uint64_t levels, size_t
                                size_t length, float *room, float *values) {
   const halay_optimizer *optimizer = param->optimizer;
   size_t width = dtype_bytes(param->dtype);
-  formula widening = plain_copy(HALAY_F32);
+  reduce_spec widening = plain_copy(HALAY_F32);
   widening.from = param->dtype;
   if (!param->batch.lacks_grad)
     TRY(memory_read(optimizer, room, (char *)param->grad + first * width, length * width));

@@ -62,7 +62,7 @@ halay_status state_follow_weights(halay_optimizer *optimizer) {
     has_masters |= section_at(optimizer, i)->dtype != HALAY_F32;
   if (!has_masters) return HALAY_OK;
   TRY(memory_await_weights(optimizer));
-  return optimizer->executor->launch_on_held(optimizer, KERNEL_FOLLOW_WEIGHTS, optimizer->stream);
+  return optimizer->executor->launch_on_held(optimizer, KERNEL_REFRESH_MASTERS, optimizer->stream);
 }
 
 halay_status state_install(const halay_param *param, size_t slot, const float *values) {

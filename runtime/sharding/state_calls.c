@@ -1,6 +1,6 @@
 /* The public calls that read and write a tensor's optimizer state and update count. */
 #include "core/names.h"
-#include "kernels/cpu/elements.h"
+#include "kernels/cpu/reduce.h"
 #include "runtime/memory.h"
 #include "runtime/model/params.h"
 #include "runtime/sharding/state.h"
@@ -26,7 +26,7 @@ static halay_status check_access(const char *call, const halay_param *param, con
 }
 
 static halay_status write_rounded(const halay_param *param, const float *master, void *room) {
-  formula rounding = plain_copy(HALAY_F32);
+  reduce_spec rounding = plain_copy(HALAY_F32);
   rounding.to = param->dtype;
   cpu_convert(&rounding, &(segment){master, room, param->length}, 1);
   TRY(memory_await_weights(param->optimizer));

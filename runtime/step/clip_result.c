@@ -23,10 +23,11 @@ halay_status clip_result_read_non_finite(halay_optimizer *optimizer) {
   kernel_non_finite *record = &optimizer->work.device.tables->scalars->non_finite;
   kernel_non_finite found;
   TRY(memory_read(optimizer, &found, record, sizeof found));
-  if (!found.ruined && !found.dropped) return HALAY_OK;
-  for (uint32_t i = 0; i < found.dropped_steps; i++) take_back_step(optimizer);
-  if (!optimizer->steps.non_finite.ruined) optimizer->steps.non_finite.ruined = found.ruined;
-  if (found.dropped) optimizer->steps.non_finite.dropped = found.dropped;
+  if (!found.in_weights && !found.in_gradient) return HALAY_OK;
+  for (uint32_t i = 0; i < found.skipped_steps; i++) take_back_step(optimizer);
+  if (!optimizer->steps.non_finite.in_weights)
+    optimizer->steps.non_finite.in_weights = found.in_weights;
+  if (found.in_gradient) optimizer->steps.non_finite.in_gradient = found.in_gradient;
   /* The read has waited for every step, so no copy to the pinned record is still on its way. */
   optimizer->work.device.clip_result->non_finite = (kernel_non_finite){0};
   return device_of(optimizer)->zero(device_of(optimizer), record, sizeof *record,

@@ -91,7 +91,7 @@ static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
   if (flags & WANTS_TO_SAVE) save_choose_due_steps(optimizer);
   sampler_usage_note_step(optimizer);
   batch_set_agreed(&optimizer->batch, (batch_flags){.travels_as_float32 = flags & HAS_ACCUMULATED,
-                                                    .measures = flags & WANTS_STATISTICS,
+                                                    .wants_statistics = flags & WANTS_STATISTICS,
                                                     .overlaps_forward = flags & IS_ASYNC});
   optimizer->steps.has_joined_ranks = flags & HAS_JOINED;
   optimizer->stop.is_agreed = flags & WANTS_TO_STOP;

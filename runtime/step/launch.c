@@ -54,8 +54,8 @@ halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op,
   return HALAY_OK;
 }
 
-bool op_measures(const halay_optimizer *optimizer, kernel_op op) {
-  return optimizer->batch.agreed.measures &&
+bool op_takes_statistics(const halay_optimizer *optimizer, kernel_op op) {
+  return optimizer->batch.agreed.wants_statistics &&
          op == (needs_norm_pass(optimizer) ? KERNEL_SUM_NORM : optimizer->algorithm->phases[0]);
 }
 
@@ -65,10 +65,10 @@ halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size
   kernel_args args = block_args(optimizer, op, first, end);
   args.tensor_type = args.source_type = args.destination_type = type;
   args.source_count = !optimizer->work.is_summed;
-  args.forgets_sum = true;
+  args.discards_sum = true;
   if (optimizes(op)) args.abort_flag = optimizer->work.device.abort_flag;
-  args.measures = op_measures(optimizer, op);
-  args.may_finish = writes_direction(op) && !optimizer->batch.agreed.measures;
+  args.wants_statistics = op_takes_statistics(optimizer, op);
+  args.may_fuse_apply = writes_direction(op) && !optimizer->batch.agreed.wants_statistics;
   return launch_on(optimizer, &args, stream);
 }
 

@@ -16,7 +16,7 @@
 static halay_status prepare(halay_optimizer *optimizer) {
   TRY(optimizer_check_ready(optimizer, "halay_step"));
   workspace_number_norms(&optimizer->work, &optimizer->layout.plan);
-  /* A step without clipping ignores a GPU's flag that an earlier step was dropped, so the host must
+  /* A step without clipping ignores a GPU's flag that an earlier step was skipped, so the host must
    * read that step's result first. */
   TRY(needs_norm_pass(optimizer) ? clip_result_settle(optimizer) : clip_result_await(optimizer));
   TRY(groups_follow_schedules(optimizer));

@@ -50,7 +50,7 @@ static halay_status write_report(halay_optimizer *optimizer, halay_step_report *
   if (!report) return HALAY_OK;
   TRY(clip_result_await(optimizer));
   sized_struct_write(report, &optimizer->steps.report, sizeof optimizer->steps.report);
-  return non_finite_report_dropped(optimizer);
+  return non_finite_report_skipped(optimizer);
 }
 
 static halay_status step_and_report(halay_optimizer *optimizer, halay_step_report *report,
@@ -109,7 +109,7 @@ static halay_status serve_step(void *argument) {
 
 /* A joined rank's steps return to nobody, so here it learns of one that ruined the weights. */
 static halay_status end_join(halay_optimizer *optimizer) {
-  step_and_tensor ruined = optimizer->steps.non_finite.ruined;
+  step_and_tensor ruined = optimizer->steps.non_finite.in_weights;
   bool missed_error =
       optimizer->steps.has_joined_ranks && ruined && ruined == optimizer->steps.reported;
   optimizer->steps.has_joined_ranks = false;

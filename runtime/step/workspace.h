@@ -40,7 +40,7 @@ typedef struct workspace {
 
   uint8_t *is_active; /* for each tensor: some rank has a gradient in this step */
   bucket_progress *progress;
-  bool is_summed;    /* a local update reads the kept sums instead of this rank's gradients */
+  bool is_summed;    /* a local update reads the stored sums instead of this rank's gradients */
   bool has_checksum; /* the latest step took a checksum of the weights */
 
   /* The executors' own. */

@@ -1,6 +1,6 @@
 #include "tests/doubles/nccl_transport.h"
 
-#include "kernels/cpu/halves.h"
+#include "kernels/cpu/float16.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 # The programs that test and time the CUDA kernels with no MPI and no test library.
 
 set(here ${CMAKE_CURRENT_LIST_DIR})
-add_library(kernel_check_objects OBJECT ${here}/kernel_check.c ${here}/../support/kernel_rig.c
-                                        ${here}/../support/fixture.c ${here}/../support/fixture_check.c)
+add_library(kernel_check_objects OBJECT ${here}/kernel_check.c ${here}/../support/one_tensor.c
+                                        ${here}/../support/kernel_case.c)
 add_library(kernel_speed_objects OBJECT ${here}/kernel_speed.c)
 foreach(name kernel_check kernel_speed)
   add_executable(${name} ${HALAY_KERNEL_OBJECTS} ${HALAY_DEVICE_CODE})

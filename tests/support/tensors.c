@@ -1,7 +1,7 @@
 #include "tests/support/tensors.h"
 
 #include "core/device/dtype.h"
-#include "kernels/cpu/halves.h"
+#include "kernels/cpu/float16.h"
 #include "runtime/context.h"
 #include "tests/support/device_memory.h"
 

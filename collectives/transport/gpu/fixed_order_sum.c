@@ -10,14 +10,15 @@ halay_status fixed_order_exchange(const shard_exchange *self) {
   return self->transport->exchange(self->transport, self->sendrecvs);
 }
 
-halay_status fixed_order_reduce(const shard_exchange *self, const formula *how, void *to,
+halay_status fixed_order_reduce(const shard_exchange *self, const reduce_spec *how, void *to,
                                 stream_handle stream) {
   backend *kernels = self->gpu->kernels;
   size_t bytes = self->shard_bytes;
   size_t own = (size_t)self->topology->rank * bytes;
-  formula copy = plain_copy(HALAY_U8);
+  reduce_spec copy = plain_copy(HALAY_U8);
   TRY(kernels->convert(kernels, &copy, &(segment){self->shards + own, self->inbox + own, bytes}, 1,
                        stream));
-  stack copies = {self->inbox, bytes, bytes / dtype_bytes(how->from), self->topology->size};
+  strided_sources copies = {self->inbox, bytes, bytes / dtype_bytes(how->from),
+                            self->topology->size};
   return kernels->reduce(kernels, how, copies, to, stream);
 }

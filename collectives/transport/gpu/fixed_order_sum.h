@@ -25,7 +25,7 @@ static inline bool uses_nccl_sum(const gpu_transport *transport, const comm_topo
 /* Collective. Brings the other ranks' copies of this rank's shard into the inbox. */
 halay_status fixed_order_exchange(const shard_exchange *self);
 /* Reduces those copies and this rank's own. `stream` must have waited for the exchange. */
-halay_status fixed_order_reduce(const shard_exchange *self, const formula *how, void *to,
+halay_status fixed_order_reduce(const shard_exchange *self, const reduce_spec *how, void *to,
                                 stream_handle stream);
 
 #endif

@@ -13,7 +13,7 @@ typedef enum batch_stage { BATCH_EMPTY, BATCH_ACCUMULATING, BATCH_MARKED_READY }
 /* Each flag is set if any rank asked for it in the latest step's header. */
 typedef struct batch_flags {
   bool travels_as_float32; /* some rank has accumulated 16-bit gradients in float32 */
-  bool measures;           /* an outfeed wants statistics */
+  bool wants_statistics;   /* an outfeed wants statistics */
   bool overlaps_forward;   /* some rank is in halay_step_async */
 } batch_flags;
 

@@ -56,7 +56,7 @@ static halay_status add_levels(halay_optimizer *optimizer, const section *part, 
     void *level = levels ? part->accumulators[__builtin_ctzll(levels)] : NULL;
     levels &= levels - 1;
     void *result = levels ? level : to;
-    kernel_op op = so_far ? KERNEL_PACK : KERNEL_STASH;
+    kernel_op op = so_far ? KERNEL_PACK : KERNEL_PACK_AND_ZERO;
     kernel_args args = block_args(optimizer, result ? op : KERNEL_SUM, first, end);
     args.sources = (const void *const[]){so_far, level};
     args.source_count = level ? 2 : 1;

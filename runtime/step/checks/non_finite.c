@@ -11,9 +11,9 @@
 halay_status non_finite_report(halay_optimizer *optimizer, const char *call) {
   const kernel_non_finite *known = &optimizer->steps.non_finite;
   step_and_tensor found = optimizer->steps.reported =
-      known->ruined ? known->ruined : known->dropped;
+      known->in_weights ? known->in_weights : known->in_gradient;
   const char *name = trained_at(optimizer, tensor_of(found))->name;
-  if (known->ruined)
+  if (known->in_weights)
     return FAIL(HALAY_ERROR_NOT_FINITE,
                 "%s: in step %" PRIu32 " the gradient of '%s' was not finite, or its new weights "
                 "were not, which has ruined the weights; load a checkpoint. With max_grad_norm "
@@ -26,25 +26,26 @@ halay_status non_finite_report(halay_optimizer *optimizer, const char *call) {
               step_of(found) == (uint32_t)optimizer->steps.taken ? "" : ", nor has any since");
 }
 
-static bool has_unreported_drop(const halay_optimizer *optimizer) {
-  return optimizer->steps.non_finite.dropped &&
-         optimizer->steps.non_finite.dropped != optimizer->steps.reported;
+static bool has_unreported_skip(const halay_optimizer *optimizer) {
+  return optimizer->steps.non_finite.in_gradient &&
+         optimizer->steps.non_finite.in_gradient != optimizer->steps.reported;
 }
 
-halay_status non_finite_report_dropped(halay_optimizer *optimizer) {
-  if (optimizer->steps.non_finite.ruined || !has_unreported_drop(optimizer)) return HALAY_OK;
+halay_status non_finite_report_skipped(halay_optimizer *optimizer) {
+  if (optimizer->steps.non_finite.in_weights || !has_unreported_skip(optimizer)) return HALAY_OK;
   return non_finite_report(optimizer, "halay_step");
 }
 
 /* ---- Telling the other ranks. */
 
 bool non_finite_is_known(const halay_optimizer *optimizer) {
-  if (optimizer->steps.non_finite.ruined || optimizer->steps.non_finite.dropped) return true;
+  if (optimizer->steps.non_finite.in_weights || optimizer->steps.non_finite.in_gradient)
+    return true;
   if (!optimizer->work.device.clip_result) return false;
   /* A GPU may be writing this copy. It is only a hint, since the record is read again after a wait.
    */
   const volatile kernel_non_finite *copy = &optimizer->work.device.clip_result->non_finite;
-  return copy->ruined || copy->dropped;
+  return copy->in_weights || copy->in_gradient;
 }
 
 static halay_status read_record(halay_optimizer *optimizer) {
@@ -53,16 +54,16 @@ static halay_status read_record(halay_optimizer *optimizer) {
 }
 
 /* Only a shard's owner sees a bad update, so this tells all ranks of the earliest one. Every rank
- * has seen any dropped step, since they all compute the same norm. */
+ * has seen any skipped step, since they all compute the same norm. */
 static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unreported) {
   enum { IS_RUINED = 1, HAS_UNREPORTED_DROP = 2 };
   const halay_context *context = optimizer->context;
   kernel_non_finite *known = &optimizer->steps.non_finite;
   call_check mine = {.call = this_thread()->call, .status = read_record(optimizer)};
-  mine.number = known->ruined;
-  if (known->ruined) mine.flags |= IS_RUINED;
+  mine.number = known->in_weights;
+  if (known->in_weights) mine.flags |= IS_RUINED;
   /* A joined rank has no batch to drop. */
-  if (has_unreported_drop(optimizer) && !optimizer->batch.has_joined)
+  if (has_unreported_skip(optimizer) && !optimizer->batch.has_joined)
     mine.flags |= HAS_UNREPORTED_DROP;
   TRY(optimizer_check_call(optimizer, mine));
 
@@ -70,11 +71,11 @@ static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unrep
   for (int rank = 0; rank < context->topology->size; rank++) {
     const call_header *theirs = &call_headers(context->comm)[rank];
     step_and_tensor found = theirs->number;
-    if ((theirs->flags & IS_RUINED) && found > known->ruined) known->ruined = found;
+    if ((theirs->flags & IS_RUINED) && found > known->in_weights) known->in_weights = found;
     *is_unreported |= (theirs->flags & HAS_UNREPORTED_DROP) != 0;
   }
-  if (known->ruined || !*is_unreported) known->dropped = 0;
-  if (known->ruined) *is_unreported = known->ruined != optimizer->steps.reported;
+  if (known->in_weights || !*is_unreported) known->in_gradient = 0;
+  if (known->in_weights) *is_unreported = known->in_weights != optimizer->steps.reported;
   return HALAY_OK;
 }
 
@@ -130,9 +131,9 @@ halay_status non_finite_forget(halay_optimizer *optimizer) {
 
 halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
   TRY(allgather_records(optimizer, is_refused));
-  if (*is_refused || !optimizer->steps.non_finite.ruined) return HALAY_OK;
+  if (*is_refused || !optimizer->steps.non_finite.in_weights) return HALAY_OK;
   TRY(check_if_repaired(optimizer));
-  *is_refused = optimizer->steps.non_finite.ruined != 0;
+  *is_refused = optimizer->steps.non_finite.in_weights != 0;
   return HALAY_OK;
 }
 

@@ -1,6 +1,6 @@
 /* Steps that meet NaN or infinity, with no dynamic loss scale to skip them.
  *
- * A step that clips sees its whole gradient first, and is *dropped*: it changes nothing. Any other
+ * A step that clips sees its whole gradient first, and is *skipped*: it changes nothing. Any other
  * finds out as it updates, and leaves the optimizer *ruined* until its weights and state are finite
  * again. The kernels record either where it happens, so one rank may know before the others. */
 #ifndef HALAY_RUNTIME_STEP_CHECKS_NON_FINITE_H
@@ -28,7 +28,7 @@ halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused);
 halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_refused);
 halay_status non_finite_report(halay_optimizer *optimizer, const char *call);
 
-/* Local. Fails once for a dropped step that clip_result_await has found. */
-halay_status non_finite_report_dropped(halay_optimizer *optimizer);
+/* Local. Fails once for a skipped step that clip_result_await has found. */
+halay_status non_finite_report_skipped(halay_optimizer *optimizer);
 
 #endif

@@ -36,7 +36,7 @@ static halay_status begin_update(halay_optimizer *optimizer) {
 
 static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
   if (optimizer->work.tables.scalars->skips) return HALAY_OK;
-  if (keeps_sum(op) && optimizer->context->topology->size > 1)
+  if (writes_sum(op) && optimizer->context->topology->size > 1)
     return cpu_pass_run(optimizer, summing_pass(optimizer, op, false));
   if (holds_all_state(optimizer)) return launch_on_held(optimizer, op, NULL);
   return cpu_pass_run(

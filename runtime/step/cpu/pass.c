@@ -27,7 +27,7 @@ static kernel_args args_for(const pass_state *self, const slice *one, kernel_op 
       block_args(self->optimizer, op, one->first_blocks[owner], one->end_blocks[owner]);
   args.origin = args.tables->blocks[args.first_block].flat;
   /* Before the step's header, the ranks do not know which tensors are frozen. */
-  args.includes_frozen = args.runs_alone = self->pass.is_early;
+  args.includes_frozen = args.single_threaded = self->pass.is_early;
   return args;
 }
 
@@ -68,7 +68,7 @@ static bool find_next_slice(pass_state *self) {
     self->has_more_slices = true;
     memcpy(work->rank_tables, self->route.bucket->block_cuts,
            (size_t)optimizer->layout.plan.ranks * sizeof(size_t));
-    progress->is_summed |= keeps_sum(self->pass.op) && !self->route.forgets_sum;
+    progress->is_summed |= writes_sum(self->pass.op) && !self->route.discards_sum;
   }
   return self->has_more_slices;
 }
@@ -110,9 +110,9 @@ static halay_status reduce(host_pipeline *base, const transfer *arrived) {
   args.destinations = base->pointers->destinations;
   args.destination_count = base->pointers->destination_count;
   args.destination_type = how->allgather.type;
-  args.may_finish = how->may_finish;
-  args.forgets_sum = how->forgets_sum;
-  args.measures = !self->pass.is_early && op_measures(self->optimizer, args.op);
+  args.may_fuse_apply = how->may_fuse_apply;
+  args.discards_sum = how->discards_sum;
+  args.wants_statistics = !self->pass.is_early && op_takes_statistics(self->optimizer, args.op);
   args.streaming = self->pass.allgathers != ALLGATHER_SUMS && !how->section->is_adopted;
   return launch(self->optimizer, &args);
 }

@@ -27,18 +27,18 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
 
   /* A kernel can apply a tensor's direction in the first pass only if the weights need no
    * unpacking. With the message transport, those weights travel with the rest in the last pass. */
-  how.may_finish =
-      writes_direction(what.op) && !part->is_adopted && !optimizer->batch.agreed.measures;
-  if (what.allgathers == ALLGATHER_WEIGHTS || (how.may_finish && part->transport->is_direct))
+  how.may_fuse_apply =
+      writes_direction(what.op) && !part->is_adopted && !optimizer->batch.agreed.wants_statistics;
+  if (what.allgathers == ALLGATHER_WEIGHTS || (how.may_fuse_apply && part->transport->is_direct))
     how.allgather = (route_phase){true, part->is_adopted, part->dtype, 0};
   if (what.allgathers == ALLGATHER_SUMS && how.reduce_scatter.is_used)
     how.allgather =
         (route_phase){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
 
-  how.forgets_sum = what.op == KERNEL_SUM_NORM && is_narrow && part->transport->is_direct &&
-                    how.reduce_scatter.is_used && !how.reduce_scatter.is_staged &&
-                    !how.allgather.is_used &&
-                    optimizer->layout.plan.ranks <= MAX_RANKS_TO_SUM_TWICE;
+  how.discards_sum = what.op == KERNEL_SUM_NORM && is_narrow && part->transport->is_direct &&
+                     how.reduce_scatter.is_used && !how.reduce_scatter.is_staged &&
+                     !how.allgather.is_used &&
+                     optimizer->layout.plan.ranks <= MAX_RANKS_TO_SUM_TWICE;
   return how;
 }
 

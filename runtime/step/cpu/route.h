@@ -30,8 +30,8 @@ typedef struct route {
   const plan_bucket *bucket;
   const section *section;
   route_phase reduce_scatter, allgather;
-  halay_dtype source_type;      /* that of the hosts' partial sums, if there are any */
-  bool may_finish, forgets_sum; /* as in kernel_args */
+  halay_dtype source_type;           /* that of the hosts' partial sums, if there are any */
+  bool may_fuse_apply, discards_sum; /* as in kernel_args */
 } route;
 
 route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket);

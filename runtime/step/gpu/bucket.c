@@ -130,8 +130,8 @@ static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index
       sources[rank] = rank == self->rank ? own : exchange.inbox + (size_t)rank * self->shard_bytes;
   } else {
     char *sum = self->type == HALAY_F32 ? own : exchange.inbox + all_shards(self).bytes;
-    TRY(fixed_order_reduce(&exchange, &(formula){HALAY_SUM, self->type, HALAY_F32, 1, 1, 1}, sum,
-                           self->stream));
+    TRY(fixed_order_reduce(&exchange, &(reduce_spec){HALAY_SUM, self->type, HALAY_F32, 1, 1, 1},
+                           sum, self->stream));
     sources[0] = sum;
     args.source_type = HALAY_F32;
   }
