@@ -1,5 +1,4 @@
-#ifndef HALAY_CALLBACKS_CALLBACKS_H
-#define HALAY_CALLBACKS_CALLBACKS_H
+#pragma once
 
 #include "runtime/checkpoint/checkpoints.h"
 
@@ -58,5 +57,3 @@ halay_status callbacks_add_last(halay_callbacks *callbacks, halay_callback callb
 /* Adds a callback whose `user` is a copy of `state`, and gives that copy unless `copy` is NULL. */
 halay_status callbacks_add_builtin(halay_callbacks *callbacks, halay_callback callback,
                                    const void *state, size_t bytes, void **copy);
-
-#endif

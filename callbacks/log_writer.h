@@ -1,6 +1,5 @@
 /* A callback on rank 0 that writes or shows the logs' means over the ranks. */
-#ifndef HALAY_CALLBACKS_LOG_WRITER_H
-#define HALAY_CALLBACKS_LOG_WRITER_H
+#pragma once
 
 #include "callbacks/callbacks.h"
 
@@ -30,5 +29,3 @@ halay_status log_writers_queue_logs(void *user, const halay_event *event);
 /* Runs when training ends. Writes the queued rows if all ranks make this call, and returns the
  * error of any write that failed. */
 halay_status log_writers_finish(halay_optimizer *optimizer);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_CALLBACKS_LOGS_H
-#define HALAY_CALLBACKS_LOGS_H
+#pragma once
 
 #include <halay/logs.h>
 #include <jansson.h>
@@ -20,5 +19,3 @@ halay_status logs_merge(halay_logs *logs, const halay_logs *more);
 json_t *logs_save(const halay_logs *logs);
 /* Merges what was saved, with its weights times `share`. */
 halay_status logs_restore(halay_logs *logs, json_t *saved, double share);
-
-#endif

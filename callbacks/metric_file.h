@@ -1,6 +1,5 @@
 /* A file that rank 0 writes the logs to, in some format. */
-#ifndef HALAY_CALLBACKS_METRIC_FILE_H
-#define HALAY_CALLBACKS_METRIC_FILE_H
+#pragma once
 
 #include "callbacks/callbacks.h"
 
@@ -18,5 +17,3 @@ typedef struct metric_format {
  * later writes can be read. */
 halay_status metric_file_add(halay_callbacks *callbacks, const metric_format *format,
                              const char *path, int64_t every_steps);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checked CUDA calls, for the programs that use CUDA themselves. */
-#ifndef HALAY_CLI_CUDA_CALLS_H
-#define HALAY_CLI_CUDA_CALLS_H
+#pragma once
 
 #include "cli/errors.h"
 
@@ -35,5 +34,3 @@ static inline void load_function(const char *library, const char *name, void *fu
              dlerror(), library);
   exit_with_error();
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* How the programs fail: with one clear message, and with all ranks ending together. */
-#ifndef HALAY_CLI_ERRORS_H
-#define HALAY_CLI_ERRORS_H
+#pragma once
 
 #include <halay/halay.h>
 #include <stdio.h>
@@ -27,6 +26,4 @@ void *allocate(size_t count, size_t size);
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* Command-line flags, described once for both parsing and --help. */
-#ifndef HALAY_CLI_FLAGS_H
-#define HALAY_CLI_FLAGS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -30,5 +29,3 @@ bool flags_parse(const command *spec, int argc, char **argv);
 
 /* Checks one flag's value and stores it, for a program that finds the flags in argv by itself. */
 bool flag_set(const flag *one, const char *text);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_CLI_STOPWATCH_H
-#define HALAY_CLI_STOPWATCH_H
+#pragma once
 
 #include <time.h>
 
@@ -17,5 +16,3 @@ static inline double stopwatch_lap(stopwatch *watch) {
   *watch = stopwatch_start();
   return (double)(watch->tv_sec - before.tv_sec) + 1e-9 * (double)(watch->tv_nsec - before.tv_nsec);
 }
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_CLI_TOPOLOGY_H
-#define HALAY_CLI_TOPOLOGY_H
+#pragma once
 
 #include <halay/halay.h>
 #include <stdio.h>
@@ -13,5 +12,3 @@ static inline void print_topology(const halay_context *context) {
   else
     printf("%d thread(s) a rank\n", halay_thread_count(context));
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Helpers around Jansson, which turn its failures into Halay's errors. */
-#ifndef HALAY_CORE_JSON_H
-#define HALAY_CORE_JSON_H
+#pragma once
 
 #include "core/status.h"
 
@@ -27,5 +26,3 @@ char *json_to_text(const json_t *root, size_t flags);
 /* Writes `text` as a JSON string, with U+FFFD for each byte that is not UTF-8. `quoted` must hold
  * 6 * strlen(text) + 3 bytes, and is left empty if memory runs out. */
 void json_quote(const char *text, char *quoted);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_CORE_LOG_H
-#define HALAY_CORE_LOG_H
+#pragma once
 
 #include <halay/context.h>
 
@@ -12,5 +11,3 @@ typedef struct logger {
 /* Logs one line. Control characters are escaped, newlines too. */
 __attribute__((format(printf, 3, 4))) void log_write(const logger *log, halay_log_level level,
                                                      const char *format, ...);
-
-#endif

@@ -1,6 +1,5 @@
 /* A context's settings: from the caller's options, else the environment, else the defaults. */
-#ifndef HALAY_CORE_SETTINGS_H
-#define HALAY_CORE_SETTINGS_H
+#pragma once
 
 #include "core/log.h"
 #include "core/os/environment.h"
@@ -65,5 +64,3 @@ settings settings_defaults(void);
  * communicate to share the error. */
 halay_status settings_read(const halay_options *options, settings *result);
 void settings_warn_of_misspelling(const settings *self);
-
-#endif

@@ -1,7 +1,6 @@
 /* Public structs start with their size, so a program built against one release can run with
  * another. */
-#ifndef HALAY_CORE_SIZED_STRUCT_H
-#define HALAY_CORE_SIZED_STRUCT_H
+#pragma once
 
 #include "core/status.h"
 
@@ -14,5 +13,3 @@ halay_status sized_struct_check(const char *type, const void *theirs);
 
 /* Copies the fields that the caller's struct, which may be NULL, has room for. */
 void sized_struct_write(void *theirs, const void *ours, size_t our_size);
-
-#endif

@@ -1,6 +1,5 @@
 /* The place that fails writes the message; its callers only pass the status upward. */
-#ifndef HALAY_CORE_STATUS_H
-#define HALAY_CORE_STATUS_H
+#pragma once
 
 #include <halay/status.h>
 #include <stddef.h>
@@ -43,5 +42,3 @@ static inline halay_status prefix_error(const char *place, halay_status status) 
 }
 
 #define OUT_OF_MEMORY(what) FAIL(HALAY_ERROR_RESOURCE, "out of memory for %s", what)
-
-#endif

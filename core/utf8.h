@@ -1,5 +1,4 @@
-#ifndef HALAY_CORE_UTF8_H
-#define HALAY_CORE_UTF8_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -27,5 +26,3 @@ static inline bool is_utf8(const char *text) {
   for (int length = 1; *text && length > 0; text += length) length = utf8_read(text, &code);
   return !*text;
 }
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_CORE_UTIL_H
-#define HALAY_CORE_UTIL_H
+#pragma once
 
 #include <stddef.h>
 #include <time.h>
@@ -40,5 +39,3 @@ static inline void cpu_relax(void) {
   __asm__ volatile("yield");
 #endif
 }
-
-#endif

@@ -3,8 +3,7 @@
  * Tensors lie end to end in a "flat" index space, which is cut into blocks that never straddle a
  * tensor. CUDA's blocks are always called thread blocks here. A kernel_args, its kernel_tables and
  * its two lists are in host memory; everything else is on the device that runs the kernel. */
-#ifndef HALAY_KERNELS_ARGS_H
-#define HALAY_KERNELS_ARGS_H
+#pragma once
 
 #include "kernels/optimizers.h"
 
@@ -174,5 +173,3 @@ typedef struct kernel_args {
   /* Other processors read the destinations next, so stores should bypass the cache. */
   bool streaming;
 } kernel_args;
-
-#endif

@@ -1,6 +1,5 @@
 /* A back end runs kernels on one device. cpu/backend.c and cuda/backend.c implement it. */
-#ifndef HALAY_KERNELS_BACKEND_H
-#define HALAY_KERNELS_BACKEND_H
+#pragma once
 
 #include "core/device/gpu_device.h"
 #include "core/settings.h"
@@ -32,5 +31,3 @@ halay_status cpu_backend_create(kernel_choice choice, int threads, backend **res
 /* Loads every kernel now. Loading one at its first launch could deadlock, by waiting for an NCCL
  * kernel that is itself waiting for a peer. */
 halay_status cuda_backend_create(const gpu_device *gpu, backend **result);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_INLINE_H
-#define HALAY_KERNELS_INLINE_H
+#pragma once
 
 /* The loops rely on inlining to compile away the branches on their constant arguments. */
 #ifdef __CUDACC__
@@ -15,6 +14,4 @@
 #define KERNEL_CONSTEXPR constexpr
 #else
 #define KERNEL_CONSTEXPR
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* What each operation reads and writes, and the arithmetic that it applies to an element. */
-#ifndef HALAY_KERNELS_OPS_H
-#define HALAY_KERNELS_OPS_H
+#pragma once
 
 #include "kernels/math/norms.h"
 
@@ -54,5 +53,3 @@ KERNEL_INLINE weight_state optimize(kernel_op op, const kernel_coefficients *c, 
   x.w = with_direction(c, adapted_lr, x);
   return x;
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* The table of optimizers. The CPU's loops, the CUDA kernels and the list of presets are all
  * generated from it. A row `name` needs name_update in kernels/math/name.h, which is included
  * below, and name_presets in runtime/optimizers/name.c. */
-#ifndef HALAY_KERNELS_OPTIMIZERS_H
-#define HALAY_KERNELS_OPTIMIZERS_H
+#pragma once
 
 #include "kernels/math/adam.h"
 #include "kernels/math/adamw.h"
@@ -24,5 +23,3 @@ enum {
   ROW(adam, KERNEL_ADAM, USES_M | USES_V)                                                          \
   ROW(sgd, KERNEL_SGD, USES_M_WITH_MOMENTUM)                                                       \
   ROW(lamb, KERNEL_LAMB, USES_M | USES_V | WRITES_DIRECTION)
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_RUNTIME_CONTEXT_H
-#define HALAY_RUNTIME_CONTEXT_H
+#pragma once
 
 #include "collectives/engine/engine.h"
 #include "collectives/engine/exclusive_call.h"
@@ -49,5 +48,3 @@ static inline transports *context_transports(const halay_context *context) {
 bool context_device_holds(const halay_context *context, const void *memory);
 
 halay_status context_check_root(const halay_context *context, int root);
-
-#endif

@@ -1,7 +1,6 @@
 /* Describes an optimizer in text for a call check, which reports the first detail in which the
  * ranks differ. Each `argument` is a halay_optimizer. */
-#ifndef HALAY_RUNTIME_DESCRIBE_H
-#define HALAY_RUNTIME_DESCRIBE_H
+#pragma once
 
 #include "collectives/comm/mismatch_details.h"
 #include "runtime/optimizer.h"
@@ -16,5 +15,3 @@ uint64_t hyperparameters_digest(halay_optimizer *optimizer);
 /* A digest of both descriptions. It leaves out the tensors that earlier commits have compared. */
 halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,
                            uint64_t *digest);
-
-#endif

@@ -2,8 +2,7 @@
  * logs, since a program may call a hook on some ranks alone. The logs travel in the next call that
  * all ranks are known to make. That is usually a step, which even a joined rank takes.
  * callbacks/log_writer.c defines the records and the rows. */
-#ifndef HALAY_RUNTIME_LOG_QUEUE_H
-#define HALAY_RUNTIME_LOG_QUEUE_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 #include "core/containers/buffer.h"
@@ -47,5 +46,3 @@ halay_status log_queue_take_failure(log_queue *self);
 halay_status log_queue_finish(log_queue *self, communicator *comm);
 
 void log_queue_free(log_queue *self);
-
-#endif

@@ -1,6 +1,5 @@
 /* Reaching an optimizer's memory from the host, whichever device it is on. */
-#ifndef HALAY_RUNTIME_MEMORY_H
-#define HALAY_RUNTIME_MEMORY_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -23,5 +22,3 @@ halay_status memory_await_weights(halay_optimizer *optimizer);
 
 /* CUDA's ABI fixes the value of cudaStreamPerThread. */
 static inline bool stream_is_per_thread(const void *stream) { return (uintptr_t)stream == 2; }
-
-#endif

@@ -1,6 +1,5 @@
 /* An optimizer holds parts that any code may read, but that only their own folders write. */
-#ifndef HALAY_RUNTIME_OPTIMIZER_H
-#define HALAY_RUNTIME_OPTIMIZER_H
+#pragma once
 
 #include "collectives/comm/call_check.h"
 #include "runtime/log_queue.h"
@@ -88,5 +87,3 @@ static inline halay_status optimizer_check_call(const halay_optimizer *optimizer
 
 /* Fails unless everything added has been committed, and the context is usable. */
 halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call);
-
-#endif

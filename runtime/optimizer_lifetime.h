@@ -1,6 +1,5 @@
 /* Creating and freeing an optimizer with all of its parts. */
-#ifndef HALAY_RUNTIME_OPTIMIZER_LIFETIME_H
-#define HALAY_RUNTIME_OPTIMIZER_LIFETIME_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -8,5 +7,3 @@
 halay_status optimizer_finish(halay_optimizer *optimizer);
 /* Collective. Takes a halay_optimizer. */
 void optimizer_free(void *item);
-
-#endif

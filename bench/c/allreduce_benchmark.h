@@ -1,7 +1,4 @@
-#ifndef HALAY_BENCH_ALLREDUCE_BENCHMARK_H
-#define HALAY_BENCH_ALLREDUCE_BENCHMARK_H
+#pragma once
 
 /* Times named allreduces of float32 beside MPI_Allreduce. `argv` starts at "allreduce". */
 void allreduce_benchmark(int argc, char **argv);
-
-#endif

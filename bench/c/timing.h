@@ -1,6 +1,5 @@
 /* Times several variants in one run. */
-#ifndef HALAY_BENCH_TIMING_H
-#define HALAY_BENCH_TIMING_H
+#pragma once
 
 #include "bench/c/variant.h"
 
@@ -19,5 +18,3 @@ static inline void timing_add(timing *self, variant *added) {
 
 /* Collective. Runs each variant `steps` times, and sets `median_ms`. */
 void timing_run(timing *self);
-
-#endif

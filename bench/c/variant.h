@@ -1,6 +1,5 @@
 /* A variant is one of the things that halay-bench times: Halay's own call, or a baseline. */
-#ifndef HALAY_BENCH_VARIANT_H
-#define HALAY_BENCH_VARIANT_H
+#pragma once
 
 #include "bench/c/workload.h"
 
@@ -40,5 +39,3 @@ static inline void fill(float *values, size_t length, unsigned shift) {
   for (size_t i = 0; i < length; i++)
     values[i] = (float)(((unsigned)i + shift) % 256) * 1e-3F - 0.1275F;
 }
-
-#endif

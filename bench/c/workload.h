@@ -1,7 +1,6 @@
 /* A workload is a model's tensor shapes. Its file has a line "NAME<TAB>768x3072" for each tensor,
  * and may have blank lines and # comments. */
-#ifndef HALAY_BENCH_WORKLOAD_H
-#define HALAY_BENCH_WORKLOAD_H
+#pragma once
 
 #include <halay/halay.h>
 
@@ -23,5 +22,3 @@ typedef struct workload {
 bool workload_read(const char *path, workload *result);
 void workload_of_one_tensor(size_t length, workload *result);
 void workload_free(workload *self);
-
-#endif

@@ -1,8 +1,7 @@
 /* Every exclusive call opens with a call check, in which the ranks exchange one header each. If the
  * ranks are in different calls, if one has failed, or if their arguments differ, all of them find
  * out here, before any data moves. */
-#ifndef HALAY_COLLECTIVES_COMM_CALL_CHECK_H
-#define HALAY_COLLECTIVES_COMM_CALL_CHECK_H
+#pragma once
 
 #include "collectives/comm/exchange.h"
 #include "collectives/comm/mismatch_details.h"
@@ -69,5 +68,3 @@ const call_header *call_headers(const communicator *comm);
 bool call_checksums_match(const communicator *comm);
 /* The lowest rank that is not in halay_join. */
 int first_active_rank(const communicator *comm);
-
-#endif

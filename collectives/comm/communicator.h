@@ -1,8 +1,7 @@
 /* A group of ranks that communicate, with a private MPI communicator. A context has one global
  * communicator, and a subset of it for each process set and host. setup.h creates them, and
  * exchange.h moves data over them. */
-#ifndef HALAY_COLLECTIVES_COMM_COMMUNICATOR_H
-#define HALAY_COLLECTIVES_COMM_COMMUNICATOR_H
+#pragma once
 
 #include "collectives/comm/topology.h"
 #include "core/settings.h"
@@ -128,5 +127,3 @@ typedef struct fault_hooks {
 void comm_set_fault_hooks(communicator *comm, const fault_hooks *hooks);
 /* `listener` is called once, when the communicator breaks. */
 void comm_on_break(communicator *comm, void (*listener)(void *self), void *self);
-
-#endif

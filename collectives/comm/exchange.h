@@ -1,7 +1,6 @@
 /* Moves host memory between a communicator's ranks. Every wait has a deadline (waiting.h), and an
  * error from MPI breaks the communicator. */
-#ifndef HALAY_COLLECTIVES_COMM_EXCHANGE_H
-#define HALAY_COLLECTIVES_COMM_EXCHANGE_H
+#pragma once
 
 #include "collectives/comm/waiting.h"
 
@@ -46,5 +45,3 @@ typedef struct sendrecv {
 sendrecv sendrecv_piece(sendrecv whole, size_t at, size_t most);
 /* As MPI_Alltoallv. Takes one sendrecv for each rank, and ignores this rank's own. */
 halay_status comm_exchange(communicator *comm, const sendrecv *sendrecvs);
-
-#endif

@@ -1,7 +1,6 @@
 /* A list of short statements, such as "tensor 'w' of shape [3]". A call check compares the ranks'
  * lists, and quotes the first statement that differs. */
-#ifndef HALAY_COLLECTIVES_COMM_MISMATCH_DETAILS_H
-#define HALAY_COLLECTIVES_COMM_MISMATCH_DETAILS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -20,5 +19,3 @@ __attribute__((format(printf, 2, 3))) void details_add(mismatch_details *self, c
 
 /* Returns the statement that contains byte `position`, or "nothing more". */
 const char *details_at(const mismatch_details *self, size_t position);
-
-#endif

@@ -1,6 +1,5 @@
 /* Creating and destroying communicators. Every call here is collective. */
-#ifndef HALAY_COLLECTIVES_COMM_SETUP_H
-#define HALAY_COLLECTIVES_COMM_SETUP_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 
@@ -19,5 +18,3 @@ halay_status comm_create_for_host(communicator *comm, communicator **subset);
 
 /* A broken communicator stays allocated, because MPI may still write to it. */
 void comm_destroy(communicator *comm);
-
-#endif

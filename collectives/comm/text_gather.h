@@ -1,7 +1,6 @@
 /* Gathers one string from each rank to rank 0, without blocking and outside the engine's order. The
  * ranks may start a gather at different times, and from any thread that MPI allows. */
-#ifndef HALAY_COLLECTIVES_COMM_TEXT_GATHER_H
-#define HALAY_COLLECTIVES_COMM_TEXT_GATHER_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 
@@ -16,5 +15,3 @@ halay_status text_gather_advance(text_gather *self, const char *own, bool *is_do
 const char *text_gather_from(const text_gather *self, int rank);
 /* NULL is ignored. */
 void text_gather_free(text_gather *self);
-
-#endif

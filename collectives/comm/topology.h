@@ -1,6 +1,5 @@
 /* Where a communicator's ranks are: their hosts, and this rank's share of its host's cores. */
-#ifndef HALAY_COLLECTIVES_COMM_TOPOLOGY_H
-#define HALAY_COLLECTIVES_COMM_TOPOLOGY_H
+#pragma once
 
 #include "collectives/mpi/wrappers.h"
 
@@ -37,5 +36,3 @@ static inline int rank_after(const comm_topology *topology, int rank, int gap) {
 static inline int nth_peer(const comm_topology *topology, int n) {
   return (topology->rank + 1 + n) % topology->size;
 }
-
-#endif

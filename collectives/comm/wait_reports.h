@@ -1,8 +1,7 @@
 /* Finds the rank that is really late. With relays or across hosts, a rank may wait for a peer that
  * is itself only waiting. So a rank in a long wait keeps reporting the straggler at the end of its
  * chain, both to the ranks that it relays to and to any rank that asks. */
-#ifndef HALAY_COLLECTIVES_COMM_WAIT_REPORTS_H
-#define HALAY_COLLECTIVES_COMM_WAIT_REPORTS_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 
@@ -24,5 +23,3 @@ void comm_send_wait_report(communicator *comm, int rank);
 void comm_receive_wait_reports(communicator *comm);
 /* Returns the global rank at the end of the chain of waits that starts at `rank`. */
 int comm_find_straggler(communicator *comm, int rank);
-
-#endif

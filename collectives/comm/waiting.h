@@ -1,7 +1,6 @@
 /* Waiting for other ranks. A long wait logs warnings, and at its deadline breaks the communicator.
  * The warnings and the error name the rank that is missing. */
-#ifndef HALAY_COLLECTIVES_COMM_WAITING_H
-#define HALAY_COLLECTIVES_COMM_WAITING_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 
@@ -52,5 +51,3 @@ typedef struct stall {
 bool comm_is_overdue(const communicator *comm, const stall *wait);
 /* Warns of an overdue wait, or breaks the communicator if the deadline has passed. */
 halay_status comm_report_stall(communicator *comm, const stall *wait);
-
-#endif

@@ -1,8 +1,7 @@
 /* The engine puts all of a context's communication into one order that every rank agrees on, and
  * runs it in that order. An operation is submitted (progress.h), negotiated (negotiation.h) and run
  * (run_queue.h). This file has the state that those parts share, and tracks the handles. */
-#ifndef HALAY_COLLECTIVES_ENGINE_ENGINE_H
-#define HALAY_COLLECTIVES_ENGINE_ENGINE_H
+#pragma once
 
 #include "collectives/engine/op_history.h"
 #include "collectives/engine/process_set.h"
@@ -84,5 +83,3 @@ void engine_finish(op_engine *self, halay_handle *handle);
 void engine_fail_everything(op_engine *self);
 /* Releases the progress lock, completes the finished handles and runs their callbacks. */
 void engine_unlock_progress(op_engine *self);
-
-#endif

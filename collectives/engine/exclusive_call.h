@@ -1,8 +1,7 @@
 /* An exclusive call is a collective call, such as a step, that has the global communicator to
  * itself. The engine orders it like any named operation. Once every rank has asked for it, the
  * engine grants it, and the calling thread holds the progress lock until the call ends. */
-#ifndef HALAY_COLLECTIVES_ENGINE_EXCLUSIVE_CALL_H
-#define HALAY_COLLECTIVES_ENGINE_EXCLUSIVE_CALL_H
+#pragma once
 
 #include "collectives/engine/engine.h"
 
@@ -22,5 +21,3 @@ bool engine_has_joined_ranks(const op_engine *self);
 halay_status engine_join_or_leave(op_engine *self, process_set *set, member_state state,
                                   const char *call, halay_status (*serve)(void *argument),
                                   void *argument);
-
-#endif

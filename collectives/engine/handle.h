@@ -1,6 +1,5 @@
 /* A handle tracks a submitted operation, or a group of them, until the caller has the result. */
-#ifndef HALAY_COLLECTIVES_ENGINE_HANDLE_H
-#define HALAY_COLLECTIVES_ENGINE_HANDLE_H
+#pragma once
 
 #include "core/containers/hash_table.h"
 #include "core/device/gpu_device.h"
@@ -126,5 +125,3 @@ const char *op_kind_name(int kind);
 void describe_operation(int kind, const char *name, char *text, size_t bytes);
 /* Writes a text such as "an allreduce (sum) of float32 [3, 4]". `members` maps the root's rank. */
 void describe_spec(const op_spec *spec, const int *members, char *text, size_t bytes);
-
-#endif

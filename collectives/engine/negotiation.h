@@ -15,8 +15,7 @@
  * timestamp first. A context with only the global process set skips this ordering.
  *
  * Every function here needs the progress lock. */
-#ifndef HALAY_COLLECTIVES_ENGINE_NEGOTIATION_H
-#define HALAY_COLLECTIVES_ENGINE_NEGOTIATION_H
+#pragma once
 
 #include "collectives/engine/engine.h"
 
@@ -31,5 +30,3 @@ void process_set_end_round(process_set *self);
 /* Call this before work that blocks, so that the thread's waits keep the other process sets
  * negotiating. Returns the waiter that the caller must put back in this_thread() afterwards. */
 waiter engine_begin_blocking(op_engine *self, const char *what);
-
-#endif

@@ -1,6 +1,5 @@
 /* A rank's last operations, which are logged after a fault, and the times for the summary. */
-#ifndef HALAY_COLLECTIVES_ENGINE_OP_HISTORY_H
-#define HALAY_COLLECTIVES_ENGINE_OP_HISTORY_H
+#pragma once
 
 #include "collectives/comm/waiting.h"
 
@@ -26,5 +25,3 @@ void op_history_write_ring(const op_history *self, int rank, const logger *log);
 /* Collective. Rank 0 logs the summary. */
 halay_status op_history_write_summary(const op_history *self, communicator *comm,
                                       const logger *log);
-
-#endif

@@ -3,8 +3,7 @@
  *
  * The table is also a cache. A name that comes again with the same specs is sent as its number, and
  * consecutive numbers are sent as a range. */
-#ifndef HALAY_COLLECTIVES_ENGINE_OP_TABLE_H
-#define HALAY_COLLECTIVES_ENGINE_OP_TABLE_H
+#pragma once
 
 #include "collectives/engine/handle.h"
 #include "collectives/engine/round.h"
@@ -57,5 +56,3 @@ void op_table_close_entry(const op_table *self, op_table_entry *done);
 static inline bool has_submitted(const op_table_entry *entry, int rank) {
   return entry->has_submitted[rank / 8] >> rank % 8 & 1;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The engine's state for one process set: its communicator, its negotiation and its run queue. */
-#ifndef HALAY_COLLECTIVES_ENGINE_PROCESS_SET_H
-#define HALAY_COLLECTIVES_ENGINE_PROCESS_SET_H
+#pragma once
 
 #include "collectives/engine/op_table.h"
 #include "collectives/ops/executor.h"
@@ -53,5 +52,3 @@ void process_set_free(void *item);
 
 /* Whether the engine can stop polling the process set. */
 bool process_set_is_idle(const process_set *self);
-
-#endif

@@ -1,8 +1,7 @@
 /* Submitting operations to the engine and waiting for them. A thread that waits makes the engine's
  * progress itself. While operations are outstanding and no thread waits, a background thread does;
  * with nothing outstanding, that thread sleeps. */
-#ifndef HALAY_COLLECTIVES_ENGINE_PROGRESS_H
-#define HALAY_COLLECTIVES_ENGINE_PROGRESS_H
+#pragma once
 
 #include "collectives/engine/engine.h"
 
@@ -15,5 +14,3 @@ void engine_wait(op_engine *self, halay_handle *handle);
 
 /* Local. Ends the background thread. If the communicator is broken, outstanding operations fail. */
 void engine_stop(op_engine *self);
-
-#endif

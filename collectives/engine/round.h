@@ -1,7 +1,6 @@
 /* A round of negotiation is an allgather, in which each member of a process set gives one message
  * of any length. No call here blocks. */
-#ifndef HALAY_COLLECTIVES_ENGINE_ROUND_H
-#define HALAY_COLLECTIVES_ENGINE_ROUND_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 #include "core/containers/buffer.h"
@@ -25,5 +24,3 @@ halay_status round_test(round_exchange *self, bool *is_complete);
 
 /* Whether the round under way still waits for `rank`, which may be only a relay. */
 bool round_awaits(const round_exchange *self, int rank);
-
-#endif

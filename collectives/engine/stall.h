@@ -1,10 +1,7 @@
 /* Finds the operation that has waited longest, and the ranks that it waits for. */
-#ifndef HALAY_COLLECTIVES_ENGINE_STALL_H
-#define HALAY_COLLECTIVES_ENGINE_STALL_H
+#pragma once
 
 #include "collectives/engine/engine.h"
 
 /* Warns of that operation, or breaks the communicator at its deadline. Needs the progress lock. */
 halay_status engine_check_stalls(op_engine *self);
-
-#endif

@@ -1,7 +1,6 @@
 /* Records every rank's operations as Chrome trace events, on rank 0's clock. Each rank keeps its
  * events in memory until the timeline stops, so recording costs no message and no write. */
-#ifndef HALAY_COLLECTIVES_ENGINE_TIMELINE_H
-#define HALAY_COLLECTIVES_ENGINE_TIMELINE_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 #include "core/containers/buffer.h"
@@ -32,5 +31,3 @@ void timeline_add_run(timeline *self, int kind, const char *name, double began_a
 
 /* After a fault the events cannot be gathered, so each rank writes its own to PATH.rankN. */
 void timeline_salvage(timeline *self, const logger *log);
-
-#endif

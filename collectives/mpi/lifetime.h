@@ -1,6 +1,5 @@
 /* MPI starts and ends once in a process, so its lifetime cannot hang off a context. */
-#ifndef HALAY_COLLECTIVES_MPI_LIFETIME_H
-#define HALAY_COLLECTIVES_MPI_LIFETIME_H
+#pragma once
 
 #include "core/status.h"
 
@@ -15,5 +14,3 @@ void mpi_release(void);
 bool mpi_is_finalized(void);
 /* Whether Halay's own threads may call MPI, which needs MPI_THREAD_MULTIPLE. */
 bool mpi_allows_threads(void);
-
-#endif

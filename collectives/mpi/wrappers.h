@@ -1,8 +1,7 @@
 /* The MPI calls that Halay makes. No type or constant of MPI's appears here, so only this folder
  * depends on MPI's ABI. A failure sets the error text, which names the MPI function. A length is in
  * bytes and must be under 2 GiB. */
-#ifndef HALAY_COLLECTIVES_MPI_WRAPPERS_H
-#define HALAY_COLLECTIVES_MPI_WRAPPERS_H
+#pragma once
 
 #include "core/status.h"
 
@@ -71,5 +70,3 @@ halay_status mpi_allocate_window(mpi_communicator comm, size_t own_bytes, mpi_wi
 /* Finds rank 0's memory in this process. */
 halay_status mpi_window_base(mpi_window window, char **base);
 halay_status mpi_free_window(mpi_window window);
-
-#endif

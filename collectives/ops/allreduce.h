@@ -1,5 +1,4 @@
-#ifndef HALAY_COLLECTIVES_OPS_ALLREDUCE_H
-#define HALAY_COLLECTIVES_OPS_ALLREDUCE_H
+#pragma once
 
 #include "collectives/ops/executor.h"
 
@@ -7,5 +6,3 @@
  * as zeros and receives nothing. */
 halay_status run_allreduce(op_executor *executor, const op_spec *spec, const segment *tensors,
                            size_t count, bool has_joined_ranks);
-
-#endif

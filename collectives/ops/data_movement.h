@@ -1,10 +1,7 @@
-#ifndef HALAY_COLLECTIVES_OPS_DATA_MOVEMENT_H
-#define HALAY_COLLECTIVES_OPS_DATA_MOVEMENT_H
+#pragma once
 
 #include "collectives/ops/executor.h"
 
 /* Collective. Runs a broadcast, an allgather, an alltoall or a reduce-scatter. An error is the same
  * on all ranks, unless it breaks the communicator. */
 halay_status run_movement(op_executor *executor, const op_spec *spec, op_data *data);
-
-#endif

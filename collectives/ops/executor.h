@@ -1,7 +1,6 @@
 /* An executor has what a process set needs to run named collectives on the host, or on GPUs: a
  * transport, kernels and scratch memory. On GPUs its calls only queue work. */
-#ifndef HALAY_COLLECTIVES_OPS_EXECUTOR_H
-#define HALAY_COLLECTIVES_OPS_EXECUTOR_H
+#pragma once
 
 #include "collectives/engine/handle.h"
 #include "collectives/transport/gpu/gpu_context.h"
@@ -56,5 +55,3 @@ static inline reduce_spec reduce_spec_of(const op_spec *spec, int ranks) {
                        spec->prescale,
                        spec->postscale};
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Tensor fusion: several tensors are treated as one array. They are packed into the type that
  * travels, reduced across the ranks, and unpacked. */
-#ifndef HALAY_COLLECTIVES_OPS_FUSION_H
-#define HALAY_COLLECTIVES_OPS_FUSION_H
+#pragma once
 
 #include "collectives/ops/executor.h"
 
@@ -35,5 +34,3 @@ segment fusion_piece(const fusion *self, cursor *at, size_t first, size_t end);
 halay_status fusion_pack(const fusion *self, cursor *at, size_t first, size_t end, char *wire);
 halay_status fusion_unpack(const fusion *self, cursor *at, size_t first, size_t end,
                            const char *wire);
-
-#endif

@@ -1,9 +1,6 @@
-#ifndef HALAY_COLLECTIVES_OPS_HOST_ALLREDUCE_H
-#define HALAY_COLLECTIVES_OPS_HOST_ALLREDUCE_H
+#pragma once
 
 #include "collectives/ops/fusion.h"
 
 /* Collective. */
 halay_status allreduce_on_host(const fusion *tensors);
-
-#endif

@@ -1,6 +1,5 @@
 /* A growing array of bytes. A zeroed struct is an empty buffer. */
-#ifndef HALAY_CORE_CONTAINERS_BUFFER_H
-#define HALAY_CORE_CONTAINERS_BUFFER_H
+#pragma once
 
 #include "core/status.h"
 
@@ -12,5 +11,3 @@ typedef struct buffer {
 /* `bytes` is the total capacity, and not an increment. */
 halay_status buffer_reserve(buffer *self, size_t bytes);
 halay_status buffer_append(buffer *self, const void *data, size_t bytes);
-
-#endif

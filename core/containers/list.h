@@ -1,6 +1,5 @@
 /* A growing array of pointers. A zeroed struct is an empty list. */
-#ifndef HALAY_CORE_CONTAINERS_LIST_H
-#define HALAY_CORE_CONTAINERS_LIST_H
+#pragma once
 
 #include "core/status.h"
 
@@ -18,5 +17,3 @@ void list_remove(list *self, const void *item);
 
 /* Empties the list, giving each item to `release` unless that is NULL. */
 void list_clear(list *self, void (*release)(void *item));
-
-#endif

@@ -1,6 +1,5 @@
 /* The interface to the memory that tensors live in, on the host or on a GPU. */
-#ifndef HALAY_CORE_DEVICE_DEVICE_H
-#define HALAY_CORE_DEVICE_DEVICE_H
+#pragma once
 
 #include "core/status.h"
 
@@ -19,5 +18,3 @@ struct allocator {
 };
 
 extern const allocator host_allocator;
-
-#endif

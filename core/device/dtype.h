@@ -1,5 +1,4 @@
-#ifndef HALAY_CORE_DEVICE_DTYPE_H
-#define HALAY_CORE_DEVICE_DTYPE_H
+#pragma once
 
 #include <halay/dtype.h>
 #include <stdbool.h>
@@ -8,5 +7,3 @@
 bool dtype_is_valid(halay_dtype dtype);
 size_t dtype_bytes(halay_dtype dtype);
 const char *dtype_name(halay_dtype dtype);
-
-#endif

@@ -1,7 +1,6 @@
 /* The interface to one GPU. Each call makes that GPU current, and afterwards restores the thread's
  * previous GPU, if it had one. */
-#ifndef HALAY_CORE_DEVICE_GPU_DEVICE_H
-#define HALAY_CORE_DEVICE_GPU_DEVICE_H
+#pragma once
 
 #include "core/device/device.h"
 
@@ -73,5 +72,3 @@ struct gpu_device {
 halay_status gpu_device_open(int index, int local_rank, gpu_device **result);
 
 extern const bool gpu_device_is_built;
-
-#endif

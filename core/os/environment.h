@@ -1,7 +1,6 @@
 /* Reads environment variables as job scripts really set them. Case, surrounding spaces and a stray
  * CR are accepted, and an empty variable counts as unset. */
-#ifndef HALAY_CORE_OS_ENVIRONMENT_H
-#define HALAY_CORE_OS_ENVIRONMENT_H
+#pragma once
 
 #include "core/status.h"
 
@@ -26,5 +25,3 @@ const char *format_number(double value, char text[NUMBER_BYTES]);
  * so, `message` names that variable and the most similar known one. */
 bool environment_find_unknown(const char *prefix, const char *const *known,
                               char message[VALUE_BYTES]);
-
-#endif

@@ -1,6 +1,5 @@
 /* Files and folders. Each failure is HALAY_ERROR_FILE, and names the path. */
-#ifndef HALAY_CORE_OS_FILES_H
-#define HALAY_CORE_OS_FILES_H
+#pragma once
 
 #include "core/status.h"
 
@@ -31,5 +30,3 @@ halay_status folder_make(const char *path);
 halay_status folder_sync(const char *path);
 /* Removes the folder and the files in it. Ignores errors, and follows no symbolic link. */
 void folder_remove(const char *path);
-
-#endif

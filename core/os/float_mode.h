@@ -1,7 +1,6 @@
 /* Resets the calling thread's floating-point mode. A program that rounds another way, flushes
  * subnormals or traps on NaN must not change a step's result or stop the step. */
-#ifndef HALAY_CORE_OS_FLOAT_MODE_H
-#define HALAY_CORE_OS_FLOAT_MODE_H
+#pragma once
 
 #include <fenv.h>
 
@@ -13,5 +12,3 @@ static inline fenv_t float_mode_reset(void) {
 }
 
 static inline void float_mode_restore(const fenv_t *callers) { fesetenv(callers); }
-
-#endif

@@ -1,6 +1,5 @@
 /* What this process may use of the machine. */
-#ifndef HALAY_CORE_OS_MACHINE_H
-#define HALAY_CORE_OS_MACHINE_H
+#pragma once
 
 #include <sched.h>
 #include <stddef.h>
@@ -16,5 +15,3 @@ void machine_shorten_time_slice(void);
 
 /* Returns memory plus swap, or less if a container or a scheduler sets a limit. */
 double machine_memory_bytes(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* Large host buffers, on huge pages where the system allows. */
-#ifndef HALAY_CORE_OS_PAGES_H
-#define HALAY_CORE_OS_PAGES_H
+#pragma once
 
 #include "core/util.h"
 
@@ -21,5 +20,3 @@ void *pages_alias(void *shared, size_t bytes);
 bool pages_claim(void *shared, size_t bytes);
 
 size_t page_bytes(void);
-
-#endif

@@ -1,7 +1,6 @@
 /* Threads that share a batch of tasks with their caller. OpenMP would tie the host program to one
  * runtime and to OMP_NUM_THREADS, which launchers set for other reasons. */
-#ifndef HALAY_CORE_OS_THREAD_POOL_H
-#define HALAY_CORE_OS_THREAD_POOL_H
+#pragma once
 
 #include "core/status.h"
 
@@ -14,5 +13,3 @@ void thread_pool_destroy(thread_pool *pool);
 
 /* Runs task(argument, 0) to task(argument, count - 1), and returns when all are done. */
 void thread_pool_run(thread_pool *pool, pool_task task, void *argument, size_t count);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_CORE_OS_THREADS_H
-#define HALAY_CORE_OS_THREADS_H
+#pragma once
 
 #include <pthread.h>
 #include <signal.h>
@@ -16,5 +15,3 @@ static inline int start_thread_without_signals(pthread_t *thread, void *(*run)(v
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
   return error;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The flags of halay-train, with their defaults filled in. */
-#ifndef HALAY_TRAIN_CONFIG_H
-#define HALAY_TRAIN_CONFIG_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -18,5 +17,3 @@ typedef struct train_config {
 bool config_parse(int argc, char **argv, train_config *result);
 /* Sets `micro_batch`, once the number of ranks and of training samples is known. */
 bool config_choose_micro_batch(train_config *self, int ranks, int64_t samples);
-
-#endif

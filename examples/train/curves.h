@@ -1,6 +1,5 @@
 /* The learning curves, as a CSV table and an SVG chart. */
-#ifndef HALAY_TRAIN_CURVES_H
-#define HALAY_TRAIN_CURVES_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -25,5 +24,3 @@ typedef struct epoch_record {
 
 /* Writes `path`.csv and `path`.svg. Returns false with the reason in halay_last_error(). */
 bool curves_write(const char *path, const epoch_record *epochs, size_t count);
-
-#endif

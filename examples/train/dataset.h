@@ -1,6 +1,5 @@
 /* A folder of four IDX files: images and labels, for training and for testing. */
-#ifndef HALAY_TRAIN_DATASET_H
-#define HALAY_TRAIN_DATASET_H
+#pragma once
 
 #include "examples/train/idx.h"
 
@@ -22,5 +21,3 @@ void dataset_free(dataset *self);
 /* Writes the chosen samples' standardized pixels, and their labels. */
 void dataset_fetch(const dataset *self, const split *from, const int64_t *indices, int count,
                    float *inputs, uint8_t *labels);
-
-#endif

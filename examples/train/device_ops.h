@@ -1,6 +1,5 @@
 /* The operations that the network needs from a device. All pointers are to that device's memory. */
-#ifndef HALAY_TRAIN_DEVICE_OPS_H
-#define HALAY_TRAIN_DEVICE_OPS_H
+#pragma once
 
 #include "examples/train/loss.h"
 
@@ -29,5 +28,3 @@ typedef struct device_ops {
   void (*relu_mask)(float *values, const float *activations, size_t length);
   void (*cross_entropy)(loss_args batch);
 } device_ops;
-
-#endif

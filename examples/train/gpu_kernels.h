@@ -1,6 +1,5 @@
 /* CUDA kernels for the operations of device_ops.h that cuBLAS does not provide. */
-#ifndef HALAY_TRAIN_GPU_KERNELS_H
-#define HALAY_TRAIN_GPU_KERNELS_H
+#pragma once
 
 #include "examples/train/loss.h"
 
@@ -19,6 +18,4 @@ void gpu_cross_entropy(loss_args batch);
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

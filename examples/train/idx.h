@@ -1,6 +1,5 @@
 /* IDX files of unsigned bytes, as MNIST and its relatives use, gzipped or not. */
-#ifndef HALAY_TRAIN_IDX_H
-#define HALAY_TRAIN_IDX_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -15,5 +14,3 @@ typedef struct idx_file {
 /* `dimensions` is 1 for labels and 3 for images. Returns false on failure; then halay_last_error()
  * names the file and the cause. */
 bool idx_read(const char *path, int dimensions, idx_file *result);
-
-#endif

@@ -1,6 +1,5 @@
 /* Softmax and cross-entropy, for the CPU and the GPU. */
-#ifndef HALAY_TRAIN_LOSS_H
-#define HALAY_TRAIN_LOSS_H
+#pragma once
 
 #include <math.h>
 #include <stddef.h>
@@ -36,5 +35,3 @@ __device__
   batch.sums[sample].loss += logf(sum) + logits[best] - logits[label];
   batch.sums[sample].correct += best == label;
 }
-
-#endif

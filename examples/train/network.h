@@ -1,6 +1,5 @@
 /* A classifier with hidden layers of 512 and 256 ReLUs. Halay owns its weights and gradients. */
-#ifndef HALAY_TRAIN_NETWORK_H
-#define HALAY_TRAIN_NETWORK_H
+#pragma once
 
 #include "examples/train/device_ops.h"
 
@@ -51,5 +50,3 @@ void network_backward(network *self, int count, bool is_last);
 metric_sums network_take_metrics(network *self);
 
 uint64_t network_hash(const network *self);
-
-#endif

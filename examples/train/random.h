@@ -1,6 +1,5 @@
 /* A seeded generator (SplitMix64) that gives the same numbers on every platform. */
-#ifndef HALAY_TRAIN_RANDOM_H
-#define HALAY_TRAIN_RANDOM_H
+#pragma once
 
 #include <stdint.h>
 
@@ -15,5 +14,3 @@ static inline uint64_t random_next(uint64_t *state) {
 static inline float random_signed(uint64_t *state) {
   return (float)(random_next(state) >> 40) * 0x1p-23F - 1;
 }
-
-#endif

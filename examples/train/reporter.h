@@ -1,6 +1,5 @@
 /* A custom callback, which prints a line for each epoch and writes the learning curves. */
-#ifndef HALAY_TRAIN_REPORTER_H
-#define HALAY_TRAIN_REPORTER_H
+#pragma once
 
 #include "examples/train/config.h"
 
@@ -14,5 +13,3 @@ reporter *reporter_add(halay_callbacks *callbacks, const train_config *config,
 
 /* Writes the curves a last time. Returns false with the reason in halay_last_error(). */
 bool reporter_finish(const reporter *self);
-
-#endif

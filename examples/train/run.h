@@ -1,6 +1,5 @@
 /* The state of a training run, and its set-up. */
-#ifndef HALAY_TRAIN_RUN_H
-#define HALAY_TRAIN_RUN_H
+#pragma once
 
 #include "examples/train/config.h"
 #include "examples/train/dataset.h"
@@ -26,5 +25,3 @@ typedef struct run {
 /* Call this once `config` and `context` are set. It resumes from a checkpoint if there is one. */
 void run_set_up(run *self);
 void run_free(run *self);
-
-#endif

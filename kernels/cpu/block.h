@@ -1,7 +1,6 @@
 /* Runs one operation on one block. The loop is compiled for a `static_type`: either the one type of
  * all operands, without statistics, or ANY_TYPE, which reads the types at run time. */
-#ifndef HALAY_KERNELS_CPU_BLOCK_H
-#define HALAY_KERNELS_CPU_BLOCK_H
+#pragma once
 
 #include "core/util.h"
 #include "kernels/cpu/operands.h"
@@ -314,5 +313,3 @@ KERNEL_INLINE void run_block(kernel_op op, int static_type, const kernel_args *a
     copy_out(operand_at(args->destinations[other], data.destination.type, offset), result, length,
              args->streaming);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Converts float16 and bfloat16 to and from float32. Narrowing rounds to nearest, ties to even. */
-#ifndef HALAY_KERNELS_CPU_FLOAT16_H
-#define HALAY_KERNELS_CPU_FLOAT16_H
+#pragma once
 
 #include "kernels/inline.h"
 
@@ -74,5 +73,3 @@ KERNEL_INLINE void narrow_f16(uint16_t *to, const float *from, size_t length) {
 #endif
   for (; i < length; i++) to[i] = to_f16(from[i]); /* NOLINT(*CallAndMessage) */
 }
-
-#endif

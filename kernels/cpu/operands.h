@@ -1,7 +1,6 @@
 /* Loads and stores vectors of any type, as floats. Whole vectors and a block's partial last one
  * share this code; for a whole vector, `count` is the constant LANES. */
-#ifndef HALAY_KERNELS_CPU_OPERANDS_H
-#define HALAY_KERNELS_CPU_OPERANDS_H
+#pragma once
 
 #include "kernels/math/real.h"
 #ifdef REAL_IS_SCALAR
@@ -79,5 +78,3 @@ KERNEL_INLINE void stream_line(operand first, operand second, operand floats, si
 KERNEL_INLINE void store(operand to, size_t i, real x, size_t count) {
   store_or_stream(to, i, x, count, false);
 }
-
-#endif

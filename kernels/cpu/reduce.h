@@ -1,6 +1,5 @@
 /* Reductions and conversions of host memory, on the calling thread. */
-#ifndef HALAY_KERNELS_CPU_REDUCE_H
-#define HALAY_KERNELS_CPU_REDUCE_H
+#pragma once
 
 #include "kernels/math/reductions.h"
 
@@ -21,5 +20,3 @@ bool cpu_all_finite(const void *values, halay_dtype type, size_t length);
 /* cpu_reduce calls whichever of these the processor supports. */
 void cpu_reduce_reference(const reduce_spec *spec, const reduce_args *args);
 void cpu_reduce_avx2(const reduce_spec *spec, const reduce_args *args);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_CPU_SIMD_AVX2_H
-#define HALAY_KERNELS_CPU_SIMD_AVX2_H
+#pragma once
 
 #include "kernels/inline.h"
 
@@ -52,5 +51,3 @@ KERNEL_INLINE real16 real_to_bf16(real x) {
   return _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
 }
 KERNEL_INLINE void stream_real16(void *to, real16 x) { _mm_stream_si128(to, x); }
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_CPU_SIMD_AVX512_H
-#define HALAY_KERNELS_CPU_SIMD_AVX512_H
+#pragma once
 
 #include "kernels/inline.h"
 
@@ -52,5 +51,3 @@ KERNEL_INLINE real16 real_to_bf16(real x) {
       _mm512_mask_srli_epi32(_mm512_set1_epi32(0x7fff), is_number, bits, 16));
 }
 KERNEL_INLINE void stream_real16(void *to, real16 x) { _mm256_stream_si256(to, x); }
-
-#endif

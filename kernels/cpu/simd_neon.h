@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_CPU_SIMD_NEON_H
-#define HALAY_KERNELS_CPU_SIMD_NEON_H
+#pragma once
 
 #include "kernels/inline.h"
 
@@ -40,5 +39,3 @@ KERNEL_INLINE real16 real_to_bf16(real x) {
   return vmovn_u32(vbslq_u32(vceqq_f32(x, x), bits, vdupq_n_u32(0x7fff)));
 }
 KERNEL_INLINE void stream_real16(void *to, real16 x) { vst1_u16(to, x); }
-
-#endif

@@ -1,8 +1,7 @@
 /* The scalar version of what every simd_*.h defines. fold_vector adds the upper half of the lanes
  * to the lower until one is left. load_some zeroes the other lanes, and stream_* bypass the cache.
  * `real16` holds LANES 16-bit floats. Narrowing rounds to the nearest, ties to even. */
-#ifndef HALAY_KERNELS_CPU_SIMD_REFERENCE_H
-#define HALAY_KERNELS_CPU_SIMD_REFERENCE_H
+#pragma once
 
 #include "kernels/cpu/float16.h"
 #include "kernels/math/real_scalar.h"
@@ -31,5 +30,3 @@ KERNEL_INLINE real16 real_to_f16(real x) { return to_f16(x); }
 KERNEL_INLINE real real_from_bf16(real16 x) { return from_bf16(x); }
 KERNEL_INLINE real16 real_to_bf16(real x) { return to_bf16(x); }
 KERNEL_INLINE void stream_real16(void *to, real16 x) { *(real16 *)to = x; }
-
-#endif

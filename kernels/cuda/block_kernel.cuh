@@ -1,7 +1,6 @@
 /* The kernel for operations on blocks. One warp takes a block, in rows of 128 elements. Element k
  * of lane l's vec4 goes to accumulator 4 * l + k, so a norm needs no shared memory or barrier. */
-#ifndef HALAY_KERNELS_CUDA_BLOCK_KERNEL_CUH
-#define HALAY_KERNELS_CUDA_BLOCK_KERNEL_CUH
+#pragma once
 
 #include "kernels/cuda/params.h"
 #include "kernels/cuda/tables.cuh"
@@ -216,5 +215,3 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE,
       run_block<op, source_type, max_sources>(args, block, (int)(threadIdx.x % WARP_SIZE));
   }
 }
-
-#endif

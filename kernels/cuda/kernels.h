@@ -1,6 +1,5 @@
 /* The C functions through which backend.c launches the CUDA kernels. */
-#ifndef HALAY_KERNELS_CUDA_KERNELS_H
-#define HALAY_KERNELS_CUDA_KERNELS_H
+#pragma once
 
 #include "kernels/cuda/params.h"
 
@@ -19,6 +18,4 @@ cudaError_t cuda_launch_convert(cuda_convert_args *args, cudaStream_t stream);
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

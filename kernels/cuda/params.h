@@ -1,6 +1,5 @@
 /* The size of a thread block, and the structs that the CUDA kernels take as their parameter. */
-#ifndef HALAY_KERNELS_CUDA_PARAMS_H
-#define HALAY_KERNELS_CUDA_PARAMS_H
+#pragma once
 
 #include "kernels/args.h"
 #include "kernels/math/reductions.h"
@@ -35,5 +34,3 @@ typedef struct cuda_convert_args {
   unsigned first_thread_block[MAX_SEGMENTS + 1];
   segment segments[MAX_SEGMENTS];
 } cuda_convert_args;
-
-#endif

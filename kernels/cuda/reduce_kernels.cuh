@@ -1,7 +1,6 @@
 /* The kernels that reduce, convert and copy. Aligned arrays of float32 and the 16-bit floats are
  * read as vectors. Other arrays, and the last 1 to 3 elements, are read one element at a time. */
-#ifndef HALAY_KERNELS_CUDA_REDUCE_KERNELS_CUH
-#define HALAY_KERNELS_CUDA_REDUCE_KERNELS_CUH
+#pragma once
 
 #include "kernels/cuda/params.h"
 #include "kernels/cuda/vec4.cuh"
@@ -305,5 +304,3 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
   done = copy_words<unsigned>(bytes, own, done);
   copy_words<unsigned char>(bytes, own, done);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Kernels access the tables of kernels/args.h only through these functions, so that the emulation
  * can check each access for bounds and races. On a GPU they are plain loads and stores. */
-#ifndef HALAY_KERNELS_CUDA_TABLES_CUH
-#define HALAY_KERNELS_CUDA_TABLES_CUH
+#pragma once
 
 #include "kernels/args.h"
 #include "kernels/inline.h"
@@ -24,5 +23,3 @@ KERNEL_INLINE void record_non_finite(const kernel_tables &tables, step_and_tenso
                                      uint32_t tensor) {
   atomicMax(&record, pack_step_and_tensor(read_table(tables.scalars->step), tensor));
 }
-
-#endif

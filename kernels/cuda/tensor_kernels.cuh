@@ -1,7 +1,6 @@
 /* The kernels in which a thread block works together: on the norms of whole tensors, with one
  * thread for each accumulator, and on the checksum and the master weights. */
-#ifndef HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
-#define HALAY_KERNELS_CUDA_TENSOR_KERNELS_CUH
+#pragma once
 
 #include "kernels/cuda/params.h"
 #include "kernels/cuda/tables.cuh"
@@ -189,5 +188,3 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE)
   write_table(tables.scalars->grad_norm, decided.grad_norm);
   write_table(tables.scalars->skips, decided.skips);
 }
-
-#endif

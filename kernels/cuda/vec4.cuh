@@ -1,7 +1,6 @@
 /* Vectorized loads and stores of four elements of any type, and the loops that keep the loads in
  * flight together. A pass uses each element once, so every access has the streaming cache hint. */
-#ifndef HALAY_KERNELS_CUDA_VEC4_CUH
-#define HALAY_KERNELS_CUDA_VEC4_CUH
+#pragma once
 
 #include "kernels/inline.h"
 
@@ -185,5 +184,3 @@ KERNEL_INLINE void for_each_vec4(int thread, int length, bool is_aligned, Load l
     consume(where, load(where));
   }
 }
-
-#endif

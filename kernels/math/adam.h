@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_MATH_ADAM_H
-#define HALAY_KERNELS_MATH_ADAM_H
+#pragma once
 
 #include "kernels/math/update.h"
 
@@ -8,5 +7,3 @@ KERNEL_INLINE weight_state adam_update(const kernel_coefficients *c, real g, wei
   x.w = scale_add(-c->lr, adam_direction(c, x), x.w);
   return x;
 }
-
-#endif

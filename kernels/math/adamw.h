@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_MATH_ADAMW_H
-#define HALAY_KERNELS_MATH_ADAMW_H
+#pragma once
 
 #include "kernels/math/update.h"
 
@@ -8,5 +7,3 @@ KERNEL_INLINE weight_state adamw_update(const kernel_coefficients *c, real g, we
   x.w = scale_add(-c->lr, adam_direction(c, x), scale_add(-c->decay, x.w, x.w));
   return x;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Detection of NaN and infinity, and the checksum that compares replicas. */
-#ifndef HALAY_KERNELS_MATH_CHECKS_H
-#define HALAY_KERNELS_MATH_CHECKS_H
+#pragma once
 
 #include "kernels/ops.h"
 
@@ -36,5 +35,3 @@ KERNEL_INLINE uint32_t checksum_term(uint32_t bits, uint32_t position) {
   x = (x ^ x >> 13) * 0xc2b2ae35U;
   return x ^ x >> 16;
 }
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_MATH_LAMB_H
-#define HALAY_KERNELS_MATH_LAMB_H
+#pragma once
 
 #include "kernels/math/update.h"
 
@@ -9,5 +8,3 @@ KERNEL_INLINE weight_state lamb_update(const kernel_coefficients *c, real g, wei
   x.u = scale_add(c->decay, x.w, adam_direction(c, x));
   return x;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The arithmetic that scales a gradient or an update: loss scaling, clipping and trust ratios. */
-#ifndef HALAY_KERNELS_MATH_NORMS_H
-#define HALAY_KERNELS_MATH_NORMS_H
+#pragma once
 
 #include "kernels/args.h"
 
@@ -41,5 +40,3 @@ KERNEL_INLINE real with_direction(const kernel_coefficients *c, float adapted_lr
   if (!c->apply_fp16) return scale_add(-adapted_lr, x.u, x.w);
   return x.w - real_round_f16(real_round_f16(real_splat(adapted_lr)) * real_round_f16(x.u));
 }
-
-#endif

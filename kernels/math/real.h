@@ -3,8 +3,7 @@
  *
  * All back ends give the same bits, because the arithmetic in this folder uses only correctly
  * rounded operations, every fused multiply-add is explicit, and the build forbids contraction. */
-#ifndef HALAY_KERNELS_MATH_REAL_H
-#define HALAY_KERNELS_MATH_REAL_H
+#pragma once
 
 #if defined(BUILD_AVX512)
 #include "kernels/cpu/simd_avx512.h"
@@ -18,6 +17,4 @@
 
 #ifndef REAL_IS_SCALAR
 KERNEL_INLINE real real_round_f16(real x) { return real_from_f16(real_to_f16(x)); }
-#endif
-
 #endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_MATH_REAL_SCALAR_H
-#define HALAY_KERNELS_MATH_REAL_SCALAR_H
+#pragma once
 
 #include "kernels/inline.h"
 
@@ -34,5 +33,3 @@ KERNEL_INLINE real real_round_f16(real x) {
   return ldexpf(rintf(ldexpf(x, -last_place)), last_place);
 #endif
 }
-
-#endif

@@ -3,8 +3,7 @@
  * Elements are widened to a compute type: float32, float64, or 64 bits for integers and bool. Each
  * source is prescaled, the sources are combined in the pairwise order of kernels/args.h, and the
  * result is divided, postscaled and rounded once. */
-#ifndef HALAY_KERNELS_MATH_REDUCTIONS_H
-#define HALAY_KERNELS_MATH_REDUCTIONS_H
+#pragma once
 
 #include "kernels/inline.h"
 
@@ -94,5 +93,3 @@ KERNEL_INLINE integer scale_integer(bool has_sign, integer x, double factor) {
 KERNEL_INLINE integer divide_integer(bool has_sign, integer x, int divisor) {
   return has_sign ? (integer)((int64_t)x / divisor) : x / (integer)divisor;
 }
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_KERNELS_MATH_SGD_H
-#define HALAY_KERNELS_MATH_SGD_H
+#pragma once
 
 #include "kernels/math/update.h"
 
@@ -13,5 +12,3 @@ KERNEL_INLINE weight_state sgd_update(const kernel_coefficients *c, real g, weig
   x.w = scale_add(-c->lr, direction, x.w);
   return x;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The types and helpers that every optimizer's update uses. */
-#ifndef HALAY_KERNELS_MATH_UPDATE_H
-#define HALAY_KERNELS_MATH_UPDATE_H
+#pragma once
 
 #include "kernels/math/real.h"
 
@@ -45,5 +44,3 @@ KERNEL_INLINE weight_state with_new_moments(const kernel_coefficients *c, real g
 KERNEL_INLINE real adam_direction(const kernel_coefficients *c, weight_state x) {
   return real_splat(c->m_debias) * x.m / scale_add(c->v_debias, real_sqrt(x.v), real_splat(c->eps));
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The messages between halayrun's processes. Each is one line with a fixed prefix, so that it
  * passes through any remote shell and can be told from what a login script prints. */
-#ifndef HALAY_LAUNCH_COMMON_CHANNEL_H
-#define HALAY_LAUNCH_COMMON_CHANNEL_H
+#pragma once
 
 #include "launch/common/queue.h"
 
@@ -61,5 +60,3 @@ bool channel_read(channel *self);
 /* Returns false if the inbox holds no complete message. */
 bool channel_next_message(channel *self, message *result);
 void channel_close(channel *self);
-
-#endif

@@ -1,6 +1,5 @@
 /* Libraries that need not be installed, and so are loaded at run time. */
-#ifndef HALAY_LAUNCH_COMMON_LIBRARIES_H
-#define HALAY_LAUNCH_COMMON_LIBRARIES_H
+#pragma once
 
 /* Returns NULL if the library or the function is missing. */
 typedef void (*any_function)(void);
@@ -9,5 +8,3 @@ any_function find_function(const char *library, const char *name);
 /* Both return "none" if the library is missing. */
 const char *cuda_driver_version(void);
 const char *nccl_version(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* Unix sockets between one user's processes. Their names are abstract, so they leave no file. */
-#ifndef HALAY_LAUNCH_COMMON_LOCAL_SOCKET_H
-#define HALAY_LAUNCH_COMMON_LOCAL_SOCKET_H
+#pragma once
 
 enum { NAME_BYTES = 32 };
 
@@ -12,5 +11,3 @@ int local_socket_listen(char name[NAME_BYTES]);
 int local_socket_accept(int listener);
 /* Connects to the socket that the environment variable names, or else ends the program. */
 int local_socket_connect(const char *variable);
-
-#endif

@@ -1,6 +1,5 @@
 /* Starts child processes, and makes sure that none outlives the job. */
-#ifndef HALAY_LAUNCH_COMMON_PROCESS_H
-#define HALAY_LAUNCH_COMMON_PROCESS_H
+#pragma once
 
 #include "cli/stopwatch.h"
 
@@ -50,5 +49,3 @@ double unsuspended_lap(stopwatch *watch);
 
 /* Prints "cannot ACTION" with errno's text, and ends the program. */
 __attribute__((noreturn)) void die_errno(const char *action);
-
-#endif

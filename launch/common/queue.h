@@ -1,6 +1,5 @@
 /* A FIFO of bytes that are read from, or wait to be written to, a file descriptor. */
-#ifndef HALAY_LAUNCH_COMMON_QUEUE_H
-#define HALAY_LAUNCH_COMMON_QUEUE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -25,5 +24,3 @@ void queue_free(queue *self);
 bool queue_read(queue *self, int fd);
 /* Writes all that the fd accepts. If the reader is gone, empties the queue and returns false. */
 bool queue_write(queue *self, int fd);
-
-#endif

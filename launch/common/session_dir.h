@@ -1,6 +1,5 @@
 /* A directory in /dev/shm for MPI's files, so that halayrun can remove them if mpirun is killed. */
-#ifndef HALAY_LAUNCH_COMMON_SESSION_DIR_H
-#define HALAY_LAUNCH_COMMON_SESSION_DIR_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -9,5 +8,3 @@
 /* The directory may exist already, provided that this user owns it. */
 bool session_dir_create(const char *session_name);
 void session_dir_remove(const char *session_name);
-
-#endif

@@ -1,6 +1,5 @@
 /* Strings and lists of strings. Every function ends the program when memory is short. */
-#ifndef HALAY_LAUNCH_COMMON_STRINGS_H
-#define HALAY_LAUNCH_COMMON_STRINGS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -28,5 +27,3 @@ char *strlist_join(const strlist *self, const char *separator);
 char *strlist_shell_quote(const strlist *self);
 
 bool starts_with(const char *text, const char *prefix);
-
-#endif

@@ -1,6 +1,5 @@
 /* Measures latency and bandwidth between hosts, with the library's collectives on host memory. */
-#ifndef HALAY_LAUNCH_DOCTOR_NETWORK_H
-#define HALAY_LAUNCH_DOCTOR_NETWORK_H
+#pragma once
 
 #include "launch/common/strings.h"
 
@@ -17,5 +16,3 @@ typedef struct local_root {
 /* Collective. Rank 0 prints the measurements, and adds slow hosts and links to `warnings`. */
 void measure_network(halay_context *context, const local_root *local_roots, int hosts,
                      strlist *warnings);
-
-#endif

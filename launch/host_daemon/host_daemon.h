@@ -1,13 +1,10 @@
 /* One host daemon runs on each host. It reports the host's resources, starts MPI's daemon, relays
  * messages between the supervisor and the rank wrappers, and ends the ranks if it is cut off.
  */
-#ifndef HALAY_LAUNCH_HOST_DAEMON_HOST_DAEMON_H
-#define HALAY_LAUNCH_HOST_DAEMON_HOST_DAEMON_H
+#pragma once
 
 #define AS_HOST_DAEMON "--as-host-daemon"
 /* This variable tells a rank wrapper the name of its host daemon's socket. */
 #define HOST_DAEMON_SOCKET_ENV "HALAYRUN_HOST_DAEMON_SOCKET"
 
 int host_daemon_main(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The hosts of a job, as -H, a hostfile or Slurm lists them. */
-#ifndef HALAY_LAUNCH_HOSTS_HOST_LIST_H
-#define HALAY_LAUNCH_HOSTS_HOST_LIST_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -32,5 +31,3 @@ void host_list_divide_ranks(host_list *self, int ranks);
 host_spec *host_list_find(const host_list *self, const char *name);
 /* Compares with this host's own names and addresses, and asks no name server. */
 bool host_is_local(const host_spec *spec);
-
-#endif

@@ -2,13 +2,10 @@
  * Horovod), "a 4", and a line for each slot (PBS). If one of these functions fails,
  * halay_last_error() has the reason.
  */
-#ifndef HALAY_LAUNCH_HOSTS_HOSTFILE_H
-#define HALAY_LAUNCH_HOSTS_HOSTFILE_H
+#pragma once
 
 #include "launch/hosts/host_list.h"
 
 /* Parses the value of -H, such as "a:4,b:4". */
 bool hostfile_parse_list(host_list *self, const char *list);
 bool hostfile_read(host_list *self, const char *path);
-
-#endif

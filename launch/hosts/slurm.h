@@ -1,6 +1,5 @@
 /* The Slurm allocation that halayrun runs in, if any. */
-#ifndef HALAY_LAUNCH_HOSTS_SLURM_H
-#define HALAY_LAUNCH_HOSTS_SLURM_H
+#pragma once
 
 #include "launch/common/strings.h"
 #include "launch/hosts/host_list.h"
@@ -17,5 +16,3 @@ bool slurm_find_gpus(host_list *list);
 
 /* Adds an srun command that runs its arguments on the host, with all the job's resources there. */
 void slurm_add_remote_shell(strlist *command, const host_spec *target);
-
-#endif

@@ -1,6 +1,5 @@
 /* This host's CPUs and GPUs, and the CPUs that each rank is bound to. */
-#ifndef HALAY_LAUNCH_HOSTS_TOPOLOGY_H
-#define HALAY_LAUNCH_HOSTS_TOPOLOGY_H
+#pragma once
 
 #include <hwloc.h>
 #include <stdbool.h>
@@ -31,5 +30,3 @@ char *bound_cpus(void);
 
 /* Two processes get the same identity only if they are on one host. An identity has no spaces. */
 void host_identity(char identity[IDENTITY_BYTES]);
-
-#endif

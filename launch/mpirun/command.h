@@ -1,6 +1,5 @@
 /* Builds mpirun's command line for Open MPI 4, Open MPI 5 or MPICH's Hydra. */
-#ifndef HALAY_LAUNCH_MPIRUN_COMMAND_H
-#define HALAY_LAUNCH_MPIRUN_COMMAND_H
+#pragma once
 
 #include "launch/mpirun/mpirun.h"
 #include "launch/options/options.h"
@@ -16,5 +15,3 @@ typedef struct mpi_layout {
 bool mpirun_check_shell_safety(const options *opts);
 void mpirun_command(const mpirun *self, const options *opts, const mpi_layout *layout,
                     strlist *command);
-
-#endif

@@ -1,6 +1,5 @@
 /* Finds the mpirun that belongs to the MPI that the library has loaded. */
-#ifndef HALAY_LAUNCH_MPIRUN_MPIRUN_H
-#define HALAY_LAUNCH_MPIRUN_MPIRUN_H
+#pragma once
 
 #include <limits.h>
 #include <stdbool.h>
@@ -16,5 +15,3 @@ typedef struct mpirun {
 const char *mpi_library_version(void);
 /* If `chosen` is not NULL, only that path is tried. */
 bool mpirun_find(const char *chosen, mpirun *result);
-
-#endif

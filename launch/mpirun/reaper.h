@@ -1,10 +1,7 @@
 /* The reaper is mpirun's parent. If the supervisor is killed, the reaper kills mpirun with its
  * descendants, and removes the session directory. */
-#ifndef HALAY_LAUNCH_MPIRUN_REAPER_H
-#define HALAY_LAUNCH_MPIRUN_REAPER_H
+#pragma once
 
 #define AS_MPIRUN_REAPER "--as-mpirun-reaper"
 
 int mpirun_reaper_main(const char *session_name, char **command);
-
-#endif

@@ -1,7 +1,6 @@
 /* mpirun runs the shim in place of ssh. The shim passes mpirun's command to the supervisor, whose
  * host daemon runs it. Like ssh, the shim exits only when that command has ended. */
-#ifndef HALAY_LAUNCH_MPIRUN_SSH_SHIM_H
-#define HALAY_LAUNCH_MPIRUN_SSH_SHIM_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -10,5 +9,3 @@
 
 bool is_started_as_ssh_shim(void);
 int ssh_shim_main(char **argv);
-
-#endif

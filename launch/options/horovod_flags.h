@@ -1,6 +1,5 @@
 /* The flags of horovodrun and mpirun that halayrun takes under another name, ignores or refuses. */
-#ifndef HALAY_LAUNCH_OPTIONS_HOROVOD_FLAGS_H
-#define HALAY_LAUNCH_OPTIONS_HOROVOD_FLAGS_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -16,5 +15,3 @@ typedef struct unsupported_flag {
 const unsupported_flag *find_unsupported_flag(const char *name);
 /* Returns "num-proc" for both "-np" and "--num-proc", and "" for an unknown short flag. */
 const char *flag_long_name(const char *name);
-
-#endif

@@ -1,6 +1,5 @@
 /* halayrun's command line. */
-#ifndef HALAY_LAUNCH_OPTIONS_OPTIONS_H
-#define HALAY_LAUNCH_OPTIONS_OPTIONS_H
+#pragma once
 
 #include "launch/common/strings.h"
 
@@ -23,5 +22,3 @@ typedef struct options {
 bool options_parse(char **argv, options *result);
 /* Returns whether -x sets CUDA_VISIBLE_DEVICES, which then applies on every host. */
 bool options_set_visible_devices(const options *self);
-
-#endif

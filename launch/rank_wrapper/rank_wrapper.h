@@ -1,10 +1,7 @@
 /* mpirun starts a rank wrapper in place of each rank. The wrapper binds to the rank's CPUs, runs
  * the program, and sends the program's output and exit status to the host daemon. */
-#ifndef HALAY_LAUNCH_RANK_WRAPPER_RANK_WRAPPER_H
-#define HALAY_LAUNCH_RANK_WRAPPER_RANK_WRAPPER_H
+#pragma once
 
 #define AS_RANK_WRAPPER "--as-rank-wrapper"
 
 int rank_wrapper_main(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* One run of the job's program. Each restart is a new attempt. */
-#ifndef HALAY_LAUNCH_SUPERVISOR_ATTEMPT_H
-#define HALAY_LAUNCH_SUPERVISOR_ATTEMPT_H
+#pragma once
 
 #include "cli/stopwatch.h"
 #include "launch/supervisor/job.h"
@@ -33,5 +32,3 @@ __attribute__((format(printf, 3, 4))) void attempt_fail(attempt *self, int exit_
 void attempt_send_to_hosts(attempt *self, message_kind kind, int number);
 /* Closes the connection to a host, and fails the attempt if that host has ranks. */
 void attempt_drop_host(attempt *self, job_host *host, const char *reason);
-
-#endif

@@ -1,10 +1,7 @@
 /* The supervisor's event loop, over host daemons, mpirun, ssh shims, signals and timers. */
-#ifndef HALAY_LAUNCH_SUPERVISOR_EVENTS_H
-#define HALAY_LAUNCH_SUPERVISOR_EVENTS_H
+#pragma once
 
 #include "launch/supervisor/attempt.h"
 
 /* Waits for up to TICK_MS, then handles every event that has arrived. */
 void events_poll(attempt *self);
-
-#endif

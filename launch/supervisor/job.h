@@ -1,6 +1,5 @@
 /* The job that the user asked for: the supervisor's state that lasts across restarts. */
-#ifndef HALAY_LAUNCH_SUPERVISOR_JOB_H
-#define HALAY_LAUNCH_SUPERVISOR_JOB_H
+#pragma once
 
 #include "launch/hosts/host_list.h"
 #include "launch/mpirun/mpirun.h"
@@ -18,5 +17,3 @@ typedef struct job {
 /* Parses the command line, and finds the hosts and mpirun. On failure, halay_last_error() has the
  * reason. */
 bool job_prepare(job *self, char **argv);
-
-#endif

@@ -1,6 +1,5 @@
 /* A host that takes part in an attempt, with the supervisor's connection to its host daemon. */
-#ifndef HALAY_LAUNCH_SUPERVISOR_JOB_HOST_H
-#define HALAY_LAUNCH_SUPERVISOR_JOB_HOST_H
+#pragma once
 
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
@@ -37,5 +36,3 @@ void job_host_close(job_host *self);
 
 /* Returns the name under which mpirun knows the host. */
 const char *job_host_mpi_name(const job_host *self);
-
-#endif

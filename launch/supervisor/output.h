@@ -1,7 +1,6 @@
 /* The supervisor's stdout and stderr. Lines wait in a queue, because a supervisor that blocked on a
  * slow reader could neither send heartbeats nor handle a signal. */
-#ifndef HALAY_LAUNCH_SUPERVISOR_OUTPUT_H
-#define HALAY_LAUNCH_SUPERVISOR_OUTPUT_H
+#pragma once
 
 #include "launch/common/channel.h"
 #include "launch/options/options.h"
@@ -26,5 +25,3 @@ bool output_open_files(output *self, int ranks);
 /* Writes as much as it can without blocking. Returns the fd to wait for, or -1 when done. */
 int output_flush(output *self);
 bool output_is_full(const output *self);
-
-#endif

@@ -1,6 +1,5 @@
 /* Decides how many ranks each host runs. */
-#ifndef HALAY_LAUNCH_SUPERVISOR_PLACEMENT_H
-#define HALAY_LAUNCH_SUPERVISOR_PLACEMENT_H
+#pragma once
 
 #include "launch/mpirun/command.h"
 #include "launch/supervisor/job_host.h"
@@ -9,5 +8,3 @@
  */
 int place_ranks(job_host *hosts, size_t count, const options *opts);
 void describe_layout(const job_host *hosts, size_t count, mpi_layout *layout);
-
-#endif

@@ -2,8 +2,7 @@
  * temporary folder, and sends rank 0 a manifest fragment that lists them. Once rank 0 has all
  * fragments, it adds the manifest and renames the folder. No rank looks for another's files, since
  * NFS may report them missing for up to a minute. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_ASYNC_SAVE_H
-#define HALAY_RUNTIME_CHECKPOINT_ASYNC_SAVE_H
+#pragma once
 
 #include "collectives/comm/text_gather.h"
 #include "runtime/checkpoint/snapshot.h"
@@ -33,5 +32,3 @@ void async_save_start(async_save *self);
 void async_save_advance(async_save *self);
 /* The save must not have started, or must have reached ENDED. */
 void async_save_free(async_save *self);
-
-#endif

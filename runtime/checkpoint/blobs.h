@@ -1,6 +1,5 @@
 /* The program's own bytes in a checkpoint, by name. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_BLOBS_H
-#define HALAY_RUNTIME_CHECKPOINT_BLOBS_H
+#pragma once
 
 #include "core/containers/hash_table.h"
 #include "core/containers/list.h"
@@ -31,5 +30,3 @@ halay_status blobs_stage(blob_store *self, const char *name, size_t bytes, blob 
 /* The staged value, if there is one, replaces the value or is dropped. This cannot fail. */
 void blob_settle(blob *self, bool replaces);
 void blobs_free(blob_store *self);
-
-#endif

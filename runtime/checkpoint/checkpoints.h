@@ -1,7 +1,6 @@
 /* The state behind halay_checkpoints, and what the program adds to a checkpoint: settings, tracked
  * state and blobs. open.c, save.c and load.c have the collective calls. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
-#define HALAY_RUNTIME_CHECKPOINT_CHECKPOINTS_H
+#pragma once
 
 #include "core/json.h"
 #include "runtime/checkpoint/blobs.h"
@@ -78,5 +77,3 @@ halay_status checkpoints_restore_state(const halay_checkpoints *self, const trac
                                        json_t *saved, bool applies);
 /* Returns an object whose keys are the tracked names, or NULL if memory runs out. */
 json_t *checkpoints_tracked_names(const halay_optimizer *optimizer);
-
-#endif

@@ -5,8 +5,7 @@
  * A folder belongs to one training run: the job that found it empty, and each later job that loaded
  * from it. One job at a time may save there, and that job removes only its own run's checkpoints.
  * Only rank 0 locks and lists the folder, since an NFS client can see an old state of it. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_FOLDER_H
-#define HALAY_RUNTIME_CHECKPOINT_FOLDER_H
+#pragma once
 
 #include "core/os/files.h"
 #include "runtime/checkpoint/checkpoints.h"
@@ -37,5 +36,3 @@ bool folder_is_claimed_by_another(const halay_checkpoints *self);
  * folder to be the newest checkpoint, and removes the run's oldest. */
 halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder,
                                    json_t *manifest, int64_t step);
-
-#endif

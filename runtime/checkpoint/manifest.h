@@ -1,6 +1,5 @@
 /* The contents of manifest.json: everything in a checkpoint that is not a tensor. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_MANIFEST_H
-#define HALAY_RUNTIME_CHECKPOINT_MANIFEST_H
+#pragma once
 
 #include "runtime/checkpoint/checkpoints.h"
 
@@ -13,5 +12,3 @@ halay_status manifest_begin_fragment(const halay_checkpoints *from, json_t **fra
 halay_status manifest_merge_fragment(json_t *manifest, json_t *fragment);
 /* Works in two passes, as tracked_state.restore does. The step counts are only checked here. */
 halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool applies);
-
-#endif

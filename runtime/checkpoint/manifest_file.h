@@ -1,7 +1,6 @@
 /* manifest.json as a file: its format version, its checksum, and its list of the other files.
  * `checkpoint` is always the path of one checkpoint's folder. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_MANIFEST_FILE_H
-#define HALAY_RUNTIME_CHECKPOINT_MANIFEST_FILE_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 #include "core/json.h"
@@ -35,5 +34,3 @@ halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, fi
  * from one that this rank merely cannot read. */
 halay_status manifest_verify(const char *checkpoint, const comm_topology *topology,
                              const char *only, json_t **manifest, bool *is_damaged);
-
-#endif

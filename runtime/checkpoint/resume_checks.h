@@ -1,8 +1,7 @@
 /* Checks what a resumed job must have in common with the job that saved, beyond the model. Most
  * checks run at the first step or save, because a program may finish its set-up after the load, and
  * a job that only loads needs none of them. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_RESUME_CHECKS_H
-#define HALAY_RUNTIME_CHECKPOINT_RESUME_CHECKS_H
+#pragma once
 
 #include "runtime/checkpoint/checkpoints.h"
 
@@ -18,5 +17,3 @@ halay_status resume_check_setup(const halay_checkpoints *self);
 halay_status resume_check_new_weights(const halay_checkpoints *self);
 /* Fails if another optimizer has just resumed from a step other than `step`. */
 halay_status resume_check_step(const halay_checkpoints *self, int64_t step);
-
-#endif

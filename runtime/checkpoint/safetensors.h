@@ -1,6 +1,5 @@
 /* The safetensors format: 8 bytes of length, a JSON header, then the tensors end to end. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_SAFETENSORS_H
-#define HALAY_RUNTIME_CHECKPOINT_SAFETENSORS_H
+#pragma once
 
 #include "core/json.h"
 
@@ -51,5 +50,3 @@ halay_status safetensors_visit(const char *path, tensor_visitor *visit, void *us
 /* Reads `length` elements, starting at element `first`. */
 halay_status safetensors_read(const safetensors *file, const stored_tensor *tensor, size_t first,
                               size_t length, void *to);
-
-#endif

@@ -3,8 +3,7 @@
  *
  * Step counts are equal on all ranks but clocks are not. So a rank whose interval has passed sets a
  * flag in the step's call check, and all ranks then choose the same step to save after. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_SAVE_H
-#define HALAY_RUNTIME_CHECKPOINT_SAVE_H
+#pragma once
 
 #include "runtime/checkpoint/checkpoints.h"
 
@@ -25,5 +24,3 @@ halay_status checkpoints_begin_step(halay_checkpoints *self);
 halay_status checkpoints_save_if_changed(halay_checkpoints *self);
 /* Collective. Waits for the save in flight, if there is one. NULL is ignored. */
 halay_status checkpoints_finish(halay_checkpoints *self);
-
-#endif

@@ -1,8 +1,7 @@
 /* This rank's files of one checkpoint, as bytes in host memory. Each rank saves the optimizer state
  * that it owns, and a share of the weights. Weights stay whole tensors, so other tools can read
  * them. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_SNAPSHOT_H
-#define HALAY_RUNTIME_CHECKPOINT_SNAPSHOT_H
+#pragma once
 
 #include "core/containers/buffer.h"
 #include "runtime/checkpoint/checkpoints.h"
@@ -28,5 +27,3 @@ halay_status snapshot_check(const halay_checkpoints *from);
 /* Fails if a tensor holds NaN, or if one that steps have updated holds an infinity. */
 halay_status snapshot_check_values(const snapshot *self);
 void snapshot_free(snapshot *self);
-
-#endif

@@ -1,7 +1,6 @@
 /* Reads weights from safetensors files. They are staged in host memory, and installed only once
  * every rank has read them all. */
-#ifndef HALAY_RUNTIME_CHECKPOINT_WEIGHTS_H
-#define HALAY_RUNTIME_CHECKPOINT_WEIGHTS_H
+#pragma once
 
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/optimizer.h"
@@ -26,5 +25,3 @@ halay_status weights_read_tensor(staged_weights *self, const halay_param *param,
 halay_status weights_check_complete(const staged_weights *self, const char *path);
 halay_status weights_install(const staged_weights *self);
 void weights_free(staged_weights *self);
-
-#endif

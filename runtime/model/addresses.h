@@ -1,6 +1,5 @@
 /* Finding tensors by the memory that they lie in. */
-#ifndef HALAY_RUNTIME_MODEL_ADDRESSES_H
-#define HALAY_RUNTIME_MODEL_ADDRESSES_H
+#pragma once
 
 #include "runtime/model/model.h"
 
@@ -12,5 +11,3 @@ typedef halay_status address_visitor(halay_param *param, bool is_gradient, const
 /* Calls `visit` for each committed tensor whose data or gradient overlaps the memory. */
 halay_status addresses_visit(tensor_model *model, const void *memory, size_t bytes,
                              address_visitor *visit, const char *call);
-
-#endif

@@ -1,6 +1,5 @@
 /* Parameter groups and their hyperparameters. */
-#ifndef HALAY_RUNTIME_MODEL_GROUPS_H
-#define HALAY_RUNTIME_MODEL_GROUPS_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -28,5 +27,3 @@ void groups_restore_corrections(halay_optimizer *optimizer, int64_t step);
 uint64_t assignment_digest_from(const halay_optimizer *optimizer, size_t first);
 /* The digest of all tensors, which is cached until one of them changes. */
 uint64_t assignment_digest(halay_optimizer *optimizer);
-
-#endif

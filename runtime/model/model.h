@@ -1,6 +1,5 @@
 /* An optimizer's tensors and parameter groups. Nothing here depends on the number of ranks. */
-#ifndef HALAY_RUNTIME_MODEL_MODEL_H
-#define HALAY_RUNTIME_MODEL_MODEL_H
+#pragma once
 
 #include "core/containers/list.h"
 #include "runtime/optimizers/algorithm.h"
@@ -89,5 +88,3 @@ static inline size_t first_uncommitted(const list *params) {
   while (first > 0 && !((const halay_param *)params->items[first - 1])->is_committed) first--;
   return first;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Registering tensors and looking them up. */
-#ifndef HALAY_RUNTIME_MODEL_PARAMS_H
-#define HALAY_RUNTIME_MODEL_PARAMS_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -13,5 +12,3 @@ halay_status param_allocate_variable(halay_param *param);
 /* Marks the tensor as committed, with the memory that the commit chose for it. */
 void param_commit(halay_param *param, void *data, void *grad);
 void params_free(halay_optimizer *optimizer);
-
-#endif

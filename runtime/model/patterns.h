@@ -1,7 +1,6 @@
 /* An optimizer's two lists of regular expressions, no_decay and no_adapt, which pick tensors by
  * name. */
-#ifndef HALAY_RUNTIME_MODEL_PATTERNS_H
-#define HALAY_RUNTIME_MODEL_PATTERNS_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -15,5 +14,3 @@ void patterns_apply(halay_param *param);
 halay_status patterns_check_case(const halay_optimizer *optimizer);
 /* A commit calls this last. It warns once of each pattern that matches no tensor. */
 void patterns_warn_of_unmatched(halay_optimizer *optimizer);
-
-#endif

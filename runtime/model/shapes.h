@@ -1,5 +1,4 @@
-#ifndef HALAY_RUNTIME_MODEL_SHAPES_H
-#define HALAY_RUNTIME_MODEL_SHAPES_H
+#pragma once
 
 #include "core/status.h"
 
@@ -12,5 +11,3 @@ enum { SHAPE_TEXT_BYTES = 400 };
 
 /* Such as "[3, 4]". Returns `text`. */
 const char *shape_text(const int64_t *shape, int ndim, char text[SHAPE_TEXT_BYTES]);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checking a caller's halay_op, and turning it into a handle. */
-#ifndef HALAY_RUNTIME_NAMED_REQUEST_H
-#define HALAY_RUNTIME_NAMED_REQUEST_H
+#pragma once
 
 #include "runtime/context.h"
 
@@ -8,5 +7,3 @@
  * allocates. */
 halay_status request_read(const char *call, halay_context *context, const halay_op *ops,
                           size_t count, bool needs_outputs, halay_handle **result);
-
-#endif

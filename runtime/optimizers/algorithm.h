@@ -1,7 +1,6 @@
 /* The descriptor of an optimization algorithm. The step, the checkpoints and the allocation of
  * state all read it, so none of them has a list of algorithms. */
-#ifndef HALAY_RUNTIME_OPTIMIZERS_ALGORITHM_H
-#define HALAY_RUNTIME_OPTIMIZERS_ALGORITHM_H
+#pragma once
 
 #include "core/status.h"
 #include "kernels/ops.h"
@@ -77,5 +76,3 @@ halay_status hyper_check_value(const algorithm_descriptor *self, size_t index, d
 /* A commit or a step makes this check, so that the program can set the values in any order. */
 halay_status hyper_check_together(const algorithm_descriptor *self, const double *hypers,
                                   size_t group);
-
-#endif

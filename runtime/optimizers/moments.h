@@ -1,6 +1,5 @@
 /* What the algorithms that keep Adam's two moments have in common. */
-#ifndef HALAY_RUNTIME_OPTIMIZERS_MOMENTS_H
-#define HALAY_RUNTIME_OPTIMIZERS_MOMENTS_H
+#pragma once
 
 #include "runtime/optimizers/algorithm.h"
 
@@ -24,5 +23,3 @@ static inline kernel_coefficients moment_coefficients(update_inputs in) {
                                .eps = (float)hypers[EPS],
                                .lr = (float)hypers[HYPER_LR]};
 }
-
-#endif

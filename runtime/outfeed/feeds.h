@@ -1,7 +1,6 @@
 /* What an optimizer puts on outfeeds. A step reserves room for its records before its header. So a
  * full queue fails the step on all ranks, and nothing has changed. */
-#ifndef HALAY_RUNTIME_OUTFEED_FEEDS_H
-#define HALAY_RUNTIME_OUTFEED_FEEDS_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -17,5 +16,3 @@ bool feeds_read_gradients(const halay_optimizer *optimizer);
 bool feeds_want_statistics(const halay_optimizer *optimizer);
 
 void feeds_clear(halay_optimizer *optimizer);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_RUNTIME_OUTFEED_QUEUE_H
-#define HALAY_RUNTIME_OUTFEED_QUEUE_H
+#pragma once
 
 #include "core/containers/list.h"
 
@@ -41,5 +40,3 @@ halay_status record_begin(halay_outfeed *queue, record_size size, queue_record *
 float *record_add(queue_record *self, const char *key, size_t length);
 /* Queues the record, unless it has no entry. NULL is ignored. */
 void record_end(queue_record *self);
-
-#endif

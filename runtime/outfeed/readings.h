@@ -1,6 +1,5 @@
 /* The numbers that go into records. */
-#ifndef HALAY_RUNTIME_OUTFEED_READINGS_H
-#define HALAY_RUNTIME_OUTFEED_READINGS_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -14,5 +13,3 @@ enum { GRADIENT_NORM, WEIGHT_NORM, TRUST_RATIO, NON_FINITE_COUNT, STATISTICS };
 /* Collective, after a step that measured. Brings every block's figures to this host. */
 halay_status gather_statistics(halay_optimizer *optimizer);
 void read_statistics(const halay_param *param, float values[STATISTICS]);
-
-#endif

@@ -1,7 +1,6 @@
 /* Checks the tensors of a pretrained file that the model lacks. Dropping a whole module, such as a
  * head, is usual. Dropping layers, or part of a layer, changes what the model computes. */
-#ifndef HALAY_RUNTIME_PRETRAINED_EXTRA_WEIGHTS_H
-#define HALAY_RUNTIME_PRETRAINED_EXTRA_WEIGHTS_H
+#pragma once
 
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/pretrained/weight_names.h"
@@ -19,5 +18,3 @@ halay_status extra_weights_note_types(extra_weights *self, const safetensors *fi
 /* Counts the extra tensors, and fails if one belongs among the model's layers. */
 halay_status extra_weights_check(extra_weights *self, const weight_names *names);
 void extra_weights_free(extra_weights *self);
-
-#endif

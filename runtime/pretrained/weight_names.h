@@ -1,7 +1,6 @@
 /* Matches the model's tensors to those of a pretrained file. Beyond equal names, the rules are
  * those of transformers: a base model's prefix, old names, and tied tensors. */
-#ifndef HALAY_RUNTIME_PRETRAINED_WEIGHT_NAMES_H
-#define HALAY_RUNTIME_PRETRAINED_WEIGHT_NAMES_H
+#pragma once
 
 #include "core/json.h"
 #include "runtime/optimizer.h"
@@ -26,5 +25,3 @@ halay_status weight_names_match(weight_names *self);
 
 /* Returns whether `name` is `ending`, or ends with a dot and `ending`. */
 bool weight_name_ends_with(const char *name, const char *ending);
-
-#endif

@@ -5,8 +5,7 @@
  * A program never says which sampler its gradients come from, so Halay infers that from the order
  * of the calls. If a correct program could have made those calls, as in an evaluation, the step
  * goes on. */
-#ifndef HALAY_RUNTIME_SAMPLER_USAGE_H
-#define HALAY_RUNTIME_SAMPLER_USAGE_H
+#pragma once
 
 #include "runtime/checkpoint/checkpoints.h"
 
@@ -47,5 +46,3 @@ void sampler_usage_note_step(const halay_optimizer *optimizer);
 
 /* A failure leaves the gradients as they are, so the program can fix the mistake and step again. */
 halay_status sampler_usage_check_step(const halay_optimizer *optimizer);
-
-#endif

@@ -1,6 +1,5 @@
 /* How an optimizer's tensors and state are laid out in memory and shared among the ranks. */
-#ifndef HALAY_RUNTIME_SHARDING_LAYOUT_H
-#define HALAY_RUNTIME_SHARDING_LAYOUT_H
+#pragma once
 
 #include "runtime/sharding/section.h"
 
@@ -18,5 +17,3 @@ typedef struct shard_layout {
   bool needs_replica_check;
   bool is_all_written; /* as if every tensor had is_written */
 } shard_layout;
-
-#endif

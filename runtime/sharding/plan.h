@@ -2,8 +2,7 @@
  * space, which is cut into blocks. Runs of blocks form buckets, and each bucket has one shard for
  * each rank. Each commit appends sections, and earlier offsets and owners stay as they were, so no
  * state ever has to move. */
-#ifndef HALAY_RUNTIME_SHARDING_PLAN_H
-#define HALAY_RUNTIME_SHARDING_PLAN_H
+#pragma once
 
 #include "core/containers/buffer.h"
 #include "kernels/args.h"
@@ -76,5 +75,3 @@ size_t bucket_of(const plan *self, size_t block);
 static inline size_t norm_slot_count(const plan *self) {
   return self->norm_cuts[self->ranks] / sizeof(kernel_norms);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* A section is the memory of the parameters of one type that one commit added. Parameters that
  * Halay allocates and those that it adopts are in separate sections. */
-#ifndef HALAY_RUNTIME_SHARDING_SECTION_H
-#define HALAY_RUNTIME_SHARDING_SECTION_H
+#pragma once
 
 #include "runtime/context.h"
 #include "runtime/sharding/plan.h"
@@ -47,5 +46,3 @@ halay_status section_allocate(section *self, const plan_section *planned,
 static inline size_t accumulator_bytes(const section *self) {
   return self->flat_length * sizeof(float);
 }
-
-#endif

@@ -2,8 +2,7 @@
  *
  * A rank that writes state may own only part of it, so what it writes waits in written_state until
  * a collective call has shown that all ranks wrote the same, or has broadcast it. */
-#ifndef HALAY_RUNTIME_SHARDING_STATE_H
-#define HALAY_RUNTIME_SHARDING_STATE_H
+#pragma once
 
 #include "collectives/comm/mismatch_details.h"
 #include "runtime/optimizer.h"
@@ -34,5 +33,3 @@ halay_status state_accept_written(halay_param *param);
 void state_drop_written(halay_param *param, size_t slot);
 /* Says that the program has written every tensor since the last replica check, or none. */
 void state_mark_all(halay_optimizer *optimizer, bool is_written);
-
-#endif

@@ -1,8 +1,7 @@
 /* KERNEL_CLIP finds the gradient's norm, and decides whether the step is skipped. So that the host
  * need not wait for a GPU, it counts a step as applied when it queues it. If the result says
  * otherwise, the step is taken back here. */
-#ifndef HALAY_RUNTIME_STEP_CLIP_RESULT_H
-#define HALAY_RUNTIME_STEP_CLIP_RESULT_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -15,5 +14,3 @@ halay_status clip_result_settle(halay_optimizer *optimizer);
 /* Moves the kernels' record into optimizer->steps.non_finite, and takes back the steps that they
  * dropped. It waits for the GPU, and must follow clip_result_await. */
 halay_status clip_result_read_non_finite(halay_optimizer *optimizer);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a step does differently on CPUs and on GPUs. step.c drives either through this table. */
-#ifndef HALAY_RUNTIME_STEP_EXECUTOR_H
-#define HALAY_RUNTIME_STEP_EXECUTOR_H
+#pragma once
 
 #include "runtime/sharding/section.h"
 
@@ -52,5 +51,3 @@ typedef struct step_executor {
 
 /* These are in cpu/executor.c and gpu/executor.c. */
 extern const step_executor cpu_executor, gpu_executor;
-
-#endif

@@ -1,7 +1,6 @@
 /* A step opens with a call check: the ranks exchange a small header, to check that they mean the
  * same update and to share the flags and sample weights that may differ. */
-#ifndef HALAY_RUNTIME_STEP_HEADER_H
-#define HALAY_RUNTIME_STEP_HEADER_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -9,5 +8,3 @@
  * the divisor of the summed gradients. An error changes no weight, gradient or state. */
 halay_status step_header_exchange(halay_optimizer *optimizer, halay_status status, bool is_async,
                                   double *divisor);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the steps so far have done. */
-#ifndef HALAY_RUNTIME_STEP_HISTORY_H
-#define HALAY_RUNTIME_STEP_HISTORY_H
+#pragma once
 
 #include "runtime/model/model.h"
 
@@ -17,5 +16,3 @@ typedef struct step_history {
 static inline void set_update_count(halay_param *param, int64_t count) {
   param->updates.count = count;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Running kernels on an optimizer's tensors. */
-#ifndef HALAY_RUNTIME_STEP_LAUNCH_H
-#define HALAY_RUNTIME_STEP_LAUNCH_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -24,5 +23,3 @@ halay_status launch_global_step(const halay_optimizer *optimizer, kernel_op op,
 
 /* Copies the norms that the kernels took to the host's table. This waits for the GPU. */
 halay_status download_norms(const halay_optimizer *optimizer);
-
-#endif

@@ -1,6 +1,5 @@
 /* The driver of a step, on either device. */
-#ifndef HALAY_RUNTIME_STEP_STEP_H
-#define HALAY_RUNTIME_STEP_STEP_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -9,5 +8,3 @@ halay_status step_take(halay_optimizer *optimizer, halay_status status, bool is_
 
 /* After a checkpoint has been loaded: the next step follows on from these counts. */
 void step_resume_from(halay_optimizer *optimizer, int64_t taken, int64_t applied);
-
-#endif

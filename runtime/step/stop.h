@@ -1,6 +1,5 @@
 /* A request to stop, from the program or from SIGUSR1, which the next step gives to all ranks. */
-#ifndef HALAY_RUNTIME_STEP_STOP_H
-#define HALAY_RUNTIME_STEP_STOP_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -19,5 +18,3 @@ static inline void stop_set_requested(stop_request *self) { self->is_requested =
 static inline void stop_set_agreed(stop_request *self, bool is_agreed) {
   self->is_agreed = is_agreed;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The tables that a step writes. A commit makes them, so that a step allocates nothing. */
-#ifndef HALAY_RUNTIME_STEP_WORKSPACE_H
-#define HALAY_RUNTIME_STEP_WORKSPACE_H
+#pragma once
 
 #include "collectives/transport/host/transport.h"
 #include "core/device/gpu_device.h"
@@ -64,5 +63,3 @@ bool is_bucket_active(const workspace *self, const plan *planned, size_t bucket)
 /* Scalars, updates and coefficients lie end to end, so that one copy takes them to a GPU. */
 size_t step_tables_bytes(size_t tensors, size_t coefficients);
 void step_tables_place(kernel_tables *tables, void *memory);
-
-#endif

@@ -8,8 +8,7 @@
  * letter), DOUBLE_DRIVER_VERSION (0 for no driver), DOUBLE_NCCL_VERSION and DOUBLE_NO_KEYS (as if
  * the CPU had no protection keys). CUDA_VISIBLE_DEVICES and NCCL_COMM_BLOCKING have their usual
  * meanings. */
-#ifndef HALAY_TESTS_DOUBLES_CONTROLS_H
-#define HALAY_TESTS_DOUBLES_CONTROLS_H
+#pragma once
 
 #include <cuda_runtime_api.h>
 #include <stdbool.h>
@@ -53,5 +52,3 @@ void trace_mark(const char *name, cudaStream_t stream);
 int trace_count(const char *name);
 /* Whether the nth work named `later` waits for the mth work named `earlier`. Both count from 0. */
 bool trace_waits_for(const char *later, int nth, const char *earlier, int mth);
-
-#endif

@@ -1,7 +1,6 @@
 /* CUDA's keywords and intrinsics for a host C++ compiler. A .cu file included after this one runs
  * under the emulation of simt.h. */
-#ifndef HALAY_TESTS_DOUBLES_CUDA_LANGUAGE_H
-#define HALAY_TESTS_DOUBLES_CUDA_LANGUAGE_H
+#pragma once
 
 #include "tests/doubles/simt.h"
 
@@ -93,5 +92,3 @@ static cudaError_t cudaLaunchKernel(void (*kernel)(Parameter), dim3 grid, dim3 b
   return simt_launch((simt_kernel)kernel, call, grid, block, parameters[0], sizeof(Parameter),
                      stream);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The state and functions that the doubles share. One global lock guards all of the state. */
-#ifndef HALAY_TESTS_DOUBLES_INTERNAL_H
-#define HALAY_TESTS_DOUBLES_INTERNAL_H
+#pragma once
 
 #include "tests/doubles/controls.h"
 
@@ -94,5 +93,3 @@ bool running_work_follows(work_id earlier);
 
 /* The work that NCCL queued most recently, on any communicator. */
 extern work_id latest_nccl_work;
-
-#endif

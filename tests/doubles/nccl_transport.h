@@ -1,7 +1,6 @@
 /* The ranks of NCCL's double exchange data through shared memory, one group of calls at a time.
  * Every rank must take part in every group, which is stricter than NCCL. */
-#ifndef HALAY_TESTS_DOUBLES_NCCL_TRANSPORT_H
-#define HALAY_TESTS_DOUBLES_NCCL_TRANSPORT_H
+#pragma once
 
 #include "tests/doubles/internal.h"
 
@@ -58,5 +57,3 @@ size_t nccl_type_bytes(ncclDataType_t type);
 bool run_group_calls(shared_segment *shared, int rank, int ranks, const group *calls);
 /* Leaves garbage wherever the group was to write a peer's data, as an aborted kernel may. */
 void abort_group_calls(int rank, const group *calls);
-
-#endif

@@ -1,6 +1,5 @@
 /* Runs a kernel's threads on the host, each as a fiber that yields at barriers and shuffles. */
-#ifndef HALAY_TESTS_DOUBLES_SIMT_H
-#define HALAY_TESTS_DOUBLES_SIMT_H
+#pragma once
 
 #include <cuda_runtime_api.h>
 #include <stdbool.h>
@@ -32,6 +31,4 @@ void simt_atomic(const unsigned *counter);
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,7 +1,6 @@
 /* Fault injection: makes the first call from one call site fail. Sites are numbered from 1, in the
  * order in which they are first reached. CMakeLists.txt has the linker route the calls here. */
-#ifndef HALAY_TESTS_FAULTS_INJECTOR_H
-#define HALAY_TESTS_FAULTS_INJECTOR_H
+#pragma once
 
 #include <stddef.h>
 
@@ -12,5 +11,3 @@ const char *injector_failed_function(void);
 
 /* Counts the heap blocks that the library and its JSON parser have allocated and not freed. */
 size_t injector_live_blocks(void);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_TESTS_FUZZ_READERS_H
-#define HALAY_TESTS_FUZZ_READERS_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -7,5 +6,3 @@
 /* Aborts on a fault. */
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes);
 void fuzz_end(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* A GPU and its kernels with no context, for programs that need neither MPI nor a test library. */
-#ifndef HALAY_TESTS_GPU_BARE_GPU_H
-#define HALAY_TESTS_GPU_BARE_GPU_H
+#pragma once
 
 #include "kernels/backend.h"
 
@@ -57,5 +56,3 @@ static inline void *bare_gpu_pin(bare_gpu self, size_t bytes) {
   must(self.device->allocate_pinned(self.device, bytes, &memory));
   return memory;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A model of equal layers, one bucket each, whose passes leave markers in the doubles' trace. */
-#ifndef HALAY_TESTS_GPU_LAYERS_H
-#define HALAY_TESTS_GPU_LAYERS_H
+#pragma once
 
 #include "tests/doubles/controls.h"
 #include "tests/support/job.h"
@@ -16,5 +15,3 @@ halay_optimizer *layers_create(const char *name, halay_optimizer_options options
  * collective, and marks gradients ready from the last layer down to layer `end`. */
 void layers_forward(halay_optimizer *optimizer, cudaStream_t stream);
 void layers_backward(halay_optimizer *optimizer, cudaStream_t stream, int end);
-
-#endif

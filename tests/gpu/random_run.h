@@ -3,8 +3,7 @@
  * The run waits for the GPU only where it must, and it copies the weights at the moments when
  * forward and backward passes would read them. Wrongly ordered work therefore changes the
  * digest. */
-#ifndef HALAY_TESTS_GPU_RANDOM_RUN_H
-#define HALAY_TESTS_GPU_RANDOM_RUN_H
+#pragma once
 
 #include "tests/support/job.h"
 
@@ -12,5 +11,3 @@
  * ranks is exact in any order. */
 uint64_t random_run_digest(halay_context *ctx, uint64_t seed, bool has_inexact_sums,
                            bool reproducible);
-
-#endif

@@ -1,6 +1,5 @@
 /* Compares the GPU's reductions, conversions and copies with the CPU's, bit for bit. */
-#ifndef HALAY_TESTS_GPU_REDUCE_CHECK_H
-#define HALAY_TESTS_GPU_REDUCE_CHECK_H
+#pragma once
 
 #include "core/device/dtype.h"
 #include "core/util.h"
@@ -196,5 +195,3 @@ static void check_reduce_case(bare_gpu gpu, uint64_t seed, char *expected, char 
   compare(&one, expected, got);
   gpu.device->base.release(&gpu.device->base, on_gpu, one.bytes);
 }
-
-#endif

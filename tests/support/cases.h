@@ -1,6 +1,5 @@
 /* Reading the reference cases; tests/reference/README.md gives their format. */
-#ifndef HALAY_TESTS_CASES_H
-#define HALAY_TESTS_CASES_H
+#pragma once
 
 #include "tests/support/job.h"
 
@@ -29,5 +28,3 @@ void read_floats(json_t *array, float *values);
 void expect_floats(json_t *want, const float *got, double tol);
 void expect_number(json_t *want, double got, double tol);
 void expect_weights(json_t *want, halay_optimizer *optimizer, double tol);
-
-#endif

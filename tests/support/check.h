@@ -1,6 +1,5 @@
 /* cmocka, with assertions about Halay's statuses. */
-#ifndef HALAY_TESTS_CHECK_H
-#define HALAY_TESTS_CHECK_H
+#pragma once
 
 #include <halay/halay.h>
 #include <math.h>
@@ -25,5 +24,3 @@ void check_near(double got, double want, double tolerance, const char *file, int
 
 /* Returns zeroed memory, or aborts. */
 void *zeros(size_t count, size_t size);
-
-#endif

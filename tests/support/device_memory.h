@@ -1,6 +1,5 @@
 /* Memory on a context's device, CPU or GPU, such as a user's own framework would allocate. */
-#ifndef HALAY_TESTS_DEVICE_MEMORY_H
-#define HALAY_TESTS_DEVICE_MEMORY_H
+#pragma once
 
 #include "tests/support/check.h"
 
@@ -9,5 +8,3 @@ float *device_floats(halay_context *ctx, size_t length);
 void device_free(halay_context *ctx, float *memory);
 /* On a GPU, the copy is queued on the optimizer's stream. */
 void device_copy(halay_optimizer *optimizer, float *to, const float *from, size_t length);
-
-#endif

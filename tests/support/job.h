@@ -1,6 +1,5 @@
 /* Tests that every rank of an mpirun job runs together. */
-#ifndef HALAY_TESTS_JOB_H
-#define HALAY_TESTS_JOB_H
+#pragma once
 
 #include "tests/support/check.h"
 
@@ -34,5 +33,3 @@ void scratch_remove(const char *path);
 
 float *weights_of(halay_optimizer *optimizer, const char *tensor);
 float *grads_of(halay_optimizer *optimizer, const char *tensor);
-
-#endif

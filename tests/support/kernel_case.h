@@ -1,8 +1,7 @@
 /* A seeded random kernel launch, with all its memory in one image. The image has two layouts: the
  * plain one is all float32, and the typed one has the case's own types. They must give equal
  * results. */
-#ifndef HALAY_TESTS_SUPPORT_KERNEL_CASE_H
-#define HALAY_TESTS_SUPPORT_KERNEL_CASE_H
+#pragma once
 
 #include "kernels/backend.h"
 
@@ -44,5 +43,3 @@ void kernel_case_run(backend *kernels, kernel_args args);
 /* Exits at the first difference. */
 void kernel_case_compare(const kernel_case *one, const case_tables *plain,
                          const case_tables *typed);
-
-#endif

@@ -1,6 +1,5 @@
 /* A model with edge-case tensor lengths, seeded weights and seeded gradients. */
-#ifndef HALAY_TESTS_MODEL_H
-#define HALAY_TESTS_MODEL_H
+#pragma once
 
 #include "tests/support/job.h"
 
@@ -46,5 +45,3 @@ void model_train(const model *self, int first, int end);
 /* Collective. Hashes the weights, the state and the update counts. For a 16-bit tensor it hashes
  * the master weights, after checking that they round to the 16-bit weights. */
 uint64_t model_digest(const model *self);
-
-#endif

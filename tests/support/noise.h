@@ -1,6 +1,5 @@
 /* Seeded random numbers. */
-#ifndef HALAY_TESTS_NOISE_H
-#define HALAY_TESTS_NOISE_H
+#pragma once
 
 #include "examples/train/random.h"
 
@@ -22,5 +21,3 @@ static inline void noise_fill(float *values, size_t length, uint64_t seed) {
     values[i] = scale * random_signed(&seed);
   }
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* One float32 tensor with every array that a kernel can touch. This needs no test library, so it
  * also builds for processors that are only emulated. */
-#ifndef HALAY_TESTS_SUPPORT_ONE_TENSOR_H
-#define HALAY_TESTS_SUPPORT_ONE_TENSOR_H
+#pragma once
 
 #include "kernels/backend.h"
 
@@ -37,5 +36,3 @@ void one_tensor_run(one_tensor *self, backend *kernels, kernel_op op);
 
 /* Chooses every coefficient and flag at random. */
 kernel_coefficients random_coefficients(uint64_t *seed);
-
-#endif

@@ -1,7 +1,6 @@
 /* A random named operation, and a serial oracle for its result. Every rank draws the same operation
  * from a seed. */
-#ifndef HALAY_TESTS_RANDOM_OP_H
-#define HALAY_TESTS_RANDOM_OP_H
+#pragma once
 
 #include "tests/support/tensors.h"
 
@@ -27,5 +26,3 @@ void random_op_create(random_op *self, halay_op *op, const test_set *set, uint64
                       bool may_be_large);
 /* Compares the result with the oracle's, and frees the operation's memory. */
 void random_op_check(random_op *self, const halay_op *op, halay_handle *handle, size_t index);
-
-#endif

@@ -1,6 +1,5 @@
 /* Tensors of any type, on the host or on the job's GPU, written and read as doubles. */
-#ifndef HALAY_TESTS_TENSORS_H
-#define HALAY_TESTS_TENSORS_H
+#pragma once
 
 #include "tests/support/job.h"
 
@@ -17,5 +16,3 @@ void tensor_read(bool on_gpu, const void *memory, halay_dtype dtype, double *val
 
 /* Returns the value as it reads back after being stored in that type. */
 double as_stored(halay_dtype dtype, double value);
-
-#endif

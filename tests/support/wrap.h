@@ -1,5 +1,4 @@
-#ifndef HALAY_TESTS_WRAP_H
-#define HALAY_TESTS_WRAP_H
+#pragma once
 
 /* Begins the definition that the linker's --wrap puts in place of `name`. */
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
@@ -8,5 +7,3 @@
   type __wrap_##name parameters;                                                                   \
   type __wrap_##name parameters
 /* NOLINTEND(bugprone-macro-parentheses) */
-
-#endif

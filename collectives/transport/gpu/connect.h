@@ -1,7 +1,6 @@
 /* Opens GPU transports. A transport is NCCL's if the ranks can use NCCL, and otherwise goes over
  * MPI through pinned memory, with one warning. Both calls are collective. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_CONNECT_H
-#define HALAY_COLLECTIVES_TRANSPORT_GPU_CONNECT_H
+#pragma once
 
 #include "collectives/transport/gpu/gpu_context.h"
 
@@ -9,5 +8,3 @@
 halay_status gpu_connect(gpu_context *self);
 /* Opens a further transport, for a subset or a lone rank. */
 halay_status gpu_open_transport(gpu_context *self, communicator *comm, gpu_transport **transport);
-
-#endif

@@ -1,8 +1,7 @@
 /* Halay's own reduce-scatter on GPUs, for the step and for allreduce alike: an all-to-all, then a
  * kernel that adds the ranks' copies as a pairwise tree. It gives the CPU's bits, whereas NCCL's
  * order depends on the topology and rounds a 16-bit sum at every hop. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_FIXED_ORDER_SUM_H
-#define HALAY_COLLECTIVES_TRANSPORT_GPU_FIXED_ORDER_SUM_H
+#pragma once
 
 #include "collectives/transport/gpu/gpu_context.h"
 #include "collectives/transport/gpu/transport.h"
@@ -27,5 +26,3 @@ halay_status fixed_order_exchange(const shard_exchange *self);
 /* Reduces those copies and this rank's own. `stream` must have waited for the exchange. */
 halay_status fixed_order_reduce(const shard_exchange *self, const reduce_spec *how, void *to,
                                 stream_handle stream);
-
-#endif

@@ -1,7 +1,6 @@
 /* A rank's GPU, with its kernels, transports and scratch memory. A fault on the GPU breaks the
  * communicator, and the host's waits for the GPU have a deadline. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_GPU_CONTEXT_H
-#define HALAY_COLLECTIVES_TRANSPORT_GPU_GPU_CONTEXT_H
+#pragma once
 
 #include "collectives/transport/gpu/transport.h"
 #include "collectives/transport/gpu/watchdog.h"
@@ -61,5 +60,3 @@ halay_status gpu_download(gpu_context *self, void *host, const void *from, size_
                           stream_handle stream);
 /* Hashes GPU memory on the host. A failure shows only as a broken communicator. */
 uint64_t gpu_hash(gpu_context *self, const void *memory, size_t bytes, stream_handle stream);
-
-#endif

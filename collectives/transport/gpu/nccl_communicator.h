@@ -1,6 +1,5 @@
 /* A non-blocking NCCL communicator, with its stream. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_COMMUNICATOR_H
-#define HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_COMMUNICATOR_H
+#pragma once
 
 #include "collectives/comm/waiting.h"
 #include "collectives/transport/gpu/nccl_library.h"
@@ -48,5 +47,3 @@ halay_status nccl_comm_inspect(nccl_communicator *self, const gpu_device *device
 bool nccl_comm_has_work_in_flight(const nccl_communicator *self, const gpu_device *device);
 /* This can block until every communicator on the GPU is being aborted. */
 void nccl_comm_abort(nccl_communicator *self);
-
-#endif

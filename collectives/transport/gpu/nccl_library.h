@@ -1,8 +1,7 @@
 /* The part of NCCL's ABI that Halay uses, as it has stood since 2.14. Declaring it here means that
  * a machine with no nccl.h still builds a Halay that uses NCCL. The tests' NCCL is built from the
  * real header, and so checks these declarations. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_LIBRARY_H
-#define HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_LIBRARY_H
+#pragma once
 
 #include "core/device/device.h"
 
@@ -58,5 +57,3 @@ halay_status nccl_library_load(nccl_library *result);
 
 /* Sets the error text for `result`, which the NCCL call `what` returned. */
 halay_status nccl_fail(const nccl_library *self, const char *what, int result);
-
-#endif

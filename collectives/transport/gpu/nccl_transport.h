@@ -1,10 +1,7 @@
 /* The GPU transport over NCCL. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_TRANSPORT_H
-#define HALAY_COLLECTIVES_TRANSPORT_GPU_NCCL_TRANSPORT_H
+#pragma once
 
 #include "collectives/transport/gpu/gpu_context.h"
 
 /* Collective. `transport` may be set after a failure too, and must then be closed. */
 halay_status nccl_transport_create(gpu_context *gpu, communicator *comm, gpu_transport **transport);
-
-#endif

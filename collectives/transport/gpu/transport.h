@@ -1,7 +1,6 @@
 /* A GPU transport runs collectives on GPU memory, over NCCL or over MPI. All ranks make the same
  * calls in the same order. Calls are queued on the transport's one stream, so no two can cross. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_TRANSPORT_H
-#define HALAY_COLLECTIVES_TRANSPORT_GPU_TRANSPORT_H
+#pragma once
 
 #include "collectives/comm/exchange.h"
 #include "core/device/dtype.h"
@@ -48,5 +47,3 @@ static inline bool prefers_nccl_sum_for(const gpu_transport *transport,
   return transport->allreduce && topology->host_count > 1 &&
          (topology->size > 2 * topology->host_count || topology->size > MAX_RANKS_TO_EXCHANGE);
 }
-
-#endif

@@ -4,8 +4,7 @@
  * blocked in a CUDA call of its own, where Halay cannot poll, so a watching thread polls instead.
  * That thread's CUDA calls and aborts can block too. A timing thread, which makes no such call,
  * then ends the job. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_GPU_WATCHDOG_H
-#define HALAY_COLLECTIVES_TRANSPORT_GPU_WATCHDOG_H
+#pragma once
 
 #include "collectives/transport/gpu/nccl_communicator.h"
 
@@ -30,5 +29,3 @@ void watchdog_await_abort(watchdog *self);
 /* Queues a copy of the abort flag to the GPU. The flag is raised before any abort, so if it arrives
  * as 0, this rank did not cut short the NCCL calls that the stream has waited for. */
 halay_status watchdog_copy_abort_flag(const watchdog *self, uint32_t *on_gpu, stream_handle stream);
-
-#endif

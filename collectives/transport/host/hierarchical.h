@@ -6,12 +6,9 @@
  * other ranks of its host. The owner does the same for its own host. Between open and close, a
  * shard's bytes on a host therefore have one user, and the counters of shared_memory.h order the
  * accesses. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_HIERARCHICAL_H
-#define HALAY_COLLECTIVES_TRANSPORT_HOST_HIERARCHICAL_H
+#pragma once
 
 #include "collectives/transport/host/transport.h"
 
 /* Collective. */
 halay_status hierarchical_transport_create(communicator *comm, host_transport **result);
-
-#endif

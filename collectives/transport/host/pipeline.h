@@ -2,8 +2,7 @@
  * The data is cut into transfers. Up to MAX_IN_FLIGHT are under way at once, each in these states:
  *
  *   --pack, open--> reduce-scattering --reduce, close--> allgathering --unpack--> done */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_PIPELINE_H
-#define HALAY_COLLECTIVES_TRANSPORT_HOST_PIPELINE_H
+#pragma once
 
 #include "collectives/transport/host/transport.h"
 
@@ -26,5 +25,3 @@ struct host_pipeline {
 
 /* Collective. Returns once every transfer is done. */
 halay_status host_pipeline_run(host_pipeline *self);
-
-#endif

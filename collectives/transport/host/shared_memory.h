@@ -5,8 +5,7 @@
  * the shards' owners read and write its copy of that bucket. By closing it, the rank says that it
  * is done with all copies of its own shard. Shards are disjoint, so in between no byte has more
  * than one user. Transfers go in one order on all ranks, so two counters serve for all. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_SHARED_MEMORY_H
-#define HALAY_COLLECTIVES_TRANSPORT_HOST_SHARED_MEMORY_H
+#pragma once
 
 #include "collectives/transport/host/transport.h"
 #include "collectives/transport/host/window.h"
@@ -43,5 +42,3 @@ static inline int counters_find_behind(const window *all, int ranks, bool at_clo
     rank--;
   return rank;
 }
-
-#endif

@@ -4,8 +4,7 @@
  *   open -> test until done -> locate -> the kernel runs -> close -> test until done
  *
  * None of these calls blocks. All ranks open and close the same transfers in the same order. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORT_H
-#define HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORT_H
+#pragma once
 
 #include "collectives/comm/exchange.h"
 
@@ -88,5 +87,3 @@ static inline size_t shard_bytes(const shard_map *where, int rank) {
 static inline char *shard_in(const shard_map *where, int rank) {
   return where->region->memory + where->offset + where->starts[rank];
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A process set's host transports, and the choice between them. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORTS_H
-#define HALAY_COLLECTIVES_TRANSPORT_HOST_TRANSPORTS_H
+#pragma once
 
 #include "collectives/transport/host/transport.h"
 
@@ -29,5 +28,3 @@ halay_status transports_place(transports *self, placement wanted, host_transport
 
 const char *transports_name(const transports *self);
 size_t transports_staging_bytes(const transports *self);
-
-#endif

@@ -1,6 +1,5 @@
 /* An MPI-3 shared window with an equal, zeroed part for each rank. */
-#ifndef HALAY_COLLECTIVES_TRANSPORT_HOST_WINDOW_H
-#define HALAY_COLLECTIVES_TRANSPORT_HOST_WINDOW_H
+#pragma once
 
 #include "collectives/comm/communicator.h"
 
@@ -17,5 +16,3 @@ bool window_give_mapping(window *self, void **mapping, size_t *bytes);
 
 /* A part is aligned to a page. */
 char *window_part(const window *self, int rank);
-
-#endif

@@ -1,10 +1,7 @@
 /* Builds a schedule from a halay_schedule_config, whose lengths are in epochs. */
-#ifndef HALAY_RUNTIME_OPTIMIZERS_SCHEDULES_FACTORY_H
-#define HALAY_RUNTIME_OPTIMIZERS_SCHEDULES_FACTORY_H
+#pragma once
 
 #include <halay/schedule.h>
 
 /* A number that was not given must be NaN in `config`. */
 halay_status schedule_from_config(const halay_schedule_config *config, halay_schedule **schedule);
-
-#endif

@@ -1,5 +1,4 @@
-#ifndef HALAY_RUNTIME_OPTIMIZERS_SCHEDULES_SCHEDULE_H
-#define HALAY_RUNTIME_OPTIMIZERS_SCHEDULES_SCHEDULE_H
+#pragma once
 
 #include "core/status.h"
 
@@ -12,5 +11,3 @@ halay_schedule *schedule_share(halay_schedule *self);
 
 /* Fails unless the value lies between `least` and FLT_MAX. DBL_MIN stands for "above 0". */
 halay_status schedule_check(const char *field, double value, double least);
-
-#endif

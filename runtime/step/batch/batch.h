@@ -3,8 +3,7 @@
  *   empty --halay_accumulate--> accumulating --halay_param_ready--> marked ready --step--> empty
  *
  * Either middle stage may be left out. */
-#ifndef HALAY_RUNTIME_STEP_BATCH_BATCH_H
-#define HALAY_RUNTIME_STEP_BATCH_BATCH_H
+#pragma once
 
 #include "runtime/model/model.h"
 
@@ -46,5 +45,3 @@ static inline void batch_set_joined(batch_state *self, bool has_joined) {
 
 /* Empties the batch, and clears the marks on the `trained` tensors. */
 void batch_reset(batch_state *self, const list *trained);
-
-#endif

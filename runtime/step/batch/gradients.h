@@ -1,7 +1,6 @@
 /* Prepares this rank's gradients for a step: missing ones become zero, and accumulated
  * micro-batches are added. */
-#ifndef HALAY_RUNTIME_STEP_BATCH_GRADIENTS_H
-#define HALAY_RUNTIME_STEP_BATCH_GRADIENTS_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -22,5 +21,3 @@ halay_status gradients_store_local_sum(halay_optimizer *optimizer);
  * missing gradient is zeroed only if `wanted` is NULL or is true for its tensor. */
 halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
                                 size_t first_block, size_t end_block, const uint8_t *wanted);
-
-#endif

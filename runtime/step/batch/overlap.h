@@ -1,13 +1,10 @@
 /* Overlaps the reduction with the backward pass. Once all of a bucket's tensors are marked ready,
  * the bucket is submitted to the engine as a task. The task runs when every rank has submitted it,
  * in the same order as named collectives. The step reduces the buckets that are left. */
-#ifndef HALAY_RUNTIME_STEP_BATCH_OVERLAP_H
-#define HALAY_RUNTIME_STEP_BATCH_OVERLAP_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
 /* After the step's header, these do gradients_complete on the buckets that have not had it yet. */
 halay_status overlap_complete_bucket(halay_optimizer *optimizer, size_t bucket);
 halay_status overlap_complete_all(halay_optimizer *optimizer);
-
-#endif

@@ -3,8 +3,7 @@
  * A step that clips sees its whole gradient first, and is *skipped*: it changes nothing. Any other
  * finds out as it updates, and leaves the optimizer *ruined* until its weights and state are finite
  * again. The kernels record either where it happens, so one rank may know before the others. */
-#ifndef HALAY_RUNTIME_STEP_CHECKS_NON_FINITE_H
-#define HALAY_RUNTIME_STEP_CHECKS_NON_FINITE_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -30,5 +29,3 @@ halay_status non_finite_report(halay_optimizer *optimizer, const char *call);
 
 /* Local. Fails once for a skipped step that clip_result_await has found. */
 halay_status non_finite_report_skipped(halay_optimizer *optimizer);
-
-#endif

@@ -1,6 +1,5 @@
 /* Checks that the ranks' copies of the model are equal. */
-#ifndef HALAY_RUNTIME_STEP_CHECKS_REPLICA_CHECK_H
-#define HALAY_RUNTIME_STEP_CHECKS_REPLICA_CHECK_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -19,5 +18,3 @@ halay_status replica_check_all(halay_optimizer *optimizer);
 halay_status replica_checksum_launch(halay_optimizer *optimizer, stream_handle stream);
 /* Gives 0 if the latest step took no checksum. On a GPU this waits for that step. */
 halay_status replica_checksum_collect(const halay_optimizer *optimizer, uint32_t *checksum);
-
-#endif

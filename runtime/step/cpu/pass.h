@@ -1,11 +1,8 @@
 /* One pass of a step over the shards that this rank owns, through the host pipeline. The kernel's
  * sources are all ranks' gradients, until a pass has kept their sum. */
-#ifndef HALAY_RUNTIME_STEP_CPU_PASS_H
-#define HALAY_RUNTIME_STEP_CPU_PASS_H
+#pragma once
 
 #include "runtime/step/cpu/route.h"
 
 /* Collective. */
 halay_status cpu_pass_run(halay_optimizer *optimizer, pass what);
-
-#endif

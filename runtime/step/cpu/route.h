@@ -1,8 +1,7 @@
 /* A route says how a bucket travels in one pass. Data that lies in Halay's memory in the right type
  * is sent from there, in one slice. Anything else is copied through staging, in as many slices as
  * that takes. */
-#ifndef HALAY_RUNTIME_STEP_CPU_ROUTE_H
-#define HALAY_RUNTIME_STEP_CPU_ROUTE_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -44,5 +43,3 @@ typedef struct slice {
 /* Cuts the bucket's next slice, and describes it in the transfer, which has its slot. The first of
  * work.rank_tables has each rank's next block, and moves on. Returns whether any block is left. */
 bool route_slice(const halay_optimizer *optimizer, const route *how, slice *result, transfer *next);
-
-#endif

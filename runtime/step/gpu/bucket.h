@@ -1,7 +1,6 @@
 /* One bucket's transfers between GPUs. NCCL calls run on the transport's stream, and the kernels
  * around them on the stream of a staging area. A bucket is given by its index in the plan. */
-#ifndef HALAY_RUNTIME_STEP_GPU_BUCKET_H
-#define HALAY_RUNTIME_STEP_GPU_BUCKET_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -13,5 +12,3 @@ bool bucket_allgathers_in_place(const halay_optimizer *optimizer, size_t index);
 /* Allgathers the weights of buckets `first` to `end`, and records their `allgathered` events.
  * Several buckets, up to MAX_SPANS, go in one NCCL group, and must all allgather in place. */
 halay_status bucket_allgather(halay_optimizer *optimizer, size_t first, size_t end);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a step needs on a GPU beyond the host's workspace, made at commit. */
-#ifndef HALAY_RUNTIME_STEP_GPU_WORKSPACE_H
-#define HALAY_RUNTIME_STEP_GPU_WORKSPACE_H
+#pragma once
 
 #include "collectives/transport/gpu/transport.h"
 #include "core/containers/list.h"
@@ -62,5 +61,3 @@ bool gpu_sums_in_fixed_order(const halay_optimizer *optimizer, halay_dtype wire_
 halay_status gpu_workspace_create(halay_optimizer *optimizer);
 void gpu_workspace_end_commit(halay_optimizer *optimizer, bool succeeded);
 void gpu_workspace_release(halay_optimizer *optimizer);
-
-#endif

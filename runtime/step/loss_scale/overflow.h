@@ -1,6 +1,5 @@
 /* Finding the cause, once a dynamic loss scale has skipped too many steps at its floor. */
-#ifndef HALAY_RUNTIME_STEP_LOSS_SCALE_OVERFLOW_H
-#define HALAY_RUNTIME_STEP_LOSS_SCALE_OVERFLOW_H
+#pragma once
 
 #include "runtime/optimizer.h"
 
@@ -9,5 +8,3 @@ halay_status overflow_check_own_gradients(halay_optimizer *optimizer);
 /* Runs after the step. Fails on all ranks if the step was skipped, since the sum then overflowed.
  */
 halay_status overflow_check_sum(halay_optimizer *optimizer);
-
-#endif

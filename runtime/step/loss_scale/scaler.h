@@ -1,6 +1,5 @@
 /* The loss scale of mixed-precision training, as in PyTorch's GradScaler. */
-#ifndef HALAY_RUNTIME_STEP_LOSS_SCALE_SCALER_H
-#define HALAY_RUNTIME_STEP_LOSS_SCALE_SCALER_H
+#pragma once
 
 #include "core/status.h"
 
@@ -40,5 +39,3 @@ static inline bool scaler_is_dynamic(const loss_scaler *self) {
 static inline bool scaler_is_out_of_skips(const loss_scaler *self, int more) {
   return scaler_is_dynamic(self) && self->skips_at_floor + more >= self->current.max_skips;
 }
-
-#endif
