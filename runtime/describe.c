@@ -84,8 +84,8 @@ uint64_t hyperparameters_digest(halay_optimizer *optimizer) {
   return hash_values(optimizer, assignment_digest(optimizer));
 }
 
-halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,
-                           uint64_t *digest) {
+halay_status commit_digest(const halay_optimizer *optimizer, uint64_t *digest) {
+  size_t first_new_param = optimizer->model.committed;
   mismatch_details model = {0};
   describe_model_from(optimizer, first_new_param, &model);
   uint64_t values = hash_values(optimizer, assignment_digest_from(optimizer, first_new_param));

@@ -13,5 +13,4 @@ void describe_hyperparameters(const void *argument, mismatch_details *out);
 /* A digest of what describe_hyperparameters says, quick enough for every step. It is never 0. */
 uint64_t hyperparameters_digest(halay_optimizer *optimizer);
 /* A digest of both descriptions. It leaves out the tensors that earlier commits have compared. */
-halay_status commit_digest(const halay_optimizer *optimizer, size_t first_new_param,
-                           uint64_t *digest);
+halay_status commit_digest(const halay_optimizer *optimizer, uint64_t *digest);

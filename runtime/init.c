@@ -187,8 +187,7 @@ static halay_status finish_logs(halay_context *context) {
   return status;
 }
 
-/* The call check fails, which tells the ranks that are still training that this one has shut down.
- */
+/* The call check fails, which tells ranks that are still training that this one has left. */
 static halay_status refuse_call(void *context) {
   return check_call(((halay_context *)context)->comm, &(call_check){.call = "halay_shutdown"});
 }

@@ -8,15 +8,11 @@ halay_context *halay_optimizer_context(const halay_optimizer *optimizer) {
 halay_status optimizer_check_ready(const halay_optimizer *optimizer, const char *call) {
   TRY(context_begin_call(optimizer->context, call));
   if (is_all_committed(optimizer)) return HALAY_OK;
-  for (size_t i = 0; i < optimizer->model.params.count; i++) {
-    const halay_param *param = optimizer->model.params.items[i];
-    if (!param->is_committed)
-      return FAIL(
-          HALAY_ERROR_ORDER,
-          "%s: tensor '%s' needs halay_optimizer_commit first, or halay_optimizer_roll_back", call,
-          param->name);
-  }
-  return FAIL(HALAY_ERROR_ORDER, "%s: add tensors and call halay_optimizer_commit first", call);
+  if (optimizer->model.params.count == 0)
+    return FAIL(HALAY_ERROR_ORDER, "%s: add tensors and call halay_optimizer_commit first", call);
+  return FAIL(HALAY_ERROR_ORDER,
+              "%s: tensor '%s' needs halay_optimizer_commit first, or halay_optimizer_roll_back",
+              call, halay_param_name(optimizer->model.params.items[optimizer->model.committed]));
 }
 
 halay_status halay_request_stop(halay_optimizer *optimizer) {

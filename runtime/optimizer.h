@@ -42,8 +42,8 @@ static inline halay_param *trained_at(const halay_optimizer *optimizer, size_t t
 }
 
 static inline bool is_all_committed(const halay_optimizer *optimizer) {
-  const list *params = &optimizer->model.params;
-  return params->count > 0 && ((const halay_param *)params->items[params->count - 1])->is_committed;
+  return optimizer->model.committed > 0 &&
+         optimizer->model.committed == optimizer->model.params.count;
 }
 
 static inline section *section_at(const halay_optimizer *optimizer, size_t index) {

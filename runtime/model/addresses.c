@@ -40,9 +40,8 @@ static halay_status insert(void **tree, extent one) {
 
 /* Committed tensors join the tree only once there is something to look up in it. */
 static halay_status index_committed(tensor_model *model) {
-  for (; model->indexed_params < model->params.count; model->indexed_params++) {
+  for (; model->indexed_params < model->committed; model->indexed_params++) {
     halay_param *param = model->params.items[model->indexed_params];
-    if (!param->is_committed) break;
     TRY(insert(&model->by_address, extent_of(param, false)));
     TRY(insert(&model->by_address, extent_of(param, true)));
   }
@@ -64,7 +63,7 @@ static halay_status check_and_insert(tensor_model *model, void **new_tensors, ex
 halay_status addresses_check_new(tensor_model *model) {
   void *new_tensors = NULL;
   halay_status status = HALAY_OK;
-  for (size_t i = first_uncommitted(&model->params); i < model->params.count; i++)
+  for (size_t i = model->committed; i < model->params.count; i++)
     for (int is_gradient = 0; is_gradient < 2 && status == HALAY_OK; is_gradient++)
       status =
           check_and_insert(model, &new_tensors, extent_of(model->params.items[i], is_gradient));

@@ -71,8 +71,9 @@ typedef struct pattern_list {
 } pattern_list;
 
 typedef struct tensor_model {
-  list params;  /* all tensors, in the order they were added and are committed */
-  list trained; /* those that are not variables */
+  list params;      /* all tensors, in the order they were added and are committed */
+  list trained;     /* those that are not variables */
+  size_t committed; /* this many of `params` have been committed */
   list groups;
   pattern_list no_decay, no_adapt;
   uint64_t
@@ -81,10 +82,3 @@ typedef struct tensor_model {
   void *by_address;      /* a tsearch tree of the memory of the first `indexed_params` tensors */
   size_t indexed_params;
 } tensor_model;
-
-/* The index of the first tensor in the list that waits for a commit, or the list's length. */
-static inline size_t first_uncommitted(const list *params) {
-  size_t first = params->count;
-  while (first > 0 && !((const halay_param *)params->items[first - 1])->is_committed) first--;
-  return first;
-}

@@ -77,6 +77,7 @@ void param_commit(halay_param *param, void *data, void *grad) {
   param->data = data;
   param->grad = grad;
   param->is_committed = true;
+  param->optimizer->model.committed = param->index + 1;
 }
 
 static void keep(void *item) { (void)item; }
@@ -139,9 +140,12 @@ halay_status halay_optimizer_add(halay_optimizer *optimizer, const char *name, h
 halay_status halay_optimizer_adopt(halay_optimizer *optimizer, const char *name, halay_dtype dtype,
                                    const int64_t *shape, int ndim, void *data, void *grad,
                                    halay_param **param) {
-  halay_param fields = {.name = (char *)name, .kind = PARAM_ADOPTED, .dtype = dtype, .ndim = ndim};
-  fields.data = data;
-  fields.grad = grad;
+  halay_param fields = {.name = (char *)name,
+                        .kind = PARAM_ADOPTED,
+                        .dtype = dtype,
+                        .ndim = ndim,
+                        .data = data,
+                        .grad = grad};
   return add(__func__, optimizer, fields, shape, param);
 }
 
@@ -156,7 +160,7 @@ halay_status halay_optimizer_add_variable(halay_optimizer *optimizer, const char
 halay_status halay_optimizer_roll_back(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
   list *params = &optimizer->model.params;
-  for (size_t committed = first_uncommitted(params); params->count > committed;) {
+  while (params->count > optimizer->model.committed) {
     halay_param *last = params->items[--params->count];
     optimizer->model.trained.count -= last->kind != PARAM_VARIABLE;
     tdelete(last, &optimizer->model.params_by_name, compare_names);

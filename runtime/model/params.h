@@ -9,6 +9,6 @@ halay_status param_check_trained(const halay_param *param, const char *call);
 
 /* Gives memory to a variable that was added without any. */
 halay_status param_allocate_variable(halay_param *param);
-/* Marks the tensor as committed, with the memory that the commit chose for it. */
+/* Commits the next tensor, with the memory that the commit chose for it. */
 void param_commit(halay_param *param, void *data, void *grad);
 void params_free(halay_optimizer *optimizer);

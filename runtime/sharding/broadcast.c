@@ -119,7 +119,7 @@ static halay_status send_everything(broadcast *self) {
     TRY(send_written_state(self, trained_at(optimizer, i)));
   TRY(groups_broadcast(optimizer, self->root, true));
   TRY(comm_broadcast(self->comm, &optimizer->scaler, sizeof optimizer->scaler, self->root));
-  return state_follow_weights(optimizer);
+  return state_refresh_masters(optimizer);
 }
 
 static halay_status broadcast_from(halay_optimizer *optimizer, int root) {

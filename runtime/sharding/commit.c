@@ -23,14 +23,13 @@ static double model_bytes(const halay_optimizer *optimizer) {
                      ? 1
                      : topology->shares[topology->rank + 1] - topology->shares[topology->rank];
   double bytes = optimizer->layout.committed_bytes;
-  for (size_t i = first_uncommitted(&optimizer->model.params); i < optimizer->model.params.count;
-       i++) {
+  kernel_op op = optimizer->algorithm->phases[0];
+  for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++) {
     const halay_param *param = optimizer->model.params.items[i];
     bytes += (double)param_bytes(param);
     if (param->kind == PARAM_VARIABLE) continue;
-    /* An algorithm with one slot touches it only if it has momentum, so that slot is not counted.
-     */
-    int slots = (slot_name(param, SLOT_V) ? 2 : 0) + (slot_name(param, SLOT_MASTER) ? 1 : 0);
+    /* A slot that only momentum uses may never be touched, so it is not counted. */
+    int slots = has_trait(op, USES_M) + has_trait(op, USES_V) + (param->dtype != HALAY_F32);
     bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
   }
   return bytes;
@@ -57,7 +56,7 @@ static halay_status check_locally(halay_optimizer *optimizer, uint64_t *digest) 
   TRY(batch_check_empty(&optimizer->batch, "halay_optimizer_commit"));
   if (!optimizer->context->gpu) TRY(check_fits_in_memory(optimizer));
   TRY(addresses_check_new(&optimizer->model));
-  return commit_digest(optimizer, first_uncommitted(&optimizer->model.params), digest);
+  return commit_digest(optimizer, digest);
 }
 
 static void describe_everything(const void *optimizer, mismatch_details *out) {
@@ -70,8 +69,7 @@ static void describe_everything(const void *optimizer, mismatch_details *out) {
 static halay_status add_section(halay_optimizer *optimizer, param_kind kind, halay_dtype type) {
   bool is_needed = false;
   size_t length = 0;
-  for (size_t i = first_uncommitted(&optimizer->model.trained); i < optimizer->model.trained.count;
-       i++) {
+  for (size_t i = optimizer->layout.plan.tensor_count; i < optimizer->model.trained.count; i++) {
     halay_param *param = trained_at(optimizer, i);
     if (param->kind != kind || param->dtype != type) continue;
     param->layout.section = optimizer->layout.sections.count;
@@ -109,11 +107,11 @@ static halay_status extend_plan(halay_optimizer *optimizer) {
   size_t sections = optimizer->layout.sections.count - first_section;
   size_t *lengths = calloc(2 * tensors + sections + 1, sizeof *lengths);
   if (!lengths) return OUT_OF_MEMORY("the plan");
-  size_t *homes = lengths + tensors;
-  size_t *bucket_lengths = homes + tensors;
+  size_t *section_indices = lengths + tensors;
+  size_t *bucket_lengths = section_indices + tensors;
   for (size_t i = 0; i < tensors; i++) {
     lengths[i] = trained_at(optimizer, first_tensor + i)->length;
-    homes[i] = trained_at(optimizer, first_tensor + i)->layout.section - first_section;
+    section_indices[i] = trained_at(optimizer, first_tensor + i)->layout.section - first_section;
   }
   for (size_t i = 0; i < sections; i++)
     bucket_lengths[i] = section_at(optimizer, first_section + i)->bucket_length;
@@ -126,15 +124,14 @@ static halay_status extend_plan(halay_optimizer *optimizer) {
                                                   .tensor_count = tensors,
                                                   .section_count = sections,
                                                   .tensor_lengths = lengths,
-                                                  .tensor_sections = homes,
+                                                  .tensor_sections = section_indices,
                                                   .bucket_lengths = bucket_lengths});
   free(lengths);
   return status;
 }
 
-static void point_at_memory(const halay_optimizer *optimizer, plan *planned) {
-  for (size_t i = first_uncommitted(&optimizer->model.trained); i < optimizer->model.trained.count;
-       i++) {
+static void point_at_memory(const halay_optimizer *optimizer, plan *planned, size_t first) {
+  for (size_t i = first; i < optimizer->model.trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
     const section *part = section_at(optimizer, param->layout.section);
     kernel_tensor *tensor = &planned->tensors[i];
@@ -158,18 +155,16 @@ static halay_status allocate_locally(halay_optimizer *optimizer, const plan *bef
   TRY(workspace_extend(&optimizer->work, before, planned));
   for (size_t i = before->section_count; i < planned->section_count; i++)
     TRY(section_allocate(section_at(optimizer, i), &planned->sections[i], optimizer->algorithm));
-  for (size_t i = first_uncommitted(&optimizer->model.params); i < optimizer->model.params.count;
-       i++)
+  for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++)
     TRY(param_allocate_variable(optimizer->model.params.items[i]));
-  point_at_memory(optimizer, planned);
+  point_at_memory(optimizer, planned, before->tensor_count);
   return optimizer->executor->extend ? optimizer->executor->extend(optimizer) : HALAY_OK;
 }
 
 static void finish(halay_optimizer *optimizer) {
   const kernel_tensor *tensors = optimizer->layout.plan.tensors;
   optimizer->layout.committed_bytes = model_bytes(optimizer);
-  for (size_t i = first_uncommitted(&optimizer->model.params); i < optimizer->model.params.count;
-       i++) {
+  for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++) {
     halay_param *param = optimizer->model.params.items[i];
     if (param->kind == PARAM_VARIABLE)
       param_commit(param, param->data, NULL);

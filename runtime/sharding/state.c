@@ -25,20 +25,18 @@ static element_range range_in_blocks(const halay_param *param, size_t first, siz
 }
 
 bool state_next_piece(const halay_param *param, bool only_owned, state_piece *piece) {
-  const halay_optimizer *optimizer = param->optimizer;
-  const kernel_tensor *tensor = &optimizer->layout.plan.tensors[param->tensor];
+  const plan *planned = &param->optimizer->layout.plan;
+  const kernel_tensor *tensor = &planned->tensors[param->tensor];
   bool takes_all = param->optimizer->layout.replicated && !only_owned;
   int rank = param->optimizer->context->topology->rank;
-  for (size_t i =
-           max_size(piece->next_bucket, bucket_of(&optimizer->layout.plan, tensor->first_block));
-       i < optimizer->layout.plan.bucket_count; i++) {
-    const size_t *cuts = optimizer->layout.plan.buckets[i].block_cuts;
+  size_t first = max_size(piece->next_bucket, bucket_of(planned, tensor->first_block));
+  for (size_t i = first; i < planned->bucket_count; i++) {
+    const size_t *cuts = planned->buckets[i].block_cuts;
     if (cuts[0] >= tensor->first_block + tensor->block_count) break;
-    element_range held = range_in_blocks(param, cuts[takes_all ? 0 : rank],
-                                         cuts[takes_all ? optimizer->layout.plan.ranks : rank + 1]);
+    element_range held = takes_all ? range_in_blocks(param, cuts[0], cuts[planned->ranks])
+                                   : range_in_blocks(param, cuts[rank], cuts[rank + 1]);
     if (held.start == held.end) continue;
-    *piece = (state_piece){held.start, held.end,
-                           optimizer->layout.plan.blocks[held.first_block].state, i + 1};
+    *piece = (state_piece){held.start, held.end, planned->blocks[held.first_block].state, i + 1};
     return true;
   }
   return false;
@@ -56,7 +54,7 @@ static halay_status copy_held(const halay_param *param, size_t slot, const float
   return HALAY_OK;
 }
 
-halay_status state_follow_weights(halay_optimizer *optimizer) {
+halay_status state_refresh_masters(halay_optimizer *optimizer) {
   bool has_masters = false;
   for (size_t i = 0; i < optimizer->layout.sections.count; i++)
     has_masters |= section_at(optimizer, i)->dtype != HALAY_F32;

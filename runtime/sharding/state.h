@@ -19,7 +19,7 @@ typedef struct state_piece {
 bool state_next_piece(const halay_param *param, bool only_owned, state_piece *piece);
 
 /* Brings the master weights in line with weights that the program has written. */
-halay_status state_follow_weights(halay_optimizer *optimizer);
+halay_status state_refresh_masters(halay_optimizer *optimizer);
 
 /* Copies from a whole slot the part that this rank holds. */
 halay_status state_install(const halay_param *param, size_t slot, const float *values);

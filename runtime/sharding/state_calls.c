@@ -39,12 +39,11 @@ halay_status halay_param_write_state(halay_param *param, const char *slot, const
   TRY(check_access(__func__, param, slot, values, length, &index));
   if (length == 0) return HALAY_OK;
   size_t bytes = param->length * sizeof(float);
-  if (!param->layout.written_state[index]) param->layout.written_state[index] = malloc(bytes);
-  if (!param->layout.written_state[index]) return OUT_OF_MEMORY("written optimizer state");
-  halay_status status = index == SLOT_MASTER
-                            ? write_rounded(param, values, param->layout.written_state[index])
-                            : HALAY_OK;
-  memcpy(param->layout.written_state[index], values, bytes);
+  float **written = &param->layout.written_state[index];
+  if (!*written) *written = malloc(bytes);
+  if (!*written) return OUT_OF_MEMORY("written optimizer state");
+  halay_status status = index == SLOT_MASTER ? write_rounded(param, values, *written) : HALAY_OK;
+  memcpy(*written, values, bytes);
   param->optimizer->layout.needs_replica_check = true;
   return status;
 }
@@ -75,7 +74,7 @@ static halay_status read_state(const char *call, halay_param *param, const char 
   if (status == HALAY_OK) status = non_finite_check(optimizer);
   if (status == HALAY_OK) status = state_accept_written(param);
   if (status == HALAY_OK && request.slot == SLOT_MASTER && optimizer->layout.needs_replica_check)
-    status = state_follow_weights(optimizer);
+    status = state_refresh_masters(optimizer);
   if (status == HALAY_OK) status = state_gather(param, request.slot, values, cuts);
   free(cuts);
   return status;

@@ -40,12 +40,6 @@ static halay_status send_to_joined_ranks(halay_optimizer *optimizer) {
   return share_hyperparameters(context, optimizer);
 }
 
-static halay_status lead_step(halay_optimizer *optimizer, const halay_step_report *report,
-                              bool is_async) {
-  if (engine_has_joined_ranks(optimizer->context->engine)) TRY(send_to_joined_ranks(optimizer));
-  return step_take(optimizer, sized_struct_check("halay_step_report", report), is_async);
-}
-
 static halay_status write_report(halay_optimizer *optimizer, halay_step_report *report) {
   if (!report) return HALAY_OK;
   TRY(clip_result_await(optimizer));
@@ -57,7 +51,11 @@ static halay_status step_and_report(halay_optimizer *optimizer, halay_step_repor
                                     bool is_async) {
   op_engine *engine = optimizer->context->engine;
   TRY(engine_begin_exclusive_call(engine, "halay_step"));
-  TRY(engine_end_exclusive_call(engine, lead_step(optimizer, report, is_async)));
+  halay_status status =
+      engine_has_joined_ranks(engine) ? send_to_joined_ranks(optimizer) : HALAY_OK;
+  if (status == HALAY_OK)
+    status = step_take(optimizer, sized_struct_check("halay_step_report", report), is_async);
+  TRY(engine_end_exclusive_call(engine, status));
   return write_report(optimizer, report);
 }
 

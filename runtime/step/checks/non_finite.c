@@ -56,12 +56,12 @@ static halay_status read_record(halay_optimizer *optimizer) {
 /* Only a shard's owner sees a bad update, so this tells all ranks of the earliest one. Every rank
  * has seen any skipped step, since they all compute the same norm. */
 static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unreported) {
-  enum { IS_RUINED = 1, HAS_UNREPORTED_DROP = 2 };
+  enum { HAS_BAD_WEIGHTS = 1, HAS_UNREPORTED_DROP = 2 };
   const halay_context *context = optimizer->context;
   kernel_non_finite *known = &optimizer->steps.non_finite;
   call_check mine = {.call = this_thread()->call, .status = read_record(optimizer)};
   mine.number = known->in_weights;
-  if (known->in_weights) mine.flags |= IS_RUINED;
+  if (known->in_weights) mine.flags |= HAS_BAD_WEIGHTS;
   /* A joined rank has no batch to drop. */
   if (has_unreported_skip(optimizer) && !optimizer->batch.has_joined)
     mine.flags |= HAS_UNREPORTED_DROP;
@@ -71,7 +71,7 @@ static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unrep
   for (int rank = 0; rank < context->topology->size; rank++) {
     const call_header *theirs = &call_headers(context->comm)[rank];
     step_and_tensor found = theirs->number;
-    if ((theirs->flags & IS_RUINED) && found > known->in_weights) known->in_weights = found;
+    if ((theirs->flags & HAS_BAD_WEIGHTS) && found > known->in_weights) known->in_weights = found;
     *is_unreported |= (theirs->flags & HAS_UNREPORTED_DROP) != 0;
   }
   if (known->in_weights || !*is_unreported) known->in_gradient = 0;

@@ -77,7 +77,7 @@ halay_status replica_check_written(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->model.trained.count; i++)
     TRY(state_accept_written(trained_at(optimizer, i)));
   state_mark_all(optimizer, false);
-  return state_follow_weights(optimizer);
+  return state_refresh_masters(optimizer);
 }
 
 halay_status replica_check_probe_weights(halay_optimizer *optimizer) {
