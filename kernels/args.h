@@ -26,7 +26,7 @@ enum { TENSOR_ALIGNMENT = 32 };
 enum { PROBE_LENGTH = 16 };
 
 /* A GPU launch takes at most this many sources, and as many destinations. The limit is a power of
- * two, so a longer list can be summed in parts without changing the order of additions. */
+ * two, so that the reduce kernels can add more sources in runs of this length, in the same tree. */
 enum { MAX_GPU_OPERANDS = 8 };
 
 typedef struct kernel_block {
@@ -34,7 +34,7 @@ typedef struct kernel_block {
   uint64_t state; /* its first element in this rank's state arrays */
   uint32_t tensor;
   uint32_t length;
-  uint32_t norm_slot; /* its entry in kernel_tables.norms */
+  uint32_t norm_index; /* its entry in kernel_tables.norms */
 } kernel_block;
 
 typedef struct kernel_tensor {

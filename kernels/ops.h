@@ -13,7 +13,7 @@ KERNEL_INLINE bool has_trait(kernel_op op, int trait) {
   return false FOR_EACH_OPTIMIZER(OR_HAS); /* NOLINT(readability-simplify-boolean-expr) */
 }
 
-KERNEL_INLINE bool is_global_step(kernel_op op) {
+KERNEL_INLINE bool is_norm_phase(kernel_op op) {
   return op == KERNEL_CLIP || op == KERNEL_TRUST_RATIOS;
 }
 KERNEL_INLINE bool reads_sources(kernel_op op) {
@@ -44,7 +44,8 @@ KERNEL_INLINE bool can_take_statistics(kernel_op op) {
   return op == KERNEL_SUM_NORM || is_optimizer(op);
 }
 
-/* Every caller passes a constant `op`, so only that operation's arithmetic is compiled in. */
+/* Calls adamw_update, or another row's function from kernels/math/. Every caller passes a constant
+ * `op`, so only that operation's arithmetic is compiled in. */
 KERNEL_INLINE weight_state optimize(kernel_op op, const kernel_coefficients *c, float adapted_lr,
                                     real g, weight_state x) {
 #define UPDATE_IF_IS(name, row_op, traits)                                                         \

@@ -64,9 +64,9 @@ static halay_status convert(const arrays_call *call, halay_array to, halay_array
   segment elements = {from.data, to.data, (size_t)to.length};
   if (context && call->where == ON_GPU)
     return context->backend->convert(context->backend, &how, &elements, 1, stream);
-  fenv_t callers = float_mode_reset();
+  fenv_t saved_mode = float_mode_reset();
   cpu_convert(&how, &elements, 1);
-  float_mode_restore(&callers);
+  float_mode_restore(&saved_mode);
   return HALAY_OK;
 }
 

@@ -59,18 +59,28 @@ static halay_status check_copy(const char *call, const halay_optimizer *optimize
               bytes, memory, halay_gpu_index(context));
 }
 
-static halay_status prepare_tensor(halay_param *param, bool is_gradient, const char *call) {
-  if (is_gradient && param->batch.is_ready)
-    return FAIL(HALAY_ERROR_ORDER, "%s: the gradient of '%s' has been marked ready", call,
-                param->name);
-  if (is_gradient) return HALAY_OK;
-  TRY(halay_param_wait(param));
+static halay_status await_tensor(halay_param *param) {
+  const kernel_tensor *planned = &param->optimizer->layout.plan.tensors[param->tensor];
+  return await_blocks(param->optimizer, planned->first_block + planned->block_count);
+}
+
+static halay_status check_not_ready(halay_param *param, bool is_gradient, const char *call) {
+  if (!is_gradient || !param->batch.is_ready) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER, "%s: the gradient of '%s' has been marked ready", call,
+              param->name);
+}
+
+static halay_status await_and_mark(halay_param *param, bool is_gradient, const char *call) {
+  (void)call;
+  if (is_gradient || param->kind == PARAM_VARIABLE) return HALAY_OK;
+  TRY(await_tensor(param));
   return halay_param_mark_written(param);
 }
 
 halay_status memory_prepare_to_overwrite(halay_optimizer *optimizer, const char *call,
                                          const void *memory, size_t bytes) {
-  return addresses_visit(&optimizer->model, memory, bytes, prepare_tensor, call);
+  TRY(addresses_visit(&optimizer->model, memory, bytes, check_not_ready, call));
+  return addresses_visit(&optimizer->model, memory, bytes, await_and_mark, call);
 }
 
 halay_status halay_upload(halay_optimizer *optimizer, void *to, const void *host, size_t bytes) {
@@ -97,9 +107,7 @@ halay_status halay_synchronize(halay_optimizer *optimizer) {
 halay_status halay_param_wait(halay_param *param) {
   REQUIRE(param);
   TRY(comm_check(param->optimizer->context->comm));
-  if (param->kind == PARAM_VARIABLE || !param->is_committed) return HALAY_OK;
-  const kernel_tensor *planned = &param->optimizer->layout.plan.tensors[param->tensor];
-  return await_blocks(param->optimizer, planned->first_block + planned->block_count);
+  return param->kind == PARAM_VARIABLE || !param->is_committed ? HALAY_OK : await_tensor(param);
 }
 
 halay_status halay_optimizer_set_stream(halay_optimizer *optimizer, void *stream) {

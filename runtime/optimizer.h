@@ -1,4 +1,5 @@
-/* An optimizer holds parts that any code may read, but that only their own folders write. */
+/* An optimizer holds parts that any code may read. Other folders change a part only through the
+ * functions of the folder that is named beside it. */
 #pragma once
 
 #include "collectives/comm/call_check.h"
@@ -50,7 +51,7 @@ static inline section *section_at(const halay_optimizer *optimizer, size_t index
   return optimizer->layout.sections.items[index];
 }
 
-static inline const allocator *device_of(const halay_optimizer *optimizer) {
+static inline const allocator *allocator_of(const halay_optimizer *optimizer) {
   return optimizer->context->backend->device;
 }
 

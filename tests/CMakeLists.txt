@@ -59,7 +59,7 @@ function(register_skip name reason)
   register(${name} "" sh -c "echo 'skipped: ${reason}' && exit 77")
 endfunction()
 
-foreach(name reduce kernels plan)
+foreach(name algorithms reduce kernels plan)
   test_program(unit/test_${name}.c)
   register(${name} quick test_${name})
 endforeach()
@@ -92,7 +92,7 @@ foreach(name patterns_and_messages weights)
 endforeach()
 test_program(ranks/test_growth.c)
 target_link_options(test_growth PRIVATE LINKER:--wrap=process_set_is_idle,--wrap=shape_text
-                    LINKER:--wrap=param_bytes,--wrap=hash_bytes,--wrap=plan_number_norms
+                    LINKER:--wrap=param_bytes,--wrap=hash_bytes,--wrap=plan_assign_norm_indices
                     LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc)
 register_on_ranks(growth 2 "" test_growth)
 test_program(unit/test_settings.c)

@@ -63,9 +63,9 @@ static void run_part(void *argument, size_t index) {
   part.end_block = part.first_block + blocks * (index + 1) / split->parts;
   part.first_block += blocks * index / split->parts;
 
-  fenv_t callers = float_mode_reset();
+  fenv_t saved_mode = float_mode_reset();
   split->loops(&part);
-  float_mode_restore(&callers);
+  float_mode_restore(&saved_mode);
 }
 
 static halay_status cpu_launch(backend *self, const kernel_args *args, stream_handle stream) {

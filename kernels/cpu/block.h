@@ -297,10 +297,10 @@ KERNEL_INLINE void run_block(kernel_op op, int static_type, const kernel_args *a
   if (optimizes(op) && !(fabsf(fold_vector(result_sum)) < limit))
     search_for_non_finite(op, args, block);
   if (takes_norms(op))
-    tables->norms[block->norm_slot] =
+    tables->norms[block->norm_index] =
         (kernel_norms){fold_sums(sums[NORM_W]), fold_sums(sums[NORM_DIRECTION])};
   if (data.wants_statistics)
-    tables->statistics[block->norm_slot] =
+    tables->statistics[block->norm_index] =
         (kernel_statistics){fold_sums(sums[STATS_GRADIENT]), fold_sums(sums[STATS_W]),
                             fold_sums(sums[STATS_NON_FINITE])};
   if (writes_direction(op)) return;

@@ -133,7 +133,7 @@ static kernel_sums sum_tensor(const kernel_tables *tables, size_t index) {
   sums.terms = 0;
   for (size_t i = 0;
        i < tensor->block_count && tables->updates[index].coefficients_index != NOT_UPDATED; i++) {
-    kernel_norms norms = tables->norms[tables->blocks[tensor->first_block + i].norm_slot];
+    kernel_norms norms = tables->norms[tables->blocks[tensor->first_block + i].norm_index];
     add_term(&sums, (double)norms.weights, (double)norms.direction);
   }
   return fold_terms(&sums);

@@ -192,11 +192,11 @@ KERNEL_INLINE void run_block(const cuda_args &args, const kernel_block block, in
   if (data.wants_statistics) {
     kernel_statistics found = {fold_sums(norms.stats_gradient), fold_sums(norms.stats_weights),
                                fold_sums(norms.non_finite)};
-    if (lane == 0) write_table(args.tables.statistics[block.norm_slot], found);
+    if (lane == 0) write_table(args.tables.statistics[block.norm_index], found);
   }
   if (!takes_norms(op)) return;
   kernel_norms folded = {fold_sums(norms.weights), fold_sums(norms.direction)};
-  if (lane == 0) write_table(args.tables.norms[block.norm_slot], folded);
+  if (lane == 0) write_table(args.tables.norms[block.norm_index], folded);
 }
 
 /* A low minimum of thread blocks per SM keeps the compiler from spilling registers to fit more. */

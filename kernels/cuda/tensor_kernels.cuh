@@ -26,7 +26,7 @@ KERNEL_INLINE kernel_sums sum_tensor(const kernel_tables &tables, size_t index) 
   kernel_sums accumulator = {0, 0};
 #pragma unroll 8
   for (unsigned i = threadIdx.x; i < count; i += THREAD_BLOCK_SIZE) {
-    kernel_norms norms = read_table(tables.norms[read_table(blocks[i].norm_slot)]);
+    kernel_norms norms = read_table(tables.norms[read_table(blocks[i].norm_index)]);
     add_sums(&accumulator, (double)norms.weights, (double)norms.direction);
   }
   return fold_thread_block(accumulator);

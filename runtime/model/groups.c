@@ -180,12 +180,12 @@ halay_status halay_param_set_group(halay_param *param, halay_group *group) {
   return HALAY_OK;
 }
 
-halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool takes_roots) {
-  group_values *roots = &optimizer->context->incoming_values;
+halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool replaces_own) {
+  group_values *from_root = &optimizer->context->incoming_values;
   for (size_t i = 0; i < optimizer->model.groups.count; i++) {
-    *roots = group_at(optimizer, i)->values;
-    TRY(comm_broadcast(optimizer->context->comm, roots, sizeof *roots, root));
-    if (takes_roots) group_restore(group_at(optimizer, i), *roots);
+    *from_root = group_at(optimizer, i)->values;
+    TRY(comm_broadcast(optimizer->context->comm, from_root, sizeof *from_root, root));
+    if (replaces_own) group_restore(group_at(optimizer, i), *from_root);
   }
   return HALAY_OK;
 }

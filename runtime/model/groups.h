@@ -13,8 +13,8 @@ halay_status groups_check(const halay_optimizer *optimizer);
 
 static inline void group_restore(halay_group *group, group_values saved) { group->values = saved; }
 static inline void group_mark_lr_used(halay_group *group) { group->unused_lr = NAN; }
-/* Collective. A rank keeps its own values unless `takes_roots`. */
-halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool takes_roots);
+/* Collective. A rank keeps its own values unless `replaces_own`. */
+halay_status groups_broadcast(halay_optimizer *optimizer, int root, bool replaces_own);
 
 /* Sets the scheduled rates for the next step. */
 halay_status groups_follow_schedules(halay_optimizer *optimizer);

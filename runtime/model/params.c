@@ -59,7 +59,7 @@ static halay_status check_on_device(const halay_param *param, const void *memory
 static void free_param(void *item) {
   halay_param *param = item;
   for (size_t slot = 0; slot < STATE_SLOTS; slot++) free(param->layout.written_state[slot]);
-  const allocator *where = device_of(param->optimizer);
+  const allocator *where = allocator_of(param->optimizer);
   if (param->owns_data) where->release(where, param->data, param_bytes(param));
   free(param->name);
   free(param);
@@ -67,7 +67,7 @@ static void free_param(void *item) {
 
 halay_status param_allocate_variable(halay_param *param) {
   if (param->kind != PARAM_VARIABLE || param->data) return HALAY_OK;
-  const allocator *where = device_of(param->optimizer);
+  const allocator *where = allocator_of(param->optimizer);
   TRY(where->allocate(where, param_bytes(param), param->name, &param->data));
   param->owns_data = true;
   return HALAY_OK;

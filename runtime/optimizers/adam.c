@@ -10,7 +10,7 @@ static kernel_coefficients coefficients(update_inputs in) {
 static const algorithm_descriptor adam = {.name = "Adam",
                                           .checkpoint_name = "adam",
                                           .hypers = {COMMON_HYPERS, MOMENT_HYPERS},
-                                          .state_slots = {"m", "v"},
+                                          .state_slots = {[SLOT_M] = "m", [SLOT_V] = "v"},
                                           .phases = {KERNEL_ADAM},
                                           .phase_count = 1,
                                           .coefficients = coefficients};

@@ -17,7 +17,7 @@ static const algorithm_descriptor adamw = {.name = "AdamW",
                                                       MOMENT_HYPERS,
                                                       {"decay_times_lr", zero_or_one},
                                                       {"eps_hat", zero_or_one}},
-                                           .state_slots = {"m", "v"},
+                                           .state_slots = {[SLOT_M] = "m", [SLOT_V] = "v"},
                                            .phases = {KERNEL_ADAMW},
                                            .phase_count = 1,
                                            .coefficients = coefficients};

@@ -42,9 +42,9 @@ typedef struct algorithm_descriptor {
     const char *name;
     value_check *check;
   } hypers[MAX_HYPERS];
-  const char *state_slots[SLOT_MASTER]; /* the names of those that it has */
+  const char *state_slots[SLOT_MASTER]; /* the names of those that its row's traits use */
 
-  /* Each phase is a pass over the blocks, or a global step that reads the norms of all blocks. */
+  /* Each phase is a pass over the blocks, or a norm phase that reads the norms of all blocks. */
   kernel_op phases[MAX_PHASES];
   size_t phase_count;
   /* Coefficients are worked out in double and rounded once. docs/numerics.md has the formulas. */

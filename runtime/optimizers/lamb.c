@@ -39,7 +39,7 @@ static const algorithm_descriptor lamb = {
                {"weight_norm_clip", not_negative},
                {"l2_decay", zero_or_one},
                {"apply_fp16", zero_or_one}},
-    .state_slots = {"m", "v"},
+    .state_slots = {[SLOT_M] = "m", [SLOT_V] = "v"},
     .phases = {KERNEL_LAMB, KERNEL_TRUST_RATIOS, KERNEL_APPLY_DIRECTION},
     .phase_count = 3,
     .coefficients = coefficients};

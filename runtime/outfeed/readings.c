@@ -83,7 +83,7 @@ void read_statistics(const halay_param *param, float values[STATISTICS]) {
   kernel_sums norms = {0, 0};
   double non_finite = 0;
   for (size_t i = 0; i < tensor->block_count; i++) {
-    uint32_t slot = tables->blocks[tensor->first_block + i].norm_slot;
+    uint32_t slot = tables->blocks[tensor->first_block + i].norm_index;
     add_sums(&measured, tables->statistics[slot].weights, tables->statistics[slot].gradient);
     add_sums(&norms, tables->norms[slot].weights, tables->norms[slot].direction);
     non_finite += tables->statistics[slot].non_finite;

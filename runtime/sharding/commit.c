@@ -87,8 +87,8 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
                     .may_stage =
                         kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->layout.compression,
                     .keeps_tree = optimizer->layout.reproducible};
-  fields.wire_type = optimizer->executor->wire_type(optimizer, &fields, false);
-  TRY(section_create(context, fields, &made));
+  halay_dtype wire_type = optimizer->executor->wire_type(optimizer, &fields, false);
+  TRY(section_create(context, fields, wire_type, &made));
   return list_append(&optimizer->layout.sections, made);
 }
 
@@ -150,8 +150,8 @@ static void point_at_memory(const halay_optimizer *optimizer, plan *planned, siz
 static halay_status allocate_locally(halay_optimizer *optimizer, const plan *before) {
   plan *planned = &optimizer->layout.plan;
   TRY(extend_plan(optimizer));
-  /* Only equal shards have more norm slots than blocks. */
-  if (planned->equal_shards) plan_number_norms(planned);
+  /* Only equal shards have more norm indices than blocks. */
+  if (planned->equal_shards) plan_assign_norm_indices(planned);
   TRY(workspace_extend(&optimizer->work, before, planned));
   for (size_t i = before->section_count; i < planned->section_count; i++)
     TRY(section_allocate(section_at(optimizer, i), &planned->sections[i], optimizer->algorithm));
@@ -183,7 +183,7 @@ static void undo(shard_layout *layout, const plan *before) {
     return;
   }
   plan_truncate(&layout->plan, before);
-  plan_number_norms(&layout->plan);
+  plan_assign_norm_indices(&layout->plan);
 }
 
 static halay_status commit(halay_optimizer *optimizer) {

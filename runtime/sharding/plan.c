@@ -184,17 +184,17 @@ static size_t most_blocks_owned(const plan *self) {
   return most;
 }
 
-void plan_number_norms(plan *self) {
+void plan_assign_norm_indices(plan *self) {
   size_t least_each = self->equal_shards ? most_blocks_owned(self) : 0;
-  size_t slot = 0;
+  size_t index = 0;
   for (int rank = 0; rank < self->ranks; rank++) {
     for (size_t i = 0; i < self->bucket_count; i++) {
       const size_t *cuts = self->buckets[i].block_cuts;
       for (size_t block = cuts[rank]; block < cuts[rank + 1]; block++)
-        self->blocks[block].norm_slot = (uint32_t)slot++;
+        self->blocks[block].norm_index = (uint32_t)index++;
     }
-    slot = max_size(slot, (size_t)(rank + 1) * least_each);
-    self->norm_cuts[rank + 1] = slot * sizeof(kernel_norms);
+    index = max_size(index, (size_t)(rank + 1) * least_each);
+    self->norm_cuts[rank + 1] = index * sizeof(kernel_norms);
   }
 }
 

@@ -60,18 +60,18 @@ size_t plan_gpu_bucket_length(size_t section_length, size_t wire_width, int rank
  * capacity is the next power of two, so it seldom moves. */
 halay_status grow_table(void *pointer, size_t count, size_t new_count, size_t item_bytes);
 
-/* Adds the input's sections. It leaves the norm slots out of date, so that its time depends only on
- * what it adds. After a failure the caller must call plan_truncate. */
+/* Adds the input's sections. It leaves the norm indices out of date, so that its time depends only
+ * on what it adds. After a failure the caller must call plan_truncate. */
 halay_status plan_extend(plan *self, const plan_input *input);
 /* Goes back to the counts of `before`, an earlier copy of the struct. */
 void plan_truncate(plan *self, const plan *before);
-/* Sets norm_cuts and every block's norm_slot, so that each rank's norms lie together. */
-void plan_number_norms(plan *self);
+/* Sets norm_cuts and every block's norm_index, so that each rank's norms lie together. */
+void plan_assign_norm_indices(plan *self);
 void plan_free(plan *self);
 
 /* The first bucket that ends after `block`. */
 size_t bucket_of(const plan *self, size_t block);
 
-static inline size_t norm_slot_count(const plan *self) {
+static inline size_t norm_count(const plan *self) {
   return self->norm_cuts[self->ranks] / sizeof(kernel_norms);
 }

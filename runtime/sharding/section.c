@@ -10,7 +10,8 @@ static size_t tensor_bytes(const section *self) {
   return self->flat_length * dtype_bytes(self->dtype);
 }
 
-halay_status section_create(halay_context *context, section fields, section **result) {
+halay_status section_create(halay_context *context, section fields, halay_dtype wire_type,
+                            section **result) {
   section *made = malloc(sizeof *made);
   if (!made) return share_status(context->comm, OUT_OF_MEMORY("a section"));
   *made = fields;
@@ -27,10 +28,9 @@ halay_status section_create(halay_context *context, section fields, section **re
     return status;
   }
   /* On the CPU a bucket must fit the transport even if it has to travel as float32. */
-  size_t usual = made->transport
-                     ? made->transport->bucket_bytes / sizeof(float)
-                     : plan_gpu_bucket_length(made->flat_length, dtype_bytes(made->wire_type),
-                                              context->topology->size);
+  size_t usual = made->transport ? made->transport->bucket_bytes / sizeof(float)
+                                 : plan_gpu_bucket_length(made->flat_length, dtype_bytes(wire_type),
+                                                          context->topology->size);
   if (made->bucket_length == 0 || (made->transport && made->bucket_length > usual))
     made->bucket_length = usual;
   *result = made;

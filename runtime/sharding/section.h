@@ -13,7 +13,6 @@ typedef struct section {
   const allocator *device;
   host_transport *transport; /* NULL on a GPU */
   halay_dtype dtype;
-  halay_dtype wire_type; /* what its gradients travel as, unless they were accumulated */
   size_t flat_length, bucket_length;
 
   /* `memory` has the weights and then the gradients. An adopted section has no such memory, so its
@@ -35,7 +34,8 @@ typedef struct section {
  * default. On the CPU this allocates the weights and gradients, since the transport that has room
  * for them decides the buckets' length. On a GPU they wait until the plan has padded the section.
  */
-halay_status section_create(halay_context *context, section fields, section **result);
+halay_status section_create(halay_context *context, section fields, halay_dtype wire_type,
+                            section **result);
 /* Collective. Takes a section. */
 void section_free(void *item);
 

@@ -4,7 +4,7 @@
 #include "runtime/model/groups.h"
 
 _Static_assert(MAX_STEPS_TO_TAKE_BACK >= 2 * COPY_BUFFER_COUNT,
-               "a step waits for the upload of RING_SLOTS steps before it");
+               "a step waits for the upload of COPY_BUFFER_COUNT steps before it");
 
 static void take_back_step(halay_optimizer *optimizer) {
   optimizer->steps.report.step = --optimizer->steps.applied;
@@ -30,8 +30,8 @@ halay_status clip_result_read_non_finite(halay_optimizer *optimizer) {
   if (found.in_gradient) optimizer->steps.non_finite.in_gradient = found.in_gradient;
   /* The read has waited for every step, so no copy to the pinned record is still on its way. */
   optimizer->work.device.clip_result->non_finite = (kernel_non_finite){0};
-  return device_of(optimizer)->zero(device_of(optimizer), record, sizeof *record,
-                                    optimizer->stream);
+  return allocator_of(optimizer)->zero(allocator_of(optimizer), record, sizeof *record,
+                                       optimizer->stream);
 }
 
 halay_status clip_result_await(halay_optimizer *optimizer) {
@@ -47,6 +47,6 @@ halay_status clip_result_await(halay_optimizer *optimizer) {
   return HALAY_OK;
 }
 
-halay_status clip_result_settle(halay_optimizer *optimizer) {
+halay_status clip_result_await_if_dynamic(halay_optimizer *optimizer) {
   return scaler_is_dynamic(&optimizer->scaler) ? clip_result_await(optimizer) : HALAY_OK;
 }

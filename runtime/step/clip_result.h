@@ -9,8 +9,8 @@
  * the GPU. */
 halay_status clip_result_await(halay_optimizer *optimizer);
 /* Does clip_result_await only under a dynamic loss scale, which the next step depends on. */
-halay_status clip_result_settle(halay_optimizer *optimizer);
+halay_status clip_result_await_if_dynamic(halay_optimizer *optimizer);
 
 /* Moves the kernels' record into optimizer->steps.non_finite, and takes back the steps that they
- * dropped. It waits for the GPU, and must follow clip_result_await. */
+ * skipped. It waits for the GPU, and must follow clip_result_await. */
 halay_status clip_result_read_non_finite(halay_optimizer *optimizer);

@@ -9,12 +9,13 @@ typedef struct step_executor {
 
   /* ---- A step calls these in this order, after its header. All are collective. */
 
-  /* Completes this rank's gradients, and may begin to reduce them. */
-  halay_status (*start_reduction)(halay_optimizer *optimizer);
+  /* Completes this rank's gradients. A GPU also queues their reduction, which on CPUs is part of
+   * the first pass. */
+  halay_status (*prepare_gradients)(halay_optimizer *optimizer);
   /* These three are left out if the step has nothing to apply. The coefficients are ready. */
   halay_status (*begin_update)(halay_optimizer *optimizer);
   halay_status (*run_pass)(halay_optimizer *optimizer, kernel_op op);
-  halay_status (*run_global_step)(halay_optimizer *optimizer, kernel_op op);
+  halay_status (*run_norm_phase)(halay_optimizer *optimizer, kernel_op op);
   /* Afterwards every rank has the new weights, or has them on their way. */
   halay_status (*end_update)(halay_optimizer *optimizer, bool applies);
 
@@ -35,7 +36,7 @@ typedef struct step_executor {
   /* Optional. Makes the optimizer's stream wait for the new weights of the blocks before `end`. */
   halay_status (*await_weights)(halay_optimizer *optimizer, size_t end);
   /* Optional. Whether new weights are on their way, and the stream has waited for none of them. */
-  bool (*has_awaited_no_weights)(const halay_optimizer *optimizer);
+  bool (*is_no_weight_awaited)(const halay_optimizer *optimizer);
 
   /* ---- A commit. */
 

@@ -48,8 +48,8 @@ static halay_status merge_headers(const call_header *headers, int ranks, uint32_
 static halay_status check_weights_awaited(const halay_optimizer *optimizer) {
   const batch_state *batch = &optimizer->batch;
   if (!batch->agreed.overlaps_forward || batch_has_no_samples(batch) || batch->has_joined ||
-      !optimizer->executor->has_awaited_no_weights ||
-      !optimizer->executor->has_awaited_no_weights(optimizer))
+      !optimizer->executor->is_no_weight_awaited ||
+      !optimizer->executor->is_no_weight_awaited(optimizer))
     return HALAY_OK;
   for (size_t i = 0; i < optimizer->model.trained.count; i++)
     if (!trained_at(optimizer, i)->batch.lacks_grad)

@@ -10,7 +10,7 @@ typedef struct step_history {
   bool has_joined_ranks; /* in the latest step, until halay_join returns */
 
   kernel_non_finite non_finite; /* what the host has read of the kernels' record */
-  step_and_tensor reported;     /* the latest of that which this rank has returned as an error */
+  step_and_tensor reported;     /* the last record that this rank reported as an error */
 } step_history;
 
 static inline void set_update_count(halay_param *param, int64_t count) {

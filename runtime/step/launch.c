@@ -9,7 +9,7 @@
 halay_status download_norms(const halay_optimizer *optimizer) {
   const workspace *work = &optimizer->work;
   return memory_read(optimizer, work->tables.norms, work->device.tables->norms,
-                     norm_slot_count(&optimizer->layout.plan) * sizeof(kernel_norms));
+                     norm_count(&optimizer->layout.plan) * sizeof(kernel_norms));
 }
 
 kernel_args block_args(const halay_optimizer *optimizer, kernel_op op, size_t first, size_t end) {
@@ -72,8 +72,8 @@ halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size
   return launch_on(optimizer, &args, stream);
 }
 
-halay_status launch_global_step(const halay_optimizer *optimizer, kernel_op op,
-                                stream_handle stream) {
+halay_status launch_norm_phase(const halay_optimizer *optimizer, kernel_op op,
+                               stream_handle stream) {
   kernel_args args = {.op = op,
                       .tables = optimizer->work.device.tables,
                       .max_grad_norm =

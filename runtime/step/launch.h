@@ -18,8 +18,8 @@ halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op,
 /* Takes blocks of one type, and reads only this rank's gradients or its stored sums. */
 halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size_t first,
                             size_t end, halay_dtype type, stream_handle stream);
-halay_status launch_global_step(const halay_optimizer *optimizer, kernel_op op,
-                                stream_handle stream);
+halay_status launch_norm_phase(const halay_optimizer *optimizer, kernel_op op,
+                               stream_handle stream);
 
 /* Copies the norms that the kernels took to the host's table. This waits for the GPU. */
 halay_status download_norms(const halay_optimizer *optimizer);

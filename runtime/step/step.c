@@ -15,10 +15,11 @@
 /* What each rank does alone. A failure still reaches the header, and so the other ranks. */
 static halay_status prepare(halay_optimizer *optimizer) {
   TRY(optimizer_check_ready(optimizer, "halay_step"));
-  workspace_number_norms(&optimizer->work, &optimizer->layout.plan);
+  workspace_assign_norm_indices(&optimizer->work, &optimizer->layout.plan);
   /* A step without clipping ignores a GPU's flag that an earlier step was skipped, so the host must
    * read that step's result first. */
-  TRY(needs_norm_pass(optimizer) ? clip_result_settle(optimizer) : clip_result_await(optimizer));
+  TRY(needs_norm_pass(optimizer) ? clip_result_await_if_dynamic(optimizer)
+                                 : clip_result_await(optimizer));
   TRY(groups_follow_schedules(optimizer));
   if (scaler_is_out_of_skips(&optimizer->scaler, 0) && !batch_has_no_samples(&optimizer->batch))
     TRY(overflow_check_own_gradients(optimizer));
@@ -85,12 +86,12 @@ static halay_status run_phases(halay_optimizer *optimizer) {
   TRY(executor->begin_update(optimizer));
   if (needs_norm_pass(optimizer)) {
     TRY(executor->run_pass(optimizer, KERNEL_SUM_NORM));
-    TRY(executor->run_global_step(optimizer, KERNEL_CLIP));
+    TRY(executor->run_norm_phase(optimizer, KERNEL_CLIP));
   }
   for (size_t i = 0; i < optimizer->algorithm->phase_count; i++) {
     kernel_op op = optimizer->algorithm->phases[i];
-    TRY(is_global_step(op) ? executor->run_global_step(optimizer, op)
-                           : executor->run_pass(optimizer, op));
+    TRY(is_norm_phase(op) ? executor->run_norm_phase(optimizer, op)
+                          : executor->run_pass(optimizer, op));
   }
   return HALAY_OK;
 }
@@ -109,7 +110,7 @@ static void begin_report(halay_optimizer *optimizer, bool applies) {
 }
 
 static halay_status update(halay_optimizer *optimizer, double divisor, bool applies) {
-  TRY(optimizer->executor->start_reduction(optimizer));
+  TRY(optimizer->executor->prepare_gradients(optimizer));
   begin_report(optimizer, applies);
   if (applies) {
     fill_tables(optimizer, divisor);
@@ -120,7 +121,7 @@ static halay_status update(halay_optimizer *optimizer, double divisor, bool appl
 
 /* ---- The whole step. */
 
-/* A step that is refused still uses up its batch, like one that finds the fault itself. */
+/* A step that is refused because of an earlier non-finite step still empties its batch. */
 static halay_status step(halay_optimizer *optimizer, halay_status status, bool is_async) {
   double divisor = 0;
   bool is_refused = false;
@@ -129,8 +130,11 @@ static halay_status step(halay_optimizer *optimizer, halay_status status, bool i
   bool applies = !is_refused && divisor > 0 &&
                  memchr(optimizer->work.is_active, true, optimizer->model.trained.count);
   TRY(update(optimizer, divisor, applies));
-  if (!optimizer->executor->only_queues && !is_refused)
+  /* CPUs have the step's results already. A GPU's are read when a later call needs them. */
+  if (!optimizer->executor->only_queues && !is_refused) {
+    TRY(clip_result_await(optimizer));
     TRY(non_finite_share_after_update(optimizer, &is_refused));
+  }
   batch_reset(&optimizer->batch, &optimizer->model.trained);
   memset(optimizer->work.progress, 0,
          optimizer->layout.plan.bucket_count * sizeof(bucket_progress));
@@ -142,9 +146,9 @@ static halay_status step(halay_optimizer *optimizer, halay_status status, bool i
 }
 
 halay_status step_take(halay_optimizer *optimizer, halay_status status, bool is_async) {
-  fenv_t callers = float_mode_reset();
+  fenv_t saved_mode = float_mode_reset();
   status = step(optimizer, status, is_async);
-  float_mode_restore(&callers);
+  float_mode_restore(&saved_mode);
   if (status == HALAY_OK) return status;
   feeds_abandon_step(optimizer);
   /* A loop does not save after a failed step, so a stop waits for the next step that succeeds. */

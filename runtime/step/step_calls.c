@@ -18,14 +18,14 @@ static halay_status share_hyperparameters(halay_context *context, halay_optimize
         HALAY_ERROR_MISMATCH,
         "halay_step: rank %d steps optimizer %u with %zu group(s), which this rank does not have",
         root, theirs->optimizer_number, (size_t)theirs->number);
-  if (status == HALAY_OK) status = clip_result_settle(optimizer);
+  if (status == HALAY_OK) status = clip_result_await_if_dynamic(optimizer);
   TRY(share_status(context->comm, status));
-  loss_scaler *roots = &context->incoming_scaler;
-  *roots = optimizer->scaler;
-  TRY(comm_broadcast(context->comm, roots, sizeof *roots, root));
-  /* An active rank keeps its own values, so that the step's header finds any that differ. */
-  if (!optimizer->batch.has_joined) roots->current = optimizer->scaler.current;
-  scaler_restore(&optimizer->scaler, *roots);
+  loss_scaler *from_root = &context->incoming_scaler;
+  *from_root = optimizer->scaler;
+  TRY(comm_broadcast(context->comm, from_root, sizeof *from_root, root));
+  /* An active rank keeps its own scale, so that the step's header finds any that differs. */
+  if (!optimizer->batch.has_joined) from_root->current = optimizer->scaler.current;
+  scaler_restore(&optimizer->scaler, *from_root);
   return groups_broadcast(optimizer, root, optimizer->batch.has_joined);
 }
 
@@ -90,7 +90,7 @@ static halay_optimizer *find_optimizer(const halay_context *context, uint32_t nu
 
 /* A joined rank runs this for each exclusive call of the others. A call other than a step fails on
  * all ranks, since the headers differ. */
-static halay_status serve_step(void *argument) {
+static halay_status step_as_joined_rank(void *argument) {
   halay_context *context = argument;
   TRY(check_call(context->comm, &(call_check){.call = "halay_join", .flags = CALL_IS_JOINED}));
   halay_optimizer *optimizer = find_optimizer(
@@ -107,9 +107,9 @@ static halay_status serve_step(void *argument) {
 
 /* A joined rank's steps return to nobody, so here it learns of one that ruined the weights. */
 static halay_status end_join(halay_optimizer *optimizer) {
-  step_and_tensor ruined = optimizer->steps.non_finite.in_weights;
+  step_and_tensor bad_update = optimizer->steps.non_finite.in_weights;
   bool missed_error =
-      optimizer->steps.has_joined_ranks && ruined && ruined == optimizer->steps.reported;
+      optimizer->steps.has_joined_ranks && bad_update && bad_update == optimizer->steps.reported;
   optimizer->steps.has_joined_ranks = false;
   return missed_error ? non_finite_report(optimizer, "halay_join") : HALAY_OK;
 }
@@ -119,7 +119,7 @@ halay_status halay_join(halay_context *context, int *last_rank) {
   for (size_t i = 0; i < context->optimizers.count; i++)
     TRY(batch_check_empty(&((halay_optimizer *)context->optimizers.items[i])->batch, __func__));
   TRY(engine_join_or_leave(context->engine, context->engine->global_set, MEMBER_JOINED, __func__,
-                           serve_step, context));
+                           step_as_joined_rank, context));
   if (last_rank) *last_rank = context->engine->last_to_join;
   halay_status status = HALAY_OK;
   for (size_t i = 0; i < context->optimizers.count; i++)

@@ -20,7 +20,12 @@ static halay_status make_rank_tables(workspace *self, size_t ranks) {
   TRY(grow_table(&self->pointers.sources, 0, ranks, sizeof(void *)));
   TRY(grow_table(&self->pointers.destinations, 0, ranks, sizeof(void *)));
   TRY(grow_table(&self->statistics_cuts, 0, ranks + 1, sizeof(size_t)));
-  TRY(grow_table(&self->rank_tables, 0, ranks * RANK_TABLES, sizeof(size_t)));
+  TRY(grow_table(&self->next_blocks, 0, ranks, sizeof(size_t)));
+  for (size_t i = 0; i < MAX_IN_FLIGHT; i++) {
+    size_t *all = NULL;
+    TRY(grow_table(&all, 0, 6 * ranks, sizeof *all));
+    self->slices[i] = (slice_lists){all, all + ranks, all + 2 * ranks, all + 4 * ranks};
+  }
   return grow_table(&self->tables.scalars, 0, step_tables_bytes(0, 0), 1);
 }
 
@@ -28,7 +33,7 @@ halay_status workspace_extend(workspace *self, const plan *before, const plan *p
   size_t tensors = before->tensor_count;
   if (!before->ranks) TRY(make_rank_tables(self, (size_t)planned->ranks));
   size_t blocks =
-      max_size(self->block_capacity, max_size(planned->block_count, norm_slot_count(planned)));
+      max_size(self->block_capacity, max_size(planned->block_count, norm_count(planned)));
   TRY(grow_table(&self->tables.norms, self->block_capacity, blocks, sizeof(kernel_norms)));
   TRY(grow_table(&self->tables.statistics, self->block_capacity, blocks,
                  sizeof(kernel_statistics)));
@@ -45,7 +50,7 @@ void workspace_end_commit(workspace *self, const plan *planned, bool succeeded) 
     workspace_free(self);
     return;
   }
-  if (succeeded) self->has_checksum = self->has_norm_slots = false;
+  if (succeeded) self->has_checksum = self->has_norm_indices = false;
   self->tables.blocks = planned->blocks;
   self->tables.tensors = planned->tensors;
   self->tables.tensor_count = planned->tensor_count;
@@ -54,12 +59,12 @@ void workspace_end_commit(workspace *self, const plan *planned, bool succeeded) 
                                .checksum = &self->tables.scalars->checksum};
 }
 
-void workspace_number_norms(workspace *self, plan *planned) {
-  if (self->has_norm_slots) return;
-  self->has_norm_slots = true;
-  plan_number_norms(planned);
-  memset(self->tables.norms, 0, norm_slot_count(planned) * sizeof(kernel_norms));
-  memset(self->tables.statistics, 0, norm_slot_count(planned) * sizeof(kernel_statistics));
+void workspace_assign_norm_indices(workspace *self, plan *planned) {
+  if (self->has_norm_indices) return;
+  self->has_norm_indices = true;
+  plan_assign_norm_indices(planned);
+  memset(self->tables.norms, 0, norm_count(planned) * sizeof(kernel_norms));
+  memset(self->tables.statistics, 0, norm_count(planned) * sizeof(kernel_statistics));
   for (int rank = 0; rank <= planned->ranks; rank++)
     self->statistics_cuts[rank] =
         planned->norm_cuts[rank] / sizeof(kernel_norms) * sizeof(kernel_statistics);
@@ -71,7 +76,8 @@ void workspace_free(workspace *self) {
   free(self->pointers.destinations);
   free(self->statistics_cuts);
   free(self->progress);
-  free(self->rank_tables);
+  free(self->next_blocks);
+  for (size_t i = 0; i < MAX_IN_FLIGHT; i++) free(self->slices[i].first_blocks);
   free(self->tables.statistics);
   free(self->tables.norms);
   free(self->tables.scalars);

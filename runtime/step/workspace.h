@@ -1,12 +1,15 @@
-/* The tables that a step writes. A commit makes them, so that a step allocates nothing. */
+/* The tables that a step writes. A commit makes them, so that a plain step allocates nothing. */
 #pragma once
 
 #include "collectives/transport/host/transport.h"
 #include "core/device/gpu_device.h"
 #include "runtime/sharding/plan.h"
 
-/* How many tables with an entry for each rank a pass on CPUs needs. */
-enum { TABLES_PER_SLOT = 6, RANK_TABLES = MAX_IN_FLIGHT * TABLES_PER_SLOT + 1 };
+/* One slice's lists, each with an entry for each rank. They share the first one's allocation. */
+typedef struct slice_lists {
+  size_t *first_blocks, *end_blocks;
+  size_t *reduce_scatter_bounds, *allgather_bounds; /* each has the starts and then the ends */
+} slice_lists;
 
 /* How far one bucket has come in the step under way. */
 typedef struct bucket_progress {
@@ -34,7 +37,7 @@ typedef struct workspace {
   device_view device;
   size_t coefficient_count;
   size_t block_capacity;   /* of the tables of norms and statistics */
-  bool has_norm_slots;     /* the plan's norm slots are up to date */
+  bool has_norm_indices;   /* the plan's norm indices are up to date */
   size_t *statistics_cuts; /* like the plan's norm_cuts */
 
   uint8_t *is_active; /* for each tensor: some rank has a gradient in this step */
@@ -44,7 +47,8 @@ typedef struct workspace {
 
   /* The executors' own. */
   shard_pointers pointers;
-  size_t *rank_tables;
+  size_t *next_blocks; /* each rank's, in the bucket that is being sliced */
+  slice_lists slices[MAX_IN_FLIGHT];
   struct gpu_workspace *gpu;
 } workspace;
 
@@ -52,9 +56,9 @@ typedef struct workspace {
 halay_status workspace_extend(workspace *self, const plan *before, const plan *planned);
 /* Follows the plan's arrays, which a commit may have moved even if it failed. */
 void workspace_end_commit(workspace *self, const plan *planned, bool succeeded);
-/* Any new block moves the later ranks' norm slots, so they are numbered only when a step needs
+/* Any new block moves the later ranks' norm indices, so they are numbered only when a step needs
  * them. This allocates nothing. */
-void workspace_number_norms(workspace *self, plan *planned);
+void workspace_assign_norm_indices(workspace *self, plan *planned);
 void workspace_free(workspace *self);
 
 /* Whether any of the bucket's tensors is active. All ranks get the same answer. */

@@ -28,7 +28,8 @@ __typeof__(process_set_is_idle) __real_process_set_is_idle, __wrap_process_set_i
 __typeof__(shape_text) __real_shape_text, __wrap_shape_text;
 __typeof__(param_bytes) __real_param_bytes, __wrap_param_bytes;
 __typeof__(hash_bytes) __real_hash_bytes, __wrap_hash_bytes;
-__typeof__(plan_number_norms) __real_plan_number_norms, __wrap_plan_number_norms;
+__typeof__(plan_assign_norm_indices) __real_plan_assign_norm_indices,
+    __wrap_plan_assign_norm_indices;
 void *__real_malloc(size_t bytes), *__wrap_malloc(size_t bytes);
 void *__real_calloc(size_t count, size_t bytes), *__wrap_calloc(size_t count, size_t bytes);
 void *__real_realloc(void *block, size_t bytes), *__wrap_realloc(void *block, size_t bytes);
@@ -53,9 +54,9 @@ uint64_t __wrap_hash_bytes(const void *data, size_t bytes, uint64_t seed) {
   return __real_hash_bytes(data, bytes, seed);
 }
 
-void __wrap_plan_number_norms(plan *self) {
+void __wrap_plan_assign_norm_indices(plan *self) {
   work.numberings++;
-  __real_plan_number_norms(self);
+  __real_plan_assign_norm_indices(self);
 }
 
 void *__wrap_malloc(size_t bytes) { return may_allocate(bytes) ? __real_malloc(bytes) : NULL; }

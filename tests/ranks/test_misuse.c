@@ -1,5 +1,6 @@
 /* A program that omits a call that the manual asks for must get either the right result or an
  * error. The argument is the device. */
+#include "runtime/optimizer.h"
 #include "tests/support/device_memory.h"
 #include "tests/support/tensors.h"
 
@@ -33,6 +34,20 @@ static void write_directly(halay_optimizer *optimizer, halay_dtype dtype) {
   device_copy(optimizer, weights_of(optimizer, "w"), typed, LENGTH / 2);
   OK(halay_synchronize(optimizer));
   device_free(context, typed);
+}
+
+TEST(a_write_that_is_refused_marks_no_weights) {
+  halay_optimizer *optimizer = sgd_on(HALAY_F32, "sharded");
+  OK(halay_step(optimizer, NULL));
+  OK(halay_param_ready(halay_optimizer_find(optimizer, "w")));
+  char *weights = (char *)weights_of(optimizer, "w");
+  size_t up_to_gradient = (size_t)((char *)grads_of(optimizer, "w") - weights) + sizeof(float);
+  char *host = zeros(up_to_gradient, 1);
+  FAILS(halay_upload(optimizer, weights, host, up_to_gradient), HALAY_ERROR_ORDER, "marked ready");
+  assert_false(optimizer->layout.needs_replica_check);
+  free(host);
+  OK(halay_step(optimizer, NULL));
+  OK(halay_optimizer_destroy(optimizer));
 }
 
 TEST(an_unmarked_write_of_many_16_bit_weights_is_kept) {
@@ -236,6 +251,7 @@ TEST(state_that_one_rank_writes_is_named_by_the_next_step) {
 
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
+      cmocka_unit_test(a_write_that_is_refused_marks_no_weights),
       cmocka_unit_test(an_unmarked_write_of_many_16_bit_weights_is_kept),
       cmocka_unit_test(two_optimizers_that_adopt_the_same_16_bit_weights_keep_each_others_updates),
       cmocka_unit_test(one_weight_that_a_call_of_halays_writes_needs_no_mark),

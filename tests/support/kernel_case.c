@@ -179,7 +179,7 @@ static size_t lay_out_tensors(const layout *where, case_tables *image, uint64_t 
                          .state = where->large_offset + flat + at,
                          .tensor = (uint32_t)i,
                          .length = (uint32_t)min_size(BLOCK_LENGTH, self->lengths[i] - at),
-                         .norm_slot = CASE_BLOCKS - 1 - blocks};
+                         .norm_index = CASE_BLOCKS - 1 - blocks};
   }
   return blocks;
 }

@@ -22,7 +22,7 @@ void one_tensor_reset(one_tensor *self, size_t length, int sources, uint64_t see
   for (size_t at = 0; at < length; at += BLOCK_LENGTH, blocks++)
     self->blocks[blocks] = (kernel_block){.flat = at,
                                           .state = at,
-                                          .norm_slot = blocks,
+                                          .norm_index = blocks,
                                           .length = (uint32_t)min_size(BLOCK_LENGTH, length - at)};
   self->tensor = (kernel_tensor){.weights = self->w,
                                  .grad = self->grad,

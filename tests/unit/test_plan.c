@@ -33,7 +33,7 @@ static void make_example(example *self, uint64_t seed) {
 static halay_status plan_build(const plan_input *input, plan *made) {
   *made = (plan){0};
   TRY(plan_extend(made, input));
-  plan_number_norms(made);
+  plan_assign_norm_indices(made);
   return HALAY_OK;
 }
 
@@ -60,7 +60,7 @@ static size_t expect_consistent_shards(const plan *made, int rank) {
     const plan_bucket *bucket = &made->buckets[i];
     size_t length = 0;
     for (size_t block = bucket->block_cuts[rank]; block < bucket->block_cuts[rank + 1]; block++) {
-      assert_int_equal(made->blocks[block].norm_slot, slot++);
+      assert_int_equal(made->blocks[block].norm_index, slot++);
       length += plan_padded_length(made->blocks[block].length);
     }
     assert_int_equal(bucket->cuts[rank + 1] - bucket->cuts[rank], length);
@@ -108,7 +108,7 @@ static void expect_equal_shards(const plan *made, const plan_bucket *bucket, int
     assert_int_equal(bucket->cuts[rank + 1], (size_t)(rank + 1) * bucket->cuts[1]);
     for (size_t i = bucket->block_cuts[rank]; i < bucket->block_cuts[rank + 1]; i++) {
       assert_in_range(made->blocks[i].flat, start, start + shard - made->blocks[i].length);
-      assert_int_equal(made->blocks[i].norm_slot * sizeof(kernel_norms),
+      assert_int_equal(made->blocks[i].norm_index * sizeof(kernel_norms),
                        made->norm_cuts[rank] + slots[rank]++ * sizeof(kernel_norms));
     }
     assert_true(slots[rank] * sizeof(kernel_norms) <= made->norm_cuts[1]);
@@ -167,7 +167,7 @@ static void expect_same_plans(const plan *one, const plan *other) {
     assert_int_equal(one->blocks[i].flat, other->blocks[i].flat);
     assert_int_equal(one->blocks[i].state, other->blocks[i].state);
     assert_int_equal(one->blocks[i].tensor, other->blocks[i].tensor);
-    assert_int_equal(one->blocks[i].norm_slot, other->blocks[i].norm_slot);
+    assert_int_equal(one->blocks[i].norm_index, other->blocks[i].norm_index);
   }
   for (size_t i = 0; i < one->bucket_count; i++) {
     assert_int_equal(one->buckets[i].section, other->buckets[i].section);
@@ -190,7 +190,7 @@ TEST(a_plan_is_the_same_in_pieces_and_after_truncations) {
       plan_truncate(&pieces, &before);
       extend_by_section(&pieces, &trial, section);
     }
-    plan_number_norms(&pieces);
+    plan_assign_norm_indices(&pieces);
     expect_blocks_to_tile_tensors(&pieces, &trial.input);
     expect_same_plans(&whole, &pieces);
     plan_free(&whole);
@@ -225,28 +225,21 @@ TEST(gpu_buckets_grow_with_the_model_in_the_bytes_that_travel) {
 }
 
 /* Each commit may add a section. A search of all tensors for each section would never end here. */
-TEST(half_a_million_sections_are_planned_in_one_pass) {
+/* This would take hours if a commit's work grew with the sections before it. */
+TEST(half_a_million_commits_each_append_a_section) {
   enum { MANY = 500000 };
-  size_t *ones = zeros(MANY, sizeof *ones);
-  size_t *sections = zeros(MANY, sizeof *sections);
-  for (size_t i = 0; i < MANY; i++) {
-    ones[i] = 1;
-    sections[i] = MANY - 1 - i;
-  }
-  plan made;
-  OK(plan_build(&(plan_input){.size = 1,
-                              .equal_shards = true,
-                              .tensor_count = MANY,
-                              .section_count = MANY,
-                              .tensor_lengths = ones,
-                              .tensor_sections = sections,
-                              .bucket_lengths = ones},
-                &made));
+  plan made = {0};
+  for (size_t i = 0; i < MANY; i++)
+    OK(plan_extend(&made, &(plan_input){.size = 1,
+                                        .equal_shards = true,
+                                        .tensor_count = 1,
+                                        .section_count = 1,
+                                        .tensor_lengths = (size_t[]){1},
+                                        .tensor_sections = (size_t[]){0},
+                                        .bucket_lengths = (size_t[]){1}}));
   assert_int_equal(made.bucket_count, MANY);
-  assert_int_equal(made.blocks[made.buckets[0].block_cuts[0]].tensor, MANY - 1);
+  assert_int_equal(made.blocks[made.buckets[MANY - 1].block_cuts[0]].tensor, MANY - 1);
   plan_free(&made);
-  free(ones);
-  free(sections);
 }
 
 int main(void) {
@@ -255,7 +248,7 @@ int main(void) {
       cmocka_unit_test(every_block_has_one_owner_and_the_shares_are_even),
       cmocka_unit_test(equal_shards_hold_whole_blocks_with_little_padding),
       cmocka_unit_test(a_plan_is_the_same_in_pieces_and_after_truncations),
-      cmocka_unit_test(half_a_million_sections_are_planned_in_one_pass),
+      cmocka_unit_test(half_a_million_commits_each_append_a_section),
       cmocka_unit_test(offsets_past_32_bits_are_kept),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,7 +1,7 @@
 #include "runtime/step/batch/batch.h"
 
 halay_status batch_check_none_ready(const batch_state *self, const char *call) {
-  if (self->stage != BATCH_MARKED_READY) return HALAY_OK;
+  if (self->status != BATCH_MARKED_READY) return HALAY_OK;
   return FAIL(HALAY_ERROR_ORDER,
               "%s: gradients have been marked ready, so halay_step must come first", call);
 }
@@ -14,11 +14,11 @@ halay_status batch_check_empty(const batch_state *self, const char *call) {
 }
 
 void batch_reset(batch_state *self, const list *trained) {
-  for (size_t i = 0; self->stage != BATCH_EMPTY && i < trained->count; i++) {
+  for (size_t i = 0; self->status != BATCH_EMPTY && i < trained->count; i++) {
     halay_param *param = trained->items[i];
     param->batch.is_accumulated = param->batch.is_ready = false;
   }
-  self->stage = BATCH_EMPTY;
+  self->status = BATCH_EMPTY;
   self->micro_batches = 0;
   self->has_sample_weight = false;
 }

@@ -2,12 +2,12 @@
  *
  *   empty --halay_accumulate--> accumulating --halay_param_ready--> marked ready --step--> empty
  *
- * Either middle stage may be left out. */
+ * Either middle status may be left out. */
 #pragma once
 
 #include "runtime/model/model.h"
 
-typedef enum batch_stage { BATCH_EMPTY, BATCH_ACCUMULATING, BATCH_MARKED_READY } batch_stage;
+typedef enum batch_status { BATCH_EMPTY, BATCH_ACCUMULATING, BATCH_MARKED_READY } batch_status;
 
 /* Each flag is set if any rank asked for it in the latest step's header. */
 typedef struct batch_flags {
@@ -17,7 +17,7 @@ typedef struct batch_flags {
 } batch_flags;
 
 typedef struct batch_state {
-  batch_stage stage;
+  batch_status status;
   uint64_t micro_batches; /* in the accumulators */
   bool has_sample_weight;
   double sample_weight;

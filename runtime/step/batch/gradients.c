@@ -121,7 +121,7 @@ halay_status halay_accumulate(halay_optimizer *optimizer) {
   }
   sampler_usage_note_accumulate(optimizer);
   optimizer->batch.micro_batches++;
-  optimizer->batch.stage = BATCH_ACCUMULATING;
+  optimizer->batch.status = BATCH_ACCUMULATING;
   return HALAY_OK;
 }
 

@@ -18,19 +18,20 @@ static halay_status complete(halay_optimizer *optimizer, size_t index, const uin
   return executor->record_bucket ? executor->record_bucket(optimizer, index) : HALAY_OK;
 }
 
-halay_status overlap_complete_bucket(halay_optimizer *optimizer, size_t bucket) {
+halay_status complete_bucket_once(halay_optimizer *optimizer, size_t bucket) {
   return optimizer->work.progress[bucket].is_complete
              ? HALAY_OK
              : complete(optimizer, bucket, optimizer->work.is_active);
 }
 
-halay_status overlap_complete_all(halay_optimizer *optimizer) {
+halay_status complete_remaining_gradients(halay_optimizer *optimizer) {
   const plan *planned = &optimizer->layout.plan;
   bool has_begun = false;
-  for (size_t i = 0; optimizer->batch.stage == BATCH_MARKED_READY && i < planned->bucket_count; i++)
+  for (size_t i = 0; optimizer->batch.status == BATCH_MARKED_READY && i < planned->bucket_count;
+       i++)
     has_begun |= optimizer->work.progress[i].is_complete;
   for (size_t i = 0; has_begun && i < planned->bucket_count; i++)
-    TRY(overlap_complete_bucket(optimizer, i));
+    TRY(complete_bucket_once(optimizer, i));
   for (size_t i = 0; !has_begun && i < planned->section_count; i++)
     TRY(gradients_complete(optimizer, i, planned->sections[i].first_block,
                            planned->sections[i].end_block, optimizer->work.is_active));
@@ -108,6 +109,6 @@ halay_status halay_param_ready(halay_param *param) {
                 "the last micro-batch",
                 __func__, param->name);
   param->batch.is_ready = true;
-  optimizer->batch.stage = BATCH_MARKED_READY;
+  optimizer->batch.status = BATCH_MARKED_READY;
   return count_ready_blocks(optimizer, param->tensor);
 }

@@ -6,5 +6,5 @@
 #include "runtime/optimizer.h"
 
 /* After the step's header, these do gradients_complete on the buckets that have not had it yet. */
-halay_status overlap_complete_bucket(halay_optimizer *optimizer, size_t bucket);
-halay_status overlap_complete_all(halay_optimizer *optimizer);
+halay_status complete_bucket_once(halay_optimizer *optimizer, size_t bucket);
+halay_status complete_remaining_gradients(halay_optimizer *optimizer);

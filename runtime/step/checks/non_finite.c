@@ -56,23 +56,19 @@ static halay_status read_record(halay_optimizer *optimizer) {
 /* Only a shard's owner sees a bad update, so this tells all ranks of the earliest one. Every rank
  * has seen any skipped step, since they all compute the same norm. */
 static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unreported) {
-  enum { HAS_BAD_WEIGHTS = 1, HAS_UNREPORTED_DROP = 2 };
   const halay_context *context = optimizer->context;
   kernel_non_finite *known = &optimizer->steps.non_finite;
   call_check mine = {.call = this_thread()->call, .status = read_record(optimizer)};
   mine.number = known->in_weights;
-  if (known->in_weights) mine.flags |= HAS_BAD_WEIGHTS;
-  /* A joined rank has no batch to drop. */
-  if (has_unreported_skip(optimizer) && !optimizer->batch.has_joined)
-    mine.flags |= HAS_UNREPORTED_DROP;
+  /* The flag says that a skipped step is unreported. A joined rank has no program to report to. */
+  mine.flags = has_unreported_skip(optimizer) && !optimizer->batch.has_joined;
   TRY(optimizer_check_call(optimizer, mine));
 
   *is_unreported = false;
   for (int rank = 0; rank < context->topology->size; rank++) {
     const call_header *theirs = &call_headers(context->comm)[rank];
-    step_and_tensor found = theirs->number;
-    if ((theirs->flags & HAS_BAD_WEIGHTS) && found > known->in_weights) known->in_weights = found;
-    *is_unreported |= (theirs->flags & HAS_UNREPORTED_DROP) != 0;
+    if (theirs->number > known->in_weights) known->in_weights = theirs->number;
+    *is_unreported |= theirs->flags != 0;
   }
   if (known->in_weights || !*is_unreported) known->in_gradient = 0;
   if (known->in_weights) *is_unreported = known->in_weights != optimizer->steps.reported;
@@ -138,7 +134,7 @@ halay_status non_finite_share(halay_optimizer *optimizer, bool *is_refused) {
 }
 
 halay_status non_finite_share_after_update(halay_optimizer *optimizer, bool *is_refused) {
-  TRY(read_record(optimizer));
+  TRY(clip_result_read_non_finite(optimizer));
   if (optimizer->context->topology->size == 1 && !non_finite_is_known(optimizer)) return HALAY_OK;
   return allgather_records(optimizer, is_refused);
 }
@@ -158,12 +154,12 @@ halay_status non_finite_check(halay_optimizer *optimizer) {
 halay_status non_finite_check_unreported(halay_optimizer *optimizer) {
   if (!optimizer->work.gpu) return HALAY_OK;
   /* The program may have destroyed its stream by now, so the default stream is used. */
-  stream_handle programs = optimizer->stream;
+  stream_handle saved_stream = optimizer->stream;
   bool is_unreported = false;
   TRY(gpu_drain(optimizer->context->gpu));
   optimizer->stream = NULL;
   halay_status status = allgather_records(optimizer, &is_unreported);
-  optimizer->stream = programs;
+  optimizer->stream = saved_stream;
   TRY(status);
   TRY(gpu_drain(optimizer->context->gpu));
   return is_unreported ? non_finite_report(optimizer, this_thread()->call) : HALAY_OK;

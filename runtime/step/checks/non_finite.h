@@ -1,8 +1,9 @@
 /* Steps that meet NaN or infinity, with no dynamic loss scale to skip them.
  *
- * A step that clips sees its whole gradient first, and is *skipped*: it changes nothing. Any other
- * finds out as it updates, and leaves the optimizer *ruined* until its weights and state are finite
- * again. The kernels record either where it happens, so one rank may know before the others. */
+ * A step that clips sees its whole gradient first, so it is skipped and changes nothing. Any other
+ * step finds out as it updates, and leaves non-finite weights or state; steps then fail until the
+ * program has replaced those. The kernels record either case where it happens, so one rank may know
+ * before the others. */
 #pragma once
 
 #include "runtime/optimizer.h"

@@ -34,8 +34,8 @@ static halay_status checksum_written_weights(halay_optimizer *optimizer, uint32_
   const plan *planned = &optimizer->layout.plan;
   uint32_t *on_device = &optimizer->work.device.tables->scalars->checksum;
   TRY(memory_await_weights(optimizer));
-  TRY(device_of(optimizer)->zero(device_of(optimizer), on_device, sizeof *on_device,
-                                 optimizer->stream));
+  TRY(allocator_of(optimizer)->zero(allocator_of(optimizer), on_device, sizeof *on_device,
+                                    optimizer->stream));
   size_t first = 0;
   size_t end = 0;
   for (size_t i = 0; i < optimizer->model.trained.count; i++) {

@@ -44,13 +44,13 @@ static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
 }
 
 /* Ranks share each block's norms, not each shard's, so no sum depends on who owns what. */
-static halay_status run_global_step(halay_optimizer *optimizer, kernel_op op) {
+static halay_status run_norm_phase(halay_optimizer *optimizer, kernel_op op) {
   const kernel_tables *tables = &optimizer->work.tables;
   if (tables->scalars->skips) return HALAY_OK;
   if (op == KERNEL_CLIP || !holds_all_state(optimizer))
     TRY(comm_allgather_ragged(optimizer->context->comm, tables->norms,
                               optimizer->layout.plan.norm_cuts));
-  return launch_global_step(optimizer, op, NULL);
+  return launch_norm_phase(optimizer, op, NULL);
 }
 
 static halay_status end_update(halay_optimizer *optimizer, bool applies) {
@@ -72,10 +72,10 @@ static halay_status reduce_early(halay_optimizer *optimizer, size_t bucket, bool
   return is_last ? cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, true)) : HALAY_OK;
 }
 
-const step_executor cpu_executor = {.start_reduction = overlap_complete_all,
+const step_executor cpu_executor = {.prepare_gradients = complete_remaining_gradients,
                                     .begin_update = begin_update,
                                     .run_pass = run_pass,
-                                    .run_global_step = run_global_step,
+                                    .run_norm_phase = run_norm_phase,
                                     .end_update = end_update,
                                     .can_overlap = can_overlap,
                                     .reduce_early = reduce_early,

@@ -66,7 +66,7 @@ static bool find_next_slice(pass_state *self) {
     if (self->pass.op == KERNEL_SUM && progress->is_summed) continue;
     self->route = route_choose(self->optimizer, self->pass, bucket);
     self->has_more_slices = true;
-    memcpy(work->rank_tables, self->route.bucket->block_cuts,
+    memcpy(work->next_blocks, self->route.bucket->block_cuts,
            (size_t)optimizer->layout.plan.ranks * sizeof(size_t));
     progress->is_summed |= writes_sum(self->pass.op) && !self->route.discards_sum;
   }
@@ -133,9 +133,9 @@ static halay_status unpack(host_pipeline *base, const transfer *arrived) {
 }
 
 halay_status cpu_pass_run(halay_optimizer *optimizer, pass what) {
-  pass_state self = {
-      .base = {optimizer->context->comm, &optimizer->work.pointers, true, pack, reduce, unpack},
-      .optimizer = optimizer,
-      .pass = what};
+  pass_state self = {.base = {optimizer->context->comm, &optimizer->work.pointers,
+                              .opens_first = true, pack, reduce, unpack},
+                     .optimizer = optimizer,
+                     .pass = what};
   return host_pipeline_run(&self.base);
 }

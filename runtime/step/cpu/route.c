@@ -17,9 +17,9 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   halay_dtype wire = gradients_wire_type(optimizer, part, as_float32);
   route how = {.bucket = &optimizer->layout.plan.buckets[bucket], .section = part};
   if (reads_sources(what.op) && !work->progress[bucket].is_summed)
-    how.reduce_scatter =
-        (route_phase){true, part->is_adopted || wire != part->dtype || (is_narrow && as_float32),
-                      wire, part->grad_offset};
+    how.reduce_scatter = (route_direction){
+        true, part->is_adopted || wire != part->dtype || (is_narrow && as_float32), wire,
+        part->grad_offset};
 
   /* A host's sum is rounded only on request, and never to float16, which it could overflow. */
   bool rounds_partials = optimizer->layout.compression && wire == HALAY_BF16;
@@ -30,10 +30,10 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   how.may_fuse_apply =
       writes_direction(what.op) && !part->is_adopted && !optimizer->batch.agreed.wants_statistics;
   if (what.allgathers == ALLGATHER_WEIGHTS || (how.may_fuse_apply && part->transport->is_direct))
-    how.allgather = (route_phase){true, part->is_adopted, part->dtype, 0};
+    how.allgather = (route_direction){true, part->is_adopted, part->dtype, 0};
   if (what.allgathers == ALLGATHER_SUMS && how.reduce_scatter.is_used)
     how.allgather =
-        (route_phase){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
+        (route_direction){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
 
   how.discards_sum = what.op == KERNEL_SUM_NORM && is_narrow && part->transport->is_direct &&
                      how.reduce_scatter.is_used && !how.reduce_scatter.is_staged &&
@@ -42,36 +42,38 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   return how;
 }
 
-static size_t staged_width(route_phase one) { return one.is_staged ? dtype_bytes(one.type) : 0; }
+static size_t staged_width(route_direction one) {
+  return one.is_staged ? dtype_bytes(one.type) : 0;
+}
 
 /* Results can overwrite their sources in staging only if both types have the same width. */
-static bool phases_share_staging(const route *how) {
+static bool directions_share_staging(const route *how) {
   return staged_width(how->reduce_scatter) == staged_width(how->allgather);
 }
 
 static size_t slice_capacity(const route *how) {
   size_t width = staged_width(how->reduce_scatter) +
-                 (phases_share_staging(how) ? 0 : staged_width(how->allgather));
+                 (directions_share_staging(how) ? 0 : staged_width(how->allgather));
   return width == 0 ? SIZE_MAX : how->section->transport->staging_bytes / width;
 }
 
 /* Sets where each rank's shard starts and ends, in `tables`, which has room for both lists. Returns
  * how many bytes of staging the phase takes. */
-static size_t place_shards(const halay_optimizer *optimizer, const slice *self, route_phase one,
+static size_t place_shards(const plan *planned, const slice *self, route_direction one,
                            size_t staged_at, size_t *tables, shard_map *where) {
   if (!one.is_used) return 0;
   const section *part = self->route.section;
   size_t *starts = tables;
-  size_t *ends = tables + optimizer->layout.plan.ranks;
+  size_t *ends = tables + planned->ranks;
   size_t width = dtype_bytes(one.type);
   size_t packed = 0;
   *where = one.is_staged ? (shard_map){&part->transport->staging, staged_at, starts, ends}
                          : (shard_map){&part->memory, one.offset, starts, ends};
-  for (int rank = 0; rank < optimizer->layout.plan.ranks; rank++) {
+  for (int rank = 0; rank < planned->ranks; rank++) {
     starts[rank] = ends[rank] = 0;
     if (self->first_blocks[rank] == self->end_blocks[rank]) continue;
-    size_t flat = optimizer->layout.plan.blocks[self->first_blocks[rank]].flat;
-    const kernel_block *last = &optimizer->layout.plan.blocks[self->end_blocks[rank] - 1];
+    size_t flat = planned->blocks[self->first_blocks[rank]].flat;
+    const kernel_block *last = &planned->blocks[self->end_blocks[rank] - 1];
     size_t bytes = (last->flat + plan_padded_length(last->length) - flat) * width;
     starts[rank] = one.is_staged ? packed : flat * width;
     ends[rank] = starts[rank] + bytes;
@@ -82,17 +84,17 @@ static size_t place_shards(const halay_optimizer *optimizer, const slice *self, 
 
 /* Each rank gets an equal share of the staging, or one block if its share is less and one still
  * fits. */
-static bool take_blocks(const halay_optimizer *optimizer, const slice *self, size_t *next) {
+static bool take_blocks(const plan *planned, const slice *self, size_t *next) {
   size_t capacity = slice_capacity(&self->route);
-  size_t share = max_size(capacity / (size_t)optimizer->layout.plan.ranks, BLOCK_LENGTH);
+  size_t share = max_size(capacity / (size_t)planned->ranks, BLOCK_LENGTH);
   bool has_more = false;
   size_t left = capacity;
-  for (int rank = 0; rank < optimizer->layout.plan.ranks; rank++) {
+  for (int rank = 0; rank < planned->ranks; rank++) {
     size_t end = self->route.bucket->block_cuts[rank + 1];
     self->first_blocks[rank] = next[rank];
     if (capacity == SIZE_MAX) next[rank] = end;
     for (size_t room = min_size(share, left); next[rank] < end; next[rank]++) {
-      size_t length = plan_padded_length(optimizer->layout.plan.blocks[next[rank]].length);
+      size_t length = plan_padded_length(planned->blocks[next[rank]].length);
       if (length > room) break;
       room -= length;
       left -= length;
@@ -105,16 +107,15 @@ static bool take_blocks(const halay_optimizer *optimizer, const slice *self, siz
 
 bool route_slice(const halay_optimizer *optimizer, const route *how, slice *result,
                  transfer *next) {
-  size_t ranks = (size_t)optimizer->layout.plan.ranks;
-  size_t *tables =
-      optimizer->work.rank_tables + (1 + (size_t)next->buffer_index * TABLES_PER_SLOT) * ranks;
-  *result = (slice){*how, tables, tables + ranks};
-  bool has_more = take_blocks(optimizer, result, optimizer->work.rank_tables);
+  const slice_lists *lists = &optimizer->work.slices[next->buffer_index];
+  *result = (slice){*how, lists->first_blocks, lists->end_blocks};
+  bool has_more = take_blocks(&optimizer->layout.plan, result, optimizer->work.next_blocks);
   size_t staged_at = (size_t)next->buffer_index * how->section->transport->staging_bytes;
-  size_t taken = place_shards(optimizer, result, how->reduce_scatter, staged_at, tables + 2 * ranks,
-                              &next->reduce_scatter);
-  if (!phases_share_staging(how)) staged_at += taken;
-  place_shards(optimizer, result, how->allgather, staged_at, tables + 4 * ranks, &next->allgather);
+  size_t taken = place_shards(&optimizer->layout.plan, result, how->reduce_scatter, staged_at,
+                              lists->reduce_scatter_bounds, &next->reduce_scatter);
+  if (!directions_share_staging(how)) staged_at += taken;
+  place_shards(&optimizer->layout.plan, result, how->allgather, staged_at, lists->allgather_bounds,
+               &next->allgather);
   next->staged = how->allgather.is_staged;
   next->width = dtype_bytes(how->reduce_scatter.type);
   next->partial_width = dtype_bytes(how->source_type);

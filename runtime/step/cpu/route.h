@@ -18,17 +18,17 @@ typedef struct pass {
 } pass;
 
 /* The reduce-scatter to the shards' owners, or the allgather from them. */
-typedef struct route_phase {
+typedef struct route_direction {
   bool is_used, is_staged;
   halay_dtype type;
   size_t offset; /* of the flat space in the section's memory, unless staged */
-} route_phase;
+} route_direction;
 
 /* Every rank chooses the same route. */
 typedef struct route {
   const plan_bucket *bucket;
   const section *section;
-  route_phase reduce_scatter, allgather;
+  route_direction reduce_scatter, allgather;
   halay_dtype source_type;           /* that of the hosts' partial sums, if there are any */
   bool may_fuse_apply, discards_sum; /* as in kernel_args */
 } route;
@@ -40,6 +40,6 @@ typedef struct slice {
   size_t *first_blocks, *end_blocks; /* for each rank */
 } slice;
 
-/* Cuts the bucket's next slice, and describes it in the transfer, which has its slot. The first of
- * work.rank_tables has each rank's next block, and moves on. Returns whether any block is left. */
+/* Cuts the bucket's next slice, from work.next_blocks on, and describes it in the transfer, whose
+ * buffer_index is set. Returns whether any block is left. */
 bool route_slice(const halay_optimizer *optimizer, const route *how, slice *result, transfer *next);

@@ -48,18 +48,18 @@ static halay_status reduce_early(halay_optimizer *optimizer, size_t bucket, bool
   return reduce(optimizer, bucket, optimizer->work.progress[bucket].as_float32);
 }
 
-static halay_status start_reduction(halay_optimizer *optimizer) {
+static halay_status prepare_gradients(halay_optimizer *optimizer) {
   workspace *work = &optimizer->work;
   gpu_context *gpu = optimizer->context->gpu;
   if (!gpu->transport) {
-    TRY(overlap_complete_all(optimizer));
+    TRY(complete_remaining_gradients(optimizer));
     return gradients_store_local_sum(optimizer);
   }
   work->is_summed = true;
   for (size_t index = optimizer->layout.plan.bucket_count; index-- > 0;) {
     work->gpu->buckets[index].is_active = is_bucket_active(work, &optimizer->layout.plan, index);
     if (!work->gpu->buckets[index].is_active) continue;
-    TRY(overlap_complete_bucket(optimizer, index));
+    TRY(complete_bucket_once(optimizer, index));
     if (!work->progress[index].is_summed)
       TRY(reduce(optimizer, index, optimizer->batch.agreed.travels_as_float32));
   }
@@ -115,12 +115,12 @@ static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
   return launch_on_held(optimizer, op, update_stream(optimizer));
 }
 
-static halay_status run_global_step(halay_optimizer *optimizer, kernel_op op) {
+static halay_status run_norm_phase(halay_optimizer *optimizer, kernel_op op) {
   const plan *planned = &optimizer->layout.plan;
   span norms = {optimizer->work.gpu->tables.norms, planned->norm_cuts[planned->ranks]};
   if (is_sharded(optimizer))
     TRY(transport_of(optimizer)->allgather(transport_of(optimizer), &norms, 1));
-  TRY(launch_global_step(optimizer, op, update_stream(optimizer)));
+  TRY(launch_norm_phase(optimizer, op, update_stream(optimizer)));
   return op == KERNEL_CLIP ? copy_clip_result(optimizer) : HALAY_OK;
 }
 
@@ -170,22 +170,22 @@ static halay_status await_weights(halay_optimizer *optimizer, size_t end) {
   return HALAY_OK;
 }
 
-static bool has_awaited_no_weights(const halay_optimizer *optimizer) {
+static bool is_no_weight_awaited(const halay_optimizer *optimizer) {
   return optimizer->work.gpu->bucket_count > 0 && optimizer->work.gpu->first_unawaited_bucket == 0;
 }
 
 const step_executor gpu_executor = {.only_queues = true,
-                                    .start_reduction = start_reduction,
+                                    .prepare_gradients = prepare_gradients,
                                     .begin_update = begin_update,
                                     .run_pass = run_pass,
-                                    .run_global_step = run_global_step,
+                                    .run_norm_phase = run_norm_phase,
                                     .end_update = end_update,
                                     .can_overlap = can_overlap,
                                     .record_bucket = record_bucket,
                                     .reduce_early = reduce_early,
                                     .launch_on_held = launch_on_held,
                                     .await_weights = await_weights,
-                                    .has_awaited_no_weights = has_awaited_no_weights,
+                                    .is_no_weight_awaited = is_no_weight_awaited,
                                     .wire_type = gpu_wire_type,
                                     .extend = gpu_workspace_create,
                                     .end_commit = gpu_workspace_end_commit,

@@ -53,9 +53,8 @@ static halay_status make_tables(gpu_workspace *self, const plan *planned, stream
   TRY(allocate(self, count * sizeof *tensors, purpose, &tensors));
   TRY(gpu_upload(self->gpu, tensors, planned->tensors, count * sizeof *tensors, stream));
   TRY(allocate(self, count * sizeof(kernel_sums), purpose, &self->tables.sums));
-  TRY(allocate(self, norm_slot_count(planned) * sizeof(kernel_norms), purpose,
-               &self->tables.norms));
-  TRY(allocate(self, norm_slot_count(planned) * sizeof(kernel_statistics), purpose,
+  TRY(allocate(self, norm_count(planned) * sizeof(kernel_norms), purpose, &self->tables.norms));
+  TRY(allocate(self, norm_count(planned) * sizeof(kernel_statistics), purpose,
                &self->tables.statistics));
   TRY(allocate(self, step_tables_bytes(count, count), purpose, &step_tables));
   self->tables.tensors = tensors;
@@ -67,15 +66,10 @@ static halay_status make_tables(gpu_workspace *self, const plan *planned, stream
   return device->create_event(device, &self->clip_result_copied);
 }
 
-static bool prefers_nccl_sum(const halay_optimizer *optimizer) {
-  const halay_context *context = optimizer->context;
-  return !optimizer->layout.reproducible &&
-         prefers_nccl_sum_for(context->gpu->transport, context->topology);
-}
-
 halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool as_float32) {
-  if (optimizer->context->gpu->transport && prefers_nccl_sum(optimizer) &&
-      !optimizer->layout.compression)
+  /* If NCCL would sum even a 16-bit type, only `compression` permits its rounding. */
+  if (optimizer->context->gpu->transport && !optimizer->layout.compression &&
+      !gpu_sums_in_fixed_order(optimizer, HALAY_BF16))
     return HALAY_F32;
   return gradients_wire_type(optimizer, part, as_float32);
 }

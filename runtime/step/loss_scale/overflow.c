@@ -37,9 +37,9 @@ halay_status overflow_check_sum(halay_optimizer *optimizer) {
   TRY(download_norms(optimizer));
   const workspace *work = &optimizer->work;
   const kernel_block *block = optimizer->layout.plan.blocks;
-  while (
-      block + 1 < optimizer->layout.plan.blocks + optimizer->layout.plan.block_count &&
-      (!work->is_active[block->tensor] || isfinite(work->tables.norms[block->norm_slot].direction)))
+  while (block + 1 < optimizer->layout.plan.blocks + optimizer->layout.plan.block_count &&
+         (!work->is_active[block->tensor] ||
+          isfinite(work->tables.norms[block->norm_index].direction)))
     block++;
   return FAIL(HALAY_ERROR_NOT_FINITE,
               "halay_step: the sum of the ranks' gradients of '%s' " AFTER_SKIPS,
