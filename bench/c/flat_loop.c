@@ -100,7 +100,8 @@ static bool applies(const step_config *config, size_t window_bytes) {
              disk.f_bavail * disk.f_frsize > 3 * window_bytes + (16 << 20);
   MPI_Allreduce(MPI_IN_PLACE, &fits, 1, MPI_INT, MPI_LAND, MPI_COMM_WORLD);
   return fits && halay_size(config->context) == 2 && halay_host_count(config->context) == 1 &&
-         config->max_grad_norm == 0 && strcmp(config->optimizer, "sgd") != 0;
+         config->max_grad_norm == 0 &&
+         (strcmp(config->optimizer, "adamw") == 0 || strcmp(config->optimizer, "lamb") == 0);
 }
 
 static float *cache_aligned_part(MPI_Win window, int rank) {

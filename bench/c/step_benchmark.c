@@ -25,7 +25,7 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
   const char *compression = "none";
   const flag flags[] = {
       {"workload", "FILE.tsv", "tensor names and shapes; see " WORKLOADS, .text = path},
-      {"optimizer", "adamw|lamb|sgd", "(adamw)", .text = &config->optimizer},
+      {"optimizer", "adam|adamw|lamb|sgd", "(adamw)", .text = &config->optimizer},
       {"strategy", "sharded|replicated", "(sharded)", .text = &config->strategy},
       {"device", "auto|cpu|cuda", "(cpu)", .text = &self->device},
       {"steps", "K", "how many to time (20)", .integer = &self->timing.steps, .min = 1},

@@ -17,4 +17,5 @@ static const algorithm_descriptor adam = {.name = "Adam",
 
 static const double pytorch[MAX_HYPERS] = {MOMENT_DEFAULTS, [EPS] = 1e-8};
 
-const preset adam_presets[] = {{"adam", &adam, .hypers = pytorch}, {0}};
+const preset adam_presets[] = {
+    {"adam", &adam, .hypers = pytorch}, {"pytorch/adam", &adam, .hypers = pytorch}, {0}};

@@ -261,7 +261,7 @@ TEST(presets_have_their_libraries_defaults) {
        ADAM "eps=1e-8 weight_decay=0.01 decay_times_lr=1 eps_hat=0 max_grad_norm=0"},
       {"graphcore/adamw", "graphcore-bert/AdamW",
        ADAM "eps=1e-6 weight_decay=0 decay_times_lr=0 eps_hat=0"},
-      {"adam", NULL, ADAM "eps=1e-8 weight_decay=0 max_grad_norm=0"},
+      {"adam", "pytorch/adam", ADAM "eps=1e-8 weight_decay=0 max_grad_norm=0"},
       {"tfaddons/adamw", NULL, ADAM "eps=1e-7 weight_decay=nan decay_times_lr=0 eps_hat=1"},
       {"keras/adamw", NULL, ADAM "eps=1e-7 weight_decay=0.004 decay_times_lr=1 eps_hat=1"},
       {"lamb", "optax/lamb", LAMB "weight_decay=0 max_grad_norm=0 always_adapt=1 apply_fp16=0"},

@@ -21,7 +21,9 @@ class NotInitializedError(HorovodInternalError, ValueError):
 
 # The library's messages give advice for C. Each is replaced by the advice for Python.
 _TRANSLATIONS = {
-    "halay_optimizer_broadcast, or add the broadcast callback": "hvd.broadcast_parameters",
+    "halay_optimizer_broadcast, or add the broadcast callback": (
+        "hvd.broadcast_parameters, and hvd.broadcast_optimizer_state if one rank loaded a state"
+    ),
     "load a checkpoint.": "load the state_dict of both the model and the optimizer.",
     "timeout_seconds, or else HALAY_TIMEOUT_SECONDS": "HALAY_TIMEOUT_SECONDS",
 }

@@ -14,7 +14,7 @@ from halay._core.collectives import broadcast_options
 from halay._core.errors import HorovodInternalError
 from halay._core.process_sets import global_process_set
 from halay.torch._autograd import collectives
-from halay.torch._fused import FusedOptimizer
+from halay.torch._fused import FusedOptimizer, update_group
 
 
 def _broadcast_in_place(tensors: list[Tensor], root_rank: int, name: str) -> None:
@@ -93,4 +93,8 @@ def broadcast_optimizer_state(
         state = _map_nested(state, _TensorSpec, allocate)
     _broadcast_in_place(tensors, root_rank, "optimizer state")
     if not is_root:
+        groups = optimizer.param_groups
         optimizer.load_state_dict(state)
+        for group, loaded in zip(groups, optimizer.param_groups):
+            update_group(group, loaded)
+            loaded.update({key: group[key] for key in loaded})

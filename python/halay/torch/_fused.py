@@ -307,7 +307,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         own = [{key: group[key] for key in group if key != "params"} for group in groups]
         roots = collectives.broadcast_object(own, root_rank, "hyperparameters")
         for group, values in zip(groups, roots):
-            group.update(values)
+            update_group(group, values)
         check(c.halay_optimizer_broadcast(self._sync_to_library(), root_rank))
 
     def state_dict(self) -> dict[str, Any]:
@@ -330,6 +330,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         try:
             for group, before in zip(self.param_groups, earlier):
                 group.update({key: value for key, value in before.items() if key not in group})
+                # A state that was saved without clipping does not turn off the constructor's.
+                group["max_grad_norm"] = group["max_grad_norm"] or before["max_grad_norm"]
             self._sync_hyperparameters()
             _fused_state.check_shapes(self._bound_params, states, self._slots)
         except ValueError:
@@ -348,6 +350,15 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a fused optimizer cannot be copied or pickled; save its state_dict()")
+
+
+def update_group(group: dict[str, Any], values: dict[str, Any]) -> None:
+    """A tensor `lr` is written in place, because the program may go on changing it in place."""
+    for key, value in values.items():
+        if isinstance(group.get(key), Tensor):
+            group[key].detach().copy_(torch.as_tensor(value))
+        else:
+            group[key] = value
 
 
 def params_of(groups: list[dict[str, Any]]) -> list[Any]:

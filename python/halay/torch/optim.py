@@ -59,7 +59,10 @@ class Adam(FusedOptimizer):
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         if group["decoupled_weight_decay"] != self.defaults["decoupled_weight_decay"]:
-            raise ValueError("decoupled_weight_decay must be the constructor's in every group")
+            raise ValueError(
+                "a group's decoupled_weight_decay is not the constructor's; load an AdamW's state "
+                "into AdamW, and an Adam's into Adam"
+            )
         return _with_moments(group)
 
 

@@ -320,3 +320,19 @@ def test_ranks_that_differ_get_an_error_and_can_go_on():
         ours.state_dict() if RANK == 0 else ours.step()
     train(model, ours, local_loss, [1])
     matches_reference(model, ref_model, theirs, range(2))
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_tensor_lr_stays_the_programs_on_every_rank(is_fused):
+    lr = torch.tensor(0.01 * (RANK + 1))
+    optimizer = (optim.Adam if is_fused else torch.optim.Adam)(network().parameters(), lr=lr)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    assert optimizer.param_groups[0]["lr"] is lr
+    assert lr.item() == pytest.approx(0.01)
+
+
+def test_a_state_without_clipping_leaves_the_constructors():
+    saved = optim.Adam(network().parameters()).state_dict()
+    optimizer = optim.Adam(network().parameters(), max_grad_norm=0.1)
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["max_grad_norm"] == 0.1
