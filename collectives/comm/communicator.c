@@ -38,13 +38,6 @@ halay_status comm_repeat_fault(const communicator *comm) {
   return FAIL(fault, "%s", comm->global->fault_text);
 }
 
-void comm_set_fault_hooks(communicator *comm, const fault_hooks *hooks) { comm->hooks = hooks; }
-
-void comm_on_break(communicator *comm, void (*listener)(void *self), void *self) {
-  comm->on_break = listener;
-  comm->listener = self;
-}
-
 static void send_notices(communicator *comm, halay_status status, int tag) {
   comm->is_announced |= tag == TAG_FAULT;
   comm->notice.status = (int32_t)status;

@@ -39,20 +39,27 @@ typedef struct fault_notice {
   char text[1020];
 } fault_notice;
 
+/* Ties NCCL to the communicator, so that a fault in either one stops both. */
+typedef struct fault_hooks {
+  halay_status (*check)(void *self); /* must be quick; a failure breaks the communicator */
+  void (*stop)(void *self, halay_status fault); /* runs after the break, with the error text set */
+  void *self;
+} fault_hooks;
+
 typedef struct communicator {
   comm_topology topology;
   mpi_communicator mpi;
+  const settings *settings;
   struct communicator *global; /* points to itself, unless this is a subset */
   int *members;                /* a subset's global ranks; NULL in the global communicator */
 
   /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
   mpi_communicator unready_mpi;
-  mpi_request *requests, *more_requests; /* two batches (exchange.h) */
+  mpi_request *requests; /* two batches (exchange.h) */
   struct call_header *headers;
   char text[ERROR_TEXT_BYTES];
 
   /* Only the global communicator uses the remaining fields. The arrays are indexed by rank. */
-  const settings *settings;
   char (*host_names)[HOST_NAME_BYTES];
   last_seen_op *last_seen_ops;
   struct wait_report *wait_reports; /* guarded by fault_lock */
@@ -63,9 +70,9 @@ typedef struct communicator {
   _Atomic halay_status fault;
   char fault_text[ERROR_TEXT_BYTES];
   fault_notice notice;
-  bool is_announced; /* some rank has told all the others of a fault */
-  const struct fault_hooks *_Atomic hooks;
-  void (*on_break)(void *listener);
+  bool is_announced;                /* some rank has told all the others of a fault */
+  const fault_hooks *_Atomic hooks; /* may be NULL */
+  void (*on_break)(void *listener); /* optional; called once, when the communicator breaks */
   void *listener;
 } communicator;
 
@@ -114,16 +121,3 @@ void comm_announce_fault(communicator *comm, halay_status status);
 halay_status comm_poll_faults(communicator *comm);
 /* For a wait with no deadline: breaks the communicator if another rank has missed a deadline. */
 halay_status comm_poll_missed_deadlines(communicator *comm);
-
-/* Ties NCCL to the communicator, so that a fault in either one stops both. */
-typedef struct fault_hooks {
-  halay_status (*check)(void *self); /* must be quick; a failure breaks the communicator */
-  void (*stop)(void *self,
-               halay_status fault); /* called once it has broken, with the error text set */
-  void *self;
-} fault_hooks;
-
-/* The hooks are not copied. NULL removes them. */
-void comm_set_fault_hooks(communicator *comm, const fault_hooks *hooks);
-/* `listener` is called once, when the communicator breaks. */
-void comm_on_break(communicator *comm, void (*listener)(void *self), void *self);

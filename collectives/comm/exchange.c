@@ -17,8 +17,8 @@ halay_status comm_await_request(communicator *comm, mpi_request *request) {
   }
 }
 
-mpi_request *batch_create(const communicator *comm) {
-  return calloc(2 * (size_t)comm->topology.size, sizeof(mpi_request));
+mpi_request *batches_create(const communicator *comm, size_t count) {
+  return calloc(2 * (size_t)comm->topology.size * count, sizeof(mpi_request));
 }
 
 halay_status batch_post(communicator *comm, mpi_request *batch, int peer, int tag, void *receive,
@@ -82,15 +82,15 @@ static byte_range half_of(const communicator *comm, const parts *all, int last, 
 
 static halay_status relay(communicator *comm, const parts *all) {
   const comm_topology *topology = &comm->topology;
-  mpi_request *batches[] = {comm->requests, comm->more_requests};
+  mpi_request *batches[] = {comm->requests, nth_batch(comm, comm->requests, 1)};
   for (int gap = 1; gap < topology->size; gap *= 2) {
     int from = rank_after(topology, topology->rank, -gap);
+    int to = rank_after(topology, topology->rank, gap);
     for (int half = 0; half < 2; half++) {
       byte_range in = half_of(comm, all, from, relayed_parts(topology, gap), half);
       byte_range out = half_of(comm, all, topology->rank, relayed_parts(topology, gap), half);
       TRY(batch_post(comm, batches[half], from, TAG_CONTROL, in.start, in.bytes, NULL, 0));
-      TRY(batch_post(comm, batches[half], rank_after(topology, topology->rank, gap), TAG_CONTROL,
-                     NULL, 0, out.start, out.bytes));
+      TRY(batch_post(comm, batches[half], to, TAG_CONTROL, NULL, 0, out.start, out.bytes));
     }
     for (int half = 0; half < 2; half++) TRY(finish_batch(comm, batches[half]));
   }

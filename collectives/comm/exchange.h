@@ -16,8 +16,11 @@ halay_status comm_await_request(communicator *comm, mpi_request *request);
 
 /* ---- Batches, which do not block. A batch has one receive and one send request for each rank. */
 
-/* Returns NULL if memory is short. Release it with free(). */
-mpi_request *batch_create(const communicator *comm);
+/* Allocates `count` batches end to end, for free(). Returns NULL if memory is short. */
+mpi_request *batches_create(const communicator *comm, size_t count);
+static inline mpi_request *nth_batch(const communicator *comm, mpi_request *batches, int n) {
+  return batches + 2 * (size_t)comm->topology.size * (size_t)n;
+}
 /* Posts a receive from `peer` and a send to it. An empty one is left out, on both ranks. */
 halay_status batch_post(communicator *comm, mpi_request *batch, int peer, int tag, void *receive,
                         size_t receive_bytes, const void *send, size_t send_bytes);

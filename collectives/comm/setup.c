@@ -30,11 +30,9 @@ static halay_status check_launcher(void) {
 
 static halay_status allocate_buffers(communicator *comm, mpi_communicator mpi) {
   TRY_MPI(comm, mpi_rank_and_size(mpi, &comm->topology.rank, &comm->topology.size));
-  comm->requests = batch_create(comm);
-  comm->more_requests = batch_create(comm);
+  comm->requests = batches_create(comm, 2);
   comm->headers = calloc((size_t)comm->topology.size, sizeof *comm->headers);
-  return comm->requests && comm->more_requests && comm->headers ? HALAY_OK
-                                                                : OUT_OF_MEMORY("a communicator");
+  return comm->requests && comm->headers ? HALAY_OK : OUT_OF_MEMORY("a communicator");
 }
 
 static halay_status check_ranks(const halay_options *given, int own, int size) {
@@ -122,6 +120,7 @@ static halay_status split_off(communicator *parent, const int *members, int coun
   if (made)
     *made = (communicator){.topology.is_oversubscribed = true,
                            .mpi = mpi,
+                           .settings = parent->settings,
                            .global = parent->global,
                            .members = calloc((size_t)count, sizeof(int))};
   /* The other members are about to wait for this rank, so they must be told. */
@@ -144,19 +143,11 @@ halay_status comm_create_subset(communicator *parent, const int *members, int co
   return status;
 }
 
-halay_status comm_create_for_host(communicator *comm, communicator **subset) {
-  const comm_topology *topology = &comm->topology;
-  return comm_create_subset(
-      comm, topology->by_host + topology->host_starts[topology->hosts[topology->rank]],
-      topology->local_size, subset);
-}
-
 void comm_destroy(communicator *comm) {
   if (comm_is_broken(comm)) return;
   if (comm_is_global(comm)) comm_receive_wait_reports(comm);
   if (comm->mpi.pointer) mpi_free_communicator(comm->mpi);
   free(comm->requests);
-  free(comm->more_requests);
   topology_free(&comm->topology);
   free(comm->members);
   free(comm->wait_reports);

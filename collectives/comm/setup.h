@@ -13,8 +13,6 @@ halay_status comm_discover_topology(communicator *comm);
  * several subsets, if they share no rank. */
 halay_status comm_create_subset(communicator *parent, const int *members, int count,
                                 communicator **subset);
-/* A split in which each rank gets the subset that is on its own host. */
-halay_status comm_create_for_host(communicator *comm, communicator **subset);
 
 /* A broken communicator stays allocated, because MPI may still write to it. */
 void comm_destroy(communicator *comm);

@@ -9,9 +9,8 @@ typedef struct comm_topology {
   bool is_oversubscribed; /* this rank has less than a core, so spinning would starve a peer */
 
   /* Hosts are numbered in the order of their first ranks. */
-  int *hosts, *local_ranks; /* indexed by rank */
-  int *by_host,
-      *host_starts; /* host h has the ranks from by_host[host_starts[h]] to the next host's */
+  int *hosts, *local_ranks;   /* indexed by rank */
+  int *by_host, *host_starts; /* the ranks sorted by host, and where each host begins in them */
   /* Rank r owns the fraction of a sum from shares[r] to shares[r + 1]. Each host owns an equal part
    * and divides it among its ranks, because that needs the least traffic between hosts. */
   double *shares;

@@ -15,8 +15,12 @@ bool comm_has_chained_waits(const communicator *comm) {
 
 /* The interval is short enough for a report to pass every relay stage before the first warning. */
 double comm_wait_report_seconds(const communicator *comm) {
-  const timeouts *limits = &comm->global->settings->timeouts;
+  const timeouts *limits = &comm->settings->timeouts;
   return fmax(fmin(limits->warning_seconds, limits->timeout_seconds) / 16, 0.05);
+}
+
+static bool is_recent(const communicator *comm, double time) {
+  return now_seconds() - time < REPORT_LIFETIME_INTERVALS * comm_wait_report_seconds(comm);
 }
 
 void comm_receive_wait_reports(communicator *comm) {
@@ -25,8 +29,7 @@ void comm_receive_wait_reports(communicator *comm) {
   pthread_mutex_lock(&global->fault_lock);
   int32_t straggler = 0;
   /* A report that has lain unread for long may be about an earlier wait. */
-  bool is_recent = now_seconds() - global->reports_received_at <
-                   REPORT_LIFETIME_INTERVALS * comm_wait_report_seconds(comm);
+  bool are_fresh = is_recent(comm, global->reports_received_at);
   global->reports_received_at = now_seconds();
   for (int sender = 0; (sender = mpi_try_receive(global->mpi, &straggler, sizeof straggler,
                                                  TAG_WAIT_REPORT)) >= 0;) {
@@ -34,7 +37,7 @@ void comm_receive_wait_reports(communicator *comm) {
     report->wants_report |= straggler == report_request;
     if (straggler < 0 || straggler >= global->topology.size) continue;
     report->straggler = straggler;
-    report->received_at = is_recent ? now_seconds() : 0;
+    report->received_at = are_fresh ? now_seconds() : 0;
     report->is_report_requested = false;
   }
   pthread_mutex_unlock(&global->fault_lock);
@@ -47,9 +50,7 @@ int comm_find_straggler(communicator *comm, int rank) {
   comm_receive_wait_reports(comm);
   pthread_mutex_lock(&global->fault_lock);
   const wait_report *report = &global->wait_reports[straggler];
-  if (now_seconds() - report->received_at <
-      REPORT_LIFETIME_INTERVALS * comm_wait_report_seconds(comm))
-    straggler = report->straggler;
+  if (is_recent(comm, report->received_at)) straggler = report->straggler;
   pthread_mutex_unlock(&global->fault_lock);
   return straggler;
 }
@@ -61,23 +62,23 @@ static void send_report(const communicator *global, const int32_t *report, int p
 
 void comm_send_wait_report(communicator *comm, int rank) {
   communicator *global = comm->global;
+  wait_report *reports = global->wait_reports;
   int straggler = comm_find_straggler(comm, rank);
   int awaited = comm_global_rank(comm, rank);
   pthread_mutex_lock(&global->fault_lock);
-  int32_t *number = &global->wait_reports[straggler].rank_to_send;
+  int32_t *number = &reports[straggler].rank_to_send;
   /* MPI may be reading this buffer, so it is written only once. */
   if (*number != straggler) *number = straggler;
   for (int gap = 1; gap < comm->topology.size; gap *= 2) {
     int peer = comm_global_rank(comm, rank_after(&comm->topology, comm->topology.rank, gap));
-    global->wait_reports[peer].wants_report = true;
+    reports[peer].wants_report = true;
   }
   for (int peer = 0; peer < global->topology.size; peer++) {
-    if (!global->wait_reports[peer].wants_report) continue;
+    if (!reports[peer].wants_report) continue;
     send_report(global, number, peer);
-    global->wait_reports[peer].wants_report = peer == straggler;
+    reports[peer].wants_report = peer == straggler;
   }
-  if (!global->wait_reports[awaited].is_report_requested)
-    send_report(global, &report_request, awaited);
-  global->wait_reports[awaited].is_report_requested = true;
+  if (!reports[awaited].is_report_requested) send_report(global, &report_request, awaited);
+  reports[awaited].is_report_requested = true;
   pthread_mutex_unlock(&global->fault_lock);
 }

@@ -11,8 +11,7 @@ typedef struct wait_report {
   int32_t straggler;        /* the rank that the peer last reported */
   bool wants_report;        /* the peer has had no answer yet */
   bool is_report_requested; /* this rank has asked the peer, and has had no answer yet */
-  int32_t rank_to_send; /* the peer's own number, as a send buffer that MPI may read at any later
-                           time */
+  int32_t rank_to_send;     /* the peer's own number, a send buffer that MPI may read at any time */
 } wait_report;
 
 /* If waits can be chained, a rank that waits for `rank` sends a report every so many seconds. */

@@ -17,8 +17,6 @@ static const double seconds_between_cancel_checks = 0.05;
 /* A longer gap between ticks means that this process was suspended, and probably the whole job. */
 static const double longest_tick_seconds = 0.25;
 
-enum { MAX_RANKS_LISTED = 8 };
-
 waiter *this_thread(void) {
   static _Thread_local waiter own = {.call = "a call"};
   return &own;
@@ -32,7 +30,7 @@ double wait_clock_tick(wait_clock *clock) {
 }
 
 static halay_status check_for_cancel(communicator *comm) {
-  const settings *chosen = comm->global->settings;
+  const settings *chosen = comm->settings;
   waiter *self = this_thread();
   if (!chosen->should_cancel || self->is_background ||
       now_seconds() - self->cancel_checked_at < seconds_between_cancel_checks)
@@ -64,16 +62,16 @@ halay_status comm_back_off(communicator *comm, double waited) {
 #define APPEND(text, ...) snprintf((text) + strlen(text), sizeof(text) - strlen(text), __VA_ARGS__)
 
 static bool has_missed_deadline(const communicator *comm, const stall *wait) {
-  return wait->has_deadline && wait->waited > comm->global->settings->timeouts.timeout_seconds;
+  return wait->has_deadline && wait->waited > comm->settings->timeouts.timeout_seconds;
 }
 
 bool comm_is_overdue(const communicator *comm, const stall *wait) {
   return has_missed_deadline(comm, wait) ||
-         wait->waited > comm->global->settings->timeouts.warning_seconds * (*wait->warnings + 1);
+         wait->waited > comm->settings->timeouts.warning_seconds * (*wait->warnings + 1);
 }
 
 halay_status comm_report_stall(communicator *comm, const stall *wait) {
-  const settings *chosen = comm->global->settings;
+  const settings *chosen = comm->settings;
   bool is_final = has_missed_deadline(comm, wait);
   double seconds = is_final ? chosen->timeouts.timeout_seconds
                             : chosen->timeouts.warning_seconds * ++*wait->warnings;
@@ -87,15 +85,16 @@ halay_status comm_report_stall(communicator *comm, const stall *wait) {
   communicator *global = comm->global;
   APPEND(text, "%s has waited %g s for ", wait->what, seconds);
   if (rank == OWN_GPU)
-    APPEND(text, "the GPU of rank %d, which may await another rank", comm->global->topology.rank);
-  if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", comm->global->topology.rank);
+    APPEND(text, "the GPU of rank %d, which may await another rank", global->topology.rank);
+  if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", global->topology.rank);
   if (rank == ANY_RANK) APPEND(text, "the other ranks");
-  if (rank >= 0)
-    APPEND(text, "rank %d%s%s", rank, *comm_host_name(global, rank) ? " on " : "",
-           comm_host_name(global, rank));
-  if (rank >= 0 && comm_last_seen_op(global, rank)->name[0])
-    APPEND(text, ", whose last operation was '%s' in step %" PRId64,
-           comm_last_seen_op(global, rank)->name, comm_last_seen_op(global, rank)->step);
+  if (rank >= 0) {
+    const char *host = comm_host_name(global, rank);
+    const last_seen_op *last = comm_last_seen_op(global, rank);
+    APPEND(text, "rank %d%s%s", rank, *host ? " on " : "", host);
+    if (last->name[0])
+      APPEND(text, ", whose last operation was '%s' in step %" PRId64, last->name, last->step);
+  }
   for (int i = 1; i < wait->missing_count && i < MAX_RANKS_LISTED; i++)
     APPEND(text, "%s %d", i > 1 ? "," : ", and for rank(s)",
            comm_global_rank(comm, wait->missing[i]));
@@ -114,7 +113,7 @@ halay_status comm_idle(communicator *comm, wait_clock *clock, int rank) {
   const waiter *self = this_thread();
   double waited = wait_clock_tick(clock);
   bool has_deadline = !self->has_no_deadline || rank == OWN_GPU;
-  stall wait = {self->call, waited, &clock->warnings, &rank, 1, true, has_deadline};
+  stall wait = {self->call, waited, &clock->warnings, {rank}, 1, true, has_deadline};
   if (comm_is_overdue(comm, &wait)) TRY(comm_report_stall(comm, &wait));
   if (rank >= 0 && comm_has_chained_waits(comm) &&
       waited - clock->reported_at > comm_wait_report_seconds(comm)) {

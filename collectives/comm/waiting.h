@@ -37,12 +37,14 @@ enum { ANY_RANK = -1, OWN_GPU = -2, OWN_DISK = -3 };
  * It gives the warnings, enforces the deadline and backs off. */
 halay_status comm_idle(communicator *comm, wait_clock *clock, int rank);
 
+enum { MAX_RANKS_LISTED = 8 };
+
 typedef struct stall {
   const char *what;
   double waited;
   int *warnings; /* how many have been given */
-  const int *missing;
-  int missing_count; /* at least 1 */
+  int missing[MAX_RANKS_LISTED];
+  int missing_count; /* at least 1, and may be more than are listed */
   bool should_warn;  /* false if another rank gives the same warning */
   bool has_deadline;
 } stall;

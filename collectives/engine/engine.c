@@ -7,14 +7,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void write_ring(void *argument) {
+static void log_last_operations(void *argument) {
   op_engine *self = argument;
+  char text[RING_TEXT_BYTES] = "";
   pthread_mutex_lock(&self->lock);
-  op_history copy = {0};
-  memcpy(copy.ring, self->op_history.ring, sizeof copy.ring);
-  copy.count = self->op_history.count;
+  op_history_describe_ring(&self->op_history, text);
   pthread_mutex_unlock(&self->lock);
-  op_history_write_ring(&copy, comm_topology_of(self->comm)->rank, &self->settings->log);
+  if (text[0])
+    log_write(&self->settings->log, HALAY_LOG_ERROR,
+              "the last operations of rank %d, oldest first:%s", self->comm->topology.rank, text);
 }
 
 halay_status engine_create(communicator *comm, const settings *chosen, gpu_context *gpu,
@@ -31,23 +32,18 @@ halay_status engine_create(communicator *comm, const settings *chosen, gpu_conte
                       .progress_lock = PTHREAD_MUTEX_INITIALIZER,
                       .op_history.began_at = now_seconds(),
                       .call_spec.kind = OP_EXCLUSIVE_CALL};
-  int size = comm_topology_of(comm)->size;
-  int *members = malloc((size_t)size * sizeof *members);
-  if (!members || list_reserve(&made->process_sets) != HALAY_OK) {
-    free(members);
-    return OUT_OF_MEMORY("the engine");
-  }
-  for (int rank = 0; rank < size; rank++) members[rank] = rank;
-  halay_status status = process_set_create(made, comm, members, size, &made->global_set);
+  if (list_reserve(&made->process_sets) != HALAY_OK) return OUT_OF_MEMORY("the engine");
+  halay_status status = process_set_create(made, comm, comm->topology.size, &made->global_set);
   list_append(&made->process_sets, made->global_set);
   if (status == HALAY_OK) engine_poll_process_set(made, made->global_set);
-  comm_on_break(comm, write_ring, made);
+  comm->listener = made;
+  comm->on_break = log_last_operations;
   return status;
 }
 
 void engine_destroy(op_engine *self) {
   if (!self) return;
-  comm_on_break(self->comm, NULL, NULL);
+  self->comm->on_break = NULL;
   list_clear(&self->process_sets, process_set_free);
   list_clear(&self->batch, NULL);
   timeline_free(&self->timeline);
@@ -85,9 +81,8 @@ void engine_admit(op_engine *self) {
   self->has_submitted = false;
   pthread_mutex_unlock(&self->lock);
   self->last_op.step = self->step;
-  *(char *)mempcpy(self->last_op.name, engine_name_of(self, arrivals.last),
-                   strnlen(engine_name_of(self, arrivals.last), sizeof self->last_op.name - 1)) =
-      '\0';
+  const char *name = engine_name_of(self, arrivals.last);
+  *(char *)mempcpy(self->last_op.name, name, strnlen(name, sizeof self->last_op.name - 1)) = '\0';
   wait_clock_tick(&self->clock);
   for (halay_handle *handle = NULL; (handle = queue_pop(&arrivals));) {
     handle->admitted = self->clock.waited;
@@ -142,12 +137,6 @@ static void log_unreported_failure(op_engine *self, const halay_handle *handle) 
   memcpy(self->unreported_error, text, sizeof text);
 }
 
-static void complete_without_callback(op_engine *self, halay_handle *handle) {
-  bool has_no_owner = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
-  if (has_no_owner && handle->error && !handle->may_be_in_use) log_unreported_failure(self, handle);
-  complete(handle);
-}
-
 bool engine_run_a_callback(op_engine *self) {
   if (!self->has_callbacks) return false;
   pthread_mutex_lock(&self->lock);
@@ -171,8 +160,12 @@ void engine_unlock_progress(op_engine *self) {
     self->has_callbacks = self->with_callbacks.first != NULL;
     pthread_mutex_unlock(&self->lock);
   }
-  for (halay_handle *handle = NULL; (handle = queue_pop(&silent));)
-    complete_without_callback(self, handle);
+  for (halay_handle *handle = NULL; (handle = queue_pop(&silent));) {
+    bool has_no_owner = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
+    if (has_no_owner && handle->error && !handle->may_be_in_use)
+      log_unreported_failure(self, handle);
+    complete(handle);
+  }
   pthread_mutex_unlock(&self->progress_lock);
   while (engine_run_a_callback(self)) continue;
 }

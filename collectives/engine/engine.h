@@ -41,8 +41,8 @@ struct op_engine {
   double next_stall_check;
   uint64_t greatest_timestamp;
   last_seen_op last_op;
-  list batch;      /* the run queue's items that are being run together */
-  buffer segments; /* their tensors */
+  list batch;      /* this rank's handle for each of the items that are being run together */
+  buffer segments; /* those items' tensors */
   timeline timeline;
   op_history op_history; /* its ring is guarded by `lock` */
 

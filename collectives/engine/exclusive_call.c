@@ -95,8 +95,6 @@ bool engine_has_joined_ranks(const op_engine *self) {
 
 static void set_member_state(process_set *set, member_state state) {
   set->member_state = state;
-  set->is_closing = state == MEMBER_LEFT;
-  set->has_joined = state == MEMBER_JOINED;
   engine_poll_process_set(set->engine, set);
 }
 

@@ -124,14 +124,14 @@ void describe_operation(int kind, const char *name, char *text, size_t bytes) {
 
 #define APPEND(...) snprintf(text + strlen(text), bytes - strlen(text), __VA_ARGS__)
 
-void describe_spec(const op_spec *spec, const int *members, char *text, size_t bytes) {
+void describe_spec(const op_spec *spec, const communicator *comm, char *text, size_t bytes) {
   static const char *const reductions[] = {"sum", "average", "min", "max", "product"};
   const char *kind = op_kind_name(spec->kind);
   snprintf(text, bytes, "%s %s", kind[0] == 'a' ? "an" : "a", kind);
   if (spec->kind >= HALAY_BARRIER) return;
   if (spec->kind == HALAY_ALLREDUCE || spec->kind == HALAY_REDUCESCATTER)
     APPEND(" (%s)", reductions[spec->reduction]);
-  if (spec->kind == HALAY_BROADCAST) APPEND(" from rank %d", members[spec->root]);
+  if (spec->kind == HALAY_BROADCAST) APPEND(" from rank %d", comm_global_rank(comm, spec->root));
   APPEND(" of %s [", dtype_name((halay_dtype)spec->dtype));
   for (int axis = 0; axis < spec->ndim; axis++)
     if (axis == 0 && has_ragged_rows(spec->kind))

@@ -1,6 +1,7 @@
 /* A handle tracks a submitted operation, or a group of them, until the caller has the result. */
 #pragma once
 
+#include "collectives/comm/communicator.h"
 #include "core/containers/hash_table.h"
 #include "core/device/gpu_device.h"
 
@@ -123,5 +124,5 @@ size_t spec_row_length(const op_spec *spec);
 const char *op_kind_name(int kind);
 /* Writes a text such as "allreduce 'fc1/bias'". */
 void describe_operation(int kind, const char *name, char *text, size_t bytes);
-/* Writes a text such as "an allreduce (sum) of float32 [3, 4]". `members` maps the root's rank. */
-void describe_spec(const op_spec *spec, const int *members, char *text, size_t bytes);
+/* Writes a text such as "an allreduce (sum) of float32 [3, 4]". The root is a rank of `comm`. */
+void describe_spec(const op_spec *spec, const communicator *comm, char *text, size_t bytes);

@@ -104,9 +104,8 @@ static void end_join(process_set *self) {
   for (int rank = 0; rank < self->size; rank++)
     if (table->member_states[rank] == MEMBER_JOINED) table->member_states[rank] = MEMBER_ACTIVE;
   if (self->member_state != MEMBER_JOINED) return;
-  self->member_state = self->announced_state = MEMBER_ACTIVE;
   pthread_mutex_lock(&self->engine->lock);
-  self->has_joined = false;
+  self->member_state = self->announced_state = MEMBER_ACTIVE;
   pthread_mutex_unlock(&self->engine->lock);
   halay_handle *call = &self->engine->call;
   if (table->left > 0)

@@ -18,17 +18,14 @@ void op_history_note(op_history *self, int kind, const char *name, int64_t step)
   *(char *)mempcpy(what->name, name, strnlen(name, sizeof what->name - 1)) = '\0';
 }
 
-void op_history_write_ring(const op_history *self, int rank, const logger *log) {
-  char text[RING_LENGTH * 128] = "";
+void op_history_describe_ring(const op_history *self, char text[RING_TEXT_BYTES]) {
   for (size_t i = self->count - min_size(self->count, RING_LENGTH); i < self->count; i++) {
     const last_seen_op *what = &self->ring[i % RING_LENGTH].what;
     char operation[80];
     describe_operation(self->ring[i % RING_LENGTH].kind, what->name, operation, sizeof operation);
-    snprintf(text + strlen(text), sizeof text - strlen(text), "%s %s in step %" PRId64,
+    snprintf(text + strlen(text), RING_TEXT_BYTES - strlen(text), "%s %s in step %" PRId64,
              *text ? ";" : "", operation, what->step);
   }
-  if (self->count > 0)
-    log_write(log, HALAY_LOG_ERROR, "the last operations of rank %d, oldest first:%s", rank, text);
 }
 
 typedef struct time_spent {
@@ -39,7 +36,7 @@ typedef struct time_spent {
 
 /* The slowest rank is the one that waits least, since the others wait for it. */
 static void log_summary(const time_spent *all, const communicator *comm, const logger *log) {
-  int ranks = comm_topology_of(comm)->size;
+  int ranks = comm->topology.size;
   int slowest = 0;
   time_spent mean = {0};
   for (int rank = 0; rank < ranks; rank++) {
@@ -59,7 +56,7 @@ static void log_summary(const time_spent *all, const communicator *comm, const l
 
 halay_status op_history_write_summary(const op_history *self, communicator *comm,
                                       const logger *log) {
-  const comm_topology *topology = comm_topology_of(comm);
+  const comm_topology *topology = &comm->topology;
   time_spent *all = calloc((size_t)topology->size, sizeof *all);
   halay_status status = share_status(comm, all ? HALAY_OK : OUT_OF_MEMORY("the summary"));
   if (status == HALAY_OK) {

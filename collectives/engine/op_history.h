@@ -1,9 +1,9 @@
 /* A rank's last operations, which are logged after a fault, and the times for the summary. */
 #pragma once
 
-#include "collectives/comm/waiting.h"
+#include "collectives/comm/communicator.h"
 
-enum { RING_LENGTH = 16 };
+enum { RING_LENGTH = 16, RING_TEXT_BYTES = RING_LENGTH * 128 };
 
 typedef struct op_history {
   struct {
@@ -20,7 +20,8 @@ typedef struct op_history {
 } op_history;
 
 void op_history_note(op_history *self, int kind, const char *name, int64_t step);
-void op_history_write_ring(const op_history *self, int rank, const logger *log);
+/* Appends the operations in the ring to `text`, oldest first. */
+void op_history_describe_ring(const op_history *self, char text[RING_TEXT_BYTES]);
 
 /* Collective. Rank 0 logs the summary. */
 halay_status op_history_write_summary(const op_history *self, communicator *comm,

@@ -29,13 +29,11 @@ typedef struct record {
 static int kind_of(const op_table_entry *entry) { return entry->expected.specs[0].kind; }
 
 static size_t bitmap_bytes(const op_table *self) {
-  return divide_up((size_t)comm_topology_of(self->comm)->size, 8);
+  return divide_up((size_t)self->comm->topology.size, 8);
 }
 
-halay_status op_table_init(op_table *self, communicator *comm, const int *members) {
-  *self = (op_table){.comm = comm,
-                     .members = members,
-                     .member_states = calloc((size_t)comm_topology_of(comm)->size, 1)};
+halay_status op_table_init(op_table *self, communicator *comm) {
+  *self = (op_table){.comm = comm, .member_states = calloc((size_t)comm->topology.size, 1)};
   return self->member_states ? HALAY_OK : OUT_OF_MEMORY("a process set");
 }
 
@@ -100,11 +98,10 @@ static halay_status write_number(buffer *message, uint32_t number) {
 }
 
 static halay_status write_record(buffer *message, const halay_handle *handle) {
-  size_t name_bytes = handle->name_length;
   TRY(buffer_append(message, &(record){handle->count}, sizeof(record)));
   TRY(buffer_append(message, handle->specs, handle->count * sizeof(op_spec)));
-  TRY(buffer_append(message, handle->name, name_bytes));
-  return buffer_append(message, &(uint64_t){0}, 8 - name_bytes % 8);
+  TRY(buffer_append(message, handle->name, handle->name_length));
+  return buffer_append(message, &(uint64_t){0}, 8 - handle->name_length % 8);
 }
 
 halay_status op_table_announce(op_table *self, handle_queue *unannounced, member_state own,
@@ -113,7 +110,6 @@ halay_status op_table_announce(op_table *self, handle_queue *unannounced, member
   message->bytes = 0;
   TRY(buffer_append(message, &(message_header){.member_state = own, .last_op = *last_op},
                     sizeof(message_header)));
-  bool has_records = false;
   for (halay_handle *handle = NULL; (handle = queue_pop(unannounced));) {
     op_table_entry *known = NULL;
     HASH_FIND_BYHASHVALUE(hh, self->by_name, handle->name, handle->name_length, handle->name_hash,
@@ -124,10 +120,9 @@ halay_status op_table_announce(op_table *self, handle_queue *unannounced, member
       TRY(write_number(message, known->number));
     } else {
       queue_push(&self->announced, handle);
-      has_records = true;
     }
   }
-  for (halay_handle *handle = self->announced.first; has_records && handle; handle = handle->next)
+  for (halay_handle *handle = self->announced.first; handle; handle = handle->next)
     TRY(write_record(message, handle));
   return HALAY_OK;
 }
@@ -152,12 +147,12 @@ static halay_status explain_difference(const op_table *self, const op_table_entr
     if (is_other_count)
       snprintf(texts[side], SPEC_TEXT_BYTES, "a group of %zu", sides[side]->count);
     else
-      describe_spec(&sides[side]->specs[part], self->members, texts[side], SPEC_TEXT_BYTES);
+      describe_spec(&sides[side]->specs[part], self->comm, texts[side], SPEC_TEXT_BYTES);
   if (!is_other_count && sides[0]->count > 1)
     snprintf(within, sizeof within, ", operation %zu of the group", part);
   return FAIL(HALAY_ERROR_MISMATCH, "'%s'%s: rank %d has %s, but rank %d has %s", entry->name,
-              within, self->members[sides[0]->rank], texts[0], self->members[sides[1]->rank],
-              texts[1]);
+              within, comm_global_rank(self->comm, sides[0]->rank), texts[0],
+              comm_global_rank(self->comm, sides[1]->rank), texts[1]);
 }
 
 /* A joined rank gives zeros, which would spoil a minimum, a maximum, a product or moved data. */
@@ -176,19 +171,19 @@ static halay_status explain_inactive_member(const op_table *self, const op_table
   describe_operation(kind_of(entry), entry->name, what, sizeof what);
   if (self->member_states[rank] == MEMBER_LEFT)
     return FAIL(HALAY_ERROR_MISMATCH, "%s needs rank %d, which has left: it is in halay_shutdown%s",
-                what, self->members[rank],
+                what, comm_global_rank(self->comm, rank),
                 comm_is_global(self->comm) ? "" : " or halay_process_set_remove");
   return FAIL(HALAY_ERROR_MISMATCH,
               "%s needs rank %d, which has joined, and so takes part only in sums, averages, "
               "barriers and steps",
-              what, self->members[rank]);
+              what, comm_global_rank(self->comm, rank));
 }
 
 /* Decides whether an open entry is ready, or fails if it can never be. A mismatch is reported only
  * once every rank has submitted the name, since a late rank would otherwise open the entry afresh
  * and wait for ever. */
 static halay_status op_match(const op_table *self, const op_table_entry *entry, bool *is_ready) {
-  int ranks = comm_topology_of(self->comm)->size;
+  int ranks = self->comm->topology.size;
   int inactive = 0;
   *is_ready = false;
   for (int rank = 0; rank < ranks && self->joined + self->left > 0 && kind_of(entry) != OP_TASK;
@@ -258,7 +253,7 @@ static halay_status read_records(op_table *self, const message_header *header, i
     else if (entry->conflicting.count == 0 && !is_same(&entry->expected, specs, count))
       TRY(keep_submission(&entry->conflicting, specs, count, rank));
     TRY(note_submission(self, entry, rank));
-    if (rank != comm_topology_of(self->comm)->rank) continue;
+    if (rank != self->comm->topology.rank) continue;
     entry->mine = queue_pop(&self->announced);
     entry->mine->entry = entry;
   }
@@ -314,7 +309,7 @@ static halay_status collect_ready(op_table *self, handle_queue *ended) {
 
 /* Numbers are read first, because a record may change the specs that a number stands for. */
 halay_status op_table_apply(op_table *self, round_exchange *round, handle_queue *ended) {
-  int ranks = comm_topology_of(self->comm)->size;
+  int ranks = self->comm->topology.size;
   self->joined = self->left = 0;
   for (int rank = 0; rank < ranks; rank++) {
     const message_header *header = round_message_of(round, rank);

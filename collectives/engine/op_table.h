@@ -31,7 +31,6 @@ typedef struct op_table_entry {
 
 typedef struct op_table {
   communicator *comm;
-  const int *members;
   op_table_entry *by_name;
   list by_number;
   list open;              /* entries that only some members have submitted */
@@ -42,7 +41,7 @@ typedef struct op_table {
   int last_to_join;
 } op_table;
 
-halay_status op_table_init(op_table *self, communicator *comm, const int *members);
+halay_status op_table_init(op_table *self, communicator *comm);
 void op_table_free(op_table *self);
 
 /* Writes this rank's message, and empties `unannounced`. */

@@ -4,25 +4,23 @@
 
 #include <stdlib.h>
 
-halay_status process_set_create(op_engine *engine, communicator *comm, int *members, int size,
+halay_status process_set_create(op_engine *engine, communicator *comm, int size,
                                 process_set **result) {
   process_set *made = *result = calloc(1, sizeof *made);
   if (!made) {
-    free(members);
     if (comm && !comm_is_global(comm)) comm_destroy(comm);
     return OUT_OF_MEMORY("a process set");
   }
   *made = (process_set){.engine = engine,
                         .size = size,
-                        .rank = comm ? comm_topology_of(comm)->rank : -1,
-                        .members = members,
+                        .rank = comm ? comm->topology.rank : -1,
                         .comm = comm,
                         .phase = comm ? PHASE_IDLE : PHASE_CLOSED};
   if (!comm) return HALAY_OK;
   HASH_ADD_KEYPTR_BYHASHVALUE(hh, made->pending, "", 0, 0, &made->pending_anchor);
   if (!made->pending) return OUT_OF_MEMORY("a process set");
-  TRY(op_executors_init(&made->op_executors, comm, comm->global->settings));
-  TRY(op_table_init(&made->op_table, comm, members));
+  TRY(transports_init(&made->op_executors.transports, comm));
+  TRY(op_table_init(&made->op_table, comm));
   return round_create(comm, &made->round);
 }
 
@@ -35,7 +33,6 @@ void process_set_free(void *item) {
   if (self->comm && !comm_is_global(self->comm)) comm_destroy(self->comm);
   free(self->run_queue.data);
   HASH_CLEAR(hh, self->pending);
-  free(self->members);
   free(self);
 }
 

@@ -18,7 +18,6 @@ struct halay_process_set {
   halay_context *context;
   uint32_t number; /* 0 for the global process set */
   int size, rank;
-  int *members;
   communicator *comm; /* NULL if this rank is no member; the fields below are then unused */
 
   /* Guarded by the engine's `lock`. */
@@ -26,14 +25,14 @@ struct halay_process_set {
   /* A nameless item that stays in `pending`. uthash frees a table that becomes empty, so each
    * blocking operation would otherwise allocate one. */
   halay_handle pending_anchor;
-  bool is_closing, has_joined;
+  member_state member_state; /* written under both locks, so either one allows reading it */
 
   /* Guarded by the engine's progress lock. */
   process_set *next_polled;
   bool is_polled;
   negotiation_phase phase;
   double phase_began, reported_at; /* on the engine's clock */
-  member_state member_state, announced_state;
+  member_state announced_state;
   handle_queue unannounced;
   size_t outstanding;
   uint64_t timestamp;
@@ -44,8 +43,8 @@ struct halay_process_set {
   op_executors op_executors;
 };
 
-/* Local. Takes ownership of `members`, and of `comm` unless that is the global communicator. */
-halay_status process_set_create(op_engine *engine, communicator *comm, int *members, int size,
+/* Local. Takes ownership of `comm`, unless that is the global communicator. */
+halay_status process_set_create(op_engine *engine, communicator *comm, int size,
                                 process_set **result);
 /* Collective. `item` is a process set that is closed, or has had no round. */
 void process_set_free(void *item);

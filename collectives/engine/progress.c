@@ -106,10 +106,10 @@ void engine_stop(op_engine *self) {
 /* ---- The program's threads. */
 
 static halay_status reserve_name(process_set *set, halay_handle *handle) {
-  if (set->is_closing)
+  if (set->member_state == MEMBER_LEFT)
     return FAIL(HALAY_ERROR_ORDER,
                 "'%s' comes too late: its process set is being removed or shut down", handle->name);
-  if (set->has_joined)
+  if (set->member_state == MEMBER_JOINED)
     return FAIL(HALAY_ERROR_ORDER,
                 "'%s' comes while this rank is in halay_join, where it gives zeros", handle->name);
   halay_handle *existing = NULL;

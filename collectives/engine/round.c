@@ -77,7 +77,7 @@ static halay_status message_test(communicator *comm, outgoing_message *self) {
  * length 0, so ranks that announce the same names cost no more than one rank does. */
 
 typedef struct round_peer {
-  int gap; /* this rank sends to the rank `gap` after it, and receives from the one `gap` before */
+  int gap, to, from; /* `to` is the rank `gap` after this one, and `from` is `gap` before it */
   incoming_message in;
   outgoing_message out;
   buffer bundle;
@@ -92,6 +92,10 @@ struct round_exchange {
   round_peer peers[];
 };
 
+static int ranks_away(const round_exchange *self, int gap) {
+  return rank_after(&self->comm->topology, self->comm->topology.rank, gap);
+}
+
 halay_status round_create(communicator *comm, round_exchange **result) {
   size_t ranks = (size_t)comm->topology.size;
   round_exchange *made = *result = calloc(
@@ -100,7 +104,8 @@ halay_status round_create(communicator *comm, round_exchange **result) {
   made->comm = comm;
   made->is_relayed = comm_is_relayed(comm);
   for (int gap = 1; gap < comm->topology.size; gap += made->is_relayed ? gap : 1)
-    made->peers[made->peer_count++].gap = gap;
+    made->peers[made->peer_count++] =
+        (round_peer){.gap = gap, .to = ranks_away(made, gap), .from = ranks_away(made, -gap)};
   made->messages = calloc(ranks, sizeof *made->messages);
   return made->messages ? HALAY_OK : OUT_OF_MEMORY("a process set's messages");
 }
@@ -119,19 +124,11 @@ void round_destroy(round_exchange *self) {
 buffer *round_own_message(round_exchange *self) { return &self->own; }
 const void *round_message_of(const round_exchange *self, int rank) { return self->messages[rank]; }
 
-static int ranks_away(const round_exchange *self, int gap) {
-  return rank_after(&self->comm->topology, self->comm->topology.rank, gap);
-}
-
-static halay_status receive(round_exchange *self, round_peer *peer) {
-  return message_receive(self->comm, &peer->in, ranks_away(self, -peer->gap));
-}
-
 halay_status round_peek(round_exchange *self, bool *has_begun) {
   *has_begun = false;
   for (round_peer *peer = self->peers; peer < self->peers + self->peer_count && !*has_begun;
        peer++) {
-    TRY(receive(self, peer));
+    TRY(message_receive(self->comm, &peer->in, peer->from));
     *has_begun = peer->in.stage != FIRST_PART;
   }
   return HALAY_OK;
@@ -152,7 +149,7 @@ static halay_status send_bundle(round_exchange *self, round_peer *peer) {
                 : buffer_append(&peer->bundle, message, length_of(message)));
     previous = message;
   }
-  return message_send(self->comm, &peer->out, &peer->bundle, ranks_away(self, peer->gap));
+  return message_send(self->comm, &peer->out, &peer->bundle, peer->to);
 }
 
 static void read_bundle(round_exchange *self, const round_peer *peer) {
@@ -171,7 +168,7 @@ halay_status round_send(round_exchange *self) {
   self->peers_read = 0;
   if (self->is_relayed) return self->peer_count > 0 ? send_bundle(self, &self->peers[0]) : HALAY_OK;
   for (round_peer *peer = self->peers; peer < self->peers + self->peer_count; peer++)
-    TRY(message_send(self->comm, &peer->out, &self->own, ranks_away(self, peer->gap)));
+    TRY(message_send(self->comm, &peer->out, &self->own, peer->to));
   return HALAY_OK;
 }
 
@@ -180,10 +177,9 @@ bool round_awaits(const round_exchange *self, int rank) {
     const round_peer *peer = &self->peers[i];
     /* Only the current relay stage counts, since the later stages may just be waiting for it. */
     bool is_current = !self->is_relayed || i == self->peers_read;
-    if (is_current && peer->in.stage != ARRIVED && ranks_away(self, -peer->gap) == rank)
-      return true;
+    if (is_current && peer->in.stage != ARRIVED && peer->from == rank) return true;
     if ((!self->is_relayed || self->peers_read == self->peer_count) &&
-        peer->out.parts_in_flight > 0 && ranks_away(self, peer->gap) == rank)
+        peer->out.parts_in_flight > 0 && peer->to == rank)
       return true;
   }
   return false;
@@ -193,7 +189,7 @@ halay_status round_test(round_exchange *self, bool *is_complete) {
   bool is_all_sent = true;
   for (int i = 0; i < self->peer_count; i++) {
     round_peer *peer = &self->peers[i];
-    TRY(receive(self, peer));
+    TRY(message_receive(self->comm, &peer->in, peer->from));
     TRY(message_test(self->comm, &peer->out));
     is_all_sent &= peer->out.parts_in_flight == 0;
     if (i != self->peers_read || peer->in.stage != ARRIVED) continue;
@@ -201,7 +197,7 @@ halay_status round_test(round_exchange *self, bool *is_complete) {
     if (self->is_relayed)
       read_bundle(self, peer);
     else
-      self->messages[ranks_away(self, -peer->gap)] = peer->in.message.data;
+      self->messages[peer->from] = peer->in.message.data;
     if (self->is_relayed && self->peers_read < self->peer_count) TRY(send_bundle(self, peer + 1));
   }
   *is_complete = is_all_sent && self->peers_read == self->peer_count;

@@ -55,7 +55,7 @@ static halay_status choose_batch(process_set *self) {
     const op_data *data = data_of(one);
     bytes += length * width;
     one->has_run = true;
-    TRY(list_append(&engine->batch, one));
+    if (data) TRY(list_append(&engine->batch, one->entry->mine));
     TRY(buffer_append(&engine->segments,
                       &(segment){data ? data->input : NULL, data ? data->output : NULL, length},
                       sizeof(segment)));
@@ -65,16 +65,16 @@ static halay_status choose_batch(process_set *self) {
 
 static halay_status await_inputs(const op_engine *engine, const op_executor *executor) {
   for (size_t i = 0; executor->gpu_transport && i < engine->batch.count; i++) {
-    const halay_handle *handle = ((item *)engine->batch.items[i])->entry->mine;
-    if (handle) TRY(handle->device->wait(handle->device, executor->stream, handle->event));
+    const halay_handle *handle = engine->batch.items[i];
+    TRY(handle->device->wait(handle->device, executor->stream, handle->event));
   }
   return HALAY_OK;
 }
 
 static halay_status mark_results(const op_engine *engine, const op_executor *executor) {
   for (size_t i = 0; executor->gpu_transport && i < engine->batch.count; i++) {
-    const halay_handle *handle = ((item *)engine->batch.items[i])->entry->mine;
-    if (handle) TRY(handle->device->record(handle->device, handle->event, executor->stream));
+    const halay_handle *handle = engine->batch.items[i];
+    TRY(handle->device->record(handle->device, handle->event, executor->stream));
   }
   return HALAY_OK;
 }
@@ -98,10 +98,12 @@ static halay_status run_batch(process_set *self, const item *first) {
     return comm_break_all(self->comm, HALAY_ERROR_DEVICE);
   TRY(op_executors_get(&self->op_executors, spec->on_gpu ? engine->gpu : NULL, &executor));
   TRY(await_inputs(engine, executor));
-  halay_status status = spec->kind == HALAY_ALLREDUCE
-                            ? run_allreduce(executor, spec, (const segment *)engine->segments.data,
-                                            engine->batch.count, self->op_table.joined > 0)
-                            : run_movement(executor, spec, data_of(first));
+  const segment *tensors = (const segment *)engine->segments.data;
+  size_t count = engine->segments.bytes / sizeof *tensors;
+  halay_status status =
+      spec->kind == HALAY_ALLREDUCE
+          ? run_allreduce(executor, spec, tensors, count, self->op_table.joined > 0)
+          : run_movement(executor, spec, data_of(first));
   /* Events are recorded after a failure too, since an output's free must follow its allocation. */
   if (!comm_is_broken(self->comm)) TRY(mark_results(engine, executor));
   return status;
@@ -110,13 +112,12 @@ static halay_status run_batch(process_set *self, const item *first) {
 static void finish_batch(process_set *self, halay_status status, double started_at,
                          double ended_at) {
   op_engine *engine = self->engine;
-  const halay_handle *previous = NULL; /* the parts of a group are adjacent in the batch */
   for (size_t i = 0; i < engine->batch.count; i++) {
-    halay_handle *handle = ((item *)engine->batch.items[i])->entry->mine;
-    if (!handle) continue;
+    halay_handle *handle = engine->batch.items[i];
     handle_note_failure(handle, status);
-    if (handle != previous) engine_note_run(engine, handle, started_at, ended_at);
-    previous = handle;
+    /* The parts of a group are adjacent in the batch, and count as one run. */
+    if (i == 0 || handle != engine->batch.items[i - 1])
+      engine_note_run(engine, handle, started_at, ended_at);
     if (--handle->parts_left == 0) engine_finish(engine, handle);
   }
   while (self->next_to_run < item_count(self) && items_of(self)[self->next_to_run].has_run)

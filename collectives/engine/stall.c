@@ -3,7 +3,6 @@
 #include "collectives/comm/wait_reports.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 static const double check_seconds = 0.05;
 
@@ -16,25 +15,23 @@ static bool has_done_its_part(const halay_handle *handle, int rank) {
 /* If a round is stuck, the missing ranks are those that have not answered it, since the other
  * ranks' submissions may only be held up behind it. Of the ranks that wait alike, only the lowest
  * warns. */
-static int find_missing(const op_engine *self, const halay_handle *handle, int *missing,
-                        bool *should_warn) {
+static void find_missing(const op_engine *self, const halay_handle *handle, stall *wait) {
   const process_set *set = handle->process_set;
-  double waited = self->clock.waited - handle->admitted;
   bool is_stuck = (set->phase == PHASE_IN_ROUND || set->phase == PHASE_ORDERING) &&
-                  self->clock.waited - set->phase_began > waited / 2;
-  int count = 0;
-  *should_warn = true;
+                  self->clock.waited - set->phase_began > wait->waited / 2;
+  wait->should_warn = true;
   for (int rank = 0; rank < set->size; rank++) {
     bool is_missing = is_stuck ? round_awaits(set->round, rank) : !has_done_its_part(handle, rank);
-    if (is_missing) missing[count++] = rank;
+    if (is_missing && wait->missing_count < MAX_RANKS_LISTED)
+      wait->missing[wait->missing_count] = rank;
+    wait->missing_count += is_missing;
     bool waits_alike = (set->op_table.member_states[rank] == MEMBER_ACTIVE) ==
                        (set->member_state == MEMBER_ACTIVE);
-    *should_warn &= is_missing || !waits_alike || rank >= set->rank;
+    wait->should_warn &= is_missing || !waits_alike || rank >= set->rank;
   }
   /* With relays, comm_report_stall warns only on ranks that wait directly for the straggler. */
-  if (is_stuck && comm_is_relayed(set->comm)) *should_warn = true;
-  if (count == 0) missing[count++] = ANY_RANK;
-  return count;
+  if (is_stuck && comm_is_relayed(set->comm)) wait->should_warn = true;
+  if (wait->missing_count == 0) wait->missing[wait->missing_count++] = ANY_RANK;
 }
 
 static void send_wait_report(const op_engine *self, process_set *set) {
@@ -80,19 +77,10 @@ halay_status engine_check_stalls(op_engine *self) {
   stall wait = {.what = what,
                 .waited = self->clock.waited - longest->admitted,
                 .warnings = &longest->warnings,
-                .missing = (int[]){ANY_RANK},
-                .missing_count = 1,
-                .should_warn = true,
                 .has_deadline = !longest->has_no_deadline};
   if (!comm_is_overdue(self->comm, &wait)) return HALAY_OK;
 
   describe_operation(longest->specs[0].kind, engine_name_of(self, longest), what, sizeof what);
-  int *missing = malloc((size_t)longest->process_set->size * sizeof *missing);
-  if (missing) {
-    wait.missing_count = find_missing(self, longest, missing, &wait.should_warn);
-    wait.missing = missing;
-  }
-  halay_status status = comm_report_stall(longest->process_set->comm, &wait);
-  free(missing);
-  return status;
+  find_missing(self, longest, &wait);
+  return comm_report_stall(longest->process_set->comm, &wait);
 }

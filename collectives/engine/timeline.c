@@ -95,11 +95,11 @@ static halay_status open_file(timeline *self) {
 }
 
 halay_status timeline_start(timeline *self, communicator *comm, const char *path) {
-  self->rank = comm_topology_of(comm)->rank;
+  self->rank = comm->topology.rank;
   snprintf(self->path, sizeof self->path, "%s", path);
   TRY(comm_broadcast(comm, self->path, sizeof self->path, 0));
   if (!self->path[0]) return HALAY_OK;
-  double *readings = calloc((size_t)comm_topology_of(comm)->size, sizeof *readings);
+  double *readings = calloc((size_t)comm->topology.size, sizeof *readings);
   halay_status status =
       share_status(comm, readings ? open_file(self) : OUT_OF_MEMORY("the timeline"));
   if (status == HALAY_OK) status = find_origin(self, comm, readings);
@@ -135,7 +135,7 @@ static halay_status end_file(FILE *file, const char *path) {
 /* Rank 0 receives and writes one rank's events at a time, in its own event buffer. */
 static halay_status collect(timeline *self, communicator *comm, size_t *sizes,
                             sendrecv *sendrecvs) {
-  int ranks = comm_topology_of(comm)->size;
+  int ranks = comm->topology.size;
   sizes[self->rank] = self->events.bytes;
   TRY(comm_allgather(comm, sizes, sizeof *sizes));
   size_t largest = 0;
@@ -164,8 +164,8 @@ halay_status timeline_stop(timeline *self, communicator *comm, const logger *log
     log_write(log, HALAY_LOG_WARNING,
               "the timeline of rank %d is full, and lacks its last %zu events", self->rank,
               self->dropped);
-  size_t *sizes = calloc((size_t)comm_topology_of(comm)->size, sizeof *sizes);
-  sendrecv *sendrecvs = calloc((size_t)comm_topology_of(comm)->size, sizeof *sendrecvs);
+  size_t *sizes = calloc((size_t)comm->topology.size, sizeof *sizes);
+  sendrecv *sendrecvs = calloc((size_t)comm->topology.size, sizeof *sendrecvs);
   halay_status status =
       share_status(comm, sizes && sendrecvs ? HALAY_OK : OUT_OF_MEMORY("the timeline"));
   if (status == HALAY_OK) status = share_status(comm, collect(self, comm, sizes, sendrecvs));

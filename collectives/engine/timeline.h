@@ -5,7 +5,6 @@
 #include "collectives/comm/communicator.h"
 #include "core/containers/buffer.h"
 
-#include <stdatomic.h>
 #include <stdio.h>
 
 typedef struct timeline {

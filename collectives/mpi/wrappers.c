@@ -11,14 +11,11 @@ _Static_assert(sizeof(MPI_Comm) <= sizeof(mpi_communicator), "MPI's handles must
 #define REQUEST(handle) (*(MPI_Request *)(void *)&(handle))
 #define WINDOW(handle) (*(MPI_Win *)(void *)&(handle))
 
-static halay_status fail(const char *function, int code) {
+static halay_status check(const char *function, int code) {
+  if (code == MPI_SUCCESS) return HALAY_OK;
   char reason[MPI_MAX_ERROR_STRING] = "";
   MPI_Error_string(code, reason, &(int){0});
   return FAIL(HALAY_ERROR_TRANSPORT, "%s failed: %s", function, reason);
-}
-
-static inline halay_status check(const char *function, int code) {
-  return code == MPI_SUCCESS ? HALAY_OK : fail(function, code);
 }
 
 #define CALL(function, ...) check(#function, function(__VA_ARGS__))

@@ -7,20 +7,21 @@
 
 static halay_status reduce_in_fixed_order(const fusion *self, size_t length) {
   op_executor *executor = self->executor;
+  gpu_transport *transport = executor->gpu_transport;
+  char *packed = executor->gpu->packed;
   size_t shard =
       round_up(divide_up(length * self->wire_width, (size_t)executor->ranks), DEVICE_ALIGNMENT);
-  shard_exchange shards = {executor->gpu,
-                           executor->gpu_transport,
-                           comm_topology_of(executor->comm),
-                           executor->sendrecvs,
-                           executor->packed,
-                           executor->inbox,
-                           shard};
+  shard_exchange shards = {.gpu = executor->gpu,
+                           .transport = transport,
+                           .topology = &executor->comm->topology,
+                           .sendrecvs = executor->sendrecvs,
+                           .shards = packed,
+                           .inbox = executor->inbox,
+                           .shard_bytes = shard};
   TRY(fixed_order_exchange(&shards));
-  TRY(fixed_order_reduce(&shards, &self->reducing,
-                         executor->packed + (size_t)executor->rank * shard, executor->stream));
-  return executor->gpu_transport->allgather(
-      executor->gpu_transport, &(span){executor->packed, (size_t)executor->ranks * shard}, 1);
+  TRY(fixed_order_reduce(&shards, &self->reducing, packed + (size_t)executor->rank * shard,
+                         executor->stream));
+  return transport->allgather(transport, &(span){packed, (size_t)executor->ranks * shard}, 1);
 }
 
 /* A single tensor is summed in its output, which saves two passes through the scratch. */
@@ -36,7 +37,7 @@ static halay_status sum_one_tensor(const fusion *self) {
 
 /* Halay's own kernel reduces unless NCCL's sum will do. NCCL rounds a 16-bit sum at every hop,
  * drops a NaN from a minimum or a maximum, and lacks some of the types. */
-static halay_status allreduce_on_gpu(fusion *self) {
+static halay_status allreduce_on_gpu(fusion *self, bool has_joined_ranks) {
   op_executor *executor = self->executor;
   gpu_transport *transport = executor->gpu_transport;
   if (self->uses_nccl_sum) {
@@ -45,32 +46,32 @@ static halay_status allreduce_on_gpu(fusion *self) {
     self->unpacking.postscale *= self->reducing.postscale;
   }
   bool is_one_tensor = self->length == fusion_padded(self, self->tensors[0].length);
-  if (self->uses_nccl_sum && self->length > 0 && is_one_tensor && self->has_no_joined_ranks &&
+  /* Summing in the output needs every rank to have one, and a joined rank has none. */
+  if (self->uses_nccl_sum && self->length > 0 && is_one_tensor && !has_joined_ranks &&
       self->packing.from == self->packing.to)
     return sum_one_tensor(self);
 
   /* NCCL's sum can fill the scratch, but Halay's needs room to round each rank's shard up. */
   size_t spare = self->uses_nccl_sum ? 0 : (size_t)executor->ranks * DEVICE_ALIGNMENT;
   size_t chunk_length = (executor->scratch_bytes - spare) / GPU_ACCESS_BYTES * self->alignment;
+  char *packed = executor->gpu->packed;
   cursor packing = {0};
   cursor unpacking = {0};
   for (size_t first = 0; first < self->length; first += chunk_length) {
     size_t end = min_size(first + chunk_length, self->length);
-    TRY(fusion_pack(self, &packing, first, end, executor->packed));
+    TRY(fusion_pack(self, &packing, first, end, packed));
     TRY(self->uses_nccl_sum
-            ? transport->allreduce(transport, executor->packed, end - first, self->reducing.from)
+            ? transport->allreduce(transport, packed, end - first, self->reducing.from)
             : reduce_in_fixed_order(self, end - first));
-    TRY(fusion_unpack(self, &unpacking, first, end, executor->packed));
+    TRY(fusion_unpack(self, &unpacking, first, end, packed));
   }
   return HALAY_OK;
 }
 
 halay_status run_allreduce(op_executor *executor, const op_spec *spec, const segment *tensors,
                            size_t count, bool has_joined_ranks) {
-  fusion self = {.executor = executor,
-                 .tensors = tensors,
-                 .has_no_joined_ranks = !has_joined_ranks,
-                 .reducing = reduce_spec_of(spec, executor->ranks)};
+  fusion self = {
+      .executor = executor, .tensors = tensors, .reducing = reduce_spec_of(spec, executor->ranks)};
   self.packing = self.unpacking = plain_copy(self.reducing.from);
   /* The scale factors exist to keep values in range, so they apply outside the 16-bit type. */
   if (spec->compression != HALAY_COMPRESS_NONE) {
@@ -84,12 +85,13 @@ halay_status run_allreduce(op_executor *executor, const op_spec *spec, const seg
       compute_type_of(&self.reducing) == COMPUTE_IN_FLOAT && spec->reduction <= HALAY_AVERAGE;
   self.uses_nccl_sum =
       is_float_sum && executor->gpu_transport &&
-      uses_nccl_sum(executor->gpu_transport, comm_topology_of(executor->comm), self.reducing.from);
+      uses_nccl_sum(executor->gpu_transport, &executor->comm->topology, self.reducing.from);
   /* NCCL rounds a 16-bit sum at every hop, which only `compression` permits. */
   if (self.uses_nccl_sum && spec->compression == HALAY_COMPRESS_NONE)
     self.packing.to = self.reducing.from = self.reducing.to = self.unpacking.from = HALAY_F32;
   self.wire_width = dtype_bytes(self.reducing.from);
   self.alignment = executor->gpu_transport ? GPU_ACCESS_BYTES / self.wire_width : 1;
   for (size_t i = 0; i < count; i++) self.length += fusion_padded(&self, tensors[i].length);
-  return executor->gpu_transport ? allreduce_on_gpu(&self) : allreduce_on_host(&self);
+  return executor->gpu_transport ? allreduce_on_gpu(&self, has_joined_ranks)
+                                 : allreduce_on_host(&self);
 }

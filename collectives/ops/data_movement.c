@@ -3,6 +3,7 @@
 #include "collectives/comm/call_check.h"
 #include "core/device/dtype.h"
 #include "core/util.h"
+#include "kernels/cpu/reduce.h"
 
 #include <limits.h>
 
@@ -10,10 +11,26 @@ static size_t row_bytes(const op_spec *spec) {
   return spec_row_length(spec) * dtype_bytes((halay_dtype)spec->dtype);
 }
 
+static halay_status copy_bytes(op_executor *executor, void *to, const void *from, size_t bytes) {
+  reduce_spec copy = plain_copy(HALAY_U8);
+  return executor_convert(executor, &copy, &(segment){from, to, bytes}, 1);
+}
+
+/* Delivers executor->sendrecvs, also this rank's own. */
+static halay_status exchange(op_executor *executor) {
+  const sendrecv *own = &executor->sendrecvs[executor->rank];
+  TRY(copy_bytes(executor, own->to, own->from, own->to_bytes));
+  gpu_transport *transport = executor->gpu_transport;
+  return transport ? transport->exchange(transport, executor->sendrecvs)
+                   : comm_exchange(executor->comm, executor->sendrecvs);
+}
+
 static halay_status broadcast(op_executor *executor, const op_spec *spec, const op_data *data) {
   size_t bytes = spec_length(spec) * dtype_bytes((halay_dtype)spec->dtype);
-  if (executor->rank == spec->root) TRY(executor_copy(executor, data->output, data->input, bytes));
-  return executor_broadcast(executor, data->output, bytes, spec->root);
+  if (executor->rank == spec->root) TRY(copy_bytes(executor, data->output, data->input, bytes));
+  gpu_transport *transport = executor->gpu_transport;
+  return transport ? transport->broadcast(transport, &(span){data->output, bytes}, 1, spec->root)
+                   : comm_broadcast(executor->comm, data->output, bytes, spec->root);
 }
 
 static halay_status ask_for_output(const op_executor *executor, op_data *data) {
@@ -80,14 +97,13 @@ static halay_status exchange_rows(op_executor *executor, const op_spec *spec, op
     to += one->to_bytes;
   }
   size_t total = (size_t)(to - (char *)data->output);
+  gpu_transport *transport = executor->gpu_transport;
   if (spec->kind == HALAY_ALLTOALL ||
-      (executor->gpu_transport ? !has_equal_rows(executor, data) : total > INT_MAX))
-    return executor_exchange(executor);
+      (transport ? !has_equal_rows(executor, data) : total > INT_MAX))
+    return exchange(executor);
   const sendrecv *own = &executor->sendrecvs[executor->rank];
-  TRY(executor_copy(executor, own->to, own->from, own->to_bytes));
-  if (executor->gpu_transport)
-    return executor->gpu_transport->allgather(executor->gpu_transport, &(span){data->output, total},
-                                              1);
+  TRY(copy_bytes(executor, own->to, own->from, own->to_bytes));
+  if (transport) return transport->allgather(transport, &(span){data->output, total}, 1);
   executor->cuts[0] = 0;
   for (int rank = 0; rank < executor->ranks; rank++)
     executor->cuts[rank + 1] = executor->cuts[rank] + executor->sendrecvs[rank].to_bytes;
@@ -97,6 +113,17 @@ static halay_status exchange_rows(op_executor *executor, const op_spec *spec, op
 static size_t first_row(const op_spec *spec, int rank, int ranks) {
   size_t rows = (size_t)spec->shape[0];
   return rows / (size_t)ranks * (size_t)rank + min_size((size_t)rank, rows % (size_t)ranks);
+}
+
+static halay_status reduce_copies(op_executor *executor, const reduce_spec *how,
+                                  strided_sources copies, void *to) {
+  if (executor->gpu)
+    return executor->gpu->kernels->reduce(executor->gpu->kernels, how, copies, to,
+                                          executor->stream);
+  const void **sources = executor->pointers.sources;
+  for (int i = 0; i < copies.count; i++) sources[i] = copies.first + (size_t)i * copies.stride;
+  cpu_reduce(how, &(reduce_args){sources, &to, copies.count, 1, copies.length});
+  return HALAY_OK;
 }
 
 static halay_status reduce_scatter(op_executor *executor, const op_spec *spec, op_data *data) {
@@ -117,12 +144,9 @@ static halay_status reduce_scatter(op_executor *executor, const op_spec *spec, o
       executor->sendrecvs[rank].to = executor->inbox + (size_t)rank * room;
       executor->sendrecvs[rank].to_bytes = incoming;
     }
-    TRY(executor_exchange(executor));
-    if (incoming > 0)
-      TRY(executor_reduce(
-          executor, &how,
-          (strided_sources){executor->inbox, room, incoming / dtype_bytes(how.from), ranks},
-          (char *)data->output + at));
+    TRY(exchange(executor));
+    strided_sources copies = {executor->inbox, room, incoming / dtype_bytes(how.from), ranks};
+    if (incoming > 0) TRY(reduce_copies(executor, &how, copies, (char *)data->output + at));
   }
   return HALAY_OK;
 }

@@ -11,23 +11,12 @@
 #define HOST_SCRATCH_BYTES (1 * MIB)
 #define MIN_SCRATCH_BYTES_A_RANK (4 * KIB)
 
-halay_status op_executors_init(op_executors *self, communicator *comm, const settings *chosen) {
-  const comm_topology *topology = comm_topology_of(comm);
-  op_executor common = {.comm = comm, .rank = topology->rank, .ranks = topology->size};
-  *self = (op_executors){.on_host = common, .on_gpu = common};
-  return transports_init(&self->transports, comm, chosen);
-}
-
 static void free_room(op_executor *self) {
   if (!self->gpu) host_allocator.release(&host_allocator, self->inbox, self->scratch_bytes);
   free(self->sendrecvs);
   free(self->pointers.sources);
   free(self->cuts);
-  *self = (op_executor){.comm = self->comm,
-                        .rank = self->rank,
-                        .ranks = self->ranks,
-                        .gpu = self->gpu,
-                        .gpu_transport = self->gpu_transport};
+  *self = (op_executor){.gpu = self->gpu, .gpu_transport = self->gpu_transport};
 }
 
 void op_executors_free(op_executors *self) {
@@ -51,7 +40,6 @@ static halay_status make_room(op_executor *self) {
   self->shifted = (shard_pointers){.sources = (const void **)lists + 2 * entries,
                                    .destinations = lists + 3 * entries};
   if (self->gpu) {
-    self->packed = self->gpu->packed;
     self->inbox = self->gpu->received;
     self->scratch_bytes = self->gpu->scratch_bytes;
     return HALAY_OK;
@@ -60,7 +48,7 @@ static halay_status make_room(op_executor *self) {
   TRY(host_allocator.allocate(&host_allocator, self->scratch_bytes, "named collectives",
                               (void **)&self->inbox));
   if (!self->host_transport->reserve) return HALAY_OK;
-  const double *shares = comm_topology_of(self->comm)->shares + self->rank;
+  const double *shares = self->comm->topology.shares + self->rank;
   /* The extra room allows for rounding each end of a shard to a cache line, when a host's partial
    * sums are up to eight times as wide as the elements. */
   size_t own_bytes =
@@ -83,8 +71,11 @@ static halay_status connect_executor(op_executors *self, op_executor *one) {
 
 halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor **result) {
   op_executor *one = *result = gpu ? &self->on_gpu : &self->on_host;
-  one->gpu = gpu;
   if (!one->is_ready) {
+    one->comm = self->transports.comm;
+    one->rank = one->comm->topology.rank;
+    one->ranks = one->comm->topology.size;
+    one->gpu = gpu;
     TRY(connect_executor(self, one));
     halay_status status = share_status(one->comm, make_room(one));
     if (status != HALAY_OK && !comm_is_broken(one->comm)) free_room(one);
@@ -100,32 +91,4 @@ halay_status executor_convert(op_executor *self, const reduce_spec *how, const s
     return self->gpu->kernels->convert(self->gpu->kernels, how, segments, count, self->stream);
   cpu_convert(how, segments, count);
   return HALAY_OK;
-}
-
-halay_status executor_copy(op_executor *self, void *to, const void *from, size_t bytes) {
-  reduce_spec copy = plain_copy(HALAY_U8);
-  return executor_convert(self, &copy, &(segment){from, to, bytes}, 1);
-}
-
-halay_status executor_reduce(op_executor *self, const reduce_spec *how, strided_sources sources,
-                             void *to) {
-  if (self->gpu_transport)
-    return self->gpu->kernels->reduce(self->gpu->kernels, how, sources, to, self->stream);
-  for (int i = 0; i < sources.count; i++)
-    self->pointers.sources[i] = sources.first + (size_t)i * sources.stride;
-  cpu_reduce(how, &(reduce_args){self->pointers.sources, &to, sources.count, 1, sources.length});
-  return HALAY_OK;
-}
-
-halay_status executor_exchange(op_executor *self) {
-  const sendrecv *own = &self->sendrecvs[self->rank];
-  TRY(executor_copy(self, own->to, own->from, own->to_bytes));
-  return self->gpu_transport ? self->gpu_transport->exchange(self->gpu_transport, self->sendrecvs)
-                             : comm_exchange(self->comm, self->sendrecvs);
-}
-
-halay_status executor_broadcast(op_executor *self, void *memory, size_t bytes, int root) {
-  if (self->gpu_transport)
-    return self->gpu_transport->broadcast(self->gpu_transport, &(span){memory, bytes}, 1, root);
-  return comm_broadcast(self->comm, memory, bytes, root);
 }

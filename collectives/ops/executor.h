@@ -4,7 +4,6 @@
 
 #include "collectives/engine/handle.h"
 #include "collectives/transport/gpu/gpu_context.h"
-#include "collectives/transport/gpu/transport.h"
 #include "collectives/transport/host/transports.h"
 
 typedef struct op_executor {
@@ -17,7 +16,7 @@ typedef struct op_executor {
   gpu_transport *gpu_transport;
   stream_handle stream;
 
-  char *packed, *inbox; /* each has scratch_bytes; the host has no `packed` */
+  char *inbox; /* has scratch_bytes */
   size_t scratch_bytes;
 
   /* These lie in host memory, with an entry for each rank and one more. */
@@ -26,25 +25,18 @@ typedef struct op_executor {
   size_t *cuts; /* for each transfer slot */
 } op_executor;
 
+/* Start from zeros, and call transports_init. */
 typedef struct op_executors {
   transports transports;
   op_executor on_host, on_gpu;
 } op_executors;
 
-halay_status op_executors_init(op_executors *self, communicator *comm, const settings *chosen);
 /* Both are collective. An executor is set up on first use. A NULL `gpu` asks for the host's. */
 halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor **result);
 void op_executors_free(op_executors *self);
 
 halay_status executor_convert(op_executor *self, const reduce_spec *how, const segment *segments,
                               size_t count);
-halay_status executor_copy(op_executor *self, void *to, const void *from, size_t bytes);
-halay_status executor_reduce(op_executor *self, const reduce_spec *how, strided_sources sources,
-                             void *to);
-
-/* Both are collective. executor_exchange delivers self->sendrecvs, also this rank's own. */
-halay_status executor_exchange(op_executor *self);
-halay_status executor_broadcast(op_executor *self, void *memory, size_t bytes, int root);
 
 /* Describes the operation's reduction, with a result of the tensors' own type. */
 static inline reduce_spec reduce_spec_of(const op_spec *spec, int ranks) {

@@ -19,8 +19,7 @@ typedef struct fusion {
   size_t length, alignment;
   reduce_spec packing, reducing, unpacking;
   size_t wire_width;
-  bool uses_nccl_sum;       /* on GPUs; otherwise Halay's kernel reduces */
-  bool has_no_joined_ranks; /* so that every rank has the tensors in memory */
+  bool uses_nccl_sum; /* on GPUs; otherwise Halay's kernel reduces */
 } fusion;
 
 static inline size_t fusion_padded(const fusion *self, size_t length) {

@@ -48,7 +48,7 @@ static halay_status pack(host_pipeline *base, transfer *chunk, host_transport **
   size_t ranks = (size_t)self->executor->ranks;
   size_t bytes = length * self->tensors->wire_width;
   size_t *cuts = self->executor->cuts + (size_t)chunk->buffer_index * (ranks + 1);
-  const double *shares = comm_topology_of(base->comm)->shares;
+  const double *shares = base->comm->topology.shares;
   for (size_t rank = 0; rank <= ranks; rank++)
     cuts[rank] =
         min_size(round_up((size_t)(shares[rank] * (double)bytes), DEVICE_ALIGNMENT), bytes);
@@ -143,7 +143,7 @@ static void split_formula(host_allreduce *self) {
   if (compute_type_of(first) == COMPUTE_IN_FLOAT && !is_compressed && !only_picks)
     first->to = HALAY_F32;
   if (is_compressed && adds && first->from == HALAY_F16) {
-    const comm_topology *topology = comm_topology_of(self->executor->comm);
+    const comm_topology *topology = &self->executor->comm->topology;
     for (int host = 0; host < topology->host_count; host++)
       while (rest->prescale < host_size(topology, host)) rest->prescale *= 2;
     first->postscale = 1 / rest->prescale;

@@ -57,12 +57,9 @@ static halay_status add(halay_context *context, const int *ranks, size_t count,
                                                    .argument = &members});
   if (status == HALAY_OK)
     status = comm_create_subset(context->comm, members.ranks, (int)count, &subset);
-  if (status != HALAY_OK) {
-    comm_free_buffer(context->comm, members.ranks);
-    return status;
-  }
-  status = share_status(context->comm,
-                        process_set_create(engine, subset, members.ranks, (int)count, &made));
+  comm_free_buffer(context->comm, members.ranks);
+  TRY(status);
+  status = share_status(context->comm, process_set_create(engine, subset, (int)count, &made));
   if (status != HALAY_OK && !comm_is_broken(context->comm)) process_set_free(made);
   TRY(status);
   made->context = context;

@@ -75,7 +75,7 @@ static halay_status read_arithmetic(const request *self) {
 static halay_status read_root(const request *self) {
   for (int rank = 0; rank < self->set->size; rank++) {
     self->spec->root = rank;
-    if (self->set->members[rank] == self->op.root) return HALAY_OK;
+    if (comm_global_rank(self->set->comm, rank) == self->op.root) return HALAY_OK;
   }
   return REFUSE("its root, rank %d, is not among the %d rank(s) of its process set", self->op.root,
                 self->set->size);
@@ -132,13 +132,11 @@ static halay_status read_memory(const request *self, bool needs_output) {
     return REFUSE(
         "it needs an output, since Halay's thread cannot allocate on cudaStreamPerThread");
   TRY(check_memory(self, data->output, data->output_bytes, "output"));
-  if (!keeps_shape || data->input != data->output)
-    TRY(check_memory(self, data->input, self->input_bytes, "input"));
+  if (keeps_shape && data->input == data->output) return HALAY_OK;
+  TRY(check_memory(self, data->input, self->input_bytes, "input"));
   bool overlaps = (uintptr_t)data->input < (uintptr_t)data->output + data->output_bytes &&
                   (uintptr_t)data->output < (uintptr_t)data->input + self->input_bytes;
-  return overlaps && (!keeps_shape || data->input != data->output)
-             ? REFUSE("its input and output overlap")
-             : HALAY_OK;
+  return overlaps ? REFUSE("its input and output overlap") : HALAY_OK;
 }
 
 static halay_status read_one(request *self, bool needs_output) {
@@ -160,11 +158,9 @@ static halay_status read_one(request *self, bool needs_output) {
 
 static halay_status name_operation_in_error(const char *call, const halay_handle *handle,
                                             size_t index, halay_status status) {
-  char reason[ERROR_TEXT_BYTES / 2];
   char within[64] = "";
-  snprintf(reason, sizeof reason, "%s", halay_last_error());
   if (handle->count > 1) snprintf(within, sizeof within, ", operation %zu of the group", index);
-  return FAIL(status, "%s: '%s'%s: %s", call, handle->name, within, reason);
+  return FAIL(status, "%s: '%s'%s: %s", call, handle->name, within, halay_last_error());
 }
 
 static halay_status check_group(const char *call, const halay_context *context,
@@ -227,11 +223,10 @@ static halay_status check_aliasing(const char *call, const halay_handle *group) 
   op_tensor furthest = {0}; /* the one that ends last so far */
   for (const op_tensor *next = tensors; next < tensors + count && status == HALAY_OK; next++) {
     if (next->start < furthest.end && (next->is_output || furthest.is_output))
-      status =
-          FAIL(HALAY_ERROR_ARGUMENT,
-               "%s: '%s': operations %zu and %zu of the group overlap, and one writes there; "
-               "give a shared tensor only once",
-               call, group->name, min_size(furthest.op, next->op), max_size(furthest.op, next->op));
+      status = REFUSE(
+          "%s: '%s': operations %zu and %zu of the group overlap, and one writes there; "
+          "give a shared tensor only once",
+          call, group->name, min_size(furthest.op, next->op), max_size(furthest.op, next->op));
     if (next->end > furthest.end) furthest = *next;
   }
   free(tensors);

@@ -33,7 +33,7 @@ static halay_status compare_ranks(rank_info *all, int ranks) {
 
 /* Collective. Gives the same answer on all ranks. */
 static halay_status check_nccl_is_usable(const gpu_context *gpu, communicator *comm) {
-  const comm_topology *topology = comm_topology_of(comm);
+  const comm_topology *topology = &comm->topology;
   nccl_library nccl = {0};
   rank_info *all = calloc((size_t)topology->size, sizeof *all);
   halay_status status =
@@ -52,7 +52,7 @@ static halay_status check_nccl_is_usable(const gpu_context *gpu, communicator *c
 static halay_status create_transport(gpu_context *gpu, communicator *comm,
                                      gpu_transport **transport) {
   const settings *chosen = gpu->settings;
-  const comm_topology *topology = comm_topology_of(comm);
+  const comm_topology *topology = &comm->topology;
   if (chosen->transport == TRANSPORT_MESSAGES ||
       (topology->size == 1 && chosen->transport == TRANSPORT_AUTO))
     return pinned_transport_create(gpu, comm, transport);
@@ -80,7 +80,7 @@ halay_status gpu_open_transport(gpu_context *self, communicator *comm, gpu_trans
 
 halay_status gpu_connect(gpu_context *self) {
   /* A lone rank's step uses a transport only if the settings name one, so one GPU can test it. */
-  bool is_alone = comm_topology_of(self->comm)->size == 1;
+  bool is_alone = self->comm->topology.size == 1;
   if (self->transport || (is_alone && self->settings->transport == TRANSPORT_AUTO)) return HALAY_OK;
   TRY(gpu_open_transport(self, self->comm, &self->transport));
   return gpu_switch_transport(self, self->transport);

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "collectives/transport/gpu/gpu_context.h"
-#include "collectives/transport/gpu/transport.h"
 
 typedef struct shard_exchange {
   gpu_context *gpu;

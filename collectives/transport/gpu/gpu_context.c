@@ -16,7 +16,7 @@
 static halay_status allocate_buffers(gpu_context *self) {
   const gpu_device *device = self->device;
   TRY(cuda_backend_create(device, &self->kernels));
-  TRY(watchdog_create(device, self->comm, self->settings, &self->watchdog));
+  TRY(watchdog_create(device, self->comm, &self->watchdog));
   TRY(device->create_event(device, &self->marker));
   for (int i = 0; i < COPY_BUFFER_COUNT; i++)
     TRY(device->create_event(device, &self->copy_done[i]));
@@ -34,7 +34,7 @@ static halay_status allocate_buffers(gpu_context *self) {
 halay_status gpu_create(communicator *comm, const settings *chosen, int index,
                         gpu_context **result) {
   gpu_device *device = NULL;
-  TRY(gpu_device_open(index, comm_topology_of(comm)->local_rank, &device));
+  TRY(gpu_device_open(index, comm->topology.local_rank, &device));
   gpu_context *made = malloc(sizeof *made);
   if (!made) {
     device->destroy(device);
@@ -58,7 +58,7 @@ void gpu_attach(gpu_context *self) {
   self->device->on_fault = break_on_device_fault;
   self->device->listener = self->comm;
   self->hooks = (fault_hooks){check_watchdog, abort_nccl, self->watchdog};
-  comm_set_fault_hooks(self->comm, &self->hooks);
+  self->comm->hooks = &self->hooks;
 }
 
 void gpu_close_transport(gpu_context *self, gpu_transport *transport) {
@@ -86,7 +86,7 @@ void gpu_destroy(gpu_context *self) {
   if (!self) return;
   gpu_device *device = self->device;
   gpu_close_transport(self, self->transport);
-  comm_set_fault_hooks(self->comm, NULL);
+  self->comm->hooks = NULL;
   watchdog_destroy(self->watchdog);
   if (self->kernels) self->kernels->destroy(self->kernels);
   device->base.release(&device->base, self->non_finite_flag, sizeof(uint32_t));

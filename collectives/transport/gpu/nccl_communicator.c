@@ -2,8 +2,6 @@
 
 #include "collectives/comm/call_check.h"
 
-#include <stdlib.h>
-
 static int async_result(const nccl_communicator *self) {
   int result = NCCL_SUCCESS;
   int asking = self->nccl.async_error(self->handle, &result);
@@ -105,33 +103,28 @@ void nccl_comm_free(nccl_communicator *self) {
   self->device->destroy_stream(self->device, self->stream);
 }
 
-static halay_status make_id(nccl_communicator *self, nccl_id *id) {
-  if (!id) return OUT_OF_MEMORY("NCCL's identifier");
-  int result = comm_topology_of(self->comm)->rank == 0 ? self->nccl.unique_id(id) : NCCL_SUCCESS;
+static halay_status make_id(nccl_communicator *self) {
+  int result = self->comm->topology.rank == 0 ? self->nccl.unique_id(&self->id) : NCCL_SUCCESS;
   if (result == NCCL_SUCCESS) return HALAY_OK;
   return comm_break_all(self->comm, nccl_fail(&self->nccl, "ncclGetUniqueId", result));
 }
 
-static halay_status init_rank(nccl_communicator *self, const nccl_id *id) {
-  const comm_topology *topology = comm_topology_of(self->comm);
+static halay_status init_rank(nccl_communicator *self) {
+  const comm_topology *topology = &self->comm->topology;
   nccl_config config = NCCL_NON_BLOCKING;
   int previous = 0;
   TRY(self->device->enter(self->device, &previous));
-  int result = self->nccl.init(&self->handle, topology->size, *id, topology->rank, &config);
+  int result = self->nccl.init(&self->handle, topology->size, self->id, topology->rank, &config);
   self->device->leave(self->device, previous);
   return await_call(self, "ncclCommInitRankConfig", result);
 }
 
 halay_status nccl_comm_connect(nccl_communicator *self) {
-  nccl_id *id = calloc(1, sizeof *id);
-  halay_status status = share_status(self->comm, make_id(self, id));
-  if (status == HALAY_OK) status = comm_broadcast(self->comm, id, sizeof *id, 0);
-  if (status == HALAY_OK) status = nccl_comm_begin(self);
-  if (status == HALAY_OK) {
-    status = init_rank(self, id);
-    pthread_mutex_unlock(&self->lock);
-  }
-  comm_free_buffer(self->comm, id);
+  TRY(share_status(self->comm, make_id(self)));
+  TRY(comm_broadcast(self->comm, &self->id, sizeof self->id, 0));
+  TRY(nccl_comm_begin(self));
+  halay_status status = init_rank(self);
+  pthread_mutex_unlock(&self->lock);
   return status;
 }
 

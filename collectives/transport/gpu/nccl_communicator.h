@@ -12,6 +12,7 @@ typedef struct nccl_communicator {
   communicator *comm;
   const gpu_device *device;
   stream_handle stream;
+  nccl_id id; /* not on a stack, because MPI may write to it after a missed deadline */
 
   /* NCCL allows one thread at a time, so this lock keeps the watchdog out during a call. */
   pthread_mutex_t lock;

@@ -10,14 +10,11 @@ typedef struct nccl_transport {
   gpu_transport base;
   nccl_communicator nccl_comm;
   watchdog *watchdog;
+  sendrecv sendrecvs[]; /* one for each rank, for warm_up */
 } nccl_transport;
 
 static nccl_communicator *nccl_comm_of(gpu_transport *transport) {
   return &((nccl_transport *)transport)->nccl_comm;
-}
-
-static size_t own_rank(const nccl_communicator *self) {
-  return (size_t)comm_topology_of(self->comm)->rank;
 }
 
 /* `opening` is ncclGroupStart's result. An open group must be closed even if posting failed. */
@@ -45,8 +42,8 @@ static halay_status nccl_allgather(gpu_transport *transport, const span *spans, 
   int result = opening;
   for (const span *one = spans; one < spans + count && result == NCCL_SUCCESS; one++) {
     size_t each = one->bytes / (size_t)self->comm->topology.size;
-    result = self->nccl.allgather((char *)one->memory + own_rank(self) * each, one->memory, each,
-                                  NCCL_BYTES, self->handle, self->stream);
+    result = self->nccl.allgather((char *)one->memory + (size_t)self->comm->topology.rank * each,
+                                  one->memory, each, NCCL_BYTES, self->handle, self->stream);
   }
   return end_group(self, "ncclAllGather", opening, result);
 }
@@ -66,7 +63,7 @@ static halay_status nccl_allreduce(gpu_transport *transport, void *values, size_
 static halay_status nccl_reduce_scatter(gpu_transport *transport, void *parts, size_t length_each,
                                         halay_dtype type) {
   nccl_communicator *self = nccl_comm_of(transport);
-  char *own = (char *)parts + own_rank(self) * length_each * dtype_bytes(type);
+  char *own = (char *)parts + (size_t)self->comm->topology.rank * length_each * dtype_bytes(type);
   TRY(nccl_comm_begin(self));
   int result = self->nccl.reduce_scatter(parts, own, length_each, nccl_types[type], NCCL_SUM,
                                          self->handle, self->stream);
@@ -100,8 +97,9 @@ static void nccl_destroy(gpu_transport *transport) {
 /* NCCL allocates its buffers at the first call of each kind, which could come when a framework
  * holds all the GPU's memory. So each kind is called now. Sends and receives take buffers for every
  * pair of ranks, so they are left out if the sums will not use them. */
-static halay_status warm_up(gpu_transport *transport, gpu_context *gpu, sendrecv *sendrecvs) {
-  const comm_topology *topology = comm_topology_of(nccl_comm_of(transport)->comm);
+static halay_status warm_up(gpu_transport *transport, gpu_context *gpu) {
+  const comm_topology *topology = &nccl_comm_of(transport)->comm->topology;
+  sendrecv *sendrecvs = ((nccl_transport *)transport)->sendrecvs;
   size_t ranks = (size_t)topology->size;
   size_t each = round_up(divide_up(64 * KIB, ranks), DEVICE_ALIGNMENT);
   span all = {gpu->packed, ranks * each};
@@ -120,7 +118,7 @@ static halay_status warm_up(gpu_transport *transport, gpu_context *gpu, sendrecv
 
 static halay_status create_locally(gpu_context *gpu, communicator *comm,
                                    gpu_transport **transport) {
-  nccl_transport *made = calloc(1, sizeof *made);
+  nccl_transport *made = calloc(1, sizeof *made + (size_t)comm->topology.size * sizeof(sendrecv));
   if (!made) return OUT_OF_MEMORY("the GPU transport");
   made->base = (gpu_transport){.kind = TRANSPORT_NCCL,
                                .only_queues = true,
@@ -140,11 +138,7 @@ static halay_status create_locally(gpu_context *gpu, communicator *comm,
 
 halay_status nccl_transport_create(gpu_context *gpu, communicator *comm,
                                    gpu_transport **transport) {
-  sendrecv *sendrecvs = calloc((size_t)comm_topology_of(comm)->size, sizeof *sendrecvs);
-  halay_status status = share_status(comm, sendrecvs ? create_locally(gpu, comm, transport)
-                                                     : OUT_OF_MEMORY("the GPU transport"));
-  if (status == HALAY_OK) status = nccl_comm_connect(nccl_comm_of(*transport));
-  if (status == HALAY_OK) status = warm_up(*transport, gpu, sendrecvs);
-  free(sendrecvs);
-  return status;
+  TRY(share_status(comm, create_locally(gpu, comm, transport)));
+  TRY(nccl_comm_connect(nccl_comm_of(*transport)));
+  return warm_up(*transport, gpu);
 }

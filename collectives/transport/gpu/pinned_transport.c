@@ -82,7 +82,7 @@ static void pinned_destroy(gpu_transport *base) {
 static halay_status create_locally(gpu_context *gpu, communicator *comm,
                                    gpu_transport **transport) {
   pinned_transport *made =
-      calloc(1, sizeof *made + 2 * (size_t)comm_topology_of(comm)->size * sizeof(sendrecv));
+      calloc(1, sizeof *made + 2 * (size_t)comm->topology.size * sizeof(sendrecv));
   if (!made) return OUT_OF_MEMORY("the GPU transport");
   *made = (pinned_transport){.base = {.kind = TRANSPORT_MESSAGES,
                                       .broadcast = pinned_broadcast,
@@ -91,8 +91,8 @@ static halay_status create_locally(gpu_context *gpu, communicator *comm,
                                       .destroy = pinned_destroy},
                              .gpu = gpu,
                              .comm = comm,
-                             .rank = (size_t)comm_topology_of(comm)->rank,
-                             .ranks = (size_t)comm_topology_of(comm)->size};
+                             .rank = (size_t)comm->topology.rank,
+                             .ranks = (size_t)comm->topology.size};
   *transport = &made->base;
   const gpu_device *device = gpu->device;
   TRY(device->create_stream(device, &made->base.stream));

@@ -59,7 +59,7 @@ static void set_and_signal(watchdog *self, bool *flag) {
  * dead network, and exit's handlers could wait for the GPU. */
 static void end_job(const watchdog *self, const char *reason) {
   log_write(&self->settings->log, HALAY_LOG_ERROR, "rank %d ends the job: %s",
-            comm_topology_of(self->comm)->rank, reason);
+            self->comm->topology.rank, reason);
   _exit(EXIT_FAILURE);
 }
 
@@ -77,7 +77,7 @@ void watchdog_abort(watchdog *self, halay_status fault) {
     if (self->has_watching_thread)
       log_write(&self->settings->log, HALAY_LOG_ERROR,
                 "rank %d aborts NCCL, so the results of unfinished operations are undefined: %s",
-                comm_topology_of(self->comm)->rank, self->fault_text);
+                self->comm->topology.rank, self->fault_text);
     self->fault = fault;
     *self->abort_flag = 1;
     pthread_cond_broadcast(&self->changed);
@@ -197,14 +197,13 @@ static void *run_timer(void *argument) {
 
 /* ---- Creating and destroying. */
 
-halay_status watchdog_create(const gpu_device *device, communicator *comm, const settings *chosen,
-                             watchdog **result) {
+halay_status watchdog_create(const gpu_device *device, communicator *comm, watchdog **result) {
   watchdog *made = *result = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the watchdog");
   *made = (watchdog){.device = device,
                      .unhooked_device = *device,
                      .comm = comm,
-                     .settings = chosen,
+                     .settings = comm->settings,
                      .list_lock = PTHREAD_MUTEX_INITIALIZER,
                      .lock = PTHREAD_MUTEX_INITIALIZER};
   made->unhooked_device.on_fault = NULL;

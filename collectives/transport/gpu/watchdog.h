@@ -11,8 +11,7 @@
 typedef struct watchdog watchdog;
 
 /* `comm` is the global communicator. Even after a failure, destroy the result. */
-halay_status watchdog_create(const gpu_device *device, communicator *comm, const settings *chosen,
-                             watchdog **result);
+halay_status watchdog_create(const gpu_device *device, communicator *comm, watchdog **result);
 void watchdog_destroy(watchdog *self);
 
 /* The first watchdog_add starts both threads. */

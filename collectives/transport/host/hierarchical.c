@@ -12,20 +12,15 @@
 
 typedef struct hierarchical_transport {
   host_transport base;
-  communicator *comm, *host;
+  communicator *host;
   const comm_topology *topology;
   int own_host;
-  window *counters;
+  region counters;
   /* How many transfers have passed each stage: opened; reduced on this host and sent; closed; and
    * copied to this host's other ranks. */
   uint64_t opened, reduced, closed, delivered;
   transfer *in_flight[MAX_IN_FLIGHT]; /* indexed by sequence, modulo the array's length */
-  mpi_request *batches[MAX_IN_FLIGHT];
   const void **copies;
-  /* For each transfer in flight: room for each host's partial sum of this rank's shard, then for
-   * the partial sums that this rank sends. */
-  char *partial_sums;
-  size_t shard_capacity;
 } hierarchical_transport;
 
 static hierarchical_transport *cast(host_transport *self) { return (hierarchical_transport *)self; }
@@ -51,12 +46,14 @@ static size_t partial_bytes(const transfer *bucket, int owner) {
   return shard_bytes(&bucket->reduce_scatter, owner) / bucket->width * bucket->partial_width;
 }
 
-/* With `host` equal to the host count, this returns the send buffer. */
+/* A transfer has room for each host's partial sum of this rank's shard, and then a send buffer for
+ * the partial sums that this rank makes. With `host` equal to the host count, this returns the send
+ * buffer. */
 static char *partial_sum_from(const hierarchical_transport *self, const transfer *bucket,
                               int host) {
-  return self->partial_sums +
+  return self->base.receive_buffer +
          (size_t)bucket->buffer_index * (self->base.receive_buffer_bytes / MAX_IN_FLIGHT) +
-         (size_t)host * self->shard_capacity;
+         (size_t)host * self->base.shard_capacity;
 }
 
 /* ---- The reduce-scatter. */
@@ -66,12 +63,12 @@ static halay_status hosts_open(host_transport *base, transfer *bucket) {
   int me = self->topology->rank;
   bucket->sequence = ++self->opened;
   self->in_flight[bucket->sequence % MAX_IN_FLIGHT] = bucket;
-  counters_announce(self->counters, self->topology->local_rank, false, bucket->sequence);
+  counters_announce(&self->counters, self->topology->local_rank, false, bucket->sequence);
   for (int host = 0; bucket->reduce_scatter.region && host < self->topology->host_count; host++)
     if (host != self->own_host)
-      TRY(batch_post(self->comm, self->batches[bucket->buffer_index],
-                     proxy_rank(self, bucket, me, host), TAG_FROM_PROXY,
-                     partial_sum_from(self, bucket, host), partial_bytes(bucket, me), NULL, 0));
+      TRY(batch_post(base->comm, batch_of(base, bucket), proxy_rank(self, bucket, me, host),
+                     TAG_FROM_PROXY, partial_sum_from(self, bucket, host),
+                     partial_bytes(bucket, me), NULL, 0));
   return HALAY_OK;
 }
 
@@ -90,7 +87,7 @@ static halay_status reduce_and_send(const hierarchical_transport *self, const tr
     int owner = nth_peer(self->topology, n);
     if (!is_proxy_for(self, bucket, owner)) continue;
     TRY(reduce_locally(self, bucket, owner, send_buffer));
-    TRY(batch_post(self->comm, self->batches[bucket->buffer_index], owner, TAG_FROM_PROXY, NULL, 0,
+    TRY(batch_post(self->base.comm, batch_of(&self->base, bucket), owner, TAG_FROM_PROXY, NULL, 0,
                    send_buffer, partial_bytes(bucket, owner)));
     send_buffer += round_up(partial_bytes(bucket, owner), DEVICE_ALIGNMENT);
   }
@@ -119,17 +116,16 @@ static void copy_to_local_ranks(const hierarchical_transport *self, const shard_
 static halay_status hosts_close(host_transport *base, transfer *bucket) {
   hierarchical_transport *self = cast(base);
   const shard_map *where = &bucket->allgather;
-  mpi_request *batch = self->batches[bucket->buffer_index];
+  mpi_request *batch = batch_of(base, bucket);
   int me = self->topology->rank;
-  bucket->closed = true;
   self->closed++;
   if (!where->region) return HALAY_OK;
   for (int owner = 0; owner < self->topology->size; owner++)
     if (is_proxy_for(self, bucket, owner))
-      TRY(batch_post(self->comm, batch, owner, TAG_TO_PROXY, shard_in(where, owner),
+      TRY(batch_post(base->comm, batch, owner, TAG_TO_PROXY, shard_in(where, owner),
                      shard_bytes(where, owner), NULL, 0));
   for (int n = 1; n < self->topology->host_count; n++)
-    TRY(batch_post(self->comm, batch,
+    TRY(batch_post(base->comm, batch,
                    proxy_rank(self, bucket, me, (self->own_host + n) % self->topology->host_count),
                    TAG_TO_PROXY, NULL, 0, shard_in(where, me), shard_bytes(where, me)));
   copy_to_local_ranks(self, where, me);
@@ -141,7 +137,7 @@ static halay_status hosts_close(host_transport *base, transfer *bucket) {
 static int local_rank_behind(const hierarchical_transport *self, bool at_closing,
                              uint64_t sequence) {
   int local =
-      counters_find_behind(self->counters, self->topology->local_size, at_closing, sequence);
+      counters_find_behind(&self->counters, self->topology->local_size, at_closing, sequence);
   return local < 0 ? -1
                    : self->topology->by_host[self->topology->host_starts[self->own_host] + local];
 }
@@ -157,11 +153,11 @@ static halay_status reduce_opened(hierarchical_transport *self, int *pending) {
 static halay_status deliver_closed(hierarchical_transport *self, int *pending) {
   while (self->delivered < self->closed) {
     const transfer *bucket = self->in_flight[(self->delivered + 1) % MAX_IN_FLIGHT];
-    TRY(batch_test(self->comm, self->batches[bucket->buffer_index], pending));
+    TRY(batch_test(self->base.comm, batch_of(&self->base, bucket), pending));
     if (*pending >= 0) break;
     for (int owner = 0; bucket->allgather.region && owner < self->topology->size; owner++)
       if (is_proxy_for(self, bucket, owner)) copy_to_local_ranks(self, &bucket->allgather, owner);
-    counters_announce(self->counters, self->topology->local_rank, true, ++self->delivered);
+    counters_announce(&self->counters, self->topology->local_rank, true, ++self->delivered);
   }
   return HALAY_OK;
 }
@@ -178,88 +174,67 @@ static halay_status hosts_test(host_transport *base, transfer *bucket, int *pend
   else if (self->reduced < bucket->sequence)
     *pending = holds_up_reduction;
   else
-    TRY(batch_test(self->comm, self->batches[bucket->buffer_index], pending));
+    TRY(batch_test(base->comm, batch_of(base, bucket), pending));
   return HALAY_OK;
 }
 
 /* ---- Memory. */
 
 /* One host may be short of shared memory and the others not, so all hosts share the outcome. */
-static halay_status make_window(const hierarchical_transport *self, size_t bytes, window **result) {
-  *result = NULL;
-  halay_status status = share_status(self->comm, window_create(self->host, bytes, result));
-  if (status == HALAY_OK || !*result) return status;
-  window_destroy(self->host, *result);
-  *result = NULL;
-  return status;
-}
-
 static halay_status hosts_allocate(host_transport *base, size_t bytes, region *memory) {
-  window *made = NULL;
-  TRY(make_window(cast(base), bytes, &made));
-  *memory = (region){window_part(made, cast(base)->topology->local_rank), bytes, made};
-  return HALAY_OK;
-}
-
-static void hosts_release(host_transport *base, region *memory) {
-  if (memory->window) window_destroy(cast(base)->host, memory->window);
   *memory = (region){0};
+  halay_status status = share_status(base->comm, window_create(cast(base)->host, bytes, memory));
+  if (status != HALAY_OK) window_release(base, memory);
+  return status;
 }
 
 /* The send buffer has room for a whole bucket, but most of its pages are never touched. */
 static halay_status hosts_reserve(host_transport *base, size_t bytes) {
-  hierarchical_transport *self = cast(base);
-  if (self->partial_sums && bytes <= self->shard_capacity) return HALAY_OK;
+  const comm_topology *topology = &base->comm->topology;
+  if (base->receive_buffer && bytes <= base->shard_capacity) return HALAY_OK;
   size_t capacity = round_up(bytes, DEVICE_ALIGNMENT);
-  size_t send_buffer_bytes = base->bucket_bytes + (size_t)self->topology->size * DEVICE_ALIGNMENT;
-  size_t total =
-      MAX_IN_FLIGHT * ((size_t)self->topology->host_count * capacity + send_buffer_bytes);
-  void *partial_sums = NULL;
-  TRY(host_allocator.allocate(&host_allocator, total, "partial sums", &partial_sums));
-  host_allocator.release(&host_allocator, self->partial_sums, base->receive_buffer_bytes);
-  self->partial_sums = partial_sums;
-  self->shard_capacity = capacity;
-  base->receive_buffer_bytes = total;
-  return HALAY_OK;
+  size_t send_buffer_bytes = base->bucket_bytes + (size_t)topology->size * DEVICE_ALIGNMENT;
+  size_t total = MAX_IN_FLIGHT * ((size_t)topology->host_count * capacity + send_buffer_bytes);
+  return message_replace_buffer(base, capacity, total, "partial sums");
 }
 
 static void hosts_destroy(host_transport *base) {
   hierarchical_transport *self = cast(base);
-  if (comm_is_broken(self->comm)) return;
-  if (self->counters) window_destroy(self->host, self->counters);
+  if (comm_is_broken(base->comm)) return;
+  window_release(base, &self->counters);
   if (self->host) comm_destroy(self->host);
-  for (int i = 0; i < MAX_IN_FLIGHT; i++) free(self->batches[i]);
-  host_allocator.release(&host_allocator, self->partial_sums, base->receive_buffer_bytes);
   free(self->copies);
-  free(self);
+  message_destroy(base);
 }
 
 static halay_status allocate_buffers(hierarchical_transport *self) {
-  self->copies = calloc((size_t)self->topology->local_size, sizeof *self->copies);
-  bool has_memory = self->copies;
-  for (int i = 0; i < MAX_IN_FLIGHT; i++)
-    has_memory &= (self->batches[i] = batch_create(self->comm)) != NULL;
-  TRY(share_status(self->comm, has_memory ? HALAY_OK : OUT_OF_MEMORY("the transport")));
-  TRY(comm_create_for_host(self->comm, &self->host));
-  return make_window(self, sizeof(transfer_counters), &self->counters);
+  communicator *comm = self->base.comm;
+  const comm_topology *topology = self->topology;
+  self->copies = calloc((size_t)topology->local_size, sizeof *self->copies);
+  self->base.batches = batches_create(comm, MAX_IN_FLIGHT);
+  TRY(share_status(comm,
+                   self->copies && self->base.batches ? HALAY_OK : OUT_OF_MEMORY("the transport")));
+  const int *members = topology->by_host + topology->host_starts[self->own_host];
+  TRY(comm_create_subset(comm, members, topology->local_size, &self->host));
+  return hosts_allocate(&self->base, sizeof(transfer_counters), &self->counters);
 }
 
 halay_status hierarchical_transport_create(communicator *comm, host_transport **result) {
   hierarchical_transport *made = malloc(sizeof *made);
   if (!made) return share_status(comm, OUT_OF_MEMORY("the transport"));
   const comm_topology *topology = &comm->topology;
-  *made = (hierarchical_transport){.base = {.reduces_locally = true,
+  *made = (hierarchical_transport){.base = {.comm = comm,
+                                            .reduces_locally = true,
                                             .bucket_bytes = message_bucket_bytes(topology),
                                             .staging_bytes = message_bucket_bytes(topology),
                                             .allocate = hosts_allocate,
-                                            .release = hosts_release,
+                                            .release = window_release,
                                             .reserve = hosts_reserve,
                                             .open = hosts_open,
                                             .locate = hosts_locate,
                                             .close = hosts_close,
                                             .test = hosts_test,
                                             .destroy = hosts_destroy},
-                                   .comm = comm,
                                    .topology = topology,
                                    .own_host = topology->hosts[topology->rank]};
   halay_status status = allocate_buffers(made);

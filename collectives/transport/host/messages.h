@@ -5,7 +5,16 @@
 
 #include "collectives/transport/host/transport.h"
 
-/* Local. */
+/* Local. `result` may be set after a failure too, and must then be destroyed. */
 halay_status message_transport_create(communicator *comm, host_transport **result);
 /* The best size for a bucket that travels in messages. */
 size_t message_bucket_bytes(const comm_topology *topology);
+
+/* The hierarchical transport uses these three too. */
+static inline mpi_request *batch_of(const host_transport *self, const transfer *bucket) {
+  return nth_batch(self->comm, self->batches, bucket->buffer_index);
+}
+/* Allocates a new receive buffer, for shards of up to `capacity` bytes. */
+halay_status message_replace_buffer(host_transport *self, size_t capacity, size_t total_bytes,
+                                    const char *what);
+void message_destroy(host_transport *self);

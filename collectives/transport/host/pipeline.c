@@ -25,6 +25,7 @@ static halay_status reduce_and_close(host_pipeline *self, host_transport *transp
   self->pointers->source_count = self->pointers->destination_count = 0;
   transport->locate(transport, one, self->pointers);
   TRY(self->reduce(self, one));
+  one->closed = true;
   return transport->close(transport, one);
 }
 

@@ -7,35 +7,25 @@
 
 typedef struct shared_transport {
   host_transport base;
-  communicator *comm;
-  const comm_topology *topology;
-  window *counters;
+  region counters;
   uint64_t transfers_opened;
 } shared_transport;
 
 static shared_transport *cast(host_transport *self) { return (shared_transport *)self; }
 
 static halay_status shared_allocate(host_transport *self, size_t bytes, region *memory) {
-  window *made = NULL;
-  TRY(window_create(cast(self)->comm, bytes, &made));
-  *memory = (region){window_part(made, cast(self)->topology->rank), bytes, made};
-  return HALAY_OK;
-}
-
-static void shared_release(host_transport *self, region *memory) {
-  if (memory->window) window_destroy(cast(self)->comm, memory->window);
-  *memory = (region){0};
+  return window_create(self->comm, bytes, memory);
 }
 
 static halay_status shared_open(host_transport *self, transfer *bucket) {
   bucket->sequence = ++cast(self)->transfers_opened;
-  counters_announce(cast(self)->counters, cast(self)->topology->rank, false, bucket->sequence);
+  counters_announce(&cast(self)->counters, self->comm->topology.rank, false, bucket->sequence);
   return HALAY_OK;
 }
 
 static void shared_locate(host_transport *self, const transfer *bucket, shard_pointers *pointers) {
-  int me = cast(self)->topology->rank;
-  for (int rank = 0; rank < cast(self)->topology->size; rank++) {
+  int me = self->comm->topology.rank;
+  for (int rank = 0; rank < self->comm->topology.size; rank++) {
     if (bucket->reduce_scatter.region)
       pointers->sources[pointers->source_count++] =
           rank == me ? NULL : shard_in_window(&bucket->reduce_scatter, me, rank);
@@ -46,19 +36,18 @@ static void shared_locate(host_transport *self, const transfer *bucket, shard_po
 }
 
 static halay_status shared_close(host_transport *self, transfer *bucket) {
-  bucket->closed = true;
-  counters_announce(cast(self)->counters, cast(self)->topology->rank, true, bucket->sequence);
+  counters_announce(&cast(self)->counters, self->comm->topology.rank, true, bucket->sequence);
   return HALAY_OK;
 }
 
 static halay_status shared_test(host_transport *self, transfer *bucket, int *pending) {
-  *pending = counters_find_behind(cast(self)->counters, cast(self)->topology->size, bucket->closed,
+  *pending = counters_find_behind(&cast(self)->counters, self->comm->topology.size, bucket->closed,
                                   bucket->sequence);
   return HALAY_OK;
 }
 
 static void shared_destroy(host_transport *self) {
-  window_destroy(cast(self)->comm, cast(self)->counters);
+  window_release(self, &cast(self)->counters);
   free(self);
 }
 
@@ -67,18 +56,17 @@ halay_status shared_memory_transport_create(communicator *comm, host_transport *
   if (!made) return share_status(comm, OUT_OF_MEMORY("the shared-memory transport"));
   /* Buckets in a window are copied nowhere, so they are large: few tensors are split between
    * owners, and threads get long runs. */
-  *made = (shared_transport){.base = {.is_direct = true,
+  *made = (shared_transport){.base = {.comm = comm,
+                                      .is_direct = true,
                                       .bucket_bytes = 64 * MIB,
                                       .staging_bytes = 1 * MIB,
                                       .allocate = shared_allocate,
-                                      .release = shared_release,
+                                      .release = window_release,
                                       .open = shared_open,
                                       .locate = shared_locate,
                                       .close = shared_close,
                                       .test = shared_test,
-                                      .destroy = shared_destroy},
-                             .comm = comm,
-                             .topology = comm_topology_of(comm)};
+                                      .destroy = shared_destroy}};
   halay_status status = window_create(comm, sizeof(transfer_counters), &made->counters);
   if (status == HALAY_OK)
     *result = &made->base;

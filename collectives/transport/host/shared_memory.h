@@ -7,7 +7,6 @@
  * than one user. Transfers go in one order on all ranks, so two counters serve for all. */
 #pragma once
 
-#include "collectives/transport/host/transport.h"
 #include "collectives/transport/host/window.h"
 
 /* Collective. */
@@ -23,18 +22,18 @@ typedef struct transfer_counters {
   _Atomic uint64_t opened, closed;
 } transfer_counters;
 
-static inline _Atomic uint64_t *counter_of(const window *all, int rank, bool at_closing) {
-  transfer_counters *theirs = (transfer_counters *)window_part(all, rank);
+static inline _Atomic uint64_t *counter_of(const region *all, int rank, bool at_closing) {
+  transfer_counters *theirs = (transfer_counters *)window_part(all->window, rank);
   return at_closing ? &theirs->closed : &theirs->opened;
 }
 
-static inline void counters_announce(const window *all, int rank, bool at_closing,
+static inline void counters_announce(const region *all, int rank, bool at_closing,
                                      uint64_t sequence) {
   atomic_store_explicit(counter_of(all, rank, at_closing), sequence, memory_order_release);
 }
 
 /* A rank that has not got that far, or -1. */
-static inline int counters_find_behind(const window *all, int ranks, bool at_closing,
+static inline int counters_find_behind(const region *all, int ranks, bool at_closing,
                                        uint64_t sequence) {
   int rank = ranks - 1;
   while (rank >= 0 &&

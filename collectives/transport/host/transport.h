@@ -41,7 +41,7 @@ typedef struct transfer {
   size_t width, partial_width;
 
   uint64_t sequence; /* set by the transport, which counts its transfers from 1 */
-  bool closed;
+  bool closed;       /* the caller sets this before `close` */
 } transfer;
 
 /* Pointers to the start of this rank's shard. The arrays have room for one entry per rank. */
@@ -55,6 +55,7 @@ typedef struct shard_pointers {
 typedef struct host_transport host_transport;
 
 struct host_transport {
+  communicator *comm;
   /* Kernels work on the other ranks' memory in place, so the allgather costs no separate pass. */
   bool is_direct;
   /* Each host's copies are summed first. `reduce_scatter` must then hold this rank's own shard. */
@@ -62,7 +63,12 @@ struct host_transport {
   size_t bucket_bytes;  /* the best size for a bucket */
   size_t staging_bytes; /* the most that one transfer copies through `staging` */
   region staging;       /* staging_bytes for each transfer in flight; allocated on first need */
-  size_t receive_buffer_bytes;
+
+  /* These are for a transport that sends messages. Each transfer in flight has one of the batches,
+   * and an equal part of the receive buffer. */
+  mpi_request *batches;
+  char *receive_buffer;
+  size_t receive_buffer_bytes, shard_capacity;
 
   /* Collective. HALAY_ERROR_RESOURCE leaves the communicator usable. */
   halay_status (*allocate)(host_transport *self, size_t bytes, region *memory);

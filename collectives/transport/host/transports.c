@@ -4,14 +4,14 @@
 #include "collectives/transport/host/messages.h"
 #include "collectives/transport/host/shared_memory.h"
 
-halay_status transports_init(transports *self, communicator *comm, const settings *chosen) {
-  const comm_topology *topology = comm_topology_of(comm);
+halay_status transports_init(transports *self, communicator *comm) {
+  const comm_topology *topology = &comm->topology;
+  transport_choice choice = comm->settings->transport;
   *self = (transports){.comm = comm,
-                       .settings = chosen,
-                       .prefers_shared_memory = chosen->transport != TRANSPORT_MESSAGES &&
-                                                topology->size > topology->host_count};
+                       .prefers_shared_memory =
+                           choice != TRANSPORT_MESSAGES && topology->size > topology->host_count};
 
-  if (chosen->transport == TRANSPORT_SHARED_MEMORY && topology->host_count > 1)
+  if (choice == TRANSPORT_SHARED_MEMORY && topology->host_count > 1)
     return FAIL(HALAY_ERROR_UNSUPPORTED,
                 "the shared-memory transport needs all ranks on one host, but they are on %d",
                 topology->host_count);
@@ -38,18 +38,19 @@ static halay_status place_in(host_transport *one, placement wanted, host_transpo
 }
 
 halay_status transports_place(transports *self, placement wanted, host_transport **chosen) {
-  bool is_one_host = comm_topology_of(self->comm)->host_count == 1;
+  communicator *comm = self->comm;
+  bool is_one_host = comm->topology.host_count == 1;
   if (self->prefers_shared_memory && (is_one_host || !wanted.keeps_tree)) {
     halay_status status = HALAY_OK;
     if (!self->shared_memory)
       status = (is_one_host ? shared_memory_transport_create
-                            : hierarchical_transport_create)(self->comm, &self->shared_memory);
+                            : hierarchical_transport_create)(comm, &self->shared_memory);
     if (status == HALAY_OK) status = place_in(self->shared_memory, wanted, chosen);
-    if (status != HALAY_ERROR_RESOURCE || self->settings->transport == TRANSPORT_SHARED_MEMORY)
+    if (status != HALAY_ERROR_RESOURCE || comm->settings->transport == TRANSPORT_SHARED_MEMORY)
       return status;
     self->prefers_shared_memory = false;
-    if (comm_topology_of(self->comm)->rank == 0)
-      log_write(&self->settings->log, HALAY_LOG_WARNING,
+    if (comm->topology.rank == 0)
+      log_write(&comm->settings->log, HALAY_LOG_WARNING,
                 "%s; using MPI messages, which are slower than shared memory (in Docker, raise "
                 "--shm-size)",
                 halay_last_error());
@@ -58,8 +59,8 @@ halay_status transports_place(transports *self, placement wanted, host_transport
 }
 
 const char *transports_name(const transports *self) {
-  if (comm_topology_of(self->comm)->size == 1) return "none";
-  if (self->prefers_shared_memory && comm_topology_of(self->comm)->host_count > 1)
+  if (self->comm->topology.size == 1) return "none";
+  if (self->prefers_shared_memory && self->comm->topology.host_count > 1)
     return "shared-memory+messages";
   return transport_names[self->prefers_shared_memory ? TRANSPORT_SHARED_MEMORY
                                                      : TRANSPORT_MESSAGES];

@@ -5,13 +5,12 @@
 
 typedef struct transports {
   communicator *comm;
-  const settings *settings;
   host_transport *messages;
   host_transport *shared_memory; /* hierarchical on several hosts; made on first use */
   _Atomic bool prefers_shared_memory;
 } transports;
 
-halay_status transports_init(transports *self, communicator *comm, const settings *chosen);
+halay_status transports_init(transports *self, communicator *comm);
 /* Collective. */
 void transports_destroy(transports *self);
 

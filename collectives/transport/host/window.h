@@ -1,14 +1,14 @@
 /* An MPI-3 shared window with an equal, zeroed part for each rank. */
 #pragma once
 
-#include "collectives/comm/communicator.h"
+#include "collectives/transport/host/transport.h"
 
 typedef struct window window;
 
-/* Collective. If shared memory is short, all ranks get HALAY_ERROR_RESOURCE. */
-halay_status window_create(communicator *comm, size_t bytes_each, window **result);
-/* Collective. */
-void window_destroy(communicator *comm, window *self);
+/* Collective. Gives this rank's part. If memory is short, all ranks get HALAY_ERROR_RESOURCE. */
+halay_status window_create(communicator *comm, size_t bytes_each, region *result);
+/* Collective. Serves as a transport's `release`, and ignores a region that has no window. */
+void window_release(host_transport *transport, region *memory);
 
 /* Local. Hands Halay's mapping to the caller, so that the parts stay valid until the caller gives
  * it to pages_unmap. Returns false if MPI owns the only mapping. */
