@@ -41,7 +41,7 @@ halay_status context_begin_call(halay_context *context, const char *call);
 
 /* Steps and named collectives share these host transports. */
 static inline transports *context_transports(const halay_context *context) {
-  return &context->engine->global_set->op_executors.transports;
+  return &context->engine->global_set->resources.transports;
 }
 
 /* Returns false only if the context is on a GPU, and `memory` is not that GPU's. */

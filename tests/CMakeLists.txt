@@ -139,7 +139,7 @@ test_program(programs/jobs/file_job.c)
 test_program(programs/jobs/named_job.c)
 test_program(programs/jobs/phased_job.c)
 set(phases engine_begin_exclusive_call step_header_exchange cpu_pass_run comm_allgather_ragged bucket_reduce
-           bucket_allgather op_executors_get)
+           bucket_allgather op_resources_get)
 list(TRANSFORM phases PREPEND LINKER:--wrap=)
 target_link_options(phased_job PRIVATE ${phases})
 test_program(unit/kernel_digests.c)

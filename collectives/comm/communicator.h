@@ -55,7 +55,7 @@ typedef struct communicator {
 
   /* What MPI reads and writes lives here and not on a stack, to outlast a missed deadline. */
   mpi_communicator unready_mpi;
-  mpi_request *requests; /* two batches (exchange.h) */
+  mpi_request *requests; /* two request lists (exchange.h) */
   struct call_header *headers;
   char text[ERROR_TEXT_BYTES];
 

@@ -17,26 +17,27 @@ halay_status comm_await_request(communicator *comm, mpi_request *request) {
   }
 }
 
-mpi_request *batches_create(const communicator *comm, size_t count) {
+mpi_request *requests_create(const communicator *comm, size_t count) {
   return calloc(2 * (size_t)comm->topology.size * count, sizeof(mpi_request));
 }
 
-halay_status batch_post(communicator *comm, mpi_request *batch, int peer, int tag, void *receive,
-                        size_t receive_bytes, const void *send, size_t send_bytes) {
+halay_status requests_post(communicator *comm, mpi_request *requests, int peer, int tag,
+                           void *receive, size_t receive_bytes, const void *send,
+                           size_t send_bytes) {
   if (receive_bytes > 0)
-    TRY_MPI(comm, mpi_post_receive(comm->mpi, receive, receive_bytes, peer, tag, &batch[peer]));
+    TRY_MPI(comm, mpi_post_receive(comm->mpi, receive, receive_bytes, peer, tag, &requests[peer]));
   if (send_bytes > 0)
     TRY_MPI(comm, mpi_post_send(comm->mpi, send, send_bytes, peer, tag,
-                                &batch[comm->topology.size + peer]));
+                                &requests[comm->topology.size + peer]));
   return HALAY_OK;
 }
 
-halay_status batch_test(communicator *comm, mpi_request *batch, int *pending) {
+halay_status requests_test(communicator *comm, mpi_request *requests, int *pending) {
   int size = comm->topology.size;
   for (int i = 0; i < 2 * size; i++) {
-    if (!batch[i].pointer) continue;
+    if (!requests[i].pointer) continue;
     bool is_done = false;
-    TRY_MPI(comm, mpi_poll(&batch[i], &is_done));
+    TRY_MPI(comm, mpi_poll(&requests[i], &is_done));
     *pending = i % size;
     if (!is_done) return HALAY_OK;
   }
@@ -44,10 +45,10 @@ halay_status batch_test(communicator *comm, mpi_request *batch, int *pending) {
   return HALAY_OK;
 }
 
-static halay_status finish_batch(communicator *comm, mpi_request *batch) {
+static halay_status requests_wait(communicator *comm, mpi_request *requests) {
   for (wait_clock clock = {0};;) {
     int pending = -1;
-    TRY(batch_test(comm, batch, &pending));
+    TRY(requests_test(comm, requests, &pending));
     if (pending < 0) return HALAY_OK;
     TRY(comm_idle(comm, &clock, pending));
   }
@@ -82,17 +83,17 @@ static byte_range half_of(const communicator *comm, const parts *all, int last, 
 
 static halay_status relay(communicator *comm, const parts *all) {
   const comm_topology *topology = &comm->topology;
-  mpi_request *batches[] = {comm->requests, nth_batch(comm, comm->requests, 1)};
+  mpi_request *request_lists[] = {comm->requests, nth_request_list(comm, comm->requests, 1)};
   for (int gap = 1; gap < topology->size; gap *= 2) {
     int from = rank_after(topology, topology->rank, -gap);
     int to = rank_after(topology, topology->rank, gap);
     for (int half = 0; half < 2; half++) {
       byte_range in = half_of(comm, all, from, relayed_parts(topology, gap), half);
       byte_range out = half_of(comm, all, topology->rank, relayed_parts(topology, gap), half);
-      TRY(batch_post(comm, batches[half], from, TAG_CONTROL, in.start, in.bytes, NULL, 0));
-      TRY(batch_post(comm, batches[half], to, TAG_CONTROL, NULL, 0, out.start, out.bytes));
+      TRY(requests_post(comm, request_lists[half], from, TAG_CONTROL, in.start, in.bytes, NULL, 0));
+      TRY(requests_post(comm, request_lists[half], to, TAG_CONTROL, NULL, 0, out.start, out.bytes));
     }
-    for (int half = 0; half < 2; half++) TRY(finish_batch(comm, batches[half]));
+    for (int half = 0; half < 2; half++) TRY(requests_wait(comm, request_lists[half]));
   }
   return HALAY_OK;
 }
@@ -106,10 +107,10 @@ static halay_status allgather(communicator *comm, parts all) {
   for (int n = 0; n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
     byte_range theirs = range_of(&all, peer, peer + 1);
-    TRY(batch_post(comm, comm->requests, peer, TAG_CONTROL, theirs.start, theirs.bytes, mine.start,
-                   mine.bytes));
+    TRY(requests_post(comm, comm->requests, peer, TAG_CONTROL, theirs.start, theirs.bytes,
+                      mine.start, mine.bytes));
   }
-  return finish_batch(comm, comm->requests);
+  return requests_wait(comm, comm->requests);
 }
 
 halay_status comm_allgather_ragged(communicator *comm, void *buffer, const size_t *cuts) {
@@ -126,10 +127,10 @@ halay_status comm_exchange(communicator *comm, const sendrecv *sendrecvs) {
       int peer = nth_peer(&comm->topology, n);
       sendrecv piece = sendrecv_piece(sendrecvs[peer], at, PIECE_BYTES);
       longest = max_size(longest, max_size(sendrecvs[peer].from_bytes, sendrecvs[peer].to_bytes));
-      TRY(batch_post(comm, comm->requests, peer, TAG_CONTROL, piece.to, piece.to_bytes, piece.from,
-                     piece.from_bytes));
+      TRY(requests_post(comm, comm->requests, peer, TAG_CONTROL, piece.to, piece.to_bytes,
+                        piece.from, piece.from_bytes));
     }
-    TRY(finish_batch(comm, comm->requests));
+    TRY(requests_wait(comm, comm->requests));
   }
   return HALAY_OK;
 }

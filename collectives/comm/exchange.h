@@ -14,18 +14,21 @@ static inline halay_status comm_check_mpi(communicator *comm, halay_status statu
 /* Waits for the request of a collective, which involves every rank. */
 halay_status comm_await_request(communicator *comm, mpi_request *request);
 
-/* ---- Batches, which do not block. A batch has one receive and one send request for each rank. */
+/* ---- Request lists, which do not block. A list has one receive and one send request for each
+ * rank. */
 
-/* Allocates `count` batches end to end, for free(). Returns NULL if memory is short. */
-mpi_request *batches_create(const communicator *comm, size_t count);
-static inline mpi_request *nth_batch(const communicator *comm, mpi_request *batches, int n) {
-  return batches + 2 * (size_t)comm->topology.size * (size_t)n;
+/* Allocates `count` request lists end to end, for free(). Returns NULL if memory is short. */
+mpi_request *requests_create(const communicator *comm, size_t count);
+static inline mpi_request *nth_request_list(const communicator *comm, mpi_request *request_lists,
+                                            int n) {
+  return request_lists + 2 * (size_t)comm->topology.size * (size_t)n;
 }
 /* Posts a receive from `peer` and a send to it. An empty one is left out, on both ranks. */
-halay_status batch_post(communicator *comm, mpi_request *batch, int peer, int tag, void *receive,
-                        size_t receive_bytes, const void *send, size_t send_bytes);
+halay_status requests_post(communicator *comm, mpi_request *requests, int peer, int tag,
+                           void *receive, size_t receive_bytes, const void *send,
+                           size_t send_bytes);
 /* Sets `pending` to a rank whose requests are not done, or to -1. */
-halay_status batch_test(communicator *comm, mpi_request *batch, int *pending);
+halay_status requests_test(communicator *comm, mpi_request *requests, int *pending);
 
 /* ---- Blocking collectives, which work in place. */
 

@@ -30,7 +30,7 @@ static halay_status check_launcher(void) {
 
 static halay_status allocate_buffers(communicator *comm, mpi_communicator mpi) {
   TRY_MPI(comm, mpi_rank_and_size(mpi, &comm->topology.rank, &comm->topology.size));
-  comm->requests = batches_create(comm, 2);
+  comm->requests = requests_create(comm, 2);
   comm->headers = calloc((size_t)comm->topology.size, sizeof *comm->headers);
   return comm->requests && comm->headers ? HALAY_OK : OUT_OF_MEMORY("a communicator");
 }

@@ -1,7 +1,6 @@
 /* The members of a process set agree in rounds (round.h) which operations to run:
  *
- *   idle -> in a round -> ordering, if some operation is ready -> runnable -> idle, once all have
- * run
+ *   idle -> in a round -> ordering, if an operation is ready -> runnable -> idle
  *
  * A member begins a round when it has new operations or a new state to announce. It answers another
  * member's round only while it waits for something. An idle rank may leave a round unanswered,

@@ -19,7 +19,7 @@ halay_status process_set_create(op_engine *engine, communicator *comm, int size,
   if (!comm) return HALAY_OK;
   HASH_ADD_KEYPTR_BYHASHVALUE(hh, made->pending, "", 0, 0, &made->pending_anchor);
   if (!made->pending) return OUT_OF_MEMORY("a process set");
-  TRY(transports_init(&made->op_executors.transports, comm));
+  TRY(transports_init(&made->resources.transports, comm));
   TRY(op_table_init(&made->op_table, comm));
   return round_create(comm, &made->round);
 }
@@ -27,7 +27,7 @@ halay_status process_set_create(op_engine *engine, communicator *comm, int size,
 void process_set_free(void *item) {
   process_set *self = item;
   if (!self) return;
-  op_executors_free(&self->op_executors);
+  op_resources_free(&self->resources);
   round_destroy(self->round);
   op_table_free(&self->op_table);
   if (self->comm && !comm_is_global(self->comm)) comm_destroy(self->comm);

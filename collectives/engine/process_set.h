@@ -2,7 +2,7 @@
 #pragma once
 
 #include "collectives/engine/op_table.h"
-#include "collectives/ops/executor.h"
+#include "collectives/ops/resources.h"
 
 /* negotiation.h describes these. A process set is closed once all its members have left. */
 typedef enum negotiation_phase {
@@ -40,7 +40,7 @@ struct halay_process_set {
   op_table op_table;
   buffer run_queue; /* an item for each operation that the latest round made ready */
   size_t next_to_run;
-  op_executors op_executors;
+  op_resources_by_device resources;
 };
 
 /* Local. Takes ownership of `comm`, unless that is the global communicator. */

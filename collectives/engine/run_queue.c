@@ -63,18 +63,18 @@ static halay_status choose_batch(process_set *self) {
   return HALAY_OK;
 }
 
-static halay_status await_inputs(const op_engine *engine, const op_executor *executor) {
-  for (size_t i = 0; executor->gpu_transport && i < engine->batch.count; i++) {
+static halay_status await_inputs(const op_engine *engine, const op_resources *ops) {
+  for (size_t i = 0; ops->gpu_transport && i < engine->batch.count; i++) {
     const halay_handle *handle = engine->batch.items[i];
-    TRY(handle->device->wait(handle->device, executor->stream, handle->event));
+    TRY(handle->device->wait(handle->device, ops->stream, handle->event));
   }
   return HALAY_OK;
 }
 
-static halay_status mark_results(const op_engine *engine, const op_executor *executor) {
-  for (size_t i = 0; executor->gpu_transport && i < engine->batch.count; i++) {
+static halay_status mark_results(const op_engine *engine, const op_resources *ops) {
+  for (size_t i = 0; ops->gpu_transport && i < engine->batch.count; i++) {
     const halay_handle *handle = engine->batch.items[i];
-    TRY(handle->device->record(handle->device, handle->event, executor->stream));
+    TRY(handle->device->record(handle->device, handle->event, ops->stream));
   }
   return HALAY_OK;
 }
@@ -92,20 +92,19 @@ static halay_status run_batch(process_set *self, const item *first) {
   const op_spec *spec = spec_of(first);
   if (spec->kind == HALAY_BARRIER) return HALAY_OK;
   if (spec->kind == OP_TASK) return run_task(self, first);
-  op_executor *executor = NULL;
+  op_resources *ops = NULL;
   /* A rank that has joined may have had no tensor on a GPU so far. */
   if (spec->on_gpu && engine_bind_gpu(engine, -1) != HALAY_OK)
     return comm_break_all(self->comm, HALAY_ERROR_DEVICE);
-  TRY(op_executors_get(&self->op_executors, spec->on_gpu ? engine->gpu : NULL, &executor));
-  TRY(await_inputs(engine, executor));
+  TRY(op_resources_get(&self->resources, spec->on_gpu ? engine->gpu : NULL, &ops));
+  TRY(await_inputs(engine, ops));
   const segment *tensors = (const segment *)engine->segments.data;
   size_t count = engine->segments.bytes / sizeof *tensors;
-  halay_status status =
-      spec->kind == HALAY_ALLREDUCE
-          ? run_allreduce(executor, spec, tensors, count, self->op_table.joined > 0)
-          : run_movement(executor, spec, data_of(first));
+  halay_status status = spec->kind == HALAY_ALLREDUCE
+                            ? run_allreduce(ops, spec, tensors, count, self->op_table.joined > 0)
+                            : run_movement(ops, spec, data_of(first));
   /* Events are recorded after a failure too, since an output's free must follow its allocation. */
-  if (!comm_is_broken(self->comm)) TRY(mark_results(engine, executor));
+  if (!comm_is_broken(self->comm)) TRY(mark_results(engine, ops));
   return status;
 }
 

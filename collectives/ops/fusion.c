@@ -29,7 +29,7 @@ static halay_status convert_range(const fusion *self, const reduce_spec *how, cu
     first += fusion_padded(self, piece.length);
     wire += fusion_padded(self, piece.length) * self->wire_width;
     if (count < SEGMENTS_AT_ONCE && first < end) continue;
-    TRY(executor_convert(self->executor, how, pieces, count));
+    TRY(op_convert(self->ops, how, pieces, count));
     count = 0;
   }
   return HALAY_OK;

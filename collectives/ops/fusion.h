@@ -2,7 +2,7 @@
  * travels, reduced across the ranks, and unpacked. */
 #pragma once
 
-#include "collectives/ops/executor.h"
+#include "collectives/ops/resources.h"
 
 /* A GPU's kernels use their widest accesses only on memory that is aligned to this. */
 enum { GPU_ACCESS_BYTES = 16 };
@@ -13,7 +13,7 @@ typedef struct cursor {
 } cursor;
 
 typedef struct fusion {
-  op_executor *executor;
+  op_resources *ops;
   const segment *tensors;
   /* Each tensor starts at a multiple of `alignment` elements, and `length` includes the gaps. */
   size_t length, alignment;

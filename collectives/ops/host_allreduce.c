@@ -14,11 +14,11 @@
 typedef struct host_allreduce {
   host_pipeline base;
   const fusion *tensors;
-  op_executor *executor;
+  op_resources *ops;
   host_transport *transport;
   reduce_spec combining, reducing_rest; /* within each host, and then across the hosts */
   size_t chunk_length, packed_length;
-  size_t firsts[MAX_IN_FLIGHT]; /* the first element of each slot's chunk */
+  size_t firsts[MAX_IN_FLIGHT]; /* the first element of each chunk in flight */
   cursor packing, reducing, unpacking;
 } host_allreduce;
 
@@ -45,9 +45,9 @@ static halay_status pack(host_pipeline *base, transfer *chunk, host_transport **
   *transport = self->transport;
   self->packed_length += length;
 
-  size_t ranks = (size_t)self->executor->ranks;
+  size_t ranks = (size_t)self->ops->ranks;
   size_t bytes = length * self->tensors->wire_width;
-  size_t *cuts = self->executor->cuts + (size_t)chunk->buffer_index * (ranks + 1);
+  size_t *cuts = self->ops->cuts + (size_t)chunk->buffer_index * (ranks + 1);
   const double *shares = base->comm->topology.shares;
   for (size_t rank = 0; rank <= ranks; rank++)
     cuts[rank] =
@@ -60,7 +60,7 @@ static halay_status pack(host_pipeline *base, transfer *chunk, host_transport **
   chunk->width = self->tensors->wire_width;
   chunk->partial_width = dtype_bytes(self->combining.to);
 
-  int me = self->executor->rank;
+  int me = self->ops->rank;
   TRY(fusion_pack(self->tensors, &self->packing, first,
                   shard_start(self, chunk, me + self->transport->reduces_locally),
                   shard_in(&chunk->reduce_scatter, 0)));
@@ -73,14 +73,14 @@ static halay_status pack(host_pipeline *base, transfer *chunk, host_transport **
 static void reduce_piece(const host_allreduce *self, segment piece, char *own_shard,
                          size_t offset) {
   const fusion *tensors = self->tensors;
-  const shard_pointers *shard = &self->executor->pointers;
-  const shard_pointers *shifted = &self->executor->shifted;
+  const shard_pointers *shard = &self->ops->pointers;
+  const shard_pointers *shifted = &self->ops->shifted;
   bool is_direct = piece.from && tensors->packing.from == tensors->packing.to;
   char *own = own_shard + offset;
   if (!is_direct) cpu_convert(&tensors->packing, &(segment){piece.from, own, piece.length}, 1);
   for (int i = 0; i < shard->source_count; i++)
     shifted->sources[i] = shard->sources[i] ? (const char *)shard->sources[i] + offset : own;
-  if (is_direct) shifted->sources[self->executor->rank] = piece.from;
+  if (is_direct) shifted->sources[self->ops->rank] = piece.from;
   int destinations = 1;
   shifted->destinations[0] = is_direct ? piece.to : own;
   for (int i = 0; i < shard->destination_count; i++)
@@ -92,9 +92,9 @@ static void reduce_piece(const host_allreduce *self, segment piece, char *own_sh
     cpu_convert(&tensors->unpacking, &(segment){own, piece.to, piece.length}, 1);
 }
 
-static halay_status reduce(host_pipeline *base, const transfer *chunk) {
+static halay_status compute(host_pipeline *base, const transfer *chunk) {
   host_allreduce *self = (host_allreduce *)base;
-  int me = self->executor->rank;
+  int me = self->ops->rank;
   size_t start = shard_start(self, chunk, me);
   size_t end = shard_start(self, chunk, me + 1);
   /* The hosts' partial sums are not cut by tensor, so their result goes through staging. */
@@ -116,18 +116,18 @@ static halay_status reduce(host_pipeline *base, const transfer *chunk) {
 
 static halay_status unpack(host_pipeline *base, const transfer *chunk) {
   host_allreduce *self = (host_allreduce *)base;
-  int me = self->executor->rank;
+  int me = self->ops->rank;
   TRY(fusion_unpack(self->tensors, &self->unpacking, shard_start(self, chunk, 0),
                     shard_start(self, chunk, me), shard_in(&chunk->allgather, 0)));
   return fusion_unpack(self->tensors, &self->unpacking, shard_start(self, chunk, me + 1),
-                       shard_start(self, chunk, self->executor->ranks),
+                       shard_start(self, chunk, self->ops->ranks),
                        shard_in(&chunk->allgather, me + 1));
 }
 
 /* A host's partial result must lose nothing that the whole would keep, unless the caller has chosen
  * to compress. Even then it must not overflow, so a float16 sum travels divided by a power of two.
  */
-static void split_formula(host_allreduce *self) {
+static void split_reduction(host_allreduce *self) {
   const fusion *tensors = self->tensors;
   reduce_spec *first = &self->combining;
   reduce_spec *rest = &self->reducing_rest;
@@ -143,7 +143,7 @@ static void split_formula(host_allreduce *self) {
   if (compute_type_of(first) == COMPUTE_IN_FLOAT && !is_compressed && !only_picks)
     first->to = HALAY_F32;
   if (is_compressed && adds && first->from == HALAY_F16) {
-    const comm_topology *topology = &self->executor->comm->topology;
+    const comm_topology *topology = &self->ops->comm->topology;
     for (int host = 0; host < topology->host_count; host++)
       while (rest->prescale < host_size(topology, host)) rest->prescale *= 2;
     first->postscale = 1 / rest->prescale;
@@ -152,16 +152,16 @@ static void split_formula(host_allreduce *self) {
 }
 
 halay_status allreduce_on_host(const fusion *tensors) {
-  op_executor *executor = tensors->executor;
-  host_transport *transport = executor->host_transport;
+  op_resources *ops = tensors->ops;
+  host_transport *transport = ops->host_transport;
   size_t chunk_bytes = transport->staging_bytes;
-  if (transport->is_direct)
-    chunk_bytes = min_size(chunk_bytes, (size_t)executor->ranks * SHARD_BYTES);
-  host_allreduce self = {.base = {executor->comm, &executor->pointers, false, pack, reduce, unpack},
-                         .tensors = tensors,
-                         .executor = executor,
-                         .transport = transport};
-  if (transport->reduces_locally) split_formula(&self);
+  if (transport->is_direct) chunk_bytes = min_size(chunk_bytes, (size_t)ops->ranks * SHARD_BYTES);
+  host_allreduce self = {
+      .base = {ops->comm, &ops->pointers, .opens_first = false, pack, compute, unpack},
+      .tensors = tensors,
+      .ops = ops,
+      .transport = transport};
+  if (transport->reduces_locally) split_reduction(&self);
   self.chunk_length = chunk_bytes / (transport->reduces_locally ? dtype_bytes(self.combining.to)
                                                                 : tensors->wire_width);
   return host_pipeline_run(&self.base);

@@ -166,7 +166,7 @@ KERNEL_INLINE bool is_all_aligned(const cuda_args &args, const block_data &data)
 
 /* A batch puts 64 to 128 bytes in flight for each thread, and so at least 32 KiB for each SM. An
  * H100 needs about 16 KiB to cover its memory latency. */
-KERNEL_INLINE constexpr int rows_per_batch(kernel_op op, int source_type, int max_sources) {
+KERNEL_INLINE constexpr int rows_in_flight(kernel_op op, int source_type, int max_sources) {
   if (max_sources == MAX_GPU_OPERANDS)
     return source_type == HALAY_F16 || source_type == HALAY_BF16 ? 2 : 1;
   if (is_optimizer(op)) return 2;
@@ -178,7 +178,7 @@ KERNEL_INLINE void run_block(const cuda_args &args, const kernel_block block, in
   const block_data data = data_of<op, source_type, max_sources>(args, block);
   norm_accumulators norms = {};
   bool has_non_finite = false;
-  for_each_vec4<rows_per_batch(op, source_type, max_sources), WARP_SIZE>(
+  for_each_vec4<rows_in_flight(op, source_type, max_sources), WARP_SIZE>(
       lane, (int)block.length, is_all_aligned<max_sources>(args, data),
       [&](extent where) { return load_row<op, max_sources>(args, data, where); },
       [&](extent where, const raw_row<max_sources> &raw) {

@@ -86,7 +86,7 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
                     .is_adopted = kind == PARAM_ADOPTED,
                     .may_stage =
                         kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->layout.compression,
-                    .keeps_tree = optimizer->layout.reproducible};
+                    .needs_fixed_order = optimizer->layout.reproducible};
   halay_dtype wire_type = optimizer->executor->wire_type(optimizer, &fields, false);
   TRY(section_create(context, fields, wire_type, &made));
   return list_append(&optimizer->layout.sections, made);

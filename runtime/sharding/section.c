@@ -21,7 +21,7 @@ halay_status section_create(halay_context *context, section fields, halay_dtype 
     status = transports_place(context_transports(context),
                               (placement){2 * tensor_bytes(made),
                                           made->is_adopted ? NULL : &made->memory, made->may_stage,
-                                          made->keeps_tree},
+                                          made->needs_fixed_order},
                               &made->transport);
   if (status != HALAY_OK) {
     free(made);

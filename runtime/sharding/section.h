@@ -18,7 +18,7 @@ typedef struct section {
   /* `memory` has the weights and then the gradients. An adopted section has no such memory, so its
    * tensors are copied through staging. */
   bool is_adopted;
-  bool may_stage, keeps_tree;
+  bool may_stage, needs_fixed_order;
   region memory;
   halay_hold *hold; /* NULL, or what will free the memory */
   size_t grad_offset;

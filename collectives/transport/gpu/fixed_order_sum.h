@@ -1,6 +1,6 @@
-/* Halay's own reduce-scatter on GPUs, for the step and for allreduce alike: an all-to-all, then a
- * kernel that adds the ranks' copies as a pairwise tree. It gives the CPU's bits, whereas NCCL's
- * order depends on the topology and rounds a 16-bit sum at every hop. */
+/* Halay's own reduce-scatter on GPUs, which the step and allreduce share: an all-to-all, after
+ * which a kernel adds the ranks' copies as a pairwise tree. It gives the CPU's bits, whereas NCCL's
+ * order depends on the topology, and NCCL rounds a 16-bit sum at every hop. */
 #pragma once
 
 #include "collectives/transport/gpu/gpu_context.h"
@@ -17,7 +17,7 @@ typedef struct shard_exchange {
 /* Whether a floating-point sum in `type` should be NCCL's, if nothing asks for a fixed order. */
 static inline bool uses_nccl_sum(const gpu_transport *transport, const comm_topology *topology,
                                  halay_dtype type) {
-  return transport->allreduce && (type == HALAY_F32 || prefers_nccl_sum_for(transport, topology));
+  return transport->allreduce && (type == HALAY_F32 || is_exchange_too_costly(transport, topology));
 }
 
 /* Collective. Brings the other ranks' copies of this rank's shard into the inbox. */

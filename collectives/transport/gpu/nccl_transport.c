@@ -112,7 +112,7 @@ static halay_status warm_up(gpu_transport *transport, gpu_context *gpu) {
   for (size_t peer = 0; peer < ranks; peer++)
     sendrecvs[peer] =
         (sendrecv){gpu->packed + peer * each, each, gpu->received + peer * each, each};
-  if (!prefers_nccl_sum_for(transport, topology)) TRY(nccl_exchange(transport, sendrecvs));
+  if (!is_exchange_too_costly(transport, topology)) TRY(nccl_exchange(transport, sendrecvs));
   return gpu_transport_finish(gpu, transport);
 }
 

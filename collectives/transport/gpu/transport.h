@@ -19,7 +19,7 @@ enum { MAX_SPANS = 32 };
 struct gpu_transport {
   transport_choice kind;
   stream_handle stream;
-  event_handle marker;
+  event_handle marker; /* made by the transport, for others to record on `stream` */
   /* If this is false, a call blocks on the other ranks and on the GPU. */
   bool only_queues;
 
@@ -29,9 +29,9 @@ struct gpu_transport {
   /* As comm_exchange. */
   halay_status (*exchange)(gpu_transport *self, const sendrecv *sendrecvs);
 
-  /* Optional. These sum in place, in an order that NCCL chooses. The reduce-scatter leaves each
-   * rank the sum of its own part. The type is float32, or a 16-bit type, which is rounded at each
-   * addition. */
+  /* A transport has both of these or neither. They sum in place, in an order that NCCL chooses. The
+   * reduce-scatter leaves each rank the sum of its own part. The type is float32, or a 16-bit type,
+   * which is rounded at each addition. */
   halay_status (*allreduce)(gpu_transport *self, void *values, size_t length, halay_dtype type);
   halay_status (*reduce_scatter)(gpu_transport *self, void *parts, size_t length_each,
                                  halay_dtype type);
@@ -41,8 +41,8 @@ struct gpu_transport {
 
 /* In an exchange every GPU sends its own copy to every other. Where a host has many GPUs, or there
  * are many in all, NCCL's own sum costs less, even on elements of twice the width. */
-static inline bool prefers_nccl_sum_for(const gpu_transport *transport,
-                                        const comm_topology *topology) {
+static inline bool is_exchange_too_costly(const gpu_transport *transport,
+                                          const comm_topology *topology) {
   enum { MAX_RANKS_TO_EXCHANGE = 64 };
   return transport->allreduce && topology->host_count > 1 &&
          (topology->size > 2 * topology->host_count || topology->size > MAX_RANKS_TO_EXCHANGE);

@@ -27,81 +27,80 @@ static hierarchical_transport *cast(host_transport *self) { return (hierarchical
 
 /* An owner keeps the same proxy on each host. If that host has more ranks than the owner's, the
  * proxy rotates from transfer to transfer instead, to spread the work. */
-static int proxy_rank(const hierarchical_transport *self, const transfer *bucket, int owner,
+static int proxy_rank(const hierarchical_transport *self, const transfer *one, int owner,
                       int host) {
   const comm_topology *topology = self->topology;
   uint64_t size = (uint64_t)host_size(topology, host);
   uint64_t rotation =
-      size > (uint64_t)host_size(topology, topology->hosts[owner]) ? bucket->sequence : 0;
+      size > (uint64_t)host_size(topology, topology->hosts[owner]) ? one->sequence : 0;
   return topology->by_host[topology->host_starts[host] +
                            (int)(((uint64_t)topology->local_ranks[owner] + rotation) % size)];
 }
 
-static bool is_proxy_for(const hierarchical_transport *self, const transfer *bucket, int owner) {
+static bool is_proxy_for(const hierarchical_transport *self, const transfer *one, int owner) {
   return self->topology->hosts[owner] != self->own_host &&
-         proxy_rank(self, bucket, owner, self->own_host) == self->topology->rank;
+         proxy_rank(self, one, owner, self->own_host) == self->topology->rank;
 }
 
-static size_t partial_bytes(const transfer *bucket, int owner) {
-  return shard_bytes(&bucket->reduce_scatter, owner) / bucket->width * bucket->partial_width;
+static size_t partial_bytes(const transfer *one, int owner) {
+  return shard_bytes(&one->reduce_scatter, owner) / one->width * one->partial_width;
 }
 
 /* A transfer has room for each host's partial sum of this rank's shard, and then a send buffer for
  * the partial sums that this rank makes. With `host` equal to the host count, this returns the send
  * buffer. */
-static char *partial_sum_from(const hierarchical_transport *self, const transfer *bucket,
-                              int host) {
+static char *partial_sum_from(const hierarchical_transport *self, const transfer *one, int host) {
   return self->base.receive_buffer +
-         (size_t)bucket->buffer_index * (self->base.receive_buffer_bytes / MAX_IN_FLIGHT) +
+         (size_t)one->buffer_index * (self->base.receive_buffer_bytes / MAX_IN_FLIGHT) +
          (size_t)host * self->base.shard_capacity;
 }
 
 /* ---- The reduce-scatter. */
 
-static halay_status hosts_open(host_transport *base, transfer *bucket) {
+static halay_status hosts_open(host_transport *base, transfer *one) {
   hierarchical_transport *self = cast(base);
   int me = self->topology->rank;
-  bucket->sequence = ++self->opened;
-  self->in_flight[bucket->sequence % MAX_IN_FLIGHT] = bucket;
-  counters_announce(&self->counters, self->topology->local_rank, false, bucket->sequence);
-  for (int host = 0; bucket->reduce_scatter.region && host < self->topology->host_count; host++)
+  one->sequence = ++self->opened;
+  self->in_flight[one->sequence % MAX_IN_FLIGHT] = one;
+  counters_announce(&self->counters, self->topology->local_rank, false, one->sequence);
+  for (int host = 0; one->reduce_scatter.region && host < self->topology->host_count; host++)
     if (host != self->own_host)
-      TRY(batch_post(base->comm, batch_of(base, bucket), proxy_rank(self, bucket, me, host),
-                     TAG_FROM_PROXY, partial_sum_from(self, bucket, host),
-                     partial_bytes(bucket, me), NULL, 0));
+      TRY(requests_post(base->comm, requests_of(base, one), proxy_rank(self, one, me, host),
+                        TAG_FROM_PROXY, partial_sum_from(self, one, host), partial_bytes(one, me),
+                        NULL, 0));
   return HALAY_OK;
 }
 
-static halay_status reduce_locally(const hierarchical_transport *self, const transfer *bucket,
+static halay_status reduce_locally(const hierarchical_transport *self, const transfer *one,
                                    int owner, void *partial) {
-  if (partial_bytes(bucket, owner) == 0) return HALAY_OK;
+  if (partial_bytes(one, owner) == 0) return HALAY_OK;
   for (int i = 0; i < self->topology->local_size; i++)
-    self->copies[i] = shard_in_window(&bucket->reduce_scatter, owner, i);
-  return bucket->reduce_locally(bucket, owner, self->copies, self->topology->local_size, partial);
+    self->copies[i] = shard_in_window(&one->reduce_scatter, owner, i);
+  return one->reduce_locally(one, owner, self->copies, self->topology->local_size, partial);
 }
 
-static halay_status reduce_and_send(const hierarchical_transport *self, const transfer *bucket) {
-  if (!bucket->reduce_scatter.region) return HALAY_OK;
-  char *send_buffer = partial_sum_from(self, bucket, self->topology->host_count);
+static halay_status reduce_and_send(const hierarchical_transport *self, const transfer *one) {
+  if (!one->reduce_scatter.region) return HALAY_OK;
+  char *send_buffer = partial_sum_from(self, one, self->topology->host_count);
   for (int n = 0; n < self->topology->size - 1; n++) {
     int owner = nth_peer(self->topology, n);
-    if (!is_proxy_for(self, bucket, owner)) continue;
-    TRY(reduce_locally(self, bucket, owner, send_buffer));
-    TRY(batch_post(self->base.comm, batch_of(&self->base, bucket), owner, TAG_FROM_PROXY, NULL, 0,
-                   send_buffer, partial_bytes(bucket, owner)));
-    send_buffer += round_up(partial_bytes(bucket, owner), DEVICE_ALIGNMENT);
+    if (!is_proxy_for(self, one, owner)) continue;
+    TRY(reduce_locally(self, one, owner, send_buffer));
+    TRY(requests_post(self->base.comm, requests_of(&self->base, one), owner, TAG_FROM_PROXY, NULL,
+                      0, send_buffer, partial_bytes(one, owner)));
+    send_buffer += round_up(partial_bytes(one, owner), DEVICE_ALIGNMENT);
   }
-  return reduce_locally(self, bucket, self->topology->rank,
-                        partial_sum_from(self, bucket, self->own_host));
+  return reduce_locally(self, one, self->topology->rank,
+                        partial_sum_from(self, one, self->own_host));
 }
 
-static void hosts_locate(host_transport *base, const transfer *bucket, shard_pointers *pointers) {
+static void hosts_locate(host_transport *base, const transfer *one, shard_pointers *pointers) {
   const hierarchical_transport *self = cast(base);
-  for (int host = 0; bucket->reduce_scatter.region && host < self->topology->host_count; host++)
-    pointers->sources[pointers->source_count++] = partial_sum_from(self, bucket, host);
-  if (bucket->allgather.region && bucket->staged)
+  for (int host = 0; one->reduce_scatter.region && host < self->topology->host_count; host++)
+    pointers->sources[pointers->source_count++] = partial_sum_from(self, one, host);
+  if (one->allgather.region && one->staged)
     pointers->destinations[pointers->destination_count++] =
-        shard_in(&bucket->allgather, self->topology->rank);
+        shard_in(&one->allgather, self->topology->rank);
 }
 
 /* ---- The allgather. */
@@ -113,21 +112,21 @@ static void copy_to_local_ranks(const hierarchical_transport *self, const shard_
       memcpy(shard_in_window(where, owner, i), shard_in(where, owner), shard_bytes(where, owner));
 }
 
-static halay_status hosts_close(host_transport *base, transfer *bucket) {
+static halay_status hosts_close(host_transport *base, transfer *one) {
   hierarchical_transport *self = cast(base);
-  const shard_map *where = &bucket->allgather;
-  mpi_request *batch = batch_of(base, bucket);
+  const shard_map *where = &one->allgather;
+  mpi_request *requests = requests_of(base, one);
   int me = self->topology->rank;
   self->closed++;
   if (!where->region) return HALAY_OK;
   for (int owner = 0; owner < self->topology->size; owner++)
-    if (is_proxy_for(self, bucket, owner))
-      TRY(batch_post(base->comm, batch, owner, TAG_TO_PROXY, shard_in(where, owner),
-                     shard_bytes(where, owner), NULL, 0));
+    if (is_proxy_for(self, one, owner))
+      TRY(requests_post(base->comm, requests, owner, TAG_TO_PROXY, shard_in(where, owner),
+                        shard_bytes(where, owner), NULL, 0));
   for (int n = 1; n < self->topology->host_count; n++)
-    TRY(batch_post(base->comm, batch,
-                   proxy_rank(self, bucket, me, (self->own_host + n) % self->topology->host_count),
-                   TAG_TO_PROXY, NULL, 0, shard_in(where, me), shard_bytes(where, me)));
+    TRY(requests_post(base->comm, requests,
+                      proxy_rank(self, one, me, (self->own_host + n) % self->topology->host_count),
+                      TAG_TO_PROXY, NULL, 0, shard_in(where, me), shard_bytes(where, me)));
   copy_to_local_ranks(self, where, me);
   return HALAY_OK;
 }
@@ -152,29 +151,29 @@ static halay_status reduce_opened(hierarchical_transport *self, int *pending) {
 
 static halay_status deliver_closed(hierarchical_transport *self, int *pending) {
   while (self->delivered < self->closed) {
-    const transfer *bucket = self->in_flight[(self->delivered + 1) % MAX_IN_FLIGHT];
-    TRY(batch_test(self->base.comm, batch_of(&self->base, bucket), pending));
+    const transfer *one = self->in_flight[(self->delivered + 1) % MAX_IN_FLIGHT];
+    TRY(requests_test(self->base.comm, requests_of(&self->base, one), pending));
     if (*pending >= 0) break;
-    for (int owner = 0; bucket->allgather.region && owner < self->topology->size; owner++)
-      if (is_proxy_for(self, bucket, owner)) copy_to_local_ranks(self, &bucket->allgather, owner);
+    for (int owner = 0; one->allgather.region && owner < self->topology->size; owner++)
+      if (is_proxy_for(self, one, owner)) copy_to_local_ranks(self, &one->allgather, owner);
     counters_announce(&self->counters, self->topology->local_rank, true, ++self->delivered);
   }
   return HALAY_OK;
 }
 
-static halay_status hosts_test(host_transport *base, transfer *bucket, int *pending) {
+static halay_status hosts_test(host_transport *base, transfer *one, int *pending) {
   hierarchical_transport *self = cast(base);
   int holds_up_reduction = -1;
   int holds_up_delivery = -1;
   TRY(reduce_opened(self, &holds_up_reduction));
   TRY(deliver_closed(self, &holds_up_delivery));
-  if (bucket->closed)
-    *pending = self->delivered < bucket->sequence ? holds_up_delivery
-                                                  : local_rank_behind(self, true, bucket->sequence);
-  else if (self->reduced < bucket->sequence)
+  if (one->closed)
+    *pending = self->delivered < one->sequence ? holds_up_delivery
+                                               : local_rank_behind(self, true, one->sequence);
+  else if (self->reduced < one->sequence)
     *pending = holds_up_reduction;
   else
-    TRY(batch_test(base->comm, batch_of(base, bucket), pending));
+    TRY(requests_test(base->comm, requests_of(base, one), pending));
   return HALAY_OK;
 }
 
@@ -211,9 +210,9 @@ static halay_status allocate_buffers(hierarchical_transport *self) {
   communicator *comm = self->base.comm;
   const comm_topology *topology = self->topology;
   self->copies = calloc((size_t)topology->local_size, sizeof *self->copies);
-  self->base.batches = batches_create(comm, MAX_IN_FLIGHT);
-  TRY(share_status(comm,
-                   self->copies && self->base.batches ? HALAY_OK : OUT_OF_MEMORY("the transport")));
+  self->base.request_lists = requests_create(comm, MAX_IN_FLIGHT);
+  TRY(share_status(
+      comm, self->copies && self->base.request_lists ? HALAY_OK : OUT_OF_MEMORY("the transport")));
   const int *members = topology->by_host + topology->host_starts[self->own_host];
   TRY(comm_create_subset(comm, members, topology->local_size, &self->host));
   return hosts_allocate(&self->base, sizeof(transfer_counters), &self->counters);

@@ -14,9 +14,9 @@
 #define MIN_SHARD_BYTES (16 * KIB)
 
 /* Each transfer in flight has room for a shard from each peer. */
-static char *shard_from(const host_transport *self, const transfer *bucket, int peer) {
+static char *shard_from(const host_transport *self, const transfer *one, int peer) {
   const comm_topology *topology = &self->comm->topology;
-  int index = bucket->buffer_index * (topology->size - 1) + peer - (peer > topology->rank);
+  int index = one->buffer_index * (topology->size - 1) + peer - (peer > topology->rank);
   return self->receive_buffer + (size_t)index * self->shard_capacity;
 }
 
@@ -53,46 +53,46 @@ static halay_status message_reserve(host_transport *self, size_t capacity) {
   return message_replace_buffer(self, capacity, total, "incoming gradients");
 }
 
-static halay_status message_open(host_transport *self, transfer *bucket) {
+static halay_status message_open(host_transport *self, transfer *one) {
   communicator *comm = self->comm;
-  const shard_map *where = &bucket->reduce_scatter;
+  const shard_map *where = &one->reduce_scatter;
   for (int n = 0; where->region && n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
-    TRY(batch_post(comm, batch_of(self, bucket), peer, TAG_REDUCE_SCATTER,
-                   shard_from(self, bucket, peer), shard_bytes(where, comm->topology.rank),
-                   shard_in(where, peer), shard_bytes(where, peer)));
+    TRY(requests_post(comm, requests_of(self, one), peer, TAG_REDUCE_SCATTER,
+                      shard_from(self, one, peer), shard_bytes(where, comm->topology.rank),
+                      shard_in(where, peer), shard_bytes(where, peer)));
   }
   return HALAY_OK;
 }
 
-static void message_locate(host_transport *self, const transfer *bucket, shard_pointers *pointers) {
+static void message_locate(host_transport *self, const transfer *one, shard_pointers *pointers) {
   const comm_topology *topology = &self->comm->topology;
-  for (int rank = 0; bucket->reduce_scatter.region && rank < topology->size; rank++)
+  for (int rank = 0; one->reduce_scatter.region && rank < topology->size; rank++)
     pointers->sources[pointers->source_count++] =
-        rank == topology->rank ? NULL : shard_from(self, bucket, rank);
-  if (bucket->allgather.region && bucket->staged)
+        rank == topology->rank ? NULL : shard_from(self, one, rank);
+  if (one->allgather.region && one->staged)
     pointers->destinations[pointers->destination_count++] =
-        shard_in(&bucket->allgather, topology->rank);
+        shard_in(&one->allgather, topology->rank);
 }
 
-static halay_status message_close(host_transport *self, transfer *bucket) {
+static halay_status message_close(host_transport *self, transfer *one) {
   communicator *comm = self->comm;
   int me = comm->topology.rank;
-  const shard_map *where = &bucket->allgather;
+  const shard_map *where = &one->allgather;
   for (int n = 0; where->region && n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
-    TRY(batch_post(comm, batch_of(self, bucket), peer, TAG_ALLGATHER, shard_in(where, peer),
-                   shard_bytes(where, peer), shard_in(where, me), shard_bytes(where, me)));
+    TRY(requests_post(comm, requests_of(self, one), peer, TAG_ALLGATHER, shard_in(where, peer),
+                      shard_bytes(where, peer), shard_in(where, me), shard_bytes(where, me)));
   }
   return HALAY_OK;
 }
 
-static halay_status message_test(host_transport *self, transfer *bucket, int *pending) {
-  return batch_test(self->comm, batch_of(self, bucket), pending);
+static halay_status message_test(host_transport *self, transfer *one, int *pending) {
+  return requests_test(self->comm, requests_of(self, one), pending);
 }
 
 void message_destroy(host_transport *self) {
-  free(self->batches);
+  free(self->request_lists);
   host_allocator.release(&host_allocator, self->receive_buffer, self->receive_buffer_bytes);
   free(self);
 }
@@ -108,7 +108,7 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
   *made = (host_transport){.comm = comm,
                            .bucket_bytes = message_bucket_bytes(&comm->topology),
                            .staging_bytes = message_bucket_bytes(&comm->topology),
-                           .batches = batches_create(comm, MAX_IN_FLIGHT),
+                           .request_lists = requests_create(comm, MAX_IN_FLIGHT),
                            .allocate = message_allocate,
                            .release = message_release,
                            .reserve = message_reserve,
@@ -117,5 +117,5 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
                            .close = message_close,
                            .test = message_test,
                            .destroy = message_destroy};
-  return made->batches ? HALAY_OK : OUT_OF_MEMORY("the message transport");
+  return made->request_lists ? HALAY_OK : OUT_OF_MEMORY("the message transport");
 }

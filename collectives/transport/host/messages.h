@@ -11,8 +11,8 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
 size_t message_bucket_bytes(const comm_topology *topology);
 
 /* The hierarchical transport uses these three too. */
-static inline mpi_request *batch_of(const host_transport *self, const transfer *bucket) {
-  return nth_batch(self->comm, self->batches, bucket->buffer_index);
+static inline mpi_request *requests_of(const host_transport *self, const transfer *one) {
+  return nth_request_list(self->comm, self->request_lists, one->buffer_index);
 }
 /* Allocates a new receive buffer, for shards of up to `capacity` bytes. */
 halay_status message_replace_buffer(host_transport *self, size_t capacity, size_t total_bytes,

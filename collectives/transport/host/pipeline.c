@@ -1,49 +1,50 @@
 #include "collectives/transport/host/pipeline.h"
 
 /* Transfers change state in order, so three counts tell the state of each. */
-typedef struct slots {
+typedef struct in_flight {
   size_t opened, closed, done;
   bool is_exhausted;
   transfer transfers[MAX_IN_FLIGHT];
   host_transport *transports[MAX_IN_FLIGHT];
-} slots;
+} in_flight;
 
-static halay_status open_next(host_pipeline *self, slots *all) {
-  int slot = (int)(all->opened % MAX_IN_FLIGHT);
+static halay_status open_next(host_pipeline *self, in_flight *all) {
+  int index = (int)(all->opened % MAX_IN_FLIGHT);
   host_transport *transport = NULL;
-  all->transfers[slot] = (transfer){.buffer_index = slot, .user = self};
-  TRY(self->pack(self, &all->transfers[slot], &transport));
+  all->transfers[index] = (transfer){.buffer_index = index, .user = self};
+  TRY(self->pack(self, &all->transfers[index], &transport));
   all->is_exhausted = !transport;
   if (!transport) return HALAY_OK;
-  all->transports[slot] = transport;
+  all->transports[index] = transport;
   all->opened++;
-  return transport->open(transport, &all->transfers[slot]);
+  return transport->open(transport, &all->transfers[index]);
 }
 
-static halay_status reduce_and_close(host_pipeline *self, host_transport *transport,
-                                     transfer *one) {
+static halay_status compute_and_close(host_pipeline *self, host_transport *transport,
+                                      transfer *one) {
   self->pointers->source_count = self->pointers->destination_count = 0;
   transport->locate(transport, one, self->pointers);
-  TRY(self->reduce(self, one));
+  TRY(self->compute(self, one));
   one->closed = true;
   return transport->close(transport, one);
 }
 
 /* Makes one change of state, or sets `pending` to the rank that is awaited. */
-static halay_status advance(host_pipeline *self, slots *all, int *pending) {
+static halay_status advance(host_pipeline *self, in_flight *all, int *pending) {
   bool can_open = !all->is_exhausted && all->opened - all->done < MAX_IN_FLIGHT;
   if (can_open && self->opens_first) return open_next(self, all);
   if (all->done < all->closed) {
-    size_t slot = all->done % MAX_IN_FLIGHT;
-    TRY(all->transports[slot]->test(all->transports[slot], &all->transfers[slot], pending));
+    size_t index = all->done % MAX_IN_FLIGHT;
+    TRY(all->transports[index]->test(all->transports[index], &all->transfers[index], pending));
     all->done += *pending < 0;
-    if (*pending < 0) return self->unpack(self, &all->transfers[slot]);
+    if (*pending < 0) return self->unpack(self, &all->transfers[index]);
   }
   if (all->closed < all->opened) {
-    size_t slot = all->closed % MAX_IN_FLIGHT;
-    TRY(all->transports[slot]->test(all->transports[slot], &all->transfers[slot], pending));
+    size_t index = all->closed % MAX_IN_FLIGHT;
+    TRY(all->transports[index]->test(all->transports[index], &all->transfers[index], pending));
     all->closed += *pending < 0;
-    if (*pending < 0) return reduce_and_close(self, all->transports[slot], &all->transfers[slot]);
+    if (*pending < 0)
+      return compute_and_close(self, all->transports[index], &all->transfers[index]);
   }
   if (!can_open) return HALAY_OK;
   *pending = -1;
@@ -51,7 +52,7 @@ static halay_status advance(host_pipeline *self, slots *all, int *pending) {
 }
 
 halay_status host_pipeline_run(host_pipeline *self) {
-  slots all = {0};
+  in_flight all = {0};
   for (wait_clock clock = {0}; !all.is_exhausted || all.done < all.opened;) {
     int pending = -1;
     TRY(advance(self, &all, &pending));

@@ -17,32 +17,32 @@ static halay_status shared_allocate(host_transport *self, size_t bytes, region *
   return window_create(self->comm, bytes, memory);
 }
 
-static halay_status shared_open(host_transport *self, transfer *bucket) {
-  bucket->sequence = ++cast(self)->transfers_opened;
-  counters_announce(&cast(self)->counters, self->comm->topology.rank, false, bucket->sequence);
+static halay_status shared_open(host_transport *self, transfer *one) {
+  one->sequence = ++cast(self)->transfers_opened;
+  counters_announce(&cast(self)->counters, self->comm->topology.rank, false, one->sequence);
   return HALAY_OK;
 }
 
-static void shared_locate(host_transport *self, const transfer *bucket, shard_pointers *pointers) {
+static void shared_locate(host_transport *self, const transfer *one, shard_pointers *pointers) {
   int me = self->comm->topology.rank;
   for (int rank = 0; rank < self->comm->topology.size; rank++) {
-    if (bucket->reduce_scatter.region)
+    if (one->reduce_scatter.region)
       pointers->sources[pointers->source_count++] =
-          rank == me ? NULL : shard_in_window(&bucket->reduce_scatter, me, rank);
-    if (bucket->allgather.region && rank != me)
+          rank == me ? NULL : shard_in_window(&one->reduce_scatter, me, rank);
+    if (one->allgather.region && rank != me)
       pointers->destinations[pointers->destination_count++] =
-          shard_in_window(&bucket->allgather, me, rank);
+          shard_in_window(&one->allgather, me, rank);
   }
 }
 
-static halay_status shared_close(host_transport *self, transfer *bucket) {
-  counters_announce(&cast(self)->counters, self->comm->topology.rank, true, bucket->sequence);
+static halay_status shared_close(host_transport *self, transfer *one) {
+  counters_announce(&cast(self)->counters, self->comm->topology.rank, true, one->sequence);
   return HALAY_OK;
 }
 
-static halay_status shared_test(host_transport *self, transfer *bucket, int *pending) {
-  *pending = counters_find_behind(&cast(self)->counters, self->comm->topology.size, bucket->closed,
-                                  bucket->sequence);
+static halay_status shared_test(host_transport *self, transfer *one, int *pending) {
+  *pending = counters_find_behind(&cast(self)->counters, self->comm->topology.size, one->closed,
+                                  one->sequence);
   return HALAY_OK;
 }
 

@@ -29,7 +29,7 @@ typedef struct transfer {
   shard_map reduce_scatter; /* each owner reads its shard from every rank's copy of this */
   shard_map allgather;      /* each owner's result reaches every other rank's copy of this */
 
-  bool staged;      /* the result is not in this rank's own `allgather` unless `locate` lists it */
+  bool staged;      /* `locate` must add this rank's staging as a destination */
   int buffer_index; /* below MAX_IN_FLIGHT, and unique among the transfers in flight */
 
   /* For a transport with `reduces_locally`. This function sums one host's copies of an owner's
@@ -64,9 +64,9 @@ struct host_transport {
   size_t staging_bytes; /* the most that one transfer copies through `staging` */
   region staging;       /* staging_bytes for each transfer in flight; allocated on first need */
 
-  /* These are for a transport that sends messages. Each transfer in flight has one of the batches,
-   * and an equal part of the receive buffer. */
-  mpi_request *batches;
+  /* These are for a transport that sends messages. Each transfer in flight has one of the request
+   * lists, and an equal part of the receive buffer. */
+  mpi_request *request_lists;
   char *receive_buffer;
   size_t receive_buffer_bytes, shard_capacity;
 
@@ -76,11 +76,11 @@ struct host_transport {
   /* Optional and local. Makes room for shards of this size, so that transfers allocate nothing. */
   halay_status (*reserve)(host_transport *self, size_t shard_bytes);
 
-  halay_status (*open)(host_transport *self, transfer *bucket);
-  void (*locate)(host_transport *self, const transfer *bucket, shard_pointers *pointers);
-  halay_status (*close)(host_transport *self, transfer *bucket);
+  halay_status (*open)(host_transport *self, transfer *one);
+  void (*locate)(host_transport *self, const transfer *one, shard_pointers *pointers);
+  halay_status (*close)(host_transport *self, transfer *one);
   /* Sets `pending` to a rank that the latest open or close still waits for, or to -1. */
-  halay_status (*test)(host_transport *self, transfer *bucket, int *pending);
+  halay_status (*test)(host_transport *self, transfer *one, int *pending);
 
   /* Collective. `staging` must have been released. */
   void (*destroy)(host_transport *self);

@@ -40,7 +40,7 @@ static halay_status place_in(host_transport *one, placement wanted, host_transpo
 halay_status transports_place(transports *self, placement wanted, host_transport **chosen) {
   communicator *comm = self->comm;
   bool is_one_host = comm->topology.host_count == 1;
-  if (self->prefers_shared_memory && (is_one_host || !wanted.keeps_tree)) {
+  if (self->prefers_shared_memory && (is_one_host || !wanted.needs_fixed_order)) {
     halay_status status = HALAY_OK;
     if (!self->shared_memory)
       status = (is_one_host ? shared_memory_transport_create

@@ -18,7 +18,7 @@ typedef struct placement {
   size_t bytes;
   region *memory; /* may be NULL */
   bool stages;
-  bool keeps_tree; /* the order of the sum must not depend on which ranks share a host */
+  bool needs_fixed_order; /* the order of the sum must not depend on which ranks share a host */
 } placement;
 
 /* Collective. Picks a transport, and allocates the memory and the staging from it. The first time

@@ -96,7 +96,7 @@ static halay_status pack(host_pipeline *base, transfer *next, host_transport **t
   return HALAY_OK;
 }
 
-static halay_status reduce(host_pipeline *base, const transfer *arrived) {
+static halay_status compute(host_pipeline *base, const transfer *arrived) {
   const pass_state *self = (pass_state *)base;
   const slice *one = &self->slices[arrived->buffer_index];
   const route *how = &one->route;
@@ -134,7 +134,7 @@ static halay_status unpack(host_pipeline *base, const transfer *arrived) {
 
 halay_status cpu_pass_run(halay_optimizer *optimizer, pass what) {
   pass_state self = {.base = {optimizer->context->comm, &optimizer->work.pointers,
-                              .opens_first = true, pack, reduce, unpack},
+                              .opens_first = true, pack, compute, unpack},
                      .optimizer = optimizer,
                      .pass = what};
   return host_pipeline_run(&self.base);

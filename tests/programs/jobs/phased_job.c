@@ -40,7 +40,7 @@ PHASE(bucket_reduce, (halay_optimizer * self, size_t bucket, halay_dtype wire),
       (self, bucket, wire), "reduce")
 PHASE(bucket_allgather, (halay_optimizer * self, size_t first, size_t end), (self, first, end),
       "allgather")
-PHASE(op_executors_get, (op_executors * self, gpu_context *gpu, op_executor **result),
+PHASE(op_resources_get, (op_resources_by_device * self, gpu_context *gpu, op_resources **result),
       (self, gpu, result), "named")
 /* NOLINTEND(bugprone-reserved-identifier) */
 

@@ -80,7 +80,7 @@ def test_adam_with_decoupled_decay_is_adamw_in_every_group():
     _, _, ref_model, theirs = pair()
     model = network()
     ours = optim.Adam(groups(model), **ADAM, decoupled_weight_decay=True)
-    with pytest.raises(ValueError, match="in every group"):
+    with pytest.raises(ValueError, match="is not the constructor"):
         ours.add_param_group({"params": parameter(1), "decoupled_weight_decay": False})
     train(model, ours, local_loss)
     matches_reference(model, ref_model, theirs)

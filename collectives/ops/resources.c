@@ -1,4 +1,4 @@
-#include "collectives/ops/executor.h"
+#include "collectives/ops/resources.h"
 
 #include "collectives/comm/call_check.h"
 #include "collectives/transport/gpu/connect.h"
@@ -11,15 +11,15 @@
 #define HOST_SCRATCH_BYTES (1 * MIB)
 #define MIN_SCRATCH_BYTES_A_RANK (4 * KIB)
 
-static void free_room(op_executor *self) {
+static void free_room(op_resources *self) {
   if (!self->gpu) host_allocator.release(&host_allocator, self->inbox, self->scratch_bytes);
   free(self->sendrecvs);
   free(self->pointers.sources);
   free(self->cuts);
-  *self = (op_executor){.gpu = self->gpu, .gpu_transport = self->gpu_transport};
+  *self = (op_resources){.gpu = self->gpu, .gpu_transport = self->gpu_transport};
 }
 
-void op_executors_free(op_executors *self) {
+void op_resources_free(op_resources_by_device *self) {
   gpu_context *gpu = self->on_gpu.gpu;
   gpu_transport *transport = self->on_gpu.gpu_transport;
   if (transport && transport != gpu->transport && gpu_transport_finish(gpu, transport) == HALAY_OK)
@@ -29,7 +29,7 @@ void op_executors_free(op_executors *self) {
   transports_destroy(&self->transports);
 }
 
-static halay_status make_room(op_executor *self) {
+static halay_status make_room(op_resources *self) {
   size_t entries = (size_t)self->ranks + 1;
   self->sendrecvs = calloc(entries, sizeof *self->sendrecvs);
   self->cuts = calloc(MAX_IN_FLIGHT * entries, sizeof *self->cuts);
@@ -57,7 +57,7 @@ static halay_status make_room(op_executor *self) {
                                                                  16 * DEVICE_ALIGNMENT);
 }
 
-static halay_status connect_executor(op_executors *self, op_executor *one) {
+static halay_status connect_transport(op_resources_by_device *self, op_resources *one) {
   if (one == &self->on_host)
     return transports_place(&self->transports, (placement){.stages = true}, &one->host_transport);
   if (!one->gpu_transport && one->comm == one->gpu->comm) {
@@ -69,14 +69,15 @@ static halay_status connect_executor(op_executors *self, op_executor *one) {
   return HALAY_OK;
 }
 
-halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor **result) {
-  op_executor *one = *result = gpu ? &self->on_gpu : &self->on_host;
+halay_status op_resources_get(op_resources_by_device *self, gpu_context *gpu,
+                              op_resources **result) {
+  op_resources *one = *result = gpu ? &self->on_gpu : &self->on_host;
   if (!one->is_ready) {
     one->comm = self->transports.comm;
     one->rank = one->comm->topology.rank;
     one->ranks = one->comm->topology.size;
     one->gpu = gpu;
-    TRY(connect_executor(self, one));
+    TRY(connect_transport(self, one));
     halay_status status = share_status(one->comm, make_room(one));
     if (status != HALAY_OK && !comm_is_broken(one->comm)) free_room(one);
     TRY(status);
@@ -85,8 +86,8 @@ halay_status op_executors_get(op_executors *self, gpu_context *gpu, op_executor 
   return gpu ? gpu_switch_transport(gpu, one->gpu_transport) : HALAY_OK;
 }
 
-halay_status executor_convert(op_executor *self, const reduce_spec *how, const segment *segments,
-                              size_t count) {
+halay_status op_convert(op_resources *self, const reduce_spec *how, const segment *segments,
+                        size_t count) {
   if (self->gpu_transport)
     return self->gpu->kernels->convert(self->gpu->kernels, how, segments, count, self->stream);
   cpu_convert(how, segments, count);
