@@ -20,27 +20,23 @@ halay_status json_parse_object(const char *path, const char *text, size_t bytes,
   /* When memory runs out, Jansson may report a syntax error, or drop a character and succeed. So
    * the text is parsed twice, and the two results must agree. */
   errno = 0;
-  *root = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &error);
-  json_t *again = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, NULL);
-  bool is_repeatable = *root ? json_equal(*root, again) : !again && errno != ENOMEM;
-  json_decref(again);
-  if (!is_repeatable) {
-    json_decref(*root);
-    *root = NULL;
-    return OUT_OF_MEMORY(path);
-  }
-  if (!*root) return FAIL(HALAY_ERROR_FILE, "%.2000s, line %d: %s", path, error.line, error.text);
-  if (json_is_object(*root)) return HALAY_OK;
-  json_decref(*root);
   *root = NULL;
-  return FAIL(HALAY_ERROR_FILE, "%.2000s holds a list, but must hold an object, in braces", path);
+  json_auto_t *parsed = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &error);
+  json_auto_t *again = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, NULL);
+  bool is_repeatable = parsed ? json_equal(parsed, again) : !again && errno != ENOMEM;
+  if (!is_repeatable) return OUT_OF_MEMORY(path);
+  if (!parsed) return FAIL(HALAY_ERROR_FILE, "%.2000s, line %d: %s", path, error.line, error.text);
+  if (!json_is_object(parsed))
+    return FAIL(HALAY_ERROR_FILE, "%.2000s holds a list, but must hold an object, in braces", path);
+  *root = json_incref(parsed);
+  return HALAY_OK;
 }
 
 halay_status json_file_read(const char *path, json_t **root) {
   char *text = NULL;
   *root = NULL;
-  halay_status status = json_file_read_text(path, MAX_JSON_MIB, &text);
-  if (status == HALAY_OK) status = json_parse_object(path, text, strlen(text), root);
+  TRY(json_file_read_text(path, MAX_JSON_MIB, &text));
+  halay_status status = json_parse_object(path, text, strlen(text), root);
   free(text);
   return status;
 }
@@ -71,10 +67,8 @@ json_t *json_with_item(json_t *array, json_t *value) {
 /* When memory runs out, Jansson may leave out a key, so the text is parsed back and compared. */
 char *json_to_text(const json_t *root, size_t flags) {
   char *text = json_dumps(root, flags);
-  json_t *again = text ? json_loads(text, 0, NULL) : NULL;
-  bool is_whole = json_equal(root, again);
-  json_decref(again);
-  if (is_whole) return text;
+  json_auto_t *again = text ? json_loads(text, 0, NULL) : NULL;
+  if (json_equal(root, again)) return text;
   free(text);
   return NULL;
 }
@@ -95,7 +89,6 @@ void json_quote(const char *text, char *quoted) {
     end = length ? mempcpy(end, text, (size_t)length) : stpcpy(end, "\xef\xbf\xbd");
     text += length ? length : 1;
   }
-  json_t *string = json_stringn_nocheck(quoted, (size_t)(end - quoted));
+  json_auto_t *string = json_stringn_nocheck(quoted, (size_t)(end - quoted));
   quoted[json_dumpb(string, quoted, capacity, JSON_ENCODE_ANY)] = '\0';
-  json_decref(string);
 }

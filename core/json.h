@@ -7,6 +7,11 @@
 
 enum { MAX_JSON_MIB = 100 };
 
+/* As json_object_foreach, but declares `key` itself and gives no value. */
+#define FOR_EACH_KEY(key, object)                                                                  \
+  for (const char *(key) = json_object_iter_key(json_object_iter(object)); key;                    \
+       (key) = json_object_iter_key(json_object_iter_next(object, json_object_key_to_iter(key))))
+
 /* As text_file_read, but refuses a pipe, which could block this rank with no deadline. */
 halay_status json_file_read_text(const char *path, size_t max_mib, char **text);
 /* Parses strict JSON whose top level is an object, with no key twice and at most 2,048 levels of

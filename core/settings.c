@@ -37,6 +37,12 @@ static const char *read_variable(origin from, char value[VALUE_BYTES]) {
   return environment_text(from.horovod, value) ? from.horovod : NULL;
 }
 
+/* Changes only ASCII letters, whatever the locale. */
+static void to_lower_case(char *text) {
+  for (char *letter = text; *letter; letter++)
+    if (*letter >= 'A' && *letter <= 'Z') *letter += 'a' - 'A';
+}
+
 /* Leaves `choice` alone if the setting is absent. */
 static halay_status read_choice(origin from, const char *given, const char *const *names,
                                 size_t count, size_t *choice) {
@@ -90,13 +96,11 @@ static halay_status read_device(const char *given, settings *result) {
                   "halay_options.device is '%.100s', but a GPU is named as in 'cuda:0'", given);
     result->gpu_index = (int)strtol(digits, NULL, 10);
     choice = DEVICE_CUDA;
-  } else if (given) {
-    while (choice < DEVICE_CHOICES && strcmp(given, device_names[choice]) != 0) choice++;
-    if (choice == DEVICE_CHOICES)
-      return FAIL(
-          HALAY_ERROR_ARGUMENT,
-          "halay_options.device is '%.100s', but must be cpu, cuda, cuda:N, auto or deferred",
-          given);
+  } else if (given &&
+             names_find("device", given, device_names, DEVICE_CHOICES, &choice) != HALAY_OK) {
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "halay_options.device is '%.100s', but must be cpu, cuda, cuda:N, auto or deferred",
+                given);
   }
   result->device = (device_choice)choice;
   return HALAY_OK;

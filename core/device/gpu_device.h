@@ -19,6 +19,7 @@ struct gpu_device {
   char model[64];
   char uuid[GPU_UUID_BYTES];
 
+  stream_handle zeroing; /* This stream never has work that could wait for another rank. */
   /* The driver's cuCtxGetCurrent, or NULL if that cannot be found. */
   int (*current_context)(void **context);
 

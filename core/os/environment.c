@@ -23,11 +23,6 @@ bool environment_text(const char *variable, char value[VALUE_BYTES]) {
   return length > 0;
 }
 
-void to_lower_case(char *text) {
-  for (char *letter = text; *letter; letter++)
-    if (*letter >= 'A' && *letter <= 'Z') *letter += 'a' - 'A';
-}
-
 double parse_number(const char *text) {
   locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
   if (!plain) return NAN;

@@ -10,8 +10,6 @@ enum { VALUE_BYTES = 4096 };
 
 /* Returns whether the variable is set. */
 bool environment_text(const char *variable, char value[VALUE_BYTES]);
-/* Changes only ASCII letters, whatever the locale. */
-void to_lower_case(char *text);
 
 /* Returns NaN unless the whole text is a number. The decimal separator is '.' in any locale. */
 double parse_number(const char *text);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <sched.h>
-#include <stddef.h>
 
 /* Gives the CPUs that this thread may run on. */
 void machine_affinity(cpu_set_t *cpus);

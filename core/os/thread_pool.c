@@ -38,26 +38,19 @@ static void *work(void *argument) {
   return NULL;
 }
 
-static int start_workers(thread_pool *pool, int count) {
-  int error = 0;
-  while (pool->worker_count < count && !error) {
-    error = start_thread_without_signals(&pool->workers[pool->worker_count], work, pool);
-    if (!error) pool->worker_count++;
-  }
-  return error;
-}
-
 halay_status thread_pool_create(int threads, thread_pool **pool) {
   thread_pool *made = calloc(1, sizeof *made + (size_t)threads * sizeof made->workers[0]);
   if (!made) return OUT_OF_MEMORY("the thread pool");
   pthread_mutex_init(&made->lock, NULL);
   pthread_cond_init(&made->work_posted, NULL);
   pthread_cond_init(&made->work_done, NULL);
-  int error = start_workers(made, threads - 1);
-  if (error) {
-    thread_pool_destroy(made);
-    return FAIL(HALAY_ERROR_RESOURCE, "cannot start %d threads (%s); lower HALAY_THREADS", threads,
-                strerror(error));
+  for (; made->worker_count < threads - 1; made->worker_count++) {
+    int error = start_thread_without_signals(&made->workers[made->worker_count], work, made);
+    if (error) {
+      thread_pool_destroy(made);
+      return FAIL(HALAY_ERROR_RESOURCE, "cannot start %d threads (%s); lower HALAY_THREADS",
+                  threads, strerror(error));
+    }
   }
   *pool = made;
   return HALAY_OK;

@@ -9,11 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct cuda_device {
-  gpu_device base;
-  stream_handle zeroing; /* This stream never has work that could wait for another rank. */
-} cuda_device;
-
 static halay_status check(const gpu_device *self, const char *what, int code) {
   if (code == cudaSuccess) return HALAY_OK;
   cudaGetLastError();
@@ -120,9 +115,8 @@ static halay_status allocate(const allocator *base, size_t bytes, const char *pu
                              void **memory) {
   const gpu_device *self = (const gpu_device *)base;
   TRY(allocate_scratch(self, bytes, purpose, memory));
-  stream_handle zeroing = ((const cuda_device *)self)->zeroing;
-  TRY(zero(base, *memory, bytes, zeroing));
-  TRY_CUDA(self, cudaStreamSynchronize, (cudaStream_t)zeroing);
+  TRY(zero(base, *memory, bytes, self->zeroing));
+  TRY_CUDA(self, cudaStreamSynchronize, (cudaStream_t)self->zeroing);
   return HALAY_OK;
 }
 
@@ -213,7 +207,7 @@ static halay_status synchronize(const gpu_device *self) {
 /* ---- Opening. */
 
 static void destroy(gpu_device *self) {
-  destroy_stream(self, ((cuda_device *)self)->zeroing);
+  destroy_stream(self, self->zeroing);
   free(self);
 }
 
@@ -237,8 +231,7 @@ static halay_status count_gpus(int *count) {
               visible);
 }
 
-static halay_status start(cuda_device *self) {
-  gpu_device *gpu = &self->base;
+static halay_status start(gpu_device *gpu) {
   struct cudaDeviceProp properties;
   void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   *(void **)&gpu->current_context = dlsym(driver ? driver : RTLD_DEFAULT, "cuCtxGetCurrent");
@@ -246,7 +239,7 @@ static halay_status start(cuda_device *self) {
   gpu->multiprocessors = properties.multiProcessorCount;
   snprintf(gpu->model, sizeof gpu->model, "%.*s", (int)sizeof gpu->model - 1, properties.name);
   memcpy(gpu->uuid, properties.uuid.bytes, sizeof gpu->uuid);
-  return create_stream(gpu, &self->zeroing);
+  return create_stream(gpu, &gpu->zeroing);
 }
 
 halay_status gpu_device_open(int index, int local_rank, gpu_device **result) {
@@ -254,36 +247,36 @@ halay_status gpu_device_open(int index, int local_rank, gpu_device **result) {
   TRY(count_gpus(&count));
   if (index >= count)
     return FAIL(HALAY_ERROR_UNSUPPORTED, "there is no GPU %d; CUDA finds %d", index, count);
-  cuda_device *made = malloc(sizeof *made);
+  gpu_device *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("a GPU's handle");
-  *made = (cuda_device){.base = {.base = {allocate, release, zero},
-                                 .index = index >= 0 ? index : local_rank % count,
-                                 .enter = enter,
-                                 .leave = leave,
-                                 .select = select_gpu,
-                                 .adopt_thread = adopt_thread,
-                                 .check = check,
-                                 .allocate_scratch = allocate_scratch,
-                                 .allocate_async = allocate_async,
-                                 .release_async = release_async,
-                                 .allocate_pinned = allocate_pinned,
-                                 .release_pinned = release_pinned,
-                                 .holds = holds,
-                                 .copy = copy,
-                                 .create_stream = create_stream,
-                                 .destroy_stream = destroy_stream,
-                                 .create_event = create_event,
-                                 .destroy_event = destroy_event,
-                                 .record = record,
-                                 .wait = wait,
-                                 .query = query,
-                                 .synchronize = synchronize,
-                                 .destroy = destroy}};
+  *made = (gpu_device){.base = {allocate, release, zero},
+                       .index = index >= 0 ? index : local_rank % count,
+                       .enter = enter,
+                       .leave = leave,
+                       .select = select_gpu,
+                       .adopt_thread = adopt_thread,
+                       .check = check,
+                       .allocate_scratch = allocate_scratch,
+                       .allocate_async = allocate_async,
+                       .release_async = release_async,
+                       .allocate_pinned = allocate_pinned,
+                       .release_pinned = release_pinned,
+                       .holds = holds,
+                       .copy = copy,
+                       .create_stream = create_stream,
+                       .destroy_stream = destroy_stream,
+                       .create_event = create_event,
+                       .destroy_event = destroy_event,
+                       .record = record,
+                       .wait = wait,
+                       .query = query,
+                       .synchronize = synchronize,
+                       .destroy = destroy};
   if (start(made) != HALAY_OK) {
-    destroy(&made->base);
+    destroy(made);
     return HALAY_ERROR_UNSUPPORTED;
   }
-  *result = &made->base;
+  *result = made;
   return HALAY_OK;
 }
 
