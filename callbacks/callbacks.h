@@ -1,5 +1,6 @@
 #pragma once
 
+#include "callbacks/logs.h"
 #include "runtime/checkpoint/checkpoints.h"
 
 #include <halay/callbacks.h>
@@ -30,13 +31,12 @@ typedef struct callback_entry {
 
 struct halay_callbacks {
   list entries;
-  list writers; /* owned by halay_callbacks.entries */
   phase phase, phase_before_eval;
   const char *running_hook; /* the name of the hook whose callbacks are running, or NULL */
-  bool is_in_epoch, has_metric_average;
+  bool is_in_epoch, has_metric_average, has_log_writer;
   halay_event last_event; /* the event of the latest hook that succeeded */
   int64_t batch_before_eval;
-  halay_logs *spare_logs;
+  halay_logs spare_logs;
   size_t last_entries;
 
   /* The fields from here on are saved in checkpoints, or serve a resume. */
@@ -45,7 +45,7 @@ struct halay_callbacks {
   json_t *builtin_states; /* the state of each built-in callback that has any, by name */
   /* batch_logs are the latest batch's. carried_logs are this rank's share of the logs from before a
    * resume, which are merged into the epoch's when it ends. A load stages them in loading_logs. */
-  halay_logs *batch_logs, *carried_logs, *loading_logs;
+  halay_logs batch_logs, carried_logs, loading_logs;
   bool is_interrupted; /* A stop cut this epoch short, so a resumed run will end it again. */
   bool is_resumed;     /* true from a load until training or a batch begins */
   tracked_state tracked;

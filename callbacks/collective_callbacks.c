@@ -1,7 +1,6 @@
 /* The built-in callbacks that communicate. */
 #include "callbacks/callbacks.h"
 
-#include "callbacks/logs.h"
 #include "runtime/outfeed/queue.h"
 
 #include <stdio.h>

@@ -1,5 +1,4 @@
 #include "callbacks/callbacks.h"
-#include "callbacks/logs.h"
 #include "core/sized_struct.h"
 #include "runtime/checkpoint/safetensors.h"
 
@@ -17,14 +16,13 @@ typedef struct early_stopping {
 /* A rank that lacks the metric still takes part in the average, so that all ranks get the error. */
 static halay_status mean_of_metric(const early_stopping *self, const halay_event *event,
                                    double *mean) {
-  const weighted_mean *own = logs_find(event->logs, self->metric);
-  halay_logs *alone = NULL;
-  TRY(halay_logs_create(&alone));
+  const log_entry *own = logs_find(event->logs, self->metric);
+  halay_logs alone = {0};
   halay_status status =
-      own ? halay_logs_add(alone, self->metric, own->value, own->weight) : HALAY_OK;
-  if (status == HALAY_OK) status = halay_logs_average(event->context, alone);
-  if (status == HALAY_OK) status = halay_logs_get(alone, self->metric, mean);
-  halay_logs_destroy(alone);
+      own ? halay_logs_add(&alone, own->name, own->mean.value, own->mean.weight) : HALAY_OK;
+  if (status == HALAY_OK) status = halay_logs_average(event->context, &alone);
+  if (status == HALAY_OK) status = halay_logs_get(&alone, self->metric, mean);
+  halay_logs_clear(&alone);
   return prefix_error("early stopping", status);
 }
 

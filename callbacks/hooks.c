@@ -1,6 +1,5 @@
 /* The halay_on_* hooks, which check the order of the calls and run the callbacks. */
 #include "callbacks/log_writer.h"
-#include "callbacks/logs.h"
 #include "core/sized_struct.h"
 
 #include <inttypes.h>
@@ -72,11 +71,11 @@ static halay_status carry_logs(halay_callbacks *callbacks, const halay_event *ev
   if (!event->optimizer->checkpoints ||
       (event->hook != HALAY_BATCH_END && event->hook != HALAY_EPOCH_END))
     return HALAY_OK;
-  if (event->hook == HALAY_EPOCH_END) TRY(logs_merge(event->logs, callbacks->carried_logs));
+  if (event->hook == HALAY_EPOCH_END) TRY(logs_merge(event->logs, &callbacks->carried_logs));
   if (callbacks->is_interrupted) return HALAY_OK;
-  halay_logs_clear(callbacks->batch_logs);
-  if (event->hook == HALAY_BATCH_END) return logs_merge(callbacks->batch_logs, event->logs);
-  halay_logs_clear(callbacks->carried_logs);
+  halay_logs_clear(&callbacks->batch_logs);
+  if (event->hook == HALAY_BATCH_END) return logs_merge(&callbacks->batch_logs, event->logs);
+  halay_logs_clear(&callbacks->carried_logs);
   return HALAY_OK;
 }
 
@@ -99,9 +98,9 @@ static halay_status dispatch(halay_callbacks *callbacks, halay_hook hook, halay_
   if (event.epoch < 0 || event.batch < 0)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: %" PRId64 " is negative; counting starts at 0",
                 hooks[hook].name, event.epoch < 0 ? event.epoch : event.batch);
-  halay_logs_clear(callbacks->spare_logs);
+  halay_logs_clear(&callbacks->spare_logs);
   event.hook = hook;
-  event.logs = logs ? logs : callbacks->spare_logs;
+  event.logs = logs ? logs : &callbacks->spare_logs;
   event.steps_taken = event.optimizer->steps.taken;
   advance_position(callbacks, &event);
   TRY(carry_logs(callbacks, &event));

@@ -1,28 +1,25 @@
 /* Creating and destroying a callback list, and its state in checkpoints. */
 #include "callbacks/log_writer.h"
-#include "callbacks/logs.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 static json_t *save_per_rank(const void *argument) {
   const halay_callbacks *self = argument;
-  halay_logs *all = NULL;
-  json_t *saved = NULL;
-  if (halay_logs_create(&all) == HALAY_OK && logs_merge(all, self->batch_logs) == HALAY_OK &&
-      logs_merge(all, self->carried_logs) == HALAY_OK)
-    saved = logs_save(all);
-  halay_logs_destroy(all);
+  halay_logs all = {0};
+  bool is_merged = logs_merge(&all, &self->batch_logs) == HALAY_OK &&
+                   logs_merge(&all, &self->carried_logs) == HALAY_OK;
+  json_t *saved = is_merged ? logs_save(&all) : NULL;
+  halay_logs_clear(&all);
   return saved;
 }
 
 /* Every rank takes an equal share of all ranks' saved logs, so a mean over the ranks counts them
  * once. */
-static halay_status read_logs(const halay_callbacks *self, json_t *by_rank, halay_logs **pooled) {
-  halay_logs_destroy(*pooled);
-  TRY(halay_logs_create(pooled));
+static halay_status stage_logs(halay_callbacks *self, json_t *by_rank) {
+  halay_logs_clear(&self->loading_logs);
   for (size_t rank = 0; rank < json_array_size(by_rank); rank++)
-    TRY(logs_restore(*pooled, json_array_get(by_rank, rank),
+    TRY(logs_restore(&self->loading_logs, json_array_get(by_rank, rank),
                      1.0 / halay_size(self->last_event.context)));
   return HALAY_OK;
 }
@@ -56,9 +53,9 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
     return FAIL(HALAY_ERROR_FILE, "their state does not fit this optimizer");
   if (!applies) {
     double *room = realloc(self->rates.bases, groups * sizeof *room);
-    if (room) self->rates.bases = room;
-    return room ? read_logs(self, json_object_get(saved, "by_rank"), &self->loading_logs)
-                : OUT_OF_MEMORY("base rates");
+    if (!room) return OUT_OF_MEMORY("base rates");
+    self->rates.bases = room;
+    return stage_logs(self, json_object_get(saved, "by_rank"));
   }
   for (size_t i = 0; i < count; i++)
     self->rates.bases[i] = json_number_value(json_array_get(bases, i));
@@ -69,23 +66,26 @@ static halay_status restore(void *argument, json_t *saved, bool applies) {
   self->next_batch = batch;
   json_decref(self->builtin_states);
   self->builtin_states = json_incref(builtin_states);
-  halay_logs_clear(self->batch_logs);
-  halay_logs_destroy(self->carried_logs);
+  halay_logs_clear(&self->batch_logs);
+  halay_logs_clear(&self->carried_logs);
   self->carried_logs = self->loading_logs;
-  self->loading_logs = NULL;
+  self->loading_logs = (halay_logs){0};
   self->is_resumed = true;
   return HALAY_OK;
 }
 
-static halay_status track(halay_callbacks *self) {
+static halay_status set_up(halay_callbacks *self, halay_optimizer *optimizer) {
+  self->last_event = (halay_event){
+      .size = sizeof(halay_event), .context = optimizer->context, .optimizer = optimizer};
+  self->rates.first_ranks = halay_size(optimizer->context);
+  self->builtin_states = json_object();
+  if (!self->builtin_states) return OUT_OF_MEMORY("callbacks");
+  TRY(callbacks_add_last(self, log_writers_queue_logs, self));
   char name[32] = "callbacks";
-  for (int number = 2; checkpoints_tracks(self->last_event.optimizer, name); number++)
+  for (int number = 2; checkpoints_tracks(optimizer, name); number++)
     snprintf(name, sizeof name, "callbacks %d", number);
-  return checkpoints_track(
-      self->last_event.optimizer, "", name,
-      (tracked_state){
-          .self = self, .save = save, .save_per_rank = save_per_rank, .restore = restore},
-      &self->tracked);
+  tracked_state methods = {self, save, save_per_rank, .restore = restore};
+  return checkpoints_track(optimizer, "", name, methods, &self->tracked);
 }
 
 halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks **callbacks) {
@@ -94,17 +94,7 @@ halay_status halay_callbacks_create(halay_optimizer *optimizer, halay_callbacks 
   REQUIRE(optimizer);
   halay_callbacks *made = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("callbacks");
-  made->last_event = (halay_event){.size = sizeof(halay_event),
-                                   .context = halay_optimizer_context(optimizer),
-                                   .optimizer = optimizer};
-  made->rates.first_ranks = halay_size(made->last_event.context);
-  made->builtin_states = json_object();
-  halay_status status =
-      made->builtin_states ? halay_logs_create(&made->spare_logs) : OUT_OF_MEMORY("callbacks");
-  if (status == HALAY_OK) status = halay_logs_create(&made->batch_logs);
-  if (status == HALAY_OK) status = halay_logs_create(&made->carried_logs);
-  if (status == HALAY_OK) status = callbacks_add_last(made, log_writers_queue_logs, made);
-  if (status == HALAY_OK) status = track(made);
+  halay_status status = set_up(made, optimizer);
   if (status == HALAY_OK)
     *callbacks = made;
   else
@@ -123,14 +113,13 @@ void halay_callbacks_destroy(halay_callbacks *callbacks) {
   bool has_optimizer = callbacks->tracked.tracked_by != NULL;
   if (has_optimizer) log_writers_set_in_epoch(callbacks, false);
   list_clear(&callbacks->entries, free_entry);
-  list_clear(&callbacks->writers, NULL);
   list_clear(&callbacks->rates.schedules, NULL);
   free(callbacks->rates.bases);
   json_decref(callbacks->builtin_states);
   checkpoints_untrack(&callbacks->tracked);
-  halay_logs_destroy(callbacks->spare_logs);
-  halay_logs_destroy(callbacks->batch_logs);
-  halay_logs_destroy(callbacks->carried_logs);
-  halay_logs_destroy(callbacks->loading_logs);
+  halay_logs_clear(&callbacks->spare_logs);
+  halay_logs_clear(&callbacks->batch_logs);
+  halay_logs_clear(&callbacks->carried_logs);
+  halay_logs_clear(&callbacks->loading_logs);
   free(callbacks);
 }

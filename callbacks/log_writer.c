@@ -1,7 +1,5 @@
 #include "callbacks/log_writer.h"
 
-#include "callbacks/logs.h"
-
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,7 +17,8 @@ typedef struct record {
 typedef struct row {
   log_writer *writer;
   size_t call;
-  halay_event event; /* with logs of its own, in which the records are pooled */
+  halay_event event;
+  halay_logs logs; /* the event's logs, in which the records are pooled */
 } row;
 
 static void release_writer(void *item) {
@@ -30,7 +29,7 @@ static void release_writer(void *item) {
 static void free_row(void *item) {
   row *one = item;
   release_writer(one->writer);
-  halay_logs_destroy(one->event.logs);
+  halay_logs_clear(&one->logs);
   free(one);
 }
 
@@ -99,14 +98,13 @@ static halay_status request_row(void *user, const halay_event *event) {
   log_writer *writer = user;
   log_queue *queue = &event->optimizer->log_queue;
   if (!writer->wants(writer, event)) return HALAY_OK;
+  TRY(list_reserve(&queue->rows));
   row *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("logs");
-  *made = (row){writer, queue->hook_calls[event->hook], *event};
+  *made = (row){writer, queue->hook_calls[event->hook], .event = *event};
+  made->event.logs = &made->logs;
   writer->references++;
-  halay_status status = halay_logs_create(&made->event.logs);
-  if (status == HALAY_OK) status = list_append(&queue->rows, made);
-  if (status != HALAY_OK) free_row(made);
-  return status;
+  return list_append(&queue->rows, made);
 }
 
 /* This runs inside a step, before the step is counted. */
@@ -118,9 +116,10 @@ static void request_batch_rows(void *argument) {
   event.steps_taken = event.optimizer->steps.taken + 1;
   event.batch =
       callbacks->next_batch + event.optimizer->steps.taken - callbacks->last_event.steps_taken;
-  for (size_t i = 0; i < callbacks->writers.count; i++) {
-    log_writer *writer = callbacks->writers.items[i];
-    record_failure(queue, &(row){.writer = writer, .event = event}, request_row(writer, &event));
+  for (size_t i = 0; i < callbacks->entries.count; i++) {
+    const callback_entry *entry = callbacks->entries.items[i];
+    if (entry->callback == request_row)
+      record_failure(queue, &(row){entry->user, .event = event}, request_row(entry->user, &event));
   }
 }
 
@@ -130,11 +129,9 @@ halay_status log_writer_add(halay_callbacks *callbacks, log_writer *writer) {
   queue->free_row = free_row;
   queue->request_batch_rows = request_batch_rows;
   writer->references = 1;
-  halay_status status = list_reserve(&callbacks->writers);
-  if (status == HALAY_OK)
-    status = halay_callbacks_add(callbacks, request_row, writer, release_writer);
-  if (status == HALAY_OK) return list_append(&callbacks->writers, writer);
-  writer->destroy(writer);
+  halay_status status = halay_callbacks_add(callbacks, request_row, writer, release_writer);
+  callbacks->has_log_writer |= status == HALAY_OK;
+  if (status != HALAY_OK) writer->destroy(writer);
   return status;
 }
 
@@ -142,18 +139,18 @@ void log_writers_set_in_epoch(halay_callbacks *callbacks, bool is_in_epoch) {
   log_queue *queue = &callbacks->last_event.optimizer->log_queue;
   queue->open_epochs += is_in_epoch - callbacks->is_in_epoch;
   callbacks->is_in_epoch = is_in_epoch;
-  if (callbacks->writers.count > 0) queue->writing_callbacks = is_in_epoch ? callbacks : NULL;
+  if (callbacks->has_log_writer) queue->writing_callbacks = is_in_epoch ? callbacks : NULL;
 }
 
 static halay_status add_records(log_queue *queue, const halay_event *event) {
   size_t call = queue->hook_calls[event->hook]++;
   TRY(buffer_append(&queue->records, &(record){event->hook, .call = call}, sizeof(record)));
   for (size_t i = 0; i < halay_logs_count(event->logs); i++) {
-    const char *name = halay_logs_name(event->logs, i);
-    record one = {event->hook, call, strlen(name) + 1, logs_mean(event->logs, i)};
+    const log_entry *entry = log_entry_at(event->logs, i);
+    record one = {event->hook, call, strlen(entry->name) + 1, entry->mean};
     TRY(buffer_reserve(&queue->records, queue->records.bytes + sizeof one + one.name_bytes));
     buffer_append(&queue->records, &one, sizeof one);
-    buffer_append(&queue->records, name, one.name_bytes);
+    buffer_append(&queue->records, entry->name, one.name_bytes);
   }
   return HALAY_OK;
 }

@@ -13,29 +13,22 @@
 /* Inserting a name shifts all later entries, which is quick only up to about this many. */
 enum { MAX_METRICS = 1 << 16 };
 
-typedef struct entry {
-  weighted_mean mean;
-  bool is_running;
-  char name[];
-} entry;
-
-struct halay_logs {
-  list entries; /* sorted by name, so ranks may set their metrics in any order */
-};
-
-static entry *entry_at(const halay_logs *logs, size_t index) { return logs->entries.items[index]; }
-
-/* `index` is set to the entry's index, or to where the entry would be inserted. */
-static entry *find(const halay_logs *logs, const char *name, size_t *index) {
-  *index = 0;
-  for (size_t end = logs->entries.count; *index < end;) {
-    size_t middle = (*index + end) / 2;
-    if (strcmp(entry_at(logs, middle)->name, name) < 0)
-      *index = middle + 1;
+/* Returns the index of the entry, or where the entry would be inserted. */
+static size_t index_of(const halay_logs *logs, const char *name) {
+  size_t start = 0;
+  for (size_t end = logs->entries.count; start < end;) {
+    size_t middle = (start + end) / 2;
+    if (strcmp(log_entry_at(logs, middle)->name, name) < 0)
+      start = middle + 1;
     else
       end = middle;
   }
-  entry *next = *index < logs->entries.count ? entry_at(logs, *index) : NULL;
+  return start;
+}
+
+log_entry *logs_find(const halay_logs *logs, const char *name) {
+  size_t index = index_of(logs, name);
+  log_entry *next = index < logs->entries.count ? log_entry_at(logs, index) : NULL;
   return next && strcmp(next->name, name) == 0 ? next : NULL;
 }
 
@@ -63,29 +56,26 @@ halay_status logs_check_name(const char *name) {
 }
 
 /* A new entry has weight 0. */
-static halay_status find_or_add(halay_logs *logs, const char *name, entry **result) {
+static halay_status find_or_add(halay_logs *logs, const char *name, log_entry **result) {
   TRY(logs_check_name(name));
-  size_t bytes = strlen(name);
-  size_t index = 0;
-  *result = find(logs, name, &index);
+  *result = logs_find(logs, name);
   if (*result) return HALAY_OK;
   if (logs->entries.count == MAX_METRICS)
     return FAIL(HALAY_ERROR_ARGUMENT, "metric '%s' is one too many: logs hold at most %d", name,
                 MAX_METRICS);
-  entry *made = *result = malloc(sizeof *made + bytes + 1);
+  TRY(list_reserve(&logs->entries));
+  log_entry *made = *result = malloc(sizeof *made + strlen(name) + 1);
   if (!made) return OUT_OF_MEMORY("logs");
   made->mean = (weighted_mean){NAN, 0};
   made->is_running = true;
-  memcpy(made->name, name, bytes + 1);
-  halay_status status = list_insert(&logs->entries, index, made);
-  if (status != HALAY_OK) free(made);
-  return status;
+  memcpy(made->name, name, strlen(name) + 1);
+  return list_insert(&logs->entries, index_of(logs, name), made);
 }
 
 halay_status halay_logs_set(halay_logs *logs, const char *name, double value) {
   REQUIRE(logs);
   REQUIRE(name);
-  entry *found = NULL;
+  log_entry *found = NULL;
   TRY(find_or_add(logs, name, &found));
   found->mean = (weighted_mean){value, 1};
   found->is_running = false;
@@ -114,7 +104,7 @@ halay_status halay_logs_add(halay_logs *logs, const char *name, double value, do
     return FAIL(HALAY_ERROR_ARGUMENT,
                 "the weight of metric '%.200s' is %g, but must be finite and not negative", name,
                 weight);
-  entry *found = NULL;
+  log_entry *found = NULL;
   TRY(find_or_add(logs, name, &found));
   found->mean = pool((weighted_mean[]){found->mean, {value, weight}}, 2, 1);
   return HALAY_OK;
@@ -127,9 +117,10 @@ static halay_status merge_one(halay_logs *logs, const char *name, weighted_mean 
 }
 
 halay_status logs_merge(halay_logs *logs, const halay_logs *more) {
-  for (size_t i = 0; i < more->entries.count; i++)
-    TRY(merge_one(logs, entry_at(more, i)->name, entry_at(more, i)->mean,
-                  entry_at(more, i)->is_running));
+  for (size_t i = 0; i < more->entries.count; i++) {
+    const log_entry *one = log_entry_at(more, i);
+    TRY(merge_one(logs, one->name, one->mean, one->is_running));
+  }
   return HALAY_OK;
 }
 
@@ -137,7 +128,7 @@ halay_status logs_merge(halay_logs *logs, const halay_logs *more) {
 json_t *logs_save(const halay_logs *logs) {
   json_t *saved = json_object();
   for (size_t i = 0; i < logs->entries.count; i++) {
-    const entry *one = entry_at(logs, i);
+    const log_entry *one = log_entry_at(logs, i);
     if (!is_utf8(one->name)) continue;
     char value[NUMBER_BYTES];
     json_t *kept = json_pack("{ss sf sb}", "value", format_number(one->mean.value, value), "weight",
@@ -148,35 +139,24 @@ json_t *logs_save(const halay_logs *logs) {
 }
 
 halay_status logs_restore(halay_logs *logs, json_t *saved, double share) {
-  const char *name = NULL;
-  json_t *one = NULL;
-  json_object_foreach(saved, name, one) {
+  FOR_EACH_KEY(name, saved) {
     const char *value = "";
     double weight = 0;
     int is_running = 0;
-    TRY(json_take(one, "{ss sF sb}", "value", &value, "weight", &weight, "running", &is_running));
+    TRY(json_take(json_object_get(saved, name), "{ss sF sb}", "value", &value, "weight", &weight,
+                  "running", &is_running));
     TRY(merge_one(logs, name, (weighted_mean){parse_number(value), weight * share}, is_running));
   }
   return HALAY_OK;
-}
-
-const weighted_mean *logs_find(const halay_logs *logs, const char *name) {
-  size_t index = 0;
-  const entry *found = find(logs, name, &index);
-  return found ? &found->mean : NULL;
-}
-
-weighted_mean logs_mean(const halay_logs *logs, size_t index) {
-  return entry_at(logs, index)->mean;
 }
 
 halay_status halay_logs_get(const halay_logs *logs, const char *name, double *value) {
   REQUIRE(logs);
   REQUIRE(name);
   REQUIRE(value);
-  const weighted_mean *found = logs_find(logs, name);
+  const log_entry *found = logs_find(logs, name);
   if (!found) return FAIL(HALAY_ERROR_ARGUMENT, "the logs have no metric '%s'", name);
-  *value = found->value;
+  *value = found->mean.value;
   return HALAY_OK;
 }
 
@@ -187,7 +167,7 @@ size_t halay_logs_count(const halay_logs *logs) {
 
 const char *halay_logs_name(const halay_logs *logs, size_t index) {
   REQUIRE_OR(logs, NULL);
-  if (index < logs->entries.count) return entry_at(logs, index)->name;
+  if (index < logs->entries.count) return log_entry_at(logs, index)->name;
   halay_fail(HALAY_ERROR_ARGUMENT, "there is no metric %zu; the logs have %zu", index,
              logs->entries.count);
   return NULL;
@@ -196,7 +176,7 @@ const char *halay_logs_name(const halay_logs *logs, size_t index) {
 static void describe_names(const void *argument, mismatch_details *out) {
   const halay_logs *logs = argument;
   for (size_t i = 0; i < logs->entries.count; i++)
-    details_add(out, "metric '%s'", entry_at(logs, i)->name);
+    details_add(out, "metric '%s'", log_entry_at(logs, i)->name);
 }
 
 /* Every rank adds all the values in rank order, so all get the same bits. */
@@ -204,12 +184,12 @@ static halay_status average(halay_context *context, halay_logs *logs, weighted_m
   size_t count = logs->entries.count;
   size_t ranks = (size_t)context->topology->size;
   for (size_t i = 0; i < count; i++)
-    table[(size_t)context->topology->rank * count + i] = entry_at(logs, i)->mean;
+    table[(size_t)context->topology->rank * count + i] = log_entry_at(logs, i)->mean;
   TRY(comm_allgather(context->comm, table, count * sizeof *table));
   for (size_t i = 0; i < count; i++) {
-    entry_at(logs, i)->mean = pool(table + i, ranks, count);
+    log_entry_at(logs, i)->mean = pool(table + i, ranks, count);
     /* Every rank now holds the whole weight, and a later mean over the ranks must count it once. */
-    entry_at(logs, i)->mean.weight /= (double)ranks;
+    log_entry_at(logs, i)->mean.weight /= (double)ranks;
   }
   return HALAY_OK;
 }

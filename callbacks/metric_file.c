@@ -1,7 +1,6 @@
 #include "callbacks/metric_file.h"
 
 #include "callbacks/log_writer.h"
-#include "callbacks/logs.h"
 #include "core/os/files.h"
 
 #include <libgen.h>
@@ -67,7 +66,8 @@ static halay_status write_logs(log_writer *writer, const halay_event *event) {
   if (event->hook == HALAY_TRAIN_BEGIN) self->format->begin_training(self->file, event);
   for (size_t i = 0; i < halay_logs_count(event->logs); i++)
     self->format->write(self->file, event, hook_labels[event->hook],
-                        halay_logs_name(event->logs, i), logs_mean(event->logs, i).value);
+                        log_entry_at(event->logs, i)->name,
+                        log_entry_at(event->logs, i)->mean.value);
   return end_write(self);
 }
 

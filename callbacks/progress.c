@@ -1,5 +1,4 @@
 #include "callbacks/log_writer.h"
-#include "callbacks/logs.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
 
@@ -47,7 +46,8 @@ static void write_line(const progress *self, const halay_event *event, char line
     APPEND("  batch %" PRId64, event->batch + 1);
   }
   for (size_t i = 0; i < halay_logs_count(event->logs); i++)
-    APPEND("  %s %.4g", halay_logs_name(event->logs, i), logs_mean(event->logs, i).value);
+    APPEND("  %s %.4g", log_entry_at(event->logs, i)->name,
+           log_entry_at(event->logs, i)->mean.value);
 }
 
 static void erase_bar(progress *self) {

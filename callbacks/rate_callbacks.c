@@ -145,17 +145,14 @@ static bool previous_action(const rate_callback *self, const halay_event *event,
 
 /* A run that starts past its first batch gets the rate that an uninterrupted run would have. */
 static halay_status restore_skipped_rate(const rate_control *control, const halay_event *event) {
-  const rate_callback *latest = NULL;
-  position latest_at = {0, 0};
+  position latest = {.epoch = -1};
   for (size_t i = 0; i < control->schedules.count; i++) {
     position at;
-    if (!previous_action(control->schedules.items[i], event, &at)) continue;
-    if (at.epoch < latest_at.epoch || (at.epoch == latest_at.epoch && at.batch < latest_at.batch))
-      continue;
-    latest = control->schedules.items[i];
-    latest_at = at;
+    if (previous_action(control->schedules.items[i], event, &at) &&
+        (at.epoch > latest.epoch || (at.epoch == latest.epoch && at.batch > latest.batch)))
+      latest = at;
   }
-  return latest ? set_rates(control, event, latest_at, true) : HALAY_OK;
+  return latest.epoch >= 0 ? set_rates(control, event, latest, true) : HALAY_OK;
 }
 
 static halay_status begin_batch(const rate_callback *self, const halay_event *event) {
@@ -255,7 +252,6 @@ halay_status halay_callbacks_add_lr_warmup(halay_callbacks *callbacks, double ep
   REQUIRE(callbacks);
   halay_lr_warmup_options given;
   TRY(sized_struct_read("halay_lr_warmup_options", options, &given, sizeof given));
-
   TRY(check_range("epochs", epochs, 0, max_warmup_epochs));
   if (given.start_divisor != 0) TRY(check_range("start_divisor", given.start_divisor, 1, DBL_MAX));
   return add_schedule(
