@@ -19,25 +19,17 @@ static const halay_context *context_of(const async_save *self) {
   return self->checkpoints->optimizer->context;
 }
 
-static halay_status write_files(const async_save *self, json_t *listed) {
+static halay_status write_files(async_save *self) {
   TRY(snapshot_check_values(&self->files));
   TRY(folder_make(self->temp_folder));
-  for (const file_image *one = self->files.files; one < self->files.files + self->files.count;
-       one++) {
+  for (size_t i = 0; i < self->files.count; i++) {
+    const file_image *one = &self->files.files[i];
     char path[PATH_MAX];
     TRY(path_join(self->temp_folder, one->name, path));
     TRY(file_write(path, one->data, one->bytes));
-    TRY(manifest_list_file(
-        listed, one->name,
-        (listed_file){one->content, one->bytes, hash_bytes(one->data, one->bytes, 0)}));
+    listed_file listed = {one->content, one->bytes, hash_bytes(one->data, one->bytes, 0)};
+    TRY(manifest_list_file(json_object_get(self->fragment, "files"), one->name, listed));
   }
-  return HALAY_OK;
-}
-
-static halay_status write_shard(async_save *self) {
-  halay_status status = write_files(self, json_object_get(self->fragment, "files"));
-  snapshot_free(&self->files);
-  TRY(status);
   self->fragment_text = json_to_text(self->fragment, JSON_COMPACT);
   return self->fragment_text ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
@@ -59,21 +51,15 @@ static void gather_fragments(async_save *self) {
   if (is_done) self->stage = COMPLETING;
 }
 
-static halay_status merge_fragment(const async_save *self, const char *text) {
-  json_t *fragment = NULL;
-  halay_status status = json_parse_object("a receipt", text, strlen(text), &fragment);
-  if (status == HALAY_OK) status = manifest_merge_fragment(self->manifest, fragment);
-  json_decref(fragment);
-  return status;
-}
-
 static halay_status complete_checkpoint(const async_save *self) {
   for (int rank = 0; rank < context_of(self)->topology->size; rank++) {
     const char *text = text_gather_from(self->fragments, rank);
     if (!text[0]) return HALAY_OK; /* That rank reports its own failure. */
-    TRY(merge_fragment(self, text));
+    json_auto_t *fragment = NULL;
+    TRY(json_parse_object("a receipt", text, strlen(text), &fragment));
+    TRY(manifest_merge_fragment(self->manifest, fragment));
   }
-  TRY(folder_add_checkpoint(self->checkpoints, self->temp_folder, self->manifest, self->step));
+  TRY(folder_add_checkpoint(self->checkpoints, self->temp_folder, self->manifest));
   folder_remove_stale_temp_folders(self->checkpoints->folder, self->temp_folder);
   return HALAY_OK;
 }
@@ -94,7 +80,8 @@ static void *write_in_background(void *argument) {
    * after this job has added its checkpoint. */
   if (self->has_lock)
     folder_remove_stale_temp_folders(self->checkpoints->folder, self->temp_folder);
-  record_failure(self, write_shard(self));
+  record_failure(self, write_files(self));
+  snapshot_free(&self->files);
   self->stage = GATHERING;
   for (wait_clock clock = {0};
        self->stage == GATHERING && !comm_is_broken(context_of(self)->comm);) {

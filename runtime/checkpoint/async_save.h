@@ -12,7 +12,6 @@ typedef enum async_save_stage { WRITING, GATHERING, COMPLETING, ENDED } async_sa
 typedef struct async_save {
   halay_checkpoints *checkpoints;
   char temp_folder[PATH_MAX];
-  int64_t step;
   snapshot files;
   json_t *fragment;    /* this rank's files and per-rank state */
   char *fragment_text; /* NULL if the files were not written */

@@ -3,27 +3,28 @@
 #include <stdlib.h>
 #include <string.h>
 
-blob *blobs_find(const blob_store *self, const char *name) {
+blob *blobs_find(const blob *table, const char *name) {
   blob *found = NULL;
-  HASH_FIND_STR(self->by_name, name, found);
+  HASH_FIND_STR(table, name, found);
   return found;
 }
 
-static halay_status add(blob_store *self, const char *name, blob **result) {
-  TRY(list_reserve(&self->all));
+/* Returns NULL if memory runs out. */
+static blob *add(blob **table, const char *name) {
   size_t name_bytes = strlen(name) + 1;
   blob *made = calloc(1, sizeof *made + name_bytes);
-  if (!made) return OUT_OF_MEMORY("a blob");
+  if (!made) return NULL;
   memcpy(made->name, name, name_bytes);
-  list_append(&self->all, made);
-  *result = made;
-  HASH_ADD_STR(self->by_name, name, made);
-  return made->hh.tbl ? HALAY_OK : OUT_OF_MEMORY("a blob");
+  HASH_ADD_STR(*table, name, made);
+  if (made->hh.tbl) return made;
+  free(made);
+  return NULL;
 }
 
-halay_status blobs_stage(blob_store *self, const char *name, size_t bytes, blob **result) {
-  *result = blobs_find(self, name);
-  if (!*result) TRY(add(self, name, result));
+halay_status blobs_stage(blob **table, const char *name, size_t bytes, blob **result) {
+  *result = blobs_find(*table, name);
+  if (!*result) *result = add(table, name);
+  if (!*result) return OUT_OF_MEMORY("a blob");
   blob_settle(*result, false);
   (*result)->staged = (blob_value){bytes < SIZE_MAX / 2 ? malloc(bytes + 1) : NULL, bytes};
   return (*result)->staged.data ? HALAY_OK : OUT_OF_MEMORY("a blob");
@@ -36,12 +37,12 @@ void blob_settle(blob *self, bool replaces) {
   self->staged = (blob_value){0};
 }
 
-static void free_blob(void *item) {
-  free(((blob *)item)->value.data);
-  free(item);
-}
-
-void blobs_free(blob_store *self) {
-  HASH_CLEAR(hh, self->by_name);
-  list_clear(&self->all, free_blob);
+void blobs_free(blob **table) {
+  blob *next = *table;
+  HASH_CLEAR(hh, *table);
+  for (blob *one = next; one; one = next) {
+    next = one->hh.next;
+    free(one->value.data);
+    free(one);
+  }
 }

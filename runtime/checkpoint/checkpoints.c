@@ -1,7 +1,5 @@
 #include "runtime/checkpoint/checkpoints.h"
 
-#include "core/containers/hash.h"
-#include "core/util.h"
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/memory.h"
 #include "runtime/step/clip_result.h"
@@ -11,23 +9,6 @@
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
-
-halay_checkpoints *checkpoints_create(halay_optimizer *optimizer) {
-  halay_checkpoints *made = malloc(sizeof *made);
-  if (!made) return NULL;
-  struct timespec now;
-  clock_gettime(CLOCK_REALTIME, &now);
-  *made = (halay_checkpoints){.optimizer = optimizer,
-                              .next_unique_id = hash_bytes(&now, sizeof now, (uint64_t)getpid()),
-                              .run.lock = -1,
-                              .settings = json_object(),
-                              .allowed_changes = json_object(),
-                              .restored_names = json_object(),
-                              .resumed_step = -1,
-                              .latest_step = -1,
-                              .latest_time = now_seconds()};
-  return made;
-}
 
 void checkpoints_unlock(halay_checkpoints *self) {
   if (!self || self->run.lock < 0) return;
@@ -97,15 +78,6 @@ bool checkpoints_tracks(const halay_optimizer *optimizer, const char *name) {
   return false;
 }
 
-json_t *checkpoints_tracked_names(const halay_optimizer *optimizer) {
-  json_t *names = json_object();
-  for (size_t i = 0; i < optimizer->tracked_states.count; i++) {
-    const tracked_state *tracked = optimizer->tracked_states.items[i];
-    names = json_with_field(names, tracked->name, json_true());
-  }
-  return names;
-}
-
 halay_status checkpoints_restore_state(const halay_checkpoints *self, const tracked_state *tracked,
                                        json_t *saved, bool applies) {
   bool starts_afresh = checkpoints_is_change_allowed(self, tracked->name) &&
@@ -119,14 +91,14 @@ static halay_status restore_if_loaded(const halay_optimizer *optimizer,
                                       const tracked_state *tracked) {
   if (checkpoints_tracks(optimizer, tracked->name))
     return FAIL(HALAY_ERROR_ORDER, "the checkpoints already track the %s", tracked->name);
-  if (!optimizer->checkpoints) return HALAY_OK;
-  json_t *saved =
-      json_object_get(json_object_get(optimizer->checkpoints->loaded, "parts"), tracked->name);
+  const halay_checkpoints *self = optimizer->checkpoints;
+  if (!self) return HALAY_OK;
+  json_t *saved = json_object_get(json_object_get(self->loaded, "parts"), tracked->name);
   if (!saved) return HALAY_OK;
-  TRY(checkpoints_restore_state(optimizer->checkpoints, tracked, saved, false));
-  if (json_object_set(optimizer->checkpoints->restored_names, tracked->name, json_true()) != 0)
+  TRY(checkpoints_restore_state(self, tracked, saved, false));
+  if (json_object_set(self->restored_names, tracked->name, json_true()) != 0)
     return OUT_OF_MEMORY("checkpoints");
-  return checkpoints_restore_state(optimizer->checkpoints, tracked, saved, true);
+  return checkpoints_restore_state(self, tracked, saved, true);
 }
 
 halay_status checkpoints_track(halay_optimizer *optimizer, const char *prefix, const char *name,
@@ -174,7 +146,7 @@ halay_status halay_checkpoints_get_blob(const halay_checkpoints *checkpoints, co
   REQUIRE(name);
   REQUIRE(data);
   REQUIRE(bytes);
-  const blob *found = blobs_find(&checkpoints->blobs, name);
+  const blob *found = blobs_find(checkpoints->blobs, name);
   *data = found ? found->value.data : NULL;
   *bytes = found ? found->value.bytes : 0;
   return HALAY_OK;

@@ -27,7 +27,7 @@ struct halay_checkpoints {
   char folder[PATH_MAX];
   halay_checkpoints_options options;
   uint64_t next_unique_id; /* starts at a random value that all ranks share */
-  blob_store blobs;
+  blob *blobs;
   struct async_save *pending_save; /* NULL unless a save is in flight */
   /* The number of tensors when this rank last found that the model fits a checkpoint, and when all
    * ranks last agreed on that. */
@@ -53,8 +53,6 @@ struct halay_checkpoints {
   int64_t due_step;    /* the step after which a timed save is due, or 0 */
 };
 
-/* Returns NULL, or leaves a JSON object NULL, if memory runs out. */
-halay_checkpoints *checkpoints_create(halay_optimizer *optimizer);
 /* Lets the next job save in the folder. NULL is ignored. */
 void checkpoints_unlock(halay_checkpoints *self);
 void checkpoints_destroy(halay_checkpoints *self);
@@ -75,5 +73,3 @@ void checkpoints_untrack(tracked_state *tracked);
  * change. */
 halay_status checkpoints_restore_state(const halay_checkpoints *self, const tracked_state *tracked,
                                        json_t *saved, bool applies);
-/* Returns an object whose keys are the tracked names, or NULL if memory runs out. */
-json_t *checkpoints_tracked_names(const halay_optimizer *optimizer);

@@ -256,10 +256,8 @@ static halay_status rename_to_newest(const char *folder, const char *temp_folder
 }
 
 static bool is_of_run(const char *checkpoint, uint64_t id) {
-  json_t *manifest = NULL;
-  bool is_own = manifest_read(checkpoint, &manifest) == HALAY_OK && run_of(manifest) == id;
-  json_decref(manifest);
-  return is_own;
+  json_auto_t *manifest = NULL;
+  return manifest_read(checkpoint, &manifest) == HALAY_OK && run_of(manifest) == id;
 }
 
 /* A checkpoint is renamed to `temp_folder` before its removal, so no job finds half of it. */
@@ -278,7 +276,8 @@ static void remove_oldest(const halay_checkpoints *self, const char *temp_folder
 }
 
 halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder,
-                                   json_t *manifest, int64_t step) {
+                                   json_t *manifest) {
+  int64_t step = json_integer_value(json_object_get(manifest, "steps"));
   uint64_t number = self->run.next_number > 0 ? self->run.next_number : 1;
   TRY(manifest_write(manifest, temp_folder));
   TRY(check_no_foreign_checkpoint(self));

@@ -35,4 +35,4 @@ bool folder_is_claimed_by_another(const halay_checkpoints *self);
 /* For rank 0. Adds the manifest to a temporary folder that has all the other files, renames that
  * folder to be the newest checkpoint, and removes the run's oldest. */
 halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder,
-                                   json_t *manifest, int64_t step);
+                                   json_t *manifest);

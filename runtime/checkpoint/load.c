@@ -42,7 +42,7 @@ static const halay_param *find_piece(const loader *self, const stored_tensor *pi
     if (name && strlen(name) == length && strncmp(piece->name, name, length) == 0) break;
   }
   bool fits = *slot < STATE_SLOTS && piece->spec.dtype == HALAY_F32 && *first <= param->length &&
-              piece->length <= param->length - *first;
+              piece->spec.length <= param->length - *first;
   return fits ? param : NULL;
 }
 
@@ -56,13 +56,12 @@ static halay_status stage_piece(void *user, const safetensors *file, const store
                 "%.2000s has '%.1100s', which is no part of this optimizer's state", file->path,
                 piece->name);
   for (state_piece held = {0};
-       state_next_piece(param, false, &held) && held.start < first + piece->length;) {
+       state_next_piece(param, false, &held) && held.start < first + piece->spec.length;) {
     size_t start = max_size(held.start, first);
-    size_t end = min_size(held.end, first + piece->length);
+    size_t end = min_size(held.end, first + piece->spec.length);
     if (start >= end) continue;
-    TRY(safetensors_read(file, piece, start - first, end - start,
-                         self->state[param->layout.section][slot] + held.stored +
-                             (start - held.start)));
+    float *state = self->state[param->layout.section][slot] + held.stored;
+    TRY(safetensors_read(file, piece, start - first, end - start, state + (start - held.start)));
     self->filled[param->tensor][slot] += end - start;
   }
   return HALAY_OK;
@@ -110,14 +109,14 @@ static halay_status stage_blob(void *user, const safetensors *file, const stored
     return FAIL(HALAY_ERROR_FILE, "%.2000s has '%.1100s', which is not a blob", file->path,
                 tensor->name);
   TRY(blobs_stage(&self->checkpoints->blobs, tensor->name, tensor->bytes, &made));
-  return safetensors_read(file, tensor, 0, tensor->length, made->staged.data);
+  return safetensors_read(file, tensor, 0, tensor->spec.length, made->staged.data);
 }
 
 static halay_status stage_file(void *user, const char *path, listed_file listed) {
   if (strcmp(listed.content, "weights") == 0) return safetensors_visit(path, stage_weight, user);
   if (strcmp(listed.content, "state") == 0) return safetensors_visit(path, stage_piece, user);
-  return strcmp(listed.content, "blobs") == 0 ? safetensors_visit(path, stage_blob, user)
-                                              : HALAY_OK;
+  if (strcmp(listed.content, "blobs") == 0) return safetensors_visit(path, stage_blob, user);
+  return HALAY_OK;
 }
 
 /* ---- The three phases. */
@@ -137,7 +136,11 @@ static halay_status stage(loader *self) {
   TRY(manifest_for_each_file(self->manifest, self->checkpoint, stage_file, self));
   TRY(weights_check_complete(&self->weights, self->checkpoint));
   TRY(check_state_complete(self));
-  self->tracked_names = checkpoints_tracked_names(self->optimizer);
+  self->tracked_names = json_object();
+  for (size_t i = 0; i < self->optimizer->tracked_states.count; i++) {
+    const tracked_state *tracked = self->optimizer->tracked_states.items[i];
+    self->tracked_names = json_with_field(self->tracked_names, tracked->name, json_true());
+  }
   return self->tracked_names ? HALAY_OK : OUT_OF_MEMORY("loading a checkpoint");
 }
 
@@ -193,8 +196,7 @@ static halay_status load_checkpoint(halay_checkpoints *to, const char *checkpoin
                                     bool *is_damaged) {
   loader self = {to, to->optimizer, checkpoint, .weights.optimizer = to->optimizer};
   halay_status status = run_phases(&self, is_resume, is_damaged);
-  for (size_t i = 0; i < to->blobs.all.count; i++)
-    blob_settle(to->blobs.all.items[i], status == HALAY_OK);
+  for (blob *one = to->blobs; one; one = one->hh.next) blob_settle(one, status == HALAY_OK);
   free_loader(&self);
   return status;
 }
@@ -219,9 +221,9 @@ typedef struct search {
 static halay_status find(search *self, uint64_t limit) {
   const halay_context *context = self->checkpoints->optimizer->context;
   const char *folder = self->checkpoints->folder;
-  TRY(share_status(context->comm, context->topology->rank == 0
-                                      ? folder_find_newest(folder, limit, self->name)
-                                      : HALAY_OK));
+  bool is_root = context->topology->rank == 0;
+  TRY(share_status(context->comm,
+                   is_root ? folder_find_newest(folder, limit, self->name) : HALAY_OK));
   TRY(comm_broadcast(context->comm, self->name, sizeof self->name, 0));
   if (limit == UINT64_MAX) memcpy(self->newest, self->name, sizeof self->name);
   return share_status(context->comm, path_join(folder, self->name, self->path));

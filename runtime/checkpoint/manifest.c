@@ -37,11 +37,10 @@ static halay_status restore_tensor(halay_param *param, json_t *saved, bool appli
   int is_trained = 0;
   json_int_t updates = 0;
   tensor_spec spec;
-  size_t length = 0;
   if (!saved) return FAIL(HALAY_ERROR_FILE, "it has no tensor '%s'", param->name);
   TRY(json_take(saved, "{ss so sb sI}", "dtype", &type, "shape", &shape, "trained", &is_trained,
                 "updates", &updates));
-  TRY(tensor_spec_read(param->name, type, shape, &spec, &length));
+  TRY(tensor_spec_read(param->name, type, shape, &spec));
   TRY(weights_check_spec(param, &spec, false));
   if (is_trained != (param->kind != PARAM_VARIABLE))
     return FAIL(HALAY_ERROR_FILE, "tensor '%s' is %s there", param->name,
@@ -56,9 +55,7 @@ static halay_status restore_tensors(halay_optimizer *optimizer, json_t *all, boo
     halay_param *param = optimizer->model.params.items[i];
     TRY(restore_tensor(param, json_object_get(all, param->name), applies));
   }
-  const char *name = NULL;
-  json_t *saved = NULL;
-  json_object_foreach(all, name, saved) {
+  FOR_EACH_KEY(name, all) {
     if (!halay_optimizer_find(optimizer, name))
       return FAIL(HALAY_ERROR_FILE, "it has tensor '%.1100s', which this model lacks", name);
   }
@@ -92,17 +89,17 @@ static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool
     group_values values = group_at(optimizer, i)->values;
     TRY(json_take(json_array_get(all, i), "{sF}", correction_key, &values.lr_before_change));
     for (size_t which = 0; which < MAX_HYPERS; which++) {
-      if (!optimizer->algorithm->hypers[which].name) continue;
-      TRY(json_take(json_array_get(all, i), "{s?F}", optimizer->algorithm->hypers[which].name,
-                    &values.hypers[which]));
+      const char *name = optimizer->algorithm->hypers[which].name;
+      double before = values.hypers[which];
+      if (!name) continue;
+      TRY(json_take(json_array_get(all, i), "{s?F}", name, &values.hypers[which]));
       TRY(hyper_check_value(optimizer->algorithm, which, values.hypers[which]));
-      double before = group_at(optimizer, i)->values.hypers[which];
       /* The learning rate is expected to differ, so it gets no warning. */
       if (applies && i == 0 && which != HYPER_LR && values.hypers[which] != before)
         LOG_ONCE(
             optimizer->context, HALAY_LOG_WARNING,
             "the checkpoint's %s of %g replaces this run's %g; to change it, set it after the load",
-            optimizer->algorithm->hypers[which].name, values.hypers[which], before);
+            name, values.hypers[which], before);
     }
     if (applies) group_restore(group_at(optimizer, i), values);
   }
@@ -140,8 +137,8 @@ static halay_status restore_loss_scale(halay_optimizer *optimizer, json_t *saved
   scale.max_skips = max_skips;
   TRY(loss_scale_read(&scale, &scale));
   /* A scale of another kind stays as the program set it, and resume_check_setup reports that. */
-  if (!applies || !resume_has_same_loss_scale(optimizer, saved)) return HALAY_OK;
-  scaler_restore(&optimizer->scaler, (loss_scaler){scale, skips});
+  if (applies && resume_has_same_loss_scale(optimizer, saved))
+    scaler_restore(&optimizer->scaler, (loss_scaler){scale, skips});
   return HALAY_OK;
 }
 
@@ -173,12 +170,11 @@ halay_status manifest_begin_fragment(const halay_checkpoints *from, json_t **fra
 halay_status manifest_merge_fragment(json_t *manifest, json_t *fragment) {
   bool is_taken = json_object_update(json_object_get(manifest, "files"),
                                      json_object_get(fragment, "files")) == 0;
-  const char *name = NULL;
-  json_t *own = NULL;
-  json_object_foreach(json_object_get(fragment, "parts"), name, own) {
+  json_t *own = json_object_get(fragment, "parts");
+  FOR_EACH_KEY(name, own) {
     json_t *by_rank =
         json_object_get(json_object_get(json_object_get(manifest, "parts"), name), "by_rank");
-    is_taken &= !by_rank || json_array_append(by_rank, own) == 0;
+    is_taken &= !by_rank || json_array_append(by_rank, json_object_get(own, name)) == 0;
   }
   return is_taken ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
 }
@@ -207,9 +203,8 @@ halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest)
 }
 
 halay_status manifest_check_size(const halay_optimizer *optimizer) {
-  json_t *tensors = json_pack("{so}", "tensors", describe_tensors(optimizer));
+  json_auto_t *tensors = json_pack("{so}", "tensors", describe_tensors(optimizer));
   size_t bytes = tensors ? json_dumpb(tensors, NULL, 0, MANIFEST_LAYOUT) : 0;
-  json_decref(tensors);
   if (bytes == 0) return OUT_OF_MEMORY("a checkpoint");
   /* Leave room for update counts that grow, for each rank's files, and for the other fields. */
   bytes +=

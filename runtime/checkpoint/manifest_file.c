@@ -38,11 +38,10 @@ halay_status manifest_write(json_t *manifest, const char *checkpoint) {
   static const char blank[] = "0000000000000000";
   char path[PATH_MAX];
   TRY(path_join(checkpoint, MANIFEST_FILE, path));
-  json_t *whole = json_pack("{ss ss si ss}", "checksum", blank, "format", FORMAT_NAME, "version",
-                            FORMAT_VERSION, "written_by", "Halay " HALAY_VERSION);
+  json_auto_t *whole = json_pack("{ss ss si ss}", "checksum", blank, "format", FORMAT_NAME,
+                                 "version", FORMAT_VERSION, "written_by", "Halay " HALAY_VERSION);
   char *text =
       json_object_update(whole, manifest) == 0 ? json_to_text(whole, MANIFEST_LAYOUT) : NULL;
-  json_decref(whole);
   char *found = text ? strstr(text, blank) : NULL;
   char *rest = found ? strdup(found + CHECKSUM_DIGITS) : NULL;
   halay_status status = rest ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
@@ -81,8 +80,8 @@ halay_status manifest_read(const char *checkpoint, json_t **manifest) {
   char path[PATH_MAX];
   TRY(path_join(checkpoint, MANIFEST_FILE, path));
   char *text = NULL;
-  halay_status status = json_file_read_text(path, MAX_JSON_MIB, &text);
-  if (status == HALAY_OK) status = json_parse_object(path, text, strlen(text), manifest);
+  TRY(json_file_read_text(path, MAX_JSON_MIB, &text));
+  halay_status status = json_parse_object(path, text, strlen(text), manifest);
   if (status == HALAY_OK) status = check(path, *manifest, text);
   free(text);
   return status;
@@ -90,14 +89,12 @@ halay_status manifest_read(const char *checkpoint, json_t **manifest) {
 
 bool manifest_exists(const char *checkpoint) {
   char path[PATH_MAX];
-  json_t *manifest = NULL;
+  json_auto_t *manifest = NULL;
   if (path_join(checkpoint, MANIFEST_FILE, path) != HALAY_OK || !path_exists(path) ||
       json_file_read(path, &manifest) != HALAY_OK)
     return false;
   const char *format = json_string_value(json_object_get(manifest, "format"));
-  bool is_ours = format && strcmp(format, FORMAT_NAME) == 0;
-  json_decref(manifest);
-  return is_ours;
+  return format && strcmp(format, FORMAT_NAME) == 0;
 }
 
 halay_status manifest_list_file(json_t *files, const char *name, listed_file file) {
@@ -120,12 +117,11 @@ static halay_status read_listing(const char *name, json_t *entry, listed_file *f
 
 halay_status manifest_for_each_file(json_t *manifest, const char *checkpoint, file_visitor *visit,
                                     void *user) {
-  const char *name = NULL;
-  json_t *entry = NULL;
-  json_object_foreach(json_object_get(manifest, "files"), name, entry) {
+  json_t *files = json_object_get(manifest, "files");
+  FOR_EACH_KEY(name, files) {
     char path[PATH_MAX];
     listed_file listed = {0};
-    TRY(prefix_error(checkpoint, read_listing(name, entry, &listed)));
+    TRY(prefix_error(checkpoint, read_listing(name, json_object_get(files, name), &listed)));
     TRY(path_join(checkpoint, name, path));
     TRY(visit(user, path, listed));
   }
@@ -164,10 +160,8 @@ static halay_status verify_file(void *user, const char *path, listed_file listed
 /* Classifies a manifest that manifest_read refused. It is not damaged if a later release wrote it,
  * or if the file cannot be read at present. */
 static bool is_manifest_damaged(const char *path, json_t *manifest) {
-  uint64_t checksum = 0;
-  uint64_t bytes = 0;
   if (json_integer_value(json_object_get(manifest, "version")) > FORMAT_VERSION) return false;
-  return is_missing(path) || hash_file(path, &checksum, &bytes) == HALAY_OK;
+  return is_missing(path) || hash_file(path, &(uint64_t){0}, &(uint64_t){0}) == HALAY_OK;
 }
 
 halay_status manifest_verify(const char *checkpoint, const comm_topology *topology,

@@ -1,10 +1,13 @@
 /* halay_checkpoints_open. */
+#include "core/containers/hash.h"
+#include "core/os/files.h"
 #include "core/sized_struct.h"
-#include "runtime/checkpoint/folder.h"
+#include "core/util.h"
 #include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/save.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 enum { DEFAULT_KEEP = 3 };
@@ -48,17 +51,29 @@ static halay_status read_options(const halay_checkpoints_options *given,
   return HALAY_OK;
 }
 
-static halay_status prepare(halay_checkpoints *self, const char *folder,
+static halay_status prepare(halay_checkpoints *self, halay_optimizer *optimizer, const char *folder,
                             const halay_checkpoints_options *options) {
-  if (!self || !self->settings || !self->allowed_changes || !self->restored_names)
+  if (!self) return OUT_OF_MEMORY("checkpoints");
+  struct timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  *self = (halay_checkpoints){.optimizer = optimizer,
+                              .next_unique_id = hash_bytes(&now, sizeof now, (uint64_t)getpid()),
+                              .run.lock = -1,
+                              .settings = json_object(),
+                              .allowed_changes = json_object(),
+                              .restored_names = json_object(),
+                              .resumed_step = -1,
+                              .latest_step = -1,
+                              .latest_time = now_seconds()};
+  if (!self->settings || !self->allowed_changes || !self->restored_names)
     return OUT_OF_MEMORY("checkpoints");
-  if (self->optimizer->checkpoints)
+  if (optimizer->checkpoints)
     return FAIL(HALAY_ERROR_ORDER, "this optimizer already saves to %.2000s",
-                self->optimizer->checkpoints->folder);
+                optimizer->checkpoints->folder);
   TRY(read_options(options, &self->options));
   TRY(read_folder(folder, self->folder));
   TRY(save_check_model_fits(self));
-  return self->optimizer->context->topology->rank == 0 ? make_folder(self) : HALAY_OK;
+  return optimizer->context->topology->rank == 0 ? make_folder(self) : HALAY_OK;
 }
 
 static void describe_options(const void *argument, mismatch_details *out) {
@@ -71,12 +86,12 @@ static void describe_options(const void *argument, mismatch_details *out) {
 static halay_status open_folder(halay_optimizer *optimizer, const char *folder,
                                 const halay_checkpoints_options *options,
                                 halay_checkpoints **checkpoints) {
-  halay_checkpoints *made = checkpoints_create(optimizer);
-  halay_status status =
-      optimizer_check_call(optimizer, (call_check){.call = "halay_checkpoints_open",
-                                                   .status = prepare(made, folder, options),
-                                                   .describe = describe_options,
-                                                   .argument = made});
+  halay_checkpoints *made = malloc(sizeof *made);
+  halay_status status = prepare(made, optimizer, folder, options);
+  status = optimizer_check_call(optimizer, (call_check){.call = "halay_checkpoints_open",
+                                                        .status = status,
+                                                        .describe = describe_options,
+                                                        .argument = made});
   if (status == HALAY_OK)
     status = comm_broadcast(optimizer->context->comm, &made->next_unique_id,
                             sizeof made->next_unique_id, 0);

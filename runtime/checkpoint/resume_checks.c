@@ -21,23 +21,21 @@ json_t *resume_describe_settings(const halay_checkpoints *self) {
   static const char *const compressions[] = {[HALAY_COMPRESS_NONE] = "none",
                                              [HALAY_COMPRESS_F16] = "float16",
                                              [HALAY_COMPRESS_BF16] = "bfloat16"};
-  json_t *all =
+  json_auto_t *all =
       json_pack("{ss ss}", "reproducible", self->optimizer->layout.reproducible ? "on" : "off",
                 "compression", compressions[self->optimizer->layout.compression]);
-  if (json_object_update(all, self->settings) == 0) return all;
-  json_decref(all);
-  return NULL;
+  return json_object_update(all, self->settings) == 0 ? json_incref(all) : NULL;
 }
 
 /* A setting that only one of the two jobs has recorded is not compared. */
-static halay_status check_settings(const halay_checkpoints *self, json_t *own) {
-  const char *name = NULL;
-  json_t *value = NULL;
+static halay_status check_settings(const halay_checkpoints *self) {
+  json_auto_t *own = resume_describe_settings(self);
   if (!own) return OUT_OF_MEMORY("a setting");
-  json_object_foreach(own, name, value) {
+  FOR_EACH_KEY(name, own) {
     json_t *saved = json_object_get(json_object_get(self->loaded, "settings"), name);
     if (json_is_string(saved))
-      TRY(compare(self, name, json_string_value(saved), json_string_value(value)));
+      TRY(compare(self, name, json_string_value(saved),
+                  json_string_value(json_object_get(own, name))));
   }
   return HALAY_OK;
 }
@@ -79,9 +77,7 @@ static halay_status check_tracked_states(const halay_checkpoints *self, json_t *
                   "the checkpoint has no state for the %s, which would start afresh" UNLESS_ALLOWED,
                   name, name);
   }
-  const char *name = NULL;
-  json_t *saved = NULL;
-  json_object_foreach(saved_states, name, saved) {
+  FOR_EACH_KEY(name, saved_states) {
     if (!json_object_get(self->restored_names, name) && !checkpoints_is_change_allowed(self, name))
       return FAIL(HALAY_ERROR_FILE,
                   "the checkpoint has the state of the %.1100s, but this run does not track "
@@ -100,10 +96,7 @@ halay_status resume_check_setup(const halay_checkpoints *self) {
   /* A checkpoint has rank 0's tracked state, and other ranks may have fewer callbacks. */
   if (self->optimizer->context->topology->rank == 0)
     TRY(check_tracked_states(self, json_object_get(self->loaded, "parts")));
-  json_t *own = resume_describe_settings(self);
-  halay_status status = check_settings(self, own);
-  json_decref(own);
-  return status;
+  return check_settings(self);
 }
 
 halay_status resume_check_new_weights(const halay_checkpoints *self) {

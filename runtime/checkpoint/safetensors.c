@@ -32,12 +32,12 @@ json_t *json_shape(const int64_t *shape, int ndim) {
   return list;
 }
 
-halay_status tensor_spec_read(const char *name, const char *type, json_t *shape, tensor_spec *spec,
-                              size_t *length) {
+halay_status tensor_spec_read(const char *name, const char *type, json_t *shape,
+                              tensor_spec *spec) {
   size_t dtype = 0;
   while (dtype < LENGTH(type_names) && strcmp(type, type_names[dtype]) != 0) dtype++;
-  *spec =
-      (tensor_spec){(halay_dtype)dtype, (int)min_size(json_array_size(shape), INT_MAX), {0}, type};
+  *spec = (tensor_spec){(halay_dtype)dtype, (int)min_size(json_array_size(shape), INT_MAX),
+                        .type_name = type};
   bool is_numbers = json_is_array(shape);
   for (size_t axis = 0; axis < min_size(json_array_size(shape), HALAY_MAX_DIMS); axis++) {
     is_numbers &= json_is_integer(json_array_get(shape, axis));
@@ -46,7 +46,7 @@ halay_status tensor_spec_read(const char *name, const char *type, json_t *shape,
   if (!is_numbers)
     return FAIL(HALAY_ERROR_FILE, "the shape of tensor '%.1100s' is not a list of whole numbers",
                 name);
-  return shape_read("tensor", name, spec->shape, spec->ndim, spec->shape, length) == HALAY_OK
+  return shape_read("tensor", name, spec->shape, spec->ndim, spec->shape, &spec->length) == HALAY_OK
              ? HALAY_OK
              : HALAY_ERROR_FILE;
 }
@@ -70,13 +70,13 @@ static halay_status read_offsets(const safetensors *self, const char *name, json
 static halay_status read_spec(json_t *entry, stored_tensor *tensor) {
   const char *type = "";
   json_t *shape = NULL;
-  stored_tensor read = *tensor;
-  TRY(prefix_error(read.name, json_take(entry, "{ss so}", "dtype", &type, "shape", &shape)));
-  TRY(tensor_spec_read(read.name, type, shape, &read.spec, &read.length));
-  if (dtype_is_valid(read.spec.dtype) && read.bytes != read.length * dtype_bytes(read.spec.dtype))
+  tensor_spec spec;
+  TRY(prefix_error(tensor->name, json_take(entry, "{ss so}", "dtype", &type, "shape", &shape)));
+  TRY(tensor_spec_read(tensor->name, type, shape, &spec));
+  if (dtype_is_valid(spec.dtype) && tensor->bytes != spec.length * dtype_bytes(spec.dtype))
     return FAIL(HALAY_ERROR_FILE, "the offsets of tensor '%.1100s' do not fit its shape and type",
-                read.name);
-  *tensor = read;
+                tensor->name);
+  tensor->spec = spec;
   return HALAY_OK;
 }
 
@@ -99,9 +99,8 @@ static halay_status read_entries(safetensors *self, uint64_t file_bytes) {
   json_object_del(self->entries, metadata_key);
   self->tensors = calloc(json_object_size(self->entries) + 1, sizeof *self->tensors);
   if (!self->tensors) return OUT_OF_MEMORY("a safetensors header");
-  const char *name = NULL;
-  json_t *entry = NULL;
-  json_object_foreach(self->entries, name, entry) {
+  FOR_EACH_KEY(name, self->entries) {
+    json_t *entry = json_object_get(self->entries, name);
     stored_tensor *tensor = &self->tensors[self->count++];
     TRY(prefix_error(self->path, read_offsets(self, name, entry, tensor)));
     if (read_spec(entry, tensor) == HALAY_ERROR_RESOURCE) return HALAY_ERROR_RESOURCE;

@@ -9,6 +9,7 @@ typedef struct tensor_spec {
   halay_dtype dtype;
   int ndim;
   int64_t shape[HALAY_MAX_DIMS];
+  size_t length;
   const char *type_name; /* as the file spells it */
 } tensor_spec;
 
@@ -17,13 +18,11 @@ halay_status safetensors_check_name(const char *name);
 const char *safetensors_type_name(halay_dtype dtype);
 json_t *json_shape(const int64_t *shape, int ndim);
 /* Parses a type's name and a JSON shape. A type that Halay lacks gives an invalid dtype. */
-halay_status tensor_spec_read(const char *name, const char *type, json_t *shape, tensor_spec *spec,
-                              size_t *length);
+halay_status tensor_spec_read(const char *name, const char *type, json_t *shape, tensor_spec *spec);
 
 typedef struct stored_tensor {
   const char *name;
   tensor_spec spec;
-  size_t length;
   uint64_t at, bytes; /* in the file */
 } stored_tensor;
 

@@ -4,7 +4,6 @@
 #include "runtime/checkpoint/async_save.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
-#include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/resume_checks.h"
 #include "runtime/step/checks/non_finite.h"
 #include "runtime/step/checks/replica_check.h"
@@ -80,7 +79,7 @@ halay_status save_check_model_fits(halay_checkpoints *self) {
   if (self->options.loads_only || !is_all_committed(self->optimizer) ||
       self->fitting_tensors == tensors)
     return HALAY_OK;
-  TRY(snapshot_check(self));
+  TRY(snapshot_take(self, &(snapshot){.is_dry_run = true}));
   TRY(manifest_check_size(self->optimizer));
   self->fitting_tensors = tensors;
   return HALAY_OK;
@@ -132,18 +131,16 @@ halay_status checkpoints_finish(halay_checkpoints *self) {
 }
 
 static halay_status take_snapshot(halay_checkpoints *self, async_save **result) {
+  const halay_context *context = self->optimizer->context;
   uint64_t unique_id = self->next_unique_id++;
   async_save *made = *result = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("a checkpoint");
   made->checkpoints = self;
-  made->step = self->optimizer->steps.taken;
   TRY(temp_folder_path(self->folder, unique_id, made->temp_folder));
   TRY(snapshot_take(self, &made->files));
-  TRY(text_gather_create(self->optimizer->context->comm, self->optimizer->number,
-                         &made->fragments));
+  TRY(text_gather_create(context->comm, self->optimizer->number, &made->fragments));
   TRY(manifest_begin_fragment(self, &made->fragment));
-  return self->optimizer->context->topology->rank == 0 ? manifest_describe(self, &made->manifest)
-                                                       : HALAY_OK;
+  return context->topology->rank == 0 ? manifest_describe(self, &made->manifest) : HALAY_OK;
 }
 
 static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {

@@ -1,6 +1,5 @@
 #include "runtime/checkpoint/snapshot.h"
 
-#include "core/containers/buffer.h"
 #include "core/device/dtype.h"
 #include "core/util.h"
 #include "kernels/cpu/reduce.h"
@@ -118,20 +117,24 @@ static const char *shard_name(const char *stem, int rank, int ranks, char name[N
 
 /* Each parameter goes to the rank with the fewest bytes so far. Variables may differ between ranks,
  * so rank 0 saves them all. */
-static void assign_weights_to_ranks(const halay_optimizer *optimizer, int *saving_ranks,
-                                    size_t *assigned_bytes) {
+static halay_status assign_weights_to_ranks(const halay_optimizer *optimizer, int *saving_ranks) {
+  int ranks = optimizer->context->topology->size;
+  size_t *assigned_bytes = calloc((size_t)ranks, sizeof *assigned_bytes);
+  if (!assigned_bytes) return OUT_OF_MEMORY("a checkpoint");
   for (size_t i = 0; i < optimizer->model.params.count; i++) {
     const halay_param *param = optimizer->model.params.items[i];
-    for (int rank = 1; param->kind != PARAM_VARIABLE && rank < optimizer->context->topology->size;
-         rank++)
+    for (int rank = 1; param->kind != PARAM_VARIABLE && rank < ranks; rank++)
       if (assigned_bytes[rank] < assigned_bytes[saving_ranks[i]]) saving_ranks[i] = rank;
     assigned_bytes[saving_ranks[i]] += param_bytes(param);
   }
+  free(assigned_bytes);
+  return HALAY_OK;
 }
 
 /* The widest types come first, which aligns them all. */
-static halay_status add_weights(builder *self, const int *saving_ranks) {
+static halay_status add_weights(builder *self, int *saving_ranks) {
   const halay_optimizer *optimizer = self->optimizer;
+  TRY(assign_weights_to_ranks(optimizer, saving_ranks));
   for (size_t width = 8; width > 0; width /= 2)
     for (size_t i = 0; i < optimizer->model.params.count; i++) {
       const halay_param *param = optimizer->model.params.items[i];
@@ -154,7 +157,8 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *savin
     files = json_with_field(files, param->name, json_string(name));
     total += (json_int_t)param_bytes(param);
   }
-  json_t *index = json_pack("{s{sI} so}", "metadata", "total_size", total, "weight_map", files);
+  json_auto_t *index =
+      json_pack("{s{sI} so}", "metadata", "total_size", total, "weight_map", files);
   char *text = json_to_text(index, JSON_INDENT(2));
   size_t bytes = text ? strlen(text) : 0;
   char *data = NULL;
@@ -163,26 +167,21 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *savin
   /* NOLINTNEXTLINE(bugprone-not-null-terminated-result): a file has no terminator */
   if (data) memcpy(data, text, bytes);
   free(text);
-  json_decref(index);
   return status;
 }
 
 static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all) {
   const comm_topology *topology = optimizer->context->topology;
   int *saving_ranks = calloc(optimizer->model.params.count + 1, sizeof *saving_ranks);
-  size_t *assigned_bytes = calloc((size_t)topology->size, sizeof *assigned_bytes);
-  halay_status status = saving_ranks && assigned_bytes ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
-  if (status == HALAY_OK) {
-    char name[NAME_BYTES];
-    builder file = begin_file(optimizer);
-    assign_weights_to_ranks(optimizer, saving_ranks, assigned_bytes);
-    status = end_file(&file, add_weights(&file, saving_ranks), all,
-                      shard_name("model", topology->rank, topology->size, name), "weights");
-  }
+  if (!saving_ranks) return OUT_OF_MEMORY("a checkpoint");
+  char name[NAME_BYTES];
+  builder file = begin_file(optimizer);
+  halay_status status =
+      end_file(&file, add_weights(&file, saving_ranks), all,
+               shard_name("model", topology->rank, topology->size, name), "weights");
   if (status == HALAY_OK && topology->rank == 0 && topology->size > 1)
     status = add_index(optimizer, saving_ranks, all);
   free(saving_ranks);
-  free(assigned_bytes);
   return status;
 }
 
@@ -207,13 +206,11 @@ static halay_status add_state(builder *self) {
   return HALAY_OK;
 }
 
-static halay_status add_blobs(builder *self, const list *blobs) {
-  for (size_t i = 0; i < blobs->count; i++) {
-    const blob *one = blobs->items[i];
+static halay_status add_blobs(builder *self, const blob *blobs) {
+  for (const blob *one = blobs; one; one = one->hh.next)
     if (one->value.data)
       TRY(add_tensor(self, one->name, (int64_t[]){(int64_t)one->value.bytes}, 1,
                      (source){one->value.data, one->value.bytes, .dtype = HALAY_U8}));
-  }
   return HALAY_OK;
 }
 
@@ -229,11 +226,7 @@ halay_status snapshot_take(const halay_checkpoints *from, snapshot *result) {
                shard_name("state", topology->rank, topology->size, name), "state"));
   if (topology->rank != 0) return HALAY_OK;
   file = begin_file(optimizer);
-  return end_file(&file, add_blobs(&file, &from->blobs.all), result, "blobs.safetensors", "blobs");
-}
-
-halay_status snapshot_check(const halay_checkpoints *from) {
-  return snapshot_take(from, &(snapshot){.is_dry_run = true});
+  return end_file(&file, add_blobs(&file, from->blobs), result, "blobs.safetensors", "blobs");
 }
 
 /* A 16-bit value is shifted into the upper half of 32 bits. Without the sign bit, a NaN then

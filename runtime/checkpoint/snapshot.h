@@ -16,14 +16,12 @@ typedef struct file_image {
 typedef struct snapshot {
   file_image files[4];
   size_t count;
-  bool is_dry_run; /* A dry run allocates no memory for the files. */
+  bool is_dry_run; /* A dry run copies nothing, and only checks the names and the headers' sizes. */
   buffer floats;   /* where the files hold tensors of 16-bit or 32-bit floats */
 } snapshot;
 
 /* Local. `result` starts as zeros, and the caller calls snapshot_free on failure too. */
 halay_status snapshot_take(const halay_checkpoints *from, snapshot *result);
-/* Local. Fails if snapshot_take would refuse a name or the size of a header. Copies nothing. */
-halay_status snapshot_check(const halay_checkpoints *from);
 /* Fails if a tensor holds NaN, or if one that steps have updated holds an infinity. */
 halay_status snapshot_check_values(const snapshot *self);
 void snapshot_free(snapshot *self);

@@ -92,7 +92,7 @@ halay_status weights_read_tensor(staged_weights *self, const halay_param *param,
                 param->name);
   staged->values = malloc(tensor.bytes + 1);
   if (!staged->values) return OUT_OF_MEMORY("reading weights");
-  TRY(safetensors_read(file, &tensor, 0, tensor.length, staged->values));
+  TRY(safetensors_read(file, &tensor, 0, tensor.spec.length, staged->values));
   return self->converts ? prefix_error(file->path, convert(param, tensor.spec.dtype, staged))
                         : HALAY_OK;
 }

@@ -5,7 +5,7 @@
 #include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/weights.h"
-#include "runtime/pretrained/extra_weights.h"
+#include "runtime/pretrained/weight_names.h"
 #include "runtime/sharding/state.h"
 
 #include <libgen.h>
@@ -19,18 +19,15 @@ typedef struct weights_loader {
   json_t *index;      /* of the shards; NULL if the weights are in one file */
   safetensors single; /* open if there is no index */
   weight_names names;
-  extra_weights extras;
   staged_weights staged;
 } weights_loader;
 
 static halay_status verify_if_checkpoint(const weights_loader *self, const char *folder) {
   TRY(folder_refuse_as_checkpoint(folder));
   if (!manifest_exists(folder)) return HALAY_OK;
-  json_t *manifest = NULL;
-  halay_status status = manifest_verify(folder, self->optimizer->context->topology, "weights",
-                                        &manifest, &(bool){false});
-  json_decref(manifest);
-  return status;
+  json_auto_t *manifest = NULL;
+  return manifest_verify(folder, self->optimizer->context->topology, "weights", &manifest,
+                         &(bool){false});
 }
 
 /* A single file wins over an index, as in transformers, which leaves the index of an earlier save
@@ -71,7 +68,7 @@ static halay_status read_tensors(weights_loader *self, const safetensors *file, 
     if (source && (!shard || json_equal(shard, json_object_get(self->names.stored, source))))
       TRY(weights_read_tensor(&self->staged, self->optimizer->model.params.items[i], file, source));
   }
-  return extra_weights_note_types(&self->extras, file);
+  return weight_names_note_types(&self->names, file);
 }
 
 static halay_status read_shard_of(weights_loader *self, const char *source) {
@@ -113,7 +110,7 @@ static halay_status read_weights(weights_loader *self, const char *call, const c
   for (size_t i = 0; self->index && i < self->optimizer->model.params.count; i++)
     if (self->names.sources[i] && !self->staged.tensors[i].values)
       TRY(read_shard_of(self, self->names.sources[i]));
-  return given->allows_extra ? HALAY_OK : extra_weights_check(&self->extras, &self->names);
+  return given->allows_extra ? HALAY_OK : weight_names_check_extra(&self->names);
 }
 
 static void log_differences(const weights_loader *self) {
@@ -122,11 +119,11 @@ static void log_differences(const weights_loader *self) {
   if (names->model_prefix[0] || names->file_prefix[0])
     LOG_ONCE(context, HALAY_LOG_INFO, "%.1500s: its '%.200s%s*' are loaded as the model's '%s*'",
              self->path, names->options.prefix, names->file_prefix, names->model_prefix);
-  if (self->extras.count > 0)
+  if (names->extra_count > 0)
     LOG_ONCE(
         context, HALAY_LOG_INFO,
         "%.2000s: passed over %zu tensor(s) of modules that the model lacks, such as '%.1100s'",
-        self->path, self->extras.count, self->extras.example);
+        self->path, names->extra_count, names->extra_example);
   size_t missing = 0;
   const halay_param *example = NULL;
   for (size_t i = 0; i < self->optimizer->model.params.count; i++)
@@ -152,7 +149,7 @@ static halay_status load_weights(halay_optimizer *optimizer, const char *call, c
     log_differences(&self);
   }
   weights_free(&self.staged);
-  extra_weights_free(&self.extras);
+  json_decref(self.names.not_extra);
   free(self.names.sources);
   safetensors_close(&self.single);
   json_decref(self.index);

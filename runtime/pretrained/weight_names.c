@@ -78,9 +78,7 @@ static void note_match(prefix_search *search, const char *name) {
 }
 
 static bool file_has_first_part_of(const weight_names *self, const char *name) {
-  const char *key = NULL;
-  json_t *entry = NULL;
-  json_object_foreach(self->stored, key, entry) {
+  FOR_EACH_KEY(key, self->stored) {
     const char *rest = after(key, self->options.prefix);
     if (rest && strncmp(rest, name, (size_t)first_part_length(name)) == 0) return true;
   }
@@ -100,9 +98,7 @@ static halay_status infer_prefix(weight_names *self, size_t found) {
       (!search.names[1] && file_has_first_part_of(self, search.names[0])))
     search = (prefix_search){0};
   bool is_models = search.matches > 0;
-  const char *key = NULL;
-  json_t *entry = NULL;
-  json_object_foreach(self->stored, key, entry) {
+  FOR_EACH_KEY(key, self->stored) {
     const char *name = found == 0 && !is_models ? after(key, self->options.prefix) : NULL;
     if (name && halay_optimizer_find(self->optimizer, name + first_part_length(name)))
       note_match(&search, name);
@@ -146,9 +142,7 @@ static bool may_be_tied(const char *a, const char *b) {
 static const char *find_tied(const weight_names *self, const char *name) {
   if (!may_be_tied(name, NULL)) return NULL;
   const char *tied = NULL;
-  const char *key = NULL;
-  json_t *entry = NULL;
-  json_object_foreach(self->stored, key, entry) {
+  FOR_EACH_KEY(key, self->stored) {
     const char *rest = after(key, self->options.prefix);
     if (!rest || !may_be_tied(name, rest)) continue;
     if (tied) return NULL;
@@ -159,13 +153,12 @@ static const char *find_tied(const weight_names *self, const char *name) {
 
 /* transformers 4 leaves the setting out when it is true. */
 static halay_status read_config(const char *path, bool *ties) {
-  json_t *config = NULL;
+  json_auto_t *config = NULL;
   if (path_exists(path)) TRY(json_file_read(path, &config));
   json_t *text_config = json_object_get(config, "text_config");
   *ties = json_object_get(config, "model_type") &&
           !json_is_false(json_object_get(config, "tie_word_embeddings")) &&
           !json_is_false(json_object_get(text_config, "tie_word_embeddings"));
-  json_decref(config);
   return HALAY_OK;
 }
 
@@ -200,6 +193,84 @@ halay_status weight_names_match(weight_names *self) {
     if (ties) self->sources[i] = tied;
     if (!ties && !self->options.allows_missing)
       return refuse_missing(self, model_name(self, i), tied);
+  }
+  return HALAY_OK;
+}
+
+/* ---- The file's extra tensors, which the model lacks. Dropping a whole module, such as a head, is
+ * usual. Dropping layers, or part of a layer, changes what the model computes. */
+
+/* Creates the set if it is NULL. */
+static halay_status add_key(json_t **set, const char *key) {
+  if (!*set) *set = json_object();
+  return json_object_set_new_nocheck(*set, key, json_null()) == 0
+             ? HALAY_OK
+             : OUT_OF_MEMORY("reading weights");
+}
+
+halay_status weight_names_note_types(weight_names *self, const safetensors *file) {
+  for (size_t i = 0; i < file->count; i++)
+    if (file->tensors[i].spec.dtype > HALAY_F64)
+      TRY(add_key(&self->not_extra, file->tensors[i].name));
+  return HALAY_OK;
+}
+
+/* Published models hold these constants and unused tensors, which transformers ignores too. */
+static bool is_known_unused(const char *name) {
+  static const char *const endings[] = {"attn.bias",
+                                        "attention.bias",
+                                        "crossattention.bias",
+                                        "masked_bias",
+                                        "attn_mask",
+                                        "inv_freq",
+                                        "EncDecAttention.relative_attention_bias.weight"};
+  for (size_t i = 0; i < LENGTH(endings); i++)
+    if (weight_name_ends_with(name, endings[i])) return true;
+  return false;
+}
+
+/* For "h.12.mlp.bias", `module` is "h.12.mlp." and `layers` is "h.0". A stem that the name lacks is
+ * empty. */
+typedef struct stems {
+  char module[HALAY_MAX_NAME_BYTES + 1], layers[HALAY_MAX_NAME_BYTES + 2];
+} stems;
+
+/* A key without the prefixes belongs to another model or to a head, and has no stems. */
+static stems stems_of(const weight_names *self, const char *key) {
+  stems found = {"", ""};
+  const char *rest = after(key, self->options.prefix);
+  const char *name = rest ? after(rest, self->file_prefix) : NULL;
+  if (!name) return found;
+  size_t length = strlen(name);
+  while (length > 0 && !strchr("./", name[length - 1])) length--;
+  snprintf(found.module, sizeof found.module, "%.*s", (int)length, name);
+  length = strcspn(name, "0123456789");
+  if (name[length]) snprintf(found.layers, sizeof found.layers, "%.*s0", (int)length, name);
+  return found;
+}
+
+halay_status weight_names_check_extra(weight_names *self) {
+  json_auto_t *used_stems = NULL;
+  for (size_t i = 0; i < self->optimizer->model.params.count; i++) {
+    if (!self->sources[i]) continue;
+    stems found = stems_of(self, self->sources[i]);
+    if (found.module[0]) TRY(add_key(&used_stems, found.module));
+    if (found.layers[0]) TRY(add_key(&used_stems, found.layers));
+    TRY(add_key(&self->not_extra, self->sources[i]));
+  }
+  FOR_EACH_KEY(key, self->stored) {
+    if (json_object_get(self->not_extra, key)) continue;
+    stems found = stems_of(self, key);
+    /* Beside an "attn.weight", "attn.bias" is a true bias and not GPT-2's mask. */
+    bool is_in_module = json_object_get(used_stems, found.module) != NULL;
+    if (!is_in_module && is_known_unused(key)) continue;
+    if (is_in_module || json_object_get(used_stems, found.layers))
+      return FAIL(HALAY_ERROR_FILE,
+                  "%.2000s has tensor '%.1100s', which the model lacks, so the model has fewer or "
+                  "smaller layers than the file; if that is meant, set "
+                  "halay_weights_options.allows_extra",
+                  self->path, key);
+    if (self->extra_count++ == 0) self->extra_example = key;
   }
   return HALAY_OK;
 }

@@ -34,12 +34,8 @@ struct halay_schedule {
   lr_interval intervals[];
 };
 
-static size_t bytes_of(const halay_schedule *self) {
-  return sizeof *self + self->interval_count * sizeof(lr_interval);
-}
-
 static halay_status create(const halay_schedule *initial, halay_schedule **schedule) {
-  *schedule = malloc(bytes_of(initial));
+  *schedule = malloc(sizeof *initial + initial->interval_count * sizeof(lr_interval));
   if (!*schedule) return OUT_OF_MEMORY("a schedule");
   **schedule = *initial;
   (*schedule)->references = 1;
@@ -73,20 +69,16 @@ halay_status schedule_check(const char *field, double value, double least) {
               least);
 }
 
-#define BEGIN_SCHEDULE(schedule)                                                                   \
-  do {                                                                                             \
-    REQUIRE(schedule);                                                                             \
-    *(schedule) = NULL;                                                                            \
-  } while (0)
-
 halay_status halay_schedule_constant(double lr, halay_schedule **schedule) {
-  BEGIN_SCHEDULE(schedule);
+  REQUIRE(schedule);
+  *schedule = NULL;
   TRY(schedule_check("lr", lr, 0));
   return halay_schedule_stepped(NULL, 0, &lr, schedule);
 }
 
 halay_status halay_schedule_cosine(double lr, int64_t decay_steps, halay_schedule **schedule) {
-  BEGIN_SCHEDULE(schedule);
+  REQUIRE(schedule);
+  *schedule = NULL;
   TRY(schedule_check("lr", lr, 0));
   TRY(schedule_check("decay_steps", (double)decay_steps, 1));
   return create(&(halay_schedule){.curve = COSINE, .lr = lr, .decay_steps = (double)decay_steps},
@@ -95,7 +87,8 @@ halay_status halay_schedule_cosine(double lr, int64_t decay_steps, halay_schedul
 
 halay_status halay_schedule_stepped(const int64_t *boundaries, size_t boundary_count,
                                     const double *values, halay_schedule **schedule) {
-  BEGIN_SCHEDULE(schedule);
+  REQUIRE(schedule);
+  *schedule = NULL;
   REQUIRE(values);
   if (boundary_count > 0) REQUIRE(boundaries);
   if (boundary_count > MAX_BOUNDARIES)
@@ -116,7 +109,8 @@ halay_status halay_schedule_stepped(const int64_t *boundaries, size_t boundary_c
 
 halay_status halay_schedule_polynomial(double lr, double end_lr, double decay_steps, double power,
                                        halay_schedule **schedule) {
-  BEGIN_SCHEDULE(schedule);
+  REQUIRE(schedule);
+  *schedule = NULL;
   TRY(schedule_check("lr", lr, 0));
   TRY(schedule_check("end_lr", end_lr, 0));
   TRY(schedule_check("decay_steps", decay_steps, DBL_MIN));
@@ -131,7 +125,8 @@ halay_status halay_schedule_polynomial(double lr, double end_lr, double decay_st
 
 halay_status halay_schedule_function(double (*rate)(void *user, int64_t step), void *user,
                                      halay_schedule **schedule) {
-  BEGIN_SCHEDULE(schedule);
+  REQUIRE(schedule);
+  *schedule = NULL;
   REQUIRE(rate);
   return create(&(halay_schedule){.curve = FUNCTION, .function = rate, .user = user}, schedule);
 }

@@ -10,20 +10,16 @@
 #include <string.h>
 #include <strings.h>
 
-typedef struct numbers {
-  double *values;
-  size_t count;
-} numbers;
-
-/* Exactly one pointer after `name` is set, and it gives the field's type. */
+/* The first pointer that is set after `name` gives the field's type. */
 typedef struct field {
   const char *name;
   const char **text;
   double *number;
   int64_t *count;
   bool *flag;
-  numbers *list;
   json_t **object;
+  const double **list; /* allocated by read_list */
+  size_t *list_length;
 } field;
 
 /* The size limit is low because parsed JSON can take 160 times the memory of its text. */
@@ -61,13 +57,13 @@ static halay_status expect(const field *one, bool is_right, const char *kind) {
 
 static halay_status read_list(const field *one, json_t *value) {
   TRY(expect(one, json_is_array(value), "a list of numbers"));
-  numbers *list = one->list;
-  list->count = json_array_size(value);
-  list->values = calloc(list->count + 1, sizeof *list->values);
-  if (!list->values) return OUT_OF_MEMORY("a schedule");
-  for (size_t i = 0; i < list->count; i++) {
+  size_t length = *one->list_length = json_array_size(value);
+  double *numbers = calloc(length + 1, sizeof *numbers);
+  if (!numbers) return OUT_OF_MEMORY("a schedule");
+  *one->list = numbers;
+  for (size_t i = 0; i < length; i++) {
     TRY(expect(one, json_is_number(json_array_get(value, i)), "a list of numbers"));
-    list->values[i] = json_number_value(json_array_get(value, i));
+    numbers[i] = json_number_value(json_array_get(value, i));
   }
   return HALAY_OK;
 }
@@ -102,9 +98,8 @@ static halay_status read_fields(json_t *object, const char *what, const field *f
                                 size_t count) {
   const char *names[MAX_FIELDS];
   bool is_read[MAX_FIELDS] = {0};
-  const char *key = NULL;
-  json_t *value = NULL;
-  json_object_foreach(object, key, value) {
+  FOR_EACH_KEY(key, object) {
+    json_t *value = json_object_get(object, key);
     const char *name = key;
     size_t index = 0;
     for (size_t i = 0; i < count; i++) {
@@ -119,8 +114,7 @@ static halay_status read_fields(json_t *object, const char *what, const field *f
   return HALAY_OK;
 }
 
-static halay_status read_config(json_t *root, halay_schedule_config *config, numbers *boundaries,
-                                numbers *values) {
+static halay_status read_config(json_t *root, halay_schedule_config *config) {
   json_t *params = NULL;
   json_t *warmup = NULL;
   const field at_top[] = {{"name", .text = &config->name},
@@ -135,18 +129,13 @@ static halay_status read_config(json_t *root, halay_schedule_config *config, num
       {"epochs_to_total_decay", .number = &config->epochs_to_total_decay},
       {"end_learning_rate_ratio", .number = &config->end_learning_rate_ratio},
       {"power", .number = &config->power},
-      {"boundaries", .list = boundaries},
-      {"values", .list = values}};
+      {"boundaries", .list = &config->boundaries, .list_length = &config->boundary_count},
+      {"values", .list = &config->values, .list_length = &config->value_count}};
   const field in_warmup[] = {{"warmup_mode", .text = &config->warmup_mode},
                              {"warmup_epochs", .number = &config->warmup_epochs}};
   TRY(read_fields(root, "field", at_top, LENGTH(at_top)));
   TRY(read_fields(params, "field of params", in_params, LENGTH(in_params)));
-  TRY(read_fields(warmup, "field of warmup", in_warmup, LENGTH(in_warmup)));
-  config->boundaries = boundaries->values;
-  config->boundary_count = boundaries->count;
-  config->values = values->values;
-  config->value_count = values->count;
-  return HALAY_OK;
+  return read_fields(warmup, "field of warmup", in_warmup, LENGTH(in_warmup));
 }
 
 halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
@@ -157,7 +146,7 @@ halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
   char *text = NULL;
   TRY(json_file_read_text(path, MAX_FILE_MIB, &text));
   blank_comments_and_trailing_commas(text);
-  json_t *root = NULL;
+  json_auto_t *root = NULL;
   halay_status status = json_parse_object(path, text, strlen(text), &root);
   free(text);
   TRY(status);
@@ -167,14 +156,11 @@ halay_status halay_schedule_load(const char *path, int64_t global_batch_size,
                                   .end_learning_rate_ratio = NAN,
                                   .power = NAN,
                                   .warmup_epochs = NAN};
-  numbers boundaries = {0};
-  numbers values = {0};
-  status = read_config(root, &config, &boundaries, &values);
+  status = read_config(root, &config);
   if (global_batch_size != 0) config.global_batch_size = global_batch_size;
   if (updates_per_epoch != 0) config.updates_per_epoch = updates_per_epoch;
   if (status == HALAY_OK) status = schedule_from_config(&config, schedule);
-  free(boundaries.values);
-  free(values.values);
-  json_decref(root);
+  free((void *)config.boundaries);
+  free((void *)config.values);
   return prefix_error(path, status);
 }
