@@ -1,7 +1,6 @@
 #include "runtime/context.h"
 
 #include "collectives/mpi/lifetime.h"
-#include "collectives/transport/gpu/transport.h"
 
 #include <halay/device.h>
 

@@ -3,7 +3,6 @@
 #include "collectives/comm/setup.h"
 #include "collectives/engine/progress.h"
 #include "collectives/transport/gpu/connect.h"
-#include "collectives/transport/gpu/transport.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/checkpoints.h"

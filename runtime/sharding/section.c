@@ -2,7 +2,6 @@
 
 #include "collectives/comm/call_check.h"
 #include "core/device/dtype.h"
-#include "core/util.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,6 @@
 #include "runtime/step/cpu/pass.h"
 
 #include "collectives/transport/host/pipeline.h"
-#include "core/device/dtype.h"
 #include "kernels/ops.h"
 #include "runtime/step/batch/gradients.h"
 #include "runtime/step/launch.h"
