@@ -125,8 +125,7 @@ static halay_status unpack(host_pipeline *base, const transfer *chunk) {
 }
 
 /* A host's partial result must lose nothing that the whole would keep, unless the caller has chosen
- * to compress. Even then it must not overflow, so a float16 sum travels divided by a power of two.
- */
+ * to compress. Even then it must not overflow, so a float16 sum is scaled by a power of two. */
 static void split_reduction(host_allreduce *self) {
   const fusion *tensors = self->tensors;
   reduce_spec *first = &self->combining;

@@ -22,8 +22,7 @@ halay_status groups_follow_schedules(halay_optimizer *optimizer);
 void groups_use_corrections(halay_optimizer *optimizer, int64_t step);
 void groups_restore_corrections(halay_optimizer *optimizer, int64_t step);
 
-/* A digest of each trained tensor's group, no_decay and no_adapt, from params[first] on. Never 0.
- */
+/* A nonzero digest of the groups, no_decay and no_adapt of the tensors from params[first] on. */
 uint64_t assignment_digest_from(const halay_optimizer *optimizer, size_t first);
 /* The digest of all tensors, which is cached until one of them changes. */
 uint64_t assignment_digest(halay_optimizer *optimizer);

@@ -53,8 +53,7 @@ static const char *origin_note(const pattern_list *self) {
                               : "";
 }
 
-/* A tensor that another pattern matches causes no error, so a list may have a name in both cases.
- */
+/* A tensor that another pattern matches causes no error, so a list may have both spellings. */
 static halay_status check_case(const pattern_list *self, const halay_optimizer *optimizer) {
   for (size_t which = 0; which < self->count; which++) {
     const pattern *one = &self->items[which];

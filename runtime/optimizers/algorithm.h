@@ -50,8 +50,7 @@ typedef struct algorithm_descriptor {
   /* Coefficients are worked out in double and rounded once. docs/numerics.md has the formulas. */
   kernel_coefficients (*coefficients)(update_inputs in);
 
-  /* The rest is optional. `check_together` returns NULL, or why the values do not fit each other.
-   */
+  /* The rest is optional. `check_together` returns NULL, or why the values conflict. */
   const char *(*check_together)(const double *hypers);
   double (*momentum)(const group_values *group); /* for the step's report */
   bool corrects_momentum;                        /* it reads lr_before_change */

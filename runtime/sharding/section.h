@@ -32,8 +32,7 @@ typedef struct section {
 
 /* Collective. `fields` has the type, the lengths and the flags; a bucket length of 0 means the
  * default. On the CPU this allocates the weights and gradients, since the transport that has room
- * for them decides the buckets' length. On a GPU they wait until the plan has padded the section.
- */
+ * for them decides the buckets' length. On a GPU they wait for the plan's padding. */
 halay_status section_create(halay_context *context, section fields, halay_dtype wire_type,
                             section **result);
 /* Collective. Takes a section. */

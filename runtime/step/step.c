@@ -69,8 +69,7 @@ static void fill_coefficients(halay_optimizer *optimizer) {
   }
 }
 
-/* The step counts as applied from here on. If its kernels skip it, clip_result.c takes that back.
- */
+/* The step now counts as applied. If its kernels skip it, clip_result.c takes that back. */
 static void fill_tables(halay_optimizer *optimizer, double divisor) {
   scale_factors loss = loss_scale_factors(optimizer->scaler.current.scale);
   *optimizer->work.tables.scalars = (kernel_scalars){.step = (uint32_t)(optimizer->steps.taken + 1),

@@ -27,8 +27,8 @@ typedef struct device_view {
   kernel_scalars *clip_result; /* valid after the event clip_result_copied */
   const uint32_t *checksum;    /* valid after the event checksum_copied */
   event_handle clip_result_copied, checksum_copied;
-  const uint32_t *abort_flag; /* as in kernel_args */
-  size_t staging_bytes;       /* on a GPU; the host's staging belongs to its transports */
+  uint32_t *abort_flag; /* as in kernel_args; NULL unless GPUs communicate */
+  size_t staging_bytes; /* on a GPU; the host's staging belongs to its transports */
 } device_view;
 
 /* All zeros is an empty one. */

@@ -81,8 +81,7 @@ static halay_status allocate_level(halay_optimizer *optimizer, int level) {
 }
 
 /* A float32 tensor enters the accumulators only once it has a gradient, so a frozen one costs
- * nothing. A 16-bit tensor is always in them, since the step sends the accumulators in its place.
- */
+ * nothing. A 16-bit tensor is always in them, since the step sends the accumulators. */
 static halay_status start_accumulating(halay_param *param) {
   halay_optimizer *optimizer = param->optimizer;
   const section *part = section_at(optimizer, param->layout.section);

@@ -10,8 +10,7 @@ bool gradients_mark_present(halay_optimizer *optimizer);
 /* Returns the float32 accumulator that holds a 16-bit section's completed gradients, by flat index.
  * Returns NULL if they are in the tensors' own memory. */
 void *gradients_accumulated(const halay_optimizer *optimizer, const section *part);
-/* The type that a section's gradients travel as. `as_float32` says that some rank has accumulated.
- */
+/* The type that a section's gradients travel as; `as_float32` if some rank has accumulated. */
 halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
                                 bool as_float32);
 /* On a single rank, this moves accumulated 16-bit gradients to where the update reads a sum. */

@@ -78,8 +78,7 @@ static halay_status count_ready_blocks(halay_optimizer *optimizer, size_t tensor
   if (planned->block_count == 0 ||
       !optimizer->executor->can_overlap(optimizer, section_at(optimizer, param->layout.section)))
     return HALAY_OK;
-  /* An early sum would overwrite gradients that an outfeed or the overflow check must read first.
-   */
+  /* An early sum would overwrite gradients that an outfeed or the overflow check must read. */
   if (feeds_read_gradients(optimizer) || scaler_is_out_of_skips(&optimizer->scaler, 1))
     return HALAY_OK;
   size_t first = planned->first_block;

@@ -42,8 +42,7 @@ bool non_finite_is_known(const halay_optimizer *optimizer) {
   if (optimizer->steps.non_finite.in_weights || optimizer->steps.non_finite.in_gradient)
     return true;
   if (!optimizer->work.device.clip_result) return false;
-  /* A GPU may be writing this copy. It is only a hint, since the record is read again after a wait.
-   */
+  /* A GPU may be writing this copy, so it is only a hint to wait and read the record. */
   const volatile kernel_non_finite *copy = &optimizer->work.device.clip_result->non_finite;
   return copy->in_weights || copy->in_gradient;
 }

@@ -65,8 +65,7 @@ static bool can_overlap(const halay_optimizer *optimizer, const section *part) {
          context->engine->may_have_thread;
 }
 
-/* Buckets are small on CPUs, so those that are ready share one pass, which keeps the network busy.
- */
+/* The buckets that are ready share one pass, since one alone cannot keep the network busy. */
 static halay_status reduce_early(halay_optimizer *optimizer, size_t bucket, bool is_last) {
   optimizer->work.progress[bucket].is_due = true;
   return is_last ? cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, true)) : HALAY_OK;

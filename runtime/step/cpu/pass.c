@@ -38,10 +38,10 @@ static bool packs_own_shard(const pass_state *self, const route *how) {
                                            gradients_accumulated(self->optimizer, how->section));
 }
 
-static halay_status reduce_locally(const transfer *bucket, int owner, const void *const *copies,
+static halay_status reduce_locally(const transfer *arrived, int owner, const void *const *copies,
                                    int count, void *partial) {
-  const pass_state *self = bucket->user;
-  const slice *one = &self->slices[bucket->buffer_index];
+  const pass_state *self = arrived->user;
+  const slice *one = &self->slices[arrived->buffer_index];
   kernel_args args = args_for(self, one, KERNEL_PACK, owner);
   args.sources = copies;
   args.source_count = count;

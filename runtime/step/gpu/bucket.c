@@ -139,9 +139,9 @@ static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index
   if (!self->optimizer->layout.replicated) return HALAY_OK;
   bucket_transfer back = plan_transfer(self->optimizer, index, HALAY_F32, true, true);
   back.stream = self->stream; /* the sums were made on this stream */
-  kernel_args kept_sums = shard_args(&back, KERNEL_PACK, self->rank, self->rank + 1);
-  kept_sums.source_count = 0;
-  return allgather_shards(&back, kept_sums, KERNEL_SUM);
+  kernel_args stored_sums = shard_args(&back, KERNEL_PACK, self->rank, self->rank + 1);
+  stored_sums.source_count = 0;
+  return allgather_shards(&back, stored_sums, KERNEL_SUM);
 }
 
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type) {

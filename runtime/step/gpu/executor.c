@@ -91,7 +91,7 @@ static halay_status copy_to_host(const halay_optimizer *optimizer, void *pinned,
 static halay_status copy_clip_result(const halay_optimizer *optimizer) {
   const gpu_workspace *work = optimizer->work.gpu;
   return copy_to_host(optimizer, &work->pinned->clip_result, work->tables.scalars,
-                      sizeof(kernel_scalars), work->clip_result_copied);
+                      sizeof(kernel_scalars), work->view.clip_result_copied);
 }
 
 /* The upload leaves out the record of non-finite values, which lasts from step to step. */
@@ -110,8 +110,9 @@ static halay_status begin_update(halay_optimizer *optimizer) {
 /* An update does nothing if an NCCL call before it was aborted, since its sums would be partial. */
 static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
   const gpu_workspace *work = optimizer->work.gpu;
-  if (work->abort_flag && optimizes(op))
-    TRY(watchdog_copy_abort_flag(work->gpu->watchdog, work->abort_flag, update_stream(optimizer)));
+  if (work->view.abort_flag && optimizes(op))
+    TRY(watchdog_copy_abort_flag(work->gpu->watchdog, work->view.abort_flag,
+                                 update_stream(optimizer)));
   return launch_on_held(optimizer, op, update_stream(optimizer));
 }
 
@@ -154,7 +155,7 @@ static halay_status end_update(halay_optimizer *optimizer, bool applies) {
   if (applies) TRY(replica_checksum_launch(optimizer, update_stream(optimizer)));
   if (optimizer->work.has_checksum)
     TRY(copy_to_host(optimizer, &work->pinned->checksum, &work->tables.scalars->checksum,
-                     sizeof(uint32_t), work->checksum_copied));
+                     sizeof(uint32_t), work->view.checksum_copied));
   /* From here on the program's stream may use the gradients, the state and the tables again. */
   TRY(gpu_order(work->gpu, optimizer->stream, update_stream(optimizer)));
   return applies && is_sharded(optimizer) ? allgather_weights(optimizer) : HALAY_OK;

@@ -62,8 +62,10 @@ static halay_status make_tables(gpu_workspace *self, const plan *planned, stream
   step_tables_place(&self->tables, step_tables);
   TRY(device->allocate_pinned(device, sizeof *self->pinned, (void **)&self->pinned));
   *self->pinned = (pinned_results){0};
-  TRY(device->create_event(device, &self->checksum_copied));
-  return device->create_event(device, &self->clip_result_copied);
+  self->view =
+      (device_view){&self->tables, &self->pinned->clip_result, .checksum = &self->pinned->checksum};
+  TRY(device->create_event(device, &self->view.checksum_copied));
+  return device->create_event(device, &self->view.clip_result_copied);
 }
 
 halay_dtype gpu_wire_type(const halay_optimizer *optimizer, const section *part, bool as_float32) {
@@ -88,7 +90,7 @@ static halay_status make_area(gpu_workspace *self, size_t packed_bytes, size_t i
   TRY(allocate(self, sizeof *area->abort_flag, "staging", &area->abort_flag));
   if (packed_bytes > 0) TRY(allocate(self, packed_bytes, "staging", &area->packed));
   if (inbox_bytes > 0) TRY(allocate(self, inbox_bytes, "incoming gradients", &area->inbox));
-  self->staging_bytes += packed_bytes + inbox_bytes;
+  self->view.staging_bytes += packed_bytes + inbox_bytes;
   return HALAY_OK;
 }
 
@@ -96,8 +98,7 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
                                  const plan *planned, size_t first_new_bucket) {
   const gpu_device *device = self->gpu->device;
   self->buckets = calloc(planned->bucket_count + 1, sizeof *self->buckets);
-  self->sendrecvs =
-      calloc((size_t)comm_topology_of(self->gpu->comm)->size, sizeof *self->sendrecvs);
+  self->sendrecvs = calloc((size_t)planned->ranks, sizeof *self->sendrecvs);
   if (!self->buckets || !self->sendrecvs) return OUT_OF_MEMORY("the buckets");
   self->bucket_count = self->first_unawaited_bucket = planned->bucket_count;
   size_t largest = 0;
@@ -109,14 +110,13 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
   }
   for (size_t i = 0; i < planned->bucket_count; i++) {
     const section *part = section_at(optimizer, planned->buckets[i].section);
-    largest = max_size(largest, planned->buckets[i].cuts[optimizer->context->topology->size] *
-                                    sizeof(float));
+    largest = max_size(largest, planned->buckets[i].cuts[planned->ranks] * sizeof(float));
     stages |= part->may_stage;
     has_inbox |= gpu_sums_in_fixed_order(optimizer, gpu_wire_type(optimizer, part, false));
   }
   while ((stages || has_inbox) && self->area_count < min_size(STAGING_AREAS, planned->bucket_count))
     TRY(make_area(self, stages * largest, has_inbox * largest));
-  return allocate(self, sizeof *self->abort_flag, "the step's tables", &self->abort_flag);
+  return allocate(self, sizeof *self->view.abort_flag, "the step's tables", &self->view.abort_flag);
 }
 
 halay_status gpu_workspace_create(halay_optimizer *optimizer) {
@@ -146,8 +146,8 @@ static void free_workspace(gpu_workspace *self) {
     device->destroy_event(device, self->areas[i].event);
     device->destroy_stream(device, self->areas[i].stream);
   }
-  device->destroy_event(device, self->checksum_copied);
-  device->destroy_event(device, self->clip_result_copied);
+  device->destroy_event(device, self->view.checksum_copied);
+  device->destroy_event(device, self->view.clip_result_copied);
   device->release_pinned(device, self->pinned);
   free(self->sendrecvs);
   free(self->buckets);
@@ -172,14 +172,7 @@ void gpu_workspace_end_commit(halay_optimizer *optimizer, bool succeeded) {
     free_workspace(succeeded ? old : self);
     if (!succeeded) self = optimizer->work.gpu = old;
   }
-  if (!self) return;
-  optimizer->work.device = (device_view){.tables = &self->tables,
-                                         .clip_result = &self->pinned->clip_result,
-                                         .checksum = &self->pinned->checksum,
-                                         .clip_result_copied = self->clip_result_copied,
-                                         .checksum_copied = self->checksum_copied,
-                                         .abort_flag = self->abort_flag,
-                                         .staging_bytes = self->staging_bytes};
+  if (self) optimizer->work.device = self->view;
 }
 
 void gpu_workspace_release(halay_optimizer *optimizer) { free_workspace(optimizer->work.gpu); }

@@ -11,8 +11,7 @@ typedef struct gpu_bucket {
 } gpu_bucket;
 
 /* A staging area is where a bucket is packed, summed and unpacked. Buckets alternate between two
- * areas, each with its own stream, so that one bucket's kernels overlap the next one's NCCL call.
- */
+ * areas, each with its own stream, so that one bucket's kernels overlap another's NCCL call. */
 typedef struct staging_area {
   stream_handle stream;
   event_handle event; /* orders that stream and the transport's */
@@ -40,8 +39,6 @@ typedef struct gpu_workspace {
   size_t held_cuts[TRAINED_TYPES + 1];
   staging_area areas[STAGING_AREAS];
   size_t area_count; /* 0 if every bucket travels in place */
-  size_t staging_bytes;
-  uint32_t *abort_flag; /* for the update's kernels; NULL on one rank */
 
   gpu_bucket *buckets;
   size_t bucket_count;
@@ -49,7 +46,7 @@ typedef struct gpu_workspace {
   sendrecv *sendrecvs;           /* for each rank */
 
   pinned_results *pinned;
-  event_handle checksum_copied, clip_result_copied;
+  device_view view;
 } gpu_workspace;
 
 /* The executor's `wire_type`. */

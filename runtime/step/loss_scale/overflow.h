@@ -5,6 +5,5 @@
 
 /* Runs before the step. Fails if one of this rank's gradients is not finite. */
 halay_status overflow_check_own_gradients(halay_optimizer *optimizer);
-/* Runs after the step. Fails on all ranks if the step was skipped, since the sum then overflowed.
- */
+/* Runs after the step. Fails on all ranks if it was skipped, since the sum then overflowed. */
 halay_status overflow_check_sum(halay_optimizer *optimizer);

@@ -34,8 +34,7 @@ static inline bool scaler_is_dynamic(const loss_scaler *self) {
   return self->current.mode == HALAY_SCALE_DYNAMIC;
 }
 
-/* Whether an overflow is an error instead of a skip, once `more` further steps have been skipped.
- */
+/* Whether an overflow is an error instead of a skip, after `more` further skipped steps. */
 static inline bool scaler_is_out_of_skips(const loss_scaler *self, int more) {
   return scaler_is_dynamic(self) && self->skips_at_floor + more >= self->current.max_skips;
 }
