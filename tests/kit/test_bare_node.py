@@ -13,7 +13,9 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILT = ROOT / "build/gpu-kit"
 # These libraries, which ./run installs, are hidden. zlib is not, because Python needs it.
-LIBRARIES = "mpi|open-|pmix|uc[mpst]|fabric|jansson|hwloc|popt|udev|cmocka|openblas|blis|blas|gfortran"
+LIBRARIES = (
+    "mpi|open-|pmix|uc[mpst]|fabric|jansson|hwloc|popt|udev|cmocka|openblas|blis|blas|gfortran"
+)
 FOLDERS = ["/usr/share/datasets", "/usr/local/cuda"]
 FOLDERS += [ROOT / name for name in ("bench", "build", "python", "tests", "tools")]
 UNSHARE = ["unshare", "--map-root-user", "--mount", "--net", "--uts"]
