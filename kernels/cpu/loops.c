@@ -182,12 +182,20 @@ KERNEL_INLINE void run_optimizer(kernel_op op, const kernel_args *args) {
   }
 }
 
+/* Each optimizer gets a function of its own. Inlined into one, LAMB's loops ran up to 10% slower.
+ */
+#define DEFINE_LOOPS(name, op, traits)                                                             \
+  static __attribute__((noinline)) void run_##name(const kernel_args *args) {                      \
+    run_optimizer(op, args);                                                                       \
+  }
+FOR_EACH_OPTIMIZER(DEFINE_LOOPS)
+
 void RUN_KERNEL(const kernel_args *args) {
   size_t first = args->first_block;
   size_t end = args->end_block;
   switch (args->op) {
 #define OPTIMIZER_CASE(name, op, traits)                                                           \
-  case op: run_optimizer(op, args); break;
+  case op: run_##name(args); break;
     FOR_EACH_OPTIMIZER(OPTIMIZER_CASE)
   case KERNEL_SUM: run_blocks(KERNEL_SUM, args, first, end); break;
   case KERNEL_SUM_NORM: run_blocks(KERNEL_SUM_NORM, args, first, end); break;
