@@ -289,6 +289,9 @@ KERNEL_INLINE void run_block(kernel_op op, int static_type, const kernel_args *a
 
   bool is_in_cache = op == KERNEL_APPLY_DIRECTION && args->op != op;
   size_t i = can_stream_lines(&data) ? run_lines(op, data, length, is_in_cache) : 0;
+  /* In this copy of the loop the compiler knows that m is unused, which saves a jump a vector. */
+  if (has_trait(op, USES_M_WITH_MOMENTUM) && !uses_m(op, &data.coefficients))
+    for (; i + LINE_LENGTH <= length; i += LINE_LENGTH) run_line(op, &data, i, is_in_cache);
   for (; i + LINE_LENGTH <= length; i += LINE_LENGTH) run_line(op, &data, i, is_in_cache);
   for (; i < length; i += LANES) run_vector(op, &data, i, min_size(length - i, LANES));
 
