@@ -324,8 +324,9 @@ def test_ranks_that_differ_get_an_error_and_can_go_on():
 
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_a_tensor_lr_stays_the_programs_on_every_rank(is_fused):
-    lr = torch.tensor(0.01 * (RANK + 1))
+    lr = torch.tensor(0.01)
     optimizer = (optim.Adam if is_fused else torch.optim.Adam)(network().parameters(), lr=lr)
+    lr.mul_(RANK + 1)
     hvd.broadcast_optimizer_state(optimizer, 0)
     assert optimizer.param_groups[0]["lr"] is lr
     assert lr.item() == pytest.approx(0.01)
