@@ -132,7 +132,7 @@ static void log_unreported_failure(op_engine *self, const halay_handle *handle) 
   snprintf(text, sizeof text, "an operation with no handle or callback failed: %s", handle->error);
   log_write(&self->settings->log, HALAY_LOG_WARNING, "%s", text);
   /* An operation that failed only because a rank has left gave the program no wrong result. */
-  if (self->unreported_status != HALAY_OK || handle->process_set->op_table.left > 0) return;
+  if (self->unreported_status != HALAY_OK || handle->is_abandoned) return;
   self->unreported_status = handle->status;
   memcpy(self->unreported_error, text, sizeof text);
 }
@@ -161,7 +161,8 @@ void engine_unlock_progress(op_engine *self) {
     pthread_mutex_unlock(&self->lock);
   }
   for (halay_handle *handle = NULL; (handle = queue_pop(&silent));) {
-    bool has_no_owner = handle->owners == 1 && handle->specs[0].kind != OP_TASK;
+    bool has_no_owner =
+        (handle->has_no_waiter || handle->owners == 1) && handle->specs[0].kind != OP_TASK;
     if (has_no_owner && handle->error && !handle->may_be_in_use)
       log_unreported_failure(self, handle);
     complete(handle);

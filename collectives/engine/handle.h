@@ -65,6 +65,8 @@ struct halay_handle {
   atomic_int owners; /* the engine until the handle is done, and the caller until it frees it */
   halay_status status;
   char *error;
+  bool has_no_waiter; /* the caller asked for no handle */
+  bool is_abandoned;  /* it failed only because a rank has left */
   bool may_be_in_use; /* after a fault, MPI or the GPU may still write the output */
 
   /* Only the engine uses the remaining fields. */

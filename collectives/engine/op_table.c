@@ -271,8 +271,11 @@ static void read_member_state(op_table *self, const message_header *header, int 
 
 static void drop(const op_table *self, op_table_entry *entry, halay_status status,
                  handle_queue *ended) {
-  if (entry->mine) handle_note_failure(entry->mine, status);
-  if (entry->mine) queue_push(ended, entry->mine);
+  if (entry->mine) {
+    handle_note_failure(entry->mine, status);
+    entry->mine->is_abandoned = self->left > 0 && entry->conflicting.count == 0;
+    queue_push(ended, entry->mine);
+  }
   op_table_close_entry(self, entry);
 }
 

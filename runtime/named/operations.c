@@ -13,6 +13,7 @@ static halay_status submit(const char *call, halay_context *context, const halay
   bool has_callback = ops->size >= offsetof(halay_op, user) && ops->on_done;
   bool needs_outputs = how == AWAITED || (how == WITHOUT_HANDLE && !has_callback);
   TRY(request_read(call, context, ops, count, needs_outputs, handle));
+  (*handle)->has_no_waiter = how == WITHOUT_HANDLE;
   halay_status status = engine_submit(context->engine, *handle, how == AWAITED);
   if (status == HALAY_OK && how != WITHOUT_HANDLE) return HALAY_OK;
   handle_release(*handle);

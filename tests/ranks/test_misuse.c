@@ -214,12 +214,16 @@ TEST(a_group_may_share_inputs_but_not_outputs) {
 
 TEST(the_shutdown_returns_an_unreported_failure) {
   if (ranks == 1) skip();
-  halay_context *own = context_of_first(ranks);
   halay_op op = {HALAY_OP_DEFAULTS, .name = "x", .output = values, .shape = (int64_t[]){1 + rank},
                  .ndim = 1};
-  OK(halay_submit(own, &op, 1, NULL));
-  OK(halay_barrier(own, "after x"));
-  FAILS(halay_shutdown(own), HALAY_ERROR_MISMATCH, "no handle or callback failed: 'x': rank 0 has");
+  /* Without the barrier, a rank has usually left by the time that the mismatch is found. */
+  for (int trial = 0; trial < 6; trial++) {
+    halay_context *own = context_of_first(ranks);
+    OK(halay_submit(own, &op, 1, NULL));
+    if (trial % 2) OK(halay_barrier(own, "after x"));
+    FAILS(halay_shutdown(own), HALAY_ERROR_MISMATCH,
+          "no handle or callback failed: 'x': rank 0 has");
+  }
 }
 
 TEST(an_outfeed_whose_filters_match_no_key_is_refused) {

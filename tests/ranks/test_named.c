@@ -226,19 +226,6 @@ TEST(removing_a_process_set_or_shutting_down_fails_its_pending_operations) {
   OK(halay_shutdown(own));
 }
 
-TEST(a_failure_with_no_handle_or_callback_is_the_error_of_the_shutdown) {
-  halay_context *own = NULL;
-  float values[2] = {0};
-  if (ranks == 1) return; /* no rank could differ */
-  halay_op op = {HALAY_OP_DEFAULTS, .name = "unwatched", .output = values,
-                 .shape = (int64_t[]){1 + is_last()}, .ndim = 1};
-  OK(halay_init(NULL, &own));
-  OK(halay_submit(own, &op, 1, NULL));
-  /* Two barriers ensure that every rank has found the mismatch before any rank shuts down. */
-  for (int i = 0; i < 2; i++) OK(halay_barrier(own, "later"));
-  FAILS(halay_shutdown(own), HALAY_ERROR_MISMATCH, "no handle or callback failed: 'unwatched'");
-}
-
 TEST(a_repeated_step_costs_one_short_message_and_new_names_do_not_pile_up) {
   enum { NAMES = 500 };
   const process_set *global_set = context->engine->global_set;
@@ -346,7 +333,6 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_pending_name_is_refused_and_progress_needs_no_call),
       cmocka_unit_test(a_callback_may_read_its_result_and_use_its_name_again),
       cmocka_unit_test(removing_a_process_set_or_shutting_down_fails_its_pending_operations),
-      cmocka_unit_test(a_failure_with_no_handle_or_callback_is_the_error_of_the_shutdown),
       cmocka_unit_test(a_repeated_step_costs_one_short_message_and_new_names_do_not_pile_up),
       cmocka_unit_test(dlpack_tensors_are_accepted_if_dense),
       cmocka_unit_test(an_idle_job_sleeps),
