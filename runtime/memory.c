@@ -107,7 +107,7 @@ halay_status halay_synchronize(halay_optimizer *optimizer) {
 halay_status halay_param_wait(halay_param *param) {
   REQUIRE(param);
   TRY(comm_check(param->optimizer->context->comm));
-  return param->kind == PARAM_VARIABLE || !param->is_committed ? HALAY_OK : await_tensor(param);
+  return param->kind == PARAM_VARIABLE || !is_committed(param) ? HALAY_OK : await_tensor(param);
 }
 
 halay_status halay_optimizer_set_stream(halay_optimizer *optimizer, void *stream) {

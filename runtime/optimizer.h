@@ -42,6 +42,10 @@ static inline halay_param *trained_at(const halay_optimizer *optimizer, size_t t
   return optimizer->model.trained.items[tensor];
 }
 
+static inline bool is_committed(const halay_param *param) {
+  return param->index < param->optimizer->model.committed;
+}
+
 static inline bool is_all_committed(const halay_optimizer *optimizer) {
   return optimizer->model.committed > 0 &&
          optimizer->model.committed == optimizer->model.params.count;

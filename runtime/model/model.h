@@ -51,9 +51,8 @@ struct halay_param {
   size_t length;
   void *data, *grad;
   bool owns_data; /* a variable in Halay's memory */
-  bool is_committed;
-  size_t index;  /* in model.params */
-  size_t tensor; /* in model.trained, which is also the order of the plan's tensors */
+  size_t index;   /* in model.params */
+  size_t tensor;  /* in model.trained, which is also the order of the plan's tensors */
   struct {
     size_t section;
     bool is_written; /* outside a step, since the ranks last compared the tensor */

@@ -76,7 +76,6 @@ halay_status param_allocate_variable(halay_param *param) {
 void param_commit(halay_param *param, void *data, void *grad) {
   param->data = data;
   param->grad = grad;
-  param->is_committed = true;
   param->optimizer->model.committed = param->index + 1;
 }
 
@@ -202,7 +201,7 @@ int64_t halay_param_length(const halay_param *param) {
 }
 
 static void *once_committed(const halay_param *param, void *memory) {
-  if (!memory && !param->is_committed)
+  if (!memory && !is_committed(param))
     halay_fail(HALAY_ERROR_ORDER, "tensor '%s' has no memory until halay_optimizer_commit",
                param->name);
   return memory;

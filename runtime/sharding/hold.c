@@ -31,7 +31,7 @@ halay_status halay_param_hold(halay_param *param, halay_hold **hold) {
   REQUIRE(hold);
   *hold = NULL;
   TRY(param_check_trained(param, __func__));
-  if (!param->is_committed)
+  if (!is_committed(param))
     return FAIL(HALAY_ERROR_ORDER, "%s: '%s' has not been committed", __func__, param->name);
   if (param->kind != PARAM_OWNED || param->optimizer->context->gpu)
     return FAIL(HALAY_ERROR_ARGUMENT, "%s: '%s' is not in Halay's memory on the CPU", __func__,

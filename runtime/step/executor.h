@@ -12,7 +12,8 @@ typedef struct step_executor {
   /* Completes this rank's gradients. A GPU also queues their reduction, which on CPUs is part of
    * the first pass. */
   halay_status (*prepare_gradients)(halay_optimizer *optimizer);
-  /* These three are left out if the step has nothing to apply. The coefficients are ready. */
+  /* A step with nothing to apply skips the next three functions. Any other step has computed its
+   * coefficients before it calls them. */
   halay_status (*begin_update)(halay_optimizer *optimizer);
   halay_status (*run_pass)(halay_optimizer *optimizer, kernel_op op);
   halay_status (*run_norm_phase)(halay_optimizer *optimizer, kernel_op op);
