@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -138,8 +138,9 @@ class Runner:
             signal.signal(number, self.stop)
 
     def stop(self, *_: object) -> None:
-        self.deadline = 0
+        # The flag is set first, because a check reads it once the deadline has ended the check.
         self.is_interrupted = True
+        self.deadline = 0
 
     def run_check(self, definition: Check) -> CheckRun:
         title, function = definition
@@ -162,7 +163,12 @@ class Runner:
 
     def run_checks(self, checks: Iterable[Check], concurrency: int) -> None:
         with ThreadPoolExecutor(concurrency) as pool:
-            list(pool.map(self.run_check, checks))
+            futures = [pool.submit(self.run_check, check) for check in checks]
+            # Python runs signal handlers in the main thread, which a signal does not always wake.
+            while wait(futures, timeout=0.1).not_done:
+                pass
+            for future in futures:
+                future.result()
 
     def close(self) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
