@@ -22,9 +22,6 @@ enum { BLOCK_LENGTH = 2048, NORM_ACCUMULATORS = 128 };
  * in a 16-bit type. */
 enum { TENSOR_ALIGNMENT = 32 };
 
-/* KERNEL_PROBE_WEIGHTS reads this many master weights of each block, which is one cache line. */
-enum { PROBE_LENGTH = 16 };
-
 /* A GPU launch takes at most this many sources, and as many destinations. The limit is a power of
  * two, so that the reduce kernels can add more sources in runs of this length, in the same tree. */
 enum { MAX_GPU_OPERANDS = 8 };
@@ -38,10 +35,12 @@ typedef struct kernel_block {
 } kernel_block;
 
 typedef struct kernel_tensor {
-  void *weights, *grad; /* this rank's own, with no alignment beyond the type's */
+  /* This rank's own, with no alignment beyond the type's. A NULL gradient reads as zeros. */
+  void *weights, *grad;
   /* These are indexed by kernel_block.state. If `master` is set, an optimizer reads and updates it,
-   * and copies the result to the weights. If `scratch` is set, kernels store the sum or the
-   * direction u there; otherwise they overwrite the gradient. A 16-bit tensor needs both. */
+   * and copies the result to the weights; see refreshes_masters. If `scratch` is set, kernels store
+   * the sum or the direction u there; otherwise they overwrite the gradient. A 16-bit tensor needs
+   * both. */
   float *m, *v, *master, *scratch;
   uint64_t flat;
   uint32_t first_block, block_count;
@@ -112,6 +111,7 @@ typedef struct kernel_tables {
   kernel_sums *sums;      /* one per tensor, on a GPU */
   kernel_scalars *scalars;
   kernel_statistics *statistics; /* laid out like the norms */
+  const float *zeros;            /* one block, which stands in for a NULL gradient */
 } kernel_tables;
 
 #define ENUMERATE_OP(name, op, traits) op,
@@ -127,14 +127,11 @@ typedef enum kernel_op {
   KERNEL_PACK_WEIGHTS,    /* KERNEL_PACK, but a NULL source means the tensor's weights */
   KERNEL_UNPACK_WEIGHTS,  /* stores the sum as the tensor's weights */
   KERNEL_CHECKSUM,        /* adds the weights' float32 bits to the checksum; reads no sources */
-  KERNEL_REFRESH_MASTERS, /* copies each weight over a master that does not round to it */
+  KERNEL_REFRESH_MASTERS, /* copies each 16-bit weight over a master that rounds otherwise */
   /* clang-format off */
   FOR_EACH_OPTIMIZER(ENUMERATE_OP) /* updates the weights and the state from the sum */
   KERNEL_APPLY_DIRECTION, /* updates the weights from the stored u; reads no sources */
   /* clang-format on */
-  /* Compares the first PROBE_LENGTH weights of each block with their master weights. If one
-   * differs, it runs KERNEL_REFRESH_MASTERS on that block and on the blocks around it. */
-  KERNEL_PROBE_WEIGHTS,
   /* The last two operations read the norms of all tensors, and ignore the range of blocks. */
   KERNEL_CLIP,        /* sets grad_norm and skips, and lowers grad_scale to meet max_grad_norm */
   KERNEL_TRUST_RATIOS /* sets each held tensor's adapted_lr */

@@ -44,6 +44,13 @@ KERNEL_INLINE bool can_take_statistics(kernel_op op) {
   return op == KERNEL_SUM_NORM || is_optimizer(op);
 }
 
+/* The program may have written any 16-bit weight since the last update. So a kernel that reads a
+ * master weight takes the weight instead, if the master does not round to it. A kernel that is not
+ * about to update that master stores it, which spares KERNEL_APPLY_DIRECTION the test. */
+KERNEL_INLINE bool refreshes_masters(kernel_op op, bool wants_statistics, halay_dtype type) {
+  return (is_optimizer(op) || wants_statistics) && type != HALAY_F32;
+}
+
 /* Calls adamw_update, or another row's function from kernels/math/. Every caller passes a constant
  * `op`, so only that operation's arithmetic is compiled in. */
 KERNEL_INLINE weight_state optimize(kernel_op op, const kernel_coefficients *c, float adapted_lr,

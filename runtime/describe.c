@@ -22,6 +22,7 @@ static void describe_model_from(const halay_optimizer *optimizer, size_t first_p
   details_add(out, "its tensors on %s", optimizer->context->gpu ? "a GPU" : "the CPU");
   details_add(out, "the strategy %s", optimizer->layout.replicated ? "replicated" : "sharded");
   details_add(out, "reproducible %s", optimizer->layout.reproducible ? "on" : "off");
+  details_add(out, "borrows_gradients %s", optimizer->layout.borrows_gradients ? "on" : "off");
   details_add(out, "compression %d", (int)optimizer->layout.compression);
   details_add(out, "bucket_bytes = %zu", optimizer->layout.bucket_bytes);
   details_add(out, "%zu group(s)", optimizer->model.groups.count);

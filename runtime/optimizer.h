@@ -65,6 +65,13 @@ static inline const char *slot_name(const halay_param *param, size_t slot) {
   return param->optimizer->algorithm->state_slots[slot];
 }
 
+/* Whether this rank has a gradient for the tensor, apart from any in the accumulators. */
+static inline bool has_grad(const halay_param *param) {
+  const halay_optimizer *optimizer = param->optimizer;
+  return !param->batch.lacks_grad && !optimizer->batch.has_joined &&
+         (param->grad || !optimizer->layout.borrows_gradients);
+}
+
 static inline bool holds_all_state(const halay_optimizer *optimizer) {
   return optimizer->layout.replicated || optimizer->context->topology->size == 1;
 }

@@ -37,13 +37,14 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
 
   halay_optimizer *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("an optimizer");
-  *made = (halay_optimizer){.context = context,
-                            .number = context->optimizers_created + 1,
-                            .algorithm = defaults->algorithm,
-                            .executor = context->gpu ? &gpu_executor : &cpu_executor,
-                            .layout = {strategy == 1, given.reproducible, given.compression,
-                                       .bucket_bytes = given.bucket_bytes},
-                            .scaler = scaler_without_scaling()};
+  *made =
+      (halay_optimizer){.context = context,
+                        .number = context->optimizers_created + 1,
+                        .algorithm = defaults->algorithm,
+                        .executor = context->gpu ? &gpu_executor : &cpu_executor,
+                        .layout = {strategy == 1, given.reproducible, given.borrows_gradients != 0,
+                                   given.compression, .bucket_bytes = given.bucket_bytes},
+                        .scaler = scaler_without_scaling()};
   halay_status status = groups_init(made, defaults);
   if (status == HALAY_OK) status = patterns_init(made, defaults);
   if (status == HALAY_OK) status = list_append(&context->optimizers, made);

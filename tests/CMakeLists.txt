@@ -64,7 +64,7 @@ foreach(name algorithms reduce kernels plan)
   register(${name} quick test_${name})
 endforeach()
 
-foreach(name arguments broadcast callbacks checkpoints embedding metrics mismatch misuse named non_finite
+foreach(name arguments borrowed broadcast callbacks checkpoints embedding metrics mismatch misuse named non_finite
              outfeed precision log_writers reference_callbacks reference_optimizers reference_training resuming
              same_bits sampler step uneven)
   file(GLOB_RECURSE source ranks/test_${name}.c)
@@ -122,7 +122,7 @@ foreach(hosts ab aabb aaab aabbccdd aaaaabbbccd aaaabbbbccccdddd aaaabbbbccccddd
   register_on_hosts(scaling ${hosts} test_scaling)
 endforeach()
 register_on_hosts(stress abaca test_stress cpu 4)
-foreach(name checkpoints mismatch named non_finite outfeed precision reference_optimizers uneven)
+foreach(name borrowed checkpoints mismatch named non_finite outfeed precision reference_optimizers uneven)
   register_on_hosts(${name} abbb test_${name})
 endforeach()
 

@@ -56,12 +56,12 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
 
 /* Returns the bytes that the kernels read and write for each parameter, in a step on one rank. */
 static double update_bytes(const step_config *config) {
-  double clipping = config->max_grad_norm > 0 || config->has_dynamic_scale ? 4 : 0;
-  /* Only the clipping pass gets cheaper in 16 bits. The update reads 2 bytes less of gradient, but
-   * writes a 2-byte weight beside the master weight. */
-  if (config->dtype != HALAY_F32) clipping /= 2;
-  if (strcmp(config->optimizer, "sgd") == 0) return 12 + clipping;
-  return (strcmp(config->optimizer, "lamb") == 0 ? 40 : 28) + clipping;
+  bool clips = config->max_grad_norm > 0 || config->has_dynamic_scale;
+  /* In 16 bits the update reads 2 bytes less of gradient, but reads and writes a 2-byte weight
+   * beside the master weight. */
+  double extra = config->dtype == HALAY_F32 ? 4 * clips : 2 + 2 * clips;
+  if (strcmp(config->optimizer, "sgd") == 0) return 12 + extra;
+  return (strcmp(config->optimizer, "lamb") == 0 ? 40 : 28) + extra;
 }
 
 /* Returns memory bandwidth for the copy, and for a step on one GPU. On several GPUs the

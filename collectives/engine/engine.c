@@ -161,8 +161,8 @@ void engine_unlock_progress(op_engine *self) {
     pthread_mutex_unlock(&self->lock);
   }
   for (halay_handle *handle = NULL; (handle = queue_pop(&silent));) {
-    bool has_no_owner =
-        (handle->has_no_waiter || handle->owners == 1) && handle->specs[0].kind != OP_TASK;
+    bool has_no_owner = (handle->has_no_waiter || handle->owners == 1) &&
+                        handle->specs[0].kind != OP_TASK && !handle->is_speculative;
     if (has_no_owner && handle->error && !handle->may_be_in_use)
       log_unreported_failure(self, handle);
     complete(handle);

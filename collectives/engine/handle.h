@@ -78,7 +78,8 @@ struct halay_handle {
   double submitted_at; /* this field and the next are only for the timeline */
   bool has_run;
   int warnings;
-  bool has_no_deadline; /* only an exclusive call may have none */
+  bool has_no_deadline;        /* only an exclusive call may have none */
+  _Atomic bool is_speculative; /* as in halay_op, until a wait for the handle begins */
 };
 
 typedef struct handle_queue {

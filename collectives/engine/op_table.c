@@ -199,6 +199,19 @@ static halay_status op_match(const op_table *self, const op_table_entry *entry, 
   return *is_ready ? HALAY_OK : explain_difference(self, entry);
 }
 
+bool op_table_holds_up(const op_table *self, const char *name, const halay_handle *handle) {
+  const op_table_entry *wanted = NULL;
+  const op_table_entry *own = NULL;
+  for (size_t i = 0; i < self->open.count; i++) {
+    const op_table_entry *entry = self->open.items[i];
+    if (entry->mine == handle) own = entry;
+    if (!entry->mine && strcmp(entry->name, name) == 0) wanted = entry;
+  }
+  for (int rank = 0; wanted && own && rank < self->comm->topology.size; rank++)
+    if (has_submitted(wanted, rank) && !has_submitted(own, rank)) return true;
+  return false;
+}
+
 /* ---- Reading a round's messages. */
 
 static halay_status note_submission(op_table *self, op_table_entry *entry, int rank) {

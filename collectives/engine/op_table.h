@@ -52,6 +52,10 @@ halay_status op_table_apply(op_table *self, round_exchange *round, handle_queue 
 /* Resets an entry, so that its name can be submitted again. */
 void op_table_close_entry(const op_table *self, op_table_entry *done);
 
+/* Whether a peer has submitted `name` but not the operation of `handle`, while this rank has done
+ * the opposite. */
+bool op_table_holds_up(const op_table *self, const char *name, const halay_handle *handle);
+
 static inline bool has_submitted(const op_table_entry *entry, int rank) {
   return entry->has_submitted[rank / 8] >> rank % 8 & 1;
 }

@@ -152,8 +152,20 @@ bool engine_poll(op_engine *self, halay_handle *handle) {
   return is_done(self, handle);
 }
 
+static bool is_held_up_by(op_engine *self, const halay_handle *handle, const char *name) {
+  if (!name || pthread_mutex_trylock(&self->progress_lock) != 0) return false;
+  bool is_held_up = op_table_holds_up(&handle->process_set->op_table, name, handle);
+  pthread_mutex_unlock(&self->progress_lock);
+  return is_held_up;
+}
+
 void engine_wait(op_engine *self, halay_handle *handle) {
-  if (is_done(self, handle)) return;
+  engine_wait_unless_needed(self, handle, NULL);
+}
+
+bool engine_wait_unless_needed(op_engine *self, halay_handle *handle, const char *name) {
+  if (is_done(self, handle)) return false;
+  handle->is_speculative = false;
   double began_at = now_seconds();
   double paused_seconds = 0;
   pthread_mutex_lock(&self->lock);
@@ -163,6 +175,8 @@ void engine_wait(op_engine *self, halay_handle *handle) {
     if (try_progress(self)) {
       paused_seconds += clock.waited;
       clock = (wait_clock){0};
+    } else if (is_held_up_by(self, handle, name)) {
+      break;
     } else if (!is_done(self, handle) &&
                comm_back_off(self->comm, wait_clock_tick(&clock)) != HALAY_OK) {
       sched_yield(); /* the holder of the progress lock is about to fail this handle */
@@ -175,4 +189,5 @@ void engine_wait(op_engine *self, halay_handle *handle) {
   self->op_history.blocked_seconds += now_seconds() - began_at;
   wake_thread(self);
   pthread_mutex_unlock(&self->lock);
+  return !is_done(self, handle);
 }

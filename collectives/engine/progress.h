@@ -11,6 +11,8 @@ halay_status engine_submit(op_engine *self, halay_handle *handle, bool is_awaite
 /* Returns whether the handle is done. */
 bool engine_poll(op_engine *self, halay_handle *handle);
 void engine_wait(op_engine *self, halay_handle *handle);
+/* The wait of halay_wait_unless_needed. Returns its `is_needed`. */
+bool engine_wait_unless_needed(op_engine *self, halay_handle *handle, const char *name);
 
 /* Local. Ends the background thread. If the communicator is broken, outstanding operations fail. */
 void engine_stop(op_engine *self);

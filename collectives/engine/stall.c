@@ -55,7 +55,7 @@ static halay_handle *longest_wait(op_engine *self) {
   halay_handle *oldest = self->global_set->member_state == MEMBER_LEFT ? NULL : self->oldest;
   /* Tasks are left out, because the next exclusive call ends them in any case. */
   for (halay_handle *one = oldest; one; one = one->newer)
-    if (one->specs[0].kind != OP_TASK && !one->has_no_deadline &&
+    if (one->specs[0].kind != OP_TASK && !one->is_speculative && !one->has_no_deadline &&
         (!longest || one->admitted < longest->admitted))
       longest = one;
   return !longest && self->call.process_set ? &self->call : longest;
@@ -70,6 +70,9 @@ halay_status engine_check_stalls(op_engine *self) {
       self, self->process_sets.items[self->next_idle_poll++ % self->process_sets.count]);
   for (process_set *one = self->first_polled; one; one = one->next_polled)
     send_wait_report(self, one);
+  /* A speculative operation's wait has not begun. */
+  for (halay_handle *one = self->oldest; one; one = one->newer)
+    if (one->is_speculative) one->admitted = self->clock.waited;
   halay_handle *longest = longest_wait(self);
   if (!longest) return HALAY_OK;
   if (longest->has_no_deadline) TRY(comm_poll_missed_deadlines(self->comm));

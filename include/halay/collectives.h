@@ -68,6 +68,9 @@ typedef struct halay_op {
    * GPU, Halay writes the output only after the work that is on `stream` at that time, as a caching
    * allocator requires. */
   void *(*allocate_output)(size_t bytes, void *user);
+
+  /* If not 0, other ranks may submit this late or never, and its deadline starts with a wait. */
+  int64_t is_speculative;
 } halay_op;
 
 #define HALAY_OP_DEFAULTS .size = sizeof(halay_op)
@@ -82,6 +85,11 @@ HALAY_API halay_status halay_submit(halay_context *context, const halay_op *ops,
 /* Waits until the operation is done, and returns its status. On a GPU, "done" means queued, and
  * this call makes the operation's stream wait for the result. */
 HALAY_API halay_status halay_wait(halay_handle *handle);
+/* Waits like halay_wait, unless another rank needs this one first. That is so if a rank of the same
+ * process set has submitted `name`, but not the operation of `handle`. The call then returns early
+ * with `is_needed` set. Submit `name`, and then wait again. */
+HALAY_API halay_status halay_wait_unless_needed(halay_handle *handle, const char *name,
+                                                bool *is_needed);
 /* Says whether halay_wait would return at once. Without MPI_THREAD_MULTIPLE, Halay has no
  * background thread, so this call also runs the operations that are ready. */
 HALAY_API halay_status halay_poll(halay_handle *handle, bool *is_done);

@@ -15,6 +15,7 @@ typedef struct halay_optimizer_options {
   bool reproducible;             /* sum micro-batches and ranks in one fixed tree, on GPUs too */
   halay_compression compression; /* each rank rounds its gradients to this type to send them */
   size_t bucket_bytes; /* the rough size of a gradient bucket; the default suits most models */
+  int64_t borrows_gradients; /* if not 0, see halay_optimizer_set_gradients */
 } halay_optimizer_options;
 
 #define HALAY_OPTIMIZER_DEFAULTS .size = sizeof(halay_optimizer_options)

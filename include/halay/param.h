@@ -61,6 +61,21 @@ HALAY_API halay_status halay_param_set_group(halay_param *param, halay_group *gr
  * parameter is frozen: its weights, state and update count do not change. */
 HALAY_API halay_status halay_param_set_has_grad(halay_param *param, bool has_grad);
 
+/* ---- Borrowed gradients, for a framework that allocates new ones in every backward pass. With the
+ * option `borrows_gradients`, Halay has no memory for gradients and never writes to them. Adopt
+ * tensors with a NULL `grad`, and accumulate in the framework: halay_accumulate and halay_zero_grad
+ * are refused. Both calls below take `count` tensors from the index `first` on, in the order of
+ * adding, and ignore the entries of variables. */
+
+/* Gives the addresses of the gradients for the next step, which forgets them as it ends. NULL means
+ * that this rank has no gradient, as does giving no address. */
+HALAY_API halay_status halay_optimizer_set_gradients(halay_optimizer *optimizer, size_t first,
+                                                     size_t count, const void *const *gradients);
+/* Says that the framework has moved adopted weights. Call it before any gradient is marked ready.
+ */
+HALAY_API halay_status halay_optimizer_set_weights(halay_optimizer *optimizer, size_t first,
+                                                   size_t count, void *const *weights);
+
 /* Optional. Says that this step's gradient is final, so that it can travel between GPUs or hosts
  * while the backward pass goes on. Call it once for each tensor, in the last micro-batch, even for
  * a tensor with no gradient. Ranks may call it in any order, or not at all. Afterwards you must not
@@ -70,8 +85,9 @@ HALAY_API halay_status halay_param_ready(halay_param *param);
 
 /* Call this for each tensor whose weights you write between steps. The next step then checks that
  * all ranks have the same weights in those tensors, and updates the master weights to match.
- * halay_upload marks what it writes, as do the calls in loss_scale.h if given the context. Halay
- * looks for unmarked writes of 16-bit weights only in the first 16 of every 2,048. */
+ * halay_upload marks what it writes, as do the calls in loss_scale.h if given the context. An
+ * unmarked write is kept too, but is not checked, and reaches the master weights only with the
+ * tensor's next update. */
 HALAY_API halay_status halay_param_mark_written(halay_param *param);
 
 /* ---- Optimizer state. The slots are "m" and "v" for AdamW, Adam and LAMB, and "m" for SGD. A

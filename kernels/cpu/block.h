@@ -114,8 +114,25 @@ typedef struct block_data {
   bool streaming, stores_sum, wants_statistics, copies_master, streams_u, prefetches_u;
 } block_data;
 
+/* Loads master weights, but takes the 16-bit weight wherever its master does not round to it. */
+KERNEL_INLINE real refresh(operand masters, operand weights, size_t i, size_t n, bool stores) {
+  real master = load(masters, i, n);
+  real weight = load(weights, i, n);
+  real rounded = widen(narrow(master, weights.type), weights.type);
+  if (stores && __builtin_expect(all_equal(rounded, weight), 1)) return master;
+  master = if_equal(rounded, weight, master, weight);
+  if (stores) store(masters, i, master, n);
+  return master;
+}
+
+KERNEL_INLINE real load_w(kernel_op op, const block_data *data, size_t i, size_t n) {
+  if (!refreshes_masters(op, data->wants_statistics, data->weights.type))
+    return load(data->w, i, n);
+  return refresh(data->w, data->weights, i, n, !updates_weights(op));
+}
+
 KERNEL_INLINE real update_vector(kernel_op op, const block_data *data, real g, size_t i, size_t n) {
-  weight_state x = {.w = load(data->w, i, n)};
+  weight_state x = {.w = load_w(op, data, i, n)};
   if (uses_m(op, &data->coefficients)) x.m = load(data->m, i, n);
   if (uses_v(op)) x.v = load(data->v, i, n);
   if (op == KERNEL_APPLY_DIRECTION) x.u = load(data->sum_or_u, i, n);
@@ -141,7 +158,7 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_data *data, size_t i, si
   real g = gradient_of(result, data->unscale, data->grad_scale);
   if (data->wants_statistics) {
     add_squares(data->sums[STATS_GRADIENT], i, g, n);
-    add_squares(data->sums[STATS_W], i, load(data->w, i, n), n);
+    add_squares(data->sums[STATS_W], i, load_w(op, data, i, n), n);
     add_squares(data->sums[STATS_NON_FINITE], i, one_if_not_finite(g), n);
   }
   if (optimizes(op)) result = update_vector(op, data, g, i, n);
@@ -153,7 +170,7 @@ KERNEL_INLINE void run_vector(kernel_op op, const block_data *data, size_t i, si
   }
   if (data->stores_sum) store(data->sum_or_u, i, result, n);
   if (clears_gradient(op)) store(data->grad, i, real_splat(0), n);
-  if (op == KERNEL_UNPACK_WEIGHTS) store(data->weights, i, result, n);
+  if (op == KERNEL_UNPACK_WEIGHTS) store_or_stream(data->weights, i, result, n, data->streaming);
   if (updates_weights(op)) store(data->w, i, result, n);
   if (data->copies_master) store(data->weights, i, result, n);
   if (data->destination.start) store_or_stream(data->destination, i, result, n, data->streaming);
@@ -171,6 +188,7 @@ KERNEL_INLINE void prefetch(kernel_op op, const block_data *data, size_t i) {
   if (data->prefetches_u) prefetch_at(data->sum_or_u, i);
   if (uses_m(op, &data->coefficients)) prefetch_at(data->m, i);
   if (optimizes(op)) prefetch_at(data->w, i);
+  if (refreshes_masters(op, false, data->weights.type)) prefetch_at(data->weights, i);
   if (uses_v(op)) prefetch_at(data->v, i);
 }
 
@@ -230,6 +248,8 @@ KERNEL_INLINE block_data data_of(kernel_op op, int static_type, const kernel_arg
                      .streaming = args->streaming,
                      .wants_statistics = static_type == ANY_TYPE && can_take_statistics(op) &&
                                          args->wants_statistics};
+  if (!tensor->grad) data.grad = operand_at(tables->zeros, type, 0);
+  if (op == KERNEL_UNPACK_WEIGHTS) data.streaming &= (uintptr_t)data.weights.start % 64 == 0;
   data.sum_or_u = tensor->scratch ? floats_at(tensor->scratch, block->state) : data.grad;
   data.w = tensor->master ? floats_at(tensor->master, block->state) : data.weights;
   data.sum_or_u.type = data.w.type = HALAY_F32;

@@ -61,44 +61,15 @@ static void add_checksum(const kernel_args *args) {
 
 static void refresh_masters(const kernel_args *args) {
   const kernel_block *blocks = args->tables->blocks;
-  alignas(64) float weights[BLOCK_LENGTH] = {0};
-  alignas(64) float rounded[BLOCK_LENGTH] = {0};
-  alignas(64) float narrowed[BLOCK_LENGTH] = {0};
-  for (const kernel_block *block = blocks + args->first_block; block < blocks + args->end_block;
-       block++) {
-    float *master = args->tables->tensors[block->tensor].master;
-    if (!master) continue;
-    master += block->state;
-    widen_weights(args, block, weights);
-    copy_out(operand_at(narrowed, args->tensor_type, 0), floats_at(master, 0), block->length,
-             false);
-    copy_out(floats_at(rounded, 0), operand_at(narrowed, args->tensor_type, 0), block->length,
-             false);
-    for (size_t i = 0; i < block->length; i++)
-      master[i] = rounded[i] == weights[i] ? master[i] : weights[i];
-  }
-}
-
-static bool probe_finds_a_write(const kernel_args *args) {
-  enum { BLOCKS_AHEAD = 16 };
-  const kernel_block *blocks = args->tables->blocks;
-  halay_dtype type = args->tensor_type == HALAY_F16 ? HALAY_F16 : HALAY_BF16;
-  bool differs = false;
-  for (size_t index = args->first_block; index < args->end_block; index++) {
-    const kernel_block *block = &blocks[min_size(index + BLOCKS_AHEAD, args->end_block - 1)];
+  for (const kernel_block *block = blocks + args->first_block;
+       block < blocks + args->end_block && args->tensor_type != HALAY_F32; block++) {
     const kernel_tensor *tensor = &args->tables->tensors[block->tensor];
-    prefetch_at(floats_at(tensor->master, block->state), 0);
-    prefetch_at(operand_at(tensor->weights, type, block->flat - tensor->flat), 0);
-
-    block = &blocks[index];
-    tensor = &args->tables->tensors[block->tensor];
-    size_t length = min_size(block->length, PROBE_LENGTH);
-    uint16_t rounded[PROBE_LENGTH] = {0};
-    copy_out(operand_at(rounded, type, 0), floats_at(tensor->master, block->state), length, false);
-    const uint16_t *weights = (const uint16_t *)tensor->weights + (block->flat - tensor->flat);
-    differs |= memcmp(rounded, weights, length * sizeof *weights) != 0;
+    operand masters = floats_at(tensor->master, block->state);
+    operand weights = operand_at(tensor->weights, args->tensor_type, block->flat - tensor->flat);
+    size_t i = 0;
+    for (; i + LANES <= block->length; i += LANES) refresh(masters, weights, i, LANES, true);
+    if (i < block->length) refresh(masters, weights, i, block->length - i, true);
   }
-  return differs;
 }
 
 /* ---- Norms of whole tensors. */
@@ -206,9 +177,6 @@ void RUN_KERNEL(const kernel_args *args) {
   case KERNEL_UNPACK_WEIGHTS: run_blocks(KERNEL_UNPACK_WEIGHTS, args, first, end); break;
   case KERNEL_CHECKSUM: add_checksum(args); break;
   case KERNEL_REFRESH_MASTERS: refresh_masters(args); break;
-  case KERNEL_PROBE_WEIGHTS:
-    if (probe_finds_a_write(args)) refresh_masters(args);
-    break;
   case KERNEL_APPLY_DIRECTION: apply_direction(args, first, end); break;
   case KERNEL_CLIP: clip_model(args); break;
   case KERNEL_TRUST_RATIOS:

@@ -29,12 +29,16 @@ KERNEL_INLINE operand floats_at(const float *array, size_t i) {
   return operand_at(array, HALAY_F32, i);
 }
 
+KERNEL_INLINE real widen(real16 x, halay_dtype type) {
+  return type == HALAY_BF16 ? real_from_bf16(x) : real_from_f16(x);
+}
+
 KERNEL_INLINE real load(operand from, size_t i, size_t count) {
   const void *at = address_of(from, i);
   if (from.type == HALAY_F32) return count == LANES ? load_all(at) : load_some(at, count);
   real16 x = {0};
   memcpy(&x, at, 2 * count);
-  return from.type == HALAY_BF16 ? real_from_bf16(x) : real_from_f16(x);
+  return widen(x, from.type);
 }
 
 KERNEL_INLINE real16 narrow(real x, halay_dtype type) {

@@ -3,6 +3,7 @@
 #include "kernels/inline.h"
 
 #include <immintrin.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 typedef __m256 real;
@@ -13,6 +14,13 @@ KERNEL_INLINE real real_splat(float x) { return _mm256_set1_ps(x); }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return _mm256_fmadd_ps(a, b, c); }
 KERNEL_INLINE real real_sqrt(real x) { return _mm256_sqrt_ps(x); }
 KERNEL_INLINE real real_min_number(real a, real b) { return _mm256_min_ps(a, b); }
+
+KERNEL_INLINE bool all_equal(real a, real b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NEQ_UQ)) == 0;
+}
+KERNEL_INLINE real if_equal(real a, real b, real then, real otherwise) {
+  return _mm256_blendv_ps(then, otherwise, _mm256_cmp_ps(a, b, _CMP_NEQ_UQ));
+}
 
 KERNEL_INLINE __m256i first_lanes(size_t count) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32((int)count),

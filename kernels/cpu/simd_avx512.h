@@ -3,6 +3,7 @@
 #include "kernels/inline.h"
 
 #include <immintrin.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 typedef __m512 real;
@@ -13,6 +14,11 @@ KERNEL_INLINE real real_splat(float x) { return _mm512_set1_ps(x); }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return _mm512_fmadd_ps(a, b, c); }
 KERNEL_INLINE real real_sqrt(real x) { return _mm512_sqrt_ps(x); }
 KERNEL_INLINE real real_min_number(real a, real b) { return _mm512_min_ps(a, b); }
+
+KERNEL_INLINE bool all_equal(real a, real b) { return _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ) == 0; }
+KERNEL_INLINE real if_equal(real a, real b, real then, real otherwise) {
+  return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ), then, otherwise);
+}
 
 KERNEL_INLINE __mmask16 first_lanes(size_t count) { return (__mmask16)((1U << count) - 1); }
 

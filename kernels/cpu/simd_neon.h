@@ -3,6 +3,7 @@
 #include "kernels/inline.h"
 
 #include <arm_neon.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 typedef float32x4_t real;
@@ -13,6 +14,11 @@ KERNEL_INLINE real real_splat(float x) { return vdupq_n_f32(x); }
 KERNEL_INLINE real real_fma(real a, real b, real c) { return vfmaq_f32(c, a, b); }
 KERNEL_INLINE real real_sqrt(real x) { return vsqrtq_f32(x); }
 KERNEL_INLINE real real_min_number(real a, real b) { return vminnmq_f32(a, b); }
+
+KERNEL_INLINE bool all_equal(real a, real b) { return vminvq_u32(vceqq_f32(a, b)) != 0; }
+KERNEL_INLINE real if_equal(real a, real b, real then, real otherwise) {
+  return vbslq_f32(vceqq_f32(a, b), then, otherwise);
+}
 
 KERNEL_INLINE float fold_vector(real x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 

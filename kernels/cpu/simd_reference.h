@@ -6,10 +6,16 @@
 #include "kernels/cpu/float16.h"
 #include "kernels/math/real_scalar.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
 enum { LANES = 1 };
 #define RUN_KERNEL cpu_run_reference
+
+KERNEL_INLINE bool all_equal(real a, real b) { return a == b; }
+KERNEL_INLINE real if_equal(real a, real b, real then, real otherwise) {
+  return a == b ? then : otherwise;
+}
 
 KERNEL_INLINE float fold_vector(real x) { return x; }
 

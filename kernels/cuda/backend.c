@@ -18,8 +18,7 @@ typedef struct cuda_backend {
 
 static size_t useful_grid_size(const kernel_args *args) {
   if (is_norm_phase(args->op)) return max_size(args->tables->tensor_count, 1);
-  return divide_up(args->end_block - args->first_block,
-                   args->op == KERNEL_PROBE_WEIGHTS ? THREAD_BLOCK_SIZE : THREAD_BLOCK_WARPS);
+  return divide_up(args->end_block - args->first_block, THREAD_BLOCK_WARPS);
 }
 
 static unsigned limit_grid_size(const gpu_device *gpu, size_t grid_size) {

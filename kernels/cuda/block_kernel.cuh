@@ -24,10 +24,10 @@ struct block_data {
   uint64_t offset; /* in the sources and destinations */
   kernel_coefficients coefficients;
   float unscale, grad_scale, adapted_lr, first_overflow;
-  bool has_master, stores_sum, wants_statistics;
+  bool has_master, refreshes, stores_sum, wants_statistics;
 };
 
-template <int max_sources> struct raw_row { raw_vec4 terms[max_sources], w, m, v, u; };
+template <int max_sources> struct raw_row { raw_vec4 terms[max_sources], weights, w, m, v, u; };
 
 struct row_values {
   vec4 sum, w, m, v, u;
@@ -43,6 +43,7 @@ KERNEL_INLINE raw_row<max_sources> load_row(const cuda_args &args, const block_d
                                             extent where) {
   raw_row<max_sources> row = {};
   if (optimizes(op) || data.wants_statistics) row.w = load(data.w, where);
+  if (data.refreshes) row.weights = load_16_bit(data.weights, where);
   if (uses_m(op, &data.coefficients)) row.m = load(data.m, where);
   if (uses_v(op)) row.v = load(data.v, where);
   if (op == KERNEL_APPLY_DIRECTION) row.u = load(data.sum_or_u, where);
@@ -119,7 +120,9 @@ template <kernel_op op, int source_type, int max_sources>
 KERNEL_INLINE block_data data_of(const cuda_args &args, const kernel_block &block) {
   const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
   block_data data = {};
-  data.grad = operand_at(tensor.grad, args.common.tensor_type, block.flat - tensor.flat);
+  data.grad = tensor.grad
+                  ? operand_at(tensor.grad, args.common.tensor_type, block.flat - tensor.flat)
+                  : operand_at(args.tables.zeros, args.common.tensor_type, 0);
   data.weights = operand_at(tensor.weights, args.common.tensor_type, block.flat - tensor.flat);
   data.sum_or_u = tensor.scratch ? operand_at(tensor.scratch, HALAY_F32, block.state) : data.grad;
   data.sum_or_u.type = HALAY_F32;
@@ -140,6 +143,7 @@ KERNEL_INLINE block_data data_of(const cuda_args &args, const kernel_block &bloc
 
   data.unscale = read_table(args.tables.scalars->unscale);
   data.grad_scale = read_table(args.tables.scalars->grad_scale);
+  data.refreshes = refreshes_masters(op, data.wants_statistics, data.weights.type);
   data.has_master = tensor.master != nullptr;
   data.w = data.has_master ? operand_at(tensor.master, HALAY_F32, block.state) : data.weights;
   data.w.type = HALAY_F32;
@@ -183,6 +187,9 @@ KERNEL_INLINE void run_block(const cuda_args &args, const kernel_block block, in
       [&](extent where) { return load_row<op, max_sources>(args, data, where); },
       [&](extent where, const raw_row<max_sources> &raw) {
         row_values row = widen_and_sum(args, data, raw);
+        if (data.refreshes && refresh(row.w, raw.weights, data.weights.type) &&
+            !updates_weights(op))
+          store(data.w, where, row.w);
         compute_row<op>(data, where.count, row, norms, has_non_finite);
         if (op != KERNEL_SUM_NORM || source_type == ANY_TYPE) store_row<op>(args, data, where, row);
       });

@@ -39,7 +39,6 @@ template <kernel_op op> static kernel_function *for_any_sources(int source_type,
 /* `type` is the type of all the sources, or ANY_TYPE. */
 static kernel_function *kernel_for(kernel_op op, int type, int count) {
   static kernel_function *const checksums[] = {FOR_TRAINED_TYPES(checksum_kernel)};
-  static kernel_function *const refreshers[] = {FOR_TRAINED_TYPES(refresh_masters_kernel)};
   switch (op) {
 #define OPTIMIZER_CASE(name, op, traits)                                                           \
   case op: return for_one_source<op>(type, count);
@@ -54,9 +53,7 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
   case KERNEL_PACK_WEIGHTS: return for_one_source<KERNEL_PACK_WEIGHTS>(type, count);
   case KERNEL_UNPACK_WEIGHTS: return for_one_source<KERNEL_UNPACK_WEIGHTS>(type, count);
   case KERNEL_CHECKSUM: return type == ANY_TYPE ? nullptr : checksums[type];
-  case KERNEL_REFRESH_MASTERS: return type == ANY_TYPE ? nullptr : refreshers[type];
-  case KERNEL_PROBE_WEIGHTS:
-    return type == HALAY_F16 ? probe_weights_kernel<HALAY_F16> : probe_weights_kernel<HALAY_BF16>;
+  case KERNEL_REFRESH_MASTERS: return refresh_masters_kernel;
   case KERNEL_APPLY_DIRECTION: return block_kernel<KERNEL_APPLY_DIRECTION, HALAY_F32, 1>;
   case KERNEL_CLIP: return clip_kernel;
   case KERNEL_TRUST_RATIOS: return trust_ratios_kernel;
@@ -67,9 +64,7 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
 /* Returns the one type in which the kernel reads its sources or the weights, or else ANY_TYPE. */
 static int type_read_by(const cuda_args &args) {
   const kernel_args &common = args.common;
-  if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_REFRESH_MASTERS ||
-      common.op == KERNEL_PROBE_WEIGHTS)
-    return common.tensor_type;
+  if (common.op == KERNEL_CHECKSUM) return common.tensor_type;
   if (common.wants_statistics || (common.op == KERNEL_SUM_NORM && !common.discards_sum))
     return ANY_TYPE;
   if (common.source_count == 0) return HALAY_F32;

@@ -53,51 +53,26 @@ struct weight_and_master {
   raw_vec4 weight, master;
 };
 
-/* Copies each weight over a master that does not round to it, and returns whether there was one. */
-template <halay_dtype type> KERNEL_INLINE bool refresh(vec4 &master, const vec4 &weight) {
-  bool has_changed = false;
-#pragma unroll
-  for (int k = 0; k < VEC_WIDTH; k++) {
-    float rounded = master.at[k];
-    if (type != HALAY_F32) rounded = widen(narrow(rounded, type), type);
-    if (rounded != weight.at[k]) master.at[k] = weight.at[k];
-    has_changed |= rounded != weight.at[k];
-  }
-  return has_changed;
-}
-
-/* Refreshes a block's master weights, with a whole thread block. A probe is one thread, which reads
- * only the first PROBE_LENGTH, and stores nothing. Returns whether this thread saw a stale one. */
-template <halay_dtype type, bool is_probe = false>
-KERNEL_INLINE bool refresh_block(const cuda_args &args, size_t index) {
-  const kernel_block block = read_table(args.tables.blocks[index]);
-  const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
-  if (!is_probe && !tensor.master) return false;
-  const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
-  const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
-  const int length = !is_probe || block.length < PROBE_LENGTH ? (int)block.length : PROBE_LENGTH;
-  constexpr int batch = is_probe ? PROBE_LENGTH / VEC_WIDTH : VECTORS_PER_THREAD;
-  bool any_stale = false;
-  for_each_vec4<batch, is_probe ? 1 : THREAD_BLOCK_SIZE>(
-      is_probe ? 0 : (int)threadIdx.x, length, is_aligned(weights),
-      [&](extent where) {
-        return weight_and_master{load(weights, where), load(masters, where)};
-      },
-      [&](extent where, const weight_and_master &raw) {
-        vec4 master = widen(raw.master, HALAY_F32);
-        const bool is_stale = refresh<type>(master, widen(raw.weight, type));
-        if (!is_probe && is_stale) store(masters, where, master);
-        any_stale |= is_stale;
-      });
-  return any_stale;
-}
-
-template <halay_dtype type>
 static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
     refresh_masters_kernel(const __grid_constant__ cuda_args args) {
+  const halay_dtype type = args.common.tensor_type;
+  if (type == HALAY_F32) return;
   for (size_t index = args.common.first_block + blockIdx.x; index < args.common.end_block;
-       index += gridDim.x)
-    refresh_block<type>(args, index);
+       index += gridDim.x) {
+    const kernel_block block = read_table(args.tables.blocks[index]);
+    const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
+    const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
+    const operand masters = operand_at(tensor.master, HALAY_F32, block.state);
+    for_each_vec4<VECTORS_PER_THREAD, THREAD_BLOCK_SIZE>(
+        (int)threadIdx.x, (int)block.length, is_aligned(weights),
+        [&](extent where) {
+          return weight_and_master{load_16_bit(weights, where), load(masters, where)};
+        },
+        [&](extent where, const weight_and_master &raw) {
+          vec4 master = widen(raw.master, HALAY_F32);
+          if (refresh(master, raw.weight, type)) store(masters, where, master);
+        });
+  }
 }
 
 template <halay_dtype type>
@@ -125,26 +100,6 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
   kernel_sums total = fold_thread_block({(double)sum, 0});
   if (threadIdx.x == 0)
     atomicAdd(&args.tables.scalars->checksum, (uint32_t)(uint64_t)total.weights);
-}
-
-/* Each thread probes one block. If any is stale, the thread block refreshes all of them. */
-template <halay_dtype type>
-static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
-    probe_weights_kernel(const __grid_constant__ cuda_args args) {
-  __shared__ bool any_differs;
-  const size_t end = args.common.end_block;
-  for (size_t first = args.common.first_block + (size_t)blockIdx.x * THREAD_BLOCK_SIZE; first < end;
-       first += (size_t)gridDim.x * THREAD_BLOCK_SIZE) {
-    if (threadIdx.x == 0) any_differs = false;
-    __syncthreads();
-    if (first + threadIdx.x < end && refresh_block<type, true>(args, first + threadIdx.x))
-      any_differs = true;
-    __syncthreads();
-    for (size_t index = first; any_differs && index < end && index < first + THREAD_BLOCK_SIZE;
-         index++)
-      refresh_block<type>(args, index);
-    __syncthreads();
-  }
 }
 
 /* The thread block that finishes last adds up all tensors' sums, in the tensors' order. So one

@@ -100,6 +100,25 @@ KERNEL_INLINE raw_vec4 load(operand from, extent where) {
   return x;
 }
 
+/* Both 16-bit types load alike, so naming one of them leaves out the code for float32. */
+KERNEL_INLINE raw_vec4 load_16_bit(operand from, extent where) {
+  return load({from.start, HALAY_BF16}, where);
+}
+
+/* Copies each 16-bit weight over a master that does not round to it, and returns whether there may
+ * have been one. Nearly always there is none, which the packed bits show in a few instructions. */
+KERNEL_INLINE bool refresh(vec4 &master, const raw_vec4 &weights, halay_dtype type) {
+  const raw_vec4 packed = {{narrow_pair(master.at[0], master.at[1], type),
+                            narrow_pair(master.at[2], master.at[3], type)}};
+  if (packed.words[0] == weights.words[0] && packed.words[1] == weights.words[1]) return false;
+  const vec4 rounded = widen(packed, type);
+  const vec4 weight = widen(weights, type);
+#pragma unroll
+  for (int k = 0; k < VEC_WIDTH; k++)
+    if (rounded.at[k] != weight.at[k]) master.at[k] = weight.at[k];
+  return true;
+}
+
 KERNEL_INLINE void store(operand to, extent where, const vec4 &x) {
   float *floats = (float *)to.start + where.first;
   unsigned short *shorts = (unsigned short *)to.start + where.first;

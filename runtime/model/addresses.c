@@ -18,9 +18,10 @@ static int compare_overlap(const void *a, const void *b) {
   return (left->start >= right->end) - (left->end <= right->start);
 }
 
-/* The extent is empty if the tensor has no such memory yet. */
+/* The extent is empty if the tensor has no such memory yet, or has only borrowed it. */
 static extent extent_of(halay_param *param, bool is_gradient) {
   uintptr_t start = (uintptr_t)(is_gradient ? param->grad : param->data);
+  if (is_gradient && param->optimizer->layout.borrows_gradients) start = 0;
   return (extent){start, start + (start ? param_bytes(param) : 0), param, is_gradient};
 }
 
@@ -50,7 +51,6 @@ static halay_status index_committed(tensor_model *model) {
 
 static halay_status check_and_insert(tensor_model *model, void **new_tensors, extent one) {
   if (one.start == one.end) return HALAY_OK;
-  TRY(index_committed(model));
   const extent *other = find(new_tensors, one);
   if (!other) other = find(&model->by_address, one);
   if (!other) return insert(new_tensors, one);
@@ -60,15 +60,28 @@ static halay_status check_and_insert(tensor_model *model, void **new_tensors, ex
               one.is_gradient ? "gradient" : "data", one.param->name);
 }
 
-halay_status addresses_check_new(tensor_model *model) {
+static halay_status check_from(tensor_model *model, size_t first) {
   void *new_tensors = NULL;
   halay_status status = HALAY_OK;
-  for (size_t i = model->committed; i < model->params.count; i++)
+  for (size_t i = first; i < model->params.count; i++)
     for (int is_gradient = 0; is_gradient < 2 && status == HALAY_OK; is_gradient++)
       status =
           check_and_insert(model, &new_tensors, extent_of(model->params.items[i], is_gradient));
   tdestroy(new_tensors, free);
   return status;
+}
+
+halay_status addresses_check_new(tensor_model *model) {
+  for (size_t i = model->committed; i < model->params.count; i++)
+    if (((halay_param *)model->params.items[i])->data) TRY(index_committed(model));
+  return check_from(model, model->committed);
+}
+
+halay_status addresses_check_moved(tensor_model *model) {
+  tdestroy(model->by_address, free);
+  model->by_address = NULL;
+  model->indexed_params = 0;
+  return check_from(model, 0);
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): it goes no deeper than the tree */

@@ -38,17 +38,21 @@ static halay_status check_type_and_memory(const halay_param *param) {
     return FAIL(HALAY_ERROR_UNSUPPORTED,
                 "tensor '%s' is %s, but only float32, float16 and bfloat16 can be trained",
                 param->name, dtype_name(param->dtype));
-  if (param->kind == PARAM_ADOPTED && param->length > 0 && (!param->data || !param->grad))
+  bool borrows = param->optimizer->layout.borrows_gradients;
+  if (borrows && param->grad)
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "the optimizer borrows gradients, so adopt '%s' with a NULL one", param->name);
+  if (param->kind == PARAM_ADOPTED && param->length > 0 &&
+      (!param->data || (!param->grad && !borrows)))
     return FAIL(HALAY_ERROR_ARGUMENT, "the %s of adopted tensor '%s' is NULL",
                 param->data ? "gradient" : "data", param->name);
-  if (((uintptr_t)param->data | (uintptr_t)param->grad) % dtype_bytes(param->dtype) != 0)
-    return FAIL(HALAY_ERROR_ARGUMENT, "the memory of tensor '%s' is not aligned for %s",
-                param->name, dtype_name(param->dtype));
   return HALAY_OK;
 }
 
-static halay_status check_on_device(const halay_param *param, const void *memory,
-                                    const char *part) {
+halay_status param_check_memory(const halay_param *param, const void *memory, const char *part) {
+  if ((uintptr_t)memory % dtype_bytes(param->dtype) != 0)
+    return FAIL(HALAY_ERROR_ARGUMENT, "the memory of tensor '%s' is not aligned for %s",
+                param->name, dtype_name(param->dtype));
   halay_context *context = param->optimizer->context;
   if (!memory || param->length == 0 || context_device_holds(context, memory)) return HALAY_OK;
   TRY(comm_check(context->comm));
@@ -73,9 +77,13 @@ halay_status param_allocate_variable(halay_param *param) {
   return HALAY_OK;
 }
 
-void param_commit(halay_param *param, void *data, void *grad) {
+void param_point_at(halay_param *param, void *data, void *grad) {
   param->data = data;
   param->grad = grad;
+}
+
+void param_commit(halay_param *param, void *data, void *grad) {
+  param_point_at(param, data, grad);
   param->optimizer->model.committed = param->index + 1;
 }
 
@@ -108,8 +116,8 @@ static halay_status add(const char *call, halay_optimizer *optimizer, halay_para
   TRY(check_name(optimizer, name));
   TRY(shape_read("tensor", name, shape, fields.ndim, fields.shape, &fields.length));
   TRY(check_type_and_memory(&fields));
-  TRY(check_on_device(&fields, fields.data, "data"));
-  TRY(check_on_device(&fields, fields.grad, "gradient"));
+  TRY(param_check_memory(&fields, fields.data, "data"));
+  TRY(param_check_memory(&fields, fields.grad, "gradient"));
 
   halay_param *param = malloc(sizeof *param);
   if (!param) return OUT_OF_MEMORY("a tensor");

@@ -38,6 +38,15 @@ halay_status halay_wait(halay_handle *handle) {
                        : HALAY_OK;
 }
 
+halay_status halay_wait_unless_needed(halay_handle *handle, const char *name, bool *is_needed) {
+  REQUIRE(handle);
+  REQUIRE(name);
+  REQUIRE(is_needed);
+  TRY(handle_check_may_wait(handle, __func__));
+  *is_needed = engine_wait_unless_needed(handle->engine, handle, name);
+  return *is_needed ? HALAY_OK : halay_wait(handle);
+}
+
 halay_status halay_poll(halay_handle *handle, bool *is_done) {
   REQUIRE(handle);
   REQUIRE(is_done);

@@ -258,6 +258,7 @@ halay_status request_read(const char *call, halay_context *context, const halay_
   made->on_done = self.op.on_done;
   made->user = self.op.user;
   made->stream = self.op.stream;
+  made->is_speculative = self.op.is_speculative != 0;
 
   halay_status status = HALAY_OK;
   bool uses_gpu = false;

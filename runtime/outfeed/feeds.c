@@ -113,8 +113,7 @@ static halay_status check_filters(const feed *self, const halay_optimizer *optim
 /* Only the step's header tells which tensors will have statistics, so all of them get room. */
 static bool may_have_entry(const feed *self, const halay_param *param) {
   if (self->mode == WITH_STATISTICS) return true;
-  return !param->optimizer->batch.has_joined &&
-         (!param->batch.lacks_grad || (self->mode == BEFORE_APPLY && param->batch.is_accumulated));
+  return has_grad(param) || (self->mode == BEFORE_APPLY && param->batch.is_accumulated);
 }
 
 static bool is_due(const feed *self, const halay_optimizer *optimizer) {

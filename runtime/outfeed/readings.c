@@ -21,9 +21,9 @@ static halay_status read_piece(const halay_param *param, uint64_t levels, size_t
   size_t width = dtype_bytes(param->dtype);
   reduce_spec widening = plain_copy(HALAY_F32);
   widening.from = param->dtype;
-  if (!param->batch.lacks_grad)
+  if (has_grad(param))
     TRY(memory_read(optimizer, room, (char *)param->grad + first * width, length * width));
-  cpu_convert(&widening, &(segment){!param->batch.lacks_grad ? room : NULL, values, length}, 1);
+  cpu_convert(&widening, &(segment){has_grad(param) ? room : NULL, values, length}, 1);
   for (; levels; levels &= levels - 1) {
     const float *sums =
         section_at(optimizer, param->layout.section)->accumulators[__builtin_ctzll(levels)];
@@ -54,7 +54,7 @@ halay_status gradients_are_zero(const halay_optimizer *optimizer, bool *are_zero
   for (size_t i = 0; i < optimizer->model.trained.count; i++) {
     const halay_param *param = trained_at(optimizer, i);
     for (size_t at = 0;
-         !param->batch.lacks_grad && at < param_bytes(param) && *are_zero && status == HALAY_OK;
+         has_grad(param) && at < param_bytes(param) && *are_zero && status == HALAY_OK;
          at += PIECE_LENGTH) {
       size_t bytes = min_size(PIECE_LENGTH, param_bytes(param) - at);
       status = memory_read(optimizer, piece, (char *)param->grad + at, bytes);

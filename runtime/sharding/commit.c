@@ -66,6 +66,16 @@ static void describe_everything(const void *optimizer, mismatch_details *out) {
 
 /* ---- Memory and the plan. */
 
+/* Kernels store float32 sums and directions over a gradient, unless it is narrow or borrowed. A
+ * rank that reduces nothing stores no sum of borrowed gradients, since it cannot accumulate them.
+ */
+static bool needs_scratch(const halay_optimizer *optimizer, halay_dtype type) {
+  const halay_context *context = optimizer->context;
+  if (!optimizer->layout.borrows_gradients) return type != HALAY_F32;
+  return context->topology->size > 1 || (context->gpu && context->gpu->transport) ||
+         writes_direction(optimizer->algorithm->phases[0]);
+}
+
 static halay_status add_section(halay_optimizer *optimizer, param_kind kind, halay_dtype type) {
   bool is_needed = false;
   size_t length = 0;
@@ -84,9 +94,11 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
                     .flat_length = length,
                     .bucket_length = divide_up(optimizer->layout.bucket_bytes, sizeof(float)),
                     .is_adopted = kind == PARAM_ADOPTED,
-                    .may_stage =
-                        kind == PARAM_ADOPTED || type != HALAY_F32 || optimizer->layout.compression,
+                    .borrows_gradients = optimizer->layout.borrows_gradients,
+                    .needs_scratch = needs_scratch(optimizer, type),
                     .needs_fixed_order = optimizer->layout.reproducible};
+  fields.may_stage =
+      stages_gradients(&fields) || type != HALAY_F32 || optimizer->layout.compression;
   halay_dtype wire_type = optimizer->executor->wire_type(optimizer, &fields, false);
   TRY(section_create(context, fields, wire_type, &made));
   return list_append(&optimizer->layout.sections, made);
@@ -143,7 +155,7 @@ static void point_at_memory(const halay_optimizer *optimizer, plan *planned, siz
     tensor->scratch = part->scratch;
     if (part->is_adopted) continue;
     tensor->weights = part->memory.memory + tensor->flat * dtype_bytes(param->dtype);
-    tensor->grad = (char *)tensor->weights + part->grad_offset;
+    if (!part->borrows_gradients) tensor->grad = (char *)tensor->weights + part->grad_offset;
   }
 }
 

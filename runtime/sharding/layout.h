@@ -5,7 +5,7 @@
 
 typedef struct shard_layout {
   /* From halay_optimizer_options. */
-  bool replicated, reproducible;
+  bool replicated, reproducible, borrows_gradients;
   halay_compression compression;
   size_t bucket_bytes;
 

@@ -9,6 +9,10 @@ static size_t tensor_bytes(const section *self) {
   return self->flat_length * dtype_bytes(self->dtype);
 }
 
+static size_t memory_bytes(const section *self) {
+  return (self->borrows_gradients ? 1 : 2) * tensor_bytes(self);
+}
+
 halay_status section_create(halay_context *context, section fields, halay_dtype wire_type,
                             section **result) {
   section *made = malloc(sizeof *made);
@@ -17,11 +21,11 @@ halay_status section_create(halay_context *context, section fields, halay_dtype 
   made->device = context->backend->device;
   halay_status status = share_status(context->comm, HALAY_OK);
   if (status == HALAY_OK && !context->gpu)
-    status = transports_place(context_transports(context),
-                              (placement){2 * tensor_bytes(made),
-                                          made->is_adopted ? NULL : &made->memory, made->may_stage,
-                                          made->needs_fixed_order},
-                              &made->transport);
+    status =
+        transports_place(context_transports(context),
+                         (placement){memory_bytes(made), made->is_adopted ? NULL : &made->memory,
+                                     made->may_stage, made->needs_fixed_order},
+                         &made->transport);
   if (status != HALAY_OK) {
     free(made);
     return status;
@@ -42,7 +46,7 @@ halay_status section_allocate(section *self, const plan_section *planned,
   self->flat_length = planned->flat_length;
   self->grad_offset = tensor_bytes(self);
   if (!self->transport && !self->is_adopted) {
-    self->memory.bytes = 2 * tensor_bytes(self);
+    self->memory.bytes = memory_bytes(self);
     TRY(where->allocate(where, self->memory.bytes, "weights and gradients",
                         (void **)&self->memory.memory));
   }
@@ -50,10 +54,10 @@ halay_status section_allocate(section *self, const plan_section *planned,
   for (size_t slot = 0; slot < SLOT_MASTER; slot++)
     if (algorithm->state_slots[slot])
       TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[slot]));
-  if (self->dtype != HALAY_F32) {
+  if (self->dtype != HALAY_F32)
     TRY(where->allocate(where, self->state_bytes, "master weights", &self->state[SLOT_MASTER]));
+  if (self->needs_scratch)
     TRY(where->allocate(where, self->state_bytes, "summed gradients", &self->scratch));
-  }
   if (!self->transport || !self->transport->reserve) return HALAY_OK;
   return self->transport->reserve(self->transport, planned->longest_shard * sizeof(float));
 }

@@ -16,16 +16,16 @@ typedef struct section {
   size_t flat_length, bucket_length;
 
   /* `memory` has the weights and then the gradients. An adopted section has no such memory, so its
-   * tensors are copied through staging. */
-  bool is_adopted;
-  bool may_stage, needs_fixed_order;
+   * tensors are copied through staging. Borrowed gradients are staged in any section. */
+  bool is_adopted, borrows_gradients;
+  bool may_stage, needs_fixed_order, needs_scratch;
   region memory;
   halay_hold *hold; /* NULL, or what will free the memory */
   size_t grad_offset;
 
   /* All float32. A slot that the section does not have is NULL. */
   void *state[STATE_SLOTS];
-  void *scratch;      /* for the sums of 16-bit gradients; as long as a slot */
+  void *scratch;      /* for sums that cannot overwrite the gradients; as long as a slot */
   size_t state_bytes; /* of each slot */
   void *accumulators[ACCUMULATOR_LEVELS];
 } section;
@@ -41,6 +41,10 @@ void section_free(void *item);
 /* Local. Allocates the state, and whatever section_create left out. */
 halay_status section_allocate(section *self, const plan_section *planned,
                               const algorithm_descriptor *algorithm);
+
+static inline bool stages_gradients(const section *self) {
+  return self->is_adopted || self->borrows_gradients;
+}
 
 static inline size_t accumulator_bytes(const section *self) {
   return self->flat_length * sizeof(float);

@@ -52,7 +52,7 @@ static halay_status check_weights_awaited(const halay_optimizer *optimizer) {
       !optimizer->executor->is_no_weight_awaited(optimizer))
     return HALAY_OK;
   for (size_t i = 0; i < optimizer->model.trained.count; i++)
-    if (!trained_at(optimizer, i)->batch.lacks_grad)
+    if (has_grad(trained_at(optimizer, i)))
       return FAIL(HALAY_ERROR_ORDER,
                   "halay_step: no halay_param_wait has followed halay_step_async, so the gradient "
                   "of '%s' may come from weights that were still arriving",
@@ -82,8 +82,7 @@ static uint32_t own_flags(halay_optimizer *optimizer) {
 /* `flags` has those of all ranks. */
 static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
   communicator *comm = optimizer->context->comm;
-  TRY(flags & WANTS_REPLICA_CHECK ? replica_check_written(optimizer)
-                                  : replica_check_probe_weights(optimizer));
+  if (flags & WANTS_REPLICA_CHECK) TRY(replica_check_written(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(comm_merge_bits(comm, optimizer->work.is_active, optimizer->model.trained.count));
   TRY(checkpoints_begin_step(optimizer->checkpoints));

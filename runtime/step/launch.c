@@ -61,7 +61,7 @@ bool op_takes_statistics(const halay_optimizer *optimizer, kernel_op op) {
 
 halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size_t first,
                             size_t end, halay_dtype type, stream_handle stream) {
-  if (first == end || (op == KERNEL_PROBE_WEIGHTS && type == HALAY_F32)) return HALAY_OK;
+  if (first == end || (op == KERNEL_REFRESH_MASTERS && type == HALAY_F32)) return HALAY_OK;
   kernel_args args = block_args(optimizer, op, first, end);
   args.tensor_type = args.source_type = args.destination_type = type;
   args.source_count = !optimizer->work.is_summed;

@@ -3,6 +3,7 @@
 #include "core/os/float_mode.h"
 #include "runtime/model/groups.h"
 #include "runtime/outfeed/feeds.h"
+#include "runtime/sharding/borrowed.h"
 #include "runtime/step/checks/non_finite.h"
 #include "runtime/step/clip_result.h"
 #include "runtime/step/header.h"
@@ -108,7 +109,16 @@ static void begin_report(halay_optimizer *optimizer, bool applies) {
                           .loss_scale = optimizer->scaler.current.scale};
 }
 
+static void forget_progress(halay_optimizer *optimizer) {
+  memset(optimizer->work.progress, 0,
+         optimizer->layout.plan.bucket_count * sizeof(bucket_progress));
+}
+
 static halay_status update(halay_optimizer *optimizer, double divisor, bool applies) {
+  TRY(borrowed_update_table(optimizer, 0, optimizer->model.trained.count));
+  /* A rank may join after it has marked borrowed gradients ready, and those must not count. */
+  if (optimizer->steps.has_joined_ranks && optimizer->layout.borrows_gradients)
+    forget_progress(optimizer);
   TRY(optimizer->executor->prepare_gradients(optimizer));
   begin_report(optimizer, applies);
   if (applies) {
@@ -134,9 +144,9 @@ static halay_status step(halay_optimizer *optimizer, halay_status status, bool i
     TRY(clip_result_await(optimizer));
     TRY(non_finite_share_after_update(optimizer, &is_refused));
   }
+  borrowed_forget_gradients(optimizer);
   batch_reset(&optimizer->batch, &optimizer->model.trained);
-  memset(optimizer->work.progress, 0,
-         optimizer->layout.plan.bucket_count * sizeof(bucket_progress));
+  forget_progress(optimizer);
   TRY(feeds_end_step(optimizer, applies));
   optimizer->steps.taken++;
   optimizer->context->engine->step++;

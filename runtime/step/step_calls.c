@@ -116,8 +116,10 @@ static halay_status end_join(halay_optimizer *optimizer) {
 
 halay_status halay_join(halay_context *context, int *last_rank) {
   REQUIRE(context);
-  for (size_t i = 0; i < context->optimizers.count; i++)
-    TRY(batch_check_empty(&((halay_optimizer *)context->optimizers.items[i])->batch, __func__));
+  for (size_t i = 0; i < context->optimizers.count; i++) {
+    const halay_optimizer *optimizer = context->optimizers.items[i];
+    if (!optimizer->layout.borrows_gradients) TRY(batch_check_empty(&optimizer->batch, __func__));
+  }
   TRY(engine_join_or_leave(context->engine, context->engine->global_set, MEMBER_JOINED, __func__,
                            step_as_joined_rank, context));
   if (last_rank) *last_rank = context->engine->last_to_join;

@@ -51,6 +51,8 @@ void workspace_end_commit(workspace *self, const plan *planned, bool succeeded) 
     return;
   }
   if (succeeded) self->has_checksum = self->has_norm_indices = false;
+  static const float zeros[BLOCK_LENGTH];
+  self->tables.zeros = zeros;
   self->tables.blocks = planned->blocks;
   self->tables.tensors = planned->tensors;
   self->tables.tensor_count = planned->tensor_count;

@@ -29,7 +29,7 @@ typedef enum benchmark_kind {
 } benchmark_kind;
 
 /* For each element, a benchmark moves `floats` float32s and `typed` values of the tensor's type. An
- * update of a 16-bit tensor also writes the 16-bit weights, which measure() adds. */
+ * update of a 16-bit tensor also reads and writes the 16-bit weights, which measure() adds. */
 typedef struct benchmark {
   const char *name;
   benchmark_kind kind;
@@ -177,7 +177,8 @@ static double measure(const test_data *self, const benchmark *what, halay_dtype 
   for (int repeat = 0; repeat < self->repeats; repeat++) must(launch(self, what, type));
   must(self->gpu.device->synchronize(self->gpu.device));
   double seconds = (now_seconds() - start) / self->repeats;
-  size_t typed = (size_t)what->typed + (updates_weights(what->op) && type != HALAY_F32);
+  size_t typed = (size_t)what->typed + refreshes_masters(what->op, false, type) +
+                 (updates_weights(what->op) && type != HALAY_F32);
   size_t bytes_each = (size_t)what->floats * sizeof(float) + typed * dtype_bytes(type);
   return (double)(bytes_each * blocks_of(self, what) * BLOCK_LENGTH) / seconds;
 }

@@ -183,14 +183,17 @@ TEST(a_write_in_place_has_only_that_tensor_checked_and_on_the_gpu) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
-TEST(looking_for_written_16_bit_weights_reads_96_bytes_a_block_in_one_launch) {
-  halay_optimizer *optimizer = one_typed_tensor("adamw", HALAY_BF16, LAYER_LENGTH, NULL);
-  OK(halay_step(optimizer, NULL));
-  OK(halay_synchronize(optimizer));
-  double_counters step = count_step(optimizer);
-  if (ranks == 1) assert_int_equal(step.launches, 2);
-  if (ranks == 1) assert_int_equal(step.bytes, 28 * LAYER_LENGTH + 96 * (LAYER_LENGTH / 2048));
-  OK(halay_optimizer_destroy(optimizer));
+TEST(looking_for_written_16_bit_weights_adds_2_bytes_and_no_launch) {
+  for (int is_lamb = 0; is_lamb < 2; is_lamb++) {
+    halay_optimizer *optimizer =
+        one_typed_tensor(is_lamb ? "lamb" : "adamw", HALAY_BF16, LAYER_LENGTH, NULL);
+    OK(halay_step(optimizer, NULL));
+    OK(halay_synchronize(optimizer));
+    double_counters step = count_step(optimizer);
+    if (ranks == 1) assert_int_equal(step.launches, is_lamb ? 3 : 1);
+    if (ranks == 1) assert_int_equal(step.bytes, (is_lamb ? 42 : 30) * LAYER_LENGTH);
+    OK(halay_optimizer_destroy(optimizer));
+  }
 }
 
 TEST(a_commit_survives_each_allocation_failing_and_nothing_leaks) {
@@ -228,7 +231,7 @@ int main(void) {
       cmocka_unit_test(an_odd_length_does_not_unalign_the_rest_of_a_fused_batch),
       cmocka_unit_test(after_init_no_operation_allocates_or_waits_for_the_gpu),
       cmocka_unit_test(a_write_in_place_has_only_that_tensor_checked_and_on_the_gpu),
-      cmocka_unit_test(looking_for_written_16_bit_weights_reads_96_bytes_a_block_in_one_launch),
+      cmocka_unit_test(looking_for_written_16_bit_weights_adds_2_bytes_and_no_launch),
       cmocka_unit_test(a_commit_survives_each_allocation_failing_and_nothing_leaks),
   };
   return run_job_on("cuda", tests, COUNT(tests));

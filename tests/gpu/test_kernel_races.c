@@ -11,7 +11,7 @@
 enum { ELEMENTS = 64 };
 
 typedef struct gpu_image {
-  alignas(64) float weights[ELEMENTS], grad[ELEMENTS], m[ELEMENTS], v[ELEMENTS];
+  alignas(64) float weights[ELEMENTS], grad[ELEMENTS], m[ELEMENTS], v[ELEMENTS], master[ELEMENTS];
   kernel_block block;
   kernel_tensor tensor;
   kernel_coefficients coefficients;
@@ -48,12 +48,14 @@ static const struct {
               FIELD(sums),  FIELD(scalars), FIELD(statistics),   FIELD(abort_flag)};
 
 static void launch(kernel_op op) {
-  kernel_tables tables = {&on_gpu->block,        &on_gpu->tensor,  1,
-                          &on_gpu->coefficients, &on_gpu->update,  &on_gpu->norms,
-                          &on_gpu->sums,         &on_gpu->scalars, &on_gpu->statistics};
+  kernel_tables tables = {
+      &on_gpu->block,        &on_gpu->tensor,  1,
+      &on_gpu->coefficients, &on_gpu->update,  &on_gpu->norms,
+      &on_gpu->sums,         &on_gpu->scalars, .statistics = &on_gpu->statistics};
   kernel_args args = {.op = op,
                       .tables = &tables,
                       .end_block = 1,
+                      .tensor_type = op == KERNEL_REFRESH_MASTERS ? HALAY_BF16 : HALAY_F32,
                       .wants_statistics = op == KERNEL_SUM_NORM,
                       .abort_flag = &on_gpu->abort_flag};
   OK(gpu.kernels->launch(gpu.kernels, &args, NULL));
@@ -63,7 +65,7 @@ static void upload_image(void) {
   *on_host = (gpu_image){.block.length = ELEMENTS,
                          .coefficients.eps = 1,
                          .tensor = {on_gpu->weights, on_gpu->grad, on_gpu->m, on_gpu->v,
-                                    .block_count = 1, .is_held = true}};
+                                    on_gpu->master, .block_count = 1, .is_held = true}};
   OK(gpu.device->copy(gpu.device, on_gpu, on_host, sizeof *on_host, NULL));
   OK(gpu.device->synchronize(gpu.device));
 }

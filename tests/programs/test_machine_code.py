@@ -86,7 +86,9 @@ def vec4s(count, dtype=TYPES["float32"]):
 )
 def test_one_source_and_the_state_are_loaded_together(kernels, op, rows, state_arrays, dtype):
     loads = loads_in_flight(kernels["block", OPS.index(op), dtype, 1])
-    assert loads == vec4s(rows, dtype) + vec4s(rows * state_arrays)
+    # An optimizer also loads the 16-bit weights, under a predicate.
+    weights = vec4s(rows * (state_arrays > 0), TYPES["bfloat16"])
+    assert loads == vec4s(rows, dtype) + vec4s(rows * state_arrays) + weights
 
 
 def test_applying_a_direction_loads_four_rows_together(kernels):
@@ -115,7 +117,10 @@ def test_the_other_kernels_load_several_vec4s_together(kernels, dtype):
         assert loads_in_flight(kernels[name, dtype]) == vec4s(4, dtype), name
     for sources in (2, ANY_COUNT):
         assert loads_in_flight(kernels["reduce", dtype, sources]) == vec4s(8, dtype)
-    assert loads_in_flight(kernels["refresh_masters", dtype]) == vec4s(4, dtype) + vec4s(4)
+
+
+def test_refreshing_loads_weights_and_masters_together(kernels):
+    assert loads_in_flight(kernels[("refresh_masters",)]) == vec4s(4, TYPES["bfloat16"]) + vec4s(4)
 
 
 def test_a_copy_loads_four_words_of_16_bytes_together(kernels):

@@ -50,20 +50,34 @@ TEST(a_write_that_is_refused_marks_no_weights) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
-TEST(an_unmarked_write_of_many_16_bit_weights_is_kept) {
-  for (int variant = 0; variant < 4; variant++) {
+TEST(an_unmarked_write_of_one_16_bit_weight_is_kept) {
+  static const int places[] = {5000, LENGTH - 2};
+  static float masters[2][LENGTH];
+  for (int variant = 0; variant < 8; variant++) {
     halay_dtype dtype = variant & 1 ? HALAY_F16 : HALAY_BF16;
-    halay_optimizer *optimizer = sgd_on(dtype, variant & 2 ? "replicated" : "sharded");
-    put_floats(optimizer, weights_of(optimizer, "w"), dtype, all(4), LENGTH);
-    /* Only the master weights can hold the result, 4 - 2^-11. */
-    OK(step_by(optimizer, dtype, 0x1p-11F));
-    all(4);
-    for (int i = 50; i < LENGTH - 1; i += 101) values[i] = 2;
-    write_directly(optimizer, dtype);
-    OK(step_by(optimizer, dtype, 1));
-    OK(halay_param_read_state(halay_optimizer_param(optimizer, 0), "master", values, LENGTH));
-    for (int i = 0; i < LENGTH; i++) NEAR(values[i], i % 101 == 50 ? 1 : 3 - 0x1p-11, 0);
-    OK(halay_optimizer_destroy(optimizer));
+    halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS,
+                                       .strategy = variant & 2 ? "replicated" : "sharded"};
+    int place = places[variant % 3 == 0];
+    for (int is_marked = 0; is_marked < 2; is_marked++) {
+      halay_optimizer *optimizer =
+          one_typed_tensor(variant & 4 ? "lamb" : "sgd", dtype, LENGTH, &options);
+      halay_param *param = halay_optimizer_param(optimizer, 0);
+      OK(halay_optimizer_set(optimizer, "lr", 0x1p-14));
+      put_floats(optimizer, weights_of(optimizer, "w"), dtype, all(4), LENGTH);
+      /* Only the master weights can hold so small an update. */
+      OK(step_by(optimizer, dtype, 1));
+      all(4);
+      values[place] = 2;
+      write_directly(optimizer, dtype);
+      if (is_marked) OK(halay_param_mark_written(param));
+      OK(step_by(optimizer, dtype, 1));
+      get_floats(optimizer, values, weights_of(optimizer, "w"), dtype, LENGTH);
+      NEAR(values[place], 2, 0);
+      OK(halay_param_read_state(param, "master", masters[is_marked], LENGTH));
+      OK(halay_optimizer_destroy(optimizer));
+    }
+    assert_memory_equal(masters[0], masters[1], sizeof masters[0]);
+    if (!(variant & 4)) NEAR(masters[0][place - 1], 4 - 0x1p-13, 0);
   }
 }
 
@@ -256,7 +270,7 @@ TEST(state_that_one_rank_writes_is_named_by_the_next_step) {
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_write_that_is_refused_marks_no_weights),
-      cmocka_unit_test(an_unmarked_write_of_many_16_bit_weights_is_kept),
+      cmocka_unit_test(an_unmarked_write_of_one_16_bit_weight_is_kept),
       cmocka_unit_test(two_optimizers_that_adopt_the_same_16_bit_weights_keep_each_others_updates),
       cmocka_unit_test(one_weight_that_a_call_of_halays_writes_needs_no_mark),
       cmocka_unit_test(an_upload_on_one_rank_is_named_by_the_next_step),

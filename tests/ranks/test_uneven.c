@@ -160,6 +160,24 @@ TEST(a_rank_in_shutdown_does_not_time_out_while_a_process_set_works) {
   OK(halay_shutdown(own));
 }
 
+TEST(a_speculative_operation_has_no_deadline_until_its_wait) {
+  halay_context *own = NULL;
+  halay_handle *handle = NULL;
+  float value = 1;
+  halay_op op = {HALAY_OP_DEFAULTS, .name = "guess", .output = &value, .is_speculative = true};
+  OK(halay_init(&(halay_options){HALAY_OPTIONS_DEFAULTS, .timeout_seconds = 2}, &own));
+  if (rank == 0) OK(halay_submit(own, &op, 1, &handle));
+  for (int i = 0; i < 25; i++) {
+    nap(0.1);
+    OK(halay_barrier(own, "other work"));
+  }
+  if (rank != 0) OK(halay_submit(own, &op, 1, &handle));
+  OK(halay_wait(handle));
+  halay_handle_free(handle);
+  NEAR(value, ranks, 0);
+  OK(halay_shutdown(own));
+}
+
 TEST(all_ranks_stop_after_the_same_step) {
   halay_optimizer *optimizer = one_tensor("sgd", 1);
   int steps = 0;
@@ -218,6 +236,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_rank_that_shuts_down_is_named_by_every_call_that_needs_it),
       cmocka_unit_test(a_rank_that_has_joined_cannot_submit),
       cmocka_unit_test(a_rank_in_shutdown_does_not_time_out_while_a_process_set_works),
+      cmocka_unit_test(a_speculative_operation_has_no_deadline_until_its_wait),
       cmocka_unit_test(all_ranks_stop_after_the_same_step),
       cmocka_unit_test(a_flipped_bit_is_repaired_or_named_within_257_steps),
   };

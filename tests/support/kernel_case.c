@@ -57,14 +57,8 @@ static halay_dtype type_of(const kernel_case *self, int array) {
   return array <= GRADS ? self->args.tensor_type : HALAY_F32;
 }
 
-/* KERNEL_REFRESH_MASTERS rounds to the weights' type, so for it both layouts have the case's
- * types. */
-static bool keeps_types(const kernel_case *self, bool is_typed) {
-  return is_typed || self->args.op == KERNEL_REFRESH_MASTERS;
-}
-
 static bool is_narrow(const kernel_case *self, bool is_typed, int array) {
-  return keeps_types(self, is_typed) && type_of(self, array) != HALAY_F32;
+  return is_typed && type_of(self, array) != HALAY_F32;
 }
 
 static size_t offset_of(const kernel_case *self, bool is_typed, int array, size_t index) {
@@ -84,11 +78,7 @@ static void fill_array(const kernel_case *self, case_tables *image, bool is_type
   static const float edge_values[] = {0, -0.0F, 1e-40F, 1e-20F, 3e-6F, 6e4F, 3e38F, INFINITY, NAN};
   uint64_t seed = self->seed * CASE_ARRAYS + (uint64_t)array;
   float *values = (float *)((char *)image + offset_of(self, is_typed, array, 0));
-  /* Most master weights then round to their weights, and must be left as they are. */
-  bool is_like_weights = array == MASTER && self->args.op == KERNEL_REFRESH_MASTERS;
-  noise_fill(values, self->array_length, is_like_weights ? seed - MASTER + WEIGHTS : seed);
-  for (size_t i = 0; is_like_weights && i < self->array_length; i += 1 + noise_below(&seed, 9))
-    values[i] = random_signed(&seed);
+  noise_fill(values, self->array_length, seed);
   if (has_edge_value && self->array_length > 0) {
     float value = edge_values[noise_below(&seed, LENGTH(edge_values))];
     /* Processors differ in which NaN a conversion makes. */
@@ -155,6 +145,25 @@ static void *pointer_to(const layout *self, int array, size_t index) {
          self->large_offset * width;
 }
 
+/* Makes a 16-bit tensor's master weights round to its weights. If the kernel is sure to refresh
+ * them, some stay random, and the plain layout starts from what the refresh must give. */
+static void align_masters(const layout *where, case_tables *image, size_t tensor, size_t flat,
+                          size_t shift) {
+  const kernel_case *self = where->of;
+  kernel_op op = self->args.op;
+  bool refreshes = op == KERNEL_REFRESH_MASTERS ||
+                   (image->updates[tensor].coefficients_index != NOT_UPDATED &&
+                    (is_optimizer(op) || (op == KERNEL_SUM_NORM && self->args.wants_statistics)));
+  float *masters = (float *)((char *)image + offset_of(self, where->is_typed, MASTER, flat));
+  uint64_t seed = self->seed + tensor;
+  for (size_t i = 0; i < self->lengths[tensor]; i++) {
+    float weight = value_at(self, image, where->is_typed, WEIGHTS, flat + shift + i);
+    if (!refreshes || !one_in(&seed, 16)) masters[i] = weight * (1 + 0x1p-13F);
+    if (!where->is_typed && round_to(self->args.tensor_type, masters[i]) != weight)
+      masters[i] = weight;
+  }
+}
+
 static size_t lay_out_tensors(const layout *where, case_tables *image, uint64_t *seed) {
   const kernel_case *self = where->of;
   uint32_t blocks = 0;
@@ -173,6 +182,7 @@ static size_t lay_out_tensors(const layout *where, case_tables *image, uint64_t 
                         .is_held = true};
     image->updates[i].coefficients_index =
         one_in(seed, 8) ? NOT_UPDATED : (uint32_t)noise_below(seed, CASE_COEFFICIENTS);
+    if (self->args.tensor_type != HALAY_F32) align_masters(where, image, i, flat, shifts % 4);
     for (size_t at = 0; at < self->lengths[i]; at += BLOCK_LENGTH, blocks++)
       image->blocks[blocks] =
           (kernel_block){.flat = where->large_offset + flat + at,
@@ -204,14 +214,14 @@ kernel_args kernel_case_lay_out(kernel_case *self, case_tables *image, char *add
   for (int i = 0; i < CASE_DESTINATIONS; i++)
     self->destinations[i] = pointer_to(&where, DESTINATIONS + i, 0);
   case_tables *tables = (case_tables *)address;
-  self->tables = (kernel_tables){tables->blocks,       tables->tensors,  self->tensor_count,
-                                 tables->coefficients, tables->updates,  tables->norms,
-                                 tables->sums,         &tables->scalars, tables->statistics};
+  self->tables =
+      (kernel_tables){tables->blocks,       tables->tensors,  self->tensor_count,
+                      tables->coefficients, tables->updates,  tables->norms,
+                      tables->sums,         &tables->scalars, .statistics = tables->statistics};
   args.tables = &self->tables;
   args.sources = self->sources;
   args.destinations = self->destinations;
-  if (!keeps_types(self, is_typed))
-    args.tensor_type = args.source_type = args.destination_type = HALAY_F32;
+  if (!is_typed) args.tensor_type = args.source_type = args.destination_type = HALAY_F32;
   return args;
 }
 

@@ -31,9 +31,13 @@ void one_tensor_reset(one_tensor *self, size_t length, int sources, uint64_t see
                                  .block_count = blocks,
                                  .is_held = true};
   self->scalars.unscale = self->scalars.grad_scale = 1;
-  self->tables = (kernel_tables){self->blocks,  &self->tensor, 1,    &self->coefficients,
-                                 &self->update, self->norms,   NULL, &self->scalars,
-                                 NULL};
+  self->tables = (kernel_tables){self->blocks,
+                                 &self->tensor,
+                                 1,
+                                 &self->coefficients,
+                                 &self->update,
+                                 self->norms,
+                                 .scalars = &self->scalars};
   self->args = (kernel_args){.tables = &self->tables,
                              .end_block = blocks,
                              .sources = self->sources,

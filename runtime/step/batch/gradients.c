@@ -10,8 +10,12 @@
 #include "runtime/sampler/usage.h"
 #include "runtime/step/launch.h"
 
-static bool has_grad(const halay_param *param) {
-  return !param->batch.lacks_grad && !param->optimizer->batch.has_joined;
+/* `call` is a public function that would write to the gradients. */
+static halay_status check_writable(const halay_optimizer *optimizer, const char *call) {
+  TRY(optimizer_check_ready(optimizer, call));
+  if (optimizer->layout.borrows_gradients)
+    return FAIL(HALAY_ERROR_UNSUPPORTED, "%s: Halay never writes to borrowed gradients", call);
+  return batch_check_none_ready(&optimizer->batch, call);
 }
 
 static halay_status zero_blocks(const halay_optimizer *optimizer, size_t first, size_t end) {
@@ -97,8 +101,7 @@ static halay_status start_accumulating(halay_param *param) {
 
 halay_status halay_accumulate(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
-  TRY(optimizer_check_ready(optimizer, __func__));
-  TRY(batch_check_none_ready(&optimizer->batch, __func__));
+  TRY(check_writable(optimizer, __func__));
   int target =
       optimizer->layout.reproducible ? __builtin_ctzll(~optimizer->batch.micro_batches) : 0;
   TRY(allocate_level(optimizer, target));
@@ -151,8 +154,7 @@ halay_status halay_param_set_has_grad(halay_param *param, bool has_grad) {
 
 halay_status halay_zero_grad(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
-  TRY(optimizer_check_ready(optimizer, __func__));
-  TRY(batch_check_none_ready(&optimizer->batch, __func__));
+  TRY(check_writable(optimizer, __func__));
   return zero_blocks(optimizer, 0, optimizer->layout.plan.block_count);
 }
 
@@ -175,7 +177,7 @@ bool gradients_mark_present(halay_optimizer *optimizer) {
 
 halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
                                 size_t first_block, size_t end_block, const uint8_t *wanted) {
-  if (optimizer->batch.may_lack_gradients)
+  if (optimizer->batch.may_lack_gradients && !optimizer->layout.borrows_gradients)
     TRY(zero_missing(optimizer, first_block, end_block, wanted));
   if (optimizer->batch.micro_batches == 0) return HALAY_OK;
   const section *part = section_at(optimizer, section_index);

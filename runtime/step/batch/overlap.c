@@ -4,6 +4,7 @@
 #include "core/util.h"
 #include "runtime/model/params.h"
 #include "runtime/outfeed/feeds.h"
+#include "runtime/sharding/borrowed.h"
 #include "runtime/step/batch/gradients.h"
 
 #include <stdio.h>
@@ -58,6 +59,10 @@ static halay_status ask_to_reduce(halay_optimizer *optimizer, size_t index) {
    * step reduces the bucket. */
   snprintf(name, sizeof name, "bucket %zu of optimizer %u%s", index, optimizer->number,
            bucket->as_float32 ? ", accumulated" : "");
+  const plan *planned = &optimizer->layout.plan;
+  const size_t *cuts = planned->buckets[index].block_cuts;
+  TRY(borrowed_update_table(optimizer, planned->blocks[cuts[0]].tensor,
+                            planned->blocks[cuts[planned->ranks] - 1].tensor + 1));
   TRY(complete(optimizer, index, NULL));
   TRY(handle_create(name, 1, 0, &task));
   task->specs[0].kind = OP_TASK;
@@ -90,7 +95,7 @@ static halay_status count_ready_blocks(halay_optimizer *optimizer, size_t tensor
     bucket_progress *bucket = &work->progress[index];
     bucket->ready_blocks +=
         min_size(end, cuts[optimizer->layout.plan.ranks]) - max_size(first, cuts[0]);
-    bucket->has_gradient |= !param->batch.lacks_grad || param->batch.is_accumulated;
+    bucket->has_gradient |= has_grad(param) || param->batch.is_accumulated;
     if (bucket->has_gradient &&
         bucket->ready_blocks == cuts[optimizer->layout.plan.ranks] - cuts[0])
       TRY(ask_to_reduce(optimizer, index));

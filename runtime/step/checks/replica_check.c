@@ -80,11 +80,6 @@ halay_status replica_check_written(halay_optimizer *optimizer) {
   return state_refresh_masters(optimizer);
 }
 
-halay_status replica_check_probe_weights(halay_optimizer *optimizer) {
-  TRY(memory_await_weights(optimizer));
-  return optimizer->executor->launch_on_held(optimizer, KERNEL_PROBE_WEIGHTS, optimizer->stream);
-}
-
 /* ---- The periodic checksum. */
 
 enum { STEPS_BETWEEN = 16, SLICES = 16 };

@@ -6,10 +6,6 @@
 /* Collective. Compares the ranks' written weights, written state and update counts, by a checksum
  * that the device takes. Then the written state takes effect, and the master weights follow. */
 halay_status replica_check_written(halay_optimizer *optimizer);
-/* A step with no such check calls this. Its update would overwrite 16-bit weights that the program
- * has written without marking them, so this compares them with the master weights. It reads only
- * the start of each block, since reading all weights would slow every step. */
-halay_status replica_check_probe_weights(halay_optimizer *optimizer);
 /* Collective. Hashes every tensor on the host, which is slow, and names the first that differs. */
 halay_status replica_check_all(halay_optimizer *optimizer);
 

@@ -126,6 +126,7 @@ static halay_status unpack(host_pipeline *base, const transfer *arrived) {
     kernel_args args = args_for(self, one, op, owner);
     args.sources = (const void *const[]){shard_in(&arrived->allgather, owner)};
     args.source_type = one->route.allgather.type;
+    args.streaming = op == KERNEL_UNPACK_WEIGHTS;
     TRY(launch(self->optimizer, &args));
   }
   return HALAY_OK;

@@ -18,7 +18,7 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   route how = {.bucket = &optimizer->layout.plan.buckets[bucket], .section = part};
   if (reads_sources(what.op) && !work->progress[bucket].is_summed)
     how.reduce_scatter = (route_direction){
-        true, part->is_adopted || wire != part->dtype || (is_narrow && as_float32), wire,
+        true, stages_gradients(part) || wire != part->dtype || (is_narrow && as_float32), wire,
         part->grad_offset};
 
   /* A host's sum is rounded only on request, and never to float16, which it could overflow. */
@@ -33,7 +33,7 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
     how.allgather = (route_direction){true, part->is_adopted, part->dtype, 0};
   if (what.allgathers == ALLGATHER_SUMS && how.reduce_scatter.is_used)
     how.allgather =
-        (route_direction){true, part->is_adopted || is_narrow, HALAY_F32, part->grad_offset};
+        (route_direction){true, stages_gradients(part) || is_narrow, HALAY_F32, part->grad_offset};
 
   how.discards_sum = what.op == KERNEL_SUM_NORM && is_narrow && part->transport->is_direct &&
                      how.reduce_scatter.is_used && !how.reduce_scatter.is_staged &&

@@ -28,7 +28,8 @@ static bucket_transfer plan_transfer(halay_optimizer *optimizer, size_t index, h
   const plan_bucket *bucket = &optimizer->layout.plan.buckets[index];
   const section *part = section_at(optimizer, bucket->section);
   size_t offset = (with_gradients ? part->grad_offset : 0) + bucket->flat * dtype_bytes(type);
-  bool is_staged = part->is_adopted || type != part->dtype || !is_in_tensors;
+  bool is_staged = (with_gradients ? stages_gradients(part) : part->is_adopted) ||
+                   type != part->dtype || !is_in_tensors;
   bool has_kernels = is_staged || (with_gradients &&
                                    (type != HALAY_F32 || gpu_sums_in_fixed_order(optimizer, type)));
   const staging_area *area = &work->areas[index % STAGING_AREAS];

@@ -57,6 +57,7 @@ static halay_status make_tables(gpu_workspace *self, const plan *planned, stream
   TRY(allocate(self, norm_count(planned) * sizeof(kernel_statistics), purpose,
                &self->tables.statistics));
   TRY(allocate(self, step_tables_bytes(count, count), purpose, &step_tables));
+  TRY(allocate(self, BLOCK_LENGTH * sizeof(float), purpose, &self->tables.zeros));
   self->tables.tensors = tensors;
   self->tables.tensor_count = count;
   step_tables_place(&self->tables, step_tables);

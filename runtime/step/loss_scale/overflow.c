@@ -15,7 +15,7 @@ halay_status overflow_check_own_gradients(halay_optimizer *optimizer) {
     const section *part = section_at(optimizer, param->layout.section);
     int64_t length = (int64_t)param->length;
     halay_array arrays[ACCUMULATOR_LEVELS + 1] = {{param->grad, length, param->dtype}};
-    size_t count = !param->batch.lacks_grad;
+    size_t count = has_grad(param);
     for (uint64_t levels = used_accumulators(optimizer); levels && param->batch.is_accumulated;
          levels &= levels - 1)
       arrays[count++] = (halay_array){(float *)part->accumulators[__builtin_ctzll(levels)] +
