@@ -25,9 +25,14 @@ def script(launch, ranks, text, **keywords):
     ("ranks", "files"),
     [
         (1, "collectives devices"),
-        pytest.param(1, "distributed fused numpy", marks=pytest.mark.thorough),
+        pytest.param(
+            1,
+            "broadcasts differential distributed fused habits numpy reads",
+            marks=pytest.mark.thorough,
+        ),
         (2, "*"),
-        (3, "collectives devices distributed fused"),
+        (3, "broadcasts collectives devices distributed fused"),
+        (3, "differential habits reads"),
     ],
 )
 def test_on_ranks(launch, ranks, files):
@@ -76,7 +81,7 @@ def test_the_docs_programs_run(launch):
 def test_the_structs_match_the_c_headers(tmp_path):
     checks = [f"sizeof(halay_op) == {structs.OP.size}"]
     checks.append(f"offsetof(halay_op, input) == {structs.OP_TENSORS.start}")
-    checks.append(f"offsetof(halay_op, allocate_output) == {structs.OP.size - 8}")
+    checks.append(f"offsetof(halay_op, is_speculative) == {structs.OP.size - 8}")
     checks.append(f"offsetof(halay_op, stream) == {structs.OP_STREAM_OFFSET}")
     assert structs._Sized.__subclasses__()
     for struct in structs._Sized.__subclasses__():

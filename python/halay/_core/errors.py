@@ -24,6 +24,7 @@ _TRANSLATIONS = {
     "halay_optimizer_broadcast, or add the broadcast callback": (
         "hvd.broadcast_parameters, and hvd.broadcast_optimizer_state if one rank loaded a state"
     ),
+    "add a shared tensor only once": "tie weights by using one Parameter in both places",
     "load a checkpoint.": "load the state_dict of both the model and the optimizer.",
     "timeout_seconds, or else HALAY_TIMEOUT_SECONDS": "HALAY_TIMEOUT_SECONDS",
 }
@@ -34,6 +35,11 @@ def exception_for(status: int, message: str) -> Exception:
         message = message.replace(c_advice, python_advice)
     if status == MISMATCH and "halay_shutdown" in message:
         message += "; if it only has fewer batches, call hvd.join() after them"
+    if status == MISMATCH and "the loss scale" in message:
+        message += (
+            "; after hvd.join() or a load on one rank, call "
+            "scaler.load_state_dict(hvd.broadcast_object(scaler.state_dict(), root_rank))"
+        )
     if status == NOT_FINITE:
         return FloatingPointError(message)
     if status in (ARGUMENT, UNSUPPORTED):

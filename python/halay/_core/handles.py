@@ -14,7 +14,7 @@ from halay._core.errors import ORDER, NotInitializedError
 from halay._core.library import c, check, encode, last_exception
 from halay._core.outputs import LazyOutput
 from halay._core.process_sets import ProcessSet, global_process_set
-from halay._core.structs import OP
+from halay._core.structs import OP, OP_PROCESS_SET_INDEX
 
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER = range(6)
 # Generated names repeat so that the library can cache them. The period is long enough that the
@@ -56,7 +56,7 @@ def submit(
     try:
         # The entry is stored before the call, so that neither Ctrl-C nor a shutdown can free
         # tensors that the library has started to use.
-        context.pending[handle] = c_handle, tensors, finish, outputs
+        context.pending[handle] = c_handle, tensors, finish, outputs, ops
         if not context.is_open:
             raise NotInitializedError
         status = _submit(context.c_handle, ops, count, c_handle)
@@ -82,18 +82,34 @@ def poll(handle: int) -> bool:
     return is_done.value
 
 
+def _wait_and_take_part(context: world.Context, c_handle: int, ops: bytes) -> int:
+    """Waits, and meanwhile runs Context.on_needed whenever another rank needs that."""
+    is_needed = ctypes.c_bool()
+    while context.on_needed:
+        name, take_part = context.on_needed
+        status: int = c.halay_wait_unless_needed(c_handle, name, ctypes.byref(is_needed))
+        if status or not is_needed:
+            return status
+        handle = OP.unpack_from(ops)[OP_PROCESS_SET_INDEX]
+        if not take_part(
+            next(one for one in context.process_sets.values() if one.handle == handle)
+        ):
+            break
+    return int(_wait(c_handle))
+
+
 def synchronize(handle: int) -> Any:
     """Waits for an operation and returns its result. A second call for the handle returns None."""
     context = world.context_to_communicate()
     entry = context.pending.get(handle)
     if entry is None:
         return None
-    c_handle, tensors, finish, outputs = entry
+    c_handle, tensors, finish, outputs, ops = entry
     try:
         context.in_use[handle] = entry
         if not context.is_open:
             raise NotInitializedError
-        status = _wait(c_handle[0])
+        status = _wait_and_take_part(context, c_handle[0], ops)
         if context.pending.pop(handle, None) is None:
             return None
         try:
@@ -112,7 +128,7 @@ def synchronize(handle: int) -> Any:
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     context = world.context_to_communicate()
     _text, name = c_name("barrier", process_set)
-    op = OP.pack(OP.size, BARRIER, 0, name, process_set.handle, *[0] * 16)
+    op = OP.pack(OP.size, BARRIER, 0, name, process_set.handle, *[0] * 17)
     synchronize(submit(context, op, (None,), None))
 
 

@@ -38,25 +38,24 @@ _SIGNATURES = {
     "process_set_remove timeline_stop optimizer_commit optimizer_roll_back optimizer_destroy "
     "param_ready param_mark_written logs_create",
     "ipp": "init join poll step optimizer_add_group optimizer_set_stream param_set_group "
-    "param_hold logs_average callbacks_create callbacks_add_lr_schedule on_train_begin "
-    "on_batch_end on_epoch_end last_step_report",
-    "ipb": "param_set_has_grad",
+    "optimizer_set_loss_scale logs_average callbacks_create callbacks_add_lr_schedule "
+    "on_train_begin on_batch_end on_epoch_end last_step_report",
+    "ipd": "set_sample_weight",
     "ipi": "optimizer_broadcast bind_gpu",
     "ipl": "param_set_update_count on_epoch_begin on_batch_begin",
     "ips": "timeline_start",
     "ipdp": "callbacks_add_lr_warmup",
     "ipsd": "optimizer_set group_set logs_set",
-    "ipsp": "optimizer_get logs_get",
+    "ipsp": "optimizer_get logs_get wait_unless_needed",
     "ipzp": "result",
     "ippzp": "process_set_add",
     "ipspl": "param_read_state param_write_state",
     "ipspp": "optimizer_create",
-    "ipsipip": "optimizer_add",
+    "ipzzp": "optimizer_set_gradients optimizer_set_weights",
     "ipsipippp": "optimizer_adopt",
-    "lp": "param_update_count",
-    "pp": "param_data param_grad",
+    "lp": "param_update_count optimizer_steps_taken",
     "ppz": "optimizer_group",
-    "vp": "handle_free hold_release logs_destroy callbacks_destroy",
+    "vp": "handle_free logs_destroy callbacks_destroy",
 }
 for _letters, _names in _SIGNATURES.items():
     for _name in _names.split():

@@ -8,7 +8,7 @@ import operator
 import struct
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -78,6 +78,7 @@ class OpOptions(NamedTuple):
     postscale: float = 1.0
     compression: int = 0
     root: int = 0
+    is_speculative: bool = False
 
 
 @lru_cache(maxsize=64)
@@ -103,6 +104,20 @@ class _PreparedOp(NamedTuple):
     stream: int | None
     packed: bytes
     keep_alive: object
+
+
+class PackedGroup:
+    """In-place operations that are packed once, and started on any tensors like the first ones."""
+
+    def __init__(self, group: list[_PreparedOp], name: object) -> None:
+        self._words = array("Q", b"".join(op.packed for op in group))
+        self._keep_alive = name, [op.keep_alive for op in group]
+
+    def start(self, tensors: list[Any], addresses: Iterable[int]) -> int:
+        width, column = self._words.itemsize, array("Q", addresses)
+        for offset in OP_TENSORS[::width]:
+            self._words[offset // width :: OP.size // width] = column
+        return submit(world.context_to_communicate(), self._words.tobytes(), (tensors,), None)
 
 
 class Operations(Generic[T]):
@@ -144,14 +159,22 @@ class Operations(Generic[T]):
             struct.pack_into("P", ops, OP_STREAM_OFFSET, stream)
         return submit(context, bytes(ops), group, finish, _lazy_outputs(group))
 
+    def pack_group(
+        self, options: OpOptions, tensors: Sequence[T], name: str, process_set: ProcessSet
+    ) -> PackedGroup | None:
+        """Returns None unless the library can use the tensors' own memory, all on one stream."""
+        context = world.context_to_communicate()
+        text, c_text = c_name(name, process_set)
+        group = [self._prepare(context, options, tensor, c_text, process_set) for tensor in tensors]
+        is_direct = all(op.buffer is op.original and op.stream == group[0].stream for op in group)
+        return PackedGroup(group, text) if is_direct else None
+
     def start_alltoall(
         self, tensor: Any, splits: Any, name: str | None, process_set: ProcessSet
     ) -> int:
         context = world.context_to_communicate()
         ranks = len(process_set.members())
         counts = () if splits is None else _read_splits(splits, ranks)
-        if counts and tensor.ndim > 0 and min(counts) >= 0:
-            tensor = tensor[: sum(counts)]
         options = OpOptions(ALLTOALL)
         _text, c_text = c_name(name, process_set)
         op = self._prepare(context, options, tensor, c_text, process_set, counts)
@@ -171,7 +194,7 @@ class Operations(Generic[T]):
         process_set: ProcessSet,
         splits: tuple[int, ...] = (),
     ) -> _PreparedOp:
-        kind, in_place, reduction, prescale, postscale, compression, root = options
+        kind, in_place, reduction, prescale, postscale, compression, root, is_speculative = options
         adapter = self.adapter
         buffer = adapter.contiguous(original, context, in_place)
         source, dtype, shape, stream = adapter.describe(buffer)
@@ -190,7 +213,7 @@ class Operations(Generic[T]):
             OP.size, kind, dtype, name, process_set.handle, c_shape[1], len(shape),
             stream is not None, source, target, output_bytes, stream or 0, reduction,
             compression if dtype <= _LAST_FLOAT else 0, prescale, postscale, root, c_splits[1],
-            0, 0, callback,
+            0, 0, callback, is_speculative,
         )  # fmt: skip
         return _PreparedOp(output, original, buffer, stream, packed, (c_shape, c_splits))
 

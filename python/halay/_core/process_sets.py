@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import operator
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ class ProcessSet:
         self.handle = 0
         self.op_cache: dict[str | None, tuple[Any, ...]] = {}
         self.unnamed_ops = itertools.count()
-        self.name_counts: Counter[str] = Counter()
+        self.optimizer_numbers = itertools.count(1)
 
     def included(self) -> bool | None:
         return None if self.ranks is None else world.rank() in self.ranks

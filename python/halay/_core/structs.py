@@ -49,7 +49,23 @@ class OpResult(_Sized):
 
 class OptimizerOptions(_Sized):
     _fields_ = _fields(
-        strategy=c_char_p, reproducible=c_bool, compression=c_int, bucket_bytes=c_size_t
+        strategy=c_char_p,
+        reproducible=c_bool,
+        compression=c_int,
+        bucket_bytes=c_size_t,
+        borrows_gradients=c_int64,
+    )
+
+
+class LossScale(_Sized):
+    _fields_ = _fields(
+        mode=c_int,
+        scale=c_double,
+        counter=c_int64,
+        period=c_int64,
+        factor=c_double,
+        min_scale=c_double,
+        max_skips=c_int64,
     )
 
 
@@ -95,7 +111,8 @@ class LrWarmupOptions(_Sized):
 
 
 # halay_op is filled for every operation, and struct.pack is several times faster than a Structure.
-OP = struct.Struct("N ii PPP i? PPNP ii dd i P PPP")
+OP = struct.Struct("N ii PPP i? PPNP ii dd i P PPP q")
 # The byte offsets of halay_op's `input` and `output`, and of its `stream`.
 OP_TENSORS = range(48, 64)
 OP_STREAM_OFFSET = 72
+OP_PROCESS_SET_INDEX = 4  # among the fields that OP unpacks

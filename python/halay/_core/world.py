@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from halay._core import interrupts
@@ -32,11 +32,14 @@ class Context:
         self.join_count = 0
         self.is_forked_copy = False
         self.is_open = True
-        # Maps a handle to (C handle, tensors to keep alive, finish, LazyOutputs); see `submit`. The
-        # C handle is in an array of one, and is NULL until halay_submit has set it.
-        self.pending: dict[int, tuple[Any, Any, Any, Any]] = {}
+        # Maps a handle to (C handle, tensors to keep alive, finish, LazyOutputs, packed ops); see
+        # `submit`. The C handle is in an array of one, and is NULL until halay_submit has set it.
+        self.pending: dict[int, tuple[Any, Any, Any, Any, bytes]] = {}
         self.in_use: dict[int, object] = {}  # entries that a thread is waiting on or polling
-        self.adopted: dict[int, list[object]] = {}  # keeps each GPU optimizer's tensors alive
+        self.optimizers: list[Any] = []  # keeps the memory of each halay_optimizer alive
+        # This is an operation's name, and a function that submits it in a given process set. A
+        # wait calls the function if that operation holds up another rank, until it returns False.
+        self.on_needed: tuple[bytes, Callable[[Any], bool]] | None = None
         self.process_sets: dict[int, Any] = {}
 
     def bind_gpu(self, index: int) -> None:
@@ -137,7 +140,7 @@ def shutdown() -> None:
     if status:
         raise exception_keeping_alive(status, context)
     context.pending.clear()
-    context.adopted.clear()
+    context.optimizers.clear()
     interrupts.raise_deferred()
 
 

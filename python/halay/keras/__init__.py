@@ -14,6 +14,7 @@ from halay.keras import callbacks as callbacks
 from halay.keras._backend import keras
 from halay.keras._optimizer import DistributedOptimizer as DistributedOptimizer
 from halay.keras._optimizer import broadcast_variables as broadcast_variables
+from halay.keras._optimizer import distribute_loaded
 from halay.torch import allgather_object as allgather_object
 from halay.torch import broadcast_object as broadcast_object
 from halay.torch import init as init
@@ -62,5 +63,5 @@ def load_model(
     known = {one.__name__: one for one in custom_optimizers or []} | (custom_objects or {})
     model = keras.saving.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:
-        model.optimizer = DistributedOptimizer(model.optimizer, compression=compression)
+        distribute_loaded(model.optimizer, compression)
     return model

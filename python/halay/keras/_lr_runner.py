@@ -95,6 +95,21 @@ class LrRunner:
             self._momentum = self.optimizer.momentum
             self.optimizer.momentum *= self.lr / before
 
+    def split_next_execution(self, model: Any, first_batch: int) -> None:
+        """Sets each batch's rate, though Keras calls back once in steps_per_execution batches."""
+        train_function = model.train_function
+
+        def train_one_by_one(batches: list[Any]) -> Any:
+            model.train_function = train_function
+            logs = train_function(batches[:1])
+            for index, batch in enumerate(batches[1:], first_batch + 1):
+                self.end_batch()
+                self.begin_batch(index)
+                logs = train_function([batch])
+            return logs
+
+        model.train_function = train_one_by_one
+
     def end_batch(self) -> None:
         self._used_lr = self.lr
         if self._momentum is not None:

@@ -15,7 +15,7 @@ from halay._core.library import c, check, create, encode
 from halay._core.structs import LrScheduleOptions, LrWarmupOptions
 from halay.keras._backend import keras
 from halay.keras._lr_runner import LrRunner
-from halay.keras._optimizer import broadcast_variables
+from halay.keras._optimizer import broadcast_variables, unchecked_variables
 from halay.numpy import allreduce
 
 Logs = Optional[dict[str, Any]]
@@ -30,11 +30,14 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         super().__init__()
         self.root_rank = root_rank
         self.broadcast_done = False
-        self._local: list[Any] = list(local_variables or [])
+        self._local: list[Any] = []
+        for variable in local_variables or []:
+            self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
-        """Leaves this variable out of the broadcast."""
+        """Leaves this variable out of the broadcast, and out of the replica check."""
         self._local.append(var)
+        unchecked_variables[id(var)] = var
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self.broadcast_done:
@@ -125,6 +128,8 @@ class _LrCallback(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self._drives_runner:
             self._runner.begin_batch(batch)
+            if self.model.steps_per_execution > 1:
+                self._runner.split_next_execution(self.model, batch)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self._drives_runner:

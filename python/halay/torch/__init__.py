@@ -7,8 +7,8 @@ from halay.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from halay.torch._broadcasts import broadcast_optimizer_state as broadcast_optimizer_state
 from halay.torch._broadcasts import broadcast_parameters as broadcast_parameters
 from halay.torch._devices import init as init
-from halay.torch._devices import join as join
 from halay.torch._distributed import DistributedOptimizer as DistributedOptimizer
+from halay.torch._join import join as join
 from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 
 allreduce = collectives.allreduce

@@ -20,6 +20,11 @@ def current_stream(tensor: Tensor) -> int:
     return int(torch.cuda.current_stream(tensor.device).cuda_stream)
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    """Weights that are mapped from a safetensors file may lie at any address."""
+    return tensor.data_ptr() % tensor.element_size() == 0
+
+
 def _stream_at(handle: int, device: torch.device) -> torch.cuda.Stream:
     # ExternalStream would take a handle of 0 as a request for a new stream.
     if handle:
@@ -41,7 +46,9 @@ class TorchAdapter(Adapter[Tensor]):
             kind = f"{tensor.layout} one" if isinstance(tensor, Tensor) else type(tensor).__name__
             raise ValueError(f"expected a dense tensor, not a {kind}")
         if tensor.is_cpu or (tensor.is_cuda and stays_on_gpu(tensor, context)):
-            return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+            if tensor.is_contiguous() and is_aligned(tensor):
+                return tensor
+            return tensor.detach().clone(memory_format=torch.contiguous_format)
         return tensor.detach().cpu().contiguous()
 
     def describe(self, buffer: Tensor) -> tuple[int, int, tuple[int, ...], int | None]:

@@ -94,12 +94,11 @@ class _Alltoall(torch.autograd.Function):
         ctx: Any, tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
     ) -> tuple[Tensor, Tensor]:
         output, received = collectives.run_alltoall(tensor, splits, name, process_set)
-        ctx.received, ctx.process_set, ctx.rows = received.tolist(), process_set, len(tensor)
+        ctx.received, ctx.process_set = received.tolist(), process_set
         ctx.mark_non_differentiable(received)
         return output, received
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         returned, _ = collectives.run_alltoall(grads[0], ctx.received, None, ctx.process_set)
-        unsent = returned.new_zeros((ctx.rows - len(returned), *returned.shape[1:]))
-        return torch.cat([returned, unsent]) if len(unsent) else returned, None, None, None
+        return returned, None, None, None

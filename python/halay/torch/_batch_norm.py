@@ -30,31 +30,35 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(f"SyncBatchNorm needs at least 2 dimensions, not {input.dim()}")
 
     def forward(self, input: Tensor) -> Tensor:
-        if (not self.training and self.track_running_stats) or world.size() == 1:
+        # As in nn.BatchNorm, evaluation uses the buffers if they exist, even if they are frozen.
+        has_buffers = self.running_mean is not None or self.running_var is not None
+        if (has_buffers and not self.training) or world.size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         mean, variance, count = _statistics(values)
-        if self.track_running_stats:
+        if self.training and self.track_running_stats:
             self._update_running_stats(
                 mean.detach(), variance.detach() * count / (count - 1).clamp(min=1)
             )
         scale = torch.rsqrt(variance + self.eps).to(values.dtype)
         channels = (-1, *[1] * (input.dim() - 2))
         centred = values - mean.to(values.dtype).view(channels)
-        if not self.affine:
-            return (centred * scale.view(channels)).to(input.dtype)
-        scale = (scale * self.weight).view(channels)
+        scale = (scale if self.weight is None else scale * self.weight).view(channels)
+        if self.bias is None:
+            return (centred * scale).to(input.dtype)
         return torch.addcmul(self.bias.view(channels), centred, scale).to(input.dtype)
 
     def _update_running_stats(self, mean: Tensor, variance: Tensor) -> None:
-        assert self.num_batches_tracked is not None
-        self.num_batches_tracked += 1
-        # The count stays a tensor, because reading it would wait for the GPU.
-        weight = 1 / self.num_batches_tracked.double() if self.momentum is None else self.momentum
+        weight: Tensor | float = self.momentum or 0.0
+        if self.num_batches_tracked is not None:
+            self.num_batches_tracked += 1
+            if self.momentum is None:
+                # The count stays a tensor, because reading it would wait for the GPU.
+                weight = 1 / self.num_batches_tracked.double()
         for running, latest in ((self.running_mean, mean), (self.running_var, variance)):
-            assert running is not None
-            running.copy_(running + weight * (latest - running))
+            if running is not None:
+                running.copy_(running + weight * (latest - running))
 
 
 def _statistics(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+import io
+import pickle
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any, Callable, NamedTuple
@@ -13,8 +16,14 @@ from halay._core import world
 from halay._core.collectives import broadcast_options
 from halay._core.errors import HorovodInternalError
 from halay._core.process_sets import global_process_set
+from halay.torch._adapter import DTYPE_CODES
 from halay.torch._autograd import collectives
-from halay.torch._fused import FusedOptimizer, update_group
+from halay.torch._fused import FusedOptimizer
+from halay.torch._groups import update_groups
+from halay.torch._replicas import checksum
+
+_COMPRESSED_ROWS = torch.sparse_csr, torch.sparse_bsr
+_COMPRESSED_COLUMNS = torch.sparse_csc, torch.sparse_bsc
 
 
 def _broadcast_in_place(tensors: list[Tensor], root_rank: int, name: str) -> None:
@@ -28,25 +37,91 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
         raise ValueError(f"params must be a dict or a list, not a {type(params).__name__}")
     items = sorted(params.items()) if isinstance(params, Mapping) else params
     named = [item if isinstance(item, tuple) else (i, item) for i, item in enumerate(items)]
-    tensors = [(name, value) for name, value in named if isinstance(value, Tensor)]
-    _check_same_model([(name, tuple(one.shape), one.dtype) for name, one in tensors], root_rank)
+    layout: list[tuple[Any, str]] = []
+    parts: list[Tensor] = []
+    for name, value in named:
+        # A module's extra state may be a copy, which only load_state_dict can give back to it.
+        if isinstance(value, Tensor) and not str(name).endswith("_extra_state"):
+            own = _writable_parts(value)
+            layout.append((name, _describe(value, own)))
+            parts += own
+        else:
+            layout.append((name, f"a {type(value).__name__} with the hash {_hash(value)}"))
+    _check_same_model(layout, root_rank)
     # Tied tensors are sent only once.
-    unique = {(one.data_ptr(), one.shape, one.stride()): one for _, one in tensors}
+    unique = {(one.data_ptr(), one.dtype, one.shape, one.stride()): one for one in parts}
     _broadcast_in_place([*unique.values()], root_rank, "broadcast_parameters")
-    for tensor in unique.values():
+    for part in parts:
         # A fused optimizer notices written weights by their version.
-        torch.autograd.graph.increment_version(tensor)
+        torch.autograd.graph.increment_version(part)
 
 
-def _check_same_model(layout: list[Any], root_rank: int) -> None:
+def _writable_parts(tensor: Tensor) -> list[Tensor]:
+    """Returns dense views of the tensor's memory, in types that the library can send."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in _COMPRESSED_ROWS:
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in _COMPRESSED_COLUMNS:
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        parts = [tensor]
+    return list(map(_writable_view, parts))
+
+
+def _writable_view(tensor: Tensor) -> Tensor:
+    if 0 in tensor.stride():
+        # PyTorch refuses to write to an expanded tensor, whose elements share memory.
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    is_float8 = tensor.is_floating_point() and tensor.dtype not in DTYPE_CODES
+    return tensor.view(torch.uint8) if is_float8 else tensor
+
+
+def _describe(tensor: Tensor, parts: list[Tensor]) -> str:
+    text = f"{tensor.dtype} {list(tensor.shape)}"
+    if tensor.layout is not torch.strided:
+        text += f", {tensor.layout} rather than dense"
+    if tensor.is_sparse and tensor.is_coalesced():
+        text += ", coalesced"
+    if parts[-1].shape != tensor.shape:
+        text += f", stored as {list(parts[-1].shape)}"
+    return text
+
+
+class _ValuePickler(pickle.Pickler):
+    """Gives equal bytes for equal values. A tensor's own pickle holds its address and device."""
+
+    def persistent_id(self, value: object) -> str | None:
+        if not isinstance(value, Tensor):
+            return None
+        plain = value.dequantize() if value.is_quantized else value.detach()
+        return f"{value.dtype} {value.shape} {int(checksum(plain))}"
+
+
+def _hash(value: object) -> str:
+    file = io.BytesIO()
+    pickler = _ValuePickler(file)
+    pickler.fast = True  # The memo would make the bytes depend on which objects are identical.
+    pickler.dump(value)
+    return hashlib.sha256(file.getvalue()).hexdigest()[:16]
+
+
+def _check_same_model(layout: list[tuple[Any, str]], root_rank: int) -> None:
     roots = collectives.broadcast_object(layout, root_rank, "the model's layout")
     differences = (pair for pair in zip_longest(layout, roots) if pair[0] != pair[1])
     first_by_rank = collectives.allgather_object(next(differences, None), "its differences")
     for rank, found in enumerate(first_by_rank):
         if found:
-            own, theirs = (item or "nothing" for item in found)
+            own, theirs = ("{!r} ({})".format(*item) if item else "nothing" for item in found)
             raise HorovodInternalError(
-                f"broadcast_parameters: rank {rank} has {own} where rank {root_rank} has {theirs}"
+                f"broadcast_parameters: rank {rank} has {own} where rank {root_rank} has {theirs}. "
+                "It can only overwrite tensors in place, so build the same model on all ranks. "
+                "For extra state or a sparse tensor of another size, use "
+                f"model.load_state_dict(hvd.broadcast_object(model.state_dict(), {root_rank})) "
+                "instead"
             )
 
 
@@ -93,8 +168,8 @@ def broadcast_optimizer_state(
         state = _map_nested(state, _TensorSpec, allocate)
     _broadcast_in_place(tensors, root_rank, "optimizer state")
     if not is_root:
+        # A load replaces the groups, but the program may still hold them or their tensors.
         groups = optimizer.param_groups
         optimizer.load_state_dict(state)
-        for group, loaded in zip(groups, optimizer.param_groups):
-            update_group(group, loaded)
-            loaded.update({key: group[key] for key in loaded})
+        update_groups(groups, optimizer.param_groups)
+        optimizer.param_groups[:] = groups

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halay._core import handles, world
+from halay._core import world
 from halay._core.library import cuda_built
 from halay._core.process_sets import ProcessSet, init_world
 
@@ -41,17 +41,6 @@ def _default_to_own_gpu(local_rank: int) -> None:
     callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
     if torch.cuda.set_device.__code__ not in callers:
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
-
-
-def join(device: int = -1) -> int:
-    """Contributes zeros to collectives until all ranks have joined. Returns the last to join.
-
-    A rank with no GPU yet binds to `device`, or else to PyTorch's current GPU if CUDA has started.
-    """
-    context = world.context_to_communicate()
-    if device >= 0 or torch.cuda.is_initialized():
-        context.bind_gpu(device if device >= 0 else torch.cuda.current_device())
-    return handles.join()
 
 
 def bind_gpu_of(tensors: Iterable[Tensor], context: world.Context) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -20,22 +19,23 @@ from halay._core.operations import reduce_options
 from halay._core.process_sets import ProcessSet, global_process_set
 from halay._core.reductions import Average
 from halay.torch._autograd import collectives
+from halay.torch._callers import is_attribute_read_by_scaler
 from halay.torch._devices import bind_gpu_of
-from halay.torch._eager import is_compiling
-from halay.torch._fused import FusedOptimizer, params_of
+from halay.torch._eager import eagerly, is_compiling
+from halay.torch._fused import FusedOptimizer
+from halay.torch._gradients import Gradients
+from halay.torch._groups import params_of, update_groups
+from halay.torch._overlap import Overlap
 from halay.torch._reducer import Reducer
-
-
-def _is_read_by_scaler() -> bool:
-    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".grad_scaler")
+from halay.torch._replicas import ReplicaCheck
 
 
 class _Distributed(Optimizer):
     """A mixin that DistributedOptimizer puts before the wrapped optimizer's class in the MRO."""
 
-    _reducer: Reducer
-    _names: dict[int, str]
-    _is_active: bool
+    _gradients: Gradients
+    _replica_check: ReplicaCheck
+    _overlap: Overlap
     op: int
     process_set: ProcessSet
     _synchronized_by = ""
@@ -43,11 +43,11 @@ class _Distributed(Optimizer):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        # GradScaler must see reduced gradients, so that all ranks skip the same steps. It has no
-        # hook, but it reads param_groups once a step, so that read triggers the synchronize.
-        if not is_compiling() and _is_read_by_scaler():
-            if self._reducer.passes or self._synchronized_by != "program":
-                self.synchronize()
+        # GradScaler fails on a rank that has no gradient at all, so that rank must get the others'.
+        # It has no hook, but it reads param_groups first, so that read triggers the reduction.
+        if not is_compiling() and is_attribute_read_by_scaler():
+            if self._gradients.has_unreduced_pass or self._synchronized_by != "program":
+                self._reduce()
             self._synchronized_by = "scaler"
         return self.__dict__["param_groups"]  # type: ignore[no-any-return]
 
@@ -57,7 +57,7 @@ class _Distributed(Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._reducer.passes_per_step
+        return self._gradients.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -66,46 +66,28 @@ class _Distributed(Optimizer):
     def set_backward_passes_per_step(self, passes: int) -> None:
         if passes <= 0:
             raise ValueError(f"backward_passes_per_step is {passes}, but must be at least 1")
-        self._reducer.passes_per_step = passes
+        self._gradients.passes_per_step = passes
 
-    def _unregistered(self) -> Iterator[tuple[str, Tensor]]:
-        for i, group in enumerate(self.param_groups):
-            for j, param in enumerate(group["params"]):
-                if param.requires_grad and id(param) not in self._reducer.registered:
-                    yield self._names.get(id(param)) or f"parameter {j} of group {i}", param
-
-    def _register_groups(self, groups: int | list[list[Tensor]]) -> None:
-        named = list(self._unregistered())
-        names = {id(param): name for name, param in named}
-        if isinstance(groups, int):
-            # All ranks split the parameters in the root's order, which is that of the layers.
-            process_set = self.process_set
-            order = [name for name, _ in named]
-            order = collectives.broadcast_object(order, process_set.members()[0], None, process_set)
-            indices = {name: index for index, name in enumerate(order)}
-            params = [param for _, param in sorted(named, key=lambda pair: indices[pair[0]])]
-            cuts = [len(params) * i // groups for i in range(groups + 1)]
-            groups = [params[start:end] for start, end in zip(cuts, cuts[1:])]
-        for group in groups:
-            members = [param for param in group if id(param) in names]
-            if members:
-                self._reducer.add_group(names[id(members[0])], members)
-
-    def _register_remaining(self) -> None:
-        """Runs before every reduction, since parameters may be unfrozen or added at any time."""
-        for name, param in self._unregistered():
-            self._reducer.add_group(name, [param])
+    @eagerly
+    def _reduce(self) -> None:
+        if self._gradients.has_peers:
+            # As in Horovod, ranks may edit their gradients differently after synchronize().
+            self._gradients.make_equal(may_differ=self._synchronized_by == "program")
+            self._overlap.refresh_buckets()
 
     def synchronize(self) -> None:
-        """Waits until every gradient has been reduced. Call it before clipping gradients."""
-        if self._is_active:
-            self._register_remaining()
-            self._reducer.finish()
+        """Collective. Reduces the gradients now, as reading one of them would."""
+        self._reduce()
         self._synchronized_by = "program"
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Collective. Clips the reduced gradients to this global 2-norm, and returns their norm."""
+        self._gradients.read_all()
+        return torch.nn.utils.clip_grad_norm_(params_of(self.param_groups), max_norm)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Inside this context, step() uses the gradients without reducing them."""
+        """Inside this context, step() uses the gradients as synchronize() has left them."""
         self._skips_synchronize = True
         try:
             yield
@@ -113,32 +95,40 @@ class _Distributed(Optimizer):
             self._skips_synchronize = False
 
     def _synchronize_for_step(self) -> None:
-        by = "" if self._reducer.passes else self._synchronized_by
+        gradients = self._gradients
+        by = "" if gradients.has_unreduced_pass else self._synchronized_by
         if by == "program" and not self._skips_synchronize:
             warnings.warn(
-                "step() after synchronize() reduces the gradients again; "
-                "put it inside `with optimizer.skip_synchronize():`",
+                "optimizer.step() called without optimizer.skip_synchronize() after "
+                "optimizer.synchronize(), which may send the gradients twice; "
+                "put the step inside `with optimizer.skip_synchronize():`",
                 stacklevel=3,
             )
-        if by != "scaler" and not self._skips_synchronize:
-            self.synchronize()
+        if not by or (by == "program" and not self._skips_synchronize):
+            self._reduce()
         self._synchronized_by = ""
+        gradients.reset()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         def evaluate() -> Any:
             assert closure is not None
             loss = closure()
             self._synchronize_for_step()
-            if isinstance(self, torch.optim.LBFGS) and self._is_active:
+            if isinstance(self, torch.optim.LBFGS) and self._gradients.has_peers:
                 # LBFGS's line search branches on the loss, and all ranks must branch alike.
                 loss = torch.as_tensor(loss).detach()
                 return collectives.allreduce(loss, op=self.op, process_set=self.process_set)
             return loss
 
-        if closure is not None:
-            return super().step(evaluate)
-        self._synchronize_for_step()
-        return super().step()
+        if closure is None:
+            self._synchronize_for_step()
+        result = super().step() if closure is None else super().step(evaluate)
+        if self._gradients.has_peers:
+            self._replica_check.after_step(self._named_parameters)
+        return result
+
+    def _named_parameters(self) -> list[tuple[str, Tensor]]:
+        return [(repr(self._gradients.name_of(param)), param) for param in self._gradients.params]
 
     # This stops PyTorch from adding step hooks here; the wrapped class's step already runs them.
     step.hooked = True  # type: ignore[attr-defined]
@@ -147,8 +137,7 @@ class _Distributed(Optimizer):
         """Updates the group dicts in place, since the wrapped optimizer's scheduler shares them."""
         groups = self.param_groups
         super().load_state_dict(state_dict)
-        for group, loaded in zip(groups, self.param_groups):
-            group.update(loaded)
+        update_groups(groups, self.param_groups)
         self.param_groups = groups
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -156,18 +145,21 @@ class _Distributed(Optimizer):
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
-        if self._reducer.passes:
-            raise AssertionError(
-                "zero_grad() came after backward() but before step() or synchronize(), "
-                "while the gradients were being reduced"
-            )
         self._synchronized_by = ""
+        self._gradients.before_zero_grad(bool(keywords.get("set_to_none", all(arguments))))
         super().zero_grad(*arguments, **keywords)
 
+    @contextmanager
+    def _while_joined(self) -> Iterator[None]:
+        yield
+        self._overlap.drop_results()
 
-def _read_names(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> dict[int, str]:
+
+def _read_names(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> list[Any]:
+    """Returns pairs of a parameter and its name. A parameter's first name comes last."""
     if named_parameters is None:
-        return {}
+        named = (zip(one["params"], one.get("param_names", [])) for one in optimizer.param_groups)
+        return [pair for pairs in named for pair in pairs]
     pairs = list(named_parameters)
     if not all(isinstance(pair, tuple) for pair in pairs):
         raise ValueError(
@@ -176,12 +168,12 @@ def _read_names(optimizer: Optimizer, named_parameters: Iterable[Any] | None) ->
     repeated = [name for name, uses in Counter(name for name, _ in pairs).items() if uses > 1]
     if repeated:
         raise ValueError(f"named_parameters repeats the names {repeated}")
-    names = {id(param): name for name, param in reversed(pairs)}
+    names = {id(param) for _, param in pairs}
     for i, group in enumerate(optimizer.param_groups):
         for j, param in enumerate(group["params"]):
             if id(param) not in names:
                 raise ValueError(f"named_parameters lacks parameter {j} of group {i}")
-    return names
+    return [(param, name) for name, param in reversed(pairs)]
 
 
 def _check_groups(groups: object) -> None:
@@ -208,8 +200,8 @@ def DistributedOptimizer(
 ) -> _Distributed:
     """Returns an optimizer of the same class and state that first reduces the ranks' gradients.
 
-    Each allreduce starts during the last of `backward_passes_per_step` backward passes. `groups` is
-    a count or lists of parameters; a group's gradients are reduced together, once all are ready.
+    Between GPUs or hosts, the allreduces start during the last of `backward_passes_per_step`
+    backward passes. `groups`, a count or lists of parameters, says which gradients go together.
     """
     if isinstance(optimizer, (FusedOptimizer, _Distributed)):
         raise ValueError(
@@ -229,14 +221,17 @@ def DistributedOptimizer(
     # An LR scheduler patches `step` on the instance. That patch is bound to the original optimizer,
     # so it is not copied.
     vars(result).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    result._names = _read_names(optimizer, named_parameters)
-    result._reducer = Reducer(options, op, compression, sparse_as_dense, process_set)
+    names = _read_names(optimizer, named_parameters)
+    reducer = Reducer(options, op, compression, sparse_as_dense, process_set)
+    result._gradients = gradients = Gradients(result, reducer)
+    gradients.names.update(names)
+    result._replica_check = ReplicaCheck(process_set)
     result.op, result.process_set = op, process_set
     result.set_backward_passes_per_step(backward_passes_per_step)
-    result._is_active = len(process_set.members()) > 1 and bool(process_set.included())
-    if result._is_active:
+    result._overlap = Overlap(gradients, groups)
+    if gradients.has_peers:
         # Binding now lets the library allocate before a backward pass can fill the GPU.
         bind_gpu_of(params_of(optimizer.param_groups), world.current_context())
-        result._register_groups(groups or [])
-        result._register_remaining()
+        gradients.take_ownership()
+        result._overlap.refresh_buckets()
     return result

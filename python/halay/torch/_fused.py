@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
-import weakref
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Callable, ClassVar, NoReturn
 
@@ -13,18 +14,21 @@ from torch import Tensor
 
 from halay._core import world
 from halay._core.compression import COMPRESSION_CODES, Compression
-from halay._core.errors import HorovodInternalError
-from halay._core.library import c, check, create, encode
-from halay._core.reductions import Sum
-from halay._core.structs import OptimizerOptions, StepReport
-from halay.torch import _fused_state
-from halay.torch._adapter import current_stream
+from halay._core.handles import ALLREDUCE
+from halay._core.operations import reduce_options
+from halay._core.process_sets import global_process_set
+from halay._core.reductions import Average
 from halay.torch._autograd import collectives
-from halay.torch._bound_param import BoundParam, overlapping
-from halay.torch._devices import bind_gpu_of, check_gpu
+from halay.torch._bound_params import can_be_trained
+from halay.torch._clipping import PendingClip
+from halay.torch._devices import bind_gpu_of
 from halay.torch._eager import eagerly
-
-_TRAINED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+from halay.torch._fused_state import check_entry, copy_of_entry
+from halay.torch._fused_step import FusedStep
+from halay.torch._gradients import Gradients
+from halay.torch._groups import params_of, update_groups
+from halay.torch._lazy import no_dispatch
+from halay.torch._reducer import Reducer
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -34,8 +38,7 @@ class FusedOptimizer(torch.optim.Optimizer):
       max_grad_norm             clips the averaged gradients to this global norm
       strategy                  "sharded", or "replicated" to keep all state on every rank
       compression               hvd.Compression.bf16 or fp16, the type that gradients are sent in
-      backward_passes_per_step  overlaps the reduction with the last of that many backward passes;
-                                the program must then not touch the gradients before the step
+      backward_passes_per_step  overlaps the reduction with the last of that many backward passes
     """
 
     _preset: str
@@ -58,197 +61,106 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError("compression must be hvd.Compression.none, fp16 or bf16")
         if backward_passes_per_step is not None and backward_passes_per_step < 1:
             raise ValueError("backward_passes_per_step must be at least 1, or None")
-        self._context = world.context_to_communicate()
-        self._passes_per_step = backward_passes_per_step
-        self._bound_params: dict[int, BoundParam] = {}
-        self._untrainable: dict[str, Tensor] = {}
-        self._synced_groups: list[object] = []
-        self._handle = 0
-        groups, self._names = _split_names(params)
-        super().__init__(groups, defaults)
-        bind_gpu_of(params_of(self.param_groups), self._context)
-        options = OptimizerOptions(
-            strategy=encode(strategy), compression=COMPRESSION_CODES[compression]
+        averaging = reduce_options(ALLREDUCE, Average, in_place=True)
+        reducer = Reducer(averaging, Average, compression, True, global_process_set)
+        self._gradients = Gradients(self, reducer)
+        # GradScaler's own found_inf tensors, when it has left the search for infinities to step().
+        self._overflow_flags: list[Tensor] = []
+        self._step: FusedStep | None = None
+        super().__init__(params, defaults)
+        bind_gpu_of(params_of(self.param_groups), world.context_to_communicate())
+        self._step = step = FusedStep(
+            self._gradients, self._preset, self._slots, strategy, COMPRESSION_CODES[compression]
         )
-        self._handle = create(
-            c.halay_optimizer_create,
-            self._context.handle,
-            encode(self._preset),
-            ctypes.byref(options),
-        )
-        self._add_params(0)
+        self._gradients.passes_per_step = backward_passes_per_step or 1
+        self._gradients.on_ready = step.mark_ready if backward_passes_per_step else None
         self.broadcast(0)
+        self._broadcast_frozen(self._gradients.params)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         """Returns a param group's hyperparameters, under the library's names."""
         raise NotImplementedError
 
-    def _open_handle(self) -> int:
-        if not self._handle or world.context_to_communicate() is not self._context:
-            raise HorovodInternalError("this optimizer was closed, or made before hvd.shutdown()")
-        return self._handle
+    def _prepare(self, max_norm: float = math.inf) -> FusedStep:
+        """Passes on the groups and their hyperparameters. This is local."""
+        step, groups = self._step, self.param_groups
+        assert step
+        step.check_open()
+        limits = {group["max_grad_norm"] or math.inf for group in groups}
+        if len(limits) > 1:
+            raise ValueError("max_grad_norm covers all groups, so it must be the same in each")
+        for group in groups:
+            if option := next(filter(group.get, self._unsupported), None):
+                raise ValueError(f"the fused step has no {option}; use hvd.DistributedOptimizer")
+        step.set_groups(groups, list(map(self._hyperparameters, groups)), min(max_norm, *limits))
+        return step
 
     # ---- Parameters.
 
-    def _add_params(self, first_group: int) -> None:
-        handle, untrainable = self._open_handle(), dict(self._untrainable)
-        self._sync_hyperparameters()
-        params = params_of(self.param_groups[first_group:])
-        new = {id(one): one for one in params if one.is_cuda and one.layout is torch.strided}
-        shared = overlapping([*new.values(), *(one.weights for one in self._bound_params.values())])
-        try:
-            added = [
-                bound
-                for index in range(first_group, len(self.param_groups))
-                for bound in self._bind_group(index, shared)
-            ]
-            self._sync_stream(added)
-            check(c.halay_optimizer_commit(handle))
-        except BaseException:
-            c.halay_optimizer_roll_back(handle)
-            self._untrainable = untrainable
-            raise
-        for bound in added:
-            bound.bind_memory()
-            self._bound_params[id(bound.param)] = bound
-            self._register_hook(bound.param)
-            if self._context.gpu >= 0:
-                # A rank in hvd.join() steps even an optimizer that Python has already freed.
-                self._context.adopted.setdefault(handle, []).append((bound.weights, bound.grad))
-
-    def _bind_group(self, index: int, shared: set[int]) -> Iterator[BoundParam]:
-        group, c_group = self.param_groups[index], c.halay_optimizer_group(self._handle, index)
-        for position, param in enumerate({id(param): param for param in group["params"]}.values()):
-            name = self._names.get(id(param)) or f"parameter {position} of group {index}"
-            if param.dtype not in _TRAINED_TYPES or param.layout is not torch.strided:
-                self._untrainable[name] = param
-                self._check_untrainable()
-                continue
-            self._check_device(name, param)
-            bound = BoundParam(self._handle, name, param, id(param) in shared)
-            check(c.halay_param_set_group(bound.handle, c_group))
-            yield bound
-
-    def _check_untrainable(self) -> None:
-        for name, param in self._untrainable.items():
-            if param.requires_grad:
-                raise ValueError(
-                    f"{name!r} is not dense float32, float16 or bfloat16; "
-                    "use hvd.DistributedOptimizer"
-                )
-
-    def _check_device(self, name: str, param: Tensor) -> None:
-        if param.is_cuda and self._context.gpu >= 0:
-            check_gpu(param, self._context)
-        elif param.is_cuda:
-            raise ValueError(
-                f"{name!r} is on {param.device}, but Halay has no GPU: {self._context.why_no_gpu}"
-            )
-        elif not param.is_cpu or self._context.gpu >= 0:
-            own = "cpu" if self._context.gpu < 0 else f"cuda:{self._context.gpu}"
-            raise ValueError(
-                f"{name!r} is on {param.device}, but Halay is on {own}; "
-                "move the model first, or choose with hvd.init(device=...)"
-            )
-
-    def _register_hook(self, param: Tensor) -> None:
-        """A frozen parameter gets a hook too, because it may be unfrozen later."""
-        is_trained = param.requires_grad
-        param.requires_grad_().register_post_accumulate_grad_hook(
-            partial(_on_gradient, weakref.ref(self))
-        )
-        param.requires_grad_(is_trained)
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        (group,), names = _split_names([param_group])
-        super().add_param_group(group)
-        if not self._handle:
+        self._add_named_group(param_group)
+        if not self._step:
             return
-        self._names.update(names)
         try:
-            self._add_params(len(self.param_groups) - 1)
+            self._prepare().bind_needed()
         except BaseException:
             self.param_groups.pop()
             raise
         for param in self.param_groups[-1]["params"]:
-            collectives.broadcast_(param, 0, "an added parameter")
+            collectives.broadcast_(param.data, 0, "an added parameter")
+
+    def _add_named_group(self, group: dict[str, Any]) -> None:
+        """Takes pairs from named_parameters() on any PyTorch, and in only some of the groups."""
+        is_list = isinstance(group, dict) and not isinstance(group["params"], (Tensor, set))
+        items = list(group["params"]) if is_list else []
+        pairs = [item for item in items if isinstance(item, tuple)]
+        if is_list:
+            group["params"] = [item[1] if isinstance(item, tuple) else item for item in items]
+        is_named = "param_names" in self.param_groups[0] if self.param_groups else bool(pairs)
+        if is_named and isinstance(group, dict):
+            group.setdefault("param_names", [])
+        super().add_param_group(group)
+        self._gradients.names.update((param, name) for name, param in reversed(pairs))
+        if is_named and not group["param_names"]:
+            group["param_names"] = list(map(self._gradients.name_of, group["params"]))
+
+    def _broadcast_frozen(self, params: list[Tensor]) -> None:
+        """A frozen parameter is not in the library, so that it takes no memory there."""
+        bound = self._prepare().bound.by_id
+        for param in params:
+            if id(param) not in bound and can_be_trained(param):
+                collectives.broadcast_(param.data, 0, self._gradients.name_of(param))
 
     # ---- The step.
 
-    def _count_gradient(self, param: Tensor) -> None:
-        bound = self._bound_params[id(param)]
-        if not bound.is_bound():
-            return
-        bound.bind_gradient()
-        bound.passes += 1
-        if self._passes_per_step is None or bound.passes < self._passes_per_step:
-            return
-        self._open_handle()
-        if bound.passes > self._passes_per_step:
-            raise AssertionError(
-                f"{bound.name!r} got a gradient {bound.passes} times before step(); "
-                "raise backward_passes_per_step"
-            )
-        self._sync_stream([bound])
-        bound.set_has_grad(True)
-        check(c.halay_param_ready(bound.handle))
-        bound.is_ready = True
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Collective. Clips the averaged gradients to this global 2-norm, and returns their norm.
 
-    def _sync_stream(self, bound_params: Iterable[BoundParam]) -> None:
-        first = next(iter(bound_params), None) if self._context.gpu >= 0 else None
-        if first:
-            check(c.halay_optimizer_set_stream(self._handle, current_stream(first.param)))
+        The step does the clipping at no extra traffic, unless the norm is read before it.
+        """
+        gradients = self._gradients
+        gradients.take_ownership()
+        if gradients.pending_clip or not max_norm > 0:
+            gradients.read_all()
+        if not gradients.has_peers or gradients.is_read:
+            return torch.nn.utils.clip_grad_norm_(gradients.params, max_norm)
+        step = self._prepare()
+        step.fetch_last_norm()
+        norm = torch.zeros((), device=gradients.params[0].device)
+        step.last_clip = PendingClip(gradients, float(max_norm), norm)
+        return norm
 
-    def _sync_hyperparameters(self) -> None:
-        limits = {group["max_grad_norm"] or 0 for group in self.param_groups}
-        if len(limits) > 1:
-            raise ValueError("max_grad_norm covers all groups, so it must be the same in each")
-        check(c.halay_optimizer_set(self._handle, b"max_grad_norm", float(limits.pop())))
-        for index, group in enumerate(self.param_groups):
-            if option := next(filter(group.get, self._unsupported), None):
-                raise ValueError(f"the fused step has no {option}; use hvd.DistributedOptimizer")
-            if index == len(self._synced_groups):
-                if index > 0:
-                    create(c.halay_optimizer_add_group, self._handle)
-                self._synced_groups.append(None)
-            values = {name: float(value) for name, value in self._hyperparameters(group).items()}
-            # During hvd.join() the library takes other ranks' values, so a join voids the cache.
-            if self._synced_groups[index] != (values, self._context.join_count):
-                self._synced_groups[index] = None
-                c_group = c.halay_optimizer_group(self._handle, index)
-                for name, value in values.items():
-                    check(c.halay_group_set(c_group, encode(name), value))
-                self._synced_groups[index] = values, self._context.join_count
+    def synchronize(self) -> None:
+        """Collective. Averages the gradients now, as reading one of them would."""
+        self._gradients.read_all()
 
-    def _sync_to_library(self) -> int:
-        handle = self._open_handle()
-        self._check_untrainable()
-        self._sync_stream(self._bound_params.values())
-        self._sync_hyperparameters()
-        for bound in self._bound_params.values():
-            bound.sync_to_library()
-        return handle
-
-    def _scale_gradients(self, groups: list[dict[str, Any]], factor: Any) -> None:
-        for bound in dict.fromkeys(self._bound_params.get(id(one)) for one in params_of(groups)):
-            if bound and bound.has_grad:
-                bound.grad.mul_(factor)
-
-    def _unscale_unless_overflowed(self) -> bool:
-        """Returns False if any rank's GradScaler overflowed; else unscales by this rank's scale."""
-        found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        if found_inf is None:
-            return True
-        own = torch.tensor(float(found_inf), device="cpu")
-        if collectives.allreduce(own, name="GradScaler's overflow", op=Sum):
-            return False
-        if scale is not None:
-            self._scale_gradients(self.param_groups, 1 / float(scale))
-        return True
+    def skip_synchronize(self) -> AbstractContextManager[None]:
+        """Does nothing, since a step after synchronize() gives the same result with or without."""
+        return nullcontext()
 
     @eagerly
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Averages the gradients and updates the weights. Gradients are undefined until zero_grad.
+        """Averages the gradients and updates the weights.
 
         NaN or infinity raises FloatingPointError on all ranks; on a GPU, a later call raises it.
         """
@@ -256,48 +168,53 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        handle = self._sync_to_library()
-        maximizing = [group for group in self.param_groups if group.get("maximize")]
-        if self._passes_per_step and (maximizing or hasattr(self, "found_inf")):
-            raise ValueError("backward_passes_per_step rules out GradScaler and maximize")
-        if self._unscale_unless_overflowed():
-            self._scale_gradients(maximizing, -1)
-            try:
-                check(c.halay_step(handle, None))
-            except FloatingPointError:
-                self._reset_passes()
-                # GradScaler deletes these only if step returns, and would reuse a stale scale.
-                vars(self).pop("grad_scale", None)
-                vars(self).pop("found_inf", None)
-                raise
-        self._reset_passes()
+        flags, self._overflow_flags = self._overflow_flags, []
+        try:
+            with no_dispatch():
+                self._take_step(flags)
+        except BaseException:
+            # GradScaler deletes these only if step returns, and would reuse a stale scale.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
         return loss
 
-    def _reset_passes(self) -> None:
-        if self._passes_per_step:
-            for bound in self._bound_params.values():
-                bound.passes, bound.is_ready = 0, False
+    def _take_step(self, overflow_flags: list[Tensor]) -> None:
+        gradients = self._gradients
+        step = self._prepare()
+        step.fetch_last_norm()
+        if gradients.pending_clip:
+            gradients.pending_clip.apply_if_gradients_were_replaced()
+        found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        scale = 1.0 if grad_scale is None else float(grad_scale)
+        agreed = step.exchange_flags(None if found_inf is None else scale, bool(found_inf))
+        clip, gradients.pending_clip = gradients.pending_clip, None
+        if clip:
+            self._prepare(clip.max_norm / scale)
+        step.run(agreed, self.state)
+        if clip:
+            clip.take_norm_from(partial(step.gradient_norm, scale))
+        if overflow_flags and step.has_overflowed():
+            for flag in overflow_flags:
+                flag.fill_(1)
 
     @property
     def grad_norm(self) -> float:
-        """The last step's global gradient norm, before clipping; NaN without max_grad_norm."""
-        report = StepReport()
-        check(c.halay_last_step_report(self._open_handle(), ctypes.byref(report)))
-        return float(report.grad_norm)
-
-    def synchronize(self) -> NoReturn:
-        raise NotImplementedError(
-            "a fused step averages as it updates; to clip, give max_grad_norm"
-        )
+        """The last step's global gradient norm, before clipping; NaN if it computed none."""
+        assert self._step
+        return self._step.gradient_norm()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for bound in self._bound_params.values():
-            if bound.is_ready:
-                raise AssertionError(
-                    "zero_grad() came before step(), while the gradients were being reduced"
-                )
-            bound.passes = 0
+        self._gradients.before_zero_grad(set_to_none)
         super().zero_grad(set_to_none)
+
+    @contextmanager
+    def _while_joined(self) -> Iterator[None]:
+        """A rank in hvd.join() takes the others' steps inside the library."""
+        step = self._prepare()
+        step.fetch_last_norm()
+        with step.writing_weights(self.state, self._gradients.params):
+            yield
 
     # ---- State.
 
@@ -305,85 +222,64 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Gives every rank the root's weights, state and hyperparameters."""
         groups = self.param_groups
         own = [{key: group[key] for key in group if key != "params"} for group in groups]
-        roots = collectives.broadcast_object(own, root_rank, "hyperparameters")
-        for group, values in zip(groups, roots):
-            update_group(group, values)
-        check(c.halay_optimizer_broadcast(self._sync_to_library(), root_rank))
+        update_groups(groups, collectives.broadcast_object(own, root_rank, "hyperparameters"))
+        self._prepare().broadcast(root_rank, self.state)
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. Every rank gets the whole state, in PyTorch's format."""
-        self._sync_to_library()
+        sharded = self.state
+
+        def gather(_: object) -> None:
+            self.state = defaultdict(dict, self._prepare().gather_state(sharded))
+
+        def restore(*_: object) -> None:
+            self.state = sharded
+
+        # These hooks run inside the program's own.
+        before = self.register_state_dict_pre_hook(gather)
+        after = self.register_state_dict_post_hook(restore, prepend=True)
         try:
-            self.state.update(_fused_state.gather(self._bound_params.values(), self._slots))
-            return super().state_dict()
+            with before, after:
+                return super().state_dict()
         finally:
-            self.state.clear()
+            restore()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads state saved on any number of ranks, or by the PyTorch optimizer of this name."""
-        self._open_handle()
-        pairs = zip(params_of(state_dict["param_groups"]), params_of(self.param_groups))
-        states = {id(param): state_dict["state"].get(index, {}) for index, param in pairs}
-        earlier = self.param_groups
-        # PyTorch would round the state to a 16-bit parameter's type, so it loads only the groups.
-        super().load_state_dict({**state_dict, "state": {}})
-        try:
-            for group, before in zip(self.param_groups, earlier):
+        self._prepare()
+        earlier = self.param_groups, self.state
+        entries: dict[Any, Any] = {}
+
+        def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            rest = dict(saved["state"])
+            for index, param in zip(params_of(saved["param_groups"]), params_of(earlier[0])):
+                if entry := rest.pop(index, None):
+                    check_entry(self._gradients.name_of(param), param, entry, self._slots)
+                    entries[param] = copy_of_entry(entry, param, self._slots)
+            return {**saved, "state": rest}
+
+        def install(_: object) -> None:
+            for group, before in zip(self.param_groups, earlier[0]):
                 group.update({key: value for key, value in before.items() if key not in group})
                 # A state that was saved without clipping does not turn off the constructor's.
                 group["max_grad_norm"] = group["max_grad_norm"] or before["max_grad_norm"]
-            self._sync_hyperparameters()
-            _fused_state.check_shapes(self._bound_params, states, self._slots)
-        except ValueError:
-            self.param_groups = earlier
-            raise
-        for key, bound in self._bound_params.items():
-            _fused_state.load(bound, states[key], self._slots)
+            try:
+                self._prepare()
+            except ValueError:
+                self.param_groups, self.state = earlier
+                raise
+            self.state.update(entries)
+
+        before = self.register_load_state_dict_pre_hook(take_state)
+        with before, self.register_load_state_dict_post_hook(install, prepend=True):
+            super().load_state_dict(state_dict)
 
     def close(self) -> None:
-        """Collective. Frees the optimizer's state before the shutdown; the weights stay valid."""
-        if self._handle and self._context.is_open:
-            check(c.halay_optimizer_destroy(self._open_handle()))
-            self._context.adopted.pop(self._handle, None)
-        self._handle = 0
-        self._bound_params = {}
+        """Collective. Frees the optimizer's state now; the weights stay valid."""
+        if self._step and self._step.bound.handle and self._step.context.is_open:
+            self._step.destroy()
+        self._gradients.close()
+        self.state.clear()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a fused optimizer cannot be copied or pickled; save its state_dict()")
-
-
-def update_group(group: dict[str, Any], values: dict[str, Any]) -> None:
-    """A tensor `lr` is written in place, because the program may go on changing it in place."""
-    for key, value in values.items():
-        if isinstance(group.get(key), Tensor):
-            group[key].detach().copy_(torch.as_tensor(value))
-        else:
-            group[key] = value
-
-
-def params_of(groups: list[dict[str, Any]]) -> list[Any]:
-    return [param for group in groups for param in group["params"]]
-
-
-@eagerly
-def _on_gradient(reference: weakref.ref[FusedOptimizer], param: Tensor) -> None:
-    optimizer = reference()
-    if optimizer is not None and optimizer._handle:
-        optimizer._count_gradient(param)
-
-
-def _split_names(params: Iterable[Any]) -> tuple[Any, dict[int, str]]:
-    """Separates names from named_parameters(), for error messages. Old PyTorch refuses pairs."""
-    names: dict[int, str] = {}
-
-    def strip(item: Any) -> Any:
-        if isinstance(item, dict) and not isinstance(item["params"], (Tensor, set)):
-            item["params"] = [strip(one) for one in item["params"]]
-        elif isinstance(item, tuple):
-            name, item = item
-            names.setdefault(id(item), name if name not in taken else "")
-            taken.add(name)
-        return item
-
-    taken: set[str] = set()
-    return (params if isinstance(params, Tensor) else [strip(item) for item in params]), names

@@ -1,39 +1,57 @@
-"""DistributedOptimizer's hooks, which start a named allreduce as soon as a gradient is ready."""
+"""Allreduces an optimizer's gradients in place, be they dense, sparse or missing on some ranks."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterable
-from functools import partial
-from typing import Any, Callable
+from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from halay._core.compression import COMPRESSION_CODES, Compressor
-from halay._core.errors import HorovodInternalError
-from halay._core.handles import synchronize
-from halay._core.operations import OpOptions
+from halay._core import handles
+from halay._core.compression import COMPRESSION_CODES
+from halay._core.operations import OpOptions, PackedGroup
 from halay._core.process_sets import ProcessSet
+from halay._core.reductions import Sum, reduction_code
+from halay.torch._adapter import current_stream
 from halay.torch._autograd import collectives
-from halay.torch._eager import eagerly
+from halay.torch._intents import sum_integers
 from halay.torch._sparse import sparse_allreduce_async
-
-# Each parameter has one hook, so a new optimizer takes the parameter over from an older one.
-_hooks = WeakIdKeyDictionary()
+from halay.torch._tensor_lists import dtype_of, gradient_of, increment_versions, sizes_if_contiguous
 
 
-class _GradGroup:
-    """Parameters whose gradients are reduced in one operation."""
+def gradient_dtype(param: Tensor) -> torch.dtype:
+    return getattr(param, "grad_dtype", None) or param.dtype
 
-    def __init__(self, name: str, params: list[Tensor]) -> None:
-        self.name, self.params = name, params
-        self.ready_count = 0
-        self.wait: Callable[[], object] | None = None
+
+def dense_gradient(param: Tensor) -> Tensor:
+    grad = param.grad
+    return (
+        torch.zeros_like(param, dtype=gradient_dtype(param))
+        if grad is None
+        else grad.detach().to_dense()
+    )
+
+
+def _in_memory_order(grad: Tensor, param: Tensor) -> Tensor:
+    """Permutes a gradient as its parameter lies in memory, so that channels-last needs no copy."""
+    return grad.permute(sorted(range(param.dim()), key=param.stride, reverse=True))
+
+
+def store(param: Tensor, result: Tensor) -> None:
+    """The program may hold the gradient already, so the same object must get the result."""
+    grad = param.grad
+    if grad is None or (result.is_sparse and not grad.is_sparse):
+        param.grad = result
+    else:
+        # A sparse gradient stays sparse, because SparseAdam refuses dense ones.
+        is_densified = grad.is_sparse and not result.is_sparse
+        grad.copy_(result.to_sparse(1) if is_densified else result)
 
 
 class Reducer:
+    """Its methods expect no_dispatch() and torch.no_grad(), to write to lazy gradients."""
+
     def __init__(
         self,
         options: OpOptions,
@@ -44,96 +62,95 @@ class Reducer:
     ) -> None:
         self.options = options._replace(compression=COMPRESSION_CODES.get(compression, 0))
         self.op, self.sparse_as_dense, self.process_set = op, sparse_as_dense, process_set
+        self._packed: tuple[object, PackedGroup | None] = None, None
         self.compressor = None if compression in COMPRESSION_CODES else compression
-        self.passes_per_step = 1
-        self.passes: dict[int, int] = {}
-        self.groups: list[_GradGroup] = []
-        self.registered: set[int] = set()
-        self.sparse: set[int] = set()
 
-    def add_group(self, name: str, params: list[Tensor]) -> None:
-        """A repeated name gets a number, since two optimizers may have it pending at once."""
-        uses = self.process_set.name_counts
-        uses[name] += 1
-        self.groups.append(_GradGroup(name if uses[name] == 1 else f"{name} #{uses[name]}", params))
-        hook = partial(_on_gradient, weakref.ref(self), len(self.groups) - 1)
-        for param in params:
-            if param in _hooks:
-                _hooks[param].remove()
-            _hooks[param] = param.register_post_accumulate_grad_hook(hook)
-            self.registered.add(id(param))
+    def fill_in(self, params: list[Tensor], name: str) -> tuple[list[Tensor], list[Tensor]]:
+        """Collective. Gives this rank zeros for the gradients that only other ranks have.
 
-    def count_gradient(self, group: _GradGroup, param: Tensor) -> None:
-        passes = self.passes[id(param)] = self.passes.get(id(param), 0) + 1
-        if passes > self.passes_per_step:
-            raise AssertionError(
-                f"{group.name!r} got a gradient {passes} times before step(); to accumulate "
-                "gradients, raise backward_passes_per_step"
+        Returns the parameters with a dense gradient on some rank, and those with only sparse ones.
+        """
+        grads = list(map(gradient_of, params))
+        flags = [int(grad is not None and not grad.is_sparse) for grad in grads]
+        flags += [int(not has_dense and grad is not None) for grad, has_dense in zip(grads, flags)]
+        counts = sum_integers(flags, f"which of {name} exist", self.process_set)
+        for param, grad, dense, sparse in zip(params, grads, counts, counts[len(params) :]):
+            if grad is None and (dense or sparse):
+                param.grad = dense_gradient(param) if dense else _no_entries(param)
+        pairs = compress(zip(params, counts), counts[len(params) :])
+        return list(compress(params, counts)), [param for param, dense in pairs if not dense]
+
+    def run(self, params: list[Tensor], name: str, final_ranks: int) -> None:
+        """Collective. A gradient that no rank has stays None.
+
+        If `final_ranks` is not 0, that many ranks have gradients that are reduced already, and
+        the others have none. All ranks then get the mean of those.
+        """
+        options = self.options
+        if final_ranks:
+            options = options._replace(reduction=reduction_code(Sum), prescale=1 / final_ranks)
+            options = options._replace(postscale=1.0)
+        # Usually every rank has every gradient, which spares comparing them one by one.
+        grads = list(map(gradient_of, params))
+        sizes = None if self.compressor else sizes_if_contiguous(grads)
+        (irregular,) = sum_integers([int(not sizes)], f"whether {name} exist", self.process_set)
+        if not irregular and self._run_packed(params, grads, sizes, name, options):
+            return
+        dense, sparse = self.fill_in(params, name)
+        if self.sparse_as_dense:
+            dense, sparse = dense + sparse, []
+        if dense:
+            self._run_dense(dense, name, options)
+        for param in sparse:
+            assert param.grad is not None
+            op = Sum if final_ranks else self.op
+            total = sparse_allreduce_async(param.grad, name, op, self.process_set)()
+            store(param, total / final_ranks if final_ranks else total)
+
+    def _run_dense(self, params: list[Tensor], name: str, options: OpOptions) -> None:
+        if self.compressor:
+            sent, contexts = zip(*(self.compressor.compress(dense_gradient(p)) for p in params))
+            results = handles.synchronize(
+                collectives.start_group(options, sent, name, self.process_set)
             )
-        group.ready_count += passes == self.passes_per_step
-        if group.ready_count == len(group.params):
-            self._start(group)
+            for param, result, context in zip(params, results, contexts):
+                store(param, self.compressor.decompress(result, context))
+            return
+        buffers = list(map(gradient_of, params))
+        sizes = sizes_if_contiguous(buffers) if all(map(Tensor.is_contiguous, params)) else None
+        if sizes and self._run_packed(params, buffers, sizes, name, options):
+            return
+        buffers, copies = [], []
+        for param in params:
+            grad = param.grad
+            if grad is None or grad.is_sparse:
+                grad = dense_gradient(param)
+                copies.append((param, grad))
+            buffers.append(grad if param.is_contiguous() else _in_memory_order(grad, param))
+        handles.synchronize(collectives.start_group(options, buffers, name, self.process_set))
+        increment_versions(buffers)
+        for param, result in copies:
+            store(param, result)
 
-    @eagerly
-    def finish(self) -> None:
-        """Starts the remaining groups, with zeros for missing gradients, and waits for all."""
-        errors = []
-        try:
-            for group in self.groups:
-                if group.wait is None:
-                    self._start(group)
-        finally:
-            self.passes.clear()
-            for group in self.groups:
-                wait, group.wait, group.ready_count = group.wait, None, 0
-                try:
-                    if wait:
-                        wait()
-                except HorovodInternalError as error:
-                    errors.append(error)
-        if errors:
-            raise errors[0]
+    def _run_packed(
+        self, params: list[Tensor], grads: list[Tensor], sizes: Any, name: str, options: OpOptions
+    ) -> bool:
+        """Returns False, having done nothing, if the library cannot use the gradients' memory.
 
-    def _gradient_of(self, param: Tensor) -> Tensor:
-        if param.grad is None:
-            zeros = torch.zeros_like(param)
-            param.grad = zeros.to_sparse(1) if id(param) in self.sparse else zeros
-        elif param.grad.is_sparse:
-            self.sparse.add(id(param))
-        return param.grad
-
-    def _start(self, group: _GradGroup) -> None:
-        params = [param for param in group.params if param.requires_grad]
-        grads = [self._gradient_of(param) for param in params]
-        if len(grads) == 1 and grads[0].is_sparse and not self.sparse_as_dense:
-            wait = sparse_allreduce_async(grads[0], group.name, self.op, self.process_set)
-            group.wait = lambda: _store(params, [wait()])
-        elif len(grads) == 1 and not self.compressor and not grads[0].is_sparse:
-            handle = collectives.start(self.options, grads[0], group.name, self.process_set)
-            group.wait = partial(synchronize, handle)
-        elif grads:
-            self._start_converted(group, params, [grad.to_dense() for grad in grads])
-
-    def _start_converted(
-        self, group: _GradGroup, params: list[Tensor], grads: list[Tensor]
-    ) -> None:
-        compressor = self.compressor or Compressor
-        sent, contexts = zip(*map(compressor.compress, grads))
-        handle = collectives.start_group(self.options, sent, group.name, self.process_set)
-        group.wait = lambda: _store(
-            params, map(compressor.decompress, synchronize(handle), contexts)
-        )
+        Packing an operation takes longer than reducing a small tensor, so the group is kept.
+        """
+        stream = current_stream(grads[0]) if grads[0].is_cuda else None
+        kinds = list(map(dtype_of, grads)), list(map(Tensor.get_device, grads))
+        key = list(map(id, params)), sizes, kinds, options, stream
+        if key != self._packed[0]:
+            self._packed = key, collectives.pack_group(options, grads, name, self.process_set)
+        if group := self._packed[1]:
+            handles.synchronize(group.start(grads, map(Tensor.data_ptr, grads)))
+            increment_versions(grads)
+        return group is not None
 
 
-@eagerly
-def _on_gradient(reference: weakref.ref[Reducer], index: int, param: Tensor) -> None:
-    reducer = reference()
-    if reducer is not None:
-        reducer.count_gradient(reducer.groups[index], param)
-
-
-def _store(params: list[Tensor], results: Iterable[Tensor]) -> None:
-    """A sparse gradient stays sparse, because optimizers such as SparseAdam refuse dense ones."""
-    for param, result in zip(params, results):
-        is_sparse = param.grad is not None and param.grad.is_sparse
-        param.grad = result.to_sparse(1) if is_sparse and not result.is_sparse else result
+def _no_entries(param: Tensor) -> Tensor:
+    indices = torch.empty((1, 0), dtype=torch.int64, device=param.device)
+    values = param.new_empty((0, *param.shape[1:]))
+    return torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)

@@ -110,7 +110,7 @@ def test_allgather_broadcast_alltoall_and_reducescatter():
     assert gathered.tolist() == [[rank] * 2 for rank in range(SIZE) for _ in range(rank)]
     close(hvd.broadcast(OWN, LAST), BASE * SIZE)
     close(hvd.synchronize(hvd.broadcast_async_(OWN.clone(), 0)), BASE)
-    output, counts = hvd.alltoall(full((TOTAL + 1,), RANK), range(1, SIZE + 1))
+    output, counts = hvd.alltoall(full((TOTAL,), RANK), range(1, SIZE + 1))
     assert output.tolist() == [rank for rank in range(SIZE) for _ in range(RANK + 1)]
     close(counts, torch.full((SIZE,), RANK + 1, dtype=torch.int32))
     share = hvd.reducescatter(torch.arange(SIZE + 1.0, device=DEVICE), op=hvd.Sum)
@@ -183,6 +183,7 @@ def test_a_mismatch_raises_on_every_rank_and_the_next_call_works(call):
         pytest.param(lambda: hvd.alltoall(BASE[1:]), "do not divide", marks=needs_peers),
         (lambda: hvd.alltoall(BASE, [0] * (SIZE + 1)), f"{SIZE + 1} splits"),
         (lambda: hvd.alltoall(BASE, [9] * SIZE), "do not add up"),
+        (lambda: hvd.alltoall(BASE, [1] * SIZE), "splits do not add up"),
         (lambda: hvd.add_process_set(range(SIZE)), "already"),
         (lambda: hvd.add_process_set([SIZE]), str(SIZE)),
     ],

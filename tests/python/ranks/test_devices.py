@@ -232,7 +232,7 @@ def test_autocast_with_a_scaler_that_skips_an_overflow(make):
         theirs.step()
     # The last bit of a weight can change how a 16-bit activation rounds.
     same_weights(model, ref_model, 1e-3)
-    assert scaling.get_scale() == (128 if RANK == LAST or make is wrapped else 256)
+    assert scaling.get_scale() == 128
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -411,20 +411,33 @@ def test_an_rnns_weights_stay_in_cudnns_buffer(make):
         ref_model, theirs, lambda m, step: sum(loss(m, step, rank) for rank in range(SIZE)) / SIZE
     )
     same_weights(model, ref_model)
-    assert addresses(model.parameters()) == before or not ON_GPU
+    assert addresses(model.parameters()) == before
 
 
-def test_parameters_that_overlap_or_have_gaps_get_memory_of_their_own():
+def test_views_of_a_buffer_are_updated_where_they_lie():
     buffer = torch.arange(40.0, device=DEVICE)
-    views = [buffer[1:8], buffer[8:19], buffer[10:12], buffer[15:20], buffer[20:30:2], buffer[1:4]]
-    params = [nn.Parameter(view) for view in views]
-    expected = [view - 1 for view in views]
-    ours = hvd.optim.SGD(params[:-1], lr=1)
-    ours.add_param_group({"params": params[-1:]})
-    train(params, ours, lambda *_: sum(param.sum() for param in params), [0])
-    close([param.detach() for param in params], expected, 0)
-    stayed = [param.data_ptr() == view.data_ptr() for param, view in zip(params, views)]
-    assert stayed == [ON_GPU] + [False] * 5
+    expected = buffer.clone()
+    parts = [slice(1, 8), slice(8, 19), slice(20, 30, 2)]
+    params = [nn.Parameter(buffer[part]) for part in parts]
+    ours = hvd.optim.SGD(params, lr=1)
+    with pytest.raises(ValueError, match=r"overlaps.*one Parameter in both places"):
+        ours.add_param_group({"params": nn.Parameter(buffer[1:4])})
+    train(params, ours, lambda *_: sum(param.sum() for param in params))
+    for part in parts:
+        expected[part] -= 3
+    close(buffer, expected, 0)
+
+
+@pytest.mark.skipif(ON_GPU, reason="only for CPUs")
+@both_optimizers
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_weights_at_an_odd_address_as_from_a_mapped_file(make, is_shared):
+    weight = nn.Parameter(torch.frombuffer(bytearray(401), dtype=torch.float32, offset=1))
+    view = weight.data if is_shared else None
+    hvd.broadcast_parameters([weight], 0)
+    train(weight, make([weight]), lambda w, _: w.sum(), range(2))
+    close(view if is_shared else weight.data, full((100,), -0.29))
+    assert weight.data_ptr() % 4 == (is_shared or make is wrapped)
 
 
 def test_two_optimizers_may_alternate_on_a_parameter():
@@ -452,5 +465,5 @@ def test_a_write_in_place_marks_one_parameter_and_never_waits(dtype, monkeypatch
             train(params, ours, lambda *_: sum(param.sum() for param in params), [step])
             with torch.no_grad():
                 params[1].clamp_(min=0)
-    assert marked == [(ours._bound_params[id(params[1])].handle,)] * 2
+    assert marked == [(ours._step.bound.by_id[id(params[1])].handle,)] * 2
     assert [param[0].item() for param in params] == [-2, 0, -2]

@@ -105,8 +105,6 @@ def test_accumulation_and_clipping():
     for step in range(2):
         local_loss(model, step).backward()
         global_loss(ref_model, step).backward()
-    with pytest.raises(AssertionError, match="before step"):
-        ours.zero_grad()
     ours.synchronize()
     for one in (model, ref_model):
         nn.utils.clip_grad_norm_(one.parameters(), 0.1)
@@ -120,10 +118,8 @@ def test_accumulation_and_clipping():
 def test_misuse_is_reported():
     model, ours, _, _ = pair()
     local_loss(model, 0).backward()
-    with pytest.raises(AssertionError, match="raise backward_passes_per_step"):
-        local_loss(model, 1).backward()
     ours.synchronize()
-    with pytest.warns(UserWarning, match="skip_synchronize"):
+    with pytest.warns(UserWarning, match=r"^optimizer.step\(\) called without optimizer.skip_sync"):
         ours.step()
     for options, message in [
         ({"named_parameters": list(model.named_parameters())[1:]}, "lacks parameter 0"),

@@ -236,18 +236,16 @@ def test_with_clipping_a_bad_batch_can_be_dropped(passes):
 
 
 @needs_scaler
-def test_a_dropped_batch_leaves_no_stale_scale():
-    model, ours, ref_model, theirs = pair(max_grad_norm=1e6)
+def test_a_step_that_fails_leaves_no_stale_scale():
+    model, ours, ref_model, theirs = pair()
     scaling = scaler()
-    for step in range(2):
-        ours.zero_grad()
-        scaling.scale(local_loss(model, step)).backward()
+    scaling.scale(local_loss(model, 0)).backward()
+    ours.param_groups[0]["amsgrad"] = True
+    with pytest.raises(ValueError, match="amsgrad"):
         scaling.step(ours)
-        scaling.update()
-        if step == 0:
-            take_a_bad_step(model, ours, lambda: scaling.step(ours))
-            scaling.update()
-    matches_reference(model, ref_model, theirs, [0, 1])
+    ours.param_groups[0]["amsgrad"] = False
+    scaling.step(ours)
+    matches_reference(model, ref_model, theirs, [0])
 
 
 def test_loading_model_and_optimizer_recovers_from_non_finite_weights():
@@ -281,14 +279,12 @@ def test_weights_outlive_the_optimizer_and_pass_to_the_next():
     model, ours, ref_model, theirs = pair("SGD", {"lr": 0.1})
     train(model, ours, local_loss)
     earlier = model.state_dict()
-    expected = copy.deepcopy(earlier)
     ours.close()
     with pytest.raises(hvd.HorovodInternalError, match="closed"):
         ours.step()
     train(model, optim.SGD(groups(model), lr=0.1), local_loss, [3])
     gc.collect()
-    # On a GPU the next optimizer updates the weights where they are.
-    close(earlier, model.state_dict() if ON_GPU else expected, 0)
+    close(earlier, model.state_dict(), 0)
     matches_reference(model, ref_model, theirs, range(4))
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from common import DEVICE, RANK, SIZE, TOTAL, needs_gpu
+from common import DEVICE, LAST, RANK, SIZE, TOTAL, full, needs_gpu, needs_peers, tensor
 from numpy.testing import assert_allclose
 
 from halay._core import world
@@ -9,12 +9,18 @@ keras = pytest.importorskip("keras")
 hvd = pytest.importorskip("halay.keras")
 
 
-def compiled(optimizer, seed=0):
+@pytest.fixture(autouse=True)
+def float32_afterwards():
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+def compiled(optimizer, seed=0, **options):
     keras.utils.set_random_seed(seed)
     model = keras.Sequential(
         [keras.Input((3,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)]
     )
-    model.compile(optimizer, "mse")
+    model.compile(optimizer, "mse", **options)
     return model
 
 
@@ -35,9 +41,9 @@ def fit(model, ranks, callbacks=(), factor=1, **options):
     ).history
 
 
-def same_weights(model, ref_model):
+def same_weights(model, ref_model, tolerance=1e-5):
     for ours, theirs in zip(model.get_weights(), ref_model.get_weights()):
-        assert_allclose(ours, theirs, atol=1e-5)
+        assert_allclose(ours, theirs, atol=tolerance)
 
 
 def test_a_fit_matches_one_process_also_after_a_reload(tmp_path):
@@ -73,17 +79,129 @@ def test_accumulation_sums():
     same_weights(model, ref_model)
 
 
-def test_an_overflow_on_one_rank_makes_all_skip():
+def reloaded(model, tmp_path, load=hvd.load_model):
+    path = tmp_path / f"model{RANK}.keras"
+    model.save(path)
+    return load(path)
+
+
+@pytest.mark.parametrize(
+    ("own_passes", "options", "factor"),
+    [
+        (None, {"backward_passes_per_step": 3}, 3),
+        (None, {"backward_passes_per_step": 3, "average_aggregated_gradients": True}, 1),
+        (3, {}, 1),
+        (3, {"op": hvd.Sum}, SIZE),
+    ],
+    ids=["summed passes", "averaged passes", "Keras's passes", "summed ranks"],
+)
+def test_sums_and_averages_survive_reloads_between_updates(own_passes, options, factor, tmp_path):
+    plain = keras.optimizers.SGD(0.02, gradient_accumulation_steps=own_passes)
+    model = compiled(hvd.DistributedOptimizer(plain, **options))
+    ref_model = compiled(keras.optimizers.SGD(0.02 * factor, gradient_accumulation_steps=3))
+    for _ in range(2):
+        fit(model, [RANK])
+        model = reloaded(model, tmp_path)
+    fit(model, [RANK])
+    fit(ref_model, range(SIZE), epochs=3)
+    same_weights(model, ref_model)
+
+
+def test_an_optimizer_that_keras_loaded_can_be_wrapped_for_the_same_passes_only(tmp_path):
+    model = compiled(hvd.DistributedOptimizer(keras.optimizers.SGD(), backward_passes_per_step=2))
+    fit(model, [RANK])
+    loaded = reloaded(model, tmp_path, keras.saving.load_model)
+    with pytest.raises(ValueError, match="give only one"):
+        hvd.DistributedOptimizer(loaded.optimizer, backward_passes_per_step=3)
+    hvd.DistributedOptimizer(loaded.optimizer, backward_passes_per_step=2)
+    fit(model, [RANK])
+    fit(loaded, [RANK])
+    same_weights(loaded, model)
+
+
+@pytest.mark.parametrize("is_registered", [True, False])
+def test_a_programs_own_optimizer_is_saved_as_its_own_class(is_registered, tmp_path):
+    class Descent(keras.optimizers.SGD):
+        pass
+
+    if is_registered:
+        keras.saving.register_keras_serializable("tests", "descent")(Descent)
+    known = {} if is_registered else {"Descent": Descent}
+    model = compiled(hvd.DistributedOptimizer(Descent()))
+    fit(model, [RANK])
+    plain = reloaded(model, tmp_path, lambda path: keras.saving.load_model(path, known))
+    assert type(plain.optimizer) is Descent
+    resumed = reloaded(model, tmp_path, lambda path: hvd.load_model(path, custom_objects=known))
+    fit(model, [RANK])
+    fit(resumed, [RANK])
+    same_weights(resumed, model)
+
+
+@pytest.mark.parametrize("order", ["policy first", "policy last", "scale inside", "scale outside"])
+def test_an_overflow_on_one_rank_makes_all_skip(order):
+    scaled = keras.optimizers.LossScaleOptimizer
+    if order == "policy first":
+        keras.config.set_dtype_policy("mixed_float16")
+    optimizer = keras.optimizers.SGD(0.1)
+    optimizer = hvd.DistributedOptimizer(scaled(optimizer) if "inside" in order else optimizer)
     keras.config.set_dtype_policy("mixed_float16")
-    try:
-        model, untouched = (
-            compiled(hvd.DistributedOptimizer(keras.optimizers.SGD())),
-            compiled("sgd"),
-        )
-        fit(model, [RANK], factor=np.inf if RANK else 0)
-    finally:
-        keras.config.set_dtype_policy("float32")
-    same_weights(model, untouched)
+    model = compiled(scaled(optimizer) if "outside" in order else optimizer)
+    ref_model = compiled(keras.optimizers.SGD(0.1))
+    fit(model, [RANK], factor=np.inf if RANK == LAST else 0)
+    same_weights(model, ref_model, 0)
+    assert float(model.optimizer.dynamic_scale) == model.optimizer.initial_scale / 4
+    ref_model.optimizer.initial_scale = 64.0
+    model.optimizer.dynamic_scale.assign(64)
+    fit(model, [RANK])
+    fit(ref_model, range(SIZE))
+    same_weights(model, ref_model, 2e-3)
+
+
+@pytest.mark.parametrize("scales_loss", [False, True])
+def test_a_programs_own_loop_in_float16_may_scale_its_loss_or_not(scales_loss):
+    keras.config.set_dtype_policy("mixed_float16")
+    weight = keras.Variable([1.0, 1.0])
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.5))
+    loss = (RANK + 1) * weight.value.sum()
+    (optimizer.scale_loss(loss) if scales_loss else loss).backward()
+    optimizer.apply([weight.value.grad], [weight])
+    assert_allclose(weight.numpy(), 1 - 0.5 * TOTAL / SIZE, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_variable_that_its_gradient_overwrites_takes_the_maximum(passes):
+    largest, weight, from_one_rank, unused = variables = [
+        keras.Variable([5.0, 5]) for _ in range(4)
+    ]
+    for variable in largest, from_one_rank, unused:
+        variable.overwrite_with_gradient = True
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), backward_passes_per_step=passes)
+    # Keras's own maximum over the passes starts from zero.
+    value = -3.0 if passes == 1 else 3.0
+    rare = full((2,), value) if RANK == LAST else None
+    for _ in range(passes):
+        grads = [tensor([RANK + 1.0, 9 - RANK]), full((2,), RANK + 1.0), rare, None]
+        optimizer.apply(grads, variables)
+    assert largest.numpy().tolist() == [SIZE, 9]
+    assert_allclose(weight.numpy(), 5 - passes * TOTAL / SIZE, atol=1e-6)
+    assert from_one_rank.numpy().tolist() == [value] * 2
+    assert unused.numpy().tolist() == [5, 5]
+
+
+@needs_peers
+@pytest.mark.parametrize(("seed", "lr"), [(RANK, 0.1), (0, 0.1 + RANK)], ids=["weights", "rates"])
+def test_ranks_that_differ_are_stopped(seed, lr):
+    model = compiled(hvd.DistributedOptimizer(keras.optimizers.SGD(lr)), seed)
+    with pytest.raises(hvd.HorovodInternalError, match=r"rank 1 differ .* \S+/kernel\. Broadcast"):
+        fit(model, [RANK])
+
+
+def test_a_local_variable_may_differ():
+    model = compiled(hvd.DistributedOptimizer(keras.optimizers.SGD()), RANK)
+    local = [model.layers[0].kernel]
+    fit(model, [RANK], [hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=local)])
+    assert len(set(hvd.allgather(local[0][0, 0]))) == SIZE
 
 
 def rates_and_momenta(**options):
@@ -130,6 +248,20 @@ def test_a_warm_up_scales_a_schedule_over_the_same_epochs():
     assert_allclose(seen, np.multiply(warm_up, [1, 1, 0.5, 0.5]), 1e-6)
 
 
+@pytest.mark.parametrize("steps_per_execution", [2, 3])
+def test_batches_that_run_as_a_group_each_get_their_rate(steps_per_execution):
+    models = []
+    for steps in steps_per_execution, 1:
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, momentum=0.5))
+        models.append(compiled(optimizer, steps_per_execution=steps))
+        callbacks = [
+            hvd.callbacks.LearningRateWarmupCallback(0.1, warmup_epochs=1),
+            hvd.callbacks.LearningRateScheduleCallback(0.1, 0.25, 1, staircase=False),
+        ]
+        assert_allclose(fit(models[-1], [RANK], callbacks, epochs=2)["lr"], [0.1, 0.05], 1e-6)
+    same_weights(*models)
+
+
 def test_a_rate_that_a_callback_would_overwrite_is_refused():
     def fit_with_a_drop_in(drop_epoch):
         callbacks = [
@@ -164,5 +296,5 @@ def test_a_multipliers_exception_reaches_the_caller():
 
 def test_collectives_of_values():
     assert hvd.allreduce(RANK + 1.0) == TOTAL / SIZE
-    assert hvd.broadcast(RANK, 1) == 1
+    assert hvd.broadcast(RANK, LAST) == LAST
     assert hvd.allgather(keras.ops.array([RANK])).tolist() == list(range(SIZE))

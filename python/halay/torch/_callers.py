@@ -1,0 +1,40 @@
+"""Recognizes the functions of PyTorch that treat gradients specially, and that offer no hook.
+
+If PyTorch renames one, its use of a gradient counts as an ordinary read.
+"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from itertools import islice
+from typing import Any
+
+
+def _variables_of(module: str, function: str) -> dict[str, Any] | None:
+    for frame, _ in islice(traceback.walk_stack(sys._getframe()), 16):
+        if frame.f_code.co_name == function and frame.f_globals["__name__"].endswith(module):
+            return dict(frame.f_locals)
+    return None
+
+
+def is_in_module_to() -> bool:
+    """Module.to converts each gradient in place, and one rank may call it alone."""
+    return _variables_of(".modules.module", "_apply") is not None
+
+
+def overflow_flags() -> list[Any] | None:
+    """Returns a fused optimizer's list for GradScaler's flags, within scaler.step's check of it."""
+    variables = _variables_of(".grad_scaler", "_check_inf_per_device") or {}
+    return getattr(variables.get("optimizer"), "_overflow_flags", None)
+
+
+def is_attribute_read_by_scaler() -> bool:
+    """Call this from a property."""
+    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".grad_scaler")
+
+
+def params_being_clipped() -> list[Any]:
+    parameters = (_variables_of(".clip_grad", "clip_grad_norm_") or {}).get("parameters")
+    # Older versions of PyTorch keep the generator that they are given, which must not be used up.
+    return parameters if isinstance(parameters, list) else []

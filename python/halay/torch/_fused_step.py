@@ -1,0 +1,292 @@
+"""Drives one halay_optimizer for a fused optimizer, and keeps the ranks' calls to it alike."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from halay._core import world
+from halay._core.errors import HorovodInternalError
+from halay._core.library import c, check, create, encode
+from halay._core.process_sets import global_process_set
+from halay._core.structs import LossScale, OptimizerOptions, StepReport
+from halay.torch._bound_params import BoundParams, can_be_trained
+from halay.torch._clipping import PendingClip
+from halay.torch._fused_state import FusedState
+from halay.torch._gradients import Gradients
+from halay.torch._intents import OTHER_CALL, STEP, Flag, all_flags, sum_integers
+from halay.torch._lazy import no_dispatch
+
+_DYNAMIC_SCALE = 2
+
+
+class Agreement(NamedTuple):
+    flags: int  # those of all ranks
+    loss_scale: float | None
+    grads: list[Tensor | None]
+    lacks_gradients: bool
+
+
+class _ReadyMark(NamedTuple):
+    grad: Tensor
+    version: int
+    given: Tensor | None
+
+
+class FusedStep:
+    def __init__(
+        self,
+        gradients: Gradients,
+        preset: str,
+        slots: dict[str, str],
+        strategy: str,
+        compression: int,
+    ) -> None:
+        self.gradients, self.context = gradients, gradients.context
+        _destroy_dropped(self.context)
+        options = OptimizerOptions(
+            strategy=encode(strategy), compression=compression, borrows_gradients=True
+        )
+        arguments = self.context.handle, encode(preset), ctypes.byref(options)
+        self.bound = BoundParams(create(c.halay_optimizer_create, *arguments), self.context)
+        self.state = FusedState(self.bound, slots, partial(gradients.begin_call, OTHER_CALL))
+        self.context.optimizers.append(self)
+        self.last_clip: PendingClip | None = None
+        self._unbound: list[Tensor] = []
+        self._groups: list[dict[str, Any]] = []
+        self._assignment: object = None
+        self._hyperparameters: list[object] = []
+        self._loss_scale: float | None = None
+        self._marks: dict[int, _ReadyMark] = {}
+        self._was_told_of_overflow = False
+
+    def check_open(self) -> None:
+        if not self.bound.handle or world.context_to_communicate() is not self.context:
+            raise HorovodInternalError("this optimizer was closed, or made before hvd.shutdown()")
+
+    def destroy(self) -> None:
+        self.fetch_last_norm()
+        check(c.halay_optimizer_destroy(self.bound.handle))
+        self.context.optimizers.remove(self)
+        self.bound.clear()
+        self.state.entries, self._groups, self._unbound, self._marks = [], [], [], {}
+
+    # ---- Groups and parameters.
+
+    def set_groups(
+        self, groups: list[dict[str, Any]], values: list[dict[str, Any]], max_norm: float
+    ) -> None:
+        handle = self.bound.handle
+        check(
+            c.halay_optimizer_set(handle, b"max_grad_norm", 0 if max_norm == math.inf else max_norm)
+        )
+        for index, own in enumerate(values):
+            if index == len(self._hyperparameters):
+                if index > 0:
+                    create(c.halay_optimizer_add_group, handle)
+                self._hyperparameters.append(None)
+            numbers = {name: float(value) for name, value in own.items()}
+            # During hvd.join() the library takes other ranks' values, so a join voids the cache.
+            if self._hyperparameters[index] != (numbers, self.context.join_count):
+                self._hyperparameters[index] = None
+                c_group = c.halay_optimizer_group(handle, index)
+                for name, number in numbers.items():
+                    check(c.halay_group_set(c_group, encode(name), number))
+                self._hyperparameters[index] = numbers, self.context.join_count
+        self._groups = groups
+        self.gradients.take_ownership()
+        shapes = [(len(group["params"]), bool(group.get("maximize"))) for group in groups]
+        if self._assignment != (self.gradients.edit_count, shapes):
+            self._assign_groups()
+            self._assignment = self.gradients.edit_count, shapes
+
+    def _assign_groups(self) -> None:
+        by_id = self.bound.by_id
+        listed = set(map(id, self.gradients.params))
+        for bound in [bound for key, bound in by_id.items() if key not in listed]:
+            self.bound.remove(bound)
+        self._unbound = [param for param in self.gradients.params if id(param) not in by_id]
+        for index, group in enumerate(self._groups):
+            c_group = c.halay_optimizer_group(self.bound.handle, index)
+            for bound in filter(None, map(by_id.get, map(id, group["params"]))):
+                check(c.halay_param_set_group(bound.handle, c_group))
+                bound.is_negated = bool(group.get("maximize"))
+        self.bound.refresh_layouts()
+
+    def bind_needed(self, state: dict[Any, Any] | None = None) -> None:
+        """Collective. A frozen parameter enters the library only once some rank trains it."""
+        needs = [int(_is_trained(param) or param in (state or {})) for param in self._unbound]
+        counts = sum_integers(needs, "which parameters are trained", global_process_set)
+        needed = {id(param) for param, count in zip(self._unbound, counts) if count}
+        if not needed and not self.bound.all:
+            # The library needs at least one tensor.
+            needed = {id(next(filter(can_be_trained, self._unbound), self._unbound[0]))}
+        if not needed:
+            return
+        if self.gradients.on_ready and self.bound.all:
+            self._drop_marks()
+        in_order = {id(param): param for param in self.gradients.listed if id(param) in needed}
+        self.bound.add((self.gradients.name_of(param), param) for param in in_order.values())
+        self._assign_groups()
+
+    # ---- Overlap.
+
+    def mark_ready(self, param: Tensor) -> None:
+        bound, grad = self.bound.by_id.get(id(param)), param.grad
+        if bound is None or grad is None or bound.index in self._marks:
+            return
+        with no_dispatch():
+            bound.check_unchanged()
+            mark = self._marks[bound.index] = _ReadyMark(grad, grad._version, bound.find_gradient())
+            self.bound.use_current_stream([bound])
+            self.bound.set_gradients(bound.index, [mark.given])
+        check(c.halay_param_ready(bound.handle))
+
+    def _has_stale_marks(self, loss_scale: float | None) -> bool:
+        """The library refuses new weights or a new loss scale while gradients are marked ready."""
+        return (
+            self.bound.have_moved()
+            or loss_scale != self._loss_scale
+            or any(
+                self.bound.all[index].param.grad is not grad or grad._version != version
+                for index, (grad, version, _) in self._marks.items()
+            )
+        )
+
+    def _drop_marks(self) -> None:
+        """Collective. The library cannot unmark a ready gradient, so this takes an empty step."""
+        check(c.halay_set_sample_weight(self.bound.handle, 0))
+        check(c.halay_step(self.bound.handle, None))
+        self._marks.clear()
+
+    # ---- The step. These methods expect no_dispatch().
+
+    def exchange_flags(self, loss_scale: float | None, has_overflowed: bool) -> Agreement:
+        """Collective. Returns once all ranks are in this step, and know what it must do."""
+        grads: list[Tensor | None] = []
+        lacking: list[Tensor] = []
+
+        def get_flags() -> int:
+            grads[:], lacking[:] = self.bound.find_gradients()
+            is_irregular = any(map(_is_trained, chain(lacking, self._unbound)))
+            is_stale = bool(self._marks) and self._has_stale_marks(loss_scale)
+            flags = (
+                Flag.HAS_MISSING_OR_NEW_GRADIENTS * is_irregular
+                | Flag.HAS_OVERFLOWED * has_overflowed
+            )
+            return flags | Flag.HAS_CHANGED_READY_GRADIENTS * is_stale
+
+        flags = all_flags(self.gradients.begin_call(STEP, get_flags))
+        if self.gradients.pending_clip and not flags & Flag.IS_UNREDUCED:
+            # Another rank has clipped already, so this one computes the norm in the same way.
+            self.gradients.end_read()
+        return Agreement(flags, loss_scale, grads, bool(lacking))
+
+    def run(self, agreed: Agreement, state: dict[Any, Any]) -> None:
+        handle, gradients = self.bound.handle, self.gradients
+        flags, loss_scale, grads, lacks_gradients = agreed
+        if flags & Flag.HAS_CHANGED_READY_GRADIENTS or (
+            flags & Flag.HAS_OVERFLOWED and gradients.on_ready
+        ):
+            self._drop_marks()
+        if flags & Flag.HAS_MISSING_OR_NEW_GRADIENTS:
+            self.bind_needed()
+            grads += [bound.find_gradient() for bound in self.bound.all[len(grads) :]]
+            # Wrappers such as Lookahead expect p.grad to be None on all ranks or on none.
+            gradients.fill_in()
+        if loss_scale != self._loss_scale:
+            self._set_loss_scale(loss_scale)
+        # After a read, only the final gradients count, since the program may have clipped them.
+        is_read = flags & Flag.ARE_FINAL and not flags & Flag.IS_UNREDUCED
+        self._was_told_of_overflow = bool(flags & Flag.HAS_OVERFLOWED)
+        if self._was_told_of_overflow or (is_read and not gradients.are_final):
+            grads = [None] * len(grads)
+        for index, mark in self._marks.items():
+            grads[index] = mark.given
+        updated = self.bound.params
+        if lacks_gradients or flags & Flag.HAS_MISSING_OR_NEW_GRADIENTS:
+            updated = [param for param in updated if param.grad is not None]
+        with self.writing_weights(state, updated):
+            self.bound.set_gradients(0, grads)
+            if is_read:
+                check(c.halay_set_sample_weight(handle, gradients.are_final))
+            check(c.halay_step(handle, None))
+
+    def _set_loss_scale(self, scale: float | None) -> None:
+        """A dynamic scale makes the step skip an overflow. GradScaler alone changes the scale."""
+        options = LossScale(mode=_DYNAMIC_SCALE, scale=scale or 1, factor=1, min_scale=2.0**-126)
+        given = None if scale is None else ctypes.byref(options)
+        check(c.halay_optimizer_set_loss_scale(self.bound.handle, given))
+        self._loss_scale = scale
+
+    def _report(self) -> StepReport:
+        self.check_open()
+        report = StepReport()
+        check(c.halay_last_step_report(self.bound.handle, ctypes.byref(report)))
+        return report
+
+    def fetch_last_norm(self) -> None:
+        """The library keeps only the latest step's norm."""
+        clip = self.last_clip
+        if clip and clip is not self.gradients.pending_clip:
+            self.last_clip = None
+            clip.find_norm()
+
+    def has_overflowed(self) -> bool:
+        return self._was_told_of_overflow or bool(self._report().skipped)
+
+    def gradient_norm(self, factor: float = 1.0) -> float:
+        return float(self._report().grad_norm) * factor
+
+    # ---- Weights and state.
+
+    @contextmanager
+    def writing_weights(self, state: dict[Any, Any], updated: list[Tensor]) -> Iterator[None]:
+        self.bound.set_weights()
+        # The tensors are still in cache now, which they will not be after the call.
+        self.bound.invalidate_graphs(updated)
+        self.state.write_back(state)
+        steps = c.halay_optimizer_steps_taken(self.bound.handle)
+        try:
+            yield
+        finally:
+            self.bound.copy_weights_back()
+            if c.halay_optimizer_steps_taken(self.bound.handle) > steps:
+                self._marks.clear()
+                self.gradients.reset()
+                self.state.populate(state)
+
+    def broadcast(self, root_rank: int, state: dict[Any, Any]) -> None:
+        self.gradients.begin_call(OTHER_CALL)
+        self.bind_needed(state)
+        with self.writing_weights(state, []):
+            check(c.halay_optimizer_broadcast(self.bound.handle, root_rank))
+        if any(entry.count() for entry in self.state.entries):
+            self.state.populate(state)
+
+    def gather_state(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """The library keeps its weights, since the program may have swapped others in to save."""
+        self.bound.use_current_stream(self.bound.all)
+        self.state.write_back(state)
+        return self.state.gather(state)
+
+
+def _is_trained(param: Tensor) -> bool:
+    return param.requires_grad or param.grad is not None
+
+
+def _destroy_dropped(context: world.Context) -> None:
+    """Collective. Ranks free Python objects at different times, so they must agree on these."""
+    steps = context.optimizers[:]
+    dropped = [int(step.gradients.optimizer() is None) for step in steps]
+    counts = sum_integers(dropped, "which optimizers were dropped", global_process_set)
+    for step, count in zip(steps, counts):
+        if count == world.size():
+            step.destroy()

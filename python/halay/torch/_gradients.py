@@ -1,0 +1,390 @@
+"""Reduces an optimizer's gradients when the program first reads one.
+
+p.grad stays PyTorch's, but each backward pass makes it lazy. If nothing reads it, the optimizer's
+step reduces it. Otherwise the read reduces all of the optimizer's gradients in place, so the
+program sees what it would under DDP. A rank that does not read takes part from its next step,
+collective or hvd.join(), and its gradients stay lazy. Such a read is called partial.
+
+Averaging is linear, so a further pass may add to averaged gradients, and they are averaged again.
+If no pass follows, the step uses the gradients of the ranks that read, which may have clipped them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any, Callable, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halay._core import handles, world
+from halay._core.errors import HorovodInternalError
+from halay._core.reductions import Average
+from halay.torch import _callers, _intents, _requests
+from halay.torch._autograd import collectives
+from halay.torch._groups import are_same
+from halay.torch._hooks import Hooks, registry
+from halay.torch._intents import (
+    JOINED,
+    READ,
+    READ_OLD,
+    REQUESTS,
+    STEP,
+    TEST_FOR_NONE,
+    WAIT,
+    Flag,
+    Intent,
+)
+from halay.torch._lazy import Lazy, no_dispatch
+from halay.torch._reducer import Reducer
+from halay.torch._replicas import checksum
+from halay.torch._tensor_lists import gradient_of, version_of
+from halay.torch._unused import is_watched
+
+_UNEQUAL_READS = (
+    "a rank changed or dropped gradients that it had read, but another rank had not read them at "
+    "the same point. Read them on every rank after the same number of backward passes, or call "
+    "optimizer.synchronize() on every rank first"
+)
+
+
+@dataclass
+class _Reduction:
+    """What has happened since the gradients were last reduced, up to the next pass or step."""
+
+    may_accumulate: bool  # Only an average over all ranks may be averaged again.
+    is_read: bool = False
+    is_partial: bool = False
+    # This rank had made no pass, so its program saw None for gradients that other ranks had.
+    lacked_gradients: bool = False
+    # These are the parameters that have a gradient, and the gradients as the read left them.
+    params: Sequence[Tensor] = ()
+    grads: Sequence[Tensor] = ()
+    versions: Sequence[int] = ()
+    # A write through .data changes no version, so a partial read also notes two checksums.
+    checksums: Sequence[tuple[Tensor, Tensor]] = ()
+
+    def has_other_values(self, ignored: Tensor | None = None) -> bool:
+        pairs = (pair for pair in self.checksums if pair[0] is not ignored)
+        return any(not checksum(grad.detach()).equal(earlier) for grad, earlier in pairs)
+
+
+class Gradients(Hooks):
+    def __init__(self, optimizer: Optimizer, reducer: Reducer) -> None:
+        self.reducer, self.process_set = reducer, reducer.process_set
+        self.context = world.context_to_communicate()
+        self.number = next(self.process_set.optimizer_numbers)
+        has_peers = len(self.process_set.members()) > 1 and bool(self.process_set.included())
+        super().__init__(optimizer, has_peers)
+        if has_peers:
+            self.context.on_needed = (
+                _intents.EXCHANGE_NAME.encode(),
+                _requests.take_part_while_waiting,
+            )
+
+        # This waits for the allreduces that started during the backward pass, given whether any
+        # rank has joined. It returns the ids of the parameters whose gradients are done.
+        self.finish_overlap: Callable[[bool], set[int]] | None = None
+        self.pending_clip: Any = None  # a PendingClip
+        # A pass or a zeroing has come since the last step, so lazy gradients are the next step's.
+        self._are_for_next_step = False
+        self._pass_count = 0  # since the last step, with dropped passes, to pair the ranks' reads
+        self._reduction: _Reduction | None = None
+        self._has_dropped_partial_read = False
+
+    @property
+    def is_reduced(self) -> bool:
+        return self._reduction is not None
+
+    @property
+    def is_read(self) -> bool:
+        return self._reduction is not None and self._reduction.is_read
+
+    @property
+    def has_unreduced_pass(self) -> bool:
+        return self._are_for_next_step and not self.is_reduced
+
+    @property
+    def are_final(self) -> bool:
+        """Whether this rank has read all the reduced gradients, so that its edits cover all."""
+        return self.is_read and self._reduction is not None and not self._reduction.lacked_gradients
+
+    def reset(self) -> None:
+        """Call this once a step has used the gradients."""
+        self._are_for_next_step = self._has_dropped_partial_read = False
+        self._pass_count, self._reduction = 0, None
+        self.passes_by_param.clear()
+        self.unwatch()
+
+    def _close(self) -> None:
+        self.finish_overlap = self.pending_clip = self._reduction = None
+        super()._close()
+
+    # ---- Backward passes and zeroing.
+
+    def on_new_pass(self, param: Tensor) -> None:
+        if not self.context.is_open:
+            self.on_ready = None
+        clip, self.pending_clip = self.pending_clip, None
+        self._check_pass_after_read(param)
+        if clip and isinstance(param.grad, Lazy):
+            raise RuntimeError(
+                "backward() came between optimizer.clip_grad_norm_() and step(); clip after the "
+                "last pass, or use torch.nn.utils.clip_grad_norm_"
+            )
+        self._pass_count += 1
+        self._are_for_next_step = True
+
+    def _check_pass_after_read(self, param: Tensor) -> None:
+        """After a partial read a pass must accumulate. With op=Sum or a joined rank it must not."""
+        last, self._reduction = self._reduction, None
+        has_dropped, self._has_dropped_partial_read = self._has_dropped_partial_read, False
+        if has_dropped:
+            raise RuntimeError(_UNEQUAL_READS)
+        if last and last.has_other_values(ignored=param.grad):
+            raise RuntimeError(_UNEQUAL_READS)
+        if last is None or (last.may_accumulate and not last.is_partial):
+            return
+        for one, grad, version in zip(last.params, last.grads, last.versions):
+            if one is param and param.grad is grad and not last.may_accumulate:
+                raise RuntimeError(
+                    "backward() added to gradients that were read or synchronized, which is wrong "
+                    "with op=hvd.Sum or while a rank is in hvd.join(); read them only after the "
+                    "last pass"
+                )
+            is_changed = one is param and (param.grad is not grad or grad._version != version + 1)
+            if is_changed and last.is_partial:
+                raise RuntimeError(_UNEQUAL_READS)
+
+    def on_zeroing(self, grad: Tensor) -> None:
+        if self.pending_clip:
+            self.read(grad)
+        self._are_for_next_step = True
+
+    def before_zero_grad(self, set_to_none: bool) -> None:
+        self.take_ownership()
+        has_dropped = self._has_dropped_partial_read or self._is_partial_read()
+        passes = self._pass_count
+        self.reset()
+        self.pending_clip, self._has_dropped_partial_read = None, has_dropped
+        self._pass_count = passes
+        for param in [] if set_to_none else self.params:
+            if isinstance(param.grad, Lazy):
+                param.grad.__class__ = Tensor  # type: ignore[assignment]
+
+    def _is_partial_read(self) -> bool:
+        return self._reduction is not None and self._reduction.is_partial
+
+    # ---- Reading.
+
+    def read(self, grad: Tensor) -> None:
+        """Reduces the gradient. If it is one of the next step's, this reduces all of those."""
+        self.refresh_params()
+        # Since the backward pass, another optimizer may have taken over the parameter.
+        owners = (one for one in registry[:] if any(param.grad is grad for param in one.owned))
+        owner = next(owners, None)
+        is_for_next_step = self._are_for_next_step or self.is_reduced or self.pending_clip
+        if owner and owner.has_peers and is_for_next_step:
+            owner.read_all()
+            return
+        own = Intent(READ_OLD, self.number)
+        intents = _requests.exchange_and_take_part(own, self.process_set)
+        if difference := _intents.describe_difference(own, intents, self.process_set):
+            raise HorovodInternalError(
+                f"{difference}. Read gradients between backward() and step(), or on every rank"
+            )
+        options = self.reducer.options
+        handles.synchronize(collectives.start(options, grad, "an old gradient", self.process_set))
+        _end_laziness([grad])
+
+    def read_all(self) -> None:
+        _check_clipped_gradients()
+        self.take_ownership()
+        while self.has_peers and not self.is_read:
+            own = Intent(READ, self.number, 0, self._pass_count)
+            _requests.exchange_and_take_part(own, self.process_set)
+
+    def test_for_none(self) -> None:
+        """Afterwards p.grad is None only where no rank has a gradient. Nothing is reduced."""
+        while self._watched:
+            own = Intent(TEST_FOR_NONE, self.number, 0, self._pass_count)
+            _requests.exchange_and_take_part(own, self.process_set)
+
+    def fill_in(self) -> None:
+        """Collective. Gives this rank lazy zeros for the gradients that only other ranks have."""
+        self.refresh_params()
+        missing = [param for param in self.params if param.grad is None]
+        with no_dispatch():
+            self.reducer.fill_in(self.params, self._name())
+        for param in missing:
+            if param.grad is not None:
+                self.make_one_lazy(param.grad)
+        self._are_for_next_step = True
+
+    def _name(self) -> str:
+        return f"the gradients of optimizer {self.number}"
+
+    def take_part(self, request: Intent, intents: list[Intent]) -> None:
+        """Collective. Some rank reads this optimizer's gradients, or tests one for None."""
+        flags = _requests.flags_of_all_ranks(self._flags(), self.process_set)
+        if request.action == READ:
+            self._take_part_in_read(intents, flags)
+            return
+        self.fill_in()
+        if intents[self.process_set.rank() or 0] == request:
+            self.unwatch()
+
+    def _take_part_in_read(self, intents: list[Intent], flags: int) -> None:
+        """Collective. The readers with the fewest passes get the result.
+
+        The other readers try again, because those ranks may still add to their gradients.
+        """
+        self._check_unedited(flags)
+        if flags & Flag.IS_UNREDUCED:
+            missing = [one for one in self.params if one.grad is None and not is_watched(one)]
+            reduction = self._reduce(intents)
+            reduction.lacked_gradients = any(param.grad is not None for param in missing)
+        reads = [one for one in intents if one[:2] == (READ, self.number)]
+        fewest = min(one.passes for one in reads)
+        readers = [one for one in reads if one.passes == fewest or not flags & Flag.IS_UNREDUCED]
+        if intents[self.process_set.rank() or 0] in readers:
+            self.end_read(len(readers) < sum(one.action != JOINED for one in intents))
+        elif flags & Flag.IS_UNREDUCED:
+            reduction.is_partial = True
+            self._record_gradients(reduction)
+            for grad in reduction.grads:
+                self.make_one_lazy(grad)
+
+    def _reduce(self, intents: list[Intent], final_ranks: int = 0) -> _Reduction:
+        """Collective. Reducer.run describes `final_ranks`."""
+        self.refresh_params()
+        has_joined_ranks = any(one.action == JOINED for one in intents)
+        params = self.params
+        with no_dispatch(), torch.no_grad():
+            if self.finish_overlap and (done := self.finish_overlap(has_joined_ranks)):
+                params = [param for param in params if id(param) not in done]
+            self.reducer.run(params, self._name(), final_ranks)
+        self.passes_by_param.clear()
+        self._has_dropped_partial_read = False
+        self._reduction = _Reduction(self.reducer.op == Average and not has_joined_ranks)
+        return self._reduction
+
+    def end_read(self, is_partial: bool = False) -> None:
+        """Hands the reduced gradients to the program."""
+        reduction = self._reduction
+        assert reduction
+        reduction.is_read, reduction.is_partial = True, is_partial
+        self.unwatch()
+        self._record_gradients(reduction)
+        _end_laziness(reduction.grads)
+        ends = [*reduction.grads[:1], *reduction.grads[-1:]] if is_partial else []
+        reduction.checksums = [(grad, checksum(grad.detach())) for grad in ends]
+        clip, self.pending_clip = self.pending_clip, None
+        if clip:
+            clip.apply()
+
+    def _record_gradients(self, reduction: _Reduction) -> None:
+        grads = list(map(gradient_of, self.params))
+        are_present = [grad is not None for grad in grads]
+        reduction.params = list(compress(self.params, are_present))
+        reduction.grads = list(compress(grads, are_present))
+        with no_dispatch():
+            reduction.versions = list(map(version_of, reduction.grads))
+
+    def _flags(self) -> int:
+        if self._reduction is None:
+            return Flag.IS_UNREDUCED | Flag.HAS_READ * self._has_dropped_partial_read
+        return Flag.HAS_READ * self.is_read | Flag.ARE_FINAL * self.are_final
+
+    def _check_unedited(self, flags: int) -> None:
+        """Collective. Another rank's further pass must not be averaged with clipped gradients."""
+        if not (flags & Flag.IS_UNREDUCED and flags & Flag.HAS_READ):
+            return
+
+        def is_edited(param: Tensor, earlier: Tensor, version: int) -> bool:
+            grad = param.grad
+            if grad is earlier and grad._version == version:
+                return False
+            # Dropping or zeroing after a read by all ranks is no edit, because every rank does it.
+            return self._is_partial_read() or (grad is not None and bool(grad.to_dense().any()))
+
+        last, has_edited = self._reduction, self._has_dropped_partial_read
+        if last and last.is_read:
+            with no_dispatch():
+                has_edited = any(map(is_edited, last.params, last.grads, last.versions))
+            has_edited = has_edited or last.has_other_values()
+        if _intents.sum_integers([int(has_edited)], "edits after a read", self.process_set)[0]:
+            raise HorovodInternalError(_UNEQUAL_READS)
+
+    # ---- The optimizer's own calls.
+
+    def begin_call(self, action: str, get_flags: Callable[[], int] = lambda: 0) -> list[Intent]:
+        """Collective. Takes part in other ranks' reads until all ranks have come to this call."""
+        while True:
+            own = Intent(action, self.number, self._flags() | get_flags())
+            if not self.has_peers:
+                return [own]
+            intents = _requests.exchange_and_take_part(own, self.process_set)
+            if not any(one.action in (*REQUESTS, WAIT) for one in intents):
+                break
+        if difference := _intents.describe_difference(own, intents, self.process_set):
+            raise HorovodInternalError(
+                f"{difference}. All ranks must call state_dict(), read optimizer.state and step "
+                "their optimizers together"
+            )
+        self._check_unedited(_intents.all_flags(intents))
+        return intents
+
+    def make_equal(self, may_differ: bool) -> None:
+        """Collective. Afterwards all ranks have the same gradients, which are reduced only once.
+
+        `may_differ` says that the program may have edited the reduced gradients on this rank alone.
+        """
+
+        def get_flags() -> int:
+            last = self._reduction
+            if last is None or not last.is_read:
+                return 0
+            are_replaced = not are_same(list(map(gradient_of, last.params)), list(last.grads))
+            return Flag.MAY_DIFFER * (may_differ or are_replaced)
+
+        self.take_ownership()
+        intents = self.begin_call(STEP, get_flags)
+        flags = _intents.all_flags(intents)
+        are_final = [bool(one.flags & Flag.ARE_FINAL) for one in intents if one.action != JOINED]
+        if flags & Flag.IS_UNREDUCED:
+            self._reduce(intents)
+        elif any(are_final) and (not all(are_final) or flags & Flag.MAY_DIFFER):
+            for param in [] if self.are_final else self.params:
+                param.grad = None
+            self._reduce(intents, sum(are_final))
+        self.end_read()
+
+
+def _refuse_second_order(_: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "a gradient from backward(create_graph=True) was averaged over the ranks, so it cannot be "
+        "differentiated again; take it from torch.autograd.grad, and average it with hvd.allreduce"
+    )
+
+
+def _end_laziness(grads: Sequence[Tensor]) -> None:
+    for grad in grads:
+        if issubclass(type(grad), Lazy):
+            grad.__class__ = Tensor
+        if grad.requires_grad:
+            grad.register_hook(_refuse_second_order)
+
+
+def _check_clipped_gradients() -> None:
+    """DDP averages a whole model's gradients, but Halay knows only its optimizers' parameters."""
+    others = {id(param) for param in _callers.params_being_clipped() if param.grad is not None}
+    if others and others - {id(param) for one in registry[:] for param in one.params}:
+        raise ValueError(
+            "clip_grad_norm_ was given parameters that are in no Halay optimizer, so their "
+            "gradients are not averaged; freeze them with requires_grad_(False), leave them out, "
+            "or add them to the optimizer with lr=0"
+        )

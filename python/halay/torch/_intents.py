@@ -1,0 +1,104 @@
+"""Before ranks use their gradients, each tells the others what it is about to do.
+
+A rank that reads a gradient needs all ranks' parts of it, and the others learn of that here.
+"""
+
+from __future__ import annotations
+
+from array import array
+from functools import lru_cache, reduce
+from operator import or_
+from typing import NamedTuple
+
+import torch
+
+from halay._core import handles, world
+from halay._core.operations import reduce_options
+from halay._core.process_sets import ProcessSet
+from halay._core.reductions import Sum
+from halay.torch._autograd import collectives
+
+# What a rank does. Each is worded to complete "rank 1 is ...", for error messages.
+ACTIONS = (
+    JOINED := "in hvd.join()",
+    READ := "reading a gradient",
+    TEST_FOR_NONE := "testing whether a gradient is None",
+    READ_OLD := "reading a gradient from before step() or zero_grad()",
+    WAIT := "waiting for a collective",
+    STEP := "in step() or synchronize()",
+    OTHER_CALL := "in another collective call of an optimizer, such as state_dict()",
+)
+# A rank with one of these actions needs the others, whatever they are doing.
+REQUESTS = READ, TEST_FOR_NONE, READ_OLD
+EXCHANGE_NAME = "step() or a read of the gradients"
+_SUM = reduce_options(handles.ALLREDUCE, Sum, in_place=True)
+# An intent travels as one int64, whose fields have these numbers of values.
+_FIELD_RANGES = 1 << 3, 1 << 28, 1 << 8, 1 << 24
+
+
+class Flag:
+    """The bits of Intent.flags."""
+
+    IS_UNREDUCED = 1
+    HAS_READ = 2
+    ARE_FINAL = 4  # See Gradients.are_final.
+    MAY_DIFFER = 8  # The reduced gradients may no longer be equal to the other ranks'.
+    LACKS_OPTIMIZER = 16
+    # The rest are for a fused step.
+    HAS_MISSING_OR_NEW_GRADIENTS = 32
+    HAS_CHANGED_READY_GRADIENTS = 64
+    HAS_OVERFLOWED = 128
+
+
+class Intent(NamedTuple):
+    action: str
+    optimizer: int = 0  # its number, in order of creation
+    flags: int = 0
+    passes: int = 0  # the backward passes since that optimizer's last step
+
+
+def _encode(intent: Intent) -> int:
+    code = 0
+    for value, limit in zip([ACTIONS.index(intent.action), *intent[1:]], _FIELD_RANGES):
+        code = code * limit + value % limit
+    return code
+
+
+@lru_cache(maxsize=256)
+def _decode(code: int) -> Intent:
+    values: list[int] = []
+    for limit in reversed(_FIELD_RANGES):
+        code, value = divmod(code, limit)
+        values.insert(0, value)
+    return Intent(ACTIONS[values[0]], *values[1:])
+
+
+def sum_integers(values: list[int], name: str, process_set: ProcessSet) -> list[int]:
+    """A rank in hvd.join() takes part in sums, with zeros, but in no other reduction."""
+    if len(process_set.members()) == 1 or not values:
+        return values
+    sums = array("q", values)
+    tensor = torch.frombuffer(sums, dtype=torch.int64)
+    handles.synchronize(collectives.start(_SUM, tensor, name, process_set))
+    return sums.tolist()
+
+
+def exchange(own: Intent, process_set: ProcessSet) -> list[Intent]:
+    """Returns each member's intent. This is an allgather, made of a sum so that ranks may join."""
+    ranks = process_set.members()
+    codes = [0] * len(ranks)
+    codes[ranks.index(world.rank())] = _encode(own)
+    return list(map(_decode, sum_integers(codes, EXCHANGE_NAME, process_set)))
+
+
+def all_flags(intents: list[Intent]) -> int:
+    return reduce(or_, (intent.flags for intent in intents))
+
+
+def describe_difference(own: Intent, intents: list[Intent], process_set: ProcessSet) -> str:
+    """Names a rank that does something else, or returns "" if all that have not joined agree."""
+    for rank, other in zip(process_set.members(), intents):
+        if other.action != JOINED and other[:2] != own[:2]:
+            which = " of another optimizer" if other.action == own.action else ""
+            return f"rank {world.rank()} is {own.action}, but rank {rank} is {other.action}{which}"
+    return ""

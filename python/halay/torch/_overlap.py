@@ -1,0 +1,149 @@
+"""Starts DistributedOptimizer's allreduces during the backward pass, between GPUs or hosts.
+
+The results go to memory of their own. If a further pass or zero_grad changes a gradient, its
+bucket's result is dropped and the bucket is reduced again, so a wrong guess costs only time.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import accumulate, groupby
+
+from torch import Tensor
+
+from halay._core import handles, world
+from halay._core.errors import HorovodInternalError
+from halay.torch._autograd import collectives
+from halay.torch._gradients import Gradients
+from halay.torch._intents import sum_integers
+from halay.torch._lazy import no_dispatch
+from halay.torch._reducer import dense_gradient, store
+
+_BUCKET_BYTES = 16 << 20
+
+
+class _Bucket:
+    def __init__(self, name: str, params: list[Tensor]) -> None:
+        self.name, self.params = name, params
+        self.awaited: set[int] = set()  # the ids of the parameters that are not ready
+        self.handle: int | None = None
+        self.sent: list[tuple[Tensor, Tensor | None, int]] = []  # parameter, gradient, version
+
+    def is_stale(self) -> bool:
+        return any(
+            param.grad is not grad or (grad is not None and grad._version != version)
+            for param, grad, version in self.sent
+        )
+
+    def trained(self) -> list[Tensor]:
+        return [param for param in self.params if param.requires_grad] or self.params
+
+    def digest(self) -> int:
+        """Tells which parameters this rank has sent or would send. Ranks may freeze other ones."""
+        chosen = set(map(id, [param for param, *_ in self.sent] or self.trained()))
+        return hash(tuple(id(param) in chosen for param in self.params)) % (1 << 40)
+
+    def finish(self, is_valid: bool) -> list[tuple[Tensor, Tensor]]:
+        """Returns pairs of a parameter and its result."""
+        sent, handle, self.sent, self.handle = self.sent, self.handle, [], None
+        self.awaited = set()
+        if handle is not None and is_valid:
+            return [(param, one) for (param, *_), one in zip(sent, handles.synchronize(handle))]
+        # The ranks may have sent different groups. Any graver error fails the next operation too.
+        with suppress(HorovodInternalError):
+            if handle is not None:
+                handles.synchronize(handle)
+        return []
+
+
+def is_worthwhile(context: world.Context) -> bool:
+    """Within one host's CPUs, an early allreduce would only take the backward pass's cores."""
+    return context.gpu >= 0 or world.size() > world.local_size()
+
+
+class Overlap:
+    def __init__(self, gradients: Gradients, groups: int | list[list[Tensor]] | None) -> None:
+        self.gradients, self.groups = gradients, groups
+        self._buckets: list[_Bucket] = []
+        self._bucket_of: dict[int, _Bucket] = {}
+        self._edit_count = -1
+
+    def refresh_buckets(self) -> None:
+        """Makes the buckets anew if the parameters have changed. No bucket may be in flight."""
+        gradients = self.gradients
+        # A program's own compressor may keep state, so it must see each gradient only once.
+        if gradients.reducer.compressor or not is_worthwhile(gradients.context):
+            return
+        if self._edit_count == gradients.edit_count:
+            return
+        self._edit_count = gradients.edit_count
+        self._buckets = [
+            _Bucket(f"{gradients.name_of(params[0])} of optimizer {gradients.number}", params)
+            for params in self._split(gradients.params)
+            if params
+        ]
+        self._bucket_of = {id(param): one for one in self._buckets for param in one.params}
+        gradients.on_ready, gradients.finish_overlap = self._on_ready, self._finish
+
+    def _split(self, params: list[Tensor]) -> list[list[Tensor]]:
+        groups = self.groups
+        if isinstance(groups, int):
+            cuts = [len(params) * i // groups for i in range(groups + 1)]
+            return [params[start:end] for start, end in zip(cuts, cuts[1:])]
+        chosen = {id(param): index for index, group in enumerate(groups or []) for param in group}
+        ends = accumulate(param.numel() * param.element_size() for param in params)
+        keys = {id(p): chosen.get(id(p), -1 - end // _BUCKET_BYTES) for p, end in zip(params, ends)}
+        in_order = sorted(params, key=lambda param: keys[id(param)])
+        return [list(some) for _, some in groupby(in_order, lambda param: keys[id(param)])]
+
+    def _on_ready(self, param: Tensor) -> None:
+        bucket = self._bucket_of.get(id(param))
+        if bucket is None or bucket.handle is not None:
+            return
+        bucket.awaited = bucket.awaited or {id(one) for one in bucket.params if one.requires_grad}
+        bucket.awaited.discard(id(param))
+        if bucket.awaited:
+            return
+        # A sparse gradient is gathered later. After zero_grad, the others may be missing again.
+        grads = [one.grad for one in bucket.params if one.requires_grad]
+        with no_dispatch():
+            if all(grad is not None and not grad.is_sparse for grad in grads):
+                self._start(bucket)
+
+    def _start(self, bucket: _Bucket) -> None:
+        reducer = self.gradients.reducer
+        params = bucket.trained()
+        grads = [param.grad for param in params]
+        bucket.sent = [(p, g, 0 if g is None else g._version) for p, g in zip(params, grads)]
+        bucket.handle = collectives.start_group(
+            reducer.options._replace(in_place=False, is_speculative=True),
+            list(map(dense_gradient, params)),
+            bucket.name,
+            reducer.process_set,
+        )
+
+    def _finish(self, has_joined_ranks: bool) -> set[int]:
+        """Collective. Ends the buckets that any rank has started."""
+        buckets = self._buckets
+        flags = [int(one.handle is not None) for one in buckets]
+        flags += [int(one.is_stale()) for one in buckets]
+        digests = [one.digest() for one in buckets]
+        name = f"which buckets of optimizer {self.gradients.number} have started"
+        counts = sum_integers(flags + digests, name, self.gradients.process_set)
+        for bucket, starters in zip(buckets, counts):
+            if starters and bucket.handle is None:
+                self._start(bucket)
+        done, count = set(), len(buckets)
+        ranks = len(self.gradients.process_set.members())
+        for i, bucket in enumerate(buckets):
+            is_valid = not counts[count + i] and counts[2 * count + i] == ranks * digests[i]
+            # A rank that has joined may have started a bucket with gradients that it then dropped.
+            for param, result in bucket.finish(is_valid and not has_joined_ranks):
+                store(param, result)
+                done.add(id(param))
+        return done
+
+    def drop_results(self) -> None:
+        """Call this after hvd.join(), in which every bucket that was started has run."""
+        for bucket in self._buckets:
+            bucket.finish(False)

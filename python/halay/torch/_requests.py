@@ -1,0 +1,47 @@
+"""Has every rank take part when one of them reads a gradient, or tests one for None."""
+
+from __future__ import annotations
+
+import threading
+
+from halay._core.errors import HorovodInternalError
+from halay._core.process_sets import ProcessSet
+from halay.torch import _intents
+from halay.torch._hooks import registry
+from halay.torch._intents import READ, REQUESTS, TEST_FOR_NONE, WAIT, Flag, Intent
+from halay.torch._lazy import current_pass
+
+
+def exchange_and_take_part(own: Intent, process_set: ProcessSet) -> list[Intent]:
+    """Collective. If any ranks read or test a gradient, all take part in one such request."""
+    intents = _intents.exchange(own, process_set)
+    # The rank with the fewest passes goes first, since it may still make gradients.
+    requests = [one for action in (TEST_FOR_NONE, READ) for one in intents if one.action == action]
+    first = min(requests, key=lambda one: one.passes, default=None)
+    if first is None:
+        return intents
+    for one in registry[:]:
+        if one.number == first.optimizer and one.process_set is process_set and one.context.is_open:
+            one.take_part(first, intents)
+            return intents
+    flags_of_all_ranks(Flag.LACKS_OPTIMIZER, process_set)
+    return intents
+
+
+def flags_of_all_ranks(own: int, process_set: ProcessSet) -> int:
+    """Collective. A rank's intent may describe another optimizer than the one that is read."""
+    flags = _intents.all_flags(_intents.exchange(Intent(WAIT, 0, own), process_set))
+    if flags & Flag.LACKS_OPTIMIZER:
+        raise HorovodInternalError(
+            "a rank reads the gradients of an optimizer that another rank does not have; "
+            "make and keep each optimizer on every rank"
+        )
+    return flags
+
+
+def take_part_while_waiting(process_set: ProcessSet) -> bool:
+    """Runs when another rank's intent holds up a collective. Returns whether it was a read."""
+    if threading.current_thread() is not threading.main_thread() or current_pass() != -1:
+        return False
+    intents = exchange_and_take_part(Intent(WAIT), process_set)
+    return any(one.action in REQUESTS for one in intents)
