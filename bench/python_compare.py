@@ -1,8 +1,9 @@
-"""Times the Python package beside halay-bench, Horovod and DDP, on 2 CPU ranks."""
+"""Times the Python package beside DDP and Horovod, on 2 CPU ranks."""
 
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from harness import (
     STEPS,
     Fields,
     medians,
+    output_of,
     parse_with_common_flags,
     run,
     run_horovod,
-    step_command,
     target,
     workload_path,
 )
@@ -40,15 +41,35 @@ def time_python(task: str, workload: str, horovod_python: Path | None = None) ->
     return run(*LAUNCH, sys.executable, *script)
 
 
-def compare_steps(rounds: int) -> None:
-    path = workload_path("bert-base")
-    command = step_command(PROGRAMS / "halay-bench", path, "adamw", STEPS["bert-base"])
-    in_c = partial(run, *LAUNCH, *command, "--no-baselines")
-    ours, bench = interleaved_medians(rounds, partial(time_python, "step", "bert-base"), in_c)
-    ratio = ours["ms"] / bench["step_ms"]
+def run_loops(workload: str, steps: int, *loops: str) -> Fields:
+    flags = ["--device", "cpu", "--precision", "fp32", "--steps", steps]
+    script = [HERE / "iteration.py", workload_path(workload), *flags]
+    output = output_of(*LAUNCH, sys.executable, *script, *(f"--loop={loop}" for loop in loops))
+    return {name: float(value) for name, value in re.findall(r"([\w-]+)=([\d.]+)", output)}
+
+
+def added_ms(workload: str, *loops: str) -> Fields:
+    times = run_loops(workload, min(STEPS[workload], 60), "bare", *loops)
+    return {loop: times[loop] - times["bare"] for loop in loops}
+
+
+def compare_iterations(rounds: int) -> None:
+    for workload, speedup in (("bert-base", 5), ("many-small", 8)):
+        for loop, peer, factor in [
+            ("halay", "ddp", speedup),
+            ("halay-clipped", "ddp-clipped", 2),
+            ("wrapped", "ddp", 1),
+        ]:
+            added = medians([added_ms(workload, loop, peer) for _ in range(rounds)])
+            print(
+                f"{loop} adds {added[loop]:.1f} ms to an iteration of {workload},",
+                f"and {peer} {added[peer]:.1f}, or {added[peer] / added[loop]:.2f}x;",
+                target(f"{factor}x", added[peer] >= factor * added[loop]),
+            )
+    own, peers = (run_loops("bert-base", 1, loop)["peak_mib"] for loop in ("halay", "ddp"))
     print(
-        f"bert-base's fused step takes {ours['ms']:.1f} ms, or {ratio:.2f}x halay-bench's;",
-        target("1.15x", ratio <= 1.15),
+        f"with bert-base, a rank's memory peaks at {own:.0f} MiB, and {peers:.0f} with DDP;",
+        target("lower", own < peers),
     )
 
 
@@ -91,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench-python", description=__doc__)
     parser.add_argument("--text", type=Path, help="to fine-tune distilgpt2 on; needs transformers")
     arguments = parse_with_common_flags(parser)
-    compare_steps(arguments.rounds)
+    compare_iterations(arguments.rounds)
     if arguments.horovod:
         compare_allreduces(arguments.rounds, arguments.horovod)
     if arguments.text:

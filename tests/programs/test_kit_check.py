@@ -88,7 +88,7 @@ def test_the_main_job_trains_but_emulation_is_never_a_gpus_pass(kit):
 def test_the_kernels_and_the_reference_cases_pass(kit):
     status, summary = kit.check("--part", "kernels", "--part", "reference")
     assert status == 77, summary
-    assert len(titles("ok", summary)) == 19
+    assert len(titles("ok", summary)) == 21
     assert "cases match the CPU bit for bit" in summary
     assert summary.count("compute-sanitizer does not support this device") == 2
 
@@ -105,7 +105,7 @@ def test_the_table_has_what_was_timed_and_a_missed_target_is_no_failure(kit):
     times = "bert-base/fp32/pytorch_adamw=0.0001\nbert-base/bf16/pytorch_lamb=1000000"
     kit.write("bench/pytorch_gpu_step.py", f"print({times!r})")
     times = "bert-base/fp32/bare=1\nbert-base/fp32/halay=3\nbert-base/fp32/ddp=7"
-    kit.write("bench/gpu_iteration.py", f"print({times!r})")
+    kit.write("bench/iteration.py", f"print({times!r})")
     status, summary = kit.check("--part", "speed", gpus=2)
     assert status == 77, summary
     for pattern in (
@@ -174,8 +174,10 @@ def test_the_programs_get_pytorchs_cublas_whatever_its_version(kit):
 
 
 def test_an_interrupt_is_not_reported_as_a_failure_of_the_node(kit):
-    kit.script("tests/kernel_check", "kill -TERM $PPID; sleep 999")
-    status, summary = kit.check("--part", "kernels")
+    # The signal goes to a worker thread, which is the case that does not wake the main thread.
+    worker = "$(ls /proc/$PPID/task | grep -vx $PPID | head -n 1)"
+    kit.script("tests/kernel_check", f"kill -TERM {worker}; sleep 999")
+    status, summary = kit.check("--part", "kernels", "--seconds", "34")
     assert (status, titles("FAILED", summary)) == (1, [])
     assert summary.endswith("\nINTERRUPTED\n")
 

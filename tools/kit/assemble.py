@@ -17,7 +17,7 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 SAMPLES = {"train": 6000, "t10k": 1000}
 # Maps a path in the source tree to the folder of the kit that it is copied into.
 SOURCES = {
-    "bench/gpu_iteration.py": "bench",
+    "bench/iteration.py": "bench",
     "bench/pytorch_gpu_step.py": "bench",
     "bench/torch_common.py": "bench",
     "bench/workloads": "bench",

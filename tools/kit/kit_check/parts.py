@@ -25,6 +25,7 @@ C_TESTS = {
     "the optimizers' reference cases": ["test_reference_optimizers"],
     "the reference cases of training": ["test_reference_training"],
     "mixed precision": ["test_precision"],
+    "borrowed gradients": ["test_borrowed"],
     "checkpoints": ["test_checkpoints"],
     "NaN and infinity": ["test_non_finite"],
     "the outfeed": ["test_outfeed"],
@@ -33,7 +34,8 @@ C_TESTS = {
 }
 # These programs and test_gpu_step also open a CPU context, which refuses HALAY_TRANSPORT=nccl.
 WITH_CPU_CONTEXT = {"test_precision", "test_checkpoints", "test_named"}
-PYTHON_TESTS = ["devices", "fused", "distributed", "collectives"]
+PYTHON_TESTS = ["devices", "fused", "distributed", "habits", "reads", "differential"]
+PYTHON_TESTS += ["broadcasts", "collectives"]
 
 
 def matching_lines(pattern: str, output: str) -> list[str]:

@@ -14,8 +14,8 @@ from kit_check.node import ONE_RANK, Node, Placement
 from kit_check.parts import PRECISIONS, matching_lines
 from kit_check.runner import Check, CheckRun, FailedError, SkippedError
 
-# The bytes read and written per parameter by a step, in either precision, and by a float32 copy.
-STEP_BYTES = {"adamw": 28, "lamb": 40}
+# The bytes read and written per parameter by a step, and by a float32 copy.
+STEP_BYTES = {"adamw": {"fp32": 28, "bf16": 30}, "lamb": {"fp32": 40, "bf16": 42}}
 COPY_BYTES = 8
 SHARE_OF_COPY = 0.9
 PYTORCH_TARGETS = {"adamw": ("ahead of fused AdamW", 1), "lamb": ("3x foreach LAMB", 3)}
@@ -97,7 +97,7 @@ class Speed:
         for workload in self.workloads:
             yield f"Halay's step on {workload.stem}", partial(self.time_step, workload)
         yield "PyTorch's step", partial(self.time_script, ONE_RANK, "pytorch_gpu_step.py")
-        loop = partial(self.time_script, self.loop_ranks, "gpu_iteration.py")
+        loop = partial(self.time_script, self.loop_ranks, "iteration.py")
         yield f"a training loop, {self.loop_ranks.title}", loop
         if placement := self.node.one_rank_per_gpu():
             title = f"AdamW on {self.workloads[0].stem}, {placement.title}"
@@ -109,7 +109,7 @@ class Speed:
         share = speedup = "-"
         outcomes = []
         if step and copy:
-            fraction = STEP_BYTES[optimizer] / step / (COPY_BYTES / copy)
+            fraction = STEP_BYTES[optimizer][precision] / step / (COPY_BYTES / copy)
             share = f"{fraction:.0%}"
             if name == "bert-base":
                 target = f"{SHARE_OF_COPY:.0%} of the copy"

@@ -2,15 +2,20 @@
 
 Start this script with halayrun, in a folder that all ranks can write. The model computes nothing
 but a gradient for each tensor, so that the cost of the optimizer and the averaging stands out. Each
-line of output is MODEL/PRECISION/LOOP=MILLISECONDS. LOOP is `halay`, `ddp`, or `bare` for a loop
-with no optimizer. With bfloat16 weights only Halay keeps float32 master weights and moments.
+line of output is MODEL/PRECISION/LOOP=MILLISECONDS, and the last gives rank 0's peak memory. With
+bfloat16 weights only Halay keeps float32 master weights and moments.
 """
 
 from __future__ import annotations
 
+import ctypes
 import gc
+import math
+import resource
+import statistics
 import uuid
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -21,6 +26,12 @@ from pytorch_gpu_step import DTYPES, make_parser
 from torch_common import median_ms, read_shapes
 
 import halay.torch as hvd
+
+# `bare` has no optimizer, and `wrapped` is DistributedOptimizer around PyTorch's fused AdamW.
+LOOPS = ["bare", "halay", "ddp", "wrapped", "halay-clipped", "ddp-clipped"]
+STEPS_A_TURN = 3
+# These are mallopt's parameters.
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 class MakeGradient(torch.autograd.Function):
@@ -54,6 +65,9 @@ class Chain(torch.nn.Module):
 def make_loop(name: str, chain: Chain, device: str) -> Callable[[], None]:
     model: torch.nn.Module = chain
     optimizer: torch.optim.Optimizer | None = None
+    name, _, clips = name.partition("-")
+    if name == "wrapped":
+        optimizer = hvd.DistributedOptimizer(torch.optim.AdamW(chain.in_order, fused=True))
     if name == "halay":
         optimizer = hvd.optim.AdamW(chain.in_order)
     if name == "ddp":
@@ -69,14 +83,28 @@ def make_loop(name: str, chain: Chain, device: str) -> Callable[[], None]:
             return
         optimizer.zero_grad()
         model(sample).backward()
+        if clips:
+            torch.nn.utils.clip_grad_norm_(chain.in_order, 1.0)
         optimizer.step()
 
     return iterate
 
 
+def slowest(milliseconds: float) -> float:
+    """An iteration lasts until the last rank is done, also in the bare loop."""
+    return float(hvd.allreduce(torch.tensor(milliseconds), op=hvd.Max))
+
+
 def main() -> None:
-    arguments = make_parser(__doc__).parse_args()
+    parser = make_parser(__doc__)
+    parser.add_argument("--loop", choices=LOOPS, action="append", help="(bare, halay and ddp)")
+    arguments = parser.parse_args()
     device = arguments.device
+    torch.set_num_threads(1)
+    # Like CUDA's caching allocator, malloc now keeps freed memory, so page faults are not timed.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     hvd.init(device=device)
     if device == "cuda":
         torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
@@ -87,17 +115,26 @@ def main() -> None:
         rank=hvd.rank(),
         world_size=hvd.size(),
     )
-    for workload, precision, name in product(
-        arguments.workloads, arguments.precision or DTYPES, ["bare", "halay", "ddp"]
-    ):
-        loop = make_loop(name, Chain(read_shapes(workload), DTYPES[precision], device), device)
-        milliseconds = median_ms(loop, arguments.steps, device, hvd.barrier)
-        if hvd.rank() == 0:
-            print(f"{workload.stem}/{precision}/{name}={milliseconds:.4f}", flush=True)
+    for workload, precision in product(arguments.workloads, arguments.precision or DTYPES):
+        make_chain = partial(Chain, read_shapes(workload), DTYPES[precision], device)
+        loops = {
+            name: make_loop(name, make_chain(), device) for name in arguments.loop or LOOPS[:3]
+        }
+        # The loops take turns, so that a drift in the machine's speed affects all of them alike.
+        turns = [
+            [median_ms(loop, STEPS_A_TURN, device, hvd.barrier, slowest) for loop in loops.values()]
+            for _ in range(math.ceil(arguments.steps / STEPS_A_TURN))
+        ]
+        for name, times in zip(loops, zip(*turns)) if hvd.rank() == 0 else []:
+            print(f"{workload.stem}/{precision}/{name}={statistics.median(times):.4f}", flush=True)
         # Garbage is collected now, so that the collection does not fall into the next timing.
-        del loop
+        del loops
         gc.collect()
+    if hvd.rank() == 0:
+        print(f"peak_mib={resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f}")
     dist.destroy_process_group()
+    hvd.barrier()
+    store.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":
