@@ -27,12 +27,12 @@ def script(launch, ranks, text, **keywords):
         (1, "collectives devices"),
         pytest.param(
             1,
-            "broadcasts differential distributed fused habits numpy reads",
+            "broadcasts differential distributed fused habits numpy overlap reads refusals",
             marks=pytest.mark.thorough,
         ),
         (2, "*"),
         (3, "broadcasts collectives devices distributed fused"),
-        (3, "differential habits reads"),
+        (3, "differential habits overlap reads refusals"),
     ],
 )
 def test_on_ranks(launch, ranks, files):

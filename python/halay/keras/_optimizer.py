@@ -118,6 +118,8 @@ class _Reducer:
     @eagerly
     def reduce(self, grads: list[Any], variables: list[Any]) -> list[Any]:
         """A gradient stays None only if no rank has one."""
+        if not grads:
+            return grads
         summed: dict[int, torch.Tensor] = {}
         maxima: dict[int, torch.Tensor] = {}
         for index, (grad, variable) in enumerate(zip(grads, variables)):
@@ -126,8 +128,6 @@ class _Reducer:
             if grad is None:
                 grad = torch.full_like(variable.value, -math.inf if is_value else 0)
             (maxima if is_value else summed)[index] = grad.detach().to_dense()
-        if not summed and not maxima:
-            return grads
         has_grad = torch.tensor([grad is not None for grad in grads], device="cpu").float()
         *results, has_grad = collectives.grouped_allreduce(
             [*summed.values(), has_grad],

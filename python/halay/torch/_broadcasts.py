@@ -18,9 +18,9 @@ from halay._core.errors import HorovodInternalError
 from halay._core.process_sets import global_process_set
 from halay.torch._adapter import DTYPE_CODES
 from halay.torch._autograd import collectives
+from halay.torch._checksum import checksum
 from halay.torch._fused import FusedOptimizer
 from halay.torch._groups import update_groups
-from halay.torch._replicas import checksum
 
 _COMPRESSED_ROWS = torch.sparse_csr, torch.sparse_bsr
 _COMPRESSED_COLUMNS = torch.sparse_csc, torch.sparse_bsc

@@ -29,6 +29,12 @@ def overflow_flags() -> list[Any] | None:
     return getattr(variables.get("optimizer"), "_overflow_flags", None)
 
 
+def scale_of_scaler() -> float:
+    """Returns GradScaler's scale within scaler.step, or else 0."""
+    scaler = (_variables_of(".grad_scaler", "step") or {}).get("self")
+    return float(scaler.get_scale()) if scaler else 0.0
+
+
 def is_attribute_read_by_scaler() -> bool:
     """Call this from a property."""
     return str(sys._getframe(2).f_globals.get("__name__")).endswith(".grad_scaler")

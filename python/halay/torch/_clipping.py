@@ -38,6 +38,10 @@ class PendingClip:
         self._grads = []
         self._set_norm(clip_grad_norm_(self.gradients.params, self.max_norm))
 
+    def has_any_gradient(self) -> bool:
+        pairs = zip(self.gradients.params, self._grads)
+        return any(grad is not None and param.grad is grad for param, grad in pairs)
+
     def apply_if_gradients_were_replaced(self) -> None:
         """The norm must cover the gradients as they were, though the step will not use them."""
         params = self.gradients.params

@@ -82,6 +82,7 @@ class _Distributed(Optimizer):
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Collective. Clips the reduced gradients to this global 2-norm, and returns their norm."""
+        self._gradients.reduce_replaced()
         self._gradients.read_all()
         return torch.nn.utils.clip_grad_norm_(params_of(self.param_groups), max_norm)
 

@@ -140,6 +140,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         gradients = self._gradients
         gradients.take_ownership()
+        gradients.reduce_replaced()
         if gradients.pending_clip or not max_norm > 0:
             gradients.read_all()
         if not gradients.has_peers or gradients.is_read:
@@ -152,6 +153,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def synchronize(self) -> None:
         """Collective. Averages the gradients now, as reading one of them would."""
+        self._gradients.reduce_replaced()
         self._gradients.read_all()
 
     def skip_synchronize(self) -> AbstractContextManager[None]:
@@ -187,11 +189,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             gradients.pending_clip.apply_if_gradients_were_replaced()
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         scale = 1.0 if grad_scale is None else float(grad_scale)
-        agreed = step.exchange_flags(None if found_inf is None else scale, bool(found_inf))
+        inputs = step.exchange_flags(None if found_inf is None else scale, bool(found_inf))
         clip, gradients.pending_clip = gradients.pending_clip, None
         if clip:
             self._prepare(clip.max_norm / scale)
-        step.run(agreed, self.state)
+        step.run(inputs, self.state)
         if clip:
             clip.take_norm_from(partial(step.gradient_norm, scale))
         if overflow_flags and step.has_overflowed():
@@ -235,7 +237,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         def restore(*_: object) -> None:
             self.state = sharded
 
-        # These hooks run inside the program's own.
+        # `gather` runs after the program's pre-hooks, and `restore` before its post-hooks.
         before = self.register_state_dict_pre_hook(gather)
         after = self.register_state_dict_post_hook(restore, prepend=True)
         try:

@@ -23,14 +23,16 @@ class ParamState(MutableMapping[str, Any]):
     Keys that the library does not know, such as a wrapper's, stay for good.
     """
 
-    def __init__(self, bound: BoundParam, owner: FusedState) -> None:
-        self.bound, self.owner = bound, owner
+    def __init__(self, bound: BoundParam, fused_state: FusedState) -> None:
+        self.bound, self.fused_state = bound, fused_state
         has_master = bound.param_dtype is not torch.float32
-        self.slots = owner.slots | ({_MASTER: "master"} if has_master else {})
+        self.slots = fused_state.slots | ({_MASTER: "master"} if has_master else {})
         self.local: dict[str, Any] = {}
 
     def count(self) -> int:
-        return int(c.halay_param_update_count(self.bound.handle)) if self.owner.is_open() else 0
+        return (
+            int(c.halay_param_update_count(self.bound.handle)) if self.fused_state.is_open() else 0
+        )
 
     def _is_stored(self, key: object) -> bool:
         return (key == _STEP or key in self.slots) and self.count() > 0
@@ -47,14 +49,14 @@ class ParamState(MutableMapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if key not in self.local and self._is_stored(key):
             if key != _STEP:
-                self.owner.begin_call()
+                self.fused_state.begin_call()
             value = self.read(key)
             self[key] = value if key == _STEP else value.to(self.bound.device)
         return self.local[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.local[key] = value
-        self.owner.touched[self.bound.index] = self
+        self.fused_state.touched[self.bound.index] = self
 
     def __delitem__(self, key: str) -> None:
         """Without any of its state, the parameter starts afresh."""
@@ -71,9 +73,9 @@ class ParamState(MutableMapping[str, Any]):
         return f"<sharded state with the keys {list(self)}>"
 
     def replace(self, entry: dict[str, Any]) -> None:
-        has_state = any(entry.get(key) is not None for key in self.owner.slots)
+        has_state = any(entry.get(key) is not None for key in self.fused_state.slots)
         if not has_state and self.count() > 0:
-            for key in self.owner.slots:
+            for key in self.fused_state.slots:
                 self._write(key, torch.zeros(()))
             check(c.halay_param_set_update_count(self.bound.handle, 0))
         # PyTorch's SGD saves no step count. A count of 1 marks its first step as done.
@@ -82,8 +84,10 @@ class ParamState(MutableMapping[str, Any]):
     def write_back(self) -> None:
         local, bound = self.local, self.bound
         _check_shapes(bound.name, bound.param, local, self.slots)
-        if any(local.get(key, 0) is None for key in self.owner.slots):
-            self.replace({key: local[key] for key in local.keys() - {_STEP, *self.owner.slots}})
+        if any(local.get(key, 0) is None for key in self.fused_state.slots):
+            self.replace(
+                {key: local[key] for key in local.keys() - {_STEP, *self.fused_state.slots}}
+            )
         step = self.local.pop(_STEP, None)
         if step is not None and int(step) != self.count():
             check(c.halay_param_set_update_count(bound.handle, int(step)))
@@ -117,7 +121,7 @@ class ParamState(MutableMapping[str, Any]):
 
 
 class FusedState:
-    """Keeps Optimizer.state and the library's state in step."""
+    """Keeps Optimizer.state and the library's state equal."""
 
     def __init__(
         self, bound: BoundParams, slots: dict[str, str], begin_call: Callable[[], object]
@@ -126,7 +130,7 @@ class FusedState:
         self.bound, self.slots, self.begin_call = bound, slots, begin_call
         self.entries: list[ParamState] = []
         self.touched: dict[int, ParamState] = {}
-        # These are the values of Optimizer.state when it was last populated, with so many entries.
+        # These are Optimizer.state's values, and len(entries), as of the last populate().
         self._values: list[Any] = []
         self._entry_count = 0
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from halay._core.library import c, check, create, encode
 from halay._core.process_sets import global_process_set
 from halay._core.structs import LossScale, OptimizerOptions, StepReport
 from halay.torch._bound_params import BoundParams, can_be_trained
+from halay.torch._callers import scale_of_scaler
 from halay.torch._clipping import PendingClip
 from halay.torch._fused_state import FusedState
 from halay.torch._gradients import Gradients
@@ -27,7 +29,7 @@ from halay.torch._lazy import no_dispatch
 _DYNAMIC_SCALE = 2
 
 
-class Agreement(NamedTuple):
+class StepInputs(NamedTuple):
     flags: int  # those of all ranks
     loss_scale: float | None
     grads: list[Tensor | None]
@@ -168,30 +170,39 @@ class FusedStep:
 
     # ---- The step. These methods expect no_dispatch().
 
-    def exchange_flags(self, loss_scale: float | None, has_overflowed: bool) -> Agreement:
+    def exchange_flags(self, loss_scale: float | None, has_overflowed: bool) -> StepInputs:
         """Collective. Returns once all ranks are in this step, and know what it must do."""
         grads: list[Tensor | None] = []
         lacking: list[Tensor] = []
 
         def get_flags() -> int:
             grads[:], lacking[:] = self.bound.find_gradients()
-            is_irregular = any(map(_is_trained, chain(lacking, self._unbound)))
+            is_missing_or_new = any(map(_is_trained, chain(lacking, self._unbound)))
             is_stale = bool(self._marks) and self._has_stale_marks(loss_scale)
             flags = (
-                Flag.HAS_MISSING_OR_NEW_GRADIENTS * is_irregular
+                Flag.HAS_MISSING_OR_NEW_GRADIENTS * is_missing_or_new
                 | Flag.HAS_OVERFLOWED * has_overflowed
             )
             return flags | Flag.HAS_CHANGED_READY_GRADIENTS * is_stale
 
-        flags = all_flags(self.gradients.begin_call(STEP, get_flags))
+        # After scaler.unscale_ the step gets a scale of 1, so the library cannot compare scales.
+        scale = scale_of_scaler() if loss_scale == 1 else 0.0
+        intents = self.gradients.begin_call(STEP, get_flags, _leading_bits(scale))
+        for rank, other in enumerate(intents):
+            if scale and other.detail not in (0, _leading_bits(scale)):
+                raise HorovodInternalError(
+                    f"GradScaler's scale is {scale:g} on rank {world.rank()}, but not on rank "
+                    f"{rank}; load the same scaler.state_dict() on every rank"
+                )
+        flags = all_flags(intents)
         if self.gradients.pending_clip and not flags & Flag.IS_UNREDUCED:
             # Another rank has clipped already, so this one computes the norm in the same way.
             self.gradients.end_read()
-        return Agreement(flags, loss_scale, grads, bool(lacking))
+        return StepInputs(flags, loss_scale, grads, bool(lacking))
 
-    def run(self, agreed: Agreement, state: dict[Any, Any]) -> None:
+    def run(self, inputs: StepInputs, state: dict[Any, Any]) -> None:
         handle, gradients = self.bound.handle, self.gradients
-        flags, loss_scale, grads, lacks_gradients = agreed
+        flags, loss_scale, grads, lacks_gradients = inputs
         if flags & Flag.HAS_CHANGED_READY_GRADIENTS or (
             flags & Flag.HAS_OVERFLOWED and gradients.on_ready
         ):
@@ -272,10 +283,15 @@ class FusedStep:
             self.state.populate(state)
 
     def gather_state(self, state: dict[Any, Any]) -> dict[Any, Any]:
-        """The library keeps its weights, since the program may have swapped others in to save."""
+        """This skips set_weights, since the program may have swapped in other weights to save."""
         self.bound.use_current_stream(self.bound.all)
         self.state.write_back(state)
         return self.state.gather(state)
+
+
+def _leading_bits(scale: float) -> int:
+    """Returns as many bits of a positive float32 as fit into Intent.detail."""
+    return int.from_bytes(struct.pack("<f", scale), "little") >> 7
 
 
 def _is_trained(param: Tensor) -> bool:

@@ -12,8 +12,7 @@ If no pass follows, the step uses the gradients of the ranks that read, which ma
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import compress
+from dataclasses import dataclass, field
 from typing import Any, Callable, NoReturn
 
 import torch
@@ -25,12 +24,12 @@ from halay._core.errors import HorovodInternalError
 from halay._core.reductions import Average
 from halay.torch import _callers, _intents, _requests
 from halay.torch._autograd import collectives
-from halay.torch._groups import are_same
 from halay.torch._hooks import Hooks, registry
 from halay.torch._intents import (
     JOINED,
     READ,
     READ_OLD,
+    REPLACE,
     REQUESTS,
     STEP,
     TEST_FOR_NONE,
@@ -40,12 +39,11 @@ from halay.torch._intents import (
 )
 from halay.torch._lazy import Lazy, no_dispatch
 from halay.torch._reducer import Reducer
-from halay.torch._replicas import checksum
-from halay.torch._tensor_lists import gradient_of, version_of
+from halay.torch._snapshot import Snapshot
 from halay.torch._unused import is_watched
 
 _UNEQUAL_READS = (
-    "a rank changed or dropped gradients that it had read, but another rank had not read them at "
+    "rank {} changed or dropped gradients that it had read, but another rank had not read them at "
     "the same point. Read them on every rank after the same number of backward passes, or call "
     "optimizer.synchronize() on every rank first"
 )
@@ -60,16 +58,7 @@ class _Reduction:
     is_partial: bool = False
     # This rank had made no pass, so its program saw None for gradients that other ranks had.
     lacked_gradients: bool = False
-    # These are the parameters that have a gradient, and the gradients as the read left them.
-    params: Sequence[Tensor] = ()
-    grads: Sequence[Tensor] = ()
-    versions: Sequence[int] = ()
-    # A write through .data changes no version, so a partial read also notes two checksums.
-    checksums: Sequence[tuple[Tensor, Tensor]] = ()
-
-    def has_other_values(self, ignored: Tensor | None = None) -> bool:
-        pairs = (pair for pair in self.checksums if pair[0] is not ignored)
-        return any(not checksum(grad.detach()).equal(earlier) for grad, earlier in pairs)
+    snapshot: Snapshot = field(default_factory=Snapshot)  # the gradients as the read left them
 
 
 class Gradients(Hooks):
@@ -91,7 +80,11 @@ class Gradients(Hooks):
         self.pending_clip: Any = None  # a PendingClip
         # A pass or a zeroing has come since the last step, so lazy gradients are the next step's.
         self._are_for_next_step = False
-        self._pass_count = 0  # since the last step, with dropped passes, to pair the ranks' reads
+        # This counts the passes since the last step, even dropped ones. Reads with equal counts
+        # share one allreduce.
+        self._pass_count = 0
+        # One parameter and its gradient's version show whether the last step's gradients remain.
+        self._used_gradient: tuple[Tensor, int] | None = None
         self._reduction: _Reduction | None = None
         self._has_dropped_partial_read = False
 
@@ -109,18 +102,23 @@ class Gradients(Hooks):
 
     @property
     def are_final(self) -> bool:
-        """Whether this rank has read all the reduced gradients, so that its edits cover all."""
+        """Whether this rank has read every reduced gradient, so that the step may use its own."""
         return self.is_read and self._reduction is not None and not self._reduction.lacked_gradients
 
     def reset(self) -> None:
         """Call this once a step has used the gradients."""
+        if self._reduction and not self._reduction.is_read:
+            _end_laziness(self._reduction.snapshot.grads)
+        with no_dispatch():
+            pairs = ((param, param.grad._version) for param in self.owned if param.grad is not None)
+            self._used_gradient = next(pairs, None)
         self._are_for_next_step = self._has_dropped_partial_read = False
         self._pass_count, self._reduction = 0, None
         self.passes_by_param.clear()
         self.unwatch()
 
     def _close(self) -> None:
-        self.finish_overlap = self.pending_clip = self._reduction = None
+        self.finish_overlap = self.pending_clip = self._reduction = self._used_gradient = None
         super()._close()
 
     # ---- Backward passes and zeroing.
@@ -130,34 +128,43 @@ class Gradients(Hooks):
             self.on_ready = None
         clip, self.pending_clip = self.pending_clip, None
         self._check_pass_after_read(param)
-        if clip and isinstance(param.grad, Lazy):
+        if clip and clip.has_any_gradient():
             raise RuntimeError(
                 "backward() came between optimizer.clip_grad_norm_() and step(); clip after the "
                 "last pass, or use torch.nn.utils.clip_grad_norm_"
             )
         self._pass_count += 1
-        self._are_for_next_step = True
+        self._are_for_next_step, self._used_gradient = True, None
 
     def _check_pass_after_read(self, param: Tensor) -> None:
-        """After a partial read a pass must accumulate. With op=Sum or a joined rank it must not."""
+        """Refuses a pass after a lone reader's edit, or onto what must not be reduced again."""
         last, self._reduction = self._reduction, None
         has_dropped, self._has_dropped_partial_read = self._has_dropped_partial_read, False
         if has_dropped:
-            raise RuntimeError(_UNEQUAL_READS)
-        if last and last.has_other_values(ignored=param.grad):
-            raise RuntimeError(_UNEQUAL_READS)
-        if last is None or (last.may_accumulate and not last.is_partial):
+            raise RuntimeError(_UNEQUAL_READS.format(world.rank()))
+        if last and not last.may_accumulate and last.snapshot.is_any_kept():
+            raise RuntimeError(
+                "backward() added to gradients that were read or synchronized, which is wrong "
+                "with op=hvd.Sum or while a rank is in hvd.join(); read them only after the last "
+                "pass"
+            )
+        if last and last.is_partial:
+            earlier = last.snapshot
+            if earlier.has_other_values(param.grad) or list(earlier.changed(param.grad)):
+                raise RuntimeError(_UNEQUAL_READS.format(world.rank()))
+
+    def on_pass_without(self, reached: Hooks) -> None:
+        """Another rank's pass may have reached both optimizers, and one clip may cover both."""
+        is_peer = isinstance(reached, Gradients) and reached.process_set is self.process_set
+        if not is_peer or not self.context.is_open or self.is_reduced:
             return
-        for one, grad, version in zip(last.params, last.grads, last.versions):
-            if one is param and param.grad is grad and not last.may_accumulate:
-                raise RuntimeError(
-                    "backward() added to gradients that were read or synchronized, which is wrong "
-                    "with op=hvd.Sum or while a rank is in hvd.join(); read them only after the "
-                    "last pass"
-                )
-            is_changed = one is param and (param.grad is not grad or grad._version != version + 1)
-            if is_changed and last.is_partial:
-                raise RuntimeError(_UNEQUAL_READS)
+        if self._used_gradient:
+            param, version = self._used_gradient
+            with no_dispatch():
+                if param.grad is not None and param.grad._version == version:
+                    return
+        self._are_for_next_step = True
+        self.make_lazy()
 
     def on_zeroing(self, grad: Tensor) -> None:
         if self.pending_clip:
@@ -190,11 +197,13 @@ class Gradients(Hooks):
         if owner and owner.has_peers and is_for_next_step:
             owner.read_all()
             return
-        own = Intent(READ_OLD, self.number)
+        index = next((i for i, param in enumerate(self.params, 1) if param.grad is grad), 0)
+        own = Intent(READ_OLD, self.number, 0, index)
         intents = _requests.exchange_and_take_part(own, self.process_set)
         if difference := _intents.describe_difference(own, intents, self.process_set):
             raise HorovodInternalError(
-                f"{difference}. Read gradients between backward() and step(), or on every rank"
+                f"{difference}. Read gradients between backward() and step(), or on every rank "
+                "in the same order"
             )
         options = self.reducer.options
         handles.synchronize(collectives.start(options, grad, "an old gradient", self.process_set))
@@ -206,6 +215,14 @@ class Gradients(Hooks):
         while self.has_peers and not self.is_read:
             own = Intent(READ, self.number, 0, self._pass_count)
             _requests.exchange_and_take_part(own, self.process_set)
+
+    def reduce_replaced(self) -> None:
+        """Collective if the program has assigned gradients since it read them."""
+        last = self._reduction
+        if last and last.is_read:
+            reduced = set(map(id, [*last.snapshot.grads, None]))
+            if any(id(param.grad) not in reduced for param in self.params):
+                self.make_equal(may_differ=True, action=REPLACE)
 
     def test_for_none(self) -> None:
         """Afterwards p.grad is None only where no rank has a gradient. Nothing is reduced."""
@@ -248,14 +265,14 @@ class Gradients(Hooks):
             reduction = self._reduce(intents)
             reduction.lacked_gradients = any(param.grad is not None for param in missing)
         reads = [one for one in intents if one[:2] == (READ, self.number)]
-        fewest = min(one.passes for one in reads)
-        readers = [one for one in reads if one.passes == fewest or not flags & Flag.IS_UNREDUCED]
+        fewest = min(one.detail for one in reads)
+        readers = [one for one in reads if one.detail == fewest or not flags & Flag.IS_UNREDUCED]
         if intents[self.process_set.rank() or 0] in readers:
             self.end_read(len(readers) < sum(one.action != JOINED for one in intents))
         elif flags & Flag.IS_UNREDUCED:
             reduction.is_partial = True
-            self._record_gradients(reduction)
-            for grad in reduction.grads:
+            reduction.snapshot = Snapshot(self.params)
+            for grad in reduction.snapshot.grads:
                 self.make_one_lazy(grad)
 
     def _reduce(self, intents: list[Intent], final_ranks: int = 0) -> _Reduction:
@@ -278,21 +295,11 @@ class Gradients(Hooks):
         assert reduction
         reduction.is_read, reduction.is_partial = True, is_partial
         self.unwatch()
-        self._record_gradients(reduction)
-        _end_laziness(reduction.grads)
-        ends = [*reduction.grads[:1], *reduction.grads[-1:]] if is_partial else []
-        reduction.checksums = [(grad, checksum(grad.detach())) for grad in ends]
+        reduction.snapshot = Snapshot(self.params, has_checksums=is_partial)
+        _end_laziness(reduction.snapshot.grads)
         clip, self.pending_clip = self.pending_clip, None
         if clip:
             clip.apply()
-
-    def _record_gradients(self, reduction: _Reduction) -> None:
-        grads = list(map(gradient_of, self.params))
-        are_present = [grad is not None for grad in grads]
-        reduction.params = list(compress(self.params, are_present))
-        reduction.grads = list(compress(grads, are_present))
-        with no_dispatch():
-            reduction.versions = list(map(version_of, reduction.grads))
 
     def _flags(self) -> int:
         if self._reduction is None:
@@ -304,41 +311,46 @@ class Gradients(Hooks):
         if not (flags & Flag.IS_UNREDUCED and flags & Flag.HAS_READ):
             return
 
-        def is_edited(param: Tensor, earlier: Tensor, version: int) -> bool:
-            grad = param.grad
-            if grad is earlier and grad._version == version:
-                return False
+        def is_edit(param: Tensor) -> bool:
             # Dropping or zeroing after a read by all ranks is no edit, because every rank does it.
+            grad = param.grad
             return self._is_partial_read() or (grad is not None and bool(grad.to_dense().any()))
 
         last, has_edited = self._reduction, self._has_dropped_partial_read
         if last and last.is_read:
             with no_dispatch():
-                has_edited = any(map(is_edited, last.params, last.grads, last.versions))
-            has_edited = has_edited or last.has_other_values()
-        if _intents.sum_integers([int(has_edited)], "edits after a read", self.process_set)[0]:
-            raise HorovodInternalError(_UNEQUAL_READS)
+                has_edited = any(map(is_edit, last.snapshot.changed()))
+            has_edited = has_edited or last.snapshot.has_other_values()
+        ranks = self.process_set.members()
+        own = [int(has_edited and rank == world.rank()) for rank in ranks]
+        edits = _intents.sum_integers(own, "edits after a read", self.process_set)
+        if any(edits):
+            raise HorovodInternalError(_UNEQUAL_READS.format(ranks[edits.index(1)]))
 
     # ---- The optimizer's own calls.
 
-    def begin_call(self, action: str, get_flags: Callable[[], int] = lambda: 0) -> list[Intent]:
+    def begin_call(
+        self, action: str, get_flags: Callable[[], int] = lambda: 0, detail: int = 0
+    ) -> list[Intent]:
         """Collective. Takes part in other ranks' reads until all ranks have come to this call."""
+        # During a step, another thread may still submit the collective that a rank waits for.
+        temporary = (*REQUESTS, WAIT) if action == STEP else REQUESTS
         while True:
-            own = Intent(action, self.number, self._flags() | get_flags())
+            own = Intent(action, self.number, self._flags() | get_flags(), detail)
             if not self.has_peers:
                 return [own]
             intents = _requests.exchange_and_take_part(own, self.process_set)
-            if not any(one.action in (*REQUESTS, WAIT) for one in intents):
+            if not any(one.action in temporary for one in intents):
                 break
         if difference := _intents.describe_difference(own, intents, self.process_set):
             raise HorovodInternalError(
-                f"{difference}. All ranks must call state_dict(), read optimizer.state and step "
-                "their optimizers together"
+                f"{difference}. All ranks must call state_dict(), read optimizer.state, assign "
+                "gradients and step their optimizers together"
             )
         self._check_unedited(_intents.all_flags(intents))
         return intents
 
-    def make_equal(self, may_differ: bool) -> None:
+    def make_equal(self, may_differ: bool, action: str = STEP) -> None:
         """Collective. Afterwards all ranks have the same gradients, which are reduced only once.
 
         `may_differ` says that the program may have edited the reduced gradients on this rank alone.
@@ -348,11 +360,10 @@ class Gradients(Hooks):
             last = self._reduction
             if last is None or not last.is_read:
                 return 0
-            are_replaced = not are_same(list(map(gradient_of, last.params)), list(last.grads))
-            return Flag.MAY_DIFFER * (may_differ or are_replaced)
+            return Flag.MAY_DIFFER * (may_differ or not last.snapshot.are_all_kept())
 
         self.take_ownership()
-        intents = self.begin_call(STEP, get_flags)
+        intents = self.begin_call(action, get_flags)
         flags = _intents.all_flags(intents)
         are_final = [bool(one.flags & Flag.ARE_FINAL) for one in intents if one.action != JOINED]
         if flags & Flag.IS_UNREDUCED:

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from halay.torch import _unused
 from halay.torch._eager import eagerly
 from halay.torch._groups import are_same, params_of
-from halay.torch._lazy import Lazy
+from halay.torch._lazy import Lazy, current_pass
 
 # PyTorch uses its multi-tensor kernels only on the types in this list.
 _FOREACH_TYPES: list[type] = getattr(_foreach_utils, "_foreach_supported_types", [])
@@ -27,7 +27,7 @@ registry: list[Any] = []
 
 
 class _Unreduced(Lazy):
-    """This rank's part of a gradient. Each optimizer has a subclass, which names its owner."""
+    """This rank's local gradient. Each optimizer has a subclass, which names its owner."""
 
     owner: Hooks
 
@@ -57,6 +57,7 @@ class Hooks:
         self._unreduced = type("Unreduced", (_Unreduced,), {"owner": self})
         self._watched: dict[int, Tensor] = {}
         self._is_in_pass = False
+        self._last_pass = -1
         self._seen: set[int] = set()  # the ids of the parameters that this pass has reached
         self._handles: dict[int, RemovableHandle] = {}
         registry.append(self)
@@ -66,6 +67,10 @@ class Hooks:
 
     def on_new_pass(self, param: Tensor) -> None:
         """Runs when a backward pass has given its first gradient, to this parameter."""
+        raise NotImplementedError
+
+    def on_pass_without(self, reached: Hooks) -> None:
+        """Runs after a backward pass that reached another optimizer's parameters, but not these."""
         raise NotImplementedError
 
     def read(self, grad: Tensor) -> None:
@@ -147,16 +152,20 @@ class Hooks:
     def _on_first_gradient(self, param: Tensor) -> None:
         self.on_new_pass(param)
         self._seen.clear()
+        self._last_pass = current_pass()
         self._is_in_pass, callback = True, partial(self._end_pass)
         Variable._execution_engine.queue_callback(callback)
         # A pass that fails never runs its callbacks, but it does drop them.
-        self._watcher = weakref.ref(callback, lambda _: setattr(self, "_is_in_pass", False))
+        self._callback_ref = weakref.ref(callback, lambda _: setattr(self, "_is_in_pass", False))
 
     def _end_pass(self) -> None:
         self._is_in_pass = False
         listed = sum(len(group["params"]) for group in self._groups())
         is_every_gradient_lazy = len(self._seen) == len(self.owned) == listed
         self.unwatch() if is_every_gradient_lazy else self.make_lazy()
+        for other in registry[:]:
+            if other._last_pass != self._last_pass:
+                other.on_pass_without(self)
 
     @eagerly
     def _count_pass(self, param: Tensor) -> None:

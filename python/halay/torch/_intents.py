@@ -1,6 +1,6 @@
 """Before ranks use their gradients, each tells the others what it is about to do.
 
-A rank that reads a gradient needs all ranks' parts of it, and the others learn of that here.
+A rank that reads a gradient needs every rank's local gradient, and the others learn of that here.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ ACTIONS = (
     READ_OLD := "reading a gradient from before step() or zero_grad()",
     WAIT := "waiting for a collective",
     STEP := "in step() or synchronize()",
+    REPLACE := "averaging gradients that it has assigned",
     OTHER_CALL := "in another collective call of an optimizer, such as state_dict()",
 )
 # A rank with one of these actions needs the others, whatever they are doing.
@@ -33,7 +34,7 @@ REQUESTS = READ, TEST_FOR_NONE, READ_OLD
 EXCHANGE_NAME = "step() or a read of the gradients"
 _SUM = reduce_options(handles.ALLREDUCE, Sum, in_place=True)
 # An intent travels as one int64, whose fields have these numbers of values.
-_FIELD_RANGES = 1 << 3, 1 << 28, 1 << 8, 1 << 24
+_FIELD_RANGES = 1 << 3, 1 << 27, 1 << 9, 1 << 24
 
 
 class Flag:
@@ -44,17 +45,20 @@ class Flag:
     ARE_FINAL = 4  # See Gradients.are_final.
     MAY_DIFFER = 8  # The reduced gradients may no longer be equal to the other ranks'.
     LACKS_OPTIMIZER = 16
+    IS_IN_PASS = 32
     # The rest are for a fused step.
-    HAS_MISSING_OR_NEW_GRADIENTS = 32
-    HAS_CHANGED_READY_GRADIENTS = 64
-    HAS_OVERFLOWED = 128
+    HAS_MISSING_OR_NEW_GRADIENTS = 64
+    HAS_CHANGED_READY_GRADIENTS = 128
+    HAS_OVERFLOWED = 256
 
 
 class Intent(NamedTuple):
     action: str
     optimizer: int = 0  # its number, in order of creation
     flags: int = 0
-    passes: int = 0  # the backward passes since that optimizer's last step
+    # For READ and TEST_FOR_NONE, this counts the backward passes since that optimizer's last step.
+    # For READ_OLD it identifies the parameter, and for STEP the loss scale; 0 means unknown.
+    detail: int = 0
 
 
 def _encode(intent: Intent) -> int:
@@ -101,4 +105,6 @@ def describe_difference(own: Intent, intents: list[Intent], process_set: Process
         if other.action != JOINED and other[:2] != own[:2]:
             which = " of another optimizer" if other.action == own.action else ""
             return f"rank {world.rank()} is {own.action}, but rank {rank} is {other.action}{which}"
+        if own.action == other.action == READ_OLD and own.detail != other.detail:
+            return f"rank {world.rank()} is {own.action}, but rank {rank} that of another parameter"
     return ""

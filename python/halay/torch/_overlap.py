@@ -6,6 +6,7 @@ bucket's result is dropped and the bucket is reduced again, so a wrong guess cos
 
 from __future__ import annotations
 
+import weakref
 from contextlib import suppress
 from itertools import accumulate, groupby
 
@@ -20,6 +21,8 @@ from halay.torch._lazy import no_dispatch
 from halay.torch._reducer import dense_gradient, store
 
 _BUCKET_BYTES = 16 << 20
+# These are the allreduces of dropped optimizers, which hold memory until they are synchronized.
+_abandoned: list[int] = []
 
 
 class _Bucket:
@@ -56,6 +59,15 @@ class _Bucket:
         return []
 
 
+def _free_abandoned(context: world.Context) -> None:
+    """This never waits, because another rank may never start such an allreduce."""
+    for handle in _abandoned[:]:
+        if handle not in context.pending or handles.poll(handle):
+            _abandoned.remove(handle)
+            with suppress(HorovodInternalError):
+                handles.synchronize(handle)
+
+
 def is_worthwhile(context: world.Context) -> bool:
     """Within one host's CPUs, an early allreduce would only take the backward pass's cores."""
     return context.gpu >= 0 or world.size() > world.local_size()
@@ -67,6 +79,11 @@ class Overlap:
         self._buckets: list[_Bucket] = []
         self._bucket_of: dict[int, _Bucket] = {}
         self._edit_count = -1
+        weakref.finalize(gradients.optimizer(), self._abandon).atexit = False
+        _free_abandoned(gradients.context)
+
+    def _abandon(self) -> None:
+        _abandoned.extend(one.handle for one in self._buckets if one.handle is not None)
 
     def refresh_buckets(self) -> None:
         """Makes the buckets anew if the parameters have changed. No bucket may be in flight."""

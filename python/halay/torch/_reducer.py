@@ -93,8 +93,8 @@ class Reducer:
         # Usually every rank has every gradient, which spares comparing them one by one.
         grads = list(map(gradient_of, params))
         sizes = None if self.compressor else sizes_if_contiguous(grads)
-        (irregular,) = sum_integers([int(not sizes)], f"whether {name} exist", self.process_set)
-        if not irregular and self._run_packed(params, grads, sizes, name, options):
+        (cannot_pack,) = sum_integers([int(not sizes)], f"whether {name} exist", self.process_set)
+        if not cannot_pack and self._run_packed(params, grads, sizes, name, options):
             return
         dense, sparse = self.fill_in(params, name)
         if self.sparse_as_dense:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,14 +13,13 @@ from halay._core.errors import HorovodInternalError
 from halay._core.process_sets import ProcessSet
 from halay._core.reductions import Sum
 from halay.torch._autograd import collectives
+from halay.torch._checksum import checksum
 from halay.torch._eager import eagerly
 
 # Horovod's programs may broadcast after their first step, so that step is not checked.
 _FULL_CHECK_STEP = 2
 _PERIOD_STEPS = 16
 _SHARES = 16
-_CHUNK_ELEMENTS = 1 << 17
-_WORD_TYPES = {1: torch.uint8, 2: torch.int16}  # Wider elements are read as 32-bit words.
 
 
 class ReplicaCheck:
@@ -71,30 +69,9 @@ class ReplicaCheck:
         raise HorovodInternalError(
             f"the weights of rank {other} differ from those of rank {first}, first in "
             f"{named[index][0]}. Broadcast the parameters and the optimizer's state at the start, "
-            "and again after hvd.join(), and use equal learning rates on all ranks. If the ranks "
-            "are meant to differ, set HALAY_REPLICA_CHECK=off"
+            "and again after hvd.join(), and use equal learning rates and loss scales on all "
+            "ranks. If the ranks are meant to differ, set HALAY_REPLICA_CHECK=off"
         )
 
     def _sum(self, values: Tensor, name: str) -> Tensor:
         return collectives.allreduce(values, name=name, op=Sum, process_set=self._process_set)
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """Returns a weighted sum of the tensor's words, modulo 2**64, on the tensor's device."""
-    if tensor.layout is not torch.strided:
-        tensor = tensor.to_sparse().coalesce().values()
-    if tensor.numel() > _CHUNK_ELEMENTS:
-        # Halving keeps the temporaries small, whatever the strides are.
-        low, high = tensor.squeeze().chunk(2)
-        return 3 * checksum(low) + checksum(high)
-    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
-    words = flat.view(_WORD_TYPES.get(flat.element_size(), torch.int32))
-    return words.to(torch.int64).mul_(_multipliers(words.device)[: words.numel()]).sum()
-
-
-@cache
-def _multipliers(device: torch.device) -> Tensor:
-    """In a plain sum, swapped words and opposite changes would cancel."""
-    count = 4 * _CHUNK_ELEMENTS  # A complex128 has four words.
-    generator = torch.Generator().manual_seed(0)
-    return (torch.randint(1 << 62, [count], generator=generator, device="cpu") | 1).to(device)

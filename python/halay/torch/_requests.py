@@ -17,9 +17,14 @@ def exchange_and_take_part(own: Intent, process_set: ProcessSet) -> list[Intent]
     intents = _intents.exchange(own, process_set)
     # The rank with the fewest passes goes first, since it may still make gradients.
     requests = [one for action in (TEST_FOR_NONE, READ) for one in intents if one.action == action]
-    first = min(requests, key=lambda one: one.passes, default=None)
+    first = min(requests, key=lambda one: one.detail, default=None)
     if first is None:
         return intents
+    if any(one.flags & Flag.IS_IN_PASS for one in intents):
+        raise HorovodInternalError(
+            "a rank reads a gradient while another waits for it in a collective inside backward(); "
+            "read gradients on every rank, or after the last backward pass"
+        )
     for one in registry[:]:
         if one.number == first.optimizer and one.process_set is process_set and one.context.is_open:
             one.take_part(first, intents)
@@ -41,7 +46,8 @@ def flags_of_all_ranks(own: int, process_set: ProcessSet) -> int:
 
 def take_part_while_waiting(process_set: ProcessSet) -> bool:
     """Runs when another rank's intent holds up a collective. Returns whether it was a read."""
-    if threading.current_thread() is not threading.main_thread() or current_pass() != -1:
+    is_in_pass = current_pass() != -1
+    if not is_in_pass and threading.current_thread() is not threading.main_thread():
         return False
-    intents = exchange_and_take_part(Intent(WAIT), process_set)
+    intents = exchange_and_take_part(Intent(WAIT, 0, Flag.IS_IN_PASS * is_in_pass), process_set)
     return any(one.action in REQUESTS for one in intents)

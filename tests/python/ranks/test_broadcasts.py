@@ -8,7 +8,8 @@ from common import DEVICE, LAST, RANK, SIZE, close, full, needs_peers, parameter
 from torch import nn
 
 import halay.torch as hvd
-from halay.torch._replicas import ReplicaCheck, checksum
+from halay.torch._checksum import checksum
+from halay.torch._replicas import ReplicaCheck
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -19,89 +18,32 @@ from common import (
     matches_reference,
     needs_peers,
     needs_scaler,
-    network,
     parameter,
     same_weights,
     scaler,
     tensor,
     train,
 )
+from either_optimizer import (
+    LIMIT,
+    MEAN,
+    backward,
+    clip,
+    clipped_step,
+    clips_either_way,
+    is_all,
+    only_fused,
+    only_wrapped,
+    pair,
+    started,
+)
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import halay.torch as hvd
-from halay.torch._reducer import Reducer
 
-MEAN = TOTAL / SIZE  # of RANK + 1
-MOMENTUM = {"lr": 0.1, "momentum": 0.9}
-LIMIT = 0.05  # below the norm of any of the network's gradients
-only_fused = pytest.mark.parametrize("make", ["fused", "fused-overlap"], indirect=True)
-only_wrapped = pytest.mark.parametrize("make", ["wrapped", "wrapped-overlap"], indirect=True)
-only_overlap = pytest.mark.parametrize("make", ["fused-overlap", "wrapped-overlap"], indirect=True)
-clips_either_way = pytest.mark.parametrize("by_method", [False, True])
-
-
-@pytest.fixture(params=["fused", "fused-overlap", "wrapped", "wrapped-overlap"])
-def make(request, monkeypatch):
-    """Makes an SGD. With overlap, it guesses that each step has `passes` backward passes."""
-    overlaps = request.param.endswith("overlap")
-    monkeypatch.setattr("halay.torch._overlap.is_worthwhile", lambda _: overlaps)
-
-    def make_optimizer(params, settings=None, passes=1, **options):
-        settings = settings or {"lr": 1}
-        if overlaps:
-            options["backward_passes_per_step"] = passes
-        if request.param.startswith("fused"):
-            return hvd.optim.SGD(params, **settings, **options)
-        return hvd.DistributedOptimizer(torch.optim.SGD(params, **settings), groups=3, **options)
-
-    return make_optimizer
-
-
-@pytest.fixture
-def reductions(monkeypatch):
-    """Gets an entry whenever the gradients are allreduced."""
-    calls, run = [], Reducer.run
-    monkeypatch.setattr(Reducer, "run", lambda *arguments: (calls.append(1), run(*arguments))[1])
-    return calls
-
-
-def pair(make, **options):
-    model, ref_model = network(), network()
-    theirs = torch.optim.SGD(ref_model.parameters(), **MOMENTUM)
-    return model, make(model.parameters(), MOMENTUM, **options), ref_model, theirs
-
-
-def backward(*weights, factor=1.0):
-    """Adds factor * (RANK + 1) to each element of the gradients."""
-    (sum(weight.sum() for weight in weights) * factor * (RANK + 1)).backward()
-
-
-def started(make, **options):
-    """Returns a weight of zeros and its optimizer, after a backward pass."""
-    weight = parameter(4, 0.0)
-    optimizer = make([weight], **options)
-    backward(weight)
-    return weight, optimizer
-
-
-def is_all(values, expected):
-    close(values.detach(), torch.full_like(values, expected))
-
-
-def clip(model, optimizer, by_method):
-    if by_method:
-        return optimizer.clip_grad_norm_(LIMIT)
-    return clip_grad_norm_(model.parameters(), LIMIT)
-
-
-def clipped_step(model, optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    norm = clip_grad_norm_(model.parameters(), LIMIT)
-    optimizer.step()
-    return norm
+pytest_plugins = ["either_optimizer"]
 
 
 # ---- What is a read.
@@ -353,6 +295,30 @@ def test_clipping_after_unequal_numbers_of_micro_batches(make, by_method):
     same_weights(model, ref_model)
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("by_module", [False, True])
+def test_clipping_covers_an_optimizer_that_this_ranks_pass_missed(make, by_module, set_to_none):
+    rare, shared = model = nn.ParameterList(parameter(1, 0.0) for _ in range(2))
+    optimizers = make([shared]), make([rare])
+    for users in ([0], range(SIZE), [LAST]):
+        for one in [model] if by_module else optimizers:
+            one.zero_grad(set_to_none)
+        (3 * shared + (4 * SIZE / len(users) * rare if RANK in users else 0)).backward()
+        close(clip_grad_norm_(model.parameters(), 1), tensor(5.0))
+        for optimizer in optimizers:
+            optimizer.step()
+    close(torch.cat([shared, rare]), tensor([-1.8, -2.4]))
+
+
+@only_wrapped
+def test_a_pass_leaves_alone_what_another_optimizer_has_stepped_with(make):
+    first, ours = started(make, op=hvd.Sum)
+    ours.step()
+    _, others = started(make)
+    is_all(first.grad, TOTAL)
+    others.step()
+
+
 def test_a_new_optimizer_takes_over_unread_gradients(make):
     weight, _earlier = started(make)
     weight.grad.zero_()
@@ -460,6 +426,27 @@ def test_one_rank_alone_cannot_read_after_a_fused_step(make):
             weight.grad.norm()
     hvd.barrier()
     is_all(weight.grad, MEAN)
+
+
+@needs_peers
+@only_fused
+def test_ranks_cannot_read_different_gradients_after_a_fused_step(make):
+    weights = [parameter(2), parameter(2)]
+    optimizer = make(weights)
+    (weights[0] + 3 * weights[1]).sum().backward()
+    optimizer.step()
+    with pytest.raises(hvd.HorovodInternalError, match="of another parameter"):
+        weights[RANK % 2].grad.norm()
+    is_all(weights[1].grad, 3)
+
+
+def test_all_ranks_may_read_after_the_step_what_one_has_read_before_it(make):
+    weight, optimizer = started(make)
+    if RANK == 0:
+        weight.grad.norm()
+    optimizer.step()
+    is_all(weight.grad, MEAN)
+    hvd.barrier()
 
 
 @only_wrapped
@@ -577,251 +564,6 @@ def test_a_weight_that_two_reentrant_checkpoints_share(make):
     is_all(weight, 1 - 2 * MEAN)
 
 
-# ---- What cannot be right is an error.
-
-
-@needs_peers
-@only_fused
-def test_a_pass_between_the_fused_clip_and_the_step_is_refused(make):
-    weight, optimizer = started(make)
-    norm = optimizer.clip_grad_norm_(1)
-    with pytest.raises(RuntimeError, match="clip after the last pass"):
-        backward(weight)
-    with pytest.raises(RuntimeError, match="never computed"):
-        norm.item()
-    train(weight, optimizer, lambda *_: weight.sum(), [0])
-    is_all(weight, -1)
-
-
-@needs_peers
-@only_wrapped
-def test_adding_to_a_sum_that_was_read_is_refused(make):
-    weight, optimizer = started(make, op=hvd.Sum)
-    is_all(weight.grad, TOTAL)
-    with pytest.raises(RuntimeError, match=r"op=hvd.Sum.*only after the last pass"):
-        backward(weight)
-    train(weight, optimizer, lambda *_: weight.sum(), [0])
-    is_all(weight, -SIZE)
-
-
-@needs_peers
-def test_adding_to_what_was_read_during_a_join_is_refused(make):
-    weight = parameter(4, 0.0)
-    optimizer = make([weight])
-    if RANK == 0:
-        backward(weight)
-        weight.grad.norm()
-        with pytest.raises(RuntimeError, match=r"hvd.join.*only after the last pass"):
-            backward(weight)
-        train(weight, optimizer, lambda *_: weight.sum(), [0])
-    hvd.join()
-    is_all(hvd.broadcast(weight.detach(), 0), -1 / SIZE)
-
-
-@needs_peers
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda weight, _: weight.grad.mul_(2),
-        lambda _, optimizer: optimizer.zero_grad(),
-    ],
-    ids=["changed", "dropped"],
-)
-def test_a_lone_reader_must_leave_the_gradients_to_the_next_pass(make, spoil):
-    weight, optimizer = started(make)
-    if RANK == 0:
-        weight.grad.norm()
-        spoil(weight, optimizer)
-    hvd.barrier()
-    error = pytest.raises(RuntimeError, match=r"changed or dropped.*on every rank")
-    with error if RANK == 0 else nullcontext():
-        backward(weight)
-    train(weight, optimizer, lambda *_: weight.sum(), [0])
-    is_all(weight, -1)
-
-
-@needs_peers
-@pytest.mark.parametrize("reads_again", [False, True])
-def test_a_clip_that_came_before_another_ranks_last_pass_is_refused(make, reads_again):
-    def program():
-        if RANK:
-            clip_grad_norm_([weight], LIMIT)
-        else:
-            weight.grad.norm()
-            backward(weight)
-            if reads_again:
-                weight.grad.norm()
-        optimizer.step()
-
-    weight, optimizer = started(make)
-    with pytest.raises(hvd.HorovodInternalError, match=r"changed or dropped.*synchronize"):
-        program()
-    train(weight, optimizer, lambda *_: weight.sum(), [0])
-    is_all(weight, -1)
-
-
-@needs_peers
-def test_ranks_that_step_different_optimizers_are_stopped(make):
-    (first, ours), (second, others) = started(make), started(make)
-    with pytest.raises(hvd.HorovodInternalError, match=r"another optimizer.*together"):
-        (others if RANK else ours).step()
-    ours.step()
-    others.step()
-    is_all(torch.cat([first, second]), -MEAN)
-
-
-@needs_peers
-def test_reading_for_an_optimizer_that_another_rank_has_dropped_is_an_error():
-    weight, optimizer = started(lambda some: hvd.DistributedOptimizer(torch.optim.SGD(some, 1)))
-    if RANK:
-        del optimizer
-        gc.collect()
-    with pytest.raises(hvd.HorovodInternalError, match="an optimizer that another rank does not"):
-        hvd.allreduce(tensor(1.0), name="meanwhile") if RANK else weight.grad.norm()
-    if RANK == 0:
-        hvd.allreduce(tensor(1.0), name="meanwhile")
-    hvd.barrier()
-
-
-@needs_peers
-@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
-def test_an_averaged_gradient_cannot_be_differentiated(make):
-    weight = parameter(4)
-    optimizer = make([weight])
-    (weight.pow(3).sum() * (RANK + 1)).backward(create_graph=True)
-    is_all(weight.grad, 3 * MEAN)
-    with pytest.raises(RuntimeError, match=r"create_graph=True.*torch.autograd.grad"):
-        weight.grad.square().sum().backward()
-    optimizer.zero_grad()
-
-
-# ---- Overlap, when the guess of the last pass is wrong.
-
-
-@only_overlap
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("guess", [1, 2, 3])
-def test_overlap_with_any_numbers_of_passes(make, guess, set_to_none):
-    model, ours, ref_model, theirs = pair(make, passes=guess)
-    for count in (lambda _: 2, lambda rank: rank, lambda rank: 3 - rank % 3, lambda _: 1):
-        ours.zero_grad(set_to_none)
-        theirs.zero_grad(set_to_none)
-        for step in range(count(RANK)):
-            local_loss(model, step).backward()
-        for rank in range(SIZE):
-            for step in range(count(rank)):
-                (local_loss(ref_model, step, rank) / SIZE).backward()
-        ours.step()
-        theirs.step()
-    same_weights(model, ref_model)
-
-
-@only_overlap
-@pytest.mark.parametrize("skippers", [[0], range(SIZE)], ids=["one", "all"])
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("by_module", [False, True])
-def test_overlap_with_a_skipped_batch(make, by_module, set_to_none, skippers):
-    model, ours, ref_model, theirs = pair(make)
-    for step in range(2):
-        if RANK in skippers:
-            local_loss(model, 9).backward()
-        (model if by_module else ours).zero_grad(set_to_none)
-        local_loss(model, step).backward()
-        ours.step()
-    matches_reference(model, ref_model, theirs, range(2))
-
-
-@only_overlap
-def test_overlap_with_a_checkpoint_after_a_batch_that_one_rank_skipped(make):
-    weight, optimizer = started(make)
-    optimizer.step()
-    if RANK == LAST:
-        backward(weight)
-    optimizer.zero_grad()
-    own, weight.data = weight.data, weight.data / 2
-    optimizer.state_dict()
-    weight.data = own
-    backward(weight)
-    backward(weight)
-    optimizer.step()
-    is_all(weight, -3 * MEAN)
-
-
-@only_overlap
-def test_overlap_with_parameters_that_come_and_go(make):
-    def run(make_optimizer, ranks):
-        weights = [parameter(3) for _ in range(6)]
-        optimizer = make_optimizer(weights)
-        for step in range(4):
-            optimizer.zero_grad()
-            weights[0].requires_grad_(step != 2)
-            for rank in ranks:
-                used = [*weights[:2], weights[2 + (step + rank) % 3]]
-                (torch.cat(used).square().sum() * (rank + 1) / len(ranks)).backward()
-            optimizer.step()
-        return weights
-
-    settings = MOMENTUM | {"weight_decay": 0.1}
-    close(
-        run(lambda weights: make(weights, settings), [RANK]),
-        run(lambda weights: torch.optim.SGD(weights, **settings), range(SIZE)),
-    )
-
-
-@needs_scaler
-@only_overlap
-@pytest.mark.parametrize("unscales", [False, True])
-@pytest.mark.parametrize("guess", [1, 2])
-def test_overlap_under_a_scaler(make, guess, unscales):
-    model, ours, ref_model, theirs = pair(make, passes=guess)
-    scaling = scaler()
-    for step in range(4):
-        ours.zero_grad()
-        for factor in (0.5, torch.inf if (step, RANK) == (1, LAST) else 0.5):
-            scaling.scale(local_loss(model, step) * factor).backward()
-        if unscales:
-            scaling.unscale_(ours)
-        scaling.step(ours)
-        scaling.update()
-    matches_reference(model, ref_model, theirs, [0, 2, 3])
-    assert scaling.get_scale() == 128
-
-
-@only_overlap
-@pytest.mark.parametrize("has_spare_pass", [False, True])
-def test_overlap_around_a_join(make, has_spare_pass):
-    weight = parameter(4, 0.0)
-    optimizer = make([weight])
-
-    def descend():
-        optimizer.zero_grad()
-        backward(weight)
-        optimizer.step()
-
-    descend()
-    if RANK == 0:
-        descend()
-    elif has_spare_pass:
-        backward(weight, factor=100)
-        optimizer.zero_grad()
-    hvd.join()
-    hvd.broadcast_(weight.data, 0)
-    descend()
-    is_all(weight, -2 * MEAN - 1 / SIZE)
-
-
-@only_overlap
-def test_overlap_when_ranks_freeze_different_parameters(make):
-    weights = [parameter(2, 0.0) for _ in range(6)]
-    optimizer = make(weights)
-    for index, weight in enumerate(weights):
-        weight.requires_grad_(index % 2 == RANK % 2)
-    sum(index * weight.sum() for index, weight in enumerate(weights)).backward()
-    optimizer.step()
-    for index, weight in enumerate(weights):
-        is_all(weight, -index * len(range(index % 2, SIZE, 2)) / SIZE)
-
-
 # ---- Gradients that the optimizer's own passes did not make.
 
 
@@ -843,6 +585,20 @@ def test_a_gradient_that_is_replaced_after_a_read_is_averaged(make):
     weight.grad = full((4,), 2.0 * (RANK + 1))
     optimizer.step()
     is_all(weight, -2 * MEAN)
+
+
+@clips_either_way
+def test_a_gradient_that_is_replaced_after_a_read_is_averaged_before_a_clip(make, by_method):
+    weight, optimizer = started(make)
+    weight.grad.norm()
+    weight.grad = full((4,), 2.0 * (RANK + 1))
+    if not by_method:
+        optimizer.synchronize()
+    norm = clip(nn.ParameterList([weight]), optimizer, by_method)
+    with optimizer.skip_synchronize():
+        optimizer.step()
+    close(norm, tensor(4 * MEAN))
+    is_all(weight, -LIMIT / 2)
 
 
 @pytest.mark.parametrize(
