@@ -187,9 +187,10 @@ class FusedStep:
 
         # After scaler.unscale_ the step gets a scale of 1, so the library cannot compare scales.
         scale = scale_of_scaler() if loss_scale == 1 else 0.0
-        intents = self.gradients.begin_call(STEP, get_flags, _leading_bits(scale))
+        scale_bits = _leading_bits(scale)
+        intents = self.gradients.begin_call(STEP, get_flags, scale_bits)
         for rank, other in enumerate(intents):
-            if scale and other.detail not in (0, _leading_bits(scale)):
+            if scale and other.detail not in (0, scale_bits):
                 raise HorovodInternalError(
                     f"GradScaler's scale is {scale:g} on rank {world.rank()}, but not on rank "
                     f"{rank}; load the same scaler.state_dict() on every rank"
@@ -214,10 +215,10 @@ class FusedStep:
             gradients.fill_in()
         if loss_scale != self._loss_scale:
             self._set_loss_scale(loss_scale)
-        # After a read, only the final gradients count, since the program may have clipped them.
-        is_read = flags & Flag.ARE_FINAL and not flags & Flag.IS_UNREDUCED
+        # After a read, only the readers' gradients count, since the program may have clipped them.
+        is_read = flags & Flag.HAS_READ_ALL and not flags & Flag.IS_UNREDUCED
         self._was_told_of_overflow = bool(flags & Flag.HAS_OVERFLOWED)
-        if self._was_told_of_overflow or (is_read and not gradients.are_final):
+        if self._was_told_of_overflow or (is_read and not gradients.has_read_all):
             grads = [None] * len(grads)
         for index, mark in self._marks.items():
             grads[index] = mark.given
@@ -227,7 +228,7 @@ class FusedStep:
         with self.writing_weights(state, updated):
             self.bound.set_gradients(0, grads)
             if is_read:
-                check(c.halay_set_sample_weight(handle, gradients.are_final))
+                check(c.halay_set_sample_weight(handle, gradients.has_read_all))
             check(c.halay_step(handle, None))
 
     def _set_loss_scale(self, scale: float | None) -> None:

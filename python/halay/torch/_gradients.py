@@ -24,6 +24,7 @@ from halay._core.errors import HorovodInternalError
 from halay._core.reductions import Average
 from halay.torch import _callers, _intents, _requests
 from halay.torch._autograd import collectives
+from halay.torch._gradient_record import GradientRecord
 from halay.torch._hooks import Hooks, registry
 from halay.torch._intents import (
     JOINED,
@@ -39,7 +40,6 @@ from halay.torch._intents import (
 )
 from halay.torch._lazy import Lazy, no_dispatch
 from halay.torch._reducer import Reducer
-from halay.torch._snapshot import Snapshot
 from halay.torch._unused import is_watched
 
 _UNEQUAL_READS = (
@@ -58,7 +58,8 @@ class _Reduction:
     is_partial: bool = False
     # This rank had made no pass, so its program saw None for gradients that other ranks had.
     lacked_gradients: bool = False
-    snapshot: Snapshot = field(default_factory=Snapshot)  # the gradients as the read left them
+    # This has the gradients as the read left them.
+    record: GradientRecord = field(default_factory=GradientRecord)
 
 
 class Gradients(Hooks):
@@ -78,7 +79,8 @@ class Gradients(Hooks):
         # rank has joined. It returns the ids of the parameters whose gradients are done.
         self.finish_overlap: Callable[[bool], set[int]] | None = None
         self.pending_clip: Any = None  # a PendingClip
-        # A pass or a zeroing has come since the last step, so lazy gradients are the next step's.
+        # This is true if a pass or a zeroing has come since the last step. Lazy gradients are then
+        # the next step's.
         self._are_for_next_step = False
         # This counts the passes since the last step, even dropped ones. Reads with equal counts
         # share one allreduce.
@@ -101,14 +103,14 @@ class Gradients(Hooks):
         return self._are_for_next_step and not self.is_reduced
 
     @property
-    def are_final(self) -> bool:
+    def has_read_all(self) -> bool:
         """Whether this rank has read every reduced gradient, so that the step may use its own."""
         return self.is_read and self._reduction is not None and not self._reduction.lacked_gradients
 
     def reset(self) -> None:
         """Call this once a step has used the gradients."""
         if self._reduction and not self._reduction.is_read:
-            _end_laziness(self._reduction.snapshot.grads)
+            _end_laziness(self._reduction.record.grads)
         with no_dispatch():
             pairs = ((param, param.grad._version) for param in self.owned if param.grad is not None)
             self._used_gradient = next(pairs, None)
@@ -142,14 +144,14 @@ class Gradients(Hooks):
         has_dropped, self._has_dropped_partial_read = self._has_dropped_partial_read, False
         if has_dropped:
             raise RuntimeError(_UNEQUAL_READS.format(world.rank()))
-        if last and not last.may_accumulate and last.snapshot.is_any_kept():
+        if last and not last.may_accumulate and last.record.is_any_kept():
             raise RuntimeError(
                 "backward() added to gradients that were read or synchronized, which is wrong "
                 "with op=hvd.Sum or while a rank is in hvd.join(); read them only after the last "
                 "pass"
             )
         if last and last.is_partial:
-            earlier = last.snapshot
+            earlier = last.record
             if earlier.has_other_values(param.grad) or list(earlier.changed(param.grad)):
                 raise RuntimeError(_UNEQUAL_READS.format(world.rank()))
 
@@ -190,13 +192,13 @@ class Gradients(Hooks):
     def read(self, grad: Tensor) -> None:
         """Reduces the gradient. If it is one of the next step's, this reduces all of those."""
         self.refresh_params()
-        # Since the backward pass, another optimizer may have taken over the parameter.
-        owners = (one for one in registry[:] if any(param.grad is grad for param in one.owned))
-        owner = next(owners, None)
-        is_for_next_step = self._are_for_next_step or self.is_reduced or self.pending_clip
-        if owner and owner.has_peers and is_for_next_step:
-            owner.read_all()
-            return
+        if self._are_for_next_step or self.is_reduced or self.pending_clip:
+            # Since the backward pass, another optimizer may have taken over the parameter.
+            owners = (one for one in registry[:] if any(param.grad is grad for param in one.owned))
+            owner = next(owners, None)
+            if owner and owner.has_peers:
+                owner.read_all()
+                return
         index = next((i for i, param in enumerate(self.params, 1) if param.grad is grad), 0)
         own = Intent(READ_OLD, self.number, 0, index)
         intents = _requests.exchange_and_take_part(own, self.process_set)
@@ -220,7 +222,7 @@ class Gradients(Hooks):
         """Collective if the program has assigned gradients since it read them."""
         last = self._reduction
         if last and last.is_read:
-            reduced = set(map(id, [*last.snapshot.grads, None]))
+            reduced = set(map(id, [*last.record.grads, None]))
             if any(id(param.grad) not in reduced for param in self.params):
                 self.make_equal(may_differ=True, action=REPLACE)
 
@@ -271,19 +273,19 @@ class Gradients(Hooks):
             self.end_read(len(readers) < sum(one.action != JOINED for one in intents))
         elif flags & Flag.IS_UNREDUCED:
             reduction.is_partial = True
-            reduction.snapshot = Snapshot(self.params)
-            for grad in reduction.snapshot.grads:
+            reduction.record = GradientRecord(self.params)
+            for grad in reduction.record.grads:
                 self.make_one_lazy(grad)
 
-    def _reduce(self, intents: list[Intent], final_ranks: int = 0) -> _Reduction:
-        """Collective. Reducer.run describes `final_ranks`."""
+    def _reduce(self, intents: list[Intent], reader_count: int = 0) -> _Reduction:
+        """Collective. Reducer.run describes `reader_count`."""
         self.refresh_params()
         has_joined_ranks = any(one.action == JOINED for one in intents)
         params = self.params
         with no_dispatch(), torch.no_grad():
             if self.finish_overlap and (done := self.finish_overlap(has_joined_ranks)):
                 params = [param for param in params if id(param) not in done]
-            self.reducer.run(params, self._name(), final_ranks)
+            self.reducer.run(params, self._name(), reader_count)
         self.passes_by_param.clear()
         self._has_dropped_partial_read = False
         self._reduction = _Reduction(self.reducer.op == Average and not has_joined_ranks)
@@ -295,8 +297,8 @@ class Gradients(Hooks):
         assert reduction
         reduction.is_read, reduction.is_partial = True, is_partial
         self.unwatch()
-        reduction.snapshot = Snapshot(self.params, has_checksums=is_partial)
-        _end_laziness(reduction.snapshot.grads)
+        reduction.record = GradientRecord(self.params, has_checksums=is_partial)
+        _end_laziness(reduction.record.grads)
         clip, self.pending_clip = self.pending_clip, None
         if clip:
             clip.apply()
@@ -304,7 +306,7 @@ class Gradients(Hooks):
     def _flags(self) -> int:
         if self._reduction is None:
             return Flag.IS_UNREDUCED | Flag.HAS_READ * self._has_dropped_partial_read
-        return Flag.HAS_READ * self.is_read | Flag.ARE_FINAL * self.are_final
+        return Flag.HAS_READ * self.is_read | Flag.HAS_READ_ALL * self.has_read_all
 
     def _check_unedited(self, flags: int) -> None:
         """Collective. Another rank's further pass must not be averaged with clipped gradients."""
@@ -319,8 +321,8 @@ class Gradients(Hooks):
         last, has_edited = self._reduction, self._has_dropped_partial_read
         if last and last.is_read:
             with no_dispatch():
-                has_edited = any(map(is_edit, last.snapshot.changed()))
-            has_edited = has_edited or last.snapshot.has_other_values()
+                has_edited = any(map(is_edit, last.record.changed()))
+            has_edited = has_edited or last.record.has_other_values()
         ranks = self.process_set.members()
         own = [int(has_edited and rank == world.rank()) for rank in ranks]
         edits = _intents.sum_integers(own, "edits after a read", self.process_set)
@@ -334,13 +336,13 @@ class Gradients(Hooks):
     ) -> list[Intent]:
         """Collective. Takes part in other ranks' reads until all ranks have come to this call."""
         # During a step, another thread may still submit the collective that a rank waits for.
-        temporary = (*REQUESTS, WAIT) if action == STEP else REQUESTS
+        reasons_to_retry = (*REQUESTS, WAIT) if action == STEP else REQUESTS
         while True:
             own = Intent(action, self.number, self._flags() | get_flags(), detail)
             if not self.has_peers:
                 return [own]
             intents = _requests.exchange_and_take_part(own, self.process_set)
-            if not any(one.action in temporary for one in intents):
+            if not any(one.action in reasons_to_retry for one in intents):
                 break
         if difference := _intents.describe_difference(own, intents, self.process_set):
             raise HorovodInternalError(
@@ -360,18 +362,20 @@ class Gradients(Hooks):
             last = self._reduction
             if last is None or not last.is_read:
                 return 0
-            return Flag.MAY_DIFFER * (may_differ or not last.snapshot.are_all_kept())
+            return Flag.MAY_DIFFER * (may_differ or not last.record.are_all_kept())
 
         self.take_ownership()
         intents = self.begin_call(action, get_flags)
         flags = _intents.all_flags(intents)
-        are_final = [bool(one.flags & Flag.ARE_FINAL) for one in intents if one.action != JOINED]
+        are_readers = [
+            bool(one.flags & Flag.HAS_READ_ALL) for one in intents if one.action != JOINED
+        ]
         if flags & Flag.IS_UNREDUCED:
             self._reduce(intents)
-        elif any(are_final) and (not all(are_final) or flags & Flag.MAY_DIFFER):
-            for param in [] if self.are_final else self.params:
+        elif any(are_readers) and (not all(are_readers) or flags & Flag.MAY_DIFFER):
+            for param in [] if self.has_read_all else self.params:
                 param.grad = None
-            self._reduce(intents, sum(are_final))
+            self._reduce(intents, sum(are_readers))
         self.end_read()
 
 

@@ -42,7 +42,7 @@ class Flag:
 
     IS_UNREDUCED = 1
     HAS_READ = 2
-    ARE_FINAL = 4  # See Gradients.are_final.
+    HAS_READ_ALL = 4  # See Gradients.has_read_all.
     MAY_DIFFER = 8  # The reduced gradients may no longer be equal to the other ranks'.
     LACKS_OPTIMIZER = 16
     IS_IN_PASS = 32

@@ -80,15 +80,15 @@ class Reducer:
         pairs = compress(zip(params, counts), counts[len(params) :])
         return list(compress(params, counts)), [param for param, dense in pairs if not dense]
 
-    def run(self, params: list[Tensor], name: str, final_ranks: int) -> None:
+    def run(self, params: list[Tensor], name: str, reader_count: int) -> None:
         """Collective. A gradient that no rank has stays None.
 
-        If `final_ranks` is not 0, that many ranks have gradients that are reduced already, and
+        If `reader_count` is not 0, that many ranks have gradients that are reduced already, and
         the others have none. All ranks then get the mean of those.
         """
         options = self.options
-        if final_ranks:
-            options = options._replace(reduction=reduction_code(Sum), prescale=1 / final_ranks)
+        if reader_count:
+            options = options._replace(reduction=reduction_code(Sum), prescale=1 / reader_count)
             options = options._replace(postscale=1.0)
         # Usually every rank has every gradient, which spares comparing them one by one.
         grads = list(map(gradient_of, params))
@@ -103,9 +103,9 @@ class Reducer:
             self._run_dense(dense, name, options)
         for param in sparse:
             assert param.grad is not None
-            op = Sum if final_ranks else self.op
+            op = Sum if reader_count else self.op
             total = sparse_allreduce_async(param.grad, name, op, self.process_set)()
-            store(param, total / final_ranks if final_ranks else total)
+            store(param, total / reader_count if reader_count else total)
 
     def _run_dense(self, params: list[Tensor], name: str, options: OpOptions) -> None:
         if self.compressor:

@@ -13,8 +13,8 @@ from halay.torch._lazy import no_dispatch
 from halay.torch._tensor_lists import gradient_of, version_of
 
 
-class Snapshot:
-    """It keeps the gradients alive, but does not copy them."""
+class GradientRecord:
+    """A record keeps the gradients alive, but does not copy them."""
 
     def __init__(self, params: Sequence[Tensor] = (), has_checksums: bool = False) -> None:
         grads = list(map(gradient_of, params))
