@@ -119,15 +119,16 @@ typedef struct kernel_tables {
 /* "The sum" adds the sources in float32, as a pairwise tree whose left side holds the largest power
  * of two: ((0 + 1) + (2 + 3)) + 4. The sum, or the new weights, also go to every destination. */
 typedef enum kernel_op {
-  KERNEL_SUM,             /* stores the sum in the tensor's scratch, or else its gradient */
-  KERNEL_SUM_NORM,        /* KERNEL_SUM, and takes the norms of the scaled gradient */
-  KERNEL_PACK,            /* stores the sum only in the destinations */
-  KERNEL_PACK_AND_ZERO,   /* KERNEL_PACK, then KERNEL_ZERO */
-  KERNEL_ZERO,            /* zeroes the tensor's gradient; reads no sources */
-  KERNEL_PACK_WEIGHTS,    /* KERNEL_PACK, but a NULL source means the tensor's weights */
-  KERNEL_UNPACK_WEIGHTS,  /* stores the sum as the tensor's weights */
-  KERNEL_CHECKSUM,        /* adds the weights' float32 bits to the checksum; reads no sources */
-  KERNEL_REFRESH_MASTERS, /* copies each 16-bit weight over a master that rounds otherwise */
+  KERNEL_SUM,                /* stores the sum in the tensor's scratch, or else its gradient */
+  KERNEL_SUM_NORM,           /* KERNEL_SUM, and takes the norms of the scaled gradient */
+  KERNEL_PACK,               /* stores the sum only in the destinations */
+  KERNEL_PACK_AND_ZERO,      /* KERNEL_PACK, then KERNEL_ZERO */
+  KERNEL_ZERO,               /* zeroes the tensor's gradient; reads no sources */
+  KERNEL_PACK_WEIGHTS,       /* KERNEL_PACK, but a NULL source means the tensor's weights */
+  KERNEL_UNPACK_WEIGHTS,     /* stores the sum as the tensor's weights */
+  KERNEL_CHECKSUM,           /* adds the weights' float32 bits to the checksum; reads no sources */
+  KERNEL_CHECKSUM_GRADIENTS, /* KERNEL_CHECKSUM, of the tensor's gradient */
+  KERNEL_REFRESH_MASTERS,    /* copies each 16-bit weight over a master that rounds otherwise */
   /* clang-format off */
   FOR_EACH_OPTIMIZER(ENUMERATE_OP) /* updates the weights and the state from the sum */
   KERNEL_APPLY_DIRECTION, /* updates the weights from the stored u; reads no sources */

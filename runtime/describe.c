@@ -20,7 +20,7 @@ static void describe_model_from(const halay_optimizer *optimizer, size_t first_p
                                 mismatch_details *out) {
   details_add(out, "the optimizer %s", optimizer->algorithm->name);
   details_add(out, "its tensors on %s", optimizer->context->gpu ? "a GPU" : "the CPU");
-  details_add(out, "the strategy %s", optimizer->layout.replicated ? "replicated" : "sharded");
+  details_add(out, "the strategy %s", strategy_names[optimizer->layout.strategy]);
   details_add(out, "reproducible %s", optimizer->layout.reproducible ? "on" : "off");
   details_add(out, "borrows_gradients %s", optimizer->layout.borrows_gradients ? "on" : "off");
   details_add(out, "compression %d", (int)optimizer->layout.compression);

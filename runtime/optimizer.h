@@ -73,7 +73,18 @@ static inline bool has_grad(const halay_param *param) {
 }
 
 static inline bool holds_all_state(const halay_optimizer *optimizer) {
-  return optimizer->layout.replicated || optimizer->context->topology->size == 1;
+  return optimizer->layout.holders.count == 1;
+}
+
+/* Whether several ranks hold each shard, so that its owner must send them the sum. */
+static inline bool has_state_copies(const halay_optimizer *optimizer) {
+  return optimizer->layout.holders.count < optimizer->context->topology->size;
+}
+
+/* Each rank of this communicator holds its own run of the shards, as first_shard_of gives them. */
+static inline communicator *holders_comm(const halay_optimizer *optimizer) {
+  const halay_context *context = optimizer->context;
+  return optimizer->layout.holders.are_one_host ? context->host.comm : context->comm;
 }
 
 static inline float max_grad_norm(const halay_optimizer *optimizer) {

@@ -15,7 +15,6 @@
 halay_status halay_optimizer_create(halay_context *context, const char *name,
                                     const halay_optimizer_options *options,
                                     halay_optimizer **optimizer) {
-  static const char *const strategies[] = {"sharded", "replicated"};
   REQUIRE(optimizer);
   *optimizer = NULL;
   REQUIRE(context);
@@ -23,11 +22,11 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
   TRY(comm_check(context->comm));
   halay_optimizer_options given;
   const preset *defaults = NULL;
-  size_t strategy = 0;
+  size_t wanted = STRATEGY_AUTO;
   TRY(sized_struct_read("halay_optimizer_options", options, &given, sizeof given));
   TRY(preset_find(name, &defaults));
   if (given.strategy)
-    TRY(names_find("strategy", given.strategy, strategies, LENGTH(strategies), &strategy));
+    TRY(names_find("strategy", given.strategy, strategy_names, STRATEGIES, &wanted));
 
   if ((unsigned)given.compression > HALAY_COMPRESS_BF16)
     return FAIL(HALAY_ERROR_ARGUMENT, "the compression %d is unknown", (int)given.compression);
@@ -37,14 +36,14 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
 
   halay_optimizer *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("an optimizer");
-  *made =
-      (halay_optimizer){.context = context,
-                        .number = context->optimizers_created + 1,
-                        .algorithm = defaults->algorithm,
-                        .executor = context->gpu ? &gpu_executor : &cpu_executor,
-                        .layout = {strategy == 1, given.reproducible, given.borrows_gradients != 0,
-                                   given.compression, .bucket_bytes = given.bucket_bytes},
-                        .scaler = scaler_without_scaling()};
+  *made = (halay_optimizer){.context = context,
+                            .number = context->optimizers_created + 1,
+                            .algorithm = defaults->algorithm,
+                            .executor = context->gpu ? &gpu_executor : &cpu_executor,
+                            .layout = {(sharding_strategy)wanted, given.reproducible,
+                                       given.borrows_gradients != 0, given.compression,
+                                       .bucket_bytes = given.bucket_bytes},
+                            .scaler = scaler_without_scaling()};
   halay_status status = groups_init(made, defaults);
   if (status == HALAY_OK) status = patterns_init(made, defaults);
   if (status == HALAY_OK) status = list_append(&context->optimizers, made);
@@ -97,6 +96,11 @@ halay_status halay_optimizer_destroy(halay_optimizer *optimizer) {
   return engine_end_exclusive_call(engine, destroy(optimizer));
 }
 
+const char *halay_optimizer_strategy(const halay_optimizer *optimizer) {
+  REQUIRE_OR(optimizer, NULL);
+  return strategy_names[optimizer->layout.strategy];
+}
+
 halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memory_report *report) {
   REQUIRE(optimizer);
   REQUIRE(report);
@@ -104,7 +108,8 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
   op_engine *engine = optimizer->context->engine;
   pthread_mutex_lock(&engine->progress_lock); /* the first named operation adds staging */
   halay_memory_report used = {.staging_bytes =
-                                  transports_staging_bytes(context_transports(optimizer->context))};
+                                  transports_staging_bytes(context_transports(optimizer->context)) +
+                                  transports_staging_bytes(&optimizer->context->host.transports)};
   pthread_mutex_unlock(&engine->progress_lock);
   if (optimizer->work.gpu) used.staging_bytes = optimizer->work.device.staging_bytes;
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {

@@ -26,7 +26,7 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
   const flag flags[] = {
       {"workload", "FILE.tsv", "tensor names and shapes; see " WORKLOADS, .text = path},
       {"optimizer", "adam|adamw|lamb|sgd", "(adamw)", .text = &config->optimizer},
-      {"strategy", "sharded|replicated", "(sharded)", .text = &config->strategy},
+      {"strategy", "auto|sharded|hybrid|replicated", "(auto)", .text = &config->strategy},
       {"device", "auto|cpu|cuda", "(cpu)", .text = &self->device},
       {"steps", "K", "how many to time (20)", .integer = &self->timing.steps, .min = 1},
       {"max-grad-norm", "X", "clip by global norm (off)", .number = &config->max_grad_norm},
@@ -104,7 +104,8 @@ static void print_results(const benchmark *self) {
   check(halay_optimizer_memory(self->timing.variants[0]->optimizer, &memory));
   print_line(stdout, "%s: %zu tensor(s), %zu parameter(s)", config->model.path, config->model.count,
              config->model.parameters);
-  printf("%s, %s; ", config->optimizer, config->strategy);
+  printf("%s, %s; ", config->optimizer,
+         halay_optimizer_strategy(self->timing.variants[0]->optimizer));
   print_topology(config->context);
   printf("rank 0 holds %.2f bytes of state a parameter and %.1f MiB of staging\n",
          (double)memory.state_bytes / (double)config->model.parameters,
@@ -114,7 +115,7 @@ static void print_results(const benchmark *self) {
 
 void step_benchmark(int argc, char **argv) {
   benchmark self = {
-      .config = {.optimizer = "adamw", .strategy = "sharded"}, .device = "cpu", .timing.steps = 20};
+      .config = {.optimizer = "adamw", .strategy = "auto"}, .device = "cpu", .timing.steps = 20};
   const char *path = NULL;
   bool are_flags_valid = parse(argc, argv, &self, &path);
   const char *device = are_flags_valid ? self.device : "cpu";

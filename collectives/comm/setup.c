@@ -143,6 +143,12 @@ halay_status comm_create_subset(communicator *parent, const int *members, int co
   return status;
 }
 
+halay_status comm_create_for_host(communicator *parent, communicator **subset) {
+  const comm_topology *topology = &parent->topology;
+  const int *members = topology->by_host + topology->host_starts[topology->hosts[topology->rank]];
+  return comm_create_subset(parent, members, topology->local_size, subset);
+}
+
 void comm_destroy(communicator *comm) {
   if (comm_is_broken(comm)) return;
   if (comm_is_global(comm)) comm_receive_wait_reports(comm);

@@ -13,6 +13,8 @@ halay_status comm_discover_topology(communicator *comm);
  * several subsets, if they share no rank. */
 halay_status comm_create_subset(communicator *parent, const int *members, int count,
                                 communicator **subset);
+/* As comm_create_subset, with one subset for each host. */
+halay_status comm_create_for_host(communicator *parent, communicator **subset);
 
 /* A broken communicator stays allocated, because MPI may still write to it. */
 void comm_destroy(communicator *comm);

@@ -29,7 +29,7 @@ static void fill_in_schedule(train_config *self) {
 bool config_parse(int argc, char **argv, train_config *result) {
   *result = (train_config){.data = "/usr/share/datasets/fashion-mnist",
                            .optimizer = "lamb",
-                           .strategy = "sharded",
+                           .strategy = "auto",
                            .device = "auto",
                            .precision = "fp32",
                            .curves = "halay-curves",
@@ -48,7 +48,7 @@ bool config_parse(int argc, char **argv, train_config *result) {
       {"warmup-epochs", "E", "(1 at batch 512, 4 at 8192)", .integer = &result->warmup_epochs},
       {"lr", "X", "the peak rate (lamb: 0.02 at batch 512, 0.04 at 8192)", .number = &result->lr},
       {"seed", "S", "for the weights and the order of samples (0)", .integer = &result->seed},
-      {"strategy", "sharded|replicated", "(sharded)", .text = &result->strategy},
+      {"strategy", "auto|sharded|hybrid|replicated", "(auto)", .text = &result->strategy},
       {"reproducible", NULL, "the same weights on any number of ranks",
        .is_set = &result->reproducible},
       {"stop-after", "STEPS", "stop at this step of the full run; --checkpoint saves there",

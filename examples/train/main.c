@@ -118,7 +118,7 @@ static void print_config(const run *self) {
   const train_config *config = &self->config;
   printf("%d-512-256-%d network, %zu samples; %s, %s, %s, batch %" PRId64 ", peak rate %.3g\n",
          self->data.pixels, self->data.classes, self->data.train.images.count, config->optimizer,
-         config->strategy, config->precision, config->batch, config->lr);
+         halay_optimizer_strategy(self->optimizer), config->precision, config->batch, config->lr);
   print_topology(self->context);
   fflush(stdout);
 }

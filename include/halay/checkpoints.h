@@ -1,5 +1,5 @@
 /* A run saves checkpoints to a folder, and resumes from them exactly: on any number of ranks, with
- * either strategy, on CPUs or GPUs. docs/checkpoints.md gives the file format. */
+ * any strategy, on CPUs or GPUs. docs/checkpoints.md gives the file format. */
 #ifndef HALAY_CHECKPOINTS_H
 #define HALAY_CHECKPOINTS_H
 

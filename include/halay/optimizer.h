@@ -11,7 +11,7 @@ typedef struct halay_group halay_group;
 
 typedef struct halay_optimizer_options {
   size_t size;
-  const char *strategy;          /* "sharded" (default) or "replicated" */
+  const char *strategy;          /* "auto" (default), "sharded", "hybrid" or "replicated" */
   bool reproducible;             /* sum micro-batches and ranks in one fixed tree, on GPUs too */
   halay_compression compression; /* each rank rounds its gradients to this type to send them */
   size_t bucket_bytes; /* the rough size of a gradient bucket; the default suits most models */
@@ -31,6 +31,8 @@ HALAY_API halay_status halay_optimizer_create(halay_context *context, const char
 HALAY_API halay_status halay_optimizer_destroy(halay_optimizer *optimizer);
 
 HALAY_API halay_context *halay_optimizer_context(const halay_optimizer *optimizer);
+/* The strategy in use. The first commit replaces "auto" with "sharded" or "hybrid". */
+HALAY_API const char *halay_optimizer_strategy(const halay_optimizer *optimizer);
 
 /* ---- Hyperparameters, such as "lr" and "weight_decay"; docs/numerics.md lists them. You may
  * change them between steps, but they must be equal on all ranks at each step. */

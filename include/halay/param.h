@@ -64,7 +64,7 @@ HALAY_API halay_status halay_param_set_has_grad(halay_param *param, bool has_gra
 /* ---- Borrowed gradients, for a framework that allocates new ones in every backward pass. With the
  * option `borrows_gradients`, Halay has no memory for gradients and never writes to them. Adopt
  * tensors with a NULL `grad`, and accumulate in the framework: halay_accumulate and halay_zero_grad
- * are refused. Both calls below take `count` tensors from the index `first` on, in the order of
+ * are refused. The next two calls take `count` tensors from the index `first` on, in the order of
  * adding, and ignore the entries of variables. */
 
 /* Gives the addresses of the gradients for the next step, which forgets them as it ends. NULL means
@@ -75,12 +75,17 @@ HALAY_API halay_status halay_optimizer_set_gradients(halay_optimizer *optimizer,
  */
 HALAY_API halay_status halay_optimizer_set_weights(halay_optimizer *optimizer, size_t first,
                                                    size_t count, void *const *weights);
+/* Says that the next step's gradients are probably the same on all ranks, as after an allreduce. If
+ * every rank says so, a step across hosts compares checksums of the gradients, for which it waits
+ * for the GPU, and sends none of them if those match. */
+HALAY_API halay_status halay_expect_equal_gradients(halay_optimizer *optimizer);
 
 /* Optional. Says that this step's gradient is final, so that it can travel between GPUs or hosts
  * while the backward pass goes on. Call it once for each tensor, in the last micro-batch, even for
  * a tensor with no gradient. Ranks may call it in any order, or not at all. Afterwards you must not
  * touch the gradient, and only a step can end the batch. To drop the batch, step with a sample
- * weight of 0 on every rank. */
+ * weight of 0 on every rank. If the gradients are borrowed, such a step only withdraws them, and is
+ * not counted as taken. */
 HALAY_API halay_status halay_param_ready(halay_param *param);
 
 /* Call this for each tensor whose weights you write between steps. The next step then checks that

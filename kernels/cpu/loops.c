@@ -35,12 +35,18 @@ KERNEL_INLINE void run_blocks(kernel_op op, const kernel_args *args, size_t firs
 }
 
 /* `to` must have room for a whole last vector. */
-KERNEL_INLINE void widen_weights(const kernel_args *args, const kernel_block *block, float *to) {
-  const kernel_tensor *tensor = &args->tables->tensors[block->tensor];
-  operand weights = operand_at(tensor->weights, args->tensor_type, block->flat - tensor->flat);
+KERNEL_INLINE void widen_for_checksum(const kernel_args *args, const kernel_block *block,
+                                      float *to) {
+  const void *memory = NULL;
+  size_t offset =
+      checksum_input(args->op, args->tables, &args->tables->tensors[block->tensor], block, &memory);
+  operand from = operand_at(memory, args->tensor_type, offset);
   size_t i = 0;
-  for (; i + LANES <= block->length; i += LANES) store_all(to + i, load(weights, i, LANES));
-  if (i < block->length) store_all(to + i, load(weights, i, block->length - i));
+  for (; i + LANES <= block->length; i += LANES) {
+    if (i % LINE_LENGTH == 0) prefetch_at(from, i + FEW_STREAMS_PREFETCH_DISTANCE);
+    store_all(to + i, load(from, i, LANES));
+  }
+  if (i < block->length) store_all(to + i, load(from, i, block->length - i));
 }
 
 static void add_checksum(const kernel_args *args) {
@@ -49,12 +55,12 @@ static void add_checksum(const kernel_args *args) {
   alignas(64) union {
     float values[BLOCK_LENGTH];
     uint32_t bits[BLOCK_LENGTH];
-  } weights = {0};
+  } widened = {0};
   for (const kernel_block *block = blocks + args->first_block; block < blocks + args->end_block;
        block++) {
-    widen_weights(args, block, weights.values);
+    widen_for_checksum(args, block, widened.values);
     for (uint32_t i = 0; i < block->length; i++)
-      sum += checksum_term(weights.bits[i], (uint32_t)block->flat + i);
+      sum += checksum_term(widened.bits[i], (uint32_t)block->flat + i);
   }
   __atomic_fetch_add(&args->tables->scalars->checksum, sum, __ATOMIC_RELAXED);
 }
@@ -175,7 +181,8 @@ void RUN_KERNEL(const kernel_args *args) {
   case KERNEL_ZERO: run_blocks(KERNEL_ZERO, args, first, end); break;
   case KERNEL_PACK_WEIGHTS: run_blocks(KERNEL_PACK_WEIGHTS, args, first, end); break;
   case KERNEL_UNPACK_WEIGHTS: run_blocks(KERNEL_UNPACK_WEIGHTS, args, first, end); break;
-  case KERNEL_CHECKSUM: add_checksum(args); break;
+  case KERNEL_CHECKSUM:
+  case KERNEL_CHECKSUM_GRADIENTS: add_checksum(args); break;
   case KERNEL_REFRESH_MASTERS: refresh_masters(args); break;
   case KERNEL_APPLY_DIRECTION: apply_direction(args, first, end); break;
   case KERNEL_CLIP: clip_model(args); break;

@@ -52,7 +52,8 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
   case KERNEL_ZERO: return block_kernel<KERNEL_ZERO, HALAY_F32, 1>;
   case KERNEL_PACK_WEIGHTS: return for_one_source<KERNEL_PACK_WEIGHTS>(type, count);
   case KERNEL_UNPACK_WEIGHTS: return for_one_source<KERNEL_UNPACK_WEIGHTS>(type, count);
-  case KERNEL_CHECKSUM: return type == ANY_TYPE ? nullptr : checksums[type];
+  case KERNEL_CHECKSUM:
+  case KERNEL_CHECKSUM_GRADIENTS: return type == ANY_TYPE ? nullptr : checksums[type];
   case KERNEL_REFRESH_MASTERS: return refresh_masters_kernel;
   case KERNEL_APPLY_DIRECTION: return block_kernel<KERNEL_APPLY_DIRECTION, HALAY_F32, 1>;
   case KERNEL_CLIP: return clip_kernel;
@@ -64,7 +65,8 @@ static kernel_function *kernel_for(kernel_op op, int type, int count) {
 /* Returns the one type in which the kernel reads its sources or the weights, or else ANY_TYPE. */
 static int type_read_by(const cuda_args &args) {
   const kernel_args &common = args.common;
-  if (common.op == KERNEL_CHECKSUM) return common.tensor_type;
+  if (common.op == KERNEL_CHECKSUM || common.op == KERNEL_CHECKSUM_GRADIENTS)
+    return common.tensor_type;
   if (common.wants_statistics || (common.op == KERNEL_SUM_NORM && !common.discards_sum))
     return ANY_TYPE;
   if (common.source_count == 0) return HALAY_F32;

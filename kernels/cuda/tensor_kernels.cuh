@@ -83,10 +83,12 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE, 4)
        index += gridDim.x) {
     const kernel_block block = read_table(args.tables.blocks[index]);
     const kernel_tensor tensor = read_table(args.tables.tensors[block.tensor]);
-    const operand weights = operand_at(tensor.weights, type, block.flat - tensor.flat);
+    const void *array = nullptr;
+    const size_t offset = checksum_input(args.common.op, &args.tables, &tensor, &block, &array);
+    const operand input = operand_at(array, type, offset);
     for_each_vec4<VECTORS_PER_THREAD, THREAD_BLOCK_SIZE>(
-        (int)threadIdx.x, (int)block.length, is_aligned(weights),
-        [&](extent where) { return load(weights, where); },
+        (int)threadIdx.x, (int)block.length, is_aligned(input),
+        [&](extent where) { return load(input, where); },
         [&](extent where, const raw_vec4 &raw) {
           const vec4 x = widen(raw, type);
 #pragma unroll

@@ -35,3 +35,13 @@ KERNEL_INLINE uint32_t checksum_term(uint32_t bits, uint32_t position) {
   x = (x ^ x >> 13) * 0xc2b2ae35U;
   return x ^ x >> 16;
 }
+
+/* Finds the array that a checksum reads, and returns where the block starts in it. */
+KERNEL_INLINE size_t checksum_input(kernel_op op, const kernel_tables *tables,
+                                    const kernel_tensor *tensor, const kernel_block *block,
+                                    const void **array) {
+  *array = op == KERNEL_CHECKSUM ? tensor->weights : tensor->grad;
+  if (*array) return block->flat - tensor->flat;
+  *array = tables->zeros;
+  return 0;
+}

@@ -70,9 +70,8 @@ halay_status gather_statistics(halay_optimizer *optimizer) {
   TRY(clip_result_await(optimizer));
   if (has_trust_ratios(optimizer->algorithm)) TRY(download_norms(optimizer));
   TRY(memory_read(optimizer, work->tables.statistics, optimizer->work.device.tables->statistics,
-                  work->statistics_cuts[optimizer->layout.plan.ranks]));
-  return comm_allgather_ragged(optimizer->context->comm, work->tables.statistics,
-                               work->statistics_cuts);
+                  norm_count(&optimizer->layout.plan) * sizeof(kernel_statistics)));
+  return allgather_block_table(optimizer, work->tables.statistics, sizeof(kernel_statistics));
 }
 
 void read_statistics(const halay_param *param, float values[STATISTICS]) {

@@ -21,7 +21,7 @@ typedef struct broadcast {
   int root;
   bool is_root;
   tensor_summary *summaries; /* the root's, one for each parameter */
-  float *incoming;           /* room for the longest slot that the root has written */
+  float *incoming;           /* room for the longest slot that travels as a whole tensor */
   span spans[MAX_SPANS];
   size_t span_count;
 } broadcast;
@@ -48,13 +48,26 @@ static halay_status prepare(broadcast *self) {
   return HALAY_OK;
 }
 
+/* Sharded state has one copy, and state that no step has touched is the same everywhere. */
+static bool may_state_differ(const halay_optimizer *optimizer) {
+  return has_state_copies(optimizer) && optimizer->steps.applied > 0;
+}
+
+/* Hosts may divide their copies differently, so the root's host puts each tensor's together. */
+static bool gathers_slot(const halay_param *param, size_t slot) {
+  const halay_optimizer *optimizer = param->optimizer;
+  return optimizer->layout.holders.are_one_host && may_state_differ(optimizer) &&
+         slot_name(param, slot);
+}
+
 static halay_status send_summaries(broadcast *self) {
   size_t count = self->optimizer->model.trained.count;
   TRY(comm_broadcast(self->comm, self->summaries, count * sizeof *self->summaries, self->root));
   size_t longest = 1;
-  for (size_t i = 0; i < count && !self->is_root; i++)
+  for (size_t i = 0; i < count; i++)
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
-      if (self->summaries[i].is_written[slot])
+      if (self->summaries[i].is_written[slot] ? !self->is_root
+                                              : gathers_slot(trained_at(self->optimizer, i), slot))
         longest = max_size(longest, trained_at(self->optimizer, i)->length);
   self->incoming = malloc(longest * sizeof(float));
   return share_status(self->comm, self->incoming ? HALAY_OK : OUT_OF_MEMORY("a broadcast"));
@@ -80,8 +93,7 @@ static halay_status send_tensors(broadcast *self) {
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
     const section *part = section_at(optimizer, i);
     if (!part->is_adopted) TRY(send_memory(self, part->memory.memory, part->grad_offset));
-    /* Sharded state has one copy, and state that no step has touched is the same everywhere. */
-    if (!optimizer->layout.replicated || optimizer->steps.applied == 0) continue;
+    if (!may_state_differ(optimizer) || optimizer->layout.holders.are_one_host) continue;
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       if (part->state[slot]) TRY(send_memory(self, part->state[slot], part->state_bytes));
   }
@@ -92,11 +104,14 @@ static halay_status send_tensors(broadcast *self) {
   return HALAY_OK;
 }
 
-static halay_status send_written_state(const broadcast *self, halay_param *param) {
+static halay_status send_tensor_state(const broadcast *self, halay_param *param) {
   const tensor_summary *summary = &self->summaries[param->tensor];
   for (size_t slot = 0; slot < STATE_SLOTS; slot++) {
-    if (!summary->is_written[slot]) continue;
-    float *values = self->is_root ? param->layout.written_state[slot] : self->incoming;
+    bool is_written = summary->is_written[slot];
+    if (!is_written && !gathers_slot(param, slot)) continue;
+    float *values =
+        is_written && self->is_root ? param->layout.written_state[slot] : self->incoming;
+    if (!is_written) TRY(state_gather(param, slot, values));
     TRY(comm_broadcast(self->comm, values, param->length * sizeof(float), self->root));
     TRY(state_install(param, slot, values));
   }
@@ -116,7 +131,7 @@ static halay_status send_everything(broadcast *self) {
   if (has_transport && self->span_count > 0) TRY(flush_spans(self, gpu->transport));
   if (has_transport) TRY(gpu_order(gpu, optimizer->stream, gpu->transport->stream));
   for (size_t i = 0; i < optimizer->model.trained.count; i++)
-    TRY(send_written_state(self, trained_at(optimizer, i)));
+    TRY(send_tensor_state(self, trained_at(optimizer, i)));
   TRY(groups_broadcast(optimizer, self->root, true));
   TRY(comm_broadcast(self->comm, &optimizer->scaler, sizeof optimizer->scaler, self->root));
   return state_refresh_masters(optimizer);

@@ -2,13 +2,13 @@
 
 #include "collectives/transport/gpu/connect.h"
 #include "core/device/dtype.h"
-#include "core/os/machine.h"
 #include "core/util.h"
 #include "runtime/describe.h"
 #include "runtime/model/addresses.h"
 #include "runtime/model/groups.h"
 #include "runtime/model/params.h"
 #include "runtime/model/patterns.h"
+#include "runtime/sharding/footprint.h"
 #include "runtime/sharding/state.h"
 #include "runtime/step/clip_result.h"
 
@@ -16,45 +16,13 @@
 
 /* ---- Checks that each rank makes alone. */
 
-/* What one rank needs for all the tensors, committed or not. */
-static double model_bytes(const halay_optimizer *optimizer) {
-  const comm_topology *topology = optimizer->context->topology;
-  double share = optimizer->layout.replicated
-                     ? 1
-                     : topology->shares[topology->rank + 1] - topology->shares[topology->rank];
-  double bytes = optimizer->layout.committed_bytes;
-  kernel_op op = optimizer->algorithm->phases[0];
-  for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++) {
-    const halay_param *param = optimizer->model.params.items[i];
-    bytes += (double)param_bytes(param);
-    if (param->kind == PARAM_VARIABLE) continue;
-    /* A slot that only momentum uses may never be touched, so it is not counted. */
-    int slots = has_trait(op, USES_M) + has_trait(op, USES_V) + (param->dtype != HALAY_F32);
-    bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
-  }
-  return bytes;
-}
-
-/* Linux grants memory that it does not have, and kills the process that touches it. */
-static halay_status check_fits_in_memory(const halay_optimizer *optimizer) {
-  const comm_topology *topology = optimizer->context->topology;
-  double bytes = model_bytes(optimizer);
-  double gib = (double)(1024 * MIB);
-  double available = machine_memory_bytes();
-  if (bytes * topology->local_size <= available) return HALAY_OK;
-  return FAIL(
-      HALAY_ERROR_RESOURCE,
-      "the model needs %.1f GiB for each of this host's %d rank(s), but the job may use %.1f GiB",
-      bytes / gib, topology->local_size, available / gib);
-}
-
 static halay_status check_locally(halay_optimizer *optimizer, uint64_t *digest) {
   if (optimizer->model.params.count == 0)
     return FAIL(HALAY_ERROR_ORDER, "halay_optimizer_commit: no tensor has been added");
   TRY(groups_check(optimizer));
   TRY(patterns_check_case(optimizer));
   TRY(batch_check_empty(&optimizer->batch, "halay_optimizer_commit"));
-  if (!optimizer->context->gpu) TRY(check_fits_in_memory(optimizer));
+  TRY(footprint_check(optimizer));
   TRY(addresses_check_new(&optimizer->model));
   return commit_digest(optimizer, digest);
 }
@@ -64,17 +32,36 @@ static void describe_everything(const void *optimizer, mismatch_details *out) {
   describe_hyperparameters(optimizer, out);
 }
 
-/* ---- Memory and the plan. */
+/* ---- The strategy. Each rank's flags in the call check say whether it allows "hybrid". */
 
-/* Kernels store float32 sums and directions over a gradient, unless it is narrow or borrowed. A
- * rank that reduces nothing stores no sum of borrowed gradients, since it cannot accumulate them.
- */
-static bool needs_scratch(const halay_optimizer *optimizer, halay_dtype type) {
+static void choose_strategy(halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
-  if (!optimizer->layout.borrows_gradients) return type != HALAY_F32;
-  return context->topology->size > 1 || (context->gpu && context->gpu->transport) ||
-         writes_direction(optimizer->algorithm->phases[0]);
+  int short_rank = 0;
+  while (short_rank < context->topology->size && call_headers(context->comm)[short_rank].flags)
+    short_rank++;
+  bool has_hosts = context->topology->host_count > 1;
+  bool is_hybrid = has_hosts && short_rank == context->topology->size;
+  optimizer->layout.strategy = is_hybrid ? STRATEGY_HYBRID : STRATEGY_SHARDED;
+  if (is_hybrid)
+    LOG_ONCE(
+        context, HALAY_LOG_INFO,
+        "optimizer %u uses the strategy hybrid: each of the %d hosts keeps a copy of the state",
+        optimizer->number, context->topology->host_count);
+  else if (has_hosts)
+    LOG_ONCE(context, HALAY_LOG_INFO,
+             "optimizer %u uses the strategy sharded, since rank %d has too little memory for "
+             "hybrid; new weights therefore cross the network after the backward pass",
+             optimizer->number, short_rank);
 }
+
+static halay_status connect_holders(halay_optimizer *optimizer) {
+  halay_context *context = optimizer->context;
+  optimizer->layout.holders = holders_for(optimizer->layout.strategy, context->topology);
+  if (!optimizer->layout.holders.are_one_host || optimizer->model.committed > 0) return HALAY_OK;
+  return host_ranks_connect(&context->host, context->comm, context->gpu);
+}
+
+/* ---- Memory and the plan. */
 
 static halay_status add_section(halay_optimizer *optimizer, param_kind kind, halay_dtype type) {
   bool is_needed = false;
@@ -101,7 +88,8 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
       stages_gradients(&fields) || type != HALAY_F32 || optimizer->layout.compression;
   halay_dtype wire_type = optimizer->executor->wire_type(optimizer, &fields, false);
   TRY(section_create(context, fields, wire_type, &made));
-  return list_append(&optimizer->layout.sections, made);
+  TRY(list_append(&optimizer->layout.sections, made));
+  return optimizer->layout.holders.are_one_host ? section_connect_host(made, context) : HALAY_OK;
 }
 
 static halay_status add_sections(halay_optimizer *optimizer) {
@@ -127,17 +115,18 @@ static halay_status extend_plan(halay_optimizer *optimizer) {
   }
   for (size_t i = 0; i < sections; i++)
     bucket_lengths[i] = section_at(optimizer, first_section + i)->bucket_length;
-  halay_status status = plan_extend(&optimizer->layout.plan,
-                                    &(plan_input){.rank = optimizer->context->topology->rank,
-                                                  .size = optimizer->context->topology->size,
-                                                  .replicated = optimizer->layout.replicated,
-                                                  .equal_shards = optimizer->context->gpu != NULL,
-                                                  .shares = optimizer->context->topology->shares,
-                                                  .tensor_count = tensors,
-                                                  .section_count = sections,
-                                                  .tensor_lengths = lengths,
-                                                  .tensor_sections = section_indices,
-                                                  .bucket_lengths = bucket_lengths});
+  halay_status status = plan_extend(
+      &optimizer->layout.plan, &(plan_input){.rank = optimizer->context->topology->rank,
+                                             .size = optimizer->context->topology->size,
+                                             .first_held = optimizer->layout.holders.held.first,
+                                             .end_held = optimizer->layout.holders.held.end,
+                                             .equal_shards = optimizer->context->gpu != NULL,
+                                             .shares = optimizer->context->topology->shares,
+                                             .tensor_count = tensors,
+                                             .section_count = sections,
+                                             .tensor_lengths = lengths,
+                                             .tensor_sections = section_indices,
+                                             .bucket_lengths = bucket_lengths});
   free(lengths);
   return status;
 }
@@ -175,7 +164,7 @@ static halay_status allocate_locally(halay_optimizer *optimizer, const plan *bef
 
 static void finish(halay_optimizer *optimizer) {
   const kernel_tensor *tensors = optimizer->layout.plan.tensors;
-  optimizer->layout.committed_bytes = model_bytes(optimizer);
+  optimizer->layout.committed_bytes = footprint_bytes(optimizer, optimizer->layout.strategy);
   for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++) {
     halay_param *param = optimizer->model.params.items[i];
     if (param->kind == PARAM_VARIABLE)
@@ -187,7 +176,8 @@ static void finish(halay_optimizer *optimizer) {
   patterns_warn_of_unmatched(optimizer);
 }
 
-static void undo(shard_layout *layout, const plan *before) {
+static void undo(shard_layout *layout, const plan *before, sharding_strategy wanted) {
+  layout->strategy = wanted;
   while (layout->sections.count > before->section_count)
     section_free(layout->sections.items[--layout->sections.count]);
   if (!before->ranks) {
@@ -198,27 +188,37 @@ static void undo(shard_layout *layout, const plan *before) {
   plan_assign_norm_indices(&layout->plan);
 }
 
+static halay_status prepare_device(halay_optimizer *optimizer) {
+  gpu_context *gpu = optimizer->context->gpu;
+  if (gpu) TRY(gpu_connect(gpu));
+  TRY(connect_holders(optimizer));
+  /* The commit will move the kernels' tables, so their results are read first. */
+  TRY(clip_result_await(optimizer));
+  TRY(clip_result_read_non_finite(optimizer));
+  return gpu ? gpu_drain(gpu) : HALAY_OK;
+}
+
 static halay_status commit(halay_optimizer *optimizer) {
   communicator *comm = optimizer->context->comm;
   uint64_t digest = 0;
   halay_status status = check_locally(optimizer, &digest);
+  const sharding_strategy wanted = optimizer->layout.strategy;
+  bool allows_hybrid = wanted == STRATEGY_AUTO && footprint_allows_hybrid(optimizer);
   TRY(optimizer_check_call(optimizer, (call_check){.call = "halay_optimizer_commit",
                                                    .status = status,
                                                    .digest = digest,
                                                    .describe = describe_everything,
-                                                   .argument = optimizer}));
-  /* The commit will move the kernels' tables, so their results are read first. */
-  TRY(clip_result_await(optimizer));
-  TRY(clip_result_read_non_finite(optimizer));
-  if (optimizer->context->gpu) TRY(gpu_connect(optimizer->context->gpu));
-  if (optimizer->context->gpu) TRY(gpu_drain(optimizer->context->gpu));
+                                                   .argument = optimizer,
+                                                   .flags = allows_hybrid}));
+  if (wanted == STRATEGY_AUTO) choose_strategy(optimizer);
   const plan before = optimizer->layout.plan;
-  status = add_sections(optimizer);
+  status = prepare_device(optimizer);
+  if (status == HALAY_OK) status = add_sections(optimizer);
   if (status == HALAY_OK) status = share_status(comm, allocate_locally(optimizer, &before));
   if (status == HALAY_OK)
     finish(optimizer);
   else
-    undo(&optimizer->layout, &before);
+    undo(&optimizer->layout, &before, wanted);
   workspace_end_commit(&optimizer->work, &optimizer->layout.plan, status == HALAY_OK);
   if (optimizer->executor->end_commit)
     optimizer->executor->end_commit(optimizer, status == HALAY_OK);

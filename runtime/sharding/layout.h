@@ -2,13 +2,16 @@
 #pragma once
 
 #include "runtime/sharding/section.h"
+#include "runtime/sharding/strategy.h"
 
 typedef struct shard_layout {
   /* From halay_optimizer_options. */
-  bool replicated, reproducible, borrows_gradients;
+  sharding_strategy strategy; /* the first commit replaces STRATEGY_AUTO */
+  bool reproducible, borrows_gradients;
   halay_compression compression;
   size_t bucket_bytes;
 
+  state_holders holders;
   plan plan;
   list sections;
   double committed_bytes; /* what this rank needs for the committed tensors */

@@ -204,9 +204,8 @@ static void place_state(plan *self, const plan_input *input, size_t first_bucket
     plan_section *section = &self->sections[bucket->section];
     size_t shard = bucket->cuts[input->rank + 1] - bucket->cuts[input->rank];
     section->longest_shard = max_size(section->longest_shard, shard);
-    size_t end = bucket->block_cuts[input->replicated ? input->size : input->rank + 1];
-    for (size_t block = bucket->block_cuts[input->replicated ? 0 : input->rank]; block < end;
-         block++) {
+    size_t end = bucket->block_cuts[input->end_held];
+    for (size_t block = bucket->block_cuts[input->first_held]; block < end; block++) {
       self->tensors[self->blocks[block].tensor].is_held = true;
       self->blocks[block].state = section->state_length;
       section->state_length += block_extent(self, block);

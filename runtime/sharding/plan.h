@@ -9,7 +9,7 @@
 
 typedef struct plan_input {
   int rank, size;
-  bool replicated;
+  int first_held, end_held; /* the shards whose state this rank keeps */
   /* NCCL needs a bucket's shards to be equally long, and likewise the ranks' runs of norms. The
    * flat space is padded for that, so a bucket may exceed its length by a block or two for each
    * rank. */
@@ -33,7 +33,7 @@ typedef struct plan_bucket {
 typedef struct plan_section {
   size_t first_block, end_block;
   size_t flat_length, state_length;
-  size_t longest_shard; /* among this rank's shards */
+  size_t longest_shard; /* among those that this rank owns */
 } plan_section;
 
 /* All zeros is an empty one. */

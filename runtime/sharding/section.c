@@ -40,6 +40,19 @@ halay_status section_create(halay_context *context, section fields, halay_dtype 
   return HALAY_OK;
 }
 
+halay_status section_connect_host(section *self, halay_context *context) {
+  if (context->gpu) return HALAY_OK;
+  transports *in_host = &context->host.transports;
+  halay_status status = HALAY_OK;
+  /* Weights in private memory can reach the other ranks only in messages. */
+  if (!self->is_adopted && !self->memory.window)
+    self->transport_in_host = in_host->messages;
+  else if (context->topology->local_size > 1)
+    status = transports_place(in_host, (placement){.stages = self->is_adopted},
+                              &self->transport_in_host);
+  return share_status(context->comm, status);
+}
+
 halay_status section_allocate(section *self, const plan_section *planned,
                               const algorithm_descriptor *algorithm) {
   const allocator *where = self->device;

@@ -24,20 +24,31 @@ static element_range range_in_blocks(const halay_param *param, size_t first, siz
                          min_size((end - low) * BLOCK_LENGTH, param->length), first};
 }
 
-bool state_next_piece(const halay_param *param, bool only_owned, state_piece *piece) {
+/* `shard` is one that this rank holds. Hosts with a copy of the state take turns to save it. */
+static bool saves_shard(const halay_optimizer *optimizer, int shard) {
+  const comm_topology *topology = optimizer->context->topology;
+  if (!optimizer->layout.holders.are_one_host) return shard == topology->rank;
+  return shard % topology->host_count == topology->hosts[topology->rank];
+}
+
+bool state_next_piece(const halay_param *param, bool only_to_save, state_piece *piece) {
   const plan *planned = &param->optimizer->layout.plan;
   const kernel_tensor *tensor = &planned->tensors[param->tensor];
-  bool takes_all = param->optimizer->layout.replicated && !only_owned;
-  int rank = param->optimizer->context->topology->rank;
-  size_t first = max_size(piece->next_bucket, bucket_of(planned, tensor->first_block));
-  for (size_t i = first; i < planned->bucket_count; i++) {
+  shard_range held = param->optimizer->layout.holders.held;
+  int stride = only_to_save ? 1 : held.end - held.first;
+  int shard = piece->next_shard > 0 ? piece->next_shard : held.first;
+  size_t first = max_size(piece->bucket, bucket_of(planned, tensor->first_block));
+  for (size_t i = first; i < planned->bucket_count; i++, shard = held.first) {
     const size_t *cuts = planned->buckets[i].block_cuts;
     if (cuts[0] >= tensor->first_block + tensor->block_count) break;
-    element_range held = takes_all ? range_in_blocks(param, cuts[0], cuts[planned->ranks])
-                                   : range_in_blocks(param, cuts[rank], cuts[rank + 1]);
-    if (held.start == held.end) continue;
-    *piece = (state_piece){held.start, held.end, planned->blocks[held.first_block].state, i + 1};
-    return true;
+    for (; shard < held.end; shard += stride) {
+      if (only_to_save && !saves_shard(param->optimizer, shard)) continue;
+      element_range part = range_in_blocks(param, cuts[shard], cuts[shard + stride]);
+      if (part.start == part.end) continue;
+      *piece = (state_piece){part.start, part.end, planned->blocks[part.first_block].state, i,
+                             shard + stride};
+      return true;
+    }
   }
   return false;
 }
@@ -105,18 +116,21 @@ halay_status halay_param_mark_written(halay_param *param) {
   return HALAY_OK;
 }
 
-halay_status state_gather(const halay_param *param, size_t slot, float *values, size_t *cuts) {
-  const halay_context *context = param->optimizer->context;
-  const plan *planned = &param->optimizer->layout.plan;
-  int ranks = context->topology->size;
+halay_status state_gather(const halay_param *param, size_t slot, float *values) {
+  const halay_optimizer *optimizer = param->optimizer;
+  const plan *planned = &optimizer->layout.plan;
+  int holders = optimizer->layout.holders.count;
+  size_t *cuts = optimizer->work.cuts;
   TRY(copy_held(param, slot, NULL, values));
-  for (size_t i = 0; i < planned->bucket_count && !param->optimizer->layout.replicated; i++) {
+  for (size_t i = 0; i < planned->bucket_count && holders > 1; i++) {
     const size_t *blocks = planned->buckets[i].block_cuts;
-    element_range whole = range_in_blocks(param, blocks[0], blocks[ranks]);
+    element_range whole = range_in_blocks(param, blocks[0], blocks[planned->ranks]);
     if (whole.start == whole.end) continue;
-    for (int rank = 0; rank <= ranks; rank++)
-      cuts[rank] = range_in_blocks(param, blocks[0], blocks[rank]).end * sizeof(float);
-    TRY(comm_allgather_ragged(context->comm, values, cuts));
+    for (int holder = 0; holder <= holders; holder++) {
+      size_t end = blocks[first_shard_of(holder, holders, planned->ranks)];
+      cuts[holder] = range_in_blocks(param, blocks[0], end).end * sizeof(float);
+    }
+    TRY(comm_allgather_ragged(holders_comm(optimizer), values, cuts));
   }
   return HALAY_OK;
 }

@@ -1,6 +1,6 @@
 /* Optimizer state as whole tensors, whatever the sharding.
  *
- * A rank that writes state may own only part of it, so what it writes waits in written_state until
+ * A rank that writes state may hold only part of it, so what it writes waits in written_state until
  * a collective call has shown that all ranks wrote the same, or has broadcast it. */
 #pragma once
 
@@ -11,12 +11,13 @@
 typedef struct state_piece {
   size_t start, end; /* in the tensor */
   size_t stored;     /* in the section's state */
-  size_t next_bucket;
+  size_t bucket;     /* the iteration goes on in this bucket, from next_shard */
+  int next_shard;
 } state_piece;
 
 /* Iterates over a tensor's pieces. `piece` starts as zeros, and the result is false after the last.
- * If state is replicated, `only_owned` leaves out the other ranks' shards. */
-bool state_next_piece(const halay_param *param, bool only_owned, state_piece *piece);
+ * With `only_to_save`, just one of the ranks that hold an element gets a piece with it. */
+bool state_next_piece(const halay_param *param, bool only_to_save, state_piece *piece);
 
 /* Brings the master weights in line with weights that the program has written. */
 halay_status state_refresh_masters(halay_optimizer *optimizer);
@@ -24,8 +25,8 @@ halay_status state_refresh_masters(halay_optimizer *optimizer);
 /* Copies from a whole slot the part that this rank holds. */
 halay_status state_install(const halay_param *param, size_t slot, const float *values);
 
-/* Collective. Reads a whole slot from its owners. `cuts` has room for one more than the ranks. */
-halay_status state_gather(const halay_param *param, size_t slot, float *values, size_t *cuts);
+/* Collective. Reads a whole slot from its holders. */
+halay_status state_gather(const halay_param *param, size_t slot, float *values);
 
 void state_describe_written(const halay_param *param, mismatch_details *out);
 /* Installs the written state, once the ranks are known to have written the same. */

@@ -64,9 +64,7 @@ static halay_status read_state(const char *call, halay_param *param, const char 
                                float *values, int64_t length) {
   halay_optimizer *optimizer = param->optimizer;
   state_request request = {.param = param};
-  size_t *cuts = calloc((size_t)optimizer->context->topology->size + 1, sizeof *cuts);
-  halay_status status = cuts ? check_access(call, param, slot, values, length, &request.slot)
-                             : OUT_OF_MEMORY("reading optimizer state");
+  halay_status status = check_access(call, param, slot, values, length, &request.slot);
   status = optimizer_check_call(optimizer, (call_check){.call = call,
                                                         .status = status,
                                                         .describe = describe_request,
@@ -75,9 +73,7 @@ static halay_status read_state(const char *call, halay_param *param, const char 
   if (status == HALAY_OK) status = state_accept_written(param);
   if (status == HALAY_OK && request.slot == SLOT_MASTER && optimizer->layout.needs_replica_check)
     status = state_refresh_masters(optimizer);
-  if (status == HALAY_OK) status = state_gather(param, request.slot, values, cuts);
-  free(cuts);
-  return status;
+  return status == HALAY_OK ? state_gather(param, request.slot, values) : status;
 }
 
 halay_status halay_param_read_state(halay_param *param, const char *slot, float *values,

@@ -6,6 +6,7 @@
 #include "runtime/outfeed/feeds.h"
 #include "runtime/sampler/usage.h"
 #include "runtime/step/batch/gradients.h"
+#include "runtime/step/checks/equal_gradients.h"
 #include "runtime/step/checks/replica_check.h"
 
 /* The first two flags need a further exchange, as do those of log_queue.h. Most steps set none of
@@ -19,9 +20,11 @@ enum {
   HAS_ACCUMULATED = 32,
   WANTS_STATISTICS = 64,
   IS_ASYNC = 128,
-  WANTS_TO_SAVE = 256
+  WANTS_TO_SAVE = 256,
+  GRADIENTS_MAY_DIFFER = 512
 };
-_Static_assert(WANTS_TO_SAVE < 1 << LOG_QUEUE_FIRST_FLAG_BIT, "the log queue's flags lie above");
+_Static_assert(GRADIENTS_MAY_DIFFER < 1 << LOG_QUEUE_FIRST_FLAG_BIT,
+               "the log queue's flags lie above");
 
 /* Combines the ranks' flags and sample weights. Without weights the divisor is the number of ranks,
  * those that have joined included. */
@@ -73,6 +76,7 @@ static uint32_t own_flags(halay_optimizer *optimizer) {
   if (optimizer->batch.has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
   if (optimizer->batch.has_joined) flags |= HAS_JOINED;
   if (optimizer->batch.micro_batches > 0) flags |= HAS_ACCUMULATED;
+  if (!optimizer->batch.expects_equal_gradients) flags |= GRADIENTS_MAY_DIFFER;
   if (stop_poll(&optimizer->stop)) flags |= WANTS_TO_STOP;
   if (save_interval_has_passed(optimizer->checkpoints)) flags |= WANTS_TO_SAVE;
   if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
@@ -85,13 +89,18 @@ static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
   if (flags & WANTS_REPLICA_CHECK) TRY(replica_check_written(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(comm_merge_bits(comm, optimizer->work.is_active, optimizer->model.trained.count));
+  /* Within one host, the reduction costs no more than the check would. */
+  bool are_equal = false;
+  if (!(flags & (GRADIENTS_MAY_DIFFER | HAS_JOINED)) && comm->topology.host_count > 1)
+    TRY(equal_gradients_check(optimizer, &are_equal));
   TRY(checkpoints_begin_step(optimizer->checkpoints));
   TRY(log_queue_step(&optimizer->log_queue, comm, flags, optimizer->batch.has_joined));
   if (flags & WANTS_TO_SAVE) save_choose_due_steps(optimizer);
   sampler_usage_note_step(optimizer);
   batch_set_agreed(&optimizer->batch, (batch_flags){.travels_as_float32 = flags & HAS_ACCUMULATED,
                                                     .wants_statistics = flags & WANTS_STATISTICS,
-                                                    .overlaps_forward = flags & IS_ASYNC});
+                                                    .overlaps_forward = flags & IS_ASYNC,
+                                                    .are_gradients_equal = are_equal});
   optimizer->steps.has_joined_ranks = flags & HAS_JOINED;
   optimizer->stop.is_agreed = flags & WANTS_TO_STOP;
   optimizer->stop.is_requested = optimizer->work.has_checksum = false;

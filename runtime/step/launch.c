@@ -6,6 +6,17 @@
 
 #include <math.h>
 
+halay_status allgather_block_table(const halay_optimizer *optimizer, void *table,
+                                   size_t entry_bytes) {
+  const plan *planned = &optimizer->layout.plan;
+  communicator *comm = holders_comm(optimizer);
+  size_t *cuts = optimizer->work.cuts;
+  for (int rank = 0; rank <= comm->topology.size; rank++)
+    cuts[rank] = planned->norm_cuts[first_shard_of(rank, comm->topology.size, planned->ranks)] /
+                 sizeof(kernel_norms) * entry_bytes;
+  return comm_allgather_ragged(comm, table, cuts);
+}
+
 halay_status download_norms(const halay_optimizer *optimizer) {
   const workspace *work = &optimizer->work;
   return memory_read(optimizer, work->tables.norms, work->device.tables->norms,

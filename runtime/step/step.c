@@ -121,6 +121,8 @@ static halay_status update(halay_optimizer *optimizer, double divisor, bool appl
     forget_progress(optimizer);
   TRY(optimizer->executor->prepare_gradients(optimizer));
   begin_report(optimizer, applies);
+  /* One rank's gradients then stand for the sum of all ranks'. */
+  if (optimizer->batch.agreed.are_gradients_equal) divisor /= optimizer->context->topology->size;
   if (applies) {
     fill_tables(optimizer, divisor);
     TRY(run_phases(optimizer));
@@ -148,8 +150,10 @@ static halay_status step(halay_optimizer *optimizer, halay_status status, bool i
   batch_reset(&optimizer->batch, &optimizer->model.trained);
   forget_progress(optimizer);
   TRY(feeds_end_step(optimizer, applies));
-  optimizer->steps.taken++;
-  optimizer->context->engine->step++;
+  /* A framework withdraws borrowed gradients with such a step, which its user must not see. */
+  bool counts = divisor > 0 || !optimizer->layout.borrows_gradients;
+  optimizer->steps.taken += counts;
+  optimizer->context->engine->step += counts;
   if (is_refused) return non_finite_report(optimizer, "halay_step");
   return is_out_of_skips ? overflow_check_sum(optimizer) : HALAY_OK;
 }

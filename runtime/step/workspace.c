@@ -19,7 +19,7 @@ void step_tables_place(kernel_tables *tables, void *memory) {
 static halay_status make_rank_tables(workspace *self, size_t ranks) {
   TRY(grow_table(&self->pointers.sources, 0, ranks, sizeof(void *)));
   TRY(grow_table(&self->pointers.destinations, 0, ranks, sizeof(void *)));
-  TRY(grow_table(&self->statistics_cuts, 0, ranks + 1, sizeof(size_t)));
+  TRY(grow_table(&self->cuts, 0, ranks + 1, sizeof(size_t)));
   TRY(grow_table(&self->next_blocks, 0, ranks, sizeof(size_t)));
   for (size_t i = 0; i < MAX_IN_FLIGHT; i++) {
     size_t *all = NULL;
@@ -67,16 +67,13 @@ void workspace_assign_norm_indices(workspace *self, plan *planned) {
   plan_assign_norm_indices(planned);
   memset(self->tables.norms, 0, norm_count(planned) * sizeof(kernel_norms));
   memset(self->tables.statistics, 0, norm_count(planned) * sizeof(kernel_statistics));
-  for (int rank = 0; rank <= planned->ranks; rank++)
-    self->statistics_cuts[rank] =
-        planned->norm_cuts[rank] / sizeof(kernel_norms) * sizeof(kernel_statistics);
 }
 
 void workspace_free(workspace *self) {
   free(self->is_active);
   free(self->pointers.sources);
   free(self->pointers.destinations);
-  free(self->statistics_cuts);
+  free(self->cuts);
   free(self->progress);
   free(self->next_blocks);
   for (size_t i = 0; i < MAX_IN_FLIGHT; i++) free(self->slices[i].first_blocks);

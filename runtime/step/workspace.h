@@ -36,9 +36,9 @@ typedef struct workspace {
   kernel_tables tables; /* in host memory */
   device_view device;
   size_t coefficient_count;
-  size_t block_capacity;   /* of the tables of norms and statistics */
-  bool has_norm_indices;   /* the plan's norm indices are up to date */
-  size_t *statistics_cuts; /* like the plan's norm_cuts */
+  size_t block_capacity; /* of the tables of norms and statistics */
+  bool has_norm_indices; /* the plan's norm indices are up to date */
+  size_t *cuts;          /* scratch for comm_allgather_ragged */
 
   uint8_t *is_active; /* for each tensor: some rank has a gradient in this step */
   bucket_progress *progress;

@@ -24,7 +24,7 @@ def losses(job):
 
 
 @on_every_layout
-@pytest.mark.parametrize(("optimizer", "strategy"), [("lamb", "sharded"), ("adamw", "replicated")])
+@pytest.mark.parametrize(("optimizer", "strategy"), [("lamb", "hybrid"), ("adamw", "sharded")])
 def test_training_follows_one_host_and_repeats(cluster, layout, optimizer, strategy):
     """Sums may be grouped by host, so only --reproducible promises the same bits as one host."""
     train = cluster.training(*CPU, "--optimizer", optimizer, "--strategy", strategy)

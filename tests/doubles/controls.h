@@ -20,6 +20,7 @@ typedef struct double_counters {
   size_t host_waits;          /* how often the host waited for or queried unfinished work */
   size_t allocations;         /* only those that may synchronize, NCCL's own included */
   size_t summed_16_bit_bytes; /* bytes that NCCL was asked to sum in a 16-bit type */
+  size_t calls_across_hosts;  /* NCCL groups on a communicator that spans hosts */
   size_t downloaded_bytes, events_created;
   size_t races;
   unsigned gpus_with_context; /* one bit for each GPU */

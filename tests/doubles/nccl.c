@@ -92,6 +92,14 @@ static bool finish_starting(ncclComm_t comm) {
   return true;
 }
 
+static bool spans_hosts(ncclComm_t comm) {
+  for (int peer = 0; peer < comm->ranks; peer++)
+    if ((comm->shared->rank_states[peer].gpu_plus_one - 1) / MAX_GPUS !=
+        gpu_identity(comm->gpu) / MAX_GPUS)
+      return true;
+  return false;
+}
+
 /* The first call of each kind allocates buffers and connects to the peers, so it waits until the
  * peers' hosts have issued the call too. */
 static bool finish_issuing(ncclComm_t comm) {
@@ -99,6 +107,7 @@ static bool finish_issuing(ncclComm_t comm) {
   for (int peer = 0; peer < comm->ranks && !comm->is_connected[kind]; peer++)
     if (comm->shared->rank_states[peer].issued < comm->issuing.number) return false;
   counters.allocations += !comm->is_connected[kind];
+  counters.calls_across_hosts += spans_hosts(comm);
   comm->is_connected[kind] = true;
   claim_stream(comm->stream, false);
   if (!follows(comm->stream, latest_nccl_work))

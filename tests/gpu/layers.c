@@ -32,6 +32,6 @@ void layers_backward(halay_optimizer *optimizer, cudaStream_t stream, int end) {
     trace_mark("backward", stream);
     OK(halay_param_ready(halay_optimizer_param(optimizer, (size_t)i)));
   }
-  /* The engine runs the barrier after the buckets, so they have all been queued when it returns. */
-  OK(halay_barrier(halay_optimizer_context(optimizer), "barrier"));
+  /* A barrier may share a round with the buckets, but the next one runs after they are queued. */
+  for (int i = 0; i < 2; i++) OK(halay_barrier(halay_optimizer_context(optimizer), "barrier"));
 }

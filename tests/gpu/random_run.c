@@ -66,7 +66,7 @@ static void begin(random_run *self, bool reproducible) {
   static const int adoption_odds[] = {1, 2, 1000000, 1000000};
   const char *name = names[noise_below(&self->shared_seed, COUNT(names))];
   halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .reproducible = reproducible};
-  options.strategy = one_in(&self->shared_seed, 3) ? "replicated" : "sharded";
+  options.strategy = one_in(&self->shared_seed, 3) ? "replicated" : "auto";
   options.bucket_bytes = one_in(&self->shared_seed, 4) ? 0 : 20000;
   self->adopts_one_in = adoption_odds[noise_below(&self->shared_seed, COUNT(adoption_odds))];
   self->slots = strcmp(name, "sgd") == 0 ? 1 : 2;

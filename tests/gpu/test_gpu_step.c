@@ -29,7 +29,8 @@ TEST(reproducible_runs_have_the_cpus_bits) { expect_the_cpus_bits(context, 2000,
 TEST(runs_over_mpi_have_the_cpus_bits) {
   halay_context *messages = gpus_over("messages");
   assert_string_equal(halay_transport_name(messages), "messages");
-  expect_the_cpus_bits(messages, 3000, true, false);
+  /* By default, CPUs on several hosts sum within each host first. */
+  expect_the_cpus_bits(messages, 3000, true, halay_host_count(context) > 1);
   OK(halay_shutdown(messages));
 }
 

@@ -51,4 +51,4 @@ def test_help_and_version(build, program):
 
 def test_under_mpirun_one_rank_gives_the_help(build):
     text = build.run("halay-bench", "step", "--help", ranks=2).stdout
-    assert text.count("--strategy sharded|replicated") == 1
+    assert text.count("--strategy auto|sharded|hybrid|replicated") == 1

@@ -109,7 +109,7 @@ TEST(unknown_names_list_the_known_ones) {
   BAD(halay_optimizer_create(
           context, "lamb", &(halay_optimizer_options){HALAY_OPTIMIZER_DEFAULTS, .strategy = "zero"},
           &optimizer),
-      "'zero'*sharded, replicated");
+      "'zero'*auto, sharded, hybrid, replicated");
   optimizer = one_tensor("sgd", 1);
   BAD(halay_optimizer_set(optimizer, "beta1", 0.9), "SGD hyperparameter 'beta1'*lr*momentum");
   BAD(halay_optimizer_set_patterns(optimizer, "no_adapt", NULL, 0), "'no_adapt'*: no_decay");

@@ -15,6 +15,7 @@ typedef struct recipe {
   halay_dtype dtype;
   double max_grad_norm;
   bool adopts, lacks_gradients, marks_ready, joins;
+  bool expects_equal, are_equal; /* of the ranks' gradients */
 } recipe;
 
 typedef struct trainer {
@@ -106,13 +107,17 @@ static void move_weights(trainer *self, int tensor) {
 }
 
 static const double *gradient_values(const trainer *self, int step, int tensor) {
-  uint64_t seed = (uint64_t)(1 + step) << 16 | (uint64_t)rank << 8 | (uint64_t)tensor;
+  uint64_t seed = (uint64_t)(1 + step) << 16 | (uint64_t)tensor;
+  /* Gradients that are only expected to be equal differ in their last tensor. */
+  if (!self->plan.expects_equal || (!self->plan.are_equal && tensor == TENSORS - 1))
+    seed |= (uint64_t)rank << 8;
   return noise(self->plan.dtype, lengths[tensor], seed);
 }
 
 /* In step 1, no rank has the gradient of tensor 2. */
 static bool has_gradient(const trainer *self, int step, int tensor) {
-  bool is_missing = (step + tensor + rank) % 3 == 0 || (step == 1 && tensor == 2);
+  bool is_missing =
+      (step + tensor + (self->plan.are_equal ? 0 : rank)) % 3 == 0 || (step == 1 && tensor == 2);
   return !self->plan.lacks_gradients || !is_missing;
 }
 
@@ -150,6 +155,8 @@ static void train(trainer *self) {
       if (self->plan.marks_ready && (rank + step) % 3 != 2)
         OK(halay_param_ready(param_at(self, k)));
     }
+    if (self->borrows && self->plan.expects_equal)
+      OK(halay_expect_equal_gradients(self->optimizer));
     OK(halay_step(self->optimizer, NULL));
     for (int k = 0; k < TENSORS; k++)
       if (self->grads[k]) assert_gradient_is_intact(self, step, k);
@@ -181,10 +188,14 @@ TEST(borrowed_gradients_give_the_same_bits_and_are_never_written) {
                    .dtype = trial & 2 ? HALAY_BF16 : HALAY_F32,
                    .strategy = trial & 4 ? "replicated" : "sharded",
                    .max_grad_norm = trial & 8 ? 0.5 : 0};
+    if (trial % 5 > 1 && !(trial & 4)) plan.strategy = "hybrid";
     plan.adopts = one_in(&seed, 2);
     plan.lacks_gradients = one_in(&seed, 2);
     plan.marks_ready = one_in(&seed, 2);
     plan.joins = one_in(&seed, 3);
+    plan.expects_equal = one_in(&seed, 2);
+    /* A sum of equal terms is exact only if their number is a power of two. */
+    plan.are_equal = plan.expects_equal && !one_in(&seed, 3) && ranks != 3;
     trainer ordinary = trainer_create(plan, false);
     train(&ordinary);
     trainer borrower = trainer_create(plan, true);
@@ -311,6 +322,20 @@ TEST(a_ready_gradient_is_final) {
   scalars_destroy(&net);
 }
 
+TEST(a_step_with_no_samples_withdraws_ready_gradients_and_is_not_counted) {
+  scalars net = scalars_create();
+  OK(halay_optimizer_set_gradients(net.optimizer, 0, 4,
+                                   (const void *[]){net.one, NULL, net.one, net.one}));
+  for (size_t i = 0; i < 4; i++)
+    if (i != 1) OK(halay_param_ready(halay_optimizer_param(net.optimizer, i)));
+  OK(halay_set_sample_weight(net.optimizer, 0));
+  step_and_expect(&net, 0, 0, 0);
+  OK(halay_optimizer_set_gradients(net.optimizer, 0, 1, &net.two));
+  step_and_expect(&net, -2, 0, 0);
+  assert_int_equal(halay_optimizer_steps_taken(net.optimizer), 1);
+  scalars_destroy(&net);
+}
+
 TEST(calls_that_do_not_suit_the_option_are_refused) {
   scalars net = scalars_create();
   halay_optimizer *ordinary = one_tensor("sgd", 1);
@@ -318,6 +343,8 @@ TEST(calls_that_do_not_suit_the_option_are_refused) {
   FAILS(halay_optimizer_set_gradients(ordinary, 0, 1, &net.one), HALAY_ERROR_ARGUMENT,
         "needs the option borrows_gradients");
   FAILS(halay_optimizer_set_weights(ordinary, 0, 1, &spare), HALAY_ERROR_ARGUMENT,
+        "needs the option borrows_gradients");
+  FAILS(halay_expect_equal_gradients(ordinary), HALAY_ERROR_ARGUMENT,
         "needs the option borrows_gradients");
   FAILS(halay_accumulate(net.optimizer), HALAY_ERROR_UNSUPPORTED, "never writes to borrowed");
   FAILS(halay_zero_grad(net.optimizer), HALAY_ERROR_UNSUPPORTED, "never writes to borrowed");
@@ -399,6 +426,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(weights_may_move_and_change_places),
       cmocka_unit_test(refused_addresses_change_nothing),
       cmocka_unit_test(a_ready_gradient_is_final),
+      cmocka_unit_test(a_step_with_no_samples_withdraws_ready_gradients_and_is_not_counted),
       cmocka_unit_test(calls_that_do_not_suit_the_option_are_refused),
       cmocka_unit_test(all_ranks_must_borrow_or_none),
       cmocka_unit_test(a_wait_ends_early_only_for_the_name_that_another_rank_needs),

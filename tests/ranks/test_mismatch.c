@@ -47,7 +47,7 @@ static void expect_commit_to_name(const variation *change) {
 TEST(commit_names_the_first_difference) {
   const variation changes[] = {
       {.optimizer = "lamb", .usual = "the optimizer AdamW", .odd = "the optimizer LAMB"},
-      {.strategy = "replicated", .usual = "the strategy sharded", .odd = "the strategy replicated"},
+      {.strategy = "replicated", .usual = "the strategy auto", .odd = "the strategy replicated"},
       {.name = "fx", .eps = 1, .usual = "tensor 'fc'", .odd = "tensor 'fx'"},
       {.columns = 5,
        .usual = "tensor 'fc' as float32 [3, 4]",

@@ -184,7 +184,7 @@ TEST(every_kind_of_step_finds_one_bad_element_anywhere) {
     net_config config = {algorithms[trial % 4], (halay_dtype)(trial % 3),
                          .max_grad_norm = trial >= 12};
     config.is_adopted = noise_below(&seed, 2);
-    config.options.strategy = noise_below(&seed, 3) ? "sharded" : "replicated";
+    config.options.strategy = noise_below(&seed, 3) ? "auto" : "replicated";
     config.options.compression = (halay_compression)noise_below(&seed, 3);
     config.options.reproducible = !config.options.compression && noise_below(&seed, 2);
     config.ctx = noise_below(&seed, 3) ? context : by_messages;

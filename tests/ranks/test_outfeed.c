@@ -49,7 +49,7 @@ TEST(statistics_are_those_of_the_averaged_gradient_before_clipping) {
     halay_dtype dtype = variant & 1 ? HALAY_BF16 : HALAY_F32;
     bool is_lamb = variant & 2;
     halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS,
-                                       .strategy = variant % 3 ? "sharded" : "replicated"};
+                                       .strategy = variant % 3 ? "auto" : "replicated"};
     halay_optimizer *optimizer =
         one_typed_tensor(is_lamb ? "lamb" : "adamw", dtype, LENGTH, &options);
     OK(halay_optimizer_set(optimizer, "max_grad_norm", variant & 4 ? 100 : 0));

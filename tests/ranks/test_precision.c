@@ -52,7 +52,7 @@ TEST(master_weights_get_the_bits_of_float32_training_on_the_same_gradients) {
     config.reproducible = !config.compression && (one_in(&seed, 3) || (job_has_gpu() && ranks > 2));
     uint64_t expected = train_irregularly(on_cpu, config, trial);
     config.types = MIXED_TYPES;
-    config.strategy = one_in(&seed, 3) ? "replicated" : "sharded";
+    config.strategy = one_in(&seed, 3) ? "replicated" : "auto";
     config.memory = (memory_kind)noise_below(&seed, 3);
     config.bucket_bytes = one_in(&seed, 2) ? 0 : 400000;
     assert_int_equal(train_irregularly(uses_messages ? by_messages : context, config, trial),

@@ -15,10 +15,12 @@ typedef struct traffic {
 static traffic sent;
 static bool has_sent_to[MAX_RANKS];
 
-/* Only communicators of all ranks send in these tests, so `to` is a global rank. */
+/* Only the messages of communicators with all ranks count, since the others stay in a host. */
 int MPI_Isend(const void *data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm,
               MPI_Request *request) {
-  if (context) {
+  int size = 0;
+  MPI_Comm_size(comm, &size);
+  if (context && size == ranks) {
     const comm_topology *topology = context->topology;
     sent.messages++;
     sent.peers += !has_sent_to[to];
@@ -56,9 +58,10 @@ static void count_step(halay_optimizer *optimizer) {
 
 TEST(a_step_sends_the_least_between_hosts_in_few_messages) {
   static const char *const names[] = {"adamw", "lamb"};
-  for (size_t i = 0; i < 2 * COUNT(names); i++) {
+  static const char *const strategies[] = {"hybrid", "sharded", "replicated"};
+  for (size_t i = 0; i < COUNT(strategies) * COUNT(names); i++) {
     halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS,
-                                       .strategy = i < COUNT(names) ? "sharded" : "replicated"};
+                                       .strategy = strategies[i / COUNT(names)]};
     halay_optimizer *optimizer =
         one_typed_tensor(names[i % COUNT(names)], HALAY_F32, LENGTH, &options);
     count_step(optimizer);
@@ -78,7 +81,10 @@ TEST(a_step_sends_the_least_between_hosts_in_few_messages) {
     printf("  and holds %.1f MiB of staging and %.3f bytes of state a parameter\n",
            (double)memory.staging_bytes / 0x1p20, (double)memory.state_bytes / LENGTH);
     assert_true((double)memory.staging_bytes <= 9 * bucket_bytes);
-    if (i < COUNT(names))
+    if (i / COUNT(names) == 0 && ranks == halay_local_size(context) * halay_host_count(context))
+      NEAR((double)memory.state_bytes, 8.0 * LENGTH / halay_local_size(context),
+           hosts * 8 * 2 * 2048);
+    if (i / COUNT(names) == 1)
       NEAR((double)memory.state_bytes, 8.0 * LENGTH / hosts / halay_local_size(context),
            8 * 2 * 2048);
     OK(halay_optimizer_destroy(optimizer));
@@ -97,12 +103,15 @@ TEST(cross_ranks_count_the_hosts_that_have_this_local_rank) {
   assert_int_equal(halay_cross_size(context), size);
 }
 
-TEST(compression_of_16_bit_tensors_halves_the_traffic) {
+TEST(compression_halves_the_traffic) {
   halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .compression = HALAY_COMPRESS_BF16};
-  halay_optimizer *optimizer = one_typed_tensor("adamw", HALAY_BF16, LENGTH, &options);
-  count_step(optimizer);
-  expect_least_traffic("bfloat16", 2);
-  OK(halay_optimizer_destroy(optimizer));
+  for (int is_narrow = 0; is_narrow < 2; is_narrow++) {
+    halay_optimizer *optimizer =
+        one_typed_tensor("adamw", is_narrow ? HALAY_BF16 : HALAY_F32, LENGTH, &options);
+    count_step(optimizer);
+    expect_least_traffic("bfloat16", 2);
+    OK(halay_optimizer_destroy(optimizer));
+  }
 }
 
 TEST(a_named_allreduce_sends_the_least_between_hosts) {
@@ -179,28 +188,33 @@ TEST(two_transports_in_one_step_keep_their_messages_apart) {
   OK(halay_optimizer_destroy(optimizer));
 }
 
-/* After the barriers the reduce-scatter is complete, so the step sends only the allgather's
- * half. */
+/* After the barriers the early reduction is complete. Only full sharding leaves the step half of
+ * the traffic, which is the new weights. */
 TEST(buckets_marked_ready_are_reduced_before_the_step) {
-  halay_optimizer *optimizer = one_tensor("sgd", LENGTH);
-  OK(halay_optimizer_set(optimizer, "lr", 1));
-  OK(halay_step(optimizer, NULL));
-  grads_of(optimizer, "w")[LENGTH - 1] = (float)(ranks * rank);
-  OK(halay_param_ready(halay_optimizer_find(optimizer, "w")));
-  OK(halay_barrier(context, "backward"));
-  OK(halay_barrier(context, "backward"));
-  start_counting();
-  OK(halay_step(optimizer, NULL));
-  expect_least_traffic("after an early reduction", 2);
-  NEAR(weights_of(optimizer, "w")[LENGTH - 1], -ranks * (ranks - 1) / 2.0, 1e-3);
-  OK(halay_optimizer_destroy(optimizer));
+  for (int is_sharded = 0; is_sharded < 2; is_sharded++) {
+    halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS,
+                                       .strategy = is_sharded ? "sharded" : NULL};
+    halay_optimizer *optimizer = one_typed_tensor("sgd", HALAY_F32, LENGTH, &options);
+    OK(halay_optimizer_set(optimizer, "lr", 1));
+    OK(halay_step(optimizer, NULL));
+    grads_of(optimizer, "w")[LENGTH - 1] = (float)(ranks * rank);
+    OK(halay_param_ready(halay_optimizer_find(optimizer, "w")));
+    OK(halay_barrier(context, "backward"));
+    OK(halay_barrier(context, "backward"));
+    start_counting();
+    OK(halay_step(optimizer, NULL));
+    if (is_sharded) expect_least_traffic("after an early reduction", 2);
+    if (!is_sharded) assert_true(sent.bytes_off_host < 0.002 * 4 * LENGTH);
+    NEAR(weights_of(optimizer, "w")[LENGTH - 1], -ranks * (ranks - 1) / 2.0, 1e-3);
+    OK(halay_optimizer_destroy(optimizer));
+  }
 }
 
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_step_sends_the_least_between_hosts_in_few_messages),
       cmocka_unit_test(cross_ranks_count_the_hosts_that_have_this_local_rank),
-      cmocka_unit_test(compression_of_16_bit_tensors_halves_the_traffic),
+      cmocka_unit_test(compression_halves_the_traffic),
       cmocka_unit_test(a_named_allreduce_sends_the_least_between_hosts),
       cmocka_unit_test(a_barrier_takes_one_message_a_stage),
       cmocka_unit_test(a_partial_sum_neither_rounds_nor_overflows),

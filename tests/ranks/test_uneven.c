@@ -36,7 +36,7 @@ static uint64_t train_unevenly(model_config config, bool joins, bool has_weights
 TEST(a_rank_that_has_joined_gives_zeros_and_still_owns_its_shard) {
   for (int variant = 0; variant < 2; variant++) {
     model_config config = {.optimizer = variant ? "adamw" : "lamb",
-                           .strategy = variant ? "replicated" : "sharded",
+                           .strategy = variant ? "replicated" : "auto",
                            .memory = SOME_ADOPTED,
                            .reproducible = true};
     uint64_t digest = train_unevenly(config, true, variant);

@@ -82,7 +82,9 @@ static void fill_array(const kernel_case *self, case_tables *image, bool is_type
   if (has_edge_value && self->array_length > 0) {
     float value = edge_values[noise_below(&seed, LENGTH(edge_values))];
     /* Processors differ in which NaN a conversion makes. */
-    if (self->args.op != KERNEL_CHECKSUM || !isnan(value))
+    bool is_checksum =
+        self->args.op == KERNEL_CHECKSUM || self->args.op == KERNEL_CHECKSUM_GRADIENTS;
+    if (!is_checksum || !isnan(value))
       values[noise_below(&seed, min_size(self->array_length, 300))] = value;
   }
   for (size_t i = 0; i < self->array_length; i++) {

@@ -28,6 +28,8 @@ static void make_example(example *self, uint64_t seed) {
                              .tensor_lengths = self->lengths,
                              .tensor_sections = self->sections,
                              .bucket_lengths = self->bucket_lengths};
+  self->input.first_held = self->input.rank;
+  self->input.end_held = self->input.rank + 1;
 }
 
 static halay_status plan_build(const plan_input *input, plan *made) {

@@ -213,8 +213,7 @@ static halay_status allocate_buffers(hierarchical_transport *self) {
   self->base.request_lists = requests_create(comm, MAX_IN_FLIGHT);
   TRY(share_status(
       comm, self->copies && self->base.request_lists ? HALAY_OK : OUT_OF_MEMORY("the transport")));
-  const int *members = topology->by_host + topology->host_starts[self->own_host];
-  TRY(comm_create_subset(comm, members, topology->local_size, &self->host));
+  TRY(comm_create_for_host(comm, &self->host));
   return hosts_allocate(&self->base, sizeof(transfer_counters), &self->counters);
 }
 

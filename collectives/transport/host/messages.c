@@ -103,7 +103,7 @@ size_t message_bucket_bytes(const comm_topology *topology) {
 }
 
 halay_status message_transport_create(communicator *comm, host_transport **result) {
-  host_transport *made = *result = malloc(sizeof *made);
+  host_transport *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the message transport");
   *made = (host_transport){.comm = comm,
                            .bucket_bytes = message_bucket_bytes(&comm->topology),
@@ -117,5 +117,10 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
                            .close = message_close,
                            .test = message_test,
                            .destroy = message_destroy};
-  return made->request_lists ? HALAY_OK : OUT_OF_MEMORY("the message transport");
+  if (!made->request_lists) {
+    free(made);
+    return OUT_OF_MEMORY("the message transport");
+  }
+  *result = made;
+  return HALAY_OK;
 }

@@ -5,7 +5,7 @@
 
 #include "collectives/transport/host/transport.h"
 
-/* Local. `result` may be set after a failure too, and must then be destroyed. */
+/* Local. */
 halay_status message_transport_create(communicator *comm, host_transport **result);
 /* The best size for a bucket that travels in messages. */
 size_t message_bucket_bytes(const comm_topology *topology);

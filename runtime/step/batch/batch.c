@@ -20,5 +20,5 @@ void batch_reset(batch_state *self, const list *trained) {
   }
   self->status = BATCH_EMPTY;
   self->micro_batches = 0;
-  self->has_sample_weight = false;
+  self->has_sample_weight = self->expects_equal_gradients = false;
 }

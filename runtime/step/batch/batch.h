@@ -9,17 +9,18 @@
 
 typedef enum batch_status { BATCH_EMPTY, BATCH_ACCUMULATING, BATCH_MARKED_READY } batch_status;
 
-/* Each flag is set if any rank asked for it in the latest step's header. */
+/* What the ranks found in the latest step's header. */
 typedef struct batch_flags {
-  bool travels_as_float32; /* some rank has accumulated 16-bit gradients in float32 */
-  bool wants_statistics;   /* an outfeed wants statistics */
-  bool overlaps_forward;   /* some rank is in halay_step_async */
+  bool travels_as_float32;  /* some rank has accumulated 16-bit gradients in float32 */
+  bool wants_statistics;    /* an outfeed wants statistics */
+  bool overlaps_forward;    /* some rank is in halay_step_async */
+  bool are_gradients_equal; /* all ranks have the same gradients, so the step reduces nothing */
 } batch_flags;
 
 typedef struct batch_state {
   batch_status status;
   uint64_t micro_batches; /* in the accumulators */
-  bool has_sample_weight;
+  bool has_sample_weight, expects_equal_gradients;
   double sample_weight;
   bool has_joined;         /* this rank takes the step from inside halay_join, with no gradients */
   bool may_lack_gradients; /* until this is set, a step need not look for missing gradients */

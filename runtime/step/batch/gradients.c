@@ -141,6 +141,14 @@ halay_status halay_set_sample_weight(halay_optimizer *optimizer, double weight) 
   return HALAY_OK;
 }
 
+halay_status halay_expect_equal_gradients(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  if (!optimizer->layout.borrows_gradients)
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s needs the option borrows_gradients", __func__);
+  optimizer->batch.expects_equal_gradients = true;
+  return HALAY_OK;
+}
+
 halay_status halay_param_set_has_grad(halay_param *param, bool has_grad) {
   TRY(param_check_trained(param, __func__));
   if (param->batch.is_ready && has_grad == param->batch.lacks_grad)
@@ -195,6 +203,13 @@ halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section 
   if (part->dtype != HALAY_F32 && !as_float32) return part->dtype;
   if (!optimizer->layout.compression) return HALAY_F32;
   return optimizer->layout.compression == HALAY_COMPRESS_F16 ? HALAY_F16 : HALAY_BF16;
+}
+
+/* A sum is rounded only on request, and never to float16, which it could overflow. */
+halay_dtype gradients_sum_type(const halay_optimizer *optimizer, halay_dtype wire_type) {
+  bool rounds = optimizer->layout.compression && wire_type == HALAY_BF16 &&
+                optimizer->context->topology->host_count > 1;
+  return rounds ? HALAY_BF16 : HALAY_F32;
 }
 
 halay_status gradients_store_local_sum(halay_optimizer *optimizer) {

@@ -13,6 +13,8 @@ void *gradients_accumulated(const halay_optimizer *optimizer, const section *par
 /* The type that a section's gradients travel as; `as_float32` if some rank has accumulated. */
 halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,
                                 bool as_float32);
+/* The type that sums of gradients travel as, be they one host's or all ranks'. */
+halay_dtype gradients_sum_type(const halay_optimizer *optimizer, halay_dtype wire_type);
 /* On a single rank, this moves accumulated 16-bit gradients to where the update reads a sum. */
 halay_status gradients_store_local_sum(halay_optimizer *optimizer);
 

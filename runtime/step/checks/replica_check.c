@@ -100,7 +100,7 @@ halay_status replica_checksum_launch(halay_optimizer *optimizer, stream_handle s
   size_t slice = (size_t)(optimizer->steps.applied / STEPS_BETWEEN % SLICES);
   size_t first = optimizer->layout.plan.block_count * slice / SLICES;
   size_t end = optimizer->layout.plan.block_count * (slice + 1) / SLICES;
-  for (size_t block = first; block < end && !optimizer->layout.replicated; block++) {
+  for (size_t block = first; block < end && !has_state_copies(optimizer); block++) {
     if (!work->is_active[optimizer->layout.plan.blocks[block].tensor]) continue;
     TRY(add_run(optimizer, first, block, stream));
     first = block + 1;

@@ -9,47 +9,54 @@
 static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op,
                                    stream_handle stream) {
   const plan *planned = &optimizer->layout.plan;
-  int rank = optimizer->context->topology->rank;
+  shard_range held = optimizer->layout.holders.held;
   for (size_t i = 0; holds_all_state(optimizer) && i < planned->section_count; i++)
     TRY(launch_locally(optimizer, op, planned->sections[i].first_block,
                        planned->sections[i].end_block, section_at(optimizer, i)->dtype, stream));
   for (size_t i = 0; !holds_all_state(optimizer) && i < planned->bucket_count; i++) {
     const plan_bucket *bucket = &planned->buckets[i];
-    TRY(launch_locally(optimizer, op, bucket->block_cuts[rank], bucket->block_cuts[rank + 1],
+    TRY(launch_locally(optimizer, op, bucket->block_cuts[held.first], bucket->block_cuts[held.end],
                        section_at(optimizer, bucket->section)->dtype, stream));
   }
   return HALAY_OK;
 }
 
-/* With replicated state every rank needs the whole sum, and otherwise only its own shard. */
 static pass summing_pass(const halay_optimizer *optimizer, kernel_op op, bool is_early) {
-  return (pass){op, optimizer->layout.replicated ? ALLGATHER_SUMS : ALLGATHER_NOTHING, is_early};
+  return (pass){op, has_state_copies(optimizer) ? ALLGATHER_SUMS : ALLGATHER_NOTHING, is_early,
+                .is_in_host = false};
+}
+
+/* Otherwise the first pass sums the gradients as it goes. Between hosts an owner cannot take the
+ * norms of a sum that it has yet to round, or whose shard it does not hold. */
+static bool needs_pass_to_sum(const halay_optimizer *optimizer) {
+  return has_state_copies(optimizer) &&
+         (optimizer->context->topology->host_count > 1 || !needs_norm_pass(optimizer));
 }
 
 static halay_status begin_update(halay_optimizer *optimizer) {
-  optimizer->work.is_summed = true;
+  optimizer->work.is_summed = !optimizer->batch.agreed.are_gradients_equal;
   if (optimizer->context->topology->size == 1) return gradients_store_local_sum(optimizer);
-  /* In the other cases the first pass sums the gradients as it goes. */
-  if (!optimizer->layout.replicated || needs_norm_pass(optimizer)) return HALAY_OK;
+  if (!optimizer->work.is_summed || !needs_pass_to_sum(optimizer)) return HALAY_OK;
   return cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, false));
 }
 
 static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
   if (optimizer->work.tables.scalars->skips) return HALAY_OK;
-  if (writes_sum(op) && optimizer->context->topology->size > 1)
+  bool is_in_host = optimizer->layout.holders.are_one_host;
+  if (writes_sum(op) && optimizer->context->topology->size > 1 && !is_in_host)
     return cpu_pass_run(optimizer, summing_pass(optimizer, op, false));
   if (holds_all_state(optimizer)) return launch_on_held(optimizer, op, NULL);
-  return cpu_pass_run(
-      optimizer, (pass){op, updates_weights(op) ? ALLGATHER_WEIGHTS : ALLGATHER_NOTHING, false});
+  return cpu_pass_run(optimizer,
+                      (pass){op, updates_weights(op) ? ALLGATHER_WEIGHTS : ALLGATHER_NOTHING,
+                             .is_in_host = is_in_host});
 }
 
-/* Ranks share each block's norms, not each shard's, so no sum depends on who owns what. */
+/* Ranks share each block's norms, not each shard's, so no sum depends on who holds what. */
 static halay_status run_norm_phase(halay_optimizer *optimizer, kernel_op op) {
   const kernel_tables *tables = &optimizer->work.tables;
   if (tables->scalars->skips) return HALAY_OK;
   if (op == KERNEL_CLIP || !holds_all_state(optimizer))
-    TRY(comm_allgather_ragged(optimizer->context->comm, tables->norms,
-                              optimizer->layout.plan.norm_cuts));
+    TRY(allgather_block_table(optimizer, tables->norms, sizeof(kernel_norms)));
   return launch_norm_phase(optimizer, op, NULL);
 }
 

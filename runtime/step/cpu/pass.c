@@ -5,8 +5,6 @@
 #include "runtime/step/batch/gradients.h"
 #include "runtime/step/launch.h"
 
-#include <string.h>
-
 typedef struct pass_state {
   host_pipeline base;
   halay_optimizer *optimizer;
@@ -18,7 +16,7 @@ typedef struct pass_state {
 } pass_state;
 
 static const comm_topology *topology_of(const pass_state *self) {
-  return self->optimizer->context->topology;
+  return &self->base.comm->topology;
 }
 
 static kernel_args args_for(const pass_state *self, const slice *one, kernel_op op, int owner) {
@@ -33,9 +31,9 @@ static kernel_args args_for(const pass_state *self, const slice *one, kernel_op 
 /* This rank's own shard is read where it lies, unless the transport sums it, it must be rounded as
  * the others are, or it is in an accumulator. */
 static bool packs_own_shard(const pass_state *self, const route *how) {
-  return how->reduce_scatter.is_staged && (how->section->transport->reduces_locally ||
-                                           how->reduce_scatter.type != how->section->dtype ||
-                                           gradients_accumulated(self->optimizer, how->section));
+  return how->reduce_scatter.is_staged &&
+         (how->transport->reduces_locally || how->reduce_scatter.type != how->section->dtype ||
+          gradients_accumulated(self->optimizer, how->section));
 }
 
 static halay_status reduce_locally(const transfer *arrived, int owner, const void *const *copies,
@@ -65,8 +63,8 @@ static bool find_next_slice(pass_state *self) {
     if (self->pass.op == KERNEL_SUM && progress->is_summed) continue;
     self->route = route_choose(self->optimizer, self->pass, bucket);
     self->has_more_slices = true;
-    memcpy(work->next_blocks, self->route.bucket->block_cuts,
-           (size_t)optimizer->layout.plan.ranks * sizeof(size_t));
+    for (int rank = 0; rank < topology_of(self)->size; rank++)
+      work->next_blocks[rank] = route_first_block(&self->route, &optimizer->layout.plan, rank);
     progress->is_summed |= writes_sum(self->pass.op) && !self->route.discards_sum;
   }
   return self->has_more_slices;
@@ -76,7 +74,7 @@ static halay_status pack(host_pipeline *base, transfer *next, host_transport **t
   pass_state *self = (pass_state *)base;
   if (!find_next_slice(self)) return HALAY_OK;
   slice *one = &self->slices[next->buffer_index];
-  *transport = self->route.section->transport;
+  *transport = self->route.transport;
   self->has_more_slices = route_slice(self->optimizer, &self->route, one, next);
   next->reduce_locally = reduce_locally;
   const float *accumulated = gradients_accumulated(self->optimizer, self->route.section);
@@ -100,12 +98,14 @@ static halay_status compute(host_pipeline *base, const transfer *arrived) {
   const slice *one = &self->slices[arrived->buffer_index];
   const route *how = &one->route;
   int me = topology_of(self)->rank;
-  if (packs_own_shard(self, how) && !how->section->transport->reduces_locally)
+  if (packs_own_shard(self, how) && !how->transport->reduces_locally)
     base->pointers->sources[me] = shard_in(&arrived->reduce_scatter, me);
-  kernel_args args = args_for(self, one, self->pass.op, me);
-  args.sources = base->pointers->sources;
-  args.source_count = base->pointers->source_count;
-  args.source_type = how->source_type;
+  kernel_args args = args_for(self, one, how->stages_own_sum ? KERNEL_PACK : self->pass.op, me);
+  if (!how->reads_own_gradients) {
+    args.sources = base->pointers->sources;
+    args.source_count = base->pointers->source_count;
+    args.source_type = how->source_type;
+  }
   args.destinations = base->pointers->destinations;
   args.destination_count = base->pointers->destination_count;
   args.destination_type = how->allgather.type;
@@ -119,10 +119,13 @@ static halay_status compute(host_pipeline *base, const transfer *arrived) {
 static halay_status unpack(host_pipeline *base, const transfer *arrived) {
   const pass_state *self = (pass_state *)base;
   const slice *one = &self->slices[arrived->buffer_index];
+  if (!one->route.allgather.is_staged) return HALAY_OK;
   kernel_op op = self->pass.allgathers == ALLGATHER_WEIGHTS ? KERNEL_UNPACK_WEIGHTS : KERNEL_SUM;
-  for (int owner = 0; one->route.allgather.is_staged && owner < topology_of(self)->size; owner++) {
-    if (one->first_blocks[owner] == one->end_blocks[owner] || owner == topology_of(self)->rank)
-      continue;
+  shard_range wanted = op == KERNEL_SUM ? self->optimizer->layout.holders.held
+                                        : (shard_range){0, topology_of(self)->size};
+  for (int owner = wanted.first; owner < wanted.end; owner++) {
+    if (one->first_blocks[owner] == one->end_blocks[owner]) continue;
+    if (owner == topology_of(self)->rank && !one->route.stages_own_sum) continue;
     kernel_args args = args_for(self, one, op, owner);
     args.sources = (const void *const[]){shard_in(&arrived->allgather, owner)};
     args.source_type = one->route.allgather.type;
@@ -133,9 +136,10 @@ static halay_status unpack(host_pipeline *base, const transfer *arrived) {
 }
 
 halay_status cpu_pass_run(halay_optimizer *optimizer, pass what) {
-  pass_state self = {.base = {optimizer->context->comm, &optimizer->work.pointers,
-                              .opens_first = true, pack, compute, unpack},
-                     .optimizer = optimizer,
-                     .pass = what};
+  communicator *comm = what.is_in_host ? optimizer->context->host.comm : optimizer->context->comm;
+  pass_state self = {
+      .base = {comm, &optimizer->work.pointers, .opens_first = true, pack, compute, unpack},
+      .optimizer = optimizer,
+      .pass = what};
   return host_pipeline_run(&self.base);
 }

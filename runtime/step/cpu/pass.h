@@ -1,4 +1,4 @@
-/* One pass of a step over the shards that this rank owns, through the host pipeline. The kernel's
+/* One pass of a step over this rank's part of each bucket, through the host pipeline. The kernel's
  * sources are all ranks' gradients, until a pass has kept their sum. */
 #pragma once
 

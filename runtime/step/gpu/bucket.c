@@ -20,6 +20,34 @@ typedef struct bucket_transfer {
   size_t shard_length, shard_bytes;
 } bucket_transfer;
 
+gpu_transport *holders_transport(const halay_optimizer *optimizer) {
+  const halay_context *context = optimizer->context;
+  if (optimizer->layout.holders.are_one_host) return context->host.gpu_transport;
+  bool is_replicated =
+      has_state_copies(optimizer) || optimizer->layout.strategy == STRATEGY_REPLICATED;
+  return is_replicated ? NULL : context->gpu->transport;
+}
+
+/* NCCL's allgather needs equal parts. On unequal hosts, each holder may have to broadcast its own.
+ */
+halay_status holders_allgather(const halay_optimizer *optimizer, const span *spans, size_t count) {
+  gpu_transport *transport = holders_transport(optimizer);
+  int holders = optimizer->layout.holders.count;
+  int shards = optimizer->layout.plan.ranks;
+  if (shards % holders == 0) return transport->allgather(transport, spans, count);
+  for (int holder = 0; holder < holders; holder++) {
+    size_t first = (size_t)first_shard_of(holder, holders, shards);
+    size_t end = (size_t)first_shard_of(holder + 1, holders, shards);
+    span parts[MAX_SPANS];
+    for (size_t i = 0; i < count; i++) {
+      size_t each = spans[i].bytes / (size_t)shards;
+      parts[i] = (span){(char *)spans[i].memory + first * each, (end - first) * each};
+    }
+    TRY(transport->broadcast(transport, parts, count, holder));
+  }
+  return HALAY_OK;
+}
+
 /* `is_in_tensors` is false for data that lies in an accumulator. */
 static bucket_transfer plan_transfer(halay_optimizer *optimizer, size_t index, halay_dtype type,
                                      bool with_gradients, bool is_in_tensors) {
@@ -33,11 +61,13 @@ static bucket_transfer plan_transfer(halay_optimizer *optimizer, size_t index, h
   bool has_kernels = is_staged || (with_gradients &&
                                    (type != HALAY_F32 || gpu_sums_in_fixed_order(optimizer, type)));
   const staging_area *area = &work->areas[index % STAGING_AREAS];
+  gpu_transport *transport =
+      with_gradients ? context->gpu->transport : holders_transport(optimizer);
   return (bucket_transfer){.optimizer = optimizer,
                            .bucket = bucket,
-                           .transport = context->gpu->transport,
+                           .transport = transport,
                            .area = area,
-                           .stream = has_kernels ? area->stream : context->gpu->transport->stream,
+                           .stream = has_kernels ? area->stream : transport->stream,
                            .rank = context->topology->rank,
                            .ranks = context->topology->size,
                            .type = type,
@@ -55,10 +85,10 @@ static halay_status order(const bucket_transfer *self, stream_handle later, stre
 }
 
 /* Queues a collective after the bucket's earlier kernels, and before its later ones. */
-#define TRY_ON_TRANSPORT(self, function, ...)                                                      \
+#define TRY_ON_TRANSPORT(self, call)                                                               \
   do {                                                                                             \
     TRY(order(self, (self)->transport->stream, (self)->stream));                                   \
-    TRY((self)->transport->function((self)->transport, __VA_ARGS__));                              \
+    TRY(call);                                                                                     \
     TRY(order(self, (self)->stream, (self)->transport->stream));                                   \
   } while (0)
 
@@ -94,55 +124,66 @@ static halay_status unpack(const bucket_transfer *self, kernel_op op, int first_
   return launch_on(self->optimizer, &args, self->stream);
 }
 
-/* Packs this rank's shard, allgathers the shards, and unpacks those of the other ranks. */
-static halay_status allgather_shards(const bucket_transfer *self, kernel_args packing,
-                                     kernel_op unpacking) {
-  span shards = all_shards(self);
-  TRY(pack(self, packing));
-  TRY_ON_TRANSPORT(self, allgather, &shards, 1);
-  /* An aborted allgather leaves garbage in the staging, which must not reach the weights. */
-  if (unpacking == KERNEL_UNPACK_WEIGHTS)
-    TRY(watchdog_copy_abort_flag(self->optimizer->context->gpu->watchdog, self->area->abort_flag,
-                                 self->stream));
-  TRY(unpack(self, unpacking, 0, self->rank));
-  return unpack(self, unpacking, self->rank + 1, self->ranks);
+/* Leaves the sums of the shards that this rank holds where the update reads them. */
+static halay_status unpack_sums(const bucket_transfer *self) {
+  shard_range held = self->optimizer->layout.holders.held;
+  return unpack(self, KERNEL_SUM, held.first, held.end);
+}
+
+/* A sum that is wider than its terms goes into the half of the inbox that they leave free. */
+static char *place_for_sum(const bucket_transfer *self, halay_dtype sum_type) {
+  return sum_type == self->type ? self->shards + (size_t)self->rank * self->shard_bytes
+                                : self->area->inbox + all_shards(self).bytes;
 }
 
 /* KERNEL_SUM stores the sum where the update reads it. It can add up to MAX_GPU_OPERANDS copies as
- * it does so, which saves a pass. More copies are reduced first: over this rank's own shard, or for
- * a 16-bit type into the half of the inbox that the copies leave free. */
-static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index) {
-  const halay_context *context = self->optimizer->context;
-  shard_exchange exchange = {
-      context->gpu, self->transport,   context->topology, self->optimizer->work.gpu->sendrecvs,
-      self->shards, self->area->inbox, self->shard_bytes};
-  TRY(order(self, self->transport->stream, self->stream));
-  TRY(fixed_order_exchange(&exchange));
-  TRY(order(self, self->stream, self->transport->stream));
-
+ * it does so, which saves a pass. More copies are reduced first. */
+static halay_status store_own_sum(const bucket_transfer *self, const shard_exchange *exchange) {
   const void *sources[MAX_GPU_OPERANDS];
-  char *own = self->shards + (size_t)self->rank * self->shard_bytes;
   kernel_args args = shard_args(self, KERNEL_SUM, self->rank, self->rank + 1);
   args.origin += (size_t)self->rank * self->shard_length;
   args.sources = sources;
   if (self->ranks <= MAX_GPU_OPERANDS) {
     args.source_count = self->ranks;
     for (int rank = 0; rank < self->ranks; rank++)
-      sources[rank] = rank == self->rank ? own : exchange.inbox + (size_t)rank * self->shard_bytes;
+      sources[rank] =
+          (rank == self->rank ? self->shards : exchange->inbox) + (size_t)rank * self->shard_bytes;
   } else {
-    char *sum = self->type == HALAY_F32 ? own : exchange.inbox + all_shards(self).bytes;
-    TRY(fixed_order_reduce(&exchange, &(reduce_spec){HALAY_SUM, self->type, HALAY_F32, 1, 1, 1},
-                           sum, self->stream));
+    char *sum = place_for_sum(self, HALAY_F32);
+    TRY(fixed_order_reduce(exchange, &(reduce_spec){HALAY_SUM, self->type, HALAY_F32, 1, 1, 1}, sum,
+                           self->stream));
     sources[0] = sum;
     args.source_type = HALAY_F32;
   }
-  TRY(launch_on(self->optimizer, &args, self->stream));
-  if (!self->optimizer->layout.replicated) return HALAY_OK;
-  bucket_transfer back = plan_transfer(self->optimizer, index, HALAY_F32, true, true);
-  back.stream = self->stream; /* the sums were made on this stream */
-  kernel_args stored_sums = shard_args(&back, KERNEL_PACK, self->rank, self->rank + 1);
-  stored_sums.source_count = 0;
-  return allgather_shards(&back, stored_sums, KERNEL_SUM);
+  return launch_on(self->optimizer, &args, self->stream);
+}
+
+static halay_status allgather_sums(const bucket_transfer *self, const shard_exchange *exchange,
+                                   size_t index) {
+  halay_dtype type = gradients_sum_type(self->optimizer, self->type);
+  char *sum = place_for_sum(self, type);
+  TRY(fixed_order_reduce(exchange, &(reduce_spec){HALAY_SUM, self->type, type, 1, 1, 1}, sum,
+                         self->stream));
+  bucket_transfer back = *self;
+  if (type != self->type) {
+    const gpu_device *device = exchange->gpu->device;
+    back = plan_transfer(self->optimizer, index, type, true, true);
+    back.stream = self->stream; /* the sum was made on this stream */
+    TRY(device->copy(device, place_for_sum(&back, type), sum, back.shard_bytes, back.stream));
+  }
+  span shards = all_shards(&back);
+  TRY_ON_TRANSPORT(&back, back.transport->allgather(back.transport, &shards, 1));
+  return unpack_sums(&back);
+}
+
+static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index) {
+  const halay_context *context = self->optimizer->context;
+  shard_exchange exchange = {
+      context->gpu, self->transport,   context->topology, self->optimizer->work.gpu->sendrecvs,
+      self->shards, self->area->inbox, self->shard_bytes};
+  TRY_ON_TRANSPORT(self, fixed_order_exchange(&exchange));
+  return has_state_copies(self->optimizer) ? allgather_sums(self, &exchange, index)
+                                           : store_own_sum(self, &exchange);
 }
 
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type) {
@@ -157,12 +198,13 @@ halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype
   packing.source_type = HALAY_F32;
   TRY(pack(&self, packing));
   if (gpu_sums_in_fixed_order(optimizer, wire_type)) return sum_in_fixed_order(&self, index);
-  if (!optimizer->layout.replicated) {
-    TRY_ON_TRANSPORT(&self, reduce_scatter, self.shards, self.shard_length, wire_type);
-    return unpack(&self, KERNEL_SUM, self.rank, self.rank + 1);
-  }
-  TRY_ON_TRANSPORT(&self, allreduce, self.shards, bucket->cuts[self.ranks], wire_type);
-  return unpack(&self, KERNEL_SUM, 0, self.ranks);
+  gpu_transport *transport = self.transport;
+  TRY_ON_TRANSPORT(
+      &self,
+      holders_transport(optimizer) == transport
+          ? transport->reduce_scatter(transport, self.shards, self.shard_length, wire_type)
+          : transport->allreduce(transport, self.shards, bucket->cuts[self.ranks], wire_type));
+  return unpack_sums(&self);
 }
 
 static bucket_transfer plan_weights_transfer(halay_optimizer *optimizer, size_t index) {
@@ -170,13 +212,24 @@ static bucket_transfer plan_weights_transfer(halay_optimizer *optimizer, size_t 
   return plan_transfer(optimizer, index, part->dtype, false, true);
 }
 
+/* Packs the weights that this rank holds, allgathers them, and unpacks the rest. */
+static halay_status allgather_through_staging(const bucket_transfer *self) {
+  shard_range held = self->optimizer->layout.holders.held;
+  span shards = all_shards(self);
+  TRY(pack(self, shard_args(self, KERNEL_PACK_WEIGHTS, held.first, held.end)));
+  TRY_ON_TRANSPORT(self, holders_allgather(self->optimizer, &shards, 1));
+  /* An aborted allgather leaves garbage in the staging, which must not reach the weights. */
+  TRY(watchdog_copy_abort_flag(self->optimizer->context->gpu->watchdog, self->area->abort_flag,
+                               self->stream));
+  TRY(unpack(self, KERNEL_UNPACK_WEIGHTS, 0, held.first));
+  return unpack(self, KERNEL_UNPACK_WEIGHTS, held.end, self->ranks);
+}
+
 static halay_status allgather_staged(halay_optimizer *optimizer, size_t index) {
   const gpu_device *device = optimizer->context->gpu->device;
   const gpu_bucket *bucket = &optimizer->work.gpu->buckets[index];
   bucket_transfer self = plan_weights_transfer(optimizer, index);
-  if (bucket->is_active)
-    TRY(allgather_shards(&self, shard_args(&self, KERNEL_PACK_WEIGHTS, self.rank, self.rank + 1),
-                         KERNEL_UNPACK_WEIGHTS));
+  if (bucket->is_active) TRY(allgather_through_staging(&self));
   return device->record(device, bucket->allgathered, self.stream);
 }
 
@@ -189,9 +242,10 @@ static halay_status allgather_in_place(halay_optimizer *optimizer, size_t first,
     bucket_transfer self = plan_weights_transfer(optimizer, index);
     if (buckets[index].is_active) spans[count++] = all_shards(&self);
   }
-  if (count > 0) TRY(gpu->transport->allgather(gpu->transport, spans, count));
+  if (count > 0) TRY(holders_allgather(optimizer, spans, count));
   for (size_t index = first; index < end; index++)
-    TRY(gpu->device->record(gpu->device, buckets[index].allgathered, gpu->transport->stream));
+    TRY(gpu->device->record(gpu->device, buckets[index].allgathered,
+                            holders_transport(optimizer)->stream));
   return HALAY_OK;
 }
 

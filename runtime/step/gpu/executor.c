@@ -16,11 +16,9 @@ static gpu_transport *transport_of(const halay_optimizer *optimizer) {
   return optimizer->context->gpu->transport;
 }
 
-static bool is_sharded(const halay_optimizer *optimizer) {
-  return transport_of(optimizer) && !optimizer->layout.replicated;
-}
-
+/* The update runs on the stream of the transport that allgathers its weights, if there is one. */
 static stream_handle update_stream(const halay_optimizer *optimizer) {
+  if (holders_transport(optimizer)) return holders_transport(optimizer)->stream;
   return transport_of(optimizer) ? transport_of(optimizer)->stream : optimizer->stream;
 }
 
@@ -55,18 +53,19 @@ static halay_status prepare_gradients(halay_optimizer *optimizer) {
     TRY(complete_remaining_gradients(optimizer));
     return gradients_store_local_sum(optimizer);
   }
-  work->is_summed = true;
+  work->is_summed = !optimizer->batch.agreed.are_gradients_equal;
   for (size_t index = optimizer->layout.plan.bucket_count; index-- > 0;) {
     work->gpu->buckets[index].is_active = is_bucket_active(work, &optimizer->layout.plan, index);
     if (!work->gpu->buckets[index].is_active) continue;
     TRY(complete_bucket_once(optimizer, index));
-    if (!work->progress[index].is_summed)
+    if (work->is_summed && !work->progress[index].is_summed)
       TRY(reduce(optimizer, index, optimizer->batch.agreed.travels_as_float32));
   }
+  TRY(gpu_switch_transport(gpu, holders_transport(optimizer)));
   for (size_t i = 0; i < work->gpu->area_count; i++)
-    TRY(gpu_order(gpu, gpu->transport->stream, work->gpu->areas[i].stream));
+    TRY(gpu_order(gpu, update_stream(optimizer), work->gpu->areas[i].stream));
   /* The backward pass may read the weights after its last gradient is ready. */
-  return gpu_order(gpu, gpu->transport->stream, optimizer->stream);
+  return gpu_order(gpu, update_stream(optimizer), optimizer->stream);
 }
 
 /* ---- The update. */
@@ -102,6 +101,8 @@ static halay_status begin_update(halay_optimizer *optimizer) {
   TRY(gpu_upload(optimizer->context->gpu, (char *)work->gpu->tables.scalars + skipped,
                  (char *)work->tables.scalars + skipped, bytes - skipped,
                  update_stream(optimizer)));
+  /* After the update, ranks have the same weights again only once they are allgathered. */
+  TRY(replica_checksum_launch(optimizer, update_stream(optimizer)));
   if (needs_norm_pass(optimizer) || optimizer->steps.applied % STEPS_BETWEEN_COPIES != 0)
     return HALAY_OK;
   return copy_clip_result(optimizer);
@@ -119,8 +120,7 @@ static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
 static halay_status run_norm_phase(halay_optimizer *optimizer, kernel_op op) {
   const plan *planned = &optimizer->layout.plan;
   span norms = {optimizer->work.gpu->tables.norms, planned->norm_cuts[planned->ranks]};
-  if (is_sharded(optimizer))
-    TRY(transport_of(optimizer)->allgather(transport_of(optimizer), &norms, 1));
+  if (holders_transport(optimizer)) TRY(holders_allgather(optimizer, &norms, 1));
   TRY(launch_norm_phase(optimizer, op, update_stream(optimizer)));
   return op == KERNEL_CLIP ? copy_clip_result(optimizer) : HALAY_OK;
 }
@@ -152,13 +152,12 @@ static halay_status allgather_weights(halay_optimizer *optimizer) {
 
 static halay_status end_update(halay_optimizer *optimizer, bool applies) {
   const gpu_workspace *work = optimizer->work.gpu;
-  if (applies) TRY(replica_checksum_launch(optimizer, update_stream(optimizer)));
   if (optimizer->work.has_checksum)
     TRY(copy_to_host(optimizer, &work->pinned->checksum, &work->tables.scalars->checksum,
                      sizeof(uint32_t), work->view.checksum_copied));
   /* From here on the program's stream may use the gradients, the state and the tables again. */
   TRY(gpu_order(work->gpu, optimizer->stream, update_stream(optimizer)));
-  return applies && is_sharded(optimizer) ? allgather_weights(optimizer) : HALAY_OK;
+  return applies && holders_transport(optimizer) ? allgather_weights(optimizer) : HALAY_OK;
 }
 
 static halay_status await_weights(halay_optimizer *optimizer, size_t end) {

@@ -18,9 +18,7 @@ static halay_status allocate(gpu_workspace *self, size_t bytes, const char *purp
 /* The table has all blocks in order, followed by copies of those that this rank holds, by type. */
 static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *optimizer,
                                   const plan *planned) {
-  const comm_topology *topology = optimizer->context->topology;
-  int first_owner = holds_all_state(optimizer) ? 0 : topology->rank;
-  int end_owner = holds_all_state(optimizer) ? topology->size : topology->rank + 1;
+  shard_range held = optimizer->layout.holders.held;
   kernel_block *blocks = malloc((2 * planned->block_count + 1) * sizeof *blocks);
   if (!blocks) return OUT_OF_MEMORY("the step's tables");
   size_t count = planned->block_count;
@@ -30,7 +28,7 @@ static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *op
     for (const plan_bucket *one = planned->buckets; one < planned->buckets + planned->bucket_count;
          one++) {
       if ((int)section_at(optimizer, one->section)->dtype != type) continue;
-      for (size_t block = one->block_cuts[first_owner]; block < one->block_cuts[end_owner]; block++)
+      for (size_t block = one->block_cuts[held.first]; block < one->block_cuts[held.end]; block++)
         blocks[count++] = planned->blocks[block];
     }
   }

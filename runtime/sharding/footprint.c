@@ -1,0 +1,57 @@
+#include "runtime/sharding/footprint.h"
+
+#include "core/os/machine.h"
+#include "core/util.h"
+#include "runtime/model/params.h"
+
+/* Kernels store float32 sums and directions over a gradient, unless it is narrow or borrowed. A
+ * rank that reduces nothing stores no sum of borrowed gradients, since it cannot accumulate them.
+ */
+bool needs_scratch(const halay_optimizer *optimizer, halay_dtype type) {
+  const halay_context *context = optimizer->context;
+  if (!optimizer->layout.borrows_gradients) return type != HALAY_F32;
+  return context->topology->size > 1 || (context->gpu && context->gpu->transport) ||
+         writes_direction(optimizer->algorithm->phases[0]);
+}
+
+double footprint_bytes(const halay_optimizer *optimizer, sharding_strategy chosen) {
+  const comm_topology *topology = optimizer->context->topology;
+  shard_range held = holders_for(chosen, topology).held;
+  double share = topology->shares[held.end] - topology->shares[held.first];
+  double bytes = optimizer->layout.committed_bytes;
+  kernel_op op = optimizer->algorithm->phases[0];
+  for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++) {
+    const halay_param *param = optimizer->model.params.items[i];
+    bytes += (double)param_bytes(param);
+    if (param->kind == PARAM_VARIABLE) continue;
+    /* A slot that only momentum uses may never be touched, so it is not counted. */
+    int slots = has_trait(op, USES_M) + has_trait(op, USES_V) + (param->dtype != HALAY_F32) +
+                needs_scratch(optimizer, param->dtype);
+    bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
+  }
+  return bytes;
+}
+
+/* Linux grants memory that it does not have, and kills the process that touches it. */
+halay_status footprint_check(const halay_optimizer *optimizer) {
+  if (optimizer->context->gpu) return HALAY_OK;
+  const comm_topology *topology = optimizer->context->topology;
+  sharding_strategy least = optimizer->layout.strategy;
+  double bytes = footprint_bytes(optimizer, least == STRATEGY_AUTO ? STRATEGY_SHARDED : least);
+  double gib = (double)(1024 * MIB);
+  double available = machine_memory_bytes();
+  if (bytes * topology->local_size <= available) return HALAY_OK;
+  return FAIL(
+      HALAY_ERROR_RESOURCE,
+      "the model needs %.1f GiB for each of this host's %d rank(s), but the job may use %.1f GiB",
+      bytes / gib, topology->local_size, available / gib);
+}
+
+/* Halay cannot know how much the program's activations need, so it leaves them most of the rest. */
+bool footprint_allows_hybrid(const halay_optimizer *optimizer) {
+  const halay_context *context = optimizer->context;
+  double memory = context->gpu ? (double)context->gpu->device->memory_bytes
+                               : machine_memory_bytes() / context->topology->local_size;
+  double sharded = footprint_bytes(optimizer, STRATEGY_SHARDED);
+  return footprint_bytes(optimizer, STRATEGY_HYBRID) - sharded <= (memory - sharded) / 4;
+}
