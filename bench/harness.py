@@ -1,6 +1,7 @@
 """What the scripts behind `./run bench*` share: starting a timed job, and reading its output."""
 
 import argparse
+import re
 import statistics
 import subprocess
 import sys
@@ -44,6 +45,16 @@ def workload_path(workload: str) -> Path:
 
 def step_command(bench: Path, workload: Path, optimizer: str, steps: int) -> list[object]:
     return [bench, "step", "--workload", workload, "--optimizer", optimizer, "--steps", steps]
+
+
+def iteration_command(workload: Path, steps: int, *loops: str) -> list[object]:
+    flags = ["--device", "cpu", "--precision", "fp32", "--steps", steps]
+    return [HERE / "iteration.py", workload, *flags, *(f"--loop={loop}" for loop in loops)]
+
+
+def loop_times(output: str) -> Fields:
+    """Parses the output of iteration.py."""
+    return {name: float(value) for name, value in re.findall(r"([\w-]+)=([\d.]+)", output)}
 
 
 def run_horovod(python: Path, task: str, workload: str, steps: int) -> Fields:

@@ -13,6 +13,7 @@ import gc
 import math
 import resource
 import statistics
+import time
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +29,18 @@ from torch_common import median_ms, read_shapes
 import halay.torch as hvd
 
 # `bare` has no optimizer, and `wrapped` is DistributedOptimizer around PyTorch's fused AdamW.
-LOOPS = ["bare", "halay", "ddp", "wrapped", "halay-clipped", "ddp-clipped"]
+# `halay-bf16` compresses its gradients, and `ddp-tuned` has smaller buckets than DDP's default.
+LOOPS = [
+    "bare",
+    "halay",
+    "ddp",
+    "wrapped",
+    "halay-clipped",
+    "ddp-clipped",
+    "halay-bf16",
+    "ddp-tuned",
+]
+TUNED_BUCKET_MIB = 2
 STEPS_A_TURN = 3
 # These are mallopt's parameters.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -38,40 +50,54 @@ class MakeGradient(torch.autograd.Function):
     """Autograd gets the gradients one at a time, last tensor first, as from a real model."""
 
     @staticmethod
-    def forward(context: Any, activation: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def forward(
+        context: Any, activation: torch.Tensor, weight: torch.Tensor, pace: float
+    ) -> torch.Tensor:
         context.save_for_backward(weight)
+        context.pace = pace
         return activation.clone()
 
     @staticmethod
-    def backward(context: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return grads[0], torch.full_like(context.saved_tensors[0], 0.001)
+    def backward(context: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        (weight,) = context.saved_tensors
+        if context.pace:
+            # The pass sleeps, as the host of a busy GPU does.
+            time.sleep(context.pace * weight.numel())
+        return grads[0], torch.full_like(weight, 0.001), None
 
 
 class Chain(torch.nn.Module):
-    def __init__(self, shapes: list[list[int]], dtype: torch.dtype, device: str) -> None:
+    def __init__(
+        self, shapes: list[list[int]], dtype: torch.dtype, device: str, backward_ms: float
+    ) -> None:
         super().__init__()
         self.weights = torch.nn.ParameterList(
             torch.nn.Parameter(torch.ones(shape, dtype=dtype, device=device)) for shape in shapes
         )
         # Iterating over a ParameterList is slow, so the forward pass uses a plain list.
         self.in_order = list(self.weights)
+        self.pace = backward_ms / 1e3 / sum(map(math.prod, shapes))  # in seconds an element
 
     def forward(self, activation: torch.Tensor) -> torch.Tensor:
         for weight in self.in_order:
-            activation = MakeGradient.apply(activation, weight)
+            activation = MakeGradient.apply(activation, weight, self.pace)
         return activation
 
 
 def make_loop(name: str, chain: Chain, device: str) -> Callable[[], None]:
     model: torch.nn.Module = chain
     optimizer: torch.optim.Optimizer | None = None
-    name, _, clips = name.partition("-")
+    name, _, option = name.partition("-")
     if name == "wrapped":
         optimizer = hvd.DistributedOptimizer(torch.optim.AdamW(chain.in_order, fused=True))
     if name == "halay":
-        optimizer = hvd.optim.AdamW(chain.in_order)
+        compression = hvd.Compression.bf16 if option == "bf16" else hvd.Compression.none
+        optimizer = hvd.optim.AdamW(chain.in_order, compression=compression)
     if name == "ddp":
-        model = torch.nn.parallel.DistributedDataParallel(chain, gradient_as_bucket_view=True)
+        tuning: dict[str, Any] = {"bucket_cap_mb": TUNED_BUCKET_MIB} if option == "tuned" else {}
+        model = torch.nn.parallel.DistributedDataParallel(
+            chain, gradient_as_bucket_view=True, **tuning
+        )
         optimizer = torch.optim.AdamW(chain.in_order, fused=True)
     sample = torch.zeros((), device=device)
 
@@ -83,7 +109,7 @@ def make_loop(name: str, chain: Chain, device: str) -> Callable[[], None]:
             return
         optimizer.zero_grad()
         model(sample).backward()
-        if clips:
+        if option == "clipped":
             torch.nn.utils.clip_grad_norm_(chain.in_order, 1.0)
         optimizer.step()
 
@@ -98,6 +124,7 @@ def slowest(milliseconds: float) -> float:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--loop", choices=LOOPS, action="append", help="(bare, halay and ddp)")
+    parser.add_argument("--backward-ms", type=float, default=0, help="that the pass sleeps (0)")
     arguments = parser.parse_args()
     device = arguments.device
     torch.set_num_threads(1)
@@ -116,7 +143,9 @@ def main() -> None:
         world_size=hvd.size(),
     )
     for workload, precision in product(arguments.workloads, arguments.precision or DTYPES):
-        make_chain = partial(Chain, read_shapes(workload), DTYPES[precision], device)
+        make_chain = partial(
+            Chain, read_shapes(workload), DTYPES[precision], device, arguments.backward_ms
+        )
         loops = {
             name: make_loop(name, make_chain(), device) for name in arguments.loop or LOOPS[:3]
         }

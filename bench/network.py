@@ -1,19 +1,31 @@
-"""Times a step across two hosts, beside what their link carries and beside MPI and PyTorch's gloo.
+"""Times resnet50's training across hosts, beside DDP and beside what their link carries.
 
-Run this script on the first host. Both hosts need iperf3, and the project at the same path.
+Run this script on the first host. Every host needs iperf3, and the project at the same path.
 """
+
+from __future__ import annotations
 
 import argparse
 import json
 import re
 import sys
-import tempfile
-from importlib.util import find_spec
-from pathlib import Path
+from dataclasses import dataclass
 
-from harness import HERE, PROGRAMS, last_fields, output_of, step_command, target, workload_path
+from harness import (
+    PROGRAMS,
+    Fields,
+    iteration_command,
+    last_fields,
+    loop_times,
+    output_of,
+    step_command,
+    target,
+    workload_path,
+)
 
 WORKLOAD = workload_path("resnet50")
+# The backward pass lasts this many times as long as the gradients take between two hosts.
+PASS_OVER_TRANSFER = 1.285
 
 # The server may not be listening yet at the client's first try.
 IPERF = """
@@ -26,59 +38,87 @@ exit 1
 """
 
 
-def run_on_hosts(hosts: list[str], ranks_each: int, *command: object) -> str:
-    slots = ",".join(f"{host}:{ranks_each}" for host in hosts)
-    return output_of(PROGRAMS / "halayrun", "-H", slots, "--no-tag-output", *command)
+@dataclass
+class Job:
+    hosts: list[str]
+    ranks_each: int
+    steps: int
+    interface: str
+
+    def output(self, *command: object) -> str:
+        slots = ",".join(f"{host}:{self.ranks_each}" for host in self.hosts)
+        settings = f"GLOO_SOCKET_IFNAME={self.interface}", "HALAY_LOG_LEVEL=warning"
+        launcher = PROGRAMS / "halayrun", "-H", slots, "--no-tag-output"
+        return output_of(*launcher, "env", *settings, *command)
+
+    def step(self, *flags: object) -> str:
+        command = step_command(PROGRAMS / "halay-bench", WORKLOAD, "adamw", self.steps)
+        return self.output(*command, *flags)
+
+    def added_ms(self, backward_ms: float, *loops: str) -> Fields:
+        command = iteration_command(WORKLOAD, self.steps, "bare", *loops)
+        times = loop_times(self.output(sys.executable, *command, "--backward-ms", backward_ms))
+        return {loop: times[loop] - times["bare"] for loop in loops}
+
+
+def time_from_c(job: Job, link_bps: float) -> float:
+    """Returns the milliseconds that the gradients need between two hosts."""
+    output = job.step("--no-baselines")
+    two_hosts_ms = 1e3 * 32 * int(re.findall(r"(\d+) parameter", output)[0]) / link_bps
+    transfer_ms = two_hosts_ms * 2 * (len(job.hosts) - 1) / len(job.hosts)
+    step_ms = last_fields(output)["step_ms"]
+    print(f"  from C, the step takes {step_ms:.0f} ms, and the link needs {transfer_ms:.0f}")
+
+    times = last_fields(job.step("--backward-ms", PASS_OVER_TRANSFER * two_hosts_ms))
+    serial_ms, overlapped_ms = times["serial_ms"], times["overlapped_ms"]
+    backward_ms = serial_ms - times["step_ms"]
+    hidden = (serial_ms - overlapped_ms) / min(backward_ms, transfer_ms)
+    print(
+        f"  with a backward pass of {backward_ms:.0f} ms it takes {serial_ms:.0f} ms, or",
+        f"{overlapped_ms:.0f} overlapped, which hides {hidden:.0%};",
+        target("90%", hidden >= 0.9),
+    )
+    return two_hosts_ms
+
+
+def compare(added: Fields, loop: str, peer: str, factor: float | None = None) -> None:
+    ratio = added[peer] / added[loop]
+    verdict = f"; {target(f'{factor}x', ratio >= factor)}" if factor else ""
+    print(f"    {loop} adds {added[loop]:.0f} ms, {peer} {added[peer]:.0f}: {ratio:.2f}x{verdict}")
+
+
+def time_from_pytorch(job: Job, backward_ms: float) -> None:
+    print(f"  from PyTorch, with a backward pass of {backward_ms:.0f} ms")
+    loops = "halay", "ddp", "halay-clipped", "ddp-clipped", "wrapped", "ddp-tuned"
+    added = job.added_ms(backward_ms, *loops)
+    compare(added, "halay", "ddp", 2)
+    compare(added, "halay-clipped", "ddp-clipped", 2)
+    compare(added, "wrapped", "ddp")
+    compare(added, "halay", "ddp-tuned")
+    print("  from PyTorch, with no pass to hide behind")
+    added = job.added_ms(0, "halay", "ddp", "halay-bf16")
+    compare(added, "halay", "ddp", 1 if job.ranks_each == 1 else 1.4)
+    compare(added, "halay-bf16", "halay", 1.8)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench-network", description=__doc__)
-    parser.add_argument("hosts", nargs=2, metavar="HOST")
-    parser.add_argument("--ranks", type=int, default=1, help="on each host (1)")
+    parser.add_argument("hosts", nargs="+", metavar="HOST", help="at least two")
     parser.add_argument("--steps", type=int, default=5, help="to take the median of (5)")
     parser.add_argument("--interface", default="eth0", help="the one that gloo uses (eth0)")
     arguments = parser.parse_args()
-    hosts, ranks = arguments.hosts, arguments.ranks
-
-    def bench(*flags: object) -> str:
-        command = step_command(PROGRAMS / "halay-bench", WORKLOAD, "adamw", arguments.steps)
-        return run_on_hosts(hosts, ranks, *command, *flags)
-
-    report = json.loads(run_on_hosts(hosts, 1, "sh", "-c", IPERF, "sh", hosts[1]))
+    hosts = arguments.hosts
+    if len(hosts) < 2:
+        parser.error("there must be at least two hosts")
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    shapes = [(hosts[:2], 1), (hosts[:2], 2), *([(hosts, 1)] if len(hosts) > 2 else [])]
+    jobs = [Job(some, ranks, arguments.steps, arguments.interface) for some, ranks in shapes]
+    report = json.loads(jobs[0].output("sh", "-c", IPERF, "sh", hosts[1]))
     link_bps = report["end"]["sum_received"]["bits_per_second"]
-    output = bench()
-    times = last_fields(output)
-    step_ms = times["step_ms"]
-    bits = 32 * int(re.findall(r"(\d+) parameter", output)[0])
-    share = bits / (step_ms / 1e3) / link_bps
     print(f"iperf3 carries {link_bps / 1e9:.3f} Gbit/s one way")
-    print(f"the step takes {step_ms:.0f} ms, at {share:.0%} of that;", target("90%", share >= 0.9))
-    peers = {"MPI_Allreduce and an update": times["plain_ms"]}
-    if find_spec("torch"):
-        with tempfile.TemporaryDirectory(dir=PROGRAMS) as folder:
-            script = [sys.executable, HERE / "pytorch_step.py", WORKLOAD, "adamw", arguments.steps]
-            store = [Path(folder) / "store", "--interface", arguments.interface]
-            output = run_on_hosts(hosts, ranks, *script, *store)
-        peers["PyTorch"] = last_fields(output)["pytorch_ms"]
-    else:
-        print(f"To add PyTorch: {sys.executable} -m pip install torch")
-    for name, time in peers.items():
-        print(f"{name} takes {time:.0f} ms;", target("ahead of it", time > step_ms))
-
-    times = last_fields(bench("--precision", "bf16", "--compression", "bf16"))
-    bf16_ms, ratio = times["step_ms"], times["step_ms"] / times["fp32_ms"]
-    print(f"bfloat16 takes {bf16_ms:.0f} ms, or {ratio:.0%};", target("55%", ratio <= 0.55))
-
-    # Only the gradients can travel during the backward pass, and they are half of the traffic.
-    times = last_fields(bench("--backward-ms", step_ms / 2))
-    step_ms, serial_ms, overlapped_ms = times["step_ms"], times["serial_ms"], times["overlapped_ms"]
-    backward_ms = serial_ms - step_ms
-    hidden = (serial_ms - overlapped_ms) / min(backward_ms, step_ms / 2)
-    print(
-        f"a backward pass of {backward_ms:.0f} ms and the step take {serial_ms:.0f} ms, or",
-        f"{overlapped_ms:.0f} overlapped, which hides {hidden:.0%};",
-        target("80%", hidden >= 0.8),
-    )
+    for job in jobs:
+        print(f"{len(job.hosts)} hosts with {job.ranks_each} rank(s) each")
+        time_from_pytorch(job, PASS_OVER_TRANSFER * time_from_c(job, link_bps))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -15,6 +14,8 @@ from harness import (
     PROGRAMS,
     STEPS,
     Fields,
+    iteration_command,
+    loop_times,
     medians,
     output_of,
     parse_with_common_flags,
@@ -42,10 +43,8 @@ def time_python(task: str, workload: str, horovod_python: Path | None = None) ->
 
 
 def run_loops(workload: str, steps: int, *loops: str) -> Fields:
-    flags = ["--device", "cpu", "--precision", "fp32", "--steps", steps]
-    script = [HERE / "iteration.py", workload_path(workload), *flags]
-    output = output_of(*LAUNCH, sys.executable, *script, *(f"--loop={loop}" for loop in loops))
-    return {name: float(value) for name, value in re.findall(r"([\w-]+)=([\d.]+)", output)}
+    command = iteration_command(workload_path(workload), steps, *loops)
+    return loop_times(output_of(*LAUNCH, sys.executable, *command))
 
 
 def added_ms(workload: str, *loops: str) -> Fields:

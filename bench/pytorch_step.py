@@ -1,7 +1,7 @@
 """One rank of PyTorch's step: a gloo allreduce of one flat buffer, then fused AdamW or timm's Lamb.
 
-compare.py and network.py start this script under mpirun. As in halay-bench, the gradients are
-rewritten before each step, untimed, and a step lasts until the slowest rank is done.
+compare.py starts this script under mpirun. As in halay-bench, the gradients are rewritten
+before each step, untimed, and a step lasts until the slowest rank is done.
 """
 
 import argparse
@@ -54,12 +54,11 @@ def main() -> None:
     parser.add_argument("optimizer", choices=["adamw", "lamb"])
     parser.add_argument("steps", type=int)
     parser.add_argument("store_file", type=Path)
-    parser.add_argument("--interface", default="lo")
     parser.add_argument("--zero", action="store_true", help="use ZeroRedundancyOptimizer")
     arguments = parser.parse_args()
     shapes = read_shapes(arguments.workload)
 
-    os.environ["GLOO_SOCKET_IFNAME"] = arguments.interface
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     dist.init_process_group(
         "gloo",

@@ -32,11 +32,12 @@ _TYPES = dict(
 )
 _SIGNATURES = {
     "s": "last_error",
+    "sp": "optimizer_strategy",
     "b": "has_cuda",
     "bp": "allows_threads",
     "ip": "rank size local_rank local_size cross_rank cross_size gpu_index shutdown wait "
     "process_set_remove timeline_stop optimizer_commit optimizer_roll_back optimizer_destroy "
-    "param_ready param_mark_written logs_create",
+    "param_ready param_mark_written expect_equal_gradients logs_create",
     "ipp": "init join poll step optimizer_add_group optimizer_set_stream param_set_group "
     "optimizer_set_loss_scale logs_average callbacks_create callbacks_add_lr_schedule "
     "on_train_begin on_batch_end on_epoch_end last_step_report",

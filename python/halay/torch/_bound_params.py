@@ -18,6 +18,7 @@ from halay.torch._reducer import gradient_dtype
 from halay.torch._tensor_lists import (
     gradient_of,
     increment_versions,
+    is_memory_shared,
     sizes_if_contiguous,
     version_of,
 )
@@ -36,11 +37,8 @@ def keep_if_rounds_to(master: Tensor, weights: Tensor) -> Tensor:
 
 def _aligned_data(param: Tensor) -> Tensor:
     """Unaligned weights move, unless another tensor shares their storage and must follow them."""
-    if not is_aligned(param):
-        storage = param.untyped_storage()
-        # The parameter and `storage` are two users.
-        if torch._C._storage_Use_Count(storage._cdata) <= 2:
-            param.data = param.data.clone()
+    if not is_aligned(param) and not is_memory_shared(param):
+        param.data = param.data.clone()
     return param.data
 
 
@@ -64,13 +62,16 @@ class BoundParam:
         address = self.weights.data_ptr()
         self.handle = create(c.halay_optimizer_adopt, optimizer, *arguments, address, None)
 
-    def in_layout(self, tensor: Tensor) -> Tensor:
+    def in_layout(self, tensor: Tensor, copy: Tensor | None = None) -> Tensor:
         """Returns the tensor if its memory is as the library expects, and otherwise such a copy."""
         if not tensor.is_sparse and tensor.dtype is self.dtype and is_aligned(tensor):
             pairs = zip(self.shape, tensor.stride(), self.strides)
             if all(length == 1 or own == expected for length, own, expected in pairs):
                 return tensor
-        copy = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        if copy is None:
+            copy = torch.empty_strided(
+                self.shape, self.strides, dtype=self.dtype, device=self.device
+            )
         return copy.copy_(tensor.detach().to_dense())
 
     def check_unchanged(self) -> None:
@@ -81,11 +82,12 @@ class BoundParam:
                 "make the optimizer after that"
             )
 
-    def find_weights(self) -> Tensor:
+    def find_weights(self, is_copy: bool) -> Tensor:
+        """`is_copy` says that `weights` is not the parameter's memory, and so may be reused."""
         self.check_unchanged()
         if self.holds_master:
             return self.weights.copy_(keep_if_rounds_to(self.weights, self.param.data))
-        return self.in_layout(_aligned_data(self.param))
+        return self.in_layout(_aligned_data(self.param), self.weights if is_copy else None)
 
     def find_gradient(self) -> Tensor | None:
         grad = self.param.grad
@@ -168,14 +170,19 @@ class BoundParams:
     # ---- Weights.
 
     def have_moved(self) -> bool:
-        return bool(self._copied) or list(map(Tensor.data_ptr, self.params)) != self._addresses
+        return list(map(Tensor.data_ptr, self.params)) != self._addresses
 
     def set_weights(self) -> None:
         """Tells the library which weights the program has moved or written."""
         self.use_current_stream(self.all)
-        if self.have_moved():
-            weights = [bound.find_weights() for bound in self.all]
-            self._set_addresses(c.halay_optimizer_set_weights, 0, weights)
+        have_moved = self.have_moved()
+        if have_moved or self._copied:
+            copied = set(self._copied)
+            weights = [bound.find_weights(bound in copied) for bound in self.all]
+            if have_moved or any(
+                own.data_ptr() != one.weights.data_ptr() for one, own in zip(self.all, weights)
+            ):
+                self._set_addresses(c.halay_optimizer_set_weights, 0, weights)
             for bound, own in zip(self.all, weights):
                 bound.weights = own
             self._addresses = list(map(Tensor.data_ptr, self.params))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Callable
 
 import torch
@@ -57,23 +57,25 @@ class _Distributed(Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._gradients.passes_per_step
+        return self._gradients.last_pass.passes_per_step or 1
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
         self.set_backward_passes_per_step(passes)
 
-    def set_backward_passes_per_step(self, passes: int) -> None:
-        if passes <= 0:
-            raise ValueError(f"backward_passes_per_step is {passes}, but must be at least 1")
-        self._gradients.passes_per_step = passes
+    def set_backward_passes_per_step(self, passes: int | None) -> None:
+        self._gradients.last_pass.set_passes_per_step(passes)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Says that the backward passes inside this context are not the last before a step."""
+        return self._gradients.last_pass.no_sync()
 
     @eagerly
     def _reduce(self) -> None:
         if self._gradients.has_peers:
             # As in Horovod, ranks may edit their gradients differently after synchronize().
             self._gradients.make_equal(may_differ=self._synchronized_by == "program")
-            self._overlap.refresh_buckets()
+            self._overlap.prepare()
 
     def synchronize(self) -> None:
         """Collective. Reduces the gradients now, as reading one of them would."""
@@ -191,7 +193,7 @@ def DistributedOptimizer(
     optimizer: Optimizer,
     named_parameters: Iterable[tuple[str, Tensor]] | None = None,
     compression: Any = Compression.none,
-    backward_passes_per_step: int = 1,
+    backward_passes_per_step: int | None = None,
     op: int = Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
@@ -201,8 +203,9 @@ def DistributedOptimizer(
 ) -> _Distributed:
     """Returns an optimizer of the same class and state that first reduces the ranks' gradients.
 
-    Between GPUs or hosts, the allreduces start during the last of `backward_passes_per_step`
-    backward passes. `groups`, a count or lists of parameters, says which gradients go together.
+    Between GPUs or hosts, the allreduces start during a step's last backward pass, which is guessed
+    from earlier steps unless `backward_passes_per_step` is given. `groups`, a count or lists of
+    parameters, says which gradients go together.
     """
     if isinstance(optimizer, (FusedOptimizer, _Distributed)):
         raise ValueError(
@@ -234,5 +237,5 @@ def DistributedOptimizer(
         # Binding now lets the library allocate before a backward pass can fill the GPU.
         bind_gpu_of(params_of(optimizer.param_groups), world.current_context())
         gradients.take_ownership()
-        result._overlap.refresh_buckets()
+        result._overlap.prepare()
     return result

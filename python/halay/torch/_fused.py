@@ -15,6 +15,7 @@ from torch import Tensor
 from halay._core import world
 from halay._core.compression import COMPRESSION_CODES, Compression
 from halay._core.handles import ALLREDUCE
+from halay._core.library import c
 from halay._core.operations import reduce_options
 from halay._core.process_sets import global_process_set
 from halay._core.reductions import Average
@@ -36,9 +37,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     Every subclass also takes:
       max_grad_norm             clips the averaged gradients to this global norm
-      strategy                  "sharded", or "replicated" to keep all state on every rank
+      strategy                  "auto", or else "sharded", "hybrid" or "replicated"
       compression               hvd.Compression.bf16 or fp16, the type that gradients are sent in
-      backward_passes_per_step  overlaps the reduction with the last of that many backward passes
+      backward_passes_per_step  spares the guess of which backward pass is the last
     """
 
     _preset: str
@@ -53,29 +54,34 @@ class FusedOptimizer(torch.optim.Optimizer):
         params: Iterable[Any],
         defaults: dict[str, Any],
         *,
-        strategy: str = "sharded",
+        strategy: str = "auto",
         compression: Any = Compression.none,
         backward_passes_per_step: int | None = None,
     ) -> None:
         if compression not in COMPRESSION_CODES:
             raise ValueError("compression must be hvd.Compression.none, fp16 or bf16")
-        if backward_passes_per_step is not None and backward_passes_per_step < 1:
-            raise ValueError("backward_passes_per_step must be at least 1, or None")
         averaging = reduce_options(ALLREDUCE, Average, in_place=True)
         reducer = Reducer(averaging, Average, compression, True, global_process_set)
         self._gradients = Gradients(self, reducer)
+        self._gradients.last_pass.set_passes_per_step(backward_passes_per_step)
         # GradScaler's own found_inf tensors, when it has left the search for infinities to step().
         self._overflow_flags: list[Tensor] = []
         self._step: FusedStep | None = None
         super().__init__(params, defaults)
         bind_gpu_of(params_of(self.param_groups), world.context_to_communicate())
-        self._step = step = FusedStep(
+        self._step = FusedStep(
             self._gradients, self._preset, self._slots, strategy, COMPRESSION_CODES[compression]
         )
-        self._gradients.passes_per_step = backward_passes_per_step or 1
-        self._gradients.on_ready = step.mark_ready if backward_passes_per_step else None
         self.broadcast(0)
         self._broadcast_frozen(self._gradients.params)
+        self._step.prepare_overlap(expects_read=False)
+
+    @property
+    def strategy(self) -> str:
+        """The strategy in use: "sharded", "hybrid" or "replicated"."""
+        assert self._step
+        self._step.check_open()
+        return str(c.halay_optimizer_strategy(self._step.bound.handle).decode())
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         """Returns a param group's hyperparameters, under the library's names."""
@@ -156,6 +162,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._gradients.reduce_replaced()
         self._gradients.read_all()
 
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Says that the backward passes inside this context are not the last before a step."""
+        return self._gradients.last_pass.no_sync()
+
     def skip_synchronize(self) -> AbstractContextManager[None]:
         """Does nothing, since a step after synchronize() gives the same result with or without."""
         return nullcontext()
@@ -217,6 +227,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         step.fetch_last_norm()
         with step.writing_weights(self.state, self._gradients.params):
             yield
+        step.allreduces.drop_results()
 
     # ---- State.
 

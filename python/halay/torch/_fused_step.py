@@ -24,7 +24,8 @@ from halay.torch._clipping import PendingClip
 from halay.torch._fused_state import FusedState
 from halay.torch._gradients import Gradients
 from halay.torch._intents import OTHER_CALL, STEP, Flag, all_flags, sum_integers
-from halay.torch._lazy import no_dispatch
+from halay.torch._overlap import Overlap
+from halay.torch._ready_marks import ReadyMarks
 
 _DYNAMIC_SCALE = 2
 
@@ -34,12 +35,6 @@ class StepInputs(NamedTuple):
     loss_scale: float | None
     grads: list[Tensor | None]
     lacks_gradients: bool
-
-
-class _ReadyMark(NamedTuple):
-    grad: Tensor
-    version: int
-    given: Tensor | None
 
 
 class FusedStep:
@@ -66,7 +61,9 @@ class FusedStep:
         self._assignment: object = None
         self._hyperparameters: list[object] = []
         self._loss_scale: float | None = None
-        self._marks: dict[int, _ReadyMark] = {}
+        self._marks = ReadyMarks(self.bound, gradients.last_pass)
+        self.allreduces = Overlap(gradients, None)
+        self._was_last_step_read = True  # so that the first step alone decides about the second
         self._was_told_of_overflow = False
 
     def check_open(self) -> None:
@@ -78,7 +75,8 @@ class FusedStep:
         check(c.halay_optimizer_destroy(self.bound.handle))
         self.context.optimizers.remove(self)
         self.bound.clear()
-        self.state.entries, self._groups, self._unbound, self._marks = [], [], [], {}
+        self.state.entries, self._groups, self._unbound = [], [], []
+        self._marks.by_index.clear()
 
     # ---- Groups and parameters.
 
@@ -125,48 +123,51 @@ class FusedStep:
     def bind_needed(self, state: dict[Any, Any] | None = None) -> None:
         """Collective. A frozen parameter enters the library only once some rank trains it."""
         needs = [int(_is_trained(param) or param in (state or {})) for param in self._unbound]
-        counts = sum_integers(needs, "which parameters are trained", global_process_set)
+        needs.append(len(self._marks.by_index))
+        *counts, marks = sum_integers(needs, "which parameters are trained", global_process_set)
         needed = {id(param) for param, count in zip(self._unbound, counts) if count}
         if not needed and not self.bound.all:
             # The library needs at least one tensor.
             needed = {id(next(filter(can_be_trained, self._unbound), self._unbound[0]))}
         if not needed:
             return
-        if self.gradients.on_ready and self.bound.all:
-            self._drop_marks()
+        if marks:
+            self._marks.withdraw()
         in_order = {id(param): param for param in self.gradients.listed if id(param) in needed}
         self.bound.add((self.gradients.name_of(param), param) for param in in_order.values())
         self._assign_groups()
 
     # ---- Overlap.
 
-    def mark_ready(self, param: Tensor) -> None:
-        bound, grad = self.bound.by_id.get(id(param)), param.grad
-        if bound is None or grad is None or bound.index in self._marks:
-            return
-        with no_dispatch():
-            bound.check_unchanged()
-            mark = self._marks[bound.index] = _ReadyMark(grad, grad._version, bound.find_gradient())
-            self.bound.use_current_stream([bound])
-            self.bound.set_gradients(bound.index, [mark.given])
-        check(c.halay_param_ready(bound.handle))
+    def prepare_overlap(self, expects_read: bool) -> None:
+        """Chooses what the next backward pass starts. The ranks need not choose alike.
 
-    def _has_stale_marks(self, loss_scale: float | None) -> bool:
-        """The library refuses new weights or a new loss scale while gradients are marked ready."""
+        The library's sums serve only a step. A program that reads its gradients needs allreduces.
+        """
+        gradients = self.gradients
+        if gradients.has_peers:
+            self.allreduces.prepare()
+        if gradients.last_pass.on_ready and not expects_read:
+            gradients.last_pass.on_ready = self._marks.mark
+
+    def _overlap_flags(self, loss_scale: float | None) -> int:
+        has_marks = bool(self._marks.by_index)
+        # The library refuses a new loss scale while gradients are marked ready.
+        are_stale = self._marks.are_stale() or (has_marks and loss_scale != self._loss_scale)
         return (
-            self.bound.have_moved()
-            or loss_scale != self._loss_scale
-            or any(
-                self.bound.all[index].param.grad is not grad or grad._version != version
-                for index, (grad, version, _) in self._marks.items()
-            )
+            Flag.HAS_READY_GRADIENTS * has_marks
+            | Flag.HAS_CHANGED_READY_GRADIENTS * are_stale
+            | Flag.HAS_STARTED_ALLREDUCES * self.allreduces.has_started()
         )
 
-    def _drop_marks(self) -> None:
-        """Collective. The library cannot unmark a ready gradient, so this takes an empty step."""
-        check(c.halay_set_sample_weight(self.bound.handle, 0))
-        check(c.halay_step(self.bound.handle, None))
-        self._marks.clear()
+    def _undo_wrong_guesses(self, flags: int) -> None:
+        """Collective."""
+        if flags & Flag.HAS_STARTED_ALLREDUCES:
+            self.allreduces.finish(drops_results=True)
+        if flags & Flag.HAS_CHANGED_READY_GRADIENTS or (
+            flags & Flag.HAS_OVERFLOWED and flags & Flag.HAS_READY_GRADIENTS
+        ):
+            self._marks.withdraw()
 
     # ---- The step. These methods expect no_dispatch().
 
@@ -178,12 +179,11 @@ class FusedStep:
         def get_flags() -> int:
             grads[:], lacking[:] = self.bound.find_gradients()
             is_missing_or_new = any(map(_is_trained, chain(lacking, self._unbound)))
-            is_stale = bool(self._marks) and self._has_stale_marks(loss_scale)
-            flags = (
+            return (
                 Flag.HAS_MISSING_OR_NEW_GRADIENTS * is_missing_or_new
                 | Flag.HAS_OVERFLOWED * has_overflowed
+                | self._overlap_flags(loss_scale)
             )
-            return flags | Flag.HAS_CHANGED_READY_GRADIENTS * is_stale
 
         # After scaler.unscale_ the step gets a scale of 1, so the library cannot compare scales.
         scale = scale_of_scaler() if loss_scale == 1 else 0.0
@@ -204,10 +204,7 @@ class FusedStep:
     def run(self, inputs: StepInputs, state: dict[Any, Any]) -> None:
         handle, gradients = self.bound.handle, self.gradients
         flags, loss_scale, grads, lacks_gradients = inputs
-        if flags & Flag.HAS_CHANGED_READY_GRADIENTS or (
-            flags & Flag.HAS_OVERFLOWED and gradients.on_ready
-        ):
-            self._drop_marks()
+        self._undo_wrong_guesses(flags)
         if flags & Flag.HAS_MISSING_OR_NEW_GRADIENTS:
             self.bind_needed()
             grads += [bound.find_gradient() for bound in self.bound.all[len(grads) :]]
@@ -220,7 +217,7 @@ class FusedStep:
         self._was_told_of_overflow = bool(flags & Flag.HAS_OVERFLOWED)
         if self._was_told_of_overflow or (is_read and not gradients.has_read_all):
             grads = [None] * len(grads)
-        for index, mark in self._marks.items():
+        for index, mark in self._marks.by_index.items():
             grads[index] = mark.given
         updated = self.bound.params
         if lacks_gradients or flags & Flag.HAS_MISSING_OR_NEW_GRADIENTS:
@@ -229,7 +226,12 @@ class FusedStep:
             self.bound.set_gradients(0, grads)
             if is_read:
                 check(c.halay_set_sample_weight(handle, gradients.has_read_all))
+            if is_read and gradients.has_read_all:
+                check(c.halay_expect_equal_gradients(handle))
             check(c.halay_step(handle, None))
+        # A program that reads only now and then, to log a norm, keeps the faster kind of overlap.
+        self.prepare_overlap(bool(is_read) and self._was_last_step_read)
+        self._was_last_step_read = bool(is_read)
 
     def _set_loss_scale(self, scale: float | None) -> None:
         """A dynamic scale makes the step skip an overflow. GradScaler alone changes the scale."""
@@ -271,12 +273,16 @@ class FusedStep:
         finally:
             self.bound.copy_weights_back()
             if c.halay_optimizer_steps_taken(self.bound.handle) > steps:
-                self._marks.clear()
+                self._marks.by_index.clear()
                 self.gradients.reset()
                 self.state.populate(state)
 
     def broadcast(self, root_rank: int, state: dict[Any, Any]) -> None:
-        self.gradients.begin_call(OTHER_CALL)
+        has_moved = bool(self._marks.by_index) and self.bound.have_moved()
+        own_flags = Flag.HAS_CHANGED_READY_GRADIENTS * has_moved
+        self._undo_wrong_guesses(
+            all_flags(self.gradients.begin_call(OTHER_CALL, lambda: own_flags))
+        )
         self.bind_needed(state)
         with self.writing_weights(state, []):
             check(c.halay_optimizer_broadcast(self.bound.handle, root_rank))

@@ -75,8 +75,8 @@ class Gradients(Hooks):
                 _requests.take_part_while_waiting,
             )
 
-        # This waits for the allreduces that started during the backward pass, given whether any
-        # rank has joined. It returns the ids of the parameters whose gradients are done.
+        # This waits for the allreduces that started during the backward pass, given whether to
+        # drop their results. It returns the ids of the parameters whose gradients are done.
         self.finish_overlap: Callable[[bool], set[int]] | None = None
         self.pending_clip: Any = None  # a PendingClip
         # This is true if a pass or a zeroing has come since the last step. Lazy gradients are then
@@ -109,6 +109,10 @@ class Gradients(Hooks):
 
     def reset(self) -> None:
         """Call this once a step has used the gradients."""
+        self.last_pass.end_batch()
+        self._forget_gradients()
+
+    def _forget_gradients(self) -> None:
         if self._reduction and not self._reduction.is_read:
             _end_laziness(self._reduction.record.grads)
         with no_dispatch():
@@ -116,7 +120,6 @@ class Gradients(Hooks):
             self._used_gradient = next(pairs, None)
         self._are_for_next_step = self._has_dropped_partial_read = False
         self._pass_count, self._reduction = 0, None
-        self.passes_by_param.clear()
         self.unwatch()
 
     def _close(self) -> None:
@@ -127,7 +130,7 @@ class Gradients(Hooks):
 
     def on_new_pass(self, param: Tensor) -> None:
         if not self.context.is_open:
-            self.on_ready = None
+            self.last_pass.on_ready = None
         clip, self.pending_clip = self.pending_clip, None
         self._check_pass_after_read(param)
         if clip and clip.has_any_gradient():
@@ -177,7 +180,8 @@ class Gradients(Hooks):
         self.take_ownership()
         has_dropped = self._has_dropped_partial_read or self._is_partial_read()
         passes = self._pass_count
-        self.reset()
+        self.last_pass.on_zero_grad()
+        self._forget_gradients()
         self.pending_clip, self._has_dropped_partial_read = None, has_dropped
         self._pass_count = passes
         for param in [] if set_to_none else self.params:
@@ -283,10 +287,11 @@ class Gradients(Hooks):
         has_joined_ranks = any(one.action == JOINED for one in intents)
         params = self.params
         with no_dispatch(), torch.no_grad():
+            # A rank that has joined may have sent gradients that it then dropped.
             if self.finish_overlap and (done := self.finish_overlap(has_joined_ranks)):
                 params = [param for param in params if id(param) not in done]
             self.reducer.run(params, self._name(), reader_count)
-        self.passes_by_param.clear()
+        self.last_pass.end_batch()
         self._has_dropped_partial_read = False
         self._reduction = _Reduction(self.reducer.op == Average and not has_joined_ranks)
         return self._reduction

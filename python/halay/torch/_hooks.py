@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from functools import partial
-from typing import Any, Callable
+from typing import Any
 
 from torch import Tensor
 from torch.autograd import Variable
@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from halay.torch import _unused
 from halay.torch._eager import eagerly
 from halay.torch._groups import are_same, params_of
+from halay.torch._last_pass import LastPass
 from halay.torch._lazy import Lazy, current_pass
 
 # PyTorch uses its multi-tensor kernels only on the types in this list.
@@ -49,15 +50,12 @@ class Hooks:
         self.params: list[Tensor] = []  # each once, by name, since ranks may list them differently
         self.owned: list[Tensor] = []
 
-        # on_ready gets each parameter in the last of this many backward passes.
-        self.passes_per_step = 1
-        self.on_ready: Callable[[Tensor], None] | None = None
-        self.passes_by_param: dict[int, int] = {}
+        self.last_pass = LastPass()
 
         self._unreduced = type("Unreduced", (_Unreduced,), {"owner": self})
         self._watched: dict[int, Tensor] = {}
         self._is_in_pass = False
-        self._last_pass = -1
+        self._pass_id = -1
         self._seen: set[int] = set()  # the ids of the parameters that this pass has reached
         self._handles: dict[int, RemovableHandle] = {}
         registry.append(self)
@@ -131,7 +129,7 @@ class Hooks:
     def _close(self) -> None:
         _FOREACH_TYPES.remove(self._unreduced)
         self.unwatch()
-        self.optimizer, self.on_ready = lambda: None, None  # type: ignore[assignment]
+        self.optimizer, self.last_pass.on_ready = lambda: None, None  # type: ignore[assignment]
         self._set_params([])
         registry.remove(self)
 
@@ -145,14 +143,14 @@ class Hooks:
         if type(grad) is Tensor:
             grad.__class__ = self._unreduced
         self._seen.add(id(param))
-        if self.on_ready:
-            self._count_pass(param)
+        if self.last_pass.on_ready and len(self.owned) == len(self.params):
+            self.last_pass.count(param)
 
     @eagerly
     def _on_first_gradient(self, param: Tensor) -> None:
         self.on_new_pass(param)
         self._seen.clear()
-        self._last_pass = current_pass()
+        self._pass_id = current_pass()
         self._is_in_pass, callback = True, partial(self._end_pass)
         Variable._execution_engine.queue_callback(callback)
         # A pass that fails never runs its callbacks, but it does drop them.
@@ -164,14 +162,8 @@ class Hooks:
         is_every_gradient_lazy = len(self._seen) == len(self.owned) == listed
         self.unwatch() if is_every_gradient_lazy else self.make_lazy()
         for other in registry[:]:
-            if other._last_pass != self._last_pass:
+            if other._pass_id != self._pass_id:
                 other.on_pass_without(self)
-
-    @eagerly
-    def _count_pass(self, param: Tensor) -> None:
-        passes = self.passes_by_param[id(param)] = self.passes_by_param.get(id(param), 0) + 1
-        if passes == self.passes_per_step and self.on_ready and len(self.owned) == len(self.params):
-            self.on_ready(param)
 
     def make_lazy(self) -> None:
         self.refresh_params()

@@ -34,7 +34,7 @@ REQUESTS = READ, TEST_FOR_NONE, READ_OLD
 EXCHANGE_NAME = "step() or a read of the gradients"
 _SUM = reduce_options(handles.ALLREDUCE, Sum, in_place=True)
 # An intent travels as one int64, whose fields have these numbers of values.
-_FIELD_RANGES = 1 << 3, 1 << 27, 1 << 9, 1 << 24
+_FIELD_RANGES = 1 << 3, 1 << 25, 1 << 11, 1 << 24
 
 
 class Flag:
@@ -50,6 +50,8 @@ class Flag:
     HAS_MISSING_OR_NEW_GRADIENTS = 64
     HAS_CHANGED_READY_GRADIENTS = 128
     HAS_OVERFLOWED = 256
+    HAS_READY_GRADIENTS = 512
+    HAS_STARTED_ALLREDUCES = 1024
 
 
 class Intent(NamedTuple):

@@ -31,6 +31,8 @@ _NEED_NO_VALUES = {
 }
 _ZEROING = {Tensor.zero_, torch.zero_, torch._foreach_zero_}
 _ALIASING = {Tensor.data.__get__, Tensor.detach, torch.detach}  # type: ignore[attr-defined]
+# A write through the result of one of these changes no version.
+_UNVERSIONED = {Tensor.data.__get__, Tensor.numpy, Tensor.data_ptr}  # type: ignore[attr-defined]
 
 
 class Lazy(Tensor):
@@ -79,6 +81,8 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with no_dispatch():
         # A hook in the backward pass sees this rank's own gradient, as it does under DDP.
         if func in _NEED_NO_VALUES or current_pass() != -1:
+            if func in _UNVERSIONED:
+                increment_versions(args[:1])  # The gradient may have begun to travel.
             return func(*args, **kwargs)
         if _callers.is_in_module_to():
             return func(*args, **kwargs)

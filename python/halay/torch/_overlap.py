@@ -1,4 +1,4 @@
-"""Starts DistributedOptimizer's allreduces during the backward pass, between GPUs or hosts.
+"""Starts an optimizer's allreduces during the backward pass, between GPUs or hosts.
 
 The results go to memory of their own. If a further pass or zero_grad changes a gradient, its
 bucket's result is dropped and the bucket is reduced again, so a wrong guess costs only time.
@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import weakref
 from contextlib import suppress
-from itertools import accumulate, groupby
 
+import torch
 from torch import Tensor
 
 from halay._core import handles, world
@@ -19,8 +19,11 @@ from halay.torch._gradients import Gradients
 from halay.torch._intents import sum_integers
 from halay.torch._lazy import no_dispatch
 from halay.torch._reducer import dense_gradient, store
+from halay.torch._tensor_lists import increment_versions, is_memory_shared
 
-_BUCKET_BYTES = 16 << 20
+# Names do not tell the order of a backward pass, so a bucket may have to wait for its end. Buckets
+# are therefore small, and the engine fuses those that are ready together.
+_BUCKET_BYTES = 256 << 10
 # These are the allreduces of dropped optimizers, which hold memory until they are synchronized.
 _abandoned: list[int] = []
 
@@ -29,6 +32,7 @@ class _Bucket:
     def __init__(self, name: str, params: list[Tensor]) -> None:
         self.name, self.params = name, params
         self.awaited: set[int] = set()  # the ids of the parameters that are not ready
+        self.streams: set[torch.cuda.Stream] = set()  # on which the gradients were computed
         self.handle: int | None = None
         self.sent: list[tuple[Tensor, Tensor | None, int]] = []  # parameter, gradient, version
 
@@ -49,7 +53,7 @@ class _Bucket:
     def finish(self, is_valid: bool) -> list[tuple[Tensor, Tensor]]:
         """Returns pairs of a parameter and its result."""
         sent, handle, self.sent, self.handle = self.sent, self.handle, [], None
-        self.awaited = set()
+        self.awaited, self.streams = set(), set()
         if handle is not None and is_valid:
             return [(param, one) for (param, *_), one in zip(sent, handles.synchronize(handle))]
         # The ranks may have sent different groups. Any graver error fails the next operation too.
@@ -66,6 +70,23 @@ def _free_abandoned(context: world.Context) -> None:
             _abandoned.remove(handle)
             with suppress(HorovodInternalError):
                 handles.synchronize(handle)
+
+
+def _take_result(param: Tensor, result: Tensor) -> None:
+    """On a CPU, a gradient whose memory nothing else uses takes the result's, to spare a copy."""
+    grad = param.grad
+    if grad is not None and _has_own_memory(grad) and grad.stride() == result.stride():
+        grad.data = result
+        increment_versions([grad])
+    else:
+        store(param, result)
+
+
+def _has_own_memory(grad: Tensor) -> bool:
+    if not grad.is_cpu or grad.is_sparse or grad.requires_grad:
+        return False
+    # PyTorch cannot resize memory that is NumPy's or another process's too.
+    return grad.untyped_storage().resizable() and not is_memory_shared(grad)
 
 
 def is_worthwhile(context: world.Context) -> bool:
@@ -85,12 +106,16 @@ class Overlap:
     def _abandon(self) -> None:
         _abandoned.extend(one.handle for one in self._buckets if one.handle is not None)
 
-    def refresh_buckets(self) -> None:
-        """Makes the buckets anew if the parameters have changed. No bucket may be in flight."""
+    def has_started(self) -> bool:
+        return any(one.handle is not None for one in self._buckets)
+
+    def prepare(self) -> None:
+        """Lets the next backward passes start allreduces. No bucket may be in flight."""
         gradients = self.gradients
         # A program's own compressor may keep state, so it must see each gradient only once.
         if gradients.reducer.compressor or not is_worthwhile(gradients.context):
             return
+        gradients.last_pass.on_ready, gradients.finish_overlap = self._on_ready, self.finish
         if self._edit_count == gradients.edit_count:
             return
         self._edit_count = gradients.edit_count
@@ -100,7 +125,6 @@ class Overlap:
             if params
         ]
         self._bucket_of = {id(param): one for one in self._buckets for param in one.params}
-        gradients.on_ready, gradients.finish_overlap = self._on_ready, self._finish
 
     def _split(self, params: list[Tensor]) -> list[list[Tensor]]:
         groups = self.groups
@@ -108,10 +132,19 @@ class Overlap:
             cuts = [len(params) * i // groups for i in range(groups + 1)]
             return [params[start:end] for start, end in zip(cuts, cuts[1:])]
         chosen = {id(param): index for index, group in enumerate(groups or []) for param in group}
-        ends = accumulate(param.numel() * param.element_size() for param in params)
-        keys = {id(p): chosen.get(id(p), -1 - end // _BUCKET_BYTES) for p, end in zip(params, ends)}
-        in_order = sorted(params, key=lambda param: keys[id(param)])
-        return [list(some) for _, some in groupby(in_order, lambda param: keys[id(param)])]
+        buckets: dict[object, list[Tensor]] = {}
+        small_bytes = 0
+        for param in params:
+            size = param.numel() * param.element_size()
+            if id(param) in chosen:
+                key = "group", chosen[id(param)]
+            elif size >= _BUCKET_BYTES:
+                key = "alone", id(param)
+            else:
+                small_bytes += size
+                key = "small", small_bytes // _BUCKET_BYTES
+            buckets.setdefault(key, []).append(param)
+        return list(buckets.values())
 
     def _on_ready(self, param: Tensor) -> None:
         bucket = self._bucket_of.get(id(param))
@@ -119,6 +152,8 @@ class Overlap:
             return
         bucket.awaited = bucket.awaited or {id(one) for one in bucket.params if one.requires_grad}
         bucket.awaited.discard(id(param))
+        if param.is_cuda:
+            bucket.streams.add(torch.cuda.current_stream(param.device))
         if bucket.awaited:
             return
         # A sparse gradient is gathered later. After zero_grad, the others may be missing again.
@@ -129,6 +164,8 @@ class Overlap:
 
     def _start(self, bucket: _Bucket) -> None:
         reducer = self.gradients.reducer
+        for stream in bucket.streams if len(bucket.streams) > 1 else ():
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
         params = bucket.trained()
         grads = [param.grad for param in params]
         bucket.sent = [(p, g, 0 if g is None else g._version) for p, g in zip(params, grads)]
@@ -139,8 +176,8 @@ class Overlap:
             reducer.process_set,
         )
 
-    def _finish(self, has_joined_ranks: bool) -> set[int]:
-        """Collective. Ends the buckets that any rank has started."""
+    def finish(self, drops_results: bool) -> set[int]:
+        """Collective. Ends the buckets that any rank has started; see Gradients.finish_overlap."""
         buckets = self._buckets
         flags = [int(one.handle is not None) for one in buckets]
         flags += [int(one.is_stale()) for one in buckets]
@@ -154,9 +191,8 @@ class Overlap:
         ranks = len(self.gradients.process_set.members())
         for i, bucket in enumerate(buckets):
             is_valid = not counts[count + i] and counts[2 * count + i] == ranks * digests[i]
-            # A rank that has joined may have started a bucket with gradients that it then dropped.
-            for param, result in bucket.finish(is_valid and not has_joined_ranks):
-                store(param, result)
+            for param, result in bucket.finish(is_valid and not drops_results):
+                _take_result(param, result)
                 done.add(id(param))
         return done
 

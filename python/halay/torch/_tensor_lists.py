@@ -34,3 +34,10 @@ def increment_versions(tensors: list[Tensor]) -> None:
     """Tells autograd that the library writes to these tensors."""
     for argument in [tensors] if _CAN_INCREMENT_LISTS else tensors:
         torch.autograd.graph.increment_version(argument)
+
+
+def is_memory_shared(tensor: Tensor) -> bool:
+    """Whether another tensor uses this one's storage."""
+    storage = tensor.untyped_storage()
+    # The tensor and `storage` are two users.
+    return torch._C._storage_Use_Count(storage._cdata) > 2

@@ -15,6 +15,7 @@ from torch import nn
 
 import halay.torch as hvd
 
+GUESSED = 3  # as overlapped_pass: the optimizer is not told which pass is the last
 SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "0:60").split(":")))
 # A large eps keeps the rounding of tiny gradients from deciding the update.
 SETTINGS = {
@@ -86,8 +87,8 @@ def random_program(seed):
     setup = Setup(
         rng.choice(list(SETTINGS)),
         rng.random() < 0.5,
-        rng.choice([0, 0, 1, 2]),
-        rng.choice(["sharded", "sharded", "replicated"]),
+        rng.choice([0, 0, 1, 2, GUESSED, GUESSED]),
+        rng.choice(["auto", "sharded", "replicated"]),
     )
     statements = [("freeze", layer) for layer in LAYERS[:-1] if rng.random() < 0.15]
     statements.append(("make_optimizer",))
@@ -204,13 +205,14 @@ class OneRank(OneProcess):
 
     def make_optimizer(self):
         name, is_fused, passes, strategy = self.setup
+        given = None if passes in (0, GUESSED) else passes
         if is_fused:
-            options = {"strategy": strategy, "backward_passes_per_step": passes or None}
+            options = {"strategy": strategy, "backward_passes_per_step": given}
             self.optimizer = getattr(hvd.optim, name)(self.params, **SETTINGS[name], **options)
         else:
             super().make_optimizer()
             self.optimizer = hvd.DistributedOptimizer(
-                self.optimizer, backward_passes_per_step=passes or 1, groups=len(LAYERS)
+                self.optimizer, backward_passes_per_step=given, groups=len(LAYERS)
             )
 
     def clip_by_method(self, limit):

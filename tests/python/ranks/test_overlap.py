@@ -9,6 +9,8 @@ from common import (
     RANK,
     SIZE,
     close,
+    full,
+    global_loss,
     local_loss,
     matches_reference,
     needs_peers,
@@ -17,7 +19,7 @@ from common import (
     same_weights,
     scaler,
 )
-from either_optimizer import MEAN, MOMENTUM, backward, is_all, only_overlap, pair, started
+from either_optimizer import MEAN, MOMENTUM, backward, clip, is_all, only_overlap, pair, started
 
 import halay.torch as hvd
 from halay._core import world
@@ -27,7 +29,7 @@ pytest_plugins = ["either_optimizer"]
 
 @only_overlap
 @pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("guess", [1, 2, 3])
+@pytest.mark.parametrize("guess", [None, 1, 2, 3])
 def test_overlap_with_any_numbers_of_passes(make, guess, set_to_none):
     model, ours, ref_model, theirs = pair(make, passes=guess)
     for count in (lambda _: 2, lambda rank: rank, lambda rank: 3 - rank % 3, lambda _: 1):
@@ -75,7 +77,8 @@ def test_overlap_with_a_checkpoint_after_a_batch_that_one_rank_skipped(make):
 
 
 @only_overlap
-def test_overlap_with_parameters_that_come_and_go(make):
+@pytest.mark.parametrize("guess", [None, 1])
+def test_overlap_with_parameters_that_come_and_go(make, guess):
     def run(make_optimizer, ranks):
         weights = [parameter(3) for _ in range(6)]
         optimizer = make_optimizer(weights)
@@ -90,7 +93,7 @@ def test_overlap_with_parameters_that_come_and_go(make):
 
     settings = MOMENTUM | {"weight_decay": 0.1}
     close(
-        run(lambda weights: make(weights, settings), [RANK]),
+        run(lambda weights: make(weights, settings, guess), [RANK]),
         run(lambda weights: torch.optim.SGD(weights, **settings), range(SIZE)),
     )
 
@@ -98,7 +101,7 @@ def test_overlap_with_parameters_that_come_and_go(make):
 @needs_scaler
 @only_overlap
 @pytest.mark.parametrize("unscales", [False, True])
-@pytest.mark.parametrize("guess", [1, 2])
+@pytest.mark.parametrize("guess", [None, 1, 2])
 def test_overlap_under_a_scaler(make, guess, unscales):
     model, ours, ref_model, theirs = pair(make, passes=guess)
     scaling = scaler()
@@ -147,6 +150,81 @@ def test_overlap_when_ranks_freeze_different_parameters(make):
     optimizer.step()
     for index, weight in enumerate(weights):
         is_all(weight, -index * len(range(index % 2, SIZE, 2)) / SIZE)
+
+
+@only_overlap
+@pytest.mark.parametrize("guess", [None, 1])
+def test_overlap_when_only_some_steps_clip(make, guess):
+    model, ours, ref_model, theirs = pair(make, passes=guess)
+    for step, clips in enumerate([1, 1, 1, 0, 0, 1, 0, 1, 1, 0]):
+        for net, optimizer, loss in (model, ours, local_loss), (ref_model, theirs, global_loss):
+            optimizer.zero_grad()
+            loss(net, step).backward()
+            if clips:
+                clip(net, optimizer, by_method=False)
+            optimizer.step()
+    same_weights(model, ref_model)
+
+
+@only_overlap
+def test_overlap_around_a_join_in_which_the_others_begin_to_clip(make):
+    weight = parameter(4, 0.0)
+    optimizer = make([weight], passes=None)
+
+    def descend(reads):
+        optimizer.zero_grad()
+        backward(weight)
+        if reads:
+            weight.grad.norm()
+        optimizer.step()
+
+    descend(False)
+    for _ in range(3 if RANK == 0 else 0):
+        descend(True)
+    hvd.join()
+    hvd.broadcast_(weight.data, 0)
+    descend(False)
+    descend(True)
+    is_all(weight, -3 * MEAN - 3 / SIZE)
+
+
+@only_overlap
+def test_overlap_with_a_later_hook_that_edits_through_data(make):
+    weight = parameter(4, 0.0)
+    optimizer = make([weight])
+
+    def edit(param):
+        hvd.barrier()  # By now the gradient has travelled.
+        param.grad.data.mul_(2)
+
+    weight.register_post_accumulate_grad_hook(edit)
+    backward(weight)
+    optimizer.step()
+    is_all(weight, -2 * MEAN)
+
+
+@only_overlap
+def test_overlap_fills_gradients_that_are_views_of_the_programs_buffer(make):
+    weight, buffer = parameter(4, 0.0), full((4,), 0.0)
+    optimizer = make([weight])
+    weight.grad = buffer.view(4)
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        backward(weight)
+        optimizer.synchronize()
+        is_all(buffer, MEAN)
+        with optimizer.skip_synchronize():
+            optimizer.step()
+
+
+@only_overlap
+def test_overlap_with_a_broadcast_of_moved_weights_before_the_step(make):
+    weight, optimizer = started(make)
+    weight.data = full((4,), float(RANK))
+    hvd.broadcast_parameters({"weight": weight}, 0)
+    hvd.broadcast_optimizer_state(optimizer, 0)
+    optimizer.step()
+    is_all(weight, -MEAN)
 
 
 @needs_peers
