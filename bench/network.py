@@ -69,15 +69,16 @@ def time_from_c(job: Job, link_bps: float) -> float:
     step_ms = last_fields(output)["step_ms"]
     print(f"  from C, the step takes {step_ms:.0f} ms, and the link needs {transfer_ms:.0f}")
 
-    times = last_fields(job.step("--backward-ms", PASS_OVER_TRANSFER * two_hosts_ms))
-    serial_ms, overlapped_ms = times["serial_ms"], times["overlapped_ms"]
-    backward_ms = serial_ms - times["step_ms"]
-    hidden = (serial_ms - overlapped_ms) / min(backward_ms, transfer_ms)
-    print(
-        f"  with a backward pass of {backward_ms:.0f} ms it takes {serial_ms:.0f} ms, or",
-        f"{overlapped_ms:.0f} overlapped, which hides {hidden:.0%};",
-        target("90%", hidden >= 0.9),
-    )
+    for activity, flags in ("sleeps", ["--backward-sleeps"]), ("computes", []):
+        times = last_fields(job.step("--backward-ms", PASS_OVER_TRANSFER * two_hosts_ms, *flags))
+        serial_ms, overlapped_ms = times["serial_ms"], times["overlapped_ms"]
+        backward_ms = serial_ms - times["step_ms"]
+        hidden = (serial_ms - overlapped_ms) / min(backward_ms, transfer_ms)
+        print(
+            f"    after a pass that {activity} for {backward_ms:.0f} ms, {serial_ms:.0f} ms in all,",
+            f"or {overlapped_ms:.0f} overlapped, which hides {hidden:.0%};",
+            target("90%", hidden >= 0.9),
+        )
     return two_hosts_ms
 
 

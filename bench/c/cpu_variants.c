@@ -4,10 +4,10 @@
 #include "cli/errors.h"
 #include "cli/stopwatch.h"
 
-#include <math.h>
 #include <mpi.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum { MAX_MPI_COUNT = 1 << 30 };
 
@@ -20,8 +20,8 @@ typedef struct cpu_step {
   halay_dtype dtype;
   unsigned shift;
   halay_context *single_rank_context; /* only in the MPI_Allreduce baseline */
-  double spins_per_parameter;         /* the length of the simulated backward pass */
-  bool marks_ready;
+  double seconds_per_parameter;       /* the length of the simulated backward pass */
+  bool sleeps, marks_ready;
 } cpu_step;
 
 static void fill_as(halay_dtype dtype, void *values, size_t length, unsigned shift) {
@@ -77,39 +77,40 @@ static variant *step_variant(const step_config *config, halay_context *context, 
 
 /* ---- The step after a simulated backward pass. */
 
-static void spin(double count) {
-  volatile double total = 0;
-  for (int64_t i = 0; i < (int64_t)count; i++) total = total * 0.5 + 1;
+static double thread_seconds(void) {
+  struct timespec used;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+  return (double)used.tv_sec + 1e-9 * (double)used.tv_nsec;
 }
 
-/* The backward pass computes instead of sleeping, so that it slows down if Halay's background
- * thread takes CPU time from it. */
+/* This counts CPU time, so it takes longer if Halay's background thread shares the core. */
+static void compute_for(double seconds) {
+  volatile double total = 0;
+  for (double end = thread_seconds() + seconds; thread_seconds() < end;)
+    for (int i = 0; i < 1000; i++) total = total * 0.5 + 1;
+}
+
+static void sleep_for(double seconds) {
+  time_t whole = (time_t)seconds;
+  nanosleep(&(struct timespec){whole, (long)(1e9 * (seconds - (double)whole))}, NULL);
+}
+
 static void backward_and_step(variant *base) {
   const cpu_step *self = (cpu_step *)base;
   for (size_t i = halay_optimizer_param_count(base->optimizer); i-- > 0;) {
     halay_param *param = halay_optimizer_param(base->optimizer, i);
-    spin(self->spins_per_parameter * (double)halay_param_length(param));
+    double seconds = self->seconds_per_parameter * (double)halay_param_length(param);
+    (self->sleeps ? sleep_for : compute_for)(seconds);
     if (self->marks_ready) check(halay_param_ready(param));
   }
   step(base);
 }
 
-/* The speed is measured only once, so that both variants get the same backward pass. */
-static double spins_per_millisecond(void) {
-  static double fastest;
-  for (int left = fastest > 0 ? 0 : 20; left > 0; left--) {
-    stopwatch watch = stopwatch_start();
-    spin(1e6);
-    fastest = fmax(fastest, 1e3 / stopwatch_lap(&watch));
-  }
-  return fastest;
-}
-
 static variant *backward_variant(const step_config *config, bool marks_ready, const char *key,
                                  const char *label) {
   cpu_step *self = (cpu_step *)step_variant(config, config->context, key, label);
-  self->spins_per_parameter =
-      config->backward_ms * spins_per_millisecond() / (double)config->model.parameters;
+  self->seconds_per_parameter = config->backward_ms / 1e3 / (double)config->model.parameters;
+  self->sleeps = config->backward_sleeps;
   self->marks_ready = marks_ready;
   self->base.run = backward_and_step;
   return &self->base;

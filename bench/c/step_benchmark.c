@@ -36,6 +36,8 @@ static bool parse(int argc, char **argv, benchmark *self, const char **path) {
       {"dynamic-scale", NULL, "use a dynamic loss scale", .is_set = &config->has_dynamic_scale},
       {"backward-ms", "X", "also time the step after a backward pass of X ms",
        .number = &config->backward_ms},
+      {"backward-sleeps", NULL, "that pass sleeps, as a GPU's host does, instead of computing",
+       .is_set = &config->backward_sleeps},
       {"adopt", NULL, "keep the tensors in the program's own memory", .is_set = &config->adopts},
       {"no-baselines", NULL, "time Halay alone, in a third of the memory",
        .is_set = &config->no_baselines},

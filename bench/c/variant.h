@@ -14,7 +14,7 @@ typedef struct step_config {
   const char *optimizer, *strategy;
   halay_dtype dtype;
   halay_compression compression;
-  bool adopts, has_dynamic_scale, no_baselines;
+  bool adopts, has_dynamic_scale, no_baselines, backward_sleeps;
   double max_grad_norm; /* 0 means no clipping */
   double backward_ms;
 } step_config;

@@ -73,9 +73,9 @@ TEST(a_step_sends_the_least_between_hosts_in_few_messages) {
     double hosts = halay_host_count(context);
     double owners_proxied =
         ceil((double)(ranks - halay_local_size(context)) / halay_local_size(context));
-    assert_true(sent.messages <=
-                (hosts - 1 + owners_proxied) * (ceil(4 * LENGTH / bucket_bytes) + 1) +
-                    6 * stages());
+    /* A shard travels in pieces of 60 KiB, of which the last may be short. */
+    double shards = (hosts - 1 + owners_proxied) * (ceil(4 * LENGTH / bucket_bytes) + 1);
+    assert_true(sent.messages <= shards + sent.bytes_off_host / (60 * 1024) + 6 * stages());
     if (ranks == halay_local_size(context) * halay_host_count(context))
       assert_true(sent.peers <= hosts - 1 + stages());
     printf("  and holds %.1f MiB of staging and %.3f bytes of state a parameter\n",

@@ -65,9 +65,9 @@ static halay_status hosts_open(host_transport *base, transfer *one) {
   counters_announce(&self->counters, self->topology->local_rank, false, one->sequence);
   for (int host = 0; one->reduce_scatter.region && host < self->topology->host_count; host++)
     if (host != self->own_host)
-      TRY(requests_post(base->comm, requests_of(base, one), proxy_rank(self, one, me, host),
-                        TAG_FROM_PROXY, partial_sum_from(self, one, host), partial_bytes(one, me),
-                        NULL, 0));
+      TRY(message_post(
+          base, one, proxy_rank(self, one, me, host), TAG_FROM_PROXY,
+          (sendrecv){.to = partial_sum_from(self, one, host), .to_bytes = partial_bytes(one, me)}));
   return HALAY_OK;
 }
 
@@ -86,8 +86,8 @@ static halay_status reduce_and_send(const hierarchical_transport *self, const tr
     int owner = nth_peer(self->topology, n);
     if (!is_proxy_for(self, one, owner)) continue;
     TRY(reduce_locally(self, one, owner, send_buffer));
-    TRY(requests_post(self->base.comm, requests_of(&self->base, one), owner, TAG_FROM_PROXY, NULL,
-                      0, send_buffer, partial_bytes(one, owner)));
+    TRY(message_post(&self->base, one, owner, TAG_FROM_PROXY,
+                     (sendrecv){.from = send_buffer, .from_bytes = partial_bytes(one, owner)}));
     send_buffer += round_up(partial_bytes(one, owner), DEVICE_ALIGNMENT);
   }
   return reduce_locally(self, one, self->topology->rank,
@@ -115,18 +115,19 @@ static void copy_to_local_ranks(const hierarchical_transport *self, const shard_
 static halay_status hosts_close(host_transport *base, transfer *one) {
   hierarchical_transport *self = cast(base);
   const shard_map *where = &one->allgather;
-  mpi_request *requests = requests_of(base, one);
   int me = self->topology->rank;
   self->closed++;
   if (!where->region) return HALAY_OK;
   for (int owner = 0; owner < self->topology->size; owner++)
     if (is_proxy_for(self, one, owner))
-      TRY(requests_post(base->comm, requests, owner, TAG_TO_PROXY, shard_in(where, owner),
-                        shard_bytes(where, owner), NULL, 0));
+      TRY(message_post(
+          base, one, owner, TAG_TO_PROXY,
+          (sendrecv){.to = shard_in(where, owner), .to_bytes = shard_bytes(where, owner)}));
   for (int n = 1; n < self->topology->host_count; n++)
-    TRY(requests_post(base->comm, requests,
-                      proxy_rank(self, one, me, (self->own_host + n) % self->topology->host_count),
-                      TAG_TO_PROXY, NULL, 0, shard_in(where, me), shard_bytes(where, me)));
+    TRY(message_post(
+        base, one, proxy_rank(self, one, me, (self->own_host + n) % self->topology->host_count),
+        TAG_TO_PROXY,
+        (sendrecv){.from = shard_in(where, me), .from_bytes = shard_bytes(where, me)}));
   copy_to_local_ranks(self, where, me);
   return HALAY_OK;
 }
@@ -151,8 +152,8 @@ static halay_status reduce_opened(hierarchical_transport *self, int *pending) {
 
 static halay_status deliver_closed(hierarchical_transport *self, int *pending) {
   while (self->delivered < self->closed) {
-    const transfer *one = self->in_flight[(self->delivered + 1) % MAX_IN_FLIGHT];
-    TRY(requests_test(self->base.comm, requests_of(&self->base, one), pending));
+    transfer *one = self->in_flight[(self->delivered + 1) % MAX_IN_FLIGHT];
+    TRY(message_test(&self->base, one, pending));
     if (*pending >= 0) break;
     for (int owner = 0; one->allgather.region && owner < self->topology->size; owner++)
       if (is_proxy_for(self, one, owner)) copy_to_local_ranks(self, &one->allgather, owner);
@@ -173,7 +174,7 @@ static halay_status hosts_test(host_transport *base, transfer *one, int *pending
   else if (self->reduced < one->sequence)
     *pending = holds_up_reduction;
   else
-    TRY(requests_test(base->comm, requests_of(base, one), pending));
+    TRY(message_test(base, one, pending));
   return HALAY_OK;
 }
 
@@ -210,7 +211,7 @@ static halay_status allocate_buffers(hierarchical_transport *self) {
   communicator *comm = self->base.comm;
   const comm_topology *topology = self->topology;
   self->copies = calloc((size_t)topology->local_size, sizeof *self->copies);
-  self->base.request_lists = requests_create(comm, MAX_IN_FLIGHT);
+  self->base.request_lists = message_requests_create(comm);
   TRY(share_status(
       comm, self->copies && self->base.request_lists ? HALAY_OK : OUT_OF_MEMORY("the transport")));
   TRY(comm_create_for_host(comm, &self->host));

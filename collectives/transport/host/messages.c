@@ -13,6 +13,46 @@
 #define MAX_BUCKET_BYTES (4 * MIB)
 #define MIN_SHARD_BYTES (16 * KIB)
 
+/* Over TCP, MPI sends up to 64 KiB at once. A longer message needs a handshake, which queues behind
+ * other data and leaves the link idle. So between hosts a shard travels in short pieces. */
+#define PIECE_BYTES (60 * KIB)
+enum { MAX_PIECES = 10 };
+
+static mpi_request *requests_of(const host_transport *self, const transfer *one, size_t piece) {
+  return nth_request_list(self->comm, self->request_lists,
+                          one->buffer_index * MAX_PIECES + (int)piece);
+}
+
+mpi_request *message_requests_create(const communicator *comm) {
+  return requests_create(comm, (size_t)MAX_IN_FLIGHT * MAX_PIECES);
+}
+
+/* Both ends of a message cut it alike, since each knows its length. */
+static size_t piece_bytes(const host_transport *self, size_t bytes) {
+  if (self->comm->topology.host_count == 1) return bytes;
+  return max_size(PIECE_BYTES, divide_up(bytes, MAX_PIECES));
+}
+
+halay_status message_post(const host_transport *self, const transfer *one, int peer, int tag,
+                          sendrecv what) {
+  size_t in_bytes = piece_bytes(self, what.to_bytes);
+  size_t out_bytes = piece_bytes(self, what.from_bytes);
+  for (size_t i = 0; i < MAX_PIECES; i++) {
+    sendrecv in = sendrecv_piece(what, i * in_bytes, in_bytes);
+    sendrecv out = sendrecv_piece(what, i * out_bytes, out_bytes);
+    TRY(requests_post(self->comm, requests_of(self, one, i), peer, tag, in.to, in.to_bytes,
+                      out.from, out.from_bytes));
+  }
+  return HALAY_OK;
+}
+
+halay_status message_test(host_transport *self, transfer *one, int *pending) {
+  *pending = -1;
+  for (size_t i = 0; i < MAX_PIECES && *pending < 0; i++)
+    TRY(requests_test(self->comm, requests_of(self, one, i), pending));
+  return HALAY_OK;
+}
+
 /* Each transfer in flight has room for a shard from each peer. */
 static char *shard_from(const host_transport *self, const transfer *one, int peer) {
   const comm_topology *topology = &self->comm->topology;
@@ -58,9 +98,10 @@ static halay_status message_open(host_transport *self, transfer *one) {
   const shard_map *where = &one->reduce_scatter;
   for (int n = 0; where->region && n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
-    TRY(requests_post(comm, requests_of(self, one), peer, TAG_REDUCE_SCATTER,
-                      shard_from(self, one, peer), shard_bytes(where, comm->topology.rank),
-                      shard_in(where, peer), shard_bytes(where, peer)));
+    TRY(message_post(self, one, peer, TAG_REDUCE_SCATTER,
+                     (sendrecv){shard_in(where, peer), shard_bytes(where, peer),
+                                shard_from(self, one, peer),
+                                shard_bytes(where, comm->topology.rank)}));
   }
   return HALAY_OK;
 }
@@ -81,14 +122,11 @@ static halay_status message_close(host_transport *self, transfer *one) {
   const shard_map *where = &one->allgather;
   for (int n = 0; where->region && n < comm->topology.size - 1; n++) {
     int peer = nth_peer(&comm->topology, n);
-    TRY(requests_post(comm, requests_of(self, one), peer, TAG_ALLGATHER, shard_in(where, peer),
-                      shard_bytes(where, peer), shard_in(where, me), shard_bytes(where, me)));
+    TRY(message_post(self, one, peer, TAG_ALLGATHER,
+                     (sendrecv){shard_in(where, me), shard_bytes(where, me), shard_in(where, peer),
+                                shard_bytes(where, peer)}));
   }
   return HALAY_OK;
-}
-
-static halay_status message_test(host_transport *self, transfer *one, int *pending) {
-  return requests_test(self->comm, requests_of(self, one), pending);
 }
 
 void message_destroy(host_transport *self) {
@@ -108,7 +146,7 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
   *made = (host_transport){.comm = comm,
                            .bucket_bytes = message_bucket_bytes(&comm->topology),
                            .staging_bytes = message_bucket_bytes(&comm->topology),
-                           .request_lists = requests_create(comm, MAX_IN_FLIGHT),
+                           .request_lists = message_requests_create(comm),
                            .allocate = message_allocate,
                            .release = message_release,
                            .reserve = message_reserve,

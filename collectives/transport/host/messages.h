@@ -10,10 +10,14 @@ halay_status message_transport_create(communicator *comm, host_transport **resul
 /* The best size for a bucket that travels in messages. */
 size_t message_bucket_bytes(const comm_topology *topology);
 
-/* The hierarchical transport uses these three too. */
-static inline mpi_request *requests_of(const host_transport *self, const transfer *one) {
-  return nth_request_list(self->comm, self->request_lists, one->buffer_index);
-}
+/* ---- The hierarchical transport uses the remaining functions too. */
+
+/* Allocates a transport's request_lists, for free(). Returns NULL if memory is short. */
+mpi_request *message_requests_create(const communicator *comm);
+/* As requests_post and requests_test, on the transfer's own requests. */
+halay_status message_post(const host_transport *self, const transfer *one, int peer, int tag,
+                          sendrecv what);
+halay_status message_test(host_transport *self, transfer *one, int *pending);
 /* Allocates a new receive buffer, for shards of up to `capacity` bytes. */
 halay_status message_replace_buffer(host_transport *self, size_t capacity, size_t total_bytes,
                                     const char *what);

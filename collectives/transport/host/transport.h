@@ -64,7 +64,7 @@ struct host_transport {
   size_t staging_bytes; /* the most that one transfer copies through `staging` */
   region staging;       /* staging_bytes for each transfer in flight; allocated on first need */
 
-  /* These are for a transport that sends messages. Each transfer in flight has one of the request
+  /* These are for a transport that sends messages. Each transfer in flight has its own request
    * lists, and an equal part of the receive buffer. */
   mpi_request *request_lists;
   char *receive_buffer;
