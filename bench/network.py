@@ -75,7 +75,7 @@ def time_from_c(job: Job, link_bps: float) -> float:
         backward_ms = serial_ms - times["step_ms"]
         hidden = (serial_ms - overlapped_ms) / min(backward_ms, transfer_ms)
         print(
-            f"    after a pass that {activity} for {backward_ms:.0f} ms, {serial_ms:.0f} ms in all,",
+            f"    a pass that {activity} {backward_ms:.0f} ms makes that {serial_ms:.0f} ms,",
             f"or {overlapped_ms:.0f} overlapped, which hides {hidden:.0%};",
             target("90%", hidden >= 0.9),
         )
