@@ -2,7 +2,7 @@
 
 #include "collectives/engine/engine.h"
 #include "collectives/engine/exclusive_call.h"
-#include "runtime/host_ranks.h"
+#include "runtime/local_comm.h"
 #include "runtime/optimizers/algorithm.h"
 #include "runtime/step/loss_scale/scaler.h"
 
@@ -13,7 +13,7 @@ struct halay_context {
   op_engine *engine;
   gpu_context *_Atomic gpu; /* NULL on the CPU */
   backend *backend;         /* the GPU's kernels if there is one, and otherwise the context's own */
-  host_ranks host;
+  local_comm local;
   list optimizers, outfeeds;
   list samplers; /* the sampler_usage of each */
   uint32_t optimizers_created;

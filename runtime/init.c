@@ -137,7 +137,7 @@ static bool free_context(halay_context *context, bool is_orderly) {
   list_clear(&context->optimizers, optimizer_free);
   list_clear(&context->outfeeds, outfeed_free);
   sampler_usage_detach_all(context);
-  host_ranks_free(&context->host, gpu);
+  local_comm_free(&context->local, gpu);
   engine_destroy(context->engine);
   close_device(context, gpu);
   if (comm_is_broken(context->comm)) return false;

@@ -84,7 +84,7 @@ static inline bool has_state_copies(const halay_optimizer *optimizer) {
 /* Each rank of this communicator holds its own run of the shards, as first_shard_of gives them. */
 static inline communicator *holders_comm(const halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
-  return optimizer->layout.holders.are_one_host ? context->host.comm : context->comm;
+  return optimizer->layout.holders.shards_within_host ? context->local.comm : context->comm;
 }
 
 static inline float max_grad_norm(const halay_optimizer *optimizer) {

@@ -109,7 +109,7 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
   pthread_mutex_lock(&engine->progress_lock); /* the first named operation adds staging */
   halay_memory_report used = {.staging_bytes =
                                   transports_staging_bytes(context_transports(optimizer->context)) +
-                                  transports_staging_bytes(&optimizer->context->host.transports)};
+                                  transports_staging_bytes(&optimizer->context->local.transports)};
   pthread_mutex_unlock(&engine->progress_lock);
   if (optimizer->work.gpu) used.staging_bytes = optimizer->work.device.staging_bytes;
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {

@@ -12,7 +12,7 @@ const call_header *call_headers(const communicator *comm) { return comm->headers
 
 bool call_checksums_match(const communicator *comm) {
   for (int rank = 1; rank < comm->topology.size; rank++)
-    if (comm->headers[rank].replica_checksum != comm->headers[0].replica_checksum) return false;
+    if (comm->headers[rank].checksum != comm->headers[0].checksum) return false;
   return true;
 }
 
@@ -112,7 +112,7 @@ halay_status exchange_headers(communicator *comm, const call_check *mine) {
                        .digest = mine->digest,
                        .number = mine->number,
                        .flags = mine->flags,
-                       .replica_checksum = mine->replica_checksum,
+                       .checksum = mine->checksum,
                        .status = (int32_t)mine->status};
   strncpy(own->call, mine->call, sizeof own->call - 1);
 

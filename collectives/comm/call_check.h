@@ -27,13 +27,13 @@ typedef struct call_check {
     double sample_weight; /* in a step's own check */
     uint64_t number;      /* in any other check, such as a count of bytes */
   };
-  uint32_t flags, replica_checksum;
+  uint32_t flags, checksum;
 } call_check;
 
 /* The 64 bytes of a call_check that are sent. */
 typedef struct call_header {
   char call[32];
-  uint32_t optimizer_number, replica_checksum;
+  uint32_t optimizer_number, checksum;
   uint64_t digest;
   union {
     double sample_weight;

@@ -71,13 +71,13 @@ HALAY_API halay_status halay_param_set_has_grad(halay_param *param, bool has_gra
  * that this rank has no gradient, as does giving no address. */
 HALAY_API halay_status halay_optimizer_set_gradients(halay_optimizer *optimizer, size_t first,
                                                      size_t count, const void *const *gradients);
-/* Says that the framework has moved adopted weights. Call it before any gradient is marked ready.
- */
+/* Says that the framework has moved adopted weights. If any gradient is marked ready, this call
+ * waits for the GPU. */
 HALAY_API halay_status halay_optimizer_set_weights(halay_optimizer *optimizer, size_t first,
                                                    size_t count, void *const *weights);
 /* Says that the next step's gradients are probably the same on all ranks, as after an allreduce. If
- * every rank says so, a step across hosts compares checksums of the gradients, for which it waits
- * for the GPU, and sends none of them if those match. */
+ * every rank says so, a step across hosts compares checksums of the gradients, and skips the
+ * reduction if they match. The comparison waits for the GPU. `reproducible` ignores this call. */
 HALAY_API halay_status halay_expect_equal_gradients(halay_optimizer *optimizer);
 
 /* Optional. Says that this step's gradient is final, so that it can travel between GPUs or hosts

@@ -71,16 +71,28 @@ static halay_status move_weights(halay_param *param, void *weights) {
   return halay_param_mark_written(param);
 }
 
+/* The reductions of gradients that are marked ready read the table, so none may run meanwhile. */
+static halay_status update_whole_table(halay_optimizer *optimizer) {
+  size_t count = optimizer->model.trained.count;
+  if (optimizer->batch.status != BATCH_MARKED_READY)
+    return borrowed_update_table(optimizer, 0, count);
+  gpu_context *gpu = optimizer->context->gpu;
+  pthread_mutex_lock(&optimizer->context->engine->progress_lock);
+  halay_status status = gpu ? gpu_drain(gpu) : HALAY_OK;
+  if (status == HALAY_OK) status = borrowed_update_table(optimizer, 0, count);
+  if (status == HALAY_OK && gpu) status = gpu_finish(gpu, optimizer->stream);
+  pthread_mutex_unlock(&optimizer->context->engine->progress_lock);
+  return status;
+}
+
 halay_status halay_optimizer_set_weights(halay_optimizer *optimizer, size_t first, size_t count,
                                          void *const *weights) {
   TRY(check_call_arguments(__func__, optimizer, first, count, weights));
-  TRY(batch_check_none_ready(&optimizer->batch, __func__));
   halay_status status = HALAY_OK;
   for (size_t i = 0; i < count && status == HALAY_OK; i++)
     status = move_weights(optimizer->model.params.items[first + i], weights[i]);
   if (status == HALAY_OK) status = addresses_check_moved(&optimizer->model);
-  if (status == HALAY_OK)
-    return borrowed_update_table(optimizer, 0, optimizer->model.trained.count);
+  if (status == HALAY_OK) return update_whole_table(optimizer);
   /* The kernels' table still has the old addresses. */
   for (size_t i = 0; i < optimizer->model.trained.count; i++)
     param_point_at(trained_at(optimizer, i), optimizer->layout.plan.tensors[i].weights,

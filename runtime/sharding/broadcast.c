@@ -53,10 +53,11 @@ static bool may_state_differ(const halay_optimizer *optimizer) {
   return has_state_copies(optimizer) && optimizer->steps.applied > 0;
 }
 
-/* Hosts may divide their copies differently, so the root's host puts each tensor's together. */
+/* Hosts may divide their copies differently, so each gathers a tensor's whole state, and the root
+ * broadcasts its own. */
 static bool gathers_slot(const halay_param *param, size_t slot) {
   const halay_optimizer *optimizer = param->optimizer;
-  return optimizer->layout.holders.are_one_host && may_state_differ(optimizer) &&
+  return optimizer->layout.holders.shards_within_host && may_state_differ(optimizer) &&
          slot_name(param, slot);
 }
 
@@ -93,7 +94,7 @@ static halay_status send_tensors(broadcast *self) {
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
     const section *part = section_at(optimizer, i);
     if (!part->is_adopted) TRY(send_memory(self, part->memory.memory, part->grad_offset));
-    if (!may_state_differ(optimizer) || optimizer->layout.holders.are_one_host) continue;
+    if (!may_state_differ(optimizer) || optimizer->layout.holders.shards_within_host) continue;
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       if (part->state[slot]) TRY(send_memory(self, part->state[slot], part->state_bytes));
   }

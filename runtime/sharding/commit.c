@@ -36,11 +36,12 @@ static void describe_everything(const void *optimizer, mismatch_details *out) {
 
 static void choose_strategy(halay_optimizer *optimizer) {
   const halay_context *context = optimizer->context;
-  int short_rank = 0;
-  while (short_rank < context->topology->size && call_headers(context->comm)[short_rank].flags)
-    short_rank++;
+  int rank_without_room = 0;
+  while (rank_without_room < context->topology->size &&
+         call_headers(context->comm)[rank_without_room].flags)
+    rank_without_room++;
   bool has_hosts = context->topology->host_count > 1;
-  bool is_hybrid = has_hosts && short_rank == context->topology->size;
+  bool is_hybrid = has_hosts && rank_without_room == context->topology->size;
   optimizer->layout.strategy = is_hybrid ? STRATEGY_HYBRID : STRATEGY_SHARDED;
   if (is_hybrid)
     LOG_ONCE(
@@ -51,14 +52,15 @@ static void choose_strategy(halay_optimizer *optimizer) {
     LOG_ONCE(context, HALAY_LOG_INFO,
              "optimizer %u uses the strategy sharded, since rank %d has too little memory for "
              "hybrid; new weights therefore cross the network after the backward pass",
-             optimizer->number, short_rank);
+             optimizer->number, rank_without_room);
 }
 
 static halay_status connect_holders(halay_optimizer *optimizer) {
   halay_context *context = optimizer->context;
   optimizer->layout.holders = holders_for(optimizer->layout.strategy, context->topology);
-  if (!optimizer->layout.holders.are_one_host || optimizer->model.committed > 0) return HALAY_OK;
-  return host_ranks_connect(&context->host, context->comm, context->gpu);
+  if (!optimizer->layout.holders.shards_within_host || optimizer->model.committed > 0)
+    return HALAY_OK;
+  return local_comm_connect(&context->local, context->comm, context->gpu);
 }
 
 /* ---- Memory and the plan. */
@@ -89,7 +91,9 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
   halay_dtype wire_type = optimizer->executor->wire_type(optimizer, &fields, false);
   TRY(section_create(context, fields, wire_type, &made));
   TRY(list_append(&optimizer->layout.sections, made));
-  return optimizer->layout.holders.are_one_host ? section_connect_host(made, context) : HALAY_OK;
+  return optimizer->layout.holders.shards_within_host
+             ? section_choose_local_transport(made, context)
+             : HALAY_OK;
 }
 
 static halay_status add_sections(halay_optimizer *optimizer) {

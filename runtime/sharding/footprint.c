@@ -36,15 +36,18 @@ double footprint_bytes(const halay_optimizer *optimizer, sharding_strategy chose
 halay_status footprint_check(const halay_optimizer *optimizer) {
   if (optimizer->context->gpu) return HALAY_OK;
   const comm_topology *topology = optimizer->context->topology;
-  sharding_strategy least = optimizer->layout.strategy;
-  double bytes = footprint_bytes(optimizer, least == STRATEGY_AUTO ? STRATEGY_SHARDED : least);
+  /* If memory is short, "auto" becomes "sharded". */
+  sharding_strategy wanted = optimizer->layout.strategy;
+  double sharded = footprint_bytes(optimizer, STRATEGY_SHARDED);
+  double bytes = wanted == STRATEGY_AUTO ? sharded : footprint_bytes(optimizer, wanted);
   double gib = (double)(1024 * MIB);
   double available = machine_memory_bytes();
   if (bytes * topology->local_size <= available) return HALAY_OK;
   return FAIL(
       HALAY_ERROR_RESOURCE,
-      "the model needs %.1f GiB for each of this host's %d rank(s), but the job may use %.1f GiB",
-      bytes / gib, topology->local_size, available / gib);
+      "the model needs %.1f GiB for each of this host's %d rank(s), but the job may use %.1f GiB%s",
+      bytes / gib, topology->local_size, available / gib,
+      bytes > sharded ? "; the strategy sharded needs less" : "");
 }
 
 /* Halay cannot know how much the program's activations need, so it leaves them most of the rest. */

@@ -40,16 +40,16 @@ halay_status section_create(halay_context *context, section fields, halay_dtype 
   return HALAY_OK;
 }
 
-halay_status section_connect_host(section *self, halay_context *context) {
+halay_status section_choose_local_transport(section *self, halay_context *context) {
   if (context->gpu) return HALAY_OK;
-  transports *in_host = &context->host.transports;
+  transports *local = &context->local.transports;
   halay_status status = HALAY_OK;
   /* Weights in private memory can reach the other ranks only in messages. */
   if (!self->is_adopted && !self->memory.window)
-    self->transport_in_host = in_host->messages;
+    self->local_transport = local->messages;
   else if (context->topology->local_size > 1)
-    status = transports_place(in_host, (placement){.stages = self->is_adopted},
-                              &self->transport_in_host);
+    status =
+        transports_place(local, (placement){.stages = self->is_adopted}, &self->local_transport);
   return share_status(context->comm, status);
 }
 

@@ -11,8 +11,8 @@ enum { ACCUMULATOR_LEVELS = 64, TRAINED_TYPES = HALAY_BF16 + 1 };
 
 typedef struct section {
   const allocator *device;
-  host_transport *transport;         /* NULL on a GPU */
-  host_transport *transport_in_host; /* over host_ranks, if this rank allgathers weights there */
+  host_transport *transport;       /* NULL on a GPU */
+  host_transport *local_transport; /* over local_comm, if this rank allgathers weights there */
   halay_dtype dtype;
   size_t flat_length, bucket_length;
 
@@ -36,8 +36,8 @@ typedef struct section {
  * for them decides the buckets' length. On a GPU they wait for the plan's padding. */
 halay_status section_create(halay_context *context, section fields, halay_dtype wire_type,
                             section **result);
-/* Collective over all ranks. Chooses transport_in_host. */
-halay_status section_connect_host(section *self, halay_context *context);
+/* Collective over all ranks. Chooses local_transport. */
+halay_status section_choose_local_transport(section *self, halay_context *context);
 /* Collective. Takes a section. */
 void section_free(void *item);
 

@@ -27,7 +27,7 @@ static element_range range_in_blocks(const halay_param *param, size_t first, siz
 /* `shard` is one that this rank holds. Hosts with a copy of the state take turns to save it. */
 static bool saves_shard(const halay_optimizer *optimizer, int shard) {
   const comm_topology *topology = optimizer->context->topology;
-  if (!optimizer->layout.holders.are_one_host) return shard == topology->rank;
+  if (!optimizer->layout.holders.shards_within_host) return shard == topology->rank;
   return shard % topology->host_count == topology->hosts[topology->rank];
 }
 

@@ -24,9 +24,9 @@ typedef struct shard_range {
 typedef struct state_holders {
   int count;
   shard_range held; /* by this rank */
-  /* The holders are one host's ranks, and some host has several. Only then can a rank own a shard
-   * that it does not hold. */
-  bool are_one_host;
+  /* The job has several hosts, each with its own copy, and some host has several ranks. Only then
+   * can a rank own a shard that it does not hold. */
+  bool shards_within_host;
 } state_holders;
 
 /* `chosen` is not STRATEGY_AUTO. */

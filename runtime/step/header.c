@@ -89,9 +89,11 @@ static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
   if (flags & WANTS_REPLICA_CHECK) TRY(replica_check_written(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(comm_merge_bits(comm, optimizer->work.is_active, optimizer->model.trained.count));
-  /* Within one host, the reduction costs no more than the check would. */
+  /* Within one host, the reduction costs no more than the check would. With `reproducible` it must
+   * run anyway, since a sum of equal terms may round. */
   bool are_equal = false;
-  if (!(flags & (GRADIENTS_MAY_DIFFER | HAS_JOINED)) && comm->topology.host_count > 1)
+  if (!(flags & (GRADIENTS_MAY_DIFFER | HAS_JOINED)) && comm->topology.host_count > 1 &&
+      !optimizer->layout.reproducible)
     TRY(equal_gradients_check(optimizer, &are_equal));
   TRY(checkpoints_begin_step(optimizer->checkpoints));
   TRY(log_queue_step(&optimizer->log_queue, comm, flags, optimizer->batch.has_joined));
@@ -121,7 +123,7 @@ halay_status step_header_exchange(halay_optimizer *optimizer, halay_status statu
                                                    .digest = hyperparameters_digest(optimizer),
                                                    .sample_weight = optimizer->batch.sample_weight,
                                                    .flags = flags,
-                                                   .replica_checksum = checksum}));
+                                                   .checksum = checksum}));
   TRY(merge_headers(call_headers(context->comm), context->topology->size, &flags, divisor));
   if (!call_checksums_match(context->comm)) TRY(replica_check_all(optimizer));
   return act_on_flags(optimizer, flags);

@@ -21,7 +21,8 @@ halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size
 halay_status launch_norm_phase(const halay_optimizer *optimizer, kernel_op op,
                                stream_handle stream);
 
-/* Collective. Allgathers a host table that is laid out like the norms, among the holders. */
+/* Collective. Among the holders, allgathers a table in CPU memory that is laid out like the norms.
+ */
 halay_status allgather_block_table(const halay_optimizer *optimizer, void *table,
                                    size_t entry_bytes);
 /* Copies the norms that the kernels took to the host's table. This waits for the GPU. */

@@ -114,13 +114,19 @@ static void forget_progress(halay_optimizer *optimizer) {
          optimizer->layout.plan.bucket_count * sizeof(bucket_progress));
 }
 
+/* A framework withdraws borrowed gradients with a step on no samples. Such a step is not counted,
+ * and leaves the report of the one before. */
+static bool only_withdraws(const halay_optimizer *optimizer, double divisor) {
+  return divisor == 0 && optimizer->layout.borrows_gradients;
+}
+
 static halay_status update(halay_optimizer *optimizer, double divisor, bool applies) {
   TRY(borrowed_update_table(optimizer, 0, optimizer->model.trained.count));
   /* A rank may join after it has marked borrowed gradients ready, and those must not count. */
   if (optimizer->steps.has_joined_ranks && optimizer->layout.borrows_gradients)
     forget_progress(optimizer);
   TRY(optimizer->executor->prepare_gradients(optimizer));
-  begin_report(optimizer, applies);
+  if (!only_withdraws(optimizer, divisor)) begin_report(optimizer, applies);
   /* One rank's gradients then stand for the sum of all ranks'. */
   if (optimizer->batch.agreed.are_gradients_equal) divisor /= optimizer->context->topology->size;
   if (applies) {
@@ -150,8 +156,7 @@ static halay_status step(halay_optimizer *optimizer, halay_status status, bool i
   batch_reset(&optimizer->batch, &optimizer->model.trained);
   forget_progress(optimizer);
   TRY(feeds_end_step(optimizer, applies));
-  /* A framework withdraws borrowed gradients with such a step, which its user must not see. */
-  bool counts = divisor > 0 || !optimizer->layout.borrows_gradients;
+  bool counts = !only_withdraws(optimizer, divisor);
   optimizer->steps.taken += counts;
   optimizer->context->engine->step += counts;
   if (is_refused) return non_finite_report(optimizer, "halay_step");

@@ -13,7 +13,9 @@ HERE = Path(__file__).parent
     ("slots", "files"),
     [
         ("host0:2,host1:1", "traffic overlap fused differential"),
-        pytest.param("host0:1,host1:1", "*", marks=pytest.mark.thorough),
+        pytest.param(
+            "host0:1,host1:1", "traffic habits reads refusals", marks=pytest.mark.thorough
+        ),
         pytest.param("host0:2,host1:2", "traffic differential reads", marks=pytest.mark.thorough),
     ],
 )

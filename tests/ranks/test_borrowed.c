@@ -63,7 +63,7 @@ static trainer trainer_create(recipe plan, bool borrows) {
   /* With more than two ranks, the order of NCCL's sums depends on how the buffers are cut. */
   halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = plan.strategy,
                                      .bucket_bytes = 16384, .borrows_gradients = borrows,
-                                     .reproducible = job_has_gpu() && ranks > 2};
+                                     .reproducible = job_has_gpu() && ranks > 2 && !plan.are_equal};
   OK(halay_optimizer_create(context, plan.optimizer, &options, &self.optimizer));
   OK(halay_optimizer_set(self.optimizer, "lr", 0.01));
   OK(halay_optimizer_set(self.optimizer, "weight_decay", 0.1));
@@ -111,7 +111,8 @@ static const double *gradient_values(const trainer *self, int step, int tensor) 
   /* Gradients that are only expected to be equal differ in their last tensor. */
   if (!self->plan.expects_equal || (!self->plan.are_equal && tensor == TENSORS - 1))
     seed |= (uint64_t)rank << 8;
-  return noise(self->plan.dtype, lengths[tensor], seed);
+  /* Equal terms of few bits add up exactly, in any order. */
+  return noise(self->plan.are_equal ? HALAY_BF16 : self->plan.dtype, lengths[tensor], seed);
 }
 
 /* In step 1, no rank has the gradient of tensor 2. */
@@ -149,12 +150,12 @@ static void assert_gradient_is_intact(const trainer *self, int step, int tensor)
 static void train(trainer *self) {
   int steps = self->plan.joins && rank > 0 ? 1 : STEPS;
   for (int step = 0; step < steps; step++) {
-    if (step == 1 && self->weights[2] && !self->plan.joins) move_weights(self, 2);
     for (int k = TENSORS; k-- > 0;) {
       give_gradient(self, step, k);
       if (self->plan.marks_ready && (rank + step) % 3 != 2)
         OK(halay_param_ready(param_at(self, k)));
     }
+    if (step == 1 && self->weights[2] && !self->plan.joins) move_weights(self, 2);
     if (self->borrows && self->plan.expects_equal)
       OK(halay_expect_equal_gradients(self->optimizer));
     OK(halay_step(self->optimizer, NULL));
@@ -194,7 +195,7 @@ TEST(borrowed_gradients_give_the_same_bits_and_are_never_written) {
     plan.marks_ready = one_in(&seed, 2);
     plan.joins = one_in(&seed, 3);
     plan.expects_equal = one_in(&seed, 2);
-    /* A sum of equal terms is exact only if their number is a power of two. */
+    /* The mean of equal terms is exact only if their number is a power of two. */
     plan.are_equal = plan.expects_equal && !one_in(&seed, 3) && ranks != 3;
     trainer ordinary = trainer_create(plan, false);
     train(&ordinary);
@@ -315,8 +316,6 @@ TEST(a_ready_gradient_is_final) {
   OK(halay_param_ready(halay_optimizer_find(net.optimizer, "a")));
   FAILS(halay_optimizer_set_gradients(net.optimizer, 0, 1, &net.two), HALAY_ERROR_ORDER,
         "'a' has been marked ready");
-  FAILS(halay_optimizer_set_weights(net.optimizer, 2, 1, (void *[]){net.memory + 2}),
-        HALAY_ERROR_ORDER, "marked ready");
   OK(halay_optimizer_set_gradients(net.optimizer, 0, 3, (const void *[]){net.one, NULL, net.two}));
   step_and_expect(&net, -1, -2, 0);
   scalars_destroy(&net);

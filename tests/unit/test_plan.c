@@ -204,6 +204,7 @@ TEST(offsets_past_32_bits_are_kept) {
   size_t length = ((size_t)1 << 32) + 5;
   plan made;
   OK(plan_build(&(plan_input){.size = 1,
+                              .end_held = 1,
                               .tensor_count = 1,
                               .section_count = 1,
                               .tensor_lengths = &length,
@@ -233,6 +234,7 @@ TEST(half_a_million_commits_each_append_a_section) {
   plan made = {0};
   for (size_t i = 0; i < MANY; i++)
     OK(plan_extend(&made, &(plan_input){.size = 1,
+                                        .end_held = 1,
                                         .equal_shards = true,
                                         .tensor_count = 1,
                                         .section_count = 1,

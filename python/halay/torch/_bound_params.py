@@ -169,13 +169,10 @@ class BoundParams:
 
     # ---- Weights.
 
-    def have_moved(self) -> bool:
-        return list(map(Tensor.data_ptr, self.params)) != self._addresses
-
     def set_weights(self) -> None:
         """Tells the library which weights the program has moved or written."""
         self.use_current_stream(self.all)
-        have_moved = self.have_moved()
+        have_moved = list(map(Tensor.data_ptr, self.params)) != self._addresses
         if have_moved or self._copied:
             copied = set(self._copied)
             weights = [bound.find_weights(bound in copied) for bound in self.all]

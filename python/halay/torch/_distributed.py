@@ -25,7 +25,7 @@ from halay.torch._eager import eagerly, is_compiling
 from halay.torch._fused import FusedOptimizer
 from halay.torch._gradients import Gradients
 from halay.torch._groups import params_of, update_groups
-from halay.torch._overlap import Overlap
+from halay.torch._overlap import EarlyAllreduces
 from halay.torch._reducer import Reducer
 from halay.torch._replicas import ReplicaCheck
 
@@ -35,7 +35,7 @@ class _Distributed(Optimizer):
 
     _gradients: Gradients
     _replica_check: ReplicaCheck
-    _overlap: Overlap
+    _overlap: EarlyAllreduces
     op: int
     process_set: ProcessSet
     _synchronized_by = ""
@@ -75,7 +75,11 @@ class _Distributed(Optimizer):
         if self._gradients.has_peers:
             # As in Horovod, ranks may edit their gradients differently after synchronize().
             self._gradients.make_equal(may_differ=self._synchronized_by == "program")
-            self._overlap.prepare()
+            self._prepare_overlap()
+
+    def _prepare_overlap(self) -> None:
+        if self._overlap.prepare():
+            self._gradients.last_pass.on_ready = self._overlap.on_ready
 
     def synchronize(self) -> None:
         """Collective. Reduces the gradients now, as reading one of them would."""
@@ -155,7 +159,7 @@ class _Distributed(Optimizer):
     @contextmanager
     def _while_joined(self) -> Iterator[None]:
         yield
-        self._overlap.drop_results()
+        self._overlap.end_join()
 
 
 def _read_names(optimizer: Optimizer, named_parameters: Iterable[Any] | None) -> list[Any]:
@@ -232,10 +236,10 @@ def DistributedOptimizer(
     result._replica_check = ReplicaCheck(process_set)
     result.op, result.process_set = op, process_set
     result.set_backward_passes_per_step(backward_passes_per_step)
-    result._overlap = Overlap(gradients, groups)
+    result._overlap = EarlyAllreduces(gradients, groups)
     if gradients.has_peers:
         # Binding now lets the library allocate before a backward pass can fill the GPU.
         bind_gpu_of(params_of(optimizer.param_groups), world.current_context())
         gradients.take_ownership()
-        result._overlap.prepare()
+        result._prepare_overlap()
     return result

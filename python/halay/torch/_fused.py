@@ -39,7 +39,7 @@ class FusedOptimizer(torch.optim.Optimizer):
       max_grad_norm             clips the averaged gradients to this global norm
       strategy                  "auto", or else "sharded", "hybrid" or "replicated"
       compression               hvd.Compression.bf16 or fp16, the type that gradients are sent in
-      backward_passes_per_step  spares the guess of which backward pass is the last
+      backward_passes_per_step  how many backward passes a step has; by default it is guessed
     """
 
     _preset: str
@@ -74,7 +74,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
         self.broadcast(0)
         self._broadcast_frozen(self._gradients.params)
-        self._step.prepare_overlap(expects_read=False)
+        self._step.overlap.prepare()
 
     @property
     def strategy(self) -> str:
@@ -227,7 +227,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         step.fetch_last_norm()
         with step.writing_weights(self.state, self._gradients.params):
             yield
-        step.allreduces.drop_results()
+        step.overlap.allreduces.end_join()
 
     # ---- State.
 

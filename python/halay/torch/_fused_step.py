@@ -21,11 +21,10 @@ from halay._core.structs import LossScale, OptimizerOptions, StepReport
 from halay.torch._bound_params import BoundParams, can_be_trained
 from halay.torch._callers import scale_of_scaler
 from halay.torch._clipping import PendingClip
+from halay.torch._fused_overlap import FusedOverlap
 from halay.torch._fused_state import FusedState
 from halay.torch._gradients import Gradients
 from halay.torch._intents import OTHER_CALL, STEP, Flag, all_flags, sum_integers
-from halay.torch._overlap import Overlap
-from halay.torch._ready_marks import ReadyMarks
 
 _DYNAMIC_SCALE = 2
 
@@ -61,9 +60,7 @@ class FusedStep:
         self._assignment: object = None
         self._hyperparameters: list[object] = []
         self._loss_scale: float | None = None
-        self._marks = ReadyMarks(self.bound, gradients.last_pass)
-        self.allreduces = Overlap(gradients, None)
-        self._was_last_step_read = True  # so that the first step alone decides about the second
+        self.overlap = FusedOverlap(gradients, self.bound)
         self._was_told_of_overflow = False
 
     def check_open(self) -> None:
@@ -76,7 +73,7 @@ class FusedStep:
         self.context.optimizers.remove(self)
         self.bound.clear()
         self.state.entries, self._groups, self._unbound = [], [], []
-        self._marks.by_index.clear()
+        self.overlap.marks.by_index.clear()
 
     # ---- Groups and parameters.
 
@@ -123,7 +120,7 @@ class FusedStep:
     def bind_needed(self, state: dict[Any, Any] | None = None) -> None:
         """Collective. A frozen parameter enters the library only once some rank trains it."""
         needs = [int(_is_trained(param) or param in (state or {})) for param in self._unbound]
-        needs.append(len(self._marks.by_index))
+        needs.append(len(self.overlap.marks.by_index))
         *counts, marks = sum_integers(needs, "which parameters are trained", global_process_set)
         needed = {id(param) for param, count in zip(self._unbound, counts) if count}
         if not needed and not self.bound.all:
@@ -132,42 +129,10 @@ class FusedStep:
         if not needed:
             return
         if marks:
-            self._marks.withdraw()
+            self.overlap.marks.withdraw()
         in_order = {id(param): param for param in self.gradients.listed if id(param) in needed}
         self.bound.add((self.gradients.name_of(param), param) for param in in_order.values())
         self._assign_groups()
-
-    # ---- Overlap.
-
-    def prepare_overlap(self, expects_read: bool) -> None:
-        """Chooses what the next backward pass starts. The ranks need not choose alike.
-
-        The library's sums serve only a step. A program that reads its gradients needs allreduces.
-        """
-        gradients = self.gradients
-        if gradients.has_peers:
-            self.allreduces.prepare()
-        if gradients.last_pass.on_ready and not expects_read:
-            gradients.last_pass.on_ready = self._marks.mark
-
-    def _overlap_flags(self, loss_scale: float | None) -> int:
-        has_marks = bool(self._marks.by_index)
-        # The library refuses a new loss scale while gradients are marked ready.
-        are_stale = self._marks.are_stale() or (has_marks and loss_scale != self._loss_scale)
-        return (
-            Flag.HAS_READY_GRADIENTS * has_marks
-            | Flag.HAS_CHANGED_READY_GRADIENTS * are_stale
-            | Flag.HAS_STARTED_ALLREDUCES * self.allreduces.has_started()
-        )
-
-    def _undo_wrong_guesses(self, flags: int) -> None:
-        """Collective."""
-        if flags & Flag.HAS_STARTED_ALLREDUCES:
-            self.allreduces.finish(drops_results=True)
-        if flags & Flag.HAS_CHANGED_READY_GRADIENTS or (
-            flags & Flag.HAS_OVERFLOWED and flags & Flag.HAS_READY_GRADIENTS
-        ):
-            self._marks.withdraw()
 
     # ---- The step. These methods expect no_dispatch().
 
@@ -182,7 +147,7 @@ class FusedStep:
             return (
                 Flag.HAS_MISSING_OR_NEW_GRADIENTS * is_missing_or_new
                 | Flag.HAS_OVERFLOWED * has_overflowed
-                | self._overlap_flags(loss_scale)
+                | self.overlap.flags(has_new_loss_scale=loss_scale != self._loss_scale)
             )
 
         # After scaler.unscale_ the step gets a scale of 1, so the library cannot compare scales.
@@ -204,7 +169,7 @@ class FusedStep:
     def run(self, inputs: StepInputs, state: dict[Any, Any]) -> None:
         handle, gradients = self.bound.handle, self.gradients
         flags, loss_scale, grads, lacks_gradients = inputs
-        self._undo_wrong_guesses(flags)
+        self.overlap.undo_wrong_guesses(flags)
         if flags & Flag.HAS_MISSING_OR_NEW_GRADIENTS:
             self.bind_needed()
             grads += [bound.find_gradient() for bound in self.bound.all[len(grads) :]]
@@ -217,7 +182,7 @@ class FusedStep:
         self._was_told_of_overflow = bool(flags & Flag.HAS_OVERFLOWED)
         if self._was_told_of_overflow or (is_read and not gradients.has_read_all):
             grads = [None] * len(grads)
-        for index, mark in self._marks.by_index.items():
+        for index, mark in self.overlap.marks.by_index.items():
             grads[index] = mark.given
         updated = self.bound.params
         if lacks_gradients or flags & Flag.HAS_MISSING_OR_NEW_GRADIENTS:
@@ -229,9 +194,7 @@ class FusedStep:
             if is_read and gradients.has_read_all:
                 check(c.halay_expect_equal_gradients(handle))
             check(c.halay_step(handle, None))
-        # A program that reads only now and then, to log a norm, keeps the faster kind of overlap.
-        self.prepare_overlap(bool(is_read) and self._was_last_step_read)
-        self._was_last_step_read = bool(is_read)
+        self.overlap.prepare(was_read=bool(is_read))
 
     def _set_loss_scale(self, scale: float | None) -> None:
         """A dynamic scale makes the step skip an overflow. GradScaler alone changes the scale."""
@@ -273,16 +236,12 @@ class FusedStep:
         finally:
             self.bound.copy_weights_back()
             if c.halay_optimizer_steps_taken(self.bound.handle) > steps:
-                self._marks.by_index.clear()
+                self.overlap.marks.by_index.clear()
                 self.gradients.reset()
                 self.state.populate(state)
 
     def broadcast(self, root_rank: int, state: dict[Any, Any]) -> None:
-        has_moved = bool(self._marks.by_index) and self.bound.have_moved()
-        own_flags = Flag.HAS_CHANGED_READY_GRADIENTS * has_moved
-        self._undo_wrong_guesses(
-            all_flags(self.gradients.begin_call(OTHER_CALL, lambda: own_flags))
-        )
+        self.gradients.begin_call(OTHER_CALL)
         self.bind_needed(state)
         with self.writing_weights(state, []):
             check(c.halay_optimizer_broadcast(self.bound.handle, root_rank))

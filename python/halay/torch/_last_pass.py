@@ -14,6 +14,21 @@ import torch
 from torch import Tensor
 
 from halay.torch._eager import eagerly
+from halay.torch._lazy import no_dispatch
+from halay.torch._tensor_lists import may_have_aliases
+
+
+def _can_travel(param: Tensor) -> bool:
+    """A write through an alias, such as a flat buffer, may leave the gradient's version as it is.
+
+    A gradient of version 0 is new, and its only alias is autograd's. A pass that is being captured
+    in a CUDA graph has computed nothing yet.
+    """
+    grad = param.grad
+    with no_dispatch():
+        if grad is not None and not grad.is_sparse and grad._version and may_have_aliases(grad):
+            return False
+    return not (param.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 class LastPass:
@@ -50,8 +65,7 @@ class LastPass:
         passes = self._passes[key] = self._passes.get(key, 0) + 1
         if passes != (self.passes_per_step or self._expected.get(key)) or self._is_in_no_sync:
             return
-        # A pass that is being captured in a CUDA graph computes nothing yet.
-        if self.on_ready and not (param.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self.on_ready and _can_travel(param):
             self.on_ready(param)
 
     def is_unused(self, param: Tensor) -> bool:
@@ -59,13 +73,14 @@ class LastPass:
         return not param.requires_grad or (bool(self._expected) and id(param) not in self._expected)
 
     def on_zero_grad(self) -> None:
-        """A guess counts dropped passes too, since a loop such as a GAN's drops one each step."""
+        """A given count restarts. A guessed one goes on, since a GAN drops a pass in every step."""
         if self.passes_per_step:
             self._passes.clear()
 
     def end_batch(self) -> None:
-        """Call this once the gradients are reduced. A late guess costs less than an early one."""
+        """Call this once the gradients are reduced."""
         passes, earlier = self._passes, self._earlier
         if passes:
+            # The larger of two counts is expected, since a late guess costs less than an early one.
             self._expected.update((key, max(n, earlier.get(key, 0))) for key, n in passes.items())
             self._passes, self._earlier = {}, passes

@@ -31,8 +31,8 @@ _NEED_NO_VALUES = {
 }
 _ZEROING = {Tensor.zero_, torch.zero_, torch._foreach_zero_}
 _ALIASING = {Tensor.data.__get__, Tensor.detach, torch.detach}  # type: ignore[attr-defined]
-# A write through the result of one of these changes no version.
-_UNVERSIONED = {Tensor.data.__get__, Tensor.numpy, Tensor.data_ptr}  # type: ignore[attr-defined]
+# These let the program change a tensor without changing its version.
+_UNVERSIONED = {Tensor.data.__get__, Tensor.data.__set__, Tensor.numpy, Tensor.data_ptr}  # type: ignore[attr-defined]
 
 
 class Lazy(Tensor):

@@ -19,7 +19,7 @@ from halay.torch._gradients import Gradients
 from halay.torch._intents import sum_integers
 from halay.torch._lazy import no_dispatch
 from halay.torch._reducer import dense_gradient, store
-from halay.torch._tensor_lists import increment_versions, is_memory_shared
+from halay.torch._tensor_lists import increment_versions, may_have_aliases
 
 # Names do not tell the order of a backward pass, so a bucket may have to wait for its end. Buckets
 # are therefore small, and the engine fuses those that are ready together.
@@ -75,18 +75,13 @@ def _free_abandoned(context: world.Context) -> None:
 def _take_result(param: Tensor, result: Tensor) -> None:
     """On a CPU, a gradient whose memory nothing else uses takes the result's, to spare a copy."""
     grad = param.grad
-    if grad is not None and _has_own_memory(grad) and grad.stride() == result.stride():
+    if grad is None or not grad.is_cpu or grad.is_sparse or grad.requires_grad:
+        store(param, result)
+    elif grad.stride() == result.stride() and not may_have_aliases(grad):
         grad.data = result
         increment_versions([grad])
     else:
         store(param, result)
-
-
-def _has_own_memory(grad: Tensor) -> bool:
-    if not grad.is_cpu or grad.is_sparse or grad.requires_grad:
-        return False
-    # PyTorch cannot resize memory that is NumPy's or another process's too.
-    return grad.untyped_storage().resizable() and not is_memory_shared(grad)
 
 
 def is_worthwhile(context: world.Context) -> bool:
@@ -94,7 +89,7 @@ def is_worthwhile(context: world.Context) -> bool:
     return context.gpu >= 0 or world.size() > world.local_size()
 
 
-class Overlap:
+class EarlyAllreduces:
     def __init__(self, gradients: Gradients, groups: int | list[list[Tensor]] | None) -> None:
         self.gradients, self.groups = gradients, groups
         self._buckets: list[_Bucket] = []
@@ -109,15 +104,23 @@ class Overlap:
     def has_started(self) -> bool:
         return any(one.handle is not None for one in self._buckets)
 
-    def prepare(self) -> None:
-        """Lets the next backward passes start allreduces. No bucket may be in flight."""
+    def prepare(self) -> bool:
+        """Returns whether gradients may travel during a pass. No bucket may be in flight."""
         gradients = self.gradients
         # A program's own compressor may keep state, so it must see each gradient only once.
-        if gradients.reducer.compressor or not is_worthwhile(gradients.context):
-            return
-        gradients.last_pass.on_ready, gradients.finish_overlap = self._on_ready, self.finish
-        if self._edit_count == gradients.edit_count:
-            return
+        if (
+            gradients.reducer.compressor
+            or not gradients.has_peers
+            or not is_worthwhile(gradients.context)
+        ):
+            return False
+        gradients.finish_overlap = self.finish
+        if self._edit_count != gradients.edit_count:
+            self._make_buckets()
+        return True
+
+    def _make_buckets(self) -> None:
+        gradients = self.gradients
         self._edit_count = gradients.edit_count
         self._buckets = [
             _Bucket(f"{gradients.name_of(params[0])} of optimizer {gradients.number}", params)
@@ -146,7 +149,7 @@ class Overlap:
             buckets.setdefault(key, []).append(param)
         return list(buckets.values())
 
-    def _on_ready(self, param: Tensor) -> None:
+    def on_ready(self, param: Tensor) -> None:
         bucket = self._bucket_of.get(id(param))
         if bucket is None or bucket.handle is not None:
             return
@@ -196,7 +199,9 @@ class Overlap:
                 done.add(id(param))
         return done
 
-    def drop_results(self) -> None:
-        """Call this after hvd.join(), in which every bucket that was started has run."""
+    def end_join(self) -> None:
+        """In hvd.join(), every started bucket has run, and other ranks may have made new ones."""
         for bucket in self._buckets:
             bucket.finish(False)
+        self.gradients.refresh_params()
+        self.prepare()

@@ -29,11 +29,15 @@ class ReadyMarks:
             return
         with no_dispatch():
             self.bound.use_current_stream([bound])
-            # A bucket travels only once all of its tensors are marked.
-            for other in [] if self.by_index else self.bound.all:
-                if other.param.grad is None and self.last_pass.is_unused(other.param):
-                    self._mark(other)
+            if not self.by_index:
+                self._mark_unused()
             if bound.index not in self.by_index:
+                self._mark(bound)
+
+    def _mark_unused(self) -> None:
+        """A bucket travels only once all of its tensors are marked."""
+        for bound in self.bound.all:
+            if bound.param.grad is None and self.last_pass.is_unused(bound.param):
                 self._mark(bound)
 
     def _mark(self, bound: BoundParam) -> None:
@@ -45,15 +49,11 @@ class ReadyMarks:
         self.bound.set_gradients(bound.index, [given])
         check(c.halay_param_ready(bound.handle))
 
-    def are_stale(self) -> bool:
-        """The library refuses new addresses for weights while gradients are marked ready."""
+    def has_any_changed(self) -> bool:
         params = self.bound.params
-        return bool(self.by_index) and (
-            self.bound.have_moved()
-            or any(
-                params[index].grad is not grad or (grad is not None and grad._version != version)
-                for index, (grad, version, _) in self.by_index.items()
-            )
+        return any(
+            params[index].grad is not grad or (grad is not None and grad._version != version)
+            for index, (grad, version, _) in self.by_index.items()
         )
 
     def withdraw(self) -> None:

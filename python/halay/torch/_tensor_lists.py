@@ -41,3 +41,8 @@ def is_memory_shared(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     # The tensor and `storage` are two users.
     return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def may_have_aliases(tensor: Tensor) -> bool:
+    """PyTorch cannot resize memory that belongs to NumPy or is shared with another process."""
+    return is_memory_shared(tensor) or not tensor.untyped_storage().resizable()

@@ -16,7 +16,7 @@ static halay_status checksum_gradients(halay_optimizer *optimizer, uint32_t *che
 
 halay_status equal_gradients_check(halay_optimizer *optimizer, bool *are_equal) {
   call_check mine = {.call = this_thread()->call};
-  mine.status = checksum_gradients(optimizer, &mine.replica_checksum);
+  mine.status = checksum_gradients(optimizer, &mine.checksum);
   TRY(optimizer_check_call(optimizer, mine));
   *are_equal = call_checksums_match(optimizer->context->comm);
   return HALAY_OK;

@@ -52,7 +52,7 @@ static halay_status read_record(halay_optimizer *optimizer) {
   return clip_result_read_non_finite(optimizer);
 }
 
-/* Only a shard's owner sees a bad update, so this tells all ranks of the earliest one. Every rank
+/* Only a shard's holders see a bad update, so this tells all ranks of the earliest one. Every rank
  * has seen any skipped step, since they all compute the same norm. */
 static halay_status allgather_records(halay_optimizer *optimizer, bool *is_unreported) {
   const halay_context *context = optimizer->context;

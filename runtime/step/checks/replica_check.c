@@ -69,8 +69,8 @@ halay_status replica_check_written(halay_optimizer *optimizer) {
   if (optimizer->context->topology->size > 1) {
     uint32_t checksum = 0;
     TRY(checksum_written(optimizer, &checksum));
-    TRY(optimizer_check_call(
-        optimizer, (call_check){.call = this_thread()->call, .replica_checksum = checksum}));
+    TRY(optimizer_check_call(optimizer,
+                             (call_check){.call = this_thread()->call, .checksum = checksum}));
     /* Checksums also differ if ranks hold the same weights but marked different tensors. */
     if (!call_checksums_match(optimizer->context->comm)) TRY(replica_check_all(optimizer));
   }

@@ -23,11 +23,12 @@ static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op o
 
 static pass summing_pass(const halay_optimizer *optimizer, kernel_op op, bool is_early) {
   return (pass){op, has_state_copies(optimizer) ? ALLGATHER_SUMS : ALLGATHER_NOTHING, is_early,
-                .is_in_host = false};
+                .is_local = false};
 }
 
-/* Otherwise the first pass sums the gradients as it goes. Between hosts an owner cannot take the
- * norms of a sum that it has yet to round, or whose shard it does not hold. */
+/* Whether the sum needs a pass of its own, instead of being part of the first. Between hosts an
+ * owner cannot take the norms of a sum that it has yet to round, or whose shard it does not hold.
+ */
 static bool needs_pass_to_sum(const halay_optimizer *optimizer) {
   return has_state_copies(optimizer) &&
          (optimizer->context->topology->host_count > 1 || !needs_norm_pass(optimizer));
@@ -42,13 +43,13 @@ static halay_status begin_update(halay_optimizer *optimizer) {
 
 static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
   if (optimizer->work.tables.scalars->skips) return HALAY_OK;
-  bool is_in_host = optimizer->layout.holders.are_one_host;
-  if (writes_sum(op) && optimizer->context->topology->size > 1 && !is_in_host)
+  bool is_local = optimizer->layout.holders.shards_within_host;
+  if (writes_sum(op) && optimizer->context->topology->size > 1 && !is_local)
     return cpu_pass_run(optimizer, summing_pass(optimizer, op, false));
   if (holds_all_state(optimizer)) return launch_on_held(optimizer, op, NULL);
   return cpu_pass_run(optimizer,
                       (pass){op, updates_weights(op) ? ALLGATHER_WEIGHTS : ALLGATHER_NOTHING,
-                             .is_in_host = is_in_host});
+                             .is_local = is_local});
 }
 
 /* Ranks share each block's norms, not each shard's, so no sum depends on who holds what. */

@@ -123,11 +123,11 @@ static halay_status unpack(host_pipeline *base, const transfer *arrived) {
   kernel_op op = self->pass.allgathers == ALLGATHER_WEIGHTS ? KERNEL_UNPACK_WEIGHTS : KERNEL_SUM;
   shard_range wanted = op == KERNEL_SUM ? self->optimizer->layout.holders.held
                                         : (shard_range){0, topology_of(self)->size};
-  for (int owner = wanted.first; owner < wanted.end; owner++) {
-    if (one->first_blocks[owner] == one->end_blocks[owner]) continue;
-    if (owner == topology_of(self)->rank && !one->route.stages_own_sum) continue;
-    kernel_args args = args_for(self, one, op, owner);
-    args.sources = (const void *const[]){shard_in(&arrived->allgather, owner)};
+  for (int sender = wanted.first; sender < wanted.end; sender++) {
+    if (one->first_blocks[sender] == one->end_blocks[sender]) continue;
+    if (sender == topology_of(self)->rank && !one->route.stages_own_sum) continue;
+    kernel_args args = args_for(self, one, op, sender);
+    args.sources = (const void *const[]){shard_in(&arrived->allgather, sender)};
     args.source_type = one->route.allgather.type;
     args.streaming = op == KERNEL_UNPACK_WEIGHTS;
     TRY(launch(self->optimizer, &args));
@@ -136,7 +136,7 @@ static halay_status unpack(host_pipeline *base, const transfer *arrived) {
 }
 
 halay_status cpu_pass_run(halay_optimizer *optimizer, pass what) {
-  communicator *comm = what.is_in_host ? optimizer->context->host.comm : optimizer->context->comm;
+  communicator *comm = what.is_local ? optimizer->context->local.comm : optimizer->context->comm;
   pass_state self = {
       .base = {comm, &optimizer->work.pointers, .opens_first = true, pack, compute, unpack},
       .optimizer = optimizer,

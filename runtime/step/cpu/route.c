@@ -17,7 +17,7 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   halay_dtype wire = gradients_wire_type(optimizer, part, as_float32);
   route how = {.bucket = &optimizer->layout.plan.buckets[bucket],
                .section = part,
-               .transport = what.is_in_host ? part->transport_in_host : part->transport,
+               .transport = what.is_local ? part->local_transport : part->transport,
                .reads_own_gradients =
                    !what.is_early && optimizer->batch.agreed.are_gradients_equal};
   if (reads_sources(what.op) && !work->progress[bucket].is_summed && !how.reads_own_gradients)

@@ -14,8 +14,8 @@ typedef enum allgathered_values {
 typedef struct pass {
   kernel_op op;
   allgathered_values allgathers;
-  bool is_early;   /* it runs during the backward pass, over the buckets that are due */
-  bool is_in_host; /* only this host's ranks take part, each with the shards that it holds */
+  bool is_early; /* it runs during the backward pass, over the buckets that are due */
+  bool is_local; /* only this host's ranks take part, each with the shards that it holds */
 } pass;
 
 /* The reduce-scatter to the shards' owners, or the allgather from them. */
@@ -33,7 +33,7 @@ typedef struct route {
   route_direction reduce_scatter, allgather;
   halay_dtype source_type;           /* that of the hosts' partial sums, if there are any */
   bool may_fuse_apply, discards_sum; /* as in kernel_args */
-  bool reads_own_gradients;          /* they stand for the sum, since all ranks' are equal */
+  bool reads_own_gradients; /* all ranks' gradients are equal, so this rank's replace the sum */
   /* The owner only writes its sum to staging, and then unpacks it if it holds the shard. */
   bool stages_own_sum;
 } route;

@@ -3,6 +3,7 @@
 #include "collectives/transport/gpu/fixed_order_sum.h"
 #include "core/device/dtype.h"
 #include "runtime/step/batch/gradients.h"
+#include "runtime/step/gpu/holders.h"
 #include "runtime/step/gpu/workspace.h"
 #include "runtime/step/launch.h"
 
@@ -19,34 +20,6 @@ typedef struct bucket_transfer {
   char *shards; /* a shard for each rank: the tensors' own memory, or staging */
   size_t shard_length, shard_bytes;
 } bucket_transfer;
-
-gpu_transport *holders_transport(const halay_optimizer *optimizer) {
-  const halay_context *context = optimizer->context;
-  if (optimizer->layout.holders.are_one_host) return context->host.gpu_transport;
-  bool is_replicated =
-      has_state_copies(optimizer) || optimizer->layout.strategy == STRATEGY_REPLICATED;
-  return is_replicated ? NULL : context->gpu->transport;
-}
-
-/* NCCL's allgather needs equal parts. On unequal hosts, each holder may have to broadcast its own.
- */
-halay_status holders_allgather(const halay_optimizer *optimizer, const span *spans, size_t count) {
-  gpu_transport *transport = holders_transport(optimizer);
-  int holders = optimizer->layout.holders.count;
-  int shards = optimizer->layout.plan.ranks;
-  if (shards % holders == 0) return transport->allgather(transport, spans, count);
-  for (int holder = 0; holder < holders; holder++) {
-    size_t first = (size_t)first_shard_of(holder, holders, shards);
-    size_t end = (size_t)first_shard_of(holder + 1, holders, shards);
-    span parts[MAX_SPANS];
-    for (size_t i = 0; i < count; i++) {
-      size_t each = spans[i].bytes / (size_t)shards;
-      parts[i] = (span){(char *)spans[i].memory + first * each, (end - first) * each};
-    }
-    TRY(transport->broadcast(transport, parts, count, holder));
-  }
-  return HALAY_OK;
-}
 
 /* `is_in_tensors` is false for data that lies in an accumulator. */
 static bucket_transfer plan_transfer(halay_optimizer *optimizer, size_t index, halay_dtype type,
@@ -97,10 +70,10 @@ static span all_shards(const bucket_transfer *self) {
 }
 
 /* Frozen tensors travel too: a reduction may start before the ranks know which those are. */
-static kernel_args shard_args(const bucket_transfer *self, kernel_op op, int first_owner,
-                              int end_owner) {
+static kernel_args shard_args(const bucket_transfer *self, kernel_op op, int first_shard,
+                              int end_shard) {
   const size_t *cuts = self->bucket->block_cuts;
-  kernel_args args = block_args(self->optimizer, op, cuts[first_owner], cuts[end_owner]);
+  kernel_args args = block_args(self->optimizer, op, cuts[first_shard], cuts[end_shard]);
   args.origin = self->bucket->flat;
   args.source_type = args.destination_type = self->type;
   args.includes_frozen = true;
@@ -114,11 +87,11 @@ static halay_status pack(const bucket_transfer *self, kernel_args args) {
   return launch_on(self->optimizer, &args, self->stream);
 }
 
-static halay_status unpack(const bucket_transfer *self, kernel_op op, int first_owner,
-                           int end_owner) {
+static halay_status unpack(const bucket_transfer *self, kernel_op op, int first_shard,
+                           int end_shard) {
   /* A 16-bit sum is widened for the update even if it was made in place. */
   if (!self->is_staged && (op != KERNEL_SUM || self->type == HALAY_F32)) return HALAY_OK;
-  kernel_args args = shard_args(self, op, first_owner, end_owner);
+  kernel_args args = shard_args(self, op, first_shard, end_shard);
   args.sources = (const void *const[]){self->shards};
   if (op == KERNEL_UNPACK_WEIGHTS) args.abort_flag = self->area->abort_flag;
   return launch_on(self->optimizer, &args, self->stream);
@@ -199,11 +172,13 @@ halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype
   TRY(pack(&self, packing));
   if (gpu_sums_in_fixed_order(optimizer, wire_type)) return sum_in_fixed_order(&self, index);
   gpu_transport *transport = self.transport;
-  TRY_ON_TRANSPORT(
-      &self,
-      holders_transport(optimizer) == transport
-          ? transport->reduce_scatter(transport, self.shards, self.shard_length, wire_type)
-          : transport->allreduce(transport, self.shards, bucket->cuts[self.ranks], wire_type));
+  bool is_fully_sharded = holders_transport(optimizer) == transport;
+  if (is_fully_sharded)
+    TRY_ON_TRANSPORT(
+        &self, transport->reduce_scatter(transport, self.shards, self.shard_length, wire_type));
+  else
+    TRY_ON_TRANSPORT(
+        &self, transport->allreduce(transport, self.shards, bucket->cuts[self.ranks], wire_type));
   return unpack_sums(&self);
 }
 

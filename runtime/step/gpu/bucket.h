@@ -7,11 +7,6 @@
 /* Waits for the bucket's `completed` event, and leaves the sum where the update reads it. */
 halay_status bucket_reduce(halay_optimizer *optimizer, size_t index, halay_dtype wire_type);
 
-/* The transport among the holders of this rank's copy of the state, or NULL if it has no others. */
-gpu_transport *holders_transport(const halay_optimizer *optimizer);
-/* Allgathers over that transport. Each span has an equal part for each shard. */
-halay_status holders_allgather(const halay_optimizer *optimizer, const span *spans, size_t count);
-
 /* Whether the bucket's weights are gathered where they lie, with no staging. */
 bool bucket_allgathers_in_place(const halay_optimizer *optimizer, size_t index);
 /* Allgathers the weights of buckets `first` to `end`, and records their `allgathered` events.

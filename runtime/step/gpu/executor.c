@@ -4,6 +4,7 @@
 #include "runtime/step/batch/overlap.h"
 #include "runtime/step/checks/replica_check.h"
 #include "runtime/step/gpu/bucket.h"
+#include "runtime/step/gpu/holders.h"
 #include "runtime/step/gpu/workspace.h"
 #include "runtime/step/launch.h"
 
@@ -101,7 +102,7 @@ static halay_status begin_update(halay_optimizer *optimizer) {
   TRY(gpu_upload(optimizer->context->gpu, (char *)work->gpu->tables.scalars + skipped,
                  (char *)work->tables.scalars + skipped, bytes - skipped,
                  update_stream(optimizer)));
-  /* After the update, ranks have the same weights again only once they are allgathered. */
+  /* The checksum comes before the update, after which ranks differ until the allgather. */
   TRY(replica_checksum_launch(optimizer, update_stream(optimizer)));
   if (needs_norm_pass(optimizer) || optimizer->steps.applied % STEPS_BETWEEN_COPIES != 0)
     return HALAY_OK;

@@ -189,13 +189,17 @@ def test_overlap_around_a_join_in_which_the_others_begin_to_clip(make):
 
 
 @only_overlap
-def test_overlap_with_a_later_hook_that_edits_through_data(make):
+@pytest.mark.parametrize("assigns", [False, True])
+def test_overlap_with_a_later_hook_that_edits_through_data(make, assigns):
     weight = parameter(4, 0.0)
     optimizer = make([weight])
 
     def edit(param):
         hvd.barrier()  # By now the gradient has travelled.
-        param.grad.data.mul_(2)
+        if assigns:
+            param.grad.data = param.grad * 2
+        else:
+            param.grad.data.mul_(2)
 
     weight.register_post_accumulate_grad_hook(edit)
     backward(weight)
@@ -215,6 +219,47 @@ def test_overlap_fills_gradients_that_are_views_of_the_programs_buffer(make):
         is_all(buffer, MEAN)
         with optimizer.skip_synchronize():
             optimizer.step()
+
+
+@only_overlap
+def test_overlap_with_a_write_through_the_programs_buffer(make):
+    weight, buffer = parameter(4, 0.0), full((4,), 0.0)
+    optimizer = make([weight])
+    weight.grad = buffer.view(4)
+    backward(weight)
+    hvd.barrier()
+    buffer.data.mul_(0.5)
+    optimizer.step()
+    is_all(weight, -MEAN / 2)
+
+
+@only_overlap
+def test_overlap_with_a_join_after_new_parameters_and_moved_weights(make):
+    weight, optimizer = started(make)
+    added = parameter(1 << 16, 0.0)
+    optimizer.step()
+    optimizer.add_param_group({"params": [added]})
+    optimizer.zero_grad()
+    backward(weight, added)
+    if RANK == 0:
+        optimizer.step()
+    weight.data = weight.data.clone()
+    hvd.join()
+    hvd.broadcast_parameters({"weight": weight, "added": added}, 0)
+    optimizer.zero_grad()
+    backward(weight, added)
+    is_all(added.grad, MEAN)
+    optimizer.step()
+    is_all(weight, -2 * MEAN - 1 / SIZE)
+
+
+@pytest.mark.parametrize("make", ["fused-overlap"], indirect=True)
+def test_withdrawn_gradients_leave_the_last_norm(make):
+    weight, optimizer = started(make, max_grad_norm=100)
+    optimizer.step()
+    backward(weight)
+    optimizer.add_param_group({"params": [parameter(1)]})
+    assert optimizer.grad_norm == pytest.approx(2 * MEAN)
 
 
 @only_overlap

@@ -6,14 +6,14 @@
 #include "collectives/transport/host/transports.h"
 
 /* All zeros is one that is not connected. */
-typedef struct host_ranks {
+typedef struct local_comm {
   communicator *comm;
   transports transports;
   gpu_transport *gpu_transport; /* NULL on CPUs, and for a rank that is alone on its host */
-} host_ranks;
+} local_comm;
 
 /* Collective over `global`, straight after a call check. It makes whatever is still missing. `gpu`
  * is NULL on CPUs. */
-halay_status host_ranks_connect(host_ranks *self, communicator *global, gpu_context *gpu);
+halay_status local_comm_connect(local_comm *self, communicator *global, gpu_context *gpu);
 /* Collective. A GPU must have been drained. */
-void host_ranks_free(host_ranks *self, gpu_context *gpu);
+void local_comm_free(local_comm *self, gpu_context *gpu);
