@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import argparse
 import json
-import re
+import math
 import sys
 from dataclasses import dataclass
+from itertools import accumulate
 
 from harness import (
     PROGRAMS,
@@ -22,8 +23,10 @@ from harness import (
     target,
     workload_path,
 )
+from torch_common import read_shapes
 
 WORKLOAD = workload_path("resnet50")
+LENGTHS = [math.prod(shape) for shape in read_shapes(WORKLOAD)]
 # The backward pass lasts this many times as long as the gradients take between two hosts.
 PASS_OVER_TRANSFER = 1.285
 
@@ -61,25 +64,29 @@ class Job:
         return {loop: times[loop] - times["bare"] for loop in loops}
 
 
-def time_from_c(job: Job, link_bps: float) -> float:
-    """Returns the milliseconds that the gradients need between two hosts."""
-    output = job.step("--no-baselines")
-    two_hosts_ms = 1e3 * 32 * int(re.findall(r"(\d+) parameter", output)[0]) / link_bps
+def hideable_ms(backward_ms: float, transfer_ms: float) -> float:
+    """The most of the transfer that fits into the pass, if no gradient travels before it exists."""
+    starts = [length / sum(LENGTHS) for length in accumulate([0, *reversed(LENGTHS)])]
+    ends = (
+        ready * backward_ms + (1 - sent) * transfer_ms for sent, ready in zip(starts, starts[1:])
+    )
+    return backward_ms + transfer_ms - max(ends)
+
+
+def time_from_c(job: Job, two_hosts_ms: float) -> None:
     transfer_ms = two_hosts_ms * 2 * (len(job.hosts) - 1) / len(job.hosts)
-    step_ms = last_fields(output)["step_ms"]
-    print(f"  from C, the step takes {step_ms:.0f} ms, and the link needs {transfer_ms:.0f}")
+    print(f"  from C, where the link needs {transfer_ms:.0f} ms")
 
     for activity, flags in ("sleeps", ["--backward-sleeps"]), ("computes", []):
         times = last_fields(job.step("--backward-ms", PASS_OVER_TRANSFER * two_hosts_ms, *flags))
         serial_ms, overlapped_ms = times["serial_ms"], times["overlapped_ms"]
         backward_ms = serial_ms - times["step_ms"]
-        hidden = (serial_ms - overlapped_ms) / min(backward_ms, transfer_ms)
+        hidden = (serial_ms - overlapped_ms) / hideable_ms(backward_ms, transfer_ms)
         print(
-            f"    a pass that {activity} {backward_ms:.0f} ms makes that {serial_ms:.0f} ms,",
-            f"or {overlapped_ms:.0f} overlapped, which hides {hidden:.0%};",
+            f"    a step of {times['step_ms']:.0f} ms and a pass that {activity} for",
+            f"{backward_ms:.0f} take {overlapped_ms:.0f} overlapped, which hides {hidden:.0%};",
             target("90%", hidden >= 0.9),
         )
-    return two_hosts_ms
 
 
 def compare(added: Fields, loop: str, peer: str, factor: float | None = None) -> None:
@@ -117,9 +124,11 @@ def main() -> None:
     report = json.loads(jobs[0].output("sh", "-c", IPERF, "sh", hosts[1]))
     link_bps = report["end"]["sum_received"]["bits_per_second"]
     print(f"iperf3 carries {link_bps / 1e9:.3f} Gbit/s one way")
+    two_hosts_ms = 1e3 * 32 * sum(LENGTHS) / link_bps
     for job in jobs:
         print(f"{len(job.hosts)} hosts with {job.ranks_each} rank(s) each")
-        time_from_pytorch(job, PASS_OVER_TRANSFER * time_from_c(job, link_bps))
+        time_from_c(job, two_hosts_ms)
+        time_from_pytorch(job, PASS_OVER_TRANSFER * two_hosts_ms)
 
 
 if __name__ == "__main__":

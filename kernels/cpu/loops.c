@@ -34,35 +34,36 @@ KERNEL_INLINE void run_blocks(kernel_op op, const kernel_args *args, size_t firs
     run_blocks_as(op, ANY_TYPE, args, first, end);
 }
 
-/* `to` must have room for a whole last vector. */
-KERNEL_INLINE void widen_for_checksum(const kernel_args *args, const kernel_block *block,
-                                      float *to) {
-  const void *memory = NULL;
-  size_t offset =
-      checksum_input(args->op, args->tables, &args->tables->tensors[block->tensor], block, &memory);
-  operand from = operand_at(memory, args->tensor_type, offset);
-  size_t i = 0;
-  for (; i + LANES <= block->length; i += LANES) {
-    if (i % LINE_LENGTH == 0) prefetch_at(from, i + FEW_STREAMS_PREFETCH_DISTANCE);
-    store_all(to + i, load(from, i, LANES));
-  }
-  if (i < block->length) store_all(to + i, load(from, i, block->length - i));
+/* Adds the terms of `length` elements from i on, which are at most a cache line of floats. */
+KERNEL_INLINE void checksum_line(operand from, size_t i, size_t length, uint32_t position,
+                                 uint32_t *sums) {
+  alignas(64) union {
+    float values[LINE_LENGTH];
+    uint32_t bits[LINE_LENGTH];
+  } line = {0};
+  prefetch_at(from, i + FEW_STREAMS_PREFETCH_DISTANCE);
+  for (size_t k = 0; k < length; k += LANES)
+    store_all(line.values + k, load(from, i + k, min_size(length - k, LANES)));
+#pragma GCC unroll 1
+  for (uint32_t k = 0; k < length; k++) sums[k] += checksum_term(line.bits[k], position + k);
 }
 
 static void add_checksum(const kernel_args *args) {
-  const kernel_block *blocks = args->tables->blocks;
-  uint32_t sum = 0;
-  alignas(64) union {
-    float values[BLOCK_LENGTH];
-    uint32_t bits[BLOCK_LENGTH];
-  } widened = {0};
-  for (const kernel_block *block = blocks + args->first_block; block < blocks + args->end_block;
-       block++) {
-    widen_for_checksum(args, block, widened.values);
-    for (uint32_t i = 0; i < block->length; i++)
-      sum += checksum_term(widened.bits[i], (uint32_t)block->flat + i);
+  const kernel_tables *tables = args->tables;
+  uint32_t sums[LINE_LENGTH] = {0};
+  for (size_t index = args->first_block; index < args->end_block; index++) {
+    const kernel_block block = tables->blocks[index];
+    const void *array = NULL;
+    size_t offset =
+        checksum_input(args->op, tables, &tables->tensors[block.tensor], &block, &array);
+    operand from = operand_at(array, args->tensor_type, offset);
+    size_t i = 0;
+    for (; i + LINE_LENGTH <= block.length; i += LINE_LENGTH)
+      checksum_line(from, i, LINE_LENGTH, (uint32_t)(block.flat + i), sums);
+    checksum_line(from, i, block.length - i, (uint32_t)(block.flat + i), sums);
   }
-  __atomic_fetch_add(&args->tables->scalars->checksum, sum, __ATOMIC_RELAXED);
+  for (size_t k = 1; k < LINE_LENGTH; k++) sums[0] += sums[k];
+  __atomic_fetch_add(&tables->scalars->checksum, sums[0], __ATOMIC_RELAXED);
 }
 
 static void refresh_masters(const kernel_args *args) {
