@@ -9,8 +9,9 @@ enum { REPORT_LIFETIME_INTERVALS = 4 };
 
 static const int32_t report_request = -1;
 
+/* A rank that waits within its host may hold up a rank of another host. */
 bool comm_has_chained_waits(const communicator *comm) {
-  return comm_is_relayed(comm) || comm->topology.host_count > 1;
+  return comm_is_relayed(comm) || comm->global->topology.host_count > 1;
 }
 
 /* The interval is short enough for a report to pass every relay stage before the first warning. */
