@@ -18,7 +18,7 @@ class FusedOverlap:
         self.gradients = gradients
         self.marks = ReadyMarks(bound, gradients.last_pass)
         self.allreduces = EarlyAllreduces(gradients, None)
-        # This starts as true, so that a read in the first step makes the second expect one.
+        # The flag starts as true, so that a read in the first step makes the second expect one.
         self._was_last_step_read = True
 
     def prepare(self, was_read: bool | None = None) -> None:

@@ -119,6 +119,8 @@ class FusedStep:
 
     def bind_needed(self, state: dict[Any, Any] | None = None) -> None:
         """Collective. A frozen parameter enters the library only once some rank trains it."""
+        if not self._unbound:
+            return
         needs = [int(_is_trained(param) or param in (state or {})) for param in self._unbound]
         needs.append(len(self.overlap.marks.by_index))
         *counts, marks = sum_integers(needs, "which parameters are trained", global_process_set)

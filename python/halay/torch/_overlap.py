@@ -72,12 +72,15 @@ def _free_abandoned(context: world.Context) -> None:
                 handles.synchronize(handle)
 
 
+def _can_swap_memory(grad: Tensor, result: Tensor) -> bool:
+    is_plain = grad.is_cpu and not grad.is_sparse and not grad.requires_grad
+    return is_plain and grad.stride() == result.stride() and not may_have_aliases(grad)
+
+
 def _take_result(param: Tensor, result: Tensor) -> None:
     """On a CPU, a gradient whose memory nothing else uses takes the result's, to spare a copy."""
     grad = param.grad
-    if grad is None or not grad.is_cpu or grad.is_sparse or grad.requires_grad:
-        store(param, result)
-    elif grad.stride() == result.stride() and not may_have_aliases(grad):
+    if grad is not None and _can_swap_memory(grad, result):
         grad.data = result
         increment_versions([grad])
     else:
