@@ -1,14 +1,13 @@
-# find_package(Halay) gives Halay::halay. COMPONENTS static adds Halay::halay_static, which needs MPI.
+# find_package(Halay) gives Halay::halay. COMPONENTS static adds Halay::halay_static.
 
 include(${CMAKE_CURRENT_LIST_DIR}/Halay-shared.cmake)
 if("static" IN_LIST Halay_FIND_COMPONENTS)
-  # CMake finds MPI's C library only with a C compiler, which a C++ project may not have asked for.
+  # CMake links a static C library only with a C compiler, which a C++ project may not have asked for.
   if(NOT CMAKE_C_COMPILER_LOADED)
     enable_language(C)
   endif()
   include(CMakeFindDependencyMacro)
   find_dependency(Threads)
-  find_dependency(MPI COMPONENTS C)
   include(${CMAKE_CURRENT_LIST_DIR}/Halay-static.cmake)
   set(Halay_static_FOUND TRUE)
 endif()

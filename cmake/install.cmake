@@ -16,6 +16,6 @@ install(FILES cmake/HalayConfig.cmake ${PROJECT_BINARY_DIR}/HalayConfigVersion.c
         DESTINATION ${package_folder})
 
 file(RELATIVE_PATH to_headers ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
-string(JOIN " " private_libraries ${MPI_C_LIBRARIES} ${JANSSON_LIBRARY} -pthread -ldl -lrt -lm)
+string(JOIN " " private_libraries ${JANSSON_LIBRARY} -pthread -ldl -lrt -lm)
 configure_file(cmake/halay.pc.in halay.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/halay.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -17,7 +17,7 @@ set_target_properties(test_support PROPERTIES C_VISIBILITY_PRESET default LINKER
 set_source_files_properties(tests/support/tensors.c PROPERTIES COMPILE_OPTIONS -Wno-shadow)
 # The kit's check names the folder of the reference cases.
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT=".")
-target_link_libraries(test_support PUBLIC PkgConfig::cmocka ${HALAY_SYSTEM_LIBRARIES} PRIVATE ${HALAY_CUDA_RUNTIME})
+target_link_libraries(test_support PUBLIC PkgConfig::cmocka MPI::MPI_C ${HALAY_SYSTEM_LIBRARIES} PRIVATE ${HALAY_CUDA_RUNTIME})
 
 set(kit_tests "")
 foreach(source gpu/kernel_check gpu/kernel_speed gpu/test_gpu_step unit/test_kernels ranks/files/test_checkpoints

@@ -2,10 +2,11 @@
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS collectives/*.c runtime/*.c callbacks/*.c)
 add_library(halay_objects OBJECT core/containers/hash.c core/json.c ${sources})
-target_link_libraries(halay_objects PRIVATE MPI::MPI_C)
+set_source_files_properties(collectives/mpi/search.c PROPERTIES
+                            COMPILE_DEFINITIONS BUILD_MPI_LIBRARY="${HALAY_MPI_LIBRARY}")
 set(HALAY_HOST_OBJECTS $<TARGET_OBJECTS:halay_objects> ${HALAY_KERNEL_OBJECTS})
 set(HALAY_OBJECTS ${HALAY_HOST_OBJECTS} ${HALAY_DEVICE_CODE})
-set(HALAY_SYSTEM_LIBRARIES MPI::MPI_C ${JANSSON_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} rt m)
+set(HALAY_SYSTEM_LIBRARIES ${JANSSON_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} rt m)
 
 add_library(halay SHARED ${HALAY_OBJECTS})
 target_link_libraries(halay PRIVATE ${HALAY_CUDA_RUNTIME})

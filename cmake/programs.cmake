@@ -15,6 +15,7 @@ endfunction()
 add_example(minimal halay_static)
 add_example(resume halay)
 add_example(embed halay MPI::MPI_C)
+add_example(own_launcher halay Threads::Threads)
 
 file(GLOB sources CONFIGURE_DEPENDS examples/train/*.c)
 add_library(train_objects OBJECT ${sources})

@@ -23,6 +23,7 @@ static const char *const variables[] = {"HALAY_TRANSPORT",
                                         "HALAY_SUMMARY",
                                         "HALAY_EXIT_ON_ABORT",
                                         "HALAY_LOG_LEVEL",
+                                        "HALAY_RANK" /* halayrun sets it */,
                                         "HALAY_REFERENCE_DIR" /* used only by the tests */,
                                         NULL};
 

@@ -33,7 +33,7 @@ int main(int argc, char **argv) {
   open_standard_fds();
   if (is_started_as_ssh_shim()) return ssh_shim_main(argv);
   if (argc == 2 && strcmp(argv[1], AS_HOST_DAEMON) == 0) return host_daemon_main();
-  if (argc == 2 && strcmp(argv[1], AS_RANK_WRAPPER) == 0) return rank_wrapper_main();
+  if (argc == 2 && strcmp(argv[1], AS_RANK_WRAPPER) == 0) return rank_wrapper_main(argv[0]);
   if (argc == 2 && strcmp(argv[1], AS_DOCTOR) == 0) return doctor_main();
   if (argc > 3 && strcmp(argv[1], AS_MPIRUN_REAPER) == 0)
     return mpirun_reaper_main(argv[2], argv + 3);

@@ -62,6 +62,11 @@ bool halay_allows_threads(const halay_context *context) {
   return mpi_allows_threads();
 }
 
+const char *halay_mpi_version(const halay_context *context) {
+  REQUIRE_OR(context, NULL);
+  return mpi_version();
+}
+
 int halay_thread_count(const halay_context *context) {
   REQUIRE_OR(context, -1);
   return context->settings.threads;

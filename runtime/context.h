@@ -17,6 +17,7 @@ struct halay_context {
   list optimizers, outfeeds;
   list samplers; /* the sampler_usage of each */
   uint32_t optimizers_created;
+  pid_t exiting_process; /* the caller of halay_shutdown_at_exit */
   /* Buffers for a broadcast. They lie here because MPI may still write to them after a timeout. */
   group_values incoming_values;
   loss_scaler incoming_scaler;

@@ -13,6 +13,7 @@
 #include <halay/device.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* A step is bound by memory, which this many threads saturate on any one socket. */
 enum { MAX_DEFAULT_THREADS = 32 };
@@ -225,4 +226,24 @@ halay_status halay_shutdown(halay_context *context) {
   bool is_freed = free_context(context, status == HALAY_OK);
   if (is_freed) return outcome;
   return status != HALAY_OK ? status : comm_repeat_fault(context->comm);
+}
+
+/* glibc lets an exit handler call exit. It then runs the remaining handlers with the new status. */
+static void shut_down_if_successful(int exit_status, void *argument) {
+  halay_context *context = argument;
+  if (exit_status != EXIT_SUCCESS || getpid() != context->exiting_process) return;
+  logger log = context->settings.log;
+  if (halay_shutdown(context) == HALAY_OK) return;
+  log_write(&log, HALAY_LOG_ERROR, "%s", halay_last_error());
+  exit(EXIT_FAILURE);
+}
+
+halay_status halay_shutdown_at_exit(halay_context *context) {
+  REQUIRE(context);
+  if (context->exiting_process) return HALAY_OK;
+  if (on_exit(shut_down_if_successful, context) != 0) return OUT_OF_MEMORY("an exit handler");
+  context->exiting_process = getpid();
+  /* An interpreter that has ended can no longer run the function. */
+  context->settings.should_cancel = NULL;
+  return HALAY_OK;
 }

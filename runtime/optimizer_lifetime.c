@@ -51,7 +51,7 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
     optimizer_free(made);
     return status;
   }
-  context->optimizers_created++;
+  if (context->optimizers_created++ == 0) context->engine->step = 1;
   *optimizer = made;
   return HALAY_OK;
 }

@@ -31,9 +31,9 @@ add_library(test_support STATIC ${sources} ${HALAY_HOST_OBJECTS})
 # tensors.c includes the tests' globals first, and parameters in the library's headers have the same names.
 set_source_files_properties(support/tensors.c PROPERTIES COMPILE_OPTIONS -Wno-shadow)
 target_compile_definitions(test_support PRIVATE PROJECT_ROOT="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_support PUBLIC PkgConfig::cmocka ${HALAY_SYSTEM_LIBRARIES})
+target_link_libraries(test_support PUBLIC PkgConfig::cmocka MPI::MPI_C ${HALAY_SYSTEM_LIBRARIES})
 
-target_link_options(test_support INTERFACE LINKER:--wrap=comm_is_relayed,--wrap=MPI_Comm_split_type)
+target_link_options(test_support INTERFACE LINKER:--wrap=comm_is_relayed,--wrap=mpi_split_by_host)
 
 function(test_program source)
   get_filename_component(name ${source} NAME_WE)

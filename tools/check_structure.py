@@ -13,6 +13,8 @@ Sources = dict[Path, str]
 LIBRARY = ["core", "kernels", "collectives", "runtime", "callbacks"]
 # Each may include itself, cli/ and the public headers.
 PROGRAMS = ["cli", "examples", "bench", "launch"]
+# The programs compile these few parts of core/ themselves.
+SHARED_WITH_PROGRAMS = {"core/halayrun_protocol.h", "core/os/processes.h", "core/text_file.h"}
 MAX_FILES_IN_A_FOLDER = 24
 # The parts of halay_optimizer and halay_param, and the one folder that may assign to each.
 OWNERS = {
@@ -33,8 +35,8 @@ def includes(text: str) -> list[str]:
 def is_allowed(path: Path, header: str) -> bool:
     folder = path.parts[0]
     if header == "mpi.h":
-        return path.is_relative_to("collectives/mpi") or folder == "bench" or path.name == "embed.c"
-    if header == "core/text_file.h":  # The programs compile this one file of core/ themselves.
+        return folder == "bench" or path.name == "embed.c"
+    if header in SHARED_WITH_PROGRAMS and folder in PROGRAMS:
         return True
     if header == "nccl.h":
         return folder == "bench"

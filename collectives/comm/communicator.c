@@ -28,6 +28,7 @@ last_seen_op *comm_last_seen_op(communicator *comm, int rank) {
 
 /* A peer that has not received the notice within this time is left to its own deadline. */
 static const double notice_seconds = 1;
+static const double peer_check_seconds = 1;
 
 enum { NO_NOTICE = -1 };
 
@@ -101,8 +102,28 @@ static halay_status poll_notices(communicator *global, int tag) {
   return comm_break(global, FAIL((halay_status)notice.status, "%s", notice.text));
 }
 
+/* MPI does not notice a process that ends, and there may be no launcher to end the job. A rank
+ * counts as lost only at a second check, so that its last messages arrive and a launcher reports it
+ * first. */
+static halay_status check_for_lost_rank(communicator *global) {
+  pthread_mutex_lock(&global->fault_lock);
+  int rank = -1;
+  if (now_seconds() - global->peers_checked_at > peer_check_seconds) {
+    global->peers_checked_at = now_seconds();
+    int ended = topology_find_ended_rank(&global->topology);
+    if (global->has_seen_ended_peer) rank = ended;
+    global->has_seen_ended_peer = ended >= 0;
+  }
+  pthread_mutex_unlock(&global->fault_lock);
+  if (rank < 0) return HALAY_OK;
+  return comm_break_all(global, FAIL(HALAY_ERROR_TRANSPORT,
+                                     "rank %d on %s has ended without halay_shutdown", rank,
+                                     global->host_names[rank]));
+}
+
 halay_status comm_poll_faults(communicator *comm) {
   TRY(poll_notices(comm->global, TAG_FAULT));
+  TRY(check_for_lost_rank(comm->global));
   return check_fault_hooks(comm->global);
 }
 

@@ -63,6 +63,8 @@ typedef struct communicator {
   char (*host_names)[HOST_NAME_BYTES];
   last_seen_op *last_seen_ops;
   struct wait_report *wait_reports; /* guarded by fault_lock */
+  double peers_checked_at;          /* guarded by fault_lock */
+  bool has_seen_ended_peer;         /* guarded by fault_lock */
   double reports_received_at;       /* guarded by fault_lock */
 
   /* Any thread may find a fault. The first to take the lock writes `fault_text`, then `fault`. */

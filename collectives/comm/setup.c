@@ -2,34 +2,64 @@
 
 #include "collectives/comm/call_check.h"
 #include "collectives/comm/wait_reports.h"
+#include "collectives/mpi/launcher.h"
 #include "collectives/mpi/lifetime.h"
+#include "core/halayrun_protocol.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-/* Under a launcher whose protocol this MPI does not speak, every process starts as rank 0 of 1. */
-static halay_status check_launcher(void) {
-  /* A size counts only if its rank variable is set, since a job's shell may set only the size. */
-  static const char *const pairs[][2] = {{"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"},
-                                         {"PMI_SIZE", "PMI_RANK"},
-                                         {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"},
-                                         {"WORLD_SIZE", "RANK"}};
-  for (size_t i = 0; i < sizeof pairs / sizeof pairs[0]; i++) {
-    char size[VALUE_BYTES];
-    if (!environment_text(pairs[i][0], size) || !getenv(pairs[i][1])) continue;
-    if (!(parse_number(size) > 1)) return HALAY_OK;
-    return FAIL(
-        HALAY_ERROR_MISMATCH,
-        "halay_init: MPI has this process as rank 0 of 1, but %s is %.20s, so each process would "
-        "train alone. Start the job with the mpirun of the MPI that Halay was built with, or with "
-        "srun --mpi=pmix; to run alone on purpose, unset %s",
-        pairs[i][0], size, pairs[i][0]);
+typedef struct start_wait {
+  communicator *comm;
+  wait_clock clock;
+  bool may_tell_halayrun, is_watched_by_halayrun;
+} start_wait;
+
+/* halayrun takes over the warnings and the deadline, because it knows which rank is late. */
+static halay_status idle_while_starting(void *argument, int rank) {
+  start_wait *self = argument;
+  if (self->may_tell_halayrun) {
+    const timeouts *limits = &self->comm->settings->timeouts;
+    char numbers[2][NUMBER_BYTES];
+    char text[sizeof numbers];
+    snprintf(text, sizeof text, "%s %s", format_number(limits->warning_seconds, numbers[0]),
+             format_number(limits->timeout_seconds, numbers[1]));
+    self->is_watched_by_halayrun = launcher_tell_halayrun(RANK_STARTS_MPI, text);
+    self->may_tell_halayrun = false;
   }
+  return self->is_watched_by_halayrun ? comm_back_off(self->comm, wait_clock_tick(&self->clock))
+                                      : comm_idle(self->comm, &self->clock, rank);
+}
+
+static halay_status acquire_mpi(communicator *comm, const halay_options *given) {
+  if (given->allgather && given->mpi_comm != 0)
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: give mpi_comm or allgather, not both");
+  if (!given->allgather && (given->rank != 0 || given->world_size != 0))
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: rank and world_size need an allgather");
+  if (given->allgather &&
+      (given->rank < 0 || given->rank >= given->world_size || given->world_size > INT_MAX))
+    return FAIL(HALAY_ERROR_ARGUMENT, "halay_init: there is no rank %" PRId64 " of %" PRId64,
+                given->rank, given->world_size);
+  start_wait wait = {.comm = comm, .may_tell_halayrun = !given->allgather};
+  TRY(mpi_acquire(given, (start_waiter){idle_while_starting, &wait}));
+  if (wait.is_watched_by_halayrun) launcher_tell_halayrun(RANK_HAS_STARTED_MPI, "");
   return HALAY_OK;
 }
 
-static halay_status allocate_buffers(communicator *comm, mpi_communicator mpi) {
-  TRY_MPI(comm, mpi_rank_and_size(mpi, &comm->topology.rank, &comm->topology.size));
+/* Under a launcher whose protocol MPI does not speak, every process starts as rank 0 of 1. */
+static halay_status check_world(const halay_options *given, int rank, int size) {
+  if (!given->allgather)
+    return given->mpi_comm == 0 && size == 1 ? launcher_check_alone() : HALAY_OK;
+  if (rank == given->rank && size == given->world_size) return HALAY_OK;
+  return FAIL(HALAY_ERROR_ORDER,
+              "halay_init: this process is to be rank %" PRId64 " of %" PRId64 ", but MPI, which "
+              "starts only once in a process, has it as rank %d of %d",
+              given->rank, given->world_size, rank, size);
+}
+
+static halay_status allocate_buffers(communicator *comm, mpi_communicator handle) {
+  TRY_MPI(comm, mpi_rank_and_size(handle, &comm->topology.rank, &comm->topology.size));
   comm->requests = requests_create(comm, 2);
   comm->headers = calloc((size_t)comm->topology.size, sizeof *comm->headers);
   return comm->requests && comm->headers ? HALAY_OK : OUT_OF_MEMORY("a communicator");
@@ -72,12 +102,13 @@ static halay_status connect_ranks(communicator *comm, const halay_options *given
   int size = 0;
   TRY(mpi_from_option(given->mpi_comm, &parent));
   TRY_MPI(comm, mpi_rank_and_size(parent, &comm->topology.rank, &size));
-  if (given->mpi_comm == 0 && size == 1) TRY(check_launcher());
+  TRY(check_world(given, comm->topology.rank, size));
   if (given->rank_count == 0) return copy_communicator(comm, parent);
   TRY(check_ranks(given, comm->topology.rank, size));
-  TRY_MPI(comm, mpi_pick_ranks(parent, given->ranks, given->rank_count, &parent));
-  TRY(copy_communicator(comm, parent));
-  return comm_check_mpi(comm, mpi_free_communicator(parent));
+  mpi_communicator picked = {0};
+  TRY_MPI(comm, mpi_pick_ranks(parent, given->ranks, given->rank_count, &picked));
+  TRY(copy_communicator(comm, picked));
+  return comm_check_mpi(comm, mpi_free_communicator(picked));
 }
 
 halay_status comm_create(const halay_options *given, const settings *chosen, communicator **comm) {
@@ -88,7 +119,7 @@ halay_status comm_create(const halay_options *given, const settings *chosen, com
                          .settings = chosen,
                          .fault_lock = PTHREAD_MUTEX_INITIALIZER};
   this_thread()->call = "halay_init";
-  halay_status status = mpi_acquire(given->mpi_comm == 0);
+  halay_status status = acquire_mpi(made, given);
   if (status != HALAY_OK) {
     free(made);
     return status;
@@ -112,19 +143,19 @@ static halay_status split_off(communicator *parent, const int *members, int coun
                               communicator **subset) {
   bool is_member = false;
   for (int i = 0; i < count; i++) is_member |= members[i] == parent->topology.rank;
-  mpi_communicator mpi = {0};
+  mpi_communicator handle = {0};
   *subset = NULL;
-  TRY_MPI(parent, mpi_split(parent->mpi, is_member ? members[0] : -1, &mpi));
+  TRY_MPI(parent, mpi_split(parent->mpi, is_member ? members[0] : -1, &handle));
   if (!is_member) return HALAY_OK;
   communicator *made = *subset = malloc(sizeof *made);
   if (made)
     *made = (communicator){.topology.is_oversubscribed = true,
-                           .mpi = mpi,
+                           .mpi = handle,
                            .settings = parent->settings,
                            .global = parent->global,
                            .members = calloc((size_t)count, sizeof(int))};
   /* The other members are about to wait for this rank, so they must be told. */
-  if (!made || !made->members || allocate_buffers(made, mpi) != HALAY_OK)
+  if (!made || !made->members || allocate_buffers(made, handle) != HALAY_OK)
     return comm_break_all(parent, FAIL(HALAY_ERROR_TRANSPORT, "out of memory for a communicator"));
   for (int i = 0; i < count; i++) made->members[i] = comm_global_rank(parent, members[i]);
   halay_status status = comm_discover_topology(made);

@@ -3,8 +3,8 @@
 
 #include "collectives/comm/communicator.h"
 
-/* Creates the global communicator from the options `mpi_comm` and `ranks`. Its topology has only
- * the rank and the size until comm_discover_topology. */
+/* Creates the global communicator from the options that say who the ranks are. Its topology has
+ * only the rank and the size until comm_discover_topology. */
 halay_status comm_create(const halay_options *given, const settings *chosen, communicator **comm);
 halay_status comm_discover_topology(communicator *comm);
 

@@ -14,6 +14,7 @@ typedef struct comm_topology {
   /* Rank r owns the fraction of a sum from shares[r] to shares[r + 1]. Each host owns an equal part
    * and divides it among its ranks, because that needs the least traffic between hosts. */
   double *shares;
+  int *pids; /* indexed by local rank; 0 for a process that this one cannot see */
   struct local_peer *local_peers; /* scratch for topology_discover */
 } comm_topology;
 
@@ -22,6 +23,8 @@ halay_status topology_allocate(comm_topology *topology);
 /* Collective, and blocks with no deadline. Fills in all but `rank` and `size`. */
 halay_status topology_discover(comm_topology *topology, mpi_communicator all);
 void topology_free(comm_topology *topology);
+/* Returns a rank of this host whose process has ended, or -1. */
+int topology_find_ended_rank(const comm_topology *topology);
 
 static inline int host_size(const comm_topology *topology, int host) {
   return topology->host_starts[host + 1] - topology->host_starts[host];

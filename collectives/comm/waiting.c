@@ -88,12 +88,14 @@ halay_status comm_report_stall(communicator *comm, const stall *wait) {
     APPEND(text, "the GPU of rank %d, which may await another rank", global->topology.rank);
   if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", global->topology.rank);
   if (rank == ANY_RANK) APPEND(text, "the other ranks");
-  if (rank >= 0) {
+  if (rank >= 0) APPEND(text, "rank %d", rank);
+  /* Nothing more is known of a rank while MPI is starting. */
+  if (rank >= 0 && global->host_names) {
     const char *host = comm_host_name(global, rank);
     const last_seen_op *last = comm_last_seen_op(global, rank);
-    APPEND(text, "rank %d%s%s", rank, *host ? " on " : "", host);
-    if (last->name[0])
-      APPEND(text, ", whose last operation was '%s' in step %" PRId64, last->name, last->step);
+    if (*host) APPEND(text, " on %s", host);
+    if (last->name[0]) APPEND(text, ", whose last operation was '%s'", last->name);
+    if (last->name[0] && last->step > 0) APPEND(text, " in step %" PRId64, last->step);
   }
   for (int i = 1; i < wait->missing_count && i < MAX_RANKS_LISTED; i++)
     APPEND(text, "%s %d", i > 1 ? "," : ", and for rank(s)",

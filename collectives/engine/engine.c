@@ -25,7 +25,6 @@ halay_status engine_create(communicator *comm, const settings *chosen, gpu_conte
   *made = (op_engine){.comm = comm,
                       .settings = chosen,
                       .gpu = gpu,
-                      .step = 1,
                       .lock = PTHREAD_MUTEX_INITIALIZER,
                       .wake = PTHREAD_COND_INITIALIZER,
                       .may_have_thread = mpi_allows_threads(),

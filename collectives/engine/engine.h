@@ -12,7 +12,7 @@ struct op_engine {
   const settings *settings;
   gpu_context *_Atomic gpu; /* NULL until there is one; the context frees it */
   process_set *global_set;
-  _Atomic int64_t step; /* the step under way, counted from 1 */
+  _Atomic int64_t step; /* the step under way, counted from 1; 0 if there is no optimizer */
 
   /* Guards the next group of fields and each process set's pending names. It is never held for
    * long. */

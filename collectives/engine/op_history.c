@@ -23,8 +23,11 @@ void op_history_describe_ring(const op_history *self, char text[RING_TEXT_BYTES]
     const last_seen_op *what = &self->ring[i % RING_LENGTH].what;
     char operation[80];
     describe_operation(self->ring[i % RING_LENGTH].kind, what->name, operation, sizeof operation);
-    snprintf(text + strlen(text), RING_TEXT_BYTES - strlen(text), "%s %s in step %" PRId64,
-             *text ? ";" : "", operation, what->step);
+    snprintf(text + strlen(text), RING_TEXT_BYTES - strlen(text), "%s %s", *text ? ";" : "",
+             operation);
+    if (what->step > 0)
+      snprintf(text + strlen(text), RING_TEXT_BYTES - strlen(text), " in step %" PRId64,
+               what->step);
   }
 }
 

@@ -9,6 +9,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #define MAX_EVENT_BYTES (256 * MIB)
 enum { CLOCK_READINGS = 16, QUOTED_BYTES = 6 * HALAY_MAX_NAME_BYTES + 3 };
@@ -88,8 +89,20 @@ static halay_status find_origin(timeline *self, communicator *comm, double *read
   return HALAY_OK;
 }
 
+/* An earlier timeline may show why a job was restarted, so it moves to PATH.1, PATH.2 and so on. */
+static bool keep_earlier_file(const char *path) {
+  struct stat info;
+  if (lstat(path, &info) != 0 || !S_ISREG(info.st_mode) || info.st_size == 0) return true;
+  char kept[VALUE_BYTES + 16];
+  int number = 0;
+  do snprintf(kept, sizeof kept, "%s.%d", path, ++number);
+  while (lstat(kept, &info) == 0);
+  return rename(path, kept) == 0;
+}
+
 static halay_status open_file(timeline *self) {
-  if (self->rank != 0 || (self->file = fopen(self->path, "we"))) return HALAY_OK;
+  if (self->rank != 0) return HALAY_OK;
+  if (keep_earlier_file(self->path) && (self->file = fopen(self->path, "we"))) return HALAY_OK;
   return FAIL(HALAY_ERROR_ARGUMENT, "cannot write the timeline %.2000s: %s", self->path,
               strerror(errno));
 }

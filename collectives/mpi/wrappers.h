@@ -7,19 +7,13 @@
 
 #include <stdbool.h>
 
-/* Open MPI's handles are pointers and MPICH's are ints. A NULL `pointer` always means none. */
-typedef union mpi_communicator {
+/* A NULL `pointer` means none. A handle must be none before a call writes to it (abi.h). */
+typedef struct mpi_communicator {
   void *pointer;
-  int integer;
 } mpi_communicator;
-typedef union mpi_request {
+typedef struct mpi_request {
   void *pointer;
-  int integer;
 } mpi_request;
-typedef union mpi_window {
-  void *pointer;
-  int integer;
-} mpi_window;
 
 /* ---- Communicators. */
 
@@ -63,10 +57,3 @@ void mpi_try_send(mpi_communicator comm, const void *data, size_t bytes, int pee
                   double deadline);
 /* Receives a message that has arrived from any rank. Returns the sender, or -1 if there is none. */
 int mpi_try_receive(mpi_communicator comm, void *data, size_t bytes, int tag);
-
-/* ---- Shared-memory windows. Allocating and freeing are collective, and block with no deadline. */
-
-halay_status mpi_allocate_window(mpi_communicator comm, size_t own_bytes, mpi_window *window);
-/* Finds rank 0's memory in this process. */
-halay_status mpi_window_base(mpi_window window, char **base);
-halay_status mpi_free_window(mpi_window window);

@@ -34,11 +34,11 @@ void *pages_map(size_t bytes) {
 
 void pages_unmap(void *memory, size_t bytes) { munmap(memory, bytes); }
 
-void *pages_alias(void *shared, size_t bytes) {
+void *pages_map_file(int file, size_t bytes) {
   void *place = map_aligned(bytes, PROT_NONE);
   if (!place) return NULL;
-  /* An old size of 0 duplicates a shared mapping instead of moving it. */
-  if (mremap(shared, 0, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, place) != MAP_FAILED) return place;
+  if (mmap(place, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED)
+    return place;
   pages_unmap(place, bytes);
   return NULL;
 }

@@ -11,9 +11,9 @@
 void *pages_map(size_t bytes);
 void pages_unmap(void *memory, size_t bytes);
 
-/* Maps shared pages a second time, aligned so that they can become huge pages. `shared` must be
- * page-aligned. Returns NULL on failure. pages_unmap removes the mapping. */
-void *pages_alias(void *shared, size_t bytes);
+/* Maps a file as shared pages, aligned so that they can become huge pages. Returns NULL on failure.
+ * pages_unmap removes the mapping. */
+void *pages_map_file(int file, size_t bytes);
 
 /* Zeroes shared pages and backs them with memory now. Returns false if their file system is full,
  * where a plain store would raise SIGBUS. */

@@ -18,8 +18,16 @@ typedef enum halay_log_level {
 /* A log function may run on any thread, and must not call Halay. */
 typedef void (*halay_log_function)(void *user, halay_log_level level, const char *message);
 
+/* Gathers `bytes` from `own` on every rank into `all`, in the order of the ranks. It may block. Or
+ * it may return HALAY_ERROR_TIMEOUT within 0.2 s, with `*late_rank` set to a rank that it lacks.
+ * Halay then calls it again with the same arguments, and names that rank if the wait grows long.
+ * Any other failure ends halay_init, with the text of the function's halay_fail. */
+typedef halay_status (*halay_allgather_function)(void *user, const void *own, void *all,
+                                                 size_t bytes, int *late_rank);
+
 /* A field left at zero is read from the environment variable HALAY_ plus its name in capitals.
- * mpi_comm, ranks, device and the functions have no variable. docs/api.md lists all settings. */
+ * device, the functions and the fields that say who the ranks are have no variable. docs/api.md
+ * lists all settings. */
 typedef struct halay_options {
   size_t size;
   int64_t mpi_comm;      /* MPI_Comm_c2f(comm), so mpi.h is not needed; default: all ranks */
@@ -46,6 +54,11 @@ typedef struct halay_options {
   /* on or off (default). With "on", a fault that finds NCCL work in flight ends the job, so that
    * the program cannot go on with that work's undefined results. */
   const char *exit_on_abort;
+  /* With an allgather, the job needs no MPI launcher: this process is `rank` of `world_size`.
+   * Halay calls the function only within the process's first halay_init, on the caller's thread. */
+  int64_t rank, world_size;
+  halay_allgather_function allgather;
+  void *allgather_user;
 } halay_options;
 
 /* halay_options options = {HALAY_OPTIONS_DEFAULTS, .threads = 4}; */
@@ -61,6 +74,11 @@ HALAY_API halay_status halay_init(const halay_options *options, halay_context **
  * checkpoint or a timeline cannot be written. A broken context's memory stays allocated, because
  * MPI may still write to it. Whatever the status, all handles become invalid. NULL is ignored. */
 HALAY_API halay_status halay_shutdown(halay_context *context);
+/* Leaves halay_shutdown to the exit of the process, for a program that cannot know its exit status
+ * in advance, such as an interpreter. If that status is 0, the context shuts down, and a failure
+ * there makes the status 1. With any other status the rank exits at once, so that the launcher
+ * reports this rank, and not one that has missed it. The program must not use the context again. */
+HALAY_API halay_status halay_shutdown_at_exit(halay_context *context);
 
 /* Each returns -1 for a NULL context. "Local" means on this host. */
 HALAY_API int halay_rank(const halay_context *context);
@@ -75,6 +93,8 @@ HALAY_API int halay_cross_size(const halay_context *context);
 
 /* Whether MPI lets several threads make calls at once; false for NULL. */
 HALAY_API bool halay_allows_threads(const halay_context *context);
+/* The MPI library that Halay has loaded, such as "Open MPI v4.1.4". */
+HALAY_API const char *halay_mpi_version(const halay_context *context);
 
 /* The names of the CPU kernels in use, and of the transport that the next commit will try. */
 HALAY_API const char *halay_kernels_name(const halay_context *context);

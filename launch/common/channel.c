@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* A line holds PREFIX, the kind, the number, a space, and the text with these bytes escaped. */
-#define PREFIX "halayrun~"
+/* A line holds MESSAGE_PREFIX, the kind, the number, a space, and the text with these bytes
+ * escaped. */
 static const char special[] = {'\n', '\r', '\0', '\\'};
 static const char escaped[] = {'n', 'r', '0', '\\'};
 
@@ -16,7 +16,7 @@ void channel_send_bytes(channel *self, message_kind kind, int number, const char
                         size_t bytes) {
   char head[32];
   queue_push(&self->outbox, head,
-             (size_t)snprintf(head, sizeof head, PREFIX "%c%d ", kind, number));
+             (size_t)snprintf(head, sizeof head, MESSAGE_PREFIX "%c%d ", kind, number));
   size_t sent = 0;
   for (size_t i = 0; i < bytes; i++) {
     const char *found = memchr(special, data[i], sizeof special);
@@ -56,9 +56,9 @@ bool channel_next_message(channel *self, message *result) {
   *end = '\0';
   line[strcspn(line, "\r")] = '\0';
   *result = (message){MSG_PLAIN_LINE, 0, line, strlen(line)};
-  if (!starts_with(line, PREFIX) || result->bytes <= sizeof PREFIX) return true;
-  result->kind = (message_kind)line[strlen(PREFIX)];
-  result->number = (int)strtol(line + sizeof PREFIX, &result->text, 10);
+  if (!starts_with(line, MESSAGE_PREFIX) || result->bytes <= sizeof MESSAGE_PREFIX) return true;
+  result->kind = (message_kind)line[strlen(MESSAGE_PREFIX)];
+  result->number = (int)strtol(line + sizeof MESSAGE_PREFIX, &result->text, 10);
   result->text += *result->text == ' ';
   result->bytes = unescape(result->text);
   return true;

@@ -2,6 +2,7 @@
  * passes through any remote shell and can be told from what a login script prints. */
 #pragma once
 
+#include "core/halayrun_protocol.h"
 #include "launch/common/queue.h"
 
 /* A message carries a number and a text. Each comment gives those that are used. */
@@ -16,24 +17,29 @@ typedef enum message_kind {
   MSG_INTERFACES = 'i',       /* text: network interfaces, of which the host must have one */
   MSG_HOST_TIMEOUT = 'p',     /* number: seconds of silence before the daemon ends its ranks */
   MSG_PREPARE = 's',          /* number: whether to bind ranks; text: the session name */
-  MSG_START_MPI_DAEMON = 'd', /* text: COMMAND, or "HOST COMMAND" from the ssh shim */
-  MSG_SIGNAL = 'k',           /* number: the signal to send to the ranks */
+  MSG_START_MPI_DAEMON = 'd', /* text: COMMAND, or "[OPTION]... HOST COMMAND" from the ssh shim */
+  MSG_SIGNAL = 'k', /* number: the signal to send to the ranks; also sent to a rank wrapper */
   MSG_STOP = 'x',
 
   /* From a host daemon to the supervisor. */
   MSG_HOST_READY = 'R', /* text: "VERSION GPUS NUMA_NODES CPUS SOCKET IDENTITY" */
   MSG_HOST_ERROR = 'T', /* text: why the host cannot go on */
   MSG_MPI_DAEMON_EXITED = 'D',
+  MSG_HOST_GOT_SIGTERM = 'G',
 
   /* Between a rank wrapper and its host daemon. */
   MSG_REGISTER_RANK = 'h', /* number: the local rank; text: the local size */
   MSG_START_RANK = 'g',    /* text: the CPUs to bind to, if any */
 
   /* From a rank wrapper to the supervisor, through the host daemon. The number is the rank. */
-  MSG_RANK_STARTED = 'S', /* text: "PID CPUS" */
+  MSG_RANK_STARTED = 'S', /* text: the CPUs */
   MSG_STDOUT = 'O',
   MSG_STDERR = 'E',
-  MSG_RANK_EXITED = 'X' /* text: the status from waitpid */
+  MSG_RANK_EXITED = 'X', /* text: the status from waitpid */
+
+  /* From the library in a rank, through the host daemon too. The number is the rank. */
+  MSG_RANK_STARTS_MPI = RANK_STARTS_MPI,
+  MSG_RANK_HAS_STARTED_MPI = RANK_HAS_STARTED_MPI
 } message_kind;
 
 typedef struct message {

@@ -1,25 +1,18 @@
 #include "launch/common/local_socket.h"
 
 #include "cli/errors.h"
+#include "core/halayrun_protocol.h"
 #include "launch/common/process.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/random.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 void make_unique_name(char name[NAME_BYTES]) {
   uint64_t number = 0;
   if (getrandom(&number, sizeof number, 0) != sizeof number) die_errno("get a random number");
   snprintf(name, NAME_BYTES, "halayrun-%016" PRIx64, number);
-}
-
-static struct sockaddr_un address_of(const char *name) {
-  struct sockaddr_un address = {.sun_family = AF_UNIX};
-  snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%s", name);
-  return address;
 }
 
 static bool is_own_user(int connection) {
@@ -31,7 +24,7 @@ static bool is_own_user(int connection) {
 
 int local_socket_listen(char name[NAME_BYTES]) {
   make_unique_name(name);
-  struct sockaddr_un address = address_of(name);
+  struct sockaddr_un address = local_socket_address(name);
   int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
   if (listener < 0 || bind(listener, (struct sockaddr *)&address, sizeof address) != 0 ||
       listen(listener, SOMAXCONN) != 0)
@@ -48,7 +41,7 @@ int local_socket_accept(int listener) {
 
 int local_socket_connect(const char *variable) {
   const char *name = getenv(variable);
-  struct sockaddr_un address = address_of(name ? name : "");
+  struct sockaddr_un address = local_socket_address(name ? name : "");
   int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (connection >= 0 && connect(connection, (struct sockaddr *)&address, sizeof address) == 0 &&
       is_own_user(connection))

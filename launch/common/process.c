@@ -2,6 +2,7 @@
 
 #include "cli/errors.h"
 #include "cli/print.h"
+#include "core/os/processes.h"
 #include "launch/common/queue.h"
 
 #include <dirent.h>
@@ -42,48 +43,32 @@ int process_become_subreaper(void) {
   return signal_fd;
 }
 
-int process_next_signal(int signal_fd) {
+int process_next_signal(int signal_fd, bool *is_from_parent) {
   struct signalfd_siginfo info;
-  return read(signal_fd, &info, sizeof info) == sizeof info ? (int)info.ssi_signo : 0;
+  if (read(signal_fd, &info, sizeof info) != sizeof info) return 0;
+  if (is_from_parent) *is_from_parent = (pid_t)info.ssi_pid == getppid();
+  return (int)info.ssi_signo;
 }
 
-static pid_t start(char *const *argv, const int fds[3], int signal_when_orphaned) {
+pid_t process_start(char *const *argv, int input, int output, int errors, child_kind kind) {
+  const int fds[] = {input, output, errors};
   pid_t parent = getpid();
   pid_t child = fork();
   if (child < 0) die_errno("start a process");
   if (child > 0) return child;
   setsid();
-  prctl(PR_SET_PDEATHSIG, signal_when_orphaned);
+  prctl(PR_SET_PDEATHSIG, kind == CHILD_DETACHED ? 0 : SIGKILL);
   if (getppid() != parent) _exit(EXIT_FAILURE);
   for (int i = 0; i < 3; i++) dup2(fds[i] >= 0 ? fds[i] : open("/dev/null", O_RDWR | O_CLOEXEC), i);
-  sigset_t none;
-  sigemptyset(&none);
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  if (kind != CHILD_PROGRAM) sigaddset(&blocked, SIGTERM);
   signal(SIGPIPE, SIG_DFL);
-  sigprocmask(SIG_SETMASK, &none, NULL);
+  sigprocmask(SIG_SETMASK, &blocked, NULL);
   execvp(argv[0], argv);
   int cause = errno;
   print_line(stderr, "cannot run %s: %s", argv[0], strerror(cause));
   _exit(cause == ENOENT ? 127 : 126);
-}
-
-pid_t process_start(char *const *argv, int input, int output, int errors) {
-  return start(argv, (int[]){input, output, errors}, SIGKILL);
-}
-
-pid_t process_start_detached(char *const *argv, int input, int output, int errors) {
-  return start(argv, (int[]){input, output, errors}, 0);
-}
-
-static pid_t parent_of(const char *process) {
-  char text[512];
-  snprintf(text, sizeof text, "/proc/%s/stat", process);
-  int fd = open(text, O_RDONLY | O_CLOEXEC);
-  if (fd < 0) return 0;
-  ssize_t bytes = read(fd, text, sizeof text - 1);
-  close(fd);
-  text[bytes > 0 ? bytes : 0] = '\0';
-  const char *after_name = strrchr(text, ')'); /* "PID (NAME) STATE PARENT" */
-  return after_name ? (pid_t)strtol(after_name + strlen(") S"), NULL, 10) : 0;
 }
 
 static void kill_children(void) {
@@ -91,7 +76,7 @@ static void kill_children(void) {
   if (!all) return;
   for (struct dirent *entry = readdir(all); entry; entry = readdir(all)) {
     pid_t process = (pid_t)strtol(entry->d_name, NULL, 10);
-    if (process > 0 && parent_of(entry->d_name) == getpid()) kill(process, SIGKILL);
+    if (process > 0 && process_parent(process) == getpid()) kill(process, SIGKILL);
   }
   closedir(all);
 }
@@ -132,7 +117,7 @@ char *process_capture(char *const *argv, int timeout_ms) {
   int parent_end = -1;
   int child_end = -1;
   pipe_from_child(&parent_end, &child_end);
-  pid_t child = process_start(argv, -1, child_end, child_end);
+  pid_t child = process_start(argv, -1, child_end, child_end, CHILD_HELPER);
   close(child_end);
   queue text = {0};
   while (text.length < MAX_CAPTURE_BYTES &&

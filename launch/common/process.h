@@ -12,16 +12,21 @@ enum { KILL_DELAY_SECONDS = 2 };
 /* Makes this process the parent of its orphaned descendants. Returns a signalfd that delivers
  * SIGCHLD and the signals that would otherwise end the process. */
 int process_become_subreaper(void);
-/* Returns 0 if no signal is pending. */
-int process_next_signal(int signal_fd);
+/* Returns 0 if no signal is pending. `is_from_parent` may be NULL. */
+int process_next_signal(int signal_fd, bool *is_from_parent);
+
+/* A SIGTERM for every process of a job, as from a scheduler, must not end mpirun or ssh while the
+ * program saves. So all children but the program start with SIGTERM blocked. */
+typedef enum child_kind {
+  CHILD_PROGRAM,
+  CHILD_HELPER,
+  CHILD_DETACHED /* a helper that outlives this process, and must notice its end by itself */
+} child_kind;
 
 /* Runs argv in a new session, which Ctrl-C does not reach. The child is killed when this process
- * ends. An fd of -1 means /dev/null. If exec fails, the child prints why and exits with 126 or 127,
- * as under a shell.
- */
-pid_t process_start(char *const *argv, int input, int output, int errors);
-/* This child is not killed when this process ends, and must notice that by itself. */
-pid_t process_start_detached(char *const *argv, int input, int output, int errors);
+ * ends, unless it is detached. An fd of -1 means /dev/null. If exec fails, the child prints why and
+ * exits with 126 or 127, as under a shell. */
+pid_t process_start(char *const *argv, int input, int output, int errors, child_kind kind);
 
 /* Runs argv, and returns its stdout and stderr as one text, which the caller frees. A program that
  * writes nothing for `timeout_ms` is killed, unless that is -1. */

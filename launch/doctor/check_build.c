@@ -23,7 +23,8 @@ static void print_device_support(void) {
 bool print_check_build(const mpirun *mpi) {
   host_topology local;
   if (!topology_load(&local)) return false;
-  printf("Halay: %s\nMPI: %s\n", halay_version(), mpi_library_version());
+  printf("Halay: %s\n", halay_version());
+  print_line(stdout, "MPI: %s", mpi->version);
   print_line(stdout, "mpirun: %s", mpi->path);
   printf("CUDA driver: %s\nNCCL: %s\n", cuda_driver_version(), nccl_version());
   print_device_support();

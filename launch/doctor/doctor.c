@@ -6,7 +6,6 @@
 #include "launch/common/session_dir.h"
 #include "launch/doctor/network.h"
 #include "launch/hosts/topology.h"
-#include "launch/mpirun/mpirun.h"
 
 #include <string.h>
 #include <sys/statvfs.h>
@@ -57,7 +56,7 @@ static void describe_rank(const halay_context *context, rank_info *own) {
   SET_FIELD(own, KERNELS, "%s", halay_kernels_name(context));
   SET_FIELD(own, TRANSPORT, "%s", halay_transport_name(context));
   SET_FIELD(own, HALAY, "%s", halay_version());
-  SET_FIELD(own, MPI, "%.79s", mpi_library_version());
+  SET_FIELD(own, MPI, "%.79s", halay_mpi_version(context));
   SET_FIELD(own, DRIVER, "%s", cuda_driver_version());
   SET_FIELD(own, NCCL, "%s", nccl_version());
   own->is_local_root = halay_local_rank(context) == 0;

@@ -17,11 +17,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-typedef struct rank_connection {
-  channel wrapper;
-  pid_t pid; /* of the rank's program while that runs, or else 0 */
-} rank_connection;
-
 typedef struct host_daemon {
   channel supervisor;
   int signal_fd, listener;
@@ -30,7 +25,7 @@ typedef struct host_daemon {
   host_topology topology;
   bool binds_ranks, has_had_ranks, is_stopping;
   pid_t mpi_daemon;
-  rank_connection *ranks;
+  channel *ranks; /* to the rank wrappers, and briefly to the library in a rank */
   size_t rank_count;
   double host_timeout_seconds, silent_seconds, stopping_seconds, seconds_since_heartbeat;
 } host_daemon;
@@ -61,14 +56,14 @@ static void start_mpi_daemon(host_daemon *self, char *command) {
   const struct passwd *user = getpwuid(getuid());
   char *shell = user && strstr(user->pw_shell, "csh") ? user->pw_shell : "/bin/sh";
   setenv(HOST_DAEMON_SOCKET_ENV, self->socket_name, 1);
-  self->mpi_daemon =
-      process_start((char *[]){shell, "-c", command, NULL}, -1, STDERR_FILENO, STDERR_FILENO);
+  self->mpi_daemon = process_start((char *[]){shell, "-c", command, NULL}, -1, STDERR_FILENO,
+                                   STDERR_FILENO, CHILD_HELPER);
 }
 
 /* A rank wrapper terminates its program when it reads the end of its socket. */
 static void stop(host_daemon *self) {
   self->is_stopping = true;
-  for (size_t i = 0; i < self->rank_count; i++) shutdown(self->ranks[i].wrapper.write_fd, SHUT_WR);
+  for (size_t i = 0; i < self->rank_count; i++) shutdown(self->ranks[i].write_fd, SHUT_WR);
 }
 
 static bool handle_supervisor_message(host_daemon *self, message *msg) {
@@ -88,7 +83,7 @@ static bool handle_supervisor_message(host_daemon *self, message *msg) {
   case MSG_START_MPI_DAEMON: start_mpi_daemon(self, value); break;
   case MSG_SIGNAL:
     for (size_t i = 0; i < self->rank_count; i++)
-      if (self->ranks[i].pid > 0) kill(self->ranks[i].pid, msg->number);
+      channel_send(&self->ranks[i], MSG_SIGNAL, msg->number, "");
     break;
   case MSG_STOP: stop(self); break;
   default: break;
@@ -119,13 +114,11 @@ static void start_rank(const host_daemon *self, channel *wrapper, int local_rank
   free(cpus);
 }
 
-static bool read_rank_wrapper(host_daemon *self, rank_connection *rank) {
-  if (!channel_read(&rank->wrapper)) return false;
-  for (message msg; channel_next_message(&rank->wrapper, &msg);) {
-    if (msg.kind == MSG_RANK_STARTED) rank->pid = (pid_t)strtol(msg.text, NULL, 10);
-    if (msg.kind == MSG_RANK_EXITED) rank->pid = 0;
+static bool read_rank_wrapper(host_daemon *self, channel *rank) {
+  if (!channel_read(rank)) return false;
+  for (message msg; channel_next_message(rank, &msg);) {
     if (msg.kind == MSG_REGISTER_RANK)
-      start_rank(self, &rank->wrapper, msg.number, (int)strtol(msg.text, NULL, 10));
+      start_rank(self, rank, msg.number, (int)strtol(msg.text, NULL, 10));
     else
       channel_send_bytes(&self->supervisor, msg.kind, msg.number, msg.text, msg.bytes);
   }
@@ -135,15 +128,17 @@ static bool read_rank_wrapper(host_daemon *self, rank_connection *rank) {
 static void accept_rank_wrappers(host_daemon *self) {
   for (int fd = 0; (fd = local_socket_accept(self->listener)) >= 0;) {
     self->ranks = reallocate(self->ranks, (self->rank_count + 1) * sizeof *self->ranks);
-    self->ranks[self->rank_count++] = (rank_connection){.wrapper = {.read_fd = fd, .write_fd = fd}};
+    self->ranks[self->rank_count++] = (channel){.read_fd = fd, .write_fd = fd};
     self->has_had_ranks = true;
     if (self->is_stopping) stop(self);
   }
 }
 
 static void handle_signals(host_daemon *self) {
-  for (int number = 0; (number = process_next_signal(self->signal_fd));)
-    if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2)
+  for (int number = 0; (number = process_next_signal(self->signal_fd, NULL));)
+    if (number == SIGTERM && self->has_had_ranks)
+      channel_send(&self->supervisor, MSG_HOST_GOT_SIGTERM, 0, "");
+    else if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2)
       report_error(self, "halayrun was told to end there");
   int status = 0;
   while (process_reap(self->mpi_daemon, &status)) {
@@ -172,7 +167,7 @@ static bool poll_once(host_daemon *self) {
   fds[2] = (struct pollfd){self->signal_fd, POLLIN, 0};
   fds[3] = (struct pollfd){self->listener, POLLIN, 0};
   for (size_t i = 0; i < count; i++) {
-    const channel *wrapper = &self->ranks[i].wrapper;
+    const channel *wrapper = &self->ranks[i];
     fds[FIXED + i] = (struct pollfd){is_outbox_full(self) ? -1 : wrapper->read_fd,
                                      wrapper->outbox.length ? POLLIN | POLLOUT : POLLIN, 0};
   }
@@ -180,11 +175,11 @@ static bool poll_once(host_daemon *self) {
   bool is_connected = !fds[0].revents || read_supervisor(self);
   handle_signals(self);
   for (size_t i = count; i-- > 0;) {
-    rank_connection *rank = &self->ranks[i];
+    channel *rank = &self->ranks[i];
     if (!fds[FIXED + i].revents || read_rank_wrapper(self, rank)) {
-      channel_write(&rank->wrapper);
+      channel_write(rank);
     } else {
-      channel_close(&rank->wrapper);
+      channel_close(rank);
       *rank = self->ranks[--self->rank_count];
     }
   }
@@ -220,6 +215,8 @@ int host_daemon_main(void) {
   stopwatch watch = stopwatch_start();
   while (poll_once(&self) && update_timers(&self, unsuspended_lap(&watch)) && !is_done(&self))
     continue;
+  if (!*self.session_name && !self.is_stopping)
+    fprintf(stderr, "the remote shell passes no input on, as ssh and kubectl exec -i do\n");
   process_kill_descendants();
   session_dir_remove(self.session_name);
   return EXIT_SUCCESS;

@@ -4,7 +4,5 @@
 #pragma once
 
 #define AS_HOST_DAEMON "--as-host-daemon"
-/* This variable tells a rank wrapper the name of its host daemon's socket. */
-#define HOST_DAEMON_SOCKET_ENV "HALAYRUN_HOST_DAEMON_SOCKET"
 
 int host_daemon_main(void);

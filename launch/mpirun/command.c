@@ -70,6 +70,9 @@ static void add_hydra_options(command_builder *self, const char *interfaces) {
   if (!interfaces || is_given_by_user(self, "-iface")) return;
   strlist_add(self->command, "-iface");
   strlist_add(self->command, "%.*s", (int)strcspn(interfaces, ","), interfaces);
+  /* The ranks of an MPICH that is built on UCX do not follow -iface. */
+  if (!getenv("UCX_NET_DEVICES"))
+    STRLIST_ADD(self->command, "-genv", "UCX_NET_DEVICES", interfaces);
 }
 
 /* Open MPI puts each MCA parameter on its daemons' command line, guarded only by double quotes. */
@@ -99,7 +102,9 @@ void mpirun_command(const mpirun *self, const options *opts, const mpi_layout *l
   char *hosts = strlist_join(&layout->hosts, ",");
   STRLIST_ADD(command, self->path, self->flavor == HYDRA ? "-hosts" : "--host", hosts);
   free(hosts);
-  if (self->flavor == OPEN_MPI_4) add_open_mpi_4_options(&builder, opts->interfaces, host_count);
+  if (self->flavor == OPEN_MPI_4)
+    add_open_mpi_4_options(&builder, opts->site_excludes_for_daemons ? NULL : opts->interfaces,
+                           host_count);
   if (self->flavor == OPEN_MPI_5) add_open_mpi_5_options(&builder, opts->interfaces, host_count);
   if (self->flavor == HYDRA) {
     add_hydra_options(&builder, opts->interfaces);
@@ -107,7 +112,8 @@ void mpirun_command(const mpirun *self, const options *opts, const mpi_layout *l
     add_flag(&builder, "--allow-run-as-root", NULL);
     add_flag(&builder, "--bind-to", "none");
     add_flag(&builder, "--map-by", "slot");
-    add_mca_param(&builder, "--mca", "btl_tcp_if_include", opts->interfaces);
+    add_mca_param(&builder, "--mca", "btl_tcp_if_include",
+                  opts->site_excludes_for_ranks ? NULL : opts->interfaces);
     add_mca_param(&builder, "--mca", "mpi_yield_when_idle", layout->is_oversubscribed ? "1" : NULL);
   }
   strlist_extend(command, (const char *const *)opts->mpi_arguments.items);

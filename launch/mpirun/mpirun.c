@@ -4,75 +4,69 @@
 #include "launch/common/process.h"
 #include "launch/common/strings.h"
 
-#include <dlfcn.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { VERSION_BYTES = 8192, VERSION_TIMEOUT_MS = 20000 };
+enum { VERSION_TIMEOUT_MS = 20000 };
 
-/* libhalay has already loaded its MPI, and this function may be called before MPI_Init. */
-static void *version_function(void) { return dlsym(RTLD_DEFAULT, "MPI_Get_library_version"); }
-
-const char *mpi_library_version(void) {
-  static char text[VERSION_BYTES] = "an unknown MPI";
-  int (*get)(char *, int *) = NULL;
-  *(void **)&get = version_function();
-  int length = 0;
-  if (get) get(text, &length);
-  char *to = text;
-  for (const char *from = text; *from && !strchr(",\n", *from); from++)
-    if (!strchr(" \t", *from))
-      *to++ = *from;
-    else if (to > text && to[-1] != ' ')
-      *to++ = ' ';
-  *to = '\0';
-  return text;
-}
-
-static bool is_open_mpi(void) { return strstr(mpi_library_version(), "Open MPI"); }
-
-/* Open MPI answers "mpirun (Open MPI) 4.1.4", or "(OpenRTE)" under another name. */
+/* Open MPI answers "mpirun (Open MPI) 4.1.4", or "(OpenRTE)" under another name. MPICH answers
+ * "HYDRA build details:", and then "Version: 5.0.2". */
 static bool try_mpirun(const char *path, mpirun *result) {
   char *answer = process_capture((char *[]){(char *)path, "--version", NULL}, VERSION_TIMEOUT_MS);
   snprintf(result->path, sizeof result->path, "%s", path);
   const char *vendor = strstr(answer, "(Open");
-  const char *number = vendor ? strchr(vendor, ')') : NULL;
-  if (number) result->flavor = strtol(number + 1, NULL, 10) >= 5 ? OPEN_MPI_5 : OPEN_MPI_4;
-  if (!number) result->flavor = HYDRA;
-  bool ok = (is_open_mpi() ? number != NULL : strstr(answer, "HYDRA") != NULL) ||
-            fail("%s is not the mpirun of %s, which Halay uses; it says: %.*s", path,
-                 mpi_library_version(), (int)strcspn(answer, "\n"), answer);
+  const char *before_number = vendor ? strchr(vendor, ')') : strstr(answer, "Version:");
+  char number[32] = "";
+  if (before_number) sscanf(before_number, "%*s %31s", number);
+  long major = strtol(number, NULL, 10);
+  result->flavor = !vendor ? HYDRA : major == 4 ? OPEN_MPI_4 : OPEN_MPI_5;
+  snprintf(result->version, sizeof result->version, "%s %s", vendor ? "Open MPI" : "MPICH", number);
+  bool ok = (vendor ? major >= 4 : strstr(answer, "HYDRA") != NULL) ||
+            fail("%s is not the mpirun of Open MPI 4 or later, or of MPICH; it says: %.*s", path,
+                 (int)strcspn(answer, "\n"), answer);
   free(answer);
   return ok;
 }
 
-/* Lists bin/ in each directory above libmpi.so, since distributions nest that file at different
- * depths, and then the PATH. */
-static void list_search_dirs(strlist *dirs) {
-  char path[PATH_MAX];
-  Dl_info library;
-  if (dladdr(version_function(), &library) && realpath(library.dli_fname, path))
-    for (char *slash = NULL; (slash = strrchr(path, '/')) && slash > path;) {
-      *slash = '\0';
-      strlist_add(dirs, "%s/bin", path);
-    }
-  strlist_add_path_dirs(dirs);
+/* CMake defines BUILD_MPIRUN as the mpirun that it has found, or as "". A relative path starts at
+ * halayrun's folder. The last candidate is the Python package's own MPICH. */
+static void list_candidates(strlist *paths) {
+  const char *built = BUILD_MPIRUN;
+  int own_folder = (int)(strrchr(own_path(), '/') + 1 - own_path());
+  if (*built) strlist_add(paths, "%.*s%s", *built == '/' ? 0 : own_folder, own_path(), built);
+  strlist dirs = {0};
+  strlist_add_path_dirs(&dirs);
+  for (size_t i = 0; i < dirs.count; i++) strlist_add(paths, "%s/mpirun", dirs.items[i]);
+  strlist_clear(&dirs);
+  strlist_add(paths, "%.*s../lib/mpich/bin/mpiexec.hydra", own_folder, own_path());
 }
 
 bool mpirun_find(const char *chosen, mpirun *result) {
   if (chosen) return try_mpirun(chosen, result);
-  /* Debian gives each MPI's mpirun a name of its own, and plain mpirun may belong to either MPI. */
-  const char *names[] = {is_open_mpi() ? "mpirun.openmpi" : "mpiexec.hydra", "mpirun"};
-  strlist dirs = {0};
-  list_search_dirs(&dirs);
+  strlist paths = {0};
+  list_candidates(&paths);
   bool is_found = false;
-  for (size_t i = 0; i < 2 * dirs.count && !is_found; i++) {
-    char *path = format_string("%s/%s", dirs.items[i / 2], names[i % 2]);
-    is_found = access(path, X_OK) == 0 && try_mpirun(path, result);
-    free(path);
-  }
-  strlist_clear(&dirs);
-  return is_found || fail("cannot find the mpirun of %s, which Halay uses; give --mpirun PATH",
-                          mpi_library_version());
+  for (size_t i = 0; i < paths.count && !is_found; i++)
+    is_found = access(paths.items[i], X_OK) == 0 && try_mpirun(paths.items[i], result);
+  strlist_clear(&paths);
+  return is_found || fail("cannot find the mpirun of Open MPI or MPICH; give --mpirun PATH");
+}
+
+/* With these, mpirun would take itself for a rank, or the ranks would join the outer job. */
+static const char outer_job_variables[] =
+    "@(OMPI_@(COMM_WORLD_*|WORLD_*|UNIVERSE_SIZE|APP_CTX_NUM_PROCS|NUM_APP_CTX|FIRST_RANKS)|"
+    "OMPI_MCA_@(ess|ess_base_*|pmix|initial_wdir|num_procs)|"
+    "OMPI_MCA_orte_@(*_uri|*_session_dir|ess_*|launch|app_num|num_nodes|precondition_transports)|"
+    "PMIX_@(ID|RANK|NAMESPACE|HOSTNAME|SERVER_*|DSTORE_*|GDS_MODULE)|PRTE_LAUNCHED|"
+    "PMI_@(FD|PORT|ID|RANK|SIZE)|TORCHELASTIC_*)";
+
+void unset_outer_job_variables(void) {
+  strlist names = {0};
+  for (char **entry = environ; *entry; entry++)
+    strlist_add(&names, "%.*s", (int)strcspn(*entry, "="), *entry);
+  for (size_t i = 0; i < names.count; i++)
+    if (fnmatch(outer_job_variables, names.items[i], FNM_EXTMATCH) == 0) unsetenv(names.items[i]);
+  strlist_clear(&names);
 }

@@ -16,8 +16,7 @@ bool is_started_as_ssh_shim(void) {
 
 int ssh_shim_main(char **argv) {
   strlist request = {0};
-  for (argv++; *argv && **argv == '-';) argv++;
-  strlist_extend(&request, (const char *const *)argv);
+  strlist_extend(&request, (const char *const *)argv + 1);
   char *text = strlist_join(&request, " ");
   int connection = local_socket_connect(SUPERVISOR_SOCKET_ENV);
   channel supervisor = {.read_fd = connection, .write_fd = connection};

@@ -1,50 +1,126 @@
 #include "launch/options/horovod_flags.h"
 
+#include "cli/errors.h"
 #include "launch/common/strings.h"
 
-#include <fnmatch.h>
 #include <string.h>
 
-static const char *const aliases[][2] = {{"-np", "num-proc"},
-                                         {"--np", "num-proc"},
-                                         {"-n", "num-proc"},
-                                         {"-H", "hosts"},
-                                         {"--host", "hosts"},
-                                         {"-host", "hosts"},
-                                         {"-hostfile", "hostfile"},
-                                         {"-p", "ssh-port"},
-                                         {"-i", "ssh-identity-file"},
-                                         {"-x", "env"},
-                                         {"-cb", "check-build"},
+#define SAME(name)                                                                                 \
+  { "--" name, .own_name = name }
 
-                                         {"--network-interfaces", "network-interface"},
-                                         {"--nics", "network-interface"},
-                                         {"--min-num-proc", "min-np"}};
+static const char never_grows[] =
+    "a job never grows; list the hosts, and give --max-restarts and --min-np";
 
-static const unsupported_flag unsupported_flags[] = {
-    {"--@(cycle-time-ms|cache-capacity|autotune-*|num-nccl-streams|thread-affinity)", true, NULL},
-    {"--?(no-)@(autotune|hierarchical-all@(reduce|gather)|torus-allreduce|timeline-mark-cycles)",
-     false, NULL},
-    {"--@(disable-cache|stall-check|mpi|gloo|mpi-threads-disable|log-@(without|hide)-timestamp)",
-     false, NULL},
-    {"-@(prefix-timestamp|-prefix-output-with-timestamp)", false, NULL},
-    {"--@(max-np|max-num-proc|host-discovery-script|slots-per-host|elastic-timeout|reset-limit|"
-     "blacklist-cooldown-range)",
-     true, "a job never grows; list the hosts, and give --max-restarts and --min-np"},
-    {"--gloo-timeout-seconds", true, "use --stall-check-shutdown-time-seconds"},
-    {"--@(tcp|binding-args)", false, "give mpirun's own flags with --mpi-args"},
-    {"--config-file", true, "give its settings as flags"},
-    {"--jsrun", false, "start the program with jsrun itself"}};
+/* This is all of horovodrun 0.28's list, so an abbreviation means here what it means there, and a
+ * new flag of halayrun's cannot make one ambiguous. Of two short flags that begin alike, the longer
+ * comes first. */
+static const foreign_flag flags[] = {
+    SAME("help"),
+    SAME("version"),
+    SAME("num-proc"),
+    SAME("hosts"),
+    SAME("hostfile"),
+    SAME("ssh-port"),
+    SAME("ssh-identity-file"),
+    SAME("check-build"),
+    SAME("start-timeout"),
+    SAME("network-interface"),
+    SAME("output-filename"),
+    SAME("verbose"),
+    SAME("fusion-threshold-mb"),
+    SAME("min-np"),
+    SAME("timeline-filename"),
+    SAME("no-stall-check"),
+    SAME("stall-check-warning-time-seconds"),
+    SAME("stall-check-shutdown-time-seconds"),
+    SAME("mpi-args"),
+    SAME("log-level"),
 
-const unsupported_flag *find_unsupported_flag(const char *name) {
-  for (size_t i = 0; i < sizeof unsupported_flags / sizeof unsupported_flags[0]; i++)
-    if (fnmatch(unsupported_flags[i].pattern, name, FNM_EXTMATCH) == 0)
-      return &unsupported_flags[i];
-  return NULL;
+    {"-np", .own_name = "num-proc"},
+    {"-hostfile", .own_name = "hostfile"},
+    {"-H", .own_name = "hosts"},
+    {"-p", .own_name = "ssh-port"},
+    {"-i", .own_name = "ssh-identity-file"},
+    {"-cb", .own_name = "check-build"},
+    {"-v", .own_name = "version"},
+    {"--network-interfaces", .own_name = "network-interface"},
+    {"--min-num-proc", .own_name = "min-np"},
+    /* These come from mpirun and from Horovod's other launchers. */
+    {"--np", .own_name = "num-proc"},
+    {"-n", .own_name = "num-proc"},
+    {"--host", .own_name = "hosts"},
+    {"-host", .own_name = "hosts"},
+    {"-h", .own_name = "help"},
+    {"-x", .own_name = "env"},
+    {"--nics", .own_name = "network-interface"},
+
+    {"--cycle-time-ms", .takes_value = true},
+    {"--cache-capacity", .takes_value = true},
+    {"--autotune-log-file", .takes_value = true},
+    {"--autotune-warmup-samples", .takes_value = true},
+    {"--autotune-steps-per-sample", .takes_value = true},
+    {"--autotune-bayes-opt-max-samples", .takes_value = true},
+    {"--autotune-gaussian-process-noise", .takes_value = true},
+    {"--num-nccl-streams", .takes_value = true},
+    {"--thread-affinity", .takes_value = true},
+    {.name = "--autotune"},
+    {.name = "--no-autotune"},
+    {.name = "--hierarchical-allreduce"},
+    {.name = "--no-hierarchical-allreduce"},
+    {.name = "--hierarchical-allgather"},
+    {.name = "--no-hierarchical-allgather"},
+    {.name = "--torus-allreduce"},
+    {.name = "--no-torus-allreduce"},
+    {.name = "--timeline-mark-cycles"},
+    {.name = "--no-timeline-mark-cycles"},
+    {.name = "--mpi-threads-disable"},
+    {.name = "--no-mpi-threads-disable"},
+    {.name = "--log-with-timestamp"},
+    {.name = "--log-without-timestamp"},
+    {.name = "--log-hide-timestamp"},
+    {.name = "--no-log-hide-timestamp"},
+    {.name = "-prefix-timestamp"},
+    {.name = "--prefix-output-with-timestamp"},
+    {.name = "--disable-cache"},
+    {.name = "--stall-check"},
+    {.name = "--mpi"},
+    {.name = "--gloo"},
+
+    {"--max-np", .advice = never_grows},
+    {"--max-num-proc", .advice = never_grows},
+    {"--host-discovery-script", .advice = never_grows},
+    {"--slots-per-host", .advice = never_grows},
+    {"--elastic-timeout", .advice = never_grows},
+    {"--reset-limit", .advice = never_grows},
+    {"--blacklist-cooldown-range", .advice = never_grows},
+    {"--gloo-timeout-seconds", .advice = "use --stall-check-shutdown-time-seconds"},
+    {"--tcp", .advice = "give mpirun's own flags, as in --mpi-args='--mca pml ob1'"},
+    {"--binding-args", .advice = "give mpirun's own flags, as in --mpi-args='--bind-to socket'"},
+    {"--config-file", .advice = "give its settings as flags"},
+    {"--jsrun", .advice = "start the program with jsrun itself"}};
+
+static const foreign_flag *const end = flags + sizeof flags / sizeof flags[0];
+
+static bool mean_the_same(const foreign_flag *a, const foreign_flag *b) {
+  return a->own_name && b->own_name && strcmp(a->own_name, b->own_name) == 0;
 }
 
-const char *flag_long_name(const char *name) {
-  for (size_t i = 0; i < sizeof aliases / sizeof aliases[0]; i++)
-    if (strcmp(aliases[i][0], name) == 0) return aliases[i][1];
-  return starts_with(name, "--") ? name + 2 : "";
+bool find_foreign_flag(const char *argument, const foreign_flag **found, const char **value) {
+  size_t length = strcspn(argument, "=");
+  *value = argument[length] ? argument + length + 1 : NULL;
+  for (*found = flags; *found < end; ++*found)
+    if (strlen((*found)->name) == length && starts_with(argument, (*found)->name)) return true;
+  *found = NULL;
+  for (const foreign_flag *one = flags; one < end; one++) {
+    if (length <= 2 || strncmp(one->name, argument, length) != 0) continue;
+    if (*found && !mean_the_same(*found, one))
+      return fail("%.*s could be %s or %s", (int)length, argument, (*found)->name, one->name);
+    *found = one;
+  }
+  for (const foreign_flag *one = flags; !*found && one < end; one++) {
+    if (one->name[1] == '-' || !starts_with(argument, one->name)) continue;
+    *found = one;
+    *value = argument + strlen(one->name);
+  }
+  return true;
 }

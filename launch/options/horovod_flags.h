@@ -3,15 +3,16 @@
 
 #include <stdbool.h>
 
-/* A flag with advice is refused. A flag without is ignored, because it tunes something that Halay
- * does not have, or asks for what Halay always does. */
-typedef struct unsupported_flag {
-  const char *pattern;
-  bool takes_value;
+/* A flag with advice is refused. A flag with neither advice nor a flag of halayrun's is ignored,
+ * because it tunes something that Halay does not have, or asks for what Halay always does. */
+typedef struct foreign_flag {
+  const char *name;
+  const char *own_name; /* without its dashes; NULL if halayrun has no such flag */
+  bool takes_value;     /* said only of an ignored flag */
   const char *advice;
-} unsupported_flag;
+} foreign_flag;
 
-/* Returns NULL unless the flag is one that horovodrun has and halayrun lacks. */
-const unsupported_flag *find_unsupported_flag(const char *name);
-/* Returns "num-proc" for both "-np" and "--num-proc", and "" for an unknown short flag. */
-const char *flag_long_name(const char *name);
+/* As horovodrun does, this also accepts the start of a long flag, and a short flag that has its
+ * value attached, as in -np2. `argument` may be --name=value too. Sets `value` to the attached
+ * value, or to NULL. Sets `found` to NULL for no such flag, and fails if several fit. */
+bool find_foreign_flag(const char *argument, const foreign_flag **found, const char **value);

@@ -75,37 +75,41 @@ static bool set_flag(const flag *found, const char *value, options *self) {
 }
 
 static const flag *find_flag(const command *spec, const char *name) {
-  for (size_t i = 0; i < spec->flag_count; i++)
-    if (strcmp(spec->flags[i].name, name) == 0) return &spec->flags[i];
+  size_t length = strcspn(name, "=");
+  for (const flag *one = spec->flags; one < spec->flags + spec->flag_count; one++)
+    if (strlen(one->name) == length && starts_with(name, one->name)) return one;
   return NULL;
 }
 
+/* Reads one flag, and advances `rest` past the flag's value if that is a word of its own. */
+static bool parse_flag(const command *spec, const char *argument, char ***rest, options *self) {
+  const flag *found = starts_with(argument, "--") ? find_flag(spec, argument + 2) : NULL;
+  const foreign_flag *foreign = NULL;
+  const char *value = strchr(argument, '=') ? strchr(argument, '=') + 1 : NULL;
+  if (!found && !find_foreign_flag(argument, &foreign, &value)) return false;
+  if (foreign && foreign->advice)
+    return fail("Halay has no %s: %s", foreign->name, foreign->advice);
+  const char *own_name = foreign && foreign->own_name ? foreign->own_name : "";
+  /* flags_parse prints the text for these two, and then exits. */
+  if (!value && matches("@(help|version)", own_name))
+    return flags_parse(spec, 2, (char *[]){"", *own_name == 'h' ? "--help" : "--version", NULL});
+  if (*own_name) found = find_flag(spec, own_name);
+  bool takes_value = found ? found->value != NULL : foreign && foreign->takes_value;
+  if ((!found && !foreign) || (value && !takes_value))
+    return fail("cannot make sense of %s; see --help", argument);
+  if (takes_value && !value && !(value = *(*rest)++)) return fail("%s needs a value", argument);
+  if (found) return set_flag(found, value ? value : "", self);
+  print_line(stderr, "halayrun: %s has no effect in Halay", foreign->name);
+  return true;
+}
+
 /* flags_parse cannot read this command line, since it has no aliases, no long flags with one dash,
- * and no flags that repeat. It still prints --help and --version, and then exits. */
+ * and no flags that repeat. */
 static bool parse_arguments(const command *spec, char **argv, options *self) {
   for (argv++; *argv && **argv == '-';) {
     const char *argument = *argv++;
     if (strcmp(argument, "--") == 0) break;
-    if (strcmp(argument, "-h") == 0 || strcmp(argument, "--help") == 0)
-      return flags_parse(spec, 2, (char *[]){"", "--help", NULL});
-    if (strcmp(argument, "-v") == 0 || strcmp(argument, "--version") == 0)
-      return flags_parse(spec, 2, (char *[]){"", "--version", NULL});
-    char name[64];
-    snprintf(name, sizeof name, "%.*s", (int)strcspn(argument, "="), argument);
-    const unsupported_flag *unsupported = find_unsupported_flag(name);
-    if (unsupported && unsupported->advice)
-      return fail("Halay has no %s: %s", name, unsupported->advice);
-    const flag *found = find_flag(spec, flag_long_name(name));
-    bool takes_value = unsupported ? unsupported->takes_value : found && found->value;
-    const char *value = strchr(argument, '=');
-    if ((!found && !unsupported) || (value && !takes_value))
-      return fail("cannot make sense of %s; see --help", argument);
-    if (takes_value) value = value ? value + 1 : *argv++;
-    if (takes_value && !value) return fail("%s needs a value", name);
-    if (unsupported)
-      print_line(stderr, "halayrun: %s has no effect in Halay", name);
-    else if (!set_flag(found, value ? value : "", self))
-      return false;
+    if (!parse_flag(spec, argument, &argv, self)) return false;
   }
   strlist_extend(&self->program, (const char *const *)argv);
   return true;
@@ -150,13 +154,13 @@ bool options_parse(char **argv, options *result) {
        .number = &result->start_timeout_seconds},
       {"host-timeout", "S", "a host that is silent for this long is lost (60)",
        .integer = &result->host_timeout_seconds, .min = MIN_SILENCE_SECONDS},
-      {"grace-period", "S", "the time to checkpoint after SIGTERM (120)",
+      {"grace-period", "S", "the ranks' time to save after SIGTERM (120)",
        .number = &result->grace_seconds},
       {"max-restarts", "K", "run a failed job again, up to K times (0)",
        .integer = &result->max_restarts},
       {"min-np", "N", "go on without lost hosts while N slots remain",
        .integer = &result->min_ranks, .min = 1},
-      {"output-filename", "DIR", "also write DIR/rank.N/stdout and stderr",
+      {"output-filename", "DIR", "also append to DIR/rank.N/stdout and stderr",
        .text = &result->output_folder},
       {"no-tag-output", NULL, "leave out the [rank] before each line",
        .is_set = &result->is_untagged},
@@ -171,7 +175,7 @@ bool options_parse(char **argv, options *result) {
       {"stall-check-shutdown-time-seconds", "S", "0 is no deadline (600)",
        .integer = &library.timeout_seconds},
       {"mpi-args", "WORDS", "more arguments for mpirun", .text = NULL},
-      {"mpirun", "PATH", "(the one beside the MPI library)", .text = &result->mpirun},
+      {"mpirun", "PATH", "(the site's, or else Halay's own)", .text = &result->mpirun},
       {"doctor", NULL, "check the hosts and the links between them", .is_set = &result->is_doctor},
       {"check-build", NULL, "or -cb: show what Halay has here", .is_set = &result->checks_build},
       {"dry-run", NULL, "show the plan, and contact no host", .is_set = &result->is_dry_run},

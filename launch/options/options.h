@@ -16,6 +16,9 @@ typedef struct options {
   strlist remote_shell, mpi_arguments, program;
   strlist variables; /* NAME=VALUE, from -x and from the flags that are the library's settings */
 
+  /* These come from Open MPI's parameters (mpirun/site_settings.h). */
+  strlist site_shell, site_shell_arguments;
+  bool site_excludes_for_ranks, site_excludes_for_daemons;
 } options;
 
 /* --help and --version print and exit. On failure, halay_last_error() has the reason. */

@@ -5,7 +5,6 @@
 #include "launch/common/local_socket.h"
 #include "launch/common/process.h"
 #include "launch/common/strings.h"
-#include "launch/host_daemon/host_daemon.h"
 #include "launch/hosts/topology.h"
 #include "launch/mpirun/ssh_shim.h"
 
@@ -13,11 +12,16 @@
 #include <math.h>
 #include <poll.h>
 #include <signal.h>
+#include <string.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <termios.h>
 #include <unistd.h>
 
 enum { MAX_LINE_BYTES = 1 << 16 };
+
+/* A SIGTERM for every process of a job reaches them one by one, within about this time. */
+static const double sigterm_spread_seconds = 0.2;
 
 typedef struct stream {
   message_kind kind;
@@ -32,7 +36,9 @@ typedef struct rank_wrapper {
   pid_t child;
   stream streams[2];
   bool is_daemon_closed, is_terminating;
-  double seconds_until_kill;
+  bool is_job_stopping; /* the ranks have been asked to save and exit */
+  bool has_sigterm;     /* the program has had the SIGTERM that asks for that */
+  double seconds_until_sigterm, seconds_until_kill;
 } rank_wrapper;
 
 static int mpi_env_number(const char *open_mpi_variable, const char *mpich_variable) {
@@ -104,14 +110,15 @@ static void start_program(rank_wrapper *self) {
   int errors = -1;
   if (!open_terminal(&self->streams[0].fd, &output)) pipe_from_child(&self->streams[0].fd, &output);
   pipe_from_child(&self->streams[1].fd, &errors);
+  char rank[16];
+  snprintf(rank, sizeof rank, "%d", self->rank);
+  setenv(RANK_ENV, rank, 1);
   locate_program(&self->program.items[0]);
-  self->child = process_start(self->program.items, STDIN_FILENO, output, errors);
+  self->child = process_start(self->program.items, STDIN_FILENO, output, errors, CHILD_PROGRAM);
   close(output);
   close(errors);
   char *cpus = bound_cpus();
-  char *report = format_string("%d %s", self->child, cpus);
-  channel_send(&self->daemon, MSG_RANK_STARTED, self->rank, report);
-  free(report);
+  channel_send(&self->daemon, MSG_RANK_STARTED, self->rank, cpus);
   free(cpus);
 }
 
@@ -150,6 +157,27 @@ static void terminate_program(rank_wrapper *self) {
   kill(-self->child, SIGCONT);
 }
 
+/* A second SIGTERM would interrupt the handler of the first. So SIGTERM is passed on only after a
+ * moment, in which the wrapper may learn that the program has had one. */
+static void pass_signal_on(rank_wrapper *self, int number) {
+  self->is_job_stopping |= number != SIGUSR2;
+  if (number == SIGTERM)
+    self->seconds_until_sigterm = sigterm_spread_seconds;
+  else if (self->child > 0)
+    kill(self->child, number);
+}
+
+/* mpirun, the wrapper's parent, sends SIGTERM to end the job. Anyone else who signals the wrapper
+ * is signalling every process, and so the program too. */
+static void handle_signals(rank_wrapper *self) {
+  bool is_from_mpirun = false;
+  for (int number = 0; (number = process_next_signal(self->signal_fd, &is_from_mpirun));)
+    if (number == SIGTERM && !is_from_mpirun)
+      self->is_job_stopping = self->has_sigterm = true;
+    else if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2)
+      terminate_program(self);
+}
+
 /* Returns false if the poll timed out. */
 static bool poll_once(rank_wrapper *self) {
   channel_write(&self->daemon);
@@ -161,20 +189,26 @@ static bool poll_once(rank_wrapper *self) {
   for (int i = 0; i < 2; i++)
     if (fds[i].revents) forward_lines(self, &self->streams[i]);
   if (fds[2].revents && !channel_read(&self->daemon)) self->is_daemon_closed = true;
+  for (message msg; channel_next_message(&self->daemon, &msg);)
+    if (msg.kind == MSG_SIGNAL) pass_signal_on(self, msg.number);
   if (self->is_daemon_closed) terminate_program(self);
-  /* The host daemon sends SIGUSR1 and SIGUSR2 directly to the program. */
-  for (int number = 0; (number = process_next_signal(self->signal_fd));)
-    if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2) terminate_program(self);
+  handle_signals(self);
   return events > 0;
 }
 
 static int wait_for_program(rank_wrapper *self) {
   for (stopwatch watch = stopwatch_start();;) {
+    double seconds = unsuspended_lap(&watch);
+    self->seconds_until_kill -= seconds;
+    self->seconds_until_sigterm -= seconds;
+    if (self->seconds_until_kill < 0) kill(self->child, SIGKILL);
+    if (self->seconds_until_sigterm < 0 && !self->has_sigterm) {
+      self->has_sigterm = true;
+      kill(self->child, SIGTERM);
+    }
     poll_once(self);
     int status = 0;
     if (process_reap(self->child, &status)) return status;
-    self->seconds_until_kill -= unsuspended_lap(&watch);
-    if (self->seconds_until_kill < 0) kill(self->child, SIGKILL);
   }
 }
 
@@ -191,12 +225,25 @@ static void collect_last_lines(rank_wrapper *self) {
   while (has_open_stream(self) && poll_once(self)) continue;
 }
 
-int rank_wrapper_main(void) {
+/* mpirun ends the job when a wrapper exits with a failure. Before that, the supervisor must have
+ * reported the failure, and the other ranks of a job that is stopping must have saved. */
+static void delay_exit(rank_wrapper *self, int status) {
+  double seconds = status == 0 ? 0 : KILL_DELAY_SECONDS;
+  for (stopwatch watch = stopwatch_start();
+       !self->is_terminating && (seconds > 0 || self->is_job_stopping);
+       seconds -= unsuspended_lap(&watch))
+    poll_once(self);
+}
+
+int rank_wrapper_main(char *own_name) {
   static rank_wrapper self = {.streams = {{.kind = MSG_STDOUT}, {.kind = MSG_STDERR}},
+                              .seconds_until_sigterm = INFINITY,
                               .seconds_until_kill = INFINITY};
+  /* Under this name `pkill halayrun` spares the wrapper, as it does the program. */
+  strncpy(own_name, "halay-rank", strlen(own_name));
+  prctl(PR_SET_NAME, own_name);
   self.rank = mpi_env_number("OMPI_COMM_WORLD_RANK", "PMI_RANK");
   self.daemon.read_fd = self.daemon.write_fd = local_socket_connect(HOST_DAEMON_SOCKET_ENV);
-  unsetenv(HOST_DAEMON_SOCKET_ENV);
   unsetenv(SUPERVISOR_SOCKET_ENV);
   if (!register_rank(&self)) return EXIT_FAILURE;
   self.signal_fd = process_become_subreaper();
@@ -206,12 +253,12 @@ int rank_wrapper_main(void) {
   /* A rank that was terminated after another rank's failure must not be reported as the cause. */
   bool was_terminated = self.is_terminating && WIFSIGNALED(status);
   collect_last_lines(&self);
+  /* If every process is getting SIGTERM, the supervisor must hear of that before this exit. */
+  if (status != 0) poll(NULL, 0, (int)(1000 * sigterm_spread_seconds));
   char text[16];
   snprintf(text, sizeof text, "%d", status);
   if (!was_terminated) channel_send(&self.daemon, MSG_RANK_EXITED, self.rank, text);
   channel_write(&self.daemon);
-  /* The wrapper delays its exit, so that the supervisor reports the failure before mpirun can. */
-  if (status != 0 && !self.is_terminating)
-    poll(&(struct pollfd){self.daemon.read_fd, POLLIN, 0}, 1, 1000 * KILL_DELAY_SECONDS);
+  delay_exit(&self, status);
   return exit_code_of(status);
 }

@@ -4,4 +4,5 @@
 
 #define AS_RANK_WRAPPER "--as-rank-wrapper"
 
-int rank_wrapper_main(void);
+/* Takes argv[0], and overwrites it. */
+int rank_wrapper_main(char *own_name);

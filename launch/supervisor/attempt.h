@@ -5,7 +5,22 @@
 #include "launch/supervisor/job.h"
 #include "launch/supervisor/job_host.h"
 
+#include <math.h>
+
 typedef enum attempt_phase { PHASE_CONNECTING, PHASE_RUNNING, PHASE_STOPPING } attempt_phase;
+
+typedef struct rank_state {
+  const job_host *host; /* NULL until the rank has started */
+  bool has_called_init, has_exited;
+  double exited_at;
+} rank_state;
+
+/* The ranks' wait for each other in halay_init (mpi_start.h). */
+typedef struct mpi_start {
+  bool is_under_way, is_done;
+  double began_at, warning_seconds, timeout_seconds;
+  int warnings;
+} mpi_start;
 
 typedef struct attempt {
   job *job;
@@ -19,12 +34,19 @@ typedef struct attempt {
   channel mpirun_output;
   int ssh_shim_listener;
   int ranks, started_ranks, ended_ranks;
+  rank_state *rank_states;
+  mpi_start mpi_start;
 
   stopwatch watch;
   double seconds, last_heartbeat_at, stop_requested_at;
   bool has_failed;
   int exit_code;
 } attempt;
+
+/* Whether the ranks have been asked to save and exit. */
+static inline bool attempt_is_stopping(const attempt *self) {
+  return self->stop_requested_at < INFINITY;
+}
 
 /* Records and prints the attempt's first failure. Later failures are ignored. */
 __attribute__((format(printf, 3, 4))) void attempt_fail(attempt *self, int exit_code,

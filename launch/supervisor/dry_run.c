@@ -4,10 +4,21 @@
 #include "cli/print.h"
 #include "launch/supervisor/placement.h"
 
+#include <string.h>
+
 static void print_list(const char *title, const strlist *list) {
   char *text = strlist_shell_quote(list);
   if (list->count > 0) print_line(stdout, "%s: %s", title, text);
   free(text);
+}
+
+/* A value may be a secret, and a plan is often pasted into a report. */
+static void print_variable_names(const strlist *variables) {
+  strlist names = {0};
+  for (size_t i = 0; i < variables->count; i++)
+    strlist_add(&names, "%.*s", (int)strcspn(variables->items[i], "="), variables->items[i]);
+  print_list("variables", &names);
+  strlist_clear(&names);
 }
 
 /* Returns 0 unless the host's number of GPUs is known without asking that host. */
@@ -39,7 +50,7 @@ static void print_plan(const job *self, const host_topology *local, const job_ho
   strlist command = {0};
   describe_layout(hosts, self->hosts.count, &layout);
   mpirun_command(&self->mpi, &self->opts, &layout, &command);
-  print_list("variables", &self->opts.variables);
+  print_variable_names(&self->opts.variables);
   print_list("program", &self->opts.program);
   print_list("mpirun", &command);
   strlist_clear(&command);

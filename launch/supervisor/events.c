@@ -2,6 +2,7 @@
 
 #include "cli/errors.h"
 #include "launch/common/process.h"
+#include "launch/supervisor/mpi_start.h"
 
 #include <math.h>
 #include <poll.h>
@@ -21,18 +22,51 @@ static void read_shell_stderr(attempt *self, job_host *host) {
   if (!is_open) channel_close(&host->shell_stderr);
 }
 
+/* A second request is ignored, since schedulers often signal both a process and its group. */
+static void request_stop(attempt *self, int number) {
+  if (attempt_is_stopping(self) || self->has_failed) return;
+  self->stop_requested_at = self->seconds;
+  output_message(&self->job->output, "stopping the job; the ranks get SIG%s, and %g s to exit",
+                 number == SIGTERM ? "TERM" : "USR1", self->job->opts.grace_seconds);
+  attempt_send_to_hosts(self, MSG_SIGNAL, number);
+}
+
 static void handle_rank_exit(attempt *self, const job_host *host, int rank, int status) {
   self->ended_ranks++;
+  self->rank_states[rank].has_exited = true;
+  self->rank_states[rank].exited_at = self->seconds;
   if (status == 0) return;
-  if (self->job->is_stop_requested && exit_code_of(status) == 128 + SIGUSR1)
-    attempt_fail(
-        self, 128 + SIGTERM,
-        "the program has ended without a checkpoint, since it does not handle SIGUSR1, or did "
-        "not yet");
   if (self->job->opts.is_doctor && exit_code_of(status) == EXIT_FAILURE)
     attempt_fail(self, EXIT_FAILURE, "the check did not pass");
-  attempt_fail(self, exit_code_of(status), "rank %d on %s %s", rank, host->spec->name,
-               describe_exit(status));
+  char text[HOST_NAME_BYTES + 256];
+  snprintf(text, sizeof text, "rank %d on %s %s", rank, host->spec->name, describe_exit(status));
+  /* While the job is stopping, the other ranks keep their time to save. */
+  if (attempt_is_stopping(self))
+    output_message(&self->job->output, "%s", text);
+  else
+    attempt_fail(self, exit_code_of(status), "%s", text);
+}
+
+static void handle_rank_message(attempt *self, job_host *host, const message *msg) {
+  if (!self->rank_states || msg->number < 0 || msg->number >= self->ranks) return;
+  switch (msg->kind) {
+  case MSG_RANK_STARTED:
+    host->started_ranks++;
+    self->started_ranks++;
+    self->rank_states[msg->number].host = host;
+    if (self->job->opts.is_verbose)
+      output_message(&self->job->output, "rank %d is on %s, CPUs %s", msg->number, host->spec->name,
+                     msg->text);
+    break;
+  case MSG_STDOUT:
+  case MSG_STDERR: output_rank_line(&self->job->output, msg); break;
+  case MSG_RANK_STARTS_MPI:
+  case MSG_RANK_HAS_STARTED_MPI: mpi_start_note(self, msg); break;
+  case MSG_RANK_EXITED:
+    handle_rank_exit(self, host, msg->number, (int)strtol(msg->text, NULL, 10));
+    break;
+  default: break;
+  }
 }
 
 static void handle_daemon_message(attempt *self, job_host *host, message *msg) {
@@ -43,19 +77,12 @@ static void handle_daemon_message(attempt *self, job_host *host, message *msg) {
     break;
   case MSG_HOST_ERROR: attempt_drop_host(self, host, msg->text); break;
   case MSG_MPI_DAEMON_EXITED: channel_close(&host->ssh_shim); break;
-  case MSG_RANK_STARTED:
-    host->started_ranks++;
-    self->started_ranks++;
-    if (self->job->opts.is_verbose)
-      output_message(&self->job->output, "rank %d is on %s, CPUs%s", msg->number, host->spec->name,
-                     msg->text + strcspn(msg->text, " "));
+  case MSG_HOST_GOT_SIGTERM:
+    if (!attempt_is_stopping(self) && !self->job->is_stop_requested)
+      output_message(&self->job->output, "halayrun's daemon on %s got SIGTERM", host->spec->name);
+    request_stop(self, SIGTERM);
     break;
-  case MSG_STDOUT:
-  case MSG_STDERR: output_rank_line(&self->job->output, msg); break;
-  case MSG_RANK_EXITED:
-    handle_rank_exit(self, host, msg->number, (int)strtol(msg->text, NULL, 10));
-    break;
-  default: break;
+  default: handle_rank_message(self, host, msg); break;
   }
 }
 
@@ -82,16 +109,16 @@ static void read_mpirun(attempt *self) {
   if (!is_open) channel_close(&self->mpirun_output);
 }
 
-/* Forwards an ssh shim's "HOST COMMAND" to that host's daemon. Returns the host, or NULL. */
+/* Forwards an ssh shim's command to the first host that the request names. The words before the
+ * host are options for ssh. Returns the host, or NULL. */
 static job_host *start_mpi_daemon(attempt *self, char *request) {
-  const char *name = strsep(&request, " ");
-  for (job_host *host = self->hosts; request && host < self->hosts + self->host_count; host++)
-    if (host->state == HOST_READY && strcasecmp(job_host_mpi_name(host), name) == 0) {
-      channel_send(&host->daemon, MSG_START_MPI_DAEMON, 0, request);
-      return host;
-    }
-  attempt_fail(self, EXIT_FAILURE, "mpirun wants to use %s, which is not one of the job's hosts",
-               name);
+  for (const char *word = NULL; (word = strsep(&request, " ")) && request;)
+    for (job_host *host = self->hosts; host < self->hosts + self->host_count; host++)
+      if (host->state == HOST_READY && strcasecmp(job_host_mpi_name(host), word) == 0) {
+        channel_send(&host->daemon, MSG_START_MPI_DAEMON, 0, request);
+        return host;
+      }
+  attempt_fail(self, EXIT_FAILURE, "mpirun wants to use a host that is not one of the job's");
   return NULL;
 }
 
@@ -114,26 +141,17 @@ static void abort_job(attempt *self, int number) {
   attempt_fail(self, 128 + number, "ending the job on signal %d (%s)", number, strsignal(number));
 }
 
-/* A second SIGTERM is ignored, since schedulers often signal both a process and its group. */
-static void request_checkpoint(attempt *self) {
-  if (self->job->is_stop_requested) return;
-  self->job->is_stop_requested = true;
-  self->stop_requested_at = self->seconds;
-  output_message(&self->job->output, "asking the ranks to checkpoint and end within %g s",
-                 self->job->opts.grace_seconds);
-  attempt_send_to_hosts(self, MSG_SIGNAL, SIGUSR1);
-}
-
 static void handle_signals(attempt *self) {
   bool all_ranks_started = self->phase == PHASE_RUNNING && self->started_ranks >= self->ranks;
-  for (int number = 0; (number = process_next_signal(self->job->signal_fd));) {
+  for (int number = 0; (number = process_next_signal(self->job->signal_fd, NULL));) {
     bool is_graceful = number == SIGTERM || number == SIGUSR1;
     if (number == SIGUSR2 && all_ranks_started) attempt_send_to_hosts(self, MSG_SIGNAL, number);
     if (number == SIGUSR2 || number == SIGCHLD) continue;
+    self->job->is_stop_requested = true;
     if (is_graceful && all_ranks_started && !self->has_failed)
-      request_checkpoint(self);
+      request_stop(self, number);
     else if (is_graceful && self->phase == PHASE_STOPPING)
-      self->job->is_stop_requested = self->job->output.may_drop_lines = true;
+      self->job->output.may_drop_lines = true;
     else
       abort_job(self, number);
   }
@@ -195,5 +213,6 @@ void events_poll(attempt *self) {
   if (fds[MPIRUN].revents) read_mpirun(self);
   if (fds[SSH_SHIMS].revents) accept_ssh_shim(self);
   handle_signals(self);
+  if (self->phase == PHASE_RUNNING) mpi_start_check(self);
   free(fds);
 }

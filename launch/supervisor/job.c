@@ -6,6 +6,7 @@
 #include "launch/hosts/hostfile.h"
 #include "launch/hosts/slurm.h"
 #include "launch/mpirun/command.h"
+#include "launch/mpirun/site_settings.h"
 #include "launch/supervisor/job_host.h"
 
 #include <errno.h>
@@ -37,8 +38,15 @@ static bool find_allocated_gpus(job *self) {
   return true;
 }
 
+static bool has_remote_hosts(const job *self) {
+  for (size_t i = 0; i < self->hosts.count; i++)
+    if (!host_is_local(&self->hosts.items[i])) return true;
+  return false;
+}
+
 bool job_prepare(job *self, char **argv) {
   options *opts = &self->opts;
+  unset_outer_job_variables();
   if (!options_parse(argv, opts)) return false;
   /* A rank's stdout is always a terminal, so TERM is what keeps progress bars out of a log. */
   if (!isatty(STDOUT_FILENO) || opts->output_folder) setenv("TERM", "dumb", 1);
@@ -52,5 +60,6 @@ bool job_prepare(job *self, char **argv) {
   }
   self->output.opts = opts;
   return mpirun_check_shell_safety(opts) && find_hosts(self) && find_allocated_gpus(self) &&
-         mpirun_find(opts->mpirun, &self->mpi);
+         mpirun_find(opts->mpirun, &self->mpi) &&
+         adopt_site_settings(&self->mpi, opts, has_remote_hosts(self));
 }

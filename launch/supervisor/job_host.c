@@ -19,13 +19,18 @@ static const char host_specific_env[] =
 static const char slurm_host_specific_env[] = "@(*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL)=*";
 
 static void add_ssh(const options *opts, const host_spec *target, strlist *command) {
-  strlist_extend(command, (const char *const *)opts->remote_shell.items);
-  if (command->count == 0) STRLIST_ADD(command, "ssh", "-x", "-T", "-o", "BatchMode=yes");
+  bool is_chosen = opts->remote_shell.count > 0;
+  strlist_extend(command,
+                 (const char *const *)(is_chosen ? opts->remote_shell : opts->site_shell).items);
+  if (command->count == 0) STRLIST_ADD(command, "ssh");
+  if (!is_chosen && strcmp(command->items[0], "ssh") == 0)
+    STRLIST_ADD(command, "-x", "-T", "-o", "BatchMode=yes");
   if (opts->ssh_port) {
     strlist_add(command, "-p");
     strlist_add(command, "%" PRId64, opts->ssh_port);
   }
   if (opts->ssh_identity) STRLIST_ADD(command, "-i", opts->ssh_identity);
+  if (!is_chosen) strlist_extend(command, (const char *const *)opts->site_shell_arguments.items);
   strlist_add(command, "%s%s%s", target->user, *target->user ? "@" : "", target->name);
 
   strlist remote = {0};
@@ -72,8 +77,8 @@ static void start_shell(job_host *self, const strlist *command) {
   pipe_from_child(&self->shell_stderr.read_fd, &child_ends[2]);
   self->shell_stderr.write_fd = self->ssh_shim.read_fd = self->ssh_shim.write_fd = -1;
   /* The local host daemon has to outlive a killed supervisor, in order to clean up. */
-  (host_is_local(self->spec) ? process_start_detached : process_start)(
-      command->items, child_ends[0], child_ends[1], child_ends[2]);
+  process_start(command->items, child_ends[0], child_ends[1], child_ends[2],
+                host_is_local(self->spec) ? CHILD_DETACHED : CHILD_HELPER);
   for (int i = 0; i < 3; i++) close(child_ends[i]);
 }
 

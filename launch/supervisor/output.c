@@ -62,7 +62,7 @@ static bool open_with_folders(char *path, int *fd) {
     mkdir(path, 0777);
     *slash = '/';
   }
-  *fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  *fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   return *fd >= 0 || fail("--output-filename: cannot write %s: %s", path, strerror(errno));
 }
 

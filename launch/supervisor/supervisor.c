@@ -3,7 +3,6 @@
 #include "cli/errors.h"
 #include "launch/common/process.h"
 #include "launch/common/session_dir.h"
-#include "launch/host_daemon/host_daemon.h"
 #include "launch/mpirun/reaper.h"
 #include "launch/mpirun/ssh_shim.h"
 #include "launch/supervisor/events.h"
@@ -75,8 +74,8 @@ static void start_mpirun(attempt *self) {
     if (host->is_local && host->ranks > 0) setenv(HOST_DAEMON_SOCKET_ENV, host->socket_name, 1);
   int child_end = -1;
   pipe_from_child(&self->mpirun_output.read_fd, &child_end);
-  self->mpirun = process_start_detached(command.items, isatty(STDIN_FILENO) ? -1 : STDIN_FILENO,
-                                        child_end, child_end);
+  self->mpirun = process_start(command.items, isatty(STDIN_FILENO) ? -1 : STDIN_FILENO, child_end,
+                               child_end, CHILD_DETACHED);
   close(child_end);
   unsetenv(SUPERVISOR_SOCKET_ENV);
   unsetenv(HOST_DAEMON_SOCKET_ENV);
@@ -109,6 +108,8 @@ static void wait_for_ranks(attempt *self) {
       start_deadline = self->seconds + opts->start_timeout_seconds;
     if (self->started_ranks < self->ranks && self->seconds > start_deadline)
       fail_start_timeout(self);
+    if (self->ended_ranks == self->ranks && attempt_is_stopping(self))
+      attempt_fail(self, 128 + SIGTERM, "the job was stopped");
     if (self->ended_ranks == self->ranks)
       end_deadline = fmin(end_deadline, self->seconds + mpirun_exit_seconds);
     if (self->seconds > self->stop_requested_at + opts->grace_seconds) {
@@ -162,10 +163,12 @@ static int run_attempt(job *parent, bool *has_run) {
   *has_run = !self.has_failed;
   if (*has_run) {
     self.phase = PHASE_RUNNING;
+    self.rank_states = allocate((size_t)self.ranks, sizeof *self.rank_states);
     start_mpirun(&self);
     wait_for_ranks(&self);
   }
   stop(&self);
+  free(self.rank_states);
   free(self.hosts);
   return self.exit_code;
 }

@@ -2,4 +2,6 @@
 
 from importlib.metadata import version
 
+from halay._run import run as run
+
 __version__ = version("halay")

@@ -3,14 +3,13 @@
 import os
 import signal
 import sys
+from pathlib import Path
+
+HALAYRUN = Path(__file__).with_name("bin") / "halayrun"
 
 
 def main() -> None:
-    try:
-        from halay._core.library import FOLDER
-    except ImportError as error:
-        sys.exit(f"halayrun: {error}")
     # Python ignores these signals, and the ranks would inherit that setting.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execv(FOLDER / "bin/halayrun", ["halayrun", *sys.argv[1:]])
+    os.execv(HALAYRUN, ["halayrun", *sys.argv[1:]])

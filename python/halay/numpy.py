@@ -15,6 +15,7 @@ from halay._core.handles import join as join
 from halay._core.library import DTYPES
 from halay._core.operations import Adapter
 from halay._core.process_sets import ProcessSet, init_world
+from halay._rendezvous import find_rendezvous
 
 Array = NDArray[Any]
 _DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
@@ -52,7 +53,7 @@ class _NumpyAdapter(Adapter[Array]):
 
 def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
     """Starts Halay. `comm` is a list of ranks or an mpi4py communicator; by default, all ranks."""
-    init_world(comm, process_sets, "cpu")
+    init_world(comm, process_sets, "cpu", find_rendezvous)
 
 
 collectives = Collectives(_NumpyAdapter())

@@ -17,6 +17,7 @@ void stop_listen_for_signal(stop_request *self) {
   self->signals_seen = signals;
   struct sigaction action = {.sa_handler = count_signal, .sa_flags = SA_RESTART};
   sigaction(SIGUSR1, &action, NULL);
+  sigaction(SIGTERM, &action, NULL);
 }
 
 bool stop_poll(stop_request *self) {

@@ -1,4 +1,4 @@
-/* A request to stop, from the program or from SIGUSR1, which the next step gives to all ranks. */
+/* A request to stop, from the program or from a signal, which the next step gives to all ranks. */
 #pragma once
 
 #include <stdbool.h>

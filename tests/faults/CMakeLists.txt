@@ -2,8 +2,8 @@
 
 set(memory_calls asprintf mmap pthread_create regcomp)
 set(MPI_calls Allgather Comm_create_group Comm_free Comm_group Comm_idup Comm_rank Comm_set_errhandler
-              Comm_size Comm_split Group_incl Iallreduce Ibcast Iprobe Irecv Isend Recv Request_free Test
-              Win_allocate_shared Win_free Win_set_errhandler Win_shared_query)
+              Comm_size Comm_split Comm_split_type Group_incl Iallreduce Ibcast Iprobe Irecv Isend Recv
+              Request_free Test)
 set(cuda_calls DeviceGetStreamPriorityRange DeviceSynchronize EventCreateWithFlags EventDestroy EventQuery
                EventRecord Free FreeAsync FreeHost GetDevice GetDeviceCount GetDeviceProperties HostAlloc Malloc
                MallocAsync MemGetInfo MemcpyAsync MemsetAsync PointerGetAttributes SetDevice StreamCreateWithPriority StreamDestroy
@@ -11,7 +11,6 @@ set(cuda_calls DeviceGetStreamPriorityRange DeviceSynchronize EventCreateWithFla
 set(nccl_calls GetUniqueId CommInitRankConfig CommGetAsyncError CommCount CommFinalize CommDestroy GroupStart
                GroupEnd Send Recv Broadcast AllGather AllReduce ReduceScatter)
 list(TRANSFORM MPI_calls PREPEND MPI_)
-list(APPEND MPI_calls PMPI_Comm_split_type) # as support/fake_hosts.c calls it
 list(TRANSFORM cuda_calls PREPEND cuda)
 list(TRANSFORM nccl_calls PREPEND nccl)
 
@@ -25,13 +24,14 @@ function(inject_faults target)
       string(APPEND text "${family}_CALL(${call})\n")
     endforeach()
   endforeach()
-  if(nccl IN_LIST ARGN)
-    list(APPEND wrapped dlsym)
-    string(APPEND text "#define NCCL_WRAPPERS")
-    foreach(call ${nccl_calls})
+  # The library finds the functions of MPI and NCCL with dlsym.
+  list(APPEND wrapped dlsym)
+  string(APPEND text "#define DLSYM_WRAPPERS")
+  foreach(call ${wrapped})
+    if(call MATCHES "^(MPI|nccl)")
       string(APPEND text " {\"${call}\", __wrap_${call}},")
-    endforeach()
-  endif()
+    endif()
+  endforeach()
   file(GENERATE OUTPUT ${target}.h/calls.h CONTENT "${text}\n")
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${target}.h)
   target_compile_options(${target} PRIVATE -fno-builtin)

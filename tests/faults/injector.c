@@ -123,16 +123,14 @@ enum {
 #define nccl_CALL(name) FAILS_WITH(2, "nccl", name)
 #include "calls.h"
 
-#ifdef NCCL_WRAPPERS
 WRAP(void *, dlsym, (void *library, const char *name)) {
   static const struct {
     const char *name;
     long (*function)(WORDS(DECLARE));
-  } wrappers[] = {NCCL_WRAPPERS};
+  } wrappers[] = {DLSYM_WRAPPERS};
   for (size_t i = 0; i < sizeof wrappers / sizeof wrappers[0]; i++)
     if (strcmp(name, wrappers[i].name) == 0) return *(void *const *)&wrappers[i].function;
   return __real_dlsym(library, name);
 }
-#endif
 
 /* NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses) */

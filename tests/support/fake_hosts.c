@@ -10,19 +10,20 @@
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 bool __real_comm_is_relayed(const communicator *comm);
 bool __wrap_comm_is_relayed(const communicator *comm);
-int __wrap_MPI_Comm_split_type(MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm *result);
+halay_status __real_mpi_split_by_host(mpi_communicator comm, mpi_communicator *result);
+halay_status __wrap_mpi_split_by_host(mpi_communicator comm, mpi_communicator *result);
 
 bool __wrap_comm_is_relayed(const communicator *comm) {
   return getenv("TEST_RELAYS") || __real_comm_is_relayed(comm);
 }
 
-int __wrap_MPI_Comm_split_type(MPI_Comm comm, int type, int key, MPI_Info info, MPI_Comm *result) {
+halay_status __wrap_mpi_split_by_host(mpi_communicator comm, mpi_communicator *result) {
   const char *hosts = getenv("TEST_HOSTS");
   int rank = 0;
-  if (!hosts) return PMPI_Comm_split_type(comm, type, key, info, result);
+  if (!hosts) return __real_mpi_split_by_host(comm, result);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   const char host[] = {hosts[(size_t)rank % strlen(hosts)], '\0'};
   setenv("DOUBLE_HOST", host, 0); /* so that each host has GPUs of its own */
-  return MPI_Comm_split(comm, host[0], key, result);
+  return mpi_split(comm, host[0], result);
 }
 /* NOLINTEND(bugprone-reserved-identifier) */

@@ -26,6 +26,7 @@ _TRANSLATIONS = {
     ),
     "add a shared tensor only once": "tie weights by using one Parameter in both places",
     "load a checkpoint.": "load the state_dict of both the model and the optimizer.",
+    "or else give halay_options.allgather": "or with torchrun and no mpi4py communicator",
     "timeout_seconds, or else HALAY_TIMEOUT_SECONDS": "HALAY_TIMEOUT_SECONDS",
 }
 

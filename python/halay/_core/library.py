@@ -15,16 +15,7 @@ FOLDER = Path(__file__).parents[1]
 DTYPES = ["float32", "float16", "bfloat16", "float64", "int8", "int16", "int32", "int64"]
 DTYPES += ["uint8", "uint16", "uint32", "uint64", "bool"]
 
-_ADVICE = """Halay needs the MPI and the Jansson that it was built with. Install with one of
-  sudo apt-get install openmpi-bin libjansson4 libhwloc15 libpopt0
-  conda install -c conda-forge openmpi jansson libhwloc popt
-or load your cluster's MPI module."""
-
-try:
-    # Open MPI's plugins may need libmpi's symbols to be global.
-    c = ctypes.CDLL(str(FOLDER / "lib/libhalay.so.0"), ctypes.RTLD_GLOBAL)
-except OSError as error:
-    raise ImportError(f"{error}\n{_ADVICE}") from None
+c = ctypes.CDLL(str(FOLDER / "lib/libhalay.so.0"))
 
 # A key has one letter of _TYPES for the return type, then one for each argument.
 _TYPES = dict(
@@ -36,6 +27,7 @@ _SIGNATURES = {
     "b": "has_cuda",
     "bp": "allows_threads",
     "ip": "rank size local_rank local_size cross_rank cross_size gpu_index shutdown wait "
+    "shutdown_at_exit "
     "process_set_remove timeline_stop optimizer_commit optimizer_roll_back optimizer_destroy "
     "param_ready param_mark_written expect_equal_gradients logs_create",
     "ipp": "init join poll step optimizer_add_group optimizer_set_stream param_set_group "

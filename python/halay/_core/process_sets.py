@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from halay._core import world
@@ -63,12 +63,17 @@ class ProcessSet:
 global_process_set = ProcessSet([])
 
 
-def init_world(comm: Any, process_sets: Iterable[ProcessSet] | str | None, device: str) -> None:
+def init_world(
+    comm: Any,
+    process_sets: Iterable[ProcessSet] | str | None,
+    device: str,
+    find_rendezvous: Callable[[], world.Rendezvous | None],
+) -> None:
     if world.is_initialized():
         return
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
-    context = world.create_context(comm, device)
+    context = world.create_context(comm, device, find_rendezvous)
     global_process_set.ranks = list(range(world.size()))
     global_process_set.process_set_id = 0
     context.process_sets[0] = global_process_set

@@ -8,6 +8,7 @@ from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_
 from typing import Any
 
 Multiplier = ctypes.CFUNCTYPE(c_double, c_void_p, c_double)
+Allgather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t, ctypes.POINTER(c_int))
 
 
 class _Sized(ctypes.Structure):
@@ -40,6 +41,10 @@ class Options(_Sized):
         should_cancel=ctypes.CFUNCTYPE(c_bool, c_void_p),
         cancel_user=c_void_p,
         exit_on_abort=c_char_p,
+        rank=c_int64,
+        world_size=c_int64,
+        allgather=Allgather,
+        allgather_user=c_void_p,
     )
 
 

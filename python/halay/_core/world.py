@@ -4,17 +4,36 @@ from __future__ import annotations
 
 import atexit
 import ctypes
+import multiprocessing.util
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from halay._core import interrupts
-from halay._core.errors import FATAL, ORDER, UNSUPPORTED, HorovodInternalError, NotInitializedError
+from halay._core.errors import (
+    FATAL,
+    ORDER,
+    TIMEOUT,
+    TRANSPORT,
+    UNSUPPORTED,
+    HorovodInternalError,
+    NotInitializedError,
+)
 from halay._core.library import c, check, create, encode, last_error, last_exception
-from halay._core.structs import Options
+from halay._core.structs import Allgather, Options
+
+
+class Rendezvous(Protocol):
+    """Stands in for an MPI launcher; see halay_options.allgather."""
+
+    rank: int
+    size: int
+
+    def allgather(self, own: bytes) -> bytes | int:
+        """Returns all ranks' parts, or else a rank that is late, and is then called again."""
 
 
 class Context:
@@ -63,6 +82,8 @@ class Context:
 _THREAD_WAIT_SECONDS = 2
 
 _current: Context | None = None
+# A context that the program has shut down while an exception was under way; see shutdown.
+_closing: Context | None = None
 # After a fatal error an operation may still write to its tensors, so they are kept here for ever.
 _leaked: list[object] = []
 
@@ -96,35 +117,61 @@ def _fortran_handle(comm: Any) -> int:
 
     if not isinstance(comm, MPI.Comm):
         raise ValueError(f"comm must be a list of ranks or an mpi4py communicator, not {comm!r}")
-    buffer = ctypes.create_string_buffer(1 << 16)
-    c.MPI_Get_library_version(buffer, ctypes.byref(ctypes.c_int()))
-    versions = buffer.value.decode().strip(), MPI.Get_library_version().strip("\0 \n")
-    if versions[0] != versions[1]:
-        raise ValueError("Halay uses {:.40}, but mpi4py uses {:.40}".format(*versions))
     return int(comm.py2f())
 
 
-def create_context(comm: Any, device: str) -> Context:
+def _init(options: Options, rendezvous: Rendezvous | None) -> int:
+    if rendezvous is None:
+        return create(c.halay_init, ctypes.byref(options))
+    errors: list[BaseException] = []
+
+    def allgather(_: int, own: int, everyones: int, size: int, late_rank: Any) -> int:
+        try:
+            result = rendezvous.allgather(ctypes.string_at(own, size))
+        except BaseException as error:  # an exception cannot pass through C
+            errors.append(error)
+            return TRANSPORT
+        if isinstance(result, int):
+            late_rank[0] = result
+            return TIMEOUT
+        ctypes.memmove(everyones, result, min(len(result), size * rendezvous.size))
+        return 0
+
+    options.rank, options.world_size = rendezvous.rank, rendezvous.size
+    options.allgather = Allgather(allgather)
+    try:
+        return create(c.halay_init, ctypes.byref(options))
+    except HorovodInternalError:
+        if errors:
+            raise errors[0] from None
+        raise
+
+
+def create_context(
+    comm: Any, device: str, find_rendezvous: Callable[[], Rendezvous | None]
+) -> Context:
     global _current
+    if earlier := _take_context():
+        _shut_down(earlier)
     options = Options(device=encode(device), should_cancel=interrupts.should_cancel)
     if not os.environ.get("HALAY_EXIT_ON_ABORT"):
         # Exit, because after an NCCL abort PyTorch would go on and could save undefined tensors.
         options.exit_on_abort = b"on"
+    rendezvous = None if hasattr(comm, "py2f") else find_rendezvous()
     if isinstance(comm, Iterable):
         ranks = list(comm)
         options.ranks, options.rank_count = (ctypes.c_int * len(ranks))(*ranks), len(ranks)
     elif comm is not None:
         options.mpi_comm = _fortran_handle(comm)
-    _current = Context(create(c.halay_init, ctypes.byref(options)), comm, device)
+    _current = Context(_init(options, rendezvous), comm, device)
+    if multiprocessing.parent_process():
+        # A process that multiprocessing has forked runs this, but none of atexit's functions.
+        multiprocessing.util.Finalize(None, shutdown, exitpriority=0)
     return _current
 
 
-def shutdown() -> None:
-    """Collective, with no timeout. It also runs at exit, and init may be called again after it."""
-    global _current
-    context, _current = _current, None
-    if context is None or context.is_forked_copy:
-        return
+def _close(context: Context) -> None:
+    """Ends the Python side of a context."""
     context.is_open = False
     deadline = time.monotonic() + _THREAD_WAIT_SECONDS
     while context.is_busy() and time.monotonic() < deadline:
@@ -134,6 +181,16 @@ def shutdown() -> None:
     if context.is_busy():
         _leaked.append(context)
         raise HorovodInternalError("cannot shut down while another thread waits for an operation")
+
+
+def _take_context() -> Context | None:
+    global _current, _closing
+    context, _current, _closing = _current or _closing, None, None
+    return None if context is None or context.is_forked_copy else context
+
+
+def _shut_down(context: Context) -> None:
+    _close(context)
     for c_handle, *_ in context.pending.values():
         c.halay_handle_free(c_handle[0])
     status = c.halay_shutdown(context.handle)
@@ -142,6 +199,29 @@ def shutdown() -> None:
     context.pending.clear()
     context.optimizers.clear()
     interrupts.raise_deferred()
+
+
+def _is_failing_alone() -> bool:
+    """Whether an exception is under way that may end this rank, and that no other rank knows of."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, HorovodInternalError)
+
+
+def shutdown() -> None:
+    """Collective, with no timeout. It also runs at exit, and init may be called again after it.
+
+    While an exception is under way, as in a `finally`, the wait for the other ranks is put off to
+    the next init or to the exit. Otherwise they would fail first, and be reported as the cause.
+    """
+    global _closing
+    context = _take_context()
+    if context and _is_failing_alone() and c.halay_size(context.handle) > 1:
+        _close(context)
+        _closing = context
+    elif context:
+        _shut_down(context)
 
 
 def _fail_at_exit() -> None:
@@ -155,23 +235,38 @@ def _fail_at_exit() -> None:
     libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
 
 
-@atexit.register
-def _shutdown_at_exit() -> None:
-    """Skips the shutdown after an uncaught exception, so the launcher ends the job at once."""
-    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1") and not sys.flags.inspect
-    if _current is not None and _current.is_forked_copy:
+def _can_shut_down_after_python(context: Context) -> bool:
+    """mpi4py finalizes MPI as Python ends, and a pending allgather calls Python for its output."""
+    return "mpi4py.MPI" not in sys.modules and not any(e[3] for e in context.pending.values())
+
+
+def _shut_down_for_exit(context: Context) -> None:
+    if c.halay_size(context.handle) == 1 or not _can_shut_down_after_python(context):
+        _shut_down(context)
         return
-    skips_shutdown = has_crashed and _current is not None and size() > 1
-    if not skips_shutdown:
+    # Python does not tell its exit handlers the status, so the library decides at the very end.
+    _close(context)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))  # its tensors must last until then
+    check(c.halay_shutdown_at_exit(context.handle))
+
+
+@atexit.register
+def _at_exit() -> None:
+    """A rank that fails skips the shutdown, so that the launcher ends the job and names it."""
+    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1") and not sys.flags.inspect
+    context = _take_context()
+    if context and has_crashed and c.halay_size(context.handle) > 1:
+        _leaked.append(context)
+    elif context:
         try:
-            shutdown()
+            _shut_down_for_exit(context)
         except (HorovodInternalError, MemoryError, FloatingPointError) as error:
             if not has_crashed:
                 print(f"halay: error: {error}", file=sys.stderr)
             # After a fatal error the job fails anyway, so the program's own exit status is kept.
             if not _leaked:
                 _fail_at_exit()
-    if (skips_shutdown or _leaked) and "mpi4py.MPI" in sys.modules:
+    if _leaked and "mpi4py.MPI" in sys.modules:
         # mpi4py's MPI_Finalize would wait for ranks that will never call it.
         from mpi4py.run import set_abort_status
 
@@ -179,8 +274,8 @@ def _shutdown_at_exit() -> None:
 
 
 def _mark_forked() -> None:
-    if _current is not None:
-        _current.is_forked_copy = True
+    for context in filter(None, (_current, _closing)):
+        context.is_forked_copy = True
 
 
 os.register_at_fork(after_in_child=_mark_forked)

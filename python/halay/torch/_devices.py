@@ -14,6 +14,7 @@ from torch import Tensor
 from halay._core import world
 from halay._core.library import cuda_built
 from halay._core.process_sets import ProcessSet, init_world
+from halay._rendezvous import find_rendezvous
 
 
 def init(
@@ -29,7 +30,7 @@ def init(
     """
     if world.is_initialized():
         return
-    init_world(comm, process_sets, "deferred" if device is None else str(device))
+    init_world(comm, process_sets, "deferred" if device is None else str(device), find_rendezvous)
     if device is None and cuda_built() and not torch.cuda.is_initialized():
         torch.cuda._lazy_call(partial(_default_to_own_gpu, world.local_rank()))
 

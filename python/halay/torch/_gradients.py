@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from halay._core import handles, world
 from halay._core.errors import HorovodInternalError
 from halay._core.reductions import Average
+from halay._rendezvous import check_for_late_process_group
 from halay.torch import _callers, _intents, _requests
 from halay.torch._autograd import collectives
 from halay.torch._gradient_record import GradientRecord
@@ -66,6 +67,8 @@ class Gradients(Hooks):
     def __init__(self, optimizer: Optimizer, reducer: Reducer) -> None:
         self.reducer, self.process_set = reducer, reducer.process_set
         self.context = world.context_to_communicate()
+        if world.size() == 1 and self.context.comm is None:
+            check_for_late_process_group()
         self.number = next(self.process_set.optimizer_numbers)
         has_peers = len(self.process_set.members()) > 1 and bool(self.process_set.included())
         super().__init__(optimizer, has_peers)

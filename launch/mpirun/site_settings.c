@@ -1,0 +1,120 @@
+#include "launch/mpirun/site_settings.h"
+
+#include "cli/print.h"
+#include "launch/common/process.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { INFO_TIMEOUT_MS = 20000 };
+
+/* Each of these returns a parameter's value, which the caller frees, or NULL. */
+
+static char *take_from_arguments(strlist *arguments, const char *name) {
+  for (size_t i = 0; i + 2 < arguments->count; i++) {
+    char **words = arguments->items + i;
+    if (fnmatch("-*mca", words[0], 0) != 0 || strcmp(words[1], name) != 0) continue;
+    char *value = words[2];
+    free(words[0]);
+    free(words[1]);
+    arguments->count -= 3;
+    memmove(words, words + 3, (arguments->count - i + 1) * sizeof *words);
+    return value;
+  }
+  return NULL;
+}
+
+static char *take_from_environment(const char *prefix, const char *name) {
+  char *variable = format_string("%s%s", prefix, name);
+  const char *found = getenv(variable);
+  char *value = found ? format_string("%s", found) : NULL;
+  unsetenv(variable);
+  free(variable);
+  return value;
+}
+
+/* Also removes the parameter from both places, so that mpirun does not see it. */
+static char *take(options *opts, const char *name) {
+  char *values[] = {take_from_arguments(&opts->mpi_arguments, name),
+                    take_from_environment("OMPI_MCA_", name),
+                    take_from_environment("PRTE_MCA_", name)};
+  char *first = NULL;
+  for (size_t i = 0; i < sizeof values / sizeof values[0]; i++)
+    if (first)
+      free(values[i]);
+    else
+      first = values[i];
+  return first;
+}
+
+/* `listing` has lines such as mca:plm:rsh:param:NAME:value:TEXT, with quotes around some texts. */
+static char *find_in_files(const char *listing, const char *name) {
+  char line[128];
+  snprintf(line, sizeof line, ":%s:source:file", name);
+  if (!strstr(listing, line)) return NULL;
+  snprintf(line, sizeof line, ":%s:value:", name);
+  const char *value = strstr(listing, line);
+  if (!value) return NULL;
+  value += strlen(line);
+  value += *value == '"';
+  return format_string("%.*s", (int)strcspn(value, "\"\n"), value);
+}
+
+static char *list_parameters(const mpirun *mpi, char *framework, char *component) {
+  const char *slash = strrchr(mpi->path, '/');
+  char *info = format_string("%.*sompi_info", slash ? (int)(slash + 1 - mpi->path) : 0, mpi->path);
+  char *listing = process_capture(
+      (char *[]){info, "--param", framework, component, "--level", "9", "--parsable", NULL},
+      INFO_TIMEOUT_MS);
+  free(info);
+  return listing;
+}
+
+/* Open MPI 5 has renamed the parameter, and accepts both names. */
+static char *find_shell_setting(options *opts, const char *listing, const char *name,
+                                const char *newer_name) {
+  char *value = take(opts, name);
+  if (!value) value = take(opts, newer_name);
+  if (!value) value = find_in_files(listing, name);
+  return value ? value : format_string("%s", "");
+}
+
+static bool adopt_remote_shell(const mpirun *mpi, options *opts) {
+  char *listing = list_parameters(mpi, "plm", "rsh");
+  char *agent = find_shell_setting(opts, listing, "plm_rsh_agent", "plm_ssh_agent");
+  char *arguments = find_shell_setting(opts, listing, "plm_rsh_args", "plm_ssh_args");
+  agent[strcspn(agent, ":")] = '\0'; /* the first of a list such as "ssh : rsh" */
+  bool ok = strlist_split(&opts->site_shell, agent, "plm_rsh_agent") &&
+            strlist_split(&opts->site_shell_arguments, arguments, "plm_rsh_args");
+  free(listing);
+  free(agent);
+  free(arguments);
+  return ok;
+}
+
+/* Returns true if a file sets the parameter, since nothing can unset it then. */
+static bool keeps_exclusion(const mpirun *mpi, options *opts, char *framework, const char *name) {
+  free(take(opts, name));
+  char *listing = list_parameters(mpi, framework, "tcp");
+  char *value = find_in_files(listing, name);
+  bool is_kept = value != NULL;
+  if (is_kept)
+    print_line(stderr,
+               "halayrun: Open MPI's files set %s to '%s', so MPI follows that, and not "
+               "--network-interface",
+               name, value);
+  free(value);
+  free(listing);
+  return is_kept;
+}
+
+bool adopt_site_settings(const mpirun *mpi, options *opts, bool has_remote_hosts) {
+  if (mpi->flavor == HYDRA) return true;
+  if (opts->interfaces) {
+    free(take(opts, "prte_if_exclude"));
+    opts->site_excludes_for_ranks = keeps_exclusion(mpi, opts, "btl", "btl_tcp_if_exclude");
+    opts->site_excludes_for_daemons = keeps_exclusion(mpi, opts, "oob", "oob_tcp_if_exclude");
+  }
+  return !has_remote_hosts || adopt_remote_shell(mpi, opts);
+}
