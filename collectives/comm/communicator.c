@@ -1,6 +1,7 @@
 #include "collectives/comm/communicator.h"
 
 #include "collectives/mpi/lifetime.h"
+#include "collectives/mpi/monitor.h"
 #include "core/util.h"
 
 #include <stdio.h>
@@ -102,10 +103,10 @@ static halay_status poll_notices(communicator *global, int tag) {
   return comm_break(global, FAIL((halay_status)notice.status, "%s", notice.text));
 }
 
-/* MPI does not notice a process that ends, and there may be no launcher to end the job. A rank
- * counts as lost only at a second check, so that its last messages arrive and a launcher reports it
- * first. */
+/* MPI does not notice a process that ends, and there may be no launcher to end the job. A rank of
+ * this host counts as lost only at a second check, so that a launcher can report it first. */
 static halay_status check_for_lost_rank(communicator *global) {
+  if (monitor_has_lost_rank()) return comm_break(global, monitor_check());
   pthread_mutex_lock(&global->fault_lock);
   int rank = -1;
   if (now_seconds() - global->peers_checked_at > peer_check_seconds) {

@@ -30,7 +30,8 @@ enum { HOST_NAME_BYTES = 64 };
 /* The latest operation that a rank is known to have submitted, for messages about stalls. */
 typedef struct last_seen_op {
   int64_t step;
-  char name[56];
+  char name[55];
+  bool is_blocked; /* the rank has been waiting for the operation, and nothing has moved */
 } last_seen_op;
 
 /* Tells a peer of a fault. It is so short that MPI sends it without waiting for the receiver. */

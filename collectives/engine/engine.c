@@ -72,6 +72,13 @@ void engine_poll_process_set(op_engine *self, process_set *set) {
   self->first_polled = set;
 }
 
+void engine_set_last_op(op_engine *self, const halay_handle *handle) {
+  const char *name = engine_name_of(self, handle);
+  self->last_op.step = self->step;
+  *(char *)mempcpy(self->last_op.name, name, strnlen(name, sizeof self->last_op.name - 1)) = '\0';
+  self->last_op.is_blocked = false;
+}
+
 void engine_admit(op_engine *self) {
   if (!self->has_submitted) return;
   pthread_mutex_lock(&self->lock);
@@ -79,9 +86,7 @@ void engine_admit(op_engine *self) {
   self->submitted = (handle_queue){0};
   self->has_submitted = false;
   pthread_mutex_unlock(&self->lock);
-  self->last_op.step = self->step;
-  const char *name = engine_name_of(self, arrivals.last);
-  *(char *)mempcpy(self->last_op.name, name, strnlen(name, sizeof self->last_op.name - 1)) = '\0';
+  engine_set_last_op(self, arrivals.last);
   wait_clock_tick(&self->clock);
   for (halay_handle *handle = NULL; (handle = queue_pop(&arrivals));) {
     handle->admitted = self->clock.waited;
@@ -109,6 +114,7 @@ void engine_finish(op_engine *self, halay_handle *handle) {
   *(handle->older ? &handle->older->newer : &self->oldest) = handle->newer;
   *(handle->newer ? &handle->newer->older : &self->newest) = handle->older;
   handle->process_set->outstanding--;
+  self->last_op.is_blocked = self->has_warned_of_deadlock = false;
   if (self->timeline.is_on && !handle->has_run) {
     double now = now_seconds();
     engine_note_run(self, handle, now, now);

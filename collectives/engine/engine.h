@@ -41,6 +41,8 @@ struct op_engine {
   double next_stall_check;
   uint64_t greatest_timestamp;
   last_seen_op last_op;
+  bool must_announce_block; /* last_op.is_blocked has been set since the last global round began */
+  bool has_warned_of_deadlock;
   list batch;      /* this rank's handle for each of the items that are being run together */
   buffer segments; /* those items' tensors */
   timeline timeline;
@@ -73,6 +75,8 @@ bool engine_run_a_callback(op_engine *self);
 halay_status engine_bind_gpu(op_engine *self, int index);
 /* Has the engine poll the process set until it is idle again. */
 void engine_poll_process_set(op_engine *self, process_set *set);
+/* Chooses the operation that this rank's next rounds tell the other ranks of. */
+void engine_set_last_op(op_engine *self, const halay_handle *handle);
 /* Hands the newly submitted handles to their process sets. */
 void engine_admit(op_engine *self);
 /* Adds a run of the handle to the timeline, if one is being recorded. */

@@ -1,5 +1,7 @@
 #include "collectives/engine/negotiation.h"
 
+#include "collectives/engine/deadlock.h"
+
 #include <math.h>
 
 typedef struct timestamp_message {
@@ -28,8 +30,10 @@ static bool has_operations(const op_engine *engine) {
 }
 
 static halay_status begin_round(process_set *self) {
+  bool announces_block = self == self->engine->global_set && self->engine->must_announce_block;
   bool has_cause = self->unannounced.first || self->member_state != self->announced_state ||
-                   wants_heartbeat(self);
+                   announces_block || wants_heartbeat(self);
+  if (announces_block) self->engine->must_announce_block = false;
   if (!has_cause && (self->outstanding > 0 || self->member_state != MEMBER_ACTIVE ||
                      has_operations(self->engine)))
     TRY(round_peek(self->round, &has_cause));
@@ -66,6 +70,8 @@ static halay_status apply_round(process_set *self) {
   TRY(op_table_apply(&self->op_table, self->round, &ended));
   for (halay_handle *handle = NULL; (handle = queue_pop(&ended));)
     engine_finish(self->engine, handle);
+  if (self->op_table.ready.count == 0 && self == self->engine->global_set)
+    deadlock_check(self->engine);
   if (self->op_table.ready.count == 0)
     process_set_end_round(self);
   else if (self->engine->process_sets.count > 1)
@@ -151,6 +157,7 @@ static void negotiate_while_waiting(void *argument) {
 
 waiter engine_begin_blocking(op_engine *self, const char *what) {
   waiter callers = *this_thread();
+  self->last_op.is_blocked = false;
   *this_thread() =
       (waiter){.call = what,
                .while_waiting = self->process_sets.count > 1 ? negotiate_while_waiting : NULL,

@@ -1,5 +1,6 @@
 #include "collectives/engine/progress.h"
 
+#include "collectives/engine/deadlock.h"
 #include "collectives/engine/negotiation.h"
 #include "collectives/engine/run_queue.h"
 #include "collectives/engine/stall.h"
@@ -105,6 +106,9 @@ void engine_stop(op_engine *self) {
 
 /* ---- The program's threads. */
 
+/* A thread counts as blocked once nothing has moved for this long. */
+static const double blocked_seconds = 2;
+
 static halay_status reserve_name(process_set *set, halay_handle *handle) {
   if (set->member_state == MEMBER_LEFT)
     return FAIL(HALAY_ERROR_ORDER,
@@ -181,6 +185,7 @@ bool engine_wait_unless_needed(op_engine *self, halay_handle *handle, const char
                comm_back_off(self->comm, wait_clock_tick(&clock)) != HALAY_OK) {
       sched_yield(); /* the holder of the progress lock is about to fail this handle */
     }
+    if (clock.waited > blocked_seconds) deadlock_note_blocked(self, handle);
     if (is_done(self, handle)) paused_seconds += clock.waited;
   }
   pthread_mutex_lock(&self->lock);

@@ -1,5 +1,6 @@
 #include "collectives/mpi/lifetime.h"
 
+#include "collectives/mpi/monitor.h"
 #include "collectives/mpi/search.h"
 #include "collectives/mpi/start.h"
 #include "core/log.h"
@@ -13,7 +14,7 @@
 static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int users;
 static pid_t starting_process;
-static bool has_failed_to_start;
+static bool has_failed_to_start, has_own_pmi_server;
 static char version[MPI_VERSION_BYTES];
 
 bool mpi_is_finalized(void) {
@@ -22,11 +23,15 @@ bool mpi_is_finalized(void) {
   return finalized;
 }
 
+/* An MPICH that Halay serves itself is never finalized. That would need the program's allgather,
+ * which may be gone by the time of the exit, and no launcher is there to miss it. */
 static void finalize_at_exit(int exit_status, void *unused) {
   (void)unused;
   /* A forked child inherits the handler but not the job. */
   if (getpid() != starting_process || mpi_is_finalized()) return;
-  if (users == 0)
+  if (users == 0 && has_own_pmi_server)
+    monitor_leave();
+  else if (users == 0)
     mpi.Finalize();
   else if (exit_status == EXIT_SUCCESS)
     log_write(&(logger){0}, HALAY_LOG_WARNING,
@@ -52,8 +57,6 @@ static halay_status load(const halay_options *given) {
   return HALAY_OK;
 }
 
-/* An MPICH that has no launcher is never finalized. That would need the program's allgather, which
- * may be gone by the time of the exit, and no launcher is there to miss it. */
 static halay_status start(const halay_options *given, start_waiter waiter) {
   if (given->allgather && mpi.abi != ABI_MPICH)
     return FAIL(HALAY_ERROR_ORDER, "halay_init: allgather needs MPICH, but Halay has loaded %s",
@@ -61,7 +64,8 @@ static halay_status start(const halay_options *given, start_waiter waiter) {
   halay_status status = given->allgather ? mpi_start_with_allgather(given, waiter)
                                          : mpi_start_under_launcher(launcher_find(), waiter);
   has_failed_to_start = status != HALAY_OK;
-  if (has_failed_to_start || given->allgather) return status;
+  TRY(status);
+  has_own_pmi_server = given->allgather != NULL;
   starting_process = getpid();
   on_exit(finalize_at_exit, NULL);
   return HALAY_OK;
@@ -91,6 +95,7 @@ halay_status mpi_acquire(const halay_options *given, start_waiter waiter) {
   signal_handlers_restore(&handlers);
   if (status == HALAY_OK) status = ensure_started(given, waiter);
   signal_handlers_restore(&handlers);
+  if (mpi.abi == ABI_MPICH) unlink_mpich_shared_memory();
   if (status == HALAY_OK) users++;
   pthread_mutex_unlock(&start_lock);
   return status;

@@ -1,5 +1,6 @@
 #include "collectives/mpi/pmi_server.h"
 
+#include "collectives/mpi/monitor.h"
 #include "core/containers/hash.h"
 #include "core/os/machine.h"
 #include "core/util.h"
@@ -51,6 +52,15 @@ static halay_status read_greetings(pmi_server *self, const greeting *all) {
   return HALAY_OK;
 }
 
+static halay_status start_monitor(const pmi_server *self, buffer *all) {
+  int rank = (int)self->options->rank;
+  monitor_address own = {0};
+  if (rank == 0) TRY(monitor_listen((int)self->options->world_size, self->job_id, &own));
+  TRY(allgather(self, &own, sizeof own, all));
+  return rank == 0 ? HALAY_OK
+                   : monitor_connect(rank, self->job_id, (const monitor_address *)all->data);
+}
+
 halay_status pmi_server_open(pmi_server *self, const halay_options *options, start_waiter waiter) {
   char host[MACHINE_IDENTITY_BYTES];
   machine_identity(host);
@@ -65,6 +75,7 @@ halay_status pmi_server_open(pmi_server *self, const halay_options *options, sta
   buffer all = {0};
   halay_status status = allgather(self, &own, sizeof own, &all);
   if (status == HALAY_OK) status = read_greetings(self, (const greeting *)all.data);
+  if (status == HALAY_OK && !self->has_one_host) status = start_monitor(self, &all);
   free(all.data);
   return status;
 }

@@ -24,7 +24,8 @@ typedef struct pmi_server {
   buffer unshared_puts, shared_puts;
 } pmi_server;
 
-/* Collective. After a failure too, the server must go to pmi_server_free. */
+/* Collective. Across hosts this also starts the monitor (monitor.h). After a failure too, the
+ * server must go to pmi_server_free. */
 halay_status pmi_server_open(pmi_server *self, const halay_options *options, start_waiter waiter);
 /* Answers a request if one comes within a millisecond, and otherwise calls `idle`. */
 halay_status pmi_server_answer(pmi_server *self);

@@ -68,8 +68,7 @@ static void keep_off_the_network(temporary_variables *variables) {
 
 /* ---- Starting. */
 
-/* MPICH removes its file only when it finalizes. By now every rank of the host has mapped it. */
-static void unlink_mpich_shared_memory(void) {
+void unlink_mpich_shared_memory(void) {
   FILE *maps = fopen("/proc/self/maps", "re");
   if (!maps) return;
   for (char line[PATH_MAX]; fgets(line, sizeof line, maps);) {
@@ -103,7 +102,6 @@ static halay_status run_init(pmi_server *server, start_waiter waiter) {
 
 static halay_status start(temporary_variables *variables, pmi_server *server, start_waiter waiter) {
   halay_status status = run_init(server, waiter);
-  unlink_mpich_shared_memory();
   restore_variables(variables);
   return status;
 }

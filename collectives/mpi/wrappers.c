@@ -1,6 +1,7 @@
 #include "collectives/mpi/wrappers.h"
 
 #include "collectives/mpi/abi.h"
+#include "collectives/mpi/monitor.h"
 #include "core/util.h"
 
 static halay_status check(const char *function, int code) {
@@ -10,7 +11,9 @@ static halay_status check(const char *function, int code) {
   return FAIL(HALAY_ERROR_TRANSPORT, "%s failed: %s", function, reason);
 }
 
-#define CALL(function, ...) check("MPI_" #function, mpi.function(__VA_ARGS__))
+/* MPI may crash in any call once a rank is lost. */
+#define CALL(function, ...)                                                                        \
+  (monitor_has_lost_rank() ? monitor_check() : check("MPI_" #function, mpi.function(__VA_ARGS__)))
 
 halay_status mpi_from_option(int64_t option, mpi_communicator *comm) {
   comm->pointer = mpi.COMM_WORLD;
@@ -112,6 +115,7 @@ halay_status mpi_probe_length(mpi_communicator comm, int peer, int tag, size_t *
 
 void mpi_try_send(mpi_communicator comm, const void *data, size_t bytes, int peer, int tag,
                   double deadline) {
+  if (monitor_has_lost_rank()) return;
   void *request = NULL;
   int done = 0;
   int code = mpi.Isend(data, (int)bytes, mpi.BYTE, peer, tag, comm.pointer, &request);
@@ -123,7 +127,8 @@ void mpi_try_send(mpi_communicator comm, const void *data, size_t bytes, int pee
 int mpi_try_receive(mpi_communicator comm, void *data, size_t bytes, int tag) {
   int has_arrived = 0;
   mpi_status envelope;
-  if (mpi.Iprobe(mpi.ANY_SOURCE, tag, comm.pointer, &has_arrived, &envelope) != 0 || !has_arrived)
+  if (monitor_has_lost_rank() ||
+      mpi.Iprobe(mpi.ANY_SOURCE, tag, comm.pointer, &has_arrived, &envelope) != 0 || !has_arrived)
     return -1;
   int sender = envelope.fields[mpi.source_index];
   int code = mpi.Recv(data, (int)bytes, mpi.BYTE, sender, tag, comm.pointer, &(mpi_status){0});

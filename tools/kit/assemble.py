@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from licences import add_licence, output_of
+
 ROOT = Path(__file__).resolve().parents[2]
 MAX_MIB = 55
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -35,14 +37,6 @@ MPICH |= {"lib/libmpi.so.12": "lib", "lib/mpich": "lib"}
 GLIBC = re.compile(r"lib(c|dl|m|mvec|pthread|rt|util)\.so")
 
 
-def output_of(*command: object) -> str:
-    """Returns the command's stdout, or "" if the program is missing."""
-    argv = [str(word) for word in command]
-    if not shutil.which(argv[0]):
-        return ""
-    return subprocess.run(argv, capture_output=True, text=True, check=False).stdout.strip()
-
-
 def copy(source: Path, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
@@ -50,23 +44,6 @@ def copy(source: Path, folder: Path) -> None:
         shutil.copytree(source, folder / source.name, ignore=ignored, dirs_exist_ok=True)
     else:
         shutil.copy(source, folder)
-
-
-def add_licence(file: Path, kit: Path) -> None:
-    """Adds the licence of the Debian package that owns `file`, and the texts that it refers to."""
-    # dpkg knows some files of /usr/lib by their older place in /lib.
-    places = (file.resolve(), str(file.resolve()).removeprefix("/usr"))
-    package = output_of("dpkg-query", "-S", *places).partition(":")[0]
-    terms = Path("/usr/share/doc", package, "copyright")
-    if not terms.is_file():
-        print(f"run: add the licence of {file} before you pass the kit on", file=sys.stderr)
-        return
-    source = output_of("dpkg-query", "-Wf", "${source:Package} ${source:Version}", package)
-    text = f"Unchanged from the system's source package {source}.\n\n{terms.read_text()}"
-    (kit / "licences" / package).write_text(text)
-    for name in re.findall(r"/usr/share/common-licenses/[\w.-]*\w", text):
-        if Path(name).exists():
-            copy(Path(name), kit / "licences/common-licenses")
 
 
 def add_system_libraries(kit: Path) -> None:
@@ -77,7 +54,7 @@ def add_system_libraries(kit: Path) -> None:
             sys.exit(f"run: the kit needs {name}, which is not on the library path")
         if not GLIBC.match(name) and kit not in Path(path).resolve().parents:
             shutil.copy(path, kit / "lib" / name)
-            add_licence(Path(path), kit)
+            add_licence(Path(path), kit / "licences")
 
 
 def add_data(kit: Path) -> None:
@@ -90,7 +67,7 @@ def add_data(kit: Path) -> None:
                 magic, _, rest = file.read(4), file.read(4), file.read(4 * extents + count * size)
             content = magic + struct.pack(">I", count) + rest
             (kit / "data" / path.name).write_bytes(gzip.compress(content, 6))
-    add_licence(path, kit)
+    add_licence(path, kit / "licences")
 
 
 def add_wheels(build: Path, kit: Path) -> None:

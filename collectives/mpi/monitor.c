@@ -1,0 +1,197 @@
+#include "collectives/mpi/monitor.h"
+
+#include "core/os/threads.h"
+#include "core/util.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { NO_RANK = -1, CONNECT_TIMEOUT_MS = 10000, SPARE_CONNECTIONS = 16 };
+
+/* A rank's first message has its own rank. A later one has a lost rank, or NO_RANK if the sender is
+ * leaving. */
+typedef struct message {
+  uint64_t job_id;
+  int64_t rank;
+} message;
+
+/* On rank 0 the first socket is the listener. Any other rank has one socket. */
+static struct {
+  uint64_t job_id;
+  bool is_rank_0;
+  struct pollfd *sockets;
+  int *peers; /* the rank at the far end of each socket, or NO_RANK until that is known */
+  int count;
+} monitor;
+static atomic_int lost_rank = NO_RANK;
+
+bool monitor_has_lost_rank(void) { return lost_rank != NO_RANK; }
+
+halay_status monitor_check(void) {
+  if (lost_rank == NO_RANK) return HALAY_OK;
+  return FAIL(HALAY_ERROR_TRANSPORT,
+              "rank %d has ended without halay_shutdown, or its host is lost", lost_rank);
+}
+
+static void send_to_peers(int rank) {
+  for (int i = 0; i < monitor.count; i++)
+    if (monitor.peers[i] != NO_RANK)
+      send(monitor.sockets[i].fd, &(message){monitor.job_id, rank}, sizeof(message), MSG_NOSIGNAL);
+}
+
+void monitor_leave(void) { send_to_peers(NO_RANK); }
+
+/* With these, the kernel also closes a connection whose far host has been silent for a minute. */
+static void set_options(int connection) {
+  setsockopt(connection, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
+  setsockopt(connection, IPPROTO_TCP, TCP_KEEPIDLE, &(int){10}, sizeof(int));
+  setsockopt(connection, IPPROTO_TCP, TCP_KEEPINTVL, &(int){10}, sizeof(int));
+  setsockopt(connection, IPPROTO_TCP, TCP_KEEPCNT, &(int){5}, sizeof(int));
+  setsockopt(connection, SOL_SOCKET, SO_RCVLOWAT, &(int){sizeof(message)}, sizeof(int));
+}
+
+static void close_socket(int index) {
+  monitor.peers[index] = NO_RANK;
+  close(monitor.sockets[index].fd);
+  monitor.sockets[index].fd = -1;
+}
+
+/* A forked child, such as a data loader, would keep the connections open after this process ends.
+ */
+static void close_all_sockets(void) {
+  for (int i = 0; i < monitor.count; i++)
+    if (monitor.sockets[i].fd >= 0) close_socket(i);
+}
+
+static void accept_connection(void) {
+  int connection = accept4(monitor.sockets[0].fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+  if (connection < 0 && (errno == EMFILE || errno == ENFILE)) nap(0.5);
+  if (connection < 0) return;
+  int index = 1;
+  while (index < monitor.count && monitor.sockets[index].fd >= 0) index++;
+  set_options(connection);
+  if (index < monitor.count)
+    monitor.sockets[index].fd = connection;
+  else
+    close(connection);
+}
+
+/* Returns the lost rank that the socket tells of, or NO_RANK. */
+static int read_socket(int index) {
+  message read = {0};
+  int peer = monitor.peers[index];
+  bool is_valid = recv(monitor.sockets[index].fd, &read, sizeof read, 0) == sizeof read &&
+                  read.job_id == monitor.job_id;
+  if (is_valid && peer == NO_RANK) {
+    monitor.peers[index] = (int)read.rank;
+    return NO_RANK;
+  }
+  close_socket(index);
+  return is_valid ? (int)read.rank : peer;
+}
+
+static void *watch(void *unused) {
+  pthread_setname_np(pthread_self(), "halay-monitor");
+  while (lost_rank == NO_RANK && poll(monitor.sockets, (nfds_t)monitor.count, -1) >= 0)
+    for (int i = 0; i < monitor.count && lost_rank == NO_RANK; i++) {
+      if (!monitor.sockets[i].revents) continue;
+      if (monitor.is_rank_0 && i == 0)
+        accept_connection();
+      else
+        lost_rank = read_socket(i);
+    }
+  if (lost_rank != NO_RANK) send_to_peers(lost_rank);
+  return unused;
+}
+
+static halay_status start_watching(int first_socket, int first_peer, int count, uint64_t job_id) {
+  monitor.sockets = calloc((size_t)count, sizeof *monitor.sockets);
+  monitor.peers = calloc((size_t)count, sizeof *monitor.peers);
+  if (!monitor.sockets || !monitor.peers) return OUT_OF_MEMORY("watching the ranks");
+  for (int i = 0; i < count; i++) {
+    monitor.sockets[i] = (struct pollfd){i == 0 ? first_socket : -1, POLLIN, 0};
+    monitor.peers[i] = i == 0 ? first_peer : NO_RANK;
+  }
+  monitor.job_id = job_id;
+  monitor.is_rank_0 = first_peer == NO_RANK;
+  monitor.count = count;
+  pthread_t thread;
+  if (start_thread_without_signals(&thread, watch, NULL) != 0)
+    return FAIL(HALAY_ERROR_RESOURCE, "halay_init: cannot start a thread");
+  pthread_detach(thread);
+  pthread_atfork(NULL, NULL, close_all_sockets);
+  return HALAY_OK;
+}
+
+static void list_own_addresses(monitor_address *result) {
+  struct ifaddrs *all = NULL;
+  if (getifaddrs(&all) != 0) return;
+  int count = 0;
+  for (const struct ifaddrs *one = all; one && count < MAX_MONITOR_ADDRESSES; one = one->ifa_next)
+    if (one->ifa_addr && one->ifa_addr->sa_family == AF_INET &&
+        (one->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP)
+      result->addresses[count++] = ((const struct sockaddr_in *)one->ifa_addr)->sin_addr;
+  /* Containers of one machine may be separate hosts that have nothing but its loopback. */
+  if (count == 0) result->addresses[0].s_addr = htonl(INADDR_LOOPBACK);
+  freeifaddrs(all);
+}
+
+halay_status monitor_listen(int size, uint64_t job_id, monitor_address *address) {
+  struct sockaddr_in own = {.sin_family = AF_INET};
+  int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  /* Listening without a bind takes a free port on every address. */
+  if (listener < 0 || listen(listener, SOMAXCONN) != 0 ||
+      getsockname(listener, (struct sockaddr *)&own, &(socklen_t){sizeof own}) != 0)
+    return FAIL(HALAY_ERROR_RESOURCE, "halay_init: cannot listen for the ranks: %s",
+                strerror(errno));
+  address->port = own.sin_port;
+  list_own_addresses(address);
+  return start_watching(listener, NO_RANK, size + SPARE_CONNECTIONS, job_id);
+}
+
+/* Tries all of rank 0's addresses at once, since some may lead nowhere. Returns -1 if none works.
+ */
+static int connect_to_any(const monitor_address *address) {
+  struct pollfd attempts[MAX_MONITOR_ADDRESSES];
+  int count = 0;
+  for (; count < MAX_MONITOR_ADDRESSES && address->addresses[count].s_addr; count++) {
+    struct sockaddr_in to = {AF_INET, address->port, address->addresses[count], {0}};
+    attempts[count] =
+        (struct pollfd){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), POLLOUT, 0};
+    (void)connect(attempts[count].fd, (struct sockaddr *)&to, sizeof to);
+  }
+  int connection = -1;
+  for (int left = count;
+       connection < 0 && left > 0 && poll(attempts, (nfds_t)count, CONNECT_TIMEOUT_MS) > 0;)
+    for (int i = 0; i < count && connection < 0; i++) {
+      if (!attempts[i].revents) continue;
+      if (attempts[i].revents == POLLOUT)
+        connection = attempts[i].fd;
+      else
+        close(attempts[i].fd);
+      attempts[i].fd = -1;
+      left--;
+    }
+  for (int i = 0; i < count; i++)
+    if (attempts[i].fd >= 0) close(attempts[i].fd);
+  return connection;
+}
+
+halay_status monitor_connect(int rank, uint64_t job_id, const monitor_address *address) {
+  int connection = connect_to_any(address);
+  if (connection < 0)
+    return FAIL(HALAY_ERROR_TRANSPORT,
+                "halay_init: rank %d cannot reach rank 0 at any of its IPv4 addresses, on port %d; "
+                "the hosts must allow TCP between them on all ports",
+                rank, ntohs(address->port));
+  set_options(connection);
+  send(connection, &(message){job_id, rank}, sizeof(message), MSG_NOSIGNAL);
+  return start_watching(connection, 0, 1, job_id);
+}

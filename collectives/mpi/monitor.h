@@ -1,0 +1,28 @@
+/* Notices a lost rank in a job that spans hosts and has no MPI launcher. MPI itself never reports
+ * one, and MPICH crashes if it sends to one. So every rank keeps an idle TCP connection to rank 0,
+ * which the kernel closes when the process ends, and rank 0 tells the others. */
+#pragma once
+
+#include "core/status.h"
+
+#include <netinet/in.h>
+#include <stdbool.h>
+
+enum { MAX_MONITOR_ADDRESSES = 16 };
+
+/* Where rank 0 listens. */
+typedef struct monitor_address {
+  struct in_addr addresses[MAX_MONITOR_ADDRESSES]; /* the unused ones are 0 */
+  in_port_t port;
+} monitor_address;
+
+/* Rank 0 calls the first, and then every other rank the second. `job_id` tells the job's ranks from
+ * strangers. The monitor lasts as long as the process. */
+halay_status monitor_listen(int size, uint64_t job_id, monitor_address *address);
+halay_status monitor_connect(int rank, uint64_t job_id, const monitor_address *address);
+
+/* Fails once a rank is lost. This is only an atomic load, and succeeds if there is no monitor. */
+halay_status monitor_check(void);
+bool monitor_has_lost_rank(void);
+/* Says that this process is about to exit, and that no rank will miss it. */
+void monitor_leave(void);
