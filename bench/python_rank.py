@@ -1,11 +1,12 @@
 """One rank of a step, or of named allreduces, in Halay's or Horovod's Python package.
 
-compare.py and python_compare.py start this script. As in halay-bench, the gradients are rewritten
+The other scripts here start this one. As in halay-bench, the gradients are rewritten
 before each step, untimed, and a step lasts until the slowest rank is done.
 """
 
 import argparse
 import importlib
+import time
 from itertools import cycle
 from pathlib import Path
 
@@ -21,7 +22,10 @@ def main() -> None:
     parser.add_argument("steps", type=int)
     arguments = parser.parse_args()
     hvd = importlib.import_module(f"{arguments.package}.torch")
+    start = time.perf_counter()
     hvd.init(**({"device": "cpu"} if arguments.package == "halay" else {}))
+    # The rank that comes last has waited for no other's imports.
+    init_ms = -float(hvd.allreduce(torch.tensor(1e3 * (start - time.perf_counter())), op=hvd.Max))
     torch.set_num_threads(1)
     tensors = [torch.randn(shape) for shape in read_shapes(arguments.workload)]
     names = [f"gradient {i}" for i in range(len(tensors))]
@@ -53,7 +57,7 @@ def main() -> None:
         tensors = [param.grad for param in params if param.grad is not None]
     milliseconds = median_ms(work, arguments.steps, "cpu", prepare, max_over_ranks)
     if hvd.rank() == 0:
-        print(f"ms={milliseconds:.4f}")
+        print(f"ms={milliseconds:.4f} init_ms={init_ms:.1f}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import subprocess
@@ -14,13 +15,23 @@ from licences import add_licence, output_of
 ROOT = Path(__file__).resolve().parents[1]
 # MPICH's plugins for fast networks need these. They must match the host's drivers, so the wheel
 # leaves them out, and MPICH skips a plugin that cannot load.
-HOST_LIBRARIES = ["efa", "ibverbs", "mlx5", "nl-*", "numa", "psm2", "rdmacm", "uuid"]
+HOST_LIBRARIES = ["efa", "ibverbs", "mlx5", "psm2", "rdmacm"]
 # These are compiled into libhalay.
 HEADERS = ["dlpack/dlpack.h", "uthash.h", "xxhash.h"]
 
 
 def run_module(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True)
+
+
+def add_cuda_licence(folder: Path) -> None:
+    """libhalay has CUDA's runtime linked in. A toolkit comes from NVIDIA's installer or from pip."""
+    toolkit = Path(shutil.which(os.environ.get("CUDACXX", "nvcc")) or "").resolve().parent.parent
+    terms = [*toolkit.glob("EULA.txt"), *toolkit.glob("dist-info/*cuda_runtime*/**/Licen[cs]e*")]
+    if terms:
+        shutil.copy(terms[0], folder / "cuda-runtime")
+    else:
+        add_licence(toolkit / "lib64/libcudart_static.a", folder)
 
 
 def add_licences(tree: Path) -> None:
@@ -33,14 +44,14 @@ def add_licences(tree: Path) -> None:
         name = re.sub(r"-[0-9a-f]{8}", "", library.name)
         add_licence(Path(output_of("cc", f"-print-file-name={name}")), folder)
     if b"cudaRuntimeGetVersion" in (tree / "halay/lib/libhalay.so.0").read_bytes():
-        toolkit = Path(shutil.which("nvcc") or "nvcc").resolve().parents[1]
-        add_licence(toolkit / "lib64/libcudart_static.a", folder)
+        add_cuda_licence(folder)
 
 
 def main() -> None:
     target = Path(sys.argv[1])
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir(parents=True)
+    target.mkdir(parents=True, exist_ok=True)
+    for earlier in target.glob("halay-*"):
+        earlier.unlink()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         run_module("build", "-o", work / "built", *sys.argv[2:], ROOT)

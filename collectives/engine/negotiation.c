@@ -1,6 +1,6 @@
 #include "collectives/engine/negotiation.h"
 
-#include "collectives/engine/deadlock.h"
+#include "collectives/engine/stalls/deadlock.h"
 
 #include <math.h>
 

@@ -1,9 +1,9 @@
 #include "collectives/engine/progress.h"
 
-#include "collectives/engine/deadlock.h"
 #include "collectives/engine/negotiation.h"
 #include "collectives/engine/run_queue.h"
-#include "collectives/engine/stall.h"
+#include "collectives/engine/stalls/deadlock.h"
+#include "collectives/engine/stalls/stall.h"
 #include "core/os/machine.h"
 #include "core/os/threads.h"
 #include "core/util.h"

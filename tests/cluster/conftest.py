@@ -79,8 +79,8 @@ class Cluster:
         return ",".join(f"{name}:{ranks}" for name, ranks in zip(self.names, layout, strict=False))
 
     @contextmanager
-    def start_command(self, argv, env=None):
-        argv = self.virtual.command("host0", argv, self.work) if self.virtual else argv
+    def start_command(self, argv, env=None, host="host0"):
+        argv = self.virtual.command(host, argv, self.work) if self.virtual else argv
         logs = Path(tempfile.mkdtemp(dir=self.work))
         with (logs / "stdout").open("w") as stdout, (logs / "stderr").open("w") as stderr:
             process = subprocess.Popen(
@@ -113,8 +113,7 @@ class Cluster:
     def expect_clean(self, *hosts, seconds=5):
         for host in hosts:
             wait_until(lambda host=host: not self.virtual.processes(host), seconds)
-            # MPICH cannot be told where to put its own file.
-            assert all(file.match("mpich_shm_*") for file in self.virtual.shared_memory(host))
+            assert not self.virtual.shared_memory(host)
 
 
 def write_data(folder):

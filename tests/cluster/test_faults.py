@@ -79,7 +79,8 @@ def test_sigterm_saves_a_checkpoint_that_other_hosts_resume(cluster):
     with cluster.start((2, 2), *train, *saving) as job:
         job.wait_for_output(" 2/40")
         job.process.terminate()
-        assert "40/40" not in job.succeed().stdout
+        assert job.wait() == 143
+        assert "40/40" not in job.stdout
     resumed = cluster.run((1, 1), *train, *saving)
     assert " 1/40" not in resumed.stdout
     assert resumed.weights_hash() == cluster.run([1], *train).weights_hash()

@@ -1,14 +1,18 @@
 """What halayrun does only across hosts, and the virtual hosts themselves."""
 
+import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from conftest import wait_until
+from virtual_hosts import REMOTE_SHELL
 
 
 def test_arguments_environment_and_folder_reach_every_host(cluster):
@@ -34,11 +38,56 @@ def test_ranks_follow_the_list_with_the_launchers_host_first(cluster, hosts, exp
 
 
 def test_sigterm_reaches_every_host_as_a_request_to_checkpoint(cluster):
-    text = "trap 'echo saved; exit' USR1; echo up; while sleep 0.05; do :; done"
+    text = "trap 'echo saved; exit' TERM; echo up; while sleep 0.05; do :; done"
     with cluster.start((1, 2), "sh", "-c", text) as job:
         wait_until(lambda: job.stdout.count("up") == 3)
         job.process.terminate()
-        assert job.succeed().stdout.count("saved") == 3
+        assert (job.wait(), job.stdout.count("saved")) == (143, 3)
+
+
+def test_sigterm_for_every_process_of_every_host_leaves_time_to_save(cluster, virtual):
+    text = "trap 'sleep 3; echo saved; exit' TERM; echo up; while :; do sleep 0.05; done"
+    with cluster.start((1, 2), "sh", "-c", text) as job:
+        wait_until(lambda: job.stdout.count("up") == 3)
+        for process in virtual.processes("host0") + virtual.processes("host1"):
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGTERM)
+        assert (job.wait(), job.stdout.count("saved")) == (143, 3), job.stderr
+
+
+@pytest.mark.usefixtures("virtual")
+@pytest.mark.parametrize("source", ["environment", "file"])
+def test_a_sites_mpi_parameters_do_not_stop_a_job(cluster, source):
+    agent = cluster.work.parent / f"agent-{os.getpid()}"  # Open MPI allows no space in the path
+    agent.write_text(
+        f'#!/bin/sh\n[ "$2" = Attempts=10 ] && shift 2 && exec {shlex.join(REMOTE_SHELL)} "$@"'
+    )
+    agent.chmod(0o755)
+    settings = {"plm_rsh_agent": agent, "plm_rsh_args": "-o Attempts=10"}
+    settings |= {"btl_tcp_if_exclude": "lo,docker0", "oob_tcp_if_exclude": "docker0"}
+    variables = [f"OMPI_MCA_{name}={value}" for name, value in settings.items()]
+    if source == "file":
+        (cluster.work / "site").write_text("".join(f"{k} = {v}\n" for k, v in settings.items()))
+        variables = ["OMPI_MCA_mca_base_param_files=site"]
+    unset = ["HALAYRUN_REMOTE_SHELL", "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"]
+    command = [
+        "env",
+        *(f"--unset={name}" for name in unset),
+        *variables,
+        cluster.build / "bin/halayrun",
+    ]
+    command += [
+        "-H",
+        "host0:1,host1:1",
+        "--network-interface",
+        "eth0",
+        cluster.build / "examples/minimal",
+    ]
+    try:
+        with cluster.start_command(command) as job:
+            assert job.succeed().stdout == "[0] w = 1.50\n"
+    finally:
+        agent.unlink()
 
 
 def links(job):

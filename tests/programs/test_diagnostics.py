@@ -37,7 +37,6 @@ def run_phased(build, device, faulty_rank, signal_number, phase, ranks=3, **extr
         pytest.skip("this build has no emulated GPU")
     started = time.monotonic()
     settings = NO_LEAK_CHECK | {"HALAY_TIMEOUT_SECONDS": "1.5"} | extra
-    settings["OMPI_MCA_osc_sm_backing_directory"] = str(build.work)
     # These jobs end as a user's would, with mpirun's usual pause between its signals.
     settings["OMPI_MCA_odls_base_sigkill_timeout"] = "1"
     arguments = (device, faulty_rank, int(signal_number), phase)
@@ -46,7 +45,6 @@ def run_phased(build, device, faulty_rank, signal_number, phase, ranks=3, **extr
     # mpirun exits once it has sent SIGKILL, without waiting for the kernel to end the ranks.
     wait_until(lambda: not processes_in(build.work))
     assert time.monotonic() - started < 10
-    assert not list(build.work.glob("osc*"))
     return finished
 
 

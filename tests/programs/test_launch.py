@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -168,23 +168,96 @@ def test_an_mpirun_that_starts_nothing_is_given_up_on(build):
     assert not processes_in(build.work)
 
 
-def test_sigterm_gives_time_to_checkpoint_and_no_restart(build):
-    with running(
-        build, "--max-restarts", 3, first="trap 'sleep 1.5; echo saved; exit' USR1"
-    ) as job:
-        job.terminate()
-        time.sleep(0.2)
-        job.terminate()
+def signal_processes(build, pattern, number):
+    for process in processes_in(build.work):
+        with suppress(OSError):
+            if re.search(pattern, (process / "comm").read_text()):
+                os.kill(int(process.name), number)
+
+
+# Rank 0 fails at once, and rank 1 saves for longer than a failure would leave it.
+SAVING = """
+import os, signal, sys, time
+rank = int(os.environ["HALAY_RANK"])
+def save(number, _):
+    print("got", number)
+    time.sleep(3.5 * rank)
+    print("saved")
+    sys.exit(9 * (1 - rank))
+signal.signal(signal.SIGTERM, save)
+signal.signal(signal.SIGUSR1, save)
+open(f"saving{rank}", "w").close()
+time.sleep(100)"""
+
+
+@pytest.mark.parametrize(
+    ("sent", "names"),
+    [
+        (signal.SIGTERM, None),
+        (signal.SIGUSR1, None),
+        (signal.SIGTERM, "."),
+        (signal.SIGTERM, "halayrun"),
+    ],
+)
+def test_a_stopped_jobs_ranks_get_one_signal_and_time_to_save(build, sent, names):
+    with running(build, "--max-restarts", 3, then=f"exec '{sys.executable}' -c '{SAVING}'") as job:
+        wait_until(lambda: len(list(build.work.glob("saving*"))) == 2)
+        if names:
+            signal_processes(build, names, sent)
+        job.send_signal(sent)
+        time.sleep(1)
+        job.send_signal(sent)
         output, errors = job.communicate(timeout=30)
-    assert job.returncode == 0, errors
-    assert sorted(output.splitlines()) == ["[0] saved", "[1] saved"]
+    assert job.returncode == 143, errors
+    assert "rank 0 on localhost exited with status 9" in errors
+    assert "restart" not in errors
+    expected = [f"[{rank}] {line}" for rank in range(2) for line in (f"got {sent}", "saved")]
+    assert sorted(output.splitlines()) == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "messages"),
+    [
+        ("exit 0", ["rank 1 on localhost has exited without calling halay_init"]),
+        ("sleep 200", [f"halay_init has waited {s} s for rank 1 on localhost" for s in (2, 3)]),
+    ],
+)
+def test_a_rank_that_never_calls_halay_init_is_named(build, fault, messages):
+    limits = {"HALAY_STALL_WARNING_SECONDS": "2", "HALAY_TIMEOUT_SECONDS": "3"}
+    text = f"[ $rank = 1 ] && {fault}; exec '{build.folder}/examples/minimal'"
+    finished = halayrun(build, "-np", 3, *script(text), env=limits)
+    assert finished.returncode == 1
+    assert all(message in finished.stderr for message in messages), finished.stderr
+    assert not processes_in(build.work)
+
+
+def test_under_plain_mpirun_the_wait_in_halay_init_ends_too(build):
+    text = f"[ $rank = 1 ] && exec sleep 200; exec '{build.folder}/examples/minimal'"
+    finished = build.execute(["mpirun", "-np", "2", *script(text)], {"HALAY_TIMEOUT_SECONDS": "1"})
+    assert "halay_init has waited 1 s for the other ranks" in finished.stderr
+
+
+def test_a_job_starts_from_within_another(build):
+    inner = command(build, "-np", 3, build.folder / "examples/minimal")
+    assert build.execute(["mpirun", "-np", "1", *inner]).stdout == "[0] w = 2.00\n"
+
+
+def test_a_second_job_keeps_the_first_ones_logs_and_timeline(build):
+    flags = ["--output-filename", "logs", "--timeline-filename", "t.json"]
+    for ranks in (1, 2, 3):
+        assert (
+            halayrun(build, "-np", ranks, *flags, build.folder / "examples/minimal").returncode == 0
+        )
+    assert (build.work / "logs/rank.0/stdout").read_text() == "w = 1.00\nw = 1.50\nw = 2.00\n"
+    timelines = [(build.work / name).read_text() for name in ("t.json.1", "t.json.2", "t.json")]
+    assert [text.count("process_name") for text in timelines] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
     ("sent", "first", "message"),
     [
-        (signal.SIGTERM, "", "ended without a checkpoint"),
-        (signal.SIGTERM, "trap '' USR1 TERM", "did not end within 1 s"),
+        (signal.SIGTERM, "", "was ended by signal 15"),
+        (signal.SIGTERM, "trap '' TERM", "did not end within 1 s"),
         (signal.SIGINT, "", "on signal 2"),
         (signal.SIGKILL, "trap '' TERM; setsid sleep 200 &", ""),
     ],
@@ -260,6 +333,7 @@ def test_arguments_and_variables_arrive_unchanged_through_ssh(build):
     [
         ("exec sleep 200", ["--start-timeout", 1], "no answer within 1 s"),
         ("echo 'Permission denied (publickey).' >&2; exit 255", [], "Permission denied"),
+        (f"exec </dev/null; {LOGIN_SHELL}", [], "the remote shell passes no input on"),
         (LOGIN_SHELL, ["--network-interface", "absent9"], "it has no network interface absent9"),
     ],
 )

@@ -17,6 +17,10 @@ def dry_run(build, *flags, env=None):
     return finished.stdout
 
 
+def ranks_environment(build, *flags):
+    return set(halayrun(build, "-np", 1, "--no-tag-output", *flags, "env").stdout.splitlines())
+
+
 def ranks_by_host(text):
     return {name: int(count) for name, count in re.findall(r"^host (\S+): (\d+)", text, re.M)}
 
@@ -92,6 +96,7 @@ def test_a_bad_line_is_reported_by_number(build, line, cause):
         ("-np 0 x", "whole number from 1 up"),
         ("-np 99999999999 x", "at most"),
         ("-np", "-np needs a value"),
+        ("--stall 1 x", "--stall could be --stall-check-warning-time-seconds or --stall-check-sh"),
         ("--glue x", "cannot make sense of --glue"),
         ("-np 5 -H a:2,b:2 x", "-np is 5, but the hosts have 4 slot(s)"),
         ("-H a:x x", "-H: the slots are 'x'"),
@@ -131,22 +136,95 @@ def test_ranks_fill_stated_slots_and_share_the_other_hosts(build, flags, expecte
 def test_horovods_flags_become_settings_and_arguments(build):
     flags = """--timeline-filename t.json --fusion-threshold-mb 32 --log-level DEBUG
         --stall-check-warning-time-seconds 5 --stall-check-shutdown-time-seconds 9
-        --network-interface eth0 --network-interfaces ib0,ib1 --cycle-time-ms 2 --mpi"""
+        --network-interface lo --network-interfaces ib0,ib1 --cycle-time-ms 2 --mpi"""
     text = dry_run(build, *flags.split(), "--mpi-args=--bind-to core -x 'A=b c'")
-    assert dict(word.split("=", 1) for word in argv_after("variables", text)) == {
-        "HALAY_TIMELINE": "t.json",
-        "HALAY_FUSION_BYTES": str(32 << 20),
-        "HALAY_LOG_LEVEL": "DEBUG",
-        "HALAY_STALL_WARNING_SECONDS": "5",
-        "HALAY_TIMEOUT_SECONDS": "9",
-        "NCCL_SOCKET_IFNAME": "=eth0,ib0,ib1",
+    expected = {
+        "HALAY_TIMELINE=t.json",
+        f"HALAY_FUSION_BYTES={32 << 20}",
+        "HALAY_LOG_LEVEL=DEBUG",
+        "HALAY_STALL_WARNING_SECONDS=5",
+        "HALAY_TIMEOUT_SECONDS=9",
+        "NCCL_SOCKET_IFNAME==lo,ib0,ib1",
     }
+    assert set(argv_after("variables", text)) == {entry.partition("=")[0] for entry in expected}
+    assert expected < ranks_environment(build, *flags.split())
     command = argv_after("mpirun", text)
     assert command[-8:-4] == ["--bind-to", "core", "-x", "A=b c"]
     assert command.count("--bind-to") == 1
     assert "CPUs" not in text
-    assert "HALAY_FUSION_BYTES=1\n" in dry_run(build, "--fusion-threshold-mb", 0)
-    assert "HALAY_TIMEOUT_SECONDS=0\n" in dry_run(build, "--stall-check-shutdown-time-seconds", 0)
+    flags = ["--fusion-threshold-mb", 0, "--stall-check-shutdown-time-seconds", 0]
+    assert {"HALAY_FUSION_BYTES=1", "HALAY_TIMEOUT_SECONDS=0"} < ranks_environment(build, *flags)
+
+
+def test_a_plan_shows_no_variables_value(build):
+    text = dry_run(build, "-x", "TOKEN", "-x", "KEY=hidden", env={"TOKEN": "hidden"})
+    assert argv_after("variables", text) == ["TOKEN", "KEY"]
+    assert "hidden" not in text
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-np2",
+        "-np=2",
+        "--num 2",
+        "--num-p=2 -Hlocalhost:4",
+        "-n2 --no-mpi-threads-disable",
+        "-np 2 --log-with-timestamp",
+        "-np 2 --no-log-hide --fusion 8 --cycle 2 --network lo -p22 -prefix",
+    ],
+)
+def test_flags_are_spelt_as_freely_as_for_horovodrun(build, flags):
+    assert ranks_by_host(dry_run(build, *flags.split())) == {"localhost": 2}
+
+
+# Every flag of horovodrun 0.28 but --help, --version and --check-build. "=" marks a value.
+HOROVODRUNS_FLAGS = """-np=1 --num-proc=1 --disable-cache --start-timeout=9 --network-interfaces=lo
+    --network-interface=lo --output-filename=logs --verbose --config-file=a -p=22 --ssh-port=22
+    -i=/dev/null --ssh-identity-file=/dev/null --fusion-threshold-mb=1 --cycle-time-ms=1
+    --cache-capacity=1 --hierarchical-allreduce --no-hierarchical-allreduce --hierarchical-allgather
+    --no-hierarchical-allgather --torus-allreduce --no-torus-allreduce --autotune --no-autotune
+    --autotune-log-file=a --autotune-warmup-samples=1 --autotune-steps-per-sample=1
+    --autotune-bayes-opt-max-samples=1 --autotune-gaussian-process-noise=1 --min-np=1
+    --min-num-proc=1 --max-np=1 --max-num-proc=1 --slots-per-host=1 --elastic-timeout=1
+    --reset-limit=1 --blacklist-cooldown-range=1 --timeline-filename=a --timeline-mark-cycles
+    --no-timeline-mark-cycles --no-stall-check --stall-check --stall-check-warning-time-seconds=1
+    --stall-check-shutdown-time-seconds=1 --mpi-threads-disable --no-mpi-threads-disable
+    --mpi-args=-q --tcp --binding-args=a --num-nccl-streams=1 --thread-affinity=1
+    --gloo-timeout-seconds=1 --log-level=INFO --log-with-timestamp --log-without-timestamp
+    -prefix-timestamp --prefix-output-with-timestamp --log-hide-timestamp --no-log-hide-timestamp
+    -H=localhost:1 --hosts=localhost:1 -hostfile=hosts --hostfile=hosts --host-discovery-script=a
+    --gloo --mpi --jsrun"""
+
+
+@pytest.mark.slow
+def test_each_of_horovodruns_flags_is_taken_or_refused_with_advice(build):
+    (build.work / "hosts").write_text("localhost slots=1\n")
+    for flag in HOROVODRUNS_FLAGS.split():
+        finished = halayrun(build, "--dry-run", *flag.split("="), "program")
+        is_refused = re.match(r"halayrun: Halay has no \S+: .*(give|use|start) ", finished.stderr)
+        assert is_refused or argv_after("program", finished.stdout) == ["program"], flag
+
+
+def site_files(build, text):
+    (build.work / ".openmpi").mkdir()
+    (build.work / ".openmpi/mca-params.conf").write_text(text)
+    return {"HOME": str(build.work)}
+
+
+@pytest.mark.parametrize("source", ["environment", "arguments", "file"])
+def test_the_sites_remote_shell_replaces_ssh(build, source):
+    settings = {"plm_rsh_agent": "/etc/mpi/exec.sh : rsh", "plm_rsh_args": "-o Attempts=10"}
+    flags, env = [], {}
+    if source == "environment":
+        env = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
+    elif source == "arguments":
+        flags = [f"--mpi-args=-mca {name} '{value}'" for name, value in settings.items()]
+    else:
+        env = site_files(build, "".join(f"{name} = {value}\n" for name, value in settings.items()))
+    text = dry_run(build, "-H", "far:1", *flags, env=env)
+    assert argv_after("reached by", text)[:4] == ["/etc/mpi/exec.sh", "-o", "Attempts=10", "far"]
+    assert "exec.sh" not in shlex.join(argv_after("mpirun", text))
 
 
 def test_mpi_args_add_up_and_are_split_but_not_expanded(build):

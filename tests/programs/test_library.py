@@ -42,6 +42,13 @@ def test_the_minimal_example_finds_the_mean(build, ranks, mean):
     assert build.run("examples/minimal", ranks=ranks).stdout == f"w = {mean}\n"
 
 
+def test_a_program_with_its_own_launcher_needs_no_mpirun(build):
+    finished = build.run("examples/own_launcher")
+    if "needs MPICH" in finished.stderr:
+        pytest.skip("MPICH's library is not installed")
+    assert (finished.returncode, finished.stdout) == (0, "sum = 6\n"), finished.stderr
+
+
 @pytest.mark.parametrize("program", ["halay-train", "halay-bench", "halayrun"])
 def test_help_and_version(build, program):
     path = build.folder / "bin" / program

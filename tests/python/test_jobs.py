@@ -2,14 +2,12 @@
 
 import json
 import re
-import shutil
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
-import halay
 from halay._core import structs
 
 HERE = Path(__file__).parent
@@ -359,14 +357,6 @@ def test_another_keras_backend_is_refused(launch, backend):
     pytest.importorskip("keras")
     finished = launch(None, "-c", "import halay.keras", env={"KERAS_BACKEND": backend})
     assert "ImportError: halay.keras needs Keras 3 on PyTorch: set KERAS_BACKEND" in finished.stderr
-
-
-def test_a_missing_mpi_at_import_gives_the_command(launch, tmp_path):
-    shutil.copytree(Path(halay.__file__).parent, tmp_path / "halay")
-    library = tmp_path / "halay/lib/libhalay.so.0"
-    library.write_bytes(library.read_bytes().replace(b"libmpi.so", b"libmpo.so"))
-    finished = launch(None, "-c", "import halay.numpy")
-    assert re.search("libmpo.so.*apt-get install openmpi-bin", finished.stderr, re.DOTALL)
 
 
 def test_a_missing_mpi_at_install_gives_the_command(tmp_path):

@@ -1,4 +1,4 @@
-#include "collectives/engine/deadlock.h"
+#include "collectives/engine/stalls/deadlock.h"
 
 #include <stdio.h>
 #include <string.h>
