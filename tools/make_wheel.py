@@ -25,7 +25,7 @@ def run_module(*arguments: object) -> None:
 
 
 def add_cuda_licence(folder: Path) -> None:
-    """libhalay has CUDA's runtime linked in. A toolkit comes from NVIDIA's installer or from pip."""
+    """libhalay has CUDA's runtime linked in. The toolkit is from NVIDIA, pip or Debian."""
     toolkit = Path(shutil.which(os.environ.get("CUDACXX", "nvcc")) or "").resolve().parent.parent
     terms = [*toolkit.glob("EULA.txt"), *toolkit.glob("dist-info/*cuda_runtime*/**/Licen[cs]e*")]
     if terms:

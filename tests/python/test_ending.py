@@ -73,11 +73,11 @@ import resource, torch, halay.torch as hvd
 hvd.init()
 weight = torch.nn.Parameter(torch.zeros(20_000_000))
 weight.grad = torch.ones_like(weight)
-optimizer = hvd.optim.AdamW([weight])
+hvd.optim.AdamW([torch.nn.Parameter(torch.ones(1))])  # imports all that it needs
 if hvd.rank() == 1:
     used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + 30_000_000, -1))
-try: optimizer.step()
+try: hvd.optim.AdamW([weight]).step()
 except MemoryError as error: print(error)"""
     before = set(Path("/dev/shm").glob("halay-*"))
     output = run_job(tmp_path, "halayrun", 2, "-c", text)[1]

@@ -1,5 +1,6 @@
 """hvd.init() under every launcher, and under none."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -81,17 +82,17 @@ def test_variables_that_make_no_job_are_refused(launch, env, cause):
     assert re.search(cause, launch(None, "-c", "import halay.numpy as h; h.init()", env=env).stderr)
 
 
-@pytest.mark.parametrize(("launcher", "late_rank"), [("variables", 0), ("variables", 1)])
-def test_a_rank_that_is_late_for_init_is_named(tmp_path, launcher, late_rank):
+@pytest.mark.parametrize("late_rank", [0, 1])
+def test_a_rank_that_is_late_for_init_is_named(tmp_path, late_rank):
     text = f"import os, halay.torch as hvd; os.environ['RANK'] == '{late_rank}' or hvd.init()"
     limits = {"HALAY_STALL_WARNING_SECONDS": "1", "HALAY_TIMEOUT_SECONDS": "1.5"}
-    output = run_job(tmp_path, launcher, 2, "-c", text, env=limits)[1]
+    output = run_job(tmp_path, "variables", 2, "-c", text, env=limits)[1]
     assert f"halay_init has waited 1 s for rank {late_rank}\n" in output
     assert f"HorovodInternalError: halay_init has waited 1.5 s for rank {late_rank};" in output
 
 
 def test_torchrun_does_not_wait_for_a_rank_that_has_exited(tmp_path):
-    text = "import os, sys; os.environ['RANK'] == '1' and sys.exit(); import halay.torch as h; h.init()"
+    text = "import os, halay.torch as hvd; os.environ['RANK'] == '1' or hvd.init()"
     statuses, output = run_job(tmp_path, "torchrun", 2, "-c", text)
     assert statuses == [1]
     assert "rank 1 has exited without calling hvd.init()" in output
@@ -114,7 +115,7 @@ assert state() == before
 for number in signal.SIGUSR1, signal.SIGFPE: signal.raise_signal(number)
 assert len(caught) == 2
 sockets = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
-own = [line.split()[3] for line in sockets if f'pid={os.getpid()},' in line and line.count("pid=") == 1]
+own = [line.split()[3] for line in sockets if re.findall(r"pid=(\\d+)", line) == [str(os.getpid())]]
 assert all(address.startswith("127.0.0.1:") for address in own), own"""
     statuses, output = run_job(tmp_path, launcher, 2, "-c", text)
     assert not any(statuses), output
@@ -125,7 +126,8 @@ def test_halayrun_starts_from_a_process_that_has_started_mpi(launch):
 import subprocess, sys, halay.numpy as hvd
 from mpi4py import MPI
 hvd.init()
-sys.exit(subprocess.call([{str(BIN / "halayrun")!r}, "-np", "2", sys.executable, {str(TRAINER)!r}]))"""
+halayrun = {str(BIN / "halayrun")!r}
+sys.exit(subprocess.call([halayrun, "-np", "2", sys.executable, {str(TRAINER)!r}]))"""
     finished = launch(None, "-c", text, env=ENVIRONMENT)
     assert finished.returncode == 0, finished.stderr
     expect_one_job(finished.stdout, 2)
@@ -147,7 +149,7 @@ SITES = {
 
 @pytest.mark.parametrize("through_halayrun", [False, True])
 @pytest.mark.parametrize("name", SITES)
-def test_a_sites_launcher_gets_its_own_mpi(launch, name, through_halayrun):
+def test_a_sites_launcher_gets_its_own_mpi(name, through_halayrun):
     mpirun = Path(SITES[name])
     if not mpirun.exists():
         pytest.skip(f"{name} is not installed")
@@ -155,11 +157,12 @@ def test_a_sites_launcher_gets_its_own_mpi(launch, name, through_halayrun):
 import numpy as np, halay.numpy as hvd
 hvd.init()
 assert hvd.allreduce(np.ones(1), op=hvd.Sum) == 2
-if hvd.rank() == 0: print(*{line.split()[-1] for line in open("/proc/self/maps") if "/libmpi.so" in line})"""
+paths = {line.split()[-1] for line in open("/proc/self/maps") if "/libmpi.so" in line}
+if hvd.rank() == 0: print(*paths)"""
     launcher = [BIN / "halayrun", "--no-tag-output"] if through_halayrun else [mpirun]
     path = f"{mpirun.parent}:/usr/bin:/bin"
     command = [*launcher, "-np", "2", BIN / "python", "-c", text]
     output = subprocess.check_output(
-        command, env=ENVIRONMENT | {"PATH": path}, text=True, timeout=60
+        command, env=os.environ | ENVIRONMENT | {"PATH": path}, text=True, timeout=60
     )
     assert Path(output.strip()).is_relative_to(mpirun.parents[1].resolve() / "lib")

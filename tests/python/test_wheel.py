@@ -68,7 +68,7 @@ echo /frameworks >$(echo /venv/lib/*/site-packages)/frameworks.pth
 export PYTHONPATH=/source/examples/python OMP_NUM_THREADS=1
 python -m torch.distributed.run --nproc-per-node 2 $PYTHONPATH/train_torch.py --fused
 halayrun -np 2 python $PYTHONPATH/train_torch.py --fused
-python -c 'import halay, train_torch; print(halay.__file__); halay.run(train_torch.main, num_proc=2)'"""
+python -c 'import halay, train_torch; print(halay); halay.run(train_torch.main, num_proc=2)'"""
     outside = f"""set -e; cd "$0"; mkdir frameworks source
 mount --bind {shlex.quote(sysconfig.get_path("purelib"))} frameworks
 mount --bind {shlex.quote(str(ROOT))} source
