@@ -198,7 +198,7 @@ void timeline_salvage(timeline *self, const logger *log) {
   }
   char path[VALUE_BYTES + 32];
   snprintf(path, sizeof path, "%s.rank%d", self->path, self->rank);
-  FILE *file = fopen(path, "we");
+  FILE *file = keep_earlier_file(path) ? fopen(path, "we") : NULL;
   if (file) begin_file(self, file);
   if (file && end_file(file, path) == HALAY_OK)
     log_write(log, HALAY_LOG_WARNING, "the timeline of rank %d is in %.2000s", self->rank, path);

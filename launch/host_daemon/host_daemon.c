@@ -51,13 +51,17 @@ static bool prepare_host(host_daemon *self, const message *msg) {
   return true;
 }
 
-/* mpirun writes the command in csh's syntax if the user's login shell is csh or tcsh. */
+/* mpirun writes the command in csh's syntax if the user's login shell is csh or tcsh. Otherwise
+ * bash is best, because dash would unblock SIGTERM for MPI's daemon. */
 static void start_mpi_daemon(host_daemon *self, char *command) {
   const struct passwd *user = getpwuid(getuid());
-  char *shell = user && strstr(user->pw_shell, "csh") ? user->pw_shell : "/bin/sh";
+  char *argv[] = {"/bin/sh", "-c", command, NULL};
+  char *with_bash[] = {"/bin/bash", "--norc", "-c", command, NULL};
+  bool is_csh = user && strstr(user->pw_shell, "csh");
+  if (is_csh) argv[0] = user->pw_shell;
   setenv(HOST_DAEMON_SOCKET_ENV, self->socket_name, 1);
-  self->mpi_daemon = process_start((char *[]){shell, "-c", command, NULL}, -1, STDERR_FILENO,
-                                   STDERR_FILENO, CHILD_HELPER);
+  self->mpi_daemon = process_start(!is_csh && access(with_bash[0], X_OK) == 0 ? with_bash : argv,
+                                   -1, STDERR_FILENO, STDERR_FILENO, CHILD_HELPER);
 }
 
 /* A rank wrapper terminates its program when it reads the end of its socket. */

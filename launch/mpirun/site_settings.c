@@ -25,27 +25,16 @@ static char *take_from_arguments(strlist *arguments, const char *name) {
   return NULL;
 }
 
-static char *take_from_environment(const char *prefix, const char *name) {
-  char *variable = format_string("%s%s", prefix, name);
-  const char *found = getenv(variable);
-  char *value = found ? format_string("%s", found) : NULL;
-  unsetenv(variable);
-  free(variable);
+/* Also removes the parameter from --mpi-args, where it would replace halayrun's own. */
+static char *find_given(options *opts, const char *name) {
+  static const char *const prefixes[] = {"OMPI_MCA_", "PRTE_MCA_"};
+  char *value = take_from_arguments(&opts->mpi_arguments, name);
+  for (size_t i = 0; !value && i < sizeof prefixes / sizeof prefixes[0]; i++) {
+    char variable[64];
+    snprintf(variable, sizeof variable, "%s%s", prefixes[i], name);
+    if (getenv(variable)) value = format_string("%s", getenv(variable));
+  }
   return value;
-}
-
-/* Also removes the parameter from both places, so that mpirun does not see it. */
-static char *take(options *opts, const char *name) {
-  char *values[] = {take_from_arguments(&opts->mpi_arguments, name),
-                    take_from_environment("OMPI_MCA_", name),
-                    take_from_environment("PRTE_MCA_", name)};
-  char *first = NULL;
-  for (size_t i = 0; i < sizeof values / sizeof values[0]; i++)
-    if (first)
-      free(values[i]);
-    else
-      first = values[i];
-  return first;
 }
 
 /* `listing` has lines such as mca:plm:rsh:param:NAME:value:TEXT, with quotes around some texts. */
@@ -74,8 +63,8 @@ static char *list_parameters(const mpirun *mpi, char *framework, char *component
 /* Open MPI 5 has renamed the parameter, and accepts both names. */
 static char *find_shell_setting(options *opts, const char *listing, const char *name,
                                 const char *newer_name) {
-  char *value = take(opts, name);
-  if (!value) value = take(opts, newer_name);
+  char *value = find_given(opts, name);
+  if (!value) value = find_given(opts, newer_name);
   if (!value) value = find_in_files(listing, name);
   return value ? value : format_string("%s", "");
 }
@@ -93,9 +82,12 @@ static bool adopt_remote_shell(const mpirun *mpi, options *opts) {
   return ok;
 }
 
-/* Returns true if a file sets the parameter, since nothing can unset it then. */
+/* Unsets an exclusion. Returns true if a file sets it too, since nothing can unset that. */
 static bool keeps_exclusion(const mpirun *mpi, options *opts, char *framework, const char *name) {
-  free(take(opts, name));
+  char variable[64];
+  snprintf(variable, sizeof variable, "OMPI_MCA_%s", name);
+  unsetenv(variable);
+  free(take_from_arguments(&opts->mpi_arguments, name));
   char *listing = list_parameters(mpi, framework, "tcp");
   char *value = find_in_files(listing, name);
   bool is_kept = value != NULL;
@@ -112,7 +104,7 @@ static bool keeps_exclusion(const mpirun *mpi, options *opts, char *framework, c
 bool adopt_site_settings(const mpirun *mpi, options *opts, bool has_remote_hosts) {
   if (mpi->flavor == HYDRA) return true;
   if (opts->interfaces) {
-    free(take(opts, "prte_if_exclude"));
+    unsetenv("PRTE_MCA_prte_if_exclude");
     opts->site_excludes_for_ranks = keeps_exclusion(mpi, opts, "btl", "btl_tcp_if_exclude");
     opts->site_excludes_for_daemons = keeps_exclusion(mpi, opts, "oob", "oob_tcp_if_exclude");
   }

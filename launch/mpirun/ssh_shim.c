@@ -5,6 +5,7 @@
 #include "launch/common/strings.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,6 +16,7 @@ bool is_started_as_ssh_shim(void) {
 }
 
 int ssh_shim_main(char **argv) {
+  signal(SIGTERM, SIG_IGN); /* as for mpirun itself; see child_kind */
   strlist request = {0};
   strlist_extend(&request, (const char *const *)argv + 1);
   char *text = strlist_join(&request, " ");

@@ -161,8 +161,8 @@ static void terminate_program(rank_wrapper *self) {
  * moment, in which the wrapper may learn that the program has had one. */
 static void pass_signal_on(rank_wrapper *self, int number) {
   self->is_job_stopping |= number != SIGUSR2;
-  if (number == SIGTERM)
-    self->seconds_until_sigterm = sigterm_spread_seconds;
+  if (number == SIGTERM) /* the countdown will also count the poll that has just ended */
+    self->seconds_until_sigterm = sigterm_spread_seconds + TICK_MS / 1000.0;
   else if (self->child > 0)
     kill(self->child, number);
 }

@@ -51,7 +51,7 @@ def test_64_mb_of_shared_memory_gives_one_warning_then_messages(build, length, w
     command = build.command("halay-bench", "step", "--workload", "model.tsv", "--steps", 1, ranks=2)
     finished = build.execute(with_small_shared_memory(command))
     assert "step_ms" in fields(finished)
-    assert finished.stderr.count("halay: warning: /dev/shm has") == warnings
+    assert finished.stderr.count("halay: warning: on rank 0: /dev/shm has") == warnings
     assert ("transport messages" if warnings else "transport shared-memory") in finished.stdout
 
 

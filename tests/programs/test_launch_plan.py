@@ -167,7 +167,7 @@ def test_a_plan_shows_no_variables_value(build):
     [
         "-np2",
         "-np=2",
-        "--num 2",
+        "--num-pr 2",
         "--num-p=2 -Hlocalhost:4",
         "-n2 --no-mpi-threads-disable",
         "-np 2 --log-with-timestamp",
