@@ -93,7 +93,7 @@ static halay_status find_origin(timeline *self, communicator *comm, double *read
 static bool keep_earlier_file(const char *path) {
   struct stat info;
   if (lstat(path, &info) != 0 || !S_ISREG(info.st_mode) || info.st_size == 0) return true;
-  char kept[VALUE_BYTES + 16];
+  char kept[VALUE_BYTES + 64];
   int number = 0;
   do snprintf(kept, sizeof kept, "%s.%d", path, ++number);
   while (lstat(kept, &info) == 0);
