@@ -18,10 +18,9 @@ typedef struct board {
 
 static int rank;
 
-/* NOLINTNEXTLINE(readability-non-const-parameter): the type is halay_allgather_function */
 static halay_status allgather(void *user, const void *own, void *all, size_t bytes,
                               int *late_rank) {
-  (void)late_rank; /* only an allgather with a timeout needs this */
+  *late_rank = -1; /* only an allgather with a timeout can name one */
   board *shared = user;
   if (bytes > MAX_PART_BYTES)
     return halay_fail(HALAY_ERROR_RESOURCE, "%zu bytes do not fit", bytes);

@@ -1,6 +1,5 @@
 #include "collectives/mpi/launcher.h"
 
-#include "core/halayrun_protocol.h"
 #include "core/os/environment.h"
 #include "core/os/processes.h"
 #include "core/util.h"
@@ -10,11 +9,10 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
-/* Open MPI's mpirun, then MPICH's or srun --mpi=pmi2, then srun --mpi=pmix. Open MPI's sets the
- * last one's rank variable too. */
+/* Open MPI's mpirun, then MPICH's or srun --mpi=pmi2, then srun --mpi=pmix. The order matters,
+ * because Open MPI's mpirun also sets PMIX_RANK. */
 static const mpi_launcher launchers[] = {
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", ABI_OPEN_MPI},
     {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", ABI_MPICH},
@@ -60,25 +58,10 @@ halay_status launcher_check_alone(void) {
     if (!(parse_number(size) > 1)) return HALAY_OK;
     return FAIL(HALAY_ERROR_MISMATCH,
                 "halay_init: MPI has this process as rank 0 of 1, but %s is %.20s, so each process "
-                "would train alone. Start the job with halayrun, with the mpirun of the program's "
-                "MPI or with srun --mpi=pmix, or else give halay_options.allgather; to run alone "
-                "on purpose, unset %s",
+                "would train alone. Start the job with the mpirun of the program's MPI, which "
+                "halayrun takes as --mpirun, or with srun --mpi=pmix, or else give "
+                "halay_options.allgather; to run alone on purpose, unset %s",
                 pairs[i][0], size, pairs[i][0]);
   }
   return HALAY_OK;
-}
-
-bool launcher_tell_halayrun(char kind, const char *text) {
-  const char *name = getenv(HOST_DAEMON_SOCKET_ENV);
-  const char *rank = getenv(RANK_ENV);
-  if (!name || !rank) return false;
-  char line[256];
-  snprintf(line, sizeof line, MESSAGE_PREFIX "%c%.12s %s\n", kind, rank, text);
-  struct sockaddr_un address = local_socket_address(name);
-  int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (connection < 0) return false;
-  bool is_sent = connect(connection, (struct sockaddr *)&address, sizeof address) == 0 &&
-                 send(connection, line, strlen(line), MSG_NOSIGNAL) > 0;
-  close(connection);
-  return is_sent;
 }

@@ -7,7 +7,7 @@
 
 typedef struct mpi_launcher {
   const char *rank_variable, *size_variable, *local_size_variable;
-  mpi_abi abi; /* that the MPI library must have */
+  mpi_abi abi; /* the ABI that this launcher needs */
 } mpi_launcher;
 
 /* Returns NULL if no launcher offers MPI its rank. */
@@ -18,6 +18,3 @@ bool launcher_find_prefix(char prefix[PATH_MAX]);
 
 /* For a process that MPI has as rank 0 of 1: fails if some launcher has started others too. */
 halay_status launcher_check_alone(void);
-
-/* Sends a message of core/halayrun_protocol.h. Returns false unless halayrun started this rank. */
-bool launcher_tell_halayrun(char kind, const char *text);

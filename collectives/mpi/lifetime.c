@@ -24,16 +24,13 @@ bool mpi_is_finalized(void) {
 }
 
 /* An MPICH that Halay serves itself is never finalized. That would need the program's allgather,
- * which may be gone by the time of the exit, and no launcher is there to miss it. */
+ * which may be gone by the time of the exit, and no launcher checks for MPI_Finalize. */
 static void finalize_at_exit(int exit_status, void *unused) {
   (void)unused;
   /* A forked child inherits the handler but not the job. */
   if (getpid() != starting_process || mpi_is_finalized()) return;
-  if (users == 0 && has_own_pmi_server)
-    monitor_leave();
-  else if (users == 0)
-    mpi.Finalize();
-  else if (exit_status == EXIT_SUCCESS)
+  if (users == 0 && !has_own_pmi_server) mpi.Finalize();
+  if (users > 0 && exit_status == EXIT_SUCCESS)
     log_write(&(logger){0}, HALAY_LOG_WARNING,
               "exiting without a successful halay_shutdown, which a launcher takes as a failure");
 }
@@ -78,7 +75,8 @@ static halay_status ensure_started(const halay_options *given, start_waiter wait
     return FAIL(HALAY_ERROR_ORDER, "halay_init: MPI has been finalized and cannot start again");
   if (given->mpi_comm != 0 && mpi_is_another_running())
     return FAIL(HALAY_ERROR_ORDER,
-                "halay_init: mpi_comm is not of %s, which an earlier halay_init has loaded",
+                "halay_init: mpi_comm belongs to another MPI than %s, which an earlier halay_init "
+                "has loaded",
                 version);
   int started = 0;
   mpi.Initialized(&started);
@@ -96,12 +94,14 @@ halay_status mpi_acquire(const halay_options *given, start_waiter waiter) {
   if (status == HALAY_OK) status = ensure_started(given, waiter);
   signal_handlers_restore(&handlers);
   if (mpi.abi == ABI_MPICH) unlink_mpich_shared_memory();
-  if (status == HALAY_OK) users++;
+  if (status == HALAY_OK && users++ == 0) monitor_set_needed(true);
   pthread_mutex_unlock(&start_lock);
   return status;
 }
 
-void mpi_release(void) { users--; }
+void mpi_release(void) {
+  if (--users == 0) monitor_set_needed(false);
+}
 
 bool mpi_allows_threads(void) {
   int level = 0;

@@ -1,7 +1,9 @@
 /* MPI starts and ends once in a process, so its lifetime cannot hang off a context. */
 #pragma once
 
-#include "collectives/mpi/pmi_server.h"
+#include "collectives/mpi/start_waiter.h"
+
+#include <halay/context.h>
 
 /* Counts one more user of MPI, and loads and starts MPI if nobody has. An MPI that Halay started
  * under its launcher is finalized at exit, but only if every user has released it. A process that

@@ -15,21 +15,27 @@
 
 enum { NO_RANK = -1, CONNECT_TIMEOUT_MS = 10000, SPARE_CONNECTIONS = 16 };
 
-/* A rank's first message has its own rank. A later one has a lost rank, or NO_RANK if the sender is
- * leaving. */
+typedef enum news { SENDER_IS_NEEDED, SENDER_MAY_EXIT, RANK_IS_LOST } news;
+
 typedef struct message {
   uint64_t job_id;
-  int64_t rank;
+  int32_t news, rank; /* the lost rank, or else the sender */
 } message;
+
+/* The process at the far end of a socket. */
+typedef struct peer {
+  int rank; /* NO_RANK until its first message */
+  bool may_exit;
+} peer;
 
 /* On rank 0 the first socket is the listener. Any other rank has one socket. */
 static struct {
+  pthread_mutex_t lock; /* keeps the program's sends apart from the thread's changes */
   uint64_t job_id;
-  bool is_rank_0;
+  int rank, count, capacity;
   struct pollfd *sockets;
-  int *peers; /* the rank at the far end of each socket, or NO_RANK until that is known */
-  int count;
-} monitor;
+  peer *peers;
+} monitor = {.lock = PTHREAD_MUTEX_INITIALIZER};
 static atomic_int lost_rank = NO_RANK;
 
 bool monitor_has_lost_rank(void) { return lost_rank != NO_RANK; }
@@ -40,13 +46,18 @@ halay_status monitor_check(void) {
               "rank %d has ended without halay_shutdown, or its host is lost", lost_rank);
 }
 
-static void send_to_peers(int rank) {
+static void send_to_peers(news kind, int rank) {
+  pthread_mutex_lock(&monitor.lock);
+  message sent = {monitor.job_id, kind, rank};
   for (int i = 0; i < monitor.count; i++)
-    if (monitor.peers[i] != NO_RANK)
-      send(monitor.sockets[i].fd, &(message){monitor.job_id, rank}, sizeof(message), MSG_NOSIGNAL);
+    if (monitor.peers[i].rank != NO_RANK)
+      send(monitor.sockets[i].fd, &sent, sizeof sent, MSG_NOSIGNAL);
+  pthread_mutex_unlock(&monitor.lock);
 }
 
-void monitor_leave(void) { send_to_peers(NO_RANK); }
+void monitor_set_needed(bool is_needed) {
+  send_to_peers(is_needed ? SENDER_IS_NEEDED : SENDER_MAY_EXIT, monitor.rank);
+}
 
 /* With these, the kernel also closes a connection whose far host has been silent for a minute. */
 static void set_options(int connection) {
@@ -58,7 +69,7 @@ static void set_options(int connection) {
 }
 
 static void close_socket(int index) {
-  monitor.peers[index] = NO_RANK;
+  monitor.peers[index].rank = NO_RANK;
   close(monitor.sockets[index].fd);
   monitor.sockets[index].fd = -1;
 }
@@ -77,51 +88,59 @@ static void accept_connection(void) {
   int index = 1;
   while (index < monitor.count && monitor.sockets[index].fd >= 0) index++;
   set_options(connection);
-  if (index < monitor.count)
-    monitor.sockets[index].fd = connection;
-  else
+  if (index == monitor.capacity) {
     close(connection);
+    return;
+  }
+  monitor.sockets[index] = (struct pollfd){connection, POLLIN, 0};
+  monitor.peers[index] = (peer){.rank = NO_RANK};
+  monitor.count += index == monitor.count;
 }
 
 /* Returns the lost rank that the socket tells of, or NO_RANK. */
 static int read_socket(int index) {
-  message read = {0};
-  int peer = monitor.peers[index];
-  bool is_valid = recv(monitor.sockets[index].fd, &read, sizeof read, 0) == sizeof read &&
-                  read.job_id == monitor.job_id;
-  if (is_valid && peer == NO_RANK) {
-    monitor.peers[index] = (int)read.rank;
-    return NO_RANK;
+  message got = {0};
+  peer *sender = &monitor.peers[index];
+  if (recv(monitor.sockets[index].fd, &got, sizeof got, 0) != sizeof got ||
+      got.job_id != monitor.job_id) {
+    int lost = sender->may_exit ? NO_RANK : sender->rank;
+    close_socket(index);
+    return lost;
   }
-  close_socket(index);
-  return is_valid ? (int)read.rank : peer;
+  if (got.news == RANK_IS_LOST) return got.rank;
+  *sender = (peer){got.rank, got.news == SENDER_MAY_EXIT};
+  return NO_RANK;
 }
 
 static void *watch(void *unused) {
   pthread_setname_np(pthread_self(), "halay-monitor");
-  while (lost_rank == NO_RANK && poll(monitor.sockets, (nfds_t)monitor.count, -1) >= 0)
+  while (lost_rank == NO_RANK) {
+    if (poll(monitor.sockets, (nfds_t)monitor.count, -1) < 0) continue;
+    pthread_mutex_lock(&monitor.lock);
     for (int i = 0; i < monitor.count && lost_rank == NO_RANK; i++) {
       if (!monitor.sockets[i].revents) continue;
-      if (monitor.is_rank_0 && i == 0)
+      if (monitor.rank == 0 && i == 0)
         accept_connection();
       else
         lost_rank = read_socket(i);
     }
-  if (lost_rank != NO_RANK) send_to_peers(lost_rank);
+    pthread_mutex_unlock(&monitor.lock);
+  }
+  send_to_peers(RANK_IS_LOST, lost_rank);
   return unused;
 }
 
-static halay_status start_watching(int first_socket, int first_peer, int count, uint64_t job_id) {
-  monitor.sockets = calloc((size_t)count, sizeof *monitor.sockets);
-  monitor.peers = calloc((size_t)count, sizeof *monitor.peers);
+static halay_status start_watching(int rank, int first_socket, int capacity, uint64_t job_id) {
+  monitor.sockets = calloc((size_t)capacity, sizeof *monitor.sockets);
+  monitor.peers = calloc((size_t)capacity, sizeof *monitor.peers);
   if (!monitor.sockets || !monitor.peers) return OUT_OF_MEMORY("watching the ranks");
-  for (int i = 0; i < count; i++) {
-    monitor.sockets[i] = (struct pollfd){i == 0 ? first_socket : -1, POLLIN, 0};
-    monitor.peers[i] = i == 0 ? first_peer : NO_RANK;
-  }
+  monitor.sockets[0] = (struct pollfd){first_socket, POLLIN, 0};
+  monitor.peers[0].rank = rank == 0 ? NO_RANK : 0;
   monitor.job_id = job_id;
-  monitor.is_rank_0 = first_peer == NO_RANK;
-  monitor.count = count;
+  monitor.rank = rank;
+  monitor.count = 1;
+  monitor.capacity = capacity;
+  monitor_set_needed(true);
   pthread_t thread;
   if (start_thread_without_signals(&thread, watch, NULL) != 0)
     return FAIL(HALAY_ERROR_RESOURCE, "halay_init: cannot start a thread");
@@ -153,7 +172,7 @@ halay_status monitor_listen(int size, uint64_t job_id, monitor_address *address)
                 strerror(errno));
   address->port = own.sin_port;
   list_own_addresses(address);
-  return start_watching(listener, NO_RANK, size + SPARE_CONNECTIONS, job_id);
+  return start_watching(0, listener, size + SPARE_CONNECTIONS, job_id);
 }
 
 /* Tries all of rank 0's addresses at once, since some may lead nowhere. Returns -1 if none works.
@@ -192,6 +211,5 @@ halay_status monitor_connect(int rank, uint64_t job_id, const monitor_address *a
                 "the hosts must allow TCP between them on all ports",
                 rank, ntohs(address->port));
   set_options(connection);
-  send(connection, &(message){job_id, rank}, sizeof(message), MSG_NOSIGNAL);
-  return start_watching(connection, 0, 1, job_id);
+  return start_watching(rank, connection, 1, job_id);
 }

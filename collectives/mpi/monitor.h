@@ -16,13 +16,13 @@ typedef struct monitor_address {
   in_port_t port;
 } monitor_address;
 
-/* Rank 0 calls the first, and then every other rank the second. `job_id` tells the job's ranks from
- * strangers. The monitor lasts as long as the process. */
+/* Rank 0 calls monitor_listen, and then every other rank monitor_connect. `job_id` tells the job's
+ * ranks from strangers. The monitor lasts as long as the process. */
 halay_status monitor_listen(int size, uint64_t job_id, monitor_address *address);
 halay_status monitor_connect(int rank, uint64_t job_id, const monitor_address *address);
 
 /* Fails once a rank is lost. This is only an atomic load, and succeeds if there is no monitor. */
 halay_status monitor_check(void);
 bool monitor_has_lost_rank(void);
-/* Says that this process is about to exit, and that no rank will miss it. */
-void monitor_leave(void);
+/* Says whether this process has a context. Only then does its end count as a loss. */
+void monitor_set_needed(bool is_needed);

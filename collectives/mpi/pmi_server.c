@@ -24,6 +24,7 @@ static halay_status allgather(const pmi_server *self, const void *own, size_t by
   all->bytes = bytes * (size_t)options->world_size;
   for (;;) {
     int late_rank = -1;
+    /* This text stays if the function fails without setting one. */
     halay_fail(HALAY_ERROR_TRANSPORT, "it gave no reason");
     halay_status status =
         options->allgather(options->allgather_user, own, all->data, bytes, &late_rank);
@@ -44,8 +45,9 @@ static halay_status read_greetings(pmi_server *self, const greeting *all) {
   for (int64_t rank = 0; rank < self->options->world_size; rank++) {
     if (all[rank].rank != rank || all[rank].world_size != self->options->world_size)
       return FAIL(HALAY_ERROR_MISMATCH,
-                  "halay_init: part %" PRId64 " of %" PRId64 " of the allgather comes from rank "
-                  "%" PRId64 " of %" PRId64,
+                  "halay_init: the process that should be rank %" PRId64 " of %" PRId64
+                  " says that it is rank %" PRId64 " of %" PRId64
+                  "; check each one's rank and world size",
                   rank, self->options->world_size, all[rank].rank, all[rank].world_size);
     self->has_one_host &= all[rank].host_id == self->host_id;
   }

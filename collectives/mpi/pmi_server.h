@@ -3,15 +3,10 @@
  * that MPICH puts, and at each barrier shares them through the program's allgather. */
 #pragma once
 
+#include "collectives/mpi/start_waiter.h"
 #include "core/containers/buffer.h"
 
 #include <halay/context.h>
-
-/* `idle` runs at each poll of a wait for `rank`, or for -1 if that is unknown. It may fail. */
-typedef struct start_waiter {
-  halay_status (*idle)(void *argument, int rank);
-  void *argument;
-} start_waiter;
 
 typedef struct pmi_server {
   const halay_options *options;

@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define BUNDLED_FOLDER "/mpich/lib/"
+
 static const struct {
   const char *name;
   mpi_abi abi;
@@ -44,7 +46,7 @@ static void *open_if_suitable(const char *path, mpi_abi wanted) {
   return mpi_abi_of(library) == ABI_OPEN_MPI ? dlopen(path, RTLD_NOW | RTLD_GLOBAL) : library;
 }
 
-/* With two empty texts, the dynamic loader searches its own path. */
+/* With an empty prefix and folder, the dynamic loader searches its own path. */
 static void *open_by_soname(const char *prefix, const char *folder, mpi_abi wanted) {
   void *library = NULL;
   for (size_t i = 0; !library && i < LENGTH(sonames); i++) {
@@ -62,7 +64,7 @@ static void *open_bundled(void) {
   if (!slash) return NULL;
   char folder[PATH_MAX];
   snprintf(folder, sizeof folder, "%.*s", (int)(slash - own.dli_fname), own.dli_fname);
-  return open_by_soname(folder, "/mpich/lib/", ABI_MPICH);
+  return open_by_soname(folder, BUNDLED_FOLDER, ABI_MPICH);
 }
 
 /* CMake defines BUILD_MPI_LIBRARY as the MPI that it has found, or as "". */
@@ -113,4 +115,10 @@ bool mpi_is_another_running(void) {
   void *library = NULL;
   return find_in_process(&library) && is_running(library) &&
          dlsym(library, "MPI_Initialized") != *(void **)&mpi.Initialized;
+}
+
+bool mpi_is_bundled(void) {
+  Dl_info library;
+  return dladdr(*(void **)&mpi.Initialized, &library) &&
+         strstr(library.dli_fname, "halay/lib" BUNDLED_FOLDER);
 }

@@ -1,5 +1,7 @@
 #include "collectives/mpi/start.h"
 
+#include "collectives/mpi/pmi_server.h"
+#include "collectives/mpi/search.h"
 #include "core/os/threads.h"
 #include "core/util.h"
 
@@ -58,9 +60,11 @@ static void restore_variables(temporary_variables *self) {
   }
 }
 
-/* MPI's network transports would listen on every address, although one host needs none of them. */
-static void keep_off_the_network(temporary_variables *variables) {
+/* MPI's network transports would listen on every address, although one host needs none of them. A
+ * site's UCX is left alone, because the site's Open MPI may refuse to start on a restricted one. */
+static void keep_off_the_network(temporary_variables *variables, bool has_own_mpich) {
   set_default(variables, "OMPI_MCA_btl", "self,vader");
+  if (!has_own_mpich) return;
   set_default(variables, "UCX_TLS", "self,sm");
   set_default(variables, "FI_TCP_IFACE", "lo");
   set_default(variables, "FI_SOCKETS_IFACE", "lo");
@@ -110,7 +114,8 @@ halay_status mpi_start_under_launcher(const mpi_launcher *launcher, start_waiter
   temporary_variables variables = {0};
   /* With no launcher, Open MPI 4 would otherwise fork a daemon, which in turn insists on ssh. */
   set_default(&variables, "OMPI_MCA_ess_singleton_isolated", "1");
-  if (!launcher || launcher_has_one_host(launcher)) keep_off_the_network(&variables);
+  if (!launcher || launcher_has_one_host(launcher))
+    keep_off_the_network(&variables, mpi_is_bundled());
   return start(&variables, NULL, waiter);
 }
 
@@ -125,7 +130,7 @@ halay_status mpi_start_with_allgather(const halay_options *options, start_waiter
     set_number(&variables, "PMI_SIZE", (uint64_t)options->world_size);
     /* MPICH takes the ranks that have the same name here for one host. */
     set_number(&variables, "PMI_HOSTNAME", server.host_id);
-    if (server.has_one_host) keep_off_the_network(&variables);
+    if (server.has_one_host) keep_off_the_network(&variables, true);
     status = start(&variables, &server, waiter);
   }
   pmi_server_free(&server);

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "collectives/mpi/launcher.h"
-#include "collectives/mpi/pmi_server.h"
+#include "collectives/mpi/start_waiter.h"
 
+#include <halay/context.h>
 #include <signal.h>
 
 /* The program's signal handlers. UCX replaces some as it loads, and MPI others as it starts. */

@@ -10,7 +10,8 @@ typedef struct halay_checkpoints halay_checkpoints;
 
 typedef struct halay_checkpoints_options {
   size_t size;
-  /* Makes SIGTERM and SIGUSR1 act as halay_request_stop, in place of the program's handlers. */
+  /* Makes SIGTERM and SIGUSR1 act as halay_request_stop. Halay replaces the program's handlers
+   * permanently. */
   bool stops_on_signal;
   int64_t keep; /* how many of the run's newest checkpoints to keep; default: 3 */
   /* halay_checkpoints_save_if_due follows every_steps and every_seconds; default: every 600 s. */

@@ -77,7 +77,8 @@ HALAY_API halay_status halay_shutdown(halay_context *context);
 /* Leaves halay_shutdown to the exit of the process, for a program that cannot know its exit status
  * in advance, such as an interpreter. If that status is 0, the context shuts down, and a failure
  * there makes the status 1. With any other status the rank exits at once, so that the launcher
- * reports this rank, and not one that has missed it. The program must not use the context again. */
+ * reports this rank, and not one that failed for lack of it. The program must not use the context
+ * again. */
 HALAY_API halay_status halay_shutdown_at_exit(halay_context *context);
 
 /* Each returns -1 for a NULL context. "Local" means on this host. */

@@ -8,6 +8,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
@@ -67,7 +68,8 @@ pid_t process_start(char *const *argv, int input, int output, int errors, child_
   sigprocmask(SIG_SETMASK, &blocked, NULL);
   execvp(argv[0], argv);
   int cause = errno;
-  print_line(stderr, "cannot run %s: %s", argv[0], strerror(cause));
+  print_line(stderr, "cannot run %s: %s%s", argv[0], strerror(cause),
+             fnmatch("*.py", argv[0], 0) == 0 ? "; put python before a script" : "");
   _exit(cause == ENOENT ? 127 : 126);
 }
 

@@ -220,7 +220,7 @@ int host_daemon_main(void) {
   while (poll_once(&self) && update_timers(&self, unsuspended_lap(&watch)) && !is_done(&self))
     continue;
   if (!*self.session_name && !self.is_stopping)
-    fprintf(stderr, "the remote shell passes no input on, as ssh and kubectl exec -i do\n");
+    fprintf(stderr, "the remote shell must forward standard input; kubectl exec needs -i\n");
   process_kill_descendants();
   session_dir_remove(self.session_name);
   return EXIT_SUCCESS;

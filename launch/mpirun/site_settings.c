@@ -82,8 +82,8 @@ static bool adopt_remote_shell(const mpirun *mpi, options *opts) {
   return ok;
 }
 
-/* Unsets an exclusion. Returns true if a file sets it too, since nothing can unset that. */
-static bool keeps_exclusion(const mpirun *mpi, options *opts, char *framework, const char *name) {
+/* Unsets an exclusion. Returns false if a file sets it too, since nothing can unset that. */
+static bool drop_exclusion(const mpirun *mpi, options *opts, char *framework, const char *name) {
   char variable[64];
   snprintf(variable, sizeof variable, "OMPI_MCA_%s", name);
   unsetenv(variable);
@@ -98,15 +98,15 @@ static bool keeps_exclusion(const mpirun *mpi, options *opts, char *framework, c
                name, value);
   free(value);
   free(listing);
-  return is_kept;
+  return !is_kept;
 }
 
 bool adopt_site_settings(const mpirun *mpi, options *opts, bool has_remote_hosts) {
   if (mpi->flavor == HYDRA) return true;
   if (opts->interfaces) {
     unsetenv("PRTE_MCA_prte_if_exclude");
-    opts->site_excludes_for_ranks = keeps_exclusion(mpi, opts, "btl", "btl_tcp_if_exclude");
-    opts->site_excludes_for_daemons = keeps_exclusion(mpi, opts, "oob", "oob_tcp_if_exclude");
+    opts->site_excludes_for_ranks = !drop_exclusion(mpi, opts, "btl", "btl_tcp_if_exclude");
+    opts->site_excludes_for_daemons = !drop_exclusion(mpi, opts, "oob", "oob_tcp_if_exclude");
   }
   return !has_remote_hosts || adopt_remote_shell(mpi, opts);
 }

@@ -5,9 +5,6 @@
 
 #include <string.h>
 
-#define SAME(name)                                                                                 \
-  { "--" name, .own_name = name }
-
 static const char never_grows[] =
     "a job never grows; list the hosts, and give --max-restarts and --min-np";
 
@@ -15,26 +12,26 @@ static const char never_grows[] =
  * new flag of halayrun's cannot make one ambiguous. Of two short flags that begin alike, the longer
  * comes first. */
 static const foreign_flag flags[] = {
-    SAME("help"),
-    SAME("version"),
-    SAME("num-proc"),
-    SAME("hosts"),
-    SAME("hostfile"),
-    SAME("ssh-port"),
-    SAME("ssh-identity-file"),
-    SAME("check-build"),
-    SAME("start-timeout"),
-    SAME("network-interface"),
-    SAME("output-filename"),
-    SAME("verbose"),
-    SAME("fusion-threshold-mb"),
-    SAME("min-np"),
-    SAME("timeline-filename"),
-    SAME("no-stall-check"),
-    SAME("stall-check-warning-time-seconds"),
-    SAME("stall-check-shutdown-time-seconds"),
-    SAME("mpi-args"),
-    SAME("log-level"),
+    {"--help", .own_name = "help"},
+    {"--version", .own_name = "version"},
+    {"--num-proc", .own_name = "num-proc"},
+    {"--hosts", .own_name = "hosts"},
+    {"--hostfile", .own_name = "hostfile"},
+    {"--ssh-port", .own_name = "ssh-port"},
+    {"--ssh-identity-file", .own_name = "ssh-identity-file"},
+    {"--check-build", .own_name = "check-build"},
+    {"--start-timeout", .own_name = "start-timeout"},
+    {"--network-interface", .own_name = "network-interface"},
+    {"--output-filename", .own_name = "output-filename"},
+    {"--verbose", .own_name = "verbose"},
+    {"--fusion-threshold-mb", .own_name = "fusion-threshold-mb"},
+    {"--min-np", .own_name = "min-np"},
+    {"--timeline-filename", .own_name = "timeline-filename"},
+    {"--no-stall-check", .own_name = "no-stall-check"},
+    {"--stall-check-warning-time-seconds", .own_name = "stall-check-warning-time-seconds"},
+    {"--stall-check-shutdown-time-seconds", .own_name = "stall-check-shutdown-time-seconds"},
+    {"--mpi-args", .own_name = "mpi-args"},
+    {"--log-level", .own_name = "log-level"},
 
     {"-np", .own_name = "num-proc"},
     {"-hostfile", .own_name = "hostfile"},

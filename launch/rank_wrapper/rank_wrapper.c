@@ -37,7 +37,7 @@ typedef struct rank_wrapper {
   stream streams[2];
   bool is_daemon_closed, is_terminating;
   bool is_job_stopping; /* the ranks have been asked to save and exit */
-  bool has_sigterm;     /* the program has had the SIGTERM that asks for that */
+  bool program_got_sigterm;
   double seconds_until_sigterm, seconds_until_kill;
 } rank_wrapper;
 
@@ -161,7 +161,7 @@ static void terminate_program(rank_wrapper *self) {
  * moment, in which the wrapper may learn that the program has had one. */
 static void pass_signal_on(rank_wrapper *self, int number) {
   self->is_job_stopping |= number != SIGUSR2;
-  if (number == SIGTERM) /* the countdown will also count the poll that has just ended */
+  if (number == SIGTERM) /* a tick is added, because the next lap includes this poll */
     self->seconds_until_sigterm = sigterm_spread_seconds + TICK_MS / 1000.0;
   else if (self->child > 0)
     kill(self->child, number);
@@ -173,7 +173,7 @@ static void handle_signals(rank_wrapper *self) {
   bool is_from_mpirun = false;
   for (int number = 0; (number = process_next_signal(self->signal_fd, &is_from_mpirun));)
     if (number == SIGTERM && !is_from_mpirun)
-      self->is_job_stopping = self->has_sigterm = true;
+      self->is_job_stopping = self->program_got_sigterm = true;
     else if (number != SIGCHLD && number != SIGUSR1 && number != SIGUSR2)
       terminate_program(self);
 }
@@ -202,8 +202,8 @@ static int wait_for_program(rank_wrapper *self) {
     self->seconds_until_kill -= seconds;
     self->seconds_until_sigterm -= seconds;
     if (self->seconds_until_kill < 0) kill(self->child, SIGKILL);
-    if (self->seconds_until_sigterm < 0 && !self->has_sigterm) {
-      self->has_sigterm = true;
+    if (self->seconds_until_sigterm < 0 && !self->program_got_sigterm) {
+      self->program_got_sigterm = true;
       kill(self->child, SIGTERM);
     }
     poll_once(self);

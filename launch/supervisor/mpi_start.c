@@ -3,7 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A rank that has exited may have called MPI_Init by itself, and news of that may be on its way. */
+/* A rank that has exited may have called MPI_Init without Halay. The other ranks'
+ * MSG_RANK_HAS_STARTED_MPI then comes within this time. */
 static const double exited_rank_seconds = 1;
 
 void mpi_start_note(attempt *self, const message *msg) {

@@ -1,6 +1,9 @@
 """The names that every front end offers."""
 
+import atexit as _atexit
+
 from halay import elastic as elastic
+from halay._core.at_exit import end_context as _end_context
 from halay._core.compression import Compression as Compression
 from halay._core.errors import HorovodInternalError as HorovodInternalError
 from halay._core.handles import barrier as barrier
@@ -28,6 +31,8 @@ from halay._core.world import shutdown as shutdown
 from halay._core.world import size as size
 from halay._core.world import start_timeline as start_timeline
 from halay._core.world import stop_timeline as stop_timeline
+
+_atexit.register(_end_context)
 
 
 def _always() -> bool:

@@ -11,16 +11,19 @@ import os
 import secrets
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from halay._core.errors import HorovodInternalError
+from halay._torchrun import exited_ranks
 
 _DEFAULT_PORT = 29500  # as for torchrun
-_TORCHRUN_START_SECONDS = 3  # by then torchrun has started all the ranks of its host
+_START_SECONDS = 3  # by then torchrun has started all the ranks of its host
 # Maps each variable that an MPI launcher gives a rank to the one with the job's size.
 _MPI_VARIABLES = {
     "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
@@ -32,11 +35,12 @@ _stores: list[Any] = []
 
 
 class StoreRendezvous:
-    """Implements world.Rendezvous. `connect` returns the store, or None if that is not up yet."""
+    """Implements world.Rendezvous. `connect` returns the store, and may block."""
 
     def __init__(self, rank: int, size: int, connect: Callable[[], Any]) -> None:
         self.rank, self.size = rank, size
         self._connect = connect
+        self._connecting: Future[Any] | None = None
         self._store: Any = None
         self._token = secrets.token_hex(8)
         self._job = self._token if rank == 0 else ""
@@ -52,21 +56,47 @@ class StoreRendezvous:
             self._round, self._has_sent = self._round + 1, False
             self._missing = list(range(self.size))
             return b"".join(parts)
-        if time.monotonic() - self._began_at > _TORCHRUN_START_SECONDS:
-            _check_for_exits(self._missing if self._job else [0])
+        if self._is_slow():
+            # A rank that knows the job's name knows who is missing. Any other waits for rank 0.
+            if gone := exited_ranks() & set(self._missing if self._job else [0]):
+                raise HorovodInternalError(
+                    f"rank {min(gone)} has exited without calling hvd.init()"
+                )
             time.sleep(0.05)
         return late_rank
+
+    def _is_slow(self) -> bool:
+        return time.monotonic() - self._began_at > _START_SECONDS
 
     def _key(self, rank: int) -> str:
         return f"halay/{self._job}/{self._round}/{rank}"
 
+    def _poll_connection(self) -> Any:
+        """PyTorch waits for ever, deaf to Ctrl-C, if another service holds the port."""
+
+        def connect(result: Future[Any]) -> None:
+            try:
+                result.set_result(self._connect())
+            except Exception as error:
+                result.set_exception(error)
+
+        if self._connecting is None:
+            self._connecting = Future()
+            threading.Thread(target=connect, args=(self._connecting,), daemon=True).start()
+        return self._connecting.result() if wait([self._connecting], 0.1).done else None
+
     def _poll(self, own: bytes) -> int | None:
         """Returns a rank whose part has not arrived, or None."""
         if self._store is None:
-            self._store = self._connect()
+            self._store = self._poll_connection()
         if self._store is None or not self._learn_job():
             return 0
         if not self._has_sent:
+            if self._store.add(self._key(self.rank) + "/senders", 1) > 1:
+                raise HorovodInternalError(
+                    f"two processes are rank {self.rank}; check RANK, and that no other job has "
+                    "the same MASTER_PORT"
+                )
             self._store.set(self._key(self.rank), own)
             self._has_sent = True
         if self._store.check([self._key(rank) for rank in self._missing]):
@@ -87,73 +117,83 @@ class StoreRendezvous:
         return bool(self._job)
 
     def _announce_job(self) -> None:
-        for key in (f"halay/token/{rank}" for rank in self._missing):
+        # In a long wait every rank is answered, so that a second process with some rank learns so.
+        for key in (
+            f"halay/token/{rank}"
+            for rank in (range(self.size) if self._is_slow() else self._missing)
+        ):
             if self._store.check([key]):
                 self._store.set(f"halay/job/{self._store.get(key).decode()}", self._job)
 
 
-def _check_for_exits(late_ranks: list[int]) -> None:
-    """torchrun takes a rank that exits with 0 for a success, and lets the others wait."""
-    parent = Path(f"/proc/{os.getppid()}")
-    with suppress(OSError, KeyError):
-        # A parent that has this variable is a rank's wrapper script, and not torchrun.
-        if b"TORCHELASTIC_RUN_ID=" in (parent / "environ").read_bytes():
-            return
-        pids = " ".join(file.read_text() for file in parent.glob("task/*/children")).split()
-        variables = b"\0".join(Path(f"/proc/{pid}/environ").read_bytes() for pid in pids)
-        first = int(os.environ["RANK"]) - int(os.environ["LOCAL_RANK"])
-        local_ranks = range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
-        if "TORCHELASTIC_RUN_ID" not in os.environ or not 0 < len(pids) < len(local_ranks):
-            return
-        for rank in late_ranks:
-            if rank in local_ranks and b"RANK=%d" % rank not in variables.split(b"\0"):
-                raise HorovodInternalError(f"rank {rank} has exited without calling hvd.init()")
-
-
 def _integer(name: str) -> int | None:
+    """Returns None for an unset variable, and for -1, by which scripts mean "not distributed"."""
     text = os.environ.get(name, "").strip()
-    if text and not text.isdecimal():
+    if text in ("", "-1"):
+        return None
+    if not text.isdecimal():
         raise ValueError(f"{name} is {text!r}, but must be a whole number")
-    return int(text) if text else None
+    return int(text)
 
 
-def _rank_and_size_from_environment() -> tuple[int, int] | None:
-    size, rank, local_rank = _integer("WORLD_SIZE"), _integer("RANK"), _integer("LOCAL_RANK")
-    if size is not None and rank is not None:
-        return rank, size
-    if size is not None and local_rank is not None:
-        # Lightning and some scripts give only the local rank and the host's number.
-        host, local_size = _integer("NODE_RANK") or 0, _integer("LOCAL_WORLD_SIZE")
-        if host and not local_size:
-            raise ValueError("NODE_RANK is set, so hvd.init() needs RANK or LOCAL_WORLD_SIZE too")
-        return host * (local_size or 0) + local_rank, size
-    size, rank = _integer("SLURM_STEP_NUM_TASKS"), _integer("SLURM_PROCID")
-    return None if size is None or rank is None else (rank, size)
+def _rank_from_environment() -> int | None:
+    rank, local_rank = _integer("RANK"), _integer("LOCAL_RANK")
+    if rank is not None or local_rank is None:
+        return rank
+    # Lightning and some scripts give only the local rank and the host's number.
+    host, local_size = _integer("NODE_RANK") or 0, _integer("LOCAL_WORLD_SIZE")
+    if host and not local_size:
+        raise ValueError("NODE_RANK is set, so hvd.init() needs RANK or LOCAL_WORLD_SIZE too")
+    return host * (local_size or 0) + local_rank
 
 
-def _connect_to_master(rank: int, address: str, port: int) -> Any:
-    from torch.distributed import TCPStore
+def _rank_and_size_from_environment() -> tuple[int, int]:
+    rank, size = _rank_from_environment(), _integer("WORLD_SIZE")
+    if (rank is None or size is None) and (tasks := _integer("SLURM_STEP_NUM_TASKS")):
+        return _integer("SLURM_PROCID") or 0, tasks
+    # A job's shell may export the size alone, and run a single process before its launcher.
+    lacks_rank = rank is None and (size or 1) > 1 and "MASTER_ADDR" in os.environ
+    if lacks_rank or (rank and size is None):
+        given, missing = (
+            ("WORLD_SIZE", "RANK") if lacks_rank else ("RANK or LOCAL_RANK", "WORLD_SIZE")
+        )
+        raise ValueError(
+            f"{given} is set but {missing} is not, so each process would train alone; set "
+            f"{missing}, or WORLD_SIZE=1 to run alone on purpose"
+        )
+    return (0, 1) if rank is None or size is None else (rank, size)
 
-    options: dict[str, Any] = {"wait_for_workers": False}
-    if rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        options |= {"is_master": True, "multi_tenant": True}
-        if address in ("localhost", "127.0.0.1"):
-            # PyTorch would listen on every address. If the port is taken, PyTorch says so.
-            with suppress(OSError):
-                options["master_listen_fd"] = socket.create_server(("127.0.0.1", port)).detach()
-    else:
-        # PyTorch's own wait for the server has neither Halay's deadline nor room for Ctrl-C.
-        try:
-            socket.create_connection((address, port), timeout=0.2).close()
-        except OSError:
-            time.sleep(0.02)
-            return None
-    _stores.append(TCPStore(address, port, **options))
+
+def _serve_store(address: str, port: int) -> Any:
+    import torch.distributed as dist
+
+    options: dict[str, Any] = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
+    if address in ("localhost", "127.0.0.1"):
+        # PyTorch would listen on every address. If the port is taken, PyTorch finds that too.
+        with suppress(OSError):
+            options["master_listen_fd"] = socket.create_server(("127.0.0.1", port)).detach()
+    try:
+        _stores.append(dist.TCPStore(address, port, **options))  # type: ignore[attr-defined]
+    except RuntimeError as error:
+        raise HorovodInternalError(
+            f"rank 0 cannot serve {address}:{port}; give each job a free MASTER_PORT ({error})"
+        ) from None
     return _stores[-1]
 
 
+def _connect_to_store(address: str, port: int) -> Any:
+    import torch.distributed as dist
+
+    # PyTorch would log each failed try, and wait ever longer between them.
+    while True:
+        with suppress(OSError), socket.create_connection((address, port), timeout=1):
+            break
+        time.sleep(0.02)
+    return dist.TCPStore(address, port, wait_for_workers=False)  # type: ignore[attr-defined]
+
+
 def _from_environment() -> StoreRendezvous | None:
-    rank, size = _rank_and_size_from_environment() or (0, 1)
+    rank, size = _rank_and_size_from_environment()
     if size == 1:
         return None
     address = os.environ.get("MASTER_ADDR", "").strip()
@@ -172,7 +212,10 @@ def _from_environment() -> StoreRendezvous | None:
         raise HorovodInternalError(
             f"{where}, and such ranks meet through PyTorch; install it, or use halayrun"
         ) from None
-    return StoreRendezvous(rank, size, lambda: _connect_to_master(rank, address, port))
+    is_server = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return StoreRendezvous(
+        rank, size, partial(_serve_store if is_server else _connect_to_store, address, port)
+    )
 
 
 def _from_process_group() -> StoreRendezvous | None:
@@ -197,7 +240,10 @@ def find_rendezvous() -> StoreRendezvous | None:
     group = _from_process_group()
     mpi_sizes = [size for rank, size in _MPI_VARIABLES.items() if rank in os.environ]
     # torchrun and spawn may themselves run under mpirun or srun, whose variables they pass on.
-    if mpi_sizes and "TORCHELASTIC_RUN_ID" not in os.environ:
-        is_spawned = multiprocessing.parent_process() is not None
-        return group if group and (is_spawned or _integer(mpi_sizes[0]) == 1) else None
+    if (
+        mpi_sizes
+        and "TORCHELASTIC_RUN_ID" not in os.environ
+        and not multiprocessing.parent_process()
+    ):
+        return group if group and _integer(mpi_sizes[0]) == 1 else None
     return group or _from_environment()

@@ -33,9 +33,12 @@ class RankError(Exception):
     """The cause of an exception that halay.run raises again. It has the rank and its traceback."""
 
 
-class _Outcome(NamedTuple):
+class _Rank(NamedTuple):
     restart: int
-    rank: int
+    number: int
+
+
+class _Outcome(NamedTuple):
     trace: str | None  # None unless the function has raised an exception
     pickled: bytes  # the result or the exception
 
@@ -46,6 +49,12 @@ def _as_flags(keywords: Mapping[str, Any]) -> list[str]:
         flag = "--" + _FLAGS.get(keyword, keyword).replace("_", "-")
         if value is True or (keyword == "verbose" and value):
             flags.append(flag)
+        elif keyword == "env" and not isinstance(value, str):
+            is_dict = isinstance(value, Mapping)
+            flags += [
+                f"{flag}={name}={value[name]}" if is_dict else f"{flag}={name}"
+                for name in value or ()
+            ]
         elif isinstance(value, (list, tuple, set)):
             flags.append(f"{flag}={','.join(map(str, value))}")
         elif value is not None and value is not False and keyword != "verbose":
@@ -59,7 +68,8 @@ class _Caller:
     def __init__(self, call: bytes, has_other_hosts: bool) -> None:
         self.call = call
         self.key = secrets.token_hex(16)
-        self.outcomes: list[_Outcome] = []
+        self.ranks: list[_Rank] = []
+        self.outcomes: dict[_Rank, _Outcome] = {}
         if has_other_hosts:
             self.listener = socket.create_server(("", 0), backlog=socket.SOMAXCONN)
             self.address = f"{socket.gethostname()}:{self.listener.getsockname()[1]}"
@@ -80,20 +90,36 @@ class _Caller:
         with connection, suppress(OSError, EOFError, AuthenticationError):
             deliver_challenge(connection, self.key.encode())
             answer_challenge(connection, self.key.encode())
+            self.ranks.append(rank := connection.recv())
             connection.send(sys.path)
             connection.send_bytes(self.call)
-            self.outcomes.append(connection.recv())
+            self.outcomes[rank] = connection.recv()
             connection.send(None)  # the rank exits only once its outcome is here
 
     def close(self) -> None:
         self.listener.shutdown(socket.SHUT_RDWR)
 
+    def results(self, failure: str | None) -> list[Any]:
+        """Returns what the last start of the job has given, or raises its first exception."""
+        last = max((rank.restart for rank in self.ranks), default=0)
+        for rank, (trace, pickled) in list(self.outcomes.items()):
+            if rank.restart == last and trace is not None:
+                _raise_again(rank.number, trace, pickled)
+        if failure is not None:
+            raise RuntimeError(failure)
+        ranks = sorted(rank for rank in self.ranks if rank.restart == last)
+        for rank in ranks:
+            if rank not in self.outcomes:
+                raise RuntimeError(f"rank {rank.number} has exited before its function returned")
+        return [pickle.loads(self.outcomes[rank].pickled) for rank in ranks]
+
 
 def _copy_lines(source: Iterable[str], target: IO[str], notes: list[str]) -> None:
     """A notebook shows only what goes through sys.stdout and sys.stderr."""
     for line in source:
-        target.write(line)
-        target.flush()
+        with suppress(OSError, ValueError):  # the job would block if its output were not read
+            target.write(line)
+            target.flush()
         if line.startswith("halayrun: "):
             notes.append(line.strip())
 
@@ -165,14 +191,7 @@ def run(
         failure = _run_halayrun([*flags, "--", *program, caller.address], caller.key)
     finally:
         caller.close()
-    last_restart = max((outcome.restart for outcome in caller.outcomes), default=0)
-    outcomes = [outcome for outcome in caller.outcomes if outcome.restart == last_restart]
-    if failure is None:
-        return [pickle.loads(outcome.pickled) for outcome in sorted(outcomes)]
-    for _, rank, trace, pickled in outcomes:
-        if trace is not None:
-            _raise_again(rank, trace, pickled)
-    raise RuntimeError(failure)
+    return caller.results(failure)
 
 
 def _exit_with_the_caller(connection: Connection, has_answer: threading.Event) -> None:
@@ -187,10 +206,10 @@ def _exit_with_the_caller(connection: Connection, has_answer: threading.Event) -
 def run_rank() -> None:
     import cloudpickle
 
-    restart, rank = int(os.environ["HALAYRUN_RESTART_COUNT"]), int(os.environ["HALAY_RANK"])
     host, _, port = sys.argv.pop().rpartition(":")
     address = (host, int(port)) if host else f"\0{port}"
     connection = Client(address, authkey=os.environ.pop(_KEY_VARIABLE).encode())
+    connection.send(_Rank(int(os.environ["HALAYRUN_RESTART_COUNT"]), int(os.environ["HALAY_RANK"])))
     sys.path[:], call = connection.recv(), connection.recv_bytes()
     has_answer = threading.Event()
     threading.Thread(
@@ -204,6 +223,6 @@ def run_rank() -> None:
         trace = traceback.format_exc()
         with suppress(Exception):
             pickled = cloudpickle.dumps(error)
-    connection.send(_Outcome(restart, rank, trace, pickled))
+    connection.send(_Outcome(trace, pickled))
     has_answer.wait()
     sys.exit(0 if trace is None else 1)

@@ -63,6 +63,19 @@ if (step, rank) == (2, {victim}):
     assert not any(map(cluster.virtual.shared_memory, cluster.names))
 
 
+def test_a_rank_that_has_shut_down_may_vanish(cluster):
+    text = """
+import os, time, numpy as np, halay.numpy as hvd
+hvd.init(); rank = hvd.rank(); hvd.shutdown()
+if rank == 1: os._exit(0)
+time.sleep(1); hvd.init([0]); hvd.allreduce(np.ones(1))"""
+    settings = ["env", "WORLD_SIZE=2", "MASTER_ADDR=host0"]
+    for job in run_on_hosts(
+        cluster, [[*settings, f"RANK={rank}", sys.executable, "-c", text] for rank in range(2)]
+    ):
+        job.succeed()
+
+
 def test_halay_run_spans_hosts_on_the_packages_own_mpich(cluster):
     text = f"""
 import pathlib, sys, halay

@@ -333,7 +333,7 @@ def test_arguments_and_variables_arrive_unchanged_through_ssh(build):
     [
         ("exec sleep 200", ["--start-timeout", 1], "no answer within 1 s"),
         ("echo 'Permission denied (publickey).' >&2; exit 255", [], "Permission denied"),
-        (f"exec </dev/null; {LOGIN_SHELL}", [], "the remote shell passes no input on"),
+        (f"exec </dev/null; {LOGIN_SHELL}", [], "the remote shell must forward standard input"),
         (LOGIN_SHELL, ["--network-interface", "absent9"], "it has no network interface absent9"),
     ],
 )

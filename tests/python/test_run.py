@@ -1,5 +1,6 @@
 """halay.run, from a program that has no file, as in a notebook."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -24,11 +25,12 @@ hvd.init()
 with contextlib.redirect_stdout(io.StringIO()) as shown:
     results = halay.run(work, (np.ones(3_000_000),), {"scale": 2}, num_proc=3, use_gloo=False)
 print([float(one.values[-1]) for one in results], sorted(shown.getvalue().splitlines()))
-print(halay.run(lambda: os.environ["HALAY_RANK"], np=2, hosts="localhost:2"))"""
+read = lambda: "".join(os.environ[name] for name in ("HALAY_RANK", "A", "B"))
+print(halay.run(read, np=2, hosts="localhost:2", env=["A=a", "B=b"]))"""
     finished = launch(None, "-c", PRELUDE + text)
     assert finished.stdout.splitlines() == [
         "[6.0, 7.0, 8.0] ['[0] hello', '[1] hello', '[2] hello']",
-        "['0', '1']",
+        "['0ab', '1ab']",
     ], finished.stderr
 
 
@@ -55,6 +57,23 @@ def work():
 try: halay.run(work, num_proc=2)
 except Exception as error: print(type(error).__name__, error, error.__cause__)"""
     assert launch(None, "-c", PRELUDE + text).stdout.startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        (
+            "os.environ['HALAY_RANK'] == '0' and os._exit(0)",
+            "rank 0 has exited before its function",
+        ),
+        ("os.abort() if os.environ['HALAYRUN_RESTART_COUNT'] == '1' else 1 / 0", "by signal 6"),
+    ],
+)
+def test_a_rank_that_gives_no_outcome_is_an_error(launch, work, expected):
+    finished = launch(
+        None, "-c", PRELUDE + f"halay.run(lambda: {work}, num_proc=2, max_restarts=1)"
+    )
+    assert re.search(f"^RuntimeError: .*{expected}", finished.stderr, re.M), finished.stderr
 
 
 def test_a_keyword_that_halayrun_lacks_is_explained(launch):

@@ -3,11 +3,22 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
-from launchers import BIN, COMMANDS, ENVIRONMENT, HERE, TRAINER, VARIABLES, expect_one_job, run_job
+from launchers import (
+    BIN,
+    COMMANDS,
+    ENVIRONMENT,
+    HERE,
+    TRAINER,
+    VARIABLES,
+    expect_one_job,
+    free_port,
+    run_job,
+)
 
 
 @pytest.mark.parametrize("launcher", [*COMMANDS, *VARIABLES])
@@ -35,6 +46,33 @@ def test_spawned_processes_meet_through_their_group(launch, tmp_path, ranks, met
     assert finished.returncode == 0, finished.stderr
     assert "halay:" not in finished.stderr
     expect_one_job(finished.stdout, 2)
+
+
+def test_spawned_processes_under_mpirun_meet_through_their_variables(launch):
+    text = f"""
+import os, sys, torch.multiprocessing as mp, trainer
+def main(rank):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="localhost")
+    os.environ.update(MASTER_PORT="{free_port()}")
+    trainer.train()
+mp.start_processes(main, (), 2, start_method="fork")"""
+    expect_one_job(launch(1, "-c", text, env=ENVIRONMENT).stdout, 2)
+
+
+def test_a_local_rank_of_minus_one_means_alone(launch):
+    expect_one_job(launch(None, TRAINER, env={"LOCAL_RANK": "-1", "WORLD_SIZE": "1"}).stdout, 1)
+
+
+def test_a_site_may_insist_on_ucx(tmp_path):
+    if "pml: ucx" not in subprocess.getoutput("ompi_info"):
+        pytest.skip("the system's Open MPI has no UCX")
+    site = {
+        f"OMPI_MCA_{name}": value
+        for name, value in [("pml", "ucx"), ("pml_ucx_tls", "tcp"), ("pml_ucx_devices", "any")]
+    }
+    assert run_job(tmp_path, "mpirun", 2, "-c", "import halay.numpy as h; h.init()", env=site)[
+        0
+    ] == [0]
 
 
 def test_a_group_that_comes_after_init_is_refused(launch, tmp_path):
@@ -74,6 +112,8 @@ def test_torchrun_restarts_a_job(tmp_path):
             {"WORLD_SIZE": "4", "LOCAL_RANK": "1", "NODE_RANK": "1"},
             "needs RANK or LOCAL_WORLD_SIZE",
         ),
+        ({"WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}, "WORLD_SIZE is set but RANK is not"),
+        ({"RANK": "1"}, "is set but WORLD_SIZE is not"),
         ({"WORLD_SIZE": "two", "RANK": "0"}, "WORLD_SIZE is 'two', but must be a whole number"),
         ({"WORLD_SIZE": "2", "RANK": "2", "MASTER_ADDR": "localhost"}, "there is no rank 2 of 2"),
     ],
@@ -89,6 +129,27 @@ def test_a_rank_that_is_late_for_init_is_named(tmp_path, late_rank):
     output = run_job(tmp_path, "variables", 2, "-c", text, env=limits)[1]
     assert f"halay_init has waited 1 s for rank {late_rank}\n" in output
     assert f"HorovodInternalError: halay_init has waited 1.5 s for rank {late_rank};" in output
+
+
+@pytest.mark.parametrize(
+    ("rank", "cause"), [(0, "a free MASTER_PORT"), (1, "waited 1 s for rank 0")]
+)
+def test_a_port_that_another_service_holds_is_no_hang(launch, rank, cause):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        env |= {
+            "MASTER_PORT": str(silent.getsockname()[1]),
+            "HALAY_TIMEOUT_SECONDS": str(1 if rank else 60),
+        }
+        finished = launch(None, TRAINER, env=env)
+    assert finished.returncode == 1
+    assert cause in finished.stderr
+
+
+def test_a_rank_that_comes_twice_is_named(tmp_path):
+    text = "import os, halay.torch as hvd; os.environ['RANK'] = min(os.environ['RANK'], '1'); hvd.init()"
+    output = run_job(tmp_path, "variables", 3, "-c", text, env={"HALAY_TIMEOUT_SECONDS": "8"})[1]
+    assert "two processes are rank 1" in output
 
 
 def test_torchrun_does_not_wait_for_a_rank_that_has_exited(tmp_path):

@@ -27,7 +27,7 @@ static int count_alike(const communicator *comm, int first) {
 void deadlock_check(op_engine *self) {
   const communicator *comm = self->comm;
   int size = comm->topology.size;
-  /* A rank that has just been released is no longer blocked, though its message said so. */
+  /* This round may have ended rank 0's own wait, so its message is no proof that it is blocked. */
   if (comm->topology.rank != 0 || !self->last_op.is_blocked || self->has_warned_of_deadlock) return;
   for (int rank = 0; rank < size; rank++)
     if (!comm->last_seen_ops[rank].is_blocked) return;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import multiprocessing.util
 import os
@@ -83,9 +82,9 @@ _THREAD_WAIT_SECONDS = 2
 
 _current: Context | None = None
 # A context that the program has shut down while an exception was under way; see shutdown.
-_closing: Context | None = None
+_deferred_shutdown: Context | None = None
 # After a fatal error an operation may still write to its tensors, so they are kept here for ever.
-_leaked: list[object] = []
+leaked: list[object] = []
 
 
 def current_context() -> Context:
@@ -108,7 +107,7 @@ def context_to_communicate() -> Context:
 def exception_keeping_alive(status: int, tensors: object) -> BaseException:
     """Returns the exception for a status. If the status is fatal, `tensors` are never freed."""
     if status in FATAL:
-        _leaked.append(tensors)
+        leaked.append(tensors)
     return last_exception(status)
 
 
@@ -151,8 +150,8 @@ def create_context(
     comm: Any, device: str, find_rendezvous: Callable[[], Rendezvous | None]
 ) -> Context:
     global _current
-    if earlier := _take_context():
-        _shut_down(earlier)
+    if earlier := take_context():
+        shut_down_context(earlier)
     options = Options(device=encode(device), should_cancel=interrupts.should_cancel)
     if not os.environ.get("HALAY_EXIT_ON_ABORT"):
         # Exit, because after an NCCL abort PyTorch would go on and could save undefined tensors.
@@ -170,7 +169,7 @@ def create_context(
     return _current
 
 
-def _close(context: Context) -> None:
+def close_context(context: Context) -> None:
     """Ends the Python side of a context."""
     context.is_open = False
     deadline = time.monotonic() + _THREAD_WAIT_SECONDS
@@ -179,18 +178,18 @@ def _close(context: Context) -> None:
     for process_set in context.process_sets.values():
         process_set.reset()
     if context.is_busy():
-        _leaked.append(context)
+        leaked.append(context)
         raise HorovodInternalError("cannot shut down while another thread waits for an operation")
 
 
-def _take_context() -> Context | None:
-    global _current, _closing
-    context, _current, _closing = _current or _closing, None, None
+def take_context() -> Context | None:
+    global _current, _deferred_shutdown
+    context, _current, _deferred_shutdown = _current or _deferred_shutdown, None, None
     return None if context is None or context.is_forked_copy else context
 
 
-def _shut_down(context: Context) -> None:
-    _close(context)
+def shut_down_context(context: Context) -> None:
+    close_context(context)
     for c_handle, *_ in context.pending.values():
         c.halay_handle_free(c_handle[0])
     status = c.halay_shutdown(context.handle)
@@ -201,7 +200,7 @@ def _shut_down(context: Context) -> None:
     interrupts.raise_deferred()
 
 
-def _is_failing_alone() -> bool:
+def _has_local_exception() -> bool:
     """Whether an exception is under way that may end this rank, and that no other rank knows of."""
     error = sys.exc_info()[1]
     if isinstance(error, SystemExit):
@@ -215,66 +214,17 @@ def shutdown() -> None:
     While an exception is under way, as in a `finally`, the wait for the other ranks is put off to
     the next init or to the exit. Otherwise they would fail first, and be reported as the cause.
     """
-    global _closing
-    context = _take_context()
-    if context and _is_failing_alone() and c.halay_size(context.handle) > 1:
-        _close(context)
-        _closing = context
+    global _deferred_shutdown
+    context = take_context()
+    if context and _has_local_exception() and c.halay_size(context.handle) > 1:
+        close_context(context)
+        _deferred_shutdown = context
     elif context:
-        _shut_down(context)
-
-
-def _fail_at_exit() -> None:
-    """Makes the process end with status 1, after all exit handlers have run.
-
-    Python's exit handlers cannot change the status, and os._exit would skip the later ones. So
-    exit(1) is registered as a libc exit handler, which runs once Python has finalized. glibc then
-    runs its remaining handlers, MPI_Finalize among them, and exits with the new status.
-    """
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(1), None)
-
-
-def _can_shut_down_after_python(context: Context) -> bool:
-    """mpi4py finalizes MPI as Python ends, and a pending allgather calls Python for its output."""
-    return "mpi4py.MPI" not in sys.modules and not any(e[3] for e in context.pending.values())
-
-
-def _shut_down_for_exit(context: Context) -> None:
-    if c.halay_size(context.handle) == 1 or not _can_shut_down_after_python(context):
-        _shut_down(context)
-        return
-    # Python does not tell its exit handlers the status, so the library decides at the very end.
-    _close(context)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))  # its tensors must last until then
-    check(c.halay_shutdown_at_exit(context.handle))
-
-
-@atexit.register
-def _at_exit() -> None:
-    """A rank that fails skips the shutdown, so that the launcher ends the job and names it."""
-    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1") and not sys.flags.inspect
-    context = _take_context()
-    if context and has_crashed and c.halay_size(context.handle) > 1:
-        _leaked.append(context)
-    elif context:
-        try:
-            _shut_down_for_exit(context)
-        except (HorovodInternalError, MemoryError, FloatingPointError) as error:
-            if not has_crashed:
-                print(f"halay: error: {error}", file=sys.stderr)
-            # After a fatal error the job fails anyway, so the program's own exit status is kept.
-            if not _leaked:
-                _fail_at_exit()
-    if _leaked and "mpi4py.MPI" in sys.modules:
-        # mpi4py's MPI_Finalize would wait for ranks that will never call it.
-        from mpi4py.run import set_abort_status
-
-        set_abort_status(1)
+        shut_down_context(context)
 
 
 def _mark_forked() -> None:
-    for context in filter(None, (_current, _closing)):
+    for context in filter(None, (_current, _deferred_shutdown)):
         context.is_forked_copy = True
 
 
