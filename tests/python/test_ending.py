@@ -82,8 +82,9 @@ except MemoryError as error: print(error)"""
     before = set(Path("/dev/shm").glob("halay-*"))
     output = run_job(tmp_path, "halayrun", 2, "-c", text)[1]
     assert len(re.findall(r"^(?!halay:).*rank 1.*memory", output, re.M)) == 2, output
-    time.sleep(0.5)  # another test's job may have a window with a name for a moment
-    assert not set(Path("/dev/shm").glob("halay-*")) - before
+    new = set(Path("/dev/shm").glob("halay-*")) - before
+    time.sleep(2)  # another test's job may have a window with a name for a moment
+    assert not [path for path in new if path.exists()]
 
 
 def test_ranks_that_wait_for_different_things_are_told_so_but_may_go_on(tmp_path):
@@ -102,7 +103,7 @@ later.join()"""
 def test_a_slow_rank_is_no_deadlock_and_a_stall_names_no_false_step(tmp_path):
     text = f"""{PRELUDE}
 for step in range(20): hvd.allreduce(np.ones(1), name="loss")
-if hvd.rank() == 2: time.sleep(6)
+if hvd.rank() == 2: time.sleep(8)
 names = ["a", "b"]
 handles = {{name: hvd.allreduce_async(np.ones(1), name=name) for name in names}}
 hvd.synchronize(handles[names[hvd.rank() % 2]])"""

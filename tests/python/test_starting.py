@@ -147,7 +147,8 @@ def test_a_port_that_another_service_holds_is_no_hang(launch, rank, cause):
 
 
 def test_a_rank_that_comes_twice_is_named(tmp_path):
-    text = "import os, halay.torch as hvd; os.environ['RANK'] = min(os.environ['RANK'], '1'); hvd.init()"
+    text = "import os, halay.torch as hvd\n"
+    text += "os.environ['RANK'] = min(os.environ['RANK'], '1'); hvd.init()"
     output = run_job(tmp_path, "variables", 3, "-c", text, env={"HALAY_TIMEOUT_SECONDS": "8"})[1]
     assert "two processes are rank 1" in output
 

@@ -60,10 +60,10 @@ def train_on_bare_debian(folder, packages, install):
         [sys.executable, "-m", "pip", "download", "-qd", root / "wheels", *needs], check=True
     )
     inside = f"""set -e; cd /tmp
-! command -v mpirun && ! /sbin/ldconfig -p | grep libmpi
+if /sbin/ldconfig -p | grep libmpi; then exit 1; fi
 python3 -m venv /venv; . /venv/bin/activate
 pip install -q --no-index --find-links /wheels {install}
-! command -v mpirun
+if command -v mpirun; then exit 1; fi
 echo /frameworks >$(echo /venv/lib/*/site-packages)/frameworks.pth
 export PYTHONPATH=/source/examples/python OMP_NUM_THREADS=1
 python -m torch.distributed.run --nproc-per-node 2 $PYTHONPATH/train_torch.py --fused
