@@ -117,11 +117,9 @@ class StoreRendezvous:
         return bool(self._job)
 
     def _announce_job(self) -> None:
-        # In a long wait every rank is answered, so that a second process with some rank learns so.
-        for key in (
-            f"halay/token/{rank}"
-            for rank in (range(self.size) if self._is_slow() else self._missing)
-        ):
+        # In a long wait every rank is answered, so that a duplicate rank gets its error.
+        ranks = range(self.size) if self._is_slow() else self._missing
+        for key in (f"halay/token/{rank}" for rank in ranks):
             if self._store.check([key]):
                 self._store.set(f"halay/job/{self._store.get(key).decode()}", self._job)
 

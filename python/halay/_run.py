@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import pickle
 import secrets
-import signal
 import socket
 import subprocess
 import sys
@@ -145,7 +144,8 @@ def _run_halayrun(command: list[str], key: str) -> str | None:
         try:
             job.wait()
         finally:
-            job.send_signal(signal.SIGQUIT)  # ends the job after a KeyboardInterrupt
+            # After a KeyboardInterrupt this ends the job. Any gentler signal may be ignored.
+            job.kill()
             for copier in copiers:
                 copier.join()
     if job.returncode == 0:

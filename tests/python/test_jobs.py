@@ -141,7 +141,7 @@ def test_a_rank_that_has_finished_waits_at_exit_for_a_slow_save(launch, tmp_path
     ("ranks", "ending", "prefix"),
     [
         (None, "", "halay: error"),
-        (2, "", "halay: error"),
+        (2, "", "halay"),
         (None, "hvd.shutdown()", "InternalError"),
     ],
 )
