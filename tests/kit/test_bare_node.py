@@ -77,14 +77,15 @@ def test_jobs_that_are_killed_leave_no_shared_memory(kit, tmp_path):
     broken = shutil.copytree(kit, tmp_path / "kit")
     program = (broken / "bin/halay-train").rename(broken / "bin/real")
     # halay-train prints its first line after MPI has started, so shared memory exists by then.
-    die = f'read -r line; ls /dev/shm >>"{tmp_path}/seen"; kill -KILL $$;'
+    die = f'read -r line; grep -hs mpich_ /proc/*/maps >>"{tmp_path}/seen"; kill -KILL $$;'
     script = f'#!/bin/sh\n"{program}" "$@" --epochs 999 | {{ {die} }}'
     (broken / "bin/halay-train").write_text(script)
     (broken / "bin/halay-train").chmod(0o755)
     command = [broken / "check", "--cpu", "--part", "train"]
     assert subprocess.run(command, cwd=tmp_path, check=False).returncode == 1
     made = set(re.findall(r"mpich_shm_\w+", (tmp_path / "seen").read_text()))
-    assert sum(not Path("/dev/shm", name).exists() for name in made) >= 4
+    assert len(made) >= 4
+    assert not [name for name in made if Path("/dev/shm", name).exists()]
 
 
 def test_check_passes_on_cpus(kit, tmp_path):

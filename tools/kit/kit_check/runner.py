@@ -108,16 +108,6 @@ def children() -> list[int]:
     return found
 
 
-def unmapped_mpich_files() -> set[Path]:
-    """A job that MPICH did not finalize leaves its shared memory behind, under a random name."""
-    files = set(Path("/dev/shm").glob("mpich_shm_*"))
-    for path in Path("/proc").glob("[0-9]*/maps") if files else ():
-        with suppress(OSError):
-            mapped = path.read_bytes()
-            files = {file for file in files if bytes(file) not in mapped}
-    return files
-
-
 Check = tuple[str, Callable[[CheckRun], None]]
 
 
@@ -131,7 +121,6 @@ class Runner:
         self.folder = folder
         self.record = record
         self.environment = dict(os.environ)
-        self.earlier_files = set(Path("/dev/shm").glob("mpich_shm_*"))
         # Orphans become this process's children, so close() finds them all.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -178,7 +167,3 @@ class Runner:
                     os.kill(child, signal.SIGKILL)
                     os.waitpid(child, os.WNOHANG)
             time.sleep(0.02)
-        for file in unmapped_mpich_files() - self.earlier_files:
-            with suppress(OSError):
-                if file.stat().st_uid == os.getuid():
-                    file.unlink()
