@@ -14,7 +14,12 @@ LIBRARY = ["core", "kernels", "collectives", "runtime", "callbacks"]
 # Each may include itself, cli/ and the public headers.
 PROGRAMS = ["cli", "examples", "bench", "launch"]
 # The programs compile these few parts of core/ themselves.
-SHARED_WITH_PROGRAMS = {"core/halayrun_protocol.h", "core/os/processes.h", "core/text_file.h"}
+SHARED_WITH_PROGRAMS = {
+    "core/halayrun_protocol.h",
+    "core/os/host_identity.h",
+    "core/os/processes.h",
+    "core/text_file.h",
+}
 MAX_FILES_IN_A_FOLDER = 24
 # The parts of halay_optimizer and halay_param, and the one folder that may assign to each.
 OWNERS = {

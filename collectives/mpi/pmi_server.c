@@ -2,7 +2,7 @@
 
 #include "collectives/mpi/monitor.h"
 #include "core/containers/hash.h"
-#include "core/os/machine.h"
+#include "core/os/host_identity.h"
 #include "core/util.h"
 
 #include <errno.h>
@@ -13,6 +13,7 @@
 #include <string.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { LINE_BYTES = 2048 };
@@ -63,10 +64,17 @@ static halay_status start_monitor(const pmi_server *self, buffer *all) {
                    : monitor_connect(rank, self->job_id, (const monitor_address *)all->data);
 }
 
+/* Containers of one host that each have their own /dev/shm count as separate hosts. */
+static uint64_t own_host_id(void) {
+  char host[IDENTITY_BYTES];
+  struct stat shared_memory = {0};
+  host_identity(host);
+  stat("/dev/shm", &shared_memory);
+  return hash_bytes(host, strlen(host), shared_memory.st_dev);
+}
+
 halay_status pmi_server_open(pmi_server *self, const halay_options *options, start_waiter waiter) {
-  char host[MACHINE_IDENTITY_BYTES];
-  machine_identity(host);
-  *self = (pmi_server){options, waiter, -1, -1, .host_id = hash_bytes(host, strlen(host), 0)};
+  *self = (pmi_server){options, waiter, -1, -1, .host_id = own_host_id()};
   greeting own = {0, self->host_id, options->rank, options->world_size};
   int ends[2];
   if (getentropy(&own.random, sizeof own.random) != 0 ||

@@ -117,6 +117,7 @@ bool mpi_is_another_running(void) {
          dlsym(library, "MPI_Initialized") != *(void **)&mpi.Initialized;
 }
 
+/* Only the path tells, because the bundled library may also be found through its own mpiexec. */
 bool mpi_is_bundled(void) {
   Dl_info library;
   return dladdr(*(void **)&mpi.Initialized, &library) &&

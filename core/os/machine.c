@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
@@ -106,18 +105,4 @@ void machine_shorten_time_slice(void) {
     return;
   attributes.runtime_nanoseconds = 100000;
   syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
-
-/* Hosts that were cloned from one image can have the same name, but not the same boot id. */
-void machine_identity(char text[MACHINE_IDENTITY_BYTES]) {
-  char name[HOST_NAME_MAX + 1] = "";
-  char boot_id[40] = "";
-  struct stat shared_memory = {0};
-  gethostname(name, HOST_NAME_MAX);
-  stat("/dev/shm", &shared_memory);
-  FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
-  if (file && !fgets(boot_id, sizeof boot_id, file)) boot_id[0] = '\0';
-  if (file) fclose(file);
-  snprintf(text, MACHINE_IDENTITY_BYTES, "%s %s %ju", name, boot_id,
-           (uintmax_t)shared_memory.st_dev);
 }

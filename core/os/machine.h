@@ -12,9 +12,5 @@ double machine_cpu_quota(void);
 /* Asks for short time slices, so this thread runs soon after it wakes but gets no more CPU time. */
 void machine_shorten_time_slice(void);
 
-/* Gives a text that is the same in two processes if they are on one host and share its /dev/shm. */
-enum { MACHINE_IDENTITY_BYTES = 160 };
-void machine_identity(char text[MACHINE_IDENTITY_BYTES]);
-
 /* Returns memory plus swap, or less if a container or a scheduler sets a limit. */
 double machine_memory_bytes(void);

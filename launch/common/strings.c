@@ -47,6 +47,11 @@ void strlist_extend(strlist *self, const char *const *items) {
   for (; items && *items; items++) strlist_add(self, "%s", *items);
 }
 
+void strlist_add_variable_names(strlist *self, char *const *variables) {
+  for (; variables && *variables; variables++)
+    strlist_add(self, "%.*s", (int)strcspn(*variables, "="), *variables);
+}
+
 void strlist_add_path_dirs(strlist *self) {
   for (const char *rest = getenv("PATH"); rest && *rest; rest += *rest == ':') {
     int length = (int)strcspn(rest, ":");

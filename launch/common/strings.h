@@ -16,6 +16,8 @@ __attribute__((format(printf, 1, 2))) char *format_string(const char *format, ..
 __attribute__((format(printf, 2, 3))) void strlist_add(strlist *self, const char *format, ...);
 void strlist_extend(strlist *self, const char *const *items);
 #define STRLIST_ADD(self, ...) strlist_extend(self, (const char *const[]){__VA_ARGS__, NULL})
+/* Adds the NAME of each NAME=VALUE. */
+void strlist_add_variable_names(strlist *self, char *const *variables);
 void strlist_add_path_dirs(strlist *self);
 void strlist_clear(strlist *self);
 

@@ -1,6 +1,7 @@
 #include "launch/host_daemon/host_daemon.h"
 
 #include "cli/errors.h"
+#include "core/os/host_identity.h"
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
 #include "launch/common/process.h"

@@ -4,7 +4,7 @@
 #include <hwloc.h>
 #include <stdbool.h>
 
-enum { MAX_GPUS = 64, IDENTITY_BYTES = 128 };
+enum { MAX_GPUS = 64 };
 
 /* The counts include only what this process may use. */
 typedef struct host_resources {
@@ -27,6 +27,3 @@ char *topology_cpus_of_rank(const host_topology *self, int local_rank, int local
 /* These set and get this process's CPU affinity. The caller frees the returned list. */
 bool bind_to_cpus(const char *list);
 char *bound_cpus(void);
-
-/* Two processes get the same identity only if they are on one host. An identity has no spaces. */
-void host_identity(char identity[IDENTITY_BYTES]);

@@ -64,8 +64,7 @@ static const char outer_job_variables[] =
 
 void unset_outer_job_variables(void) {
   strlist names = {0};
-  for (char **entry = environ; *entry; entry++)
-    strlist_add(&names, "%.*s", (int)strcspn(*entry, "="), *entry);
+  strlist_add_variable_names(&names, environ);
   for (size_t i = 0; i < names.count; i++)
     if (fnmatch(outer_job_variables, names.items[i], FNM_EXTMATCH) == 0) unsetenv(names.items[i]);
   strlist_clear(&names);

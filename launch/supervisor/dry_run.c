@@ -4,8 +4,6 @@
 #include "cli/print.h"
 #include "launch/supervisor/placement.h"
 
-#include <string.h>
-
 static void print_list(const char *title, const strlist *list) {
   char *text = strlist_shell_quote(list);
   if (list->count > 0) print_line(stdout, "%s: %s", title, text);
@@ -15,8 +13,7 @@ static void print_list(const char *title, const strlist *list) {
 /* A value may be a secret, and a plan is often pasted into a report. */
 static void print_variable_names(const strlist *variables) {
   strlist names = {0};
-  for (size_t i = 0; i < variables->count; i++)
-    strlist_add(&names, "%.*s", (int)strcspn(variables->items[i], "="), variables->items[i]);
+  strlist_add_variable_names(&names, variables->items);
   print_list("variables", &names);
   strlist_clear(&names);
 }

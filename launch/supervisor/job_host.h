@@ -1,6 +1,7 @@
 /* A host that takes part in an attempt, with the supervisor's connection to its host daemon. */
 #pragma once
 
+#include "core/os/host_identity.h"
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
 #include "launch/hosts/host_list.h"
