@@ -100,13 +100,21 @@ later.join()"""
     assert output.count("for different things: rank 0 in 'loss', ranks 1 to 2 in 'norm'") == 1
 
 
-def test_a_slow_rank_is_no_deadlock_and_a_stall_names_no_false_step(tmp_path):
+def test_a_slow_rank_is_no_deadlock(tmp_path):
     text = f"""{PRELUDE}
-for step in range(20): hvd.allreduce(np.ones(1), name="loss")
 if hvd.rank() == 2: time.sleep(8)
 names = ["a", "b"]
 handles = {{name: hvd.allreduce_async(np.ones(1), name=name) for name in names}}
-hvd.synchronize(handles[names[hvd.rank() % 2]])"""
+hvd.synchronize(handles[names[hvd.rank() % 2]])
+hvd.synchronize(handles[names[1 - hvd.rank() % 2]])"""
+    assert run_job(tmp_path, "halayrun", 3, "-c", text) == ([0], "")
+
+
+def test_a_stall_names_no_false_step(tmp_path):
+    text = f"""{PRELUDE}
+for step in range(20): hvd.allreduce(np.ones(1), name="loss")
+if hvd.rank() == 2: time.sleep(8)
+hvd.allreduce(np.ones(1), name="a")"""
     statuses, output = run_job(
         tmp_path, "halayrun", 3, "-c", text, env={"HALAY_STALL_WARNING_SECONDS": "5.5"}
     )
