@@ -138,6 +138,13 @@ typedef enum kernel_op {
   KERNEL_TRUST_RATIOS /* sets each held tensor's adapted_lr */
 } kernel_op;
 
+/* What KERNEL_CLIP compares the gradient's norm with. */
+typedef struct clip_limits {
+  float max_grad_norm;  /* infinity for none */
+  float skip_grad_norm; /* 0 for none; otherwise `may_skip` is set */
+  bool may_skip; /* a gradient that is not finite skips only this step, and is not recorded */
+} clip_limits;
+
 typedef struct kernel_args {
   kernel_op op;
   const kernel_tables *tables;
@@ -154,10 +161,9 @@ typedef struct kernel_args {
   void *const *destinations;
   int source_count, destination_count;
 
-  float max_grad_norm;    /* infinity for none */
-  bool has_dynamic_scale; /* KERNEL_CLIP skips only this step, and records nothing */
-  bool wants_statistics;  /* fills kernel_tables.statistics, if can_take_statistics(op) */
-  bool discards_sum;      /* KERNEL_SUM_NORM stores only norms; it must have no destination */
+  clip_limits limits;
+  bool wants_statistics; /* fills kernel_tables.statistics, if can_take_statistics(op) */
+  bool discards_sum;     /* KERNEL_SUM_NORM stores only norms; it must have no destination */
   /* GPUs only, and optional. An operation on blocks does nothing if the flag is set, which means
    * that NCCL was aborted before it finished the collective that makes the kernel's input. */
   const uint32_t *abort_flag;

@@ -91,6 +91,15 @@ static inline float max_grad_norm(const halay_optimizer *optimizer) {
   return (float)group_at(optimizer, 0)->values.hypers[HYPER_MAX_GRAD_NORM];
 }
 
+static inline float skip_grad_norm(const halay_optimizer *optimizer) {
+  return (float)group_at(optimizer, 0)->values.hypers[HYPER_SKIP_GRAD_NORM];
+}
+
+/* Whether a bad gradient makes the next step count as skipped, instead of being an error. */
+static inline bool clip_may_skip(const halay_optimizer *optimizer) {
+  return skip_grad_norm(optimizer) > 0 || scaler_is_dynamic(&optimizer->scaler);
+}
+
 /* A bit for each accumulator that holds something; see batch/gradients.c. */
 static inline uint64_t used_accumulators(const halay_optimizer *optimizer) {
   return optimizer->layout.reproducible ? optimizer->batch.micro_batches
@@ -99,7 +108,7 @@ static inline uint64_t used_accumulators(const halay_optimizer *optimizer) {
 
 /* Whether a step must see the whole gradient before it updates any of it. */
 static inline bool needs_norm_pass(const halay_optimizer *optimizer) {
-  return max_grad_norm(optimizer) > 0 || scaler_is_dynamic(&optimizer->scaler);
+  return max_grad_norm(optimizer) > 0 || clip_may_skip(optimizer);
 }
 
 /* Runs a call check in which the ranks must also name the same optimizer. */

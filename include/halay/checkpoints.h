@@ -30,6 +30,11 @@ HALAY_API halay_status halay_checkpoints_open(halay_optimizer *optimizer, const 
                                               const halay_checkpoints_options *options,
                                               halay_checkpoints **checkpoints);
 
+/* Collective. Waits for the latest save, and frees `checkpoints`, so that the optimizer may open
+ * another folder and another job may claim this one. On an error nothing is freed. Checkpoints that
+ * a callback has been given cannot be closed. */
+HALAY_API halay_status halay_checkpoints_close(halay_checkpoints *checkpoints);
+
 /* Makes checkpoints save and restore the sampler's position, until the sampler is destroyed. */
 HALAY_API halay_status halay_checkpoints_track_sampler(halay_checkpoints *checkpoints,
                                                        const char *name, halay_sampler *sampler);
@@ -71,6 +76,54 @@ HALAY_API halay_status halay_checkpoints_wait(halay_checkpoints *checkpoints);
  * NULL. After any error that leaves the context usable, nothing has changed. */
 HALAY_API halay_status halay_checkpoints_load(halay_checkpoints *checkpoints, const char *path,
                                               bool *was_found);
+
+/* ---- Attachments, for a framework that keeps the model and further state in tensors of its own.
+ * The next two calls save and load those tensors in place of the optimizer's weights and
+ * variables. */
+
+typedef struct halay_attachment {
+  size_t size;
+  const char *name; /* unique among all ranks' attachments */
+  halay_dtype dtype;
+  int ndim;
+  const int64_t *shape;
+  const void *data;  /* dense, on the host or on the context's GPU */
+  bool is_weights;   /* goes into the model's files, which other tools read */
+  bool may_hold_nan; /* otherwise a NaN fails the save */
+  int rank;          /* the rank that saves it; rank 0 must also list the other ranks' weights */
+} halay_attachment;
+
+#define HALAY_ATTACHMENT_DEFAULTS .size = sizeof(halay_attachment)
+
+/* Collective. As halay_checkpoints_save. The attachments are copied before the call returns. */
+HALAY_API halay_status halay_checkpoints_save_attached(halay_checkpoints *checkpoints,
+                                                       const halay_attachment *attachments,
+                                                       size_t count);
+
+/* Both functions run on every rank, inside the load, and must not call Halay's collectives. */
+typedef struct halay_attachment_reader {
+  size_t size;
+  /* Returns host memory to read the attachment into, or NULL to leave it out. `attachment` has no
+   * `data`, `may_hold_nan` or `rank`. */
+  void *(*place)(void *user, const halay_attachment *attachment);
+  /* Runs once a whole checkpoint's attachments are read. An error, from halay_fail, ends the load
+   * on all ranks with nothing changed. */
+  halay_status (*check)(void *user);
+  void *user;
+} halay_attachment_reader;
+
+#define HALAY_ATTACHMENT_READER_DEFAULTS .size = sizeof(halay_attachment_reader)
+
+/* Collective. As halay_checkpoints_load, but `reader` decides whether the checkpoint is this
+ * model's, and the hyperparameters and the loss scale stay as they are. A parameter that the
+ * checkpoint lacks gets fresh state, and the state of any that the optimizer lacks is left out. An
+ * optimizer with no parameters gets only the step counts. */
+HALAY_API halay_status halay_checkpoints_load_attached(halay_checkpoints *checkpoints,
+                                                       const char *path,
+                                                       const halay_attachment_reader *reader,
+                                                       bool *was_found);
+
+/* ---- Pretrained weights. */
 
 typedef struct halay_weights_options {
   size_t size;

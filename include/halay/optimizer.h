@@ -26,6 +26,9 @@ HALAY_API halay_status halay_optimizer_create(halay_context *context, const char
                                               const halay_optimizer_options *options,
                                               halay_optimizer **optimizer);
 
+/* Reads a preset's default for a hyperparameter. NaN means that the program must set it. */
+HALAY_API halay_status halay_preset_get(const char *preset_name, const char *name, double *value);
+
 /* Collective. Frees the optimizer with its groups and tensors, but not the memory that it adopted.
  * halay_shutdown does this too. On an error nothing is freed. NULL is ignored. */
 HALAY_API halay_status halay_optimizer_destroy(halay_optimizer *optimizer);
@@ -94,14 +97,18 @@ HALAY_API halay_status halay_set_sample_weight(halay_optimizer *optimizer, doubl
 /* Discards the accumulated micro-batches and the sample weight without taking a step. */
 HALAY_API halay_status halay_discard_batch(halay_optimizer *optimizer);
 
+/* Makes the next step change nothing on any rank, and count as skipped. One rank may call this
+ * alone, at any point of a batch, and must then call halay_step as usual. */
+HALAY_API halay_status halay_skip_batch(halay_optimizer *optimizer);
+
 typedef struct halay_step_report {
   size_t size;
   bool applied; /* false if skipped, if no tensor had a gradient, or if the sample weight was 0 */
-  bool skipped; /* a gradient was not finite, and a dynamic loss scale or clipping caught it */
+  bool skipped; /* by halay_skip_batch, "skip_grad_norm", a dynamic loss scale or clipping */
   int64_t step; /* the number of steps applied so far, including this one */
   double lr;    /* group 0's rate */
   double momentum;   /* group 0's SGD momentum after any correction; otherwise 0 */
-  double grad_norm;  /* before clipping; NaN without "max_grad_norm" or a dynamic loss scale */
+  double grad_norm;  /* before clipping; NaN without a limit on it or a dynamic loss scale */
   double loss_scale; /* the scale that this step divided by */
 } halay_step_report;
 

@@ -83,10 +83,12 @@ HALAY_API halay_status halay_expect_equal_gradients(halay_optimizer *optimizer);
 /* Optional. Says that this step's gradient is final, so that it can travel between GPUs or hosts
  * while the backward pass goes on. Call it once for each tensor, in the last micro-batch, even for
  * a tensor with no gradient. Ranks may call it in any order, or not at all. Afterwards you must not
- * touch the gradient, and only a step can end the batch. To drop the batch, step with a sample
- * weight of 0 on every rank. If the gradients are borrowed, such a step only withdraws them, and is
- * not counted as taken. */
+ * touch the gradient, and only a step can end the batch. To drop the batch, call halay_skip_batch
+ * before that step. */
 HALAY_API halay_status halay_param_ready(halay_param *param);
+/* Collective, for borrowed gradients. Forgets their addresses, their ready marks and the sample
+ * weight, as when the framework turns out to make another backward pass. */
+HALAY_API halay_status halay_withdraw_gradients(halay_optimizer *optimizer);
 
 /* Call this for each tensor whose weights you write between steps. The next step then checks that
  * all ranks have the same weights in those tensors, and updates the master weights to match.

@@ -130,10 +130,10 @@ static void clip_model(const kernel_args *args) {
   for (size_t tensor = 0; tensor < args->tables->tensor_count; tensor++) {
     kernel_sums term = sum_tensor(args->tables, tensor);
     add_term(&sums, term.weights, term.direction);
-    if (!args->has_dynamic_scale && !isfinite(term.direction))
+    if (!args->limits.may_skip && !isfinite(term.direction))
       record_non_finite(args->tables, &args->tables->scalars->non_finite.in_gradient, tensor);
   }
-  clip(args->tables->scalars, fold_terms(&sums), args->max_grad_norm, args->has_dynamic_scale);
+  clip(args->tables->scalars, fold_terms(&sums), args->limits);
 }
 
 static void apply_direction(const kernel_args *args, size_t first, size_t end) {

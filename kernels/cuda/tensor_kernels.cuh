@@ -115,7 +115,7 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE)
       sums = sum_tensor(tables, tensor);
     if (threadIdx.x != 0) continue;
     write_table(tables.sums[tensor], sums);
-    if (!args.common.has_dynamic_scale && !isfinite(sums.direction))
+    if (!args.common.limits.may_skip && !isfinite(sums.direction))
       record_non_finite(tables, tables.scalars->non_finite.in_gradient, (uint32_t)tensor);
   }
   __shared__ bool is_last;
@@ -139,7 +139,7 @@ static __global__ void __launch_bounds__(THREAD_BLOCK_SIZE)
   decided.grad_scale = read_table(tables.scalars->grad_scale);
   decided.non_finite.in_gradient = __ldcg(&tables.scalars->non_finite.in_gradient);
   decided.non_finite.skipped_steps = read_table(tables.scalars->non_finite.skipped_steps);
-  clip(&decided, total, args.common.max_grad_norm, args.common.has_dynamic_scale);
+  clip(&decided, total, args.common.limits);
   write_table(tables.scalars->non_finite.skipped_steps, decided.non_finite.skipped_steps);
   write_table(tables.scalars->grad_scale, decided.grad_scale);
   write_table(tables.scalars->grad_norm, decided.grad_norm);

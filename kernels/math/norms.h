@@ -25,15 +25,16 @@ KERNEL_INLINE float adapt_lr(const kernel_coefficients *c, double w_squares, dou
 
 /* `total` covers the whole gradient. A norm that has overflowed also skips the step, because
  * clipping by it would zero the gradient. */
-KERNEL_INLINE void clip(kernel_scalars *scalars, kernel_sums total, float max_norm,
-                        bool has_dynamic_scale) {
+KERNEL_INLINE void clip(kernel_scalars *scalars, kernel_sums total, clip_limits limits) {
   double norm = sqrt(total.direction);
+  double max_norm = (double)limits.max_grad_norm;
   scalars->grad_norm = norm;
   bool overflows = isfinite(max_norm) ? !isfinite(norm) : total.weights != 0;
-  scalars->skips = has_dynamic_scale ? overflows : scalars->non_finite.in_gradient != 0;
-  scalars->non_finite.skipped_steps += scalars->skips && !has_dynamic_scale;
-  if (!(norm <= (double)max_norm))
-    scalars->grad_scale = (float)((double)scalars->grad_scale * (double)max_norm / norm);
+  bool is_spike = limits.skip_grad_norm > 0 && !(norm <= (double)limits.skip_grad_norm);
+  scalars->skips = limits.may_skip ? overflows || is_spike : scalars->non_finite.in_gradient != 0;
+  scalars->non_finite.skipped_steps += scalars->skips && !limits.may_skip;
+  if (!(norm <= max_norm))
+    scalars->grad_scale = (float)((double)scalars->grad_scale * max_norm / norm);
 }
 
 KERNEL_INLINE real with_direction(const kernel_coefficients *c, float adapted_lr, weight_state x) {

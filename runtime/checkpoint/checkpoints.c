@@ -34,6 +34,7 @@ void checkpoints_free(halay_optimizer *optimizer) {
     checkpoints_untrack(optimizer->tracked_states.items[0]);
   list_clear(&optimizer->tracked_states, NULL);
   checkpoints_destroy(optimizer->checkpoints);
+  optimizer->checkpoints = NULL;
 }
 
 halay_status checkpoints_check_between_batches(halay_optimizer *optimizer, const char *call) {

@@ -1,6 +1,8 @@
 /* halay_checkpoints_load. A load has three phases: the ranks divide the files among them and verify
  * the checksums; each rank stages all that it needs in host memory; and only when all have done so
  * does any rank install it. */
+#include "core/device/dtype.h"
+#include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
@@ -20,6 +22,7 @@ typedef struct loader {
   halay_checkpoints *checkpoints;
   halay_optimizer *optimizer;
   const char *checkpoint;
+  const halay_attachment_reader *reader; /* NULL unless the weights go to a framework */
   json_t *manifest, *tracked_names;
   staged_weights weights;
   float *(*state)[STATE_SLOTS];  /* for each section, in the same layout as its state */
@@ -28,30 +31,36 @@ typedef struct loader {
 
 /* ---- Optimizer state. The job that saved may have sharded it in any way. */
 
-/* Returns NULL unless the name is "SLOT/FIRST/TENSOR" and the piece lies within that tensor. */
-static const halay_param *find_piece(const loader *self, const stored_tensor *piece, size_t *slot,
-                                     size_t *first) {
-  size_t length = strcspn(piece->name, "/");
-  if (piece->name[length] != '/') return NULL;
+/* Reads a name of the form "SLOT/FIRST/TENSOR". Returns NULL if the optimizer has no such tensor.
+ */
+static const halay_param *param_of_piece(const loader *self, const char *name, size_t *first) {
+  const char *slash = strchr(name, '/');
   char *end = NULL;
-  *first = strtoull(piece->name + length + 1, &end, 10);
-  const halay_param *param = *end == '/' ? halay_optimizer_find(self->optimizer, end + 1) : NULL;
-  if (!param || param->kind == PARAM_VARIABLE) return NULL;
+  if (!slash) return NULL;
+  *first = strtoull(slash + 1, &end, 10);
+  return *end == '/' ? halay_optimizer_find(self->optimizer, end + 1) : NULL;
+}
+
+/* Returns false unless the piece lies within one of the tensor's slots. */
+static bool find_slot(const halay_param *param, const stored_tensor *piece, size_t first,
+                      size_t *slot) {
+  size_t length = strcspn(piece->name, "/");
+  if (param->kind == PARAM_VARIABLE) return false;
   for (*slot = 0; *slot < STATE_SLOTS; ++*slot) {
     const char *name = slot_name(param, *slot);
     if (name && strlen(name) == length && strncmp(piece->name, name, length) == 0) break;
   }
-  bool fits = *slot < STATE_SLOTS && piece->spec.dtype == HALAY_F32 && *first <= param->length &&
-              piece->spec.length <= param->length - *first;
-  return fits ? param : NULL;
+  return *slot < STATE_SLOTS && piece->spec.dtype == HALAY_F32 && first <= param->length &&
+         piece->spec.length <= param->length - first;
 }
 
 static halay_status stage_piece(void *user, const safetensors *file, const stored_tensor *piece) {
   const loader *self = user;
   size_t slot = 0;
   size_t first = 0;
-  const halay_param *param = find_piece(self, piece, &slot, &first);
-  if (!param)
+  const halay_param *param = param_of_piece(self, piece->name, &first);
+  if (!param && self->reader) return HALAY_OK;
+  if (!param || !find_slot(param, piece, first, &slot))
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s has '%.1100s', which is no part of this optimizer's state", file->path,
                 piece->name);
@@ -84,7 +93,8 @@ static halay_status check_state_complete(const loader *self) {
   for (size_t i = 0; i < self->optimizer->model.trained.count; i++) {
     const halay_param *param = trained_at(self->optimizer, i);
     size_t length = 0;
-    for (state_piece held = {0}; state_next_piece(param, false, &held);)
+    bool is_saved = json_object_get(json_object_get(self->manifest, "tensors"), param->name);
+    for (state_piece held = {0}; is_saved && state_next_piece(param, false, &held);)
       length += held.end - held.start;
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       if (slot_name(param, slot) && self->filled[i][slot] != length)
@@ -112,8 +122,34 @@ static halay_status stage_blob(void *user, const safetensors *file, const stored
   return safetensors_read(file, tensor, 0, tensor->spec.length, made->staged.data);
 }
 
+static halay_status stage_attachment(const halay_attachment_reader *reader, const safetensors *file,
+                                     const stored_tensor *tensor, bool is_weights) {
+  const tensor_spec *spec = &tensor->spec;
+  if (!dtype_is_valid(spec->dtype))
+    return FAIL(HALAY_ERROR_FILE,
+                "%.2000s has '%.1100s' with a type or shape that Halay cannot read", file->path,
+                tensor->name);
+  void *to = reader->place(reader->user,
+                           &(halay_attachment){HALAY_ATTACHMENT_DEFAULTS, tensor->name, spec->dtype,
+                                               spec->ndim, spec->shape, .is_weights = is_weights});
+  return to ? safetensors_read(file, tensor, 0, spec->length, to) : HALAY_OK;
+}
+
+static halay_status stage_attachments(void *user, const char *path, listed_file listed) {
+  const loader *self = user;
+  bool are_weights = strcmp(listed.content, "weights") == 0;
+  if (!are_weights && strcmp(listed.content, "attachments") != 0) return HALAY_OK;
+  safetensors file;
+  halay_status status = safetensors_open(path, &file);
+  for (size_t i = 0; i < file.count && status == HALAY_OK; i++)
+    status = stage_attachment(self->reader, &file, &file.tensors[i], are_weights);
+  safetensors_close(&file);
+  return status;
+}
+
 static halay_status stage_file(void *user, const char *path, listed_file listed) {
-  if (strcmp(listed.content, "weights") == 0) return safetensors_visit(path, stage_weight, user);
+  if (strcmp(listed.content, "weights") == 0 && !((const loader *)user)->reader)
+    return safetensors_visit(path, stage_weight, user);
   if (strcmp(listed.content, "state") == 0) return safetensors_visit(path, stage_piece, user);
   if (strcmp(listed.content, "blobs") == 0) return safetensors_visit(path, stage_blob, user);
   return HALAY_OK;
@@ -121,20 +157,30 @@ static halay_status stage_file(void *user, const char *path, listed_file listed)
 
 /* ---- The three phases. */
 
+static halay_status check_manifest(const loader *self) {
+  if (manifest_restore(self->checkpoints, self->manifest, self->reader, false) == HALAY_OK)
+    return HALAY_OK;
+  return prefix_error(self->checkpoint, HALAY_ERROR_FILE);
+}
+
 static halay_status verify(loader *self, bool *is_damaged) {
   TRY(folder_refuse_as_checkpoint(self->checkpoint));
   TRY(manifest_verify(self->checkpoint, self->optimizer->context->topology, NULL, &self->manifest,
                       is_damaged));
-  if (manifest_restore(self->checkpoints, self->manifest, false) != HALAY_OK)
-    return prefix_error(self->checkpoint, HALAY_ERROR_FILE);
-  return HALAY_OK;
+  return self->reader ? HALAY_OK : check_manifest(self);
 }
 
 static halay_status stage(loader *self) {
+  /* The reader checks first, since it can name a difference in the framework's own words. */
+  if (self->reader) {
+    TRY(manifest_for_each_file(self->manifest, self->checkpoint, stage_attachments, self));
+    TRY(prefix_error(self->checkpoint, self->reader->check(self->reader->user)));
+    TRY(check_manifest(self));
+  }
   TRY(weights_begin(&self->weights));
   TRY(begin_state(self));
   TRY(manifest_for_each_file(self->manifest, self->checkpoint, stage_file, self));
-  TRY(weights_check_complete(&self->weights, self->checkpoint));
+  if (!self->reader) TRY(weights_check_complete(&self->weights, self->checkpoint));
   TRY(check_state_complete(self));
   self->tracked_names = json_object();
   for (size_t i = 0; i < self->optimizer->tracked_states.count; i++) {
@@ -157,7 +203,7 @@ static halay_status install(loader *self) {
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       state_drop_written(trained_at(optimizer, i), slot);
   state_mark_all(optimizer, false);
-  TRY(manifest_restore(self->checkpoints, self->manifest, true));
+  TRY(manifest_restore(self->checkpoints, self->manifest, self->reader, true));
   step_resume_from(optimizer, json_integer_value(json_object_get(self->manifest, "steps")),
                    json_integer_value(json_object_get(self->manifest, "applied_steps")));
   save_restart_interval(self->checkpoints);
@@ -192,9 +238,9 @@ static void free_loader(loader *self) {
 
 /* Collective. With `is_resume`, the step must be the one that other optimizers resumed from.
  * `is_damaged` becomes true on a rank that finds damage. */
-static halay_status load_checkpoint(halay_checkpoints *to, const char *checkpoint, bool is_resume,
-                                    bool *is_damaged) {
-  loader self = {to, to->optimizer, checkpoint, .weights.optimizer = to->optimizer};
+static halay_status load_checkpoint(halay_checkpoints *to, const halay_attachment_reader *reader,
+                                    const char *checkpoint, bool is_resume, bool *is_damaged) {
+  loader self = {to, to->optimizer, checkpoint, reader, .weights.optimizer = to->optimizer};
   halay_status status = run_phases(&self, is_resume, is_damaged);
   for (blob *one = to->blobs; one; one = one->hh.next) blob_settle(one, status == HALAY_OK);
   free_loader(&self);
@@ -212,6 +258,7 @@ enum { IS_DAMAGED = 1, IS_GONE = 2 };
 /* This lives on the heap, since MPI may still write to it after a missed deadline. */
 typedef struct search {
   halay_checkpoints *checkpoints;
+  const halay_attachment_reader *reader;
   char newest[NAME_MAX + 1];
   char name[NAME_MAX + 1], path[PATH_MAX]; /* of the checkpoint to try */
   uint8_t load_failures;                   /* IS_DAMAGED and IS_GONE, merged over all ranks */
@@ -233,7 +280,8 @@ static halay_status try_found(search *self, bool is_resume) {
   const halay_context *context = self->checkpoints->optimizer->context;
   bool is_damaged = false;
   self->load_failures = 0;
-  halay_status status = load_checkpoint(self->checkpoints, self->path, is_resume, &is_damaged);
+  halay_status status =
+      load_checkpoint(self->checkpoints, self->reader, self->path, is_resume, &is_damaged);
   if (status != HALAY_ERROR_FILE) return status;
   if (is_damaged) self->load_failures |= IS_DAMAGED;
   if (context->topology->rank == 0 && !path_exists(self->path)) self->load_failures |= IS_GONE;
@@ -273,7 +321,7 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   TRY(log_queue_gather(&to->optimizer->log_queue, context->comm));
   TRY(find(self, UINT64_MAX));
   if (path) {
-    TRY(load_checkpoint(to, path, false, &(bool){false}));
+    TRY(load_checkpoint(to, self->reader, path, false, &(bool){false}));
   } else if (self->newest[0]) {
     TRY(load_newest_intact(self, is_resume));
   } else {
@@ -293,11 +341,12 @@ static void describe_path(const void *path, mismatch_details *out) {
   details_add(out, "%.1400s", path ? (const char *)path : "the newest checkpoint");
 }
 
-static halay_status check_call_and_load(halay_checkpoints *checkpoints, const char *call,
+static halay_status check_call_and_load(halay_checkpoints *checkpoints,
+                                        const halay_attachment_reader *reader, const char *call,
                                         const char *path, bool *was_found) {
   halay_optimizer *optimizer = checkpoints->optimizer;
   search *self = calloc(1, sizeof *self);
-  if (self) self->checkpoints = checkpoints;
+  if (self) *self = (search){checkpoints, .reader = reader};
   halay_status status = self ? checkpoints_check_between_batches(optimizer, call)
                              : OUT_OF_MEMORY("loading a checkpoint");
   status = optimizer_check_call(
@@ -313,5 +362,18 @@ halay_status halay_checkpoints_load(halay_checkpoints *checkpoints, const char *
   REQUIRE(checkpoints);
   if (was_found) *was_found = false;
   RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context,
-                           check_call_and_load(checkpoints, __func__, path, was_found));
+                           check_call_and_load(checkpoints, NULL, __func__, path, was_found));
+}
+
+halay_status halay_checkpoints_load_attached(halay_checkpoints *checkpoints, const char *path,
+                                             const halay_attachment_reader *reader,
+                                             bool *was_found) {
+  REQUIRE(checkpoints);
+  if (was_found) *was_found = false;
+  halay_attachment_reader given;
+  TRY(sized_struct_read("halay_attachment_reader", reader, &given, sizeof given));
+  REQUIRE(given.place);
+  REQUIRE(given.check);
+  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context,
+                           check_call_and_load(checkpoints, &given, __func__, path, was_found));
 }

@@ -50,13 +50,18 @@ static halay_status restore_tensor(halay_param *param, json_t *saved, bool appli
   return HALAY_OK;
 }
 
-static halay_status restore_tensors(halay_optimizer *optimizer, json_t *all, bool applies) {
+static halay_status restore_tensors(halay_optimizer *optimizer, json_t *all, bool has_reader,
+                                    bool applies) {
   for (size_t i = 0; i < optimizer->model.params.count; i++) {
     halay_param *param = optimizer->model.params.items[i];
-    TRY(restore_tensor(param, json_object_get(all, param->name), applies));
+    json_t *saved = json_object_get(all, param->name);
+    if (saved || !has_reader)
+      TRY(restore_tensor(param, saved, applies));
+    else if (applies)
+      set_update_count(param, 0);
   }
   FOR_EACH_KEY(name, all) {
-    if (!halay_optimizer_find(optimizer, name))
+    if (!has_reader && !halay_optimizer_find(optimizer, name))
       return FAIL(HALAY_ERROR_FILE, "it has tensor '%.1100s', which this model lacks", name);
   }
   return HALAY_OK;
@@ -212,8 +217,8 @@ halay_status manifest_check_size(const halay_optimizer *optimizer) {
   return checkpoint_check_json_size(MANIFEST_FILE, bytes);
 }
 
-halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool applies) {
-  halay_optimizer *optimizer = to->optimizer;
+static halay_status restore_optimizer(halay_optimizer *optimizer, json_t *manifest, bool has_reader,
+                                      bool applies) {
   const char *key = "";
   json_int_t steps = 0;
   json_int_t applied_steps = 0;
@@ -221,12 +226,20 @@ halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool appl
                 &applied_steps));
   TRY(check_count("steps", steps));
   TRY(check_count("applied_steps", applied_steps));
-  TRY(prefix_error("this is another model's checkpoint",
-                   restore_tensors(optimizer, json_object_get(manifest, "tensors"), applies)));
+  if (has_reader && optimizer->model.trained.count == 0) return HALAY_OK;
+  TRY(prefix_error(
+      "this is another model's checkpoint",
+      restore_tensors(optimizer, json_object_get(manifest, "tensors"), has_reader, applies)));
   if (strcmp(key, optimizer->algorithm->checkpoint_name) != 0)
     return FAIL(HALAY_ERROR_FILE, "it was saved by %.100s, but this optimizer is %s", key,
                 optimizer->algorithm->checkpoint_name);
+  if (has_reader) return HALAY_OK;
   TRY(restore_groups(optimizer, json_object_get(manifest, "groups"), applies));
-  TRY(restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies));
+  return restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies);
+}
+
+halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool has_reader,
+                              bool applies) {
+  TRY(restore_optimizer(to->optimizer, manifest, has_reader, applies));
   return restore_tracked_states(to, json_object_get(manifest, "parts"), applies);
 }

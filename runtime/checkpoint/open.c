@@ -32,7 +32,8 @@ static halay_status make_folder(const halay_checkpoints *self) {
   const list *others = &self->optimizer->context->optimizers;
   for (size_t i = 0; i < others->count; i++) {
     const halay_checkpoints *other = ((halay_optimizer *)others->items[i])->checkpoints;
-    if (other && paths_are_same(other->folder, self->folder))
+    if (other && !other->options.loads_only && !self->options.loads_only &&
+        paths_are_same(other->folder, self->folder))
       return FAIL(HALAY_ERROR_ARGUMENT,
                   "another optimizer saves to %.2000s; give each its own folder", self->folder);
   }

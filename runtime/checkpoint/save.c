@@ -79,7 +79,7 @@ halay_status save_check_model_fits(halay_checkpoints *self) {
   if (self->options.loads_only || !is_all_committed(self->optimizer) ||
       self->fitting_tensors == tensors)
     return HALAY_OK;
-  TRY(snapshot_take(self, &(snapshot){.is_dry_run = true}));
+  TRY(snapshot_take(self, NULL, &(snapshot){.is_dry_run = true}));
   TRY(manifest_check_size(self->optimizer));
   self->fitting_tensors = tensors;
   return HALAY_OK;
@@ -130,20 +130,22 @@ halay_status checkpoints_finish(halay_checkpoints *self) {
   return status;
 }
 
-static halay_status take_snapshot(halay_checkpoints *self, async_save **result) {
+static halay_status take_snapshot(halay_checkpoints *self, const attachment_list *attached,
+                                  async_save **result) {
   const halay_context *context = self->optimizer->context;
   uint64_t unique_id = self->next_unique_id++;
   async_save *made = *result = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("a checkpoint");
   made->checkpoints = self;
   TRY(temp_folder_path(self->folder, unique_id, made->temp_folder));
-  TRY(snapshot_take(self, &made->files));
+  TRY(snapshot_take(self, attached, &made->files));
   TRY(text_gather_create(context->comm, self->optimizer->number, &made->fragments));
   TRY(manifest_begin_fragment(self, &made->fragment));
   return context->topology->rank == 0 ? manifest_describe(self, &made->manifest) : HALAY_OK;
 }
 
-static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
+static halay_status start_save(halay_checkpoints *self, const attachment_list *attached,
+                               bool checks_replicas) {
   halay_optimizer *optimizer = self->optimizer;
   communicator *comm = optimizer->context->comm;
   /* Only one rank saves each tensor, so all replicas must be equal. */
@@ -153,7 +155,7 @@ static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
   if (status != HALAY_OK && (!optimizer->stop.is_agreed || comm_is_broken(comm))) return status;
   TRY(prepare_to_save(self));
   async_save *made = NULL;
-  status = share_status(comm, take_snapshot(self, &made));
+  status = share_status(comm, take_snapshot(self, attached, &made));
   if (status != HALAY_OK) {
     async_save_free(made);
     return status;
@@ -165,23 +167,25 @@ static halay_status start_save(halay_checkpoints *self, bool checks_replicas) {
 
 /* A step that a GPU dropped as not finite may first be reported here. Such a step leaves the
  * weights intact, so a job that is stopping saves them before it returns the error. */
-static halay_status save_if_finite(halay_checkpoints *self, bool checks_replicas) {
+static halay_status save_if_finite(halay_checkpoints *self, const attachment_list *attached,
+                                   bool checks_replicas) {
   halay_optimizer *optimizer = self->optimizer;
   halay_status status = non_finite_check(optimizer);
-  if (status == HALAY_OK) return start_save(self, checks_replicas);
+  if (status == HALAY_OK) return start_save(self, attached, checks_replicas);
   if (status != HALAY_ERROR_NOT_FINITE || optimizer->steps.non_finite.in_weights ||
       !optimizer->stop.is_agreed)
     return status;
   char reason[ERROR_TEXT_BYTES];
   snprintf(reason, sizeof reason, "%s", halay_last_error());
-  TRY(start_save(self, checks_replicas));
+  TRY(start_save(self, attached, checks_replicas));
   TRY(checkpoints_finish(self));
   return FAIL(status, "%s", reason);
 }
 
 enum { NEEDS_REPLICA_CHECK = 1, HAS_CHANGES = 2 };
 
-static halay_status save(halay_checkpoints *self, const char *call, bool is_forced) {
+static halay_status save(halay_checkpoints *self, const attachment_list *attached, const char *call,
+                         bool is_forced) {
   halay_optimizer *optimizer = self->optimizer;
   communicator *comm = optimizer->context->comm;
   if (self->options.loads_only)
@@ -200,18 +204,27 @@ static halay_status save(halay_checkpoints *self, const char *call, bool is_forc
   /* The queued log rows are written now, since a resume from here will not repeat them. */
   TRY(log_queue_gather(&optimizer->log_queue, comm));
   this_thread()->has_no_deadline = optimizer->stop.is_agreed;
-  return save_if_finite(self, flags & NEEDS_REPLICA_CHECK);
+  return save_if_finite(self, attached, flags & NEEDS_REPLICA_CHECK);
 }
 
 halay_status halay_checkpoints_save(halay_checkpoints *checkpoints) {
   REQUIRE(checkpoints);
-  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context, save(checkpoints, __func__, true));
+  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context,
+                           save(checkpoints, NULL, __func__, true));
+}
+
+halay_status halay_checkpoints_save_attached(halay_checkpoints *checkpoints,
+                                             const halay_attachment *attachments, size_t count) {
+  REQUIRE(checkpoints);
+  attachment_list attached = {attachments, count};
+  RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context,
+                           save(checkpoints, &attached, __func__, true));
 }
 
 halay_status checkpoints_save_if_changed(halay_checkpoints *self) {
   op_engine *engine = self->optimizer->context->engine;
   TRY(engine_begin_exclusive_call(engine, "halay_checkpoints_save"));
-  return engine_end_exclusive_call(engine, save(self, "halay_checkpoints_save", false));
+  return engine_end_exclusive_call(engine, save(self, NULL, "halay_checkpoints_save", false));
 }
 
 static halay_status check_call_and_finish(halay_checkpoints *self) {
@@ -224,6 +237,15 @@ static halay_status check_call_and_finish(halay_checkpoints *self) {
 halay_status halay_checkpoints_wait(halay_checkpoints *checkpoints) {
   REQUIRE(checkpoints);
   RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context, check_call_and_finish(checkpoints));
+}
+
+halay_status halay_checkpoints_close(halay_checkpoints *checkpoints) {
+  REQUIRE(checkpoints);
+  if (checkpoints->has_callback)
+    return FAIL(HALAY_ERROR_ORDER, "%s: a callback saves to this folder", __func__);
+  TRY(halay_checkpoints_wait(checkpoints));
+  checkpoints_free(checkpoints->optimizer);
+  return HALAY_OK;
 }
 
 /* All ranks agree on whether a save is due, so most calls need no communication. */

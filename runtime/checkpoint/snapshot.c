@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/snapshot.h"
 
 #include "core/device/dtype.h"
+#include "core/sized_struct.h"
 #include "core/util.h"
 #include "kernels/cpu/reduce.h"
 #include "runtime/checkpoint/folder.h"
@@ -8,6 +9,7 @@
 #include "runtime/checkpoint/safetensors.h"
 #include "runtime/memory.h"
 #include "runtime/model/params.h"
+#include "runtime/model/shapes.h"
 #include "runtime/sharding/state.h"
 
 #include <stdio.h>
@@ -15,13 +17,23 @@
 
 /* ---- Building one safetensors file. */
 
+typedef enum allowed_values { ONLY_FINITE, NO_NAN, ANY_VALUES } allowed_values;
+
 typedef struct source {
   const void *memory;
   size_t bytes;
   halay_dtype dtype;
-  const halay_param *param; /* NULL for a blob */
-  bool may_be_mask;         /* No step has updated the tensor, so it may hold infinities. */
+  allowed_values allowed;
+  bool is_on_host;
+  const char *name; /* for errors */
 } source;
+
+/* A tensor that no step has updated may be a mask of infinities. */
+static source source_of_param(const halay_param *param, const void *memory, size_t length,
+                              halay_dtype dtype) {
+  return (source){memory, length * dtype_bytes(dtype), dtype,
+                  param->updates.count == 0 ? NO_NAN : ONLY_FINITE, .name = param->name};
+}
 
 typedef struct builder {
   const halay_optimizer *optimizer;
@@ -32,6 +44,8 @@ typedef struct builder {
 
 static halay_status add_tensor(builder *self, const char *name, const int64_t *shape, int ndim,
                                source from) {
+  if (json_object_get(self->header, name))
+    return FAIL(HALAY_ERROR_ARGUMENT, "two tensors have the name '%.1100s'", name);
   json_t *entry = json_pack("{ss so s[II]}", "dtype", safetensors_type_name(from.dtype), "shape",
                             json_shape(shape, ndim), "data_offsets", (json_int_t)self->bytes,
                             (json_int_t)self->bytes + (json_int_t)from.bytes);
@@ -53,16 +67,15 @@ static halay_status add_image(snapshot *all, const char *name, const char *conte
   return HALAY_OK;
 }
 
+/* The writer thread checks the copy, and by then an attachment's name may have been freed. */
 static halay_status copy_tensor(const halay_optimizer *optimizer, source from, char *to,
                                 snapshot *all) {
-  if (!from.param) {
-    memcpy(to, from.memory, from.bytes);
-    return HALAY_OK;
-  }
-  TRY(memory_read(optimizer, to, from.memory, from.bytes));
+  if (!from.is_on_host) TRY(memory_read(optimizer, to, from.memory, from.bytes));
+  if (from.is_on_host && from.bytes > 0) memcpy(to, from.memory, from.bytes);
+  if (from.allowed == ANY_VALUES || from.dtype > HALAY_BF16) return HALAY_OK;
   from.memory = to;
-  from.may_be_mask = from.param->updates.count == 0;
-  return from.dtype <= HALAY_BF16 ? buffer_append(&all->floats, &from, sizeof from) : HALAY_OK;
+  TRY(buffer_append(&all->names, from.name, strlen(from.name) + 1));
+  return buffer_append(&all->floats, &from, sizeof from);
 }
 
 /* Spaces after the header align the data. */
@@ -115,47 +128,90 @@ static const char *shard_name(const char *stem, int rank, int ranks, char name[N
   return name;
 }
 
+/* A tensor that one rank saves whole: one of the optimizer's, or an attachment. */
+typedef struct whole_tensor {
+  source from;
+  const int64_t *shape;
+  int ndim, rank;
+  bool is_weights;
+} whole_tensor;
+
 /* Each parameter goes to the rank with the fewest bytes so far. Variables may differ between ranks,
  * so rank 0 saves them all. */
-static halay_status assign_weights_to_ranks(const halay_optimizer *optimizer, int *saving_ranks) {
+static halay_status list_own_weights(const halay_optimizer *optimizer, buffer *tensors) {
   int ranks = optimizer->context->topology->size;
   size_t *assigned_bytes = calloc((size_t)ranks, sizeof *assigned_bytes);
-  if (!assigned_bytes) return OUT_OF_MEMORY("a checkpoint");
-  for (size_t i = 0; i < optimizer->model.params.count; i++) {
+  halay_status status = assigned_bytes ? HALAY_OK : OUT_OF_MEMORY("a checkpoint");
+  for (size_t i = 0; i < optimizer->model.params.count && status == HALAY_OK; i++) {
     const halay_param *param = optimizer->model.params.items[i];
+    whole_tensor one = {source_of_param(param, param->data, param->length, param->dtype),
+                        param->shape, param->ndim, .is_weights = true};
     for (int rank = 1; param->kind != PARAM_VARIABLE && rank < ranks; rank++)
-      if (assigned_bytes[rank] < assigned_bytes[saving_ranks[i]]) saving_ranks[i] = rank;
-    assigned_bytes[saving_ranks[i]] += param_bytes(param);
+      if (assigned_bytes[rank] < assigned_bytes[one.rank]) one.rank = rank;
+    assigned_bytes[one.rank] += one.from.bytes;
+    status = buffer_append(tensors, &one, sizeof one);
   }
   free(assigned_bytes);
+  return status;
+}
+
+static halay_status list_attachment(const halay_context *context, const void *given,
+                                    buffer *tensors) {
+  static const char call[] = "halay_checkpoints_save_attached";
+  halay_attachment one;
+  size_t length = 0;
+  TRY(sized_struct_read("halay_attachment", given, &one, sizeof one));
+  REQUIRE_IN(call, one.name);
+  TRY(safetensors_check_name(one.name));
+  TRY(shape_read("attachment", one.name, one.shape, one.ndim, (int64_t[HALAY_MAX_DIMS]){0},
+                 &length));
+  if (!dtype_is_valid(one.dtype) || one.rank < 0 || one.rank >= context->topology->size)
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s: '%.1100s' has an unknown dtype or rank", call, one.name);
+  bool is_read = length > 0 && one.rank == context->topology->rank;
+  if (is_read) REQUIRE_IN(call, one.data);
+  source from = {one.data,
+                 length * dtype_bytes(one.dtype),
+                 one.dtype,
+                 one.may_hold_nan ? ANY_VALUES : NO_NAN,
+                 .is_on_host = !is_read || !context_device_holds(context, one.data),
+                 .name = one.name};
+  return buffer_append(tensors,
+                       &(whole_tensor){from, one.shape, one.ndim, one.rank, one.is_weights},
+                       sizeof(whole_tensor));
+}
+
+static halay_status list_tensors(const halay_optimizer *optimizer, const attachment_list *attached,
+                                 buffer *tensors) {
+  if (!attached) return list_own_weights(optimizer, tensors);
+  if (attached->count > 0) REQUIRE_IN("halay_checkpoints_save_attached", attached->items);
+  /* The array's stride is the size of the caller's struct, which may be another release's. */
+  for (size_t i = 0; i < attached->count; i++)
+    TRY(list_attachment(optimizer->context,
+                        (const char *)attached->items + i * attached->items->size, tensors));
   return HALAY_OK;
 }
 
 /* The widest types come first, which aligns them all. */
-static halay_status add_weights(builder *self, int *saving_ranks) {
-  const halay_optimizer *optimizer = self->optimizer;
-  TRY(assign_weights_to_ranks(optimizer, saving_ranks));
+static halay_status add_whole_tensors(builder *self, const buffer *tensors, bool are_weights) {
+  const whole_tensor *all = (const whole_tensor *)tensors->data;
   for (size_t width = 8; width > 0; width /= 2)
-    for (size_t i = 0; i < optimizer->model.params.count; i++) {
-      const halay_param *param = optimizer->model.params.items[i];
-      if (saving_ranks[i] == optimizer->context->topology->rank &&
-          dtype_bytes(param->dtype) == width)
-        TRY(add_tensor(self, param->name, param->shape, param->ndim,
-                       (source){param->data, param_bytes(param), param->dtype, .param = param}));
-    }
+    for (size_t i = 0; i < tensors->bytes / sizeof *all; i++)
+      if (all[i].rank == self->optimizer->context->topology->rank &&
+          all[i].is_weights == are_weights && dtype_bytes(all[i].from.dtype) == width)
+        TRY(add_tensor(self, all[i].from.name, all[i].shape, all[i].ndim, all[i].from));
   return HALAY_OK;
 }
 
-static halay_status add_index(const halay_optimizer *optimizer, const int *saving_ranks,
-                              snapshot *all) {
+static halay_status add_index(int ranks, const buffer *tensors, snapshot *all) {
   json_t *files = json_object();
   json_int_t total = 0;
-  for (size_t i = 0; i < optimizer->model.params.count; i++) {
-    const halay_param *param = optimizer->model.params.items[i];
+  for (size_t i = 0; i < tensors->bytes / sizeof(whole_tensor); i++) {
+    const whole_tensor *one = (const whole_tensor *)tensors->data + i;
     char name[NAME_BYTES];
-    shard_name("model", saving_ranks[i], optimizer->context->topology->size, name);
-    files = json_with_field(files, param->name, json_string(name));
-    total += (json_int_t)param_bytes(param);
+    if (!one->is_weights) continue;
+    files = json_with_field(files, one->from.name,
+                            json_string(shard_name("model", one->rank, ranks, name)));
+    total += (json_int_t)one->from.bytes;
   }
   json_auto_t *index =
       json_pack("{s{sI} so}", "metadata", "total_size", total, "weight_map", files);
@@ -170,19 +226,17 @@ static halay_status add_index(const halay_optimizer *optimizer, const int *savin
   return status;
 }
 
-static halay_status take_weights(const halay_optimizer *optimizer, snapshot *all) {
+static halay_status take_whole_tensors(const halay_optimizer *optimizer, const buffer *tensors,
+                                       snapshot *all) {
   const comm_topology *topology = optimizer->context->topology;
-  int *saving_ranks = calloc(optimizer->model.params.count + 1, sizeof *saving_ranks);
-  if (!saving_ranks) return OUT_OF_MEMORY("a checkpoint");
   char name[NAME_BYTES];
   builder file = begin_file(optimizer);
-  halay_status status =
-      end_file(&file, add_weights(&file, saving_ranks), all,
-               shard_name("model", topology->rank, topology->size, name), "weights");
-  if (status == HALAY_OK && topology->rank == 0 && topology->size > 1)
-    status = add_index(optimizer, saving_ranks, all);
-  free(saving_ranks);
-  return status;
+  TRY(end_file(&file, add_whole_tensors(&file, tensors, true), all,
+               shard_name("model", topology->rank, topology->size, name), "weights"));
+  if (topology->rank == 0 && topology->size > 1) TRY(add_index(topology->size, tensors, all));
+  file = begin_file(optimizer);
+  return end_file(&file, add_whole_tensors(&file, tensors, false), all,
+                  shard_name("attachments", topology->rank, topology->size, name), "attachments");
 }
 
 /* A piece's name has its slot, first element and tensor but not its rank, so any number of ranks
@@ -199,8 +253,7 @@ static halay_status add_state(builder *self) {
         char name[HALAY_MAX_NAME_BYTES + 32];
         snprintf(name, sizeof name, "%s/%zu/%s", slot_name(param, slot), piece.start, param->name);
         TRY(add_tensor(self, name, &length, 1,
-                       (source){state + piece.stored, (size_t)length * sizeof *state, HALAY_F32,
-                                .param = param}));
+                       source_of_param(param, state + piece.stored, (size_t)length, HALAY_F32)));
       }
   }
   return HALAY_OK;
@@ -209,18 +262,24 @@ static halay_status add_state(builder *self) {
 static halay_status add_blobs(builder *self, const blob *blobs) {
   for (const blob *one = blobs; one; one = one->hh.next)
     if (one->value.data)
-      TRY(add_tensor(self, one->name, (int64_t[]){(int64_t)one->value.bytes}, 1,
-                     (source){one->value.data, one->value.bytes, .dtype = HALAY_U8}));
+      TRY(add_tensor(
+          self, one->name, (int64_t[]){(int64_t)one->value.bytes}, 1,
+          (source){one->value.data, one->value.bytes, HALAY_U8, ANY_VALUES, .is_on_host = true}));
   return HALAY_OK;
 }
 
-halay_status snapshot_take(const halay_checkpoints *from, snapshot *result) {
+halay_status snapshot_take(const halay_checkpoints *from, const attachment_list *attached,
+                           snapshot *result) {
   const halay_optimizer *optimizer = from->optimizer;
   const comm_topology *topology = optimizer->context->topology;
   char name[NAME_BYTES];
   for (size_t i = 0; i < optimizer->model.params.count; i++)
     TRY(safetensors_check_name(halay_param_name(optimizer->model.params.items[i])));
-  TRY(take_weights(optimizer, result));
+  buffer tensors = {0};
+  halay_status status = list_tensors(optimizer, attached, &tensors);
+  if (status == HALAY_OK) status = take_whole_tensors(optimizer, &tensors, result);
+  free(tensors.data);
+  TRY(status);
   builder file = begin_file(optimizer);
   TRY(end_file(&file, add_state(&file), result,
                shard_name("state", topology->rank, topology->size, name), "state"));
@@ -245,13 +304,14 @@ static bool has_nan(source values, size_t length) {
 
 halay_status snapshot_check_values(const snapshot *self) {
   const source *all = (const source *)self->floats.data;
-  for (size_t i = 0; i < self->floats.bytes / sizeof *all; i++) {
+  const char *name = self->names.data;
+  for (size_t i = 0; i < self->floats.bytes / sizeof *all; i++, name += strlen(name) + 1) {
     size_t length = all[i].bytes / dtype_bytes(all[i].dtype);
     if (cpu_all_finite(all[i].memory, all[i].dtype, length)) continue;
-    if (!all[i].may_be_mask || has_nan(all[i], length))
+    if (all[i].allowed == ONLY_FINITE || has_nan(all[i], length))
       return FAIL(HALAY_ERROR_NOT_FINITE,
-                  "'%s' or its optimizer state is not finite; load the latest checkpoint",
-                  all[i].param->name);
+                  "'%.1100s' or its optimizer state is not finite; load the latest checkpoint",
+                  name);
   }
   return HALAY_OK;
 }
@@ -260,5 +320,6 @@ void snapshot_free(snapshot *self) {
   for (size_t i = 0; i < self->count; i++)
     host_allocator.release(&host_allocator, self->files[i].data, self->files[i].bytes);
   free(self->floats.data);
+  free(self->names.data);
   *self = (snapshot){0};
 }

@@ -8,20 +8,28 @@
 
 typedef struct file_image {
   char name[64];
-  const char *content; /* "weights", "state", "blobs" or "index" */
+  const char *content; /* "weights", "state", "attachments", "blobs" or "index" */
   void *data;
   size_t bytes;
 } file_image;
 
+typedef struct attachment_list {
+  const halay_attachment *items;
+  size_t count;
+} attachment_list;
+
 typedef struct snapshot {
-  file_image files[4];
+  file_image files[5];
   size_t count;
   bool is_dry_run; /* A dry run copies nothing, and only checks the names and the headers' sizes. */
   buffer floats;   /* where the files hold tensors of 16-bit or 32-bit floats */
+  buffer names;    /* of those tensors, end to end */
 } snapshot;
 
-/* Local. `result` starts as zeros, and the caller calls snapshot_free on failure too. */
-halay_status snapshot_take(const halay_checkpoints *from, snapshot *result);
+/* Local. `result` starts as zeros, and the caller calls snapshot_free on failure too. If
+ * `attached` is NULL, the snapshot has the optimizer's own weights and variables. */
+halay_status snapshot_take(const halay_checkpoints *from, const attachment_list *attached,
+                           snapshot *result);
 /* Fails if a tensor holds NaN, or if one that steps have updated holds an infinity. */
 halay_status snapshot_check_values(const snapshot *self);
 void snapshot_free(snapshot *self);

@@ -97,9 +97,9 @@ halay_status halay_group_set(halay_group *group, const char *name, double value)
   REQUIRE(group);
   size_t which = HYPER_LR;
   TRY(find_and_check(group->optimizer->algorithm, name, value, &which));
-  if (which == HYPER_MAX_GRAD_NORM)
+  if (which == HYPER_MAX_GRAD_NORM || which == HYPER_SKIP_GRAD_NORM)
     return FAIL(HALAY_ERROR_ARGUMENT,
-                "max_grad_norm covers all groups together; set it with halay_optimizer_set");
+                "%s covers all groups together; set it with halay_optimizer_set", name);
   TRY(check_unscheduled(group, which));
   store(group, which, value);
   return HALAY_OK;

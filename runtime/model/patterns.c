@@ -49,8 +49,7 @@ static bool matches_nothing(const pattern_list *self, const pattern *one,
 }
 
 static const char *origin_note(const pattern_list *self) {
-  return self->is_from_preset ? "; it is the preset's, and halay_optimizer_set_patterns replaces it"
-                              : "";
+  return self->is_from_preset ? "; it is the preset's, so give a list of your own" : "";
 }
 
 /* A tensor that another pattern matches causes no error, so a list may have both spellings. */

@@ -4,6 +4,7 @@
 #include "core/util.h"
 
 #include <float.h>
+#include <halay/optimizer.h>
 #include <stdio.h>
 
 const char *not_negative(double value) {
@@ -62,5 +63,16 @@ halay_status preset_find(const char *name, const preset **found) {
   size_t index = 0;
   TRY(names_find("optimizer", name, names, count, &index));
   *found = presets[index];
+  return HALAY_OK;
+}
+
+halay_status halay_preset_get(const char *preset_name, const char *name, double *value) {
+  REQUIRE(preset_name);
+  REQUIRE(value);
+  const preset *found = NULL;
+  size_t which = 0;
+  TRY(preset_find(preset_name, &found));
+  TRY(hyper_find(found->algorithm, name, &which));
+  *value = found->hypers[which];
   return HALAY_OK;
 }

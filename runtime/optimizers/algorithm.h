@@ -5,10 +5,12 @@
 #include "core/status.h"
 #include "kernels/ops.h"
 
-/* Every algorithm's hyperparameters begin with these three. */
-enum { HYPER_LR, HYPER_WEIGHT_DECAY, HYPER_MAX_GRAD_NORM, FIRST_OWN_HYPER };
+/* Every algorithm's hyperparameters begin with these four. */
+enum { HYPER_LR, HYPER_WEIGHT_DECAY, HYPER_MAX_GRAD_NORM, HYPER_SKIP_GRAD_NORM, FIRST_OWN_HYPER };
 #define COMMON_HYPERS                                                                              \
-  {"lr", not_negative}, {"weight_decay", not_negative}, { "max_grad_norm", not_negative }
+  {"lr", not_negative}, {"weight_decay", not_negative}, {"max_grad_norm", not_negative}, {         \
+    "skip_grad_norm", not_negative                                                                 \
+  }
 
 /* State is float32, with an element for each weight. A 16-bit tensor also has master weights. */
 enum { SLOT_M, SLOT_V, SLOT_MASTER, STATE_SLOTS };

@@ -3,6 +3,8 @@
 #include "runtime/memory.h"
 #include "runtime/model/groups.h"
 
+#include <math.h>
+
 _Static_assert(MAX_STEPS_TO_TAKE_BACK >= 2 * COPY_BUFFER_COUNT,
                "a step waits for the upload of COPY_BUFFER_COUNT steps before it");
 
@@ -40,13 +42,18 @@ halay_status clip_result_await(halay_optimizer *optimizer) {
   const kernel_scalars *result = optimizer->work.device.clip_result;
   optimizer->steps.has_unread_clip_result = false;
   if (optimizer->steps.report.applied) optimizer->steps.report.grad_norm = result->grad_norm;
-  if (!scaler_is_dynamic(&optimizer->scaler))
+  if (!optimizer->steps.could_skip)
     return result->skips ? clip_result_read_non_finite(optimizer) : HALAY_OK;
   if (result->skips) take_back_step(optimizer);
-  scaler_count_step(&optimizer->scaler, result->skips);
+  bool overflows =
+      result->skips && scaler_is_dynamic(&optimizer->scaler) && !isfinite(result->grad_norm);
+  scaler_count_step(&optimizer->scaler, overflows);
+  optimizer->steps.spikes_in_a_row =
+      result->skips && !overflows ? optimizer->steps.spikes_in_a_row + 1 : 0;
   return HALAY_OK;
 }
 
-halay_status clip_result_await_if_dynamic(halay_optimizer *optimizer) {
-  return scaler_is_dynamic(&optimizer->scaler) ? clip_result_await(optimizer) : HALAY_OK;
+halay_status clip_result_await_if_skippable(halay_optimizer *optimizer) {
+  return optimizer->steps.could_skip || clip_may_skip(optimizer) ? clip_result_await(optimizer)
+                                                                 : HALAY_OK;
 }

@@ -21,10 +21,11 @@ enum {
   WANTS_STATISTICS = 64,
   IS_ASYNC = 128,
   WANTS_TO_SAVE = 256,
-  GRADIENTS_MAY_DIFFER = 512
+  GRADIENTS_MAY_DIFFER = 512,
+  SKIPS = 1024,
+  WITHDRAWS = 2048
 };
-_Static_assert(GRADIENTS_MAY_DIFFER < 1 << LOG_QUEUE_FIRST_FLAG_BIT,
-               "the log queue's flags lie above");
+_Static_assert(WITHDRAWS < 1 << LOG_QUEUE_FIRST_FLAG_BIT, "the log queue's flags lie above");
 
 /* Combines the ranks' flags and sample weights. Without weights the divisor is the number of ranks,
  * those that have joined included. */
@@ -34,9 +35,14 @@ static halay_status merge_headers(const call_header *headers, int ranks, uint32_
   while (headers[root].flags & HAS_JOINED) root++;
   bool has_weights = headers[root].flags & HAS_SAMPLE_WEIGHT;
   *total_weight = has_weights ? 0 : ranks;
+  for (int rank = 0; rank < ranks; rank++) *flags |= headers[rank].flags;
   for (int rank = 0; rank < ranks; rank++) {
-    *flags |= headers[rank].flags;
     if (headers[rank].flags & HAS_JOINED) continue;
+    if (*flags & WITHDRAWS && !(headers[rank].flags & WITHDRAWS))
+      return FAIL(HALAY_ERROR_MISMATCH,
+                  "halay_step: rank %d steps while another is in halay_withdraw_gradients", rank);
+    /* A rank that skips the batch may have failed before it knew its weight. */
+    if (*flags & (SKIPS | WITHDRAWS)) continue;
     if (has_weights != ((headers[rank].flags & HAS_SAMPLE_WEIGHT) != 0))
       return FAIL(HALAY_ERROR_MISMATCH,
                   "halay_step: rank %d gave a sample weight, but rank %d did not",
@@ -65,7 +71,7 @@ static halay_status check_weights_awaited(const halay_optimizer *optimizer) {
 
 static halay_status check_locally(halay_optimizer *optimizer, uint32_t *checksum) {
   TRY(groups_check(optimizer));
-  TRY(sampler_usage_check_step(optimizer));
+  if (optimizer->batch.use == BATCH_APPLY) TRY(sampler_usage_check_step(optimizer));
   TRY(replica_checksum_collect(optimizer, checksum));
   return check_weights_awaited(optimizer);
 }
@@ -75,6 +81,8 @@ static uint32_t own_flags(halay_optimizer *optimizer) {
   if (optimizer->layout.needs_replica_check) flags |= WANTS_REPLICA_CHECK;
   if (optimizer->batch.has_sample_weight) flags |= HAS_SAMPLE_WEIGHT;
   if (optimizer->batch.has_joined) flags |= HAS_JOINED;
+  if (optimizer->batch.use == BATCH_SKIP) flags |= SKIPS;
+  if (optimizer->batch.use == BATCH_WITHDRAW) flags |= WITHDRAWS;
   if (optimizer->batch.micro_batches > 0) flags |= HAS_ACCUMULATED;
   if (!optimizer->batch.expects_equal_gradients) flags |= GRADIENTS_MAY_DIFFER;
   if (stop_poll(&optimizer->stop)) flags |= WANTS_TO_STOP;
@@ -86,20 +94,26 @@ static uint32_t own_flags(halay_optimizer *optimizer) {
 /* `flags` has those of all ranks. */
 static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
   communicator *comm = optimizer->context->comm;
+  /* A withdrawal leaves the other flags, such as a request to stop, to the step that follows. */
+  if (flags & WITHDRAWS) {
+    batch_set_agreed(&optimizer->batch, (batch_flags){.use = BATCH_WITHDRAW});
+    return HALAY_OK;
+  }
   if (flags & WANTS_REPLICA_CHECK) TRY(replica_check_written(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(comm_merge_bits(comm, optimizer->work.is_active, optimizer->model.trained.count));
   /* Within one host, the reduction costs no more than the check would. With `reproducible` it must
    * run anyway, since a sum of equal terms may round. */
   bool are_equal = false;
-  if (!(flags & (GRADIENTS_MAY_DIFFER | HAS_JOINED)) && comm->topology.host_count > 1 &&
+  if (!(flags & (GRADIENTS_MAY_DIFFER | HAS_JOINED | SKIPS)) && comm->topology.host_count > 1 &&
       !optimizer->layout.reproducible)
     TRY(equal_gradients_check(optimizer, &are_equal));
   TRY(checkpoints_begin_step(optimizer->checkpoints));
   TRY(log_queue_step(&optimizer->log_queue, comm, flags, optimizer->batch.has_joined));
   if (flags & WANTS_TO_SAVE) save_choose_due_steps(optimizer);
   sampler_usage_note_step(optimizer);
-  batch_set_agreed(&optimizer->batch, (batch_flags){.travels_as_float32 = flags & HAS_ACCUMULATED,
+  batch_set_agreed(&optimizer->batch, (batch_flags){.use = flags & SKIPS ? BATCH_SKIP : BATCH_APPLY,
+                                                    .travels_as_float32 = flags & HAS_ACCUMULATED,
                                                     .wants_statistics = flags & WANTS_STATISTICS,
                                                     .overlaps_forward = flags & IS_ASYNC,
                                                     .are_gradients_equal = are_equal});

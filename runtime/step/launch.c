@@ -85,10 +85,8 @@ halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size
 
 halay_status launch_norm_phase(const halay_optimizer *optimizer, kernel_op op,
                                stream_handle stream) {
-  kernel_args args = {.op = op,
-                      .tables = optimizer->work.device.tables,
-                      .max_grad_norm =
-                          max_grad_norm(optimizer) > 0 ? max_grad_norm(optimizer) : INFINITY,
-                      .has_dynamic_scale = scaler_is_dynamic(&optimizer->scaler)};
+  clip_limits limits = {max_grad_norm(optimizer) > 0 ? max_grad_norm(optimizer) : INFINITY,
+                        skip_grad_norm(optimizer), clip_may_skip(optimizer)};
+  kernel_args args = {.op = op, .tables = optimizer->work.device.tables, .limits = limits};
   return launch_on(optimizer, &args, stream);
 }

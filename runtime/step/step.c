@@ -13,14 +13,30 @@
 
 /* ---- Before the update. */
 
+/* Without this limit, a diverged run or too low a skip_grad_norm would skip every step to its end.
+ */
+enum { MAX_SPIKES_IN_A_ROW = 100 };
+
+static halay_status check_spikes(halay_optimizer *optimizer) {
+  if (optimizer->steps.spikes_in_a_row < MAX_SPIKES_IN_A_ROW) return HALAY_OK;
+  optimizer->steps.spikes_in_a_row = 0;
+  return FAIL(HALAY_ERROR_ARGUMENT,
+              "halay_step: skip_grad_norm is %g, and has skipped the last %d steps; the latest "
+              "gradient norm was %g",
+              (double)skip_grad_norm(optimizer), MAX_SPIKES_IN_A_ROW,
+              optimizer->steps.report.grad_norm);
+}
+
 /* What each rank does alone. A failure still reaches the header, and so the other ranks. */
 static halay_status prepare(halay_optimizer *optimizer) {
   TRY(optimizer_check_ready(optimizer, "halay_step"));
   workspace_assign_norm_indices(&optimizer->work, &optimizer->layout.plan);
   /* A step without clipping ignores a GPU's flag that an earlier step was skipped, so the host must
    * read that step's result first. */
-  TRY(needs_norm_pass(optimizer) ? clip_result_await_if_dynamic(optimizer)
+  TRY(needs_norm_pass(optimizer) ? clip_result_await_if_skippable(optimizer)
                                  : clip_result_await(optimizer));
+  if (optimizer->batch.use == BATCH_WITHDRAW) return HALAY_OK;
+  TRY(check_spikes(optimizer));
   TRY(groups_follow_schedules(optimizer));
   if (scaler_is_out_of_skips(&optimizer->scaler, 0) && !batch_has_no_samples(&optimizer->batch))
     TRY(overflow_check_own_gradients(optimizer));
@@ -79,6 +95,7 @@ static void fill_tables(halay_optimizer *optimizer, double divisor) {
   fill_coefficients(optimizer);
   groups_use_corrections(optimizer, optimizer->steps.applied++);
   optimizer->steps.has_unread_clip_result |= needs_norm_pass(optimizer);
+  optimizer->steps.could_skip = clip_may_skip(optimizer);
 }
 
 static halay_status run_phases(halay_optimizer *optimizer) {
@@ -102,6 +119,7 @@ static void begin_report(halay_optimizer *optimizer, bool applies) {
   optimizer->steps.report =
       (halay_step_report){.size = sizeof(halay_step_report),
                           .applied = applies,
+                          .skipped = optimizer->batch.agreed.use == BATCH_SKIP,
                           .step = optimizer->steps.applied + applies,
                           .lr = first->hypers[HYPER_LR],
                           .momentum = algorithm->momentum ? algorithm->momentum(first) : 0,
@@ -114,19 +132,13 @@ static void forget_progress(halay_optimizer *optimizer) {
          optimizer->layout.plan.bucket_count * sizeof(bucket_progress));
 }
 
-/* A framework withdraws borrowed gradients with a step on no samples. Such a step is not counted,
- * and leaves the report of the one before. */
-static bool only_withdraws(const halay_optimizer *optimizer, double divisor) {
-  return divisor == 0 && optimizer->layout.borrows_gradients;
-}
-
 static halay_status update(halay_optimizer *optimizer, double divisor, bool applies) {
   TRY(borrowed_update_table(optimizer, 0, optimizer->model.trained.count));
   /* A rank may join after it has marked borrowed gradients ready, and those must not count. */
   if (optimizer->steps.has_joined_ranks && optimizer->layout.borrows_gradients)
     forget_progress(optimizer);
   TRY(optimizer->executor->prepare_gradients(optimizer));
-  if (!only_withdraws(optimizer, divisor)) begin_report(optimizer, applies);
+  if (optimizer->batch.agreed.use != BATCH_WITHDRAW) begin_report(optimizer, applies);
   /* One rank's gradients then stand for the sum of all ranks'. */
   if (optimizer->batch.agreed.are_gradients_equal) divisor /= optimizer->context->topology->size;
   if (applies) {
@@ -143,7 +155,9 @@ static halay_status step(halay_optimizer *optimizer, halay_status status, bool i
   double divisor = 0;
   bool is_refused = false;
   TRY(exchange_header(optimizer, status, is_async, &divisor, &is_refused));
-  bool is_out_of_skips = scaler_is_out_of_skips(&optimizer->scaler, 0);
+  batch_use use = optimizer->batch.agreed.use;
+  if (use != BATCH_APPLY) memset(optimizer->work.is_active, 0, optimizer->model.trained.count);
+  bool is_out_of_skips = use == BATCH_APPLY && scaler_is_out_of_skips(&optimizer->scaler, 0);
   bool applies = !is_refused && divisor > 0 &&
                  memchr(optimizer->work.is_active, true, optimizer->model.trained.count);
   TRY(update(optimizer, divisor, applies));
@@ -156,7 +170,7 @@ static halay_status step(halay_optimizer *optimizer, halay_status status, bool i
   batch_reset(&optimizer->batch, &optimizer->model.trained);
   forget_progress(optimizer);
   TRY(feeds_end_step(optimizer, applies));
-  bool counts = !only_withdraws(optimizer, divisor);
+  bool counts = use != BATCH_WITHDRAW;
   optimizer->steps.taken += counts;
   optimizer->context->engine->step += counts;
   if (is_refused) return non_finite_report(optimizer, "halay_step");

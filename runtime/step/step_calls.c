@@ -18,7 +18,7 @@ static halay_status share_hyperparameters(halay_context *context, halay_optimize
         HALAY_ERROR_MISMATCH,
         "halay_step: rank %d steps optimizer %u with %zu group(s), which this rank does not have",
         root, theirs->optimizer_number, (size_t)theirs->number);
-  if (status == HALAY_OK) status = clip_result_await_if_dynamic(optimizer);
+  if (status == HALAY_OK) status = clip_result_await_if_skippable(optimizer);
   TRY(share_status(context->comm, status));
   loss_scaler *from_root = &context->incoming_scaler;
   *from_root = optimizer->scaler;
@@ -68,6 +68,17 @@ halay_status halay_step(halay_optimizer *optimizer, halay_step_report *report) {
   REQUIRE(optimizer);
   halay_status status = step_and_report(optimizer, report, false);
   if (status == HALAY_OK || status == HALAY_ERROR_NOT_FINITE) TRY(memory_await_weights(optimizer));
+  return status;
+}
+
+halay_status halay_withdraw_gradients(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  if (!optimizer->layout.borrows_gradients)
+    return FAIL(HALAY_ERROR_ARGUMENT, "%s needs the option borrows_gradients", __func__);
+  batch_use before = optimizer->batch.use;
+  batch_set_use(&optimizer->batch, BATCH_WITHDRAW);
+  halay_status status = halay_step(optimizer, NULL);
+  batch_set_use(&optimizer->batch, before);
   return status;
 }
 

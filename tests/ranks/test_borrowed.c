@@ -321,16 +321,17 @@ TEST(a_ready_gradient_is_final) {
   scalars_destroy(&net);
 }
 
-TEST(a_step_with_no_samples_withdraws_ready_gradients_and_is_not_counted) {
+TEST(withdrawing_ready_gradients_is_no_step_and_keeps_a_request_to_stop) {
   scalars net = scalars_create();
   OK(halay_optimizer_set_gradients(net.optimizer, 0, 4,
                                    (const void *[]){net.one, NULL, net.one, net.one}));
   for (size_t i = 0; i < 4; i++)
     if (i != 1) OK(halay_param_ready(halay_optimizer_param(net.optimizer, i)));
-  OK(halay_set_sample_weight(net.optimizer, 0));
-  step_and_expect(&net, 0, 0, 0);
+  if (rank == 0) OK(halay_request_stop(net.optimizer));
+  OK(halay_withdraw_gradients(net.optimizer));
   OK(halay_optimizer_set_gradients(net.optimizer, 0, 1, &net.two));
   step_and_expect(&net, -2, 0, 0);
+  assert_true(halay_should_stop(net.optimizer));
   assert_int_equal(halay_optimizer_steps_taken(net.optimizer), 1);
   scalars_destroy(&net);
 }
@@ -344,6 +345,8 @@ TEST(calls_that_do_not_suit_the_option_are_refused) {
   FAILS(halay_optimizer_set_weights(ordinary, 0, 1, &spare), HALAY_ERROR_ARGUMENT,
         "needs the option borrows_gradients");
   FAILS(halay_expect_equal_gradients(ordinary), HALAY_ERROR_ARGUMENT,
+        "needs the option borrows_gradients");
+  FAILS(halay_withdraw_gradients(ordinary), HALAY_ERROR_ARGUMENT,
         "needs the option borrows_gradients");
   FAILS(halay_accumulate(net.optimizer), HALAY_ERROR_UNSUPPORTED, "never writes to borrowed");
   FAILS(halay_zero_grad(net.optimizer), HALAY_ERROR_UNSUPPORTED, "never writes to borrowed");
@@ -425,7 +428,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(weights_may_move_and_change_places),
       cmocka_unit_test(refused_addresses_change_nothing),
       cmocka_unit_test(a_ready_gradient_is_final),
-      cmocka_unit_test(a_step_with_no_samples_withdraws_ready_gradients_and_is_not_counted),
+      cmocka_unit_test(withdrawing_ready_gradients_is_no_step_and_keeps_a_request_to_stop),
       cmocka_unit_test(calls_that_do_not_suit_the_option_are_refused),
       cmocka_unit_test(all_ranks_must_borrow_or_none),
       cmocka_unit_test(a_wait_ends_early_only_for_the_name_that_another_rank_needs),

@@ -400,6 +400,63 @@ TEST(a_joined_rank_gets_the_error_of_non_finite_weights_but_not_of_a_dropped_ste
   }
 }
 
+static halay_step_report step_and_report(const net *self) {
+  halay_step_report report = {HALAY_STEP_REPORT_DEFAULTS};
+  OK(halay_step(self->optimizer, &report));
+  return report;
+}
+
+TEST(one_rank_skips_a_batch_for_all_even_after_its_gradients_are_ready) {
+  net_config config = {"lamb", HALAY_BF16, .options.bucket_bytes = 8192};
+  net run = create(config);
+  train(&run, 1, 1);
+  write_bad_gradients(&run, 7, NAN);
+  OK(halay_accumulate(run.optimizer));
+  for (int i = TENSORS - 1; i >= (rank == ranks - 1); i--) OK(halay_param_ready(tensor(&run, i)));
+  OK(rank == ranks - 1 ? halay_skip_batch(run.optimizer)
+                       : halay_set_sample_weight(run.optimizer, 3));
+  halay_step_report report = step_and_report(&run);
+  assert_true(report.skipped && !report.applied && report.step == 1);
+  train(&run, 2, 2);
+  assert_int_equal(halay_optimizer_steps_taken(run.optimizer), 3);
+  assert_int_equal(digest_of(&run), digest_after(config, 2));
+  destroy(&run);
+}
+
+TEST(a_limit_on_the_norm_skips_spikes_and_nans_without_a_trace) {
+  for (int clips = 0; clips < 2; clips++) {
+    net_config config = {"adamw", .max_grad_norm = clips};
+    net run = create(config);
+    OK(halay_optimizer_set(run.optimizer, "skip_grad_norm", 1000));
+    train(&run, 1, 1);
+    write_bad_gradients(&run, 7, 1e6F);
+    halay_step_report report = step_and_report(&run);
+    assert_true(report.skipped && report.step == 1);
+    NEAR(report.grad_norm * ranks / 1e6, 1, 1e-3);
+    write_bad_gradients(&run, 7, NAN);
+    OK(halay_step(run.optimizer, NULL));
+    OK(halay_optimizer_set(run.optimizer, "skip_grad_norm", 0));
+    train(&run, 2, 2);
+    assert_int_equal(digest_of(&run), digest_after(config, 2));
+    destroy(&run);
+  }
+}
+
+TEST(a_spike_keeps_the_loss_scale_and_endless_spikes_are_an_error) {
+  halay_optimizer *optimizer = one_tensor("sgd", 1);
+  halay_loss_scale scale = {HALAY_LOSS_SCALE_DEFAULTS, .mode = HALAY_SCALE_DYNAMIC, .scale = 4};
+  OK(halay_optimizer_set_loss_scale(optimizer, &scale));
+  OK(halay_optimizer_set(optimizer, "skip_grad_norm", 1));
+  for (int i = 0; i < 100; i++) {
+    put_floats(optimizer, grads_of(optimizer, "w"), HALAY_F32, (float[]){8}, 1);
+    OK(halay_step(optimizer, NULL));
+  }
+  FAILS(halay_step(optimizer, NULL), HALAY_ERROR_ARGUMENT, "skip_grad_norm is 1, *100 steps*was 2");
+  OK(halay_optimizer_get_loss_scale(optimizer, &scale));
+  NEAR(scale.scale, 4, 0);
+  OK(halay_optimizer_destroy(optimizer));
+}
+
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_nan_in_step_45_stops_the_saves_and_loading_step_40_recovers),
@@ -407,6 +464,9 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_dropped_batch_leaves_no_trace_whoever_reads_the_report),
       cmocka_unit_test(dropped_steps_keep_their_momentum_correction),
       cmocka_unit_test(a_dropped_step_is_reported_though_clipping_stops),
+      cmocka_unit_test(one_rank_skips_a_batch_for_all_even_after_its_gradients_are_ready),
+      cmocka_unit_test(a_limit_on_the_norm_skips_spikes_and_nans_without_a_trace),
+      cmocka_unit_test(a_spike_keeps_the_loss_scale_and_endless_spikes_are_an_error),
       cmocka_unit_test(a_square_that_overflows_is_an_error),
       cmocka_unit_test(a_sum_or_a_compression_that_overflows_is_an_error),
       cmocka_unit_test(an_update_may_reach_the_greatest_float16_but_not_pass_it),

@@ -91,8 +91,8 @@ TEST(a_presets_patterns_are_checked_too) {
   halay_optimizer *optimizer = uncommitted("graphcore-bert/LAMB");
   add(optimizer, "norm/beta");
   OK(halay_optimizer_commit(optimizer));
-  assert_warnings("the no_adapt pattern 'gamma' matches no tensor; it is the preset's, and "
-                  "halay_optimizer_set_patterns replaces it|");
+  assert_warnings("the no_adapt pattern 'gamma' matches no tensor; it is the preset's, so give "
+                  "a list of your own|");
   add(optimizer, "norm/Gamma");
   BAD(halay_optimizer_commit(optimizer), "'norm/Gamma'*the preset's");
 }

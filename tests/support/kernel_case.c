@@ -111,8 +111,9 @@ void kernel_case_choose(kernel_case *self, uint64_t seed) {
   args->destination_type = types[noise_below(&seed, LENGTH(types))];
   args->source_count = one_in(&seed, 2) ? 1 : (int)noise_below(&seed, MAX_GPU_OPERANDS + 1);
   args->destination_count = (int)noise_below(&seed, CASE_DESTINATIONS + 1);
-  args->max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
-  args->has_dynamic_scale = one_in(&seed, 2);
+  args->limits.max_grad_norm = one_in(&seed, 4) ? INFINITY : 1;
+  args->limits.may_skip = one_in(&seed, 2);
+  args->limits.skip_grad_norm = args->limits.may_skip && one_in(&seed, 3) ? 2 : 0;
   args->includes_frozen = !optimizes(args->op) && args->op != KERNEL_SUM_NORM && one_in(&seed, 2);
   args->wants_statistics = one_in(&seed, 3);
   args->streaming = one_in(&seed, 2);

@@ -36,7 +36,7 @@ static bool random_bool(uint64_t *seed) { return noise_below(seed, 2); }
 static void randomize(uint64_t seed) {
   fixture.coefficients = random_coefficients(&seed);
   fixture.scalars.grad_scale = positive(&seed);
-  fixture.args.max_grad_norm = positive(&seed);
+  fixture.args.limits.max_grad_norm = positive(&seed);
   fixture.args.may_fuse_apply = random_bool(&seed);
   fixture.args.streaming = random_bool(&seed);
   fixture.args.destination_count = (int)noise_below(&seed, MAX_DESTINATIONS + 1);

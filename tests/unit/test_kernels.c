@@ -107,8 +107,8 @@ static void expect_skips_only_if_not_finite(backend *kernels) {
   for (size_t i = 0; i < COUNT(values); i++) {
     one_tensor_reset(&fixture, BLOCK_LENGTH + 5, 1, 0);
     fixture.coefficients = (kernel_coefficients){.m_gain = 1, .lr = 1};
-    fixture.args.max_grad_norm = INFINITY;
-    fixture.args.has_dynamic_scale = true;
+    fixture.args.limits.max_grad_norm = INFINITY;
+    fixture.args.limits.may_skip = true;
     fixture.grad[BLOCK_LENGTH + 4] = values[i];
     float expected = isfinite(values[i]) ? fixture.w[0] - fixture.grad[0] : fixture.w[0];
     one_tensor_run(&fixture, kernels, KERNEL_SUM_NORM);

@@ -19,6 +19,7 @@ void batch_reset(batch_state *self, const list *trained) {
     param->batch.is_accumulated = param->batch.is_ready = false;
   }
   self->status = BATCH_EMPTY;
+  self->use = BATCH_APPLY;
   self->micro_batches = 0;
   self->has_sample_weight = self->expects_equal_gradients = false;
 }

@@ -9,8 +9,17 @@
 
 typedef enum batch_status { BATCH_EMPTY, BATCH_ACCUMULATING, BATCH_MARKED_READY } batch_status;
 
+/* What a step does with its batch. If the ranks ask for different uses, the last one listed wins.
+ */
+typedef enum batch_use {
+  BATCH_APPLY,
+  BATCH_SKIP,    /* see halay_skip_batch */
+  BATCH_WITHDRAW /* see halay_withdraw_gradients; such a step is not counted */
+} batch_use;
+
 /* What the ranks found in the latest step's header. */
 typedef struct batch_flags {
+  batch_use use;
   bool travels_as_float32;  /* some rank has accumulated 16-bit gradients in float32 */
   bool wants_statistics;    /* an outfeed wants statistics */
   bool overlaps_forward;    /* some rank is in halay_step_async */
@@ -19,6 +28,7 @@ typedef struct batch_flags {
 
 typedef struct batch_state {
   batch_status status;
+  batch_use use;          /* what this rank asks for */
   uint64_t micro_batches; /* in the accumulators */
   bool has_sample_weight, expects_equal_gradients;
   double sample_weight;
@@ -31,9 +41,12 @@ typedef struct batch_state {
 halay_status batch_check_empty(const batch_state *self, const char *call);
 halay_status batch_check_none_ready(const batch_state *self, const char *call);
 
+/* Whether this rank knows that the step will not use its gradients. */
 static inline bool batch_has_no_samples(const batch_state *self) {
-  return self->has_sample_weight && self->sample_weight == 0;
+  return self->use != BATCH_APPLY || (self->has_sample_weight && self->sample_weight == 0);
 }
+
+static inline void batch_set_use(batch_state *self, batch_use use) { self->use = use; }
 
 static inline void batch_set_agreed(batch_state *self, batch_flags agreed) {
   self->agreed = agreed;

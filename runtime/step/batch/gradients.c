@@ -166,10 +166,18 @@ halay_status halay_zero_grad(halay_optimizer *optimizer) {
   return zero_blocks(optimizer, 0, optimizer->layout.plan.block_count);
 }
 
+halay_status halay_skip_batch(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  optimizer->batch.use = BATCH_SKIP;
+  return HALAY_OK;
+}
+
 halay_status halay_discard_batch(halay_optimizer *optimizer) {
   REQUIRE(optimizer);
   TRY(batch_check_none_ready(&optimizer->batch, __func__));
+  batch_use use = optimizer->batch.use;
   batch_reset(&optimizer->batch, &optimizer->model.trained);
+  optimizer->batch.use = use; /* The other ranks have yet to learn of a skip. */
   return HALAY_OK;
 }
 

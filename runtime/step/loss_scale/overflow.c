@@ -33,7 +33,8 @@ halay_status overflow_check_own_gradients(halay_optimizer *optimizer) {
 
 halay_status overflow_check_sum(halay_optimizer *optimizer) {
   TRY(clip_result_await(optimizer));
-  if (!optimizer->steps.report.skipped) return HALAY_OK;
+  if (!optimizer->steps.report.skipped || isfinite(optimizer->steps.report.grad_norm))
+    return HALAY_OK;
   TRY(download_norms(optimizer));
   const workspace *work = &optimizer->work;
   const kernel_block *block = optimizer->layout.plan.blocks;

@@ -18,7 +18,7 @@ halay_status halay_optimizer_get_loss_scale(halay_optimizer *optimizer, halay_lo
   REQUIRE(scale);
   TRY(sized_struct_check("halay_loss_scale", scale));
   TRY(context_begin_call(optimizer->context, __func__));
-  TRY(clip_result_await_if_dynamic(optimizer));
+  TRY(clip_result_await_if_skippable(optimizer));
   sized_struct_write(scale, &optimizer->scaler.current, sizeof optimizer->scaler.current);
   return HALAY_OK;
 }

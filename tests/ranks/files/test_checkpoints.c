@@ -336,6 +336,81 @@ TEST(replicas_that_differ_are_not_saved) {
   scratch_remove(folder);
 }
 
+/* ---- Attachments. */
+
+typedef struct read_values {
+  float weights, own;
+  halay_status verdict;
+} read_values;
+
+static void *place(void *user, const halay_attachment *attachment) {
+  read_values *values = user;
+  if (attachment->is_weights) return &values->weights;
+  return attachment->name[0] == '0' + rank ? &values->own : NULL;
+}
+
+static halay_status check_read(void *user) {
+  halay_status verdict = ((read_values *)user)->verdict;
+  return verdict == HALAY_OK ? HALAY_OK : halay_fail(verdict, "it is not mine");
+}
+
+static halay_status load_attached(halay_checkpoints *checkpoints, read_values *values) {
+  halay_attachment_reader reader = {HALAY_ATTACHMENT_READER_DEFAULTS, place, check_read, values};
+  return halay_checkpoints_load_attached(checkpoints, NULL, &reader, NULL);
+}
+
+TEST(attachments_from_the_device_and_the_host_take_the_place_of_the_weights) {
+  scratch_make(folder);
+  halay_optimizer *optimizer = one_tensor("adamw", 1);
+  halay_checkpoints *checkpoints = open_in(optimizer, (halay_checkpoints_options){0});
+  put_floats(optimizer, grads_of(optimizer, "w"), HALAY_F32, (float[]){10}, 1);
+  OK(halay_step(optimizer, NULL));
+  float own = (float)rank;
+  halay_attachment attached[] = {{HALAY_ATTACHMENT_DEFAULTS, "renamed", HALAY_F32,
+                                  .data = weights_of(optimizer, "w"), .is_weights = true,
+                                  .rank = ranks - 1},
+                                 {HALAY_ATTACHMENT_DEFAULTS, (char[]){(char)('0' + rank), 0},
+                                  HALAY_F32, .data = &own, .rank = rank}};
+  OK(halay_checkpoints_save_attached(checkpoints, attached, COUNT(attached)));
+  own = NAN;
+  OK(halay_checkpoints_save_attached(checkpoints, attached, COUNT(attached)));
+  FAILS(halay_checkpoints_close(checkpoints), HALAY_ERROR_NOT_FINITE, "'0' or its optimizer state");
+  attached[0].rank = ranks;
+  FAILS(halay_checkpoints_save_attached(checkpoints, attached, 1), HALAY_ERROR_ARGUMENT,
+        "'renamed'");
+  OK(halay_checkpoints_close(checkpoints));
+
+  halay_optimizer *next = one_tensor("adamw", 1);
+  halay_param *added = NULL;
+  OK(halay_optimizer_add(next, "added", HALAY_F32, NULL, 0, &added));
+  OK(halay_optimizer_commit(next));
+  OK(halay_param_set_update_count(added, 5));
+  checkpoints = open_in(next, (halay_checkpoints_options){0});
+  read_values values = {.verdict = rank == ranks - 1 ? HALAY_ERROR_FILE : HALAY_OK};
+  FAILS(load_attached(checkpoints, &values), HALAY_ERROR_FILE, "step-1: it is not mine");
+  assert_int_equal(halay_optimizer_steps_taken(next), 0);
+  values = (read_values){.own = -1};
+  OK(load_attached(checkpoints, &values));
+  float moment = 0;
+  OK(halay_param_read_state(halay_optimizer_find(next, "w"), "m", &moment, 1));
+  NEAR(moment, 1, 1e-6);
+  NEAR(values.weights, -1e-3, 1e-6);
+  NEAR(values.own, rank, 0);
+  assert_int_equal(halay_param_update_count(added), 0);
+
+  halay_optimizer *counter = NULL;
+  OK(halay_optimizer_create(context, "sgd", NULL, &counter));
+  OK(halay_optimizer_add_variable(counter, "unused", HALAY_F32, NULL, 0, NULL, NULL));
+  OK(halay_optimizer_commit(counter));
+  OK(load_attached(open_in(counter, (halay_checkpoints_options){.loads_only = true}), &values));
+  OK(halay_step(counter, NULL));
+  assert_int_equal(halay_optimizer_steps_taken(counter), 2);
+  OK(halay_optimizer_destroy(counter));
+  OK(halay_optimizer_destroy(next));
+  OK(halay_optimizer_destroy(optimizer));
+  scratch_remove(folder);
+}
+
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_checkpoint_loads_on_any_ranks_strategy_and_device),
@@ -348,6 +423,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(another_models_checkpoint_is_refused_and_nothing_changes),
       cmocka_unit_test(a_signal_on_one_rank_saves_at_the_next_step_and_stops_all),
       cmocka_unit_test(replicas_that_differ_are_not_saved),
+      cmocka_unit_test(attachments_from_the_device_and_the_host_take_the_place_of_the_weights),
   };
   return run_job_on(argc > 1 ? argv[1] : "cpu", tests, COUNT(tests));
 }
