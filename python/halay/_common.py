@@ -10,6 +10,7 @@ from halay._core.handles import barrier as barrier
 from halay._core.handles import poll as poll
 from halay._core.handles import synchronize as synchronize
 from halay._core.library import cuda_built as cuda_built
+from halay._core.metrics import average_metrics as average_metrics
 from halay._core.process_sets import ProcessSet as ProcessSet
 from halay._core.process_sets import add_process_set as add_process_set
 from halay._core.process_sets import global_process_set as global_process_set

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 ARGUMENT, ORDER, UNSUPPORTED, RESOURCE, MISMATCH, TIMEOUT, TRANSPORT = range(1, 8)
-DEVICE, NOT_FINITE, CANCELLED = 9, 10, 12
+DEVICE, NOT_FINITE, FILE, CANCELLED = range(9, 13)
 # After one of these statuses the context is unusable.
 FATAL = (TIMEOUT, TRANSPORT, DEVICE, CANCELLED)
 
@@ -25,7 +25,8 @@ _TRANSLATIONS = {
         "hvd.broadcast_parameters, and hvd.broadcast_optimizer_state if one rank loaded a state"
     ),
     "add a shared tensor only once": "tie weights by using one Parameter in both places",
-    "load a checkpoint.": "load the state_dict of both the model and the optimizer.",
+    "load a checkpoint.": "load a checkpoint of both the model and the optimizer.",
+    "allow a change of ": "give hvd.Checkpoints allow_changes with ",
     "or else give halay_options.allgather": "or with torchrun and no mpi4py communicator",
     "timeout_seconds, or else HALAY_TIMEOUT_SECONDS": "HALAY_TIMEOUT_SECONDS",
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterable
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -25,30 +26,48 @@ _SIGNATURES = {
     "s": "last_error",
     "sp": "optimizer_strategy",
     "b": "has_cuda",
-    "bp": "allows_threads",
+    "bp": "allows_threads checkpoints_is_due should_stop",
+    "idp": "schedule_constant",
+    "idlp": "schedule_cosine",
+    "iddddp": "schedule_polynomial",
+    "iis": "fail",
     "ip": "rank size local_rank local_size cross_rank cross_size gpu_index shutdown wait "
-    "shutdown_at_exit "
+    "shutdown_at_exit skip_batch withdraw_gradients request_stop checkpoints_wait "
+    "checkpoints_close optimizer_remove_outfeeds "
     "process_set_remove timeline_stop optimizer_commit optimizer_roll_back optimizer_destroy "
     "param_ready param_mark_written expect_equal_gradients logs_create",
     "ipp": "init join poll step optimizer_add_group optimizer_set_stream param_set_group "
     "optimizer_set_loss_scale logs_average callbacks_create callbacks_add_lr_schedule "
-    "on_train_begin on_batch_end on_epoch_end last_step_report",
+    "on_train_begin on_batch_end on_epoch_end last_step_report sampler_next outfeed_dequeue",
     "ipd": "set_sample_weight",
     "ipi": "optimizer_broadcast bind_gpu",
-    "ipl": "param_set_update_count on_epoch_begin on_batch_begin",
-    "ips": "timeline_start",
+    "ipl": "param_set_update_count on_epoch_begin on_batch_begin schedule_add_staircase",
+    "ips": "timeline_start checkpoints_allow_change",
     "ipdp": "callbacks_add_lr_warmup",
+    "ipll": "sampler_seek",
+    "iplp": "schedule_rate",
+    "ippp": "optimizer_add_outfeed",
+    "ippz": "checkpoints_save_attached",
     "ipsd": "optimizer_set group_set logs_set",
+    "ipsl": "schedule_add_warmup",
     "ipsp": "optimizer_get logs_get wait_unless_needed",
-    "ipzp": "result",
+    "ipss": "checkpoints_require_same",
+    "ipzp": "result outfeed_create",
+    "issp": "preset_get",
     "ippzp": "process_set_add",
-    "ipspl": "param_read_state param_write_state",
-    "ipspp": "optimizer_create",
-    "ipzzp": "optimizer_set_gradients optimizer_set_weights",
+    "ipsdd": "logs_add",
+    "ipspl": "param_read_state param_write_state outfeed_enqueue",
+    "ipspp": "optimizer_create checkpoints_open checkpoints_load_attached",
+    "ipspz": "optimizer_set_patterns",
+    "ipzpp": "schedule_stepped",
+    "ipzzp": "optimizer_set_gradients optimizer_set_weights outfeed_read",
+    "ipllpp": "sampler_create",
+    "ipsipipp": "optimizer_add_variable",
     "ipsipippp": "optimizer_adopt",
-    "lp": "param_update_count optimizer_steps_taken",
+    "lp": "param_update_count optimizer_steps_taken sampler_steps_per_epoch",
     "ppz": "optimizer_group",
-    "vp": "handle_free logs_destroy callbacks_destroy",
+    "vp": "handle_free logs_destroy callbacks_destroy sampler_destroy schedule_destroy",
+    "zpz": "outfeed_entry_count",
 }
 for _letters, _names in _SIGNATURES.items():
     for _name in _names.split():
@@ -88,3 +107,9 @@ def encode(text: str) -> bytes:
     if "\0" in text:
         raise ValueError(f"{text!r} has a NUL character")
     return text.encode(errors="surrogateescape")
+
+
+def encode_list(texts: str | Iterable[str]) -> ctypes.Array[c_char_p]:
+    """A lone string counts as a list of one, and not of its characters."""
+    encoded = [encode(text) for text in ([texts] if isinstance(texts, str) else texts)]
+    return (c_char_p * len(encoded))(*encoded)

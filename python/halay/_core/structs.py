@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 Multiplier = ctypes.CFUNCTYPE(c_double, c_void_p, c_double)
@@ -84,6 +84,62 @@ class StepReport(_Sized):
         grad_norm=c_double,
         loss_scale=c_double,
     )
+
+
+class CheckpointsOptions(_Sized):
+    _fields_ = _fields(
+        stops_on_signal=c_bool,
+        keep=c_int64,
+        every_steps=c_int64,
+        loads_only=c_bool,
+        every_seconds=c_double,
+    )
+
+
+class Attachment(_Sized):
+    _fields_ = _fields(
+        name=c_char_p,
+        dtype=c_int,
+        ndim=c_int,
+        shape=ctypes.POINTER(c_int64),
+        data=c_void_p,
+        is_weights=c_bool,
+        may_hold_nan=c_bool,
+        rank=c_int,
+    )
+
+
+PlaceAttachment = ctypes.CFUNCTYPE(c_void_p, c_void_p, ctypes.POINTER(Attachment))
+CheckAttachments = ctypes.CFUNCTYPE(c_int, c_void_p)
+
+
+class AttachmentReader(_Sized):
+    _fields_ = _fields(place=PlaceAttachment, check=CheckAttachments, user=c_void_p)
+
+
+class SamplerOptions(_Sized):
+    _fields_ = _fields(in_order=c_bool, drop_last=c_bool, seed=c_uint64, micro_batch_size=c_int64)
+
+
+class Batch(_Sized):
+    _fields_ = _fields(
+        epoch=c_int64,
+        index=c_int64,
+        global_count=c_int64,
+        first=c_int64,
+        count=c_int64,
+        samples=ctypes.POINTER(c_int64),
+    )
+
+
+class OutfeedOptions(_Sized):
+    _fields_ = _fields(
+        mode=c_char_p, filters=ctypes.POINTER(c_char_p), filter_count=c_size_t, every_steps=c_int64
+    )
+
+
+class OutfeedEntry(_Sized):
+    _fields_ = _fields(key=c_char_p, values=ctypes.POINTER(ctypes.c_float), length=c_int64)
 
 
 class Loop(_Sized):

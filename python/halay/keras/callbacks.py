@@ -10,8 +10,8 @@ from typing import Any, Optional
 
 import numpy as np
 
-from halay._core import world
-from halay._core.library import c, check, create, encode
+from halay._core.library import c, check
+from halay._core.metrics import average_metrics
 from halay._core.structs import LrScheduleOptions, LrWarmupOptions
 from halay.keras._backend import keras
 from halay.keras._lr_runner import LrRunner
@@ -67,23 +67,9 @@ class MetricAverageCallback(keras.callbacks.Callback):
                 arrays[name] = value
             elif isinstance(value, (numbers.Real, np.ndarray)):
                 scalars[name] = value
-        logs.update(_averaged(scalars))
+        logs.update(average_metrics(scalars))
         for name, value in arrays.items():
             logs[name] = allreduce(value, name=f"metric {name}")
-
-
-def _averaged(metrics: dict[str, Any]) -> dict[str, float]:
-    handle, mean, means = create(c.halay_logs_create), ctypes.c_double(), {}
-    try:
-        for name, value in metrics.items():
-            check(c.halay_logs_set(handle, encode(name), float(value)))
-        check(c.halay_logs_average(world.context_to_communicate().handle, handle))
-        for name in metrics:
-            check(c.halay_logs_get(handle, encode(name), ctypes.byref(mean)))
-            means[name] = mean.value
-    finally:
-        c.halay_logs_destroy(handle)
-    return means
 
 
 class _LrCallback(keras.callbacks.Callback):

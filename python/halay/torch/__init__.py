@@ -6,9 +6,13 @@ from halay.torch._autograd import collectives
 from halay.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
 from halay.torch._broadcasts import broadcast_optimizer_state as broadcast_optimizer_state
 from halay.torch._broadcasts import broadcast_parameters as broadcast_parameters
+from halay.torch._checkpoints.checkpoints import Checkpoints as Checkpoints
+from halay.torch._data_loader import DataLoader as DataLoader
 from halay.torch._devices import init as init
 from halay.torch._distributed import DistributedOptimizer as DistributedOptimizer
 from halay.torch._join import join as join
+from halay.torch._sample_weights import weighted as weighted
+from halay.torch._sampler import Sampler as Sampler
 from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
 
 allreduce = collectives.allreduce

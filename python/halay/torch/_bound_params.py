@@ -74,6 +74,10 @@ class BoundParam:
             )
         return copy.copy_(tensor.detach().to_dense())
 
+    def new_host_tensor(self) -> Tensor:
+        """Returns float32 memory whose elements lie in the library's order."""
+        return torch.empty_strided(self.shape, self.strides, dtype=torch.float32, device="cpu")
+
     def check_unchanged(self) -> None:
         param = self.param
         if (param.shape, param.dtype, param.device) != (self.shape, self.param_dtype, self.device):
@@ -191,6 +195,13 @@ class BoundParams:
                 if now != before:
                     check(c.halay_param_mark_written(bound.handle))
             self._versions = versions
+
+    def addresses_of_unwritten(self) -> set[int]:
+        """Returns the weights that the program has left alone since the last step or broadcast."""
+        seen = zip(self.params, self._addresses, self._versions)
+        return {
+            at for param, at, version in seen if (param.data_ptr(), param._version) == (at, version)
+        }
 
     def invalidate_graphs(self, updated: list[Tensor]) -> None:
         """A graph that has saved any of these weights becomes invalid."""

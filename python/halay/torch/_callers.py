@@ -30,9 +30,19 @@ def overflow_flags() -> list[Any] | None:
 
 
 def scale_of_scaler() -> float:
-    """Returns GradScaler's scale within scaler.step, or else 0."""
-    scaler = (_variables_of(".grad_scaler", "step") or {}).get("self")
-    return float(scaler.get_scale()) if scaler else 0.0
+    """Returns GradScaler's scale within scaler.step or scaler.unscale_, or else 0."""
+    variables = _variables_of(".grad_scaler", "step") or _variables_of(".grad_scaler", "unscale_")
+    return float(variables["self"].get_scale()) if variables else 0.0
+
+
+def add_missing_overflow_flag() -> list[Any]:
+    """Within scaler.step, returns a new flag if GradScaler has none, for lack of any gradient."""
+    variables = _variables_of(".grad_scaler", "step") or {}
+    flags = variables.get("optimizer_state", {}).get("found_inf_per_device")
+    if flags != {}:
+        return []
+    scale = variables["self"]._scale
+    return [flags.setdefault(scale.device, scale.new_zeros(()))]
 
 
 def is_attribute_read_by_scaler() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -19,15 +20,21 @@ from halay._core.operations import reduce_options
 from halay._core.process_sets import ProcessSet, global_process_set
 from halay._core.reductions import Average
 from halay.torch._autograd import collectives
-from halay.torch._callers import is_attribute_read_by_scaler
+from halay.torch._callers import is_attribute_read_by_scaler, scale_of_scaler
 from halay.torch._devices import bind_gpu_of
 from halay.torch._eager import eagerly, is_compiling
 from halay.torch._fused import FusedOptimizer
 from halay.torch._gradients import Gradients
 from halay.torch._groups import params_of, update_groups
+from halay.torch._intents import STEP, Flag, all_flags
 from halay.torch._overlap import EarlyAllreduces
 from halay.torch._reducer import Reducer
 from halay.torch._replicas import ReplicaCheck
+from halay.torch._report import StepReport
+
+
+class _BatchSkipped(Exception):
+    """Ends a step before the wrapped optimizer updates, even from inside its closure."""
 
 
 class _Distributed(Optimizer):
@@ -40,6 +47,11 @@ class _Distributed(Optimizer):
     process_set: ProcessSet
     _synchronized_by = ""
     _skips_synchronize = False
+    # These are for step_report. The norm stays a tensor, since reading it would wait for the GPU.
+    _was_skipped = False
+    _loss_scale = 1.0
+    _norm: Tensor | float = math.nan
+    _next_norm: Tensor | float = math.nan
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -49,6 +61,9 @@ class _Distributed(Optimizer):
             if self._gradients.has_unreduced_pass or self._synchronized_by != "program":
                 self._reduce()
             self._synchronized_by = "scaler"
+            # On an overflow, GradScaler never calls step().
+            self._was_skipped, self._norm = True, math.nan
+            self._loss_scale = scale_of_scaler() or 1.0
         return self.__dict__["param_groups"]  # type: ignore[no-any-return]
 
     @param_groups.setter
@@ -71,11 +86,14 @@ class _Distributed(Optimizer):
         return self._gradients.last_pass.no_sync()
 
     @eagerly
-    def _reduce(self) -> None:
-        if self._gradients.has_peers:
-            # As in Horovod, ranks may edit their gradients differently after synchronize().
-            self._gradients.make_equal(may_differ=self._synchronized_by == "program")
-            self._prepare_overlap()
+    def _reduce(self) -> int:
+        """Returns the flags of all ranks."""
+        if not self._gradients.is_reducing:
+            return Flag.SKIPS_BATCH * self._gradients.skips_batch
+        # As in Horovod, ranks may edit their gradients differently after synchronize().
+        flags = self._gradients.make_equal(may_differ=self._synchronized_by == "program")
+        self._prepare_overlap()
+        return flags
 
     def _prepare_overlap(self) -> None:
         if self._overlap.prepare():
@@ -90,7 +108,17 @@ class _Distributed(Optimizer):
         """Collective. Clips the reduced gradients to this global 2-norm, and returns their norm."""
         self._gradients.reduce_replaced()
         self._gradients.read_all()
-        return torch.nn.utils.clip_grad_norm_(params_of(self.param_groups), max_norm)
+        self._next_norm = torch.nn.utils.clip_grad_norm_(params_of(self.param_groups), max_norm)
+        return self._next_norm
+
+    def skip_batch(self) -> None:
+        """Makes the next step() change nothing on any rank. One rank may call this alone."""
+        self._gradients.skips_batch = True
+
+    @property
+    def step_report(self) -> StepReport:
+        """The norm is the one that optimizer.clip_grad_norm_ found."""
+        return StepReport(self._was_skipped, float(self._norm), self._loss_scale)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -112,9 +140,14 @@ class _Distributed(Optimizer):
                 stacklevel=3,
             )
         if not by or (by == "program" and not self._skips_synchronize):
-            self._reduce()
-        self._synchronized_by = ""
+            flags = self._reduce()
+        else:
+            flags = all_flags(eagerly(gradients.begin_call)(STEP))
+        self._synchronized_by, self._was_skipped = "", bool(flags & Flag.SKIPS_BATCH)
+        self._norm, self._next_norm = self._next_norm, math.nan
         gradients.reset()
+        if self._was_skipped:
+            raise _BatchSkipped
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         def evaluate() -> Any:
@@ -127,9 +160,12 @@ class _Distributed(Optimizer):
                 return collectives.allreduce(loss, op=self.op, process_set=self.process_set)
             return loss
 
-        if closure is None:
-            self._synchronize_for_step()
-        result = super().step() if closure is None else super().step(evaluate)
+        try:
+            if closure is None:
+                self._synchronize_for_step()
+            result = super().step() if closure is None else super().step(evaluate)
+        except _BatchSkipped:
+            return None
         if self._gradients.has_peers:
             self._replica_check.after_step(self._named_parameters)
         return result
@@ -152,7 +188,9 @@ class _Distributed(Optimizer):
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
-        self._synchronized_by = ""
+        if self._synchronized_by == "scaler":
+            self._gradients.skips_batch = False  # GradScaler has skipped that step itself.
+        self._synchronized_by, self._next_norm = "", math.nan
         self._gradients.before_zero_grad(bool(keywords.get("set_to_none", all(arguments))))
         super().zero_grad(*arguments, **keywords)
 

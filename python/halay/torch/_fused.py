@@ -15,12 +15,13 @@ from torch import Tensor
 from halay._core import world
 from halay._core.compression import COMPRESSION_CODES, Compression
 from halay._core.handles import ALLREDUCE
-from halay._core.library import c
+from halay._core.library import c, check
 from halay._core.operations import reduce_options
 from halay._core.process_sets import global_process_set
 from halay._core.reductions import Average
 from halay.torch._autograd import collectives
 from halay.torch._bound_params import can_be_trained
+from halay.torch._callers import add_missing_overflow_flag
 from halay.torch._clipping import PendingClip
 from halay.torch._devices import bind_gpu_of
 from halay.torch._eager import eagerly
@@ -29,7 +30,9 @@ from halay.torch._fused_step import FusedStep
 from halay.torch._gradients import Gradients
 from halay.torch._groups import params_of, update_groups
 from halay.torch._lazy import no_dispatch
+from halay.torch._outfeed import Outfeed
 from halay.torch._reducer import Reducer
+from halay.torch._report import StepReport
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -37,6 +40,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     Every subclass also takes:
       max_grad_norm             clips the averaged gradients to this global norm
+      skip_grad_norm            skips a step whose norm is above this, or is not finite
+      no_decay, no_adapt        regular expressions for the names of parameters that get no weight
+                                decay, or in Lamb no trust ratio
+      grad_dtype                torch.float32 accumulates 16-bit parameters' gradients in that type
       strategy                  "auto", or else "sharded", "hybrid" or "replicated"
       compression               hvd.Compression.bf16 or fp16, the type that gradients are sent in
       backward_passes_per_step  how many backward passes a step has; by default it is guessed
@@ -54,12 +61,23 @@ class FusedOptimizer(torch.optim.Optimizer):
         params: Iterable[Any],
         defaults: dict[str, Any],
         *,
+        skip_grad_norm: float | None = None,
+        no_decay: str | Iterable[str] | None = None,
+        no_adapt: str | Iterable[str] | None = None,
+        grad_dtype: torch.dtype | None = None,
+        _preset: str | None = None,
         strategy: str = "auto",
         compression: Any = Compression.none,
         backward_passes_per_step: int | None = None,
     ) -> None:
         if compression not in COMPRESSION_CODES:
             raise ValueError("compression must be hvd.Compression.none, fp16 or bf16")
+        if grad_dtype not in (None, torch.float32):
+            raise ValueError(f"grad_dtype is {grad_dtype}, but must be torch.float32 or None")
+        if grad_dtype and not hasattr(Tensor, "grad_dtype"):
+            raise ValueError(f"grad_dtype needs PyTorch 2.10 or later, not {torch.__version__}")
+        self.skip_grad_norm, self._grad_dtype = skip_grad_norm, grad_dtype
+        self._outfeeds: list[Outfeed] = []
         averaging = reduce_options(ALLREDUCE, Average, in_place=True)
         reducer = Reducer(averaging, Average, compression, True, global_process_set)
         self._gradients = Gradients(self, reducer)
@@ -68,10 +86,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._overflow_flags: list[Tensor] = []
         self._step: FusedStep | None = None
         super().__init__(params, defaults)
+        if (no_decay or no_adapt) and not self._gradients.names:
+            raise ValueError("no_decay and no_adapt match names, so give model.named_parameters()")
         bind_gpu_of(params_of(self.param_groups), world.context_to_communicate())
+        preset = _preset or self._preset
         self._step = FusedStep(
-            self._gradients, self._preset, self._slots, strategy, COMPRESSION_CODES[compression]
+            self._gradients, preset, self._slots, strategy, COMPRESSION_CODES[compression]
         )
+        for list_name, patterns in ("no_decay", no_decay), ("no_adapt", no_adapt):
+            if patterns is not None:
+                self._step.set_patterns(list_name, patterns)
         self.broadcast(0)
         self._broadcast_frozen(self._gradients.params)
         self._step.overlap.prepare()
@@ -98,7 +122,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in groups:
             if option := next(filter(group.get, self._unsupported), None):
                 raise ValueError(f"the fused step has no {option}; use hvd.DistributedOptimizer")
-        step.set_groups(groups, list(map(self._hyperparameters, groups)), min(max_norm, *limits))
+        step.set_limits(min(max_norm, *limits), self.skip_grad_norm or 0)
+        step.set_groups(groups, list(map(self._hyperparameters, groups)))
         return step
 
     # ---- Parameters.
@@ -126,6 +151,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if is_named and isinstance(group, dict):
             group.setdefault("param_names", [])
         super().add_param_group(group)
+        for param in filter(can_be_trained, group["params"] if self._grad_dtype else []):
+            param.grad_dtype = self._grad_dtype
         self._gradients.names.update((param, name) for name, param in reversed(pairs))
         if is_named and not group["param_names"]:
             group["param_names"] = list(map(self._gradients.name_of, group["params"]))
@@ -149,7 +176,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         gradients.reduce_replaced()
         if gradients.pending_clip or not max_norm > 0:
             gradients.read_all()
-        if not gradients.has_peers or gradients.is_read:
+        if not gradients.is_reducing or gradients.is_read:
             return torch.nn.utils.clip_grad_norm_(gradients.params, max_norm)
         step = self._prepare()
         step.fetch_last_norm()
@@ -165,6 +192,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def no_sync(self) -> AbstractContextManager[None]:
         """Says that the backward passes inside this context are not the last before a step."""
         return self._gradients.last_pass.no_sync()
+
+    def skip_batch(self) -> None:
+        """Makes the next step() change nothing on any rank. One rank may call this alone."""
+        self._gradients.skips_batch = True
 
     def skip_synchronize(self) -> AbstractContextManager[None]:
         """Does nothing, since a step after synchronize() gives the same result with or without."""
@@ -198,6 +229,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         if gradients.pending_clip:
             gradients.pending_clip.apply_if_gradients_were_replaced()
         found_inf, grad_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        if found_inf is not None and not overflow_flags:
+            overflow_flags = add_missing_overflow_flag()
         scale = 1.0 if grad_scale is None else float(grad_scale)
         inputs = step.exchange_flags(None if found_inf is None else scale, bool(found_inf))
         clip, gradients.pending_clip = gradients.pending_clip, None
@@ -215,6 +248,33 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The last step's global gradient norm, before clipping; NaN if it computed none."""
         assert self._step
         return self._step.gradient_norm()
+
+    @property
+    def step_report(self) -> StepReport:
+        """On a GPU, this waits for the step's norm."""
+        assert self._step
+        return self._step.report()
+
+    def add_outfeed(
+        self,
+        mode: str = "statistics",
+        filters: str | Iterable[str] | None = None,
+        every_steps: int = 1,
+        capacity_bytes: int = 256 << 20,
+    ) -> Outfeed:
+        """Starts recording on this rank. `mode` may also be "before_apply" or "after_compute".
+
+        Only the keys that contain one of the `filters` are kept.
+        """
+        feed = Outfeed(self._prepare().bound, mode, filters, every_steps, capacity_bytes)
+        self._outfeeds.append(feed)
+        return feed
+
+    def remove_outfeeds(self) -> None:
+        """Stops the recording. The records so far can still be dequeued."""
+        check(c.halay_optimizer_remove_outfeeds(self._prepare().bound.handle))
+        while self._outfeeds:
+            self._outfeeds.pop().remove_hooks()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._gradients.before_zero_grad(set_to_none)
@@ -291,6 +351,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Collective. Frees the optimizer's state now; the weights stay valid."""
         if self._step and self._step.bound.handle and self._step.context.is_open:
             self._step.destroy()
+        while self._outfeeds:
+            self._outfeeds.pop().remove_hooks()
         self._gradients.close()
         self.state.clear()
 

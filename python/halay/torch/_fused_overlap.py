@@ -37,8 +37,7 @@ class FusedOverlap:
         # The library refuses a new loss scale while gradients are marked ready.
         are_stale = has_marks and (has_new_loss_scale or self.marks.has_any_changed())
         return (
-            Flag.HAS_READY_GRADIENTS * has_marks
-            | Flag.HAS_CHANGED_READY_GRADIENTS * are_stale
+            Flag.HAS_CHANGED_READY_GRADIENTS * are_stale
             | Flag.HAS_STARTED_ALLREDUCES * self.allreduces.has_started()
         )
 
@@ -46,7 +45,5 @@ class FusedOverlap:
         """Collective. `flags` has those of all ranks."""
         if flags & Flag.HAS_STARTED_ALLREDUCES:
             self.allreduces.finish(drops_results=True)
-        if flags & Flag.HAS_CHANGED_READY_GRADIENTS or (
-            flags & Flag.HAS_OVERFLOWED and flags & Flag.HAS_READY_GRADIENTS
-        ):
+        if flags & Flag.HAS_CHANGED_READY_GRADIENTS:
             self.marks.withdraw()

@@ -99,16 +99,12 @@ class ParamState(MutableMapping[str, Any]):
                 values = keep_if_rounds_to(values.to("cpu", torch.float32), weights)
             self._write(key, values)
 
-    def _new_tensor(self) -> Tensor:
-        bound = self.bound
-        return torch.empty_strided(bound.shape, bound.strides, dtype=torch.float32, device="cpu")
-
     def read(self, key: str) -> Tensor:
         if key == _STEP:
             return torch.tensor(float(self.count()), device="cpu")
         if key == _MASTER and self.bound.holds_master:
-            return self._new_tensor().copy_(self.bound.weights)
-        values, slot = self._new_tensor(), encode(self.slots[key])
+            return self.bound.new_host_tensor().copy_(self.bound.weights)
+        values, slot = self.bound.new_host_tensor(), encode(self.slots[key])
         check(c.halay_param_read_state(self.bound.handle, slot, values.data_ptr(), values.numel()))
         return values
 
@@ -116,7 +112,7 @@ class ParamState(MutableMapping[str, Any]):
         if key == _MASTER and self.bound.holds_master:
             self.bound.weights.copy_(values)
             return
-        own, slot = self._new_tensor().copy_(values.detach()), encode(self.slots[key])
+        own, slot = self.bound.new_host_tensor().copy_(values.detach()), encode(self.slots[key])
         check(c.halay_param_write_state(self.bound.handle, slot, own.data_ptr(), own.numel()))
 
 
@@ -158,6 +154,15 @@ class FusedState:
         if not self._is_populated(state):
             state.update((own.bound.param, own) for own in self._listed_entries())
             self._values, self._entry_count = list(state.values()), len(self.entries)
+
+    def reset(self, state: dict[Any, Any]) -> None:
+        """Call this after the library has loaded its state, to drop what the program had added."""
+        state.clear()
+        self.touched.clear()
+        self.entries = [ParamState(one, self) for one in self.bound.all]
+        self._entry_count = -1
+        if any(own.count() for own in self.entries):
+            self.populate(state)
 
     def _is_populated(self, state: dict[Any, Any]) -> bool:
         has_all = self._entry_count == len(self.entries)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from halay._core import world
+from halay._core import structs, world
 from halay._core.errors import HorovodInternalError
-from halay._core.library import c, check, create, encode
+from halay._core.library import c, check, create, encode, encode_list
 from halay._core.process_sets import global_process_set
-from halay._core.structs import LossScale, OptimizerOptions, StepReport
 from halay.torch._bound_params import BoundParams, can_be_trained
 from halay.torch._callers import scale_of_scaler
 from halay.torch._clipping import PendingClip
@@ -25,8 +24,11 @@ from halay.torch._fused_overlap import FusedOverlap
 from halay.torch._fused_state import FusedState
 from halay.torch._gradients import Gradients
 from halay.torch._intents import OTHER_CALL, STEP, Flag, all_flags, sum_integers
+from halay.torch._report import StepReport
+from halay.torch._sample_weights import total_of_all_ranks
 
 _DYNAMIC_SCALE = 2
+_MAX_FLOAT32 = 3.4e38
 
 
 class StepInputs(NamedTuple):
@@ -34,6 +36,7 @@ class StepInputs(NamedTuple):
     loss_scale: float | None
     grads: list[Tensor | None]
     lacks_gradients: bool
+    sample_weight: float | None
 
 
 class FusedStep:
@@ -47,7 +50,7 @@ class FusedStep:
     ) -> None:
         self.gradients, self.context = gradients, gradients.context
         _destroy_dropped(self.context)
-        options = OptimizerOptions(
+        options = structs.OptimizerOptions(
             strategy=encode(strategy), compression=compression, borrows_gradients=True
         )
         arguments = self.context.handle, encode(preset), ctypes.byref(options)
@@ -61,7 +64,8 @@ class FusedStep:
         self._hyperparameters: list[object] = []
         self._loss_scale: float | None = None
         self.overlap = FusedOverlap(gradients, self.bound)
-        self._was_told_of_overflow = False
+        self._flags = 0  # of all ranks, in the latest step
+        self._scalers_scale = 1.0
 
     def check_open(self) -> None:
         if not self.bound.handle or world.context_to_communicate() is not self.context:
@@ -77,13 +81,21 @@ class FusedStep:
 
     # ---- Groups and parameters.
 
-    def set_groups(
-        self, groups: list[dict[str, Any]], values: list[dict[str, Any]], max_norm: float
-    ) -> None:
+    def set_patterns(self, list_name: str, patterns: str | Iterable[str]) -> None:
+        texts = encode_list(patterns)
+        check(
+            c.halay_optimizer_set_patterns(self.bound.handle, encode(list_name), texts, len(texts))
+        )
+
+    def set_limits(self, max_norm: float, skip_norm: float) -> None:
         handle = self.bound.handle
         check(
             c.halay_optimizer_set(handle, b"max_grad_norm", 0 if max_norm == math.inf else max_norm)
         )
+        check(c.halay_optimizer_set(handle, b"skip_grad_norm", min(skip_norm, _MAX_FLOAT32)))
+
+    def set_groups(self, groups: list[dict[str, Any]], values: list[dict[str, Any]]) -> None:
+        handle = self.bound.handle
         for index, own in enumerate(values):
             if index == len(self._hyperparameters):
                 if index > 0:
@@ -166,11 +178,13 @@ class FusedStep:
         if self.gradients.pending_clip and not flags & Flag.IS_UNREDUCED:
             # Another rank has clipped already, so this one computes the norm in the same way.
             self.gradients.end_read()
-        return StepInputs(flags, loss_scale, grads, bool(lacking))
+        self._scalers_scale = scale or loss_scale or 1.0
+        weight = self.gradients.sample_weight.total if total_of_all_ranks(intents) else None
+        return StepInputs(flags, loss_scale, grads, bool(lacking), weight)
 
     def run(self, inputs: StepInputs, state: dict[Any, Any]) -> None:
         handle, gradients = self.bound.handle, self.gradients
-        flags, loss_scale, grads, lacks_gradients = inputs
+        flags, loss_scale, grads, lacks_gradients, sample_weight = inputs
         self.overlap.undo_wrong_guesses(flags)
         if flags & Flag.HAS_MISSING_OR_NEW_GRADIENTS:
             self.bind_needed()
@@ -181,8 +195,10 @@ class FusedStep:
             self._set_loss_scale(loss_scale)
         # After a read, only the readers' gradients count, since the program may have clipped them.
         is_read = flags & Flag.HAS_READ_ALL and not flags & Flag.IS_UNREDUCED
-        self._was_told_of_overflow = bool(flags & Flag.HAS_OVERFLOWED)
-        if self._was_told_of_overflow or (is_read and not gradients.has_read_all):
+        if is_read:
+            sample_weight = gradients.has_read_all
+        self._flags = flags
+        if is_read and not gradients.has_read_all:
             grads = [None] * len(grads)
         for index, mark in self.overlap.marks.by_index.items():
             grads[index] = mark.given
@@ -191,8 +207,10 @@ class FusedStep:
             updated = [param for param in updated if param.grad is not None]
         with self.writing_weights(state, updated):
             self.bound.set_gradients(0, grads)
-            if is_read:
-                check(c.halay_set_sample_weight(handle, gradients.has_read_all))
+            if flags & (Flag.SKIPS_BATCH | Flag.HAS_OVERFLOWED):
+                check(c.halay_skip_batch(handle))
+            elif sample_weight is not None:
+                check(c.halay_set_sample_weight(handle, sample_weight))
             if is_read and gradients.has_read_all:
                 check(c.halay_expect_equal_gradients(handle))
             check(c.halay_step(handle, None))
@@ -200,16 +218,18 @@ class FusedStep:
 
     def _set_loss_scale(self, scale: float | None) -> None:
         """A dynamic scale makes the step skip an overflow. GradScaler alone changes the scale."""
-        options = LossScale(mode=_DYNAMIC_SCALE, scale=scale or 1, factor=1, min_scale=2.0**-126)
+        options = structs.LossScale(
+            mode=_DYNAMIC_SCALE, scale=scale or 1, factor=1, min_scale=2.0**-126
+        )
         given = None if scale is None else ctypes.byref(options)
         check(c.halay_optimizer_set_loss_scale(self.bound.handle, given))
         self._loss_scale = scale
 
-    def _report(self) -> StepReport:
+    def report(self) -> StepReport:
         self.check_open()
-        report = StepReport()
+        report = structs.StepReport()
         check(c.halay_last_step_report(self.bound.handle, ctypes.byref(report)))
-        return report
+        return StepReport(report.skipped, report.grad_norm, self._scalers_scale)
 
     def fetch_last_norm(self) -> None:
         """The library keeps only the latest step's norm."""
@@ -219,10 +239,14 @@ class FusedStep:
             clip.find_norm()
 
     def has_overflowed(self) -> bool:
-        return self._was_told_of_overflow or bool(self._report().skipped)
+        """A batch that was skipped for another reason must not lower the loss scale."""
+        if self._flags & (Flag.HAS_OVERFLOWED | Flag.SKIPS_BATCH):
+            return bool(self._flags & Flag.HAS_OVERFLOWED)
+        report = self.report()
+        return report.skipped and not math.isfinite(report.grad_norm)
 
     def gradient_norm(self, factor: float = 1.0) -> float:
-        return float(self._report().grad_norm) * factor
+        return self.report().grad_norm * factor
 
     # ---- Weights and state.
 

@@ -41,6 +41,7 @@ from halay.torch._intents import (
 )
 from halay.torch._lazy import Lazy, no_dispatch
 from halay.torch._reducer import Reducer
+from halay.torch._sample_weights import SampleWeight, total_of_all_ranks
 from halay.torch._unused import is_watched
 
 _UNEQUAL_READS = (
@@ -54,7 +55,7 @@ _UNEQUAL_READS = (
 class _Reduction:
     """What has happened since the gradients were last reduced, up to the next pass or step."""
 
-    may_accumulate: bool  # Only an average over all ranks may be averaged again.
+    may_accumulate: bool  # Only a plain average over all ranks may be averaged again.
     is_read: bool = False
     is_partial: bool = False
     # This rank had made no pass, so its program saw None for gradients that other ranks had.
@@ -70,9 +71,9 @@ class Gradients(Hooks):
         if world.size() == 1 and self.context.comm is None:
             check_for_late_process_group()
         self.number = next(self.process_set.optimizer_numbers)
-        has_peers = len(self.process_set.members()) > 1 and bool(self.process_set.included())
-        super().__init__(optimizer, has_peers)
-        if has_peers:
+        self.has_peers = len(self.process_set.members()) > 1 and bool(self.process_set.included())
+        super().__init__(optimizer, self.has_peers)
+        if self.has_peers:
             self.context.on_needed = (
                 _intents.EXCHANGE_NAME.encode(),
                 _requests.take_part_while_waiting,
@@ -82,6 +83,8 @@ class Gradients(Hooks):
         # drop their results. It returns the ids of the parameters whose gradients are done.
         self.finish_overlap: Callable[[bool], set[int]] | None = None
         self.pending_clip: Any = None  # a PendingClip
+        self.sample_weight = SampleWeight()
+        self.skips_batch = False  # This lasts until the next step, even over zero_grad().
         # This is true if a pass or a zeroing has come since the last step. Lazy gradients are then
         # the next step's.
         self._are_for_next_step = False
@@ -110,8 +113,15 @@ class Gradients(Hooks):
         """Whether this rank has read every reduced gradient, so that the step may use its own."""
         return self.is_read and self._reduction is not None and not self._reduction.lacked_gradients
 
+    def start_reducing(self) -> None:
+        if not self.is_reducing and self.context.is_open and self.process_set.included():
+            self.is_reducing = True
+            self._set_params(self.listed)
+            self.refresh_params()
+
     def reset(self) -> None:
         """Call this once a step has used the gradients."""
+        self.skips_batch = False
         self.last_pass.end_batch()
         self._forget_gradients()
 
@@ -123,6 +133,7 @@ class Gradients(Hooks):
             self._used_gradient = next(pairs, None)
         self._are_for_next_step = self._has_dropped_partial_read = False
         self._pass_count, self._reduction = 0, None
+        self.sample_weight = SampleWeight()
         self.unwatch()
 
     def _close(self) -> None:
@@ -142,6 +153,7 @@ class Gradients(Hooks):
                 "last pass, or use torch.nn.utils.clip_grad_norm_"
             )
         self._pass_count += 1
+        self.sample_weight.note_pass()
         self._are_for_next_step, self._used_gradient = True, None
 
     def _check_pass_after_read(self, param: Tensor) -> None:
@@ -153,8 +165,8 @@ class Gradients(Hooks):
         if last and not last.may_accumulate and last.record.is_any_kept():
             raise RuntimeError(
                 "backward() added to gradients that were read or synchronized, which is wrong "
-                "with op=hvd.Sum or while a rank is in hvd.join(); read them only after the last "
-                "pass"
+                "with hvd.weighted, with op=hvd.Sum or while a rank is in hvd.join(); read them "
+                "only after the last pass"
             )
         if last and last.is_partial:
             earlier = last.record
@@ -178,6 +190,7 @@ class Gradients(Hooks):
         if self.pending_clip:
             self.read(grad)
         self._are_for_next_step = True
+        self.sample_weight.zeroed.add(id(grad))
 
     def before_zero_grad(self, set_to_none: bool) -> None:
         self.take_ownership()
@@ -203,7 +216,7 @@ class Gradients(Hooks):
             # Since the backward pass, another optimizer may have taken over the parameter.
             owners = (one for one in registry[:] if any(param.grad is grad for param in one.owned))
             owner = next(owners, None)
-            if owner and owner.has_peers:
+            if owner and owner.is_reducing:
                 owner.read_all()
                 return
         index = next((i for i, param in enumerate(self.params, 1) if param.grad is grad), 0)
@@ -221,7 +234,7 @@ class Gradients(Hooks):
     def read_all(self) -> None:
         _check_clipped_gradients()
         self.take_ownership()
-        while self.has_peers and not self.is_read:
+        while self.is_reducing and not self.is_read:
             own = Intent(READ, self.number, 0, self._pass_count)
             _requests.exchange_and_take_part(own, self.process_set)
 
@@ -255,23 +268,25 @@ class Gradients(Hooks):
 
     def take_part(self, request: Intent, intents: list[Intent]) -> None:
         """Collective. Some rank reads this optimizer's gradients, or tests one for None."""
-        flags = _requests.flags_of_all_ranks(self._flags(), self.process_set)
+        states = _requests.exchange_for_read(*self._state(), self.process_set)
         if request.action == READ:
-            self._take_part_in_read(intents, flags)
+            self._take_part_in_read(intents, states)
             return
         self.fill_in()
         if intents[self.process_set.rank() or 0] == request:
             self.unwatch()
 
-    def _take_part_in_read(self, intents: list[Intent], flags: int) -> None:
+    def _take_part_in_read(self, intents: list[Intent], states: list[Intent]) -> None:
         """Collective. The readers with the fewest passes get the result.
 
-        The other readers try again, because those ranks may still add to their gradients.
+        The other readers try again, because those ranks may still add to their gradients. `states`
+        has each rank's flags and sample weight for this optimizer.
         """
+        flags = _intents.all_flags(states)
         self._check_unedited(flags)
         if flags & Flag.IS_UNREDUCED:
             missing = [one for one in self.params if one.grad is None and not is_watched(one)]
-            reduction = self._reduce(intents)
+            reduction = self._reduce(intents, total_of_all_ranks(states))
             reduction.lacked_gradients = any(param.grad is not None for param in missing)
         reads = [one for one in intents if one[:2] == (READ, self.number)]
         fewest = min(one.detail for one in reads)
@@ -284,8 +299,12 @@ class Gradients(Hooks):
             for grad in reduction.record.grads:
                 self.make_one_lazy(grad)
 
-    def _reduce(self, intents: list[Intent], reader_count: int = 0) -> _Reduction:
+    def _reduce(
+        self, intents: list[Intent], total_weight: float, reader_count: int = 0
+    ) -> _Reduction:
         """Collective. Reducer.run describes `reader_count`."""
+        if total_weight and self.reducer.op != Average:
+            raise ValueError("hvd.weighted needs an optimizer with op=hvd.Average")
         self.refresh_params()
         has_joined_ranks = any(one.action == JOINED for one in intents)
         params = self.params
@@ -294,9 +313,15 @@ class Gradients(Hooks):
             if self.finish_overlap and (done := self.finish_overlap(has_joined_ranks)):
                 params = [param for param in params if id(param) not in done]
             self.reducer.run(params, self._name(), reader_count)
+            grads = [param.grad for param in self.params if param.grad is not None]
+            if total_weight and grads:
+                torch._foreach_mul_(grads, len(intents) / total_weight)
+        self.sample_weight.total = 0.0
         self.last_pass.end_batch()
         self._has_dropped_partial_read = False
-        self._reduction = _Reduction(self.reducer.op == Average and not has_joined_ranks)
+        self._reduction = _Reduction(
+            self.reducer.op == Average and not has_joined_ranks and not total_weight
+        )
         return self._reduction
 
     def end_read(self, is_partial: bool = False) -> None:
@@ -311,14 +336,21 @@ class Gradients(Hooks):
         if clip:
             clip.apply()
 
-    def _flags(self) -> int:
+    def _state(self) -> tuple[int, float]:
+        """Returns this rank's flags and its sample weight."""
+        weight = self.sample_weight
+        if weight.total:
+            weight.forget_if_dropped(self.params)
+        flags = weight.flags | Flag.SKIPS_BATCH * self.skips_batch
         if self._reduction is None:
-            return Flag.IS_UNREDUCED | Flag.HAS_READ * self._has_dropped_partial_read
-        return Flag.HAS_READ * self.is_read | Flag.HAS_READ_ALL * self.has_read_all
+            flags |= Flag.IS_UNREDUCED | Flag.HAS_READ * self._has_dropped_partial_read
+        else:
+            flags |= Flag.HAS_READ * self.is_read | Flag.HAS_READ_ALL * self.has_read_all
+        return flags, weight.total
 
     def _check_unedited(self, flags: int) -> None:
         """Collective. Another rank's further pass must not be averaged with clipped gradients."""
-        if not (flags & Flag.IS_UNREDUCED and flags & Flag.HAS_READ):
+        if flags & Flag.SKIPS_BATCH or not (flags & Flag.IS_UNREDUCED and flags & Flag.HAS_READ):
             return
 
         def is_edit(param: Tensor) -> bool:
@@ -346,8 +378,9 @@ class Gradients(Hooks):
         # During a step, another thread may still submit the collective that a rank waits for.
         reasons_to_retry = (*REQUESTS, WAIT) if action == STEP else REQUESTS
         while True:
-            own = Intent(action, self.number, self._flags() | get_flags(), detail)
-            if not self.has_peers:
+            flags, weight = self._state()
+            own = Intent(action, self.number, flags | get_flags(), detail, weight)
+            if not self.is_reducing:
                 return [own]
             intents = _requests.exchange_and_take_part(own, self.process_set)
             if not any(one.action in reasons_to_retry for one in intents):
@@ -360,10 +393,11 @@ class Gradients(Hooks):
         self._check_unedited(_intents.all_flags(intents))
         return intents
 
-    def make_equal(self, may_differ: bool, action: str = STEP) -> None:
+    def make_equal(self, may_differ: bool, action: str = STEP) -> int:
         """Collective. Afterwards all ranks have the same gradients, which are reduced only once.
 
         `may_differ` says that the program may have edited the reduced gradients on this rank alone.
+        The result has the flags of all ranks.
         """
 
         def get_flags() -> int:
@@ -379,12 +413,13 @@ class Gradients(Hooks):
             bool(one.flags & Flag.HAS_READ_ALL) for one in intents if one.action != JOINED
         ]
         if flags & Flag.IS_UNREDUCED:
-            self._reduce(intents)
+            self._reduce(intents, total_of_all_ranks(intents))
         elif any(are_readers) and (not all(are_readers) or flags & Flag.MAY_DIFFER):
             for param in [] if self.has_read_all else self.params:
                 param.grad = None
-            self._reduce(intents, sum(are_readers))
+            self._reduce(intents, 0, sum(are_readers))
         self.end_read()
+        return flags
 
 
 def _refuse_second_order(_: Tensor) -> NoReturn:

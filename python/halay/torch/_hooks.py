@@ -42,8 +42,10 @@ class _Unreduced(Lazy):
 class Hooks:
     """None of this waits for another rank. A subclass says what happens to the gradients."""
 
-    def __init__(self, optimizer: Optimizer, has_peers: bool) -> None:
-        self.optimizer, self.has_peers = weakref.ref(optimizer), has_peers
+    def __init__(self, optimizer: Optimizer, is_reducing: bool) -> None:
+        self.optimizer = weakref.ref(optimizer)
+        # A lone rank needs no hooks, until a weighted loss leaves it gradients to divide.
+        self.is_reducing = is_reducing
         self.names = WeakIdKeyDictionary()
         self.edit_count = 0  # how often the parameters in param_groups have changed
         self.listed: list[Tensor] = []  # as in param_groups
@@ -111,7 +113,7 @@ class Hooks:
         for key in self._handles.keys() - unique.keys():
             self._handles.pop(key).remove()
         for key, param in unique.items():
-            if self.has_peers and key not in self._handles:
+            if self.is_reducing and key not in self._handles:
                 self._add_hook(param)
         self.listed, self.params = listed, sorted(unique.values(), key=self.name_of)
         self.edit_count += 1

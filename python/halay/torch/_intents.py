@@ -33,8 +33,9 @@ ACTIONS = (
 REQUESTS = READ, TEST_FOR_NONE, READ_OLD
 EXCHANGE_NAME = "step() or a read of the gradients"
 _SUM = reduce_options(handles.ALLREDUCE, Sum, in_place=True)
-# An intent travels as one int64, whose fields have these numbers of values.
-_FIELD_RANGES = 1 << 3, 1 << 25, 1 << 11, 1 << 24
+# An intent travels as two int64. The first has fields with these numbers of values, and the second
+# has the bits of the sample weight.
+_FIELD_RANGES = 1 << 3, 1 << 23, 1 << 13, 1 << 24
 
 
 class Flag:
@@ -46,12 +47,14 @@ class Flag:
     MAY_DIFFER = 8  # The reduced gradients may no longer be equal to the other ranks'.
     LACKS_OPTIMIZER = 16
     IS_IN_PASS = 32
+    SKIPS_BATCH = 64
+    HAS_UNWEIGHTED_PASS = 128
+    LACKS_SAMPLE_WEIGHT = 256  # That pass was on a sampler's unequal shares.
     # The rest are for a fused step.
-    HAS_MISSING_OR_NEW_GRADIENTS = 64
-    HAS_CHANGED_READY_GRADIENTS = 128
-    HAS_OVERFLOWED = 256
-    HAS_READY_GRADIENTS = 512
-    HAS_STARTED_ALLREDUCES = 1024
+    HAS_MISSING_OR_NEW_GRADIENTS = 512
+    HAS_CHANGED_READY_GRADIENTS = 1024
+    HAS_OVERFLOWED = 2048
+    HAS_STARTED_ALLREDUCES = 4096
 
 
 class Intent(NamedTuple):
@@ -61,22 +64,24 @@ class Intent(NamedTuple):
     # For READ and TEST_FOR_NONE, this counts the backward passes since that optimizer's last step.
     # For READ_OLD it identifies the parameter, and for STEP the loss scale; 0 means unknown.
     detail: int = 0
+    sample_weight: float = 0.0
 
 
 def _encode(intent: Intent) -> int:
     code = 0
-    for value, limit in zip([ACTIONS.index(intent.action), *intent[1:]], _FIELD_RANGES):
+    for value, limit in zip([ACTIONS.index(intent.action), *intent[1:4]], _FIELD_RANGES):
         code = code * limit + value % limit
     return code
 
 
 @lru_cache(maxsize=256)
-def _decode(code: int) -> Intent:
+def _decode(code: int, sample_weight: float) -> Intent:
     values: list[int] = []
     for limit in reversed(_FIELD_RANGES):
         code, value = divmod(code, limit)
         values.insert(0, value)
-    return Intent(ACTIONS[values[0]], *values[1:])
+    action, optimizer, flags, detail = values
+    return Intent(ACTIONS[action], optimizer, flags, detail, sample_weight)
 
 
 def sum_integers(values: list[int], name: str, process_set: ProcessSet) -> list[int]:
@@ -92,9 +97,10 @@ def sum_integers(values: list[int], name: str, process_set: ProcessSet) -> list[
 def exchange(own: Intent, process_set: ProcessSet) -> list[Intent]:
     """Returns each member's intent. This is an allgather, made of a sum so that ranks may join."""
     ranks = process_set.members()
-    codes = [0] * len(ranks)
-    codes[ranks.index(world.rank())] = _encode(own)
-    return list(map(_decode, sum_integers(codes, EXCHANGE_NAME, process_set)))
+    words, at = [0] * (2 * len(ranks)), 2 * ranks.index(world.rank())
+    words[at : at + 2] = _encode(own), *array("q", array("d", [own.sample_weight]).tobytes())
+    words = sum_integers(words, EXCHANGE_NAME, process_set)
+    return list(map(_decode, words[::2], array("d", array("q", words[1::2]).tobytes())))
 
 
 def all_flags(intents: list[Intent]) -> int:

@@ -58,6 +58,5 @@ class ReadyMarks:
 
     def withdraw(self) -> None:
         """Collective. The next step then reduces all the gradients afresh."""
-        check(c.halay_set_sample_weight(self.bound.handle, 0))
-        check(c.halay_step(self.bound.handle, None))
+        check(c.halay_withdraw_gradients(self.bound.handle))
         self.by_index.clear()

@@ -29,19 +29,19 @@ def exchange_and_take_part(own: Intent, process_set: ProcessSet) -> list[Intent]
         if one.number == first.optimizer and one.process_set is process_set and one.context.is_open:
             one.take_part(first, intents)
             return intents
-    flags_of_all_ranks(Flag.LACKS_OPTIMIZER, process_set)
+    exchange_for_read(Flag.LACKS_OPTIMIZER, 0, process_set)
     return intents
 
 
-def flags_of_all_ranks(own: int, process_set: ProcessSet) -> int:
-    """Collective. A rank's intent may describe another optimizer than the one that is read."""
-    flags = _intents.all_flags(_intents.exchange(Intent(WAIT, 0, own), process_set))
-    if flags & Flag.LACKS_OPTIMIZER:
+def exchange_for_read(flags: int, sample_weight: float, process_set: ProcessSet) -> list[Intent]:
+    """Collective. A rank's first intent may describe another optimizer than the one read."""
+    intents = _intents.exchange(Intent(WAIT, 0, flags, 0, sample_weight), process_set)
+    if _intents.all_flags(intents) & Flag.LACKS_OPTIMIZER:
         raise HorovodInternalError(
             "a rank reads the gradients of an optimizer that another rank does not have; "
             "make and keep each optimizer on every rank"
         )
-    return flags
+    return intents
 
 
 def take_part_while_waiting(process_set: ProcessSet) -> bool:

@@ -5,14 +5,37 @@ FusedOptimizer describes the arguments that they share. `foreach` and `fused` ar
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from halay._core.library import c, check, encode
 from halay.torch._fused import FusedOptimizer
+from halay.torch._schedulers import (
+    GradualWarmupLR,
+    WarmupConstantLR,
+    WarmupCosineLR,
+    WarmupPolynomialLR,
+    WarmupSteppedLR,
+)
 
-__all__ = ["SGD", "Adam", "AdamW", "FusedOptimizer", "Lamb"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "FusedOptimizer",
+    "GradualWarmupLR",
+    "Lamb",
+    "WarmupConstantLR",
+    "WarmupCosineLR",
+    "WarmupPolynomialLR",
+    "WarmupSteppedLR",
+    "from_preset",
+]
 
 _MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
+# These are the hyperparameters of LAMB that have the same name in Python and in the library.
+_LAMB_OPTIONS = "grad_averaging trust_clip always_adapt weight_norm_clip l2_decay apply_fp16"
 
 
 def _defaults(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -118,12 +141,16 @@ class Lamb(FusedOptimizer):
         caution: bool = False,
         decoupled_decay: bool = False,
         corrected_weight_decay: bool = False,
+        *,
+        weight_norm_clip: float = 0,
+        l2_decay: bool = False,
+        apply_fp16: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(params, _defaults(locals()), **options)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
-        flags = _with_moments(group, "grad_averaging", "trust_clip", "always_adapt")
+        flags = _with_moments(group, *_LAMB_OPTIONS.split())
         return {**flags, "debias": group["bias_correction"]}
 
     def state_dict(self) -> dict[str, Any]:
@@ -170,3 +197,27 @@ class SGD(FusedOptimizer):
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         return _pick(group, "momentum", "dampening", "nesterov")
+
+
+def from_preset(name: str, params: Iterable[Any], **options: Any) -> FusedOptimizer:
+    """Returns an optimizer with another library's defaults and formula, such as "optax/lamb".
+
+    `options` are the arguments of the optimizer's class, and replace the preset's values.
+    """
+
+    def get(hyperparameter: str) -> float:
+        value = ctypes.c_double()
+        check(c.halay_preset_get(encode(name), encode(hyperparameter), ctypes.byref(value)))
+        return value.value
+
+    defaults: dict[str, Any] = {key: get(key) for key in ("lr", "weight_decay")}
+    defaults["max_grad_norm"] = get("max_grad_norm") or None
+    classes = {"adam": Adam, "adamw": AdamW, "lamb": Lamb, "sgd": SGD}
+    kind: Any = classes[name.rpartition("/")[2].lower()]
+    if kind is not SGD:
+        defaults |= {"betas": (get("beta1"), get("beta2")), "eps": get("eps")}
+    if kind is Lamb:
+        defaults |= {key: get(key) for key in _LAMB_OPTIONS.split()}
+        defaults["bias_correction"] = bool(get("debias"))
+    optimizer: FusedOptimizer = kind(params, **defaults | options, _preset=name)
+    return optimizer

@@ -1,0 +1,165 @@
+"""The calls on one halay_checkpoints."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterable
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halay._core import structs, world
+from halay._core.errors import FILE, HorovodInternalError
+from halay._core.library import c, check, create, encode
+from halay.torch._adapter import DTYPE_CODES, current_stream
+from halay.torch._autograd import collectives
+from halay.torch._devices import bind_gpu_of
+from halay.torch._fused_step import FusedStep
+
+_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_open_folders: list[Folder] = []
+
+
+class Attachment(NamedTuple):
+    name: str
+    tensor: Tensor
+    rank: int  # that saves it
+    is_weights: bool = False
+    may_hold_nan: bool = True
+
+
+def _create_step_counter(context: world.Context) -> int:
+    """Returns a halay_optimizer with no parameters, for a run that has no fused one.
+
+    The library agrees on stops and on timed saves within a step, so this takes empty steps.
+    """
+    options = structs.OptimizerOptions(strategy=b"replicated")
+    handle = create(c.halay_optimizer_create, context.handle, b"sgd", ctypes.byref(options))
+    create(c.halay_optimizer_add_variable, handle, b"step counter", 0, None, 0, None)
+    check(c.halay_optimizer_commit(handle))
+    return handle
+
+
+class Folder:
+    def __init__(
+        self,
+        path: str,
+        options: structs.CheckpointsOptions,
+        step: FusedStep | None,
+        params: Iterable[Tensor],
+    ) -> None:
+        """Collective. Closes any earlier Folder that has this optimizer, or also saves here."""
+        self._context, self._step = world.context_to_communicate(), step
+        self._path, self._saves = os.path.realpath(path), not options.loads_only
+        _open_folders[:] = filter(Folder.is_open, _open_folders)
+        for other in _open_folders[:]:
+            is_here = other._path == self._path
+            if (step and other._step is step) or (is_here and other._saves and self._saves):
+                other.close()
+            elif is_here:
+                check(c.halay_checkpoints_wait(other.handle))
+        bind_gpu_of(params, self._context)
+        self._optimizer = step.bound.handle if step else _create_step_counter(self._context)
+        arguments = self._optimizer, encode(path), ctypes.byref(options)
+        self._handle = create(c.halay_checkpoints_open, *arguments)
+        _open_folders.append(self)
+
+    def is_open(self) -> bool:
+        has_optimizer = not self._step or bool(self._step.bound.handle)
+        return bool(self._handle) and self._context.is_open and has_optimizer
+
+    @property
+    def handle(self) -> int:
+        if not self.is_open() or world.context_to_communicate() is not self._context:
+            raise HorovodInternalError(
+                f"the hvd.Checkpoints of {self._path} or its optimizer was closed, or a later "
+                "hvd.Checkpoints has taken over its folder or its fused optimizer"
+            )
+        return self._handle
+
+    @property
+    def optimizer(self) -> int:
+        return self.handle and self._optimizer
+
+    def close(self) -> None:
+        check(c.halay_checkpoints_close(self.handle))
+        self._handle = 0
+        if not self._step:
+            check(c.halay_optimizer_destroy(self._optimizer))
+
+    def count_step(self, *_: object) -> None:
+        if self.is_open():
+            check(c.halay_step(self._optimizer, None))
+
+    def save(self, attachments: list[Attachment]) -> None:
+        described, dense = (structs.Attachment * len(attachments))(), []
+        for i, (name, tensor, rank, is_weights, may_hold_nan) in enumerate(attachments):
+            if rank == world.rank():
+                dense.append(tensor := collectives.adapter.contiguous(tensor, self._context, False))
+            described[i] = structs.Attachment(
+                name=encode(name),
+                dtype=DTYPE_CODES[tensor.dtype],
+                ndim=tensor.dim(),
+                shape=(ctypes.c_int64 * tensor.dim())(*tensor.shape),
+                data=tensor.data_ptr(),
+                is_weights=is_weights,
+                may_hold_nan=may_hold_nan,
+                rank=rank,
+            )
+        if on_gpu := [tensor for tensor in dense if tensor.is_cuda]:
+            check(c.halay_optimizer_set_stream(self.optimizer, current_stream(on_gpu[0])))
+        check(c.halay_checkpoints_save_attached(self.handle, described, len(described)))
+
+    def load(
+        self,
+        path: str | None,
+        is_wanted: Callable[[str], bool],
+        check_tensors: Callable[[dict[str, Tensor], set[str]], None],
+    ) -> bool:
+        """`check_tensors` gets the attachments and the names of the weights, and may raise."""
+        tensors: dict[str, Tensor] = {}
+        weights: set[str] = set()
+        errors: list[BaseException] = []  # An exception cannot pass through C.
+
+        def place(_: int, pointer: Any) -> int | None:
+            try:
+                one = pointer.contents
+                name = one.name.decode()
+                if one.is_weights:
+                    weights.add(name)
+                elif not is_wanted(name):
+                    return None
+                shape = one.shape[: one.ndim]
+                tensors[name] = torch.empty(shape, dtype=_DTYPES[one.dtype], device="cpu")
+                return tensors[name].data_ptr()
+            except BaseException as error:
+                errors.append(error)
+                return None
+
+        def check_all(_: int) -> int:
+            try:
+                if not errors:
+                    check_tensors(tensors, weights)
+                    return 0
+            except BaseException as error:
+                errors.append(error)
+            is_explained = type(errors[0]) is ValueError
+            text = str(errors[0]) if is_explained else f"its state cannot be read: {errors[0]!r}"
+            return int(c.halay_fail(FILE, b"%s", text.encode(errors="replace")))
+
+        reader = structs.AttachmentReader(
+            place=structs.PlaceAttachment(place), check=structs.CheckAttachments(check_all)
+        )
+        was_found = ctypes.c_bool()
+        arguments = (
+            None if path is None else encode(path),
+            ctypes.byref(reader),
+            ctypes.byref(was_found),
+        )
+        status = c.halay_checkpoints_load_attached(self.handle, *arguments)
+        if errors and not isinstance(errors[0], Exception):
+            raise errors[0]
+        check(status)
+        return was_found.value

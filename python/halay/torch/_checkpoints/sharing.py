@@ -1,0 +1,65 @@
+"""Decides which rank saves each tensor, by comparing the ranks' checksums.
+
+A tensor that is equal on all ranks is saved once, by any of them. If it differs, rank 0 saves it
+under its name, and each rank with other values saves those under own_prefix() and that name.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Container
+
+import torch
+from torch import Tensor
+
+from halay._core import world
+from halay._core.process_sets import global_process_set
+from halay.torch._autograd import collectives
+from halay.torch._checksum import checksum
+from halay.torch._intents import sum_integers
+
+_ROW_BYTES = 8 * 1021
+
+
+def own_prefix() -> str:
+    return f"rank {world.rank()}/"
+
+
+def _quick_checksum(tensor: Tensor) -> Tensor:
+    """A large tensor is first folded into the sums of its rows and columns, at memory's speed."""
+    data = tensor.flatten().view(torch.uint8) if tensor.nbytes > 8 * _ROW_BYTES else None
+    if data is None or data.storage_offset() % 8:
+        return checksum(tensor)
+    end = len(data) // _ROW_BYTES * _ROW_BYTES
+    rows = data[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
+    return checksum(torch.cat([rows.sum(0), rows.sum(1), data[end:].long()]))
+
+
+def assign(
+    tensors: dict[str, Tensor], equal_addresses: Container[int]
+) -> tuple[dict[str, int], set[str], set[str]]:
+    """Collective. The tensors at `equal_addresses` are known to be equal on all ranks.
+
+    Returns the rank that saves each of rank 0's tensors, the names of those that differ between
+    ranks, and the names of those that this rank must save for itself.
+    """
+    if world.size() == 1:
+        return dict.fromkeys(tensors, 0), set(), set()
+    sums = [
+        0 if one.data_ptr() in equal_addresses else _quick_checksum(one) for one in tensors.values()
+    ]
+    own = {
+        name: (one.nbytes, f"{one.dtype} {one.shape} {int(total)}")
+        for (name, one), total in zip(tensors.items(), sums)
+    }
+    roots = collectives.broadcast_object(own, 0, "hvd.Checkpoints.save()")
+    matches = [int(own.get(name) == digest) for name, digest in roots.items()]
+    counts = sum_integers(matches, "which saved tensors are equal", global_process_set)
+    differing = {name for name, count in zip(roots, counts) if count < world.size()}
+    savers = dict.fromkeys(roots, 0)
+    loads = [(0, rank) for rank in range(world.size())]
+    for name, (size, _) in roots.items():
+        if name not in differing:
+            assigned, savers[name] = loads[0]
+            heapq.heapreplace(loads, (assigned + size, savers[name]))
+    return savers, differing, {name for name in own if own[name] != roots.get(name)}
