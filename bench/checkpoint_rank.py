@@ -46,14 +46,21 @@ def make_save(way: str, model: torch.nn.Module, optimizer: Any, folder: Path) ->
 
     if way.endswith("torch-save"):
         return save_with_torch
-    from torch.distributed.checkpoint.filesystem import FileSystemWriter
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
     from torch.distributed.checkpoint.state_dict_saver import async_save
 
     dist.init_process_group("gloo")
-    writer = FileSystemWriter(folder, cache_staged_state_dict=way.endswith("cached"))
+    # Pinning needs a GPU, and a copy in the background would race with the next step.
+    options = StagingOptions(
+        use_pinned_memory=False,
+        use_shared_memory=False,
+        use_async_staging=False,
+        use_non_blocking_copy=False,
+    )
+    stager = DefaultStager(options) if way.endswith("cached") else None
 
     def save_asynchronously(number: int) -> Callable[[], object]:
-        future: Any = async_save(state(), checkpoint_id=folder / str(number), storage_writer=writer)
+        future: Any = async_save(state(), checkpoint_id=folder / str(number), async_stager=stager)
         return future.result  # type: ignore[no-any-return]
 
     return save_asynchronously

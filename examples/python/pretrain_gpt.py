@@ -7,9 +7,11 @@ curves: tensorboard --logdir run. Needs torch, tensorboard and tqdm.
 from __future__ import annotations
 
 import argparse
+import atexit
 import sys
 import zlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,9 +59,8 @@ def main(args: argparse.Namespace) -> None:
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"cannot read {args.text} as UTF-8: {error}")
     # A row holds a paragraph or a part of one, so rows have unequal numbers of tokens.
-    parts = [
-        b"\n" + p[i : i + CONTEXT] for p in text.split(b"\n\n") for i in range(0, len(p), CONTEXT)
-    ]
+    paragraphs = text.split(b"\n\n")
+    parts = [b"\n" + p[i : i + CONTEXT] for p in paragraphs for i in range(0, len(p), CONTEXT)]
     if len(parts) < 20:
         sys.exit(f"{args.text} is too short: it gives {len(parts)} rows, and 20 are needed")
     rows = torch.tensor([[*p] + [PAD] * (CONTEXT + 1 - len(p)) for p in parts], dtype=torch.int16)
@@ -77,24 +78,21 @@ def main(args: argparse.Namespace) -> None:
     loader = hvd.DataLoader(train, sampler, num_workers=1)
     evaluation = hvd.DataLoader(held_out, hvd.Sampler(held_out, args.batch, shuffle=False))
     steps = args.epochs * len(loader)
-    scheduler = hvd.optim.WarmupCosineLR(
-        optimizer, steps, warmup_steps=steps // 10, warmup_mode="mask"
-    )
-    checkpoints = hvd.Checkpoints(
-        args.folder, model, optimizer, scheduler=scheduler, sampler=sampler, stops_on_signal=True
-    )
+    scheduler = hvd.optim.WarmupPolynomialLR(optimizer, steps, warmup_steps=steps // 10)
+    others: dict[str, Any] = {"scheduler": scheduler, "sampler": sampler}
+    checkpoints = hvd.Checkpoints(args.folder, model, optimizer, stops_on_signal=True, **others)
     checkpoints.require_same("settings", (zlib.crc32(text), args.epochs, args.batch))
     checkpoints.load()
 
     first = checkpoints.steps_taken
     bar = tqdm(total=steps, initial=first, disable=hvd.rank() > 0)
-    writer = (
-        SummaryWriter(args.folder / "curves", purge_step=first + 1) if hvd.rank() == 0 else None
-    )
-    feed = optimizer.add_outfeed(filters=["weight_trust_ratio"], every_steps=10) if writer else None
+    if hvd.rank() == 0:
+        writer = SummaryWriter(args.folder / "curves", purge_step=first + 1)
+        atexit.register(writer.close)
+        feed = optimizer.add_outfeed(filters="weight_trust_ratio", every_steps=10)
 
     def log(values: dict[str, float]) -> None:
-        for record in [values, *feed.dequeue()] if feed and writer else []:
+        for record in [values, *feed.dequeue()] if hvd.rank() == 0 else []:
             for name, value in record.items():
                 writer.add_scalar(name, value, checkpoints.steps_taken)
 

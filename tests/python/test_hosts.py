@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize(
     ("slots", "files"),
     [
-        ("host0:2,host1:1", "traffic overlap fused differential"),
+        ("host0:2,host1:1", "traffic overlap fused differential skipping weighted checkpoints"),
         pytest.param(
             "host0:1,host1:1", "traffic habits reads refusals", marks=pytest.mark.thorough
         ),

@@ -22,7 +22,7 @@ def script(launch, ranks, text, **keywords):
 @pytest.mark.parametrize(
     ("ranks", "files"),
     [
-        (1, "collectives devices"),
+        (1, "collectives devices weighted skipping checkpoints"),
         pytest.param(
             1,
             "broadcasts differential distributed fused habits numpy overlap reads refusals",
@@ -31,6 +31,7 @@ def script(launch, ranks, text, **keywords):
         (2, "*"),
         (3, "broadcasts collectives devices distributed fused"),
         (3, "differential habits overlap reads refusals"),
+        (3, "checkpoints lamb sampler skipping weighted"),
     ],
 )
 def test_on_ranks(launch, ranks, files):
@@ -72,6 +73,22 @@ def test_the_docs_programs_run(launch):
     programs = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
     setting = "import torch; model = torch.nn.Linear(2, 1); batches = torch.ones(3, 1, 2)\n"
     assert len(programs) >= 2
+    finished = launch(2, "-c", setting + "".join(programs))
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_the_programs_of_the_page_on_pretraining_run(launch):
+    page = (ROOT / "docs/pretraining.md").read_text()
+    programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    setting = """
+import torch, halay.torch as hvd
+from torch import nn
+hvd.init()
+model = nn.ModuleDict({"in": nn.Embedding(9, 2), "norm": nn.LayerNorm(2), "head": nn.Linear(2, 9)})
+data = held_out = torch.arange(303).reshape(101, 3) % 9
+def mean_loss(rows): return nn.Sequential(*model.values())(rows).square().mean()
+"""
+    assert len(programs) >= 4
     finished = launch(2, "-c", setting + "".join(programs))
     assert finished.returncode == 0, finished.stderr
 

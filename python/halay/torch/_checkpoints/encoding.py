@@ -20,7 +20,7 @@ from halay.torch._autograd import collectives
 MAX_DEPTH = 100
 _MAX_DIMS = 16
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, set, frozenset, torch.Size)}
-_MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 # These are the values that are saved by name, such as a defaultdict's factory.
 _CONSTANTS: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 _CONSTANTS.update((str(one), one) for one in vars(torch).values() if type(one) is torch.dtype)
