@@ -141,7 +141,7 @@ typedef enum kernel_op {
 /* What KERNEL_CLIP compares the gradient's norm with. */
 typedef struct clip_limits {
   float max_grad_norm;  /* infinity for none */
-  float skip_grad_norm; /* 0 for none; otherwise `may_skip` is set */
+  float skip_grad_norm; /* 0 for no limit; a limit requires `may_skip` */
   bool may_skip; /* a gradient that is not finite skips only this step, and is not recorded */
 } clip_limits;
 

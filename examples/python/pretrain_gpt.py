@@ -78,7 +78,7 @@ def main(args: argparse.Namespace) -> None:
     loader = hvd.DataLoader(train, sampler, num_workers=1)
     evaluation = hvd.DataLoader(held_out, hvd.Sampler(held_out, args.batch, shuffle=False))
     steps = args.epochs * len(loader)
-    scheduler = hvd.optim.WarmupPolynomialLR(optimizer, steps, warmup_steps=steps // 10)
+    scheduler = hvd.optim.WarmupCosineLR(optimizer, steps - steps // 10, warmup_steps=steps // 10)
     others: dict[str, Any] = {"scheduler": scheduler, "sampler": sampler}
     checkpoints = hvd.Checkpoints(args.folder, model, optimizer, stops_on_signal=True, **others)
     checkpoints.require_same("settings", (zlib.crc32(text), args.epochs, args.batch))

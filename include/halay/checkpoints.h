@@ -31,8 +31,8 @@ HALAY_API halay_status halay_checkpoints_open(halay_optimizer *optimizer, const 
                                               halay_checkpoints **checkpoints);
 
 /* Collective. Waits for the latest save, and frees `checkpoints`, so that the optimizer may open
- * another folder and another job may claim this one. On an error nothing is freed. Checkpoints that
- * a callback has been given cannot be closed. */
+ * another folder and another job may claim this one. On an error nothing is freed. The call fails
+ * if a checkpoint callback has been given this handle. */
 HALAY_API halay_status halay_checkpoints_close(halay_checkpoints *checkpoints);
 
 /* Makes checkpoints save and restore the sampler's position, until the sampler is destroyed. */
@@ -81,16 +81,23 @@ HALAY_API halay_status halay_checkpoints_load(halay_checkpoints *checkpoints, co
  * The next two calls save and load those tensors in place of the optimizer's weights and
  * variables. */
 
+/* Any other value in a tensor of floats fails the save, so that it cannot replace a good one. */
+typedef enum halay_allowed_values {
+  HALAY_ALLOW_FINITE = 0,
+  HALAY_ALLOW_INFINITY = 1,
+  HALAY_ALLOW_NAN = 2 /* and infinity */
+} halay_allowed_values;
+
 typedef struct halay_attachment {
   size_t size;
   const char *name; /* unique among all ranks' attachments */
   halay_dtype dtype;
   int ndim;
   const int64_t *shape;
-  const void *data;  /* dense, on the host or on the context's GPU */
-  bool is_weights;   /* goes into the model's files, which other tools read */
-  bool may_hold_nan; /* otherwise a NaN fails the save */
-  int rank;          /* the rank that saves it; rank 0 must also list the other ranks' weights */
+  bool is_weights; /* goes into the model's files, which other tools read */
+  halay_allowed_values allowed;
+  int rank;         /* the rank that saves it; rank 0 must also list the other ranks' weights */
+  const void *data; /* dense, on the host or on the context's GPU */
 } halay_attachment;
 
 #define HALAY_ATTACHMENT_DEFAULTS .size = sizeof(halay_attachment)
@@ -104,8 +111,8 @@ HALAY_API halay_status halay_checkpoints_save_attached(halay_checkpoints *checkp
 typedef struct halay_attachment_reader {
   size_t size;
   /* Returns host memory to read the attachment into, or NULL to leave it out. `attachment` has no
-   * `data`, `may_hold_nan` or `rank`. */
-  void *(*place)(void *user, const halay_attachment *attachment);
+   * `data`, `allowed` or `rank`. */
+  void *(*get_buffer)(void *user, const halay_attachment *attachment);
   /* Runs once a whole checkpoint's attachments are read. An error, from halay_fail, ends the load
    * on all ranks with nothing changed. */
   halay_status (*check)(void *user);

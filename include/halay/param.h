@@ -87,7 +87,7 @@ HALAY_API halay_status halay_expect_equal_gradients(halay_optimizer *optimizer);
  * before that step. */
 HALAY_API halay_status halay_param_ready(halay_param *param);
 /* Collective, for borrowed gradients. Forgets their addresses, their ready marks and the sample
- * weight, as when the framework turns out to make another backward pass. */
+ * weight. Call it if another backward pass has followed halay_param_ready. */
 HALAY_API halay_status halay_withdraw_gradients(halay_optimizer *optimizer);
 
 /* Call this for each tensor whose weights you write between steps. The next step then checks that

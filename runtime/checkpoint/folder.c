@@ -76,8 +76,9 @@ halay_status folder_find_newest(const char *folder, uint64_t limit, char name[NA
 halay_status folder_refuse_as_checkpoint(const char *folder) {
   char name[NAME_MAX + 1];
   if (folder_find_newest(folder, UINT64_MAX, name) != HALAY_OK || !name[0]) return HALAY_OK;
-  return FAIL(HALAY_ERROR_FILE, "%.2000s is a folder of checkpoints; give one of them, such as %s",
-              folder, name);
+  return FAIL(HALAY_ERROR_FILE,
+              "%.2000s is a folder of checkpoints; give one of them, such as %s in it", folder,
+              name);
 }
 
 void folder_mark_damaged(const char *folder, uint64_t first, uint64_t last) {

@@ -129,9 +129,9 @@ static halay_status stage_attachment(const halay_attachment_reader *reader, cons
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s has '%.1100s' with a type or shape that Halay cannot read", file->path,
                 tensor->name);
-  void *to = reader->place(reader->user,
-                           &(halay_attachment){HALAY_ATTACHMENT_DEFAULTS, tensor->name, spec->dtype,
-                                               spec->ndim, spec->shape, .is_weights = is_weights});
+  void *to = reader->get_buffer(
+      reader->user, &(halay_attachment){HALAY_ATTACHMENT_DEFAULTS, tensor->name, spec->dtype,
+                                        spec->ndim, spec->shape, .is_weights = is_weights});
   return to ? safetensors_read(file, tensor, 0, spec->length, to) : HALAY_OK;
 }
 
@@ -158,7 +158,7 @@ static halay_status stage_file(void *user, const char *path, listed_file listed)
 /* ---- The three phases. */
 
 static halay_status check_manifest(const loader *self) {
-  if (manifest_restore(self->checkpoints, self->manifest, self->reader, false) == HALAY_OK)
+  if (manifest_restore(self->checkpoints, self->manifest, self->reader != NULL, false) == HALAY_OK)
     return HALAY_OK;
   return prefix_error(self->checkpoint, HALAY_ERROR_FILE);
 }
@@ -203,7 +203,7 @@ static halay_status install(loader *self) {
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       state_drop_written(trained_at(optimizer, i), slot);
   state_mark_all(optimizer, false);
-  TRY(manifest_restore(self->checkpoints, self->manifest, self->reader, true));
+  TRY(manifest_restore(self->checkpoints, self->manifest, self->reader != NULL, true));
   step_resume_from(optimizer, json_integer_value(json_object_get(self->manifest, "steps")),
                    json_integer_value(json_object_get(self->manifest, "applied_steps")));
   save_restart_interval(self->checkpoints);
@@ -372,7 +372,7 @@ halay_status halay_checkpoints_load_attached(halay_checkpoints *checkpoints, con
   if (was_found) *was_found = false;
   halay_attachment_reader given;
   TRY(sized_struct_read("halay_attachment_reader", reader, &given, sizeof given));
-  REQUIRE(given.place);
+  REQUIRE(given.get_buffer);
   REQUIRE(given.check);
   RETURN_AS_EXCLUSIVE_CALL(checkpoints->optimizer->context,
                            check_call_and_load(checkpoints, &given, __func__, path, was_found));

@@ -50,18 +50,18 @@ static halay_status restore_tensor(halay_param *param, json_t *saved, bool appli
   return HALAY_OK;
 }
 
-static halay_status restore_tensors(halay_optimizer *optimizer, json_t *all, bool has_reader,
+static halay_status restore_tensors(halay_optimizer *optimizer, json_t *all, bool is_for_framework,
                                     bool applies) {
   for (size_t i = 0; i < optimizer->model.params.count; i++) {
     halay_param *param = optimizer->model.params.items[i];
     json_t *saved = json_object_get(all, param->name);
-    if (saved || !has_reader)
+    if (saved || !is_for_framework)
       TRY(restore_tensor(param, saved, applies));
     else if (applies)
       set_update_count(param, 0);
   }
   FOR_EACH_KEY(name, all) {
-    if (!has_reader && !halay_optimizer_find(optimizer, name))
+    if (!is_for_framework && !halay_optimizer_find(optimizer, name))
       return FAIL(HALAY_ERROR_FILE, "it has tensor '%.1100s', which this model lacks", name);
   }
   return HALAY_OK;
@@ -217,8 +217,8 @@ halay_status manifest_check_size(const halay_optimizer *optimizer) {
   return checkpoint_check_json_size(MANIFEST_FILE, bytes);
 }
 
-static halay_status restore_optimizer(halay_optimizer *optimizer, json_t *manifest, bool has_reader,
-                                      bool applies) {
+static halay_status restore_optimizer(halay_optimizer *optimizer, json_t *manifest,
+                                      bool is_for_framework, bool applies) {
   const char *key = "";
   json_int_t steps = 0;
   json_int_t applied_steps = 0;
@@ -226,20 +226,20 @@ static halay_status restore_optimizer(halay_optimizer *optimizer, json_t *manife
                 &applied_steps));
   TRY(check_count("steps", steps));
   TRY(check_count("applied_steps", applied_steps));
-  if (has_reader && optimizer->model.trained.count == 0) return HALAY_OK;
+  if (is_for_framework && optimizer->model.trained.count == 0) return HALAY_OK;
   TRY(prefix_error(
       "this is another model's checkpoint",
-      restore_tensors(optimizer, json_object_get(manifest, "tensors"), has_reader, applies)));
+      restore_tensors(optimizer, json_object_get(manifest, "tensors"), is_for_framework, applies)));
   if (strcmp(key, optimizer->algorithm->checkpoint_name) != 0)
     return FAIL(HALAY_ERROR_FILE, "it was saved by %.100s, but this optimizer is %s", key,
                 optimizer->algorithm->checkpoint_name);
-  if (has_reader) return HALAY_OK;
+  if (is_for_framework) return HALAY_OK;
   TRY(restore_groups(optimizer, json_object_get(manifest, "groups"), applies));
   return restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies);
 }
 
-halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool has_reader,
+halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool is_for_framework,
                               bool applies) {
-  TRY(restore_optimizer(to->optimizer, manifest, has_reader, applies));
+  TRY(restore_optimizer(to->optimizer, manifest, is_for_framework, applies));
   return restore_tracked_states(to, json_object_get(manifest, "parts"), applies);
 }

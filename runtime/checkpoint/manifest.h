@@ -11,6 +11,7 @@ halay_status manifest_check_size(const halay_optimizer *optimizer);
 halay_status manifest_begin_fragment(const halay_checkpoints *from, json_t **fragment);
 halay_status manifest_merge_fragment(json_t *manifest, json_t *fragment);
 /* Works in two passes, as tracked_state.restore does. The step counts are only checked here.
- * `has_reader` is for halay_checkpoints_load_attached, which restores less. */
-halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool has_reader,
+ * A framework's load, which is halay_checkpoints_load_attached, leaves the hyperparameters and the
+ * loss scale alone, and lets the sets of tensors differ. */
+halay_status manifest_restore(halay_checkpoints *to, json_t *manifest, bool is_for_framework,
                               bool applies);

@@ -12,18 +12,17 @@
 #include "runtime/model/shapes.h"
 #include "runtime/sharding/state.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 /* ---- Building one safetensors file. */
 
-typedef enum allowed_values { ONLY_FINITE, NO_NAN, ANY_VALUES } allowed_values;
-
 typedef struct source {
   const void *memory;
   size_t bytes;
   halay_dtype dtype;
-  allowed_values allowed;
+  halay_allowed_values allowed;
   bool is_on_host;
   const char *name; /* for errors */
 } source;
@@ -32,7 +31,8 @@ typedef struct source {
 static source source_of_param(const halay_param *param, const void *memory, size_t length,
                               halay_dtype dtype) {
   return (source){memory, length * dtype_bytes(dtype), dtype,
-                  param->updates.count == 0 ? NO_NAN : ONLY_FINITE, .name = param->name};
+                  param->updates.count == 0 ? HALAY_ALLOW_INFINITY : HALAY_ALLOW_FINITE,
+                  .name = param->name};
 }
 
 typedef struct builder {
@@ -72,7 +72,7 @@ static halay_status copy_tensor(const halay_optimizer *optimizer, source from, c
                                 snapshot *all) {
   if (!from.is_on_host) TRY(memory_read(optimizer, to, from.memory, from.bytes));
   if (from.is_on_host && from.bytes > 0) memcpy(to, from.memory, from.bytes);
-  if (from.allowed == ANY_VALUES || from.dtype > HALAY_BF16) return HALAY_OK;
+  if (from.allowed == HALAY_ALLOW_NAN || from.dtype > HALAY_F64) return HALAY_OK;
   from.memory = to;
   TRY(buffer_append(&all->names, from.name, strlen(from.name) + 1));
   return buffer_append(&all->floats, &from, sizeof from);
@@ -172,7 +172,7 @@ static halay_status list_attachment(const halay_context *context, const void *gi
   source from = {one.data,
                  length * dtype_bytes(one.dtype),
                  one.dtype,
-                 one.may_hold_nan ? ANY_VALUES : NO_NAN,
+                 one.allowed,
                  .is_on_host = !is_read || !context_device_holds(context, one.data),
                  .name = one.name};
   return buffer_append(tensors,
@@ -262,9 +262,9 @@ static halay_status add_state(builder *self) {
 static halay_status add_blobs(builder *self, const blob *blobs) {
   for (const blob *one = blobs; one; one = one->hh.next)
     if (one->value.data)
-      TRY(add_tensor(
-          self, one->name, (int64_t[]){(int64_t)one->value.bytes}, 1,
-          (source){one->value.data, one->value.bytes, HALAY_U8, ANY_VALUES, .is_on_host = true}));
+      TRY(add_tensor(self, one->name, (int64_t[]){(int64_t)one->value.bytes}, 1,
+                     (source){one->value.data, one->value.bytes, HALAY_U8, HALAY_ALLOW_NAN,
+                              .is_on_host = true}));
   return HALAY_OK;
 }
 
@@ -288,27 +288,29 @@ halay_status snapshot_take(const halay_checkpoints *from, const attachment_list 
   return end_file(&file, add_blobs(&file, from->blobs), result, "blobs.safetensors", "blobs");
 }
 
-/* A 16-bit value is shifted into the upper half of 32 bits. Without the sign bit, a NaN then
- * compares above infinity. */
-static bool has_nan(source values, size_t length) {
-  uint32_t infinity = values.dtype == HALAY_F16 ? 0x7c000000 : 0x7f800000;
-  bool has_one = false;
-  for (size_t i = 0; i < length; i++) {
-    uint32_t bits = values.dtype == HALAY_F32
-                        ? ((const uint32_t *)values.memory)[i]
-                        : (uint32_t)((const uint16_t *)values.memory)[i] << 16;
-    has_one |= (bits & INT32_MAX) > infinity;
+static bool has_only_allowed_values(const source *values) {
+  size_t width = dtype_bytes(values->dtype);
+  size_t length = values->bytes / width;
+  if (values->dtype != HALAY_F64 && cpu_all_finite(values->memory, values->dtype, length))
+    return true;
+  reduce_spec widening = plain_copy(values->dtype);
+  widening.to = HALAY_F64;
+  double wide[256];
+  for (size_t first = 0; first < length; first += LENGTH(wide)) {
+    size_t count = min_size(LENGTH(wide), length - first);
+    cpu_convert(&widening, &(segment){(const char *)values->memory + first * width, wide, count},
+                1);
+    for (size_t i = 0; i < count; i++)
+      if (values->allowed == HALAY_ALLOW_FINITE ? !isfinite(wide[i]) : isnan(wide[i])) return false;
   }
-  return has_one;
+  return true;
 }
 
 halay_status snapshot_check_values(const snapshot *self) {
   const source *all = (const source *)self->floats.data;
   const char *name = self->names.data;
   for (size_t i = 0; i < self->floats.bytes / sizeof *all; i++, name += strlen(name) + 1) {
-    size_t length = all[i].bytes / dtype_bytes(all[i].dtype);
-    if (cpu_all_finite(all[i].memory, all[i].dtype, length)) continue;
-    if (all[i].allowed == ONLY_FINITE || has_nan(all[i], length))
+    if (!has_only_allowed_values(&all[i]))
       return FAIL(HALAY_ERROR_NOT_FINITE,
                   "'%.1100s' or its optimizer state is not finite; load the latest checkpoint",
                   name);

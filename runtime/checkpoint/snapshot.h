@@ -22,7 +22,7 @@ typedef struct snapshot {
   file_image files[5];
   size_t count;
   bool is_dry_run; /* A dry run copies nothing, and only checks the names and the headers' sizes. */
-  buffer floats;   /* where the files hold tensors of 16-bit or 32-bit floats */
+  buffer floats;   /* where the files hold tensors of floats to check */
   buffer names;    /* of those tensors, end to end */
 } snapshot;
 
@@ -30,6 +30,6 @@ typedef struct snapshot {
  * `attached` is NULL, the snapshot has the optimizer's own weights and variables. */
 halay_status snapshot_take(const halay_checkpoints *from, const attachment_list *attached,
                            snapshot *result);
-/* Fails if a tensor holds NaN, or if one that steps have updated holds an infinity. */
+/* Fails if a tensor holds a NaN or an infinity that it may not hold. */
 halay_status snapshot_check_values(const snapshot *self);
 void snapshot_free(snapshot *self);

@@ -56,7 +56,7 @@ static halay_status merge_headers(const call_header *headers, int ranks, uint32_
  * it knows to wait. */
 static halay_status check_weights_awaited(const halay_optimizer *optimizer) {
   const batch_state *batch = &optimizer->batch;
-  if (!batch->agreed.overlaps_forward || batch_has_no_samples(batch) || batch->has_joined ||
+  if (!batch->agreed.overlaps_forward || batch_is_unused(batch) || batch->has_joined ||
       !optimizer->executor->is_no_weight_awaited ||
       !optimizer->executor->is_no_weight_awaited(optimizer))
     return HALAY_OK;

@@ -38,7 +38,7 @@ static halay_status prepare(halay_optimizer *optimizer) {
   if (optimizer->batch.use == BATCH_WITHDRAW) return HALAY_OK;
   TRY(check_spikes(optimizer));
   TRY(groups_follow_schedules(optimizer));
-  if (scaler_is_out_of_skips(&optimizer->scaler, 0) && !batch_has_no_samples(&optimizer->batch))
+  if (scaler_is_out_of_skips(&optimizer->scaler, 0) && !batch_is_unused(&optimizer->batch))
     TRY(overflow_check_own_gradients(optimizer));
   return feeds_begin_step(optimizer);
 }

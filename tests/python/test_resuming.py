@@ -98,7 +98,7 @@ for kind in "fused", "wrapped":
     reference, (model, optimizer), own = make("plain"), make(kind), Own()
     checkpoints = hvd.Checkpoints(kind, model, optimizer, own=own)
     random.seed(is_first)
-    torch.manual_seed(rank if is_first else 9)
+    torch.manual_seed(rank if is_first else 7 + rank)
     assert checkpoints.load() != is_first
     step(model, optimizer)
     if is_first:

@@ -48,7 +48,7 @@ _SIGNATURES = {
     "iplp": "schedule_rate",
     "ippp": "optimizer_add_outfeed",
     "ippz": "checkpoints_save_attached",
-    "ipsd": "optimizer_set group_set logs_set",
+    "ipsd": "optimizer_set group_set",
     "ipsl": "schedule_add_warmup",
     "ipsp": "optimizer_get logs_get wait_unless_needed",
     "ipss": "checkpoints_require_same",

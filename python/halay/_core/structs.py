@@ -102,19 +102,19 @@ class Attachment(_Sized):
         dtype=c_int,
         ndim=c_int,
         shape=ctypes.POINTER(c_int64),
-        data=c_void_p,
         is_weights=c_bool,
-        may_hold_nan=c_bool,
+        allowed=c_int,
         rank=c_int,
+        data=c_void_p,
     )
 
 
-PlaceAttachment = ctypes.CFUNCTYPE(c_void_p, c_void_p, ctypes.POINTER(Attachment))
+GetBuffer = ctypes.CFUNCTYPE(c_void_p, c_void_p, ctypes.POINTER(Attachment))
 CheckAttachments = ctypes.CFUNCTYPE(c_int, c_void_p)
 
 
 class AttachmentReader(_Sized):
-    _fields_ = _fields(place=PlaceAttachment, check=CheckAttachments, user=c_void_p)
+    _fields_ = _fields(get_buffer=GetBuffer, check=CheckAttachments, user=c_void_p)
 
 
 class SamplerOptions(_Sized):

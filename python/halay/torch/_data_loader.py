@@ -19,6 +19,8 @@ from torch import Tensor
 from halay._core import world
 from halay.torch._sampler import Sampler
 
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1
+
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
     """PyTorch's DataLoader for an hvd.Sampler, with the same further options.
@@ -27,12 +29,14 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     rank whose share is empty gets a batch of length 0.
     """
 
-    def __init__(self, dataset: Any, batch_sampler: Sampler, **options: Any) -> None:
+    def __init__(self, dataset: Any, batch_sampler: Sampler | None = None, **options: Any) -> None:
         if not isinstance(batch_sampler, Sampler):
-            raise TypeError("hvd.DataLoader needs an hvd.Sampler as its batch_sampler")
-        if len(dataset) != batch_sampler.samples:
+            raise TypeError(
+                "hvd.DataLoader needs batch_sampler=hvd.Sampler(dataset, global_batch_size)"
+            )
+        if len(dataset) != batch_sampler._length:
             raise ValueError(
-                f"the data set has {len(dataset)} samples, but the sampler {batch_sampler.samples}"
+                f"the data set has {len(dataset)} samples, but the sampler {batch_sampler._length}"
             )
         if not options.get("in_order", True):
             raise ValueError(
@@ -43,14 +47,14 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         options["generator"] = options.get("generator") or torch.Generator().manual_seed(seed)
         options["worker_init_fn"] = partial(_start_worker, options.get("worker_init_fn"))
         self._sampler = batch_sampler
-        super().__init__(dataset, batch_sampler=_SharesAhead(batch_sampler), **options)
+        super().__init__(dataset, batch_sampler=_PrefetchSampler(batch_sampler), **options)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._sampler._begin_loop()
         context = self.multiprocessing_context or multiprocessing
-        # A forked worker inherits this mask, so it is safe from SIGTERM before _start_worker too.
+        # A forked worker inherits this mask, so it is safe before _start_worker too.
         forks = self.num_workers > 0 and context.get_start_method() == "fork"
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if forks else [])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS if forks else [])
         try:
             batches = super().__iter__()
         finally:
@@ -58,7 +62,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return (one if count else _emptied(one) for one, count in self._sampler._follow(batches))
 
 
-class _SharesAhead:
+class _PrefetchSampler:
     """The batch sampler that PyTorch reads ahead in."""
 
     def __init__(self, sampler: Sampler) -> None:
@@ -94,7 +98,7 @@ def _seed_worker(indices: list[int], seed: int) -> list[int]:
     return indices
 
 
-def _start_worker(programs_own: Callable[[int], None] | None, worker: int) -> None:
+def _start_worker(user_init_fn: Callable[[int], None] | None, worker: int) -> None:
     """A scheduler sends SIGTERM to every process, and a worker's death would prevent the save."""
 
     def exit_on_signal_from_parent() -> None:
@@ -103,10 +107,10 @@ def _start_worker(programs_own: Callable[[int], None] | None, worker: int) -> No
             pass
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     threading.Thread(target=exit_on_signal_from_parent, daemon=True).start()
-    if programs_own:
-        programs_own(worker)
+    if user_init_fn:
+        user_init_fn(worker)
 
 
 def _emptied(batch: Any) -> Any:
@@ -118,8 +122,9 @@ def _emptied(batch: Any) -> Any:
         emptied.update({key: _emptied(value) for key, value in batch.items()})
         return emptied
     if isinstance(batch, (list, tuple)):
-        fields = list(map(_emptied, batch))
-        # One item that is no field of tensors is the sample itself, such as a string.
-        is_sample = len(batch) == 1 and fields[0] is None
-        return getattr(type(batch), "_make", type(batch))([] if is_sample else fields)
-    return None
+        # A list of one item is a list of samples, unless that item is a batched tensor.
+        has_fields = len(batch) != 1 or getattr(batch[0], "shape", ())[:1] == (1,)
+        return getattr(type(batch), "_make", type(batch))(
+            map(_emptied, batch if has_fields else [])
+        )
+    return type(batch)() if isinstance(batch, (int, float)) else None

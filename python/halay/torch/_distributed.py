@@ -19,6 +19,7 @@ from halay._core.handles import ALLREDUCE
 from halay._core.operations import reduce_options
 from halay._core.process_sets import ProcessSet, global_process_set
 from halay._core.reductions import Average
+from halay.torch import _progress
 from halay.torch._autograd import collectives
 from halay.torch._callers import is_attribute_read_by_scaler, scale_of_scaler
 from halay.torch._devices import bind_gpu_of
@@ -47,8 +48,11 @@ class _Distributed(Optimizer):
     process_set: ProcessSet
     _synchronized_by = ""
     _skips_synchronize = False
-    # These are for step_report. The norm stays a tensor, since reading it would wait for the GPU.
-    _was_skipped = False
+    _flags_for_scaler = 0  # those of all ranks, from the reduction that GradScaler has set off
+    # Unlike PyTorch's hooks, these also run after a skipped batch.
+    _after_step: tuple[Callable[[], None], ...] = ()
+    # These are for step_report. Tensors stay unread, since reading would wait for the GPU.
+    _was_skipped: Tensor | bool = False
     _loss_scale = 1.0
     _norm: Tensor | float = math.nan
     _next_norm: Tensor | float = math.nan
@@ -59,9 +63,10 @@ class _Distributed(Optimizer):
         # It has no hook, but it reads param_groups first, so that read triggers the reduction.
         if not is_compiling() and is_attribute_read_by_scaler():
             if self._gradients.has_unreduced_pass or self._synchronized_by != "program":
-                self._reduce()
+                self._flags_for_scaler, self._gradients.skips_batch = self._reduce(), False
             self._synchronized_by = "scaler"
-            # On an overflow, GradScaler never calls step().
+            # On an overflow, GradScaler never calls step(), so the batch may end here.
+            _progress.steps += 1
             self._was_skipped, self._norm = True, math.nan
             self._loss_scale = scale_of_scaler() or 1.0
         return self.__dict__["param_groups"]  # type: ignore[no-any-return]
@@ -118,7 +123,7 @@ class _Distributed(Optimizer):
     @property
     def step_report(self) -> StepReport:
         """The norm is the one that optimizer.clip_grad_norm_ found."""
-        return StepReport(self._was_skipped, float(self._norm), self._loss_scale)
+        return StepReport(bool(self._was_skipped), float(self._norm), self._loss_scale)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -143,10 +148,14 @@ class _Distributed(Optimizer):
             flags = self._reduce()
         else:
             flags = all_flags(eagerly(gradients.begin_call)(STEP))
-        self._synchronized_by, self._was_skipped = "", bool(flags & Flag.SKIPS_BATCH)
+        if self._synchronized_by == "scaler":
+            flags |= self._flags_for_scaler
+        self._synchronized_by, self._flags_for_scaler = "", 0
+        # GradScaler leaves the skipping to an optimizer that has `fused=True`.
+        self._was_skipped = bool(flags & Flag.SKIPS_BATCH) or getattr(self, "found_inf", False)
         self._norm, self._next_norm = self._next_norm, math.nan
         gradients.reset()
-        if self._was_skipped:
+        if flags & Flag.SKIPS_BATCH:
             raise _BatchSkipped
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -165,9 +174,11 @@ class _Distributed(Optimizer):
                 self._synchronize_for_step()
             result = super().step() if closure is None else super().step(evaluate)
         except _BatchSkipped:
-            return None
+            result = None
         if self._gradients.has_peers:
             self._replica_check.after_step(self._named_parameters)
+        for hook in self._after_step:
+            hook()
         return result
 
     def _named_parameters(self) -> list[tuple[str, Tensor]]:

@@ -253,7 +253,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step_report(self) -> StepReport:
         """On a GPU, this waits for the step's norm."""
         assert self._step
-        return self._step.report()
+        return self._step.report() if self._step.has_stepped else StepReport(False, math.nan, 1.0)
 
     def add_outfeed(
         self,
@@ -274,7 +274,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Stops the recording. The records so far can still be dequeued."""
         check(c.halay_optimizer_remove_outfeeds(self._prepare().bound.handle))
         while self._outfeeds:
-            self._outfeeds.pop().remove_hooks()
+            self._outfeeds.pop()._remove_hooks()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._gradients.before_zero_grad(set_to_none)
@@ -352,7 +352,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._step and self._step.bound.handle and self._step.context.is_open:
             self._step.destroy()
         while self._outfeeds:
-            self._outfeeds.pop().remove_hooks()
+            self._outfeeds.pop()._remove_hooks()
         self._gradients.close()
         self.state.clear()
 

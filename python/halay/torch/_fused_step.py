@@ -65,6 +65,7 @@ class FusedStep:
         self._loss_scale: float | None = None
         self.overlap = FusedOverlap(gradients, self.bound)
         self._flags = 0  # of all ranks, in the latest step
+        self.has_stepped = False
         self._scalers_scale = 1.0
 
     def check_open(self) -> None:
@@ -197,7 +198,7 @@ class FusedStep:
         is_read = flags & Flag.HAS_READ_ALL and not flags & Flag.IS_UNREDUCED
         if is_read:
             sample_weight = gradients.has_read_all
-        self._flags = flags
+        self._flags, self.has_stepped = flags, True
         if is_read and not gradients.has_read_all:
             grads = [None] * len(grads)
         for index, mark in self.overlap.marks.by_index.items():

@@ -23,7 +23,7 @@ from halay._core import handles, world
 from halay._core.errors import HorovodInternalError
 from halay._core.reductions import Average
 from halay._rendezvous import check_for_late_process_group
-from halay.torch import _callers, _intents, _requests
+from halay.torch import _callers, _intents, _progress, _requests
 from halay.torch._autograd import collectives
 from halay.torch._gradient_record import GradientRecord
 from halay.torch._hooks import Hooks, registry
@@ -121,6 +121,7 @@ class Gradients(Hooks):
 
     def reset(self) -> None:
         """Call this once a step has used the gradients."""
+        _progress.steps += 1
         self.skips_batch = False
         self.last_pass.end_batch()
         self._forget_gradients()
@@ -377,9 +378,10 @@ class Gradients(Hooks):
         """Collective. Takes part in other ranks' reads until all ranks have come to this call."""
         # During a step, another thread may still submit the collective that a rank waits for.
         reasons_to_retry = (*REQUESTS, WAIT) if action == STEP else REQUESTS
+        batch = _progress.batch.number if action == STEP else 0
         while True:
             flags, weight = self._state()
-            own = Intent(action, self.number, flags | get_flags(), detail, weight)
+            own = Intent(action, self.number, flags | get_flags(), detail, weight, batch)
             if not self.is_reducing:
                 return [own]
             intents = _requests.exchange_and_take_part(own, self.process_set)
@@ -389,6 +391,11 @@ class Gradients(Hooks):
             raise HorovodInternalError(
                 f"{difference}. All ranks must call state_dict(), read optimizer.state, assign "
                 "gradients and step their optimizers together"
+            )
+        if len({one.batch for one in intents} - {0}) > 1:
+            raise HorovodInternalError(
+                "the ranks step on different batches of their hvd.Sampler. Every rank must take "
+                "every batch and call step(), even after skip_batch()"
             )
         self._check_unedited(_intents.all_flags(intents))
         return intents

@@ -5,6 +5,7 @@ A rank that reads a gradient needs every rank's local gradient, and the others l
 
 from __future__ import annotations
 
+import struct
 from array import array
 from functools import lru_cache, reduce
 from operator import or_
@@ -33,8 +34,9 @@ ACTIONS = (
 REQUESTS = READ, TEST_FOR_NONE, READ_OLD
 EXCHANGE_NAME = "step() or a read of the gradients"
 _SUM = reduce_options(handles.ALLREDUCE, Sum, in_place=True)
-# An intent travels as two int64. The first has fields with these numbers of values, and the second
-# has the bits of the sample weight.
+# An intent travels as three int64. The first has fields with these numbers of values, and the
+# others are the sample weight and the batch.
+_WIRE_FORMAT = struct.Struct("qdq")
 _FIELD_RANGES = 1 << 3, 1 << 23, 1 << 13, 1 << 24
 
 
@@ -65,6 +67,7 @@ class Intent(NamedTuple):
     # For READ_OLD it identifies the parameter, and for STEP the loss scale; 0 means unknown.
     detail: int = 0
     sample_weight: float = 0.0
+    batch: int = 0  # see _progress.Batch.number
 
 
 def _encode(intent: Intent) -> int:
@@ -75,13 +78,13 @@ def _encode(intent: Intent) -> int:
 
 
 @lru_cache(maxsize=256)
-def _decode(code: int, sample_weight: float) -> Intent:
+def _decode(code: int, sample_weight: float, batch: int) -> Intent:
     values: list[int] = []
     for limit in reversed(_FIELD_RANGES):
         code, value = divmod(code, limit)
         values.insert(0, value)
     action, optimizer, flags, detail = values
-    return Intent(ACTIONS[action], optimizer, flags, detail, sample_weight)
+    return Intent(ACTIONS[action], optimizer, flags, detail, sample_weight, batch)
 
 
 def sum_integers(values: list[int], name: str, process_set: ProcessSet) -> list[int]:
@@ -97,10 +100,10 @@ def sum_integers(values: list[int], name: str, process_set: ProcessSet) -> list[
 def exchange(own: Intent, process_set: ProcessSet) -> list[Intent]:
     """Returns each member's intent. This is an allgather, made of a sum so that ranks may join."""
     ranks = process_set.members()
-    words, at = [0] * (2 * len(ranks)), 2 * ranks.index(world.rank())
-    words[at : at + 2] = _encode(own), *array("q", array("d", [own.sample_weight]).tobytes())
+    words, at = [0] * (3 * len(ranks)), 3 * ranks.index(world.rank())
+    words[at : at + 3] = array("q", _WIRE_FORMAT.pack(_encode(own), own.sample_weight, own.batch))
     words = sum_integers(words, EXCHANGE_NAME, process_set)
-    return list(map(_decode, words[::2], array("d", array("q", words[1::2]).tobytes())))
+    return [_decode(*fields) for fields in _WIRE_FORMAT.iter_unpack(array("q", words))]
 
 
 def all_flags(intents: list[Intent]) -> int:

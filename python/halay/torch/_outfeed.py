@@ -18,6 +18,7 @@ from halay._core.structs import OutfeedEntry, OutfeedOptions
 from halay.torch._bound_params import BoundParam, BoundParams
 from halay.torch._eager import eagerly
 from halay.torch._lazy import current_pass
+from halay.torch._tensor_lists import remove_hooks
 
 
 class Outfeed:
@@ -41,7 +42,7 @@ class Outfeed:
         self._queue = create(c.halay_outfeed_create, bound.context.handle, capacity_bytes)
         self._hooks: list[RemovableHandle] = []
         self._passes: list[int] = []  # the backward pass of each record that a hook has made
-        self.remove_hooks = weakref.finalize(self, _remove, self._hooks)
+        self._remove_hooks = weakref.finalize(self, remove_hooks, self._hooks)
         texts = None if filters is None else encode_list(filters)
         if mode == "after_compute":
             self._add_hooks(None if texts is None else list(texts))
@@ -97,8 +98,3 @@ class Outfeed:
         ctypes.memmove(values.data_ptr(), entry.values, values.nbytes)
         # For `maximize`, the step is given the negated gradient.
         return torch.neg(values) if param.is_negated and self._mode == "before_apply" else values
-
-
-def _remove(hooks: list[RemovableHandle]) -> None:
-    for hook in hooks:
-        hook.remove()

@@ -10,22 +10,21 @@ from __future__ import annotations
 import math
 import weakref
 from functools import partial
-from typing import Callable, SupportsFloat
+from typing import Any, Callable, NoReturn, SupportsFloat
 
 import torch
 from torch import Tensor
 from torch.autograd import Variable
 
+from halay.torch import _progress
 from halay.torch._eager import eagerly
 from halay.torch._hooks import registry
 from halay.torch._intents import Flag, Intent, all_flags
+from halay.torch._tensor_lists import remove_hooks, tensors_among
 
 
 class SampleWeight:
     """Describes the backward passes whose gradients an optimizer holds on this rank."""
-
-    # A sampler sets this while the program works on one of its batches.
-    are_shares_unequal = False
 
     def __init__(self) -> None:
         self.total, self.flags = 0.0, 0
@@ -37,7 +36,7 @@ class SampleWeight:
             weighted_pass.reached.add(self)
         else:
             self.flags |= Flag.HAS_UNWEIGHTED_PASS
-            self.flags |= Flag.LACKS_SAMPLE_WEIGHT * self.are_shares_unequal
+            self.flags |= Flag.LACKS_SAMPLE_WEIGHT * _progress.batch.is_from_unequal_shares
 
     def forget_if_dropped(self, params: list[Tensor]) -> None:
         """The program may drop gradients without the optimizer, as with model.zero_grad()."""
@@ -50,46 +49,88 @@ class _WeightedPass:
 
     current: Callable[[], _WeightedPass | None] = lambda: None
 
-    def __init__(self) -> None:
-        self.count = 0.0
+    def __init__(self, count: float) -> None:
+        self.count = count
         self.reached: set[SampleWeight] = set()
+        # A mean over no samples may have NaN as its gradient. The pass still runs, since the model
+        # may have collectives in it.
+        params = {} if count else {id(p): p for one in registry[:] for p in one.params}
+        hooks = [p.register_hook(torch.zeros_like) for p in params.values() if p.requires_grad]
+        self._remove_hooks = weakref.finalize(self, remove_hooks, hooks)
 
     def __call__(self) -> None:
         _WeightedPass.current = lambda: None
+        self._remove_hooks()
         for weight in self.reached:
             weight.total += self.count
 
 
 def _begin_pass(count: float, _: Tensor) -> None:
-    """One pass may have several weighted losses, whose counts add up."""
-    weighted_pass = _WeightedPass.current()
-    if not weighted_pass:
-        for gradients in registry[:]:
-            gradients.sample_weight.forget_if_dropped(gradients.params)
-        weighted_pass = _WeightedPass()
-        _WeightedPass.current = weakref.ref(weighted_pass)
-        Variable._execution_engine.queue_callback(weighted_pass)
-    weighted_pass.count += count
+    if _WeightedPass.current():
+        _refuse_further_terms()
+    for gradients in registry[:]:
+        gradients.sample_weight.forget_if_dropped(gradients.params)
+    weighted_pass = _WeightedPass(count)
+    _WeightedPass.current = weakref.ref(weighted_pass)
+    Variable._execution_engine.queue_callback(weighted_pass)
+
+
+def _refuse_further_terms(*_: object) -> NoReturn:
+    raise ValueError(
+        "the result of hvd.weighted was combined with another loss, which the step would also "
+        "divide by the count. Add up a micro-batch's terms first, and give hvd.weighted their sum"
+    )
+
+
+class _WeightedLoss(Tensor):
+    """This may be scaled, and added up for a log. A backward pass through a sum is refused."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _call_on_loss(func, args, kwargs or {})
+
+
+@eagerly
+def _call_on_loss(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    operands = list(tensors_among([args, *kwargs.values()]))
+    losses = [one for one in operands if type(one) is _WeightedLoss]
+    # Under no_dispatch(), a backward pass would also hide the program's hooks from lazy gradients.
+    for loss in losses:
+        loss.__class__ = Tensor  # type: ignore[assignment]
+    try:
+        has_further_terms = sum(one.requires_grad for one in operands) > 1
+        result = func(*args, **kwargs)
+        if type(result) is Tensor and result.grad_fn:
+            losses.append(result)  # type: ignore[arg-type]
+            if has_further_terms:
+                result.register_hook(_refuse_further_terms)
+        return result
+    finally:
+        for loss in losses:
+            loss.__class__ = _WeightedLoss
 
 
 @eagerly
 def weighted(loss: Tensor, count: SupportsFloat) -> Tensor:
-    """Returns the loss to call backward() on, given its mean over `count` samples or tokens.
+    """Returns `loss * count` to call backward() on, given the mean loss over `count` samples.
 
     The next step then uses the mean over the samples of all ranks and micro-batches. With a count
-    of 0, the result has no gradients, even if the loss is NaN.
+    of 0, the gradients are zero, even if the loss is NaN.
     """
     number = float(count)
     if not 0 <= number < math.inf:
         raise ValueError(f"the count is {number:g}, but must be finite and not negative")
     for gradients in registry[:]:
         gradients.start_reducing()
-    if number == 0:
-        return torch.zeros((), device=loss.device, requires_grad=True)
     # A float16 loss could overflow.
     total = loss.to(torch.promote_types(loss.dtype, torch.float32)) * number
+    if not number:
+        total = total.nan_to_num().requires_grad_()
     if total.requires_grad:
         total.register_hook(partial(_begin_pass, number))
+        total.__class__ = _WeightedLoss
     return total
 
 
@@ -101,8 +142,8 @@ def total_of_all_ranks(intents: list[Intent]) -> float:
     if total and flags & Flag.HAS_UNWEIGHTED_PASS:
         rank = next(i for i, one in enumerate(intents) if one.flags & Flag.HAS_UNWEIGHTED_PASS)
         raise ValueError(
-            f"a backward pass on rank {rank} had no hvd.weighted, but another of this step had; "
-            "use it for all of a step's losses or for none"
+            f"rank {rank} ran a backward pass without hvd.weighted, but another pass of this step "
+            "used it; use it for all of a step's passes or for none"
         )
     if flags & Flag.LACKS_SAMPLE_WEIGHT:
         raise ValueError(

@@ -16,7 +16,7 @@ from halay._core.library import c, check, create, encode
 class _Schedule(LRScheduler):
     """Multiplies each group's initial rate by a halay_schedule.
 
-    Every subclass but GradualWarmupLR also takes:
+    Every subclass also takes:
       warmup_steps     the steps over which the rate rises
       warmup_mode      "shift" starts the schedule after the warm-up, and "mask" keeps its timing
       staircase_steps  holds each rate for this many steps
@@ -116,7 +116,7 @@ class WarmupSteppedLR(_Schedule):
         return create(c.halay_schedule_stepped, boundaries, count, factors)
 
 
-class GradualWarmupLR(WarmupPolynomialLR):
+class GradualWarmupLR(LRScheduler):
     """Horovod's warm-up, which rises to the initial rate from that rate / `start_divisor`.
 
     The divisor defaults to the number of ranks. It is saved, so a resume on other ranks keeps it.
@@ -129,8 +129,13 @@ class GradualWarmupLR(WarmupPolynomialLR):
         start_divisor: float | None = None,
         last_epoch: int = -1,
     ) -> None:
-        self.start_divisor = start_divisor or world.size()
-        super().__init__(optimizer, warmup_steps, 1, self.start_divisor, last_epoch=last_epoch)
+        self.warmup_steps = warmup_steps
+        self.start_divisor = world.size() if start_divisor is None else start_divisor
+        if warmup_steps < 1 or not self.start_divisor >= 1:
+            raise ValueError("warmup_steps and start_divisor must be at least 1")
+        super().__init__(optimizer, last_epoch)
 
-    def _factor(self, step: int) -> float:
-        return super()._factor(step + 1) / self.start_divisor
+    def get_lr(self) -> list[Any]:
+        progress = min(1, (self.last_epoch + 1) / self.warmup_steps)
+        factor = (1 + (self.start_divisor - 1) * progress) / self.start_divisor
+        return [base * factor for base in self.base_lrs]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 gradient_of, version_of = attrgetter("grad"), attrgetter("_version")
 _bytes_of, dtype_of = attrgetter("nbytes"), attrgetter("dtype")
@@ -46,3 +48,16 @@ def is_memory_shared(tensor: Tensor) -> bool:
 def may_have_aliases(tensor: Tensor) -> bool:
     """PyTorch cannot resize memory that belongs to NumPy or is shared with another process."""
     return is_memory_shared(tensor) or not tensor.untyped_storage().resizable()
+
+
+def tensors_among(arguments: Iterable[Any]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, (list, tuple)):
+            yield from tensors_among(argument)
+        elif isinstance(argument, Tensor):
+            yield argument
+
+
+def remove_hooks(hooks: list[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()

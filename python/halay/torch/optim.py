@@ -6,6 +6,7 @@ FusedOptimizer describes the arguments that they share. `foreach` and `fused` ar
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -212,6 +213,8 @@ def from_preset(name: str, params: Iterable[Any], **options: Any) -> FusedOptimi
 
     defaults: dict[str, Any] = {key: get(key) for key in ("lr", "weight_decay")}
     defaults["max_grad_norm"] = get("max_grad_norm") or None
+    if math.isnan(options.get("weight_decay", defaults["weight_decay"])):
+        raise ValueError(f"the preset {name!r} has no default weight_decay; give one")
     classes = {"adam": Adam, "adamw": AdamW, "lamb": Lamb, "sgd": SGD}
     kind: Any = classes[name.rpartition("/")[2].lower()]
     if kind is not SGD:

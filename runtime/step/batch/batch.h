@@ -9,7 +9,7 @@
 
 typedef enum batch_status { BATCH_EMPTY, BATCH_ACCUMULATING, BATCH_MARKED_READY } batch_status;
 
-/* What a step does with its batch. If the ranks ask for different uses, the last one listed wins.
+/* What a step does with its batch. One rank's skip applies to all, but all must withdraw together.
  */
 typedef enum batch_use {
   BATCH_APPLY,
@@ -42,7 +42,7 @@ halay_status batch_check_empty(const batch_state *self, const char *call);
 halay_status batch_check_none_ready(const batch_state *self, const char *call);
 
 /* Whether this rank knows that the step will not use its gradients. */
-static inline bool batch_has_no_samples(const batch_state *self) {
+static inline bool batch_is_unused(const batch_state *self) {
   return self->use != BATCH_APPLY || (self->has_sample_weight && self->sample_weight == 0);
 }
 

@@ -95,8 +95,8 @@ halay_status halay_loss_scale_adjust(halay_loss_scale *scale, bool is_finite) {
 
 loss_scaler scaler_without_scaling(void) { return (loss_scaler){no_loss_scale, 0}; }
 
-void scaler_count_step(loss_scaler *self, bool is_skipped) {
+void scaler_count_step(loss_scaler *self, bool overflows) {
   bool is_at_floor = self->current.scale <= self->current.min_scale;
-  self->skips_at_floor = is_skipped && is_at_floor ? self->skips_at_floor + 1 : 0;
-  loss_scale_advance(&self->current, !is_skipped);
+  self->skips_at_floor = overflows && is_at_floor ? self->skips_at_floor + 1 : 0;
+  loss_scale_advance(&self->current, !overflows);
 }

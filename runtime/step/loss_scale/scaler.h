@@ -26,7 +26,7 @@ scale_factors loss_scale_factors(double scale);
 
 loss_scaler scaler_without_scaling(void);
 /* Grows or shrinks a dynamic scale after a step. */
-void scaler_count_step(loss_scaler *self, bool is_skipped);
+void scaler_count_step(loss_scaler *self, bool overflows);
 
 static inline void scaler_restore(loss_scaler *self, loss_scaler saved) { *self = saved; }
 

@@ -4,6 +4,7 @@ import json
 import math
 import random
 import shutil
+import signal
 from collections import Counter, defaultdict, deque
 from pathlib import Path
 
@@ -182,6 +183,8 @@ def test_a_state_keeps_its_types_and_each_ranks_values(folder):
     ]
     tensors = [
         large,
+        large[1::2],
+        large[1:],
         tensor([[1, 2], [3, 4]]).T,
         tensor([math.nan]),
         tensor([]),
@@ -212,8 +215,8 @@ def test_what_only_a_pickle_could_hold_is_refused_at_the_start(folder):
     ("change", "message"),
     [
         ("shape", r"'5.weight' was saved as \[2, 300\], not \[3, 300\]"),
-        ("buffer", "saved without 'extra'"),
-        ("groups", "saved with '0.weight' in group 0"),
+        ("buffer", "this run has 'extra'"),
+        ("groups", "checkpoint has '0.weight' in group 0"),
         ("kind", "saved by .*AdamW, but is .*AdamW now"),
         ("object", "'thing' does not fit.*allow_changes with 'thing'"),
         ("sampler", "'sampler' does not fit.*seed 1"),
@@ -321,6 +324,39 @@ def test_saves_fall_due_and_one_rank_can_stop_all(folder, kind):
         "checkpoint-000002-step-4",
         "checkpoint-000003-step-5",
     ]
+
+
+@either_kind
+def test_a_run_that_only_skips_can_be_stopped(folder, kind):
+    _, optimizer, checkpoints = start(folder, kind)
+    checkpoints.request_stop()
+    optimizer.skip_batch()
+    optimizer.step()
+    assert (checkpoints.should_stop, checkpoints.save_if_due()) == (True, True)
+
+
+def test_closing_gives_the_signals_back(folder):
+    received = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: received.append(1))
+    checkpoints = hvd.Checkpoints(folder, stops_on_signal=True)
+    signal.raise_signal(signal.SIGUSR1)
+    assert (checkpoints.save_if_due(), checkpoints.should_stop, received) == (True, True, [])
+    checkpoints.close()
+    signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    assert received == [1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_an_infinity_is_saved_in_a_buffer_but_not_in_trained_weights(folder, dtype):
+    model = nn.Linear(300, 1, dtype=dtype, device=DEVICE)
+    model.register_buffer("mask", tensor(-math.inf, dtype=dtype))
+    checkpoints = hvd.Checkpoints(folder, model, OPTIMIZERS["wrapped"](model.parameters()))
+    checkpoints.save()
+    model.weight.data[0, 299] = math.inf
+    checkpoints.save()
+    with pytest.raises(FloatingPointError, match=r"weight'"):
+        checkpoints.wait()
 
 
 @either_kind

@@ -255,7 +255,7 @@ def test_loading_model_and_optimizer_recovers_from_non_finite_weights():
     take_a_bad_step(model, ours, ours.step)
     model.load_state_dict(weights)
     for call in (ours.step, ours.state_dict):
-        with pytest.raises(FloatingPointError, match="load the state_dict of both"):
+        with pytest.raises(FloatingPointError, match="load a checkpoint of both"):
             call()
     ours.load_state_dict(state)
     train(model, ours, local_loss, [1])

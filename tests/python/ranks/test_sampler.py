@@ -1,5 +1,6 @@
 """hvd.Sampler and hvd.DataLoader."""
 
+import copy
 import os
 import random
 import signal
@@ -9,7 +10,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from common import SIZE, needs_peers, parameter
+from common import LAST, RANK, SIZE, needs_peers, parameter
 from torch.utils.data import DataLoader
 
 import halay.torch as hvd
@@ -52,20 +53,42 @@ def test_a_resume_goes_on_after_the_batch_that_the_loop_took_with_the_same_noise
     unbroken = gathered(loader) + gathered(loader)
     sampler, loader = loader_of(Noisy(), workers=1)
     generator = torch.get_rng_state()
+    if RANK == LAST:
+        next(iter(loader))
     first = gathered(islice(loader, 2))
     assert torch.get_rng_state().equal(generator)
     resumed, loader = loader_of(Noisy(), workers=2)
     resumed.load_state_dict(sampler.state_dict())
     resumed.set_epoch(0)
+    next(iter(loader))
     assert first + gathered(loader) + gathered(loader) == unbroken
     noise = [value for batch in unbroken for _, *values in batch for value in values]
     assert len(set(noise)) == len(noise)
 
 
+def test_the_saved_position_leaves_out_batches_that_no_step_has_followed(make):
+    sampler, loader = loader_of(range(60), 6)
+    optimizer, positions = make([parameter(1)]), []
+    for index, _ in enumerate(islice(loader, 5)):
+        if index % 2:
+            optimizer.step()
+        positions.append(sampler.state_dict()["position"])
+    assert positions[1:] == [12, 12, 24, 24]
+
+
+@needs_peers
+def test_ranks_that_step_on_different_batches_are_stopped(make):
+    optimizer, batches = make([parameter(1)]), iter(loader_of(range(60), 6)[1])
+    for _ in range(1 + (RANK == LAST)):
+        next(batches)
+    with pytest.raises(hvd.HorovodInternalError, match="different batches"):
+        optimizer.step()
+
+
 @pytest.mark.parametrize("make_loader", [DataLoader, hvd.DataLoader])
 def test_an_evaluation_has_each_sample_once_and_starts_again_if_cut_short(make_loader):
     loader = make_loader(range(9), batch_sampler=hvd.Sampler(9, 4, shuffle=False))
-    next(iter(loader))
+    list(islice(loader, 2))
     seen = hvd.allgather_object([index for batch in loader for index in batch.tolist()])
     assert sorted(index for own in seen for index in own) == list(range(9))
 
@@ -77,6 +100,8 @@ def test_an_empty_share_keeps_the_batchs_structure():
     count = len(batch["text"])
     assert hvd.allreduce(torch.tensor(count), op=hvd.Sum) == 1
     assert (batch["pair"].left.shape, batch["list"][0].shape) == ((count, 3), (count,))
+    (samples,) = hvd.DataLoader([torch.ones(3)], hvd.Sampler(1, 4), collate_fn=list)
+    assert len(samples) == count
 
 
 @needs_peers
@@ -94,7 +119,7 @@ def test_unequal_shares_with_no_weights_are_refused_at_the_first_step(make, make
 def test_workers_outlive_a_sigterm_from_elsewhere():
     class Signalling(Noisy):
         def __getitem__(self, index):
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM if index % 2 else signal.SIGUSR1)
             return index
 
     assert len(list(loader_of(Signalling(), workers=1)[1])) == 6
@@ -110,6 +135,11 @@ def test_what_would_lose_the_position_is_refused():
         hvd.DataLoader(range(11), sampler)
     with pytest.raises(RuntimeError, match="moved during a loop"):
         [sampler.set_epoch(5) for _ in loader]
+    sampler.load_state_dict(sampler.state_dict())
+    with pytest.raises(ValueError, match=r"resumed in epoch 5.*range\(sampler.epoch"):
+        sampler.set_epoch(0)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(sampler)
     next(iter(DataLoader(range(12), batch_sampler=sampler)))
     with pytest.raises(RuntimeError, match=r"use hvd\.DataLoader"):
         sampler.state_dict()

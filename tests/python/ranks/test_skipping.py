@@ -91,6 +91,33 @@ def test_the_report_under_a_scaler_whose_scale_only_an_overflow_lowers(make, uns
     is_all(weight, -1)
 
 
+@needs_scaler
+def test_a_skip_that_meets_an_overflow_costs_only_one_batch(make):
+    model, scaling = torch.nn.ParameterList([parameter(4, 0.0)]), scaler()
+    optimizer = make(model.parameters())
+    assert not optimizer.step_report.skipped
+    for value in math.nan, 1:
+        model.zero_grad()
+        scaling.scale(model[0].sum() * value).backward()
+        if value != 1:
+            optimizer.skip_batch()
+        scaling.step(optimizer)
+        scaling.update()
+    is_all(model[0], -1)
+
+
+@needs_scaler
+def test_the_report_of_an_optimizer_that_skips_an_overflow_itself():
+    weight, scaling = parameter(4), scaler()
+    optimizer = hvd.DistributedOptimizer(torch.optim.AdamW([weight], fused=True))
+    for value in math.inf, 1:
+        optimizer.zero_grad()
+        scaling.scale(weight.sum() * value).backward()
+        scaling.step(optimizer)
+        scaling.update()
+        assert optimizer.step_report.skipped == (value != 1)
+
+
 @only_fused
 @pytest.mark.parametrize("max_grad_norm", [None, 1e3])
 def test_a_limit_skips_spikes_and_nans(make, max_grad_norm):

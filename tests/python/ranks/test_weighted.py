@@ -96,16 +96,47 @@ def test_dropped_gradients_take_their_counts_with_them(make, by_module, set_to_n
     is_all(weight, -TRUE_MEAN)
 
 
-def test_one_pass_may_have_two_losses_and_two_optimizers(make):
+def test_one_pass_may_reach_two_optimizers(make):
     first, second = parameter(4, 0.0), parameter(4, 0.0)
     optimizers = make([first]), make([second])
-    losses = [
-        hvd.weighted((first + second).sum() * value, count) for value, count in [(1, 3), (5, 1)]
-    ]
-    sum(losses).backward()
+    weighted_backward(first + second, *OWN)
     for optimizer in optimizers:
         optimizer.step()
-    is_all(torch.cat([first, second]), -2)
+    is_all(torch.cat([first, second]), -TRUE_MEAN)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda loss, other: 2 * loss + other,
+        lambda loss, other: loss.add_(other),
+        lambda loss, other: torch.stack([hvd.weighted(other, 2), loss]).sum(),
+        lambda loss, _: hvd.weighted(loss, 2),
+    ],
+)
+def test_a_further_term_is_refused_but_a_sum_for_a_log_is_not(combine):
+    weight = parameter(4, 0.0)
+    optimizer = hvd.optim.SGD([weight], lr=1)
+    with pytest.raises(ValueError, match="combined with another loss"):
+        combine(hvd.weighted(weight.sum(), 3), weight.sum()).backward()
+    optimizer.zero_grad()
+    loss = hvd.weighted((weight.sum() + 1) * OWN[0], OWN[1])
+    assert (loss + loss).item() == 2 * OWN[0] * OWN[1]
+    (loss * 2).backward()
+    optimizer.step()
+    is_all(weight, -2 * TRUE_MEAN)
+
+
+def test_a_count_of_0_runs_the_pass_but_adds_nothing(make):
+    weight, passes = parameter(4, 0.0), []
+    optimizer = make([weight])
+    hidden = weight * 1
+    hidden.register_hook(lambda _: passes.append(1))
+    hvd.weighted(hidden.sum() / 0, 0).backward()
+    weighted_backward(weight, *OWN)
+    optimizer.step()
+    is_all(weight, -TRUE_MEAN)
+    assert passes == [1]
 
 
 @needs_peers
@@ -126,7 +157,9 @@ def test_a_rank_with_no_samples_keeps_the_same_loss_scale(make):
     optimizer = make([weight])
     for value in math.inf, 2:
         optimizer.zero_grad()
-        scaling.scale(hvd.weighted(weight.sum() * value, 3 * (RANK == 0))).backward()
+        loss = scaling.scale(hvd.weighted(weight.sum() * value, 3))
+        if RANK == 0:
+            loss.backward()
         scaling.step(optimizer)
         scaling.update()
     assert scaling.get_scale() == 128
@@ -139,7 +172,7 @@ def test_a_step_with_weighted_and_unweighted_passes_is_refused(make):
     weighted_backward(weight, *OWN)
     if RANK == LAST:
         backward(weight)
-    with pytest.raises(ValueError, match=f"rank {LAST} had no hvd.weighted"):
+    with pytest.raises(ValueError, match=f"rank {LAST} ran a backward pass without"):
         optimizer.step()
     optimizer.zero_grad()
     weighted_backward(weight, *OWN)

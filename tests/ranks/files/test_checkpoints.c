@@ -343,7 +343,7 @@ typedef struct read_values {
   halay_status verdict;
 } read_values;
 
-static void *place(void *user, const halay_attachment *attachment) {
+static void *get_buffer(void *user, const halay_attachment *attachment) {
   read_values *values = user;
   if (attachment->is_weights) return &values->weights;
   return attachment->name[0] == '0' + rank ? &values->own : NULL;
@@ -355,7 +355,8 @@ static halay_status check_read(void *user) {
 }
 
 static halay_status load_attached(halay_checkpoints *checkpoints, read_values *values) {
-  halay_attachment_reader reader = {HALAY_ATTACHMENT_READER_DEFAULTS, place, check_read, values};
+  halay_attachment_reader reader = {HALAY_ATTACHMENT_READER_DEFAULTS, get_buffer, check_read,
+                                    values};
   return halay_checkpoints_load_attached(checkpoints, NULL, &reader, NULL);
 }
 

@@ -1,28 +1,24 @@
-"""The public class, which gathers the objects' states and hands them to the folder."""
+"""The public class of hvd.Checkpoints."""
 
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halay._core import world
 from halay._core.errors import HorovodInternalError
 from halay._core.library import c, check, encode
 from halay._core.structs import CheckpointsOptions
-from halay.torch._checkpoints import encoding, objects, sharing
-from halay.torch._checkpoints.folder import Attachment, Folder
-from halay.torch._checkpoints.objects import SavedFusedOptimizer, SavedGenerator, SavedObject
+from halay.torch._checkpoints import encoding, objects
+from halay.torch._checkpoints.attachments import Reader, make_attachments
+from halay.torch._checkpoints.folder import Folder
+from halay.torch._checkpoints.objects import SavedFusedOptimizer, SavedObject
+from halay.torch._distributed import _Distributed
 from halay.torch._eager import eagerly
-
-# This attachment has the number of ranks, the objects' names, and which of them differed by rank.
-_CONTENTS = "/"
+from halay.torch._groups import params_of
 
 
 class Checkpoints:
@@ -55,12 +51,10 @@ class Checkpoints:
     ) -> None:
         if keep < 1:
             raise ValueError(f"keep is {keep}, but must be at least 1")
-        if optimizer is not None and not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer is a {type(optimizer).__name__}, not an Optimizer")
         targets = {"model": model, "optimizer": optimizer, **others}
         self._objects = objects.adapt({k: one for k, one in targets.items() if one is not None})
         for name, one in self._objects.items():
-            if not one.moves_tensors:
+            if type(one) is SavedObject:
                 encoding.Encoder(name, one.save(), False)  # A refusal comes now, not at a save.
         saved = self._objects.get("optimizer")
         self._fused = saved if isinstance(saved, SavedFusedOptimizer) else None
@@ -74,13 +68,17 @@ class Checkpoints:
         )
         modules = [one for one in targets.values() if isinstance(one, nn.Module)]
         params = (param for module in modules for param in module.parameters())
-        step = self._fused.step if self._fused else None
-        self._folder = Folder(os.fspath(folder), options, step, params)
-        if optimizer is not None and not step:
-            optimizer.register_step_post_hook(eagerly(self._folder.count_step))
+        fused_step = self._fused.fused_step if self._fused else None
+        self._folder = Folder(os.fspath(folder), options, fused_step, params)
+        self._optimizer = optimizer
+        if isinstance(optimizer, _Distributed):
+            optimizer._after_step += (eagerly(self._folder.count_step),)
         self.require_same("objects", ", ".join(sorted(self._objects)))
-        # The loss scale is GradScaler's, and one Checkpoints holds all of a run's optimizers.
-        for name in *self._allowed, "loss scale", "steps", *["objects"] * loads_only:
+        if loads_only:
+            self._allow_change("objects")
+        # Two of the library's checks do not apply. GradScaler keeps the loss scale, and a second
+        # folder, as for the best model, need not resume from the same step.
+        for name in *self._allowed, "loss scale", "steps":
             self._allow_change(name)
 
     def _allow_change(self, name: str) -> None:
@@ -108,7 +106,7 @@ class Checkpoints:
 
     def save_if_due(self) -> bool:
         """Call this after each step. Returns whether it saved. On a stop, it saves and waits."""
-        if "optimizer" not in self._objects:
+        if not self._fused and not isinstance(self._optimizer, _Distributed):
             self._folder.count_step()
         if not self.steps_taken or not c.halay_checkpoints_is_due(self._folder.handle):
             return False
@@ -120,30 +118,10 @@ class Checkpoints:
     @eagerly
     def save(self) -> None:
         """Copies this rank's share of the state, and returns while a thread writes the copy."""
-        tensors: dict[str, Tensor] = {}
-        owners: dict[str, str] = {}
-        weights: set[str] = set()
-        for name, one in (self._objects | objects.generators()).items():
-            encoder = encoding.Encoder(name, one.save(), is_model=name == "model")
-            tensors |= encoder.tensors
-            weights |= encoder.weights
-            owners |= dict.fromkeys(encoder.tensors, name)
-        equal = self._fused.step.bound.addresses_of_unwritten() if self._fused else ()
-        savers, differing, own = sharing.assign(tensors, equal)
-
-        def attach(prefix: str, name: str, rank: int) -> Attachment:
-            may_hold_nan = owners[name] not in ("model", "optimizer")
-            is_weights = name in weights and not prefix
-            return Attachment(prefix + name, tensors[name], rank, is_weights, may_hold_nan)
-
-        rank = world.rank()
-        attachments = [attach("", name, by) for name, by in savers.items() if rank in (0, by)]
-        attachments += [attach(sharing.own_prefix(), name, rank) for name in sorted(own)]
-        if rank == 0:
-            by_rank = sorted({owners[name] for name in differing})
-            contents = {"ranks": world.size(), "objects": [*self._objects], "differing": by_rank}
-            attachments.append(Attachment(_CONTENTS, encoding.to_tensor(contents), 0))
-        self._folder.save(attachments)
+        equal = self._fused.fused_step.bound.addresses_of_unwritten() if self._fused else ()
+        params = params_of(getattr(self._optimizer, "param_groups", []))
+        trained = {param.data_ptr() for param in params if param.requires_grad}
+        self._folder.save(make_attachments(self._objects | objects.generators(), equal, trained))
 
     def wait(self) -> None:
         """Waits until the latest save is on disk, and raises its error if it failed."""
@@ -160,89 +138,31 @@ class Checkpoints:
     def load(self, path: str | os.PathLike[str] | None = None) -> bool:
         """Loads the folder's newest whole checkpoint, or the one at `path`.
 
-        Returns False if the folder has none. A checkpoint that does not fit changes nothing.
+        Returns False if the folder has none. If a module, an optimizer or a sampler does not fit
+        the checkpoint, nothing changes.
         """
         targets, fused = self._objects | objects.generators(), self._fused
-        states: dict[str, Any] = {}
+        reader = Reader(targets, self._allowed)
 
-        def is_wanted(name: str) -> bool:
-            return name.startswith(sharing.own_prefix()) or name.split("/")[0] in ("", *targets)
+        def read(tensors: dict[str, Tensor], weights: set[str]) -> None:
+            reader.read(tensors, weights)
+            if fused and fused.frozen_with_state:
+                raise ValueError("the optimizer has no room for the state of frozen parameters")
 
-        read = partial(self._read, targets, states)
-        load = partial(
-            self._folder.load, None if path is None else os.fspath(path), is_wanted, read
-        )
+        arguments = None if path is None else os.fspath(path), reader.is_wanted, read
         if fused:
             fused.write_back()
         try:
-            was_found = load()
+            was_found = self._folder.load(*arguments)
         except HorovodInternalError:
-            if not fused or not fused.unbound:
+            if not fused or not fused.frozen_with_state:
                 raise
-            # Adding tensors to the library is collective, so it cannot happen inside the load.
-            fused.step.bind_needed(fused.unbound)
-            fused.unbound = {}
-            was_found = load()
-        for name, state in states.items():
+            # Making that room is collective, so it cannot happen inside the load.
+            fused.fused_step.bind_needed(fused.frozen_with_state)
+            fused.frozen_with_state = {}
+            was_found = self._folder.load(*arguments)
+        if was_found and set(reader.saved_names) <= self._allowed | self._objects.keys():
+            self._allow_change("objects")
+        for name, state in reader.states.items():
             targets[name].load(state)
         return was_found
-
-    def _read(
-        self,
-        targets: dict[str, SavedObject],
-        states: dict[str, Any],
-        tensors: dict[str, Tensor],
-        weights: set[str],
-    ) -> None:
-        """Decodes and checks each object's state into `states`, before anything has changed."""
-        states.clear()
-        if _CONTENTS not in tensors:
-            # A C program's checkpoint gives only the model.
-            contents: dict[str, Any] = {"ranks": 0, "objects": ["model"], "differing": []}
-            pairs = [[name, {"tensor": name}] for name in weights]
-            tensors["model/"] = encoding.to_tensor({"dict": [pairs, None]})
-        else:
-            contents = encoding.from_tensor(tensors[_CONTENTS])
-        prefix = sharing.own_prefix()
-        own = tensors | {
-            k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)
-        }
-        for name, target in targets.items():
-            is_generator, differs = (
-                isinstance(target, SavedGenerator),
-                name in contents["differing"],
-            )
-            source = own if is_generator or contents["ranks"] == world.size() else tensors
-            # A rank that the saving job lacked must not repeat rank 0's random numbers.
-            is_new = differs and world.rank() >= contents["ranks"]
-            if is_generator and (is_new or f"{name}/" not in source):
-                continue
-            try:
-                states[name] = _decode_and_check(name, target, source)
-            except ValueError as error:
-                if name in ("model", "optimizer"):
-                    raise ValueError(f"the {name} does not fit: {error}") from None
-                if name not in self._allowed:
-                    raise ValueError(
-                        f"{name!r} does not fit: {error}; to start it afresh, allow a change of "
-                        f"{name!r}"
-                    ) from None
-            if differs and source is tensors and not target.moves_tensors and world.rank() == 0:
-                warnings.warn(
-                    f"{name!r} differed between the {contents['ranks']} ranks that saved it, and "
-                    f"all {world.size()} now get rank 0's",
-                    stacklevel=1,
-                )
-        if self._fused and self._fused.unbound:
-            raise ValueError("the optimizer lacks state for parameters that were trained")
-        if set(contents["objects"]) <= self._allowed | self._objects.keys():
-            self._allow_change("objects")
-
-
-def _decode_and_check(name: str, target: SavedObject, tensors: dict[str, Tensor]) -> Any:
-    if f"{name}/" not in tensors:
-        raise ValueError("the checkpoint was saved without it")
-    uses_gpu = not target.moves_tensors and torch.cuda.is_initialized()
-    state = encoding.decode(encoding.from_tensor(tensors[f"{name}/"]), tensors, uses_gpu)
-    target.check(state)
-    return state

@@ -9,7 +9,7 @@ import json
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from importlib import import_module
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -88,7 +88,11 @@ class Encoder:
             raise _cannot_save(path, f"a {type(tensor).__name__} with no plain memory")
         tensor = tensor.resolve_conj().resolve_neg()
         if tensor.dtype not in DTYPE_CODES:
-            parts = [tensor.flatten().view(torch.uint8), tensor.dtype, list(tensor.shape)]
+            parts = [
+                tensor.flatten().contiguous().view(torch.uint8),
+                tensor.dtype,
+                list(tensor.shape),
+            ]
             return {"view": self._encode(parts, path)}
         identity = tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
         if identity not in self._names:
@@ -110,16 +114,17 @@ def _cannot_save(path: list[Any], what: str) -> TypeError:
     )
 
 
-def decode(node: Any, tensors: dict[str, Tensor], uses_gpu: bool) -> Any:
-    """With `uses_gpu`, a tensor that was on a GPU goes to the current one."""
+def decode(node: Any, tensors: dict[str, Tensor], needs_gpu: Callable[[str], bool]) -> Any:
+    """A tensor that was on a GPU goes to the current one, if `needs_gpu` is true of its name."""
     if isinstance(node, list):
-        return [decode(item, tensors, uses_gpu) for item in node]
+        return [decode(item, tensors, needs_gpu) for item in node]
     if not isinstance(node, dict):
         return node
     ((kind, contents),) = node.items()
-    parts = decode(contents, tensors, uses_gpu)
+    parts = decode(contents, tensors, needs_gpu)
     if kind in ("tensor", "cuda"):
-        return tensors[parts].cuda() if kind == "cuda" and uses_gpu else tensors[parts]
+        goes_back = kind == "cuda" and torch.cuda.is_initialized() and needs_gpu(parts)
+        return tensors[parts].cuda() if goes_back else tensors[parts]
     if kind in _SEQUENCES:
         return _SEQUENCES[kind](parts)
     if kind in _MAPPINGS:

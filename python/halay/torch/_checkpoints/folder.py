@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import signal
 from collections.abc import Iterable
 from typing import Any, Callable, NamedTuple
 
@@ -19,6 +20,7 @@ from halay.torch._devices import bind_gpu_of
 from halay.torch._fused_step import FusedStep
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+ALLOW_FINITE, ALLOW_INFINITY, ALLOW_NAN = range(3)  # halay_allowed_values
 _open_folders: list[Folder] = []
 
 
@@ -27,7 +29,7 @@ class Attachment(NamedTuple):
     tensor: Tensor
     rank: int  # that saves it
     is_weights: bool = False
-    may_hold_nan: bool = True
+    allowed: int = ALLOW_NAN
 
 
 def _create_step_counter(context: world.Context) -> int:
@@ -47,27 +49,28 @@ class Folder:
         self,
         path: str,
         options: structs.CheckpointsOptions,
-        step: FusedStep | None,
+        fused: FusedStep | None,
         params: Iterable[Tensor],
     ) -> None:
         """Collective. Closes any earlier Folder that has this optimizer, or also saves here."""
-        self._context, self._step = world.context_to_communicate(), step
+        self._context, self._fused = world.context_to_communicate(), fused
         self._path, self._saves = os.path.realpath(path), not options.loads_only
         _open_folders[:] = filter(Folder.is_open, _open_folders)
         for other in _open_folders[:]:
             is_here = other._path == self._path
-            if (step and other._step is step) or (is_here and other._saves and self._saves):
+            if (fused and other._fused is fused) or (is_here and other._saves and self._saves):
                 other.close()
             elif is_here:
                 check(c.halay_checkpoints_wait(other.handle))
         bind_gpu_of(params, self._context)
-        self._optimizer = step.bound.handle if step else _create_step_counter(self._context)
+        self._optimizer = fused.bound.handle if fused else _create_step_counter(self._context)
         arguments = self._optimizer, encode(path), ctypes.byref(options)
         self._handle = create(c.halay_checkpoints_open, *arguments)
+        self._has_signals = bool(options.stops_on_signal)
         _open_folders.append(self)
 
     def is_open(self) -> bool:
-        has_optimizer = not self._step or bool(self._step.bound.handle)
+        has_optimizer = not self._fused or bool(self._fused.bound.handle)
         return bool(self._handle) and self._context.is_open and has_optimizer
 
     @property
@@ -86,16 +89,20 @@ class Folder:
     def close(self) -> None:
         check(c.halay_checkpoints_close(self.handle))
         self._handle = 0
-        if not self._step:
+        if not self._fused:
             check(c.halay_optimizer_destroy(self._optimizer))
+        if self._has_signals and not any(f.is_open() and f._has_signals for f in _open_folders):
+            for number in signal.SIGTERM, signal.SIGUSR1:
+                # Python still has the handler that the library replaced.
+                signal.signal(number, signal.getsignal(number) or signal.SIG_DFL)
 
-    def count_step(self, *_: object) -> None:
+    def count_step(self) -> None:
         if self.is_open():
             check(c.halay_step(self._optimizer, None))
 
     def save(self, attachments: list[Attachment]) -> None:
         described, dense = (structs.Attachment * len(attachments))(), []
-        for i, (name, tensor, rank, is_weights, may_hold_nan) in enumerate(attachments):
+        for i, (name, tensor, rank, is_weights, allowed) in enumerate(attachments):
             if rank == world.rank():
                 dense.append(tensor := collectives.adapter.contiguous(tensor, self._context, False))
             described[i] = structs.Attachment(
@@ -105,7 +112,7 @@ class Folder:
                 shape=(ctypes.c_int64 * tensor.dim())(*tensor.shape),
                 data=tensor.data_ptr(),
                 is_weights=is_weights,
-                may_hold_nan=may_hold_nan,
+                allowed=allowed,
                 rank=rank,
             )
         if on_gpu := [tensor for tensor in dense if tensor.is_cuda]:
@@ -123,7 +130,7 @@ class Folder:
         weights: set[str] = set()
         errors: list[BaseException] = []  # An exception cannot pass through C.
 
-        def place(_: int, pointer: Any) -> int | None:
+        def get_buffer(_: int, pointer: Any) -> int | None:
             try:
                 one = pointer.contents
                 name = one.name.decode()
@@ -150,7 +157,7 @@ class Folder:
             return int(c.halay_fail(FILE, b"%s", text.encode(errors="replace")))
 
         reader = structs.AttachmentReader(
-            place=structs.PlaceAttachment(place), check=structs.CheckAttachments(check_all)
+            get_buffer=structs.GetBuffer(get_buffer), check=structs.CheckAttachments(check_all)
         )
         was_found = ctypes.c_bool()
         arguments = (

@@ -20,9 +20,6 @@ from halay.torch._sampler import Sampler
 class SavedObject:
     """Anything with state_dict and load_state_dict."""
 
-    # Modules and optimizers copy loaded tensors to their own devices. Other objects may keep them.
-    moves_tensors = False
-
     def __init__(self, target: Any) -> None:
         self.target = target
 
@@ -33,6 +30,10 @@ class SavedObject:
         """Raises ValueError if the state does not fit. This runs before anything is loaded."""
         if isinstance(self.target, Sampler):
             self.target._check_state(saved)
+
+    def needs_gpu(self, tensor_name: str) -> bool:
+        """Whether load_state_dict may keep this tensor, instead of copying it to the GPU itself."""
+        return True
 
     def load(self, saved: Any) -> None:
         self.target.load_state_dict(saved)
@@ -67,23 +68,18 @@ def generators() -> dict[str, SavedObject]:
 def _check_same_keys(saved: Any, own: Any, where: str = "") -> None:
     for key in saved:
         if key not in own:
-            raise ValueError(f"it was saved with {key!r}{where}, which it lacks now")
+            raise ValueError(f"the checkpoint has {key!r}{where}, but this run does not")
     for key in own:
         if key not in saved:
-            raise ValueError(f"it was saved without {key!r}{where}")
+            raise ValueError(f"this run has {key!r}{where}, but the checkpoint does not")
 
 
-def _check_shape(name: str, saved: Any, own: Any) -> None:
-    """Lazy modules and quantization's observers take their shapes from what they load."""
-    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
-        return
-    if saved.shape != own.shape and (own.numel() > 1 or isinstance(own, nn.Parameter)):
+def _check_shape(name: str, saved: Tensor, own: Tensor) -> None:
+    if not nn.parameter.is_lazy(own) and saved.shape != own.shape:
         raise ValueError(f"{name!r} was saved as {list(saved.shape)}, not {list(own.shape)}")
 
 
 class SavedModule(SavedObject):
-    moves_tensors = True
-
     def __init__(self, target: nn.Module) -> None:
         # Without its wrapper, a compiled model has the same keys as the plain one.
         super().__init__(getattr(target, "_orig_mod", target))
@@ -91,16 +87,21 @@ class SavedModule(SavedObject):
     def check(self, saved: Any) -> None:
         own = self.target.state_dict()
         _check_same_keys(saved, own)
-        params = dict(self.target.named_parameters(remove_duplicate=False))
-        for key in own:
-            if not key.endswith("_extra_state"):
-                _check_shape(key, saved[key], params.get(key, own[key]))
+        for prefix, module in self.target.named_modules():
+            tensors = [*module.named_parameters(prefix, recurse=False)]
+            # A module with a loader of its own, such as a quantizer, may resize its buffers.
+            if type(module)._load_from_state_dict is nn.Module._load_from_state_dict:
+                tensors += module.named_buffers(prefix, recurse=False)
+            for key, tensor in tensors:
+                if key in saved:
+                    _check_shape(key, saved[key], tensor)
+
+    def needs_gpu(self, tensor_name: str) -> bool:
+        return "_extra_state" in tensor_name
 
 
 class SavedOptimizer(SavedObject):
     """State is saved under the parameters' names in the modules, so their order may change."""
-
-    moves_tensors = True
 
     def __init__(self, target: Optimizer, modules: Mapping[str, nn.Module]) -> None:
         super().__init__(target)
@@ -113,16 +114,19 @@ class SavedOptimizer(SavedObject):
             for prefix, module in reversed(list(self._modules.items()))
             for name, param in module.named_parameters("" if prefix == "model" else prefix)
         }
-        loose = {
+        outside = {
             names.setdefault(id(param), f"parameter {j} of group {i}"): param
             for i, group in enumerate(self.target.param_groups)
             for j, param in enumerate(group["params"])
             if id(param) not in names
         }
-        return names, loose
+        return names, outside
 
     def _kind(self) -> str:
         return type(self.target).__name__
+
+    def needs_gpu(self, tensor_name: str) -> bool:
+        return "/param_groups/" in tensor_name
 
     def _save_state(self, names: dict[int, str]) -> dict[str, Any]:
         """Returns a state_dict whose "state" has names as its keys."""
@@ -132,17 +136,17 @@ class SavedOptimizer(SavedObject):
         return {**saved, "state": {keys.get(key, key): one for key, one in saved["state"].items()}}
 
     def save(self) -> Any:
-        names, loose = self._named_params()
+        names, outside = self._named_params()
         saved = self._save_state(names)
         saved["param_groups"] = [
             {key: value for key, value in group.items() if key != "param_names"}
             | {"params": sorted(names[id(param)] for param in own["params"])}
             for group, own in zip(saved["param_groups"], self.target.param_groups)
         ]
-        return {**saved, "kind": self._kind(), "loose_params": loose}
+        return {**saved, "kind": self._kind(), "params_outside_modules": outside}
 
     def check(self, saved: Any) -> None:
-        names, loose = self._named_params()
+        names, outside = self._named_params()
         groups, own_groups = saved["param_groups"], self.target.param_groups
         if saved["kind"] != self._kind():
             raise ValueError(f"it was saved by {saved['kind']}, but is {self._kind()} now")
@@ -151,15 +155,15 @@ class SavedOptimizer(SavedObject):
         for i, (group, own) in enumerate(zip(groups, own_groups)):
             own_names = dict.fromkeys(names[id(param)] for param in own["params"])
             _check_same_keys(dict.fromkeys(group["params"]), own_names, f" in group {i}")
-        for name, param in loose.items():
-            _check_shape(name, saved["loose_params"][name], param)
+        for name, param in outside.items():
+            _check_shape(name, saved["params_outside_modules"][name], param)
 
     def load(self, saved: Any) -> None:
-        names, loose = self._named_params()
+        names, outside = self._named_params()
         del saved["kind"]
         with torch.no_grad():
-            for name, values in saved.pop("loose_params").items():
-                loose[name].copy_(values)
+            for name, values in saved.pop("params_outside_modules").items():
+                outside[name].copy_(values)
         self._load_state(saved, names)
 
     def _load_state(self, saved: dict[str, Any], names: dict[int, str]) -> None:
@@ -179,9 +183,9 @@ class SavedFusedOptimizer(SavedOptimizer):
 
     def __init__(self, target: FusedOptimizer, modules: Mapping[str, nn.Module]) -> None:
         super().__init__(target, modules)
-        self.step = target._prepare()
-        # These have state in the checkpoint, but are frozen and not yet in the library.
-        self.unbound: dict[Any, Any] = {}
+        self.fused_step = target._prepare()
+        # These parameters have state in the checkpoint, but are not yet in the library.
+        self.frozen_with_state: dict[Any, Any] = {}
 
     def _kind(self) -> str:
         return f"hvd.optim.{super()._kind()}"
@@ -191,14 +195,14 @@ class SavedFusedOptimizer(SavedOptimizer):
         return {
             names[key]: f"{one.name!r} with the strides {one.strides}"
             + " and float32 gradients" * one.holds_master
-            for key, one in self.step.bound.by_id.items()
+            for key, one in self.fused_step.bound.by_id.items()
         }
 
     def write_back(self) -> None:
         """The library must have the program's edits before it saves or replaces the state."""
         bound = self.target._prepare().bound
         bound.use_current_stream(bound.all)
-        self.step.state.write_back(self.target.state)
+        self.fused_step.state.write_back(self.target.state)
 
     def _save_state(self, names: dict[int, str]) -> dict[str, Any]:
         self.write_back()
@@ -206,7 +210,7 @@ class SavedFusedOptimizer(SavedOptimizer):
             names.get(id(key), key): entry.local if isinstance(entry, ParamState) else entry
             for key, entry in self.target.state.items()
         }
-        bound = self.step.bound.by_id
+        bound = self.fused_step.bound.by_id
         return {
             "param_groups": self.target.param_groups,
             "state": {name: entry for name, entry in entries.items() if entry},
@@ -223,10 +227,12 @@ class SavedFusedOptimizer(SavedOptimizer):
                 raise ValueError(f"{name!r} was saved as {layouts[name]}, but is {own[name]} now")
         missing = layouts.keys() - own.keys()
         params = params_of(self.target.param_groups)
-        self.unbound = dict.fromkeys(param for param in params if names[id(param)] in missing)
+        self.frozen_with_state = dict.fromkeys(
+            param for param in params if names[id(param)] in missing
+        )
 
     def _load_state(self, saved: dict[str, Any], names: dict[int, str]) -> None:
-        optimizer, state = self.target, self.step.state
+        optimizer, state = self.target, self.fused_step.state
         for group, own in zip(saved["param_groups"], optimizer.param_groups):
             del group["params"]
             # As in load_state_dict, a state without clipping does not turn off the constructor's.
@@ -238,7 +244,7 @@ class SavedFusedOptimizer(SavedOptimizer):
             own = {key: _on_device_of(params.get(name), value) for key, value in entry.items()}
             optimizer.state[params.get(name, name)].update(own)
         for name, master in saved["masters"].items():
-            self.step.bound.by_id[id(params[name])].weights.copy_(master)
+            self.fused_step.bound.by_id[id(params[name])].weights.copy_(master)
 
 
 def _on_device_of(param: Tensor | None, value: Any) -> Any:
@@ -254,8 +260,8 @@ def adapt(targets: Mapping[str, Any]) -> dict[str, SavedObject]:
     for name, one in targets.items():
         if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
             raise TypeError(
-                f"hvd.Checkpoints has no option {name!r}, and cannot save it: a "
-                f"{type(one).__name__} lacks state_dict() or load_state_dict()"
+                f"hvd.Checkpoints has no option {name!r}, and cannot save it: the "
+                f"type {type(one).__name__} lacks state_dict() or load_state_dict()"
             )
         if name == "optimizer" and isinstance(one, FusedOptimizer):
             found[name] = SavedFusedOptimizer(one, modules)

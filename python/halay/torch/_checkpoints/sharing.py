@@ -1,7 +1,7 @@
 """Decides which rank saves each tensor, by comparing the ranks' checksums.
 
 A tensor that is equal on all ranks is saved once, by any of them. If it differs, rank 0 saves it
-under its name, and each rank with other values saves those under own_prefix() and that name.
+under its name, and each rank with other values saves those under rank_prefix() and that name.
 """
 
 from __future__ import annotations
@@ -21,15 +21,19 @@ from halay.torch._intents import sum_integers
 _ROW_BYTES = 8 * 1021
 
 
-def own_prefix() -> str:
+def rank_prefix() -> str:
     return f"rank {world.rank()}/"
 
 
 def _quick_checksum(tensor: Tensor) -> Tensor:
-    """A large tensor is first folded into the sums of its rows and columns, at memory's speed."""
-    data = tensor.flatten().view(torch.uint8) if tensor.nbytes > 8 * _ROW_BYTES else None
-    if data is None or data.storage_offset() % 8:
+    """A large tensor of floats is first folded into row and column sums, at memory's speed.
+
+    Masks and indices are not, since two regular patterns could have the same sums.
+    """
+    if tensor.nbytes < 8 * _ROW_BYTES or not tensor.is_floating_point():
         return checksum(tensor)
+    data = tensor.contiguous().flatten().view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 8 else data
     end = len(data) // _ROW_BYTES * _ROW_BYTES
     rows = data[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
     return checksum(torch.cat([rows.sum(0), rows.sum(1), data[end:].long()]))
@@ -48,18 +52,18 @@ def assign(
     sums = [
         0 if one.data_ptr() in equal_addresses else _quick_checksum(one) for one in tensors.values()
     ]
-    own = {
+    digests = {
         name: (one.nbytes, f"{one.dtype} {one.shape} {int(total)}")
         for (name, one), total in zip(tensors.items(), sums)
     }
-    roots = collectives.broadcast_object(own, 0, "hvd.Checkpoints.save()")
-    matches = [int(own.get(name) == digest) for name, digest in roots.items()]
+    rank0_digests = collectives.broadcast_object(digests, 0, "a save or load of hvd.Checkpoints")
+    matches = [int(digests.get(name) == digest) for name, digest in rank0_digests.items()]
     counts = sum_integers(matches, "which saved tensors are equal", global_process_set)
-    differing = {name for name, count in zip(roots, counts) if count < world.size()}
-    savers = dict.fromkeys(roots, 0)
+    differing = {name for name, count in zip(rank0_digests, counts) if count < world.size()}
+    savers = dict.fromkeys(rank0_digests, 0)
     loads = [(0, rank) for rank in range(world.size())]
-    for name, (size, _) in roots.items():
+    for name, (size, _) in rank0_digests.items():
         if name not in differing:
             assigned, savers[name] = loads[0]
             heapq.heapreplace(loads, (assigned + size, savers[name]))
-    return savers, differing, {name for name in own if own[name] != roots.get(name)}
+    return savers, differing, {name for name in digests if digests[name] != rank0_digests.get(name)}

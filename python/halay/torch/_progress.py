@@ -1,0 +1,17 @@
+"""What the samplers and the optimizers of a process know of each other's progress."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Batch(NamedTuple):
+    """The batch that a sampler has most recently given to a training loop."""
+
+    # This tells the batch from its neighbours, so that ranks can compare. 0 means unknown.
+    number: int = 0
+    is_from_unequal_shares: bool = False  # Some batch of its sampler does not divide evenly.
+
+
+batch = Batch()
+steps = 0  # of all of Halay's optimizers, whether or not they were skipped
