@@ -35,6 +35,15 @@ def keep_if_rounds_to(master: Tensor, weights: Tensor) -> Tensor:
     return master.where(master.to(weights.dtype) == weights, weights.float())
 
 
+def _surely_rounds_to(master: Tensor, weights: Tensor) -> bool:
+    """On a CPU, comparing 64-bit words takes a fifth of the time of keep_if_rounds_to."""
+    has_words = weights.is_contiguous() and weights.numel() % 4 == weights.storage_offset() % 4 == 0
+    if not (weights.is_cpu and has_words and weights.data_ptr() % 8 == 0 and weights.numel()):
+        return False
+    rounded = master.to(weights.dtype).flatten()
+    return rounded.view(torch.int64).equal(weights.flatten().view(torch.int64))
+
+
 def _aligned_data(param: Tensor) -> Tensor:
     """Unaligned weights move, unless another tensor shares their storage and must follow them."""
     if not is_aligned(param) and not is_memory_shared(param):
@@ -90,7 +99,9 @@ class BoundParam:
         """`is_copy` says that `weights` is not the parameter's memory, and so may be reused."""
         self.check_unchanged()
         if self.holds_master:
-            return self.weights.copy_(keep_if_rounds_to(self.weights, self.param.data))
+            if not _surely_rounds_to(self.weights, self.param.data):
+                self.weights.copy_(keep_if_rounds_to(self.weights, self.param.data))
+            return self.weights
         return self.in_layout(_aligned_data(self.param), self.weights if is_copy else None)
 
     def find_gradient(self) -> Tensor | None:

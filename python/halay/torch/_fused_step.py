@@ -39,6 +39,13 @@ class StepInputs(NamedTuple):
     sample_weight: float | None
 
 
+def take_step(optimizer: int) -> None:
+    """The library reports a stop for one step only, but a program may look less often than that."""
+    if c.halay_should_stop(optimizer):
+        check(c.halay_request_stop(optimizer))
+    check(c.halay_step(optimizer, None))
+
+
 class FusedStep:
     def __init__(
         self,
@@ -214,7 +221,7 @@ class FusedStep:
                 check(c.halay_set_sample_weight(handle, sample_weight))
             if is_read and gradients.has_read_all:
                 check(c.halay_expect_equal_gradients(handle))
-            check(c.halay_step(handle, None))
+            take_step(handle)
         self.overlap.prepare(was_read=bool(is_read))
 
     def _set_loss_scale(self, scale: float | None) -> None:

@@ -330,9 +330,13 @@ def test_saves_fall_due_and_one_rank_can_stop_all(folder, kind):
 def test_a_run_that_only_skips_can_be_stopped(folder, kind):
     _, optimizer, checkpoints = start(folder, kind)
     checkpoints.request_stop()
-    optimizer.skip_batch()
-    optimizer.step()
+    for _ in range(2):
+        optimizer.skip_batch()
+        optimizer.step()
     assert (checkpoints.should_stop, checkpoints.save_if_due()) == (True, True)
+    checkpoints.load()
+    optimizer.step()
+    assert not checkpoints.should_stop
 
 
 def test_closing_gives_the_signals_back(folder):

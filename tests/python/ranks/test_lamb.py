@@ -94,6 +94,9 @@ def test_16_bit_gradients_accumulate_in_float32():
         (weight.sum() * value).backward()
     optimizer.step()
     is_all(weight, -258)
+    weight.data[3] = 0
+    optimizer.step()
+    assert weight.tolist() == [-516, -516, -516, -258]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from halay._core.library import c, check, create, encode
 from halay.torch._adapter import DTYPE_CODES, current_stream
 from halay.torch._autograd import collectives
 from halay.torch._devices import bind_gpu_of
-from halay.torch._fused_step import FusedStep
+from halay.torch._fused_step import FusedStep, take_step
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 ALLOW_FINITE, ALLOW_INFINITY, ALLOW_NAN = range(3)  # halay_allowed_values
@@ -98,7 +98,7 @@ class Folder:
 
     def count_step(self) -> None:
         if self.is_open():
-            check(c.halay_step(self._optimizer, None))
+            take_step(self._optimizer)
 
     def save(self, attachments: list[Attachment]) -> None:
         described, dense = (structs.Attachment * len(attachments))(), []
