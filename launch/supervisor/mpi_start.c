@@ -30,6 +30,16 @@ static int find_late_rank(const attempt *self) {
   return late;
 }
 
+void mpi_start_fail_if_rank_exited(attempt *self) {
+  if (!self->mpi_start.is_under_way || self->mpi_start.is_done) return;
+  int late = find_late_rank(self);
+  if (late >= 0 && self->rank_states[late].has_exited)
+    attempt_fail(self, EXIT_FAILURE,
+                 "rank %d on %s has exited without calling halay_init, where the other ranks wait "
+                 "for it",
+                 late, self->rank_states[late].host->spec->name);
+}
+
 void mpi_start_check(attempt *self) {
   mpi_start *start = &self->mpi_start;
   if (!start->is_under_way || start->is_done || self->has_failed) return;
@@ -40,9 +50,7 @@ void mpi_start_check(attempt *self) {
   if (state) snprintf(awaited, sizeof awaited, "rank %d on %s", late, state->host->spec->name);
   if (state && state->has_exited && waited > exited_rank_seconds &&
       self->seconds - state->exited_at > exited_rank_seconds)
-    attempt_fail(self, EXIT_FAILURE,
-                 "%s has exited without calling halay_init, where the other ranks wait for it",
-                 awaited);
+    mpi_start_fail_if_rank_exited(self);
   else if (waited > start->timeout_seconds)
     attempt_fail(self, EXIT_FAILURE,
                  "halay_init has waited %g s for %s; the limit is HALAY_TIMEOUT_SECONDS",

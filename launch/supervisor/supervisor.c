@@ -6,6 +6,7 @@
 #include "launch/mpirun/reaper.h"
 #include "launch/mpirun/ssh_shim.h"
 #include "launch/supervisor/events.h"
+#include "launch/supervisor/mpi_start.h"
 #include "launch/supervisor/placement.h"
 
 #include <math.h>
@@ -121,6 +122,7 @@ static void wait_for_ranks(attempt *self) {
   if (!self->has_failed && self->mpirun_status == 0 && self->started_ranks == self->ranks) return;
   for (end_deadline = self->seconds + drain_seconds; self->seconds < end_deadline;)
     events_poll(self);
+  mpi_start_fail_if_rank_exited(self);
   if (self->mpirun_status != 0)
     attempt_fail(self, exit_code_of(self->mpirun_status), "mpirun %s",
                  describe_exit(self->mpirun_status));

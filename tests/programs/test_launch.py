@@ -219,11 +219,14 @@ def test_a_stopped_jobs_ranks_get_one_signal_and_time_to_save(build, sent, names
     ("fault", "messages"),
     [
         ("exit 0", ["rank 1 on localhost has exited without calling halay_init"]),
+        # Open MPI ends the job itself if the others are already waiting when the rank exits.
+        ("sleep 1 && exit 0", ["rank 1 on localhost has exited without calling halay_init"]),
         ("sleep 200", [f"halay_init has waited {s} s for rank 1 on localhost" for s in (2, 3)]),
     ],
 )
 def test_a_rank_that_never_calls_halay_init_is_named(build, fault, messages):
     limits = {"HALAY_STALL_WARNING_SECONDS": "2", "HALAY_TIMEOUT_SECONDS": "3"}
+    limits = {} if "exit" in fault else limits
     text = f"[ $rank = 1 ] && {fault}; exec '{build.folder}/examples/minimal'"
     finished = halayrun(build, "-np", 3, *script(text), env=limits)
     assert finished.returncode == 1

@@ -22,10 +22,11 @@ def script(launch, ranks, text, **keywords):
 @pytest.mark.parametrize(
     ("ranks", "files"),
     [
-        (1, "collectives devices weighted skipping checkpoints"),
+        (1, "collectives devices weighted skipping"),
         pytest.param(
             1,
-            "broadcasts differential distributed fused habits numpy overlap reads refusals",
+            "broadcasts checkpoints differential distributed fused habits numpy overlap reads "
+            "refusals sampler",
             marks=pytest.mark.thorough,
         ),
         (2, "*"),
