@@ -8,7 +8,6 @@ import signal
 from collections import Counter, defaultdict, deque
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from common import (
@@ -76,7 +75,7 @@ def rich_network(seed, dtype=torch.float32):
 
 
 def noisy_loss(model, step):
-    return local_loss(model, step) * (1 + random.random() + np.random.rand())
+    return local_loss(model, step) * (1 + random.random())
 
 
 def same_bits(actual, expected):
@@ -119,7 +118,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one_on_every_rank(
         optimizer = OPTIMIZERS[kind]([*model.parameters(), loose])
         scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3], 0.5)
         average = torch.optim.swa_utils.AveragedModel(model[4])
-        for seed_with in random.seed, np.random.seed, torch.manual_seed:
+        for seed_with in random.seed, torch.manual_seed:
             seed_with(10 * seed + RANK)
         checkpoints = hvd.Checkpoints(
             folder,
@@ -178,7 +177,6 @@ def test_a_state_keeps_its_types_and_each_ranks_values(folder):
         defaultdict(list),
         torch.Size([1]),
         torch.float16,
-        np.float32(2),
         RANK,
     ]
     tensors = [
@@ -190,13 +188,21 @@ def test_a_state_keeps_its_types_and_each_ranks_values(folder):
         tensor([]),
         tensor(1j),
         torch.eye(2).to_sparse(),
-        np.arange(6).reshape(2, 3).T,
     ]
     hvd.Checkpoints(folder, thing=Holder({"plain": plain, "tensors": tensors})).save()
     loaded = Holder()
     assert hvd.Checkpoints(folder, thing=loaded).load()
     assert repr(loaded.state["plain"]) == repr(plain)
     same_bits(loaded.state["tensors"], tensors)
+
+
+def test_numpys_values_and_generator_are_saved(folder):
+    np = pytest.importorskip("numpy")
+    values, loaded = [np.float32(2), np.arange(6).reshape(2, 3).T], Holder()
+    hvd.Checkpoints(folder, thing=Holder(values)).save()
+    expected = np.random.rand()
+    hvd.Checkpoints(folder, thing=loaded).load()
+    assert (repr(loaded.state), np.random.rand()) == (repr(values), expected)
 
 
 def test_what_only_a_pickle_could_hold_is_refused_at_the_start(folder):
