@@ -70,9 +70,10 @@ def main(args: argparse.Namespace) -> None:
     torch.manual_seed(hvd.rank())  # The optimizer gives all ranks rank 0's weights.
     device = "cuda" if hvd.cuda_built() and torch.cuda.is_available() else "cpu"
     model = GPT(args.dropout).to(device, getattr(torch, args.dtype))
-    optimizer = hvd.optim.Lamb(
-        model.named_parameters(), lr=0.02, no_decay=["bias", "norm"], no_adapt=["bias", "norm"],
-        skip_grad_norm=100, grad_dtype=None if args.dtype == "float32" else torch.float32,
+    optimizer = hvd.optim.from_preset(
+        "timm/lamb", model.named_parameters(), lr=0.02, skip_grad_norm=100,
+        no_decay=["bias", "norm"], no_adapt=["bias", "norm"],
+        grad_dtype=None if args.dtype == "float32" else torch.float32,
     )  # fmt: skip
     sampler = hvd.Sampler(train, args.batch)
     loader = hvd.DataLoader(train, sampler, num_workers=1)

@@ -122,29 +122,30 @@ static halay_status stage_blob(void *user, const safetensors *file, const stored
   return safetensors_read(file, tensor, 0, tensor->spec.length, made->staged.data);
 }
 
-static halay_status stage_attachment(const halay_attachment_reader *reader, const safetensors *file,
-                                     const stored_tensor *tensor, bool is_weights) {
+typedef struct attachment_file {
+  const halay_attachment_reader *reader;
+  bool has_weights;
+} attachment_file;
+
+static halay_status stage_attachment(void *user, const safetensors *file,
+                                     const stored_tensor *tensor) {
+  const attachment_file *self = user;
   const tensor_spec *spec = &tensor->spec;
   if (!dtype_is_valid(spec->dtype))
     return FAIL(HALAY_ERROR_FILE,
                 "%.2000s has '%.1100s' with a type or shape that Halay cannot read", file->path,
                 tensor->name);
-  void *to = reader->get_buffer(
-      reader->user, &(halay_attachment){HALAY_ATTACHMENT_DEFAULTS, tensor->name, spec->dtype,
-                                        spec->ndim, spec->shape, .is_weights = is_weights});
+  void *to = self->reader->get_buffer(self->reader->user,
+                                      &(halay_attachment){HALAY_ATTACHMENT_DEFAULTS, tensor->name,
+                                                          spec->dtype, spec->ndim, spec->shape,
+                                                          .is_weights = self->has_weights});
   return to ? safetensors_read(file, tensor, 0, spec->length, to) : HALAY_OK;
 }
 
 static halay_status stage_attachments(void *user, const char *path, listed_file listed) {
-  const loader *self = user;
-  bool are_weights = strcmp(listed.content, "weights") == 0;
-  if (!are_weights && strcmp(listed.content, "attachments") != 0) return HALAY_OK;
-  safetensors file;
-  halay_status status = safetensors_open(path, &file);
-  for (size_t i = 0; i < file.count && status == HALAY_OK; i++)
-    status = stage_attachment(self->reader, &file, &file.tensors[i], are_weights);
-  safetensors_close(&file);
-  return status;
+  attachment_file file = {((const loader *)user)->reader, strcmp(listed.content, "weights") == 0};
+  if (!file.has_weights && strcmp(listed.content, "attachments") != 0) return HALAY_OK;
+  return safetensors_visit(path, stage_attachment, &file);
 }
 
 static halay_status stage_file(void *user, const char *path, listed_file listed) {

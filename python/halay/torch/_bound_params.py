@@ -128,6 +128,9 @@ class BoundParams:
         self._versions: list[int] = []
         self._copied: list[BoundParam] = []  # their `weights` are not the parameter's memory
 
+    def is_open(self) -> bool:
+        return bool(self.handle) and self.context.is_open
+
     def add(self, named: Iterable[tuple[str, Tensor]]) -> None:
         """Collective."""
         added: list[BoundParam] = []

@@ -273,6 +273,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def remove_outfeeds(self) -> None:
         """Stops the recording. The records so far can still be dequeued."""
         check(c.halay_optimizer_remove_outfeeds(self._prepare().bound.handle))
+        self._remove_outfeed_hooks()
+
+    def _remove_outfeed_hooks(self) -> None:
         while self._outfeeds:
             self._outfeeds.pop()._remove_hooks()
 
@@ -349,10 +352,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Collective. Frees the optimizer's state now; the weights stay valid."""
-        if self._step and self._step.bound.handle and self._step.context.is_open:
+        if self._step and self._step.bound.is_open():
             self._step.destroy()
-        while self._outfeeds:
-            self._outfeeds.pop()._remove_hooks()
+        self._remove_outfeed_hooks()
         self._gradients.close()
         self.state.clear()
 

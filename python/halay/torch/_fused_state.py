@@ -31,7 +31,9 @@ class ParamState(MutableMapping[str, Any]):
 
     def count(self) -> int:
         return (
-            int(c.halay_param_update_count(self.bound.handle)) if self.fused_state.is_open() else 0
+            int(c.halay_param_update_count(self.bound.handle))
+            if self.fused_state.bound.is_open()
+            else 0
         )
 
     def _is_stored(self, key: object) -> bool:
@@ -129,9 +131,6 @@ class FusedState:
         # These are Optimizer.state's values, and len(entries), as of the last populate().
         self._values: list[Any] = []
         self._entry_count = 0
-
-    def is_open(self) -> bool:
-        return bool(self.bound.handle) and self.bound.context.is_open
 
     def write_back(self, state: dict[Any, Any]) -> None:
         """Writes to the library what the program has loaded, edited, replaced or deleted."""

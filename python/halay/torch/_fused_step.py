@@ -40,7 +40,7 @@ class StepInputs(NamedTuple):
 
 
 def take_step(optimizer: int) -> None:
-    """The library reports a stop for one step only, but a program may look less often than that."""
+    """Calls halay_step, and renews any stop, which the library reports for only one step."""
     if c.halay_should_stop(optimizer):
         check(c.halay_request_stop(optimizer))
     check(c.halay_step(optimizer, None))
@@ -73,7 +73,7 @@ class FusedStep:
         self.overlap = FusedOverlap(gradients, self.bound)
         self._flags = 0  # of all ranks, in the latest step
         self.has_stepped = False
-        self._scalers_scale = 1.0
+        self._grad_scaler_scale = 1.0
 
     def check_open(self) -> None:
         if not self.bound.handle or world.context_to_communicate() is not self.context:
@@ -186,7 +186,7 @@ class FusedStep:
         if self.gradients.pending_clip and not flags & Flag.IS_UNREDUCED:
             # Another rank has clipped already, so this one computes the norm in the same way.
             self.gradients.end_read()
-        self._scalers_scale = scale or loss_scale or 1.0
+        self._grad_scaler_scale = scale or loss_scale or 1.0
         weight = self.gradients.sample_weight.total if total_of_all_ranks(intents) else None
         return StepInputs(flags, loss_scale, grads, bool(lacking), weight)
 
@@ -237,7 +237,7 @@ class FusedStep:
         self.check_open()
         report = structs.StepReport()
         check(c.halay_last_step_report(self.bound.handle, ctypes.byref(report)))
-        return StepReport(report.skipped, report.grad_norm, self._scalers_scale)
+        return StepReport(report.skipped, report.grad_norm, self._grad_scaler_scale)
 
     def fetch_last_norm(self) -> None:
         """The library keeps only the latest step's norm."""

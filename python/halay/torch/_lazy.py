@@ -14,7 +14,7 @@ from torch import Tensor
 
 from halay.torch import _callers
 from halay.torch._eager import eagerly
-from halay.torch._tensor_lists import increment_versions
+from halay.torch._tensor_lists import increment_versions, tensors_among
 
 # Inside this context, lazy tensors act as plain ones.
 no_dispatch = torch._C.DisableTorchFunctionSubclass
@@ -69,11 +69,9 @@ class _Alias(Lazy):
 
 def _lazy_among(arguments: Iterable[Any]) -> Iterator[Lazy]:
     """A tensor is tested only in its turn, since computing one may compute the others."""
-    for argument in arguments:
-        if isinstance(argument, (list, tuple)):
-            yield from _lazy_among(argument)
-        elif type(argument) is not Tensor and isinstance(argument, Lazy):
-            yield argument
+    for tensor in tensors_among(arguments):
+        if type(tensor) is not Tensor and isinstance(tensor, Lazy):
+            yield tensor
 
 
 @eagerly

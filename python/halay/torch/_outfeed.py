@@ -66,7 +66,7 @@ class Outfeed:
 
     @eagerly
     def _enqueue(self, param: BoundParam, key: bytes, grad: Tensor) -> None:
-        if not self._bound.handle or not self._bound.context.is_open:
+        if not self._bound.is_open():
             return
         if c.halay_optimizer_steps_taken(self._bound.handle) % self._every_steps == 0:
             values = param.new_host_tensor().copy_(grad.detach().to_dense())
@@ -75,7 +75,7 @@ class Outfeed:
 
     def dequeue(self) -> list[dict[str, Any]]:
         """Takes out all records, oldest first. A gradient is a float32 tensor on the CPU."""
-        if not self._bound.handle or not self._bound.context.is_open:
+        if not self._bound.is_open():
             raise HorovodInternalError("this outfeed's optimizer was closed, or Halay shut down")
         count, entry = ctypes.c_size_t(), OutfeedEntry()
         check(c.halay_outfeed_dequeue(self._queue, ctypes.byref(count)))

@@ -14,4 +14,5 @@ class Batch(NamedTuple):
 
 
 batch = Batch()
-steps = 0  # of all of Halay's optimizers, whether or not they were skipped
+# This grows whenever one of Halay's optimizers takes or skips a step. Only its changes matter.
+steps = 0

@@ -83,7 +83,7 @@ def _refuse_further_terms(*_: object) -> NoReturn:
 
 
 class _WeightedLoss(Tensor):
-    """This may be scaled, and added up for a log. A backward pass through a sum is refused."""
+    """The result of hvd.weighted, which refuses a backward pass through a sum with another loss."""
 
     @classmethod
     def __torch_function__(
@@ -96,7 +96,8 @@ class _WeightedLoss(Tensor):
 def _call_on_loss(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     operands = list(tensors_among([args, *kwargs.values()]))
     losses = [one for one in operands if type(one) is _WeightedLoss]
-    # Under no_dispatch(), a backward pass would also hide the program's hooks from lazy gradients.
+    # The losses are plain tensors during the call. no_dispatch() would not do, since within
+    # backward() it would also keep lazy gradients from seeing what the program's hooks do.
     for loss in losses:
         loss.__class__ = Tensor  # type: ignore[assignment]
     try:

@@ -70,7 +70,7 @@ class Folder:
         _open_folders.append(self)
 
     def is_open(self) -> bool:
-        has_optimizer = not self._fused or bool(self._fused.bound.handle)
+        has_optimizer = not self._fused or self._fused.bound.is_open()
         return bool(self._handle) and self._context.is_open and has_optimizer
 
     @property
