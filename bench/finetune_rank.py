@@ -3,26 +3,19 @@
 import os
 import statistics
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch_common import PeakMemory
 from transformers import AutoModelForCausalLM
 
 import halay.torch as hvd
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples/python"))
 from finetune_gpt2 import make_parser, read_rows, train
-
-
-def sample_memory(samples: list[float], stop: threading.Event) -> None:
-    """Samples the PSS, which splits each shared page among the processes that map it."""
-    while not stop.wait(0.02):
-        fields = Path("/proc/self/smaps_rollup").read_text().split()
-        samples.append(int(fields[fields.index("Pss:") + 1]) / 1024)
 
 
 def with_ddp(model: Any, lr: float, store: Path) -> tuple[Any, torch.optim.Optimizer]:
@@ -40,9 +33,7 @@ def main() -> None:
     hvd.init(device="cpu")
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     rows = read_rows(arguments)
-    samples, stop = [0.0], threading.Event()
-    if arguments.memory:
-        threading.Thread(target=sample_memory, args=(samples, stop)).start()
+    memory = PeakMemory(arguments.memory)
     model = AutoModelForCausalLM.from_pretrained(arguments.model).train()
     if arguments.ddp:
         model, optimizer = with_ddp(model, arguments.lr, arguments.ddp)
@@ -53,8 +44,7 @@ def main() -> None:
     for loss in train(model, optimizer, rows, arguments.steps):
         losses.append(hvd.allreduce(loss, name="loss").item())
         ends.append(time.perf_counter())
-    stop.set()
-    peak = hvd.allreduce(torch.tensor(max(samples)), op=hvd.Sum).item()
+    peak = hvd.allreduce(torch.tensor(memory.stop()), op=hvd.Sum).item()
     milliseconds = 1e3 * statistics.median(b - a for a, b in zip(ends, ends[1:]))
     if hvd.rank() == 0:
         curve = " ".join(f"loss{step}={loss:.6f}" for step, loss in enumerate(losses))

@@ -30,6 +30,7 @@ import halay.torch as hvd
 
 # `bare` has no optimizer, and `wrapped` is DistributedOptimizer around PyTorch's fused AdamW.
 # `halay-bf16` compresses its gradients, and `ddp-tuned` has smaller buckets than DDP's default.
+# `averaging` is DDP with no optimizer, and `averaging-halay` is the same on the halay back end.
 LOOPS = [
     "bare",
     "halay",
@@ -39,6 +40,8 @@ LOOPS = [
     "ddp-clipped",
     "halay-bf16",
     "ddp-tuned",
+    "averaging",
+    "averaging-halay",
 ]
 TUNED_BUCKET_MIB = 2
 STEPS_A_TURN = 3
@@ -93,11 +96,14 @@ def make_loop(name: str, chain: Chain, device: str) -> Callable[[], None]:
     if name == "halay":
         compression = hvd.Compression.bf16 if option == "bf16" else hvd.Compression.none
         optimizer = hvd.optim.AdamW(chain.in_order, compression=compression)
-    if name == "ddp":
+    if name in ("ddp", "averaging"):
         tuning: dict[str, Any] = {"bucket_cap_mb": TUNED_BUCKET_MIB} if option == "tuned" else {}
+        if option == "halay":
+            tuning["process_group"] = dist.new_group(backend="halay")
         model = torch.nn.parallel.DistributedDataParallel(
             chain, gradient_as_bucket_view=True, **tuning
         )
+    if name == "ddp":
         optimizer = torch.optim.AdamW(chain.in_order, fused=True)
     sample = torch.zeros((), device=device)
 

@@ -72,6 +72,40 @@ def compare_iterations(rounds: int) -> None:
     )
 
 
+def compare_back_ends(rounds: int) -> None:
+    added = medians([added_ms("bert-base", "averaging-halay", "averaging") for _ in range(rounds)])
+    ours, theirs = added["averaging-halay"], added["averaging"]
+    print(
+        f"DDP averages bert-base's gradients in {ours:.0f} ms on the halay back end,",
+        f"and in {theirs:.0f} on gloo, or {theirs / ours:.2f}x;",
+        target("2x", theirs >= 2 * ours),
+    )
+
+
+def time_trainer(framework: str, variant: str, *flags: object) -> Fields:
+    return run(*LAUNCH, sys.executable, HERE / "trainer_rank.py", framework, variant, *flags)
+
+
+def compare_trainers(rounds: int) -> None:
+    variants = "halay", "stock", "tuned"
+    for framework in ("transformers", "lightning"):
+        jobs = [partial(time_trainer, framework, variant) for variant in variants]
+        ours, stock, tuned = interleaved_medians(rounds, *jobs)
+        peaks = [job("--memory", "--steps", 4)["pss_mib"] for job in jobs]
+        print(
+            f"under {framework}, an iteration of distilgpt2 takes {ours['ms']:.0f} ms,",
+            f"and {stock['ms']:.0f} with stock DDP, or {stock['ms'] / ours['ms']:.2f}x;",
+            target("1.3x", stock["ms"] >= 1.3 * ours["ms"]),
+        )
+        print(f"with DDP tuned, it takes {tuned['ms']:.0f} ms, or {tuned['ms'] / ours['ms']:.2f}x")
+        print(
+            "the ranks' peaks of PSS add up to {:.0f} MiB, and {:.0f} or {:.0f} with DDP;".format(
+                *peaks
+            ),
+            target("lower", peaks[0] < min(peaks[1:])),
+        )
+
+
 def compare_allreduces(rounds: int, horovod_python: Path) -> None:
     for workload, speedup in (("bert-base", 5), ("many-small", 2)):
         measure = partial(time_python, "allreduce", workload)
@@ -112,6 +146,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="to fine-tune distilgpt2 on; needs transformers")
     arguments = parse_with_common_flags(parser)
     compare_iterations(arguments.rounds)
+    compare_back_ends(arguments.rounds)
+    compare_trainers(arguments.rounds)
     if arguments.horovod:
         compare_allreduces(arguments.rounds, arguments.horovod)
     if arguments.text:

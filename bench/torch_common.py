@@ -1,6 +1,7 @@
 """What the PyTorch benchmarks share: the workload's shapes, the optimizers and the timing loop."""
 
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from importlib import import_module
@@ -53,3 +54,22 @@ def median_ms(
         synchronize()
         times.append(max_over_ranks(1e3 * (time.perf_counter() - start)))
     return statistics.median(times[WARM_UP_STEPS:])
+
+
+class PeakMemory:
+    """Samples the PSS, which splits each shared page among the processes that map it."""
+
+    def __init__(self, is_on: bool) -> None:
+        self._peak_mib, self._has_stopped = 0.0, threading.Event()
+        if is_on:
+            threading.Thread(target=self._sample, daemon=True).start()
+
+    def _sample(self) -> None:
+        while not self._has_stopped.wait(0.02):
+            fields = Path("/proc/self/smaps_rollup").read_text().split()
+            self._peak_mib = max(self._peak_mib, int(fields[fields.index("Pss:") + 1]) / 1024)
+
+    def stop(self) -> float:
+        """Returns the peak in MiB."""
+        self._has_stopped.set()
+        return self._peak_mib

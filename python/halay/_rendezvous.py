@@ -162,14 +162,16 @@ def _rank_and_size_from_environment() -> tuple[int, int]:
     return (0, 1) if rank is None or size is None else (rank, size)
 
 
-def _serve_store(address: str, port: int) -> Any:
+def serve_store(address: str, port: int) -> Any:
+    """A port of 0 means any free one."""
     import torch.distributed as dist
 
     options: dict[str, Any] = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
     if address in ("localhost", "127.0.0.1"):
         # PyTorch would listen on every address. If the port is taken, PyTorch finds that too.
         with suppress(OSError):
-            options["master_listen_fd"] = socket.create_server(("127.0.0.1", port)).detach()
+            listener = socket.create_server(("127.0.0.1", port))
+            port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
     try:
         _stores.append(dist.TCPStore(address, port, **options))  # type: ignore[attr-defined]
     except RuntimeError as error:
@@ -212,7 +214,7 @@ def _from_environment() -> StoreRendezvous | None:
         ) from None
     is_server = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     return StoreRendezvous(
-        rank, size, partial(_serve_store if is_server else _connect_to_store, address, port)
+        rank, size, partial(serve_store if is_server else _connect_to_store, address, port)
     )
 
 
@@ -233,15 +235,26 @@ def check_for_late_process_group() -> None:
         )
 
 
-def find_rendezvous() -> StoreRendezvous | None:
-    """Returns None if this process is alone, or if an MPI launcher has started it."""
-    group = _from_process_group()
-    mpi_sizes = [size for rank, size in _MPI_VARIABLES.items() if rank in os.environ]
+def mpi_size_variable() -> str | None:
+    """Returns the variable with the job's size, if an MPI launcher has started this process."""
     # torchrun and spawn may themselves run under mpirun or srun, whose variables they pass on.
-    if (
-        mpi_sizes
-        and "TORCHELASTIC_RUN_ID" not in os.environ
-        and not multiprocessing.parent_process()
-    ):
-        return group if group and _integer(mpi_sizes[0]) == 1 else None
+    if "TORCHELASTIC_RUN_ID" in os.environ or multiprocessing.parent_process():
+        return None
+    return next((size for rank, size in _MPI_VARIABLES.items() if rank in os.environ), None)
+
+
+def mpirun_local_rank() -> str | None:
+    """Returns None unless mpirun or halayrun has started this process."""
+    local_rank = os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") or os.environ.get("MPI_LOCALRANKID")
+    return local_rank if mpi_size_variable() else None
+
+
+def find_rendezvous(group: StoreRendezvous | None = None) -> StoreRendezvous | None:
+    """Returns None if this process is alone, or if an MPI launcher has started it.
+
+    `group` stands for torch.distributed's default group while that is being made.
+    """
+    group = group or _from_process_group()
+    if size_variable := mpi_size_variable():
+        return group if group and _integer(size_variable) == 1 else None
     return group or _from_environment()

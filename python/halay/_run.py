@@ -16,6 +16,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
 from typing import IO, Any, NamedTuple
@@ -23,6 +24,7 @@ from typing import IO, Any, NamedTuple
 from halay._launcher import HALAYRUN
 
 _KEY_VARIABLE = "HALAYRUN_CALL_KEY"
+_AS_HOROVOD = "halay.as_horovod"
 # These keywords of horovod.run have other names as flags. Every other keyword is a flag as it is.
 _FLAGS = {"np": "num_proc", "slots": "slots_per_host", "use_gloo": "gloo", "use_mpi": "mpi"}
 _FLAGS |= {"cooldown_range": "blacklist_cooldown_range"}
@@ -90,7 +92,7 @@ class _Caller:
             deliver_challenge(connection, self.key.encode())
             answer_challenge(connection, self.key.encode())
             self.ranks.append(rank := connection.recv())
-            connection.send(sys.path)
+            connection.send((sys.path, _AS_HOROVOD in sys.modules))
             connection.send_bytes(self.call)
             self.outcomes[rank] = connection.recv()
             connection.send(None)  # the rank exits only once its outcome is here
@@ -210,7 +212,9 @@ def run_rank() -> None:
     address = (host, int(port)) if host else f"\0{port}"
     connection = Client(address, authkey=os.environ.pop(_KEY_VARIABLE).encode())
     connection.send(_Rank(int(os.environ["HALAYRUN_RESTART_COUNT"]), int(os.environ["HALAY_RANK"])))
-    sys.path[:], call = connection.recv(), connection.recv_bytes()
+    (sys.path[:], is_horovod), call = connection.recv(), connection.recv_bytes()
+    if is_horovod:
+        import_module(_AS_HOROVOD)
     has_answer = threading.Event()
     threading.Thread(
         target=_exit_with_the_caller, args=(connection, has_answer), daemon=True

@@ -10,6 +10,10 @@ def run(*arguments: object, **keywords: object) -> NoReturn:
     )
 
 
+class HostsUpdatedInterrupt(RuntimeError):
+    """Programs catch this. Halay never raises it."""
+
+
 class State:
     def __init__(self, *arguments: object, **keywords: object) -> None:
         run()

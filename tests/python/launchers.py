@@ -53,6 +53,12 @@ def run_job(folder, launcher, size, *arguments, env=None):
     program, environment = [sys.executable, *arguments], os.environ | ENVIRONMENT | (env or {})
     if launcher in COMMANDS:
         starts = [([*COMMANDS[launcher], size, *program], {})]
+    elif launcher == "accelerate":
+        # Only with --multi_gpu does it start several processes, even of a program for CPUs.
+        flags = ["--multi_gpu", "--main_process_port", free_port(), "--num_processes", size]
+        starts = [([BIN / "accelerate", "launch", *flags, *arguments], {})]
+    elif launcher == "none":
+        starts = [(program, {})]
     else:
         master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         templates = master | VARIABLES[launcher]

@@ -32,7 +32,7 @@ def script(launch, ranks, text, **keywords):
         (2, "*"),
         (3, "broadcasts collectives devices distributed fused"),
         (3, "differential habits overlap reads refusals"),
-        (3, "checkpoints lamb sampler skipping weighted"),
+        (3, "checkpoints lamb process_group sampler skipping weighted"),
     ],
 )
 def test_on_ranks(launch, ranks, files):
@@ -70,7 +70,8 @@ def test_the_fine_tuning_example_reads_only_utf_8(tmp_path, monkeypatch, encodin
 
 
 def test_the_docs_programs_run(launch):
-    pages = (ROOT / "README.md").read_text() + (ROOT / "docs/python.md").read_text()
+    names = "README.md", "docs/python.md", "docs/trainers.md"
+    pages = "".join((ROOT / name).read_text() for name in names)
     programs = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
     setting = "import torch; model = torch.nn.Linear(2, 1); batches = torch.ones(3, 1, 2)\n"
     assert len(programs) >= 2

@@ -228,3 +228,15 @@ if hvd.rank() == 0: print(*paths)"""
         command, env=os.environ | ENVIRONMENT | {"PATH": path}, text=True, timeout=60
     )
     assert Path(output.strip()).is_relative_to(mpirun.parents[1].resolve() / "lib")
+
+
+def test_init_process_group_starts_halay_with_its_timeout(tmp_path):
+    text = """
+import datetime, os, time, torch.distributed as dist, halay.torch as hvd
+del os.environ["HALAY_TIMEOUT_SECONDS"]
+rank, store = int(os.environ["RANK"]), dist.FileStore("store", 2)
+store.set(str(rank), "has imported"); store.wait(["0", "1"])
+dist.init_process_group("halay", None, datetime.timedelta(seconds=4), 2, rank, store)
+dist.barrier() if hvd.rank() == 0 else time.sleep(6)"""
+    output = run_job(tmp_path, "variables", 2, "-c", text)[1]
+    assert re.search("HorovodInternalError: .* waited 4 s for rank 1", output), output

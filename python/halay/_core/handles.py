@@ -19,7 +19,7 @@ from halay._core.structs import OP, OP_PROCESS_SET_INDEX
 ALLREDUCE, ALLGATHER, BROADCAST, ALLTOALL, REDUCESCATTER, BARRIER = range(6)
 # Generated names repeat so that the library can cache them. The period is long enough that the
 # earlier operation of a name has finished.
-_UNNAMED_PERIOD = 1 << 15
+NAME_PERIOD = 1 << 15
 
 _next_handles = itertools.count()
 _wait, _free = c.halay_wait, c.halay_handle_free
@@ -40,7 +40,7 @@ def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:
     # members() raises the error for a process set that has not been added.
     if process_set.process_set_id is None:
         process_set.members()
-    return _c_string(name or f"unnamed {next(process_set.unnamed_ops) % _UNNAMED_PERIOD}")
+    return _c_string(name or f"unnamed {next(process_set.unnamed_ops) % NAME_PERIOD}")
 
 
 def submit(

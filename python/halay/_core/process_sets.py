@@ -68,12 +68,13 @@ def init_world(
     process_sets: Iterable[ProcessSet] | str | None,
     device: str,
     find_rendezvous: Callable[[], world.Rendezvous | None],
+    timeout_seconds: float = 0,
 ) -> None:
     if world.is_initialized():
         return
     if isinstance(process_sets, str) and process_sets.lower() != "dynamic":
         raise ValueError(f"process_sets must be a list or 'dynamic', not {process_sets!r}")
-    context = world.create_context(comm, device, find_rendezvous)
+    context = world.create_context(comm, device, find_rendezvous, timeout_seconds)
     global_process_set.ranks = list(range(world.size()))
     global_process_set.process_set_id = 0
     context.process_sets[0] = global_process_set

@@ -79,6 +79,11 @@ class Context:
 
 
 _THREAD_WAIT_SECONDS = 2
+_TIMEOUT_VARIABLES = (
+    "HALAY_TIMEOUT_SECONDS",
+    "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+    "HOROVOD_STALL_CHECK_DISABLE",
+)
 
 _current: Context | None = None
 # A context that the program has shut down while an exception was under way; see shutdown.
@@ -147,8 +152,9 @@ def _init(options: Options, rendezvous: Rendezvous | None) -> int:
 
 
 def create_context(
-    comm: Any, device: str, find_rendezvous: Callable[[], Rendezvous | None]
+    comm: Any, device: str, find_rendezvous: Callable[[], Rendezvous | None], timeout_seconds: float
 ) -> Context:
+    """`timeout_seconds`, unless 0, replaces the default of HALAY_TIMEOUT_SECONDS."""
     global _current
     if earlier := take_context():
         shut_down_context(earlier)
@@ -156,6 +162,8 @@ def create_context(
     if not os.environ.get("HALAY_EXIT_ON_ABORT"):
         # Exit, because after an NCCL abort PyTorch would go on and could save undefined tensors.
         options.exit_on_abort = b"on"
+    if not any(map(os.environ.get, _TIMEOUT_VARIABLES)):
+        options.timeout_seconds = timeout_seconds
     rendezvous = None if hasattr(comm, "py2f") else find_rendezvous()
     if isinstance(comm, Iterable):
         ranks = list(comm)

@@ -1,5 +1,7 @@
 """horovod.torch's interface: `import halay.torch as hvd`."""
 
+import torch as _torch
+
 from halay._common import *  # noqa: F403
 from halay.torch import optim as optim
 from halay.torch._autograd import collectives
@@ -14,6 +16,11 @@ from halay.torch._join import join as join
 from halay.torch._sample_weights import weighted as weighted
 from halay.torch._sampler import Sampler as Sampler
 from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async
+
+if _torch.distributed.is_available():
+    from halay.torch._process_group.registration import register as _register_backend
+
+    _register_backend()
 
 allreduce = collectives.allreduce
 allreduce_ = collectives.allreduce_

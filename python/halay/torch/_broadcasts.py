@@ -42,7 +42,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     for name, value in named:
         # A module's extra state may be a copy, which only load_state_dict can give back to it.
         if isinstance(value, Tensor) and not str(name).endswith("_extra_state"):
-            own = _writable_parts(value)
+            own = writable_parts(value)
             layout.append((name, _describe(value, own)))
             parts += own
         else:
@@ -56,7 +56,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
         torch.autograd.graph.increment_version(part)
 
 
-def _writable_parts(tensor: Tensor) -> list[Tensor]:
+def writable_parts(tensor: Tensor) -> list[Tensor]:
     """Returns dense views of the tensor's memory, in types that the library can send."""
     tensor = tensor.detach()
     if tensor.is_sparse:

@@ -14,7 +14,7 @@ from torch import Tensor
 from halay._core import world
 from halay._core.library import cuda_built
 from halay._core.process_sets import ProcessSet, init_world
-from halay._rendezvous import find_rendezvous
+from halay._rendezvous import StoreRendezvous, find_rendezvous
 
 
 def init(
@@ -28,9 +28,21 @@ def init(
     `device` is "cpu", "cuda" or "cuda:N". By default CUDA is not started here, and the rank binds
     to the GPU of its first CUDA tensor.
     """
+    init_with_options(comm, process_sets, device)
+
+
+def init_with_options(
+    comm: Any = None,
+    process_sets: Iterable[ProcessSet] | str | None = None,
+    device: str | torch.device | None = None,
+    group: StoreRendezvous | None = None,
+    timeout_seconds: float = 0,
+) -> None:
+    """The last two arguments describe a group that torch.distributed is about to make."""
     if world.is_initialized():
         return
-    init_world(comm, process_sets, "deferred" if device is None else str(device), find_rendezvous)
+    name = "deferred" if device is None else str(device)
+    init_world(comm, process_sets, name, partial(find_rendezvous, group), timeout_seconds)
     if device is None and cuda_built() and not torch.cuda.is_initialized():
         torch.cuda._lazy_call(partial(_default_to_own_gpu, world.local_rank()))
 

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any, Callable
 
 import torch
@@ -38,6 +39,20 @@ class _BatchSkipped(Exception):
     """Ends a step before the wrapped optimizer updates, even from inside its closure."""
 
 
+@dataclass
+class _StepState:
+    """This is apart from the optimizer, since Lightning calls the methods on a proxy object."""
+
+    synchronized_by: str = ""
+    skips_synchronize: bool = False
+    flags_for_scaler: int = 0  # those of all ranks, from the reduction that GradScaler has set off
+    # These are for step_report. Tensors stay unread, since reading would wait for the GPU.
+    was_skipped: Tensor | bool = False
+    loss_scale: float = 1.0
+    norm: Tensor | float = math.nan
+    next_norm: Tensor | float = math.nan
+
+
 class _Distributed(Optimizer):
     """A mixin that DistributedOptimizer puts before the wrapped optimizer's class in the MRO."""
 
@@ -46,30 +61,27 @@ class _Distributed(Optimizer):
     _overlap: EarlyAllreduces
     op: int
     process_set: ProcessSet
-    _synchronized_by = ""
-    _skips_synchronize = False
-    _flags_for_scaler = 0  # those of all ranks, from the reduction that GradScaler has set off
+    _step_state: _StepState
     # Unlike PyTorch's hooks, these also run after a skipped batch.
     _after_step: tuple[Callable[[], None], ...] = ()
-    # These are for step_report. Tensors stay unread, since reading would wait for the GPU.
-    _was_skipped: Tensor | bool = False
-    _loss_scale = 1.0
-    _norm: Tensor | float = math.nan
-    _next_norm: Tensor | float = math.nan
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         # GradScaler fails on a rank that has no gradient at all, so that rank must get the others'.
         # It has no hook, but it reads param_groups first, so that read triggers the reduction.
         if not is_compiling() and is_attribute_read_by_scaler():
-            if self._gradients.has_unreduced_pass or self._synchronized_by != "program":
-                self._flags_for_scaler, self._gradients.skips_batch = self._reduce(), False
-            self._synchronized_by = "scaler"
+            state = self._step_state
+            if self._gradients.has_unreduced_pass or state.synchronized_by != "program":
+                state.flags_for_scaler, self._gradients.skips_batch = self._reduce(), False
+            state.synchronized_by = "scaler"
             # On an overflow, GradScaler never calls step(), so the batch may end here.
             _progress.steps += 1
-            self._was_skipped, self._norm = True, math.nan
-            self._loss_scale = scale_of_scaler() or 1.0
-        return self.__dict__["param_groups"]  # type: ignore[no-any-return]
+            state.was_skipped, state.norm = True, math.nan
+            state.loss_scale = scale_of_scaler() or 1.0
+        try:
+            return self.__dict__["param_groups"]  # type: ignore[no-any-return]
+        except KeyError:
+            raise AttributeError("param_groups") from None  # A proxy then asks its optimizer.
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
@@ -96,7 +108,7 @@ class _Distributed(Optimizer):
         if not self._gradients.is_reducing:
             return Flag.SKIPS_BATCH * self._gradients.skips_batch
         # As in Horovod, ranks may edit their gradients differently after synchronize().
-        flags = self._gradients.make_equal(may_differ=self._synchronized_by == "program")
+        flags = self._gradients.make_equal(may_differ=self._step_state.synchronized_by == "program")
         self._prepare_overlap()
         return flags
 
@@ -107,14 +119,15 @@ class _Distributed(Optimizer):
     def synchronize(self) -> None:
         """Collective. Reduces the gradients now, as reading one of them would."""
         self._reduce()
-        self._synchronized_by = "program"
+        self._step_state.synchronized_by = "program"
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Collective. Clips the reduced gradients to this global 2-norm, and returns their norm."""
         self._gradients.reduce_replaced()
         self._gradients.read_all()
-        self._next_norm = torch.nn.utils.clip_grad_norm_(params_of(self.param_groups), max_norm)
-        return self._next_norm
+        state = self._step_state
+        state.next_norm = torch.nn.utils.clip_grad_norm_(params_of(self.param_groups), max_norm)
+        return state.next_norm
 
     def skip_batch(self) -> None:
         """Makes the next step() change nothing on any rank. One rank may call this alone."""
@@ -123,37 +136,39 @@ class _Distributed(Optimizer):
     @property
     def step_report(self) -> StepReport:
         """The norm is the one that optimizer.clip_grad_norm_ found."""
-        return StepReport(bool(self._was_skipped), float(self._norm), self._loss_scale)
+        state = self._step_state
+        return StepReport(bool(state.was_skipped), float(state.norm), state.loss_scale)
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Inside this context, step() uses the gradients as synchronize() has left them."""
-        self._skips_synchronize = True
+        self._step_state.skips_synchronize = True
         try:
             yield
         finally:
-            self._skips_synchronize = False
+            self._step_state.skips_synchronize = False
 
     def _synchronize_for_step(self) -> None:
         gradients = self._gradients
-        by = "" if gradients.has_unreduced_pass else self._synchronized_by
-        if by == "program" and not self._skips_synchronize:
+        state = self._step_state
+        by = "" if gradients.has_unreduced_pass else state.synchronized_by
+        if by == "program" and not state.skips_synchronize:
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
                 "optimizer.synchronize(), which may send the gradients twice; "
                 "put the step inside `with optimizer.skip_synchronize():`",
                 stacklevel=3,
             )
-        if not by or (by == "program" and not self._skips_synchronize):
+        if not by or (by == "program" and not state.skips_synchronize):
             flags = self._reduce()
         else:
             flags = all_flags(eagerly(gradients.begin_call)(STEP))
-        if self._synchronized_by == "scaler":
-            flags |= self._flags_for_scaler
-        self._synchronized_by, self._flags_for_scaler = "", 0
+        if state.synchronized_by == "scaler":
+            flags |= state.flags_for_scaler
+        state.synchronized_by, state.flags_for_scaler = "", 0
         # GradScaler leaves the skipping to an optimizer that has `fused=True`.
-        self._was_skipped = bool(flags & Flag.SKIPS_BATCH) or getattr(self, "found_inf", False)
-        self._norm, self._next_norm = self._next_norm, math.nan
+        state.was_skipped = bool(flags & Flag.SKIPS_BATCH) or getattr(self, "found_inf", False)
+        state.norm, state.next_norm = state.next_norm, math.nan
         gradients.reset()
         if flags & Flag.SKIPS_BATCH:
             raise _BatchSkipped
@@ -199,9 +214,9 @@ class _Distributed(Optimizer):
         return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
-        if self._synchronized_by == "scaler":
+        if self._step_state.synchronized_by == "scaler":
             self._gradients.skips_batch = False  # GradScaler has skipped that step itself.
-        self._synchronized_by, self._next_norm = "", math.nan
+        self._step_state.synchronized_by, self._step_state.next_norm = "", math.nan
         self._gradients.before_zero_grad(bool(keywords.get("set_to_none", all(arguments))))
         super().zero_grad(*arguments, **keywords)
 
@@ -260,7 +275,7 @@ def DistributedOptimizer(
     from earlier steps unless `backward_passes_per_step` is given. `groups`, a count or lists of
     parameters, says which gradients go together.
     """
-    if isinstance(optimizer, (FusedOptimizer, _Distributed)):
+    if averages_gradients(optimizer):
         raise ValueError(
             f"this {type(optimizer).__name__} averages gradients already; use it as it is"
         )
@@ -273,22 +288,40 @@ def DistributedOptimizer(
     factors = 1 / gradient_predivide_factor, gradient_predivide_factor
     options = reduce_options(ALLREDUCE, op, *factors, in_place=True)
 
-    base = type(optimizer)
-    result: _Distributed = object.__new__(type(base.__name__, (_Distributed, base), {}))
-    # An LR scheduler patches `step` on the instance. That patch is bound to the original optimizer,
-    # so it is not copied.
-    vars(result).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    result = object.__new__(type(optimizer))
+    vars(result).update(vars(optimizer))
     names = _read_names(optimizer, named_parameters)
     reducer = Reducer(options, op, compression, sparse_as_dense, process_set)
-    result._gradients = gradients = Gradients(result, reducer)
+    return make_distributed(result, names, reducer, backward_passes_per_step, groups)
+
+
+def averages_gradients(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, (FusedOptimizer, _Distributed))
+
+
+def make_distributed(
+    optimizer: Optimizer,
+    names: Iterable[tuple[Tensor, str]],
+    reducer: Reducer,
+    backward_passes_per_step: int | None = None,
+    groups: int | list[list[Tensor]] | None = None,
+) -> _Distributed:
+    """Changes the optimizer's class in place, and returns the optimizer."""
+    base = type(optimizer)
+    optimizer.__class__ = type(base.__name__, (_Distributed, base), {})
+    assert isinstance(optimizer, _Distributed)
+    # An LR scheduler patches `step` on the instance, and that patch calls the old class's step.
+    vars(optimizer).pop("step", None)
+    optimizer._step_state = _StepState()
+    optimizer._gradients = gradients = Gradients(optimizer, reducer)
     gradients.names.update(names)
-    result._replica_check = ReplicaCheck(process_set)
-    result.op, result.process_set = op, process_set
-    result.set_backward_passes_per_step(backward_passes_per_step)
-    result._overlap = EarlyAllreduces(gradients, groups)
+    optimizer._replica_check = ReplicaCheck(reducer.process_set)
+    optimizer.op, optimizer.process_set = reducer.op, reducer.process_set
+    optimizer.set_backward_passes_per_step(backward_passes_per_step)
+    optimizer._overlap = EarlyAllreduces(gradients, groups)
     if gradients.has_peers:
         # Binding now lets the library allocate before a backward pass can fill the GPU.
         bind_gpu_of(params_of(optimizer.param_groups), world.current_context())
         gradients.take_ownership()
-        result._prepare_overlap()
-    return result
+        optimizer._prepare_overlap()
+    return optimizer

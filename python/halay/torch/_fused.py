@@ -14,11 +14,7 @@ from torch import Tensor
 
 from halay._core import world
 from halay._core.compression import COMPRESSION_CODES, Compression
-from halay._core.handles import ALLREDUCE
 from halay._core.library import c, check
-from halay._core.operations import reduce_options
-from halay._core.process_sets import global_process_set
-from halay._core.reductions import Average
 from halay.torch._autograd import collectives
 from halay.torch._bound_params import can_be_trained
 from halay.torch._callers import add_missing_overflow_flag
@@ -26,12 +22,12 @@ from halay.torch._clipping import PendingClip
 from halay.torch._devices import bind_gpu_of
 from halay.torch._eager import eagerly
 from halay.torch._fused_state import check_entry, copy_of_entry
-from halay.torch._fused_step import FusedStep
+from halay.torch._fused_step import MAX_FLOAT32, FusedStep
 from halay.torch._gradients import Gradients
 from halay.torch._groups import params_of, update_groups
 from halay.torch._lazy import no_dispatch
 from halay.torch._outfeed import Outfeed
-from halay.torch._reducer import Reducer
+from halay.torch._reducer import averaging_reducer
 from halay.torch._report import StepReport
 
 
@@ -78,9 +74,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError(f"grad_dtype needs PyTorch 2.10 or later, not {torch.__version__}")
         self.skip_grad_norm, self._grad_dtype = skip_grad_norm, grad_dtype
         self._outfeeds: list[Outfeed] = []
-        averaging = reduce_options(ALLREDUCE, Average, in_place=True)
-        reducer = Reducer(averaging, Average, compression, True, global_process_set)
-        self._gradients = Gradients(self, reducer)
+        self._gradients = Gradients(self, averaging_reducer(compression, sparse_as_dense=True))
         self._gradients.last_pass.set_passes_per_step(backward_passes_per_step)
         # GradScaler's own found_inf tensors, when it has left the search for infinities to step().
         self._overflow_flags: list[Tensor] = []
@@ -116,7 +110,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         step, groups = self._step, self.param_groups
         assert step
         step.check_open()
-        limits = {group["max_grad_norm"] or math.inf for group in groups}
+        limits = {group.get("max_grad_norm") or math.inf for group in groups}
         if len(limits) > 1:
             raise ValueError("max_grad_norm covers all groups, so it must be the same in each")
         for group in groups:
@@ -235,7 +229,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         inputs = step.exchange_flags(None if found_inf is None else scale, bool(found_inf))
         clip, gradients.pending_clip = gradients.pending_clip, None
         if clip:
-            self._prepare(clip.max_norm / scale)
+            # The limit stays finite, because the library computes a norm only if it clips.
+            self._prepare(min(clip.max_norm / scale, MAX_FLOAT32))
         step.run(inputs, self.state)
         if clip:
             clip.take_norm_from(partial(step.gradient_norm, scale))
@@ -338,7 +333,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for group, before in zip(self.param_groups, earlier[0]):
                 group.update({key: value for key, value in before.items() if key not in group})
                 # A state that was saved without clipping does not turn off the constructor's.
-                group["max_grad_norm"] = group["max_grad_norm"] or before["max_grad_norm"]
+                group["max_grad_norm"] = group.get("max_grad_norm") or before.get("max_grad_norm")
             try:
                 self._prepare()
             except ValueError:

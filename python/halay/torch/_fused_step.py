@@ -28,7 +28,7 @@ from halay.torch._report import StepReport
 from halay.torch._sample_weights import total_of_all_ranks
 
 _DYNAMIC_SCALE = 2
-_MAX_FLOAT32 = 3.4e38
+MAX_FLOAT32 = 3.4e38
 
 
 class StepInputs(NamedTuple):
@@ -100,7 +100,7 @@ class FusedStep:
         check(
             c.halay_optimizer_set(handle, b"max_grad_norm", 0 if max_norm == math.inf else max_norm)
         )
-        check(c.halay_optimizer_set(handle, b"skip_grad_norm", min(skip_norm, _MAX_FLOAT32)))
+        check(c.halay_optimizer_set(handle, b"skip_grad_norm", min(skip_norm, MAX_FLOAT32)))
 
     def set_groups(self, groups: list[dict[str, Any]], values: list[dict[str, Any]]) -> None:
         handle = self.bound.handle

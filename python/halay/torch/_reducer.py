@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from halay._core import handles
-from halay._core.compression import COMPRESSION_CODES
-from halay._core.operations import OpOptions, PackedGroup
-from halay._core.process_sets import ProcessSet
-from halay._core.reductions import Sum, reduction_code
+from halay._core.compression import COMPRESSION_CODES, Compression
+from halay._core.operations import OpOptions, PackedGroup, reduce_options
+from halay._core.process_sets import ProcessSet, global_process_set
+from halay._core.reductions import Average, Sum, reduction_code
 from halay.torch._adapter import current_stream
 from halay.torch._autograd import collectives
 from halay.torch._intents import sum_integers
@@ -148,6 +148,13 @@ class Reducer:
             handles.synchronize(group.start(grads, map(Tensor.data_ptr, grads)))
             increment_versions(grads)
         return group is not None
+
+
+def averaging_reducer(
+    compression: Any = Compression.none, sparse_as_dense: bool = False
+) -> Reducer:
+    options = reduce_options(handles.ALLREDUCE, Average, in_place=True)
+    return Reducer(options, Average, compression, sparse_as_dense, global_process_set)
 
 
 def _no_entries(param: Tensor) -> Tensor:

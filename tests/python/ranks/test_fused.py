@@ -328,6 +328,15 @@ def test_a_tensor_lr_stays_the_programs_on_every_rank(is_fused):
     assert lr.item() == pytest.approx(0.01)
 
 
+def test_a_clip_to_infinity_still_gives_the_norm():
+    weight = torch.nn.Parameter(torch.zeros(4, device=DEVICE))
+    optimizer = hvd.optim.SGD([weight], lr=1.0)
+    weight.sum().backward()
+    norm = optimizer.clip_grad_norm_(float("inf"))
+    optimizer.step()
+    assert (norm.item(), weight.tolist()) == (2, [-1] * 4)
+
+
 def test_a_state_without_clipping_leaves_the_constructors():
     saved = optim.Adam(network().parameters()).state_dict()
     optimizer = optim.Adam(network().parameters(), max_grad_norm=0.1)

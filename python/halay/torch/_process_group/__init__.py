@@ -1,0 +1,1 @@
+"""The "halay" back end of torch.distributed."""
