@@ -164,6 +164,7 @@ def _rank_and_size_from_environment() -> tuple[int, int]:
 
 def serve_store(address: str, port: int) -> Any:
     """A port of 0 means any free one."""
+    import torch
     import torch.distributed as dist
 
     options: dict[str, Any] = {"is_master": True, "multi_tenant": True, "wait_for_workers": False}
@@ -172,6 +173,8 @@ def serve_store(address: str, port: int) -> Any:
         with suppress(OSError):
             listener = socket.create_server(("127.0.0.1", port))
             port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+            if torch.__version__ < "2.9":
+                options["use_libuv"] = False  # Some of those releases' libuv refuses a socket.
     try:
         _stores.append(dist.TCPStore(address, port, **options))  # type: ignore[attr-defined]
     except RuntimeError as error:

@@ -120,7 +120,7 @@ class Work(dist.Work):
             try:
                 self.wait()
             except Exception as error:
-                future.set_exception(error)  # type: ignore[arg-type]
+                future.set_exception(error)
             else:
                 future.set_result(self._outputs)
 
