@@ -42,6 +42,7 @@ def language_model():
 def make_trainer(name, model=None, given=None, **options):
     defaults = {"max_steps": 6, "learning_rate": 0.01, "adam_epsilon": 1e-5, "weight_decay": 0.1}
     defaults |= {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": 2}
+    defaults |= {"average_tokens_across_devices": True}
     defaults |= {"logging_steps": 1, "save_steps": 3, "report_to": [], "disable_tqdm": True}
     args = transformers.TrainingArguments(name, **defaults | options)
     model = model or language_model()
