@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
 import halay.torch as hvd
@@ -18,7 +20,14 @@ from halay.torch._distributed import averages_gradients
 from halay.torch._groups import params_of
 from halay.torch._process_group.group import BACKEND
 from halay.torch._process_group.registration import use_halay_as_default_group
-from halay.torch._trainers import broadcast_buffers, broadcast_model, convert_optimizer, require
+from halay.torch._signals import DeferredHandlers
+from halay.torch._trainers import (
+    average_other_gradients,
+    broadcast_buffers,
+    broadcast_model,
+    convert_optimizer,
+    require,
+)
 
 __all__ = ["HalayStrategy"]
 
@@ -32,7 +41,8 @@ require(
     pl,
     "2.6",
     pl.strategies.DDPStrategy,
-    "setup_distributed configure_ddp setup_optimizers block_backward_sync optimizer_step teardown",
+    "setup_distributed configure_ddp setup_optimizers block_backward_sync optimizer_step "
+    "load_optimizer_state_dict on_train_start on_train_batch_start on_train_end teardown",
 )
 
 
@@ -96,10 +106,13 @@ class HalayStrategy(pl.strategies.DDPStrategy):
                 convert_optimizer(optimizer, self.lightning_module)
         # This assignment renews Lightning's proxies, which derive from each optimizer's class.
         self.optimizers: list[Any] = self.optimizers
+        self._others = average_other_gradients(self.lightning_module, self.optimizers)
         plugin = self.precision_plugin
-        if type(plugin).clip_grad_by_norm is pl.plugins.Precision.clip_grad_by_norm and not getattr(
-            plugin, "scaler", None
-        ):
+        if getattr(plugin, "scaler", None):
+            # Lightning refuses to clip for an optimizer that unscales gradients itself.
+            for optimizer in filter(_is_fused, self.optimizers):
+                optimizer._step_supports_amp_scaling = False
+        elif type(plugin).clip_grad_by_norm is pl.plugins.Precision.clip_grad_by_norm:
             plugin.clip_grad_by_norm = _clip_within_step
 
     @contextmanager
@@ -115,18 +128,53 @@ class HalayStrategy(pl.strategies.DDPStrategy):
             broadcast_buffers(self.lightning_module)
         return result
 
+    # Lightning's handlers call collectives, and to requeue a Slurm job they save a checkpoint.
+
+    def on_train_start(self) -> None:
+        requeue_signal = getattr(self.cluster_environment, "requeue_signal", None)
+        self._handlers = DeferredHandlers(filter(None, [requeue_signal, signal.SIGTERM]))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._handlers.run()
+
+    def on_train_end(self) -> None:
+        self._handlers.run()
+        self._handlers.close()
+
+    # Lightning moves each optimizer's whole state between devices, but a fused one is sharded.
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        others = []
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"]):
+            if _is_fused(optimizer):
+                optimizer.load_state_dict(state)
+            else:
+                others.append(state)
+        with self._without_fused_optimizers():
+            super().load_optimizer_state_dict({"optimizer_states": others})
+
     def teardown(self) -> None:
-        """Lightning moves each optimizer's state to the CPU, which would gather a sharded one."""
-        optimizers = self.optimizers
-        self.optimizers = [
-            one for one in optimizers if not isinstance(one, hvd.optim.FusedOptimizer)
-        ]
-        try:
+        self._others = None
+        with self._without_fused_optimizers():
             super().teardown()
+
+    @contextmanager
+    def _without_fused_optimizers(self) -> Iterator[None]:
+        optimizers = self.optimizers
+        self.optimizers = [one for one in optimizers if not _is_fused(one)]
+        try:
+            yield
         finally:
             self.optimizers = optimizers
 
 
-def _clip_within_step(optimizer: Optimizer, clip_val: float) -> None:
+def _is_fused(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, hvd.optim.FusedOptimizer)
+
+
+def _clip_within_step(optimizer: Any, clip_val: float) -> None:
     """A fused optimizer's own method saves the allreduce that PyTorch's function would cause."""
-    optimizer.clip_grad_norm_(clip_val)  # type: ignore[attr-defined]
+    if averages_gradients(optimizer):
+        optimizer.clip_grad_norm_(clip_val)
+    else:
+        clip_grad_norm_(params_of(optimizer.param_groups), clip_val)

@@ -21,7 +21,13 @@ from halay._rendezvous import mpirun_local_rank
 from halay.torch._devices import init_with_options
 from halay.torch._groups import params_of
 from halay.torch._process_group.registration import use_halay_as_default_group
-from halay.torch._trainers import broadcast_buffers, broadcast_model, convert_optimizer, require
+from halay.torch._trainers import (
+    average_other_gradients,
+    broadcast_buffers,
+    broadcast_model,
+    convert_optimizer,
+    require,
+)
 
 __all__ = ["Trainer"]
 
@@ -65,6 +71,7 @@ class _Accelerator(accelerate.Accelerator):
         is_prepared = isinstance(optimizer, AcceleratedOptimizer)
         self._halay_optimizer = optimizer.optimizer if is_prepared else optimizer  # type: ignore[attr-defined]
         convert_optimizer(self._halay_optimizer, self._trained_model)
+        self._others = average_other_gradients(self._trained_model, [self._halay_optimizer])
         return super().prepare_optimizer(optimizer, device_placement)
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
@@ -80,8 +87,8 @@ class _Accelerator(accelerate.Accelerator):
     ) -> Any:
         """The optimizer's own method clips within the fused step, which saves an allreduce."""
         optimizer, given = self._halay_optimizer, list(parameters)
-        is_whole = optimizer and _trained(given) == _trained(params_of(optimizer.param_groups))
-        if is_whole and norm_type == 2 and self.scaler is None:
+        covers_all = optimizer and _trained(given) == _trained(params_of(optimizer.param_groups))
+        if covers_all and norm_type == 2 and self.scaler is None:
             return optimizer.clip_grad_norm_(max_norm)
         return super().clip_grad_norm_(given, max_norm, norm_type)
 

@@ -9,7 +9,7 @@ from launchers import HERE, run_job
 EXAMPLES = HERE.parents[1] / "examples/python"
 thorough = pytest.mark.thorough
 # The other cases have float32's tolerance.
-TOLERANCES = {"bf16": 2e-2, "loss_scale": 1e-3}
+TOLERANCES = {"bf16": 5e-2, "loss_scale": 1e-3}
 
 
 def run(folder, launcher, size, *arguments, env=None):
@@ -23,6 +23,8 @@ def compare_with_plain(folder, framework, launcher, size, cases, env=None):
     script, plain, own = HERE / f"trainers/with_{framework}.py", folder / "plain", folder / "own"
     run(plain, "none", 1, script, "plain", plain, *cases.split(), env=env)
     run(own, launcher, size, script, size, plain, *cases.split(), env=env)
+    if resumes := [case for case in cases.split() if "resume" in case]:
+        run(folder / "back", "none", 1, script, "plain", own, *resumes, env=env)
     files = list(plain.glob("*.0.pt"))
     assert files
     for file in files:

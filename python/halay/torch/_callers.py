@@ -1,6 +1,6 @@
 """Recognizes the functions of PyTorch that treat gradients specially, and that offer no hook.
 
-If PyTorch renames one, its use of a gradient counts as an ordinary read.
+If PyTorch renames one, it is treated as any other caller, which is slower but still right.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ import sys
 import traceback
 from itertools import islice
 from typing import Any
+
+import torch
 
 
 def _variables_of(module: str, function: str) -> dict[str, Any] | None:
@@ -48,6 +50,14 @@ def add_missing_overflow_flag() -> list[Any]:
 def is_attribute_read_by_scaler() -> bool:
     """Call this from a property."""
     return str(sys._getframe(2).f_globals.get("__name__")).endswith(".grad_scaler")
+
+
+def is_called_by_autograd_engine() -> bool:
+    """Whether the caller of this function's caller is C++ code in a node of the backward pass."""
+    # The engine's threads for GPUs have no frames of Python.
+    frame = sys._getframe(1).f_back
+    is_cpp = frame is None or str(frame.f_globals.get("__name__")).startswith("torch.autograd")
+    return is_cpp and torch._C._current_autograd_node() is not None
 
 
 def params_being_clipped() -> list[Any]:

@@ -41,7 +41,7 @@ class _BatchSkipped(Exception):
 
 @dataclass
 class _StepState:
-    """This is apart from the optimizer, since Lightning calls the methods on a proxy object."""
+    """This is a separate object, so that writes through Lightning's proxy reach the optimizer."""
 
     synchronized_by: str = ""
     skips_synchronize: bool = False

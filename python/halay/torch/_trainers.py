@@ -27,9 +27,6 @@ _FUSED_CLASSES: dict[type, type[optim.FusedOptimizer]] = {
     torch.optim.SGD: optim.SGD,
 }
 
-# The scheduler's check fails because convert_optimizer removes its patch, which does nothing else.
-warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
-
 
 def require(package: ModuleType, tested: str, base: type, methods: str) -> None:
     """An override of a method that a release has dropped would silently never run."""
@@ -41,16 +38,42 @@ def require(package: ModuleType, tested: str, base: type, methods: str) -> None:
         )
 
 
+def _ignored_names(model: nn.Module) -> set[str]:
+    """A model tells DDP in this way which of its tensors differ between the ranks."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
 def broadcast_model(model: nn.Module) -> None:
-    broadcast_parameters([*model.named_parameters(), *model.named_buffers()], 0)
+    ignored = _ignored_names(model)
+    for name, param in model.named_parameters():
+        if name in ignored and param.requires_grad:
+            raise ValueError(
+                f"DDP is told to ignore {name!r}, but Halay would average its gradient"
+            )
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    broadcast_parameters([pair for pair in tensors if pair[0] not in ignored], 0)
 
 
 def broadcast_buffers(model: nn.Module) -> None:
     """Once a step, DDP gives all ranks rank 0's buffers, such as batch norm's statistics."""
+    ignored = _ignored_names(model)
+    buffers = [buffer for name, buffer in model.named_buffers() if name not in ignored]
     # A write through .data leaves valid any graph that has saved the buffer.
-    parts = [part for buffer in model.buffers() for part in writable_parts(buffer.data)]
+    parts = [part for buffer in buffers for part in writable_parts(buffer.data)]
     if parts and world.size() > 1:
         collectives.run(broadcast_options(0, True), parts, "the buffers", global_process_set)
+
+
+def average_other_gradients(model: nn.Module, optimizers: list[Optimizer]) -> Optimizer | None:
+    """As DDP does, averages the gradients that are in no optimizer, while the result is kept."""
+    covered = {param for one in optimizers for param in params_of(one.param_groups)}
+    others = {
+        p: name for name, p in model.named_parameters() if p.requires_grad and p not in covered
+    }
+    if not others:
+        return None
+    # This optimizer never steps. Its gradients are averaged only if the program reads one.
+    return make_distributed(Optimizer(list(others), {}), others.items(), averaging_reducer())
 
 
 def convert_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
@@ -60,6 +83,9 @@ def convert_optimizer(optimizer: Optimizer, model: nn.Module) -> None:
     """
     if averages_gradients(optimizer):
         return
+    if "step" in vars(optimizer):
+        # A scheduler wraps `step` only to check the order of calls, and warns once that is undone.
+        warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been overridden")
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
     fused_class = _fused_class(optimizer)
     if fused_class:

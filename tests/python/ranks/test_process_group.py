@@ -23,10 +23,11 @@ from common import (
 )
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import halay.torch as hvd
-from halay._core import world
+from halay._core import handles, world
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -128,6 +129,38 @@ def test_a_wait_or_a_poll_completes_the_earlier_operations_too():
         close(outputs, by_rank())
 
 
+def test_an_operation_sees_the_output_of_an_earlier_one():
+    for _ in range(20):
+        gathered = full((SIZE,), 0.0)
+        dist.all_gather_into_tensor(gathered, full((1,), 1.0), async_op=True)
+        dist.all_reduce(gathered, async_op=True)
+        dist.all_reduce(gathered)
+        close(gathered, full((SIZE,), float(SIZE**2)))
+
+
+def test_callbacks_of_futures_may_call_collectives():
+    def allreduce(values):
+        return dist.all_reduce(values, async_op=True).get_future()
+
+    for _ in range(10):
+        firsts = (allreduce(full((1,), 10.0**i)) for i in range(4))
+        chains = [one.then(lambda done: allreduce(done.value()[0]).wait()[0]) for one in firsts]
+        close(torch.cat([one.wait() for one in chains]), SIZE**2 * tensor([1.0, 10, 100, 1000]))
+
+
+def test_a_signal_handler_may_call_a_collective_during_a_wait(monkeypatch):
+    outer, inner = full((1,), 1.0), full((1,), 2.0)
+
+    def interrupted(handle):
+        monkeypatch.undo()
+        dist.all_reduce(inner)
+        return handles.synchronize(handle)
+
+    monkeypatch.setattr(handles, "synchronize", interrupted)
+    dist.all_reduce(outer)
+    assert (outer.item(), inner.item()) == (SIZE, 2 * SIZE)
+
+
 @needs_peers
 def test_groups_may_leave_ranks_out_share_ranks_and_run_in_any_order():
     ranks = list(range(1, SIZE))
@@ -175,6 +208,7 @@ def test_what_cannot_work_is_an_error():
         {},
         {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.001},
         {"find_unused_parameters": True},
+        {"static_graph": True},
         None,
     ],
 )
@@ -184,6 +218,30 @@ def test_ddp_matches_one_process(options):
         model.register_comm_hook(None, allreduce_hook)
     train(model, torch.optim.SGD(model.parameters(), lr=0.1), local_loss)
     matches_reference(model, reference, torch.optim.SGD(reference.parameters(), lr=0.1))
+
+
+@needs_peers
+def test_ddps_backward_pass_goes_on_while_a_bucket_waits():
+    """Rank 0 reaches the first layer before the others start, or else the barrier fails."""
+    model, other_group = DistributedDataParallel(network(), bucket_cap_mb=0.001), dist.new_group()
+    # DDP cuts its buckets anew after the first pass.
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), local_loss, range(2))
+    loss = local_loss(model, 0)
+    if RANK == 0:
+        model.module[0].weight.register_hook(lambda _: dist.barrier(other_group))
+    else:
+        dist.barrier(other_group)
+    loss.backward()
+    grad = model.module[-1].weight.grad
+    close(grad, hvd.broadcast(grad, 0), 0)
+
+
+def test_power_sgd_keeps_the_ranks_alike():
+    model = DistributedDataParallel(network(), bucket_cap_mb=0.001)
+    model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), local_loss, range(6))
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach()
+    close(weights, hvd.broadcast(weights, 0), 0)
 
 
 def test_ddp_with_sparse_gradients():

@@ -1,7 +1,8 @@
 """Runs a module's cases with Halay, or with the plain framework in one process.
 
-The arguments are the number of ranks, or "plain"; the plain run's folder; and the cases, by default
-all. Every rank saves each case's results in the working folder.
+The arguments are the number of ranks, or "plain"; the folder of another run, whose checkpoints must
+load too; and the cases, by default all. Every rank saves each case's results in the working
+folder.
 """
 
 import sys
@@ -11,7 +12,7 @@ import torch
 
 IS_PLAIN = sys.argv[1] == "plain"
 SIZE = 1 if IS_PLAIN else int(sys.argv[1])
-PLAIN_FOLDER = Path(sys.argv[2])
+OTHER_FOLDER = Path(sys.argv[2])
 BATCH = 6 // SIZE  # The global batch is the same on 1, 2 and 3 ranks.
 
 

@@ -2,10 +2,11 @@
 
 import importlib
 import os
+import signal
 
 import pytest
 import torch
-from harness import BATCH, IS_PLAIN, PLAIN_FOLDER, SIZE, count_reads, expect_class, run_cases
+from harness import BATCH, IS_PLAIN, OTHER_FOLDER, SIZE, count_reads, expect_class, run_cases
 from torch import nn
 
 pl = importlib.import_module(os.environ.get("TEST_PACKAGE", "lightning.pytorch"))
@@ -80,7 +81,7 @@ class TwoOptimizers(Regression):
         return adamw(self.body.parameters()), torch.optim.RMSprop(self.head.parameters(), eps=1e-3)
 
 
-def fit(name, model=None, are_fused=(True,), ckpt_path=None, **options):
+def fit(name, model=None, are_fused=(True,), ckpt_path=None, more_callbacks=(), **options):
     start_method = os.environ.get("TEST_START_METHOD", "popen")
     strategy = "auto" if IS_PLAIN else HalayStrategy(start_method=start_method)
     saving = pl.callbacks.ModelCheckpoint(name, "{epoch}", save_top_k=-1)
@@ -91,7 +92,7 @@ def fit(name, model=None, are_fused=(True,), ckpt_path=None, **options):
         strategy=strategy,
         use_distributed_sampler=False,
         max_epochs=2,
-        callbacks=[saving],
+        callbacks=[saving, *more_callbacks],
         **quiet | options,
     )
     model = model or Regression()
@@ -110,7 +111,7 @@ def clipping_and_accumulation(name):
 
 def resume(name):
     unbroken = fit(name)
-    for folder in (name, PLAIN_FOLDER / name):
+    for folder in (name, OTHER_FOLDER / name):
         resumed = fit("resumed", ckpt_path=f"{folder}/epoch=0.ckpt")
         tolerance = 0 if folder == name else 1e-4
         torch.testing.assert_close(resumed, unbroken, atol=tolerance, rtol=tolerance)
@@ -131,9 +132,16 @@ def two_optimizers(name):
     return fit("resumed", TwoOptimizers(), [True, False], f"{name}/epoch=0.ckpt")
 
 
+def magnified_changes(results):
+    """A loose tolerance on the weights themselves would hide a wrong step."""
+    changes = {key: results[key] - start for key, start in Regression().named_parameters()}
+    assert all(change.any() for change in changes.values())
+    return {key: change.detach() * 100 for key, change in changes.items()}
+
+
 def bf16(name):
-    model = Regression(lambda params: torch.optim.SGD(params, lr=0.01))
-    return fit(name, model, precision="bf16-mixed", gradient_clip_val=0.1)
+    model = Regression(lambda params: torch.optim.SGD(params, lr=0.1))
+    return magnified_changes(fit(name, model, precision="bf16-mixed", gradient_clip_val=0.1))
 
 
 def float64(name):
@@ -150,6 +158,46 @@ def loss_scale(name):
     return results
 
 
+def no_optimizer(name):
+    class ByHand(Regression):
+        _ddp_params_and_buffers_to_ignore = ("batches",)
+
+        def configure_optimizers(self):
+            return None
+
+        def on_train_batch_end(self, *_):
+            with torch.no_grad():
+                for param in self.parameters():
+                    param -= 0.1 * param.grad
+                    param.grad = None
+
+    model = ByHand()
+    results = fit(name, model, are_fused=[], gradient_clip_val=0.1)
+    assert results.pop("batches") == 12 * (model.global_rank + 1)
+    return results
+
+
+def sigterm(name):
+    """One rank gets the signal in mid-step, and all of them save after the same step."""
+
+    class Signalled(Regression):
+        def on_after_backward(self):
+            if self.global_step == 2 and self.global_rank == SIZE - 1 and not IS_PLAIN:
+                signal.raise_signal(signal.SIGTERM)
+
+        def on_train_batch_start(self, *_):
+            if self.global_step == 3 and IS_PLAIN:
+                signal.raise_signal(signal.SIGTERM)
+
+    # Lightning passes the signal on to the ranks that it has started.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with pytest.raises(SystemExit):
+        fit(name, Signalled(), more_callbacks=[pl.callbacks.OnExceptionCheckpoint(name, "last")])
+    saved = torch.load(f"{name}/last.ckpt")
+    assert saved["global_step"] == 4
+    return saved["state_dict"] | saved["optimizer_states"][0]["state"][0]
+
+
 def refusals(name):
     if not IS_PLAIN:
         with pytest.raises(ValueError, match="has no ddp_comm_hook"):
@@ -161,7 +209,7 @@ def refusals(name):
 
 
 CASES = [clipping_and_accumulation, resume, unfused_optimizer, two_optimizers, bf16, float64]
-CASES += [loss_scale, refusals]
+CASES += [loss_scale, no_optimizer, sigterm, refusals]
 
 if __name__ == "__main__":
     run_cases({case.__name__: case for case in CASES})

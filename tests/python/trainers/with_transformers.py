@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from harness import BATCH, IS_PLAIN, PLAIN_FOLDER, SIZE, count_reads, expect_class, run_cases
+from harness import BATCH, IS_PLAIN, OTHER_FOLDER, SIZE, count_reads, expect_class, run_cases
 
 if IS_PLAIN:
     from transformers import Trainer
@@ -31,9 +31,10 @@ def rows(count):
     ]
 
 
-def language_model():
+def language_model(seed=None):
     # All other ranks must take rank 0's weights.
-    torch.manual_seed(int(os.environ.get("RANK") or os.environ.get("HALAY_RANK", 0)))
+    rank = int(os.environ.get("RANK") or os.environ.get("HALAY_RANK", 0))
+    torch.manual_seed(rank if seed is None else seed)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 50}
     layers = {"num_hidden_layers": 2, "num_attention_heads": 2}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **layers))
@@ -51,11 +52,11 @@ def make_trainer(name, model=None, given=None, **options):
     return trainer
 
 
-def train(trainer, is_fused=True, **keywords):
+def train(trainer, is_fused=True, may_read=False, **keywords):
     READS.clear()
     trainer.train(**keywords)
     expect_class(trainer.optimizer.optimizer, is_fused)
-    assert not (is_fused and READS and trainer.accelerator.scaler is None)
+    assert not READS or may_read or not is_fused
     logs = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
     results = {key: torch.tensor([one[key] for one in logs]) for key in ("grad_norm", "loss")}
     return dict(trainer.model.state_dict()) | results
@@ -68,7 +69,7 @@ def clipping(name):
 def accumulation_and_resume(name):
     options = {"gradient_accumulation_steps": 2, "max_grad_norm": 0, "use_cpu": True}
     unbroken = train(make_trainer(name, **options))
-    for folder in (name, PLAIN_FOLDER / name):
+    for folder in (name, OTHER_FOLDER / name):
         if SIZE > 1:
             torch.distributed.barrier()
         trainer = make_trainer("resumed", **options)
@@ -88,21 +89,34 @@ def lora_with_checkpointing(name):
 def bf16(name):
     trainer, types = make_trainer(name, bf16=True, use_cpu=True, optim="sgd"), set()
     trainer.model.lm_head.register_forward_hook(lambda *hook: types.add(hook[2].dtype))
+    start = language_model(seed=0).state_dict()
     results = train(trainer)
     assert types == {torch.bfloat16}
-    return results
+    # A loose tolerance on the weights themselves would hide a wrong step.
+    return results | {key: 1000 * (results[key] - start[key]) for key in start}
 
 
-def loss_scale(name):
+def loss_scale(name, optim="adamw_torch"):
     """Accelerate makes a GradScaler only on GPUs. This one overflows in the first steps."""
-    trainer = make_trainer(name, optim="adamw_torch", max_grad_norm=0.1, use_cpu=True)
+    trainer = make_trainer(name, optim=optim, max_grad_norm=0.1, use_cpu=True)
     accelerator = trainer.accelerator
     accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2.0**-20)
     accelerator.unscale_gradients = lambda: accelerator.scaler.unscale_(trainer.optimizer.optimizer)
     trainer.model.lm_head.weight.register_hook(lambda grad: grad / (grad.abs().max() < 500))
-    results = train(trainer)
-    assert trainer.lr_scheduler.last_epoch == 5
+    results = train(trainer, may_read=True)
+    assert trainer.lr_scheduler.last_epoch == (6 if "fused" in optim else 5)
     return results | {"grad_norm": results["grad_norm"][1:]}
+
+
+def loss_scale_in_the_step(name):
+    return loss_scale(name, "adamw_torch_fused")
+
+
+def optimizer_of_some_parameters(name):
+    """The clip still covers the whole model."""
+    model = language_model()
+    given = {"optimizers": (torch.optim.SGD(model.lm_head.parameters(), lr=0.5), None)}
+    return train(make_trainer(name, model, given, max_grad_norm=0.1), may_read=True)
 
 
 def unfused_optimizer(name):
@@ -178,6 +192,7 @@ def refusals(name):
 
 
 CASES = [clipping, accumulation_and_resume, lora_with_checkpointing, bf16, loss_scale]
+CASES += [loss_scale_in_the_step, optimizer_of_some_parameters]
 CASES += [unfused_optimizer, own_optimizer_and_scheduler, evaluation, buffers, sigterm, refusals]
 
 if __name__ == "__main__":

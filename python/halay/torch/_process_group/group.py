@@ -209,12 +209,12 @@ class HalayGroup(_ProcessGroup):
 
     def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
         is_root = opts.rootRank == self.rank()
-        targets = outputs[0] if is_root else self._only_at(-1, inputs[0])
+        targets = outputs[0] if is_root else [inputs[0].new_empty(0)] * self.size()
         return self.alltoall(targets, self._only_at(opts.rootRank, inputs[0]))
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
         is_root = opts.rootRank == self.rank()
-        sources = inputs[0] if is_root else self._only_at(-1, outputs[0])
+        sources = inputs[0] if is_root else [outputs[0].new_empty(0)] * self.size()
         return self.alltoall(self._only_at(opts.rootRank, outputs[0]), sources)
 
     def send(self, *arguments: object) -> NoReturn:

@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any, Callable
 from urllib.parse import parse_qs, urlparse
 
+import torch
 import torch.distributed as dist
 
 from halay._core import handles, world
@@ -26,10 +27,11 @@ _c10d: Any = dist.distributed_c10d
 
 def register() -> None:
     dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
-    # PyTorch has no public way to do either of these things.
-    _c10d._new_process_group_helper = _involving_all_ranks(_c10d._new_process_group_helper)
-    handlers = import_module("torch.distributed.rendezvous")._rendezvous_handlers
-    handlers["env"] = partial(_meet, handlers["env"])
+    # PyTorch has no public way to do these two things. Should it rename either, the import works.
+    if hasattr(_c10d, "_new_process_group_helper"):
+        _c10d._new_process_group_helper = _with_process_set(_c10d._new_process_group_helper)
+    handlers = getattr(import_module("torch.distributed.rendezvous"), "_rendezvous_handlers", {})
+    handlers["env"] = partial(_env_rendezvous, handlers.get("env"))
 
 
 # ---- Making a group.
@@ -50,11 +52,15 @@ def _create(options: Any, _backend_options: object) -> HalayGroup:
         init_with_options(group=group, timeout_seconds=options.timeout.total_seconds())
         _check_same_job(rank, size)
     process_set = _find_process_set(options.global_ranks_in_group)
-    assert process_set
+    if process_set is None:
+        raise NotImplementedError(
+            f"the halay back end cannot make sub-groups with PyTorch {torch.__version__}; "
+            "install version 2.16, which is tested"
+        )
     return HalayGroup(options.group_id, process_set)
 
 
-def _involving_all_ranks(make_group: Callable[..., Any]) -> Callable[..., Any]:
+def _with_process_set(make_group: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps the step of new_group that non-members take too, since a process set needs them."""
 
     @wraps(make_group)
@@ -122,8 +128,8 @@ def _open_store(timeout: timedelta) -> Any:
     return dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False)  # type: ignore[attr-defined]
 
 
-def _meet(
-    pytorchs_handler: Callable[..., Iterator[Any]], url: str, **named: Any
+def _env_rendezvous(
+    pytorchs_handler: Any, url: str, **named: Any
 ) -> Iterator[tuple[Any, int, int]]:
     """Handles env://. Under an MPI launcher, ranks that lack its variables meet through Halay."""
     given = {key: int(values[0]) for key, values in parse_qs(urlparse(url).query).items()}

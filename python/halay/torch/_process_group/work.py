@@ -1,30 +1,44 @@
-"""Presents named collectives as torch.distributed's Work objects, which complete in order."""
+"""Presents named collectives as torch.distributed's Work objects."""
 
 from __future__ import annotations
 
-import atexit
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import Variable
 from torch.futures import Future
 
-from halay._core import handles, world
+from halay._core import handles
+from halay.torch._callers import is_called_by_autograd_engine
 
-_THREAD_NAME = "halay future"
+
+def _dense_parts(tensors: list[Tensor]) -> list[Tensor]:
+    pairs = ([one._indices(), one._values()] if one.is_sparse else [one] for one in tensors)
+    return [part for pair in pairs for part in pair if part.numel()]
+
+
+def _on_stream(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
+    # torch.cuda.stream(None) would start CUDA.
+    return torch.cuda.stream(stream) if stream else nullcontext()
 
 
 class WorkQueue:
-    """A group's unfinished operations. As with NCCL, waiting for one waits for all before it."""
+    """A group's unfinished operations. As with NCCL, they appear to run in the order of the calls.
+
+    The library may run them in any order, and some outputs are written only when they finish. So a
+    wait also finishes the earlier operations, and one that shares memory with them starts after.
+    """
 
     def __init__(self) -> None:
-        self.pending: deque[Work] = deque()
-        self.lock = threading.Lock()
+        self.pending: list[Work] = []
+        # These were finished for a later operation. In older releases of PyTorch, C++ does not keep
+        # a Work's Python object alive, and would wait for ever without it.
+        self.finished_early: deque[Work] = deque(maxlen=8)
         self._stream: torch.cuda.Stream | None = None
 
     def start(
@@ -35,19 +49,21 @@ class WorkQueue:
         write_outputs: Callable[[Any], object],
     ) -> Work:
         """`submit` returns a handle, and `write_outputs` later gets that handle's result."""
-        on_gpu = [tensor for tensor in [*inputs, *outputs] if tensor.is_cuda]
+        tensors = _dense_parts([*inputs, *outputs])
+        storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        for earlier in self.pending[:]:
+            if not storages.isdisjoint(earlier.storages):
+                earlier.finish()
+                self.finished_early.append(earlier)
         stream = None
-        if on_gpu:
+        if on_gpu := [tensor for tensor in tensors if tensor.is_cuda]:
             # The group has a stream of its own, so that only a wait holds up the program's stream.
             stream = self._stream = self._stream or torch.cuda.Stream(on_gpu[0].device)
             stream.wait_stream(torch.cuda.current_stream(stream.device))
             for tensor in on_gpu:
-                for dense in (
-                    [tensor._indices(), tensor._values()] if tensor.is_sparse else [tensor]
-                ):
-                    dense.record_stream(stream)
+                tensor.record_stream(stream)
         with _on_stream(stream), torch.no_grad():
-            work = Work(self, submit(), write_outputs, outputs, stream)
+            work = Work(self, submit(), write_outputs, outputs, storages, stream)
         self.pending.append(work)
         return work
 
@@ -59,31 +75,46 @@ class Work(dist.Work):
         handle: int,
         write_outputs: Callable[[Any], object],
         outputs: list[Tensor],
+        storages: set[int],
         stream: torch.cuda.Stream | None,
     ) -> None:
         super().__init__()
         self._queue, self._handle, self._write_outputs = queue, handle, write_outputs
-        self._outputs, self._stream = outputs, stream
-        self._is_done = False
+        self._outputs, self.storages, self._stream = outputs, storages, stream
+        # The lock is reentrant, because a signal handler may call a collective during a wait.
+        self._lock = threading.RLock()
+        self._is_finished = False
         self._error: BaseException | None = None
-        self._future: Future[list[Tensor]] | None = None
 
-    def _finish(self) -> None:
-        try:
-            # Inference mode allows writes to any tensor, even to one that was made in that mode.
-            with _on_stream(self._stream), torch.inference_mode():
-                self._write_outputs(handles.synchronize(self._handle))
-        except BaseException as error:
-            self._error = error
-            raise
-        finally:
-            self._is_done = True
+    def finish(self) -> None:
+        """Waits for this operation alone. An error is raised here, since nothing else may wait."""
+        with self._lock:
+            if self._is_finished:
+                return
+            self._is_finished = True
+            try:
+                # Inference mode allows writes to any tensor, even to one made in that mode.
+                with _on_stream(self._stream), torch.inference_mode():
+                    self._write_outputs(handles.synchronize(self._handle))
+            except BaseException as error:
+                self._error = error
+                raise
+            finally:
+                self._queue.pending.remove(self)
+
+    def _with_earlier(self) -> list[Work]:
+        pending = self._queue.pending[:]
+        return pending[: pending.index(self) + 1] if self in pending else []
+
+    def _is_ready(self) -> bool:
+        with self._lock:
+            return self._is_finished or handles.poll(self._handle)
 
     def wait(self, timeout: object = None) -> bool:
-        while not self._is_done:
-            with self._queue.lock:
-                if not self._is_done:
-                    self._queue.pending.popleft()._finish()
+        for work in self._with_earlier():
+            work.finish()
+            if work is not self:
+                self._queue.finished_early.append(work)
         if self._error:
             raise self._error
         if self._stream:
@@ -91,53 +122,26 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        pending = self._queue.pending
-        if self._queue.lock.acquire(blocking=False):
-            try:
-                while not self._is_done and handles.poll(pending[0]._handle):
-                    pending.popleft()._finish()
-            finally:
-                self._queue.lock.release()
-        return self._is_done and self.wait()
+        return all(work._is_ready() for work in self._with_earlier()) and self.wait()
 
     def result(self) -> list[Tensor]:
         return self._outputs
 
     def get_future(self) -> Future[list[Tensor]]:
-        """DDP waits for this future in C++, so another thread has to complete it."""
-        if self._future is None:
-            future: Future[Any] = Future(devices=[self._stream.device] if self._stream else None)
-            # C++ would take set_exception's error for a result, but it sees a callback's as one.
-            self._future = future.then(Future.value)
-            if world.mpi_threads_supported():
-                threading.Thread(None, self._complete, _THREAD_NAME, [future], daemon=True).start()
-            else:
-                self._complete(future)
-        return self._future
+        """Waits for the operation, so that the future's callbacks run in the calling thread.
 
-    def _complete(self, future: Future[Any]) -> None:
-        with _on_stream(self._stream):
-            try:
+        On another thread, their collectives would come in a different order on each rank. DDP's own
+        reducer needs its futures only as the backward pass ends, so there the wait is put off.
+        """
+        future: Future[Any] = Future(devices=[self._stream.device] if self._stream else None)
+
+        def complete() -> None:
+            with _on_stream(self._stream):
                 self.wait()
-            except Exception as error:
-                future.set_exception(error)
-            else:
                 future.set_result(self._outputs)
 
-
-@contextmanager
-def _on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
-    if stream is None:
-        yield
-        return
-    # The device is set first, or a new thread would create a CUDA context on GPU 0.
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        yield
-
-
-@atexit.register
-def _let_threads_end() -> None:
-    """A daemon thread that is still inside PyTorch as Python ends would abort the process."""
-    for thread in threading.enumerate():
-        if thread.name == _THREAD_NAME:
-            thread.join(0.2)
+        if is_called_by_autograd_engine():
+            Variable._execution_engine.queue_callback(complete)
+        else:
+            complete()
+        return future
