@@ -31,7 +31,8 @@ def script(launch, ranks, text, **keywords):
         ),
         (2, "*"),
         (3, "broadcasts collectives devices distributed fused"),
-        (3, "differential habits overlap reads refusals"),
+        (3, "overlap reads refusals"),
+        pytest.param(3, "differential habits", marks=pytest.mark.thorough),
         (3, "checkpoints lamb process_group sampler skipping weighted"),
     ],
 )

@@ -23,8 +23,9 @@ def compare_with_plain(folder, framework, launcher, size, cases, env=None):
     script, plain, own = HERE / f"trainers/with_{framework}.py", folder / "plain", folder / "own"
     run(plain, "none", 1, script, "plain", plain, *cases.split(), env=env)
     run(own, launcher, size, script, size, plain, *cases.split(), env=env)
-    if resumes := [case for case in cases.split() if "resume" in case]:
-        run(folder / "back", "none", 1, script, "plain", own, *resumes, env=env)
+    if not cases and size == 3:  # The plain framework must resume from Halay's checkpoints too.
+        resume = "resume" if framework == "lightning" else "accumulation_and_resume"
+        run(folder / "back", "none", 1, script, "plain", own, resume, env=env)
     files = list(plain.glob("*.0.pt"))
     assert files
     for file in files:

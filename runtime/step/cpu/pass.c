@@ -70,6 +70,13 @@ static bool find_next_slice(pass_state *self) {
   return self->has_more_slices;
 }
 
+/* When data travels one way only, the reader keeps a copy of each line of the staging, which the
+ * writer must then invalidate. Between cores that share no cache, that triples a step's time. */
+static bool bypasses_cache(const route *how, route_direction written) {
+  return how->transport->is_direct && written.is_staged &&
+         how->reduce_scatter.is_used != how->allgather.is_used;
+}
+
 static halay_status pack(host_pipeline *base, transfer *next, host_transport **transport) {
   pass_state *self = (pass_state *)base;
   if (!find_next_slice(self)) return HALAY_OK;
@@ -88,6 +95,7 @@ static halay_status pack(host_pipeline *base, transfer *next, host_transport **t
     args.destinations = (void *const[]){shard_in(&next->reduce_scatter, owner)};
     args.destination_count = 1;
     args.destination_type = self->route.reduce_scatter.type;
+    args.streaming = bypasses_cache(&self->route, self->route.reduce_scatter);
     TRY(launch(self->optimizer, &args));
   }
   return HALAY_OK;
@@ -113,6 +121,7 @@ static halay_status compute(host_pipeline *base, const transfer *arrived) {
   args.discards_sum = how->discards_sum;
   args.wants_statistics = !self->pass.is_early && op_takes_statistics(self->optimizer, args.op);
   args.streaming = self->pass.allgathers != ALLGATHER_SUMS && !how->section->is_adopted;
+  args.streaming |= bypasses_cache(how, how->allgather);
   return launch(self->optimizer, &args);
 }
 
