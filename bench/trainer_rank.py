@@ -7,10 +7,12 @@ Every variant uses AdamW and clips to a norm of 1. `stock` is the framework's DD
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import statistics
 import tempfile
 import time
+import warnings
 from typing import Any
 
 import lightning
@@ -80,6 +82,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--memory", action="store_true", help="sample the PSS, which is slow")
     arguments = parser.parse_args()
+    # The frameworks' notices would bury the benchmark's results.
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=str(len(os.sched_getaffinity(0))))
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     hvd.init(device="cpu")
