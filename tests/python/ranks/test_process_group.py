@@ -111,6 +111,7 @@ def test_alltoall_gather_and_scatter():
 
 
 def test_objects():
+    pytest.importorskip("numpy", reason="PyTorch unpickles objects through NumPy")
     everyones, roots = [None] * SIZE, ["x" * RANK]
     dist.all_gather_object(everyones, "x" * RANK)
     dist.broadcast_object_list(roots, LAST)
@@ -237,6 +238,7 @@ def test_ddps_backward_pass_goes_on_while_a_bucket_waits():
 
 
 def test_power_sgd_keeps_the_ranks_alike():
+    pytest.importorskip("numpy", reason="PowerSGDState imports NumPy")
     model = DistributedDataParallel(network(), bucket_cap_mb=0.001)
     model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
     train(model, torch.optim.SGD(model.parameters(), lr=0.1), local_loss, range(6))
@@ -258,8 +260,7 @@ def test_ddp_resumes_from_rank_0s_state():
     model = DistributedDataParallel(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     train(model, optimizer, local_loss, range(2))
-    saved = [model.module.state_dict(), optimizer.state_dict()] if RANK == 0 else [None] * 2
-    dist.broadcast_object_list(saved)
+    saved = hvd.broadcast_object([model.module.state_dict(), optimizer.state_dict()], 0)
     model = DistributedDataParallel(network(seed=1))
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
     model.module.load_state_dict(saved[0])
