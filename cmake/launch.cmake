@@ -1,7 +1,7 @@
 # halayrun links the library to run --doctor and --check-build.
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS launch/*.c)
-add_executable(halayrun ${sources} core/os/processes.c)
+add_executable(halayrun ${sources} core/halayrun_protocol.c core/os/processes.c core/os/tcp.c)
 set_source_files_properties(launch/mpirun/mpirun.c PROPERTIES COMPILE_DEFINITIONS BUILD_MPIRUN="${HALAY_MPIRUN}")
 target_include_directories(halayrun SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR} ${POPT_INCLUDE_DIR})
 target_link_libraries(halayrun PRIVATE halay_cli halay ${HWLOC_LIBRARY} ${POPT_LIBRARY} ${CMAKE_DL_LIBS} m)

@@ -6,7 +6,8 @@
  *
  * The program's arguments, environment, output, signals and exit status thus travel on halayrun's
  * own connections, the same way under every MPI, and heartbeats tell each end when the other is
- * lost. On the supervisor's own host, mpirun starts the rank wrappers itself. */
+ * lost. On the supervisor's own host, mpirun starts the rank wrappers itself. A restart keeps the
+ * host daemons, which hold the snapshots, and replaces mpirun and everything that it started. */
 #include "cli/errors.h"
 #include "launch/common/process.h"
 #include "launch/doctor/check_build.h"

@@ -8,7 +8,7 @@
 #include "core/containers/buffer.h"
 #include "core/containers/list.h"
 
-enum { LOG_QUEUE_HOOKS = 16, LOG_QUEUE_FIRST_FLAG_BIT = 13 };
+enum { LOG_QUEUE_HOOKS = 16, LOG_QUEUE_FIRST_FLAG_BIT = 14 };
 
 typedef struct log_queue log_queue;
 

@@ -6,6 +6,7 @@
 #include "runtime/log_queue.h"
 #include "runtime/sharding/layout.h"
 #include "runtime/step/batch/batch.h"
+#include "runtime/step/batch/sum_tree.h"
 #include "runtime/step/executor.h"
 #include "runtime/step/history.h"
 #include "runtime/step/stop.h"
@@ -32,6 +33,7 @@ struct halay_optimizer {
   log_queue log_queue;
   halay_checkpoints *checkpoints; /* may be NULL */
   list tracked_states;
+  struct state_stash *stash; /* may be NULL */
 };
 
 static inline halay_group *group_at(const halay_optimizer *optimizer, size_t index) {
@@ -100,10 +102,15 @@ static inline bool clip_may_skip(const halay_optimizer *optimizer) {
   return skip_grad_norm(optimizer) > 0 || scaler_is_dynamic(&optimizer->scaler);
 }
 
-/* A bit for each accumulator that holds something; see batch/gradients.c. */
-static inline uint64_t used_accumulators(const halay_optimizer *optimizer) {
-  return optimizer->layout.reproducible ? optimizer->batch.micro_batches
-                                        : optimizer->batch.micro_batches > 0;
+/* How many accumulators hold this rank's first `micro_batches`; see batch/gradients.c. */
+static inline int accumulators_for(const halay_optimizer *optimizer, uint64_t micro_batches) {
+  uint64_t first = optimizer->batch.first_micro_batch;
+  return optimizer->layout.reproducible ? subtree_count(first, first + micro_batches)
+                                        : micro_batches > 0;
+}
+
+static inline int used_accumulators(const halay_optimizer *optimizer) {
+  return accumulators_for(optimizer, optimizer->batch.micro_batches);
 }
 
 /* Whether a step must see the whole gradient before it updates any of it. */

@@ -4,6 +4,7 @@
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/save.h"
+#include "runtime/checkpoint/snapshots/stash.h"
 #include "runtime/model/groups.h"
 #include "runtime/model/params.h"
 #include "runtime/model/patterns.h"
@@ -62,6 +63,7 @@ void optimizer_free(void *item) {
   feeds_clear(optimizer);
   log_queue_free(&optimizer->log_queue);
   if (optimizer->executor->release) optimizer->executor->release(optimizer);
+  stash_free(optimizer->stash);
   workspace_free(&optimizer->work);
   plan_free(&optimizer->layout.plan);
   list_clear(&optimizer->layout.sections, section_free);
@@ -117,7 +119,7 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)
       if (part->state[slot]) used.state_bytes += part->state_bytes;
     if (part->scratch) used.state_bytes += part->state_bytes;
-    for (size_t level = 0; level < ACCUMULATOR_LEVELS; level++)
+    for (size_t level = 0; level < MAX_ACCUMULATORS; level++)
       if (part->accumulators[level]) used.accumulator_bytes += accumulator_bytes(part);
   }
   for (size_t i = 0; i < optimizer->model.trained.count; i++)

@@ -18,6 +18,7 @@ SHARED_WITH_PROGRAMS = {
     "core/halayrun_protocol.h",
     "core/os/host_identity.h",
     "core/os/processes.h",
+    "core/os/tcp.h",
     "core/text_file.h",
 }
 MAX_FILES_IN_A_FOLDER = 24

@@ -7,8 +7,8 @@
 #include "collectives/comm/mismatch_details.h"
 
 /* A rank in halay_join sets CALL_IS_JOINED, and is then no mismatch with a call that sets
- * CALL_ADMITS_JOINED. The lower 16 bits of the flags are for each call's own use. */
-enum { CALL_IS_JOINED = 1 << 16, CALL_ADMITS_JOINED = 1 << 17 };
+ * CALL_ADMITS_JOINED. The lower 24 bits of the flags are for each call's own use. */
+enum { CALL_IS_JOINED = 1 << 24, CALL_ADMITS_JOINED = 1 << 25 };
 
 typedef struct call_check {
   const char *call;          /* the public function's name */

@@ -6,24 +6,13 @@
 #include "core/halayrun_protocol.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 /* Returns false unless halayrun has started this rank. */
 static bool tell_halayrun(char kind, const char *text) {
-  const char *name = getenv(HOST_DAEMON_SOCKET_ENV);
   const char *rank = getenv(RANK_ENV);
-  if (!name || !rank) return false;
-  char line[256];
-  snprintf(line, sizeof line, MESSAGE_PREFIX "%c%.12s %s\n", kind, rank, text);
-  struct sockaddr_un address = local_socket_address(name);
-  int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (connection < 0) return false;
-  bool is_sent = connect(connection, (struct sockaddr *)&address, sizeof address) == 0 &&
-                 send(connection, line, strlen(line), MSG_NOSIGNAL) > 0;
-  close(connection);
-  return is_sent;
+  return rank && daemon_tell(kind, (int)strtol(rank, NULL, 10), text);
 }
 
 typedef struct start_wait {

@@ -87,6 +87,7 @@ halay_status comm_report_stall(communicator *comm, const stall *wait) {
   if (rank == OWN_GPU)
     APPEND(text, "the GPU of rank %d, which may await another rank", global->topology.rank);
   if (rank == OWN_DISK) APPEND(text, "the disk of rank %d", global->topology.rank);
+  if (rank == OWN_SNAPSHOT) APPEND(text, "the copies of the previous snapshot");
   if (rank == ANY_RANK) APPEND(text, "the other ranks");
   if (rank >= 0) APPEND(text, "rank %d", rank);
   /* Nothing more is known of a rank while MPI is starting. */

@@ -31,7 +31,7 @@ double wait_clock_tick(wait_clock *clock);
 /* Spins, yields or sleeps, according to how long the wait has been. Fails if `comm` has broken. */
 halay_status comm_back_off(communicator *comm, double waited);
 
-enum { ANY_RANK = -1, OWN_GPU = -2, OWN_DISK = -3 };
+enum { ANY_RANK = -1, OWN_GPU = -2, OWN_DISK = -3, OWN_SNAPSHOT = -4 };
 
 /* Call this after each failed poll of a wait for `rank`, which may be one of the constants above.
  * It gives the warnings, enforces the deadline and backs off. */

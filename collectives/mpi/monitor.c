@@ -4,8 +4,6 @@
 #include "core/util.h"
 
 #include <errno.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <stdatomic.h>
@@ -149,62 +147,16 @@ static halay_status start_watching(int rank, int first_socket, int capacity, uin
   return HALAY_OK;
 }
 
-static void list_own_addresses(monitor_address *result) {
-  struct ifaddrs *all = NULL;
-  if (getifaddrs(&all) != 0) return;
-  int count = 0;
-  for (const struct ifaddrs *one = all; one && count < MAX_MONITOR_ADDRESSES; one = one->ifa_next)
-    if (one->ifa_addr && one->ifa_addr->sa_family == AF_INET &&
-        (one->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP)
-      result->addresses[count++] = ((const struct sockaddr_in *)one->ifa_addr)->sin_addr;
-  /* Containers of one machine may be separate hosts that have nothing but its loopback. */
-  if (count == 0) result->addresses[0].s_addr = htonl(INADDR_LOOPBACK);
-  freeifaddrs(all);
-}
-
-halay_status monitor_listen(int size, uint64_t job_id, monitor_address *address) {
-  struct sockaddr_in own = {.sin_family = AF_INET};
-  int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  /* Listening without a bind takes a free port on every address. */
-  if (listener < 0 || listen(listener, SOMAXCONN) != 0 ||
-      getsockname(listener, (struct sockaddr *)&own, &(socklen_t){sizeof own}) != 0)
+halay_status monitor_listen(int size, uint64_t job_id, tcp_endpoint *address) {
+  int listener = tcp_listen(NULL, address);
+  if (listener < 0)
     return FAIL(HALAY_ERROR_RESOURCE, "halay_init: cannot listen for the ranks: %s",
                 strerror(errno));
-  address->port = own.sin_port;
-  list_own_addresses(address);
   return start_watching(0, listener, size + SPARE_CONNECTIONS, job_id);
 }
 
-/* Tries all of rank 0's addresses at once, since some may lead nowhere. Returns -1 if none works.
- */
-static int connect_to_any(const monitor_address *address) {
-  struct pollfd attempts[MAX_MONITOR_ADDRESSES];
-  int count = 0;
-  for (; count < MAX_MONITOR_ADDRESSES && address->addresses[count].s_addr; count++) {
-    struct sockaddr_in to = {AF_INET, address->port, address->addresses[count], {0}};
-    attempts[count] =
-        (struct pollfd){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), POLLOUT, 0};
-    (void)connect(attempts[count].fd, (struct sockaddr *)&to, sizeof to);
-  }
-  int connection = -1;
-  for (int left = count;
-       connection < 0 && left > 0 && poll(attempts, (nfds_t)count, CONNECT_TIMEOUT_MS) > 0;)
-    for (int i = 0; i < count && connection < 0; i++) {
-      if (!attempts[i].revents) continue;
-      if (attempts[i].revents == POLLOUT)
-        connection = attempts[i].fd;
-      else
-        close(attempts[i].fd);
-      attempts[i].fd = -1;
-      left--;
-    }
-  for (int i = 0; i < count; i++)
-    if (attempts[i].fd >= 0) close(attempts[i].fd);
-  return connection;
-}
-
-halay_status monitor_connect(int rank, uint64_t job_id, const monitor_address *address) {
-  int connection = connect_to_any(address);
+halay_status monitor_connect(int rank, uint64_t job_id, const tcp_endpoint *address) {
+  int connection = tcp_connect(address, CONNECT_TIMEOUT_MS);
   if (connection < 0)
     return FAIL(HALAY_ERROR_TRANSPORT,
                 "halay_init: rank %d cannot reach rank 0 at any of its IPv4 addresses, on port %d; "

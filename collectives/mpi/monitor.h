@@ -3,23 +3,15 @@
  * which the kernel closes when the process ends, and rank 0 tells the others. */
 #pragma once
 
+#include "core/os/tcp.h"
 #include "core/status.h"
 
-#include <netinet/in.h>
 #include <stdbool.h>
-
-enum { MAX_MONITOR_ADDRESSES = 16 };
-
-/* Where rank 0 listens. */
-typedef struct monitor_address {
-  struct in_addr addresses[MAX_MONITOR_ADDRESSES]; /* the unused ones are 0 */
-  in_port_t port;
-} monitor_address;
 
 /* Rank 0 calls monitor_listen, and then every other rank monitor_connect. `job_id` tells the job's
  * ranks from strangers. The monitor lasts as long as the process. */
-halay_status monitor_listen(int size, uint64_t job_id, monitor_address *address);
-halay_status monitor_connect(int rank, uint64_t job_id, const monitor_address *address);
+halay_status monitor_listen(int size, uint64_t job_id, tcp_endpoint *address);
+halay_status monitor_connect(int rank, uint64_t job_id, const tcp_endpoint *address);
 
 /* Fails once a rank is lost. This is only an atomic load, and succeeds if there is no monitor. */
 halay_status monitor_check(void);

@@ -57,11 +57,11 @@ static halay_status read_greetings(pmi_server *self, const greeting *all) {
 
 static halay_status start_monitor(const pmi_server *self, buffer *all) {
   int rank = (int)self->options->rank;
-  monitor_address own = {0};
+  tcp_endpoint own = {0};
   if (rank == 0) TRY(monitor_listen((int)self->options->world_size, self->job_id, &own));
   TRY(allgather(self, &own, sizeof own, all));
   return rank == 0 ? HALAY_OK
-                   : monitor_connect(rank, self->job_id, (const monitor_address *)all->data);
+                   : monitor_connect(rank, self->job_id, (const tcp_endpoint *)all->data);
 }
 
 /* Containers of one host that each have their own /dev/shm count as separate hosts. */

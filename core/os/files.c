@@ -56,12 +56,21 @@ static bool write_all(int file, const char *data, size_t bytes) {
   return true;
 }
 
-halay_status file_write(const char *path, const void *data, size_t bytes) {
-  int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+static halay_status write_file(const char *path, int flags, const void *data, size_t bytes) {
+  int file = open(path, O_WRONLY | O_CLOEXEC | flags, 0666);
   if (file < 0) return CANNOT("create", path);
-  halay_status status =
-      write_all(file, data, bytes) && fsync(file) == 0 ? HALAY_OK : CANNOT("write", path);
+  bool is_written = write_all(file, data, bytes) &&
+                    (flags & O_CREAT ? fsync(file) : ftruncate(file, (off_t)bytes)) == 0;
+  halay_status status = is_written ? HALAY_OK : CANNOT("write", path);
   return close(file) == 0 || status != HALAY_OK ? status : CANNOT("write", path);
+}
+
+halay_status file_write(const char *path, const void *data, size_t bytes) {
+  return write_file(path, O_CREAT | O_EXCL, data, bytes);
+}
+
+halay_status file_overwrite(const char *path, const void *data, size_t bytes) {
+  return write_file(path, 0, data, bytes);
 }
 
 halay_status folder_make(const char *path) {

@@ -23,6 +23,8 @@ halay_status file_open(const char *path, int *file, uint64_t *bytes);
 halay_status file_read_at(int file, const char *path, uint64_t at, void *to, size_t bytes);
 /* Creates a new file, which is synced to the disk when this returns. */
 halay_status file_write(const char *path, const void *data, size_t bytes);
+/* Replaces the contents of a file in memory, and reuses its pages. */
+halay_status file_overwrite(const char *path, const void *data, size_t bytes);
 
 /* Also makes any missing parents. */
 halay_status folder_make(const char *path);

@@ -38,3 +38,8 @@ uint64_t process_pid_namespace(void) {
   struct stat info;
   return stat("/proc/self/ns/pid", &info) == 0 ? info.st_ino : 0;
 }
+
+bool process_is_stopped(pid_t process) {
+  char text[STAT_BYTES];
+  return *read_stat(process, text) == 'T';
+}

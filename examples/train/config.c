@@ -62,6 +62,8 @@ bool config_parse(int argc, char **argv, train_config *result) {
        .text = &result->checkpoint},
       {"checkpoint-every", "STEPS", "(each epoch, and every 10 minutes)",
        .integer = &result->checkpoint_every, .min = 1},
+      {"snapshot-every", "STEPS", "keep the run in the hosts' memory, under halayrun --elastic",
+       .integer = &result->snapshot_every, .min = 1},
       {"allow-change", "NAMES", "what a resume may change, such as data,micro-batch,reproducible",
        .text = &result->allow_change},
       {"log-dir", "DIR", "write metrics.csv and TensorBoard's events there",

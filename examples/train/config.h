@@ -7,6 +7,7 @@
 typedef struct train_config {
   const char *data, *optimizer, *strategy, *device, *precision, *curves, *checkpoint, *log_dir;
   int64_t batch, micro_batch, epochs, warmup_epochs, seed, stop_after, checkpoint_every;
+  int64_t snapshot_every;
   const char *allow_change;      /* names, with commas between */
   int64_t requested_micro_batch; /* the value of --micro-batch, or 0 */
   double lr;

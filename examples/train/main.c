@@ -22,6 +22,8 @@ static void forward(run *self, const split *from, const int64_t *samples, int64_
  * Halay. A rank with no samples still makes one pass, which writes zero gradients. */
 static void compute_gradients(run *self, const halay_batch *batch) {
   int64_t size = self->config.micro_batch;
+  if (self->config.reproducible)
+    check(halay_set_micro_batches(self->optimizer, (batch->global_count + size - 1) / size));
   for (int64_t first = 0; first == 0 || first < batch->count; first += size) {
     bool is_last = first + size >= batch->count;
     int64_t count = is_last ? batch->count - first : size;
@@ -129,7 +131,7 @@ static void print_result(const run *self, int64_t steps_before, double seconds) 
   check(halay_logs_get(self->logs, metric_names[TEST_ACCURACY], &accuracy));
   print_line(stdout, "%" PRId64 " steps in %.1f s; the curves are in %s.csv and .svg",
              steps - steps_before, seconds, self->config.curves);
-  if (self->checkpoints && is_stopping(self))
+  if (self->config.checkpoint && is_stopping(self))
     print_line(stdout, "stopped after step %" PRId64 ", which is saved in %s", steps,
                self->config.checkpoint);
   printf("test_accuracy=%.4f weights_hash=%016" PRIx64 "\n", accuracy, network_hash(&self->model));

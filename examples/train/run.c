@@ -133,7 +133,8 @@ static void require_same_run(const run *self) {
 
 static void resume(run *self) {
   halay_checkpoints_options options = {HALAY_CHECKPOINTS_DEFAULTS, .stops_on_signal = true,
-                                       .every_steps = self->config.checkpoint_every};
+                                       .every_steps = self->config.checkpoint_every,
+                                       .snapshot_every_steps = self->config.snapshot_every};
   bool was_found = false;
   check_all(self->context, halay_checkpoints_open(self->optimizer, self->config.checkpoint,
                                                   &options, &self->checkpoints) == HALAY_OK);
@@ -160,7 +161,7 @@ void run_set_up(run *self) {
                                                      (int64_t)self->data.train.images.count));
   set_up_optimizer(self);
   set_up_samplers(self);
-  if (self->config.checkpoint) resume(self);
+  if (self->config.checkpoint || self->config.snapshot_every) resume(self);
   set_up_callbacks(self);
 }
 

@@ -13,7 +13,7 @@ typedef struct run {
   halay_context *context;
   halay_optimizer *optimizer;
   halay_sampler *train_sampler, *test_sampler;
-  halay_checkpoints *checkpoints; /* NULL without --checkpoint */
+  halay_checkpoints *checkpoints; /* NULL without --checkpoint or --snapshot-every */
   halay_callbacks *callbacks;
   reporter *reporter; /* NULL except on rank 0 */
   halay_logs *logs;

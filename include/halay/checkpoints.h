@@ -18,6 +18,10 @@ typedef struct halay_checkpoints_options {
   int64_t every_steps;
   bool loads_only; /* never save, so that the job may train from another run's folder */
   double every_seconds;
+  /* If this is above 0 and halayrun may restart the job, halay_checkpoints_save_if_due also takes
+   * snapshots, and halay_checkpoints_load resumes from them. A snapshot is a checkpoint in the
+   * hosts' memory (docs/elastic.md). Only one of a job's halay_checkpoints may set this. */
+  int64_t snapshot_every_steps;
 } halay_checkpoints_options;
 
 #define HALAY_CHECKPOINTS_DEFAULTS .size = sizeof(halay_checkpoints_options)
@@ -25,7 +29,7 @@ typedef struct halay_checkpoints_options {
 /* Collective. Creates the folder, which all ranks must share. The optimizer owns the result, and
  * can have only one folder. Any number of jobs may load from a folder, but a job's first step or
  * save claims it. That call fails if another job has claimed the folder, or if the folder has
- * checkpoints and this job has loaded none of them. */
+ * checkpoints and this job has loaded none of them. A NULL `folder` serves for snapshots alone. */
 HALAY_API halay_status halay_checkpoints_open(halay_optimizer *optimizer, const char *folder,
                                               const halay_checkpoints_options *options,
                                               halay_checkpoints **checkpoints);
@@ -65,7 +69,8 @@ HALAY_API halay_status halay_checkpoints_save(halay_checkpoints *checkpoints);
 /* Collective, after each step. Saves when the options make a save due. If halay_should_stop is
  * true, saves and waits. While any rank is in halay_join, a save is put off until the join ends. */
 HALAY_API halay_status halay_checkpoints_save_if_due(halay_checkpoints *checkpoints);
-/* Whether halay_checkpoints_save_if_due would save now. All ranks get the same answer. */
+/* Whether halay_checkpoints_save_if_due would save or take a snapshot now. All ranks get the same
+ * answer. */
 HALAY_API bool halay_checkpoints_is_due(const halay_checkpoints *checkpoints);
 /* Collective. Waits until the latest save is complete on disk, and returns that save's status.
  * halay_optimizer_destroy and halay_shutdown also wait for it. */
@@ -106,6 +111,16 @@ typedef struct halay_attachment {
 HALAY_API halay_status halay_checkpoints_save_attached(halay_checkpoints *checkpoints,
                                                        const halay_attachment *attachments,
                                                        size_t count);
+/* Collective. As halay_checkpoints_save_if_due. */
+HALAY_API halay_status halay_checkpoints_save_attached_if_due(halay_checkpoints *checkpoints,
+                                                              const halay_attachment *attachments,
+                                                              size_t count);
+/* Collective, between batches. Takes a snapshot now, or does nothing unless halayrun may restart
+ * the job. If `attachments` is NULL, the snapshot has the optimizer's own weights. When the hosts
+ * are about to change, halayrun ends the process during this call. */
+HALAY_API halay_status halay_checkpoints_snapshot(halay_checkpoints *checkpoints,
+                                                  const halay_attachment *attachments,
+                                                  size_t count);
 
 /* Both functions run on every rank, inside the load, and must not call Halay's collectives. */
 typedef struct halay_attachment_reader {
@@ -129,6 +144,15 @@ HALAY_API halay_status halay_checkpoints_load_attached(halay_checkpoints *checkp
                                                        const char *path,
                                                        const halay_attachment_reader *reader,
                                                        bool *was_found);
+
+/* ---- Going back within one process, for a framework that keeps its own copy of the weights. */
+
+/* Collective, between batches. Copies the optimizer state that this rank holds, and the update and
+ * step counts, to host memory. The copy replaces any earlier one. */
+HALAY_API halay_status halay_optimizer_stash_state(halay_optimizer *optimizer);
+/* Collective, between batches. Puts that copy back, even after a step that was not finite. The
+ * weights, the hyperparameters and the loss scale stay as they are. */
+HALAY_API halay_status halay_optimizer_restore_state(halay_optimizer *optimizer);
 
 /* ---- Pretrained weights. */
 

@@ -89,6 +89,11 @@ HALAY_API halay_status halay_zero_grad(halay_optimizer *optimizer);
  * last micro-batch. */
 HALAY_API halay_status halay_accumulate(halay_optimizer *optimizer);
 
+/* For a `reproducible` optimizer, on every rank, before a batch's first halay_accumulate. Says that
+ * the global batch has `total` micro-batches, of which each rank in turn computes ceil(total /
+ * ranks) until none is left. The step then gives the same bits on any number of ranks. */
+HALAY_API halay_status halay_set_micro_batches(halay_optimizer *optimizer, int64_t total);
+
 /* Says that this rank's gradients for the next step, including accumulated ones, are a sum over
  * `weight` samples. That step divides by the ranks' total weight instead of by the number of ranks.
  * Either every rank gives a weight or none does. */

@@ -13,9 +13,9 @@ typedef struct halay_sampler_options {
   bool in_order;  /* no shuffling, as for evaluation */
   bool drop_last; /* leave out an epoch's last batch if it is short */
   uint64_t seed;
-  /* For a `reproducible` optimizer. If this is above 0, each rank in turn gets a power of two of
-   * whole micro-batches of this size until the batch runs out, which gives the same bits on any
-   * number of ranks. A share may then be larger than the global batch size divided by the ranks. */
+  /* If this is above 0, shares consist of whole micro-batches of this size, and are dealt as
+   * halay_set_micro_batches expects. A share may then be larger than the global batch size divided
+   * by the ranks. */
   int64_t micro_batch_size;
 } halay_sampler_options;
 

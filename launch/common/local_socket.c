@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/random.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 void make_unique_name(char name[NAME_BYTES]) {
@@ -39,13 +40,20 @@ int local_socket_accept(int listener) {
   return -1;
 }
 
+int local_socket_try_connect(const char *name) {
+  struct sockaddr_un address = local_socket_address(name);
+  int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (connection < 0 || (connect(connection, (struct sockaddr *)&address, sizeof address) == 0 &&
+                         is_own_user(connection)))
+    return connection;
+  close(connection);
+  return -1;
+}
+
 int local_socket_connect(const char *variable) {
   const char *name = getenv(variable);
-  struct sockaddr_un address = local_socket_address(name ? name : "");
-  int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (connection >= 0 && connect(connection, (struct sockaddr *)&address, sizeof address) == 0 &&
-      is_own_user(connection))
-    return connection;
+  int connection = local_socket_try_connect(name ? name : "");
+  if (connection >= 0) return connection;
   halay_fail(HALAY_ERROR_ORDER, "the job has ended, or this host is not one of its hosts");
   exit_with_error();
 }

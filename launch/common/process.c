@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -73,27 +74,52 @@ pid_t process_start(char *const *argv, int input, int output, int errors, child_
   _exit(cause == ENOENT ? 127 : 126);
 }
 
-static void kill_children(void) {
+pid_t process_fork(void) {
+  pid_t parent = getpid();
+  pid_t child = fork();
+  if (child < 0) die_errno("start a process");
+  if (child == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent))
+    _exit(EXIT_FAILURE);
+  return child;
+}
+
+/* Returns whether there were any. */
+static bool kill_children(const pid_t *kept, size_t count) {
   DIR *all = opendir("/proc");
-  if (!all) return;
+  if (!all) return false;
+  bool has_killed = false;
   for (struct dirent *entry = readdir(all); entry; entry = readdir(all)) {
     pid_t process = (pid_t)strtol(entry->d_name, NULL, 10);
-    if (process > 0 && process_parent(process) == getpid()) kill(process, SIGKILL);
+    bool is_kept = process <= 0;
+    for (size_t i = 0; i < count; i++) is_kept |= process == kept[i];
+    if (is_kept || process_parent(process) != getpid()) continue;
+    kill(process, SIGKILL);
+    waitpid(process, NULL, WNOHANG);
+    has_killed = true;
   }
   closedir(all);
+  return has_killed;
 }
 
 /* This process is a subreaper, so killing its children makes their children its own. Only children
  * are signalled, because a child's pid cannot be reused before it is reaped. A process that is
  * stuck in a driver is left behind after the last round. */
-void process_kill_descendants(void) {
+void process_kill_descendants_but(const pid_t *kept, size_t count) {
   for (int round = 0; round < 300; round++) {
-    pid_t reaped = 1;
-    while (reaped > 0) reaped = waitpid(-1, NULL, WNOHANG);
-    if (reaped < 0) return;
-    kill_children();
+    bool has_children = waitid(P_ALL, 0, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT) == 0;
+    if (!has_children || !kill_children(kept, count)) return;
     usleep(10000);
   }
+}
+
+void process_kill_descendants(void) { process_kill_descendants_but(NULL, 0); }
+
+void process_raise_open_file_limit(void) {
+  const rlim_t enough = 1 << 16;
+  struct rlimit limit;
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= enough) return;
+  limit.rlim_cur = limit.rlim_max < enough ? limit.rlim_max : enough;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 void set_nonblocking(int fd) { fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK); }

@@ -35,6 +35,12 @@ char *process_capture(char *const *argv, int timeout_ms);
 /* Reaps exited children, and returns true with `child`'s status if that is among them. */
 bool process_reap(pid_t child, int *status);
 void process_kill_descendants(void);
+/* Leaves the `count` children in `kept` alone. */
+void process_kill_descendants_but(const pid_t *kept, size_t count);
+/* As fork, but the child is killed when this process ends. */
+pid_t process_fork(void);
+/* Each host takes a few file descriptors, and each rank's log files and snapshots take more. */
+void process_raise_open_file_limit(void);
 
 /* The parent's end of these pipes is non-blocking. */
 void pipe_from_child(int *parent_end, int *child_end);

@@ -61,6 +61,11 @@ void host_list_divide_ranks(host_list *self, int ranks) {
   }
 }
 
+void host_list_set_default_slots(host_list *self, int slots) {
+  for (size_t i = 0; i < self->count && slots > 0; i++)
+    if (self->items[i].slots == SLOTS_AUTO) self->items[i].slots = slots;
+}
+
 static bool is_own_address(const char *text) {
   struct ifaddrs *all = NULL;
   if (getifaddrs(&all) != 0) return false;

@@ -28,6 +28,9 @@ bool host_list_add(host_list *self, const char *name, int slots);
 /* Divides the ranks that exceed the stated slots evenly among the hosts with SLOTS_AUTO. */
 void host_list_divide_ranks(host_list *self, int ranks);
 
+/* Gives the hosts with SLOTS_AUTO this many slots, unless it is 0. */
+void host_list_set_default_slots(host_list *self, int slots);
+
 host_spec *host_list_find(const host_list *self, const char *name);
 /* Compares with this host's own names and addresses, and asks no name server. */
 bool host_is_local(const host_spec *spec);

@@ -99,14 +99,17 @@ static bool refuse_with_location(const char *place, size_t line) {
 }
 
 /* If the list counts slots by repeating names, then a name that appears once has one slot. */
-static bool finish_list(host_list *self, const char *origin) {
+static void finish_list(host_list *self) {
   size_t kept = 0;
   for (size_t i = 0; i < self->count; i++) {
     if (self->has_repeats && self->items[i].slots == SLOTS_AUTO) self->items[i].slots = 1;
     if (self->items[i].slots != 0) self->items[kept++] = self->items[i];
   }
   self->count = kept;
-  return kept > 0 || fail("%s names no host with a slot", origin);
+}
+
+static bool check_not_empty(const host_list *self, const char *origin) {
+  return self->count > 0 || fail("%s names no host with a slot", origin);
 }
 
 bool hostfile_parse_list(host_list *self, const char *list) {
@@ -115,19 +118,26 @@ bool hostfile_parse_list(host_list *self, const char *list) {
   for (char *rest = text; ok && rest;)
     ok = parse_entry(self, strsep(&rest, ",")) || refuse_with_location("-H", 0);
   free(text);
-  return ok && finish_list(self, "-H");
+  finish_list(self);
+  return ok && check_not_empty(self, "-H");
 }
 
-bool hostfile_read(host_list *self, const char *path) {
+bool hostfile_read_any(host_list *self, const char *path, const char *origin) {
   char *text = NULL;
-  if (text_file_read(path, MAX_FILE_MIB, &text) != HALAY_OK) return false;
+  if (text_file_read(path, MAX_FILE_MIB, &text) != HALAY_OK)
+    return origin != path && refuse_with_location(origin, 0);
   bool ok = true;
   char *rest = text;
   for (size_t number = 1; ok && rest; number++) {
     char *line = strsep(&rest, "\n");
     line[strcspn(line, "#\x1a")] = '\0';
-    ok = parse_entry(self, line) || refuse_with_location(path, number);
+    ok = parse_entry(self, line) || refuse_with_location(origin, number);
   }
   free(text);
-  return ok && finish_list(self, path);
+  finish_list(self);
+  return ok;
+}
+
+bool hostfile_read(host_list *self, const char *path) {
+  return hostfile_read_any(self, path, path) && check_not_empty(self, path);
 }

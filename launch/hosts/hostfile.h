@@ -9,3 +9,5 @@
 /* Parses the value of -H, such as "a:4,b:4". */
 bool hostfile_parse_list(host_list *self, const char *list);
 bool hostfile_read(host_list *self, const char *path);
+/* As hostfile_read, but the file may name no host. Errors name `origin` in place of the path. */
+bool hostfile_read_any(host_list *self, const char *path, const char *origin);

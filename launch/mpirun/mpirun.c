@@ -60,7 +60,7 @@ static const char outer_job_variables[] =
     "OMPI_MCA_@(ess|ess_base_*|pmix|initial_wdir|num_procs)|"
     "OMPI_MCA_orte_@(*_uri|*_session_dir|ess_*|launch|app_num|num_nodes|precondition_transports)|"
     "PMIX_@(ID|RANK|NAMESPACE|HOSTNAME|SERVER_*|DSTORE_*|GDS_MODULE)|PRTE_LAUNCHED|"
-    "PMI_@(FD|PORT|ID|RANK|SIZE)|TORCHELASTIC_*)";
+    "PMI_@(FD|PORT|ID|RANK|SIZE)|TORCHELASTIC_*|HALAYRUN_@(SNAPSHOT|SNAPSHOT_STORE|LOST_SNAPSHOT))";
 
 void unset_outer_job_variables(void) {
   strlist names = {0};

@@ -1,5 +1,6 @@
-/* The reaper is mpirun's parent. If the supervisor is killed, the reaper kills mpirun with its
- * descendants, and removes the session directory. */
+/* The reaper is mpirun's parent, and reports its exit. When the supervisor closes the reaper's
+ * stdout, or dies, the reaper kills all that mpirun has started, and removes the session directory.
+ */
 #pragma once
 
 #define AS_MPIRUN_REAPER "--as-mpirun-reaper"

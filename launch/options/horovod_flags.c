@@ -5,9 +5,6 @@
 
 #include <string.h>
 
-static const char never_grows[] =
-    "a job never grows; list the hosts, and give --max-restarts and --min-np";
-
 /* This is all of horovodrun 0.28's list, so an abbreviation means here what it means there, and a
  * new flag of halayrun's cannot make one ambiguous. Of two short flags that begin alike, the longer
  * comes first. */
@@ -26,6 +23,11 @@ static const foreign_flag flags[] = {
     {"--verbose", .own_name = "verbose"},
     {"--fusion-threshold-mb", .own_name = "fusion-threshold-mb"},
     {"--min-np", .own_name = "min-np"},
+    {"--max-np", .own_name = "max-np"},
+    {"--host-discovery-script", .own_name = "host-discovery-script"},
+    {"--slots-per-host", .own_name = "slots-per-host"},
+    {"--elastic-timeout", .own_name = "elastic-timeout"},
+    {"--blacklist-cooldown-range", .own_name = "blacklist-cooldown-range"},
     {"--timeline-filename", .own_name = "timeline-filename"},
     {"--no-stall-check", .own_name = "no-stall-check"},
     {"--stall-check-warning-time-seconds", .own_name = "stall-check-warning-time-seconds"},
@@ -42,6 +44,8 @@ static const foreign_flag flags[] = {
     {"-v", .own_name = "version"},
     {"--network-interfaces", .own_name = "network-interface"},
     {"--min-num-proc", .own_name = "min-np"},
+    {"--max-num-proc", .own_name = "max-np"},
+    {"--reset-limit", .own_name = "max-restarts"},
     /* These come from mpirun and from Horovod's other launchers. */
     {"--np", .own_name = "num-proc"},
     {"-n", .own_name = "num-proc"},
@@ -83,13 +87,6 @@ static const foreign_flag flags[] = {
     {.name = "--mpi"},
     {.name = "--gloo"},
 
-    {"--max-np", .advice = never_grows},
-    {"--max-num-proc", .advice = never_grows},
-    {"--host-discovery-script", .advice = never_grows},
-    {"--slots-per-host", .advice = never_grows},
-    {"--elastic-timeout", .advice = never_grows},
-    {"--reset-limit", .advice = never_grows},
-    {"--blacklist-cooldown-range", .advice = never_grows},
     {"--gloo-timeout-seconds", .advice = "use --stall-check-shutdown-time-seconds"},
     {"--tcp", .advice = "give mpirun's own flags, as in --mpi-args='--mca pml ob1'"},
     {"--binding-args", .advice = "give mpirun's own flags, as in --mpi-args='--bind-to socket'"},

@@ -3,6 +3,7 @@
 #include "cli/errors.h"
 #include "cli/flags.h"
 #include "cli/print.h"
+#include "launch/hosts/host_list.h"
 #include "launch/options/horovod_flags.h"
 
 #include <fnmatch.h>
@@ -11,6 +12,7 @@
 #include <string.h>
 
 enum { NOT_GIVEN = -1, MAX_NUMBER = 1000000, MIN_SILENCE_SECONDS = 2 };
+#define COOLDOWN_FLAG "blacklist-cooldown-range"
 
 /* The flags that only set the library's variables. */
 typedef struct library_settings {
@@ -62,14 +64,28 @@ static bool add_interfaces(const char *names, options *self) {
          fail("--network-interface is '%s', but must be names such as eth0,eth1", names);
 }
 
-/* The three repeatable flags add to lists, so their entries in the table have no target.
+static bool set_cooldown(const char *range, options *self) {
+  char *end = NULL;
+  self->is_elastic = true;
+  self->min_cooldown_seconds = strtod(range, &end);
+  self->max_cooldown_seconds = strtod(end + (*end == ','), &end);
+  return (!*end && self->min_cooldown_seconds >= 1 &&
+          self->max_cooldown_seconds >= self->min_cooldown_seconds) ||
+         fail("--" COOLDOWN_FLAG " is '%s', but must be MIN MAX in seconds, with 1 <= MIN <= MAX",
+              range);
+}
+
+/* The flags that add to lists or have two values have no target in the table.
  */
 static bool set_flag(const flag *found, const char *value, options *self) {
   if (strcmp(found->name, "env") == 0) return add_variable(value, &self->variables);
   if (strcmp(found->name, "network-interface") == 0) return add_interfaces(value, self);
   if (strcmp(found->name, "mpi-args") == 0)
     return strlist_split(&self->mpi_arguments, value, "--mpi-args");
-  int limit = strcmp(found->name, "ssh-port") == 0 ? UINT16_MAX : MAX_NUMBER;
+  if (strcmp(found->name, COOLDOWN_FLAG) == 0) return set_cooldown(value, self);
+  int limit = strcmp(found->name, "ssh-port") == 0         ? UINT16_MAX
+              : strcmp(found->name, "slots-per-host") == 0 ? MAX_SLOTS
+                                                           : MAX_NUMBER;
   return flag_set(found, value) && (!found->integer || *found->integer <= limit ||
                                     fail("--%s may be at most %d", found->name, limit));
 }
@@ -98,6 +114,11 @@ static bool parse_flag(const command *spec, const char *argument, char ***rest, 
   if ((!found && !foreign) || (value && !takes_value))
     return fail("cannot make sense of %s; see --help", argument);
   if (takes_value && !value && !(value = *(*rest)++)) return fail("%s needs a value", argument);
+  char range[64];
+  if (found && value && strcmp(found->name, COOLDOWN_FLAG) == 0 && !strchr(value, ',') && **rest) {
+    snprintf(range, sizeof range, "%s %s", value, *(*rest)++);
+    value = range;
+  }
   if (found) return set_flag(found, value ? value : "", self);
   print_line(stderr, "halayrun: %s has no effect in Halay", foreign->name);
   return true;
@@ -119,23 +140,44 @@ static bool check_combination(const options *self) {
   if (self->host_text && self->hostfile) return fail("give -H or --hostfile, not both");
   if (self->ranks && self->min_ranks > self->ranks)
     return fail("--min-np %" PRId64 " is more than -np %" PRId64, self->min_ranks, self->ranks);
+  if (self->discovery_script && (self->host_text || self->hostfile))
+    return fail("--host-discovery-script lists the hosts, so give neither -H nor --hostfile");
+  if (self->max_ranks && (self->ranks > self->max_ranks || self->min_ranks > self->max_ranks))
+    return fail("--max-np %" PRId64 " is less than %s", self->max_ranks,
+                self->ranks ? "-np" : "--min-np");
   if (self->is_doctor && self->program.count > 0)
     return fail("--doctor runs no program, but '%s' is given", self->program.items[0]);
   return self->is_doctor || self->checks_build || self->program.count > 0 ||
          fail("there is no program to run; see --help");
 }
 
-static bool read_start_timeout(options *self) {
-  const char *text = getenv("HOROVOD_START_TIMEOUT");
-  if (self->start_timeout_seconds > 0) return true;
+static bool read_timeout(const char *variable, double usual, double *seconds) {
+  const char *text = getenv(variable);
+  if (*seconds > 0) return true;
   char *end = "";
-  self->start_timeout_seconds = text && *text ? strtod(text, &end) : 30;
-  return (!*end && self->start_timeout_seconds > 0) ||
-         fail("HOROVOD_START_TIMEOUT is '%s', but must be a number above 0", text);
+  *seconds = text && *text ? strtod(text, &end) : usual;
+  return (!*end && *seconds > 0) ||
+         fail("%s is '%s', but must be a number above 0", variable, text);
+}
+
+static bool fill_in_defaults(options *self) {
+  self->is_elastic |=
+      self->discovery_script || self->max_ranks || self->elastic_timeout_seconds > 0;
+  if (self->max_restarts == NOT_GIVEN) self->max_restarts = self->is_elastic ? NO_LIMIT : 0;
+  if (!self->host_timeout_seconds) self->host_timeout_seconds = self->is_elastic ? 10 : 60;
+  if (!self->max_ranks)
+    self->max_ranks = self->ranks && !self->discovery_script ? self->ranks : NO_LIMIT;
+  if (self->is_elastic && !self->min_ranks) self->min_ranks = self->ranks ? self->ranks : 1;
+  return read_timeout("HOROVOD_START_TIMEOUT", 30, &self->start_timeout_seconds) &&
+         (!self->is_elastic ||
+          read_timeout("HOROVOD_ELASTIC_TIMEOUT", 600, &self->elastic_timeout_seconds));
 }
 
 bool options_parse(char **argv, options *result) {
-  *result = (options){.grace_seconds = 120, .host_timeout_seconds = 60};
+  *result = (options){.grace_seconds = 120,
+                      .max_restarts = NOT_GIVEN,
+                      .min_cooldown_seconds = 10,
+                      .max_cooldown_seconds = 600};
   library_settings library = {
       .fusion_mb = NOT_GIVEN, .warning_seconds = NOT_GIVEN, .timeout_seconds = NOT_GIVEN};
   const char *shell = getenv("HALAYRUN_REMOTE_SHELL");
@@ -152,14 +194,28 @@ bool options_parse(char **argv, options *result) {
       {"env", "NAME[=VALUE]", "or -x: a variable for the ranks; may be repeated", .text = NULL},
       {"start-timeout", "S", "for hosts to answer, and again for ranks to start (30)",
        .number = &result->start_timeout_seconds},
-      {"host-timeout", "S", "a host that is silent for this long is lost (60)",
+      {"host-timeout", "S", "a host that is silent for this long is lost (60; elastic: 10)",
        .integer = &result->host_timeout_seconds, .min = MIN_SILENCE_SECONDS},
       {"grace-period", "S", "the ranks' time to save after SIGTERM (120)",
        .number = &result->grace_seconds},
-      {"max-restarts", "K", "run a failed job again, up to K times (0)",
+      {"max-restarts", "K", "or --reset-limit: restart up to K times (0; elastic: no limit)",
        .integer = &result->max_restarts},
       {"min-np", "N", "go on without lost hosts while N slots remain",
        .integer = &result->min_ranks, .min = 1},
+      {"elastic", NULL, "follow the hosts as they fail, come and go",
+       .is_set = &result->is_elastic},
+      {"max-np", "N", "elastic: the most ranks (-np, or with a script no limit)",
+       .integer = &result->max_ranks, .min = 1},
+      {"host-discovery-script", "COMMAND", "elastic: prints the hosts, and is run every second",
+       .text = &result->discovery_script},
+      {"slots-per-host", "N", "for hosts that state no slots", .integer = &result->slots_per_host,
+       .min = 1},
+      {"elastic-timeout", "S", "elastic: how long to wait for --min-np slots (600)",
+       .number = &result->elastic_timeout_seconds},
+      {COOLDOWN_FLAG, "MIN MAX", "elastic: seconds to leave a failed host out (10 600)",
+       .text = NULL},
+      {"no-spares", NULL, "keep no Python processes ready for a restart",
+       .is_set = &result->has_no_spares},
       {"output-filename", "DIR", "also append to DIR/rank.N/stdout and stderr",
        .text = &result->output_folder},
       {"no-tag-output", NULL, "leave out the [rank] before each line",
@@ -192,7 +248,7 @@ bool options_parse(char **argv, options *result) {
   /* NCCL takes no subnets. The second '=' makes NCCL match whole names instead of prefixes. */
   if (result->interfaces && !strchr(result->interfaces, '/'))
     strlist_add(&result->variables, "NCCL_SOCKET_IFNAME==%s", result->interfaces);
-  return check_combination(result) && read_start_timeout(result) &&
+  return check_combination(result) && fill_in_defaults(result) &&
          add_settings(&library, &result->variables) &&
          (!shell || strlist_split(&result->remote_shell, shell, "--remote-shell"));
 }

@@ -1,12 +1,14 @@
 #include "launch/rank_wrapper/rank_wrapper.h"
 
 #include "cli/errors.h"
+#include "core/os/processes.h"
 #include "launch/common/channel.h"
 #include "launch/common/local_socket.h"
 #include "launch/common/process.h"
 #include "launch/common/strings.h"
 #include "launch/hosts/topology.h"
 #include "launch/mpirun/ssh_shim.h"
+#include "launch/rank_wrapper/handover.h"
 
 #include <fcntl.h>
 #include <math.h>
@@ -34,6 +36,11 @@ typedef struct rank_wrapper {
   channel daemon;
   strlist program;
   pid_t child;
+  /* A spare is the host daemon's child, so the daemon reports its exit status. */
+  pid_t spare;
+  char spare_socket[NAME_BYTES];
+  int spare_status; /* -1 until then */
+  double host_timeout_seconds, stopped_seconds, seconds_since_check;
   stream streams[2];
   bool is_daemon_closed, is_terminating;
   bool is_job_stopping; /* the ranks have been asked to save and exit */
@@ -59,7 +66,12 @@ static bool register_rank(rank_wrapper *self) {
   while (channel_write(&self->daemon) && channel_read(&self->daemon))
     for (message msg; channel_next_message(&self->daemon, &msg);) {
       if (msg.kind == MSG_ARGUMENT) strlist_add(&self->program, "%s", msg.text);
+      if (msg.kind == MSG_USE_SPARE) {
+        self->spare = msg.number;
+        snprintf(self->spare_socket, sizeof self->spare_socket, "%s", msg.text);
+      }
       if (msg.kind != MSG_START_RANK) continue;
+      self->host_timeout_seconds = msg.number;
       if (*msg.text && !bind_to_cpus(msg.text))
         fprintf(stderr, "halayrun: rank %d runs unbound: %s\n", self->rank, halay_last_error());
       return true;
@@ -114,7 +126,10 @@ static void start_program(rank_wrapper *self) {
   snprintf(rank, sizeof rank, "%d", self->rank);
   setenv(RANK_ENV, rank, 1);
   locate_program(&self->program.items[0]);
-  self->child = process_start(self->program.items, STDIN_FILENO, output, errors, CHILD_PROGRAM);
+  if (self->spare && !hand_over_to_spare(self->spare_socket, output, errors)) self->spare = 0;
+  self->child =
+      self->spare ? self->spare
+                  : process_start(self->program.items, STDIN_FILENO, output, errors, CHILD_PROGRAM);
   close(output);
   close(errors);
   char *cpus = bound_cpus();
@@ -164,7 +179,7 @@ static void pass_signal_on(rank_wrapper *self, int number) {
   if (number == SIGTERM) /* a tick is added, because the next lap includes this poll */
     self->seconds_until_sigterm = sigterm_spread_seconds + TICK_MS / 1000.0;
   else if (self->child > 0)
-    kill(self->child, number);
+    kill(number == SIGKILL ? -self->child : self->child, number);
 }
 
 /* mpirun, the wrapper's parent, sends SIGTERM to end the job. Anyone else who signals the wrapper
@@ -185,15 +200,29 @@ static bool poll_once(rank_wrapper *self) {
                          {self->streams[1].fd, POLLIN, 0},
                          {self->is_daemon_closed ? -1 : self->daemon.read_fd, POLLIN, 0},
                          {self->signal_fd, POLLIN, 0}};
-  int events = poll(fds, 4, TICK_MS);
+  /* No signal tells of a spare's end, and a closed daemon cannot. */
+  bool awaits_spare = self->spare && self->child && self->is_daemon_closed;
+  int events = poll(fds, 4, awaits_spare ? 10 : TICK_MS);
   for (int i = 0; i < 2; i++)
     if (fds[i].revents) forward_lines(self, &self->streams[i]);
   if (fds[2].revents && !channel_read(&self->daemon)) self->is_daemon_closed = true;
-  for (message msg; channel_next_message(&self->daemon, &msg);)
+  for (message msg; channel_next_message(&self->daemon, &msg);) {
     if (msg.kind == MSG_SIGNAL) pass_signal_on(self, msg.number);
+    if (msg.kind == MSG_SPARE_EXITED && msg.number == self->spare)
+      self->spare_status = (int)strtol(msg.text, NULL, 10);
+  }
   if (self->is_daemon_closed) terminate_program(self);
   handle_signals(self);
   return events > 0;
+}
+
+static void report_if_stopped(rank_wrapper *self, double seconds) {
+  if ((self->seconds_since_check += seconds) < 0.5) return;
+  self->stopped_seconds =
+      process_is_stopped(self->child) ? self->stopped_seconds + self->seconds_since_check : 0;
+  self->seconds_since_check = 0;
+  if (self->stopped_seconds >= self->host_timeout_seconds)
+    channel_send(&self->daemon, MSG_RANK_IS_STOPPED, self->rank, "");
 }
 
 static int wait_for_program(rank_wrapper *self) {
@@ -206,7 +235,10 @@ static int wait_for_program(rank_wrapper *self) {
       self->program_got_sigterm = true;
       kill(self->child, SIGTERM);
     }
+    report_if_stopped(self, seconds);
     poll_once(self);
+    if (self->spare_status >= 0) return self->spare_status;
+    if (self->spare && self->is_daemon_closed && !process_is_alive(self->spare)) return SIGKILL;
     int status = 0;
     if (process_reap(self->child, &status)) return status;
   }
@@ -216,11 +248,14 @@ static bool has_open_stream(const rank_wrapper *self) {
   return self->streams[0].fd >= 0 || self->streams[1].fd >= 0;
 }
 
-/* A filter such as tee may still be writing the program's last lines. */
-static void collect_last_lines(rank_wrapper *self) {
+/* A filter such as tee may still be writing the program's last lines. A killed program's own
+ * children hold its streams too, so that wait is kept short. */
+static void collect_last_lines(rank_wrapper *self, double limit) {
   stopwatch watch = stopwatch_start();
-  for (double seconds = 0; has_open_stream(self) && seconds < 1; seconds += unsuspended_lap(&watch))
+  for (double seconds = 0; has_open_stream(self) && seconds < limit;
+       seconds += unsuspended_lap(&watch))
     poll_once(self);
+  if (self->spare) kill(-self->spare, SIGKILL);
   process_kill_descendants();
   while (has_open_stream(self) && poll_once(self)) continue;
 }
@@ -237,6 +272,7 @@ static void delay_exit(rank_wrapper *self, int status) {
 
 int rank_wrapper_main(char *own_name) {
   static rank_wrapper self = {.streams = {{.kind = MSG_STDOUT}, {.kind = MSG_STDERR}},
+                              .spare_status = -1,
                               .seconds_until_sigterm = INFINITY,
                               .seconds_until_kill = INFINITY};
   /* Under this name `pkill halayrun` spares the wrapper, as it does the program. */
@@ -252,9 +288,10 @@ int rank_wrapper_main(char *own_name) {
   self.child = 0;
   /* A rank that was terminated after another rank's failure must not be reported as the cause. */
   bool was_terminated = self.is_terminating && WIFSIGNALED(status);
-  collect_last_lines(&self);
+  bool was_killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+  collect_last_lines(&self, was_killed ? 0.1 : 1);
   /* If every process is getting SIGTERM, the supervisor must hear of that before this exit. */
-  if (status != 0) poll(NULL, 0, (int)(1000 * sigterm_spread_seconds));
+  if (status != 0 && !was_killed) poll(NULL, 0, (int)(1000 * sigterm_spread_seconds));
   char text[16];
   snprintf(text, sizeof text, "%d", status);
   if (!was_terminated) channel_send(&self.daemon, MSG_RANK_EXITED, self.rank, text);

@@ -1,9 +1,7 @@
 /* One run of the job's program. Each restart is a new attempt. */
 #pragma once
 
-#include "cli/stopwatch.h"
 #include "launch/supervisor/job.h"
-#include "launch/supervisor/job_host.h"
 
 #include <math.h>
 
@@ -26,10 +24,9 @@ typedef struct attempt {
   job *job;
   attempt_phase phase;
   char session_name[NAME_BYTES];
-  job_host *hosts;
-  size_t host_count;
 
-  pid_t mpirun; /* the pid of mpirun's reaper while that runs, or else 0 */
+  pid_t reaper; /* 0 once it has ended */
+  bool is_mpirun_running;
   int mpirun_status;
   channel mpirun_output;
   int ssh_shim_listener;
@@ -37,9 +34,19 @@ typedef struct attempt {
   rank_state *rank_states;
   mpi_start mpi_start;
 
-  stopwatch watch;
-  double seconds, last_heartbeat_at, stop_requested_at;
-  bool has_failed;
+  bool has_begun_training, has_spares;
+
+  double stop_requested_at, withdrawn_at; /* infinity until then */
+  char planned_change[512];               /* why the ranks have been asked for a last snapshot */
+
+  /* How the attempt ended. A planned end counts as a failure too, since the program has not
+   * finished. */
+  bool has_failed, is_planned, has_lost_host;
+  bool is_final;    /* no restart would help */
+  bool is_reported; /* `reason` has been printed */
+  char reason[REASON_BYTES];
+  double failed_at;
+  job_host *failed_host; /* that of the rank that failed, or NULL */
   int exit_code;
 } attempt;
 
@@ -48,9 +55,13 @@ static inline bool attempt_is_stopping(const attempt *self) {
   return self->stop_requested_at < INFINITY;
 }
 
-/* Records and prints the attempt's first failure. Later failures are ignored. */
+/* Records the attempt's first failure, and ignores later ones. A job that takes snapshots prints it
+ * together with the outcome of the restart, and any other job prints it now. */
 __attribute__((format(printf, 3, 4))) void attempt_fail(attempt *self, int exit_code,
                                                         const char *format, ...);
-void attempt_send_to_hosts(attempt *self, message_kind kind, int number);
-/* Closes the connection to a host, and fails the attempt if that host has ranks. */
+void attempt_end_as_planned(attempt *self);
+/* Sends the ranks a signal, on which they are to save and exit. */
+void attempt_request_stop(attempt *self, int number);
+void attempt_send_to_hosts(attempt *self, message_kind kind, int number, const char *text);
+/* Closes the connection to a host that has failed, and fails the attempt if that host has ranks. */
 void attempt_drop_host(attempt *self, job_host *host, const char *reason);

@@ -25,11 +25,11 @@ static int known_gpus(const options *opts, const host_spec *spec) {
 
 static void print_host(const options *opts, const host_topology *local, const job_host *host) {
   bool is_guess =
-      !host->is_local && host->spec->slots == SLOTS_AUTO && !known_gpus(opts, host->spec);
-  print_line(stdout, "host %s: %d rank(s)%s", host->spec->name, host->ranks,
+      !host->is_local && host->spec.slots == SLOTS_AUTO && !known_gpus(opts, &host->spec);
+  print_line(stdout, "host %s: %d rank(s)%s", host->spec.name, host->ranks,
              is_guess ? ", if it is like this host" : "");
   strlist command = {0};
-  if (!host->is_local) host_daemon_command(opts, host->spec, &command);
+  if (!host->is_local) host_daemon_command(opts, &host->spec, &command);
   print_list("  reached by", &command);
   strlist_clear(&command);
   for (int i = 0; host->is_local && !opts->is_unbound && i < host->ranks; i++) {
@@ -42,10 +42,10 @@ static void print_host(const options *opts, const host_topology *local, const jo
 }
 
 static void print_plan(const job *self, const host_topology *local, const job_host *hosts) {
-  for (size_t i = 0; i < self->hosts.count; i++) print_host(&self->opts, local, &hosts[i]);
+  for (size_t i = 0; i < self->listed.count; i++) print_host(&self->opts, local, &hosts[i]);
   mpi_layout layout = {.session_name = "halayrun-JOB"};
   strlist command = {0};
-  describe_layout(hosts, self->hosts.count, &layout);
+  describe_layout(hosts, self->listed.count, &layout);
   mpirun_command(&self->mpi, &self->opts, &layout, &command);
   print_variable_names(&self->opts.variables);
   print_list("program", &self->opts.program);
@@ -57,15 +57,17 @@ static void print_plan(const job *self, const host_topology *local, const job_ho
 bool print_dry_run(const job *self) {
   host_topology local;
   if (!topology_load(&local)) return false;
-  job_host *hosts = allocate(self->hosts.count, sizeof *hosts);
-  for (size_t i = 0; i < self->hosts.count; i++) {
-    const host_spec *spec = &self->hosts.items[i];
-    hosts[i] =
-        (job_host){.spec = spec, .resources = local.resources, .is_local = host_is_local(spec)};
+  job_host *hosts = allocate(self->listed.count + 1, sizeof *hosts);
+  for (size_t i = 0; i < self->listed.count; i++) {
+    const host_spec *spec = &self->listed.items[i];
+    hosts[i] = (job_host){.spec = *spec,
+                          .state = HOST_READY,
+                          .resources = local.resources,
+                          .is_local = host_is_local(spec)};
     if (hosts[i].is_local) host_identity(hosts[i].identity);
     if (known_gpus(&self->opts, spec)) hosts[i].resources.gpus = spec->allocated_gpus;
   }
-  bool is_placed = place_ranks(hosts, self->hosts.count, &self->opts) > 0;
+  bool is_placed = place_ranks(hosts, self->listed.count, &self->opts, true) > 0;
   if (is_placed) print_plan(self, &local, hosts);
   free(hosts);
   topology_free(&local);

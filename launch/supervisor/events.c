@@ -2,6 +2,9 @@
 
 #include "cli/errors.h"
 #include "launch/common/process.h"
+#include "launch/supervisor/elastic/membership.h"
+#include "launch/supervisor/elastic/restarts.h"
+#include "launch/supervisor/elastic/snapshots.h"
 #include "launch/supervisor/mpi_start.h"
 
 #include <math.h>
@@ -9,37 +12,30 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 
 static void read_shell_stderr(attempt *self, job_host *host) {
   bool is_open = channel_read(&host->shell_stderr);
   for (message line; channel_next_message(&host->shell_stderr, &line);) {
     if (!*line.text) continue;
     if (self->job->opts.is_verbose || (host->state == HOST_READY && !self->has_failed))
-      output_message(&self->job->output, "%s: %s", host->spec->name, line.text);
+      output_message(&self->job->output, "%s: %s", host->spec.name, line.text);
     if (host->state == HOST_CONNECTING)
       snprintf(host->last_shell_error, sizeof host->last_shell_error, "%s", line.text);
   }
   if (!is_open) channel_close(&host->shell_stderr);
 }
 
-/* A second request is ignored, since schedulers often signal both a process and its group. */
-static void request_stop(attempt *self, int number) {
-  if (attempt_is_stopping(self) || self->has_failed) return;
-  self->stop_requested_at = self->seconds;
-  output_message(&self->job->output, "stopping the job; the ranks get SIG%s, and %g s to exit",
-                 number == SIGTERM ? "TERM" : "USR1", self->job->opts.grace_seconds);
-  attempt_send_to_hosts(self, MSG_SIGNAL, number);
-}
-
-static void handle_rank_exit(attempt *self, const job_host *host, int rank, int status) {
+static void handle_rank_exit(attempt *self, job_host *host, int rank, int status) {
   self->ended_ranks++;
   self->rank_states[rank].has_exited = true;
-  self->rank_states[rank].exited_at = self->seconds;
-  if (status == 0) return;
+  self->rank_states[rank].exited_at = self->job->seconds;
+  if (status == 0 || (self->has_failed && !self->is_reported)) return;
+  if (!self->has_failed) self->failed_host = host;
   if (self->job->opts.is_doctor && exit_code_of(status) == EXIT_FAILURE)
     attempt_fail(self, EXIT_FAILURE, "the check did not pass");
   char text[HOST_NAME_BYTES + 256];
-  snprintf(text, sizeof text, "rank %d on %s %s", rank, host->spec->name, describe_exit(status));
+  snprintf(text, sizeof text, "rank %d on %s %s", rank, host->spec.name, describe_exit(status));
   /* While the job is stopping, the other ranks keep their time to save. */
   if (attempt_is_stopping(self))
     output_message(&self->job->output, "%s", text);
@@ -55,7 +51,7 @@ static void handle_rank_message(attempt *self, job_host *host, const message *ms
     self->started_ranks++;
     self->rank_states[msg->number].host = host;
     if (self->job->opts.is_verbose)
-      output_message(&self->job->output, "rank %d is on %s, CPUs %s", msg->number, host->spec->name,
+      output_message(&self->job->output, "rank %d is on %s, CPUs %s", msg->number, host->spec.name,
                      msg->text);
     break;
   case MSG_STDOUT:
@@ -65,8 +61,28 @@ static void handle_rank_message(attempt *self, job_host *host, const message *ms
   case MSG_RANK_EXITED:
     handle_rank_exit(self, host, msg->number, (int)strtol(msg->text, NULL, 10));
     break;
+  case MSG_RANK_IS_STOPPED:
+    if (self->job->opts.is_elastic)
+      attempt_fail(self, 128 + SIGKILL, "rank %d on %s has been stopped for %d s (--host-timeout)",
+                   msg->number, host->spec.name, (int)self->job->opts.host_timeout_seconds);
+    break;
+  case MSG_RANKS_BEGIN_TRAINING: restarts_note_training(self, msg->text); break;
+  case MSG_RANKS_AWAIT_RESTART: restarts_note_waiting_ranks(self); break;
   default: break;
   }
+}
+
+/* An elastic job takes SIGTERM as notice that the host is about to go away. */
+static void handle_host_sigterm(attempt *self, job_host *host) {
+  job *parent = self->job;
+  if (parent->opts.is_elastic) {
+    host->has_notice = true;
+    host->usable_at = parent->seconds + parent->opts.grace_seconds;
+    if (host->ranks == 0) return;
+  } else if (!attempt_is_stopping(self) && !parent->is_stop_requested) {
+    output_message(&parent->output, "halayrun's daemon on %s got SIGTERM", host->spec.name);
+  }
+  if (self->phase == PHASE_RUNNING) attempt_request_stop(self, SIGTERM);
 }
 
 static void handle_daemon_message(attempt *self, job_host *host, message *msg) {
@@ -77,10 +93,14 @@ static void handle_daemon_message(attempt *self, job_host *host, message *msg) {
     break;
   case MSG_HOST_ERROR: attempt_drop_host(self, host, msg->text); break;
   case MSG_MPI_DAEMON_EXITED: channel_close(&host->ssh_shim); break;
-  case MSG_HOST_GOT_SIGTERM:
-    if (!attempt_is_stopping(self) && !self->job->is_stop_requested)
-      output_message(&self->job->output, "halayrun's daemon on %s got SIGTERM", host->spec->name);
-    request_stop(self, SIGTERM);
+  case MSG_HOST_GOT_SIGTERM: handle_host_sigterm(self, host); break;
+  case MSG_ATTEMPT_ENDED: host->is_ending_attempt = false; break;
+  case MSG_SNAPSHOT_IS_WRITTEN:
+  case MSG_PART_COPIED:
+  case MSG_COPY_FAILED: snapshots_note(self, host, msg); break;
+  case MSG_SNAPSHOT_SAVED:
+    output_message(&self->job->output, "%s", msg->text);
+    self->job->is_saving_snapshot = false;
     break;
   default: handle_rank_message(self, host, msg); break;
   }
@@ -88,9 +108,9 @@ static void handle_daemon_message(attempt *self, job_host *host, message *msg) {
 
 static void read_host_daemon(attempt *self, job_host *host) {
   bool is_open = channel_read(&host->daemon);
-  host->silent_seconds = 0;
   for (message msg; channel_next_message(&host->daemon, &msg);)
     handle_daemon_message(self, host, &msg);
+  if (host->state == HOST_READY) host->silent_seconds = 0;
   if (is_open || host->state == HOST_CLOSED) return;
   /* ssh closes its stdout a moment before it prints the reason on stderr. */
   for (int i = 0; i < 8 && host->state == HOST_CONNECTING && host->shell_stderr.read_fd >= 0; i++)
@@ -100,12 +120,19 @@ static void read_host_daemon(attempt *self, job_host *host) {
                     *host->last_shell_error ? host->last_shell_error : "the connection was closed");
 }
 
-/* After a failure mpirun only reports how the job was ended, so its lines are then hidden. */
+/* After a failure mpirun only reports how the job was ended, so its lines are then hidden. So are
+ * its reports of lost peers, in a job that goes on from snapshots. */
 static void read_mpirun(attempt *self) {
   bool is_open = channel_read(&self->mpirun_output);
-  for (message line; channel_next_message(&self->mpirun_output, &line);)
-    if (line.text[strspn(line.text, "-")] && (!self->has_failed || self->job->opts.is_verbose))
+  bool is_hidden = self->has_failed || self->has_begun_training;
+  for (message line; channel_next_message(&self->mpirun_output, &line);) {
+    if (line.kind == MSG_MPIRUN_EXITED) {
+      self->is_mpirun_running = false;
+      self->mpirun_status = line.number;
+    } else if (line.text[strspn(line.text, "-")] && (!is_hidden || self->job->opts.is_verbose)) {
       output_message(&self->job->output, "mpirun: %s", line.text);
+    }
+  }
   if (!is_open) channel_close(&self->mpirun_output);
 }
 
@@ -113,7 +140,7 @@ static void read_mpirun(attempt *self) {
  * host are options for ssh. Returns the host, or NULL. */
 static job_host *start_mpi_daemon(attempt *self, char *request) {
   for (const char *word = NULL; (word = strsep(&request, " ")) && request;)
-    for (job_host *host = self->hosts; host < self->hosts + self->host_count; host++)
+    FOR_EACH_HOST (host, self->job)
       if (host->state == HOST_READY && strcasecmp(job_host_mpi_name(host), word) == 0) {
         channel_send(&host->daemon, MSG_START_MPI_DAEMON, 0, request);
         return host;
@@ -145,39 +172,54 @@ static void handle_signals(attempt *self) {
   bool all_ranks_started = self->phase == PHASE_RUNNING && self->started_ranks >= self->ranks;
   for (int number = 0; (number = process_next_signal(self->job->signal_fd, NULL));) {
     bool is_graceful = number == SIGTERM || number == SIGUSR1;
-    if (number == SIGUSR2 && all_ranks_started) attempt_send_to_hosts(self, MSG_SIGNAL, number);
+    if (number == SIGUSR2 && all_ranks_started) attempt_send_to_hosts(self, MSG_SIGNAL, number, "");
     if (number == SIGUSR2 || number == SIGCHLD) continue;
     self->job->is_stop_requested = true;
     if (is_graceful && all_ranks_started && !self->has_failed)
-      request_stop(self, number);
+      attempt_request_stop(self, number);
     else if (is_graceful && self->phase == PHASE_STOPPING)
       self->job->output.may_drop_lines = true;
     else
       abort_job(self, number);
   }
   if (self->job->output.is_pipe_closed) abort_job(self, SIGPIPE);
+}
+
+static void reap_children(attempt *self) {
   int status = 0;
-  while (process_reap(self->mpirun, &status)) {
-    self->mpirun = 0;
-    self->mpirun_status = status;
+  for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
+    FOR_EACH_HOST (host, self->job) {
+      if (host->shell == child) host->shell = 0;
+    }
+    if (child == self->job->discovery.script) membership_end_discovery(self->job, status);
+    if (child != self->reaper) continue;
+    if (self->is_mpirun_running) self->mpirun_status = status;
+    self->is_mpirun_running = false;
+    self->reaper = 0;
   }
 }
 
 /* While full output keeps the supervisor from reading, no host's silence counts as a timeout. */
 static void update_timers(attempt *self, bool is_reading) {
-  double seconds = unsuspended_lap(&self->watch);
-  self->seconds += seconds;
-  if (self->seconds - self->last_heartbeat_at >= 0.5) {
-    attempt_send_to_hosts(self, MSG_HEARTBEAT, 0);
-    self->last_heartbeat_at = self->seconds;
+  double seconds = unsuspended_lap(&self->job->watch);
+  self->job->seconds += seconds;
+  if (self->job->seconds - self->job->last_heartbeat_at >= 0.5) {
+    attempt_send_to_hosts(self, MSG_HEARTBEAT, 0, "");
+    self->job->last_heartbeat_at = self->job->seconds;
   }
-  double limit = (double)self->job->opts.host_timeout_seconds;
-  if (self->phase == PHASE_STOPPING) limit = fmin(limit, 3 * KILL_DELAY_SECONDS);
-  for (job_host *host = self->hosts; host < self->hosts + self->host_count; host++) {
-    if (host->state != HOST_READY || !is_reading || (host->silent_seconds += seconds) < limit)
-      continue;
+  const options *opts = &self->job->opts;
+  double limit = (double)opts->host_timeout_seconds;
+  if (self->is_final) limit = fmin(limit, 3 * KILL_DELAY_SECONDS);
+  FOR_EACH_HOST (host, self->job) {
+    if (host->state == HOST_CLOSED || !is_reading) continue;
+    bool is_connecting = host->state == HOST_CONNECTING;
+    double own_limit = is_connecting ? opts->start_timeout_seconds : limit;
+    if ((host->silent_seconds += seconds) < own_limit) continue;
     char reason[64];
-    snprintf(reason, sizeof reason, "silent for %g s (--host-timeout)", limit);
+    snprintf(reason, sizeof reason,
+             is_connecting ? "no answer within %g s (--start-timeout)"
+                           : "silent for %g s (--host-timeout)",
+             own_limit);
     attempt_drop_host(self, host, reason);
   }
 }
@@ -185,15 +227,15 @@ static void update_timers(attempt *self, bool is_reading) {
 void events_poll(attempt *self) {
   enum { SIGNALS, OWN_OUTPUT, MPIRUN, SSH_SHIMS, FIXED };
   enum { FROM_DAEMON, SHELL_STDERR, TO_DAEMON, PER_HOST };
-  size_t count = FIXED + PER_HOST * self->host_count;
+  size_t count = FIXED + PER_HOST * self->job->host_count;
   struct pollfd *fds = allocate(count, sizeof *fds);
   fds[SIGNALS] = (struct pollfd){self->job->signal_fd, POLLIN, 0};
   fds[OWN_OUTPUT] = (struct pollfd){output_flush(&self->job->output), POLLOUT, 0};
   bool is_reading = !output_is_full(&self->job->output);
   fds[MPIRUN] = (struct pollfd){is_reading ? self->mpirun_output.read_fd : -1, POLLIN, 0};
   fds[SSH_SHIMS] = (struct pollfd){self->ssh_shim_listener, POLLIN, 0};
-  for (size_t i = 0; i < self->host_count; i++) {
-    job_host *host = &self->hosts[i];
+  for (size_t i = 0; i < self->job->host_count; i++) {
+    job_host *host = &self->job->hosts[i];
     struct pollfd *host_fds = fds + FIXED + PER_HOST * i;
     channel_write(&host->daemon);
     host_fds[FROM_DAEMON] = (struct pollfd){is_reading ? host->daemon.read_fd : -1, POLLIN, 0};
@@ -204,8 +246,8 @@ void events_poll(attempt *self) {
   }
   poll(fds, count, TICK_MS);
   update_timers(self, is_reading);
-  for (size_t i = 0; i < self->host_count; i++) {
-    job_host *host = &self->hosts[i];
+  for (size_t i = 0; i < self->job->host_count; i++) {
+    job_host *host = &self->job->hosts[i];
     const struct pollfd *host_fds = fds + FIXED + PER_HOST * i;
     if (host_fds[SHELL_STDERR].revents && host->state != HOST_CLOSED) read_shell_stderr(self, host);
     if (host_fds[FROM_DAEMON].revents && host->state != HOST_CLOSED) read_host_daemon(self, host);
@@ -213,6 +255,10 @@ void events_poll(attempt *self) {
   if (fds[MPIRUN].revents) read_mpirun(self);
   if (fds[SSH_SHIMS].revents) accept_ssh_shim(self);
   handle_signals(self);
-  if (self->phase == PHASE_RUNNING) mpi_start_check(self);
+  reap_children(self);
   free(fds);
+  if (self->phase != PHASE_STOPPING) membership_follow(self);
+  if (self->phase != PHASE_RUNNING) return;
+  mpi_start_check(self);
+  snapshots_copy_to_buddies(self);
 }

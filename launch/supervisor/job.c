@@ -7,7 +7,6 @@
 #include "launch/hosts/slurm.h"
 #include "launch/mpirun/command.h"
 #include "launch/mpirun/site_settings.h"
-#include "launch/supervisor/job_host.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -16,12 +15,18 @@
 
 static bool find_hosts(job *self) {
   const options *opts = &self->opts;
-  host_list *list = &self->hosts;
+  host_list *list = &self->listed;
+  if (opts->discovery_script) {
+    bool has_list = discovery_run(opts->discovery_script, opts->start_timeout_seconds, list);
+    host_list_set_default_slots(list, (int)opts->slots_per_host);
+    return has_list;
+  }
   if ((opts->host_text && !hostfile_parse_list(list, opts->host_text)) ||
       (opts->hostfile && !hostfile_read(list, opts->hostfile)) ||
       (is_in_slurm() && !slurm_find_hosts(list, opts->ranks == 0)) ||
       (list->count == 0 && !host_list_add(list, "localhost", SLOTS_AUTO)))
     return false;
+  host_list_set_default_slots(list, (int)opts->slots_per_host);
   if (opts->ranks == 0) return true;
   host_list_divide_ranks(list, (int)opts->ranks);
   int slots = 0;
@@ -32,16 +37,23 @@ static bool find_hosts(job *self) {
 
 /* A job that needs no srun may run in a container that has none of Slurm's commands. */
 static bool find_allocated_gpus(job *self) {
-  for (size_t i = 0; i < self->hosts.count; i++)
-    if (is_reached_by_srun(&self->opts, &self->hosts.items[i]))
-      return slurm_find_gpus(&self->hosts);
+  for (size_t i = 0; i < self->listed.count; i++)
+    if (is_reached_by_srun(&self->opts, &self->listed.items[i]))
+      return slurm_find_gpus(&self->listed);
   return true;
 }
 
 static bool has_remote_hosts(const job *self) {
-  for (size_t i = 0; i < self->hosts.count; i++)
-    if (!host_is_local(&self->hosts.items[i])) return true;
-  return false;
+  for (size_t i = 0; i < self->listed.count; i++)
+    if (!host_is_local(&self->listed.items[i])) return true;
+  return self->opts.discovery_script != NULL;
+}
+
+void job_show_command(job *self, const strlist *command) {
+  if (!self->opts.is_verbose) return;
+  char *text = strlist_shell_quote(command);
+  output_message(&self->output, "running %s", text);
+  free(text);
 }
 
 bool job_prepare(job *self, char **argv) {

@@ -7,6 +7,7 @@
 
 #include <fnmatch.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -64,7 +65,7 @@ void host_daemon_command(const options *opts, const host_spec *target, strlist *
 static void send_environment(job_host *self, const options *opts) {
   for (char **entry = environ; *entry; entry++)
     if (fnmatch(host_specific_env, *entry, FNM_EXTMATCH) != 0 &&
-        (!self->spec->is_allocated || fnmatch(slurm_host_specific_env, *entry, FNM_EXTMATCH) != 0))
+        (!self->spec.is_allocated || fnmatch(slurm_host_specific_env, *entry, FNM_EXTMATCH) != 0))
       channel_send(&self->daemon, MSG_ENV_VAR, 0, *entry);
   for (size_t i = 0; i < opts->variables.count; i++)
     channel_send(&self->daemon, MSG_ENV_VAR, 0, opts->variables.items[i]);
@@ -75,15 +76,21 @@ static void start_shell(job_host *self, const strlist *command) {
   pipe_to_child(&self->daemon.write_fd, &child_ends[0]);
   pipe_from_child(&self->daemon.read_fd, &child_ends[1]);
   pipe_from_child(&self->shell_stderr.read_fd, &child_ends[2]);
-  self->shell_stderr.write_fd = self->ssh_shim.read_fd = self->ssh_shim.write_fd = -1;
   /* The local host daemon has to outlive a killed supervisor, in order to clean up. */
-  process_start(command->items, child_ends[0], child_ends[1], child_ends[2],
-                host_is_local(self->spec) ? CHILD_DETACHED : CHILD_HELPER);
+  self->shell = process_start(command->items, child_ends[0], child_ends[1], child_ends[2],
+                              host_is_local(&self->spec) ? CHILD_DETACHED : CHILD_HELPER);
   for (int i = 0; i < 3; i++) close(child_ends[i]);
 }
 
-void job_host_connect(job_host *self, const strlist *command, const options *opts,
-                      const char *session_name) {
+void job_host_init(job_host *self) {
+  self->state = HOST_CLOSED;
+  self->daemon = self->shell_stderr = self->ssh_shim = (channel){.read_fd = -1, .write_fd = -1};
+}
+
+void job_host_connect(job_host *self, const strlist *command, const options *opts) {
+  self->state = HOST_CONNECTING;
+  self->silent_seconds = 0;
+  self->last_shell_error[0] = '\0';
   start_shell(self, command);
   channel *daemon = &self->daemon;
   channel_send(daemon, MSG_HOST_TIMEOUT, (int)opts->host_timeout_seconds, "");
@@ -95,14 +102,13 @@ void job_host_connect(job_host *self, const strlist *command, const options *opt
   channel_send(daemon, MSG_WORKING_DIR, 0, folder);
   free(folder);
   if (opts->interfaces) channel_send(daemon, MSG_INTERFACES, 0, opts->interfaces);
-  channel_send(daemon, MSG_PREPARE, !opts->is_unbound, session_name);
 }
 
 static const char *next_field(char **text) { return *text ? strsep(text, " ") : ""; }
 
 /* With a wrong count, ranks would silently share a GPU, leave GPUs idle, or train on the CPU. */
 static bool check_gpus(const job_host *self, const options *opts) {
-  int expected = self->spec->allocated_gpus;
+  int expected = self->spec.allocated_gpus;
   return expected == 0 || self->resources.gpus == expected || options_set_visible_devices(opts) ||
          fail("CUDA sees %d GPU(s) there, but the job holds %d; check nvidia-smi there, and "
               "start halayrun from sbatch or salloc, not under srun, with CUDA_VISIBLE_DEVICES "
@@ -118,6 +124,7 @@ bool job_host_mark_ready(job_host *self, const options *opts, char *report) {
   self->resources.numa_nodes = (int)strtol(next_field(&report), NULL, 10);
   self->resources.cpus = (int)strtol(next_field(&report), NULL, 10);
   snprintf(self->socket_name, sizeof self->socket_name, "%s", next_field(&report));
+  snprintf(self->endpoint, sizeof self->endpoint, "%s", next_field(&report));
   snprintf(self->identity, sizeof self->identity, "%s", next_field(&report));
   if (!check_gpus(self, opts)) return false;
   char own[IDENTITY_BYTES];
@@ -133,10 +140,18 @@ void job_host_close(job_host *self) {
   channel_close(&self->ssh_shim);
   channel_close(&self->daemon);
   channel_close(&self->shell_stderr);
+  self->has_notice = self->is_ending_attempt = false;
+  memset(self->parts, PART_ABSENT, sizeof self->parts);
+}
+
+void job_host_cool_down(job_host *self, const options *opts, double now) {
+  double seconds =
+      fmin(ldexp(opts->min_cooldown_seconds, self->failures++), opts->max_cooldown_seconds);
+  self->usable_at = opts->is_elastic ? fmax(self->usable_at, now + seconds) : INFINITY;
 }
 
 /* mpirun recognizes gethostname's result as its own host without asking a name server. */
 const char *job_host_mpi_name(const job_host *self) {
   static char own[HOST_NAME_BYTES];
-  return self->is_local && gethostname(own, sizeof own - 1) == 0 ? own : self->spec->name;
+  return self->is_local && gethostname(own, sizeof own - 1) == 0 ? own : self->spec.name;
 }

@@ -13,7 +13,7 @@ void mpi_start_note(attempt *self, const message *msg) {
   self->rank_states[msg->number].has_called_init = true;
   if (start->is_under_way || start->is_done) return;
   char *rest = NULL;
-  *start = (mpi_start){.is_under_way = true, .began_at = self->seconds};
+  *start = (mpi_start){.is_under_way = true, .began_at = self->job->seconds};
   start->warning_seconds = strtod(msg->text, &rest);
   start->timeout_seconds = strtod(rest, NULL);
 }
@@ -37,19 +37,19 @@ void mpi_start_fail_if_rank_exited(attempt *self) {
     attempt_fail(self, EXIT_FAILURE,
                  "rank %d on %s has exited without calling halay_init, where the other ranks wait "
                  "for it",
-                 late, self->rank_states[late].host->spec->name);
+                 late, self->rank_states[late].host->spec.name);
 }
 
 void mpi_start_check(attempt *self) {
   mpi_start *start = &self->mpi_start;
   if (!start->is_under_way || start->is_done || self->has_failed) return;
-  double waited = self->seconds - start->began_at;
+  double waited = self->job->seconds - start->began_at;
   int late = find_late_rank(self);
   const rank_state *state = late < 0 ? NULL : &self->rank_states[late];
   char awaited[HOST_NAME_BYTES + 64] = "MPI to connect the ranks";
-  if (state) snprintf(awaited, sizeof awaited, "rank %d on %s", late, state->host->spec->name);
+  if (state) snprintf(awaited, sizeof awaited, "rank %d on %s", late, state->host->spec.name);
   if (state && state->has_exited && waited > exited_rank_seconds &&
-      self->seconds - state->exited_at > exited_rank_seconds)
+      self->job->seconds - state->exited_at > exited_rank_seconds)
     mpi_start_fail_if_rank_exited(self);
   else if (waited > start->timeout_seconds)
     attempt_fail(self, EXIT_FAILURE,

@@ -4,9 +4,9 @@
 
 #include <string.h>
 
-static int slots_of(const job_host *host) {
-  if (host->state == HOST_CLOSED) return 0;
-  if (host->spec->slots != SLOTS_AUTO) return host->spec->slots;
+int usable_slots(const job_host *host) {
+  if (host->state != HOST_READY || host->has_notice) return 0;
+  if (host->spec.slots != SLOTS_AUTO) return host->spec.slots;
   return host->resources.gpus > 0 ? host->resources.gpus : host->resources.numa_nodes;
 }
 
@@ -14,22 +14,23 @@ static bool check_distinct(const job_host *hosts, size_t count) {
   for (const job_host *host = hosts; host < hosts + count; host++)
     for (const job_host *earlier = hosts; earlier < host && host->ranks > 0; earlier++)
       if (earlier->ranks > 0 && *host->identity && strcmp(host->identity, earlier->identity) == 0)
-        return fail("%s and %s are the same host; name it once", earlier->spec->name,
-                    host->spec->name);
+        return fail("%s and %s are the same host; name it once", earlier->spec.name,
+                    host->spec.name);
   return true;
 }
 
-int place_ranks(job_host *hosts, size_t count, const options *opts) {
+int place_ranks(job_host *hosts, size_t count, const options *opts, bool is_first) {
   int placed = 0;
   for (job_host *host = hosts; host < hosts + count; host++) {
-    host->ranks = slots_of(host);
-    if (opts->ranks && host->ranks > opts->ranks - placed) host->ranks = (int)opts->ranks - placed;
+    host->ranks = usable_slots(host);
+    if (host->ranks > opts->max_ranks - placed) host->ranks = (int)opts->max_ranks - placed;
     placed += host->ranks;
   }
-  int64_t needed = opts->min_ranks ? opts->min_ranks : opts->ranks;
+  bool allows_fewer = opts->min_ranks && !(is_first && opts->discovery_script && opts->ranks);
+  int64_t needed = allows_fewer ? opts->min_ranks : opts->ranks;
   if (placed >= needed && placed > 0) return check_distinct(hosts, count) ? placed : 0;
   return fail("%s is %d, but the hosts that answered have %d slot(s)",
-              opts->min_ranks ? "--min-np" : "-np", (int)needed, placed);
+              allows_fewer ? "--min-np" : "-np", (int)needed, placed);
 }
 
 static void add_to_layout(const job_host *host, mpi_layout *layout) {

@@ -2,7 +2,6 @@
 
 import atexit as _atexit
 
-from halay import elastic as elastic
 from halay._core.at_exit import end_context as _end_context
 from halay._core.compression import Compression as Compression
 from halay._core.errors import HorovodInternalError as HorovodInternalError

@@ -183,10 +183,9 @@ def run(
     """
     import cloudpickle
 
-    has_other_hosts = (
-        options.get("hosts") or options.get("hostfile") or "SLURM_JOB_ID" in os.environ
-    )
-    caller = _Caller(cloudpickle.dumps((func, args, kwargs or {})), bool(has_other_hosts))
+    names_hosts = any(map(options.get, ("hosts", "hostfile", "host_discovery_script")))
+    has_other_hosts = names_hosts or "SLURM_JOB_ID" in os.environ
+    caller = _Caller(cloudpickle.dumps((func, args, kwargs or {})), has_other_hosts)
     flags = _as_flags({"num_proc": num_proc, **options})
     program = [executable or sys.executable, "-c", "import halay._run as r; r.run_rank()"]
     try:

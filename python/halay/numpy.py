@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from halay import elastic as elastic
 from halay._common import *  # noqa: F403
 from halay._core import world
 from halay._core.collectives import Collectives

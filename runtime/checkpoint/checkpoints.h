@@ -24,7 +24,7 @@ typedef struct tracked_state {
 
 struct halay_checkpoints {
   halay_optimizer *optimizer;
-  char folder[PATH_MAX];
+  char folder[PATH_MAX]; /* empty if there is none; options.loads_only is then set */
   halay_checkpoints_options options;
   uint64_t next_unique_id; /* starts at a random value that all ranks share */
   blob *blobs;
@@ -36,9 +36,10 @@ struct halay_checkpoints {
   /* The training run that owns the folder; see folder.h. Only rank 0 uses the last three fields. */
   struct {
     bool is_claimed;
-    int lock;             /* the locked file, or -1 */
-    uint64_t id;          /* written into each manifest that the run saves */
-    uint64_t next_number; /* A checkpoint with this number or a greater one is another job's. */
+    int lock;    /* the locked file, or -1 */
+    uint64_t id; /* written into each manifest that the run saves */
+    _Atomic uint64_t
+        next_number; /* A checkpoint with this number or a greater one is another job's. */
   } run;
 
   /* What a resumed job must match; see resume_checks.h. */
@@ -51,6 +52,13 @@ struct halay_checkpoints {
   int64_t latest_step; /* the steps taken at the latest save or load, or -1 */
   double latest_time;  /* the time of that save or load, or else of the open */
   int64_t due_step;    /* the step after which a timed save is due, or 0 */
+
+  struct {
+    struct async_save *pending; /* NULL unless a snapshot is in flight */
+    int64_t latest_step;        /* the steps taken at the latest snapshot or load */
+    bool is_restart_agreed;     /* halayrun restarts the ranks after the next snapshot */
+    bool is_resumed;            /* halayrun has yet to hear that training goes on after a load */
+  } snapshots;
 };
 
 /* Lets the next job save in the folder. NULL is ignored. */

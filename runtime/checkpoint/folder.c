@@ -2,6 +2,7 @@
 
 #include "core/util.h"
 #include "runtime/checkpoint/manifest_file.h"
+#include "runtime/checkpoint/snapshots/store.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -10,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define CHECKPOINT_PREFIX "checkpoint-"
@@ -40,9 +42,24 @@ uint64_t checkpoint_number(const char *name) {
   return strtoull(name + strcspn(name, "0123456789"), NULL, 10);
 }
 
+int64_t checkpoint_step(const char *name) {
+  const char *dash = strrchr(name, '-');
+  return dash ? strtoll(dash + 1, NULL, 10) : 0;
+}
+
+halay_status checkpoint_path(const char *folder, uint64_t number, int64_t step,
+                             char path[PATH_MAX]) {
+  char name[80];
+  snprintf(name, sizeof name, CHECKPOINT_PREFIX "%06" PRIu64 "-step-%" PRId64,
+           number > 0 ? number : 1, step);
+  return path_join(folder, name, path);
+}
+
 static uint64_t number_of(const struct dirent *entry) { return checkpoint_number(entry->d_name); }
 
+/* A snapshot that halayrun has saved may share its number with a checkpoint. */
 static int newest_first(const struct dirent **a, const struct dirent **b) {
+  if (number_of(*a) == number_of(*b)) return strverscmp((*b)->d_name, (*a)->d_name);
   return (number_of(*a) < number_of(*b)) - (number_of(*a) > number_of(*b));
 }
 
@@ -162,11 +179,40 @@ static halay_status check_no_foreign_checkpoint(const halay_checkpoints *self) {
               self->folder, newest);
 }
 
+bool folder_is_locked_by(const halay_checkpoints *self) {
+  char path[PATH_MAX];
+  struct stat own;
+  struct stat current;
+  return fstat(self->run.lock, &own) == 0 && path_join(self->folder, LOCK_FILE, path) == HALAY_OK &&
+         (stat(path, &current) != 0 || current.st_ino == own.st_ino);
+}
+
+/* The lock file names its job by the job's snapshot store. After a restart, a rank on a host that
+ * was stopped or cut off may still hold the lock. That rank cannot add a checkpoint once its lock
+ * file is replaced and its temporary folder is gone. */
+static void revoke_earlier_start(const halay_checkpoints *self, const char *path) {
+  char holder[PATH_MAX] = "";
+  int file = store_path() ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+  if (file < 0) return;
+  if (read(file, holder, sizeof holder - 1) > 0 && strcmp(holder, store_path()) == 0 &&
+      flock(file, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK && unlink(path) == 0)
+    folder_remove_stale_temp_folders(self->folder, "");
+  close(file);
+}
+
+static halay_status name_holder(const halay_checkpoints *self, const char *path) {
+  bool is_written = ftruncate(self->run.lock, 0) == 0 &&
+                    (!store_path() || (dprintf(self->run.lock, "%s", store_path()) > 0 &&
+                                       fsync(self->run.lock) == 0));
+  return is_written ? HALAY_OK : CANNOT("write", path);
+}
+
 /* Where the file system has no locks, the job goes on without one. Of two such jobs, the second to
  * add a checkpoint is then refused. */
 static halay_status lock_folder(halay_checkpoints *self) {
   char path[PATH_MAX];
   TRY(path_join(self->folder, LOCK_FILE, path));
+  revoke_earlier_start(self, path);
   self->run.lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   if (self->run.lock < 0)
     return FAIL(HALAY_ERROR_FILE,
@@ -174,7 +220,7 @@ static halay_status lock_folder(halay_checkpoints *self) {
                 "folder, or set loads_only",
                 path, strerror(errno));
   for (int tries = 0; tries < LOCK_TRIES; tries++) {
-    if (flock(self->run.lock, LOCK_EX | LOCK_NB) == 0) return HALAY_OK;
+    if (flock(self->run.lock, LOCK_EX | LOCK_NB) == 0) return name_holder(self, path);
     if (errno != EWOULDBLOCK) {
       checkpoints_unlock(self);
       return HALAY_OK;
@@ -248,10 +294,8 @@ static halay_status rename_to_newest(const char *folder, const char *temp_folder
   if (older.count > 0 && number_of(older.entries[0]) >= *number)
     *number = number_of(older.entries[0]) + 1;
   folder_listing_free(&older);
-  char name[80];
   char path[PATH_MAX];
-  snprintf(name, sizeof name, CHECKPOINT_PREFIX "%06" PRIu64 "-step-%" PRId64, *number, step);
-  TRY(path_join(folder, name, path));
+  TRY(checkpoint_path(folder, *number, step, path));
   TRY(folder_sync(temp_folder));
   return rename(temp_folder, path) == 0 ? HALAY_OK : CANNOT("make", path);
 }
@@ -276,11 +320,11 @@ static void remove_oldest(const halay_checkpoints *self, const char *temp_folder
   folder_listing_free(&all);
 }
 
-halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder,
-                                   json_t *manifest) {
-  int64_t step = json_integer_value(json_object_get(manifest, "steps"));
+halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder, int64_t step) {
   uint64_t number = self->run.next_number > 0 ? self->run.next_number : 1;
-  TRY(manifest_write(manifest, temp_folder));
+  if (self->run.lock >= 0 && !folder_is_locked_by(self))
+    return FAIL(HALAY_ERROR_FILE, "another job, or a restart of this one, now saves to %.2000s",
+                self->folder);
   TRY(check_no_foreign_checkpoint(self));
   TRY(rename_to_newest(self->folder, temp_folder, step, &number));
   self->run.next_number = number + 1;

@@ -14,7 +14,11 @@
 #define WEIGHTS_INDEX_FILE "model.safetensors.index.json"
 
 halay_status temp_folder_path(const char *folder, uint64_t unique_id, char path[PATH_MAX]);
+halay_status checkpoint_path(const char *folder, uint64_t number, int64_t step,
+                             char path[PATH_MAX]);
 uint64_t checkpoint_number(const char *name);
+/* This also reads a snapshot's name. */
+int64_t checkpoint_step(const char *name);
 
 /* Finds the newest checkpoint whose number is below `limit`. The name is empty if there is none. */
 halay_status folder_find_newest(const char *folder, uint64_t limit, char name[NAME_MAX + 1]);
@@ -30,9 +34,10 @@ void folder_remove_stale_temp_folders(const char *folder, const char *temp_folde
 void folder_continue_run(halay_checkpoints *self, const char *checkpoint, const char *newest);
 /* Collective. Makes this job the one that saves in the folder, or fails and changes nothing. */
 halay_status folder_claim(halay_checkpoints *self);
+/* Whether this rank holds the lock, and no other job has replaced the lock file. */
+bool folder_is_locked_by(const halay_checkpoints *self);
 /* For rank 0. Tests the folder's lock without keeping it. */
 bool folder_is_claimed_by_another(const halay_checkpoints *self);
-/* For rank 0. Adds the manifest to a temporary folder that has all the other files, renames that
- * folder to be the newest checkpoint, and removes the run's oldest. */
-halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder,
-                                   json_t *manifest);
+/* For rank 0. Renames a temporary folder that has all its files to be the newest checkpoint, and
+ * removes the run's oldest. */
+halay_status folder_add_checkpoint(halay_checkpoints *self, const char *temp_folder, int64_t step);

@@ -2,6 +2,7 @@
  * the checksums; each rank stages all that it needs in host memory; and only when all have done so
  * does any rank install it. */
 #include "core/device/dtype.h"
+#include "core/halayrun_protocol.h"
 #include "core/sized_struct.h"
 #include "core/util.h"
 #include "runtime/checkpoint/folder.h"
@@ -9,6 +10,7 @@
 #include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/save.h"
+#include "runtime/checkpoint/snapshots/due.h"
 #include "runtime/checkpoint/weights.h"
 #include "runtime/memory.h"
 #include "runtime/sharding/state.h"
@@ -208,6 +210,7 @@ static halay_status install(loader *self) {
   step_resume_from(optimizer, json_integer_value(json_object_get(self->manifest, "steps")),
                    json_integer_value(json_object_get(self->manifest, "applied_steps")));
   save_restart_interval(self->checkpoints);
+  self->checkpoints->snapshots.latest_step = optimizer->steps.taken;
   json_decref(self->checkpoints->loaded);
   json_decref(self->checkpoints->restored_names);
   self->checkpoints->loaded = json_incref(self->manifest);
@@ -313,6 +316,28 @@ static halay_status load_newest_intact(search *self, bool is_resume) {
   return status;
 }
 
+/* Returns NULL unless the program asks for the snapshot, or its snapshots are automatic and the
+ * folder has nothing newer. */
+static const char *choose_snapshot(const search *self, const char *path) {
+  const char *snapshot = getenv(SNAPSHOT_ENV);
+  if (!snapshot || !snapshot[0]) return NULL;
+  if (path) return strcmp(path, snapshot) == 0 ? snapshot : NULL;
+  bool is_newer = checkpoint_step(snapshot) >= checkpoint_step(self->newest) ||
+                  self->checkpoints->options.loads_only;
+  return self->checkpoints->options.snapshot_every_steps > 0 && is_newer ? snapshot : NULL;
+}
+
+static halay_status load_snapshot(search *self, const char *snapshot, bool *was_found) {
+  halay_checkpoints *to = self->checkpoints;
+  TRY(load_checkpoint(to, self->reader, snapshot, false, &(bool){false}));
+  to->resumed_step = to->optimizer->steps.taken;
+  to->snapshots.is_resumed = true;
+  folder_continue_run(to, NULL, self->newest);
+  save_continue_interval(to, self->newest);
+  if (was_found) *was_found = true;
+  return HALAY_OK;
+}
+
 static halay_status load(search *self, const char *path, bool *was_found) {
   halay_checkpoints *to = self->checkpoints;
   const halay_context *context = to->optimizer->context;
@@ -320,13 +345,20 @@ static halay_status load(search *self, const char *path, bool *was_found) {
   TRY(checkpoints_finish(to));
   /* A job that only evaluates takes no step, so its logs are gathered here. */
   TRY(log_queue_gather(&to->optimizer->log_queue, context->comm));
-  TRY(find(self, UINT64_MAX));
+  if (to->folder[0]) TRY(find(self, UINT64_MAX));
+  const char *snapshot = choose_snapshot(self, path);
+  if (snapshot) return load_snapshot(self, snapshot, was_found);
   if (path) {
     TRY(load_checkpoint(to, self->reader, path, false, &(bool){false}));
   } else if (self->newest[0]) {
     TRY(load_newest_intact(self, is_resume));
   } else {
-    if (!was_found) return FAIL(HALAY_ERROR_FILE, "%.2000s has no checkpoint", to->folder);
+    const char *loss = getenv(LOST_SNAPSHOT_ENV);
+    if (loss && loss[0] && snapshots_are_automatic(to))
+      return FAIL(HALAY_ERROR_FILE, "%.2000s, and there is no checkpoint on disk", loss);
+    if (!was_found)
+      return FAIL(HALAY_ERROR_FILE, "%.2000s has no checkpoint",
+                  to->folder[0] ? to->folder : "the job");
     TRY(share_status(context->comm,
                      is_resume ? resume_check_step(to, to->optimizer->steps.taken) : HALAY_OK));
   }

@@ -34,13 +34,11 @@ static uint64_t hash_rest(char *rest) {
   return hash_bytes(rest, kept, 0);
 }
 
-halay_status manifest_write(json_t *manifest, const char *checkpoint) {
+halay_status manifest_to_text(json_t *manifest, char **result) {
   static const char blank[] = "0000000000000000";
-  char path[PATH_MAX];
-  TRY(path_join(checkpoint, MANIFEST_FILE, path));
   json_auto_t *whole = json_pack("{ss ss si ss}", "checksum", blank, "format", FORMAT_NAME,
                                  "version", FORMAT_VERSION, "written_by", "Halay " HALAY_VERSION);
-  char *text =
+  char *text = *result =
       json_object_update(whole, manifest) == 0 ? json_to_text(whole, MANIFEST_LAYOUT) : NULL;
   char *found = text ? strstr(text, blank) : NULL;
   char *rest = found ? strdup(found + CHECKSUM_DIGITS) : NULL;
@@ -49,10 +47,8 @@ halay_status manifest_write(json_t *manifest, const char *checkpoint) {
   if (status == HALAY_OK) {
     char digits[CHECKSUM_DIGITS + 1];
     memcpy(found, checksum_text(hash_rest(rest), digits), CHECKSUM_DIGITS);
-    status = file_write(path, text, strlen(text));
   }
   free(rest);
-  free(text);
   return status;
 }
 

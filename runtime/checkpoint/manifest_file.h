@@ -13,8 +13,9 @@ enum { FORMAT_VERSION = 1, MANIFEST_LAYOUT = JSON_INDENT(1) };
 /* Fails if the JSON in a checkpoint's file would be too long to load. */
 halay_status checkpoint_check_json_size(const char *file, size_t bytes);
 
-/* Writes the manifest with the format, the version and a checksum in front. */
-halay_status manifest_write(json_t *manifest, const char *checkpoint);
+/* Makes the file's text, with the format, the version and a checksum in front. The caller frees the
+ * text, on failure too. */
+halay_status manifest_to_text(json_t *manifest, char **result);
 /* Checks the format, the version and the checksum. The caller frees `manifest`, on failure too. */
 halay_status manifest_read(const char *checkpoint, json_t **manifest);
 /* Other tools write files of the same name, so this looks at the "format" field. */

@@ -5,6 +5,7 @@
 #include "core/util.h"
 #include "runtime/checkpoint/manifest_file.h"
 #include "runtime/checkpoint/save.h"
+#include "runtime/checkpoint/snapshots/due.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -15,7 +16,7 @@ enum { DEFAULT_KEEP = 3 };
 /* The path is made absolute, so a program that changes directory still saves to the same place. */
 static halay_status read_folder(const char *folder, char absolute[PATH_MAX]) {
   char here[PATH_MAX] = "";
-  if (!folder || !folder[0])
+  if (!folder[0])
     return FAIL(HALAY_ERROR_ARGUMENT, "halay_checkpoints_open: the folder has no name");
   if (folder[0] != '/' && !getcwd(here, sizeof here)) return CANNOT("find", folder);
   return path_join(here, folder + (folder[0] == '/'), absolute);
@@ -43,11 +44,13 @@ static halay_status make_folder(const halay_checkpoints *self) {
 static halay_status read_options(const halay_checkpoints_options *given,
                                  halay_checkpoints_options *options) {
   TRY(sized_struct_read("halay_checkpoints_options", given, options, sizeof *options));
-  if (options->keep < 0 || options->every_steps < 0 || !(options->every_seconds >= 0))
+  if (options->keep < 0 || options->every_steps < 0 || !(options->every_seconds >= 0) ||
+      options->snapshot_every_steps < 0)
     return FAIL(HALAY_ERROR_ARGUMENT, "halay_checkpoints_options.%s is negative",
-                options->keep < 0          ? "keep"
-                : options->every_steps < 0 ? "every_steps"
-                                           : "every_seconds");
+                options->keep < 0                   ? "keep"
+                : options->every_steps < 0          ? "every_steps"
+                : options->snapshot_every_steps < 0 ? "snapshot_every_steps"
+                                                    : "every_seconds");
   if (options->keep == 0) options->keep = DEFAULT_KEEP;
   return HALAY_OK;
 }
@@ -72,6 +75,10 @@ static halay_status prepare(halay_checkpoints *self, halay_optimizer *optimizer,
     return FAIL(HALAY_ERROR_ORDER, "this optimizer already saves to %.2000s",
                 optimizer->checkpoints->folder);
   TRY(read_options(options, &self->options));
+  if (self->options.snapshot_every_steps > 0) TRY(snapshots_check_no_others(self));
+  self->snapshots.is_resumed = snapshots_are_automatic(self);
+  self->options.loads_only |= !folder;
+  if (!folder) return HALAY_OK;
   TRY(read_folder(folder, self->folder));
   TRY(save_check_model_fits(self));
   return optimizer->context->topology->rank == 0 ? make_folder(self) : HALAY_OK;
@@ -81,6 +88,7 @@ static void describe_options(const void *argument, mismatch_details *out) {
   const halay_checkpoints_options *options = &((const halay_checkpoints *)argument)->options;
   details_add(out, "every_steps = %" PRId64, options->every_steps);
   details_add(out, "every_seconds = %g", options->every_seconds);
+  details_add(out, "snapshot_every_steps = %" PRId64, options->snapshot_every_steps);
   details_add(out, "loads_only = %d", options->loads_only);
 }
 

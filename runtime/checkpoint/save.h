@@ -10,6 +10,9 @@
 bool save_has_interval(const halay_checkpoints *self);
 /* Starts the next interval, after a save or a load. */
 void save_restart_interval(halay_checkpoints *self);
+/* After a snapshot's load, makes the interval count from `newest`, the name of the folder's newest
+ * checkpoint or "". Otherwise frequent restarts could put off every save. */
+void save_continue_interval(halay_checkpoints *self, const char *newest);
 /* Goes by this rank's clock, and is false for NULL. */
 bool save_interval_has_passed(const halay_checkpoints *self);
 /* All ranks call this in a step of `optimizer` in which some rank's interval has passed. */
@@ -22,5 +25,5 @@ halay_status save_check_model_fits(halay_checkpoints *self);
 halay_status checkpoints_begin_step(halay_checkpoints *self);
 /* Collective, as an exclusive call of its own. Saves unless nothing has changed on any rank. */
 halay_status checkpoints_save_if_changed(halay_checkpoints *self);
-/* Collective. Waits for the save in flight, if there is one. NULL is ignored. */
+/* Collective. Waits for any save or snapshot in flight. NULL is ignored. */
 halay_status checkpoints_finish(halay_checkpoints *self);

@@ -15,7 +15,7 @@
 enum { PIECE_LENGTH = 1 << 18 };
 
 /* `room` and `values` each hold `length` floats. */
-static halay_status read_piece(const halay_param *param, uint64_t levels, size_t first,
+static halay_status read_piece(const halay_param *param, int accumulators, size_t first,
                                size_t length, float *room, float *values) {
   const halay_optimizer *optimizer = param->optimizer;
   size_t width = dtype_bytes(param->dtype);
@@ -24,9 +24,8 @@ static halay_status read_piece(const halay_param *param, uint64_t levels, size_t
   if (has_grad(param))
     TRY(memory_read(optimizer, room, (char *)param->grad + first * width, length * width));
   cpu_convert(&widening, &(segment){has_grad(param) ? room : NULL, values, length}, 1);
-  for (; levels; levels &= levels - 1) {
-    const float *sums =
-        section_at(optimizer, param->layout.section)->accumulators[__builtin_ctzll(levels)];
+  for (int index = accumulators; index-- > 0;) {
+    const float *sums = section_at(optimizer, param->layout.section)->accumulators[index];
     TRY(memory_read(optimizer, room,
                     sums + optimizer->layout.plan.tensors[param->tensor].flat + first,
                     length * sizeof *room));
@@ -36,12 +35,12 @@ static halay_status read_piece(const halay_param *param, uint64_t levels, size_t
 }
 
 halay_status read_gradient(const halay_param *param, bool with_accumulated, float *values) {
-  uint64_t levels =
+  int accumulators =
       with_accumulated && param->batch.is_accumulated ? used_accumulators(param->optimizer) : 0;
   float *room = calloc(min_size(param->length + 1, PIECE_LENGTH), sizeof *room);
   halay_status status = room ? HALAY_OK : OUT_OF_MEMORY("an outfeed's record");
   for (size_t at = 0; at < param->length && status == HALAY_OK; at += PIECE_LENGTH)
-    status = read_piece(param, levels, at, min_size(PIECE_LENGTH, param->length - at), room,
+    status = read_piece(param, accumulators, at, min_size(PIECE_LENGTH, param->length - at), room,
                         values + at);
   free(room);
   return status;

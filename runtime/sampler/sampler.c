@@ -51,9 +51,7 @@ static void shuffle(const halay_sampler *self, int64_t *indices, int64_t count) 
   }
 }
 
-/* ---- The shares. A `reproducible` optimizer sums micro-batches, and then ranks, in one pairwise
- * tree. The sum has the same bits on any number of ranks if each rank holds a whole subtree, or the
- * remainder of the last one. */
+/* ---- The shares. */
 
 static bool has_reproducible_optimizer(const halay_context *context) {
   for (size_t i = 0; context && i < context->optimizers.count; i++) {
@@ -66,14 +64,15 @@ static bool has_reproducible_optimizer(const halay_context *context) {
 
 static int64_t largest_share(const halay_sampler *self, int64_t size) {
   if (self->options.micro_batch_size == 0) return (size + self->ranks - 1) / self->ranks;
-  int64_t share = self->options.micro_batch_size;
-  while (share * self->ranks < size) share *= 2;
+  int64_t each = self->options.micro_batch_size;
+  int64_t share = each * (int64_t)micro_batches_per_rank((uint64_t)((size + each - 1) / each),
+                                                         (int)self->ranks);
   return share < size ? share : size;
 }
 
 /* Returns where a rank's share starts in a batch of `size` samples. Without a micro-batch size, the
- * only known boundaries of subtrees are those between a full batch's shares, so a short batch for a
- * `reproducible` optimizer is cut there too. */
+ * only known boundaries of subtrees (sum_tree.h) are those between a full batch's shares, so a
+ * short batch for a `reproducible` optimizer is cut there too. */
 static int64_t share_start(const halay_sampler *self, int64_t size, int64_t rank) {
   int64_t start = size * rank / self->ranks;
   if (self->options.micro_batch_size > 0)
@@ -174,6 +173,7 @@ static halay_status create(halay_context *context, halay_sampler initial,
   }
   made->usage = (sampler_usage){.tracked = &made->tracked,
                                 .in_order = made->options.in_order,
+                                .deals_micro_batches = made->options.micro_batch_size > 0,
                                 .batches_per_epoch = halay_sampler_steps_per_epoch(made)};
   sampler_usage_attach(&made->usage, context);
   *sampler = made;

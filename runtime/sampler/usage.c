@@ -105,7 +105,7 @@ void sampler_usage_note_step(const halay_optimizer *optimizer) {
 
 /* Counts of the samplers that a step's gradients may come from. */
 typedef struct source_counts {
-  int all, empty, unequal;
+  int all, empty, unequal, with_micro_batches;
   int64_t unequal_batch_size;
 } source_counts;
 
@@ -118,6 +118,7 @@ static void count_source(sampler_usage *self, const halay_optimizer *optimizer, 
   int64_t unequal =
       has_batch && now->unequal_latest ? now->unequal_latest : now->unequal_accumulated;
   sources->all++;
+  sources->with_micro_batches += self->deals_micro_batches;
   sources->empty +=
       now->has_accumulated_empty || (now->is_at_epoch_end && now->waiting_batches == 0);
   /* This is reported once, so that the program can add a batch and step again. */
@@ -128,18 +129,24 @@ static void count_source(sampler_usage *self, const halay_optimizer *optimizer, 
 
 halay_status sampler_usage_check_step(const halay_optimizer *optimizer) {
   bool has_samples = optimizer->batch.has_sample_weight && optimizer->batch.sample_weight > 0;
-  if (has_samples || optimizer->batch.has_joined) return HALAY_OK;
+  bool lacks_total = optimizer->layout.reproducible && optimizer->batch.total_micro_batches == 0;
+  if ((has_samples && !lacks_total) || optimizer->batch.has_joined) return HALAY_OK;
   source_counts by_kind[3] = {0}; /* in order, shuffled, tracked */
   for_each_sampler(optimizer, count_source, by_kind);
   /* A tracked sampler is at the step's own batch, whereas a data loader's may be ahead. If there is
    * a shuffled sampler, one in order is taken to be for validation. */
   const source_counts *sources = &by_kind[by_kind[2].all > 0 ? 2 : by_kind[1].all > 0];
   if (sources->all == 0) return HALAY_OK;
-  if (sources->empty == sources->all)
+  if (sources->empty == sources->all && !has_samples)
     return FAIL(HALAY_ERROR_ORDER,
                 "halay_step: the sampler's latest batch is the empty one that ends an epoch, so "
                 "there is nothing to train on; when global_count is 0, call halay_sampler_next "
                 "again");
+  if (sources->with_micro_batches == sources->all && lacks_total)
+    return FAIL(
+        HALAY_ERROR_ORDER,
+        "halay_step: the sampler has a micro_batch_size, so the sum is reproducible only if "
+        "each batch begins with halay_set_micro_batches");
   if (sources->unequal == sources->all && !optimizer->batch.has_sample_weight)
     return FAIL(HALAY_ERROR_ORDER,
                 "halay_step: the sampler dealt a batch of %" PRId64 " in unequal shares to %d "

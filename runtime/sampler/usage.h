@@ -1,6 +1,6 @@
 /* Records which batches a sampler has given out, and which of them have been trained on. With that
- * record, halay_step refuses two mistakes: a step on the empty batch that ends an epoch, and an
- * unweighted mean of unequal shares.
+ * record, halay_step refuses three mistakes: a step on the empty batch that ends an epoch, an
+ * unweighted mean of unequal shares, and a `reproducible` step that lacks halay_set_micro_batches.
  *
  * A program never says which sampler its gradients come from, so Halay infers that from the order
  * of the calls. If a correct program could have made those calls, as in an evaluation, the step
@@ -25,7 +25,7 @@ typedef struct sampler_progress {
 typedef struct sampler_usage {
   halay_context *context; /* NULL after the context's shutdown */
   const tracked_state *tracked;
-  bool in_order;
+  bool in_order, deals_micro_batches;
   int64_t batches_per_epoch;
   uint32_t first_optimizer; /* the number of the first to step on a batch, or 0 */
   pthread_mutex_t lock;     /* guards `progress`, since a loader may have its own thread */

@@ -87,7 +87,7 @@ void section_free(void *item) {
   for (size_t slot = 0; slot < STATE_SLOTS; slot++)
     where->release(where, self->state[slot], self->state_bytes);
   where->release(where, self->scratch, self->state_bytes);
-  for (size_t level = 0; level < ACCUMULATOR_LEVELS; level++)
+  for (size_t level = 0; level < MAX_ACCUMULATORS; level++)
     where->release(where, self->accumulators[level], accumulator_bytes(self));
   free(self);
 }

@@ -7,7 +7,7 @@
 
 #include <halay/param.h>
 
-enum { ACCUMULATOR_LEVELS = 64, TRAINED_TYPES = HALAY_BF16 + 1 };
+enum { MAX_ACCUMULATORS = 64, TRAINED_TYPES = HALAY_BF16 + 1 };
 
 typedef struct section {
   const allocator *device;
@@ -28,7 +28,7 @@ typedef struct section {
   void *state[STATE_SLOTS];
   void *scratch;      /* for sums that cannot overwrite the gradients; as long as a slot */
   size_t state_bytes; /* of each slot */
-  void *accumulators[ACCUMULATOR_LEVELS];
+  void *accumulators[MAX_ACCUMULATORS];
 } section;
 
 /* Collective. `fields` has the type, the lengths and the flags; a bucket length of 0 means the

@@ -9,6 +9,8 @@ typedef struct step_executor {
 
   /* ---- A step calls these in this order, after its header. All are collective. */
 
+  /* As comm_exchange, on the optimizer's device and in its stream's order. Few steps need this. */
+  halay_status (*exchange)(halay_optimizer *optimizer, const sendrecv *sendrecvs);
   /* Completes this rank's gradients. A GPU also queues their reduction, which on CPUs is part of
    * the first pass. */
   halay_status (*prepare_gradients)(halay_optimizer *optimizer);

@@ -1,11 +1,13 @@
 #include "runtime/step/header.h"
 
 #include "runtime/checkpoint/save.h"
+#include "runtime/checkpoint/snapshots/due.h"
 #include "runtime/describe.h"
 #include "runtime/model/groups.h"
 #include "runtime/outfeed/feeds.h"
 #include "runtime/sampler/usage.h"
 #include "runtime/step/batch/gradients.h"
+#include "runtime/step/batch/partial_sums.h"
 #include "runtime/step/checks/equal_gradients.h"
 #include "runtime/step/checks/replica_check.h"
 
@@ -23,9 +25,11 @@ enum {
   WANTS_TO_SAVE = 256,
   GRADIENTS_MAY_DIFFER = 512,
   SKIPS = 1024,
-  WITHDRAWS = 2048
+  WITHDRAWS = 2048,
+  HAS_MICRO_BATCH_TOTAL = 4096,
+  WANTS_RESTART = 8192
 };
-_Static_assert(WITHDRAWS < 1 << LOG_QUEUE_FIRST_FLAG_BIT, "the log queue's flags lie above");
+_Static_assert(WANTS_RESTART < 1 << LOG_QUEUE_FIRST_FLAG_BIT, "the log queue's flags lie above");
 
 /* Combines the ranks' flags and sample weights. Without weights the divisor is the number of ranks,
  * those that have joined included. */
@@ -71,7 +75,10 @@ static halay_status check_weights_awaited(const halay_optimizer *optimizer) {
 
 static halay_status check_locally(halay_optimizer *optimizer, uint32_t *checksum) {
   TRY(groups_check(optimizer));
-  if (optimizer->batch.use == BATCH_APPLY) TRY(sampler_usage_check_step(optimizer));
+  if (optimizer->batch.use == BATCH_APPLY) {
+    TRY(sampler_usage_check_step(optimizer));
+    TRY(partial_sums_prepare(optimizer));
+  }
   TRY(replica_checksum_collect(optimizer, checksum));
   return check_weights_awaited(optimizer);
 }
@@ -84,9 +91,13 @@ static uint32_t own_flags(halay_optimizer *optimizer) {
   if (optimizer->batch.use == BATCH_SKIP) flags |= SKIPS;
   if (optimizer->batch.use == BATCH_WITHDRAW) flags |= WITHDRAWS;
   if (optimizer->batch.micro_batches > 0) flags |= HAS_ACCUMULATED;
+  if (optimizer->batch.total_micro_batches > 0) flags |= HAS_MICRO_BATCH_TOTAL;
   if (!optimizer->batch.expects_equal_gradients) flags |= GRADIENTS_MAY_DIFFER;
   if (stop_poll(&optimizer->stop)) flags |= WANTS_TO_STOP;
   if (save_interval_has_passed(optimizer->checkpoints)) flags |= WANTS_TO_SAVE;
+  if (snapshots_are_automatic(optimizer->checkpoints) &&
+      snapshots_want_restart(optimizer->checkpoints))
+    flags |= WANTS_RESTART;
   if (feeds_want_statistics(optimizer)) flags |= WANTS_STATISTICS;
   return flags;
 }
@@ -99,6 +110,7 @@ static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
     batch_set_agreed(&optimizer->batch, (batch_flags){.use = BATCH_WITHDRAW});
     return HALAY_OK;
   }
+  if (flags & HAS_MICRO_BATCH_TOTAL && !(flags & SKIPS)) TRY(partial_sums_check_total(optimizer));
   if (flags & WANTS_REPLICA_CHECK) TRY(replica_check_written(optimizer));
   if (flags & LACKS_GRADIENTS)
     TRY(comm_merge_bits(comm, optimizer->work.is_active, optimizer->model.trained.count));
@@ -111,6 +123,7 @@ static halay_status act_on_flags(halay_optimizer *optimizer, uint32_t flags) {
   TRY(checkpoints_begin_step(optimizer->checkpoints));
   TRY(log_queue_step(&optimizer->log_queue, comm, flags, optimizer->batch.has_joined));
   if (flags & WANTS_TO_SAVE) save_choose_due_steps(optimizer);
+  if (flags & WANTS_RESTART) snapshots_agree_on_restart(optimizer->checkpoints);
   sampler_usage_note_step(optimizer);
   batch_set_agreed(&optimizer->batch, (batch_flags){.use = flags & SKIPS ? BATCH_SKIP : BATCH_APPLY,
                                                     .travels_as_float32 = flags & HAS_ACCUMULATED,

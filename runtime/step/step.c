@@ -4,6 +4,7 @@
 #include "runtime/model/groups.h"
 #include "runtime/outfeed/feeds.h"
 #include "runtime/sharding/borrowed.h"
+#include "runtime/step/batch/partial_sums.h"
 #include "runtime/step/checks/non_finite.h"
 #include "runtime/step/clip_result.h"
 #include "runtime/step/header.h"
@@ -137,6 +138,7 @@ static halay_status update(halay_optimizer *optimizer, double divisor, bool appl
   /* A rank may join after it has marked borrowed gradients ready, and those must not count. */
   if (optimizer->steps.has_joined_ranks && optimizer->layout.borrows_gradients)
     forget_progress(optimizer);
+  if (applies) TRY(partial_sums_regroup(optimizer));
   TRY(optimizer->executor->prepare_gradients(optimizer));
   if (optimizer->batch.agreed.use != BATCH_WITHDRAW) begin_report(optimizer, applies);
   /* One rank's gradients then stand for the sum of all ranks'. */

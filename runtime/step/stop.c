@@ -28,7 +28,8 @@ void stop_listen_for_signal(stop_request *self) {
 
 bool stop_poll(stop_request *self) {
   unsigned count = signals;
-  self->is_requested |= self->listens_for_signal && count != self->signals_seen;
+  if (self->listens_for_signal && count != self->signals_seen)
+    self->is_requested = self->has_had_signal = true;
   self->signals_seen = count;
   return self->is_requested;
 }

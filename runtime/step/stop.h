@@ -6,7 +6,7 @@
 typedef struct stop_request {
   bool is_requested; /* on this rank, since the latest step */
   bool is_agreed;    /* by all ranks; halay_should_stop returns it */
-  bool listens_for_signal;
+  bool listens_for_signal, has_had_signal;
   unsigned signals_seen;
 } stop_request;
 

@@ -20,6 +20,7 @@ static halay_status make_rank_tables(workspace *self, size_t ranks) {
   TRY(grow_table(&self->pointers.sources, 0, ranks, sizeof(void *)));
   TRY(grow_table(&self->pointers.destinations, 0, ranks, sizeof(void *)));
   TRY(grow_table(&self->cuts, 0, ranks + 1, sizeof(size_t)));
+  TRY(grow_table(&self->sendrecvs, 0, ranks, sizeof(sendrecv)));
   TRY(grow_table(&self->next_blocks, 0, ranks, sizeof(size_t)));
   for (size_t i = 0; i < MAX_IN_FLIGHT; i++) {
     size_t *all = NULL;
@@ -74,6 +75,7 @@ void workspace_free(workspace *self) {
   free(self->pointers.sources);
   free(self->pointers.destinations);
   free(self->cuts);
+  free(self->sendrecvs);
   free(self->progress);
   free(self->next_blocks);
   for (size_t i = 0; i < MAX_IN_FLIGHT; i++) free(self->slices[i].first_blocks);

@@ -39,6 +39,7 @@ typedef struct workspace {
   size_t block_capacity; /* of the tables of norms and statistics */
   bool has_norm_indices; /* the plan's norm indices are up to date */
   size_t *cuts;          /* scratch for comm_allgather_ragged */
+  sendrecv *sendrecvs;   /* scratch for an exchange, with one for each rank */
 
   uint8_t *is_active; /* for each tensor: some rank has a gradient in this step */
   bucket_progress *progress;

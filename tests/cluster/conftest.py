@@ -7,7 +7,7 @@ import struct
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -20,6 +20,7 @@ JOB_SECONDS = 150
 def pytest_addoption(parser):
     parser.addoption("--build", default=ROOT / "build", help="the CMake build to test")
     parser.addoption("--hostfile", help="real hosts, which see the build at the same path")
+    parser.addoption("--chaos-seeds", default="0:2", help="FIRST:END, for test_chaos.py")
 
 
 def pytest_configure():
@@ -32,6 +33,18 @@ def wait_until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
         time.sleep(0.02)
+
+
+def command_line(process):
+    with suppress(OSError):
+        return Path(f"/proc/{process}/cmdline").read_bytes()
+    return b""
+
+
+def send_signal(processes, number):
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.kill(process, number)
 
 
 class Job:
@@ -52,8 +65,11 @@ class Job:
     def wait(self, seconds=JOB_SECONDS):
         return self.process.wait(seconds)
 
-    def wait_for_output(self, text):
-        wait_until(lambda: text in self.stdout or self.process.poll() is not None)
+    def wait_for_output(self, text, count=1):
+        def has_appeared():
+            return (self.stdout + self.stderr).count(text) >= count
+
+        wait_until(lambda: has_appeared() or self.process.poll() is not None, JOB_SECONDS)
         assert self.process.poll() is None, self.stderr
 
     def succeed(self):
@@ -110,6 +126,34 @@ class Cluster:
     def training(self, *flags, program="bin/halay-train"):
         return [self.build / program, "--data", "data", "--batch", 32, *flags]
 
+    def list_hosts(self, slots):
+        """Sets what the discovery script prints."""
+        (self.work / "hosts.new").write_text("".join(f"{h}:{n}\n" for h, n in slots.items() if n))
+        (self.work / "hosts.new").replace(self.work / "hosts")
+
+    def start_elastic(self, slots, *arguments, env=None):
+        self.list_hosts(slots)
+        flags = ["--host-discovery-script", "cat hosts", "--host-timeout", 3]
+        return self.start_command([self.build / "bin/halayrun", *flags, *arguments], env)
+
+    def ranks_on(self, host):
+        """The processes of a virtual host that have HALAY_RANK in their environment."""
+        found = []
+        for process in self.virtual.processes(host):
+            with suppress(OSError):
+                if b"HALAY_RANK=" in Path(f"/proc/{process}/environ").read_bytes():
+                    found.append(process)
+        return found
+
+    def daemon_on(self, host):
+        """The daemon's children have its command line too, but started later."""
+        return min(
+            (int(Path(f"/proc/{process}/stat").read_text().split()[21]), process)
+            for process in self.virtual.processes(host)
+            if command_line(process).endswith(b"--as-host-daemon\0")
+            and b"sh\0" not in command_line(process)
+        )[1]
+
     def expect_clean(self, *hosts, seconds=5):
         for host in hosts:
             wait_until(lambda host=host: not self.virtual.processes(host), seconds)
@@ -139,9 +183,14 @@ def read_hostfile(build, path):
 
 
 @pytest.fixture
-def namespace_hosts():
+def host_count():
+    return 3
+
+
+@pytest.fixture
+def namespace_hosts(host_count):
     try:
-        with VirtualHosts(3) as hosts:
+        with VirtualHosts(host_count) as hosts:
             yield hosts
     except UnavailableError as error:
         pytest.skip(str(error))

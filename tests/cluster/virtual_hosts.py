@@ -100,6 +100,9 @@ class VirtualHosts:
         """Packets vanish at the switch, and neither side is told."""
         self._configure("switch", f"ip link set {host} nomaster")
 
+    def restore_link(self, host: str) -> None:
+        self._configure("switch", f"ip link set {host} master switch")
+
     def kill(self, host: str) -> None:
         """As in a power cut, no connection is closed first."""
         self.cut_link(host)

@@ -90,7 +90,12 @@ static halay_status load_altered(const char *replaced) {
   MUST(folder_make(altered));
   copy_listed_files(manifest, replaced);
   json_object_del(manifest, "checksum");
-  MUST(manifest_write(manifest, altered));
+  char *text = NULL;
+  char file[PATH_MAX];
+  MUST(manifest_to_text(manifest, &text));
+  MUST(path_join(altered, MANIFEST_FILE, file));
+  MUST(file_write(file, text, strlen(text)));
+  free(text);
   json_decref(manifest);
   return halay_checkpoints_load(checkpoints, altered, NULL);
 }

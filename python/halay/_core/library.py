@@ -33,7 +33,7 @@ _SIGNATURES = {
     "iis": "fail",
     "ip": "rank size local_rank local_size cross_rank cross_size gpu_index shutdown wait "
     "shutdown_at_exit skip_batch withdraw_gradients request_stop checkpoints_wait "
-    "checkpoints_close optimizer_remove_outfeeds "
+    "checkpoints_close optimizer_remove_outfeeds optimizer_stash_state optimizer_restore_state "
     "process_set_remove timeline_stop optimizer_commit optimizer_roll_back optimizer_destroy "
     "param_ready param_mark_written expect_equal_gradients logs_create",
     "ipp": "init join poll step optimizer_add_group optimizer_set_stream param_set_group "
@@ -47,18 +47,18 @@ _SIGNATURES = {
     "ipll": "sampler_seek",
     "iplp": "schedule_rate",
     "ippp": "optimizer_add_outfeed",
-    "ippz": "checkpoints_save_attached",
+    "ippz": "checkpoints_save_attached checkpoints_save_attached_if_due checkpoints_snapshot",
     "ipsd": "optimizer_set group_set",
     "ipsl": "schedule_add_warmup",
-    "ipsp": "optimizer_get logs_get wait_unless_needed",
+    "ipsp": "optimizer_get logs_get wait_unless_needed checkpoints_load",
     "ipss": "checkpoints_require_same",
     "ipzp": "result outfeed_create",
     "issp": "preset_get",
     "ippzp": "process_set_add",
     "ipsdd": "logs_add",
     "ipspl": "param_read_state param_write_state outfeed_enqueue",
-    "ipspp": "optimizer_create checkpoints_open checkpoints_load_attached",
-    "ipspz": "optimizer_set_patterns",
+    "ipspp": "optimizer_create checkpoints_open checkpoints_load_attached checkpoints_get_blob",
+    "ipspz": "optimizer_set_patterns checkpoints_set_blob",
     "ipzpp": "schedule_stepped",
     "ipzzp": "optimizer_set_gradients optimizer_set_weights outfeed_read",
     "ipllpp": "sampler_create",

@@ -93,6 +93,7 @@ class CheckpointsOptions(_Sized):
         every_steps=c_int64,
         loads_only=c_bool,
         every_seconds=c_double,
+        snapshot_every_steps=c_int64,
     )
 
 

@@ -11,6 +11,7 @@ from halay._common import *  # noqa: F403
 from halay._core.compression import Compression as Compression
 from halay._core.reductions import Average
 from halay.keras import callbacks as callbacks
+from halay.keras import elastic as elastic
 from halay.keras._backend import keras
 from halay.keras._optimizer import DistributedOptimizer as DistributedOptimizer
 from halay.keras._optimizer import broadcast_variables as broadcast_variables

@@ -3,6 +3,7 @@
 import torch as _torch
 
 from halay._common import *  # noqa: F403
+from halay.torch import elastic as elastic
 from halay.torch import optim as optim
 from halay.torch._autograd import collectives
 from halay.torch._batch_norm import SyncBatchNorm as SyncBatchNorm
@@ -13,6 +14,7 @@ from halay.torch._data_loader import DataLoader as DataLoader
 from halay.torch._devices import init as init
 from halay.torch._distributed import DistributedOptimizer as DistributedOptimizer
 from halay.torch._join import join as join
+from halay.torch._reproducible import ReproducibleLoader as ReproducibleLoader
 from halay.torch._sample_weights import weighted as weighted
 from halay.torch._sampler import Sampler as Sampler
 from halay.torch._sparse import sparse_allreduce_async as sparse_allreduce_async

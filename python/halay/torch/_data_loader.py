@@ -22,12 +22,30 @@ from halay.torch._sampler import Sampler
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1
 
 
+class _PrefetchSampler:
+    """The batch sampler that PyTorch reads ahead in."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[_Share]:
+        epoch = self.sampler.epoch
+        # Sample 0 stands in for an empty share, and gives the batch of length 0 its structure.
+        for share in (share or [0] for share in self.sampler._shares()):
+            yield _Share(share, hash((self.sampler.seed, epoch, share[0])) % (1 << 32))
+
+
 class DataLoader(torch.utils.data.DataLoader[Any]):
     """PyTorch's DataLoader for an hvd.Sampler, with the same further options.
 
     It tells the sampler which batch the loop has taken, however far the workers have read ahead. A
     rank whose share is empty gets a batch of length 0.
     """
+
+    _prefetch_sampler = _PrefetchSampler
 
     def __init__(self, dataset: Any, batch_sampler: Sampler | None = None, **options: Any) -> None:
         if not isinstance(batch_sampler, Sampler):
@@ -47,7 +65,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         options["generator"] = options.get("generator") or torch.Generator().manual_seed(seed)
         options["worker_init_fn"] = partial(_start_worker, options.get("worker_init_fn"))
         self._sampler = batch_sampler
-        super().__init__(dataset, batch_sampler=_PrefetchSampler(batch_sampler), **options)
+        super().__init__(dataset, batch_sampler=self._prefetch_sampler(batch_sampler), **options)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._sampler._begin_loop()
@@ -59,23 +77,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             batches = super().__iter__()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return (one if count else _emptied(one) for one, count in self._sampler._follow(batches))
+        return (self._deliver(one, count) for one, count in self._sampler._follow(batches))
 
-
-class _PrefetchSampler:
-    """The batch sampler that PyTorch reads ahead in."""
-
-    def __init__(self, sampler: Sampler) -> None:
-        self.sampler = sampler
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[_Share]:
-        epoch = self.sampler.epoch
-        # Sample 0 stands in for an empty share, and gives the batch of length 0 its structure.
-        for share in (share or [0] for share in self.sampler._shares()):
-            yield _Share(share, hash((self.sampler.seed, epoch, share[0])) % (1 << 32))
+    def _deliver(self, batch: Any, count: int) -> Any:
+        return batch if count else _emptied(batch)
 
 
 class _Share(list[int]):
@@ -89,12 +94,17 @@ class _Share(list[int]):
         return _seed_worker, (list(self), self.seed)
 
 
+def seed_generators(seed: int) -> None:
+    """Seeds the host's global generators."""
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+
+
 def _seed_worker(indices: list[int], seed: int) -> list[int]:
     if torch.utils.data.get_worker_info():
-        random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed)
+        seed_generators(seed)
     return indices
 
 

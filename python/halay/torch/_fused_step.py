@@ -203,10 +203,14 @@ class FusedStep:
             self._set_loss_scale(loss_scale)
         # After a read, only the readers' gradients count, since the program may have clipped them.
         is_read = flags & Flag.HAS_READ_ALL and not flags & Flag.IS_UNREDUCED
+        counts = gradients.has_read_all
+        if gradients.is_exact and world.local_size() == world.size():
+            # Within a host the library would average the equal copies, and that may round.
+            counts = world.rank() == 0
         if is_read:
-            sample_weight = gradients.has_read_all
+            sample_weight = counts
         self._flags, self.has_stepped = flags, True
-        if is_read and not gradients.has_read_all:
+        if is_read and not counts:
             grads = [None] * len(grads)
         for index, mark in self.overlap.marks.by_index.items():
             grads[index] = mark.given
@@ -219,7 +223,7 @@ class FusedStep:
                 check(c.halay_skip_batch(handle))
             elif sample_weight is not None:
                 check(c.halay_set_sample_weight(handle, sample_weight))
-            if is_read and gradients.has_read_all:
+            if is_read and counts:
                 check(c.halay_expect_equal_gradients(handle))
             take_step(handle)
         self.overlap.prepare(was_read=bool(is_read))

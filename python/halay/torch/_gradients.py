@@ -60,6 +60,8 @@ class _Reduction:
     is_partial: bool = False
     # This rank had made no pass, so its program saw None for gradients that other ranks had.
     lacked_gradients: bool = False
+    # hvd.ReproducibleLoader has made these gradients, and averaging them again could round them.
+    is_exact: bool = False
     # This has the gradients as the read left them.
     record: GradientRecord = field(default_factory=GradientRecord)
 
@@ -95,6 +97,11 @@ class Gradients(Hooks):
         self._used_gradient: tuple[Tensor, int] | None = None
         self._reduction: _Reduction | None = None
         self._has_dropped_partial_read = False
+        self._is_in_micro_batches = False
+
+    @property
+    def is_exact(self) -> bool:
+        return self._reduction is not None and self._reduction.is_exact
 
     @property
     def is_reduced(self) -> bool:
@@ -208,10 +215,37 @@ class Gradients(Hooks):
     def _is_partial_read(self) -> bool:
         return self._reduction is not None and self._reduction.is_partial
 
+    # ---- For hvd.ReproducibleLoader, which sums the gradients itself.
+
+    def begin_micro_batches(self) -> None:
+        if self.is_exact and any(param.grad is not None for param in self.params):
+            raise RuntimeError(
+                "a batch of hvd.ReproducibleLoader would replace the gradients of the one before; "
+                "call step() or zero_grad() between them"
+            )
+        self.start_reducing()
+        self.before_zero_grad(set_to_none=True)
+        for param in self.params:
+            param.grad = None
+        self._is_in_micro_batches = True
+
+    def end_micro_batches(self) -> None:
+        self._is_in_micro_batches = False
+        self._reduction = _Reduction(may_accumulate=False, is_exact=True)
+        self.end_read()
+
+    def _check_not_in_micro_batches(self) -> None:
+        if self._is_in_micro_batches:
+            raise RuntimeError(
+                "the gradients are incomplete until the loop over a batch of hvd.ReproducibleLoader "
+                "has run to its end; read them, clip them and step after that loop"
+            )
+
     # ---- Reading.
 
     def read(self, grad: Tensor) -> None:
         """Reduces the gradient. If it is one of the next step's, this reduces all of those."""
+        self._check_not_in_micro_batches()
         self.refresh_params()
         if self._are_for_next_step or self.is_reduced or self.pending_clip:
             # Since the backward pass, another optimizer may have taken over the parameter.
@@ -233,6 +267,7 @@ class Gradients(Hooks):
         _end_laziness([grad])
 
     def read_all(self) -> None:
+        self._check_not_in_micro_batches()
         _check_clipped_gradients()
         self.take_ownership()
         while self.is_reducing and not self.is_read:
@@ -249,7 +284,7 @@ class Gradients(Hooks):
 
     def test_for_none(self) -> None:
         """Afterwards p.grad is None only where no rank has a gradient. Nothing is reduced."""
-        while self._watched:
+        while self._watched and not self._is_in_micro_batches:
             own = Intent(TEST_FOR_NONE, self.number, 0, self._pass_count)
             _requests.exchange_and_take_part(own, self.process_set)
 
@@ -376,6 +411,7 @@ class Gradients(Hooks):
         self, action: str, get_flags: Callable[[], int] = lambda: 0, detail: int = 0
     ) -> list[Intent]:
         """Collective. Takes part in other ranks' reads until all ranks have come to this call."""
+        self._check_not_in_micro_batches()
         # During a step, another thread may still submit the collective that a rank waits for.
         reasons_to_retry = (*REQUESTS, WAIT) if action == STEP else REQUESTS
         batch = _progress.batch.number if action == STEP else 0
@@ -409,7 +445,7 @@ class Gradients(Hooks):
 
         def get_flags() -> int:
             last = self._reduction
-            if last is None or not last.is_read:
+            if last is None or not last.is_read or last.is_exact:
                 return 0
             return Flag.MAY_DIFFER * (may_differ or not last.record.are_all_kept())
 

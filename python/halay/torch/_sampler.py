@@ -25,7 +25,8 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
     """Yields this rank's share of each batch, for a DataLoader's `batch_sampler`.
 
     Construction is collective. `data` is the data set or its length. An epoch has each sample once,
-    with no padding, and the next loop begins the next epoch.
+    with no padding, and the next loop begins the next epoch. With a `micro_batch_size`, a share
+    consists of whole micro-batches, as hvd.ReproducibleLoader needs.
     """
 
     def __init__(
@@ -35,12 +36,14 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
+        micro_batch_size: int = 0,
     ) -> None:
         while _dropped_handles:
             c.halay_sampler_destroy(_dropped_handles.pop())
         self._length = len(data) if isinstance(data, Sized) else data
         self.global_batch_size, self.shuffle, self.seed = global_batch_size, shuffle, int(seed)
-        options = SamplerOptions(in_order=not shuffle, drop_last=drop_last, seed=seed)
+        options = SamplerOptions(in_order=not shuffle, drop_last=drop_last, seed=seed, micro_batch_size=micro_batch_size)
+        self.micro_batch_size = micro_batch_size
         arguments = self._length, global_batch_size, ctypes.byref(options)
         context = world.context_to_communicate()
         self._handle = create(c.halay_sampler_create, context.handle, *arguments)
@@ -54,8 +57,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         self._is_in_loaded_epoch = self._has_plain_loader = False
         last = 0 if drop_last else self._length % global_batch_size
         sizes = [size for size in (min(global_batch_size, self._length), last) if size]
-        self._has_unequal_shares = any(size % world.size() for size in sizes)
-        self._has_empty_shares = any(size < world.size() for size in sizes)
+        unit = world.size() * (micro_batch_size or 1)
+        self._has_unequal_shares = world.size() > 1 and any(size % unit for size in sizes)
+        self._has_empty_shares = any(size < world.size() for size in sizes) or bool(micro_batch_size and self._has_unequal_shares)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
@@ -109,7 +113,12 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         check(c.halay_sampler_next(self._handle, ctypes.byref(batch)))
         # Seeking back makes halay_step's checks ignore the batch, which may only be prefetched.
         check(c.halay_sampler_seek(self._handle, epoch, position))
+        self._share_start = batch.first
         return batch.samples[: batch.count], batch.global_count
+
+    def _first_micro_batch(self) -> int:
+        """Returns the index in its batch of the first micro-batch that _follow has just yielded."""
+        return self._share_start // self.micro_batch_size
 
     def _shares(self) -> Iterator[list[int]]:
         """Yields the rest of the epoch, and leaves the position where it is."""

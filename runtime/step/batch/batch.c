@@ -20,6 +20,6 @@ void batch_reset(batch_state *self, const list *trained) {
   }
   self->status = BATCH_EMPTY;
   self->use = BATCH_APPLY;
-  self->micro_batches = 0;
+  self->micro_batches = self->total_micro_batches = self->first_micro_batch = 0;
   self->has_sample_weight = self->expects_equal_gradients = false;
 }

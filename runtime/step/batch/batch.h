@@ -30,6 +30,8 @@ typedef struct batch_state {
   batch_status status;
   batch_use use;          /* what this rank asks for */
   uint64_t micro_batches; /* in the accumulators */
+  /* From halay_set_micro_batches, or else 0: the count over all ranks, and this rank's first. */
+  uint64_t total_micro_batches, first_micro_batch;
   bool has_sample_weight, expects_equal_gradients;
   double sample_weight;
   bool has_joined;         /* this rank takes the step from inside halay_join, with no gradients */

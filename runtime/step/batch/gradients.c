@@ -1,6 +1,6 @@
 /* Micro-batches are summed in accumulators. Normally one holds the running sum. With `reproducible`
- * they form a binary counter: level k holds the sum of 2^k micro-batches, so that they are added in
- * the same pairwise tree as ranks are. */
+ * they form a stack, with one for each of the largest subtrees (sum_tree.h) that this rank has
+ * finished, in order. */
 #include "runtime/step/batch/gradients.h"
 
 #include "core/util.h"
@@ -50,36 +50,51 @@ static halay_status select_accumulated(halay_optimizer *optimizer) {
                       optimizer->model.trained.count * sizeof(kernel_update));
 }
 
-/* Sums the gradients and the accumulators whose bits are in `levels`, lowest first, overwriting
- * those accumulators. The sum goes to the accumulator `to`, and the gradients become zero. If `to`
- * is NULL, the sum replaces the gradients. */
-static halay_status add_levels(halay_optimizer *optimizer, const section *part, size_t first,
-                               size_t end, uint64_t levels, void *to) {
+/* Adds two float32 arrays of a section. A NULL `left` means the gradients, which become zero, and a
+ * NULL `right` adds nothing. If `to` is NULL, the sum replaces the gradients. */
+static halay_status add(halay_optimizer *optimizer, const section *part, size_t first, size_t end,
+                        const void *left, const void *right, void *to) {
+  kernel_op op = left ? KERNEL_PACK : KERNEL_PACK_AND_ZERO;
+  kernel_args args = block_args(optimizer, to ? op : KERNEL_SUM, first, end);
+  args.sources = (const void *const[]){left, right};
+  args.source_count = right ? 2 : 1;
+  args.destinations = &to;
+  args.destination_count = to != NULL;
+  args.source_type = args.destination_type = HALAY_F32;
+  args.includes_frozen = part->dtype != HALAY_F32;
+  return launch(optimizer, &args);
+}
+
+/* Sums the gradients and the used accumulators, from the top one down to `lowest`, and overwrites
+ * them on the way. `to` is as for add. */
+static halay_status add_stack(halay_optimizer *optimizer, const section *part, size_t first,
+                              size_t end, int lowest, void *to) {
   const void *so_far = NULL;
-  do {
-    void *level = levels ? part->accumulators[__builtin_ctzll(levels)] : NULL;
-    levels &= levels - 1;
-    void *result = levels ? level : to;
-    kernel_op op = so_far ? KERNEL_PACK : KERNEL_PACK_AND_ZERO;
-    kernel_args args = block_args(optimizer, result ? op : KERNEL_SUM, first, end);
-    args.sources = (const void *const[]){so_far, level};
-    args.source_count = level ? 2 : 1;
-    args.destinations = &result;
-    args.destination_count = result != NULL;
-    args.source_type = args.destination_type = HALAY_F32;
-    args.includes_frozen = part->dtype != HALAY_F32;
-    TRY(launch(optimizer, &args));
-    so_far = result;
-  } while (levels);
+  int index = used_accumulators(optimizer) - 1;
+  for (; index > lowest; so_far = part->accumulators[index--])
+    TRY(add(optimizer, part, first, end, so_far, part->accumulators[index],
+            part->accumulators[index]));
+  return add(optimizer, part, first, end, so_far,
+             index == lowest ? part->accumulators[lowest] : NULL, to);
+}
+
+halay_status accumulators_add(halay_optimizer *optimizer, int from, int to) {
+  for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
+    const plan_section *planned = &optimizer->layout.plan.sections[i];
+    const section *part = section_at(optimizer, i);
+    TRY(add(optimizer, part, planned->first_block, planned->end_block, part->accumulators[from],
+            part->accumulators[to], part->accumulators[to]));
+  }
   return HALAY_OK;
 }
 
-static halay_status allocate_level(halay_optimizer *optimizer, int level) {
+halay_status accumulators_allocate(halay_optimizer *optimizer, int count) {
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
     section *part = section_at(optimizer, i);
-    if (!part->accumulators[level])
-      TRY(part->device->allocate(part->device, accumulator_bytes(part), "accumulated gradients",
-                                 &part->accumulators[level]));
+    for (int index = 0; index < count; index++)
+      if (!part->accumulators[index])
+        TRY(part->device->allocate(part->device, accumulator_bytes(part), "accumulated gradients",
+                                   &part->accumulators[index]));
   }
   return HALAY_OK;
 }
@@ -90,41 +105,48 @@ static halay_status start_accumulating(halay_param *param) {
   halay_optimizer *optimizer = param->optimizer;
   const section *part = section_at(optimizer, param->layout.section);
   size_t flat = optimizer->layout.plan.tensors[param->tensor].flat;
-  for (uint64_t levels = used_accumulators(optimizer); levels && part->dtype == HALAY_F32;
-       levels &= levels - 1)
-    TRY(part->device->zero(part->device,
-                           (float *)part->accumulators[__builtin_ctzll(levels)] + flat,
+  for (int index = used_accumulators(optimizer); index-- > 0 && part->dtype == HALAY_F32;)
+    TRY(part->device->zero(part->device, (float *)part->accumulators[index] + flat,
                            param->length * sizeof(float), optimizer->stream));
   param->batch.is_accumulated = true;
   return HALAY_OK;
 }
 
-halay_status halay_accumulate(halay_optimizer *optimizer) {
-  REQUIRE(optimizer);
-  TRY(check_writable(optimizer, __func__));
-  int target =
-      optimizer->layout.reproducible ? __builtin_ctzll(~optimizer->batch.micro_batches) : 0;
-  TRY(allocate_level(optimizer, target));
-  TRY(feeds_record_micro_batch(optimizer));
+halay_status accumulators_include_active(halay_optimizer *optimizer) {
   for (size_t i = 0; i < optimizer->model.trained.count; i++) {
     halay_param *param = trained_at(optimizer, i);
-    if (!param->batch.lacks_grad && !param->batch.is_accumulated) TRY(start_accumulating(param));
+    if (optimizer->work.is_active[i] && !param->batch.is_accumulated)
+      TRY(start_accumulating(param));
   }
-  TRY(select_accumulated(optimizer));
-  uint64_t carries =
-      optimizer->layout.reproducible ? ((uint64_t)1 << target) - 1 : used_accumulators(optimizer);
+  return select_accumulated(optimizer);
+}
+
+halay_status accumulators_take_gradients(halay_optimizer *optimizer) {
+  int target = accumulators_for(optimizer, optimizer->batch.micro_batches + 1) - 1;
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
     size_t first = optimizer->layout.plan.sections[i].first_block;
     size_t end = optimizer->layout.plan.sections[i].end_block;
     const section *part = section_at(optimizer, i);
     TRY(zero_missing(optimizer, first, end,
                      part->dtype == HALAY_F32 ? optimizer->work.is_active : NULL));
-    TRY(add_levels(optimizer, part, first, end, carries, part->accumulators[target]));
+    TRY(add_stack(optimizer, part, first, end, target, part->accumulators[target]));
   }
-  sampler_usage_note_accumulate(optimizer);
   optimizer->batch.micro_batches++;
-  optimizer->batch.status = BATCH_ACCUMULATING;
   return HALAY_OK;
+}
+
+halay_status halay_accumulate(halay_optimizer *optimizer) {
+  REQUIRE(optimizer);
+  TRY(check_writable(optimizer, __func__));
+  TRY(accumulators_allocate(optimizer,
+                            accumulators_for(optimizer, optimizer->batch.micro_batches + 1)));
+  TRY(feeds_record_micro_batch(optimizer));
+  for (size_t i = 0; i < optimizer->model.trained.count; i++)
+    optimizer->work.is_active[i] = !trained_at(optimizer, i)->batch.lacks_grad;
+  TRY(accumulators_include_active(optimizer));
+  sampler_usage_note_accumulate(optimizer);
+  optimizer->batch.status = BATCH_ACCUMULATING;
+  return accumulators_take_gradients(optimizer);
 }
 
 /* The reciprocal of a total weight must be a normal float32. */
@@ -197,13 +219,13 @@ halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index
     TRY(zero_missing(optimizer, first_block, end_block, wanted));
   if (optimizer->batch.micro_batches == 0) return HALAY_OK;
   const section *part = section_at(optimizer, section_index);
-  return add_levels(optimizer, part, first_block, end_block, used_accumulators(optimizer),
-                    gradients_accumulated(optimizer, part));
+  return add_stack(optimizer, part, first_block, end_block, 0,
+                   gradients_accumulated(optimizer, part));
 }
 
 void *gradients_accumulated(const halay_optimizer *optimizer, const section *part) {
   if (part->dtype == HALAY_F32 || optimizer->batch.micro_batches == 0) return NULL;
-  return part->accumulators[63 - __builtin_clzll(used_accumulators(optimizer))];
+  return part->accumulators[0];
 }
 
 halay_dtype gradients_wire_type(const halay_optimizer *optimizer, const section *part,

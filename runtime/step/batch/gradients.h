@@ -22,3 +22,13 @@ halay_status gradients_store_local_sum(halay_optimizer *optimizer);
  * missing gradient is zeroed only if `wanted` is NULL or is true for its tensor. */
 halay_status gradients_complete(halay_optimizer *optimizer, size_t section_index,
                                 size_t first_block, size_t end_block, const uint8_t *wanted);
+
+/* ---- The steps of halay_accumulate, on all sections. partial_sums.c uses them too. */
+
+halay_status accumulators_allocate(halay_optimizer *optimizer, int count);
+/* Gives each tensor that work.is_active marks a place in the accumulators, and then makes that
+ * table and the kernels select all tensors that have one. The next two calls need this first. */
+halay_status accumulators_include_active(halay_optimizer *optimizer);
+/* Adds the gradients as the next micro-batch, and zeroes them. */
+halay_status accumulators_take_gradients(halay_optimizer *optimizer);
+halay_status accumulators_add(halay_optimizer *optimizer, int from, int to);

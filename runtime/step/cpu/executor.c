@@ -21,6 +21,10 @@ static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op o
   return HALAY_OK;
 }
 
+static halay_status exchange(halay_optimizer *optimizer, const sendrecv *sendrecvs) {
+  return comm_exchange(optimizer->context->comm, sendrecvs);
+}
+
 static pass summing_pass(const halay_optimizer *optimizer, kernel_op op, bool is_early) {
   return (pass){op, has_state_copies(optimizer) ? ALLGATHER_SUMS : ALLGATHER_NOTHING, is_early,
                 .is_local = false};
@@ -79,7 +83,8 @@ static halay_status reduce_early(halay_optimizer *optimizer, size_t bucket, bool
   return is_last ? cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, true)) : HALAY_OK;
 }
 
-const step_executor cpu_executor = {.prepare_gradients = complete_remaining_gradients,
+const step_executor cpu_executor = {.exchange = exchange,
+                                    .prepare_gradients = complete_remaining_gradients,
                                     .begin_update = begin_update,
                                     .run_pass = run_pass,
                                     .run_norm_phase = run_norm_phase,

@@ -152,7 +152,7 @@ static halay_status allgather_sums(const bucket_transfer *self, const shard_exch
 static halay_status sum_in_fixed_order(const bucket_transfer *self, size_t index) {
   const halay_context *context = self->optimizer->context;
   shard_exchange exchange = {
-      context->gpu, self->transport,   context->topology, self->optimizer->work.gpu->sendrecvs,
+      context->gpu, self->transport,   context->topology, self->optimizer->work.sendrecvs,
       self->shards, self->area->inbox, self->shard_bytes};
   TRY_ON_TRANSPORT(self, fixed_order_exchange(&exchange));
   return has_state_copies(self->optimizer) ? allgather_sums(self, &exchange, index)

@@ -25,6 +25,14 @@ static stream_handle update_stream(const halay_optimizer *optimizer) {
 
 /* ---- Reducing the gradients. */
 
+static halay_status exchange(halay_optimizer *optimizer, const sendrecv *sendrecvs) {
+  gpu_context *gpu = optimizer->context->gpu;
+  TRY(gpu_switch_transport(gpu, gpu->transport));
+  TRY(gpu_order(gpu, gpu->transport->stream, optimizer->stream));
+  TRY(gpu->transport->exchange(gpu->transport, sendrecvs));
+  return gpu_order(gpu, optimizer->stream, gpu->transport->stream);
+}
+
 static bool can_overlap(const halay_optimizer *optimizer, const section *part) {
   (void)part;
   return transport_of(optimizer) && transport_of(optimizer)->only_queues;
@@ -176,6 +184,7 @@ static bool is_no_weight_awaited(const halay_optimizer *optimizer) {
 }
 
 const step_executor gpu_executor = {.only_queues = true,
+                                    .exchange = exchange,
                                     .prepare_gradients = prepare_gradients,
                                     .begin_update = begin_update,
                                     .run_pass = run_pass,

@@ -97,8 +97,7 @@ static halay_status make_buckets(gpu_workspace *self, const halay_optimizer *opt
                                  const plan *planned, size_t first_new_bucket) {
   const gpu_device *device = self->gpu->device;
   self->buckets = calloc(planned->bucket_count + 1, sizeof *self->buckets);
-  self->sendrecvs = calloc((size_t)planned->ranks, sizeof *self->sendrecvs);
-  if (!self->buckets || !self->sendrecvs) return OUT_OF_MEMORY("the buckets");
+  if (!self->buckets) return OUT_OF_MEMORY("the buckets");
   self->bucket_count = self->first_unawaited_bucket = planned->bucket_count;
   size_t largest = 0;
   bool stages = false;
@@ -148,7 +147,6 @@ static void free_workspace(gpu_workspace *self) {
   device->destroy_event(device, self->view.checksum_copied);
   device->destroy_event(device, self->view.clip_result_copied);
   device->release_pinned(device, self->pinned);
-  free(self->sendrecvs);
   free(self->buckets);
   free(self);
 }

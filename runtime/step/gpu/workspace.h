@@ -43,7 +43,6 @@ typedef struct gpu_workspace {
   gpu_bucket *buckets;
   size_t bucket_count;
   size_t first_unawaited_bucket; /* new weights arrive in the order of the buckets */
-  sendrecv *sendrecvs;           /* for each rank */
 
   pinned_results *pinned;
   device_view view;

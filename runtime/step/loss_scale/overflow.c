@@ -14,13 +14,12 @@ halay_status overflow_check_own_gradients(halay_optimizer *optimizer) {
     const halay_param *param = trained_at(optimizer, i);
     const section *part = section_at(optimizer, param->layout.section);
     int64_t length = (int64_t)param->length;
-    halay_array arrays[ACCUMULATOR_LEVELS + 1] = {{param->grad, length, param->dtype}};
+    halay_array arrays[MAX_ACCUMULATORS + 1] = {{param->grad, length, param->dtype}};
     size_t count = has_grad(param);
-    for (uint64_t levels = used_accumulators(optimizer); levels && param->batch.is_accumulated;
-         levels &= levels - 1)
-      arrays[count++] = (halay_array){(float *)part->accumulators[__builtin_ctzll(levels)] +
-                                          optimizer->layout.plan.tensors[i].flat,
-                                      length, HALAY_F32};
+    for (int index = used_accumulators(optimizer); index-- > 0 && param->batch.is_accumulated;)
+      arrays[count++] =
+          (halay_array){(float *)part->accumulators[index] + optimizer->layout.plan.tensors[i].flat,
+                        length, HALAY_F32};
     bool is_finite = true;
     TRY(halay_all_finite(optimizer->context, arrays, count, &is_finite, optimizer->stream));
     if (!is_finite)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
+import weakref
 from collections.abc import Iterable
 from typing import Any, Callable, NamedTuple
 
@@ -14,9 +15,11 @@ from torch import Tensor
 from halay._core import structs, world
 from halay._core.errors import FILE, HorovodInternalError
 from halay._core.library import c, check, create, encode
+from halay._core.snapshots import create_step_counter
 from halay.torch._adapter import DTYPE_CODES, current_stream
 from halay.torch._autograd import collectives
 from halay.torch._devices import bind_gpu_of
+from halay.torch._eager import eagerly
 from halay.torch._fused_step import FusedStep, take_step
 
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
@@ -32,39 +35,35 @@ class Attachment(NamedTuple):
     allowed: int = ALLOW_NAN
 
 
-def _create_step_counter(context: world.Context) -> int:
-    """Returns a halay_optimizer with no parameters, for a run that has no fused one.
-
-    The library agrees on stops and on timed saves within a step, so this takes empty steps.
-    """
-    options = structs.OptimizerOptions(strategy=b"replicated")
-    handle = create(c.halay_optimizer_create, context.handle, b"sgd", ctypes.byref(options))
-    create(c.halay_optimizer_add_variable, handle, b"step counter", 0, None, 0, None)
-    check(c.halay_optimizer_commit(handle))
-    return handle
+def find_folder(optimizer: object) -> Folder | None:
+    """Returns the open Folder that counts this optimizer's steps, if there is one."""
+    return next((one for one in _open_folders if one.is_open() and one._owner() is optimizer), None)
 
 
 class Folder:
     def __init__(
         self,
-        path: str,
+        path: str | None,
         options: structs.CheckpointsOptions,
+        optimizer: object,
         fused: FusedStep | None,
         params: Iterable[Tensor],
     ) -> None:
-        """Collective. Closes any earlier Folder that has this optimizer, or also saves here."""
+        """Collective. Closes any earlier Folder that has this fused step, or also saves here."""
         self._context, self._fused = world.context_to_communicate(), fused
-        self._path, self._saves = os.path.realpath(path), not options.loads_only
+        self._owner = weakref.ref(optimizer) if optimizer else lambda: None
+        self._path = None if path is None else os.path.realpath(path)
+        self._saves, self.has_snapshots = not options.loads_only, options.snapshot_every_steps > 0
         _open_folders[:] = filter(Folder.is_open, _open_folders)
         for other in _open_folders[:]:
-            is_here = other._path == self._path
+            is_here = path is not None and other._path == self._path
             if (fused and other._fused is fused) or (is_here and other._saves and self._saves):
                 other.close()
             elif is_here:
                 check(c.halay_checkpoints_wait(other.handle))
         bind_gpu_of(params, self._context)
-        self._optimizer = fused.bound.handle if fused else _create_step_counter(self._context)
-        arguments = self._optimizer, encode(path), ctypes.byref(options)
+        self._optimizer = fused.bound.handle if fused else create_step_counter(self._context)
+        arguments = self._optimizer, None if path is None else encode(path), ctypes.byref(options)
         self._handle = create(c.halay_checkpoints_open, *arguments)
         self._has_signals = bool(options.stops_on_signal)
         _open_folders.append(self)
@@ -100,7 +99,13 @@ class Folder:
         if self.is_open():
             take_step(self._optimizer)
 
-    def save(self, attachments: list[Attachment]) -> None:
+    def allow_changes(self, *names: str) -> None:
+        for name in names:
+            check(c.halay_checkpoints_allow_change(self.handle, encode(name)))
+
+    @eagerly
+    def save(self, function: Callable[..., int], attachments: list[Attachment]) -> None:
+        """`function` is one of the library's calls that take attachments."""
         described, dense = (structs.Attachment * len(attachments))(), []
         for i, (name, tensor, rank, is_weights, allowed) in enumerate(attachments):
             if rank == world.rank():
@@ -117,7 +122,7 @@ class Folder:
             )
         if on_gpu := [tensor for tensor in dense if tensor.is_cuda]:
             check(c.halay_optimizer_set_stream(self.optimizer, current_stream(on_gpu[0])))
-        check(c.halay_checkpoints_save_attached(self.handle, described, len(described)))
+        check(function(self.handle, described, len(described)))
 
     def load(
         self,

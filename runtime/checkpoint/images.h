@@ -18,18 +18,18 @@ typedef struct attachment_list {
   size_t count;
 } attachment_list;
 
-typedef struct snapshot {
+typedef struct file_images {
   file_image files[5];
   size_t count;
   bool is_dry_run; /* A dry run copies nothing, and only checks the names and the headers' sizes. */
   buffer floats;   /* where the files hold tensors of floats to check */
   buffer names;    /* of those tensors, end to end */
-} snapshot;
+} file_images;
 
-/* Local. `result` starts as zeros, and the caller calls snapshot_free on failure too. If
- * `attached` is NULL, the snapshot has the optimizer's own weights and variables. */
-halay_status snapshot_take(const halay_checkpoints *from, const attachment_list *attached,
-                           snapshot *result);
+/* Local. `result` starts as zeros, and the caller calls images_free on failure too. If
+ * `attached` is NULL, the files have the optimizer's own weights and variables. */
+halay_status images_take(const halay_checkpoints *from, const attachment_list *attached,
+                         file_images *result);
 /* Fails if a tensor holds a NaN or an infinity that it may not hold. */
-halay_status snapshot_check_values(const snapshot *self);
-void snapshot_free(snapshot *self);
+halay_status images_check_values(const file_images *self);
+void images_free(file_images *self);

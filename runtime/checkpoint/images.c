@@ -1,4 +1,4 @@
-#include "runtime/checkpoint/snapshot.h"
+#include "runtime/checkpoint/images.h"
 
 #include "core/device/dtype.h"
 #include "core/sized_struct.h"
@@ -55,7 +55,7 @@ static halay_status add_tensor(builder *self, const char *name, const int64_t *s
 }
 
 /* In a dry run, `data` is left unchanged. */
-static halay_status add_image(snapshot *all, const char *name, const char *content, size_t bytes,
+static halay_status add_image(file_images *all, const char *name, const char *content, size_t bytes,
                               char **data) {
   if (all->is_dry_run) return HALAY_OK;
   file_image *image = &all->files[all->count];
@@ -69,7 +69,7 @@ static halay_status add_image(snapshot *all, const char *name, const char *conte
 
 /* The writer thread checks the copy, and by then an attachment's name may have been freed. */
 static halay_status copy_tensor(const halay_optimizer *optimizer, source from, char *to,
-                                snapshot *all) {
+                                file_images *all) {
   if (!from.is_on_host) TRY(memory_read(optimizer, to, from.memory, from.bytes));
   if (from.is_on_host && from.bytes > 0) memcpy(to, from.memory, from.bytes);
   if (from.allowed == HALAY_ALLOW_NAN || from.dtype > HALAY_F64) return HALAY_OK;
@@ -79,7 +79,7 @@ static halay_status copy_tensor(const halay_optimizer *optimizer, source from, c
 }
 
 /* Spaces after the header align the data. */
-static halay_status copy_tensors(const builder *self, snapshot *all, const char *name,
+static halay_status copy_tensors(const builder *self, file_images *all, const char *name,
                                  const char *content) {
   char *text = json_to_text(self->header, JSON_COMPACT);
   if (!text) return OUT_OF_MEMORY("a checkpoint");
@@ -107,7 +107,7 @@ static builder begin_file(const halay_optimizer *optimizer) {
 }
 
 /* `status` is the result of adding the tensors. A file with no tensors is left out. */
-static halay_status end_file(builder *self, halay_status status, snapshot *all, const char *name,
+static halay_status end_file(builder *self, halay_status status, file_images *all, const char *name,
                              const char *content) {
   if (status == HALAY_OK && self->sources.bytes > 0)
     status = copy_tensors(self, all, name, content);
@@ -202,7 +202,7 @@ static halay_status add_whole_tensors(builder *self, const buffer *tensors, bool
   return HALAY_OK;
 }
 
-static halay_status add_index(int ranks, const buffer *tensors, snapshot *all) {
+static halay_status add_index(int ranks, const buffer *tensors, file_images *all) {
   json_t *files = json_object();
   json_int_t total = 0;
   for (size_t i = 0; i < tensors->bytes / sizeof(whole_tensor); i++) {
@@ -227,7 +227,7 @@ static halay_status add_index(int ranks, const buffer *tensors, snapshot *all) {
 }
 
 static halay_status take_whole_tensors(const halay_optimizer *optimizer, const buffer *tensors,
-                                       snapshot *all) {
+                                       file_images *all) {
   const comm_topology *topology = optimizer->context->topology;
   char name[NAME_BYTES];
   builder file = begin_file(optimizer);
@@ -268,8 +268,8 @@ static halay_status add_blobs(builder *self, const blob *blobs) {
   return HALAY_OK;
 }
 
-halay_status snapshot_take(const halay_checkpoints *from, const attachment_list *attached,
-                           snapshot *result) {
+halay_status images_take(const halay_checkpoints *from, const attachment_list *attached,
+                         file_images *result) {
   const halay_optimizer *optimizer = from->optimizer;
   const comm_topology *topology = optimizer->context->topology;
   char name[NAME_BYTES];
@@ -306,7 +306,7 @@ static bool has_only_allowed_values(const source *values) {
   return true;
 }
 
-halay_status snapshot_check_values(const snapshot *self) {
+halay_status images_check_values(const file_images *self) {
   const source *all = (const source *)self->floats.data;
   const char *name = self->names.data;
   for (size_t i = 0; i < self->floats.bytes / sizeof *all; i++, name += strlen(name) + 1) {
@@ -318,10 +318,10 @@ halay_status snapshot_check_values(const snapshot *self) {
   return HALAY_OK;
 }
 
-void snapshot_free(snapshot *self) {
+void images_free(file_images *self) {
   for (size_t i = 0; i < self->count; i++)
     host_allocator.release(&host_allocator, self->files[i].data, self->files[i].bytes);
   free(self->floats.data);
   free(self->names.data);
-  *self = (snapshot){0};
+  *self = (file_images){0};
 }
