@@ -29,5 +29,8 @@ typedef struct options {
 
 /* --help and --version print and exit. On failure, halay_last_error() has the reason. */
 bool options_parse(char **argv, options *result);
+static inline bool options_keep_snapshots(const options *self) {
+  return self->is_elastic || self->max_restarts > 0;
+}
 /* Returns whether -x sets CUDA_VISIBLE_DEVICES, which then applies on every host. */
 bool options_set_visible_devices(const options *self);

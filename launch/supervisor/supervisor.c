@@ -90,7 +90,7 @@ static void tell_hosts_of_attempt(attempt *self) {
   char text[256];
   snprintf(text, sizeof text, "%d", parent->restarts);
   set_variable(self, "HALAYRUN_RESTART_COUNT", text);
-  if (parent->opts.max_restarts > 0) {
+  if (options_keep_snapshots(&parent->opts)) {
     snprintf(text, sizeof text, SHM_DIR "%s", parent->name);
     set_variable(self, SNAPSHOT_STORE_ENV, text);
   }

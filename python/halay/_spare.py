@@ -70,7 +70,9 @@ def _show_rank_in_proc() -> None:
     getenv.restype = ctypes.c_void_p
     start = getenv(_PLACEHOLDER.encode()) - len(f"{_PLACEHOLDER}=")
     room = len(f"{_PLACEHOLDER}={os.environ.pop(_PLACEHOLDER)}")
-    ctypes.memmove(start, f"HALAY_RANK={os.environ['HALAY_RANK']}".encode().ljust(room, b"\0"), room)
+    ctypes.memmove(
+        start, f"HALAY_RANK={os.environ['HALAY_RANK']}".encode().ljust(room, b"\0"), room
+    )
 
 
 def _become_rank(first_environment: dict[bytes, bytes]) -> None:

@@ -24,6 +24,7 @@ _INNER_MODULES = {
     "horovod.common.process_sets": ["halay._core.process_sets"],
     "horovod.common.util": [],
     "horovod.torch.compression": ["halay._core.compression"],
+    "horovod.torch.elastic": ["halay.torch.elastic"],
     "horovod.torch.elastic.sampler": ["halay.torch.elastic"],
     "horovod.torch.elastic.state": ["halay.torch.elastic"],
     "horovod.torch.functions": ["halay.torch"],

@@ -111,7 +111,7 @@ static void *write_in_background(void *argument) {
   if (self->has_lock)
     folder_remove_stale_temp_folders(self->checkpoints->folder, self->temp_folder);
   record_failure(self, write_files(self));
-  images_free(&self->files);
+  if (!self->is_snapshot) images_free(&self->files);
   self->stage = GATHERING;
   for (wait_clock clock = {0};
        self->stage == GATHERING && !comm_is_broken(context_of(self)->comm);) {

@@ -59,9 +59,15 @@ static halay_status add_image(file_images *all, const char *name, const char *co
                               char **data) {
   if (all->is_dry_run) return HALAY_OK;
   file_image *image = &all->files[all->count];
-  *image = (file_image){.content = content, .bytes = bytes};
+  if (!image->data || image->capacity < bytes) {
+    host_allocator.release(&host_allocator, image->data, image->capacity);
+    *image = (file_image){.capacity = bytes + 4 * KIB}; /* A later header may be a little longer. */
+    TRY(host_allocator.allocate(&host_allocator, image->capacity, "a checkpoint's copy",
+                                &image->data));
+  }
+  image->content = content;
+  image->bytes = bytes;
   snprintf(image->name, sizeof image->name, "%s", name);
-  TRY(host_allocator.allocate(&host_allocator, bytes, "a checkpoint's copy", &image->data));
   all->count++;
   *data = image->data;
   return HALAY_OK;
@@ -273,6 +279,7 @@ halay_status images_take(const halay_checkpoints *from, const attachment_list *a
   const halay_optimizer *optimizer = from->optimizer;
   const comm_topology *topology = optimizer->context->topology;
   char name[NAME_BYTES];
+  result->count = result->floats.bytes = result->names.bytes = 0;
   for (size_t i = 0; i < optimizer->model.params.count; i++)
     TRY(safetensors_check_name(halay_param_name(optimizer->model.params.items[i])));
   buffer tensors = {0};
@@ -319,8 +326,8 @@ halay_status images_check_values(const file_images *self) {
 }
 
 void images_free(file_images *self) {
-  for (size_t i = 0; i < self->count; i++)
-    host_allocator.release(&host_allocator, self->files[i].data, self->files[i].bytes);
+  for (size_t i = 0; i < LENGTH(self->files); i++)
+    host_allocator.release(&host_allocator, self->files[i].data, self->files[i].capacity);
   free(self->floats.data);
   free(self->names.data);
   *self = (file_images){0};

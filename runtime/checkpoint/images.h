@@ -10,7 +10,7 @@ typedef struct file_image {
   char name[64];
   const char *content; /* "weights", "state", "attachments", "blobs" or "index" */
   void *data;
-  size_t bytes;
+  size_t bytes, capacity;
 } file_image;
 
 typedef struct attachment_list {
@@ -26,8 +26,9 @@ typedef struct file_images {
   buffer names;    /* of those tensors, end to end */
 } file_images;
 
-/* Local. `result` starts as zeros, and the caller calls images_free on failure too. If
- * `attached` is NULL, the files have the optimizer's own weights and variables. */
+/* Local. `result` starts as zeros, or as earlier images whose memory it reuses, and the caller
+ * calls images_free on failure too. If `attached` is NULL, the files have the optimizer's own
+ * weights and variables. */
 halay_status images_take(const halay_checkpoints *from, const attachment_list *attached,
                          file_images *result);
 /* Fails if a tensor holds a NaN or an infinity that it may not hold. */

@@ -149,7 +149,8 @@ static async_save **pending_of(halay_checkpoints *self, bool is_snapshot) {
   return is_snapshot ? &self->snapshots.pending : &self->pending_save;
 }
 
-static halay_status finish(halay_checkpoints *self, bool is_snapshot) {
+/* Unless `memory` is NULL, it gets the finished save's images, for the next save to reuse. */
+static halay_status finish(halay_checkpoints *self, bool is_snapshot, file_images *memory) {
   async_save *pending = *pending_of(self, is_snapshot);
   if (!pending) return HALAY_OK;
   communicator *comm = self->optimizer->context->comm;
@@ -163,6 +164,10 @@ static halay_status finish(halay_checkpoints *self, bool is_snapshot) {
     status = FAIL(status, "%s was not saved: %s", async_save_kind(pending), pending->error);
   status = share_status(comm, status);
   if (status != HALAY_OK && !is_snapshot) self->latest_step = -1;
+  if (status == HALAY_OK && memory) {
+    *memory = pending->files;
+    pending->files = (file_images){0};
+  }
   async_save_free(pending);
   *pending_of(self, is_snapshot) = NULL;
   return status;
@@ -170,16 +175,19 @@ static halay_status finish(halay_checkpoints *self, bool is_snapshot) {
 
 halay_status checkpoints_finish(halay_checkpoints *self) {
   if (!self) return HALAY_OK;
-  halay_status snapshot_status = finish(self, true);
-  return first_failure(finish(self, false), snapshot_status);
+  halay_status snapshot_status = finish(self, true, NULL);
+  return first_failure(finish(self, false, NULL), snapshot_status);
 }
 
-static halay_status make_save(halay_checkpoints *self, save_request request, async_save **result) {
+static halay_status make_save(halay_checkpoints *self, save_request request, file_images *memory,
+                              async_save **result) {
   const halay_optimizer *optimizer = self->optimizer;
   uint64_t unique_id = self->next_unique_id++;
   async_save *made = *result = calloc(1, sizeof *made);
   if (!made) return OUT_OF_MEMORY("a checkpoint");
   made->checkpoints = self;
+  made->files = *memory;
+  *memory = (file_images){0};
   made->is_snapshot = request.is_snapshot;
   TRY(request.is_snapshot
           ? store_snapshot_path(unique_id, optimizer->steps.taken, made->temp_folder)
@@ -198,12 +206,14 @@ static halay_status start_save(halay_checkpoints *self, save_request request,
   communicator *comm = optimizer->context->comm;
   /* Only one rank saves each tensor, so all replicas must be equal. */
   if (checks_replicas) TRY(replica_check_written(optimizer));
-  halay_status status = finish(self, request.is_snapshot);
+  file_images memory = {0};
+  halay_status status = finish(self, request.is_snapshot, &memory);
   /* A job that is stopping tries this save even though the previous one failed. */
   if (status != HALAY_OK && (!optimizer->stop.is_agreed || comm_is_broken(comm))) return status;
-  TRY(prepare_to_save(self));
   async_save *made = NULL;
-  status = share_status(comm, make_save(self, request, &made));
+  status = prepare_to_save(self);
+  if (status == HALAY_OK) status = share_status(comm, make_save(self, request, &memory, &made));
+  images_free(&memory);
   if (status != HALAY_OK) {
     async_save_free(made);
     return status;

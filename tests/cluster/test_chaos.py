@@ -174,7 +174,9 @@ def test_a_disturbed_c_run_ends_with_the_same_bits(cluster, chaos, seed):
 def test_a_disturbed_pytorch_run_ends_with_the_same_bits(cluster, chaos, seed):
     pytest.importorskip("torch")
     train = [sys.executable, ROOT / "tests/python/elastic_trainer.py"]
-    words = [word for bit, word in enumerate(["wrapped", "checkpoints", "folder"]) if seed >> bit & 1]
+    words = [
+        word for bit, word in enumerate(["wrapped", "checkpoints", "folder"]) if seed >> bit & 1
+    ]
     with chaos.disturb([*train, 10**9, *words]) as job:
         (cluster.work / "enough").touch()
         weights = job.weights_hash()

@@ -45,7 +45,7 @@ def test_training_on_gpus_follows_the_cpu(emulated, data, ranks, flags, env):
 
 def test_reproducible_training_gives_one_hash_on_any_number_of_gpus(emulated, data):
     command = train(data, "--reproducible", "--stop-after", 3)
-    assert len({emulated.result(*command, ranks=n)["weights_hash"] for n in (1, 2, 4)}) == 1
+    assert len({emulated.result(*command, ranks=n)["weights_hash"] for n in (1, 3, 4)}) == 1
 
 
 def test_without_a_gpu_auto_says_so_once_and_cuda_fails(build, data):

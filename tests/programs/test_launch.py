@@ -154,7 +154,6 @@ def test_horovodruns_other_flags_are_ignored_or_explained(build):
     ignored = ["--gloo", "--autotune-log-file", "log", "--no-torus-allreduce", "-prefix-timestamp"]
     finished = halayrun(build, *ignored, "--dry-run", "true")
     assert (finished.returncode, finished.stderr.count("has no effect")) == (0, 4)
-    assert "--max-restarts" in halayrun(build, "--max-np", 4, "true").stderr
 
 
 def test_an_mpirun_that_starts_nothing_is_given_up_on(build):

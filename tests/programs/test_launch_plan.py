@@ -187,13 +187,13 @@ HOROVODRUNS_FLAGS = """-np=1 --num-proc=1 --disable-cache --start-timeout=9 --ne
     --autotune-log-file=a --autotune-warmup-samples=1 --autotune-steps-per-sample=1
     --autotune-bayes-opt-max-samples=1 --autotune-gaussian-process-noise=1 --min-np=1
     --min-num-proc=1 --max-np=1 --max-num-proc=1 --slots-per-host=1 --elastic-timeout=1
-    --reset-limit=1 --blacklist-cooldown-range=1 --timeline-filename=a --timeline-mark-cycles
+    --reset-limit=1 --blacklist-cooldown-range=1=2 --timeline-filename=a --timeline-mark-cycles
     --no-timeline-mark-cycles --no-stall-check --stall-check --stall-check-warning-time-seconds=1
     --stall-check-shutdown-time-seconds=1 --mpi-threads-disable --no-mpi-threads-disable
     --mpi-args=-q --tcp --binding-args=a --num-nccl-streams=1 --thread-affinity=1
     --gloo-timeout-seconds=1 --log-level=INFO --log-with-timestamp --log-without-timestamp
     -prefix-timestamp --prefix-output-with-timestamp --log-hide-timestamp --no-log-hide-timestamp
-    -H=localhost:1 --hosts=localhost:1 -hostfile=hosts --hostfile=hosts --host-discovery-script=a
+    -H=localhost:1 --hosts=localhost:1 -hostfile=hosts --hostfile=hosts --host-discovery-script=hostname
     --gloo --mpi --jsrun"""
 
 

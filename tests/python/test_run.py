@@ -77,8 +77,8 @@ def test_a_rank_that_gives_no_outcome_is_an_error(launch, work, expected):
 
 
 def test_a_keyword_that_halayrun_lacks_is_explained(launch):
-    finished = launch(None, "-c", PRELUDE + "halay.run(print, max_num_proc=4)")
-    assert "RuntimeError: halayrun: Halay has no --max-num-proc: a job never" in finished.stderr
+    finished = launch(None, "-c", PRELUDE + "halay.run(print, config_file=4)")
+    assert "RuntimeError: halayrun: Halay has no --config-file: give its" in finished.stderr
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])

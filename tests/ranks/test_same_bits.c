@@ -208,6 +208,57 @@ TEST(lamb_on_split_tensors_equals_lamb_on_one_rank) {
   OK(halay_shutdown(alone));
 }
 
+/* Some tensors lack a gradient in most micro-batches, and one in all of them. */
+static uint64_t train_on_micro_batches(halay_context *ctx, model_config config, int total) {
+  model net = model_create(ctx, config);
+  int each = (total + halay_size(ctx) - 1) / halay_size(ctx);
+  int first = each * halay_rank(ctx);
+  int end = first + each < total ? first + each : total;
+  for (int step = 0; step < 2; step++) {
+    if (halay_size(ctx) > 1) OK(halay_set_micro_batches(net.optimizer, total));
+    OK(halay_zero_grad(net.optimizer));
+    for (int index = first; index < end; index++) {
+      model_write_grads(&net, step, index);
+      for (int i = 0; i < 4; i++)
+        OK(halay_param_set_has_grad(net.params[2 * i + 1], i > 0 && index % (3 * i) == i));
+      if (index + 1 < end || step == 1) OK(halay_accumulate(net.optimizer));
+    }
+    for (int i = 0; first >= end && i < 4; i++)
+      OK(halay_param_set_has_grad(net.params[2 * i + 1], false));
+    for (int i = 0; total % 2 && i < MODEL_TENSORS; i++) OK(halay_param_ready(net.params[i]));
+    OK(halay_set_sample_weight(net.optimizer, end > first ? end - first : 0));
+    OK(halay_step(net.optimizer, NULL));
+  }
+  uint64_t digest = model_digest(&net);
+  model_destroy(&net);
+  return digest;
+}
+
+TEST(any_number_of_micro_batches_gives_the_bits_of_one_rank) {
+  static const int totals[] = {1, 5, 6, 9, 11, 12, 19, 26, 43};
+  halay_context *alone = context_of_first(1);
+  for (size_t i = 0; i < COUNT(totals); i++) {
+    model_config config = {.optimizer = "lamb",
+                           .reproducible = true,
+                           .strategy = i % 3 ? "sharded" : "replicated",
+                           .memory = i % 4 ? ALL_OWNED : SOME_ADOPTED,
+                           .types = i % 2 ? MIXED_TYPES : ALL_FLOAT32};
+    uint64_t digest = train_on_micro_batches(context, config, totals[i]);
+    if (alone) assert_int_equal(digest, train_on_micro_batches(alone, config, totals[i]));
+  }
+  OK(halay_shutdown(alone));
+}
+
+TEST(a_wrong_number_of_micro_batches_is_refused) {
+  model net = model_create(context, (model_config){.optimizer = "sgd", .reproducible = true});
+  FAILS(halay_set_micro_batches(net.optimizer, 0), HALAY_ERROR_ARGUMENT, "*1 to 2^31");
+  OK(halay_set_micro_batches(net.optimizer, 3L * ranks));
+  FAILS(halay_step(net.optimizer, NULL), HALAY_ERROR_ORDER, "*has 3 of the batch's*0 time(s)");
+  OK(halay_set_micro_batches(net.optimizer, rank == 0 ? 1 : ranks));
+  if (ranks > 1) FAILS(halay_step(net.optimizer, NULL), HALAY_ERROR_MISMATCH, "*a total of 1 *");
+  model_destroy(&net);
+}
+
 /* Trains on one full batch and then a short one. Each sample's gradient is seeded noise. */
 static uint64_t train_on_a_sampler(halay_context *ctx, int64_t rest, bool tells_size) {
   enum { BATCH = 256, MICRO_BATCH = 32, LENGTH = 50 };
@@ -227,6 +278,10 @@ static uint64_t train_on_a_sampler(halay_context *ctx, int64_t rest, bool tells_
     halay_batch batch = {HALAY_BATCH_DEFAULTS};
     OK(halay_sampler_next(sampler, &batch));
     OK(halay_zero_grad(optimizer));
+    if (tells_size) {
+      FAILS(halay_step(optimizer, NULL), HALAY_ERROR_ORDER, "*begins with halay_set_micro_batches");
+      OK(halay_set_micro_batches(optimizer, (batch.global_count + MICRO_BATCH - 1) / MICRO_BATCH));
+    }
     for (int64_t i = 0; i < batch.count; i++) {
       float grad[LENGTH];
       if (i > 0 && i % MICRO_BATCH == 0) OK(halay_accumulate(optimizer));
@@ -267,6 +322,8 @@ int main(void) {
       cmocka_unit_test(random_delays_change_no_bit),
       cmocka_unit_test(one_ranks_rounding_mode_changes_no_bit),
       cmocka_unit_test(lamb_on_split_tensors_equals_lamb_on_one_rank),
+      cmocka_unit_test(any_number_of_micro_batches_gives_the_bits_of_one_rank),
+      cmocka_unit_test(a_wrong_number_of_micro_batches_is_refused),
       cmocka_unit_test(a_short_last_batch_gives_the_bits_of_one_rank),
   };
   return run_job(tests, COUNT(tests));

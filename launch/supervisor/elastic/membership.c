@@ -33,7 +33,7 @@ void membership_connect(job *self) {
     job_host_connect(host, &command, &self->opts);
     strlist_clear(&command);
     bool has_peers = self->host_count > 1 || self->opts.discovery_script;
-    if (self->opts.max_restarts > 0)
+    if (options_keep_snapshots(&self->opts))
       channel_send(&host->daemon, MSG_KEEP_SNAPSHOTS, (int)(host - self->hosts),
                    has_peers ? self->secret : "");
     channel_send(&host->daemon, MSG_PREPARE, !self->opts.is_unbound, self->name);

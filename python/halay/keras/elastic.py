@@ -44,7 +44,9 @@ class KerasState(ObjectState):
         super().restore()
         variables, saved = self._variables(), self._saved_variables
         if len(saved) != len(variables):
-            raise ValueError(f"the commit has {len(saved)} variables, but now {len(variables)} exist")
+            raise ValueError(
+                f"the commit has {len(saved)} variables, but now {len(variables)} exist"
+            )
         for variable, value in zip(variables, saved):
             variable.assign(value.copy())
 

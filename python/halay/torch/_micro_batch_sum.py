@@ -33,7 +33,9 @@ def _push(stack: list[_Subtree], new: _Subtree) -> None:
 class MicroBatchSum:
     def __init__(self, params: list[Tensor]) -> None:
         if any(param.is_complex() for param in params):
-            raise ValueError("hvd.ReproducibleLoader cannot sum the gradients of complex parameters")
+            raise ValueError(
+                "hvd.ReproducibleLoader cannot sum the gradients of complex parameters"
+            )
         self._params, self._sizes = params, [param.numel() for param in params]
         is_double = any(param.dtype is torch.float64 for param in params)
         self._dtype = torch.float64 if is_double else torch.float32

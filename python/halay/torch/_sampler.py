@@ -42,7 +42,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
             c.halay_sampler_destroy(_dropped_handles.pop())
         self._length = len(data) if isinstance(data, Sized) else data
         self.global_batch_size, self.shuffle, self.seed = global_batch_size, shuffle, int(seed)
-        options = SamplerOptions(in_order=not shuffle, drop_last=drop_last, seed=seed, micro_batch_size=micro_batch_size)
+        options = SamplerOptions(
+            in_order=not shuffle, drop_last=drop_last, seed=seed, micro_batch_size=micro_batch_size
+        )
         self.micro_batch_size = micro_batch_size
         arguments = self._length, global_batch_size, ctypes.byref(options)
         context = world.context_to_communicate()
@@ -59,7 +61,9 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         sizes = [size for size in (min(global_batch_size, self._length), last) if size]
         unit = world.size() * (micro_batch_size or 1)
         self._has_unequal_shares = world.size() > 1 and any(size % unit for size in sizes)
-        self._has_empty_shares = any(size < world.size() for size in sizes) or bool(micro_batch_size and self._has_unequal_shares)
+        self._has_empty_shares = any(size < world.size() for size in sizes) or bool(
+            micro_batch_size and self._has_unequal_shares
+        )
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""

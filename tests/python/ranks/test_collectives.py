@@ -206,9 +206,6 @@ def test_a_pending_name_is_refused():
 def test_what_halay_lacks_says_so():
     with pytest.raises(NotImplementedError, match="no Adasum"):
         hvd.allreduce(BASE, op=hvd.Adasum)
-    for name in ("run", "TorchState", "ElasticSampler"):
-        with pytest.raises(NotImplementedError, match="halayrun --max-restarts"):
-            getattr(hvd.elastic, name)(print)
 
 
 @needs_peers

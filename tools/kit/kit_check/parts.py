@@ -36,7 +36,7 @@ C_TESTS = {
 WITH_CPU_CONTEXT = {"test_precision", "test_checkpoints", "test_named"}
 PYTHON_TESTS = ["devices", "fused", "distributed", "habits", "reads", "differential"]
 PYTHON_TESTS += ["overlap", "refusals", "broadcasts", "collectives"]
-PYTHON_TESTS += ["checkpoints", "weighted", "skipping", "lamb", "process_group"]
+PYTHON_TESTS += ["checkpoints", "weighted", "skipping", "lamb", "process_group", "elastic"]
 
 
 def matching_lines(pattern: str, output: str) -> list[str]:

@@ -118,4 +118,6 @@ class Checkpoints:
         Returns False if the folder has none. If a module, an optimizer or a sampler does not fit
         the checkpoint, nothing changes.
         """
-        return self._run.load(self._folder, None if path is None else os.fspath(path), self._allowed)
+        return self._run.load(
+            self._folder, None if path is None else os.fspath(path), self._allowed
+        )
