@@ -20,7 +20,7 @@ JOB_SECONDS = 150
 def pytest_addoption(parser):
     parser.addoption("--build", default=ROOT / "build", help="the CMake build to test")
     parser.addoption("--hostfile", help="real hosts, which see the build at the same path")
-    parser.addoption("--chaos-seeds", default="0:2", help="FIRST:END, for test_chaos.py")
+    parser.addoption("--chaos-seeds", default="1:3", help="FIRST:END, for test_chaos.py")
 
 
 def pytest_configure():

@@ -58,6 +58,17 @@ def test_a_killed_pytorch_job_ends_with_the_bits_of_one_rank(elastic, words):
     assert job.stdout.splitlines()[-1] == alone.stdout.splitlines()[-1]
 
 
+def test_the_manuals_program_runs(elastic):
+    setting = """import torch, halay.torch as hvd
+hvd.init()
+model, loss_function = torch.nn.Linear(2, 1), torch.nn.MSELoss()
+dataset = [(torch.ones(2), torch.ones(1))] * 300
+"""
+    page = (HERE.parents[1] / "docs/elastic.md").read_text()
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert elastic(1, text=setting + program + "print(state.steps)").stdout == "15\n"
+
+
 @pytest.mark.thorough
 def test_the_example_has_the_same_bits_on_any_ranks(elastic):
     example = HERE.parents[1] / "examples/python/train_elastic.py"
