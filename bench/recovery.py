@@ -33,7 +33,7 @@ def output_lines(command: Sequence[object], folder: str) -> Iterator[Iterator[st
         try:
             yield job.stdout
         finally:
-            job.send_signal(signal.SIGHUP)
+            job.send_signal(signal.SIGINT)
             job.communicate()
 
 

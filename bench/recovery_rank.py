@@ -1,4 +1,4 @@
-"""recovery_rank.py halay|torchrun FOLDER: trains a model of distilgpt2's size, and prints each step.
+"""recovery_rank.py halay|torchrun FOLDER: trains at distilgpt2's size, and prints each step.
 
 Both ways save once and then stop saving, so that a recovery is timed with no save under way.
 """

@@ -17,8 +17,8 @@
 #define SNAPSHOT_ENV "HALAYRUN_SNAPSHOT"
 /* If the latest snapshot was lost with its hosts, this variable describes the loss. */
 #define LOST_SNAPSHOT_ENV "HALAYRUN_LOST_SNAPSHOT"
-/* While the store has a file of this name, the ranks are to take a snapshot and wait for their end.
- */
+/* While the store has a file of this name, the ranks are to take a snapshot, and then wait for
+ * halayrun to kill them. */
 #define RESTART_REQUEST_FILE "restart"
 /* A snapshot's file of this name has the path that the snapshot would have as a checkpoint. */
 #define CHECKPOINT_PATH_FILE "checkpoint-path"
@@ -40,7 +40,7 @@ enum {
 };
 
 /* A part of a snapshot is the files that one host's ranks have written. */
-enum { OWN_PART = -1 };
+enum { OWN_PART = -1, SNAPSHOT_NAME_BYTES = 48 };
 
 /* The name is an abstract one, so the socket leaves no file. */
 struct sockaddr_un local_socket_address(const char *name);

@@ -44,11 +44,33 @@ int tcp_listen(const char *interfaces, tcp_endpoint *own) {
   return listener;
 }
 
+static bool is_own(struct in_addr address, const struct ifaddrs *all) {
+  for (const struct ifaddrs *one = all; one; one = one->ifa_next)
+    if (one->ifa_addr && one->ifa_addr->sa_family == AF_INET &&
+        ((const struct sockaddr_in *)one->ifa_addr)->sin_addr.s_addr == address.s_addr)
+      return true;
+  return false;
+}
+
+/* Every host may have the same address on a bridge such as docker0. That address leads to this
+ * host, where anyone could listen on the peer's port. A peer with no other address is this host. */
+static tcp_endpoint without_own_addresses(const tcp_endpoint *peer) {
+  tcp_endpoint result = {.port = peer->port};
+  struct ifaddrs *all = NULL;
+  if (getifaddrs(&all) != 0) return result;
+  int count = 0;
+  for (int i = 0; i < MAX_TCP_ADDRESSES && peer->addresses[i].s_addr; i++)
+    if (!is_own(peer->addresses[i], all)) result.addresses[count++] = peer->addresses[i];
+  freeifaddrs(all);
+  return count > 0 ? result : *peer;
+}
+
 int tcp_connect(const tcp_endpoint *peer, int timeout_ms) {
+  tcp_endpoint target = without_own_addresses(peer);
   struct pollfd attempts[MAX_TCP_ADDRESSES];
   int count = 0;
-  for (; count < MAX_TCP_ADDRESSES && peer->addresses[count].s_addr; count++) {
-    struct sockaddr_in to = {AF_INET, peer->port, peer->addresses[count], {0}};
+  for (; count < MAX_TCP_ADDRESSES && target.addresses[count].s_addr; count++) {
+    struct sockaddr_in to = {AF_INET, target.port, target.addresses[count], {0}};
     attempts[count] =
         (struct pollfd){socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), POLLOUT, 0};
     (void)connect(attempts[count].fd, (struct sockaddr *)&to, sizeof to);

@@ -21,7 +21,7 @@ typedef enum message_kind {
   MSG_PREPARE = 's',          /* number: whether to bind ranks; text: the job's name */
   MSG_START_MPI_DAEMON = 'd', /* text: COMMAND, or "[OPTION]... HOST COMMAND" from the ssh shim */
   MSG_SIGNAL = 'k', /* number: the signal to send to the ranks; also sent to a rank wrapper */
-  MSG_KEEP_SNAPSHOTS = 'm', /* number: the host's part; text: the secret, if there are peers */
+  MSG_KEEP_SNAPSHOTS = 'm', /* number: the host's part; text: "peers" if it may have any */
   MSG_BEGIN_ATTEMPT = 'n',  /* number: the host's ranks; text: the session name */
   MSG_END_ATTEMPT = 'e', /* number: whether to kill the ranks at once; text: the whole snapshot */
   MSG_STOP = 'x',
@@ -39,9 +39,9 @@ typedef enum message_kind {
   MSG_MPI_DAEMON_EXITED = 'D',
   MSG_HOST_GOT_SIGTERM = 'G',
   MSG_ATTEMPT_ENDED = 'N',
-  MSG_PART_COPIED = 'P',    /* number: the part; text: the snapshot */
-  MSG_COPY_FAILED = 'F',    /* number: the part; text: "SNAPSHOT REASON" */
-  MSG_SNAPSHOT_SAVED = 'Z', /* text: what to tell the user */
+  MSG_PART_COPIED = 'P', /* number: the part; text: the snapshot */
+  MSG_COPY_FAILED = 'F', /* number: the part; text: "SNAPSHOT REASON" */
+  MSG_SAVE_ENDED = 'Z',  /* number: whether the disk has the run; text: what to tell the user */
 
   /* From mpirun's reaper to the supervisor. */
   MSG_MPIRUN_EXITED = 'M', /* number: the status from waitpid */
@@ -67,9 +67,6 @@ typedef enum message_kind {
   MSG_RANK_STARTS_MPI = RANK_STARTS_MPI,
   MSG_RANK_HAS_STARTED_MPI = RANK_HAS_STARTED_MPI
 } message_kind;
-
-/* The job's secret is 128 random bits in hexadecimal, with a NUL. */
-enum { SECRET_BYTES = 33 };
 
 typedef struct message {
   message_kind kind;

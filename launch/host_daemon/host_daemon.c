@@ -28,13 +28,14 @@ typedef struct host_daemon {
   char *interfaces;
   strlist program;
   host_topology topology;
-  bool binds_ranks, has_had_attempt, is_stopping;
+  bool binds_ranks, has_peers, has_had_attempt, is_stopping;
   snapshot_store store;
   snapshot_copier copier;
+  pid_t saver;                    /* the child that writes the snapshot to disk */
   spare_list spares, next_spares; /* for this attempt's ranks, and for the next one's */
 
   char session_name[NAME_BYTES]; /* empty between attempts */
-  char kept_snapshot[sizeof((stored_file *)0)->snapshot];
+  char kept_snapshot[SNAPSHOT_NAME_BYTES];
   bool has_had_ranks, is_ending_attempt;
   int local_size;
   pid_t mpi_daemon;
@@ -57,7 +58,7 @@ static bool prepare_host(host_daemon *self, const message *msg) {
   if (!session_dir_create(self->job_name) || !topology_load(&self->topology)) return false;
   self->copier.timeout_seconds = (int)self->host_timeout_seconds;
   char *endpoint =
-      *self->copier.secret ? copier_listen(&self->copier, self->interfaces) : format_string("none");
+      self->has_peers ? copier_listen(&self->copier, self->interfaces) : format_string("none");
   if (!endpoint) return fail("cannot listen for the other hosts: %s", strerror(errno));
   char identity[IDENTITY_BYTES];
   host_identity(identity);
@@ -115,6 +116,7 @@ static bool begin_attempt(host_daemon *self, const message *msg) {
 static void finish_attempt(host_daemon *self) {
   process_kill_descendants_but(self->next_spares.pids, (size_t)self->next_spares.count);
   spares_forget(&self->spares);
+  self->copier.fetch_count = 0;
   while (self->rank_count > 0) channel_close(&self->ranks[--self->rank_count]);
   session_dir_remove(self->session_name);
   store_drop_all_but(&self->store, self->kept_snapshot);
@@ -127,28 +129,20 @@ static void finish_attempt(host_daemon *self) {
   channel_write(&self->supervisor);
 }
 
-static void save_snapshot(const host_daemon *self, const char *snapshot) {
-  if (process_fork() != 0) return;
-  int connection = local_socket_connect(HOST_DAEMON_SOCKET_ENV);
-  channel daemon = {.read_fd = connection, .write_fd = connection};
-  channel_send(&daemon, MSG_SNAPSHOT_SAVED, 0, store_save_to_disk(&self->store, snapshot));
-  _exit(channel_write(&daemon) ? EXIT_SUCCESS : EXIT_FAILURE);
-}
-
 static void handle_snapshot_message(host_daemon *self, const message *msg) {
   switch (msg->kind) {
   case MSG_KEEP_SNAPSHOTS:
     self->store.own_part = msg->number;
-    snprintf(self->copier.secret, sizeof self->copier.secret, "%s", msg->text);
+    self->has_peers = *msg->text;
     process_raise_open_file_limit();
     break;
   case MSG_COPY_PART: copier_fetch(&self->copier, msg); break;
   case MSG_SNAPSHOT_IS_WHOLE:
-    store_drop(&self->store, msg->text);
+    store_recycle(&self->store, msg->text);
     send_to_ranks(self, msg->kind, 0, "");
     break;
   case MSG_REQUEST_RESTART: store_set_restart_request(&self->store, true); break;
-  case MSG_SAVE_SNAPSHOT: save_snapshot(self, msg->text); break;
+  case MSG_SAVE_SNAPSHOT: self->saver = store_start_save(&self->store, msg->text); break;
   default: break;
   }
 }
@@ -246,6 +240,9 @@ static void handle_signals(host_daemon *self) {
       report_error(self, "halayrun was told to end there");
   int status = 0;
   for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
+    copier_note_exit(&self->copier, child, status, &self->supervisor);
+    if (child == self->saver && status != 0)
+      channel_send(&self->supervisor, MSG_SAVE_ENDED, false, "the snapshot's save was cut short");
     spares_note_exit(&self->next_spares, child);
     if (spares_note_exit(&self->spares, child) && !self->is_ending_attempt) {
       char text[16];

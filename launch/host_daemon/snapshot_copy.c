@@ -8,20 +8,28 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { RETRY_MS = 500 };
 
 typedef struct copy_request {
-  char secret[SECRET_BYTES], snapshot[sizeof((stored_file *)0)->snapshot];
+  char key[KEY_BYTES], snapshot[SNAPSHOT_NAME_BYTES];
   int32_t part;
 } copy_request;
+
+typedef struct running_fetch {
+  pid_t child;
+  copy_request request;
+} running_fetch;
 
 /* A header precedes each file, and one with no name ends the part. */
 typedef struct file_header {
@@ -29,15 +37,18 @@ typedef struct file_header {
   int64_t bytes;
 } file_header;
 
-/* The word is "PORT,ADDRESS,ADDRESS...". */
+/* An endpoint is written as "KEY,PORT,ADDRESS,ADDRESS...". */
 char *copier_listen(snapshot_copier *self, const char *interfaces) {
+  uint64_t bits[2];
+  if (getrandom(bits, sizeof bits, 0) != sizeof bits) return NULL;
+  snprintf(self->key, sizeof self->key, "%016" PRIx64 "%016" PRIx64, bits[0], bits[1]);
   tcp_endpoint own;
   self->listener = tcp_listen(interfaces && !strchr(interfaces, '/') ? interfaces : NULL, &own);
   if (self->listener < 0) return NULL;
   /* accept then gives only connections whose request has arrived, so a stranger costs no child. */
   setsockopt(self->listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, &self->timeout_seconds, sizeof(int));
   strlist fields = {0};
-  strlist_add(&fields, "%d", ntohs(own.port));
+  strlist_add(&fields, "%s,%d", self->key, ntohs(own.port));
   for (int i = 0; i < MAX_TCP_ADDRESSES && own.addresses[i].s_addr; i++)
     strlist_add(&fields, "%s", inet_ntoa(own.addresses[i]));
   char *word = strlist_join(&fields, ",");
@@ -45,7 +56,7 @@ char *copier_listen(snapshot_copier *self, const char *interfaces) {
   return word;
 }
 
-static tcp_endpoint parse_endpoint(char *word) {
+static tcp_endpoint parse_addresses(char *word) {
   tcp_endpoint peer = {.port = htons((uint16_t)strtol(strsep(&word, ","), NULL, 10))};
   for (int i = 0; i < MAX_TCP_ADDRESSES && word; i++)
     inet_aton(strsep(&word, ","), &peer.addresses[i]);
@@ -77,9 +88,9 @@ static bool send_part(const snapshot_store *store, const copy_request *request, 
 }
 
 /* The comparison takes the same time wherever the first difference is. */
-static bool has_secret(const snapshot_copier *self, const copy_request *request) {
+static bool has_key(const snapshot_copier *self, const copy_request *request) {
   int differences = 0;
-  for (size_t i = 0; i < SECRET_BYTES; i++) differences |= self->secret[i] ^ request->secret[i];
+  for (size_t i = 0; i < KEY_BYTES; i++) differences |= self->key[i] ^ request->key[i];
   return differences == 0;
 }
 
@@ -87,8 +98,8 @@ void copier_accept(const snapshot_copier *self) {
   int connection = accept4(self->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
   if (connection < 0) return;
   copy_request request;
-  if (recv(connection, &request, sizeof request, 0) == sizeof request &&
-      has_secret(self, &request) && process_fork() == 0) {
+  if (recv(connection, &request, sizeof request, 0) == sizeof request && has_key(self, &request) &&
+      process_fork() == 0) {
     request.snapshot[sizeof request.snapshot - 1] = '\0';
     make_blocking(self, connection);
     _exit(send_part(self->store, &request, connection) ? EXIT_SUCCESS : EXIT_FAILURE);
@@ -144,13 +155,18 @@ static bool fetch(const snapshot_copier *self, const copy_request *request, tcp_
   return false;
 }
 
-void copier_fetch(const snapshot_copier *self, const message *msg) {
-  if (process_fork() != 0) return;
-  char *endpoint = msg->text;
+void copier_fetch(snapshot_copier *self, const message *msg) {
+  char *rest = msg->text;
   copy_request request = {.part = msg->number};
-  memcpy(request.secret, self->secret, SECRET_BYTES);
-  snprintf(request.snapshot, sizeof request.snapshot, "%s", strsep(&endpoint, " "));
-  if (endpoint && fetch(self, &request, parse_endpoint(endpoint))) {
+  snprintf(request.snapshot, sizeof request.snapshot, "%s", strsep(&rest, " "));
+  pid_t child = process_fork();
+  if (child != 0) {
+    self->fetches = reallocate(self->fetches, (self->fetch_count + 1) * sizeof *self->fetches);
+    self->fetches[self->fetch_count++] = (running_fetch){child, request};
+    return;
+  }
+  if (rest) snprintf(request.key, sizeof request.key, "%s", strsep(&rest, ","));
+  if (rest && fetch(self, &request, parse_addresses(rest))) {
     daemon_tell(MSG_PART_COPIED, request.part, request.snapshot);
     _exit(EXIT_SUCCESS);
   }
@@ -158,4 +174,15 @@ void copier_fetch(const snapshot_copier *self, const message *msg) {
   daemon_tell(MSG_COPY_FAILED, request.part,
               format_string("%s %s", request.snapshot, halay_last_error()));
   _exit(EXIT_FAILURE);
+}
+
+void copier_note_exit(snapshot_copier *self, pid_t child, int status, channel *supervisor) {
+  for (running_fetch *one = self->fetches; one < self->fetches + self->fetch_count; one++) {
+    if (one->child != child) continue;
+    char *text = format_string("%s the copy %s", one->request.snapshot, describe_exit(status));
+    if (WIFSIGNALED(status)) channel_send(supervisor, MSG_COPY_FAILED, one->request.part, text);
+    free(text);
+    *one = self->fetches[--self->fetch_count];
+    return;
+  }
 }

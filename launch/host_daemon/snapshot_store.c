@@ -1,9 +1,12 @@
 #include "launch/host_daemon/snapshot_store.h"
 
 #include "cli/errors.h"
-#include "core/halayrun_protocol.h"
+#include "launch/common/channel.h"
+#include "launch/common/local_socket.h"
+#include "launch/common/process.h"
 #include "launch/common/strings.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -61,7 +64,7 @@ static void close_unused_files(snapshot_store *self) {
   }
 }
 
-void store_drop(snapshot_store *self, const char *snapshot) {
+void store_recycle(snapshot_store *self, const char *snapshot) {
   close_unused_files(self);
   for (stored_file *one = self->files; one < self->files + self->count; one++)
     if (strcmp(one->snapshot, snapshot) == 0) remove_link(self, one);
@@ -92,19 +95,46 @@ static bool copy_file(const stored_file *file, const char *folder) {
   return close(copy) == 0 && is_whole;
 }
 
-char *store_save_to_disk(const snapshot_store *self, const char *snapshot) {
-  char path[PATH_MAX] = "";
+/* Checkpoints' names sort by age, and only an incomplete or damaged one has a dot. */
+static bool has_as_new(DIR *folder, const char *name) {
+  for (const struct dirent *one = readdir(folder); one; one = readdir(folder))
+    if (strncmp(one->d_name, name, strcspn(name, "0123456789")) == 0 && !strchr(one->d_name, '.') &&
+        strverscmp(one->d_name, name) >= 0)
+      return true;
+  return false;
+}
+
+/* `report` gets what to tell the user. The process ends afterwards, so nothing is freed. */
+static bool save(const snapshot_store *self, const char *snapshot, const char **report) {
+  char noted[PATH_MAX] = "";
   const stored_file *note = find(self, snapshot, CHECKPOINT_PATH_FILE);
-  if (!note || pread(note->fd, path, sizeof path - 1, 0) <= 0)
-    snprintf(path, sizeof path, "halay-snapshot-%s", snapshot);
+  bool has_folder = note && pread(note->fd, noted, sizeof noted - 1, 0) > 0;
+  const char *path =
+      has_folder ? noted : format_string("%s/halay-snapshot-%s", get_current_dir_name(), snapshot);
+  const char *name = strrchr(path, '/') + 1;
+  DIR *parent = opendir(format_string("%.*s", (int)(name - path), path));
+  if (parent && has_folder && has_as_new(parent, name)) return true;
   char *temporary = format_string("%s.incomplete", path);
-  bool ok = mkdir(temporary, 0777) == 0 || errno == EEXIST;
+  bool ok = parent && (mkdir(temporary, has_folder ? 0777 : 0700) == 0 || errno == EEXIST);
   for (const stored_file *one = self->files; ok && one < self->files + self->count; one++)
     if (one != note && strcmp(one->snapshot, snapshot) == 0) ok = copy_file(one, temporary);
-  ok = ok && rename(temporary, path) == 0;
-  free(temporary);
-  if (!ok) return format_string("cannot save the snapshot as %s: %s", path, strerror(errno));
-  return note ? format_string("saved the snapshot as %s", path)
-              : format_string("saved the snapshot; to go on from it, give -x " SNAPSHOT_ENV "=%s",
-                              path);
+  ok = ok && fsync(open(temporary, O_RDONLY | O_CLOEXEC)) == 0 && rename(temporary, path) == 0 &&
+       fsync(dirfd(parent)) == 0;
+  *report = !ok ? format_string("cannot save the snapshot as %s: %s", path, strerror(errno))
+            : has_folder
+                ? format_string("saved the snapshot as %s", path)
+                : format_string("saved the snapshot; to go on from it, give -x " SNAPSHOT_ENV "=%s",
+                                path);
+  return ok;
+}
+
+pid_t store_start_save(const snapshot_store *self, const char *snapshot) {
+  pid_t child = process_fork();
+  if (child != 0) return child;
+  const char *report = "";
+  bool is_saved = save(self, snapshot, &report);
+  int connection = local_socket_connect(HOST_DAEMON_SOCKET_ENV);
+  channel daemon = {.read_fd = connection, .write_fd = connection};
+  channel_send(&daemon, MSG_SAVE_ENDED, is_saved, report);
+  _exit(channel_write(&daemon) ? EXIT_SUCCESS : EXIT_FAILURE);
 }

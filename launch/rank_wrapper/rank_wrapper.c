@@ -200,7 +200,7 @@ static bool poll_once(rank_wrapper *self) {
                          {self->streams[1].fd, POLLIN, 0},
                          {self->is_daemon_closed ? -1 : self->daemon.read_fd, POLLIN, 0},
                          {self->signal_fd, POLLIN, 0}};
-  /* No signal tells of a spare's end, and a closed daemon cannot. */
+  /* A spare is the daemon's child, so once the daemon has gone only polling finds its end. */
   bool awaits_spare = self->spare && self->child && self->is_daemon_closed;
   int events = poll(fds, 4, awaits_spare ? 10 : TICK_MS);
   for (int i = 0; i < 2; i++)

@@ -6,6 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+attempt attempt_new(job *parent) {
+  return (attempt){.job = parent,
+                   .mpirun_output = {.read_fd = -1, .write_fd = -1},
+                   .ssh_shim_listener = -1,
+                   .stop_requested_at = INFINITY,
+                   .withdrawn_at = INFINITY};
+}
+
 void attempt_fail(attempt *self, int exit_code, const char *format, ...) {
   if (self->has_failed) return;
   self->has_failed = true;

@@ -39,8 +39,8 @@ typedef struct attempt {
   double stop_requested_at, withdrawn_at; /* infinity until then */
   char planned_change[512];               /* why the ranks have been asked for a last snapshot */
 
-  /* How the attempt ended. A planned end counts as a failure too, since the program has not
-   * finished. */
+  /* How the attempt ended. `has_failed` is set whenever the program has not finished, so also after
+   * a planned change of hosts. */
   bool has_failed, is_planned, has_lost_host;
   bool is_final;    /* no restart would help */
   bool is_reported; /* `reason` has been printed */
@@ -49,6 +49,8 @@ typedef struct attempt {
   job_host *failed_host; /* that of the rank that failed, or NULL */
   int exit_code;
 } attempt;
+
+attempt attempt_new(job *parent);
 
 /* Whether the ranks have been asked to save and exit. */
 static inline bool attempt_is_stopping(const attempt *self) {

@@ -76,7 +76,7 @@ static void handle_rank_message(attempt *self, job_host *host, const message *ms
 static void handle_host_sigterm(attempt *self, job_host *host) {
   job *parent = self->job;
   if (parent->opts.is_elastic) {
-    host->has_notice = true;
+    host->is_leaving = true;
     host->usable_at = parent->seconds + parent->opts.grace_seconds;
     if (host->ranks == 0) return;
   } else if (!attempt_is_stopping(self) && !parent->is_stop_requested) {
@@ -96,10 +96,15 @@ static void handle_daemon_message(attempt *self, job_host *host, message *msg) {
   case MSG_HOST_GOT_SIGTERM: handle_host_sigterm(self, host); break;
   case MSG_ATTEMPT_ENDED: host->is_ending_attempt = false; break;
   case MSG_SNAPSHOT_IS_WRITTEN:
+    if (self->phase != PHASE_RUNNING) break;
+    restarts_note_training(self, NULL);
+    snapshots_note_written(self->job, msg->text);
+    break;
   case MSG_PART_COPIED:
-  case MSG_COPY_FAILED: snapshots_note(self, host, msg); break;
-  case MSG_SNAPSHOT_SAVED:
-    output_message(&self->job->output, "%s", msg->text);
+  case MSG_COPY_FAILED: snapshots_note_copy(self, host, msg); break;
+  case MSG_SAVE_ENDED:
+    if (*msg->text) output_message(&self->job->output, "%s: %s", host->spec.name, msg->text);
+    self->job->is_snapshot_saved = msg->number;
     self->job->is_saving_snapshot = false;
     break;
   default: handle_rank_message(self, host, msg); break;
@@ -164,6 +169,7 @@ static void accept_ssh_shim(attempt *self) {
 
 static void abort_job(attempt *self, int number) {
   self->job->is_stop_requested = true;
+  self->job->has_had_sigint |= number == SIGINT;
   self->job->output.may_drop_lines = true;
   attempt_fail(self, 128 + number, "ending the job on signal %d (%s)", number, strsignal(number));
 }

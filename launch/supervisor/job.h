@@ -11,10 +11,11 @@ enum { REASON_BYTES = 2048 };
 
 /* See elastic/snapshots.h. */
 typedef struct job_snapshots {
-  bool are_taken;                /* the program has shown that it takes snapshots */
-  char names[SNAPSHOT_AGES][48]; /* empty where there is none */
-  char loss[512];                /* describes a lost snapshot, until there is a new one */
-  double failing_since;          /* when copies began to fail, or infinity */
+  bool are_taken; /* the program has shown that it takes snapshots */
+  char names[SNAPSHOT_STAGES][SNAPSHOT_NAME_BYTES]; /* empty where there is none */
+  char loss[512]; /* describes a lost snapshot, until there is a new one */
+  bool is_loss_reported;
+  double failing_since; /* when copies began to fail, or infinity */
 } job_snapshots;
 
 typedef struct job {
@@ -22,9 +23,9 @@ typedef struct job {
   host_list listed; /* the hosts at the start */
   mpirun mpi;
   output output;
-  char name[NAME_BYTES], secret[SECRET_BYTES];
+  char name[NAME_BYTES];
   int signal_fd;
-  bool is_stop_requested;
+  bool is_stop_requested, has_had_sigint;
   stopwatch watch;
   double seconds, last_heartbeat_at;
 
@@ -36,8 +37,9 @@ typedef struct job {
   bool has_discovery_failed;
 
   job_snapshots snapshots;
-  bool should_save_snapshot, is_saving_snapshot;
-  int restarts, failures_in_a_row;
+  bool is_saving_snapshot, is_snapshot_saved;
+  int restarts;
+  int failures_in_a_row, kills_in_a_row; /* with no newer snapshot in between */
   const job_host *last_failed_host;
   char change[REASON_BYTES]; /* why the latest attempt ended, until that has been printed */
   double changed_at;

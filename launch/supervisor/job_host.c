@@ -140,7 +140,7 @@ void job_host_close(job_host *self) {
   channel_close(&self->ssh_shim);
   channel_close(&self->daemon);
   channel_close(&self->shell_stderr);
-  self->has_notice = self->is_ending_attempt = false;
+  self->is_leaving = self->is_ending_attempt = false;
   memset(self->parts, PART_ABSENT, sizeof self->parts);
 }
 

@@ -10,7 +10,7 @@
 
 typedef enum host_state { HOST_CONNECTING, HOST_READY, HOST_CLOSED } host_state;
 
-typedef enum snapshot_age { WHOLE_SNAPSHOT, NEW_SNAPSHOT, SNAPSHOT_AGES } snapshot_age;
+typedef enum snapshot_stage { WHOLE_SNAPSHOT, NEW_SNAPSHOT, SNAPSHOT_STAGES } snapshot_stage;
 typedef enum part_state { PART_ABSENT, PART_ARRIVING, PART_HELD } part_state;
 
 typedef struct job_host {
@@ -29,12 +29,12 @@ typedef struct job_host {
 
   int ranks, started_ranks;
   bool is_ending_attempt;
-  bool has_notice;  /* the host is to leave the job, although it is listed */
+  bool is_leaving;  /* the host is to leave the job, although it is listed */
   double usable_at; /* when its cool-down ends */
   int failures;
 
-  bool wrote_part;                         /* of the whole snapshot */
-  uint8_t parts[SNAPSHOT_AGES][MAX_HOSTS]; /* the part_state of each part, on this host */
+  bool wrote_part;                           /* of the whole snapshot */
+  uint8_t parts[SNAPSHOT_STAGES][MAX_HOSTS]; /* the part_state of each part, on this host */
 } job_host;
 
 bool is_reached_by_srun(const options *opts, const host_spec *target);

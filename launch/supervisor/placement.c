@@ -5,7 +5,7 @@
 #include <string.h>
 
 int usable_slots(const job_host *host) {
-  if (host->state != HOST_READY || host->has_notice) return 0;
+  if (host->state != HOST_READY || host->is_leaving) return 0;
   if (host->spec.slots != SLOTS_AUTO) return host->spec.slots;
   return host->resources.gpus > 0 ? host->resources.gpus : host->resources.numa_nodes;
 }

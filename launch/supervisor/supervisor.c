@@ -9,6 +9,7 @@
 #include "launch/supervisor/elastic/restarts.h"
 #include "launch/supervisor/elastic/snapshots.h"
 #include "launch/supervisor/events.h"
+#include "launch/supervisor/final_save.h"
 #include "launch/supervisor/mpi_start.h"
 #include "launch/supervisor/placement.h"
 
@@ -29,13 +30,6 @@ static bool has_host_in_state(const attempt *self, host_state state) {
   return false;
 }
 
-static void give_up_waiting(attempt *self, const char *shortage) {
-  const options *opts = &self->job->opts;
-  self->job->should_save_snapshot = true;
-  attempt_fail(self, EXIT_FAILURE, "%s, and no more came within %g s (--elastic-timeout)", shortage,
-               opts->elastic_timeout_seconds);
-}
-
 /* Returns once the ranks are placed and their hosts have the snapshot, or the attempt has failed. A
  * restart of an elastic job does not wait for hosts to answer, since it can add them later. */
 static void place_attempt(attempt *self) {
@@ -52,7 +46,7 @@ static void place_attempt(attempt *self) {
   for (membership_connect(parent); !self->has_failed; events_poll(self)) {
     bool awaits_answer =
         (is_first || !opts->is_elastic) && has_host_in_state(self, HOST_CONNECTING);
-    if (!snapshots_spread(parent, NULL) || awaits_answer) continue;
+    if (!snapshots_copy_to_hosts(parent, NULL) || awaits_answer) continue;
     if (has_host_in_state(self, HOST_CLOSED) && !opts->min_ranks) {
       attempt_fail(self, EXIT_FAILURE, "the job needs %s",
                    parent->host_count > 1 ? "every host, unless --min-np is given" : "its host");
@@ -64,7 +58,8 @@ static void place_attempt(attempt *self) {
     if (!may_wait) {
       attempt_fail(self, EXIT_FAILURE, "%s", halay_last_error());
     } else if (parent->seconds > deadline) {
-      give_up_waiting(self, halay_last_error());
+      attempt_fail(self, EXIT_FAILURE, "%s, and no more came within %g s (--elastic-timeout)",
+                   halay_last_error(), opts->elastic_timeout_seconds);
     } else if (!is_waiting) {
       output_message(&parent->output, "%s%s%s, so the job waits for up to %g s", parent->change,
                      *parent->change ? "; " : "", halay_last_error(),
@@ -74,7 +69,6 @@ static void place_attempt(attempt *self) {
     }
   }
   if (is_waiting) *parent->change = '\0';
-  parent->should_save_snapshot |= is_waiting;
 }
 
 /* Ranks on this host get the variable through mpirun, and the others through their host daemons. */
@@ -102,6 +96,7 @@ static void tell_hosts_of_attempt(attempt *self) {
     set_variable(self, LOST_SNAPSHOT_ENV, snapshots->loss);
   }
   if (*snapshots->loss) output_message(&parent->output, "%s", snapshots->loss);
+  parent->snapshots.is_loss_reported = *snapshots->loss;
   FOR_EACH_HOST (host, parent) {
     if (host->state != HOST_READY) continue;
     channel_send(&host->daemon, MSG_BEGIN_ATTEMPT, host->ranks, self->session_name);
@@ -215,14 +210,6 @@ static void end_attempt(attempt *self) {
     events_poll(self);
 }
 
-static attempt new_attempt(job *parent) {
-  return (attempt){.job = parent,
-                   .mpirun_output = {.read_fd = -1, .write_fd = -1},
-                   .ssh_shim_listener = -1,
-                   .stop_requested_at = INFINITY,
-                   .withdrawn_at = INFINITY};
-}
-
 static void run_attempt(attempt *self) {
   make_unique_name(self->session_name);
   place_attempt(self);
@@ -241,25 +228,8 @@ static void run_attempt(attempt *self) {
   free(self->rank_states);
 }
 
-/* Gathers the snapshot on one host, which writes it to disk. A signal cuts this short. */
-static void save_snapshot(job *self) {
-  attempt idle = new_attempt(self);
-  self->is_stop_requested = true;
-  FOR_EACH_HOST (host, self) {
-    while (host->state == HOST_READY && !idle.has_failed && !snapshots_spread(self, host))
-      events_poll(&idle);
-    if (idle.has_failed || !*self->snapshots.names[WHOLE_SNAPSHOT]) return;
-    if (host->state != HOST_READY) continue;
-    channel_send(&host->daemon, MSG_SAVE_SNAPSHOT, 0, self->snapshots.names[WHOLE_SNAPSHOT]);
-    self->is_saving_snapshot = true;
-    while (self->is_saving_snapshot && host->state == HOST_READY && !idle.has_failed)
-      events_poll(&idle);
-    if (!self->is_saving_snapshot) return;
-  }
-}
-
 static void end_job(job *self) {
-  attempt idle = new_attempt(self);
+  attempt idle = attempt_new(self);
   idle.phase = PHASE_STOPPING;
   idle.is_final = idle.has_failed = idle.is_reported = true;
   FOR_EACH_HOST (host, self) {
@@ -273,11 +243,7 @@ static void end_job(job *self) {
 }
 
 static void begin_job(job *self) {
-  char halves[2][NAME_BYTES];
   make_unique_name(self->name);
-  for (int i = 0; i < 2; i++) make_unique_name(halves[i]);
-  snprintf(self->secret, sizeof self->secret, "%.16s%.16s", strchr(halves[0], '-') + 1,
-           strchr(halves[1], '-') + 1);
   process_raise_open_file_limit();
   self->signal_fd = process_become_subreaper();
   self->watch = stopwatch_start();
@@ -290,12 +256,10 @@ int supervisor_run(job *self) {
   begin_job(self);
   attempt latest;
   do {
-    latest = new_attempt(self);
+    latest = attempt_new(self);
     run_attempt(&latest);
   } while (restarts_decide(&latest));
-  if (self->should_save_snapshot) save_snapshot(self);
-  if (self->should_save_snapshot && *self->snapshots.loss)
-    output_message(&self->output, "%s", self->snapshots.loss);
+  if (latest.exit_code != 0 && !self->has_had_sigint) final_save(self);
   end_job(self);
   if (latest.exit_code != 0 || !self->output.write_errno) return latest.exit_code;
   fprintf(stderr, "halayrun: the job's output was lost: %s\n", strerror(self->output.write_errno));

@@ -27,11 +27,15 @@ def _is_installed(name: str) -> bool:
     """The user's own modules may do anything as they are imported."""
     top = name.partition(".")[0]
     spec = None if top in sys.modules else find_spec(top)
-    if spec is None or not spec.has_location:
-        return top in sys.modules or spec is not None
-    path = Path(spec.origin or "")
-    is_packaged = bool({"site-packages", "dist-packages"} & set(path.parts))
-    return is_packaged or path.is_relative_to(sysconfig.get_path("stdlib"))
+    if spec is None:
+        return top in sys.modules
+    # A folder with no __init__.py has no origin, and a built-in module has no place at all.
+    places = [spec.origin or ""] if spec.has_location else spec.submodule_search_locations or []
+    return all(
+        {"site-packages", "dist-packages"} & set(path.parts)
+        or path.is_relative_to(sysconfig.get_path("stdlib"))
+        for path in map(Path, places)
+    )
 
 
 def _import_early(source: bytes, script: str) -> None:
@@ -96,9 +100,9 @@ def _become_rank(first_environment: dict[bytes, bytes]) -> None:
 
 def _main() -> None:
     del sys.argv[0]
-    script, first_environment = os.path.abspath(sys.argv[0]), dict(os.environb)
+    script, first_environment = str(Path(sys.argv[0]).absolute()), dict(os.environb)
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(script))
+        sys.path[0] = str(Path(script).resolve().parent)
     source = Path(script).read_bytes()
     with suppress(Exception):  # The script meets the same error, and then reports it.
         _import_early(source, script)

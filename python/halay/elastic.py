@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 import pickle
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import wraps
 from importlib import import_module
+from numbers import Number
+from types import SimpleNamespace
 from typing import Any
 
 from halay._core import snapshots, world
@@ -18,6 +22,8 @@ from halay._core.library import c, check, create, encode
 __all__ = ["HostsUpdatedInterrupt", "ObjectState", "State", "run"]
 
 _state_numbers = itertools.count(1)
+# A later state must not read these, since the first commit has dropped them.
+_resumed_paths: set[str] = set()
 
 
 class HostsUpdatedInterrupt(RuntimeError):
@@ -38,6 +44,7 @@ class _Snapshots:
         self._context: world.Context | None = None
         self._counter = self._handle = 0
         self.latest = b""  # what rank 0 has committed or resumed from
+        self.saved_names: set[str] = set()  # the attributes that save() has ever changed
 
     def handle(self) -> int:
         context = world.context_to_communicate()
@@ -53,7 +60,7 @@ class _Snapshots:
         """halayrun ends a job that fails with no progress, so an idle commit must not count."""
         return bool(_broadcast_object(data != self.latest))
 
-    def label(self, data: bytes) -> None:
+    def attach_state(self, data: bytes) -> None:
         setting = encode(snapshots.STATE_SETTING), encode(str(self.number))
         check(c.halay_checkpoints_require_same(self.handle(), *setting))
         snapshots.set_blob(self.handle(), data)
@@ -63,7 +70,7 @@ class _Snapshots:
         handle = self.handle()
         if self.has_progressed(data):
             check(c.halay_step(self._counter, None))
-        self.label(data)
+        self.attach_state(data)
         check(c.halay_checkpoints_snapshot(handle, None, 0))
 
     def load(self, path: str) -> None:
@@ -74,22 +81,28 @@ def _is_array(value: Any) -> bool:
     return type(value).__name__ in ("ndarray", "Tensor") and not getattr(value, "requires_grad", 0)
 
 
-def _is_plain(value: Any) -> bool:
+def _contents(value: Any) -> list[Any] | None:
+    """Returns None unless the value is a container or a record."""
+    if isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value):
+        value = getattr(value, "__dict__", None)
     if isinstance(value, dict):
-        return all(map(_is_plain, value.values()))
-    if isinstance(value, (list, tuple, set)):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, (int, float, str, bytes)) or _is_array(value)
+        return list(value.values())
+    return list(value) if isinstance(value, (list, tuple, set, deque)) else None
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple, set, deque)):
+        return all(map(_is_plain, _contents(value) or []))
+    is_scalar = isinstance(value, (Number, str, bytes)) or type(value).__module__ == "numpy"
+    return value is None or is_scalar or _is_array(value)
 
 
 class State:
     """A subclass implements save, restore and sync.
 
-    A snapshot has rank 0's attributes that save() assigns, and those that hold only plain data.
-    After a restart they are put back, and restore() is called.
+    A snapshot has rank 0's attributes that save() assigns or fills, and those that hold only plain
+    data. After a restart they are put back, and restore() is called.
     """
-
-    _NOT_IN_SNAPSHOTS: tuple[str, ...] = ("_reset_callbacks",)
 
     def __init__(
         self,
@@ -141,24 +154,38 @@ class State:
 
     # ---- Snapshots.
 
+    def _names_outside_snapshots(self) -> set[str]:
+        return {"_reset_callbacks"}
+
+    def _shallow_copies(self) -> dict[str, list[Any]]:
+        names = vars(self).keys() - self._names_outside_snapshots()
+        return {
+            name: [one, *(_contents(one) or [])]
+            for name, one in vars(self).items()
+            if name in names
+        }
+
     def _pickle_after(self, save: Callable[[], object]) -> bytes:
         import cloudpickle
 
-        before = dict(vars(self))
+        before = self._shallow_copies()
         save()
         if world.rank() != 0:
             return b""
         assigned, plain = {}, {}
-        for name, value in vars(self).items():
-            if name not in before or value is not before[name]:
-                assigned[name] = value
-            elif name not in self._NOT_IN_SNAPSHOTS and _is_plain(value):
-                plain[name] = value
+        for name, after in self._shallow_copies().items():
+            if list(map(id, after)) != list(map(id, before.get(name, []))):
+                self._snapshots.saved_names.add(name)
+            if name in self._snapshots.saved_names:
+                assigned[name] = after[0]
+            elif _is_plain(after[0]):
+                plain[name] = after[0]
         return bytes(cloudpickle.dumps((assigned, plain)))
 
     def _unpickle(self, data: bytes) -> None:
         """The program may hold a container or an array itself, so those are filled in place."""
         assigned, plain = pickle.loads(data)
+        self._snapshots.saved_names.update(assigned)
         for name, value in plain.items():
             own: Any = vars(self).get(name)
             if type(own) is type(value) and isinstance(own, (dict, list, set)):
@@ -171,7 +198,7 @@ class State:
         vars(self).update(assigned)
 
     def _has_loaded_checkpoint(self) -> bool:
-        """Whether the script has resumed from disk, so that a lost snapshot does not end the job."""
+        """Whether the script has resumed from disk, so that it can do without a lost snapshot."""
         return False
 
     def _resume(self, path: str) -> None:
@@ -190,7 +217,7 @@ class State:
             self.sync()
             return
         own.number, path = next(_state_numbers), snapshots.path_to_resume()
-        saved_number = snapshots.state_number_in(path) if path and _may_resume(path) else 0
+        saved_number = snapshots.state_number_in(path) if path and path not in _resumed_paths else 0
         # An earlier state's training is repeated, and must not replace a later state's snapshot.
         own.is_active = snapshots.are_kept() and own.number >= saved_number
         if path and own.number == saved_number:
@@ -201,14 +228,6 @@ class State:
         loss = snapshots.describe_loss()
         if loss and own.number == 1 and not self._has_loaded_checkpoint():
             raise HorovodInternalError(f"{loss}, and the script has loaded no checkpoint from disk")
-
-
-_resumed_paths: set[str] = set()
-
-
-def _may_resume(path: str) -> bool:
-    """The next commit drops the snapshot that the job has resumed from."""
-    return path not in _resumed_paths
 
 
 class ObjectState(State):
@@ -223,6 +242,10 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         vars(self).update(values)
         self._saved_state = copy.deepcopy(values)
+
+    def _names_outside_snapshots(self) -> set[str]:
+        """The values are in _saved_state already."""
+        return super()._names_outside_snapshots() | self._saved_state.keys()
 
     def _values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_state}

@@ -8,7 +8,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/manifest_file.h"
-#include "runtime/checkpoint/snapshots/store.h"
+#include "runtime/checkpoint/snapshots/store_client.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -24,7 +24,7 @@ static const halay_context *context_of(const async_save *self) {
 static halay_status write_file(const async_save *self, const char *name, const void *data,
                                size_t bytes) {
   if (self->is_snapshot)
-    return store_write_file(context_of(self)->comm, self->temp_folder, name, data, bytes);
+    return store_client_write_file(context_of(self)->comm, self->temp_folder, name, data, bytes);
   char path[PATH_MAX];
   TRY(path_join(self->temp_folder, name, path));
   return file_write(path, data, bytes);
@@ -75,7 +75,7 @@ static halay_status complete_snapshot(const async_save *self, int64_t step) {
     TRY(checkpoint_path(checkpoints->folder, checkpoints->run.next_number, step, path));
     TRY(write_file(self, CHECKPOINT_PATH_FILE, path, strlen(path)));
   }
-  return store_complete(context_of(self)->comm, self->temp_folder);
+  return store_client_complete(context_of(self)->comm, self->temp_folder);
 }
 
 static halay_status complete_checkpoint(const async_save *self) {

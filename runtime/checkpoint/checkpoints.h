@@ -57,7 +57,7 @@ struct halay_checkpoints {
     struct async_save *pending; /* NULL unless a snapshot is in flight */
     int64_t latest_step;        /* the steps taken at the latest snapshot or load */
     bool is_restart_agreed;     /* halayrun restarts the ranks after the next snapshot */
-    bool is_resumed;            /* halayrun has yet to hear that training goes on after a load */
+    bool must_report_resume;    /* the next step must tell halayrun that training has resumed */
   } snapshots;
 };
 

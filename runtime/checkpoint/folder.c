@@ -2,7 +2,7 @@
 
 #include "core/util.h"
 #include "runtime/checkpoint/manifest_file.h"
-#include "runtime/checkpoint/snapshots/store.h"
+#include "runtime/checkpoint/snapshots/store_client.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -190,20 +190,21 @@ bool folder_is_locked_by(const halay_checkpoints *self) {
 /* The lock file names its job by the job's snapshot store. After a restart, a rank on a host that
  * was stopped or cut off may still hold the lock. That rank cannot add a checkpoint once its lock
  * file is replaced and its temporary folder is gone. */
-static void revoke_earlier_start(const halay_checkpoints *self, const char *path) {
+static void take_lock_from_earlier_attempt(const halay_checkpoints *self, const char *path) {
   char holder[PATH_MAX] = "";
-  int file = store_path() ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+  int file = store_client_path() ? open(path, O_RDONLY | O_CLOEXEC) : -1;
   if (file < 0) return;
-  if (read(file, holder, sizeof holder - 1) > 0 && strcmp(holder, store_path()) == 0 &&
+  if (read(file, holder, sizeof holder - 1) > 0 && strcmp(holder, store_client_path()) == 0 &&
       flock(file, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK && unlink(path) == 0)
     folder_remove_stale_temp_folders(self->folder, "");
   close(file);
 }
 
 static halay_status name_holder(const halay_checkpoints *self, const char *path) {
-  bool is_written = ftruncate(self->run.lock, 0) == 0 &&
-                    (!store_path() || (dprintf(self->run.lock, "%s", store_path()) > 0 &&
-                                       fsync(self->run.lock) == 0));
+  bool is_written =
+      ftruncate(self->run.lock, 0) == 0 &&
+      (!store_client_path() ||
+       (dprintf(self->run.lock, "%s", store_client_path()) > 0 && fsync(self->run.lock) == 0));
   return is_written ? HALAY_OK : CANNOT("write", path);
 }
 
@@ -212,7 +213,7 @@ static halay_status name_holder(const halay_checkpoints *self, const char *path)
 static halay_status lock_folder(halay_checkpoints *self) {
   char path[PATH_MAX];
   TRY(path_join(self->folder, LOCK_FILE, path));
-  revoke_earlier_start(self, path);
+  take_lock_from_earlier_attempt(self, path);
   self->run.lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   if (self->run.lock < 0)
     return FAIL(HALAY_ERROR_FILE,

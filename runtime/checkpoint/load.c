@@ -317,21 +317,24 @@ static halay_status load_newest_intact(search *self, bool is_resume) {
 }
 
 /* Returns NULL unless the program asks for the snapshot, or its snapshots are automatic and the
- * folder has nothing newer. */
+ * folder has nothing newer. A path that is loaded before any step is where the job first began, so
+ * the snapshot replaces that too. */
 static const char *choose_snapshot(const search *self, const char *path) {
   const char *snapshot = getenv(SNAPSHOT_ENV);
   if (!snapshot || !snapshot[0]) return NULL;
-  if (path) return strcmp(path, snapshot) == 0 ? snapshot : NULL;
+  bool is_automatic = self->checkpoints->options.snapshot_every_steps > 0;
+  bool is_at_start = is_automatic && self->checkpoints->optimizer->steps.taken == 0;
+  if (path) return is_at_start || strcmp(path, snapshot) == 0 ? snapshot : NULL;
   bool is_newer = checkpoint_step(snapshot) >= checkpoint_step(self->newest) ||
                   self->checkpoints->options.loads_only;
-  return self->checkpoints->options.snapshot_every_steps > 0 && is_newer ? snapshot : NULL;
+  return is_automatic && is_newer ? snapshot : NULL;
 }
 
 static halay_status load_snapshot(search *self, const char *snapshot, bool *was_found) {
   halay_checkpoints *to = self->checkpoints;
   TRY(load_checkpoint(to, self->reader, snapshot, false, &(bool){false}));
   to->resumed_step = to->optimizer->steps.taken;
-  to->snapshots.is_resumed = true;
+  to->snapshots.must_report_resume = true;
   folder_continue_run(to, NULL, self->newest);
   save_continue_interval(to, self->newest);
   if (was_found) *was_found = true;

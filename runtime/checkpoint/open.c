@@ -76,7 +76,7 @@ static halay_status prepare(halay_checkpoints *self, halay_optimizer *optimizer,
                 optimizer->checkpoints->folder);
   TRY(read_options(options, &self->options));
   if (self->options.snapshot_every_steps > 0) TRY(snapshots_check_no_others(self));
-  self->snapshots.is_resumed = snapshots_are_automatic(self);
+  self->snapshots.must_report_resume = snapshots_are_automatic(self);
   self->options.loads_only |= !folder;
   if (!folder) return HALAY_OK;
   TRY(read_folder(folder, self->folder));

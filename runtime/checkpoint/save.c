@@ -7,7 +7,7 @@
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/resume_checks.h"
 #include "runtime/checkpoint/snapshots/due.h"
-#include "runtime/checkpoint/snapshots/store.h"
+#include "runtime/checkpoint/snapshots/store_client.h"
 #include "runtime/step/checks/non_finite.h"
 #include "runtime/step/checks/replica_check.h"
 
@@ -127,12 +127,12 @@ halay_status checkpoints_begin_step(halay_checkpoints *self) {
   if (!self) return HALAY_OK;
   async_save_advance(self->pending_save);
   async_save_advance(self->snapshots.pending);
-  if (self->snapshots.is_resumed && self->optimizer->context->topology->rank == 0) {
+  if (self->snapshots.must_report_resume && self->optimizer->context->topology->rank == 0) {
     char step[24];
     snprintf(step, sizeof step, "%" PRId64, self->snapshots.latest_step);
     daemon_tell(RANKS_BEGIN_TRAINING, 0, step);
   }
-  self->snapshots.is_resumed = false;
+  self->snapshots.must_report_resume = false;
   return prepare_to_save(self);
 }
 
@@ -190,7 +190,7 @@ static halay_status make_save(halay_checkpoints *self, save_request request, fil
   *memory = (file_images){0};
   made->is_snapshot = request.is_snapshot;
   TRY(request.is_snapshot
-          ? store_snapshot_path(unique_id, optimizer->steps.taken, made->temp_folder)
+          ? store_client_snapshot_path(unique_id, optimizer->steps.taken, made->temp_folder)
           : temp_folder_path(self->folder, unique_id, made->temp_folder));
   TRY(images_take(self, request.attached, &made->files));
   TRY(text_gather_create(optimizer->context->comm, 2 * optimizer->number + request.is_snapshot,
@@ -277,7 +277,7 @@ static halay_status save(halay_checkpoints *self, save_request request) {
   TRY(save_if_finite(self, request, flags & NEEDS_REPLICA_CHECK));
   if (!(flags & WANTS_RESTART)) return HALAY_OK;
   TRY(checkpoints_finish(self));
-  return store_await_restart(comm);
+  return store_client_await_restart(comm);
 }
 
 static halay_status save_as_exclusive_call(halay_checkpoints *self, save_request request) {
@@ -302,7 +302,7 @@ halay_status halay_checkpoints_snapshot(halay_checkpoints *checkpoints,
                                         const halay_attachment *attachments, size_t count) {
   REQUIRE(checkpoints);
   TRY(snapshots_check_no_others(checkpoints));
-  if (!store_path()) return HALAY_OK;
+  if (!store_client_path()) return HALAY_OK;
   attachment_list attached = {attachments, count};
   return save_as_exclusive_call(
       checkpoints, (save_request){__func__, attachments ? &attached : NULL, .is_snapshot = true});

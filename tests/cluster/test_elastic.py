@@ -3,9 +3,11 @@
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import send_signal, wait_until
+from virtual_hosts import address_of
 
 pytestmark = pytest.mark.usefixtures("virtual")
 
@@ -114,7 +116,39 @@ def test_a_host_whose_ranks_keep_failing_is_left_out(cluster):
     assert job.stderr.count("rank 1 on host1 exited with status 3") == 2
 
 
-ASK_WITHOUT_SECRET = """
+def daemons_port(cluster, host):
+    owner = f"pid={cluster.daemon_on(host)},"
+    with cluster.start_command(["ss", "-ltnp"], host=host) as listing:
+        line = next(one for one in listing.succeed().stdout.splitlines() if owner in one)
+    return re.search(r":(\d+) ", line)[1]
+
+
+LISTEN = """
+import socket, sys
+with socket.create_server(("172.17.0.1", int(sys.argv[1]))) as listener:
+    print("listening", flush=True)
+    print(listener.accept())
+"""
+
+
+def test_copies_avoid_an_address_that_every_host_has(cluster):
+    """Docker gives every host such an address, where another user could pose as the buddy."""
+    script = "ip link add name docker0 up type bridge && ip address add 172.17.0.1/16 dev docker0"
+    slots = {"host0": 1, "host1": 1}
+    for host in slots:
+        with cluster.start_command(["sh", "-c", script], host=host) as setting:
+            setting.succeed()
+    # A subnet keeps MPI off docker0, but does not limit the daemons.
+    with start(cluster, slots, "--network-interface", address_of(0)[:-1] + "0/24") as job:
+        train_a_while(job)
+        argv = [sys.executable, "-c", LISTEN, daemons_port(cluster, "host1")]
+        with cluster.start_command(argv) as stranger:
+            stranger.wait_for_output("listening")
+            train_a_while(job)
+            assert stranger.process.poll() is None, stranger.stdout
+
+
+ASK_WITHOUT_KEY = """
 import socket, sys
 for request in (b"0" * 32 + bytes(1) + sys.argv[2].encode().ljust(55, b"\\0"), b"GET /"):
     with socket.create_connection(("host1", int(sys.argv[1])), timeout=10) as connection:
@@ -123,19 +157,32 @@ for request in (b"0" * 32 + bytes(1) + sys.argv[2].encode().ljust(55, b"\\0"), b
 """
 
 
-def test_a_daemon_gives_nothing_to_a_peer_without_the_jobs_secret(cluster, virtual):
+def test_a_daemon_gives_nothing_to_a_peer_without_its_key(cluster, virtual):
     with start(cluster, {"host0": 1, "host1": 1}) as job:
         train_a_while(job)
         send_signal(ranks := cluster.ranks_on("host0"), signal.SIGSTOP)
-        owner = f"pid={cluster.daemon_on('host1')},"
-        with cluster.start_command(["ss", "-ltnp"], host="host1") as listing:
-            (line,) = [one for one in listing.succeed().stdout.splitlines() if owner in one][:1]
         stores = virtual.shared_memory("host1")
         snapshot = next(path for store in stores for path in store.glob("*-step-*")).name
-        port = re.search(r":(\d+) ", line)[1]
-        with cluster.start_command(
-            [sys.executable, "-c", ASK_WITHOUT_SECRET, port, snapshot]
-        ) as ask:
+        argv = [sys.executable, "-c", ASK_WITHOUT_KEY, daemons_port(cluster, "host1"), snapshot]
+        with cluster.start_command(argv) as ask:
             assert ask.succeed().stdout.split() == ["0", "0"]
         send_signal(ranks, signal.SIGCONT)
         train_a_while(job)
+
+
+def test_a_copy_that_is_killed_is_made_again(cluster):
+    """On halayrun's host, the daemon's only children are the ends of copies."""
+    with start(cluster, {"host0": 1, "host1": 1}, "--host-timeout", 10) as job:
+        train_a_while(job)
+        daemon, killed = cluster.daemon_on("host0"), set()
+
+        def has_killed_enough():
+            for _ in range(100):
+                copies = Path(f"/proc/{daemon}/task/{daemon}/children").read_text().split()
+                send_signal(map(int, copies), signal.SIGKILL)
+                killed.update(copies)
+            return len(killed) >= 6
+
+        wait_until(has_killed_enough, 100)
+        train_a_while(job)
+    assert RESUMED not in job.stderr

@@ -13,13 +13,13 @@ import pytest
 from conftest import processes_in, wait_until
 from test_launch import command, halayrun
 
-ENDLESS = ["--batch", 32, "--epochs", 100000, "--reproducible", "--device", "cpu"]
+ENDLESS = ["--batch", 32, "--epochs", 100000, "--reproducible"]
 RESUMED = r"; going on from step (\d+) with (\d) rank\(s\) on 1 host\(s\), after [\d.]+ s"
 
 
 class Training:
-    def __init__(self, build, data, process):
-        self.build, self.data, self.process = build, data, process
+    def __init__(self, build, train, process):
+        self.build, self.train, self.process = build, train, process
 
     @property
     def output(self):
@@ -50,20 +50,22 @@ class Training:
         assert self.process.wait(30) == 143
         first_step = int([(first_step,), *re.findall(RESUMED, self.output)][-1][0])
         steps, weights = re.search(r"(\d+) steps in.*hash=(\w+)", self.output, re.S).groups()
-        flags = ["--data", self.data, *ENDLESS, "--stop-after", first_step + int(steps)]
-        assert self.build.result("halay-train", *flags)["weights_hash"] == weights
+        undisturbed = self.build.result(*self.train, "--stop-after", first_step + int(steps))
+        assert undisturbed["weights_hash"] == weights
 
 
 @contextmanager
-def training(build, data, flags, *train_flags):
-    train = [build.folder / "bin/halay-train", "--data", data, *ENDLESS, "--snapshot-every", 5]
-    argv = command(build, *flags, *train, *train_flags)
+def training(build, data, flags, *train_flags, program="halay-train"):
+    device = "cuda" if "emulated" in program else "cpu"
+    train = [program, "--data", data, *ENDLESS, "--device", device]
+    path = build.folder / ("tests" if device == "cuda" else "bin") / program
+    argv = command(build, *flags, path, *train[1:], "--snapshot-every", 5, *train_flags)
     with (build.work / "output").open("w") as output:
         process = subprocess.Popen(
             argv, cwd=build.work, env=build.environment, stdout=output, stderr=output
         )
     try:
-        job = Training(build, data, process)
+        job = Training(build, train, process)
         job.train_a_while()
         yield job
     finally:
@@ -95,6 +97,19 @@ def test_a_killed_rank_costs_one_line_and_no_bit(build, data, flags):
         epochs = {int(row["epoch"]) for row in csv.DictReader(file)}
     assert epochs == set(range(len(epochs)))
     assert 7 * len(epochs) > int(re.search(RESUMED, lines[1])[1])
+
+
+def test_emulated_gpus_go_on_from_a_snapshot_on_other_ranks(build, data):
+    if not (build.folder / "tests/emulated").exists():
+        pytest.skip("this build has no emulated GPU")
+    flags, program = list_slots(build, 3), "emulated/halay-train"
+    with training(build, data, flags, program=program) as job:
+        job.signal_rank(1, signal.SIGKILL)
+        job.wait_for(RESUMED)
+        list_slots(build, 2)
+        job.wait_for(RESUMED, 2)
+        job.stop_and_compare()
+    assert "kernels cuda" in job.output
 
 
 def test_snapshots_are_private_and_end_with_a_killed_daemon(build, data):
@@ -138,6 +153,32 @@ def test_with_too_few_slots_the_job_waits_and_then_saves_what_it_has(build, data
     flags = ["--elastic", "-np", 1, *([] if saving else ["-x", f"HALAYRUN_SNAPSHOT={path}"])]
     with training(build, data, flags, *saving) as job:
         job.stop_and_compare(first_step=step)
+
+
+@pytest.mark.parametrize(
+    ("number", "saving", "count"),
+    [
+        (signal.SIGTERM, [], 1),
+        (signal.SIGTERM, ["--checkpoint", "saved"], 0),
+        (signal.SIGINT, [], 0),
+    ],
+)
+def test_a_stopped_job_saves_what_is_only_in_memory(build, data, number, saving, count):
+    with training(build, data, ["--elastic", "-np", 2], *saving) as job:
+        job.process.send_signal(number)
+        assert job.process.wait(30) == 128 + number
+    assert job.output.count("saved the snapshot") == count
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in build.work.glob("halay-snapshot-*")]
+    assert modes == [0o700] * count
+
+
+def test_a_host_that_outlives_its_notice_is_used_again(build, data):
+    with training(build, data, ["--elastic", "-np", 2, "--grace-period", 2]) as job:
+        children = Path(f"/proc/{job.process.pid}/task/{job.process.pid}/children").read_text()
+        os.kill(int(children.split()[0]), signal.SIGTERM)
+        job.wait_for("withdrawn by SIGTERM.*waits")
+        job.wait_for(RESUMED)
+        job.stop_and_compare()
 
 
 def test_a_program_that_always_fails_ends_the_job_with_its_status(build):

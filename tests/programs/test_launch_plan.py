@@ -193,8 +193,8 @@ HOROVODRUNS_FLAGS = """-np=1 --num-proc=1 --disable-cache --start-timeout=9 --ne
     --mpi-args=-q --tcp --binding-args=a --num-nccl-streams=1 --thread-affinity=1
     --gloo-timeout-seconds=1 --log-level=INFO --log-with-timestamp --log-without-timestamp
     -prefix-timestamp --prefix-output-with-timestamp --log-hide-timestamp --no-log-hide-timestamp
-    -H=localhost:1 --hosts=localhost:1 -hostfile=hosts --hostfile=hosts --host-discovery-script=hostname
-    --gloo --mpi --jsrun"""
+    -H=localhost:1 --hosts=localhost:1 -hostfile=hosts --hostfile=hosts
+    --host-discovery-script=hostname --gloo --mpi --jsrun"""
 
 
 @pytest.mark.slow

@@ -147,18 +147,18 @@ def test_keras_resumes_in_the_middle_of_an_epoch(elastic):
 
 
 OWN_STATE = f"""
-import numpy as np, halay.numpy as hvd
+import numpy as np, halay.numpy as hvd, pathlib
+import folder.mine as mine
 {PRELUDE}
-import mine
 hvd.init()
 total = np.zeros(1)
 
 class Sum(hvd.elastic.State):
     def __init__(self):
         super().__init__()
-        self.total, self.count = total, 0
-    def save(self): self.saved = self.total.copy(), self.count
-    def restore(self): self.total[:], self.count = self.saved
+        self.total, self.count, self.saved = total, np.int32(0), dict(path=pathlib.Path())
+    def save(self): self.saved.update(total=self.total.copy(), count=self.count)
+    def restore(self): self.total[:], self.count = self.saved["total"], self.saved["count"]
     def sync(self): self.save()
 
 @hvd.elastic.run
@@ -179,7 +179,8 @@ count(hvd.elastic.ObjectState(count=0))
 add(Sum())
 own = open(f"/proc/self/environ").read().split("\\0")
 is_spare = "halay._spare" in open("/proc/self/cmdline").read()
-print(total[0], is_spare, f"HALAY_RANK={{hvd.rank()}}" in own, __name__, sys.argv, mine.rank == hvd.rank())
+shows_rank = f"HALAY_RANK={{hvd.rank()}}" in own
+print(total[0], is_spare, shows_rank, __name__, sys.argv, mine.rank == hvd.rank())
 """
 
 
@@ -187,7 +188,8 @@ print(total[0], is_spare, f"HALAY_RANK={{hvd.rank()}}" in own, __name__, sys.arg
     ("flags", "is_spare"), [([], True), (["--mpirun", OWN_MPIRUN], True), (["--no-spares"], False)]
 )
 def test_a_programs_own_state_resumes_in_a_spare(elastic, tmp_path, flags, is_spare):
-    (tmp_path / "mine.py").write_text("import os; rank = int(os.environ['HALAY_RANK'])")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/mine.py").write_text("import os; rank = int(os.environ['HALAY_RANK'])")
     job = elastic(2, "a b", text=OWN_STATE, flags=flags)
     expected = f"9.0 {is_spare} True __main__ ['script.py', 'a b'] True"
     assert (job.stdout.splitlines(), job.resumed) == ([expected] * 2, [("4", "2")])
@@ -208,3 +210,29 @@ train(hvd.elastic.ObjectState(step=0))
     job = elastic(2, text=text, status=1)
     assert "AssertionError: a bad sample" in job.stderr
     assert "has failed 3 times with no progress" in job.stderr
+    path = re.search(r"-x (HALAYRUN_SNAPSHOT=.*)", job.stderr)[1]
+    mended = text.replace('assert state.step != 5, "a bad sample"', "print(state.step)")
+    assert elastic(1, text=mended, flags=["-x", path]).stdout.split() == ["5", "6", "7", "8"]
+
+
+def test_a_restart_does_not_go_back_to_the_checkpoint_that_the_job_began_with(elastic):
+    text = f"""
+import glob, torch, halay.torch as hvd
+{PRELUDE}
+hvd.init()
+model = torch.nn.Linear(1, 1)
+optimizer = hvd.optim.AdamW(model.named_parameters())
+if not restarts:
+    first = hvd.Checkpoints("first", model, optimizer)
+    first.save()
+    first.close()
+checkpoints = hvd.Checkpoints(None, model, optimizer, snapshot_every_steps=1)
+checkpoints.load(*glob.glob("first/checkpoint-*"))
+for _ in range(3):
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    checkpoints.save_if_due()
+checkpoints.wait()
+if not restarts: {KILL}
+"""
+    assert elastic(1, text=text).resumed == [("3", "1")]

@@ -35,7 +35,7 @@ void membership_connect(job *self) {
     bool has_peers = self->host_count > 1 || self->opts.discovery_script;
     if (options_keep_snapshots(&self->opts))
       channel_send(&host->daemon, MSG_KEEP_SNAPSHOTS, (int)(host - self->hosts),
-                   has_peers ? self->secret : "");
+                   has_peers ? "peers" : "");
     channel_send(&host->daemon, MSG_PREPARE, !self->opts.is_unbound, self->name);
   }
 }
@@ -80,7 +80,7 @@ static void follow_withdrawals(attempt *self) {
                   host->spec.name);
     else
       strlist_add(&changes, "%s was withdrawn%s", host->spec.name,
-                  host->has_notice ? " by SIGTERM" : "");
+                  host->is_leaving ? " by SIGTERM" : "");
   }
   if (changes.count == 0) return;
   self->withdrawn_at = self->job->seconds;
@@ -109,12 +109,11 @@ static void follow_additions(attempt *self) {
   strlist_clear(&changes);
 }
 
-/* A withdrawn host stays connected until the next attempt runs, since it has parts of the snapshot.
- */
+/* A withdrawn host has parts of the snapshot, so it stays connected until the next attempt runs. */
 static void release_withdrawn_hosts(job *self) {
   FOR_EACH_HOST (host, self) {
     if (host->state != HOST_READY || host->ranks > 0) continue;
-    if (host->has_notice || (host->spec.slots == 0 && self->opts.discovery_script))
+    if (host->is_leaving || (host->spec.slots == 0 && self->opts.discovery_script))
       job_host_close(host);
   }
 }
@@ -124,6 +123,9 @@ void membership_follow(attempt *self) {
   if (!parent->opts.is_elastic || parent->is_stop_requested || self->has_failed) return;
   if (parent->opts.discovery_script) follow_discovery(parent);
   membership_connect(parent);
+  /* A host that outlives its notice may be the one that a waiting job needs. */
+  FOR_EACH_HOST (host, parent)
+    host->is_leaving &= host->ranks > 0 || parent->seconds < host->usable_at;
   if (self->phase != PHASE_RUNNING) return;
   release_withdrawn_hosts(parent);
   if (self->withdrawn_at == INFINITY) follow_withdrawals(self);

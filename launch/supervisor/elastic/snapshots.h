@@ -7,14 +7,16 @@
 
 #include "launch/supervisor/attempt.h"
 
-/* Takes MSG_SNAPSHOT_IS_WRITTEN, MSG_PART_COPIED or MSG_COPY_FAILED. */
-void snapshots_note(attempt *self, job_host *host, message *msg);
+/* Handles MSG_SNAPSHOT_IS_WRITTEN. */
+void snapshots_note_written(job *self, const char *name);
+/* Handles MSG_PART_COPIED and MSG_COPY_FAILED. */
+void snapshots_note_copy(attempt *self, job_host *host, message *msg);
 /* While the ranks run, after each event. */
 void snapshots_copy_to_buddies(attempt *self);
 /* Call this once an attempt's ranks have ended. */
 void snapshots_forget_new(job *self);
 
-/* Between attempts, after each event. Returns whether all usable hosts, and `also` unless that is
- * NULL, have the whole snapshot, or there is none. If a part is on no host, this gives up the
+/* Between attempts, after each event. Returns whether the host `only`, or for NULL every usable
+ * host, has the whole snapshot, or there is none. If a part is on no host, this gives up the
  * snapshot and describes the loss. */
-bool snapshots_spread(job *self, job_host *also);
+bool snapshots_copy_to_hosts(job *self, const job_host *only);

@@ -92,7 +92,7 @@ class CommitStateCallback(_StateCallback):
 
 
 class UpdateBatchStateCallback(_StateCallback):
-    """Counts the epoch's finished batches in state.batch. A resumed epoch does not train on them."""
+    """Counts the epoch's finished batches in state.batch. A resumed epoch skips them."""
 
     def on_train_begin(self, logs: Logs = None) -> None:
         train_function = self._train_function = self.model.train_function

@@ -204,7 +204,7 @@ class FusedStep:
         # After a read, only the readers' gradients count, since the program may have clipped them.
         is_read = flags & Flag.HAS_READ_ALL and not flags & Flag.IS_UNREDUCED
         counts = gradients.has_read_all
-        if gradients.is_exact and world.local_size() == world.size():
+        if gradients.is_averaged_by_loader and world.local_size() == world.size():
             # Within a host the library would average the equal copies, and that may round.
             counts = world.rank() == 0
         if is_read:

@@ -61,7 +61,7 @@ class _Reduction:
     # This rank had made no pass, so its program saw None for gradients that other ranks had.
     lacked_gradients: bool = False
     # hvd.ReproducibleLoader has made these gradients, and averaging them again could round them.
-    is_exact: bool = False
+    is_averaged_by_loader: bool = False
     # This has the gradients as the read left them.
     record: GradientRecord = field(default_factory=GradientRecord)
 
@@ -100,8 +100,8 @@ class Gradients(Hooks):
         self._is_in_micro_batches = False
 
     @property
-    def is_exact(self) -> bool:
-        return self._reduction is not None and self._reduction.is_exact
+    def is_averaged_by_loader(self) -> bool:
+        return self._reduction is not None and self._reduction.is_averaged_by_loader
 
     @property
     def is_reduced(self) -> bool:
@@ -218,7 +218,7 @@ class Gradients(Hooks):
     # ---- For hvd.ReproducibleLoader, which sums the gradients itself.
 
     def begin_micro_batches(self) -> None:
-        if self.is_exact and any(param.grad is not None for param in self.params):
+        if self.is_averaged_by_loader and any(param.grad is not None for param in self.params):
             raise RuntimeError(
                 "a batch of hvd.ReproducibleLoader would replace the gradients of the one before; "
                 "call step() or zero_grad() between them"
@@ -231,14 +231,15 @@ class Gradients(Hooks):
 
     def end_micro_batches(self) -> None:
         self._is_in_micro_batches = False
-        self._reduction = _Reduction(may_accumulate=False, is_exact=True)
+        self._reduction = _Reduction(may_accumulate=False, is_averaged_by_loader=True)
         self.end_read()
 
     def _check_not_in_micro_batches(self) -> None:
         if self._is_in_micro_batches:
             raise RuntimeError(
-                "the gradients are incomplete until the loop over a batch of hvd.ReproducibleLoader "
-                "has run to its end; read them, clip them and step after that loop"
+                "the gradients are incomplete until the loop over a batch of "
+                "hvd.ReproducibleLoader has run to its end; read them, clip them and step "
+                "after that loop"
             )
 
     # ---- Reading.
@@ -445,7 +446,7 @@ class Gradients(Hooks):
 
         def get_flags() -> int:
             last = self._reduction
-            if last is None or not last.is_read or last.is_exact:
+            if last is None or not last.is_read or last.is_averaged_by_loader:
                 return 0
             return Flag.MAY_DIFFER * (may_differ or not last.record.are_all_kept())
 

@@ -58,7 +58,7 @@ class _TorchSnapshots(elastic._Snapshots):
         saved, folder = self._state._saved_run(), self.folder()
         if not saved.has_halay_optimizer and self.has_progressed(data):
             folder.count_step()
-        self.label(data)
+        self.attach_state(data)
         folder.save(c.halay_checkpoints_snapshot, saved.attachments())
 
     def load(self, path: str) -> None:
@@ -73,7 +73,6 @@ class TorchState(ObjectState):
     """
 
     _snapshots: _TorchSnapshots
-    _NOT_IN_SNAPSHOTS = (*ObjectState._NOT_IN_SNAPSHOTS, "_object_names", "_is_resuming")
 
     def __init__(
         self, model: nn.Module | None = None, optimizer: Optimizer | None = None, **others: Any
@@ -88,6 +87,9 @@ class TorchState(ObjectState):
         is_fused = any(isinstance(one, FusedOptimizer) for one in objects.values())
         if not is_fused and not snapshots.path_to_resume():
             self.save()
+
+    def _names_outside_snapshots(self) -> set[str]:
+        return super()._names_outside_snapshots() | {"_object_names", "_is_resuming"}
 
     def _saved_run(self) -> SavedRun:
         return SavedRun({name: getattr(self, name) for name in self._object_names})
@@ -142,7 +144,7 @@ class TorchState(ObjectState):
             self._snapshots.folder()  # From here on it counts the optimizer's steps.
 
     def _has_loaded_checkpoint(self) -> bool:
-        """Only a checkpoint can have given an optimizer state, or a folder steps, by now."""
+        """Training has not begun, so any optimizer state or step count came from a checkpoint."""
         objects = (getattr(self, name) for name in self._object_names)
         entries = (e for one in objects if isinstance(one, Optimizer) for e in one.state.values())
         steps = c.halay_optimizer_steps_taken(self._snapshots.folder().optimizer)

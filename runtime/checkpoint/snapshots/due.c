@@ -1,14 +1,14 @@
 #include "runtime/checkpoint/snapshots/due.h"
 
-#include "runtime/checkpoint/snapshots/store.h"
+#include "runtime/checkpoint/snapshots/store_client.h"
 
 bool snapshots_are_automatic(const halay_checkpoints *self) {
-  return self && self->options.snapshot_every_steps > 0 && store_path();
+  return self && self->options.snapshot_every_steps > 0 && store_client_path();
 }
 
 bool snapshots_want_restart(const halay_checkpoints *self) {
   return self->snapshots.is_restart_agreed || self->optimizer->stop.has_had_signal ||
-         store_has_restart_request();
+         store_client_has_restart_request();
 }
 
 void snapshots_agree_on_restart(halay_checkpoints *self) {

@@ -87,7 +87,7 @@ static halay_status count_ready_blocks(halay_optimizer *optimizer, size_t tensor
   /* An early sum would overwrite gradients that an outfeed or the overflow check must read. */
   if (feeds_read_gradients(optimizer) || scaler_is_out_of_skips(&optimizer->scaler, 1))
     return HALAY_OK;
-  if (partial_sums_must_move(optimizer)) return HALAY_OK;
+  if (partial_sums_need_exchange(optimizer)) return HALAY_OK;
   size_t first = planned->first_block;
   size_t end = first + planned->block_count;
   for (size_t index = bucket_of(&optimizer->layout.plan, end - 1) + 1,

@@ -36,7 +36,7 @@ halay_status halay_set_micro_batches(halay_optimizer *optimizer, int64_t total) 
   return HALAY_OK;
 }
 
-bool partial_sums_must_move(const halay_optimizer *optimizer) {
+bool partial_sums_need_exchange(const halay_optimizer *optimizer) {
   return optimizer->context->topology->size > 1 && __builtin_popcountll(per_rank(optimizer)) > 1;
 }
 
@@ -95,7 +95,7 @@ halay_status partial_sums_prepare(halay_optimizer *optimizer) {
                 "halay_step: this rank has %" PRIu64 " of the batch's %" PRIu64
                 " micro-batches, but has called halay_accumulate %" PRIu64 " time(s)",
                 count, batch->total_micro_batches, batch->micro_batches);
-  if (!partial_sums_must_move(optimizer)) return HALAY_OK;
+  if (!partial_sums_need_exchange(optimizer)) return HALAY_OK;
   partial_sum_iterator all = {0};
   while (next_partial_sum(optimizer, &all)) continue;
   if (all.computed + all.received > MAX_ACCUMULATORS)
@@ -145,7 +145,7 @@ static halay_status add_up(halay_optimizer *optimizer, int *result) {
 }
 
 halay_status partial_sums_regroup(halay_optimizer *optimizer) {
-  if (!partial_sums_must_move(optimizer)) return HALAY_OK;
+  if (!partial_sums_need_exchange(optimizer)) return HALAY_OK;
   batch_state *batch = &optimizer->batch;
   TRY(accumulators_include_active(optimizer));
   if (batch->micro_batches < own_count(optimizer)) TRY(accumulators_take_gradients(optimizer));

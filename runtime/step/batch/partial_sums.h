@@ -10,7 +10,7 @@
 
 #include "runtime/optimizer.h"
 
-bool partial_sums_must_move(const halay_optimizer *optimizer);
+bool partial_sums_need_exchange(const halay_optimizer *optimizer);
 /* Local, before the step's header. Checks this rank's count of micro-batches, and allocates. */
 halay_status partial_sums_prepare(halay_optimizer *optimizer);
 /* Collective. Fails unless all ranks have given halay_set_micro_batches the same number. */
