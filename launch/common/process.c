@@ -69,7 +69,10 @@ pid_t process_start(char *const *argv, int input, int output, int errors, child_
   sigprocmask(SIG_SETMASK, &blocked, NULL);
   execvp(argv[0], argv);
   int cause = errno;
-  print_line(stderr, "cannot run %s: %s%s", argv[0], strerror(cause),
+  bool lacks_interpreter = cause == ENOENT && strchr(argv[0], '/') && access(argv[0], X_OK) == 0;
+  print_line(stderr, "cannot run %s: %s%s", argv[0],
+             lacks_interpreter ? "its interpreter is missing, or its #! line ends with CRLF"
+                               : strerror(cause),
              fnmatch("*.py", argv[0], 0) == 0 ? "; put python before a script" : "");
   _exit(cause == ENOENT ? 127 : 126);
 }

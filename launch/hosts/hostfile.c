@@ -38,7 +38,10 @@ static bool parse_field(char *field, entry *result) {
   char *value = field;
   strsep(&value, "=");
   if (!value && isdigit((unsigned char)*field)) return parse_slots(field, &result->slots);
-  if (!value) return fail("cannot make sense of '%.40s'; write HOST slots=N or HOST:N", field);
+  if (!value)
+    return fail("cannot make sense of '%.40s' after the host; write one host a line, as HOST "
+                "slots=N or HOST:N",
+                field);
   if (IS_AMONG(field, "slots", "slot", "cpu", "count")) return parse_slots(value, &result->slots);
   if (IS_AMONG(field, "max_slots", "max-slots")) return parse_slots(value, &result->max_slots);
   if (IS_AMONG(field, "user", "username")) {

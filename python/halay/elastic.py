@@ -230,6 +230,17 @@ class State:
             raise HorovodInternalError(f"{loss}, and the script has loaded no checkpoint from disk")
 
 
+def _copy_values(values: dict[str, Any]) -> dict[str, Any]:
+    copies: dict[str, Any] = {}
+    memo: dict[int, Any] = {}
+    for name, value in values.items():
+        try:
+            copies[name] = copy.deepcopy(value, memo)
+        except TypeError as error:
+            raise TypeError(f"the state cannot keep a copy of {name!r}: {error}") from error
+    return copies
+
+
 class ObjectState(State):
     """Each keyword becomes an attribute, whose value is any object that can be pickled."""
 
@@ -241,7 +252,7 @@ class ObjectState(State):
     ) -> None:
         super().__init__(bcast_object, get_rank)
         vars(self).update(values)
-        self._saved_state = copy.deepcopy(values)
+        self._saved_state = _copy_values(values)
 
     def _names_outside_snapshots(self) -> set[str]:
         """The values are in _saved_state already."""
@@ -251,7 +262,7 @@ class ObjectState(State):
         return {name: getattr(self, name) for name in self._saved_state}
 
     def save(self) -> None:
-        self._saved_state = copy.deepcopy(self._values())
+        self._saved_state = _copy_values(self._values())
 
     def restore(self) -> None:
         vars(self).update(copy.deepcopy(self._saved_state))

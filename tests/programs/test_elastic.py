@@ -228,3 +228,10 @@ def test_a_discovery_script_may_leave_the_slots_to_a_flag(build):
     script.chmod(0o755)
     flags = ["--host-discovery-script", script, "--slots-per-host", 3, "-np", 2]
     assert halayrun(build, *flags, "echo", "rank").stdout.count("rank") == 3
+
+
+def test_a_discovery_script_with_crlf_is_named(build):
+    script = build.work / "hosts.sh"
+    script.write_bytes(b"#!/bin/sh\r\necho localhost\r\n")
+    script.chmod(0o755)
+    assert "ends with CRLF" in halayrun(build, "--host-discovery-script", script, "true").stderr

@@ -87,8 +87,8 @@ bool restarts_decide(attempt *ended) {
   }
   parent->restarts++;
   if (*parent->change) return true;
-  if (parent->opts.max_restarts == NO_LIMIT)
-    output_message(&parent->output, "restart %d", parent->restarts);
+  if (parent->opts.is_elastic)
+    output_message(&parent->output, "restart %d, with no snapshot to go on from", parent->restarts);
   else
     output_message(&parent->output, "restart %d of %d", parent->restarts,
                    (int)parent->opts.max_restarts);

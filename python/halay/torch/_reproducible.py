@@ -78,6 +78,7 @@ class ReproducibleLoader(DataLoader):
         collate = options.pop("collate_fn", None) or torch.utils.data.default_collate
         super().__init__(_MicroBatchDataset(dataset, collate), sampler, collate_fn=list, **options)
         self._model, self._threads = model, threads
+        sampler._steps_at_start = -1  # The optimizer is Halay's, even before its first step.
         # A rank's cores depend on the ranks that share its host, and sums depend on the threads.
         torch.set_num_threads(threads)
         if threads > 1 or any(param.is_cuda for param in model.parameters()):
@@ -121,6 +122,11 @@ class ReproducibleLoader(DataLoader):
             total.set_gradients()
         for one in optimizers:
             one.end_micro_batches()
+        if torch.is_grad_enabled() and all(param.grad is None for param in params.values()):
+            raise RuntimeError(
+                "no micro-batch of this batch had a backward pass; call backward() on each one "
+                "before you take the next, and do not put them into a list"
+            )
         _seed(*key, _AFTER_BATCH)
 
     def _find_optimizers(self) -> list[Gradients]:

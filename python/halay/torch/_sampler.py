@@ -138,7 +138,11 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
                 share, size = self._batch_at(self.epoch, self._position)
                 self._note_batch(size)
                 expected = self.epoch, self._position
-                yield batch, len(share)
+                try:
+                    yield batch, len(share)
+                except GeneratorExit:
+                    self._end_epoch_if_trained(expected)
+                    raise
                 if (self.epoch, self._position) != expected:
                     raise RuntimeError(
                         "the sampler was moved during a loop over its batches, as by a load or by "
@@ -147,6 +151,15 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         finally:
             _progress.batch = _progress.Batch()
         self._move_to(self.epoch + 1, 0)
+
+    def _end_epoch_if_trained(self, place: tuple[int, int]) -> None:
+        """A loop that is left after its last batch would otherwise be followed by an empty one."""
+        whole_batches = len(self) * self.global_batch_size
+        is_at_end = place == (self.epoch, self._position) and place[1] >= min(
+            whole_batches, self._length
+        )
+        if is_at_end and _progress.steps != self._steps_at_batch:
+            self._move_to(self.epoch + 1, 0)
 
     def _note_batch(self, size: int) -> None:
         self._position += size

@@ -193,3 +193,30 @@ def test_gradients_are_whole_only_after_the_loop(is_fused):
     run_a_batch(model)
     with pytest.raises(RuntimeError, match="would replace the gradients"):
         run_a_batch(model)
+
+
+def make_run():
+    model, data = make_model(), torch.ones(20, 3)
+    sampler = hvd.Sampler(data, 8, micro_batch_size=2)
+    return model, make_optimizer(model), sampler, hvd.ReproducibleLoader(data, sampler, model)
+
+
+def test_micro_batches_that_are_put_into_a_list_are_refused():
+    _, optimizer, _, loader = make_run()
+    with pytest.raises(RuntimeError, match="no micro-batch of this batch had a backward pass"):
+        list(next(iter(loader)))
+    optimizer.close()
+
+
+def test_a_batch_counts_once_it_is_stepped_and_the_last_one_ends_the_epoch():
+    model, optimizer, sampler, loader = make_run()
+    places = []
+    for _ in range(2):
+        for _, batch in zip(range(3), loader, strict=False):
+            for x in batch:
+                model(x.to(DEVICE)).mean().backward()
+            places.append((sampler.epoch, sampler.state_dict()["position"]))
+            optimizer.step()
+    assert places == [(epoch, position) for epoch in (0, 1) for position in (0, 8, 16)]
+    assert sampler.epoch == 2
+    optimizer.close()
