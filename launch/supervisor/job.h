@@ -46,7 +46,8 @@ typedef struct job {
 } job;
 
 #define FOR_EACH_HOST(name, parent)                                                                \
-  for (job_host *name = (parent)->hosts; (name) < (parent)->hosts + (parent)->host_count; (name)++)
+  for (job_host * (name) = (parent)->hosts; (name) < (parent)->hosts + (parent)->host_count;       \
+       (name)++)
 
 /* Prints the command under --verbose. */
 void job_show_command(job *self, const strlist *command);

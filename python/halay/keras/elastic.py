@@ -25,7 +25,8 @@ class KerasState(ObjectState):
     """The model must be built. The optimizer defaults to the one that it was compiled with."""
 
     def __init__(self, model: Any, optimizer: Any = None, backend: Any = None, **values: Any):
-        self.model, self.optimizer = model, optimizer or getattr(model, "optimizer", None)
+        self.model = model
+        self.optimizer: Any = optimizer or getattr(model, "optimizer", None)
         if not model.built or self.optimizer is None:
             raise ValueError("KerasState needs a model that is built, and compiled or an optimizer")
         if not self.optimizer.built:

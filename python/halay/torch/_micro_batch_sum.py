@@ -74,7 +74,7 @@ class MicroBatchSum:
         splits = [len(own[0])] * world.size()
         shards, _ = collectives.alltoall(sent, splits, "partial sums of gradients")
         for place, shard in zip((place for rank in places for place in rank), shards):
-            _push(self._stack, _Subtree(*place, shard))
+            _push(self._stack, _Subtree(place[0], place[1], shard))
         total = self._stack.pop().values
         while self._stack:
             total = self._stack.pop().values.add_(total)

@@ -122,7 +122,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
 
     def _first_micro_batch(self) -> int:
         """Returns the index in its batch of the first micro-batch that _follow has just yielded."""
-        return self._share_start // self.micro_batch_size
+        return int(self._share_start) // self.micro_batch_size
 
     def _shares(self) -> Iterator[list[int]]:
         """Yields the rest of the epoch, and leaves the position where it is."""

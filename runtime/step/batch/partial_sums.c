@@ -70,9 +70,10 @@ static bool next_partial_sum(const halay_optimizer *optimizer, partial_sum_itera
   int rank = optimizer->context->topology->rank;
   partial_sum before = self->current;
   partial_sum one = {.first = before.first + before.length};
-  if (one.first == optimizer->batch.total_micro_batches) return false;
-  uint64_t regrouped_length = 2 * subtree_length(0, per_rank(optimizer));
-  one.from = (int)(one.first / per_rank(optimizer));
+  uint64_t share = per_rank(optimizer);
+  if (share == 0 || one.first == optimizer->batch.total_micro_batches) return false;
+  uint64_t regrouped_length = 2 * subtree_length(0, share);
+  one.from = (int)(one.first / share);
   one.to = (int)(one.first / regrouped_length);
   one.length = subtree_length(one.first, first_of(optimizer, one.from + 1));
   if (one.from != one.to && one.from == before.from && one.to == before.to)
