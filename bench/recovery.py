@@ -25,7 +25,8 @@ STEP_TO_KILL_AT = 16
 
 @contextmanager
 def output_lines(command: Sequence[object], folder: str) -> Iterator[Iterator[str]]:
-    argv, pipe = [str(word) for word in command], subprocess.PIPE
+    # SIGINT ends a job without a save, but a shell ignores it for a job in the background.
+    argv, pipe = ["env", "--default-signal=INT", *map(str, command)], subprocess.PIPE
     with subprocess.Popen(
         argv, cwd=folder, stdout=pipe, stderr=subprocess.STDOUT, text=True
     ) as job:

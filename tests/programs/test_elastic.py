@@ -59,7 +59,9 @@ def training(build, data, flags, *train_flags, program="halay-train"):
     device = "cuda" if "emulated" in program else "cpu"
     train = [program, "--data", data, *ENDLESS, "--device", device]
     path = build.folder / ("tests" if device == "cuda" else "bin") / program
-    argv = command(build, *flags, path, *train[1:], "--snapshot-every", 5, *train_flags)
+    # A shell ignores SIGINT for a job in the background, and halayrun would leave it ignored.
+    argv = ["env", "--default-signal=INT"]
+    argv += command(build, *flags, path, *train[1:], "--snapshot-every", 5, *train_flags)
     with (build.work / "output").open("w") as output:
         process = subprocess.Popen(
             argv, cwd=build.work, env=build.environment, stdout=output, stderr=output
