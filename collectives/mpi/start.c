@@ -94,6 +94,7 @@ static void *call_init(void *unused) {
 /* MPI_Init_thread waits for the other ranks with no deadline, so it gets a thread that can be left
  * behind. Meanwhile the caller's thread answers MPICH, if there is a `server`. */
 static halay_status run_init(pmi_server *server, start_waiter waiter) {
+  if (!server) TRY(waiter.idle(waiter.argument, -1));
   pthread_t thread;
   if (start_thread_without_signals(&thread, call_init, NULL) != 0)
     return FAIL(HALAY_ERROR_RESOURCE, "halay_init: cannot start a thread");
