@@ -21,7 +21,7 @@ typedef enum message_kind {
   MSG_PREPARE = 's',          /* number: whether to bind ranks; text: the job's name */
   MSG_START_MPI_DAEMON = 'd', /* text: COMMAND, or "[OPTION]... HOST COMMAND" from the ssh shim */
   MSG_SIGNAL = 'k', /* number: the signal to send to the ranks; also sent to a rank wrapper */
-  MSG_KEEP_SNAPSHOTS = 'm', /* number: the host's part; text: "peers" if it may have any */
+  MSG_KEEP_SNAPSHOTS = 'm', /* number: the host's part; text: empty if the job has one host */
   MSG_BEGIN_ATTEMPT = 'n',  /* number: the host's ranks; text: the session name */
   MSG_END_ATTEMPT = 'e', /* number: whether to kill the ranks at once; text: the whole snapshot */
   MSG_STOP = 'x',

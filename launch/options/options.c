@@ -75,8 +75,7 @@ static bool set_cooldown(const char *range, options *self) {
               range);
 }
 
-/* The flags that add to lists or have two values have no target in the table.
- */
+/* The flags that add to lists or have two values have no target in the table. */
 static bool set_flag(const flag *found, const char *value, options *self) {
   if (strcmp(found->name, "env") == 0) return add_variable(value, &self->variables);
   if (strcmp(found->name, "network-interface") == 0) return add_interfaces(value, self);

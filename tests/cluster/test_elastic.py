@@ -54,14 +54,20 @@ def test_a_host_that_is_lost_with_its_buddy_leaves_only_the_disk(cluster, virtua
     cluster.expect_clean("host0")
 
 
+def go_on_without_stopped_host(virtual, job, host):
+    """Cuts the host off and stops its processes, which are returned once the job trains again."""
+    train_a_while(job)
+    processes = virtual.processes(host)
+    virtual.cut_link(host)
+    send_signal(processes, signal.SIGSTOP)
+    job.wait_for_output(RESUMED)
+    train_a_while(job)
+    return processes
+
+
 def test_a_stopped_rank_0_loses_the_folder_and_ends_when_it_is_continued(cluster, virtual):
     with start(cluster, {"host1": 1, "host2": 2}, train_flags=SAVING) as job:
-        train_a_while(job)
-        processes = virtual.processes("host1")
-        virtual.cut_link("host1")
-        send_signal(processes, signal.SIGSTOP)
-        job.wait_for_output(RESUMED)
-        train_a_while(job)
+        processes = go_on_without_stopped_host(virtual, job, "host1")
         send_signal(processes, signal.SIGCONT)
         cluster.expect_clean("host1", seconds=10)
         stop_and_compare(cluster, job)
@@ -72,12 +78,7 @@ def test_a_job_that_was_all_on_a_stopped_host_cannot_save_from_there(cluster, vi
     """The old rank needs no peer and no snapshot, so it trains on until its next save."""
     flags = [*SAVING, "--snapshot-every", 10**6]
     with start(cluster, {"host1": 1, "host2": 1}, "--max-np", 1, train_flags=flags) as job:
-        train_a_while(job)
-        processes = virtual.processes("host1")
-        virtual.cut_link("host1")
-        send_signal(processes, signal.SIGSTOP)
-        job.wait_for_output(RESUMED)
-        train_a_while(job)
+        processes = go_on_without_stopped_host(virtual, job, "host1")
         send_signal(cluster.ranks_on("host2"), signal.SIGSTOP)
         before = set(cluster.work.glob("saved/checkpoint-*"))
         send_signal(set(processes) - {cluster.daemon_on("host1")}, signal.SIGCONT)

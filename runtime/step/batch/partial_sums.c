@@ -51,7 +51,7 @@ halay_status partial_sums_check_total(const halay_optimizer *optimizer) {
                                                       .argument = &optimizer->batch});
 }
 
-/* ---- The moves, which every rank works out alike. */
+/* ---- The exchange. Every rank works out alike which partial sum goes where. */
 
 typedef struct partial_sum {
   uint64_t first, length;
