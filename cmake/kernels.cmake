@@ -1,10 +1,11 @@
 # Builds core/ and kernels/, which need no MPI, as HALAY_KERNEL_OBJECTS. The device code is kept apart
 # in HALAY_DEVICE_CODE, so that the tests can link an emulation instead.
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.c core/*/*.c kernels/cpu/*.c)
+file(GLOB sources CONFIGURE_DEPENDS core/*.c core/*/*.c kernels/*.c kernels/cpu/*.c)
 list(FILTER sources EXCLUDE REGEX "/(hash|json).c$")
 if(HALAY_HAS_CUDA)
-  list(APPEND sources core/device/cuda/cuda_device.c kernels/cuda/backend.c)
+  list(APPEND sources core/device/cuda/cuda_device.c kernels/cuda/backend.c kernels/cuda/cublas_library.c
+       kernels/cuda/matrix_backend.c)
   add_library(halay_device_code OBJECT kernels/cuda/kernels.cu)
   set(HALAY_DEVICE_CODE $<TARGET_OBJECTS:halay_device_code>)
   set(HALAY_CUDA_RUNTIME CUDA::cudart_static)

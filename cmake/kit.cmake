@@ -23,7 +23,7 @@ set(kit_tests "")
 foreach(source gpu/kernel_check gpu/kernel_speed gpu/test_gpu_step unit/test_kernels ranks/files/test_checkpoints
                ranks/test_named ranks/test_non_finite ranks/test_outfeed ranks/test_precision
                ranks/test_reference_optimizers ranks/test_reference_training ranks/test_stress
-               ranks/test_borrowed)
+               ranks/test_borrowed ranks/test_muon)
   get_filename_component(name ${source} NAME)
   add_executable(${name} tests/${source}.c)
   target_link_libraries(${name} PRIVATE test_support)

@@ -52,7 +52,7 @@ typedef struct kernel_tensor {
 /* One tensor's update in this step. Kernels skip a tensor whose index is NOT_UPDATED. */
 typedef struct kernel_update {
   uint32_t coefficients_index;
-  float adapted_lr; /* lr times the trust ratio */
+  float adapted_lr; /* lr times the trust ratio, if there is one */
 } kernel_update;
 
 /* A block's sums of squares. */
@@ -168,9 +168,9 @@ typedef struct kernel_args {
    * that NCCL was aborted before it finished the collective that makes the kernel's input. */
   const uint32_t *abort_flag;
 
-  /* The rest are hints, which a GPU ignores. With `may_fuse_apply`, an optimizer that writes a
-   * direction also applies it, while it is still in cache, to each small tensor that lies wholly in
-   * the range. It marks those tensors NOT_UPDATED, so that KERNEL_APPLY_DIRECTION skips them. */
+  /* The rest are hints, which a GPU ignores. With `may_fuse_apply`, an optimizer with trust ratios
+   * also applies its direction, while it is still in cache, to each small tensor that lies wholly
+   * in the range. It marks those tensors NOT_UPDATED, so that KERNEL_APPLY_DIRECTION skips them. */
   bool may_fuse_apply;
   /* The launch must not use the thread pool, because another thread may be using it. */
   bool single_threaded;

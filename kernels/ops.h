@@ -24,8 +24,9 @@ KERNEL_INLINE bool clears_gradient(kernel_op op) {
   return op == KERNEL_PACK_AND_ZERO || op == KERNEL_ZERO;
 }
 KERNEL_INLINE bool writes_direction(kernel_op op) { return has_trait(op, WRITES_DIRECTION); }
+KERNEL_INLINE bool has_trust_ratios(kernel_op op) { return has_trait(op, HAS_TRUST_RATIOS); }
 KERNEL_INLINE bool takes_norms(kernel_op op) {
-  return op == KERNEL_SUM_NORM || writes_direction(op);
+  return op == KERNEL_SUM_NORM || has_trust_ratios(op);
 }
 KERNEL_INLINE bool uses_v(kernel_op op) { return has_trait(op, USES_V); }
 

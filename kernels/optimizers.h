@@ -6,6 +6,7 @@
 #include "kernels/math/adam.h"
 #include "kernels/math/adamw.h"
 #include "kernels/math/lamb.h"
+#include "kernels/math/muon.h"
 #include "kernels/math/sgd.h"
 
 /* What an optimizer's kernel loads and stores, besides the gradient and the weight. */
@@ -13,13 +14,16 @@ enum {
   USES_M = 1,
   USES_M_WITH_MOMENTUM = 2, /* only if the coefficients say has_momentum */
   USES_V = 4,
-  /* The kernel stores the update direction u instead of new weights, and takes the norms of w and
-   * u. KERNEL_TRUST_RATIOS and KERNEL_APPLY_DIRECTION must follow it. */
-  WRITES_DIRECTION = 8
+  /* The kernel stores the update direction u instead of new weights, for KERNEL_APPLY_DIRECTION. */
+  WRITES_DIRECTION = 8,
+  /* The kernel also takes the norms of w and u, and only KERNEL_TRUST_RATIOS comes between the two.
+   */
+  HAS_TRUST_RATIOS = 16
 };
 
 #define FOR_EACH_OPTIMIZER(ROW)                                                                    \
   ROW(adamw, KERNEL_ADAMW, USES_M | USES_V)                                                        \
   ROW(adam, KERNEL_ADAM, USES_M | USES_V)                                                          \
   ROW(sgd, KERNEL_SGD, USES_M_WITH_MOMENTUM)                                                       \
-  ROW(lamb, KERNEL_LAMB, USES_M | USES_V | WRITES_DIRECTION)
+  ROW(lamb, KERNEL_LAMB, USES_M | USES_V | WRITES_DIRECTION | HAS_TRUST_RATIOS)                    \
+  ROW(muon, KERNEL_MUON, USES_M | WRITES_DIRECTION)

@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 static void describe_param(const halay_param *param, mismatch_details *out) {
   static const char *const kinds[] = {
@@ -18,7 +19,7 @@ static void describe_param(const halay_param *param, mismatch_details *out) {
 
 static void describe_model_from(const halay_optimizer *optimizer, size_t first_param,
                                 mismatch_details *out) {
-  details_add(out, "the optimizer %s", optimizer->algorithm->name);
+  details_add(out, "the optimizer %s", group_at(optimizer, 0)->algorithm->name);
   details_add(out, "its tensors on %s", optimizer->context->gpu ? "a GPU" : "the CPU");
   details_add(out, "the strategy %s", strategy_names[optimizer->layout.strategy]);
   details_add(out, "reproducible %s", optimizer->layout.reproducible ? "on" : "off");
@@ -26,6 +27,8 @@ static void describe_model_from(const halay_optimizer *optimizer, size_t first_p
   details_add(out, "compression %d", (int)optimizer->layout.compression);
   details_add(out, "bucket_bytes = %zu", optimizer->layout.bucket_bytes);
   details_add(out, "%zu group(s)", optimizer->model.groups.count);
+  for (size_t i = 1; i < optimizer->model.groups.count; i++)
+    details_add(out, "%s in group %zu", group_at(optimizer, i)->algorithm->name, i);
   for (size_t i = first_param; i < optimizer->model.params.count; i++)
     describe_param(optimizer->model.params.items[i], out);
   details_add(out, "no further tensor");
@@ -37,7 +40,8 @@ void describe_model(const void *argument, mismatch_details *out) {
 
 static void describe_group(const halay_group *group, mismatch_details *out) {
   char text[NUMBER_BYTES];
-  const algorithm_descriptor *algorithm = group->optimizer->algorithm;
+  const algorithm_descriptor *algorithm = group->algorithm;
+  details_add(out, "%s in group %zu", algorithm->name, group->index);
   for (size_t i = 0; i < MAX_HYPERS && algorithm->hypers[i].name; i++)
     details_add(out, "%s = %s in group %zu", algorithm->hypers[i].name,
                 format_number(group->values.hypers[i], text), group->index);
@@ -76,8 +80,11 @@ static uint64_t hash_values(const halay_optimizer *optimizer, uint64_t assignmen
       scale->mode,   scale->scale,     (double)scale->counter,  (double)scale->period,
       scale->factor, scale->min_scale, (double)scale->max_skips};
   uint64_t digest = hash_bytes(numbers, sizeof numbers, assignments);
-  for (size_t i = 0; i < optimizer->model.groups.count; i++)
-    digest = hash_bytes(&group_at(optimizer, i)->values, sizeof(group_values), digest);
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
+    const halay_group *group = group_at(optimizer, i);
+    digest = hash_bytes(group->algorithm->name, strlen(group->algorithm->name), digest);
+    digest = hash_bytes(&group->values, sizeof group->values, digest);
+  }
   return digest | 1;
 }
 

@@ -18,7 +18,6 @@ struct halay_optimizer {
   halay_context *context;
   uint32_t number;      /* from 1, in order of creation */
   stream_handle stream; /* orders all work on the tensors */
-  const algorithm_descriptor *algorithm;
   const step_executor *executor;
 
   tensor_model model;  /* runtime/model/ */
@@ -44,6 +43,17 @@ static inline halay_param *trained_at(const halay_optimizer *optimizer, size_t t
   return optimizer->model.trained.items[tensor];
 }
 
+/* A commit fixes this, although the tensor may then move among that algorithm's groups. */
+static inline const algorithm_descriptor *algorithm_of(const halay_param *param) {
+  return param->group->algorithm;
+}
+
+static inline bool some_algorithm_has_trust_ratios(const halay_optimizer *optimizer) {
+  for (size_t i = 0; i < optimizer->model.algorithms.count; i++)
+    if (has_trust_ratios(first_kernel(optimizer->model.algorithms.items[i]))) return true;
+  return false;
+}
+
 static inline bool is_committed(const halay_param *param) {
   return param->index < param->optimizer->model.committed;
 }
@@ -64,7 +74,7 @@ static inline const allocator *allocator_of(const halay_optimizer *optimizer) {
 /* NULL if the trained tensor has no such state. */
 static inline const char *slot_name(const halay_param *param, size_t slot) {
   if (slot == SLOT_MASTER) return param->dtype == HALAY_F32 ? NULL : "master";
-  return param->optimizer->algorithm->state_slots[slot];
+  return algorithm_of(param)->state_slots[slot];
 }
 
 /* Whether this rank has a gradient for the tensor, apart from any in the accumulators. */

@@ -10,6 +10,7 @@
 #include "runtime/model/patterns.h"
 #include "runtime/outfeed/feeds.h"
 #include "runtime/step/checks/non_finite.h"
+#include "runtime/step/matrices/workspace.h"
 
 #include <stdlib.h>
 
@@ -39,7 +40,6 @@ halay_status halay_optimizer_create(halay_context *context, const char *name,
   if (!made) return OUT_OF_MEMORY("an optimizer");
   *made = (halay_optimizer){.context = context,
                             .number = context->optimizers_created + 1,
-                            .algorithm = defaults->algorithm,
                             .executor = context->gpu ? &gpu_executor : &cpu_executor,
                             .layout = {(sharding_strategy)wanted, given.reproducible,
                                        given.borrows_gradients != 0, given.compression,
@@ -64,11 +64,13 @@ void optimizer_free(void *item) {
   log_queue_free(&optimizer->log_queue);
   if (optimizer->executor->release) optimizer->executor->release(optimizer);
   stash_free(optimizer->stash);
+  matrix_workspace_free(optimizer->work.matrices);
   workspace_free(&optimizer->work);
   plan_free(&optimizer->layout.plan);
   list_clear(&optimizer->layout.sections, section_free);
   params_free(optimizer);
   list_clear(&optimizer->model.groups, group_free);
+  list_clear(&optimizer->model.algorithms, NULL);
   patterns_clear(&optimizer->model.no_decay);
   patterns_clear(&optimizer->model.no_adapt);
   free(optimizer);
@@ -114,6 +116,7 @@ halay_status halay_optimizer_memory(const halay_optimizer *optimizer, halay_memo
                                   transports_staging_bytes(&optimizer->context->local.transports)};
   pthread_mutex_unlock(&engine->progress_lock);
   if (optimizer->work.gpu) used.staging_bytes = optimizer->work.device.staging_bytes;
+  if (optimizer->work.matrices) used.state_bytes += optimizer->work.matrices->bytes;
   for (size_t i = 0; i < optimizer->layout.sections.count; i++) {
     const section *part = section_at(optimizer, i);
     for (size_t slot = 0; slot < STATE_SLOTS; slot++)

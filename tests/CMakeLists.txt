@@ -131,6 +131,12 @@ foreach(name borrowed checkpoints mismatch named non_finite outfeed precision re
   register_on_hosts(${name} abbb test_${name})
 endforeach()
 
+test_program(ranks/test_muon.c)
+foreach(ranks RANGE 1 3)
+  register_on_ranks(muon ${ranks} "" test_muon)
+endforeach()
+register_on_hosts(muon abbb test_muon)
+
 test_program(ranks/test_endurance.c)
 if(HALAY_SANITIZE)
   register_skip(endurance "the sanitizers hold on to freed memory")

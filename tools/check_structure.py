@@ -31,7 +31,7 @@ OWNERS = {
     "steps|stop|updates|work": "runtime/step",
 }
 # These declare an interface that several files implement.
-INTERFACES = {"core/device/gpu_device.h", "kernels/backend.h"}
+INTERFACES = {"core/device/gpu_device.h", "kernels/backend.h", "kernels/matrix_backend.h"}
 
 
 def includes(text: str) -> list[str]:

@@ -15,7 +15,7 @@ typedef struct gpu_device gpu_device;
 
 struct gpu_device {
   allocator base;
-  int index, multiprocessors;
+  int index, multiprocessors, compute_capability_major;
   size_t memory_bytes;
   char model[64];
   char uuid[GPU_UUID_BYTES];

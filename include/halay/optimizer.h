@@ -20,8 +20,8 @@ typedef struct halay_optimizer_options {
 
 #define HALAY_OPTIMIZER_DEFAULTS .size = sizeof(halay_optimizer_options)
 
-/* `name` is "adamw", "adam", "lamb", "sgd" or another preset, such as "timm/lamb". All ranks must
- * create their optimizers in the same order. The context owns the optimizer. */
+/* `name` is "adamw", "adam", "lamb", "muon", "sgd" or another preset, such as "timm/lamb". All
+ * ranks must create their optimizers in the same order. The context owns the optimizer. */
 HALAY_API halay_status halay_optimizer_create(halay_context *context, const char *name,
                                               const halay_optimizer_options *options,
                                               halay_optimizer **optimizer);
@@ -40,7 +40,7 @@ HALAY_API const char *halay_optimizer_strategy(const halay_optimizer *optimizer)
 /* ---- Hyperparameters, such as "lr" and "weight_decay"; docs/numerics.md lists them. You may
  * change them between steps, but they must be equal on all ranks at each step. */
 
-/* Sets the value in every group. */
+/* Sets the value in every group whose algorithm has such a hyperparameter. */
 HALAY_API halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name,
                                            double value);
 /* Reads the value of group 0. */
@@ -55,8 +55,13 @@ HALAY_API halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer,
 
 /* ---- Groups have hyperparameters of their own. Group 0 always exists, and tensors start in it. */
 
-/* The new group starts with group 0's values. */
+/* The new group starts with group 0's algorithm, values and schedule. */
 HALAY_API halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group **group);
+/* Adds a group with another preset's algorithm and values, such as "adamw" for the tensors that
+ * "muon" cannot take. It starts with group 0's schedule. The limits on the gradient norm and the
+ * name patterns stay the optimizer's. Move tensors into the group before you commit them. */
+HALAY_API halay_status halay_optimizer_add_preset_group(halay_optimizer *optimizer,
+                                                        const char *name, halay_group **group);
 HALAY_API size_t halay_optimizer_group_count(const halay_optimizer *optimizer);
 /* NULL if there is no such group. */
 HALAY_API halay_group *halay_optimizer_group(const halay_optimizer *optimizer, size_t index);
@@ -148,7 +153,7 @@ HALAY_API bool halay_should_stop(const halay_optimizer *optimizer);
 /* The memory that this rank has allocated beyond the weights and gradients. */
 typedef struct halay_memory_report {
   size_t size;
-  size_t state_bytes; /* with master weights, their scratch, and copies of slots that you wrote */
+  size_t state_bytes; /* with master weights, all scratch, and copies of slots that you wrote */
   size_t accumulator_bytes;
   size_t staging_bytes; /* on the CPU, shared by all the context's optimizers */
 } halay_memory_report;

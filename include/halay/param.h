@@ -54,6 +54,7 @@ typedef struct halay_hold halay_hold;
 HALAY_API halay_status halay_param_hold(halay_param *param, halay_hold **hold);
 HALAY_API void halay_hold_release(halay_hold *hold);
 
+/* After its commit, a tensor can move only among groups of one algorithm. */
 HALAY_API halay_status halay_param_set_group(halay_param *param, halay_group *group);
 
 /* Says whether this rank's backward pass writes the gradient, until you call this again; at first
@@ -97,9 +98,9 @@ HALAY_API halay_status halay_withdraw_gradients(halay_optimizer *optimizer);
  * tensor's next update. */
 HALAY_API halay_status halay_param_mark_written(halay_param *param);
 
-/* ---- Optimizer state. The slots are "m" and "v" for AdamW, Adam and LAMB, and "m" for SGD. A
- * 16-bit parameter also has "master", and writing that slot sets its weights too. `values` is host
- * memory, and `length` is the tensor's number of elements.
+/* ---- Optimizer state. The slots are "m" and "v" for AdamW, Adam and LAMB, and "m" for SGD and
+ * Muon. A 16-bit parameter also has "master", and writing that slot sets its weights too. `values`
+ * is host memory, and `length` is the tensor's number of elements.
  *
  * Before the next step or read, either all ranks must write the same values, or the rank that wrote
  * must be the root of a broadcast. Until then, a rank that wrote keeps a whole copy of the slot;

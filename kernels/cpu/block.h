@@ -140,8 +140,8 @@ KERNEL_INLINE real update_vector(kernel_op op, const block_data *data, real g, s
   *data->result_sum = add_to_result_sum(op, data->weights.type, x, *data->result_sum);
   if (uses_m(op, &data->coefficients)) store(data->m, i, x.m, n);
   if (uses_v(op)) store(data->v, i, x.v, n);
-  if (writes_direction(op)) {
-    store_or_stream(data->sum_or_u, i, x.u, n, data->streams_u);
+  if (writes_direction(op)) store_or_stream(data->sum_or_u, i, x.u, n, data->streams_u);
+  if (has_trust_ratios(op)) {
     add_squares(data->sums[NORM_W], i, x.w, n);
     add_squares(data->sums[NORM_DIRECTION], i, x.u, n);
   }

@@ -141,7 +141,7 @@ static void apply_direction(const kernel_args *args, size_t first, size_t end) {
 }
 
 KERNEL_INLINE void run_optimizer(kernel_op op, const kernel_args *args) {
-  if (!writes_direction(op)) {
+  if (!has_trust_ratios(op)) {
     run_blocks(op, args, args->first_block, args->end_block);
     return;
   }

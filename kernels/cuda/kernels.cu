@@ -2,6 +2,7 @@
 #include "kernels/cuda/kernels.h"
 
 #include "kernels/cuda/block_kernel.cuh"
+#include "kernels/cuda/normalize_kernels.cuh"
 #include "kernels/cuda/reduce_kernels.cuh"
 #include "kernels/cuda/tensor_kernels.cuh"
 
@@ -125,6 +126,8 @@ cudaError_t cuda_preload_kernels(void) {
     preload(convert_kernel_for((halay_dtype)type), code);
   for (auto *kernel : non_finite_kernels) preload(kernel, code);
   preload(copy_kernel, code);
+  preload(sum_squares_kernel, code);
+  preload(normalize_kernel, code);
   return code;
 }
 
@@ -140,6 +143,12 @@ cudaError_t cuda_launch_reduce(cuda_reduce_args *args, unsigned grid_size, cudaS
 cudaError_t cuda_launch_non_finite(cuda_reduce_args *args, unsigned grid_size,
                                    cudaStream_t stream) {
   return launch(non_finite_kernels[args->spec.from], args, grid_size, stream);
+}
+
+cudaError_t cuda_launch_normalize(cuda_normalize_args *args, unsigned grid_size,
+                                  cudaStream_t stream) {
+  cudaError_t code = launch(sum_squares_kernel, args, grid_size, stream);
+  return code == cudaSuccess ? launch(normalize_kernel, args, grid_size, stream) : code;
 }
 
 cudaError_t cuda_launch_convert(cuda_convert_args *args, cudaStream_t stream) {

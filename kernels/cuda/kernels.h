@@ -14,6 +14,8 @@ cudaError_t cuda_preload_kernels(void);
 cudaError_t cuda_launch_kernel(cuda_args *args, unsigned grid_size, cudaStream_t stream);
 cudaError_t cuda_launch_reduce(cuda_reduce_args *args, unsigned grid_size, cudaStream_t stream);
 cudaError_t cuda_launch_non_finite(cuda_reduce_args *args, unsigned grid_size, cudaStream_t stream);
+cudaError_t cuda_launch_normalize(cuda_normalize_args *args, unsigned grid_size,
+                                  cudaStream_t stream);
 cudaError_t cuda_launch_convert(cuda_convert_args *args, cudaStream_t stream);
 
 #ifdef __cplusplus

@@ -27,6 +27,13 @@ typedef struct cuda_reduce_args {
   void *to;
 } cuda_reduce_args;
 
+typedef struct cuda_normalize_args {
+  segment values; /* from float32 to `type` */
+  halay_dtype type;
+  double eps;
+  double *partial_squares; /* one for each thread block */
+} cuda_normalize_args;
+
 /* For a plain copy, the segments' lengths are in bytes. */
 typedef struct cuda_convert_args {
   reduce_spec spec;

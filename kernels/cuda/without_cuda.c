@@ -1,5 +1,5 @@
-/* A build without the CUDA toolkit links these stubs in place of the GPU device and back end. */
-#include "kernels/backend.h"
+/* A build without the CUDA toolkit links these stubs in place of the GPU device and back ends. */
+#include "kernels/matrix_backend.h"
 
 static halay_status refuse(void) {
   return FAIL(HALAY_ERROR_UNSUPPORTED, "this Halay was built without the CUDA toolkit");
@@ -14,6 +14,14 @@ halay_status gpu_device_open(int index, int local_rank, gpu_device **result) {
 
 halay_status cuda_backend_create(const gpu_device *gpu, backend **result) {
   (void)gpu;
+  *result = NULL;
+  return refuse();
+}
+
+halay_status cuda_matrix_backend_create(const gpu_device *gpu, backend *kernels,
+                                        matrix_backend **result) {
+  (void)gpu;
+  (void)kernels;
   *result = NULL;
   return refuse();
 }

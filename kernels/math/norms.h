@@ -16,11 +16,17 @@ KERNEL_INLINE void add_sums(kernel_sums *total, double weights, double direction
 
 /* Returns lr times the trust ratio, given a whole tensor's sums of squares. */
 KERNEL_INLINE float adapt_lr(const kernel_coefficients *c, double w_squares, double u_squares) {
+  if (!c->adapt) return c->lr;
   float w_norm = (float)sqrt(w_squares);
   float u_norm = (float)sqrt(u_squares);
   if (w_norm > c->max_weight_norm) w_norm = c->max_weight_norm;
-  float ratio = c->adapt && w_norm > 0 && u_norm > 0 ? w_norm / u_norm : 1.0F;
+  float ratio = w_norm > 0 && u_norm > 0 ? w_norm / u_norm : 1.0F;
   return c->lr * (ratio > c->max_ratio ? c->max_ratio : ratio);
+}
+
+/* What a matrix is multiplied by to get a norm of at most 1. */
+KERNEL_INLINE float normalizing_factor(double squares, double eps) {
+  return (float)(1 / fmax(sqrt(squares), eps));
 }
 
 /* `total` covers the whole gradient. A norm that has overflowed also skips the step, because
@@ -38,6 +44,7 @@ KERNEL_INLINE void clip(kernel_scalars *scalars, kernel_sums total, clip_limits 
 }
 
 KERNEL_INLINE real with_direction(const kernel_coefficients *c, float adapted_lr, weight_state x) {
+  x.w = real_splat(1 - c->applied_decay) * x.w;
   if (!c->apply_fp16) return scale_add(-adapted_lr, x.u, x.w);
   return x.w - real_round_f16(real_round_f16(real_splat(adapted_lr)) * real_round_f16(x.u));
 }

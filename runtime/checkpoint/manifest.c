@@ -9,11 +9,33 @@
 #include "runtime/checkpoint/weights.h"
 #include "runtime/model/groups.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static halay_status check_count(const char *field, json_int_t count) {
   return count >= 0 && count <= INT64_MAX / 2 ? HALAY_OK
                                               : FAIL(HALAY_ERROR_FILE, "%s is %lld", field, count);
+}
+
+/* ---- Algorithms. The manifest names group 0's, and a group or tensor names its own if it differs.
+ */
+
+static const char *first_algorithm_name(const halay_optimizer *optimizer) {
+  return group_at(optimizer, 0)->algorithm->checkpoint_name;
+}
+
+/* A string or NULL, for json_pack's "s*". */
+static const char *describe_algorithm(const halay_group *group) {
+  bool differs = group->algorithm != group_at(group->optimizer, 0)->algorithm;
+  return differs ? group->algorithm->checkpoint_name : NULL;
+}
+
+static halay_status check_algorithm(const halay_group *group, json_t *saved, const char *subject) {
+  const char *name = first_algorithm_name(group->optimizer);
+  TRY(json_take(saved, "{s?s}", "optimizer", &name));
+  if (strcmp(name, group->algorithm->checkpoint_name) == 0) return HALAY_OK;
+  return FAIL(HALAY_ERROR_FILE, "%s was saved by %.100s, but has %s now", subject, name,
+              group->algorithm->checkpoint_name);
 }
 
 /* ---- Tensors. */
@@ -22,11 +44,12 @@ static json_t *describe_tensors(const halay_optimizer *optimizer) {
   json_t *all = json_object();
   for (size_t i = 0; i < optimizer->model.params.count; i++) {
     const halay_param *param = optimizer->model.params.items[i];
-    all = json_with_field(all, param->name,
-                          json_pack("{ss so sb sI}", "dtype", safetensors_type_name(param->dtype),
-                                    "shape", json_shape(param->shape, param->ndim), "trained",
-                                    param->kind != PARAM_VARIABLE, "updates",
-                                    (json_int_t)param->updates.count));
+    all = json_with_field(
+        all, param->name,
+        json_pack("{ss so sb sI ss*}", "dtype", safetensors_type_name(param->dtype), "shape",
+                  json_shape(param->shape, param->ndim), "trained", param->kind != PARAM_VARIABLE,
+                  "updates", (json_int_t)param->updates.count, "optimizer",
+                  describe_algorithm(param->group)));
   }
   return all;
 }
@@ -46,6 +69,9 @@ static halay_status restore_tensor(halay_param *param, json_t *saved, bool appli
     return FAIL(HALAY_ERROR_FILE, "tensor '%s' is %s there", param->name,
                 is_trained ? "trained" : "a variable");
   TRY(check_count("updates", updates));
+  char subject[HALAY_MAX_NAME_BYTES + 16];
+  snprintf(subject, sizeof subject, "tensor '%s'", param->name);
+  TRY(check_algorithm(param->group, saved, subject));
   if (applies) set_update_count(param, updates);
   return HALAY_OK;
 }
@@ -75,11 +101,13 @@ static json_t *describe_groups(const halay_optimizer *optimizer) {
   json_t *all = json_array();
   for (size_t i = 0; i < optimizer->model.groups.count; i++) {
     const group_values *values = &group_at(optimizer, i)->values;
-    json_t *group = json_pack("{sf}", correction_key, values->lr_before_change);
+    const algorithm_descriptor *algorithm = group_at(optimizer, i)->algorithm;
+    json_t *group = json_pack("{sf ss*}", correction_key, values->lr_before_change, "optimizer",
+                              describe_algorithm(group_at(optimizer, i)));
     for (size_t which = 0; which < MAX_HYPERS; which++)
-      if (optimizer->algorithm->hypers[which].name)
-        group = json_with_field(group, optimizer->algorithm->hypers[which].name,
-                                json_real(values->hypers[which]));
+      if (algorithm->hypers[which].name)
+        group =
+            json_with_field(group, algorithm->hypers[which].name, json_real(values->hypers[which]));
     all = json_with_item(all, group);
   }
   return all;
@@ -90,15 +118,19 @@ static halay_status restore_groups(halay_optimizer *optimizer, json_t *all, bool
     return FAIL(HALAY_ERROR_FILE, "it has %zu group(s), but this optimizer has %zu",
                 json_array_size(all), optimizer->model.groups.count);
   for (size_t i = 0; i < optimizer->model.groups.count; i++) {
+    const algorithm_descriptor *algorithm = group_at(optimizer, i)->algorithm;
+    char subject[32];
+    snprintf(subject, sizeof subject, "group %zu", i);
+    TRY(check_algorithm(group_at(optimizer, i), json_array_get(all, i), subject));
     /* A hyperparameter that an older release did not save keeps its current value. */
     group_values values = group_at(optimizer, i)->values;
     TRY(json_take(json_array_get(all, i), "{sF}", correction_key, &values.lr_before_change));
     for (size_t which = 0; which < MAX_HYPERS; which++) {
-      const char *name = optimizer->algorithm->hypers[which].name;
+      const char *name = algorithm->hypers[which].name;
       double before = values.hypers[which];
       if (!name) continue;
       TRY(json_take(json_array_get(all, i), "{s?F}", name, &values.hypers[which]));
-      TRY(hyper_check_value(optimizer->algorithm, which, values.hypers[which]));
+      TRY(hyper_check_value(algorithm, which, values.hypers[which]));
       /* The learning rate is expected to differ, so it gets no warning. */
       if (applies && i == 0 && which != HYPER_LR && values.hypers[which] != before)
         LOG_ONCE(
@@ -200,7 +232,7 @@ halay_status manifest_describe(const halay_checkpoints *from, json_t **manifest)
   TRY(groups_check(optimizer));
   *manifest = json_pack(
       "{sI so ss sI sI so so so so s{}}", "run", (json_int_t)from->run.id, "settings",
-      resume_describe_settings(from), "optimizer", optimizer->algorithm->checkpoint_name, "steps",
+      resume_describe_settings(from), "optimizer", first_algorithm_name(optimizer), "steps",
       (json_int_t)optimizer->steps.taken, "applied_steps", (json_int_t)optimizer->steps.applied,
       "loss_scale", describe_loss_scale(optimizer), "groups", describe_groups(optimizer), "parts",
       describe_tracked_states(from), "tensors", describe_tensors(optimizer), "files");
@@ -230,9 +262,9 @@ static halay_status restore_optimizer(halay_optimizer *optimizer, json_t *manife
   TRY(prefix_error(
       "this is another model's checkpoint",
       restore_tensors(optimizer, json_object_get(manifest, "tensors"), is_for_framework, applies)));
-  if (strcmp(key, optimizer->algorithm->checkpoint_name) != 0)
+  if (strcmp(key, first_algorithm_name(optimizer)) != 0)
     return FAIL(HALAY_ERROR_FILE, "it was saved by %.100s, but this optimizer is %s", key,
-                optimizer->algorithm->checkpoint_name);
+                first_algorithm_name(optimizer));
   if (is_for_framework) return HALAY_OK;
   TRY(restore_groups(optimizer, json_object_get(manifest, "groups"), applies));
   return restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies);

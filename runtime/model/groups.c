@@ -8,22 +8,36 @@
 #include <stdlib.h>
 #include <string.h>
 
-static halay_status append_group(halay_optimizer *optimizer, group_values values) {
-  halay_group *group = malloc(sizeof *group);
+static halay_status note_algorithm(list *algorithms, const algorithm_descriptor *algorithm) {
+  for (size_t i = 0; i < algorithms->count; i++)
+    if (algorithms->items[i] == algorithm) return HALAY_OK;
+  return list_append(algorithms, (void *)algorithm);
+}
+
+/* Every group after the first starts with group 0's limits on the norm, and with its schedule. */
+static halay_status append_group(halay_optimizer *optimizer, const algorithm_descriptor *algorithm,
+                                 const double *hypers, halay_group **result) {
+  list *groups = &optimizer->model.groups;
+  TRY(list_reserve(groups));
+  TRY(list_reserve(&optimizer->model.algorithms));
+  halay_group *group = *result = malloc(sizeof *group);
   if (!group) return OUT_OF_MEMORY("a group");
-  *group = (halay_group){
-      .optimizer = optimizer, .index = optimizer->model.groups.count, .values = values};
-  group->values.lr_before_change = NO_CORRECTION;
-  group->unused_lr = NAN;
-  halay_status status = list_append(&optimizer->model.groups, group);
-  if (status != HALAY_OK) free(group);
-  return status;
+  *group = (halay_group){optimizer, groups->count, algorithm,
+                         .values.lr_before_change = NO_CORRECTION, .unused_lr = NAN};
+  memcpy(group->values.hypers, hypers, sizeof group->values.hypers);
+  if (groups->count > 0) {
+    const halay_group *first = group_at(optimizer, 0);
+    group->values.hypers[HYPER_MAX_GRAD_NORM] = first->values.hypers[HYPER_MAX_GRAD_NORM];
+    group->values.hypers[HYPER_SKIP_GRAD_NORM] = first->values.hypers[HYPER_SKIP_GRAD_NORM];
+    group->schedule = schedule_share(first->schedule);
+  }
+  TRY(list_append(groups, group));
+  return note_algorithm(&optimizer->model.algorithms, algorithm);
 }
 
 halay_status groups_init(halay_optimizer *optimizer, const preset *defaults) {
-  group_values values = {0};
-  memcpy(values.hypers, defaults->hypers, sizeof values.hypers);
-  return append_group(optimizer, values);
+  halay_group *first = NULL;
+  return append_group(optimizer, defaults->algorithm, defaults->hypers, &first);
 }
 
 void group_free(void *item) {
@@ -32,8 +46,10 @@ void group_free(void *item) {
 }
 
 halay_status groups_check(const halay_optimizer *optimizer) {
-  for (size_t i = 0; i < optimizer->model.groups.count; i++)
-    TRY(hyper_check_together(optimizer->algorithm, group_at(optimizer, i)->values.hypers, i));
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
+    const halay_group *group = group_at(optimizer, i);
+    TRY(hyper_check_together(group->algorithm, group->values.hypers, i));
+  }
   return HALAY_OK;
 }
 
@@ -41,11 +57,21 @@ halay_status halay_optimizer_add_group(halay_optimizer *optimizer, halay_group *
   REQUIRE(group);
   *group = NULL;
   REQUIRE(optimizer);
-  TRY(append_group(optimizer, group_at(optimizer, 0)->values));
-  *group = group_at(optimizer, optimizer->model.groups.count - 1);
-  (*group)->schedule = schedule_share(group_at(optimizer, 0)->schedule);
+  const halay_group *first = group_at(optimizer, 0);
+  TRY(append_group(optimizer, first->algorithm, first->values.hypers, group));
   (*group)->has_inherited_lr = true;
   return HALAY_OK;
+}
+
+halay_status halay_optimizer_add_preset_group(halay_optimizer *optimizer, const char *name,
+                                              halay_group **group) {
+  REQUIRE(group);
+  *group = NULL;
+  REQUIRE(optimizer);
+  REQUIRE(name);
+  const preset *defaults = NULL;
+  TRY(preset_find(name, &defaults));
+  return append_group(optimizer, defaults->algorithm, defaults->hypers, group);
 }
 
 size_t halay_optimizer_group_count(const halay_optimizer *optimizer) {
@@ -82,21 +108,32 @@ static void store(halay_group *group, size_t which, double value) {
   if (which == HYPER_LR) group->has_inherited_lr = false;
 }
 
+/* Checks the value for each group whose algorithm has the name, and stores it if `stores`. */
+static halay_status set_where_known(halay_optimizer *optimizer, const char *name, double value,
+                                    bool stores) {
+  size_t which = HYPER_LR;
+  bool is_known = false;
+  for (size_t i = 0; i < optimizer->model.groups.count; i++) {
+    halay_group *group = group_at(optimizer, i);
+    if (!hyper_exists(group->algorithm, name)) continue;
+    is_known = true;
+    TRY(find_and_check(group->algorithm, name, value, &which));
+    TRY(check_unscheduled(group, which));
+    if (stores) store(group, which, value);
+  }
+  return is_known ? HALAY_OK : hyper_find(group_at(optimizer, 0)->algorithm, name, &which);
+}
+
 halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name, double value) {
   REQUIRE(optimizer);
-  size_t which = HYPER_LR;
-  TRY(find_and_check(optimizer->algorithm, name, value, &which));
-  for (size_t i = 0; i < optimizer->model.groups.count; i++)
-    TRY(check_unscheduled(group_at(optimizer, i), which));
-  for (size_t i = 0; i < optimizer->model.groups.count; i++)
-    store(group_at(optimizer, i), which, value);
-  return HALAY_OK;
+  TRY(set_where_known(optimizer, name, value, false));
+  return set_where_known(optimizer, name, value, true);
 }
 
 halay_status halay_group_set(halay_group *group, const char *name, double value) {
   REQUIRE(group);
   size_t which = HYPER_LR;
-  TRY(find_and_check(group->optimizer->algorithm, name, value, &which));
+  TRY(find_and_check(group->algorithm, name, value, &which));
   if (which == HYPER_MAX_GRAD_NORM || which == HYPER_SKIP_GRAD_NORM)
     return FAIL(HALAY_ERROR_ARGUMENT,
                 "%s covers all groups together; set it with halay_optimizer_set", name);
@@ -110,8 +147,7 @@ halay_status halay_group_set_lr_corrected(halay_group *group, double lr) {
   double before = group->values.hypers[HYPER_LR];
   TRY(halay_group_set(group, "lr", lr));
   /* If the rate changes several times before an update, momentum is corrected from the first. */
-  if (group->optimizer->algorithm->corrects_momentum &&
-      group->values.lr_before_change == NO_CORRECTION)
+  if (group->algorithm->corrects_momentum && group->values.lr_before_change == NO_CORRECTION)
     group->values.lr_before_change = before;
   return HALAY_OK;
 }
@@ -120,7 +156,7 @@ halay_status halay_group_get(const halay_group *group, const char *name, double 
   REQUIRE(group);
   REQUIRE(value);
   size_t which = HYPER_LR;
-  TRY(hyper_find(group->optimizer->algorithm, name, &which));
+  TRY(hyper_find(group->algorithm, name, &which));
   *value = group->values.hypers[which];
   return HALAY_OK;
 }
@@ -175,6 +211,10 @@ halay_status halay_param_set_group(halay_param *param, halay_group *group) {
     return FAIL(HALAY_ERROR_ARGUMENT,
                 "%s: tensor '%s' and the group belong to different optimizers", __func__,
                 param->name);
+  if (is_committed(param) && group->algorithm != algorithm_of(param))
+    return FAIL(HALAY_ERROR_ARGUMENT,
+                "tensor '%s' was committed for %s, so it cannot move to a group of %s", param->name,
+                algorithm_of(param)->name, group->algorithm->name);
   param->group = group;
   param->optimizer->model.assignment_digest = 0;
   return HALAY_OK;

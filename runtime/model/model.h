@@ -13,6 +13,7 @@ enum { MAX_STEPS_TO_TAKE_BACK = 16 };
 struct halay_group {
   halay_optimizer *optimizer;
   size_t index;
+  const algorithm_descriptor *algorithm;
   group_values values;
   halay_schedule *schedule; /* may be NULL */
   double unused_lr;         /* a new rate that no step has used yet, or NaN */
@@ -74,6 +75,7 @@ typedef struct tensor_model {
   list trained;     /* those that are not variables */
   size_t committed; /* this many of `params` have been committed */
   list groups;
+  list algorithms; /* those of the groups, each once */
   pattern_list no_decay, no_adapt;
   uint64_t
       assignment_digest; /* of each tensor's group, no_decay and no_adapt; 0 when out of date */

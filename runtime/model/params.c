@@ -4,6 +4,7 @@
 #include "runtime/model/patterns.h"
 #include "runtime/model/shapes.h"
 
+#include <limits.h>
 #include <search.h>
 #include <stdlib.h>
 #include <string.h>
@@ -58,6 +59,18 @@ halay_status param_check_memory(const halay_param *param, const void *memory, co
   TRY(comm_check(context->comm));
   return FAIL(HALAY_ERROR_ARGUMENT, "the %s of tensor '%s' is not in the memory of GPU %d", part,
               param->name, context->gpu->device->index);
+}
+
+halay_status param_check_shape(const halay_param *param) {
+  if (param->kind == PARAM_VARIABLE || !takes_matrices(algorithm_of(param))) return HALAY_OK;
+  /* A BLAS counts in ints. */
+  if (param->ndim == 2 && param->length <= INT_MAX) return HALAY_OK;
+  char shape[SHAPE_TEXT_BYTES];
+  return FAIL(HALAY_ERROR_ARGUMENT,
+              "tensor '%s' has the shape %s, but %s takes only matrices%s; move it to a group from "
+              "halay_optimizer_add_preset_group",
+              param->name, shape_text(param->shape, param->ndim, shape), algorithm_of(param)->name,
+              param->ndim == 2 ? " of fewer than 2^31 elements" : "");
 }
 
 static void free_param(void *item) {

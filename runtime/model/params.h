@@ -15,3 +15,5 @@ halay_status param_allocate_variable(halay_param *param);
 /* Commits the next tensor, with the memory that the commit chose for it. */
 void param_commit(halay_param *param, void *data, void *grad);
 void params_free(halay_optimizer *optimizer);
+/* Fails if the algorithm of the tensor's group cannot take it. */
+halay_status param_check_shape(const halay_param *param);

@@ -135,7 +135,7 @@ halay_status halay_optimizer_set_patterns(halay_optimizer *optimizer, const char
   REQUIRE(optimizer);
   if (count > 0) REQUIRE(patterns);
   const char *const names[] = {"no_decay",
-                               has_trust_ratios(optimizer->algorithm) ? "no_adapt" : NULL};
+                               some_algorithm_has_trust_ratios(optimizer) ? "no_adapt" : NULL};
   size_t which = 0;
   TRY(names_find("pattern list", list_name, names, LENGTH(names), &which));
   pattern_list *current = which == 0 ? &optimizer->model.no_decay : &optimizer->model.no_adapt;

@@ -11,7 +11,7 @@ static const algorithm_descriptor adam = {.name = "Adam",
                                           .checkpoint_name = "adam",
                                           .hypers = {COMMON_HYPERS, MOMENT_HYPERS},
                                           .state_slots = {[SLOT_M] = "m", [SLOT_V] = "v"},
-                                          .phases = {KERNEL_ADAM},
+                                          .phases = {{PASS, KERNEL_ADAM}},
                                           .phase_count = 1,
                                           .coefficients = coefficients};
 

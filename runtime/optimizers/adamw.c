@@ -18,7 +18,7 @@ static const algorithm_descriptor adamw = {.name = "AdamW",
                                                       {"decay_times_lr", zero_or_one},
                                                       {"eps_hat", zero_or_one}},
                                            .state_slots = {[SLOT_M] = "m", [SLOT_V] = "v"},
-                                           .phases = {KERNEL_ADAMW},
+                                           .phases = {{PASS, KERNEL_ADAMW}},
                                            .phase_count = 1,
                                            .coefficients = coefficients};
 

@@ -6,6 +6,7 @@
 #include <float.h>
 #include <halay/optimizer.h>
 #include <stdio.h>
+#include <string.h>
 
 const char *not_negative(double value) {
   if (!(value >= 0 && isfinite(value))) return "finite and not negative";
@@ -18,6 +19,12 @@ const char *below_one(double value) {
 
 const char *up_to_one(double value) { return value >= 0 && value <= 1 ? NULL : "from 0 to 1"; }
 const char *zero_or_one(double value) { return value == 0 || value == 1 ? NULL : "0 or 1"; }
+
+bool hyper_exists(const algorithm_descriptor *self, const char *name) {
+  for (size_t i = 0; name && i < MAX_HYPERS && self->hypers[i].name; i++)
+    if (strcmp(self->hypers[i].name, name) == 0) return true;
+  return false;
+}
 
 halay_status hyper_find(const algorithm_descriptor *self, const char *name, size_t *index) {
   const char *names[MAX_HYPERS];

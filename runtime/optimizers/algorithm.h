@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/status.h"
+#include "kernels/matrix_backend.h"
 #include "kernels/ops.h"
 
 /* Every algorithm's hyperparameters begin with these four. */
@@ -37,6 +38,17 @@ typedef struct update_inputs {
   bool no_adapt;
 } update_inputs;
 
+typedef enum phase_kind {
+  PASS,        /* runs its kernel over the blocks */
+  NORM_PHASE,  /* runs its kernel on the norms of all blocks */
+  MATRIX_PHASE /* has no kernel, and orthogonalizes each tensor's direction as a whole matrix */
+} phase_kind;
+
+typedef struct step_phase {
+  phase_kind kind;
+  kernel_op op;
+} step_phase;
+
 typedef struct algorithm_descriptor {
   const char *name;            /* in messages */
   const char *checkpoint_name; /* in a checkpoint's manifest, so it never changes */
@@ -46,8 +58,7 @@ typedef struct algorithm_descriptor {
   } hypers[MAX_HYPERS];
   const char *state_slots[SLOT_MASTER]; /* the names of those that its row's traits use */
 
-  /* Each phase is a pass over the blocks, or a norm phase that reads the norms of all blocks. */
-  kernel_op phases[MAX_PHASES];
+  step_phase phases[MAX_PHASES]; /* the first is a pass of the kernel in its row */
   size_t phase_count;
   /* Coefficients are worked out in double and rounded once. docs/numerics.md has the formulas. */
   kernel_coefficients (*coefficients)(update_inputs in);
@@ -55,7 +66,9 @@ typedef struct algorithm_descriptor {
   /* The rest is optional. `check_together` returns NULL, or why the values conflict. */
   const char *(*check_together)(const double *hypers);
   double (*momentum)(const group_values *group); /* for the step's report */
-  bool corrects_momentum;                        /* it reads lr_before_change */
+  /* For a matrix phase. All the algorithm's tensors must then be matrices. */
+  newton_schulz_settings (*matrix_settings)(const group_values *group, int rows, int columns);
+  bool corrects_momentum; /* it reads lr_before_change */
 } algorithm_descriptor;
 
 /* A name that halay_optimizer_create takes: an algorithm with one library's defaults. */
@@ -66,12 +79,17 @@ typedef struct preset {
   const char *const *no_decay, *const *no_adapt; /* optional patterns, ending with NULL */
 } preset;
 
-static inline bool has_trust_ratios(const algorithm_descriptor *self) {
-  return writes_direction(self->phases[0]);
+static inline kernel_op first_kernel(const algorithm_descriptor *self) {
+  return self->phases[0].op;
+}
+
+static inline bool takes_matrices(const algorithm_descriptor *self) {
+  return self->matrix_settings != NULL;
 }
 
 halay_status preset_find(const char *name, const preset **found);
 
+bool hyper_exists(const algorithm_descriptor *self, const char *name);
 halay_status hyper_find(const algorithm_descriptor *self, const char *name, size_t *index);
 halay_status hyper_check_value(const algorithm_descriptor *self, size_t index, double value);
 /* A commit or a step makes this check, so that the program can set the values in any order. */

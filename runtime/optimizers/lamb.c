@@ -27,22 +27,23 @@ static kernel_coefficients coefficients(update_inputs in) {
   return c;
 }
 
-static const algorithm_descriptor lamb = {
-    .name = "LAMB",
-    .checkpoint_name = "lamb",
-    .hypers = {COMMON_HYPERS,
-               MOMENT_HYPERS,
-               {"debias", zero_or_one},
-               {"grad_averaging", zero_or_one},
-               {"always_adapt", zero_or_one},
-               {"trust_clip", zero_or_one},
-               {"weight_norm_clip", not_negative},
-               {"l2_decay", zero_or_one},
-               {"apply_fp16", zero_or_one}},
-    .state_slots = {[SLOT_M] = "m", [SLOT_V] = "v"},
-    .phases = {KERNEL_LAMB, KERNEL_TRUST_RATIOS, KERNEL_APPLY_DIRECTION},
-    .phase_count = 3,
-    .coefficients = coefficients};
+static const algorithm_descriptor lamb = {.name = "LAMB",
+                                          .checkpoint_name = "lamb",
+                                          .hypers = {COMMON_HYPERS,
+                                                     MOMENT_HYPERS,
+                                                     {"debias", zero_or_one},
+                                                     {"grad_averaging", zero_or_one},
+                                                     {"always_adapt", zero_or_one},
+                                                     {"trust_clip", zero_or_one},
+                                                     {"weight_norm_clip", not_negative},
+                                                     {"l2_decay", zero_or_one},
+                                                     {"apply_fp16", zero_or_one}},
+                                          .state_slots = {[SLOT_M] = "m", [SLOT_V] = "v"},
+                                          .phases = {{PASS, KERNEL_LAMB},
+                                                     {NORM_PHASE, KERNEL_TRUST_RATIOS},
+                                                     {PASS, KERNEL_APPLY_DIRECTION}},
+                                          .phase_count = 3,
+                                          .coefficients = coefficients};
 
 #define DEFAULTS MOMENT_DEFAULTS, [EPS] = 1e-6, [DEBIAS] = 1, [GRAD_AVERAGING] = 1
 static const double optax[MAX_HYPERS] = {DEFAULTS, [ALWAYS_ADAPT] = 1};

@@ -67,7 +67,7 @@ halay_status gradients_are_zero(const halay_optimizer *optimizer, bool *are_zero
 halay_status gather_statistics(halay_optimizer *optimizer) {
   workspace *work = &optimizer->work;
   TRY(clip_result_await(optimizer));
-  if (has_trust_ratios(optimizer->algorithm)) TRY(download_norms(optimizer));
+  if (some_algorithm_has_trust_ratios(optimizer)) TRY(download_norms(optimizer));
   TRY(memory_read(optimizer, work->tables.statistics, optimizer->work.device.tables->statistics,
                   norm_count(&optimizer->layout.plan) * sizeof(kernel_statistics)));
   return allgather_block_table(optimizer, work->tables.statistics, sizeof(kernel_statistics));
@@ -91,7 +91,7 @@ void read_statistics(const halay_param *param, float values[STATISTICS]) {
   unit_lr.lr = 1;
   values[GRADIENT_NORM] = (float)sqrt(measured.direction);
   values[WEIGHT_NORM] = (float)sqrt(measured.weights);
-  values[TRUST_RATIO] = has_trust_ratios(optimizer->algorithm)
+  values[TRUST_RATIO] = has_trust_ratios(first_kernel(algorithm_of(param)))
                             ? adapt_lr(&unit_lr, norms.weights, norms.direction)
                             : 1;
   if (optimizer->steps.report.skipped) values[TRUST_RATIO] = NAN;

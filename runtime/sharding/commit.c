@@ -11,6 +11,7 @@
 #include "runtime/sharding/footprint.h"
 #include "runtime/sharding/state.h"
 #include "runtime/step/clip_result.h"
+#include "runtime/step/matrices/workspace.h"
 
 #include <stdlib.h>
 
@@ -20,6 +21,8 @@ static halay_status check_locally(halay_optimizer *optimizer, uint64_t *digest) 
   if (optimizer->model.params.count == 0)
     return FAIL(HALAY_ERROR_ORDER, "halay_optimizer_commit: no tensor has been added");
   TRY(groups_check(optimizer));
+  for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++)
+    TRY(param_check_shape(optimizer->model.params.items[i]));
   TRY(patterns_check_case(optimizer));
   TRY(batch_check_empty(&optimizer->batch, "halay_optimizer_commit"));
   TRY(footprint_check(optimizer));
@@ -57,7 +60,8 @@ static void choose_strategy(halay_optimizer *optimizer) {
 
 static halay_status connect_holders(halay_optimizer *optimizer) {
   halay_context *context = optimizer->context;
-  optimizer->layout.holders = holders_for(optimizer->layout.strategy, context->topology);
+  optimizer->layout.holders =
+      holders_for(optimizer->layout.strategy, context->topology, context->topology->rank);
   if (!optimizer->layout.holders.shards_within_host || optimizer->model.committed > 0)
     return HALAY_OK;
   return local_comm_connect(&context->local, context->comm, context->gpu);
@@ -65,12 +69,13 @@ static halay_status connect_holders(halay_optimizer *optimizer) {
 
 /* ---- Memory and the plan. */
 
-static halay_status add_section(halay_optimizer *optimizer, param_kind kind, halay_dtype type) {
+static halay_status add_section(halay_optimizer *optimizer, const algorithm_descriptor *algorithm,
+                                param_kind kind, halay_dtype type) {
   bool is_needed = false;
   size_t length = 0;
   for (size_t i = optimizer->layout.plan.tensor_count; i < optimizer->model.trained.count; i++) {
     halay_param *param = trained_at(optimizer, i);
-    if (param->kind != kind || param->dtype != type) continue;
+    if (algorithm_of(param) != algorithm || param->kind != kind || param->dtype != type) continue;
     param->layout.section = optimizer->layout.sections.count;
     length += plan_padded_length(param->length);
     is_needed = true;
@@ -79,12 +84,13 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
   halay_context *context = optimizer->context;
   TRY(share_status(context->comm, list_reserve(&optimizer->layout.sections)));
   section *made = NULL;
-  section fields = {.dtype = type,
+  section fields = {.algorithm = algorithm,
+                    .dtype = type,
                     .flat_length = length,
                     .bucket_length = divide_up(optimizer->layout.bucket_bytes, sizeof(float)),
                     .is_adopted = kind == PARAM_ADOPTED,
                     .borrows_gradients = optimizer->layout.borrows_gradients,
-                    .needs_scratch = needs_scratch(optimizer, type),
+                    .needs_scratch = needs_scratch(optimizer, algorithm, type),
                     .needs_fixed_order = optimizer->layout.reproducible};
   fields.may_stage =
       stages_gradients(&fields) || type != HALAY_F32 || optimizer->layout.compression;
@@ -97,10 +103,12 @@ static halay_status add_section(halay_optimizer *optimizer, param_kind kind, hal
 }
 
 static halay_status add_sections(halay_optimizer *optimizer) {
-  for (int type = 0; type < TRAINED_TYPES; type++) {
-    TRY(add_section(optimizer, PARAM_OWNED, (halay_dtype)type));
-    TRY(add_section(optimizer, PARAM_ADOPTED, (halay_dtype)type));
-  }
+  const list *algorithms = &optimizer->model.algorithms;
+  for (int type = 0; type < TRAINED_TYPES; type++)
+    for (size_t i = 0; i < algorithms->count; i++) {
+      TRY(add_section(optimizer, algorithms->items[i], PARAM_OWNED, (halay_dtype)type));
+      TRY(add_section(optimizer, algorithms->items[i], PARAM_ADOPTED, (halay_dtype)type));
+    }
   return HALAY_OK;
 }
 
@@ -152,17 +160,19 @@ static void point_at_memory(const halay_optimizer *optimizer, plan *planned, siz
   }
 }
 
-static halay_status allocate_locally(halay_optimizer *optimizer, const plan *before) {
+static halay_status allocate_locally(halay_optimizer *optimizer, const plan *before,
+                                     matrix_workspace **matrices) {
   plan *planned = &optimizer->layout.plan;
   TRY(extend_plan(optimizer));
   /* Only equal shards have more norm indices than blocks. */
   if (planned->equal_shards) plan_assign_norm_indices(planned);
   TRY(workspace_extend(&optimizer->work, before, planned));
   for (size_t i = before->section_count; i < planned->section_count; i++)
-    TRY(section_allocate(section_at(optimizer, i), &planned->sections[i], optimizer->algorithm));
+    TRY(section_allocate(section_at(optimizer, i), &planned->sections[i]));
   for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++)
     TRY(param_allocate_variable(optimizer->model.params.items[i]));
   point_at_memory(optimizer, planned, before->tensor_count);
+  TRY(matrix_workspace_create(optimizer, matrices));
   return optimizer->executor->extend ? optimizer->executor->extend(optimizer) : HALAY_OK;
 }
 
@@ -216,14 +226,17 @@ static halay_status commit(halay_optimizer *optimizer) {
                                                    .flags = allows_hybrid}));
   if (wanted == STRATEGY_AUTO) choose_strategy(optimizer);
   const plan before = optimizer->layout.plan;
+  matrix_workspace *matrices = NULL;
   status = prepare_device(optimizer);
   if (status == HALAY_OK) status = add_sections(optimizer);
-  if (status == HALAY_OK) status = share_status(comm, allocate_locally(optimizer, &before));
+  if (status == HALAY_OK)
+    status = share_status(comm, allocate_locally(optimizer, &before, &matrices));
   if (status == HALAY_OK)
     finish(optimizer);
   else
     undo(&optimizer->layout, &before, wanted);
   workspace_end_commit(&optimizer->work, &optimizer->layout.plan, status == HALAY_OK);
+  matrix_workspace_end_commit(optimizer, matrices, status == HALAY_OK);
   if (optimizer->executor->end_commit)
     optimizer->executor->end_commit(optimizer, status == HALAY_OK);
   return status;

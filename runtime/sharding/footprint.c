@@ -7,27 +7,31 @@
 /* Kernels store float32 sums and directions over a gradient, unless it is narrow or borrowed. A
  * rank that reduces nothing stores no sum of borrowed gradients, since it cannot accumulate them.
  */
-bool needs_scratch(const halay_optimizer *optimizer, halay_dtype type) {
+bool needs_scratch(const halay_optimizer *optimizer, const algorithm_descriptor *algorithm,
+                   halay_dtype type) {
   const halay_context *context = optimizer->context;
   if (!optimizer->layout.borrows_gradients) return type != HALAY_F32;
   return context->topology->size > 1 || (context->gpu && context->gpu->transport) ||
-         writes_direction(optimizer->algorithm->phases[0]);
+         writes_direction(first_kernel(algorithm));
 }
 
 double footprint_bytes(const halay_optimizer *optimizer, sharding_strategy chosen) {
   const comm_topology *topology = optimizer->context->topology;
-  shard_range held = holders_for(chosen, topology).held;
+  shard_range held = holders_for(chosen, topology, topology->rank).held;
   double share = topology->shares[held.end] - topology->shares[held.first];
   double bytes = optimizer->layout.committed_bytes;
-  kernel_op op = optimizer->algorithm->phases[0];
   for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++) {
     const halay_param *param = optimizer->model.params.items[i];
     bytes += (double)param_bytes(param);
     if (param->kind == PARAM_VARIABLE) continue;
+    const algorithm_descriptor *algorithm = algorithm_of(param);
+    kernel_op op = first_kernel(algorithm);
+    double slot_bytes = (double)(param->length * sizeof(float));
     /* A slot that only momentum uses may never be touched, so it is not counted. */
     int slots = has_trait(op, USES_M) + has_trait(op, USES_V) + (param->dtype != HALAY_F32) +
-                needs_scratch(optimizer, param->dtype);
-    bytes += (double)param_bytes(param) + (double)(param->length * sizeof(float)) * slots * share;
+                needs_scratch(optimizer, algorithm, param->dtype);
+    bytes += (double)param_bytes(param) + slot_bytes * slots * share;
+    if (takes_matrices(algorithm)) bytes += slot_bytes / topology->size;
   }
   return bytes;
 }

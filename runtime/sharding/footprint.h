@@ -10,5 +10,6 @@ halay_status footprint_check(const halay_optimizer *optimizer);
 /* Whether this rank can spare what the strategy "hybrid" needs beyond "sharded". */
 bool footprint_allows_hybrid(const halay_optimizer *optimizer);
 
-/* Whether a section of this type needs section.scratch. */
-bool needs_scratch(const halay_optimizer *optimizer, halay_dtype type);
+/* Whether a section of this algorithm and type needs section.scratch. */
+bool needs_scratch(const halay_optimizer *optimizer, const algorithm_descriptor *algorithm,
+                   halay_dtype type);

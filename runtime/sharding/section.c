@@ -53,8 +53,7 @@ halay_status section_choose_local_transport(section *self, halay_context *contex
   return share_status(context->comm, status);
 }
 
-halay_status section_allocate(section *self, const plan_section *planned,
-                              const algorithm_descriptor *algorithm) {
+halay_status section_allocate(section *self, const plan_section *planned) {
   const allocator *where = self->device;
   self->flat_length = planned->flat_length;
   self->grad_offset = tensor_bytes(self);
@@ -65,7 +64,7 @@ halay_status section_allocate(section *self, const plan_section *planned,
   }
   self->state_bytes = planned->state_length * sizeof(float);
   for (size_t slot = 0; slot < SLOT_MASTER; slot++)
-    if (algorithm->state_slots[slot])
+    if (self->algorithm->state_slots[slot])
       TRY(where->allocate(where, self->state_bytes, "optimizer state", &self->state[slot]));
   if (self->dtype != HALAY_F32)
     TRY(where->allocate(where, self->state_bytes, "master weights", &self->state[SLOT_MASTER]));

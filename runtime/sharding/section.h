@@ -1,5 +1,5 @@
-/* A section is the memory of the parameters of one type that one commit added. Parameters that
- * Halay allocates and those that it adopts are in separate sections. */
+/* A section is the memory of the parameters of one algorithm and type that one commit added.
+ * Parameters that Halay allocates and those that it adopts are in separate sections. */
 #pragma once
 
 #include "runtime/context.h"
@@ -13,6 +13,7 @@ typedef struct section {
   const allocator *device;
   host_transport *transport;       /* NULL on a GPU */
   host_transport *local_transport; /* over local_comm, if this rank allgathers weights there */
+  const algorithm_descriptor *algorithm;
   halay_dtype dtype;
   size_t flat_length, bucket_length;
 
@@ -31,9 +32,9 @@ typedef struct section {
   void *accumulators[MAX_ACCUMULATORS];
 } section;
 
-/* Collective. `fields` has the type, the lengths and the flags; a bucket length of 0 means the
- * default. On the CPU this allocates the weights and gradients, since the transport that has room
- * for them decides the buckets' length. On a GPU they wait for the plan's padding. */
+/* Collective. `fields` has the algorithm, the type, the lengths and the flags; a bucket length of 0
+ * means the default. On the CPU this allocates the weights and gradients, since the transport that
+ * has room for them decides the buckets' length. On a GPU they wait for the plan's padding. */
 halay_status section_create(halay_context *context, section fields, halay_dtype wire_type,
                             section **result);
 /* Collective over all ranks. Chooses local_transport. */
@@ -42,8 +43,14 @@ halay_status section_choose_local_transport(section *self, halay_context *contex
 void section_free(void *item);
 
 /* Local. Allocates the state, and whatever section_create left out. */
-halay_status section_allocate(section *self, const plan_section *planned,
-                              const algorithm_descriptor *algorithm);
+halay_status section_allocate(section *self, const plan_section *planned);
+
+/* Where a function takes an algorithm to choose sections by, this chooses them all. */
+#define ALL_ALGORITHMS NULL
+
+static inline bool is_chosen(const algorithm_descriptor *own, const algorithm_descriptor *wanted) {
+  return wanted == ALL_ALGORITHMS || own == wanted;
+}
 
 static inline bool stages_gradients(const section *self) {
   return self->is_adopted || self->borrows_gradients;

@@ -53,6 +53,25 @@ bool state_next_piece(const halay_param *param, bool only_to_save, state_piece *
   return false;
 }
 
+size_t state_bucket_count(const halay_param *param) {
+  const plan *planned = &param->optimizer->layout.plan;
+  const kernel_tensor *tensor = &planned->tensors[param->tensor];
+  return bucket_of(planned, tensor->first_block + tensor->block_count - 1) + 1 -
+         bucket_of(planned, tensor->first_block);
+}
+
+state_piece state_piece_in_bucket(const halay_param *param, size_t nth, int holder) {
+  const shard_layout *layout = &param->optimizer->layout;
+  size_t bucket = bucket_of(&layout->plan, layout->plan.tensors[param->tensor].first_block) + nth;
+  if (bucket >= layout->plan.bucket_count) return (state_piece){0};
+  const size_t *cuts = layout->plan.buckets[bucket].block_cuts;
+  shard_range held =
+      holders_for(layout->strategy, param->optimizer->context->topology, holder).held;
+  element_range part = range_in_blocks(param, cuts[held.first], cuts[held.end]);
+  if (part.start == part.end) return (state_piece){0};
+  return (state_piece){part.start, part.end, .stored = layout->plan.blocks[part.first_block].state};
+}
+
 /* Copies this rank's part of a slot from `in`, or else to `out`. */
 static halay_status copy_held(const halay_param *param, size_t slot, const float *in, float *out) {
   const halay_optimizer *optimizer = param->optimizer;
@@ -71,7 +90,8 @@ halay_status state_refresh_masters(halay_optimizer *optimizer) {
     has_masters |= section_at(optimizer, i)->dtype != HALAY_F32;
   if (!has_masters) return HALAY_OK;
   TRY(memory_await_weights(optimizer));
-  return optimizer->executor->launch_on_held(optimizer, KERNEL_REFRESH_MASTERS, optimizer->stream);
+  return optimizer->executor->launch_on_held(optimizer, KERNEL_REFRESH_MASTERS, ALL_ALGORITHMS,
+                                             optimizer->stream);
 }
 
 halay_status state_install(const halay_param *param, size_t slot, const float *values) {

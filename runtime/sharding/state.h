@@ -19,6 +19,12 @@ typedef struct state_piece {
  * With `only_to_save`, just one of the ranks that hold an element gets a piece with it. */
 bool state_next_piece(const halay_param *param, bool only_to_save, state_piece *piece);
 
+/* How many buckets a tensor with any elements lies in. */
+size_t state_bucket_count(const halay_param *param);
+/* The piece that the rank `holder` holds in the nth of those buckets. It may be empty, and `stored`
+ * is valid only for this rank's own. */
+state_piece state_piece_in_bucket(const halay_param *param, size_t nth, int holder);
+
 /* Brings the master weights in line with weights that the program has written. */
 halay_status state_refresh_masters(halay_optimizer *optimizer);
 

@@ -14,11 +14,14 @@ typedef struct step_executor {
   /* Completes this rank's gradients. A GPU also queues their reduction, which on CPUs is part of
    * the first pass. */
   halay_status (*prepare_gradients)(halay_optimizer *optimizer);
-  /* A step with nothing to apply skips the next three functions. Any other step has computed its
+  /* A step with nothing to apply skips the next four functions. Any other step has computed its
    * coefficients before it calls them. */
   halay_status (*begin_update)(halay_optimizer *optimizer);
-  halay_status (*run_pass)(halay_optimizer *optimizer, kernel_op op);
+  halay_status (*run_pass)(halay_optimizer *optimizer, kernel_op op,
+                           const algorithm_descriptor *algorithm);
   halay_status (*run_norm_phase)(halay_optimizer *optimizer, kernel_op op);
+  halay_status (*run_matrix_phase)(halay_optimizer *optimizer,
+                                   const algorithm_descriptor *algorithm);
   /* Afterwards every rank has the new weights, or has them on their way. */
   halay_status (*end_update)(halay_optimizer *optimizer, bool applies);
 
@@ -33,9 +36,9 @@ typedef struct step_executor {
 
   /* ---- Outside a step. */
 
-  /* Runs `op` on every block whose state this rank holds, with no communication. */
+  /* Runs `op` on the algorithm's blocks whose state this rank holds, with no communication. */
   halay_status (*launch_on_held)(const halay_optimizer *optimizer, kernel_op op,
-                                 stream_handle stream);
+                                 const algorithm_descriptor *algorithm, stream_handle stream);
   /* Optional. Makes the optimizer's stream wait for the new weights of the blocks before `end`. */
   halay_status (*await_weights)(halay_optimizer *optimizer, size_t end);
   /* Optional. Whether new weights are on their way, and the stream has waited for none of them. */
@@ -45,6 +48,7 @@ typedef struct step_executor {
 
   /* The type that a section's gradients travel as. */
   halay_dtype (*wire_type)(const halay_optimizer *optimizer, const section *part, bool as_float32);
+  halay_status (*create_matrix_backend)(const halay_context *context, matrix_backend **result);
   /* Optional and local. Allocates what the executor needs for the extended plan. */
   halay_status (*extend)(halay_optimizer *optimizer);
   /* Optional. Keeps or frees what `extend` made, if it ran, and sets workspace.device. */

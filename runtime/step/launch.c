@@ -67,7 +67,7 @@ halay_status launch_across_types(const halay_optimizer *optimizer, kernel_op op,
 
 bool op_takes_statistics(const halay_optimizer *optimizer, kernel_op op) {
   return optimizer->batch.agreed.wants_statistics &&
-         op == (needs_norm_pass(optimizer) ? KERNEL_SUM_NORM : optimizer->algorithm->phases[0]);
+         (needs_norm_pass(optimizer) ? op == KERNEL_SUM_NORM : is_optimizer(op));
 }
 
 halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size_t first,
@@ -79,7 +79,7 @@ halay_status launch_locally(const halay_optimizer *optimizer, kernel_op op, size
   args.discards_sum = true;
   if (optimizes(op)) args.abort_flag = optimizer->work.device.abort_flag;
   args.wants_statistics = op_takes_statistics(optimizer, op);
-  args.may_fuse_apply = writes_direction(op) && !optimizer->batch.agreed.wants_statistics;
+  args.may_fuse_apply = has_trust_ratios(op) && !optimizer->batch.agreed.wants_statistics;
   return launch_on(optimizer, &args, stream);
 }
 

@@ -80,10 +80,11 @@ static void fill_coefficients(halay_optimizer *optimizer) {
       double decay = param->no_decay ? 0 : group->hypers[HYPER_WEIGHT_DECAY];
       *shared =
           (struct shared_coefficients){param->updates.count, (uint32_t)work->coefficient_count++};
-      work->tables.coefficients[shared->index] = optimizer->algorithm->coefficients(
+      work->tables.coefficients[shared->index] = algorithm_of(param)->coefficients(
           (update_inputs){group, param->updates.count, decay, param->no_adapt});
     }
-    work->tables.updates[tensor].coefficients_index = shared->index;
+    work->tables.updates[tensor] =
+        (kernel_update){shared->index, work->tables.coefficients[shared->index].lr};
   }
 }
 
@@ -99,23 +100,31 @@ static void fill_tables(halay_optimizer *optimizer, double divisor) {
   optimizer->steps.could_skip = clip_may_skip(optimizer);
 }
 
-static halay_status run_phases(halay_optimizer *optimizer) {
+static halay_status run_phase(halay_optimizer *optimizer, const algorithm_descriptor *algorithm,
+                              step_phase phase) {
   const step_executor *executor = optimizer->executor;
-  TRY(executor->begin_update(optimizer));
+  if (phase.kind == PASS) return executor->run_pass(optimizer, phase.op, algorithm);
+  return phase.kind == NORM_PHASE ? executor->run_norm_phase(optimizer, phase.op)
+                                  : executor->run_matrix_phase(optimizer, algorithm);
+}
+
+/* One clip covers all tensors, and then each algorithm updates its own sections. */
+static halay_status run_phases(halay_optimizer *optimizer) {
+  TRY(optimizer->executor->begin_update(optimizer));
   if (needs_norm_pass(optimizer)) {
-    TRY(executor->run_pass(optimizer, KERNEL_SUM_NORM));
-    TRY(executor->run_norm_phase(optimizer, KERNEL_CLIP));
+    TRY(optimizer->executor->run_pass(optimizer, KERNEL_SUM_NORM, ALL_ALGORITHMS));
+    TRY(optimizer->executor->run_norm_phase(optimizer, KERNEL_CLIP));
   }
-  for (size_t i = 0; i < optimizer->algorithm->phase_count; i++) {
-    kernel_op op = optimizer->algorithm->phases[i];
-    TRY(is_norm_phase(op) ? executor->run_norm_phase(optimizer, op)
-                          : executor->run_pass(optimizer, op));
+  for (size_t i = 0; i < optimizer->model.algorithms.count; i++) {
+    const algorithm_descriptor *algorithm = optimizer->model.algorithms.items[i];
+    for (size_t phase = 0; phase < algorithm->phase_count; phase++)
+      TRY(run_phase(optimizer, algorithm, algorithm->phases[phase]));
   }
   return HALAY_OK;
 }
 
 static void begin_report(halay_optimizer *optimizer, bool applies) {
-  const algorithm_descriptor *algorithm = optimizer->algorithm;
+  const algorithm_descriptor *algorithm = group_at(optimizer, 0)->algorithm;
   const group_values *first = &group_at(optimizer, 0)->values;
   optimizer->steps.report =
       (halay_step_report){.size = sizeof(halay_step_report),

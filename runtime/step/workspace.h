@@ -46,6 +46,8 @@ typedef struct workspace {
   bool is_summed;    /* a local update reads the stored sums instead of this rank's gradients */
   bool has_checksum; /* the latest step took a checksum of the weights */
 
+  struct matrix_workspace *matrices; /* NULL unless some tensor has a matrix phase */
+
   /* The executors' own. */
   shard_pointers pointers;
   size_t *next_blocks; /* each rank's, in the bucket that is being sliced */

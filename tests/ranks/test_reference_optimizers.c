@@ -164,12 +164,14 @@ static void run_file(const char *file) {
 
 TEST(adamw) { run_file("adamw.json"); }
 TEST(lamb) { run_file("lamb.json"); }
+TEST(muon) { run_file("muon.json"); }
 TEST(sgd) { run_file("sgd.json"); }
 TEST(train_step) { run_file("train_step.json"); }
 
 int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {cmocka_unit_test(adamw), cmocka_unit_test(lamb),
-                                     cmocka_unit_test(sgd), cmocka_unit_test(train_step)};
+                                     cmocka_unit_test(muon), cmocka_unit_test(sgd),
+                                     cmocka_unit_test(train_step)};
   if (argc > 1) device_name = argv[1];
   return run_job_on(device_name, tests, COUNT(tests));
 }

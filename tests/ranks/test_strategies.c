@@ -127,7 +127,7 @@ static void expect_choice(double room, const char *expected, const char *reason)
                                  .log = keep_message},
                 &context));
   const comm_topology *topology = context->topology;
-  shard_range held = holders_for(STRATEGY_HYBRID, topology).held;
+  shard_range held = holders_for(STRATEGY_HYBRID, topology, topology->rank).held;
   double sharded = 8.0 * LENGTH * (topology->shares[rank + 1] - topology->shares[rank]);
   double hybrid = 8.0 * LENGTH * (topology->shares[held.end] - topology->shares[held.first]);
   double bytes = 8.0 * LENGTH + sharded + room * (hybrid - sharded);

@@ -1,7 +1,9 @@
 #include "tests/support/cases.h"
 
+#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
+#include <unistd.h>
 
 void for_each_case(const char *file, const char *(*run)(json_t *one)) {
   const char *folder = getenv("HALAY_REFERENCE_DIR");
@@ -9,10 +11,15 @@ void for_each_case(const char *file, const char *(*run)(json_t *one)) {
   const char *chosen = folder && *folder ? folder : "tests/reference";
   /* CTest changes directory, so a relative folder starts from the project's root. */
   snprintf(path, sizeof path, "%s%s/%s", chosen[0] == '/' ? "" : PROJECT_ROOT "/", chosen, file);
+  if (folder && access(path, F_OK) != 0 && access(dirname(strdupa(path)), F_OK) == 0) {
+    print_message("  skipped, as there is no %s\n", path);
+    return;
+  }
   json_error_t error;
   json_t *root = json_load_file(path, 0, &error);
   if (!root) fail_msg("%s, line %d: %s", path, error.line, error.text);
-  /* A file may have no cases in a folder that the user chose, but not in the project's own. */
+  /* A file may be missing or have no cases in a folder that the user chose, but not in the
+   * project's own. */
   assert_true(folder || json_array_size(at(root, "cases")) > 0);
   size_t index = 0;
   json_t *one = NULL;

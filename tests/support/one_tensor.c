@@ -52,10 +52,11 @@ void one_tensor_run(one_tensor *self, backend *kernels, kernel_op op) {
 
 kernel_coefficients random_coefficients(uint64_t *seed) {
   kernel_coefficients coefficients = {0};
-  float *const numbers[] = {&coefficients.l2,        &coefficients.m_keep, &coefficients.m_gain,
-                            &coefficients.v_keep,    &coefficients.v_gain, &coefficients.m_debias,
-                            &coefficients.v_debias,  &coefficients.decay,  &coefficients.lr,
-                            &coefficients.look_ahead};
+  float *const numbers[] = {
+      &coefficients.l2,         &coefficients.m_keep,       &coefficients.m_gain,
+      &coefficients.v_keep,     &coefficients.v_gain,       &coefficients.m_debias,
+      &coefficients.v_debias,   &coefficients.decay,        &coefficients.lr,
+      &coefficients.look_ahead, &coefficients.applied_decay};
   bool *const flags[] = {&coefficients.adapt, &coefficients.apply_fp16, &coefficients.nesterov,
                          &coefficients.has_momentum};
   for (size_t i = 0; i < LENGTH(numbers); i++) *numbers[i] = fabsf(random_signed(seed));

@@ -8,8 +8,10 @@ static void expect_fit(const preset *presets, kernel_op op) {
     OK(preset_find(one->name, &found));
     assert_ptr_equal(found, one);
     const algorithm_descriptor *algorithm = one->algorithm;
-    assert_int_equal(algorithm->phases[0], op);
-    assert_true(updates_weights(algorithm->phases[algorithm->phase_count - 1]));
+    assert_int_equal(first_kernel(algorithm), op);
+    assert_true(updates_weights(algorithm->phases[algorithm->phase_count - 1].op));
+    assert_int_equal(algorithm->phases[1].kind == NORM_PHASE, has_trust_ratios(op));
+    assert_int_equal(algorithm->phases[1].kind == MATRIX_PHASE, takes_matrices(algorithm));
     assert_int_equal(algorithm->state_slots[SLOT_M] != NULL,
                      has_trait(op, USES_M | USES_M_WITH_MOMENTUM));
     assert_int_equal(algorithm->state_slots[SLOT_V] != NULL, uses_v(op));

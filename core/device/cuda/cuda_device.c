@@ -237,6 +237,7 @@ static halay_status start(gpu_device *gpu) {
   *(void **)&gpu->current_context = dlsym(driver ? driver : RTLD_DEFAULT, "cuCtxGetCurrent");
   TRY_CUDA(gpu, cudaGetDeviceProperties, &properties, gpu->index);
   gpu->multiprocessors = properties.multiProcessorCount;
+  gpu->compute_capability_major = properties.major;
   gpu->memory_bytes = properties.totalGlobalMem;
   snprintf(gpu->model, sizeof gpu->model, "%.*s", (int)sizeof gpu->model - 1, properties.name);
   memcpy(gpu->uuid, properties.uuid.bytes, sizeof gpu->uuid);

@@ -5,18 +5,21 @@
 #include "runtime/step/checks/replica_check.h"
 #include "runtime/step/cpu/pass.h"
 #include "runtime/step/launch.h"
+#include "runtime/step/matrices/phase.h"
 
 static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op,
-                                   stream_handle stream) {
+                                   const algorithm_descriptor *algorithm, stream_handle stream) {
   const plan *planned = &optimizer->layout.plan;
   shard_range held = optimizer->layout.holders.held;
   for (size_t i = 0; holds_all_state(optimizer) && i < planned->section_count; i++)
-    TRY(launch_locally(optimizer, op, planned->sections[i].first_block,
-                       planned->sections[i].end_block, section_at(optimizer, i)->dtype, stream));
+    if (is_chosen(section_at(optimizer, i)->algorithm, algorithm))
+      TRY(launch_locally(optimizer, op, planned->sections[i].first_block,
+                         planned->sections[i].end_block, section_at(optimizer, i)->dtype, stream));
   for (size_t i = 0; !holds_all_state(optimizer) && i < planned->bucket_count; i++) {
-    const plan_bucket *bucket = &planned->buckets[i];
-    TRY(launch_locally(optimizer, op, bucket->block_cuts[held.first], bucket->block_cuts[held.end],
-                       section_at(optimizer, bucket->section)->dtype, stream));
+    const size_t *cuts = planned->buckets[i].block_cuts;
+    const section *part = section_at(optimizer, planned->buckets[i].section);
+    if (is_chosen(part->algorithm, algorithm))
+      TRY(launch_locally(optimizer, op, cuts[held.first], cuts[held.end], part->dtype, stream));
   }
   return HALAY_OK;
 }
@@ -27,7 +30,7 @@ static halay_status exchange(halay_optimizer *optimizer, const sendrecv *sendrec
 
 static pass summing_pass(const halay_optimizer *optimizer, kernel_op op, bool is_early) {
   return (pass){op, has_state_copies(optimizer) ? ALLGATHER_SUMS : ALLGATHER_NOTHING, is_early,
-                .is_local = false};
+                .algorithm = ALL_ALGORITHMS};
 }
 
 /* Whether the sum needs a pass of its own, instead of being part of the first. Between hosts an
@@ -45,15 +48,16 @@ static halay_status begin_update(halay_optimizer *optimizer) {
   return cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, false));
 }
 
-static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
+static halay_status run_pass(halay_optimizer *optimizer, kernel_op op,
+                             const algorithm_descriptor *algorithm) {
   if (optimizer->work.tables.scalars->skips) return HALAY_OK;
   bool is_local = optimizer->layout.holders.shards_within_host;
   if (writes_sum(op) && optimizer->context->topology->size > 1 && !is_local)
     return cpu_pass_run(optimizer, summing_pass(optimizer, op, false));
-  if (holds_all_state(optimizer)) return launch_on_held(optimizer, op, NULL);
+  if (holds_all_state(optimizer)) return launch_on_held(optimizer, op, algorithm, NULL);
   return cpu_pass_run(optimizer,
                       (pass){op, updates_weights(op) ? ALLGATHER_WEIGHTS : ALLGATHER_NOTHING,
-                             .is_local = is_local});
+                             .is_local = is_local, .algorithm = algorithm});
 }
 
 /* Ranks share each block's norms, not each shard's, so no sum depends on who holds what. */
@@ -63,6 +67,11 @@ static halay_status run_norm_phase(halay_optimizer *optimizer, kernel_op op) {
   if (op == KERNEL_CLIP || !holds_all_state(optimizer))
     TRY(allgather_block_table(optimizer, tables->norms, sizeof(kernel_norms)));
   return launch_norm_phase(optimizer, op, NULL);
+}
+
+static halay_status run_matrix_phase(halay_optimizer *optimizer,
+                                     const algorithm_descriptor *algorithm) {
+  return optimizer->work.tables.scalars->skips ? HALAY_OK : matrix_phase_run(optimizer, algorithm);
 }
 
 static halay_status end_update(halay_optimizer *optimizer, bool applies) {
@@ -83,13 +92,19 @@ static halay_status reduce_early(halay_optimizer *optimizer, size_t bucket, bool
   return is_last ? cpu_pass_run(optimizer, summing_pass(optimizer, KERNEL_SUM, true)) : HALAY_OK;
 }
 
+static halay_status create_matrix_backend(const halay_context *context, matrix_backend **result) {
+  return cpu_matrix_backend_create(context->settings.threads, result);
+}
+
 const step_executor cpu_executor = {.exchange = exchange,
                                     .prepare_gradients = complete_remaining_gradients,
                                     .begin_update = begin_update,
                                     .run_pass = run_pass,
                                     .run_norm_phase = run_norm_phase,
+                                    .run_matrix_phase = run_matrix_phase,
                                     .end_update = end_update,
                                     .can_overlap = can_overlap,
                                     .reduce_early = reduce_early,
                                     .launch_on_held = launch_on_held,
-                                    .wire_type = gradients_wire_type};
+                                    .wire_type = gradients_wire_type,
+                                    .create_matrix_backend = create_matrix_backend};

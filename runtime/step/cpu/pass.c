@@ -50,13 +50,15 @@ static halay_status reduce_locally(const transfer *arrived, int owner, const voi
   return launch(self->optimizer, &args);
 }
 
-/* Every rank skips the same buckets: those whose tensors are all frozen. */
+/* Every rank skips the same buckets: another algorithm's, and those of only frozen tensors. */
 static bool find_next_slice(pass_state *self) {
   halay_optimizer *optimizer = self->optimizer;
   workspace *work = &optimizer->work;
   while (!self->has_more_slices && self->next_bucket < optimizer->layout.plan.bucket_count) {
     size_t bucket = self->next_bucket++;
     bucket_progress *progress = &work->progress[bucket];
+    const section *part = section_at(optimizer, optimizer->layout.plan.buckets[bucket].section);
+    if (!is_chosen(part->algorithm, self->pass.algorithm)) continue;
     if (self->pass.is_early ? !progress->is_due
                             : !is_bucket_active(work, &optimizer->layout.plan, bucket))
       continue;

@@ -31,7 +31,7 @@ route route_choose(const halay_optimizer *optimizer, pass what, size_t bucket) {
   /* A kernel can apply a tensor's direction in the first pass only if the weights need no
    * unpacking. With the message transport, those weights travel with the rest in the last pass. */
   how.may_fuse_apply =
-      writes_direction(what.op) && !part->is_adopted && !optimizer->batch.agreed.wants_statistics;
+      has_trust_ratios(what.op) && !part->is_adopted && !optimizer->batch.agreed.wants_statistics;
   if (what.allgathers == ALLGATHER_WEIGHTS || (how.may_fuse_apply && how.transport->is_direct))
     how.allgather = (route_direction){true, part->is_adopted, part->dtype, 0};
   if (what.allgathers == ALLGATHER_SUMS && how.reduce_scatter.is_used) {

@@ -16,6 +16,7 @@ typedef struct pass {
   allgathered_values allgathers;
   bool is_early; /* it runs during the backward pass, over the buckets that are due */
   bool is_local; /* only this host's ranks take part, each with the shards that it holds */
+  const algorithm_descriptor *algorithm; /* whose sections it covers, or ALL_ALGORITHMS */
 } pass;
 
 /* The reduce-scatter to the shards' owners, or the allgather from them. */

@@ -7,6 +7,7 @@
 #include "runtime/step/gpu/holders.h"
 #include "runtime/step/gpu/workspace.h"
 #include "runtime/step/launch.h"
+#include "runtime/step/matrices/phase.h"
 
 /* A step with no norm pass has no result to read, but the host still needs the record of non-finite
  * values now and then. A copy in every step would slow small models. */
@@ -80,11 +81,11 @@ static halay_status prepare_gradients(halay_optimizer *optimizer) {
 /* ---- The update. */
 
 static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op op,
-                                   stream_handle stream) {
+                                   const algorithm_descriptor *algorithm, stream_handle stream) {
   const gpu_workspace *work = optimizer->work.gpu;
-  for (int type = 0; type < TRAINED_TYPES; type++)
-    TRY(launch_locally(optimizer, op, work->held_cuts[type], work->held_cuts[type + 1],
-                       (halay_dtype)type, stream));
+  for (const held_run *run = work->held_runs; run < work->held_runs + work->held_run_count; run++)
+    if (is_chosen(run->algorithm, algorithm))
+      TRY(launch_locally(optimizer, op, run->first, run->end, run->type, stream));
   return HALAY_OK;
 }
 
@@ -118,12 +119,13 @@ static halay_status begin_update(halay_optimizer *optimizer) {
 }
 
 /* An update does nothing if an NCCL call before it was aborted, since its sums would be partial. */
-static halay_status run_pass(halay_optimizer *optimizer, kernel_op op) {
+static halay_status run_pass(halay_optimizer *optimizer, kernel_op op,
+                             const algorithm_descriptor *algorithm) {
   const gpu_workspace *work = optimizer->work.gpu;
   if (work->view.abort_flag && optimizes(op))
     TRY(watchdog_copy_abort_flag(work->gpu->watchdog, work->view.abort_flag,
                                  update_stream(optimizer)));
-  return launch_on_held(optimizer, op, update_stream(optimizer));
+  return launch_on_held(optimizer, op, algorithm, update_stream(optimizer));
 }
 
 static halay_status run_norm_phase(halay_optimizer *optimizer, kernel_op op) {
@@ -132,6 +134,16 @@ static halay_status run_norm_phase(halay_optimizer *optimizer, kernel_op op) {
   if (holders_transport(optimizer)) TRY(holders_allgather(optimizer, &norms, 1));
   TRY(launch_norm_phase(optimizer, op, update_stream(optimizer)));
   return op == KERNEL_CLIP ? copy_clip_result(optimizer) : HALAY_OK;
+}
+
+/* The host does not know yet whether the step is skipped, so this runs even then. */
+static halay_status run_matrix_phase(halay_optimizer *optimizer,
+                                     const algorithm_descriptor *algorithm) {
+  gpu_context *gpu = optimizer->context->gpu;
+  TRY(gpu_order(gpu, optimizer->stream, update_stream(optimizer)));
+  TRY(matrix_phase_run(optimizer, algorithm));
+  TRY(gpu_switch_transport(gpu, holders_transport(optimizer)));
+  return gpu_order(gpu, update_stream(optimizer), optimizer->stream);
 }
 
 /* ---- The new weights. */
@@ -183,12 +195,17 @@ static bool is_no_weight_awaited(const halay_optimizer *optimizer) {
   return optimizer->work.gpu->bucket_count > 0 && optimizer->work.gpu->first_unawaited_bucket == 0;
 }
 
+static halay_status create_matrix_backend(const halay_context *context, matrix_backend **result) {
+  return cuda_matrix_backend_create(context->gpu->device, context->backend, result);
+}
+
 const step_executor gpu_executor = {.only_queues = true,
                                     .exchange = exchange,
                                     .prepare_gradients = prepare_gradients,
                                     .begin_update = begin_update,
                                     .run_pass = run_pass,
                                     .run_norm_phase = run_norm_phase,
+                                    .run_matrix_phase = run_matrix_phase,
                                     .end_update = end_update,
                                     .can_overlap = can_overlap,
                                     .record_bucket = record_bucket,
@@ -197,6 +214,7 @@ const step_executor gpu_executor = {.only_queues = true,
                                     .await_weights = await_weights,
                                     .is_no_weight_awaited = is_no_weight_awaited,
                                     .wire_type = gpu_wire_type,
+                                    .create_matrix_backend = create_matrix_backend,
                                     .extend = gpu_workspace_create,
                                     .end_commit = gpu_workspace_end_commit,
                                     .release = gpu_workspace_release};

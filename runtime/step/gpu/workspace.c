@@ -15,24 +15,37 @@ static halay_status allocate(gpu_workspace *self, size_t bytes, const char *purp
   return list_append(&self->allocations, *(void **)pointer);
 }
 
-/* The table has all blocks in order, followed by copies of those that this rank holds, by type. */
+static void append_held_blocks(const halay_optimizer *optimizer, held_run *run,
+                               kernel_block *blocks) {
+  const plan *planned = &optimizer->layout.plan;
+  shard_range held = optimizer->layout.holders.held;
+  for (const plan_bucket *one = planned->buckets; one < planned->buckets + planned->bucket_count;
+       one++) {
+    const section *part = section_at(optimizer, one->section);
+    if (part->algorithm != run->algorithm || part->dtype != run->type) continue;
+    for (size_t block = one->block_cuts[held.first]; block < one->block_cuts[held.end]; block++)
+      blocks[run->end++] = planned->blocks[block];
+  }
+}
+
+/* The table has all blocks in order, followed by the held runs, which are copies. */
 static halay_status upload_blocks(gpu_workspace *self, const halay_optimizer *optimizer,
                                   const plan *planned) {
-  shard_range held = optimizer->layout.holders.held;
+  const list *algorithms = &optimizer->model.algorithms;
+  self->held_run_count = algorithms->count * TRAINED_TYPES;
+  self->held_runs = calloc(self->held_run_count, sizeof *self->held_runs);
+  if (!self->held_runs) return OUT_OF_MEMORY("the step's tables");
   kernel_block *blocks = malloc((2 * planned->block_count + 1) * sizeof *blocks);
   if (!blocks) return OUT_OF_MEMORY("the step's tables");
   size_t count = planned->block_count;
   memcpy(blocks, planned->blocks, count * sizeof *blocks);
-  for (int type = 0; type < TRAINED_TYPES; type++) {
-    self->held_cuts[type] = count;
-    for (const plan_bucket *one = planned->buckets; one < planned->buckets + planned->bucket_count;
-         one++) {
-      if ((int)section_at(optimizer, one->section)->dtype != type) continue;
-      for (size_t block = one->block_cuts[held.first]; block < one->block_cuts[held.end]; block++)
-        blocks[count++] = planned->blocks[block];
-    }
+  for (size_t i = 0; i < self->held_run_count; i++) {
+    held_run *run = &self->held_runs[i];
+    *run = (held_run){algorithms->items[i / TRAINED_TYPES], (halay_dtype)(i % TRAINED_TYPES), count,
+                      count};
+    append_held_blocks(optimizer, run, blocks);
+    count = run->end;
   }
-  self->held_cuts[TRAINED_TYPES] = count;
   kernel_block *on_gpu = NULL;
   halay_status status = allocate(self, count * sizeof *blocks, "the step's tables", &on_gpu);
   if (status == HALAY_OK)
@@ -147,6 +160,7 @@ static void free_workspace(gpu_workspace *self) {
   device->destroy_event(device, self->view.checksum_copied);
   device->destroy_event(device, self->view.clip_result_copied);
   device->release_pinned(device, self->pinned);
+  free(self->held_runs);
   free(self->buckets);
   free(self);
 }

@@ -22,6 +22,13 @@ typedef struct staging_area {
 
 enum { STAGING_AREAS = 2 };
 
+/* Blocks of one algorithm and type that this rank updates, which lie together in tables.blocks. */
+typedef struct held_run {
+  const algorithm_descriptor *algorithm;
+  halay_dtype type;
+  size_t first, end;
+} held_run;
+
 /* What the host reads later, without holding up the step. */
 typedef struct pinned_results {
   kernel_scalars clip_result;
@@ -35,8 +42,8 @@ typedef struct gpu_workspace {
   struct gpu_workspace *replaces;
   list allocations;
   kernel_tables tables;
-  /* The blocks that this rank updates, as one run of tables.blocks and one launch for each type. */
-  size_t held_cuts[TRAINED_TYPES + 1];
+  held_run *held_runs; /* one for each algorithm and type, so that a pass needs few launches */
+  size_t held_run_count;
   staging_area areas[STAGING_AREAS];
   size_t area_count; /* 0 if every bucket travels in place */
 

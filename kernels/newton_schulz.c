@@ -1,0 +1,79 @@
+#include "kernels/newton_schulz.h"
+
+#include "core/util.h"
+
+/* With s the shorter side, an iteration makes two products of s * s * the longer side terms, and
+ * one of s * s * s. Two of the three are symmetric, which halves their work. */
+double newton_schulz_cost(size_t rows, size_t columns) {
+  double side = (double)min_size(rows, columns);
+  return side * side * (3 * (double)max_size(rows, columns) + side);
+}
+
+static size_t room_for(size_t bytes) { return round_up(bytes, MATRIX_ALIGNMENT_BYTES); }
+
+/* The scratch has two square matrices, and then X twice in bfloat16 or once in float32. */
+static size_t square_bytes(size_t rows, size_t columns) {
+  return room_for(min_size(rows, columns) * min_size(rows, columns) * sizeof(float));
+}
+static size_t narrow_bytes(size_t rows, size_t columns) {
+  return room_for(rows * columns * sizeof(uint16_t));
+}
+
+size_t newton_schulz_scratch_bytes(size_t rows, size_t columns) {
+  return 2 * square_bytes(rows, columns) + 2 * narrow_bytes(rows, columns);
+}
+
+typedef struct iteration {
+  halay_dtype type;
+  void *x, *next_x, *gram, *polynomial;
+} iteration;
+
+static iteration lay_out(const matrix_backend *device, const matrix_job *job, char *scratch) {
+  size_t square = square_bytes((size_t)job->rows, (size_t)job->columns);
+  iteration self = {HALAY_F32, job->values, scratch + 2 * square, scratch, scratch + square};
+  int bits = job->settings.bits;
+  if (bits == 0 ? device->is_bfloat16_faster : bits == 16 && device->has_bfloat16) {
+    self.type = HALAY_BF16;
+    self.x = (char *)self.next_x + narrow_bytes((size_t)job->rows, (size_t)job->columns);
+  }
+  return self;
+}
+
+/* A = X X', P = b A + c A A, and the next X = a X + P X. A tall X takes the transposed formulas,
+ * so that A is the smaller of its two Gram matrices. */
+static halay_status iterate(matrix_backend *device, const matrix_job *job, const iteration *self,
+                            stream_handle stream) {
+  bool is_tall = job->rows > job->columns;
+  int side = is_tall ? job->columns : job->rows;
+  const newton_schulz_settings *given = &job->settings;
+  const matrix_product products[] = {
+      {self->type, side, side, is_tall ? job->rows : job->columns, self->x, self->x,
+       .transposes_left = is_tall, .transposes_right = !is_tall, .alpha = 1, .to = self->gram,
+       .wide_scratch = job->values},
+      {self->type, side, side, side, self->gram, self->gram, .transposes_right = true,
+       .alpha = given->c, .beta = given->b, .addend = self->gram, .to = self->polynomial,
+       .wide_scratch = job->values},
+      {self->type, job->rows, job->columns, side, is_tall ? self->x : self->polynomial,
+       is_tall ? self->polynomial : self->x, .alpha = 1, .beta = given->a, .addend = self->x,
+       .to = self->next_x, .wide_scratch = job->values}};
+  for (size_t i = 0; i < LENGTH(products); i++) TRY(device->multiply(device, &products[i], stream));
+  return HALAY_OK;
+}
+
+halay_status newton_schulz_run(matrix_backend *device, const matrix_job *job, void *scratch,
+                               stream_handle stream) {
+  size_t length = (size_t)job->rows * (size_t)job->columns;
+  iteration self = lay_out(device, job, scratch);
+  TRY(device->normalize(device, (segment){job->values, self.x, length}, self.type,
+                        job->settings.eps, stream));
+  for (int step = 0; step < job->settings.steps; step++) {
+    TRY(iterate(device, job, &self, stream));
+    void *earlier = self.x;
+    self.x = self.next_x;
+    self.next_x = earlier;
+  }
+  reduce_spec scaling = plain_copy(HALAY_F32);
+  scaling.from = self.type;
+  scaling.postscale = job->settings.scale;
+  return device->convert(device, &scaling, (segment){self.x, job->values, length}, stream);
+}

@@ -1,0 +1,11 @@
+/* Muon's Newton-Schulz iteration, for every device. */
+#pragma once
+
+#include "kernels/matrix_backend.h"
+
+/* Proportional to the time that one iteration takes. */
+double newton_schulz_cost(size_t rows, size_t columns);
+size_t newton_schulz_scratch_bytes(size_t rows, size_t columns);
+
+halay_status newton_schulz_run(matrix_backend *device, const matrix_job *job, void *scratch,
+                               stream_handle stream);

@@ -1,0 +1,16 @@
+/* Assigns each matrix to the one rank that orthogonalizes it. Every rank makes the same plan. */
+#pragma once
+
+#include "core/status.h"
+
+typedef struct planned_matrix {
+  size_t tensor;
+  double cost;
+  int rank;
+} planned_matrix;
+
+/* Sets each matrix's rank, and sorts the matrices by rank and then by falling cost. Rank r then has
+ * those from cuts[r] to cuts[r + 1]. No rank's total cost exceeds 4/3 of the least possible
+ * maximum.
+ */
+halay_status matrix_plan_make(planned_matrix *matrices, size_t count, int ranks, size_t *cuts);
