@@ -16,10 +16,10 @@ import statistics
 import time
 import uuid
 from collections.abc import Callable
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -31,6 +31,7 @@ import halay.torch as hvd
 # `bare` has no optimizer, and `wrapped` is DistributedOptimizer around PyTorch's fused AdamW.
 # `halay-bf16` compresses its gradients, and `ddp-tuned` has smaller buckets than DDP's default.
 # `averaging` is DDP with no optimizer, and `averaging-halay` is the same on the halay back end.
+# The `muon` loops train only the matrices, with Muon; `muon32` makes its iteration float32.
 LOOPS = [
     "bare",
     "halay",
@@ -42,6 +43,10 @@ LOOPS = [
     "ddp-tuned",
     "averaging",
     "averaging-halay",
+    "halay-muon",
+    "halay-muon32",
+    "ddp-muon",
+    "ddp-muon32",
 ]
 TUNED_BUCKET_MIB = 2
 STEPS_A_TURN = 3
@@ -87,13 +92,28 @@ class Chain(torch.nn.Module):
         return activation
 
 
+def make_muon(is_halays: bool, is_float32: bool, params: list[Any]) -> torch.optim.Optimizer:
+    if is_halays:
+        return hvd.optim.Muon(params, ns_dtype=torch.float32 if is_float32 else None)
+    optimizer = torch.optim.Muon(params)
+    if is_float32:
+        # PyTorch's Muon has no option for this, and its releases convert in one of two ways.
+        step = patch("torch.bfloat16", torch.float32)(optimizer.step)
+        vars(optimizer)["step"] = patch("torch.Tensor.bfloat16", torch.Tensor.clone)(step)
+    return optimizer
+
+
 def make_loop(name: str, chain: Chain, device: str) -> Callable[[], None]:
     model: torch.nn.Module = chain
     optimizer: torch.optim.Optimizer | None = None
     name, _, option = name.partition("-")
-    if name == "wrapped":
+    if option.startswith("muon"):
+        optimizer = make_muon(name == "halay", option == "muon32", chain.in_order)
+    elif name == "ddp":
+        optimizer = torch.optim.AdamW(chain.in_order, fused=True)
+    elif name == "wrapped":
         optimizer = hvd.DistributedOptimizer(torch.optim.AdamW(chain.in_order, fused=True))
-    if name == "halay":
+    elif name == "halay":
         compression = hvd.Compression.bf16 if option == "bf16" else hvd.Compression.none
         optimizer = hvd.optim.AdamW(chain.in_order, compression=compression)
     if name in ("ddp", "averaging"):
@@ -103,8 +123,6 @@ def make_loop(name: str, chain: Chain, device: str) -> Callable[[], None]:
         model = torch.nn.parallel.DistributedDataParallel(
             chain, gradient_as_bucket_view=True, **tuning
         )
-    if name == "ddp":
-        optimizer = torch.optim.AdamW(chain.in_order, fused=True)
     sample = torch.zeros((), device=device)
 
     def iterate() -> None:
@@ -149,12 +167,11 @@ def main() -> None:
         world_size=hvd.size(),
     )
     for workload, precision in product(arguments.workloads, arguments.precision or DTYPES):
-        make_chain = partial(
-            Chain, read_shapes(workload), DTYPES[precision], device, arguments.backward_ms
-        )
-        loops = {
-            name: make_loop(name, make_chain(), device) for name in arguments.loop or LOOPS[:3]
-        }
+        loops = {}
+        for name in arguments.loop or LOOPS[:3]:
+            shapes = [one for one in read_shapes(workload) if len(one) == 2 or "muon" not in name]
+            chain = Chain(shapes, DTYPES[precision], device, arguments.backward_ms)
+            loops[name] = make_loop(name, chain, device)
         # The loops take turns, so that a drift in the machine's speed affects all of them alike.
         turns = [
             [median_ms(loop, STEPS_A_TURN, device, hvd.barrier, slowest) for loop in loops.values()]
@@ -163,7 +180,7 @@ def main() -> None:
         for name, times in zip(loops, zip(*turns)) if hvd.rank() == 0 else []:
             print(f"{workload.stem}/{precision}/{name}={statistics.median(times):.4f}", flush=True)
         # Garbage is collected now, so that the collection does not fall into the next timing.
-        del loops
+        del loops, chain
         gc.collect()
     if hvd.rank() == 0:
         print(f"peak_mib={resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f}")

@@ -21,6 +21,7 @@ def spirals(count: int) -> TensorDataset:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fused", action="store_true", help="use halay.torch.optim.AdamW")
+    parser.add_argument("--muon", action="store_true", help="use halay.torch.optim.Muon")
     parser.add_argument("--epochs", type=int, default=5)
     arguments = parser.parse_args()
 
@@ -35,7 +36,11 @@ def main() -> None:
     ).to(device)
 
     optimizer: torch.optim.Optimizer
-    if arguments.fused:
+    if arguments.muon:
+        rest = [param for param in model.parameters() if param is not model[2].weight]
+        groups = [{"params": [model[2].weight]}, {"params": rest, "use_muon": False}]
+        optimizer = hvd.optim.Muon(groups, lr=0.01, weight_decay=0.01)
+    elif arguments.fused:
         optimizer = hvd.optim.AdamW(model.parameters(), lr=0.01)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)

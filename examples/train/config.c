@@ -19,6 +19,7 @@ static void fill_in_schedule(train_config *self) {
   double batch_ratio = (double)self->batch / BASE_BATCH;
   double base_lr = 0.02;
   if (strncmp(self->optimizer, "adam", 4) == 0) base_lr = 0.002;
+  if (strcmp(self->optimizer, "muon") == 0) base_lr = 0.004;
   if (strcmp(self->optimizer, "sgd") == 0) base_lr = 0.05;
   if (self->lr == 0) self->lr = base_lr * pow(batch_ratio, batch_ratio < 1 ? 0.5 : 0.25);
   if (self->epochs == 0) self->epochs = lround(BASE_EPOCHS * pow(fmax(batch_ratio, 1), 0.25));
@@ -39,7 +40,7 @@ bool config_parse(int argc, char **argv, train_config *result) {
 
   const flag flags[] = {
       {"data", "DIR", "IDX files, gzipped or not (Debian's Fashion-MNIST)", .text = &result->data},
-      {"optimizer", "adam|adamw|lamb|sgd", "(lamb)", .text = &result->optimizer},
+      {"optimizer", "adam|adamw|lamb|muon|sgd", "(lamb)", .text = &result->optimizer},
       {"batch", "GLOBAL", "samples in a step, over all ranks (512)", .integer = &result->batch,
        .min = 1},
       {"micro-batch", "B", "the most samples in one backward pass (1024)",

@@ -21,6 +21,18 @@ static halay_dtype dtype_of(const train_config *config) {
   return strcmp(config->precision, "fp16") == 0 ? HALAY_F16 : HALAY_BF16;
 }
 
+/* Muon takes the hidden layers' weights, and AdamW the rest. With `adjust_lr` 1, Muon's updates are
+ * as large as AdamW's, so one rate suits both. */
+static void divide_between_muon_and_adamw(const run *self) {
+  halay_group *adamw = NULL;
+  check(halay_optimizer_set(self->optimizer, "adjust_lr", 1));
+  check(halay_optimizer_add_preset_group(self->optimizer, "adamw", &adamw));
+  check(halay_group_set(adamw, "lr", self->config.lr));
+  for (int i = 0; i < LAYERS; i++)
+    check(halay_param_set_group(self->model.layers[i].bias.param, adamw));
+  check(halay_param_set_group(self->model.layers[LAYERS - 1].weight.param, adamw));
+}
+
 static void set_up_optimizer(run *self) {
   const train_config *config = &self->config;
   halay_optimizer_options options = {HALAY_OPTIMIZER_DEFAULTS, .strategy = config->strategy,
@@ -45,6 +57,7 @@ static void set_up_optimizer(run *self) {
   const device_ops *ops = halay_gpu_index(self->context) >= 0 ? gpu_ops() : cpu_ops(threads);
   self->model = network_create(self->optimizer, ops, dtype_of(config), self->data.pixels,
                                self->data.classes, capacity);
+  if (strcmp(config->optimizer, "muon") == 0) divide_between_muon_and_adamw(self);
   check(halay_optimizer_commit(self->optimizer));
   /* The broadcast callback brings these weights to the other ranks. */
   if (self->rank == 0) network_randomize(&self->model, ~(uint64_t)config->seed);

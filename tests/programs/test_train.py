@@ -24,7 +24,12 @@ def small(data):
 @pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="dataset-fashion-mnist is not installed")
 @pytest.mark.parametrize(
     ("flags", "target"),
-    [((), 0.885), thorough(("--batch", 8192), 0.88), thorough(("--precision", "fp16"), 0.885)],
+    [
+        ((), 0.885),
+        (("--optimizer", "muon"), 0.89),
+        thorough(("--batch", 8192), 0.88),
+        thorough(("--precision", "fp16"), 0.885),
+    ],
 )
 def test_fashion_mnist_reaches_its_accuracy(build, flags, target):
     assert float(build.result("halay-train", *flags, ranks=2)["test_accuracy"]) >= target

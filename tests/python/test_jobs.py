@@ -33,7 +33,7 @@ def script(launch, ranks, text, **keywords):
         (3, "broadcasts collectives devices distributed fused"),
         (3, "overlap reads refusals"),
         pytest.param(3, "differential habits", marks=pytest.mark.thorough),
-        (3, "checkpoints elastic lamb process_group sampler skipping weighted"),
+        (3, "checkpoints elastic lamb muon process_group sampler skipping weighted"),
     ],
 )
 def test_on_ranks(launch, ranks, files):

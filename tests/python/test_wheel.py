@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 DIST = ROOT / "build/dist"
 BUILD_PACKAGES = "gcc git libc6-dev libdlpack-dev libhwloc-dev libjansson-dev libpopt-dev "
 BUILD_PACKAGES += "libxxhash-dev uthash-dev"
+BUILD_WHEELS = ["mpich", "scipy-openblas32==0.3.34.481.8", "scikit-build-core", "cmake", "ninja"]
 
 
 @pytest.fixture
@@ -36,7 +37,9 @@ def test_the_wheel_carries_licences_and_puts_only_halayrun_on_the_path(wheel):
     bundled = re.findall(r"halay\.libs/lib([a-z]+)", " ".join(names))
     assert bundled
     assert not [
-        name for name in [*bundled, "mpich", "ucx", "ofi", "xxhash"] if name not in licences
+        name
+        for name in [*bundled, "mpich", "ucx", "ofi", "xxhash", "openblas"]
+        if name not in licences
     ]
 
 
@@ -55,19 +58,19 @@ def train_on_bare_debian(folder, packages, install):
         pytest.skip("Debian's Python cannot use this environment's PyTorch")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
     shutil.copytree(DIST, root / "dist")
-    needs = ["cloudpickle", *(["mpich", "scikit-build-core", "cmake", "ninja"] if packages else [])]
+    needs = ["cloudpickle", *(BUILD_WHEELS if packages else [])]
     subprocess.run(
         [sys.executable, "-m", "pip", "download", "-qd", root / "wheels", *needs], check=True
     )
     inside = f"""set -e; cd /tmp
-if /sbin/ldconfig -p | grep libmpi; then exit 1; fi
+if /sbin/ldconfig -p | grep -E 'libmpi|blas'; then exit 1; fi
 python3 -m venv /venv; . /venv/bin/activate
 pip install -q --no-index --find-links /wheels {install}
 if command -v mpirun; then exit 1; fi
 echo /frameworks >$(echo /venv/lib/*/site-packages)/frameworks.pth
 export PYTHONPATH=/source/examples/python OMP_NUM_THREADS=1
 python -m torch.distributed.run --nproc-per-node 2 $PYTHONPATH/train_torch.py --fused
-halayrun -np 2 python $PYTHONPATH/train_torch.py --fused
+halayrun -np 2 python $PYTHONPATH/train_torch.py --muon
 python -c 'import halay, train_torch; print(halay); halay.run(train_torch.main, num_proc=2)'"""
     outside = f"""set -e; cd "$0"; mkdir frameworks source
 mount --bind {shlex.quote(sysconfig.get_path("purelib"))} frameworks
@@ -84,7 +87,7 @@ exec chroot . env -i PATH=/usr/bin:/bin sh -c "$1" """
     assert [float(accuracy) > 0.9 for accuracy in accuracies] == [True] * 3
 
 
-def test_the_wheel_trains_with_no_mpi_and_no_compiler(wheel, tmp_path):
+def test_the_wheel_trains_with_no_mpi_blas_or_compiler(wheel, tmp_path):
     train_on_bare_debian(tmp_path, "", f"/dist/{wheel.name}")
 
 

@@ -50,7 +50,7 @@ _SIGNATURES = {
     "ippz": "checkpoints_save_attached checkpoints_save_attached_if_due checkpoints_snapshot",
     "ipsd": "optimizer_set group_set",
     "ipsl": "schedule_add_warmup",
-    "ipsp": "optimizer_get logs_get wait_unless_needed checkpoints_load",
+    "ipsp": "optimizer_get logs_get wait_unless_needed checkpoints_load optimizer_add_preset_group",
     "ipss": "checkpoints_require_same",
     "ipzp": "result outfeed_create",
     "issp": "preset_get",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,20 @@ from halay.torch._tensor_lists import (
 )
 
 _TRAINED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Algorithm(NamedTuple):
+    """How the library updates a param group."""
+
+    preset: str
+    # Maps each key of a parameter's state in PyTorch to the name of the library's state slot.
+    slots: dict[str, str]
+    takes_matrices: bool = False
+
+
+class BoundGroup(NamedTuple):
+    handle: int  # a halay_group
+    algorithm: Algorithm
 
 
 def can_be_trained(param: Tensor) -> bool:
@@ -54,22 +68,28 @@ def _aligned_data(param: Tensor) -> Tensor:
 class BoundParam:
     """A parameter with its halay_param."""
 
-    def __init__(self, optimizer: int, index: int, name: str, param: Tensor) -> None:
+    def __init__(
+        self, optimizer: int, index: int, name: str, param: Tensor, group: BoundGroup
+    ) -> None:
         self.param, self.index, self.name = param, index, name
+        self.slots = group.algorithm.slots
         self.shape, self.param_dtype, self.device = param.shape, param.dtype, param.device
         # The library's gradients have the type of its weights. So for float32 gradients of 16-bit
         # weights, it gets master weights that are kept here.
         self.dtype = torch.float32 if gradient_dtype(param) is torch.float32 else param.dtype
         self.holds_master = self.dtype is not param.dtype
         self.is_negated = False  # for `maximize`
-        # The library gets the dimensions in memory order, so channels-last needs no copy.
-        self.strides = torch.empty_like(param, device="meta").stride()
+        # The library gets the dimensions in memory order, so channels-last needs no copy. A matrix's
+        # rows and columns must not trade places, because its learning rate depends on them.
+        order = torch.contiguous_format if group.algorithm.takes_matrices else torch.preserve_format
+        self.strides = torch.empty_like(param, device="meta", memory_format=order).stride()
         lengths = [n for _, n in sorted(zip(self.strides, param.shape), key=lambda pair: -pair[0])]
         shape = (ctypes.c_int64 * len(lengths))(*lengths) if lengths else None
         self.weights = self.in_layout(_aligned_data(param))
         arguments = encode(name), DTYPE_CODES[self.dtype], shape, len(lengths)
         address = self.weights.data_ptr()
         self.handle = create(c.halay_optimizer_adopt, optimizer, *arguments, address, None)
+        check(c.halay_param_set_group(self.handle, group.handle))
 
     def in_layout(self, tensor: Tensor, copy: Tensor | None = None) -> Tensor:
         """Returns the tensor if its memory is as the library expects, and otherwise such a copy."""
@@ -131,16 +151,16 @@ class BoundParams:
     def is_open(self) -> bool:
         return bool(self.handle) and self.context.is_open
 
-    def add(self, named: Iterable[tuple[str, Tensor]]) -> None:
+    def add(self, named: Iterable[tuple[str, Tensor, BoundGroup]]) -> None:
         """Collective."""
         added: list[BoundParam] = []
         taken = {bound.name for bound in self.all}
         try:
-            for index, (name, param) in enumerate(named, len(self.all)):
+            for index, (name, param, group) in enumerate(named, len(self.all)):
                 self._check(name, param)
                 unique = f"{name} #{index}" if name in taken else name
                 taken.add(unique)
-                added.append(BoundParam(self.handle, index, unique, param))
+                added.append(BoundParam(self.handle, index, unique, param, group))
             self.use_current_stream(added)
             check(c.halay_optimizer_commit(self.handle))
         except BaseException:

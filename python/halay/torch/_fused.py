@@ -16,7 +16,7 @@ from halay._core import world
 from halay._core.compression import COMPRESSION_CODES, Compression
 from halay._core.library import c, check
 from halay.torch._autograd import collectives
-from halay.torch._bound_params import can_be_trained
+from halay.torch._bound_params import Algorithm, can_be_trained
 from halay.torch._callers import add_missing_overflow_flag
 from halay.torch._clipping import PendingClip
 from halay.torch._devices import bind_gpu_of
@@ -45,9 +45,7 @@ class FusedOptimizer(torch.optim.Optimizer):
       backward_passes_per_step  how many backward passes a step has; by default it is guessed
     """
 
-    _preset: str
-    # Maps each key of a parameter's state in PyTorch to the name of the library's state slot.
-    _slots: ClassVar[dict[str, str]]
+    _algorithm: Algorithm
     _unsupported: ClassVar[tuple[str, ...]] = ("capturable", "differentiable")
     # This makes GradScaler leave the decision to skip to step(), where the ranks can agree on it.
     _step_supports_amp_scaling = True
@@ -83,9 +81,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         if (no_decay or no_adapt) and not self._gradients.names:
             raise ValueError("no_decay and no_adapt match names, so give model.named_parameters()")
         bind_gpu_of(params_of(self.param_groups), world.context_to_communicate())
-        preset = _preset or self._preset
+        if _preset:
+            self._algorithm = self._algorithm._replace(preset=_preset)
         self._step = FusedStep(
-            self._gradients, preset, self._slots, strategy, COMPRESSION_CODES[compression]
+            self._gradients, self._algorithm.preset, strategy, COMPRESSION_CODES[compression]
         )
         for list_name, patterns in ("no_decay", no_decay), ("no_adapt", no_adapt):
             if patterns is not None:
@@ -100,6 +99,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         assert self._step
         self._step.check_open()
         return str(c.halay_optimizer_strategy(self._step.bound.handle).decode())
+
+    def _algorithm_of(self, group: dict[str, Any]) -> Algorithm:
+        return self._algorithm
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         """Returns a param group's hyperparameters, under the library's names."""
@@ -117,7 +119,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             if option := next(filter(group.get, self._unsupported), None):
                 raise ValueError(f"the fused step has no {option}; use hvd.DistributedOptimizer")
         step.set_limits(min(max_norm, *limits), self.skip_grad_norm or 0)
-        step.set_groups(groups, list(map(self._hyperparameters, groups)))
+        bound = [
+            step.bind_group(index, self._algorithm_of(group), self._hyperparameters(group))
+            for index, group in enumerate(groups)
+        ]
+        step.set_groups(list(zip(groups, bound)))
         return step
 
     # ---- Parameters.
@@ -323,10 +329,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         def take_state(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             rest = dict(saved["state"])
-            for index, param in zip(params_of(saved["param_groups"]), params_of(earlier[0])):
-                if entry := rest.pop(index, None):
-                    check_entry(self._gradients.name_of(param), param, entry, self._slots)
-                    entries[param] = copy_of_entry(entry, param, self._slots)
+            for saved_group, group in zip(saved["param_groups"], earlier[0]):
+                slots = self._algorithm_of(group).slots
+                for index, param in zip(saved_group["params"], group["params"]):
+                    if entry := rest.pop(index, None):
+                        check_entry(self._gradients.name_of(param), param, entry, slots)
+                        entries[param] = copy_of_entry(entry, param, slots)
             return {**saved, "state": rest}
 
         def install(_: object) -> None:

@@ -26,7 +26,7 @@ class ParamState(MutableMapping[str, Any]):
     def __init__(self, bound: BoundParam, fused_state: FusedState) -> None:
         self.bound, self.fused_state = bound, fused_state
         has_master = bound.param_dtype is not torch.float32
-        self.slots = fused_state.slots | ({_MASTER: "master"} if has_master else {})
+        self.slots = bound.slots | ({_MASTER: "master"} if has_master else {})
         self.local: dict[str, Any] = {}
 
     def count(self) -> int:
@@ -75,9 +75,9 @@ class ParamState(MutableMapping[str, Any]):
         return f"<sharded state with the keys {list(self)}>"
 
     def replace(self, entry: dict[str, Any]) -> None:
-        has_state = any(entry.get(key) is not None for key in self.fused_state.slots)
+        has_state = any(entry.get(key) is not None for key in self.bound.slots)
         if not has_state and self.count() > 0:
-            for key in self.fused_state.slots:
+            for key in self.bound.slots:
                 self._write(key, torch.zeros(()))
             check(c.halay_param_set_update_count(self.bound.handle, 0))
         # PyTorch's SGD saves no step count. A count of 1 marks its first step as done.
@@ -86,10 +86,8 @@ class ParamState(MutableMapping[str, Any]):
     def write_back(self) -> None:
         local, bound = self.local, self.bound
         _check_shapes(bound.name, bound.param, local, self.slots)
-        if any(local.get(key, 0) is None for key in self.fused_state.slots):
-            self.replace(
-                {key: local[key] for key in local.keys() - {_STEP, *self.fused_state.slots}}
-            )
+        if any(local.get(key, 0) is None for key in self.bound.slots):
+            self.replace({key: local[key] for key in local.keys() - {_STEP, *self.bound.slots}})
         step = self.local.pop(_STEP, None)
         if step is not None and int(step) != self.count():
             check(c.halay_param_set_update_count(bound.handle, int(step)))
@@ -121,11 +119,8 @@ class ParamState(MutableMapping[str, Any]):
 class FusedState:
     """Keeps Optimizer.state and the library's state equal."""
 
-    def __init__(
-        self, bound: BoundParams, slots: dict[str, str], begin_call: Callable[[], object]
-    ) -> None:
-        """`slots` maps each key of a parameter's state in PyTorch to the library's name for it."""
-        self.bound, self.slots, self.begin_call = bound, slots, begin_call
+    def __init__(self, bound: BoundParams, begin_call: Callable[[], object]) -> None:
+        self.bound, self.begin_call = bound, begin_call
         self.entries: list[ParamState] = []
         self.touched: dict[int, ParamState] = {}
         # These are Optimizer.state's values, and len(entries), as of the last populate().

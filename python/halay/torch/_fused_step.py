@@ -17,7 +17,7 @@ from halay._core import structs, world
 from halay._core.errors import HorovodInternalError
 from halay._core.library import c, check, create, encode, encode_list
 from halay._core.process_sets import global_process_set
-from halay.torch._bound_params import BoundParams, can_be_trained
+from halay.torch._bound_params import Algorithm, BoundGroup, BoundParams, can_be_trained
 from halay.torch._callers import scale_of_scaler
 from halay.torch._clipping import PendingClip
 from halay.torch._fused_overlap import FusedOverlap
@@ -51,7 +51,6 @@ class FusedStep:
         self,
         gradients: Gradients,
         preset: str,
-        slots: dict[str, str],
         strategy: str,
         compression: int,
     ) -> None:
@@ -62,13 +61,16 @@ class FusedStep:
         )
         arguments = self.context.handle, encode(preset), ctypes.byref(options)
         self.bound = BoundParams(create(c.halay_optimizer_create, *arguments), self.context)
-        self.state = FusedState(self.bound, slots, partial(gradients.begin_call, OTHER_CALL))
+        self.state = FusedState(self.bound, partial(gradients.begin_call, OTHER_CALL))
         self.context.optimizers.append(self)
         self.last_clip: PendingClip | None = None
         self._unbound: list[Tensor] = []
-        self._groups: list[dict[str, Any]] = []
+        self._groups: list[tuple[dict[str, Any], BoundGroup]] = []
+        # A library group keeps its preset, so each index of param_groups has one for each preset.
+        self._preset = preset
+        self._group_handles = {(0, preset): int(c.halay_optimizer_group(self.bound.handle, 0))}
         self._assignment: object = None
-        self._hyperparameters: list[object] = []
+        self._hyperparameters: dict[int, object] = {}  # by the group's handle
         self._loss_scale: float | None = None
         self.overlap = FusedOverlap(gradients, self.bound)
         self._flags = 0  # of all ranks, in the latest step
@@ -102,24 +104,31 @@ class FusedStep:
         )
         check(c.halay_optimizer_set(handle, b"skip_grad_norm", min(skip_norm, MAX_FLOAT32)))
 
-    def set_groups(self, groups: list[dict[str, Any]], values: list[dict[str, Any]]) -> None:
-        handle = self.bound.handle
-        for index, own in enumerate(values):
-            if index == len(self._hyperparameters):
-                if index > 0:
-                    create(c.halay_optimizer_add_group, handle)
-                self._hyperparameters.append(None)
-            numbers = {name: float(value) for name, value in own.items()}
-            # During hvd.join() the library takes other ranks' values, so a join voids the cache.
-            if self._hyperparameters[index] != (numbers, self.context.join_count):
-                self._hyperparameters[index] = None
-                c_group = c.halay_optimizer_group(handle, index)
-                for name, number in numbers.items():
-                    check(c.halay_group_set(c_group, encode(name), number))
-                self._hyperparameters[index] = numbers, self.context.join_count
+    def bind_group(self, index: int, algorithm: Algorithm, values: dict[str, Any]) -> BoundGroup:
+        """Returns the library's group for param_groups[index], with these hyperparameters."""
+        optimizer, preset = self.bound.handle, algorithm.preset
+        if (index, preset) not in self._group_handles:
+            self._group_handles[index, preset] = (
+                create(c.halay_optimizer_add_group, optimizer)
+                if preset == self._preset
+                else create(c.halay_optimizer_add_preset_group, optimizer, encode(preset))
+            )
+        handle = self._group_handles[index, preset]
+        numbers = {name: float(value) for name, value in values.items()}
+        # During hvd.join() the library takes other ranks' values, so a join voids the cache.
+        if self._hyperparameters.get(handle) != (numbers, self.context.join_count):
+            self._hyperparameters[handle] = None
+            for name, number in numbers.items():
+                check(c.halay_group_set(handle, encode(name), number))
+            self._hyperparameters[handle] = numbers, self.context.join_count
+        return BoundGroup(handle, algorithm)
+
+    def set_groups(self, groups: list[tuple[dict[str, Any], BoundGroup]]) -> None:
         self._groups = groups
         self.gradients.take_ownership()
-        shapes = [(len(group["params"]), bool(group.get("maximize"))) for group in groups]
+        shapes = [
+            (len(one["params"]), bool(one.get("maximize")), own.handle) for one, own in groups
+        ]
         if self._assignment != (self.gradients.edit_count, shapes):
             self._assign_groups()
             self._assignment = self.gradients.edit_count, shapes
@@ -130,10 +139,9 @@ class FusedStep:
         for bound in [bound for key, bound in by_id.items() if key not in listed]:
             self.bound.remove(bound)
         self._unbound = [param for param in self.gradients.params if id(param) not in by_id]
-        for index, group in enumerate(self._groups):
-            c_group = c.halay_optimizer_group(self.bound.handle, index)
+        for group, bound_group in self._groups:
             for bound in filter(None, map(by_id.get, map(id, group["params"]))):
-                check(c.halay_param_set_group(bound.handle, c_group))
+                check(c.halay_param_set_group(bound.handle, bound_group.handle))
                 bound.is_negated = bool(group.get("maximize"))
         self.bound.refresh_layouts()
 
@@ -153,7 +161,10 @@ class FusedStep:
         if marks:
             self.overlap.marks.withdraw()
         in_order = {id(param): param for param in self.gradients.listed if id(param) in needed}
-        self.bound.add((self.gradients.name_of(param), param) for param in in_order.values())
+        groups = {id(param): bound for group, bound in self._groups for param in group["params"]}
+        self.bound.add(
+            (self.gradients.name_of(one), one, groups[key]) for key, one in in_order.items()
+        )
         self._assign_groups()
 
     # ---- The step. These methods expect no_dispatch().

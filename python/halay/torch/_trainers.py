@@ -26,6 +26,8 @@ _FUSED_CLASSES: dict[type, type[optim.FusedOptimizer]] = {
     torch.optim.Adam: optim.Adam,
     torch.optim.SGD: optim.SGD,
 }
+if hasattr(torch.optim, "Muon"):
+    _FUSED_CLASSES[torch.optim.Muon] = optim.Muon
 
 
 def require(package: ModuleType, tested: str, base: type, methods: str) -> None:

@@ -8,9 +8,12 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
+
+import torch
 
 from halay._core.library import c, check, encode
+from halay.torch._bound_params import Algorithm
 from halay.torch._fused import FusedOptimizer
 from halay.torch._schedulers import (
     GradualWarmupLR,
@@ -27,6 +30,7 @@ __all__ = [
     "FusedOptimizer",
     "GradualWarmupLR",
     "Lamb",
+    "Muon",
     "WarmupConstantLR",
     "WarmupCosineLR",
     "WarmupPolynomialLR",
@@ -35,6 +39,10 @@ __all__ = [
 ]
 
 _MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
+_MOMENTUM = {"momentum_buffer": "m"}
+# These give the library's numbers for Muon's adjust_lr_fn and ns_dtype.
+_ADJUSTMENTS = {None: 0, "original": 0, "match_rms_adamw": 1, "spectral_unclamped": 2}
+_NS_BITS = {None: 0, torch.bfloat16: 16, torch.float32: 32}
 # These are the hyperparameters of LAMB that have the same name in Python and in the library.
 _LAMB_OPTIONS = "grad_averaging trust_clip always_adapt weight_norm_clip l2_decay apply_fp16"
 
@@ -57,7 +65,7 @@ def _with_moments(group: dict[str, Any], *names: str) -> dict[str, Any]:
 class Adam(FusedOptimizer):
     """torch.optim.Adam, without amsgrad."""
 
-    _slots = _MOMENTS
+    _algorithm = Algorithm("pytorch/adam", _MOMENTS)
     _unsupported = ("amsgrad", "capturable", "differentiable")
 
     def __init__(
@@ -78,7 +86,8 @@ class Adam(FusedOptimizer):
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
-        self._preset = AdamW._preset if decoupled_weight_decay else "adam"
+        if decoupled_weight_decay:
+            self._algorithm = AdamW._algorithm
         super().__init__(params, _defaults(locals()), **options)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -93,8 +102,7 @@ class Adam(FusedOptimizer):
 class AdamW(FusedOptimizer):
     """torch.optim.AdamW, without amsgrad."""
 
-    _preset = "pytorch/adamw"
-    _slots = _MOMENTS
+    _algorithm = Algorithm("pytorch/adamw", _MOMENTS)
     _unsupported = ("amsgrad", "capturable", "differentiable")
 
     def __init__(
@@ -123,8 +131,7 @@ class AdamW(FusedOptimizer):
 class Lamb(FusedOptimizer):
     """timm.optim.Lamb, without caution and its variants of weight decay."""
 
-    _preset = "timm/lamb"
-    _slots = _MOMENTS
+    _algorithm = Algorithm("timm/lamb", _MOMENTS)
     _unsupported = ("caution", "decoupled_decay", "corrected_weight_decay")
 
     def __init__(
@@ -172,11 +179,83 @@ class Lamb(FusedOptimizer):
         super().load_state_dict({**state_dict, "state": states})
 
 
+def _look_up(group: dict[str, Any], name: str, choices: dict[Any, int]) -> int:
+    if group[name] not in choices:
+        raise ValueError(f"{name} is {group[name]!r}, but must be one of {list(choices)}")
+    return choices[group[name]]
+
+
+class Muon(FusedOptimizer):
+    """torch.optim.Muon, with each matrix orthogonalized on only one rank.
+
+    A group with "use_muon": False gets AdamW. It has the constructor's lr and weight_decay and
+    AdamW's default betas and eps, unless it gives its own.
+
+    `ns_dtype` is the type of the Newton-Schulz iteration. By default it is whichever of bfloat16
+    and float32 is faster here.
+    """
+
+    _algorithm = Algorithm("pytorch/muon", _MOMENTUM, takes_matrices=True)
+    _unsupported = AdamW._unsupported
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        ns_dtype: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, _defaults(locals()) | {"use_muon": True}, **options)
+
+    def _add_named_group(self, group: dict[str, Any]) -> None:
+        if isinstance(group, dict) and not group.get("use_muon", True):
+            group.setdefault("betas", (0.9, 0.999))
+            group.setdefault("eps", 1e-8)
+        super()._add_named_group(group)
+        for param in group["params"] if group["use_muon"] else []:
+            if param.ndim != 2:
+                name = self._gradients.name_of(param)
+                self.param_groups.pop()
+                raise ValueError(
+                    f"{name!r} has the shape {list(param.shape)}, but Muon takes only matrices; "
+                    'put it in a group with "use_muon": False, which gets AdamW'
+                )
+
+    def _algorithm_of(self, group: dict[str, Any]) -> Algorithm:
+        return self._algorithm if group["use_muon"] else AdamW._algorithm
+
+    def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
+        if bool(group["use_muon"]) == ("betas" in group):
+            raise ValueError(
+                'a group with betas is for AdamW, and needs "use_muon": False from the start'
+            )
+        if not group["use_muon"]:
+            return _with_moments(group)
+        if len(group["ns_coefficients"]) != 3:
+            raise ValueError(
+                f"ns_coefficients is {group['ns_coefficients']}, but must have 3 values"
+            )
+        return {
+            **_pick(group, "momentum", "nesterov", "eps", "ns_steps"),
+            **dict(zip(("ns_a", "ns_b", "ns_c"), group["ns_coefficients"])),
+            "adjust_lr": _look_up(group, "adjust_lr_fn", _ADJUSTMENTS),
+            "ns_bits": _look_up(group, "ns_dtype", _NS_BITS),
+        }
+
+
 class SGD(FusedOptimizer):
     """torch.optim.SGD."""
 
-    _preset = "pytorch/sgd"
-    _slots: ClassVar[dict[str, str]] = {"momentum_buffer": "m"}
+    _algorithm = Algorithm("pytorch/sgd", _MOMENTUM)
 
     def __init__(
         self,
@@ -215,9 +294,9 @@ def from_preset(name: str, params: Iterable[Any], **options: Any) -> FusedOptimi
     defaults["max_grad_norm"] = get("max_grad_norm") or None
     if math.isnan(options.get("weight_decay", defaults["weight_decay"])):
         raise ValueError(f"the preset {name!r} has no default weight_decay; give one")
-    classes = {"adam": Adam, "adamw": AdamW, "lamb": Lamb, "sgd": SGD}
+    classes = {"adam": Adam, "adamw": AdamW, "lamb": Lamb, "muon": Muon, "sgd": SGD}
     kind: Any = classes[name.rpartition("/")[2].lower()]
-    if kind is not SGD:
+    if kind not in (SGD, Muon):
         defaults |= {"betas": (get("beta1"), get("beta2")), "eps": get("eps")}
     if kind is Lamb:
         defaults |= {key: get(key) for key in _LAMB_OPTIONS.split()}

@@ -131,7 +131,7 @@ class Node:
         libraries = [Path(line) for line in output.splitlines() if line.startswith("/")]
         folders = [library.parent for library in libraries]
         for cublas in (one for one in libraries if one.name.startswith("libcublas")):
-            # halay-train loads its own toolkit's cuBLAS version, but any version has its two calls.
+            # halay-train loads its own toolkit's cuBLAS version, but any version has its calls.
             major = self.build["cuda"].partition(".")[0]
             (check.folder / f"libcublas.so.{major}").symlink_to(cublas)
             folders.append(check.folder)

@@ -26,6 +26,7 @@ C_TESTS = {
     "the reference cases of training": ["test_reference_training"],
     "mixed precision": ["test_precision"],
     "borrowed gradients": ["test_borrowed"],
+    "Muon": ["test_muon"],
     "checkpoints": ["test_checkpoints"],
     "NaN and infinity": ["test_non_finite"],
     "the outfeed": ["test_outfeed"],
@@ -36,7 +37,7 @@ C_TESTS = {
 WITH_CPU_CONTEXT = {"test_precision", "test_checkpoints", "test_named"}
 PYTHON_TESTS = ["devices", "fused", "distributed", "habits", "reads", "differential"]
 PYTHON_TESTS += ["overlap", "refusals", "broadcasts", "collectives"]
-PYTHON_TESTS += ["checkpoints", "weighted", "skipping", "lamb", "process_group", "elastic"]
+PYTHON_TESTS += ["checkpoints", "weighted", "skipping", "lamb", "process_group", "elastic", "muon"]
 
 
 def matching_lines(pattern: str, output: str) -> list[str]:

@@ -19,6 +19,7 @@ STEP_BYTES = {"adamw": {"fp32": 28, "bf16": 30}, "lamb": {"fp32": 40, "bf16": 42
 COPY_BYTES = 8
 SHARE_OF_COPY = 0.9
 PYTORCH_TARGETS = {"adamw": ("ahead of fused AdamW", 1), "lamb": ("3x foreach LAMB", 3)}
+MUON_TARGET = 1.8  # over PyTorch's Muon under DDP
 # On CPUs the whole models would take minutes, so each tensor is this many times shorter.
 CPU_DIVISOR = 64
 
@@ -92,6 +93,25 @@ class Speed:
         if not found:
             raise FailedError("it printed no time")
 
+    def time_muon(self, check: CheckRun) -> None:
+        workload = self.node.kit / "bench/workloads/bert-base.tsv"
+        if not self.node.on_gpu:
+            workload = check.folder / "two-matrices.tsv"
+            workload.write_text("tall\t96x24\nwide\t24x96\n")
+        command = [sys.executable, self.node.kit / "bench/iteration.py", workload]
+        flags = ["--device", self.node.device, "--precision=fp32", "--steps", self.steps]
+        loops = ["--loop=halay-muon", "--loop=ddp-muon"]
+        try:
+            output = self.node.launch(check, self.loop_ranks, *command, *flags, *loops)
+        except FailedError:
+            if "has no attribute 'Muon'" in check.output:
+                raise SkippedError("torch.optim.Muon needs PyTorch 2.9") from None
+            raise
+        halay, ddp = map(float, re.findall(r"-muon=([\d.]+)", output))
+        check.notes.append(f"Halay {halay:.3f} ms, DDP {ddp:.3f} ms: {ddp / halay:.2f}x")
+        if self.node.on_gpu and self.loop_ranks.ranks > 1:
+            check.notes.append(target_result(f"{MUON_TARGET}x", ddp >= MUON_TARGET * halay))
+
     def checks(self) -> Iterator[Check]:
         yield "the kernels' bandwidth", self.time_kernels
         for workload in self.workloads:
@@ -99,6 +119,7 @@ class Speed:
         yield "PyTorch's step", partial(self.time_script, ONE_RANK, "pytorch_gpu_step.py")
         loop = partial(self.time_script, self.loop_ranks, "iteration.py")
         yield f"a training loop, {self.loop_ranks.title}", loop
+        yield f"a loop with Muon on matrices, {self.loop_ranks.title}", self.time_muon
         if placement := self.node.one_rank_per_gpu():
             title = f"AdamW on {self.workloads[0].stem}, {placement.title}"
             yield title, partial(self.time_across_gpus, placement)
