@@ -8,7 +8,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { BASE_BATCH = 512, BASE_EPOCHS = 10, MAX_EPOCHS = 100000 };
+enum { BASE_BATCH = 512, BASE_EPOCHS = 10, MUON_BASE_EPOCHS = 4, MAX_EPOCHS = 100000 };
 enum { LARGEST_DEFAULT_MICRO_BATCH = 1024, REPRODUCIBLE_MICRO_BATCHES = 8 };
 
 static int64_t divide_up(int64_t value, int64_t unit) { return (value - 1) / unit + 1; }
@@ -18,11 +18,13 @@ static int64_t divide_up(int64_t value, int64_t unit) { return (value - 1) / uni
 static void fill_in_schedule(train_config *self) {
   double batch_ratio = (double)self->batch / BASE_BATCH;
   double base_lr = 0.02;
-  if (strncmp(self->optimizer, "adam", 4) == 0) base_lr = 0.002;
-  if (strcmp(self->optimizer, "muon") == 0) base_lr = 0.004;
+  bool is_muon = strcmp(self->optimizer, "muon") == 0;
+  if (is_muon || strncmp(self->optimizer, "adam", 4) == 0) base_lr = 0.002;
   if (strcmp(self->optimizer, "sgd") == 0) base_lr = 0.05;
   if (self->lr == 0) self->lr = base_lr * pow(batch_ratio, batch_ratio < 1 ? 0.5 : 0.25);
-  if (self->epochs == 0) self->epochs = lround(BASE_EPOCHS * pow(fmax(batch_ratio, 1), 0.25));
+  if (self->epochs == 0)
+    self->epochs =
+        lround((is_muon ? MUON_BASE_EPOCHS : BASE_EPOCHS) * pow(fmax(batch_ratio, 1), 0.25));
   if (self->warmup_epochs < 0)
     self->warmup_epochs = lround(fmin(sqrt(fmax(batch_ratio, 1)), floor((double)self->epochs / 2)));
 }
@@ -45,7 +47,8 @@ bool config_parse(int argc, char **argv, train_config *result) {
        .min = 1},
       {"micro-batch", "B", "the most samples in one backward pass (1024)",
        .integer = &result->micro_batch, .min = 1},
-      {"epochs", "E", "(10 at batch 512, 20 at 8192)", .integer = &result->epochs, .min = 1},
+      {"epochs", "E", "(10 at batch 512, 20 at 8192; muon: 4 and 8)", .integer = &result->epochs,
+       .min = 1},
       {"warmup-epochs", "E", "(1 at batch 512, 4 at 8192)", .integer = &result->warmup_epochs},
       {"lr", "X", "the peak rate (lamb: 0.02 at batch 512, 0.04 at 8192)", .number = &result->lr},
       {"seed", "S", "for the weights and the order of samples (0)", .integer = &result->seed},

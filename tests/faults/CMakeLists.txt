@@ -44,7 +44,7 @@ target_sources(fault_injection_job PRIVATE injector.c)
 inject_faults(fault_injection_job memory MPI)
 
 if(TARGET nccl_double)
-  emulated_program(fault_injection_job fault_injection_job.c injector.c LIBRARIES test_support)
+  emulated_program(fault_injection_job fault_injection_job.c injector.c LIBRARIES test_support cublas_double)
   set_target_properties(emulated_fault_injection_job PROPERTIES RUNTIME_OUTPUT_DIRECTORY ../emulated)
   inject_faults(emulated_fault_injection_job memory cuda nccl)
 endif()

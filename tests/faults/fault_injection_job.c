@@ -41,6 +41,11 @@ static halay_status make_optimizer(scenario *self) {
   TRY(halay_optimizer_add(optimizer, "w", HALAY_F32, (int64_t[]){LENGTH}, 1, &self->weight));
   TRY(halay_optimizer_add(optimizer, "bias", HALAY_BF16, (int64_t[]){SHORT_LENGTH}, 1, NULL));
   TRY(halay_optimizer_add_variable(optimizer, "count", HALAY_I32, NULL, 0, NULL, NULL));
+  halay_group *muon = NULL;
+  halay_param *matrix = NULL;
+  TRY(halay_optimizer_add_preset_group(optimizer, "muon", &muon));
+  TRY(halay_optimizer_add(optimizer, "matrix", HALAY_F32, (int64_t[]){3, 2}, 2, &matrix));
+  TRY(halay_param_set_group(matrix, muon));
   TRY(halay_optimizer_set_patterns(optimizer, "no_decay", (const char *[]){"bias"}, 1));
   TRY(halay_optimizer_commit(optimizer));
   TRY(halay_schedule_cosine(0.1, 10, &self->schedule));

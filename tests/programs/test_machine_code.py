@@ -77,6 +77,7 @@ def vec4s(count, dtype=TYPES["float32"]):
         ("ADAM", 2, 3),
         ("SGD", 2, 2),
         ("LAMB", 2, 3),
+        ("MUON", 2, 2),
         ("SUM_NORM", 8, 0),
         ("SUM", 8, 0),
         ("PACK", 8, 0),
