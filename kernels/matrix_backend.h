@@ -14,7 +14,7 @@ typedef struct newton_schulz_settings {
   int steps;
   double eps;   /* the least norm to divide by */
   double scale; /* of the result */
-  int bits;     /* 32 for float32, 16 for bfloat16 if there is any, or 0 for the faster one */
+  int bits;     /* 32 for float32, 16 for bfloat16 if has_bfloat16, or 0 for the faster one */
 } newton_schulz_settings;
 
 /* A matrix to replace with its orthogonalization. */

@@ -28,7 +28,8 @@ typedef struct iteration {
   void *x, *next_x, *gram, *polynomial;
 } iteration;
 
-static iteration lay_out(const matrix_backend *device, const matrix_job *job, char *scratch) {
+static iteration lay_out(const matrix_backend *device, const matrix_job *job, void *memory) {
+  char *scratch = memory;
   size_t square = square_bytes((size_t)job->rows, (size_t)job->columns);
   iteration self = {HALAY_F32, job->values, scratch + 2 * square, scratch, scratch + square};
   int bits = job->settings.bits;
@@ -46,17 +47,39 @@ static halay_status iterate(matrix_backend *device, const matrix_job *job, const
   bool is_tall = job->rows > job->columns;
   int side = is_tall ? job->columns : job->rows;
   const newton_schulz_settings *given = &job->settings;
-  const matrix_product products[] = {
-      {self->type, side, side, is_tall ? job->rows : job->columns, self->x, self->x,
-       .transposes_left = is_tall, .transposes_right = !is_tall, .alpha = 1, .to = self->gram,
-       .wide_scratch = job->values},
-      {self->type, side, side, side, self->gram, self->gram, .transposes_right = true,
-       .alpha = given->c, .beta = given->b, .addend = self->gram, .to = self->polynomial,
-       .wide_scratch = job->values},
-      {self->type, job->rows, job->columns, side, is_tall ? self->x : self->polynomial,
-       is_tall ? self->polynomial : self->x, .alpha = 1, .beta = given->a, .addend = self->x,
-       .to = self->next_x, .wide_scratch = job->values}};
-  for (size_t i = 0; i < LENGTH(products); i++) TRY(device->multiply(device, &products[i], stream));
+  matrix_product products[] = {{.rows = side,
+                                .columns = side,
+                                .depth = is_tall ? job->rows : job->columns,
+                                .left = self->x,
+                                .right = self->x,
+                                .transposes_left = is_tall,
+                                .transposes_right = !is_tall,
+                                .alpha = 1,
+                                .to = self->gram},
+                               {.rows = side,
+                                .columns = side,
+                                .depth = side,
+                                .left = self->gram,
+                                .right = self->gram,
+                                .transposes_right = true,
+                                .alpha = given->c,
+                                .beta = given->b,
+                                .addend = self->gram,
+                                .to = self->polynomial},
+                               {.rows = job->rows,
+                                .columns = job->columns,
+                                .depth = side,
+                                .left = is_tall ? self->x : self->polynomial,
+                                .right = is_tall ? self->polynomial : self->x,
+                                .alpha = 1,
+                                .beta = given->a,
+                                .addend = self->x,
+                                .to = self->next_x}};
+  for (size_t i = 0; i < LENGTH(products); i++) {
+    products[i].type = self->type;
+    products[i].wide_scratch = job->values;
+    TRY(device->multiply(device, &products[i], stream));
+  }
   return HALAY_OK;
 }
 
@@ -72,8 +95,6 @@ halay_status newton_schulz_run(matrix_backend *device, const matrix_job *job, vo
     self.x = self.next_x;
     self.next_x = earlier;
   }
-  reduce_spec scaling = plain_copy(HALAY_F32);
-  scaling.from = self.type;
-  scaling.postscale = job->settings.scale;
+  reduce_spec scaling = conversion(self.type, HALAY_F32, job->settings.scale);
   return device->convert(device, &scaling, (segment){self.x, job->values, length}, stream);
 }

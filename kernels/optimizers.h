@@ -16,7 +16,7 @@ enum {
   USES_V = 4,
   /* The kernel stores the update direction u instead of new weights, for KERNEL_APPLY_DIRECTION. */
   WRITES_DIRECTION = 8,
-  /* The kernel also takes the norms of w and u, and only KERNEL_TRUST_RATIOS comes between the two.
+  /* The kernel also takes the norms of w and u, from which KERNEL_TRUST_RATIOS scales the update.
    */
   HAS_TRUST_RATIOS = 16
 };

@@ -43,7 +43,7 @@ static inline halay_param *trained_at(const halay_optimizer *optimizer, size_t t
   return optimizer->model.trained.items[tensor];
 }
 
-/* A commit fixes this, although the tensor may then move among that algorithm's groups. */
+/* This never changes once the tensor is committed, although its group may. */
 static inline const algorithm_descriptor *algorithm_of(const halay_param *param) {
   return param->group->algorithm;
 }

@@ -59,10 +59,11 @@ function(register_skip name reason)
   register(${name} "" sh -c "echo 'skipped: ${reason}' && exit 77")
 endfunction()
 
-foreach(name algorithms reduce kernels plan)
+foreach(name algorithms reduce kernels matrices plan)
   test_program(unit/test_${name}.c)
   register(${name} quick test_${name})
 endforeach()
+target_link_options(test_matrices PRIVATE LINKER:--wrap=dlopen)
 
 foreach(name arguments borrowed broadcast callbacks checkpoints embedding metrics mismatch misuse named non_finite
              outfeed precision log_writers reference_callbacks reference_optimizers reference_training resuming

@@ -43,7 +43,7 @@ HALAY_API const char *halay_optimizer_strategy(const halay_optimizer *optimizer)
 /* Sets the value in every group whose algorithm has such a hyperparameter. */
 HALAY_API halay_status halay_optimizer_set(halay_optimizer *optimizer, const char *name,
                                            double value);
-/* Reads the value of group 0. */
+/* Reads the value of the first such group. */
 HALAY_API halay_status halay_optimizer_get(const halay_optimizer *optimizer, const char *name,
                                            double *value);
 /* Replaces the list "no_decay" or "no_adapt" with POSIX extended regular expressions, which are

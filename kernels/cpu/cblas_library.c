@@ -12,11 +12,11 @@ static bool find(void *library, const char *prefix, const char *name, void *func
   return (*(void **)function = dlsym(library, symbol)) != NULL;
 }
 
-/* OpenBLAS has bfloat16 products only if built to order. PyTorch has MKL linked in on x86-64. */
+/* The usual builds of OpenBLAS have no bfloat16 products. PyTorch has MKL linked in on x86-64. */
 static void find_bfloat16(cblas_library *self) {
-  static const char *const holders[] = {"libtorch_cpu.so", "libmkl_rt.so.2"};
-  for (size_t i = 0; i < LENGTH(holders) && !self->bfloat16_gemm; i++) {
-    void *library = dlopen(holders[i], RTLD_NOW | RTLD_NOLOAD);
+  static const char *const sonames[] = {"libtorch_cpu.so", "libmkl_rt.so.2"};
+  for (size_t i = 0; i < LENGTH(sonames) && !self->bfloat16_gemm; i++) {
+    void *library = dlopen(sonames[i], RTLD_NOW | RTLD_NOLOAD);
     if (library && find(library, "", "MKL_Set_Num_Threads_Local", &self->set_bfloat16_threads))
       find(library, "", "cblas_gemm_bf16bf16f32", &self->bfloat16_gemm);
   }

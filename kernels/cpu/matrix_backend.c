@@ -35,7 +35,8 @@ static halay_status convert(matrix_backend *self, const reduce_spec *spec, segme
 }
 
 static void copy_as(halay_dtype from, halay_dtype to, segment values) {
-  cpu_convert(&(reduce_spec){HALAY_SUM, from, to, 1, 1, 1}, &values, 1);
+  reduce_spec spec = conversion(from, to, 1);
+  cpu_convert(&spec, &values, 1);
 }
 
 /* The squares are summed in double, so that no finite matrix overflows them. */
@@ -54,7 +55,8 @@ static double sum_squares(const float *values, size_t length) {
 static halay_status normalize(matrix_backend *self, segment values, halay_dtype type, double eps,
                               stream_handle stream) {
   float factor = normalizing_factor(sum_squares(values.from, values.length), eps);
-  return convert(self, &(reduce_spec){HALAY_SUM, HALAY_F32, type, 1, 1, factor}, values, stream);
+  reduce_spec spec = conversion(HALAY_F32, type, factor);
+  return convert(self, &spec, values, stream);
 }
 
 /* The copy goes in tiles, so that its strided stores stay in cache. */
@@ -149,9 +151,14 @@ halay_status cpu_matrix_backend_create(int threads, matrix_backend **result) {
   cpu_matrix_backend *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the matrix back end");
   bool has_bfloat16 = cblas.bfloat16_gemm != NULL;
-  *made = (cpu_matrix_backend){{min_size((size_t)threads, MAX_WORKERS), has_bfloat16,
-                                has_bfloat16 && has_amx_bfloat16(), orthogonalize, convert, destroy,
-                                normalize, multiply},
+  *made = (cpu_matrix_backend){.base = {.workers = min_size((size_t)threads, MAX_WORKERS),
+                                        .has_bfloat16 = has_bfloat16,
+                                        .is_bfloat16_faster = has_bfloat16 && has_amx_bfloat16(),
+                                        .orthogonalize = orthogonalize,
+                                        .convert = convert,
+                                        .destroy = destroy,
+                                        .normalize = normalize,
+                                        .multiply = multiply},
                                .cblas = cblas};
   halay_status status = thread_pool_create((int)made->base.workers, &made->pool);
   if (status == HALAY_OK)

@@ -4,10 +4,7 @@
 
 #include "core/device/device.h"
 
-/* These are values of cublasOperation_t, cudaDataType, cublasComputeType_t and cublasGemmAlgo_t. */
-enum { CUBLAS_NO_TRANS = 0, CUBLAS_TRANS = 1 };
-enum { CUBLAS_FLOAT32 = 0, CUBLAS_BFLOAT16 = 14 };
-enum { CUBLAS_SUMS_IN_FLOAT32 = 68, CUBLAS_ANY_ALGORITHM = -1 };
+enum { CUBLAS_OP_N = 0, CUBLAS_OP_T = 1, CUBLAS_COMPUTE_32F = 68, CUBLAS_GEMM_DEFAULT = -1 };
 
 /* Each returns a cublasStatus_t, which is 0 on success. */
 typedef struct cublas_library {

@@ -7,6 +7,7 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/newton_schulz.h"
 
+#include <library_types.h>
 #include <stdlib.h>
 
 /* The grid decides the order of a norm's sum, so it does not depend on the GPU. */
@@ -46,20 +47,20 @@ static halay_status normalize(matrix_backend *base, segment values, halay_dtype 
                           cuda_launch_normalize(&args, (unsigned)grid_size, (cudaStream_t)stream));
 }
 
-static int transposition(bool transposes) { return transposes ? CUBLAS_TRANS : CUBLAS_NO_TRANS; }
+static int transposition(bool transposes) { return transposes ? CUBLAS_OP_T : CUBLAS_OP_N; }
 
 /* cuBLAS is column-major, so it is asked for the transpose, with the operands swapped. */
 static halay_status multiply(matrix_backend *base, const matrix_product *p, stream_handle stream) {
   const cuda_matrix_backend *self = (cuda_matrix_backend *)base;
   size_t bytes = (size_t)p->rows * (size_t)p->columns * dtype_bytes(p->type);
   if (p->addend) TRY(self->gpu->copy(self->gpu, p->to, p->addend, bytes, stream));
-  int type = p->type == HALAY_F32 ? CUBLAS_FLOAT32 : CUBLAS_BFLOAT16;
+  int type = p->type == HALAY_F32 ? CUDA_R_32F : CUDA_R_16BF;
   return check(self, "cublasGemmEx",
                self->cublas.gemm(self->handle, transposition(p->transposes_right),
                                  transposition(p->transposes_left), p->columns, p->rows, p->depth,
                                  &p->alpha, p->right, type, right_stride(p), p->left, type,
                                  left_stride(p), &p->beta, p->to, type, p->columns,
-                                 CUBLAS_SUMS_IN_FLOAT32, CUBLAS_ANY_ALGORITHM));
+                                 CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
 }
 
 static halay_status orthogonalize(matrix_backend *base, const matrix_job *jobs, size_t count,
@@ -106,10 +107,16 @@ halay_status cuda_matrix_backend_create(const gpu_device *gpu, backend *kernels,
   cuda_matrix_backend *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the matrix back end");
   bool has_bfloat16 = gpu->compute_capability_major >= FIRST_WITH_BFLOAT16;
-  *made = (cuda_matrix_backend){
-      {1, has_bfloat16, has_bfloat16, orthogonalize, convert, destroy, normalize, multiply},
-      .gpu = gpu,
-      .kernels = kernels};
+  *made = (cuda_matrix_backend){.base = {.workers = 1,
+                                         .has_bfloat16 = has_bfloat16,
+                                         .is_bfloat16_faster = has_bfloat16,
+                                         .orthogonalize = orthogonalize,
+                                         .convert = convert,
+                                         .destroy = destroy,
+                                         .normalize = normalize,
+                                         .multiply = multiply},
+                                .gpu = gpu,
+                                .kernels = kernels};
   halay_status status = start(made);
   if (status == HALAY_OK)
     *result = &made->base;

@@ -3,6 +3,7 @@
 
 #include "kernels/args.h"
 
+#include <float.h>
 #include <math.h>
 
 KERNEL_INLINE real gradient_of(real sum, float unscale, float grad_scale) {
@@ -14,7 +15,8 @@ KERNEL_INLINE void add_sums(kernel_sums *total, double weights, double direction
   total->direction += direction;
 }
 
-/* Returns lr times the trust ratio, given a whole tensor's sums of squares. */
+/* Returns lr times the trust ratio, given a whole tensor's sums of squares. Without `adapt` the
+ * sums are ignored, since the tensor may belong to an algorithm that takes none. */
 KERNEL_INLINE float adapt_lr(const kernel_coefficients *c, double w_squares, double u_squares) {
   if (!c->adapt) return c->lr;
   float w_norm = (float)sqrt(w_squares);
@@ -24,9 +26,9 @@ KERNEL_INLINE float adapt_lr(const kernel_coefficients *c, double w_squares, dou
   return c->lr * (ratio > c->max_ratio ? c->max_ratio : ratio);
 }
 
-/* What a matrix is multiplied by to get a norm of at most 1. */
+/* What a matrix is multiplied by to get a norm of at most 1. It is finite even if eps is 0. */
 KERNEL_INLINE float normalizing_factor(double squares, double eps) {
-  return (float)(1 / fmax(sqrt(squares), eps));
+  return (float)(1 / fmax(sqrt(squares), fmax(eps, (double)FLT_MIN)));
 }
 
 /* `total` covers the whole gradient. A norm that has overflowed also skips the step, because

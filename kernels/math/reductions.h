@@ -35,6 +35,13 @@ static inline reduce_spec plain_copy(halay_dtype type) {
   return copy;
 }
 
+static inline reduce_spec conversion(halay_dtype from, halay_dtype to, double factor) {
+  reduce_spec spec = plain_copy(from);
+  spec.to = to;
+  spec.postscale = factor;
+  return spec;
+}
+
 static inline bool is_plain_copy(const reduce_spec *spec) {
   return spec->from == spec->to && spec->divisor == 1 && spec->prescale == 1 &&
          spec->postscale == 1;

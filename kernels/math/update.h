@@ -13,7 +13,7 @@ typedef struct kernel_coefficients {
   float m_debias, v_debias; /* 1 / (1 - beta1^t) and 1 / sqrt(1 - beta2^t) */
   float eps;
   float decay;         /* decoupled weight decay */
-  float applied_decay; /* the same, but in KERNEL_APPLY_DIRECTION */
+  float applied_decay; /* w <- (1 - applied_decay) * w, in KERNEL_APPLY_DIRECTION */
   float lr;
   float look_ahead;                 /* Nesterov's factor on m */
   float max_weight_norm, max_ratio; /* limits on the trust ratio; infinity for none */

@@ -259,12 +259,12 @@ static halay_status restore_optimizer(halay_optimizer *optimizer, json_t *manife
   TRY(check_count("steps", steps));
   TRY(check_count("applied_steps", applied_steps));
   if (is_for_framework && optimizer->model.trained.count == 0) return HALAY_OK;
-  TRY(prefix_error(
-      "this is another model's checkpoint",
-      restore_tensors(optimizer, json_object_get(manifest, "tensors"), is_for_framework, applies)));
   if (strcmp(key, first_algorithm_name(optimizer)) != 0)
     return FAIL(HALAY_ERROR_FILE, "it was saved by %.100s, but this optimizer is %s", key,
                 first_algorithm_name(optimizer));
+  TRY(prefix_error(
+      "this is another model's checkpoint",
+      restore_tensors(optimizer, json_object_get(manifest, "tensors"), is_for_framework, applies)));
   if (is_for_framework) return HALAY_OK;
   TRY(restore_groups(optimizer, json_object_get(manifest, "groups"), applies));
   return restore_loss_scale(optimizer, json_object_get(manifest, "loss_scale"), applies);

@@ -165,6 +165,9 @@ halay_status halay_optimizer_get(const halay_optimizer *optimizer, const char *n
                                  double *value) {
   REQUIRE(optimizer);
   REQUIRE(value);
+  for (size_t i = 0; i < optimizer->model.groups.count; i++)
+    if (hyper_exists(group_at(optimizer, i)->algorithm, name))
+      return halay_group_get(group_at(optimizer, i), name, value);
   return halay_group_get(group_at(optimizer, 0), name, value);
 }
 

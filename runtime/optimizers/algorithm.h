@@ -58,7 +58,7 @@ typedef struct algorithm_descriptor {
   } hypers[MAX_HYPERS];
   const char *state_slots[SLOT_MASTER]; /* the names of those that its row's traits use */
 
-  step_phase phases[MAX_PHASES]; /* the first is a pass of the kernel in its row */
+  step_phase phases[MAX_PHASES]; /* the first runs its kernel from kernels/optimizers.h */
   size_t phase_count;
   /* Coefficients are worked out in double and rounded once. docs/numerics.md has the formulas. */
   kernel_coefficients (*coefficients)(update_inputs in);

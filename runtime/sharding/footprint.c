@@ -2,6 +2,7 @@
 
 #include "core/os/machine.h"
 #include "core/util.h"
+#include "kernels/newton_schulz.h"
 #include "runtime/model/params.h"
 
 /* Kernels store float32 sums and directions over a gradient, unless it is narrow or borrowed. A
@@ -13,6 +14,23 @@ bool needs_scratch(const halay_optimizer *optimizer, const algorithm_descriptor 
   if (!optimizer->layout.borrows_gradients) return type != HALAY_F32;
   return context->topology->size > 1 || (context->gpu && context->gpu->transport) ||
          writes_direction(first_kernel(algorithm));
+}
+
+/* A rank gets about its share of the new matrices, but none is split. Each thread has scratch for
+ * one of them. */
+static double matrix_phase_bytes(const halay_optimizer *optimizer) {
+  const halay_context *context = optimizer->context;
+  double share = 0;
+  double largest = 0;
+  for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++) {
+    const halay_param *param = optimizer->model.params.items[i];
+    if (param->kind == PARAM_VARIABLE || !takes_matrices(algorithm_of(param))) continue;
+    share += (double)(param->length * sizeof(float)) / context->topology->size;
+    largest = fmax(largest, (double)(param->length * sizeof(float)));
+  }
+  double own = fmax(share, largest);
+  return own +
+         MAX_SCRATCH_RATIO * fmin(own, largest * (context->gpu ? 1 : context->settings.threads));
 }
 
 double footprint_bytes(const halay_optimizer *optimizer, sharding_strategy chosen) {
@@ -31,9 +49,8 @@ double footprint_bytes(const halay_optimizer *optimizer, sharding_strategy chose
     int slots = has_trait(op, USES_M) + has_trait(op, USES_V) + (param->dtype != HALAY_F32) +
                 needs_scratch(optimizer, algorithm, param->dtype);
     bytes += (double)param_bytes(param) + slot_bytes * slots * share;
-    if (takes_matrices(algorithm)) bytes += slot_bytes / topology->size;
   }
-  return bytes;
+  return bytes + matrix_phase_bytes(optimizer);
 }
 
 /* Linux grants memory that it does not have, and kills the process that touches it. */

@@ -48,7 +48,8 @@ halay_status section_allocate(section *self, const plan_section *planned);
 /* Where a function takes an algorithm to choose sections by, this chooses them all. */
 #define ALL_ALGORITHMS NULL
 
-static inline bool is_chosen(const algorithm_descriptor *own, const algorithm_descriptor *wanted) {
+static inline bool algorithm_matches(const algorithm_descriptor *own,
+                                     const algorithm_descriptor *wanted) {
   return wanted == ALL_ALGORITHMS || own == wanted;
 }
 

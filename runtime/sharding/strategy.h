@@ -23,13 +23,13 @@ typedef struct shard_range {
 /* The ranks that together hold one copy of the state: all ranks, one host's, or this rank alone. */
 typedef struct state_holders {
   int count;
-  shard_range held; /* by the rank */
+  shard_range held; /* by the holder that this struct was made for */
   /* The job has several hosts, each with its own copy, and some host has several ranks. Only then
    * can a rank own a shard that it does not hold. */
   bool shards_within_host;
 } state_holders;
 
-/* The holders that `rank` is one of. `chosen` is not STRATEGY_AUTO. */
+/* Describes the copy of the state that `rank` holds a part of. `chosen` is not STRATEGY_AUTO. */
 state_holders holders_for(sharding_strategy chosen, const comm_topology *topology, int rank);
 /* Whether `peer` is among this rank's holders. */
 bool holds_same_copy(state_holders own, const comm_topology *topology, int peer);

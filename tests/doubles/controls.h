@@ -5,9 +5,9 @@
  * reason, and abort.
  *
  * Environment variables describe the emulated machine: DOUBLE_GPUS (16 by default), DOUBLE_HOST (a
- * letter), DOUBLE_DRIVER_VERSION (0 for no driver), DOUBLE_NCCL_VERSION and DOUBLE_NO_KEYS (as if
- * the CPU had no protection keys). CUDA_VISIBLE_DEVICES and NCCL_COMM_BLOCKING have their usual
- * meanings. */
+ * letter), DOUBLE_DRIVER_VERSION (0 for no driver), DOUBLE_NCCL_VERSION, DOUBLE_COMPUTE_MAJOR (8 by
+ * default) and DOUBLE_NO_KEYS (as if the CPU had no protection keys). CUDA_VISIBLE_DEVICES and
+ * NCCL_COMM_BLOCKING have their usual meanings. */
 #pragma once
 
 #include <cuda_runtime_api.h>

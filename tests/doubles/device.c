@@ -140,7 +140,8 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode
 
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
   CUDA_CALL;
-  *prop = (struct cudaDeviceProp){.name = "Emulated GPU", .multiProcessorCount = 1, .major = 8};
+  *prop = (struct cudaDeviceProp){.name = "Emulated GPU", .multiProcessorCount = 1};
+  prop->major = getenv_int("DOUBLE_COMPUTE_MAJOR", 8);
   prop->totalGlobalMem = (size_t)16 << 30;
   memcpy(prop->uuid.bytes, &(int){gpu_identity(device)}, sizeof(int));
   return cudaSuccess;

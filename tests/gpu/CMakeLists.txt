@@ -125,6 +125,8 @@ register_on_hosts(emulated.stress aaabb emulated_test_stress cuda 1)
 foreach(ranks 1 2)
   register_on_ranks(emulated.muon ${ranks} emulated emulated_test_muon cuda)
 endforeach()
+# This GPU has no bfloat16 products.
+set_property(TEST emulated.muon.1 APPEND PROPERTY ENVIRONMENT DOUBLE_COMPUTE_MAJOR=7)
 register_on_hosts(emulated.muon abbb emulated_test_muon cuda)
 register_on_ranks(emulated.resuming 2 emulated emulated_test_resuming cuda)
 register_on_ranks(emulated.weights 2 emulated emulated_test_weights cuda)

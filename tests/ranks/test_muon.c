@@ -21,7 +21,7 @@ typedef struct setup {
   halay_optimizer_options options;
   const char *other; /* the preset of the tensors after the matrices */
   halay_dtype dtype;
-  bool adopts, commits_twice;
+  bool adopts, commits_twice, accumulates, marks_ready;
   double max_grad_norm, ns_bits;
 } setup;
 
@@ -115,6 +115,9 @@ static void give_gradients(const net *self, uint64_t step, float factor) {
     OK(halay_param_set_has_grad(param_at(self, i), !is_frozen(i, step)));
   }
   OK(halay_set_sample_weight(self->optimizer, own == 0));
+  if (self->made_with.accumulates) OK(halay_accumulate(self->optimizer));
+  for (size_t i = TENSORS; self->made_with.marks_ready && i-- > 0;)
+    OK(halay_param_ready(param_at(self, i)));
 }
 
 static void train(const net *self, uint64_t first, uint64_t last) {
@@ -240,6 +243,8 @@ TEST(no_way_of_laying_out_the_tensors_changes_a_bit) {
       given.dtype = (halay_dtype)noise_below(&seed, 3);
       given.adopts = one_in(&seed, 2);
       given.commits_twice = one_in(&seed, 2);
+      given.accumulates = !given.options.borrows_gradients && one_in(&seed, 2);
+      given.marks_ready = one_in(&seed, 2);
       assert_int_equal(train_and_hash(given), expected);
     }
   }
@@ -357,6 +362,17 @@ TEST(a_huge_gradient_gives_the_same_update_and_an_infinite_one_an_error) {
   destroy(&usual);
 }
 
+TEST(a_zero_gradient_is_no_error_even_if_eps_is_0) {
+  net self = create(plain());
+  uint64_t before = hash_of(&self, 0, MATRICES);
+  OK(halay_group_set(halay_optimizer_group(self.optimizer, 0), "eps", 0));
+  OK(halay_optimizer_set(self.optimizer, "weight_decay", 0));
+  give_gradients(&self, 1, 0);
+  OK(halay_step(self.optimizer, NULL));
+  assert_int_equal(hash_of(&self, 0, MATRICES), before);
+  destroy(&self);
+}
+
 /* ---- Checkpoints. */
 
 static halay_status load(const net *self, const char *folder) {
@@ -393,6 +409,9 @@ TEST(one_checkpoint_has_both_algorithms_and_loads_on_any_number_of_ranks) {
   if (given.where) {
     self = create(given);
     OK(load(&self, folder));
+    double beta2 = 0;
+    OK(halay_optimizer_get(self.optimizer, "beta2", &beta2));
+    NEAR(beta2, 0.9, 0);
     train(&self, 2, STEPS);
     assert_int_equal(hash_of(&self, 0, TENSORS), expected);
     destroy(&self);
@@ -443,6 +462,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(each_matrix_is_orthogonalized_once_even_if_every_rank_has_its_state),
       cmocka_unit_test(one_loss_scale_skips_every_algorithms_tensors),
       cmocka_unit_test(a_huge_gradient_gives_the_same_update_and_an_infinite_one_an_error),
+      cmocka_unit_test(a_zero_gradient_is_no_error_even_if_eps_is_0),
       cmocka_unit_test(one_checkpoint_has_both_algorithms_and_loads_on_any_number_of_ranks),
       cmocka_unit_test(a_tensor_that_is_no_matrix_is_refused_by_name_until_it_moves),
       cmocka_unit_test(ranks_that_differ_in_a_groups_algorithm_are_told)};

@@ -70,17 +70,22 @@ static halay_status nccl_reduce_scatter(gpu_transport *transport, void *parts, s
   return nccl_comm_end(self, "ncclReduceScatter", result);
 }
 
+/* NCCL allocates buffers for each pair of ranks that has a message, even an empty one. So only
+ * neighbours in a ring post empty messages, which keeps every rank's group from being empty. */
 static halay_status nccl_exchange(gpu_transport *transport, const sendrecv *sendrecvs) {
   nccl_communicator *self = nccl_comm_of(transport);
+  const comm_topology *topology = &self->comm->topology;
   TRY(nccl_comm_begin(self));
   int opening = self->nccl.group_start();
   int result = opening;
-  for (int peer = 0; peer < self->comm->topology.size && result == NCCL_SUCCESS; peer++) {
-    if (peer == self->comm->topology.rank) continue;
+  for (int peer = 0; peer < topology->size && result == NCCL_SUCCESS; peer++) {
+    if (peer == topology->rank) continue;
     const sendrecv *one = &sendrecvs[peer];
-    result =
-        self->nccl.send(one->from, one->from_bytes, NCCL_BYTES, peer, self->handle, self->stream);
-    if (result == NCCL_SUCCESS)
+    if (one->from_bytes > 0 || peer == rank_after(topology, topology->rank, 1))
+      result =
+          self->nccl.send(one->from, one->from_bytes, NCCL_BYTES, peer, self->handle, self->stream);
+    if (result == NCCL_SUCCESS &&
+        (one->to_bytes > 0 || peer == rank_after(topology, topology->rank, -1)))
       result =
           self->nccl.receive(one->to, one->to_bytes, NCCL_BYTES, peer, self->handle, self->stream);
   }

@@ -79,8 +79,8 @@ class BoundParam:
         self.dtype = torch.float32 if gradient_dtype(param) is torch.float32 else param.dtype
         self.holds_master = self.dtype is not param.dtype
         self.is_negated = False  # for `maximize`
-        # The library gets the dimensions in memory order, so channels-last needs no copy. A matrix's
-        # rows and columns must not trade places, because its learning rate depends on them.
+        # The library gets the dimensions in memory order, so channels-last needs no copy. A
+        # matrix's rows and columns must not trade places, since its learning rate depends on them.
         order = torch.contiguous_format if group.algorithm.takes_matrices else torch.preserve_format
         self.strides = torch.empty_like(param, device="meta", memory_format=order).stride()
         lengths = [n for _, n in sorted(zip(self.strides, param.shape), key=lambda pair: -pair[0])]

@@ -40,6 +40,8 @@ __all__ = [
 
 _MOMENTS = {"exp_avg": "m", "exp_avg_sq": "v"}
 _MOMENTUM = {"momentum_buffer": "m"}
+# A group for AdamW does not take these from the defaults of Muon.
+_MUON_OPTIONS = "momentum nesterov ns_coefficients ns_steps adjust_lr_fn ns_dtype"
 # These give the library's numbers for Muon's adjust_lr_fn and ns_dtype.
 _ADJUSTMENTS = {None: 0, "original": 0, "match_rms_adamw": 1, "spectral_unclamped": 2}
 _NS_BITS = {None: 0, torch.bfloat16: 16, torch.float32: 32}
@@ -122,10 +124,16 @@ class AdamW(FusedOptimizer):
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(params, _defaults(locals()), **options)
+        # As in PyTorch, this key tells an Adam that loads the state that the decay is decoupled.
+        super().__init__(params, _defaults(locals()) | {"decoupled_weight_decay": True}, **options)
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
         return _with_moments(group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True
 
 
 class Lamb(FusedOptimizer):
@@ -217,11 +225,15 @@ class Muon(FusedOptimizer):
         super().__init__(params, _defaults(locals()) | {"use_muon": True}, **options)
 
     def _add_named_group(self, group: dict[str, Any]) -> None:
-        if isinstance(group, dict) and not group.get("use_muon", True):
+        is_adamw = isinstance(group, dict) and not group.get("use_muon", True)
+        if is_adamw:
             group.setdefault("betas", (0.9, 0.999))
             group.setdefault("eps", 1e-8)
+        unwanted = [key for key in _MUON_OPTIONS.split() if is_adamw and key not in group]
         super()._add_named_group(group)
-        for param in group["params"] if group["use_muon"] else []:
+        for key in unwanted:
+            del group[key]
+        for param in [] if is_adamw else group["params"]:
             if param.ndim != 2:
                 name = self._gradients.name_of(param)
                 self.param_groups.pop()
@@ -234,12 +246,16 @@ class Muon(FusedOptimizer):
         return self._algorithm if group["use_muon"] else AdamW._algorithm
 
     def _hyperparameters(self, group: dict[str, Any]) -> dict[str, Any]:
-        if bool(group["use_muon"]) == ("betas" in group):
-            raise ValueError(
-                'a group with betas is for AdamW, and needs "use_muon": False from the start'
-            )
+        if not group["use_muon"] and "betas" not in group:
+            raise ValueError("a group's use_muon cannot change once the group has been added")
         if not group["use_muon"]:
-            return _with_moments(group)
+            # OneCycleLR and CyclicLR write "momentum" into every group, in place of beta1.
+            return _with_moments(group) | {"beta1": group.get("momentum", group["betas"][0])}
+        if "betas" in group:
+            raise ValueError(
+                'a group with betas is for AdamW, so it must be added with "use_muon": False; '
+                "Muon has momentum instead"
+            )
         if len(group["ns_coefficients"]) != 3:
             raise ValueError(
                 f"ns_coefficients is {group['ns_coefficients']}, but must have 3 values"

@@ -12,13 +12,13 @@ static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op o
   const plan *planned = &optimizer->layout.plan;
   shard_range held = optimizer->layout.holders.held;
   for (size_t i = 0; holds_all_state(optimizer) && i < planned->section_count; i++)
-    if (is_chosen(section_at(optimizer, i)->algorithm, algorithm))
+    if (algorithm_matches(section_at(optimizer, i)->algorithm, algorithm))
       TRY(launch_locally(optimizer, op, planned->sections[i].first_block,
                          planned->sections[i].end_block, section_at(optimizer, i)->dtype, stream));
   for (size_t i = 0; !holds_all_state(optimizer) && i < planned->bucket_count; i++) {
     const size_t *cuts = planned->buckets[i].block_cuts;
     const section *part = section_at(optimizer, planned->buckets[i].section);
-    if (is_chosen(part->algorithm, algorithm))
+    if (algorithm_matches(part->algorithm, algorithm))
       TRY(launch_locally(optimizer, op, cuts[held.first], cuts[held.end], part->dtype, stream));
   }
   return HALAY_OK;

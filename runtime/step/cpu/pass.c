@@ -58,7 +58,7 @@ static bool find_next_slice(pass_state *self) {
     size_t bucket = self->next_bucket++;
     bucket_progress *progress = &work->progress[bucket];
     const section *part = section_at(optimizer, optimizer->layout.plan.buckets[bucket].section);
-    if (!is_chosen(part->algorithm, self->pass.algorithm)) continue;
+    if (!algorithm_matches(part->algorithm, self->pass.algorithm)) continue;
     if (self->pass.is_early ? !progress->is_due
                             : !is_bucket_active(work, &optimizer->layout.plan, bucket))
       continue;

@@ -84,7 +84,7 @@ static halay_status launch_on_held(const halay_optimizer *optimizer, kernel_op o
                                    const algorithm_descriptor *algorithm, stream_handle stream) {
   const gpu_workspace *work = optimizer->work.gpu;
   for (const held_run *run = work->held_runs; run < work->held_runs + work->held_run_count; run++)
-    if (is_chosen(run->algorithm, algorithm))
+    if (algorithm_matches(run->algorithm, algorithm))
       TRY(launch_locally(optimizer, op, run->first, run->end, run->type, stream));
   return HALAY_OK;
 }

@@ -3,8 +3,11 @@
 #include "runtime/sharding/state.h"
 #include "runtime/step/matrices/workspace.h"
 
-/* In one exchange, each rank's nth matrix moves as far as it lies in the nth of its buckets. A rank
- * holds one run of such a part, so nothing needs packing. */
+typedef enum exchange_direction { GATHER, SCATTER } exchange_direction;
+
+/* One exchange serves the nth matrix of every rank. A matrix may lie in several buckets, and the
+ * exchange moves only the part in the nth of them. What a rank holds of that part is contiguous, so
+ * nothing needs packing. */
 typedef struct matrix_exchange {
   halay_optimizer *optimizer;
   const algorithm_descriptor *algorithm;
@@ -27,7 +30,7 @@ static state_piece piece_of(const matrix_exchange *self, int rank, int holder) {
 }
 
 /* What this rank would send to `peer` and receive from it, to gather both their matrices. */
-static sendrecv gathering_with(const matrix_exchange *self, int peer) {
+static sendrecv gather_sendrecv(const matrix_exchange *self, int peer) {
   const halay_optimizer *optimizer = self->optimizer;
   int me = optimizer->context->topology->rank;
   sendrecv result = {0};
@@ -47,14 +50,16 @@ static sendrecv gathering_with(const matrix_exchange *self, int peer) {
 }
 
 /* A gather takes the pieces from one copy of the state, but the result goes to every copy. */
-static halay_status exchange_pieces(const matrix_exchange *self, bool is_gather) {
+static halay_status exchange_pieces(const matrix_exchange *self, exchange_direction direction) {
   halay_optimizer *optimizer = self->optimizer;
   const comm_topology *topology = optimizer->context->topology;
   sendrecv *sendrecvs = optimizer->work.sendrecvs;
   for (int peer = 0; peer < topology->size; peer++) {
-    sendrecv one = gathering_with(self, peer);
-    if (!is_gather) one = (sendrecv){one.to, one.to_bytes, (void *)one.from, one.from_bytes};
-    bool is_used = !is_gather || holds_same_copy(optimizer->layout.holders, topology, peer);
+    sendrecv one = gather_sendrecv(self, peer);
+    if (direction == SCATTER)
+      one = (sendrecv){one.to, one.to_bytes, (void *)one.from, one.from_bytes};
+    bool is_used =
+        direction == SCATTER || holds_same_copy(optimizer->layout.holders, topology, peer);
     sendrecvs[peer] = is_used ? one : (sendrecv){0};
   }
   matrix_backend *device = optimizer->work.matrices->backend;
@@ -65,7 +70,7 @@ static halay_status exchange_pieces(const matrix_exchange *self, bool is_gather)
   return topology->size > 1 ? optimizer->executor->exchange(optimizer, sendrecvs) : HALAY_OK;
 }
 
-static bool moves_anything(const matrix_exchange *self) {
+static bool has_part_to_move(const matrix_exchange *self) {
   for (int rank = 0; rank < self->optimizer->context->topology->size; rank++) {
     const halay_param *param = matrix_of(self, rank);
     if (param && self->nth_bucket < state_bucket_count(param)) return true;
@@ -73,10 +78,10 @@ static bool moves_anything(const matrix_exchange *self) {
   return false;
 }
 
-static halay_status exchange_all(matrix_exchange self, bool is_gather) {
+static halay_status exchange_all(matrix_exchange self, exchange_direction direction) {
   for (; self.nth_matrix < self.optimizer->work.matrices->most_on_a_rank; self.nth_matrix++)
-    for (self.nth_bucket = 0; moves_anything(&self); self.nth_bucket++)
-      TRY(exchange_pieces(&self, is_gather));
+    for (self.nth_bucket = 0; has_part_to_move(&self); self.nth_bucket++)
+      TRY(exchange_pieces(&self, direction));
   return HALAY_OK;
 }
 
@@ -85,23 +90,18 @@ static halay_status orthogonalize_own(matrix_exchange self) {
   size_t count = 0;
   for (; self.nth_matrix < work->most_on_a_rank; self.nth_matrix++) {
     const halay_param *param = matrix_of(&self, self.optimizer->context->topology->rank);
-    if (!param) continue;
-    int rows = (int)param->shape[0];
-    int columns = (int)param->shape[1];
-    work->jobs[count++] =
-        (matrix_job){work->values[self.nth_matrix], rows, columns,
-                     self.algorithm->matrix_settings(&param->group->values, rows, columns)};
+    if (param) work->jobs[count++] = matrix_job_for(param, work->values[self.nth_matrix]);
   }
   return work->backend->orthogonalize(work->backend, work->jobs, count, work->scratch,
                                       self.optimizer->stream);
 }
 
-/* cuBLAS may wait for the GPU as it loads a kernel. That cannot deadlock, because each rank queues
- * all of its gathers before its first product. */
+/* cuBLAS may wait for the GPU to load a kernel that the commit did not need. That cannot deadlock,
+ * because each rank queues all of its gathers before its first product. */
 halay_status matrix_phase_run(halay_optimizer *optimizer, const algorithm_descriptor *algorithm) {
   if (!optimizer->work.matrices) return HALAY_OK;
-  matrix_exchange first = {optimizer, algorithm, 0, 0};
-  TRY(exchange_all(first, true));
-  TRY(orthogonalize_own(first));
-  return exchange_all(first, false);
+  matrix_exchange start = {optimizer, algorithm, 0, 0};
+  TRY(exchange_all(start, GATHER));
+  TRY(orthogonalize_own(start));
+  return exchange_all(start, SCATTER);
 }

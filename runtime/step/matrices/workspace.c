@@ -46,6 +46,27 @@ static size_t lay_out(matrix_workspace *self, const halay_optimizer *optimizer) 
   return bytes;
 }
 
+matrix_job matrix_job_for(const halay_param *param, void *values) {
+  int rows = (int)param->shape[0];
+  int columns = (int)param->shape[1];
+  return (matrix_job){values, rows, columns,
+                      algorithm_of(param)->matrix_settings(&param->group->values, rows, columns)};
+}
+
+/* cuBLAS loads a kernel at its first use, when a framework may hold all of the GPU's memory. So
+ * this rank's matrices, which are still zero, each get one iteration now. */
+static halay_status preload_products(matrix_workspace *self, const halay_optimizer *optimizer) {
+  const size_t *cuts = self->cuts + optimizer->context->topology->rank;
+  size_t count = cuts[1] - cuts[0];
+  for (size_t i = 0; i < count; i++) {
+    self->jobs[i] =
+        matrix_job_for(trained_at(optimizer, self->matrices[cuts[0] + i].tensor), self->values[i]);
+    self->jobs[i].settings.steps = 1;
+  }
+  return self->backend->orthogonalize(self->backend, self->jobs, count, self->scratch,
+                                      optimizer->stream);
+}
+
 halay_status matrix_workspace_create(const halay_optimizer *optimizer, matrix_workspace **result) {
   bool adds_matrices = false;
   for (size_t i = optimizer->model.committed; i < optimizer->model.params.count; i++) {
@@ -67,7 +88,7 @@ halay_status matrix_workspace_create(const halay_optimizer *optimizer, matrix_wo
   self->bytes = lay_out(self, optimizer);
   TRY(self->device->allocate(self->device, self->bytes, "orthogonalizing", &self->memory));
   lay_out(self, optimizer);
-  return HALAY_OK;
+  return optimizer->executor->only_queues ? preload_products(self, optimizer) : HALAY_OK;
 }
 
 void matrix_workspace_end_commit(halay_optimizer *optimizer, matrix_workspace *made,

@@ -19,6 +19,8 @@ typedef struct matrix_workspace {
   matrix_job *jobs; /* room for a step's list */
 } matrix_workspace;
 
+matrix_job matrix_job_for(const halay_param *param, void *values);
+
 /* Local. Plans all the matrices afresh if the commit adds any, and otherwise gives NULL. The caller
  * frees the result, after a failure too. */
 halay_status matrix_workspace_create(const halay_optimizer *optimizer, matrix_workspace **result);

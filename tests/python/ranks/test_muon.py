@@ -22,6 +22,7 @@ from common import (
     train,
 )
 from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
 
 import halay.torch as hvd
 from halay.torch._trainers import convert_optimizer
@@ -82,6 +83,23 @@ def test_muon_and_adamw_share_one_clip(options):
     model, ref_model = network(), network()
     train(model, both(model, max_grad_norm=0.05, **EXACT, **options), local_loss)
     train_reference(ref_model, max_norm=0.05, **options)
+    same_weights(model, ref_model)
+
+
+@pytest.mark.usefixtures("float32_pytorch")
+def test_one_scheduler_cycles_muons_momentum_and_adamws_beta1():
+    def train_in_one_cycle(model, optimizers, loss):
+        schedulers = [OneCycleLR(one, 0.01, total_steps=10) for one in optimizers]
+        for step in range(4):
+            model.zero_grad()
+            loss(model, step).backward()
+            for one in *optimizers, *schedulers:
+                one.step()
+
+    model, ref_model = network(), network()
+    train_in_one_cycle(model, [both(model, weight_decay=0.01, **EXACT)], local_loss)
+    muon = torch.optim.Muon(matrices(ref_model), weight_decay=0.01)
+    train_in_one_cycle(ref_model, [muon, torch.optim.AdamW(others(ref_model))], global_loss)
     same_weights(model, ref_model)
 
 
@@ -210,6 +228,19 @@ def test_groups_that_come_later_get_their_own_algorithm():
 def test_bad_options_are_named(group, message):
     with pytest.raises(ValueError, match=message):
         hvd.optim.Muon([{"params": linear().parameters(), **group}])
+
+
+def test_a_group_cannot_change_its_algorithm():
+    optimizer = both(network())
+    optimizer.param_groups[1]["use_muon"] = False
+    with pytest.raises(ValueError, match="use_muon cannot change"):
+        optimizer.step()
+
+
+def test_adam_refuses_the_decoupled_decay_of_halays_own_adamw():
+    state = hvd.optim.AdamW(linear().parameters()).state_dict()
+    with pytest.raises(ValueError, match="load an AdamW's state into AdamW"):
+        hvd.optim.Adam(linear().parameters()).load_state_dict(state)
 
 
 def test_a_trainer_fuses_pytorchs_muon():
