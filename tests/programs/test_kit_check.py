@@ -88,7 +88,7 @@ def test_the_main_job_trains_but_emulation_is_never_a_gpus_pass(kit):
 def test_the_kernels_and_the_reference_cases_pass(kit):
     status, summary = kit.check("--part", "kernels", "--part", "reference")
     assert status == 77, summary
-    assert len(titles("ok", summary)) == 21
+    assert len(titles("ok", summary)) == 23
     assert "cases match the CPU bit for bit" in summary
     assert summary.count("compute-sanitizer does not support this device") == 2
 
@@ -105,6 +105,7 @@ def test_the_table_has_what_was_timed_and_a_missed_target_is_no_failure(kit):
     times = "bert-base/fp32/pytorch_adamw=0.0001\nbert-base/bf16/pytorch_lamb=1000000"
     kit.write("bench/pytorch_gpu_step.py", f"print({times!r})")
     times = "bert-base/fp32/bare=1\nbert-base/fp32/halay=3\nbert-base/fp32/ddp=7"
+    times += "\nbert-base/fp32/halay-muon=4\nbert-base/fp32/ddp-muon=6"
     kit.write("bench/iteration.py", f"print({times!r})")
     status, summary = kit.check("--part", "speed", gpus=2)
     assert status == 77, summary
@@ -115,6 +116,7 @@ def test_the_table_has_what_was_timed_and_a_missed_target_is_no_failure(kit):
         r"bert-base +bf16 +lamb .*\d% .*; 3x foreach LAMB: met\n",
         r"bert-base +fp32 +lamb .*\d% +- +- +90% of the copy: \w+\n",
         r"bert-base +fp32 +1.000 +2.000 +6.000\n",
+        r"Halay 4.000 ms, DDP 6.000 ms: 1.50x\s+1.8x: missed\n",
     ):
         assert re.search(pattern, summary), summary
 

@@ -217,7 +217,7 @@ def test_a_failure_is_printed_once_or_with_its_rank(build, data):
         (["--batch", "204"], "more than the 203 training samples"),
         (["--lr", "nan"], "--lr is 'nan'"),
         (["--lr"], "--lr needs a value"),
-        (["--optimizer", "lion"], "must be adam|adamw|lamb|sgd"),
+        (["--optimizer", "lion"], "must be adam|adamw|lamb|muon|sgd"),
         (["--warmup-epochs", "4"], "more than the 3 epochs"),
         (["--bogus"], "--bogus"),
         (["--epoch=1"], "no --epoch; the nearest is --epochs"),
