@@ -107,7 +107,8 @@ class Speed:
             if "has no attribute 'Muon'" in check.output:
                 raise SkippedError("torch.optim.Muon needs PyTorch 2.9") from None
             raise
-        halay, ddp = map(float, re.findall(r"-muon=([\d.]+)", output))
+        found = dict(re.findall(r"/(\w+)-muon=([\d.]+)", output))
+        halay, ddp = float(found["halay"]), float(found["ddp"])
         check.notes.append(f"Halay {halay:.3f} ms, DDP {ddp:.3f} ms: {ddp / halay:.2f}x")
         if self.node.on_gpu and self.loop_ranks.ranks > 1:
             check.notes.append(target_result(f"{MUON_TARGET}x", ddp >= MUON_TARGET * halay))
