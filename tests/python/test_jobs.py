@@ -71,7 +71,7 @@ def test_the_fine_tuning_example_reads_only_utf_8(tmp_path, monkeypatch, encodin
 
 
 def test_the_docs_programs_run(launch):
-    names = "README.md", "docs/python.md", "docs/muon.md", "docs/trainers.md"
+    names = "README.md", "docs/muon.md", "docs/python.md", "docs/trainers.md"
     pages = "".join((ROOT / name).read_text() for name in names)
     programs = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
     setting = "import torch; model = torch.nn.Linear(2, 1); batches = torch.ones(3, 1, 2)\n"
