@@ -18,11 +18,11 @@ typedef struct newton_schulz_settings {
 } newton_schulz_settings;
 
 /* A matrix to replace with its orthogonalization. */
-typedef struct matrix_job {
+typedef struct whole_matrix {
   float *values;
   int rows, columns;
   newton_schulz_settings settings;
-} matrix_job;
+} whole_matrix;
 
 /* to = alpha * left * right + beta * addend, where `to` is `rows` by `columns`, and each of its
  * elements is a sum of `depth` terms. If `left` and `right` are one matrix, `to` is symmetric. */
@@ -48,11 +48,11 @@ typedef struct matrix_backend matrix_backend;
 
 /* A GPU queues all of this work on the stream. The CPU does it before returning. */
 struct matrix_backend {
-  size_t workers; /* how many jobs can run at once */
+  size_t threads; /* how many matrices can be orthogonalized at once */
   bool has_bfloat16, is_bfloat16_faster;
 
-  /* Worker w takes job w and then only later jobs, so scratch[w] need fit only those. */
-  halay_status (*orthogonalize)(matrix_backend *self, const matrix_job *jobs, size_t count,
+  /* Thread t takes matrix t and then only later ones, so scratch[t] need fit only those. */
+  halay_status (*orthogonalize)(matrix_backend *self, const whole_matrix *matrices, size_t count,
                                 void *const *scratch, stream_handle stream);
   halay_status (*convert)(matrix_backend *self, const reduce_spec *spec, segment values,
                           stream_handle stream);

@@ -28,28 +28,28 @@ typedef struct iteration {
   void *x, *next_x, *gram, *polynomial;
 } iteration;
 
-static iteration lay_out(const matrix_backend *device, const matrix_job *job, void *memory) {
+static iteration lay_out(const matrix_backend *device, const whole_matrix *matrix, void *memory) {
   char *scratch = memory;
-  size_t square = square_bytes((size_t)job->rows, (size_t)job->columns);
-  iteration self = {HALAY_F32, job->values, scratch + 2 * square, scratch, scratch + square};
-  int bits = job->settings.bits;
+  size_t square = square_bytes((size_t)matrix->rows, (size_t)matrix->columns);
+  iteration self = {HALAY_F32, matrix->values, scratch + 2 * square, scratch, scratch + square};
+  int bits = matrix->settings.bits;
   if (bits == 0 ? device->is_bfloat16_faster : bits == 16 && device->has_bfloat16) {
     self.type = HALAY_BF16;
-    self.x = (char *)self.next_x + narrow_bytes((size_t)job->rows, (size_t)job->columns);
+    self.x = (char *)self.next_x + narrow_bytes((size_t)matrix->rows, (size_t)matrix->columns);
   }
   return self;
 }
 
 /* A = X X', P = b A + c A A, and the next X = a X + P X. A tall X takes the transposed formulas,
  * so that A is the smaller of its two Gram matrices. */
-static halay_status iterate(matrix_backend *device, const matrix_job *job, const iteration *self,
-                            stream_handle stream) {
-  bool is_tall = job->rows > job->columns;
-  int side = is_tall ? job->columns : job->rows;
-  const newton_schulz_settings *given = &job->settings;
+static halay_status iterate(matrix_backend *device, const whole_matrix *matrix,
+                            const iteration *self, stream_handle stream) {
+  bool is_tall = matrix->rows > matrix->columns;
+  int side = is_tall ? matrix->columns : matrix->rows;
+  const newton_schulz_settings *given = &matrix->settings;
   matrix_product products[] = {{.rows = side,
                                 .columns = side,
-                                .depth = is_tall ? job->rows : job->columns,
+                                .depth = is_tall ? matrix->rows : matrix->columns,
                                 .left = self->x,
                                 .right = self->x,
                                 .transposes_left = is_tall,
@@ -66,8 +66,8 @@ static halay_status iterate(matrix_backend *device, const matrix_job *job, const
                                 .beta = given->b,
                                 .addend = self->gram,
                                 .to = self->polynomial},
-                               {.rows = job->rows,
-                                .columns = job->columns,
+                               {.rows = matrix->rows,
+                                .columns = matrix->columns,
                                 .depth = side,
                                 .left = is_tall ? self->x : self->polynomial,
                                 .right = is_tall ? self->polynomial : self->x,
@@ -77,24 +77,24 @@ static halay_status iterate(matrix_backend *device, const matrix_job *job, const
                                 .to = self->next_x}};
   for (size_t i = 0; i < LENGTH(products); i++) {
     products[i].type = self->type;
-    products[i].wide_scratch = job->values;
+    products[i].wide_scratch = matrix->values;
     TRY(device->multiply(device, &products[i], stream));
   }
   return HALAY_OK;
 }
 
-halay_status newton_schulz_run(matrix_backend *device, const matrix_job *job, void *scratch,
+halay_status newton_schulz_run(matrix_backend *device, const whole_matrix *matrix, void *scratch,
                                stream_handle stream) {
-  size_t length = (size_t)job->rows * (size_t)job->columns;
-  iteration self = lay_out(device, job, scratch);
-  TRY(device->normalize(device, (segment){job->values, self.x, length}, self.type,
-                        job->settings.eps, stream));
-  for (int step = 0; step < job->settings.steps; step++) {
-    TRY(iterate(device, job, &self, stream));
+  size_t length = (size_t)matrix->rows * (size_t)matrix->columns;
+  iteration self = lay_out(device, matrix, scratch);
+  TRY(device->normalize(device, (segment){matrix->values, self.x, length}, self.type,
+                        matrix->settings.eps, stream));
+  for (int step = 0; step < matrix->settings.steps; step++) {
+    TRY(iterate(device, matrix, &self, stream));
     void *earlier = self.x;
     self.x = self.next_x;
     self.next_x = earlier;
   }
-  reduce_spec scaling = conversion(self.type, HALAY_F32, job->settings.scale);
-  return device->convert(device, &scaling, (segment){self.x, job->values, length}, stream);
+  reduce_spec scaling = conversion(self.type, HALAY_F32, matrix->settings.scale);
+  return device->convert(device, &scaling, (segment){self.x, matrix->values, length}, stream);
 }

@@ -9,5 +9,5 @@ double newton_schulz_cost(size_t rows, size_t columns);
 enum { MAX_SCRATCH_RATIO = 3 };
 size_t newton_schulz_scratch_bytes(size_t rows, size_t columns);
 
-halay_status newton_schulz_run(matrix_backend *device, const matrix_job *job, void *scratch,
+halay_status newton_schulz_run(matrix_backend *device, const whole_matrix *matrix, void *scratch,
                                stream_handle stream);

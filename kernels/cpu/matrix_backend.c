@@ -18,7 +18,7 @@
 #endif
 
 /* OpenBLAS has buffers for only so many callers at once. */
-enum { MAX_WORKERS = 48 };
+enum { MAX_BLAS_CALLERS = 48 };
 
 typedef struct cpu_matrix_backend {
   matrix_backend base;
@@ -97,33 +97,33 @@ static halay_status multiply(matrix_backend *self, const matrix_product *p, stre
   return HALAY_OK;
 }
 
-typedef struct job_queue {
+typedef struct matrix_queue {
   matrix_backend *device;
-  const matrix_job *jobs;
+  const whole_matrix *matrices;
   size_t count;
   void *const *scratch;
   atomic_size_t next;
-} job_queue;
+} matrix_queue;
 
-/* Nothing that this back end does for a job can fail. */
-static void run_worker(void *argument, size_t worker) {
-  job_queue *queue = argument;
+/* Nothing that this back end does for a matrix can fail. */
+static void run_thread(void *argument, size_t thread) {
+  matrix_queue *queue = argument;
   fenv_t saved_mode = float_mode_reset();
-  for (size_t job = worker; job < queue->count; job = atomic_fetch_add(&queue->next, 1))
-    (void)newton_schulz_run(queue->device, &queue->jobs[job], queue->scratch[worker], NULL);
+  for (size_t i = thread; i < queue->count; i = atomic_fetch_add(&queue->next, 1))
+    (void)newton_schulz_run(queue->device, &queue->matrices[i], queue->scratch[thread], NULL);
   float_mode_restore(&saved_mode);
 }
 
-static halay_status orthogonalize(matrix_backend *self, const matrix_job *jobs, size_t count,
+static halay_status orthogonalize(matrix_backend *self, const whole_matrix *matrices, size_t count,
                                   void *const *scratch, stream_handle stream) {
   (void)stream;
   cpu_matrix_backend *cpu = (cpu_matrix_backend *)self;
-  size_t workers = min_size(self->workers, count);
-  job_queue queue = {self, jobs, count, scratch, workers};
+  size_t threads = min_size(self->threads, count);
+  matrix_queue queue = {self, matrices, count, scratch, threads};
   /* The program may use the same OpenBLAS, so its number of threads is put back. */
   int earlier_threads = cpu->cblas.set_threads ? cpu->cblas.get_threads() : 1;
   if (earlier_threads != 1) cpu->cblas.set_threads(1);
-  thread_pool_run(cpu->pool, run_worker, &queue, workers);
+  thread_pool_run(cpu->pool, run_thread, &queue, threads);
   if (earlier_threads != 1) cpu->cblas.set_threads(earlier_threads);
   return HALAY_OK;
 }
@@ -133,7 +133,7 @@ static void destroy(matrix_backend *self) {
   free(self);
 }
 
-/* Without Intel's AMX, MKL's bfloat16 does not beat float32 with its symmetric products. */
+/* MKL's bfloat16 is taken as faster only with Intel's AMX. On an AMD EPYC it is slower. */
 static bool has_amx_bfloat16(void) {
 #if defined(__x86_64__)
   enum { AMX_BF16_BIT = 22 };
@@ -151,7 +151,7 @@ halay_status cpu_matrix_backend_create(int threads, matrix_backend **result) {
   cpu_matrix_backend *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the matrix back end");
   bool has_bfloat16 = cblas.bfloat16_gemm != NULL;
-  *made = (cpu_matrix_backend){.base = {.workers = min_size((size_t)threads, MAX_WORKERS),
+  *made = (cpu_matrix_backend){.base = {.threads = min_size((size_t)threads, MAX_BLAS_CALLERS),
                                         .has_bfloat16 = has_bfloat16,
                                         .is_bfloat16_faster = has_bfloat16 && has_amx_bfloat16(),
                                         .orthogonalize = orthogonalize,
@@ -160,7 +160,7 @@ halay_status cpu_matrix_backend_create(int threads, matrix_backend **result) {
                                         .normalize = normalize,
                                         .multiply = multiply},
                                .cblas = cblas};
-  halay_status status = thread_pool_create((int)made->base.workers, &made->pool);
+  halay_status status = thread_pool_create((int)made->base.threads, &made->pool);
   if (status == HALAY_OK)
     *result = &made->base;
   else

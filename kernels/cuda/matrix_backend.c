@@ -1,4 +1,4 @@
-/* One matrix after another, with the products that PyTorch's Muon asks of cuBLAS. */
+/* A GPU takes one matrix after another, with the same cuBLAS products as PyTorch's Muon. */
 #include "kernels/matrix_backend.h"
 
 #include "core/device/dtype.h"
@@ -63,7 +63,7 @@ static halay_status multiply(matrix_backend *base, const matrix_product *p, stre
                                  CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
 }
 
-static halay_status orthogonalize(matrix_backend *base, const matrix_job *jobs, size_t count,
+static halay_status orthogonalize(matrix_backend *base, const whole_matrix *matrices, size_t count,
                                   void *const *scratch, stream_handle stream) {
   const cuda_matrix_backend *self = (cuda_matrix_backend *)base;
   int previous = 0;
@@ -71,7 +71,7 @@ static halay_status orthogonalize(matrix_backend *base, const matrix_job *jobs, 
   halay_status status =
       check(self, "cublasSetStream", self->cublas.set_stream(self->handle, stream));
   for (size_t i = 0; i < count && status == HALAY_OK; i++)
-    status = newton_schulz_run(base, &jobs[i], scratch[0], stream);
+    status = newton_schulz_run(base, &matrices[i], scratch[0], stream);
   self->gpu->leave(self->gpu, previous);
   return status;
 }
@@ -107,7 +107,7 @@ halay_status cuda_matrix_backend_create(const gpu_device *gpu, backend *kernels,
   cuda_matrix_backend *made = malloc(sizeof *made);
   if (!made) return OUT_OF_MEMORY("the matrix back end");
   bool has_bfloat16 = gpu->compute_capability_major >= FIRST_WITH_BFLOAT16;
-  *made = (cuda_matrix_backend){.base = {.workers = 1,
+  *made = (cuda_matrix_backend){.base = {.threads = 1,
                                          .has_bfloat16 = has_bfloat16,
                                          .is_bfloat16_faster = has_bfloat16,
                                          .orthogonalize = orthogonalize,

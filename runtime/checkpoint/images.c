@@ -300,8 +300,7 @@ static bool has_only_allowed_values(const source *values) {
   size_t length = values->bytes / width;
   if (values->dtype != HALAY_F64 && cpu_all_finite(values->memory, values->dtype, length))
     return true;
-  reduce_spec widening = plain_copy(values->dtype);
-  widening.to = HALAY_F64;
+  reduce_spec widening = conversion(values->dtype, HALAY_F64, 1);
   double wide[256];
   for (size_t first = 0; first < length; first += LENGTH(wide)) {
     size_t count = min_size(LENGTH(wide), length - first);

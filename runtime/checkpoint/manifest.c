@@ -17,8 +17,7 @@ static halay_status check_count(const char *field, json_int_t count) {
                                               : FAIL(HALAY_ERROR_FILE, "%s is %lld", field, count);
 }
 
-/* ---- Algorithms. The manifest names group 0's, and a group or tensor names its own if it differs.
- */
+/* ---- Algorithms. The manifest names group 0's. A group or tensor with another names its own. */
 
 static const char *first_algorithm_name(const halay_optimizer *optimizer) {
   return group_at(optimizer, 0)->algorithm->checkpoint_name;

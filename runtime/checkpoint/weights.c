@@ -35,15 +35,13 @@ halay_status weights_begin(staged_weights *self) {
 /* Returns NULL if memory runs out. */
 static void *converted(const void *values, halay_dtype from, halay_dtype to, size_t length) {
   void *result = malloc(length * dtype_bytes(to) + 1);
-  reduce_spec how = plain_copy(from);
-  how.to = to;
+  reduce_spec how = conversion(from, to, 1);
   if (result) cpu_convert(&how, &(segment){values, result, length}, 1);
   return result;
 }
 
 static void widen(const void *values, halay_dtype dtype, size_t first, size_t length, double *to) {
-  reduce_spec how = plain_copy(dtype);
-  how.to = HALAY_F64;
+  reduce_spec how = conversion(dtype, HALAY_F64, 1);
   cpu_convert(&how, &(segment){(const char *)values + first * dtype_bytes(dtype), to, length}, 1);
 }
 

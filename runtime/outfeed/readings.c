@@ -19,8 +19,7 @@ static halay_status read_piece(const halay_param *param, int accumulators, size_
                                size_t length, float *room, float *values) {
   const halay_optimizer *optimizer = param->optimizer;
   size_t width = dtype_bytes(param->dtype);
-  reduce_spec widening = plain_copy(HALAY_F32);
-  widening.from = param->dtype;
+  reduce_spec widening = conversion(param->dtype, HALAY_F32, 1);
   if (has_grad(param))
     TRY(memory_read(optimizer, room, (char *)param->grad + first * width, length * width));
   cpu_convert(&widening, &(segment){has_grad(param) ? room : NULL, values, length}, 1);

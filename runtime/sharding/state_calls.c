@@ -26,8 +26,7 @@ static halay_status check_access(const char *call, const halay_param *param, con
 }
 
 static halay_status write_rounded(const halay_param *param, const float *master, void *room) {
-  reduce_spec rounding = plain_copy(HALAY_F32);
-  rounding.to = param->dtype;
+  reduce_spec rounding = conversion(HALAY_F32, param->dtype, 1);
   cpu_convert(&rounding, &(segment){master, room, param->length}, 1);
   TRY(memory_await_weights(param->optimizer));
   return memory_write(param->optimizer, param->data, room, param_bytes(param));

@@ -295,11 +295,11 @@ TEST(algorithms_in_one_optimizer_update_as_each_would_alone) {
 static matrix_backend real_backend;
 static double own_cost;
 
-static halay_status count_cost(matrix_backend *self, const matrix_job *jobs, size_t count,
+static halay_status count_cost(matrix_backend *self, const whole_matrix *matrices, size_t count,
                                void *const *scratch, stream_handle stream) {
   for (size_t i = 0; i < count; i++)
-    own_cost += newton_schulz_cost((size_t)jobs[i].rows, (size_t)jobs[i].columns);
-  return real_backend.orthogonalize(self, jobs, count, scratch, stream);
+    own_cost += newton_schulz_cost((size_t)matrices[i].rows, (size_t)matrices[i].columns);
+  return real_backend.orthogonalize(self, matrices, count, scratch, stream);
 }
 
 TEST(each_matrix_is_orthogonalized_once_even_if_every_rank_has_its_state) {

@@ -66,8 +66,8 @@ class FusedStep:
         self.last_clip: PendingClip | None = None
         self._unbound: list[Tensor] = []
         self._groups: list[tuple[dict[str, Any], BoundGroup]] = []
-        # A halay_group cannot change its preset, so the key is an index and a preset.
         self._preset = preset
+        # A halay_group cannot change its preset, so the key is an index and a preset.
         self._group_handles = {(0, preset): int(c.halay_optimizer_group(self.bound.handle, 0))}
         self._assignment: object = None
         self._hyperparameters: dict[int, object] = {}  # by the group's handle

@@ -90,9 +90,9 @@ static halay_status orthogonalize_own(matrix_exchange self) {
   size_t count = 0;
   for (; self.nth_matrix < work->most_on_a_rank; self.nth_matrix++) {
     const halay_param *param = matrix_of(&self, self.optimizer->context->topology->rank);
-    if (param) work->jobs[count++] = matrix_job_for(param, work->values[self.nth_matrix]);
+    if (param) work->active[count++] = whole_matrix_for(param, work->values[self.nth_matrix]);
   }
-  return work->backend->orthogonalize(work->backend, work->jobs, count, work->scratch,
+  return work->backend->orthogonalize(work->backend, work->active, count, work->scratch,
                                       self.optimizer->stream);
 }
 

@@ -39,18 +39,18 @@ static size_t lay_out(matrix_workspace *self, const halay_optimizer *optimizer) 
     bytes += round_up(param->length * sizeof(float), MATRIX_ALIGNMENT_BYTES);
     scratch_bytes = max_size(scratch_bytes, newton_schulz_scratch_bytes((size_t)param->shape[0],
                                                                         (size_t)param->shape[1]));
-    if (i >= self->backend->workers) continue;
+    if (i >= self->backend->threads) continue;
     if (memory) self->scratch[i] = memory + bytes;
     bytes += scratch_bytes;
   }
   return bytes;
 }
 
-matrix_job matrix_job_for(const halay_param *param, void *values) {
+whole_matrix whole_matrix_for(const halay_param *param, void *values) {
   int rows = (int)param->shape[0];
   int columns = (int)param->shape[1];
-  return (matrix_job){values, rows, columns,
-                      algorithm_of(param)->matrix_settings(&param->group->values, rows, columns)};
+  return (whole_matrix){values, rows, columns,
+                        algorithm_of(param)->matrix_settings(&param->group->values, rows, columns)};
 }
 
 /* cuBLAS loads a kernel at its first use, when a framework may hold all of the GPU's memory. So
@@ -59,11 +59,11 @@ static halay_status preload_products(matrix_workspace *self, const halay_optimiz
   const size_t *cuts = self->cuts + optimizer->context->topology->rank;
   size_t count = cuts[1] - cuts[0];
   for (size_t i = 0; i < count; i++) {
-    self->jobs[i] =
-        matrix_job_for(trained_at(optimizer, self->matrices[cuts[0] + i].tensor), self->values[i]);
-    self->jobs[i].settings.steps = 1;
+    self->active[i] = whole_matrix_for(trained_at(optimizer, self->matrices[cuts[0] + i].tensor),
+                                       self->values[i]);
+    self->active[i].settings.steps = 1;
   }
-  return self->backend->orthogonalize(self->backend, self->jobs, count, self->scratch,
+  return self->backend->orthogonalize(self->backend, self->active, count, self->scratch,
                                       optimizer->stream);
 }
 
@@ -82,9 +82,9 @@ halay_status matrix_workspace_create(const halay_optimizer *optimizer, matrix_wo
   TRY(prefix_error("orthogonalizing needs matrix products",
                    optimizer->executor->create_matrix_backend(optimizer->context, &self->backend)));
   self->values = calloc(self->most_on_a_rank + 1, sizeof *self->values);
-  self->scratch = calloc(self->backend->workers, sizeof *self->scratch);
-  self->jobs = calloc(self->most_on_a_rank + 1, sizeof *self->jobs);
-  if (!self->values || !self->scratch || !self->jobs) return OUT_OF_MEMORY("the plan");
+  self->scratch = calloc(self->backend->threads, sizeof *self->scratch);
+  self->active = calloc(self->most_on_a_rank + 1, sizeof *self->active);
+  if (!self->values || !self->scratch || !self->active) return OUT_OF_MEMORY("the plan");
   self->bytes = lay_out(self, optimizer);
   TRY(self->device->allocate(self->device, self->bytes, "orthogonalizing", &self->memory));
   lay_out(self, optimizer);
@@ -106,6 +106,6 @@ void matrix_workspace_free(matrix_workspace *self) {
   free(self->cuts);
   free(self->values);
   free(self->scratch);
-  free(self->jobs);
+  free(self->active);
   free(self);
 }

@@ -14,17 +14,17 @@ typedef struct matrix_workspace {
   const allocator *device;
   void *memory; /* has the values and the scratch */
   size_t bytes;
-  void **values;    /* each matrix's whole direction, in float32 */
-  void **scratch;   /* each worker's */
-  matrix_job *jobs; /* room for a step's list */
+  void **values;        /* each matrix's whole direction, in float32 */
+  void **scratch;       /* each thread's */
+  whole_matrix *active; /* room for the list of those that a step updates */
 } matrix_workspace;
 
-matrix_job matrix_job_for(const halay_param *param, void *values);
+whole_matrix whole_matrix_for(const halay_param *param, void *values);
 
-/* Local. Plans all the matrices afresh if the commit adds any, and otherwise gives NULL. The caller
- * frees the result, after a failure too. */
+/* Local. Plans all the matrices afresh if the commit adds any, and otherwise gives NULL. The result
+ * must go to matrix_workspace_end_commit, after a failure too. */
 halay_status matrix_workspace_create(const halay_optimizer *optimizer, matrix_workspace **result);
-/* Takes that result. It replaces the optimizer's earlier one if the commit has succeeded. */
+/* `made` replaces the optimizer's workspace if the commit has succeeded, and is freed if not. */
 void matrix_workspace_end_commit(halay_optimizer *optimizer, matrix_workspace *made,
                                  bool succeeded);
 void matrix_workspace_free(matrix_workspace *self);
