@@ -4,7 +4,7 @@
 
 #include <stddef.h>
 
-#define HALAY_VERSION "0.1.0"
+#define HALAY_VERSION "0.2.0"
 
 #ifdef __cplusplus
 #define HALAY_API extern "C" __attribute__((visibility("default")))
