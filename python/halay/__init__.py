@@ -1,4 +1,4 @@
-"""Halay from Python. Import halay.torch, halay.keras or halay.numpy as hvd."""
+"""Halay from Python. Import one front end as hvd: torch, keras, tensorflow, jax or numpy."""
 
 from importlib.metadata import version
 

@@ -22,7 +22,7 @@ Array = NDArray[Any]
 _DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
 
 
-class _NumpyAdapter(Adapter[Array]):
+class NumpyAdapter(Adapter[Array]):
     def contiguous(self, tensor: Array, context: world.Context, in_place: bool) -> Array:
         if in_place and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
             raise ValueError("an operation in place needs a writeable array")
@@ -57,7 +57,7 @@ def init(comm: Any = None, process_sets: Iterable[ProcessSet] | str | None = Non
     init_world(comm, process_sets, "cpu", find_rendezvous)
 
 
-collectives = Collectives(_NumpyAdapter())
+collectives = Collectives(NumpyAdapter())
 allreduce = collectives.allreduce
 allreduce_ = collectives.allreduce_
 allreduce_async = collectives.allreduce_async

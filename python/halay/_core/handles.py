@@ -35,12 +35,16 @@ def _c_string(name: str) -> tuple[object, int]:
     return text, text.buffer_info()[0]
 
 
+def next_generated_name(process_set: ProcessSet) -> str:
+    return f"unnamed {next(process_set.unnamed_ops) % NAME_PERIOD}"
+
+
 def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:
     """Returns an object that owns the name as a C string, and the string's address."""
     # members() raises the error for a process set that has not been added.
     if process_set.process_set_id is None:
         process_set.members()
-    return _c_string(name or f"unnamed {next(process_set.unnamed_ops) % NAME_PERIOD}")
+    return _c_string(name or next_generated_name(process_set))
 
 
 def submit(

@@ -205,7 +205,7 @@ class Operations(Generic[T]):
             target, callback = 0, output.callback_address
         elif not in_place:
             is_shard = kind == REDUCESCATTER and shape
-            output = adapter.empty(buffer, _shard_shape(shape, process_set) if is_shard else shape)
+            output = adapter.empty(buffer, shard_shape(shape, process_set) if is_shard else shape)
             target, output_bytes = adapter.describe(output)[0], output.nbytes
         c_shape = _c_int64_array(shape)
         c_splits = _c_int64_array(splits) if splits else (None, 0)
@@ -245,7 +245,7 @@ def _result(handle: int, index: int) -> OpResult:
     return result
 
 
-def _shard_shape(shape: tuple[int, ...], process_set: ProcessSet) -> tuple[int, ...]:
+def shard_shape(shape: tuple[int, ...], process_set: ProcessSet) -> tuple[int, ...]:
     rows, left_over = divmod(shape[0], len(process_set.members()))
     return (rows + ((process_set.rank() or 0) < left_over), *shape[1:])
 

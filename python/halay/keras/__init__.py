@@ -1,4 +1,4 @@
-"""horovod.keras's interface, for Keras 3 on PyTorch: `import halay.keras as hvd`."""
+"""horovod.keras's interface, for Keras 3: `import halay.keras as hvd`."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from halay._core.compression import Compression as Compression
 from halay._core.reductions import Average
 from halay.keras import callbacks as callbacks
 from halay.keras import elastic as elastic
-from halay.keras._backend import keras
+from halay.keras._backend import backend, front_end, keras
 from halay.keras._optimizer import DistributedOptimizer as DistributedOptimizer
-from halay.keras._optimizer import broadcast_variables as broadcast_variables
 from halay.keras._optimizer import distribute_loaded
-from halay.torch import allgather_object as allgather_object
-from halay.torch import broadcast_object as broadcast_object
-from halay.torch import init as init
-from halay.torch import join as join
+
+allgather_object = front_end.allgather_object
+barrier = front_end.barrier
+broadcast_object = front_end.broadcast_object
+broadcast_variables = backend.broadcast_variables
+init = front_end.init
+join = front_end.join
+shutdown = front_end.shutdown
 
 
 def _array(value: Any) -> Any:

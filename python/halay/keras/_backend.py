@@ -1,15 +1,25 @@
-"""Imports Keras, and checks that it is Keras 3 with the PyTorch backend."""
+"""Imports Keras 3, and Halay's modules for the framework that Keras runs on.
 
-_ADVICE = "halay.keras needs Keras 3 on PyTorch: set KERAS_BACKEND=torch before importing keras"
+`backend` is one of the modules _on_torch, _on_tensorflow and _on_jax. Each of them has:
 
-try:
-    import keras
-except ModuleNotFoundError as error:
-    if error.name == "keras":
-        raise
-    raise ImportError(f"{_ADVICE}; Keras now looks for {error.name}") from error
+- Reducer, a GradientReducer;
+- broadcast_variables(variables, root_rank);
+- bind_gpu(variables, context), which prepares the context for a halay_optimizer;
+- intercept_batches(model, function). After it, each execution of `fit` calls function(batches,
+  train) for its logs, where train(batches) trains on a list of batches and returns their logs.
+"""
 
-if int(keras.__version__.split(".")[0]) < 3 or keras.backend.backend() != "torch":
-    raise ImportError(f"{_ADVICE}; this is Keras {keras.__version__} on {keras.backend.backend()}")
+from importlib import import_module
 
-__all__ = ["keras"]
+import keras
+
+if int(keras.__version__.split(".")[0]) < 3:
+    raise ImportError(f"halay.keras needs Keras 3, but this is Keras {keras.__version__}")
+_name = keras.backend.backend()
+if _name not in ("torch", "tensorflow", "jax"):
+    raise ImportError(f"halay.keras needs KERAS_BACKEND=tensorflow, jax or torch, not {_name}")
+
+front_end = import_module(f"halay.{_name}")
+backend = import_module(f"halay.keras._on_{_name}")
+
+__all__ = ["backend", "front_end", "keras"]

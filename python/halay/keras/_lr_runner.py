@@ -14,8 +14,7 @@ from typing import Any
 from halay._core import world
 from halay._core.library import c, check, create, last_exception
 from halay._core.structs import Loop, Multiplier
-from halay.keras._backend import keras
-from halay.torch._devices import bind_gpu_of
+from halay.keras._backend import backend, keras
 
 # A context keeps its one dummy, because destroying an optimizer would be a collective call.
 _dummy_optimizers: weakref.WeakKeyDictionary[world.Context, int] = weakref.WeakKeyDictionary()
@@ -27,7 +26,7 @@ class LrRunner:
     def __init__(self, optimizer: Any, steps_per_epoch: int) -> None:
         context = world.current_context()
         if context not in _dummy_optimizers:
-            bind_gpu_of((variable.value for variable in optimizer.variables), context)
+            backend.bind_gpu(optimizer.variables, context)
             _dummy_optimizers[context] = create(
                 c.halay_optimizer_create, context.handle, b"sgd", None
             )
@@ -40,7 +39,6 @@ class LrRunner:
         self.has_begun = False
         self._functions: list[object] = []
         self._errors: list[BaseException] = []
-        self._momentum: float | None = None
         self._used_lr: float | None = None  # the rate that the latest batch used
 
     def c_multiplier(self, multiplier: Callable[[float], float]) -> Any:
@@ -68,6 +66,11 @@ class LrRunner:
         check(c.halay_on_epoch_begin(self.handle, epoch))
 
     def begin_batch(self, batch: int) -> None:
+        self._set_lr(batch)
+        # On JAX the optimizer's variables cannot be read once the step has run.
+        self._used_lr = self.lr
+
+    def _set_lr(self, batch: int) -> None:
         before, after = self.lr, ctypes.c_double()
         check(c.halay_optimizer_set(self.dummy_optimizer, b"lr", before))
         status = c.halay_on_batch_begin(self.handle, batch)
@@ -92,28 +95,28 @@ class LrRunner:
             and before > 0
             and isinstance(self.optimizer, keras.optimizers.SGD)
         ):
-            self._momentum = self.optimizer.momentum
-            self.optimizer.momentum *= self.lr / before
+            # A compiled step holds the momentum as a constant, so the buffers are scaled instead.
+            ratio = self.lr / before
+            for buffer in getattr(self.optimizer, "momentums", []):
+                if buffer is not None:
+                    buffer.assign(buffer * ratio)
 
     def split_next_execution(self, model: Any, first_batch: int) -> None:
         """Sets each batch's rate, though Keras calls back once in steps_per_execution batches."""
         train_function = model.train_function
 
-        def train_one_by_one(batches: list[Any]) -> Any:
+        def train_one_by_one(batches: list[Any], train: Callable[[list[Any]], Any]) -> Any:
             model.train_function = train_function
-            logs = train_function(batches[:1])
+            logs = train(batches[:1])
             for index, batch in enumerate(batches[1:], first_batch + 1):
                 self.end_batch()
                 self.begin_batch(index)
-                logs = train_function([batch])
+                logs = train([batch])
             return logs
 
-        model.train_function = train_one_by_one
+        backend.intercept_batches(model, train_one_by_one)
 
     def end_batch(self) -> None:
-        self._used_lr = self.lr
-        if self._momentum is not None:
-            self.optimizer.momentum, self._momentum = self._momentum, None
         check(c.halay_on_batch_end(self.handle, None))
 
     def end_epoch(self) -> None:

@@ -1,4 +1,4 @@
-"""Horovod's Keras callbacks. `device` is ignored: tensors are sent from the device they are on."""
+"""Horovod's Keras callbacks. `device` is ignored."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any, Optional
 
 import numpy as np
 
+from halay._core import world
 from halay._core.library import c, check
 from halay._core.metrics import average_metrics
 from halay._core.structs import LrScheduleOptions, LrWarmupOptions
-from halay.keras._backend import keras
+from halay.keras._backend import backend, keras
 from halay.keras._lr_runner import LrRunner
-from halay.keras._optimizer import broadcast_variables, unchecked_variables
+from halay.keras._optimizer import unchecked_variables
 from halay.numpy import allreduce
 
 Logs = Optional[dict[str, Any]]
@@ -48,7 +49,8 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             optimizer.build(self.model.trainable_variables)
         local = set(map(id, self._local))
         variables = [*self.model.weights, *optimizer.variables]
-        broadcast_variables([one for one in variables if id(one) not in local], self.root_rank)
+        shared = [one for one in variables if id(one) not in local]
+        backend.broadcast_variables(shared, self.root_rank)
         self.broadcast_done = True
 
 
@@ -70,6 +72,42 @@ class MetricAverageCallback(keras.callbacks.Callback):
         logs.update(average_metrics(scalars))
         for name, value in arrays.items():
             logs[name] = allreduce(value, name=f"metric {name}")
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """On rank 0, saves the model whenever `monitor` improves. List it after MetricAverageCallback.
+
+    As in Horovod, `filepath` may also be assigned afterwards.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+        *,
+        filepath: Any = None,
+    ) -> None:
+        # Keras's constructor insists on a path with the right ending.
+        path = filepath or (".weights.h5" if save_weights_only else ".keras")
+        super().__init__(path, monitor, verbose, True, save_weights_only, mode, save_freq)
+        if not filepath:
+            self.filepath = ""
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if not self.filepath:
+            raise ValueError("BestModelCheckpoint needs a filepath, as in filepath='best.keras'")
+        self.filepath = str(self.filepath)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if world.rank() == 0:
+            super().on_train_batch_end(batch, logs)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if world.rank() == 0:
+            super().on_epoch_end(epoch, logs)
 
 
 class _LrCallback(keras.callbacks.Callback):
@@ -113,9 +151,10 @@ class _LrCallback(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self._drives_runner:
+            model = self.model  # On JAX, reading this gives the variables their values back.
             self._runner.begin_batch(batch)
-            if self.model.steps_per_execution > 1:
-                self._runner.split_next_execution(self.model, batch)
+            if model.steps_per_execution > 1:
+                self._runner.split_next_execution(model, batch)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self._drives_runner:

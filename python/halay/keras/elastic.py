@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from halay.elastic import HostsUpdatedInterrupt, ObjectState, State, run
-from halay.keras._backend import keras
-from halay.keras._optimizer import broadcast_variables
+from halay.keras._backend import backend, keras
 from halay.keras.callbacks import Logs
 
 __all__ = [
@@ -35,6 +35,9 @@ class KerasState(ObjectState):
         self.save()
 
     def _variables(self) -> list[Any]:
+        if hasattr(self.model, "state_sync"):
+            # During an epoch on JAX, the values are kept apart from the variables.
+            self.model.state_sync()
         return [*self.model.weights, *self.optimizer.variables]
 
     def save(self) -> None:
@@ -52,7 +55,7 @@ class KerasState(ObjectState):
             variable.assign(value.copy())
 
     def sync(self) -> None:
-        broadcast_variables(self._variables(), 0)
+        backend.broadcast_variables(self._variables(), 0)
         super().sync()
 
     def _has_loaded_checkpoint(self) -> bool:
@@ -96,15 +99,16 @@ class UpdateBatchStateCallback(_StateCallback):
     """Counts the epoch's finished batches in state.batch. A resumed epoch skips them."""
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        train_function = self._train_function = self.model.train_function
+        model = self.model
+        self._train_function = model.train_function
 
-        def train_or_skip(batches: list[Any]) -> Any:
+        def train_or_skip(batches: list[Any], train: Callable[[list[Any]], Any]) -> Any:
             remaining = batches[max(self.state.batch - self._batch, 0) :]
             self._batch += len(batches)
-            self.model._halay_skips_batch = not remaining
-            return train_function(remaining) if remaining else {}
+            model._halay_skips_batch = not remaining
+            return train(remaining) if remaining else {}
 
-        self.model.train_function = train_or_skip
+        backend.intercept_batches(model, train_or_skip)
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         self._batch = batch

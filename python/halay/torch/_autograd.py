@@ -1,9 +1,4 @@
-"""The collectives for PyTorch, differentiable with the same gradients as Horovod's.
-
-Where a result is replicated, Horovod takes the total loss to be the mean of the ranks' losses, so
-the gradients of allgather and broadcast are averages. The gradient of reducescatter is its adjoint
-times the number of ranks.
-"""
+"""The collectives for PyTorch, differentiable with the same gradients as Horovod's."""
 
 from __future__ import annotations
 
@@ -13,19 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halay._core import world
-from halay._core.collectives import Collectives
-from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST
-from halay._core.operations import OpOptions, reduce_options
+from halay._core.gradients import DifferentiableCollectives
+from halay._core.operations import OpOptions
 from halay._core.process_sets import ProcessSet
-from halay._core.reductions import Average
 from halay.torch._adapter import TorchAdapter
 from halay.torch._eager import eagerly
 
-_AVERAGING = reduce_options(ALLREDUCE, Average)
 
-
-class _Differentiable(Collectives[Tensor]):
+class _TorchCollectives(DifferentiableCollectives[Tensor]):
     @eagerly
     def run(
         self,
@@ -47,8 +37,18 @@ class _Differentiable(Collectives[Tensor]):
         output, received = _Alltoall.apply(tensor, splits, name, process_set)
         return output, received
 
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        return torch.zeros_like(tensor)
 
-collectives = _Differentiable(TorchAdapter())
+    def own_rows(
+        self, gathered: Sequence[Tensor], rows: Sequence[int], name: None, process_set: ProcessSet
+    ) -> list[Tensor]:
+        rows_by_rank = self.allgather(torch.tensor([rows], device="cpu"), name, process_set)
+        starts = rows_by_rank[: process_set.rank()].sum(0).tolist()
+        return [one.narrow(0, start, count) for one, start, count in zip(gathered, starts, rows)]
+
+
+collectives = _TorchCollectives(TorchAdapter())
 
 
 def _needs_grad(tensors: Sequence[Tensor]) -> bool:
@@ -61,31 +61,15 @@ class _Operation(torch.autograd.Function):
         ctx: Any, options: OpOptions, name: str | None, process_set: ProcessSet, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.options, ctx.process_set = options, process_set
-        ctx.shapes = [tensor.shape for tensor in tensors]
+        ctx.rows = [len(tensor) for tensor in tensors if tensor.ndim]
         return collectives.run(options, tensors, name, process_set)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, None, None, *_gradients(ctx.options, grads, ctx.shapes, ctx.process_set))
-
-
-def _gradients(
-    options: OpOptions, grads: Sequence[Tensor], shapes: list[torch.Size], process_set: ProcessSet
-) -> Sequence[Tensor]:
-    if options.kind == ALLREDUCE:
-        return collectives.run(options, grads, None, process_set)
-    if options.kind == BROADCAST:
-        means = collectives.run(_AVERAGING, grads, None, process_set)
-        return means if options.root == world.rank() else [torch.zeros_like(mean) for mean in means]
-    if options.kind == ALLGATHER:
-        means = collectives.run(_AVERAGING, grads, None, process_set)
-        rows = [shape[0] for shape in shapes]
-        rows_by_rank = collectives.allgather(torch.tensor([rows], device="cpu"), None, process_set)
-        starts = rows_by_rank[: process_set.rank()].sum(0).tolist()
-        return [mean.narrow(0, start, count) for mean, start, count in zip(means, starts, rows)]
-    ranks = 1 if options.reduction == _AVERAGING.reduction else len(process_set.members())
-    factor = ranks * options.prescale * options.postscale
-    return [factor * whole for whole in collectives.grouped_allgather(grads, None, process_set)]
+        input_grads = collectives.input_gradients(
+            ctx.options, grads, ctx.rows, None, ctx.process_set
+        )
+        return (None, None, None, *input_grads)
 
 
 class _Alltoall(torch.autograd.Function):

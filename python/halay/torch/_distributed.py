@@ -31,7 +31,7 @@ from halay.torch._groups import params_of, update_groups
 from halay.torch._intents import STEP, Flag, all_flags
 from halay.torch._overlap import EarlyAllreduces
 from halay.torch._reducer import Reducer
-from halay.torch._replicas import ReplicaCheck
+from halay.torch._replicas import TorchReplicaCheck
 from halay.torch._report import StepReport
 
 
@@ -57,7 +57,7 @@ class _Distributed(Optimizer):
     """A mixin that DistributedOptimizer puts before the wrapped optimizer's class in the MRO."""
 
     _gradients: Gradients
-    _replica_check: ReplicaCheck
+    _replica_check: TorchReplicaCheck
     _overlap: EarlyAllreduces
     op: int
     process_set: ProcessSet
@@ -315,7 +315,7 @@ def make_distributed(
     optimizer._step_state = _StepState()
     optimizer._gradients = gradients = Gradients(optimizer, reducer)
     gradients.names.update(names)
-    optimizer._replica_check = ReplicaCheck(reducer.process_set)
+    optimizer._replica_check = TorchReplicaCheck(reducer.process_set)
     optimizer.op, optimizer.process_set = reducer.op, reducer.process_set
     optimizer.set_backward_passes_per_step(backward_passes_per_step)
     optimizer._overlap = EarlyAllreduces(gradients, groups)

@@ -1,0 +1,154 @@
+"""The collectives for JAX's arrays, with their gradients, eagerly and under jit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
+
+from halay._core import world
+from halay._core.collectives import Collectives
+from halay._core.gradients import DifferentiableCollectives
+from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER
+from halay._core.operations import OpOptions, shard_shape
+from halay._core.process_sets import ProcessSet
+from halay._core.reductions import Average, Sum, reduction_code
+from halay._host_calls import aligned_collectives
+from halay.numpy import Array, NumpyAdapter
+
+_FLAG = jax.ShapeDtypeStruct((), bool)
+_LINEAR_REDUCTIONS = reduction_code(Sum), reduction_code(Average)
+
+
+def is_traced(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)
+
+
+def is_tracing() -> bool:
+    """Under jit, even an operation on a constant is traced."""
+    return is_traced(jax.lax.neg(0))
+
+
+def call_on_host(function: Callable[..., object], arrays: Sequence[Any]) -> Any:
+    """Calls function(*NumPy arrays) in the program's order. Returns its truth, as a bool array."""
+
+    def call(*values: Any) -> np.bool_:
+        return np.bool_(bool(function(*map(np.asarray, values))))
+
+    if is_tracing() or any(map(is_traced, arrays)):
+        return io_callback(call, _FLAG, *jax.lax.stop_gradient(list(arrays)), ordered=True)
+    jax.effects_barrier()
+    return call(*arrays)
+
+
+class _GivenOutputs(NumpyAdapter):
+    """Makes the library write to the outputs that XLA has allocated."""
+
+    def __init__(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self._outputs = {id(one): output for one, output in zip(inputs, outputs)}
+
+    def contiguous(self, tensor: Array, context: world.Context, in_place: bool) -> Array:
+        return tensor
+
+    def empty(self, buffer: Array, shape: tuple[int, ...], stream: int | None = None) -> Array:
+        output = self._outputs[id(buffer)]
+        if shape != output.shape:
+            raise ValueError(
+                f"under jit all ranks must give the same number of rows, but rank {world.rank()} "
+                f"gave {len(buffer)} and would get {shape[0]}"
+            )
+        return output
+
+
+def _output_type(options: OpOptions, array: Any, process_set: ProcessSet) -> Any:
+    shape = array.shape
+    if shape and options.kind == ALLGATHER:
+        shape = (shape[0] * len(process_set.members()), *shape[1:])
+    elif shape and options.kind == REDUCESCATTER:
+        shape = shard_shape(shape, process_set)
+    return jax.ShapeDtypeStruct(shape, array.dtype)
+
+
+def _run_traced(options: OpOptions, name: str, process_set: ProcessSet, arrays: list[Any]) -> Any:
+    types = [_output_type(options, one, process_set) for one in arrays]
+
+    def communicate(inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        inputs, outputs = [*map(np.asarray, inputs)], [*map(np.asarray, outputs)]
+        Collectives(_GivenOutputs(inputs, outputs)).run(options, inputs, name, process_set)
+        return outputs
+
+    # On a GPU, buffer_callback would hand over device memory, which this adapter does not take.
+    if jax.default_backend() != "cpu":
+
+        def through_host(*inputs: Any) -> Any:
+            contiguous = [np.require(one, requirements="C") for one in inputs]
+            return communicate(contiguous, [np.empty(one.shape, one.dtype) for one in types])
+
+        return io_callback(through_host, types, *arrays, ordered=True)
+
+    def in_xla_buffers(_: object, outputs: Sequence[Any], *inputs: Any) -> None:
+        communicate(inputs[:-1], outputs[:-1])
+
+    # buffer_callback copies nothing, but XLA may run two in either order, and then the ranks could
+    # wait for each other. So a flag leads from one ordered callback through it to another.
+    keeps_shape = options.kind in (ALLREDUCE, BROADCAST)
+    aliases = {index: index for index in range(len(arrays)) if keeps_shape}
+    *outputs, flag = buffer_callback(
+        in_xla_buffers, [*types, _FLAG], has_side_effect=True, input_output_aliases=aliases
+    )(*arrays, io_callback(np.bool_, _FLAG, ordered=True))
+    io_callback(lambda _: None, None, flag, ordered=True)
+    return outputs
+
+
+def _run(options: OpOptions, name: str, process_set: ProcessSet, arrays: list[Any]) -> Any:
+    if any(map(is_traced, arrays)):
+        return _run_traced(options, name, process_set, arrays)
+    jax.effects_barrier()
+    outputs = aligned_collectives.run(options, [*map(np.asarray, arrays)], name, process_set)
+    return jax.device_put([*outputs], [one.sharding if one.committed else None for one in arrays])
+
+
+class _JaxCollectives(DifferentiableCollectives[Any]):
+    scales_as_horovod = False
+
+    def run(
+        self, options: OpOptions, tensors: Sequence[Any], name: str | None, process_set: ProcessSet
+    ) -> tuple[Any, ...]:
+        if not tensors:
+            return ()
+        arrays = list(map(jnp.asarray, tensors))
+        floats = [i for i, one in enumerate(arrays) if jnp.issubdtype(one.dtype, jnp.floating)]
+        rows = [len(arrays[index]) for index in floats if arrays[index].ndim]
+        # These run one at a time, so they can share a name. Numbering them would race with the
+        # main thread, which runs ahead of a jitted function.
+        name = name or "unnamed"
+
+        def backward(_: None, grads: list[Any]) -> tuple[list[Any]]:
+            is_reduction = options.kind in (ALLREDUCE, REDUCESCATTER)
+            if is_reduction and options.reduction not in _LINEAR_REDUCTIONS:
+                raise NotImplementedError("only hvd.Sum and hvd.Average have a gradient")
+            given = [grads[index] for index in floats]
+            found = self.input_gradients(options, given, rows, name, process_set)
+            return (list(map(dict(zip(floats, found)).get, range(len(grads)))),)
+
+        operation = jax.custom_vjp(partial(_run, options, name, process_set))
+        operation.defvjp(lambda inputs: (operation(inputs), None), backward)
+        return tuple(operation(arrays))
+
+    def zeros_like(self, tensor: Any) -> Any:
+        return jnp.zeros_like(tensor)
+
+    def own_rows(
+        self, gathered: Sequence[Any], rows: Sequence[int], name: str, process_set: ProcessSet
+    ) -> list[Any]:
+        starts = self.allgather([rows], name, process_set)[: process_set.rank()].sum(0)
+        return list(map(jax.lax.dynamic_slice_in_dim, gathered, starts, rows))
+
+
+collectives = _JaxCollectives(aligned_collectives.adapter)
