@@ -1,4 +1,4 @@
-"""Keras with Horovod's callbacks: KERAS_BACKEND=torch halayrun -np 2 python train_keras.py"""
+"""Keras on any back end, with Horovod's callbacks: halayrun -np 2 python train_keras.py"""
 
 import keras
 import numpy as np

@@ -98,8 +98,16 @@ def test_check_passes_on_cpus(kit, tmp_path):
     assert finished.returncode == 0, report
     assert "\nPASSED on CPUs; no GPU was tested\n" in report
     assert len(re.findall("^ok +train: ", report, re.MULTILINE)) == 4
+    assert len(re.findall("^skip.* jax: .*has no JAX", report, re.MULTILINE)) == 2
     for workload in ("bert-base", "many-small", "resnet50"):
         assert len(re.findall(rf"^{workload} .*\d% .*\dx$", report, re.M)) == 4
         assert len(re.findall(rf"^{workload} +\w+( +-?[\d.]+){{3}}$", report, re.M)) == 2
     if not prefix:
         pytest.skip("it passed, but with nothing hidden: this user may not make namespaces")
+
+
+@pytest.mark.thorough
+def test_check_tests_jax_if_the_node_has_it(kit, tmp_path):
+    command = [*on_a_bare_node(kit), sys.executable, kit / "check", "--cpu", "--part", "jax"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert len(re.findall("^ok +jax: ", (tmp_path / "halay-check.txt").read_text(), re.M)) == 2

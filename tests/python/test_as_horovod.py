@@ -30,6 +30,24 @@ assert allreduce_async_ == hvd.allreduce_async_"""
     assert finished.returncode == 0, finished.stderr
 
 
+def test_horovods_modules_for_tensorflow_mean_halays(launch):
+    text = """
+import halay.as_horovod
+import horovod.tensorflow as hvd, horovod.tensorflow.keras as hvd_keras, horovod.jax
+import halay.jax, halay.keras, halay.tensorflow
+assert hvd is halay.tensorflow and horovod.jax is halay.jax
+assert hvd_keras.DistributedOptimizer is halay.keras.DistributedOptimizer
+from horovod.tensorflow.compression import Compression
+from horovod.tensorflow.functions import broadcast_variables
+from horovod.tensorflow.keras.callbacks import BestModelCheckpoint
+from horovod.tensorflow.keras.elastic import KerasState
+from horovod.tensorflow.mpi_ops import size_op
+assert Compression is hvd.Compression and size_op is hvd.size_op
+assert BestModelCheckpoint is halay.keras.callbacks.BestModelCheckpoint"""
+    finished = launch(None, "-c", text, env={"KERAS_BACKEND": "tensorflow"})
+    assert finished.returncode == 0, finished.stderr
+
+
 def test_it_refuses_to_come_after_horovod(launch, tmp_path):
     (tmp_path / "horovod.py").touch()
     assert "imported already" in launch(None, "-c", "import horovod, halay.as_horovod").stderr

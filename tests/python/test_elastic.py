@@ -122,7 +122,7 @@ model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse")
 state = hvd.elastic.KerasState(model, batch=0, epoch=0)
 
 def fail(batch, logs):
-    if sys.argv[1] == "fail" and restarts == 0 and model.optimizer.iterations.numpy() == 9: {KILL}
+    if sys.argv[1] == "fail" and (restarts, state.epoch, batch) == (0, 1, 3): {KILL}
 
 callbacks = [hvd.elastic.CommitStateCallback(state, 1), hvd.elastic.UpdateBatchStateCallback(state)]
 callbacks += [hvd.elastic.UpdateEpochStateCallback(state)]
@@ -138,8 +138,12 @@ print(state.epoch, model.optimizer.iterations.numpy(), model.get_weights()[0].to
 """
 
 
-def test_keras_resumes_in_the_middle_of_an_epoch(elastic):
-    pytest.importorskip("keras")
+@pytest.mark.parametrize(
+    "backend",
+    ["torch", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("tensorflow", "jax"))],
+)
+def test_keras_resumes_in_the_middle_of_an_epoch(elastic, monkeypatch, backend):
+    monkeypatch.setenv("KERAS_BACKEND", backend)
     job = elastic(1, "fail", text=KERAS)
     assert job.stdout.startswith("3 15 ")
     assert len(job.resumed) == 1

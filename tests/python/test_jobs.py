@@ -13,6 +13,8 @@ from halay._core import structs
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PRELUDE = "import os, signal, sys, time, numpy as np, halay.numpy as hvd\n"
+PYTEST = "-m", "pytest", "-x"
+THOROUGH = pytest.mark.thorough
 
 
 def script(launch, ranks, text, **keywords):
@@ -27,30 +29,53 @@ def script(launch, ranks, text, **keywords):
             1,
             "broadcasts checkpoints differential distributed fused habits numpy overlap reads "
             "refusals sampler",
-            marks=pytest.mark.thorough,
+            marks=THOROUGH,
         ),
         (2, "*"),
         (3, "broadcasts collectives devices distributed fused"),
         (3, "overlap reads refusals"),
-        pytest.param(3, "differential habits", marks=pytest.mark.thorough),
+        pytest.param(3, "differential habits", marks=THOROUGH),
         (3, "checkpoints elastic lamb muon process_group sampler skipping weighted"),
     ],
 )
 def test_on_ranks(launch, ranks, files):
     paths = [path for name in files.split() for path in sorted(HERE.glob(f"ranks/test_{name}.py"))]
-    finished = launch(ranks, "-m", "pytest", "-x", *paths)
+    others = "test_tensorflow", "test_jax"
+    check_pytest(launch(ranks, *PYTEST, *(path for path in paths if path.stem not in others)))
+
+
+def check_pytest(finished):
     assert finished.returncode == 0, finished.stdout + finished.stderr
     # A skip that says "only for" marks a test that does not apply to this job, and is not reported.
     for reason in set(re.findall(r"^SKIPPED (?!.*: only for ).*", finished.stdout, re.MULTILINE)):
         pytest.skip(f"the rest passed, but: {reason}")
 
 
-@pytest.mark.parametrize("command", ["train_torch.py", "train_torch.py --fused", "train_keras.py"])
-def test_the_examples_learn(launch, command):
-    if "keras" in command:
-        pytest.importorskip("keras")
+@pytest.mark.parametrize("framework", ["tensorflow", "jax"])
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [(2, "not thorough"), *(pytest.param(ranks, "", marks=THOROUGH) for ranks in (1, 3))],
+)
+def test_another_framework_and_keras_on_it(launch, framework, ranks, cases):
+    paths = [HERE / f"ranks/test_{name}.py" for name in (framework, "keras")]
+    check_pytest(launch(ranks, *PYTEST, "-m", cases, *paths, env={"KERAS_BACKEND": framework}))
+
+
+@pytest.mark.parametrize(
+    ("command", "framework"),
+    [
+        ("train_torch.py", "torch"),
+        ("train_torch.py --fused", "torch"),
+        ("train_tensorflow.py", "tensorflow"),
+        ("train_jax.py", "jax"),
+        ("train_keras.py", "jax"),
+        pytest.param("train_keras.py", "tensorflow", marks=THOROUGH),
+        pytest.param("train_keras.py", "torch", marks=THOROUGH),
+    ],
+)
+def test_the_examples_learn(launch, command, framework):
     name, *flags = command.split()
-    finished = launch(2, ROOT / "examples/python" / name, *flags)
+    finished = launch(2, ROOT / "examples/python" / name, *flags, env={"KERAS_BACKEND": framework})
     assert finished.returncode == 0, finished.stderr
     assert float(finished.stdout.rpartition("accuracy=")[2]) > 0.9
 
@@ -339,7 +364,7 @@ hvd.allreduce(Slow())"""
     assert "has not been initialized" in script(launch, None, text).stderr
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(4, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("ranks", [1, pytest.param(4, marks=THOROUGH)])
 def test_fused_state_resumes_on_another_rank_count(launch, ranks):
     text = """
 import torch, halay.torch as hvd
@@ -372,11 +397,9 @@ def test_the_timeline_names_operations(launch, tmp_path):
     assert 'a"b' in {event["name"] for event in json.loads((tmp_path / "t.json").read_text())}
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
-def test_another_keras_backend_is_refused(launch, backend):
-    pytest.importorskip("keras")
-    finished = launch(None, "-c", "import halay.keras", env={"KERAS_BACKEND": backend})
-    assert "ImportError: halay.keras needs Keras 3 on PyTorch: set KERAS_BACKEND" in finished.stderr
+def test_a_keras_back_end_that_cannot_train_is_refused(launch):
+    finished = launch(None, "-c", "import halay.keras", env={"KERAS_BACKEND": "numpy"})
+    assert "needs KERAS_BACKEND=tensorflow, jax or torch, not numpy" in finished.stderr
 
 
 def test_a_missing_mpi_at_install_gives_the_command(tmp_path):

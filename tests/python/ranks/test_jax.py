@@ -5,8 +5,6 @@ import pickle
 
 import pytest
 
-# The ranks of the GPU kit may share a GPU.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax = pytest.importorskip("jax")
 jnp, np = jax.numpy, pytest.importorskip("numpy")
 hvd = pytest.importorskip("halay.jax")

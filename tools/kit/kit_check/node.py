@@ -63,6 +63,8 @@ class Node:
             "HALAY_TIMEOUT_SECONDS": os.environ.get("HALAY_TIMEOUT_SECONDS", "45"),
             "OMP_NUM_THREADS": "1",
             "TEST_DEVICE": self.device,
+            # JAX would otherwise take most of a GPU that other checks share.
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
         if not self.on_gpu:
             variables["CUDA_VISIBLE_DEVICES"] = ""

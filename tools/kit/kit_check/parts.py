@@ -150,4 +150,21 @@ def python(node: Node) -> Iterator[Check]:
             yield title, partial(run_pytest, node, placement, names)
 
 
-PARTS = {"kernels": kernels, "train": train, "python": python, "reference": reference}
+def run_jax_tests(node: Node, placement: Placement, check: CheckRun) -> None:
+    probe = f"import jax; jax.devices('{node.device}')"
+    try:
+        node.run_without_mpi(check, sys.executable, "-c", probe)
+    except FailedError:
+        raise SkippedError(f"{sys.executable} has no JAX for the device {node.device}") from None
+    run_pytest(node, placement, ["jax"], check)
+
+
+def jax(node: Node) -> Iterator[Check]:
+    for placement in node.placements():
+        # JAX's arrays pass through the host, where NCCL has no part.
+        title = placement.title.removesuffix(" through NCCL")
+        variables = {name: value for name, value in placement.variables.items() if value != "nccl"}
+        yield title, partial(run_jax_tests, node, replace(placement, variables=variables))
+
+
+PARTS = {"kernels": kernels, "train": train, "python": python, "reference": reference, "jax": jax}
