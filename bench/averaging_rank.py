@@ -29,7 +29,11 @@ def main() -> None:
     tensors, leaves = list(map(tf.constant, arrays)), list(map(jax.numpy.array, arrays))
     in_graph = tf.function(halay.tensorflow.grouped_allreduce)
     update = halay.jax.average_gradients().update
-    jitted = jax.jit(update)
+    jitted, donating = jax.jit(update), jax.jit(update, donate_argnums=0)
+
+    def average_donated() -> None:
+        leaves[:], _ = jax.block_until_ready(donating(leaves, ()))
+
     works: dict[str, Callable[[], object]] = {
         "numpy": lambda: hvd.grouped_allreduce(arrays),
         "numpy_in_place": lambda: hvd.grouped_allreduce_(arrays),
@@ -37,6 +41,7 @@ def main() -> None:
         "tensorflow_graph": lambda: in_graph(tensors),
         "jax": lambda: jax.block_until_ready(update(leaves, ())),
         "jax_jit": lambda: jax.block_until_ready(jitted(leaves, ())),
+        "jax_donated": average_donated,
     }
     rounds = [
         {

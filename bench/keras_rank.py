@@ -1,34 +1,34 @@
-"""One rank that times a Keras step on TensorFlow, with Halay or MultiWorkerMirroredStrategy."""
+"""One rank that times Keras's steps under Halay and under MultiWorkerMirroredStrategy, in turn.
+
+Keras 3's `fit` fails under that strategy, so the strategy runs only the leaner loop with a tape.
+"""
 
 from __future__ import annotations
 
-import argparse
 import json
 import os
-import statistics
+import socket
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
+from harness import medians
 
-RANK, BATCH = int(os.environ["HALAY_RANK"]), 32
+import halay.tensorflow as hvd
 
-
-def step_ms(train: Callable[[int], object], steps: int) -> float:
-    """`train` takes a number of steps. Its first call also traces them, and is left out."""
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        train(steps)
-        times.append(1e3 * (time.perf_counter() - start) / steps)
-    return statistics.median(times[1:])
+BATCH, ROUNDS = 32, 7
 
 
-def loop_ms(step: Callable[[], object], steps: int) -> float:
-    compiled = tf.function(step)
-    return step_ms(lambda count: [compiled() for _ in range(count)], steps)
+def make_strategy(bytes_per_pack: int) -> Any:
+    with socket.create_server(("localhost", 0)) as server:
+        addresses = hvd.allgather_object(f"localhost:{server.getsockname()[1]}")
+    task = {"type": "worker", "index": hvd.rank()}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+    options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack)
+    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
 
 
 def make_model(layers: int, width: int) -> Any:
@@ -37,57 +37,57 @@ def make_model(layers: int, width: int) -> Any:
     return keras.Sequential([keras.Input((width,)), *dense])
 
 
-def make_step(model: Any, rows: tf.Tensor, wrap_tape: Callable[[Any], Any]) -> Callable[[], None]:
+def fit_timer(model: Any, rows: tf.Tensor, steps: int) -> Callable[[], float]:
+    """Returns a function that times an epoch, without the start and the end of `fit`."""
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
+    data, marks = tf.data.Dataset.from_tensors((rows, rows)).repeat(), []
+    mark = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: marks.append(time.perf_counter()))
+
+    def seconds() -> float:
+        model.fit(data, epochs=2, steps_per_epoch=steps, callbacks=[mark], shuffle=False, verbose=0)
+        return marks[-1] - marks[-2]
+
+    return seconds
+
+
+def loop_timer(model: Any, rows: tf.Tensor, steps: int, strategy: Any) -> Callable[[], float]:
+    """With no strategy, Halay's tape averages. Under one, Keras's optimizer sums the gradients."""
     optimizer = keras.optimizers.Adam()
     optimizer.build(model.trainable_variables)
 
     def step() -> None:
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(model(rows) - rows))
-        optimizer.apply(wrap_tape(tape).gradient(loss, model.trainable_variables))
+        wrapped = tape if strategy else hvd.DistributedGradientTape(tape)
+        optimizer.apply(wrapped.gradient(loss, model.trainable_variables))
 
-    return step
+    compiled = tf.function((lambda: strategy.run(step)) if strategy else step)
 
+    def seconds() -> float:
+        compiled()
+        start = time.perf_counter()
+        for _ in range(steps):
+            compiled()
+        return time.perf_counter() - start
 
-def time_halay(layers: int, width: int, steps: int) -> dict[str, float]:
-    import halay.tensorflow as hvd
-
-    hvd.init()
-    model, rows = make_model(layers, width), tf.random.normal((BATCH, width), seed=RANK)
-    model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")
-    data = tf.data.Dataset.from_tensors((rows, rows)).repeat()
-    return {
-        "fit": step_ms(lambda count: model.fit(data, steps_per_epoch=count, verbose=0), steps),
-        "tape": loop_ms(make_step(model, rows, hvd.DistributedGradientTape), steps),
-    }
-
-
-def time_mirrored(layers: int, width: int, steps: int, ports: list[int], pack: int) -> float:
-    """Keras's optimizer sums the gradients itself under a strategy."""
-    cluster = {"worker": [f"localhost:{port}" for port in ports]}
-    task = {"type": "worker", "index": RANK}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-    options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=pack)
-    strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
-    rows = tf.random.normal((BATCH, width), seed=RANK)
-    with strategy.scope():
-        step = make_step(make_model(layers, width), rows, lambda tape: tape)
-    return loop_ms(lambda: strategy.run(step), steps)
+    return seconds
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in "layers", "width", "steps":
-        parser.add_argument(name, type=int)
-    parser.add_argument("--ports", type=int, nargs=2, help="time the strategy, on these ports")
-    parser.add_argument("--pack", type=int, default=0, help="the strategy's bytes_per_pack")
-    arguments = parser.parse_args()
-    sizes = arguments.layers, arguments.width, arguments.steps
-    if arguments.ports:
-        times = {"mirrored": time_mirrored(*sizes, arguments.ports, arguments.pack)}
-    else:
-        times = time_halay(*sizes)
-    if RANK == 0:
+    layers, width, steps, bytes_per_pack = map(int, sys.argv[1:])
+    hvd.init()
+    strategy = make_strategy(bytes_per_pack)
+    rows = tf.random.normal((BATCH, width), seed=hvd.rank())
+    timers = {
+        "fit": fit_timer(make_model(layers, width), rows, steps),
+        "tape": loop_timer(make_model(layers, width), rows, steps, None),
+    }
+    with strategy.scope():
+        timers["mirrored"] = loop_timer(make_model(layers, width), rows, steps, strategy)
+    times = medians(
+        [{name: 1e3 * one() / steps for name, one in timers.items()} for _ in range(ROUNDS)]
+    )
+    if hvd.rank() == 0:
         print(*(f"{name}={value:.3f}" for name, value in times.items()))
 
 

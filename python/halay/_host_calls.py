@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ _ALIGNMENT_BYTES = 64
 
 class _AlignedAdapter(NumpyAdapter):
     def empty(self, buffer: Array, shape: tuple[int, ...], stream: int | None = None) -> Array:
-        memory = np.empty(int(np.prod(shape)) * buffer.itemsize + _ALIGNMENT_BYTES, np.uint8)
+        memory = np.empty(math.prod(shape) * buffer.itemsize + _ALIGNMENT_BYTES, np.uint8)
         return np.ndarray(shape, buffer.dtype, memory, -memory.ctypes.data % _ALIGNMENT_BYTES)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,14 @@ from halay._core.process_sets import ProcessSet, init_world
 from halay._rendezvous import find_rendezvous
 
 Array = NDArray[Any]
-_DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
+
+
+@cache
+def _dtype_code(dtype: np.dtype[Any]) -> int:
+    """NumPy works out a type's name anew at each read, which takes microseconds."""
+    if dtype.name not in DTYPES:
+        raise ValueError(f"the type {dtype} is not supported")
+    return DTYPES.index(dtype.name)
 
 
 class NumpyAdapter(Adapter[Array]):
@@ -27,12 +35,12 @@ class NumpyAdapter(Adapter[Array]):
         if in_place and not (isinstance(tensor, np.ndarray) and tensor.flags.writeable):
             raise ValueError("an operation in place needs a writeable array")
         array = np.asarray(tensor)
-        return np.require(array, array.dtype.newbyteorder("="), ["C", "A"])
+        if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+            return array
+        return array.astype(array.dtype.newbyteorder("="), order="C")
 
     def describe(self, buffer: Array) -> tuple[int, int, tuple[int, ...], None]:
-        if buffer.dtype.name not in _DTYPE_CODES:
-            raise ValueError(f"the type {buffer.dtype} is not supported")
-        return buffer.ctypes.data, _DTYPE_CODES[buffer.dtype.name], buffer.shape, None
+        return buffer.ctypes.data, _dtype_code(buffer.dtype), buffer.shape, None
 
     def empty(self, buffer: Array, shape: tuple[int, ...], stream: int | None = None) -> Array:
         return np.empty(shape, buffer.dtype)

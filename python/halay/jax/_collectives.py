@@ -95,10 +95,12 @@ def _run_traced(options: OpOptions, name: str, process_set: ProcessSet, arrays: 
     def in_xla_buffers(_: object, outputs: Sequence[Any], *inputs: Any) -> None:
         communicate(inputs[:-1], outputs[:-1])
 
-    # buffer_callback copies nothing, but XLA may run two in either order, and then the ranks could
-    # wait for each other. So a flag leads from one ordered callback through it to another.
+    # Reducing in place saves a step a second copy of its gradients. XLA copies an input that it
+    # still needs.
     keeps_shape = options.kind in (ALLREDUCE, BROADCAST)
     aliases = {index: index for index in range(len(arrays)) if keeps_shape}
+    # buffer_callback copies nothing, but XLA may run two in either order, and then the ranks could
+    # wait for each other. So a flag leads from one ordered callback through it to another.
     *outputs, flag = buffer_callback(
         in_xla_buffers, [*types, _FLAG], has_side_effect=True, input_output_aliases=aliases
     )(*arrays, io_callback(np.bool_, _FLAG, ordered=True))
