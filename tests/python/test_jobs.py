@@ -105,6 +105,21 @@ def test_the_docs_programs_run(launch):
     assert finished.returncode == 0, finished.stderr
 
 
+def test_the_programs_of_the_page_on_other_frameworks_run(launch):
+    page = (ROOT / "docs/frameworks.md").read_text()
+    programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    setting = """
+import jax, keras, numpy as np, optax, tensorflow as tf
+model = keras.Sequential([keras.Input([2]), keras.layers.Dense(2)])
+optimizer = keras.optimizers.SGD()
+inputs = targets = batch = params = np.ones((4, 2), "float32")
+def loss(params, batch): return (params * batch).sum()
+"""
+    assert len(programs) == 3
+    finished = launch(2, "-c", setting + "".join(programs), env={"KERAS_BACKEND": "tensorflow"})
+    assert finished.returncode == 0, finished.stderr
+
+
 def test_the_programs_of_the_page_on_pretraining_run(launch):
     page = (ROOT / "docs/pretraining.md").read_text()
     programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
