@@ -6,6 +6,16 @@ import numpy as np
 import halay.keras as hvd
 
 hvd.init()
+# On PyTorch, hvd.init() has chosen this rank's GPU already.
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+    if gpus := tf.config.list_physical_devices("GPU"):
+        tf.config.set_visible_devices(gpus[hvd.local_rank()], "GPU")
+elif keras.backend.backend() == "jax":
+    import jax
+
+    jax.config.update("jax_cuda_visible_devices", str(hvd.local_rank()))
 
 # Each rank has its own points, labelled by whether they lie within a ring.
 points = np.random.default_rng(hvd.rank()).uniform(-2, 2, (2048, 2))

@@ -56,7 +56,7 @@ def check_pytest(finished):
     ("ranks", "cases"),
     [(2, "not thorough"), *(pytest.param(ranks, "", marks=THOROUGH) for ranks in (1, 3))],
 )
-def test_another_framework_and_keras_on_it(launch, framework, ranks, cases):
+def test_tensorflow_and_jax_on_ranks(launch, framework, ranks, cases):
     paths = [HERE / f"ranks/test_{name}.py" for name in (framework, "keras")]
     check_pytest(launch(ranks, *PYTEST, "-m", cases, *paths, env={"KERAS_BACKEND": framework}))
 

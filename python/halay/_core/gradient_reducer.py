@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from halay._core.collectives import Collectives
+from halay._core.compression import Compression
 from halay._core.process_sets import ProcessSet
 from halay._core.reductions import Average, Max, Sum, reduction_code
 
@@ -17,18 +18,22 @@ def variable_name(variable: Any) -> str:
 
 
 class GradientReducer(ABC):
-    """A rank outside the process set keeps its own gradients, as in Horovod."""
+    """Reduces one optimizer's gradients. A framework's subclass supplies the tensor operations.
+
+    A rank outside the process set keeps its own gradients, as in Horovod.
+    """
 
     collectives: Collectives[Any]
 
     def __init__(
         self,
-        name: str,
-        compression: Any,
-        op: int,
-        predivide_factor: float,
-        sparse_as_dense: bool,
         process_set: ProcessSet,
+        *,
+        name: str = "gradients",
+        compression: Any = Compression.none,
+        op: int = Average,
+        predivide_factor: float = 1.0,
+        sparse_as_dense: bool = False,
     ) -> None:
         if reduction_code(op) not in (reduction_code(Average), reduction_code(Sum)):
             raise ValueError("op must be hvd.Average or hvd.Sum")
@@ -39,7 +44,7 @@ class GradientReducer(ABC):
         self.sparse_as_dense, self.process_set = sparse_as_dense, process_set
 
     @abstractmethod
-    def float_tensor(self, flags: list[Any]) -> Any:
+    def flags_to_tensor(self, flags: list[Any]) -> Any:
         """Each flag is a bool, or a scalar tensor of one."""
 
     @abstractmethod
@@ -49,7 +54,8 @@ class GradientReducer(ABC):
     def check_replicas(self, variables: Sequence[Any]) -> None:
         """Counts a step of the replica check."""
 
-    def to_send(self, grad: Any) -> Any:
+    def densify(self, grad: Any) -> Any:
+        """Makes a sparse gradient dense, unless it is to travel as it is."""
         return grad
 
     def read_has_grad(self, has_grad: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
@@ -60,16 +66,18 @@ class GradientReducer(ABC):
         """A gradient stays None only if no rank has one."""
         if not grads or not self._is_member():
             return grads
+        if len(grads) != len(variables):
+            raise ValueError(f"there are {len(grads)} gradients for {len(variables)} variables")
         summed: dict[int, Any] = {}
         maxima: dict[int, Any] = {}
         for index, (grad, variable) in enumerate(zip(grads, variables)):
             # Such a "gradient" is the variable's next value, such as the largest float8 activation.
-            is_value = getattr(variable, "overwrite_with_gradient", False)
+            overwrites = getattr(variable, "overwrite_with_gradient", False)
             if grad is None:
-                grad = self.full_like(variable, -math.inf if is_value else 0)
-            (maxima if is_value else summed)[index] = self.to_send(grad)
+                grad = self.full_like(variable, -math.inf if overwrites else 0)
+            (maxima if overwrites else summed)[index] = self.densify(grad)
         *results, has_grad = self.collectives.grouped_allreduce(
-            [*summed.values(), self.float_tensor([grad is not None for grad in grads])],
+            [*summed.values(), self.flags_to_tensor([grad is not None for grad in grads])],
             None,
             self.name,
             self.compression,
@@ -87,10 +95,10 @@ class GradientReducer(ABC):
         return [reduced[index] if is_used[index] else None for index in range(len(grads))]
 
     def is_true_on_all_ranks(self, flag: Any) -> Any:
-        """Sums the ranks where it is false, because a rank in hvd.join() gives zeros to a sum."""
+        """Counts the ranks whose flag is false, so that a joined rank's zero stands for true."""
         if not self._is_member():
             return flag
-        is_false, name = 1 - self.float_tensor([flag]), f"{self.name} overflows"
+        is_false, name = 1 - self.flags_to_tensor([flag]), f"{self.name} overflows"
         count = self.collectives.allreduce(
             is_false, name=name, op=Sum, process_set=self.process_set
         )
@@ -98,4 +106,5 @@ class GradientReducer(ABC):
 
     def _is_member(self) -> bool:
         # members() raises the error for a process set that has not been added.
-        return bool(self.process_set.members() and self.process_set.included())
+        self.process_set.members()
+        return bool(self.process_set.included())

@@ -35,8 +35,12 @@ def _c_string(name: str) -> tuple[object, int]:
     return text, text.buffer_info()[0]
 
 
+def next_operation_number(process_set: ProcessSet) -> int:
+    return next(process_set.unnamed_ops) % NAME_PERIOD
+
+
 def next_generated_name(process_set: ProcessSet) -> str:
-    return f"unnamed {next(process_set.unnamed_ops) % NAME_PERIOD}"
+    return f"unnamed {next_operation_number(process_set)}"
 
 
 def c_name(name: str | None, process_set: ProcessSet) -> tuple[object, int]:

@@ -11,9 +11,6 @@ from halay._core import world
 from halay._core.errors import HorovodInternalError
 from halay._core.process_sets import ProcessSet
 
-_PERIOD_STEPS = 16
-_SHARES = 16
-
 
 class ReplicaCheck(ABC):
     """Compares checksums of tensors that should have the same bits on all ranks of a process set.
@@ -22,7 +19,9 @@ class ReplicaCheck(ABC):
     """
 
     # Horovod's programs may broadcast after their first step, so that step is not checked.
-    full_check_step = 2
+    full_check_steps = range(2, 3)
+    # One step in each period compares a share of the tensors. There are as many shares as this.
+    period_steps = 16
 
     def __init__(self, process_set: ProcessSet) -> None:
         setting = os.environ.get("HALAY_REPLICA_CHECK", "").strip().lower()
@@ -39,11 +38,11 @@ class ReplicaCheck(ABC):
 
     def after_step(self, named_tensors: Callable[[], list[tuple[str, Any]]]) -> None:
         """Collective over the ranks that have not joined. Raises on all of them, or on none."""
-        if self.count_step():
+        if self.advance_and_is_due():
             self.compare(named_tensors())
 
-    def count_step(self) -> bool:
-        """Returns whether `compare` is due."""
+    def advance_and_is_due(self) -> bool:
+        """Counts a step, and returns whether `compare` is due."""
         join_count = world.current_context().join_count
         if join_count != self._join_count:
             # The ranks took unequal numbers of steps before the join, so all restart the count.
@@ -51,12 +50,13 @@ class ReplicaCheck(ABC):
         self._steps += 1
         if not self._is_on or self.process_set.size() == 1 or not self.process_set.included():
             return False
-        return self._steps == self.full_check_step or self._steps % _PERIOD_STEPS == 0
+        return self._steps in self.full_check_steps or self._steps % self.period_steps == 0
 
     def compare(self, named: Sequence[tuple[str, Any]]) -> None:
         """Compares all the tensors in the full check, and a share of them in any other."""
-        if self._steps != self.full_check_step:
-            named = named[(self._steps // _PERIOD_STEPS - 1) % _SHARES :: _SHARES]
+        if self._steps not in self.full_check_steps:
+            period = self.period_steps
+            named = named[(self._steps // period - 1) % period :: period]
         if not named:
             return
         sums = self.checksums([tensor for _, tensor in named])

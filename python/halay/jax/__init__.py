@@ -22,7 +22,7 @@ from halay._core.operations import OpOptions as _OpOptions
 from halay._core.process_sets import ProcessSet, global_process_set
 from halay._core.reductions import Average
 from halay.jax._collectives import collectives as _collectives
-from halay.jax._collectives import is_tracing as _is_tracing
+from halay.jax._collectives import is_under_jit as _is_under_jit
 from halay.jax._gradients import all_finite as all_finite
 from halay.jax._gradients import average_gradients as average_gradients
 from halay.numpy import init as init
@@ -110,7 +110,7 @@ def _after_jitted_calls(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @_wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if _is_tracing():
+        if _is_under_jit():
             raise ValueError(f"under jit, {function.__name__} would run only once; call it outside")
         _jax.effects_barrier()
         return function(*arguments, **keywords)
@@ -126,5 +126,5 @@ broadcast_object = _after_jitted_calls(_arrays.broadcast_object)
 join = _after_jitted_calls(_arrays.join)
 remove_process_set = _after_jitted_calls(_arrays.remove_process_set)
 shutdown = _after_jitted_calls(_arrays.shutdown)
-# Exit handlers run last first, so this one runs before the one that shuts Halay down.
+# Exit handlers run in reverse order of registration, so this one runs before Halay's shutdown.
 _atexit.register(_jax.effects_barrier)

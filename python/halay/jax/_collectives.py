@@ -12,36 +12,34 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
+from halay._aligned import aligned_collectives
 from halay._core import world
 from halay._core.collectives import Collectives
 from halay._core.gradients import DifferentiableCollectives
 from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER
 from halay._core.operations import OpOptions, shard_shape
 from halay._core.process_sets import ProcessSet
-from halay._core.reductions import Average, Sum, reduction_code
-from halay._host_calls import aligned_collectives
 from halay.numpy import Array, NumpyAdapter
 
 _FLAG = jax.ShapeDtypeStruct((), bool)
-_LINEAR_REDUCTIONS = reduction_code(Sum), reduction_code(Average)
 
 
-def is_traced(array: Any) -> bool:
+def is_tracer(array: Any) -> bool:
     return isinstance(array, jax.core.Tracer)
 
 
-def is_tracing() -> bool:
+def is_under_jit() -> bool:
     """Under jit, even an operation on a constant is traced."""
-    return is_traced(jax.lax.neg(0))
+    return is_tracer(jax.lax.neg(0))
 
 
 def call_on_host(function: Callable[..., object], arrays: Sequence[Any]) -> Any:
-    """Calls function(*NumPy arrays) in the program's order. Returns its truth, as a bool array."""
+    """Calls function(*NumPy arrays) in the program's order. Returns bool(result), as an array."""
 
     def call(*values: Any) -> np.bool_:
         return np.bool_(bool(function(*map(np.asarray, values))))
 
-    if is_tracing() or any(map(is_traced, arrays)):
+    if is_under_jit() or any(map(is_tracer, arrays)):
         return io_callback(call, _FLAG, *jax.lax.stop_gradient(list(arrays)), ordered=True)
     jax.effects_barrier()
     return call(*arrays)
@@ -97,23 +95,37 @@ def _run_traced(options: OpOptions, name: str, process_set: ProcessSet, arrays: 
 
     # Reducing in place saves a step a second copy of its gradients. XLA copies an input that it
     # still needs.
-    keeps_shape = options.kind in (ALLREDUCE, BROADCAST)
-    aliases = {index: index for index in range(len(arrays)) if keeps_shape}
+    is_in_place = options.kind in (ALLREDUCE, BROADCAST)
+    aliases = {index: index for index in range(len(arrays))} if is_in_place else {}
     # buffer_callback copies nothing, but XLA may run two in either order, and then the ranks could
-    # wait for each other. So a flag leads from one ordered callback through it to another.
+    # wait for each other. So it takes a dummy input from an ordered io_callback, and gives a dummy
+    # output to the next.
     *outputs, flag = buffer_callback(
         in_xla_buffers, [*types, _FLAG], has_side_effect=True, input_output_aliases=aliases
-    )(*arrays, io_callback(np.bool_, _FLAG, ordered=True))
+    )(*arrays, io_callback(lambda: np.False_, _FLAG, ordered=True))
     io_callback(lambda _: None, None, flag, ordered=True)
     return outputs
 
 
 def _run(options: OpOptions, name: str, process_set: ProcessSet, arrays: list[Any]) -> Any:
-    if any(map(is_traced, arrays)):
+    if any(map(is_tracer, arrays)):
         return _run_traced(options, name, process_set, arrays)
     jax.effects_barrier()
     outputs = aligned_collectives.run(options, [*map(np.asarray, arrays)], name, process_set)
     return jax.device_put([*outputs], [one.sharding if one.committed else None for one in arrays])
+
+
+def _to_jax(leaf: Any) -> Any:
+    array = jnp.asarray(leaf)
+    is_narrowed = (
+        isinstance(leaf, (np.ndarray, np.integer)) and leaf.itemsize > array.dtype.itemsize
+    )
+    if is_narrowed and leaf.dtype.kind in "iu" and (leaf.astype(array.dtype) != leaf).any():
+        raise ValueError(
+            f"a leaf has integers that do not fit JAX's {array.dtype}; "
+            "send it with broadcast_object, or set jax_enable_x64"
+        )
+    return array
 
 
 class _JaxCollectives(DifferentiableCollectives[Any]):
@@ -124,20 +136,15 @@ class _JaxCollectives(DifferentiableCollectives[Any]):
     ) -> tuple[Any, ...]:
         if not tensors:
             return ()
-        arrays = list(map(jnp.asarray, tensors))
-        floats = [i for i, one in enumerate(arrays) if jnp.issubdtype(one.dtype, jnp.floating)]
-        rows = [len(arrays[index]) for index in floats if arrays[index].ndim]
+        arrays = list(map(_to_jax, tensors))
+        rows = [len(one) for one in arrays if one.ndim]
         # These run one at a time, so they can share a name. Numbering them would race with the
         # main thread, which runs ahead of a jitted function.
         name = name or "unnamed"
 
         def backward(_: None, grads: list[Any]) -> tuple[list[Any]]:
-            is_reduction = options.kind in (ALLREDUCE, REDUCESCATTER)
-            if is_reduction and options.reduction not in _LINEAR_REDUCTIONS:
-                raise NotImplementedError("only hvd.Sum and hvd.Average have a gradient")
-            given = [grads[index] for index in floats]
-            found = self.input_gradients(options, given, rows, name, process_set)
-            return (list(map(dict(zip(floats, found)).get, range(len(grads)))),)
+            given = [None if one.dtype == jax.dtypes.float0 else one for one in grads]
+            return (self.input_gradients(options, given, rows, name, process_set),)
 
         operation = jax.custom_vjp(partial(_run, options, name, process_set))
         operation.defvjp(lambda inputs: (operation(inputs), None), backward)

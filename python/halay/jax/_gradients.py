@@ -11,37 +11,43 @@ import jax.numpy as jnp
 
 from halay._core.compression import Compression
 from halay._core.process_sets import ProcessSet, global_process_set
-from halay._core.reductions import Average
-from halay._host_calls import ArrayReplicaCheck, GraphReducer
-from halay.jax._collectives import call_on_host, collectives, is_traced
+from halay._graph_reducer import ArrayReplicaCheck, GraphReducer
+from halay.jax._collectives import call_on_host, collectives, is_tracer
 
 
 class Reducer(GraphReducer):
     collectives = collectives
 
-    def float_tensor(self, flags: list[Any]) -> Any:
+    def flags_to_tensor(self, flags: list[Any]) -> Any:
         return jnp.asarray(flags, jnp.float32)
 
     def full_like(self, variable: Any, value: float) -> Any:
         return jnp.full(variable.shape, value, variable.dtype)
 
     def is_traced(self, tensor: Any) -> bool:
-        return is_traced(tensor)
+        return is_tracer(tensor)
 
     def call_on_host(self, function: Callable[..., object], tensors: Sequence[Any]) -> Any:
         return call_on_host(function, [getattr(one, "value", one) for one in tensors])
 
     def run_if(self, condition: Any, function: Callable[[], object]) -> None:
-        if is_traced(condition):
+        if is_tracer(condition):
             jax.lax.cond(condition, function, lambda: None)
         elif condition:
             function()
 
 
+class _TreeReplicaCheck(ArrayReplicaCheck):
+    # Models with the same tree, such as an actor and a critic, take turns at one check. Several
+    # full checks in a row, and a prime period, reach all of them.
+    full_check_steps = range(1, 5)
+    period_steps = 17
+
+
 @cache
 def _replica_check(process_set: ProcessSet, names: tuple[str, ...]) -> ArrayReplicaCheck:
     """A step may build its optimizer anew in each trace, and ranks may trace unequally often."""
-    return ArrayReplicaCheck(process_set)
+    return _TreeReplicaCheck(process_set)
 
 
 def average_gradients(
@@ -54,13 +60,12 @@ def average_gradients(
     import optax
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        reducer = Reducer("gradients", compression, Average, 1, False, process_set)
+        reducer = Reducer(process_set, compression=compression)
         leaves, structure = jax.tree.flatten(grads)
         means = structure.unflatten(reducer.reduce(leaves, leaves))
         if named := jax.tree.leaves_with_path(params):
             names = tuple(jax.tree_util.keystr(path) for path, _ in named)
-            reducer.replicas = _replica_check(process_set, names)
-            reducer.check_replicas([leaf for _, leaf in named], names)
+            reducer.run_check(_replica_check(process_set, names), jax.tree.leaves(params), names)
         return means, state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
@@ -69,5 +74,4 @@ def average_gradients(
 def all_finite(tree: Any, *, process_set: ProcessSet = global_process_set) -> Any:
     """Returns whether no rank's tree holds NaN or infinity, so that all ranks skip a step alike."""
     is_finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
-    reducer = Reducer("gradients", Compression.none, Average, 1, False, process_set)
-    return reducer.is_true_on_all_ranks(is_finite)
+    return Reducer(process_set).is_true_on_all_ranks(is_finite)

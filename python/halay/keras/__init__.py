@@ -12,17 +12,19 @@ from halay._core.compression import Compression as Compression
 from halay._core.reductions import Average
 from halay.keras import callbacks as callbacks
 from halay.keras import elastic as elastic
-from halay.keras._backend import backend, front_end, keras
+from halay.keras._backend import backend, framework_api, keras
 from halay.keras._optimizer import DistributedOptimizer as DistributedOptimizer
 from halay.keras._optimizer import distribute_loaded
 
-allgather_object = front_end.allgather_object
-barrier = front_end.barrier
-broadcast_object = front_end.broadcast_object
+add_process_set = framework_api.add_process_set
+allgather_object = framework_api.allgather_object
+barrier = framework_api.barrier
+broadcast_object = framework_api.broadcast_object
 broadcast_variables = backend.broadcast_variables
-init = front_end.init
-join = front_end.join
-shutdown = front_end.shutdown
+init = framework_api.init
+join = framework_api.join
+remove_process_set = framework_api.remove_process_set
+shutdown = framework_api.shutdown
 
 
 def _array(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,17 +22,17 @@ class Reducer(GradientReducer):
     reduce = eagerly(GradientReducer.reduce)
     is_true_on_all_ranks = eagerly(GradientReducer.is_true_on_all_ranks)
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._replicas = TorchReplicaCheck(self.process_set)
+    @cached_property
+    def _replicas(self) -> TorchReplicaCheck:
+        return TorchReplicaCheck(self.process_set)
 
-    def float_tensor(self, flags: list[Any]) -> torch.Tensor:
+    def flags_to_tensor(self, flags: list[Any]) -> torch.Tensor:
         return torch.tensor(list(map(bool, flags)), dtype=torch.float32, device="cpu")
 
     def full_like(self, variable: Any, value: float) -> torch.Tensor:
         return torch.full_like(variable.value, value)
 
-    def to_send(self, grad: torch.Tensor) -> torch.Tensor:
+    def densify(self, grad: torch.Tensor) -> torch.Tensor:
         return grad.detach().to_dense()
 
     def check_replicas(self, variables: Sequence[Any]) -> None:

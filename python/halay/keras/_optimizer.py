@@ -44,12 +44,12 @@ def DistributedOptimizer(
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(f"expected a Keras optimizer, not {optimizer!r}")
     reducer = backend.Reducer(
-        name or "gradients",
-        compression,
-        op,
-        gradient_predivide_factor,
-        sparse_as_dense,
         process_set,
+        name=name or "gradients",
+        compression=compression,
+        op=op,
+        predivide_factor=gradient_predivide_factor,
+        sparse_as_dense=sparse_as_dense,
     )
     if backward_passes_per_step < 1:
         raise ValueError("backward_passes_per_step must be at least 1")

@@ -151,7 +151,8 @@ class _LrCallback(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if self._drives_runner:
-            model = self.model  # On JAX, reading this gives the variables their values back.
+            # On JAX, reading self.model copies the step's state back into the variables.
+            model = self.model
             self._runner.begin_batch(batch)
             if model.steps_per_execution > 1:
                 self._runner.split_next_execution(model, batch)

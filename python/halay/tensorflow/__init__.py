@@ -11,7 +11,7 @@ from halay import elastic as elastic
 from halay._common import *  # noqa: F403
 from halay._core import world as _world
 from halay.numpy import init as init
-from halay.tensorflow import _compression
+from halay.tensorflow import _compression, _keras_xla
 from halay.tensorflow._graph import refuse_sessions as _refuse_sessions
 from halay.tensorflow._operations import allgather as allgather
 from halay.tensorflow._operations import allgather_object as allgather_object
@@ -30,6 +30,7 @@ from halay.tensorflow._tape import DistributedGradientTape as DistributedGradien
 
 Compression = _compression.Compression  # type: ignore[assignment, misc]
 BroadcastGlobalVariablesHook = broadcast_global_variables = broadcast_object_fn = _refuse_sessions
+_keras_xla.patch_keras()
 
 
 def DistributedOptimizer(optimizer: Any, name: str | None = None, **options: Any) -> Any:

@@ -3,55 +3,66 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from halay._core.gradients import DifferentiableCollectives
-from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST, next_generated_name
+from halay._aligned import aligned_collectives
+from halay._core.gradients import NO_GRADIENT, DifferentiableCollectives
+from halay._core.handles import ALLGATHER, ALLREDUCE, BROADCAST, next_operation_number
 from halay._core.operations import OpOptions
 from halay._core.process_sets import ProcessSet
 from halay._core.reductions import Average, Sum, reduction_code
-from halay._host_calls import aligned_collectives
 from halay.tensorflow._graph import call_eagerly, to_array, to_tensor
 
 
-def _text(name: tf.Tensor, process_set: ProcessSet) -> str:
-    return name.numpy().decode() or next_generated_name(process_set)
+class _Name(NamedTuple):
+    """An operation's name, which has a number that is known only when the operation runs.
 
+    A call draws its number then, because ranks may trace a function unequally often. Its gradient
+    takes the same number, so that it can match only the gradient of the same call on other ranks.
+    """
 
-def _name_tensor(name: Any) -> tf.Tensor:
-    return tf.convert_to_tensor("" if name is None else name, tf.string)
+    text: str
+    number: Any = -1
+    is_shown: bool = False  # whether the number is part of the name
+
+    @classmethod
+    def of(cls, name: _Name | str | None) -> _Name:
+        return name if isinstance(name, _Name) else cls(name or "unnamed", is_shown=not name)
+
+    def resolve(self, number: tf.Tensor, process_set: ProcessSet) -> tuple[str, int]:
+        """Takes the value of self.number. Returns the whole name, and the number in force."""
+        value = int(number) if int(number) >= 0 else next_operation_number(process_set)
+        return f"{self.text} {value}" if self.is_shown else self.text, value
+
+    def of_gradient(self, number: tf.Tensor) -> _Name:
+        return _Name(f"gradient of {self.text}", number, is_shown=True)
 
 
 class _TensorFlowCollectives(DifferentiableCollectives[Any]):
-    """A name may be a tensor here.
-
-    An unnamed operation is numbered when it runs, since ranks may trace a function unequally often.
-    Its gradient is named after it, so that ranks match the gradients in whatever order they run.
-    """
-
     def run(
         self, options: OpOptions, tensors: Sequence[Any], name: Any, process_set: ProcessSet
     ) -> tuple[Any, ...]:
-        def communicate(name: tf.Tensor, *inputs: tf.Tensor) -> list[Any]:
-            text, arrays = _text(name, process_set), list(map(to_array, inputs))
-            outputs = aligned_collectives.run(options, arrays, text, process_set)
-            return [f"{text} gradient", *map(to_tensor, outputs)]
+        name, keeps_rows = _Name.of(name), options.kind in (ALLREDUCE, BROADCAST)
+
+        def communicate(number: tf.Tensor, *inputs: tf.Tensor) -> list[Any]:
+            text, value = name.resolve(number, process_set)
+            outputs = aligned_collectives.run(options, [*map(to_array, inputs)], text, process_set)
+            return [value, *map(to_tensor, outputs)]
 
         def forward(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
-            dtypes = [tf.string, *(one.dtype for one in inputs)]
-            grad_name, *outputs = call_eagerly(communicate, [_name_tensor(name), *inputs], dtypes)
+            dtypes = [tf.int32, *(one.dtype for one in inputs)]
+            number, *outputs = call_eagerly(communicate, [name.number, *inputs], dtypes)
             for output, one in zip(outputs, inputs):
-                keeps_rows = options.kind in (ALLREDUCE, BROADCAST)
                 output.set_shape(one.shape if keeps_rows else _with_any_rows(one))
-            floats = [index for index, one in enumerate(inputs) if one.dtype.is_floating]
-            rows = [tf.shape(inputs[i])[0] for i in floats if options.kind == ALLGATHER]
+            rows = [tf.shape(one)[0] for one in inputs if options.kind == ALLGATHER]
+            are_floats = [one.dtype.is_floating for one in inputs]
 
             def backward(*grads: Any) -> list[Any]:
-                given = [grads[index] for index in floats]
-                found = self.input_gradients(options, given, rows, grad_name, process_set)
-                return list(map(dict(zip(floats, found)).get, range(len(grads))))
+                given = [grad if is_float else None for grad, is_float in zip(grads, are_floats)]
+                grad_name = name.of_gradient(number)
+                return self.input_gradients(options, given, rows, grad_name, process_set)
 
             return outputs, backward
 
@@ -62,21 +73,24 @@ class _TensorFlowCollectives(DifferentiableCollectives[Any]):
     def run_alltoall(
         self, tensor: Any, splits: Any, name: Any, process_set: ProcessSet
     ) -> tuple[Any, Any]:
-        def communicate(name: tf.Tensor, rows: tf.Tensor, *counts: tf.Tensor) -> list[Any]:
-            text, sent = _text(name, process_set), counts[0].numpy() if counts else None
+        name = _Name.of(name)
+
+        def communicate(number: tf.Tensor, rows: tf.Tensor, *counts: tf.Tensor) -> list[Any]:
+            text, value = name.resolve(number, process_set)
+            sent = counts[0].numpy() if counts else None
             output, received = aligned_collectives.run_alltoall(
                 to_array(rows), sent, text, process_set
             )
-            return [f"{text} gradient", to_tensor(output), received]
+            return [value, to_tensor(output), received]
 
         def forward(rows: tf.Tensor) -> tuple[tuple[Any, Any], Any]:
-            inputs, dtypes = [_name_tensor(name), rows, *counts], [tf.string, rows.dtype, tf.int32]
-            grad_name, output, received = call_eagerly(communicate, inputs, dtypes)
+            inputs, dtypes = [name.number, rows, *counts], [tf.int32, rows.dtype, tf.int32]
+            number, output, received = call_eagerly(communicate, inputs, dtypes)
             output.set_shape(_with_any_rows(rows))
             received.set_shape([process_set.size()])
 
             def backward(grad: Any, _: object) -> Any:
-                return self.run_alltoall(grad, received, grad_name, process_set)[0]
+                return self.run_alltoall(grad, received, name.of_gradient(number), process_set)[0]
 
             return (output, received), backward
 
@@ -111,11 +125,18 @@ class _TensorFlowCollectives(DifferentiableCollectives[Any]):
         elif slices and options.reduction != reduction_code(Sum):
             raise NotImplementedError("IndexedSlices need op=hvd.Average or op=hvd.Sum")
         parts = [part for one in slices for part in (one.values, one.indices)]
-        gathered = self.grouped_allgather(parts, name and f"{name} slices", process_set)
+        gathered = self.grouped_allgather(parts, name and f"{name} IndexedSlices", process_set)
         return [
             tf.IndexedSlices(values if factor == 1 else values * factor, indices, one.dense_shape)
             for one, values, indices in zip(slices, gathered[::2], gathered[1::2])
         ]
+
+    def refuse_gradients(self, grads: Sequence[Any]) -> list[Any]:
+        """Zeros pass, because TensorFlow also differentiates a tf.function's unused outputs."""
+        zeros = list(map(tf.zeros_like, grads))
+        checks = [tf.debugging.assert_equal(*pair, NO_GRADIENT) for pair in zip(grads, zeros)]
+        with tf.control_dependencies(checks):
+            return list(map(tf.identity, zeros))
 
     def zeros_like(self, tensor: Any) -> Any:
         return tf.zeros_like(tensor)

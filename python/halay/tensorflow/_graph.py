@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from halay.numpy import Array
+from halay.tensorflow._ordering import CALL_NAME
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -53,14 +54,7 @@ def call_eagerly(
             return list(map(tf.convert_to_tensor, function(*tensors), dtypes))
         if tf.__internal__.get_enclosing_xla_context():
             raise ValueError(
-                "XLA cannot compile Halay's calls; put the model's passes in a function of their "
-                "own with jit_compile=True, and call Halay outside that function"
+                "XLA cannot compile Halay's calls; give jit_compile=True only to a function for "
+                "the forward and backward passes, and call Halay outside that function"
             )
-        # A collective blocks its thread, so ranks whose graphs chose different orders could wait
-        # for each other. tf.function orders its stateful operations, but the graph of its gradient
-        # does not, so each call is also made to follow the one before.
-        graph = tf.compat.v1.get_default_graph()
-        with tf.control_dependencies(getattr(graph, "_halay_last_call", [])):
-            outputs = tf.py_function(function, tensors, dtypes)
-        graph._halay_last_call = [outputs[0].op]
-        return list(outputs)
+        return list(tf.py_function(function, tensors, dtypes, CALL_NAME))

@@ -150,7 +150,7 @@ def grouped_reducescatter(
 
 @without_autograph
 def join() -> Any:
-    """Contributes zeros to sums and averages until all ranks have joined. Returns the last one."""
+    """Gives zeros to sums and averages until all have joined. Returns the last rank to join."""
     return tf.reshape(call_eagerly(lambda: [arrays.join()], [], [tf.int32]), [])
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from halay._core.gradient_reducer import variable_name
 from halay._core.process_sets import ProcessSet, global_process_set
 from halay._core.reductions import Average
-from halay._host_calls import ArrayReplicaCheck, GraphReducer
+from halay._graph_reducer import ArrayReplicaCheck, GraphReducer
 from halay.tensorflow._collectives import collectives
 from halay.tensorflow._compression import Compression
 from halay.tensorflow._graph import call_eagerly, to_array, without_autograph
@@ -21,13 +22,13 @@ class Reducer(GraphReducer):
     reduce = without_autograph(GraphReducer.reduce)
     check_replicas = without_autograph(GraphReducer.check_replicas)
 
-    def float_tensor(self, flags: list[Any]) -> Any:
+    def flags_to_tensor(self, flags: list[Any]) -> Any:
         return tf.cast(flags, tf.float32)
 
     def full_like(self, variable: Any, value: float) -> Any:
         return tf.fill(tf.shape(variable), tf.constant(value, variable.dtype))
 
-    def to_send(self, grad: Any) -> Any:
+    def densify(self, grad: Any) -> Any:
         return tf.convert_to_tensor(grad) if self.sparse_as_dense else grad
 
     def is_traced(self, tensor: Any) -> bool:
@@ -45,11 +46,11 @@ class Reducer(GraphReducer):
 
 class _TapeReplicaCheck(ArrayReplicaCheck):
     # Horovod's programs broadcast after their first update, which may take several tapes.
-    full_check_step = 16
+    full_check_steps = range(16, 17)
 
 
-# A tape lasts for one step, so the checks are kept here, by the id of their first variable.
-_replica_checks: dict[int, _TapeReplicaCheck] = {}
+# A tape lasts for one step, so the checks are kept here, by the ids of their variables.
+_replica_checks: dict[tuple[int, ...], _TapeReplicaCheck] = {}
 
 
 class DistributedGradientTape:
@@ -74,7 +75,11 @@ class DistributedGradientTape:
     ) -> None:
         self._gradtape = gradtape
         self._reducer = Reducer(
-            "gradients", compression, op, gradient_predivide_factor, sparse_as_dense, process_set
+            process_set,
+            compression=compression,
+            op=op,
+            predivide_factor=gradient_predivide_factor,
+            sparse_as_dense=sparse_as_dense,
         )
         self._scales_local_gradients = scale_local_gradients
         self._local_sources: dict[int, Any] = {}
@@ -121,9 +126,8 @@ class DistributedGradientTape:
     def _check_replicas(self, variables: list[Any]) -> None:
         if not variables:
             return
-        key, process_set = id(variables[0]), self._reducer.process_set
+        key, process_set = tuple(map(id, variables)), self._reducer.process_set
         if key not in _replica_checks or _replica_checks[key].process_set is not process_set:
             _replica_checks[key] = _TapeReplicaCheck(process_set)
             weakref.finalize(variables[0], _replica_checks.pop, key, None)
-        self._reducer.replicas = _replica_checks[key]
-        self._reducer.check_replicas(variables)
+        self._reducer.run_check(_replica_checks[key], variables, [*map(variable_name, variables)])

@@ -138,6 +138,8 @@ def test_gradients_are_horovods():
     )
     returned = [(rank + 1) * (2 * RANK + i) for rank in range(SIZE) for i in (1.0, 2.0)]
     close(gradient_of(hvd.alltoall), tensor(returned))
+    with pytest.raises(NotImplementedError, match=r"only hvd\.Sum and hvd\.Average"):
+        gradient_of(lambda x: hvd.allreduce(x, op=hvd.Max))
 
 
 def test_names_pair_operations_from_any_thread_in_any_order():

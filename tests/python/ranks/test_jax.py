@@ -142,7 +142,28 @@ def test_random_keys_are_broadcast():
     assert key == jax.random.key(LAST)
 
 
-def test_a_join_waits_for_the_steps_under_way(wrap):
+def test_integers_that_jax_would_wrap_around_are_refused():
+    assert hvd.broadcast_parameters(np.array(5 + RANK)) == 5
+    with pytest.raises(ValueError, match="do not fit JAX's int32"):
+        hvd.broadcast_parameters({"tokens": np.array(5_000_000_000)})
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only for CPUs")
+def test_arrays_pass_without_a_copy(monkeypatch):
+    from halay.numpy import NumpyAdapter
+
+    seen, describe = set(), NumpyAdapter.describe
+    monkeypatch.setattr(
+        NumpyAdapter, "describe", lambda _, one: seen.add(one.ctypes.data) or describe(_, one)
+    )
+    for average in hvd.allreduce, jax.jit(hvd.allreduce, donate_argnums=0):
+        own = jnp.arange(1000.0)
+        seen.clear()
+        addresses = {own.unsafe_buffer_pointer(), average(own).unsafe_buffer_pointer()}
+        assert seen == addresses
+
+
+def test_ranks_that_have_joined_give_zeros(wrap):
     count = wrap(lambda value: hvd.allreduce(value, op=hvd.Sum))
     counts = [count(1) for _ in range(RANK + 1)]
     assert hvd.join() == LAST
@@ -161,9 +182,12 @@ def test_rows_may_differ_only_outside_jit():
 
 
 @needs_peers
-def test_parameters_that_differ_are_found():
+@pytest.mark.parametrize("good_steps", [0, 3])
+def test_parameters_that_differ_are_found_beside_an_equal_model_of_the_same_tree(good_steps):
     pytest.importorskip("optax")
-    params = {"same": jnp.ones(2), "unequal": jnp.full(2, RANK)}
+    equal = {f"same {good_steps}": jnp.ones(2), "last": jnp.zeros(2)}
+    unequal = equal | {"last": jnp.full(2, float(RANK))}
     step = jax.jit(lambda own: hvd.average_gradients().update(own, (), own))
-    with pytest.raises(Exception, match=r"rank 1 differ .* first in \['unequal'\]"):
-        jax.block_until_ready([step(params) for _ in range(2)])
+    models = [equal, equal] * good_steps + [unequal, equal] * (17 * 17 if good_steps else 1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"rank 1 differ .* first in \['last'\]"):
+        [jax.block_until_ready(step(one)) for one in models]

@@ -91,10 +91,11 @@ def test_with_jit_compile_xla_compiles_the_passes():
     model = compiled(hvd.DistributedOptimizer(keras.optimizers.SGD()), jit_compile=True)
     with context.collect_graphs() as graphs:
         fit(model, [RANK])
-    ops = [node.op for graph in graphs for node in graph.node]
+    ops = {node.op for graph in graphs for node in graph.node}
     assert model.jit_compile
     assert "EagerPyFunc" in ops
     assert "_XlaRun" in ops
+    assert not [op for op in ops if "MatMul" in op]
 
 
 @thorough_if_compiled
@@ -404,6 +405,11 @@ def test_a_multipliers_exception_reaches_the_caller():
             [RANK],
             [hvd.callbacks.LearningRateScheduleCallback(0.1, lambda e: 1 / e)],
         )
+
+
+def test_gradients_need_variables():
+    with pytest.raises(ValueError, match="1 gradients for 0 variables"):
+        hvd.DistributedOptimizer(keras.optimizers.SGD()).apply([keras.ops.ones(2)])
 
 
 def test_collectives_of_values():

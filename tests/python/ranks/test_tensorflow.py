@@ -67,23 +67,36 @@ def test_the_gradients_are_horovods(graph):
         assert_allclose(grad, expected, 1e-6)
 
 
+def delayed(value, index):
+    """Each rank's values become ready in its own order, through operations that have no state."""
+    work = tf.linalg.expm(tf.eye(200) * value)[0, 1] if index % SIZE == RANK else 0.0
+    return value + work
+
+
 @pytest.mark.parametrize("is_gradient", [False, True])
-def test_ranks_whose_graphs_become_ready_in_other_orders_agree(is_gradient):
-    def delayed(value, index):
-        # Each rank's inputs become ready in its own order, through operations that have no state.
-        work = tf.linalg.expm(tf.eye(200) * value)[0, 1] if index % SIZE == RANK else 0.0
-        return value + work
+@pytest.mark.parametrize("nesting", ["none", "function", "cond", "loop"])
+def test_ranks_whose_graphs_become_ready_in_other_orders_agree(is_gradient, nesting):
+    ones = [tf.Variable(1.0) for _ in range(4)]
 
-    @tf.function
+    def total(value, index):
+        def call():
+            # TensorFlow does not order nested functions that use different variables.
+            return hvd.allreduce(value * ones[index], op=hvd.Sum, name="reused")
+
+        if nesting == "cond":
+            return tf.cond(value >= 0, call, lambda: value)
+        if nesting == "loop":
+            return tf.while_loop(lambda i, _: i < 2, lambda i, _: (i + 1, call()), (0, value))[1]
+        return (tf.function(call) if nesting == "function" else call)()
+
+    @tf.function(autograph=False)
     def forward(values):
-        if is_gradient:
-            late = [
-                tf.custom_gradient(lambda x, i=i: (x, lambda g: delayed(g, i))) for i in range(6)
-            ]
-            return [late[i](hvd.allreduce(one, op=hvd.Sum)) for i, one in enumerate(values)]
-        return [hvd.allreduce(delayed(one, i), op=hvd.Sum) for i, one in enumerate(values)]
+        if not is_gradient:
+            return [total(delayed(one, i), i) for i, one in enumerate(values)]
+        late = [tf.custom_gradient(lambda x, i=i: (x, lambda g: delayed(g, i))) for i in range(4)]
+        return [late[i](total(one, i)) for i, one in enumerate(values)]
 
-    values = [tf.constant(float(index)) for index in range(6)]
+    values = [tf.constant(float(index)) for index in range(4)]
     if is_gradient:
         with tf.GradientTape() as tape:
             tape.watch(values)
@@ -91,7 +104,32 @@ def test_ranks_whose_graphs_become_ready_in_other_orders_agree(is_gradient):
         outputs = tape.gradient(outputs, values, values)
     else:
         outputs = forward(values)
-    assert_array_equal(outputs, SIZE * np.arange(6))
+    assert_array_equal(outputs, SIZE * np.arange(4))
+
+
+@eagerly_and_in_a_graph
+def test_a_maximum_may_be_returned_but_not_differentiated(wrap):
+    weight = tf.Variable(float(RANK))
+    with tf.GradientTape(persistent=True) as tape:
+        double, largest = wrap(lambda: (2 * weight, hvd.allreduce(1 * weight, op=hvd.Max)))()
+    assert tape.gradient(double, weight) == 2
+    with pytest.raises(tf.errors.OpError, match=r"only hvd\.Sum and hvd\.Average"):
+        tape.gradient(largest, weight)
+
+
+def test_a_keras_step_of_the_programs_own_may_have_jit_compile():
+    import keras
+
+    class Counter(keras.Model):
+        def call(self, rows):
+            return rows
+
+        def train_step(self, rows):
+            return {"total": hvd.allreduce(tf.reduce_sum(rows), op=hvd.Sum)}
+
+    model = Counter()
+    model.compile(jit_compile=True)
+    assert model.fit(np.ones((1, 1)), verbose=0).history == {"total": [SIZE]}
 
 
 def test_ranks_may_trace_unequally_often():
@@ -200,7 +238,7 @@ def test_a_rank_outside_the_process_set_keeps_its_gradient():
 
 
 def test_tensors_pass_without_a_copy(monkeypatch):
-    from halay._host_calls import aligned_collectives
+    from halay._aligned import aligned_collectives
 
     seen, run = [], aligned_collectives.run
 

@@ -1,35 +1,22 @@
-"""What TensorFlow and JAX share. Their graphs call back into Python, which sees NumPy arrays."""
+"""The reducer and the replica check for TensorFlow and JAX, whose steps may be graphs."""
 
 from __future__ import annotations
 
-import math
 import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from halay import numpy as arrays
 from halay._core import world
-from halay._core.collectives import Collectives
 from halay._core.errors import HorovodInternalError
 from halay._core.gradient_reducer import GradientReducer, variable_name
 from halay._core.reductions import Sum
 from halay._core.replicas import ReplicaCheck
-from halay.numpy import Array, NumpyAdapter
-
-# TensorFlow and XLA use an array's memory without a copy only if it is aligned to this.
-_ALIGNMENT_BYTES = 64
-
-
-class _AlignedAdapter(NumpyAdapter):
-    def empty(self, buffer: Array, shape: tuple[int, ...], stream: int | None = None) -> Array:
-        memory = np.empty(math.prod(shape) * buffer.itemsize + _ALIGNMENT_BYTES, np.uint8)
-        return np.ndarray(shape, buffer.dtype, memory, -memory.ctypes.data % _ALIGNMENT_BYTES)
-
-
-aligned_collectives = Collectives(_AlignedAdapter())
+from halay.numpy import Array
 
 
 class ArrayReplicaCheck(ReplicaCheck):
@@ -44,16 +31,16 @@ class ArrayReplicaCheck(ReplicaCheck):
 class GraphReducer(GradientReducer):
     """A reducer whose methods may be traced into a graph, and so cannot read a tensor."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.replicas = ArrayReplicaCheck(self.process_set)
+    @cached_property
+    def _replicas(self) -> ArrayReplicaCheck:
+        return ArrayReplicaCheck(self.process_set)
 
     @abstractmethod
     def is_traced(self, tensor: Any) -> bool: ...
 
     @abstractmethod
     def call_on_host(self, function: Callable[..., object], tensors: Sequence[Any]) -> Any:
-        """Calls function(*arrays) in the program's order. Returns its truth, as a bool tensor."""
+        """Calls function(*arrays) in the program's order. Returns bool(result), as a tensor."""
 
     @abstractmethod
     def run_if(self, condition: Any, function: Callable[[], object]) -> None: ...
@@ -66,7 +53,7 @@ class GraphReducer(GradientReducer):
         def check_that_all_lack(values: Array) -> None:
             if name := next((name for index, name in missing.items() if values[index]), None):
                 raise HorovodInternalError(
-                    f"rank {world.rank()} has no gradient for {name}, but another rank has. In a "
+                    f"rank {world.rank()} has no gradient for {name}, but another has one. In a "
                     "graph, all ranks need gradients for the same variables; give zeros for None"
                 )
 
@@ -74,12 +61,12 @@ class GraphReducer(GradientReducer):
             self.call_on_host(check_that_all_lack, [has_grad])
         return [grad is not None for grad in grads]
 
-    def check_replicas(self, variables: Sequence[Any], names: Sequence[str] = ()) -> None:
-        replicas = self.replicas
+    def check_replicas(self, variables: Sequence[Any]) -> None:
+        self.run_check(self._replicas, variables, list(map(variable_name, variables)))
 
+    def run_check(self, check: ReplicaCheck, tensors: Sequence[Any], names: Sequence[str]) -> None:
         def compare() -> None:
-            labels = names or list(map(variable_name, variables))
-            self.call_on_host(lambda *values: replicas.compare([*zip(labels, values)]), variables)
+            self.call_on_host(lambda *values: check.compare([*zip(names, values)]), tensors)
 
         # The weights go to the host only when a comparison is due.
-        self.run_if(self.call_on_host(replicas.count_step, []), compare)
+        self.run_if(self.call_on_host(check.advance_and_is_due, []), compare)
