@@ -12,6 +12,11 @@ from halay._core.errors import HorovodInternalError
 from halay._core.process_sets import ProcessSet
 
 
+def is_replica_check_on() -> bool:
+    setting = os.environ.get("HALAY_REPLICA_CHECK", "").strip().lower()
+    return setting not in ("off", "0", "false", "no")
+
+
 class ReplicaCheck(ABC):
     """Compares checksums of tensors that should have the same bits on all ranks of a process set.
 
@@ -24,8 +29,7 @@ class ReplicaCheck(ABC):
     period_steps = 16
 
     def __init__(self, process_set: ProcessSet) -> None:
-        setting = os.environ.get("HALAY_REPLICA_CHECK", "").strip().lower()
-        self._is_on = setting not in ("off", "0", "false", "no")
+        self._is_on = is_replica_check_on()
         self.process_set = process_set
         self._steps = self._join_count = 0
 

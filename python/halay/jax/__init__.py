@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import atexit as _atexit
 from collections.abc import Callable
+from functools import partial as _partial
 from functools import wraps as _wraps
 from typing import Any
+from zlib import crc32 as _crc32
 
 import jax as _jax
 
@@ -28,9 +30,11 @@ from halay.jax._gradients import average_gradients as average_gradients
 from halay.numpy import init as init
 
 
-def _on_leaves(collective: Callable[[list[Any]], Any], tree: Any) -> Any:
-    leaves, structure = _jax.tree.flatten(tree)
-    return structure.unflatten(collective(leaves))
+def _on_leaves(collective: Callable[..., Any], tree: Any, name: str | None) -> Any:
+    """The default name holds a hash of the tree's keys, so that unlike trees cannot match."""
+    pairs, structure = _jax.tree.flatten_with_path(tree)
+    name = name or f"tree {_crc32(str([path for path, _ in pairs]).encode()):08x}"
+    return structure.unflatten(collective([leaf for _, leaf in pairs], name=name))
 
 
 def allreduce(
@@ -43,16 +47,21 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    options = None, name, compression, op, prescale_factor, postscale_factor, process_set
-    return _on_leaves(lambda leaves: _collectives.grouped_allreduce(leaves, *options), tree)
+    reduce = _partial(
+        _collectives.grouped_allreduce,
+        compression=compression,
+        op=op,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        process_set=process_set,
+    )
+    return _on_leaves(reduce, tree, name)
 
 
 def allgather(
     tree: Any, *, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Any:
-    return _on_leaves(
-        lambda leaves: _collectives.grouped_allgather(leaves, name, process_set), tree
-    )
+    return _on_leaves(_partial(_collectives.grouped_allgather, process_set=process_set), tree, name)
 
 
 def alltoall(
@@ -60,7 +69,7 @@ def alltoall(
 ) -> Any:
     """Sends each rank an equal share of each leaf's rows."""
     options = _OpOptions(_ALLTOALL)
-    return _on_leaves(lambda leaves: _collectives.run(options, leaves, name, process_set), tree)
+    return _on_leaves(_partial(_collectives.run, options, process_set=process_set), tree, name)
 
 
 def reducescatter(
@@ -70,8 +79,8 @@ def reducescatter(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    options = name, Compression.none, op, process_set
-    return _on_leaves(lambda leaves: _collectives.grouped_reducescatter(leaves, *options), tree)
+    reduce = _partial(_collectives.grouped_reducescatter, op=op, process_set=process_set)
+    return _on_leaves(reduce, tree, name)
 
 
 def broadcast(
@@ -82,7 +91,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     options = _broadcast_options(root_rank)
-    return _on_leaves(lambda leaves: _collectives.run(options, leaves, name, process_set), tree)
+    return _on_leaves(_partial(_collectives.run, options, process_set=process_set), tree, name)
 
 
 def broadcast_parameters(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from halay._core.compression import Compression
 from halay._core.process_sets import ProcessSet, global_process_set
 from halay._graph_reducer import ArrayReplicaCheck, GraphReducer
-from halay.jax._collectives import call_on_host, collectives, is_tracer
+from halay.jax._collectives import call_on_host, collectives, is_tracer, is_under_jit
 
 
 class Reducer(GraphReducer):
@@ -38,16 +38,17 @@ class Reducer(GraphReducer):
 
 
 class _TreeReplicaCheck(ArrayReplicaCheck):
-    # Models with the same tree, such as an actor and a critic, take turns at one check. Several
+    # Models with the same tree, such as an actor and a critic, may take turns at one check. Several
     # full checks in a row, and a prime period, reach all of them.
     full_check_steps = range(1, 5)
     period_steps = 17
 
 
-@cache
-def _replica_check(process_set: ProcessSet, names: tuple[str, ...]) -> ArrayReplicaCheck:
-    """A step may build its optimizer anew in each trace, and ranks may trace unequally often."""
+def _new_check(process_set: ProcessSet, names: tuple[str, ...]) -> _TreeReplicaCheck:
     return _TreeReplicaCheck(process_set)
+
+
+_shared_checks = cache(_new_check)
 
 
 def average_gradients(
@@ -59,13 +60,16 @@ def average_gradients(
     """
     import optax
 
+    # A step may build its optimizer anew in each trace, and ranks may trace unequally often.
+    checks = _shared_checks if is_under_jit() else cache(_new_check)
+
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         reducer = Reducer(process_set, compression=compression)
         leaves, structure = jax.tree.flatten(grads)
         means = structure.unflatten(reducer.reduce(leaves, leaves))
         if named := jax.tree.leaves_with_path(params):
             names = tuple(jax.tree_util.keystr(path) for path, _ in named)
-            reducer.run_check(_replica_check(process_set, names), jax.tree.leaves(params), names)
+            reducer.run_check(checks(process_set, names), jax.tree.leaves(params), names)
         return means, state
 
     return optax.GradientTransformation(lambda params: optax.EmptyState(), update)

@@ -5,6 +5,8 @@
 
 - Reducer, a GradientReducer;
 - broadcast_variables(variables, root_rank);
+- call_once_built(model, function), which calls function() before the batch that is beginning, at a
+  point where the model has its variables;
 - bind_gpu(variables, context), which prepares the context for a halay_optimizer;
 - intercept_batches(model, function). After it, `fit` calls function(batches, train) in place of the
   model's train_function. Both `function` and train(batches) take a list, and return the logs.

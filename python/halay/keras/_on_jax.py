@@ -17,6 +17,10 @@ def broadcast_variables(variables: Iterable[Any], root_rank: int) -> None:
         variable.assign(value)
 
 
+def call_once_built(model: Any, function: Callable[[], None]) -> None:
+    function()
+
+
 def bind_gpu(variables: Iterable[Any], context: world.Context) -> None:
     """JAX's arrays pass through the host, so the context needs no GPU."""
 

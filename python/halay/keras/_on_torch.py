@@ -43,6 +43,10 @@ def broadcast_variables(variables: Iterable[Any], root_rank: int) -> None:
     broadcast_parameters([variable.value for variable in variables], root_rank)
 
 
+def call_once_built(model: Any, function: Callable[[], None]) -> None:
+    function()
+
+
 def bind_gpu(variables: Iterable[Any], context: world.Context) -> None:
     bind_gpu_of((variable.value for variable in variables), context)
 

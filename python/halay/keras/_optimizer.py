@@ -1,4 +1,4 @@
-"""DistributedOptimizer for Keras, and the broadcast of variables."""
+"""DistributedOptimizer for Keras."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def DistributedOptimizer(
     if backward_passes_per_step < 1:
         raise ValueError("backward_passes_per_step must be at least 1")
     inner = _without_loss_scale(optimizer)
-    if _reducer_of(inner):
+    if is_distributed(inner):
         raise ValueError("this optimizer is distributed already")
     sums_passes = _SUMS_PASSES in inner.name
     if backward_passes_per_step > 1:
@@ -72,6 +72,10 @@ def distribute_loaded(optimizer: Any, compression: Any) -> None:
     """Makes a loaded optimizer distributed, with the reduction that it had when it was saved."""
     op = Sum if _SUMS_RANKS in _without_loss_scale(optimizer).name else Average
     DistributedOptimizer(optimizer, compression=compression, op=op)
+
+
+def is_distributed(optimizer: Any) -> bool:
+    return _reducer_of(optimizer) is not None
 
 
 def _without_loss_scale(optimizer: Any) -> Any:
@@ -140,10 +144,9 @@ keras.optimizers.LossScaleOptimizer.check_finite = _check_finite
 
 
 def _make_train_function(self: Any, force: bool = False) -> Any:
-    is_distributed = _reducer_of(getattr(self, "optimizer", None)) is not None
-    is_stale = is_distributed != getattr(self, "_halay_was_distributed", False)
-    self._halay_was_distributed = is_distributed
-    return _make_plain_train_function(self, force or is_stale)
+    before = getattr(self, "_halay_was_distributed", False)
+    now = self._halay_was_distributed = is_distributed(getattr(self, "optimizer", None))
+    return _make_plain_train_function(self, force or now != before)
 
 
 # Keras keeps the step that it has compiled. If the optimizer was made distributed since then, that

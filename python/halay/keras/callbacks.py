@@ -13,10 +13,11 @@ import numpy as np
 from halay._core import world
 from halay._core.library import c, check
 from halay._core.metrics import average_metrics
+from halay._core.replicas import is_replica_check_on
 from halay._core.structs import LrScheduleOptions, LrWarmupOptions
 from halay.keras._backend import backend, keras
 from halay.keras._lr_runner import LrRunner
-from halay.keras._optimizer import unchecked_variables
+from halay.keras._optimizer import is_distributed, unchecked_variables
 from halay.numpy import allreduce
 
 Logs = Optional[dict[str, Any]]
@@ -40,9 +41,23 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._local.append(var)
         unchecked_variables[id(var)] = var
 
+    def on_train_begin(self, logs: Logs = None) -> None:
+        model, self.broadcast_done = self.model, False
+        # A program's own step may average the gradients in some other way.
+        has_own_step = type(model).train_step is not keras.Model.train_step
+        is_averaging = has_own_step or is_distributed(model.optimizer)
+        if not is_averaging and world.size() > 1 and is_replica_check_on():
+            raise ValueError(
+                "the ranks would train apart, because the model's optimizer does not average; wrap "
+                "it in hvd.DistributedOptimizer, or load the model with hvd.load_model. If the "
+                "ranks are meant to differ, set HALAY_REPLICA_CHECK=off"
+            )
+
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        if self.broadcast_done:
-            return
+        if not self.broadcast_done:
+            backend.call_once_built(self.model, self._broadcast)
+
+    def _broadcast(self) -> None:
         optimizer = self.model.optimizer
         # A rank that loaded a checkpoint has optimizer variables; the others must make theirs.
         if not optimizer.built:
@@ -89,10 +104,12 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         save_freq: str | int = "epoch",
         *,
         filepath: Any = None,
+        initial_value_threshold: float | None = None,
     ) -> None:
         # Keras's constructor insists on a path with the right ending.
         path = filepath or (".weights.h5" if save_weights_only else ".keras")
-        super().__init__(path, monitor, verbose, True, save_weights_only, mode, save_freq)
+        options = save_weights_only, mode, save_freq, initial_value_threshold
+        super().__init__(path, monitor, verbose, True, *options)
         if not filepath:
             self.filepath = ""
 

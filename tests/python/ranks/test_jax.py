@@ -191,3 +191,21 @@ def test_parameters_that_differ_are_found_beside_an_equal_model_of_the_same_tree
     models = [equal, equal] * good_steps + [unequal, equal] * (17 * 17 if good_steps else 1)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"rank 1 differ .* first in \['last'\]"):
         [jax.block_until_ready(step(one)) for one in models]
+
+
+@needs_peers
+def test_each_optimizer_starts_with_a_full_check():
+    pytest.importorskip("optax")
+    first, equal, unequal = hvd.average_gradients(), [jnp.ones(2)], [jnp.full(2, float(RANK))]
+    for _ in range(5):
+        first.update(equal, (), equal)
+    with pytest.raises(hvd.HorovodInternalError, match="rank 1 differ"):
+        hvd.average_gradients().update(unequal, (), unequal)
+
+
+def test_trees_with_other_keys_have_other_names(monkeypatch):
+    names = set()
+    monkeypatch.setattr(hvd._collectives, "run", lambda _, own, name, *__: names.add(name) or own)
+    for tree in {"loss": 1.0}, {"loss": 2.0}, {"accuracy": 1.0}:
+        hvd.allreduce(tree)
+    assert len(names) == 2

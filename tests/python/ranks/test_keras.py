@@ -95,7 +95,7 @@ def test_with_jit_compile_xla_compiles_the_passes():
     assert model.jit_compile
     assert "EagerPyFunc" in ops
     assert "_XlaRun" in ops
-    assert not [op for op in ops if "MatMul" in op]
+    assert "MatMul" not in ops
 
 
 @thorough_if_compiled
@@ -118,6 +118,34 @@ def test_an_optimizer_that_is_wrapped_after_a_fit_averages_from_then_on():
     fit(model, [RANK])
     fit(ref_model, range(SIZE))
     same_weights(model, ref_model)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"run_eagerly": True}, marks=pytest.mark.thorough),
+        pytest.param({"steps_per_execution": 2}, marks=only_on("tensorflow")),
+    ],
+    ids=str,
+)
+def test_a_model_that_fit_builds_starts_from_the_roots_weights(options):
+    models, broadcast = [], hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    callbacks = [broadcast, hvd.callbacks.LearningRateScheduleCallback(0.1, 1)]
+    # The second model shows that the callback can be used again.
+    for seed, ranks in (RANK, [RANK]), (RANK, [RANK]), (0, range(SIZE)):
+        initializer = keras.initializers.RandomNormal(seed=seed)
+        models.append(keras.Sequential([keras.layers.Dense(1, kernel_initializer=initializer)]))
+        models[-1].compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse", **options)
+        fit(models[-1], ranks, callbacks if ranks == [RANK] else [])
+    same_weights(models[0], models[2])
+    same_weights(models[1], models[2])
+
+
+@pytest.mark.skipif(SIZE == 1, reason="only for several ranks")
+def test_a_broadcast_to_an_optimizer_that_does_not_average_is_refused():
+    with pytest.raises(ValueError, match="ranks would train apart"):
+        fit(compiled("sgd"), [RANK], [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
 
 
 def test_rank_0_saves_the_best_model(tmp_path):

@@ -73,9 +73,9 @@ def delayed(value, index):
     return value + work
 
 
-@pytest.mark.parametrize("is_gradient", [False, True])
+@pytest.mark.parametrize("tape", [None, "eager", "in a graph"])
 @pytest.mark.parametrize("nesting", ["none", "function", "cond", "loop"])
-def test_ranks_whose_graphs_become_ready_in_other_orders_agree(is_gradient, nesting):
+def test_ranks_whose_graphs_become_ready_in_other_orders_agree(tape, nesting):
     ones = [tf.Variable(1.0) for _ in range(4)]
 
     def total(value, index):
@@ -91,20 +91,23 @@ def test_ranks_whose_graphs_become_ready_in_other_orders_agree(is_gradient, nest
 
     @tf.function(autograph=False)
     def forward(values):
-        if not is_gradient:
+        if not tape:
             return [total(delayed(one, i), i) for i, one in enumerate(values)]
         late = [tf.custom_gradient(lambda x, i=i: (x, lambda g: delayed(g, i))) for i in range(4)]
         return [late[i](total(one, i)) for i, one in enumerate(values)]
 
-    values = [tf.constant(float(index)) for index in range(4)]
-    if is_gradient:
-        with tf.GradientTape() as tape:
-            tape.watch(values)
-            outputs = forward(values)
-        outputs = tape.gradient(outputs, values, values)
-    else:
-        outputs = forward(values)
-    assert_array_equal(outputs, SIZE * np.arange(4))
+    def gradients(values):
+        with tf.GradientTape() as recorded:
+            recorded.watch(values)
+            outputs = (forward if tape == "eager" else forward.python_function)(values)
+        return recorded.gradient(outputs, values, values)
+
+    run = {
+        None: forward,
+        "eager": gradients,
+        "in a graph": tf.function(gradients, autograph=False),
+    }[tape]
+    assert_array_equal(run([tf.constant(float(index)) for index in range(4)]), SIZE * np.arange(4))
 
 
 @eagerly_and_in_a_graph
