@@ -9,7 +9,7 @@ from torch import nn
 
 import halay.torch as hvd
 from halay.torch._checksum import checksum
-from halay.torch._replicas import ReplicaCheck
+from halay.torch._replicas import TorchReplicaCheck
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -129,7 +129,7 @@ def test_equal_tensors_of_any_kind_pass():
         parameter(2),
         torch.ones(2),
     ]
-    step(ReplicaCheck(hvd.global_process_set), tensors, 300)
+    step(TorchReplicaCheck(hvd.global_process_set), tensors, 300)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
@@ -143,7 +143,7 @@ def test_the_checksum_sees_changes_that_a_plain_sum_would_miss(dtype):
 
 @needs_peers
 def test_the_second_step_names_the_rank_and_the_first_tensor():
-    check = ReplicaCheck(hvd.global_process_set)
+    check = TorchReplicaCheck(hvd.global_process_set)
     tensors = [tensor(1.0), tensor(RANK == LAST), tensor(RANK == LAST)]
     step(check, tensors)
     with pytest.raises(hvd.HorovodInternalError, match=rf"rank {LAST} differ .* tensor 1\. .*=off"):
@@ -153,7 +153,7 @@ def test_the_second_step_names_the_rank_and_the_first_tensor():
 @needs_peers
 @pytest.mark.parametrize("index", [0, 15, 39])
 def test_a_later_difference_is_found_within_256_steps(index):
-    check, tensors = ReplicaCheck(hvd.global_process_set), list(full((40,), 1.0))
+    check, tensors = TorchReplicaCheck(hvd.global_process_set), list(full((40,), 1.0))
     step(check, tensors, 17)
     tensors[index] += RANK
     with pytest.raises(hvd.HorovodInternalError, match=rf"in tensor {index}\."):
@@ -164,7 +164,7 @@ def test_a_later_difference_is_found_within_256_steps(index):
 @pytest.mark.parametrize(("setting", "expected"), [("on", [2, 16, 32]), ("OFF", []), ("0", [])])
 def test_the_tensors_are_listed_only_for_a_check(setting, expected, monkeypatch):
     monkeypatch.setenv("HALAY_REPLICA_CHECK", setting)
-    check, checked = ReplicaCheck(hvd.global_process_set), []
+    check, checked = TorchReplicaCheck(hvd.global_process_set), []
     for number in range(1, 40):
         check.after_step(lambda number=number: checked.append(number) or [])
     assert checked == expected
@@ -172,7 +172,7 @@ def test_the_tensors_are_listed_only_for_a_check(setting, expected, monkeypatch)
 
 @needs_peers
 def test_joined_ranks_are_left_out_and_all_tensors_are_checked_after_the_join():
-    check, tensors = ReplicaCheck(hvd.global_process_set), [tensor(1.0), tensor(RANK > 0)]
+    check, tensors = TorchReplicaCheck(hvd.global_process_set), [tensor(1.0), tensor(RANK > 0)]
     step(check, tensors, 40 if RANK else 1)
     hvd.join()
     step(check, tensors)
@@ -185,7 +185,7 @@ def test_a_process_set_compares_its_members_and_names_their_global_ranks():
     members = hvd.add_process_set([1, 2])
     if members.included():
         with pytest.raises(hvd.HorovodInternalError, match="rank 2 differ from those of rank 1"):
-            step(ReplicaCheck(members), [tensor(RANK)], 2)
+            step(TorchReplicaCheck(members), [tensor(RANK)], 2)
     hvd.remove_process_set(members)
 
 
