@@ -140,7 +140,7 @@ print(state.epoch, model.optimizer.iterations.numpy(), model.get_weights()[0].to
 
 @pytest.mark.parametrize(
     "backend",
-    ["torch", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("tensorflow", "jax"))],
+    ["tensorflow", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("torch", "jax"))],
 )
 def test_keras_resumes_in_the_middle_of_an_epoch(elastic, monkeypatch, backend):
     monkeypatch.setenv("KERAS_BACKEND", backend)

@@ -33,7 +33,7 @@ def script(launch, ranks, text, **keywords):
         ),
         (2, "*"),
         (3, "broadcasts collectives devices distributed fused"),
-        (3, "overlap reads refusals"),
+        pytest.param(3, "overlap reads refusals", marks=THOROUGH),
         pytest.param(3, "differential habits", marks=THOROUGH),
         (3, "checkpoints elastic lamb muon process_group sampler skipping weighted"),
     ],

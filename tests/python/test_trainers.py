@@ -42,7 +42,6 @@ def compare_with_plain(folder, framework, launcher, size, cases, env=None):
     ("launcher", "size", "cases"),
     [
         ("halayrun", 2, ""),
-        ("torchrun", 3, "accumulation_and_resume evaluation"),
         pytest.param("torchrun", 3, "", marks=thorough),
         pytest.param("accelerate", 2, "clipping", marks=thorough),
         pytest.param("halayrun on its own MPICH", 2, "clipping", marks=thorough),
@@ -57,7 +56,13 @@ def test_transformers(tmp_path, launcher, size, cases):
     ("launcher", "size", "cases", "env"),
     [
         ("none", 2, "", {}),
-        ("halayrun", 3, "resume two_optimizers refusals", {"TEST_PACKAGE": "pytorch_lightning"}),
+        pytest.param(
+            "halayrun",
+            3,
+            "resume two_optimizers refusals",
+            {"TEST_PACKAGE": "pytorch_lightning"},
+            marks=thorough,
+        ),
         pytest.param("torchrun", 3, "", {}, marks=thorough),
         pytest.param(
             "none", 2, "clipping_and_accumulation", {"TEST_START_METHOD": "spawn"}, marks=thorough
