@@ -98,7 +98,7 @@ def test_check_passes_on_cpus(kit, tmp_path):
     assert finished.returncode == 0, report
     assert "\nPASSED on CPUs; no GPU was tested\n" in report
     assert len(re.findall("^ok +train: ", report, re.MULTILINE)) == 4
-    assert len(re.findall("^skipped +jax: .*has no JAX", report, re.MULTILINE)) == 2
+    assert len(re.findall(r"^skipped +jax: .*\n.* has no JAX", report, re.MULTILINE)) == 2
     for workload in ("bert-base", "many-small", "resnet50"):
         assert len(re.findall(rf"^{workload} .*\d% .*\dx$", report, re.M)) == 4
         assert len(re.findall(rf"^{workload} +\w+( +-?[\d.]+){{3}}$", report, re.M)) == 2
