@@ -14,7 +14,9 @@ HERE = Path(__file__).parent
     [
         ("host0:2,host1:1", "traffic overlap fused skipping weighted checkpoints process_group"),
         pytest.param(
-            "host0:1,host1:1", "traffic habits reads refusals", marks=pytest.mark.thorough
+            "host0:1,host1:1",
+            "traffic habits reads refusals replica_check",
+            marks=pytest.mark.thorough,
         ),
         pytest.param("host0:2,host1:1", "differential", marks=pytest.mark.thorough),
         pytest.param("host0:2,host1:2", "traffic differential reads", marks=pytest.mark.thorough),

@@ -28,13 +28,13 @@ def script(launch, ranks, text, **keywords):
         pytest.param(
             1,
             "broadcasts checkpoints differential distributed fused habits numpy overlap reads "
-            "refusals sampler",
+            "refusals replica_check sampler",
             marks=THOROUGH,
         ),
         (2, "*"),
         (3, "broadcasts collectives devices distributed fused"),
         pytest.param(3, "overlap reads refusals", marks=THOROUGH),
-        pytest.param(3, "differential habits", marks=THOROUGH),
+        pytest.param(3, "differential habits replica_check", marks=THOROUGH),
         (3, "checkpoints elastic lamb muon process_group sampler skipping weighted"),
     ],
 )

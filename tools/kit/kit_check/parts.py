@@ -36,7 +36,7 @@ C_TESTS = {
 # These programs and test_gpu_step also open a CPU context, which refuses HALAY_TRANSPORT=nccl.
 WITH_CPU_CONTEXT = {"test_precision", "test_checkpoints", "test_named"}
 PYTHON_TESTS = ["devices", "fused", "distributed", "habits", "reads", "differential"]
-PYTHON_TESTS += ["overlap", "refusals", "broadcasts", "collectives"]
+PYTHON_TESTS += ["overlap", "refusals", "broadcasts", "collectives", "replica_check"]
 PYTHON_TESTS += ["checkpoints", "weighted", "skipping", "lamb", "process_group", "elastic", "muon"]
 
 
